@@ -1,0 +1,161 @@
+//! Plain vectors that a source decodes into, and that become Arrow columns without a copy.
+
+use std::sync::Arc;
+
+use arrow_array::types::{
+    Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type, Time64MicrosecondType,
+    TimestampMicrosecondType,
+};
+use arrow_array::{
+    ArrayRef, ArrowPrimitiveType, BinaryArray, BooleanArray, ListArray, PrimitiveArray, RecordBatch, StringArray,
+};
+use arrow_buffer::{NullBuffer, NullBufferBuilder, OffsetBuffer};
+use arrow_schema::{DataType, Field, SchemaRef};
+
+use crate::{ColumnType, Error, Result, TableSchema};
+
+/// A column's values so far. For `Text`, `Bytes` and `Array` these are the contents of all rows, end to end.
+pub enum Values {
+    Boolean(Vec<bool>),
+    Int16(Vec<i16>),
+    Int32(Vec<i32>),
+    Int64(Vec<i64>),
+    Float32(Vec<f32>),
+    Float64(Vec<f64>),
+    Decimal {
+        unscaled: Vec<i128>,
+        scale: u8,
+    },
+    Text(Vec<u8>),
+    Bytes(Vec<u8>),
+    /// Days since 1970.
+    Date(Vec<i32>),
+    /// Microseconds since midnight.
+    Time(Vec<i64>),
+    /// Microseconds since 1970.
+    Timestamp(Vec<i64>),
+    Array(Box<ColumnBuilder>),
+}
+
+pub struct ColumnBuilder {
+    data_type: DataType,
+    values: Values,
+    /// Where each row ends, for the types of varying length.
+    ends: Vec<i32>,
+    nulls: NullBufferBuilder,
+}
+
+impl ColumnBuilder {
+    pub fn new(ty: &ColumnType) -> Self {
+        let values = match ty {
+            ColumnType::Boolean => Values::Boolean(Vec::new()),
+            ColumnType::Int16 => Values::Int16(Vec::new()),
+            ColumnType::Int32 => Values::Int32(Vec::new()),
+            ColumnType::Int64 => Values::Int64(Vec::new()),
+            ColumnType::Float32 => Values::Float32(Vec::new()),
+            ColumnType::Float64 => Values::Float64(Vec::new()),
+            ColumnType::Decimal { scale, .. } => Values::Decimal { unscaled: Vec::new(), scale: *scale },
+            ColumnType::Text => Values::Text(Vec::new()),
+            ColumnType::Bytes => Values::Bytes(Vec::new()),
+            ColumnType::Date => Values::Date(Vec::new()),
+            ColumnType::Time => Values::Time(Vec::new()),
+            ColumnType::Timestamp | ColumnType::TimestampTz => Values::Timestamp(Vec::new()),
+            ColumnType::Array(element) => Values::Array(Box::new(Self::new(element))),
+        };
+        Self { data_type: ty.arrow(), values, ends: vec![0], nulls: NullBufferBuilder::new(0) }
+    }
+
+    /// Adds a row, whose value `write` appends. After an error the builder must be dropped.
+    #[inline]
+    pub fn push(&mut self, write: impl FnOnce(&mut Values) -> Result<(), &'static str>) -> Result<(), &'static str> {
+        write(&mut self.values)?;
+        let end = match &self.values {
+            Values::Text(bytes) | Values::Bytes(bytes) => Some(bytes.len()),
+            Values::Array(elements) => Some(elements.nulls.len()),
+            _ => None,
+        };
+        if let Some(end) = end {
+            self.ends.push(end.try_into().map_err(|_| "the value is larger than 2 GB")?);
+        }
+        self.nulls.append_non_null();
+        Ok(())
+    }
+
+    pub fn push_null(&mut self) {
+        match &mut self.values {
+            Values::Boolean(values) => values.push(false),
+            Values::Int16(values) => values.push(0),
+            Values::Int32(values) | Values::Date(values) => values.push(0),
+            Values::Int64(values) | Values::Time(values) | Values::Timestamp(values) => values.push(0),
+            Values::Float32(values) => values.push(0.0),
+            Values::Float64(values) => values.push(0.0),
+            Values::Decimal { unscaled, .. } => unscaled.push(0),
+            Values::Text(_) | Values::Bytes(_) | Values::Array(_) => self.ends.extend(self.ends.last().copied()),
+        }
+        self.nulls.append_null();
+    }
+
+    /// Takes the rows so far.
+    pub fn finish(&mut self) -> Result<ArrayRef> {
+        let (ty, nulls) = (self.data_type.clone(), self.nulls.finish());
+        let offsets = OffsetBuffer::new(take(&mut self.ends).into());
+        self.ends.push(0);
+        Ok(match &mut self.values {
+            Values::Boolean(values) => Arc::new(BooleanArray::new(take(values).into(), nulls)),
+            Values::Int16(values) => primitive::<Int16Type>(values, nulls, ty),
+            Values::Int32(values) => primitive::<Int32Type>(values, nulls, ty),
+            Values::Int64(values) => primitive::<Int64Type>(values, nulls, ty),
+            Values::Float32(values) => primitive::<Float32Type>(values, nulls, ty),
+            Values::Float64(values) => primitive::<Float64Type>(values, nulls, ty),
+            Values::Decimal { unscaled, .. } => primitive::<Decimal128Type>(unscaled, nulls, ty),
+            Values::Date(values) => primitive::<Date32Type>(values, nulls, ty),
+            Values::Time(values) => primitive::<Time64MicrosecondType>(values, nulls, ty),
+            Values::Timestamp(values) => primitive::<TimestampMicrosecondType>(values, nulls, ty),
+            Values::Text(bytes) => Arc::new(StringArray::try_new(offsets, take(bytes).into(), nulls)?),
+            Values::Bytes(bytes) => Arc::new(BinaryArray::try_new(offsets, take(bytes).into(), nulls)?),
+            Values::Array(elements) => {
+                let field = Field::new_list_field(elements.data_type.clone(), true);
+                Arc::new(ListArray::try_new(Arc::new(field), offsets, elements.finish()?, nulls)?)
+            }
+        })
+    }
+}
+
+/// Spare capacity is given back, because queues are bounded by the memory that their batches hold.
+fn take<T>(values: &mut Vec<T>) -> Vec<T> {
+    let mut taken = std::mem::take(values);
+    taken.shrink_to_fit();
+    taken
+}
+
+fn primitive<T: ArrowPrimitiveType>(values: &mut Vec<T::Native>, nulls: Option<NullBuffer>, ty: DataType) -> ArrayRef {
+    Arc::new(PrimitiveArray::<T>::new(take(values).into(), nulls).with_data_type(ty))
+}
+
+/// A builder for each column of a table.
+pub struct RowsBuilder {
+    schema: Arc<TableSchema>,
+    arrow: SchemaRef,
+    pub columns: Vec<ColumnBuilder>,
+}
+
+impl RowsBuilder {
+    pub fn new(schema: &Arc<TableSchema>) -> Self {
+        let columns = schema.columns.iter().map(|column| ColumnBuilder::new(&column.ty)).collect();
+        Self { schema: schema.clone(), arrow: schema.arrow(), columns }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.columns.last().map_or(0, |column| column.nulls.len())
+    }
+
+    pub fn finish(&mut self) -> Result<RecordBatch> {
+        let finish = |(builder, column): (&mut ColumnBuilder, &crate::Column)| {
+            builder
+                .finish()
+                .map_err(|error: Error| error.within(format!("table {}, column {}", self.schema.id, column.name)))
+        };
+        let columns = self.columns.iter_mut().zip(&self.schema.columns).map(finish).collect::<Result<_>>()?;
+        Ok(RecordBatch::try_new(self.arrow.clone(), columns)?)
+    }
+}

@@ -1,0 +1,161 @@
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use arrow_array::{RecordBatch, UInt32Array};
+use serde::{Deserialize, Serialize};
+
+use crate::{Result, TableSchema, text};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Op {
+    /// A row that a snapshot read.
+    Read,
+    Insert,
+    /// Never changes the key: that is a delete and an insert.
+    Update,
+    Delete,
+}
+
+impl Op {
+    /// Debezium's letter.
+    pub fn letter(self) -> u8 {
+        match self {
+            Self::Read => b'r',
+            Self::Insert => b'c',
+            Self::Update => b'u',
+            Self::Delete => b'd',
+        }
+    }
+}
+
+/// One change. `old` and `new` are row numbers in its batch; at least one is set.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub op: Op,
+    /// A delete always has one, though it may hold the key alone. An update has one only if it is whole.
+    pub old: Option<u32>,
+    pub new: Option<u32>,
+    /// Where its transaction committed in the source's log.
+    pub position: u64,
+    pub transaction: u64,
+    /// When it was committed or read, in microseconds since 1970.
+    pub time: i64,
+}
+
+impl Change {
+    /// A row that holds the change's key.
+    pub fn key_row(&self) -> usize {
+        self.new.or(self.old).unwrap_or_default() as usize
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Changes {
+    /// Every row is a [`Op::Read`]. Snapshots use this to do no work per row.
+    Read {
+        time: i64,
+        /// The rows are read again only for a new column's default. A sink that keeps changes, not rows, skips them.
+        backfill: bool,
+    },
+    Logged(Vec<Change>),
+}
+
+/// One table's changes, in order, from any number of source transactions.
+///
+/// Old and new rows share one Arrow batch, so no column is padded with nulls.
+#[derive(Debug, Clone)]
+pub struct ChangeBatch {
+    pub schema: Arc<TableSchema>,
+    pub rows: RecordBatch,
+    pub changes: Changes,
+}
+
+impl ChangeBatch {
+    pub fn len(&self) -> usize {
+        match &self.changes {
+            Changes::Read { .. } => self.rows.num_rows(),
+            Changes::Logged(changes) => changes.len(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Change> + '_ {
+        (0..self.len()).map(|index| match self.changes {
+            Changes::Read { time, .. } => {
+                Change { op: Op::Read, old: None, new: Some(index as u32), position: 0, transaction: 0, time }
+            }
+            Changes::Logged(ref changes) => changes[index],
+        })
+    }
+
+    pub fn is_backfill(&self) -> bool {
+        matches!(self.changes, Changes::Read { backfill: true, .. })
+    }
+
+    /// Bytes of memory held.
+    pub fn size(&self) -> usize {
+        let logged = if let Changes::Logged(changes) = &self.changes { size_of_val(&changes[..]) } else { 0 };
+        self.rows.get_array_memory_size() + logged
+    }
+
+    /// The changes whose index `keep` accepts, holding on to their rows only.
+    pub fn filter(&self, keep: impl Fn(usize) -> bool) -> Result<Self> {
+        if (0..self.len()).all(&keep) {
+            return Ok(self.clone());
+        }
+        let mut taken = Vec::new();
+        let mut take = |row: u32| {
+            taken.push(row);
+            taken.len() as u32 - 1
+        };
+        let changes = (self.iter().enumerate().filter(|(index, _)| keep(*index)))
+            .map(|(_, change)| Change { old: change.old.map(&mut take), new: change.new.map(&mut take), ..change })
+            .collect();
+        let rows = arrow_select::take::take_record_batch(&self.rows, &UInt32Array::from(taken))?;
+        Ok(Self { schema: self.schema.clone(), rows, changes: Changes::Logged(changes) })
+    }
+
+    /// Names a row in an error message.
+    pub fn describe_row(&self, row: usize) -> String {
+        text::describe_row(&self.schema, text::key(&self.schema, &self.rows, row))
+    }
+}
+
+/// An item of the stream. One table's events keep their order.
+#[derive(Debug, Clone)]
+pub enum Event {
+    Changes(ChangeBatch),
+    Truncate {
+        schema: Arc<TableSchema>,
+        time: i64,
+    },
+    /// The source has dropped the table. No event of it follows before a checkpoint.
+    Dropped(Arc<TableSchema>),
+    /// A table that the sinks already hold is being copied again. Until it ends, reads and inserts replace the row with
+    /// their key; it is then its table's first event after a checkpoint. A table with no key is emptied instead.
+    RecopyStarted(Arc<TableSchema>),
+    /// Rows that were not written since [`Event::RecopyStarted`] are no longer in the source.
+    RecopyEnded(Arc<TableSchema>),
+}
+
+impl Event {
+    pub fn schema(&self) -> &Arc<TableSchema> {
+        match self {
+            Self::Changes(batch) => &batch.schema,
+            Self::Truncate { schema, .. }
+            | Self::Dropped(schema)
+            | Self::RecopyStarted(schema)
+            | Self::RecopyEnded(schema) => schema,
+        }
+    }
+}
+
+/// Microseconds since 1970.
+pub fn now_micros() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_micros() as i64)
+}

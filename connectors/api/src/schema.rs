@@ -1,0 +1,148 @@
+use std::fmt;
+use std::sync::Arc;
+
+use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use serde::{Deserialize, Serialize};
+
+/// A table's name as a list of parts, such as `public` and `orders`. A part may itself hold dots.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableId(Vec<String>);
+
+impl TableId {
+    pub fn new<S: Into<String>>(parts: impl IntoIterator<Item = S>) -> Self {
+        Self(parts.into_iter().map(Into::into).collect())
+    }
+
+    pub fn parts(&self) -> &[String] {
+        &self.0
+    }
+
+    /// The last part.
+    pub fn name(&self) -> &str {
+        self.0.last().map_or("", String::as_str)
+    }
+
+    /// Every part but the last.
+    pub fn namespace(&self) -> &[String] {
+        self.0.split_last().map_or(&[], |(_, namespace)| namespace)
+    }
+}
+
+impl fmt::Display for TableId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0.join("."))
+    }
+}
+
+/// Legal source values that Arrow's types lack, each kept as a number that no other value has.
+pub mod special {
+    pub const DECIMAL_NAN: i128 = i128::MAX;
+    /// Its negation is `-infinity`.
+    pub const DATE_INFINITY: i32 = i32::MAX;
+    /// Its negation is `-infinity`.
+    pub const TIMESTAMP_INFINITY: i64 = i64::MAX;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ColumnType {
+    Boolean,
+    Int16,
+    Int32,
+    Int64,
+    Float32,
+    Float64,
+    Decimal { precision: u8, scale: u8 },
+    Text,
+    Bytes,
+    Date,
+    Time,
+    Timestamp,
+    TimestampTz,
+    Array(Box<ColumnType>),
+}
+
+impl ColumnType {
+    pub fn arrow(&self) -> DataType {
+        match self {
+            Self::Boolean => DataType::Boolean,
+            Self::Int16 => DataType::Int16,
+            Self::Int32 => DataType::Int32,
+            Self::Int64 => DataType::Int64,
+            Self::Float32 => DataType::Float32,
+            Self::Float64 => DataType::Float64,
+            Self::Decimal { precision, scale } => DataType::Decimal128(*precision, *scale as i8),
+            Self::Text => DataType::Utf8,
+            Self::Bytes => DataType::Binary,
+            Self::Date => DataType::Date32,
+            Self::Time => DataType::Time64(TimeUnit::Microsecond),
+            Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
+            Self::TimestampTz => DataType::Timestamp(TimeUnit::Microsecond, Some("+00:00".into())),
+            Self::Array(element) => DataType::new_list(element.arrow(), true),
+        }
+    }
+
+    pub fn is_integer(&self) -> bool {
+        matches!(self, Self::Int16 | Self::Int32 | Self::Int64)
+    }
+}
+
+impl fmt::Display for ColumnType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Boolean => "BOOLEAN",
+            Self::Int16 => "SMALLINT",
+            Self::Int32 => "INT",
+            Self::Int64 => "BIGINT",
+            Self::Float32 => "FLOAT",
+            Self::Float64 => "DOUBLE",
+            Self::Decimal { precision, scale } => return write!(f, "DECIMAL({precision}, {scale})"),
+            Self::Text => "STRING",
+            Self::Bytes => "BYTES",
+            Self::Date => "DATE",
+            Self::Time => "TIME",
+            Self::Timestamp => "TIMESTAMP",
+            Self::TimestampTz => "TIMESTAMP_LTZ",
+            Self::Array(element) => return write!(f, "ARRAY<{element}>"),
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    /// Stays through a rename, and is never given to another column of the table.
+    pub id: u32,
+    pub name: String,
+    #[serde(rename = "type")]
+    pub ty: ColumnType,
+    pub nullable: bool,
+    /// The source has dropped it and a sink keeps it: old rows have values there, and every new one has NULL.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_leftover: bool,
+}
+
+impl Column {
+    pub fn new(id: u32, name: &str, ty: ColumnType, nullable: bool) -> Self {
+        Self { id, name: name.to_owned(), ty, nullable, is_leftover: false }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableSchema {
+    pub id: TableId,
+    pub columns: Vec<Column>,
+    /// Indexes into `columns`, in key order. Empty for a table with no key.
+    pub key: Vec<usize>,
+}
+
+impl TableSchema {
+    /// Every field is nullable, because an old row may hold its key alone.
+    pub fn arrow(&self) -> SchemaRef {
+        let fields = self.columns.iter().map(|column| Field::new(&column.name, column.ty.arrow(), true));
+        Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+    }
+
+    pub fn key_columns(&self) -> impl Iterator<Item = &Column> {
+        self.key.iter().map(|&index| &self.columns[index])
+    }
+}

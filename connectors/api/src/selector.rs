@@ -1,0 +1,107 @@
+//! Table patterns, in Flink CDC's syntax: `,` separates patterns, `.` separates an id's parts, and each part is a regular
+//! expression in which `\.` stands for any character.
+
+use regex::{Regex, RegexBuilder};
+
+use crate::TableId;
+
+#[derive(Debug, Clone)]
+pub struct Pattern {
+    pub text: String,
+    /// Each part as a regular expression's source.
+    pub parts: Vec<String>,
+    regexes: Vec<Regex>,
+}
+
+impl Pattern {
+    fn parse(text: &str) -> Result<Self, String> {
+        let mut parts = vec![String::new()];
+        let mut characters = text.chars();
+        while let (Some(character), Some(part)) = (characters.next(), parts.last_mut()) {
+            match character {
+                '.' => parts.push(String::new()),
+                '\\' => match characters.next() {
+                    Some('.') => part.push('.'),
+                    escaped => part.extend(Some('\\').into_iter().chain(escaped)),
+                },
+                _ => part.push(character),
+            }
+        }
+        if parts.iter().any(|part| part.starts_with('*')) {
+            return Err(format!("in `{text}`, `*` repeats nothing; write `\\.*` for any name"));
+        }
+        if parts.len() > 3 || parts.iter().any(String::is_empty) {
+            return Err(format!("`{text}` is not one to three names with dots between them"));
+        }
+        let compile = |part: &String| {
+            // Compiled alone first, so that `a)|(b` cannot escape the anchors.
+            let anchored = Regex::new(part).map(|_| format!("^(?:{part})$"));
+            anchored.and_then(|regex| RegexBuilder::new(&regex).case_insensitive(true).build()).map_err(|error| {
+                let cause = error.to_string();
+                let cause = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                format!("in `{text}`, `{part}` is not a regular expression: {cause}")
+            })
+        };
+        let regexes = parts.iter().map(compile).collect::<Result<_, _>>()?;
+        Ok(Self { text: text.to_owned(), parts, regexes })
+    }
+
+    /// Parts are compared from the right. A pattern may have more parts than the id, never fewer.
+    pub fn matches(&self, id: &TableId) -> bool {
+        self.regexes.len() >= id.parts().len()
+            && self.regexes.iter().rev().zip(id.parts().iter().rev()).all(|(regex, part)| regex.is_match(part))
+    }
+
+    /// The name in a part that has no wildcard.
+    pub fn literal(&self, part: usize) -> Option<&str> {
+        self.parts.get(part).map(String::as_str).filter(|part| !part.contains(|c| r"\.+*?()|[]{}^$".contains(c)))
+    }
+
+    pub fn is_literal(&self) -> bool {
+        (0..self.parts.len()).all(|part| self.literal(part).is_some())
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Selector(Vec<Pattern>);
+
+impl Selector {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let patterns = text.split(',').map(str::trim).filter(|pattern| !pattern.is_empty());
+        let patterns: Vec<_> = patterns.map(Pattern::parse).collect::<Result<_, _>>()?;
+        if patterns.is_empty() { Err("it names no table".to_owned()) } else { Ok(Self(patterns)) }
+    }
+
+    pub fn patterns(&self) -> &[Pattern] {
+        &self.0
+    }
+
+    pub fn matches(&self, id: &TableId) -> bool {
+        self.0.iter().any(|pattern| pattern.matches(id))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn matches(selector: &str, id: &[&str]) -> bool {
+        Selector::parse(selector).unwrap().matches(&TableId::new(id.iter().copied()))
+    }
+
+    #[test]
+    fn parts_match_whole_from_the_right_in_any_case() {
+        assert!(matches(r"shop_\d+.ord_\.*, crm.(lead|deal)", &["shop_12", "ORD_x"]));
+        assert!(matches(r"shop_\d+.ord_\.*, crm.(lead|deal)", &["crm", "deal"]));
+        assert!(matches("shop.public.t", &["public", "t"]));
+        assert!(matches(r"public.a\.b", &["public", "a.b"]));
+        assert!(!matches("public.t", &["public", "t2"]));
+        assert!(!matches("t", &["public", "t"]));
+    }
+
+    #[test]
+    fn a_shell_wildcard_gets_the_right_spelling() {
+        assert!(Selector::parse("shop.public.*").unwrap_err().contains(r"`\.*`"));
+        assert!(Selector::parse("shop.a)|(b").unwrap_err().contains("not a regular expression"));
+    }
+}

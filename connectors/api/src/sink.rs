@@ -1,0 +1,146 @@
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{ColumnType, Error, Event, Problem, Result, TableSchema};
+
+/// What a sink stores in the same commit as the data, to tell later which checkpoint it holds.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Marker {
+    pub version: u32,
+    pub pipeline: String,
+    /// Chosen at a pipeline's first start. It tells this state's commits from those of any other with the same name.
+    pub lineage: Uuid,
+    pub checkpoint: u64,
+    pub position: serde_json::Value,
+}
+
+impl Marker {
+    pub const VERSION: u32 = 1;
+
+    pub fn encode(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+
+    /// For a marker that a destination holds although it does not belong to the pipeline's state.
+    pub fn foreign(&self, holder: &str, own_lineage: Option<Uuid>) -> Problem {
+        let state = if own_lineage.is_some() { "is of another first start" } else { "is missing" };
+        let held = format!("checkpoint {} of pipeline {}, at {}", self.checkpoint, self.pipeline, self.position);
+        Problem::error(format!("{holder} holds {held}, but the state in `state.dir` {state}"))
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        match serde_json::from_slice::<Self>(bytes) {
+            Ok(marker) if marker.version == Self::VERSION => Ok(marker),
+            _ => Err(Error::fatal("its marker was written by a newer release or by another program")),
+        }
+    }
+}
+
+/// A `sink` block that has been read.
+#[async_trait]
+pub trait SinkConfig: Send + Sync {
+    /// Whether its commit is lost with the process, as a Kafka transaction is. That commit then decides whether a
+    /// checkpoint happened, so a pipeline has one such sink at most.
+    fn decides(&self) -> bool {
+        false
+    }
+
+    /// Whether readers expect a table's whole history there, so that it cannot take over a table half way.
+    fn keeps_history(&self) -> bool {
+        true
+    }
+
+    /// Whether it holds each table's current rows, rather than its changes.
+    fn keeps_rows(&self) -> bool {
+        false
+    }
+
+    /// Whether a column that it holds can change its type in this way.
+    fn can_retype(&self, _from: &ColumnType, _to: &ColumnType) -> bool {
+        true
+    }
+
+    /// The checkpoint interval that suits it, if the usual one is too short.
+    fn preferred_interval(&self) -> Option<Duration> {
+        None
+    }
+
+    /// How long written events may wait for their checkpoint.
+    fn longest_wait(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Looks at the destination and changes nothing. `lineage` is that of the pipeline's state, if it has any.
+    async fn inspect(&self, tables: &[Arc<TableSchema>], lineage: Option<Uuid>) -> Vec<Problem>;
+
+    /// Connects, and makes sure that no earlier run can commit any more. It creates no table or topic for data.
+    async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>>;
+}
+
+pub struct SinkContext<'a> {
+    /// An empty folder for files that can be made again.
+    pub cache: &'a Path,
+}
+
+#[derive(Debug, Clone)]
+pub struct SinkTable {
+    pub schema: Arc<TableSchema>,
+    /// The user has asked for it to be copied again, so the sink may give up what it holds and cannot keep.
+    pub is_renewed: bool,
+}
+
+/// The calls come in the order below, and then `write` and `prepare` repeat.
+///
+/// After any error a sink is dropped and connected anew. An error from a commit means that its outcome is unknown.
+#[async_trait]
+pub trait Sink: Send {
+    /// The last marker that was committed. Only a sink that [decides](SinkConfig::decides) is asked.
+    async fn committed_marker(&mut self) -> Result<Option<Marker>>;
+
+    /// Finishes the commit that `saved` describes, unless it is already done. `saved` is a [`Prepared::state`].
+    async fn recover(&mut self, saved: &serde_json::Value) -> Result<()>;
+
+    /// Creates or alters whatever these tables need. It is called again when they change, right after a commit.
+    async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()>;
+
+    /// Accepts an event, which need not be durable or visible yet. The previous commit may still be running.
+    async fn write(&mut self, event: &Event) -> Result<()>;
+
+    /// Makes everything written so far ready to commit. The previous commit has ended.
+    /// With `mark_idle`, the marker also goes where nothing was written.
+    async fn prepare(&mut self, marker: &Marker, mark_idle: bool) -> Result<Prepared>;
+}
+
+pub struct Prepared {
+    /// Stored in the checkpoint.
+    pub state: serde_json::Value,
+    /// Started once the checkpoint is stored.
+    pub commit: BoxFuture<'static, Result<()>>,
+}
+
+impl Prepared {
+    /// For a sink that has delivered everything already.
+    pub fn delivered() -> Self {
+        Self { state: serde_json::Value::Null, commit: Box::pin(async { Ok(()) }) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_1_marker_opens_and_a_later_one_is_refused() {
+        let stored = r#"{"checkpoint":42,"lineage":"6b1e0c1e-52b0-4bd6-9c0e-3f1d7a9b2c44","pipeline":"orders","position":{"lsn":"0/1A2B3C8"},"version":1}"#;
+        let marker = Marker::decode(stored.as_bytes()).unwrap();
+        assert_eq!((marker.checkpoint, marker.position["lsn"].as_str()), (42, Some("0/1A2B3C8")));
+        assert_eq!(marker.encode(), stored);
+        assert!(Marker::decode(stored.replace(r#""version":1"#, r#""version":2"#).as_bytes()).is_err());
+    }
+}

@@ -1,0 +1,106 @@
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::{Event, Problem, Result, TableId, TableSchema};
+
+/// A `source` block that has been read.
+#[async_trait]
+pub trait SourceConfig: Send + Sync {
+    /// Looks at the server and changes nothing. `run` and `validate --connect` both rely on it.
+    async fn inspect(&self, saved: Option<&SourceState>) -> Inspection;
+
+    /// Creates what is missing on the server, and continues from `context.saved`.
+    /// It must fail if the log no longer reaches back that far.
+    async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>>;
+
+    /// Turns a state whose log may be lost into one that copies every table again and goes on from the present.
+    fn abandon_log(&self, saved: &SourceState) -> Result<SourceState>;
+
+    /// What a stopped pipeline leaves on the server, for whoever finds it stopped.
+    fn left_behind(&self) -> Option<String>;
+}
+
+#[derive(Debug, Default)]
+pub struct Inspection {
+    pub tables: Vec<Arc<TableSchema>>,
+    pub problems: Vec<Problem>,
+}
+
+pub struct SourceContext<'a> {
+    pub saved: &'a SourceState,
+    /// A folder that lasts as long as the checkpoints do.
+    pub folder: &'a Path,
+    /// How many snapshot reads may run at once.
+    pub parallelism: usize,
+    /// Whether a sink holds rows that would lack a new column's default.
+    pub backfills: bool,
+}
+
+/// A source's part of a checkpoint. Both values are null until it has been opened.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct SourceState {
+    /// Where the log continues. Markers carry this too, so it is small.
+    pub position: serde_json::Value,
+    /// Schemas, snapshot progress and the like.
+    pub details: serde_json::Value,
+}
+
+/// Where a source sends its events. It waits while the sinks are behind.
+#[async_trait]
+pub trait Output: Send {
+    async fn emit(&mut self, event: Event) -> Result<()>;
+}
+
+/// How a source stands after a step.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Step {
+    /// Only part of a transaction has been emitted. A checkpoint here is safe, but shows readers that part.
+    pub inside_transaction: bool,
+    /// The position in the log as a number that never falls.
+    pub offset: u64,
+    /// How long ago the latest change was committed, or zero when there is no more to read.
+    pub lag: Duration,
+    pub copying: bool,
+    /// Everything that was committed before it was opened has been emitted.
+    pub caught_up: bool,
+    /// It will emit nothing more.
+    pub finished: bool,
+    /// The next step must wait for a checkpoint, because [`Source::tables`] may have changed. Every event before that
+    /// checkpoint has the old schemas, and every event after it the new ones.
+    pub replan: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct CopyProgress {
+    pub table: TableId,
+    pub rows: u64,
+    pub estimated_rows: u64,
+}
+
+/// After any error a source is dropped, and opened again from a checkpoint.
+#[async_trait]
+pub trait Source: Send {
+    fn tables(&self) -> Vec<Arc<TableSchema>>;
+
+    /// Emits a bounded amount of what is ready, waiting until `deadline` at most for there to be any.
+    async fn step(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<Step>;
+
+    /// The state from which [`SourceConfig::open`] gives exactly the events that have not been emitted yet.
+    fn checkpoint(&mut self) -> Result<SourceState>;
+
+    /// Every sink has committed the latest [`Source::checkpoint`], so the log before it may go.
+    fn confirm(&mut self) -> Result<()>;
+
+    /// Copies a table again, beside the log. A checkpoint follows before the next step.
+    fn copy_again(&mut self, table: &TableId) -> Result<()>;
+
+    /// The tables whose snapshot has not ended.
+    fn copies(&self) -> Vec<CopyProgress>;
+
+    /// Ends a run whose last checkpoint has been confirmed.
+    async fn close(self: Box<Self>) -> Result<()>;
+}

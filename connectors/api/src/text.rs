@@ -1,0 +1,234 @@
+//! Values as text, spelt so that both people and SQL read them back exactly.
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::{
+    Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type, Time64MicrosecondType,
+    TimestampMicrosecondType,
+};
+use arrow_array::{Array, RecordBatch};
+
+use crate::{ColumnType, TableSchema, special};
+
+const MICROS_PER_DAY: i64 = 86_400_000_000;
+const LONGEST_KEY_SHOWN: usize = 200;
+
+/// The key of a row, a string for each key column.
+pub fn key(schema: &TableSchema, rows: &RecordBatch, row: usize) -> Vec<String> {
+    schema.key.iter().map(|&index| value(&schema.columns[index].ty, rows.column(index), row)).collect()
+}
+
+/// `table public.orders, key id=7`.
+pub fn describe_row(schema: &TableSchema, key: Vec<String>) -> String {
+    if schema.key.is_empty() {
+        return format!("table {}, which has no key", schema.id);
+    }
+    let pairs: Vec<_> = (schema.key_columns().zip(key))
+        .map(|(column, value)| format!("{}={value:.LONGEST_KEY_SHOWN$}", column.name))
+        .collect();
+    format!("table {}, key {}", schema.id, pairs.join(", "))
+}
+
+pub fn value(ty: &ColumnType, array: &dyn Array, row: usize) -> String {
+    if array.is_null(row) {
+        return "NULL".to_owned();
+    }
+    let mut out = Vec::new();
+    match ty {
+        ColumnType::Boolean => return array.as_boolean().value(row).to_string(),
+        ColumnType::Int16 => return array.as_primitive::<Int16Type>().value(row).to_string(),
+        ColumnType::Int32 => return array.as_primitive::<Int32Type>().value(row).to_string(),
+        ColumnType::Int64 => return array.as_primitive::<Int64Type>().value(row).to_string(),
+        ColumnType::Text => return array.as_string::<i32>().value(row).to_owned(),
+        ColumnType::Bytes => return format!("\\x{}", hex::encode(array.as_binary::<i32>().value(row))),
+        ColumnType::Array(element) => return list(element, &array.as_list::<i32>().value(row)),
+        ColumnType::Float32 => float(array.as_primitive::<Float32Type>().value(row), &mut out),
+        ColumnType::Float64 => float(array.as_primitive::<Float64Type>().value(row), &mut out),
+        ColumnType::Decimal { scale, .. } => {
+            decimal(array.as_primitive::<Decimal128Type>().value(row), *scale, &mut out)
+        }
+        ColumnType::Date => date(array.as_primitive::<Date32Type>().value(row), &mut out),
+        ColumnType::Time => time(array.as_primitive::<Time64MicrosecondType>().value(row), &mut out),
+        ColumnType::Timestamp | ColumnType::TimestampTz => {
+            let micros = array.as_primitive::<TimestampMicrosecondType>().value(row);
+            timestamp(micros, *ty == ColumnType::TimestampTz, &mut out);
+        }
+    }
+    String::from_utf8_lossy(&out).into_owned()
+}
+
+fn list(element: &ColumnType, values: &dyn Array) -> String {
+    let item = |index| match value(element, values, index) {
+        null if values.is_null(index) => null,
+        text => format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"")),
+    };
+    format!("{{{}}}", (0..values.len()).map(item).collect::<Vec<_>>().join(","))
+}
+
+/// The shortest digits that read back as the same number, or `NaN`, `Infinity` or `-Infinity`.
+pub fn float<F: ryu::Float>(value: F, out: &mut Vec<u8>) {
+    let mut buffer = ryu::Buffer::new();
+    out.extend_from_slice(match buffer.format(value) {
+        "inf" => b"Infinity",
+        "-inf" => b"-Infinity",
+        digits => digits.as_bytes(),
+    });
+}
+
+pub fn decimal(unscaled: i128, scale: u8, out: &mut Vec<u8>) {
+    if unscaled == special::DECIMAL_NAN {
+        return out.extend_from_slice(b"NaN");
+    }
+    if unscaled < 0 {
+        out.push(b'-');
+    }
+    let mut buffer = itoa::Buffer::new();
+    let digits = match u64::try_from(unscaled.unsigned_abs()) {
+        Ok(small) => buffer.format(small),
+        Err(_) => buffer.format(unscaled.unsigned_abs()),
+    };
+    let (whole, fraction) = digits.as_bytes().split_at(digits.len().saturating_sub(scale.into()));
+    out.extend_from_slice(if whole.is_empty() { b"0" } else { whole });
+    if scale > 0 {
+        out.push(b'.');
+        out.resize(out.len() + usize::from(scale) - fraction.len(), b'0');
+        out.extend_from_slice(fraction);
+    }
+}
+
+/// The reverse of [`decimal`]. `None` unless the text is a number that fits the scale exactly.
+pub fn parse_decimal(text: &[u8], scale: u8) -> Option<i128> {
+    let (is_negative, text) = text.strip_prefix(b"-").map_or((false, text), |rest| (true, rest));
+    let point = text.iter().position(|&byte| byte == b'.').unwrap_or(text.len());
+    let (whole, fraction) = (&text[..point], text.get(point + 1..).unwrap_or_default());
+    let padding = usize::from(scale).checked_sub(fraction.len())?;
+    // A 0 before the point does not count as a digit.
+    if whole.is_empty() || usize::from(whole != b"0") * whole.len() + usize::from(scale) > 38 {
+        return None;
+    }
+    let add = |number: i128, &digit: &u8| digit.is_ascii_digit().then(|| number * 10 + i128::from(digit - b'0'));
+    let unscaled = whole.iter().chain(fraction).try_fold(0, add)? * 10i128.pow(padding as u32);
+    Some(if is_negative { -unscaled } else { unscaled })
+}
+
+pub fn date(days: i32, out: &mut Vec<u8>) {
+    if days.unsigned_abs() == special::DATE_INFINITY as u32 {
+        return infinity(days < 0, out);
+    }
+    let era = calendar_day(days.into(), out);
+    out.extend_from_slice(era);
+}
+
+/// `08:15:00`, with as many digits of a fraction as it needs.
+pub fn time(micros: i64, out: &mut Vec<u8>) {
+    let (seconds, fraction) = (micros / 1_000_000, micros % 1_000_000);
+    let [hour, minute, second] = [seconds / 3600, seconds / 60 % 60, seconds % 60].map(two_digits);
+    out.extend_from_slice(&[hour[0], hour[1], b':', minute[0], minute[1], b':', second[0], second[1]]);
+    if fraction != 0 {
+        let [a, b, c] = [fraction / 10_000, fraction / 100 % 100, fraction % 100].map(two_digits);
+        out.extend_from_slice(&[b'.', a[0], a[1], b[0], b[1], c[0], c[1]]);
+        while out.last() == Some(&b'0') {
+            out.pop();
+        }
+    }
+}
+
+/// `2031-05-09 08:15:00`, followed by `Z` if it is an instant.
+pub fn timestamp(micros: i64, is_instant: bool, out: &mut Vec<u8>) {
+    if micros.unsigned_abs() == special::TIMESTAMP_INFINITY as u64 {
+        return infinity(micros < 0, out);
+    }
+    let era = calendar_day(micros.div_euclid(MICROS_PER_DAY), out);
+    out.push(b' ');
+    time(micros.rem_euclid(MICROS_PER_DAY), out);
+    if is_instant {
+        out.push(b'Z');
+    }
+    out.extend_from_slice(era);
+}
+
+fn infinity(negative: bool, out: &mut Vec<u8>) {
+    out.extend_from_slice(if negative { b"-infinity" } else { b"infinity" });
+}
+
+fn two_digits(number: i64) -> [u8; 2] {
+    [b'0' + (number / 10 % 10) as u8, b'0' + (number % 10) as u8]
+}
+
+/// Writes `2031-05-09`, and returns the era to put at the value's end.
+fn calendar_day(days: i64, out: &mut Vec<u8>) -> &'static [u8] {
+    let (year, month, day) = civil_from_days(days);
+    let shown_year = if year < 1 { 1 - year } else { year };
+    if shown_year > 9999 {
+        out.extend_from_slice(itoa::Buffer::new().format(shown_year / 10_000).as_bytes());
+    }
+    let [century, year_of_century, month, day] = [shown_year / 100, shown_year, month, day].map(two_digits);
+    out.extend_from_slice(&[century[0], century[1], year_of_century[0], year_of_century[1]]);
+    out.extend_from_slice(&[b'-', month[0], month[1], b'-', day[0], day[1]]);
+    if year < 1 { b" BC" } else { b"" }
+}
+
+// Howard Hinnant's public-domain calendar algorithms. Date crates end at year 262,143 or sooner; PostgreSQL's dates go on
+// to year 5,874,897.
+const DAYS_PER_400_YEARS: i64 = 146_097;
+const DAYS_FROM_YEAR_0_MARCH_TO_1970: i64 = 719_468;
+
+fn civil_from_days(days: i64) -> (i64, i64, i64) {
+    let days = days + DAYS_FROM_YEAR_0_MARCH_TO_1970;
+    let (cycle, day_of_cycle) = (days.div_euclid(DAYS_PER_400_YEARS), days.rem_euclid(DAYS_PER_400_YEARS));
+    let year_of_cycle = (day_of_cycle - day_of_cycle / 1460 + day_of_cycle / 36_524 - day_of_cycle / 146_096) / 365;
+    let day_of_year = day_of_cycle - (365 * year_of_cycle + year_of_cycle / 4 - year_of_cycle / 100);
+    let months_since_march = (5 * day_of_year + 2) / 153;
+    let month = (months_since_march + 2) % 12 + 1;
+    let day = day_of_year - (153 * months_since_march + 2) / 5 + 1;
+    (cycle * 400 + year_of_cycle + i64::from(month <= 2), month, day)
+}
+
+/// Days since 1970 of a day in the proleptic Gregorian calendar, in which 1 BC is year 0.
+pub fn days_from_civil(year: i64, month: i64, day: i64) -> i64 {
+    let year = year - i64::from(month <= 2);
+    let (cycle, year_of_cycle) = (year.div_euclid(400), year.rem_euclid(400));
+    let day_of_year = (153 * ((month + 9) % 12) + 2) / 5 + day - 1;
+    let day_of_cycle = year_of_cycle * 365 + year_of_cycle / 4 - year_of_cycle / 100 + day_of_year;
+    cycle * DAYS_PER_400_YEARS + day_of_cycle - DAYS_FROM_YEAR_0_MARCH_TO_1970
+}
+
+#[cfg(test)]
+mod tests {
+    use chrono::{Datelike, NaiveDate};
+
+    use super::*;
+
+    fn written(write: impl FnOnce(&mut Vec<u8>)) -> String {
+        let mut out = Vec::new();
+        write(&mut out);
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn the_calendar_agrees_with_chrono() {
+        for days in (-2_500_000..4_000_000).step_by(13) {
+            let expected = NaiveDate::from_epoch_days(days).unwrap();
+            let (year, month, day) = (expected.year().into(), expected.month().into(), expected.day().into());
+            assert_eq!(civil_from_days(days.into()), (year, month, day));
+            assert_eq!(days_from_civil(year, month, day), i64::from(days));
+        }
+    }
+
+    #[test]
+    fn decimals_keep_their_scale() {
+        for (unscaled, scale, expected) in
+            [(1990, 2, "19.90"), (-5, 3, "-0.005"), (0, 2, "0.00"), (200, 0, "200"), (i128::MAX, 2, "NaN")]
+        {
+            assert_eq!(written(|out| decimal(unscaled, scale, out)), expected);
+        }
+    }
+
+    #[test]
+    fn timestamps_keep_fraction_and_era() {
+        assert_eq!(written(|out| timestamp(-500_000, true, out)), "1969-12-31 23:59:59.5Z");
+        assert_eq!(written(|out| timestamp(10_000_000, false, out)), "1970-01-01 00:00:10");
+        assert_eq!(written(|out| date(days_from_civil(-43, 3, 15) as i32, out)), "0044-03-15 BC");
+        assert_eq!(written(|out| date(days_from_civil(120_001, 1, 2) as i32, out)), "120001-01-02");
+        assert_eq!(written(|out| timestamp(-i64::MAX, true, out)), "-infinity");
+    }
+}

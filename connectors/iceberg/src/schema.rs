@@ -1,0 +1,153 @@
+//! A table's columns as Iceberg fields, and its rows in Iceberg's types.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Decimal128Type, Time64MicrosecondType};
+use arrow_array::{Array, RecordBatch};
+use iceberg::spec::{ListType, NestedField, PrimitiveType, Schema, Type};
+use pipeline_api::{ColumnType, Error, Result, TableSchema, special, text};
+
+use crate::OrFatal;
+
+/// Holds [`FieldIds`] as JSON. It is what lets a renamed column keep its field.
+pub const FIELDS_PROPERTY: &str = "pipeline.fields";
+/// The field id of each column id.
+pub type FieldIds = BTreeMap<u32, i32>;
+
+const MICROS_PER_DAY: i64 = 86_400_000_000;
+
+/// A list's element takes the next id.
+fn field_type(ty: &ColumnType, last_id: &mut i32) -> Type {
+    Type::Primitive(match ty {
+        ColumnType::Boolean => PrimitiveType::Boolean,
+        ColumnType::Int16 | ColumnType::Int32 => PrimitiveType::Int,
+        ColumnType::Int64 => PrimitiveType::Long,
+        ColumnType::Float32 => PrimitiveType::Float,
+        ColumnType::Float64 => PrimitiveType::Double,
+        ColumnType::Decimal { precision, scale } => {
+            PrimitiveType::Decimal { precision: (*precision).into(), scale: (*scale).into() }
+        }
+        ColumnType::Text => PrimitiveType::String,
+        ColumnType::Bytes => PrimitiveType::Binary,
+        ColumnType::Date => PrimitiveType::Date,
+        ColumnType::Time => PrimitiveType::Time,
+        ColumnType::Timestamp => PrimitiveType::Timestamp,
+        ColumnType::TimestampTz => PrimitiveType::Timestamptz,
+        ColumnType::Array(element) => {
+            *last_id += 1;
+            let id = *last_id;
+            return Type::List(ListType::new(
+                NestedField::list_element(id, field_type(element, last_id), false).into(),
+            ));
+        }
+    })
+}
+
+/// The type that a field must have to hold `ty` too, if Iceberg allows that change.
+fn promoted(old: &Type, ty: &ColumnType) -> Option<Type> {
+    use PrimitiveType::{Decimal, Double, Float, Int, Long};
+    if let (Type::List(list), ColumnType::Array(element)) = (old, ty) {
+        let element =
+            NestedField::list_element(list.element_field.id, promoted(&list.element_field.field_type, element)?, false);
+        return Some(Type::List(ListType::new(element.into())));
+    }
+    let new = field_type(ty, &mut 0);
+    match (old.as_primitive_type()?, new.as_primitive_type()?) {
+        (Int, Long) | (Float, Double) => Some(new),
+        (Long, Int) => Some(old.clone()),
+        (Decimal { precision: had, scale }, Decimal { precision, scale: same }) if scale == same => {
+            Some(if precision > had { new } else { old.clone() })
+        }
+        (had, has) => (had == has).then_some(new),
+    }
+}
+
+pub fn can_retype(from: &ColumnType, to: &ColumnType) -> bool {
+    promoted(&field_type(from, &mut 0), to).is_some()
+}
+
+/// An existing table's schema, with what is needed to change it.
+pub struct Existing<'a> {
+    pub schema: &'a Schema,
+    pub field_ids: FieldIds,
+    pub last_id: i32,
+    /// A field that cannot take its column's new type gives way to a new one.
+    pub may_replace: bool,
+}
+
+/// The Iceberg schema for `table`, with one field for each column in order.
+pub fn derive(table: &TableSchema, existing: Option<&Existing>) -> Result<(Schema, FieldIds)> {
+    // A new table's fields are numbered as the catalog will number them: columns first, then the elements of lists.
+    let mut last_id = existing.map_or(table.columns.len() as i32, |existing| existing.last_id);
+    let mut fields = Vec::new();
+    for (index, column) in table.columns.iter().enumerate() {
+        let old = existing.and_then(|existing| existing.schema.field_by_id(*existing.field_ids.get(&column.id)?));
+        let kept = old.and_then(|old| Some((old, promoted(&old.field_type, &column.ty)?)));
+        let mut field = match (existing, kept) {
+            (None, _) => NestedField::new(index as i32 + 1, "", field_type(&column.ty, &mut last_id), !column.nullable),
+            (_, Some((old, ty))) => NestedField { field_type: Box::new(ty), ..(**old).clone() },
+            (Some(existing), None) if old.is_none() || existing.may_replace => {
+                last_id += 1;
+                NestedField::optional(last_id, "", field_type(&column.ty, &mut last_id))
+            }
+            (Some(_), None) => {
+                let (id, name, ty) = (&table.id, &column.name, &column.ty);
+                return Err(Error::fatal(format!(
+                    "Iceberg cannot change column {name} to {ty}. `pipeline resnapshot FILE {id}` lets the next run replace \
+                     the column and fill it again"
+                )));
+            }
+        };
+        field.name.clone_from(&column.name);
+        field.required &= !column.nullable;
+        fields.push(Arc::new(field));
+    }
+    let can_identify = |&index: &usize| {
+        let field: &NestedField = &fields[index];
+        field.required && field.field_type.is_primitive() && !field.field_type.is_floating_type()
+    };
+    let identifiers: Vec<i32> =
+        table.key.iter().filter(|_| table.key.iter().all(can_identify)).map(|&index| fields[index].id).collect();
+    let field_ids = table.columns.iter().zip(&fields).map(|(column, field)| (column.id, field.id)).collect();
+    Ok((Schema::builder().with_fields(fields).with_identifier_field_ids(identifiers).build().or_fatal()?, field_ids))
+}
+
+/// The rows in the types of `target`. It fails on a value that Iceberg cannot hold.
+pub fn convert(table: &TableSchema, rows: &RecordBatch, target: &arrow_schema::SchemaRef) -> Result<RecordBatch> {
+    let mut arrays = Vec::new();
+    for ((column, array), field) in table.columns.iter().zip(rows.columns()).zip(target.fields()) {
+        if let Some(row) = first_unfit(&column.ty, array) {
+            let (row, value) =
+                (text::describe_row(table, text::key(table, rows, row)), text::value(&column.ty, array, row));
+            return Err(Error::fatal(format!(
+                "{row}, column {}: {value:.100} does not fit Iceberg's {}. Add the column to the source's `text-columns`, \
+                 then use `pipeline resnapshot FILE {}`",
+                column.name, column.ty, table.id
+            )));
+        }
+        arrays.push(arrow_cast::cast(array, field.data_type())?);
+    }
+    Ok(RecordBatch::try_new(target.clone(), arrays)?)
+}
+
+fn first_unfit(ty: &ColumnType, array: &dyn Array) -> Option<usize> {
+    match ty {
+        ColumnType::Decimal { .. } => {
+            array.as_primitive::<Decimal128Type>().iter().position(|value| value == Some(special::DECIMAL_NAN))
+        }
+        ColumnType::Time => {
+            let is_unfit = |micros: i64| !(0..MICROS_PER_DAY).contains(&micros);
+            array.as_primitive::<Time64MicrosecondType>().iter().position(|value| value.is_some_and(is_unfit))
+        }
+        ColumnType::Array(element) => {
+            first_unfit(element, array.as_list::<i32>().values())?;
+            array
+                .as_list::<i32>()
+                .iter()
+                .position(|list| list.is_some_and(|list| first_unfit(element, &list).is_some()))
+        }
+        _ => None,
+    }
+}

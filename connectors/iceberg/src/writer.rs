@@ -1,0 +1,172 @@
+//! Writes one table's changes since the last checkpoint: each new row to a data file, in order, and each old one as a removal.
+
+use std::sync::Arc;
+
+use arrow_array::{RecordBatch, UInt32Array};
+use arrow_select::take::take_record_batch;
+use iceberg::arrow::schema_to_arrow_schema;
+use iceberg::io::FileIO;
+use iceberg::spec::{DataContentType, DataFile, FormatVersion, SchemaRef, StructType, serialize_data_file_to_json};
+use iceberg::writer::CurrentFileStatus;
+use iceberg::writer::file_writer::{FileWriter, ParquetWriter};
+use pipeline_api::{ChangeBatch, Changes, Marker, Op, Result, TableSchema};
+
+use crate::catalog::Table;
+use crate::keys::Identity;
+use crate::removals::{Removal, RemovalsWriter};
+use crate::state::{Effects, Pending};
+use crate::{OrFatal, files, schema};
+
+const TARGET_FILE_BYTES: usize = 256 << 20;
+
+pub struct TableWriter {
+    pub source: Arc<TableSchema>,
+    schema: SchemaRef,
+    arrow: arrow_schema::SchemaRef,
+    file_io: FileIO,
+    location: String,
+    identity: Identity,
+    /// The column of each field of `identity`.
+    identity_columns: Vec<usize>,
+
+    /// Rows wait here while the table has no open file.
+    buffered: Vec<RecordBatch>,
+    buffered_bytes: usize,
+    open: Option<ParquetWriter>,
+    closed: Vec<DataFile>,
+    rows: u64,
+    removals: RemovalsWriter,
+    pub effects: Effects,
+}
+
+impl TableWriter {
+    /// The table's schema must have been derived from `source`.
+    pub fn new(source: Arc<TableSchema>, table: &Table) -> Result<Self> {
+        let schema = table.metadata().current_schema().clone();
+        let identity_columns: Vec<usize> = match &source.key[..] {
+            [] => (0..source.columns.len()).filter(|&index| !source.columns[index].is_leftover).collect(),
+            key => key.to_vec(),
+        };
+        let identity = Identity {
+            fields: identity_columns.iter().map(|&index| schema.as_struct().fields()[index].id).collect(),
+            is_key: !source.key.is_empty(),
+            seed: table.metadata().uuid().as_u64_pair().1,
+        };
+        Ok(Self {
+            source,
+            arrow: Arc::new(schema_to_arrow_schema(&schema).or_fatal()?),
+            schema,
+            file_io: table.inner.file_io().clone(),
+            location: table.metadata().location().to_owned(),
+            identity,
+            identity_columns,
+            buffered: Vec::new(),
+            buffered_bytes: 0,
+            open: None,
+            closed: Vec::new(),
+            rows: 0,
+            removals: RemovalsWriter::default(),
+            effects: Effects::default(),
+        })
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.buffered_bytes
+    }
+
+    pub fn has_open_file(&self) -> bool {
+        self.open.is_some()
+    }
+
+    /// With `replaces`, a read or an insert also removes the row with its key.
+    pub async fn write(&mut self, batch: &ChangeBatch, replaces: bool) -> Result<()> {
+        let removes = |op| replaces || matches!(op, Op::Update | Op::Delete);
+        if replaces
+            || matches!(&batch.changes, Changes::Logged(changes) if changes.iter().any(|change| removes(change.op)))
+        {
+            let columns: Vec<_> = self.identity_columns.iter().map(|&index| batch.rows.column(index).clone()).collect();
+            let (digests, mut rows_before) = (self.identity.digests(&columns)?, self.rows);
+            for change in batch.iter() {
+                if removes(change.op) {
+                    let row = change.old.map_or(change.key_row(), |old| old as usize);
+                    self.removals.push(Removal { digest: digests[row], rows_before });
+                }
+                rows_before += u64::from(change.new.is_some());
+            }
+            if self.removals.is_full() {
+                self.removals.flush(&self.file_io, &self.location).await?;
+            }
+        }
+        let new_rows = match &batch.changes {
+            Changes::Logged(changes) if changes.iter().any(|change| change.old.is_some()) => take_record_batch(
+                &batch.rows,
+                &UInt32Array::from_iter_values(changes.iter().filter_map(|change| change.new)),
+            )?,
+            _ => batch.rows.clone(),
+        };
+        if new_rows.num_rows() > 0 {
+            let rows = schema::convert(&self.source, &new_rows, &self.arrow)?;
+            self.rows += rows.num_rows() as u64;
+            self.buffered_bytes += rows.get_array_memory_size();
+            self.buffered.push(rows);
+        }
+        Ok(())
+    }
+
+    /// Moves the buffered rows to the open file, which it opens if need be.
+    pub async fn drain(&mut self) -> Result<()> {
+        self.buffered_bytes = 0;
+        for rows in std::mem::take(&mut self.buffered) {
+            let writer = match &mut self.open {
+                Some(writer) => writer,
+                closed => {
+                    let path = files::new_path(&self.location, "data", "parquet");
+                    closed.insert(files::create_parquet(&self.file_io, &path, self.schema.clone()).await?)
+                }
+            };
+            writer.write(&rows).await.or_fatal()?;
+            if writer.current_written_size() >= TARGET_FILE_BYTES {
+                self.close_file().await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn close_file(&mut self) -> Result<()> {
+        if let Some(writer) = self.open.take() {
+            self.closed.extend(files::close_parquet(writer, DataContentType::Data).await?);
+        }
+        Ok(())
+    }
+
+    /// Forgets the changes so far. No checkpoint names their files yet, so those can go.
+    pub async fn discard(&mut self) -> Result<()> {
+        self.close_file().await?;
+        let removals = std::mem::take(&mut self.removals).finish(&self.file_io, &self.location).await?;
+        for path in self.closed.iter().map(DataFile::file_path).chain(removals.iter().map(|file| file.path.as_str())) {
+            files::discard(&self.file_io, path).await;
+        }
+        (self.buffered, self.buffered_bytes, self.closed, self.rows) = (Vec::new(), 0, Vec::new(), 0);
+        Ok(())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.rows == 0 && self.removals.is_empty() && self.effects == Effects::default()
+    }
+
+    /// Makes the changes so far durable, and starts afresh.
+    pub async fn prepare(&mut self, marker: &Marker) -> Result<Pending> {
+        self.drain().await?;
+        self.close_file().await?;
+        self.rows = 0;
+        let serialize =
+            |file| serialize_data_file_to_json(file, &StructType::new(Vec::new()), FormatVersion::V2).or_fatal();
+        Ok(Pending {
+            marker: marker.clone(),
+            effects: std::mem::take(&mut self.effects),
+            files: self.closed.drain(..).map(serialize).collect::<Result<_>>()?,
+            removals: std::mem::take(&mut self.removals).finish(&self.file_io, &self.location).await?,
+            identity: self.identity.clone(),
+        })
+    }
+}

@@ -1,0 +1,57 @@
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use pipeline_api::Result;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+
+use crate::KafkaConfig;
+use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
+
+/// As many as the broker's default.
+pub const DEFAULT_COUNT: i32 = -1;
+
+/// Creates those of the topics that are missing, and returns their names.
+pub async fn create_missing(
+    config: &KafkaConfig,
+    topics: &[String],
+    partitions: i32,
+    settings: &[(&str, &str)],
+) -> Result<Vec<String>> {
+    let admin: Arc<AdminClient<Context>> = Arc::new(client::create(config, &[], &[])?);
+    let lister = admin.clone();
+    // Asking for one topic by name could make the broker create it, with other settings.
+    let existing: HashSet<String> = blocking(move || {
+        let metadata = lister.inner().fetch_metadata(None, REQUEST_TIMEOUT);
+        let metadata = metadata.map_err(|error| lister.inner().context().failed("list topics", &error))?;
+        Ok(metadata.topics().iter().map(|topic| topic.name().to_owned()).collect())
+    })
+    .await?;
+    let new_topic = |name| {
+        let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(DEFAULT_COUNT));
+        settings.iter().fold(topic, |topic, (name, value)| topic.set(name, value))
+    };
+    let missing: Vec<_> = topics.iter().filter(|name| !existing.contains(*name)).map(|name| new_topic(name)).collect();
+    if missing.is_empty() {
+        return Ok(Vec::new());
+    }
+    let context = admin.inner().context();
+    let options =
+        AdminOptions::new().request_timeout(Some(3 * REQUEST_TIMEOUT)).operation_timeout(Some(REQUEST_TIMEOUT));
+    let mut created = Vec::new();
+    for result in
+        admin.create_topics(&missing, &options).await.map_err(|error| context.failed("create topics", &error))?
+    {
+        match result {
+            Ok(name) => {
+                tracing::info!("created topic {name}");
+                created.push(name);
+            }
+            Err((_, RDKafkaErrorCode::TopicAlreadyExists)) => {}
+            Err((name, code)) => {
+                return Err(context.failed(&format!("create topic {name}"), &KafkaError::AdminOp(code)));
+            }
+        }
+    }
+    Ok(created)
+}

@@ -1,0 +1,144 @@
+//! What the producer, the consumer and the admin client share: settings, and the meaning of their errors.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use pipeline_api::{Error, Result};
+use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
+use rdkafka::consumer::ConsumerContext;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::producer::{DeliveryResult, ProducerContext};
+use rdkafka::{ClientConfig, ClientContext, Message};
+
+use crate::KafkaConfig;
+
+/// For a request that is not part of a transaction.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Collects what librdkafka reports from its own threads.
+pub struct Context {
+    brokers: String,
+    /// A call that times out does not say why. The last complaint often does.
+    complaint: Mutex<Option<(Option<RDKafkaErrorCode>, String, Instant)>>,
+    /// With the record's size: where a whole batch is refused, the largest record is the likely cause.
+    undelivered: Mutex<Option<(usize, Error)>>,
+}
+
+impl ClientContext for Context {
+    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        let code = error.rdkafka_error_code();
+        if code != Some(RDKafkaErrorCode::AllBrokersDown) && code != Some(RDKafkaErrorCode::PartitionEOF) {
+            *self.complaint.lock().unwrap_or_else(PoisonError::into_inner) =
+                Some((code, reason.to_owned(), Instant::now()));
+        }
+    }
+}
+
+impl ConsumerContext for Context {}
+
+impl ProducerContext for Context {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+        let Err((error, record)) = result else { return };
+        let size = record.key_len() + record.payload_len();
+        let is_purged =
+            matches!(error.rdkafka_error_code(), Some(RDKafkaErrorCode::PurgeQueue | RDKafkaErrorCode::PurgeInflight));
+        let mut undelivered = self.undelivered.lock().unwrap_or_else(PoisonError::into_inner);
+        let outranks = |(largest, known): &(usize, Error)| {
+            !is_purged && is_incurable(error.rdkafka_error_code()) && (known.is_transient() || size > *largest)
+        };
+        if undelivered.as_ref().is_none_or(outranks) {
+            let key = String::from_utf8_lossy(record.key().unwrap_or(b"none"));
+            *undelivered =
+                Some((size, self.refused(error, size).within(format!("topic {}, key {key:.200}", record.topic()))));
+        }
+    }
+}
+
+impl Context {
+    pub fn undelivered(&self) -> Option<Error> {
+        self.undelivered.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(_, error)| error.clone())
+    }
+
+    /// For a record of `size` bytes that was not taken.
+    pub fn refused(&self, error: &KafkaError, size: usize) -> Error {
+        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::MessageSizeTooLarge) {
+            return self.failed("send a record", error);
+        }
+        Error::fatal(format!(
+            "a record of {size} bytes is too large for Kafka. Raise `properties.max.request.size`, and the topic's \
+             `max.message.bytes`, then run again"
+        ))
+    }
+
+    pub fn failed(&self, action: &str, error: &KafkaError) -> Error {
+        let complaint = self.complaint.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let (code, reason) = match complaint {
+            Some((code, reason, at)) if at.elapsed() < 3 * REQUEST_TIMEOUT => (code, format!(" ({reason})")),
+            _ => (None, String::new()),
+        };
+        let message = format!("Kafka at {}: cannot {action}: {error}{reason}", self.brokers);
+        let error_code = if let KafkaError::AdminOp(code) = error { Some(*code) } else { error.rdkafka_error_code() };
+        if is_incurable(error_code) || is_incurable(code) { Error::fatal(message) } else { Error::transient(message) }
+    }
+}
+
+/// Being fenced is not among these: a transaction that timed out looks the same, and recovery tells the two apart.
+fn is_incurable(code: Option<RDKafkaErrorCode>) -> bool {
+    use RDKafkaErrorCode::*;
+    matches!(
+        code,
+        Some(
+            Authentication
+                | SaslAuthenticationFailed
+                | UnsupportedSASLMechanism
+                | TopicAuthorizationFailed
+                | ClusterAuthorizationFailed
+                | TransactionalIdAuthorizationFailed
+                | MessageSizeTooLarge
+                | MessageBatchTooLarge
+                | InvalidRecord
+                | InvalidTopic
+                | InvalidConfig
+                | InvalidTransactionTimeout
+                | PolicyViolation
+                | UnsupportedVersion
+                | UnsupportedFeature
+        )
+    )
+}
+
+/// The file's properties override `defaults`, and `fixed` overrides both.
+pub fn create<Client: FromClientConfigAndContext<Context>>(
+    config: &KafkaConfig,
+    defaults: &[(&str, &str)],
+    fixed: &[(&str, &str)],
+) -> Result<Client> {
+    let mut settings = ClientConfig::new();
+    settings.set("bootstrap.servers", &config.brokers).set("client.id", format!("pipeline.{}", config.pipeline));
+    let properties = config.properties.iter().map(|(name, value)| (name.as_str(), value.expose()));
+    for (name, value) in defaults.iter().copied().chain(properties).chain(fixed.iter().copied()) {
+        settings.set(canonical(name), value);
+    }
+    let context =
+        Context { brokers: config.brokers.clone(), complaint: Mutex::default(), undelivered: Mutex::default() };
+    settings
+        .create_with_context(context)
+        .map_err(|error| Error::fatal(format!("the Kafka sink's properties do not work: {error}")))
+}
+
+/// Settings are applied in no fixed order, so two names for one setting must become one.
+fn canonical(name: &str) -> &str {
+    match name {
+        "compression.codec" => "compression.type",
+        "queue.buffering.max.ms" => "linger.ms",
+        name => name,
+    }
+}
+
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|cause| Error::fatal(cause.to_string()))?
+}

@@ -1,0 +1,107 @@
+//! Reads the last committed marker from the pipeline's own topic.
+
+use std::time::{Duration, Instant};
+
+use pipeline_api::{Error, Marker, Result};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::{Message, Offset, TopicPartitionList};
+
+use crate::KafkaConfig;
+use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
+
+/// Compaction leaves the active segment alone, so it is rolled hourly.
+pub const TOPIC_SETTINGS: &[(&str, &str)] = &[("cleanup.policy", "compact"), ("segment.ms", "3600000")];
+
+struct Reader {
+    consumer: BaseConsumer<Context>,
+    topic: String,
+}
+
+impl Reader {
+    fn new(config: &KafkaConfig, isolation: &str) -> Result<Self> {
+        // The group is never joined, but a consumer must have one.
+        let group = format!("pipeline.{}", config.pipeline);
+        let fixed = [
+            ("group.id", group.as_str()),
+            ("isolation.level", isolation),
+            ("enable.auto.commit", "false"),
+            ("enable.partition.eof", "true"),
+            ("auto.offset.reset", "earliest"),
+            ("fetch.wait.max.ms", "10"),
+        ];
+        Ok(Self { consumer: client::create(config, &[], &fixed)?, topic: config.marker_topic() })
+    }
+
+    fn failed(&self, error: &KafkaError) -> Error {
+        // Complaints wait in the queue until it is polled.
+        while self.consumer.poll(Duration::from_millis(1)).is_some_and(|event| event.is_err()) {}
+        self.consumer.context().failed(&format!("read topic {}", self.topic), error)
+    }
+
+    /// A `read_committed` reader's end is the first offset of any transaction that is still open.
+    fn offsets(&self) -> Result<(i64, i64)> {
+        self.consumer.fetch_watermarks(&self.topic, 0, REQUEST_TIMEOUT).map_err(|error| self.failed(&error))
+    }
+
+    /// Reads ever further back from the end, past aborted transactions.
+    fn last_marker(&self) -> Result<Option<Marker>> {
+        let (first, end) = self.offsets()?;
+        let (mut start, mut span) = (end, 64);
+        while start > first {
+            start = first.max(end - span);
+            span = span.saturating_mul(16);
+            let mut assignment = TopicPartitionList::new();
+            (assignment.add_partition_offset(&self.topic, 0, Offset::Offset(start)))
+                .and_then(|()| self.consumer.assign(&assignment))
+                .map_err(|error| self.failed(&error))?;
+            let mut last = None;
+            loop {
+                match self.consumer.poll(REQUEST_TIMEOUT) {
+                    Some(Ok(record)) => last = Some(record.payload().unwrap_or_default().to_vec()),
+                    Some(Err(KafkaError::PartitionEOF(_))) => break,
+                    Some(Err(error)) => return Err(self.failed(&error)),
+                    None => return Err(Error::transient(format!("topic {} could not be read in time", self.topic))),
+                }
+            }
+            if let Some(last) = last {
+                return Marker::decode(&last).map(Some).map_err(|error| error.within(format!("topic {}", self.topic)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// A recent marker, for checks. It also shows that the broker can be reached.
+pub async fn peek(config: &KafkaConfig) -> Result<Option<Marker>> {
+    let (reader, is_wanted) = (Reader::new(config, "read_committed")?, config.is_exactly_once);
+    blocking(move || {
+        let metadata = reader.consumer.fetch_metadata(None, REQUEST_TIMEOUT / 2).map_err(|error| {
+            reader.failed(&error);
+            reader.consumer.context().failed("reach any broker", &error)
+        })?;
+        let exists = metadata.topics().iter().any(|topic| topic.name() == reader.topic);
+        if exists && is_wanted { reader.last_marker() } else { Ok(None) }
+    })
+    .await
+}
+
+/// The very last marker. The earlier producer must have been fenced.
+pub async fn last(config: &KafkaConfig) -> Result<Option<Marker>> {
+    let (committed, everything) = (Reader::new(config, "read_committed")?, Reader::new(config, "read_uncommitted")?);
+    blocking(move || {
+        // A commit returns before readers see it, and any open transaction hides what follows it.
+        let (true_end, started) = (everything.offsets()?.1, Instant::now());
+        while committed.offsets()?.1 < true_end {
+            if started.elapsed() > REQUEST_TIMEOUT {
+                return Err(Error::transient(format!(
+                    "another producer has a transaction open on topic {}",
+                    committed.topic
+                )));
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        committed.last_marker()
+    })
+    .await
+}

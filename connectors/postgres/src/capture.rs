@@ -1,0 +1,206 @@
+//! The captured tables, and how each follows its changes of schema.
+//!
+//! **Invariant.** Each [`Table`] describes its table as of the log's position. It changes only when its collected rows have
+//! been emitted, and then a checkpoint comes before its next row. A crash on either side of that checkpoint finds a
+//! position and a schema that belong together.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use ahash::AHashMap;
+use pipeline_api::{ColumnType, Event, Output, Result, TableId};
+use pipeline_snapshot::{Progress, Purpose, Snapshot};
+
+use crate::catalog::{self, Found};
+use crate::changes::Collector;
+use crate::config::PostgresConfig;
+use crate::connect::Session;
+use crate::evolve::{self, Evolved};
+use crate::lsn::Lsn;
+use crate::pgoutput::Relation;
+use crate::reads::Reads;
+use crate::table::Table;
+use crate::toast::Filler;
+use crate::types::Types;
+
+pub struct Capture {
+    pub config: PostgresConfig,
+    pub session: Arc<Session>,
+    pub reads: Arc<Reads>,
+    pub snapshot: Snapshot,
+    pub backfills: bool,
+    /// By oid.
+    pub tables: AHashMap<u32, Collector>,
+    pub retired: BTreeMap<TableId, Table>,
+    pub estimates: HashMap<TableId, u64>,
+    /// A schema or the set of tables has changed since the last checkpoint.
+    pub has_changed: bool,
+}
+
+impl Capture {
+    pub fn insert(&mut self, table: Table) {
+        let table = Arc::new(table);
+        self.reads.register(table.clone());
+        self.tables.insert(table.oid, Collector::new(table));
+    }
+
+    /// In order of their ids.
+    pub fn sorted(&self) -> BTreeMap<TableId, Arc<Table>> {
+        self.tables.values().map(|collector| (collector.table.schema.id.clone(), collector.table.clone())).collect()
+    }
+
+    /// Changes what is known of a table beside its schema. Its collected rows stay.
+    pub fn amend(&mut self, oid: u32, change: impl FnOnce(&mut Table)) {
+        if let Some(collector) = self.tables.get_mut(&oid) {
+            change(Arc::make_mut(&mut collector.table));
+        }
+    }
+
+    /// Emits a table's collected rows.
+    pub async fn flush(&mut self, oid: u32, output: &mut dyn Output) -> Result<()> {
+        let Some(collector) = self.tables.get_mut(&oid).filter(|collector| !collector.is_empty()) else {
+            return Ok(());
+        };
+        let ((batch, holes), table) = (collector.finish()?, collector.table.clone());
+        if holes.is_empty() {
+            return self.snapshot.absorb(Event::Changes(batch), output).await;
+        }
+        let mut filler = Filler::start(&self.reads, &table, batch, holes).await?;
+        while let Some(piece) = filler.next().await? {
+            self.snapshot.absorb(Event::Changes(piece), output).await?;
+        }
+        if filler.is_stale() {
+            self.copy_again(&table, Purpose::Repair, "it was altered before some large values could be read")?;
+        }
+        Ok(())
+    }
+
+    fn copy_again(&mut self, table: &Table, purpose: Purpose, reason: &str) -> Result<()> {
+        let id = &table.schema.id;
+        if purpose == Purpose::Backfill && !self.backfills {
+            return Ok(());
+        }
+        if !self.config.startup.copies() {
+            tracing::warn!(
+                "old rows of {id} may differ from the source, because {reason}. `pipeline resnapshot` copies it"
+            );
+            return Ok(());
+        }
+        tracing::warn!("copying {id} again, because {reason}");
+        self.snapshot.copy_again(table.schema.clone(), purpose)
+    }
+
+    /// Replaces a table whose collected rows have been emitted.
+    pub fn apply(&mut self, old: &Table, Evolved { table, copy }: Evolved) -> Result<()> {
+        let schema = table.schema.clone();
+        if schema != old.schema {
+            self.has_changed = true;
+            tracing::info!("the schema of {} has changed", schema.id);
+        }
+        if table.key_ids() != old.key_ids() || table.oid != old.oid {
+            // Its ranges no longer mean anything.
+            if self.snapshot.is_copying(&schema.id) {
+                self.snapshot.restart(schema, Purpose::Repair)?;
+            }
+        } else if schema != old.schema {
+            self.snapshot.reshape(schema)?;
+        }
+        if let Some((purpose, reason)) = copy {
+            self.copy_again(&table, purpose, reason)?;
+        }
+        self.insert(table);
+        Ok(())
+    }
+
+    /// Gives a table the layout that the log shows.
+    pub async fn follow(&mut self, old: &Table, relation: &Relation) -> Result<()> {
+        let now = catalog::describe(&self.session, &self.config, &[old.oid]).await?.pop();
+        let types = Types::load(&self.session, relation.columns.iter().map(|column| column.type_oid)).await?;
+        let types =
+            relation.columns.iter().map(|column| match self.config.is_text_column(&old.schema.id, &column.name) {
+                true => ColumnType::Text,
+                false => types.resolve(column.type_oid, column.typmod),
+            });
+        self.apply(old, evolve::from_relation(old, relation, now.as_ref().map(|now| &now.table), types.collect()))
+    }
+
+    /// Starts to capture a table. Its copy holds whatever changed before `since`.
+    pub fn add(&mut self, found: &Found, since: Option<Lsn>) -> Result<()> {
+        self.has_changed = true;
+        let retired = self.retired.remove(found.id());
+        let mut table =
+            retired.as_ref().map_or_else(|| found.table.clone(), |old| evolve::from_catalog(old, found, false).table);
+        table.since = since.unwrap_or_default();
+        match (since, retired) {
+            (Some(_), Some(_)) => self.snapshot.restart(table.schema.clone(), Purpose::Repair)?,
+            (Some(_), None) => self.snapshot.copy(table.schema.clone(), Progress::default())?,
+            (None, _) => {}
+        }
+        self.insert(table);
+        Ok(())
+    }
+
+    pub fn retire(&mut self, table: &Table) {
+        tracing::warn!("{} is no longer captured. What the sinks hold of it stays", table.schema.id);
+        self.has_changed = true;
+        self.snapshot.forget(&table.schema.id);
+        self.tables.remove(&table.oid);
+        self.retired.insert(table.schema.id.clone(), table.clone());
+    }
+
+    /// The tables that a survey shows to be new, gone or different.
+    pub fn differences(&mut self, survey: &[Found]) -> Vec<TableId> {
+        self.estimates = survey.iter().map(|found| (found.id().clone(), found.estimated_rows())).collect();
+        let mut known = self.sorted();
+        let is_different = |found: &&Found| {
+            known.remove(found.id()).is_none_or(|old| evolve::from_catalog(&old, found, false).table != *old)
+        };
+        let different: Vec<_> = survey.iter().filter(is_different).map(|found| found.id().clone()).collect();
+        different.into_iter().chain(known.into_keys()).collect()
+    }
+
+    /// Takes over what a survey found, now that the log has passed `mark`, which was written after it.
+    /// Returns `false`, and changes nothing, if those tables have been altered since.
+    pub async fn review(&mut self, survey: &[Found], mark: Lsn, output: &mut dyn Output) -> Result<bool> {
+        let (different, known) = (self.differences(survey), self.sorted());
+        let current = catalog::discover(&self.session, &self.config).await?.1;
+        let find = |tables: &[Found], id| tables.iter().find(|found| found.id() == id).map(|found| found.table.clone());
+        if different.iter().any(|id| find(survey, id) != find(&current, id)) {
+            return Ok(false);
+        }
+        // All go before any comes back, because two tables may have swapped their names.
+        for old in different.iter().filter_map(|id| known.get(id)) {
+            match find(survey, &old.schema.id) {
+                Some(_) => drop(self.tables.remove(&old.oid)),
+                None => {
+                    self.retire(old);
+                    if catalog::describe(&self.session, &self.config, &[old.oid]).await?.is_empty() {
+                        output.emit(Event::Dropped(old.schema.clone())).await?;
+                    }
+                }
+            }
+        }
+        for found in survey.iter().filter(|found| different.contains(found.id())) {
+            let Some(old) = known.get(found.id()) else {
+                tracing::info!("capturing new table {}", found.id());
+                self.add(found, Some(mark))?;
+                continue;
+            };
+            let evolved = evolve::from_catalog(old, found, self.has_filled_new_partition(old, found).await);
+            self.apply(old, evolved)?;
+        }
+        Ok(true)
+    }
+
+    /// Rows that a partition held when it was attached are not in the log.
+    async fn has_filled_new_partition(&self, old: &Table, found: &Found) -> bool {
+        for leaf in found.facts.leaves.iter().filter(|leaf| !old.files.contains_key(&leaf.oid)) {
+            let Some(creator) = leaf.born_attached_by else { return true };
+            let query = format!("SELECT EXISTS (SELECT FROM ONLY {} WHERE xmin = '{creator}')", leaf.sql_name);
+            if self.session.value(&query, &[]).await.unwrap_or(true) {
+                return true;
+            }
+        }
+        false
+    }
+}

@@ -1,0 +1,213 @@
+//! What the catalog says of the tables now. None of these queries waits for a lock on a table.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use pipeline_api::{Column, ColumnType, Result, TableId, TableSchema};
+use serde::Deserialize;
+
+use crate::config::PostgresConfig;
+use crate::connect::Session;
+use crate::lsn::Lsn;
+use crate::table::{Attribute, Table};
+use crate::types::Types;
+
+/// The first release that can publish generated columns.
+pub const GENERATED_COLUMNS_VERSION: i32 = 180_000;
+
+#[derive(Debug, Clone)]
+pub struct Found {
+    pub table: Table,
+    pub facts: Facts,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub struct Facts {
+    oid: u32,
+    namespace: String,
+    name: String,
+    is_partitioned: bool,
+    has_full_identity: bool,
+    pub can_select: bool,
+    pub can_use_schema: bool,
+    pub is_owned: bool,
+    pub hides_rows: bool,
+    /// The `attnum`s of the index that identifies a row.
+    key: Vec<i16>,
+    pub columns: Vec<ColumnFacts>,
+    pub leaves: Vec<Leaf>,
+    membership: Option<u32>,
+    /// The publication has a row filter or a column list for it.
+    pub is_filtered: bool,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub struct ColumnFacts {
+    pub number: i16,
+    pub name: String,
+    type_oid: u32,
+    typmod: i32,
+    dimensions: i32,
+    nullable: bool,
+    cast: String,
+    version: u32,
+    /// It is generated, and the log leaves it out.
+    pub is_unpublished: bool,
+    /// It was added with a default, which old rows now read.
+    pub fills_old_rows: bool,
+}
+
+/// A partition, or a plain table itself.
+#[derive(Debug, Clone, Deserialize)]
+pub struct Leaf {
+    pub oid: u32,
+    pub sql_name: String,
+    file: u32,
+    /// The transaction that last changed its `pg_class` row.
+    pub version: u32,
+    pub has_identity: bool,
+    pub has_full_identity: bool,
+    pub is_logged: bool,
+    /// The transaction that both created and attached it, if one did.
+    pub born_attached_by: Option<u32>,
+    estimated_rows: u64,
+}
+
+impl Found {
+    pub fn id(&self) -> &TableId {
+        &self.table.schema.id
+    }
+
+    pub fn estimated_rows(&self) -> u64 {
+        self.facts.leaves.iter().map(|leaf| leaf.estimated_rows).sum()
+    }
+
+    /// A key column that the log leaves out.
+    pub fn unpublished_key_column(&self) -> Option<&ColumnFacts> {
+        self.facts.columns.iter().find(|column| column.is_unpublished && self.facts.key.contains(&column.number))
+    }
+}
+
+#[derive(Deserialize)]
+struct Name {
+    oid: u32,
+    namespace: String,
+    name: String,
+    ancestors: Vec<u32>,
+}
+
+const NAMES: &str = "
+    SELECT c.oid::int8, nspname AS namespace, relname AS name,
+           ARRAY(SELECT relid::oid::int8 FROM pg_partition_ancestors(c.oid) WHERE relispartition AND relid <> c.oid) AS ancestors
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p') AND nspname <> 'information_schema' AND nspname !~ '^pg_'";
+
+/// `$1` is the tables' oids and `$2` the publication. A deferrable key is no key, since rows may share it for a while.
+const FACTS: &str = r#"
+    WITH RECURSIVE tree(root, oid) AS (
+        SELECT oid, oid FROM unnest($1::oid[]) oid
+        UNION ALL SELECT root, inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid
+                  JOIN pg_class child ON child.oid = inhrelid AND relispartition),
+    leaves AS (
+        SELECT root, l.oid::int8, l.oid::regclass::text AS sql_name, relfilenode::int8 AS file,
+               l.xmin::text::int8 AS version, relreplident = 'f' AS has_full_identity,
+               relkind = 'r' AND relpersistence = 'p' AS is_logged,
+               relreplident = 'f' OR EXISTS (
+                   SELECT FROM pg_index WHERE indrelid = l.oid AND indimmediate AND indisvalid
+                   AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) AS has_identity,
+               (SELECT i.xmin::text::int8 FROM pg_inherits i, pg_type t
+                WHERE inhrelid = l.oid AND t.oid = reltype AND t.xmin = i.xmin LIMIT 1) AS born_attached_by,
+               CASE WHEN reltuples > 0 THEN reltuples ELSE greatest(pg_stat_get_live_tuples(l.oid), 0) END::int8 AS estimated_rows
+        FROM tree JOIN pg_class l USING (oid) WHERE relkind <> 'p'),
+    families AS (
+        SELECT root, json_agg(leaves ORDER BY oid) AS leaves, array_agg(oid::oid) AS oids FROM leaves GROUP BY root)
+    SELECT c.oid::int8, nspname AS namespace, relname AS name, relkind = 'p' AS is_partitioned,
+           relreplident = 'f' AS has_full_identity, has_table_privilege(c.oid, 'SELECT') AS can_select,
+           has_schema_privilege(n.oid, 'USAGE') AS can_use_schema, pg_has_role(relowner, 'USAGE') AS is_owned,
+           row_security_active(c.oid) AS hides_rows, COALESCE(families.leaves, '[]') AS leaves,
+           COALESCE((SELECT (indkey::int2[])[0:indnkeyatts - 1] FROM pg_index
+                     WHERE indrelid = c.oid AND indimmediate AND indisvalid
+                     AND (indisprimary OR indisreplident AND relreplident = 'i')
+                     ORDER BY indisreplident AND relreplident = 'i' DESC LIMIT 1), '{}') AS key,
+           (SELECT COALESCE(json_agg(a ORDER BY number), '[]') FROM (
+                SELECT attnum AS number, attname AS name, atttypid::int8 AS type_oid, atttypmod AS typmod,
+                       attndims AS dimensions, NOT attnotnull AS nullable, a.xmin::text::int8 AS version,
+                       '::' || format_type(atttypid, atttypmod)
+                            || COALESCE(' COLLATE ' || NULLIF(attcollation, 0)::regcollation, '') AS "cast",
+                       attgenerated = 'v' OR attgenerated = 's' AND NOT COALESCE(to_jsonb(p) ->> 'pubgencols' = 's', $3)
+                           AS is_unpublished,
+                       EXISTS (SELECT FROM pg_attribute m WHERE m.attrelid = ANY (oids) AND m.attname = a.attname
+                               AND m.atthasmissing) AS fills_old_rows
+                FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) a) AS columns,
+           member.oid::int8 AS membership, COALESCE(member.is_filtered, false) AS is_filtered
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    LEFT JOIN families ON root = c.oid
+    LEFT JOIN pg_publication p ON pubname = $2
+    LEFT JOIN LATERAL (
+        SELECT entry.oid, is_filtered, relid = c.oid AS is_direct
+        FROM (SELECT c.oid AS relid UNION SELECT relid::oid FROM pg_partition_ancestors(c.oid)) line,
+        LATERAL (SELECT p.oid, false AS is_filtered WHERE puballtables
+                 UNION ALL SELECT r.oid, COALESCE(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL
+                           FROM pg_publication_rel r WHERE prpubid = p.oid AND prrelid = relid
+                 /* schemas */) entry
+        ORDER BY is_direct, entry.oid LIMIT 1
+    ) member ON CASE WHEN pubviaroot THEN member.is_direct ELSE relkind <> 'p' END
+    WHERE c.oid = ANY ($1::oid[]) ORDER BY nspname, relname"#;
+
+/// From PostgreSQL 15 on, a publication can take a whole schema.
+const PUBLISHED_SCHEMAS: &str = "UNION ALL SELECT s.oid, false FROM pg_publication_namespace s
+    WHERE pnpubid = p.oid AND pnnspid = (SELECT relnamespace FROM pg_class WHERE oid = relid)";
+
+/// The ids of all tables, and the facts of those that the file names. A partition of one of those is part of it.
+pub async fn discover(session: &Session, config: &PostgresConfig) -> Result<(Vec<TableId>, Vec<Found>)> {
+    let names: Vec<Name> = session.select(NAMES, &[]).await?;
+    let ids: Vec<_> = names.iter().map(|name| config.table_id(&name.namespace, &name.name)).collect();
+    let named: HashSet<u32> =
+        names.iter().zip(&ids).filter(|(_, id)| config.captures(id)).map(|(name, _)| name.oid).collect();
+    let is_root = |name: &&Name| named.contains(&name.oid) && !name.ancestors.iter().any(|oid| named.contains(oid));
+    let oids: Vec<u32> = names.iter().filter(is_root).map(|name| name.oid).collect();
+    Ok((ids, describe(session, config, &oids).await?))
+}
+
+/// Leaves out the tables that no longer exist.
+pub async fn describe(session: &Session, config: &PostgresConfig, oids: &[u32]) -> Result<Vec<Found>> {
+    let query = FACTS.replace("/* schemas */", if session.version >= 150_000 { PUBLISHED_SCHEMAS } else { "" });
+    let would_publish_generated = session.version >= GENERATED_COLUMNS_VERSION;
+    let tables: Vec<Facts> = session.select(&query, &[&oids, &config.publication, &would_publish_generated]).await?;
+    let type_oids: HashSet<u32> =
+        tables.iter().flat_map(|table| &table.columns).map(|column| column.type_oid).collect();
+    let types = Types::load(session, type_oids.into_iter()).await?;
+    Ok(tables.into_iter().map(|facts| Found { table: table_of(&facts, &types, config), facts }).collect())
+}
+
+fn table_of(facts: &Facts, types: &Types, config: &PostgresConfig) -> Table {
+    let id = config.table_id(&facts.namespace, &facts.name);
+    let published: Vec<_> = facts.columns.iter().filter(|column| !column.is_unpublished).collect();
+    let column = |column: &&ColumnFacts| {
+        let is_text = column.dimensions > 1 || config.is_text_column(&id, &column.name);
+        let ty = if is_text { ColumnType::Text } else { types.resolve(column.type_oid, column.typmod) };
+        Column::new(column.number as u32, &column.name, ty, column.nullable)
+    };
+    let attribute = |column: &&ColumnFacts| Attribute {
+        number: Some(column.number),
+        type_oid: column.type_oid,
+        typmod: column.typmod,
+        cast: column.cast.clone(),
+        version: Some(column.version),
+        labels: types.labels(column.type_oid),
+    };
+    let key = facts.key.iter().map(|number| published.iter().position(|column| column.number == *number));
+    let (key, columns) = (key.collect::<Option<_>>().unwrap_or_default(), published.iter().map(column).collect());
+    Table {
+        oid: facts.oid,
+        schema: Arc::new(TableSchema { id, columns, key }),
+        attributes: published.iter().map(attribute).collect(),
+        last_column_id: facts.columns.last().map_or(0, |column| column.number as u32),
+        is_partitioned: facts.is_partitioned,
+        has_whole_old_rows: facts.has_full_identity && facts.leaves.iter().all(|leaf| leaf.has_full_identity),
+        files: facts.leaves.iter().map(|leaf| (leaf.oid, leaf.file)).collect(),
+        truncated_by: None,
+        membership: facts.membership,
+        since: Lsn::default(),
+    }
+}

@@ -1,0 +1,225 @@
+//! PostgreSQL's text for a value, as the session settings in `connect` spell it, into a column builder.
+
+use pipeline_api::{ColumnBuilder, Error, Result, RowsBuilder, TableSchema, Values, special, text};
+
+const MALFORMED: &str = "the value is not spelt as its type demands";
+const MICROS_PER_DAY: i128 = 86_400_000_000;
+
+/// Adds one row, a value for each column.
+pub fn push_row(rows: &mut RowsBuilder, schema: &TableSchema, values: &[Option<&[u8]>]) -> Result<()> {
+    if values.len() != rows.columns.len() {
+        return Err(Error::fatal(format!(
+            "a row of {} has {} values for {} columns",
+            schema.id,
+            values.len(),
+            rows.columns.len()
+        )));
+    }
+    for (index, (column, value)) in rows.columns.iter_mut().zip(values).enumerate() {
+        push(column, *value).map_err(|cause| {
+            let key =
+                schema.key.iter().map(|&part| String::from_utf8_lossy(values[part].unwrap_or_default()).into_owned());
+            let row = text::describe_row(schema, key.collect());
+            Error::fatal(format!("{row}, column {}: {cause}", schema.columns[index].name))
+        })?;
+    }
+    Ok(())
+}
+
+#[inline]
+pub fn push(column: &mut ColumnBuilder, value: Option<&[u8]>) -> Result<(), &'static str> {
+    match value {
+        Some(text) => column.push(|values| append(values, text)),
+        None => {
+            column.push_null();
+            Ok(())
+        }
+    }
+}
+
+#[inline]
+fn append(values: &mut Values, text: &[u8]) -> Result<(), &'static str> {
+    match values {
+        Values::Boolean(values) => values.push(text == b"t"),
+        Values::Int16(values) => values.push(integer(text).ok_or(MALFORMED)?),
+        Values::Int32(values) => values.push(integer(text).ok_or(MALFORMED)?),
+        Values::Int64(values) => values.push(integer(text).ok_or(MALFORMED)?),
+        Values::Float32(values) => values.push(float(text).ok_or(MALFORMED)?),
+        Values::Float64(values) => values.push(float(text).ok_or(MALFORMED)?),
+        Values::Decimal { unscaled, scale } => unscaled.push(decimal(text, *scale).ok_or(MALFORMED)?),
+        Values::Text(bytes) => bytes.extend_from_slice(text),
+        Values::Bytes(bytes) => {
+            let (digits, start) = (text.strip_prefix(b"\\x").ok_or(MALFORMED)?, bytes.len());
+            bytes.resize(start + digits.len() / 2, 0);
+            hex::decode_to_slice(digits, &mut bytes[start..]).map_err(|_| MALFORMED)?;
+        }
+        Values::Date(values) => values.push(date(text).ok_or(MALFORMED)?),
+        Values::Time(values) => values.push(time(text).ok_or(MALFORMED)?),
+        Values::Timestamp(values) => {
+            let micros = timestamp(text).ok_or(MALFORMED)?;
+            values.push(micros.try_into().map_err(|_| "a timestamp after the year 294246 cannot be delivered")?);
+        }
+        Values::Array(elements) => array(elements, text)?,
+    }
+    Ok(())
+}
+
+/// Up to 19 digits.
+fn digits(text: &[u8]) -> Option<u64> {
+    let fold = |number: u64, &digit: &u8| digit.is_ascii_digit().then(|| number * 10 + u64::from(digit - b'0'));
+    (1..=19).contains(&text.len()).then(|| text.iter().try_fold(0, fold))?
+}
+
+fn integer<T: TryFrom<i64>>(text: &[u8]) -> Option<T> {
+    let number = match text {
+        [b'-', rest @ ..] => 0i64.checked_sub_unsigned(digits(rest)?)?,
+        _ => digits(text)?.try_into().ok()?,
+    };
+    number.try_into().ok()
+}
+
+fn float<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
+    std::str::from_utf8(text).ok()?.parse().ok()
+}
+
+fn decimal(text: &[u8], scale: u8) -> Option<i128> {
+    if text == b"NaN" { Some(special::DECIMAL_NAN) } else { text::parse_decimal(text, scale) }
+}
+
+/// The days since 1970 of the date at the start of `text`, and what stands between that date and the era.
+fn calendar_day(text: &[u8]) -> Option<(i64, &[u8])> {
+    let (text, is_bc) = text.strip_suffix(b" BC").map_or((text, false), |text| (text, true));
+    let (year, rest) = text.split_at(text.iter().take(8).position(|&byte| byte == b'-')?);
+    let ([_, month @ .., b'-', d1, d2], rest) = rest.split_first_chunk::<6>()? else { return None };
+    let (year, month, day) = (digits(year)? as i64, digits(month)? as i64, digits(&[*d1, *d2])? as i64);
+    Some((text::days_from_civil(if is_bc { 1 - year } else { year }, month, day), rest))
+}
+
+fn date(text: &[u8]) -> Option<i32> {
+    match text {
+        b"infinity" => Some(special::DATE_INFINITY),
+        b"-infinity" => Some(-special::DATE_INFINITY),
+        _ => calendar_day(text).filter(|(_, rest)| rest.is_empty())?.0.try_into().ok(),
+    }
+}
+
+fn time(text: &[u8]) -> Option<i64> {
+    let ([h1, h2, b':', m1, m2, b':', s1, s2], fraction) = text.split_first_chunk()? else { return None };
+    let seconds = digits(&[*h1, *h2])? * 3600 + digits(&[*m1, *m2])? * 60 + digits(&[*s1, *s2])?;
+    let micros = match fraction {
+        [] => 0,
+        [b'.', fraction @ ..] if fraction.len() <= 6 => digits(fraction)? * 10u64.pow(6 - fraction.len() as u32),
+        _ => return None,
+    };
+    Some((seconds * 1_000_000 + micros) as i64)
+}
+
+fn timestamp(text: &[u8]) -> Option<i128> {
+    match text {
+        b"infinity" => Some(special::TIMESTAMP_INFINITY.into()),
+        b"-infinity" => Some((-special::TIMESTAMP_INFINITY).into()),
+        _ => {
+            let (days, rest) = calendar_day(text)?;
+            let clock = rest.strip_prefix(b" ")?;
+            Some(i128::from(days) * MICROS_PER_DAY + i128::from(time(clock.strip_suffix(b"+00").unwrap_or(clock))?))
+        }
+    }
+}
+
+fn array(elements: &mut ColumnBuilder, text: &[u8]) -> Result<(), &'static str> {
+    if text.starts_with(b"[") || text.starts_with(b"{{") {
+        return Err("a list cannot hold an array that has several dimensions or does not start at 1. \
+                    Add the column to `text-columns`");
+    }
+    let mut rest = text.strip_prefix(b"{").and_then(|text| text.strip_suffix(b"}")).ok_or(MALFORMED)?;
+    let mut unquoted = Vec::new();
+    while !rest.is_empty() {
+        if let Some(quoted) = rest.strip_prefix(b"\"") {
+            unquoted.clear();
+            let mut bytes = quoted.iter();
+            loop {
+                match bytes.next().ok_or(MALFORMED)? {
+                    b'"' => break,
+                    b'\\' => unquoted.push(*bytes.next().ok_or(MALFORMED)?),
+                    &byte => unquoted.push(byte),
+                }
+            }
+            rest = bytes.as_slice();
+            push(elements, Some(&unquoted))?;
+        } else {
+            let element;
+            (element, rest) = rest.split_at(rest.iter().position(|&byte| byte == b',').unwrap_or(rest.len()));
+            push(elements, (element != b"NULL").then_some(element))?;
+        }
+        rest = rest.strip_prefix(b",").unwrap_or(rest);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use pipeline_api::ColumnType;
+
+    use super::*;
+
+    fn samples() -> Vec<(ColumnType, &'static str, &'static str)> {
+        let list = |element| ColumnType::Array(Box::new(element));
+        vec![
+            (ColumnType::Int64, "-9223372036854775808", "-9223372036854775808"),
+            (ColumnType::Float32, "-Infinity", "-Infinity"),
+            (ColumnType::Decimal { precision: 38, scale: 3 }, "-0.05", "-0.050"),
+            (ColumnType::Bytes, "\\x00ff", "\\x00ff"),
+            (ColumnType::Date, "4714-11-24 BC", "4714-11-24 BC"),
+            (ColumnType::Date, "5874897-12-31", "5874897-12-31"),
+            (ColumnType::Time, "24:00:00", "24:00:00"),
+            (ColumnType::TimestampTz, "0044-03-15 12:00:00.25+00 BC", "0044-03-15 12:00:00.25Z BC"),
+            (list(ColumnType::Text), r#"{a,NULL,"NULL","x,\"y\\",""}"#, r#"{"a",NULL,"NULL","x,\"y\\",""}"#),
+            (
+                list(ColumnType::Timestamp),
+                r#"{"2024-02-29 01:02:03",infinity}"#,
+                r#"{"2024-02-29 01:02:03","infinity"}"#,
+            ),
+        ]
+    }
+
+    fn round_trip(ty: &ColumnType, input: &[u8]) -> Option<String> {
+        let mut column = ColumnBuilder::new(ty);
+        push(&mut column, Some(input)).ok()?;
+        Some(text::value(ty, &column.finish().ok()?, 0))
+    }
+
+    #[test]
+    fn edge_values_survive() {
+        for (ty, input, expected) in samples() {
+            assert_eq!(round_trip(&ty, input.as_bytes()).as_deref(), Some(expected));
+        }
+    }
+
+    #[test]
+    fn what_does_not_fit_is_refused() {
+        let list = ColumnType::Array(Box::new(ColumnType::Int32));
+        for (ty, input) in [
+            (&ColumnType::Int16, "32768"),
+            (&ColumnType::Decimal { precision: 5, scale: 1 }, "1.25"),
+            (&ColumnType::Timestamp, "294276-12-31 23:59:59"),
+            (&list, "{{1},{2}}"),
+            (&list, "[0:1]={1,2}"),
+        ] {
+            assert_eq!(round_trip(ty, input.as_bytes()), None, "{input}");
+        }
+    }
+
+    #[test]
+    fn altered_text_never_panics() {
+        let (mut random, samples) = (fastrand::Rng::with_seed(2), samples());
+        let mut refused = 0;
+        for _ in 0..50_000 {
+            let (ty, input, _) = random.choice(&samples).unwrap();
+            let mut input = input.as_bytes()[..random.usize(1..=input.len())].to_vec();
+            let index = random.usize(..input.len());
+            input[index] = *random.choice(b"09-.:{}\",\\ \xff").unwrap();
+            refused += usize::from(round_trip(ty, &input).is_none());
+        }
+        assert!(refused > 25_000);
+    }
+}

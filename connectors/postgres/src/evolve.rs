@@ -1,0 +1,195 @@
+//! What a table becomes when the log or the catalog shows that it has changed, and whether its old rows changed too.
+//!
+//! The log has the last word on each row's layout, but it cannot tell a rename from a drop and an add, and says nothing
+//! of defaults, rewrites or partitions. The catalog tells those, but only for the present. Where the two leave a doubt, the
+//! table is copied again.
+
+use std::sync::Arc;
+
+use pipeline_api::{Column, ColumnType, TableSchema};
+use pipeline_snapshot::Purpose;
+
+use crate::catalog::Found;
+use crate::pgoutput::{Relation, RelationColumn};
+use crate::table::{Attribute, Table};
+
+pub struct Evolved {
+    pub table: Table,
+    /// With the reason, for the log.
+    pub copy: Option<(Purpose, &'static str)>,
+}
+
+impl Evolved {
+    fn new(old: &Table, table: Table, repair: Option<&'static str>) -> Self {
+        let repair = repair.or((old.key_ids() != table.key_ids()).then_some("its key has changed"));
+        Self { table, copy: repair.map(|reason| (Purpose::Repair, reason)) }
+    }
+}
+
+/// Whether rows in this layout can be read with the table as it is.
+pub fn fits(table: &Table, relation: &Relation) -> bool {
+    let shows_key = !relation.has_full_identity && relation.columns.iter().any(|column| column.in_identity);
+    let is_same = |(index, column): (usize, &RelationColumn)| {
+        let (name, attribute) = (&table.schema.columns[index].name, &table.attributes[index]);
+        (name, attribute.type_oid, attribute.typmod) == (&column.name, column.type_oid, column.typmod)
+            && (!shows_key || column.in_identity == table.schema.key.contains(&index))
+    };
+    relation.columns.len() == table.attributes.len() && relation.columns.iter().enumerate().all(is_same)
+}
+
+/// The table with the layout that the log shows. `now` is the same table in the catalog, and `types` has one for each column.
+pub fn from_relation(old: &Table, relation: &Relation, now: Option<&Table>, types: Vec<ColumnType>) -> Evolved {
+    let (origins, is_certain) = match trace_columns(old, relation, now) {
+        Some(origins) => (origins, true),
+        None => (relation.columns.iter().map(|column| (position(old, &column.name), None)).collect(), false),
+    };
+    let mut table = Table { attributes: Vec::new(), ..old.clone() };
+    let mut columns = Vec::new();
+    for ((column, (was, is_now)), ty) in relation.columns.iter().zip(origins).zip(types) {
+        let current = now.zip(is_now).map(|(now, index)| (&now.schema.columns[index], &now.attributes[index]));
+        let previous = was.map(|index| (&old.schema.columns[index], &old.attributes[index]));
+        let alike = [previous, current]
+            .into_iter()
+            .flatten()
+            .find(|(_, known)| (known.type_oid, known.typmod) == (column.type_oid, column.typmod));
+        let id = previous.map_or_else(|| next_id(&mut table), |(column, _)| column.id);
+        let nullable = previous.is_none_or(|(column, _)| column.nullable);
+        columns.push(Column::new(id, &column.name, alike.map_or(ty, |(column, _)| column.ty.clone()), nullable));
+        table.attributes.push(Attribute {
+            number: previous.or(current).and_then(|(_, known)| known.number).filter(|_| is_certain),
+            type_oid: column.type_oid,
+            typmod: column.typmod,
+            cast: alike.or(current).or(previous).map_or_else(String::new, |(_, known)| known.cast.clone()),
+            version: previous.and_then(|(_, known)| known.version),
+            labels: alike.map(|(_, known)| known.labels.clone()).unwrap_or_default(),
+        });
+    }
+
+    let old_key = old.key_ids().into_iter().map(|id| columns.iter().position(|column| column.id == id));
+    let mut key: Vec<usize> = old_key.collect::<Option<_>>().unwrap_or_default();
+    let identity: Vec<usize> = (0..columns.len()).filter(|&index| relation.columns[index].in_identity).collect();
+    let is_same_key = identity.len() == key.len() && identity.iter().all(|index| key.contains(index));
+    if !relation.has_full_identity && !identity.is_empty() && !is_same_key {
+        key = identity;
+    }
+    table.schema = Arc::new(TableSchema { id: old.schema.id.clone(), columns, key });
+    Evolved::new(old, table, (!is_certain).then_some("it was altered several times, and its columns cannot be traced"))
+}
+
+/// For each logged column, its index in `old` and in `now`.
+type Origins = Vec<(Option<usize>, Option<usize>)>;
+
+/// Columns never change their order, and new ones come last. So a column that is both in `old` and in the catalog is in
+/// every layout between, whatever its name. One that has been dropped since can be told by its name alone.
+fn trace_columns(old: &Table, relation: &Relation, now: Option<&Table>) -> Option<Origins> {
+    let index_now = |number| now.and_then(|now| now.attributes.iter().position(|attribute| attribute.number == number));
+    let name_now = |index: Option<usize>| now.zip(index).map(|(now, index)| &now.schema.columns[index].name);
+    let mut logged = relation.columns.iter().peekable();
+    let mut origins = Origins::new();
+    for (index, (column, attribute)) in old.schema.columns.iter().zip(&old.attributes).enumerate() {
+        let is_now = index_now(Some(attribute.number?));
+        let is_next = logged.next_if(|next| next.name == column.name || Some(&next.name) == name_now(is_now)).is_some();
+        let is_name_reused = is_now.is_none() && now.is_some_and(|now| position(now, &column.name).is_some());
+        match (is_next, is_now) {
+            (true, _) if is_name_reused => return None,
+            (true, _) => origins.push((Some(index), is_now)),
+            (false, Some(_)) => return None,
+            (false, None) => {}
+        }
+    }
+    for added in logged {
+        let is_now = position(now?, &added.name)?;
+        let number = now?.attributes[is_now].number;
+        if old.attributes.iter().any(|attribute| attribute.number >= number) {
+            return None;
+        }
+        origins.push((None, Some(is_now)));
+    }
+    Some(origins)
+}
+
+/// The table with these columns nullable, as a logged row has shown them to be.
+pub fn relaxed(old: &Table, columns: &[usize]) -> Evolved {
+    let mut schema = (*old.schema).clone();
+    for &index in columns {
+        schema.columns[index].nullable = true;
+    }
+    if columns.iter().any(|index| schema.key.contains(index)) {
+        schema.key.clear();
+    }
+    Evolved::new(old, Table { schema: Arc::new(schema), ..old.clone() }, None)
+}
+
+/// The table as the catalog has it. The log must have passed the moment at which the catalog was read.
+pub fn from_catalog(old: &Table, found: &Found, has_filled_new_partition: bool) -> Evolved {
+    let now = &found.table;
+    let is_replaced = now.oid != old.oid;
+    let origin = |(column, attribute): (&Column, &Attribute)| {
+        let by_number = old.attributes.iter().position(|known| !is_replaced && known.number == attribute.number);
+        by_number.or(position(old, &column.name).filter(|&index| is_replaced || old.attributes[index].number.is_none()))
+    };
+    let origins: Vec<Option<usize>> = now.schema.columns.iter().zip(&now.attributes).map(origin).collect();
+
+    let (last_column_id, truncated_by, since) = (old.last_column_id, old.truncated_by, old.since);
+    let mut table = Table { last_column_id, truncated_by, since, ..now.clone() };
+    let mut schema = (*now.schema).clone();
+    for (column, origin) in schema.columns.iter_mut().zip(&origins) {
+        column.id = origin.map_or_else(|| next_id(&mut table), |index| old.schema.columns[index].id);
+    }
+    // The log gives a new key's columns in table order.
+    let is_reordered = schema.key.len() == old.schema.key.len()
+        && schema.key_columns().all(|column| old.key_ids().contains(&column.id));
+    if is_reordered {
+        schema.key =
+            old.key_ids().iter().filter_map(|id| schema.columns.iter().position(|column| column.id == *id)).collect();
+    }
+    table.schema = Arc::new(schema);
+
+    let pairs = || {
+        now.attributes
+            .iter()
+            .zip(&origins)
+            .map(|(attribute, origin)| (attribute, origin.map(|index| &old.attributes[index])))
+    };
+    let is_rewritten = found.facts.leaves.iter().any(|leaf| {
+        old.files.get(&leaf.oid).is_some_and(|file| Some(file) != now.files.get(&leaf.oid))
+            && Some(leaf.version) != truncated_by
+    });
+    let is_altered = pairs().any(|(attribute, before)| before.is_none_or(|before| before.version != attribute.version));
+    let has_lost_label = |(attribute, before): (&Attribute, Option<&Attribute>)| {
+        before.is_some_and(|before| {
+            before.type_oid == attribute.type_oid && before.labels.iter().any(|label| !attribute.labels.contains(label))
+        })
+    };
+    let reuses_name =
+        |(column, origin): (&Column, &Option<usize>)| origin.is_none() && position(old, &column.name).is_some();
+    let reasons = [
+        (is_replaced, "another table has taken its name"),
+        (now.membership != old.membership, "it was out of the publication for a while"),
+        (old.files.keys().any(|leaf| !now.files.contains_key(leaf)), "a partition was detached or dropped"),
+        (has_filled_new_partition, "a partition was attached that may have held rows"),
+        (is_rewritten && is_altered, "ALTER TABLE rewrote its rows"),
+        (is_rewritten && now.is_partitioned, "a partition was truncated or rewritten"),
+        (pairs().any(has_lost_label), "a label of an enum was renamed"),
+        (now.schema.columns.iter().zip(&origins).any(reuses_name), "a new column has the name of an old one"),
+    ];
+    let mut evolved = Evolved::new(old, table, reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason)));
+
+    let fills_old_rows =
+        |number| found.facts.columns.iter().any(|column| Some(column.number) == number && column.fills_old_rows);
+    if pairs().any(|(attribute, before)| {
+        before.is_none_or(|before| before.version.is_none()) && fills_old_rows(attribute.number)
+    }) {
+        evolved.copy.get_or_insert((Purpose::Backfill, "a column was added with a default"));
+    }
+    evolved
+}
+
+fn position(table: &Table, name: &str) -> Option<usize> {
+    table.schema.columns.iter().position(|column| column.name == name)
+}
+
+fn next_id(table: &mut Table) -> u32 {
+    table.last_column_id += 1;
+    table.last_column_id
+}

@@ -1,0 +1,303 @@
+//! Everything that must hold on the server before a run, each with the statement that makes it hold.
+
+use pipeline_api::{Inspection, Problem, Result, Severity, SourceState, TableId, closest};
+use serde::Deserialize;
+
+use crate::catalog::{self, Found, GENERATED_COLUMNS_VERSION};
+use crate::config::PostgresConfig;
+use crate::connect::Session;
+use crate::publication::{self, Publication};
+use crate::state::State;
+use crate::{slot, sql};
+
+#[derive(Deserialize)]
+struct ServerFacts {
+    wal_level: String,
+    is_standby: bool,
+    can_replicate: bool,
+    can_publish: bool,
+    most_slots: i64,
+    slots: i64,
+    most_senders: i64,
+    senders: i64,
+}
+
+/// Amazon RDS grants replication through a role.
+const SERVER_FACTS: &str = "
+    SELECT current_setting('wal_level') AS wal_level, pg_is_in_recovery() AS is_standby,
+           rolsuper OR rolreplication OR COALESCE(pg_has_role(to_regrole('rds_replication'), 'MEMBER'), false) AS can_replicate,
+           has_database_privilege(current_database(), 'CREATE') AS can_publish,
+           current_setting('max_replication_slots')::int AS most_slots, (SELECT count(*) FROM pg_replication_slots) AS slots,
+           current_setting('max_wal_senders')::int AS most_senders, (SELECT count(*) FROM pg_stat_replication) AS senders
+    FROM pg_roles WHERE rolname = current_user";
+
+pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>) -> Inspection {
+    let mut inspection = Inspection::default();
+    if let Err(error) = look(config, saved, &mut inspection).await {
+        inspection.problems.push(error.into());
+    }
+    for problem in &mut inspection.problems {
+        problem.place.get_or_insert(config.place);
+    }
+    inspection
+}
+
+async fn look(config: &PostgresConfig, saved: Option<&SourceState>, inspection: &mut Inspection) -> Result<()> {
+    let problems = &mut inspection.problems;
+    let state = saved.map(State::load).transpose()?.flatten();
+    if state.as_ref().is_some_and(|state| state.details.finished) {
+        return Ok(());
+    }
+    let session = Session::connect(&config.server).await?;
+    let server: Option<ServerFacts> = session.select(SERVER_FACTS, &[]).await?.pop();
+    let Some(server) = server.filter(|server| !server.is_standby && session.version >= 140_000) else {
+        problems.push(Problem::error(format!("{} must be a primary, of version 14 or later", config.server)));
+        return Ok(());
+    };
+    problems.extend(server_problems(config, &server));
+
+    let (ids, tables) = catalog::discover(&session, config).await?;
+    let publication = publication::find(&session, config).await?;
+    problems.extend(publication.as_ref().and_then(|publication| publication.refusal(config)));
+    problems.extend(slot_problems(&session, config, &server, saved, state.as_ref(), publication.is_some()).await?);
+
+    let mut table_problems = unmatched_patterns(config, &ids, &tables, state.as_ref());
+    let check = TableCheck { session: &session, config, publication: publication.as_ref() };
+    if publication.is_none() && (!server.can_publish || tables.iter().any(|found| !found.facts.is_owned)) {
+        let (user, database) = (sql::identifier(&config.server.user), sql::identifier(&config.server.database));
+        let problem = format!(
+            "publication {} is missing, and to create it {user} must own the tables and have CREATE on database {database}",
+            config.publication
+        );
+        let statement = publication::create_statement(&session, config, &tables.iter().collect::<Vec<_>>());
+        table_problems.push(Problem::error(problem).fix(statement));
+    }
+    for found in &tables {
+        let mut found_problems = check.problems(found);
+        let is_named = |id| config.tables.patterns().iter().any(|pattern| pattern.is_literal() && pattern.matches(id));
+        let is_newcomer = state.as_ref().is_some_and(|state| !state.captures(found.id())) && !is_named(found.id());
+        if is_newcomer && found_problems.iter().any(Problem::is_error) {
+            // A stray table that a wildcard matches must not keep the others from resuming.
+            found_problems = found_problems.into_iter().filter(Problem::is_error).map(left_out).collect();
+        } else {
+            inspection.tables.push(found.table.schema.clone());
+        }
+        table_problems.extend(found_problems);
+    }
+    problems.extend(table_problems.into_iter().map(|problem| problem.at(config.tables_place)));
+    Ok(())
+}
+
+pub fn left_out(problem: Problem) -> Problem {
+    Problem { severity: Severity::Warning, message: format!("not captured yet: {}", problem.message), ..problem }
+}
+
+fn server_problems(config: &PostgresConfig, server: &ServerFacts) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    if server.wal_level != "logical" {
+        let fix = "ALTER SYSTEM SET wal_level = logical; -- then restart the server";
+        problems.push(Problem::error(format!("wal_level is {}, and must be logical", server.wal_level)).fix(fix));
+    }
+    if !server.can_replicate {
+        let user = sql::identifier(&config.server.user);
+        problems.push(
+            Problem::error(format!("role {user} may not replicate")).fix(format!("ALTER ROLE {user} REPLICATION;")),
+        );
+    }
+    problems
+}
+
+fn exhausted(what: &str, setting: &str, most: i64) -> Problem {
+    let fix = format!("ALTER SYSTEM SET {setting} = {}; -- then restart the server", most + 4);
+    Problem::error(format!("no {what} is free: {setting} is {most}")).fix(fix)
+}
+
+async fn slot_problems(
+    session: &Session,
+    config: &PostgresConfig,
+    server: &ServerFacts,
+    saved: Option<&SourceState>,
+    state: Option<&State>,
+    has_publication: bool,
+) -> Result<Vec<Problem>> {
+    let name = &config.slot;
+    let slot = slot::find(session, name).await?;
+    let mut problems = Vec::from_iter(slot.as_ref().and_then(|slot| slot.nearly_lost(name)));
+    match slot.as_ref().and_then(|slot| slot.active_pid) {
+        Some(pid) => problems.push(Problem::warning(format!("slot {name} is in use by server process {pid}"))),
+        None if server.senders >= server.most_senders => {
+            problems
+                .push(Problem { transient: true, ..exhausted("WAL sender", "max_wal_senders", server.most_senders) });
+        }
+        None => {}
+    }
+    let drop_it = format!("if nothing needs it: SELECT pg_drop_replication_slot('{name}');");
+    let refusal = match (state, &slot) {
+        (Some(state), _) if state.details.abandoned => return Ok(problems),
+        (Some(state), _) => slot::find_gap(session, config, state).await?,
+        (None, None) => {
+            (server.slots >= server.most_slots).then(|| exhausted("slot", "max_replication_slots", server.most_slots))
+        }
+        (None, Some(_)) if saved.is_none() && !config.slot_is_named => Some(
+            Problem::error(format!("slot {name} exists, but this pipeline has no state"))
+                .fix(format!("restore `state.dir`; or adopt the slot with `slot.name: {name}`; or, {drop_it}")),
+        ),
+        (None, Some(slot)) => slot.refusal(config),
+    };
+    // The server decodes with the catalog of each change's time, in which a later publication does not exist.
+    let lacks_publication = (slot.is_some() && !has_publication).then(|| {
+        let fix = match state {
+            Some(_) => slot::START_AGAIN.to_owned(),
+            None => format!("name the slot's own with `debezium.publication.name`; or, {drop_it}"),
+        };
+        Problem::error(format!("slot {name} exists, but publication {} does not", config.publication)).fix(fix)
+    });
+    problems.extend(refusal.or(lacks_publication));
+    Ok(problems)
+}
+
+fn unmatched_patterns(
+    config: &PostgresConfig,
+    ids: &[TableId],
+    tables: &[Found],
+    state: Option<&State>,
+) -> Vec<Problem> {
+    let database = &config.server.database;
+    let names: Vec<String> = ids
+        .iter()
+        .map(|id| if config.ids_have_database { id.to_string() } else { format!("{database}.{id}") })
+        .collect();
+    let mut problems = Vec::new();
+    for pattern in config.tables.patterns().iter().filter(|pattern| !ids.iter().any(|id| pattern.matches(id))) {
+        let was_matched = state.is_some_and(|state| {
+            state.details.tables.iter().chain(&state.details.retired).any(|table| pattern.matches(&table.schema.id))
+        });
+        let message = format!("`{}` matches no table", pattern.text);
+        let is_mistake = !was_matched && (pattern.is_literal() || tables.is_empty());
+        let mut problem = if is_mistake { Problem::error(message) } else { Problem::warning(message) };
+        problem.fix =
+            closest(&pattern.text, names.iter().map(String::as_str)).map(|name| format!("did you mean `{name}`?"));
+        problems.push(problem);
+    }
+    if tables.is_empty() && problems.is_empty() {
+        problems.push(Problem::error("`tables.exclude` leaves no table to capture"));
+    }
+    problems
+}
+
+pub struct TableCheck<'a> {
+    pub session: &'a Session,
+    pub config: &'a PostgresConfig,
+    pub publication: Option<&'a Publication>,
+}
+
+impl TableCheck<'_> {
+    pub fn problems(&self, found: &Found) -> Vec<Problem> {
+        let (id, facts) = (found.id(), &found.facts);
+        let (name, user) = (sql::table_name(id), sql::identifier(&self.config.server.user));
+        let mut problems = Vec::from_iter(self.unpublished(found));
+        let mut require = |holds: bool, message: String, fix: String| {
+            problems.extend((!holds).then(|| Problem::error(message).fix(fix)));
+        };
+        let namespace = sql::identifier(id.namespace().last().map_or("", String::as_str));
+        require(
+            facts.can_use_schema,
+            format!("role {user} may not use the schema of {id}"),
+            format!("GRANT USAGE ON SCHEMA {namespace} TO {user};"),
+        );
+        require(
+            facts.can_select,
+            format!("role {user} may not read {id}"),
+            format!("GRANT SELECT ON {name} TO {user};"),
+        );
+        require(
+            !facts.hides_rows,
+            format!("row security would hide rows of {id} from the snapshot"),
+            format!("ALTER ROLE {user} BYPASSRLS;"),
+        );
+        require(
+            !found.table.attributes.is_empty(),
+            format!("table {id} has no column to capture"),
+            "add it to `tables.exclude`".to_owned(),
+        );
+        for leaf in &facts.leaves {
+            require(
+                leaf.is_logged,
+                format!("changes to {} are not in the WAL", leaf.sql_name),
+                format!("ALTER TABLE {} SET LOGGED;", leaf.sql_name),
+            );
+        }
+        problems.extend(self.identity_problems(found));
+        problems.extend(self.generated_column_problems(found));
+        problems
+    }
+
+    /// Why some of the table's changes would be missing from the log, if they would.
+    pub fn unpublished(&self, found: &Found) -> Option<Problem> {
+        let (id, publication) = (found.id(), self.publication?);
+        let (name, quoted) = (&self.config.publication, sql::identifier(&self.config.publication));
+        let add = publication::add_statement(self.config, found);
+        let (cause, fix) = if found.facts.is_filtered {
+            let drop = format!("ALTER PUBLICATION {quoted} DROP TABLE {};", found.table.sql_name());
+            ("has a row filter or a column list for", format!("{drop} {add}"))
+        } else if found.table.is_partitioned && !publication.publishes_via_root {
+            (
+                "publishes by partition, not as",
+                format!("ALTER PUBLICATION {quoted} SET (publish_via_partition_root = true);"),
+            )
+        } else if found.table.membership.is_none() && !(publication.is_ours && found.facts.is_owned) {
+            ("does not hold", add)
+        } else {
+            return None;
+        };
+        Some(Problem::error(format!("publication {name} {cause} table {id}")).fix(fix))
+    }
+
+    fn identity_problems(&self, found: &Found) -> Vec<Problem> {
+        let (id, is_keyless) = (found.id(), found.table.schema.key.is_empty());
+        let lacking = found
+            .facts
+            .leaves
+            .iter()
+            .filter(|leaf| if is_keyless { !leaf.has_full_identity } else { !leaf.has_identity });
+        let mut names: Vec<String> = lacking.map(|leaf| leaf.sql_name.clone()).collect();
+        if is_keyless && found.table.is_partitioned && !found.table.has_whole_old_rows {
+            names.push(sql::table_name(id));
+        }
+        if names.is_empty() {
+            return Vec::new();
+        }
+        let lack = if is_keyless { "has no primary key that is checked at once" } else { "has no replica identity" };
+        let problem = match found.table.membership {
+            None => {
+                Problem::error(format!("table {id} {lack}; publishing it would make your own UPDATEs and DELETEs fail"))
+            }
+            Some(_) => {
+                Problem::warning(format!("table {id} {lack} and is published, so UPDATEs and DELETEs on it fail"))
+            }
+        };
+        let statements: Vec<_> =
+            names.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;")).collect();
+        vec![problem.fix(statements.join(" "))]
+    }
+
+    fn generated_column_problems(&self, found: &Found) -> Vec<Problem> {
+        let id = found.id();
+        let has_full_identity = found.facts.leaves.iter().any(|leaf| leaf.has_full_identity);
+        let breaks_updates = has_full_identity && self.session.version >= GENERATED_COLUMNS_VERSION;
+        let problem = |name: &String| match found.unpublished_key_column() {
+            Some(key) if key.name == *name => {
+                Problem::error(format!("the key of {id} has generated column {name}, which the log leaves out"))
+                    .fix("choose another unique index with ALTER TABLE ... REPLICA IDENTITY USING INDEX")
+            }
+            _ if breaks_updates => Problem::error(format!(
+                "generated column {name} of {id} is not published, so your own UPDATEs would fail"
+            ))
+            .fix(format!("ALTER TABLE {} REPLICA IDENTITY DEFAULT;", sql::table_name(id))),
+            _ => Problem::warning(format!(
+                "generated column {name} of {id} is left out, because the log does not carry it"
+            )),
+        };
+        found.facts.columns.iter().filter(|column| column.is_unpublished).map(|column| problem(&column.name)).collect()
+    }
+}

@@ -1,0 +1,29 @@
+//! The PostgreSQL source: `pgoutput` from a logical slot, and the lock-free snapshot beside it.
+//!
+//! Snapshot and log both carry values as the server's text, and one decoder reads them, so the two cannot differ.
+
+mod capture;
+mod catalog;
+mod changes;
+mod config;
+mod connect;
+mod decode;
+mod evolve;
+mod inspect;
+mod lsn;
+mod open;
+mod pgoutput;
+mod publication;
+mod reads;
+mod replication;
+mod slot;
+mod source;
+mod sql;
+mod state;
+mod table;
+mod toast;
+mod types;
+mod watch;
+mod wire;
+
+pub use config::PostgresConfig;

@@ -1,0 +1,324 @@
+//! Reads from the tables themselves, for the snapshot and for TOASTed values. Each takes only the lock of any SELECT.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use arrow_array::RecordBatch;
+use async_trait::async_trait;
+use pipeline_api::{Change, Error, Result, RowsBuilder, TableId, TableSchema};
+use pipeline_snapshot::{Database, Key, KeyRange, ReadEnd, RowSink};
+use tokio::sync::{Notify, mpsc};
+
+use crate::config::Server;
+use crate::connect::Session;
+use crate::decode;
+use crate::lsn::Lsn;
+use crate::sql::{self, Visibility};
+use crate::table::Table;
+use crate::wire::{self, Connection, Hangup};
+
+const BATCH_BYTES: usize = 1 << 20;
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+/// A wait that lasts this long is mentioned in the log.
+const NOTABLE_WAIT: Duration = Duration::from_secs(2);
+
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|cause| Error::fatal(cause.to_string()))?
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+type Pool = Arc<Mutex<Vec<Connection>>>;
+
+pub struct Reads {
+    server: Server,
+    session: Arc<Session>,
+    idle: Pool,
+    tables: Mutex<HashMap<TableId, Arc<Table>>>,
+    /// Told when a table turns out to have been altered.
+    altered: Arc<Notify>,
+}
+
+/// A transaction that holds one table's lock and has its snapshot. Dropping it closes the connection.
+pub struct View {
+    connection: Connection,
+    idle: Pool,
+    snapshot: String,
+}
+
+enum Selected {
+    Rows(RecordBatch),
+    End(Box<Connection>),
+}
+
+/// Dropping it before its end closes the connection.
+pub struct Batches {
+    batches: mpsc::Receiver<Result<Selected>>,
+    hangup: Option<Hangup>,
+    idle: Pool,
+}
+
+impl Reads {
+    pub fn new(server: Server, session: Arc<Session>, altered: Arc<Notify>) -> Self {
+        Self { server, session, idle: Pool::default(), tables: Mutex::default(), altered }
+    }
+
+    pub fn register(&self, table: Arc<Table>) {
+        lock(&self.tables).insert(table.schema.id.clone(), table);
+    }
+
+    pub fn close_idle_connections(&self) {
+        lock(&self.idle).clear();
+    }
+
+    /// `None` if the table no longer has this schema.
+    fn table(&self, schema: &TableSchema) -> Option<Arc<Table>> {
+        lock(&self.tables).get(&schema.id).filter(|table| *table.schema == *schema).cloned()
+    }
+
+    /// Waits for a view that sees the `logged` transactions. `None` if one of `columns` has been altered since `table`.
+    pub async fn open_view(&self, table: &Table, columns: &[usize], logged: &[u64]) -> Result<Option<View>> {
+        let is_unaltered = columns.iter().map(|&index| {
+            let (name, attribute) = (sql::literal(&table.schema.columns[index].name), &table.attributes[index]);
+            format!("({}, {name}, {}, {})", attribute.number.unwrap_or(-1), attribute.type_oid, attribute.typmod)
+        });
+        // The lock comes before the snapshot: to an older snapshot, a table that ALTER has rewritten looks empty.
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK TABLE {} IN ACCESS SHARE MODE; \
+             SELECT pg_current_snapshot()::text, count(*) = {} FROM pg_attribute \
+             WHERE attrelid = {} AND attrelid = to_regclass({}) AND (attnum, attname::text, atttypid::int8, atttypmod) IN (VALUES {})",
+            table.sql_name(),
+            columns.len(),
+            table.oid,
+            sql::literal(&sql::table_name(&table.schema.id)),
+            sql::list(is_unaltered),
+        );
+        let (server, pooled) = (self.server.clone(), lock(&self.idle).pop());
+        let mut connection = blocking(move || pooled.map_or_else(|| Connection::open(&server, false), Ok)).await?;
+        let (hangup, idle, logged, id) =
+            (connection.hangup()?, self.idle.clone(), logged.to_vec(), table.schema.id.clone());
+        let view = blocking(move || {
+            let mut waiting = Waiting::new();
+            loop {
+                let snapshot = match connection.row(&begin).as_deref() {
+                    Ok([snapshot, is_unaltered]) if is_unaltered == "t" => snapshot.clone(),
+                    // The table or its schema has been dropped or renamed.
+                    Err(failed) if !matches!(failed.code.as_str(), "42P01" | "3F000") => {
+                        return Err(failed.error.clone());
+                    }
+                    _ => return Ok(None),
+                };
+                let visibility = Visibility::parse(&snapshot)?;
+                let Some(unseen) = logged.iter().find(|&&transaction| !visibility.sees(transaction)) else {
+                    return Ok(Some(View { connection, idle, snapshot }));
+                };
+                connection.row("ROLLBACK")?;
+                std::thread::sleep(
+                    waiting.pause(|| format!("a read of {id} waits for transaction {unseen} to become visible")),
+                );
+            }
+        })
+        .await?;
+        hangup.disarm();
+        if view.is_none() {
+            self.altered.notify_one();
+        }
+        Ok(view)
+    }
+}
+
+impl View {
+    /// Runs the query, ends the transaction and hands the connection back.
+    pub fn select(self, query: String, layout: Arc<TableSchema>) -> Result<Batches> {
+        let Self { mut connection, idle, .. } = self;
+        let (hangup, (sender, batches)) = (connection.hangup()?, mpsc::channel(1));
+        tokio::task::spawn_blocking(move || {
+            let (mut rows, mut bytes) = (RowsBuilder::new(&layout), 0);
+            let send = |batch| {
+                sender.blocking_send(Ok(Selected::Rows(batch))).map_err(|_| Error::transient("the read was given up"))
+            };
+            let read = connection.query(&format!("{query}; COMMIT"), |body| {
+                let mut values = Vec::with_capacity(layout.columns.len());
+                for field in wire::fields(body) {
+                    values.push(field?);
+                }
+                decode::push_row(&mut rows, &layout, &values)?;
+                bytes += body.len();
+                if bytes >= BATCH_BYTES {
+                    bytes = 0;
+                    send(rows.finish()?)?;
+                }
+                Ok(())
+            });
+            let ended = read.map_err(Error::from).and_then(|()| if bytes > 0 { send(rows.finish()?) } else { Ok(()) });
+            let _ = sender.blocking_send(ended.map(|()| Selected::End(Box::new(connection))));
+        });
+        Ok(Batches { batches, hangup: Some(hangup), idle })
+    }
+}
+
+impl Batches {
+    pub async fn next(&mut self) -> Result<Option<RecordBatch>> {
+        match self.batches.recv().await.transpose()? {
+            Some(Selected::Rows(rows)) => Ok(Some(rows)),
+            Some(Selected::End(connection)) => {
+                self.hangup.take().into_iter().for_each(Hangup::disarm);
+                lock(&self.idle).push(*connection);
+                Ok(None)
+            }
+            None if self.hangup.is_none() => Ok(None),
+            None => Err(Error::fatal("a read ended before its last row")),
+        }
+    }
+}
+
+/// Pauses that grow, for a condition that is polled.
+struct Waiting {
+    since: Instant,
+    is_mentioned: bool,
+}
+
+impl Waiting {
+    fn new() -> Self {
+        Self { since: Instant::now(), is_mentioned: false }
+    }
+
+    fn pause(&mut self, describe: impl FnOnce() -> String) -> Duration {
+        if self.since.elapsed() > NOTABLE_WAIT && !std::mem::replace(&mut self.is_mentioned, true) {
+            tracing::warn!("{}", describe());
+        }
+        self.since.elapsed().clamp(Duration::from_millis(1), LONGEST_PAUSE)
+    }
+}
+
+/// The range as a condition. With `is_open`, its last key is left out.
+fn within(table: &Table, range: &KeyRange, is_open: bool) -> String {
+    let key = &table.schema.key;
+    let compare = |parts: std::ops::Range<usize>, operator: &str, bound: &Key| {
+        let columns = &key[parts.clone()];
+        format!(
+            "({}) {operator} ({})",
+            table.column_names(columns),
+            table.literals(columns, bound.get(parts).unwrap_or_default())
+        )
+    };
+    // An index scan stops on the first column of a row comparison alone, so equal leading columns are said apart.
+    let (mut conditions, mut shared) = (vec!["true".to_owned()], 0);
+    if let (Some(after), Some(through)) = (&range.after, &range.through) {
+        shared = after.iter().zip(through).take(key.len() - 1).take_while(|(a, b)| a == b).count();
+        conditions.extend((shared > 0).then(|| compare(0..shared, "=", after)));
+    }
+    conditions.extend(range.after.iter().map(|after| compare(shared..key.len(), ">", after)));
+    conditions.extend(
+        range.through.iter().map(|through| compare(shared..key.len(), if is_open { "<" } else { "<=" }, through)),
+    );
+    conditions.join(" AND ")
+}
+
+/// Sorting is switched off so that the key's index is used even where the table has no statistics yet.
+fn select_in_key_order(table: &Table, columns: &[usize], condition: &str) -> String {
+    let select = format!("SELECT {} FROM {} WHERE {condition}", table.column_names(columns), table.sql_name());
+    match &table.schema.key[..] {
+        [] => select,
+        key => format!("SET LOCAL enable_sort = off; {select} ORDER BY {}", table.column_names(key)),
+    }
+}
+
+#[async_trait]
+impl Database for Reads {
+    async fn await_writers(&self, schema: &TableSchema) -> Result<()> {
+        let Some(table) = lock(&self.tables).get(&schema.id).cloned() else { return Ok(()) };
+        // A writer may lock only the partition. TRUNCATE and ALTER take stronger locks, for which the read itself waits.
+        let oids: Vec<u32> = table.files.keys().copied().chain([table.oid]).collect();
+        let query = "SELECT virtualtransaction, COALESCE('process ' || pid, 'a prepared transaction') FROM pg_locks
+                     WHERE locktype = 'relation' AND relation = ANY ($1) AND mode = 'RowExclusiveLock' AND granted
+                     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                     AND ($2::text[] IS NULL OR virtualtransaction = ANY ($2))";
+        let (mut writers, mut waiting) = (None::<Vec<String>>, Waiting::new());
+        loop {
+            let rows = self.session.query(query, &[&oids, &writers]).await?;
+            let Some(first) = rows.first() else { return Ok(()) };
+            writers = Some(rows.iter().filter_map(|row| row.try_get(0).ok()).collect());
+            let writer: &str = first.try_get(1).unwrap_or_default();
+            tokio::time::sleep(
+                waiting.pause(|| format!("the copy of {} waits for {writer}, which is writing to it", schema.id)),
+            )
+            .await;
+        }
+    }
+
+    async fn boundary(&self, schema: &TableSchema, range: &KeyRange, rows: u64) -> Result<Option<Key>> {
+        let Some(table) = self.table(schema) else { return Ok(None) };
+        let Some(view) = self.open_view(&table, &schema.key, &[]).await? else { return Ok(None) };
+        let query = format!(
+            "{} OFFSET {} LIMIT 1",
+            select_in_key_order(&table, &schema.key, &within(&table, range, true)),
+            rows - 1
+        );
+        let columns = schema.key_columns().cloned().collect();
+        let layout = Arc::new(TableSchema { id: schema.id.clone(), columns, key: (0..schema.key.len()).collect() });
+        let (mut batches, mut key) = (view.select(query, layout.clone())?, None);
+        while let Some(rows) = batches.next().await? {
+            key = Some(pipeline_api::text::key(&layout, &rows, 0));
+        }
+        Ok(key)
+    }
+
+    async fn read(
+        &self,
+        schema: &TableSchema,
+        range: &KeyRange,
+        logged: &[u64],
+        rows: &mut dyn RowSink,
+    ) -> Result<Option<ReadEnd>> {
+        let columns: Vec<usize> = (0..schema.columns.len()).collect();
+        let Some(table) = self.table(schema) else { return Ok(None) };
+        let Some(view) = self.open_view(&table, &columns, logged).await? else {
+            tokio::time::sleep(LONGEST_PAUSE).await;
+            return Ok(None);
+        };
+        let snapshot = view.snapshot.clone();
+        // The mark may come as soon as the snapshot is taken, so the log passes it while the rows are being read.
+        let mut batches =
+            view.select(select_in_key_order(&table, &columns, &within(&table, range, false)), table.schema.clone())?;
+        let Lsn(position) = self.session.mark_log().await?;
+        while let Some(batch) = batches.next().await? {
+            if !rows.accept(batch)? {
+                break;
+            }
+        }
+        Ok(Some(ReadEnd { position, view: snapshot }))
+    }
+
+    async fn locate(&self, schema: &TableSchema, boundaries: &[&Key], keys: &[Key]) -> Result<Vec<usize>> {
+        let table = self.table(schema).ok_or_else(|| Error::fatal(format!("table {} is not captured", schema.id)))?;
+        let parts = 1..=schema.key.len();
+        let key = sql::list(
+            parts.clone().zip(&schema.key).map(|(part, &index)| format!("k{part}{}", table.attributes[index].cast)),
+        );
+        let is_past =
+            boundaries.iter().map(|boundary| format!("(({key}) > ({}))::int", table.literals(&schema.key, boundary)));
+        let query = format!(
+            "SELECT array_agg({} ORDER BY n) FROM unnest({}) WITH ORDINALITY AS keys({}, n)",
+            is_past.collect::<Vec<_>>().join(" + "),
+            sql::list(parts.clone().map(|part| format!("${part}::text[]"))),
+            sql::list(parts.clone().map(|part| format!("k{part}"))),
+        );
+        let columns: Vec<Vec<&str>> =
+            parts.map(|part| keys.iter().map(|key| key[part - 1].as_str()).collect()).collect();
+        let parameters: Vec<_> = columns.iter().map(|column| column as _).collect();
+        let places: Option<Vec<i32>> = self.session.value(&query, &parameters).await?;
+        Ok(places.into_iter().flatten().map(|place| place as usize).collect())
+    }
+
+    fn unseen(&self, read: &ReadEnd, changes: &[Change]) -> Result<Vec<bool>> {
+        let visibility = Visibility::parse(&read.view)?;
+        Ok(changes
+            .iter()
+            .map(|change| change.position > read.position || !visibility.sees(change.transaction))
+            .collect())
+    }
+}

@@ -1,0 +1,202 @@
+//! Receives the log on a thread of its own.
+//!
+//! **Invariant.** The server is told to release only the position given to [`Replication::confirm`].
+//!
+//! The thread keeps answering the server while the sinks are stalled. It also reads lazily: the server sends each change
+//! by itself, and a reader that is woken for each one halves the server's speed. Even a sleeping task on an event loop is
+//! woken, so this takes a blocking socket.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use bytes::{BufMut, Bytes};
+use pipeline_api::{Error, Result, now_micros};
+use tokio::sync::mpsc::{self, error::TrySendError};
+
+use crate::config::{PostgresConfig, Server};
+use crate::lsn::Lsn;
+use crate::pgoutput::MICROS_FROM_1970_TO_2000;
+use crate::sql;
+use crate::wire::{Connection, Hangup, split_message};
+
+const LAZY_PAUSE: Duration = Duration::from_millis(2);
+const SHORT_READ_BYTES: usize = 128 << 10;
+const QUEUED_CHUNKS: usize = 32;
+/// Also how soon the thread notices that it has something to tell the server.
+const READ_TIMEOUT: Duration = Duration::from_millis(100);
+const STATUS_INTERVAL: Duration = Duration::from_millis(500);
+/// After this much silence the server is asked to answer.
+const PING_AFTER: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Shared {
+    confirmed: AtomicU64,
+    closing: AtomicBool,
+}
+
+pub struct Replication {
+    /// Each chunk is a whole number of the server's messages.
+    chunks: mpsc::Receiver<Result<Bytes>>,
+    shared: Arc<Shared>,
+    _hangup: Hangup,
+}
+
+impl Replication {
+    /// Streams the transactions that commit at `from` or later.
+    pub async fn start(config: &PostgresConfig, from: Lsn) -> Result<Self> {
+        let publications = sql::identifier(&config.publication).replace('\'', "''");
+        let command = format!(
+            "START_REPLICATION SLOT \"{}\" LOGICAL {from} (proto_version '1', publication_names '{publications}', messages 'true')",
+            config.slot
+        );
+        let server = config.server.clone();
+        let receiver = crate::reads::blocking(move || {
+            let mut connection = Connection::open(&server, true)?;
+            let timeout = connection.value("SELECT setting FROM pg_settings WHERE name = 'wal_sender_timeout'")?;
+            connection.query(&command, |_| Ok(()))?;
+            connection.set_read_timeout(Some(READ_TIMEOUT))?;
+            // A server that is skipping a large transaction answers only after half of its own timeout.
+            let longest_silence = Duration::from_millis(timeout.parse().unwrap_or(0)).max(PING_AFTER) * 2;
+            Ok(Receiver {
+                server,
+                connection,
+                shared: Arc::default(),
+                received: 0,
+                told: (0, Instant::now()),
+                longest_silence,
+            })
+        })
+        .await?;
+        let (shared, hangup) = (receiver.shared.clone(), receiver.connection.hangup()?);
+        let (sender, chunks) = mpsc::channel(QUEUED_CHUNKS);
+        std::thread::spawn(move || {
+            if let Err(error) = receiver.run(&sender) {
+                let _ = sender.blocking_send(Err(error));
+            }
+        });
+        Ok(Self { chunks, shared, _hangup: hangup })
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Result<Bytes> {
+        self.chunks.recv().await.unwrap_or_else(|| Err(Error::transient("the replication stream ended")))
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.chunks.is_empty()
+    }
+
+    pub fn confirm(&self, position: Lsn) {
+        self.shared.confirmed.store(position.0, Ordering::Release);
+    }
+
+    /// Sends the last confirmation, and waits briefly for the server to let go of the slot.
+    pub async fn close(mut self) {
+        self.shared.closing.store(true, Ordering::Release);
+        let drained = async { while self.next().await.is_ok() {} };
+        let _ = tokio::time::timeout(Duration::from_secs(2), drained).await;
+    }
+}
+
+struct Receiver {
+    server: Server,
+    connection: Connection,
+    shared: Arc<Shared>,
+    received: u64,
+    /// The position that the server was last told, and when.
+    told: (u64, Instant),
+    longest_silence: Duration,
+}
+
+impl Receiver {
+    fn run(mut self, sender: &mpsc::Sender<Result<Bytes>>) -> Result<()> {
+        let mut heard = Instant::now();
+        while !self.shared.closing.load(Ordering::Acquire) {
+            let bytes = self.connection.fill()?;
+            let mut unsent = self.complete_messages()?;
+            while let Some(chunk) = unsent.take() {
+                match sender.try_send(Ok(chunk)) {
+                    Ok(()) => {}
+                    Err(TrySendError::Closed(_)) => return Ok(()),
+                    Err(TrySendError::Full(chunk)) => {
+                        unsent = chunk.ok();
+                        self.report_if_due(false)?;
+                        std::thread::sleep(LAZY_PAUSE);
+                    }
+                }
+            }
+            if bytes > 0 {
+                heard = Instant::now();
+            } else if heard.elapsed() > self.longest_silence {
+                return Err(Error::transient(format!(
+                    "{} has been silent for {:?}",
+                    self.server, self.longest_silence
+                )));
+            }
+            self.report_if_due(heard.elapsed() > PING_AFTER)?;
+            if (1..SHORT_READ_BYTES).contains(&bytes) {
+                std::thread::sleep(LAZY_PAUSE);
+            }
+        }
+        self.report(self.shared.confirmed.load(Ordering::Acquire), false)?;
+        self.connection.send(|out| {
+            postgres_protocol::message::frontend::terminate(out);
+            Ok(())
+        })?;
+        // This ends with an error when the server hangs up.
+        loop {
+            self.connection.consume(self.connection.unread().len());
+            self.connection.fill()?;
+        }
+    }
+
+    /// Takes the messages that have arrived whole, and answers those that ask for it.
+    fn complete_messages(&mut self) -> Result<Option<Bytes>> {
+        let unread = self.connection.unread();
+        let (mut rest, mut wants_answer) = (unread, false);
+        while let Some((tag, body, after)) = split_message(rest) {
+            match (tag, body) {
+                (b'd', [b'k', keepalive @ .., reply]) => {
+                    self.received =
+                        self.received.max(keepalive.first_chunk().map_or(0, |end| u64::from_be_bytes(*end)));
+                    wants_answer |= *reply == 1;
+                }
+                (b'E', _) => return Err(Connection::error_in(&self.server, rest).1),
+                (b'c' | b'C', _) => return Err(Error::transient(format!("{} is shutting down", self.server))),
+                _ => {}
+            }
+            rest = after;
+        }
+        let complete = unread.len() - rest.len();
+        let chunk = Bytes::copy_from_slice(self.connection.consume(complete));
+        if wants_answer {
+            // A server that is shutting down waits until all that it sent is confirmed, or, if the answer confirms
+            // nothing at all, until it is received. We must not hold it up.
+            self.report(0, false)?;
+        }
+        Ok((complete > 0).then_some(chunk))
+    }
+
+    fn report_if_due(&mut self, ask_for_answer: bool) -> Result<()> {
+        let confirmed = self.shared.confirmed.load(Ordering::Acquire);
+        if confirmed != self.told.0 || self.told.1.elapsed() >= STATUS_INTERVAL {
+            self.report(confirmed, ask_for_answer)?;
+            self.told = (confirmed, Instant::now());
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, confirmed: u64, ask_for_answer: bool) -> Result<()> {
+        let received = self.received.max(confirmed);
+        self.connection.send(|out| {
+            out.put_slice(b"d\0\0\0\x26r");
+            for position in [received, confirmed, confirmed] {
+                out.put_u64(position);
+            }
+            out.put_i64(now_micros() - MICROS_FROM_1970_TO_2000);
+            out.put_u8(ask_for_answer.into());
+            Ok(())
+        })
+    }
+}

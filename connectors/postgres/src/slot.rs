@@ -1,0 +1,117 @@
+//! The replication slot, and whether it can still give the log from a checkpoint's position.
+
+use pipeline_api::{Error, Problem, Result};
+use serde::Deserialize;
+
+use crate::config::PostgresConfig;
+use crate::connect::Session;
+use crate::lsn::Lsn;
+use crate::state::{Origin, State};
+
+pub const START_AGAIN: &str =
+    "`pipeline resnapshot FILE --skip-log` makes the next run copy every table again and go on from the present";
+
+#[derive(Deserialize)]
+pub struct Slot {
+    plugin: Option<String>,
+    database: Option<String>,
+    /// `None` while it is being created.
+    pub confirmed: Option<Lsn>,
+    wal_status: Option<String>,
+    pub active_pid: Option<i32>,
+    safe_wal_size: Option<i64>,
+    retained_wal_size: Option<i64>,
+}
+
+pub async fn find(session: &Session, name: &str) -> Result<Option<Slot>> {
+    let query = "SELECT plugin, database, confirmed_flush_lsn AS confirmed, wal_status, active_pid, safe_wal_size,
+                        (pg_current_wal_lsn() - restart_lsn)::int8 AS retained_wal_size
+                 FROM pg_replication_slots WHERE slot_name = $1";
+    Ok(session.select(query, &[&name]).await?.pop())
+}
+
+/// Returns the position from which it gives the log.
+pub async fn create(session: &Session, name: &str) -> Result<Lsn> {
+    tracing::info!("creating slot {name}, which waits for the transactions that are open now");
+    session
+        .value::<String>("SELECT lsn::text FROM pg_create_logical_replication_slot($1, 'pgoutput')", &[&name])
+        .await?
+        .parse()
+}
+
+/// Waits for the server to let go of it first.
+pub async fn drop(session: &Session, name: &str) -> Result<()> {
+    for _ in 0..100 {
+        match find(session, name).await? {
+            Some(Slot { active_pid: Some(_), .. }) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
+            Some(_) => return session.query("SELECT pg_drop_replication_slot($1)", &[&name]).await.map(|_| ()),
+            None => return Ok(()),
+        }
+    }
+    Err(Error::transient(format!("slot {name} cannot be dropped while it is in use")))
+}
+
+pub async fn origin(session: &Session, config: &PostgresConfig) -> Result<Origin> {
+    Ok(Origin {
+        system: session.value("SELECT system_identifier::text FROM pg_control_system()", &[]).await?,
+        database: config.server.database.clone(),
+        slot: config.slot.clone(),
+        publication: config.publication.clone(),
+    })
+}
+
+/// Why the log cannot be continued from `state`, if it cannot.
+pub async fn find_gap(session: &Session, config: &PostgresConfig, state: &State) -> Result<Option<Problem>> {
+    let (name, position) = (&config.slot, state.position.lsn);
+    let (was, is) = (&state.details.origin, origin(session, config).await?);
+    let end: Lsn = session.value::<String>("SELECT pg_current_wal_insert_lsn()::text", &[]).await?.parse()?;
+    let cause = match find(session, name).await? {
+        _ if (&was.system, &was.database) != (&is.system, &is.database) => format!(
+            "the checkpoint is from database {} of system {}, and this is database {} of system {}",
+            was.database, was.system, is.database, is.system
+        ),
+        _ if *was != is => {
+            let problem = format!("the checkpoint is from slot {} and publication {}", was.slot, was.publication);
+            return Ok(Some(Problem::error(problem).fix(format!("name those in the file; or {START_AGAIN}"))));
+        }
+        _ if end < position => format!("the server's log ends at {end}, as after a restore or a failover"),
+        None => format!("slot {name} no longer exists"),
+        Some(slot) if slot.is_lost() => format!("slot {name} has lost its WAL to `max_slot_wal_keep_size`"),
+        // Asked for an earlier position, the server would start at this one and say nothing.
+        Some(Slot { confirmed: Some(confirmed), .. }) if confirmed > position => {
+            format!("slot {name} has been advanced or made anew, and starts at {confirmed}")
+        }
+        Some(_) => return Ok(None),
+    };
+    Ok(Some(Problem::error(format!("the changes after {position} cannot be read: {cause}")).fix(START_AGAIN)))
+}
+
+impl Slot {
+    fn is_lost(&self) -> bool {
+        self.wal_status.as_deref() == Some("lost")
+    }
+
+    /// Why a pipeline with no position cannot start from this slot, if it cannot.
+    pub fn refusal(&self, config: &PostgresConfig) -> Option<Problem> {
+        let name = &config.slot;
+        let cause = if self.database.as_ref() != Some(&config.server.database) {
+            "belongs to another database"
+        } else if self.plugin.as_deref() != Some("pgoutput") {
+            "does not use pgoutput"
+        } else if self.is_lost() {
+            "has lost its WAL"
+        } else {
+            return None;
+        };
+        let fix =
+            format!("choose another `slot.name`, or if nothing needs it: SELECT pg_drop_replication_slot('{name}');");
+        Some(Problem::error(format!("slot {name} {cause}")).fix(fix))
+    }
+
+    /// A warning, once it keeps more than half of the WAL that it may.
+    pub fn nearly_lost(&self, name: &str) -> Option<Problem> {
+        let safe = self.safe_wal_size.filter(|&safe| Some(safe) < self.retained_wal_size)?;
+        let warning = format!("slot {name} will be lost after {} MB more of WAL", safe.max(0) >> 20);
+        Some(Problem::warning(warning).fix("raise `max_slot_wal_keep_size`, or let the pipeline catch up"))
+    }
+}

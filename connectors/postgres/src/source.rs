@@ -1,0 +1,309 @@
+//! Follows the log.
+//!
+//! **Invariant.** Between two steps, everything before `state.position` has gone through the snapshot to the output, and
+//! nothing after it has.
+//!
+//! **Crashes.** The server sends whole transactions from the checkpoint's LSN on. If the checkpoint fell inside one, as many
+//! of its changes are skipped as the checkpoint counted. The slot is confirmed no further than that LSN.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ahash::AHashMap;
+use async_trait::async_trait;
+use bytes::{Buf, Bytes};
+use pipeline_api::{CopyProgress, Error, Event, Output, Result, Source, SourceState, Step, TableId, TableSchema};
+use pipeline_snapshot::{LogHead, Purpose};
+use tokio::sync::Notify;
+
+use crate::capture::Capture;
+use crate::catalog::Found;
+use crate::changes::Transaction;
+use crate::config::Startup;
+use crate::evolve;
+use crate::lsn::Lsn;
+use crate::pgoutput::{self, Message, Relation, Row};
+use crate::replication::Replication;
+use crate::state::{Partial, State};
+use crate::watch::Watch;
+use crate::wire::split_message;
+
+/// A step ends at the first commit after this much log, or after twice as much inside a transaction.
+const STEP_BYTES: usize = 1 << 20;
+/// The rest of a transaction is waited for this long, whatever the step's deadline.
+const TRANSACTION_PATIENCE: Duration = Duration::from_millis(200);
+const CURRENT_LAG: Duration = Duration::from_secs(1);
+
+pub struct PostgresSource {
+    capture: Capture,
+    replication: Replication,
+    watch: Watch,
+    altered: Arc<Notify>,
+    /// Its tables and copies are in `capture`.
+    state: State,
+    checkpointed: Lsn,
+    unread: Bytes,
+    transaction: Option<Transaction>,
+    /// How many changes of each table the open transaction has shown.
+    counts: AHashMap<u32, u64>,
+    /// Layouts that the log has announced, and that are compared when their first row is due.
+    relations: AHashMap<u32, Relation>,
+    /// The partitioned table that the last message announced. Its partition's message comes next.
+    announced_root: Option<u32>,
+    /// A survey that differs from the tables, and the mark that the log must pass before it applies.
+    review: Option<(Vec<Found>, Lsn)>,
+    /// The mark of the start. `None` once the log and the review of that moment have passed.
+    start: Option<Lsn>,
+    lag: Duration,
+}
+
+impl PostgresSource {
+    pub fn new(
+        mut capture: Capture,
+        replication: Replication,
+        watch: Watch,
+        altered: Arc<Notify>,
+        state: State,
+        (survey, mark): (Vec<Found>, Lsn),
+    ) -> Self {
+        Self {
+            review: (!capture.differences(&survey).is_empty()).then_some((survey, mark)),
+            capture,
+            replication,
+            watch,
+            altered,
+            checkpointed: state.position.lsn,
+            state,
+            unread: Bytes::new(),
+            transaction: None,
+            counts: AHashMap::new(),
+            relations: AHashMap::new(),
+            announced_root: None,
+            start: Some(mark),
+            lag: Duration::ZERO,
+        }
+    }
+
+    async fn read_log(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<()> {
+        let (mut bytes, mut unread) = (0, std::mem::take(&mut self.unread));
+        loop {
+            let is_between = self.transaction.is_none();
+            let is_drained = unread.is_empty() && self.replication.is_drained();
+            if bytes >= 2 * STEP_BYTES
+                || (is_between && bytes > 0 && (is_drained || bytes >= STEP_BYTES || Instant::now() >= deadline))
+            {
+                break;
+            }
+            if unread.is_empty() {
+                let deadline = if is_between { deadline } else { Instant::now() + TRANSACTION_PATIENCE };
+                tokio::select! {
+                    biased;
+                    chunk = self.replication.next() => unread = chunk?,
+                    () = self.capture.snapshot.wakeup(), if is_between => break,
+                    () = tokio::time::sleep_until(deadline.into()) => break,
+                }
+            }
+            let Some((tag, body, rest)) = split_message(&unread) else { break };
+            let length = unread.len() - rest.len();
+            if tag == b'd' && !self.take(pgoutput::parse(body)?, output).await? {
+                break;
+            }
+            unread.advance(length);
+            bytes += length;
+        }
+        self.unread = unread;
+        let collected: Vec<u32> =
+            self.capture.tables.iter().filter(|(_, rows)| !rows.is_empty()).map(|(oid, _)| *oid).collect();
+        for oid in collected {
+            self.capture.flush(oid, output).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns `false` if the message must be given again after a checkpoint.
+    async fn take(&mut self, message: Message<'_>, output: &mut dyn Output) -> Result<bool> {
+        match message {
+            Message::Keepalive { position } if self.transaction.is_none() => {
+                self.state.position.lsn = self.state.position.lsn.max(position);
+                self.lag = Duration::ZERO;
+            }
+            Message::Begin { commit, committed_at, sent_at, transaction } => {
+                self.transaction = Some(Transaction { commit, id: transaction, time: committed_at });
+                self.lag = Duration::from_micros(sent_at.saturating_sub(committed_at).max(0) as u64);
+            }
+            Message::Commit { end } => {
+                self.transaction = None;
+                self.counts.clear();
+                self.state.position.lsn = end;
+                self.state.position.partial.take_if(|partial| partial.commit < end);
+            }
+            Message::Relation(relation) => self.announce(relation),
+            Message::Row(row) => return self.take_row(&row, output).await,
+            Message::Truncate { tables } => self.truncate(tables, output).await?,
+            Message::Keepalive { .. } | Message::Other => {}
+        }
+        Ok(true)
+    }
+
+    fn announce(&mut self, relation: Relation) {
+        match (self.capture.tables.get(&relation.oid), self.announced_root.take()) {
+            (Some(collector), _) => self.announced_root = collector.table.is_partitioned.then_some(relation.oid),
+            (None, Some(root)) if !relation.has_full_identity => {
+                self.capture.amend(root, |table| table.has_whole_old_rows = false)
+            }
+            (None, _) => {}
+        }
+        self.relations.insert(relation.oid, relation);
+    }
+
+    /// The open transaction, unless its next change of this table is not wanted or has been emitted before a restart.
+    fn wanted(&self, oid: u32) -> Result<Option<Transaction>> {
+        let transaction =
+            self.transaction.ok_or_else(|| Error::fatal("the log holds a change outside any transaction"))?;
+        let partial = self.state.position.partial.as_ref().filter(|partial| partial.commit == transaction.commit);
+        let is_repeat = partial
+            .is_some_and(|partial| self.counts.get(&oid).unwrap_or(&0) < partial.changes.get(&oid).unwrap_or(&0));
+        let is_captured =
+            self.capture.tables.get(&oid).is_some_and(|collector| collector.table.since <= transaction.commit);
+        Ok((is_captured && !is_repeat).then_some(transaction))
+    }
+
+    async fn take_row(&mut self, row: &Row<'_>, output: &mut dyn Output) -> Result<bool> {
+        self.announced_root = None;
+        if let (Some(transaction), Some(collector)) = (self.wanted(row.table)?, self.capture.tables.get_mut(&row.table))
+        {
+            let relation =
+                self.relations.remove(&row.table).filter(|relation| !evolve::fits(&collector.table, relation));
+            let nulls = collector.unexpected_nulls(row);
+            if relation.is_some() || !nulls.is_empty() {
+                let old = collector.table.clone();
+                self.capture.flush(row.table, output).await?;
+                match relation {
+                    Some(relation) => self.capture.follow(&old, &relation).await?,
+                    None => self.capture.apply(&old, evolve::relaxed(&old, &nulls))?,
+                }
+                self.altered.notify_one();
+                return Ok(false);
+            }
+            collector.push(row, transaction)?;
+        }
+        *self.counts.entry(row.table).or_default() += 1;
+        Ok(true)
+    }
+
+    async fn truncate(&mut self, tables: Vec<u32>, output: &mut dyn Output) -> Result<()> {
+        self.announced_root = None;
+        for oid in tables {
+            if let (Some(transaction), Some(collector)) = (self.wanted(oid)?, self.capture.tables.get(&oid)) {
+                let event = Event::Truncate { schema: collector.table.schema.clone(), time: transaction.time };
+                self.capture.flush(oid, output).await?;
+                self.capture.amend(oid, |table| table.truncated_by = Some(transaction.id));
+                self.capture.snapshot.absorb(event, output).await?;
+                self.altered.notify_one();
+            }
+            *self.counts.entry(oid).or_default() += 1;
+        }
+        Ok(())
+    }
+
+    /// Applies a survey once the log has passed it. It runs between transactions, with no rows collected.
+    async fn follow_catalog(&mut self, output: &mut dyn Output) -> Result<()> {
+        let position = self.state.position.lsn;
+        if self.review.is_none()
+            && let Some(survey) = self.watch.take()?
+        {
+            if self.capture.snapshot.is_done() {
+                self.capture.reads.close_idle_connections();
+            }
+            if !self.capture.differences(&survey).is_empty() {
+                self.review = Some((survey, self.capture.session.mark_log().await?));
+            }
+        }
+        if let Some((survey, mark)) = self.review.take_if(|(_, mark)| *mark <= position)
+            && !self.capture.review(&survey, mark, output).await?
+        {
+            self.altered.notify_one();
+            if self.start.is_some() {
+                // Catching up includes what was altered before the start, so it waits for a survey that holds.
+                self.review = Some((self.watch.next().await?, self.capture.session.mark_log().await?));
+            }
+        }
+        self.start.take_if(|mark| *mark <= position && self.review.is_none());
+        Ok(())
+    }
+
+    fn is_finished(&self) -> bool {
+        self.capture.config.startup == Startup::Snapshot && self.start.is_none() && self.capture.snapshot.is_done()
+    }
+}
+
+#[async_trait]
+impl Source for PostgresSource {
+    fn tables(&self) -> Vec<Arc<TableSchema>> {
+        self.capture.sorted().values().map(|table| table.schema.clone()).collect()
+    }
+
+    async fn step(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<Step> {
+        self.capture.snapshot.announce(output).await?;
+        self.read_log(output, deadline).await?;
+        if self.transaction.is_none() {
+            self.follow_catalog(output).await?;
+            if !self.capture.has_changed {
+                let head = LogHead { position: self.state.position.lsn.0, is_current: self.lag < CURRENT_LAG };
+                self.capture.snapshot.advance(head, output).await?;
+            }
+        }
+        let snapshot = &self.capture.snapshot;
+        Ok(Step {
+            inside_transaction: self.transaction.is_some(),
+            offset: self.state.position.lsn.0,
+            lag: self.lag,
+            copying: !snapshot.is_done(),
+            caught_up: self.start.is_none() && snapshot.is_done(),
+            finished: self.is_finished(),
+            replan: self.capture.has_changed || snapshot.needs_checkpoint(),
+        })
+    }
+
+    fn checkpoint(&mut self) -> Result<SourceState> {
+        let mut state = self.state.clone();
+        if let Some(transaction) = self.transaction.filter(|_| !self.counts.is_empty()) {
+            let partial =
+                state.position.partial.get_or_insert(Partial { commit: transaction.commit, changes: BTreeMap::new() });
+            for (oid, count) in &self.counts {
+                let emitted = partial.changes.entry(*oid).or_default();
+                *emitted = (*emitted).max(*count);
+            }
+        }
+        state.details.finished = self.is_finished();
+        state.details.tables = self.capture.sorted().into_values().map(Arc::unwrap_or_clone).collect();
+        state.details.retired = self.capture.retired.values().cloned().collect();
+        state.details.copies = self.capture.snapshot.checkpoint()?.into_iter().collect();
+        self.capture.has_changed = false;
+        self.checkpointed = state.position.lsn;
+        state.store()
+    }
+
+    fn confirm(&mut self) -> Result<()> {
+        self.replication.confirm(self.checkpointed);
+        self.capture.snapshot.confirm()
+    }
+
+    fn copy_again(&mut self, id: &TableId) -> Result<()> {
+        let table =
+            self.capture.sorted().remove(id).ok_or_else(|| Error::fatal(format!("table {id} is not captured")))?;
+        self.capture.snapshot.copy_again(table.schema.clone(), Purpose::Repair)
+    }
+
+    fn copies(&self) -> Vec<CopyProgress> {
+        self.capture.snapshot.copies(|id| self.capture.estimates.get(id).copied().unwrap_or(0))
+    }
+
+    async fn close(self: Box<Self>) -> Result<()> {
+        let is_finished = self.is_finished();
+        drop(self.watch);
+        self.replication.close().await;
+        crate::open::clean_up(&self.capture.config, is_finished && self.state.details.made_slot).await
+    }
+}

@@ -1,0 +1,86 @@
+//! The source's part of a checkpoint.
+
+use std::collections::BTreeMap;
+
+use pipeline_api::{Result, SourceState, TableId};
+use pipeline_snapshot::Progress;
+use serde::{Deserialize, Serialize};
+
+use crate::lsn::Lsn;
+use crate::table::Table;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Position {
+    /// Every transaction that committed before this has been emitted.
+    pub lsn: Lsn,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partial: Option<Partial>,
+}
+
+/// The next transaction, of which the first part has been emitted.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Partial {
+    pub commit: Lsn,
+    /// How many of its changes, by table oid. Rows of one COPY share an LSN, so they are counted.
+    pub changes: BTreeMap<u32, u64>,
+}
+
+/// Where the log comes from. A position means nothing anywhere else.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub system: String,
+    pub database: String,
+    pub slot: String,
+    pub publication: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Details {
+    pub origin: Origin,
+    pub made_slot: bool,
+    /// A run with `scan.startup.mode: snapshot` has ended, and needs no slot any more.
+    pub finished: bool,
+    /// The position counts for nothing: the slot is to be made anew, and every table copied again.
+    pub abandoned: bool,
+    pub tables: Vec<Table>,
+    /// Tables that were captured once. The sinks still hold their rows.
+    pub retired: Vec<Table>,
+    pub copies: Vec<(TableId, Progress)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct State {
+    pub position: Position,
+    pub details: Details,
+}
+
+impl State {
+    /// `None` if the source has never been opened.
+    pub fn load(saved: &SourceState) -> Result<Option<Self>> {
+        if saved.position.is_null() {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            position: Position::deserialize(&saved.position)?,
+            details: Details::deserialize(&saved.details)?,
+        }))
+    }
+
+    pub fn abandon_log(&mut self) {
+        let details = &mut self.details;
+        (details.abandoned, details.finished) = (true, false);
+        details.retired.append(&mut details.tables);
+        details.copies.clear();
+    }
+
+    pub fn captures(&self, id: &TableId) -> bool {
+        self.details.tables.iter().any(|table| table.schema.id == *id)
+    }
+
+    pub fn store(&self) -> Result<SourceState> {
+        Ok(SourceState {
+            position: serde_json::to_value(&self.position)?,
+            details: serde_json::to_value(&self.details)?,
+        })
+    }
+}

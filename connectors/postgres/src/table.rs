@@ -1,0 +1,65 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pipeline_api::TableSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::lsn::Lsn;
+use crate::sql;
+
+/// A captured table as of the log's position. Checkpoints store it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub oid: u32,
+    pub schema: Arc<TableSchema>,
+    /// One for each column of `schema`.
+    pub attributes: Vec<Attribute>,
+    pub last_column_id: u32,
+    pub is_partitioned: bool,
+    /// Whether it and all its partitions have `REPLICA IDENTITY FULL`.
+    pub has_whole_old_rows: bool,
+    /// The file of each partition, or of the table itself, by oid. A new file means that rows were rewritten or removed.
+    pub files: BTreeMap<u32, u32>,
+    /// The transaction of the last logged TRUNCATE, which explains the new files that it made.
+    pub truncated_by: Option<u32>,
+    /// The oid of whatever puts it in the publication. A new one means that it was left out for a while.
+    pub membership: Option<u32>,
+    /// Earlier changes may have an older layout. They are skipped, and the table's copy holds them.
+    pub since: Lsn,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Attribute {
+    /// Its `attnum`, which the log does not carry and the catalog may no longer tell.
+    pub number: Option<i16>,
+    pub type_oid: u32,
+    pub typmod: i32,
+    /// What follows a literal to give it this column's type and collation.
+    pub cast: String,
+    /// The transaction that last altered it. `None` if the log brought it and the catalog has not been reviewed since.
+    pub version: Option<u32>,
+    /// Renaming an enum's label changes rows without a trace in the log.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<String>,
+}
+
+impl Table {
+    /// For `FROM`, `LOCK` and publications. Tables that inherit from it are tables of their own.
+    pub fn sql_name(&self) -> String {
+        format!("{}{}", if self.is_partitioned { "" } else { "ONLY " }, sql::table_name(&self.schema.id))
+    }
+
+    pub fn column_names(&self, columns: &[usize]) -> String {
+        sql::list(columns.iter().map(|&index| sql::identifier(&self.schema.columns[index].name)))
+    }
+
+    /// Values for these columns, as typed literals with commas between them.
+    pub fn literals(&self, columns: &[usize], values: &[String]) -> String {
+        let typed = |(&index, value): (&usize, &String)| sql::literal(value) + &self.attributes[index].cast;
+        sql::list(columns.iter().zip(values).map(typed))
+    }
+
+    pub fn key_ids(&self) -> Vec<u32> {
+        self.schema.key_columns().map(|column| column.id).collect()
+    }
+}

@@ -1,0 +1,82 @@
+//! Which column type each of PostgreSQL's types becomes. Any that is not named here arrives as its text.
+
+use std::collections::HashMap;
+
+use pipeline_api::{ColumnType, Result};
+use serde::Deserialize;
+use tokio_postgres::types::Type;
+
+use crate::connect::Session;
+
+#[derive(Deserialize)]
+struct Definition {
+    oid: u32,
+    /// For a domain.
+    base: Option<u32>,
+    base_typmod: i32,
+    /// For an array whose elements have commas between them.
+    element: Option<u32>,
+    /// For an enum.
+    labels: Vec<String>,
+}
+
+const DEFINITIONS: &str = "
+    WITH RECURSIVE wanted(oid) AS (
+        SELECT unnest($1::oid[])
+        UNION SELECT unnest(ARRAY[typbasetype, typelem]) FROM pg_type JOIN wanted USING (oid))
+    SELECT oid::int8, NULLIF(typbasetype, 0)::int8 AS base, typtypmod AS base_typmod,
+           CASE WHEN typoutput = 'array_out'::regproc AND typdelim = ',' THEN NULLIF(typelem, 0)::int8 END AS element,
+           ARRAY(SELECT e.oid || ':' || enumlabel FROM pg_enum e WHERE enumtypid = t.oid ORDER BY e.oid) AS labels
+    FROM pg_type t JOIN wanted USING (oid)";
+
+pub struct Types(HashMap<u32, Definition>);
+
+impl Types {
+    pub async fn load(session: &Session, oids: impl Iterator<Item = u32>) -> Result<Self> {
+        let definitions: Vec<Definition> = session.select(DEFINITIONS, &[&oids.collect::<Vec<_>>()]).await?;
+        Ok(Self(definitions.into_iter().map(|definition| (definition.oid, definition)).collect()))
+    }
+
+    pub fn resolve(&self, oid: u32, typmod: i32) -> ColumnType {
+        match self.0.get(&oid) {
+            Some(Definition { base: Some(base), base_typmod, .. }) => self.resolve(*base, *base_typmod),
+            Some(Definition { element: Some(element), .. }) => {
+                ColumnType::Array(Box::new(self.resolve(*element, typmod)))
+            }
+            _ => scalar(oid, typmod),
+        }
+    }
+
+    /// The labels of the enum that the type is made of, each with its oid.
+    pub fn labels(&self, oid: u32) -> Vec<String> {
+        let Some(definition) = self.0.get(&oid) else { return Vec::new() };
+        definition.base.or(definition.element).map_or_else(|| definition.labels.clone(), |inner| self.labels(inner))
+    }
+}
+
+fn scalar(oid: u32, typmod: i32) -> ColumnType {
+    match Type::from_oid(oid) {
+        Some(Type::BOOL) => ColumnType::Boolean,
+        Some(Type::INT2) => ColumnType::Int16,
+        Some(Type::INT4) => ColumnType::Int32,
+        Some(Type::INT8 | Type::OID) => ColumnType::Int64,
+        Some(Type::FLOAT4) => ColumnType::Float32,
+        Some(Type::FLOAT8) => ColumnType::Float64,
+        Some(Type::NUMERIC) => decimal(typmod).unwrap_or(ColumnType::Text),
+        Some(Type::BYTEA) => ColumnType::Bytes,
+        Some(Type::DATE) => ColumnType::Date,
+        Some(Type::TIME) => ColumnType::Time,
+        Some(Type::TIMESTAMP) => ColumnType::Timestamp,
+        Some(Type::TIMESTAMPTZ) => ColumnType::TimestampTz,
+        _ => ColumnType::Text,
+    }
+}
+
+/// `None` for a `numeric` that has no precision, or more than 38 digits.
+fn decimal(typmod: i32) -> Option<ColumnType> {
+    let packed = typmod.checked_sub(4).filter(|packed| *packed >= 0)?;
+    // The scale is 11 bits with a sign. It may be negative, or greater than the precision.
+    let (precision, scale) = (packed >> 16, ((packed & 0x7ff) ^ 1024) - 1024);
+    let (precision, scale) = ((precision - scale.min(0)).max(scale), scale.max(0));
+    (1..=38).contains(&precision).then_some(ColumnType::Decimal { precision: precision as u8, scale: scale as u8 })
+}

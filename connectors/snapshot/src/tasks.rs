@@ -1,0 +1,182 @@
+//! The snapshot's queries, which run beside the log. Each has a ticket, by which a result that is no longer wanted is told.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use pipeline_api::{ChangeBatch, Changes, Error, Result, TableId, TableSchema, now_micros};
+use tokio::task::{JoinError, JoinSet};
+
+use crate::spool::Spool;
+use crate::{Database, Key, KeyRange, ReadEnd, RowSink, Table};
+
+/// A read stops here, and the rest of its range is read later.
+const MOST_RANGE_BYTES: usize = 20 << 20;
+
+/// The transactions that the log has shown for a table and that no read is known to have seen.
+#[derive(Default)]
+pub struct Unverified {
+    transactions: VecDeque<u64>,
+    /// How many have been verified and removed.
+    removed: usize,
+}
+
+impl Unverified {
+    pub fn extend(&mut self, transactions: impl Iterator<Item = u64>) {
+        for transaction in transactions {
+            if self.transactions.back() != Some(&transaction) {
+                self.transactions.push_back(transaction);
+            }
+        }
+    }
+
+    /// A read has seen the first `count` that were ever added.
+    pub fn verified(&mut self, count: usize) {
+        self.transactions.drain(..count.saturating_sub(self.removed));
+        self.removed = self.removed.max(count);
+    }
+
+    fn count(&self) -> usize {
+        self.removed + self.transactions.len()
+    }
+
+    fn to_vec(&self) -> Vec<u64> {
+        self.transactions.iter().copied().collect()
+    }
+}
+
+pub struct RangeRead {
+    pub batches: Vec<RecordBatch>,
+    pub bytes: usize,
+    /// It stopped at its last row, before the range's end.
+    pub overflowed: bool,
+    pub end: u64,
+    /// For [`Unverified::verified`].
+    pub verified: usize,
+}
+
+impl RowSink for RangeRead {
+    fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
+        self.bytes += rows.get_array_memory_size();
+        self.batches.push(rows);
+        self.overflowed = self.bytes > MOST_RANGE_BYTES;
+        Ok(!self.overflowed)
+    }
+}
+
+struct SpoolSink {
+    schema: Arc<TableSchema>,
+    spool: Spool,
+}
+
+impl RowSink for SpoolSink {
+    fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
+        let changes = Changes::Read { time: now_micros(), backfill: false };
+        self.spool.append(&ChangeBatch { schema: self.schema.clone(), rows, changes })?;
+        Ok(true)
+    }
+}
+
+pub enum Outcome {
+    WritersEnded,
+    Boundary(Option<Key>),
+    Range(RangeRead),
+    Spooled(Spool, ReadEnd),
+    /// The table has been altered, so nothing was read.
+    Stale,
+}
+
+type Finished = (TableId, u64, Result<Outcome>);
+
+pub struct Tasks {
+    database: Arc<dyn Database>,
+    parallelism: usize,
+    queries: JoinSet<Finished>,
+    /// These mostly sleep, and do not count against `parallelism`.
+    waits: JoinSet<Finished>,
+    finished: VecDeque<Result<Finished, JoinError>>,
+    tickets: u64,
+}
+
+impl Tasks {
+    pub fn new(database: Arc<dyn Database>, parallelism: usize) -> Self {
+        let (queries, waits) = (JoinSet::new(), JoinSet::new());
+        Self { database, parallelism, queries, waits, finished: VecDeque::new(), tickets: 0 }
+    }
+
+    pub fn database(&self) -> &dyn Database {
+        &*self.database
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.queries.len() < self.parallelism
+    }
+
+    /// Returns when a task has finished. Safe to cancel.
+    pub async fn wait(&mut self) {
+        if self.finished.is_empty() {
+            tokio::select! {
+                Some(finished) = self.queries.join_next() => self.finished.push_back(finished),
+                Some(finished) = self.waits.join_next() => self.finished.push_back(finished),
+                else => std::future::pending().await,
+            }
+        }
+    }
+
+    pub fn take_finished(&mut self) -> Result<Option<Finished>> {
+        let next = self.finished.pop_front().or_else(|| self.queries.try_join_next());
+        let next = next.or_else(|| self.waits.try_join_next());
+        next.transpose().map_err(|cause| Error::fatal(format!("a snapshot read failed: {cause}")))
+    }
+
+    fn ticketed<Work: Future<Output = Result<Outcome>> + Send + 'static>(
+        &mut self,
+        table: &Table,
+        work: impl FnOnce(Arc<dyn Database>, Arc<TableSchema>) -> Work,
+    ) -> Pin<Box<dyn Future<Output = Finished> + Send>> {
+        self.tickets += 1;
+        let (id, ticket) = (table.schema.id.clone(), self.tickets);
+        let work = work(self.database.clone(), table.schema.clone());
+        Box::pin(async move { (id, ticket, work.await) })
+    }
+
+    pub fn await_writers(&mut self, table: &Table) -> u64 {
+        let task = self.ticketed(table, |database, schema| async move {
+            database.await_writers(&schema).await.map(|()| Outcome::WritersEnded)
+        });
+        self.waits.spawn(task);
+        self.tickets
+    }
+
+    pub fn measure(&mut self, table: &Table, range: KeyRange, rows: u64) -> u64 {
+        let task = self.ticketed(table, |database, schema| async move {
+            database.boundary(&schema, &range, rows).await.map(Outcome::Boundary)
+        });
+        self.queries.spawn(task);
+        self.tickets
+    }
+
+    pub fn read_range(&mut self, table: &Table, range: KeyRange) -> u64 {
+        let (logged, verified) = (table.unverified.to_vec(), table.unverified.count());
+        let task = self.ticketed(table, |database, schema| async move {
+            let mut read = RangeRead { batches: Vec::new(), bytes: 0, overflowed: false, end: 0, verified };
+            let end = database.read(&schema, &range, &logged, &mut read).await?;
+            Ok(end.map_or(Outcome::Stale, |end| Outcome::Range(RangeRead { end: end.position, ..read })))
+        });
+        self.queries.spawn(task);
+        self.tickets
+    }
+
+    pub fn read_to_spool(&mut self, table: &Table, spool: Spool) -> u64 {
+        let logged = table.unverified.to_vec();
+        let task = self.ticketed(table, |database, schema| async move {
+            let mut sink = SpoolSink { schema: schema.clone(), spool };
+            let end = database.read(&schema, &KeyRange::default(), &logged, &mut sink).await?;
+            sink.spool.sync()?;
+            Ok(end.map_or(Outcome::Stale, |end| Outcome::Spooled(sink.spool, end)))
+        });
+        self.queries.spawn(task);
+        self.tickets
+    }
+}

@@ -1,0 +1,7 @@
+"""Throwaway servers on loopback, run from the programs that scripts/setup has put under .tools/."""
+
+from .common import ROOT, TOOLS, free_port, wait_for
+from .kafka import Kafka
+from .postgres import Postgres
+
+__all__ = ["ROOT", "TOOLS", "Kafka", "Postgres", "free_port", "wait_for"]

@@ -1,0 +1,97 @@
+//! Which checkpoint a run continues from: a pure function of the stored checkpoints and the deciding sink's marker.
+
+use pipeline_api::{Error, Marker, Result};
+
+use super::Checkpoint;
+
+/// The sink in the file whose commit decides, with the last marker that it committed.
+pub struct Decider<'a> {
+    pub key: &'a str,
+    pub marker: Option<Marker>,
+}
+
+/// `stored` is in order of id. Returns `None` for a first start.
+pub fn decide<'a>(stored: &'a [Checkpoint], decider: Option<&Decider>) -> Result<Option<&'a Checkpoint>> {
+    let marker = decider.and_then(|decider| decider.marker.as_ref());
+    let lineage = stored.last().map(|newest| newest.lineage);
+    if let Some(marker) = marker.filter(|marker| Some(marker.lineage) != lineage) {
+        return Err(marker.foreign("the marker topic", lineage).fix("restore the state that belongs to it").into());
+    }
+    let Some(newest) = stored.last() else { return Ok(None) };
+    let counts = |checkpoint: &&Checkpoint| {
+        checkpoint.decided_by.is_none() || marker.is_some_and(|marker| marker.checkpoint == checkpoint.id)
+    };
+    let Some(decider) = decider else {
+        // Older checkpoints are removed only after a commit, so one that is alone was committed.
+        return match &newest.decided_by {
+            Some(key) if stored.len() > 1 => Err(Error::fatal(format!(
+                "only the {key} sink knows whether checkpoint {} was committed. Run once more with that sink as it was",
+                newest.id
+            ))),
+            _ => Ok(Some(newest)),
+        };
+    };
+    match stored.iter().rev().find(counts) {
+        Some(chosen) if marker.is_none_or(|marker| marker.checkpoint <= chosen.id) => Ok(Some(chosen)),
+        _ => {
+            let held = marker.map_or("no marker".to_owned(), |marker| {
+                format!("checkpoint {} at {}", marker.checkpoint, marker.position)
+            });
+            Err(Error::fatal(format!(
+                "the {} sink holds {held}, and the state holds checkpoint {} at {}. Going on could lose or repeat changes. \
+                 Check the sink's address, or restore the two to one moment",
+                decider.key, newest.id, newest.source.position
+            )))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `ids` are stored, those in `transactional` with a deciding sink. `marker` is `None` if the file has no such sink.
+    fn chosen(ids: &[u64], transactional: &[u64], marker: Option<Option<u64>>) -> Result<Option<u64>, String> {
+        let base = Checkpoint::first(0, "p");
+        let checkpoint = |id: u64| Checkpoint {
+            id,
+            decided_by: transactional.contains(&id).then(|| "kafka".to_owned()),
+            ..base.clone()
+        };
+        let stored: Vec<_> = ids.iter().copied().map(checkpoint).collect();
+        let decider = marker.map(|id| Decider { key: "kafka", marker: id.map(|id| checkpoint(id).marker()) });
+        decide(&stored, decider.as_ref())
+            .map(|found| found.map(|checkpoint| checkpoint.id))
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_checkpoint_counts_only_if_its_transaction_committed() {
+        assert_eq!(chosen(&[4, 5], &[4, 5], Some(Some(4))), Ok(Some(4)));
+        assert_eq!(chosen(&[4, 5], &[4, 5], Some(Some(5))), Ok(Some(5)));
+        assert_eq!(chosen(&[4, 5, 6], &[4, 5, 6], Some(Some(4))), Ok(Some(4)));
+        assert_eq!(chosen(&[1, 2], &[2], Some(None)), Ok(Some(1)));
+    }
+
+    #[test]
+    fn without_a_transaction_storing_decides() {
+        assert_eq!(chosen(&[], &[], None), Ok(None));
+        assert_eq!(chosen(&[4, 5], &[], None), Ok(Some(5)));
+        assert_eq!(chosen(&[8, 9], &[9], Some(Some(3))), Ok(Some(8)));
+    }
+
+    #[test]
+    fn a_deciding_sink_may_be_removed_only_after_a_finished_commit() {
+        assert_eq!(chosen(&[5], &[5], None), Ok(Some(5)));
+        assert!(chosen(&[4, 5], &[4, 5], None).unwrap_err().contains("only the kafka sink knows"));
+    }
+
+    #[test]
+    fn state_and_marker_that_disagree_stop_the_run() {
+        assert!(chosen(&[], &[], Some(Some(3))).unwrap_err().contains("is missing"));
+        assert!(chosen(&[5], &[5], Some(None)).unwrap_err().contains("holds no marker"));
+        assert!(chosen(&[5], &[5], Some(Some(4))).unwrap_err().contains("holds checkpoint 4"));
+        assert!(chosen(&[5], &[5], Some(Some(9))).unwrap_err().contains("holds checkpoint 9"));
+        assert!(chosen(&[1], &[], Some(Some(9))).unwrap_err().contains("holds checkpoint 9"));
+    }
+}

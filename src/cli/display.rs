@@ -1,0 +1,125 @@
+//! Standard error: log lines, and on a terminal the progress bars beneath them.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
+use pipeline_api::TableId;
+use tokio::sync::watch;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use super::report;
+use crate::engine::Status;
+
+const REDRAW: Duration = Duration::from_millis(200);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// Further tables are counted in the last line.
+const MOST_BARS: usize = 12;
+
+/// It draws nothing unless standard error is a terminal.
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+pub fn print_error(line: &str) {
+    let _ = BARS.suspend(|| writeln!(io::stderr(), "{line}"));
+}
+
+/// Gets each log line in one piece.
+struct LogWriter(PathBuf);
+
+impl Write for LogWriter {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        print_error(&report::with_file(&self.0, String::from_utf8_lossy(line).trim_end()));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn start_logging(file: &Path) {
+    let file = file.to_owned();
+    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || LogWriter(file.clone()));
+    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("pipeline", Level::INFO)).init();
+}
+
+/// Runs until it is aborted.
+pub async fn show_progress(status: watch::Receiver<Status>) {
+    if BARS.is_hidden() { log_progress(status).await } else { draw_progress(status).await }
+}
+
+/// Changes a second, since it was last asked.
+struct Rate(u64, Instant);
+
+impl Rate {
+    fn measure(&mut self, changes: u64) -> HumanCount {
+        let Self(before, since) = std::mem::replace(self, Self(changes, Instant::now()));
+        HumanCount(((changes - before) as f64 / since.elapsed().as_secs_f64()).round() as u64)
+    }
+}
+
+fn summary(status: &Status, rate: &HumanCount) -> String {
+    let phase = match status.copies.len() {
+        _ if !status.is_connected => return "connecting".to_owned(),
+        0 => "streaming".to_owned(),
+        1 => "copying 1 table".to_owned(),
+        count => format!("copying {count} tables"),
+    };
+    format!("{phase}: {rate} changes/s, lag {:.1}s, {} so far", status.lag.as_secs_f64(), HumanCount(status.changes))
+}
+
+async fn log_progress(status: watch::Receiver<Status>) {
+    let mut rate = Rate(0, Instant::now());
+    loop {
+        tokio::time::sleep(LOG_INTERVAL).await;
+        let status = status.borrow().clone();
+        let (has_moved, rate) = (status.changes > rate.0, rate.measure(status.changes));
+        for copy in status.copies.iter().filter(|copy| has_moved && copy.rows > 0) {
+            tracing::info!(
+                "{}: {} of about {} rows",
+                copy.table,
+                HumanCount(copy.rows),
+                HumanCount(copy.estimated_rows.max(copy.rows))
+            );
+        }
+        if has_moved {
+            tracing::info!("{}", summary(&status, &rate));
+        }
+    }
+}
+
+async fn draw_progress(status: watch::Receiver<Status>) {
+    let line = BARS.add(ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear));
+    let template = "{prefix:24!} {wide_bar} {human_pos:>11}/{human_len:11} {rate:>11} {eta:>4} left";
+    let rows_per_second = |state: &ProgressState, out: &mut dyn std::fmt::Write| {
+        let _ = write!(out, "{}/s", HumanCount(state.per_sec() as u64));
+    };
+    let style =
+        ProgressStyle::with_template(template).expect("the template is fixed").with_key("rate", rows_per_second);
+    let mut bars: BTreeMap<TableId, ProgressBar> = BTreeMap::new();
+    let (mut rate, mut shown_rate) = (Rate(0, Instant::now()), HumanCount(0));
+    loop {
+        tokio::time::sleep(REDRAW).await;
+        let status = status.borrow().clone();
+        bars.retain(|table, _| status.copies.iter().any(|copy| copy.table == *table));
+        for copy in status.copies.iter().take(MOST_BARS) {
+            let bar = bars.entry(copy.table.clone()).or_insert_with(|| {
+                let bar = ProgressBar::new(0).with_style(style.clone()).with_prefix(copy.table.to_string());
+                let bar = BARS.insert_before(&line, bar.with_position(copy.rows).with_finish(ProgressFinish::AndClear));
+                bar.reset_eta();
+                bar
+            });
+            bar.set_length(copy.estimated_rows.max(copy.rows).max(1));
+            bar.set_position(copy.rows);
+        }
+        if rate.1.elapsed() >= Duration::from_secs(1) {
+            shown_rate = rate.measure(status.changes);
+        }
+        line.set_message(summary(&status, &shown_rate));
+    }
+}

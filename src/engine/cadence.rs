@@ -1,0 +1,94 @@
+//! When the next checkpoint is due.
+
+use std::time::{Duration, Instant};
+
+use pipeline_api::Step;
+
+/// While far behind, a commit's pause costs more than its freshness is worth.
+const BEHIND_INTERVAL: Duration = Duration::from_secs(1);
+/// Between two checkpoints that only move the position.
+const IDLE_INTERVAL: Duration = Duration::from_secs(60);
+const FIRST_IDLE_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Cadence {
+    interval: Duration,
+    longest_wait: Option<Duration>,
+    last_checkpoint: Instant,
+    last_offset: u64,
+    next_idle: Instant,
+    /// When the first event since the last checkpoint was written.
+    written_since: Option<Instant>,
+}
+
+impl Cadence {
+    pub fn new(interval: Duration, longest_wait: Option<Duration>, now: Instant) -> Self {
+        Self {
+            interval,
+            longest_wait,
+            last_checkpoint: now,
+            last_offset: 0,
+            next_idle: now + FIRST_IDLE_INTERVAL,
+            written_since: None,
+        }
+    }
+
+    pub fn written(&mut self, now: Instant) {
+        self.written_since.get_or_insert(now);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.written_since.is_none()
+    }
+
+    /// `None` if nothing calls for one yet.
+    pub fn due(&self, step: &Step) -> Option<Instant> {
+        let Some(written_since) = self.written_since else {
+            return (step.offset > self.last_offset && !step.inside_transaction).then_some(self.next_idle);
+        };
+        let overdue = self.longest_wait.map(|wait| written_since + wait);
+        if step.inside_transaction {
+            return overdue;
+        }
+        let is_behind = step.copying || step.lag > BEHIND_INTERVAL;
+        let regular = self.last_checkpoint + if is_behind { self.interval.max(BEHIND_INTERVAL) } else { self.interval };
+        Some(overdue.map_or(regular, |overdue| overdue.min(regular)))
+    }
+
+    pub fn taken(&mut self, step: &Step, now: Instant) {
+        if self.written_since.take().is_none() {
+            self.next_idle = now + IDLE_INTERVAL;
+        } else {
+            self.next_idle = self.next_idle.max(now + FIRST_IDLE_INTERVAL);
+        }
+        (self.last_checkpoint, self.last_offset) = (now, step.offset);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const INTERVAL: Duration = Duration::from_millis(100);
+
+    #[test]
+    fn a_transaction_is_split_only_when_a_sink_cannot_wait() {
+        let (start, inside) = (Instant::now(), Step { inside_transaction: true, ..Step::default() });
+        for wait in [None, Some(Duration::from_secs(20))] {
+            let mut cadence = Cadence::new(INTERVAL, wait, start);
+            cadence.written(start);
+            assert_eq!(cadence.due(&inside), wait.map(|wait| start + wait));
+            assert_eq!(cadence.due(&Step::default()), Some(start + INTERVAL));
+            assert_eq!(cadence.due(&Step { copying: true, ..Step::default() }), Some(start + BEHIND_INTERVAL));
+        }
+    }
+
+    #[test]
+    fn a_position_alone_is_checkpointed_once_a_minute_at_most() {
+        let (start, at) = (Instant::now(), |offset| Step { offset, ..Step::default() });
+        let mut cadence = Cadence::new(INTERVAL, None, start);
+        assert_eq!(cadence.due(&at(1)), Some(start + FIRST_IDLE_INTERVAL));
+        cadence.taken(&at(1), start);
+        assert_eq!(cadence.due(&at(1)), None);
+        assert_eq!(cadence.due(&at(2)), Some(start + IDLE_INTERVAL));
+    }
+}
