@@ -24,7 +24,9 @@ pub fn read_text(path: &Path) -> Result<String, String> {
 
 pub fn parse(text: &str) -> Result<Node, Problem> {
     // A snippet would show the neighbouring lines, passwords included.
-    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false, reject_unsupported_tags: true };
+    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false, reject_unsupported_tags: true,
+           non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
+    };
     match serde_saphyr::from_str_with_options::<Spanned<Raw>>(text, options) {
         Ok(root) => Ok(node(root, text)),
         Err(error) => Err(syntax_problem(&error, text)),
@@ -37,9 +39,19 @@ fn syntax_problem(error: &serde_saphyr::Error, text: &str) -> Problem {
     let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
     let message = message.split(" at line ").next().unwrap_or_default();
     let is_secret = ["password", "secret", "token", "jaas"].iter().any(|word| line.to_lowercase().contains(word));
-    let problem = if line.trim_start_matches(' ').starts_with('\t') {
-        Problem::error("this line is indented with a tab").fix("indent with spaces")
-    } else if message.contains("duplicate") {
+    // The parser places a tab at the value before it.
+    let tabbed = text
+        .lines()
+        .zip(1..)
+        .skip(place.line as usize - 1)
+        .take(2)
+        .find(|(line, _)| line.trim_start_matches(' ').starts_with('\t'));
+    if let Some((_, line)) = tabbed {
+        return Problem::error("this line is indented with a tab")
+            .fix("indent with spaces")
+            .at(Place { line, column: 1 });
+    }
+    let problem = if message.contains("duplicate") {
         Problem::error(format!(
             "`{}` is given twice",
             line.trim_start_matches([' ', '-']).split(':').next().unwrap_or_default()

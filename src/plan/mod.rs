@@ -149,6 +149,7 @@ impl Plan {
         let (kind, done, event) = match event {
             Event::Changes(batch) => return Ok(Some(Event::Changes(shape.fit(batch)?))),
             Event::RecopyStarted(_) => return Ok(Some(Event::RecopyStarted(schema))),
+            Event::TruncateSkipped(_) => return Ok(Some(Event::TruncateSkipped(schema))),
             Event::RecopyEnded(_) => return Ok(Some(Event::RecopyEnded(schema))),
             Event::Truncate { time, .. } => (Kind::TruncateTable, "truncated", Event::Truncate { schema, time: *time }),
             Event::Dropped(_) => (Kind::DropTable, "dropped", Event::Dropped(schema)),
@@ -157,7 +158,7 @@ impl Plan {
             Verdict::Apply => Ok(Some(event)),
             Verdict::Skip => {
                 tracing::warn!("{id} has been {done}, and the {} sink is set to keep its rows", sink.key);
-                Ok(None)
+                Ok((kind == Kind::TruncateTable).then(|| Event::TruncateSkipped(shape.output.clone())))
             }
             Verdict::Stop => Err(Error::fatal(format!(
                 "{id} has been {done}, and `schema.change.behavior` is exception. Choose another behavior to go on"

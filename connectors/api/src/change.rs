@@ -134,6 +134,8 @@ pub enum Event {
         schema: Arc<TableSchema>,
         time: i64,
     },
+    /// In place of a TRUNCATE, for a sink that is set to keep its rows. Their keys may now be inserted again.
+    TruncateSkipped(Arc<TableSchema>),
     /// The source has dropped the table. No event of it follows before a checkpoint.
     Dropped(Arc<TableSchema>),
     /// A table that the sinks already hold is being copied again. Until it ends, reads and inserts replace the row with
@@ -148,6 +150,7 @@ impl Event {
         match self {
             Self::Changes(batch) => &batch.schema,
             Self::Truncate { schema, .. }
+            | Self::TruncateSkipped(schema)
             | Self::Dropped(schema)
             | Self::RecopyStarted(schema)
             | Self::RecopyEnded(schema) => schema,

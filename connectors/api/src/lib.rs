@@ -6,6 +6,7 @@ mod builder;
 mod change;
 mod error;
 pub mod fault;
+mod login;
 mod options;
 mod problem;
 mod schema;
@@ -17,9 +18,12 @@ pub mod text;
 pub use builder::{ColumnBuilder, RowsBuilder, Values};
 pub use change::{Change, ChangeBatch, Changes, Event, Op, now_micros};
 pub use error::{Error, Result};
+pub use login::{Login, SslMode};
 pub use options::{Entry, Node, Options, Secret, Value};
 pub use problem::{Place, Problem, Severity, closest};
 pub use schema::{Column, ColumnType, TableId, TableSchema, special};
 pub use selector::{Pattern, Selector};
 pub use sink::{Marker, Prepared, Sink, SinkConfig, SinkContext, SinkTable};
-pub use source::{CopyProgress, Inspection, Output, Source, SourceConfig, SourceContext, SourceState, Step};
+pub use source::{
+    CopyProgress, Inspection, Output, Source, SourceConfig, SourceContext, SourceState, Step, TypedState,
+};

@@ -110,8 +110,9 @@ impl<'a> Options<'a> {
         let problem = match &node.value {
             Value::Text { text, expanded } => match parse(text) {
                 Ok(value) => return Some(value),
-                Err(fix) if *expanded => {
-                    Problem::error(format!("`{key}` expands to a value that it cannot take")).fix(fix)
+                // What has an `@` may be a URL with a password in it.
+                Err(fix) if *expanded || text.contains('@') => {
+                    Problem::error(format!("`{key}` has a value that it cannot take")).fix(fix)
                 }
                 Err(fix) => Problem::error(format!("`{key}` cannot be `{text:.80}`")).fix(fix),
             },

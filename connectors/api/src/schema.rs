@@ -41,6 +41,20 @@ pub mod special {
     pub const DATE_INFINITY: i32 = i32::MAX;
     /// Its negation is `-infinity`.
     pub const TIMESTAMP_INFINITY: i64 = i64::MAX;
+
+    /// Further back than any database's dates, and still within a timestamp's range.
+    const FIRST_INVALID_DAY: i64 = -100_000_000;
+
+    /// The day number that stands for a date which is in no calendar, such as MySQL's 0000-00-00 or 2023-00-09.
+    pub fn invalid_day(year: i64, month: i64, day: i64) -> i64 {
+        FIRST_INVALID_DAY + (year << 9 | month << 5 | day)
+    }
+
+    /// The reverse of [`invalid_day`].
+    pub fn invalid_date(days: i64) -> Option<(i64, i64, i64)> {
+        let packed = days - FIRST_INVALID_DAY;
+        (0..10_000 << 9).contains(&packed).then_some((packed >> 9, packed >> 5 & 15, packed & 31))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,6 +154,10 @@ impl TableSchema {
     pub fn arrow(&self) -> SchemaRef {
         let fields = self.columns.iter().map(|column| Field::new(&column.name, column.ty.arrow(), true));
         Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+    }
+
+    pub fn key_ids(&self) -> Vec<u32> {
+        self.key_columns().map(|column| column.id).collect()
     }
 
     pub fn key_columns(&self) -> impl Iterator<Item = &Column> {

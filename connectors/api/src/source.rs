@@ -3,9 +3,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Problem, Result, TableId, TableSchema};
+use crate::{Event, Place, Problem, Result, TableId, TableSchema};
 
 /// A `source` block that has been read.
 #[async_trait]
@@ -30,6 +31,17 @@ pub struct Inspection {
     pub problems: Vec<Problem>,
 }
 
+impl Inspection {
+    /// Adds the error that ended it early, if one did, and gives `place` to the problems that have none.
+    pub fn conclude(mut self, outcome: Result<()>, place: Place) -> Self {
+        self.problems.extend(outcome.err().map(Problem::from));
+        for problem in &mut self.problems {
+            problem.place.get_or_insert(place);
+        }
+        self
+    }
+}
+
 pub struct SourceContext<'a> {
     pub saved: &'a SourceState,
     /// A folder that lasts as long as the checkpoints do.
@@ -47,6 +59,33 @@ pub struct SourceState {
     pub position: serde_json::Value,
     /// Schemas, snapshot progress and the like.
     pub details: serde_json::Value,
+}
+
+/// A [`SourceState`] in a source's own types.
+#[derive(Debug, Clone)]
+pub struct TypedState<Position, Details> {
+    pub position: Position,
+    pub details: Details,
+}
+
+impl<Position: Serialize + DeserializeOwned, Details: Serialize + DeserializeOwned> TypedState<Position, Details> {
+    /// `None` if the source has never been opened.
+    pub fn load(saved: &SourceState) -> Result<Option<Self>> {
+        if saved.position.is_null() {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            position: Position::deserialize(&saved.position)?,
+            details: Details::deserialize(&saved.details)?,
+        }))
+    }
+
+    pub fn store(&self) -> Result<SourceState> {
+        Ok(SourceState {
+            position: serde_json::to_value(&self.position)?,
+            details: serde_json::to_value(&self.details)?,
+        })
+    }
 }
 
 /// Where a source sends its events. It waits while the sinks are behind.

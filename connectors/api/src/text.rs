@@ -118,9 +118,15 @@ pub fn date(days: i32, out: &mut Vec<u8>) {
     out.extend_from_slice(era);
 }
 
-/// `08:15:00`, with as many digits of a fraction as it needs.
+/// `08:15:00`, with as many digits of a fraction as it needs. MySQL's may be negative, and have hundreds of hours.
 pub fn time(micros: i64, out: &mut Vec<u8>) {
-    let (seconds, fraction) = (micros / 1_000_000, micros % 1_000_000);
+    let (seconds, fraction) = ((micros / 1_000_000).abs(), (micros % 1_000_000).abs());
+    if micros < 0 {
+        out.push(b'-');
+    }
+    if seconds >= 360_000 {
+        out.extend_from_slice(itoa::Buffer::new().format(seconds / 360_000).as_bytes());
+    }
     let [hour, minute, second] = [seconds / 3600, seconds / 60 % 60, seconds % 60].map(two_digits);
     out.extend_from_slice(&[hour[0], hour[1], b':', minute[0], minute[1], b':', second[0], second[1]]);
     if fraction != 0 {
@@ -156,15 +162,17 @@ fn two_digits(number: i64) -> [u8; 2] {
 
 /// Writes `2031-05-09`, and returns the era to put at the value's end.
 fn calendar_day(days: i64, out: &mut Vec<u8>) -> &'static [u8] {
-    let (year, month, day) = civil_from_days(days);
-    let shown_year = if year < 1 { 1 - year } else { year };
+    let invalid = special::invalid_date(days);
+    let (year, month, day) = invalid.unwrap_or_else(|| civil_from_days(days));
+    let is_bc = year < 1 && invalid.is_none();
+    let shown_year = if is_bc { 1 - year } else { year };
     if shown_year > 9999 {
         out.extend_from_slice(itoa::Buffer::new().format(shown_year / 10_000).as_bytes());
     }
     let [century, year_of_century, month, day] = [shown_year / 100, shown_year, month, day].map(two_digits);
     out.extend_from_slice(&[century[0], century[1], year_of_century[0], year_of_century[1]]);
     out.extend_from_slice(&[b'-', month[0], month[1], b'-', day[0], day[1]]);
-    if year < 1 { b" BC" } else { b"" }
+    if is_bc { b" BC" } else { b"" }
 }
 
 // Howard Hinnant's public-domain calendar algorithms. Date crates end at year 262,143 or sooner; PostgreSQL's dates go on
@@ -230,5 +238,7 @@ mod tests {
         assert_eq!(written(|out| date(days_from_civil(-43, 3, 15) as i32, out)), "0044-03-15 BC");
         assert_eq!(written(|out| date(days_from_civil(120_001, 1, 2) as i32, out)), "120001-01-02");
         assert_eq!(written(|out| timestamp(-i64::MAX, true, out)), "-infinity");
+        assert_eq!(written(|out| date(special::invalid_day(0, 0, 9) as i32, out)), "0000-00-09");
+        assert_eq!(written(|out| time(-2_520_620_250_000, out)), "-700:10:20.25");
     }
 }

@@ -25,6 +25,12 @@ use crate::{OrFatal, files, listing};
 const RECOPY_PROPERTY: &str = "pipeline.recopy-after";
 const ATTEMPTS: usize = 10;
 
+/// Its removals are deleted once it is done, so it cannot be done again on a table that has been restored.
+async fn can_repeat(table: &Table, pending: &Pending) -> Result<bool> {
+    let Some(removals) = &pending.removals else { return Ok(true) };
+    table.inner.file_io().exists(&removals.path).await.or_fatal()
+}
+
 pub struct Committer {
     catalog: Arc<Catalog>,
     cache: PathBuf,
@@ -53,7 +59,9 @@ impl Committer {
             let is_done = match &state.pending {
                 _ if drops => self.catalog.drop_table(&state.table).await.map(|()| true)?,
                 _ if found == expected => true,
-                Some(pending) if found == state.checkpoint => self.attempt(&table, pending).await?,
+                Some(pending) if found == state.checkpoint && can_repeat(&table, pending).await? => {
+                    self.attempt(&table, pending).await?
+                }
                 _ => {
                     return Ok(Err(Mismatch(format!("it holds checkpoint {found}, and the state expects {expected}"))));
                 }

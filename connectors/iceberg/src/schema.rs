@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Decimal128Type, Time64MicrosecondType};
-use arrow_array::{Array, RecordBatch};
+use arrow_array::types::{Date32Type, Decimal128Type, Time64MicrosecondType, TimestampMicrosecondType};
+use arrow_array::{Array, ArrayRef, RecordBatch};
 use iceberg::spec::{ListType, NestedField, PrimitiveType, Schema, Type};
-use pipeline_api::{ColumnType, Error, Result, TableSchema, special, text};
+use pipeline_api::{ChangeBatch, ColumnType, Error, Result, TableSchema, special, text};
 
 use crate::OrFatal;
 
@@ -17,6 +17,8 @@ pub const FIELDS_PROPERTY: &str = "pipeline.fields";
 pub type FieldIds = BTreeMap<u32, i32>;
 
 const MICROS_PER_DAY: i64 = 86_400_000_000;
+/// 0001-01-01, which is before the range that MySQL supports and within that of every reader.
+const STAND_IN_DAY: i32 = -719_162;
 
 /// A list's element takes the next id.
 fn field_type(ty: &ColumnType, last_id: &mut i32) -> Type {
@@ -117,19 +119,68 @@ pub fn derive(table: &TableSchema, existing: Option<&Existing>) -> Result<(Schem
 /// The rows in the types of `target`. It fails on a value that Iceberg cannot hold.
 pub fn convert(table: &TableSchema, rows: &RecordBatch, target: &arrow_schema::SchemaRef) -> Result<RecordBatch> {
     let mut arrays = Vec::new();
-    for ((column, array), field) in table.columns.iter().zip(rows.columns()).zip(target.fields()) {
-        if let Some(row) = first_unfit(&column.ty, array) {
-            let (row, value) =
-                (text::describe_row(table, text::key(table, rows, row)), text::value(&column.ty, array, row));
-            return Err(Error::fatal(format!(
-                "{row}, column {}: {value:.100} does not fit Iceberg's {}. Add the column to the source's `text-columns`, \
-                 then use `pipeline resnapshot FILE {}`",
-                column.name, column.ty, table.id
-            )));
+    for (index, (array, field)) in rows.columns().iter().zip(target.fields()).enumerate() {
+        if let Some(row) = first_unfit(&table.columns[index].ty, array) {
+            return Err(unfit(table, rows, index, row));
         }
         arrays.push(arrow_cast::cast(array, field.data_type())?);
     }
     Ok(RecordBatch::try_new(target.clone(), arrays)?)
+}
+
+/// The batch's rows, with [`STAND_IN_DAY`] for each date that is in no calendar. It warns once, and then sets `has_warned`.
+pub fn with_valid_dates(batch: &ChangeBatch, has_warned: &mut bool) -> Result<RecordBatch> {
+    let is_invalid = |days: i64| special::invalid_date(days).is_some();
+    let mut arrays = batch.rows.columns().to_vec();
+    for (index, (column, array)) in batch.schema.columns.iter().zip(&mut arrays).enumerate() {
+        let (row, replaced): (usize, ArrayRef) = match column.ty {
+            ColumnType::Date => {
+                let dates = array.as_primitive::<Date32Type>();
+                let Some(row) = dates.values().iter().position(|days| is_invalid((*days).into())) else { continue };
+                (
+                    row,
+                    Arc::new(
+                        dates.unary::<_, Date32Type>(|days| if is_invalid(days.into()) { STAND_IN_DAY } else { days }),
+                    ),
+                )
+            }
+            ColumnType::Timestamp | ColumnType::TimestampTz => {
+                let (times, is_invalid) = (array.as_primitive::<TimestampMicrosecondType>(), |micros: i64| {
+                    is_invalid(micros.div_euclid(MICROS_PER_DAY))
+                });
+                let Some(row) = times.values().iter().position(|micros| is_invalid(*micros)) else { continue };
+                let replace =
+                    |micros| if is_invalid(micros) { i64::from(STAND_IN_DAY) * MICROS_PER_DAY } else { micros };
+                (row, Arc::new(times.unary::<_, TimestampMicrosecondType>(replace).with_data_type(column.ty.arrow())))
+            }
+            _ => continue,
+        };
+        if batch.schema.key.contains(&index) {
+            // Two keys would become one.
+            return Err(unfit(&batch.schema, &batch.rows, index, row));
+        }
+        if !std::mem::replace(has_warned, true) {
+            let (place, value) = (batch.describe_row(row), text::value(&column.ty, array, row));
+            tracing::warn!(
+                "{place}, column {}: Iceberg has no date {value}, and gets 0001-01-01 for this and any like it. \
+                 The source's `text-columns` keeps them as they are",
+                column.name
+            );
+        }
+        *array = replaced;
+    }
+    Ok(RecordBatch::try_new(batch.rows.schema(), arrays)?)
+}
+
+fn unfit(table: &TableSchema, rows: &RecordBatch, index: usize, row: usize) -> Error {
+    let column = &table.columns[index];
+    let (place, value) =
+        (text::describe_row(table, text::key(table, rows, row)), text::value(&column.ty, rows.column(index), row));
+    Error::fatal(format!(
+        "{place}, column {}: {value:.100} does not fit Iceberg's {}. Add the column to the source's `text-columns`, \
+         then use `pipeline resnapshot FILE {}`",
+        column.name, column.ty, table.id
+    ))
 }
 
 fn first_unfit(ty: &ColumnType, array: &dyn Array) -> Option<usize> {

@@ -94,7 +94,14 @@ impl IcebergSink {
                 ));
             }
             let (uuid, checkpoint) = (table.metadata().uuid(), marker.checkpoint);
-            let state = TableState { table: id.clone(), uuid, checkpoint, is_recopied: false, pending: None };
+            let state = TableState {
+                table: id.clone(),
+                uuid,
+                checkpoint,
+                is_recopied: false,
+                has_truncated_rows: false,
+                pending: None,
+            };
             self.tables.insert(id.clone(), self.destination(state));
         }
         let table = ddl::evolve(&self.catalog, table, planned).await?;
@@ -110,14 +117,15 @@ impl IcebergSink {
         };
         self.buffered_bytes -= writer.buffered_bytes();
         match event {
-            Event::Changes(batch) => writer.write(batch, state.is_recopied).await?,
+            Event::Changes(batch) => writer.write(batch, state.is_recopied || state.has_truncated_rows).await?,
             Event::RecopyStarted(schema) if !schema.key.is_empty() => {
                 (state.is_recopied, writer.effects.starts_recopy) = (true, true)
             }
-            Event::RecopyEnded(_) => (state.is_recopied, writer.effects.ends_recopy) = (false, true),
+            Event::RecopyEnded(_) => writer.effects.ends_recopy |= std::mem::take(&mut state.is_recopied),
+            // A copy that is under way ends here, and must not take the rows that it has not reached.
+            Event::TruncateSkipped(_) => (state.is_recopied, state.has_truncated_rows) = (false, true),
             Event::Truncate { .. } | Event::RecopyStarted(_) | Event::Dropped(_) => {
                 writer.discard().await?;
-                state.is_recopied &= !writer.source.key.is_empty();
                 (writer.effects.truncates, writer.effects.drops) = (true, matches!(event, Event::Dropped(_)));
             }
         }

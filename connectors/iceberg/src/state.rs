@@ -15,6 +15,8 @@ pub struct TableState {
     pub checkpoint: u64,
     /// A copy of all its rows is under way, so reads and inserts replace the row with their key.
     pub is_recopied: bool,
+    /// It has kept rows through a TRUNCATE, so from then on inserts replace too.
+    pub has_truncated_rows: bool,
     pub pending: Option<Pending>,
 }
 

@@ -37,6 +37,8 @@ pub struct TableWriter {
     rows: u64,
     removals: RemovalsWriter,
     pub effects: Effects,
+    /// That has been said in the log.
+    has_invalid_dates: bool,
 }
 
 impl TableWriter {
@@ -67,6 +69,7 @@ impl TableWriter {
             rows: 0,
             removals: RemovalsWriter::default(),
             effects: Effects::default(),
+            has_invalid_dates: false,
         })
     }
 
@@ -78,13 +81,15 @@ impl TableWriter {
         self.open.is_some()
     }
 
-    /// With `replaces`, a read or an insert also removes the row with its key.
+    /// With `replaces`, in a table with a key, a read or an insert also removes the row with its key.
     pub async fn write(&mut self, batch: &ChangeBatch, replaces: bool) -> Result<()> {
+        let (replaces, rows) =
+            (replaces && self.identity.is_key, schema::with_valid_dates(batch, &mut self.has_invalid_dates)?);
         let removes = |op| replaces || matches!(op, Op::Update | Op::Delete);
         if replaces
             || matches!(&batch.changes, Changes::Logged(changes) if changes.iter().any(|change| removes(change.op)))
         {
-            let columns: Vec<_> = self.identity_columns.iter().map(|&index| batch.rows.column(index).clone()).collect();
+            let columns: Vec<_> = self.identity_columns.iter().map(|&index| rows.column(index).clone()).collect();
             let (digests, mut rows_before) = (self.identity.digests(&columns)?, self.rows);
             for change in batch.iter() {
                 if removes(change.op) {
@@ -99,10 +104,10 @@ impl TableWriter {
         }
         let new_rows = match &batch.changes {
             Changes::Logged(changes) if changes.iter().any(|change| change.old.is_some()) => take_record_batch(
-                &batch.rows,
+                &rows,
                 &UInt32Array::from_iter_values(changes.iter().filter_map(|change| change.new)),
             )?,
-            _ => batch.rows.clone(),
+            _ => rows,
         };
         if new_rows.num_rows() > 0 {
             let rows = schema::convert(&self.source, &new_rows, &self.arrow)?;

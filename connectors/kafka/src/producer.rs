@@ -15,7 +15,6 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("linger.ms", "20"),
     // Java's hash, so that a key stays in its partition when another tool's producer is replaced.
     ("partitioner", "murmur2_random"),
-    ("queue.buffering.max.kbytes", "16384"),
     ("socket.nagle.disable", "true"),
     // The broker refuses a new transaction for the few milliseconds that it takes to finish the last.
     ("retry.backoff.ms", "5"),
@@ -42,6 +41,10 @@ impl Producer {
         } else {
             fixed.push(("transactional.id", ""));
         }
+        // With five batches unanswered and a sixth ready, librdkafka spins. A queue of four never gets there.
+        let largest = config.properties.get("message.max.bytes").and_then(|bytes| bytes.expose().parse::<u64>().ok());
+        let queue_kilobytes = (largest.unwrap_or(0) / 512).max(4096).to_string();
+        defaults.push(("queue.buffering.max.kbytes", &queue_kilobytes));
         let inner = client::create(config, &defaults, &fixed)?;
         let producer =
             Arc::new(Self { inner, is_transactional: config.is_exactly_once, timeout: config.transaction_timeout });

@@ -144,7 +144,11 @@ impl Sink for KafkaSink {
             Event::RecopyStarted(schema) if schema.key.is_empty() => {
                 self.write_truncate(&schema.id, pipeline_api::now_micros()).await
             }
-            Event::Changes(_) | Event::Dropped(_) | Event::RecopyStarted(_) | Event::RecopyEnded(_) => Ok(()),
+            Event::Changes(_)
+            | Event::TruncateSkipped(_)
+            | Event::Dropped(_)
+            | Event::RecopyStarted(_)
+            | Event::RecopyEnded(_) => Ok(()),
         }
     }
 

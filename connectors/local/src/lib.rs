@@ -58,7 +58,7 @@ impl Sink for Print {
                 lines.extend(ValueFormat::Print.truncate(&schema.id, *time).into_iter().flatten());
                 lines.push(b'\n');
             }
-            Event::Dropped(_) | Event::RecopyStarted(_) | Event::RecopyEnded(_) => {}
+            Event::TruncateSkipped(_) | Event::Dropped(_) | Event::RecopyStarted(_) | Event::RecopyEnded(_) => {}
         }
         // Standard output is flushed at each line's end.
         tokio::task::block_in_place(|| std::io::stdout().write_all(&lines)).map_err(|cause| {

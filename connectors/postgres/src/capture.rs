@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use ahash::AHashMap;
-use pipeline_api::{ColumnType, Event, Output, Result, TableId};
-use pipeline_snapshot::{Progress, Purpose, Snapshot};
+use pipeline_api::{Event, Output, Result, TableId};
+use pipeline_snapshot::{Purpose, Snapshot};
 
 use crate::catalog::{self, Found};
 use crate::changes::Collector;
@@ -17,7 +17,7 @@ use crate::config::PostgresConfig;
 use crate::connect::Session;
 use crate::evolve::{self, Evolved};
 use crate::lsn::Lsn;
-use crate::pgoutput::Relation;
+use crate::pgoutput::{Relation, RelationColumn};
 use crate::reads::Reads;
 use crate::table::Table;
 use crate::toast::Filler;
@@ -28,7 +28,6 @@ pub struct Capture {
     pub session: Arc<Session>,
     pub reads: Arc<Reads>,
     pub snapshot: Snapshot,
-    pub backfills: bool,
     /// By oid.
     pub tables: AHashMap<u32, Collector>,
     pub retired: BTreeMap<TableId, Table>,
@@ -70,24 +69,13 @@ impl Capture {
             self.snapshot.absorb(Event::Changes(piece), output).await?;
         }
         if filler.is_stale() {
-            self.copy_again(&table, Purpose::Repair, "it was altered before some large values could be read")?;
+            self.snapshot.mend(
+                table.schema.clone(),
+                Purpose::Repair,
+                "it was altered before some large values could be read",
+            )?;
         }
         Ok(())
-    }
-
-    fn copy_again(&mut self, table: &Table, purpose: Purpose, reason: &str) -> Result<()> {
-        let id = &table.schema.id;
-        if purpose == Purpose::Backfill && !self.backfills {
-            return Ok(());
-        }
-        if !self.config.startup.copies() {
-            tracing::warn!(
-                "old rows of {id} may differ from the source, because {reason}. `pipeline resnapshot` copies it"
-            );
-            return Ok(());
-        }
-        tracing::warn!("copying {id} again, because {reason}");
-        self.snapshot.copy_again(table.schema.clone(), purpose)
     }
 
     /// Replaces a table whose collected rows have been emitted.
@@ -97,16 +85,11 @@ impl Capture {
             self.has_changed = true;
             tracing::info!("the schema of {} has changed", schema.id);
         }
-        if table.key_ids() != old.key_ids() || table.oid != old.oid {
-            // Its ranges no longer mean anything.
-            if self.snapshot.is_copying(&schema.id) {
-                self.snapshot.restart(schema, Purpose::Repair)?;
-            }
-        } else if schema != old.schema {
-            self.snapshot.reshape(schema)?;
+        if schema != old.schema || !table.has_key_order_of(old) {
+            self.snapshot.reshape(schema.clone(), table.has_key_order_of(old))?;
         }
         if let Some((purpose, reason)) = copy {
-            self.copy_again(&table, purpose, reason)?;
+            self.snapshot.mend(schema, purpose, reason)?;
         }
         self.insert(table);
         Ok(())
@@ -116,11 +99,11 @@ impl Capture {
     pub async fn follow(&mut self, old: &Table, relation: &Relation) -> Result<()> {
         let now = catalog::describe(&self.session, &self.config, &[old.oid]).await?.pop();
         let types = Types::load(&self.session, relation.columns.iter().map(|column| column.type_oid)).await?;
-        let types =
-            relation.columns.iter().map(|column| match self.config.is_text_column(&old.schema.id, &column.name) {
-                true => ColumnType::Text,
-                false => types.resolve(column.type_oid, column.typmod),
-            });
+        let resolve = |column: &RelationColumn| types.resolve(column.type_oid, column.typmod);
+        let types = relation
+            .columns
+            .iter()
+            .map(|column| self.config.capture.column_type(&old.schema.id, &column.name, &resolve(column)));
         self.apply(old, evolve::from_relation(old, relation, now.as_ref().map(|now| &now.table), types.collect()))
     }
 
@@ -131,10 +114,8 @@ impl Capture {
         let mut table =
             retired.as_ref().map_or_else(|| found.table.clone(), |old| evolve::from_catalog(old, found, false).table);
         table.since = since.unwrap_or_default();
-        match (since, retired) {
-            (Some(_), Some(_)) => self.snapshot.restart(table.schema.clone(), Purpose::Repair)?,
-            (Some(_), None) => self.snapshot.copy(table.schema.clone(), Progress::default())?,
-            (None, _) => {}
+        if since.is_some() {
+            self.snapshot.begin(table.schema.clone(), retired.is_some())?;
         }
         self.insert(table);
         Ok(())
@@ -194,7 +175,7 @@ impl Capture {
 
     /// Rows that a partition held when it was attached are not in the log.
     async fn has_filled_new_partition(&self, old: &Table, found: &Found) -> bool {
-        for leaf in found.facts.leaves.iter().filter(|leaf| !old.files.contains_key(&leaf.oid)) {
+        for leaf in found.facts.leaves.iter().filter(|leaf| !old.leaves.contains_key(&leaf.oid)) {
             let Some(creator) = leaf.born_attached_by else { return true };
             let query = format!("SELECT EXISTS (SELECT FROM ONLY {} WHERE xmin = '{creator}')", leaf.sql_name);
             if self.session.value(&query, &[]).await.unwrap_or(true) {

@@ -1,6 +1,6 @@
 //! What the catalog says of the tables now. None of these queries waits for a lock on a table.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use pipeline_api::{Column, ColumnType, Result, TableId, TableSchema};
@@ -9,7 +9,8 @@ use serde::Deserialize;
 use crate::config::PostgresConfig;
 use crate::connect::Session;
 use crate::lsn::Lsn;
-use crate::table::{Attribute, Table};
+use crate::sql;
+use crate::table::{Attribute, Storage, Table};
 use crate::types::Types;
 
 /// The first release that can publish generated columns.
@@ -62,10 +63,12 @@ pub struct ColumnFacts {
 pub struct Leaf {
     pub oid: u32,
     pub sql_name: String,
-    file: u32,
-    /// The transaction that last changed its `pg_class` row.
-    pub version: u32,
-    pub has_identity: bool,
+    pub file: u32,
+    attachment: u64,
+    /// The transactions that last changed the `pg_class` rows of it and its indexes. A new file changes them all.
+    pub versions: Vec<u32>,
+    /// The columns of its identity index.
+    pub identity: Vec<String>,
     pub has_full_identity: bool,
     pub is_logged: bool,
     /// The transaction that both created and attached it, if one did.
@@ -104,17 +107,20 @@ const NAMES: &str = "
 
 /// `$1` is the tables' oids and `$2` the publication. A deferrable key is no key, since rows may share it for a while.
 const FACTS: &str = r#"
-    WITH RECURSIVE tree(root, oid) AS (
-        SELECT oid, oid FROM unnest($1::oid[]) oid
-        UNION ALL SELECT root, inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid
+    WITH RECURSIVE tree(root, oid, attachment) AS (
+        SELECT oid, oid, 0::int8 FROM unnest($1::oid[]) oid
+        UNION ALL SELECT root, inhrelid, attachment + i.xmin::text::int8 FROM tree JOIN pg_inherits i ON inhparent = tree.oid
                   JOIN pg_class child ON child.oid = inhrelid AND relispartition),
     leaves AS (
-        SELECT root, l.oid::int8, l.oid::regclass::text AS sql_name, relfilenode::int8 AS file,
-               l.xmin::text::int8 AS version, relreplident = 'f' AS has_full_identity,
+        SELECT root, l.oid::int8, l.oid::regclass::text AS sql_name, relfilenode::int8 AS file, attachment,
+               ARRAY(SELECT r.xmin::text::int8 FROM pg_class r
+                     WHERE r.oid = ANY (ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = l.oid) || l.oid)) AS versions,
+               relreplident = 'f' AS has_full_identity,
                relkind = 'r' AND relpersistence = 'p' AS is_logged,
-               relreplident = 'f' OR EXISTS (
-                   SELECT FROM pg_index WHERE indrelid = l.oid AND indimmediate AND indisvalid
-                   AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) AS has_identity,
+               ARRAY(SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid
+                     WHERE indrelid = l.oid AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1])
+                     AND indimmediate AND indisvalid
+                     AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) AS identity,
                (SELECT i.xmin::text::int8 FROM pg_inherits i, pg_type t
                 WHERE inhrelid = l.oid AND t.oid = reltype AND t.xmin = i.xmin LIMIT 1) AS born_attached_by,
                CASE WHEN reltuples > 0 THEN reltuples ELSE greatest(pg_stat_get_live_tuples(l.oid), 0) END::int8 AS estimated_rows
@@ -132,8 +138,7 @@ const FACTS: &str = r#"
            (SELECT COALESCE(json_agg(a ORDER BY number), '[]') FROM (
                 SELECT attnum AS number, attname AS name, atttypid::int8 AS type_oid, atttypmod AS typmod,
                        attndims AS dimensions, NOT attnotnull AS nullable, a.xmin::text::int8 AS version,
-                       '::' || format_type(atttypid, atttypmod)
-                            || COALESCE(' COLLATE ' || NULLIF(attcollation, 0)::regcollation, '') AS "cast",
+                       /* cast */ AS "cast",
                        attgenerated = 'v' OR attgenerated = 's' AND NOT COALESCE(to_jsonb(p) ->> 'pubgencols' = 's', $3)
                            AS is_unpublished,
                        EXISTS (SELECT FROM pg_attribute m WHERE m.attrelid = ANY (oids) AND m.attname = a.attname
@@ -163,7 +168,7 @@ pub async fn discover(session: &Session, config: &PostgresConfig) -> Result<(Vec
     let names: Vec<Name> = session.select(NAMES, &[]).await?;
     let ids: Vec<_> = names.iter().map(|name| config.table_id(&name.namespace, &name.name)).collect();
     let named: HashSet<u32> =
-        names.iter().zip(&ids).filter(|(_, id)| config.captures(id)).map(|(name, _)| name.oid).collect();
+        names.iter().zip(&ids).filter(|(_, id)| config.capture.takes(id)).map(|(name, _)| name.oid).collect();
     let is_root = |name: &&Name| named.contains(&name.oid) && !name.ancestors.iter().any(|oid| named.contains(oid));
     let oids: Vec<u32> = names.iter().filter(is_root).map(|name| name.oid).collect();
     Ok((ids, describe(session, config, &oids).await?))
@@ -171,7 +176,9 @@ pub async fn discover(session: &Session, config: &PostgresConfig) -> Result<(Vec
 
 /// Leaves out the tables that no longer exist.
 pub async fn describe(session: &Session, config: &PostgresConfig, oids: &[u32]) -> Result<Vec<Found>> {
-    let query = FACTS.replace("/* schemas */", if session.version >= 150_000 { PUBLISHED_SCHEMAS } else { "" });
+    let query = FACTS
+        .replace("/* cast */", sql::CAST)
+        .replace("/* schemas */", if session.version >= 150_000 { PUBLISHED_SCHEMAS } else { "" });
     let would_publish_generated = session.version >= GENERATED_COLUMNS_VERSION;
     let tables: Vec<Facts> = session.select(&query, &[&oids, &config.publication, &would_publish_generated]).await?;
     let type_oids: HashSet<u32> =
@@ -184,9 +191,13 @@ fn table_of(facts: &Facts, types: &Types, config: &PostgresConfig) -> Table {
     let id = config.table_id(&facts.namespace, &facts.name);
     let published: Vec<_> = facts.columns.iter().filter(|column| !column.is_unpublished).collect();
     let column = |column: &&ColumnFacts| {
-        let is_text = column.dimensions > 1 || config.is_text_column(&id, &column.name);
-        let ty = if is_text { ColumnType::Text } else { types.resolve(column.type_oid, column.typmod) };
-        Column::new(column.number as u32, &column.name, ty, column.nullable)
+        let ty = if column.dimensions > 1 { ColumnType::Text } else { types.resolve(column.type_oid, column.typmod) };
+        Column::new(
+            column.number as u32,
+            &column.name,
+            config.capture.column_type(&id, &column.name, &ty),
+            column.nullable,
+        )
     };
     let attribute = |column: &&ColumnFacts| Attribute {
         number: Some(column.number),
@@ -205,7 +216,13 @@ fn table_of(facts: &Facts, types: &Types, config: &PostgresConfig) -> Table {
         last_column_id: facts.columns.last().map_or(0, |column| column.number as u32),
         is_partitioned: facts.is_partitioned,
         has_whole_old_rows: facts.has_full_identity && facts.leaves.iter().all(|leaf| leaf.has_full_identity),
-        files: facts.leaves.iter().map(|leaf| (leaf.oid, leaf.file)).collect(),
+        leaves: facts
+            .leaves
+            .iter()
+            .map(|leaf| (leaf.oid, Storage { file: leaf.file, attachment: leaf.attachment }))
+            .collect(),
+        new_leaves: BTreeSet::new(),
+        unpublished: facts.columns.iter().filter(|column| column.is_unpublished).map(|column| column.number).collect(),
         truncated_by: None,
         membership: facts.membership,
         since: Lsn::default(),

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use pipeline_api::{Change, ChangeBatch, Changes, Error, Op, Result, RowsBuilder};
 
+use pipeline_snapshot::SKIP_LOG;
+
 use crate::decode;
 use crate::lsn::Lsn;
 use crate::pgoutput::{Field, Row, Tuple};
@@ -55,14 +57,14 @@ impl Collector {
         // The server labels an old row by the root's identity, but fills it by the partition's.
         let old_is_whole = row.old_is_whole && (self.table.has_whole_old_rows || !self.table.is_partitioned);
         if schema.key.is_empty() && (row.is_update || row.new.is_none()) && !old_is_whole {
-            return Err(Error::fatal(format!(
-                "table {} has no key, and a change at {} does not carry its whole old row. Give the table and each \
-                 partition REPLICA IDENTITY FULL, then use `pipeline resnapshot FILE --skip-log`",
-                schema.id, transaction.commit
-            )));
+            let lack = "its whole old row, and the table has no key. Give it and each partition REPLICA IDENTITY FULL";
+            return Err(self.unmatchable(lack, transaction));
         }
         let text = |field| if let Field::Text(text) = field { Some(text) } else { None };
         let old: Option<Values> = row.old.map(|tuple| tuple.fields().map(text).collect());
+        if old.as_ref().is_some_and(|old| !old_is_whole && schema.key.iter().any(|&index| old[index].is_none())) {
+            return Err(self.unmatchable("its old key. Give each partition the table's replica identity", transaction));
+        }
         let mut missing = Vec::new();
         let value = |(index, field)| match field {
             Field::Unchanged => old.as_ref().and_then(|old: &Values| old[index]).or_else(|| {
@@ -88,6 +90,11 @@ impl Collector {
             self.holes.push(Hole { change: self.changes.len() - 1, columns: missing });
         }
         Ok(())
+    }
+
+    fn unmatchable(&self, lack: &str, transaction: Transaction) -> Error {
+        let (id, commit) = (&self.table.schema.id, transaction.commit);
+        Error::fatal(format!("a change of {id} at {commit} does not carry {lack}; then {SKIP_LOG}"))
     }
 
     fn add(&mut self, op: Op, old: Option<&Values>, new: Option<&Values>, transaction: Transaction) -> Result<()> {

@@ -1,19 +1,12 @@
-use std::time::Duration;
-
 use async_trait::async_trait;
 use pipeline_api::{
-    Inspection, Options, Place, Problem, Result, Secret, Selector, Source, SourceConfig, SourceContext, SourceState,
+    Inspection, Login, Options, Place, Problem, Result, Selector, Source, SourceConfig, SourceContext, SourceState,
     TableId,
 };
 
-use crate::state::State;
+use pipeline_snapshot::CaptureOptions;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum SslMode {
-    Disable,
-    Prefer,
-    Require,
-}
+use crate::state::State;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Startup {
@@ -32,13 +25,8 @@ impl Startup {
 
 #[derive(Debug, Clone)]
 pub struct Server {
-    pub host: String,
-    pub port: u16,
-    pub user: String,
-    pub password: Secret,
+    pub login: Login,
     pub database: String,
-    pub ssl: SslMode,
-    pub connect_timeout: Duration,
     pub application: String,
 }
 
@@ -47,43 +35,19 @@ pub struct PostgresConfig {
     pub(crate) pipeline: String,
     pub(crate) server: Server,
     pub(crate) place: Place,
-    pub(crate) tables: Selector,
-    pub(crate) tables_place: Place,
-    pub(crate) excluded: Selector,
-    /// Matches schema, table and column.
-    text_columns: Selector,
+    pub(crate) capture: CaptureOptions,
     pub(crate) ids_have_database: bool,
     pub(crate) slot: String,
     /// Only a slot that the file names may be adopted.
     pub(crate) slot_is_named: bool,
     pub(crate) publication: String,
     pub(crate) startup: Startup,
-    pub(crate) range_rows: u64,
 }
 
 const LONGEST_NAME: usize = 63;
 
 impl PostgresConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
-        let tables = options.require("tables", "shop.public.orders").selector("tables").unwrap_or_default();
-        let ssl_modes = [
-            ("disable", SslMode::Disable),
-            ("allow", SslMode::Prefer),
-            ("prefer", SslMode::Prefer),
-            ("require", SslMode::Require),
-        ];
-        let server = Server {
-            host: (options.require("hostname", "localhost"))
-                .text_where("hostname", is_host, "write a host's name or address alone, with no URL around it")
-                .unwrap_or_default(),
-            port: options.number("port", 1..=65535).unwrap_or(5432) as u16,
-            user: options.require("username", "cdc").text("username").unwrap_or_default(),
-            password: options.secret("password").unwrap_or_default(),
-            database: database_of(&tables, options),
-            ssl: options.choice("ssl.mode", &ssl_modes).unwrap_or(SslMode::Prefer),
-            connect_timeout: options.duration("connect.timeout").unwrap_or(Duration::from_secs(30)),
-            application: format!("pipeline {pipeline}"),
-        };
         let named_slot = options.text_where("slot.name", is_slot_name, "use up to 63 of a-z, 0-9 and _");
         let slot = named_slot.clone().unwrap_or_else(|| slot_name_for(pipeline));
         let is_name = |name: &str| (1..=LONGEST_NAME).contains(&name.len());
@@ -94,46 +58,30 @@ impl PostgresConfig {
             ("latest-offset", Startup::LatestOffset),
             ("committed-offset", Startup::CommittedOffset),
         ];
-        let config = Self {
+        let (login, capture) =
+            (Login::read(options, "PostgreSQL", 5432), CaptureOptions::read(options, "shop.public.orders"));
+        options.choice("decoding.plugin.name", &[("pgoutput", ())]);
+        options.ignore(&["scan.lsn-commit.checkpoints-num-delay"]);
+        Self {
             pipeline: pipeline.to_owned(),
-            server,
+            server: Server {
+                login,
+                database: database_of(&capture.tables, options),
+                application: format!("pipeline {pipeline}"),
+            },
             place: options.place("type"),
-            tables,
-            tables_place: options.place("tables"),
-            excluded: options.selector("tables.exclude").unwrap_or_default(),
-            text_columns: options.selector("text-columns").unwrap_or_default(),
+            capture,
             ids_have_database: options.flag("table-id.include-database").unwrap_or(false),
             publication: publication.unwrap_or_else(|| slot.clone()),
             slot,
             slot_is_named: named_slot.is_some(),
             startup: options.choice("scan.startup.mode", &startups).unwrap_or(Startup::Initial),
-            range_rows: options.number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX.into()).unwrap_or(100_000),
-        };
-        if let Some(short) = config.text_columns.patterns().iter().find(|pattern| pattern.parts.len() != 3) {
-            options
-                .report("text-columns", Problem::error(format!("`{}` must name schema, table and column", short.text)));
         }
-        options.choice("decoding.plugin.name", &[("pgoutput", ())]);
-        options.ignore(pipeline_snapshot::FLINK_TUNING_KEYS);
-        options.ignore(&["scan.lsn-commit.checkpoints-num-delay", "server-time-zone", "heartbeat.interval"]);
-        options.refuse(&["ssl.ca", "ssl.cert", "ssl.key", "metadata.list"]);
-        options.choice("schema-change.enabled", &[("true", ())]);
-        options.refuse(&["debezium.", "jdbc.properties.", "scan.incremental.snapshot.chunk.key-column"]);
-        config
     }
 
     pub(crate) fn table_id(&self, namespace: &str, name: &str) -> TableId {
         let database = self.ids_have_database.then_some(self.server.database.as_str());
         TableId::new(database.into_iter().chain([namespace, name]))
-    }
-
-    pub(crate) fn is_text_column(&self, table: &TableId, column: &str) -> bool {
-        let namespace = table.namespace().last().map_or("", String::as_str);
-        self.text_columns.matches(&TableId::new([namespace, table.name(), column]))
-    }
-
-    pub(crate) fn captures(&self, id: &TableId) -> bool {
-        self.tables.matches(id) && !self.excluded.matches(id)
     }
 }
 
@@ -157,11 +105,6 @@ fn database_of(tables: &Selector, options: &mut Options) -> String {
     database.unwrap_or_default().to_owned()
 }
 
-/// A URL here could carry a password into every message that names the server.
-fn is_host(host: &str) -> bool {
-    !host.is_empty() && !host.contains(['/', '@', ' '])
-}
-
 fn is_slot_character(character: char) -> bool {
     matches!(character, 'a'..='z' | '0'..='9' | '_')
 }
@@ -181,7 +124,9 @@ fn slot_name_for(pipeline: &str) -> String {
 #[async_trait]
 impl SourceConfig for PostgresConfig {
     async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {
-        crate::inspect::inspect(self, saved).await
+        let mut inspection = Inspection::default();
+        let outcome = crate::inspect::inspect(self, saved, &mut inspection).await;
+        inspection.conclude(outcome, self.place)
     }
 
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
@@ -190,7 +135,7 @@ impl SourceConfig for PostgresConfig {
 
     fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {
         let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
-        state.abandon_log();
+        state.details.abandon_log();
         state.store()
     }
 

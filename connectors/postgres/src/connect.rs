@@ -5,13 +5,13 @@ use std::fmt;
 use std::time::Duration;
 
 use openssl::ssl::{SslConnector, SslMethod, SslVerifyMode};
-use pipeline_api::{Error, Result};
+use pipeline_api::{Error, Result, SslMode};
 use postgres_openssl::MakeTlsConnector;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::config::{Server, SslMode};
+use crate::config::Server;
 use crate::lsn::Lsn;
 use crate::sql;
 
@@ -33,7 +33,7 @@ pub const KEEPALIVE: Duration = Duration::from_secs(10);
 
 impl fmt::Display for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PostgreSQL at {}:{}", self.host, self.port)
+        self.login.fmt(f)
     }
 }
 
@@ -56,9 +56,10 @@ pub fn server_error(server: &Server, code: &str, message: &str) -> Error {
     };
     let message = format!("{server}: {message}{advice}");
     // Lost connections, shutdowns, cancelled queries, no free connection, a slot still held, and deadlocks.
-    let may_pass =
-        matches!(code, "57P01" | "57P02" | "57P03" | "57014" | "53300" | "55006" | "55P03" | "40001" | "40P01")
-            || (code.starts_with("08") && code != "08P01");
+    let may_pass = matches!(code, "57P01" | "57P02" | "57P03" | "57014" | "53300" | "55006" | "55P03" | "40001" | "40P01")
+            // A table that was dropped between two statements.
+        || matches!(code, "42P01" | "3F000")
+        || (code.starts_with("08") && code != "08P01");
     if may_pass { Error::transient(message) } else { Error::fatal(message) }
 }
 
@@ -68,16 +69,12 @@ fn client_error(server: &Server, error: &tokio_postgres::Error) -> Error {
     }
     let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
     if cause.contains("does not support TLS") {
-        return no_tls(server);
+        return server.login.lacks_tls();
     }
     let is_io =
         error.source().is_some_and(|source| source.is::<std::io::Error>() || source.is::<openssl::ssl::Error>());
     let message = format!("{server}: {cause}");
     if is_io || error.is_closed() { Error::transient(message) } else { Error::fatal(message) }
-}
-
-pub fn no_tls(server: &Server) -> Error {
-    Error::fatal(format!("{server} does not offer TLS, which `ssl.mode: require` demands. Set `ssl = on` there"))
 }
 
 /// A session for catalog queries. Calls from several tasks share it, so none may open a transaction.
@@ -92,18 +89,22 @@ pub struct Session {
 impl Session {
     pub async fn connect(server: &Server) -> Result<Self> {
         let mut config = tokio_postgres::Config::new();
-        config.host(&server.host).port(server.port).user(&server.user).password(server.password.expose());
+        config
+            .host(&server.login.host)
+            .port(server.login.port)
+            .user(&server.login.user)
+            .password(server.login.password.expose());
         config.dbname(&server.database).application_name(&server.application).options(SETTINGS);
         config.keepalives_idle(KEEPALIVE).keepalives_interval(KEEPALIVE).tcp_user_timeout(6 * KEEPALIVE);
-        config.ssl_mode(match server.ssl {
+        config.ssl_mode(match server.login.ssl {
             SslMode::Disable => tokio_postgres::config::SslMode::Disable,
             SslMode::Prefer => tokio_postgres::config::SslMode::Prefer,
             SslMode::Require => tokio_postgres::config::SslMode::Require,
         });
         let (client, connection) =
-            tokio::time::timeout(server.connect_timeout, config.connect(MakeTlsConnector::new(tls()?)))
+            tokio::time::timeout(server.login.connect_timeout, config.connect(MakeTlsConnector::new(tls()?)))
                 .await
-                .map_err(|_| Error::transient(format!("{server} did not answer within `connect.timeout`")))?
+                .map_err(|_| server.login.timed_out())?
                 .map_err(|error| client_error(server, &error))?;
         let mut session = Self {
             server: server.clone(),

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use pipeline_api::{Column, ColumnType, TableSchema};
 use pipeline_snapshot::Purpose;
 
-use crate::catalog::Found;
+use crate::catalog::{Found, Leaf};
 use crate::pgoutput::{Relation, RelationColumn};
-use crate::table::{Attribute, Table};
+use crate::table::{Attribute, Storage, Table};
 
 pub struct Evolved {
     pub table: Table,
@@ -21,7 +21,7 @@ pub struct Evolved {
 
 impl Evolved {
     fn new(old: &Table, table: Table, repair: Option<&'static str>) -> Self {
-        let repair = repair.or((old.key_ids() != table.key_ids()).then_some("its key has changed"));
+        let repair = repair.or((old.schema.key_ids() != table.schema.key_ids()).then_some("its key has changed"));
         Self { table, copy: repair.map(|reason| (Purpose::Repair, reason)) }
     }
 }
@@ -65,12 +65,16 @@ pub fn from_relation(old: &Table, relation: &Relation, now: Option<&Table>, type
         });
     }
 
-    let old_key = old.key_ids().into_iter().map(|id| columns.iter().position(|column| column.id == id));
+    let old_key = old.schema.key_ids().into_iter().map(|id| columns.iter().position(|column| column.id == id));
     let mut key: Vec<usize> = old_key.collect::<Option<_>>().unwrap_or_default();
     let identity: Vec<usize> = (0..columns.len()).filter(|&index| relation.columns[index].in_identity).collect();
     let is_same_key = identity.len() == key.len() && identity.iter().all(|index| key.contains(index));
     if !relation.has_full_identity && !identity.is_empty() && !is_same_key {
+        // The log does not tell the order of a key's columns.
         key = identity;
+        key.sort_by_key(|&index| {
+            now.and_then(|now| now.schema.key_columns().position(|column| column.name == columns[index].name))
+        });
     }
     table.schema = Arc::new(TableSchema { id: old.schema.id.clone(), columns, key });
     Evolved::new(old, table, (!is_certain).then_some("it was altered several times, and its columns cannot be traced"))
@@ -136,12 +140,16 @@ pub fn from_catalog(old: &Table, found: &Found, has_filled_new_partition: bool) 
     for (column, origin) in schema.columns.iter_mut().zip(&origins) {
         column.id = origin.map_or_else(|| next_id(&mut table), |index| old.schema.columns[index].id);
     }
-    // The log gives a new key's columns in table order.
+    // A key that the log has shown keeps the order that its records have had since.
     let is_reordered = schema.key.len() == old.schema.key.len()
-        && schema.key_columns().all(|column| old.key_ids().contains(&column.id));
+        && schema.key_columns().all(|column| old.schema.key_ids().contains(&column.id));
     if is_reordered {
-        schema.key =
-            old.key_ids().iter().filter_map(|id| schema.columns.iter().position(|column| column.id == *id)).collect();
+        schema.key = old
+            .schema
+            .key_ids()
+            .iter()
+            .filter_map(|id| schema.columns.iter().position(|column| column.id == *id))
+            .collect();
     }
     table.schema = Arc::new(schema);
 
@@ -151,10 +159,18 @@ pub fn from_catalog(old: &Table, found: &Found, has_filled_new_partition: bool) 
             .zip(&origins)
             .map(|(attribute, origin)| (attribute, origin.map(|index| &old.attributes[index])))
     };
-    let is_rewritten = found.facts.leaves.iter().any(|leaf| {
-        old.files.get(&leaf.oid).is_some_and(|file| Some(file) != now.files.get(&leaf.oid))
-            && Some(leaf.version) != truncated_by
-    });
+    // TRUNCATE and ALTER in one transaction cannot be told apart.
+    let truncation = truncated_by.filter(|_| now.attributes.iter().all(|attribute| attribute.version != truncated_by));
+    let is_truncated = |leaf: &Leaf| truncation.is_some_and(|truncation| leaf.versions.contains(&truncation));
+    // A table's first file has the number of its oid.
+    let is_rewritten =
+        found.facts.leaves.iter().any(|leaf| {
+            old.leaves.get(&leaf.oid).map_or(leaf.oid, |known| known.file) != leaf.file && !is_truncated(leaf)
+        });
+    let is_detached =
+        |(oid, known): (&u32, &Storage)| now.leaves.get(oid).is_none_or(|leaf| leaf.attachment != known.attachment);
+    let has_lost_leaf =
+        old.leaves.iter().any(is_detached) || old.new_leaves.iter().any(|oid| !now.leaves.contains_key(oid));
     let is_altered = pairs().any(|(attribute, before)| before.is_none_or(|before| before.version != attribute.version));
     let has_lost_label = |(attribute, before): (&Attribute, Option<&Attribute>)| {
         before.is_some_and(|before| {
@@ -166,7 +182,7 @@ pub fn from_catalog(old: &Table, found: &Found, has_filled_new_partition: bool) 
     let reasons = [
         (is_replaced, "another table has taken its name"),
         (now.membership != old.membership, "it was out of the publication for a while"),
-        (old.files.keys().any(|leaf| !now.files.contains_key(leaf)), "a partition was detached or dropped"),
+        (has_lost_leaf, "a partition was detached or dropped"),
         (has_filled_new_partition, "a partition was attached that may have held rows"),
         (is_rewritten && is_altered, "ALTER TABLE rewrote its rows"),
         (is_rewritten && now.is_partitioned, "a partition was truncated or rewritten"),
@@ -175,8 +191,14 @@ pub fn from_catalog(old: &Table, found: &Found, has_filled_new_partition: bool) 
     ];
     let mut evolved = Evolved::new(old, table, reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason)));
 
-    let fills_old_rows =
-        |number| found.facts.columns.iter().any(|column| Some(column.number) == number && column.fills_old_rows);
+    let fills_old_rows = |number| {
+        let mut filled = found
+            .facts
+            .columns
+            .iter()
+            .filter(|column| column.fills_old_rows || old.unpublished.contains(&column.number));
+        filled.any(|column| Some(column.number) == number)
+    };
     if pairs().any(|(attribute, before)| {
         before.is_none_or(|before| before.version.is_none()) && fills_old_rows(attribute.number)
     }) {

@@ -1,6 +1,7 @@
 //! Everything that must hold on the server before a run, each with the statement that makes it hold.
 
-use pipeline_api::{Inspection, Problem, Result, Severity, SourceState, TableId, closest};
+use pipeline_api::{Inspection, Problem, Result, SourceState};
+use pipeline_snapshot::SKIP_LOG;
 use serde::Deserialize;
 
 use crate::catalog::{self, Found, GENERATED_COLUMNS_VERSION};
@@ -14,6 +15,7 @@ use crate::{slot, sql};
 struct ServerFacts {
     wal_level: String,
     is_standby: bool,
+    synchronous_standbys: String,
     can_replicate: bool,
     can_publish: bool,
     most_slots: i64,
@@ -25,24 +27,14 @@ struct ServerFacts {
 /// Amazon RDS grants replication through a role.
 const SERVER_FACTS: &str = "
     SELECT current_setting('wal_level') AS wal_level, pg_is_in_recovery() AS is_standby,
+           current_setting('synchronous_standby_names') AS synchronous_standbys,
            rolsuper OR rolreplication OR COALESCE(pg_has_role(to_regrole('rds_replication'), 'MEMBER'), false) AS can_replicate,
            has_database_privilege(current_database(), 'CREATE') AS can_publish,
            current_setting('max_replication_slots')::int AS most_slots, (SELECT count(*) FROM pg_replication_slots) AS slots,
            current_setting('max_wal_senders')::int AS most_senders, (SELECT count(*) FROM pg_stat_replication) AS senders
     FROM pg_roles WHERE rolname = current_user";
 
-pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>) -> Inspection {
-    let mut inspection = Inspection::default();
-    if let Err(error) = look(config, saved, &mut inspection).await {
-        inspection.problems.push(error.into());
-    }
-    for problem in &mut inspection.problems {
-        problem.place.get_or_insert(config.place);
-    }
-    inspection
-}
-
-async fn look(config: &PostgresConfig, saved: Option<&SourceState>, inspection: &mut Inspection) -> Result<()> {
+pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspection: &mut Inspection) -> Result<()> {
     let problems = &mut inspection.problems;
     let state = saved.map(State::load).transpose()?.flatten();
     if state.as_ref().is_some_and(|state| state.details.finished) {
@@ -61,35 +53,31 @@ async fn look(config: &PostgresConfig, saved: Option<&SourceState>, inspection: 
     problems.extend(publication.as_ref().and_then(|publication| publication.refusal(config)));
     problems.extend(slot_problems(&session, config, &server, saved, state.as_ref(), publication.is_some()).await?);
 
-    let mut table_problems = unmatched_patterns(config, &ids, &tables, state.as_ref());
+    let known = state.iter().flat_map(|state| state.details.tables.iter().chain(&state.details.retired));
+    let prefix = if config.ids_have_database { String::new() } else { format!("{}.", config.server.database) };
+    problems.extend(config.capture.unmatched_patterns(
+        &ids,
+        &prefix,
+        &known.map(|table| &table.schema.id).collect::<Vec<_>>(),
+    ));
     let check = TableCheck { session: &session, config, publication: publication.as_ref() };
+    for found in &tables {
+        let is_new = state.as_ref().is_some_and(|state| !state.details.captures(found.id()));
+        if config.capture.admit(found.id(), is_new, check.problems(found), problems) {
+            inspection.tables.push(found.table.schema.clone());
+        }
+    }
+    // Last, because its statement needs those before it to have run.
     if publication.is_none() && (!server.can_publish || tables.iter().any(|found| !found.facts.is_owned)) {
-        let (user, database) = (sql::identifier(&config.server.user), sql::identifier(&config.server.database));
+        let (user, database) = (sql::identifier(&config.server.login.user), sql::identifier(&config.server.database));
         let problem = format!(
             "publication {} is missing, and to create it {user} must own the tables and have CREATE on database {database}",
             config.publication
         );
         let statement = publication::create_statement(&session, config, &tables.iter().collect::<Vec<_>>());
-        table_problems.push(Problem::error(problem).fix(statement));
+        problems.push(Problem::error(problem).fix(statement));
     }
-    for found in &tables {
-        let mut found_problems = check.problems(found);
-        let is_named = |id| config.tables.patterns().iter().any(|pattern| pattern.is_literal() && pattern.matches(id));
-        let is_newcomer = state.as_ref().is_some_and(|state| !state.captures(found.id())) && !is_named(found.id());
-        if is_newcomer && found_problems.iter().any(Problem::is_error) {
-            // A stray table that a wildcard matches must not keep the others from resuming.
-            found_problems = found_problems.into_iter().filter(Problem::is_error).map(left_out).collect();
-        } else {
-            inspection.tables.push(found.table.schema.clone());
-        }
-        table_problems.extend(found_problems);
-    }
-    problems.extend(table_problems.into_iter().map(|problem| problem.at(config.tables_place)));
     Ok(())
-}
-
-pub fn left_out(problem: Problem) -> Problem {
-    Problem { severity: Severity::Warning, message: format!("not captured yet: {}", problem.message), ..problem }
 }
 
 fn server_problems(config: &PostgresConfig, server: &ServerFacts) -> Vec<Problem> {
@@ -98,8 +86,13 @@ fn server_problems(config: &PostgresConfig, server: &ServerFacts) -> Vec<Problem
         let fix = "ALTER SYSTEM SET wal_level = logical; -- then restart the server";
         problems.push(Problem::error(format!("wal_level is {}, and must be logical", server.wal_level)).fix(fix));
     }
+    if server.synchronous_standbys.contains('*') {
+        let problem = "synchronous_standby_names has `*`, so your commits could wait for this pipeline's checkpoints";
+        problems
+            .push(Problem::error(problem).fix("ALTER SYSTEM SET synchronous_standby_names = 'the standbys, by name';"));
+    }
     if !server.can_replicate {
-        let user = sql::identifier(&config.server.user);
+        let user = sql::identifier(&config.server.login.user);
         problems.push(
             Problem::error(format!("role {user} may not replicate")).fix(format!("ALTER ROLE {user} REPLICATION;")),
         );
@@ -147,42 +140,13 @@ async fn slot_problems(
     // The server decodes with the catalog of each change's time, in which a later publication does not exist.
     let lacks_publication = (slot.is_some() && !has_publication).then(|| {
         let fix = match state {
-            Some(_) => slot::START_AGAIN.to_owned(),
+            Some(_) => SKIP_LOG.to_owned(),
             None => format!("name the slot's own with `debezium.publication.name`; or, {drop_it}"),
         };
         Problem::error(format!("slot {name} exists, but publication {} does not", config.publication)).fix(fix)
     });
     problems.extend(refusal.or(lacks_publication));
     Ok(problems)
-}
-
-fn unmatched_patterns(
-    config: &PostgresConfig,
-    ids: &[TableId],
-    tables: &[Found],
-    state: Option<&State>,
-) -> Vec<Problem> {
-    let database = &config.server.database;
-    let names: Vec<String> = ids
-        .iter()
-        .map(|id| if config.ids_have_database { id.to_string() } else { format!("{database}.{id}") })
-        .collect();
-    let mut problems = Vec::new();
-    for pattern in config.tables.patterns().iter().filter(|pattern| !ids.iter().any(|id| pattern.matches(id))) {
-        let was_matched = state.is_some_and(|state| {
-            state.details.tables.iter().chain(&state.details.retired).any(|table| pattern.matches(&table.schema.id))
-        });
-        let message = format!("`{}` matches no table", pattern.text);
-        let is_mistake = !was_matched && (pattern.is_literal() || tables.is_empty());
-        let mut problem = if is_mistake { Problem::error(message) } else { Problem::warning(message) };
-        problem.fix =
-            closest(&pattern.text, names.iter().map(String::as_str)).map(|name| format!("did you mean `{name}`?"));
-        problems.push(problem);
-    }
-    if tables.is_empty() && problems.is_empty() {
-        problems.push(Problem::error("`tables.exclude` leaves no table to capture"));
-    }
-    problems
 }
 
 pub struct TableCheck<'a> {
@@ -194,7 +158,7 @@ pub struct TableCheck<'a> {
 impl TableCheck<'_> {
     pub fn problems(&self, found: &Found) -> Vec<Problem> {
         let (id, facts) = (found.id(), &found.facts);
-        let (name, user) = (sql::table_name(id), sql::identifier(&self.config.server.user));
+        let (name, user) = (sql::table_name(id), sql::identifier(&self.config.server.login.user));
         let mut problems = Vec::from_iter(self.unpublished(found));
         let mut require = |holds: bool, message: String, fix: String| {
             problems.extend((!holds).then(|| Problem::error(message).fix(fix)));
@@ -255,11 +219,11 @@ impl TableCheck<'_> {
 
     fn identity_problems(&self, found: &Found) -> Vec<Problem> {
         let (id, is_keyless) = (found.id(), found.table.schema.key.is_empty());
-        let lacking = found
-            .facts
-            .leaves
-            .iter()
-            .filter(|leaf| if is_keyless { !leaf.has_full_identity } else { !leaf.has_identity });
+        let lacking = found.facts.leaves.iter().filter(|leaf| {
+            let logs_key =
+                !is_keyless && found.table.schema.key_columns().all(|column| leaf.identity.contains(&column.name));
+            !logs_key && !leaf.has_full_identity
+        });
         let mut names: Vec<String> = lacking.map(|leaf| leaf.sql_name.clone()).collect();
         if is_keyless && found.table.is_partitioned && !found.table.has_whole_old_rows {
             names.push(sql::table_name(id));
@@ -267,14 +231,18 @@ impl TableCheck<'_> {
         if names.is_empty() {
             return Vec::new();
         }
-        let lack = if is_keyless { "has no primary key that is checked at once" } else { "has no replica identity" };
+        let lack = if is_keyless {
+            "has no primary key that is checked at once"
+        } else {
+            "has no replica identity that holds its key"
+        };
         let problem = match found.table.membership {
             None => {
-                Problem::error(format!("table {id} {lack}; publishing it would make your own UPDATEs and DELETEs fail"))
+                Problem::error(format!("table {id} {lack}; publishing it could make your own UPDATEs and DELETEs fail"))
             }
-            Some(_) => {
-                Problem::warning(format!("table {id} {lack} and is published, so UPDATEs and DELETEs on it fail"))
-            }
+            Some(_) => Problem::warning(format!(
+                "table {id} {lack} and is published, so its UPDATEs and DELETEs will fail or stop the run"
+            )),
         };
         let statements: Vec<_> =
             names.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;")).collect();

@@ -9,9 +9,9 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    ColumnType, CopyProgress, Error, Output, Result, Source, SourceContext, SourceState, Step, TableId, TableSchema,
+    CopyProgress, Error, Output, Result, Source, SourceContext, SourceState, Step, TableId, TableSchema,
 };
-use pipeline_snapshot::{Settings, Snapshot};
+use pipeline_snapshot::{Purpose, Settings, Snapshot};
 use tokio::sync::Notify;
 
 use crate::capture::Capture;
@@ -32,6 +32,7 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
     }
     let session = Arc::new(Session::connect(&config.server).await?);
     let copies = config.startup.copies() || saved.as_ref().is_some_and(|state| state.details.abandoned);
+    let is_first_start = saved.is_none();
     let mut state = match saved {
         Some(state) if !state.details.abandoned => state,
         abandoned => start_afresh(&session, config, abandoned).await?,
@@ -48,14 +49,12 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
 
     let altered = Arc::new(Notify::new());
     let reads = Arc::new(Reads::new(config.server.clone(), session.clone(), altered.clone()));
-    let settings =
-        Settings { folder: context.folder.to_owned(), parallelism: context.parallelism, range_rows: config.range_rows };
+    let settings = Settings::new(&context, &config.capture, config.startup.copies());
     let mut capture = Capture {
         config: config.clone(),
         session,
         snapshot: Snapshot::new(reads.clone(), settings),
         reads,
-        backfills: context.backfills,
         tables: Default::default(),
         retired: state.details.retired.drain(..).map(|table| (table.schema.id.clone(), table)).collect(),
         estimates: Default::default(),
@@ -67,6 +66,9 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
     for found in survey.iter().filter(|found| !known.contains_key(found.id())) {
         if !capture.tables.contains_key(&found.table.oid) {
             capture.add(found, copies.then_some(mark))?;
+            if !copies && !is_first_start {
+                capture.snapshot.mend(found.table.schema.clone(), Purpose::Repair, "it was not captured until now")?;
+            }
         }
     }
     let watch = Watch::start(surveyor, altered.clone());
@@ -79,8 +81,17 @@ async fn ensure_no_gap(session: &Session, config: &PostgresConfig, state: &State
 
 /// The publication comes first, because the server decodes each change with the catalog of its time.
 async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned: Option<State>) -> Result<State> {
-    if abandoned.as_ref().is_some_and(|state| state.details.origin.slot == config.slot) {
-        slot::drop(session, &config.slot).await?;
+    let origin = slot::origin(session, config).await?;
+    if let Some(Details { origin: old, made_slot, .. }) = abandoned.as_ref().map(|state| &state.details) {
+        if old.system == origin.system && (*made_slot || old.slot == config.slot) {
+            slot::drop(session, &old.slot).await?;
+        } else {
+            tracing::warn!(
+                "slot {} of system {} is no longer read, and keeps WAL there until it is dropped",
+                old.slot,
+                old.system
+            );
+        }
     }
     if publication::find(session, config).await?.is_none() {
         publication::create(session, config).await?;
@@ -99,7 +110,7 @@ async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned: Opt
     };
     pipeline_api::fault::point("slot-created");
     let details = Details {
-        origin: slot::origin(session, config).await?,
+        origin,
         made_slot,
         finished: false,
         abandoned: false,
@@ -114,7 +125,7 @@ async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned: Opt
 fn restore_tables(capture: &mut Capture, details: &mut Details) -> Result<()> {
     for mut table in details.tables.drain(..) {
         let id = table.schema.id.clone();
-        if !capture.config.captures(&id) {
+        if !capture.config.capture.takes(&id) {
             capture.retire(&table);
             continue;
         }
@@ -123,12 +134,10 @@ fn restore_tables(capture: &mut Capture, details: &mut Details) -> Result<()> {
         }
         let stored = table.schema.clone();
         for column in &mut Arc::make_mut(&mut table.schema).columns {
-            if capture.config.is_text_column(&id, &column.name) {
-                column.ty = ColumnType::Text;
-            }
+            column.ty = capture.config.capture.column_type(&id, &column.name, &column.ty);
         }
         if table.schema != stored {
-            capture.snapshot.reshape(table.schema.clone())?;
+            capture.snapshot.reshape(table.schema.clone(), true)?;
         }
         capture.insert(table);
     }

@@ -83,17 +83,24 @@ impl Reads {
     pub async fn open_view(&self, table: &Table, columns: &[usize], logged: &[u64]) -> Result<Option<View>> {
         let is_unaltered = columns.iter().map(|&index| {
             let (name, attribute) = (sql::literal(&table.schema.columns[index].name), &table.attributes[index]);
-            format!("({}, {name}, {}, {})", attribute.number.unwrap_or(-1), attribute.type_oid, attribute.typmod)
+            format!(
+                "({}, {name}, {}, {})",
+                attribute.number.unwrap_or(-1),
+                attribute.type_oid,
+                sql::literal(&attribute.cast)
+            )
         });
         // The lock comes before the snapshot: to an older snapshot, a table that ALTER has rewritten looks empty.
         let begin = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK TABLE {} IN ACCESS SHARE MODE; \
              SELECT pg_current_snapshot()::text, count(*) = {} FROM pg_attribute \
-             WHERE attrelid = {} AND attrelid = to_regclass({}) AND (attnum, attname::text, atttypid::int8, atttypmod) IN (VALUES {})",
+             WHERE attrelid = {} AND attrelid = to_regclass({}) \
+             AND (attnum, attname::text, atttypid::int8, {}) IN (VALUES {})",
             table.sql_name(),
             columns.len(),
             table.oid,
             sql::literal(&sql::table_name(&table.schema.id)),
+            sql::CAST,
             sql::list(is_unaltered),
         );
         let (server, pooled) = (self.server.clone(), lock(&self.idle).pop());
@@ -232,7 +239,7 @@ impl Database for Reads {
     async fn await_writers(&self, schema: &TableSchema) -> Result<()> {
         let Some(table) = lock(&self.tables).get(&schema.id).cloned() else { return Ok(()) };
         // A writer may lock only the partition. TRUNCATE and ALTER take stronger locks, for which the read itself waits.
-        let oids: Vec<u32> = table.files.keys().copied().chain([table.oid]).collect();
+        let oids: Vec<u32> = table.leaves.keys().copied().chain([table.oid]).collect();
         let query = "SELECT virtualtransaction, COALESCE('process ' || pid, 'a prepared transaction') FROM pg_locks
                      WHERE locktype = 'relation' AND relation = ANY ($1) AND mode = 'RowExclusiveLock' AND granted
                      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())

@@ -1,15 +1,13 @@
 //! The replication slot, and whether it can still give the log from a checkpoint's position.
 
 use pipeline_api::{Error, Problem, Result};
+use pipeline_snapshot::SKIP_LOG;
 use serde::Deserialize;
 
 use crate::config::PostgresConfig;
 use crate::connect::Session;
 use crate::lsn::Lsn;
 use crate::state::{Origin, State};
-
-pub const START_AGAIN: &str =
-    "`pipeline resnapshot FILE --skip-log` makes the next run copy every table again and go on from the present";
 
 #[derive(Deserialize)]
 pub struct Slot {
@@ -72,7 +70,7 @@ pub async fn find_gap(session: &Session, config: &PostgresConfig, state: &State)
         ),
         _ if *was != is => {
             let problem = format!("the checkpoint is from slot {} and publication {}", was.slot, was.publication);
-            return Ok(Some(Problem::error(problem).fix(format!("name those in the file; or {START_AGAIN}"))));
+            return Ok(Some(Problem::error(problem).fix(format!("name those in the file; or {SKIP_LOG}"))));
         }
         _ if end < position => format!("the server's log ends at {end}, as after a restore or a failover"),
         None => format!("slot {name} no longer exists"),
@@ -83,7 +81,7 @@ pub async fn find_gap(session: &Session, config: &PostgresConfig, state: &State)
         }
         Some(_) => return Ok(None),
     };
-    Ok(Some(Problem::error(format!("the changes after {position} cannot be read: {cause}")).fix(START_AGAIN)))
+    Ok(Some(Problem::error(format!("the changes after {position} cannot be read: {cause}")).fix(SKIP_LOG)))
 }
 
 impl Slot {

@@ -149,10 +149,11 @@ impl PostgresSource {
     fn announce(&mut self, relation: Relation) {
         match (self.capture.tables.get(&relation.oid), self.announced_root.take()) {
             (Some(collector), _) => self.announced_root = collector.table.is_partitioned.then_some(relation.oid),
-            (None, Some(root)) if !relation.has_full_identity => {
-                self.capture.amend(root, |table| table.has_whole_old_rows = false)
-            }
-            (None, _) => {}
+            (None, Some(root)) => self.capture.amend(root, |table| {
+                table.has_whole_old_rows &= relation.has_full_identity;
+                table.new_leaves.extend((!table.leaves.contains_key(&relation.oid)).then_some(relation.oid));
+            }),
+            (None, None) => {}
         }
         self.relations.insert(relation.oid, relation);
     }

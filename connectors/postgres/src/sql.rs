@@ -8,6 +8,10 @@ use pipeline_api::{Error, Result, TableId};
 /// `pg_current_wal_lsn()` can trail those, and an idle log would never reach `pg_current_wal_insert_lsn()`.
 pub const MARK_LOG: &str = "SELECT pg_logical_emit_message(true, 'pipeline', '')::text";
 
+/// From a row of `pg_attribute`: what follows a literal to give it that column's type and collation.
+pub const CAST: &str =
+    "'::' || format_type(atttypid, atttypmod) || COALESCE(' COLLATE ' || NULLIF(attcollation, 0)::regcollation, '')";
+
 /// `"schema"."table"`.
 pub fn table_name(id: &TableId) -> String {
     format!("{}.{}", identifier(id.namespace().last().map_or("", String::as_str)), identifier(id.name()))

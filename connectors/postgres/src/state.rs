@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{Result, SourceState, TableId};
+use pipeline_api::{TableId, TypedState};
 use pipeline_snapshot::Progress;
 use serde::{Deserialize, Serialize};
 
@@ -48,39 +48,16 @@ pub struct Details {
     pub copies: Vec<(TableId, Progress)>,
 }
 
-#[derive(Debug, Clone)]
-pub struct State {
-    pub position: Position,
-    pub details: Details,
-}
-
-impl State {
-    /// `None` if the source has never been opened.
-    pub fn load(saved: &SourceState) -> Result<Option<Self>> {
-        if saved.position.is_null() {
-            return Ok(None);
-        }
-        Ok(Some(Self {
-            position: Position::deserialize(&saved.position)?,
-            details: Details::deserialize(&saved.details)?,
-        }))
-    }
-
+impl Details {
     pub fn abandon_log(&mut self) {
-        let details = &mut self.details;
-        (details.abandoned, details.finished) = (true, false);
-        details.retired.append(&mut details.tables);
-        details.copies.clear();
+        (self.abandoned, self.finished) = (true, false);
+        self.retired.append(&mut self.tables);
+        self.copies.clear();
     }
 
     pub fn captures(&self, id: &TableId) -> bool {
-        self.details.tables.iter().any(|table| table.schema.id == *id)
-    }
-
-    pub fn store(&self) -> Result<SourceState> {
-        Ok(SourceState {
-            position: serde_json::to_value(&self.position)?,
-            details: serde_json::to_value(&self.details)?,
-        })
+        self.tables.iter().any(|table| table.schema.id == *id)
     }
 }
+
+pub type State = TypedState<Position, Details>;

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pipeline_api::TableSchema;
@@ -18,14 +18,28 @@ pub struct Table {
     pub is_partitioned: bool,
     /// Whether it and all its partitions have `REPLICA IDENTITY FULL`.
     pub has_whole_old_rows: bool,
-    /// The file of each partition, or of the table itself, by oid. A new file means that rows were rewritten or removed.
-    pub files: BTreeMap<u32, u32>,
+    /// Each partition, or else the table itself, by oid.
+    pub leaves: BTreeMap<u32, Storage>,
+    /// Partitions that the log has shown rows of and that `leaves` lacks. They may be gone again by the next review.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub new_leaves: BTreeSet<u32>,
+    /// The `attnum`s of generated columns that the log leaves out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unpublished: Vec<i16>,
     /// The transaction of the last logged TRUNCATE, which explains the new files that it made.
     pub truncated_by: Option<u32>,
     /// The oid of whatever puts it in the publication. A new one means that it was left out for a while.
     pub membership: Option<u32>,
     /// Earlier changes may have an older layout. They are skipped, and the table's copy holds them.
     pub since: Lsn,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Storage {
+    /// A new file means that rows were rewritten or removed.
+    pub file: u32,
+    /// The sum of the transactions that attached it and its parents. A new one means that it was detached for a while.
+    pub attachment: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -59,7 +73,11 @@ impl Table {
         sql::list(columns.iter().zip(values).map(typed))
     }
 
-    pub fn key_ids(&self) -> Vec<u32> {
-        self.schema.key_columns().map(|column| column.id).collect()
+    /// Whether ranges of keys mean the same in both.
+    pub fn has_key_order_of(&self, other: &Self) -> bool {
+        let casts = |table: &Self| {
+            table.schema.key.iter().map(|&index| table.attributes[index].cast.clone()).collect::<Vec<_>>()
+        };
+        self.oid == other.oid && self.schema.key_ids() == other.schema.key_ids() && casts(self) == casts(other)
     }
 }

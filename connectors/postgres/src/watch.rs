@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pipeline_api::{Error, Problem, Result, TableId};
+use pipeline_snapshot::{SKIP_LOG, left_out};
 use tokio::sync::{Notify, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::catalog::{self, Found};
 use crate::config::PostgresConfig;
 use crate::connect::Session;
-use crate::inspect::{TableCheck, left_out};
+use crate::inspect::TableCheck;
 use crate::{publication, slot};
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -38,8 +39,7 @@ impl Surveyor {
 
     pub async fn survey(&mut self) -> Result<Vec<Found>> {
         let (session, config) = (&self.session, &self.config);
-        let dropped =
-            || Problem::error(format!("publication {} has been dropped", config.publication)).fix(slot::START_AGAIN);
+        let dropped = || Problem::error(format!("publication {} has been dropped", config.publication)).fix(SKIP_LOG);
         let publication = publication::find(session, config).await?.ok_or_else(dropped)?;
         if let Some(refusal) = publication.refusal(config) {
             return Err(refusal.into());

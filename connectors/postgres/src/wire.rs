@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
-use pipeline_api::{Error, Result};
+use pipeline_api::{Error, Result, SslMode};
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::{backend, frontend};
 
-use crate::config::{Server, SslMode};
+use crate::config::Server;
 use crate::connect::{self, KEEPALIVE};
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -103,7 +103,7 @@ impl Connection {
         let mut connection =
             Self { server: server.clone(), socket, stream, buffer: vec![0; BUFFER_BYTES], unread: 0..0 };
         let parameters = [
-            ("user", server.user.as_str()),
+            ("user", server.login.user.as_str()),
             ("database", &server.database),
             ("application_name", &server.application),
             ("client_encoding", "UTF8"),
@@ -119,7 +119,7 @@ impl Connection {
 
     fn authenticate(&mut self) -> Result<()> {
         let server = self.server.clone();
-        let password = server.password.expose().as_bytes();
+        let password = server.login.password.expose().as_bytes();
         let refused = |cause: io::Error| Error::fatal(format!("{server}: authentication failed: {cause}"));
         let mut scram = sasl::ScramSha256::new(password, sasl::ChannelBinding::unsupported());
         loop {
@@ -129,7 +129,7 @@ impl Connection {
                     self.send(|out| frontend::password_message(password, out))?;
                 }
                 Some(backend::Message::AuthenticationMd5Password(body)) => {
-                    let hash = md5_hash(server.user.as_bytes(), password, body.salt());
+                    let hash = md5_hash(server.login.user.as_bytes(), password, body.salt());
                     self.send(|out| frontend::password_message(hash.as_bytes(), out))?;
                 }
                 Some(backend::Message::AuthenticationSasl(_)) => {
@@ -198,7 +198,7 @@ impl Connection {
                 return Ok(self.consume(HEADER_BYTES + body.len()));
             }
             if self.fill()? == 0 && self.socket.read_timeout().is_ok_and(|timeout| timeout.is_some()) {
-                return Err(lost(&self.server, "no answer within `connect.timeout`"));
+                return Err(self.server.login.timed_out());
             }
         }
     }
@@ -299,31 +299,31 @@ fn report(server: &Server, body: &backend::ErrorResponseBody) -> (String, Error)
 
 fn dial(server: &Server) -> io::Result<TcpStream> {
     let mut socket = Err(io::Error::other("the host has no address"));
-    for address in (server.host.as_str(), server.port).to_socket_addrs()? {
-        socket = socket.or_else(|_| TcpStream::connect_timeout(&address, server.connect_timeout));
+    for address in (server.login.host.as_str(), server.login.port).to_socket_addrs()? {
+        socket = socket.or_else(|_| TcpStream::connect_timeout(&address, server.login.connect_timeout));
     }
     let socket = socket?;
     socket.set_nodelay(true)?;
-    socket.set_read_timeout(Some(server.connect_timeout))?;
+    socket.set_read_timeout(Some(server.login.connect_timeout))?;
     let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
     socket2::SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
     Ok(socket)
 }
 
 fn secure(server: &Server, mut socket: TcpStream) -> Result<Box<dyn Stream>> {
-    if server.ssl == SslMode::Disable {
+    if server.login.ssl == SslMode::Disable {
         return Ok(Box::new(socket));
     }
     let (mut request, mut answer) = (BytesMut::new(), [0]);
     frontend::ssl_request(&mut request);
     socket.write_all(&request).and_then(|()| socket.read_exact(&mut answer)).map_err(|cause| lost(server, cause))?;
-    match (answer, server.ssl) {
+    match (answer, server.login.ssl) {
         ([b'S'], _) => {
             let socket = ReadAhead(io::BufReader::with_capacity(BUFFER_BYTES, socket));
-            let stream = connect::tls()?.connect(&server.host, socket);
+            let stream = connect::tls()?.connect(&server.login.host, socket);
             Ok(Box::new(Tls(stream.map_err(|_| lost(server, "the TLS handshake failed"))?)))
         }
-        (_, SslMode::Require) => Err(connect::no_tls(server)),
+        (_, SslMode::Require) => Err(server.login.lacks_tls()),
         _ => Ok(Box::new(socket)),
     }
 }

@@ -13,6 +13,7 @@ mod database;
 mod fold;
 mod keyed;
 mod keyless;
+mod options;
 mod ranges;
 mod spool;
 mod tasks;
@@ -21,12 +22,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use pipeline_api::{CopyProgress, Event, Output, Result, TableId, TableSchema};
+use pipeline_api::{CopyProgress, Event, Output, Result, SourceContext, TableId, TableSchema};
 use serde::{Deserialize, Serialize};
 
 pub use database::{Database, Key, KeyRange, ReadEnd, RowSink};
 use keyed::KeyedCopy;
 use keyless::KeylessCopy;
+pub use options::{CaptureOptions, SKIP_LOG, left_out};
 use tasks::{Outcome, Tasks, Unverified};
 
 /// Tables are started in order, this many at a time, so that one with a long-running writer holds up no other.
@@ -36,8 +38,18 @@ pub struct Settings {
     /// For the spools of tables with no key.
     pub folder: PathBuf,
     pub parallelism: usize,
-    /// The most rows in a range. Ranges of wide rows have fewer.
     pub range_rows: u64,
+    /// Whether the startup mode lets a table be copied without being asked to.
+    pub copies: bool,
+    /// Whether a sink holds rows that would lack a new column's default.
+    pub backfills: bool,
+}
+
+impl Settings {
+    pub fn new(context: &SourceContext, options: &CaptureOptions, copies: bool) -> Self {
+        let SourceContext { folder, parallelism, backfills, .. } = *context;
+        Self { folder: folder.to_owned(), parallelism, range_rows: options.range_rows, copies, backfills }
+    }
 }
 
 /// Why a table is copied. A later one in this list does the work of an earlier one too.
@@ -162,8 +174,8 @@ impl Snapshot {
     /// Copies a table of which the sinks hold rows already. An unfinished first copy ends before that.
     pub fn copy_again(&mut self, schema: Arc<TableSchema>, purpose: Purpose) -> Result<()> {
         match self.copies.get_mut(&schema.id) {
-            Some(copy) if copy.table.purpose == Purpose::First => {
-                copy.next = copy.next.max(copy.has_emitted().then_some(purpose));
+            Some(copy) if copy.table.purpose == Purpose::First && copy.has_emitted() => {
+                copy.next = copy.next.max(Some(purpose));
                 Ok(())
             }
             running => {
@@ -173,8 +185,29 @@ impl Snapshot {
         }
     }
 
+    /// Acts on a change to old rows that the log does not show, as far as the settings allow, and says so.
+    pub fn mend(&mut self, schema: Arc<TableSchema>, purpose: Purpose, reason: &str) -> Result<()> {
+        let id = &schema.id;
+        if purpose == Purpose::Backfill && !self.settings.backfills {
+            return Ok(());
+        }
+        if !self.settings.copies {
+            tracing::warn!(
+                "old rows of {id} may differ from the source, because {reason}. `pipeline resnapshot FILE {id}` copies it"
+            );
+            return Ok(());
+        }
+        tracing::warn!("copying {id} again, because {reason}");
+        self.copy_again(schema, purpose)
+    }
+
+    /// Starts on a table that is not being captured. With `is_known`, the sinks hold rows of it from earlier.
+    pub fn begin(&mut self, schema: Arc<TableSchema>, is_known: bool) -> Result<()> {
+        if is_known { self.restart(schema, Purpose::Repair) } else { self.copy(schema, Progress::default()) }
+    }
+
     /// Copies a table again from its first row, whatever is under way.
-    pub fn restart(&mut self, schema: Arc<TableSchema>, purpose: Purpose) -> Result<()> {
+    fn restart(&mut self, schema: Arc<TableSchema>, purpose: Purpose) -> Result<()> {
         let is_keyed = !schema.key.is_empty();
         let purpose = match self.copies.get(&schema.id) {
             Some(copy) if copy.table.purpose == Purpose::First && !copy.has_emitted() => Purpose::First,
@@ -186,22 +219,18 @@ impl Snapshot {
         self.copy(schema, Progress { purpose, unannounced, ..Progress::default() })
     }
 
-    /// The table's columns have changed, but not which of them are its key. Reads under way start again.
-    pub fn reshape(&mut self, schema: Arc<TableSchema>) -> Result<()> {
+    /// The table has been altered, so reads under way start again. Unless it `keeps_key_order`, the whole copy does.
+    pub fn reshape(&mut self, schema: Arc<TableSchema>, keeps_key_order: bool) -> Result<()> {
         let Some(copy) = self.copies.get(&schema.id) else { return Ok(()) };
         match copy.progress()? {
-            Progress { spooled: Some(_), .. } => self.restart(schema, Purpose::Repair),
-            progress => self.copy(schema, progress),
+            progress @ Progress { spooled: None, .. } if keeps_key_order => self.copy(schema, progress),
+            _ => self.restart(schema, Purpose::Repair),
         }
     }
 
     /// The table is no longer captured.
     pub fn forget(&mut self, id: &TableId) {
         self.copies.remove(id);
-    }
-
-    pub fn is_copying(&self, id: &TableId) -> bool {
-        self.copies.contains_key(id)
     }
 
     pub fn is_done(&self) -> bool {
@@ -337,18 +366,3 @@ impl Snapshot {
         self.copies.iter().map(progress).collect()
     }
 }
-
-/// Options that tune Flink CDC's snapshot, and have no meaning for this one.
-pub const FLINK_TUNING_KEYS: &[&str] = &[
-    "chunk-key.even-distribution.factor.lower-bound",
-    "chunk-key.even-distribution.factor.upper-bound",
-    "chunk-meta.group.size",
-    "connect.max-retries",
-    "connection.pool.size",
-    "scan.incremental.close-idle-reader.enabled",
-    "scan.incremental.snapshot.backfill.skip",
-    "scan.incremental.snapshot.unbounded-chunk-first.enabled",
-    "scan.snapshot.fetch.size",
-    "split-key.even-distribution.factor.lower-bound",
-    "split-key.even-distribution.factor.upper-bound",
-];

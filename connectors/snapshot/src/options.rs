@@ -1,0 +1,114 @@
+//! The options that every database source has, and the checks that go with them.
+
+use pipeline_api::{ColumnType, Options, Place, Problem, Selector, Severity, TableId, closest};
+
+/// The way on when the log cannot be continued.
+pub const SKIP_LOG: &str =
+    "`pipeline resnapshot FILE --skip-log` makes the next run copy every table again and go on from the present";
+
+/// Options that tune Flink CDC, and have no meaning here.
+const IGNORED: &[&str] = &[
+    "chunk-key.even-distribution.factor.lower-bound",
+    "chunk-key.even-distribution.factor.upper-bound",
+    "chunk-meta.group.size",
+    "connect.max-retries",
+    "connection.pool.size",
+    "heartbeat.interval",
+    "scan.incremental.close-idle-reader.enabled",
+    "scan.incremental.snapshot.backfill.skip",
+    "scan.incremental.snapshot.chunk.key-column",
+    "scan.incremental.snapshot.unbounded-chunk-first.enabled",
+    "scan.snapshot.fetch.size",
+    "server-time-zone",
+    "split-key.even-distribution.factor.lower-bound",
+    "split-key.even-distribution.factor.upper-bound",
+];
+
+#[derive(Debug, Clone)]
+pub struct CaptureOptions {
+    pub tables: Selector,
+    /// Where `tables` stands.
+    pub place: Place,
+    excluded: Selector,
+    /// Matches the last two parts of a table's id, and a column.
+    text_columns: Selector,
+    /// The most rows in a range. Ranges of wide rows have fewer.
+    pub range_rows: u64,
+}
+
+impl CaptureOptions {
+    /// A source reads its own `debezium.` options first, because the rest are refused here.
+    pub fn read(options: &mut Options, example: &str) -> Self {
+        let capture = Self {
+            tables: options.require("tables", example).selector("tables").unwrap_or_default(),
+            place: options.place("tables"),
+            excluded: options.selector("tables.exclude").unwrap_or_default(),
+            text_columns: options.selector("text-columns").unwrap_or_default(),
+            range_rows: options.number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX.into()).unwrap_or(100_000),
+        };
+        if let Some(short) = capture.text_columns.patterns().iter().find(|pattern| pattern.parts.len() != 3) {
+            options
+                .report("text-columns", Problem::error(format!("`{}` must be a table's id and a column", short.text)));
+        }
+        options.choice("schema-change.enabled", &[("true", ())]);
+        options.ignore(IGNORED);
+        options.refuse(&["metadata.list", "debezium.", "jdbc.properties."]);
+        capture
+    }
+
+    pub fn takes(&self, id: &TableId) -> bool {
+        self.tables.matches(id) && !self.excluded.matches(id)
+    }
+
+    /// Whether a pattern with no wildcard matches it.
+    pub fn names_outright(&self, id: &TableId) -> bool {
+        self.tables.patterns().iter().any(|pattern| pattern.is_literal() && pattern.matches(id))
+    }
+
+    /// The type that a column is delivered in.
+    pub fn column_type(&self, table: &TableId, column: &str, own: &ColumnType) -> ColumnType {
+        let namespace = table.namespace().last().map_or("", String::as_str);
+        if self.text_columns.matches(&TableId::new([namespace, table.name(), column])) {
+            ColumnType::Text
+        } else {
+            own.clone()
+        }
+    }
+
+    /// Patterns that match none of the server's tables. `prefix` makes an id into a pattern. `known` are the tables that
+    /// have been captured, which may have been dropped since.
+    pub fn unmatched_patterns(&self, existing: &[TableId], prefix: &str, known: &[&TableId]) -> Vec<Problem> {
+        let names: Vec<String> = existing.iter().map(|id| format!("{prefix}{id}")).collect();
+        let takes_none = !existing.iter().any(|id| self.takes(id));
+        let mut problems = Vec::new();
+        for pattern in self.tables.patterns().iter().filter(|pattern| !existing.iter().any(|id| pattern.matches(id))) {
+            let message = format!("`{}` matches no table", pattern.text);
+            let is_mistake = !known.iter().any(|id| pattern.matches(id)) && (pattern.is_literal() || takes_none);
+            let mut problem = if is_mistake { Problem::error(message) } else { Problem::warning(message) };
+            problem.fix =
+                closest(&pattern.text, names.iter().map(String::as_str)).map(|name| format!("did you mean `{name}`?"));
+            problems.push(problem.at(self.place));
+        }
+        if takes_none && problems.is_empty() && known.is_empty() {
+            problems.push(Problem::error("`tables.exclude` leaves no table to capture").at(self.place));
+        }
+        problems
+    }
+
+    /// Adds a table's problems to `all`, and returns whether it is to be captured. A stray table that a wildcard matches
+    /// must not keep a pipeline from resuming, so one that `is_new` since the last run is only left out.
+    pub fn admit(&self, id: &TableId, is_new: bool, problems: Vec<Problem>, all: &mut Vec<Problem>) -> bool {
+        let is_left_out = is_new && !self.names_outright(id) && problems.iter().any(Problem::is_error);
+        let problems = problems.into_iter().map(|problem| problem.at(self.place));
+        if is_left_out {
+            all.extend(problems.filter(Problem::is_error).map(left_out));
+        } else {
+            all.extend(problems);
+        }
+        !is_left_out
+    }
+}
+
+pub fn left_out(problem: Problem) -> Problem {
+    Problem { severity: Severity::Warning, message: format!("not captured yet: {}", problem.message), ..problem }
+}

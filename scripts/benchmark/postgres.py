@@ -1,0 +1,62 @@
+import time
+from pathlib import Path
+from typing import Any
+
+import adbc_driver_postgresql.dbapi
+import pyarrow.parquet
+
+from servers import Postgres
+
+from .measure import Usage, measure
+
+
+class PostgresBench:
+    name = "PostgreSQL"
+    log_baseline = "pg_recvlogical"
+    namespace = "public"
+
+    def __init__(self) -> None:
+        self.server = Postgres({"max_wal_size": "8GB"})
+
+    def execute(self, *statements: str) -> None:
+        with self.server.connect() as connection:
+            for statement in statements:
+                connection.execute(statement.encode())
+
+    def totals(self) -> tuple[Any, ...]:
+        with self.server.connect() as connection:
+            return connection.execute("SELECT count(*), sum(id), sum(amount) FROM orders").fetchall()[0]
+
+    def source(self) -> dict[str, object]:
+        address = {"hostname": "127.0.0.1", "port": self.server.port, "username": "postgres", "password": "postgres"}
+        return {"type": "postgres", **address, "tables": "postgres.public.orders"}
+
+    def create(self) -> None:
+        self.execute(Path(__file__).with_name("postgres.sql").read_text())
+
+    def fill(self, rows: int) -> None:
+        self.execute(f"CALL fill({rows})", "VACUUM ANALYZE orders", "CHECKPOINT")
+
+    def plain_copy(self, file: Path) -> Usage:
+        """The table to one Parquet file through a native Arrow driver, with no log, keys, catalog or checkpoint."""
+        started, cpu_started = time.monotonic(), time.process_time()
+        with adbc_driver_postgresql.dbapi.connect(self.server.url()) as connection, connection.cursor() as cursor:
+            cursor.execute("SELECT * FROM orders")
+            batches = cursor.fetch_record_batch()
+            with pyarrow.parquet.ParquetWriter(file, batches.schema, compression="zstd") as writer:
+                for batch in batches:
+                    writer.write_batch(batch)
+        return Usage(time.monotonic() - started, time.process_time() - cpu_started)
+
+    def churn(self, rows: int, transactions: int, log: Path) -> Usage:
+        """Makes the backlog, and returns what reading it costs the server's own client, which decodes nothing."""
+        self.execute("CREATE PUBLICATION baseline FOR TABLE orders")
+        self.execute("SELECT pg_create_logical_replication_slot('baseline', 'pgoutput')")
+        self.execute(
+            "SET synchronous_commit = off", f"CALL churn({rows}, {transactions})", "VACUUM orders", "CHECKPOINT"
+        )
+        with self.server.connect() as connection:
+            end = connection.execute("SELECT pg_current_wal_flush_lsn()::text").fetchall()[0][0]
+        options = ["-o", "proto_version=1", "-o", "publication_names=baseline", "--fsync-interval=0"]
+        command = ["-d", self.server.url(), "-S", "baseline", "--start", f"--endpos={end}", "-f", "/dev/null", *options]
+        return measure([self.server.bin / "pg_recvlogical", *command], log)

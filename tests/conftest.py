@@ -1,0 +1,79 @@
+import uuid
+from contextlib import ExitStack
+
+import pytest
+
+from servers import Kafka, Postgres
+from support.kafka import QUICK_JVM
+from support.pipeline import Pipeline
+from support.postgres import PostgresDatabase
+
+# Defaults that would change how values are spelt, if the pipeline relied on them.
+ODD_DEFAULTS = {"fsync": "off", "timezone": "Asia/Kathmandu", "bytea_output": "escape", "extra_float_digits": "-3"}
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """Starts each shared server when a test first asks for it."""
+    started = {}
+    with ExitStack() as stack:
+
+        def get(name, make):
+            if name not in started:
+                started[name] = stack.enter_context(make())
+            return started[name]
+
+        yield get
+
+
+@pytest.fixture
+def kafka(servers):
+    return servers("kafka", lambda: Kafka({"num.partitions": "3"}, QUICK_JVM))
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_database(servers, cleanup):
+    """A database on the shared server of that kind, or with `settings` on a server of the test's own."""
+
+    def make(kind="postgres", settings=None):
+        if settings is None:
+            server = servers(kind, lambda: Postgres(ODD_DEFAULTS, kind))
+        else:
+            server = cleanup.enter_context(Postgres(ODD_DEFAULTS | settings, kind))
+        database = PostgresDatabase(server, f"t{uuid.uuid4().hex[:10]}")
+        cleanup.callback(database.drop)
+        return database
+
+    return make
+
+
+@pytest.fixture
+def db(request, new_database):
+    return new_database(getattr(request, "param", "postgres"))
+
+
+@pytest.fixture
+def new_pipeline(request, tmp_path, cleanup):
+    """A pipeline from every table of a database. A sink is a block, or the name of a type."""
+
+    def block(sink):
+        if sink == "kafka":
+            return {"type": "kafka", "properties.bootstrap.servers": request.getfixturevalue("kafka").address}
+        if sink == "iceberg":
+            return {"type": "iceberg", "catalog.properties.warehouse": "warehouse"}
+        return {"type": sink} if isinstance(sink, str) else sink
+
+    def make(database, *sinks, chunk=None):
+        source = database.source() | ({"scan.incremental.snapshot.chunk.size": chunk} if chunk else {})
+        settings = {"name": database.name, "checkpoint.interval": "200ms"}
+        pipeline = Pipeline(tmp_path, database, source, [block(sink) for sink in sinks], settings)
+        cleanup.callback(pipeline.close)
+        return pipeline
+
+    return make

@@ -1,0 +1,139 @@
+import json
+import os
+import signal
+import subprocess
+
+from servers import ROOT, wait_for
+from warehouse import open_catalog, read_rows
+
+# The fault points exist in debug builds only.
+BINARY = ROOT / "target/debug/pipeline"
+
+
+def command(*arguments, cwd=None, env=None):
+    arguments = [BINARY, *map(str, arguments)]
+    return subprocess.run(arguments, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=240)
+
+
+class Run:
+    """A `pipeline run` in the background."""
+
+    def __init__(self, file, arguments, fault, number):
+        self.log_path = file.with_suffix(f".{number}.log")
+        self.out_path = file.with_suffix(f".{number}.out")
+        environment = os.environ | ({"PIPELINE_FAULT": fault} if fault else {})
+        with self.log_path.open("w") as log, self.out_path.open("w") as out:
+            self.process = subprocess.Popen([BINARY, "run", file, *arguments], stdout=out, stderr=log, env=environment)
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def until(self, condition, what="a condition", timeout=90):
+        def check():
+            has_ended = self.process.poll() is not None
+            value = condition()
+            assert value or not has_ended, f"the run ended before {what}:\n{self.log}"
+            return value
+
+        return wait_for(check, what, timeout)
+
+    def until_logged(self, text, times=1):
+        self.until(lambda: self.log.count(text) >= times, f"the log to say {text!r}")
+        return self
+
+    def until_started(self):
+        return self.until_logged(", with ")
+
+    def wait(self):
+        return self.process.wait(timeout=120)
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        assert self.wait() == 0, self.log
+
+    def kill(self):
+        assert self.process.poll() is None, self.log
+        self.process.kill()
+        self.process.wait()
+
+
+class Pipeline:
+    """A pipeline file in a folder of its own. Edit `source`, `sinks` and `settings` between runs."""
+
+    def __init__(self, folder, database, source, sinks, settings):
+        self.database, self.source, self.sinks, self.settings = database, source, sinks, settings
+        self.name = settings["name"]
+        self.file = folder / f"{self.name}.yaml"
+        self.state = folder / ".pipeline" / self.name
+        self.warehouse = folder / "warehouse"
+        self.runs = []
+
+    def write(self):
+        blocks = {"source": self.source, "sink": self.sinks, "pipeline": self.settings}
+        self.file.write_text(json.dumps(blocks, indent=1, ensure_ascii=False))
+        return self.file
+
+    def command(self, name, *arguments):
+        return command(name, self.write(), *arguments)
+
+    def start(self, *arguments, fault=None):
+        self.runs.append(Run(self.write(), arguments, fault, len(self.runs)))
+        return self.runs[-1]
+
+    def catch_up(self):
+        run = self.start("--until-caught-up")
+        assert run.wait() == 0, run.log
+        return run
+
+    def printed(self):
+        """What a run to the present prints."""
+        return [json.loads(line) for line in self.catch_up().out_path.read_text().splitlines()]
+
+    def refusal(self):
+        """The log of a run that must fail, and at once."""
+        run = self.start("--until-caught-up")
+        assert run.wait() == 1, run.log
+        assert "trying again" not in run.log
+        return run.log
+
+    def resnapshot(self, *arguments):
+        result = self.command("resnapshot", *arguments)
+        assert result.returncode == 0, result.stderr
+
+    def checkpoint(self):
+        """The newest one, or None."""
+        while files := sorted(self.state.glob("checkpoints/*.checkpoint")):
+            try:
+                return json.loads(files[-1].read_text().split("\n", 1)[1])
+            except FileNotFoundError:
+                continue
+        return None
+
+    def iceberg(self, table):
+        with open_catalog(self.warehouse) as catalog:
+            return catalog.load_table((self.database.namespace, table))
+
+    def iceberg_rows(self, table):
+        return in_order(read_rows(self.warehouse, self.database.namespace, table))
+
+    def iceberg_is_current(self, table):
+        return self.iceberg_rows(table) == self.database.rows(table)
+
+    def assert_iceberg_is_current(self, *tables):
+        for table in tables:
+            assert self.iceberg_rows(table) == self.database.rows(table), table
+
+    def close(self):
+        for run in self.runs:
+            run.process.kill()
+            run.process.wait()
+            print(f"--- {run.log_path.name}\n{run.log[-3000:]}")
+
+
+def in_order(rows):
+    return sorted(rows, key=lambda row: repr(sorted(row.items())))
+
+
+def history(table):
+    return sorted(table.snapshots(), key=lambda snapshot: snapshot.sequence_number)

@@ -1,0 +1,60 @@
+"""A TCP proxy on loopback, in front of one of the tests' own servers, that can cut or hold up its connections."""
+
+import contextlib
+import socket
+import threading
+
+
+class Proxy:
+    def __init__(self, target_port=None):
+        self.target_port = target_port
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self.listener.getsockname()[1]
+        self.sockets = []
+        self.muted = set()
+        # Called with each chunk that a client sends. If it returns True, that client hears nothing more.
+        self.mutes = lambda request: False
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self.listener.accept()
+                try:
+                    server = socket.create_connection(("127.0.0.1", self.target_port))
+                except OSError:
+                    client.close()
+                    continue
+                self.sockets += [client, server]
+                for arguments in (client, server, True), (server, client, False):
+                    arguments[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self.forward, args=arguments, daemon=True).start()
+
+    def forward(self, source, target, is_request):
+        with contextlib.suppress(OSError):
+            while chunk := source.recv(1 << 16):
+                if is_request and self.mutes(chunk):
+                    self.muted.add(source)
+                if target not in self.muted:
+                    target.sendall(chunk)
+        with contextlib.suppress(OSError):
+            if target not in self.muted:
+                target.shutdown(socket.SHUT_RDWR)
+
+    def mute_all(self):
+        """The open connections stay open, and carry nothing more."""
+        self.muted.update(self.sockets)
+
+    def cut(self):
+        for open_socket in list(self.sockets):
+            with contextlib.suppress(OSError):
+                open_socket.shutdown(socket.SHUT_RDWR)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.cut()
+        self.listener.shutdown(socket.SHUT_RDWR)
+        for open_socket in [self.listener, *self.sockets]:
+            open_socket.close()

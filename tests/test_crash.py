@@ -1,0 +1,105 @@
+"""Exactly once, whenever the process dies. Writers change every table throughout."""
+
+import random
+import time
+
+import pytest
+
+from support.kafka import read_topic, replay
+from support.kinds import on_every_database
+from support.workload import Workload
+
+COMMIT_STEPS = ["prepared", "stored", "decided", "table-committed", "committed", "cleaned"]
+
+
+def is_copying(pipeline):
+    details = (pipeline.checkpoint() or {}).get("source", {}).get("details")
+    return not details or bool(details["copies"])
+
+
+def crash_at(pipeline, point, passes):
+    run = pipeline.start(fault=f"{point}:{passes}")
+    run.wait()
+    assert f"fault point {point}" in run.log, run.log
+
+
+@on_every_database
+def test_kills_at_random_moments_lose_and_repeat_nothing(db, new_pipeline, kafka):
+    dice, workload = random.Random(1), Workload(db)
+    pipeline = new_pipeline(db, "kafka", "iceberg", chunk=4)
+    kills = {True: 0, False: 0}
+    with workload.running():
+        while kills[False] < 6:
+            run = pipeline.start()
+            if dice.random() < 0.8:
+                run.until_started()
+            # The moment is the point of this sleep. A snapshot checkpoints once a second.
+            time.sleep(dice.uniform(0.2, 1.8))
+            run.kill()
+            kills[is_copying(pipeline)] += 1
+            # Ranges grow, so that the snapshot ends however slow the machine is.
+            pipeline.source["scan.incremental.snapshot.chunk.size"] = 4 * 2 ** min(kills[True], 10)
+    pipeline.catch_up()
+    assert kills[True] >= 2, "the snapshot ended too soon to be tested"
+    workload.assert_delivered(pipeline, kafka)
+
+
+@pytest.mark.parametrize("sinks", [("kafka", "iceberg"), ("iceberg",)], ids="+".join)
+@pytest.mark.parametrize("phase", ["snapshot", "log"])
+def test_a_crash_between_any_two_steps_of_a_commit_is_recovered(db, new_pipeline, kafka, sinks, phase):
+    workload = Workload(db)
+    pipeline = new_pipeline(db, *sinks, chunk=3 if phase == "snapshot" else None)
+    with workload.running():
+        crash_at(pipeline, "slot-created", 1)
+        if phase == "log":
+            pipeline.catch_up()
+        for point in COMMIT_STEPS:
+            # The first pass is the checkpoint that a run starts with, which holds no rows.
+            crash_at(pipeline, point, 2)
+            assert is_copying(pipeline) == (phase == "snapshot")
+        pipeline.source.pop("scan.incremental.snapshot.chunk.size", None)
+        pipeline.catch_up()
+    pipeline.catch_up()
+    workload.assert_delivered(pipeline, kafka)
+
+
+@pytest.mark.parametrize("point", COMMIT_STEPS[:3])
+def test_a_crash_in_the_very_first_checkpoint_is_recovered(db, new_pipeline, kafka, point):
+    workload, pipeline = Workload(db), new_pipeline(db, "kafka", "iceberg")
+    with workload.running():
+        crash_at(pipeline, point, 1)
+        pipeline.catch_up()
+    pipeline.catch_up()
+    workload.assert_delivered(pipeline, kafka)
+
+
+def test_the_check_fails_when_delivery_is_only_at_least_once(db, new_pipeline, kafka):
+    """Without the transaction, a crash before the checkpoint repeats records. The tests above would see that."""
+    workload, pipeline = Workload(db), new_pipeline(db, "kafka")
+    pipeline.sinks[0]["sink.delivery-guarantee"] = "at-least-once"
+    pipeline.catch_up()
+    db.execute("UPDATE numbered SET version = version + 1")
+    crash_at(pipeline, "prepared", 2)
+    pipeline.catch_up()
+    with pytest.raises(AssertionError):
+        workload.assert_delivered(pipeline, kafka)
+    latest = {record.key: record.value["after"] for record in read_topic(kafka, f"{db.namespace}.numbered")}
+    assert sorted(row["id"] for row in latest.values() if row["version"] == 1) == list(range(0, 3000, 2))
+
+
+def test_a_transaction_longer_than_kafkas_timeout_is_split_and_resumed_by_count(db, new_pipeline, kafka):
+    """The rows of a COPY share their LSNs."""
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)", "CREATE TABLE u (id int PRIMARY KEY)")
+    pipeline = new_pipeline(db, "kafka", "iceberg")
+    pipeline.sinks[0]["properties.transaction.timeout.ms"] = 2000
+    pipeline.catch_up()
+    db.execute(
+        "INSERT INTO u VALUES (1); COPY t FROM PROGRAM 'seq 400000'; DELETE FROM t WHERE id = 1; INSERT INTO u VALUES (2)"
+    )
+    crash_at(pipeline, "decided", 2)
+    counts = pipeline.checkpoint()["source"]["position"]["partial"]["changes"]
+    assert 1 < sum(counts.values()) < 400_000
+    pipeline.catch_up()
+    for table in "t", "u":
+        assert replay(read_topic(kafka, f"{db.namespace}.{table}")) == db.rows(table)
+    pipeline.assert_iceberg_is_current("t", "u")
