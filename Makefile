@@ -1,5 +1,5 @@
 PYTHON := .tools/venv/bin/python
-TEST_PARTS := postgres kafka python-demo python-test
+TEST_PARTS := postgres mysql kafka python-demo python-test
 
 .PHONY: demo test test-all lint bench
 
@@ -14,9 +14,9 @@ test:
 	cargo test --locked --workspace
 	$(PYTHON) -m pytest -q -n 3
 
-# Also the other versions of each server, and the Compose file.
+# Also PostgreSQL 14, 17 and 18, MariaDB, and the Compose file.
 test-all: test
-	@scripts/setup postgres-14 postgres-17 postgres-18 compose
+	@scripts/setup postgres-14 postgres-17 postgres-18 mariadb compose
 	$(PYTHON) -m pytest -q -n 3 -m heavy
 
 lint:

@@ -14,6 +14,16 @@ services:
     ports:
       - 127.0.0.1:5432:5432
 
+  mysql:
+    image: mysql:8.4
+    command: [--binlog-row-metadata=FULL, --gtid-mode=ON, --enforce-gtid-consistency=ON]
+    environment:
+      MYSQL_ROOT_PASSWORD: root
+    volumes:
+      - ./pipelines/mysql-shop.sql:/docker-entrypoint-initdb.d/shop.sql:ro
+    ports:
+      - 127.0.0.1:3306:3306
+
   # The image's defaults are one broker that advertises localhost:9092.
   kafka:
     image: apache/kafka:4.1.0

@@ -1,6 +1,6 @@
 """Measures a release build beside cheap baselines, and checks each run's output before it counts. Linux only.
 
-Usage: bench.py BINARY [throughput] [transaction] [latency]
+Usage: bench.py BINARY [postgres] [mysql] [transaction] [latency]
 """
 
 import json
@@ -16,6 +16,7 @@ import pyarrow.compute
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from benchmark.measure import Usage, measure, report
+from benchmark.mysql import MysqlBench
 from benchmark.postgres import PostgresBench
 from servers import Kafka
 from warehouse import open_catalog
@@ -26,7 +27,7 @@ SINKS = ("Kafka", "Iceberg")
 
 
 class Bench:
-    def __init__(self, binary: str, database: PostgresBench, kafka: Kafka, folder: Path) -> None:
+    def __init__(self, binary: str, database: PostgresBench | MysqlBench, kafka: Kafka, folder: Path) -> None:
         self.binary, self.database, self.kafka, self.folder = binary, database, kafka, folder
 
     def command(self, sink: str) -> list[str | Path]:
@@ -89,10 +90,10 @@ class Bench:
 
     def insert_steadily(self, transactions: int) -> None:
         started = time.monotonic()
-        with self.database.server.connect() as connection:
+        with self.database.server.connect() as connection, connection.cursor() as cursor:
             for number in range(transactions):
                 time.sleep(max(0, started + number * 0.005 - time.monotonic()))
-                connection.execute("SELECT add_orders(%s, %s)", [10 * number + 1, 10 * number + 10])
+                cursor.execute("SELECT add_orders(%s, %s)", [10 * number + 1, 10 * number + 10])
 
     def latency(self) -> None:
         """Ten inserts every 5 ms for a minute. The last 40 s count, from the commit to a `read_committed` consumer."""
@@ -114,14 +115,19 @@ class Bench:
         print(f"\nLatency: p50 {percentiles[49]:.0f} ms, p99 {percentiles[98]:.0f} ms", flush=True)
 
 
-WORKLOADS = {"throughput": Bench.throughput, "transaction": Bench.transaction, "latency": Bench.latency}
+WORKLOADS = {
+    "postgres": Bench.throughput,
+    "mysql": Bench.throughput,
+    "transaction": Bench.transaction,
+    "latency": Bench.latency,
+}
 
 
 def main(binary: str, *workloads: str) -> None:
-    chosen = [WORKLOADS[name] for name in workloads or WORKLOADS]
+    chosen = [(name, WORKLOADS[name]) for name in workloads or WORKLOADS]
     print("| Work | Seconds | Rows/s | Rows/CPU-s | Peak MB | Speed ÷ baseline |\n|---|--:|--:|--:|--:|--:|")
-    for workload in chosen:
-        database = PostgresBench()
+    for name, workload in chosen:
+        database = MysqlBench() if name == "mysql" else PostgresBench()
         with database.server, Kafka(java_options=["-Xmx1g"]) as kafka, tempfile.TemporaryDirectory() as folder:
             database.create()
             workload(Bench(binary, database, kafka, Path(folder)))

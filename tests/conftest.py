@@ -3,13 +3,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from servers import Kafka, Postgres
+from servers import Kafka
 from support.kafka import QUICK_JVM
+from support.kinds import database_on, new_server
 from support.pipeline import Pipeline
-from support.postgres import PostgresDatabase
-
-# Defaults that would change how values are spelt, if the pipeline relied on them.
-ODD_DEFAULTS = {"fsync": "off", "timezone": "Asia/Kathmandu", "bytea_output": "escape", "extra_float_digits": "-3"}
 
 
 @pytest.fixture(scope="session")
@@ -43,10 +40,10 @@ def new_database(servers, cleanup):
 
     def make(kind="postgres", settings=None):
         if settings is None:
-            server = servers(kind, lambda: Postgres(ODD_DEFAULTS, kind))
+            server = servers(kind, lambda: new_server(kind, {}))
         else:
-            server = cleanup.enter_context(Postgres(ODD_DEFAULTS | settings, kind))
-        database = PostgresDatabase(server, f"t{uuid.uuid4().hex[:10]}")
+            server = cleanup.enter_context(new_server(kind, settings))
+        database = database_on(server, f"t{uuid.uuid4().hex[:10]}")
         cleanup.callback(database.drop)
         return database
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from support.kafka import read_topic, replay
-from support.kinds import on_every_database
+from support.kinds import on_each_product, on_every_database
 from support.workload import Workload
 
 COMMIT_STEPS = ["prepared", "stored", "decided", "table-committed", "committed", "cleaned"]
@@ -44,13 +44,15 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(db, new_pipeline, kafka
     workload.assert_delivered(pipeline, kafka)
 
 
+@on_each_product
 @pytest.mark.parametrize("sinks", [("kafka", "iceberg"), ("iceberg",)], ids="+".join)
 @pytest.mark.parametrize("phase", ["snapshot", "log"])
 def test_a_crash_between_any_two_steps_of_a_commit_is_recovered(db, new_pipeline, kafka, sinks, phase):
     workload = Workload(db)
     pipeline = new_pipeline(db, *sinks, chunk=3 if phase == "snapshot" else None)
     with workload.running():
-        crash_at(pipeline, "slot-created", 1)
+        if pipeline.source["type"] == "postgres":
+            crash_at(pipeline, "slot-created", 1)
         if phase == "log":
             pipeline.catch_up()
         for point in COMMIT_STEPS:
@@ -87,18 +89,21 @@ def test_the_check_fails_when_delivery_is_only_at_least_once(db, new_pipeline, k
     assert sorted(row["id"] for row in latest.values() if row["version"] == 1) == list(range(0, 3000, 2))
 
 
+@on_each_product
 def test_a_transaction_longer_than_kafkas_timeout_is_split_and_resumed_by_count(db, new_pipeline, kafka):
-    """The rows of a COPY share their LSNs."""
-    db.execute("CREATE TABLE t (id int PRIMARY KEY)", "CREATE TABLE u (id int PRIMARY KEY)")
+    """On PostgreSQL it is a COPY, whose rows share their LSNs."""
+    db.execute("CREATE TABLE u (id int PRIMARY KEY)")
+    db.execute(f"CREATE TABLE t (id int PRIMARY KEY, padding varchar(200) DEFAULT '{'x' * 200}')")
     pipeline = new_pipeline(db, "kafka", "iceberg")
-    pipeline.sinks[0]["properties.transaction.timeout.ms"] = 2000
+    pipeline.sinks[0]["properties.transaction.timeout.ms"] = 1500
     pipeline.catch_up()
-    db.execute(
-        "INSERT INTO u VALUES (1); COPY t FROM PROGRAM 'seq 400000'; DELETE FROM t WHERE id = 1; INSERT INTO u VALUES (2)"
-    )
+    is_postgres = pipeline.source["type"] == "postgres"
+    load = "COPY t (id) FROM PROGRAM 'seq 200000'" if is_postgres else db.fill("t (id)", "n", 200_000)
+    db.execute(f"BEGIN; INSERT INTO u VALUES (1); {load}; DELETE FROM t WHERE id = 1; INSERT INTO u VALUES (2); COMMIT")
     crash_at(pipeline, "decided", 2)
-    counts = pipeline.checkpoint()["source"]["position"]["partial"]["changes"]
-    assert 1 < sum(counts.values()) < 400_000
+    partial = pipeline.checkpoint()["source"]["position"]["partial"]
+    counts = partial["changes"].values() if is_postgres else [rows for _, rows in partial["rows"]]
+    assert 1 < sum(counts) < 200_000
     pipeline.catch_up()
     for table in "t", "u":
         assert replay(read_topic(kafka, f"{db.namespace}.{table}")) == db.rows(table)

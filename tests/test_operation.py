@@ -179,6 +179,18 @@ def test_the_kafka_example_runs(new_database, kafka, tmp_path):
     assert len(read_rows(tmp_path / "warehouse/orders-to-kafka", "public", "customers")) == 5000
 
 
+def test_the_mysql_examples_run(new_database, kafka, tmp_path):
+    db = new_database("mysql")
+    db.execute((ROOT / "pipelines/mysql-shop.sql").read_text())
+    environment = {"MYSQL_HOST": "127.0.0.1", "MYSQL_TCP_PORT": str(db.server.port), "MYSQL_PWD": "cdc"}
+    for name in "mysql-to-kafka", "mysql-to-iceberg":
+        file = shutil.copy(ROOT / f"pipelines/{name}.yaml", tmp_path)
+        result = command("run", file, "--until-caught-up", env=environment | {"KAFKA_BROKERS": kafka.address})
+        assert result.returncode == 0, result.stderr
+    assert len(read_topic(kafka, "shop.orders")) == 1000
+    assert len(read_rows(tmp_path / "warehouse/mysql-to-iceberg", "shop", "orders")) == 1000
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="ldd is Linux's")
 def test_openssl_and_zlib_are_linked_statically():
     libraries = subprocess.run(["ldd", BINARY], capture_output=True, text=True, check=True).stdout

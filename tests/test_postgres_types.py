@@ -4,15 +4,13 @@ import base64
 import json
 from decimal import Decimal
 
-import pyarrow as pa
 import pytest
 
 from support.kafka import read_topic
 from support.kinds import on_every_postgres
+from support.types import DAY, assert_every_value_arrived
 
 INT64_MAX = 2**63 - 1
-DAY = 86_400_000_000
-NAN = "NaN"
 
 # For each type, its Iceberg type and its cases: (literal, JSON value, Iceberg value). Dates and times in Iceberg are
 # given as its numbers, since Python's own types end at the year 9999.
@@ -30,7 +28,7 @@ EXACT = {
             ("0.30000000000000004", Decimal("0.30000000000000004"), 0.30000000000000004),
             ("5e-324", Decimal("5e-324"), 5e-324),
             ("-Infinity", "-Infinity", float("-inf")),
-            ("NaN", "NaN", NAN),
+            ("NaN", "NaN", "NaN"),
         ],
     ),
     "numeric(10, 2)": ("decimal(10, 2)", [(n, Decimal(n), Decimal(n)) for n in ("-0.05", "99999999.99", "0.00")]),
@@ -124,13 +122,6 @@ TEXT = {
 TYPES = EXACT | {name: ("string", [(text,) * 3 for text in texts]) for name, texts in TEXT.items()}
 
 
-def as_numbers(column):
-    kind = column.type
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return column.cast(pa.large_list(pa.int64())) if pa.types.is_temporal(kind.value_type) else column
-    return column.cast(pa.int32() if kind == pa.date32() else pa.int64()) if pa.types.is_temporal(kind) else column
-
-
 @on_every_postgres
 def test_every_type_is_the_same_in_snapshot_and_log(db, new_pipeline, kafka):
     columns = ", ".join(f"c{index} {name}" for index, name in enumerate(TYPES))
@@ -140,33 +131,13 @@ def test_every_type_is_the_same_in_snapshot_and_log(db, new_pipeline, kafka):
         f"CREATE TABLE t (id int PRIMARY KEY, {columns})",
         f"ALTER DATABASE {db.name} SET DateStyle = 'German'; ALTER DATABASE {db.name} SET IntervalStyle = 'iso_8601'",
     )
-    # The last row has NULL in every column.
-    count = max(len(cases) for _, cases in TYPES.values()) + 1
-    rows = [[cases[row] if row < len(cases) else (None,) * 3 for _, cases in TYPES.values()] for row in range(count)]
 
-    def insert(first_id):
+    def insert(number, literals):
         with db.connect() as connection:
-            for number, row in enumerate(rows):
-                literals = [None if case[0] is None else str(case[0]) for case in row]
-                connection.execute(f"INSERT INTO t VALUES (%s{', %s' * len(row)})", [first_id + number, *literals])
+            values = [number, *(None if literal is None else str(literal) for literal in literals)]
+            connection.execute(f"INSERT INTO t VALUES (%s{', %s' * len(literals)})", values)
 
-    pipeline = new_pipeline(db, "kafka", "iceberg")
-    for first_id in 0, count:
-        insert(first_id)
-        pipeline.catch_up()
-
-    changes = sorted(
-        (record.value for record in read_topic(kafka, f"{db.namespace}.t")), key=lambda c: c["after"]["id"]
-    )
-    assert [change["op"] for change in changes] == ["r"] * count + ["c"] * count
-    table = pipeline.iceberg("t")
-    copy = table.scan().to_arrow().sort_by("id")
-    for index, (name, (iceberg_type, _)) in enumerate(TYPES.items()):
-        column = f"c{index}"
-        assert [change["after"][column] for change in changes] == [row[index][1] for row in rows] * 2, name
-        assert str(table.schema().find_type(column)) == iceberg_type, name
-        values = [NAN if value != value else value for value in as_numbers(copy[column]).to_pylist()]
-        assert values == [row[index][2] for row in rows] * 2, name
+    assert_every_value_arrived(TYPES, insert, new_pipeline(db, "kafka", "iceberg"), kafka)
 
 
 @pytest.mark.parametrize(("column", "value"), [("numeric(10, 2)", "NaN"), ("time", "24:00:00")])

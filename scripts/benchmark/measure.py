@@ -2,9 +2,12 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet
 
 
 @dataclass
@@ -32,6 +35,16 @@ def measure(command: Sequence[str | Path], log: Path) -> Usage:
     if process.returncode != 0:
         raise RuntimeError(f"{command[0]} failed:\n{log.read_text()}")
     return Usage(time.monotonic() - started, usage.ru_utime + usage.ru_stime, megabytes)
+
+
+def copy_to_parquet(read: Callable[[], Any], file: Path) -> Usage:
+    """The snapshot's baseline: a native Arrow driver to one Parquet file, with no log, keys, catalog or checkpoint."""
+    started, cpu_started = time.monotonic(), time.process_time()
+    batches = read()
+    with pyarrow.parquet.ParquetWriter(file, batches.schema, compression="zstd") as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    return Usage(time.monotonic() - started, time.process_time() - cpu_started)
 
 
 def report(work: str, rows: int, usage: Usage, baseline: Usage | None = None) -> None:

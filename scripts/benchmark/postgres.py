@@ -1,13 +1,11 @@
-import time
 from pathlib import Path
 from typing import Any
 
 import adbc_driver_postgresql.dbapi
-import pyarrow.parquet
 
 from servers import Postgres
 
-from .measure import Usage, measure
+from .measure import Usage, copy_to_parquet, measure
 
 
 class PostgresBench:
@@ -38,15 +36,8 @@ class PostgresBench:
         self.execute(f"CALL fill({rows})", "VACUUM ANALYZE orders", "CHECKPOINT")
 
     def plain_copy(self, file: Path) -> Usage:
-        """The table to one Parquet file through a native Arrow driver, with no log, keys, catalog or checkpoint."""
-        started, cpu_started = time.monotonic(), time.process_time()
         with adbc_driver_postgresql.dbapi.connect(self.server.url()) as connection, connection.cursor() as cursor:
-            cursor.execute("SELECT * FROM orders")
-            batches = cursor.fetch_record_batch()
-            with pyarrow.parquet.ParquetWriter(file, batches.schema, compression="zstd") as writer:
-                for batch in batches:
-                    writer.write_batch(batch)
-        return Usage(time.monotonic() - started, time.process_time() - cpu_started)
+            return copy_to_parquet(lambda: cursor.execute("SELECT * FROM orders").fetch_record_batch(), file)
 
     def churn(self, rows: int, transactions: int, log: Path) -> Usage:
         """Makes the backlog, and returns what reading it costs the server's own client, which decodes nothing."""

@@ -2,6 +2,7 @@
 
 from .common import ROOT, TOOLS, free_port, wait_for
 from .kafka import Kafka
+from .mysql import Mysql
 from .postgres import Postgres
 
-__all__ = ["ROOT", "TOOLS", "Kafka", "Postgres", "free_port", "wait_for"]
+__all__ = ["ROOT", "TOOLS", "Kafka", "Mysql", "Postgres", "free_port", "wait_for"]

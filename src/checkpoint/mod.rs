@@ -90,6 +90,18 @@ mod tests {
     }
 
     #[test]
+    fn a_version_1_checkpoint_opens_whole() {
+        for stored in [
+            include_str!("../../tests/fixtures/v1/postgres.checkpoint"),
+            include_str!("../../tests/fixtures/v1/mysql.checkpoint"),
+        ] {
+            let mut checkpoint = Checkpoint::decode(stored.as_bytes()).unwrap();
+            checkpoint.plan = crate::plan::Plan::restore(&checkpoint.plan).store();
+            assert_eq!(checkpoint.encode().unwrap(), stored.as_bytes());
+        }
+    }
+
+    #[test]
     fn a_later_version_is_named() {
         let error = Checkpoint::decode(b"pipeline-checkpoint 2 x y\n{}").unwrap_err();
         assert!(error.to_string().contains("format version 2, from a newer release"));

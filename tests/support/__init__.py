@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("support.kafka", "support.pipeline", "support.workload")
+pytest.register_assert_rewrite("support.kafka", "support.pipeline", "support.types", "support.workload")

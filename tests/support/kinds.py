@@ -2,8 +2,38 @@
 
 import pytest
 
-OTHER_POSTGRES = [pytest.param(f"postgres-{version}", marks=pytest.mark.heavy) for version in (14, 17, 18)]
+from servers import Mysql, Postgres
 
-on_every_postgres = pytest.mark.parametrize("db", ["postgres", *OTHER_POSTGRES], indirect=True)
-on_every_database = on_every_postgres
-on_each_product = pytest.mark.parametrize("db", ["postgres"], indirect=True)
+from .mysql import MysqlDatabase
+from .postgres import PostgresDatabase
+
+# With defaults that would change how values are spelt, if the pipeline relied on them.
+POSTGRES = {"fsync": "off", "timezone": "Asia/Kathmandu", "bytea_output": "escape", "extra_float_digits": "-3"}
+MYSQL = {"sync-binlog": "0", "innodb-flush-log-at-trx-commit": "2", "default-time-zone": "+09:00"}
+WITHOUT_GTIDS = {"gtid-mode": "OFF", "enforce-gtid-consistency": "OFF"}
+
+
+def new_server(kind, settings):
+    if kind.startswith("postgres"):
+        return Postgres(POSTGRES | settings, kind)
+    return Mysql(MYSQL | (WITHOUT_GTIDS if kind == "mysql-no-gtids" else {}) | settings, kind.split("-")[0])
+
+
+def database_on(server, name):
+    return PostgresDatabase(server, name) if isinstance(server, Postgres) else MysqlDatabase(server, name)
+
+
+def on(*kinds):
+    is_heavy = ("postgres-", "mariadb")
+    kinds = [pytest.param(kind, marks=[pytest.mark.heavy] * kind.startswith(is_heavy)) for kind in kinds]
+    return pytest.mark.parametrize("db", kinds, indirect=True)
+
+
+EVERY_POSTGRES = ["postgres", "postgres-14", "postgres-17", "postgres-18"]
+EVERY_MYSQL = ["mysql", "mysql-no-gtids", "mariadb"]
+
+on_every_postgres = on(*EVERY_POSTGRES)
+on_every_mysql = on(*EVERY_MYSQL)
+on_every_database = on(*EVERY_POSTGRES, *EVERY_MYSQL)
+on_mysql_and_mariadb = on("mysql", "mariadb")
+on_each_product = on("postgres", "mysql", "mariadb")

@@ -61,3 +61,16 @@ impl Details {
 }
 
 pub type State = TypedState<Position, Details>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_1_state_opens_whole() {
+        let (_, body) = include_str!("../../../tests/fixtures/v1/postgres.checkpoint").split_once('\n').unwrap();
+        let saved =
+            serde_json::from_value(serde_json::from_str::<serde_json::Value>(body).unwrap()["source"].take()).unwrap();
+        assert_eq!(State::load(&saved).unwrap().unwrap().store().unwrap(), saved);
+    }
+}

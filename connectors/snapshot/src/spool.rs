@@ -122,3 +122,35 @@ pub fn remove_others(folder: &Path, names: &[&str]) -> Result<()> {
     };
     remove().map_err(|cause: io::Error| Error::io("clean", folder, cause))
 }
+
+#[cfg(test)]
+mod tests {
+    use arrow_array::Int32Array;
+    use pipeline_api::{Change, Changes, Column, ColumnType, Op, TableId};
+
+    use super::*;
+
+    const DELETE: Change = Change { op: Op::Delete, old: Some(0), new: None, position: 77, transaction: 9, time: 5 };
+
+    fn first_batch(bytes: &[u8]) -> Result<(Vec<Change>, RecordBatch)> {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("keyless.rows"), bytes).unwrap();
+        let columns = vec![Column::new(1, "a", ColumnType::Int32, true)];
+        let schema = Arc::new(TableSchema { id: TableId::new(["t"]), columns, key: Vec::new() });
+        let mut spool = Spool::open(folder.path(), "keyless", "rows", Extent { next: 0, length: bytes.len() as u64 })?;
+        let (batch, _) = spool.next(&schema)?.unwrap();
+        Ok((batch.iter().collect(), batch.rows))
+    }
+
+    #[test]
+    fn a_version_1_spool_opens_and_a_damaged_one_does_not() {
+        let stored = include_bytes!("../../../tests/fixtures/v1/keyless.rows");
+        let (changes, rows) = first_batch(stored).unwrap();
+        assert_eq!((changes, rows.column(0).to_data()), (vec![DELETE], Int32Array::from(vec![42]).into()));
+        for index in 0..stored.len() {
+            let mut damaged = stored.to_vec();
+            damaged[index] ^= 1;
+            assert!(first_batch(&damaged).is_err(), "byte {index}");
+        }
+    }
+}

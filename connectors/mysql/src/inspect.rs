@@ -1,0 +1,263 @@
+//! Everything that must hold on the server before a run, each with the statement that makes it hold.
+
+use std::collections::HashMap;
+
+use mysql_async::prelude::Queryable;
+use pipeline_api::{Inspection, Problem, Result, SourceState, TableId};
+
+use crate::binlog::gap;
+use crate::catalog::{self, Found};
+use crate::config::MysqlConfig;
+use crate::connect::{self, Session, identifier, table_name};
+use crate::open::State;
+use crate::visibility;
+
+/// A variable that the server lacks is empty.
+pub struct Variables(HashMap<String, String>);
+
+/// Each setting that must have a certain value wherever it exists.
+const REQUIRED: &[(&str, &str)] = &[
+    ("binlog_format", "ROW"),
+    ("binlog_row_image", "FULL"),
+    ("binlog_row_metadata", "FULL"),
+    ("binlog_row_value_options", ""),
+    ("log_bin_compress", "OFF"),
+];
+
+impl Variables {
+    pub async fn read(session: &mut Session) -> Result<Self> {
+        let query = "SHOW GLOBAL VARIABLES WHERE Variable_name REGEXP '^(binlog_|log_bin|gtid_mode|server_(uu)?id|lower_case|version$)'";
+        Ok(Self(
+            session
+                .rows::<(String, Option<String>)>(query)
+                .await?
+                .into_iter()
+                .map(|(name, value)| (name, value.unwrap_or_default()))
+                .collect(),
+        ))
+    }
+
+    pub fn get(&self, name: &str) -> &str {
+        self.0.get(name).map_or("", String::as_str)
+    }
+
+    /// MariaDB always has them.
+    pub fn has_gtids(&self) -> bool {
+        matches!(self.get("gtid_mode"), "ON" | "")
+    }
+
+    pub fn server(&self) -> String {
+        self.0.get("server_uuid").cloned().unwrap_or_else(|| format!("server_id {}", self.get("server_id")))
+    }
+
+    fn version(&self) -> Vec<u32> {
+        self.get("version").split(['.', '-']).map_while(|part| part.parse().ok()).collect()
+    }
+}
+
+pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspection: &mut Inspection) -> Result<()> {
+    let (problems, state) = (&mut inspection.problems, saved.map(State::load).transpose()?.flatten());
+    let mut session = Session::connect(&config.login).await?;
+    let variables = Variables::read(&mut session).await?;
+    if variables.version() < if session.is_mariadb { vec![10, 6] } else { vec![8, 0, 1] } {
+        problems.push(Problem::error(format!("{} must be MySQL 8.0 or MariaDB 10.6, or later", config.login)));
+        return Ok(());
+    }
+    let (user, host) = session
+        .value::<String>("SELECT CURRENT_USER()")
+        .await?
+        .rsplit_once('@')
+        .map(|(user, host)| (identifier(user), identifier(host)))
+        .unwrap_or_default();
+    let account = format!("{user}@{host}");
+    problems.extend(setting_problems(&variables, session.is_mariadb));
+    problems.extend(grant_problems(&mut session, config, &variables, &account).await?);
+
+    let (ids, tables) = catalog::discover(&mut session, config).await?;
+    if !problems.iter().any(Problem::is_error) {
+        problems.extend(filtered_databases(&mut session, &tables).await?);
+        if let Some(state) = state.as_ref().filter(|state| !state.details.abandoned) {
+            problems.extend(find_gap(&mut session, &variables, state).await?);
+        }
+    }
+    let known = state.iter().flat_map(|state| state.details.tables.iter().chain(&state.details.retired));
+    for mut problem in
+        config.capture.unmatched_patterns(&ids, "", &known.map(|table| &table.schema.id).collect::<Vec<_>>())
+    {
+        problem.fix.get_or_insert_with(|| {
+            format!("a table is seen only with a grant on it: GRANT SELECT ON DATABASE.* TO {account};")
+        });
+        problems.push(problem);
+    }
+    let cascades = cascades(&mut session).await?;
+    for found in &tables {
+        let (id, mut own) = (found.id(), table_problems(found));
+        match session.conn.query_drop(format!("SELECT * FROM {} LIMIT 0", table_name(id))).await {
+            Err(denied) if matches!(connect::code(&denied), Some(1142 | 1143)) => {
+                own.push(
+                    Problem::error(format!("{account} may not read all of {id}"))
+                        .fix(format!("GRANT SELECT ON {} TO {account};", table_name(id))),
+                );
+            }
+            Err(error) if !connect::is_altered(&error) => return Err(connect::failed(&session.login, error)),
+            _ => {}
+        }
+        for (_, constraint) in cascades.iter().filter(|(table, _)| table == id) {
+            let warning = format!(
+                "foreign key {constraint} of {id} cascades, and the binlog leaves out the rows that it changes"
+            );
+            own.push(
+                Problem::warning(warning).fix(format!(
+                    "change those rows in the application, or `pipeline resnapshot FILE {id}` now and then"
+                )),
+            );
+        }
+        let is_new =
+            state.as_ref().is_some_and(|state| !state.details.tables.iter().any(|table| table.schema.id == *id));
+        if config.capture.admit(id, is_new, own, problems) {
+            inspection.tables.push(found.table.schema.clone());
+        }
+    }
+    session.close().await;
+    Ok(())
+}
+
+fn setting_problems(variables: &Variables, is_mariadb: bool) -> Vec<Problem> {
+    let is_wrong = |(name, required): &&(&str, &str)| !["", required].contains(&variables.get(name));
+    let problem = |(name, required): &(&str, &str)| {
+        let (scope, note) =
+            if is_mariadb { ("GLOBAL", " -- and in the server's option file") } else { ("PERSIST", "") };
+        let problem = Problem::error(format!("{name} is {}, and must be '{required}'", variables.get(name)));
+        problem.fix(format!("SET {scope} {name} = '{required}';{note}"))
+    };
+    let no_log = Problem::error("the server writes no binlog").fix("put `log_bin` in its option file, and restart it");
+    (variables.get("log_bin") != "ON")
+        .then_some(no_log)
+        .into_iter()
+        .chain(REQUIRED.iter().filter(is_wrong).map(problem))
+        .collect()
+}
+
+async fn grant_problems(
+    session: &mut Session,
+    config: &MysqlConfig,
+    variables: &Variables,
+    account: &str,
+) -> Result<Vec<Problem>> {
+    let grants: Vec<String> = session.rows("SHOW GRANTS").await?;
+    let global: String = grants.iter().filter_map(|grant| Some(grant.split_once(" ON *.* ")?.0)).collect();
+    let mut problems = Vec::new();
+    for names in [&["REPLICATION SLAVE"][..], &["REPLICATION CLIENT", "BINLOG MONITOR", "SUPER"]] {
+        if !names.iter().chain(&["ALL PRIVILEGES"]).any(|name| global.contains(name)) {
+            problems.push(
+                Problem::error(format!("{account} lacks {}", names[0]))
+                    .fix(format!("GRANT {} ON *.* TO {account};", names[0])),
+            );
+        }
+    }
+    let is_by_offset = !variables.has_gtids() || matches!(config.startup, crate::config::Startup::File(..));
+    if config.startup.copies()
+        && is_by_offset
+        && !session.is_mariadb
+        && visibility::committers(session).await?.is_none()
+    {
+        let problem =
+            "without GTIDs, a snapshot must see the server's commit locks in the performance schema, which must be on";
+        problems.push(
+            Problem::error(problem).fix(format!("GRANT SELECT ON performance_schema.metadata_locks TO {account};")),
+        );
+    }
+    Ok(problems)
+}
+
+async fn filtered_databases(session: &mut Session, tables: &[Found]) -> Result<Option<Problem>> {
+    let head = session.head().await?;
+    let lists = |list: &str, found: &Found| list.split(',').any(|database| database == found.id().parts()[0]);
+    let is_left_out = |found: &&Found| {
+        if head.only_databases.is_empty() {
+            lists(&head.ignored_databases, found)
+        } else {
+            !lists(&head.only_databases, found)
+        }
+    };
+    Ok(tables.iter().find(is_left_out).map(|found| {
+        Problem::error(format!("the binlog leaves out the database of {}", found.id()))
+            .fix("change binlog-do-db or binlog-ignore-db, and restart the server")
+    }))
+}
+
+async fn cascades(session: &mut Session) -> Result<Vec<(TableId, String)>> {
+    let query = "SELECT CONSTRAINT_SCHEMA, TABLE_NAME, CONSTRAINT_NAME FROM information_schema.REFERENTIAL_CONSTRAINTS
+                 WHERE UPDATE_RULE IN ('CASCADE', 'SET NULL') OR DELETE_RULE IN ('CASCADE', 'SET NULL')";
+    let rows = session.rows::<(String, String, String)>(query).await?;
+    Ok(rows.into_iter().map(|(database, table, constraint)| (TableId::new([database, table]), constraint)).collect())
+}
+
+pub fn table_problems(found: &Found) -> Vec<Problem> {
+    let (id, mut problems) = (found.id(), Vec::new());
+    if found.engine != "InnoDB" {
+        let problem = Problem::error(format!(
+            "table {id} uses {}, which cannot be read without blocking its writers",
+            found.engine
+        ));
+        problems.push(problem.fix(format!("ALTER TABLE {} ENGINE = InnoDB;", table_name(id))));
+    }
+    if found.is_versioned {
+        problems.push(
+            Problem::error(format!("table {id} is system-versioned, which is not supported"))
+                .fix("add it to `tables.exclude`"),
+        );
+    }
+    for name in &found.unreadable {
+        let problem =
+            Problem::error(format!("column {name} of {id} has a type or a character set that is not supported"));
+        problems.push(problem.fix("change the column, or add the table to `tables.exclude`"));
+    }
+    problems
+}
+
+/// Why the log cannot be continued from `state`, if that can be told before asking for it.
+pub async fn find_gap(session: &mut Session, variables: &Variables, state: &State) -> Result<Option<Problem>> {
+    let (position, was) = (&state.position, &state.details.server);
+    let cause = match &position.gtids {
+        _ if state.details.finished => return Ok(None),
+        Some(_) if session.is_mariadb => return Ok(None),
+        Some(_) if !variables.has_gtids() => "gtid_mode is no longer ON".to_owned(),
+        Some(gtids) => {
+            let query = format!(
+                "SELECT GTID_SUBTRACT(@@global.gtid_purged, '{gtids}'), GTID_SUBTRACT('{gtids}', @@global.gtid_executed)"
+            );
+            match session.value::<(String, String)>(&query).await? {
+                (purged, _) if !purged.is_empty() => format!("the server has purged {purged}"),
+                // A transaction is in the binlog a moment before it counts as executed.
+                (_, lacking)
+                    if !lacking.is_empty()
+                        && session
+                            .value::<bool>(&format!("SELECT WAIT_FOR_EXECUTED_GTID_SET('{gtids}', 5)"))
+                            .await? =>
+                {
+                    format!("the sinks hold {lacking}, which this server does not have")
+                }
+                _ => return Ok(None),
+            }
+        }
+        None if *was != variables.server() => {
+            format!("they are in the binlog of {was}, this is {}, and there are no GTIDs", variables.server())
+        }
+        None => {
+            let files = session.texts("SHOW BINARY LOGS").await?;
+            let size = files
+                .iter()
+                .find(|file| file.first() == Some(&position.file))
+                .and_then(|file| file.get(1)?.parse::<u64>().ok());
+            match size {
+                None => "the server has purged that file".to_owned(),
+                Some(size) if size < position.offset => {
+                    "that file is shorter, as after a reset or a restore".to_owned()
+                }
+                Some(_) => return Ok(None),
+            }
+        }
+    };
+    Ok(Some(gap(position, &cause)))
+}

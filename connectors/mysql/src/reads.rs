@@ -1,0 +1,310 @@
+//! Reads from the tables themselves, each in a short transaction with no lock but that of any SELECT.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use mysql_async::Value;
+use mysql_async::prelude::Queryable;
+use pipeline_api::{Change, ChangeBatch, Error, Result, TableId, TableSchema, text};
+use pipeline_snapshot::{Database, Key, KeyRange, ReadEnd, RowSink};
+use tokio::sync::watch;
+
+use crate::config::MysqlConfig;
+use crate::connect::{self, Session, identifier, table_name};
+use crate::gtid::GtidSet;
+use crate::table::{Declared, Table};
+use crate::{catalog, cell, literal, visibility};
+
+const BATCH_BYTES: usize = 1 << 20;
+const STALE_PAUSE: Duration = Duration::from_millis(100);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What the source has taken from the log, as of its last step.
+#[derive(Default)]
+pub struct Followed {
+    pub position: u64,
+    pub gtids: Option<GtidSet>,
+    /// Where the latest transaction with rows starts. It may still be open.
+    pub latest: u64,
+    /// For each table with no key whose view is being opened, where its transactions since then start.
+    pub changes: HashMap<TableId, Vec<u64>>,
+}
+
+pub struct Reads {
+    config: MysqlConfig,
+    idle: Mutex<Vec<Session>>,
+    tables: Mutex<HashMap<TableId, Arc<Table>>>,
+    pub followed: watch::Sender<Followed>,
+}
+
+impl Reads {
+    pub fn new(config: MysqlConfig, gtids: Option<GtidSet>) -> Self {
+        let followed = watch::Sender::new(Followed { gtids, ..Followed::default() });
+        Self { config, idle: Mutex::default(), tables: Mutex::default(), followed }
+    }
+
+    pub fn register(&self, table: Arc<Table>) {
+        lock(&self.tables).insert(table.schema.id.clone(), table);
+    }
+
+    /// Called with each logged batch, before the log's position passes it.
+    pub fn note(&self, batch: &ChangeBatch) {
+        self.followed.send_if_modified(|log| {
+            log.latest = batch.iter().map(|change| change.position).fold(log.latest, u64::max);
+            if let Some(starts) = log.changes.get_mut(&batch.schema.id) {
+                starts.extend(batch.iter().map(|change| change.position));
+                starts.dedup();
+            }
+            false
+        });
+    }
+
+    pub async fn session(&self) -> Result<Session> {
+        let pooled = lock(&self.idle).pop();
+        match pooled {
+            Some(session) => Ok(session),
+            None => Session::connect(&self.config.login).await,
+        }
+    }
+
+    pub fn release(&self, session: Session) {
+        lock(&self.idle).push(session);
+    }
+
+    pub async fn close_idle_sessions(&self) {
+        let idle = std::mem::take(&mut *lock(&self.idle));
+        futures::future::join_all(idle.into_iter().map(Session::close)).await;
+    }
+
+    /// Waits until every commit that the source has taken from the log is visible.
+    pub async fn await_commits(&self, session: &mut Session) -> Result<Option<u64>> {
+        let logged = self.followed.borrow().gtids.clone();
+        visibility::await_commits(session, logged.as_ref()).await
+    }
+
+    /// `None` if the table has another schema by now, or awaits its review.
+    fn table(&self, schema: &TableSchema) -> Option<Arc<Table>> {
+        lock(&self.tables)
+            .get(&schema.id)
+            .filter(|table| *table.schema == *schema && table.unreviewed.is_none())
+            .cloned()
+    }
+
+    /// Begins a transaction, and returns a position of the binlog after every commit that it sees.
+    async fn open_view(&self, session: &mut Session) -> Result<u64> {
+        session.execute("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await?;
+        if session.is_mariadb { visibility::view_position(session).await } else { Ok(session.head().await?.ordinal()) }
+    }
+
+    /// A view that sees exactly the table's changes before the position that it returns. MariaDB's always do. On MySQL
+    /// that is known only if the table logged nothing while the view opened, so views are opened until one is such.
+    async fn open_exact_view(&self, session: &mut Session, id: &TableId) -> Result<u64> {
+        let mut attempts = 0u64;
+        loop {
+            let mut followed = 0;
+            self.followed.send_modify(|log| {
+                log.changes.insert(id.clone(), vec![log.latest]);
+                followed = log.position;
+            });
+            let visible = self.await_commits(session).await?.unwrap_or(followed);
+            let end = self.open_view(session).await?;
+            let is_disturbed = |log: &Followed| {
+                log.changes.get(id).is_none_or(|starts| starts.iter().any(|start| (visible + 1..=end).contains(start)))
+            };
+            let is_disturbed =
+                self.followed.subscribe().wait_for(|log| log.position >= end).await.is_ok_and(|log| is_disturbed(&log));
+            if session.is_mariadb || !is_disturbed {
+                self.followed.send_modify(|log| drop(log.changes.remove(id)));
+                return Ok(end);
+            }
+            session.execute("ROLLBACK").await?;
+            attempts += 1;
+            if attempts == 1000 {
+                tracing::warn!("{id} has no key, so its copy waits for a moment in which nothing writes to it");
+            }
+        }
+    }
+
+    /// Returns whether every row was taken, or `None` if the table has been altered.
+    async fn select(
+        &self,
+        session: &mut Session,
+        table: &Table,
+        clauses: &str,
+        sink: &mut dyn RowSink,
+    ) -> Result<Option<bool>> {
+        let declared: Vec<_> = (0..table.attributes.len()).map(|column| table.declared(column)).collect();
+        let expression = |(column, declared): (&pipeline_api::Column, &Option<Declared>)| match declared {
+            // The log holds these as bytes, so both phases spell them with the same code.
+            Some(Declared::Uuid | Declared::Inet6) => format!("CAST({} AS BINARY(16))", identifier(&column.name)),
+            Some(Declared::Inet4) => format!("CAST({} AS BINARY(4))", identifier(&column.name)),
+            _ => identifier(&column.name),
+        };
+        let columns: Vec<String> = table.schema.columns.iter().zip(&declared).map(expression).collect();
+        let order = if table.schema.key.is_empty() {
+            String::new()
+        } else {
+            format!("ORDER BY {}", literal::key_columns(table).join(", "))
+        };
+        let query = format!(
+            "SELECT {} FROM {} WHERE {}",
+            columns.join(", "),
+            table_name(&table.schema.id),
+            clauses.replace("/* order */", &order)
+        );
+
+        let (mut builder, mut bytes, mut unfit) = (table.builder(), 0, None);
+        // A prepared statement's answer is exact. In a plain one, a FLOAT has only six digits.
+        let read = async {
+            let statement = session.conn.prep(query).await?;
+            let mut rows = session.conn.exec_iter(&statement, ()).await?;
+            while let Some(row) = rows.next().await? {
+                let values = row.unwrap();
+                for (index, (column, value)) in builder.columns.iter_mut().zip(&values).enumerate() {
+                    bytes += if let Value::Bytes(bytes) = value { bytes.len() + 4 } else { 8 };
+                    if *value == Value::NULL {
+                        column.push_null();
+                    } else if let Err(cause) = column.push(|out| cell::push_selected(out, declared[index], value)) {
+                        let key = table.schema.key.iter().map(|&part| values[part].as_sql(true)).collect();
+                        unfit = Some(format!(
+                            "{}, column {}: {cause}",
+                            text::describe_row(&table.schema, key),
+                            table.schema.columns[index].name
+                        ));
+                        return Ok(Ok(false));
+                    }
+                }
+                if bytes >= BATCH_BYTES {
+                    bytes = 0;
+                    match table.finish(&mut builder).and_then(|batch| sink.accept(batch)) {
+                        Ok(true) => {}
+                        stopped => return Ok(stopped),
+                    }
+                }
+            }
+            session.conn.close(statement).await?;
+            Ok(if bytes > 0 {
+                table.finish(&mut builder).and_then(|batch| sink.accept(batch)).map(|_| true)
+            } else {
+                Ok(true)
+            })
+        };
+        let outcome: mysql_async::Result<Result<bool>> = read.await;
+        match (outcome, unfit) {
+            (Err(error), _) if connect::is_altered(&error) => Ok(None),
+            (Err(error), _) => Err(connect::failed(&session.login, error)),
+            (Ok(_), Some(_)) if self.is_altered(table).await? => Ok(None),
+            (Ok(_), Some(message)) => Err(Error::fatal(message)),
+            (Ok(complete), None) => complete.map(Some),
+        }
+    }
+
+    async fn is_altered(&self, table: &Table) -> Result<bool> {
+        let mut session = self.session().await?;
+        let found = catalog::discover(&mut session, &self.config).await?.1;
+        self.release(session);
+        let types = |table: &Table| {
+            table.schema.columns.iter().map(|column| (column.name.clone(), column.ty.clone())).collect::<Vec<_>>()
+        };
+        let is_same = |now: &Table| now.attributes == table.attributes && types(now) == types(table);
+        Ok(!found.iter().any(|found| found.id() == &table.schema.id && is_same(&found.table)))
+    }
+}
+
+/// Keeps the key of the last row.
+struct LastKey<'a>(&'a TableSchema, Option<Key>);
+
+impl RowSink for LastKey<'_> {
+    fn accept(&mut self, rows: arrow_array::RecordBatch) -> Result<bool> {
+        self.1 = Some(text::key(self.0, &rows, rows.num_rows() - 1));
+        Ok(true)
+    }
+}
+
+#[async_trait]
+impl Database for Reads {
+    /// The binlog holds every table from the start, and each read waits for the commits before it.
+    async fn await_writers(&self, _: &TableSchema) -> Result<()> {
+        Ok(())
+    }
+
+    async fn boundary(&self, schema: &TableSchema, range: &KeyRange, rows: u64) -> Result<Option<Key>> {
+        let Some(table) = self.table(schema) else { return Ok(None) };
+        let key = TableSchema {
+            id: schema.id.clone(),
+            columns: schema.key_columns().cloned().collect(),
+            key: (0..schema.key.len()).collect(),
+        };
+        let attributes = schema.key.iter().map(|&index| table.attributes[index].clone()).collect();
+        let keys = Table { schema: Arc::new(key), attributes, ..(*table).clone() };
+        let clauses = format!("{} /* order */ LIMIT 1 OFFSET {}", literal::within(&table, range, "<"), rows - 1);
+        let (mut session, mut last) = (self.session().await?, LastKey(&keys.schema, None));
+        if self.select(&mut session, &keys, &clauses, &mut last).await?.is_some() {
+            self.release(session);
+        }
+        Ok(last.1)
+    }
+
+    /// An ALTER that the read saw is in the log before the read's end, and makes the snapshot read the range again.
+    async fn read(
+        &self,
+        schema: &TableSchema,
+        range: &KeyRange,
+        _: &[u64],
+        rows: &mut dyn RowSink,
+    ) -> Result<Option<ReadEnd>> {
+        if let Some(table) = self.table(schema) {
+            let mut session = self.session().await?;
+            let position = if schema.key.is_empty() {
+                self.open_exact_view(&mut session, &schema.id).await?
+            } else {
+                self.await_commits(&mut session).await?;
+                self.open_view(&mut session).await?
+            };
+            let clauses = format!("{} /* order */", literal::within(&table, range, "<="));
+            if let Some(is_complete) = self.select(&mut session, &table, &clauses, rows).await? {
+                if is_complete {
+                    session.execute("COMMIT").await?;
+                } else {
+                    session = self.session().await?;
+                }
+                // The statement took its lock after the view had opened, so an ALTER may lie between the two.
+                let end = session.head().await?.ordinal();
+                self.release(session);
+                return Ok(Some(ReadEnd { position: end, view: position.to_string() }));
+            }
+        }
+        tokio::time::sleep(STALE_PAUSE).await;
+        Ok(None)
+    }
+
+    async fn locate(&self, schema: &TableSchema, boundaries: &[&Key], keys: &[Key]) -> Result<Vec<usize>> {
+        let table = lock(&self.tables)
+            .get(&schema.id)
+            .cloned()
+            .ok_or_else(|| Error::fatal(format!("table {} is not captured", schema.id)))?;
+        let boundaries: Vec<_> = boundaries.iter().map(|boundary| literal::literals(&table, boundary)).collect();
+        let place = |key| {
+            let key = literal::literals(&table, key);
+            boundaries.iter().map(|boundary| literal::compare(&key, ">", boundary)).collect::<Vec<_>>().join(" + ")
+        };
+        let (mut session, mut places) = (self.session().await?, Vec::new());
+        for part in keys.chunks(200) {
+            let query = format!("SELECT {}", part.iter().map(place).collect::<Vec<_>>().join(", "));
+            places.extend(session.texts(&query).await?.concat().iter().filter_map(|place| place.parse::<usize>().ok()));
+        }
+        self.release(session);
+        Ok(places)
+    }
+
+    fn unseen(&self, read: &ReadEnd, changes: &[Change]) -> Result<Vec<bool>> {
+        let cut: u64 =
+            read.view.parse().map_err(|_| Error::fatal(format!("`{}` is not a position of the binlog", read.view)))?;
+        Ok(changes.iter().map(|change| change.position > cut).collect())
+    }
+}
