@@ -84,9 +84,9 @@ class Bench:
         self.database.fill(ROWS)
         for sink in SINKS:
             report(f"{self.database.name}, one transaction of inserts to {sink}", ROWS, self.catch_up(sink, ROWS))
-        self.database.execute("UPDATE orders SET amount = amount + 1")
-        for sink in SINKS:
-            report(f"{self.database.name}, one transaction of updates to {sink}", ROWS, self.catch_up(sink, 2 * ROWS))
+        # Only Iceberg keeps anything for a row that is deleted.
+        self.database.execute("DELETE FROM orders WHERE id > 1")
+        report(f"{self.database.name}, one transaction of deletes to Iceberg", ROWS - 1, self.catch_up("Iceberg", 0))
 
     def insert_steadily(self, transactions: int) -> None:
         started = time.monotonic()

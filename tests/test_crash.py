@@ -7,6 +7,7 @@ import pytest
 
 from support.kafka import read_topic, replay
 from support.kinds import on_each_product, on_every_database
+from support.proxy import Proxy
 from support.workload import Workload
 
 COMMIT_STEPS = ["prepared", "stored", "decided", "table-committed", "committed", "cleaned"]
@@ -90,20 +91,28 @@ def test_the_check_fails_when_delivery_is_only_at_least_once(db, new_pipeline, k
 
 
 @on_each_product
-def test_a_transaction_longer_than_kafkas_timeout_is_split_and_resumed_by_count(db, new_pipeline, kafka):
+def test_a_transaction_longer_than_kafkas_timeout_is_split_and_resumed_by_count(db, new_pipeline, kafka, cleanup):
     """On PostgreSQL it is a COPY, whose rows share their LSNs."""
     db.execute("CREATE TABLE u (id int PRIMARY KEY)")
     db.execute(f"CREATE TABLE t (id int PRIMARY KEY, padding varchar(200) DEFAULT '{'x' * 200}')")
     pipeline = new_pipeline(db, "kafka", "iceberg")
-    pipeline.sinks[0]["properties.transaction.timeout.ms"] = 1500
+    pipeline.sinks[0]["properties.transaction.timeout.ms"] = 6000
+    proxy = cleanup.enter_context(Proxy(db.server.port))
+    pipeline.source["port"] = proxy.port
     pipeline.catch_up()
     is_postgres = pipeline.source["type"] == "postgres"
-    load = "COPY t (id) FROM PROGRAM 'seq 200000'" if is_postgres else db.fill("t (id)", "n", 200_000)
+    load = "COPY t (id) FROM PROGRAM 'seq 20000'" if is_postgres else db.fill("t (id)", "n", 20_000)
     db.execute(f"BEGIN; INSERT INTO u VALUES (1); {load}; DELETE FROM t WHERE id = 1; INSERT INTO u VALUES (2); COMMIT")
-    crash_at(pipeline, "decided", 2)
+    # So the transaction takes over 20 s to arrive, on any machine.
+    proxy.bytes_per_second = 200_000
+    run = pipeline.start()
+    run.until(lambda: "partial" in pipeline.checkpoint()["source"]["position"], "a checkpoint inside the transaction")
+    run.until(lambda: pipeline.iceberg_rows("t"), "its commit")
+    run.kill()
+    proxy.bytes_per_second = float("inf")
     partial = pipeline.checkpoint()["source"]["position"]["partial"]
     counts = partial["changes"].values() if is_postgres else [rows for _, rows in partial["rows"]]
-    assert 1 < sum(counts) < 200_000
+    assert 1 < sum(counts) < 20_000
     pipeline.catch_up()
     for table in "t", "u":
         assert replay(read_topic(kafka, f"{db.namespace}.{table}")) == db.rows(table)

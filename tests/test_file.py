@@ -64,6 +64,7 @@ def test_a_file_as_people_save_it_is_accepted(check, text):
         ("  username: cdc\n", "", "2:3", "source needs `username`"),
         ("  port: 5432\n", "  port: 1\n  port: 2\n", "5:3", "`port` is given twice"),
         ("  port", "\tport", "4:", "indented with a tab"),
+        ("port: ", "port:\u00a0", "4:", "a no-break space"),
         ("  port", " port", "4:", "not valid YAML"),
         ("sink:", "sinks:", "8:1", "did you mean `sink`?"),
         ("pipeline:", "transform: []\npipeline:", "11:1", "`transform` is not supported in this release"),

@@ -113,7 +113,8 @@ def test_a_promoted_replica_is_continued_by_gtid_and_refused_without(new_databas
     replica = new_database(kind, settings={"log-slave-updates": "ON"}).server
     db.execute("CREATE USER replica IDENTIFIED BY 'secret'", "GRANT REPLICATION SLAVE ON *.* TO replica")
     word = "MASTER" if replica.is_mariadb else "SOURCE"
-    link = f"{word}_HOST = '127.0.0.1', {word}_PORT = {db.server.port}, {word}_USER = 'replica', {word}_PASSWORD = 'secret'"
+    login = f"{word}_USER = 'replica', {word}_PASSWORD = 'secret'"
+    link = f"{word}_HOST = '127.0.0.1', {word}_PORT = {db.server.port}, {login}"
     with replica.connect() as admin:
         if replica.is_mariadb:
             run(admin, f"RESET MASTER; CHANGE MASTER TO {link}, MASTER_USE_GTID = slave_pos; START SLAVE")
@@ -185,11 +186,49 @@ def test_rows_that_cannot_be_read_stop_the_run_and_only_for_captured_tables(
     db.execute(*statements)
     db.execute("INSERT INTO other VALUES (1)")
     assert ids(bystander.printed()) == [("c", 1)]
+    assert "again" not in bystander.runs[-1].log
     for _ in range(2):
         assert words in pipeline.refusal()
     pipeline.resnapshot("--skip-log")
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("t", "j", "other")
+
+
+@on_mysql_and_mariadb
+def test_an_xa_transaction_that_was_prepared_before_the_start_arrives_when_it_commits(db, new_pipeline):
+    simple_table(db)
+    db.execute(f"XA START '{db.name}'; UPDATE t SET n = 5; XA END '{db.name}'; XA PREPARE '{db.name}'")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.catch_up()
+    db.execute(f"XA COMMIT '{db.name}'")
+    pipeline.catch_up()
+    assert pipeline.iceberg_rows("t") == [{"id": 1, "n": 5}]
+
+
+def test_a_binlog_whose_numbers_start_again_is_followed_by_gtid(new_database, new_pipeline):
+    db = new_database("mysql", settings={})
+    db.execute(*["FLUSH BINARY LOGS"] * 3)
+    simple_table(db)
+    pipeline = new_pipeline(db, "print")
+    pipeline.catch_up()
+    db.execute(
+        "RESET BINARY LOGS AND GTIDS", f"SET GLOBAL gtid_purged = '{db.head()[4]}'", "INSERT INTO t VALUES (2, 0)"
+    )
+    assert ids(pipeline.printed()) == [("c", 2)]
+
+
+@on_mysql_and_mariadb
+def test_without_a_copy_a_new_table_is_captured_from_its_first_row(db, new_pipeline):
+    simple_table(db)
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.source["scan.startup.mode"] = "latest-offset"
+    running = pipeline.start().until_started()
+    running.process.send_signal(signal.SIGSTOP)
+    db.execute("CREATE TABLE n (id int PRIMARY KEY, flag boolean)", "INSERT INTO n VALUES (1, true)")
+    running.process.send_signal(signal.SIGCONT)
+    running.until_logged(f"created Iceberg table {db.name}.n").stop()
+    pipeline.catch_up()
+    assert [row["flag"] is True for row in pipeline.iceberg_rows("n")] == [True]
 
 
 @on("mysql-no-gtids", "mariadb")
@@ -223,7 +262,7 @@ def test_statements_that_concern_no_captured_table_never_stop_it(db, pipeline):
 @on_mysql_and_mariadb
 @pytest.mark.parametrize(("shadow", "old"), [("_t_gho", "_t_del"), ("_t_new", "_t_old")], ids=["gh-ost", "pt-osc"])
 def test_an_online_migration_is_an_alter_and_its_copy_is_not_delivered(db, pipeline, shadow, old):
-    for key, change in (2, "ADD c int DEFAULT 9"), (3, "CHANGE n m int"):
+    for key, change in (2, "ADD c int DEFAULT 9"), (3, "RENAME COLUMN n TO m"):
         db.execute(
             f"CREATE TABLE {shadow} LIKE t",
             f"ALTER TABLE {shadow} {change}",
@@ -249,6 +288,18 @@ def test_an_online_migration_is_an_alter_and_its_copy_is_not_delivered(db, pipel
         ["ALTER TABLE p ADD twice int AS (id * 2) STORED"],
         ["SET sql_mode = ''", "ALTER TABLE p MODIFY word varchar(2)"],
         ["SET sql_log_bin = 0", "ALTER TABLE p ADD c int DEFAULT 3"],
+        [
+            "SET sql_log_bin = 0",
+            "ALTER TABLE p RENAME COLUMN word TO w",
+            "SET sql_log_bin = 1",
+            "DELETE FROM p LIMIT 1",
+        ],
+        ["ALTER TABLE p ADD c datetime(6)", "UPDATE p SET c = at", "ALTER TABLE p MODIFY c datetime"],
+        [
+            "CREATE TABLE _p_new LIKE p",
+            "INSERT INTO _p_new SELECT * FROM p LIMIT 2",
+            "RENAME TABLE p TO r, _p_new TO p",
+        ],
         ["CREATE TABLE q LIKE p", "INSERT INTO q (id) VALUES (77)", "RENAME TABLE p TO r, q TO p"],
     ],
 )
@@ -310,8 +361,9 @@ def test_validate_prints_the_statements_that_fix_the_server(new_database, new_pi
     db = new_database(kind, settings=wrong)
     db.execute(
         "CREATE TABLE parent (id int PRIMARY KEY); CREATE TABLE old (id int PRIMARY KEY) ENGINE = MyISAM",
-        "CREATE TABLE child (id int PRIMARY KEY, CONSTRAINT up FOREIGN KEY (id) REFERENCES parent (id) ON DELETE CASCADE)",
-        f"REVOKE REPLICATION SLAVE, REPLICATION CLIENT ON *.* FROM {db.name}; GRANT REFERENCES ON {db.name}.* TO {db.name}",
+        "CREATE TABLE child (id int PRIMARY KEY,"
+        "CONSTRAINT up FOREIGN KEY (id) REFERENCES parent (id) ON DELETE CASCADE)",
+        f"REVOKE REPLICATION SLAVE, REPLICATION CLIENT ON *.* FROM {db.name}",
     )
     pipeline = new_pipeline(db, "print")
 

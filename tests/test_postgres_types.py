@@ -140,7 +140,16 @@ def test_every_type_is_the_same_in_snapshot_and_log(db, new_pipeline, kafka):
     assert_every_value_arrived(TYPES, insert, new_pipeline(db, "kafka", "iceberg"), kafka)
 
 
-@pytest.mark.parametrize(("column", "value"), [("numeric(10, 2)", "NaN"), ("time", "24:00:00")])
+BEYOND_ICEBERG = [
+    ("numeric(10, 2)", "NaN"),
+    ("time", "24:00:00"),
+    ("timestamp", "294276-12-31 23:59:59.999999"),
+    ("int[]", "{{1},{2}}"),
+    ("text[]", "[0:1]={a,b}"),
+]
+
+
+@pytest.mark.parametrize(("column", "value"), BEYOND_ICEBERG)
 def test_a_value_that_iceberg_cannot_hold_stops_the_run_until_its_column_is_text(db, new_pipeline, column, value):
     db.execute(f"CREATE TABLE t (id int PRIMARY KEY, v {column})", "INSERT INTO t VALUES (1, NULL)")
     pipeline = new_pipeline(db, "iceberg", "print")
@@ -157,22 +166,13 @@ def test_a_value_that_iceberg_cannot_hold_stops_the_run_until_its_column_is_text
     assert [row["v"] for row in pipeline.iceberg_rows("t")] == [None, value, None]
 
 
-def test_json_carries_the_values_that_iceberg_cannot(db, new_pipeline):
-    db.execute(
-        "CREATE TABLE t (id int PRIMARY KEY, n numeric(5, 1), t time)", "INSERT INTO t VALUES (1, 'NaN', '24:00')"
-    )
-    assert new_pipeline(db, "print").printed()[0]["after"] == {"id": 1, "n": "NaN", "t": "24:00:00"}
-
-
-def test_an_array_that_is_no_list_stops_the_run_and_is_not_lost(db, new_pipeline):
-    db.execute("CREATE TABLE t (id int PRIMARY KEY, v int[])")
+@pytest.mark.parametrize(("column", "value"), BEYOND_ICEBERG)
+def test_json_carries_the_values_that_iceberg_cannot(db, new_pipeline, column, value):
+    db.execute(f"CREATE TABLE t (id serial PRIMARY KEY, v {column})")
     pipeline = new_pipeline(db, "print")
-    pipeline.catch_up()
-    db.execute("INSERT INTO t VALUES (3, '{{1},{2}}')")
-    assert "key id=3, column v: a list cannot hold" in pipeline.refusal()
-    db.await_free_slot()
-    pipeline.source["text-columns"] = f"{db.namespace}.t.v"
-    assert [change["after"] for change in pipeline.printed()] == [{"id": 3, "v": "{{1},{2}}"}]
+    for _ in "snapshot", "log":
+        db.execute(f"INSERT INTO t (v) VALUES (NULL), ('{value}'), (NULL)")
+        assert [change["after"]["v"] for change in pipeline.printed()] == [None, value, None]
 
 
 def test_names_of_any_kind_stay_text_from_source_to_sink(db, new_pipeline, kafka):

@@ -24,6 +24,14 @@ def copied_rows(pipeline):
     return sum(progress["rows"] for _, progress in details["copies"]) if details else 0
 
 
+def crash_during_copy(pipeline):
+    """Returns the rows that were committed. On a slow machine, the second checkpoint has none yet."""
+    for passes in 2, 3:
+        if not copied_rows(pipeline):
+            pipeline.start(fault=f"cleaned:{passes}").wait()
+    return copied_rows(pipeline)
+
+
 def is_waiting_for_a_lock(db):
     return db.value("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'relation' AND query ~ 'ACCESS SHARE'")
 
@@ -165,8 +173,7 @@ def test_an_interrupted_snapshot_goes_on_where_it_was(db, new_pipeline, key, row
     fill(db, rows, key=key)
     db.execute("ALTER TABLE t ADD padding text DEFAULT repeat('x', 100)")
     pipeline = new_pipeline(db, "iceberg", chunk=5)
-    pipeline.start(fault="cleaned:2").wait()
-    done = copied_rows(pipeline)
+    done = crash_during_copy(pipeline)
     assert 0 < done < rows
     db.execute(f"DELETE FROM t WHERE id = {rows}", "UPDATE t SET version = 1 WHERE id = 1")
     pipeline.source["scan.incremental.snapshot.chunk.size"] = 1000
@@ -199,8 +206,7 @@ def test_a_new_collation_during_the_snapshot_starts_it_again(db, new_pipeline):
         "INSERT INTO t SELECT letter || n FROM generate_series(1, 600) n, unnest('{a,B,c,D}'::text[]) letter",
     )
     pipeline = new_pipeline(db, "iceberg", chunk=4)
-    pipeline.start(fault="cleaned:2").wait()
-    assert 0 < copied_rows(pipeline) < 2400
+    assert 0 < crash_during_copy(pipeline) < 2400
     db.execute('ALTER TABLE t ALTER id TYPE varchar(40) COLLATE "C"')
     pipeline.source["scan.incremental.snapshot.chunk.size"] = 1000
     pipeline.catch_up()

@@ -51,6 +51,10 @@ fn syntax_problem(error: &serde_saphyr::Error, text: &str) -> Problem {
             .fix("indent with spaces")
             .at(Place { line, column: 1 });
     }
+    let pasted = text.lines().zip(1..).take(place.line as usize + 1).find(|(line, _)| line.contains('\u{a0}'));
+    if let Some((_, line)) = pasted {
+        return Problem::error("this line has a no-break space").fix("type a plain one").at(Place { line, column: 1 });
+    }
     let problem = if message.contains("duplicate") {
         Problem::error(format!(
             "`{}` is given twice",

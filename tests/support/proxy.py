@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 
 
 class Proxy:
@@ -12,6 +13,7 @@ class Proxy:
         self.port = self.listener.getsockname()[1]
         self.sockets = []
         self.muted = set()
+        self.bytes_per_second = float("inf")
         # Called with each chunk that a client sends. If it returns True, that client hears nothing more.
         self.mutes = lambda request: False
         threading.Thread(target=self.accept, daemon=True).start()
@@ -37,6 +39,7 @@ class Proxy:
                     self.muted.add(source)
                 if target not in self.muted:
                     target.sendall(chunk)
+                    time.sleep(len(chunk) / self.bytes_per_second)
         with contextlib.suppress(OSError):
             if target not in self.muted:
                 target.shutdown(socket.SHUT_RDWR)

@@ -8,6 +8,7 @@ use arrow_array::types::{
 };
 use arrow_array::{
     ArrayRef, ArrowPrimitiveType, BinaryArray, BooleanArray, ListArray, PrimitiveArray, RecordBatch, StringArray,
+    StructArray,
 };
 use arrow_buffer::{NullBuffer, NullBufferBuilder, OffsetBuffer};
 use arrow_schema::{DataType, Field, SchemaRef};
@@ -34,7 +35,11 @@ pub enum Values {
     Time(Vec<i64>),
     /// Microseconds since 1970.
     Timestamp(Vec<i64>),
-    Array(Box<ColumnBuilder>),
+    /// A row adds to one of the two.
+    Array {
+        elements: Box<ColumnBuilder>,
+        spellings: Box<ColumnBuilder>,
+    },
 }
 
 pub struct ColumnBuilder {
@@ -60,7 +65,10 @@ impl ColumnBuilder {
             ColumnType::Date => Values::Date(Vec::new()),
             ColumnType::Time => Values::Time(Vec::new()),
             ColumnType::Timestamp | ColumnType::TimestampTz => Values::Timestamp(Vec::new()),
-            ColumnType::Array(element) => Values::Array(Box::new(Self::new(element))),
+            ColumnType::Array(element) => Values::Array {
+                elements: Box::new(Self::new(element)),
+                spellings: Box::new(Self::new(&ColumnType::Text)),
+            },
         };
         Self { data_type: ty.arrow(), values, ends: vec![0], nulls: NullBufferBuilder::new(0) }
     }
@@ -69,9 +77,14 @@ impl ColumnBuilder {
     #[inline]
     pub fn push(&mut self, write: impl FnOnce(&mut Values) -> Result<(), &'static str>) -> Result<(), &'static str> {
         write(&mut self.values)?;
-        let end = match &self.values {
+        let end = match &mut self.values {
             Values::Text(bytes) | Values::Bytes(bytes) => Some(bytes.len()),
-            Values::Array(elements) => Some(elements.nulls.len()),
+            Values::Array { elements, spellings } => {
+                if spellings.nulls.len() == self.nulls.len() {
+                    spellings.push_null();
+                }
+                Some(elements.nulls.len())
+            }
             _ => None,
         };
         if let Some(end) = end {
@@ -90,7 +103,11 @@ impl ColumnBuilder {
             Values::Float32(values) => values.push(0.0),
             Values::Float64(values) => values.push(0.0),
             Values::Decimal { unscaled, .. } => unscaled.push(0),
-            Values::Text(_) | Values::Bytes(_) | Values::Array(_) => self.ends.extend(self.ends.last().copied()),
+            Values::Text(_) | Values::Bytes(_) => self.ends.extend(self.ends.last().copied()),
+            Values::Array { spellings, .. } => {
+                spellings.push_null();
+                self.ends.extend(self.ends.last().copied());
+            }
         }
         self.nulls.append_null();
     }
@@ -113,9 +130,11 @@ impl ColumnBuilder {
             Values::Timestamp(values) => primitive::<TimestampMicrosecondType>(values, nulls, ty),
             Values::Text(bytes) => Arc::new(StringArray::try_new(offsets, take(bytes).into(), nulls)?),
             Values::Bytes(bytes) => Arc::new(BinaryArray::try_new(offsets, take(bytes).into(), nulls)?),
-            Values::Array(elements) => {
+            Values::Array { elements, spellings } => {
                 let field = Field::new_list_field(elements.data_type.clone(), true);
-                Arc::new(ListArray::try_new(Arc::new(field), offsets, elements.finish()?, nulls)?)
+                let items = Arc::new(ListArray::try_new(Arc::new(field), offsets, elements.finish()?, nulls.clone())?);
+                let DataType::Struct(fields) = ty else { return Ok(items) };
+                Arc::new(StructArray::try_new(fields, vec![items, spellings.finish()?], nulls)?)
             }
         })
     }

@@ -40,7 +40,14 @@ pub fn value(ty: &ColumnType, array: &dyn Array, row: usize) -> String {
         ColumnType::Int64 => return array.as_primitive::<Int64Type>().value(row).to_string(),
         ColumnType::Text => return array.as_string::<i32>().value(row).to_owned(),
         ColumnType::Bytes => return format!("\\x{}", hex::encode(array.as_binary::<i32>().value(row))),
-        ColumnType::Array(element) => return list(element, &array.as_list::<i32>().value(row)),
+        ColumnType::Array(element) => {
+            let (lists, spellings) = special::array_parts(array);
+            return if spellings.is_valid(row) {
+                spellings.value(row).to_owned()
+            } else {
+                list(element, &lists.value(row))
+            };
+        }
         ColumnType::Float32 => float(array.as_primitive::<Float32Type>().value(row), &mut out),
         ColumnType::Float64 => float(array.as_primitive::<Float64Type>().value(row), &mut out),
         ColumnType::Decimal { scale, .. } => {
@@ -143,9 +150,13 @@ pub fn timestamp(micros: i64, is_instant: bool, out: &mut Vec<u8>) {
     if micros.unsigned_abs() == special::TIMESTAMP_INFINITY as u64 {
         return infinity(micros < 0, out);
     }
-    let era = calendar_day(micros.div_euclid(MICROS_PER_DAY), out);
+    let (day, clock) = match special::far_timestamp(micros) {
+        Some(far) => ((far / i128::from(MICROS_PER_DAY)) as i64, (far % i128::from(MICROS_PER_DAY)) as i64),
+        None => (micros.div_euclid(MICROS_PER_DAY), micros.rem_euclid(MICROS_PER_DAY)),
+    };
+    let era = calendar_day(day, out);
     out.push(b' ');
-    time(micros.rem_euclid(MICROS_PER_DAY), out);
+    time(clock, out);
     if is_instant {
         out.push(b'Z');
     }

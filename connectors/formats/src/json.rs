@@ -63,7 +63,7 @@ enum Values<'a> {
         micros: &'a [i64],
         is_instant: bool,
     },
-    Array(&'a ListArray, Box<ValueWriter<'a>>),
+    Array(&'a ListArray, &'a StringArray, Box<ValueWriter<'a>>),
 }
 
 impl<'a> ValueWriter<'a> {
@@ -90,8 +90,8 @@ impl<'a> ValueWriter<'a> {
                 is_instant: *ty == ColumnType::TimestampTz,
             },
             ColumnType::Array(element) => {
-                let lists = array.as_list();
-                Values::Array(lists, Box::new(Self::new(element, lists.values())))
+                let (lists, spellings) = special::array_parts(array);
+                Values::Array(lists, spellings, Box::new(Self::new(element, lists.values())))
             }
         };
         Self { with_nulls: (array.null_count() > 0).then_some(array), values }
@@ -122,7 +122,8 @@ impl<'a> ValueWriter<'a> {
             Values::Timestamp { micros, is_instant } => {
                 quoted(out, |out| text::timestamp(micros[row], *is_instant, out))
             }
-            Values::Array(lists, element) => {
+            Values::Array(_, spellings, _) if spellings.is_valid(row) => string(spellings.value(row), out),
+            Values::Array(lists, _, element) => {
                 let (start, end) = (lists.value_offsets()[row], lists.value_offsets()[row + 1]);
                 out.push(b'[');
                 for index in start..end {

@@ -7,7 +7,7 @@ use arrow_array::types::{Decimal128Type, Float64Type, Int64Type};
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 use iceberg::spec::{Datum, PrimitiveLiteral};
-use pipeline_api::{Error, Result};
+use pipeline_api::{Error, Result, special};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
@@ -77,6 +77,7 @@ impl Identity {
                 let wide = arrow_cast::cast(array, &DataType::Float64)?;
                 each(wide.as_primitive::<Float64Type>().iter(), |number| hash(&number.to_le_bytes()))
             }
+            DataType::Struct(_) => self.hashes(special::array_parts(array).0)?,
             DataType::List(_) => {
                 let lists = array.as_list::<i32>();
                 let elements = self.hashes(lists.values())?;

@@ -123,7 +123,8 @@ pub fn convert(table: &TableSchema, rows: &RecordBatch, target: &arrow_schema::S
         if let Some(row) = first_unfit(&table.columns[index].ty, array) {
             return Err(unfit(table, rows, index, row));
         }
-        arrays.push(arrow_cast::cast(array, field.data_type())?);
+        let is_array = matches!(table.columns[index].ty, ColumnType::Array(_));
+        arrays.push(arrow_cast::cast(if is_array { special::array_parts(array).0 } else { array }, field.data_type())?);
     }
     Ok(RecordBatch::try_new(target.clone(), arrays)?)
 }
@@ -192,12 +193,15 @@ fn first_unfit(ty: &ColumnType, array: &dyn Array) -> Option<usize> {
             let is_unfit = |micros: i64| !(0..MICROS_PER_DAY).contains(&micros);
             array.as_primitive::<Time64MicrosecondType>().iter().position(|value| value.is_some_and(is_unfit))
         }
+        ColumnType::Timestamp | ColumnType::TimestampTz => {
+            let times = array.as_primitive::<TimestampMicrosecondType>();
+            times.values().iter().position(|micros| special::far_timestamp(*micros).is_some())
+        }
         ColumnType::Array(element) => {
-            first_unfit(element, array.as_list::<i32>().values())?;
-            array
-                .as_list::<i32>()
-                .iter()
-                .position(|list| list.is_some_and(|list| first_unfit(element, &list).is_some()))
+            let (lists, spellings) = special::array_parts(array);
+            let has_unfit = first_unfit(element, lists.values()).is_some();
+            (0..lists.len())
+                .find(|&row| spellings.is_valid(row) || has_unfit && first_unfit(element, &lists.value(row)).is_some())
         }
         _ => None,
     }

@@ -147,7 +147,7 @@ impl Drop for Producer {
             while !self.flush_briefly() && Instant::now() < deadline {
                 self.inner.poll(Duration::from_millis(1));
             }
-            let _ = self.inner.abort_transaction(Duration::from_secs(1));
+            let _ = self.inner.abort_transaction(Duration::from_secs(3));
         }
     }
 }

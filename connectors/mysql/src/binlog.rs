@@ -34,8 +34,8 @@ pub fn gap(position: &Position, cause: &str) -> Problem {
 }
 
 impl Binlog {
-    pub async fn start(config: &MysqlConfig, from: &Position) -> Result<Self> {
-        let mut session = Session::connect(&config.login).await?;
+    pub async fn start(config: &MysqlConfig, server: &str, from: &Position) -> Result<Self> {
+        let mut session = Session::connect_to(&config.login, server).await?;
         let period = HEARTBEAT.as_nanos();
         session
             .execute(&format!("SET @master_heartbeat_period = {period}, @source_heartbeat_period = {period}"))

@@ -20,6 +20,8 @@ use crate::rows::Collector;
 use crate::table::Table;
 use crate::{evolve, inspect};
 
+const LOCK_WAIT_TIMEOUT: u16 = 1205;
+
 /// The catalog as it was when the binlog ended at `mark`.
 pub struct Survey {
     pub tables: Vec<Found>,
@@ -83,8 +85,10 @@ impl Capture {
         let unreadable = |cause| Error::fatal(format!("table {id}: {cause}; then {}", pipeline_snapshot::SKIP_LOG));
         let layout = layout::parse(body, self.is_mariadb).map_err(unreadable)?;
         let known = self.tables.get(id).map(|collector| collector.table.clone());
-        let old =
-            known.clone().unwrap_or_else(|| Arc::new(self.retired.remove(id).unwrap_or_else(|| Table::unknown(id))));
+        let old = match &known {
+            Some(known) => known.clone(),
+            None => Arc::new(self.newcomer(id).await?),
+        };
         let table = evolve::from_layout(&old, &layout, &self.config);
         if known.is_none() || table != *old {
             self.flush(output).await?;
@@ -94,6 +98,25 @@ impl Capture {
         let charsets = self.charsets(&layout).await.map_err(|error| error.within(format!("table {id}")))?;
         self.tables.entry(id.clone()).and_modify(|collector| collector.map(body, layout, charsets));
         Ok(!self.has_changed)
+    }
+
+    /// A table that is captured from its first row, before the log has given it columns.
+    async fn newcomer(&mut self, id: &TableId) -> Result<Table> {
+        let mut session = self.reads.session().await?;
+        let found = catalog::discover(&mut session, &self.config).await?.1.into_iter().find(|found| found.id() == id);
+        self.reads.release(session);
+        let table = self.retired.remove(id).unwrap_or_else(|| Table::unknown(id));
+        Ok(Table {
+            declared: found.map(|found| found.table.declared).unwrap_or_default(),
+            unreviewed: Some(Default::default()),
+            ..table
+        })
+    }
+
+    pub fn warn_once(&mut self, warning: String) {
+        if self.warned.insert(warning.clone()) {
+            tracing::warn!("{warning}");
+        }
     }
 
     async fn charsets(&mut self, layout: &Layout) -> Result<Vec<Arc<Charset>>> {
@@ -138,16 +161,20 @@ impl Capture {
 
     /// Reads the catalog before and after a mark, until both agree.
     pub async fn survey(&mut self) -> Result<Survey> {
-        use mysql_async::prelude::Queryable;
         self.wants_survey = false;
         let mut session = self.reads.session().await?;
-        // An ALTER is in the binlog before it is in the catalog, and holds its table until then.
+        // An ALTER is in the binlog before it is in the catalog, and holds its table until then. A longer wait is
+        // for a later ALTER, and must not hold up the log.
+        session.execute("SET lock_wait_timeout = 2").await?;
         for id in self.tables.iter().filter(|(_, collector)| collector.table.unreviewed.is_some()).map(|(id, _)| id) {
-            match session.conn.query_drop(format!("SELECT 1 FROM {} LIMIT 0", table_name(id))).await {
-                Err(error) if !connect::is_altered(&error) => return Err(connect::failed(&session.login, error)),
+            match session.query(&format!("SELECT 1 FROM {} LIMIT 0", table_name(id))).await {
+                Err(error) if !connect::is_altered(&error) && connect::code(&error) != Some(LOCK_WAIT_TIMEOUT) => {
+                    return Err(connect::failed(&session.login, error));
+                }
                 _ => {}
             }
         }
+        session.execute("SET lock_wait_timeout = DEFAULT").await?;
         let mut before = catalog::discover(&mut session, &self.config).await?.1;
         let mut survey = loop {
             let mark = session.head().await?.ordinal();
@@ -166,10 +193,7 @@ impl Capture {
         for found in std::mem::take(&mut survey.tables) {
             match inspect::table_problems(&found).into_iter().find(Problem::is_error) {
                 Some(refusal) if self.tables.contains_key(found.id()) => return Err(refusal.into()),
-                Some(refusal) if self.warned.insert(refusal.message.clone()) => {
-                    tracing::warn!("{}", Error::from(left_out(refusal)))
-                }
-                Some(_) => {}
+                Some(refusal) => self.warn_once(Error::from(left_out(refusal)).to_string()),
                 None => survey.tables.push(found),
             }
         }

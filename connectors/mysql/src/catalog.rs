@@ -46,6 +46,8 @@ pub async fn discover(session: &mut Session, config: &MysqlConfig) -> Result<(Ve
     Ok((ids, tables))
 }
 
+/// An index and one of its columns.
+type IndexRow = (String, String);
 type ColumnRow = (String, String, String, String, bool, bool, Option<u8>, Option<u8>, Option<String>, Option<String>);
 
 async fn describe(session: &mut Session, config: &MysqlConfig, database: &str, names: &[&str]) -> Result<Vec<Found>> {
@@ -64,7 +66,7 @@ async fn describe(session: &mut Session, config: &MysqlConfig, database: &str, n
         "SELECT TABLE_NAME, INDEX_NAME, COALESCE(COLUMN_NAME, '') FROM information_schema.STATISTICS {chosen} AND NON_UNIQUE = 0 \
          ORDER BY INDEX_NAME <> 'PRIMARY', INDEX_NAME, SEQ_IN_INDEX"
     );
-    let mut parts: BTreeMap<String, (Vec<ColumnRow>, Vec<(String, String)>)> = BTreeMap::new();
+    let mut parts: BTreeMap<String, (Vec<ColumnRow>, Vec<IndexRow>)> = BTreeMap::new();
     for column in session.rows::<ColumnRow>(&columns).await? {
         parts.entry(column.0.clone()).or_default().0.push(column);
     }
@@ -85,12 +87,7 @@ async fn describe(session: &mut Session, config: &MysqlConfig, database: &str, n
     Ok(found)
 }
 
-fn table_of(
-    id: TableId,
-    rows: &[ColumnRow],
-    indexes: &[(String, String)],
-    config: &MysqlConfig,
-) -> (Table, Vec<String>) {
+fn table_of(id: TableId, rows: &[ColumnRow], indexes: &[IndexRow], config: &MysqlConfig) -> (Table, Vec<String>) {
     let (mut columns, mut attributes, mut declared, mut key, mut unreadable) =
         (Vec::new(), Vec::new(), BTreeMap::new(), Vec::new(), Vec::new());
     for (index, (_, name, data_type, sql_type, nullable, is_key, precision, scale, charset, collation)) in

@@ -110,11 +110,12 @@ pub fn push_logged(
         (Storage::String { .. }, Values::Bytes(values)) => values.extend_from_slice(bytes),
         (Storage::String { .. }, Values::Text(text)) => charset.decode(bytes, text)?,
         // 0 is the empty string that stands for an invalid value.
-        (Storage::Enum { labels, .. }, Values::Text(text)) => match (little_endian(bytes) as usize).checked_sub(1) {
-            Some(index) => charset.decode(labels.get(index).ok_or(DAMAGED)?, text)?,
-            None => {}
-        },
-        (Storage::Set { labels, .. }, Values::Array(elements)) => {
+        (Storage::Enum { labels, .. }, Values::Text(text)) => {
+            if let Some(index) = (little_endian(bytes) as usize).checked_sub(1) {
+                charset.decode(labels.get(index).ok_or(DAMAGED)?, text)?;
+            }
+        }
+        (Storage::Set { labels, .. }, Values::Array { elements, .. }) => {
             for (_, label) in labels.iter().take(64).enumerate().filter(|(bit, _)| little_endian(bytes) >> bit & 1 == 1)
             {
                 elements.push(
@@ -139,7 +140,7 @@ pub fn push_selected(out: &mut Values, declared: Option<Declared>, value: &Value
         (Value::Bytes(digits), Values::Decimal { unscaled, scale }) => {
             unscaled.push(text::parse_decimal(digits, *scale).ok_or(DAMAGED)?)
         }
-        (Value::Bytes(list), Values::Array(elements)) => {
+        (Value::Bytes(list), Values::Array { elements, .. }) => {
             for label in list.split(|byte| *byte == b',').filter(|_| !list.is_empty()) {
                 elements.push(|out| push_bytes(out, None, label))?;
             }

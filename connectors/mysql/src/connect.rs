@@ -11,6 +11,7 @@ use crate::position::Head;
 /// Fixes how values and literals are spelt, and keeps the server from giving up on a reader whose sinks are stalled.
 const SETTINGS: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES', autocommit = 1, \
     sql_select_limit = 18446744073709551615, sql_big_selects = 1, net_write_timeout = 31536000, wait_timeout = 2147483";
+const LONGEST_QUERY: Duration = Duration::from_secs(60);
 const REPEATABLE_READ: &str = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ";
 
 /// The server's codes for a table that is not as a statement expects: altered, dropped, or its database gone.
@@ -22,6 +23,8 @@ pub struct Session {
     pub conn: Conn,
     pub login: Login,
     pub is_mariadb: bool,
+    /// Tells this server from any other that its name may lead to.
+    pub server: String,
 }
 
 pub fn identifier(name: &str) -> String {
@@ -90,21 +93,44 @@ impl Session {
             }
         };
         let conn = tokio::time::timeout(login.connect_timeout, connect).await.map_err(|_| login.timed_out())?;
-        let mut session =
-            Self { conn: conn.map_err(|error| failed(login, error))?, login: login.clone(), is_mariadb: false };
+        let mut session = Self {
+            conn: conn.map_err(|error| failed(login, error))?,
+            login: login.clone(),
+            is_mariadb: false,
+            server: String::new(),
+        };
         session.is_mariadb = session.value::<String>("SELECT @@version").await?.contains("MariaDB");
         session
             .execute(if session.is_mariadb { "SET max_statement_time = 0" } else { "SET max_execution_time = 0" })
             .await?;
+        let identity =
+            if session.is_mariadb { "SELECT CONCAT('server_id ', @@server_id)" } else { "SELECT @@server_uuid" };
+        session.server = session.value(identity).await?;
         Ok(session)
     }
 
+    /// All sessions of a run must be on one server, because they compare offsets.
+    pub async fn connect_to(login: &Login, server: &str) -> Result<Self> {
+        let session = Self::connect(login).await?;
+        if session.server == server {
+            Ok(session)
+        } else {
+            Err(Error::transient(format!("{login} has become another server")))
+        }
+    }
+
+    /// For short statements. Without a deadline, a connection that has gone silent would hold up the log for ever.
+    pub async fn query(&mut self, sql: &str) -> mysql_async::Result<Vec<mysql_async::Row>> {
+        let silent = |_| std::io::Error::other(format!("no answer for {LONGEST_QUERY:?}"));
+        tokio::time::timeout(LONGEST_QUERY, self.conn.query(sql)).await.map_err(silent)?
+    }
+
     pub async fn execute(&mut self, sql: &str) -> Result<()> {
-        self.conn.query_drop(sql).await.map_err(|error| failed(&self.login, error))
+        self.query(sql).await.map(drop).map_err(|error| failed(&self.login, error))
     }
 
     pub async fn rows<T: FromRow>(&mut self, sql: &str) -> Result<Vec<T>> {
-        let rows: Vec<mysql_async::Row> = self.conn.query(sql).await.map_err(|error| failed(&self.login, error))?;
+        let rows = self.query(sql).await.map_err(|error| failed(&self.login, error))?;
         rows.into_iter().map(|row| T::from_row_opt(row).map_err(|_| self.unexpected())).collect()
     }
 

@@ -25,6 +25,7 @@ pub enum Alteration {
         name: String,
         declared: Option<Declared>,
     },
+    AddUniqueKey,
     /// Rows change, come or go.
     Rewrite,
 }
@@ -106,7 +107,7 @@ impl Parser<'_> {
                 return Some(());
             }
             "INSERT" | "REPLACE" => Effect::Write(self.table(&mut cursor)?),
-            "UPDATE" | "DELETE" | "LOAD" | "WITH" => {
+            "UPDATE" | "DELETE" | "LOAD" | "WITH" | "SELECT" | "DO" => {
                 // Any table that it names may be one that it changes.
                 let tables: Vec<_> =
                     (0..cursor.0.len()).filter_map(|start| self.table(&mut Cursor(&cursor.0[start..]))).collect();
@@ -161,6 +162,7 @@ impl Parser<'_> {
         if may_cut || rewrites.iter().any(|phrase| Cursor(clause.0).eat(phrase)) {
             out.push(Alteration::Rewrite);
         }
+        out.extend((clause.has("UNIQUE") || clause.has("PRIMARY KEY")).then_some(Alteration::AddUniqueKey));
         let Some(verb) = clause.name().map(str::to_uppercase) else { return Some(()) };
         if !clause.eat("COLUMN") && clause.starts_with_any(NOT_COLUMNS) {
             return Some(());

@@ -25,8 +25,9 @@ pub enum Parsed<'a> {
         table: Option<u64>,
         cause: &'static str,
     },
-    /// A commit, or the prepare of an XA transaction.
-    End,
+    Commit,
+    /// The first half of an XA transaction. Its decision comes later, as a statement.
+    Prepare,
     Other,
 }
 
@@ -112,7 +113,8 @@ pub fn parse_body(kind: u8, body: &[u8], server: u32, seconds: i64) -> Option<Pa
                 if dot + 1 + digits == reader.0.len() { reader.0.len() } else { reader.0.len().checked_sub(4)? };
             Parsed::Rotate { file: String::from_utf8_lossy(&reader.0[..end]).into_owned(), offset }
         }
-        16 | 38 => Parsed::End,
+        38 if reader.byte()? == 0 => Parsed::Prepare,
+        16 | 38 => Parsed::Commit,
         19 => Parsed::TableMap { table: reader.number(6)?, body: reader.0.get(2..)? },
         23..=25 => Parsed::Rows(rows(reader, kind - 23, false)?),
         30..=32 => Parsed::Rows(rows(reader, kind - 30, true)?),

@@ -14,6 +14,8 @@ use crate::ddl::{Alteration, Fill};
 use crate::layout::Layout;
 use crate::table::{Attribute, Table};
 
+const UNLOGGED: &str = "it was altered by a statement that is not in the binlog";
+
 /// The table after an ALTER. Drops and renames apply at once; new columns and types come with the next table map.
 pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
     let (mut table, mut schema) = (old.clone(), (*old.schema).clone());
@@ -43,7 +45,7 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
                 table.needs_copy(Purpose::Repair, "a column was added with computed values")
             }
             Alteration::Rewrite => table.needs_copy(Purpose::Repair, "ALTER TABLE changed its rows"),
-            Alteration::Add { fill: Fill::Null, .. } | Alteration::Retype { .. } => {}
+            Alteration::Add { fill: Fill::Null, .. } | Alteration::Retype { .. } | Alteration::AddUniqueKey => {}
         }
     }
     let key = if schema.key.iter().any(|index| dropped.contains(index)) { Vec::new() } else { old.schema.key_ids() };
@@ -65,11 +67,13 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
         table.declared.extend(declared.map(|declared| (name.to_lowercase(), declared)));
         if matches!(alteration, Alteration::Retype { .. }) {
             let id = table.position(name).map(|index| table.schema.columns[index].id);
+            // The type that a column was added with is not known, so neither is what this does to its values.
+            let is_unreviewed = table.position(name).is_some_and(|index| table.attributes[index].sql_type.is_empty());
             let retyped = &mut table.unreviewed.get_or_insert_default().retyped;
             let is_again = id.is_some_and(|id| retyped.contains(&id));
             retyped.extend(id);
-            if is_again {
-                table.needs_copy(Purpose::Repair, "a column changed its type more than once");
+            if is_again || is_unreviewed {
+                table.needs_copy(Purpose::Repair, "a column has had several types");
             }
         }
     }
@@ -99,8 +103,8 @@ pub fn from_layout(old: &Table, layout: &Layout, config: &MysqlConfig) -> Table 
         .filter_map(|&index| logged.iter().position(|column| column.name == layout.columns[index].name))
         .collect();
     let mut table = with_columns(old, TableSchema { id: old.schema.id.clone(), columns, key }, attributes);
-    if table.schema != old.schema {
-        table.unreviewed.get_or_insert_default();
+    if table.schema != old.schema && old.unreviewed.is_none() {
+        table.needs_copy(Purpose::Repair, UNLOGGED);
     }
     table
 }
@@ -129,7 +133,7 @@ pub fn from_catalog(old: &Table, now: &Table) -> (Table, Option<(Purpose, String
         table.needs_copy(Purpose::Repair, "a column's new type may have changed its values");
     }
     if old.unreviewed.is_none() && table.schema != old.schema {
-        table.needs_copy(Purpose::Repair, "it was altered by a statement that is not in the binlog");
+        table.needs_copy(Purpose::Repair, UNLOGGED);
     }
     let copy = table.unreviewed.take().and_then(|unreviewed| unreviewed.copy);
     (table, copy)

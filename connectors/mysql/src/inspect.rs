@@ -10,6 +10,7 @@ use crate::catalog::{self, Found};
 use crate::config::MysqlConfig;
 use crate::connect::{self, Session, identifier, table_name};
 use crate::open::State;
+use crate::tokens::{Cursor, tokenize};
 use crate::visibility;
 
 /// A variable that the server lacks is empty.
@@ -22,11 +23,13 @@ const REQUIRED: &[(&str, &str)] = &[
     ("binlog_row_metadata", "FULL"),
     ("binlog_row_value_options", ""),
     ("log_bin_compress", "OFF"),
+    ("binlog_alter_two_phase", "OFF"),
 ];
 
 impl Variables {
     pub async fn read(session: &mut Session) -> Result<Self> {
-        let query = "SHOW GLOBAL VARIABLES WHERE Variable_name REGEXP '^(binlog_|log_bin|gtid_mode|server_(uu)?id|lower_case|version$)'";
+        let query =
+            "SHOW GLOBAL VARIABLES WHERE Variable_name REGEXP '^(binlog_|log_bin|gtid_mode|lower_case|version$)'";
         Ok(Self(
             session
                 .rows::<(String, Option<String>)>(query)
@@ -44,10 +47,6 @@ impl Variables {
     /// MariaDB always has them.
     pub fn has_gtids(&self) -> bool {
         matches!(self.get("gtid_mode"), "ON" | "")
-    }
-
-    pub fn server(&self) -> String {
-        self.0.get("server_uuid").cloned().unwrap_or_else(|| format!("server_id {}", self.get("server_id")))
     }
 
     fn version(&self) -> Vec<u32> {
@@ -89,9 +88,8 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
         });
         problems.push(problem);
     }
-    let cascades = cascades(&mut session).await?;
     for found in &tables {
-        let (id, mut own) = (found.id(), table_problems(found));
+        let (id, mut own, mut cascading) = (found.id(), table_problems(found), Vec::new());
         match session.conn.query_drop(format!("SELECT * FROM {} LIMIT 0", table_name(id))).await {
             Err(denied) if matches!(connect::code(&denied), Some(1142 | 1143)) => {
                 own.push(
@@ -100,9 +98,10 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
                 );
             }
             Err(error) if !connect::is_altered(&error) => return Err(connect::failed(&session.login, error)),
-            _ => {}
+            Err(_) => {}
+            Ok(()) => cascading = cascades(&mut session, id).await?,
         }
-        for (_, constraint) in cascades.iter().filter(|(table, _)| table == id) {
+        for constraint in cascading {
             let warning = format!(
                 "foreign key {constraint} of {id} cascades, and the binlog leaves out the rows that it changes"
             );
@@ -186,11 +185,17 @@ async fn filtered_databases(session: &mut Session, tables: &[Found]) -> Result<O
     }))
 }
 
-async fn cascades(session: &mut Session) -> Result<Vec<(TableId, String)>> {
-    let query = "SELECT CONSTRAINT_SCHEMA, TABLE_NAME, CONSTRAINT_NAME FROM information_schema.REFERENTIAL_CONSTRAINTS
-                 WHERE UPDATE_RULE IN ('CASCADE', 'SET NULL') OR DELETE_RULE IN ('CASCADE', 'SET NULL')";
-    let rows = session.rows::<(String, String, String)>(query).await?;
-    Ok(rows.into_iter().map(|(database, table, constraint)| (TableId::new([database, table]), constraint)).collect())
+/// From the table's definition, since MariaDB's catalog hides foreign keys from a user who may only read.
+async fn cascades(session: &mut Session, id: &TableId) -> Result<Vec<String>> {
+    let definition =
+        session.texts(&format!("SHOW CREATE TABLE {}", table_name(id))).await?.concat().pop().unwrap_or_default();
+    let cascading = |line: &str| {
+        let tokens = tokenize(line);
+        let mut line = Cursor(&tokens);
+        (line.eat("CONSTRAINT") && (line.has("CASCADE") || line.has("SET NULL")))
+            .then(|| line.name().map(str::to_owned))?
+    };
+    Ok(definition.lines().filter_map(cascading).collect())
 }
 
 pub fn table_problems(found: &Found) -> Vec<Problem> {
@@ -241,8 +246,8 @@ pub async fn find_gap(session: &mut Session, variables: &Variables, state: &Stat
                 _ => return Ok(None),
             }
         }
-        None if *was != variables.server() => {
-            format!("they are in the binlog of {was}, this is {}, and there are no GTIDs", variables.server())
+        None if *was != session.server => {
+            format!("they are in the binlog of {was}, this is {}, and there are no GTIDs", session.server)
         }
         None => {
             let files = session.texts("SHOW BINARY LOGS").await?;

@@ -215,7 +215,7 @@ impl Layout {
                     _ => false,
                 };
                 let storages: Vec<_> = storages.filter(has_collation).collect();
-                let collations = collations(value, storages.len(), field % 2 == 0)?;
+                let collations = collations(value, storages.len(), matches!(field, 2 | 10))?;
                 for (storage, own) in storages.into_iter().zip(collations) {
                     if let Storage::String { collation, .. }
                     | Storage::Enum { collation, .. }

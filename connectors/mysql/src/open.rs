@@ -1,5 +1,6 @@
 //! The source's part of a checkpoint, and how a run starts from it. Nothing is ever created on the server.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use pipeline_api::{ColumnType, Error, Result, SourceContext, TableId};
@@ -26,6 +27,9 @@ pub struct Details {
     pub abandoned: bool,
     /// Transactions are skipped until one has this time or a later one.
     pub skip_before: Option<i64>,
+    /// The XA transactions that are prepared, and known to hold no row of a captured table.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub harmless_xids: BTreeSet<String>,
     pub tables: Vec<Table>,
     /// Tables that were captured once. The sinks still hold their rows.
     pub retired: Vec<Table>,
@@ -49,9 +53,11 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<My
         Some(state) if !is_abandoned => state,
         abandoned => {
             let startup = if is_abandoned { &Startup::Initial } else { &config.startup };
-            let skip_before = if let Startup::Since(time) = startup { Some(*time) } else { None };
+            // MariaDB logs whole seconds.
+            let unit = if session.is_mariadb { 1_000_000 } else { 1 };
+            let skip_before = if let Startup::Since(time) = startup { Some(time / unit * unit) } else { None };
             let retired = abandoned.map(|state| state.details.retired).unwrap_or_default();
-            let details = Details { server: variables.server(), skip_before, retired, ..Details::default() };
+            let details = Details { server: session.server.clone(), skip_before, retired, ..Details::default() };
             State { position: first_position(&mut session, &variables, startup).await?, details }
         }
     };
@@ -59,7 +65,10 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<My
         return Err(gap.into());
     }
 
-    let reads = Arc::new(Reads::new(config.clone(), state.position.gtids.clone()));
+    // After a restore or a new name for its binlog, a server's offsets are no more the old ones than another's are.
+    let server = session.server.clone();
+    let has_moved = state.details.server != server || session.head().await?.ordinal() < state.position.ordinal();
+    let reads = Arc::new(Reads::new(config.clone(), server.clone(), state.position.gtids.clone()));
     let mut capture = Capture {
         config: config.clone(),
         snapshot: Snapshot::new(reads.clone(), Settings::new(&context, &config.capture, config.startup.copies())),
@@ -75,7 +84,7 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<My
         wants_survey: false,
     };
     capture.reads.release(session);
-    restore_tables(&mut capture, &mut state, variables.server())?;
+    restore_tables(&mut capture, &mut state, &server, has_moved)?;
     if state.details.finished {
         tracing::info!("the snapshot was finished by an earlier run; there is nothing to do");
         return Ok(MysqlSource::new(capture, None, state, None));
@@ -83,13 +92,14 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<My
     let (survey, copies) = (capture.survey().await?, config.startup.copies() || is_abandoned);
     for found in &survey.tables {
         if !capture.tables.contains_key(found.id()) {
+            state.details.harmless_xids.clear();
             capture.add(found, copies.then_some(survey.mark))?;
             if !copies && !is_first_start && config.capture.names_outright(found.id()) {
                 capture.snapshot.mend(found.table.schema.clone(), Purpose::Repair, "it was not captured until now")?;
             }
         }
     }
-    let binlog = Binlog::start(config, &state.position).await?;
+    let binlog = Binlog::start(config, &server, &state.position).await?;
     Ok(MysqlSource::new(capture, Some(binlog), state, Some(survey)))
 }
 
@@ -121,9 +131,9 @@ async fn first_position(session: &mut Session, variables: &Variables, startup: &
 }
 
 /// Takes the checkpoint's tables, and applies the edits of the file that concern them.
-fn restore_tables(capture: &mut Capture, state: &mut State, server: String) -> Result<()> {
+fn restore_tables(capture: &mut Capture, state: &mut State, server: &str, has_moved: bool) -> Result<()> {
     let details = &mut state.details;
-    let has_moved = std::mem::replace(&mut details.server, server) != details.server;
+    server.clone_into(&mut details.server);
     for mut table in details.tables.drain(..) {
         let id = table.schema.id.clone();
         let progress = details
@@ -141,7 +151,7 @@ fn restore_tables(capture: &mut Capture, state: &mut State, server: String) -> R
         if let Some(progress) = progress {
             capture.snapshot.copy(table.schema.clone(), progress)?;
         }
-        table.since = if has_moved { 0 } else { table.since };
+        table.since = if table.since > state.position.ordinal() { table.since } else { 0 };
         let stored = table.schema.clone();
         for index in 0..table.attributes.len() {
             let (declared, decoded) = (table.declared(index), table.attributes[index].decoded.clone());
@@ -156,7 +166,7 @@ fn restore_tables(capture: &mut Capture, state: &mut State, server: String) -> R
         capture.insert(table);
     }
     if has_moved {
-        tracing::info!("continuing by GTID on another server, {}", details.server);
+        tracing::info!("continuing by GTID in another binlog, that of {}", details.server);
         (state.position.file, state.position.offset) = (String::new(), 0);
     }
     Ok(())

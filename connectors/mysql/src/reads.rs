@@ -37,15 +37,16 @@ pub struct Followed {
 
 pub struct Reads {
     config: MysqlConfig,
+    server: String,
     idle: Mutex<Vec<Session>>,
     tables: Mutex<HashMap<TableId, Arc<Table>>>,
     pub followed: watch::Sender<Followed>,
 }
 
 impl Reads {
-    pub fn new(config: MysqlConfig, gtids: Option<GtidSet>) -> Self {
+    pub fn new(config: MysqlConfig, server: String, gtids: Option<GtidSet>) -> Self {
         let followed = watch::Sender::new(Followed { gtids, ..Followed::default() });
-        Self { config, idle: Mutex::default(), tables: Mutex::default(), followed }
+        Self { config, server, idle: Mutex::default(), tables: Mutex::default(), followed }
     }
 
     pub fn register(&self, table: Arc<Table>) {
@@ -68,7 +69,7 @@ impl Reads {
         let pooled = lock(&self.idle).pop();
         match pooled {
             Some(session) => Ok(session),
-            None => Session::connect(&self.config.login).await,
+            None => Session::connect_to(&self.config.login, &self.server).await,
         }
     }
 
@@ -87,11 +88,13 @@ impl Reads {
         visibility::await_commits(session, logged.as_ref()).await
     }
 
-    /// `None` if the table has another schema by now, or awaits its review.
+    /// `None` if the table has another schema by now, or awaits its review. Also while the log skips its changes, since a
+    /// read waits only for the commits that the log has reached.
     fn table(&self, schema: &TableSchema) -> Option<Arc<Table>> {
+        let position = self.followed.borrow().position;
         lock(&self.tables)
             .get(&schema.id)
-            .filter(|table| *table.schema == *schema && table.unreviewed.is_none())
+            .filter(|table| *table.schema == *schema && table.unreviewed.is_none() && table.since <= position)
             .cloned()
     }
 

@@ -60,12 +60,9 @@ impl Collector {
     pub fn map(&mut self, body: &[u8], layout: Layout, charsets: Vec<Arc<Charset>>) {
         let field = |(logged, charset): (crate::layout::LoggedColumn, _)| {
             let column = self.table.position(&logged.name);
-            Field {
-                storage: logged.storage,
-                charset,
-                declared: column.and_then(|column| self.table.declared(column)),
-                column,
-            }
+            let is_declared = |column: &usize| self.table.attributes[*column].decoded != logged.storage.column_type();
+            let declared = column.filter(is_declared).and_then(|column| self.table.declared(column));
+            Field { storage: logged.storage, charset, declared, column }
         };
         self.fields = layout.columns.into_iter().zip(charsets).map(field).collect();
         let field_of = |column: &usize| self.fields.iter().position(|field| field.column == Some(*column));
@@ -206,7 +203,7 @@ mod tests {
         let schema = Arc::new(TableSchema { id, columns, key: layout.key.clone() });
         let mut collector =
             Collector::new(Arc::new(Table { schema, attributes, ..Table::unknown(&TableId::new(["t"])) }));
-        let charsets = vec![Arc::new(Charset::Utf8); layout.columns.len()];
+        let charsets = layout.columns.iter().map(|_| Arc::new(Charset::Utf8)).collect();
         collector.map(body, layout, charsets);
         collector.push(&rows, 0, Stamp { position: 0, time: 0 }).ok()?;
         let batch = collector.finish().ok()?;

@@ -42,6 +42,9 @@ struct Transaction {
     is_skipped: bool,
     /// Some of its rows were emitted before a restart.
     is_resumed: bool,
+    /// Of an XA transaction.
+    xid: Option<String>,
+    names_captured_table: bool,
     /// How many rows of each captured table it has shown.
     rows: Vec<(TableId, u64)>,
 }
@@ -154,7 +157,16 @@ impl MysqlSource {
                 self.maps.clear();
             }
             Parsed::Start(start) => self.begin(start)?,
-            Parsed::End => self.end(),
+            Parsed::Commit => self.end(),
+            Parsed::Prepare => {
+                let harmless = self
+                    .transaction
+                    .as_mut()
+                    .filter(|open| !open.names_captured_table)
+                    .and_then(|open| open.xid.take());
+                self.state.details.harmless_xids.extend(harmless);
+                self.end();
+            }
             Parsed::Statement(statement) => self.take_statement(&statement, output).await?,
             Parsed::TableMap { table, body } => self.take_map(table, body)?,
             Parsed::Rows(rows) => return self.take_rows(&rows, output).await,
@@ -183,7 +195,15 @@ impl MysqlSource {
         let is_skipped = self.state.details.skip_before.is_some()
             || (position.gtids.is_none() && stamp.position <= position.ordinal());
         self.lag = Duration::from_micros(now_micros().saturating_sub(start.time).max(0) as u64);
-        let mut transaction = Transaction { start, stamp, is_skipped, is_resumed: false, rows: Vec::new() };
+        let mut transaction = Transaction {
+            start,
+            stamp,
+            is_skipped,
+            is_resumed: false,
+            xid: None,
+            names_captured_table: false,
+            rows: Vec::new(),
+        };
         transaction.is_resumed =
             position.partial.as_ref().is_some_and(|partial| partial.transaction == transaction.name());
         self.transaction = Some(transaction);
@@ -211,7 +231,22 @@ impl MysqlSource {
             return Ok(());
         }
         let (stamp, is_last) = (open.stamp, !open.start.has_begun || text == b"COMMIT" || text == b"ROLLBACK");
-        if text.starts_with(b"ROLLBACK") {
+        let xid_after = |verb: &[u8]| text.strip_prefix(verb).map(|xid| String::from_utf8_lossy(xid).into_owned());
+        if let Some(xid) = xid_after(b"XA END ") {
+            open.xid = Some(xid);
+        } else if let Some(xid) = xid_after(b"XA ROLLBACK ") {
+            self.state.details.harmless_xids.remove(&xid);
+        } else if let Some(xid) = xid_after(b"XA COMMIT ") {
+            if !self.state.details.harmless_xids.remove(&xid) && !open.is_skipped {
+                let ids: Vec<TableId> = self.capture.tables.keys().cloned().collect();
+                self.capture.flush(output).await?;
+                self.capture.distrust(
+                    &ids,
+                    stamp,
+                    "an XA transaction has committed whose rows were logged before it was captured",
+                )?;
+            }
+        } else if text.starts_with(b"ROLLBACK") {
             // The server logs this only where it could not take the rows before it out of the log.
             let ids: Vec<TableId> = open.rows.iter().map(|(id, _)| id.clone()).collect();
             self.capture.flush(output).await?;
@@ -232,6 +267,9 @@ impl MysqlSource {
             let (id, layout) = layout::table_of(body).ok_or_else(|| Error::fatal("a table map is damaged"))?;
             let table = self.capture.config.captures(&id).then_some((id, body.len() - layout.len()));
             self.maps.insert(number, Map { body: body.to_vec(), table });
+        }
+        if let Some(open) = self.transaction.as_mut().filter(|open| open.start.is_xa) {
+            open.names_captured_table |= self.maps.get(&number).is_some_and(|map| map.table.is_some());
         }
         Ok(())
     }

@@ -94,7 +94,9 @@ impl Capture {
                     "a change to {id} was logged as a statement, without its rows. Set binlog_format = ROW in every session; then {SKIP_LOG}"
                 )));
             }
-            Effect::Write(_) => {}
+            Effect::Write(_) => self.warn_once(
+                "a session logs statements instead of rows. What they change through views, triggers or functions is not captured".to_owned(),
+            ),
         }
         Ok(())
     }
@@ -137,14 +139,18 @@ impl Capture {
                 }
                 (Some(holder), _) if holder == id => continue,
                 // The working copy has the same rows, so the swap is the ALTER that was run on it.
-                (Some(holder), Some(statements)) if migrated_table(&holder) == Some(id) => {
-                    table.unreviewed.get_or_insert_default();
+                (Some(holder), Some(statements)) if migrated_table(&holder) == Some(id) && !statements.is_empty() => {
+                    // Those tools copy with INSERT IGNORE, which cuts values to fit and leaves duplicates out.
+                    if statements
+                        .iter()
+                        .flatten()
+                        .any(|alteration| matches!(alteration, Alteration::Retype { .. } | Alteration::AddUniqueKey))
+                    {
+                        table.needs_copy(Purpose::Repair, "an online migration may have changed its rows");
+                    }
                     table = statements.iter().fold(table, |table, alterations| evolve::altered(&table, alterations));
                 }
-                (Some(_), _) => {
-                    table.declared.clear();
-                    table.needs_copy(Purpose::Repair, "another table has taken its name");
-                }
+                (Some(_), _) => table.needs_copy(Purpose::Repair, "another table has taken its name"),
             }
             self.apply(&old, table)?;
         }

@@ -55,11 +55,12 @@ fn append(values: &mut Values, text: &[u8]) -> Result<(), &'static str> {
         }
         Values::Date(values) => values.push(date(text).ok_or(MALFORMED)?),
         Values::Time(values) => values.push(time(text).ok_or(MALFORMED)?),
-        Values::Timestamp(values) => {
-            let micros = timestamp(text).ok_or(MALFORMED)?;
-            values.push(micros.try_into().map_err(|_| "a timestamp after the year 294246 cannot be delivered")?);
+        Values::Timestamp(values) => values.push(timestamp(text).ok_or(MALFORMED)?),
+        // It does not start at 1, or has several dimensions.
+        Values::Array { spellings, .. } if text.starts_with(b"[") || text.starts_with(b"{{") => {
+            push(spellings, Some(text))?
         }
-        Values::Array(elements) => array(elements, text)?,
+        Values::Array { elements, .. } => array(elements, text)?,
     }
     Ok(())
 }
@@ -114,23 +115,21 @@ fn time(text: &[u8]) -> Option<i64> {
     Some((seconds * 1_000_000 + micros) as i64)
 }
 
-fn timestamp(text: &[u8]) -> Option<i128> {
+fn timestamp(text: &[u8]) -> Option<i64> {
     match text {
-        b"infinity" => Some(special::TIMESTAMP_INFINITY.into()),
-        b"-infinity" => Some((-special::TIMESTAMP_INFINITY).into()),
+        b"infinity" => Some(special::TIMESTAMP_INFINITY),
+        b"-infinity" => Some(-special::TIMESTAMP_INFINITY),
         _ => {
             let (days, rest) = calendar_day(text)?;
             let clock = rest.strip_prefix(b" ")?;
-            Some(i128::from(days) * MICROS_PER_DAY + i128::from(time(clock.strip_suffix(b"+00").unwrap_or(clock))?))
+            special::timestamp(
+                i128::from(days) * MICROS_PER_DAY + i128::from(time(clock.strip_suffix(b"+00").unwrap_or(clock))?),
+            )
         }
     }
 }
 
 fn array(elements: &mut ColumnBuilder, text: &[u8]) -> Result<(), &'static str> {
-    if text.starts_with(b"[") || text.starts_with(b"{{") {
-        return Err("a list cannot hold an array that has several dimensions or does not start at 1. \
-                    Add the column to `text-columns`");
-    }
     let mut rest = text.strip_prefix(b"{").and_then(|text| text.strip_suffix(b"}")).ok_or(MALFORMED)?;
     let mut unquoted = Vec::new();
     while !rest.is_empty() {
@@ -171,6 +170,8 @@ mod tests {
             (ColumnType::Bytes, "\\x00ff", "\\x00ff"),
             (ColumnType::Date, "4714-11-24 BC", "4714-11-24 BC"),
             (ColumnType::Date, "5874897-12-31", "5874897-12-31"),
+            (ColumnType::Timestamp, "294276-12-31 23:59:59.999999", "294276-12-31 23:59:59.999999"),
+            (list(ColumnType::Int32), "[0:1]={1,2}", "[0:1]={1,2}"),
             (ColumnType::Time, "24:00:00", "24:00:00"),
             (ColumnType::TimestampTz, "0044-03-15 12:00:00.25+00 BC", "0044-03-15 12:00:00.25Z BC"),
             (list(ColumnType::Text), r#"{a,NULL,"NULL","x,\"y\\",""}"#, r#"{"a",NULL,"NULL","x,\"y\\",""}"#),
@@ -197,13 +198,10 @@ mod tests {
 
     #[test]
     fn what_does_not_fit_is_refused() {
-        let list = ColumnType::Array(Box::new(ColumnType::Int32));
         for (ty, input) in [
             (&ColumnType::Int16, "32768"),
             (&ColumnType::Decimal { precision: 5, scale: 1 }, "1.25"),
-            (&ColumnType::Timestamp, "294276-12-31 23:59:59"),
-            (&list, "{{1},{2}}"),
-            (&list, "[0:1]={1,2}"),
+            (&ColumnType::Timestamp, "400000-12-31 23:59:59"),
         ] {
             assert_eq!(round_trip(ty, input.as_bytes()), None, "{input}");
         }

@@ -21,8 +21,11 @@ use crate::sql;
 use crate::wire::{Connection, Hangup, split_message};
 
 const LAZY_PAUSE: Duration = Duration::from_millis(2);
-const SHORT_READ_BYTES: usize = 128 << 10;
-const QUEUED_CHUNKS: usize = 32;
+/// In a backlog. By then the receive buffer is full, and the server's messages gather into large packets.
+const LONG_PAUSE: Duration = Duration::from_millis(30);
+const BACKLOG_BYTES_PER_MILLI: usize = 8 << 10;
+const SHORT_READ_BYTES: usize = 16 << 10;
+const QUEUED_CHUNKS: usize = 64;
 /// Also how soon the thread notices that it has something to tell the server.
 const READ_TIMEOUT: Duration = Duration::from_millis(100);
 const STATUS_INTERVAL: Duration = Duration::from_millis(500);
@@ -111,7 +114,7 @@ struct Receiver {
 
 impl Receiver {
     fn run(mut self, sender: &mpsc::Sender<Result<Bytes>>) -> Result<()> {
-        let mut heard = Instant::now();
+        let (mut heard, mut pause, mut gathered) = (Instant::now(), LAZY_PAUSE, 0);
         while !self.shared.closing.load(Ordering::Acquire) {
             let bytes = self.connection.fill()?;
             let mut unsent = self.complete_messages()?;
@@ -135,8 +138,11 @@ impl Receiver {
                 )));
             }
             self.report_if_due(heard.elapsed() > PING_AFTER)?;
+            gathered += bytes;
             if (1..SHORT_READ_BYTES).contains(&bytes) {
-                std::thread::sleep(LAZY_PAUSE);
+                let is_backlog = std::mem::take(&mut gathered) >= BACKLOG_BYTES_PER_MILLI * pause.as_millis() as usize;
+                pause = if is_backlog { LONG_PAUSE } else { LAZY_PAUSE };
+                std::thread::sleep(pause);
             }
         }
         self.report(self.shared.confirmed.load(Ordering::Acquire), false)?;

@@ -41,7 +41,11 @@ impl Types {
         match self.0.get(&oid) {
             Some(Definition { base: Some(base), base_typmod, .. }) => self.resolve(*base, *base_typmod),
             Some(Definition { element: Some(element), .. }) => {
-                ColumnType::Array(Box::new(self.resolve(*element, typmod)))
+                match self.resolve(*element, typmod) {
+                    // A domain over an array.
+                    ColumnType::Array(_) => ColumnType::Array(Box::new(ColumnType::Text)),
+                    element => ColumnType::Array(Box::new(element)),
+                }
             }
             _ => scalar(oid, typmod),
         }

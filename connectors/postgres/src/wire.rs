@@ -2,7 +2,7 @@
 //! bytes that they arrived in.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpStream, ToSocketAddrs};
+use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -15,6 +15,8 @@ use crate::config::Server;
 use crate::connect::{self, KEEPALIVE};
 
 const BUFFER_BYTES: usize = 256 << 10;
+/// Small enough to fill while the log's reader pauses.
+const LOOPBACK_BUFFER_BYTES: usize = 64 << 10;
 const HEADER_BYTES: usize = 5;
 
 trait Stream: Read + Write + Send {}
@@ -98,7 +100,7 @@ pub struct Connection {
 
 impl Connection {
     pub fn open(server: &Server, for_replication: bool) -> Result<Self> {
-        let socket = dial(server).map_err(|cause| lost(server, cause))?;
+        let socket = dial(server, for_replication).map_err(|cause| lost(server, cause))?;
         let stream = secure(server, socket.try_clone().map_err(|cause| lost(server, cause))?)?;
         let mut connection =
             Self { server: server.clone(), socket, stream, buffer: vec![0; BUFFER_BYTES], unread: 0..0 };
@@ -297,10 +299,18 @@ fn report(server: &Server, body: &backend::ErrorResponseBody) -> (String, Error)
     (field(b'C'), connect::server_error(server, &field(b'C'), &field(b'M')))
 }
 
-fn dial(server: &Server) -> io::Result<TcpStream> {
+fn dial(server: &Server, for_replication: bool) -> io::Result<TcpStream> {
+    let connect = |address: SocketAddr| {
+        let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::STREAM, None)?;
+        // Over loopback the server pays for each packet's whole way. Over a network, a small buffer would limit the speed.
+        if for_replication && address.ip().is_loopback() {
+            socket.set_recv_buffer_size(LOOPBACK_BUFFER_BYTES)?;
+        }
+        socket.connect_timeout(&address.into(), server.login.connect_timeout).map(|()| TcpStream::from(socket))
+    };
     let mut socket = Err(io::Error::other("the host has no address"));
     for address in (server.login.host.as_str(), server.login.port).to_socket_addrs()? {
-        socket = socket.or_else(|_| TcpStream::connect_timeout(&address, server.login.connect_timeout));
+        socket = socket.or_else(|_| connect(address));
     }
     let socket = socket?;
     socket.set_nodelay(true)?;

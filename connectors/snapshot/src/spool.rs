@@ -126,7 +126,7 @@ pub fn remove_others(folder: &Path, names: &[&str]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use arrow_array::Int32Array;
-    use pipeline_api::{Change, Changes, Column, ColumnType, Op, TableId};
+    use pipeline_api::{Change, Column, ColumnType, Op, TableId};
 
     use super::*;
 
