@@ -50,7 +50,7 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(db, new_pipeline, kafka
 @pytest.mark.parametrize("phase", ["snapshot", "log"])
 def test_a_crash_between_any_two_steps_of_a_commit_is_recovered(db, new_pipeline, kafka, sinks, phase):
     workload = Workload(db)
-    pipeline = new_pipeline(db, *sinks, chunk=3 if phase == "snapshot" else None)
+    pipeline = new_pipeline(db, *sinks, chunk=1 if phase == "snapshot" else None)
     with workload.running():
         if pipeline.source["type"] == "postgres":
             crash_at(pipeline, "slot-created", 1)

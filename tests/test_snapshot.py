@@ -172,7 +172,7 @@ def test_the_snapshot_takes_no_lock_that_a_writer_waits_for(db, new_pipeline):
 def test_an_interrupted_snapshot_goes_on_where_it_was(db, new_pipeline, key, rows):
     fill(db, rows, key=key)
     db.execute("ALTER TABLE t ADD padding text DEFAULT repeat('x', 100)")
-    pipeline = new_pipeline(db, "iceberg", chunk=5)
+    pipeline = new_pipeline(db, "iceberg", chunk=1)
     done = crash_during_copy(pipeline)
     assert 0 < done < rows
     db.execute(f"DELETE FROM t WHERE id = {rows}", "UPDATE t SET version = 1 WHERE id = 1")
@@ -205,7 +205,7 @@ def test_a_new_collation_during_the_snapshot_starts_it_again(db, new_pipeline):
         f"CREATE TABLE t (id {db.collated_text} PRIMARY KEY)",
         "INSERT INTO t SELECT letter || n FROM generate_series(1, 600) n, unnest('{a,B,c,D}'::text[]) letter",
     )
-    pipeline = new_pipeline(db, "iceberg", chunk=4)
+    pipeline = new_pipeline(db, "iceberg", chunk=1)
     assert 0 < crash_during_copy(pipeline) < 2400
     db.execute('ALTER TABLE t ALTER id TYPE varchar(40) COLLATE "C"')
     pipeline.source["scan.incremental.snapshot.chunk.size"] = 1000
