@@ -177,7 +177,7 @@ def test_a_generated_column_is_in_both_phases_or_in_neither(db, new_pipeline):
     read = pipeline.printed()[0]["after"]
     db.execute("UPDATE t SET a = 4")
     updated = pipeline.printed()[0]["after"]
-    if int(db.value("SHOW server_version_num")) >= 180_000:
+    if db.version() >= 180_000:
         assert (read, updated) == ({"id": 1, "a": 1, "b": 2}, {"id": 1, "a": 4, "b": 8})
     else:
         assert (read, updated) == ({"id": 1, "a": 1}, {"id": 1, "a": 4})

@@ -9,7 +9,6 @@ from .pipeline import in_order
 class PostgresDatabase:
     """A database for one test. Its tables are in a schema of the same name, so that their topics are the test's own."""
 
-    collated_text = 'varchar(40) COLLATE "und-x-icu"'
     uuid = "uuid"
 
     def __init__(self, server, name):
@@ -18,6 +17,12 @@ class PostgresDatabase:
             admin.execute(f"CREATE DATABASE {name}")
             admin.execute(f"ALTER DATABASE {name} SET search_path = {name}")
         self.execute(f"CREATE SCHEMA {name}")
+        # conda-forge's PostgreSQL 14 is built without ICU.
+        has_icu = self.version() >= 150_000 or self.value("SELECT true FROM pg_collation WHERE collname = 'und-x-icu'")
+        self.collated_text = 'varchar(40) COLLATE "und-x-icu"' if has_icu else "varchar(40)"
+
+    def version(self):
+        return int(self.value("SHOW server_version_num"))
 
     def connect(self):
         return self.server.connect(self.name)
