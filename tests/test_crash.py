@@ -32,14 +32,16 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(db, new_pipeline, kafka
     with workload.running():
         while kills[False] < 6:
             run = pipeline.start()
+            if kills[True] >= 5:
+                # On a slow machine the kills would keep the snapshot from ever ending.
+                run.until(lambda: not is_copying(pipeline), "the snapshot to end", timeout=150)
             if dice.random() < 0.8:
                 run.until_started()
             # The moment is the point of this sleep. A snapshot checkpoints once a second.
             time.sleep(dice.uniform(0.2, 1.8))
             run.kill()
             kills[is_copying(pipeline)] += 1
-            # Ranges grow, so that the snapshot ends however slow the machine is.
-            pipeline.source["scan.incremental.snapshot.chunk.size"] = 4 * 2 ** min(kills[True], 10)
+            pipeline.source["scan.incremental.snapshot.chunk.size"] = 4 * 2 ** kills[True]
     pipeline.catch_up()
     assert kills[True] >= 2, "the snapshot ended too soon to be tested"
     workload.assert_delivered(pipeline, kafka)
