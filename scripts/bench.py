@@ -1,6 +1,6 @@
 """Measures a release build beside cheap baselines, and checks each run's output before it counts. Linux only.
 
-Usage: bench.py BINARY [postgres] [mysql] [transaction] [latency]
+Usage: bench.py BINARY [postgres] [mysql] [transaction] [latency] [transform] [tables] [window] [keys]
 """
 
 import json
@@ -18,6 +18,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 from benchmark.measure import Usage, measure, report
 from benchmark.mysql import MysqlBench
 from benchmark.postgres import PostgresBench
+from benchmark.rules import RULE_WORKLOADS, RuleBench
 from servers import Kafka
 from warehouse import open_catalog
 
@@ -124,13 +125,15 @@ WORKLOADS = {
 
 
 def main(binary: str, *workloads: str) -> None:
-    chosen = [(name, WORKLOADS[name]) for name in workloads or WORKLOADS]
     print("| Work | Seconds | Rows/s | Rows/CPU-s | Peak MB | Speed ÷ baseline |\n|---|--:|--:|--:|--:|--:|")
-    for name, workload in chosen:
+    for name in workloads or [*WORKLOADS, *RULE_WORKLOADS]:
         database = MysqlBench() if name == "mysql" else PostgresBench()
         with database.server, Kafka(java_options=["-Xmx1g"]) as kafka, tempfile.TemporaryDirectory() as folder:
             database.create()
-            workload(Bench(binary, database, kafka, Path(folder)))
+            if isinstance(database, PostgresBench) and name in RULE_WORKLOADS:
+                RULE_WORKLOADS[name](RuleBench(binary, database, kafka, Path(folder)))
+            else:
+                WORKLOADS[name](Bench(binary, database, kafka, Path(folder)))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,16 @@
 //! The `pipeline` command. Its users' interface is the command line and the pipeline file, not this library.
 
+mod check;
 mod checkpoint;
 mod cli;
 mod config;
 mod engine;
+mod fixture;
+mod flow;
 mod plan;
 mod registry;
+mod transform;
+mod window;
 
 #[doc(hidden)]
 pub use cli::main;

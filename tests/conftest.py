@@ -6,7 +6,8 @@ import pytest
 from servers import Kafka
 from support.kafka import QUICK_JVM
 from support.kinds import database_on, new_server
-from support.pipeline import Pipeline
+from support.pipeline import Pipeline, command
+from support.topics import Topics
 
 
 @pytest.fixture(scope="session")
@@ -53,6 +54,22 @@ def new_database(servers, cleanup):
 @pytest.fixture
 def db(request, new_database):
     return new_database(getattr(request, "param", "postgres"))
+
+
+@pytest.fixture
+def topics(kafka):
+    return Topics(kafka)
+
+
+@pytest.fixture
+def check(tmp_path):
+    """Runs a command on a file with this text."""
+
+    def check(text, *arguments, name="validate"):
+        (tmp_path / "orders.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return command(name, "orders.yaml", *arguments, cwd=tmp_path)
+
+    return check
 
 
 @pytest.fixture

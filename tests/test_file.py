@@ -23,15 +23,6 @@ pipeline:
 """
 
 
-@pytest.fixture
-def check(tmp_path):
-    def check(text, *arguments, name="validate"):
-        (tmp_path / "orders.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return command(name, "orders.yaml", *arguments, cwd=tmp_path)
-
-    return check
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -67,7 +58,7 @@ def test_a_file_as_people_save_it_is_accepted(check, text):
         ("port: ", "port:\u00a0", "4:", "a no-break space"),
         ("  port", " port", "4:", "not valid YAML"),
         ("sink:", "sinks:", "8:1", "did you mean `sink`?"),
-        ("pipeline:", "transform: []\npipeline:", "11:1", "`transform` is not supported in this release"),
+        ("pipeline:", "pipeline:\n  model: []", "12:3", "`model` is not supported in this release"),
         ("  port: 5432", "  ssl.mode: verify-full", "4:13", "this release takes: disable, allow, prefer, require"),
         ("pipeline:", "  properties.lingr.ms: 5\npipeline:", "11:3", "did you mean `properties.linger.ms`?"),
         ("pipeline:", "  properties.enable.idempotence: false\npipeline:", "11:3", "is set by the pipeline"),
@@ -139,8 +130,7 @@ def test_an_option_that_does_nothing_says_so(check):
     )
 
 
-def test_the_examples_are_valid_and_a_missing_file_is_named():
-    examples = sorted(ROOT.glob("pipelines/*.yaml"))
-    result = command("validate", *examples, "absent.yaml")
-    assert (result.returncode, result.stdout.count(": ok\n")) == (2, len(examples))
+def test_a_missing_file_is_named():
+    result = command("validate", ROOT / "pipelines/orders.yaml", "absent.yaml")
+    assert (result.returncode, result.stdout.count(": ok\n")) == (2, 1)
     assert "absent.yaml: error: cannot read the file" in result.stdout

@@ -138,7 +138,7 @@ def test_negative_and_long_times_are_exact_and_iceberg_takes_them_as_text(db, ne
 
     pipeline.sinks[0] = {"type": "iceberg", "catalog.properties.warehouse": "warehouse"}
     pipeline.resnapshot(f"{db.name}.t")
-    assert "key id=1, column t2: -700:10:20 does not fit Iceberg's TIME" in pipeline.refusal()
+    assert "key id=1, column t2, at the snapshot: -700:10:20 does not fit Iceberg's TIME" in pipeline.refusal()
     pipeline.source["text-columns"] = rf"{db.name}.t.t\d"
     pipeline.resnapshot(f"{db.name}.t")
     pipeline.catch_up()

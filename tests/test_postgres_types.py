@@ -156,7 +156,9 @@ def test_a_value_that_iceberg_cannot_hold_stops_the_run_until_its_column_is_text
     pipeline.catch_up()
     db.execute(f"INSERT INTO t VALUES (7, '{value}')", "INSERT INTO t VALUES (8, NULL)")
     for _ in range(2):
-        assert f"table {db.namespace}.t, key id=7, column v: {value} does not fit" in pipeline.refusal()
+        log = pipeline.refusal()
+        assert f"table {db.namespace}.t, key id=7, column v, at LSN " in log
+        assert f": {value} does not fit" in log
         assert len(pipeline.iceberg_rows("t")) == 1
         db.await_free_slot()
 

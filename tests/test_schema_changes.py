@@ -1,6 +1,7 @@
 """Schema changes follow on their own, in order with the rows, on every database."""
 
 import random
+import re
 import time
 
 import pytest
@@ -174,7 +175,7 @@ def test_try_evolve_keeps_a_type_that_the_sink_cannot_change_while_the_values_fi
     pipeline.catch_up()
     assert sorted(row["b"] for row in pipeline.iceberg_rows("t")) == [20, 77]
     db.execute("UPDATE t SET b = 'x' WHERE id = 2")
-    assert "key id=2, column b: the value does not fit INT" in pipeline.refusal()
+    assert re.search("key id=2, column b, at .*: the value does not fit INT", pipeline.refusal())
 
 
 @on_each_product

@@ -10,6 +10,7 @@ use pipeline_api::{Error, Marker, Result, SourceState};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::flow::StoredOperators;
 use crate::plan::StoredPlan;
 pub use decide::{Decider, decide};
 pub use requests::{Request, Requests};
@@ -29,6 +30,8 @@ pub struct Checkpoint {
     pub plan: StoredPlan,
     /// By the sink's key.
     pub sinks: BTreeMap<String, serde_json::Value>,
+    #[serde(default, skip_serializing_if = "StoredOperators::is_empty")]
+    pub operators: StoredOperators,
 }
 
 impl Checkpoint {
@@ -42,6 +45,7 @@ impl Checkpoint {
             source: SourceState::default(),
             plan: StoredPlan::default(),
             sinks: BTreeMap::new(),
+            operators: StoredOperators::default(),
         }
     }
 

@@ -2,15 +2,15 @@
 //!
 //! **Crashes.** A request is removed only after a checkpoint holds the copy that it started, so at worst it starts twice.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use pipeline_api::{Error, Result};
+use pipeline_api::{Error, Result, TableId};
 use serde::{Deserialize, Serialize};
 
 use super::store::create_durably;
-use crate::plan::Renewed;
 
 const FOLDER: &str = "requests";
 /// The format's version is in it.
@@ -18,7 +18,8 @@ const EXTENSION: &str = "resnapshot-1";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Request {
-    pub tables: Renewed,
+    /// The source's, or those of windows and joins.
+    pub tables: BTreeSet<TableId>,
     /// Give up the log that has not been read, and go on from the present.
     pub skip_log: bool,
 }

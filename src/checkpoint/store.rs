@@ -59,6 +59,11 @@ impl Store {
         self.owned_ids()?.into_iter().filter_map(|id| read(&folder, id).transpose()).collect()
     }
 
+    /// No id up to this one is handed out.
+    pub fn skip_to(&self, id: u64) {
+        self.last_id.fetch_max(id, Ordering::Relaxed);
+    }
+
     pub fn next_id(&self) -> u64 {
         self.last_id.fetch_add(1, Ordering::Relaxed) + 1
     }

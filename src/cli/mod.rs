@@ -1,18 +1,22 @@
 //! The command line. Data goes to standard output; progress and logs to standard error.
 
 mod display;
+mod dry_run;
+mod init;
 mod report;
 mod resnapshot;
 mod run;
+mod schema;
+mod test;
 mod validate;
 
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
-use pipeline_api::Severity;
+use clap::{CommandFactory, Parser};
+use pipeline_api::{Problem, Severity};
 
-use crate::config::{self, Pipeline};
+use crate::config::{self, Document, Pipeline};
 
 #[derive(Parser)]
 #[command(
@@ -25,8 +29,18 @@ enum Command {
     Run(run::Arguments),
     /// Check pipeline files, and with --connect also the servers that they name
     Validate(validate::Arguments),
+    /// Run fixtures, each of which gives changes to a pipeline and expects rows. No server is needed
+    Test(test::Arguments),
+    /// Write the source's table schemas beside FILE, for `validate` and `test` to use
+    Schema(schema::Arguments),
+    /// Write a starter file from a live database
+    Init(init::Arguments),
     /// Copy tables again while the others keep streaming
     Resnapshot(resnapshot::Arguments),
+    /// Print a JSON Schema of the pipeline file, for editors
+    JsonSchema,
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,17 +57,42 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::execute(&arguments),
         Command::Validate(arguments) => validate::execute(&arguments),
         Command::Resnapshot(arguments) => resnapshot::execute(&arguments),
+        Command::Test(arguments) => test::execute(&arguments),
+        Command::Schema(arguments) => schema::execute(&arguments),
+        Command::Init(arguments) => init::execute(&arguments),
+        Command::JsonSchema => succeed(&format!("{:#}", config::json_schema())),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "pipeline", &mut script);
+            succeed(String::from_utf8_lossy(&script).trim_end())
+        }
     };
     ExitCode::from(exit as u8)
 }
 
-/// Reads a file, and shows its problems on standard error.
-fn load(file: &Path, missing: Severity) -> Option<Pipeline> {
-    let (pipeline, problems) = config::load(file, missing);
-    for problem in problems.iter().filter(|problem| problem.is_error() || missing == Severity::Error) {
-        display::print_error(&report::render(file, problem));
+fn show(file: &Path, document: &Document, problems: Vec<Problem>) {
+    document.review(problems).iter().for_each(|problem| display::print_error(&report::render(file, problem)));
+}
+
+/// Reads a file, and shows its problems on standard error. Its rules are checked if it declares its tables.
+fn load(file: &Path, missing: Severity) -> Option<(Pipeline, Document)> {
+    let config::Loaded { pipeline, mut problems, document, .. } = config::load(file, missing);
+    if let Some(pipeline) =
+        pipeline.as_ref().filter(|pipeline| matches!(pipeline.source.declared(), pipeline_api::Declared::Tables(_)))
+    {
+        let mut found = Vec::new();
+        crate::check::Known::offline(pipeline, file, &mut found).plan(pipeline, &mut found);
+        problems.extend(found.into_iter().filter(Problem::is_error));
     }
-    pipeline
+    let is_sound = !problems.iter().any(Problem::is_error);
+    problems.retain(|problem| problem.is_error() || missing == Severity::Error);
+    show(file, &document, problems);
+    pipeline.filter(|_| is_sound).map(|pipeline| (pipeline, document))
+}
+
+fn succeed(output: &str) -> Exit {
+    report::print(output);
+    Exit::Success
 }
 
 fn block_on(work: impl Future<Output = Exit>) -> Exit {

@@ -1,6 +1,34 @@
+//! Problems as people and programs read them.
+
+use std::io::Write;
 use std::path::Path;
 
 use pipeline_api::{Problem, Severity};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+    /// Annotations for GitHub Actions
+    Github,
+}
+
+/// For commands whose report is not about lines of a file.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum PlainFormat {
+    Text,
+    Json,
+}
+
+fn with_fix(file: &Path, problem: &Problem) -> String {
+    let id = problem
+        .id
+        .filter(|_| problem.severity == Severity::Warning)
+        .map(|id| format!(" [{}]", id.name()))
+        .unwrap_or_default();
+    let fix = problem.fix.as_ref().map(|fix| format!("\n  fix: {fix}")).unwrap_or_default();
+    with_file(file, &format!("{}{id}{fix}", problem.message))
+}
 
 /// `FILE:LINE:COLUMN: error: message`, and the fix on a line of its own.
 pub fn render(file: &Path, problem: &Problem) -> String {
@@ -10,11 +38,41 @@ pub fn render(file: &Path, problem: &Problem) -> String {
         Severity::Warning => "warning",
         Severity::Error => "error",
     };
-    let fix = problem.fix.as_ref().map(|fix| format!("\n  fix: {fix}")).unwrap_or_default();
-    with_file(file, &format!("{}{place}: {severity}: {}{fix}", file.display(), problem.message))
+    format!("{}{place}: {severity}: {}", file.display(), with_fix(file, problem))
+}
+
+/// A workflow command of GitHub Actions. It is one line whatever the file holds, so nothing in it starts another.
+pub fn annotate(file: &Path, problem: &Problem) -> String {
+    let escape = |text: &str| text.replace('%', "%25").replace('\r', "%0D").replace('\n', "%0A");
+    let name = escape(&file.to_string_lossy()).replace(':', "%3A").replace(',', "%2C");
+    let place = problem.place.map(|place| format!(",line={},col={}", place.line, place.column)).unwrap_or_default();
+    let severity = match problem.severity {
+        Severity::Note => "notice",
+        Severity::Warning => "warning",
+        Severity::Error => "error",
+    };
+    format!("::{severity} file={name}{place}::{}", escape(&with_fix(file, problem)))
+}
+
+/// For `--format json`.
+pub fn named(file: &Path, problems: &[Problem]) -> Vec<Problem> {
+    let name = |problem: &Problem| Problem {
+        message: with_file(file, &problem.message),
+        fix: problem.fix.as_ref().map(|fix| with_file(file, fix)),
+        ..problem.clone()
+    };
+    problems.iter().map(name).collect()
 }
 
 /// Connectors do not know the file's name, and write FILE in the commands that they suggest.
 pub fn with_file(file: &Path, message: &str) -> String {
-    message.replace("pipeline resnapshot FILE", &format!("pipeline resnapshot {}", file.display()))
+    let name = |message: String, command| {
+        message.replace(&format!("pipeline {command} FILE"), &format!("pipeline {command} {}", file.display()))
+    };
+    ["resnapshot", "schema", "run"].into_iter().fold(message.to_owned(), name)
+}
+
+/// A closed pipe changes nothing about a command's result.
+pub fn print(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{text}");
 }

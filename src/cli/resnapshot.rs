@@ -1,15 +1,17 @@
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use pipeline_api::{Selector, Severity, TableId, closest};
 
 use super::{Exit, display, fail, load};
 use crate::checkpoint::{self, Request};
-use crate::plan::Renewed;
+use crate::config::Pipeline;
+use crate::plan::Plan;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     file: PathBuf,
-    /// Table ids or patterns, such as public.orders
+    /// Table ids or patterns, such as public.orders. The name of a window or a join resets its state
     #[arg(value_name = "TABLE", required_unless_present = "skip_log")]
     tables: Vec<String>,
     /// Give up the log that has not been read, copy every table, and go on from the present. For a log that is lost
@@ -18,9 +20,9 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
-    let Some(pipeline) = load(&arguments.file, Severity::Note) else { return Exit::Mistake };
-    let captured = match checkpoint::newest(&pipeline.state_dir) {
-        Ok(Some(newest)) => newest.plan.captured,
+    let Some((pipeline, _)) = load(&arguments.file, Severity::Note) else { return Exit::Mistake };
+    let plan = match checkpoint::newest(&pipeline.state_dir) {
+        Ok(Some(newest)) => Plan::restore(&newest.plan),
         Ok(None) => {
             return fail(&format!(
                 "there is no checkpoint in {}: a first run copies every table",
@@ -29,9 +31,9 @@ pub fn execute(arguments: &Arguments) -> Exit {
         }
         Err(error) => return fail(&error),
     };
-    let mut tables = if arguments.skip_log { captured.clone() } else { Renewed::new() };
+    let mut tables = if arguments.skip_log { plan.captured.clone() } else { BTreeSet::new() };
     for text in &arguments.tables {
-        match matching(text, &captured) {
+        match matching(text, &pipeline, &plan) {
             Ok(matches) => tables.extend(matches),
             Err(cause) => {
                 fail(&cause);
@@ -43,23 +45,41 @@ pub fn execute(arguments: &Arguments) -> Exit {
     if let Err(error) = (Request { tables, skip_log: arguments.skip_log }).leave(&pipeline.state_dir) {
         return fail(&error);
     }
-    display::print_error(&format!(
-        "{names} will be copied again: now if the pipeline is running, or else by its next run"
-    ));
+    let fate = match (pipeline.source.can_copy(), arguments.skip_log) {
+        (true, _) => "be copied again",
+        (false, true) => "go on past the offsets that are lost",
+        (false, false) => "start afresh",
+    };
+    display::print_error(&format!("{names} will {fate}: now if the pipeline is running, or else by its next run"));
     Exit::Success
 }
 
-fn matching(text: &str, captured: &Renewed) -> Result<Vec<TableId>, String> {
+/// A table's id before its routes counts first, then one after them.
+fn matching(text: &str, pipeline: &Pipeline, plan: &Plan) -> Result<Vec<TableId>, String> {
+    let new = pipeline.operators.iter().map(|operator| (&operator.name, &[][..]));
+    let streams: Vec<(&TableId, &[TableId])> = plan.streams().chain(new).collect();
+    let own = streams.iter().map(|(id, _)| (*id, *id));
+    let routed = streams.iter().flat_map(|(id, targets)| targets.iter().map(move |target| (*id, target)));
+    let (own, routed, selector): (Vec<_>, Vec<_>, _) = (own.collect(), routed.collect(), Selector::parse(text));
     // An id as messages show it is taken as it is, whatever characters it holds.
-    if let Some(id) = captured.iter().find(|id| id.to_string() == text) {
-        return Ok(vec![id.clone()]);
+    let is_exact = |name: &TableId| name.to_string() == text;
+    let is_match = |name: &TableId| selector.as_ref().is_ok_and(|selector| selector.matches(name));
+    for (names, is_named) in
+        [(&own, &is_exact as &dyn Fn(&TableId) -> bool), (&routed, &is_exact), (&own, &is_match), (&routed, &is_match)]
+    {
+        let matches: Vec<TableId> =
+            names.iter().filter(|(_, name)| is_named(name)).map(|(id, _)| (*id).clone()).collect();
+        if let Some(id) = matches.iter().find(|id| !pipeline.source.can_copy() && plan.captured.contains(id)) {
+            return Err(format!(
+                "{id} is read from a log alone, and cannot be copied again. To read it anew, start a pipeline with another name"
+            ));
+        }
+        if !matches.is_empty() {
+            return Ok(matches);
+        }
     }
-    let selector = Selector::parse(text)?;
-    let matches: Vec<TableId> = captured.iter().filter(|id| selector.matches(id)).cloned().collect();
-    if !matches.is_empty() {
-        return Ok(matches);
-    }
-    let names: Vec<String> = captured.iter().map(TableId::to_string).collect();
+    selector?;
+    let names: Vec<String> = own.iter().chain(&routed).map(|(_, name)| name.to_string()).collect();
     let guess = closest(text, names.iter().map(String::as_str)).map(|name| format!("; did you mean `{name}`?"));
     Err(format!("`{text}` matches none of the pipeline's tables{}", guess.unwrap_or_default()))
 }

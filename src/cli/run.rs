@@ -9,8 +9,9 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Exit, block_on, display, fail, load, report};
-use crate::engine::{Run, Status};
+use super::report::{self, PlainFormat};
+use super::{Exit, block_on, display, dry_run, fail, load};
+use crate::engine::{OnEdit, Run, Status};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -18,21 +19,46 @@ pub struct Arguments {
     /// Exit once everything that was committed in the source before the start is committed in the sinks
     #[arg(long)]
     until_caught_up: bool,
+    /// Connect, print the plan and some rows, and create or change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Of a dry run's report
+    #[arg(long, value_enum, default_value = "text", requires = "dry_run")]
+    format: PlainFormat,
+    /// What to do about edits of the file that concern delivered rows, or the state of windows and joins
+    #[arg(long, value_enum, default_value = "stop")]
+    on_edit: OnEdit,
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
-    let Some(pipeline) = load(&arguments.file, Severity::Error) else { return Exit::Mistake };
+    let Some((mut pipeline, document)) = load(&arguments.file, Severity::Error) else { return Exit::Mistake };
     display::start_logging(&arguments.file);
+    if arguments.dry_run {
+        return block_on(dry_run::execute(
+            &arguments.file,
+            &document,
+            &pipeline.into(),
+            arguments.on_edit,
+            arguments.format,
+        ));
+    }
+    let _scratch = match pipeline.source.is_stateless().then(tempfile::tempdir).transpose() {
+        Ok(scratch) => scratch.inspect(|scratch| pipeline.state_dir = scratch.path().to_owned()),
+        Err(cause) => return fail(&format!("cannot create a temporary folder: {cause}")),
+    };
     // The checks run again at every recovery, and each finding is shown once.
     let (file, shown) = (arguments.file.clone(), Mutex::new(HashSet::new()));
-    let report = move |problem: &Problem| {
-        if shown.lock().unwrap_or_else(PoisonError::into_inner).insert(problem.message.clone()) {
-            display::print_error(&report::render(&file, problem));
+    let report = move |problems: Vec<Problem>| {
+        for problem in document.review(problems) {
+            if shown.lock().unwrap_or_else(PoisonError::into_inner).insert(problem.message.clone()) {
+                display::print_error(&report::render(&file, &problem));
+            }
         }
     };
     let run = Run {
         pipeline: Arc::new(pipeline),
         until_caught_up: arguments.until_caught_up,
+        on_edit: arguments.on_edit,
         stop: CancellationToken::new(),
         status: watch::Sender::new(Status::default()),
         report: Box::new(report),
@@ -50,7 +76,10 @@ pub fn execute(arguments: &Arguments) -> Exit {
             return fail(&report::with_file(&arguments.file, &error.to_string()));
         }
         let ending = if run.stop.is_cancelled() { "stopped" } else { "caught up" };
-        tracing::info!("{ending}: {} changes in {:.1?}", HumanCount(run.status.borrow().changes), started.elapsed());
+        let Status { changes, dead_letters, .. } = *run.status.borrow();
+        let failed =
+            if dead_letters > 0 { format!(", and {} dead letters", HumanCount(dead_letters)) } else { String::new() };
+        tracing::info!("{ending}: {} changes in {:.1?}{failed}", HumanCount(changes), started.elapsed());
         Exit::Success
     })
 }

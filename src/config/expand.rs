@@ -20,7 +20,7 @@ impl Expander<'_> {
                 node.value =
                     self.expand_text(text).map(|text| Value::Text { text, expanded: true }).unwrap_or_else(|problem| {
                         problems.push(problem.at(node.place));
-                        Value::Unresolved
+                        Value::Unresolved(text.clone())
                     });
             }
             Value::List(items) => items.iter_mut().for_each(|item| self.expand(item, problems)),

@@ -1,26 +1,49 @@
 //! A pipeline file, read into a [`Pipeline`] with every problem found at once.
 
+mod document;
 mod expand;
-mod yaml;
+mod json_schema;
+mod settings;
+pub mod yaml;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use pipeline_api::{Node, Options, Place, Problem, Selector, Severity, SinkConfig, SourceConfig, TableId, Value};
+use pipeline_api::{
+    Declared, Node, Options, Place, Problem, Selector, Severity, SinkConfig, SourceConfig, TableId, Value,
+};
+use pipeline_expressions::Zone;
 
-use crate::plan::{Behavior, Policy};
+use crate::plan::{Behavior, Policy, Route};
 use crate::registry::{self, Reader};
+use crate::transform::TransformRule;
+use crate::window::{OperatorRule, WatermarkRule};
+pub use document::Document;
+pub use json_schema::json_schema;
+use settings::Settings;
 
 const DEFAULT_INTERVAL: Duration = Duration::from_millis(100);
-const NAME_RULE: &str = "use up to 200 letters, digits, `.`, `_` and `-`, starting with a letter or a digit";
 
 pub struct Pipeline {
     pub name: String,
     pub state_dir: PathBuf,
     pub checkpoint_interval: Duration,
     pub parallelism: usize,
+    /// That of expressions.
+    pub zone: Zone,
+    /// The run ends once it has caught up, as if the source had.
+    pub is_batch: bool,
     pub source: Box<dyn SourceConfig>,
+    pub transforms: Vec<TransformRule>,
+    pub watermarks: Vec<WatermarkRule>,
+    /// Windows, then joins.
+    pub operators: Vec<OperatorRule>,
+    pub routes: Vec<Route>,
+    pub takes_first_route: bool,
+    pub dead_letters: Option<(TableId, Place)>,
     pub sinks: Vec<SinkBlock>,
+    /// No block is missing from it for an error, or for a `${...}` with no value.
+    pub is_whole: bool,
 }
 
 pub struct SinkBlock {
@@ -32,12 +55,6 @@ pub struct SinkBlock {
     pub config: Box<dyn SinkConfig>,
 }
 
-impl SinkBlock {
-    pub fn takes(&self, table: &TableId) -> bool {
-        self.tables.as_ref().is_none_or(|selector| selector.matches(table))
-    }
-}
-
 impl Pipeline {
     /// How long written events may wait for their checkpoint.
     pub fn longest_wait(&self) -> Option<Duration> {
@@ -45,111 +62,157 @@ impl Pipeline {
     }
 }
 
-/// There is a pipeline unless one of the problems is an error. `missing` is the severity of a `${...}` with no value.
-pub fn load(path: &Path, missing: Severity) -> (Option<Pipeline>, Vec<Problem>) {
-    let text = yaml::read_text(path).map_err(|cause| Problem::error(format!("cannot read the file: {cause}")));
-    let mut root = match text.and_then(|text| yaml::parse(&text)) {
-        Ok(root) => root,
-        Err(problem) => return (None, vec![problem]),
+#[derive(Default)]
+pub struct Loaded {
+    /// It can be checked further whatever the problems are, and run only if none is an error.
+    pub pipeline: Option<Pipeline>,
+    pub problems: Vec<Problem>,
+    pub document: Document,
+    /// Before any `${...}` is expanded.
+    pub root: Option<Node>,
+}
+
+/// `missing` is the severity of a `${...}` with no value.
+pub fn load(path: &Path, missing: Severity) -> Loaded {
+    load_as(path, path, missing)
+}
+
+/// Reads the file at `actual` as if it were at `path`, which names and relative paths come from.
+pub fn load_as(actual: &Path, path: &Path, missing: Severity) -> Loaded {
+    match yaml::read_text(actual) {
+        Ok(text) => read(text, path, &|name| std::env::var(name).ok(), missing),
+        Err(cause) => Loaded { problems: vec![yaml::unreadable(&cause)], ..Loaded::default() },
+    }
+}
+
+pub fn read(text: String, path: &Path, variable: &dyn Fn(&str) -> Option<String>, missing: Severity) -> Loaded {
+    let (parsed, mut loaded) = (yaml::parse(&text), Loaded::default());
+    loaded.document.text = text;
+    let mut root = match parsed {
+        Ok(root) => loaded.root.insert(root).clone(),
+        Err(problem) => return Loaded { problems: vec![problem], ..loaded },
     };
-    let (folder, mut problems) = (path.parent().unwrap_or(Path::new("")), Vec::new());
-    expand::Expander { folder, variable: &|name| std::env::var(name).ok(), missing }.expand(&mut root, &mut problems);
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-    let pipeline = FileReader { folder, problems: &mut problems }.read(&root, &stem);
-    problems.sort_by_key(|problem| problem.place);
-    (pipeline.filter(|_| !problems.iter().any(Problem::is_error)), problems)
+    let folder = path.parent().unwrap_or(Path::new(""));
+    expand::Expander { folder, variable, missing }.expand(&mut root, &mut loaded.problems);
+    let mut options = Options::new("the file", &root, folder, &mut loaded.problems);
+    let mut reader = FileReader { options: &mut options, folder, is_whole: true };
+    let mut settings = reader.settings(&path.file_stem().unwrap_or_default().to_string_lossy());
+    loaded.document.acknowledged = std::mem::take(&mut settings.acknowledged);
+    loaded.pipeline = reader.pipeline(settings);
+    options.finish();
+    loaded
 }
 
-/// The `pipeline` block.
-struct Settings {
-    name: String,
-    state_dir: PathBuf,
-    interval: Option<(Duration, Place)>,
-    parallelism: usize,
-    behavior: Behavior,
-}
-
-struct FileReader<'a> {
+struct FileReader<'a, 'b> {
+    options: &'a mut Options<'b>,
     folder: &'a Path,
-    problems: &'a mut Vec<Problem>,
+    is_whole: bool,
 }
 
-impl FileReader<'_> {
-    fn read(&mut self, root: &Node, stem: &str) -> Option<Pipeline> {
-        let mut options = Options::new("the file", root, self.folder, self.problems);
-        options.require("source", "{type: postgres, ...}").require("sink", "{type: print}");
-        let [source, sinks, settings] = ["source", "sink", "pipeline"].map(|key| options.node(key).cloned());
-        options.refuse(&["transform", "route", "watermark", "window", "join"]);
+impl FileReader<'_, '_> {
+    /// Reads a block that is no list. One that is absent is read as empty.
+    fn block<T>(&mut self, key: &'static str, read: impl FnOnce(&mut Options) -> T) -> T {
+        let (empty, mut problems) = (Node { place: self.options.place(key), value: Value::Empty }, Vec::new());
+        let mut options = Options::new(key, self.options.node(key).unwrap_or(&empty), self.folder, &mut problems);
+        let block = read(&mut options);
         options.finish();
+        problems.into_iter().for_each(|problem| self.options.push(problem));
+        block
+    }
 
-        let settings = self.settings(&settings.unwrap_or(Node { place: root.place, value: Value::Empty }), stem);
-        let source = source.and_then(|node| {
-            let mut options = Options::new("source", &node, self.folder, self.problems);
-            let (_, source) = connector(&mut options, registry::SOURCES, &settings.name)?;
-            options.finish();
-            Some(source)
-        });
-        let sinks = sinks.map(|node| self.sinks(&node, &settings)).unwrap_or_default();
-        let Settings { name, state_dir, parallelism, interval, .. } = settings;
-        let checkpoint_interval =
-            sinks.iter().filter_map(|sink| sink.config.preferred_interval()).fold(DEFAULT_INTERVAL, Duration::max);
-        let mut pipeline = Pipeline { name, state_dir, checkpoint_interval, parallelism, source: source?, sinks };
+    fn blocks<T>(&mut self, key: &'static str, read: impl FnMut(&mut Options) -> Option<T>) -> Vec<T> {
+        let given = self
+            .options
+            .node(key)
+            .filter(|node| !matches!(node.value, Value::Empty))
+            .map_or(0, |node| node.items().len());
+        let blocks = if given == 0 { Vec::new() } else { self.options.blocks(key, read) };
+        self.is_whole &= blocks.len() == given;
+        blocks
+    }
+
+    fn settings(&mut self, stem: &str) -> Settings {
+        self.block("pipeline", |options| Settings::read(options, stem))
+    }
+
+    fn pipeline(&mut self, settings: Settings) -> Option<Pipeline> {
+        self.options.require("source", "{type: postgres, ...}").require("sink", "{type: print}");
+        let (source, sinks, zone) = (self.source(&settings.name), self.sinks(&settings), settings.zone);
+        let transforms = self.blocks("transform", |options| TransformRule::read(options, zone));
+        let (watermarks, routes) = (self.blocks("watermark", WatermarkRule::read), self.blocks("route", Route::read));
+        let mut operators = self.blocks("window", |options| OperatorRule::read_window(options, zone));
+        operators.extend(self.blocks("join", |options| OperatorRule::read_join(options, zone)));
+        let (
+            source,
+            Settings { name, state_dir, interval, parallelism, is_batch, takes_first_route, dead_letters, .. },
+        ) = (source?, settings);
+        if let Some((_, place)) = state_dir.as_ref().filter(|_| source.is_stateless()) {
+            self.options.push(Problem::note("`state.dir` has no effect here: this source keeps no state").at(*place));
+        }
+        let mut pipeline = Pipeline {
+            state_dir: state_dir.map_or_else(|| self.folder.join(".pipeline").join(&name), |(path, _)| path),
+            name,
+            checkpoint_interval: DEFAULT_INTERVAL,
+            parallelism,
+            zone,
+            is_batch,
+            source,
+            transforms,
+            watermarks,
+            operators,
+            routes,
+            takes_first_route,
+            dead_letters,
+            is_whole: self.is_whole && !sinks.is_empty(),
+            sinks,
+        };
+        pipeline.checkpoint_interval = self.interval(&pipeline, interval);
+        Some(pipeline)
+    }
+
+    fn interval(&mut self, pipeline: &Pipeline, given: Option<(Duration, Place)>) -> Duration {
         let longest = pipeline.longest_wait().unwrap_or(Duration::MAX);
-        pipeline.checkpoint_interval = interval.map_or(checkpoint_interval.min(longest), |(interval, _)| interval);
-        if let Some((interval, place)) = interval.filter(|(interval, _)| *interval > longest) {
+        let Some((interval, place)) = given else {
+            return pipeline
+                .sinks
+                .iter()
+                .filter_map(|sink| sink.config.preferred_interval())
+                .fold(DEFAULT_INTERVAL, Duration::max)
+                .min(longest);
+        };
+        if interval > longest {
             let fix = format!(
                 "shorten it, or set `properties.transaction.timeout.ms: {}` on the sink",
                 3 * interval.as_millis()
             );
-            self.problems.push(
+            self.options.push(
                 Problem::error("`checkpoint.interval` is over a third of the transaction timeout").at(place).fix(fix),
             );
         }
-        Some(pipeline)
+        interval
     }
 
-    fn settings(&mut self, node: &Node, stem: &str) -> Settings {
-        let mut options = Options::new("pipeline", node, self.folder, self.problems);
-        // The name is part of slots, topics and paths. A title such as Flink CDC's files have is made into one.
-        let is_title = |title: &str| is_name(&name_from(title));
-        if options.node("name").is_none() && !is_title(stem) {
-            options
-                .report("name", Problem::error("the file's name cannot be the pipeline's").fix("set `pipeline.name`"));
-        }
-        let name = name_from(options.text_where("name", is_title, NAME_RULE).as_deref().unwrap_or(stem));
-        let settings = Settings {
-            state_dir: options.path("state.dir").unwrap_or_else(|| self.folder.join(".pipeline").join(&name)),
-            name,
-            interval: options
-                .duration("checkpoint.interval")
-                .map(|interval| (interval, options.place("checkpoint.interval"))),
-            parallelism: options.number("parallelism", 1..=64).unwrap_or(2) as usize,
-            behavior: options.choice("schema.change.behavior", Behavior::NAMES).unwrap_or(Behavior::Evolve),
+    fn source(&mut self, name: &str) -> Option<Box<dyn SourceConfig>> {
+        self.options.node("source")?;
+        let (source, listed) = self.block("source", |options| {
+            let (_, source) = connector(options, registry::SOURCES, name)?;
+            Some((source, options.node("tables").map_or(0, |node| node.items().len())))
+        })?;
+        self.is_whole &= match source.declared() {
+            Declared::Tables(tables) => listed > 0 && tables.len() == listed,
+            Declared::Patterns { tables, .. } => !tables.patterns().is_empty(),
         };
-        options.choice("on-error", &[("fail", ())]);
-        options.choice("execution.runtime-mode", &[("streaming", ())]);
-        options.ignore(&[
-            "operator.uid.prefix",
-            "schema.operator.uid",
-            "schema-operator.rpc-timeout",
-            "sink.partitioning.strategy",
-        ]);
-        options.ignore(&["local-time-zone"]);
-        options.refuse(&["dead-letter-table", "route-mode", "user-defined-function", "model"]);
-        options.finish();
-        settings
+        Some(source)
     }
 
-    fn sinks(&mut self, node: &Node, settings: &Settings) -> Vec<SinkBlock> {
-        let nodes = if let Value::List(nodes) = &node.value { &nodes[..] } else { std::slice::from_ref(node) };
-        if nodes.is_empty() {
-            self.problems.push(Problem::error("`sink` is an empty list").at(node.place).fix("add a sink"));
+    fn sinks(&mut self, settings: &Settings) -> Vec<SinkBlock> {
+        if self.options.node("sink").is_some_and(|node| node.items().is_empty() || matches!(node.value, Value::Empty)) {
+            self.options.report("sink", Problem::error("`sink` is empty").fix("add a sink, such as `type: print`"));
         }
-        let (mut sinks, mut kinds) = (Vec::<SinkBlock>::new(), Vec::new());
-        for node in nodes {
-            let mut options = Options::new("sink", node, self.folder, self.problems);
-            let Some((kind, config)) = connector(&mut options, registry::SINKS, &settings.name) else { continue };
-            if config.decides() && sinks.iter().any(|sink| sink.config.decides()) {
+        let (mut kinds, mut has_decider) = (Vec::new(), false);
+        self.blocks("sink", |options| {
+            let (kind, config) = connector(options, registry::SINKS, &settings.name)?;
+            if config.decides() && std::mem::replace(&mut has_decider, true) {
                 let fix = "give this one a pipeline of its own, or `sink.delivery-guarantee: at-least-once`";
                 options.report(
                     "type",
@@ -161,12 +224,15 @@ impl FileReader<'_> {
                 1 => kind.to_owned(),
                 count => format!("{kind}-{count}"),
             };
-            let (tables, policy) = (options.selector("tables"), Policy::read(&mut options, settings.behavior));
-            sinks.push(SinkBlock { key, place: options.place("tables"), tables, policy, config });
-            options.finish();
-        }
-        sinks
+            let (tables, policy) = read_sink_rules(options, settings.behavior);
+            Some(SinkBlock { key, place: options.place("tables"), tables, policy, config })
+        })
     }
+}
+
+/// The keys that every sink has.
+fn read_sink_rules(options: &mut Options, behavior: Behavior) -> (Option<Selector>, Policy) {
+    (options.selector("tables"), Policy::read(options, behavior))
 }
 
 /// Reads a block with the connector that its `type` names.
@@ -176,20 +242,11 @@ fn connector<Config: ?Sized>(
     pipeline: &str,
 ) -> Option<(&'static str, Box<Config>)> {
     let choices: Vec<_> = known.iter().map(|&(kind, read)| (kind, (kind, read))).collect();
-    let (kind, read) = options.require("type", known[0].0).choice("type", &choices)?;
+    let Some((kind, read)) = options.require("type", known[0].0).choice("type", &choices) else {
+        options.abandon();
+        return None;
+    };
     // A label for people.
     options.node("name");
     Some((kind, read(options, pipeline)))
-}
-
-fn name_from(title: &str) -> String {
-    title
-        .trim()
-        .chars()
-        .map(|character| if character.is_ascii_alphanumeric() || ".-".contains(character) { character } else { '_' })
-        .collect()
-}
-
-fn is_name(name: &str) -> bool {
-    name.len() <= 200 && name.starts_with(|character: char| character.is_ascii_alphanumeric())
 }

@@ -22,6 +22,10 @@ pub fn read_text(path: &Path) -> Result<String, String> {
     Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())
 }
 
+pub fn unreadable(cause: &str) -> Problem {
+    Problem::error(format!("cannot read the file: {cause}")).fix("name a text file of up to 4 MiB, in UTF-8")
+}
+
 pub fn parse(text: &str) -> Result<Node, Problem> {
     // A snippet would show the neighbouring lines, passwords included.
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false, reject_unsupported_tags: true,
@@ -62,7 +66,7 @@ fn syntax_problem(error: &serde_saphyr::Error, text: &str) -> Problem {
         ))
         .fix("remove one of them")
     } else if error.budget_breach().is_some() {
-        Problem::error("the file is nested too deeply, or its aliases expand too far")
+        Problem::error("the file is nested too deeply, or its aliases expand too far").fix("write it more plainly")
     } else if is_secret {
         Problem::error("this is not valid YAML").fix("put the value in single quotes")
     } else {

@@ -21,6 +21,7 @@ use tokio::sync::oneshot;
 use super::sinks::answer;
 use crate::checkpoint::{Checkpoint, Store};
 use crate::config::Pipeline;
+use crate::window::Unsynced;
 
 /// `prepared` has one answer for each of the pipeline's sinks.
 pub async fn commit(
@@ -28,6 +29,7 @@ pub async fn commit(
     store: Arc<Store>,
     mut checkpoint: Checkpoint,
     prepared: Vec<oneshot::Receiver<Prepared>>,
+    logs: Vec<Unsynced>,
 ) -> Result<()> {
     let (mut decision, mut followers) = (None, Vec::new());
     for (sink, prepared) in pipeline.sinks.iter().zip(prepared) {
@@ -44,7 +46,7 @@ pub async fn commit(
     }
     fault::point("prepared");
     // In place, so that once this task has ended no write to the store is still under way.
-    tokio::task::block_in_place(|| store.store(&checkpoint))?;
+    tokio::task::block_in_place(|| logs.iter().try_for_each(Unsynced::sync).and_then(|()| store.store(&checkpoint)))?;
     fault::point("stored");
     if let Some(commit) = decision {
         commit.await?;

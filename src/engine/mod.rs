@@ -5,6 +5,7 @@ mod commit;
 mod inspect;
 mod session;
 mod sinks;
+mod stream;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::checkpoint::Store;
 use crate::config::Pipeline;
-pub use inspect::inspect;
+pub use inspect::{Inspected, OnEdit, inspect_as_stored};
 use session::{Ending, Session};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -26,18 +27,20 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 pub struct Status {
     pub is_connected: bool,
     pub copies: Vec<CopyProgress>,
-    /// Rows and changes handed to the sinks since the run began.
+    /// Rows and changes that have come from the source since the run began.
     pub changes: u64,
+    pub dead_letters: u64,
     pub lag: Duration,
 }
 
 pub struct Run {
     pub pipeline: Arc<Pipeline>,
     pub until_caught_up: bool,
+    pub on_edit: OnEdit,
     pub stop: CancellationToken,
     pub status: watch::Sender<Status>,
     /// Shows what the checks before each session find.
-    pub report: Box<dyn Fn(&Problem) + Send + Sync>,
+    pub report: Box<dyn Fn(Vec<Problem>) + Send + Sync>,
 }
 
 impl Run {

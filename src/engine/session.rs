@@ -8,17 +8,19 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Error, Problem, Result, Sink, SinkContext, Source, SourceContext, Step};
+use pipeline_api::{Error, Problem, Result, Sink, SinkContext, SourceContext, Step, TableId, now_micros};
 use tokio::task::JoinSet;
-use uuid::Uuid;
 
 use super::Run;
 use super::cadence::Cadence;
 use super::commit::commit;
-use super::inspect::{inspect, source_state};
+use super::inspect::{inspect, renewal, source_state, stateless_lineage};
 use super::sinks::Sinks;
+use super::stream::{Outlet, Stream};
 use crate::checkpoint::{Checkpoint, Decider, Requests, Store, decide};
-use crate::plan::{Plan, Renewed};
+use crate::flow::{Flow, Operators};
+use crate::plan::{Basis, Knowledge, Layout, Plan, Renewal};
+use crate::window::Room;
 
 /// The longest that a step may wait, and so how soon a stop or a finished commit is noticed.
 const TICK: Duration = Duration::from_millis(100);
@@ -42,13 +44,6 @@ pub struct Session<'a> {
     committing: JoinSet<Result<()>>,
     has_source: bool,
     commits: u64,
-}
-
-/// What recovery puts together.
-struct Stream {
-    source: Box<dyn Source>,
-    sinks: Sinks,
-    lineage: Uuid,
 }
 
 fn flatten(joined: Result<Result<()>, tokio::task::JoinError>) -> Result<()> {
@@ -83,6 +78,7 @@ impl<'a> Session<'a> {
         let Some(stream) = run.stop.run_until_cancelled(self.recover()).await else { return Ok(Ending::Done) };
         let mut stream = stream?;
         let ending = self.follow(&mut stream).await?;
+        stream.outlet.flow.operators.report_late_rows();
         stream.source.close().await?;
         Ok(ending)
     }
@@ -95,7 +91,11 @@ impl<'a> Session<'a> {
     async fn recover(&mut self) -> Result<Stream> {
         let pipeline = &self.run.pipeline;
         let (stored, requests) = (self.store.load()?, Requests::read(&pipeline.state_dir)?);
-        self.check(inspect(pipeline, stored.last(), &requests.merged).await?)?;
+        let wishes = (&requests.merged, self.run.on_edit);
+        let inspected = inspect(pipeline, stored.last(), wishes).await?;
+        let catalog = inspected.tables();
+        self.check(inspected.problems)?;
+        drop(inspected.plan);
         let (checkpoint, sinks) = self.recover_sinks(&stored).await?;
 
         let (saved, folder) = (source_state(pipeline, &checkpoint, &requests.merged)?, self.store.subfolder("spools")?);
@@ -103,15 +103,40 @@ impl<'a> Session<'a> {
         let context = SourceContext { saved: &saved, folder: &folder, parallelism: pipeline.parallelism, backfills };
         let mut source = pipeline.source.open(context).await?;
         self.has_source = true;
-        let renewed = &requests.merged.tables;
-        for table in source.tables().iter().filter(|table| renewed.contains(&table.id) && !requests.merged.skip_log) {
-            tracing::info!("copying {} again, as requested", table.id);
-            source.copy_again(&table.id)?;
+        let (previous, tables, mut problems) = (Plan::restore(&checkpoint.plan), source.tables(), Vec::new());
+        let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
+        let layout = Layout::new(pipeline, &ids, previous.knowledge(), &mut problems);
+        let basis = Basis {
+            renewal: renewal(pipeline, &previous, &layout, wishes, &mut problems),
+            catalog: &catalog,
+            is_inspection: false,
+        };
+        let plan = previous.next(pipeline, layout, &tables, &basis, &mut problems);
+        self.check(problems)?;
+        let (renewal, starts_over) =
+            (basis.renewal, pipeline.source.is_stateless() && previous.knowledge() == Knowledge::Complete);
+        for id in renewal.copies(&plan.layout).filter(|_| !requests.merged.skip_log && !starts_over) {
+            tracing::info!("copying {id} again, as requested");
+            source.copy_again(id)?;
+        }
+        for name in renewal.states.iter().filter(|_| !starts_over) {
+            tracing::info!("the state of {name} starts afresh, as requested");
         }
 
-        let sinks = Sinks::spawn(pipeline.clone(), Plan::restore(&checkpoint.plan), sinks, &mut self.sink_tasks);
-        let mut stream = Stream { source, sinks, lineage: checkpoint.lineage };
-        self.replan(&mut stream, renewed).await?;
+        let operators =
+            Operators::open(pipeline, &plan, Room::within(&pipeline.state_dir), &checkpoint.operators, &renewal)?;
+        let sinks = Sinks::spawn(pipeline.clone(), sinks, &mut self.sink_tasks);
+        let outlet = Outlet { flow: Flow::new(pipeline.clone(), plan, operators), sinks, events: 0, changes: 0 };
+        let mut stream = Stream {
+            source,
+            outlet,
+            lineage: checkpoint.lineage,
+            catalog,
+            is_batch: pipeline.is_batch,
+            last: Step::default(),
+        };
+        if starts_over { stream.outlet.flow.start_over() } else { stream.outlet.flow.announce(&renewal) }?;
+        self.start_sinks(&mut stream, &renewal).await?;
         // This records the takeover, and a new slot's position before anything is confirmed.
         self.checkpoint_and_wait(&mut stream).await?;
         requests.remove()?;
@@ -133,11 +158,12 @@ impl<'a> Session<'a> {
         if let Some(first) = errors.first().filter(|_| errors.iter().all(|error| error.transient)) {
             return Err((*first).clone().into());
         }
-        problems.iter().for_each(&self.run.report);
-        match errors.len() {
+        let count = errors.len();
+        (self.run.report)(problems);
+        match count {
             0 => Ok(()),
             1 => Err(Error::fatal("the run cannot go on until this is fixed")),
-            count => Err(Error::fatal(format!("the run cannot go on until these {count} problems are fixed"))),
+            _ => Err(Error::fatal("the run cannot go on until these problems are fixed")),
         }
     }
 
@@ -152,6 +178,14 @@ impl<'a> Session<'a> {
             }
             sinks.push(sink);
         }
+        if let Some(lineage) = stateless_lineage(pipeline).filter(|_| stored.is_empty()) {
+            // With the clock for its ids, this run comes after the markers that earlier ones have left.
+            self.store.skip_to(now_micros() as u64);
+            let first = Checkpoint { lineage, ..Checkpoint::first(self.store.next_id(), &pipeline.name) };
+            decide(std::slice::from_ref(&first), decider.as_ref())?;
+            self.store.store(&first)?;
+            return Ok((first, sinks));
+        }
         let Some(checkpoint) = decide(stored, decider.as_ref())? else {
             let first = Checkpoint::first(self.store.next_id(), &pipeline.name);
             self.store.store(&first)?;
@@ -165,13 +199,21 @@ impl<'a> Session<'a> {
         Ok((checkpoint.clone(), sinks))
     }
 
-    async fn replan(&mut self, stream: &mut Stream, renewed: &Renewed) -> Result<()> {
-        let plan = stream.sinks.plan.next(&self.run.pipeline, &stream.source.tables(), renewed)?;
+    async fn start_sinks(&mut self, stream: &mut Stream, renewal: &Renewal) -> Result<()> {
+        stream.look();
         let start = async {
-            stream.sinks.start(plan, renewed, stream.lineage).await;
-            Ok(())
+            stream.outlet.sinks.start(&stream.outlet.flow.plan, renewal, stream.lineage).await;
+            stream.outlet.send().await
         };
         watching(&mut self.sink_tasks, start).await
+    }
+
+    async fn replan(&mut self, stream: &mut Stream) -> Result<()> {
+        let (basis, mut problems) = (Basis { catalog: &stream.catalog, ..Basis::default() }, Vec::new());
+        let plan = stream.outlet.flow.plan.advance(&self.run.pipeline, &stream.source.tables(), &basis, &mut problems);
+        self.check(problems)?;
+        stream.outlet.flow.replan(plan)?;
+        self.start_sinks(stream, &Renewal::default()).await
     }
 
     async fn follow(&mut self, stream: &mut Stream) -> Result<Ending> {
@@ -182,9 +224,9 @@ impl<'a> Session<'a> {
         loop {
             let now = Instant::now();
             let deadline = cadence.due(&step).map_or(now + TICK, |due| due.clamp(now + SHORT_TICK, now + TICK));
-            let events = stream.sinks.events;
+            let events = stream.outlet.events;
             step = self.step(stream, deadline).await?;
-            if stream.sinks.events > events {
+            if stream.outlet.events > events {
                 cadence.written(now);
             }
 
@@ -196,7 +238,7 @@ impl<'a> Session<'a> {
             if step.replan {
                 self.checkpoint_and_wait(stream).await?;
                 cadence.taken(&step, now);
-                self.replan(stream, &Renewed::new()).await?;
+                self.replan(stream).await?;
             }
             if now >= polled + REQUESTS_INTERVAL && stopping.is_none() {
                 polled = now;
@@ -223,7 +265,7 @@ impl<'a> Session<'a> {
     async fn step(&mut self, stream: &mut Stream, deadline: Instant) -> Result<Step> {
         let (committing, mut is_committed) = (&mut self.committing, false);
         let step = async {
-            let mut step = stream.source.step(&mut stream.sinks, deadline);
+            let mut step = std::pin::pin!(stream.step(deadline));
             loop {
                 tokio::select! {
                     biased;
@@ -240,14 +282,16 @@ impl<'a> Session<'a> {
     }
 
     fn begin_checkpoint(&mut self, stream: &mut Stream, mark_idle: bool) -> Result<()> {
+        let (operators, logs) = stream.outlet.flow.operators.checkpoint()?;
         let checkpoint = Checkpoint {
+            operators,
             lineage: stream.lineage,
             source: stream.source.checkpoint()?,
-            plan: stream.sinks.plan.store(),
+            plan: stream.outlet.flow.plan.store(),
             ..Checkpoint::first(self.store.next_id(), &self.run.pipeline.name)
         };
-        let prepared = stream.sinks.prepare(&checkpoint.marker(), mark_idle);
-        self.committing.spawn(commit(self.run.pipeline.clone(), self.store.clone(), checkpoint, prepared));
+        let prepared = stream.outlet.sinks.prepare(&checkpoint.marker(), mark_idle);
+        self.committing.spawn(commit(self.run.pipeline.clone(), self.store.clone(), checkpoint, prepared, logs));
         Ok(())
     }
 
@@ -266,13 +310,15 @@ impl<'a> Session<'a> {
 
     fn confirm(&mut self, stream: &mut Stream) -> Result<()> {
         self.commits += 1;
+        stream.outlet.flow.operators.confirm();
         stream.source.confirm()
     }
 
     fn show(&self, stream: &mut Stream, step: &Step) {
         self.run.status.send_modify(|status| {
             (status.is_connected, status.copies, status.lag) = (true, stream.source.copies(), step.lag);
-            status.changes += std::mem::take(&mut stream.sinks.changes);
+            status.changes += std::mem::take(&mut stream.outlet.changes);
+            status.dead_letters = stream.outlet.flow.dead_letters;
         });
     }
 }

@@ -2,20 +2,21 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
-use pipeline_api::{Error, Event, Marker, Output, Prepared, Result, Sink, SinkTable};
+use pipeline_api::{Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
 use crate::config::Pipeline;
-use crate::plan::{Plan, Renewed};
+use crate::flow::Delivery;
+use crate::plan::{Plan, Renewal};
 
 const QUEUE_BYTES: usize = 24 << 20;
 
 enum Order {
     /// The queue has room again when every sink has let go of the permit.
-    Write(Event, Arc<OwnedSemaphorePermit>),
+    Write(Event, Arc<(TableId, OwnedSemaphorePermit)>),
+    Align,
     Start(Vec<SinkTable>, Uuid, oneshot::Sender<()>),
     Prepare(Marker, bool, oneshot::Sender<Prepared>),
 }
@@ -23,12 +24,9 @@ enum Order {
 /// A task that fails ends with its error, and those who wait for it go on waiting. The session watches the tasks.
 pub struct Sinks {
     pipeline: Arc<Pipeline>,
-    pub plan: Plan,
     /// One for each of the pipeline's sinks.
     queues: Vec<mpsc::UnboundedSender<Order>>,
     room: Arc<Semaphore>,
-    pub events: u64,
-    pub changes: u64,
 }
 
 pub async fn answer<T>(reply: oneshot::Receiver<T>) -> T {
@@ -39,29 +37,23 @@ pub async fn answer<T>(reply: oneshot::Receiver<T>) -> T {
 }
 
 impl Sinks {
-    pub fn spawn(
-        pipeline: Arc<Pipeline>,
-        plan: Plan,
-        sinks: Vec<Box<dyn Sink>>,
-        tasks: &mut JoinSet<Result<()>>,
-    ) -> Self {
+    pub fn spawn(pipeline: Arc<Pipeline>, sinks: Vec<Box<dyn Sink>>, tasks: &mut JoinSet<Result<()>>) -> Self {
         let spawn = |sink| {
             let (queue, orders) = mpsc::unbounded_channel();
             tasks.spawn(serve(sink, orders));
             queue
         };
         let queues = sinks.into_iter().map(spawn).collect();
-        Self { pipeline, plan, queues, room: Arc::new(Semaphore::new(QUEUE_BYTES)), events: 0, changes: 0 }
+        Self { pipeline, queues, room: Arc::new(Semaphore::new(QUEUE_BYTES)) }
     }
 
     /// Gives every sink its tables of `plan`. No commit may be under way.
-    pub async fn start(&mut self, plan: Plan, renewed: &Renewed, lineage: Uuid) {
+    pub async fn start(&self, plan: &Plan, renewal: &Renewal, lineage: Uuid) {
         for (sink, queue) in self.pipeline.sinks.iter().zip(&self.queues) {
             let (tell, started) = oneshot::channel();
-            let _ = queue.send(Order::Start(plan.sink_tables(sink, renewed), lineage, tell));
+            let _ = queue.send(Order::Start(plan.sink_tables(sink, renewal), lineage, tell));
             answer(started).await;
         }
-        self.plan = plan;
     }
 
     /// Puts a barrier behind everything written so far.
@@ -73,29 +65,27 @@ impl Sinks {
         };
         self.queues.iter().map(prepare).collect()
     }
-}
 
-#[async_trait]
-impl Output for Sinks {
-    async fn emit(&mut self, event: Event) -> Result<()> {
-        let (bytes, changes) = if let Event::Changes(batch) = &event { (batch.size(), batch.len()) } else { (0, 0) };
+    /// Waits while the sinks are behind.
+    pub async fn write(&self, Delivery { origin, events, bytes }: Delivery) -> Result<()> {
         let permit = self.room.clone().acquire_many_owned(bytes.min(QUEUE_BYTES) as u32).await;
-        let permit = Arc::new(permit.map_err(|closed| Error::fatal(closed.to_string()))?);
-        for (sink, queue) in self.pipeline.sinks.iter().zip(&self.queues) {
-            if let Some(event) = self.plan.route(sink, &event)? {
-                let _ = queue.send(Order::Write(event, permit.clone()));
-            }
+        let held = Arc::new((origin, permit.map_err(|closed| Error::fatal(closed.to_string()))?));
+        for (sink, event) in events {
+            let _ = self.queues[sink].send(Order::Write(event, held.clone()));
         }
-        self.events += 1;
-        self.changes += changes as u64;
         Ok(())
+    }
+
+    pub fn align(&self) {
+        self.queues.iter().for_each(|queue| drop(queue.send(Order::Align)));
     }
 }
 
 async fn serve(mut sink: Box<dyn Sink>, mut orders: mpsc::UnboundedReceiver<Order>) -> Result<()> {
     while let Some(order) = orders.recv().await {
         match order {
-            Order::Write(event, _permit) => sink.write(&event).await?,
+            Order::Write(event, held) => sink.write(&event, &held.0).await?,
+            Order::Align => sink.align().await?,
             Order::Start(tables, lineage, tell) => drop(tell.send(sink.start(&tables, lineage).await?)),
             Order::Prepare(marker, mark_idle, tell) => drop(tell.send(sink.prepare(&marker, mark_idle).await?)),
         }

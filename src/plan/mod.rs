@@ -1,168 +1,251 @@
-//! Which sink gets which table, and in what shape.
+//! What happens to each table: its transform, the operators that read it, its routes, and its shape in each sink.
 
+mod edits;
+mod fit;
+mod lanes;
+mod layout;
+mod merge;
 mod policy;
+mod route;
 mod shape;
+mod stored;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{Error, Event, Problem, Result, Severity, SinkTable, TableId, TableSchema, closest};
-use serde::{Deserialize, Serialize};
+use pipeline_api::{ChangeBatch, Error, FoundTable, Nature, Problem, Result, SinkTable, TableId, TableSchema, Unfit};
 
 use crate::config::{Pipeline, SinkBlock};
-pub use policy::{Behavior, Policy};
-use policy::{Kind, Verdict};
+pub use edits::{Edit, Recipes, Renewal};
+pub use lanes::Lane;
+use lanes::LaneBuilder;
+pub use layout::{Knowledge, Layout, Origin};
+pub use policy::{Behavior, Kind, Policy, Verdict};
+pub use route::Route;
 use shape::{Evolution, Shape};
+use stored::Record;
+pub use stored::StoredPlan;
 
-/// The tables that the user has asked to be copied again.
-pub type Renewed = BTreeSet<TableId>;
+/// What a plan is made from, beside the file, the tables and the plan before it.
+#[derive(Default)]
+pub struct Basis<'a> {
+    pub renewal: Renewal,
+    /// The tables as the source's catalog has them, which may be ahead of its log.
+    pub catalog: &'a [Arc<TableSchema>],
+    /// The tables themselves come from the catalog, so their columns cannot be traced to the last plan's.
+    pub is_inspection: bool,
+}
 
 #[derive(Debug, Clone, Default)]
 pub struct Plan {
-    /// Every table that has ever been captured, as it last was.
+    /// Every table that routes have ever led to, as it last was.
     tables: BTreeMap<TableId, Arc<TableSchema>>,
-    captured: BTreeSet<TableId>,
+    /// The source's tables.
+    pub captured: BTreeSet<TableId>,
     /// By the sink's key.
     shapes: BTreeMap<String, BTreeMap<TableId, Shape>>,
-}
-
-/// A plan as a checkpoint holds it.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct StoredPlan {
-    tables: Vec<Arc<TableSchema>>,
-    pub captured: BTreeSet<TableId>,
-    /// A shape that is the same as its table is left out.
-    sinks: BTreeMap<String, Vec<(TableId, Option<Shape>)>>,
+    records: BTreeMap<TableId, Record>,
+    /// The tables that have had several origins.
+    merged: BTreeSet<TableId>,
+    /// See [`Recipes::states`].
+    states: BTreeMap<TableId, String>,
+    /// These two are not stored.
+    pub layout: Layout,
+    pub lanes: BTreeMap<TableId, Lane>,
 }
 
 impl Plan {
-    pub fn restore(stored: &StoredPlan) -> Self {
-        let tables: BTreeMap<_, _> = stored.tables.iter().map(|table| (table.id.clone(), table.clone())).collect();
-        let shape = |(id, shape): &(TableId, Option<Shape>)| {
-            Some((id.clone(), shape.clone().or_else(|| tables.get(id).map(Shape::same_as))?))
-        };
-        let shapes =
-            stored.sinks.iter().map(|(key, shapes)| (key.clone(), shapes.iter().filter_map(shape).collect())).collect();
-        Self { tables, captured: stored.captured.clone(), shapes }
+    pub fn knowledge(&self) -> Knowledge {
+        if self.tables.is_empty() { Knowledge::Complete } else { Knowledge::Running }
     }
 
-    pub fn store(&self) -> StoredPlan {
-        let shape = |(id, shape): (&TableId, &Shape)| {
-            (id.clone(), (self.tables.get(id) != Some(&shape.output)).then(|| shape.clone()))
-        };
-        StoredPlan {
-            tables: self.tables.values().cloned().collect(),
-            captured: self.captured.clone(),
-            sinks: self.shapes.iter().map(|(key, shapes)| (key.clone(), shapes.iter().map(shape).collect())).collect(),
-        }
-    }
-
-    /// What is wrong with giving these tables to the file's sinks, after this plan.
-    pub fn problems(&self, pipeline: &Pipeline, tables: &[Arc<TableSchema>], renewed: &Renewed) -> Vec<Problem> {
-        // Once a pipeline has run, tables come and go with no edit of the file, and that must not stop it.
-        let severity = if self.tables.is_empty() { Severity::Error } else { Severity::Warning };
-        let mistake = |message: String| Problem { severity, ..Problem::error(message) };
-        let names: Vec<String> = tables.iter().map(|table| table.id.to_string()).collect();
-        let mut problems = Vec::new();
-        for sink in &pipeline.sinks {
-            let patterns = sink.tables.iter().flat_map(|selector| selector.patterns());
-            for pattern in
-                patterns.filter(|pattern| !tables.is_empty() && !tables.iter().any(|table| pattern.matches(&table.id)))
-            {
-                let mut problem =
-                    mistake(format!("`{}` matches none of the source's tables", pattern.text)).at(sink.place);
-                problem.fix = closest(&pattern.text, names.iter().map(String::as_str))
-                    .map(|name| format!("did you mean `{name}`?"));
-                problems.push(problem);
-            }
-            let is_halfway =
-                |id: &&TableId| self.captured.contains(id) && self.shape(sink, id).is_none() && !renewed.contains(id);
-            for id in tables
-                .iter()
-                .map(|table| &table.id)
-                .filter(|id| sink.takes(id) && sink.config.keeps_history())
-                .filter(is_halfway)
-            {
-                let problem = Problem::error(format!(
-                    "the {} sink would get the changes of {id} without its earlier rows",
-                    sink.key
-                ));
-                problems.push(
-                    problem
-                        .at(sink.place)
-                        .fix(format!("`pipeline resnapshot FILE {id}` copies it again, to every sink")),
-                );
-            }
-        }
-        for table in tables.iter().filter(|table| !pipeline.sinks.iter().any(|sink| sink.takes(&table.id))) {
-            let problem = mistake(format!("no sink takes table {}", table.id)).at(pipeline.sinks[0].place);
-            problems.push(problem.fix("add it to a sink's `tables`, or to the source's `tables.exclude`"));
-        }
-        problems
-    }
-
-    /// The plan for the source's tables as they are now.
-    pub fn next(&self, pipeline: &Pipeline, tables: &[Arc<TableSchema>], renewed: &Renewed) -> Result<Self> {
+    /// The plan for the source's tables as they are now. It can be run only if no problem is an error.
+    pub fn next(
+        &self,
+        pipeline: &Pipeline,
+        layout: Layout,
+        tables: &[Arc<TableSchema>],
+        basis: &Basis,
+        problems: &mut Vec<Problem>,
+    ) -> Self {
+        let lanes = LaneBuilder { pipeline, layout: &layout, previous: self, basis, problems }.build(tables);
+        let captured = tables.iter().map(|table| table.id.clone()).collect();
         let mut next = Self {
             tables: self.tables.clone(),
-            captured: tables.iter().map(|table| table.id.clone()).collect(),
+            merged: self.merged.clone(),
+            captured,
+            layout,
+            lanes,
             ..Self::default()
         };
-        next.tables.extend(tables.iter().map(|table| (table.id.clone(), table.clone())));
-        for sink in &pipeline.sinks {
-            let mut shapes = self.shapes.get(&sink.key).cloned().unwrap_or_default();
-            shapes.retain(|id, _| !next.captured.contains(id));
-            let evolution =
-                Evolution { policy: &sink.policy, can_retype: &|from, to| sink.config.can_retype(from, to) };
-            for table in tables.iter().filter(|table| sink.takes(&table.id)) {
-                let shape = match self
-                    .shape(sink, &table.id)
-                    .zip(self.tables.get(&table.id))
-                    .filter(|_| !renewed.contains(&table.id))
-                {
-                    Some((shape, old)) if old == table => shape.clone(),
-                    Some((shape, old)) => shape.evolve(old, table, &evolution)?,
-                    None => Shape::same_as(table),
-                };
-                shapes.insert(table.id.clone(), shape);
-            }
-            next.shapes.insert(sink.key.clone(), shapes);
+        next.record(pipeline, self);
+        for id in next.layout.targets.keys().cloned().collect::<Vec<_>>() {
+            problems.extend(next.add_target(&id, self, basis));
         }
-        Ok(next)
+        for (index, sink) in pipeline.sinks.iter().enumerate() {
+            problems.extend(next.add_shapes(index, sink, self, basis).err().map(Problem::from));
+            problems.extend(sink.config.check(&next.sink_tables(sink, &basis.renewal)));
+        }
+        next
     }
 
-    fn shape(&self, sink: &SinkBlock, table: &TableId) -> Option<&Shape> {
+    /// The same for a run that is under way, which only an error concerns.
+    pub fn advance(
+        &self,
+        pipeline: &Pipeline,
+        tables: &[Arc<TableSchema>],
+        basis: &Basis,
+        problems: &mut Vec<Problem>,
+    ) -> Self {
+        let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
+        self.next(pipeline, Layout::new(pipeline, &ids, self.knowledge(), problems), tables, basis, problems)
+    }
+
+    fn record(&mut self, pipeline: &Pipeline, previous: &Self) {
+        let Recipes { tables, states } = Recipes::of(pipeline, &self.layout);
+        // A table that the source has dropped may come back.
+        let absent =
+            previous.records.iter().filter(|(id, record)| !record.is_made && !self.layout.streams.contains_key(id));
+        self.records = absent.map(|(id, record)| (id.clone(), record.clone())).collect();
+        for (id, recipe) in tables {
+            let memory = self
+                .lanes
+                .get(&id)
+                .and_then(Lane::last_transform)
+                .map(|transform| transform.memory.clone())
+                .unwrap_or_default();
+            let record = Record {
+                rows: recipe.rows,
+                memory,
+                targets: self.layout.streams[&id].targets.clone(),
+                is_made: !self.captured.contains(&id),
+            };
+            if record.is_made || !record.rows.is_empty() || record.targets != [id.clone()] {
+                self.records.insert(id, record);
+            }
+        }
+        self.states = states;
+    }
+
+    fn is_renewed(&self, target: &TableId, renewal: &Renewal) -> bool {
+        self.layout.targets[target].origins.iter().all(|origin| renewal.tables.contains(origin))
+    }
+
+    fn origins(&self, target: &TableId) -> Vec<&Lane> {
+        self.layout.targets[target].origins.iter().filter_map(|origin| self.lanes.get(origin)).collect()
+    }
+
+    fn add_target(&mut self, id: &TableId, previous: &Self, basis: &Basis) -> Option<Problem> {
+        let (lanes, route) = (self.origins(id), self.layout.targets[id].unvouched_route);
+        let so_far = previous.tables.get(id).filter(|_| !basis.is_inspection && !self.is_renewed(id, &basis.renewal));
+        let is_newcomer = |origin: &TableId| {
+            origin != id && previous.records.get(origin).is_none_or(|record| !record.targets.contains(id))
+        };
+        let first = &lanes.first()?.output;
+        let is_merged =
+            lanes.len() > 1 || (so_far.is_some() && (previous.merged.contains(id) || is_newcomer(&first.id)));
+        if !is_merged {
+            let schema = if first.id == *id {
+                first.clone()
+            } else {
+                Arc::new(TableSchema { id: id.clone(), ..(**first).clone() })
+            };
+            self.merged.remove(id);
+            self.tables.insert(id.clone(), schema);
+            return None;
+        }
+        let warning = route.and_then(|route| merge::colliding_keys(id, &lanes, route));
+        match merge::merge(id, so_far.map(AsRef::as_ref), &lanes) {
+            Ok(schema) => self.tables.insert(id.clone(), schema.into()),
+            Err(problem) => return Some(Problem { place: route, ..problem }),
+        };
+        self.merged.insert(id.clone());
+        warning
+    }
+
+    fn add_shapes(&mut self, index: usize, sink: &SinkBlock, previous: &Self, basis: &Basis) -> Result<()> {
+        let mut shapes = previous.shapes.get(&sink.key).cloned().unwrap_or_default();
+        shapes.retain(|id, _| !self.layout.targets.contains_key(id));
+        let evolution = Evolution { policy: &sink.policy, can_retype: &|from, to| sink.config.can_retype(from, to) };
+        let taken = self.layout.targets.iter().filter(|(_, target)| target.sinks.contains(&index));
+        for (id, table) in taken.filter_map(|(id, _)| self.tables.get_key_value(id)) {
+            let old = previous.shape(sink, id).zip(previous.tables.get(id));
+            let shape = match old.filter(|_| !basis.is_inspection && !self.is_renewed(id, &basis.renewal)) {
+                Some((shape, old)) if old == table => shape.clone(),
+                Some((shape, old)) => shape.evolve(old, table, &evolution)?,
+                None => Shape::same_as(table),
+            };
+            shapes.insert(id.clone(), shape);
+        }
+        self.shapes.insert(sink.key.clone(), shapes);
+        Ok(())
+    }
+
+    pub fn shape(&self, sink: &SinkBlock, table: &TableId) -> Option<&Shape> {
         self.shapes.get(&sink.key)?.get(table)
     }
 
-    pub fn sink_tables(&self, sink: &SinkBlock, renewed: &Renewed) -> Vec<SinkTable> {
-        let table =
-            |id| Some(SinkTable { schema: self.shape(sink, id)?.output.clone(), is_renewed: renewed.contains(id) });
-        self.captured.iter().filter_map(table).collect()
+    pub fn sink_tables(&self, sink: &SinkBlock, renewal: &Renewal) -> Vec<SinkTable> {
+        let table = |(id, target): (&TableId, &layout::Target)| {
+            let (schema, lanes) = (self.shape(sink, id)?.output.clone(), self.origins(id));
+            let nature = [Nature::Upserts, Nature::Changes]
+                .into_iter()
+                .find(|nature| lanes.iter().any(|lane| lane.nature == *nature));
+            let partition_keys = lanes
+                .iter()
+                .map(|lane| &lane.partition_keys)
+                .find(|keys| !keys.is_empty())
+                .cloned()
+                .unwrap_or_default();
+            let (origins, is_renewed) = (target.origins.clone(), self.is_renewed(id, renewal));
+            Some(SinkTable { schema, origins, nature: nature.unwrap_or(Nature::Appends), partition_keys, is_renewed })
+        };
+        self.layout.targets.iter().filter_map(table).collect()
     }
 
-    /// The event as this sink gets it, if it does.
-    pub fn route(&self, sink: &SinkBlock, event: &Event) -> Result<Option<Event>> {
-        let id = &event.schema().id;
-        let Some(shape) = self.shape(sink, id) else { return Ok(None) };
-        let schema = shape.output.clone();
-        let (kind, done, event) = match event {
-            Event::Changes(batch) => return Ok(Some(Event::Changes(shape.fit(batch)?))),
-            Event::RecopyStarted(_) => return Ok(Some(Event::RecopyStarted(schema))),
-            Event::TruncateSkipped(_) => return Ok(Some(Event::TruncateSkipped(schema))),
-            Event::RecopyEnded(_) => return Ok(Some(Event::RecopyEnded(schema))),
-            Event::Truncate { time, .. } => (Kind::TruncateTable, "truncated", Event::Truncate { schema, time: *time }),
-            Event::Dropped(_) => (Kind::DropTable, "dropped", Event::Dropped(schema)),
-        };
-        match sink.policy.verdict(kind) {
-            Verdict::Apply => Ok(Some(event)),
-            Verdict::Skip => {
-                tracing::warn!("{id} has been {done}, and the {} sink is set to keep its rows", sink.key);
-                Ok((kind == Kind::TruncateTable).then(|| Event::TruncateSkipped(shape.output.clone())))
-            }
-            Verdict::Stop => Err(Error::fatal(format!(
-                "{id} has been {done}, and `schema.change.behavior` is exception. Choose another behavior to go on"
-            ))),
+    /// Whether some sink gets the changes of several tables as those of one.
+    pub fn merges(&self) -> bool {
+        self.layout.targets.values().any(|target| target.origins.len() > 1)
+    }
+
+    /// A lane's batch as that of one of its targets, and the rows that do not fit there.
+    pub fn route(&self, batch: &ChangeBatch, target: &TableId) -> Result<(ChangeBatch, Vec<Unfit>)> {
+        let schema =
+            self.tables.get(target).ok_or_else(|| Error::fatal(format!("table {target} is not in the plan")))?;
+        if self.merged.contains(target) {
+            return fit::fit(batch, schema, schema.names().map(|name| batch.schema.position(name)), true);
         }
+        Ok((ChangeBatch { schema: schema.clone(), ..batch.clone() }, Vec::new()))
+    }
+
+    /// An error for each table whose rule needs old rows that it does not send.
+    pub fn check_old_rows(&self, pipeline: &Pipeline, found: &[FoundTable]) -> Vec<Problem> {
+        let check = |table: &FoundTable| {
+            let (id, fix) = (&table.schema.id, table.old_rows_fix.as_ref()?);
+            let stream = self.layout.streams.get(id)?;
+            let transform = match stream.origin {
+                Origin::Source { transform: Some(index), .. } => self
+                    .lanes
+                    .get(id)?
+                    .transform
+                    .as_ref()?
+                    .needs_old_rows
+                    .map(|reason| (reason.to_owned(), pipeline.transforms[index].place)),
+                _ => None,
+            };
+            let reader = |(index, side): &(usize, usize)| {
+                let operator = &pipeline.operators[*index];
+                self.lanes.get(&operator.name)?.program.as_ref()?.inputs[*side]
+                    .retracts
+                    .then(|| (operator.title(), operator.inputs[*side].place))
+            };
+            let (reason, place) = transform.or_else(|| stream.readers.iter().find_map(reader))?;
+            Some(
+                Problem::error(format!("{reason} needs whole old rows, and {id} does not send them"))
+                    .at(place)
+                    .fix(fix),
+            )
+        };
+        found.iter().filter_map(check).collect()
     }
 }

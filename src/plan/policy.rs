@@ -1,6 +1,6 @@
 //! What a sink does with each kind of schema change.
 
-use pipeline_api::{Options, Problem, Value, closest};
+use pipeline_api::{Options, Problem, Value, did_you_mean};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Behavior {
@@ -100,12 +100,11 @@ impl Policy {
 
 fn read_names(options: &mut Options, key: &'static str) -> Option<Vec<(&'static str, &'static [Kind])>> {
     let node = options.node(key)?;
-    let items = if let Value::List(items) = &node.value { &items[..] } else { std::slice::from_ref(node) };
     let mut names = Vec::new();
-    for item in items {
+    for item in node.items() {
         let text = match &item.value {
             Value::Text { text, .. } => text.as_str(),
-            Value::Empty | Value::Unresolved => "",
+            Value::Empty | Value::Unresolved(_) => "",
             Value::List(_) | Value::Map(_) => "[...]",
         };
         for word in text.split(',').map(str::trim).filter(|word| !word.is_empty()) {
@@ -113,10 +112,8 @@ fn read_names(options: &mut Options, key: &'static str) -> Option<Vec<(&'static 
                 names.push(*named);
                 continue;
             }
-            let mut problem = Problem::error(format!("`{word:.80}` in `{key}` is no kind of schema change"));
-            problem.fix =
-                closest(word, NAMES.iter().map(|(name, _)| *name)).map(|name| format!("did you mean `{name}`?"));
-            options.report(key, problem);
+            let problem = Problem::error(format!("`{word:.80}` in `{key}` is no kind of schema change")).about(word);
+            options.report(key, problem.fix(did_you_mean(word, NAMES.iter().map(|(name, _)| *name))));
         }
     }
     Some(names)

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow_array::{Array, ArrayRef, RecordBatch, new_null_array};
-use arrow_cast::CastOptions;
-use pipeline_api::{ChangeBatch, Column, ColumnType, Error, Result, TableSchema};
+use pipeline_api::{ChangeBatch, Column, ColumnType, Error, Result, TableSchema, Unfit};
 use serde::{Deserialize, Serialize};
 
+use super::fit::fit;
 use super::policy::{Behavior, Kind, Policy, Verdict};
 
 /// Ids from here on are for columns that only a sink has.
@@ -111,47 +110,24 @@ impl Shape {
         Ok(if is_same { Self::same_as(source) } else { shape })
     }
 
-    /// The batch with the output's columns. A value that does not fit is an error, never NULL.
-    pub fn fit(&self, batch: &ChangeBatch) -> Result<ChangeBatch> {
-        if self.output == batch.schema {
-            return Ok(batch.clone());
+    /// The batch with the output's columns, and the rows that do not fit them.
+    pub fn fit(&self, batch: &ChangeBatch) -> Result<(ChangeBatch, Vec<Unfit>)> {
+        if Arc::ptr_eq(&self.output, &batch.schema) || self.output == batch.schema {
+            return Ok((batch.clone(), Vec::new()));
         }
-        let fit_column = |(output, feed): (&Column, &Option<u32>)| {
-            let Some(index) = batch.schema.columns.iter().position(|column| Some(column.id) == *feed) else {
-                return Ok(new_null_array(&output.ty.arrow(), batch.rows.num_rows()));
-            };
-            let values = batch.rows.column(index);
-            cast_exactly(values, &output.ty).ok_or_else(|| {
-                let row = (0..values.len()).find(|&row| cast_exactly(&values.slice(row, 1), &output.ty).is_none());
-                let (row, name, ty) = (batch.describe_row(row.unwrap_or(0)), &output.name, &output.ty);
-                Error::fatal(format!(
-                    "{row}, column {name}: the value does not fit {ty}, which the sink kept when the column's type changed. \
-                     `pipeline resnapshot FILE {}` gives the sink the source's columns",
-                    batch.schema.id
-                ))
-            })
-        };
-        let columns = self.output.columns.iter().zip(&self.feeds).map(fit_column).collect::<Result<_>>()?;
-        Ok(ChangeBatch {
-            schema: self.output.clone(),
-            rows: RecordBatch::try_new(self.output.arrow(), columns)?,
-            changes: batch.changes.clone(),
-        })
+        let feeds =
+            self.feeds.iter().map(|feed| batch.schema.columns.iter().position(|column| Some(column.id) == *feed));
+        let (fitted, mut unfit) = fit(batch, &self.output, feeds, false)?;
+        for Unfit { cause, fix, .. } in &mut unfit {
+            cause.push_str(", which the sink kept when the column's type changed");
+            *fix = Some(format!("`pipeline resnapshot FILE {}` gives the sink the source's columns", batch.schema.id));
+        }
+        Ok((fitted, unfit))
     }
-}
-
-/// `None` unless every value comes back the same from the other type. Arrow's casts round and truncate.
-fn cast_exactly(values: &ArrayRef, ty: &ColumnType) -> Option<ArrayRef> {
-    let options = CastOptions { safe: false, ..CastOptions::default() };
-    let cast = arrow_cast::cast_with_options(values, &ty.arrow(), &options).ok()?;
-    let is_exact = cast.data_type() == values.data_type()
-        || arrow_cast::cast_with_options(&cast, values.data_type(), &options).ok()? == values.clone();
-    is_exact.then_some(cast)
 }
 
 #[cfg(test)]
 mod tests {
-    use arrow_array::{Float64Array, Int64Array};
     use pipeline_api::TableId;
 
     use super::*;
@@ -186,13 +162,5 @@ mod tests {
         );
         assert_eq!(evolved(Behavior::Ignore).unwrap(), "id INT<1, a STRING<2, b STRING<0, c INT<4");
         assert!(evolved(Behavior::Exception).unwrap_err().to_string().contains("column a of t has been renamed to z"));
-    }
-
-    #[test]
-    fn a_cast_that_would_alter_a_value_fails() {
-        let cast = |values: ArrayRef| cast_exactly(&values, &ColumnType::Int32).is_some();
-        assert!(cast(Arc::new(Int64Array::from(vec![Some(7), None]))));
-        assert!(!cast(Arc::new(Int64Array::from(vec![1 << 40]))));
-        assert!(!cast(Arc::new(Float64Array::from(vec![2.5]))));
     }
 }

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from decimal import Decimal
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from servers import wait_for
@@ -44,6 +44,16 @@ def topics(kafka):
 def create_topic(kafka, name, partitions=1, **config):
     client = admin(kafka)
     client.create_topics([NewTopic(name, partitions, config=config)])[name].result()
+
+
+def produce(kafka, topic, records, partition=0):
+    """A record is bytes, what is to be written as JSON, or a key and one of those."""
+    producer = Producer({"bootstrap.servers": kafka.address, "log_level": 0, "linger.ms": 5})
+    for record in records:
+        parts = record if isinstance(record, tuple) else (None, record)
+        key, value = (part if isinstance(part, bytes | None) else json.dumps(part).encode() for part in parts)
+        producer.produce(topic, value, key, partition=partition)
+    assert producer.flush(60) == 0
 
 
 def read_topic(kafka, topic, settled=True):

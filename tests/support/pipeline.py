@@ -7,7 +7,7 @@ from servers import ROOT, wait_for
 from warehouse import open_catalog, read_rows
 
 # The fault points exist in debug builds only.
-BINARY = ROOT / "target/debug/pipeline"
+BINARY = os.environ.get("PIPELINE_BINARY", ROOT / "target/debug/pipeline")
 
 
 def command(*arguments, cwd=None, env=None):
@@ -38,6 +38,10 @@ class Run:
 
         return wait_for(check, what, timeout)
 
+    def printed(self):
+        lines = self.out_path.read_text().splitlines(keepends=True)
+        return [json.loads(line) for line in lines if line.endswith("\n")]
+
     def until_logged(self, text, times=1):
         self.until(lambda: self.log.count(text) >= times, f"the log to say {text!r}")
         return self
@@ -59,7 +63,7 @@ class Run:
 
 
 class Pipeline:
-    """A pipeline file in a folder of its own. Edit `source`, `sinks` and `settings` between runs."""
+    """A pipeline file in a folder of its own. Edit `source`, `rules`, `sinks` and `settings` between runs."""
 
     def __init__(self, folder, database, source, sinks, settings):
         self.database, self.source, self.sinks, self.settings = database, source, sinks, settings
@@ -67,10 +71,11 @@ class Pipeline:
         self.file = folder / f"{self.name}.yaml"
         self.state = folder / ".pipeline" / self.name
         self.warehouse = folder / "warehouse"
+        self.rules = {}
         self.runs = []
 
     def write(self):
-        blocks = {"source": self.source, "sink": self.sinks, "pipeline": self.settings}
+        blocks = {"source": self.source, **self.rules, "sink": self.sinks, "pipeline": self.settings}
         self.file.write_text(json.dumps(blocks, indent=1, ensure_ascii=False))
         return self.file
 
@@ -81,14 +86,14 @@ class Pipeline:
         self.runs.append(Run(self.write(), arguments, fault, len(self.runs)))
         return self.runs[-1]
 
-    def catch_up(self):
-        run = self.start("--until-caught-up")
+    def catch_up(self, *arguments):
+        run = self.start("--until-caught-up", *arguments)
         assert run.wait() == 0, run.log
         return run
 
-    def printed(self):
+    def printed(self, *arguments):
         """What a run to the present prints."""
-        return [json.loads(line) for line in self.catch_up().out_path.read_text().splitlines()]
+        return self.catch_up(*arguments).printed()
 
     def refusal(self):
         """The log of a run that must fail, and at once."""
@@ -116,6 +121,9 @@ class Pipeline:
 
     def iceberg_rows(self, table):
         return in_order(read_rows(self.warehouse, self.database.namespace, table))
+
+    def iceberg_table(self, *table):
+        return in_order(read_rows(self.warehouse, *table))
 
     def iceberg_is_current(self, table):
         return self.iceberg_rows(table) == self.database.rows(table)

@@ -42,6 +42,66 @@ pub enum Values {
     },
 }
 
+impl Values {
+    /// Appends a whole number, a date, a time or a timestamp.
+    pub fn push_integer(&mut self, number: i64) -> Result<(), &'static str> {
+        match self {
+            Self::Int16(values) => values.push(number.try_into().map_err(|_| "the number does not fit SMALLINT")?),
+            Self::Int32(values) | Self::Date(values) => {
+                values.push(number.try_into().map_err(|_| "the number does not fit INT")?);
+            }
+            Self::Int64(values) | Self::Time(values) | Self::Timestamp(values) => values.push(number),
+            _ => return Err(OTHER_TYPE),
+        }
+        Ok(())
+    }
+
+    pub fn push_boolean(&mut self, value: bool) -> Result<(), &'static str> {
+        let Self::Boolean(values) = self else { return Err(OTHER_TYPE) };
+        values.push(value);
+        Ok(())
+    }
+
+    pub fn push_decimal(&mut self, number: i128, precision: u8) -> Result<(), &'static str> {
+        let Self::Decimal { unscaled, .. } = self else { return Err(OTHER_TYPE) };
+        if !crate::number::has_precision(number, precision) {
+            return Err("the number has more digits than its DECIMAL");
+        }
+        unscaled.push(number);
+        Ok(())
+    }
+
+    /// Appends the float that `text` spells, which may be `NaN` or `Infinity`.
+    pub fn push_float(&mut self, text: &str) -> Result<(), &'static str> {
+        let check = |is_finite: bool| match is_finite || !text.contains(|c: char| c.is_ascii_digit()) {
+            true => Ok(()),
+            false => Err("the number is too large for its type"),
+        };
+        match self {
+            Self::Float32(values) => {
+                let number: f32 = text.parse().map_err(|_| "it is not a number")?;
+                check(number.is_finite()).map(|()| values.push(number))
+            }
+            Self::Float64(values) => {
+                let number: f64 = text.parse().map_err(|_| "it is not a number")?;
+                check(number.is_finite()).map(|()| values.push(number))
+            }
+            _ => Err(OTHER_TYPE),
+        }
+    }
+
+    /// Where text or bytes are appended.
+    pub fn buffer(&mut self) -> Result<&mut Vec<u8>, &'static str> {
+        if let Self::Text(bytes) | Self::Bytes(bytes) = self { Ok(bytes) } else { Err(OTHER_TYPE) }
+    }
+
+    pub fn push_bytes(&mut self, bytes: impl AsRef<[u8]>) -> Result<(), &'static str> {
+        self.buffer().map(|buffer| buffer.extend_from_slice(bytes.as_ref()))
+    }
+}
+
+const OTHER_TYPE: &str = "the value is of another type than its column";
+
 pub struct ColumnBuilder {
     data_type: DataType,
     values: Values,
@@ -73,7 +133,7 @@ impl ColumnBuilder {
         Self { data_type: ty.arrow(), values, ends: vec![0], nulls: NullBufferBuilder::new(0) }
     }
 
-    /// Adds a row, whose value `write` appends. After an error the builder must be dropped.
+    /// Adds a row, whose value `write` appends. After an error that follows a write, the builder must be dropped.
     #[inline]
     pub fn push(&mut self, write: impl FnOnce(&mut Values) -> Result<(), &'static str>) -> Result<(), &'static str> {
         write(&mut self.values)?;

@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Result, TableSchema, text};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Op {
     /// A row that a snapshot read.
+    #[default]
     Read,
     Insert,
     /// Never changes the key: that is a delete and an insert.
@@ -18,6 +19,16 @@ pub enum Op {
 }
 
 impl Op {
+    /// Flink's name for its new row, or for its old one.
+    pub fn kind(self, is_new: bool) -> &'static str {
+        match (self, is_new) {
+            (Self::Update, true) => "+U",
+            (Self::Update, false) => "-U",
+            (_, true) => "+I",
+            (_, false) => "-D",
+        }
+    }
+
     /// Debezium's letter.
     pub fn letter(self) -> u8 {
         match self {
@@ -30,7 +41,7 @@ impl Op {
 }
 
 /// One change. `old` and `new` are row numbers in its batch; at least one is set.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Change {
     pub op: Op,
     /// A delete always has one, though it may hold the key alone. An update has one only if it is whole.
@@ -41,9 +52,26 @@ pub struct Change {
     pub transaction: u64,
     /// When it was committed or read, in microseconds since 1970.
     pub time: i64,
+    /// The old row holds the key alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_partial: bool,
+    /// Its table is being copied again, and a later read holds what it did. Whoever counts rows leaves it out.
+    #[serde(skip)]
+    pub precedes_read: bool,
+    /// Rises through the log, across tables. It means nothing after a restart.
+    #[serde(skip)]
+    pub sequence: u64,
+    /// Of a source that has several logs for one table.
+    #[serde(skip)]
+    pub partition: u32,
 }
 
 impl Change {
+    /// Whether it replaces or removes a row of which it does not hold all.
+    pub fn lacks_old_row(&self) -> bool {
+        self.is_partial || (self.op == Op::Update && self.old.is_none())
+    }
+
     /// A row that holds the change's key.
     pub fn key_row(&self) -> usize {
         self.new.or(self.old).unwrap_or_default() as usize
@@ -64,7 +92,7 @@ pub enum Changes {
 
 /// One table's changes, in order, from any number of source transactions.
 ///
-/// Old and new rows share one Arrow batch, so no column is padded with nulls.
+/// Old and new rows share one Arrow batch, so no column is padded with nulls. Each row belongs to one change, in order.
 #[derive(Debug, Clone)]
 pub struct ChangeBatch {
     pub schema: Arc<TableSchema>,
@@ -86,9 +114,7 @@ impl ChangeBatch {
 
     pub fn iter(&self) -> impl Iterator<Item = Change> + '_ {
         (0..self.len()).map(|index| match self.changes {
-            Changes::Read { time, .. } => {
-                Change { op: Op::Read, old: None, new: Some(index as u32), position: 0, transaction: 0, time }
-            }
+            Changes::Read { time, .. } => Change { new: Some(index as u32), time, ..Change::default() },
             Changes::Logged(ref changes) => changes[index],
         })
     }
@@ -108,16 +134,35 @@ impl ChangeBatch {
         if (0..self.len()).all(&keep) {
             return Ok(self.clone());
         }
+        let changes = self.iter().enumerate().filter(|(index, _)| keep(*index)).map(|(_, change)| change);
+        let mut kept = Self::gather(&self.schema, &self.rows, changes)?;
+        if matches!(self.changes, Changes::Read { .. }) {
+            kept.changes = self.changes.clone();
+        }
+        Ok(kept)
+    }
+
+    /// A batch of these changes, with the rows of `rows` that they refer to and no others.
+    pub fn gather(
+        schema: &Arc<TableSchema>,
+        rows: &RecordBatch,
+        changes: impl Iterator<Item = Change>,
+    ) -> Result<Self> {
         let mut taken = Vec::new();
         let mut take = |row: u32| {
             taken.push(row);
             taken.len() as u32 - 1
         };
-        let changes = (self.iter().enumerate().filter(|(index, _)| keep(*index)))
-            .map(|(_, change)| Change { old: change.old.map(&mut take), new: change.new.map(&mut take), ..change })
+        let changes = changes
+            .map(|change| Change { old: change.old.map(&mut take), new: change.new.map(&mut take), ..change })
             .collect();
-        let rows = arrow_select::take::take_record_batch(&self.rows, &UInt32Array::from(taken))?;
-        Ok(Self { schema: self.schema.clone(), rows, changes: Changes::Logged(changes) })
+        let is_whole = taken.iter().copied().eq(0..rows.num_rows() as u32);
+        let rows = if is_whole {
+            rows.clone()
+        } else {
+            arrow_select::take::take_record_batch(rows, &UInt32Array::from(taken))?
+        };
+        Ok(Self { schema: schema.clone(), rows, changes: Changes::Logged(changes) })
     }
 
     /// Names a row in an error message.
@@ -139,10 +184,14 @@ pub enum Event {
     /// The source has dropped the table. No event of it follows before a checkpoint.
     Dropped(Arc<TableSchema>),
     /// A table that the sinks already hold is being copied again. Until it ends, reads and inserts replace the row with
-    /// their key; it is then its table's first event after a checkpoint. A table with no key is emptied instead.
+    /// their key; it is then its table's first event after a checkpoint. A table with no key has a [`Event::Reset`] instead.
     RecopyStarted(Arc<TableSchema>),
+    /// The same for a copy that only fills a new column, whose reads count for nothing else. Sinks do not get it.
+    BackfillStarted(Arc<TableSchema>),
     /// Rows that were not written since [`Event::RecopyStarted`] are no longer in the source.
     RecopyEnded(Arc<TableSchema>),
+    /// Every row so far is void, because the table is about to be delivered again from its start.
+    Reset(Arc<TableSchema>),
 }
 
 impl Event {
@@ -152,8 +201,23 @@ impl Event {
             Self::Truncate { schema, .. }
             | Self::TruncateSkipped(schema)
             | Self::Dropped(schema)
+            | Self::Reset(schema)
+            | Self::BackfillStarted(schema)
             | Self::RecopyStarted(schema)
             | Self::RecopyEnded(schema) => schema,
+        }
+    }
+
+    /// The same event as a sink gets it, of another table. Changes must have that table's columns.
+    pub fn of(&self, schema: Arc<TableSchema>) -> Self {
+        match self {
+            Self::Changes(batch) => Self::Changes(ChangeBatch { schema, ..batch.clone() }),
+            Self::Truncate { time, .. } => Self::Truncate { schema, time: *time },
+            Self::TruncateSkipped(_) => Self::TruncateSkipped(schema),
+            Self::Dropped(_) => Self::Dropped(schema),
+            Self::RecopyStarted(_) | Self::BackfillStarted(_) => Self::RecopyStarted(schema),
+            Self::RecopyEnded(_) => Self::RecopyEnded(schema),
+            Self::Reset(_) => Self::Reset(schema),
         }
     }
 }

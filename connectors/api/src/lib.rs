@@ -3,10 +3,14 @@
 //! Nothing here does I/O. The crates of this workspace are the binary's parts, not a library for other programs.
 
 mod builder;
+pub mod calendar;
 mod change;
 mod error;
+mod failure;
 pub mod fault;
 mod login;
+mod node;
+pub mod number;
 mod options;
 mod problem;
 mod schema;
@@ -14,16 +18,21 @@ mod selector;
 mod sink;
 mod source;
 pub mod text;
+mod warning;
 
 pub use builder::{ColumnBuilder, RowsBuilder, Values};
 pub use change::{Change, ChangeBatch, Changes, Event, Op, now_micros};
 pub use error::{Error, Result};
+pub use failure::{Unfit, Unreadable};
 pub use login::{Login, SslMode};
-pub use options::{Entry, Node, Options, Secret, Value};
-pub use problem::{Place, Problem, Severity, closest};
+pub use node::{Entry, Node, Value};
+pub use options::{Key, KeyKind, Options, Secret, Written, parse_duration};
+pub use problem::{Place, Problem, Severity, closest, did_you_mean};
 pub use schema::{Column, ColumnType, TableId, TableSchema, special};
 pub use selector::{Pattern, Selector};
-pub use sink::{Marker, Prepared, Sink, SinkConfig, SinkContext, SinkTable};
+pub use sink::{Marker, Prepared, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable};
 pub use source::{
-    CopyProgress, Inspection, Output, Source, SourceConfig, SourceContext, SourceState, Step, TypedState,
+    CopyProgress, Declared, FoundTable, Inspection, Nature, Output, Partition, Source, SourceConfig, SourceContext,
+    SourceState, Step, TypedState,
 };
+pub use warning::Warning;

@@ -8,34 +8,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{Place, Problem, Selector, closest};
-
-#[derive(Debug, Clone)]
-pub struct Node {
-    pub place: Place,
-    pub value: Value,
-}
-
-#[derive(Debug, Clone)]
-pub enum Value {
-    Empty,
-    /// Any scalar, as it was written. One that was `expanded` from `${...}` may be a secret, and is never shown.
-    Text {
-        text: String,
-        expanded: bool,
-    },
-    /// A scalar whose `${...}` has no value here. That has been reported already.
-    Unresolved,
-    List(Vec<Node>),
-    Map(Vec<Entry>),
-}
-
-#[derive(Debug, Clone)]
-pub struct Entry {
-    pub key: String,
-    pub place: Place,
-    pub node: Node,
-}
+use crate::{Entry, Node, Place, Problem, Selector, TableId, Value, closest};
 
 /// Text that cannot be printed by accident.
 #[derive(Clone, Default)]
@@ -53,12 +26,48 @@ impl fmt::Debug for Secret {
     }
 }
 
+/// Text of the file that is checked later, such as SQL.
+#[derive(Debug, Clone)]
+pub struct Written {
+    pub text: String,
+    pub place: Place,
+    /// Part of it came from `${...}`, so none of it is shown.
+    pub is_expanded: bool,
+    /// It still holds a `${...}` that has no value here.
+    pub is_unresolved: bool,
+}
+
+/// A key that a block's reader has asked for. The JSON Schema is made of these.
+#[derive(Debug, Clone)]
+pub struct Key {
+    pub name: String,
+    pub kind: KeyKind,
+    /// A value for it, if it is required.
+    pub example: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub enum KeyKind {
+    Any,
+    Text,
+    Number,
+    Duration,
+    Choice(Vec<String>),
+    /// Text with commas, or a list.
+    List,
+    Blocks(Vec<Key>),
+    /// Any key that starts with the name.
+    Prefix,
+    Ignored,
+    Refused,
+}
+
 pub struct Options<'a> {
     block: String,
     place: Place,
     entries: &'a [Entry],
     folder: &'a Path,
-    known: Vec<&'a str>,
+    known: Vec<Key>,
     problems: &'a mut Vec<Problem>,
 }
 
@@ -91,13 +100,36 @@ impl<'a> Options<'a> {
     }
 
     pub fn node(&mut self, key: &'a str) -> Option<&'a Node> {
-        self.known.push(key);
+        self.known_key(key);
         self.entry(key).map(|entry| &entry.node)
+    }
+
+    fn known_key(&mut self, name: &str) -> &mut Key {
+        let index = self.known.iter().position(|key| key.name == name).unwrap_or_else(|| {
+            self.known.push(Key { name: name.to_owned(), kind: KeyKind::Any, example: None });
+            self.known.len() - 1
+        });
+        &mut self.known[index]
+    }
+
+    fn typed(&mut self, key: &'a str, kind: KeyKind) -> Option<&'a Node> {
+        self.known_key(key).kind = kind;
+        self.node(key)
+    }
+
+    /// Adds a problem that has its own place.
+    pub fn push(&mut self, problem: Problem) {
+        self.problems.push(problem);
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.entry(key).is_some()
     }
 
     /// Reports `key` if it is absent. `example` is a value for it.
     pub fn require(&mut self, key: &'a str, example: &str) -> &mut Self {
-        if self.node(key).is_none() {
+        self.known_key(key).example = Some(example.to_owned());
+        if !self.has(key) {
             let problem = Problem::error(format!("{} needs `{key}`", self.block));
             self.report(key, problem.fix(format!("add `{key}: {example}`")));
         }
@@ -105,8 +137,13 @@ impl<'a> Options<'a> {
     }
 
     /// Reads a scalar with `parse`, whose error says what is wrong with it.
-    fn parsed<T>(&mut self, key: &'a str, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
-        let node = self.node(key)?;
+    pub fn parsed<T>(
+        &mut self,
+        key: &'a str,
+        kind: KeyKind,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        let node = self.typed(key, kind)?;
         let problem = match &node.value {
             Value::Text { text, expanded } => match parse(text) {
                 Ok(value) => return Some(value),
@@ -114,9 +151,11 @@ impl<'a> Options<'a> {
                 Err(fix) if *expanded || text.contains('@') => {
                     Problem::error(format!("`{key}` has a value that it cannot take")).fix(fix)
                 }
-                Err(fix) => Problem::error(format!("`{key}` cannot be `{text:.80}`")).fix(fix),
+                Err(fix) => {
+                    Problem::error(format!("`{key}` cannot be `{text:.80}`")).about(format!("{text:.80}")).fix(fix)
+                }
             },
-            Value::Unresolved => return None,
+            Value::Unresolved(_) => return None,
             Value::Empty => Problem::error(format!("`{key}` has no value"))
                 .fix("give it one, in quotes if it starts with `#` or is the word null"),
             Value::List(_) | Value::Map(_) => Problem::error(format!("`{key}` takes one value, not a list or a block"))
@@ -131,26 +170,38 @@ impl<'a> Options<'a> {
     }
 
     pub fn text_where(&mut self, key: &'a str, is_valid: impl FnOnce(&str) -> bool, fix: &str) -> Option<String> {
-        self.parsed(key, |text| if is_valid(text) { Ok(text.to_owned()) } else { Err(fix.to_owned()) })
+        self.parsed(key, KeyKind::Text, |text| if is_valid(text) { Ok(text.to_owned()) } else { Err(fix.to_owned()) })
+    }
+
+    pub fn table_id(&mut self, key: &'a str) -> Option<TableId> {
+        let fix = "write one to three names with dots between them";
+        self.parsed(key, KeyKind::Text, |text| TableId::parse(text).ok_or_else(|| fix.to_owned()))
     }
 
     pub fn secret(&mut self, key: &'a str) -> Option<Secret> {
-        self.parsed(key, |text| Ok(Secret(text.to_owned())))
+        self.parsed(key, KeyKind::Text, |text| Ok(Secret(text.to_owned())))
     }
 
     /// A local path, which may be written as a `file:` URL.
     pub fn path(&mut self, key: &'a str) -> Option<PathBuf> {
         let folder = self.folder;
-        self.parsed(key, |text| match text.strip_prefix("file://").or(text.strip_prefix("file:")).unwrap_or(text) {
-            path if path.contains("://") || path.trim().is_empty() => {
-                Err("name a local folder; this release supports no other storage".to_owned())
+        self.parsed(key, KeyKind::Text, |text| {
+            match text.strip_prefix("file://").or(text.strip_prefix("file:")).unwrap_or(text) {
+                path if path.contains("://") || path.trim().is_empty() => {
+                    Err("name a local path; this release supports no other storage".to_owned())
+                }
+                path => Ok(folder.join(path).components().collect()),
             }
-            path => Ok(folder.join(path).components().collect()),
         })
     }
 
+    /// A [`Options::path`] from the file's folder on.
+    pub fn as_written(&self, path: &Path) -> String {
+        path.strip_prefix(self.folder).unwrap_or(path).to_string_lossy().trim_start_matches("./").to_owned()
+    }
+
     pub fn number(&mut self, key: &'a str, range: RangeInclusive<u64>) -> Option<u64> {
-        self.parsed(key, |text| {
+        self.parsed(key, KeyKind::Number, |text| {
             let number = text.trim().parse().ok().filter(|number| range.contains(number));
             number.ok_or_else(|| format!("write a whole number from {} to {}", range.start(), range.end()))
         })
@@ -163,7 +214,8 @@ impl<'a> Options<'a> {
     /// One of `choices`, in any letter case and with `_` or `-`.
     pub fn choice<T: Copy>(&mut self, key: &'a str, choices: &[(&str, T)]) -> Option<T> {
         let normal = |word: &str| word.trim().to_lowercase().replace('_', "-");
-        self.parsed(key, |text| {
+        let kind = KeyKind::Choice(choices.iter().map(|(name, _)| (*name).to_owned()).collect());
+        self.parsed(key, kind, |text| {
             let found = choices.iter().find(|(name, _)| normal(name) == normal(text));
             found.map(|(_, value)| *value).ok_or_else(|| {
                 let names = choices.iter().map(|(name, _)| *name);
@@ -174,42 +226,92 @@ impl<'a> Options<'a> {
     }
 
     pub fn duration(&mut self, key: &'a str) -> Option<Duration> {
-        self.parsed(key, |text| {
+        self.parsed(key, KeyKind::Duration, |text| {
             let in_range = |duration: &Duration| (1..=86_400_000).contains(&duration.as_millis());
             let fix = "write a whole number and a unit, from 1ms to 1d, such as 500ms, 10s or 5min";
             parse_duration(text).filter(in_range).ok_or_else(|| fix.to_owned())
         })
     }
 
+    /// Items with commas between them, or as a list.
+    pub fn written(&mut self, key: &'a str) -> Option<Written> {
+        let node = self.typed(key, KeyKind::List)?;
+        let mut written = Written { text: String::new(), place: node.place, is_expanded: false, is_unresolved: false };
+        let mut texts = Vec::new();
+        for item in node.items() {
+            let fix = match &item.value {
+                Value::Text { text, expanded } => {
+                    written.is_expanded |= expanded;
+                    texts.push(text.as_str());
+                    continue;
+                }
+                Value::Unresolved(text) => {
+                    written.is_unresolved = true;
+                    texts.push(text);
+                    continue;
+                }
+                Value::Empty => "give it a value, or remove it",
+                Value::List(_) | Value::Map(_) => "put it in quotes if it holds `: ` or starts with a bracket",
+            };
+            let problem = Problem::error(format!("`{key}` takes text with commas, or a list of texts"));
+            self.problems.push(problem.at(item.place).about(key).fix(fix));
+            return None;
+        }
+        Some(Written { text: texts.join(", "), ..written })
+    }
+
+    /// Plain words, with commas between them or as a list.
+    pub fn words(&mut self, key: &'a str) -> Option<Vec<String>> {
+        let written = self.written(key).filter(|written| !written.is_unresolved)?;
+        Some(written.text.split(',').map(str::trim).filter(|word| !word.is_empty()).map(str::to_owned).collect())
+    }
+
     /// Table patterns, with commas between them or as a list.
     pub fn selector(&mut self, key: &'a str) -> Option<Selector> {
-        let node = self.node(key)?;
-        let items = if let Value::List(items) = &node.value { &items[..] } else { std::slice::from_ref(node) };
-        let mut patterns = Vec::new();
-        for item in items {
-            match &item.value {
-                Value::Text { text, .. } => patterns.push(text.as_str()),
-                Value::Unresolved => return None,
-                _ => {
-                    let problem = Problem::error(format!("`{key}` takes table names"));
-                    self.problems.push(problem.at(item.place).fix("write them with commas between them, or as a list"));
-                    return None;
-                }
-            }
+        let written = self.written(key).filter(|written| !written.is_unresolved)?;
+        let fix = r"write patterns such as `public.orders, public.pay_\.*`";
+        let report = |cause| self.problems.push(Problem::error(format!("`{key}`: {cause}")).at(written.place).fix(fix));
+        Selector::parse(&written.text).map_err(report).ok()
+    }
+
+    /// One block, or a list of them. `read` gives `None` for one that it has reported.
+    pub fn blocks<T>(&mut self, key: &'a str, mut read: impl FnMut(&mut Options) -> Option<T>) -> Vec<T> {
+        let nodes = self.node(key).filter(|node| !matches!(node.value, Value::Empty)).map_or(&[][..], Node::items);
+        let mut blocks = Vec::new();
+        for node in nodes {
+            let mut options = Options::new(key, node, self.folder, self.problems);
+            blocks.extend(read(&mut options));
+            options.finish();
         }
-        let report = |cause| self.problems.push(Problem::error(format!("`{key}`: {cause}")).at(node.place));
-        Selector::parse(&patterns.join(",")).map_err(report).ok()
+        if nodes.is_empty() {
+            self.known_key(key).kind = KeyKind::Blocks(Options::describe(|options| drop(read(options))));
+        }
+        blocks
+    }
+
+    /// The keys that `read` asks for.
+    pub fn describe(read: impl FnOnce(&mut Options)) -> Vec<Key> {
+        let (node, mut problems) = (Node { place: Place { line: 1, column: 1 }, value: Value::Empty }, Vec::new());
+        let mut options = Options::new("", &node, Path::new(""), &mut problems);
+        read(&mut options);
+        options.finish()
+    }
+
+    /// Gives up a block whose `type` is not known, since none of its other keys can be judged.
+    pub fn abandon(&mut self) {
+        self.entries = &[];
     }
 
     /// The keys that start with `prefix`, for the caller to read.
-    pub fn keys_with_prefix(&self, prefix: &str) -> Vec<&'a str> {
+    pub fn keys_with_prefix(&mut self, prefix: &str) -> Vec<&'a str> {
+        self.known_key(prefix).kind = KeyKind::Prefix;
         self.entries.iter().map(|entry| entry.key.as_str()).filter(|key| key.starts_with(prefix)).collect()
     }
 
     /// Accepts keys that only tune another tool, and says so.
     pub fn ignore(&mut self, keys: &[&'a str]) {
         for key in keys {
-            if self.node(key).is_some() {
+            if self.typed(key, KeyKind::Ignored).is_some() {
                 self.report(key, Problem::note(format!("`{key}` has no effect here")));
             }
         }
@@ -219,32 +321,38 @@ impl<'a> Options<'a> {
     pub fn refuse(&mut self, keys: &[&str]) {
         for entry in self.entries {
             let is_named = |key: &&str| entry.key == *key || (key.ends_with('.') && entry.key.starts_with(key));
-            if keys.iter().any(is_named) && !self.known.contains(&entry.key.as_str()) {
-                self.known.push(&entry.key);
+            if keys.iter().any(is_named) && !self.is_known(&entry.key) {
+                self.typed(&entry.key, KeyKind::Refused);
                 let problem = Problem::error(format!("`{}` is not supported in this release", entry.key));
-                self.problems.push(problem.at(entry.place).fix("remove it"));
+                self.problems.push(problem.at(entry.place).about(&entry.key).fix("remove it"));
             }
         }
     }
 
-    /// Reports the keys that nothing asked for.
-    pub fn finish(self) {
-        for entry in self.entries.iter().filter(|entry| !self.known.contains(&entry.key.as_str())) {
+    fn is_known(&self, name: &str) -> bool {
+        self.known.iter().any(|key| key.name == name)
+    }
+
+    /// Reports the keys that nothing asked for, and returns those that something did.
+    pub fn finish(self) -> Vec<Key> {
+        let unknown: Vec<&Entry> = self.entries.iter().filter(|entry| !self.is_known(&entry.key)).collect();
+        for entry in unknown {
             // `password:hunter2` in braces is one key, which must not be shown.
             let key = entry.key.split([':', '=', ' ']).next().unwrap_or_default();
-            let fix = match closest(key, self.known.iter().copied()) {
+            let fix = match closest(key, self.known.iter().map(|key| key.name.as_str())) {
                 _ if key != entry.key => "write it as `key: value`, with a space after the colon".to_owned(),
                 Some(known) => format!("did you mean `{known}`?"),
                 None => "remove it; docs/file.md lists the keys".to_owned(),
             };
-            self.problems
-                .push(Problem::error(format!("unknown key `{key:.80}` in {}", self.block)).at(entry.place).fix(fix));
+            let problem = Problem::error(format!("unknown key `{key:.80}` in {}", self.block));
+            self.problems.push(problem.at(entry.place).about(format!("{key:.80}")).fix(fix));
         }
+        self.known
     }
 }
 
 /// Flink's durations: a whole number, then a unit in any case. With no unit, milliseconds.
-fn parse_duration(text: &str) -> Option<Duration> {
+pub fn parse_duration(text: &str) -> Option<Duration> {
     let text = text.trim().to_lowercase();
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = unit.trim_start();

@@ -1,6 +1,6 @@
 use serde::Serialize;
 
-use crate::Error;
+use crate::{Error, TableId, Warning};
 
 /// A position in the pipeline file, counted from 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -21,27 +21,62 @@ pub enum Severity {
 #[derive(Debug, Clone, Serialize)]
 pub struct Problem {
     pub severity: Severity,
+    /// Every warning has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<Warning>,
     #[serde(flatten)]
     pub place: Option<Place>,
     pub message: String,
+    /// The words of the file that it is about, at or after `place`. Never a secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
     /// What to type or run.
     pub fix: Option<String>,
+    /// The table for which a rule has it. Many tables may share one rule.
+    #[serde(skip)]
+    pub table: Option<TableId>,
     /// Whether it may pass by itself, as when a server is restarting.
     #[serde(skip)]
     pub transient: bool,
+    /// It is about a right that a run needs and a dry run does not.
+    #[serde(skip)]
+    pub is_about_writing: bool,
 }
 
 impl Problem {
     fn new(severity: Severity, message: String) -> Self {
-        Self { severity, place: None, message, fix: None, transient: false }
+        Self {
+            severity,
+            id: None,
+            place: None,
+            message,
+            text: None,
+            fix: None,
+            table: None,
+            transient: false,
+            is_about_writing: false,
+        }
     }
 
     pub fn error(message: impl Into<String>) -> Self {
         Self::new(Severity::Error, message.into())
     }
 
-    pub fn warning(message: impl Into<String>) -> Self {
-        Self::new(Severity::Warning, message.into())
+    pub fn warning(id: Warning, message: impl Into<String>) -> Self {
+        Self::error(message).softened(id)
+    }
+
+    /// The same finding as a warning.
+    pub fn softened(self, id: Warning) -> Self {
+        Self { severity: Severity::Warning, id: Some(id), ..self }
+    }
+
+    pub fn about(self, text: impl Into<String>) -> Self {
+        Self { text: Some(text.into()), ..self }
+    }
+
+    pub fn about_writing(self) -> Self {
+        Self { is_about_writing: true, ..self }
     }
 
     pub fn note(message: impl Into<String>) -> Self {
@@ -74,6 +109,21 @@ impl From<Problem> for Error {
         let fix = problem.fix.map(|fix| format!("\n  fix: {fix}")).unwrap_or_default();
         let message = problem.message + &fix;
         if problem.transient { Error::transient(message) } else { Error::fatal(message) }
+    }
+}
+
+/// A fix that names the closest candidate, or else lists some.
+pub fn did_you_mean<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> String {
+    const MOST_LISTED: usize = 20;
+    let candidates: Vec<S> = candidates.into_iter().collect();
+    let names = candidates.iter().map(S::as_ref);
+    match closest(word, names.clone()) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None if candidates.is_empty() => "remove it".to_owned(),
+        None => {
+            let more = if candidates.len() > MOST_LISTED { ", ..." } else { "" };
+            format!("choose from: {}{more}", names.take(MOST_LISTED).collect::<Vec<_>>().join(", "))
+        }
     }
 }
 

@@ -13,6 +13,12 @@ impl TableId {
         Self(parts.into_iter().map(Into::into).collect())
     }
 
+    /// From one to three names with dots between them.
+    pub fn parse(text: &str) -> Option<Self> {
+        let id = Self::new(text.split('.').map(str::trim));
+        (id.0.len() <= 3 && !id.0.iter().any(String::is_empty)).then_some(id)
+    }
+
     pub fn parts(&self) -> &[String] {
         &self.0
     }
@@ -132,6 +138,44 @@ impl ColumnType {
     pub fn is_integer(&self) -> bool {
         matches!(self, Self::Int16 | Self::Int32 | Self::Int64)
     }
+
+    pub fn is_float(&self) -> bool {
+        matches!(self, Self::Float32 | Self::Float64)
+    }
+
+    pub fn is_number(&self) -> bool {
+        self.is_float() || self.digits().is_some()
+    }
+
+    /// How many digits an exact number can have before and after its point.
+    pub fn digits(&self) -> Option<(u8, u8)> {
+        match *self {
+            Self::Int16 => Some((5, 0)),
+            Self::Int32 => Some((10, 0)),
+            Self::Int64 => Some((19, 0)),
+            Self::Decimal { precision, scale } => Some((precision.saturating_sub(scale), scale)),
+            _ => None,
+        }
+    }
+
+    /// The type of the same family that holds the values of both, as nearly as any does.
+    pub fn widened(&self, other: &Self) -> Option<Self> {
+        use ColumnType::{Date, Float32, Float64, Int16, Timestamp, TimestampTz};
+        Some(match (self, other) {
+            (a, b) if a == b => a.clone(),
+            (a, b) if a.is_integer() && b.is_integer() => std::cmp::max_by_key(a, b, |ty| ty.digits()).clone(),
+            (Int16, Float32) | (Float32, Int16) => Float32,
+            (a, b) if a.is_number() && b.is_number() && (a.is_float() || b.is_float()) => Float64,
+            (Date | Timestamp, TimestampTz) | (TimestampTz, Date | Timestamp) => TimestampTz,
+            (Date, Timestamp) | (Timestamp, Date) => Timestamp,
+            (a, b) => {
+                let (a, b) = (a.digits()?, b.digits()?);
+                let whole = a.0.max(b.0);
+                let scale = a.1.max(b.1).min(38 - whole);
+                Self::Decimal { precision: whole + scale, scale }
+            }
+        })
+    }
 }
 
 impl fmt::Display for ColumnType {
@@ -169,6 +213,15 @@ pub struct Column {
 }
 
 impl Column {
+    /// A source's ids lie below this, and those of the columns that a plan makes from it on.
+    pub const FIRST_DERIVED_ID: u32 = 1 << 30;
+
+    /// An id from `first` on that none of `others` has, and that an edit of the list around it does not change.
+    pub fn id_by_name(first: u32, name: &str, others: &[Self]) -> u32 {
+        let start = first + (crc32fast::hash(name.as_bytes()) >> 3);
+        (start..).find(|id| others.iter().all(|other| other.id != *id)).unwrap_or(start)
+    }
+
     pub fn new(id: u32, name: &str, ty: ColumnType, nullable: bool) -> Self {
         Self { id, name: name.to_owned(), ty, nullable, is_leftover: false }
     }
@@ -187,6 +240,14 @@ impl TableSchema {
     pub fn arrow(&self) -> SchemaRef {
         let fields = self.columns.iter().map(|column| Field::new(&column.name, column.ty.arrow(), true));
         Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+    }
+
+    pub fn position(&self, column: &str) -> Option<usize> {
+        self.columns.iter().position(|found| found.name == column)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.columns.iter().map(|column| column.name.as_str())
     }
 
     pub fn key_ids(&self) -> Vec<u32> {

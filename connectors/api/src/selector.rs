@@ -46,10 +46,17 @@ impl Pattern {
         Ok(Self { text: text.to_owned(), parts, regexes })
     }
 
-    /// Parts are compared from the right. A pattern may have more parts than the id, never fewer.
+    /// Parts are compared from the right. A pattern may have more parts than a database's id, never fewer.
     pub fn matches(&self, id: &TableId) -> bool {
         self.regexes.len() >= id.parts().len()
+            && (id.parts().len() > 1 || self.regexes.len() == 1)
             && self.regexes.iter().rev().zip(id.parts().iter().rev()).all(|(regex, part)| regex.is_match(part))
+    }
+
+    /// The id of this many parts that it names, if it has no wildcard.
+    pub fn literal_id(&self, parts: usize) -> Option<TableId> {
+        let parts = (self.parts.len().checked_sub(parts)?..self.parts.len()).map(|part| self.literal(part));
+        parts.collect::<Option<Vec<_>>>().map(TableId::new)
     }
 
     /// The name in a part that has no wildcard.
@@ -97,6 +104,7 @@ mod tests {
         assert!(matches(r"public.a\.b", &["public", "a.b"]));
         assert!(!matches("public.t", &["public", "t2"]));
         assert!(!matches("t", &["public", "t"]));
+        assert!(!matches(r"shop.\.*", &["alerts"]));
     }
 
     #[test]

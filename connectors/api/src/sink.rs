@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{ColumnType, Error, Event, Problem, Result, TableSchema};
+use crate::{ChangeBatch, ColumnType, Error, Event, Nature, Problem, Result, TableId, TableSchema, Unfit};
 
 /// What a sink stores in the same commit as the data, to tell later which checkpoint it holds.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -76,11 +76,31 @@ pub trait SinkConfig: Send + Sync {
         None
     }
 
+    /// Where it writes, in words that hold no secret. Another place lacks what this one was given.
+    fn destination(&self) -> String;
+
+    /// What is wrong with giving it these tables, as far as can be told offline.
+    fn check(&self, _tables: &[SinkTable]) -> Vec<Problem> {
+        Vec::new()
+    }
+
+    /// The rows that it cannot take. It is given no batch that has any.
+    fn screen(&self, _batch: &ChangeBatch) -> Vec<Unfit> {
+        Vec::new()
+    }
+
     /// Looks at the destination and changes nothing. `lineage` is that of the pipeline's state, if it has any.
-    async fn inspect(&self, tables: &[Arc<TableSchema>], lineage: Option<Uuid>) -> Vec<Problem>;
+    async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection;
 
     /// Connects, and makes sure that no earlier run can commit any more. It creates no table or topic for data.
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>>;
+}
+
+#[derive(Debug, Default)]
+pub struct SinkInspection {
+    pub problems: Vec<Problem>,
+    /// What a run would create or alter there.
+    pub actions: Vec<String>,
 }
 
 pub struct SinkContext<'a> {
@@ -88,9 +108,14 @@ pub struct SinkContext<'a> {
     pub cache: &'a Path,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct SinkTable {
     pub schema: Arc<TableSchema>,
+    /// The tables that are routed to it.
+    pub origins: Vec<TableId>,
+    pub nature: Nature,
+    /// Terms such as `region` or `day(placed_at)`.
+    pub partition_keys: Vec<String>,
     /// The user has asked for it to be copied again, so the sink may give up what it holds and cannot keep.
     pub is_renewed: bool,
 }
@@ -110,7 +135,13 @@ pub trait Sink: Send {
     async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()>;
 
     /// Accepts an event, which need not be durable or visible yet. The previous commit may still be running.
-    async fn write(&mut self, event: &Event) -> Result<()>;
+    /// It concerns only the rows that came from `origin`.
+    async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()>;
+
+    /// Every table has been written up to the same point of the log, so changes that wait for their order can go.
+    async fn align(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Makes everything written so far ready to commit. The previous commit has ended.
     /// With `mark_idle`, the marker also goes where nothing was written.

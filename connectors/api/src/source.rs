@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Place, Problem, Result, TableId, TableSchema};
+use crate::{Change, Event, Place, Problem, Result, Selector, TableId, TableSchema, Unreadable};
 
 /// A `source` block that has been read.
 #[async_trait]
@@ -23,12 +23,81 @@ pub trait SourceConfig: Send + Sync {
 
     /// What a stopped pipeline leaves on the server, for whoever finds it stopped.
     fn left_behind(&self) -> Option<String>;
+
+    /// What the file alone tells of its tables.
+    fn declared(&self) -> Declared<'_>;
+
+    /// The settings that a state belongs to, in words. They hold no secret.
+    fn identity(&self) -> String;
+
+    /// Where in the source a logged change stands, for people.
+    fn locate(&self, table: &TableId, change: &Change) -> String;
+
+    /// Emits up to `rows` rows of each of these tables, and changes nothing. It needs no right but to read them.
+    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()>;
+
+    /// The metadata columns that transforms may name.
+    fn metadata(&self) -> &[String] {
+        &[]
+    }
+
+    /// The database that holds a table.
+    fn database(&self, _table: &TableId) -> Option<String> {
+        None
+    }
+
+    fn nature(&self, _table: &TableId) -> Nature {
+        Nature::Changes
+    }
+
+    /// Whether it can give a table's rows again. If not, an edit applies to what comes from then on.
+    fn can_copy(&self) -> bool {
+        true
+    }
+
+    /// Whether every run reads it from its start, so that no state outlasts one.
+    fn is_stateless(&self) -> bool {
+        false
+    }
+}
+
+pub enum Declared<'a> {
+    Tables(Vec<Arc<TableSchema>>),
+    /// Only a server knows which tables these match.
+    Patterns {
+        tables: &'a Selector,
+        excluded: &'a Selector,
+        /// How many parts an id has.
+        parts: usize,
+        place: Place,
+    },
+}
+
+/// What a table's changes can be.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Nature {
+    /// Inserts alone.
+    Appends,
+    /// An insert may bring a key that is there already, and then replaces that row.
+    Upserts,
+    /// Each key's changes form a valid history.
+    Changes,
+}
+
+#[derive(Debug, Clone)]
+pub struct FoundTable {
+    pub schema: Arc<TableSchema>,
+    pub estimated_rows: Option<u64>,
+    /// If its updates and deletes come without their whole old rows, what would change that.
+    pub old_rows_fix: Option<String>,
 }
 
 #[derive(Debug, Default)]
 pub struct Inspection {
-    pub tables: Vec<Arc<TableSchema>>,
+    pub tables: Vec<FoundTable>,
     pub problems: Vec<Problem>,
+    /// What a run would create or alter on the server.
+    pub actions: Vec<String>,
 }
 
 impl Inspection {
@@ -92,6 +161,9 @@ impl<Position: Serialize + DeserializeOwned, Details: Serialize + DeserializeOwn
 #[async_trait]
 pub trait Output: Send {
     async fn emit(&mut self, event: Event) -> Result<()>;
+
+    /// Fails, unless the file has a dead-letter table.
+    async fn reject(&mut self, record: Unreadable) -> Result<()>;
 }
 
 /// How a source stands after a step.
@@ -120,6 +192,16 @@ pub struct CopyProgress {
     pub estimated_rows: u64,
 }
 
+#[derive(Debug, Clone)]
+pub struct Partition {
+    pub table: TableId,
+    /// For people, and for stored state.
+    pub name: String,
+    /// It may hold records that have not been read.
+    pub has_backlog: bool,
+    pub has_ended: bool,
+}
+
 /// After any error a source is dropped, and opened again from a checkpoint.
 #[async_trait]
 pub trait Source: Send {
@@ -139,6 +221,14 @@ pub trait Source: Send {
 
     /// The tables whose snapshot has not ended.
     fn copies(&self) -> Vec<CopyProgress>;
+
+    /// The logs of the tables that have several. [`Change::partition`] is an index of it, and it only grows.
+    fn partitions(&self) -> &[Partition] {
+        &[]
+    }
+
+    /// Stops reading these partitions, and reads all others.
+    fn pause(&mut self, _partitions: &[u32]) {}
 
     /// Ends a run whose last checkpoint has been confirmed.
     async fn close(self: Box<Self>) -> Result<()>;

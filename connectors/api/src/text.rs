@@ -7,9 +7,9 @@ use arrow_array::types::{
 };
 use arrow_array::{Array, RecordBatch};
 
+use crate::calendar::{MICROS_PER_DAY, civil_from_days};
 use crate::{ColumnType, TableSchema, special};
 
-const MICROS_PER_DAY: i64 = 86_400_000_000;
 const LONGEST_KEY_SHOWN: usize = 200;
 
 /// The key of a row, a string for each key column.
@@ -186,51 +186,15 @@ fn calendar_day(days: i64, out: &mut Vec<u8>) -> &'static [u8] {
     if is_bc { b" BC" } else { b"" }
 }
 
-// Howard Hinnant's public-domain calendar algorithms. Date crates end at year 262,143 or sooner; PostgreSQL's dates go on
-// to year 5,874,897.
-const DAYS_PER_400_YEARS: i64 = 146_097;
-const DAYS_FROM_YEAR_0_MARCH_TO_1970: i64 = 719_468;
-
-fn civil_from_days(days: i64) -> (i64, i64, i64) {
-    let days = days + DAYS_FROM_YEAR_0_MARCH_TO_1970;
-    let (cycle, day_of_cycle) = (days.div_euclid(DAYS_PER_400_YEARS), days.rem_euclid(DAYS_PER_400_YEARS));
-    let year_of_cycle = (day_of_cycle - day_of_cycle / 1460 + day_of_cycle / 36_524 - day_of_cycle / 146_096) / 365;
-    let day_of_year = day_of_cycle - (365 * year_of_cycle + year_of_cycle / 4 - year_of_cycle / 100);
-    let months_since_march = (5 * day_of_year + 2) / 153;
-    let month = (months_since_march + 2) % 12 + 1;
-    let day = day_of_year - (153 * months_since_march + 2) / 5 + 1;
-    (cycle * 400 + year_of_cycle + i64::from(month <= 2), month, day)
-}
-
-/// Days since 1970 of a day in the proleptic Gregorian calendar, in which 1 BC is year 0.
-pub fn days_from_civil(year: i64, month: i64, day: i64) -> i64 {
-    let year = year - i64::from(month <= 2);
-    let (cycle, year_of_cycle) = (year.div_euclid(400), year.rem_euclid(400));
-    let day_of_year = (153 * ((month + 9) % 12) + 2) / 5 + day - 1;
-    let day_of_cycle = year_of_cycle * 365 + year_of_cycle / 4 - year_of_cycle / 100 + day_of_year;
-    cycle * DAYS_PER_400_YEARS + day_of_cycle - DAYS_FROM_YEAR_0_MARCH_TO_1970
-}
-
 #[cfg(test)]
 mod tests {
-    use chrono::{Datelike, NaiveDate};
-
     use super::*;
+    use crate::calendar::days_from_civil;
 
     fn written(write: impl FnOnce(&mut Vec<u8>)) -> String {
         let mut out = Vec::new();
         write(&mut out);
         String::from_utf8(out).unwrap()
-    }
-
-    #[test]
-    fn the_calendar_agrees_with_chrono() {
-        for days in (-2_500_000..4_000_000).step_by(13) {
-            let expected = NaiveDate::from_epoch_days(days).unwrap();
-            let (year, month, day) = (expected.year().into(), expected.month().into(), expected.day().into());
-            assert_eq!(civil_from_days(days.into()), (year, month, day));
-            assert_eq!(days_from_civil(year, month, day), i64::from(days));
-        }
     }
 
     #[test]

@@ -1,6 +1,12 @@
-//! Encodes changes as records, straight from Arrow columns.
+//! Records from Arrow columns, and Arrow columns from records.
 
+mod cell;
+mod declared;
 mod json;
+mod reader;
 mod record;
 
+pub use declared::{DeclaredTable, read_schema};
+pub use json::ObjectWriter;
+pub use reader::{InputFormat, RecordReader};
 pub use record::{RecordEncoder, ValueFormat};

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use iceberg::io::LocalFsStorageFactory;
-use iceberg::spec::{Schema, TableMetadata, TableMetadataBuilder};
+use iceberg::spec::{Schema, TableMetadata, TableMetadataBuilder, UnboundPartitionSpec};
 use iceberg::{Catalog as _, CatalogBuilder, ErrorKind, MetadataLocation, NamespaceIdent, TableCreation, TableIdent};
 use iceberg_catalog_sql::{SqlBindStyle, SqlCatalog, SqlCatalogBuilder};
 use pipeline_api::{Error, Marker, Problem, Result, TableId};
@@ -108,15 +108,26 @@ impl Catalog {
         }
     }
 
-    pub async fn create(&self, id: &TableId, schema: Schema, properties: HashMap<String, String>) -> Result<Table> {
+    pub async fn create(
+        &self,
+        id: &TableId,
+        schema: Schema,
+        spec: UnboundPartitionSpec,
+        properties: HashMap<String, String>,
+    ) -> Result<Table> {
         let TableIdent { namespace, name } = identifier(id);
         if !self.inner.namespace_exists(&namespace).await.map_err(failed)? {
             self.inner.create_namespace(&namespace, HashMap::new()).await.map_err(failed)?;
         }
         let folders: Vec<String> = namespace.iter().chain([&name]).map(|part| folder_name(part)).collect();
         let location = format!("{}/{}", self.warehouse, folders.join("/"));
-        let creation =
-            TableCreation::builder().name(name).location(location).schema(schema).properties(properties).build();
+        let creation = TableCreation::builder()
+            .name(name)
+            .location(location)
+            .schema(schema)
+            .partition_spec(spec)
+            .properties(properties)
+            .build();
         let inner = self.inner.create_table(&namespace, creation).await.map_err(failed)?;
         files::sync_with_folders(inner.metadata_location_result().or_fatal()?, folders.len() + 2)?;
         tracing::info!("created Iceberg table {id}");

@@ -1,14 +1,16 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use pipeline_api::{ColumnType, Options, Place, Problem, Result, Sink, SinkConfig, SinkContext, TableSchema};
+use pipeline_api::{
+    ChangeBatch, ColumnType, Options, Place, Problem, Result, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable,
+    Unfit,
+};
 use uuid::Uuid;
 
 use crate::catalog::Catalog;
-use crate::schema;
 use crate::sink::IcebergSink;
+use crate::{ddl, partition, schema};
 
 const WAREHOUSE: &str = "catalog.properties.warehouse";
 
@@ -17,15 +19,22 @@ pub struct IcebergConfig {
     pipeline: String,
     place: Place,
     warehouse: PathBuf,
+    /// From the file's folder, wherever that is.
+    written_warehouse: String,
 }
 
 impl IcebergConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
         let warehouse = options.require(WAREHOUSE, "./warehouse").path(WAREHOUSE).unwrap_or_default();
         options.ignore(&["job.id.prefix", "sink.compaction.commit.parallelism"]);
-        options.refuse(&["catalog.properties.type", "catalog.properties.uri", "catalog.properties.catalog-impl"]);
+        options.refuse(&["catalog.properties."]);
         options.refuse(&["table.properties.", "hadoop.conf.", "partition.key", "sink.compaction."]);
-        Self { pipeline: pipeline.to_owned(), place: options.place(WAREHOUSE), warehouse }
+        Self {
+            pipeline: pipeline.to_owned(),
+            place: options.place(WAREHOUSE),
+            written_warehouse: options.as_written(&warehouse),
+            warehouse,
+        }
     }
 
     fn folder_problem(&self) -> Option<Problem> {
@@ -39,18 +48,31 @@ impl IcebergConfig {
         let cause = tempfile::tempfile_in(existing).err()?;
         let problem =
             Problem::error(format!("warehouse {name} cannot be written: {}: {}", existing.display(), cause.kind()));
-        Some(problem.fix("name a folder that this user may write to"))
+        Some(problem.fix("name a folder that this user may write to").about_writing())
     }
 
-    async fn table_problems(&self, tables: &[Arc<TableSchema>], lineage: Option<Uuid>) -> Result<Vec<Problem>> {
-        let mut problems = Vec::new();
-        if Catalog::exists(&self.warehouse) {
-            let catalog = Catalog::open(&self.warehouse).await?;
-            for schema in tables {
-                problems.extend(catalog.load(&schema.id).await?.and_then(|table| table.own_marker(lineage).err()));
-            }
+    async fn inspect_tables(
+        &self,
+        tables: &[SinkTable],
+        lineage: Option<Uuid>,
+        inspection: &mut SinkInspection,
+    ) -> Result<()> {
+        let catalog = if Catalog::exists(&self.warehouse) { Some(Catalog::open(&self.warehouse).await?) } else { None };
+        inspection.actions.extend(catalog.is_none().then(|| format!("create {}", self.destination())));
+        for planned in tables {
+            let id = &planned.schema.id;
+            let Some(table) = (if let Some(catalog) = &catalog { catalog.load(id).await? } else { None }) else {
+                inspection.actions.push(format!("create Iceberg table {id}"));
+                continue;
+            };
+            inspection.problems.extend(table.own_marker(lineage).err());
+            // The run says what cannot be altered when the log gets there.
+            let alteration = ddl::alteration(&table, planned).ok().flatten();
+            inspection.actions.extend(
+                alteration.map(|alteration| format!("alter Iceberg table {id}: {}", alteration.parts.join(", "))),
+            );
         }
-        Ok(problems)
+        Ok(())
     }
 }
 
@@ -68,12 +90,32 @@ impl SinkConfig for IcebergConfig {
         Some(Duration::from_secs(10))
     }
 
-    async fn inspect(&self, tables: &[Arc<TableSchema>], lineage: Option<Uuid>) -> Vec<Problem> {
-        let problems = match self.folder_problem() {
-            Some(problem) => vec![problem],
-            None => self.table_problems(tables, lineage).await.unwrap_or_else(|error| vec![error.into()]),
+    fn destination(&self) -> String {
+        format!("the Iceberg warehouse {}", self.written_warehouse)
+    }
+
+    fn check(&self, tables: &[SinkTable]) -> Vec<Problem> {
+        let problem = |table: &SinkTable| {
+            let cause = schema::derive(&table.schema, None)
+                .and_then(|(schema, _)| partition::spec(&table.partition_keys, &schema))
+                .err()?;
+            let problem = Problem::from(cause.within(format!("Iceberg table {}", table.schema.id)));
+            Some(problem.at(self.place).fix("correct the `partition-keys` of its transform"))
         };
-        problems.into_iter().map(|problem| problem.at(self.place)).collect()
+        tables.iter().filter(|table| !table.partition_keys.is_empty()).filter_map(problem).collect()
+    }
+
+    fn screen(&self, batch: &ChangeBatch) -> Vec<Unfit> {
+        schema::unfit_rows(batch)
+    }
+
+    async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection {
+        let mut inspection = SinkInspection { problems: Vec::from_iter(self.folder_problem()), actions: Vec::new() };
+        if let Err(error) = self.inspect_tables(tables, lineage, &mut inspection).await {
+            inspection.problems.push(error.into());
+        }
+        inspection.problems.iter_mut().for_each(|problem| problem.place = Some(self.place));
+        inspection
     }
 
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {

@@ -9,7 +9,7 @@ use arrow_schema::DataType;
 use futures::{Stream, StreamExt};
 use iceberg::arrow::ArrowFileReader;
 use iceberg::io::FileIO;
-use iceberg::spec::{DataContentType, DataFile, Datum, PrimitiveLiteral, SchemaRef};
+use iceberg::spec::{DataContentType, DataFile, Datum, PrimitiveLiteral, SchemaRef, Struct};
 use iceberg::writer::file_writer::{FileWriter, FileWriterBuilder, ParquetWriter, ParquetWriterBuilder};
 use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, ParquetRecordBatchStreamBuilder, ProjectionMask};
 use parquet::basic::Compression;
@@ -25,9 +25,20 @@ const ROW_GROUP_BYTES: usize = 16 << 20;
 const LONGEST_BOUND: usize = 64;
 /// Tells our data files from those that another engine's compaction wrote.
 const OWN_PREFIX: &str = "pipeline-";
+const TAG_PREFIX: &str = "from-";
 
 pub fn new_path(table_location: &str, folder: &str, extension: &str) -> String {
     format!("{table_location}/{folder}/{OWN_PREFIX}{}.{extension}", Uuid::new_v4())
+}
+
+/// For a file of rows or of deletes. `tag` names its share of a merged table.
+pub fn new_data_path(table_location: &str, tag: Option<&str>, extension: &str) -> String {
+    let tag = tag.map(|tag| format!("{TAG_PREFIX}{tag}.")).unwrap_or_default();
+    new_path(table_location, "data", &format!("{tag}{extension}"))
+}
+
+pub fn tag(path: &str) -> Option<&str> {
+    path.rsplit('/').next()?.split('.').nth(1)?.strip_prefix(TAG_PREFIX)
 }
 
 pub fn is_own(path: &str) -> bool {
@@ -63,9 +74,13 @@ pub async fn create_parquet(file_io: &FileIO, path: &str, schema: SchemaRef) -> 
 }
 
 /// `None` if no row was written.
-pub async fn close_parquet(writer: ParquetWriter, content: DataContentType) -> Result<Option<DataFile>> {
+pub async fn close_parquet(
+    writer: ParquetWriter,
+    content: DataContentType,
+    (spec, partition): (i32, Struct),
+) -> Result<Option<DataFile>> {
     let Some(mut builder) = writer.close().await.or_fatal()?.pop() else { return Ok(None) };
-    let file = builder.content(content).build().or_fatal()?;
+    let file = builder.content(content).partition_spec_id(spec).partition(partition).build().or_fatal()?;
     sync_with_folders(file.file_path(), 2)?;
     if content != DataContentType::Data {
         return Ok(Some(file));

@@ -21,7 +21,7 @@ pub struct Identity {
     pub seed: u64,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest {
     /// Rises with the key's first column, so that a file's bounds rule out most keys.
     pub order: u64,

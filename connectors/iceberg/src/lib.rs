@@ -8,6 +8,7 @@ mod files;
 mod index;
 mod keys;
 mod listing;
+mod partition;
 mod removals;
 mod resolve;
 mod schema;

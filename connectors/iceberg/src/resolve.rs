@@ -14,7 +14,7 @@ use arrow_schema::DataType;
 use futures::StreamExt;
 use iceberg::arrow::{schema_to_arrow_schema, type_to_arrow_type};
 use iceberg::metadata_columns::{delete_file_path_field, delete_file_pos_field};
-use iceberg::spec::{DataContentType, DataFile, ManifestFile, Schema};
+use iceberg::spec::{DataContentType, DataFile, Schema};
 use iceberg::writer::file_writer::FileWriter;
 use pipeline_api::{Error, Result};
 use roaring::RoaringTreemap;
@@ -22,7 +22,7 @@ use roaring::RoaringTreemap;
 use crate::catalog::Table;
 use crate::index::FileIndex;
 use crate::keys::{Digest, Identity};
-use crate::listing::{ListedFile, Listing};
+use crate::listing::ListedFile;
 use crate::removals::{Removal, RemovalsFile, RemovalsReader};
 use crate::{OrFatal, files};
 
@@ -32,7 +32,6 @@ pub type Positions = BTreeMap<String, RoaringTreemap>;
 pub struct Resolver {
     pub identity: Identity,
     cache: PathBuf,
-    listing: Listing,
     indexes: HashMap<String, FileIndex>,
     /// What the `delete_files` hold.
     deleted: Positions,
@@ -49,29 +48,25 @@ struct Candidate {
 impl Resolver {
     pub fn new(identity: Identity, cache: PathBuf) -> Self {
         let (deleted, delete_files) = (Positions::new(), HashSet::new());
-        Self { identity, cache, listing: Listing::default(), indexes: HashMap::new(), deleted, delete_files }
-    }
-
-    pub async fn live_files(&mut self, table: &Table, manifests: &[ManifestFile]) -> Result<Vec<ListedFile>> {
-        self.listing.live_files(table, manifests, &self.identity).await
+        Self { identity, cache, indexes: HashMap::new(), deleted, delete_files }
     }
 
     /// The rows to delete from the `live` files and from those `added`, which are in the order of their rows.
     pub async fn resolve(
         &mut self,
         table: &Table,
-        live: Vec<ListedFile>,
-        added: &[DataFile],
+        live: &[ListedFile],
+        added: &[ListedFile],
         removals: &RemovalsFile,
     ) -> Result<Positions> {
         let (data, deletes): (Vec<_>, Vec<_>) =
-            live.into_iter().partition(|file| file.content == DataContentType::Data);
+            live.iter().cloned().partition(|file| file.content == DataContentType::Data);
         self.load_deletes(table, &deletes).await?;
         let mut candidates: Vec<_> = data.into_iter().map(|file| Candidate { file, rows_before: None }).collect();
         let mut rows = 0;
         for file in added {
-            candidates.push(Candidate { file: ListedFile::new(file, 0, &self.identity), rows_before: Some(rows) });
-            rows += file.record_count();
+            candidates.push(Candidate { file: file.clone(), rows_before: Some(rows) });
+            rows += file.rows;
         }
         let paths: HashSet<&String> = candidates.iter().map(|candidate| &candidate.file.path).collect();
         self.indexes.retain(|path, _| paths.contains(path));
@@ -158,9 +153,9 @@ impl Resolver {
         Ok(())
     }
 
-    /// Notes a delete file that has been committed, so that it need not be read back.
-    pub fn committed(&mut self, file: &DataFile, positions: Positions) {
-        self.delete_files.insert(file.file_path().to_owned());
+    /// Notes delete files that have been committed, so that they need not be read back.
+    pub fn committed(&mut self, paths: Vec<String>, positions: Positions) {
+        self.delete_files.extend(paths);
         for (path, rows) in positions {
             *self.deleted.entry(path).or_default() |= rows;
         }
@@ -218,23 +213,39 @@ impl Claims {
     }
 }
 
-/// Writes them as one position-delete file. `None` if there are none.
-pub async fn write_positions(table: &Table, positions: &Positions) -> Result<Option<DataFile>> {
+/// Writes a position-delete file for each partition that has any, since one applies to no other. Each comes with its spec.
+pub async fn write_positions(
+    table: &Table,
+    tag: Option<&str>,
+    files: &[ListedFile],
+    positions: &Positions,
+) -> Result<Vec<(i32, DataFile)>> {
     let fields = [delete_file_path_field().clone(), delete_file_pos_field().clone()];
-    let schema = Schema::builder().with_fields(fields).build().or_fatal()?;
+    let schema = Arc::new(Schema::builder().with_fields(fields).build().or_fatal()?);
     let arrow = Arc::new(schema_to_arrow_schema(&schema).or_fatal()?);
-    let path = files::new_path(table.metadata().location(), "data", "deletes.parquet");
-    let mut writer = files::create_parquet(table.inner.file_io(), &path, Arc::new(schema)).await?;
-    for (path, rows) in positions {
-        let mut rows = rows.iter().map(|row| row as i64).peekable();
-        while rows.peek().is_some() {
-            let rows = Int64Array::from(rows.by_ref().take(8192).collect::<Vec<_>>());
-            let paths = StringArray::from_iter_values(std::iter::repeat_n(path, rows.len()));
-            writer
-                .write(&RecordBatch::try_new(arrow.clone(), vec![Arc::new(paths), Arc::new(rows)])?)
-                .await
-                .or_fatal()?;
+    let mut partitions = HashMap::<_, BTreeMap<_, _>>::new();
+    for file in files {
+        if let Some(rows) = positions.get(&file.path) {
+            partitions.entry(&file.partition).or_default().insert(&file.path, rows);
         }
     }
-    files::close_parquet(writer, DataContentType::PositionDeletes).await
+    let mut written = Vec::new();
+    for (partition, positions) in partitions {
+        let path = files::new_data_path(table.metadata().location(), tag, "deletes.parquet");
+        let mut writer = files::create_parquet(table.inner.file_io(), &path, schema.clone()).await?;
+        for (path, rows) in positions {
+            let mut rows = rows.iter().map(|row| row as i64).peekable();
+            while rows.peek().is_some() {
+                let rows = Int64Array::from(rows.by_ref().take(8192).collect::<Vec<_>>());
+                let paths = StringArray::from_iter_values(std::iter::repeat_n(path, rows.len()));
+                writer
+                    .write(&RecordBatch::try_new(arrow.clone(), vec![Arc::new(paths), Arc::new(rows)])?)
+                    .await
+                    .or_fatal()?;
+            }
+        }
+        let file = files::close_parquet(writer, DataContentType::PositionDeletes, partition.clone()).await?;
+        written.extend(file.map(|file| (partition.0, file)));
+    }
+    Ok(written)
 }

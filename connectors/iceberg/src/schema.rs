@@ -7,7 +7,8 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::{Date32Type, Decimal128Type, Time64MicrosecondType, TimestampMicrosecondType};
 use arrow_array::{Array, ArrayRef, RecordBatch};
 use iceberg::spec::{ListType, NestedField, PrimitiveType, Schema, Type};
-use pipeline_api::{ChangeBatch, ColumnType, Error, Result, TableSchema, special, text};
+use pipeline_api::calendar::MICROS_PER_DAY;
+use pipeline_api::{ChangeBatch, ColumnType, Error, Result, TableSchema, Unfit, special, text};
 
 use crate::OrFatal;
 
@@ -16,7 +17,6 @@ pub const FIELDS_PROPERTY: &str = "pipeline.fields";
 /// The field id of each column id.
 pub type FieldIds = BTreeMap<u32, i32>;
 
-const MICROS_PER_DAY: i64 = 86_400_000_000;
 /// 0001-01-01, which is before the range that MySQL supports and within that of every reader.
 const STAND_IN_DAY: i32 = -719_162;
 
@@ -116,13 +116,10 @@ pub fn derive(table: &TableSchema, existing: Option<&Existing>) -> Result<(Schem
     Ok((Schema::builder().with_fields(fields).with_identifier_field_ids(identifiers).build().or_fatal()?, field_ids))
 }
 
-/// The rows in the types of `target`. It fails on a value that Iceberg cannot hold.
+/// The rows in the types of `target`. They must have passed [`unfit_rows`].
 pub fn convert(table: &TableSchema, rows: &RecordBatch, target: &arrow_schema::SchemaRef) -> Result<RecordBatch> {
     let mut arrays = Vec::new();
     for (index, (array, field)) in rows.columns().iter().zip(target.fields()).enumerate() {
-        if let Some(row) = first_unfit(&table.columns[index].ty, array) {
-            return Err(unfit(table, rows, index, row));
-        }
         let is_array = matches!(table.columns[index].ty, ColumnType::Array(_));
         arrays.push(arrow_cast::cast(if is_array { special::array_parts(array).0 } else { array }, field.data_type())?);
     }
@@ -133,7 +130,7 @@ pub fn convert(table: &TableSchema, rows: &RecordBatch, target: &arrow_schema::S
 pub fn with_valid_dates(batch: &ChangeBatch, has_warned: &mut bool) -> Result<RecordBatch> {
     let is_invalid = |days: i64| special::invalid_date(days).is_some();
     let mut arrays = batch.rows.columns().to_vec();
-    for (index, (column, array)) in batch.schema.columns.iter().zip(&mut arrays).enumerate() {
+    for (column, array) in batch.schema.columns.iter().zip(&mut arrays) {
         let (row, replaced): (usize, ArrayRef) = match column.ty {
             ColumnType::Date => {
                 let dates = array.as_primitive::<Date32Type>();
@@ -156,10 +153,6 @@ pub fn with_valid_dates(batch: &ChangeBatch, has_warned: &mut bool) -> Result<Re
             }
             _ => continue,
         };
-        if batch.schema.key.contains(&index) {
-            // Two keys would become one.
-            return Err(unfit(&batch.schema, &batch.rows, index, row));
-        }
         if !std::mem::replace(has_warned, true) {
             let (place, value) = (batch.describe_row(row), text::value(&column.ty, array, row));
             tracing::warn!(
@@ -173,36 +166,55 @@ pub fn with_valid_dates(batch: &ChangeBatch, has_warned: &mut bool) -> Result<Re
     Ok(RecordBatch::try_new(batch.rows.schema(), arrays)?)
 }
 
-fn unfit(table: &TableSchema, rows: &RecordBatch, index: usize, row: usize) -> Error {
-    let column = &table.columns[index];
-    let (place, value) =
-        (text::describe_row(table, text::key(table, rows, row)), text::value(&column.ty, rows.column(index), row));
-    Error::fatal(format!(
-        "{place}, column {}: {value:.100} does not fit Iceberg's {}. Add the column to the source's `text-columns`, \
-         then use `pipeline resnapshot FILE {}`",
-        column.name, column.ty, table.id
-    ))
+/// The changes with a value that Iceberg cannot hold. Of an old row, only the key counts.
+pub fn unfit_rows(batch: &ChangeBatch) -> Vec<Unfit> {
+    let mut unfit = Vec::new();
+    for (index, (column, array)) in batch.schema.columns.iter().zip(batch.rows.columns()).enumerate() {
+        let is_key = batch.schema.key.contains(&index);
+        let rows = unfit_values(&column.ty, array, is_key);
+        if rows.is_empty() {
+            continue;
+        }
+        let counted = batch.iter().filter(|change| is_key || change.new.is_some()).map(|change| change.key_row());
+        unfit.extend(counted.filter(|row| rows.binary_search(row).is_ok()).map(|row| {
+            let cause = format!("{:.100} does not fit Iceberg's {}", text::value(&column.ty, array, row), column.ty);
+            let fix = format!(
+                "add the column to the source's `text-columns`, then use `pipeline resnapshot FILE {}`",
+                batch.schema.id
+            );
+            Unfit::new(row, &column.name, cause).fix(fix)
+        }));
+    }
+    unfit
 }
 
-fn first_unfit(ty: &ColumnType, array: &dyn Array) -> Option<usize> {
+/// Outside a key, a date that is in no calendar has a stand-in. In one, two keys would become one.
+fn unfit_values(ty: &ColumnType, array: &dyn Array, is_key: bool) -> Vec<usize> {
+    fn rows_where<T: Copy>(array: &dyn Array, values: &[T], is_unfit: impl Fn(T) -> bool) -> Vec<usize> {
+        (0..values.len()).filter(|&row| is_unfit(values[row]) && array.is_valid(row)).collect()
+    }
+    let is_invalid = |days: i64| is_key && special::invalid_date(days).is_some();
     match ty {
         ColumnType::Decimal { .. } => {
-            array.as_primitive::<Decimal128Type>().iter().position(|value| value == Some(special::DECIMAL_NAN))
+            rows_where(array, array.as_primitive::<Decimal128Type>().values(), |number| number == special::DECIMAL_NAN)
         }
-        ColumnType::Time => {
-            let is_unfit = |micros: i64| !(0..MICROS_PER_DAY).contains(&micros);
-            array.as_primitive::<Time64MicrosecondType>().iter().position(|value| value.is_some_and(is_unfit))
+        ColumnType::Date => {
+            rows_where(array, array.as_primitive::<Date32Type>().values(), |days| is_invalid(days.into()))
         }
+        ColumnType::Time => rows_where(array, array.as_primitive::<Time64MicrosecondType>().values(), |micros| {
+            !(0..MICROS_PER_DAY).contains(&micros)
+        }),
         ColumnType::Timestamp | ColumnType::TimestampTz => {
-            let times = array.as_primitive::<TimestampMicrosecondType>();
-            times.values().iter().position(|micros| special::far_timestamp(*micros).is_some())
+            rows_where(array, array.as_primitive::<TimestampMicrosecondType>().values(), |micros| {
+                special::far_timestamp(micros).is_some() || (is_key && is_invalid(micros.div_euclid(MICROS_PER_DAY)))
+            })
         }
         ColumnType::Array(element) => {
             let (lists, spellings) = special::array_parts(array);
-            let has_unfit = first_unfit(element, lists.values()).is_some();
-            (0..lists.len())
-                .find(|&row| spellings.is_valid(row) || has_unfit && first_unfit(element, &lists.value(row)).is_some())
+            let has_unfit = |values: &dyn Array| !unfit_values(element, values, false).is_empty();
+            let has_any = has_unfit(lists.values());
+            (0..lists.len()).filter(|&row| spellings.is_valid(row) || has_any && has_unfit(&lists.value(row))).collect()
         }
-        _ => None,
+        _ => Vec::new(),
     }
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use pipeline_api::{Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId, fault};
+use pipeline_api::{Error, Event, Marker, Nature, Prepared, Result, Sink, SinkTable, TableId, fault};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 use uuid::Uuid;
@@ -28,7 +28,9 @@ struct Destination {
     state: TableState,
     committer: Arc<Mutex<Committer>>,
     /// `None` while the table is not in the plan.
-    writer: Option<TableWriter>,
+    planned: Option<SinkTable>,
+    /// By origin, each with the index of its share.
+    writers: BTreeMap<TableId, (usize, TableWriter)>,
     /// Stops the run if the table is in the plan.
     mismatch: Option<Mismatch>,
 }
@@ -39,8 +41,8 @@ pub struct IcebergSink {
     cache: PathBuf,
     tables: BTreeMap<TableId, Destination>,
     buffered_bytes: usize,
-    /// The tables that have an open file, the one that opened it first in front.
-    open_files: VecDeque<TableId>,
+    /// Table and origin of the writers that have an open file, the one that opened it first in front.
+    open_files: VecDeque<(TableId, TableId)>,
 }
 
 fn within(id: &TableId) -> impl Fn(Error) -> Error + use<> {
@@ -69,12 +71,12 @@ impl IcebergSink {
 
     fn destination(&self, state: TableState) -> Destination {
         let committer = Arc::new(Mutex::new(Committer::new(self.catalog.clone(), self.cache.clone())));
-        Destination { state, committer, writer: None, mismatch: None }
+        Destination { state, committer, planned: None, writers: BTreeMap::new(), mismatch: None }
     }
 
     async fn start_table(&mut self, planned: &SinkTable, lineage: Uuid) -> Result<()> {
         let (id, known) = (&planned.schema.id, self.tables.get(&planned.schema.id));
-        if known.and_then(|known| known.writer.as_ref()).is_some_and(|writer| writer.source == planned.schema) {
+        if known.and_then(|known| known.planned.as_ref()) == Some(&SinkTable { is_renewed: false, ..planned.clone() }) {
             return Ok(());
         }
         if let Some(mismatch) = known.and_then(|known| known.mismatch.as_ref()).filter(|_| !planned.is_renewed) {
@@ -93,40 +95,52 @@ impl IcebergSink {
                     &Mismatch(format!("it holds checkpoint {}, which the state does not know of", marker.checkpoint)),
                 ));
             }
-            let (uuid, checkpoint) = (table.metadata().uuid(), marker.checkpoint);
-            let state = TableState {
-                table: id.clone(),
-                uuid,
-                checkpoint,
-                is_recopied: false,
-                has_truncated_rows: false,
-                pending: None,
-            };
+            let state =
+                TableState::new(id, table.metadata().uuid(), marker.checkpoint, planned.origins.first().unwrap_or(id));
             self.tables.insert(id.clone(), self.destination(state));
         }
         let table = ddl::evolve(&self.catalog, table, planned).await?;
-        let writer = TableWriter::new(planned.schema.clone(), &table)?;
-        self.tables.entry(id.clone()).and_modify(|destination| destination.writer = Some(writer));
+        let Some(Destination { state, writers, planned: known, .. }) = self.tables.get_mut(id) else { return Ok(()) };
+        writers.clear();
+        for origin in &planned.origins {
+            let known = state.shares().count();
+            let share = state.claim(origin);
+            let mut gone = state
+                .shares()
+                .map(|share| share.origin.as_ref().unwrap_or(id))
+                .filter(|other| !planned.origins.contains(other));
+            if let Some(gone) = gone.next().filter(|_| share == known) {
+                tracing::warn!(
+                    "{id} keeps the rows that came from {gone} beside those of {origin}, even where their keys are equal"
+                );
+            }
+            drop(gone);
+            state.share_mut(share).has_truncated_rows |= planned.nature == Nature::Upserts;
+            writers
+                .insert(origin.clone(), (share, TableWriter::new(planned.schema.clone(), &table, state.tag(share))?));
+        }
+        *known = Some(SinkTable { is_renewed: false, ..planned.clone() });
         Ok(())
     }
 
-    async fn write_event(&mut self, event: &Event) -> Result<()> {
-        let id = &event.schema().id;
-        let Some(Destination { state, writer: Some(writer), .. }) = self.tables.get_mut(id) else {
-            return Err(Error::fatal("it is not in the plan"));
-        };
+    async fn write_event(&mut self, event: &Event, origin: &TableId) -> Result<()> {
+        let unplanned = || Error::fatal("it is not in the plan");
+        let Destination { state, writers, .. } = self.tables.get_mut(&event.schema().id).ok_or_else(unplanned)?;
+        let (index, writer) = writers.get_mut(origin).ok_or_else(unplanned)?;
+        let (is_merged, share) = (!state.others.is_empty(), state.share_mut(*index));
         self.buffered_bytes -= writer.buffered_bytes();
         match event {
-            Event::Changes(batch) => writer.write(batch, state.is_recopied || state.has_truncated_rows).await?,
-            Event::RecopyStarted(schema) if !schema.key.is_empty() => {
-                (state.is_recopied, writer.effects.starts_recopy) = (true, true)
+            Event::Changes(batch) => writer.write(batch, share.is_recopied || share.has_truncated_rows).await?,
+            Event::RecopyStarted(_) | Event::BackfillStarted(_) => {
+                (share.is_recopied, writer.effects.starts_recopy) = (true, true)
             }
-            Event::RecopyEnded(_) => writer.effects.ends_recopy |= std::mem::take(&mut state.is_recopied),
+            Event::RecopyEnded(_) => writer.effects.ends_recopy |= std::mem::take(&mut share.is_recopied),
             // A copy that is under way ends here, and must not take the rows that it has not reached.
-            Event::TruncateSkipped(_) => (state.is_recopied, state.has_truncated_rows) = (false, true),
-            Event::Truncate { .. } | Event::RecopyStarted(_) | Event::Dropped(_) => {
+            Event::TruncateSkipped(_) => (share.is_recopied, share.has_truncated_rows) = (false, true),
+            Event::Truncate { .. } | Event::Reset(_) | Event::Dropped(_) => {
                 writer.discard().await?;
-                (writer.effects.truncates, writer.effects.drops) = (true, matches!(event, Event::Dropped(_)));
+                (writer.effects.truncates, writer.effects.drops) =
+                    (true, matches!(event, Event::Dropped(_)) && !is_merged);
             }
         }
         // Parquet is written far more cheaply in large batches.
@@ -137,31 +151,33 @@ impl IcebergSink {
         Ok(())
     }
 
-    /// Gives the table with the most buffered rows a file.
+    /// Gives the writer with the most buffered rows a file.
     async fn relieve(&mut self) -> Result<()> {
-        let buffered = |destination: &Destination| destination.writer.as_ref().map_or(0, TableWriter::buffered_bytes);
-        let Some(fullest) =
-            self.tables.values().max_by_key(|destination| buffered(destination)).map(|found| found.state.table.clone())
-        else {
+        let writers = self
+            .tables
+            .iter()
+            .flat_map(|(id, table)| table.writers.iter().map(move |(origin, (_, writer))| (id, origin, writer)));
+        let Some((id, origin, writer)) = writers.max_by_key(|(.., writer)| writer.buffered_bytes()) else {
             return Ok(());
         };
-        self.open_files.retain(|id| *id != fullest);
+        let fullest = (id.clone(), origin.clone());
+        self.buffered_bytes -= writer.buffered_bytes();
+        self.open_files.retain(|open| *open != fullest);
         if self.open_files.len() >= MOST_OPEN_FILES
             && let Some(oldest) = self.open_files.pop_front()
             && let Some(writer) = self.writer(&oldest)
         {
-            writer.close_file().await.map_err(within(&oldest))?;
+            writer.close_file().await.map_err(within(&oldest.0))?;
         }
-        if let Some(writer) = self.tables.get_mut(&fullest).and_then(|destination| destination.writer.as_mut()) {
-            self.buffered_bytes -= writer.buffered_bytes();
-            writer.drain().await.map_err(within(&fullest))?;
+        if let Some(writer) = self.writer(&fullest) {
+            writer.drain().await.map_err(within(&fullest.0))?;
         }
         self.open_files.push_back(fullest);
         Ok(())
     }
 
-    fn writer(&mut self, id: &TableId) -> Option<&mut TableWriter> {
-        self.tables.get_mut(id)?.writer.as_mut()
+    fn writer(&mut self, (id, origin): &(TableId, TableId)) -> Option<&mut TableWriter> {
+        self.tables.get_mut(id)?.writers.get_mut(origin).map(|(_, writer)| writer)
     }
 }
 
@@ -186,7 +202,7 @@ impl Sink for IcebergSink {
     async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()> {
         let planned: HashSet<&TableId> = tables.iter().map(|table| &table.schema.id).collect();
         for (_, destination) in self.tables.iter_mut().filter(|(id, _)| !planned.contains(id)) {
-            destination.writer = None;
+            (destination.planned, destination.writers) = (None, BTreeMap::new());
         }
         for table in tables {
             self.start_table(table, lineage).await.map_err(within(&table.schema.id))?;
@@ -194,8 +210,8 @@ impl Sink for IcebergSink {
         Ok(())
     }
 
-    async fn write(&mut self, event: &Event) -> Result<()> {
-        self.write_event(event).await.map_err(|error| error.within("Iceberg"))?;
+    async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()> {
+        self.write_event(event, origin).await.map_err(|error| error.within("Iceberg"))?;
         while self.buffered_bytes > MOST_BUFFERED_BYTES {
             self.relieve().await?;
         }
@@ -204,11 +220,13 @@ impl Sink for IcebergSink {
 
     async fn prepare(&mut self, marker: &Marker, mark_idle: bool) -> Result<Prepared> {
         let mut commits = Vec::new();
-        for (id, Destination { state, committer, writer, .. }) in &mut self.tables {
-            if let Some(writer) = writer.as_mut().filter(|writer| mark_idle || !writer.is_idle()) {
-                state.pending = Some(writer.prepare(marker).await.map_err(within(id))?);
-                commits.push((committer.clone(), state.clone()));
+        for (id, Destination { state, committer, writers, .. }) in &mut self.tables {
+            for (share, writer) in writers.values_mut() {
+                if !writer.is_idle() || (mark_idle && state.next_marker().is_none()) {
+                    state.share_mut(*share).pending = Some(writer.prepare(marker).await.map_err(within(id))?);
+                }
             }
+            commits.extend(state.next_marker().map(|_| (committer.clone(), state.clone())));
         }
         let state =
             serde_json::to_value(self.tables.values().map(|destination| &destination.state).collect::<Vec<_>>())?;

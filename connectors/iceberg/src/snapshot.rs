@@ -2,7 +2,7 @@
 
 use iceberg::spec::{
     DataFile, ManifestContentType, ManifestFile, ManifestListWriter, ManifestWriter, ManifestWriterBuilder, Operation,
-    Snapshot, SnapshotSummaryCollector, Summary, UNASSIGNED_SEQUENCE_NUMBER,
+    PartitionSpecRef, Snapshot, SnapshotSummaryCollector, Summary, TableMetadata, UNASSIGNED_SEQUENCE_NUMBER,
 };
 use pipeline_api::{Error, Result, now_micros};
 use uuid::Uuid;
@@ -20,6 +20,10 @@ const TOTALS: [[&str; 3]; 6] = [
     ["total-equality-deletes", "added-equality-deletes", "removed-equality-deletes"],
 ];
 
+pub fn spec(metadata: &TableMetadata, id: i32) -> Result<&PartitionSpecRef> {
+    metadata.partition_spec_by_id(id).ok_or_else(|| Error::fatal(format!("its partition spec {id} has been removed")))
+}
+
 pub struct SnapshotWriter<'a> {
     table: &'a Table,
     id: i64,
@@ -36,7 +40,7 @@ impl<'a> SnapshotWriter<'a> {
         Self { table, id, manifests: Vec::new(), summary, adds_rows: false, removes_rows: false }
     }
 
-    fn manifest_writer(&self, content: ManifestContentType) -> Result<ManifestWriter> {
+    fn manifest_writer(&self, content: ManifestContentType, spec: &PartitionSpecRef) -> Result<ManifestWriter> {
         let metadata = self.table.metadata();
         let output = self
             .table
@@ -44,18 +48,19 @@ impl<'a> SnapshotWriter<'a> {
             .file_io()
             .new_output(files::new_path(metadata.location(), "metadata", "avro"))
             .or_fatal()?;
-        let (schema, spec) = (metadata.current_schema().clone(), (**metadata.default_partition_spec()).clone());
+        let (schema, spec) = (metadata.current_schema().clone(), (**spec).clone());
         let builder = ManifestWriterBuilder::new(output, Some(self.id), schema, spec);
         Ok(if content == ManifestContentType::Data { builder.build_v2_data() } else { builder.build_v2_deletes() })
     }
 
-    pub async fn add(&mut self, content: ManifestContentType, files: Vec<DataFile>) -> Result<()> {
+    pub async fn add(&mut self, content: ManifestContentType, spec_id: i32, files: Vec<DataFile>) -> Result<()> {
         if files.is_empty() {
             return Ok(());
         }
-        let (metadata, mut writer) = (self.table.metadata(), self.manifest_writer(content)?);
+        let (metadata, spec) = (self.table.metadata(), spec(self.table.metadata(), spec_id)?);
+        let mut writer = self.manifest_writer(content, spec)?;
         for file in files {
-            self.summary.add_file(&file, metadata.current_schema().clone(), metadata.default_partition_spec().clone());
+            self.summary.add_file(&file, metadata.current_schema().clone(), spec.clone());
             writer.add_file(file, UNASSIGNED_SEQUENCE_NUMBER).or_fatal()?;
         }
         self.manifests.push(writer.write_manifest_file().await.or_fatal()?);
@@ -63,29 +68,32 @@ impl<'a> SnapshotWriter<'a> {
         Ok(())
     }
 
-    /// Keeps the files of one of the parent's manifests, but for those whose sequence number is `obsolete` or lower.
-    pub async fn carry_over(&mut self, manifest: ManifestFile, obsolete: Option<i64>) -> Result<()> {
+    /// Keeps the files of one of the parent's manifests, but for those that are obsolete by their path and sequence number.
+    /// None of those has a later number than `latest`.
+    pub async fn carry_over(
+        &mut self,
+        manifest: ManifestFile,
+        latest: Option<i64>,
+        is_obsolete: &(dyn Fn(&str, i64) -> bool + Sync),
+    ) -> Result<()> {
         if !manifest.has_added_files() && !manifest.has_existing_files() {
             return Ok(());
         }
-        if Some(manifest.min_sequence_number) > obsolete {
+        if Some(manifest.min_sequence_number) > latest {
             self.manifests.push(manifest);
             return Ok(());
         }
-        let (metadata, mut writer) = (self.table.metadata(), self.manifest_writer(manifest.content)?);
+        let (metadata, spec) = (self.table.metadata(), spec(self.table.metadata(), manifest.partition_spec_id)?);
+        let mut writer = self.manifest_writer(manifest.content, spec)?;
         let read = self.table.inner.manifest_reader().read(&manifest).await.or_fatal()?;
         for entry in read.entries().iter().filter(|entry| entry.is_alive()) {
             let (file, numbers) = (entry.data_file().clone(), entry.snapshot_id().zip(entry.sequence_number()));
             let (snapshot, sequence) =
                 numbers.ok_or_else(|| Error::fatal(format!("{} is damaged", manifest.manifest_path)))?;
-            if Some(sequence) > obsolete {
+            if !is_obsolete(file.file_path(), sequence) {
                 writer.add_existing_file(file, snapshot, sequence, entry.file_sequence_number).or_fatal()?;
             } else {
-                self.summary.remove_file(
-                    &file,
-                    metadata.current_schema().clone(),
-                    metadata.default_partition_spec().clone(),
-                );
+                self.summary.remove_file(&file, metadata.current_schema().clone(), spec.clone());
                 self.removes_rows = true;
                 // Despite its name, this marks the entry as deleted.
                 writer.add_delete_file(file, sequence, entry.file_sequence_number).or_fatal()?;

@@ -11,11 +11,25 @@ use crate::removals::RemovalsFile;
 pub struct TableState {
     pub table: TableId,
     pub uuid: Uuid,
-    /// The marker that the table has before `pending`.
+    /// The marker that the table has before the pending commit.
     pub checkpoint: u64,
+    /// It owns every file that has no tag of one of the others.
+    #[serde(flatten)]
+    pub first: Share,
+    /// Of the further tables that have been merged into it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<Share>,
+}
+
+/// The rows that came from one source table. They have files of their own, so its changes touch no other's.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Share {
+    /// `None` where it has the table's own id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<TableId>,
     /// A copy of all its rows is under way, so reads and inserts replace the row with their key.
     pub is_recopied: bool,
-    /// It has kept rows through a TRUNCATE, so from then on inserts replace too.
+    /// Inserts may bring a key that it holds, and replace that row: it has kept rows through a TRUNCATE, or taken upserts.
     pub has_truncated_rows: bool,
     pub pending: Option<Pending>,
 }
@@ -27,8 +41,15 @@ pub struct Pending {
     pub effects: Effects,
     /// Iceberg's JSON for each data file, in the order of their rows.
     pub files: Vec<String>,
+    /// The id of their partition spec.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub spec: i32,
     pub removals: Option<RemovalsFile>,
     pub identity: Identity,
+}
+
+fn is_zero(number: &i32) -> bool {
+    *number == 0
 }
 
 /// What a commit does beside adding and removing rows.
@@ -43,10 +64,51 @@ pub struct Effects {
 }
 
 impl TableState {
+    pub fn new(table: &TableId, uuid: Uuid, checkpoint: u64, first_origin: &TableId) -> Self {
+        let first = Share { origin: Some(first_origin.clone()).filter(|origin| origin != table), ..Share::default() };
+        Self { table: table.clone(), uuid, checkpoint, first, others: Vec::new() }
+    }
+
+    pub fn shares(&self) -> impl Iterator<Item = &Share> {
+        [&self.first].into_iter().chain(&self.others)
+    }
+
+    pub fn share_mut(&mut self, index: usize) -> &mut Share {
+        index.checked_sub(1).map_or(&mut self.first, |other| &mut self.others[other])
+    }
+
+    /// The index of the origin's share, which is added if it has none.
+    pub fn claim(&mut self, origin: &TableId) -> usize {
+        let found = self.shares().position(|share| share.origin.as_ref().unwrap_or(&self.table) == origin);
+        found.unwrap_or_else(|| {
+            self.others.push(Share { origin: Some(origin.clone()), ..Share::default() });
+            self.others.len()
+        })
+    }
+
+    /// What stands in the names of a share's files. Stored files and properties have it, so it never changes.
+    pub fn tag(&self, share: usize) -> Option<String> {
+        let origin = self.others.get(share.checked_sub(1)?)?.origin.as_ref()?;
+        Some(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(origin.parts().join("\0").as_bytes())))
+    }
+
+    pub fn pending(&self) -> impl Iterator<Item = (usize, &Pending)> {
+        self.shares().enumerate().filter_map(|(index, share)| Some((index, share.pending.as_ref()?)))
+    }
+
+    pub fn next_marker(&self) -> Option<&Marker> {
+        self.pending().next().map(|(_, pending)| &pending.marker)
+    }
+
+    pub fn drops(&self) -> bool {
+        self.pending().any(|(_, pending)| pending.effects.drops)
+    }
+
     /// Moves on to how the table is after its pending commit. Returns whether it still exists then.
     pub fn settle(&mut self) -> bool {
-        let Some(pending) = self.pending.take() else { return true };
-        self.checkpoint = pending.marker.checkpoint;
-        !pending.effects.drops
+        let drops = self.drops();
+        self.checkpoint = self.next_marker().map_or(self.checkpoint, |marker| marker.checkpoint);
+        (0..=self.others.len()).for_each(|index| self.share_mut(index).pending = None);
+        !drops
     }
 }

@@ -1,4 +1,4 @@
-//! Writes one table's changes since the last checkpoint: each new row to a data file, in order, and each old one as a removal.
+//! Writes one share's changes since the last checkpoint: each new row to a data file, in order, and each old one as a removal.
 
 use std::sync::Arc;
 
@@ -6,13 +6,16 @@ use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::io::FileIO;
-use iceberg::spec::{DataContentType, DataFile, FormatVersion, SchemaRef, StructType, serialize_data_file_to_json};
+use iceberg::spec::{
+    DataContentType, DataFile, FormatVersion, PartitionSpecRef, SchemaRef, Struct, serialize_data_file_to_json,
+};
 use iceberg::writer::CurrentFileStatus;
 use iceberg::writer::file_writer::{FileWriter, ParquetWriter};
 use pipeline_api::{ChangeBatch, Changes, Marker, Op, Result, TableSchema};
 
 use crate::catalog::Table;
 use crate::keys::Identity;
+use crate::partition::{self, Partitioner};
 use crate::removals::{Removal, RemovalsWriter};
 use crate::state::{Effects, Pending};
 use crate::{OrFatal, files, schema};
@@ -20,17 +23,23 @@ use crate::{OrFatal, files, schema};
 const TARGET_FILE_BYTES: usize = 256 << 20;
 
 pub struct TableWriter {
-    pub source: Arc<TableSchema>,
+    source: Arc<TableSchema>,
     schema: SchemaRef,
     arrow: arrow_schema::SchemaRef,
     file_io: FileIO,
     location: String,
+    tag: Option<String>,
+    spec: PartitionSpecRef,
+    partitioner: Option<Partitioner>,
     identity: Identity,
     /// The column of each field of `identity`.
     identity_columns: Vec<usize>,
 
-    /// Rows wait here while the table has no open file.
+    /// Rows wait here while the table has no open file, which a partitioned one never has.
     buffered: Vec<RecordBatch>,
+    /// Those of a partitioned table, counted among the buffered rows.
+    buffered_removals: Vec<Removal>,
+    buffered_rows: u64,
     buffered_bytes: usize,
     open: Option<ParquetWriter>,
     closed: Vec<DataFile>,
@@ -43,7 +52,8 @@ pub struct TableWriter {
 
 impl TableWriter {
     /// The table's schema must have been derived from `source`.
-    pub fn new(source: Arc<TableSchema>, table: &Table) -> Result<Self> {
+    pub fn new(source: Arc<TableSchema>, table: &Table, tag: Option<String>) -> Result<Self> {
+        let spec = table.metadata().default_partition_spec().clone();
         let schema = table.metadata().current_schema().clone();
         let identity_columns: Vec<usize> = match &source.key[..] {
             [] => (0..source.columns.len()).filter(|&index| !source.columns[index].is_leftover).collect(),
@@ -57,12 +67,17 @@ impl TableWriter {
         Ok(Self {
             source,
             arrow: Arc::new(schema_to_arrow_schema(&schema).or_fatal()?),
+            partitioner: (!spec.fields().is_empty()).then(|| Partitioner::new(&schema, &spec)).transpose()?,
             schema,
+            tag,
+            spec,
             file_io: table.inner.file_io().clone(),
             location: table.metadata().location().to_owned(),
             identity,
             identity_columns,
             buffered: Vec::new(),
+            buffered_removals: Vec::new(),
+            buffered_rows: 0,
             buffered_bytes: 0,
             open: None,
             closed: Vec::new(),
@@ -90,11 +105,16 @@ impl TableWriter {
             || matches!(&batch.changes, Changes::Logged(changes) if changes.iter().any(|change| removes(change.op)))
         {
             let columns: Vec<_> = self.identity_columns.iter().map(|&index| rows.column(index).clone()).collect();
-            let (digests, mut rows_before) = (self.identity.digests(&columns)?, self.rows);
+            let (digests, mut rows_before) = (self.identity.digests(&columns)?, self.buffered_rows);
             for change in batch.iter() {
                 if removes(change.op) {
                     let row = change.old.map_or(change.key_row(), |old| old as usize);
-                    self.removals.push(Removal { digest: digests[row], rows_before });
+                    if self.partitioner.is_some() {
+                        self.buffered_removals.push(Removal { digest: digests[row], rows_before });
+                        self.buffered_bytes += size_of::<Removal>();
+                    } else {
+                        self.removals.push(Removal { digest: digests[row], rows_before: self.rows + rows_before });
+                    }
                 }
                 rows_before += u64::from(change.new.is_some());
             }
@@ -111,7 +131,7 @@ impl TableWriter {
         };
         if new_rows.num_rows() > 0 {
             let rows = schema::convert(&self.source, &new_rows, &self.arrow)?;
-            self.rows += rows.num_rows() as u64;
+            self.buffered_rows += rows.num_rows() as u64;
             self.buffered_bytes += rows.get_array_memory_size();
             self.buffered.push(rows);
         }
@@ -120,12 +140,17 @@ impl TableWriter {
 
     /// Moves the buffered rows to the open file, which it opens if need be.
     pub async fn drain(&mut self) -> Result<()> {
-        self.buffered_bytes = 0;
-        for rows in std::mem::take(&mut self.buffered) {
+        (self.buffered_bytes, self.buffered_rows) = (0, 0);
+        let buffered = std::mem::take(&mut self.buffered);
+        if self.partitioner.is_some() {
+            return self.write_partitions(&buffered).await;
+        }
+        for rows in buffered {
+            self.rows += rows.num_rows() as u64;
             let writer = match &mut self.open {
                 Some(writer) => writer,
                 closed => {
-                    let path = files::new_path(&self.location, "data", "parquet");
+                    let path = files::new_data_path(&self.location, self.tag.as_deref(), "parquet");
                     closed.insert(files::create_parquet(&self.file_io, &path, self.schema.clone()).await?)
                 }
             };
@@ -137,9 +162,36 @@ impl TableWriter {
         Ok(())
     }
 
+    /// Gives each partition a file, one at a time, so that memory does not grow with their number.
+    async fn write_partitions(&mut self, buffered: &[RecordBatch]) -> Result<()> {
+        let (Some(partitioner), removals) = (&self.partitioner, std::mem::take(&mut self.buffered_removals)) else {
+            return Ok(());
+        };
+        let mut digests = Vec::new();
+        for rows in buffered.iter().filter(|_| !removals.is_empty()) {
+            let columns: Vec<_> = self.identity_columns.iter().map(|&index| rows.column(index).clone()).collect();
+            digests.extend(self.identity.digests(&columns)?);
+        }
+        let (is_kept, remaining) = partition::cancel(&digests, &removals, self.identity.is_key);
+        remaining.into_iter().for_each(|digest| self.removals.push(Removal { digest, rows_before: self.rows }));
+        self.removals.flush(&self.file_io, &self.location).await?;
+        for partition in partitioner.split(buffered, |row| is_kept.get(row).is_none_or(|is_kept| *is_kept))? {
+            let (partition, rows) = partition?;
+            let path = files::new_data_path(&self.location, self.tag.as_deref(), "parquet");
+            let mut writer = files::create_parquet(&self.file_io, &path, self.schema.clone()).await?;
+            writer.write(&rows).await.or_fatal()?;
+            self.closed
+                .extend(files::close_parquet(writer, DataContentType::Data, (self.spec.spec_id(), partition)).await?);
+            self.rows += rows.num_rows() as u64;
+        }
+        Ok(())
+    }
+
     pub async fn close_file(&mut self) -> Result<()> {
         if let Some(writer) = self.open.take() {
-            self.closed.extend(files::close_parquet(writer, DataContentType::Data).await?);
+            self.closed.extend(
+                files::close_parquet(writer, DataContentType::Data, (self.spec.spec_id(), Struct::empty())).await?,
+            );
         }
         Ok(())
     }
@@ -152,11 +204,12 @@ impl TableWriter {
             files::discard(&self.file_io, path).await;
         }
         (self.buffered, self.buffered_bytes, self.closed, self.rows) = (Vec::new(), 0, Vec::new(), 0);
+        (self.buffered_removals, self.buffered_rows) = (Vec::new(), 0);
         Ok(())
     }
 
     pub fn is_idle(&self) -> bool {
-        self.rows == 0 && self.removals.is_empty() && self.effects == Effects::default()
+        self.rows == 0 && self.buffered_bytes == 0 && self.removals.is_empty() && self.effects == Effects::default()
     }
 
     /// Makes the changes so far durable, and starts afresh.
@@ -164,12 +217,13 @@ impl TableWriter {
         self.drain().await?;
         self.close_file().await?;
         self.rows = 0;
-        let serialize =
-            |file| serialize_data_file_to_json(file, &StructType::new(Vec::new()), FormatVersion::V2).or_fatal();
+        let partition = self.spec.partition_type(&self.schema).or_fatal()?;
+        let serialize = |file| serialize_data_file_to_json(file, &partition, FormatVersion::V2).or_fatal();
         Ok(Pending {
             marker: marker.clone(),
             effects: std::mem::take(&mut self.effects),
             files: self.closed.drain(..).map(serialize).collect::<Result<_>>()?,
+            spec: self.spec.spec_id(),
             removals: std::mem::take(&mut self.removals).finish(&self.file_io, &self.location).await?,
             identity: self.identity.clone(),
         })

@@ -10,7 +10,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Message};
 
-use crate::KafkaConfig;
+use crate::cluster::Cluster;
 
 /// For a request that is not part of a transaction.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -96,6 +96,7 @@ fn is_incurable(code: Option<RDKafkaErrorCode>) -> bool {
                 | SaslAuthenticationFailed
                 | UnsupportedSASLMechanism
                 | TopicAuthorizationFailed
+                | GroupAuthorizationFailed
                 | ClusterAuthorizationFailed
                 | TransactionalIdAuthorizationFailed
                 | MessageSizeTooLarge
@@ -113,7 +114,7 @@ fn is_incurable(code: Option<RDKafkaErrorCode>) -> bool {
 
 /// The file's properties override `defaults`, and `fixed` overrides both.
 pub fn create<Client: FromClientConfigAndContext<Context>>(
-    config: &KafkaConfig,
+    config: &Cluster,
     defaults: &[(&str, &str)],
     fixed: &[(&str, &str)],
 ) -> Result<Client> {
@@ -127,7 +128,7 @@ pub fn create<Client: FromClientConfigAndContext<Context>>(
         Context { brokers: config.brokers.clone(), complaint: Mutex::default(), undelivered: Mutex::default() };
     settings
         .create_with_context(context)
-        .map_err(|error| Error::fatal(format!("the Kafka sink's properties do not work: {error}")))
+        .map_err(|error| Error::fatal(format!("the Kafka client's properties do not work: {error}")))
 }
 
 /// Settings are applied in no fixed order, so two names for one setting must become one.

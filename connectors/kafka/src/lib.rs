@@ -1,10 +1,9 @@
-//! The Kafka sink.
+//! The Kafka source and the Kafka sink.
 
-mod admin;
 mod client;
-mod config;
-mod markers;
-mod producer;
+mod cluster;
 mod sink;
+mod source;
 
-pub use config::KafkaConfig;
+pub use sink::KafkaConfig;
+pub use source::KafkaSourceConfig;

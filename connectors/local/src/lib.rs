@@ -1,72 +1,8 @@
-//! The `print` sink: one line of JSON on standard output for each change.
-//!
-//! Lines are written before their checkpoint, so after a crash some come again.
+//! The connectors that need no server: the `file` source and the `print` sink.
 
-use std::io::Write;
-use std::sync::Arc;
+mod file;
+mod lines;
+mod print;
 
-use async_trait::async_trait;
-use pipeline_api::{
-    Error, Event, Marker, Prepared, Problem, Result, Sink, SinkConfig, SinkContext, SinkTable, TableSchema,
-};
-use pipeline_formats::{RecordEncoder, ValueFormat};
-use uuid::Uuid;
-
-pub struct Print;
-
-#[async_trait]
-impl SinkConfig for Print {
-    fn keeps_history(&self) -> bool {
-        false
-    }
-
-    async fn inspect(&self, _: &[Arc<TableSchema>], _: Option<Uuid>) -> Vec<Problem> {
-        Vec::new()
-    }
-
-    async fn connect(&self, _: SinkContext<'_>) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(Self))
-    }
-}
-
-#[async_trait]
-impl Sink for Print {
-    async fn committed_marker(&mut self) -> Result<Option<Marker>> {
-        Ok(None)
-    }
-
-    async fn recover(&mut self, _: &serde_json::Value) -> Result<()> {
-        Ok(())
-    }
-
-    async fn start(&mut self, _: &[SinkTable], _: Uuid) -> Result<()> {
-        Ok(())
-    }
-
-    async fn write(&mut self, event: &Event) -> Result<()> {
-        let mut lines = Vec::new();
-        match event {
-            Event::Changes(batch) if batch.is_backfill() => {}
-            Event::Changes(batch) => {
-                let encoder = RecordEncoder::new(ValueFormat::Print, batch);
-                for change in batch.iter() {
-                    encoder.value(&change, &mut lines);
-                    lines.push(b'\n');
-                }
-            }
-            Event::Truncate { schema, time } => {
-                lines.extend(ValueFormat::Print.truncate(&schema.id, *time).into_iter().flatten());
-                lines.push(b'\n');
-            }
-            Event::TruncateSkipped(_) | Event::Dropped(_) | Event::RecopyStarted(_) | Event::RecopyEnded(_) => {}
-        }
-        // Standard output is flushed at each line's end.
-        tokio::task::block_in_place(|| std::io::stdout().write_all(&lines)).map_err(|cause| {
-            Error::fatal(format!("cannot write to standard output: {cause}. The next run prints these changes again"))
-        })
-    }
-
-    async fn prepare(&mut self, _: &Marker, _: bool) -> Result<Prepared> {
-        Ok(Prepared::delivered())
-    }
-}
+pub use file::FileConfig;
+pub use print::Print;

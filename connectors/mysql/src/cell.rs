@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use mysql_async::Value;
+use pipeline_api::calendar::{MICROS_PER_DAY, days_from_civil};
 use pipeline_api::{Values, special, text};
 
 use crate::bytes::{Reader, big_endian, little_endian};
@@ -14,7 +15,6 @@ use crate::table::Declared;
 pub type Outcome = Result<(), &'static str>;
 
 pub const DAMAGED: &str = "the value is damaged, or not of the column's type";
-const MICROS_PER_DAY: i64 = 86_400_000_000;
 /// The bytes that a decimal takes for this many digits, beyond its whole groups of nine.
 const DIGIT_BYTES: [usize; 9] = [0, 1, 1, 2, 2, 3, 3, 4, 4];
 
@@ -208,8 +208,8 @@ fn day_number(year: i64, month: i64, day: i64) -> Result<i64, &'static str> {
     if !((0..=9999).contains(&year) && (0..=12).contains(&month) && (0..=31).contains(&day)) {
         return Err(DAMAGED);
     }
-    let days = text::days_from_civil(year, month, day);
-    let is_in_month = day <= 28 || days < text::days_from_civil(year + month / 12, month % 12 + 1, 1);
+    let days = days_from_civil(year, month, day);
+    let is_in_month = day <= 28 || days < days_from_civil(year + month / 12, month % 12 + 1, 1);
     Ok(if year > 0 && month > 0 && day > 0 && is_in_month { days } else { special::invalid_day(year, month, day) })
 }
 

@@ -1,6 +1,7 @@
 use async_trait::async_trait;
 use pipeline_api::{
-    Inspection, Login, Options, Place, Problem, Result, Source, SourceConfig, SourceContext, SourceState, TableId,
+    Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, Source, SourceConfig, SourceContext,
+    SourceState, TableId,
 };
 use pipeline_snapshot::CaptureOptions;
 
@@ -92,7 +93,10 @@ fn read_startup(options: &mut Options) -> Startup {
         [(FILE, "specific-offset"), (OFFSET, "specific-offset"), (GTIDS, "specific-offset"), (TIMESTAMP, "timestamp")]
     {
         if mode != owner && options.node(key).is_some() {
-            options.report(key, Problem::error(format!("`{key}` applies only with `{MODE}: {owner}`")));
+            options.report(
+                key,
+                Problem::error(format!("`{key}` applies only with `{MODE}: {owner}`")).fix("set that, or remove it"),
+            );
         }
     }
     match (mode, gtids.and_then(|text| text.parse().ok())) {
@@ -130,6 +134,30 @@ impl SourceConfig for MysqlConfig {
         let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
         state.details.abandon_log();
         state.store()
+    }
+
+    fn declared(&self) -> Declared<'_> {
+        self.capture.declared(2)
+    }
+
+    fn identity(&self) -> String {
+        "a MySQL server".to_owned()
+    }
+
+    fn locate(&self, _: &TableId, change: &Change) -> String {
+        crate::position::describe(change.position)
+    }
+
+    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
+        crate::sample::sample(self, tables, rows, output).await
+    }
+
+    fn metadata(&self) -> &[String] {
+        &self.capture.metadata
+    }
+
+    fn database(&self, table: &TableId) -> Option<String> {
+        table.namespace().last().cloned()
     }
 
     fn left_behind(&self) -> Option<String> {

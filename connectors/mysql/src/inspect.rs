@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use mysql_async::prelude::Queryable;
-use pipeline_api::{Inspection, Problem, Result, SourceState, TableId};
+use pipeline_api::{FoundTable, Inspection, Problem, Result, SourceState, TableId, Warning};
 
 use crate::binlog::gap;
 use crate::catalog::{self, Found};
@@ -70,7 +70,9 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
         .unwrap_or_default();
     let account = format!("{user}@{host}");
     problems.extend(setting_problems(&variables, session.is_mariadb));
-    problems.extend(grant_problems(&mut session, config, &variables, &account).await?);
+    problems.extend(
+        grant_problems(&mut session, config, &variables, &account).await?.into_iter().map(Problem::about_writing),
+    );
 
     let (ids, tables) = catalog::discover(&mut session, config).await?;
     if !problems.iter().any(Problem::is_error) {
@@ -106,7 +108,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
                 "foreign key {constraint} of {id} cascades, and the binlog leaves out the rows that it changes"
             );
             own.push(
-                Problem::warning(warning).fix(format!(
+                Problem::warning(Warning::CascadingKey, warning).fix(format!(
                     "change those rows in the application, or `pipeline resnapshot FILE {id}` now and then"
                 )),
             );
@@ -114,7 +116,8 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
         let is_new =
             state.as_ref().is_some_and(|state| !state.details.tables.iter().any(|table| table.schema.id == *id));
         if config.capture.admit(id, is_new, own, problems) {
-            inspection.tables.push(found.table.schema.clone());
+            let (schema, estimated_rows) = (found.table.schema.clone(), Some(found.estimated_rows));
+            inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: None });
         }
     }
     session.close().await;

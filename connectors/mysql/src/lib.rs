@@ -22,6 +22,7 @@ mod open;
 mod position;
 mod reads;
 mod rows;
+mod sample;
 mod source;
 mod statements;
 mod table;

@@ -42,6 +42,11 @@ pub fn ordinal(file: &str, offset: u64) -> u64 {
     number.unwrap_or(0) << 40 | offset
 }
 
+/// An ordinal, for people.
+pub fn describe(ordinal: u64) -> String {
+    format!("binlog file {:06}, position {}", ordinal >> 40, ordinal & ((1 << 40) - 1))
+}
+
 impl Position {
     pub fn ordinal(&self) -> u64 {
         ordinal(&self.file, self.offset)

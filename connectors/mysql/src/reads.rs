@@ -134,7 +134,7 @@ impl Reads {
     }
 
     /// Returns whether every row was taken, or `None` if the table has been altered.
-    async fn select(
+    pub async fn select(
         &self,
         session: &mut Session,
         table: &Table,

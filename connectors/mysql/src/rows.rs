@@ -16,6 +16,8 @@ pub struct Stamp {
     /// Where the transaction starts, which also serves as its id.
     pub position: u64,
     pub time: i64,
+    /// Of its next row event.
+    pub sequence: u64,
 }
 
 /// How to read one logged column.
@@ -119,10 +121,25 @@ impl Collector {
         Some(())
     }
 
-    fn add(&mut self, op: Op, old: Option<&Image>, new: Option<&Image>, Stamp { position, time }: Stamp) -> Result<()> {
+    fn add(
+        &mut self,
+        op: Op,
+        old: Option<&Image>,
+        new: Option<&Image>,
+        Stamp { position, time, sequence }: Stamp,
+    ) -> Result<()> {
         let (old, new) =
             (old.map(|image| self.add_row(image)).transpose()?, new.map(|image| self.add_row(image)).transpose()?);
-        self.changes.push(Change { op, old, new, position, transaction: position, time });
+        self.changes.push(Change {
+            op,
+            old,
+            new,
+            position,
+            transaction: position,
+            time,
+            sequence,
+            ..Change::default()
+        });
         Ok(())
     }
 
@@ -205,7 +222,7 @@ mod tests {
             Collector::new(Arc::new(Table { schema, attributes, ..Table::unknown(&TableId::new(["t"])) }));
         let charsets = layout.columns.iter().map(|_| Arc::new(Charset::Utf8)).collect();
         collector.map(body, layout, charsets);
-        collector.push(&rows, 0, Stamp { position: 0, time: 0 }).ok()?;
+        collector.push(&rows, 0, Stamp { position: 0, time: 0, sequence: 0 }).ok()?;
         let batch = collector.finish().ok()?;
         let last = batch.rows.num_rows().checked_sub(1)?;
         Some(

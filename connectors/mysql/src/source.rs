@@ -81,6 +81,7 @@ pub struct MysqlSource {
     /// Whether a survey has been applied since the start.
     is_reviewed: bool,
     lag: Duration,
+    row_events: u64,
 }
 
 impl MysqlSource {
@@ -98,6 +99,7 @@ impl MysqlSource {
             review,
             surveyed: Instant::now(),
             lag: Duration::ZERO,
+            row_events: 0,
         }
     }
 
@@ -190,7 +192,8 @@ impl MysqlSource {
         if self.transaction.is_some() {
             return Err(stop("the transaction before this has no end, so its rows could not be read"));
         }
-        let (stamp, position) = (Stamp { position: self.position(), time: start.time }, &self.state.position);
+        let (stamp, position) =
+            (Stamp { position: self.position(), time: start.time, sequence: 0 }, &self.state.position);
         self.state.details.skip_before.take_if(|time| *time <= start.time);
         let is_skipped = self.state.details.skip_before.is_some()
             || (position.gtids.is_none() && stamp.position <= position.ordinal());
@@ -322,7 +325,9 @@ impl MysqlSource {
             return Ok(false);
         }
         if let Some(collector) = self.capture.tables.get_mut(&id) {
-            open.rows[index].1 += collector.push(rows, emitted.saturating_sub(open.rows[index].1), open.stamp)?;
+            self.row_events += 1;
+            let stamp = Stamp { sequence: self.row_events, ..open.stamp };
+            open.rows[index].1 += collector.push(rows, emitted.saturating_sub(open.rows[index].1), stamp)?;
         }
         Ok(true)
     }

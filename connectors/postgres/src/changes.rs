@@ -17,6 +17,8 @@ pub struct Transaction {
     pub commit: Lsn,
     pub id: u32,
     pub time: i64,
+    /// Of its next row.
+    pub sequence: u64,
 }
 
 pub struct Collector {
@@ -78,18 +80,28 @@ impl Collector {
         match (&old, &new) {
             (Some(old), Some(new)) if schema.key.iter().any(|&index| old[index] != new[index]) => {
                 self.add(Op::Delete, Some(old), None, transaction)?;
+                self.mark_partial(old_is_whole);
                 self.add(Op::Insert, None, Some(new), transaction)?;
             }
             (old, Some(new)) if row.is_update => {
                 self.add(Op::Update, old.as_ref().filter(|_| old_is_whole), Some(new), transaction)?
             }
             (_, Some(new)) => self.add(Op::Insert, None, Some(new), transaction)?,
-            (old, None) => self.add(Op::Delete, old.as_ref(), None, transaction)?,
+            (old, None) => {
+                self.add(Op::Delete, old.as_ref(), None, transaction)?;
+                self.mark_partial(old_is_whole);
+            }
         }
         if !missing.is_empty() {
             self.holes.push(Hole { change: self.changes.len() - 1, columns: missing });
         }
         Ok(())
+    }
+
+    /// Says whether the delete that was just added holds its key alone.
+    fn mark_partial(&mut self, old_is_whole: bool) {
+        let is_partial = !old_is_whole && self.table.schema.key.len() < self.table.schema.columns.len();
+        self.changes.last_mut().into_iter().for_each(|change| change.is_partial = is_partial);
     }
 
     fn unmatchable(&self, lack: &str, transaction: Transaction) -> Error {
@@ -104,8 +116,17 @@ impl Collector {
             Ok::<_, Error>(self.rows.rows() as u32 - 1)
         };
         let (old, new) = (old.map(&mut add_row).transpose()?, new.map(&mut add_row).transpose()?);
-        let Transaction { commit, id, time } = transaction;
-        self.changes.push(Change { op, old, new, position: commit.0, transaction: id.into(), time });
+        let Transaction { commit, id, time, sequence } = transaction;
+        self.changes.push(Change {
+            op,
+            old,
+            new,
+            position: commit.0,
+            transaction: id.into(),
+            time,
+            sequence,
+            ..Change::default()
+        });
         Ok(())
     }
 

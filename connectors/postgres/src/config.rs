@@ -1,11 +1,12 @@
 use async_trait::async_trait;
 use pipeline_api::{
-    Inspection, Login, Options, Place, Problem, Result, Selector, Source, SourceConfig, SourceContext, SourceState,
-    TableId,
+    Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, Selector, Source, SourceConfig,
+    SourceContext, SourceState, TableId,
 };
 
 use pipeline_snapshot::CaptureOptions;
 
+use crate::lsn::Lsn;
 use crate::state::State;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -93,7 +94,8 @@ fn database_of(tables: &Selector, options: &mut Options) -> String {
         let problem = match pattern.literal(0) {
             _ if pattern.parts.len() != 3 => Problem::error(format!("`{text}` must name database, schema and table"))
                 .fix(format!("write it as `DATABASE.{}{text}`", if pattern.parts.len() == 1 { "public." } else { "" })),
-            None => Problem::error(format!("the database in `{text}` must be a name, not a pattern")),
+            None => Problem::error(format!("the database in `{text}` must be a name, not a pattern"))
+                .fix("give each database a pipeline of its own"),
             Some(name) if *database.get_or_insert(name) != name => {
                 Problem::error(format!("`{text}` is in another database than the tables before it"))
                     .fix("give each database a pipeline of its own")
@@ -137,6 +139,30 @@ impl SourceConfig for PostgresConfig {
         let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
         state.details.abandon_log();
         state.store()
+    }
+
+    fn declared(&self) -> Declared<'_> {
+        self.capture.declared(if self.ids_have_database { 3 } else { 2 })
+    }
+
+    fn identity(&self) -> String {
+        format!("PostgreSQL database {}, slot {} and publication {}", self.server.database, self.slot, self.publication)
+    }
+
+    fn locate(&self, _: &TableId, change: &Change) -> String {
+        format!("LSN {}", Lsn(change.position))
+    }
+
+    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
+        crate::sample::sample(self, tables, rows, output).await
+    }
+
+    fn metadata(&self) -> &[String] {
+        &self.capture.metadata
+    }
+
+    fn database(&self, _: &TableId) -> Option<String> {
+        Some(self.server.database.clone())
     }
 
     fn left_behind(&self) -> Option<String> {

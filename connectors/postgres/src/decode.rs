@@ -1,9 +1,9 @@
 //! PostgreSQL's text for a value, as the session settings in `connect` spell it, into a column builder.
 
-use pipeline_api::{ColumnBuilder, Error, Result, RowsBuilder, TableSchema, Values, special, text};
+use pipeline_api::{ColumnBuilder, Error, Result, RowsBuilder, TableSchema, Values, calendar, special, text};
 
 const MALFORMED: &str = "the value is not spelt as its type demands";
-const MICROS_PER_DAY: i128 = 86_400_000_000;
+const MICROS_PER_DAY: i128 = calendar::MICROS_PER_DAY as i128;
 
 /// Adds one row, a value for each column.
 pub fn push_row(rows: &mut RowsBuilder, schema: &TableSchema, values: &[Option<&[u8]>]) -> Result<()> {
@@ -93,7 +93,7 @@ fn calendar_day(text: &[u8]) -> Option<(i64, &[u8])> {
     let (year, rest) = text.split_at(text.iter().take(8).position(|&byte| byte == b'-')?);
     let ([_, month @ .., b'-', d1, d2], rest) = rest.split_first_chunk::<6>()? else { return None };
     let (year, month, day) = (digits(year)? as i64, digits(month)? as i64, digits(&[*d1, *d2])? as i64);
-    Some((text::days_from_civil(if is_bc { 1 - year } else { year }, month, day), rest))
+    Some((calendar::days_from_civil(if is_bc { 1 - year } else { year }, month, day), rest))
 }
 
 fn date(text: &[u8]) -> Option<i32> {

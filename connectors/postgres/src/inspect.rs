@@ -1,6 +1,6 @@
 //! Everything that must hold on the server before a run, each with the statement that makes it hold.
 
-use pipeline_api::{Inspection, Problem, Result, SourceState};
+use pipeline_api::{FoundTable, Inspection, Problem, Result, SourceState, Warning};
 use pipeline_snapshot::SKIP_LOG;
 use serde::Deserialize;
 
@@ -64,7 +64,8 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     for found in &tables {
         let is_new = state.as_ref().is_some_and(|state| !state.details.captures(found.id()));
         if config.capture.admit(found.id(), is_new, check.problems(found), problems) {
-            inspection.tables.push(found.table.schema.clone());
+            let (schema, estimated_rows) = (found.table.schema.clone(), Some(found.estimated_rows()));
+            inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: old_rows_fix(found) });
         }
     }
     // Last, because its statement needs those before it to have run.
@@ -75,9 +76,30 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
             config.publication
         );
         let statement = publication::create_statement(&session, config, &tables.iter().collect::<Vec<_>>());
-        problems.push(Problem::error(problem).fix(statement));
+        // After the tables' own problems, which its statement would run into.
+        problems.push(Problem::error(problem).fix(statement).about_writing().at(config.capture.place));
+    }
+    let (name, unpublished) = (&config.publication, tables.iter().filter(|found| found.table.membership.is_none()));
+    let unpublished = sql::list(unpublished.map(Found::id));
+    match publication {
+        None => inspection.actions.push(format!("create publication {name} for {unpublished}")),
+        Some(found) if found.is_ours && !unpublished.is_empty() => {
+            inspection.actions.push(format!("add {unpublished} to publication {name}"))
+        }
+        Some(_) => {}
+    }
+    if slot::find(&session, &config.slot).await?.is_none() {
+        inspection.actions.push(format!("create replication slot {}", config.slot));
     }
     Ok(())
+}
+
+fn old_rows_fix(found: &Found) -> Option<String> {
+    let is_all_key = found.table.schema.key.len() == found.table.schema.columns.len();
+    let leaves = found.facts.leaves.iter().filter(|leaf| found.table.is_partitioned && !leaf.has_full_identity);
+    let names = [sql::table_name(found.id())].into_iter().chain(leaves.map(|leaf| leaf.sql_name.clone()));
+    let statements: Vec<String> = names.map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;")).collect();
+    (!found.table.has_whole_old_rows && !is_all_key).then(|| statements.join(" "))
 }
 
 fn server_problems(config: &PostgresConfig, server: &ServerFacts) -> Vec<Problem> {
@@ -94,7 +116,9 @@ fn server_problems(config: &PostgresConfig, server: &ServerFacts) -> Vec<Problem
     if !server.can_replicate {
         let user = sql::identifier(&config.server.login.user);
         problems.push(
-            Problem::error(format!("role {user} may not replicate")).fix(format!("ALTER ROLE {user} REPLICATION;")),
+            Problem::error(format!("role {user} may not replicate"))
+                .fix(format!("ALTER ROLE {user} REPLICATION;"))
+                .about_writing(),
         );
     }
     problems
@@ -117,7 +141,8 @@ async fn slot_problems(
     let slot = slot::find(session, name).await?;
     let mut problems = Vec::from_iter(slot.as_ref().and_then(|slot| slot.nearly_lost(name)));
     match slot.as_ref().and_then(|slot| slot.active_pid) {
-        Some(pid) => problems.push(Problem::warning(format!("slot {name} is in use by server process {pid}"))),
+        Some(pid) => problems
+            .push(Problem::warning(Warning::SlotInUse, format!("slot {name} is in use by server process {pid}"))),
         None if server.senders >= server.most_senders => {
             problems
                 .push(Problem { transient: true, ..exhausted("WAL sender", "max_wal_senders", server.most_senders) });
@@ -214,7 +239,8 @@ impl TableCheck<'_> {
         } else {
             return None;
         };
-        Some(Problem::error(format!("publication {name} {cause} table {id}")).fix(fix))
+        let problem = Problem::error(format!("publication {name} {cause} table {id}")).fix(fix);
+        Some(Problem { is_about_writing: found.table.membership.is_none(), ..problem })
     }
 
     fn identity_problems(&self, found: &Found) -> Vec<Problem> {
@@ -240,9 +266,10 @@ impl TableCheck<'_> {
             None => {
                 Problem::error(format!("table {id} {lack}; publishing it could make your own UPDATEs and DELETEs fail"))
             }
-            Some(_) => Problem::warning(format!(
-                "table {id} {lack} and is published, so its UPDATEs and DELETEs will fail or stop the run"
-            )),
+            Some(_) => Problem::warning(
+                Warning::NoReplicaIdentity,
+                format!("table {id} {lack} and is published, so its UPDATEs and DELETEs will fail or stop the run"),
+            ),
         };
         let statements: Vec<_> =
             names.iter().map(|name| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;")).collect();
@@ -262,9 +289,10 @@ impl TableCheck<'_> {
                 "generated column {name} of {id} is not published, so your own UPDATEs would fail"
             ))
             .fix(format!("ALTER TABLE {} REPLICA IDENTITY DEFAULT;", sql::table_name(id))),
-            _ => Problem::warning(format!(
-                "generated column {name} of {id} is left out, because the log does not carry it"
-            )),
+            _ => Problem::warning(
+                Warning::GeneratedColumn,
+                format!("generated column {name} of {id} is left out, because the log does not carry it"),
+            ),
         };
         found.facts.columns.iter().filter(|column| column.is_unpublished).map(|column| problem(&column.name)).collect()
     }

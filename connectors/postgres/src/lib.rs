@@ -16,6 +16,7 @@ mod pgoutput;
 mod publication;
 mod reads;
 mod replication;
+mod sample;
 mod slot;
 mod source;
 mod sql;

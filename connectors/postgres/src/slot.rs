@@ -1,6 +1,6 @@
 //! The replication slot, and whether it can still give the log from a checkpoint's position.
 
-use pipeline_api::{Error, Problem, Result};
+use pipeline_api::{Error, Problem, Result, Warning};
 use pipeline_snapshot::SKIP_LOG;
 use serde::Deserialize;
 
@@ -110,6 +110,9 @@ impl Slot {
     pub fn nearly_lost(&self, name: &str) -> Option<Problem> {
         let safe = self.safe_wal_size.filter(|&safe| Some(safe) < self.retained_wal_size)?;
         let warning = format!("slot {name} will be lost after {} MB more of WAL", safe.max(0) >> 20);
-        Some(Problem::warning(warning).fix("raise `max_slot_wal_keep_size`, or let the pipeline catch up"))
+        Some(
+            Problem::warning(Warning::SlotNearlyLost, warning)
+                .fix("raise `max_slot_wal_keep_size`, or let the pipeline catch up"),
+        )
     }
 }

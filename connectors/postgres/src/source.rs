@@ -56,6 +56,7 @@ pub struct PostgresSource {
     /// The mark of the start. `None` once the log and the review of that moment have passed.
     start: Option<Lsn>,
     lag: Duration,
+    rows_taken: u64,
 }
 
 impl PostgresSource {
@@ -82,6 +83,7 @@ impl PostgresSource {
             announced_root: None,
             start: Some(mark),
             lag: Duration::ZERO,
+            rows_taken: 0,
         }
     }
 
@@ -129,7 +131,7 @@ impl PostgresSource {
                 self.lag = Duration::ZERO;
             }
             Message::Begin { commit, committed_at, sent_at, transaction } => {
-                self.transaction = Some(Transaction { commit, id: transaction, time: committed_at });
+                self.transaction = Some(Transaction { commit, id: transaction, time: committed_at, sequence: 0 });
                 self.lag = Duration::from_micros(sent_at.saturating_sub(committed_at).max(0) as u64);
             }
             Message::Commit { end } => {
@@ -187,7 +189,8 @@ impl PostgresSource {
                 self.altered.notify_one();
                 return Ok(false);
             }
-            collector.push(row, transaction)?;
+            self.rows_taken += 1;
+            collector.push(row, Transaction { sequence: self.rows_taken, ..transaction })?;
         }
         *self.counts.entry(row.table).or_default() += 1;
         Ok(true)

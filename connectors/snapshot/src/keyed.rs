@@ -56,9 +56,11 @@ impl KeyedCopy {
         output: &mut dyn Output,
     ) -> Result<()> {
         let places = ranges::locate(database, &self.ranges.boundaries(), &batch).await?;
-        let emitted = batch.filter(|change| {
-            table.purpose != Purpose::First || matches!(self.ranges.0[places[change]].state, State::Emitted)
-        })?;
+        let is_read = |change: usize| matches!(self.ranges.0[places[change]].state, State::Emitted);
+        let mut emitted = batch.filter(|change| table.purpose != Purpose::First || is_read(change))?;
+        if let (Purpose::Repair, Changes::Logged(changes)) = (table.purpose, &mut emitted.changes) {
+            changes.iter_mut().enumerate().for_each(|(index, change)| change.precedes_read = !is_read(index));
+        }
         for (index, range) in self.ranges.0.iter_mut().enumerate() {
             if let State::Open(open) = &mut range.state
                 && places.contains(&index)

@@ -94,7 +94,7 @@ impl KeylessCopy {
         }
         if !std::mem::replace(is_emitting, true) && table.purpose != Purpose::First {
             // With no key to match the old rows by, they all go.
-            output.emit(Event::RecopyStarted(table.schema.clone())).await?;
+            output.emit(Event::Reset(table.schema.clone())).await?;
         }
         let mut bytes = 0;
         while bytes < BYTES_PER_TURN {

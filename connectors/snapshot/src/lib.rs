@@ -245,7 +245,9 @@ impl Snapshot {
     /// Emits what must come first after a checkpoint. A source calls it at the start of each step.
     pub async fn announce(&mut self, output: &mut dyn Output) -> Result<()> {
         for copy in self.copies.values_mut().filter(|copy| copy.stage == Stage::Announcing) {
-            output.emit(Event::RecopyStarted(copy.table.schema.clone())).await?;
+            let started =
+                if copy.table.purpose == Purpose::Backfill { Event::BackfillStarted } else { Event::RecopyStarted };
+            output.emit(started(copy.table.schema.clone())).await?;
             copy.stage = Stage::Queued;
         }
         Ok(())

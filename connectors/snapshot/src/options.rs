@@ -1,6 +1,6 @@
 //! The options that every database source has, and the checks that go with them.
 
-use pipeline_api::{ColumnType, Options, Place, Problem, Selector, Severity, TableId, closest};
+use pipeline_api::{ColumnType, Declared, Options, Place, Problem, Selector, TableId, Warning, closest};
 
 /// The way on when the log cannot be continued.
 pub const SKIP_LOG: &str =
@@ -24,6 +24,8 @@ const IGNORED: &[&str] = &[
     "split-key.even-distribution.factor.upper-bound",
 ];
 
+const METADATA: &[&str] = &["op_ts", "row_kind", "database_name", "schema_name", "table_name"];
+
 #[derive(Debug, Clone)]
 pub struct CaptureOptions {
     pub tables: Selector,
@@ -34,6 +36,7 @@ pub struct CaptureOptions {
     text_columns: Selector,
     /// The most rows in a range. Ranges of wide rows have fewer.
     pub range_rows: u64,
+    pub metadata: Vec<String>,
 }
 
 impl CaptureOptions {
@@ -45,15 +48,28 @@ impl CaptureOptions {
             excluded: options.selector("tables.exclude").unwrap_or_default(),
             text_columns: options.selector("text-columns").unwrap_or_default(),
             range_rows: options.number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX.into()).unwrap_or(100_000),
+            metadata: options.words("metadata.list").unwrap_or_default(),
         };
         if let Some(short) = capture.text_columns.patterns().iter().find(|pattern| pattern.parts.len() != 3) {
-            options
-                .report("text-columns", Problem::error(format!("`{}` must be a table's id and a column", short.text)));
+            options.report(
+                "text-columns",
+                Problem::error(format!("`{}` must be a table's id and a column", short.text))
+                    .fix("write it as `public.orders.amount`"),
+            );
         }
         options.choice("schema-change.enabled", &[("true", ())]);
         options.ignore(IGNORED);
-        options.refuse(&["metadata.list", "debezium.", "jdbc.properties."]);
+        for name in capture.metadata.iter().filter(|name| !METADATA.contains(&name.as_str())) {
+            let problem = Problem::error(format!("unknown metadata column `{name:.80}` in `metadata.list`"));
+            options.report("metadata.list", problem.about(name).fix(pipeline_api::did_you_mean(name, METADATA)));
+        }
+        options.refuse(&["debezium.", "jdbc.properties."]);
         capture
+    }
+
+    /// `parts` is how many an id has.
+    pub fn declared(&self, parts: usize) -> Declared<'_> {
+        Declared::Patterns { tables: &self.tables, excluded: &self.excluded, parts, place: self.place }
     }
 
     pub fn takes(&self, id: &TableId) -> bool {
@@ -84,7 +100,8 @@ impl CaptureOptions {
         for pattern in self.tables.patterns().iter().filter(|pattern| !existing.iter().any(|id| pattern.matches(id))) {
             let message = format!("`{}` matches no table", pattern.text);
             let is_mistake = !known.iter().any(|id| pattern.matches(id)) && (pattern.is_literal() || takes_none);
-            let mut problem = if is_mistake { Problem::error(message) } else { Problem::warning(message) };
+            let mut problem =
+                if is_mistake { Problem::error(message) } else { Problem::warning(Warning::UnmatchedPattern, message) };
             problem.fix =
                 closest(&pattern.text, names.iter().map(String::as_str)).map(|name| format!("did you mean `{name}`?"));
             problems.push(problem.at(self.place));
@@ -110,5 +127,5 @@ impl CaptureOptions {
 }
 
 pub fn left_out(problem: Problem) -> Problem {
-    Problem { severity: Severity::Warning, message: format!("not captured yet: {}", problem.message), ..problem }
+    Problem { message: format!("not captured yet: {}", problem.message), ..problem }.softened(Warning::NotCaptured)
 }

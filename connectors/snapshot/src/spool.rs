@@ -130,7 +130,18 @@ mod tests {
 
     use super::*;
 
-    const DELETE: Change = Change { op: Op::Delete, old: Some(0), new: None, position: 77, transaction: 9, time: 5 };
+    const DELETE: Change = Change {
+        op: Op::Delete,
+        old: Some(0),
+        new: None,
+        position: 77,
+        transaction: 9,
+        time: 5,
+        is_partial: false,
+        precedes_read: false,
+        sequence: 0,
+        partition: 0,
+    };
 
     fn first_batch(bytes: &[u8]) -> Result<(Vec<Change>, RecordBatch)> {
         let folder = tempfile::tempdir().unwrap();

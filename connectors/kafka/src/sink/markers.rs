@@ -1,5 +1,6 @@
 //! Reads the last committed marker from the pipeline's own topic.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use pipeline_api::{Error, Marker, Result};
@@ -7,7 +8,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use crate::KafkaConfig;
+use super::KafkaConfig;
 use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
 
 /// Compaction leaves the active segment alone, so it is rolled hourly.
@@ -21,7 +22,7 @@ struct Reader {
 impl Reader {
     fn new(config: &KafkaConfig, isolation: &str) -> Result<Self> {
         // The group is never joined, but a consumer must have one.
-        let group = format!("pipeline.{}", config.pipeline);
+        let group = format!("pipeline.{}", config.cluster.pipeline);
         let fixed = [
             ("group.id", group.as_str()),
             ("isolation.level", isolation),
@@ -30,7 +31,7 @@ impl Reader {
             ("auto.offset.reset", "earliest"),
             ("fetch.wait.max.ms", "10"),
         ];
-        Ok(Self { consumer: client::create(config, &[], &fixed)?, topic: config.marker_topic() })
+        Ok(Self { consumer: client::create(&config.cluster, &[], &fixed)?, topic: config.marker_topic() })
     }
 
     fn failed(&self, error: &KafkaError) -> Error {
@@ -72,16 +73,17 @@ impl Reader {
     }
 }
 
-/// A recent marker, for checks. It also shows that the broker can be reached.
-pub async fn peek(config: &KafkaConfig) -> Result<Option<Marker>> {
+/// The topics that exist and a recent marker, for checks.
+pub async fn peek(config: &KafkaConfig) -> Result<(HashSet<String>, Option<Marker>)> {
     let (reader, is_wanted) = (Reader::new(config, "read_committed")?, config.is_exactly_once);
     blocking(move || {
         let metadata = reader.consumer.fetch_metadata(None, REQUEST_TIMEOUT / 2).map_err(|error| {
             reader.failed(&error);
             reader.consumer.context().failed("reach any broker", &error)
         })?;
-        let exists = metadata.topics().iter().any(|topic| topic.name() == reader.topic);
-        if exists && is_wanted { reader.last_marker() } else { Ok(None) }
+        let topics: HashSet<String> = metadata.topics().iter().map(|topic| topic.name().to_owned()).collect();
+        let marker = if is_wanted && topics.contains(&reader.topic) { reader.last_marker()? } else { None };
+        Ok((topics, marker))
     })
     .await
 }

@@ -6,18 +6,35 @@
 //! With `at-least-once` there is neither transaction nor marker. Records are acknowledged before their checkpoint is
 //! stored, so a crash between the two repeats them.
 
-use std::collections::{HashMap, HashSet};
+mod admin;
+mod config;
+mod encoded;
+mod markers;
+mod producer;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use pipeline_api::{ChangeBatch, Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId};
-use pipeline_formats::RecordEncoder;
+use pipeline_api::{ChangeBatch, Changes, Event, Marker, Prepared, Result, Sink, SinkTable, TableId};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use crate::config::topic_for;
-use crate::producer::{Producer, Record};
-use crate::{KafkaConfig, admin, markers};
+pub use config::KafkaConfig;
+use config::topic_for;
+use encoded::Encoded;
+use producer::{Producer, Record};
+
+/// Past this, changes of merged tables are sent without waiting for their order.
+const MOST_HELD_BYTES: usize = 32 << 20;
+
+/// Logged changes for a topic that several tables are merged into. A source emits them table by table.
+#[derive(Default)]
+struct Held {
+    records: Encoded,
+    /// The sequence number of each origin's last.
+    latest: HashMap<TableId, u64>,
+}
 
 enum Transaction {
     None,
@@ -32,8 +49,9 @@ pub struct KafkaSink {
     transaction: Transaction,
     marker_topic_is_new: bool,
     topics: HashSet<String>,
-    /// A batch's keys and values, end to end.
-    encoded: Vec<u8>,
+    merged: HashSet<TableId>,
+    held: BTreeMap<TableId, Held>,
+    encoded: Encoded,
     unsent_truncates: HashMap<TableId, u64>,
 }
 
@@ -48,7 +66,9 @@ impl KafkaSink {
             transaction: Transaction::None,
             marker_topic_is_new,
             topics: HashSet::new(),
-            encoded: Vec::new(),
+            merged: HashSet::new(),
+            held: BTreeMap::new(),
+            encoded: Encoded::default(),
             unsent_truncates: HashMap::new(),
         })
     }
@@ -67,32 +87,42 @@ impl KafkaSink {
         if self.config.is_exactly_once { self.producer.begin() } else { Ok(()) }
     }
 
-    async fn write_changes(&mut self, batch: &ChangeBatch) -> Result<()> {
-        // Encoding comes first, because it can go on while the previous transaction commits.
-        let mut ends = Vec::with_capacity(batch.len());
-        self.encoded.clear();
-        let encoder = RecordEncoder::new(self.config.format, batch);
-        for change in batch.iter() {
-            encoder.key(&change, &mut self.encoded);
-            let key_end = self.encoded.len();
-            encoder.value(&change, &mut self.encoded);
-            ends.push((key_end, self.encoded.len(), change.key_row()));
+    async fn write_changes(&mut self, batch: &ChangeBatch, origin: &TableId) -> Result<()> {
+        let (id, format) = (&batch.schema.id, self.config.format);
+        if self.merged.contains(id) && matches!(batch.changes, Changes::Logged(_)) {
+            let held = self.held.entry(id.clone()).or_default();
+            let latest = held.latest.entry(origin.clone()).or_default();
+            *latest = held.records.add(format, batch, *latest);
+            return if held.records.size() > MOST_HELD_BYTES { self.align().await } else { Ok(()) };
         }
+        if self.held.contains_key(id) {
+            self.align().await?;
+        }
+        // Encoding comes first, because it can go on while the previous transaction commits.
+        self.encoded.clear();
+        self.encoded.add(format, batch, 0);
         self.open_transaction().await?;
-        let (topic, mut start) = (topic_for(&batch.schema.id), 0);
-        for (key_end, end, row) in ends {
-            let mut record = Record::to(&topic);
-            record.key = Some(&self.encoded[start..key_end]).filter(|key| !key.is_empty());
-            record.payload = Some(&self.encoded[key_end..end]).filter(|value| !value.is_empty());
+        self.send(id, &self.encoded).await
+    }
+
+    async fn send(&self, table: &TableId, records: &Encoded) -> Result<()> {
+        let topic = topic_for(table);
+        for [key, payload] in records.records() {
             // Without a key, only a single partition keeps the changes in order.
-            record.partition = record.key.is_none().then_some(0);
-            self.producer.send(record, || batch.describe_row(row)).await?;
-            start = end;
+            self.producer
+                .send(Record { key, payload, partition: key.is_none().then_some(0), ..Record::to(&topic) })
+                .await?;
         }
         self.producer.poll()
     }
 
-    async fn write_truncate(&mut self, table: &TableId, time: i64) -> Result<()> {
+    async fn write_truncate(&mut self, table: &TableId, origin: &TableId, time: i64) -> Result<()> {
+        if self.merged.contains(table) {
+            tracing::warn!(
+                "{origin} was emptied, and consumers of {table} are not told, since a record would empty all of it"
+            );
+            return Ok(());
+        }
         let Some(value) = self.config.format.truncate(table, time).filter(|_| self.config.sends_truncates) else {
             let count = self.unsent_truncates.entry(table.clone()).or_default();
             *count += 1;
@@ -106,9 +136,7 @@ impl KafkaSink {
         let topic = topic_for(table);
         // One for each partition, so that it is in order with every key.
         for partition in 0..self.producer.partitions(&topic).await? {
-            self.producer
-                .send(Record::to(&topic).partition(partition).payload(&value), || format!("table {table}"))
-                .await?;
+            self.producer.send(Record::to(&topic).partition(partition).payload(&value)).await?;
         }
         Ok(())
     }
@@ -125,9 +153,7 @@ impl Sink for KafkaSink {
     }
 
     async fn start(&mut self, tables: &[SinkTable], _: Uuid) -> Result<()> {
-        if let Some(problem) = self.config.table_problems(tables.iter().map(|table| &*table.schema)).pop() {
-            return Err(Error::from(problem));
-        }
+        self.merged.extend(tables.iter().filter(|table| table.origins.len() > 1).map(|table| table.schema.id.clone()));
         let topics = tables.iter().map(|table| topic_for(&table.schema.id));
         let unchecked: Vec<String> = topics.filter(|topic| !self.topics.contains(topic)).collect();
         if !unchecked.is_empty() {
@@ -137,29 +163,34 @@ impl Sink for KafkaSink {
         Ok(())
     }
 
-    async fn write(&mut self, event: &Event) -> Result<()> {
+    async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()> {
         match event {
-            Event::Changes(batch) if !batch.is_backfill() => self.write_changes(batch).await,
-            Event::Truncate { schema, time } => self.write_truncate(&schema.id, *time).await,
-            Event::RecopyStarted(schema) if schema.key.is_empty() => {
-                self.write_truncate(&schema.id, pipeline_api::now_micros()).await
-            }
-            Event::Changes(_)
-            | Event::TruncateSkipped(_)
-            | Event::Dropped(_)
-            | Event::RecopyStarted(_)
-            | Event::RecopyEnded(_) => Ok(()),
+            Event::Changes(batch) if !batch.is_backfill() => self.write_changes(batch, origin).await,
+            Event::Truncate { schema, time } => self.write_truncate(&schema.id, origin, *time).await,
+            Event::Reset(schema) => self.write_truncate(&schema.id, origin, pipeline_api::now_micros()).await,
+            // A topic keeps what it has been given.
+            _ => Ok(()),
         }
     }
 
+    async fn align(&mut self) -> Result<()> {
+        for (table, Held { mut records, .. }) in std::mem::take(&mut self.held) {
+            records.sort();
+            self.open_transaction().await?;
+            self.send(&table, &records).await?;
+        }
+        Ok(())
+    }
+
     async fn prepare(&mut self, marker: &Marker, _: bool) -> Result<Prepared> {
+        self.align().await?;
         if !self.config.is_exactly_once {
             return self.producer.flush().await.map(|()| Prepared::delivered());
         }
         self.open_transaction().await?;
         let (topic, value) = (self.config.marker_topic(), marker.encode());
         let record = Record::to(&topic).partition(0).key(marker.pipeline.as_bytes()).payload(value.as_bytes());
-        self.producer.send(record, || "the marker".to_owned()).await?;
+        self.producer.send(record).await?;
         self.producer.flush().await?;
 
         let (producer, (tell, committed)) = (self.producer.clone(), oneshot::channel());

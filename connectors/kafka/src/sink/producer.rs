@@ -7,7 +7,7 @@ use pipeline_api::{Error, Result};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, PurgeConfig};
 
-use crate::KafkaConfig;
+use super::KafkaConfig;
 use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
 
 const DEFAULTS: &[(&str, &str)] = &[
@@ -32,7 +32,7 @@ impl Producer {
     /// A transactional one fences its predecessor, whose open transaction is then aborted or finished.
     pub async fn connect(config: &KafkaConfig) -> Result<Arc<Self>> {
         let (id, millis) =
-            (format!("pipeline.{}", config.pipeline), config.transaction_timeout.as_millis().to_string());
+            (format!("pipeline.{}", config.cluster.pipeline), config.transaction_timeout.as_millis().to_string());
         let (mut defaults, mut fixed) =
             (DEFAULTS.to_vec(), vec![("enable.idempotence", "true"), ("delivery.report.only.error", "true")]);
         if config.is_exactly_once {
@@ -42,10 +42,9 @@ impl Producer {
             fixed.push(("transactional.id", ""));
         }
         // With five batches unanswered and a sixth ready, librdkafka spins. A queue of four never gets there.
-        let largest = config.properties.get("message.max.bytes").and_then(|bytes| bytes.expose().parse::<u64>().ok());
-        let queue_kilobytes = (largest.unwrap_or(0) / 512).max(4096).to_string();
+        let queue_kilobytes = (config.largest_record / 512).max(4096).to_string();
         defaults.push(("queue.buffering.max.kbytes", &queue_kilobytes));
-        let inner = client::create(config, &defaults, &fixed)?;
+        let inner = client::create(&config.cluster, &defaults, &fixed)?;
         let producer =
             Arc::new(Self { inner, is_transactional: config.is_exactly_once, timeout: config.transaction_timeout });
         if producer.is_transactional {
@@ -75,8 +74,8 @@ impl Producer {
         self.check("send", Ok(()))
     }
 
-    /// Waits while the queue is full. `describe` names the record's row in an error.
-    pub async fn send(&self, mut record: Record<'_>, describe: impl FnOnce() -> String) -> Result<()> {
+    /// Waits while the queue is full.
+    pub async fn send(&self, mut record: Record<'_>) -> Result<()> {
         let mut deadline = None;
         loop {
             let Err((error, returned)) = self.inner.send(record) else { return Ok(()) };
@@ -87,7 +86,7 @@ impl Producer {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             } else if error.rdkafka_error_code() == Some(RDKafkaErrorCode::MessageSizeTooLarge) {
                 let size = record.key.map_or(0, <[u8]>::len) + record.payload.map_or(0, <[u8]>::len);
-                return Err(self.inner.context().refused(&error, size).within(describe()));
+                return Err(self.inner.context().refused(&error, size).within(format!("topic {}", record.topic)));
             } else {
                 return self.check("send a record", Err(error));
             }

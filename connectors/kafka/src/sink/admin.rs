@@ -5,7 +5,7 @@ use pipeline_api::Result;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 
-use crate::KafkaConfig;
+use super::KafkaConfig;
 use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
 
 /// As many as the broker's default.
@@ -18,7 +18,7 @@ pub async fn create_missing(
     partitions: i32,
     settings: &[(&str, &str)],
 ) -> Result<Vec<String>> {
-    let admin: Arc<AdminClient<Context>> = Arc::new(client::create(config, &[], &[])?);
+    let admin: Arc<AdminClient<Context>> = Arc::new(client::create(&config.cluster, &[], &[])?);
     let lister = admin.clone();
     // Asking for one topic by name could make the broker create it, with other settings.
     let existing: HashSet<String> = blocking(move || {

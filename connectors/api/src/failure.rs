@@ -1,0 +1,36 @@
+//! Rows that cannot be delivered. The engine stops at one, or sends it to the dead-letter table.
+
+use crate::{Change, TableId};
+
+/// What is wrong with one row of a batch.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Unfit {
+    pub row: usize,
+    pub column: Option<String>,
+    /// It holds no value of a column that the sinks do not get.
+    pub cause: String,
+    /// What to do, beside dead-lettering it.
+    pub fix: Option<String>,
+}
+
+impl Unfit {
+    pub fn new(row: usize, column: &str, cause: impl Into<String>) -> Self {
+        Self { row, column: Some(column.to_owned()), cause: cause.into(), fix: None }
+    }
+
+    pub fn fix(self, fix: impl Into<String>) -> Self {
+        Self { fix: Some(fix.into()), ..self }
+    }
+}
+
+/// A record that a source could not make a row of.
+#[derive(Debug, Clone)]
+pub struct Unreadable {
+    pub table: TableId,
+    /// Where it stands. It refers to no row.
+    pub change: Change,
+    pub column: Option<String>,
+    /// It quotes nothing of the record.
+    pub cause: String,
+    pub record: String,
+}

@@ -1,0 +1,37 @@
+//! A YAML file as a tree in which every key and value knows its place.
+
+use crate::Place;
+
+#[derive(Debug, Clone)]
+pub struct Node {
+    pub place: Place,
+    pub value: Value,
+}
+
+impl Node {
+    /// The items of a list, or else itself.
+    pub fn items(&self) -> &[Self] {
+        if let Value::List(items) = &self.value { items } else { std::slice::from_ref(self) }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub enum Value {
+    Empty,
+    /// Any scalar, as it was written. One that was `expanded` from `${...}` may be a secret, and is never shown.
+    Text {
+        text: String,
+        expanded: bool,
+    },
+    /// A scalar whose `${...}` has no value here. That has been reported already.
+    Unresolved(String),
+    List(Vec<Node>),
+    Map(Vec<Entry>),
+}
+
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub key: String,
+    pub place: Place,
+    pub node: Node,
+}

@@ -1,0 +1,147 @@
+use std::collections::HashMap;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use pipeline_api::{
+    ChangeBatch, Nature, Options, Place, Problem, Result, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable,
+    TableId, Unfit,
+};
+use pipeline_formats::ValueFormat;
+use uuid::Uuid;
+
+use super::{KafkaSink, encoded, markers};
+use crate::cluster::Cluster;
+
+/// librdkafka's default for `message.max.bytes`.
+const LARGEST_RECORD: usize = 1_000_000;
+const TIMEOUT: &str = "properties.transaction.timeout.ms";
+const LONGEST_TOPIC: usize = 249;
+const DEFAULT_TRANSACTION_TIMEOUT_MS: u64 = 60_000;
+
+#[derive(Debug, Clone)]
+pub struct KafkaConfig {
+    pub(crate) cluster: Cluster,
+    place: Place,
+    pub(crate) largest_record: usize,
+    pub(crate) format: ValueFormat,
+    pub(crate) is_exactly_once: bool,
+    pub(crate) transaction_timeout: Duration,
+    pub(crate) sends_truncates: bool,
+}
+
+impl KafkaConfig {
+    pub fn read(options: &mut Options, pipeline: &str) -> Self {
+        let cluster = Cluster::read(options, pipeline, &[TIMEOUT]);
+        let largest = cluster.properties.get("message.max.bytes").and_then(|bytes| bytes.expose().parse().ok());
+        let formats = [("debezium-json", ValueFormat::DebeziumJson), ("json", ValueFormat::Json)];
+        let format = options.choice("value.format", &formats).unwrap_or(ValueFormat::DebeziumJson);
+        let guarantees = [("exactly-once", true), ("at-least-once", false), ("none", false)];
+        let timeout = options.number(TIMEOUT, 1000..=i32::MAX as u64);
+        let sends_truncates = options.flag("debezium-json.truncate-records.enabled").unwrap_or(false);
+        if sends_truncates && format != ValueFormat::DebeziumJson {
+            options.report(
+                "debezium-json.truncate-records.enabled",
+                Problem::error("only `debezium-json` has a record for TRUNCATE").fix("remove it"),
+            );
+        }
+        options.choice("key.format", &[("json", ())]);
+        options.choice("partition.strategy", &[("hash-by-key", ())]);
+        let config = Self {
+            cluster,
+            place: options.place("type"),
+            largest_record: largest.unwrap_or(LARGEST_RECORD),
+            format,
+            is_exactly_once: options.choice("sink.delivery-guarantee", &guarantees).unwrap_or(true),
+            transaction_timeout: Duration::from_millis(timeout.unwrap_or(DEFAULT_TRANSACTION_TIMEOUT_MS)),
+            sends_truncates,
+        };
+        options.refuse(&[
+            "topic",
+            "topic-column",
+            "key-column",
+            "value-column",
+            "header-columns",
+            "sink.custom-header",
+        ]);
+        options.refuse(&["sink.tableId-to-topic.mapping", "sink.add-tableId-to-header-enabled"]);
+        options.refuse(&["debezium-json.", "canal-json.", "json."]);
+        config
+    }
+
+    pub(crate) fn marker_topic(&self) -> String {
+        format!("pipeline.{}.markers", self.cluster.pipeline)
+    }
+}
+
+/// The table's id, with `_` for each character that Kafka does not allow.
+pub(crate) fn topic_for(table: &TableId) -> String {
+    let allowed = |character: char| character.is_ascii_alphanumeric() || matches!(character, '.' | '_' | '-');
+    table
+        .to_string()
+        .chars()
+        .map(|character| if allowed(character) { character } else { '_' })
+        .take(LONGEST_TOPIC)
+        .collect()
+}
+
+#[async_trait]
+impl SinkConfig for KafkaConfig {
+    fn decides(&self) -> bool {
+        self.is_exactly_once
+    }
+
+    fn longest_wait(&self) -> Option<Duration> {
+        // The rest of the timeout is for the queues to drain and for the commit.
+        self.is_exactly_once.then_some(self.transaction_timeout / 3)
+    }
+
+    fn destination(&self) -> String {
+        "Kafka".to_owned()
+    }
+
+    fn check(&self, tables: &[SinkTable]) -> Vec<Problem> {
+        let (mut problems, mut owners) = (Vec::new(), HashMap::new());
+        for SinkTable { schema, nature, .. } in tables {
+            let (id, topic) = (&schema.id, topic_for(&schema.id));
+            // Kafka counts `.` and `_` as the same character in a name.
+            if let Some(other) = owners.insert(topic.replace('.', "_"), id) {
+                let problem = Problem::error(format!("tables {other} and {id} would share topic {topic}"));
+                problems.push(problem.fix("give one another name with a `route`"));
+            }
+            if schema.key.is_empty() && *nature != Nature::Appends && self.format == ValueFormat::Json {
+                let problem =
+                    Problem::error(format!("table {id} has no key, so `json` cannot express its updates and deletes"));
+                problems.push(problem.fix("use `value.format: debezium-json`, or give the table a primary key"));
+            }
+        }
+        problems.into_iter().map(|problem| problem.at(self.place)).collect()
+    }
+
+    fn screen(&self, batch: &ChangeBatch) -> Vec<Unfit> {
+        encoded::too_large(self.format, batch, self.largest_record)
+    }
+
+    async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection {
+        let (existing, marker) = match markers::peek(self).await {
+            Ok(found) => found,
+            Err(error) => {
+                return SinkInspection { problems: vec![Problem::from(error).at(self.place)], actions: Vec::new() };
+            }
+        };
+        let foreign = marker.filter(|marker| Some(marker.lineage) != lineage).map(|marker| {
+            let problem = marker.foreign(&format!("topic {}", self.marker_topic()), lineage);
+            problem.fix("restore the state; or, to deliver everything again, delete that topic").at(self.place)
+        });
+        let topics = tables
+            .iter()
+            .map(|table| topic_for(&table.schema.id))
+            .chain(self.is_exactly_once.then(|| self.marker_topic()));
+        let actions =
+            topics.filter(|topic| !existing.contains(topic)).map(|topic| format!("create topic {topic}")).collect();
+        SinkInspection { problems: Vec::from_iter(foreign), actions }
+    }
+
+    async fn connect(&self, _: SinkContext<'_>) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(KafkaSink::connect(self.clone()).await?))
+    }
+}

@@ -1,0 +1,97 @@
+//! Changes as keys and values, ready to send.
+
+use pipeline_api::{ChangeBatch, ColumnType, Unfit, special};
+use pipeline_formats::{RecordEncoder, ValueFormat};
+
+/// What the client adds to a record's key and value when it judges its size, at most.
+const FRAMING_BYTES: usize = 36;
+/// More than the JSON of any value of fixed width, and than an envelope without the table's name.
+const FIXED_BYTES: usize = 160;
+/// What JSON makes of a control character.
+const LONGEST_ESCAPE: usize = 6;
+
+struct Span {
+    start: usize,
+    key_end: usize,
+    end: usize,
+    sequence: u64,
+}
+
+#[derive(Default)]
+pub struct Encoded {
+    bytes: Vec<u8>,
+    spans: Vec<Span>,
+}
+
+impl Encoded {
+    /// No record of the batch will come before one with the sequence number `after`. Returns that of its last.
+    pub fn add(&mut self, format: ValueFormat, batch: &ChangeBatch, mut after: u64) -> u64 {
+        let encoder = RecordEncoder::new(format, batch);
+        self.spans.reserve(batch.len());
+        for change in batch.iter() {
+            let start = self.bytes.len();
+            encoder.key(&change, &mut self.bytes);
+            let key_end = self.bytes.len();
+            encoder.value(&change, &mut self.bytes);
+            after = after.max(change.sequence);
+            self.spans.push(Span { start, key_end, end: self.bytes.len(), sequence: after });
+        }
+        after
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.spans.clear();
+    }
+
+    /// Puts the records of several tables into the order of the source's log.
+    pub fn sort(&mut self) {
+        self.spans.sort_by_key(|span| span.sequence);
+    }
+
+    /// Each key and value. One that is empty is null.
+    pub fn records(&self) -> impl Iterator<Item = [Option<&[u8]>; 2]> {
+        let part = |start: usize, end: usize| (start < end).then(|| &self.bytes[start..end]);
+        self.spans.iter().map(move |span| [part(span.start, span.key_end), part(span.key_end, span.end)])
+    }
+}
+
+/// The changes whose record would be over `most` bytes. Only those that could be are encoded to find out.
+pub fn too_large(format: ValueFormat, batch: &ChangeBatch, most: usize) -> Vec<Unfit> {
+    use arrow_array::cast::AsArray;
+    let columns = || batch.schema.columns.iter().zip(batch.rows.columns());
+    let names: usize =
+        batch.schema.names().chain(batch.schema.id.parts().iter().map(String::as_str)).map(str::len).sum();
+    let longest = |offsets: &[i32]| offsets.windows(2).map(|ends| ends[1] - ends[0]).max().unwrap_or(0) as usize;
+    let widest = columns().map(|(column, array)| match &column.ty {
+        ColumnType::Text => longest(array.as_string::<i32>().value_offsets()),
+        ColumnType::Bytes => longest(array.as_binary::<i32>().value_offsets()),
+        ColumnType::Array(_) => array.get_array_memory_size() + special::array_parts(array).0.values().len() * 8,
+        _ => 0,
+    });
+    let row = LONGEST_ESCAPE * (names + widest.sum::<usize>()) + FIXED_BYTES * (batch.schema.columns.len() + 1);
+    // The key, the old row and the new one.
+    if 3 * row + FRAMING_BYTES <= most || batch.is_backfill() {
+        return Vec::new();
+    }
+    let (encoder, mut record) = (RecordEncoder::new(format, batch), Vec::new());
+    let unfit = batch.iter().filter_map(|change| {
+        record.clear();
+        encoder.key(&change, &mut record);
+        encoder.value(&change, &mut record);
+        (record.len() + FRAMING_BYTES > most).then(|| {
+            let width = |(column, array): &(&pipeline_api::Column, &arrow_array::ArrayRef)| {
+                let rows = change.old.into_iter().chain(change.new);
+                rows.map(|row| pipeline_api::text::value(&column.ty, array, row as usize).len()).sum::<usize>()
+            };
+            let widest = columns().max_by_key(width).map_or("", |(column, _)| &column.name);
+            Unfit::new(change.key_row(), widest, format!("a record of {} bytes is too large for Kafka", record.len()))
+                .fix("raise `properties.max.request.size`, and the topic's `max.message.bytes`")
+        })
+    });
+    unfit.collect()
+}

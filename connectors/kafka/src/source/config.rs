@@ -1,0 +1,162 @@
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use pipeline_api::{
+    Change, Declared, FoundTable, Inspection, Nature, Options, Output, Place, Problem, Result, Source, SourceConfig,
+    SourceContext, SourceState, TableId, did_you_mean,
+};
+use pipeline_formats::DeclaredTable;
+
+use super::KafkaSource;
+use super::bounds::{self, Bound};
+use super::offsets::{self, State};
+use crate::client::{REQUEST_TIMEOUT, blocking};
+use crate::cluster::Cluster;
+
+#[derive(Debug, Clone)]
+pub struct Topic {
+    pub name: String,
+    /// An index of the tables.
+    pub table: usize,
+    place: Place,
+}
+
+#[derive(Debug, Clone)]
+pub struct KafkaSourceConfig {
+    pub(super) cluster: Cluster,
+    pub(super) tables: Vec<DeclaredTable>,
+    pub(super) topics: Vec<Topic>,
+    pub(super) group: Option<String>,
+    pub(super) start: Bound,
+    /// Where a partition starts for which the group has no offset.
+    pub(super) reset: Option<Bound>,
+    pub(super) end: Option<Bound>,
+    pub(super) discovery_interval: Duration,
+    place: Place,
+}
+
+impl KafkaSourceConfig {
+    pub fn read(options: &mut Options, pipeline: &str) -> Self {
+        let (group, reset) = ("properties.group.id", "properties.auto.offset.reset");
+        let (mut topics, mut count) = (Vec::<Topic>::new(), 0..);
+        let tables = options.require("tables", "[{name: orders, topic: orders, columns: id BIGINT}]").blocks(
+            "tables",
+            |options| {
+                let (declared, names) =
+                    (DeclaredTable::read(options), options.require("topic", "orders").words("topic"));
+                let (declared, table) = (declared?, count.next()?);
+                for name in names.iter().flat_map(|names| names.iter().flat_map(|name| name.split(';'))).map(str::trim)
+                {
+                    if topics.iter().any(|topic| topic.name == name) {
+                        let problem = Problem::error(format!("topic {name} is read twice")).about(name);
+                        options.report(
+                            "topic",
+                            problem.fix("declare it once; routes and windows can read its table several times"),
+                        );
+                    }
+                    topics.push(Topic { name: name.to_owned(), table, place: options.place("topic") });
+                }
+                if names.is_some_and(|names| names.is_empty()) {
+                    options.report("topic", Problem::error("`topic` names no topic").fix("name one"));
+                }
+                Some(declared)
+            },
+        );
+        DeclaredTable::check_all(tables.iter(), options);
+        options.choice("properties.isolation.level", &[("read_committed", ())]);
+        Self {
+            tables,
+            topics,
+            group: options.text(group),
+            start: Bound::read(options, &bounds::START).unwrap_or(Bound::Earliest),
+            reset: options
+                .choice(reset, &[("earliest", true), ("latest", false)])
+                .map(|is_early| if is_early { Bound::Earliest } else { Bound::Latest }),
+            end: Bound::read(options, &bounds::END),
+            discovery_interval: options
+                .duration("scan.topic-partition-discovery.interval")
+                .unwrap_or(Duration::from_secs(5)),
+            place: options.place("type"),
+            cluster: Cluster::read(options, pipeline, &[group, reset, "properties.isolation.level"]),
+        }
+    }
+
+    fn problems(&self, saved: Option<State>) -> Result<Vec<Problem>> {
+        let consumer = offsets::consumer(self, 1)?;
+        let counts = offsets::partition_counts(&consumer)?;
+        let missing = self.topics.iter().filter(|topic| !counts.contains_key(&topic.name));
+        let problem = |topic: &Topic| {
+            let known = counts.keys().filter(|name| !name.starts_with("__"));
+            let problem =
+                Problem::error(format!("there is no topic {}", topic.name)).about(&topic.name).at(topic.place);
+            problem.fix(format!("create it; or {}", did_you_mean(&topic.name, known)))
+        };
+        let problems: Vec<Problem> = missing.map(problem).collect();
+        if problems.is_empty() {
+            offsets::plan(self, &consumer, &counts, saved)?;
+        }
+        Ok(problems)
+    }
+}
+
+#[async_trait]
+impl SourceConfig for KafkaSourceConfig {
+    async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {
+        let found = |table: &DeclaredTable| FoundTable {
+            schema: table.schema.clone(),
+            estimated_rows: None,
+            old_rows_fix: None,
+        };
+        let mut inspection = Inspection { tables: self.tables.iter().map(found).collect(), ..Inspection::default() };
+        let (config, saved) = (self.clone(), saved.cloned().unwrap_or_default());
+        let problems = blocking(move || config.problems(State::load(&saved)?)).await;
+        let outcome = problems.map(|problems| inspection.problems = problems);
+        inspection.conclude(outcome, self.place)
+    }
+
+    async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
+        let (config, saved) = (Arc::new(self.clone()), State::load(context.saved)?);
+        Ok(Box::new(blocking(move || KafkaSource::open(config, saved)).await?))
+    }
+
+    fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {
+        let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
+        state.details.skips_gaps = true;
+        state.store()
+    }
+
+    fn left_behind(&self) -> Option<String> {
+        None
+    }
+
+    fn declared(&self) -> Declared<'_> {
+        Declared::Tables(self.tables.iter().map(|table| table.schema.clone()).collect())
+    }
+
+    fn identity(&self) -> String {
+        "Kafka topics".to_owned()
+    }
+
+    fn locate(&self, _: &TableId, change: &Change) -> String {
+        let topic = self.topics.get((change.transaction >> 32) as usize).map_or("", |topic| &topic.name);
+        format!("topic {topic}, partition {}, offset {}", change.transaction as u32, change.position)
+    }
+
+    async fn sample(&self, _: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
+        let config = Arc::new(Self { start: Bound::Earliest, end: Some(Bound::Latest), group: None, ..self.clone() });
+        let mut source = blocking(move || KafkaSource::open(config, None)).await?;
+        source.limit_to(rows);
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        while !source.step(output, deadline).await?.finished && Instant::now() < deadline {}
+        Ok(())
+    }
+
+    fn nature(&self, table: &TableId) -> Nature {
+        self.tables.iter().find(|declared| declared.schema.id == *table).map_or(Nature::Changes, DeclaredTable::nature)
+    }
+
+    fn can_copy(&self) -> bool {
+        false
+    }
+}

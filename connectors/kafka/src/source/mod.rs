@@ -1,0 +1,324 @@
+//! Reads topics, each partition from a queue of its own, so that one can be paused at no cost.
+//!
+//! **Invariant.** Between two steps, every committed record before a partition's `next` has been emitted or rejected, and
+//! none after it.
+//!
+//! **Crashes.** The checkpoint's offsets are the only ones that count. Those committed to the group are for lag tools.
+
+mod bounds;
+mod config;
+mod offsets;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use pipeline_api::{
+    Change, CopyProgress, Error, Event, Output, Partition, Result, Source, SourceState, Step, TableId, TableSchema,
+    Unreadable, now_micros,
+};
+use pipeline_formats::RecordReader;
+use rdkafka::consumer::base_consumer::PartitionQueue;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::{Message, Offset, TopicPartitionList};
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+
+use crate::client::{Context, blocking};
+pub use config::KafkaSourceConfig;
+use offsets::{Offsets, State};
+
+/// What one partition gives before the next has its turn, and all of them in a step.
+const TURN_BYTES: usize = 512 << 10;
+const STEP_BYTES: usize = 4 << 20;
+/// What a record counts for beside its value.
+const RECORD_BYTES: usize = 64;
+const GROUP_COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+
+struct Reader {
+    queue: PartitionQueue<Context>,
+    /// An index of the file's topics.
+    topic: usize,
+    partition: i32,
+    next: i64,
+    /// What was committed when the source was opened.
+    head: i64,
+    end: i64,
+    is_paused: bool,
+    /// Of its latest record, in microseconds since 1970.
+    time: i64,
+}
+
+pub struct KafkaSource {
+    config: Arc<KafkaSourceConfig>,
+    /// They go before the consumer. Each has the entry of `partitions` at its index.
+    readers: Vec<Reader>,
+    consumer: Arc<BaseConsumer<Context>>,
+    partitions: Vec<Partition>,
+    /// One for each table.
+    records: Vec<RecordReader>,
+    state: State,
+    arrived: Arc<Notify>,
+    /// The reader whose turn is next.
+    turn: usize,
+    sequence: u64,
+    discovery: Option<JoinHandle<Result<BTreeMap<String, i32>>>>,
+    discovered_at: Instant,
+    /// Offsets of the latest checkpoint, and confirmed ones that the group has yet to be told.
+    checkpointed: Offsets,
+    uncommitted: Option<Offsets>,
+    committed_at: Instant,
+}
+
+impl KafkaSource {
+    fn open(config: Arc<KafkaSourceConfig>, saved: Option<State>) -> Result<Self> {
+        let counts = offsets::partition_counts(&offsets::consumer(&config, 1)?)?;
+        let total: i32 = config.topics.iter().filter_map(|topic| counts.get(&topic.name)).sum();
+        let consumer = Arc::new(offsets::consumer(&config, total as usize)?);
+        let (state, heads) = offsets::plan(&config, &consumer, &counts, saved)?;
+        let mut source = Self {
+            records: config.tables.iter().map(|table| RecordReader::new(&table.schema, table.format)).collect(),
+            config: config.clone(),
+            readers: Vec::new(),
+            consumer,
+            partitions: Vec::new(),
+            state,
+            arrived: Arc::default(),
+            turn: 0,
+            sequence: 0,
+            discovery: None,
+            discovered_at: Instant::now(),
+            checkpointed: Offsets::new(),
+            uncommitted: None,
+            committed_at: Instant::now(),
+        };
+        for (topic, name) in config.topics.iter().map(|topic| &topic.name).enumerate() {
+            for (partition, head) in (0..).zip(&heads[name]) {
+                source.add(topic, partition, *head)?;
+            }
+        }
+        Ok(source)
+    }
+
+    fn add(&mut self, topic: usize, partition: i32, head: i64) -> Result<()> {
+        let (name, table) = (&self.config.topics[topic].name, self.config.topics[topic].table);
+        let offset_in =
+            |offsets: &Offsets| offsets.get(name).map(|offsets| offsets.get(partition as usize).copied().unwrap_or(0));
+        let (next, end) =
+            (offset_in(&self.state.position).unwrap_or(0), offset_in(&self.state.details.ends).unwrap_or(i64::MAX));
+        let unready = || Error::transient(format!("partition {partition} of topic {name} cannot be read yet"));
+        let (mut queue, arrived) =
+            (self.consumer.split_partition_queue(name, partition).ok_or_else(unready)?, self.arrived.clone());
+        queue.set_nonempty_callback(move || arrived.notify_one());
+        let mut assignment = TopicPartitionList::new();
+        (assignment
+            .add_partition_offset(name, partition, Offset::Offset(next))
+            .and_then(|()| self.consumer.incremental_assign(&assignment)))
+        .map_err(|error| self.consumer.context().failed(&format!("read topic {name}"), &error))?;
+        let (table, name) =
+            (self.config.tables[table].schema.id.clone(), format!("topic {name}, partition {partition}"));
+        self.partitions.push(Partition { table, name, has_backlog: next < head.min(end), has_ended: next >= end });
+        self.readers.push(Reader { queue, topic, partition, next, head, end, is_paused: false, time: now_micros() });
+        Ok(())
+    }
+
+    /// Ends each partition after its share of `rows` offsets.
+    fn limit_to(&mut self, rows: usize) {
+        let share = rows.div_ceil(self.readers.len().max(1)) as i64;
+        self.readers.iter_mut().for_each(|reader| reader.end = reader.end.min(reader.next + share));
+    }
+
+    /// Takes one partition's turn, and returns how many bytes it gave.
+    fn read(&mut self, index: usize, rejected: &mut Vec<Unreadable>) -> Result<usize> {
+        let (reader, status, mut bytes) = (&mut self.readers[index], &mut self.partitions[index], 0);
+        let (topic, now) = (&self.config.topics[reader.topic], now_micros());
+        let (records, transaction) =
+            (&mut self.records[topic.table], (reader.topic as u64) << 32 | reader.partition as u64);
+        while bytes < TURN_BYTES && reader.next < reader.end {
+            match reader.queue.poll(Duration::ZERO) {
+                None => break,
+                Some(Ok(record)) if record.offset() >= reader.end => reader.next = reader.end,
+                Some(Ok(record)) if record.offset() < reader.next => {
+                    return Err(offsets::lost(&topic.name, reader.partition as usize, "its offsets have gone back"));
+                }
+                Some(Ok(record)) => {
+                    (reader.next, status.has_backlog) = (record.offset() + 1, true);
+                    reader.time = record.timestamp().to_millis().map_or(now, |millis| millis.saturating_mul(1000));
+                    self.sequence += 1;
+                    let (position, partition) = (record.offset() as u64, index as u32);
+                    let origin = Change {
+                        position,
+                        transaction,
+                        time: reader.time,
+                        sequence: self.sequence,
+                        partition,
+                        ..Change::default()
+                    };
+                    let outcome = match record.payload() {
+                        Some(value) => records.push(value, origin),
+                        None => records.push_tombstone(record.key().unwrap_or_default(), origin),
+                    };
+                    rejected.extend(outcome.err().map(|unreadable| *unreadable));
+                    bytes += RECORD_BYTES + record.payload_len();
+                }
+                Some(Err(KafkaError::PartitionEOF(_))) => {
+                    // A transaction's end and aborted records take offsets too.
+                    let positions = self.consumer.position().unwrap_or_default();
+                    if let Some(Offset::Offset(passed)) =
+                        positions.find_partition(&topic.name, reader.partition).map(|found| found.offset())
+                    {
+                        reader.next = reader.next.max(passed.min(reader.end));
+                    }
+                    status.has_backlog = false;
+                }
+                Some(Err(error)) if error.rdkafka_error_code() == Some(RDKafkaErrorCode::AutoOffsetReset) => {
+                    return Err(offsets::lost(
+                        &topic.name,
+                        reader.partition as usize,
+                        &format!("it has no offset {}", reader.next),
+                    ));
+                }
+                Some(Err(error)) => {
+                    return Err(self.consumer.context().failed(&format!("read {}", status.name), &error));
+                }
+            }
+        }
+        status.has_ended = reader.next >= reader.end;
+        status.has_backlog &= !status.has_ended;
+        Ok(bytes)
+    }
+
+    async fn read_turns(&mut self, output: &mut dyn Output) -> Result<usize> {
+        let (mut bytes, mut rejected) = (0, Vec::new());
+        for _ in 0..self.readers.len() {
+            let index = self.turn;
+            self.turn = (index + 1) % self.readers.len();
+            bytes += if self.readers[index].is_paused { 0 } else { self.read(index, &mut rejected)? };
+            if bytes >= STEP_BYTES {
+                break;
+            }
+        }
+        for record in rejected {
+            output.reject(record).await?;
+        }
+        for records in self.records.iter_mut().filter(|records| !records.is_empty()) {
+            output.emit(Event::Changes(records.finish()?)).await?;
+        }
+        Ok(bytes)
+    }
+
+    /// What is not a partition's own, such as the loss of a broker, comes through the consumer's queue.
+    fn check_consumer(&self) -> Result<()> {
+        match self.consumer.poll(Duration::ZERO) {
+            None | Some(Err(KafkaError::PartitionEOF(_))) => Ok(()),
+            Some(Ok(_)) => Err(Error::transient("a record came from Kafka outside its partition's queue")),
+            Some(Err(error)) => Err(self.consumer.context().failed("read", &error)),
+        }
+    }
+
+    async fn discover(&mut self) -> Result<()> {
+        if let Some(discovery) = self.discovery.take_if(|discovery| discovery.is_finished()) {
+            let counts = discovery.await.map_err(|cause| Error::fatal(cause.to_string()))??;
+            for (topic, name) in self.config.clone().topics.iter().map(|topic| &topic.name).enumerate() {
+                let known = self.readers.iter().filter(|reader| reader.topic == topic).count() as i32;
+                for partition in known..counts.get(name).copied().unwrap_or(0) {
+                    tracing::info!("reading the new partition {partition} of topic {name}");
+                    self.add(topic, partition, 1)?;
+                }
+            }
+        }
+        if self.discovery.is_none() && self.discovered_at.elapsed() >= self.config.discovery_interval {
+            let consumer = self.consumer.clone();
+            self.discovered_at = Instant::now();
+            self.discovery = Some(tokio::task::spawn_blocking(move || {
+                let metadata = consumer.fetch_metadata(None, crate::client::REQUEST_TIMEOUT);
+                let metadata = metadata.map_err(|error| consumer.context().failed("list topics", &error))?;
+                Ok(offsets::counts_of(&metadata))
+            }));
+        }
+        Ok(())
+    }
+
+    /// A failure costs nothing but what lag tools show.
+    fn commit_to_group(&mut self, mode: CommitMode) {
+        let Some(offsets) = self.uncommitted.take() else { return };
+        let mut list = TopicPartitionList::new();
+        let mut nexts = self.config.topics.iter().flat_map(|topic| {
+            (0..).zip(&offsets[&topic.name]).map(|(partition, next)| (&topic.name, partition, *next))
+        });
+        let listed = nexts
+            .try_for_each(|(topic, partition, next)| list.add_partition_offset(topic, partition, Offset::Offset(next)));
+        if let Err(error) = listed.and_then(|()| self.consumer.commit(&list, mode)) {
+            tracing::warn!("cannot commit offsets to `properties.group.id`: {error}");
+        }
+        self.committed_at = Instant::now();
+    }
+}
+
+#[async_trait]
+impl Source for KafkaSource {
+    fn tables(&self) -> Vec<Arc<TableSchema>> {
+        self.config.tables.iter().map(|table| table.schema.clone()).collect()
+    }
+
+    async fn step(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<Step> {
+        self.check_consumer()?;
+        self.discover().await?;
+        if self.committed_at.elapsed() >= GROUP_COMMIT_INTERVAL {
+            self.commit_to_group(CommitMode::Async);
+        }
+        if self.read_turns(output).await? == 0 && !self.partitions.iter().all(|partition| partition.has_ended) {
+            let _ = tokio::time::timeout_at(deadline.into(), self.arrived.notified()).await;
+            self.read_turns(output).await?;
+        }
+        let readers = || self.readers.iter().zip(&self.partitions);
+        let oldest = readers().filter(|(_, status)| status.has_backlog).map(|(reader, _)| reader.time).min();
+        Ok(Step {
+            offset: self.readers.iter().map(|reader| reader.next as u64).sum(),
+            lag: Duration::from_micros(oldest.map_or(0, |oldest| now_micros().saturating_sub(oldest).max(0) as u64)),
+            caught_up: readers().all(|(reader, status)| reader.next >= reader.head || !status.has_backlog),
+            finished: self.partitions.iter().all(|partition| partition.has_ended),
+            ..Step::default()
+        })
+    }
+
+    fn checkpoint(&mut self) -> Result<SourceState> {
+        for (index, topic) in self.config.topics.iter().enumerate() {
+            let nexts = self.readers.iter().filter(|reader| reader.topic == index).map(|reader| reader.next);
+            self.state.position.insert(topic.name.clone(), nexts.collect());
+        }
+        self.checkpointed.clone_from(&self.state.position);
+        self.state.store()
+    }
+
+    fn confirm(&mut self) -> Result<()> {
+        self.uncommitted = self.config.group.as_ref().map(|_| self.checkpointed.clone());
+        Ok(())
+    }
+
+    fn copy_again(&mut self, _: &TableId) -> Result<()> {
+        Ok(())
+    }
+
+    fn copies(&self) -> Vec<CopyProgress> {
+        Vec::new()
+    }
+
+    fn partitions(&self) -> &[Partition] {
+        &self.partitions
+    }
+
+    fn pause(&mut self, partitions: &[u32]) {
+        (0..).zip(&mut self.readers).for_each(|(index, reader)| reader.is_paused = partitions.contains(&index));
+    }
+
+    async fn close(mut self: Box<Self>) -> Result<()> {
+        blocking(move || {
+            self.commit_to_group(CommitMode::Sync);
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,37 @@
+//! A few rows of each table, for a dry run.
+
+use arrow_array::RecordBatch;
+use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, now_micros};
+use pipeline_snapshot::RowSink;
+
+use crate::catalog;
+use crate::config::MysqlConfig;
+use crate::connect::Session;
+use crate::reads::Reads;
+
+const MOST_BATCHES: usize = 16;
+
+struct Sample(Vec<RecordBatch>);
+
+impl RowSink for Sample {
+    fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
+        self.0.extend((self.0.len() < MOST_BATCHES).then_some(rows));
+        Ok(true)
+    }
+}
+
+pub async fn sample(config: &MysqlConfig, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
+    let mut session = Session::connect(&config.login).await?;
+    let found = catalog::discover(&mut session, config).await?.1;
+    let reads = Reads::new(config.clone(), session.server.clone(), None);
+    for found in found.iter().filter(|found| tables.contains(found.id()) && found.unreadable.is_empty()) {
+        let mut sample = Sample(Vec::new());
+        reads.select(&mut session, &found.table, &format!("true LIMIT {rows}"), &mut sample).await?;
+        for rows in sample.0 {
+            let changes = Changes::Read { time: now_micros(), backfill: false };
+            output.emit(Event::Changes(ChangeBatch { schema: found.table.schema.clone(), rows, changes })).await?;
+        }
+    }
+    session.close().await;
+    Ok(())
+}

@@ -1,0 +1,29 @@
+//! A few rows of each table, for a dry run. Nothing is written, not even a mark in the log.
+
+use std::sync::Arc;
+
+use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, now_micros};
+
+use crate::catalog;
+use crate::config::PostgresConfig;
+use crate::connect::Session;
+use crate::reads::Reads;
+
+pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
+    let session = Arc::new(Session::connect(&config.server).await?);
+    let found = catalog::discover(&session, config).await?.1;
+    let reads = Reads::new(config.server.clone(), session, Arc::default());
+    for table in
+        found.iter().filter(|found| tables.contains(found.id()) && found.facts.can_select).map(|found| &found.table)
+    {
+        let columns: Vec<usize> = (0..table.attributes.len()).collect();
+        let Some(view) = reads.open_view(table, &columns, &[]).await? else { continue };
+        let query = format!("SELECT {} FROM {} LIMIT {rows}", table.column_names(&columns), table.sql_name());
+        let mut batches = view.select(query, table.schema.clone())?;
+        while let Some(rows) = batches.next().await? {
+            let changes = Changes::Read { time: now_micros(), backfill: false };
+            output.emit(Event::Changes(ChangeBatch { schema: table.schema.clone(), rows, changes })).await?;
+        }
+    }
+    Ok(())
+}

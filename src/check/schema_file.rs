@@ -1,0 +1,114 @@
+//! The file that `pipeline schema` writes, to be committed beside a pipeline's.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use pipeline_api::{Column, Error, FoundTable, Problem, Result, Selector, TableId, TableSchema};
+use pipeline_expressions::parse_type;
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+const NOT_NULL: &str = " NOT NULL";
+
+#[derive(Serialize, Deserialize)]
+pub struct SchemaFile {
+    version: u32,
+    /// The source's patterns when it was written.
+    patterns: Vec<String>,
+    tables: Vec<Table>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Table {
+    id: TableId,
+    key: Vec<String>,
+    columns: Vec<Declaration>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Declaration {
+    name: String,
+    #[serde(rename = "type")]
+    ty: String,
+}
+
+impl Table {
+    fn of(schema: &TableSchema) -> Self {
+        let declare = |column: &Column| Declaration {
+            name: column.name.clone(),
+            ty: format!("{}{}", column.ty, if column.nullable { "" } else { NOT_NULL }),
+        };
+        let key = schema.key_columns().map(|column| column.name.clone()).collect();
+        Self { id: schema.id.clone(), key, columns: schema.columns.iter().map(declare).collect() }
+    }
+
+    fn schema(&self) -> Option<TableSchema> {
+        let column = |(Declaration { name, ty }, id): (&Declaration, u32)| {
+            let required = ty.strip_suffix(NOT_NULL);
+            Some(Column::new(id, name, parse_type(required.unwrap_or(ty)).ok()?, required.is_none()))
+        };
+        let mut schema = TableSchema {
+            id: self.id.clone(),
+            columns: self.columns.iter().zip(1..).map(column).collect::<Option<_>>()?,
+            key: Vec::new(),
+        };
+        schema.key = self.key.iter().map(|name| schema.position(name)).collect::<Option<_>>()?;
+        Some(schema).filter(|schema| !schema.columns.is_empty() && !schema.id.parts().is_empty())
+    }
+}
+
+impl SchemaFile {
+    pub fn path(pipeline_file: &Path) -> PathBuf {
+        pipeline_file.with_extension("schema.json")
+    }
+
+    pub fn new(patterns: &Selector, found: &[FoundTable]) -> Self {
+        let mut tables: Vec<Table> = found.iter().map(|table| Table::of(&table.schema)).collect();
+        tables.sort_by(|a, b| a.id.cmp(&b.id));
+        Self {
+            version: VERSION,
+            patterns: patterns.patterns().iter().map(|pattern| pattern.text.clone()).collect(),
+            tables,
+        }
+    }
+
+    pub fn write(&self, pipeline_file: &Path) -> Result<PathBuf> {
+        let path = Self::path(pipeline_file);
+        std::fs::write(&path, serde_json::to_string_pretty(self)? + "\n")
+            .map_err(|cause| Error::io("write", &path, cause))?;
+        Ok(path)
+    }
+
+    pub fn read(pipeline_file: &Path) -> Result<Option<Self>, Problem> {
+        let path = Self::path(pipeline_file);
+        let unreadable =
+            |cause: String| Problem::from(Error::io("read", &path, cause)).fix("`pipeline schema FILE` writes it anew");
+        let text = match std::fs::read_to_string(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+            text => text.map_err(|cause| unreadable(cause.to_string()))?,
+        };
+        let file: Self =
+            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| unreadable(cause.to_string()))?;
+        match file.tables.iter().find(|table| table.schema().is_none()) {
+            _ if file.version != VERSION => {
+                Err(unreadable(format!("it has format version {}, from a newer release", file.version)))
+            }
+            Some(table) => Err(unreadable(format!("table {} has an unknown type or key column", table.id))),
+            None => Ok(Some(file)),
+        }
+    }
+
+    /// Whether it has every table that these patterns' wildcards match.
+    pub fn covers(&self, patterns: &Selector) -> bool {
+        patterns.patterns().iter().all(|pattern| pattern.is_literal() || self.patterns.contains(&pattern.text))
+    }
+
+    pub fn tables(&self) -> impl Iterator<Item = FoundTable> {
+        self.tables.iter().filter_map(Table::schema).map(|schema| FoundTable {
+            schema: Arc::new(schema),
+            estimated_rows: None,
+            old_rows_fix: None,
+        })
+    }
+}

@@ -1,0 +1,185 @@
+//! Compiles each table's transform, and each window and join, for the columns that the tables have now.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pipeline_api::{Column, ColumnType, Nature, Problem, TableId, TableSchema, Warning, did_you_mean};
+
+use super::layout::{Layout, Origin};
+use super::{Basis, Plan};
+use crate::config::Pipeline;
+use crate::flow::dead_letter_schema;
+use crate::transform::{Input, Memory, Transform, TransformRule};
+use crate::window::{Feed, Program, WatermarkRule};
+
+/// A table on its way from where it is made to the routes.
+#[derive(Debug, Clone)]
+pub struct Lane {
+    pub transform: Option<Arc<Transform>>,
+    /// For an operator's results.
+    pub program: Option<Arc<Program>>,
+    pub output: Arc<TableSchema>,
+    pub nature: Nature,
+    pub partition_keys: Vec<String>,
+    /// The column of `output` that has its event time, where a watermark goes by one.
+    pub time_column: Option<usize>,
+}
+
+impl Lane {
+    fn plain(output: Arc<TableSchema>, nature: Nature) -> Self {
+        Self { transform: None, program: None, output, nature, partition_keys: Vec::new(), time_column: None }
+    }
+
+    /// That of its rule, or of its operator's.
+    pub fn last_transform(&self) -> Option<&Transform> {
+        self.transform.as_deref().or(self.program.as_ref().map(|program| &program.transform))
+    }
+
+    fn feed(&self) -> Feed<'_> {
+        let column = self.time_column.map(|index| &self.output.columns[index].ty);
+        Feed {
+            schema: &self.output,
+            nature: self.nature,
+            time: column.or(self.program.as_ref().and_then(|program| program.time.as_ref())),
+            unstable: self.last_transform().map_or(&[], |transform| &transform.unstable),
+        }
+    }
+}
+
+pub struct LaneBuilder<'a> {
+    pub pipeline: &'a Pipeline,
+    pub layout: &'a Layout,
+    pub previous: &'a Plan,
+    pub basis: &'a Basis<'a>,
+    pub problems: &'a mut Vec<Problem>,
+}
+
+impl LaneBuilder<'_> {
+    /// A table that has an error, or whose columns are not known, has no lane.
+    pub fn build(mut self, tables: &[Arc<TableSchema>]) -> BTreeMap<TableId, Lane> {
+        let mut lanes: BTreeMap<_, _> =
+            tables.iter().filter_map(|table| Some((table.id.clone(), self.source_lane(table)?))).collect();
+        lanes.extend(
+            self.pipeline
+                .dead_letters
+                .iter()
+                .map(|(id, _)| (id.clone(), Lane::plain(dead_letter_schema(id), Nature::Appends))),
+        );
+        for (index, inputs) in &self.layout.operators {
+            let rule = &self.pipeline.operators[*index];
+            let Some(feeds) = inputs.iter().map(|id| lanes.get(id).map(Lane::feed)).collect::<Option<Vec<_>>>() else {
+                continue;
+            };
+            let is_read = !self.layout.streams[&rule.name].readers.is_empty();
+            let memory = if self.basis.is_inspection { Memory::default() } else { self.memory(&rule.name) };
+            let Some(program) = Program::compile(rule, &feeds, self.pipeline.zone, (memory, is_read), self.problems)
+            else {
+                continue;
+            };
+            let late = program.inputs.iter().filter_map(|intake| intake.late.clone());
+            lanes.extend(late.map(|schema| (schema.id.clone(), Lane::plain(schema, Nature::Appends))));
+            let lane = Lane::plain(program.transform.output.clone(), program.transform.nature);
+            lanes.insert(
+                rule.name.clone(),
+                Lane { program: Some(program.into()), partition_keys: rule.rule.partition_keys.clone(), ..lane },
+            );
+        }
+        lanes
+    }
+
+    fn memory(&self, id: &TableId) -> Memory {
+        self.previous.records.get(id).map(|record| record.memory.clone()).unwrap_or_default()
+    }
+
+    fn source_lane(&mut self, table: &Arc<TableSchema>) -> Option<Lane> {
+        let (pipeline, stream) = (self.pipeline, self.layout.streams.get(&table.id)?);
+        let Origin::Source { transform, watermark } = stream.origin else { return None };
+        let mut lane = Lane::plain(table.clone(), pipeline.source.nature(&table.id));
+        if let Some(rule) = transform.map(|index| &pipeline.transforms[index]) {
+            let transform = self.transform(rule, table, !stream.readers.is_empty())?;
+            (lane.output, lane.nature, lane.partition_keys) =
+                (transform.output.clone(), transform.nature, rule.rule.partition_keys.clone());
+            lane.transform = Some(transform);
+            if let Some((reader, _)) = stream.readers.first().filter(|_| rule.rule.is_soft_delete) {
+                let problem = Problem::error(format!(
+                    "{} would count the deletes of {} as rows",
+                    pipeline.operators[*reader].title(),
+                    table.id
+                ));
+                self.problems
+                    .push(problem.at(rule.place).about("converter-after-transform").fix("remove the soft delete"));
+            }
+        }
+        if let Some(index) = watermark
+            .filter(|_| stream.readers.iter().any(|(reader, _)| pipeline.operators[*reader].takes_event_time()))
+        {
+            lane.time_column = Some(self.time_column(&pipeline.watermarks[index], &lane.output)?);
+        }
+        Some(lane)
+    }
+
+    fn transform(
+        &mut self,
+        rule: &TransformRule,
+        table: &Arc<TableSchema>,
+        feeds_operator: bool,
+    ) -> Option<Arc<Transform>> {
+        let compiled = self.previous.lanes.get(&table.id).and_then(|lane| lane.transform.as_ref());
+        if let Some(transform) = compiled.filter(|transform| transform.input == *table) {
+            return Some(transform.clone());
+        }
+        let (source, mut memory) = (&self.pipeline.source, self.memory(&table.id));
+        let mut spare =
+            self.basis.catalog.iter().find(|now| now.id == table.id).map(|now| now.columns.clone()).unwrap_or_default();
+        if self.basis.is_inspection {
+            // The run finds out from the log whether a column that the rule has read was renamed or dropped.
+            let names = rule.rule.names();
+            let gone: Vec<Column> = std::mem::take(&mut memory)
+                .read
+                .into_iter()
+                .filter(|read| table.position(&read.name).is_none() && names.contains(&read.name))
+                .collect();
+            for Column { name, .. } in &gone {
+                let problem =
+                    Problem::warning(Warning::MissingColumn, format!("{} has no column {name} any more", table.id))
+                        .at(rule.place)
+                        .about(name);
+                self.problems.push(problem.fix("if it was renamed, the run follows it; if it was dropped, the run stops there until the rule is edited"));
+            }
+            spare = table.columns.iter().cloned().chain(gone).collect();
+        }
+        let (nature, database) = (source.nature(&table.id), source.database(&table.id));
+        let input = Input {
+            schema: table,
+            nature,
+            zone: self.pipeline.zone,
+            qualified: &[],
+            listed_metadata: source.metadata(),
+            database,
+            memory,
+            spare: &spare,
+            feeds_operator,
+        };
+        Transform::compile(&rule.rule, &input, self.problems).map(Arc::new)
+    }
+
+    fn time_column(&mut self, rule: &WatermarkRule, table: &TableSchema) -> Option<usize> {
+        let (name, id) = (&rule.column, &table.id);
+        let problem = match table.position(name).map(|index| (index, &table.columns[index].ty)) {
+            Some((index, ColumnType::Timestamp | ColumnType::TimestampTz)) => return Some(index),
+            Some((_, ty)) => {
+                let conversion = if ty.is_number() {
+                    format!("TO_TIMESTAMP_LTZ({name}, 3)")
+                } else {
+                    format!("CAST({name} AS TIMESTAMP)")
+                };
+                Problem::error(format!("column `{name}` of {id} is {ty}, and an event time is a timestamp"))
+                    .fix(format!("compute one in a transform, such as `{conversion} AS event_time`, and name that"))
+            }
+            None => Problem::error(format!("unknown column `{name}` in the watermark of {id}"))
+                .fix(did_you_mean(name, table.names())),
+        };
+        self.problems.push(problem.at(rule.column_place).about(name));
+        None
+    }
+}

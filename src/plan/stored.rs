@@ -1,0 +1,92 @@
+//! A plan as a checkpoint holds it: what has been delivered, and how it was made. Nothing compiled is in it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use pipeline_api::{TableId, TableSchema};
+use serde::{Deserialize, Serialize};
+
+use super::Plan;
+use super::edits::{Recipe, Recipes};
+use super::shape::Shape;
+use crate::transform::Memory;
+
+/// Of a table before its routes. One of the source's that passes as it is, under its own id, has none.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// See [`Recipe::rows`].
+    pub rows: String,
+    pub memory: Memory,
+    pub targets: Vec<TableId>,
+    /// An operator makes it.
+    pub is_made: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct StoredPlan {
+    tables: Vec<Arc<TableSchema>>,
+    captured: BTreeSet<TableId>,
+    /// A shape that is the same as its table is left out.
+    sinks: BTreeMap<String, Vec<(TableId, Option<Shape>)>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    records: Vec<(TableId, Record)>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    merged: BTreeSet<TableId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    states: Vec<(TableId, String)>,
+}
+
+impl Plan {
+    pub fn restore(stored: &StoredPlan) -> Self {
+        let tables: BTreeMap<_, _> = stored.tables.iter().map(|table| (table.id.clone(), table.clone())).collect();
+        let shape = |(id, shape): &(TableId, Option<Shape>)| {
+            Some((id.clone(), shape.clone().or_else(|| tables.get(id).map(Shape::same_as))?))
+        };
+        let shapes =
+            stored.sinks.iter().map(|(key, shapes)| (key.clone(), shapes.iter().filter_map(shape).collect())).collect();
+        let StoredPlan { captured, records, merged, states, .. } = stored.clone();
+        Self {
+            tables,
+            captured,
+            shapes,
+            records: records.into_iter().collect(),
+            merged,
+            states: states.into_iter().collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn store(&self) -> StoredPlan {
+        let shape = |(id, shape): (&TableId, &Shape)| {
+            (id.clone(), (self.tables.get(id) != Some(&shape.output)).then(|| shape.clone()))
+        };
+        StoredPlan {
+            tables: self.tables.values().cloned().collect(),
+            captured: self.captured.clone(),
+            sinks: self.shapes.iter().map(|(key, shapes)| (key.clone(), shapes.iter().map(shape).collect())).collect(),
+            records: self.records.clone().into_iter().collect(),
+            merged: self.merged.clone(),
+            states: self.states.clone().into_iter().collect(),
+        }
+    }
+
+    /// Each table that it delivers or reads, with its ids after the routes.
+    pub fn streams(&self) -> impl Iterator<Item = (&TableId, &[TableId])> {
+        let made = self.records.iter().filter(|(_, record)| record.is_made).map(|(id, _)| id);
+        self.captured
+            .iter()
+            .chain(made)
+            .map(|id| (id, self.records.get(id).map_or(std::slice::from_ref(id), |record| &record.targets)))
+    }
+
+    pub fn recipes(&self) -> Recipes {
+        let recipe = |(id, targets): (&TableId, &[TableId])| {
+            let deliveries = self.shapes.iter().flat_map(|(key, shapes)| {
+                targets.iter().filter(|target| shapes.contains_key(target)).map(|target| (key.clone(), target.clone()))
+            });
+            let rows = self.records.get(id).map(|record| record.rows.clone()).unwrap_or_default();
+            (id.clone(), Recipe { rows, deliveries: deliveries.collect() })
+        };
+        Recipes { tables: self.streams().map(recipe).collect(), states: self.states.clone() }
+    }
+}

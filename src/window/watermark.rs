@@ -1,0 +1,219 @@
+//! A table's watermark, from those of its partitions.
+//!
+//! **Invariant.** It never goes back. A checkpoint holds it with each partition's latest time; which partitions are idle
+//! is found out again.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use arrow_array::{Array, TimestampMicrosecondArray};
+use pipeline_api::calendar::MICROS_PER_SECOND;
+use pipeline_api::{ChangeBatch, Partition, TableId, now_micros, text};
+use serde::{Deserialize, Serialize};
+
+use super::{BEGINNING, EVENT_TIMES, WatermarkRule};
+
+/// The partition that is furthest on counts as idle this much later. Where all fall silent at once, its time then holds.
+const LEADER_GRACE: Duration = Duration::from_secs(2);
+/// A partition is paused when it is this far ahead, or `delay` if that is longer.
+const LEAST_DRIFT: i64 = 600 * MICROS_PER_SECOND;
+const STALL: Duration = Duration::from_secs(5);
+const STALL_REMINDER: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StoredWatermark {
+    watermark: i64,
+    /// By the partition's name.
+    latest: BTreeMap<String, i64>,
+}
+
+#[derive(Debug)]
+struct Track {
+    /// Empty for a table that is one log.
+    name: String,
+    latest: i64,
+    has_backlog: bool,
+    has_ended: bool,
+    is_idle: bool,
+    /// Since the last look at the clock.
+    has_shown_rows: bool,
+    active_at: Instant,
+}
+
+pub struct Watermark {
+    pub table: TableId,
+    pub value: i64,
+    delay: i64,
+    idle_timeout: Option<Duration>,
+    max_ahead: Option<i64>,
+    /// By [`pipeline_api::Change::partition`].
+    tracks: BTreeMap<u32, Track>,
+    saved: BTreeMap<String, i64>,
+    is_copying: bool,
+    /// The value at the last look, and when the log may next say that it stands still there.
+    stall: (i64, Instant),
+}
+
+impl Track {
+    fn new(now: Instant) -> Self {
+        Self {
+            name: String::new(),
+            latest: BEGINNING,
+            has_backlog: false,
+            has_ended: false,
+            is_idle: false,
+            has_shown_rows: false,
+            active_at: now,
+        }
+    }
+
+    fn counts(&self) -> bool {
+        !self.is_idle && !self.has_ended
+    }
+}
+
+impl Watermark {
+    pub fn new(table: &TableId, rule: &WatermarkRule, saved: Option<&StoredWatermark>, now: Instant) -> Self {
+        let value = saved.map_or(BEGINNING, |saved| saved.watermark);
+        Self {
+            table: table.clone(),
+            value,
+            delay: rule.delay,
+            idle_timeout: rule.idle_timeout.map(|micros| Duration::from_micros(micros as u64)),
+            max_ahead: rule.max_ahead,
+            tracks: BTreeMap::new(),
+            saved: saved.map(|saved| saved.latest.clone()).unwrap_or_default(),
+            is_copying: false,
+            stall: (value, now + STALL),
+        }
+    }
+
+    pub fn store(&self) -> StoredWatermark {
+        let mut latest = self.saved.clone();
+        latest.extend(self.tracks.values().map(|track| (track.name.clone(), track.latest)));
+        StoredWatermark { watermark: self.value, latest }
+    }
+
+    /// A later row is too far ahead of the clock.
+    pub fn horizon(&self) -> i64 {
+        self.max_ahead.map_or(i64::MAX, |ahead| now_micros() + ahead)
+    }
+
+    /// Returns the least time of the partitions that count.
+    fn advance(&mut self) -> i64 {
+        let least = self.tracks.values().filter(|track| track.counts()).map(|track| track.latest).min();
+        if let Some(least) = least.filter(|_| !self.is_copying) {
+            self.value = self.value.max(least.saturating_sub(self.delay));
+        }
+        least.unwrap_or(i64::MAX)
+    }
+
+    /// Returns the watermark before each change. `times` has an entry for each row.
+    pub fn observe(&mut self, batch: &ChangeBatch, times: &TimestampMicrosecondArray, horizon: i64) -> Vec<i64> {
+        let (mut least, now) = (self.advance(), Instant::now());
+        let observe = |change: pipeline_api::Change| {
+            let (before, track) = (self.value, self.tracks.entry(change.partition).or_insert_with(|| Track::new(now)));
+            let time = change
+                .new
+                .map(|row| row as usize)
+                .filter(|&row| times.is_valid(row) && !change.precedes_read)
+                .map(|row| times.value(row));
+            let (was_idle, was_least) = (std::mem::take(&mut track.is_idle), track.latest <= least);
+            let time = time.filter(|time| *time > track.latest && *time <= horizon && EVENT_TIMES.contains(time));
+            (track.latest, track.has_shown_rows) = (time.unwrap_or(track.latest), true);
+            if was_idle || (was_least && time.is_some()) {
+                least = self.advance();
+            }
+            before
+        };
+        batch.iter().map(observe).collect()
+    }
+
+    /// Takes in how the source stands, between two of its steps.
+    pub fn look(&mut self, partitions: &[Partition], is_copying: bool, now: Instant) {
+        let own = (0..).zip(partitions).filter(|(_, partition)| partition.table == self.table);
+        for (index, partition) in own {
+            let track = self.tracks.entry(index).or_insert_with(|| Track::new(now));
+            track.name.clone_from(&partition.name);
+            (track.has_backlog, track.has_ended) = (partition.has_backlog, partition.has_ended);
+        }
+        if self.tracks.is_empty() {
+            self.tracks.insert(0, Track::new(now));
+        }
+        for track in self.tracks.values_mut() {
+            track.latest = track.latest.max(self.saved.remove(&track.name).unwrap_or(BEGINNING));
+            if std::mem::take(&mut track.has_shown_rows) || track.has_backlog {
+                (track.active_at, track.is_idle) = (now, false);
+            }
+        }
+        self.is_copying = is_copying;
+        self.advance();
+        let Some(timeout) = self.idle_timeout else { return };
+        let leading = self.tracks.values().map(|track| track.latest).max();
+        for is_leader in [false, true] {
+            let patience = if is_leader { timeout + LEADER_GRACE } else { timeout };
+            for track in self.tracks.values_mut().filter(|track| (Some(track.latest) == leading) == is_leader) {
+                track.is_idle |= now >= track.active_at + patience;
+            }
+            self.advance();
+        }
+    }
+
+    /// What holds it, if that has kept it behind `leading` for a while. It is told again only after some minutes.
+    fn explain_stall(&mut self, leading: i64, now: Instant) -> Option<String> {
+        let slowest = self.tracks.values().min_by_key(|track| (!track.counts(), track.latest))?;
+        let is_held = !self.is_copying
+            && !slowest.has_backlog
+            && leading.saturating_sub(self.delay) > self.value
+            && slowest.latest < leading;
+        if !is_held || self.value != self.stall.0 {
+            self.stall = (self.value, now + STALL);
+        }
+        if now < self.stall.1 {
+            return None;
+        }
+        self.stall.1 = now + STALL_REMINDER;
+        let mut shown = b"nothing after ".to_vec();
+        text::timestamp(slowest.latest.max(EVENT_TIMES.start), false, &mut shown);
+        let shown = if slowest.latest == BEGINNING { "no row yet".into() } else { String::from_utf8_lossy(&shown) };
+        let has_others = self.tracks.values().any(|track| track.latest > slowest.latest);
+        let holder = if slowest.name.is_empty() {
+            format!("table {}", self.table)
+        } else {
+            format!("{} of table {}", slowest.name, self.table)
+        };
+        let way_on = match self.idle_timeout {
+            None if has_others => {
+                "Set `idle-timeout` in the table's `watermark` block to go on without a silent partition".to_owned()
+            }
+            Some(timeout) if has_others && slowest.counts() => {
+                format!("It is passed over once it has been silent for its `idle-timeout` of {timeout:?}")
+            }
+            _ => "Only a later row of that table moves it, such as a heartbeat row that a transform filters out"
+                .to_owned(),
+        };
+        Some(format!("results are held back: the watermark waits for {holder}, which has shown {shown}. {way_on}"))
+    }
+}
+
+/// For tables that are joined, or one alone: says what holds their watermark, and returns the partitions that are so far
+/// ahead of one with a backlog that reading them would only fill the state.
+pub fn hold_back(tables: &mut [&mut Watermark], now: Instant) -> Vec<u32> {
+    let leading =
+        tables.iter().flat_map(|table| table.tracks.values()).map(|track| track.latest).max().unwrap_or(BEGINNING);
+    if let Some(stall) =
+        tables.iter_mut().min_by_key(|table| table.value).and_then(|table| table.explain_stall(leading, now))
+    {
+        tracing::warn!("{stall}");
+    }
+    let tracks = || {
+        tables
+            .iter()
+            .flat_map(|table| table.tracks.iter().map(|(index, track)| (*index, track, table.delay.max(LEAST_DRIFT))))
+    };
+    let Some(slowest) = tracks().filter(|(_, track, _)| track.has_backlog).map(|(_, track, _)| track.latest).min()
+    else {
+        return Vec::new();
+    };
+    tracks().filter(|(_, track, drift)| track.latest > slowest + drift).map(|(index, ..)| index).collect()
+}
