@@ -1,12 +1,12 @@
 PYTHON := .tools/venv/bin/python
-TEST_PARTS := postgres mysql kafka python-demo python-test
+TEST_PARTS := postgres mysql kafka s3 python-clients python-test
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all faults lint bench
 
 demo:
-	@scripts/setup postgres python-demo
+	@scripts/setup postgres
 	cargo build --locked
-	@$(PYTHON) scripts/demo.py target/debug/pipeline
+	@scripts/demo target/debug/pipeline
 
 test:
 	@scripts/setup $(TEST_PARTS)
@@ -14,13 +14,19 @@ test:
 	cargo test --locked --workspace
 	$(PYTHON) -m pytest -q -n 3
 
-# Also PostgreSQL 14, 17 and 18, MariaDB, and the Compose file.
+# Also PostgreSQL 14, 17 and 18, MariaDB, a browser, Prometheus and the Compose file.
 test-all: test
-	@scripts/setup postgres-14 postgres-17 postgres-18 mariadb compose
+	@scripts/setup postgres-14 postgres-17 postgres-18 mariadb browser prometheus compose
 	$(PYTHON) -m pytest -q -n 3 -m heavy
 
+# FAULTS and SEED are for each of the campaign's six pipelines.
+faults:
+	@scripts/setup $(TEST_PARTS)
+	cargo build --locked --release
+	PIPELINE_BINARY=target/release/pipeline FAULTS=$(or $(FAULTS),170) $(PYTHON) -m pytest -q -n 3 -rP --timeout=0 tests/test_faults.py
+
 lint:
-	@scripts/setup python-demo python-test
+	@scripts/setup python-clients python-test
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(PYTHON) -m ruff check

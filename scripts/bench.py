@@ -1,6 +1,6 @@
 """Measures a release build beside cheap baselines, and checks each run's output before it counts. Linux only.
 
-Usage: bench.py BINARY [postgres] [mysql] [transaction] [latency] [transform] [tables] [window] [keys]
+Usage: bench.py BINARY [postgres] [mysql] [transaction] [latency] [restart] [transform] [tables] [window] [keys]
 """
 
 import json
@@ -115,12 +115,40 @@ class Bench:
         percentiles = statistics.quantiles(delays[len(delays) // 3 :], n=100)
         print(f"\nLatency: p50 {percentiles[49]:.0f} ms, p99 {percentiles[98]:.0f} ms", flush=True)
 
+    def restart(self) -> None:
+        """From the start of a run that follows a SIGKILL under load, until a consumer has a row from after it."""
+        self.catch_up("Kafka", 0)
+        writer, consumer, delays = threading.Thread(target=self.insert_steadily, args=(6000,)), self.consumer(), []
+        writer.start()
+        for _ in range(6):
+            started = time.time()
+            with subprocess.Popen(self.command("Kafka"), stderr=subprocess.DEVNULL) as run:
+                while run.poll() is None:
+                    message = consumer.poll(1)
+                    if (
+                        message
+                        and not message.error()
+                        and json.loads(message.value() or b"")["source"]["ts_ms"] > started * 1000
+                    ):
+                        delays.append(time.time() - started)
+                        time.sleep(1.05)
+                        run.kill()
+                        run.wait()
+        writer.join()
+        consumer.close()
+        self.catch_up("Kafka", 60_000)
+        print(
+            f"\nRestart after SIGKILL: median {statistics.median(delays[1:]):.2f} s, longest {max(delays[1:]):.2f} s",
+            flush=True,
+        )
+
 
 WORKLOADS = {
     "postgres": Bench.throughput,
     "mysql": Bench.throughput,
     "transaction": Bench.transaction,
     "latency": Bench.latency,
+    "restart": Bench.restart,
 }
 
 

@@ -7,9 +7,12 @@ mod config;
 mod engine;
 mod fixture;
 mod flow;
+mod location;
+mod monitor;
 mod plan;
 mod registry;
 mod transform;
+mod verify;
 mod window;
 
 #[doc(hidden)]

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from servers import Kafka
+from servers import S3, Kafka
 from support.kafka import QUICK_JVM
 from support.kinds import database_on, new_server
 from support.pipeline import Pipeline, command
@@ -27,6 +27,11 @@ def servers():
 @pytest.fixture
 def kafka(servers):
     return servers("kafka", lambda: Kafka({"num.partitions": "3"}, QUICK_JVM))
+
+
+@pytest.fixture
+def s3(servers):
+    return servers("s3", S3)
 
 
 @pytest.fixture

@@ -174,6 +174,23 @@ def test_a_file_source_reads_lines_as_people_save_them_and_keeps_no_state(check,
     assert (result.returncode, "column v, at t.jsonl:3: " in result.stderr) == (1, True), result.stderr
 
 
+def test_an_upsert_that_leaves_the_filter_is_deleted(check, tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"id":1,"n":1}\n{"id":2,"n":1}\n{"id":1,"n":0}\n{"id":3,"n":0}')
+    text = "source: {type: file, tables: [{name: t, path: t.jsonl, columns: 'id INT, n INT', primary-keys: id}]}\n"
+    text += "transform: {source-table: t, filter: n > 0}\nsink: {type: iceberg, catalog.properties.warehouse: w}"
+    assert check(text, name="run").returncode == 0
+    assert read_rows(tmp_path / "w", "default", "t") == [{"id": 2, "n": 1}]
+
+
+def test_an_update_of_a_sessions_only_row_is_no_new_first_match(check, tmp_path):
+    check(FILE.replace("tumble\n    size: 10m", "session\n    gap: 10m\n    emit: first-match\n    having: total > 1"))
+    given = [{"table": "public.orders", "insert": {"id": 1, "amount": 5, "at": "2026-01-01"}}]
+    given.append({"update": {"amount": 6}, "where": {"id": 1}})
+    expect = {"table": "per_card", "changes": [{"insert": {"total": 5}}]}
+    (tmp_path / "fixture.yaml").write_text(json.dumps({"pipeline": "orders.yaml", "given": given, "expect": expect}))
+    assert command("test", tmp_path / "fixture.yaml").returncode == 0
+
+
 def test_every_option_of_flink_cdc_is_known_by_name(check):
     for block, keys in json.loads((ROOT / "tests/fixtures/flink-cdc-options.json").read_text()).items():
         kind = dict.fromkeys(keys, "1") | ({} if block == "pipeline" else {"type": block})

@@ -156,8 +156,8 @@ def test_a_terminal_gets_a_bar_for_each_table_and_then_a_live_line(db, pipeline)
 
 
 def test_the_demo_passes():
-    result = subprocess.run([sys.executable, ROOT / "scripts/demo.py", BINARY], capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("equal in every value")) == (0, 2), result.stderr
+    result = subprocess.run([ROOT / "scripts/demo", BINARY], capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count(" rows, equal")) == (0, 2), result.stderr
 
 
 def test_the_kafka_example_runs(new_database, kafka, tmp_path):

@@ -25,8 +25,8 @@ def copied_rows(pipeline):
 
 
 def crash_during_copy(pipeline):
-    """Returns the rows that were committed. On a slow machine, the second checkpoint has none yet."""
-    for passes in 2, 3:
+    """Returns the rows that were committed. On a slow machine, the first few checkpoints have none yet."""
+    for passes in 2, 3, 5, 9:
         if not copied_rows(pipeline):
             pipeline.start(fault=f"cleaned:{passes}").wait()
     return copied_rows(pipeline)

@@ -191,3 +191,43 @@ def test_odd_names_work_from_source_to_sink(db, new_pipeline):
     [change] = pipeline.printed()
     assert (change["table"], change["after"]) == ('lake.raw My "Tab.le" é', {"Key Col": 1, 'it\'s "x"': "x太郎"})
     assert pipeline.command("schema").returncode == pipeline.command("validate").returncode == 0
+
+
+def test_a_merged_table_takes_a_shard_of_another_type_and_keeps_one_that_is_gone(db, new_pipeline):
+    for n in 1, 2:
+        db.execute(f"CREATE TABLE s{n} (id int PRIMARY KEY, v int)", f"INSERT INTO s{n} VALUES ({n}, {n})")
+    pipeline, merged = new_pipeline(db, "iceberg"), f"{db.namespace}.merged"
+    pipeline.rules["route"] = {"source-table": rf"{db.namespace}.s\d", "sink-table": merged, "keys-disjoint": True}
+    pipeline.catch_up()
+    db.execute("CREATE TABLE s3 (id int PRIMARY KEY, v text)", "INSERT INTO s3 VALUES (3, 'x')")
+    assert "Iceberg cannot change column v" in pipeline.refusal()
+    pipeline.resnapshot(merged)
+    pipeline.catch_up()
+    db.execute("DROP TABLE s2, s3")
+    pipeline.catch_up()
+    pipeline.resnapshot(merged)
+    pipeline.catch_up()
+    assert pipeline.iceberg_rows("merged") == [{"id": 1, "v": "1"}, {"id": 2, "v": "2"}, {"id": 3, "v": "x"}]
+
+
+def test_a_mask_holds_through_renames_of_its_column_and_of_its_table(db, new_pipeline):
+    people(db)
+    pipeline = transforming(db, new_pipeline, "print", projection=r"\*, '-' AS Email")
+    assert "[unmasked-column]" in pipeline.command("validate", "--connect").stdout
+    pipeline.rules["transform"]["projection"] = r"\*, '-' AS email"
+    pipeline.catch_up()
+    db.execute("ALTER TABLE t RENAME email TO mail", "UPDATE t SET age = 1")
+    assert "@secret" not in str(pipeline.printed()) + pipeline.command("run", "--dry-run").stdout
+    db.execute("ALTER TABLE t RENAME TO u")
+    assert f"It may be {db.namespace}.t under another name" in pipeline.refusal()
+    assert "@secret" not in str(pipeline.runs[-1].printed())
+
+
+def test_a_failed_update_of_an_overridden_key_leaves_no_row_behind(db, new_pipeline):
+    people(db)
+    pipeline = transforming(db, new_pipeline, "iceberg", projection="email, 10 / age AS r", **{"primary-keys": "email"})
+    pipeline.settings |= {"on-error": "dead-letter", "dead-letter-table": "dead"}
+    pipeline.catch_up()
+    db.execute("UPDATE t SET email = 'k', age = 0 WHERE id = 1", "UPDATE t SET age = 1", "DELETE FROM t WHERE id > 1")
+    pipeline.catch_up()
+    assert pipeline.iceberg_rows("t") == [{"email": "k", "r": 10}]

@@ -271,3 +271,30 @@ def test_a_window_needs_whole_old_rows(db, new_pipeline):
     assert result.returncode == 1
     assert f"join {db.namespace}.j needs whole old rows" in result.stdout
     assert "REPLICA IDENTITY FULL" in pipeline.refusal()
+
+
+def test_a_row_that_was_never_counted_is_not_taken_out_and_a_replaced_column_stops_the_run(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, a int)", "INSERT INTO t VALUES (1, 30), (2, 2)")
+    db.log_whole_old_rows("t")
+    pipeline = new_pipeline(db, "print")
+    pipeline.source["scan.startup.mode"] = "latest-offset"
+    window = {"name": "w", "source-table": f"{db.namespace}.t", "type": "global", "aggregate": "SUM(a) AS s"}
+    pipeline.rules["window"] = window
+    pipeline.catch_up()
+    db.execute("INSERT INTO t VALUES (3, 1), (4, 2)", "DELETE FROM t WHERE id < 4")
+    assert [change["after"]["s"] for change in pipeline.printed()] == [1, 3, 2]
+    db.execute("ALTER TABLE t DROP a, ADD a int", "UPDATE t SET a = 1")
+    assert "window w cannot go on with its state" in pipeline.refusal()
+
+
+def test_resetting_a_window_resets_those_that_read_it(topics, new_pipeline):
+    topics.declare("t", "k INT")
+    pipeline = new_pipeline(topics, "print")
+    pipeline.rules["window"] = [
+        {"name": "w", "source-table": "t", "type": "global", "group-by": "k", "aggregate": "COUNT(*) AS n"},
+        {"name": "v", "source-table": "w", "type": "global", "aggregate": "COUNT(*) AS n"},
+    ]
+    for _ in range(2):
+        topics.send("t", {"k": 1})
+        assert [change["after"] for change in pipeline.printed()] == [{"n": 1}]
+        pipeline.resnapshot("w")

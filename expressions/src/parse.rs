@@ -1,5 +1,6 @@
 //! Text to syntax trees, within limits that keep every later walk of a tree short and shallow.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::ControlFlow;
@@ -12,7 +13,7 @@ use sqlparser::ast::{
 use sqlparser::dialect::Dialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
-use sqlparser::tokenizer::{Token, Tokenizer};
+use sqlparser::tokenizer::{Token, Tokenizer, Whitespace};
 
 use crate::Mistake;
 
@@ -21,10 +22,21 @@ const DEEPEST: usize = 100;
 const TYPES: &str =
     "BOOLEAN TINYINT SMALLINT INT BIGINT FLOAT DOUBLE DECIMAL STRING BYTES DATE TIME TIMESTAMP TIMESTAMP_LTZ";
 
-#[derive(Debug)]
-struct FlinkDialect;
+/// How often the parser may start an expression, for each token. Only its second tries at a mistake get near this.
+const STEPS_PER_TOKEN: usize = 20;
+
+#[derive(Debug, Default)]
+struct FlinkDialect {
+    steps_left: Cell<usize>,
+}
 
 impl Dialect for FlinkDialect {
+    fn parse_prefix(&self, _: &mut Parser) -> Option<Result<Expr, ParserError>> {
+        self.steps_left.set(self.steps_left.get().saturating_sub(1));
+        // The one error that is never tried again.
+        (self.steps_left.get() == 0).then_some(Err(ParserError::RecursionLimitExceeded))
+    }
+
     fn is_identifier_start(&self, character: char) -> bool {
         character.is_alphabetic() || character == '_'
     }
@@ -206,7 +218,14 @@ fn shallow(expr: Expr) -> Result<Syntax, Mistake> {
 /// Reads all of `text` as items with commas between them.
 fn parse_items<T>(text: &str, item: impl FnMut(&mut Parser) -> Result<T, ParserError>) -> Result<Vec<T>, Mistake> {
     let unclosed = |_| Mistake::new("a quote is not closed", "close it; inside a string, write '' for '");
-    let mut tokens = Tokenizer::new(&FlinkDialect, text).tokenize_with_location().map_err(unclosed)?;
+    let mut tokens = Tokenizer::new(&FlinkDialect::default(), text).tokenize_with_location().map_err(unclosed)?;
+    let last = tokens.iter().rfind(|token| {
+        !matches!(token.token, Token::Whitespace(Whitespace::Space | Whitespace::Newline | Whitespace::Tab))
+    });
+    if last.is_some_and(|last| matches!(last.token, Token::Whitespace(Whitespace::SingleLineComment { .. }))) {
+        // YAML joins folded lines, and what followed the comment would be left out.
+        return Err(Mistake::new("a `--` comment runs to the end", "write it as /* ... */"));
+    }
     // YAML cannot start a value with a star, so Flink CDC reads `\*` as one.
     let escapes: BTreeSet<usize> = (1..tokens.len())
         .filter(|&at| (&tokens[at - 1].token, &tokens[at].token) == (&Token::Backslash, &Token::Mul))
@@ -218,7 +237,6 @@ fn parse_items<T>(text: &str, item: impl FnMut(&mut Parser) -> Result<T, ParserE
     if tokens.len() > MOST_TOKENS {
         return Err(Mistake::new(format!("there are over {MOST_TOKENS} words and signs"), "shorten it"));
     }
-    // The parser tries a keyword twice where it fails, which at depth would take for ever.
     let (mut depth, mut negations) = (0usize, 0);
     for token in &tokens {
         let keyword = if let Token::Word(word) = &token.token { word.keyword } else { Keyword::NoKeyword };
@@ -232,9 +250,11 @@ fn parse_items<T>(text: &str, item: impl FnMut(&mut Parser) -> Result<T, ParserE
             return Err(too_deep());
         }
     }
-    let mut parser = Parser::new(&FlinkDialect).with_recursion_limit(4 * DEEPEST).with_tokens_with_locations(tokens);
+    let dialect = FlinkDialect { steps_left: Cell::new(1000 + STEPS_PER_TOKEN * tokens.len()) };
+    let mut parser = Parser::new(&dialect).with_recursion_limit(4 * DEEPEST).with_tokens_with_locations(tokens);
     let items = parser.parse_comma_separated(item).and_then(|items| parser.expect_token(&Token::EOF).map(|_| items));
     items.map_err(|error| match error {
+        ParserError::RecursionLimitExceeded if dialect.steps_left.get() == 0 => syntax_mistake(""),
         ParserError::RecursionLimitExceeded => too_deep(),
         ParserError::ParserError(message) | ParserError::TokenizerError(message) => syntax_mistake(&message),
     })

@@ -57,7 +57,7 @@ impl Pattern {
                 letter if !is_quoted && letter.is_ascii_alphabetic() => {
                     let count = 1 + std::iter::from_fn(|| characters.next_if_eq(&letter)).count();
                     if !LETTERS.contains(letter) || count > 9 {
-                        return Err("the date pattern has a letter that means nothing");
+                        return Err("the date pattern has a letter that is none of yuYQqMLwDdEaHkKhmsSXxZzV");
                     }
                     parts.push(Part::Field(letter as u8, count));
                 }

@@ -148,11 +148,12 @@ fn a_mistake_is_named_with_a_way_to_fix_it() {
         ("UPPER(n)", "STRING is needed, and INT is given: `UPPER(n)`"),
         ("SUBSTR(s)", "write SUBSTR(text, start[, length])"),
         ("n AND TRUE", "a condition is needed"),
-        ("DATE_FORMAT(t, 'yyyy-MM-ddTHH')", "a letter that means nothing: `yyyy-MM-ddTHH`"),
+        ("DATE_FORMAT(t, 'yyyy-MM-ddTHH')", "a letter that is none of yuYQqMLwDdEaHkKhmsSXxZzV: `yyyy-MM-ddTHH`"),
         ("t > '2024-02-30'", "not a date or a timestamp"),
         ("CAST(n AS TIMESTAMP)", "TO_TIMESTAMP_LTZ"),
         ("CAST(n AS BIGNIT)", "did you mean `BIGINT`?"),
         ("2147483647 + 1", "overflows"),
+        ("n > 1 -- large AND n < 9\n", "comment runs to the end"),
         ("n >", "ends too early"),
         ("s = 'a", "a quote is not closed"),
         ("n IN (SELECT 1)", "not supported"),
@@ -172,7 +173,7 @@ fn deep_and_long_expressions_are_refused() {
         assert!(refusal(&format!("{}n", "- ".repeat(5000))).contains("nested over 100"));
         assert!(refusal(&"n + ".repeat(500_000)).contains("over 20000 words"));
         assert!(refusal(&format!("{}n{}", "COALESCE(".repeat(60), ", 1)".repeat(60))).contains("too many steps"));
-        assert!(refusal(&format!("{}n +", "CAST(CEIL(".repeat(45))).contains("ends too early"));
+        assert!(refusal(&format!("{}n +", "CAST(CEIL(".repeat(45))).contains("not valid SQL"));
         assert_eq!(evaluate(&format!("d{}", " + d".repeat(98)))[0], "-1237.50");
     };
     std::thread::Builder::new().stack_size(8 << 20).spawn(refuse).unwrap().join().unwrap();

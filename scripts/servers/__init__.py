@@ -4,5 +4,6 @@ from .common import ROOT, TOOLS, free_port, wait_for
 from .kafka import Kafka
 from .mysql import Mysql
 from .postgres import Postgres
+from .s3 import S3
 
-__all__ = ["ROOT", "TOOLS", "Kafka", "Mysql", "Postgres", "free_port", "wait_for"]
+__all__ = ["ROOT", "S3", "TOOLS", "Kafka", "Mysql", "Postgres", "free_port", "wait_for"]

@@ -82,7 +82,10 @@ pub fn compare((old_root, old, old_known): Version, (new_root, new, new_known): 
             })
             .collect();
     }
-    if old.name != new.name || old.state_dir != new.state_dir || old.source.identity() != new.source.identity() {
+    if old.name != new.name
+        || old.state.to_string() != new.state.to_string()
+        || old.source.identity() != new.source.identity()
+    {
         let (block, what) = if old.source.identity() == new.source.identity() {
             ("pipeline", "name or `state.dir`")
         } else {
@@ -105,7 +108,13 @@ pub fn compare((old_root, old, old_known): Version, (new_root, new, new_known): 
             .any(|pair| pair[0] != pair[1])
     };
     recipes.tables.values_mut().for_each(|recipe| recipe.deliveries.retain(|(key, _)| !has_moved(key)));
-    let fix = "deploy it with `pipeline run FILE --on-edit copy`; or with `--on-edit continue`, to leave delivered rows as they are";
+    let fix = match new.sinks.iter().any(|sink| has_moved(&sink.key) && old.sinks.iter().any(|old| old.key == sink.key))
+    {
+        true => "name them in `pipeline resnapshot FILE TABLE...` before the next run",
+        false => {
+            "deploy it with `pipeline run FILE --on-edit copy`; or with `--on-edit continue`, which copies nothing"
+        }
+    };
     let costly = |edit: crate::plan::Edit| {
         Finding::costly(edit.message, edit.place, (&Renewal::of(new, &layout, [edit.table]), &layout), fix)
     };
@@ -124,6 +133,26 @@ pub fn compare((old_root, old, old_known): Version, (new_root, new, new_known): 
                 Some(place),
                 (&Renewal::default(), &layout),
                 "commit the file that `pipeline schema FILE` writes, and each is named",
+            ));
+        } else if block == "source" && [".text-columns", ".treat-tinyint1-as-boolean.enabled"].contains(&key.as_str()) {
+            let typed = layout
+                .targets
+                .values()
+                .filter(|target| target.sinks.iter().any(|&sink| new.sinks[sink].config.keeps_rows()));
+            let renewal = Renewal::of(new, &layout, typed.flat_map(|target| target.origins.clone()));
+            findings.push(match renewal.tables.is_empty() {
+                true => Finding::safe(format!("{name} has changed, and applies from the next run on"), Some(place)),
+                false => Finding::costly(
+                    format!("{name} changes the types of columns, which Iceberg must then fill anew"),
+                    Some(place),
+                    (&renewal, &layout),
+                    "use `pipeline resnapshot FILE TABLE` for the tables that have those columns",
+                ),
+            });
+        } else if block == "source" && key.starts_with(".scan.startup.") {
+            findings.push(Finding::safe(
+                format!("{name} has changed; tables that have been read go on from where they are"),
+                Some(place),
             ));
         } else if block == "source" && key == ".tables" {
             let names = |ids: &[TableId], others: &[TableId]| {

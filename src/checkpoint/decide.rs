@@ -19,7 +19,10 @@ pub fn decide<'a>(stored: &'a [Checkpoint], decider: Option<&Decider>) -> Result
     }
     let Some(newest) = stored.last() else { return Ok(None) };
     let counts = |checkpoint: &&Checkpoint| {
-        checkpoint.decided_by.is_none() || marker.is_some_and(|marker| marker.checkpoint == checkpoint.id)
+        // A copy of the state that was run elsewhere may have used the same id.
+        let is_its =
+            |marker: &Marker| marker.checkpoint == checkpoint.id && marker.position == checkpoint.source.position;
+        checkpoint.decided_by.is_none() || marker.is_some_and(is_its)
     };
     let Some(decider) = decider else {
         // Older checkpoints are removed only after a commit, so one that is alone was committed.
@@ -39,7 +42,7 @@ pub fn decide<'a>(stored: &'a [Checkpoint], decider: Option<&Decider>) -> Result
             });
             Err(Error::fatal(format!(
                 "the {} sink holds {held}, and the state holds checkpoint {} at {}. Going on could lose or repeat changes. \
-                 Check the sink's address, or restore the two to one moment",
+                 Check the sink's address; or, if the state is old, run with `--from-savepoint`",
                 decider.key, newest.id, newest.source.position
             )))
         }

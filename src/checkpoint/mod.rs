@@ -1,23 +1,32 @@
 //! Checkpoints: what they hold, where they are kept, and which one a run continues from.
 
 mod decide;
+mod files;
+mod hold;
 mod requests;
+mod savepoint;
+mod sealed;
 mod store;
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{Error, Marker, Result, SourceState};
+use pipeline_api::{Marker, Result, SourceState};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::flow::StoredOperators;
 use crate::plan::StoredPlan;
 pub use decide::{Decider, decide};
+use files::Attachment;
+pub use files::OpenFile;
+pub use hold::{Hold, is_locked, last_owner};
 pub use requests::{Request, Requests};
-pub use store::{Store, newest};
+pub use savepoint::Savepoint;
+pub use store::{STATUS_FILE, Store, newest, stored};
 
-const MAGIC: &str = "pipeline-checkpoint";
-const VERSION: u32 = 1;
+const KIND: &str = "checkpoint";
+/// Left free where another instance may have handed out ids that are not known here.
+pub const ID_GAP: u64 = 1000;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Checkpoint {
@@ -32,6 +41,27 @@ pub struct Checkpoint {
     pub sinks: BTreeMap<String, serde_json::Value>,
     #[serde(default, skip_serializing_if = "StoredOperators::is_empty")]
     pub operators: StoredOperators,
+    /// The committed checkpoint that it was built on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follows: Option<u64>,
+    /// Since the first start.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub dead_letters: u64,
+    /// Where the spools and state logs are, if not in the state's own folder.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<Attachment>,
+    /// The source and the sinks have yet to be brought back to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rewind: Option<Rewind>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Rewind {
+    pub kept_log: Option<String>,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Checkpoint {
@@ -46,34 +76,29 @@ impl Checkpoint {
             plan: StoredPlan::default(),
             sinks: BTreeMap::new(),
             operators: StoredOperators::default(),
+            follows: None,
+            dead_letters: 0,
+            files: Vec::new(),
+            rewind: None,
         }
     }
 
     pub fn marker(&self) -> Marker {
         let (pipeline, position) = (self.pipeline.clone(), self.source.position.clone());
-        Marker { version: Marker::VERSION, pipeline, lineage: self.lineage, checkpoint: self.id, position }
+        Marker { version: Marker::VERSION, pipeline, lineage: self.lineage, checkpoint: self.id, position, basis: None }
     }
 
-    /// A line with the format's name, its version and the CRC-32 of the rest, which is JSON.
+    /// Two checkpoints with one digest and no operator differ only in their position, and in what the sinks hold.
+    pub fn digest(&self) -> Result<String> {
+        Ok(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(&(&self.plan, &self.source.details))?)))
+    }
+
     fn encode(&self) -> Result<Vec<u8>> {
-        let body = serde_json::to_vec(self)?;
-        Ok([format!("{MAGIC} {VERSION} {:08x}\n", crc32fast::hash(&body)).into_bytes(), body].concat())
+        sealed::encode(KIND, self)
     }
 
     fn decode(bytes: &[u8]) -> Result<Self> {
-        let (header, body) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1));
-        let header = String::from_utf8_lossy(header);
-        match header.split_whitespace().collect::<Vec<_>>()[..] {
-            [MAGIC, version, ..] if version.parse().is_ok_and(|version: u32| version > VERSION) => {
-                Err(Error::fatal(format!("it has format version {version}, from a newer release. Run that release")))
-            }
-            [MAGIC, "1", checksum] if checksum == format!("{:08x}", crc32fast::hash(body)) => {
-                Ok(serde_json::from_slice(body)?)
-            }
-            _ => {
-                Err(Error::fatal("it is damaged: its checksum does not match. Restore the state folder from a backup"))
-            }
-        }
+        sealed::decode(KIND, bytes, "Move the state away and run with `--from-savepoint`, or restore it from a backup")
     }
 }
 

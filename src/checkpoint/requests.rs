@@ -1,20 +1,20 @@
-//! Requests to copy tables again, left in the state folder for a running or a later run.
+//! Requests that commands leave in the state, for a running or a later run.
 //!
-//! **Crashes.** A request is removed only after a checkpoint holds the copy that it started, so at worst it starts twice.
+//! **Crashes.** A request to copy is removed only after a checkpoint holds the copy that it started, so at worst it starts
+//! twice. A request to stop names its run, and no later one obeys it.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
 
 use pipeline_api::{Error, Result, TableId};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use super::store::create_durably;
+use crate::location::Location;
 
-const FOLDER: &str = "requests";
-/// The format's version is in it.
-const EXTENSION: &str = "resnapshot-1";
+pub const FOLDER: &str = "requests";
+/// The format's version is in these.
+const COPY: &str = ".resnapshot-1";
+const STOP: &str = ".stop-1";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Request {
@@ -25,42 +25,39 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn leave(&self, state_dir: &Path) -> Result<()> {
-        let (folder, bytes) = (state_dir.join(FOLDER), serde_json::to_vec(self)?);
-        let path = folder.join(format!("{}.{EXTENSION}", uuid::Uuid::new_v4()));
-        fs::create_dir_all(&folder)
-            .and_then(|()| create_durably(&path, &bytes))
-            .map_err(|cause| Error::io("write", &path, cause))
+    pub fn leave(&self, state: &Location) -> Result<()> {
+        state.join(FOLDER).join(&format!("{}{COPY}", Uuid::new_v4())).create(&serde_json::to_vec(self)?).map(drop)
+    }
+
+    pub fn leave_stop(state: &Location, run: Uuid) -> Result<()> {
+        state.join(FOLDER).join(&format!("{run}{STOP}")).create(b"stop").map(drop)
     }
 }
 
-/// The waiting requests, merged into one.
+/// The waiting requests to copy, merged into one.
 #[derive(Default)]
 pub struct Requests {
     pub merged: Request,
-    files: Vec<PathBuf>,
+    files: Vec<Location>,
+    stops: Vec<String>,
 }
 
 impl Requests {
-    pub fn read(state_dir: &Path) -> Result<Self> {
-        let folder = state_dir.join(FOLDER);
-        let read = || {
-            let mut requests = Self::default();
-            for entry in fs::read_dir(&folder)? {
-                let path = entry?.path();
-                if path.extension().is_some_and(|extension| extension == EXTENSION) {
-                    let request: Request = serde_json::from_slice(&fs::read(&path)?)?;
-                    requests.merged.tables.extend(request.tables);
-                    requests.merged.skip_log |= request.skip_log;
-                    requests.files.push(path);
-                }
+    pub fn read(state: &Location) -> Result<Self> {
+        let (folder, mut requests) = (state.join(FOLDER), Self::default());
+        for name in folder.list()? {
+            let file = folder.join(&name);
+            if name.ends_with(STOP) {
+                requests.stops.push(name);
+            } else if let Some(bytes) = name.ends_with(COPY).then(|| file.read()).transpose()?.flatten() {
+                let request: Request =
+                    serde_json::from_slice(&bytes).map_err(|cause| Error::from(cause).within(&file))?;
+                requests.merged.tables.extend(request.tables);
+                requests.merged.skip_log |= request.skip_log;
+                requests.files.push(file);
             }
-            Ok(requests)
-        };
-        match read() {
-            Err::<_, io::Error>(cause) if cause.kind() == ErrorKind::NotFound => Ok(Self::default()),
-            requests => requests.map_err(|cause| Error::io("read the requests in", &folder, cause)),
         }
+        Ok(requests)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -68,6 +65,12 @@ impl Requests {
     }
 
     pub fn remove(self) -> Result<()> {
-        self.files.iter().try_for_each(|path| fs::remove_file(path).map_err(|cause| Error::io("remove", path, cause)))
+        self.files.iter().try_for_each(Location::remove)
+    }
+
+    /// Removes the requests to stop, and returns whether one was for this run.
+    pub fn take_stop(&self, state: &Location, run: Uuid) -> bool {
+        self.stops.iter().for_each(|name| drop(state.join(FOLDER).join(name).remove()));
+        self.stops.contains(&format!("{run}{STOP}"))
     }
 }

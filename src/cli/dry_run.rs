@@ -73,7 +73,14 @@ impl Sampler {
     }
 
     async fn sample(&mut self, pipeline: &Pipeline) -> Result<()> {
-        let tables: Vec<TableId> = self.flow.plan.captured.iter().cloned().collect();
+        let tables: Vec<TableId> = self
+            .flow
+            .plan
+            .captured
+            .iter()
+            .filter(|id| self.flow.plan.lanes.get(id).is_some_and(|lane| !lane.is_provisional))
+            .cloned()
+            .collect();
         // As in a snapshot, the watermarks stand still.
         self.flow.operators.look(&[], |_| true, std::time::Instant::now());
         pipeline.source.sample(&tables, ROWS_READ, self).await?;
@@ -112,7 +119,11 @@ async fn examine(pipeline: &Arc<Pipeline>, on_edit: OnEdit, report: &mut Report)
         report.actions.extend(renewal.copies(&plan.layout).map(|id| format!("copy {id} again")));
         report.actions.extend(renewal.states.iter().map(|name| format!("reset the state of {name}")));
         report.actions.extend(
-            (!pipeline.state_dir.exists()).then(|| format!("create the state folder {}", pipeline.state_dir.display())),
+            pipeline
+                .state
+                .local()
+                .filter(|folder| !folder.exists())
+                .map(|folder| format!("create the state folder {}", folder.display())),
         );
     }
     for table in &found {
@@ -129,7 +140,7 @@ async fn examine(pipeline: &Arc<Pipeline>, on_edit: OnEdit, report: &mut Report)
     let mut sampler = Sampler { flow: Flow::transient(pipeline.clone(), plan)?, rows: BTreeMap::new() };
     let outcome = sampler.sample(pipeline).await;
     for (index, sink) in pipeline.sinks.iter().enumerate() {
-        for SinkTable { schema, origins, .. } in sampler.flow.plan.sink_tables(sink, &renewal) {
+        for SinkTable { schema, origins, .. } in sampler.flow.plan.sink_tables(sink) {
             report.outputs.push(OutputTable {
                 sink: sink.key.clone(),
                 table: schema.id.to_string(),
@@ -147,7 +158,10 @@ impl Report {
     fn text(&self) -> String {
         let mut lines = vec![format!("pipeline {} would read", self.pipeline)];
         for SourceTable { table, estimated_rows, read_by, delivered } in &self.sources {
-            let rows = estimated_rows.map(|rows| format!(", about {} rows", HumanCount(rows))).unwrap_or_default();
+            let rows = estimated_rows
+                .filter(|rows| *rows > 0)
+                .map(|rows| format!(", about {} rows", HumanCount(rows)))
+                .unwrap_or_default();
             let readers = if read_by.is_empty() { String::new() } else { format!(", for {}", read_by.join(" and ")) };
             lines.push(format!("  {table}{rows}{readers}{}", if *delivered { "" } else { "; no sink takes it" }));
         }

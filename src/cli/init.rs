@@ -42,7 +42,10 @@ fn scalar(text: &str) -> String {
 
 /// The pattern that matches this name. A dot or a comma can only be written as any character.
 fn pattern(name: &str) -> String {
-    name.split(['.', ',']).map(|part| regex::escape(part).replace(r"\-", "-")).collect::<Vec<_>>().join(r"\.")
+    name.split(['.', ','])
+        .map(|part| regex::escape(part).replace(r"\-", "-").replace(' ', "[ ]"))
+        .collect::<Vec<_>>()
+        .join(r"\.")
 }
 
 impl Database {

@@ -6,9 +6,13 @@ mod init;
 mod report;
 mod resnapshot;
 mod run;
+mod savepoint;
 mod schema;
+mod status;
+mod teardown;
 mod test;
 mod validate;
+mod verify;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -35,6 +39,14 @@ enum Command {
     Schema(schema::Arguments),
     /// Write a starter file from a live database
     Init(init::Arguments),
+    /// Show the phase, the position, the lag and the retained log of a running or stopped pipeline
+    Status(status::Arguments),
+    /// Take a savepoint of a running, stopped or failed pipeline, or inspect one
+    Savepoint(savepoint::Arguments),
+    /// Compare what the sinks hold with the source
+    Verify(verify::Arguments),
+    /// Drop the slot, the publication and the state that the pipeline made. Delivered data stays
+    Teardown(teardown::Arguments),
     /// Copy tables again while the others keep streaming
     Resnapshot(resnapshot::Arguments),
     /// Print a JSON Schema of the pipeline file, for editors
@@ -57,6 +69,10 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::execute(&arguments),
         Command::Validate(arguments) => validate::execute(&arguments),
         Command::Resnapshot(arguments) => resnapshot::execute(&arguments),
+        Command::Status(arguments) => status::execute(&arguments),
+        Command::Savepoint(arguments) => savepoint::execute(&arguments),
+        Command::Verify(arguments) => verify::execute(&arguments),
+        Command::Teardown(arguments) => teardown::execute(&arguments),
         Command::Test(arguments) => test::execute(&arguments),
         Command::Schema(arguments) => schema::execute(&arguments),
         Command::Init(arguments) => init::execute(&arguments),
@@ -88,6 +104,22 @@ fn load(file: &Path, missing: Severity) -> Option<(Pipeline, Document)> {
     problems.retain(|problem| problem.is_error() || missing == Severity::Error);
     show(file, &document, problems);
     pipeline.filter(|_| is_sound).map(|pipeline| (pipeline, document))
+}
+
+/// For a command that works on a pipeline's state.
+fn operate(file: &Path, work: impl AsyncFnOnce(Pipeline) -> pipeline_api::Result<Exit>) -> Exit {
+    let config::Loaded { pipeline, mut problems, document, .. } = config::load(file, Severity::Error);
+    problems.retain(Problem::is_error);
+    let Some(pipeline) = pipeline.filter(|_| problems.is_empty()) else {
+        show(file, &document, problems);
+        return Exit::Mistake;
+    };
+    if pipeline.source.is_stateless() {
+        fail(&"this pipeline reads files, and keeps no state");
+        return Exit::Mistake;
+    }
+    display::start_logging(file, report::PlainFormat::Text);
+    block_on(async { work(pipeline).await.unwrap_or_else(|error| fail(&report::with_file(file, &error.to_string()))) })
 }
 
 fn succeed(output: &str) -> Exit {

@@ -67,9 +67,29 @@ pub fn named(file: &Path, problems: &[Problem]) -> Vec<Problem> {
 /// Connectors do not know the file's name, and write FILE in the commands that they suggest.
 pub fn with_file(file: &Path, message: &str) -> String {
     let name = |message: String, command| {
-        message.replace(&format!("pipeline {command} FILE"), &format!("pipeline {command} {}", file.display()))
+        message.replace(
+            &format!("pipeline {command} FILE"),
+            &format!("pipeline {command} {}", quoted(&file.to_string_lossy())),
+        )
     };
-    ["resnapshot", "schema", "run"].into_iter().fold(message.to_owned(), name)
+    ["resnapshot", "schema", "run", "status", "teardown"].into_iter().fold(message.to_owned(), name)
+}
+
+/// As a shell takes it for one word.
+pub fn quoted(word: &str) -> String {
+    shlex::try_quote(word).unwrap_or(word.into()).into_owned()
+}
+
+/// `seconds` are since 1970.
+pub fn time(seconds: f64) -> String {
+    let mut text = Vec::new();
+    pipeline_api::text::timestamp(seconds as i64 * 1_000_000, false, &mut text);
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+/// Lines of a label and its text, with the texts beneath each other.
+pub fn labelled(lines: &[(&str, String)]) -> String {
+    lines.iter().map(|(label, text)| format!("{label:13} {text}")).collect::<Vec<_>>().join("\n")
 }
 
 /// A closed pipe changes nothing about a command's result.

@@ -21,13 +21,10 @@ pub struct Arguments {
 
 pub fn execute(arguments: &Arguments) -> Exit {
     let Some((pipeline, _)) = load(&arguments.file, Severity::Note) else { return Exit::Mistake };
-    let plan = match checkpoint::newest(&pipeline.state_dir) {
+    let plan = match checkpoint::newest(&pipeline.state) {
         Ok(Some(newest)) => Plan::restore(&newest.plan),
         Ok(None) => {
-            return fail(&format!(
-                "there is no checkpoint in {}: a first run copies every table",
-                pipeline.state_dir.display()
-            ));
+            return fail(&format!("there is no checkpoint in {}: a first run copies every table", pipeline.state));
         }
         Err(error) => return fail(&error),
     };
@@ -42,7 +39,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
         }
     }
     let names = tables.iter().map(TableId::to_string).collect::<Vec<_>>().join(", ");
-    if let Err(error) = (Request { tables, skip_log: arguments.skip_log }).leave(&pipeline.state_dir) {
+    if let Err(error) = (Request { tables, skip_log: arguments.skip_log }).leave(&pipeline.state) {
         return fail(&error);
     }
     let fate = match (pipeline.source.can_copy(), arguments.skip_log) {

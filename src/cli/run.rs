@@ -1,17 +1,21 @@
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use indicatif::HumanCount;
-use pipeline_api::{Problem, Severity};
+use pipeline_api::{Error, Problem, Severity};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::report::{self, PlainFormat};
+use super::report::{self, PlainFormat, quoted};
 use super::{Exit, block_on, display, dry_run, fail, load};
-use crate::engine::{OnEdit, Run, Status};
+use crate::checkpoint;
+use crate::config::Pipeline;
+use crate::engine::{OnEdit, Reached, Restore, Run};
+use crate::location::Location;
+use crate::monitor::{Monitor, Status, http};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,7 +24,7 @@ pub struct Arguments {
     #[arg(long)]
     until_caught_up: bool,
     /// Connect, print the plan and some rows, and create or change nothing
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["from_savepoint", "standby"])]
     dry_run: bool,
     /// Of a dry run's report
     #[arg(long, value_enum, default_value = "text", requires = "dry_run")]
@@ -28,11 +32,81 @@ pub struct Arguments {
     /// What to do about edits of the file that concern delivered rows, or the state of windows and joins
     #[arg(long, value_enum, default_value = "stop")]
     on_edit: OnEdit,
+    /// Continue from a savepoint: a folder, or s3://BUCKET/PREFIX
+    #[arg(long, short = 's', value_name = "PATH")]
+    from_savepoint: Option<String>,
+    /// Go back to the savepoint even if the sinks are ahead: Iceberg tables are rolled back, and Kafka gets changes again
+    #[arg(long, requires = "from_savepoint", conflicts_with = "standby")]
+    rewind: bool,
+    /// Drop the savepoint's state of windows and joins that the file lacks
+    #[arg(long, short = 'n', requires = "from_savepoint")]
+    allow_non_restored_state: bool,
+    /// Wait while another instance runs, and take over when it is gone
+    #[arg(long)]
+    standby: bool,
+    #[arg(long, value_enum, default_value = "text")]
+    log_format: PlainFormat,
+}
+
+impl Arguments {
+    fn restore(&self, pipeline: &Pipeline) -> Result<Option<Restore>, String> {
+        let Some(path) = &self.from_savepoint else { return Ok(None) };
+        if pipeline.source.is_stateless() {
+            return Err("this pipeline reads files, and has no savepoints".to_owned());
+        }
+        let location =
+            Location::parse(path, Path::new(""), &pipeline.s3).map_err(|fix| format!("`--from-savepoint`: {fix}"))?;
+        Ok(Some(Restore { location, rewinds: self.rewind, may_drop_state: self.allow_non_restored_state }))
+    }
+
+    /// The same command, without what has been done.
+    fn resumption(&self, is_restored: bool) -> String {
+        let savepoint = self.from_savepoint.as_ref().filter(|_| !is_restored);
+        let flags = [
+            (self.until_caught_up, "--until-caught-up".to_owned()),
+            (self.standby, "--standby".to_owned()),
+            (self.on_edit != OnEdit::Stop, format!("--on-edit {:?}", self.on_edit).to_lowercase()),
+            (savepoint.is_some(), format!("--from-savepoint {}", quoted(savepoint.map_or("", String::as_str)))),
+            (savepoint.is_some() && self.rewind, "--rewind".to_owned()),
+            (savepoint.is_some() && self.allow_non_restored_state, "--allow-non-restored-state".to_owned()),
+            (self.log_format == PlainFormat::Json, "--log-format json".to_owned()),
+        ];
+        flags
+            .into_iter()
+            .filter(|(is_given, _)| *is_given)
+            .fold("pipeline run FILE".to_owned(), |command, (_, flag)| format!("{command} {flag}"))
+    }
+
+    /// The cause, the last durable position, and the command that resumes.
+    fn epitaph(&self, run: &Run, error: &Error) -> String {
+        let (pipeline, mut lines) = (&run.pipeline, vec![error.to_string()]);
+        let left_behind = pipeline.source.left_behind().filter(|_| run.reached.source.load(Ordering::Relaxed));
+        lines.extend(left_behind.map(|note| format!("note: {note}")));
+        if !pipeline.source.is_stateless() {
+            let oldest = || {
+                checkpoint::stored(&pipeline.state)
+                    .map(|stored| stored.into_iter().next().map(|oldest| (oldest.id, oldest.source.position)))
+            };
+            let known = run.monitor.status().checkpoint.map(|last| (last.id, last.position));
+            lines.push(match known.map_or_else(oldest, |known| Ok(Some(known))) {
+                Ok(Some((id, position))) if !position.is_null() => {
+                    format!("last durable position: {position}, in checkpoint {id}")
+                }
+                Ok(_) => "last durable position: none in this state".to_owned(),
+                Err(_) => "last durable position: unknown, since the state cannot be read".to_owned(),
+            });
+            lines.push(format!(
+                "once the cause is fixed, resume with: {}",
+                self.resumption(run.reached.savepoint.load(Ordering::Relaxed))
+            ));
+        }
+        report::with_file(&self.file, &lines.join("\n"))
+    }
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
+    display::start_logging(&arguments.file, arguments.log_format);
     let Some((mut pipeline, document)) = load(&arguments.file, Severity::Error) else { return Exit::Mistake };
-    display::start_logging(&arguments.file);
     if arguments.dry_run {
         return block_on(dry_run::execute(
             &arguments.file,
@@ -42,8 +116,12 @@ pub fn execute(arguments: &Arguments) -> Exit {
             arguments.format,
         ));
     }
+    let restore = match arguments.restore(&pipeline) {
+        Ok(restore) => restore,
+        Err(cause) => return fail(&cause).max(Exit::Mistake),
+    };
     let _scratch = match pipeline.source.is_stateless().then(tempfile::tempdir).transpose() {
-        Ok(scratch) => scratch.inspect(|scratch| pipeline.state_dir = scratch.path().to_owned()),
+        Ok(scratch) => scratch.inspect(|scratch| pipeline.state = Location::Local(scratch.path().to_owned())),
         Err(cause) => return fail(&format!("cannot create a temporary folder: {cause}")),
     };
     // The checks run again at every recovery, and each finding is shown once.
@@ -56,32 +134,45 @@ pub fn execute(arguments: &Arguments) -> Exit {
         }
     };
     let run = Run {
+        monitor: Arc::new(Monitor::new(&pipeline)),
         pipeline: Arc::new(pipeline),
         until_caught_up: arguments.until_caught_up,
+        is_standby: arguments.standby,
         on_edit: arguments.on_edit,
+        restore,
         stop: CancellationToken::new(),
-        status: watch::Sender::new(Status::default()),
         report: Box::new(report),
+        reached: Reached::default(),
     };
-    block_on(async {
-        let (Ok(interrupt), Ok(terminate)) = (signal(SignalKind::interrupt()), signal(SignalKind::terminate())) else {
-            return fail(&"cannot listen for signals");
-        };
-        tokio::spawn(stop_on_signal(interrupt, terminate, run.stop.clone()));
-        let (progress, started) = (tokio::spawn(display::show_progress(run.status.subscribe())), Instant::now());
-        let outcome = run.execute().await;
-        progress.abort();
-        let _ = progress.await;
-        if let Err(error) = outcome {
-            return fail(&report::with_file(&arguments.file, &error.to_string()));
-        }
-        let ending = if run.stop.is_cancelled() { "stopped" } else { "caught up" };
-        let Status { changes, dead_letters, .. } = *run.status.borrow();
-        let failed =
-            if dead_letters > 0 { format!(", and {} dead letters", HumanCount(dead_letters)) } else { String::new() };
-        tracing::info!("{ending}: {} changes in {:.1?}{failed}", HumanCount(changes), started.elapsed());
-        Exit::Success
-    })
+    block_on(supervise(arguments, &run))
+}
+
+async fn supervise(arguments: &Arguments, run: &Run) -> Exit {
+    let (Ok(interrupt), Ok(terminate)) = (signal(SignalKind::interrupt()), signal(SignalKind::terminate())) else {
+        return fail(&"cannot listen for signals");
+    };
+    tokio::spawn(stop_on_signal(interrupt, terminate, run.stop.clone()));
+    if let Some(address) = run.pipeline.listen
+        && let Err(error) = http::listen(address, run.monitor.clone()).await
+    {
+        return fail(&error);
+    }
+    let (progress, started) = (tokio::spawn(display::show_progress(run.monitor.clone())), Instant::now());
+    let outcome = run.execute().await;
+    progress.abort();
+    let _ = progress.await;
+    if let Err(error) = outcome {
+        return fail(&arguments.epitaph(run, &error));
+    }
+    let ending = if run.stop.is_cancelled() { "stopped" } else { "caught up" };
+    let Status { changes, dead_letters, .. } = run.monitor.status();
+    let failed = if dead_letters > 0 {
+        format!(", and {} dead letters so far", HumanCount(dead_letters))
+    } else {
+        String::new()
+    };
+    tracing::info!("{ending}: {} changes in {:.1?}{failed}", HumanCount(changes), started.elapsed());
+    Exit::Success
 }
 
 async fn stop_on_signal(mut interrupt: Signal, mut terminate: Signal, stop: CancellationToken) {

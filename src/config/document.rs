@@ -26,10 +26,13 @@ impl Document {
         let mut merged = std::collections::BTreeMap::new();
         for (problem, order) in problems.into_iter().filter(|problem| !is_acknowledged(problem)).zip(0..) {
             let table = problem.table.clone();
-            let (.., tables) =
-                merged.entry((problem.place, problem.message.clone())).or_insert((order, problem, Vec::new()));
+            let (.., tables) = merged.entry((problem.place, problem.message.clone(), problem.fix.clone())).or_insert((
+                order,
+                problem,
+                Vec::new(),
+            ));
             // What is wrong with no table at hand is wrong for all.
-            if table.is_none() || tables.first() != Some(&None) {
+            if tables.first() != Some(&None) && tables.last() != Some(&table) {
                 tables.push(table);
             }
         }

@@ -28,7 +28,7 @@ pub fn json_schema() -> Value {
         "additionalProperties": false,
         "properties": {
             "source": connectors(registry::SOURCES, |_| {}),
-            "pipeline": described(|options| drop(Settings::read(options, "name"))),
+            "pipeline": described(|options| drop(Settings::read(options, std::path::Path::new(""), "name"))),
         },
     });
     for (name, item) in lists {

@@ -6,7 +6,8 @@ mod json_schema;
 mod settings;
 pub mod yaml;
 
-use std::path::{Path, PathBuf};
+use std::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use pipeline_api::{
@@ -14,6 +15,7 @@ use pipeline_api::{
 };
 use pipeline_expressions::Zone;
 
+use crate::location::{Location, S3Settings};
 use crate::plan::{Behavior, Policy, Route};
 use crate::registry::{self, Reader};
 use crate::transform::TransformRule;
@@ -23,10 +25,17 @@ pub use json_schema::json_schema;
 use settings::Settings;
 
 const DEFAULT_INTERVAL: Duration = Duration::from_millis(100);
+const S3_INTERVAL: Duration = Duration::from_secs(1);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Pipeline {
     pub name: String,
-    pub state_dir: PathBuf,
+    pub state: Location,
+    /// For savepoints too.
+    pub s3: S3Settings,
+    pub listen: Option<SocketAddr>,
+    /// How long there may be work and no progress before the run counts as unhealthy.
+    pub stall_timeout: Duration,
     pub checkpoint_interval: Duration,
     pub parallelism: usize,
     /// That of expressions.
@@ -132,7 +141,8 @@ impl FileReader<'_, '_> {
     }
 
     fn settings(&mut self, stem: &str) -> Settings {
-        self.block("pipeline", |options| Settings::read(options, stem))
+        let folder = self.folder;
+        self.block("pipeline", |options| Settings::read(options, folder, stem))
     }
 
     fn pipeline(&mut self, settings: Settings) -> Option<Pipeline> {
@@ -144,13 +154,28 @@ impl FileReader<'_, '_> {
         operators.extend(self.blocks("join", |options| OperatorRule::read_join(options, zone)));
         let (
             source,
-            Settings { name, state_dir, interval, parallelism, is_batch, takes_first_route, dead_letters, .. },
+            Settings {
+                name,
+                state,
+                s3,
+                listen,
+                stall_timeout,
+                interval,
+                parallelism,
+                is_batch,
+                takes_first_route,
+                dead_letters,
+                ..
+            },
         ) = (source?, settings);
-        if let Some((_, place)) = state_dir.as_ref().filter(|_| source.is_stateless()) {
+        if let Some((_, place)) = state.as_ref().filter(|_| source.is_stateless()) {
             self.options.push(Problem::note("`state.dir` has no effect here: this source keeps no state").at(*place));
         }
         let mut pipeline = Pipeline {
-            state_dir: state_dir.map_or_else(|| self.folder.join(".pipeline").join(&name), |(path, _)| path),
+            state: state.map_or_else(|| Location::Local(self.folder.join(".pipeline").join(&name)), |(state, _)| state),
+            s3,
+            listen,
+            stall_timeout: STALL_TIMEOUT,
             name,
             checkpoint_interval: DEFAULT_INTERVAL,
             parallelism,
@@ -167,6 +192,8 @@ impl FileReader<'_, '_> {
             sinks,
         };
         pipeline.checkpoint_interval = self.interval(&pipeline, interval);
+        pipeline.stall_timeout =
+            stall_timeout.unwrap_or(STALL_TIMEOUT.max(pipeline.checkpoint_interval.saturating_mul(3)));
         Some(pipeline)
     }
 
@@ -177,7 +204,7 @@ impl FileReader<'_, '_> {
                 .sinks
                 .iter()
                 .filter_map(|sink| sink.config.preferred_interval())
-                .fold(DEFAULT_INTERVAL, Duration::max)
+                .fold(if pipeline.state.local().is_some() { DEFAULT_INTERVAL } else { S3_INTERVAL }, Duration::max)
                 .min(longest);
         };
         if interval > longest {

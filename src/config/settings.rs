@@ -1,18 +1,23 @@
 //! The `pipeline` block.
 
-use std::path::PathBuf;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::time::Duration;
 
 use pipeline_api::{KeyKind, Options, Place, Problem, TableId, Warning, did_you_mean};
 use pipeline_expressions::Zone;
 
+use crate::location::{Location, S3Settings};
 use crate::plan::Behavior;
 
 const NAME_RULE: &str = "use up to 200 letters, digits, `.`, `_` and `-`, starting with a letter or a digit";
 
 pub struct Settings {
     pub name: String,
-    pub state_dir: Option<(PathBuf, Place)>,
+    pub state: Option<(Location, Place)>,
+    pub s3: S3Settings,
+    pub listen: Option<SocketAddr>,
+    pub stall_timeout: Option<Duration>,
     pub interval: Option<(Duration, Place)>,
     pub parallelism: usize,
     pub behavior: Behavior,
@@ -25,7 +30,7 @@ pub struct Settings {
 
 impl Settings {
     /// `stem` is that of the file's name.
-    pub fn read(options: &mut Options, stem: &str) -> Self {
+    pub fn read(options: &mut Options, folder: &Path, stem: &str) -> Self {
         // The name is part of slots, topics and paths. A title such as Flink CDC's files have is made into one.
         let is_title = |title: &str| is_name(&name_from(title));
         if !options.has("name") && !is_title(stem) {
@@ -39,9 +44,15 @@ impl Settings {
                 Zone::parse(text).ok_or_else(|| Zone::SPELLING.to_owned())
             }
         };
+        let keys = ["state.s3.endpoint", "state.s3.region", "state.s3.access-key-id", "state.s3.secret-access-key"];
+        let s3 = S3Settings::read(options, keys);
+        let state = options.parsed("state.dir", KeyKind::Text, |text| Location::parse(text, folder, &s3));
         let settings = Self {
             name: name_from(options.text_where("name", is_title, NAME_RULE).as_deref().unwrap_or(stem)),
-            state_dir: options.path("state.dir").map(|path| (path, options.place("state.dir"))),
+            state: state.map(|state| (state, options.place("state.dir"))),
+            s3,
+            listen: options.parsed("http.listen", KeyKind::Text, parse_address),
+            stall_timeout: options.duration("http.stall-timeout"),
             interval: options
                 .duration("checkpoint.interval")
                 .map(|interval| (interval, options.place("checkpoint.interval"))),
@@ -66,6 +77,12 @@ impl Settings {
         options.refuse(&["user-defined-function", "model", "transform.decimal.precision.mode"]);
         settings
     }
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let port = text.strip_prefix("localhost:").or(text.strip_prefix(':')).unwrap_or(text).parse::<u16>();
+    let address = port.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port))).or_else(|_| text.parse());
+    address.map_err(|_| "write a port, which listens on loopback, or ADDRESS:PORT, such as 0.0.0.0:9100".to_owned())
 }
 
 fn read_dead_letters(options: &mut Options) -> Option<(TableId, Place)> {

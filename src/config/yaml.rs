@@ -67,6 +67,8 @@ fn syntax_problem(error: &serde_saphyr::Error, text: &str) -> Problem {
         .fix("remove one of them")
     } else if error.budget_breach().is_some() {
         Problem::error("the file is nested too deeply, or its aliases expand too far").fix("write it more plainly")
+    } else if line.contains("projection: *") {
+        Problem::error("YAML cannot start a value with a star").fix(r"write it as `\*`")
     } else if is_secret {
         Problem::error("this is not valid YAML").fix("put the value in single quotes")
     } else {

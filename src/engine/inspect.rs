@@ -68,14 +68,21 @@ pub fn renewal(
         }
         let (id, mut problem) = (&edit.table, Problem { place: edit.place, ..Problem::error(&edit.message) });
         if on_edit == OnEdit::Continue {
-            renewal.states.extend(edit.resets.then(|| id.clone()));
+            if edit.is_of_state {
+                renewal.reset(pipeline, layout, id);
+            }
             problem.severity = pipeline_api::Severity::Note;
         } else {
-            let way = if edit.resets || !layout.streams.get(id).is_some_and(|_| previous.captured.contains(id)) {
-                "starts it afresh"
-            } else {
-                "copies it again, to every sink"
-            };
+            let way =
+                if previous.captured.contains(id) { "copies it again, to every sink" } else { "starts it afresh" };
+            let along = Renewal::of(pipeline, layout, [id.clone()]);
+            let along: Vec<String> = along
+                .copies(layout)
+                .chain(&along.states)
+                .filter(|other| *other != id)
+                .map(TableId::to_string)
+                .collect();
+            let way = if along.is_empty() { way.to_owned() } else { format!("{way}, along with {}", along.join(", ")) };
             problem.fix = Some(format!(
                 "`pipeline resnapshot FILE {id}` {way}; or run with `--on-edit copy` or `--on-edit continue`"
             ));
@@ -90,7 +97,7 @@ pub async fn inspect_as_stored(pipeline: &Pipeline, on_edit: OnEdit) -> Result<I
     if pipeline.source.is_stateless() {
         return inspect(pipeline, None, (&Request::default(), on_edit)).await;
     }
-    let (newest, requests) = (checkpoint::newest(&pipeline.state_dir)?, Requests::read(&pipeline.state_dir)?);
+    let (newest, requests) = (checkpoint::newest(&pipeline.state)?, Requests::read(&pipeline.state)?);
     inspect(pipeline, newest.as_ref(), (&requests.merged, on_edit)).await
 }
 
@@ -101,8 +108,7 @@ pub async fn inspect(
     wishes: (&Request, OnEdit),
 ) -> Result<Inspected> {
     if let Some(other) = newest.map(|checkpoint| &checkpoint.pipeline).filter(|name| **name != pipeline.name) {
-        let problem =
-            Problem::error(format!("the state in {} belongs to pipeline {other}", pipeline.state_dir.display()));
+        let problem = Problem::error(format!("the state in {} belongs to pipeline {other}", pipeline.state));
         let problems = vec![problem.fix(format!("set `pipeline.name: {other}`, or choose another `state.dir`"))];
         return Ok(Inspected { problems, ..Inspected::default() });
     }
@@ -123,7 +129,7 @@ pub async fn inspect(
     problems.extend(plan.check_old_rows(pipeline, found));
     let lineage = newest.map(|checkpoint| checkpoint.lineage).or(stateless_lineage(pipeline));
     for sink in &pipeline.sinks {
-        let found = sink.config.inspect(&plan.sink_tables(sink, &basis.renewal), lineage).await;
+        let found = sink.config.inspect(&plan.sink_tables(sink), lineage).await;
         problems.extend(found.problems);
         actions.extend(found.actions);
     }

@@ -3,77 +3,115 @@
 mod cadence;
 mod commit;
 mod inspect;
+mod keeper;
+mod progress;
+mod recover;
+mod restore;
 mod session;
 mod sinks;
 mod stream;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use pipeline_api::{CopyProgress, Error, Problem};
-use tokio::sync::watch;
+use pipeline_api::{Error, Problem, Result};
 use tokio_util::sync::CancellationToken;
 
 use crate::checkpoint::Store;
 use crate::config::Pipeline;
+use crate::monitor::{Monitor, Phase};
 pub use inspect::{Inspected, OnEdit, inspect_as_stored};
+use keeper::Keeper;
+pub use restore::Restore;
 use session::{Ending, Session};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// What a run is doing, for the display.
-#[derive(Debug, Clone, Default)]
-pub struct Status {
-    pub is_connected: bool,
-    pub copies: Vec<CopyProgress>,
-    /// Rows and changes that have come from the source since the run began.
-    pub changes: u64,
-    pub dead_letters: u64,
-    pub lag: Duration,
-}
-
 pub struct Run {
     pub pipeline: Arc<Pipeline>,
     pub until_caught_up: bool,
+    pub is_standby: bool,
     pub on_edit: OnEdit,
+    pub restore: Option<Restore>,
     pub stop: CancellationToken,
-    pub status: watch::Sender<Status>,
+    pub monitor: Arc<Monitor>,
     /// Shows what the checks before each session find.
     pub report: Box<dyn Fn(Vec<Problem>) + Send + Sync>,
+    pub reached: Reached,
+}
+
+/// How far a run has come, which decides what its failure leaves to do.
+#[derive(Default)]
+pub struct Reached {
+    pub savepoint: AtomicBool,
+    pub source: AtomicBool,
 }
 
 impl Run {
-    pub async fn execute(&self) -> Result<(), Error> {
-        let store = Arc::new(Store::open(&self.pipeline.state_dir)?);
-        let (mut pause, mut has_connected) = (FIRST_PAUSE, false);
+    pub async fn execute(&self) -> Result<()> {
+        let Some(store) = self.retrying(async || keeper::acquire(self).await).await? else { return Ok(()) };
+        let store = Arc::new(store);
+        let mut keeper = Keeper::start(self, store.clone());
+        let outcome = tokio::select! {
+            outcome = self.sessions(&store, keeper.has_requests.clone()) => outcome,
+            replaced = keeper.replaced() => Err(replaced),
+        };
+        // An instance that has been replaced fails in many ways, and this is the cause of them all.
+        let outcome = outcome.map_err(|error| {
+            store.hold.check(&store.state).err().filter(|cause| !cause.is_transient()).unwrap_or(error)
+        });
+        keeper.finish(outcome.as_ref().err()).await;
+        outcome
+    }
+
+    async fn sessions(&self, store: &Arc<Store>, has_requests: Arc<AtomicBool>) -> Result<()> {
+        if let Some(restore) = &self.restore {
+            let Some(()) = self.retrying(async || restore.install(&self.pipeline, store).await).await? else {
+                return Ok(());
+            };
+            self.reached.savepoint.store(true, Ordering::Relaxed);
+        }
+        let mut pause = FIRST_PAUSE;
         loop {
-            let mut session = Session::new(self, store.clone());
+            let mut session = Session::new(self, store.clone(), &has_requests);
             let outcome = session.run().await;
-            has_connected |= session.has_source();
             if session.has_made_progress() {
                 pause = FIRST_PAUSE;
             }
             session.shut_down().await;
-            self.status.send_modify(|status| status.is_connected = false);
+            self.monitor.figures().status.phase = Phase::Connecting;
             match outcome {
-                Ok(Ending::Done) => return Ok(()),
                 Ok(Ending::Requested) => {}
-                Err(error) if error.is_transient() => {
-                    tracing::warn!("{error}; trying again in {}s", pause.as_secs());
-                    if self.stop.run_until_cancelled(tokio::time::sleep(pause)).await.is_none() {
-                        return Ok(());
-                    }
-                    pause = LONGEST_PAUSE.min(2 * pause);
-                }
-                Err(error) => {
-                    let left_behind = self.pipeline.source.left_behind().filter(|_| has_connected);
-                    return Err(Error::fatal(format!(
-                        "{error}{}",
-                        left_behind.map(|note| format!("\nnote: {note}")).unwrap_or_default()
-                    )));
-                }
+                Err(error) if self.wait_out(error.clone(), &mut pause).await? => {}
+                _ => return Ok(()),
             }
         }
+    }
+
+    /// `None` if the run is stopped first.
+    async fn retrying<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> Result<Option<T>> {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            match self.stop.run_until_cancelled(attempt()).await.transpose() {
+                Err(error) if self.wait_out(error.clone(), &mut pause).await? => {}
+                outcome => return Ok(outcome.ok().flatten()),
+            }
+        }
+    }
+
+    /// Fails with an error that will not pass. Returns `false` if the run is stopped during the pause.
+    async fn wait_out(&self, error: Error, pause: &mut Duration) -> Result<bool> {
+        if !error.is_transient() {
+            return Err(error);
+        }
+        tracing::warn!("{error}; trying again in {}s", pause.as_secs());
+        {
+            let status = &mut self.monitor.figures().status;
+            (status.error, status.recoveries) = (Some(error.to_string()), status.recoveries + 1);
+        }
+        let sleep = tokio::time::sleep(std::mem::replace(pause, LONGEST_PAUSE.min(2 * *pause)));
+        Ok(self.stop.run_until_cancelled(sleep).await.is_some())
     }
 }

@@ -6,27 +6,24 @@
 //! happened or not. The next session fences this one, finds out, and finishes what counts before it applies any edit.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Error, Problem, Result, Sink, SinkContext, SourceContext, Step, TableId, now_micros};
+use pipeline_api::{Error, Marker, MarkerBasis, Result, Step};
 use tokio::task::JoinSet;
 
-use super::Run;
 use super::cadence::Cadence;
-use super::commit::commit;
-use super::inspect::{inspect, renewal, source_state, stateless_lineage};
-use super::sinks::Sinks;
-use super::stream::{Outlet, Stream};
-use crate::checkpoint::{Checkpoint, Decider, Requests, Store, decide};
-use crate::flow::{Flow, Operators};
-use crate::plan::{Basis, Knowledge, Layout, Plan, Renewal};
-use crate::window::Room;
+use super::commit::Commit;
+use super::recover::{check, recover};
+use super::stream::Stream;
+use super::{Run, progress};
+use crate::checkpoint::{Checkpoint, Requests, Store};
+use crate::plan::Basis;
 
 /// The longest that a step may wait, and so how soon a stop or a finished commit is noticed.
 const TICK: Duration = Duration::from_millis(100);
 /// While a checkpoint is due and the last one is still being committed.
 const SHORT_TICK: Duration = Duration::from_millis(2);
-const REQUESTS_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a stop waits for the source's transaction to end, before the last checkpoint splits it.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -42,7 +39,10 @@ pub struct Session<'a> {
     sink_tasks: JoinSet<Result<()>>,
     /// Empty, or the checkpoint that is being committed.
     committing: JoinSet<Result<()>>,
-    has_source: bool,
+    has_requests: &'a AtomicBool,
+    /// Of the last checkpoint that was begun or recovered.
+    last_id: u64,
+    earlier_dead_letters: u64,
     commits: u64,
 }
 
@@ -60,12 +60,17 @@ async fn watching<T>(tasks: &mut JoinSet<Result<()>>, work: impl Future<Output =
 }
 
 impl<'a> Session<'a> {
-    pub fn new(run: &'a Run, store: Arc<Store>) -> Self {
-        Self { run, store, sink_tasks: JoinSet::new(), committing: JoinSet::new(), has_source: false, commits: 0 }
-    }
-
-    pub fn has_source(&self) -> bool {
-        self.has_source
+    pub fn new(run: &'a Run, store: Arc<Store>, has_requests: &'a AtomicBool) -> Self {
+        Self {
+            run,
+            store,
+            sink_tasks: JoinSet::new(),
+            committing: JoinSet::new(),
+            has_requests,
+            last_id: 0,
+            earlier_dead_letters: 0,
+            commits: 0,
+        }
     }
 
     /// Beyond the checkpoint that every session starts with.
@@ -75,7 +80,7 @@ impl<'a> Session<'a> {
 
     pub async fn run(&mut self) -> Result<Ending> {
         let run = self.run;
-        let Some(stream) = run.stop.run_until_cancelled(self.recover()).await else { return Ok(Ending::Done) };
+        let Some(stream) = run.stop.run_until_cancelled(self.begin()).await else { return Ok(Ending::Done) };
         let mut stream = stream?;
         let ending = self.follow(&mut stream).await?;
         stream.outlet.flow.operators.report_late_rows();
@@ -88,55 +93,11 @@ impl<'a> Session<'a> {
         self.sink_tasks.shutdown().await;
     }
 
-    async fn recover(&mut self) -> Result<Stream> {
-        let pipeline = &self.run.pipeline;
-        let (stored, requests) = (self.store.load()?, Requests::read(&pipeline.state_dir)?);
-        let wishes = (&requests.merged, self.run.on_edit);
-        let inspected = inspect(pipeline, stored.last(), wishes).await?;
-        let catalog = inspected.tables();
-        self.check(inspected.problems)?;
-        drop(inspected.plan);
-        let (checkpoint, sinks) = self.recover_sinks(&stored).await?;
-
-        let (saved, folder) = (source_state(pipeline, &checkpoint, &requests.merged)?, self.store.subfolder("spools")?);
-        let backfills = pipeline.sinks.iter().any(|sink| sink.config.keeps_rows());
-        let context = SourceContext { saved: &saved, folder: &folder, parallelism: pipeline.parallelism, backfills };
-        let mut source = pipeline.source.open(context).await?;
-        self.has_source = true;
-        let (previous, tables, mut problems) = (Plan::restore(&checkpoint.plan), source.tables(), Vec::new());
-        let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
-        let layout = Layout::new(pipeline, &ids, previous.knowledge(), &mut problems);
-        let basis = Basis {
-            renewal: renewal(pipeline, &previous, &layout, wishes, &mut problems),
-            catalog: &catalog,
-            is_inspection: false,
-        };
-        let plan = previous.next(pipeline, layout, &tables, &basis, &mut problems);
-        self.check(problems)?;
-        let (renewal, starts_over) =
-            (basis.renewal, pipeline.source.is_stateless() && previous.knowledge() == Knowledge::Complete);
-        for id in renewal.copies(&plan.layout).filter(|_| !requests.merged.skip_log && !starts_over) {
-            tracing::info!("copying {id} again, as requested");
-            source.copy_again(id)?;
-        }
-        for name in renewal.states.iter().filter(|_| !starts_over) {
-            tracing::info!("the state of {name} starts afresh, as requested");
-        }
-
-        let operators =
-            Operators::open(pipeline, &plan, Room::within(&pipeline.state_dir), &checkpoint.operators, &renewal)?;
-        let sinks = Sinks::spawn(pipeline.clone(), sinks, &mut self.sink_tasks);
-        let outlet = Outlet { flow: Flow::new(pipeline.clone(), plan, operators), sinks, events: 0, changes: 0 };
-        let mut stream = Stream {
-            source,
-            outlet,
-            lineage: checkpoint.lineage,
-            catalog,
-            is_batch: pipeline.is_batch,
-            last: Step::default(),
-        };
-        if starts_over { stream.outlet.flow.start_over() } else { stream.outlet.flow.announce(&renewal) }?;
-        self.start_sinks(&mut stream, &renewal).await?;
+    async fn begin(&mut self) -> Result<Stream> {
+        let (pipeline, requests) = (&self.run.pipeline, Requests::read(&self.store.state)?);
+        let (mut stream, checkpoint) = recover(self.run, &self.store, &requests.merged, &mut self.sink_tasks).await?;
+        (self.last_id, self.earlier_dead_letters) = (checkpoint.id, checkpoint.dead_letters);
+        self.start_sinks(&mut stream).await?;
         // This records the takeover, and a new slot's position before anything is confirmed.
         self.checkpoint_and_wait(&mut stream).await?;
         requests.remove()?;
@@ -152,57 +113,11 @@ impl<'a> Session<'a> {
         Ok(stream)
     }
 
-    /// Shows the problems, and fails if one is an error.
-    fn check(&self, problems: Vec<Problem>) -> Result<()> {
-        let errors: Vec<&Problem> = problems.iter().filter(|problem| problem.is_error()).collect();
-        if let Some(first) = errors.first().filter(|_| errors.iter().all(|error| error.transient)) {
-            return Err((*first).clone().into());
-        }
-        let count = errors.len();
-        (self.run.report)(problems);
-        match count {
-            0 => Ok(()),
-            1 => Err(Error::fatal("the run cannot go on until this is fixed")),
-            _ => Err(Error::fatal("the run cannot go on until these problems are fixed")),
-        }
-    }
-
-    /// Finds the checkpoint that counts, and brings every sink to it.
-    async fn recover_sinks(&self, stored: &[Checkpoint]) -> Result<(Checkpoint, Vec<Box<dyn Sink>>)> {
-        let (pipeline, cache) = (&self.run.pipeline, self.store.empty_cache()?);
-        let (mut sinks, mut decider) = (Vec::new(), None);
-        for block in &pipeline.sinks {
-            let mut sink = block.config.connect(SinkContext { cache: &cache }).await?;
-            if block.config.decides() {
-                decider = Some(Decider { key: &block.key, marker: sink.committed_marker().await? });
-            }
-            sinks.push(sink);
-        }
-        if let Some(lineage) = stateless_lineage(pipeline).filter(|_| stored.is_empty()) {
-            // With the clock for its ids, this run comes after the markers that earlier ones have left.
-            self.store.skip_to(now_micros() as u64);
-            let first = Checkpoint { lineage, ..Checkpoint::first(self.store.next_id(), &pipeline.name) };
-            decide(std::slice::from_ref(&first), decider.as_ref())?;
-            self.store.store(&first)?;
-            return Ok((first, sinks));
-        }
-        let Some(checkpoint) = decide(stored, decider.as_ref())? else {
-            let first = Checkpoint::first(self.store.next_id(), &pipeline.name);
-            self.store.store(&first)?;
-            return Ok((first, sinks));
-        };
-        for (block, sink) in pipeline.sinks.iter().zip(&mut sinks) {
-            if let Some(saved) = checkpoint.sinks.get(&block.key) {
-                sink.recover(saved).await?;
-            }
-        }
-        Ok((checkpoint.clone(), sinks))
-    }
-
-    async fn start_sinks(&mut self, stream: &mut Stream, renewal: &Renewal) -> Result<()> {
+    async fn start_sinks(&mut self, stream: &mut Stream) -> Result<()> {
         stream.look();
+        progress::show_plan(&self.run.monitor, &self.run.pipeline, &stream.outlet.flow.plan);
         let start = async {
-            stream.outlet.sinks.start(&stream.outlet.flow.plan, renewal, stream.lineage).await;
+            stream.outlet.sinks.start(&stream.outlet.flow.plan, stream.lineage).await;
             stream.outlet.send().await
         };
         watching(&mut self.sink_tasks, start).await
@@ -211,16 +126,16 @@ impl<'a> Session<'a> {
     async fn replan(&mut self, stream: &mut Stream) -> Result<()> {
         let (basis, mut problems) = (Basis { catalog: &stream.catalog, ..Basis::default() }, Vec::new());
         let plan = stream.outlet.flow.plan.advance(&self.run.pipeline, &stream.source.tables(), &basis, &mut problems);
-        self.check(problems)?;
+        check(self.run, problems)?;
         stream.outlet.flow.replan(plan)?;
-        self.start_sinks(stream, &Renewal::default()).await
+        self.start_sinks(stream).await
     }
 
     async fn follow(&mut self, stream: &mut Stream) -> Result<Ending> {
         let pipeline = &self.run.pipeline;
         let mut cadence = Cadence::new(pipeline.checkpoint_interval, pipeline.longest_wait(), Instant::now());
-        let (mut step, mut shown, mut polled, mut stopping) = (Step::default(), Instant::now(), Instant::now(), None);
-        self.show(stream, &step);
+        let (mut step, mut shown, mut stopping) = (Step::default(), Instant::now(), None);
+        progress::show(&self.run.monitor, stream, &step, false);
         loop {
             let now = Instant::now();
             let deadline = cadence.due(&step).map_or(now + TICK, |due| due.clamp(now + SHORT_TICK, now + TICK));
@@ -233,16 +148,15 @@ impl<'a> Session<'a> {
             let now = Instant::now();
             if now >= shown + TICK {
                 shown = now;
-                self.show(stream, &step);
+                progress::show(&self.run.monitor, stream, &step, cadence.is_idle() && self.committing.is_empty());
             }
             if step.replan {
                 self.checkpoint_and_wait(stream).await?;
                 cadence.taken(&step, now);
                 self.replan(stream).await?;
             }
-            if now >= polled + REQUESTS_INTERVAL && stopping.is_none() {
-                polled = now;
-                stopping = (!Requests::read(&pipeline.state_dir)?.is_empty()).then_some((Ending::Requested, now));
+            if stopping.is_none() && self.has_requests.swap(false, Ordering::Relaxed) {
+                stopping = (!Requests::read(&self.store.state)?.is_empty()).then_some((Ending::Requested, now));
             }
             if step.finished || (self.run.until_caught_up && step.caught_up) || self.run.stop.is_cancelled() {
                 stopping = Some((Ending::Done, stopping.map_or(now, |(_, since)| since)));
@@ -251,7 +165,7 @@ impl<'a> Session<'a> {
                 stopping.take_if(|(_, since)| !step.inside_transaction || now >= *since + STOP_PATIENCE)
             {
                 self.checkpoint_and_wait(stream).await?;
-                self.show(stream, &step);
+                progress::show(&self.run.monitor, stream, &step, true);
                 return Ok(ending);
             }
             if self.committing.is_empty() && cadence.due(&step).is_some_and(|due| due <= now) {
@@ -281,17 +195,41 @@ impl<'a> Session<'a> {
         Ok(step)
     }
 
-    fn begin_checkpoint(&mut self, stream: &mut Stream, mark_idle: bool) -> Result<()> {
+    fn begin_checkpoint(&mut self, stream: &mut Stream, is_idle: bool) -> Result<()> {
+        let (Run { pipeline, monitor, .. }, started, id) = (self.run, Instant::now(), self.store.next_id());
         let (operators, logs) = stream.outlet.flow.operators.checkpoint()?;
         let checkpoint = Checkpoint {
             operators,
             lineage: stream.lineage,
             source: stream.source.checkpoint()?,
             plan: stream.outlet.flow.plan.store(),
-            ..Checkpoint::first(self.store.next_id(), &self.run.pipeline.name)
+            follows: Some(std::mem::replace(&mut self.last_id, id)),
+            dead_letters: self.earlier_dead_letters + stream.outlet.flow.dead_letters,
+            ..Checkpoint::first(id, &pipeline.name)
         };
-        let prepared = stream.outlet.sinks.prepare(&checkpoint.marker(), mark_idle);
-        self.committing.spawn(commit(self.run.pipeline.clone(), self.store.clone(), checkpoint, prepared, logs));
+        let written = stream.outlet.sinks.take_written();
+        let tables = pipeline
+            .sinks
+            .iter()
+            .zip(&written)
+            .filter(|(sink, _)| sink.config.keeps_rows())
+            .map(|(_, tables)| tables)
+            .sum();
+        let is_plain = checkpoint.operators.is_empty() && stream.source.copies().is_empty();
+        let basis = is_plain.then(|| checkpoint.digest()).transpose()?.map(|plan| MarkerBasis { plan, tables });
+        // Some sink must hold a position before the source lets go of the log up to it.
+        let marks_idle = is_idle || (tables == 0 && !pipeline.sinks.iter().any(|sink| sink.config.decides()));
+        let commit = Commit {
+            prepared: stream.outlet.sinks.prepare(&Marker { basis, ..checkpoint.marker() }, marks_idle),
+            files: self.store.open_files()?,
+            // The checkpoint that a session starts with is no progress.
+            reached: (self.commits > 0).then(|| (stream.last.offset, progress::read_until(&stream.last))),
+            checkpoint,
+            logs,
+            written,
+            started,
+        };
+        self.committing.spawn(commit.run(pipeline.clone(), self.store.clone(), monitor.clone()));
         Ok(())
     }
 
@@ -312,13 +250,5 @@ impl<'a> Session<'a> {
         self.commits += 1;
         stream.outlet.flow.operators.confirm();
         stream.source.confirm()
-    }
-
-    fn show(&self, stream: &mut Stream, step: &Step) {
-        self.run.status.send_modify(|status| {
-            (status.is_connected, status.copies, status.lag) = (true, stream.source.copies(), step.lag);
-            status.changes += std::mem::take(&mut stream.outlet.changes);
-            status.dead_letters = stream.outlet.flow.dead_letters;
-        });
     }
 }

@@ -1,5 +1,6 @@
 //! Each sink on a task of its own, behind one queue that is bounded in bytes.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use pipeline_api::{Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId};
@@ -9,7 +10,8 @@ use uuid::Uuid;
 
 use crate::config::Pipeline;
 use crate::flow::Delivery;
-use crate::plan::{Plan, Renewal};
+use crate::monitor::{Meter, Monitor};
+use crate::plan::Plan;
 
 const QUEUE_BYTES: usize = 24 << 20;
 
@@ -27,6 +29,8 @@ pub struct Sinks {
     /// One for each of the pipeline's sinks.
     queues: Vec<mpsc::UnboundedSender<Order>>,
     room: Arc<Semaphore>,
+    /// For each sink, the tables that it has been given events of since the last checkpoint.
+    written: Vec<HashSet<TableId>>,
 }
 
 pub async fn answer<T>(reply: oneshot::Receiver<T>) -> T {
@@ -37,23 +41,34 @@ pub async fn answer<T>(reply: oneshot::Receiver<T>) -> T {
 }
 
 impl Sinks {
-    pub fn spawn(pipeline: Arc<Pipeline>, sinks: Vec<Box<dyn Sink>>, tasks: &mut JoinSet<Result<()>>) -> Self {
-        let spawn = |sink| {
+    pub fn spawn(
+        pipeline: Arc<Pipeline>,
+        sinks: Vec<Box<dyn Sink>>,
+        monitor: &Monitor,
+        tasks: &mut JoinSet<Result<()>>,
+    ) -> Self {
+        let spawn = |(sink, block): (_, &crate::config::SinkBlock)| {
             let (queue, orders) = mpsc::unbounded_channel();
-            tasks.spawn(serve(sink, orders));
+            tasks.spawn(serve(sink, orders, monitor.meter(&block.key)));
             queue
         };
-        let queues = sinks.into_iter().map(spawn).collect();
-        Self { pipeline, queues, room: Arc::new(Semaphore::new(QUEUE_BYTES)) }
+        let (queues, written) =
+            (sinks.into_iter().zip(&pipeline.sinks).map(spawn).collect(), vec![HashSet::new(); pipeline.sinks.len()]);
+        Self { pipeline, queues, written, room: Arc::new(Semaphore::new(QUEUE_BYTES)) }
     }
 
     /// Gives every sink its tables of `plan`. No commit may be under way.
-    pub async fn start(&self, plan: &Plan, renewal: &Renewal, lineage: Uuid) {
+    pub async fn start(&self, plan: &Plan, lineage: Uuid) {
         for (sink, queue) in self.pipeline.sinks.iter().zip(&self.queues) {
             let (tell, started) = oneshot::channel();
-            let _ = queue.send(Order::Start(plan.sink_tables(sink, renewal), lineage, tell));
+            let _ = queue.send(Order::Start(plan.sink_tables(sink), lineage, tell));
             answer(started).await;
         }
+    }
+
+    /// For each sink, how many tables it has been given events of since the last call.
+    pub fn take_written(&mut self) -> Vec<usize> {
+        self.written.iter_mut().map(|tables| std::mem::take(tables).len()).collect()
     }
 
     /// Puts a barrier behind everything written so far.
@@ -67,10 +82,11 @@ impl Sinks {
     }
 
     /// Waits while the sinks are behind.
-    pub async fn write(&self, Delivery { origin, events, bytes }: Delivery) -> Result<()> {
+    pub async fn write(&mut self, Delivery { origin, events, bytes }: Delivery) -> Result<()> {
         let permit = self.room.clone().acquire_many_owned(bytes.min(QUEUE_BYTES) as u32).await;
         let held = Arc::new((origin, permit.map_err(|closed| Error::fatal(closed.to_string()))?));
         for (sink, event) in events {
+            self.written[sink].insert(event.schema().id.clone());
             let _ = self.queues[sink].send(Order::Write(event, held.clone()));
         }
         Ok(())
@@ -81,8 +97,9 @@ impl Sinks {
     }
 }
 
-async fn serve(mut sink: Box<dyn Sink>, mut orders: mpsc::UnboundedReceiver<Order>) -> Result<()> {
+async fn serve(mut sink: Box<dyn Sink>, mut orders: mpsc::UnboundedReceiver<Order>, meter: Arc<Meter>) -> Result<()> {
     while let Some(order) = orders.recv().await {
+        let _working = meter.start();
         match order {
             Order::Write(event, held) => sink.write(&event, &held.0).await?,
             Order::Align => sink.align().await?,

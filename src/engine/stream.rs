@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use super::sinks::Sinks;
 use crate::flow::Flow;
+use crate::monitor::{Meter, Monitor};
 
 pub struct Stream {
     pub source: Box<dyn Source>,
@@ -19,6 +20,8 @@ pub struct Stream {
     pub is_batch: bool,
     /// The source's last step.
     pub last: Step,
+    /// The offset that the monitor last heard of.
+    pub shown_offset: u64,
 }
 
 pub struct Outlet {
@@ -26,11 +29,15 @@ pub struct Outlet {
     pub sinks: Sinks,
     /// Rises with everything that a checkpoint should soon cover.
     pub events: u64,
-    /// Rows and changes from the source.
-    pub changes: u64,
+    transforms: Arc<Meter>,
+    operators: Arc<Meter>,
 }
 
 impl Outlet {
+    pub fn new(flow: Flow, sinks: Sinks, monitor: &Monitor) -> Self {
+        Self { flow, sinks, events: 0, transforms: monitor.meter("transform"), operators: monitor.meter("window") }
+    }
+
     pub async fn send(&mut self) -> Result<()> {
         for delivery in std::mem::take(&mut self.flow.outbox).into_iter().filter(|delivery| !delivery.events.is_empty())
         {
@@ -44,9 +51,10 @@ impl Outlet {
 #[async_trait]
 impl Output for Outlet {
     async fn emit(&mut self, event: Event) -> Result<()> {
+        let working = self.transforms.start();
         self.flow.accept(&event)?;
+        drop(working);
         self.events += 1;
-        self.changes += if let Event::Changes(batch) = &event { batch.len() as u64 } else { 0 };
         self.send().await
     }
 
@@ -84,7 +92,9 @@ impl Stream {
             }
         }
         while self.outlet.flow.operators.is_busy() {
+            let working = self.outlet.operators.start();
             self.outlet.flow.work()?;
+            drop(working);
             self.outlet.send().await?;
             if Instant::now() >= deadline && self.outlet.flow.operators.is_busy() {
                 tokio::task::yield_now().await;

@@ -6,6 +6,7 @@ mod operators;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -30,6 +31,8 @@ pub struct Flow {
     pub outbox: Vec<Delivery>,
     pub locate: Locate,
     pub dead_letters: u64,
+    /// The changes that each table has had, for the owner to take.
+    pub counts: HashMap<TableId, u64>,
 }
 
 fn locate_in_source(pipeline: &Pipeline, table: &TableId, change: &Change) -> String {
@@ -39,7 +42,15 @@ fn locate_in_source(pipeline: &Pipeline, table: &TableId, change: &Change) -> St
 
 impl Flow {
     pub fn new(pipeline: Arc<Pipeline>, plan: Plan, operators: Operators) -> Self {
-        Self { pipeline, plan: plan.into(), operators, outbox: Vec::new(), locate: locate_in_source, dead_letters: 0 }
+        Self {
+            pipeline,
+            plan: plan.into(),
+            operators,
+            outbox: Vec::new(),
+            locate: locate_in_source,
+            dead_letters: 0,
+            counts: HashMap::new(),
+        }
     }
 
     /// For a flow that takes no checkpoint.
@@ -94,6 +105,7 @@ impl Flow {
     }
 
     fn accept_changes(&mut self, lane: &Lane, input: &ChangeBatch) -> Result<()> {
+        self.count(input);
         let column = lane.time_column.filter(|_| !input.is_backfill());
         let (batch, origins, times, mut failures) = match &lane.transform {
             Some(transform) => transform
@@ -127,7 +139,14 @@ impl Flow {
 
     /// Does one piece of what the operators have to do.
     pub fn work(&mut self) -> Result<()> {
-        self.operators.work()?.into_iter().try_for_each(|produced| self.deliver(&produced.batch, produced.failures))
+        self.operators.work()?.into_iter().try_for_each(|produced| {
+            self.count(&produced.batch);
+            self.deliver(&produced.batch, produced.failures)
+        })
+    }
+
+    fn count(&mut self, batch: &ChangeBatch) {
+        *self.counts.entry(batch.schema.id.clone()).or_default() += batch.len() as u64;
     }
 
     pub fn work_until_idle(&mut self) -> Result<()> {

@@ -77,6 +77,7 @@ impl Operators {
                 program,
                 room.clone(),
                 find(&saved.operators, name).filter(|_| !renewal.states.contains(name)),
+                !renewal.tables.contains(name) && (renewal.states.contains(name) || !pipeline.source.starts_whole()),
             )?;
             let mut group = BTreeSet::new();
             for id in inputs.iter().filter(|id| plan.lanes[id].time_column.is_some()) {
@@ -160,6 +161,15 @@ impl Operators {
             )
         };
         self.groups.iter().flat_map(hold).collect()
+    }
+
+    /// Each table's watermark, and each operator's late rows.
+    pub fn figures(&self) -> (BTreeMap<String, crate::monitor::Watermark>, BTreeMap<String, u64>) {
+        let late = |stage: &Stage| {
+            (stage.name.to_string(), (0..stage.inputs.len()).map(|side| stage.operator.late_rows(side)).sum())
+        };
+        let watermarks = self.watermarks.iter().map(|(id, watermark)| (id.to_string(), watermark.figures()));
+        (watermarks.collect(), self.stages.iter().map(late).collect())
     }
 
     pub fn report_late_rows(&mut self) {

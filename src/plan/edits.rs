@@ -30,8 +30,8 @@ pub struct Edit {
     pub table: TableId,
     pub place: Option<Place>,
     pub message: String,
-    /// The state of the operator `table` cannot be kept.
-    pub resets: bool,
+    /// `table` is an operator, which has no state that it could go on with.
+    pub is_of_state: bool,
 }
 
 /// What starts afresh.
@@ -50,7 +50,10 @@ fn digest(text: &str) -> String {
 impl Recipes {
     pub fn of(pipeline: &Pipeline, layout: &Layout) -> Self {
         let zoned = |text: String| {
-            let may_read_zone = ["DATE", "TIME", "CAST", "NOW"].iter().any(|word| text.contains(word));
+            let may_read_zone = ["DATE", "TIME", "CAST", "NOW"].iter().any(|word| text.contains(word))
+                || text
+                    .split('\'')
+                    .any(|literal| pipeline_api::calendar::parse_timestamp(literal.as_bytes()).is_some());
             digest(&if may_read_zone { format!("{text};{}", pipeline.zone) } else { text })
         };
         let (mut rows, mut states) = (BTreeMap::new(), BTreeMap::new());
@@ -106,17 +109,12 @@ impl Recipes {
                 (None, Some(input)) => format!("{title} is new, and would miss the earlier rows of {input}"),
                 _ => continue,
             };
-            edits.push(Edit {
-                table: operator.name.clone(),
-                place: Some(operator.place),
-                message,
-                resets: old.is_some(),
-            });
+            edits.push(Edit { table: operator.name.clone(), place: Some(operator.place), message, is_of_state: true });
         }
         for name in self.states.keys().filter(|name| !pipeline.operators.iter().any(|operator| operator.name == **name))
         {
             let message = format!("the window or join {name} is gone from the file, so its state would be dropped");
-            edits.push(Edit { table: name.clone(), place: None, message, resets: true });
+            edits.push(Edit { table: name.clone(), place: None, message, is_of_state: true });
         }
         for (id, old, new) in
             new.tables.iter().filter_map(|(id, new)| Some((id, self.tables.get(id).filter(|_| can_copy)?, new)))
@@ -146,7 +144,7 @@ impl Recipes {
                     }
                     _ => continue,
                 };
-            edits.push(Edit { table: id.clone(), place: Some(place), message, resets: false });
+            edits.push(Edit { table: id.clone(), place: Some(place), message, is_of_state: false });
         }
         edits
     }
@@ -159,7 +157,7 @@ impl Renewal {
         while let Some(id) = waiting.pop() {
             let stream = layout.streams.get(&id);
             if stream.is_none_or(|stream| matches!(stream.origin, Origin::Results(_))) {
-                renewal.states.insert(id.clone());
+                renewal.reset(pipeline, layout, &id);
             }
             let Some(stream) = stream.filter(|_| pipeline.source.can_copy() && renewal.tables.insert(id)) else {
                 continue;
@@ -172,6 +170,15 @@ impl Renewal {
             }
         }
         renewal
+    }
+
+    /// Resets an operator, and those that have counted its results.
+    pub fn reset(&mut self, pipeline: &Pipeline, layout: &Layout, name: &TableId) {
+        if self.states.insert(name.clone()) {
+            for (reader, _) in layout.streams.get(name).iter().flat_map(|stream| &stream.readers) {
+                self.reset(pipeline, layout, &pipeline.operators[*reader].name);
+            }
+        }
     }
 
     /// Those of its tables that the source has.

@@ -23,11 +23,21 @@ pub struct Lane {
     pub partition_keys: Vec<String>,
     /// The column of `output` that has its event time, where a watermark goes by one.
     pub time_column: Option<usize>,
+    /// Its rule names a column that is gone, and only a run can tell what it then makes of the rows.
+    pub is_provisional: bool,
 }
 
 impl Lane {
     fn plain(output: Arc<TableSchema>, nature: Nature) -> Self {
-        Self { transform: None, program: None, output, nature, partition_keys: Vec::new(), time_column: None }
+        Self {
+            transform: None,
+            program: None,
+            output,
+            nature,
+            partition_keys: Vec::new(),
+            time_column: None,
+            is_provisional: false,
+        }
     }
 
     /// That of its rule, or of its operator's.
@@ -41,6 +51,12 @@ impl Lane {
             schema: &self.output,
             nature: self.nature,
             time: column.or(self.program.as_ref().and_then(|program| program.time.as_ref())),
+            sources: self
+                .transform
+                .iter()
+                .flat_map(|transform| &transform.memory.read)
+                .chain(self.time_column.map(|index| &self.output.columns[index]).filter(|_| self.transform.is_none()))
+                .collect(),
             unstable: self.last_transform().map_or(&[], |transform| &transform.unstable),
         }
     }
@@ -96,7 +112,9 @@ impl LaneBuilder<'_> {
         let Origin::Source { transform, watermark } = stream.origin else { return None };
         let mut lane = Lane::plain(table.clone(), pipeline.source.nature(&table.id));
         if let Some(rule) = transform.map(|index| &pipeline.transforms[index]) {
-            let transform = self.transform(rule, table, !stream.readers.is_empty())?;
+            let gone = if self.basis.is_inspection { self.gone_columns(rule, table) } else { Vec::new() };
+            lane.is_provisional = !gone.is_empty();
+            let transform = self.transform(rule, table, gone, !stream.readers.is_empty())?;
             (lane.output, lane.nature, lane.partition_keys) =
                 (transform.output.clone(), transform.nature, rule.rule.partition_keys.clone());
             lane.transform = Some(transform);
@@ -122,6 +140,7 @@ impl LaneBuilder<'_> {
         &mut self,
         rule: &TransformRule,
         table: &Arc<TableSchema>,
+        gone: Vec<Column>,
         feeds_operator: bool,
     ) -> Option<Arc<Transform>> {
         let compiled = self.previous.lanes.get(&table.id).and_then(|lane| lane.transform.as_ref());
@@ -132,21 +151,7 @@ impl LaneBuilder<'_> {
         let mut spare =
             self.basis.catalog.iter().find(|now| now.id == table.id).map(|now| now.columns.clone()).unwrap_or_default();
         if self.basis.is_inspection {
-            // The run finds out from the log whether a column that the rule has read was renamed or dropped.
-            let names = rule.rule.names();
-            let gone: Vec<Column> = std::mem::take(&mut memory)
-                .read
-                .into_iter()
-                .filter(|read| table.position(&read.name).is_none() && names.contains(&read.name))
-                .collect();
-            for Column { name, .. } in &gone {
-                let problem =
-                    Problem::warning(Warning::MissingColumn, format!("{} has no column {name} any more", table.id))
-                        .at(rule.place)
-                        .about(name);
-                self.problems.push(problem.fix("if it was renamed, the run follows it; if it was dropped, the run stops there until the rule is edited"));
-            }
-            spare = table.columns.iter().cloned().chain(gone).collect();
+            (memory, spare) = (Memory::default(), table.columns.iter().cloned().chain(gone).collect());
         }
         let (nature, database) = (source.nature(&table.id), source.database(&table.id));
         let input = Input {
@@ -161,6 +166,24 @@ impl LaneBuilder<'_> {
             feeds_operator,
         };
         Transform::compile(&rule.rule, &input, self.problems).map(Arc::new)
+    }
+
+    /// Those that the rule has read or masked. The run finds out from the log whether they were renamed or dropped.
+    fn gone_columns(&mut self, rule: &TransformRule, table: &TableSchema) -> Vec<Column> {
+        let (Memory { mut read, masked }, names) = (self.memory(&table.id), rule.rule.names());
+        read.retain(|read| names.contains(&read.name));
+        let unread =
+            masked.values().filter(|name| !names.contains(*name) && rule.rule.named().any(|(item, _)| item == *name));
+        read.extend(unread.map(|name| Column::new(0, name, ColumnType::Text, true)));
+        read.retain(|column| table.position(&column.name).is_none());
+        for Column { name, .. } in &read {
+            let problem =
+                Problem::warning(Warning::MissingColumn, format!("{} has no column {name} any more", table.id))
+                    .at(rule.place)
+                    .about(name);
+            self.problems.push(problem.fix("if it was renamed, the run follows it; if it was dropped, the run stops there until the rule is edited"));
+        }
+        read
     }
 
     fn time_column(&mut self, rule: &WatermarkRule, table: &TableSchema) -> Option<usize> {

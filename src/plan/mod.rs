@@ -49,7 +49,8 @@ pub struct Plan {
     merged: BTreeSet<TableId>,
     /// See [`Recipes::states`].
     states: BTreeMap<TableId, String>,
-    /// These two are not stored.
+    /// The tables that are filled anew. This and what follows are not stored.
+    renewed: BTreeSet<TableId>,
     pub layout: Layout,
     pub lanes: BTreeMap<TableId, Lane>,
 }
@@ -79,12 +80,23 @@ impl Plan {
             ..Self::default()
         };
         next.record(pipeline, self);
+        problems.extend(next.unmasked_successors(self));
+        // An origin that is new has nothing to deliver again.
+        let is_fresh = |origin: &TableId| {
+            basis.renewal.tables.contains(origin)
+                || !(self.captured.contains(origin) || self.records.contains_key(origin))
+        };
+        let renewed = next.layout.targets.iter().filter(|(_, target)| {
+            target.origins.iter().any(|origin| basis.renewal.tables.contains(origin))
+                && target.origins.iter().all(is_fresh)
+        });
+        next.renewed = renewed.map(|(id, _)| id.clone()).collect();
         for id in next.layout.targets.keys().cloned().collect::<Vec<_>>() {
             problems.extend(next.add_target(&id, self, basis));
         }
         for (index, sink) in pipeline.sinks.iter().enumerate() {
             problems.extend(next.add_shapes(index, sink, self, basis).err().map(Problem::from));
-            problems.extend(sink.config.check(&next.sink_tables(sink, &basis.renewal)));
+            problems.extend(sink.config.check(&next.sink_tables(sink)));
         }
         next
     }
@@ -119,6 +131,11 @@ impl Plan {
                 memory,
                 targets: self.layout.streams[&id].targets.clone(),
                 is_made: !self.captured.contains(&id),
+                hides_columns: self
+                    .lanes
+                    .get(&id)
+                    .and_then(|lane| lane.transform.as_ref())
+                    .is_some_and(|transform| transform.hides_columns()),
             };
             if record.is_made || !record.rows.is_empty() || record.targets != [id.clone()] {
                 self.records.insert(id, record);
@@ -127,8 +144,24 @@ impl Plan {
         self.states = states;
     }
 
-    fn is_renewed(&self, target: &TableId, renewal: &Renewal) -> bool {
-        self.layout.targets[target].origins.iter().all(|origin| renewal.tables.contains(origin))
+    /// An error for each new table that has no rule, and may be one that had its columns masked under another name.
+    fn unmasked_successors(&self, previous: &Self) -> Vec<Problem> {
+        let gone = || self.records.iter().filter(|(id, record)| record.hides_columns && !self.captured.contains(id));
+        let problem = |(id, lane): (&TableId, &Lane)| {
+            let (former, _) = gone()
+                .find(|(_, record)| record.memory.read.iter().all(|read| lane.output.position(&read.name).is_some()))?;
+            let message = format!(
+                "{id} is new and has no transform. It may be {former} under another name, whose transform hid columns"
+            );
+            Some(
+                Problem::error(message)
+                    .fix(r"give it a transform, if only `projection: \*`, or add it to `tables.exclude`"),
+            )
+        };
+        let new = self.lanes.iter().filter(|(id, lane)| {
+            lane.transform.is_none() && self.captured.contains(id) && !previous.captured.contains(id)
+        });
+        new.filter_map(problem).collect()
     }
 
     fn origins(&self, target: &TableId) -> Vec<&Lane> {
@@ -137,7 +170,8 @@ impl Plan {
 
     fn add_target(&mut self, id: &TableId, previous: &Self, basis: &Basis) -> Option<Problem> {
         let (lanes, route) = (self.origins(id), self.layout.targets[id].unvouched_route);
-        let so_far = previous.tables.get(id).filter(|_| !basis.is_inspection && !self.is_renewed(id, &basis.renewal));
+        // A merged table may hold rows of an origin that is gone, so its columns outlast even a new copy.
+        let so_far = previous.tables.get(id).filter(|_| !basis.is_inspection);
         let is_newcomer = |origin: &TableId| {
             origin != id && previous.records.get(origin).is_none_or(|record| !record.targets.contains(id))
         };
@@ -170,7 +204,7 @@ impl Plan {
         let taken = self.layout.targets.iter().filter(|(_, target)| target.sinks.contains(&index));
         for (id, table) in taken.filter_map(|(id, _)| self.tables.get_key_value(id)) {
             let old = previous.shape(sink, id).zip(previous.tables.get(id));
-            let shape = match old.filter(|_| !basis.is_inspection && !self.is_renewed(id, &basis.renewal)) {
+            let shape = match old.filter(|_| !basis.is_inspection && !self.renewed.contains(id)) {
                 Some((shape, old)) if old == table => shape.clone(),
                 Some((shape, old)) => shape.evolve(old, table, &evolution)?,
                 None => Shape::same_as(table),
@@ -185,7 +219,7 @@ impl Plan {
         self.shapes.get(&sink.key)?.get(table)
     }
 
-    pub fn sink_tables(&self, sink: &SinkBlock, renewal: &Renewal) -> Vec<SinkTable> {
+    pub fn sink_tables(&self, sink: &SinkBlock) -> Vec<SinkTable> {
         let table = |(id, target): (&TableId, &layout::Target)| {
             let (schema, lanes) = (self.shape(sink, id)?.output.clone(), self.origins(id));
             let nature = [Nature::Upserts, Nature::Changes]
@@ -197,7 +231,7 @@ impl Plan {
                 .find(|keys| !keys.is_empty())
                 .cloned()
                 .unwrap_or_default();
-            let (origins, is_renewed) = (target.origins.clone(), self.is_renewed(id, renewal));
+            let (origins, is_renewed) = (target.origins.clone(), self.renewed.contains(id));
             Some(SinkTable { schema, origins, nature: nature.unwrap_or(Nature::Appends), partition_keys, is_renewed })
         };
         self.layout.targets.iter().filter_map(table).collect()

@@ -20,6 +20,7 @@ pub struct Record {
     pub targets: Vec<TableId>,
     /// An operator makes it.
     pub is_made: bool,
+    pub hides_columns: bool,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

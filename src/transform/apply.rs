@@ -90,6 +90,12 @@ impl Transform {
         Ok(Applied { batch: output, origins, watched, failures })
     }
 
+    /// An upsert counts as one, where its key alone can take the row before it out.
+    fn lacks_old_row(&self, change: &Change) -> bool {
+        change.lacks_old_row()
+            || (change.may_replace && self.key != Key::Other && !self.retracts_by_value && !self.is_soft_delete)
+    }
+
     /// Which rows are needed, and those on which the filter fails.
     fn select(&self, batch: &ChangeBatch, inputs: &RecordBatch) -> Result<(Vec<Use>, BTreeMap<u32, Unfit>)> {
         let (mut uses, mut faults) = (vec![Use::Whole; inputs.num_rows()], BTreeMap::new());
@@ -108,7 +114,7 @@ impl Transform {
             }
         }
         let Changes::Logged(changes) = &batch.changes else { return Ok((uses, faults)) };
-        for change in changes.iter().filter(|change| change.lacks_old_row()) {
+        for change in changes.iter().filter(|change| self.lacks_old_row(change)) {
             let used = &mut uses[change.key_row()];
             let is_undecided = !self.is_filter_by_key && *used == Use::None;
             if is_undecided || (change.is_partial && *used == Use::Whole) {
@@ -182,9 +188,9 @@ impl Transform {
         let (key_use, key_row) = rows.places[change.key_row()];
         let lacks_old_row = || lacks_old_row(key_row as usize);
         let old = match change.old.map(place) {
-            _ if change.lacks_old_row() && key_use == Use::None => Old::Absent,
+            _ if self.lacks_old_row(&change) && key_use == Use::None => Old::Absent,
             _ if change.lacks_old_row() && self.key == Key::Other => return Err(lacks_old_row()),
-            _ if change.lacks_old_row() => Old::Unknown(key_row),
+            _ if self.lacks_old_row(&change) => Old::Unknown(key_row),
             Some((Use::Whole, row)) => Old::Whole(row),
             Some((Use::Key, row)) if !self.retracts_by_value => Old::Unknown(row),
             _ => Old::Absent,
@@ -204,17 +210,20 @@ impl Transform {
             });
             Ok(())
         };
+        let has_same_key =
+            |old: u32, new: u32| self.key != Key::Other || keys().all(|values| is_same(values, old, new));
         if let Some(unfit) = fault(change.new) {
-            if self.retracts_by_value && matches!(old, Old::Whole(_)) {
+            // No later change could find an old row whose key is given up here.
+            let has_moved = matches!(old, Old::Whole(old) if !has_same_key(old, unfit.row as u32));
+            if has_moved || (self.retracts_by_value && matches!(old, Old::Whole(_))) {
                 remove(out)?;
             }
             return Err(unfit);
         }
         let Some((Use::Whole, new)) = change.new.map(place) else { return remove(out) };
-        let has_same_key = |old: u32| self.key != Key::Other || keys().all(|values| is_same(values, old, new));
         match old {
-            Old::Whole(old) if has_same_key(old) => out.push(Change { old: Some(old), new: Some(new), ..change }),
-            Old::Unknown(old) if has_same_key(old) => out.push(Change { old: None, new: Some(new), ..change }),
+            Old::Whole(old) if has_same_key(old, new) => out.push(Change { old: Some(old), new: Some(new), ..change }),
+            Old::Unknown(old) if has_same_key(old, new) => out.push(Change { old: None, new: Some(new), ..change }),
             _ => {
                 remove(out)?;
                 let op = if change.op == Op::Read { Op::Read } else { Op::Insert };

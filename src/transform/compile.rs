@@ -18,7 +18,7 @@ pub struct Memory {
     pub read: Vec<Column>,
     /// By id, the columns that an item has replaced, with that item's name. A `*` never passes these on.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    masked: BTreeMap<u32, String>,
+    pub masked: BTreeMap<u32, String>,
 }
 
 pub struct Input<'a> {
@@ -95,8 +95,12 @@ impl Compiler<'_> {
                         Warning::MissingColumn,
                         format!("column {name} is now named {}, and is still read", column.name),
                     );
-                    self.problems
-                        .push(problem.at(self.rule.places[2]).about(&name).fix("use its new name in the file"));
+                    self.problems.push(
+                        problem
+                            .at(self.rule.places[2])
+                            .about(&name)
+                            .fix("leave it, and acknowledge this; with its new name, the rule needs a new copy"),
+                    );
                     self.scope.alias(&name, index);
                 }
                 self.memory.read.push(Column { name, ..column.clone() });
@@ -242,6 +246,16 @@ impl Compiler<'_> {
                 }));
             } else if !is_behind || spare.iter().any(|now| now.name == column.name) {
                 // While the log is behind the file, a column that is gone by now may be one that the file masks by its new name.
+                if let Some(name) = named.keys().find(|name| name.to_lowercase() == column.name.to_lowercase()) {
+                    let message =
+                        format!("`{name}` does not replace column `{}`, which passes on as it is", column.name);
+                    self.problems.push(
+                        Problem::warning(Warning::UnmaskedColumn, message)
+                            .at(self.rule.places[2])
+                            .about(*name)
+                            .fix("write it in the column's letter case"),
+                    );
+                }
                 outputs.push(Output { name: column.name.clone(), compiled: self.scope.input(index), is_carried: true });
             }
         }

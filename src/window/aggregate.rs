@@ -56,7 +56,7 @@ impl Function {
 pub struct Contribution<'a> {
     pub group: &'a [u8],
     pub time: i64,
-    /// A cell for each argument.
+    /// A cell for each argument, and then perhaps the row's key.
     pub arguments: &'a [u8],
     pub sign: i64,
 }
@@ -79,6 +79,8 @@ pub struct Aggregates {
     extremes: usize,
     retracts: bool,
     panes: Panes,
+    /// Some rows were there before the state, or will outlast it. Each is then recorded, so that no other is taken out.
+    pub records_rows: bool,
 }
 
 fn number(accumulator: &[u8], at: usize) -> i64 {
@@ -122,7 +124,7 @@ impl Aggregates {
             extremes += usize::from(is_extreme);
             fixed_bytes += function.slot_bytes();
         }
-        Self { slots, fixed_bytes, extremes, retracts, panes }
+        Self { slots, fixed_bytes, extremes, retracts, panes, records_rows: false }
     }
 
     fn counts_distinct(&self) -> bool {
@@ -131,7 +133,8 @@ impl Aggregates {
 
     /// Whether [`Aggregates::count_values`] has anything to do.
     pub fn keeps_values(&self) -> bool {
-        self.counts_distinct() || (self.retracts && self.extremes > 0 && self.panes != Panes::Rows)
+        self.counts_distinct()
+            || (self.retracts && (self.extremes > 0 || self.records_rows) && self.panes != Panes::Rows)
     }
 
     fn extreme(&self, accumulator: &[u8], number: usize) -> Range<usize> {
@@ -198,6 +201,18 @@ impl Aggregates {
         if number(accumulator, ROWS) <= 0 {
             accumulator.clear();
         }
+    }
+
+    /// Comes before [`Aggregates::apply`]. Returns `false` for a row that cannot be taken out, because it was never added.
+    pub fn record_row(&self, store: &mut Store, pane: i64, row: &Contribution) -> Result<bool> {
+        if !(self.records_rows && self.retracts) {
+            return Ok(true);
+        }
+        let is_timed =
+            self.slots.iter().any(|(function, _)| matches!(function, Function::Extreme { is_by_time: true, .. }));
+        let digest = bytes::digest(&bytes::key(&[&ordered(if is_timed { row.time } else { 0 }), row.arguments]));
+        let key = bytes::key(&[&[tag::PANE_VALUE], row.group, &ordered(pane), &u16::MAX.to_be_bytes(), &digest]);
+        store.update(&key, |value| add_count(value, row.sign, &[]) >= 0)
     }
 
     /// Follows [`Aggregates::apply`] for the pane that starts at `pane`.

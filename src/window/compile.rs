@@ -24,6 +24,8 @@ pub struct Feed<'a> {
     pub nature: Nature,
     /// The type of its event time, if it has one.
     pub time: Option<&'a ColumnType>,
+    /// The source's columns that its time and its computed columns come from.
+    pub sources: Vec<&'a Column>,
     /// See [`Transform::unstable`].
     pub unstable: &'a [usize],
 }
@@ -385,7 +387,23 @@ impl Compiler<'_> {
         let held = intake.held.iter().flatten().map(|&index| &feed.schema.columns[index]);
         let held = held.map(|column| (format!("column {}", column.id), cell::class(&column.ty)));
         let kind = if intake.retracts { "a table with updates" } else { "a table of inserts" };
-        let parts = keys.chain(arguments).chain(held).chain([("rows".to_owned(), kind.to_owned())]);
+        let expressions = || {
+            intake
+                .keys
+                .iter()
+                .map(|(_, compiled)| compiled)
+                .chain(intake.arguments.iter().map(|argument| &argument.compiled))
+        };
+        // A column that is dropped and added again has lost its values, with no change in the log.
+        let read = expressions().flat_map(|compiled| &compiled.inputs).map(|&index| &feed.schema.columns[index]);
+        let read = feed
+            .sources
+            .iter()
+            .copied()
+            .chain(read.filter(|column| column.id < Column::FIRST_DERIVED_ID))
+            .filter(|_| intake.retracts);
+        let read = read.map(|column| (format!("`{}`", column.name), format!("column number {}", column.id)));
+        let parts = keys.chain(arguments).chain(held).chain(read).chain([("rows".to_owned(), kind.to_owned())]);
         self.parts.extend(parts.map(|(part, class)| (format!("{part} of input {}", side + 1), class)));
 
         let place = self.rule.inputs[side].place;
@@ -397,13 +415,6 @@ impl Compiler<'_> {
                 .at(place),
             );
         }
-        let expressions = || {
-            intake
-                .keys
-                .iter()
-                .map(|(_, compiled)| compiled)
-                .chain(intake.arguments.iter().map(|argument| &argument.compiled))
-        };
         let mut read = expressions()
             .flat_map(|compiled| &compiled.inputs)
             .chain(intake.held.iter().flatten().filter(|_| !intake.has_unique_key));

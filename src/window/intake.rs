@@ -69,6 +69,8 @@ struct Encoder<'a> {
     arguments: Vec<Writer<'a>>,
     /// A joined row's identity, and its columns.
     held: Option<[RowWriter<'a>; 2]>,
+    /// Tells a window's rows apart.
+    key: Option<RowWriter<'a>>,
     whole: Option<RowWriter<'a>>,
     faults: BTreeMap<usize, Unfit>,
 }
@@ -124,6 +126,7 @@ impl Intake {
                 .held
                 .as_ref()
                 .map(|held| [rows(if self.has_unique_key { &self.schema.key } else { held }), rows(held)]),
+            key: (self.retracts && self.held.is_none()).then(|| rows(&self.schema.key)),
             whole: self.late.as_ref().map(|_| RowWriter::new(columns, arrays, 0..columns.len())),
             faults,
         };
@@ -231,6 +234,7 @@ impl Encoder<'_> {
                 _ => {}
             }
         }
+        self.key.iter().for_each(|key| key.write(row, out));
         None
     }
 }

@@ -24,7 +24,7 @@ pub use intake::Timing;
 pub use operator::{Operator, StoredOperator};
 pub use results::{Produced, Stamp};
 pub use rule::{OperatorRule, WatermarkRule};
-pub use store::{Room, Unsynced};
+pub use store::{Room, Store, Unsynced};
 pub use watermark::{StoredWatermark, Watermark, hold_back};
 
 /// The watermark before any row.

@@ -23,7 +23,7 @@ use super::{BEGINNING, END, Timing, cell};
 use crate::flow::Failure;
 
 /// Items and timers in one piece of work.
-const PIECE: usize = 1 << 16;
+const PIECE: usize = 1 << 14;
 /// A snapshot's rows revise a result once, and not once each, up to this many results.
 const MOST_NOTED: usize = 4096;
 
@@ -42,6 +42,8 @@ struct Progress {
     sides: Vec<Side>,
     /// How many rows that `max-ahead` has set aside may yet be taken out.
     ahead: u64,
+    /// Its inputs had rows before it began.
+    has_missed_rows: bool,
     /// See [`Program::parts`].
     parts: BTreeMap<String, String>,
 }
@@ -75,12 +77,18 @@ fn late_results(program: &Program) -> Vec<Option<Results>> {
 }
 
 impl Operator {
-    pub fn open(program: &Arc<Program>, room: Room, saved: Option<&StoredOperator>) -> Result<Self> {
+    pub fn open(
+        program: &Arc<Program>,
+        room: Room,
+        saved: Option<&StoredOperator>,
+        has_missed_rows: bool,
+    ) -> Result<Self> {
         let hashed_tag =
             matches!(&program.logic, Logic::Windows(windows) if windows.has_single_panes()).then_some(tag::PANE);
         let mut state = State::new(program, Store::open(room, hashed_tag, saved.and_then(|saved| saved.log.as_ref()))?);
         let side = Side { watermark: BEGINNING, reached: BEGINNING, has_rows: false, late_rows: 0 };
-        let mut progress = Progress { sides: vec![side; program.inputs.len()], ahead: 0, parts: BTreeMap::new() };
+        let mut progress =
+            Progress { sides: vec![side; program.inputs.len()], ahead: 0, has_missed_rows, parts: BTreeMap::new() };
         if let Some(saved) = saved {
             (progress, state.settled, state.resume) = (saved.progress.clone(), saved.settled, saved.resume.clone());
         }
@@ -105,6 +113,10 @@ impl Operator {
             }
         }
         (*logic, *late) = (program.logic.clone(), late_results(program));
+        if let Logic::Windows(windows) = logic {
+            windows.aggregates.records_rows =
+                progress.has_missed_rows || matches!(windows.layout, super::windows::Layout::Global { ttl: Some(_) });
+        }
         (state.program, state.results) = (program.clone(), Results::new(&program.transform.input));
         Ok(())
     }
@@ -266,7 +278,9 @@ impl Worker {
             let is_set_aside =
                 (image.is_ahead || (sign < 0 && self.progress.ahead > 0)) && self.set_aside(side, image, sign)?;
             let outcome = match &mut self.logic {
-                _ if is_set_aside => Outcome::Late,
+                _ if is_set_aside || (image.time != BEGINNING && !super::EVENT_TIMES.contains(&image.time)) => {
+                    Outcome::Late
+                }
                 Logic::Windows(windows) => windows.take(&mut self.state, &row)?,
                 Logic::Join(join) => join.take(&mut self.state, side, image, sign)?,
             };
@@ -275,6 +289,9 @@ impl Worker {
                 Outcome::Late => self.count_late(side, item, image, sign),
                 Outcome::Unfinished => return Ok(false),
             }
+        }
+        if let Logic::Windows(windows) = &mut self.logic {
+            windows.emptied_match = None;
         }
         let own = &mut self.progress.sides[side].watermark;
         let has_moved = item.watermark > *own;

@@ -17,7 +17,7 @@ use super::{BEGINNING, END};
 pub const ALL_TIME: Span = Span { start: BEGINNING, end: END };
 
 impl Windows {
-    /// Returns whether the pane had rows. Nothing is taken out of one that has none.
+    /// Returns whether the pane had rows or, for one that is taken out, that row.
     #[inline]
     fn change_pane(&self, store: &mut Store, key: &[u8], pane: i64, row: &Contribution) -> Result<bool> {
         let apply = |accumulator: &mut Value| {
@@ -31,9 +31,15 @@ impl Windows {
         if !self.aggregates.keeps_values() {
             return store.update(key, apply);
         }
+        if !self.aggregates.record_row(store, pane, row)? {
+            return Ok(false);
+        }
         let mut accumulator = store.get(key)?;
         let had_rows = apply(&mut accumulator);
         self.aggregates.count_values(store, &mut accumulator, pane, row)?;
+        if accumulator.is_empty() && self.has_single_panes() {
+            self.aggregates.forget_values(store, row.group, Span { start: pane, end: pane + 1 })?;
+        }
         store.put(key, &accumulator).map(|()| had_rows)
     }
 

@@ -62,6 +62,13 @@ impl Windows {
         let mut merged = Value::new();
         old.iter().for_each(|(_, accumulator)| self.aggregates.merge(&mut merged, accumulator));
         self.aggregates.apply(&mut merged, row);
+        if self
+            .emptied_match
+            .as_ref()
+            .is_some_and(|(group, was)| group[..] == *row.group && was.start <= own.end && own.start <= was.end)
+        {
+            aggregate::set_flag(&mut merged);
+        }
         if self.retracts {
             state.store.update(&row_key(row), |value| add_count(value, 1, row.arguments))?;
         }
@@ -91,6 +98,7 @@ impl Windows {
             parts.push((Span { start, end: time + gap }, part));
             true
         })?;
+        self.emptied_match = aggregate::is_flagged(accumulator).then(|| (Key::from_slice(row.group), *whole));
         self.replace_sessions(state, row, &old, parts)
     }
 

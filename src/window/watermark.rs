@@ -12,6 +12,7 @@ use pipeline_api::{ChangeBatch, Partition, TableId, now_micros, text};
 use serde::{Deserialize, Serialize};
 
 use super::{BEGINNING, EVENT_TIMES, WatermarkRule};
+use crate::monitor::{self, PartitionWatermark};
 
 /// The partition that is furthest on counts as idle this much later. Where all fall silent at once, its time then holds.
 const LEADER_GRACE: Duration = Duration::from_secs(2);
@@ -35,6 +36,9 @@ struct Track {
     has_backlog: bool,
     has_ended: bool,
     is_idle: bool,
+    /// Nothing is known of its silence, since the source has not looked.
+    was_passed_over: bool,
+    is_paused: bool,
     /// Since the last look at the clock.
     has_shown_rows: bool,
     active_at: Instant,
@@ -62,6 +66,8 @@ impl Track {
             has_backlog: false,
             has_ended: false,
             is_idle: false,
+            was_passed_over: false,
+            is_paused: false,
             has_shown_rows: false,
             active_at: now,
         }
@@ -92,6 +98,16 @@ impl Watermark {
         let mut latest = self.saved.clone();
         latest.extend(self.tracks.values().map(|track| (track.name.clone(), track.latest)));
         StoredWatermark { watermark: self.value, latest }
+    }
+
+    pub fn figures(&self) -> monitor::Watermark {
+        let time = |micros: i64| EVENT_TIMES.contains(&micros).then(|| monitor::seconds(micros));
+        let partition = |track: &Track| PartitionWatermark {
+            name: track.name.clone(),
+            time: time(track.latest.saturating_sub(self.delay)),
+            idle: track.is_idle,
+        };
+        monitor::Watermark { time: time(self.value), partitions: self.tracks.values().map(partition).collect() }
     }
 
     /// A later row is too far ahead of the clock.
@@ -136,13 +152,14 @@ impl Watermark {
             let track = self.tracks.entry(index).or_insert_with(|| Track::new(now));
             track.name.clone_from(&partition.name);
             (track.has_backlog, track.has_ended) = (partition.has_backlog, partition.has_ended);
+            track.was_passed_over = partition.was_passed_over;
         }
         if self.tracks.is_empty() {
             self.tracks.insert(0, Track::new(now));
         }
         for track in self.tracks.values_mut() {
             track.latest = track.latest.max(self.saved.remove(&track.name).unwrap_or(BEGINNING));
-            if std::mem::take(&mut track.has_shown_rows) || track.has_backlog {
+            if std::mem::take(&mut track.has_shown_rows) || track.has_backlog || track.is_paused {
                 (track.active_at, track.is_idle) = (now, false);
             }
         }
@@ -153,7 +170,7 @@ impl Watermark {
         for is_leader in [false, true] {
             let patience = if is_leader { timeout + LEADER_GRACE } else { timeout };
             for track in self.tracks.values_mut().filter(|track| (Some(track.latest) == leading) == is_leader) {
-                track.is_idle |= now >= track.active_at + patience;
+                track.is_idle |= now >= track.active_at + patience && !track.was_passed_over;
             }
             self.advance();
         }
@@ -206,14 +223,51 @@ pub fn hold_back(tables: &mut [&mut Watermark], now: Instant) -> Vec<u32> {
     {
         tracing::warn!("{stall}");
     }
-    let tracks = || {
-        tables
-            .iter()
-            .flat_map(|table| table.tracks.iter().map(|(index, track)| (*index, track, table.delay.max(LEAST_DRIFT))))
-    };
-    let Some(slowest) = tracks().filter(|(_, track, _)| track.has_backlog).map(|(_, track, _)| track.latest).min()
-    else {
-        return Vec::new();
-    };
-    tracks().filter(|(_, track, drift)| track.latest > slowest + drift).map(|(index, ..)| index).collect()
+    let waiting = tables.iter().flat_map(|table| table.tracks.values()).filter(|track| track.has_backlog);
+    let (slowest, mut paused) = (waiting.map(|track| track.latest).min(), Vec::new());
+    for table in tables {
+        for (index, track) in &mut table.tracks {
+            track.is_paused = slowest.is_some_and(|slowest| track.latest > slowest + table.delay.max(LEAST_DRIFT));
+            paused.extend(track.is_paused.then_some(*index));
+        }
+    }
+    paused
+}
+
+#[cfg(test)]
+mod tests {
+    use pipeline_api::{Place, Selector};
+
+    use super::*;
+
+    #[test]
+    fn a_paused_partition_is_not_idle_however_long_it_waits() {
+        let (id, place, start) = (TableId::new(["t"]), Place { line: 1, column: 1 }, Instant::now());
+        let rule = WatermarkRule {
+            tables: Selector::default(),
+            place,
+            column: String::new(),
+            column_place: place,
+            delay: 0,
+            idle_timeout: Some(1),
+            max_ahead: None,
+        };
+        let saved = StoredWatermark {
+            watermark: 0,
+            latest: [("ahead".to_owned(), 2 * LEAST_DRIFT), ("behind".to_owned(), 0)].into(),
+        };
+        let partition = |name: &str| Partition {
+            table: id.clone(),
+            name: name.to_owned(),
+            has_backlog: name == "behind",
+            has_ended: false,
+            was_passed_over: false,
+        };
+        let mut watermark = Watermark::new(&id, &rule, Some(&saved), start);
+        for now in [start, start + Duration::from_secs(3600)] {
+            watermark.look(&["ahead", "behind"].map(partition), false, now);
+            assert_eq!(hold_back(&mut [&mut watermark], now), [0]);
+        }
+        assert!(watermark.tracks.values().all(Track::counts));
+    }
 }

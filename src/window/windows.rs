@@ -37,6 +37,8 @@ pub struct Windows {
     pub emit: Emit,
     pub lateness: i64,
     pub retracts: bool,
+    /// A session that has had its match, and that the current update has taken a row out of.
+    pub emptied_match: Option<(Key, Span)>,
     /// The windows that are changing, each with the result that it had.
     noted: Vec<(Key, Span, Option<Vec<u8>>)>,
     is_noted: HashSet<(Key, Span)>,
@@ -52,6 +54,7 @@ impl Windows {
             emit,
             lateness,
             retracts,
+            emptied_match: None,
             noted: Vec::new(),
             is_noted: HashSet::default(),
             candidates: Vec::new(),
@@ -135,7 +138,11 @@ impl Windows {
 
     /// Announces a change of this window's state.
     pub fn note(&mut self, state: &State, group: &[u8], window: Span) -> Result<()> {
-        let is_shown = self.emit != Emit::OnClose || window.end <= state.watermark;
+        let is_shown = match self.emit {
+            Emit::OnClose => window.end <= state.watermark,
+            Emit::OnChange => true,
+            Emit::FirstMatch => state.store.get(&bytes::timed_key(tag::MATCHED, group, window.end))?.is_empty(),
+        };
         if is_shown && self.is_noted.insert((Key::from_slice(group), window)) {
             let before = if self.emit == Emit::FirstMatch { None } else { self.result(&state.store, group, window)? };
             self.noted.push((Key::from_slice(group), window, before));

@@ -1,7 +1,10 @@
 import json
 import os
+import re
 import signal
 import subprocess
+import urllib.error
+import urllib.request
 
 from servers import ROOT, wait_for
 from warehouse import open_catalog, read_rows
@@ -10,9 +13,11 @@ from warehouse import open_catalog, read_rows
 BINARY = os.environ.get("PIPELINE_BINARY", ROOT / "target/debug/pipeline")
 
 
-def command(*arguments, cwd=None, env=None):
+def command(*arguments, cwd=None, env=None, answer=""):
     arguments = [BINARY, *map(str, arguments)]
-    return subprocess.run(arguments, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=240)
+    return subprocess.run(
+        arguments, cwd=cwd, env=os.environ | (env or {}), input=answer, capture_output=True, text=True, timeout=240
+    )
 
 
 class Run:
@@ -23,10 +28,21 @@ class Run:
         self.out_path = file.with_suffix(f".{number}.out")
         environment = os.environ | ({"PIPELINE_FAULT": fault} if fault else {})
         with self.log_path.open("w") as log, self.out_path.open("w") as out:
-            self.process = subprocess.Popen([BINARY, "run", file, *arguments], stdout=out, stderr=log, env=environment)
+            # Through a pipe, and with SIGXFSZ ignored as it is here, so that a test can limit the size of its files.
+            self.process = subprocess.Popen(
+                [BINARY, "run", file, *arguments],
+                stdout=out,
+                stderr=subprocess.PIPE,
+                env=environment,
+                restore_signals=False,
+            )
+            self.logger = subprocess.Popen(["cat"], stdin=self.process.stderr, stdout=log)
+            self.process.stderr.close()
 
     @property
     def log(self):
+        if self.process.poll() is not None:
+            self.logger.wait()
         return self.log_path.read_text()
 
     def until(self, condition, what="a condition", timeout=90):
@@ -48,6 +64,21 @@ class Run:
 
     def until_started(self):
         return self.until_logged(", with ")
+
+    @property
+    def url(self):
+        return self.until(lambda: re.search(r"status page is at (http://[\d.:]+)", self.log), "it to listen")[1]
+
+    def get(self, path, method="GET"):
+        """The code and the body."""
+        try:
+            with urllib.request.urlopen(urllib.request.Request(self.url + path, method=method), timeout=30) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as refusal:
+            return refusal.code, refusal.read().decode()
+
+    def status(self):
+        return json.loads(self.get("/status.json")[1])
 
     def wait(self):
         return self.process.wait(timeout=120)
@@ -76,7 +107,9 @@ class Pipeline:
 
     def write(self):
         blocks = {"source": self.source, **self.rules, "sink": self.sinks, "pipeline": self.settings}
-        self.file.write_text(json.dumps(blocks, indent=1, ensure_ascii=False))
+        draft = self.file.with_suffix(".draft")
+        draft.write_text(json.dumps(blocks, indent=1, ensure_ascii=False))
+        draft.replace(self.file)
         return self.file
 
     def command(self, name, *arguments):
@@ -95,9 +128,18 @@ class Pipeline:
         """What a run to the present prints."""
         return self.catch_up(*arguments).printed()
 
-    def refusal(self):
+    def report(self, name, *arguments):
+        result = self.command(name, *arguments, "--format", "json")
+        assert result.returncode == 0, result.stdout + result.stderr
+        return json.loads(result.stdout)
+
+    def keep_state_on(self, s3):
+        self.settings |= {f"state.{key}": value for key, value in s3.settings().items()}
+        self.settings["state.dir"] = f"s3://{s3.bucket}/state/{self.name}"
+
+    def refusal(self, *arguments):
         """The log of a run that must fail, and at once."""
-        run = self.start("--until-caught-up")
+        run = self.start("--until-caught-up", *arguments)
         assert run.wait() == 1, run.log
         assert "trying again" not in run.log
         return run.log
@@ -136,6 +178,7 @@ class Pipeline:
         for run in self.runs:
             run.process.kill()
             run.process.wait()
+        for run in self.runs[-8:]:
             print(f"--- {run.log_path.name}\n{run.log[-3000:]}")
 
 

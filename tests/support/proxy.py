@@ -13,9 +13,13 @@ class Proxy:
         self.port = self.listener.getsockname()[1]
         self.sockets = []
         self.muted = set()
+        self.flowing = threading.Event()
+        self.flowing.set()
         self.bytes_per_second = float("inf")
         # Called with each chunk that a client sends. If it returns True, that client hears nothing more.
         self.mutes = lambda request: False
+        # The same, but its request goes on, and nothing else does until `flowing` is set.
+        self.stalls = lambda request: False
         threading.Thread(target=self.accept, daemon=True).start()
 
     def accept(self):
@@ -27,7 +31,7 @@ class Proxy:
                 except OSError:
                     client.close()
                     continue
-                self.sockets += [client, server]
+                self.sockets.extend([client, server])
                 for arguments in (client, server, True), (server, client, False):
                     arguments[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self.forward, args=arguments, daemon=True).start()
@@ -37,19 +41,32 @@ class Proxy:
             while chunk := source.recv(1 << 16):
                 if is_request and self.mutes(chunk):
                     self.muted.add(source)
+                self.flowing.wait()
                 if target not in self.muted:
+                    if is_request and self.stalls(chunk):
+                        self.flowing.clear()
                     target.sendall(chunk)
                     time.sleep(len(chunk) / self.bytes_per_second)
         with contextlib.suppress(OSError):
             if target not in self.muted:
                 target.shutdown(socket.SHUT_RDWR)
 
+    def forget(self):
+        """Cuts every connection, and frees its sockets."""
+        old, self.sockets = self.sockets, []
+        self.cut(old)
+
     def mute_all(self):
         """The open connections stay open, and carry nothing more."""
         self.muted.update(self.sockets)
 
-    def cut(self):
-        for open_socket in list(self.sockets):
+    def cut_one_side(self, is_client):
+        """The other side is not told."""
+        self.mute_all()
+        self.cut(self.sockets[0 if is_client else 1 :: 2])
+
+    def cut(self, sockets=None):
+        for open_socket in list(self.sockets) if sockets is None else sockets:
             with contextlib.suppress(OSError):
                 open_socket.shutdown(socket.SHUT_RDWR)
 
@@ -57,6 +74,7 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
+        self.flowing.set()
         self.cut()
         self.listener.shutdown(socket.SHUT_RDWR)
         for open_socket in [self.listener, *self.sockets]:

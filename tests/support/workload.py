@@ -50,7 +50,7 @@ class Workload:
             )
         for table in "composite", "keyless":
             database.log_whole_old_rows(table)
-        self.commits = 0
+        self.commits, self.longest_pause, self.outlasts_restarts = 0, 0.01, False
 
     @staticmethod
     def statement(dice):
@@ -70,6 +70,14 @@ class Workload:
 
     def write(self, seed, stopping, failures):
         dice = random.Random(seed)
+        while not stopping.is_set() and not failures:
+            try:
+                self.write_while_connected(dice, stopping)
+            except Exception as error:
+                failures.extend([] if self.outlasts_restarts else [error])
+                stopping.wait(0.2)
+
+    def write_while_connected(self, dice, stopping):
         with self.database.connect() as connection:
             cursor = connection.cursor()
             while not stopping.is_set():
@@ -78,13 +86,12 @@ class Workload:
                     for _ in range(dice.randint(1, 5)):
                         cursor.execute(self.statement(dice))
                     # Leaves time for a read to begin inside the transaction.
-                    time.sleep(dice.random() / 100)
+                    time.sleep(dice.random() * self.longest_pause)
                     cursor.execute("ROLLBACK" if dice.random() < 0.05 else "COMMIT")
                     self.commits += 1
                 except Exception as error:
                     if not any(word in str(error).lower() for word in ("duplicate", "deadlock")):
-                        failures.append(error)
-                        return
+                        raise
                     cursor.execute("ROLLBACK")
 
     @contextmanager

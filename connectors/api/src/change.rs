@@ -55,6 +55,9 @@ pub struct Change {
     /// The old row holds the key alone.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_partial: bool,
+    /// An insert that replaces the row with its key, if there is one.
+    #[serde(skip)]
+    pub may_replace: bool,
     /// Its table is being copied again, and a later read holds what it did. Whoever counts rows leaves it out.
     #[serde(skip)]
     pub precedes_read: bool,

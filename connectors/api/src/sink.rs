@@ -7,7 +7,9 @@ use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{ChangeBatch, ColumnType, Error, Event, Nature, Problem, Result, TableId, TableSchema, Unfit};
+use crate::{
+    ChangeBatch, ColumnType, Error, Event, HeldRow, Nature, Problem, Result, TableId, TableSchema, Unfit, Visit,
+};
 
 /// What a sink stores in the same commit as the data, to tell later which checkpoint it holds.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -18,6 +20,18 @@ pub struct Marker {
     pub lineage: Uuid,
     pub checkpoint: u64,
     pub position: serde_json::Value,
+    /// Absent if more than the position would be needed to go on from here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub basis: Option<MarkerBasis>,
+}
+
+/// What lets a run with an older checkpoint go on from a marker.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct MarkerBasis {
+    /// A digest of the plan.
+    pub plan: String,
+    /// How many tables, of sinks that keep rows, get changes in this commit.
+    pub tables: usize,
 }
 
 impl Marker {
@@ -92,6 +106,28 @@ pub trait SinkConfig: Send + Sync {
     /// Looks at the destination and changes nothing. `lineage` is that of the pipeline's state, if it has any.
     async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection;
 
+    /// The rows as [`SinkConfig::read_back`] would give them.
+    fn spell(&self, _batch: &ChangeBatch, _visit: Visit<'_, HeldRow>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives what is committed of a table, in order. Returns `false` if it is a sink that cannot be read.
+    async fn read_back(&self, _table: &TableSchema, _visit: Visit<'_, HeldRow>) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Brings its tables back to how they were at `saved`, and returns the state that they then have. Unless it `applies`,
+    /// it only checks that it could. It can be repeated.
+    async fn rewind(&self, saved: &serde_json::Value, _lineage: Uuid, _applies: bool) -> Result<serde_json::Value> {
+        Ok(saved.clone())
+    }
+
+    /// The markers of the tables that `saved` knows, and the state that takes those tables as they are.
+    /// With `may_keep_rows`, a TRUNCATE may have left rows in them since.
+    async fn adopt(&self, saved: &serde_json::Value, _may_keep_rows: bool) -> Result<(Vec<Marker>, serde_json::Value)> {
+        Ok((Vec::new(), saved.clone()))
+    }
+
     /// Connects, and makes sure that no earlier run can commit any more. It creates no table or topic for data.
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>>;
 }
@@ -144,7 +180,7 @@ pub trait Sink: Send {
     }
 
     /// Makes everything written so far ready to commit. The previous commit has ended.
-    /// With `mark_idle`, the marker also goes where nothing was written.
+    /// With `mark_idle`, the marker is stored even if nothing was written.
     async fn prepare(&mut self, marker: &Marker, mark_idle: bool) -> Result<Prepared>;
 }
 

@@ -6,7 +6,9 @@ use async_trait::async_trait;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Change, Event, Place, Problem, Result, Selector, TableId, TableSchema, Unreadable};
+use crate::{
+    Change, ChangeBatch, Error, Event, Place, Problem, Result, Selector, TableId, TableSchema, Unreadable, Visit,
+};
 
 /// A `source` block that has been read.
 #[async_trait]
@@ -36,6 +38,39 @@ pub trait SourceConfig: Send + Sync {
     /// Emits up to `rows` rows of each of these tables, and changes nothing. It needs no right but to read them.
     async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()>;
 
+    /// Gives every current row of these tables, in short reads that hold up no writer.
+    async fn scan(&self, _tables: &[TableId], _visit: Visit<'_, ChangeBatch>) -> Result<()> {
+        Err(Error::fatal("this source has no current rows to compare the sinks with"))
+    }
+
+    /// A [`Step::offset`] that lies after everything that readers can see now, and that the log will reach.
+    async fn head(&self) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// How far a position is behind, and what the server keeps for it. It changes nothing.
+    async fn log_status(&self, _position: &serde_json::Value) -> Result<LogStatus> {
+        Ok(LogStatus::default())
+    }
+
+    /// Makes the server keep its log from the confirmed position on, and returns the name of what does.
+    /// `None` if it keeps its log by its own rules.
+    async fn keep_log(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Makes the log readable from `saved` again, with what [`SourceConfig::keep_log`] made. Unless it `applies`, it only
+    /// checks that it could. It can be repeated.
+    async fn rewind(&self, saved: &SourceState, _kept_log: Option<&str>, applies: bool) -> Result<()> {
+        let problems = if applies { Vec::new() } else { self.inspect(Some(saved)).await.problems };
+        problems.into_iter().find(Problem::is_error).map_or(Ok(()), |problem| Err(problem.into()))
+    }
+
+    /// Names what the pipeline has made on the server and, if it `applies`, removes that.
+    async fn tear_down(&self, _saved: &SourceState, _applies: bool) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
     /// The metadata columns that transforms may name.
     fn metadata(&self) -> &[String] {
         &[]
@@ -55,10 +90,24 @@ pub trait SourceConfig: Send + Sync {
         true
     }
 
+    /// Whether a first start gives the rows that are there already.
+    fn starts_whole(&self) -> bool {
+        self.can_copy()
+    }
+
     /// Whether every run reads it from its start, so that no state outlasts one.
     fn is_stateless(&self) -> bool {
         false
     }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct LogStatus {
+    pub lag_bytes: Option<u64>,
+    pub lag_records: Option<u64>,
+    /// Bytes of log, by what makes the server keep them.
+    pub retained: std::collections::BTreeMap<String, u64>,
+    pub warnings: Vec<String>,
 }
 
 pub enum Declared<'a> {
@@ -200,6 +249,8 @@ pub struct Partition {
     /// It may hold records that have not been read.
     pub has_backlog: bool,
     pub has_ended: bool,
+    /// The last step did not look for its records.
+    pub was_passed_over: bool,
 }
 
 /// After any error a source is dropped, and opened again from a checkpoint.

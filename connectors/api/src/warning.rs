@@ -23,6 +23,7 @@ macro_rules! warnings {
 
 warnings! {
     CascadingKey = "cascading-key",
+    FailoverGap = "failover-gap",
     FlinkFunction = "flink-function",
     FlinkLike = "flink-like",
     FlinkNull = "flink-null",
@@ -34,6 +35,7 @@ warnings! {
     NotCaptured = "not-captured",
     SlotInUse = "slot-in-use",
     SlotNearlyLost = "slot-nearly-lost",
+    UnmaskedColumn = "unmasked-column",
     UnmatchedPattern = "unmatched-pattern",
     UnstableRows = "unstable-rows",
 }

@@ -76,7 +76,12 @@ impl RecordReader {
     /// `origin` says where the record stands.
     pub fn push(&mut self, record: &[u8], origin: Change) -> Result<(), Box<Unreadable>> {
         self.attempt(record, origin, |reader, text| match reader.format {
-            InputFormat::Json => reader.add(Op::Insert, None, Some(&reader.cells(text)?), origin),
+            InputFormat::Json => reader.add(
+                Op::Insert,
+                None,
+                Some(&reader.cells(text)?),
+                Change { may_replace: !reader.schema.key.is_empty(), ..origin },
+            ),
             InputFormat::DebeziumJson => reader.add_envelope(text, origin),
         })
     }

@@ -108,6 +108,14 @@ impl Catalog {
         }
     }
 
+    /// Every table in it.
+    pub async fn list(&self) -> Result<Vec<TableId>> {
+        let query =
+            sqlx::query_as("SELECT table_namespace, table_name FROM iceberg_tables WHERE catalog_name = ?").bind(NAME);
+        let names: Vec<(String, String)> = query.fetch_all(&self.database).await.map_err(failed)?;
+        Ok(names.iter().map(|(namespace, name)| TableId::new(namespace.split('.').chain([name.as_str()]))).collect())
+    }
+
     pub async fn create(
         &self,
         id: &TableId,

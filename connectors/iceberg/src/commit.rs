@@ -159,7 +159,7 @@ impl Committer {
         for manifest in manifests {
             snapshot.carry_over(manifest, obsolete.values().copied().max(), &is_obsolete).await?;
         }
-        if let Some(snapshot) = snapshot.finish().await? {
+        if let Some(snapshot) = snapshot.finish(marker.checkpoint).await? {
             edit = edit.set_branch_snapshot(snapshot, MAIN_BRANCH).or_fatal()?;
         }
         let is_swapped = self.catalog.swap(table, edit).await?;

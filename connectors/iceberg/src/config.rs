@@ -3,8 +3,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    ChangeBatch, ColumnType, Options, Place, Problem, Result, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable,
-    Unfit,
+    ChangeBatch, ColumnType, HeldRow, Marker, Options, Place, Problem, Result, Sink, SinkConfig, SinkContext,
+    SinkInspection, SinkTable, TableSchema, Unfit, Visit,
 };
 use uuid::Uuid;
 
@@ -116,6 +116,27 @@ impl SinkConfig for IcebergConfig {
         }
         inspection.problems.iter_mut().for_each(|problem| problem.place = Some(self.place));
         inspection
+    }
+
+    fn spell(&self, batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
+        crate::held::spell(batch, visit)
+    }
+
+    async fn read_back(&self, schema: &TableSchema, visit: Visit<'_, HeldRow>) -> Result<bool> {
+        if Catalog::exists(&self.warehouse)
+            && let Some(table) = Catalog::open(&self.warehouse).await?.load(&schema.id).await?
+        {
+            crate::held::read_back(&table, schema, visit).await?;
+        }
+        Ok(true)
+    }
+
+    async fn rewind(&self, saved: &serde_json::Value, lineage: Uuid, applies: bool) -> Result<serde_json::Value> {
+        crate::rewind::rewind(&Catalog::open(&self.warehouse).await?, saved, lineage, applies).await
+    }
+
+    async fn adopt(&self, saved: &serde_json::Value, may_keep_rows: bool) -> Result<(Vec<Marker>, serde_json::Value)> {
+        crate::rewind::adopt(&Catalog::open(&self.warehouse).await?, saved, may_keep_rows).await
     }
 
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {

@@ -13,7 +13,14 @@ use crate::{OrFatal, partition};
 pub async fn create(catalog: &Catalog, planned: &SinkTable, pipeline: &str, lineage: Uuid) -> Result<Table> {
     let (schema, field_ids) = schema::derive(&planned.schema, None)?;
     let position = serde_json::Value::Null;
-    let marker = Marker { version: Marker::VERSION, pipeline: pipeline.to_owned(), lineage, checkpoint: 0, position };
+    let marker = Marker {
+        version: Marker::VERSION,
+        pipeline: pipeline.to_owned(),
+        lineage,
+        checkpoint: 0,
+        position,
+        basis: None,
+    };
     let properties = [(MARKER_PROPERTY, marker.encode()), (FIELDS_PROPERTY, serde_json::to_string(&field_ids)?)];
     let spec = partition::spec(&planned.partition_keys, &schema)?;
     catalog
@@ -58,7 +65,9 @@ pub fn alteration(table: &Table, planned: &SinkTable) -> Result<Option<Alteratio
                 .chain(old.difference(&new).map(|name| format!("drop {name}"))),
         );
         parts.extend((old == new).then(|| "change its columns".to_owned()));
-        let properties = HashMap::from([(FIELDS_PROPERTY.to_owned(), serde_json::to_string(&field_ids)?)]);
+        let former =
+            (schema::former_fields_property(metadata.current_schema_id()), serde_json::to_string(&existing.field_ids)?);
+        let properties = HashMap::from([(FIELDS_PROPERTY.to_owned(), serde_json::to_string(&field_ids)?), former]);
         edit = edit.add_current_schema(schema).and_then(|edit| edit.set_properties(properties)).or_fatal()?;
     }
     if !planned.partition_keys.is_empty() && !partition::is_same(&spec, metadata.default_partition_spec()) {

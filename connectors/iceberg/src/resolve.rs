@@ -34,7 +34,7 @@ pub struct Resolver {
     cache: PathBuf,
     indexes: HashMap<String, FileIndex>,
     /// What the `delete_files` hold.
-    deleted: Positions,
+    pub deleted: Positions,
     delete_files: HashSet<String>,
 }
 
@@ -126,7 +126,7 @@ impl Resolver {
         Ok(())
     }
 
-    async fn load_deletes(&mut self, table: &Table, live: &[ListedFile]) -> Result<()> {
+    pub async fn load_deletes(&mut self, table: &Table, live: &[ListedFile]) -> Result<()> {
         if live.iter().any(|file| file.content == DataContentType::EqualityDeletes) {
             return Err(Error::fatal("another writer has added equality deletes. Compact the table, then run again"));
         }

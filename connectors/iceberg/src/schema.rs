@@ -17,6 +17,11 @@ pub const FIELDS_PROPERTY: &str = "pipeline.fields";
 /// The field id of each column id.
 pub type FieldIds = BTreeMap<u32, i32>;
 
+/// Holds the [`FieldIds`] of a schema that is no longer the current one, for a rewind.
+pub fn former_fields_property(schema_id: i32) -> String {
+    format!("{FIELDS_PROPERTY}.{schema_id}")
+}
+
 /// 0001-01-01, which is before the range that MySQL supports and within that of every reader.
 const STAND_IN_DAY: i32 = -719_162;
 

@@ -220,9 +220,12 @@ impl Sink for IcebergSink {
 
     async fn prepare(&mut self, marker: &Marker, mark_idle: bool) -> Result<Prepared> {
         let mut commits = Vec::new();
+        // One table's marker is enough to tell that none lacks anything up to there.
+        let mut mark_idle = mark_idle
+            && self.tables.values().flat_map(|table| table.writers.values()).all(|(_, writer)| writer.is_idle());
         for (id, Destination { state, committer, writers, .. }) in &mut self.tables {
             for (share, writer) in writers.values_mut() {
-                if !writer.is_idle() || (mark_idle && state.next_marker().is_none()) {
+                if !writer.is_idle() || std::mem::take(&mut mark_idle) {
                     state.share_mut(*share).pending = Some(writer.prepare(marker).await.map_err(within(id))?);
                 }
             }

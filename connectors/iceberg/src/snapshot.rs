@@ -104,7 +104,7 @@ impl<'a> SnapshotWriter<'a> {
     }
 
     /// `None` if it would change no row.
-    pub async fn finish(self) -> Result<Option<Snapshot>> {
+    pub async fn finish(self, checkpoint: u64) -> Result<Option<Snapshot>> {
         let operation = match (self.adds_rows, self.removes_rows) {
             (false, false) => return Ok(None),
             (true, false) => Operation::Append,
@@ -120,6 +120,7 @@ impl<'a> SnapshotWriter<'a> {
         list.close().await.or_fatal()?;
 
         let mut counts = self.summary.build();
+        counts.insert(crate::rewind::CHECKPOINT_SUMMARY.to_owned(), checkpoint.to_string());
         for [total, added, removed] in TOTALS {
             let before =
                 parent.map_or(Some(0), |parent| parent.summary().additional_properties.get(total)?.parse::<u64>().ok());

@@ -152,6 +152,25 @@ impl SourceConfig for MysqlConfig {
         crate::sample::sample(self, tables, rows, output).await
     }
 
+    async fn scan(&self, tables: &[TableId], visit: pipeline_api::Visit<'_, pipeline_api::ChangeBatch>) -> Result<()> {
+        crate::sample::scan(self, tables, visit).await
+    }
+
+    async fn head(&self) -> Result<u64> {
+        let mut session = crate::connect::Session::connect(&self.login).await?;
+        let head = session.head().await?;
+        session.close().await;
+        Ok(head.ordinal())
+    }
+
+    async fn log_status(&self, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
+        crate::inspect::log_status(self, position).await
+    }
+
+    fn starts_whole(&self) -> bool {
+        self.startup.copies()
+    }
+
     fn metadata(&self) -> &[String] {
         &self.capture.metadata
     }

@@ -269,3 +269,26 @@ pub async fn find_gap(session: &mut Session, variables: &Variables, state: &Stat
     };
     Ok(Some(gap(position, &cause)))
 }
+
+pub async fn log_status(config: &MysqlConfig, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
+    let mut session = Session::connect(&config.login).await?;
+    let logs = session.texts("SHOW BINARY LOGS").await?;
+    session.close().await;
+    let sizes: Vec<(&String, u64)> =
+        logs.iter().filter_map(|log| Some((log.first()?, log.get(1)?.parse().ok()?))).collect();
+    let total = |sizes: &[(&String, u64)]| sizes.iter().map(|(_, size)| size).sum::<u64>();
+    let mut status =
+        pipeline_api::LogStatus { retained: [("binlog".to_owned(), total(&sizes))].into(), ..Default::default() };
+    if let Some(position) = serde_json::from_value::<Option<crate::position::Position>>(position.clone())?
+        .filter(|position| !position.file.is_empty())
+    {
+        status.lag_bytes = sizes
+            .iter()
+            .position(|(name, _)| **name == position.file)
+            .map(|at| total(&sizes[at..]).saturating_sub(position.offset));
+        status.warnings.extend(
+            status.lag_bytes.is_none().then(|| format!("the server no longer has binlog file {}", position.file)),
+        );
+    }
+    Ok(status)
+}

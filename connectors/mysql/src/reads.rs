@@ -36,6 +36,7 @@ pub struct Followed {
 }
 
 pub struct Reads {
+    follows_log: bool,
     config: MysqlConfig,
     server: String,
     idle: Mutex<Vec<Session>>,
@@ -46,7 +47,12 @@ pub struct Reads {
 impl Reads {
     pub fn new(config: MysqlConfig, server: String, gtids: Option<GtidSet>) -> Self {
         let followed = watch::Sender::new(Followed { gtids, ..Followed::default() });
-        Self { config, server, idle: Mutex::default(), tables: Mutex::default(), followed }
+        Self { config, server, idle: Mutex::default(), tables: Mutex::default(), followed, follows_log: true }
+    }
+
+    /// For reads that need fit no place in the log.
+    pub fn alone(config: MysqlConfig, server: String) -> Self {
+        Self { follows_log: false, ..Self::new(config, server, None) }
     }
 
     pub fn register(&self, table: Arc<Table>) {
@@ -263,7 +269,9 @@ impl Database for Reads {
     ) -> Result<Option<ReadEnd>> {
         if let Some(table) = self.table(schema) {
             let mut session = self.session().await?;
-            let position = if schema.key.is_empty() {
+            let position = if !self.follows_log {
+                self.open_view(&mut session).await?
+            } else if schema.key.is_empty() {
                 self.open_exact_view(&mut session, &schema.id).await?
             } else {
                 self.await_commits(&mut session).await?;

@@ -1,7 +1,7 @@
-//! A few rows of each table, for a dry run.
+//! Reads tables outside a run: a few rows for a dry run, or all for `verify`.
 
 use arrow_array::RecordBatch;
-use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, now_micros};
+use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, Visit, now_micros};
 use pipeline_snapshot::RowSink;
 
 use crate::catalog;
@@ -23,7 +23,7 @@ impl RowSink for Sample {
 pub async fn sample(config: &MysqlConfig, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
     let mut session = Session::connect(&config.login).await?;
     let found = catalog::discover(&mut session, config).await?.1;
-    let reads = Reads::new(config.clone(), session.server.clone(), None);
+    let reads = Reads::alone(config.clone(), session.server.clone());
     for found in found.iter().filter(|found| tables.contains(found.id()) && found.unreadable.is_empty()) {
         let mut sample = Sample(Vec::new());
         reads.select(&mut session, &found.table, &format!("true LIMIT {rows}"), &mut sample).await?;
@@ -33,5 +33,18 @@ pub async fn sample(config: &MysqlConfig, tables: &[TableId], rows: usize, outpu
         }
     }
     session.close().await;
+    Ok(())
+}
+
+pub async fn scan(config: &MysqlConfig, tables: &[TableId], visit: Visit<'_, ChangeBatch>) -> Result<()> {
+    let mut session = Session::connect(&config.login).await?;
+    let found = catalog::discover(&mut session, config).await?.1;
+    let reads = Reads::alone(config.clone(), session.server.clone());
+    reads.release(session);
+    for table in found.iter().filter(|found| tables.contains(found.id())).map(|found| &found.table) {
+        reads.register(table.clone().into());
+        pipeline_snapshot::scan(&reads, &table.schema, config.capture.range_rows, visit).await?;
+    }
+    reads.close_idle_sessions().await;
     Ok(())
 }

@@ -7,6 +7,7 @@ use pipeline_api::{
 use pipeline_snapshot::CaptureOptions;
 
 use crate::lsn::Lsn;
+use crate::retention;
 use crate::state::State;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -157,6 +158,34 @@ impl SourceConfig for PostgresConfig {
         crate::sample::sample(self, tables, rows, output).await
     }
 
+    async fn scan(&self, tables: &[TableId], visit: pipeline_api::Visit<'_, pipeline_api::ChangeBatch>) -> Result<()> {
+        crate::sample::scan(self, tables, visit).await
+    }
+
+    async fn head(&self) -> Result<u64> {
+        Ok(crate::connect::Session::connect(&self.server).await?.mark_log().await?.0)
+    }
+
+    async fn log_status(&self, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
+        retention::log_status(self, position).await
+    }
+
+    async fn keep_log(&self) -> Result<Option<String>> {
+        retention::keep_log(self).await.map(Some)
+    }
+
+    async fn rewind(&self, saved: &SourceState, kept_log: Option<&str>, applies: bool) -> Result<()> {
+        retention::rewind(self, saved, kept_log, applies).await
+    }
+
+    async fn tear_down(&self, saved: &SourceState, applies: bool) -> Result<Vec<String>> {
+        retention::tear_down(self, saved, applies).await
+    }
+
+    fn starts_whole(&self) -> bool {
+        self.startup.copies()
+    }
+
     fn metadata(&self) -> &[String] {
         &self.capture.metadata
     }
@@ -169,7 +198,7 @@ impl SourceConfig for PostgresConfig {
         let slot = &self.slot;
         Some(format!(
             "while it is stopped, slot {slot} makes PostgreSQL keep its WAL. \
-             If the pipeline will not run again: SELECT pg_drop_replication_slot('{slot}');"
+             If the pipeline will not run again: `pipeline teardown FILE`, or SELECT pg_drop_replication_slot('{slot}');"
         ))
     }
 }

@@ -43,10 +43,13 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     let session = Session::connect(&config.server).await?;
     let server: Option<ServerFacts> = session.select(SERVER_FACTS, &[]).await?.pop();
     let Some(server) = server.filter(|server| !server.is_standby && session.version >= 140_000) else {
-        problems.push(Problem::error(format!("{} must be a primary, of version 14 or later", config.server)));
+        // The server of a pipeline that has run may be about to be promoted.
+        let problem = Problem::error(format!("{} must be a primary, of version 14 or later", config.server));
+        problems.push(Problem { transient: state.is_some(), ..problem });
         return Ok(());
     };
     problems.extend(server_problems(config, &server));
+    problems.extend(crate::failover::check(&session).await?);
 
     let (ids, tables) = catalog::discover(&session, config).await?;
     let publication = publication::find(&session, config).await?;
@@ -152,7 +155,7 @@ async fn slot_problems(
     let drop_it = format!("if nothing needs it: SELECT pg_drop_replication_slot('{name}');");
     let refusal = match (state, &slot) {
         (Some(state), _) if state.details.abandoned => return Ok(problems),
-        (Some(state), _) => slot::find_gap(session, config, state).await?,
+        (Some(state), _) => slot::find_gap(session, config, name, state).await?,
         (None, None) => {
             (server.slots >= server.most_slots).then(|| exhausted("slot", "max_replication_slots", server.most_slots))
         }

@@ -22,7 +22,7 @@ use crate::replication::Replication;
 use crate::source::PostgresSource;
 use crate::state::{Details, Position, State};
 use crate::watch::{Surveyor, Watch};
-use crate::{publication, slot};
+use crate::{failover, publication, slot};
 
 pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
     let saved = State::load(context.saved)?;
@@ -38,9 +38,17 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
         abandoned => start_afresh(&session, config, abandoned).await?,
     };
     ensure_no_gap(&session, config, &state).await?;
+    if !is_first_start {
+        slot::evict_predecessor(&session, config).await?;
+    }
+    if state.details.made_slot {
+        failover::enable(&session, config).await?;
+    }
     let replication = Replication::start(config, state.position.lsn).await?;
     // Again, now that nothing else can move the slot.
     ensure_no_gap(&session, config, &state).await?;
+
+    state.details.timeline = Some(failover::timeline(&session).await?);
 
     let accepted = state.details.tables.iter().map(|table| table.schema.id.clone()).collect();
     let mut surveyor = Surveyor::new(config, accepted).await?;
@@ -76,7 +84,7 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
 }
 
 async fn ensure_no_gap(session: &Session, config: &PostgresConfig, state: &State) -> Result<()> {
-    slot::find_gap(session, config, state).await?.map_or(Ok(()), |gap| Err(gap.into()))
+    slot::find_gap(session, config, &config.slot, state).await?.map_or(Ok(()), |gap| Err(gap.into()))
 }
 
 /// The publication comes first, because the server decodes each change with the catalog of its time.
@@ -112,6 +120,7 @@ async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned: Opt
     let details = Details {
         origin,
         made_slot,
+        timeline: None,
         finished: false,
         abandoned: false,
         tables: Vec::new(),

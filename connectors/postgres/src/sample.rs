@@ -1,14 +1,15 @@
-//! A few rows of each table, for a dry run. Nothing is written, not even a mark in the log.
+//! Reads tables outside a run: a few rows for a dry run, or all for `verify`.
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, now_micros};
+use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, Visit, now_micros};
 
 use crate::catalog;
 use crate::config::PostgresConfig;
 use crate::connect::Session;
 use crate::reads::Reads;
 
+/// Nothing is written, not even a mark in the log.
 pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
     let session = Arc::new(Session::connect(&config.server).await?);
     let found = catalog::discover(&session, config).await?.1;
@@ -24,6 +25,17 @@ pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, ou
             let changes = Changes::Read { time: now_micros(), backfill: false };
             output.emit(Event::Changes(ChangeBatch { schema: table.schema.clone(), rows, changes })).await?;
         }
+    }
+    Ok(())
+}
+
+pub async fn scan(config: &PostgresConfig, tables: &[TableId], visit: Visit<'_, ChangeBatch>) -> Result<()> {
+    let session = Arc::new(Session::connect(&config.server).await?);
+    let found = catalog::discover(&session, config).await?.1;
+    let reads = Reads::new(config.server.clone(), session, Arc::default());
+    for table in found.iter().filter(|found| tables.contains(found.id())).map(|found| &found.table) {
+        reads.register(table.clone().into());
+        pipeline_snapshot::scan(&reads, &table.schema, config.capture.range_rows, visit).await?;
     }
     Ok(())
 }

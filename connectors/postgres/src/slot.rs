@@ -58,11 +58,27 @@ pub async fn origin(session: &Session, config: &PostgresConfig) -> Result<Origin
     })
 }
 
-/// Why the log cannot be continued from `state`, if it cannot.
-pub async fn find_gap(session: &Session, config: &PostgresConfig, state: &State) -> Result<Option<Problem>> {
-    let (name, position) = (&config.slot, state.position.lsn);
+pub async fn log_end(session: &Session) -> Result<Lsn> {
+    session.value::<String>("SELECT pg_current_wal_insert_lsn()::text", &[]).await?.parse()
+}
+
+/// Ends a connection of this pipeline's that still holds the slot, as one that is half open or frozen does. The caller owns the state.
+pub async fn evict_predecessor(session: &Session, config: &PostgresConfig) -> Result<()> {
+    let query = "SELECT pg_terminate_backend(pid, 5000) FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
+                 WHERE slot_name = $1 AND application_name = current_setting('application_name') AND usename = session_user";
+    session.query(query, &[&config.slot]).await.map(|_| ())
+}
+
+/// Why the slot `name` cannot continue the log from `state`, if it cannot.
+pub async fn find_gap(
+    session: &Session,
+    config: &PostgresConfig,
+    name: &str,
+    state: &State,
+) -> Result<Option<Problem>> {
+    let position = state.position.lsn;
     let (was, is) = (&state.details.origin, origin(session, config).await?);
-    let end: Lsn = session.value::<String>("SELECT pg_current_wal_insert_lsn()::text", &[]).await?.parse()?;
+    let end = log_end(session).await?;
     let cause = match find(session, name).await? {
         _ if (&was.system, &was.database) != (&is.system, &is.database) => format!(
             "the checkpoint is from database {} of system {}, and this is database {} of system {}",
@@ -79,7 +95,10 @@ pub async fn find_gap(session: &Session, config: &PostgresConfig, state: &State)
         Some(Slot { confirmed: Some(confirmed), .. }) if confirmed > position => {
             format!("slot {name} has been advanced or made anew, and starts at {confirmed}")
         }
-        Some(_) => return Ok(None),
+        Some(_) => match crate::failover::divergence(session, config, state).await? {
+            Some(cause) => cause,
+            None => return Ok(None),
+        },
     };
     Ok(Some(Problem::error(format!("the changes after {position} cannot be read: {cause}")).fix(SKIP_LOG)))
 }
@@ -104,6 +123,12 @@ impl Slot {
         let fix =
             format!("choose another `slot.name`, or if nothing needs it: SELECT pg_drop_replication_slot('{name}');");
         Some(Problem::error(format!("slot {name} {cause}")).fix(fix))
+    }
+
+    /// For `status`.
+    pub fn danger(&self, name: &str) -> Option<String> {
+        let lost = self.is_lost().then(|| format!("slot {name} has lost its WAL to `max_slot_wal_keep_size`"));
+        lost.or_else(|| self.nearly_lost(name).map(|warning| warning.message))
     }
 
     /// A warning, once it keeps more than half of the WAL that it may.

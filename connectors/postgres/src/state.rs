@@ -38,6 +38,9 @@ pub struct Origin {
 pub struct Details {
     pub origin: Origin,
     pub made_slot: bool,
+    /// That of the position.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<u32>,
     /// A run with `scan.startup.mode: snapshot` has ended, and needs no slot any more.
     pub finished: bool,
     /// The position counts for nothing: the slot is to be made anew, and every table copied again.

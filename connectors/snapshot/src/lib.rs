@@ -15,6 +15,7 @@ mod keyed;
 mod keyless;
 mod options;
 mod ranges;
+mod scan;
 mod spool;
 mod tasks;
 
@@ -29,6 +30,7 @@ pub use database::{Database, Key, KeyRange, ReadEnd, RowSink};
 use keyed::KeyedCopy;
 use keyless::KeylessCopy;
 pub use options::{CaptureOptions, SKIP_LOG, left_out};
+pub use scan::scan;
 use tasks::{Outcome, Tasks, Unverified};
 
 /// Tables are started in order, this many at a time, so that one with a long-running writer holds up no other.

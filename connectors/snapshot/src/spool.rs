@@ -139,6 +139,7 @@ mod tests {
         time: 5,
         is_partial: false,
         precedes_read: false,
+        may_replace: false,
         sequence: 0,
         partition: 0,
     };

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use fjall::config::{CompressionPolicy, PinningPolicy};
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, Slice};
 use pipeline_api::{Error, Result};
 
@@ -21,7 +22,15 @@ impl Disk {
         let failed = |cause| Error::io("keep window state in", &folder, cause);
         let builder = Database::builder(&folder).cache_size(CACHE_BYTES).manual_journal_persist(true);
         let database = builder.worker_threads(1).temporary(true).open().map_err(failed)?;
-        let entries = database.keyspace("state", KeyspaceCreateOptions::default).map_err(failed)?;
+        // Each new key is looked for in every table file. A filter that had to be read for that would cost a thousandfold.
+        let options = || {
+            KeyspaceCreateOptions::default()
+                .filter_block_pinning_policy(PinningPolicy::all(true))
+                .index_block_pinning_policy(PinningPolicy::all(true))
+                .filter_block_partitioning_policy(fjall::config::PartitioningPolicy::all(false))
+                .data_block_compression_policy(CompressionPolicy::disabled())
+        };
+        let entries = database.keyspace("state", options).map_err(failed)?;
         Ok(Self { entries, _database: database, folder })
     }
 

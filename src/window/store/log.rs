@@ -27,13 +27,15 @@ pub struct Extent {
 }
 
 /// A log that must reach the disk before its checkpoint does.
-pub struct Unsynced(PathBuf);
+pub struct Unsynced(PathBuf, u64);
 
 impl Unsynced {
-    pub fn sync(&self) -> Result<()> {
+    /// Returns how many bytes the log has gained.
+    pub fn sync(&self) -> Result<u64> {
         // The file and its folder may both be new.
         let mut paths = self.0.ancestors().take(3).filter(|path| !path.as_os_str().is_empty());
-        paths.try_for_each(|path| File::open(path)?.sync_all()).map_err(|cause| Error::io("write", &self.0, cause))
+        paths.try_for_each(|path| File::open(path)?.sync_all()).map_err(|cause| Error::io("write", &self.0, cause))?;
+        Ok(self.1)
     }
 }
 
@@ -42,12 +44,12 @@ pub struct Log {
     /// There is no file before the first frame.
     open: Option<(File, Extent)>,
     frame: Vec<u8>,
-    is_unsynced: bool,
+    unsynced_bytes: u64,
 }
 
 impl Log {
     pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), open: None, frame: Vec::new(), is_unsynced: false }
+        Self { folder: folder.to_owned(), open: None, frame: Vec::new(), unsynced_bytes: 0 }
     }
 
     pub fn replay(folder: &Path, extent: &Extent, mut apply: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<Self> {
@@ -93,8 +95,8 @@ impl Log {
         let head = [self.frame.len() as u32, crc32fast::hash(&self.frame)].map(u32::to_be_bytes);
         file.write_all(head.as_flattened()).and_then(|()| file.write_all(&self.frame)).map_err(failed)?;
         extent.length += 8 + self.frame.len() as u64;
+        self.unsynced_bytes += 8 + self.frame.len() as u64;
         self.frame.clear();
-        self.is_unsynced = true;
         Ok(())
     }
 
@@ -110,9 +112,11 @@ impl Log {
 
     pub fn seal(&mut self) -> Result<(Option<Extent>, Option<Unsynced>)> {
         self.write_frame()?;
-        let (extent, is_unsynced) =
-            (self.open.as_ref().map(|(_, extent)| extent), std::mem::take(&mut self.is_unsynced));
-        Ok((extent.cloned(), extent.filter(|_| is_unsynced).map(|extent| Unsynced(self.folder.join(&extent.file)))))
+        let (extent, bytes) = (self.open.as_ref().map(|(_, extent)| extent), std::mem::take(&mut self.unsynced_bytes));
+        Ok((
+            extent.cloned(),
+            extent.filter(|_| bytes > 0).map(|extent| Unsynced(self.folder.join(&extent.file), bytes)),
+        ))
     }
 }
 

@@ -141,6 +141,18 @@ impl SinkConfig for KafkaConfig {
         SinkInspection { problems: Vec::from_iter(foreign), actions }
     }
 
+    fn spell(&self, batch: &ChangeBatch, visit: pipeline_api::Visit<'_, pipeline_api::HeldRow>) -> Result<()> {
+        super::held::spell(batch, visit)
+    }
+
+    async fn read_back(
+        &self,
+        table: &pipeline_api::TableSchema,
+        visit: pipeline_api::Visit<'_, pipeline_api::HeldRow>,
+    ) -> Result<bool> {
+        tokio::task::block_in_place(|| super::held::read_back(self, table, visit)).map(|()| true)
+    }
+
     async fn connect(&self, _: SinkContext<'_>) -> Result<Box<dyn Sink>> {
         Ok(Box::new(KafkaSink::connect(self.clone()).await?))
     }

@@ -14,13 +14,13 @@ use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
 /// Compaction leaves the active segment alone, so it is rolled hourly.
 pub const TOPIC_SETTINGS: &[(&str, &str)] = &[("cleanup.policy", "compact"), ("segment.ms", "3600000")];
 
-struct Reader {
-    consumer: BaseConsumer<Context>,
-    topic: String,
+pub struct Reader {
+    pub consumer: BaseConsumer<Context>,
+    pub topic: String,
 }
 
 impl Reader {
-    fn new(config: &KafkaConfig, isolation: &str) -> Result<Self> {
+    pub fn new(config: &KafkaConfig, isolation: &str) -> Result<Self> {
         // The group is never joined, but a consumer must have one.
         let group = format!("pipeline.{}", config.cluster.pipeline);
         let fixed = [
@@ -30,11 +30,12 @@ impl Reader {
             ("enable.partition.eof", "true"),
             ("auto.offset.reset", "earliest"),
             ("fetch.wait.max.ms", "10"),
+            ("fetch.queue.backoff.ms", "5"),
         ];
         Ok(Self { consumer: client::create(&config.cluster, &[], &fixed)?, topic: config.marker_topic() })
     }
 
-    fn failed(&self, error: &KafkaError) -> Error {
+    pub fn failed(&self, error: &KafkaError) -> Error {
         // Complaints wait in the queue until it is polled.
         while self.consumer.poll(Duration::from_millis(1)).is_some_and(|event| event.is_err()) {}
         self.consumer.context().failed(&format!("read topic {}", self.topic), error)

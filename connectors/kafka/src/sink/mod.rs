@@ -9,6 +9,7 @@
 mod admin;
 mod config;
 mod encoded;
+mod held;
 mod markers;
 mod producer;
 

@@ -152,6 +152,25 @@ impl SourceConfig for KafkaSourceConfig {
         Ok(())
     }
 
+    async fn log_status(&self, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
+        let (config, nexts) = (self.clone(), serde_json::from_value::<Option<offsets::Offsets>>(position.clone())?);
+        let Some(nexts) = nexts else { return Ok(Default::default()) };
+        blocking(move || {
+            let (consumer, mut behind) = (offsets::consumer(&config, 1)?, 0);
+            for (topic, count) in
+                offsets::partition_counts(&consumer)?.iter().filter(|(topic, _)| nexts.contains_key(*topic))
+            {
+                let (heads, nexts) = (
+                    Bound::Latest.resolve(&consumer, topic, *count, None)?,
+                    nexts[topic].iter().chain(std::iter::repeat(&0)),
+                );
+                behind += heads.iter().zip(nexts).map(|(head, next)| (head - next).max(0) as u64).sum::<u64>();
+            }
+            Ok(pipeline_api::LogStatus { lag_records: Some(behind), ..Default::default() })
+        })
+        .await
+    }
+
     fn nature(&self, table: &TableId) -> Nature {
         self.tables.iter().find(|declared| declared.schema.id == *table).map_or(Nature::Changes, DeclaredTable::nature)
     }

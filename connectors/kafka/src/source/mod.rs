@@ -119,7 +119,13 @@ impl KafkaSource {
         .map_err(|error| self.consumer.context().failed(&format!("read topic {name}"), &error))?;
         let (table, name) =
             (self.config.tables[table].schema.id.clone(), format!("topic {name}, partition {partition}"));
-        self.partitions.push(Partition { table, name, has_backlog: next < head.min(end), has_ended: next >= end });
+        self.partitions.push(Partition {
+            table,
+            name,
+            has_backlog: next < head.min(end),
+            has_ended: next >= end,
+            was_passed_over: true,
+        });
         self.readers.push(Reader { queue, topic, partition, next, head, end, is_paused: false, time: now_micros() });
         Ok(())
     }
@@ -185,13 +191,14 @@ impl KafkaSource {
                 }
             }
         }
-        status.has_ended = reader.next >= reader.end;
+        (status.has_ended, status.was_passed_over) = (reader.next >= reader.end, false);
         status.has_backlog &= !status.has_ended;
         Ok(bytes)
     }
 
     async fn read_turns(&mut self, output: &mut dyn Output) -> Result<usize> {
         let (mut bytes, mut rejected) = (0, Vec::new());
+        self.partitions.iter_mut().for_each(|partition| partition.was_passed_over = true);
         for _ in 0..self.readers.len() {
             let index = self.turn;
             self.turn = (index + 1) % self.readers.len();

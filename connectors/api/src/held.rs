@@ -1,0 +1,25 @@
+//! Rows as a sink holds them, for `verify`. A sink spells the source's rows in the same way, so the two can be compared.
+
+use crate::Result;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Effect {
+    Add,
+    /// It takes the place of any row with its key.
+    Replace,
+    /// No row with its key is left.
+    Remove,
+    /// One row with its values goes.
+    Subtract,
+}
+
+#[derive(Debug)]
+pub struct HeldRow {
+    /// One for each of the table's columns. `None` where the row is older than the column.
+    pub cells: Vec<Option<String>>,
+    pub effect: Effect,
+    /// It differs whenever the row has been written anew, even with the same values.
+    pub version: u64,
+}
+
+pub type Visit<'a, T> = &'a mut (dyn FnMut(T) -> Result<()> + Send);

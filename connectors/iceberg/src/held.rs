@@ -1,0 +1,84 @@
+//! Reads a table back, for `verify`. Values are compared as text.
+
+use std::path::PathBuf;
+
+use arrow_array::{Array, ArrayRef};
+use arrow_schema::DataType;
+use futures::StreamExt;
+use iceberg::spec::DataContentType;
+use pipeline_api::{ChangeBatch, ColumnType, Effect, HeldRow, Result, TableSchema, Visit, special, text};
+
+use crate::catalog::Table;
+use crate::keys::Identity;
+use crate::listing::{self, Listing};
+use crate::resolve::Resolver;
+use crate::{files, schema};
+
+/// An array is Arrow's plain list here.
+fn cell(ty: &ColumnType, array: &ArrayRef, row: usize) -> String {
+    match ty {
+        _ if array.is_null(row) => "null".to_owned(),
+        ColumnType::Array(element) => {
+            let items = arrow_array::cast::as_list_array(array).value(row);
+            format!("{:?}", (0..items.len()).map(|item| cell(element, &items, item)).collect::<Vec<_>>())
+        }
+        ty => Some(text::value(ty, array, row)).filter(|text| text != "null").unwrap_or_else(|| "'null'".to_owned()),
+    }
+}
+
+pub fn spell(batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
+    let rows = schema::with_valid_dates(batch, &mut true)?;
+    let plain = |array: &ArrayRef| match array.data_type() {
+        DataType::Struct(_) => std::sync::Arc::new(special::array_parts(array).0.clone()) as ArrayRef,
+        _ => array.clone(),
+    };
+    let arrays: Vec<ArrayRef> = rows.columns().iter().map(plain).collect();
+    batch.iter().try_for_each(|change| {
+        let cells = batch
+            .schema
+            .columns
+            .iter()
+            .zip(&arrays)
+            .map(|(column, array)| Some(cell(&column.ty, array, change.key_row())));
+        visit(HeldRow { cells: cells.collect(), effect: Effect::Add, version: 0 })
+    })
+}
+
+pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visit<'_, HeldRow>) -> Result<()> {
+    let identity = Identity { fields: Vec::new(), is_key: false, seed: 0 };
+    let live = Listing::default().live_files(table, &listing::manifests(table).await?, &identity).await?;
+    let (data, deletes): (Vec<_>, Vec<_>) = live.into_iter().partition(|file| file.content == DataContentType::Data);
+    let mut resolver = Resolver::new(identity, PathBuf::new());
+    resolver.load_deletes(table, &deletes).await?;
+    // A column that the table lacks reads as NULL.
+    let field = |column: &pipeline_api::Column| {
+        let ty = if let ColumnType::Array(element) = &column.ty {
+            DataType::new_list(element.arrow(), true)
+        } else {
+            column.ty.arrow()
+        };
+        (table.metadata().current_schema().field_by_name(&column.name).map_or(-1, |field| field.id), ty)
+    };
+    let fields: Vec<_> = schema.columns.iter().map(field).collect();
+    for file in data {
+        let (deleted, first_version) =
+            (resolver.deleted.get(&file.path), xxhash_rust::xxh3::xxh3_64(file.path.as_bytes()));
+        let (mut batches, mut positions) =
+            (files::read_fields(table.inner.file_io(), &file.path, fields.clone()).await?, 0..);
+        while let Some(arrays) = batches.next().await.transpose()? {
+            for (row, position) in (0..arrays[0].len())
+                .zip(&mut positions)
+                .filter(|(_, position)| deleted.is_none_or(|deleted| !deleted.contains(*position)))
+            {
+                let cells =
+                    schema.columns.iter().zip(&arrays).map(|(column, array)| Some(cell(&column.ty, array, row)));
+                visit(HeldRow {
+                    cells: cells.collect(),
+                    effect: Effect::Add,
+                    version: first_version.wrapping_add(position),
+                })?;
+            }
+        }
+    }
+    Ok(())
+}

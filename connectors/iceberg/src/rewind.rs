@@ -1,0 +1,146 @@
+//! Tables that are ahead of a savepoint: rolled back to it, or taken as they are.
+//!
+//! **Crashes.** A table is rolled back in one swap, with its marker, and one that has the savepoint's marker is left alone.
+
+use std::collections::HashMap;
+
+use iceberg::spec::{MAIN_BRANCH, SnapshotRef, SnapshotReference, SnapshotRetention};
+use pipeline_api::{Error, Marker, Result};
+use serde::Deserialize;
+use uuid::Uuid;
+
+use crate::OrFatal;
+use crate::catalog::{Catalog, MARKER_PROPERTY, Table};
+use crate::schema::{self, FIELDS_PROPERTY};
+use crate::state::TableState;
+
+/// In each snapshot's summary.
+pub const CHECKPOINT_SUMMARY: &str = "pipeline.checkpoint";
+
+/// The checkpoints that rollbacks have taken out of a table, as pairs: those after the first, up to the second.
+const UNDONE_PROPERTY: &str = "pipeline.undone";
+
+fn states(saved: &serde_json::Value) -> Result<Vec<TableState>> {
+    Ok(Option::<Vec<TableState>>::deserialize(saved)?.unwrap_or_default())
+}
+
+async fn load(catalog: &Catalog, state: &TableState) -> Result<(Table, Marker)> {
+    let gone =
+        || Error::fatal(format!("Iceberg table {} has been dropped or replaced since the savepoint", state.table));
+    let table =
+        catalog.load(&state.table).await?.filter(|table| table.metadata().uuid() == state.uuid).ok_or_else(gone)?;
+    let marker = Marker::decode(table.property(MARKER_PROPERTY).unwrap_or_default().as_bytes())?;
+    Ok((table, marker))
+}
+
+pub async fn adopt(
+    catalog: &Catalog,
+    saved: &serde_json::Value,
+    may_keep_rows: bool,
+) -> Result<(Vec<Marker>, serde_json::Value)> {
+    let (mut markers, mut adopted) = (Vec::new(), Vec::new());
+    for mut state in states(saved)? {
+        if state.settle() {
+            let (_, marker) = load(catalog, &state).await?;
+            state.checkpoint = state.checkpoint.max(marker.checkpoint);
+            (0..=state.others.len()).for_each(|share| state.share_mut(share).has_truncated_rows |= may_keep_rows);
+            markers.push(marker);
+            adopted.push(state);
+        }
+    }
+    Ok((markers, serde_json::to_value(adopted)?))
+}
+
+pub async fn rewind(
+    catalog: &Catalog,
+    saved: &serde_json::Value,
+    lineage: Uuid,
+    applies: bool,
+) -> Result<serde_json::Value> {
+    let mut states = states(saved)?;
+    states.retain_mut(TableState::settle);
+    for state in &states {
+        let (table, marker) = load(catalog, state).await?;
+        if marker.checkpoint > state.checkpoint && state.shares().any(|share| share.is_recopied) {
+            return Err(Error::fatal(format!(
+                "Iceberg table {} was being copied again at the savepoint, and cannot be rolled back to that",
+                table.id
+            )));
+        }
+        roll_back(catalog, &table, marker, state.checkpoint, applies).await?;
+    }
+    // Tables that the pipeline has created since go back to no rows.
+    for id in catalog.list().await? {
+        let later =
+            catalog.load(&id).await?.filter(|table| states.iter().all(|state| state.uuid != table.metadata().uuid()));
+        if let Some((marker, table)) = later.and_then(|table| Some((table.own_marker(Some(lineage)).ok()?, table))) {
+            roll_back(catalog, &table, marker, 0, applies).await?;
+        }
+    }
+    Ok(serde_json::to_value(states)?)
+}
+
+/// The last snapshot before the first that came after `checkpoint`.
+fn snapshot_at(table: &Table, checkpoint: u64) -> Result<Option<&SnapshotRef>> {
+    let metadata = table.metadata();
+    let expired =
+        || Error::fatal(format!("the snapshot that Iceberg table {} had at the savepoint has expired", table.id));
+    let (mut target, mut next) = (metadata.current_snapshot(), metadata.current_snapshot().filter(|_| checkpoint > 0));
+    while let Some(snapshot) = next {
+        let own =
+            snapshot.summary().additional_properties.get(CHECKPOINT_SUMMARY).and_then(|id| id.parse::<u64>().ok());
+        if own.is_some_and(|own| own <= checkpoint) {
+            break;
+        }
+        next = snapshot.parent_snapshot_id().map(|id| metadata.snapshot_by_id(id).ok_or_else(expired)).transpose()?;
+        target = if own.is_some() { next } else { target };
+    }
+    Ok(target.filter(|_| checkpoint > 0))
+}
+
+async fn roll_back(catalog: &Catalog, table: &Table, marker: Marker, checkpoint: u64, applies: bool) -> Result<()> {
+    let mut undone: Vec<(u64, u64)> = serde_json::from_str(table.property(UNDONE_PROPERTY).unwrap_or("[]"))?;
+    if undone.iter().any(|&(after, through)| after < checkpoint && checkpoint <= through) {
+        return Err(Error::fatal(format!(
+            "an earlier rewind took Iceberg table {} to before this savepoint, so it cannot go back to it",
+            table.id
+        )));
+    }
+    if marker.checkpoint <= checkpoint {
+        return Ok(());
+    }
+    let target = snapshot_at(table, checkpoint)?;
+    if !applies {
+        return Ok(());
+    }
+    undone.push((checkpoint, marker.checkpoint));
+    let marker = Marker { checkpoint, position: serde_json::Value::Null, basis: None, ..marker };
+    let (mut edit, mut properties) = (table.edit(), HashMap::from([(MARKER_PROPERTY.to_owned(), marker.encode())]));
+    properties.insert(UNDONE_PROPERTY.to_owned(), serde_json::to_string(&undone)?);
+    edit = match target {
+        Some(snapshot) => edit
+            .set_ref(
+                MAIN_BRANCH,
+                SnapshotReference::new(snapshot.snapshot_id(), SnapshotRetention::branch(None, None, None)),
+            )
+            .or_fatal()?,
+        None => edit.remove_ref(MAIN_BRANCH),
+    };
+    let schema_id = target
+        .map_or(Some(0), |snapshot| snapshot.schema_id())
+        .filter(|id| *id != table.metadata().current_schema_id());
+    if let Some((id, fields)) =
+        schema_id.and_then(|id| Some((id, table.property(&schema::former_fields_property(id))?)))
+    {
+        properties.insert(FIELDS_PROPERTY.to_owned(), fields.to_owned());
+        edit = edit.set_current_schema(id).or_fatal()?;
+    }
+    if !catalog.swap(table, edit.set_properties(properties).or_fatal()?).await? {
+        return Err(Error::transient(format!(
+            "another writer changed Iceberg table {} while it was being rolled back",
+            table.id
+        )));
+    }
+    tracing::info!("rolled Iceberg table {} back to checkpoint {checkpoint}", table.id);
+    Ok(())
+}

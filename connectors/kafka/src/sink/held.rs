@@ -1,0 +1,149 @@
+//! Reads a topic back, for `verify`. Values are compared as JSON.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use pipeline_api::{ChangeBatch, Effect, Error, HeldRow, Result, TableSchema, Visit};
+use pipeline_formats::{ObjectWriter, ValueFormat};
+use rdkafka::consumer::Consumer;
+use rdkafka::error::KafkaError;
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset, TopicPartitionList};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::KafkaConfig;
+use super::config::topic_for;
+use super::markers::Reader;
+use crate::client::REQUEST_TIMEOUT;
+
+type Object<'a> = HashMap<String, &'a RawValue>;
+
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    #[serde(borrow)]
+    before: Option<Object<'a>>,
+    after: Option<Object<'a>>,
+    op: &'a str,
+}
+
+/// A number counts as the same after its column has gained digits, or has become text.
+fn cells(schema: &TableSchema, object: &Object) -> Vec<Option<String>> {
+    let plain = |(column, json): (&pipeline_api::Column, &str)| match json
+        .strip_prefix('"')
+        .and_then(|text| text.strip_suffix('"'))
+    {
+        Some("null") => json.to_owned(),
+        Some(text) => text.to_owned(),
+        None if column.ty.is_number() && json.contains('.') && !json.contains(['e', 'E']) => {
+            json.trim_end_matches('0').trim_end_matches('.').to_owned()
+        }
+        None => json.to_owned(),
+    };
+    schema.columns.iter().map(|column| object.get(&column.name).map(|json| plain((column, json.get())))).collect()
+}
+
+pub fn spell(batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
+    let (writer, mut json) = (ObjectWriter::new(batch, 0..batch.schema.columns.len()), Vec::new());
+    batch.iter().try_for_each(|change| {
+        json.clear();
+        writer.write(change.new, &mut json);
+        visit(HeldRow { cells: cells(&batch.schema, &serde_json::from_slice(&json)?), effect: Effect::Add, version: 0 })
+    })
+}
+
+fn envelope<'a>(format: ValueFormat, record: &'a BorrowedMessage) -> serde_json::Result<Envelope<'a>> {
+    match record.payload() {
+        None => Ok(Envelope {
+            before: Some(serde_json::from_slice(record.key().unwrap_or_default())?),
+            after: None,
+            op: "d",
+        }),
+        Some(row) if format == ValueFormat::Json => {
+            Ok(Envelope { before: None, after: Some(serde_json::from_slice(row)?), op: "c" })
+        }
+        Some(change) => serde_json::from_slice(change),
+    }
+}
+
+impl Reader {
+    /// Each committed record of a partition from `start` to `end`.
+    fn each(
+        &self,
+        partition: i32,
+        (start, end): (i64, i64),
+        mut visit: impl FnMut(&BorrowedMessage) -> Result<()>,
+    ) -> Result<()> {
+        let mut assignment = TopicPartitionList::new();
+        (assignment
+            .add_partition_offset(&self.topic, partition, Offset::Offset(start))
+            .and_then(|()| self.consumer.assign(&assignment)))
+        .map_err(|error| self.failed(&error))?;
+        loop {
+            match self.consumer.poll(3 * REQUEST_TIMEOUT) {
+                Some(Ok(record)) if record.offset() < end => visit(&record)?,
+                Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => return Ok(()),
+                Some(Err(error)) => return Err(self.failed(&error)),
+                None => return Err(Error::transient(format!("topic {} could not be read in time", self.topic))),
+            }
+        }
+    }
+
+    fn span(&self, partition: i32) -> Result<(i64, i64)> {
+        self.consumer.fetch_watermarks(&self.topic, partition, REQUEST_TIMEOUT).map_err(|error| self.failed(&error))
+    }
+}
+
+pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, HeldRow>) -> Result<()> {
+    let reader =
+        |isolation| Reader::new(config, isolation).map(|reader| Reader { topic: topic_for(&schema.id), ..reader });
+    let (committed, everything) = (reader("read_committed")?, reader("read_uncommitted")?);
+    let metadata =
+        committed.consumer.fetch_metadata(None, REQUEST_TIMEOUT).map_err(|error| committed.failed(&error))?;
+    let (topic, started) = (metadata.topics().iter().find(|topic| topic.name() == committed.topic), Instant::now());
+    let ends: Vec<(i64, i64)> = (0..topic.map_or(0, |topic| topic.partitions().len() as i32))
+        .map(|partition| everything.span(partition))
+        .collect::<Result<_>>()?;
+    for (partition, (mut start, end)) in (0..).zip(ends) {
+        // A commit returns before readers see it. A transaction that stays open is no part of what is committed.
+        while committed.span(partition)?.1 < end && started.elapsed() < REQUEST_TIMEOUT {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        if start > 0 {
+            tracing::warn!(
+                "topic {}, partition {partition} starts at offset {start}, so rows may be missing through retention",
+                committed.topic
+            );
+        }
+        if config.sends_truncates {
+            committed.each(partition, (start, end), |record| {
+                start = if envelope(config.format, record).is_ok_and(|change| change.op == "t") {
+                    record.offset() + 1
+                } else {
+                    start
+                };
+                Ok(())
+            })?;
+        }
+        committed.each(partition, (start, end), |record| {
+            let foreign = |_| {
+                Error::fatal(format!(
+                    "topic {}, partition {partition}, offset {}: the record is not in the sink's format",
+                    committed.topic,
+                    record.offset()
+                ))
+            };
+            let Envelope { before, after, .. } = envelope(config.format, record).map_err(foreign)?;
+            let rows = match (schema.key.is_empty(), after) {
+                (true, after) => [before.zip(Some(Effect::Subtract)), after.zip(Some(Effect::Add))],
+                (false, None) => [before.zip(Some(Effect::Remove)), None],
+                (false, after) => [None, after.zip(Some(Effect::Replace))],
+            };
+            let version = record.offset() as u64 + 1;
+            rows.into_iter()
+                .flatten()
+                .try_for_each(|(row, effect)| visit(HeldRow { cells: cells(schema, &row), effect, version }))
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! How state and Iceberg tables reach S3, and what its errors mean.
+
+use std::time::Duration;
+
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::{ClientConfigKey, RetryConfig};
+use pipeline_api::{Error, Options, Problem, Result, Secret};
+
+/// What is absent comes from the `AWS_*` variables, and keys then from the machine's role.
+#[derive(Debug, Clone, Default)]
+pub struct S3Settings {
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+    pub access_key: Option<Secret>,
+    pub secret_key: Option<Secret>,
+    pub session_token: Option<Secret>,
+    pub is_virtual_hosted: bool,
+}
+
+impl S3Settings {
+    /// The arguments are the keys that the file has for each.
+    pub fn read(options: &mut Options, [endpoint, region, access_key, secret_key]: [&'static str; 4]) -> Self {
+        if options.has(access_key) != options.has(secret_key) {
+            let given = if options.has(access_key) { access_key } else { secret_key };
+            options.report(
+                given,
+                Problem::error(format!("`{access_key}` and `{secret_key}` go together")).fix("set both"),
+            );
+        }
+        Self {
+            endpoint: options.text_where(endpoint, is_web_address, "write http://HOST:PORT or https://HOST"),
+            region: options.text(region),
+            access_key: options.secret(access_key),
+            secret_key: options.secret(secret_key),
+            ..Self::default()
+        }
+    }
+
+    pub fn client(&self, bucket: &str) -> Result<AmazonS3> {
+        // Recovery tries again for as long as it takes, and says so.
+        let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
+        let mut builder = AmazonS3Builder::from_env();
+        if self.access_key.is_some() {
+            // A token in the environment belongs to other keys.
+            let placed = [AmazonS3ConfigKey::Endpoint, AmazonS3ConfigKey::Region, AmazonS3ConfigKey::DefaultRegion];
+            let placed = placed.into_iter().filter_map(|key| Some((key, builder.get_config_value(&key)?)));
+            builder = placed.fold(AmazonS3Builder::new(), |builder, (key, value)| builder.with_config(key, value));
+        }
+        let given = [
+            (AmazonS3ConfigKey::Endpoint, self.endpoint.as_deref()),
+            (AmazonS3ConfigKey::Region, self.region.as_deref()),
+            (AmazonS3ConfigKey::AccessKeyId, self.access_key.as_ref().map(Secret::expose)),
+            (AmazonS3ConfigKey::SecretAccessKey, self.secret_key.as_ref().map(Secret::expose)),
+            (AmazonS3ConfigKey::Token, self.session_token.as_ref().map(Secret::expose)),
+            (AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp), Some("true")),
+        ];
+        let given: Vec<_> = given.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+        // These go into headers, where the client would panic on such a character.
+        if let Some((key, _)) =
+            given.iter().find(|(_, value)| value.contains(|character: char| !character.is_ascii_graphic()))
+        {
+            return Err(Error::fatal(format!(
+                "the S3 setting {} has a space or an unusual character in it",
+                key.as_ref()
+            )));
+        }
+        let builder = given.into_iter().fold(builder, |builder, (key, value)| builder.with_config(key, value));
+        let builder = builder.with_virtual_hosted_style_request(self.is_virtual_hosted && self.endpoint.is_none());
+        let client = builder.with_bucket_name(bucket).with_retry(retry).build();
+        client.map_err(|cause| Error::fatal(format!("the settings for bucket {bucket} do not work: {cause}")))
+    }
+}
+
+/// With no login in it, so that it can be shown.
+pub fn is_web_address(text: &str) -> bool {
+    url::Url::parse(text).is_ok_and(|url| {
+        matches!(url.scheme(), "http" | "https")
+            && url.username().is_empty()
+            && url.password().is_none()
+            && !text.contains(' ')
+    })
+}
+
+/// Of a reply's body it keeps the code alone, since the rest may repeat keys and tokens.
+pub fn failure(cause: &object_store::Error) -> Error {
+    let text = cause.to_string();
+    let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>")).map(|(code, _)| code);
+    match code {
+        Some(
+            code @ ("InternalError" | "ServiceUnavailable" | "SlowDown" | "RequestTimeout" | "ExpiredToken"
+            | "OperationAborted"),
+        ) => Error::transient(format!("S3 answered {code}")),
+        Some("NoSuchBucket") => Error::fatal("there is no such bucket. Create it"),
+        Some("NoSuchKey") => Error::fatal("there is no such object"),
+        Some(code) => {
+            Error::fatal(format!("S3 answered {code}. Check the endpoint, the region, the keys and their rights"))
+        }
+        None if matches!(cause, object_store::Error::Generic { .. }) => {
+            let root = std::iter::successors(Some(cause as &dyn std::error::Error), |cause| cause.source()).last();
+            Error::transient(format!("S3 did not answer: {}", root.map_or(text.clone(), ToString::to_string)))
+        }
+        None => Error::fatal(text),
+    }
+}

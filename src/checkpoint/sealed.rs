@@ -1,0 +1,27 @@
+//! The file of a checkpoint or a savepoint: a line with the format's name, its version and the CRC-32 of the rest, which
+//! is JSON.
+
+use pipeline_api::{Error, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const VERSION: u32 = 1;
+
+pub fn encode(kind: &str, value: &impl Serialize) -> Result<Vec<u8>> {
+    let body = serde_json::to_vec(value)?;
+    Ok([format!("pipeline-{kind} {VERSION} {:08x}\n", crc32fast::hash(&body)).into_bytes(), body].concat())
+}
+
+/// `remedy` is for a file that is damaged.
+pub fn decode<T: DeserializeOwned>(kind: &str, bytes: &[u8], remedy: &str) -> Result<T> {
+    let (header, body) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1));
+    let header = String::from_utf8_lossy(header);
+    match header.strip_prefix(&format!("pipeline-{kind} ")).unwrap_or_default().split_whitespace().collect::<Vec<_>>()[..]
+    {
+        [version, ..] if version.parse().is_ok_and(|version: u32| version > VERSION) => {
+            Err(Error::fatal(format!("it has format version {version}, from a newer release. Run that release")))
+        }
+        ["1", checksum] if checksum == format!("{:08x}", crc32fast::hash(body)) => Ok(serde_json::from_slice(body)?),
+        _ => Err(Error::fatal(format!("it is damaged: its checksum does not match. {remedy}"))),
+    }
+}

@@ -1,0 +1,140 @@
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use indicatif::HumanBytes;
+use pipeline_api::{Error, Result, TableId};
+use serde::Serialize;
+
+use super::report::{self, PlainFormat};
+use super::{Exit, fail, operate, succeed};
+use crate::checkpoint::{Request, Savepoint};
+use crate::config::Pipeline;
+use crate::location::{Location, S3Settings};
+use crate::monitor::{self, Claim};
+use crate::plan::Plan;
+
+const STOP_TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// With --inspect, it is needed only for its S3 settings
+    #[arg(required_unless_present = "inspect")]
+    file: Option<PathBuf>,
+    /// A new folder, or s3://BUCKET/PREFIX
+    #[arg(long, value_name = "PATH", required_unless_present = "inspect")]
+    to: Option<String>,
+    /// Stop the pipeline at the savepoint
+    #[arg(long)]
+    stop: bool,
+    /// Make PostgreSQL keep its WAL from the savepoint on, so that `run --rewind` can go back to it
+    #[arg(long)]
+    keep_log: bool,
+    /// Check a savepoint's checksums, and show what it holds
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["to", "stop", "keep_log"])]
+    inspect: Option<String>,
+    #[arg(long, value_enum, default_value = "text")]
+    format: PlainFormat,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    path: String,
+    pipeline: String,
+    taken_at: f64,
+    checkpoint: u64,
+    position: serde_json::Value,
+    tables: Vec<String>,
+    /// The windows and joins that it has the state of.
+    states: Vec<String>,
+    state_bytes: u64,
+    kept_log: Option<String>,
+}
+
+pub fn execute(arguments: &Arguments) -> Exit {
+    let locate = |s3: &S3Settings| {
+        let path = arguments.inspect.as_ref().or(arguments.to.as_ref()).map_or("", String::as_str);
+        Location::parse(path, Path::new(""), s3).map_err(|fix| fail(&fix).max(Exit::Mistake))
+    };
+    let Some(file) = &arguments.file else {
+        return locate(&S3Settings::default())
+            .and_then(|location| show(&location, arguments.format).map_err(|error| fail(&error)))
+            .unwrap_or_else(|exit| exit);
+    };
+    operate(file, async |pipeline| {
+        let Ok(location) = locate(&pipeline.s3) else { return Ok(Exit::Mistake) };
+        if arguments.inspect.is_none() {
+            take(&pipeline, &location, arguments).await?;
+        }
+        show(&location, arguments.format)
+    })
+}
+
+async fn take(pipeline: &Pipeline, target: &Location, arguments: &Arguments) -> Result<()> {
+    Savepoint::check_target(&pipeline.state, target)?;
+    if arguments.stop {
+        stop(&pipeline.state).await?;
+    }
+    // First, since the source is told of no position that the state has not passed.
+    let kept_log = if arguments.keep_log { pipeline.source.keep_log().await? } else { None };
+    match &kept_log {
+        Some(slot) => tracing::warn!(
+            "slot {slot} makes PostgreSQL keep all WAL from here on. When the savepoint has served: SELECT pg_drop_replication_slot('{slot}');"
+        ),
+        None if arguments.keep_log => tracing::warn!(
+            "`--keep-log` has no effect here: this source keeps its log for as long as its own settings say"
+        ),
+        None => {}
+    }
+    Savepoint::take(&pipeline.state, target, kept_log).map(drop)
+}
+
+async fn stop(state: &Location) -> Result<()> {
+    let (started, mut asked) = (Instant::now(), None);
+    while Claim::is_held(state)? {
+        if let Some(claim) =
+            Claim::read(state)?.filter(|claim| claim.status.phase.is_running() && Some(claim.run) != asked)
+        {
+            Request::leave_stop(state, *asked.insert(claim.run))?;
+        }
+        if started.elapsed() > STOP_TIMEOUT {
+            return Err(Error::fatal(
+                "the pipeline has not stopped in two minutes, so no savepoint was taken. See `pipeline status FILE`",
+            ));
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
+}
+
+fn show(location: &Location, format: PlainFormat) -> Result<Exit> {
+    let savepoint = Savepoint::open(location)?;
+    let (checkpoint, state_bytes) = (savepoint.committed(), savepoint.check_files(location)?);
+    let plan = Plan::restore(&checkpoint.plan);
+    let summary = Summary {
+        path: location.to_string(),
+        pipeline: checkpoint.pipeline.clone(),
+        taken_at: monitor::seconds(savepoint.taken_at),
+        checkpoint: checkpoint.id,
+        position: checkpoint.source.position.clone(),
+        tables: plan.captured.iter().map(TableId::to_string).collect(),
+        states: plan.recipes().states.keys().map(TableId::to_string).collect(),
+        state_bytes,
+        kept_log: savepoint.kept_log.clone(),
+    };
+    if format == PlainFormat::Json {
+        return Ok(succeed(&format!("{:#}", serde_json::json!(summary))));
+    }
+    let mut lines = vec![
+        ("savepoint", summary.path),
+        ("pipeline", summary.pipeline),
+        ("taken", format!("{} UTC", report::time(summary.taken_at))),
+        ("checkpoint", format!("{} at {}", summary.checkpoint, summary.position)),
+        ("tables", summary.tables.join(", ")),
+    ];
+    lines.extend(
+        (!summary.states.is_empty())
+            .then(|| ("state", format!("{} of {}", HumanBytes(state_bytes), summary.states.join(", ")))),
+    );
+    lines.extend(summary.kept_log.map(|slot| ("kept log", format!("slot {slot}"))));
+    Ok(succeed(&report::labelled(&lines)))
+}

@@ -1,0 +1,63 @@
+use std::path::PathBuf;
+
+use pipeline_api::{Error, Result};
+
+use super::{Exit, display, fail, operate, report};
+use crate::checkpoint::{self, Hold, Store};
+use crate::config::Pipeline;
+use crate::monitor::Claim;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    file: PathBuf,
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+}
+
+pub fn execute(arguments: &Arguments) -> Exit {
+    operate(&arguments.file, async |pipeline| {
+        let state = &pipeline.state;
+        refuse_if_running(&pipeline)?;
+        let newest = checkpoint::newest(state)?;
+        if let Some(other) = newest.as_ref().map(|newest| &newest.pipeline).filter(|name| **name != pipeline.name) {
+            return Err(Error::fatal(format!(
+                "the state in {state} belongs to pipeline {other}, so nothing was removed"
+            )));
+        }
+        let (own_state, saved) = (
+            newest.is_some().then(|| format!("the state in {state}")),
+            newest.map(|newest| newest.source).unwrap_or_default(),
+        );
+        let doomed: Vec<String> =
+            pipeline.source.tear_down(&saved, false).await?.into_iter().chain(own_state).collect();
+        if doomed.is_empty() {
+            report::print("there is nothing to remove");
+            return Ok(Exit::Success);
+        }
+        if !arguments.yes && !is_confirmed(&doomed) {
+            return Ok(fail(&"nothing was removed. Answer yes, or pass `--yes`"));
+        }
+        refuse_if_running(&pipeline)?;
+        let store = Store::open(state, Hold::take(state)?)?;
+        // The state goes last, since it tells what the pipeline has made.
+        pipeline.source.tear_down(&saved, true).await?;
+        store.remove_all()?;
+        doomed.iter().for_each(|part| report::print(&format!("removed {part}")));
+        Ok(Exit::Success)
+    })
+}
+
+fn refuse_if_running(pipeline: &Pipeline) -> Result<()> {
+    let running = || Error::fatal(format!("pipeline {} is running. Stop it first", pipeline.name));
+    if Claim::is_held(&pipeline.state)? { Err(running()) } else { Ok(()) }
+}
+
+fn is_confirmed(doomed: &[String]) -> bool {
+    display::print_error(&format!(
+        "This removes, for good:\n  {}\nDelivered data stays, and the pipeline can never continue it. Go on? [y/N]",
+        doomed.join("\n  ")
+    ));
+    let answer = std::io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
+    matches!(answer.trim().to_lowercase().as_str(), "y" | "yes")
+}

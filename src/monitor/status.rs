@@ -1,0 +1,121 @@
+//! What a pipeline is doing. `status --format json` prints it, so a field that is here stays. Times are seconds since 1970.
+
+use std::collections::BTreeMap;
+
+use pipeline_api::{LogStatus, now_micros};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    /// It has never run.
+    #[default]
+    New,
+    Standby,
+    /// Also after an error that may pass.
+    Connecting,
+    Copying,
+    Streaming,
+    Stopped,
+    Failed,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub pipeline: String,
+    pub phase: Phase,
+    pub healthy: bool,
+    /// The last, until there has been progress again.
+    pub error: Option<String>,
+    pub updated_at: f64,
+    pub checkpoint: Option<Committed>,
+    /// The sinks have all that the source's log held at this time.
+    pub delivered_until: Option<f64>,
+    pub lag_seconds: Option<f64>,
+    #[serde(flatten)]
+    pub log: LogStatus,
+    /// Rows and changes that have come from the source since the run began.
+    pub changes: u64,
+    /// Since the first start.
+    pub dead_letters: u64,
+    /// Errors that this run has recovered from, or is recovering from.
+    pub recoveries: u64,
+    pub copies: Vec<Copy>,
+    /// By id, before the routes.
+    pub tables: BTreeMap<String, Table>,
+    /// By table.
+    pub watermarks: BTreeMap<String, Watermark>,
+    /// By window or join, since its state began.
+    pub late_rows: BTreeMap<String, u64>,
+    /// By sink, when it last committed changes.
+    pub last_commits: BTreeMap<String, Option<f64>>,
+    /// By stage, how long it has been at work in this run, and so has taken nothing further.
+    pub backpressure_seconds: BTreeMap<String, f64>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Committed {
+    pub id: u64,
+    pub position: serde_json::Value,
+    pub bytes: Option<u64>,
+    pub seconds: Option<f64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Copy {
+    pub table: String,
+    pub rows: u64,
+    pub estimated_rows: u64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Table {
+    /// In this run.
+    pub changes: u64,
+    /// The windows and joins that read it.
+    pub readers: Vec<String>,
+    /// By sink, its ids there.
+    pub sinks: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Watermark {
+    pub time: Option<f64>,
+    pub partitions: Vec<PartitionWatermark>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PartitionWatermark {
+    /// Empty for a table that is one log.
+    pub name: String,
+    pub time: Option<f64>,
+    pub idle: bool,
+}
+
+pub fn seconds(micros: i64) -> f64 {
+    micros as f64 / 1e6
+}
+
+pub fn now() -> f64 {
+    seconds(now_micros())
+}
+
+impl Phase {
+    pub const ALL: [Self; 7] =
+        [Self::New, Self::Standby, Self::Connecting, Self::Copying, Self::Streaming, Self::Stopped, Self::Failed];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    pub fn is_running(self) -> bool {
+        matches!(self, Self::Connecting | Self::Copying | Self::Streaming)
+    }
+}
+
+impl Status {
+    pub fn measure_lag(&mut self) {
+        self.lag_seconds = self.delivered_until.map(|until| ((now() - until).max(0.0) * 1e3).round() / 1e3);
+    }
+}

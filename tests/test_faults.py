@@ -1,0 +1,217 @@
+"""A seeded campaign of faults under constant writes. `make faults` runs a long one.
+
+The seed fixes the order of the faults and their pauses. Where in the work each one lands is up to the scheduler.
+"""
+
+import os
+import random
+import resource
+import signal
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from servers import S3, Kafka
+from support.kafka import QUICK_JVM
+from support.proxy import Proxy
+from support.workload import Workload
+
+END_TRANSACTION = (26).to_bytes(2, "big")
+# How often each comes in a long campaign. Those that restart a server are slow.
+WEIGHTS = {"kill": 8, "freeze": 4, "cut": 5, "stall": 3, "half_open": 3, "lose_reply": 4, "delay_reply": 3}
+WEIGHTS |= {"fill_disk": 2, "damage_checkpoint": 2, "restart_database": 1, "restart_broker": 1, "restart_s3": 1}
+
+
+class Campaign:
+    def __init__(self, pipeline, dice, proxies, kafka, s3):
+        self.pipeline, self.dice, self.proxies, self.kafka, self.s3 = pipeline, dice, proxies, kafka, s3
+        self.run = pipeline.start()
+
+    def kinds(self):
+        has_commit = self.kafka or self.s3
+        can = {"lose_reply": has_commit, "delay_reply": has_commit, "restart_broker": self.kafka, "restart_s3": self.s3}
+        can["fill_disk"] = not self.s3 and hasattr(resource, "prlimit")
+        return [kind for kind in WEIGHTS if can.get(kind, True)]
+
+    def pause(self, longest):
+        """The moment is the point of this sleep."""
+        time.sleep(self.dice.uniform(0, longest))
+
+    def await_progress(self):
+        now = time.time()
+        self.run.until(
+            lambda: any((at or 0) > now for at in self.run.status()["last_commits"].values()), "a commit", 240
+        )
+
+    def assert_stops(self, run, *messages):
+        assert run.wait() == 1 and any(message in run.log for message in messages), run.log
+        assert "resume with: pipeline run" in run.log
+
+    def kill(self):
+        self.run.kill()
+        self.run = self.pipeline.start()
+        if self.dice.random() < 0.3:
+            # Once more, during its recovery.
+            self.pause(0.4)
+            self.run.kill()
+            self.run = self.pipeline.start()
+
+    def freeze(self):
+        frozen = self.run
+        frozen.process.send_signal(signal.SIGSTOP)
+        if self.s3:
+            self.run = self.pipeline.start().until_logged("status page")
+            if self.dice.random() < 0.5:
+                self.await_progress()
+            self.pause(0.5)
+        else:
+            self.assert_stops(self.pipeline.start(), "another instance, process")
+        frozen.process.send_signal(signal.SIGCONT)
+        if self.s3:
+            self.assert_stops(frozen, "has taken over the state")
+
+    def cut(self):
+        self.dice.choice(list(self.proxies.values())).forget()
+
+    def stall(self):
+        proxy = self.dice.choice(list(self.proxies.values()))
+        proxy.flowing.clear()
+        self.pause(8 if self.dice.random() < 0.15 else 2)
+        proxy.flowing.set()
+
+    def half_open(self):
+        proxy, is_client_cut = self.dice.choice(list(self.proxies.values())), self.dice.random() < 0.6
+        stale = list(proxy.sockets)
+        proxy.cut_one_side(is_client_cut)
+        # The proxy answers TCP's keepalives, which would end a client's wait on a real network.
+        self.await_progress() if is_client_cut else self.pause(3)
+        proxy.cut(stale)
+
+    def at_commit(self, hook):
+        name = self.dice.choice([name for name in self.proxies if name != "database"])
+        proxy, seen = self.proxies[name], threading.Event()
+
+        def is_commit(request):
+            found = (
+                request[4:6] == END_TRANSACTION
+                if name == "kafka"
+                else b"PUT" in request[:3] and b".checkpoint" in request
+            )
+            return found and not seen.is_set() and not seen.set()
+
+        setattr(proxy, hook, is_commit)
+        self.run.until(seen.is_set, "a commit to be sent", 240)
+        return proxy
+
+    def lose_reply(self):
+        proxy = self.at_commit("mutes")
+        self.pause(0.5)
+        if self.dice.random() < 0.5:
+            self.kill()
+        proxy.forget()
+
+    def delay_reply(self):
+        proxy = self.at_commit("stalls")
+        self.pause(8 if self.dice.random() < 0.15 else 2)
+        proxy.flowing.set()
+
+    def fill_disk(self):
+        """No file can grow past a few bytes, so writes stop half way, as on a full disk."""
+        resource.prlimit(self.run.process.pid, resource.RLIMIT_FSIZE, (self.dice.randrange(200), 200))
+        self.assert_stops(self.run, "File too large", "disk I/O error")
+        self.run = self.pipeline.start()
+
+    def damage_checkpoint(self):
+        self.await_progress()
+        self.run.kill()
+        if self.s3:
+            name, read, write = (
+                self.s3.names(f"state/{self.pipeline.name}/checkpoints")[-1],
+                self.s3.read,
+                self.s3.write,
+            )
+        else:
+            name, read, write = (
+                max(self.pipeline.state.glob("checkpoints/*.checkpoint")),
+                Path.read_bytes,
+                Path.write_bytes,
+            )
+        sound = read(name)
+        place = self.dice.randrange(30, len(sound))
+        write(name, sound[:place] + self.dice.choice([b"", bytes([sound[place] ^ 1]) + sound[place + 1 :]]))
+        self.assert_stops(self.pipeline.start(), "it is damaged")
+        write(name, sound)
+        self.run = self.pipeline.start()
+
+    def restart(self, server):
+        server.stop()
+        server.start()
+
+    def restart_database(self):
+        self.restart(self.pipeline.database.server)
+
+    def restart_broker(self):
+        self.restart(self.kafka)
+
+    def restart_s3(self):
+        self.restart(self.s3)
+
+
+LONG = [
+    ("postgres", "kafka", "s3"),
+    ("mysql", "iceberg", "s3"),
+    ("postgres", "iceberg", "local"),
+    ("mysql", "kafka", "local"),
+]
+SHORT = [("postgres", "kafka+iceberg", "local"), ("mysql", "kafka+iceberg", "s3")]
+
+
+@pytest.mark.timeout(0 if "FAULTS" in os.environ else 600)
+@pytest.mark.parametrize(("kind", "sinks", "state"), SHORT + (LONG if "FAULTS" in os.environ else []))
+def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup, kind, sinks, state):
+    db, dice = new_database(kind, {}), random.Random(f"{os.environ.get('SEED', 1)} {kind} {sinks} {state}")
+    workload, proxies, blocks, kafka, s3 = Workload(db), {"database": Proxy(db.server.port)}, [], None, None
+    workload.outlasts_restarts, workload.longest_pause = True, 0.1
+    if "kafka" in sinks:
+        proxies["kafka"] = Proxy()
+        address = f"127.0.0.1:{proxies['kafka'].port}"
+        settings = {
+            "num.partitions": "3",
+            "advertised.listeners": f"PLAINTEXT://{address}",
+            "broker.session.timeout.ms": "3000",
+        }
+        kafka = Kafka(settings, QUICK_JVM)
+        proxies["kafka"].target_port = kafka.port
+        cleanup.enter_context(kafka)
+        blocks.append(
+            {"type": "kafka", "properties.bootstrap.servers": address, "properties.transaction.timeout.ms": 6000}
+        )
+    pipeline = new_pipeline(db, *blocks, *["iceberg"] * ("iceberg" in sinks), chunk=20)
+    pipeline.source["port"], pipeline.settings["http.listen"] = proxies["database"].port, 0
+    if state == "s3":
+        s3 = cleanup.enter_context(S3())
+        proxies["s3"] = Proxy(s3.port)
+        pipeline.keep_state_on(s3)
+        pipeline.settings["state.s3.endpoint"] = f"http://127.0.0.1:{proxies['s3'].port}"
+    for proxy in proxies.values():
+        cleanup.enter_context(proxy)
+
+    with workload.running():
+        campaign = Campaign(pipeline, dice, proxies, kafka, s3)
+        faults = dice.sample(campaign.kinds(), len(campaign.kinds()))
+        faults += dice.choices(
+            faults, [WEIGHTS[fault] for fault in faults], k=int(os.environ.get("FAULTS", 0)) - len(faults)
+        )
+        for fault in faults:
+            campaign.await_progress()
+            campaign.pause(0.3)
+            getattr(campaign, fault)()
+        campaign.await_progress()
+    campaign.run.stop()
+    pipeline.catch_up()
+    workload.assert_delivered(pipeline, kafka)
+    assert pipeline.report("verify")["different"] == 0
+    print(f"campaign: {len(faults)} faults, {workload.commits} transactions: {dict(Counter(faults))}")
