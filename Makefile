@@ -1,5 +1,5 @@
 PYTHON := .tools/venv/bin/python
-TEST_PARTS := postgres mysql kafka s3 python-clients python-test
+TEST_PARTS := postgres mysql kafka s3 iceberg python-clients python-test
 
 .PHONY: demo test test-all faults lint bench
 

@@ -1,6 +1,6 @@
 """Measures a release build beside cheap baselines, and checks each run's output before it counts. Linux only.
 
-Usage: bench.py BINARY [postgres] [mysql] [transaction] [latency] [restart] [transform] [tables] [window] [keys]
+Usage: bench.py BINARY [WORKLOAD...], where the workloads are the keys of WORKLOADS and RULE_WORKLOADS
 """
 
 import json
@@ -19,6 +19,7 @@ from benchmark.measure import Usage, measure, report
 from benchmark.mysql import MysqlBench
 from benchmark.postgres import PostgresBench
 from benchmark.rules import RULE_WORKLOADS, RuleBench
+from benchmark.upkeep import measure_upkeep
 from servers import Kafka
 from warehouse import open_catalog
 
@@ -142,6 +143,9 @@ class Bench:
             flush=True,
         )
 
+    def upkeep(self) -> None:
+        measure_upkeep(self.binary, self.database, self.folder)
+
 
 WORKLOADS = {
     "postgres": Bench.throughput,
@@ -149,6 +153,7 @@ WORKLOADS = {
     "transaction": Bench.transaction,
     "latency": Bench.latency,
     "restart": Bench.restart,
+    "upkeep": Bench.upkeep,
 }
 
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from servers import S3, Kafka
+from servers import S3, Kafka, RestCatalog
 from support.kafka import QUICK_JVM
 from support.kinds import database_on, new_server
 from support.pipeline import Pipeline, command
@@ -32,6 +32,11 @@ def kafka(servers):
 @pytest.fixture
 def s3(servers):
     return servers("s3", S3)
+
+
+@pytest.fixture
+def rest(servers, s3):
+    return servers("rest", lambda: RestCatalog(s3))
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def test_a_file_as_people_save_it_is_accepted(check, text):
         ("  port", " port", "4:", "not valid YAML"),
         ("sink:", "sinks:", "8:1", "did you mean `sink`?"),
         ("pipeline:", "pipeline:\n  model: []", "12:3", "`model` is not supported in this release"),
-        ("  port: 5432", "  ssl.mode: verify-full", "4:13", "this release takes: disable, allow, prefer, require"),
+        ("  port: 5432", "  ssl.mode: strict", "4:13", "this release takes: disable, allow, prefer, require"),
         ("pipeline:", "  properties.lingr.ms: 5\npipeline:", "11:3", "did you mean `properties.linger.ms`?"),
         ("pipeline:", "  properties.enable.idempotence: false\npipeline:", "11:3", "is set by the pipeline"),
         (

@@ -85,7 +85,17 @@ async fn take(pipeline: &Pipeline, target: &Location, arguments: &Arguments) -> 
         ),
         None => {}
     }
-    Savepoint::take(&pipeline.state, target, kept_log).map(drop)
+    let savepoint = Savepoint::take(&pipeline.state, target, kept_log)?;
+    for sink in pipeline.sinks.iter().filter(|_| arguments.keep_log || !pipeline.source.releases_log()) {
+        if let Some(saved) = savepoint.committed().sinks.get(&sink.key)
+            && let Err(error) = sink.config.pin(saved).await
+        {
+            tracing::warn!(
+                "{error}. The savepoint is whole, but `--rewind` can go back to it only until that snapshot expires"
+            );
+        }
+    }
+    Ok(())
 }
 
 async fn stop(state: &Location) -> Result<()> {

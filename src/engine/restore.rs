@@ -19,7 +19,7 @@ pub struct Restore {
     pub may_drop_state: bool,
 }
 
-/// What the sinks that keep rows hold.
+/// What the sinks that mark their tables hold.
 struct Held {
     markers: Vec<Marker>,
     /// The savepoint's checkpoint, with those sinks taken as they are.

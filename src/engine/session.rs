@@ -50,7 +50,7 @@ fn flatten(joined: Result<Result<()>, tokio::task::JoinError>) -> Result<()> {
     joined.map_err(|cause| Error::fatal(format!("a task failed: {cause}")))?
 }
 
-/// Runs `work` until one of the tasks fails. Those of the sinks end in no other way.
+/// Runs `work` until one of the tasks fails. Those of the sinks end in no other way while they have a queue.
 async fn watching<T>(tasks: &mut JoinSet<Result<()>>, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::select! {
         biased;
@@ -85,6 +85,11 @@ impl<'a> Session<'a> {
         let ending = self.follow(&mut stream).await?;
         stream.outlet.flow.operators.report_late_rows();
         stream.source.close().await?;
+        if matches!(ending, Ending::Done) {
+            // Otherwise a pipeline that only ever runs briefly would never get its tables compacted.
+            drop(stream.outlet);
+            run.stop.run_until_cancelled(async { while self.sink_tasks.join_next().await.is_some() {} }).await;
+        }
         Ok(ending)
     }
 
@@ -212,7 +217,7 @@ impl<'a> Session<'a> {
             .sinks
             .iter()
             .zip(&written)
-            .filter(|(sink, _)| sink.config.keeps_rows())
+            .filter(|(sink, _)| sink.config.marks_tables())
             .map(|(_, tables)| tables)
             .sum();
         let is_plain = checkpoint.operators.is_empty() && stream.source.copies().is_empty();

@@ -107,5 +107,6 @@ async fn serve(mut sink: Box<dyn Sink>, mut orders: mpsc::UnboundedReceiver<Orde
             Order::Prepare(marker, mark_idle, tell) => drop(tell.send(sink.prepare(&marker, mark_idle).await?)),
         }
     }
+    sink.finish().await;
     Ok(())
 }

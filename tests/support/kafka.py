@@ -20,6 +20,7 @@ class Record:
     partition: int
     key: bytes | None
     raw: bytes | None
+    headers: dict
 
     @property
     def value(self):
@@ -73,7 +74,9 @@ def read_topic(kafka, topic, settled=True):
         while unread:
             for message in committed.consume(10_000, 0.02):
                 if not message.error():
-                    records.append(Record(message.partition(), message.key(), message.value()))
+                    records.append(
+                        Record(message.partition(), message.key(), message.value(), dict(message.headers() or []))
+                    )
                 elif message.error().code() == KafkaError._PARTITION_EOF:
                     unread.discard(message.partition())
         return records

@@ -6,6 +6,8 @@ import subprocess
 import urllib.error
 import urllib.request
 
+from pyiceberg.catalog.rest import RestCatalog
+
 from servers import ROOT, wait_for
 from warehouse import open_catalog, read_rows
 
@@ -103,6 +105,7 @@ class Pipeline:
         self.state = folder / ".pipeline" / self.name
         self.warehouse = folder / "warehouse"
         self.rules = {}
+        self.open_catalog = lambda: open_catalog(self.warehouse)
         self.runs = []
 
     def write(self):
@@ -133,6 +136,14 @@ class Pipeline:
         assert result.returncode == 0, result.stdout + result.stderr
         return json.loads(result.stdout)
 
+    def use_catalog(self, properties):
+        """For its last sink."""
+        self.sinks[-1] = {"type": "iceberg"} | {f"catalog.properties.{key}": value for key, value in properties.items()}
+
+    def use_rest_catalog(self, rest):
+        self.use_catalog({"type": "rest", "uri": rest.uri, **rest.storage()})
+        self.open_catalog = lambda: RestCatalog("lake", uri=rest.uri, **rest.s3.settings())
+
     def keep_state_on(self, s3):
         self.settings |= {f"state.{key}": value for key, value in s3.settings().items()}
         self.settings["state.dir"] = f"s3://{s3.bucket}/state/{self.name}"
@@ -158,11 +169,11 @@ class Pipeline:
         return None
 
     def iceberg(self, table):
-        with open_catalog(self.warehouse) as catalog:
+        with self.open_catalog() as catalog:
             return catalog.load_table((self.database.namespace, table))
 
     def iceberg_rows(self, table):
-        return in_order(read_rows(self.warehouse, self.database.namespace, table))
+        return in_order(self.iceberg(table).scan().to_arrow().to_pylist())
 
     def iceberg_table(self, *table):
         return in_order(read_rows(self.warehouse, *table))

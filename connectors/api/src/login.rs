@@ -1,14 +1,17 @@
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Error, Options, Secret};
+use crate::{Error, Options, Problem, Secret};
 
-/// The connection is encrypted, and the certificate is not checked.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// As in libpq, each stricter than the one before.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SslMode {
     Disable,
     Prefer,
     Require,
+    VerifyCa,
+    VerifyFull,
 }
 
 /// How to reach a database server. It displays as `PostgreSQL at HOST:PORT`.
@@ -20,16 +23,18 @@ pub struct Login {
     pub user: String,
     pub password: Secret,
     pub ssl: SslMode,
+    /// PEM files: whom to trust, if the mode verifies; and the client's certificate and key.
+    pub ca: Option<PathBuf>,
+    pub identity: Option<(PathBuf, PathBuf)>,
     pub connect_timeout: Duration,
 }
 
 impl Login {
     pub fn read(options: &mut Options, product: &'static str, default_port: u16) -> Self {
-        use SslMode::{Disable, Prefer, Require};
         // A URL here could carry a password into every message that names the server.
         let is_host = |host: &str| !host.is_empty() && !host.contains(['/', '@', ' ']);
-        let ssl_modes = [("disable", Disable), ("allow", Prefer), ("prefer", Prefer), ("require", Require)];
-        options.require("hostname", "localhost").require("username", "cdc").refuse(&["ssl.ca", "ssl.cert", "ssl.key"]);
+        options.require("hostname", "localhost").require("username", "cdc");
+        let [ca, cert, key] = ["ssl.ca", "ssl.cert", "ssl.key"].map(|key| options.path(key));
         let host =
             options.text_where("hostname", is_host, "write a host's name or address alone, with no URL around it");
         Self {
@@ -38,7 +43,9 @@ impl Login {
             port: options.number("port", 1..=65535).map_or(default_port, |port| port as u16),
             user: options.text("username").unwrap_or_default(),
             password: options.secret("password").unwrap_or_default(),
-            ssl: options.choice("ssl.mode", &ssl_modes).unwrap_or(Prefer),
+            ssl: read_ssl_mode(options),
+            ca,
+            identity: cert.zip(key),
             connect_timeout: options.duration("connect.timeout").unwrap_or(Duration::from_secs(30)),
         }
     }
@@ -48,8 +55,61 @@ impl Login {
     }
 
     pub fn lacks_tls(&self) -> Error {
-        Error::fatal(format!("{self} does not offer TLS, which `ssl.mode: require` demands. Switch TLS on there"))
+        Error::fatal(format!("{self} does not offer TLS, which `ssl.mode` demands. Switch TLS on there"))
     }
+
+    /// For a connection that has failed. It is worth a retry unless one side has refused the other's certificate.
+    pub fn lost(&self, cause: impl fmt::Display) -> Error {
+        let message = format!("{self}: {cause}");
+        if message.contains("certificate verify failed") {
+            Error::fatal(format!("{message}. Check `ssl.ca`, and that the server's certificate is for {}", self.host))
+        } else if ["alert unknown ca", "alert bad certificate", "alert certificate"]
+            .iter()
+            .any(|alert| message.contains(alert))
+        {
+            Error::fatal(format!("{message}. Check `ssl.cert` and `ssl.key`"))
+        } else {
+            Error::transient(message)
+        }
+    }
+}
+
+fn read_ssl_mode(options: &mut Options) -> SslMode {
+    use SslMode::{Disable, Prefer, Require, VerifyCa, VerifyFull};
+    let modes = [
+        ("disable", Disable),
+        ("allow", Prefer),
+        ("prefer", Prefer),
+        ("require", Require),
+        ("verify-ca", VerifyCa),
+        ("verify-full", VerifyFull),
+    ];
+    let [has_ca, has_cert, has_key] = ["ssl.ca", "ssl.cert", "ssl.key"].map(|key| options.has(key));
+    let mode = options.choice("ssl.mode", &modes).unwrap_or(if has_ca {
+        VerifyFull
+    } else if has_cert {
+        Require
+    } else {
+        Prefer
+    });
+    if has_cert != has_key {
+        options.report(
+            if has_cert { "ssl.cert" } else { "ssl.key" },
+            Problem::error("`ssl.cert` and `ssl.key` go together").fix("set both"),
+        );
+    }
+    if mode >= VerifyCa && !has_ca {
+        options.report(
+            "ssl.mode",
+            Problem::error("this mode needs `ssl.ca`").fix("name a PEM file of the authorities to trust"),
+        );
+    } else if mode < Require && (has_ca || has_cert) {
+        options.report(
+            "ssl.mode",
+            Problem::error("with this mode, the certificates might not be used").fix("set `ssl.mode: verify-full`"),
+        );
+    }
+    if has_ca { mode.max(VerifyCa) } else { mode }
 }
 
 impl fmt::Display for Login {

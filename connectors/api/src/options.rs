@@ -11,12 +11,18 @@ use std::time::Duration;
 use crate::{Entry, Node, Place, Problem, Selector, TableId, Value, closest};
 
 /// Text that cannot be printed by accident.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Secret(String);
 
 impl Secret {
     pub fn expose(&self) -> &str {
         &self.0
+    }
+}
+
+impl From<String> for Secret {
+    fn from(text: String) -> Self {
+        Self(text)
     }
 }
 
@@ -193,6 +199,11 @@ impl<'a> Options<'a> {
                 path => Ok(folder.join(path).components().collect()),
             }
         })
+    }
+
+    /// Where relative paths start.
+    pub fn folder(&self) -> &Path {
+        self.folder
     }
 
     /// A [`Options::path`] from the file's folder on.

@@ -30,7 +30,7 @@ pub struct Marker {
 pub struct MarkerBasis {
     /// A digest of the plan.
     pub plan: String,
-    /// How many tables, of sinks that keep rows, get changes in this commit.
+    /// How many tables, of sinks that mark them, get changes in this commit.
     pub tables: usize,
 }
 
@@ -75,6 +75,11 @@ pub trait SinkConfig: Send + Sync {
         false
     }
 
+    /// Whether each of its tables has a marker, and commits on its own.
+    fn marks_tables(&self) -> bool {
+        false
+    }
+
     /// Whether a column that it holds can change its type in this way.
     fn can_retype(&self, _from: &ColumnType, _to: &ColumnType) -> bool {
         true
@@ -114,6 +119,11 @@ pub trait SinkConfig: Send + Sync {
     /// Gives what is committed of a table, in order. Returns `false` if it is a sink that cannot be read.
     async fn read_back(&self, _table: &TableSchema, _visit: Visit<'_, HeldRow>) -> Result<bool> {
         Ok(false)
+    }
+
+    /// Keeps what [`SinkConfig::rewind`] would need for `saved` from being cleaned up.
+    async fn pin(&self, _saved: &serde_json::Value) -> Result<()> {
+        Ok(())
     }
 
     /// Brings its tables back to how they were at `saved`, and returns the state that they then have. Unless it `applies`,
@@ -182,6 +192,9 @@ pub trait Sink: Send {
     /// Makes everything written so far ready to commit. The previous commit has ended.
     /// With `mark_idle`, the marker is stored even if nothing was written.
     async fn prepare(&mut self, marker: &Marker, mark_idle: bool) -> Result<Prepared>;
+
+    /// After the last commit of a run that has caught up: completes what it does beside the stream.
+    async fn finish(self: Box<Self>) {}
 }
 
 pub struct Prepared {

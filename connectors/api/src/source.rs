@@ -53,6 +53,11 @@ pub trait SourceConfig: Send + Sync {
         Ok(LogStatus::default())
     }
 
+    /// Whether the server drops its log as soon as a checkpoint is confirmed.
+    fn releases_log(&self) -> bool {
+        false
+    }
+
     /// Makes the server keep its log from the confirmed position on, and returns the name of what does.
     /// `None` if it keeps its log by its own rules.
     async fn keep_log(&self) -> Result<Option<String>> {

@@ -1,4 +1,4 @@
-use pipeline_api::{Change, ChangeBatch, TableId, now_micros};
+use pipeline_api::{Change, ChangeBatch, Op, TableId, now_micros};
 
 use crate::json::{self, ObjectWriter};
 
@@ -8,6 +8,8 @@ pub enum ValueFormat {
     DebeziumJson,
     /// The new row alone. A delete has no value.
     Json,
+    /// `old`, `data`, `type`, `database`, `table` and `pkNames`.
+    CanalJson,
     /// The print sink's line: `table`, `op`, `before` and `after`.
     Print,
 }
@@ -17,7 +19,8 @@ impl ValueFormat {
     pub fn truncate(self, table: &TableId, time: i64) -> Option<Vec<u8>> {
         let mut out = Vec::new();
         let no_row = |out: &mut Vec<u8>| out.extend_from_slice(b"null");
-        (self != Self::Json).then(|| Envelope::new(self, table).write(b't', time, no_row, no_row, &mut out))?;
+        matches!(self, Self::DebeziumJson | Self::Print)
+            .then(|| Envelope::new(self, table, &[]).write(b't', time, no_row, no_row, &mut out))?;
         Some(out)
     }
 }
@@ -33,7 +36,11 @@ impl<'a> RecordEncoder<'a> {
     pub fn new(format: ValueFormat, batch: &'a ChangeBatch) -> Self {
         let schema = &batch.schema;
         Self {
-            envelope: Envelope::new(format, &schema.id),
+            envelope: Envelope::new(
+                format,
+                &schema.id,
+                &schema.key_columns().map(|column| column.name.as_str()).collect::<Vec<_>>(),
+            ),
             key: (!schema.key.is_empty()).then(|| ObjectWriter::new(batch, schema.key.iter().copied())),
             row: ObjectWriter::new(batch, 0..schema.columns.len()),
         }
@@ -52,8 +59,28 @@ impl<'a> RecordEncoder<'a> {
         let after = |out: &mut Vec<u8>| self.row.write(change.new, out);
         match self.envelope.format {
             ValueFormat::Json if change.new.is_none() => {}
+            ValueFormat::CanalJson => self.canal(change, out),
             _ => self.envelope.write(change.op.letter(), change.time, before, after, out),
         }
+    }
+
+    fn canal(&self, change: &Change, out: &mut Vec<u8>) {
+        for (label, row) in [
+            (&br#"{"old":"#[..], change.old.filter(|_| change.op == Op::Update)),
+            (br#","data":"#, change.new.or(change.old)),
+        ] {
+            out.extend_from_slice(label);
+            out.extend(row.map(|_| b'['));
+            self.row.write(row, out);
+            out.extend(row.map(|_| b']'));
+        }
+        out.extend_from_slice(match change.op {
+            Op::Read | Op::Insert => br#","type":"INSERT","#,
+            Op::Update => br#","type":"UPDATE","#,
+            Op::Delete => br#","type":"DELETE","#,
+        });
+        out.extend_from_slice(&self.envelope.table);
+        out.push(b'}');
     }
 }
 
@@ -66,17 +93,20 @@ struct Envelope {
 }
 
 impl Envelope {
-    fn new(format: ValueFormat, id: &TableId) -> Self {
+    fn new(format: ValueFormat, id: &TableId, key: &[&str]) -> Self {
         let mut table = Vec::new();
         if format == ValueFormat::Print {
             table.extend_from_slice(br#""table":"#);
             json::string(&id.to_string(), &mut table);
         } else {
             // As in Flink CDC, `db` is the part before the table's name, which on PostgreSQL is the schema.
-            table.extend_from_slice(br#""db":"#);
+            table.extend_from_slice(if format == ValueFormat::CanalJson { br#""database":"# } else { br#""db":"# });
             json::string(id.namespace().last().map_or("", String::as_str), &mut table);
             table.extend_from_slice(br#","table":"#);
             json::string(id.name(), &mut table);
+        }
+        if format == ValueFormat::CanalJson {
+            table.extend_from_slice(format!(r#","pkNames":{}"#, serde_json::json!(key)).as_bytes());
         }
         Self { format, table, now_millis: now_micros() / 1000 }
     }
@@ -90,7 +120,7 @@ impl Envelope {
         out: &mut Vec<u8>,
     ) {
         match self.format {
-            ValueFormat::Json => return after(out),
+            ValueFormat::Json | ValueFormat::CanalJson => return after(out),
             ValueFormat::DebeziumJson => {
                 out.extend_from_slice(br#"{"before":"#);
                 before(out);

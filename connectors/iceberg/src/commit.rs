@@ -6,20 +6,21 @@
 //! **Crashes.** Before the swap, the files that an attempt wrote are left unused. No file that a checkpoint names is
 //! deleted until the swap is known to have happened.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use iceberg::spec::{
-    DataContentType, DataFile, FormatVersion, MAIN_BRANCH, ManifestContentType, ManifestFile, TableMetadata,
+    DataFile, FormatVersion, MAIN_BRANCH, ManifestFile, TableMetadata, TableMetadataBuilder,
     deserialize_data_file_from_json,
 };
 use pipeline_api::{Error, Marker, Result};
 
 use crate::catalog::{Catalog, MARKER_PROPERTY, Table};
+use crate::deletes::{Deletes, Positions};
 use crate::listing::{ListedFile, Listing};
-use crate::resolve::{self, Positions, Resolver};
-use crate::snapshot::SnapshotWriter;
+use crate::resolve::Resolver;
+use crate::snapshot::{self, Revision};
 use crate::state::{Pending, TableState};
 use crate::{OrFatal, files, listing};
 
@@ -37,10 +38,19 @@ async fn can_repeat(table: &Table, state: &TableState) -> Result<bool> {
     Ok(true)
 }
 
+pub fn recopy_property(tag: Option<&str>) -> String {
+    tag.map_or(RECOPY_PROPERTY.to_owned(), |tag| format!("{RECOPY_PROPERTY}.{tag}"))
+}
+
+/// Whoever changes the table holds this.
 pub struct Committer {
-    catalog: Arc<Catalog>,
+    pub catalog: Arc<dyn Catalog>,
     cache: PathBuf,
-    listing: Listing,
+    pub listing: Listing,
+    pub deletes: Deletes,
+    /// The table's sequence number after its last commit here, and when upkeep was last asked for.
+    pub sequence: i64,
+    pub tended_at: i64,
     /// By share.
     resolvers: HashMap<usize, Resolver>,
 }
@@ -64,14 +74,22 @@ struct Work<'a> {
     share: usize,
     tag: Option<String>,
     pending: &'a Pending,
-    added: Vec<DataFile>,
+    added: Vec<ListedFile>,
     /// Its files with this sequence number or a lower one go.
     obsolete: Option<i64>,
 }
 
 impl Committer {
-    pub fn new(catalog: Arc<Catalog>, cache: PathBuf) -> Self {
-        Self { catalog, cache, listing: Listing::default(), resolvers: HashMap::new() }
+    pub fn new(catalog: Arc<dyn Catalog>, cache: PathBuf) -> Self {
+        Self {
+            catalog,
+            cache,
+            listing: Listing::default(),
+            deletes: Deletes::default(),
+            sequence: 0,
+            tended_at: 0,
+            resolvers: HashMap::new(),
+        }
     }
 
     /// Brings the table to `state`, whether or not an earlier run has done so.
@@ -86,9 +104,10 @@ impl Committer {
             };
             let found = Marker::decode(table.property(MARKER_PROPERTY).unwrap_or_default().as_bytes())?.checkpoint;
             let is_done = match state.next_marker() {
-                _ if drops => self.catalog.drop_table(&state.table).await.map(|()| true)?,
+                _ if drops => self.catalog.drop_table(&table).await.map(|()| true)?,
                 _ if found == expected => true,
-                Some(marker) if found == state.checkpoint && can_repeat(&table, state).await? => {
+                None if state.has_rows_of(found) => true,
+                Some(marker) if state.has_rows_of(found) && can_repeat(&table, state).await? => {
                     self.attempt(&table, state, marker).await?
                 }
                 _ => {
@@ -109,14 +128,14 @@ impl Committer {
     /// Returns `false` if another writer came first.
     async fn attempt(&mut self, table: &Table, state: &TableState, marker: &Marker) -> Result<bool> {
         let metadata = table.metadata();
-        if metadata.format_version() != FormatVersion::V2 {
-            return Err(Error::fatal("it has been given another format version, which this release cannot write"));
+        if metadata.format_version() == FormatVersion::V1 {
+            return Err(Error::fatal("it has format version 1, which has no deletes"));
         }
         let (mut properties, mut ended) = (HashMap::from([(MARKER_PROPERTY.to_owned(), marker.encode())]), Vec::new());
-        let mut works = Vec::new();
+        let (mut works, mut revision) = (Vec::new(), Revision::default());
         for (share, pending) in state.pending() {
             let (tag, effects) = (state.tag(share), pending.effects);
-            let property = tag.as_ref().map_or(RECOPY_PROPERTY.to_owned(), |tag| format!("{RECOPY_PROPERTY}.{tag}"));
+            let property = recopy_property(tag.as_deref());
             let recopy_after = match effects.starts_recopy {
                 true => Some(metadata.last_sequence_number()),
                 false => table.property(&property).and_then(|sequence| sequence.parse().ok()),
@@ -127,85 +146,98 @@ impl Committer {
             }
             let obsolete =
                 if effects.truncates { Some(i64::MAX) } else { recopy_after.filter(|_| effects.ends_recopy) };
-            works.push(Work { share, tag, pending, added: added_files(metadata, pending)?, obsolete });
+            let files = added_files(metadata, pending)?;
+            let added = files.iter().map(|file| ListedFile::new(file, pending.spec, 0, &pending.identity)).collect();
+            revision.add(files.into_iter().map(|file| (pending.spec, file)));
+            works.push(Work { share, tag, pending, added, obsolete });
         }
-        let mut edit =
+        ended.retain(|property| table.property(property).is_some());
+        let edit =
             table.edit().remove_properties(&ended).and_then(|edit| edit.set_properties(properties)).or_fatal()?;
 
         let owners = Owners((1..=state.others.len()).filter_map(|share| Some((state.tag(share)?, share))).collect());
-        let manifests = listing::manifests(table).await?;
-        let (mut additions, mut deletions, mut resolved) =
-            (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new(), Vec::new());
-        for work in &works {
-            let (positions, deletes) = self.resolve(table, &manifests, &owners, work).await?;
-            additions.entry(work.pending.spec).or_default().extend(work.added.iter().cloned());
-            resolved.push((
-                work.share,
-                deletes.iter().map(|(_, file)| file.file_path().to_owned()).collect::<Vec<_>>(),
-                positions,
-            ));
-            deletes.into_iter().for_each(|(spec, file)| deletions.entry(spec).or_default().push(file));
+        let (manifests, mut live, mut shares) = (listing::manifests(table).await?, Vec::new(), Vec::new());
+        for work in works.iter().filter(|work| work.pending.removals.is_some() || work.obsolete.is_some()) {
+            live = self.listing.live_files(table, &manifests, Some(&work.pending.identity)).await?;
+            revision.removed.extend(obsolete_files(table, &live, &owners, work));
+            shares.push((work.tag.clone(), self.resolve(table, &live, &owners, work).await?));
         }
-        let mut snapshot = SnapshotWriter::new(table);
-        for (content, files) in [(ManifestContentType::Data, additions), (ManifestContentType::Deletes, deletions)] {
-            for (spec, files) in files {
-                snapshot.add(content, spec, files).await?;
-            }
-        }
-        let obsolete: HashMap<usize, i64> =
-            works.iter().filter_map(|work| Some((work.share, work.obsolete?))).collect();
-        let is_obsolete =
-            |path: &str, sequence: i64| owners.of(path).and_then(|share| obsolete.get(&share)) >= Some(&sequence);
-        for manifest in manifests {
-            snapshot.carry_over(manifest, obsolete.values().copied().max(), &is_obsolete).await?;
-        }
-        if let Some(snapshot) = snapshot.finish(marker.checkpoint).await? {
-            edit = edit.set_branch_snapshot(snapshot, MAIN_BRANCH).or_fatal()?;
-        }
-        let is_swapped = self.catalog.swap(table, edit).await?;
-        for (share, paths, positions) in resolved.into_iter().filter(|_| is_swapped) {
-            if let Some(resolver) = self.resolvers.get_mut(&share) {
-                resolver.committed(paths, positions);
-            }
+        live.extend(works.iter().flat_map(|work| work.added.iter().cloned()));
+        self.deletes.write(table, &live, shares, &mut revision).await?;
+        let is_swapped = self.publish(table, manifests, &revision, Some(marker.checkpoint), edit).await?;
+        if works.iter().any(|work| work.obsolete.is_some()) {
+            self.deletes = Deletes::default();
         }
         Ok(is_swapped)
     }
 
-    /// The rows that a share's removals delete, and the files that say so, each with its partition spec.
+    /// Commits a revision together with `edit`. Returns `false` if another writer came first.
+    pub async fn publish(
+        &mut self,
+        table: &Table,
+        manifests: Vec<ManifestFile>,
+        revision: &Revision,
+        checkpoint: Option<u64>,
+        mut edit: TableMetadataBuilder,
+    ) -> Result<bool> {
+        if let Some(snapshot) = snapshot::write(table, manifests, &self.listing, revision, checkpoint).await? {
+            self.sequence = snapshot.sequence_number();
+            edit = edit.set_branch_snapshot(snapshot, MAIN_BRANCH).or_fatal()?;
+        }
+        let is_swapped = self.catalog.swap(table, edit).await?;
+        if is_swapped {
+            self.deletes.committed(revision);
+        }
+        Ok(is_swapped)
+    }
+
+    /// The rows that a share's removals delete.
     async fn resolve(
         &mut self,
         table: &Table,
-        manifests: &[ManifestFile],
+        live: &[ListedFile],
         owners: &Owners,
         work: &Work<'_>,
-    ) -> Result<(Positions, Vec<(i32, DataFile)>)> {
-        let Work { share, tag, pending, added, obsolete } = work;
-        if pending.removals.is_none() && obsolete.is_none() {
-            return Ok(Default::default());
-        }
-        let mut live = self.listing.live_files(table, manifests, &pending.identity).await?;
-        live.retain(|file| {
-            owners.of(&file.path).is_none_or(|owner| owner == *share && Some(file.sequence) > *obsolete)
-        });
-        if obsolete.is_some()
-            && live.iter().any(|file| file.content == DataContentType::Data && !files::is_own(&file.path))
-        {
-            let (id, again) =
-                (&table.id, if owners.0.is_empty() { "Resnapshot it once more" } else { "Drop it, and resnapshot it" });
-            tracing::warn!(
-                "another engine rewrote {id} while it was copied again or since it was merged, so deleted rows may remain. {again}"
-            );
-        }
-        let Some(removals) = &pending.removals else { return Ok(Default::default()) };
+    ) -> Result<Positions> {
+        let Work { share, pending, added, obsolete, .. } = work;
+        let Some(removals) = &pending.removals else { return Ok(Positions::new()) };
+        self.deletes.load(table, live).await?;
+        let is_candidate = |file: &&ListedFile| {
+            file.is_data()
+                && owners.of(&file.path).is_none_or(|owner| owner == *share && Some(file.sequence) > *obsolete)
+        };
         self.resolvers.retain(|other, resolver| other != share || resolver.identity == pending.identity);
         let resolver =
             self.resolvers.entry(*share).or_insert_with(|| Resolver::new(pending.identity.clone(), self.cache.clone()));
-        let added: Vec<_> =
-            added.iter().map(|file| ListedFile::new(file, pending.spec, 0, &pending.identity)).collect();
-        let positions = resolver.resolve(table, &live, &added, removals).await?;
-        let deletes = resolve::write_positions(table, tag.as_deref(), &[live, added].concat(), &positions).await?;
-        Ok((positions, deletes))
+        resolver
+            .resolve(
+                table,
+                (live.iter().filter(is_candidate).cloned().collect(), &self.deletes.positions),
+                added,
+                removals,
+            )
+            .await
     }
+}
+
+/// The entries that a TRUNCATE or the end of a copy takes out of a share. A deletion vector goes with its data file.
+fn obsolete_files(table: &Table, live: &[ListedFile], owners: &Owners, work: &Work) -> HashSet<String> {
+    let is_obsolete = |file: &&ListedFile| {
+        file.vector.is_none() && owners.of(&file.path) == Some(work.share) && Some(file.sequence) <= work.obsolete
+    };
+    let mut gone: HashSet<String> = live.iter().filter(is_obsolete).map(ListedFile::id).collect();
+    let vectors = live.iter().filter(|file| file.vector.as_ref().is_some_and(|(path, _)| gone.contains(path)));
+    gone.extend(vectors.map(ListedFile::id).collect::<Vec<_>>());
+    if work.obsolete.is_some()
+        && live.iter().any(|file| file.is_data() && !files::is_own(&file.path) && !gone.contains(&file.path))
+    {
+        let again = if owners.0.is_empty() { "Resnapshot it once more" } else { "Drop it, and resnapshot it" };
+        tracing::warn!(
+            "another engine rewrote {} while it was copied again or since it was merged, so deleted rows may remain. {again}",
+            table.id
+        );
+    }
+    gone
 }
 
 fn added_files(metadata: &TableMetadata, pending: &Pending) -> Result<Vec<DataFile>> {

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -8,37 +8,28 @@ use pipeline_api::{
 };
 use uuid::Uuid;
 
-use crate::catalog::Catalog;
+use crate::catalog::{CatalogConfig, MARKER_PROPERTY};
+use crate::settings::Settings;
 use crate::sink::IcebergSink;
-use crate::{ddl, partition, schema};
-
-const WAREHOUSE: &str = "catalog.properties.warehouse";
+use crate::{changelog, ddl, held, partition, rewind, schema};
 
 #[derive(Debug, Clone)]
 pub struct IcebergConfig {
-    pipeline: String,
     place: Place,
-    warehouse: PathBuf,
-    /// From the file's folder, wherever that is.
-    written_warehouse: String,
+    catalog: CatalogConfig,
+    settings: Arc<Settings>,
 }
 
 impl IcebergConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
-        let warehouse = options.require(WAREHOUSE, "./warehouse").path(WAREHOUSE).unwrap_or_default();
+        let (catalog, settings) = (CatalogConfig::read(options), Settings::read(options, pipeline).into());
         options.ignore(&["job.id.prefix", "sink.compaction.commit.parallelism"]);
-        options.refuse(&["catalog.properties."]);
-        options.refuse(&["table.properties.", "hadoop.conf.", "partition.key", "sink.compaction."]);
-        Self {
-            pipeline: pipeline.to_owned(),
-            place: options.place(WAREHOUSE),
-            written_warehouse: options.as_written(&warehouse),
-            warehouse,
-        }
+        options.refuse(&["hadoop.conf."]);
+        Self { place: options.place("catalog.properties.warehouse"), catalog, settings }
     }
 
     fn folder_problem(&self) -> Option<Problem> {
-        let warehouse = std::path::absolute(&self.warehouse).unwrap_or_else(|_| self.warehouse.clone());
+        let warehouse = std::path::absolute(self.catalog.local_warehouse()?).ok()?;
         let name = warehouse.display();
         if warehouse.to_str().is_none_or(|path| path.contains(['#', '?'])) {
             let problem = Problem::error(format!("readers take the warehouse's path for a URL, and {name} is not one"));
@@ -57,28 +48,58 @@ impl IcebergConfig {
         lineage: Option<Uuid>,
         inspection: &mut SinkInspection,
     ) -> Result<()> {
-        let catalog = if Catalog::exists(&self.warehouse) { Some(Catalog::open(&self.warehouse).await?) } else { None };
+        let catalog = self.catalog.find().await?;
         inspection.actions.extend(catalog.is_none().then(|| format!("create {}", self.destination())));
-        for planned in tables {
+        for planned in tables.iter().map(|planned| self.settings.shape(planned)) {
             let id = &planned.schema.id;
             let Some(table) = (if let Some(catalog) = &catalog { catalog.load(id).await? } else { None }) else {
                 inspection.actions.push(format!("create Iceberg table {id}"));
                 continue;
             };
+            if table.property(MARKER_PROPERTY).is_none() {
+                inspection.problems.extend(ddl::match_fields(&table, &planned).err());
+                inspection.actions.push(format!("take over the empty Iceberg table {id}"));
+                continue;
+            }
             inspection.problems.extend(table.own_marker(lineage).err());
             // The run says what cannot be altered when the log gets there.
-            let alteration = ddl::alteration(&table, planned).ok().flatten();
+            let alteration = ddl::alteration(&table, &planned, &self.settings).ok().flatten();
             inspection.actions.extend(
                 alteration.map(|alteration| format!("alter Iceberg table {id}: {}", alteration.parts.join(", "))),
             );
         }
         Ok(())
     }
+
+    fn check_table(&self, planned: &SinkTable) -> Option<Problem> {
+        let id = &planned.schema.id;
+        if let Some((name, _)) = changelog::COLUMNS
+            .iter()
+            .find(|(name, _)| self.settings.is_changelog && planned.schema.position(name).is_some())
+        {
+            return Some(
+                Problem::error(format!("{id} has a column {name}, and a changelog adds its own"))
+                    .fix("rename it in a transform"),
+            );
+        }
+        let table = Some(self.settings.shape(planned)).filter(|table| !table.partition_keys.is_empty())?;
+        let cause = schema::derive(&table.schema, None)
+            .and_then(|(schema, _)| partition::spec(&table.partition_keys, &schema))
+            .err()?;
+        Some(
+            Problem::from(cause.within(format!("Iceberg table {id}")))
+                .fix("correct the `partition-keys` of its transform, or `partition.key`"),
+        )
+    }
 }
 
 #[async_trait]
 impl SinkConfig for IcebergConfig {
     fn keeps_rows(&self) -> bool {
+        !self.settings.is_changelog
+    }
+
+    fn marks_tables(&self) -> bool {
         true
     }
 
@@ -91,22 +112,27 @@ impl SinkConfig for IcebergConfig {
     }
 
     fn destination(&self) -> String {
-        format!("the Iceberg warehouse {}", self.written_warehouse)
+        format!("{}{}", self.catalog.destination, if self.settings.is_changelog { ", as changelogs" } else { "" })
     }
 
     fn check(&self, tables: &[SinkTable]) -> Vec<Problem> {
-        let problem = |table: &SinkTable| {
-            let cause = schema::derive(&table.schema, None)
-                .and_then(|(schema, _)| partition::spec(&table.partition_keys, &schema))
-                .err()?;
-            let problem = Problem::from(cause.within(format!("Iceberg table {}", table.schema.id)));
-            Some(problem.at(self.place).fix("correct the `partition-keys` of its transform"))
-        };
-        tables.iter().filter(|table| !table.partition_keys.is_empty()).filter_map(problem).collect()
+        let unused = self.settings.unused_partitions(tables).filter(|_| !tables.is_empty());
+        let unused = unused
+            .map(|id| Problem::note(format!("`partition.key` names {id}, which is none of this sink's tables so far")));
+        tables
+            .iter()
+            .filter_map(|table| self.check_table(table))
+            .chain(unused)
+            .map(|problem| problem.at(self.place))
+            .collect()
     }
 
     fn screen(&self, batch: &ChangeBatch) -> Vec<Unfit> {
-        schema::unfit_rows(batch)
+        if self.settings.is_changelog {
+            schema::unfit_rows(&changelog::as_appended(batch))
+        } else {
+            schema::unfit_rows(batch)
+        }
     }
 
     async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection {
@@ -119,27 +145,32 @@ impl SinkConfig for IcebergConfig {
     }
 
     fn spell(&self, batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
-        crate::held::spell(batch, visit)
+        held::spell(batch, visit)
     }
 
     async fn read_back(&self, schema: &TableSchema, visit: Visit<'_, HeldRow>) -> Result<bool> {
-        if Catalog::exists(&self.warehouse)
-            && let Some(table) = Catalog::open(&self.warehouse).await?.load(&schema.id).await?
+        if self.keeps_rows()
+            && let Some(catalog) = self.catalog.find().await?
+            && let Some(table) = catalog.load(&schema.id).await?
         {
-            crate::held::read_back(&table, schema, visit).await?;
+            held::read_back(&table, schema, visit).await?;
         }
-        Ok(true)
+        Ok(self.keeps_rows())
+    }
+
+    async fn pin(&self, saved: &serde_json::Value) -> Result<()> {
+        rewind::pin(&*self.catalog.open().await?, saved).await
     }
 
     async fn rewind(&self, saved: &serde_json::Value, lineage: Uuid, applies: bool) -> Result<serde_json::Value> {
-        crate::rewind::rewind(&Catalog::open(&self.warehouse).await?, saved, lineage, applies).await
+        rewind::rewind(&*self.catalog.open().await?, saved, lineage, applies).await
     }
 
     async fn adopt(&self, saved: &serde_json::Value, may_keep_rows: bool) -> Result<(Vec<Marker>, serde_json::Value)> {
-        crate::rewind::adopt(&Catalog::open(&self.warehouse).await?, saved, may_keep_rows).await
+        rewind::adopt(&*self.catalog.open().await?, saved, may_keep_rows).await
     }
 
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(IcebergSink::new(Catalog::open(&self.warehouse).await?, &self.pipeline, context.cache)))
+        Ok(Box::new(IcebergSink::new(self.catalog.open().await?, self.settings.clone(), context.cache)))
     }
 }

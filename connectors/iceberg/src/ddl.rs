@@ -2,30 +2,90 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use iceberg::spec::{Schema, TableMetadataBuilder};
-use pipeline_api::{Error, Marker, Result, SinkTable, TableId, fault};
+use iceberg::TableCreation;
+use iceberg::spec::{FormatVersion, Schema, TableMetadataBuilder};
+use pipeline_api::{Error, Marker, Problem, Result, SinkTable, TableId, fault};
 use uuid::Uuid;
 
 use crate::catalog::{Catalog, MARKER_PROPERTY, Table};
-use crate::schema::{self, Existing, FIELDS_PROPERTY};
-use crate::{OrFatal, partition};
+use crate::schema::{self, Existing, FIELDS_PROPERTY, FieldIds};
+use crate::settings::{DELETES_METADATA, Settings};
+use crate::{OrFatal, changelog, partition};
 
-pub async fn create(catalog: &Catalog, planned: &SinkTable, pipeline: &str, lineage: Uuid) -> Result<Table> {
-    let (schema, field_ids) = schema::derive(&planned.schema, None)?;
-    let position = serde_json::Value::Null;
-    let marker = Marker {
-        version: Marker::VERSION,
-        pipeline: pipeline.to_owned(),
-        lineage,
-        checkpoint: 0,
-        position,
-        basis: None,
-    };
-    let properties = [(MARKER_PROPERTY, marker.encode()), (FIELDS_PROPERTY, serde_json::to_string(&field_ids)?)];
-    let spec = partition::spec(&planned.partition_keys, &schema)?;
-    catalog
-        .create(&planned.schema.id, schema, spec, properties.map(|(name, value)| (name.to_owned(), value)).into())
-        .await
+/// What makes a table the pipeline's own.
+fn own_properties(settings: &Settings, lineage: Uuid, field_ids: &FieldIds) -> Result<HashMap<String, String>> {
+    let (pipeline, position) = (settings.pipeline.clone(), serde_json::Value::Null);
+    let marker = Marker { version: Marker::VERSION, pipeline, lineage, checkpoint: 0, position, basis: None };
+    let properties = [(MARKER_PROPERTY, marker.encode()), (FIELDS_PROPERTY, serde_json::to_string(field_ids)?)];
+    let properties =
+        properties.into_iter().chain(settings.is_changelog.then(|| (changelog::PROPERTY, "true".to_owned())));
+    Ok(properties.map(|(name, value)| (name.to_owned(), value)).collect())
+}
+
+/// The table, created if it is missing, and taken over if it was made for the pipeline.
+pub async fn provide(catalog: &dyn Catalog, planned: &SinkTable, settings: &Settings, lineage: Uuid) -> Result<Table> {
+    let id = &planned.schema.id;
+    match catalog.load(id).await? {
+        Some(table) if table.property(MARKER_PROPERTY).is_some() => return Ok(table),
+        Some(table) => {
+            let properties = own_properties(settings, lineage, &match_fields(&table, planned)?)?;
+            catalog.swap(&table, table.edit().set_properties(properties).or_fatal()?).await?;
+        }
+        None => {
+            let (schema, field_ids) = schema::derive(&planned.schema, None)?;
+            let mut properties = own_properties(settings, lineage, &field_ids)?;
+            properties.extend(
+                [(DELETES_METADATA.to_owned(), "true".to_owned())].into_iter().chain(settings.properties.clone()),
+            );
+            let creation = TableCreation::builder()
+                .name(id.name().to_owned())
+                .partition_spec(partition::spec(&planned.partition_keys, &schema)?);
+            catalog
+                .create(
+                    id,
+                    creation.schema(schema).properties(properties).format_version(settings.format_version).build(),
+                )
+                .await?;
+            tracing::info!("created Iceberg table {id}");
+        }
+    }
+    catalog.load(id).await?.filter(|table| table.property(MARKER_PROPERTY).is_some()).ok_or_else(raced)
+}
+
+/// The fields of a table that someone else has made, if it is empty and has just the planned columns.
+pub fn match_fields(table: &Table, planned: &SinkTable) -> Result<FieldIds, Problem> {
+    let (metadata, mut faults, mut field_ids) = (table.metadata(), Vec::new(), FieldIds::new());
+    let rows =
+        metadata.current_snapshot().map(|snapshot| snapshot.summary().additional_properties.get("total-records"));
+    faults.extend(rows.is_some_and(|rows| rows.is_none_or(|rows| rows != "0")).then(|| "it has rows".to_owned()));
+    faults.extend((metadata.format_version() == FormatVersion::V1).then(|| "it has format version 1".to_owned()));
+    let fields = metadata.current_schema().as_struct().fields();
+    for column in &planned.schema.columns {
+        let name = &column.name;
+        match fields.iter().find(|field| field.name == *name) {
+            None => faults.push(format!("it lacks column {name}")),
+            Some(field) if !schema::holds(&field.field_type, &column.ty) => {
+                faults.push(format!("column {name} is {}, which cannot hold {}", field.field_type, column.ty))
+            }
+            Some(field) if field.required && column.nullable => {
+                faults.push(format!("column {name} is required, and may be NULL"))
+            }
+            Some(field) => drop(field_ids.insert(column.id, field.id)),
+        }
+    }
+    faults.extend(
+        fields
+            .iter()
+            .filter(|field| planned.schema.position(&field.name).is_none())
+            .map(|field| format!("nothing fills column {}", field.name)),
+    );
+    let problem =
+        || Problem::error(format!("Iceberg table {} exists, and no pipeline made it: {}", table.id, faults.join("; ")));
+    if faults.is_empty() { Ok(field_ids) } else { Err(problem().fix("drop or correct it, or route to another name")) }
+}
+
+fn raced() -> Error {
+    Error::transient("another writer changed it while it was being created or altered")
 }
 
 /// How a table differs from the plan.
@@ -36,7 +96,10 @@ pub struct Alteration {
 }
 
 /// `None` if it does not. Where the file names no partitions, the table's own are kept.
-pub fn alteration(table: &Table, planned: &SinkTable) -> Result<Option<Alteration>> {
+pub fn alteration(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<Option<Alteration>> {
+    if table.property(changelog::PROPERTY).is_some() != settings.is_changelog {
+        return Err(Error::fatal("it was written with another `sink.mode`. Put that back, or route to another name"));
+    }
     let metadata = table.metadata();
     let existing = Existing {
         schema: metadata.current_schema(),
@@ -74,6 +137,14 @@ pub fn alteration(table: &Table, planned: &SinkTable) -> Result<Option<Alteratio
         parts.push(format!("partition new rows by {}", planned.partition_keys.join(", ")));
         edit = edit.add_default_partition_spec(spec).or_fatal()?;
     }
+    if settings.format_version > metadata.format_version() {
+        parts.push(format!("upgrade it to format {}", settings.format_version));
+        edit = edit.upgrade_format_version(settings.format_version).or_fatal()?;
+    }
+    for (name, value) in settings.properties.iter().filter(|(name, value)| table.property(name) != Some(value)) {
+        parts.push(format!("set {name}"));
+        edit = edit.set_properties(HashMap::from([(name.clone(), value.clone())])).or_fatal()?;
+    }
     Ok((!parts.is_empty()).then_some(Alteration { edit, parts }))
 }
 
@@ -85,9 +156,8 @@ fn partition_lost(id: &TableId, field: &str) -> Error {
 }
 
 /// Returns the table with the planned schema and partitions.
-pub async fn evolve(catalog: &Catalog, table: Table, planned: &SinkTable) -> Result<Table> {
-    let Some(Alteration { edit, .. }) = alteration(&table, planned)? else { return Ok(table) };
-    let raced = || Error::transient("another writer changed it while its schema was being changed");
+pub async fn evolve(catalog: &dyn Catalog, table: Table, planned: &SinkTable, settings: &Settings) -> Result<Table> {
+    let Some(Alteration { edit, .. }) = alteration(&table, planned, settings)? else { return Ok(table) };
     if !catalog.swap(&table, edit).await? {
         return Err(raced());
     }

@@ -17,7 +17,8 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use pipeline_api::{Error, Result};
 use uuid::Uuid;
 
-use crate::OrFatal;
+use crate::catalog::Table;
+use crate::{OrFatal, settings, storage};
 
 /// A writer holds one row group in memory.
 const ROW_GROUP_BYTES: usize = 16 << 20;
@@ -26,15 +27,45 @@ const LONGEST_BOUND: usize = 64;
 /// Tells our data files from those that another engine's compaction wrote.
 const OWN_PREFIX: &str = "pipeline-";
 const TAG_PREFIX: &str = "from-";
+const TARGET_BYTES: u64 = 256 << 20;
+pub const CODECS: [&str; 4] = ["zstd", "snappy", "gzip", "uncompressed"];
 
-pub fn new_path(table_location: &str, folder: &str, extension: &str) -> String {
-    format!("{table_location}/{folder}/{OWN_PREFIX}{}.{extension}", Uuid::new_v4())
+/// Where and how a table's new files are written.
+pub struct Home {
+    pub io: FileIO,
+    pub location: String,
+    /// What their names start with. It differs for a table that took the place of another.
+    pub prefix: String,
+    pub target_bytes: u64,
+    compression: Compression,
 }
 
-/// For a file of rows or of deletes. `tag` names its share of a merged table.
-pub fn new_data_path(table_location: &str, tag: Option<&str>, extension: &str) -> String {
-    let tag = tag.map(|tag| format!("{TAG_PREFIX}{tag}.")).unwrap_or_default();
-    new_path(table_location, "data", &format!("{tag}{extension}"))
+impl Home {
+    pub fn of(table: &Table) -> Self {
+        let compression = match table.property(settings::CODEC).unwrap_or_default().to_lowercase().as_str() {
+            "snappy" => Compression::SNAPPY,
+            "gzip" => Compression::GZIP(Default::default()),
+            "uncompressed" => Compression::UNCOMPRESSED,
+            _ => Compression::ZSTD(Default::default()),
+        };
+        Self {
+            io: table.inner.file_io().clone(),
+            location: table.metadata().location().trim_end_matches('/').to_owned(),
+            prefix: format!("{OWN_PREFIX}t{:08x}-", table.metadata().uuid().as_fields().0),
+            target_bytes: table.number(settings::TARGET_SIZE).unwrap_or(TARGET_BYTES),
+            compression,
+        }
+    }
+
+    pub fn new_path(&self, folder: &str, extension: &str) -> String {
+        format!("{}/{folder}/{}{}.{extension}", self.location, self.prefix, Uuid::new_v4())
+    }
+
+    /// For a file of rows or of deletes. `tag` names its share of a merged table.
+    pub fn new_data_path(&self, tag: Option<&str>, extension: &str) -> String {
+        let tag = tag.map(|tag| format!("{TAG_PREFIX}{tag}.")).unwrap_or_default();
+        self.new_path("data", &format!("{tag}{extension}"))
+    }
 }
 
 pub fn tag(path: &str) -> Option<&str> {
@@ -47,7 +78,10 @@ pub fn is_own(path: &str) -> bool {
 
 /// Makes a local file outlast a power cut, with its name in this many folders above it.
 pub fn sync_with_folders(location: &str, folders: usize) -> Result<()> {
-    let path = Path::new(location.trim_start_matches("file:"));
+    if storage::split_s3(location).is_some() {
+        return Ok(());
+    }
+    let path = storage::local(location);
     let sync = |path: &Path| {
         File::open(path).and_then(|file| file.sync_all()).map_err(|cause| Error::io("write", path, cause))
     };
@@ -61,16 +95,16 @@ pub async fn discard(file_io: &FileIO, path: &str) {
     }
 }
 
-pub async fn create_parquet(file_io: &FileIO, path: &str, schema: SchemaRef) -> Result<ParquetWriter> {
+pub async fn create_parquet(home: &Home, path: &str, schema: SchemaRef) -> Result<ParquetWriter> {
     let properties = WriterProperties::builder()
-        .set_compression(Compression::ZSTD(Default::default()))
+        .set_compression(home.compression)
         .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
         .set_dictionary_page_size_limit(256 << 10)
         .set_statistics_enabled(EnabledStatistics::Chunk)
         // The crate leaves a row group with shortened statistics out of the file's bounds, which makes them wrong.
         .set_statistics_truncate_length(None)
         .build();
-    ParquetWriterBuilder::new(properties, schema).build(file_io.new_output(path).or_fatal()?).await.or_fatal()
+    ParquetWriterBuilder::new(properties, schema).build(home.io.new_output(path).or_fatal()?).await.or_fatal()
 }
 
 /// `None` if no row was written.
@@ -113,6 +147,9 @@ pub async fn read_fields(
             .iter()
             .position(|field| field.metadata().get(PARQUET_FIELD_ID_META_KEY) == Some(&id.to_string()))
     };
+    if !builder.schema().fields().iter().any(|field| field.metadata().contains_key(PARQUET_FIELD_ID_META_KEY)) {
+        return Err(Error::fatal(format!("{path} has no field ids. Rewrite it with the engine that added it")));
+    }
     let mask = ProjectionMask::roots(
         builder.parquet_schema(),
         fields.iter().filter_map(|(id, _)| index_of(builder.schema(), *id)),

@@ -1,17 +1,13 @@
 //! Reads a table back, for `verify`. Values are compared as text.
 
-use std::path::PathBuf;
-
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 use futures::StreamExt;
-use iceberg::spec::DataContentType;
 use pipeline_api::{ChangeBatch, ColumnType, Effect, HeldRow, Result, TableSchema, Visit, special, text};
 
 use crate::catalog::Table;
-use crate::keys::Identity;
+use crate::deletes::Deletes;
 use crate::listing::{self, Listing};
-use crate::resolve::Resolver;
 use crate::{files, schema};
 
 /// An array is Arrow's plain list here.
@@ -45,11 +41,9 @@ pub fn spell(batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
 }
 
 pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visit<'_, HeldRow>) -> Result<()> {
-    let identity = Identity { fields: Vec::new(), is_key: false, seed: 0 };
-    let live = Listing::default().live_files(table, &listing::manifests(table).await?, &identity).await?;
-    let (data, deletes): (Vec<_>, Vec<_>) = live.into_iter().partition(|file| file.content == DataContentType::Data);
-    let mut resolver = Resolver::new(identity, PathBuf::new());
-    resolver.load_deletes(table, &deletes).await?;
+    let (mut listing, mut deletes) = (Listing::default(), Deletes::default());
+    let live = listing.live_files(table, &listing::manifests(table).await?, None).await?;
+    deletes.load(table, &live).await?;
     // A column that the table lacks reads as NULL.
     let field = |column: &pipeline_api::Column| {
         let ty = if let ColumnType::Array(element) = &column.ty {
@@ -60,9 +54,9 @@ pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visit<'_, Hel
         (table.metadata().current_schema().field_by_name(&column.name).map_or(-1, |field| field.id), ty)
     };
     let fields: Vec<_> = schema.columns.iter().map(field).collect();
-    for file in data {
+    for file in live.iter().filter(|file| file.is_data()) {
         let (deleted, first_version) =
-            (resolver.deleted.get(&file.path), xxhash_rust::xxh3::xxh3_64(file.path.as_bytes()));
+            (deletes.positions.get(&file.path), xxhash_rust::xxh3::xxh3_64(file.path.as_bytes()));
         let (mut batches, mut positions) =
             (files::read_fields(table.inner.file_io(), &file.path, fields.clone()).await?, 0..);
         while let Some(arrays) = batches.next().await.transpose()? {

@@ -1,9 +1,11 @@
-//! The Iceberg sink: format version 2, Parquet, and position deletes, which every reader supports.
+//! The Iceberg sink: Parquet with position deletes, which every reader supports, or on request with deletion vectors.
 
 mod catalog;
+mod changelog;
 mod commit;
 mod config;
 mod ddl;
+mod deletes;
 mod files;
 mod held;
 mod index;
@@ -14,20 +16,29 @@ mod removals;
 mod resolve;
 mod rewind;
 mod schema;
+mod settings;
 mod sink;
 mod snapshot;
 mod state;
+mod storage;
+mod upkeep;
+mod vectors;
 mod writer;
 
 pub use config::IcebergConfig;
 
-/// Iceberg's and Parquet's errors, as the pipeline's.
+/// Iceberg's and Parquet's errors, as the pipeline's. They are fatal unless the storage has said otherwise.
 trait OrFatal<T> {
     fn or_fatal(self) -> pipeline_api::Result<T>;
 }
 
 impl<T, E: std::fmt::Display> OrFatal<T> for Result<T, E> {
     fn or_fatal(self) -> pipeline_api::Result<T> {
-        self.map_err(|cause| pipeline_api::Error::fatal(cause.to_string()))
+        self.map_err(|cause| match cause.to_string() {
+            text if text.contains(storage::MAY_PASS) => {
+                pipeline_api::Error::transient(text.replace(storage::MAY_PASS, ""))
+            }
+            text => pipeline_api::Error::fatal(text),
+        })
     }
 }

@@ -1,56 +1,94 @@
 //! The files of a table's snapshot. Manifests never change, so each is read once.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use iceberg::spec::{DataContentType, DataFile, ManifestFile, Struct};
+use iceberg::spec::{DataContentType, DataFile, DataFileFormat, ManifestFile, SnapshotRef, Struct};
 use pipeline_api::Result;
 
 use crate::OrFatal;
 use crate::catalog::Table;
 use crate::keys::Identity;
 
+/// The id of a spec, and its values.
+pub type Partition = (i32, Struct);
+
 #[derive(Debug, Clone)]
 pub struct ListedFile {
     pub path: String,
     pub content: DataContentType,
+    pub format: DataFileFormat,
     pub sequence: i64,
     pub rows: u64,
-    /// With the id of its spec.
-    pub partition: (i32, Struct),
+    pub bytes: u64,
+    pub partition: Partition,
     /// The least and greatest order of a digest in it.
     pub orders: (u64, u64),
+    /// For a deletion vector: its data file, and where it is in its own.
+    pub vector: Option<(String, std::ops::Range<u64>)>,
+}
+
+/// Tells a manifest's entries apart. Several deletion vectors share a path.
+pub fn entry_id(file: &DataFile) -> String {
+    file.content_offset().map_or_else(|| file.file_path().to_owned(), |offset| format!("{}#{offset}", file.file_path()))
 }
 
 impl ListedFile {
     pub fn new(file: &DataFile, spec: i32, sequence: i64, identity: &Identity) -> Self {
         let first = identity.fields.first().unwrap_or(&-1);
-        let orders = identity.order_range(file.lower_bounds().get(first), file.upper_bounds().get(first));
-        let (rows, partition) = (file.record_count(), (spec, file.partition().clone()));
-        Self { path: file.file_path().to_owned(), content: file.content_type(), sequence, rows, partition, orders }
+        let span = file
+            .content_offset()
+            .zip(file.content_size_in_bytes())
+            .map(|(start, size)| start as u64..start.saturating_add(size) as u64);
+        Self {
+            path: file.file_path().to_owned(),
+            content: file.content_type(),
+            format: file.file_format(),
+            sequence,
+            rows: file.record_count(),
+            bytes: file.file_size_in_bytes(),
+            partition: (spec, file.partition().clone()),
+            orders: identity.order_range(file.lower_bounds().get(first), file.upper_bounds().get(first)),
+            vector: file.referenced_data_file().zip(span),
+        }
+    }
+
+    /// See [`entry_id`].
+    pub fn id(&self) -> String {
+        self.vector.as_ref().map_or_else(|| self.path.clone(), |(_, span)| format!("{}#{}", self.path, span.start))
+    }
+
+    pub fn is_data(&self) -> bool {
+        self.content == DataContentType::Data
     }
 }
 
 #[derive(Default)]
 pub struct Listing {
     /// What the files' orders are of.
-    identity: Option<Identity>,
+    identity: Identity,
     by_manifest: HashMap<String, Vec<ListedFile>>,
+}
+
+pub async fn manifests_of(table: &Table, snapshot: &SnapshotRef) -> Result<Vec<ManifestFile>> {
+    Ok(table.inner.manifest_list_reader(snapshot).load().await.or_fatal()?.consume_entries().into_iter().collect())
 }
 
 pub async fn manifests(table: &Table) -> Result<Vec<ManifestFile>> {
     let Some(snapshot) = table.metadata().current_snapshot() else { return Ok(Vec::new()) };
-    Ok(table.inner.manifest_list_reader(snapshot).load().await.or_fatal()?.consume_entries().into_iter().collect())
+    manifests_of(table, snapshot).await
 }
 
 impl Listing {
+    /// With no `identity`, the orders are of the last one.
     pub async fn live_files(
         &mut self,
         table: &Table,
         manifests: &[ManifestFile],
-        identity: &Identity,
+        identity: Option<&Identity>,
     ) -> Result<Vec<ListedFile>> {
         let mut known = std::mem::take(&mut self.by_manifest);
-        if self.identity.replace(identity.clone()).as_ref() != Some(identity) {
+        if let Some(identity) = identity.filter(|identity| **identity != self.identity) {
+            self.identity = identity.clone();
             known.clear();
         }
         for manifest in manifests {
@@ -64,7 +102,7 @@ impl Listing {
                             entry.data_file(),
                             manifest.partition_spec_id,
                             entry.sequence_number().unwrap_or(0),
-                            identity,
+                            &self.identity,
                         )
                     })
                     .collect()
@@ -73,5 +111,13 @@ impl Listing {
             self.by_manifest.insert(manifest.manifest_path.clone(), files);
         }
         Ok(self.by_manifest.values().flatten().cloned().collect())
+    }
+
+    /// The manifests of the last listing that hold one of these entries.
+    pub fn holders(&self, ids: &HashSet<String>) -> HashSet<String> {
+        let holds = |(_, files): &(&String, &Vec<ListedFile>)| {
+            !ids.is_empty() && files.iter().any(|file| ids.contains(&file.id()))
+        };
+        self.by_manifest.iter().filter(holds).map(|(path, _)| path.clone()).collect()
     }
 }

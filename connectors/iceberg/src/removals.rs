@@ -9,6 +9,7 @@ use pipeline_api::{Error, Result};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3Default;
 
+use crate::files::Home;
 use crate::keys::Digest;
 use crate::{OrFatal, files};
 
@@ -51,15 +52,15 @@ impl RemovalsWriter {
         self.buffer.is_empty() && self.file.is_none()
     }
 
-    pub async fn flush(&mut self, file_io: &FileIO, table_location: &str) -> Result<()> {
+    pub async fn flush(&mut self, home: &Home) -> Result<()> {
         if self.buffer.is_empty() {
             return Ok(());
         }
         let (writer, file) = match &mut self.file {
             Some(open) => open,
             closed => {
-                let path = files::new_path(table_location, "pending", "removals");
-                let writer = file_io.new_output(&path).or_fatal()?.writer().await.or_fatal()?;
+                let path = home.new_path("pending", "removals");
+                let writer = home.io.new_output(&path).or_fatal()?.writer().await.or_fatal()?;
                 closed.insert((writer, RemovalsFile { path, bytes: 0, checksum: 0 }))
             }
         };
@@ -68,8 +69,8 @@ impl RemovalsWriter {
         writer.write(Bytes::from(std::mem::take(&mut self.buffer))).await.or_fatal()
     }
 
-    pub async fn finish(mut self, file_io: &FileIO, table_location: &str) -> Result<Option<RemovalsFile>> {
-        self.flush(file_io, table_location).await?;
+    pub async fn finish(mut self, home: &Home) -> Result<Option<RemovalsFile>> {
+        self.flush(home).await?;
         let Some((mut writer, file)) = self.file else { return Ok(None) };
         writer.close().await.or_fatal()?;
         files::sync_with_folders(&file.path, 2)?;

@@ -24,7 +24,7 @@ fn states(saved: &serde_json::Value) -> Result<Vec<TableState>> {
     Ok(Option::<Vec<TableState>>::deserialize(saved)?.unwrap_or_default())
 }
 
-async fn load(catalog: &Catalog, state: &TableState) -> Result<(Table, Marker)> {
+async fn load(catalog: &dyn Catalog, state: &TableState) -> Result<(Table, Marker)> {
     let gone =
         || Error::fatal(format!("Iceberg table {} has been dropped or replaced since the savepoint", state.table));
     let table =
@@ -34,7 +34,7 @@ async fn load(catalog: &Catalog, state: &TableState) -> Result<(Table, Marker)> 
 }
 
 pub async fn adopt(
-    catalog: &Catalog,
+    catalog: &dyn Catalog,
     saved: &serde_json::Value,
     may_keep_rows: bool,
 ) -> Result<(Vec<Marker>, serde_json::Value)> {
@@ -42,7 +42,9 @@ pub async fn adopt(
     for mut state in states(saved)? {
         if state.settle() {
             let (_, marker) = load(catalog, &state).await?;
-            state.checkpoint = state.checkpoint.max(marker.checkpoint);
+            if marker.checkpoint > state.checkpoint {
+                (state.checkpoint, state.unchanged_since) = (marker.checkpoint, None);
+            }
             (0..=state.others.len()).for_each(|share| state.share_mut(share).has_truncated_rows |= may_keep_rows);
             markers.push(marker);
             adopted.push(state);
@@ -52,7 +54,7 @@ pub async fn adopt(
 }
 
 pub async fn rewind(
-    catalog: &Catalog,
+    catalog: &dyn Catalog,
     saved: &serde_json::Value,
     lineage: Uuid,
     applies: bool,
@@ -70,7 +72,7 @@ pub async fn rewind(
         roll_back(catalog, &table, marker, state.checkpoint, applies).await?;
     }
     // Tables that the pipeline has created since go back to no rows.
-    for id in catalog.list().await? {
+    for id in catalog.list(&states.iter().map(|state| state.table.clone()).collect::<Vec<_>>()).await? {
         let later =
             catalog.load(&id).await?.filter(|table| states.iter().all(|state| state.uuid != table.metadata().uuid()));
         if let Some((marker, table)) = later.and_then(|table| Some((table.own_marker(Some(lineage)).ok()?, table))) {
@@ -80,12 +82,51 @@ pub async fn rewind(
     Ok(serde_json::to_value(states)?)
 }
 
+/// The tag that keeps a table's snapshot at a checkpoint, or the property that says that it had none.
+fn pin_name(checkpoint: u64) -> String {
+    format!("pipeline-savepoint-{checkpoint}")
+}
+
+/// Keeps the snapshots that the tables had at `saved` from expiring.
+pub async fn pin(catalog: &dyn Catalog, saved: &serde_json::Value) -> Result<()> {
+    let mut states = states(saved)?;
+    states.retain_mut(TableState::settle);
+    for state in states.iter().filter(|state| state.checkpoint > 0) {
+        let mut attempts = 0..20;
+        loop {
+            let (table, name) = (load(catalog, state).await?.0, pin_name(state.checkpoint));
+            let edit = match snapshot_at(&table, state.checkpoint)? {
+                Some(snapshot) => table.edit().set_ref(
+                    &name,
+                    SnapshotReference::new(snapshot.snapshot_id(), SnapshotRetention::Tag { max_ref_age_ms: None }),
+                ),
+                None => table.edit().set_properties(HashMap::from([(name, "empty".to_owned())])),
+            };
+            if catalog.swap(&table, edit.or_fatal()?).await? {
+                break;
+            }
+            attempts.next().ok_or_else(|| {
+                Error::transient(format!("Iceberg table {} changes too often to be tagged", state.table))
+            })?;
+        }
+    }
+    Ok(())
+}
+
 /// The last snapshot before the first that came after `checkpoint`.
 fn snapshot_at(table: &Table, checkpoint: u64) -> Result<Option<&SnapshotRef>> {
-    let metadata = table.metadata();
+    let (metadata, pin) = (table.metadata(), pin_name(checkpoint));
+    if metadata.snapshot_for_ref(&pin).is_some() || table.property(&pin).is_some() {
+        return Ok(metadata.snapshot_for_ref(&pin));
+    }
+    let has_later = table
+        .property(MARKER_PROPERTY)
+        .and_then(|marker| Marker::decode(marker.as_bytes()).ok())
+        .is_none_or(|marker| marker.checkpoint > checkpoint);
     let expired =
         || Error::fatal(format!("the snapshot that Iceberg table {} had at the savepoint has expired", table.id));
-    let (mut target, mut next) = (metadata.current_snapshot(), metadata.current_snapshot().filter(|_| checkpoint > 0));
+    let (mut target, mut next) =
+        (metadata.current_snapshot(), metadata.current_snapshot().filter(|_| checkpoint > 0 && has_later));
     while let Some(snapshot) = next {
         let own =
             snapshot.summary().additional_properties.get(CHECKPOINT_SUMMARY).and_then(|id| id.parse::<u64>().ok());
@@ -98,7 +139,7 @@ fn snapshot_at(table: &Table, checkpoint: u64) -> Result<Option<&SnapshotRef>> {
     Ok(target.filter(|_| checkpoint > 0))
 }
 
-async fn roll_back(catalog: &Catalog, table: &Table, marker: Marker, checkpoint: u64, applies: bool) -> Result<()> {
+async fn roll_back(catalog: &dyn Catalog, table: &Table, marker: Marker, checkpoint: u64, applies: bool) -> Result<()> {
     let mut undone: Vec<(u64, u64)> = serde_json::from_str(table.property(UNDONE_PROPERTY).unwrap_or("[]"))?;
     if undone.iter().any(|&(after, through)| after < checkpoint && checkpoint <= through) {
         return Err(Error::fatal(format!(

@@ -71,6 +71,10 @@ fn promoted(old: &Type, ty: &ColumnType) -> Option<Type> {
     }
 }
 
+pub fn holds(field: &Type, ty: &ColumnType) -> bool {
+    promoted(field, ty).as_ref() == Some(field)
+}
+
 pub fn can_retype(from: &ColumnType, to: &ColumnType) -> bool {
     promoted(&field_type(from, &mut 0), to).is_some()
 }

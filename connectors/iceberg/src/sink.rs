@@ -16,9 +16,11 @@ use uuid::Uuid;
 
 use crate::catalog::Catalog;
 use crate::commit::{Committer, Mismatch};
-use crate::ddl;
+use crate::settings::Settings;
 use crate::state::TableState;
+use crate::upkeep::{Chore, Upkeep};
 use crate::writer::TableWriter;
+use crate::{changelog, ddl};
 
 /// These two bound the sink's memory, however many tables it has.
 const MOST_BUFFERED_BYTES: usize = 16 << 20;
@@ -33,11 +35,14 @@ struct Destination {
     writers: BTreeMap<TableId, (usize, TableWriter)>,
     /// Stops the run if the table is in the plan.
     mismatch: Option<Mismatch>,
+    /// Of a changelog's last row.
+    sequence: i64,
 }
 
 pub struct IcebergSink {
-    catalog: Arc<Catalog>,
-    pipeline: String,
+    catalog: Arc<dyn Catalog>,
+    settings: Arc<Settings>,
+    upkeep: Upkeep,
     cache: PathBuf,
     tables: BTreeMap<TableId, Destination>,
     buffered_bytes: usize,
@@ -57,12 +62,12 @@ fn refusal(id: &TableId, Mismatch(cause): &Mismatch) -> Error {
 }
 
 impl IcebergSink {
-    pub fn new(catalog: Catalog, pipeline: &str, cache: &Path) -> Self {
-        let (pipeline, cache) = (pipeline.to_owned(), cache.to_owned());
+    pub fn new(catalog: Arc<dyn Catalog>, settings: Arc<Settings>, cache: &Path) -> Self {
         Self {
-            catalog: Arc::new(catalog),
-            pipeline,
-            cache,
+            catalog,
+            upkeep: Upkeep::start(settings.clone()),
+            settings,
+            cache: cache.to_owned(),
             tables: BTreeMap::new(),
             buffered_bytes: 0,
             open_files: VecDeque::new(),
@@ -71,7 +76,7 @@ impl IcebergSink {
 
     fn destination(&self, state: TableState) -> Destination {
         let committer = Arc::new(Mutex::new(Committer::new(self.catalog.clone(), self.cache.clone())));
-        Destination { state, committer, planned: None, writers: BTreeMap::new(), mismatch: None }
+        Destination { state, committer, planned: None, writers: BTreeMap::new(), mismatch: None, sequence: 0 }
     }
 
     async fn start_table(&mut self, planned: &SinkTable, lineage: Uuid) -> Result<()> {
@@ -83,10 +88,9 @@ impl IcebergSink {
             return Err(refusal(id, mismatch));
         }
         let is_known = known.is_some_and(|known| known.mismatch.is_none());
-        let table = match self.catalog.load(id).await? {
-            Some(table) => table,
-            None => ddl::create(&self.catalog, planned, &self.pipeline, lineage).await?,
-        };
+        let committer = known.map(|known| known.committer.clone());
+        let _without_upkeep = if let Some(committer) = &committer { Some(committer.lock().await) } else { None };
+        let table = ddl::provide(&*self.catalog, planned, &self.settings, lineage).await?;
         let marker = table.own_marker(Some(lineage))?;
         if !is_known {
             if marker.checkpoint > 0 && !planned.is_renewed {
@@ -99,9 +103,14 @@ impl IcebergSink {
                 TableState::new(id, table.metadata().uuid(), marker.checkpoint, planned.origins.first().unwrap_or(id));
             self.tables.insert(id.clone(), self.destination(state));
         }
-        let table = ddl::evolve(&self.catalog, table, planned).await?;
-        let Some(Destination { state, writers, planned: known, .. }) = self.tables.get_mut(id) else { return Ok(()) };
+        let table = ddl::evolve(&*self.catalog, table, planned, &self.settings).await?;
+        let Some(Destination { state, writers, planned: known, sequence, .. }) = self.tables.get_mut(id) else {
+            return Ok(());
+        };
         writers.clear();
+        if self.settings.is_changelog {
+            *sequence = changelog::last_sequence(&table).await?;
+        }
         for origin in &planned.origins {
             let known = state.shares().count();
             let share = state.claim(origin);
@@ -125,7 +134,18 @@ impl IcebergSink {
 
     async fn write_event(&mut self, event: &Event, origin: &TableId) -> Result<()> {
         let unplanned = || Error::fatal("it is not in the plan");
-        let Destination { state, writers, .. } = self.tables.get_mut(&event.schema().id).ok_or_else(unplanned)?;
+        let Destination { state, writers, planned, sequence, .. } =
+            self.tables.get_mut(&event.schema().id).ok_or_else(unplanned)?;
+        let appended;
+        let event = if self.settings.is_changelog {
+            let Some(rows) = changelog::rows(event, &planned.as_ref().ok_or_else(unplanned)?.schema, sequence)? else {
+                return Ok(());
+            };
+            appended = Event::Changes(rows);
+            &appended
+        } else {
+            event
+        };
         let (index, writer) = writers.get_mut(origin).ok_or_else(unplanned)?;
         let (is_merged, share) = (!state.others.is_empty(), state.share_mut(*index));
         self.buffered_bytes -= writer.buffered_bytes();
@@ -205,7 +225,7 @@ impl Sink for IcebergSink {
             (destination.planned, destination.writers) = (None, BTreeMap::new());
         }
         for table in tables {
-            self.start_table(table, lineage).await.map_err(within(&table.schema.id))?;
+            self.start_table(&self.settings.shape(table), lineage).await.map_err(within(&table.schema.id))?;
         }
         Ok(())
     }
@@ -236,15 +256,30 @@ impl Sink for IcebergSink {
         self.tables.retain(|_, destination| destination.state.settle());
         self.buffered_bytes = 0;
         self.open_files.clear();
+        let (chores, interval) = (self.upkeep.chores.clone(), self.settings.upkeep_interval as i64);
         let commit = async move {
             for (committer, state) in commits {
-                let outcome = committer.lock().await.commit(&state).await;
+                let mut held = committer.lock().await;
+                let outcome = held.commit(&state).await;
                 let outcome = outcome.and_then(|outcome| outcome.map_err(|mismatch| refusal(&state.table, &mismatch)));
                 outcome.map_err(within(&state.table))?;
                 fault::point("table-committed");
+                if held.sequence >= held.tended_at + interval {
+                    held.tended_at = held.sequence;
+                    let _ = chores.send(Chore {
+                        table: state.table,
+                        uuid: state.uuid,
+                        is_merged: !state.others.is_empty(),
+                        committer: committer.clone(),
+                    });
+                }
             }
             Ok(())
         };
         Ok(Prepared { state, commit: Box::pin(commit) })
+    }
+
+    async fn finish(self: Box<Self>) {
+        self.upkeep.finish().await;
     }
 }

@@ -1,15 +1,26 @@
-//! Writes the manifests and the manifest list of a table's next snapshot.
+//! Writes the manifests and the manifest list of a table's next snapshot, merging small manifests on the way.
+
+use std::collections::{BTreeMap, HashSet};
 
 use iceberg::spec::{
-    DataFile, ManifestContentType, ManifestFile, ManifestListWriter, ManifestWriter, ManifestWriterBuilder, Operation,
-    PartitionSpecRef, Snapshot, SnapshotSummaryCollector, Summary, TableMetadata, UNASSIGNED_SEQUENCE_NUMBER,
+    DataContentType, DataFile, FormatVersion, ManifestContentType, ManifestFile, ManifestListWriter, ManifestWriter,
+    ManifestWriterBuilder, Operation, PartitionSpecRef, Snapshot, SnapshotSummaryCollector, Summary, TableMetadata,
+    UNASSIGNED_SEQUENCE_NUMBER,
 };
 use pipeline_api::{Error, Result, now_micros};
 use uuid::Uuid;
 
+use crate::OrFatal;
 use crate::catalog::Table;
-use crate::{OrFatal, files};
+use crate::deletes::Positions;
+use crate::listing::{Listing, entry_id};
+use crate::upkeep::smallest;
 
+/// A manifest is written in memory.
+const MOST_ENTRIES: u64 = 2000;
+const FEW_ENTRIES: u64 = 50;
+/// This many small manifests of one kind are merged.
+const MOST_SMALL_MANIFESTS: usize = 12;
 /// Each total of a summary, with the counts that raise and lower it.
 const TOTALS: [[&str; 3]; 6] = [
     ["total-records", "added-records", "deleted-records"],
@@ -24,119 +35,207 @@ pub fn spec(metadata: &TableMetadata, id: i32) -> Result<&PartitionSpecRef> {
     metadata.partition_spec_by_id(id).ok_or_else(|| Error::fatal(format!("its partition spec {id} has been removed")))
 }
 
-pub struct SnapshotWriter<'a> {
-    table: &'a Table,
-    id: i64,
-    manifests: Vec<ManifestFile>,
-    summary: SnapshotSummaryCollector,
-    adds_rows: bool,
-    removes_rows: bool,
+/// How a snapshot differs from its parent.
+#[derive(Default)]
+pub struct Revision {
+    pub added: Vec<Added>,
+    /// See [`entry_id`].
+    pub removed: HashSet<String>,
+    /// The rows that the added files delete.
+    pub deleted: Positions,
 }
 
-impl<'a> SnapshotWriter<'a> {
-    pub fn new(table: &'a Table) -> Self {
-        let (high, low) = Uuid::new_v4().as_u64_pair();
-        let (id, summary) = (((high ^ low) >> 1) as i64, SnapshotSummaryCollector::default());
-        Self { table, id, manifests: Vec::new(), summary, adds_rows: false, removes_rows: false }
+pub struct Added {
+    pub spec: i32,
+    pub file: DataFile,
+    /// For rows that are written again, the latest that they had.
+    pub sequence: Option<i64>,
+}
+
+impl Revision {
+    /// Each with its partition spec.
+    pub fn add(&mut self, files: impl IntoIterator<Item = (i32, DataFile)>) {
+        self.added.extend(files.into_iter().map(|(spec, file)| Added { spec, file, sequence: None }));
     }
 
-    fn manifest_writer(&self, content: ManifestContentType, spec: &PartitionSpecRef) -> Result<ManifestWriter> {
-        let metadata = self.table.metadata();
-        let output = self
-            .table
-            .inner
-            .file_io()
-            .new_output(files::new_path(metadata.location(), "metadata", "avro"))
-            .or_fatal()?;
-        let (schema, spec) = (metadata.current_schema().clone(), (**spec).clone());
-        let builder = ManifestWriterBuilder::new(output, Some(self.id), schema, spec);
-        Ok(if content == ManifestContentType::Data { builder.build_v2_data() } else { builder.build_v2_deletes() })
+    fn operation(&self) -> Operation {
+        let is_data = |added: &Added| added.file.content_type() == DataContentType::Data;
+        match (self.added.iter().any(is_data), !self.removed.is_empty() || !self.added.iter().all(is_data)) {
+            (true, false) => Operation::Append,
+            (true, true) => Operation::Overwrite,
+            (false, _) => Operation::Delete,
+        }
+    }
+}
+
+/// Writes the entries of one kind of manifest.
+struct Shelf<'a> {
+    table: &'a Table,
+    snapshot: i64,
+    holds_data: bool,
+    spec: &'a PartitionSpecRef,
+    open: Option<(ManifestWriter, u64)>,
+    closed: Vec<ManifestFile>,
+}
+
+impl Shelf<'_> {
+    /// For one more entry.
+    async fn writer(&mut self) -> Result<&mut ManifestWriter> {
+        if self.open.as_ref().is_some_and(|(_, entries)| *entries >= MOST_ENTRIES) {
+            self.close().await?;
+        }
+        let (writer, entries) = match &mut self.open {
+            Some(open) => open,
+            closed => {
+                let (home, metadata) = (self.table.home(), self.table.metadata());
+                let output = home.io.new_output(home.new_path("metadata", "avro")).or_fatal()?;
+                let builder = ManifestWriterBuilder::new(
+                    output,
+                    Some(self.snapshot),
+                    metadata.current_schema().clone(),
+                    (**self.spec).clone(),
+                );
+                let writer = match (metadata.format_version(), self.holds_data) {
+                    (FormatVersion::V3, true) => builder.build_v3_data(),
+                    (FormatVersion::V3, false) => builder.build_v3_deletes(),
+                    (_, true) => builder.build_v2_data(),
+                    (_, false) => builder.build_v2_deletes(),
+                };
+                closed.insert((writer, 0))
+            }
+        };
+        *entries += 1;
+        Ok(writer)
     }
 
-    pub async fn add(&mut self, content: ManifestContentType, spec_id: i32, files: Vec<DataFile>) -> Result<()> {
-        if files.is_empty() {
-            return Ok(());
+    async fn close(&mut self) -> Result<()> {
+        if let Some((writer, _)) = self.open.take() {
+            self.closed.push(writer.write_manifest_file().await.or_fatal()?);
         }
-        let (metadata, spec) = (self.table.metadata(), spec(self.table.metadata(), spec_id)?);
-        let mut writer = self.manifest_writer(content, spec)?;
-        for file in files {
-            self.summary.add_file(&file, metadata.current_schema().clone(), spec.clone());
-            writer.add_file(file, UNASSIGNED_SEQUENCE_NUMBER).or_fatal()?;
-        }
-        self.manifests.push(writer.write_manifest_file().await.or_fatal()?);
-        *(if content == ManifestContentType::Data { &mut self.adds_rows } else { &mut self.removes_rows }) = true;
         Ok(())
     }
 
-    /// Keeps the files of one of the parent's manifests, but for those that are obsolete by their path and sequence number.
-    /// None of those has a later number than `latest`.
-    pub async fn carry_over(
+    /// Takes the live entries of one of the parent's manifests.
+    async fn carry_over(
         &mut self,
-        manifest: ManifestFile,
-        latest: Option<i64>,
-        is_obsolete: &(dyn Fn(&str, i64) -> bool + Sync),
+        manifest: &ManifestFile,
+        removed: &HashSet<String>,
+        summary: &mut SnapshotSummaryCollector,
     ) -> Result<()> {
-        if !manifest.has_added_files() && !manifest.has_existing_files() {
-            return Ok(());
-        }
-        if Some(manifest.min_sequence_number) > latest {
-            self.manifests.push(manifest);
-            return Ok(());
-        }
-        let (metadata, spec) = (self.table.metadata(), spec(self.table.metadata(), manifest.partition_spec_id)?);
-        let mut writer = self.manifest_writer(manifest.content, spec)?;
-        let read = self.table.inner.manifest_reader().read(&manifest).await.or_fatal()?;
+        let read = self.table.inner.manifest_reader().read(manifest).await.or_fatal()?;
         for entry in read.entries().iter().filter(|entry| entry.is_alive()) {
             let (file, numbers) = (entry.data_file().clone(), entry.snapshot_id().zip(entry.sequence_number()));
             let (snapshot, sequence) =
                 numbers.ok_or_else(|| Error::fatal(format!("{} is damaged", manifest.manifest_path)))?;
-            if !is_obsolete(file.file_path(), sequence) {
-                writer.add_existing_file(file, snapshot, sequence, entry.file_sequence_number).or_fatal()?;
-            } else {
-                self.summary.remove_file(&file, metadata.current_schema().clone(), spec.clone());
-                self.removes_rows = true;
+            if removed.contains(&entry_id(&file)) {
+                summary.remove_file(&file, self.table.metadata().current_schema().clone(), self.spec.clone());
                 // Despite its name, this marks the entry as deleted.
-                writer.add_delete_file(file, sequence, entry.file_sequence_number).or_fatal()?;
+                self.writer().await?.add_delete_file(file, sequence, entry.file_sequence_number).or_fatal()?;
+            } else {
+                self.writer()
+                    .await?
+                    .add_existing_file(file, snapshot, sequence, entry.file_sequence_number)
+                    .or_fatal()?;
             }
         }
-        self.manifests.push(writer.write_manifest_file().await.or_fatal()?);
         Ok(())
     }
+}
 
-    /// `None` if it would change no row.
-    pub async fn finish(self, checkpoint: u64) -> Result<Option<Snapshot>> {
-        let operation = match (self.adds_rows, self.removes_rows) {
-            (false, false) => return Ok(None),
-            (true, false) => Operation::Append,
-            (false, true) => Operation::Delete,
-            (true, true) => Operation::Overwrite,
-        };
-        let metadata = self.table.metadata();
-        let (parent, sequence) = (metadata.current_snapshot(), metadata.next_sequence_number());
-        let path = files::new_path(metadata.location(), "metadata", "list.avro");
-        let output = self.table.inner.file_io().new_output(&path).or_fatal()?.writer().await.or_fatal()?;
-        let mut list = ManifestListWriter::v2(output, self.id, metadata.current_snapshot_id(), sequence);
-        list.add_manifests(self.manifests.into_iter()).or_fatal()?;
-        list.close().await.or_fatal()?;
-
-        let mut counts = self.summary.build();
-        counts.insert(crate::rewind::CHECKPOINT_SUMMARY.to_owned(), checkpoint.to_string());
-        for [total, added, removed] in TOTALS {
-            let before =
-                parent.map_or(Some(0), |parent| parent.summary().additional_properties.get(total)?.parse::<u64>().ok());
-            let [added, removed] =
-                [added, removed].map(|name| counts.get(name).and_then(|count| count.parse().ok()).unwrap_or(0));
-            counts
-                .extend(before.map(|before| (total.to_owned(), (before + added).saturating_sub(removed).to_string())));
-        }
-        let snapshot = Snapshot::builder()
-            .with_snapshot_id(self.id)
-            .with_parent_snapshot_id(metadata.current_snapshot_id())
-            .with_sequence_number(sequence)
-            .with_timestamp_ms((now_micros() / 1000).max(metadata.last_updated_ms()))
-            .with_manifest_list(path)
-            .with_summary(Summary { operation, additional_properties: counts })
-            .with_schema_id(metadata.current_schema_id());
-        Ok(Some(snapshot.build()))
+/// `None` if the revision is empty. With no `checkpoint`, it changes no row. `listing` must be of the parent's `manifests`,
+/// if the revision removes anything.
+pub async fn write(
+    table: &Table,
+    manifests: Vec<ManifestFile>,
+    listing: &Listing,
+    revision: &Revision,
+    checkpoint: Option<u64>,
+) -> Result<Option<Snapshot>> {
+    if revision.added.is_empty() && revision.removed.is_empty() {
+        return Ok(None);
     }
+    let (metadata, (high, low)) = (table.metadata(), Uuid::new_v4().as_u64_pair());
+    let (id, mut summary, holders) =
+        (((high ^ low) >> 1) as i64, SnapshotSummaryCollector::default(), listing.holders(&revision.removed));
+    let (mut kinds, mut listed) = (BTreeMap::<_, (Vec<ManifestFile>, Vec<&Added>)>::new(), Vec::new());
+    for manifest in manifests.into_iter().filter(|manifest| manifest.has_added_files() || manifest.has_existing_files())
+    {
+        kinds
+            .entry((manifest.content == ManifestContentType::Data, manifest.partition_spec_id))
+            .or_default()
+            .0
+            .push(manifest);
+    }
+    for added in &revision.added {
+        kinds.entry((added.file.content_type() == DataContentType::Data, added.spec)).or_default().1.push(added);
+    }
+    for ((holds_data, spec_id), (parents, added)) in kinds {
+        let entries = |manifest: &&ManifestFile| {
+            u64::from(manifest.added_files_count.unwrap_or(0) + manifest.existing_files_count.unwrap_or(0))
+        };
+        let small = smallest(
+            parents.iter().filter(|manifest| entries(manifest) < MOST_ENTRIES / 2).collect(),
+            entries,
+            FEW_ENTRIES,
+        );
+        let merges = small.len() >= if checkpoint.is_some() { MOST_SMALL_MANIFESTS } else { 2 };
+        let mut shelf =
+            Shelf { table, snapshot: id, holds_data, spec: spec(metadata, spec_id)?, open: None, closed: Vec::new() };
+        for Added { file, sequence, .. } in added {
+            summary.add_file(file, metadata.current_schema().clone(), shelf.spec.clone());
+            shelf.writer().await?.add_file(file.clone(), sequence.unwrap_or(UNASSIGNED_SEQUENCE_NUMBER)).or_fatal()?;
+        }
+        for manifest in &parents {
+            if holders.contains(&manifest.manifest_path) || (merges && small.contains(&manifest)) {
+                shelf.carry_over(manifest, &revision.removed, &mut summary).await?;
+            } else {
+                listed.push(manifest.clone());
+            }
+        }
+        shelf.close().await?;
+        listed.extend(shelf.closed);
+    }
+    let operation = if checkpoint.is_some() { revision.operation() } else { Operation::Replace };
+    let mut counts = summary.build();
+    counts.extend(checkpoint.map(|checkpoint| (crate::rewind::CHECKPOINT_SUMMARY.to_owned(), checkpoint.to_string())));
+    write_list(table, id, listed, Summary { operation, additional_properties: counts }).await.map(Some)
+}
+
+async fn write_list(table: &Table, id: i64, manifests: Vec<ManifestFile>, mut summary: Summary) -> Result<Snapshot> {
+    let (metadata, home) = (table.metadata(), table.home());
+    let (parent, sequence, first_row) =
+        (metadata.current_snapshot(), metadata.next_sequence_number(), metadata.next_row_id());
+    let path = home.new_path("metadata", "list.avro");
+    let output = home.io.new_output(&path).or_fatal()?.writer().await.or_fatal()?;
+    let mut list = match metadata.format_version() {
+        FormatVersion::V3 => {
+            ManifestListWriter::v3(output, id, metadata.current_snapshot_id(), sequence, Some(first_row))
+        }
+        _ => ManifestListWriter::v2(output, id, metadata.current_snapshot_id(), sequence),
+    };
+    list.add_manifests(manifests.into_iter()).or_fatal()?;
+    let next_row = list.next_row_id();
+    list.close().await.or_fatal()?;
+
+    let counts = &mut summary.additional_properties;
+    for [total, added, removed] in TOTALS {
+        let before =
+            parent.map_or(Some(0), |parent| parent.summary().additional_properties.get(total)?.parse::<u64>().ok());
+        let [added, removed] =
+            [added, removed].map(|name| counts.get(name).and_then(|count| count.parse().ok()).unwrap_or(0));
+        counts.extend(before.map(|before| (total.to_owned(), (before + added).saturating_sub(removed).to_string())));
+    }
+
+    let snapshot = Snapshot::builder()
+        .with_snapshot_id(id)
+        .with_parent_snapshot_id(metadata.current_snapshot_id())
+        .with_sequence_number(sequence)
+        .with_timestamp_ms((now_micros() / 1000).max(metadata.last_updated_ms()))
+        .with_manifest_list(path)
+        .with_summary(summary)
+        .with_schema_id(metadata.current_schema_id());
+    Ok(match next_row {
+        Some(next_row) => snapshot.with_row_range(first_row, next_row - first_row).build(),
+        None => snapshot.build(),
+    })
 }

@@ -13,6 +13,9 @@ pub struct TableState {
     pub uuid: Uuid,
     /// The marker that the table has before the pending commit.
     pub checkpoint: u64,
+    /// The earliest marker with the same rows, if later commits have only moved the marker.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unchanged_since: Option<u64>,
     /// It owns every file that has no tag of one of the others.
     #[serde(flatten)]
     pub first: Share,
@@ -66,7 +69,7 @@ pub struct Effects {
 impl TableState {
     pub fn new(table: &TableId, uuid: Uuid, checkpoint: u64, first_origin: &TableId) -> Self {
         let first = Share { origin: Some(first_origin.clone()).filter(|origin| origin != table), ..Share::default() };
-        Self { table: table.clone(), uuid, checkpoint, first, others: Vec::new() }
+        Self { table: table.clone(), uuid, checkpoint, unchanged_since: None, first, others: Vec::new() }
     }
 
     pub fn shares(&self) -> impl Iterator<Item = &Share> {
@@ -100,6 +103,11 @@ impl TableState {
         self.pending().next().map(|(_, pending)| &pending.marker)
     }
 
+    /// Whether a table with this marker is as it must be before the pending commit.
+    pub fn has_rows_of(&self, marker: u64) -> bool {
+        (self.unchanged_since.unwrap_or(self.checkpoint)..=self.checkpoint).contains(&marker)
+    }
+
     pub fn drops(&self) -> bool {
         self.pending().any(|(_, pending)| pending.effects.drops)
     }
@@ -107,6 +115,13 @@ impl TableState {
     /// Moves on to how the table is after its pending commit. Returns whether it still exists then.
     pub fn settle(&mut self) -> bool {
         let drops = self.drops();
+        let is_idle = |(_, pending): (usize, &Pending)| {
+            pending.files.is_empty() && pending.removals.is_none() && pending.effects == Effects::default()
+        };
+        if self.next_marker().is_some() {
+            let is_unchanged = self.pending().all(is_idle);
+            self.unchanged_since = is_unchanged.then_some(self.unchanged_since.unwrap_or(self.checkpoint));
+        }
         self.checkpoint = self.next_marker().map_or(self.checkpoint, |marker| marker.checkpoint);
         (0..=self.others.len()).for_each(|index| self.share_mut(index).pending = None);
         !drops

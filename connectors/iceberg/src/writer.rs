@@ -5,7 +5,6 @@ use std::sync::Arc;
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
 use iceberg::arrow::schema_to_arrow_schema;
-use iceberg::io::FileIO;
 use iceberg::spec::{
     DataContentType, DataFile, FormatVersion, PartitionSpecRef, SchemaRef, Struct, serialize_data_file_to_json,
 };
@@ -20,14 +19,11 @@ use crate::removals::{Removal, RemovalsWriter};
 use crate::state::{Effects, Pending};
 use crate::{OrFatal, files, schema};
 
-const TARGET_FILE_BYTES: usize = 256 << 20;
-
 pub struct TableWriter {
     source: Arc<TableSchema>,
     schema: SchemaRef,
     arrow: arrow_schema::SchemaRef,
-    file_io: FileIO,
-    location: String,
+    home: files::Home,
     tag: Option<String>,
     spec: PartitionSpecRef,
     partitioner: Option<Partitioner>,
@@ -71,8 +67,7 @@ impl TableWriter {
             schema,
             tag,
             spec,
-            file_io: table.inner.file_io().clone(),
-            location: table.metadata().location().to_owned(),
+            home: table.home(),
             identity,
             identity_columns,
             buffered: Vec::new(),
@@ -119,7 +114,7 @@ impl TableWriter {
                 rows_before += u64::from(change.new.is_some());
             }
             if self.removals.is_full() {
-                self.removals.flush(&self.file_io, &self.location).await?;
+                self.removals.flush(&self.home).await?;
             }
         }
         let new_rows = match &batch.changes {
@@ -150,12 +145,12 @@ impl TableWriter {
             let writer = match &mut self.open {
                 Some(writer) => writer,
                 closed => {
-                    let path = files::new_data_path(&self.location, self.tag.as_deref(), "parquet");
-                    closed.insert(files::create_parquet(&self.file_io, &path, self.schema.clone()).await?)
+                    let path = self.home.new_data_path(self.tag.as_deref(), "parquet");
+                    closed.insert(files::create_parquet(&self.home, &path, self.schema.clone()).await?)
                 }
             };
             writer.write(&rows).await.or_fatal()?;
-            if writer.current_written_size() >= TARGET_FILE_BYTES {
+            if writer.current_written_size() as u64 >= self.home.target_bytes {
                 self.close_file().await?;
             }
         }
@@ -174,11 +169,11 @@ impl TableWriter {
         }
         let (is_kept, remaining) = partition::cancel(&digests, &removals, self.identity.is_key);
         remaining.into_iter().for_each(|digest| self.removals.push(Removal { digest, rows_before: self.rows }));
-        self.removals.flush(&self.file_io, &self.location).await?;
+        self.removals.flush(&self.home).await?;
         for partition in partitioner.split(buffered, |row| is_kept.get(row).is_none_or(|is_kept| *is_kept))? {
             let (partition, rows) = partition?;
-            let path = files::new_data_path(&self.location, self.tag.as_deref(), "parquet");
-            let mut writer = files::create_parquet(&self.file_io, &path, self.schema.clone()).await?;
+            let path = self.home.new_data_path(self.tag.as_deref(), "parquet");
+            let mut writer = files::create_parquet(&self.home, &path, self.schema.clone()).await?;
             writer.write(&rows).await.or_fatal()?;
             self.closed
                 .extend(files::close_parquet(writer, DataContentType::Data, (self.spec.spec_id(), partition)).await?);
@@ -199,9 +194,9 @@ impl TableWriter {
     /// Forgets the changes so far. No checkpoint names their files yet, so those can go.
     pub async fn discard(&mut self) -> Result<()> {
         self.close_file().await?;
-        let removals = std::mem::take(&mut self.removals).finish(&self.file_io, &self.location).await?;
+        let removals = std::mem::take(&mut self.removals).finish(&self.home).await?;
         for path in self.closed.iter().map(DataFile::file_path).chain(removals.iter().map(|file| file.path.as_str())) {
-            files::discard(&self.file_io, path).await;
+            files::discard(&self.home.io, path).await;
         }
         (self.buffered, self.buffered_bytes, self.closed, self.rows) = (Vec::new(), 0, Vec::new(), 0);
         (self.buffered_removals, self.buffered_rows) = (Vec::new(), 0);
@@ -224,7 +219,7 @@ impl TableWriter {
             effects: std::mem::take(&mut self.effects),
             files: self.closed.drain(..).map(serialize).collect::<Result<_>>()?,
             spec: self.spec.spec_id(),
-            removals: std::mem::take(&mut self.removals).finish(&self.file_io, &self.location).await?,
+            removals: std::mem::take(&mut self.removals).finish(&self.home).await?,
             identity: self.identity.clone(),
         })
     }

@@ -82,7 +82,15 @@ impl Context {
         };
         let message = format!("Kafka at {}: cannot {action}: {error}{reason}", self.brokers);
         let error_code = if let KafkaError::AdminOp(code) = error { Some(*code) } else { error.rdkafka_error_code() };
-        if is_incurable(error_code) || is_incurable(code) { Error::fatal(message) } else { Error::transient(message) }
+        let is_untrusted =
+            ["certificate verify failed", "alert bad certificate", "alert certificate", "alert unknown ca"]
+                .iter()
+                .any(|words| reason.contains(words));
+        if is_incurable(error_code) || is_incurable(code) || is_untrusted {
+            Error::fatal(message)
+        } else {
+            Error::transient(message)
+        }
     }
 }
 

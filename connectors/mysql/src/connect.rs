@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use mysql_async::prelude::{FromRow, Queryable};
-use mysql_async::{Conn, DriverError, OptsBuilder, SslOpts};
+use mysql_async::{ClientIdentity, Conn, DriverError, OptsBuilder, SslOpts};
+use openssl::pkcs12::Pkcs12;
+use openssl::pkey::PKey;
+use openssl::stack::Stack;
+use openssl::x509::X509;
 use pipeline_api::{Error, Login, Result, SslMode, TableId};
 
 use crate::position::Head;
@@ -59,18 +63,36 @@ pub fn failed(login: &Login, error: mysql_async::Error) -> Error {
         }
         Server(reported) => Error::fatal(format!("{login}: {}", reported.message)),
         Driver(DriverError::NoClientSslFlagFromServer) => login.lacks_tls(),
-        Io(cause) => Error::transient(format!("{login}: {cause}")),
+        Io(cause) => login.lost(cause),
         Driver(DriverError::ConnectionClosed) => Error::transient(format!("{login}: the connection was closed")),
         other => Error::fatal(format!("{login}: {other:.200}")),
     }
 }
 
+/// With no `ssl.ca`, the connection is encrypted and the certificate is not checked.
+fn tls(login: &Login) -> Result<SslOpts> {
+    let read = |path: &std::path::Path| std::fs::read(path).map_err(|cause| Error::io("read", path, cause));
+    let tls = SslOpts::default().with_danger_accept_invalid_certs(login.ca.is_none()).with_disable_built_in_roots(true);
+    let tls = tls.with_danger_skip_domain_validation(login.ssl != SslMode::VerifyFull);
+    let tls = tls.with_root_certs(login.ca.iter().map(|ca| read(ca).map(Into::into)).collect::<Result<_>>()?);
+    let Some((cert, key)) = &login.identity else { return Ok(tls) };
+    // The client takes an identity in no other form.
+    let archive = |certs: &[u8], key: &[u8]| {
+        let (mut certs, mut chain, mut archive) =
+            (X509::stack_from_pem(certs).ok()?.into_iter(), Stack::new().ok()?, Pkcs12::builder());
+        let (own, key) = (certs.next()?, PKey::private_key_from_pem_passphrase(key, b"").ok()?);
+        certs.try_for_each(|cert| chain.push(cert)).ok()?;
+        archive.cert(&own).pkey(&key).ca(chain).build2("").and_then(|archive| archive.to_der()).ok()
+    };
+    let unfit = || Error::fatal("`ssl.cert` and `ssl.key` are not a PEM certificate and its unencrypted key");
+    Ok(tls
+        .with_client_identity(Some(ClientIdentity::new(archive(&read(cert)?, &read(key)?).ok_or_else(unfit)?.into()))))
+}
+
 impl Session {
     pub async fn connect(login: &Login) -> Result<Self> {
+        let tls = tls(login)?;
         let options = |is_encrypted: bool| {
-            // As with `ssl-mode=REQUIRED`, the certificate is not checked.
-            let tls =
-                SslOpts::default().with_danger_accept_invalid_certs(true).with_danger_skip_domain_validation(true);
             (OptsBuilder::default().ip_or_hostname(&login.host).tcp_port(login.port))
                 .user(Some(&login.user))
                 .pass(Some(login.password.expose()))
@@ -79,7 +101,7 @@ impl Session {
                 .stmt_cache_size(0)
                 // A row event can be larger than the server's own limit.
                 .max_allowed_packet(Some(1 << 30))
-                .ssl_opts(is_encrypted.then_some(tls))
+                .ssl_opts(is_encrypted.then(|| tls.clone()))
                 .init(vec![SETTINGS, REPEATABLE_READ])
         };
         let connect = async {

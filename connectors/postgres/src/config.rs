@@ -170,6 +170,10 @@ impl SourceConfig for PostgresConfig {
         retention::log_status(self, position).await
     }
 
+    fn releases_log(&self) -> bool {
+        true
+    }
+
     async fn keep_log(&self) -> Result<Option<String>> {
         retention::keep_log(self).await.map(Some)
     }

@@ -4,8 +4,11 @@ use std::error::Error as _;
 use std::fmt;
 use std::time::Duration;
 
+use openssl::error::ErrorStack;
+use openssl::pkey::{PKey, Private};
 use openssl::ssl::{SslConnector, SslMethod, SslVerifyMode};
-use pipeline_api::{Error, Result, SslMode};
+use openssl::x509::store::X509StoreBuilder;
+use pipeline_api::{Error, Login, Result, SslMode};
 use postgres_openssl::MakeTlsConnector;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row};
@@ -37,11 +40,27 @@ impl fmt::Display for Server {
     }
 }
 
-/// As with libpq's `require`, the connection is encrypted and the certificate is not checked.
-pub fn tls() -> Result<SslConnector> {
-    let mut builder =
-        SslConnector::builder(SslMethod::tls_client()).map_err(|cause| Error::fatal(cause.to_string()))?;
-    builder.set_verify(SslVerifyMode::NONE);
+fn read_key(path: &std::path::Path) -> Result<PKey<Private>> {
+    let pem = std::fs::read(path).map_err(|cause| Error::io("read `ssl.key`", path, cause))?;
+    // With no passphrase given, OpenSSL would ask the terminal for one.
+    PKey::private_key_from_pem_passphrase(&pem, b"")
+        .map_err(|_| Error::io("read `ssl.key`", path, "it is not an unencrypted PEM key"))
+}
+
+/// With no `ssl.ca`, the connection is encrypted and the certificate is not checked.
+pub fn tls(login: &Login) -> Result<SslConnector> {
+    let failed = |cause: ErrorStack| Error::fatal(cause.to_string());
+    let mut builder = SslConnector::builder(SslMethod::tls_client()).map_err(failed)?;
+    builder.set_verify(if login.ca.is_some() { SslVerifyMode::PEER } else { SslVerifyMode::NONE });
+    if let Some(ca) = &login.ca {
+        builder.set_cert_store(X509StoreBuilder::new().map_err(failed)?.build());
+        builder.set_ca_file(ca).map_err(|cause| Error::io("read `ssl.ca`", ca, cause))?;
+    }
+    if let Some((cert, key)) = &login.identity {
+        builder.set_certificate_chain_file(cert).map_err(|cause| Error::io("read `ssl.cert`", cert, cause))?;
+        let private = read_key(key)?;
+        builder.set_private_key(&private).map_err(|cause| Error::io("use `ssl.key`", key, cause))?;
+    }
     Ok(builder.build())
 }
 
@@ -73,8 +92,12 @@ fn client_error(server: &Server, error: &tokio_postgres::Error) -> Error {
     }
     let is_io =
         error.source().is_some_and(|source| source.is::<std::io::Error>() || source.is::<openssl::ssl::Error>());
-    let message = format!("{server}: {cause}");
-    if is_io || error.is_closed() { Error::transient(message) } else { Error::fatal(message) }
+    let is_handshake = error.to_string().contains("TLS handshake");
+    if is_io || is_handshake || error.is_closed() {
+        server.login.lost(cause)
+    } else {
+        Error::fatal(format!("{server}: {cause}"))
+    }
 }
 
 /// A session for catalog queries. Calls from several tasks share it, so none may open a transaction.
@@ -99,13 +122,18 @@ impl Session {
         config.ssl_mode(match server.login.ssl {
             SslMode::Disable => tokio_postgres::config::SslMode::Disable,
             SslMode::Prefer => tokio_postgres::config::SslMode::Prefer,
-            SslMode::Require => tokio_postgres::config::SslMode::Require,
+            _ => tokio_postgres::config::SslMode::Require,
         });
-        let (client, connection) =
-            tokio::time::timeout(server.login.connect_timeout, config.connect(MakeTlsConnector::new(tls()?)))
-                .await
-                .map_err(|_| server.login.timed_out())?
-                .map_err(|error| client_error(server, &error))?;
+        let (mut connector, checks_name) =
+            (MakeTlsConnector::new(tls(&server.login)?), server.login.ssl == SslMode::VerifyFull);
+        connector.set_callback(move |connection, _| {
+            connection.set_verify_hostname(checks_name);
+            Ok(())
+        });
+        let (client, connection) = tokio::time::timeout(server.login.connect_timeout, config.connect(connector))
+            .await
+            .map_err(|_| server.login.timed_out())?
+            .map_err(|error| client_error(server, &error))?;
         let mut session = Self {
             server: server.clone(),
             client,

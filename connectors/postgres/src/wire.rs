@@ -288,7 +288,7 @@ pub fn fields(body: &[u8]) -> impl Iterator<Item = Result<Option<&[u8]>>> {
 }
 
 fn lost(server: &Server, cause: impl std::fmt::Display) -> Error {
-    Error::transient(format!("{server}: {cause}"))
+    server.login.lost(cause)
 }
 
 fn report(server: &Server, body: &backend::ErrorResponseBody) -> (String, Error) {
@@ -330,10 +330,12 @@ fn secure(server: &Server, mut socket: TcpStream) -> Result<Box<dyn Stream>> {
     match (answer, server.login.ssl) {
         ([b'S'], _) => {
             let socket = ReadAhead(io::BufReader::with_capacity(BUFFER_BYTES, socket));
-            let stream = connect::tls()?.connect(&server.login.host, socket);
+            let connection = connect::tls(&server.login)?.configure().map_err(|cause| lost(server, cause))?;
+            let stream =
+                connection.verify_hostname(server.login.ssl == SslMode::VerifyFull).connect(&server.login.host, socket);
             Ok(Box::new(Tls(stream.map_err(|_| lost(server, "the TLS handshake failed"))?)))
         }
-        (_, SslMode::Require) => Err(server.login.lacks_tls()),
+        (_, mode) if mode >= SslMode::Require => Err(server.login.lacks_tls()),
         _ => Ok(Box::new(socket)),
     }
 }

@@ -7,7 +7,7 @@ use object_store::{ClientConfigKey, RetryConfig};
 use pipeline_api::{Error, Options, Problem, Result, Secret};
 
 /// What is absent comes from the `AWS_*` variables, and keys then from the machine's role.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct S3Settings {
     pub endpoint: Option<String>,
     pub region: Option<String>,

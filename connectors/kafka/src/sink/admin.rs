@@ -28,7 +28,7 @@ pub async fn create_missing(
     })
     .await?;
     let new_topic = |name| {
-        let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(DEFAULT_COUNT));
+        let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(config.replication));
         settings.iter().fold(topic, |topic, (name, value)| topic.set(name, value))
     };
     let missing: Vec<_> = topics.iter().filter(|name| !existing.contains(*name)).map(|name| new_topic(name)).collect();
@@ -48,6 +48,12 @@ pub async fn create_missing(
                 created.push(name);
             }
             Err((_, RDKafkaErrorCode::TopicAlreadyExists)) => {}
+            // With the broker's own default, it only means that brokers are down.
+            Err((name, RDKafkaErrorCode::InvalidReplicationFactor)) if config.replication != DEFAULT_COUNT => {
+                return Err(pipeline_api::Error::fatal(format!(
+                    "topic {name} cannot have that replication factor. Lower `topic.creation.replication-factor`, or add brokers"
+                )));
+            }
             Err((name, code)) => {
                 return Err(context.failed(&format!("create topic {name}"), &KafkaError::AdminOp(code)));
             }

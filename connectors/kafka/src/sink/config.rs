@@ -4,18 +4,18 @@ use std::time::Duration;
 use async_trait::async_trait;
 use pipeline_api::{
     ChangeBatch, Nature, Options, Place, Problem, Result, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable,
-    TableId, Unfit,
+    Unfit,
 };
 use pipeline_formats::ValueFormat;
 use uuid::Uuid;
 
+use super::layout::Layout;
 use super::{KafkaSink, encoded, markers};
 use crate::cluster::Cluster;
 
 /// librdkafka's default for `message.max.bytes`.
 const LARGEST_RECORD: usize = 1_000_000;
 const TIMEOUT: &str = "properties.transaction.timeout.ms";
-const LONGEST_TOPIC: usize = 249;
 const DEFAULT_TRANSACTION_TIMEOUT_MS: u64 = 60_000;
 
 #[derive(Debug, Clone)]
@@ -23,7 +23,10 @@ pub struct KafkaConfig {
     pub(crate) cluster: Cluster,
     place: Place,
     pub(crate) largest_record: usize,
-    pub(crate) format: ValueFormat,
+    pub(crate) layout: Layout,
+    /// Of the topics that it creates.
+    pub(crate) partitions: i32,
+    pub(crate) replication: i32,
     pub(crate) is_exactly_once: bool,
     pub(crate) transaction_timeout: Duration,
     pub(crate) sends_truncates: bool,
@@ -33,37 +36,31 @@ impl KafkaConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
         let cluster = Cluster::read(options, pipeline, &[TIMEOUT]);
         let largest = cluster.properties.get("message.max.bytes").and_then(|bytes| bytes.expose().parse().ok());
-        let formats = [("debezium-json", ValueFormat::DebeziumJson), ("json", ValueFormat::Json)];
-        let format = options.choice("value.format", &formats).unwrap_or(ValueFormat::DebeziumJson);
+        let layout = Layout::read(options);
         let guarantees = [("exactly-once", true), ("at-least-once", false), ("none", false)];
         let timeout = options.number(TIMEOUT, 1000..=i32::MAX as u64);
         let sends_truncates = options.flag("debezium-json.truncate-records.enabled").unwrap_or(false);
-        if sends_truncates && format != ValueFormat::DebeziumJson {
+        if sends_truncates && (layout.format != ValueFormat::DebeziumJson || layout.is_outbox()) {
             options.report(
                 "debezium-json.truncate-records.enabled",
                 Problem::error("only `debezium-json` has a record for TRUNCATE").fix("remove it"),
             );
         }
-        options.choice("key.format", &[("json", ())]);
-        options.choice("partition.strategy", &[("hash-by-key", ())]);
         let config = Self {
             cluster,
             place: options.place("type"),
             largest_record: largest.unwrap_or(LARGEST_RECORD),
-            format,
+            layout,
+            partitions: options
+                .number("topic.creation.partitions", 1..=100_000)
+                .map_or(super::admin::DEFAULT_COUNT, |count| count as i32),
+            replication: options
+                .number("topic.creation.replication-factor", 1..=100)
+                .map_or(super::admin::DEFAULT_COUNT, |count| count as i32),
             is_exactly_once: options.choice("sink.delivery-guarantee", &guarantees).unwrap_or(true),
             transaction_timeout: Duration::from_millis(timeout.unwrap_or(DEFAULT_TRANSACTION_TIMEOUT_MS)),
             sends_truncates,
         };
-        options.refuse(&[
-            "topic",
-            "topic-column",
-            "key-column",
-            "value-column",
-            "header-columns",
-            "sink.custom-header",
-        ]);
-        options.refuse(&["sink.tableId-to-topic.mapping", "sink.add-tableId-to-header-enabled"]);
         options.refuse(&["debezium-json.", "canal-json.", "json."]);
         config
     }
@@ -71,17 +68,6 @@ impl KafkaConfig {
     pub(crate) fn marker_topic(&self) -> String {
         format!("pipeline.{}.markers", self.cluster.pipeline)
     }
-}
-
-/// The table's id, with `_` for each character that Kafka does not allow.
-pub(crate) fn topic_for(table: &TableId) -> String {
-    let allowed = |character: char| character.is_ascii_alphanumeric() || matches!(character, '.' | '_' | '-');
-    table
-        .to_string()
-        .chars()
-        .map(|character| if allowed(character) { character } else { '_' })
-        .take(LONGEST_TOPIC)
-        .collect()
 }
 
 #[async_trait]
@@ -96,19 +82,28 @@ impl SinkConfig for KafkaConfig {
     }
 
     fn destination(&self) -> String {
-        "Kafka".to_owned()
+        format!("Kafka{}", self.layout.describe_topics())
     }
 
     fn check(&self, tables: &[SinkTable]) -> Vec<Problem> {
         let (mut problems, mut owners) = (Vec::new(), HashMap::new());
         for SinkTable { schema, nature, .. } in tables {
-            let (id, topic) = (&schema.id, topic_for(&schema.id));
+            let (id, topic) = (&schema.id, self.layout.topic(&schema.id));
             // Kafka counts `.` and `_` as the same character in a name.
-            if let Some(other) = owners.insert(topic.replace('.', "_"), id) {
+            let other = owners.insert(topic.replace('.', "_"), id).filter(|_| self.layout.topic_column.is_none());
+            if let Some(other) = other.filter(|other| !self.layout.is_shared(id) || !self.layout.is_shared(other)) {
                 let problem = Problem::error(format!("tables {other} and {id} would share topic {topic}"));
                 problems.push(problem.fix("give one another name with a `route`"));
             }
-            if schema.key.is_empty() && *nature != Nature::Appends && self.format == ValueFormat::Json {
+            if topic == self.marker_topic() {
+                problems.push(Problem::error(format!("topic {topic} is the pipeline's own")).fix("choose another"));
+            }
+            let missing = |name: &String| {
+                Problem::error(format!("table {id} has no column `{name}`"))
+                    .fix(pipeline_api::did_you_mean(name, schema.names()))
+            };
+            problems.extend(self.layout.missing_columns(schema).map(missing));
+            if schema.key.is_empty() && *nature != Nature::Appends && self.layout.is_plain_json() {
                 let problem =
                     Problem::error(format!("table {id} has no key, so `json` cannot express its updates and deletes"));
                 problems.push(problem.fix("use `value.format: debezium-json`, or give the table a primary key"));
@@ -118,7 +113,9 @@ impl SinkConfig for KafkaConfig {
     }
 
     fn screen(&self, batch: &ChangeBatch) -> Vec<Unfit> {
-        encoded::too_large(self.format, batch, self.largest_record)
+        let mut unfit = encoded::too_large(&self.layout, batch, self.largest_record);
+        unfit.extend(encoded::misdirected(&self.layout, batch));
+        unfit
     }
 
     async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection {
@@ -134,10 +131,14 @@ impl SinkConfig for KafkaConfig {
         });
         let topics = tables
             .iter()
-            .map(|table| topic_for(&table.schema.id))
+            .filter(|_| self.layout.topic_column.is_none())
+            .map(|table| self.layout.topic(&table.schema.id))
             .chain(self.is_exactly_once.then(|| self.marker_topic()));
-        let actions =
-            topics.filter(|topic| !existing.contains(topic)).map(|topic| format!("create topic {topic}")).collect();
+        let actions = std::collections::BTreeSet::from_iter(topics)
+            .into_iter()
+            .filter(|topic| !existing.contains(topic))
+            .map(|topic| format!("create topic {topic}"))
+            .collect();
         SinkInspection { problems: Vec::from_iter(foreign), actions }
     }
 
@@ -150,6 +151,9 @@ impl SinkConfig for KafkaConfig {
         table: &pipeline_api::TableSchema,
         visit: pipeline_api::Visit<'_, pipeline_api::HeldRow>,
     ) -> Result<bool> {
+        if self.layout.is_outbox() {
+            return Ok(false);
+        }
         tokio::task::block_in_place(|| super::held::read_back(self, table, visit)).map(|()| true)
     }
 

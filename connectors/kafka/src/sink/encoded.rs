@@ -1,10 +1,12 @@
 //! Changes as keys and values, ready to send.
 
 use pipeline_api::{ChangeBatch, ColumnType, Unfit, special};
-use pipeline_formats::{RecordEncoder, ValueFormat};
+
+use super::layout::{Address, Encoder, Layout, is_topic};
 
 /// What the client adds to a record's key and value when it judges its size, at most.
 const FRAMING_BYTES: usize = 36;
+const HEADER_BYTES: usize = 10;
 /// More than the JSON of any value of fixed width, and than an envelope without the table's name.
 const FIXED_BYTES: usize = 160;
 /// What JSON makes of a control character.
@@ -15,6 +17,9 @@ struct Span {
     key_end: usize,
     end: usize,
     sequence: u64,
+    has_key: bool,
+    has_value: bool,
+    address: Option<Box<Address>>,
 }
 
 #[derive(Default)]
@@ -25,16 +30,24 @@ pub struct Encoded {
 
 impl Encoded {
     /// No record of the batch will come before one with the sequence number `after`. Returns that of its last.
-    pub fn add(&mut self, format: ValueFormat, batch: &ChangeBatch, mut after: u64) -> u64 {
-        let encoder = RecordEncoder::new(format, batch);
+    pub fn add(&mut self, layout: &Layout, batch: &ChangeBatch, mut after: u64) -> u64 {
+        let encoder = Encoder::new(layout, batch);
         self.spans.reserve(batch.len());
-        for change in batch.iter() {
+        for change in encoder.changes() {
             let start = self.bytes.len();
-            encoder.key(&change, &mut self.bytes);
+            let has_key = encoder.key(&change, &mut self.bytes);
             let key_end = self.bytes.len();
-            encoder.value(&change, &mut self.bytes);
+            let has_value = encoder.value(&change, &mut self.bytes);
             after = after.max(change.sequence);
-            self.spans.push(Span { start, key_end, end: self.bytes.len(), sequence: after });
+            self.spans.push(Span {
+                start,
+                key_end,
+                end: self.bytes.len(),
+                sequence: after,
+                has_key,
+                has_value,
+                address: encoder.address(&change),
+            });
         }
         after
     }
@@ -53,15 +66,34 @@ impl Encoded {
         self.spans.sort_by_key(|span| span.sequence);
     }
 
-    /// Each key and value. One that is empty is null.
-    pub fn records(&self) -> impl Iterator<Item = [Option<&[u8]>; 2]> {
-        let part = |start: usize, end: usize| (start < end).then(|| &self.bytes[start..end]);
-        self.spans.iter().map(move |span| [part(span.start, span.key_end), part(span.key_end, span.end)])
+    /// Each key, value and address.
+    pub fn records(&self) -> impl Iterator<Item = (Option<&[u8]>, Option<&[u8]>, Option<&Address>)> {
+        self.spans.iter().map(|span| {
+            let (key, value) = (&self.bytes[span.start..span.key_end], &self.bytes[span.key_end..span.end]);
+            (span.has_key.then_some(key), span.has_value.then_some(value), span.address.as_deref())
+        })
     }
 }
 
+/// The changes whose `topic-column` holds no name of a topic for data.
+pub fn misdirected(layout: &Layout, batch: &ChangeBatch) -> Vec<Unfit> {
+    let Some(column) = &layout.topic_column else { return Vec::new() };
+    let is_fit = |topic: String| {
+        is_topic(&topic) && !topic.starts_with("__") && !(topic.starts_with("pipeline.") && topic.ends_with(".markers"))
+    };
+    let encoder = Encoder::new(layout, batch);
+    let unfit = encoder
+        .changes()
+        .filter(|change| !encoder.address(change).and_then(|address| address.topic).is_some_and(is_fit));
+    unfit
+        .map(|change| {
+            Unfit::new(change.key_row(), column, "it is NULL, or no name that a topic for data can have".to_owned())
+        })
+        .collect()
+}
+
 /// The changes whose record would be over `most` bytes. Only those that could be are encoded to find out.
-pub fn too_large(format: ValueFormat, batch: &ChangeBatch, most: usize) -> Vec<Unfit> {
+pub fn too_large(layout: &Layout, batch: &ChangeBatch, most: usize) -> Vec<Unfit> {
     use arrow_array::cast::AsArray;
     let columns = || batch.schema.columns.iter().zip(batch.rows.columns());
     let names: usize =
@@ -74,16 +106,25 @@ pub fn too_large(format: ValueFormat, batch: &ChangeBatch, most: usize) -> Vec<U
         _ => 0,
     });
     let row = LONGEST_ESCAPE * (names + widest.sum::<usize>()) + FIXED_BYTES * (batch.schema.columns.len() + 1);
-    // The key, the old row and the new one.
-    if 3 * row + FRAMING_BYTES <= most || batch.is_backfill() {
+    // The key, the old row, the new one and the headers.
+    let fixed = FRAMING_BYTES
+        + layout
+            .headers(&batch.schema.id)
+            .iter()
+            .map(|(name, value)| name.len() + value.len() + HEADER_BYTES)
+            .sum::<usize>();
+    if 4 * row + fixed <= most || batch.is_backfill() {
         return Vec::new();
     }
-    let (encoder, mut record) = (RecordEncoder::new(format, batch), Vec::new());
-    let unfit = batch.iter().filter_map(|change| {
+    let (encoder, mut record) = (Encoder::new(layout, batch), Vec::new());
+    let unfit = encoder.changes().filter_map(|change| {
         record.clear();
         encoder.key(&change, &mut record);
         encoder.value(&change, &mut record);
-        (record.len() + FRAMING_BYTES > most).then(|| {
+        let headers = encoder.address(&change).into_iter().flat_map(|address| address.headers);
+        let headers: usize =
+            headers.map(|(name, value)| name.len() + value.map_or(0, |value| value.len()) + HEADER_BYTES).sum();
+        (record.len() + headers + fixed > most).then(|| {
             let width = |(column, array): &(&pipeline_api::Column, &arrow_array::ArrayRef)| {
                 let rows = change.old.into_iter().chain(change.new);
                 rows.map(|row| pipeline_api::text::value(&column.ty, array, row as usize).len()).sum::<usize>()

@@ -13,7 +13,6 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::KafkaConfig;
-use super::config::topic_for;
 use super::markers::Reader;
 use crate::client::REQUEST_TIMEOUT;
 
@@ -25,6 +24,21 @@ struct Envelope<'a> {
     before: Option<Object<'a>>,
     after: Option<Object<'a>>,
     op: &'a str,
+}
+
+#[derive(Deserialize)]
+struct Canal<'a> {
+    #[serde(borrow)]
+    old: Option<[Object<'a>; 1]>,
+    data: [Object<'a>; 1],
+    #[serde(rename = "type")]
+    kind: &'a str,
+}
+
+/// Whether a record in a shared topic is of this table.
+fn belongs_to(record: &BorrowedMessage, schema: &TableSchema) -> bool {
+    serde_json::from_slice::<serde_json::Value>(record.key().unwrap_or_default())
+        .is_ok_and(|key| key["TableId"] == schema.id.to_string())
 }
 
 /// A number counts as the same after its column has gained digits, or has become text.
@@ -62,6 +76,10 @@ fn envelope<'a>(format: ValueFormat, record: &'a BorrowedMessage) -> serde_json:
         Some(row) if format == ValueFormat::Json => {
             Ok(Envelope { before: None, after: Some(serde_json::from_slice(row)?), op: "c" })
         }
+        Some(change) if format == ValueFormat::CanalJson => Ok(match serde_json::from_slice(change)? {
+            Canal { data: [row], kind: "DELETE", .. } => Envelope { before: Some(row), after: None, op: "d" },
+            Canal { old, data: [row], .. } => Envelope { before: old.map(|[old]| old), after: Some(row), op: "u" },
+        }),
         Some(change) => serde_json::from_slice(change),
     }
 }
@@ -95,8 +113,9 @@ impl Reader {
 }
 
 pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, HeldRow>) -> Result<()> {
-    let reader =
-        |isolation| Reader::new(config, isolation).map(|reader| Reader { topic: topic_for(&schema.id), ..reader });
+    let reader = |isolation| {
+        Reader::new(config, isolation).map(|reader| Reader { topic: config.layout.topic(&schema.id), ..reader })
+    };
     let (committed, everything) = (reader("read_committed")?, reader("read_uncommitted")?);
     let metadata =
         committed.consumer.fetch_metadata(None, REQUEST_TIMEOUT).map_err(|error| committed.failed(&error))?;
@@ -117,7 +136,7 @@ pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, He
         }
         if config.sends_truncates {
             committed.each(partition, (start, end), |record| {
-                start = if envelope(config.format, record).is_ok_and(|change| change.op == "t") {
+                start = if envelope(config.layout.format, record).is_ok_and(|change| change.op == "t") {
                     record.offset() + 1
                 } else {
                     start
@@ -126,6 +145,9 @@ pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, He
             })?;
         }
         committed.each(partition, (start, end), |record| {
+            if config.layout.is_shared(&schema.id) && !belongs_to(record, schema) {
+                return Ok(());
+            }
             let foreign = |_| {
                 Error::fatal(format!(
                     "topic {}, partition {partition}, offset {}: the record is not in the sink's format",
@@ -133,7 +155,7 @@ pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, He
                     record.offset()
                 ))
             };
-            let Envelope { before, after, .. } = envelope(config.format, record).map_err(foreign)?;
+            let Envelope { before, after, .. } = envelope(config.layout.format, record).map_err(foreign)?;
             let rows = match (schema.key.is_empty(), after) {
                 (true, after) => [before.zip(Some(Effect::Subtract)), after.zip(Some(Effect::Add))],
                 (false, None) => [before.zip(Some(Effect::Remove)), None],

@@ -10,10 +10,11 @@ mod admin;
 mod config;
 mod encoded;
 mod held;
+mod layout;
 mod markers;
 mod producer;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -22,9 +23,9 @@ use tokio::sync::oneshot;
 use uuid::Uuid;
 
 pub use config::KafkaConfig;
-use config::topic_for;
 use encoded::Encoded;
 use producer::{Producer, Record};
+use rdkafka::message::{Header, OwnedHeaders};
 
 /// Past this, changes of merged tables are sent without waiting for their order.
 const MOST_HELD_BYTES: usize = 32 << 20;
@@ -89,42 +90,69 @@ impl KafkaSink {
     }
 
     async fn write_changes(&mut self, batch: &ChangeBatch, origin: &TableId) -> Result<()> {
-        let (id, format) = (&batch.schema.id, self.config.format);
+        let id = &batch.schema.id;
         if self.merged.contains(id) && matches!(batch.changes, Changes::Logged(_)) {
             let held = self.held.entry(id.clone()).or_default();
             let latest = held.latest.entry(origin.clone()).or_default();
-            *latest = held.records.add(format, batch, *latest);
+            *latest = held.records.add(&self.config.layout, batch, *latest);
             return if held.records.size() > MOST_HELD_BYTES { self.align().await } else { Ok(()) };
         }
         if self.held.contains_key(id) {
             self.align().await?;
         }
         // Encoding comes first, because it can go on while the previous transaction commits.
-        self.encoded.clear();
-        self.encoded.add(format, batch, 0);
-        self.open_transaction().await?;
-        self.send(id, &self.encoded).await
+        let mut encoded = std::mem::take(&mut self.encoded);
+        encoded.clear();
+        encoded.add(&self.config.layout, batch, 0);
+        self.send(id, &encoded).await?;
+        self.encoded = encoded;
+        Ok(())
     }
 
-    async fn send(&self, table: &TableId, records: &Encoded) -> Result<()> {
-        let topic = topic_for(table);
-        for [key, payload] in records.records() {
+    async fn create_topics(&mut self, topics: BTreeSet<&str>) -> Result<()> {
+        let unchecked: Vec<String> =
+            topics.into_iter().filter(|topic| !self.topics.contains(*topic)).map(str::to_owned).collect();
+        if !unchecked.is_empty() {
+            admin::create_missing(&self.config, &unchecked, self.config.partitions, &[]).await?;
+            self.topics.extend(unchecked);
+        }
+        Ok(())
+    }
+
+    async fn send(&mut self, table: &TableId, records: &Encoded) -> Result<()> {
+        if self.config.layout.topic_column.is_some() {
+            let topics = records.records().filter_map(|(.., address)| address?.topic.as_deref()).collect();
+            self.create_topics(topics).await?;
+        }
+        self.open_transaction().await?;
+        let layout = &self.config.layout;
+        let (topic, fixed) = (layout.topic(table), layout.headers(table));
+        for (key, payload, address) in records.records() {
+            let headers = (!fixed.is_empty() || address.is_some()).then(|| {
+                let own = address
+                    .iter()
+                    .flat_map(|address| &address.headers)
+                    .map(|(name, value)| (name.as_str(), value.as_deref()));
+                let all = fixed.iter().map(|(name, value)| (*name, Some(value.as_bytes()))).chain(own);
+                all.fold(OwnedHeaders::new(), |headers, (key, value)| headers.insert(Header { key, value }))
+            });
             // Without a key, only a single partition keeps the changes in order.
-            self.producer
-                .send(Record { key, payload, partition: key.is_none().then_some(0), ..Record::to(&topic) })
-                .await?;
+            let partition = (key.is_none() || layout.is_all_to_zero).then_some(0);
+            let topic = address.and_then(|address| address.topic.as_ref()).unwrap_or(&topic);
+            self.producer.send(Record { key, payload, partition, headers, ..Record::to(topic) }).await?;
         }
         self.producer.poll()
     }
 
     async fn write_truncate(&mut self, table: &TableId, origin: &TableId, time: i64) -> Result<()> {
-        if self.merged.contains(table) {
+        if self.merged.contains(table) || self.config.layout.is_shared(table) {
             tracing::warn!(
                 "{origin} was emptied, and consumers of {table} are not told, since a record would empty all of it"
             );
             return Ok(());
         }
-        let Some(value) = self.config.format.truncate(table, time).filter(|_| self.config.sends_truncates) else {
+        let Some(value) = self.config.layout.format.truncate(table, time).filter(|_| self.config.sends_truncates)
+        else {
             let count = self.unsent_truncates.entry(table.clone()).or_default();
             *count += 1;
             tracing::warn!(
@@ -134,7 +162,7 @@ impl KafkaSink {
             return Ok(());
         };
         self.open_transaction().await?;
-        let topic = topic_for(table);
+        let topic = self.config.layout.topic(table);
         // One for each partition, so that it is in order with every key.
         for partition in 0..self.producer.partitions(&topic).await? {
             self.producer.send(Record::to(&topic).partition(partition).payload(&value)).await?;
@@ -155,13 +183,13 @@ impl Sink for KafkaSink {
 
     async fn start(&mut self, tables: &[SinkTable], _: Uuid) -> Result<()> {
         self.merged.extend(tables.iter().filter(|table| table.origins.len() > 1).map(|table| table.schema.id.clone()));
-        let topics = tables.iter().map(|table| topic_for(&table.schema.id));
-        let unchecked: Vec<String> = topics.filter(|topic| !self.topics.contains(topic)).collect();
-        if !unchecked.is_empty() {
-            admin::create_missing(&self.config, &unchecked, admin::DEFAULT_COUNT, &[]).await?;
-            self.topics.extend(unchecked);
-        }
-        Ok(())
+        let layout = &self.config.layout;
+        let topics: Vec<String> = tables
+            .iter()
+            .filter(|_| layout.topic_column.is_none())
+            .map(|table| layout.topic(&table.schema.id))
+            .collect();
+        self.create_topics(topics.iter().map(String::as_str).collect()).await
     }
 
     async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()> {
@@ -177,7 +205,6 @@ impl Sink for KafkaSink {
     async fn align(&mut self) -> Result<()> {
         for (table, Held { mut records, .. }) in std::mem::take(&mut self.held) {
             records.sort();
-            self.open_transaction().await?;
             self.send(&table, &records).await?;
         }
         Ok(())

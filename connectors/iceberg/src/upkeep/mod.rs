@@ -1,0 +1,101 @@
+//! Looks after the tables beside the stream: compaction, expiry of snapshots, and the removal of our own orphans.
+//!
+//! **Invariant.** It changes no row and no marker. It commits under the table's [`Committer`], between two checkpoints'
+//! commits, and a file is deleted only once no snapshot has it.
+//!
+//! **Crashes** leave unused files, which a later sweep removes. No checkpoint knows of any of this.
+
+mod compact;
+mod expire;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pipeline_api::{Result, TableId};
+use tokio::sync::{Mutex, mpsc};
+use tokio_util::task::AbortOnDropHandle;
+use uuid::Uuid;
+
+use crate::catalog::Table;
+use crate::commit::Committer;
+use crate::settings::Settings;
+
+pub struct Chore {
+    pub table: TableId,
+    pub uuid: Uuid,
+    pub is_merged: bool,
+    pub committer: Arc<Mutex<Committer>>,
+}
+
+/// It ends when it is dropped.
+pub struct Upkeep {
+    pub chores: mpsc::UnboundedSender<Chore>,
+    task: AbortOnDropHandle<()>,
+}
+
+impl Upkeep {
+    pub fn start(settings: Arc<Settings>) -> Self {
+        let (chores, waiting) = mpsc::unbounded_channel();
+        Self { chores, task: AbortOnDropHandle::new(tokio::spawn(work(settings, waiting))) }
+    }
+
+    /// Waits for the chores so far.
+    pub async fn finish(self) {
+        drop(self.chores);
+        let _ = self.task.await;
+    }
+}
+
+impl Chore {
+    /// `None` if the table has been dropped or replaced.
+    async fn load(&self, committer: &Committer) -> Result<Option<Table>> {
+        Ok(committer.catalog.load(&self.table).await?.filter(|table| table.metadata().uuid() == self.uuid))
+    }
+}
+
+async fn work(settings: Arc<Settings>, mut waiting: mpsc::UnboundedReceiver<Chore>) {
+    let mut chores = Vec::new();
+    while waiting.recv_many(&mut chores, usize::MAX).await > 0 {
+        for (id, chore) in chores.drain(..).map(|chore| (chore.table.clone(), chore)).collect::<BTreeMap<_, _>>() {
+            let compacted =
+                if settings.compacts { compact::compact(&chore, settings.upkeep_interval).await } else { Ok(()) };
+            if let Err(error) = compacted.and(expire::expire(&chore).await) {
+                tracing::warn!(
+                    "the upkeep of Iceberg table {id} has failed, and is tried again after further commits: {error}"
+                );
+            }
+        }
+    }
+}
+
+/// The items that are worth merging. One that outweighs all the smaller ones together is left out, so that it is written
+/// again only after as much has come since; but not if the whole is `cheap`.
+pub fn smallest<T>(mut items: Vec<T>, weight: impl Fn(&T) -> u64, cheap: u64) -> Vec<T> {
+    items.sort_by_key(&weight);
+    let mut total: u64 = items.iter().map(&weight).sum();
+    while let Some(largest) = items.pop_if(|largest| total > cheap && 2 * weight(largest) > total) {
+        total -= weight(&largest);
+    }
+    items
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merging_the_smallest_keeps_both_the_count_and_the_rewriting_low() {
+        let (mut sizes, mut rewritten, mut most) = (Vec::<u64>::new(), 0, 0);
+        for _ in 0..100_000 {
+            sizes.push(1);
+            sizes.sort_unstable();
+            let merged = smallest(sizes.clone(), |size| *size, 0);
+            if merged.len() >= 10 {
+                rewritten += merged.iter().sum::<u64>();
+                sizes.splice(..merged.len(), [merged.iter().sum()]);
+            }
+            most = most.max(sizes.len());
+        }
+        assert!(most < 30 && rewritten < 20 * 100_000, "{most} {rewritten}");
+    }
+}

@@ -1,0 +1,188 @@
+"""Verified TLS, client certificates, SASL, and the least rights. Every secret here has the word `marked` in it."""
+
+import signal
+import subprocess
+
+import pytest
+from confluent_kafka import admin as kafka_admin
+
+from servers import Kafka, free_port
+from support.kafka import QUICK_JVM, admin, read_topic
+
+
+@pytest.fixture(scope="module")
+def pki(tmp_path_factory):
+    """`ca` has signed `server`, for 127.0.0.1 alone, and `client`. `stranger` has signed only itself."""
+    folder = tmp_path_factory.mktemp("pki")
+    signed = ["-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:false"]
+    for name, more in {
+        "ca": [],
+        "stranger": [],
+        "client": signed,
+        "server": [*signed, "-addext", "subjectAltName=IP:127.0.0.1"],
+    }.items():
+        request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={name}", "-keyout", f"{name}.key"]
+        subprocess.run(["openssl", *request, "-out", f"{name}.crt", *more], cwd=folder, check=True, capture_output=True)
+    (folder / "server.pem").write_text((folder / "server.key").read_text() + (folder / "server.crt").read_text())
+    return folder
+
+
+def assert_no_secret_shows(pipeline, tmp_path):
+    pipeline.settings["http.listen"] = 0
+    run = pipeline.start().until_started()
+    shown = [run.get(path)[1] for path in ("/metrics", "/status.json")]
+    for arguments in ["savepoint", "--to", tmp_path / "saved", "--stop"], ["status"], ["run", "--dry-run"], ["verify"]:
+        result = pipeline.command(*arguments)
+        shown += [result.stdout, result.stderr]
+    assert "marked" not in "".join(shown)
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and b"marked" in path.read_bytes()] == [
+        pipeline.file
+    ]
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mysql"])
+def test_a_database_and_the_pipeline_check_each_others_certificates(new_database, new_pipeline, pki, tmp_path, kind):
+    files = {"ca": f"{pki}/ca.crt", "cert": f"{pki}/server.crt", "key": f"{pki}/server.key"}
+    db = new_database(kind, {f"ssl-{name}": path for name, path in files.items()} if kind == "mysql" else {})
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")
+    if kind == "mysql":
+        db.execute(f"ALTER USER {db.name} IDENTIFIED WITH caching_sha2_password BY 'marked' REQUIRE X509")
+    else:
+        db.execute(
+            f"CREATE ROLE {db.name} LOGIN REPLICATION PASSWORD 'marked'; CREATE PUBLICATION {db.name} FOR TABLE t"
+        )
+        db.execute(f"GRANT USAGE ON SCHEMA {db.name} TO {db.name}; GRANT SELECT ON t TO {db.name}")
+        data = db.server.folder / "data"
+        for name in "ca.crt", "server.crt", "server.key":
+            (data / name).write_bytes((pki / name).read_bytes())
+            (data / name).chmod(0o600)
+            db.server.own(data / name)
+        rules = [
+            "host all postgres 127.0.0.1/32 scram-sha-256",
+            "hostssl all all 127.0.0.1/32 scram-sha-256 clientcert=verify-ca",
+        ]
+        (data / "pg_hba.conf").write_text("\n".join(rules))
+        db.server.stop(signal.SIGINT)
+        db.server.settings |= {"ssl": "on", "ssl_ca_file": "ca.crt"}
+        db.server.start()
+    pipeline = new_pipeline(db, "print")
+    right = db.source() | {"username": db.name, "password": "marked", "ssl.ca": files["ca"]}
+    right |= {"ssl.cert": f"{pki}/client.crt", "ssl.key": f"{pki}/client.key"}
+    for wrong, words in [
+        ({"ssl.ca": f"{pki}/stranger.crt"}, "Check `ssl.ca`"),
+        ({"hostname": "localhost"}, "certificate is for localhost"),
+        ({"password": "marked-wrong"}, "Check `username` and `password`"),
+        ({"ssl.key": f"{pki}/stranger.key"}, "`ssl.key`"),
+        ({"ssl.cert": None, "ssl.key": None}, "certificate" if kind == "postgres" else "Access denied"),
+    ]:
+        pipeline.source = {key: value for key, value in (right | wrong).items() if value}
+        assert words in pipeline.refusal()
+    pipeline.source = right
+    assert len(pipeline.printed()) == 1
+    db.execute("INSERT INTO t VALUES (2)")
+    pipeline.source = right | {"hostname": "localhost", "ssl.mode": "verify-ca"}
+    assert len(pipeline.printed()) == 1
+    assert_no_secret_shows(pipeline, tmp_path)
+
+
+def grant(kafka, user, pipeline):
+    """What docs/security.md lists."""
+    kinds, operations = kafka_admin.ResourceType, kafka_admin.AclOperation
+    literal, prefixed = kafka_admin.ResourcePatternType.LITERAL, kafka_admin.ResourcePatternType.PREFIXED
+    rights = [
+        (kinds.TOPIC, f"{pipeline.database.namespace}.", prefixed, [operations.WRITE, operations.CREATE]),
+        (
+            kinds.TOPIC,
+            f"pipeline.{pipeline.name}.markers",
+            literal,
+            [operations.READ, operations.WRITE, operations.CREATE],
+        ),
+        (kinds.TRANSACTIONAL_ID, f"pipeline.{pipeline.name}", literal, [operations.WRITE]),
+        (kinds.GROUP, f"pipeline.{pipeline.name}", literal, [operations.DESCRIBE]),
+    ]
+    allow, client = kafka_admin.AclPermissionType.ALLOW, admin(kafka)
+    bindings = [
+        kafka_admin.AclBinding(*what, f"User:{user}", "*", each, allow) for *what, all_ in rights for each in all_
+    ]
+    for done in client.create_acls(bindings).values():
+        done.result()
+
+
+def test_kafka_over_tls_with_sasl_or_a_certificate_and_the_least_acls(db, new_pipeline, pki, cleanup, tmp_path):
+    ports, module = (
+        {"SSL": free_port(), "SASL_SSL": free_port()},
+        "org.apache.kafka.common.security.{}LoginModule required",
+    )
+    plain, scram = module.format("plain.Plain"), module.format("scram.Scram")
+    kafka = Kafka(
+        {
+            "ssl.keystore.type": "PEM",
+            "ssl.keystore.location": f"{pki}/server.pem",
+            "ssl.truststore.type": "PEM",
+            "ssl.truststore.location": f"{pki}/ca.crt",
+            "ssl.client.auth": "required",
+            "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-512",
+            "listener.name.sasl_ssl.plain.sasl.jaas.config": f'{plain} user_cdc="marked plain";',
+            "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": f"{scram};",
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL",
+            "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+            "super.users": "User:ANONYMOUS",
+        },
+        QUICK_JVM,
+    )
+    kafka.settings["listeners"] += "".join(f",{name}://127.0.0.1:{port}" for name, port in ports.items())
+    client = admin(cleanup.enter_context(kafka))
+    mechanism = kafka_admin.ScramCredentialInfo(kafka_admin.ScramMechanism.SCRAM_SHA_512, 4096)
+    client.alter_user_scram_credentials([kafka_admin.UserScramCredentialUpsertion("cdc", mechanism, b"marked")])[
+        "cdc"
+    ].result()
+    db.execute("CREATE TABLE t (id serial PRIMARY KEY)")
+    pipeline = new_pipeline(db, "print")
+
+    def use(protocol, host="127.0.0.1", **more):
+        properties = {"bootstrap.servers": f"{host}:{ports[protocol]}", "security.protocol": protocol}
+        properties |= {"ssl.truststore.type": "PEM", "ssl.truststore.location": f"{pki}/ca.crt", **more}
+        pipeline.sinks = [{"type": "kafka"} | {f"properties.{key}": value for key, value in properties.items()}]
+
+    def login(mechanism, password):
+        line = f'{plain if mechanism == "PLAIN" else scram} username="cdc" password="{password}";'
+        return {"sasl.mechanism": mechanism, "sasl.jaas.config": line}
+
+    by_scram = login("SCRAM-SHA-512", "marked")
+    for settings, words in [
+        (by_scram | {"ssl.truststore.location": f"{pki}/stranger.crt"}, "certificate verify failed"),
+        (by_scram | {"host": "localhost"}, "certificate verify failed"),
+        (login("PLAIN", "marked-wrong"), "Authentication failed"),
+        (by_scram, "uthoriz"),
+    ]:
+        use("SASL_SSL", **settings)
+        assert words in pipeline.refusal()
+    for user in "cdc", "CN=client":
+        grant(kafka, user, pipeline)
+    by_certificate = {"ssl.certificate.location": f"{pki}/client.crt", "ssl.key.location": f"{pki}/client.key"}
+    for protocol, settings in (
+        ("SSL", by_certificate),
+        ("SASL_SSL", login("PLAIN", "marked plain")),
+        ("SASL_SSL", by_scram),
+    ):
+        use(protocol, **settings)
+        db.execute("INSERT INTO t DEFAULT VALUES")
+        pipeline.catch_up()
+    assert len(read_topic(kafka, f"{db.namespace}.t")) == 3
+    assert_no_secret_shows(pipeline, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("source", "sink", "words"),
+    [
+        ("ssl.mode: verify-full", "", "needs `ssl.ca`"),
+        ("ssl.mode: prefer, ssl.ca: ca.crt", "", "might not be used"),
+        ("ssl.cert: c.crt", "", "go together"),
+        ("", "properties.sasl.password: marked", "would not be used"),
+        ("", "properties.sasl.jaas.config: Krb5LoginModule marked", "cannot be translated"),
+        ("", "properties.ssl.truststore.location: t.jks", "a Java truststore cannot be read"),
+    ],
+)
+def test_a_security_option_that_cannot_be_honoured_is_an_error(check, source, sink, words):
+    result = check(f"source: {{type: postgres, {source}}}\nsink: {{type: kafka, {sink}}}\n")
+    assert (words in result.stdout, "marked" in result.stdout) == (True, False)

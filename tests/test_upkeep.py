@@ -1,0 +1,85 @@
+"""Iceberg tables look after themselves."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from support.pipeline import history
+from support.workload import Workload
+
+KEPT = "table.properties.history.expire.min-snapshots-to-keep"
+
+
+def needed_files(table):
+    paths = set()
+    for snapshot in table.snapshots():
+        paths.add(snapshot.manifest_list)
+        for manifest in snapshot.manifests(table.io):
+            paths |= {
+                manifest.manifest_path,
+                *(entry.data_file.file_path for entry in manifest.fetch_manifest_entry(table.io)),
+            }
+    return {Path(path.removeprefix("file://")) for path in paths}
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_compaction_beside_writes_a_new_copy_and_kills_loses_nothing(db, new_pipeline, version):
+    workload, pipeline = Workload(db), new_pipeline(db, "iceberg", chunk=100)
+    pipeline.sinks[0] |= {"sink.compaction.commit.interval": 2, KEPT: 5, "table.properties.format-version": version}
+    pipeline.sinks[0]["partition.key"] = f"{db.namespace}.composite:region"
+    workload.longest_pause = 0.05
+    with workload.running():
+        pipeline.catch_up()
+        for table in "numbered", "keyless":
+            pipeline.resnapshot(f"{db.namespace}.{table}")
+            run = pipeline.start(fault="rewritten:12")
+            run.wait()
+            assert "fault point" in run.log and "upkeep" not in run.log, run.log
+    pipeline.catch_up()
+    workload.assert_delivered(pipeline, None)
+    assert len(pipeline.iceberg("named").snapshots()) < 10
+
+
+def test_files_level_off_and_only_our_own_old_orphans_go(db, new_pipeline, tmp_path):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", db.fill("t", "n, 0", 1000))
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.sinks[0] |= {"sink.compaction.commit.interval": 3, KEPT: 4}
+    pipeline.catch_up()
+    saved = pipeline.iceberg_rows("t")
+    pipeline.report("savepoint", "--to", tmp_path / "saved", "--keep-log")
+    folder = pipeline.warehouse / db.namespace / "t"
+    [first] = folder.glob("data/*")
+    orphan, young, foreign = (first.with_name(name) for name in (first.name + "1", first.name + "2", "pipeline-other"))
+    for path in orphan, young, foreign:
+        path.touch()
+    for path in first, orphan, foreign:
+        os.utime(path, (time.time() - 2 * 86400,) * 2)
+    run = pipeline.start().until_started()
+    for step in range(1, 25):
+        db.execute(f"UPDATE t SET n = {step} WHERE id % 97 = {step}")
+        run.until(lambda step=step: pipeline.checkpoint()["id"] > step + 2)
+    run.stop()
+    db.execute("UPDATE t SET n = 0 WHERE id = 1")
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("t")
+    table = pipeline.iceberg("t")
+    assert (len(history(table)), len(table.inspect.files()) <= 6) == (5, True)
+    assert (orphan.exists(), young.exists(), foreign.exists()) == (False, True, True)
+    present = {*folder.glob("data/*"), *folder.glob("metadata/*.avro")} - {young, foreign}
+    # The stop may have interrupted a compaction or a removal, whose files wait for a later sweep.
+    assert needed_files(table) <= present and len(present) < 50
+    pipeline.start("-s", tmp_path / "saved", "--rewind", fault="prepared:1").wait()
+    assert pipeline.iceberg_rows("t") == saved
+
+
+def test_files_keep_to_a_target_size_and_have_statistics(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, s text)", db.fill("t", "n, md5(n::text)", 30_000))
+    pipeline = new_pipeline(db, "iceberg", chunk=2000)
+    pipeline.sinks[0]["table.properties.write.target-file-size-bytes"] = 200_000
+    pipeline.catch_up()
+    files = pipeline.iceberg("t").inspect.files().to_pylist()
+    assert len(files) > 3 and all(file["file_size_in_bytes"] < 400_000 for file in files)
+    assert len(list(pipeline.iceberg("t").scan("id = 77").plan_files())) <= 2
+    assert sum(file["readable_metrics"]["s"]["value_count"] for file in files) == 30_000
