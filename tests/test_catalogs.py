@@ -10,7 +10,7 @@ from pyiceberg.table import StaticTable
 
 from servers import lake
 from support.gateway import SECRET, Gateway
-from support.pipeline import history, in_order
+from support.pipeline import history, in_order, keeping
 from support.workload import Workload
 
 
@@ -129,7 +129,7 @@ def test_crashes_on_rest_and_s3_with_compaction_on(db, new_pipeline, kafka, rest
     pipeline.use_rest_catalog(rest)
     pipeline.sinks[1] |= {
         "sink.compaction.commit.interval": 2,
-        "table.properties.history.expire.min-snapshots-to-keep": 3,
+        **keeping(3),
     }
     workload.longest_pause = 0.05
     with workload.running():

@@ -196,3 +196,23 @@ def test_teardown_asks_and_keeps_data_and_savepoints(db, new_pipeline):
     assert [path.name for path in pipeline.state.iterdir()] == ["savepoints"]
     assert pipeline.iceberg_is_current("t")
     assert "nothing to remove" in pipeline.command("teardown").stdout
+
+
+def test_a_rewind_checks_first_and_spares_another_sinks_tables(db, new_pipeline, saved):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)", "CREATE TABLE u (id int PRIMARY KEY)", "INSERT INTO u VALUES (1)")
+    pipeline = new_pipeline(db, "iceberg", "iceberg")
+    for sink, table in zip(pipeline.sinks, "tu", strict=True):
+        sink["tables"] = f"{db.namespace}.{table}"
+    pipeline.catch_up()
+    assert pipeline.command("savepoint", "--to", "/proc/nowhere", "--keep-log").returncode == db.slot("count(*)") == 1
+    pipeline.report("savepoint", "--to", saved, "--keep-log")
+    db.execute("INSERT INTO t VALUES (2); INSERT INTO u VALUES (2)")
+    pipeline.catch_up()
+    pipeline.rules["transform"] = {"source-table": f"{db.namespace}.u", "filter": "id > 0"}
+    assert "--on-edit" in pipeline.refusal("-s", saved, "--rewind")
+    pipeline.assert_iceberg_is_current("t", "u")
+    pipeline.rules.clear()
+    pipeline.catch_up("-s", saved, "--rewind")
+    pipeline.assert_iceberg_is_current("t", "u")
+    pipeline.source["slot.name"] = "another"
+    assert f"the state is of slot {db.name}" in pipeline.command("teardown", "--yes").stderr

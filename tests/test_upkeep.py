@@ -6,10 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from support.pipeline import history
+from support.pipeline import history, keeping
 from support.workload import Workload
-
-KEPT = "table.properties.history.expire.min-snapshots-to-keep"
 
 
 def needed_files(table):
@@ -27,7 +25,11 @@ def needed_files(table):
 @pytest.mark.parametrize("version", [2, 3])
 def test_compaction_beside_writes_a_new_copy_and_kills_loses_nothing(db, new_pipeline, version):
     workload, pipeline = Workload(db), new_pipeline(db, "iceberg", chunk=100)
-    pipeline.sinks[0] |= {"sink.compaction.commit.interval": 2, KEPT: 5, "table.properties.format-version": version}
+    pipeline.sinks[0] |= {
+        "sink.compaction.commit.interval": 2,
+        **keeping(5),
+        "table.properties.format-version": version,
+    }
     pipeline.sinks[0]["partition.key"] = f"{db.namespace}.composite:region"
     workload.longest_pause = 0.05
     with workload.running():
@@ -45,7 +47,7 @@ def test_compaction_beside_writes_a_new_copy_and_kills_loses_nothing(db, new_pip
 def test_files_level_off_and_only_our_own_old_orphans_go(db, new_pipeline, tmp_path):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", db.fill("t", "n, 0", 1000))
     pipeline = new_pipeline(db, "iceberg")
-    pipeline.sinks[0] |= {"sink.compaction.commit.interval": 3, KEPT: 4}
+    pipeline.sinks[0] |= {"sink.compaction.commit.interval": 3, **keeping(4)}
     pipeline.catch_up()
     saved = pipeline.iceberg_rows("t")
     pipeline.report("savepoint", "--to", tmp_path / "saved", "--keep-log")
@@ -83,3 +85,27 @@ def test_files_keep_to_a_target_size_and_have_statistics(db, new_pipeline):
     assert len(files) > 3 and all(file["file_size_in_bytes"] < 400_000 for file in files)
     assert len(list(pipeline.iceberg("t").scan("id = 77").plan_files())) <= 2
     assert sum(file["readable_metrics"]["s"]["value_count"] for file in files) == 30_000
+
+
+def test_a_partition_column_can_be_widened(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, part int)", db.fill("t", "n, n % 2", 10))
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.sinks[0] |= {"partition.key": f"{db.namespace}.t:part", "sink.compaction.commit.interval": 2}
+    for statement in "SELECT", "ALTER TABLE t ALTER part TYPE bigint", "DELETE FROM t WHERE id < 5":
+        db.execute(statement)
+        assert "upkeep" not in pipeline.catch_up().log
+    pipeline.assert_iceberg_is_current("t")
+
+
+@pytest.mark.heavy
+def test_thousands_of_partitions_take_bounded_memory(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", db.fill("t", "n, 0", 20_000))
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.sinks[0]["partition.key"] = f"{db.namespace}.t:truncate[10](id)"
+    run = pipeline.start()
+    run.until(lambda: pipeline.report("status")["last_commits"].get("iceberg"), "a commit", 200)
+    peak = int(Path(f"/proc/{run.process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    run.stop()
+    pipeline.catch_up()
+    assert (len(list(pipeline.iceberg("t").scan().plan_files())) > 2000, peak < 400_000) == (True, True)
+    assert pipeline.iceberg("t").scan("id = 77").to_arrow().to_pylist() == [{"id": 77, "n": 0}]

@@ -1,10 +1,23 @@
 """Throwaway servers on loopback, run from the programs that scripts/setup has put under .tools/."""
 
 from .common import ROOT, TOOLS, free_port, wait_for
+from .connect import Connect
 from .iceberg import RestCatalog, lake
 from .kafka import Kafka
 from .mysql import Mysql
 from .postgres import Postgres
 from .s3 import S3
 
-__all__ = ["ROOT", "S3", "TOOLS", "Kafka", "Mysql", "Postgres", "RestCatalog", "free_port", "lake", "wait_for"]
+__all__ = [
+    "ROOT",
+    "S3",
+    "TOOLS",
+    "Connect",
+    "Kafka",
+    "Mysql",
+    "Postgres",
+    "RestCatalog",
+    "free_port",
+    "lake",
+    "wait_for",
+]

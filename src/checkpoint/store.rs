@@ -53,8 +53,10 @@ impl Store {
         // The previous owner may still store one.
         let gap = if scratch.is_some() { ID_GAP } else { 0 };
         let last_id = AtomicU64::new(ids(state)?.last().map_or(0, |last| last + gap));
-        let mirror =
-            Mutex::new(Mirror { pieces: state.join(PIECES).list()?.into_iter().collect(), ..Mirror::default() });
+        let mirror = Mutex::new(Mirror {
+            pieces: if scratch.is_some() { state.join(PIECES).list()?.into_iter().collect() } else { HashSet::new() },
+            ..Mirror::default()
+        });
         Ok(Self { state: state.clone(), work, scratch, hold, last_id, mirror })
     }
 
@@ -138,7 +140,10 @@ impl Store {
 
     /// Leaves whatever else is in the state's folder, such as savepoints.
     pub fn remove_all(self) -> Result<()> {
-        OWN_FOLDERS.iter().try_for_each(|folder| self.state.join(folder).remove_folder())?;
+        OWN_FOLDERS
+            .iter()
+            .filter(|folder| self.scratch.is_some() || **folder != PIECES)
+            .try_for_each(|folder| self.state.join(folder).remove_folder())?;
         [STATUS_FILE, hold::LOCK].iter().try_for_each(|name| self.state.join(name).remove())?;
         let _ = self.state.local().map(std::fs::remove_dir);
         Ok(())

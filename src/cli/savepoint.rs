@@ -85,7 +85,12 @@ async fn take(pipeline: &Pipeline, target: &Location, arguments: &Arguments) -> 
         ),
         None => {}
     }
-    let savepoint = Savepoint::take(&pipeline.state, target, kept_log)?;
+    let savepoint = Savepoint::take(&pipeline.state, target, kept_log.clone());
+    if let (Err(_), Some(name)) = (&savepoint, &kept_log) {
+        pipeline.source.release_log(name).await?;
+        tracing::info!("dropped slot {name} again, since there is no savepoint");
+    }
+    let savepoint = savepoint?;
     for sink in pipeline.sinks.iter().filter(|_| arguments.keep_log || !pipeline.source.releases_log()) {
         if let Some(saved) = savepoint.committed().sinks.get(&sink.key)
             && let Err(error) = sink.config.pin(saved).await

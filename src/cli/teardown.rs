@@ -19,22 +19,27 @@ pub fn execute(arguments: &Arguments) -> Exit {
     operate(&arguments.file, async |pipeline| {
         let state = &pipeline.state;
         refuse_if_running(&pipeline)?;
-        let newest = checkpoint::newest(state)?;
-        if let Some(other) = newest.as_ref().map(|newest| &newest.pipeline).filter(|name| **name != pipeline.name) {
+        let Some(newest) = checkpoint::newest(state)? else {
+            let hint = if pipeline.source.releases_log() {
+                ". `pipeline status FILE` shows whether a slot is left"
+            } else {
+                ""
+            };
+            report::print(&report::with_file(
+                &arguments.file,
+                &format!("there is no state in {state}, so there is nothing to remove{hint}"),
+            ));
+            return Ok(Exit::Success);
+        };
+        if newest.pipeline != pipeline.name {
             return Err(Error::fatal(format!(
-                "the state in {state} belongs to pipeline {other}, so nothing was removed"
+                "the state in {state} belongs to pipeline {}, so nothing was removed",
+                newest.pipeline
             )));
         }
-        let (own_state, saved) = (
-            newest.is_some().then(|| format!("the state in {state}")),
-            newest.map(|newest| newest.source).unwrap_or_default(),
-        );
+        let (saved, own_state) = (newest.source, format!("the state in {state}"));
         let doomed: Vec<String> =
-            pipeline.source.tear_down(&saved, false).await?.into_iter().chain(own_state).collect();
-        if doomed.is_empty() {
-            report::print("there is nothing to remove");
-            return Ok(Exit::Success);
-        }
+            pipeline.source.tear_down(&saved, false).await?.into_iter().chain([own_state]).collect();
         if !arguments.yes && !is_confirmed(&doomed) {
             return Ok(fail(&"nothing was removed. Answer yes, or pass `--yes`"));
         }

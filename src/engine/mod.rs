@@ -51,6 +51,9 @@ pub struct Reached {
 
 impl Run {
     pub async fn execute(&self) -> Result<()> {
+        if let Some(restore) = &self.restore {
+            self.retrying(async || restore.open(&self.pipeline)).await?;
+        }
         let Some(store) = self.retrying(async || keeper::acquire(self).await).await? else { return Ok(()) };
         let store = Arc::new(store);
         let mut keeper = Keeper::start(self, store.clone());
@@ -68,7 +71,7 @@ impl Run {
 
     async fn sessions(&self, store: &Arc<Store>, has_requests: Arc<AtomicBool>) -> Result<()> {
         if let Some(restore) = &self.restore {
-            let Some(()) = self.retrying(async || restore.install(&self.pipeline, store).await).await? else {
+            let Some(()) = self.retrying(async || restore.install(self, store).await).await? else {
                 return Ok(());
             };
             self.reached.savepoint.store(true, Ordering::Relaxed);

@@ -7,6 +7,9 @@
 
 use pipeline_api::{Error, Marker, Result, SinkContext, TableId};
 
+use super::Run;
+use super::inspect::inspect;
+use super::recover::check;
 use crate::checkpoint::{Checkpoint, Decider, ID_GAP, Request, Rewind, Savepoint, Store, decide};
 use crate::config::Pipeline;
 use crate::location::Location;
@@ -27,8 +30,9 @@ struct Held {
 }
 
 impl Restore {
-    pub async fn install(&self, pipeline: &Pipeline, store: &Store) -> Result<()> {
-        let (location, savepoint, stored) = (&self.location, Savepoint::open(&self.location)?, store.load()?);
+    /// It needs no state, so a wrong path costs no running instance its place.
+    pub fn open(&self, pipeline: &Pipeline) -> Result<Savepoint> {
+        let (location, savepoint) = (&self.location, Savepoint::open(&self.location)?);
         let saved = savepoint.newest();
         if saved.pipeline != pipeline.name {
             let name = &saved.pipeline;
@@ -36,6 +40,13 @@ impl Restore {
                 "savepoint {location} is of pipeline {name}\n  fix: set `pipeline.name: {name}`"
             )));
         }
+        Ok(savepoint)
+    }
+
+    pub async fn install(&self, run: &Run, store: &Store) -> Result<()> {
+        let (pipeline, location) = (&*run.pipeline, &self.location);
+        let (savepoint, stored) = (self.open(pipeline)?, store.load()?);
+        let saved = savepoint.newest();
         match stored.last() {
             Some(newest) if newest.lineage != saved.lineage => {
                 return Err(Error::fatal(format!(
@@ -60,6 +71,15 @@ impl Restore {
         } else {
             self.continued(pipeline, &savepoint, decider).await?
         };
+        if self.rewinds {
+            let mut problems =
+                inspect(pipeline, Some(&checkpoint), (orphans.as_ref().unwrap_or(&Request::default()), run.on_edit))
+                    .await?
+                    .problems;
+            // That is what the rewind repairs, and the source has said that it can.
+            problems.retain(|problem| !problem.message.starts_with("the changes after"));
+            check(run, problems)?;
+        }
         checkpoint.files.iter().try_for_each(|file| file.fetch(location, &store.work))?;
         orphans.map_or(Ok(()), |request| request.leave(&store.state))?;
         store.skip_to(checkpoint.id.max(saved.id) + ID_GAP);
@@ -166,10 +186,11 @@ impl Restore {
 /// Brings the source and the sinks back to a checkpoint that asks for it. Unless it `applies`, it only checks.
 pub async fn rewind(pipeline: &Pipeline, checkpoint: &mut Checkpoint, applies: bool) -> Result<()> {
     let Some(Rewind { kept_log }) = &checkpoint.rewind else { return Ok(()) };
+    let all: Vec<_> = checkpoint.sinks.values().cloned().collect();
     pipeline.source.rewind(&checkpoint.source, kept_log.as_deref(), applies).await?;
     for sink in &pipeline.sinks {
         if let Some(saved) = checkpoint.sinks.get_mut(&sink.key) {
-            *saved = sink.config.rewind(saved, checkpoint.lineage, applies).await?;
+            *saved = sink.config.rewind(saved, &all, checkpoint.lineage, applies).await?;
         }
     }
     Ok(())

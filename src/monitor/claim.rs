@@ -37,8 +37,21 @@ impl Claim {
 
     /// Whether an instance is at work on the state.
     pub fn is_held(state: &Location) -> Result<bool> {
-        let is_fresh =
-            |Self { status, .. }| status.phase.is_running() && now() - status.updated_at < CLAIM_TIMEOUT.as_secs_f64();
-        state.local().map_or_else(|| Ok(Self::read(state)?.is_some_and(is_fresh)), is_locked)
+        if let Some(folder) = state.local() {
+            return is_locked(folder);
+        }
+        let renewal = || {
+            Ok(Self::read(state)?
+                .map(|claim| claim.status)
+                .filter(|status| status.phase.is_running())
+                .map(|status| status.updated_at))
+        };
+        let Some(seen) = renewal()? else { return Ok(false) };
+        if (now() - seen).abs() < CLAIM_TIMEOUT.as_secs_f64() {
+            return Ok(true);
+        }
+        // The owner's clock may differ from this one.
+        std::thread::sleep(CLAIM_TIMEOUT / 3);
+        renewal().map(|again: Option<f64>| again.is_some_and(|again| again != seen))
     }
 }

@@ -13,7 +13,9 @@ mod stored;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, Error, FoundTable, Nature, Problem, Result, SinkTable, TableId, TableSchema, Unfit};
+use pipeline_api::{
+    ChangeBatch, Error, FoundTable, Nature, Problem, Result, SinkTable, SourceName, TableId, TableSchema, Unfit,
+};
 
 use crate::config::{Pipeline, SinkBlock};
 pub use edits::{Edit, Recipes, Renewal};
@@ -51,6 +53,7 @@ pub struct Plan {
     states: BTreeMap<TableId, String>,
     /// The tables that are filled anew. This and what follows are not stored.
     renewed: BTreeSet<TableId>,
+    source: SourceName,
     pub layout: Layout,
     pub lanes: BTreeMap<TableId, Lane>,
 }
@@ -75,6 +78,10 @@ impl Plan {
             tables: self.tables.clone(),
             merged: self.merged.clone(),
             captured,
+            source: SourceName {
+                product: pipeline.source.product(),
+                database: tables.first().and_then(|table| pipeline.source.database(&table.id)),
+            },
             layout,
             lanes,
             ..Self::default()
@@ -96,6 +103,9 @@ impl Plan {
         }
         for (index, sink) in pipeline.sinks.iter().enumerate() {
             problems.extend(next.add_shapes(index, sink, self, basis).err().map(Problem::from));
+            if sink.config.reads_hints() {
+                next.add_hints(sink, tables);
+            }
             problems.extend(sink.config.check(&next.sink_tables(sink)));
         }
         next
@@ -215,6 +225,15 @@ impl Plan {
         Ok(())
     }
 
+    fn add_hints(&mut self, sink: &SinkBlock, sources: &[Arc<TableSchema>]) {
+        let sources: BTreeMap<_, _> = sources.iter().map(|table| (&table.id, &**table)).collect();
+        for (id, shape) in self.shapes.get_mut(&sink.key).into_iter().flatten() {
+            let (Some(target), Some(table)) = (self.layout.targets.get(id), self.tables.get(id)) else { continue };
+            let origin = |origin| Some((&*self.lanes.get(origin)?.output, sources.get(origin).copied()));
+            shape.take_hints(table, &target.origins.iter().filter_map(origin).collect::<Vec<_>>());
+        }
+    }
+
     pub fn shape(&self, sink: &SinkBlock, table: &TableId) -> Option<&Shape> {
         self.shapes.get(&sink.key)?.get(table)
     }
@@ -232,7 +251,14 @@ impl Plan {
                 .cloned()
                 .unwrap_or_default();
             let (origins, is_renewed) = (target.origins.clone(), self.renewed.contains(id));
-            Some(SinkTable { schema, origins, nature: nature.unwrap_or(Nature::Appends), partition_keys, is_renewed })
+            Some(SinkTable {
+                schema,
+                origins,
+                source: self.source.clone(),
+                nature: nature.unwrap_or(Nature::Appends),
+                partition_keys,
+                is_renewed,
+            })
         };
         self.layout.targets.iter().filter_map(table).collect()
     }

@@ -110,10 +110,30 @@ impl Shape {
         Ok(if is_same { Self::same_as(source) } else { shape })
     }
 
+    /// Gives each column the flavor of the source columns that it comes from unchanged, where those agree. `origins` has
+    /// each table that is routed to `target`, after its transform and before it.
+    pub fn take_hints(&mut self, target: &TableSchema, origins: &[(&TableSchema, Option<&TableSchema>)]) {
+        let flavor = |(output, feed): (&Column, &Option<u32>)| {
+            let name = &column(target, (*feed)?)?.name;
+            let mut flavors = origins.iter().filter_map(|(lane, source)| {
+                let id = lane.columns[lane.position(name)?].id;
+                Some(
+                    source
+                        .and_then(|source| column(source, id))
+                        .filter(|found| found.ty == output.ty)
+                        .and_then(|found| found.hint.0.clone()),
+                )
+            });
+            let first = flavors.next()??;
+            flavors.all(|other| other.as_ref() == Some(&first)).then(|| (*first).clone())
+        };
+        self.output = self.output.flavored(self.output.columns.iter().zip(&self.feeds).map(flavor).collect());
+    }
+
     /// The batch with the output's columns, and the rows that do not fit them.
     pub fn fit(&self, batch: &ChangeBatch) -> Result<(ChangeBatch, Vec<Unfit>)> {
         if Arc::ptr_eq(&self.output, &batch.schema) || self.output == batch.schema {
-            return Ok((batch.clone(), Vec::new()));
+            return Ok((ChangeBatch { schema: self.output.clone(), ..batch.clone() }, Vec::new()));
         }
         let feeds =
             self.feeds.iter().map(|feed| batch.schema.columns.iter().position(|column| Some(column.id) == *feed));

@@ -75,7 +75,7 @@ impl Rows {
         let sign: i64 = match row.effect {
             Effect::Add | Effect::Replace => 1,
             Effect::Subtract => -1,
-            Effect::Remove => 0,
+            Effect::Remove | Effect::Trace => 0,
         };
         (self.count, self.version) = (self.count + sign, self.version.wrapping_add(row.version));
         for (sum, &column) in self.hashes.iter_mut().zip(compared) {
@@ -155,7 +155,7 @@ impl Ledger {
     }
 
     /// With `is_changing`, a difference counts only once a further round finds both sides as they were. A row that the
-    /// sink lacks leaves no trace of having come and gone, so it takes one round more.
+    /// sink lacks may leave no trace of having come and gone, so it takes one round more.
     pub fn end_round(
         &mut self,
         pairs: &[&Columns],

@@ -199,3 +199,9 @@ def in_order(rows):
 
 def history(table):
     return sorted(table.snapshots(), key=lambda snapshot: snapshot.sequence_number)
+
+
+def keeping(snapshots):
+    """An Iceberg sink's keys for that many, however young."""
+    prefix = "table.properties.history.expire"
+    return {f"{prefix}.min-snapshots-to-keep": snapshots, f"{prefix}.max-snapshot-age-ms": 1}

@@ -58,6 +58,9 @@ pub struct Change {
     /// An insert that replaces the row with its key, if there is one.
     #[serde(skip)]
     pub may_replace: bool,
+    /// It is the delete or the insert that an update of a key has become.
+    #[serde(skip)]
+    pub moves_key: bool,
     /// Its table is being copied again, and a later read holds what it did. Whoever counts rows leaves it out.
     #[serde(skip)]
     pub precedes_read: bool,

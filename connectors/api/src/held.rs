@@ -11,6 +11,8 @@ pub enum Effect {
     Remove,
     /// One row with its values goes.
     Subtract,
+    /// It was there and has been deleted. Only its version counts.
+    Trace,
 }
 
 #[derive(Debug)]

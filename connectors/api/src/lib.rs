@@ -8,6 +8,7 @@ mod change;
 mod error;
 mod failure;
 pub mod fault;
+mod flavor;
 mod held;
 mod login;
 mod node;
@@ -25,6 +26,7 @@ pub use builder::{ColumnBuilder, RowsBuilder, Values};
 pub use change::{Change, ChangeBatch, Changes, Event, Op, now_micros};
 pub use error::{Error, Result};
 pub use failure::{Unfit, Unreadable};
+pub use flavor::{Flavor, Hint};
 pub use held::{Effect, HeldRow, Visit};
 pub use login::{Login, SslMode};
 pub use node::{Entry, Node, Value};
@@ -32,7 +34,7 @@ pub use options::{Key, KeyKind, Options, Secret, Written, parse_duration};
 pub use problem::{Place, Problem, Severity, closest, did_you_mean};
 pub use schema::{Column, ColumnType, TableId, TableSchema, special};
 pub use selector::{Pattern, Selector};
-pub use sink::{Marker, MarkerBasis, Prepared, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable};
+pub use sink::{Marker, MarkerBasis, Prepared, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable, SourceName};
 pub use source::{
     CopyProgress, Declared, FoundTable, Inspection, LogStatus, Nature, Output, Partition, Source, SourceConfig,
     SourceContext, SourceState, Step, TypedState,

@@ -210,6 +210,8 @@ pub struct Column {
     /// The source has dropped it and a sink keeps it: old rows have values there, and every new one has NULL.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_leftover: bool,
+    #[serde(skip)]
+    pub hint: crate::Hint,
 }
 
 impl Column {
@@ -223,7 +225,7 @@ impl Column {
     }
 
     pub fn new(id: u32, name: &str, ty: ColumnType, nullable: bool) -> Self {
-        Self { id, name: name.to_owned(), ty, nullable, is_leftover: false }
+        Self { id, name: name.to_owned(), ty, nullable, is_leftover: false, hint: crate::Hint::default() }
     }
 }
 

@@ -80,6 +80,11 @@ pub trait SinkConfig: Send + Sync {
         false
     }
 
+    /// Whether the columns that it is given need their [`crate::Hint`].
+    fn reads_hints(&self) -> bool {
+        false
+    }
+
     /// Whether a column that it holds can change its type in this way.
     fn can_retype(&self, _from: &ColumnType, _to: &ColumnType) -> bool {
         true
@@ -127,8 +132,14 @@ pub trait SinkConfig: Send + Sync {
     }
 
     /// Brings its tables back to how they were at `saved`, and returns the state that they then have. Unless it `applies`,
-    /// it only checks that it could. It can be repeated.
-    async fn rewind(&self, saved: &serde_json::Value, _lineage: Uuid, _applies: bool) -> Result<serde_json::Value> {
+    /// it only checks that it could. It can be repeated. `all` has every sink's state, since two may share a catalog.
+    async fn rewind(
+        &self,
+        saved: &serde_json::Value,
+        _all: &[serde_json::Value],
+        _lineage: Uuid,
+        _applies: bool,
+    ) -> Result<serde_json::Value> {
         Ok(saved.clone())
     }
 
@@ -159,11 +170,21 @@ pub struct SinkTable {
     pub schema: Arc<TableSchema>,
     /// The tables that are routed to it.
     pub origins: Vec<TableId>,
+    pub source: SourceName,
     pub nature: Nature,
     /// Terms such as `region` or `day(placed_at)`.
     pub partition_keys: Vec<String>,
     /// The user has asked for it to be copied again, so the sink may give up what it holds and cannot keep.
     pub is_renewed: bool,
+}
+
+/// Where a pipeline's rows come from.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct SourceName {
+    /// See [`crate::SourceConfig::product`].
+    pub product: &'static str,
+    /// That of its first table.
+    pub database: Option<String>,
 }
 
 /// The calls come in the order below, and then `write` and `prepare` repeat.

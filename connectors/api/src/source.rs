@@ -64,6 +64,11 @@ pub trait SourceConfig: Send + Sync {
         Ok(None)
     }
 
+    /// Undoes [`SourceConfig::keep_log`].
+    async fn release_log(&self, _name: &str) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes the log readable from `saved` again, with what [`SourceConfig::keep_log`] made. Unless it `applies`, it only
     /// checks that it could. It can be repeated.
     async fn rewind(&self, saved: &SourceState, _kept_log: Option<&str>, applies: bool) -> Result<()> {
@@ -79,6 +84,11 @@ pub trait SourceConfig: Send + Sync {
     /// The metadata columns that transforms may name.
     fn metadata(&self) -> &[String] {
         &[]
+    }
+
+    /// A database's name for itself in Debezium's records. Empty for any other source.
+    fn product(&self) -> &'static str {
+        ""
     }
 
     /// The database that holds a table.

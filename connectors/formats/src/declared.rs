@@ -12,13 +12,21 @@ use crate::InputFormat;
 pub struct DeclaredTable {
     pub schema: Arc<TableSchema>,
     pub format: InputFormat,
+    /// Its records are first turned into that format.
+    pub is_avro: bool,
 }
 
 impl DeclaredTable {
-    pub fn read(options: &mut Options) -> Option<Self> {
-        let format =
-            options.choice("format", &[("json", InputFormat::Json), ("debezium-json", InputFormat::DebeziumJson)]);
-        Some(Self { schema: read_schema(options)?, format: format.unwrap_or(InputFormat::Json) })
+    pub fn read(options: &mut Options, takes_avro: bool) -> Option<Self> {
+        use InputFormat::{DebeziumJson, Json};
+        let formats = [
+            ("json", (Json, false)),
+            ("debezium-json", (DebeziumJson, false)),
+            ("avro-confluent", (DebeziumJson, true)),
+        ];
+        let (format, is_avro) =
+            options.choice("format", &formats[..2 + usize::from(takes_avro)]).unwrap_or((Json, false));
+        Some(Self { schema: read_schema(options)?, format, is_avro })
     }
 
     pub fn nature(&self) -> Nature {

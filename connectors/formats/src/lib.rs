@@ -1,6 +1,7 @@
 //! Records from Arrow columns, and Arrow columns from records.
 
 mod cell;
+pub mod connect;
 mod declared;
 mod json;
 mod reader;

@@ -86,6 +86,18 @@ impl RecordReader {
         })
     }
 
+    /// For a record that has failed before it became JSON.
+    pub fn refuse(&self, record: &[u8], origin: Change, cause: &str) -> Box<Unreadable> {
+        let record = hex::encode(&record[..record.len().min(LONGEST_KEPT / 2)]);
+        Box::new(Unreadable {
+            table: self.schema.id.clone(),
+            change: origin,
+            column: None,
+            cause: cause.to_owned(),
+            record,
+        })
+    }
+
     /// A record with a key and no value. It deletes a row only in `json` with a primary key.
     pub fn push_tombstone(&mut self, key: &[u8], origin: Change) -> Result<(), Box<Unreadable>> {
         if self.format != InputFormat::Json || self.schema.key.is_empty() {

@@ -140,7 +140,9 @@ impl Committer {
                 true => Some(metadata.last_sequence_number()),
                 false => table.property(&property).and_then(|sequence| sequence.parse().ok()),
             };
-            match recopy_after.filter(|_| !effects.ends_recopy) {
+            match recopy_after
+                .filter(|_| !effects.ends_recopy && state.shares().nth(share).is_some_and(|share| share.is_recopied))
+            {
                 Some(sequence) => drop(properties.insert(property, sequence.to_string())),
                 None => ended.push(property),
             }
@@ -231,6 +233,10 @@ fn obsolete_files(table: &Table, live: &[ListedFile], owners: &Owners, work: &Wo
     if work.obsolete.is_some()
         && live.iter().any(|file| file.is_data() && !files::is_own(&file.path) && !gone.contains(&file.path))
     {
+        // They may hold what the share has deleted in such a file.
+        live.iter().filter(|file| !file.is_data() && file.vector.is_none()).for_each(|file| {
+            gone.remove(&file.path);
+        });
         let again = if owners.0.is_empty() { "Resnapshot it once more" } else { "Drop it, and resnapshot it" };
         tracing::warn!(
             "another engine rewrote {} while it was copied again or since it was merged, so deleted rows may remain. {again}",

@@ -162,8 +162,14 @@ impl SinkConfig for IcebergConfig {
         rewind::pin(&*self.catalog.open().await?, saved).await
     }
 
-    async fn rewind(&self, saved: &serde_json::Value, lineage: Uuid, applies: bool) -> Result<serde_json::Value> {
-        rewind::rewind(&*self.catalog.open().await?, saved, lineage, applies).await
+    async fn rewind(
+        &self,
+        saved: &serde_json::Value,
+        all: &[serde_json::Value],
+        lineage: Uuid,
+        applies: bool,
+    ) -> Result<serde_json::Value> {
+        rewind::rewind(&*self.catalog.open().await?, saved, all, lineage, applies).await
     }
 
     async fn adopt(&self, saved: &serde_json::Value, may_keep_rows: bool) -> Result<(Vec<Marker>, serde_json::Value)> {

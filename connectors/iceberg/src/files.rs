@@ -51,7 +51,7 @@ impl Home {
         Self {
             io: table.inner.file_io().clone(),
             location: table.metadata().location().trim_end_matches('/').to_owned(),
-            prefix: format!("{OWN_PREFIX}t{:08x}-", table.metadata().uuid().as_fields().0),
+            prefix: format!("{OWN_PREFIX}t{:012x}-", table.metadata().uuid().as_u64_pair().1 & 0xffff_ffff_ffff),
             target_bytes: table.number(settings::TARGET_SIZE).unwrap_or(TARGET_BYTES),
             compression,
         }

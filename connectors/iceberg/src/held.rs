@@ -60,17 +60,12 @@ pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visit<'_, Hel
         let (mut batches, mut positions) =
             (files::read_fields(table.inner.file_io(), &file.path, fields.clone()).await?, 0..);
         while let Some(arrays) = batches.next().await.transpose()? {
-            for (row, position) in (0..arrays[0].len())
-                .zip(&mut positions)
-                .filter(|(_, position)| deleted.is_none_or(|deleted| !deleted.contains(*position)))
-            {
+            for (row, position) in (0..arrays[0].len()).zip(&mut positions) {
+                let effect =
+                    if deleted.is_some_and(|deleted| deleted.contains(position)) { Effect::Trace } else { Effect::Add };
                 let cells =
                     schema.columns.iter().zip(&arrays).map(|(column, array)| Some(cell(&column.ty, array, row)));
-                visit(HeldRow {
-                    cells: cells.collect(),
-                    effect: Effect::Add,
-                    version: first_version.wrapping_add(position),
-                })?;
+                visit(HeldRow { cells: cells.collect(), effect, version: first_version.wrapping_add(position) })?;
             }
         }
     }

@@ -2,7 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use iceberg::spec::{DataContentType, DataFile, DataFileFormat, ManifestFile, SnapshotRef, Struct};
+use iceberg::spec::{
+    DataContentType, DataFile, DataFileFormat, FormatVersion, ManifestEntry, ManifestFile, SnapshotRef, Struct,
+    deserialize_data_file_from_json, serialize_data_file_to_json,
+};
 use pipeline_api::Result;
 
 use crate::OrFatal;
@@ -66,6 +69,7 @@ impl ListedFile {
 pub struct Listing {
     /// What the files' orders are of.
     identity: Identity,
+    schema_id: i32,
     by_manifest: HashMap<String, Vec<ListedFile>>,
 }
 
@@ -76,6 +80,25 @@ pub async fn manifests_of(table: &Table, snapshot: &SnapshotRef) -> Result<Vec<M
 pub async fn manifests(table: &Table) -> Result<Vec<ManifestFile>> {
     let Some(snapshot) = table.metadata().current_snapshot() else { return Ok(Vec::new()) };
     manifests_of(table, snapshot).await
+}
+
+/// Its live entries. Their partitions have today's types, although a column may have been widened since.
+pub async fn live_entries(table: &Table, manifest: &ManifestFile) -> Result<Vec<ManifestEntry>> {
+    let (read, schema, id) = (
+        table.inner.manifest_reader().read(manifest).await.or_fatal()?,
+        table.metadata().current_schema(),
+        manifest.partition_spec_id,
+    );
+    let then = read.metadata().partition_spec().partition_type(read.metadata().schema()).or_fatal()?;
+    let now = crate::snapshot::spec(table.metadata(), id)?.partition_type(schema).or_fatal()?;
+    let promote = |mut entry: ManifestEntry| {
+        if then != now {
+            let json = serialize_data_file_to_json(entry.data_file, &then, FormatVersion::V3).or_fatal()?;
+            entry.data_file = deserialize_data_file_from_json(&json, id, &now, schema).or_fatal()?;
+        }
+        Ok(entry)
+    };
+    read.entries().iter().filter(|entry| entry.is_alive()).map(|entry| promote((**entry).clone())).collect()
 }
 
 impl Listing {
@@ -91,13 +114,16 @@ impl Listing {
             self.identity = identity.clone();
             known.clear();
         }
+        if std::mem::replace(&mut self.schema_id, table.metadata().current_schema_id()) != self.schema_id {
+            known.clear();
+        }
         for manifest in manifests {
             let files = match known.remove(&manifest.manifest_path) {
                 Some(files) => files,
-                None => {
-                    let read = table.inner.manifest_reader().read(manifest).await.or_fatal()?;
-                    let live = read.entries().iter().filter(|entry| entry.is_alive());
-                    live.map(|entry| {
+                None => live_entries(table, manifest)
+                    .await?
+                    .iter()
+                    .map(|entry| {
                         ListedFile::new(
                             entry.data_file(),
                             manifest.partition_spec_id,
@@ -105,8 +131,7 @@ impl Listing {
                             &self.identity,
                         )
                     })
-                    .collect()
-                }
+                    .collect(),
             };
             self.by_manifest.insert(manifest.manifest_path.clone(), files);
         }

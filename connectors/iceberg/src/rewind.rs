@@ -56,9 +56,11 @@ pub async fn adopt(
 pub async fn rewind(
     catalog: &dyn Catalog,
     saved: &serde_json::Value,
+    all: &[serde_json::Value],
     lineage: Uuid,
     applies: bool,
 ) -> Result<serde_json::Value> {
+    let known: Vec<Uuid> = all.iter().flat_map(states).flatten().map(|state| state.uuid).collect();
     let mut states = states(saved)?;
     states.retain_mut(TableState::settle);
     for state in &states {
@@ -73,8 +75,7 @@ pub async fn rewind(
     }
     // Tables that the pipeline has created since go back to no rows.
     for id in catalog.list(&states.iter().map(|state| state.table.clone()).collect::<Vec<_>>()).await? {
-        let later =
-            catalog.load(&id).await?.filter(|table| states.iter().all(|state| state.uuid != table.metadata().uuid()));
+        let later = catalog.load(&id).await?.filter(|table| !known.contains(&table.metadata().uuid()));
         if let Some((marker, table)) = later.and_then(|table| Some((table.own_marker(Some(lineage)).ok()?, table))) {
             roll_back(catalog, &table, marker, 0, applies).await?;
         }
@@ -132,6 +133,10 @@ fn snapshot_at(table: &Table, checkpoint: u64) -> Result<Option<&SnapshotRef>> {
             snapshot.summary().additional_properties.get(CHECKPOINT_SUMMARY).and_then(|id| id.parse::<u64>().ok());
         if own.is_some_and(|own| own <= checkpoint) {
             break;
+        }
+        // pyiceberg makes a snapshot forget a parent that it expires.
+        if snapshot.parent_snapshot_id().is_none() && snapshot.sequence_number() > 1 {
+            return Err(expired());
         }
         next = snapshot.parent_snapshot_id().map(|id| metadata.snapshot_by_id(id).ok_or_else(expired)).transpose()?;
         target = if own.is_some() { next } else { target };

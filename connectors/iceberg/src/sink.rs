@@ -257,6 +257,7 @@ impl Sink for IcebergSink {
         self.buffered_bytes = 0;
         self.open_files.clear();
         let (chores, interval) = (self.upkeep.chores.clone(), self.settings.upkeep_interval as i64);
+        let prepared_at = std::time::SystemTime::now();
         let commit = async move {
             for (committer, state) in commits {
                 let mut held = committer.lock().await;
@@ -269,6 +270,7 @@ impl Sink for IcebergSink {
                     let _ = chores.send(Chore {
                         table: state.table,
                         uuid: state.uuid,
+                        prepared_at,
                         is_merged: !state.others.is_empty(),
                         committer: committer.clone(),
                     });

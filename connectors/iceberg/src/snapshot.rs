@@ -13,7 +13,7 @@ use uuid::Uuid;
 use crate::OrFatal;
 use crate::catalog::Table;
 use crate::deletes::Positions;
-use crate::listing::{Listing, entry_id};
+use crate::listing::{Listing, entry_id, live_entries};
 use crate::upkeep::smallest;
 
 /// A manifest is written in memory.
@@ -122,8 +122,7 @@ impl Shelf<'_> {
         removed: &HashSet<String>,
         summary: &mut SnapshotSummaryCollector,
     ) -> Result<()> {
-        let read = self.table.inner.manifest_reader().read(manifest).await.or_fatal()?;
-        for entry in read.entries().iter().filter(|entry| entry.is_alive()) {
+        for entry in live_entries(self.table, manifest).await? {
             let (file, numbers) = (entry.data_file().clone(), entry.snapshot_id().zip(entry.sequence_number()));
             let (snapshot, sequence) =
                 numbers.ok_or_else(|| Error::fatal(format!("{} is damaged", manifest.manifest_path)))?;

@@ -49,6 +49,8 @@ struct Object {
     client: Arc<dyn ObjectStore>,
     key: object_store::path::Path,
     path: String,
+    /// Such keys expire, and recovery gets new ones.
+    has_token: bool,
 }
 
 /// Its bucket and its key, if it is on S3.
@@ -68,7 +70,17 @@ fn failed(path: &str, cause: impl std::fmt::Display) -> iceberg::Error {
 impl Object {
     fn failed(&self, cause: object_store::Error) -> iceberg::Error {
         let cause = pipeline_s3::failure(&cause);
-        failed(&self.path, format!("{cause}{}", if cause.is_transient() { MAY_PASS } else { "" }))
+        failed(
+            &self.path,
+            format!(
+                "{cause}{}",
+                if cause.is_transient() || (self.has_token && cause.to_string().starts_with("S3 answered")) {
+                    MAY_PASS
+                } else {
+                    ""
+                }
+            ),
+        )
     }
 }
 
@@ -106,7 +118,12 @@ impl Files {
             buckets.clients.insert(bucket.to_owned(), Arc::new(client));
         }
         let key = object_store::path::Path::parse(key).map_err(|cause| failed(path, cause))?;
-        Ok(Some(Object { client: buckets.clients[bucket].clone(), key, path: path.to_owned() }))
+        Ok(Some(Object {
+            client: buckets.clients[bucket].clone(),
+            key,
+            path: path.to_owned(),
+            has_token: buckets.settings.session_token.is_some(),
+        }))
     }
 
     /// The files in a folder whose names start with `prefix`, each with when it was written.

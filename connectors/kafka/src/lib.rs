@@ -2,6 +2,7 @@
 
 mod client;
 mod cluster;
+mod registry;
 mod security;
 mod sink;
 mod source;

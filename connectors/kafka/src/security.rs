@@ -25,7 +25,16 @@ pub fn is_read(key: &str) -> bool {
 pub fn read(options: &mut Options, properties: &mut BTreeMap<String, Secret>) {
     let mut set = |name: &str, value: String| properties.insert(name.to_owned(), value.into());
     for (key, name) in FILES {
-        options.path(key).map(|path| set(name, path.to_string_lossy().into_owned()));
+        let path = options.path(key);
+        // librdkafka's word for the system's own authorities.
+        let spell = |path: std::path::PathBuf| {
+            if path == options.folder().join("probe") {
+                "probe".to_owned()
+            } else {
+                path.to_string_lossy().into_owned()
+            }
+        };
+        path.map(|path| set(name, spell(path)));
     }
     match options.secret(JAAS).map(|line| parse_jaas(line.expose())) {
         Some(Ok([user, password])) => drop((set("sasl.username", user), set("sasl.password", password))),

@@ -35,7 +35,7 @@ impl FileConfig {
             "tables",
             |options| {
                 let (declared, path) =
-                    (DeclaredTable::read(options), options.require("path", "orders.jsonl").path("path"));
+                    (DeclaredTable::read(options, false), options.require("path", "orders.jsonl").path("path"));
                 Some(FileTable { declared: declared?, path: path.unwrap_or_default(), place: options.place("path") })
             },
         );

@@ -65,6 +65,7 @@ impl Capture {
 
     /// Replaces a table whose collected rows have been emitted. Its reads under way start again.
     pub fn apply(&mut self, old: &Table, mut table: Table) -> Result<()> {
+        self.has_changed |= table.flavors() != old.flavors();
         if table.schema != old.schema {
             self.has_changed = true;
             tracing::info!("the schema of {} has changed", table.schema.id);
@@ -156,7 +157,7 @@ impl Capture {
     }
 
     pub fn schemas(&self) -> Vec<Arc<TableSchema>> {
-        self.tables.values().map(|collector| collector.table.schema.clone()).collect()
+        self.tables.values().map(|collector| collector.table.schema.flavored(collector.table.flavors())).collect()
     }
 
     /// Reads the catalog before and after a mark, until both agree.

@@ -104,6 +104,7 @@ fn table_of(id: TableId, rows: &[ColumnRow], indexes: &[IndexRow], config: &Mysq
             decoded,
             sql_type: sql_type.clone(),
             collation: charset.clone().zip(collation.clone()),
+            logged_flavor: None,
         });
         key.extend(is_key.then_some(index));
     }

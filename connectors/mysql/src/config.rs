@@ -171,6 +171,10 @@ impl SourceConfig for MysqlConfig {
         self.startup.copies()
     }
 
+    fn product(&self) -> &'static str {
+        "mysql"
+    }
+
     fn metadata(&self) -> &[String] {
         &self.capture.metadata
     }

@@ -95,7 +95,8 @@ pub fn from_layout(old: &Table, layout: &Layout, config: &MysqlConfig) -> Table 
         ));
         let known = old.position(&column.name).map(|index| old.attributes[index].clone());
         let (sql_type, collation) = known.map(|known| (known.sql_type, known.collation)).unwrap_or_default();
-        attributes.push(Attribute { decoded, sql_type, collation });
+        let logged_flavor = crate::flavor::news(&sql_type, &column.storage).map(|logged| [logged]);
+        attributes.push(Attribute { decoded, sql_type, collation, logged_flavor });
     }
     let key = layout
         .key

@@ -116,7 +116,8 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
         let is_new =
             state.as_ref().is_some_and(|state| !state.details.tables.iter().any(|table| table.schema.id == *id));
         if config.capture.admit(id, is_new, own, problems) {
-            let (schema, estimated_rows) = (found.table.schema.clone(), Some(found.estimated_rows));
+            let (schema, estimated_rows) =
+                (found.table.schema.flavored(found.table.flavors()), Some(found.estimated_rows));
             inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: None });
         }
     }

@@ -13,6 +13,7 @@ mod connect;
 mod ddl;
 mod events;
 mod evolve;
+mod flavor;
 mod gtid;
 mod inspect;
 mod json;

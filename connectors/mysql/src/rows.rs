@@ -107,6 +107,9 @@ impl Collector {
             if event.has_new {
                 self.add(Op::Insert, None, Some(&new), stamp)?;
             }
+            if event.has_old && event.has_new {
+                self.changes.iter_mut().rev().take(2).for_each(|change| change.moves_key = true);
+            }
         }
         Ok(count)
     }
@@ -214,8 +217,12 @@ mod tests {
             .iter()
             .map(|column| Column::new(0, &column.name, column.storage.column_type(), true))
             .collect();
-        let attribute =
-            |column: &Column| Attribute { decoded: column.ty.clone(), sql_type: String::new(), collation: None };
+        let attribute = |column: &Column| Attribute {
+            decoded: column.ty.clone(),
+            sql_type: String::new(),
+            collation: None,
+            logged_flavor: None,
+        };
         let attributes = columns.iter().map(attribute).collect();
         let schema = Arc::new(TableSchema { id, columns, key: layout.key.clone() });
         let mut collector =

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatch, StringArray};
-use pipeline_api::{ColumnType, Result, RowsBuilder, TableId, TableSchema, text};
+use pipeline_api::{ColumnType, Flavor, Result, RowsBuilder, TableId, TableSchema, text};
 use pipeline_snapshot::Purpose;
 use serde::{Deserialize, Serialize};
 
@@ -66,9 +66,22 @@ pub struct Attribute {
     pub sql_type: String,
     /// The character set and the collation of text.
     pub collation: Option<(String, String)>,
+    /// Where the log has shown another than `sql_type` has. The array keeps "none" apart from "no news" in JSON.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logged_flavor: Option<[Option<Flavor>; 1]>,
 }
 
 impl Table {
+    pub fn flavors(&self) -> Vec<Option<Flavor>> {
+        let flavor = |attribute: &Attribute| {
+            attribute
+                .logged_flavor
+                .clone()
+                .map_or_else(|| crate::flavor::of_sql(&attribute.sql_type), |[logged]| logged)
+        };
+        self.attributes.iter().map(flavor).collect()
+    }
+
     /// One that has no columns until its first table map.
     pub fn unknown(id: &TableId) -> Self {
         let schema = Arc::new(TableSchema { id: id.clone(), columns: Vec::new(), key: Vec::new() });

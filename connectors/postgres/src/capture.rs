@@ -81,6 +81,7 @@ impl Capture {
     /// Replaces a table whose collected rows have been emitted.
     pub fn apply(&mut self, old: &Table, Evolved { table, copy }: Evolved) -> Result<()> {
         let schema = table.schema.clone();
+        self.has_changed |= table.flavors() != old.flavors();
         if schema != old.schema {
             self.has_changed = true;
             tracing::info!("the schema of {} has changed", schema.id);

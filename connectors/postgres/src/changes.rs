@@ -82,6 +82,7 @@ impl Collector {
                 self.add(Op::Delete, Some(old), None, transaction)?;
                 self.mark_partial(old_is_whole);
                 self.add(Op::Insert, None, Some(new), transaction)?;
+                self.changes.iter_mut().rev().take(2).for_each(|change| change.moves_key = true);
             }
             (old, Some(new)) if row.is_update => {
                 self.add(Op::Update, old.as_ref().filter(|_| old_is_whole), Some(new), transaction)?

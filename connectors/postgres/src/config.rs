@@ -178,6 +178,10 @@ impl SourceConfig for PostgresConfig {
         retention::keep_log(self).await.map(Some)
     }
 
+    async fn release_log(&self, name: &str) -> Result<()> {
+        crate::slot::drop(&crate::connect::Session::connect(&self.server).await?, name).await
+    }
+
     async fn rewind(&self, saved: &SourceState, kept_log: Option<&str>, applies: bool) -> Result<()> {
         retention::rewind(self, saved, kept_log, applies).await
     }
@@ -188,6 +192,10 @@ impl SourceConfig for PostgresConfig {
 
     fn starts_whole(&self) -> bool {
         self.startup.copies()
+    }
+
+    fn product(&self) -> &'static str {
+        "postgresql"
     }
 
     fn metadata(&self) -> &[String] {

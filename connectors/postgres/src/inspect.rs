@@ -67,7 +67,8 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     for found in &tables {
         let is_new = state.as_ref().is_some_and(|state| !state.details.captures(found.id()));
         if config.capture.admit(found.id(), is_new, check.problems(found), problems) {
-            let (schema, estimated_rows) = (found.table.schema.clone(), Some(found.estimated_rows()));
+            let (schema, estimated_rows) =
+                (found.table.schema.flavored(found.table.flavors()), Some(found.estimated_rows()));
             inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: old_rows_fix(found) });
         }
     }

@@ -74,8 +74,14 @@ pub async fn rewind(config: &PostgresConfig, saved: &SourceState, kept: Option<&
 
 pub async fn tear_down(config: &PostgresConfig, saved: &SourceState, applies: bool) -> Result<Vec<String>> {
     let (session, state, mut removed) = (Session::connect(&config.server).await?, State::load(saved)?, Vec::new());
-    let is_made = state
-        .map_or(!config.slot_is_named, |state| state.details.made_slot && state.details.origin.slot == config.slot);
+    let is = slot::origin(&session, config).await?;
+    if let Some(was) = state.as_ref().map(|state| &state.details.origin).filter(|was| **was != is) {
+        return Err(Error::fatal(format!(
+            "the state is of slot {} and publication {} in database {} of system {}. Name those in the file, so that they are what is dropped",
+            was.slot, was.publication, was.database, was.system
+        )));
+    }
+    let is_made = state.map_or(!config.slot_is_named, |state| state.details.made_slot);
     let slots = slots(&session, config).await?;
     for Retained { name, .. } in slots.iter().filter(|slot| is_made || slot.name != config.slot) {
         if let Some(pid) = slot::find(&session, name).await?.and_then(|slot| slot.active_pid).filter(|_| !applies) {

@@ -245,7 +245,7 @@ impl PostgresSource {
 #[async_trait]
 impl Source for PostgresSource {
     fn tables(&self) -> Vec<Arc<TableSchema>> {
-        self.capture.sorted().values().map(|table| table.schema.clone()).collect()
+        self.capture.sorted().values().map(|table| table.schema.flavored(table.flavors())).collect()
     }
 
     async fn step(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<Step> {

@@ -58,6 +58,10 @@ pub struct Attribute {
 }
 
 impl Table {
+    pub fn flavors(&self) -> Vec<Option<pipeline_api::Flavor>> {
+        self.attributes.iter().map(crate::types::flavor).collect()
+    }
+
     /// For `FROM`, `LOCK` and publications. Tables that inherit from it are tables of their own.
     pub fn sql_name(&self) -> String {
         format!("{}{}", if self.is_partitioned { "" } else { "ONLY " }, sql::table_name(&self.schema.id))

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use pipeline_api::{ColumnType, Result};
+use pipeline_api::{ColumnType, Flavor, Result};
 use serde::Deserialize;
 use tokio_postgres::types::Type;
 
 use crate::connect::Session;
+use crate::table::Attribute;
 
 #[derive(Deserialize)]
 struct Definition {
@@ -74,6 +75,30 @@ fn scalar(oid: u32, typmod: i32) -> ColumnType {
         Some(Type::TIMESTAMPTZ) => ColumnType::TimestampTz,
         _ => ColumnType::Text,
     }
+}
+
+/// That of an array is its elements'.
+pub fn flavor(Attribute { type_oid, typmod, labels, .. }: &Attribute) -> Option<Flavor> {
+    if !labels.is_empty() {
+        return Some(Flavor::Enum(
+            labels.iter().filter_map(|label| Some(label.split_once(':')?.1)).collect::<Vec<_>>().join(","),
+        ));
+    }
+    let own = Type::from_oid(*type_oid)?;
+    let ty = if let tokio_postgres::types::Kind::Array(element) = own.kind() { element.clone() } else { own };
+    Some(match ty {
+        Type::TIME | Type::TIMESTAMP | Type::TIMESTAMPTZ => Flavor::Fraction(u8::try_from(*typmod).unwrap_or(6)),
+        Type::NUMERIC => Flavor::Numeric(
+            (*typmod >= 4).then(|| (((typmod - 4) >> 16) as u32, (((typmod - 4) & 0x7ff) ^ 1024) - 1024)),
+        ),
+        Type::BIT | Type::VARBIT => Flavor::Bits(u32::try_from(*typmod).unwrap_or(i32::MAX as u32)),
+        Type::JSON | Type::JSONB => Flavor::Json,
+        Type::UUID => Flavor::Uuid,
+        Type::XML => Flavor::Xml,
+        Type::INTERVAL => Flavor::Interval,
+        Type::TIMETZ => Flavor::ZonedTime,
+        _ => return None,
+    })
 }
 
 /// `None` for a `numeric` that has no precision, or more than 38 digits.

@@ -14,7 +14,6 @@ pub struct S3Settings {
     pub access_key: Option<Secret>,
     pub secret_key: Option<Secret>,
     pub session_token: Option<Secret>,
-    pub is_virtual_hosted: bool,
 }
 
 impl S3Settings {
@@ -42,30 +41,41 @@ impl S3Settings {
         let mut builder = AmazonS3Builder::from_env();
         if self.access_key.is_some() {
             // A token in the environment belongs to other keys.
-            let placed = [AmazonS3ConfigKey::Endpoint, AmazonS3ConfigKey::Region, AmazonS3ConfigKey::DefaultRegion];
+            let placed = [
+                AmazonS3ConfigKey::Endpoint,
+                AmazonS3ConfigKey::S3Endpoint,
+                AmazonS3ConfigKey::Region,
+                AmazonS3ConfigKey::DefaultRegion,
+            ];
             let placed = placed.into_iter().filter_map(|key| Some((key, builder.get_config_value(&key)?)));
             builder = placed.fold(AmazonS3Builder::new(), |builder, (key, value)| builder.with_config(key, value));
         }
         let given = [
             (AmazonS3ConfigKey::Endpoint, self.endpoint.as_deref()),
+            (AmazonS3ConfigKey::S3Endpoint, self.endpoint.as_deref()),
             (AmazonS3ConfigKey::Region, self.region.as_deref()),
             (AmazonS3ConfigKey::AccessKeyId, self.access_key.as_ref().map(Secret::expose)),
             (AmazonS3ConfigKey::SecretAccessKey, self.secret_key.as_ref().map(Secret::expose)),
             (AmazonS3ConfigKey::Token, self.session_token.as_ref().map(Secret::expose)),
             (AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp), Some("true")),
         ];
-        let given: Vec<_> = given.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+        let keys = given.each_ref().map(|(key, _)| *key);
+        let builder = given
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value?)))
+            .fold(builder, |builder, (key, value)| builder.with_config(key, value));
         // These go into headers, where the client would panic on such a character.
-        if let Some((key, _)) =
-            given.iter().find(|(_, value)| value.contains(|character: char| !character.is_ascii_graphic()))
-        {
+        let is_odd = |key: &&AmazonS3ConfigKey| {
+            builder
+                .get_config_value(key)
+                .is_some_and(|value| !value.chars().all(|character| character.is_ascii_graphic()))
+        };
+        if let Some(key) = keys.iter().find(is_odd) {
             return Err(Error::fatal(format!(
-                "the S3 setting {} has a space or an unusual character in it",
+                "the S3 setting {} has a space, a line break or an unusual character in it",
                 key.as_ref()
             )));
         }
-        let builder = given.into_iter().fold(builder, |builder, (key, value)| builder.with_config(key, value));
-        let builder = builder.with_virtual_hosted_style_request(self.is_virtual_hosted && self.endpoint.is_none());
         let client = builder.with_bucket_name(bucket).with_retry(retry).build();
         client.map_err(|cause| Error::fatal(format!("the settings for bucket {bucket} do not work: {cause}")))
     }

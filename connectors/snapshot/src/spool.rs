@@ -140,6 +140,7 @@ mod tests {
         is_partial: false,
         precedes_read: false,
         may_replace: false,
+        moves_key: false,
         sequence: 0,
         partition: 0,
     };

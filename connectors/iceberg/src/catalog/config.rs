@@ -1,5 +1,6 @@
 //! The `catalog.properties.*` keys, which are named as in Iceberg's Java library.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -197,5 +198,22 @@ fn read_database(options: &mut Options, uri: Option<Secret>, [user, password]: [
     {
         url.query_pairs_mut().append_pair(name, value.expose());
     }
+    // The driver here passes over what it does not know, and checks a certificate only where the mode says so.
+    let mut pairs: BTreeMap<String, String> = url.query_pairs().into_owned().collect();
+    if pairs.remove("ssl").is_some_and(|value| value != "false") || pairs.contains_key("sslrootcert") {
+        let mode = pairs.entry("sslmode".to_owned()).or_insert_with(|| "verify-full".to_owned());
+        if mode == "require" {
+            "verify-ca".clone_into(mode);
+        }
+    }
+    let known = ["user", "password", "sslmode", "sslrootcert", "sslcert", "sslkey", "options"];
+    if pairs.keys().any(|name| !known.contains(&name.as_str())) {
+        options.report(
+            URI,
+            Problem::error(format!("`{URI}` has a parameter that is not supported"))
+                .fix(format!("it can have ssl, {}", known.join(", "))),
+        );
+    }
+    url.query_pairs_mut().clear().extend_pairs(pairs);
     Kind::Postgres(String::from(url).into())
 }

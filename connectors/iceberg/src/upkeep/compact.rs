@@ -170,6 +170,7 @@ async fn commit(chore: &Chore, groups: &[Group], rewrites: &[Rewrite]) -> Result
     let mut committer = chore.committer.lock().await;
     let inputs: HashSet<&String> =
         rewrites.iter().flat_map(|rewrite| &rewrite.inputs).map(|(file, _)| &file.path).collect();
+    let mut is_sent = false;
     for _ in 0..ATTEMPTS {
         let Some(table) = chore.load(&committer).await? else { break };
         let manifests = listing::manifests(&table).await?;
@@ -184,7 +185,7 @@ async fn commit(chore: &Chore, groups: &[Group], rewrites: &[Rewrite]) -> Result
         let mut revision = Revision { removed: replaced.iter().map(ListedFile::id).collect(), ..Revision::default() };
         let mut shares = merge_deletes(&table, &live, (groups, rewrites), chore.is_merged, &mut revision).await?;
         for rewrite in rewrites {
-            let Some(moved) = deleted_since(rewrite, &committer.deletes.positions) else { return Ok(false) };
+            let Some(moved) = deleted_since(rewrite, &committer.deletes.positions) else { return Ok(is_sent) };
             let (Some(file), ((spec, _), tag)) = (&rewrite.output, &rewrite.group) else { continue };
             shares
                 .entry(tag.clone())
@@ -199,8 +200,10 @@ async fn commit(chore: &Chore, groups: &[Group], rewrites: &[Rewrite]) -> Result
         if revision.removed.is_empty() || committer.publish(&table, manifests, &revision, None, table.edit()).await? {
             return Ok(true);
         }
+        // A proxy may have sent it twice, and have been refused only the second time.
+        is_sent = true;
     }
-    Ok(false)
+    Ok(is_sent)
 }
 
 /// Removes the small delete files of these groups, and returns what they hold of the `live` data files, by tag.

@@ -14,6 +14,8 @@ use crate::{OrFatal, files, listing};
 
 /// Where the table's properties say nothing.
 const USUALLY_KEPT: u64 = 500;
+/// Iceberg's default, where they give a count and no age.
+const STANDARD_AGE_MS: u64 = 5 * 24 * 3_600_000;
 /// So that a table with a long past catches up in steps.
 const MOST_EXPIRED: usize = 1000;
 /// A younger file may be about to be committed.
@@ -34,7 +36,7 @@ fn referenced(table: &Table) -> Result<HashSet<i64>> {
 
 /// None until there are enough to be worth a commit.
 fn outdated(table: &Table, now: i64) -> Result<Vec<SnapshotRef>> {
-    let age = table.number(OLDEST_SNAPSHOT);
+    let age = table.number(OLDEST_SNAPSHOT).or(table.number(KEPT_SNAPSHOTS).map(|_| STANDARD_AGE_MS));
     let kept = table.number(KEPT_SNAPSHOTS).unwrap_or(if age.is_some() { 1 } else { USUALLY_KEPT }) as usize;
     let mut snapshots: Vec<SnapshotRef> = table.metadata().snapshots().cloned().collect();
     snapshots.sort_by_key(|snapshot| snapshot.sequence_number());
@@ -54,7 +56,7 @@ fn outdated(table: &Table, now: i64) -> Result<Vec<SnapshotRef>> {
 }
 
 pub async fn expire(chore: &Chore) -> Result<()> {
-    let (committer, started, now) = (chore.committer.lock().await, SystemTime::now(), now_micros() / 1000);
+    let (committer, now) = (chore.committer.lock().await, now_micros() / 1000);
     let Some(before) = chore.load(&committer).await?.filter(|table| table.property("gc.enabled") != Some("false"))
     else {
         return Ok(());
@@ -88,7 +90,7 @@ pub async fn expire(chore: &Chore) -> Result<()> {
     let unused = contents(&table, expired, &needed).await?;
     let home = format!("{}/", table.home().location);
     delete(&table, unused.into_iter().filter(|path| path.starts_with(&home)).collect()).await;
-    if sweeps { sweep(&table, started - ORPHAN_AGE).await } else { Ok(()) }
+    if sweeps { sweep(&table, chore.prepared_at - ORPHAN_AGE).await } else { Ok(()) }
 }
 
 /// The paths of these snapshots' lists, manifests and live files, apart from the `known` ones.

@@ -24,6 +24,8 @@ pub struct Chore {
     pub table: TableId,
     pub uuid: Uuid,
     pub is_merged: bool,
+    /// Every file that was written before this has been committed, or never will be.
+    pub prepared_at: std::time::SystemTime,
     pub committer: Arc<Mutex<Committer>>,
 }
 

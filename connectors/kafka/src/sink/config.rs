@@ -9,9 +9,12 @@ use pipeline_api::{
 use pipeline_formats::ValueFormat;
 use uuid::Uuid;
 
+use super::encoder::Encoder;
 use super::layout::Layout;
 use super::{KafkaSink, encoded, markers};
 use crate::cluster::Cluster;
+use crate::registry::Registry;
+use pipeline_formats::connect::Records;
 
 /// librdkafka's default for `message.max.bytes`.
 const LARGEST_RECORD: usize = 1_000_000;
@@ -36,11 +39,13 @@ impl KafkaConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
         let cluster = Cluster::read(options, pipeline, &[TIMEOUT]);
         let largest = cluster.properties.get("message.max.bytes").and_then(|bytes| bytes.expose().parse().ok());
-        let layout = Layout::read(options);
+        let layout = Layout::read(options, pipeline);
         let guarantees = [("exactly-once", true), ("at-least-once", false), ("none", false)];
         let timeout = options.number(TIMEOUT, 1000..=i32::MAX as u64);
         let sends_truncates = options.flag("debezium-json.truncate-records.enabled").unwrap_or(false);
-        if sends_truncates && (layout.format != ValueFormat::DebeziumJson || layout.is_outbox()) {
+        if sends_truncates
+            && (layout.format != ValueFormat::DebeziumJson || layout.is_outbox() || layout.connect.is_some())
+        {
             options.report(
                 "debezium-json.truncate-records.enabled",
                 Problem::error("only `debezium-json` has a record for TRUNCATE").fix("remove it"),
@@ -76,6 +81,10 @@ impl SinkConfig for KafkaConfig {
         self.is_exactly_once
     }
 
+    fn reads_hints(&self) -> bool {
+        self.layout.connect.is_some()
+    }
+
     fn longest_wait(&self) -> Option<Duration> {
         // The rest of the timeout is for the queues to drain and for the commit.
         self.is_exactly_once.then_some(self.transaction_timeout / 3)
@@ -94,6 +103,18 @@ impl SinkConfig for KafkaConfig {
             if let Some(other) = other.filter(|other| !self.layout.is_shared(id) || !self.layout.is_shared(other)) {
                 let problem = Problem::error(format!("tables {other} and {id} would share topic {topic}"));
                 problems.push(problem.fix("give one another name with a `route`"));
+            }
+            if self.layout.registry.is_some() {
+                let clash = |name| {
+                    Problem::error(format!("Avro would give column `{name}` of {id} the name of another"))
+                        .fix("rename it in a transform")
+                };
+                problems.extend(Records::clashing_names(schema).map(clash));
+                let shared = || {
+                    Problem::error(format!("{id} would share topic {topic}, and so its subjects in the registry"))
+                        .fix("give it a topic of its own, with `topic.prefix` or a `route`")
+                };
+                problems.extend(self.layout.is_shared(id).then(shared));
             }
             if topic == self.marker_topic() {
                 problems.push(Problem::error(format!("topic {topic} is the pipeline's own")).fix("choose another"));
@@ -114,12 +135,21 @@ impl SinkConfig for KafkaConfig {
 
     fn screen(&self, batch: &ChangeBatch) -> Vec<Unfit> {
         let mut unfit = encoded::too_large(&self.layout, batch, self.largest_record);
+        if self.layout.connect.is_some() {
+            unfit.extend(Encoder::without_origin(&self.layout, batch).connect.iter().flat_map(Records::unfit));
+        }
         unfit.extend(encoded::misdirected(&self.layout, batch));
         unfit
     }
 
     async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection {
-        let (existing, marker) = match markers::peek(self).await {
+        let peek = async {
+            if let Some(registry) = &self.layout.registry {
+                Registry::new(registry)?.check().await?;
+            }
+            markers::peek(self).await
+        };
+        let (existing, marker) = match peek.await {
             Ok(found) => found,
             Err(error) => {
                 return SinkInspection { problems: vec![Problem::from(error).at(self.place)], actions: Vec::new() };
@@ -143,7 +173,7 @@ impl SinkConfig for KafkaConfig {
     }
 
     fn spell(&self, batch: &ChangeBatch, visit: pipeline_api::Visit<'_, pipeline_api::HeldRow>) -> Result<()> {
-        super::held::spell(batch, visit)
+        super::held::spell(&self.layout, batch, visit)
     }
 
     async fn read_back(
@@ -151,7 +181,7 @@ impl SinkConfig for KafkaConfig {
         table: &pipeline_api::TableSchema,
         visit: pipeline_api::Visit<'_, pipeline_api::HeldRow>,
     ) -> Result<bool> {
-        if self.layout.is_outbox() {
+        if self.layout.is_outbox() || self.layout.registry.is_some() {
             return Ok(false);
         }
         tokio::task::block_in_place(|| super::held::read_back(self, table, visit)).map(|()| true)

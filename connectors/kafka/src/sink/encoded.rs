@@ -1,8 +1,9 @@
 //! Changes as keys and values, ready to send.
 
-use pipeline_api::{ChangeBatch, ColumnType, Unfit, special};
+use pipeline_api::{ChangeBatch, ColumnType, Op, Unfit, special};
 
-use super::layout::{Address, Encoder, Layout, is_topic};
+use super::encoder::{Address, Encoder};
+use super::layout::{Layout, is_topic};
 
 /// What the client adds to a record's key and value when it judges its size, at most.
 const FRAMING_BYTES: usize = 36;
@@ -30,24 +31,24 @@ pub struct Encoded {
 
 impl Encoded {
     /// No record of the batch will come before one with the sequence number `after`. Returns that of its last.
-    pub fn add(&mut self, layout: &Layout, batch: &ChangeBatch, mut after: u64) -> u64 {
-        let encoder = Encoder::new(layout, batch);
-        self.spans.reserve(batch.len());
-        for change in encoder.changes() {
+    pub fn add(&mut self, encoder: &Encoder, mut after: u64) -> u64 {
+        self.spans.reserve(encoder.batch.len());
+        let (mut changes, mut previous) = (encoder.changes().peekable(), None);
+        while let Some(change) = changes.next() {
             let start = self.bytes.len();
             let has_key = encoder.key(&change, &mut self.bytes);
             let key_end = self.bytes.len();
             let has_value = encoder.value(&change, &mut self.bytes);
             after = after.max(change.sequence);
-            self.spans.push(Span {
-                start,
-                key_end,
-                end: self.bytes.len(),
-                sequence: after,
-                has_key,
-                has_value,
-                address: encoder.address(&change),
-            });
+            let address = encoder.address(&change, [previous.as_ref(), changes.peek()]);
+            let span = Span { start, key_end, end: self.bytes.len(), sequence: after, has_key, has_value, address };
+            // With no key of the row's own, a tombstone would stand for all of its table.
+            let is_buried =
+                encoder.layout.has_tombstones && change.op == Op::Delete && !encoder.batch.schema.key.is_empty();
+            let tombstone = is_buried.then(|| Span { has_value: false, address: span.address.clone(), ..span });
+            self.spans.push(span);
+            self.spans.extend(tombstone);
+            previous = Some(change);
         }
         after
     }
@@ -81,10 +82,10 @@ pub fn misdirected(layout: &Layout, batch: &ChangeBatch) -> Vec<Unfit> {
     let is_fit = |topic: String| {
         is_topic(&topic) && !topic.starts_with("__") && !(topic.starts_with("pipeline.") && topic.ends_with(".markers"))
     };
-    let encoder = Encoder::new(layout, batch);
+    let encoder = Encoder::without_origin(layout, batch);
     let unfit = encoder
         .changes()
-        .filter(|change| !encoder.address(change).and_then(|address| address.topic).is_some_and(is_fit));
+        .filter(|change| !encoder.address(change, [None; 2]).and_then(|address| address.topic).is_some_and(is_fit));
     unfit
         .map(|change| {
             Unfit::new(change.key_row(), column, "it is NULL, or no name that a topic for data can have".to_owned())
@@ -113,15 +114,18 @@ pub fn too_large(layout: &Layout, batch: &ChangeBatch, most: usize) -> Vec<Unfit
             .iter()
             .map(|(name, value)| name.len() + value.len() + HEADER_BYTES)
             .sum::<usize>();
-    if 4 * row + fixed <= most || batch.is_backfill() {
+    let encoder = Encoder::without_origin(layout, batch);
+    if 4 * row + fixed + encoder.connect.as_ref().map_or(0, |records| records.overhead()) <= most || batch.is_backfill()
+    {
         return Vec::new();
     }
-    let (encoder, mut record) = (Encoder::new(layout, batch), Vec::new());
+    // The real `source` is longer than the one here.
+    let (fixed, mut record) = (fixed + if layout.connect.is_some() { 1024 } else { 0 }, Vec::new());
     let unfit = encoder.changes().filter_map(|change| {
         record.clear();
         encoder.key(&change, &mut record);
         encoder.value(&change, &mut record);
-        let headers = encoder.address(&change).into_iter().flat_map(|address| address.headers);
+        let headers = encoder.address(&change, [None; 2]).into_iter().flat_map(|address| address.headers);
         let headers: usize =
             headers.map(|(name, value)| name.len() + value.map_or(0, |value| value.len()) + HEADER_BYTES).sum();
         (record.len() + headers + fixed > most).then(|| {

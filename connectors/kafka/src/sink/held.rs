@@ -13,8 +13,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::KafkaConfig;
+use super::encoder::Encoder;
+use super::layout::Layout;
 use super::markers::Reader;
 use crate::client::REQUEST_TIMEOUT;
+use pipeline_formats::connect::Encoding;
 
 type Object<'a> = HashMap<String, &'a RawValue>;
 
@@ -35,9 +38,24 @@ struct Canal<'a> {
     kind: &'a str,
 }
 
+#[derive(Deserialize)]
+struct WithSchema<'a> {
+    #[serde(borrow)]
+    payload: &'a RawValue,
+}
+
+/// A key or a value without its schema.
+fn bare<'a>(layout: &Layout, json: &'a [u8]) -> &'a [u8] {
+    let has_schema = matches!(layout.connect, Some((Encoding::Json { has_schemas: true }, _)));
+    has_schema
+        .then(|| serde_json::from_slice::<WithSchema>(json).ok())
+        .flatten()
+        .map_or(json, |whole| whole.payload.get().as_bytes())
+}
+
 /// Whether a record in a shared topic is of this table.
-fn belongs_to(record: &BorrowedMessage, schema: &TableSchema) -> bool {
-    serde_json::from_slice::<serde_json::Value>(record.key().unwrap_or_default())
+fn belongs_to(layout: &Layout, record: &BorrowedMessage, schema: &TableSchema) -> bool {
+    serde_json::from_slice::<serde_json::Value>(bare(layout, record.key().unwrap_or_default()))
         .is_ok_and(|key| key["TableId"] == schema.id.to_string())
 }
 
@@ -57,19 +75,24 @@ fn cells(schema: &TableSchema, object: &Object) -> Vec<Option<String>> {
     schema.columns.iter().map(|column| object.get(&column.name).map(|json| plain((column, json.get())))).collect()
 }
 
-pub fn spell(batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
+pub fn spell(layout: &Layout, batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
     let (writer, mut json) = (ObjectWriter::new(batch, 0..batch.schema.columns.len()), Vec::new());
+    let connect = Encoder::without_origin(layout, batch).connect;
     batch.iter().try_for_each(|change| {
         json.clear();
-        writer.write(change.new, &mut json);
+        match &connect {
+            Some(records) => records.plain_row(change.new, &mut json),
+            None => writer.write(change.new, &mut json),
+        }
         visit(HeldRow { cells: cells(&batch.schema, &serde_json::from_slice(&json)?), effect: Effect::Add, version: 0 })
     })
 }
 
-fn envelope<'a>(format: ValueFormat, record: &'a BorrowedMessage) -> serde_json::Result<Envelope<'a>> {
-    match record.payload() {
+fn envelope<'a>(layout: &Layout, record: &'a BorrowedMessage) -> serde_json::Result<Envelope<'a>> {
+    let format = layout.format;
+    match record.payload().map(|value| bare(layout, value)) {
         None => Ok(Envelope {
-            before: Some(serde_json::from_slice(record.key().unwrap_or_default())?),
+            before: Some(serde_json::from_slice(bare(layout, record.key().unwrap_or_default()))?),
             after: None,
             op: "d",
         }),
@@ -136,7 +159,7 @@ pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, He
         }
         if config.sends_truncates {
             committed.each(partition, (start, end), |record| {
-                start = if envelope(config.layout.format, record).is_ok_and(|change| change.op == "t") {
+                start = if envelope(&config.layout, record).is_ok_and(|change| change.op == "t") {
                     record.offset() + 1
                 } else {
                     start
@@ -145,7 +168,7 @@ pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, He
             })?;
         }
         committed.each(partition, (start, end), |record| {
-            if config.layout.is_shared(&schema.id) && !belongs_to(record, schema) {
+            if config.layout.is_shared(&schema.id) && !belongs_to(&config.layout, record, schema) {
                 return Ok(());
             }
             let foreign = |_| {
@@ -155,7 +178,7 @@ pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, He
                     record.offset()
                 ))
             };
-            let Envelope { before, after, .. } = envelope(config.layout.format, record).map_err(foreign)?;
+            let Envelope { before, after, .. } = envelope(&config.layout, record).map_err(foreign)?;
             let rows = match (schema.key.is_empty(), after) {
                 (true, after) => [before.zip(Some(Effect::Subtract)), after.zip(Some(Effect::Add))],
                 (false, None) => [before.zip(Some(Effect::Remove)), None],

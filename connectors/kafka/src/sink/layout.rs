@@ -1,19 +1,34 @@
 //! Which topic, partition, key and headers a change gets.
 
-use arrow_array::Array;
-use arrow_array::cast::AsArray;
-use pipeline_api::{
-    Change, ChangeBatch, ColumnType, KeyKind, Op, Options, Problem, Selector, TableId, TableSchema, text,
-};
-use pipeline_formats::{RecordEncoder, ValueFormat};
+use pipeline_api::{KeyKind, Options, Problem, Selector, TableId, TableSchema};
+use pipeline_formats::ValueFormat;
+use pipeline_formats::connect::{Binary, Decimals, Encoding, Modes, Times};
+
+use crate::registry::RegistryConfig;
 
 const LONGEST_TOPIC: usize = 249;
 const TOPIC_RULE: &str = "use up to 249 letters, digits, `.`, `_` and `-`";
 const MAPPING: &str = "sink.tableId-to-topic.mapping";
+const SCHEMAS: &str = "connect-json.schemas.enable";
+const TOMBSTONES: &str = "tombstones.on.delete";
+const DEBEZIUM_KEYS: [&str; 6] = [
+    "decimal.handling.mode",
+    "time.precision.mode",
+    "binary.handling.mode",
+    "bigint.unsigned.handling.mode",
+    SCHEMAS,
+    TOMBSTONES,
+];
 
 #[derive(Debug, Clone)]
 pub struct Layout {
     pub format: ValueFormat,
+    /// For Debezium's own formats, which then stand in for `format`.
+    pub connect: Option<(Encoding, Modes)>,
+    pub registry: Option<RegistryConfig>,
+    pub has_tombstones: bool,
+    prefix: Option<String>,
+    pipeline: String,
     /// For every table.
     topic: Option<String>,
     mapping: Vec<(Selector, String)>,
@@ -22,16 +37,9 @@ pub struct Layout {
     headers: Vec<(String, String)>,
     /// The columns of an outbox table that a record's parts are taken from.
     pub topic_column: Option<String>,
-    key_column: Option<String>,
-    value_column: Option<String>,
-    header_columns: Vec<String>,
-}
-
-/// What a record takes from its own row, beside its key and its value.
-#[derive(Default)]
-pub struct Address {
-    pub topic: Option<String>,
-    pub headers: Vec<(String, Option<Vec<u8>>)>,
+    pub key_column: Option<String>,
+    pub value_column: Option<String>,
+    pub header_columns: Vec<String>,
 }
 
 fn is_topic_character(character: char) -> bool {
@@ -57,13 +65,74 @@ fn parse_mapping(text: &str) -> Result<Vec<(Selector, String)>, String> {
     pairs(text).map(|pair| pair.and_then(entry)).collect()
 }
 
+fn read_modes(options: &mut Options) -> Modes {
+    let [decimal, time, binary, unsigned, ..] = DEBEZIUM_KEYS;
+    let times = [
+        ("adaptive", Times::Adaptive),
+        ("adaptive_time_microseconds", Times::AdaptiveMicroseconds),
+        ("connect", Times::Connect),
+        ("isostring", Times::IsoString),
+        ("microseconds", Times::Microseconds),
+        ("nanoseconds", Times::Nanoseconds),
+    ];
+    let binaries = [
+        ("bytes", Binary::Bytes),
+        ("base64", Binary::Base64),
+        ("base64-url-safe", Binary::Base64UrlSafe),
+        ("hex", Binary::Hex),
+    ];
+    Modes {
+        decimals: options
+            .choice(
+                decimal,
+                &[("precise", Decimals::Precise), ("double", Decimals::Double), ("string", Decimals::String)],
+            )
+            .unwrap_or(Decimals::Precise),
+        times: options.choice(time, &times).unwrap_or(Times::Adaptive),
+        binary: options.choice(binary, &binaries).unwrap_or(Binary::Bytes),
+        has_precise_unsigned: options.choice(unsigned, &[("long", false), ("precise", true)]).unwrap_or(false),
+    }
+}
+
 impl Layout {
-    pub fn read(options: &mut Options) -> Self {
+    /// Debezium's name for the source.
+    pub fn server(&self) -> &str {
+        self.prefix.as_ref().unwrap_or(&self.pipeline)
+    }
+
+    /// The table's id after any prefix.
+    pub fn full_name(&self, table: &TableId) -> String {
+        self.prefix.as_ref().map_or_else(|| table.to_string(), |prefix| format!("{prefix}.{table}"))
+    }
+
+    pub fn read(options: &mut Options, pipeline: &str) -> Self {
+        use ValueFormat::{CanalJson, DebeziumJson, Json};
+        let connect = Some(Encoding::Json { has_schemas: options.flag(SCHEMAS).unwrap_or(true) });
         let formats = [
-            ("debezium-json", ValueFormat::DebeziumJson),
-            ("json", ValueFormat::Json),
-            ("canal-json", ValueFormat::CanalJson),
+            ("debezium-json", (DebeziumJson, None)),
+            ("json", (Json, None)),
+            ("canal-json", (CanalJson, None)),
+            ("connect-json", (DebeziumJson, connect)),
+            ("avro-confluent", (DebeziumJson, Some(Encoding::Avro))),
         ];
+        let ((format, encoding), modes) =
+            (options.choice("value.format", &formats).unwrap_or((DebeziumJson, None)), read_modes(options));
+        for key in DEBEZIUM_KEYS
+            .into_iter()
+            .filter(|key| options.has(key) && (encoding.is_none() || (*key == SCHEMAS && encoding != connect)))
+            .collect::<Vec<_>>()
+        {
+            options.report(key, Problem::note(format!("`{key}` has no effect with this `value.format`")));
+        }
+        if let Some(key) = ["topic-column", "key-column", "value-column"]
+            .into_iter()
+            .find(|key| options.has(key) && encoding.is_some())
+        {
+            options.report(
+                key,
+                Problem::error(format!("`{key}` does not go with Debezium's formats")).fix("remove `value.format`"),
+            );
+        }
         let headers = |text: &str| {
             pairs(text).map(|pair| pair.map(|(name, value)| (name.to_owned(), value.to_owned()))).collect()
         };
@@ -76,7 +145,12 @@ impl Layout {
             }
         }
         Self {
-            format: options.choice("value.format", &formats).unwrap_or(ValueFormat::DebeziumJson),
+            format,
+            connect: encoding.map(|encoding| (encoding, modes)),
+            registry: RegistryConfig::read(options, encoding == Some(Encoding::Avro)),
+            has_tombstones: options.flag(TOMBSTONES).unwrap_or(true) && encoding.is_some(),
+            prefix: options.text_where("topic.prefix", is_topic, TOPIC_RULE),
+            pipeline: pipeline.to_owned(),
             topic: options.text_where("topic", is_topic, TOPIC_RULE),
             mapping: options.parsed(MAPPING, KeyKind::Text, parse_mapping).unwrap_or_default(),
             is_all_to_zero: options
@@ -101,7 +175,8 @@ impl Layout {
             .iter()
             .map(|column| format!("by column {column}"))
             .chain(self.topic.clone())
-            .chain(mapped);
+            .chain(mapped)
+            .chain(self.prefix.iter().map(|prefix| format!("prefix {prefix}")));
         parts.map(|part| format!(", topic {part}")).collect()
     }
 
@@ -124,11 +199,10 @@ impl Layout {
         self.topic_column.is_none() && self.named_topic(table).is_some_and(|(_, is_shared)| is_shared)
     }
 
-    /// Unless the file names one, it is the table's id, with `_` for each character that Kafka does not allow.
+    /// Unless the file names one, it is the table's full name, with `_` for each character that Kafka does not allow.
     pub fn topic(&self, table: &TableId) -> String {
         let own = || {
-            table
-                .to_string()
+            self.full_name(table)
                 .chars()
                 .map(|character| if is_topic_character(character) { character } else { '_' })
                 .take(LONGEST_TOPIC)
@@ -163,79 +237,5 @@ impl Layout {
         headers.reverse();
         headers.extend(self.headers.iter().map(|(name, value)| (name.as_str(), value.as_str())));
         headers
-    }
-}
-
-/// Makes the records of one batch.
-pub struct Encoder<'a> {
-    layout: &'a Layout,
-    batch: &'a ChangeBatch,
-    records: RecordEncoder<'a>,
-    /// In a shared topic, how each key starts.
-    key_start: Option<Vec<u8>>,
-}
-
-impl<'a> Encoder<'a> {
-    pub fn new(layout: &'a Layout, batch: &'a ChangeBatch) -> Self {
-        let id = &batch.schema.id;
-        let key_start =
-            layout.is_shared(id).then(|| format!(r#"{{"TableId":{}"#, serde_json::json!(id.to_string())).into_bytes());
-        Self { layout, batch, records: RecordEncoder::new(layout.format, batch), key_start }
-    }
-
-    /// The deletes of an outbox table only tidy it up.
-    pub fn changes(&self) -> impl Iterator<Item = Change> + use<'a> {
-        let skips_deletes = self.layout.value_column.is_some();
-        self.batch.iter().filter(move |change| !skips_deletes || change.op != Op::Delete)
-    }
-
-    /// Text and bytes as they are, and any other value as it is spelt.
-    fn cell(&self, column: &str, change: &Change) -> Option<Vec<u8>> {
-        let (index, row) = (self.batch.schema.position(column)?, change.key_row());
-        let array = Some(self.batch.rows.column(index)).filter(|array| array.is_valid(row))?;
-        Some(match &self.batch.schema.columns[index].ty {
-            ColumnType::Bytes => array.as_binary::<i32>().value(row).to_vec(),
-            ColumnType::Text => array.as_string::<i32>().value(row).into(),
-            ty => text::value(ty, array, row).into_bytes(),
-        })
-    }
-
-    /// Returns `false` for a null key.
-    pub fn key(&self, change: &Change, out: &mut Vec<u8>) -> bool {
-        if let Some(column) = &self.layout.key_column {
-            return self.cell(column, change).map(|cell| out.extend(cell)).is_some();
-        }
-        out.extend(self.key_start.iter().flatten());
-        let start = out.len();
-        self.records.key(change, out);
-        match (&self.key_start, out.get_mut(start)) {
-            (None, opening) => return opening.is_some(),
-            (Some(_), Some(opening)) => *opening = b',',
-            (Some(_), None) => out.push(b'}'),
-        }
-        true
-    }
-
-    /// Returns `false` for a tombstone.
-    pub fn value(&self, change: &Change, out: &mut Vec<u8>) -> bool {
-        if let Some(column) = &self.layout.value_column {
-            return self.cell(column, change).map(|cell| out.extend(cell)).is_some();
-        }
-        let start = out.len();
-        self.records.value(change, out);
-        out.len() > start
-    }
-
-    pub fn address(&self, change: &Change) -> Option<Box<Address>> {
-        let Layout { topic_column, header_columns, .. } = self.layout;
-        (topic_column.is_some() || !header_columns.is_empty()).then(|| {
-            let topic = topic_column
-                .as_ref()
-                .map(|column| String::from_utf8_lossy(&self.cell(column, change).unwrap_or_default()).into_owned());
-            Box::new(Address {
-                topic,
-                headers: header_columns.iter().map(|column| (column.clone(), self.cell(column, change))).collect(),
-            })
-        })
     }
 }

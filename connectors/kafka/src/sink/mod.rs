@@ -9,6 +9,7 @@
 mod admin;
 mod config;
 mod encoded;
+mod encoder;
 mod held;
 mod layout;
 mod markers;
@@ -18,12 +19,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use pipeline_api::{ChangeBatch, Changes, Event, Marker, Prepared, Result, Sink, SinkTable, TableId};
+use pipeline_api::{ChangeBatch, Changes, Event, Marker, Prepared, Result, Sink, SinkTable, SourceName, TableId};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
+use crate::registry::Registry;
 pub use config::KafkaConfig;
 use encoded::Encoded;
+use encoder::Encoder;
 use producer::{Producer, Record};
 use rdkafka::message::{Header, OwnedHeaders};
 
@@ -46,7 +49,9 @@ enum Transaction {
 }
 
 pub struct KafkaSink {
-    config: KafkaConfig,
+    config: Arc<KafkaConfig>,
+    source: SourceName,
+    registry: Option<Registry>,
     producer: Arc<Producer>,
     transaction: Transaction,
     marker_topic_is_new: bool,
@@ -63,7 +68,9 @@ impl KafkaSink {
         let marker_topic_is_new = config.is_exactly_once
             && !admin::create_missing(&config, &[config.marker_topic()], 1, markers::TOPIC_SETTINGS).await?.is_empty();
         Ok(Self {
-            config,
+            registry: config.layout.registry.as_ref().map(Registry::new).transpose()?,
+            config: config.into(),
+            source: SourceName::default(),
             producer,
             transaction: Transaction::None,
             marker_topic_is_new,
@@ -90,11 +97,17 @@ impl KafkaSink {
     }
 
     async fn write_changes(&mut self, batch: &ChangeBatch, origin: &TableId) -> Result<()> {
-        let id = &batch.schema.id;
+        let (id, config, source) = (&batch.schema.id, self.config.clone(), self.source.clone());
+        let mut encoder = Encoder::new(&config.layout, batch, &source, origin);
+        if let (Some(registry), Some(records)) = (&mut self.registry, &mut encoder.connect) {
+            let (topic, [key, value]) = (config.layout.topic(id), records.avro_schemas());
+            let key = if records.has_key() { registry.register(format!("{topic}-key"), key).await? } else { 0 };
+            records.use_ids([key, registry.register(format!("{topic}-value"), value).await?]);
+        }
         if self.merged.contains(id) && matches!(batch.changes, Changes::Logged(_)) {
             let held = self.held.entry(id.clone()).or_default();
             let latest = held.latest.entry(origin.clone()).or_default();
-            *latest = held.records.add(&self.config.layout, batch, *latest);
+            *latest = held.records.add(&encoder, *latest);
             return if held.records.size() > MOST_HELD_BYTES { self.align().await } else { Ok(()) };
         }
         if self.held.contains_key(id) {
@@ -103,7 +116,7 @@ impl KafkaSink {
         // Encoding comes first, because it can go on while the previous transaction commits.
         let mut encoded = std::mem::take(&mut self.encoded);
         encoded.clear();
-        encoded.add(&self.config.layout, batch, 0);
+        encoded.add(&encoder, 0);
         self.send(id, &encoded).await?;
         self.encoded = encoded;
         Ok(())
@@ -182,6 +195,7 @@ impl Sink for KafkaSink {
     }
 
     async fn start(&mut self, tables: &[SinkTable], _: Uuid) -> Result<()> {
+        self.source = tables.first().map(|table| table.source.clone()).unwrap_or_default();
         self.merged.extend(tables.iter().filter(|table| table.origins.len() > 1).map(|table| table.schema.id.clone()));
         let layout = &self.config.layout;
         let topics: Vec<String> = tables

@@ -13,6 +13,7 @@ use super::bounds::{self, Bound};
 use super::offsets::{self, State};
 use crate::client::{REQUEST_TIMEOUT, blocking};
 use crate::cluster::Cluster;
+use crate::registry::RegistryConfig;
 
 #[derive(Debug, Clone)]
 pub struct Topic {
@@ -27,6 +28,7 @@ pub struct KafkaSourceConfig {
     pub(super) cluster: Cluster,
     pub(super) tables: Vec<DeclaredTable>,
     pub(super) topics: Vec<Topic>,
+    pub(super) registry: Option<RegistryConfig>,
     pub(super) group: Option<String>,
     pub(super) start: Bound,
     /// Where a partition starts for which the group has no offset.
@@ -44,7 +46,7 @@ impl KafkaSourceConfig {
             "tables",
             |options| {
                 let (declared, names) =
-                    (DeclaredTable::read(options), options.require("topic", "orders").words("topic"));
+                    (DeclaredTable::read(options, true), options.require("topic", "orders").words("topic"));
                 let (declared, table) = (declared?, count.next()?);
                 for name in names.iter().flat_map(|names| names.iter().flat_map(|name| name.split(';'))).map(str::trim)
                 {
@@ -66,6 +68,7 @@ impl KafkaSourceConfig {
         DeclaredTable::check_all(tables.iter(), options);
         options.choice("properties.isolation.level", &[("read_committed", ())]);
         Self {
+            registry: RegistryConfig::read(options, tables.iter().any(|table| table.is_avro)),
             tables,
             topics,
             group: options.text(group),

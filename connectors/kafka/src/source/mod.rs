@@ -27,6 +27,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
 use crate::client::{Context, blocking};
+use crate::registry::Registry;
 pub use config::KafkaSourceConfig;
 use offsets::{Offsets, State};
 
@@ -59,6 +60,7 @@ pub struct KafkaSource {
     partitions: Vec<Partition>,
     /// One for each table.
     records: Vec<RecordReader>,
+    registry: Option<Registry>,
     state: State,
     arrived: Arc<Notify>,
     /// The reader whose turn is next.
@@ -80,6 +82,7 @@ impl KafkaSource {
         let (state, heads) = offsets::plan(&config, &consumer, &counts, saved)?;
         let mut source = Self {
             records: config.tables.iter().map(|table| RecordReader::new(&table.schema, table.format)).collect(),
+            registry: config.registry.as_ref().map(Registry::new).transpose()?,
             config: config.clone(),
             readers: Vec::new(),
             consumer,
@@ -162,9 +165,14 @@ impl KafkaSource {
                         partition,
                         ..Change::default()
                     };
-                    let outcome = match record.payload() {
-                        Some(value) => records.push(value, origin),
-                        None => records.push_tombstone(record.key().unwrap_or_default(), origin),
+                    let registry = self.registry.as_mut().filter(|_| self.config.tables[topic.table].is_avro);
+                    let outcome = match (record.payload(), registry) {
+                        (Some(value), Some(registry)) => match registry.decode(value)? {
+                            Ok(envelope) => records.push(&envelope, origin),
+                            Err(cause) => Err(records.refuse(value, origin, cause)),
+                        },
+                        (Some(value), None) => records.push(value, origin),
+                        (None, _) => records.push_tombstone(record.key().unwrap_or_default(), origin),
                     };
                     rejected.extend(outcome.err().map(|unreadable| *unreadable));
                     bytes += RECORD_BYTES + record.payload_len();

@@ -1,0 +1,53 @@
+//! What a source's type says beyond its [`crate::ColumnType`]. Only Debezium's formats tell these apart.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Column, TableSchema};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Flavor {
+    /// The digits of a second that a time or a timestamp has.
+    Fraction(u8),
+    /// Eight bits with a sign. It may be delivered as a boolean.
+    Tiny,
+    UnsignedBig,
+    Year,
+    /// A number in text, with its precision and scale if it has any.
+    Numeric(Option<(u32, i32)>),
+    Bits(u32),
+    Json,
+    Uuid,
+    Xml,
+    Interval,
+    ZonedTime,
+    /// These have their labels, with commas between them.
+    Enum(String),
+    Set(String),
+}
+
+/// It is no part of a schema's identity: it is not stored, and any two are equal.
+#[derive(Debug, Clone, Default)]
+pub struct Hint(pub Option<Arc<Flavor>>);
+
+impl PartialEq for Hint {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Hint {}
+
+impl TableSchema {
+    /// `flavors` has an entry for each column.
+    pub fn flavored(self: &Arc<Self>, flavors: Vec<Option<Flavor>>) -> Arc<Self> {
+        if flavors.iter().all(Option::is_none) && self.columns.iter().all(|column| column.hint.0.is_none()) {
+            return self.clone();
+        }
+        let hinted =
+            |(column, flavor): (&Column, Option<Flavor>)| Column { hint: Hint(flavor.map(Arc::new)), ..column.clone() };
+        Arc::new(Self { columns: self.columns.iter().zip(flavors).map(hinted).collect(), ..(**self).clone() })
+    }
+}
