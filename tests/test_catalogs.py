@@ -10,6 +10,7 @@ from pyiceberg.table import StaticTable
 
 from servers import lake
 from support.gateway import SECRET, Gateway
+from support.kinds import heavy
 from support.pipeline import history, in_order, keeping
 from support.workload import Workload
 
@@ -58,7 +59,7 @@ def test_a_hadoop_table_reads_the_same_in_java_and_pyiceberg(db, pipeline, versi
     assert (table.format_version, bool(list(folder.glob("data/*.puffin")))) == (version, version == 3)
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, heavy(3)])
 def test_a_rest_catalog_with_files_on_s3(db, pipeline, rest, tmp_path, version):
     pipeline.use_rest_catalog(rest)
     pipeline.sinks[0] |= {"table.properties.format-version": version, "table.properties.comment": "orders"}

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from support.kafka import read_topic, replay
-from support.kinds import on_each_product, on_every_database
+from support.kinds import heavy, on_each_product, on_every_database
 from support.proxy import Proxy
 from support.workload import Workload
 
@@ -48,7 +48,7 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(db, new_pipeline, kafka
 
 
 @on_each_product
-@pytest.mark.parametrize("sinks", [("kafka", "iceberg"), ("iceberg",)], ids="+".join)
+@pytest.mark.parametrize("sinks", [("kafka", "iceberg"), heavy(("iceberg",))], ids="+".join)
 @pytest.mark.parametrize("phase", ["snapshot", "log"])
 def test_a_crash_between_any_two_steps_of_a_commit_is_recovered(db, new_pipeline, kafka, sinks, phase):
     workload = Workload(db)

@@ -80,7 +80,8 @@ def test_records_equal_debeziums(db, new_pipeline, kafka, cleanup):
         lambda: print(*re.findall(r".*(?:ERROR|Caused by).*", (connect.folder / "log").read_text()), sep="\n")
     )
     if db.source()["type"] == "postgres":
-        db.execute("CREATE PUBLICATION dbz FOR TABLE t")
+        # With the test server's `escape`, Debezium logs wrong bytes.
+        db.execute("CREATE PUBLICATION dbz FOR TABLE t", f"ALTER DATABASE {db.name} SET bytea_output = hex")
     pipeline = new_pipeline(db, *["kafka"] * len(MODES))
 
     def read(prefix):

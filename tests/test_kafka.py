@@ -9,6 +9,7 @@ from confluent_kafka.admin import ConfigResource
 
 from servers import Kafka, free_port, wait_for
 from support.kafka import QUICK_JVM, admin, create_topic, read_topic, replay, topics
+from support.kinds import heavy
 from support.proxy import Proxy
 
 END_TRANSACTION = b"\x00\x1a"
@@ -84,7 +85,7 @@ def test_only_exactly_once_has_a_compacted_marker_topic_and_the_guarantee_can_ch
     assert settings.result()["cleanup.policy"].value == "compact"
 
 
-@pytest.mark.parametrize("limit", ["client", "broker"])
+@pytest.mark.parametrize("limit", ["client", heavy("broker")])
 def test_a_record_that_is_too_large_stops_the_run_and_is_not_lost(db, new_pipeline, kafka, table, limit):
     create_topic(kafka, table, **({"max.message.bytes": "9000000"} if limit == "client" else {}))
     pipeline = new_pipeline(db, "kafka")
@@ -161,6 +162,7 @@ def test_a_commit_whose_answer_is_lost_is_not_repeated(db, new_pipeline, cleanup
     assert_exactly_once(db, pipeline, kafka)
 
 
+@pytest.mark.heavy
 def test_a_broker_that_hangs_or_dies_costs_no_row(db, new_pipeline, cleanup, table):
     kafka = cleanup.enter_context(Kafka(java_options=QUICK_JVM))
     pipeline = with_broker(new_pipeline, db, kafka.address)

@@ -336,6 +336,7 @@ def test_a_commit_that_is_logged_but_not_yet_visible_is_waited_for(new_database,
 
 
 @own_mysql_and_mariadb
+@pytest.mark.heavy
 def test_a_restarted_server_and_cut_and_silent_connections_cost_no_row(new_database, new_pipeline, cleanup, kind):
     db = new_database(kind, settings={})
     simple_table(db)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from support.kafka import read_topic, replay
-from support.kinds import on, on_each_product
+from support.kinds import heavy, on, on_each_product
 from support.pipeline import command
 from support.topics import at
 from support.workload import Workload
@@ -46,7 +46,7 @@ def test_a_savepoint_is_moved_and_resumed_without_the_state(db, new_pipeline, ka
 
 
 @on("postgres", "mysql")
-@pytest.mark.parametrize("sinks", [("kafka", "iceberg"), ("iceberg",), ("kafka",)], ids="+".join)
+@pytest.mark.parametrize("sinks", [("kafka", "iceberg"), heavy(("iceberg",)), heavy(("kafka",))], ids="+".join)
 def test_sinks_that_are_ahead_of_a_lost_state_go_on_from_their_markers(db, new_pipeline, kafka, saved, sinks):
     workload, pipeline = Workload(db), new_pipeline(db, *sinks)
     with workload.running():

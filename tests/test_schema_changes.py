@@ -7,7 +7,7 @@ import time
 import pytest
 
 from support.kafka import read_topic
-from support.kinds import on_each_product, on_every_database
+from support.kinds import heavy, on_each_product, on_every_database
 from warehouse import open_catalog
 
 
@@ -258,7 +258,7 @@ class Migrations:
 
 
 @on_every_database
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, heavy(2)])
 def test_random_ddl_writes_and_kills_leave_iceberg_equal_to_the_source(db, new_pipeline, seed):
     dice = random.Random(seed)
     migrations = Migrations(db, dice)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support.kinds import heavy
 from support.pipeline import history, keeping
 from support.workload import Workload
 
@@ -22,7 +23,7 @@ def needed_files(table):
     return {Path(path.removeprefix("file://")) for path in paths}
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, heavy(3)])
 def test_compaction_beside_writes_a_new_copy_and_kills_loses_nothing(db, new_pipeline, version):
     workload, pipeline = Workload(db), new_pipeline(db, "iceberg", chunk=100)
     pipeline.sinks[0] |= {

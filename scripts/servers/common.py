@@ -1,5 +1,8 @@
+import contextlib
+import itertools
 import os
 import pwd
+import random
 import shutil
 import signal
 import socket
@@ -15,13 +18,17 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = ROOT / ".tools"
+# Each process starts elsewhere, and gives out no port twice.
+PORTS = itertools.count(random.SystemRandom().randrange(20_000))
 T = TypeVar("T")
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Below those that the system gives to clients, so that none takes it while its server restarts."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", next(PORTS) % 20_000 + 12_000))
+            return int(probe.getsockname()[1])
 
 
 def wait_for(condition: Callable[[], T], what: str, timeout: float = 90) -> T:

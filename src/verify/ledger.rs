@@ -201,8 +201,11 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    /// Each round gives the key's value in the source, and its value and version in the sink. Returns the last finding.
-    fn verdict(rounds: &[(Option<&str>, Option<(&str, u64)>)]) -> String {
+    /// The key's value in the source, and its value and version in the sink.
+    type Round = (Option<&'static str>, Option<(&'static str, u64)>);
+
+    /// The last finding.
+    fn verdict(rounds: &[Round]) -> String {
         let folder = tempfile::tempdir().unwrap();
         let columns = Columns { names: vec!["id".into(), "v".into()], key: vec![0], compared: vec![0, 1] };
         let (mut ledger, mut last) = (Ledger::new(Room::within(folder.path())).unwrap(), String::new());

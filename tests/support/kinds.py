@@ -23,9 +23,12 @@ def database_on(server, name):
     return PostgresDatabase(server, name) if isinstance(server, Postgres) else MysqlDatabase(server, name)
 
 
+def heavy(*values):
+    return pytest.param(*values, marks=pytest.mark.heavy)
+
+
 def on(*kinds):
-    is_heavy = ("postgres-", "mariadb")
-    kinds = [pytest.param(kind, marks=[pytest.mark.heavy] * kind.startswith(is_heavy)) for kind in kinds]
+    kinds = [kind if kind in ("postgres", "mysql") else heavy(kind) for kind in kinds]
     return pytest.mark.parametrize("db", kinds, indirect=True)
 
 
