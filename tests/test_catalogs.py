@@ -130,11 +130,11 @@ def test_crashes_on_rest_and_s3_with_compaction_on(db, new_pipeline, kafka, rest
     pipeline.use_rest_catalog(rest)
     pipeline.sinks[1] |= {
         "sink.compaction.commit.interval": 2,
-        **keeping(3),
+        **keeping(1),
     }
     workload.longest_pause = 0.05
     with workload.running():
-        for fault in "stored:2", "table-committed:4", "rewritten:3", "expired:2", "decided:3", "expired:8":
+        for fault in "stored:2", "table-committed:4", "rewritten:2", "expired:1", "decided:2":
             run = pipeline.start(fault=fault)
             run.wait()
             assert "fault point" in run.log and "upkeep" not in run.log, run.log

@@ -173,7 +173,7 @@ fn deep_and_long_expressions_are_refused() {
         assert!(refusal(&format!("{}n", "- ".repeat(5000))).contains("nested over 100"));
         assert!(refusal(&"n + ".repeat(500_000)).contains("over 20000 words"));
         assert!(refusal(&format!("{}n{}", "COALESCE(".repeat(60), ", 1)".repeat(60))).contains("too many steps"));
-        assert!(refusal(&format!("{}n +", "CAST(CEIL(".repeat(45))).contains("not valid SQL"));
+        assert!(refusal(&format!("{}n +", "POSITION(".repeat(45))).contains("not valid SQL"));
         assert_eq!(evaluate(&format!("d{}", " + d".repeat(98)))[0], "-1237.50");
     };
     std::thread::Builder::new().stack_size(8 << 20).spawn(refuse).unwrap().join().unwrap();
