@@ -23,7 +23,7 @@ test-all: test
 faults:
 	@scripts/setup $(TEST_PARTS)
 	cargo build --locked --release
-	PIPELINE_BINARY=target/release/pipeline FAULTS=$(or $(FAULTS),170) $(PYTHON) -m pytest -q -n 3 -rP --timeout=0 tests/test_faults.py
+	PIPELINE_BINARY=target/release/pipeline FAULTS=$(or $(FAULTS),170) $(PYTHON) -m pytest -q -n 3 -m "" -rP --timeout=0 tests/test_faults.py
 
 lint:
 	@scripts/setup python-clients python-test

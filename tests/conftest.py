@@ -1,3 +1,4 @@
+import re
 import uuid
 from contextlib import ExitStack
 
@@ -8,6 +9,25 @@ from support.kafka import QUICK_JVM
 from support.kinds import database_on, new_server
 from support.pipeline import Pipeline, command
 from support.topics import Topics
+
+# Left to `make test-all`, so that `make test` fits CI's time. A quicker test of each matter stays.
+SLOW = [
+    r"test_(savepoints|s3_state|verify|windows|connect_formats)\.py.*mysql",
+    r"test_a_crash_between_any_two_steps.*(snapshot.*postgres|log.*mysql)",
+    r"test_kills_at_random_moments.*mysql",
+    r"test_random_ddl_writes_and_kills.*postgres",
+    r"^tests/test_faults.*local",
+    r"test_crashes_on_rest_and_s3|test_a_catalog_on_postgresql|test_a_hadoop_table.*2",
+    r"test_a_commit_whose_answer_is_lost|test_a_standby_waits.*s3|test_planted_rows_are_named.False",
+    r"test_a_transaction_longer_than_kafkas_timeout.*mysql|test_the_kafka_example_runs|test_the_examples_with_windows",
+]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(re.search(pattern, item.nodeid) for pattern in SLOW):
+            item.add_marker(pytest.mark.heavy)
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,8 @@ def test_a_new_instance_fences_the_old_one_in_the_middle_of_a_copy(db, new_pipel
     pipeline.catch_up()
     workload.assert_delivered(pipeline, kafka)
     assert not pipeline.state.exists()
+    # The last checkpoint of a copy still names its spools.
+    pipeline.catch_up()
     names = s3.names(f"state/{pipeline.name}")
     assert [name.split("/")[2] for name in names] == ["checkpoints", "owners", "status.json"]
     assert not any(b"marked" in s3.read(name) for name in names)
