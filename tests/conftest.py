@@ -12,7 +12,7 @@ from support.topics import Topics
 
 # Left to `make test-all`, so that `make test` fits CI's time. A quicker test of each matter stays.
 SLOW = [
-    r"test_(savepoints|s3_state|verify|windows|connect_formats)\.py.*mysql",
+    r"test_(shards|savepoints|s3_state|verify|windows|connect_formats)\.py.*mysql",
     r"test_a_crash_between_any_two_steps.*(snapshot.*postgres|log.*mysql)",
     r"test_kills_at_random_moments.*mysql",
     r"test_random_ddl_writes_and_kills.*postgres",

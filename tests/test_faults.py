@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from servers import S3, Kafka
+from servers import S3, Controller, Kafka, wait_for
 from support.kafka import QUICK_JVM
 from support.proxy import Proxy
 from support.workload import Workload
@@ -154,7 +154,11 @@ class Campaign:
         self.restart(self.pipeline.database.server)
 
     def restart_broker(self):
-        self.restart(self.kafka)
+        """A broker that is fenced only after its return drops the ends of transactions. See docs/guarantees.md."""
+        fencings = self.kafka.controller.fencings()
+        self.kafka.stop()
+        wait_for(lambda: self.kafka.controller.fencings() > fencings, "the broker to be fenced")
+        self.kafka.start()
 
     def restart_s3(self):
         self.restart(self.s3)
@@ -181,9 +185,9 @@ def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup,
         settings = {
             "num.partitions": "3",
             "advertised.listeners": f"PLAINTEXT://{address}",
-            "broker.session.timeout.ms": "3000",
+            "broker.heartbeat.interval.ms": "500",
         }
-        kafka = Kafka(settings, QUICK_JVM)
+        kafka = Kafka(settings, QUICK_JVM, cleanup.enter_context(Controller(QUICK_JVM)))
         proxies["kafka"].target_port = kafka.port
         cleanup.enter_context(kafka)
         blocks.append(

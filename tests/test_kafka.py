@@ -140,6 +140,22 @@ def test_another_producers_open_transaction_does_not_hide_the_last_marker(db, ne
     assert_exactly_once(db, pipeline, kafka)
 
 
+def test_nothing_is_written_behind_a_transaction_that_may_be_hanging(db, new_pipeline, kafka, table):
+    pipeline, topic = new_pipeline(db, "kafka", "iceberg"), f"{db.namespace}.t"
+    pipeline.catch_up()
+    other = Producer({"bootstrap.servers": kafka.address, "transactional.id": f"other.{db.name}"})
+    other.init_transactions()
+    other.begin_transaction()
+    other.produce(topic, key="other", value="{}", partition=2)
+    other.flush()
+    db.execute("INSERT INTO t VALUES (1)")
+    run = pipeline.start("--until-caught-up").until_logged(f"a transaction open on topic {topic}, partition 2")
+    assert "continues from" not in run.log
+    other.abort_transaction()
+    assert run.wait() == 0
+    assert_exactly_once(db, pipeline, kafka)
+
+
 def test_a_commit_whose_answer_is_lost_is_not_repeated(db, new_pipeline, cleanup, table):
     proxy = cleanup.enter_context(Proxy())
     kafka = Kafka(java_options=QUICK_JVM)

@@ -262,3 +262,16 @@ def test_a_table_that_returns_to_the_file_is_copied_again(db, new_pipeline):
     del pipeline.source["tables.exclude"]
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("t")
+
+
+def test_a_snapshot_with_a_pace_reads_no_further_than_it_allows(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)", db.fill("t", "n", 5000))
+    pipeline = new_pipeline(db, "print")
+    pipeline.source["scan.snapshot.rows-per-second"], pipeline.settings["memory"] = 100, "192MB"
+    started, run = time.monotonic(), pipeline.start()
+    run.until(lambda: len(run.printed()) >= 200)
+    run.stop()
+    # Each of the reads under way has a quarter of a second's worth. A slow machine only reads less.
+    assert len(run.printed()) <= 100 * (time.monotonic() - started + 1)
+    del pipeline.source["scan.snapshot.rows-per-second"]
+    assert sorted(change["after"]["id"] for change in run.printed() + pipeline.printed()) == list(range(1, 5001))

@@ -68,7 +68,8 @@ def test_files_level_off_and_only_our_own_old_orphans_go(db, new_pipeline, tmp_p
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("t")
     table = pipeline.iceberg("t")
-    assert (len(history(table)), len(table.inspect.files()) <= 6) == (5, True)
+    # A run that ends leaves a small table as one file, without deletes.
+    assert (len(history(table)) in (5, 6, 7, 8), len(table.inspect.files())) == (True, 1)
     assert (orphan.exists(), young.exists(), foreign.exists()) == (False, True, True)
     present = {*folder.glob("data/*"), *folder.glob("metadata/*.avro")} - {young, foreign}
     # The stop may have interrupted a compaction or a removal, whose files wait for a later sweep.

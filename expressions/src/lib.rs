@@ -7,6 +7,7 @@
 mod bind;
 mod cast;
 mod compiled;
+pub mod flink;
 mod functions;
 mod kernel;
 mod mistake;

@@ -2,8 +2,10 @@
 
 from .common import ROOT, TOOLS, free_port, wait_for
 from .connect import Connect
+from .flink import FlinkJob
 from .iceberg import RestCatalog, lake
-from .kafka import Kafka
+from .kafka import Controller, Kafka
+from .kubernetes import Etcd, KubeApi
 from .mysql import Mysql
 from .postgres import Postgres
 from .s3 import S3
@@ -13,7 +15,11 @@ __all__ = [
     "S3",
     "TOOLS",
     "Connect",
+    "Controller",
+    "Etcd",
+    "FlinkJob",
     "Kafka",
+    "KubeApi",
     "Mysql",
     "Postgres",
     "RestCatalog",

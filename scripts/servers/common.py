@@ -80,7 +80,7 @@ class Server:
             return subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log, **self.account)
 
     def failure(self) -> RuntimeError:
-        return RuntimeError(f"{type(self).__name__} did not start:\n{(self.folder / 'log').read_text()[-3000:]}")
+        return RuntimeError(f"{type(self).__name__} has failed:\n{(self.folder / 'log').read_text()[-3000:]}")
 
     def run(self, command: Sequence[str | Path]) -> None:
         if self.spawn(command).wait() != 0:

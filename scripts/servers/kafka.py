@@ -6,18 +6,23 @@ from .common import Server, free_port, installed
 
 
 class Kafka(Server):
-    """One broker, which is its own controller."""
+    """One broker, which is its own controller unless it is given one."""
 
-    def __init__(self, settings: dict[str, str] | None = None, java_options: Sequence[str] = ("-Xmx512m",)) -> None:
+    def __init__(
+        self,
+        settings: dict[str, str] | None = None,
+        java_options: Sequence[str] = ("-Xmx512m",),
+        controller: "Controller | None" = None,
+    ) -> None:
         self.java = [str(installed("java")), *java_options, "-cp", f"{installed('kafka')}/*"]
         super().__init__()
         self.address = f"127.0.0.1:{self.port}"
-        controller = f"127.0.0.1:{free_port()}"
+        self.controller, own = controller, f"127.0.0.1:{free_port()}"
         self.settings = {
-            "process.roles": "broker,controller",
+            "process.roles": "broker" if controller else "broker,controller",
             "node.id": "1",
-            "controller.quorum.voters": f"1@{controller}",
-            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{controller}",
+            "controller.quorum.voters": f"2@{controller.address}" if controller else f"1@{own}",
+            "listeners": f"PLAINTEXT://{self.address}" + ("" if controller else f",CONTROLLER://{own}"),
             "controller.listener.names": "CONTROLLER",
             "log.dirs": "data",
             "auto.create.topics.enable": "false",
@@ -40,3 +45,15 @@ class Kafka(Server):
     def is_ready(self) -> bool:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+class Controller(Kafka):
+    """A controller that outlives its broker, as in a cluster."""
+
+    def __init__(self, java_options: Sequence[str]) -> None:
+        super().__init__({"process.roles": "controller", "node.id": "2"}, java_options)
+        self.settings |= {"controller.quorum.voters": f"2@{self.address}", "listeners": f"CONTROLLER://{self.address}"}
+        self.settings |= {"broker.session.timeout.ms": "4000", "broker.heartbeat.interval.ms": "500"}
+
+    def fencings(self) -> int:
+        return (self.folder / "log").read_text().count("Fencing broker")

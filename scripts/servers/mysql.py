@@ -19,6 +19,8 @@ class Mysql(Server):
         self.settings = {"server-id": str(self.port), "binlog-row-metadata": "FULL", **own, **gtids, **(settings or {})}
         # `--user` matters only to root, whom the server refuses unless it is named.
         self.paths = ["--no-defaults", f"--basedir={self.base}", f"--datadir={self.folder}/data", "--user=root"]
+        # A server that starts removes the temporary tables that it finds, whoever made them.
+        self.paths.append(f"--tmpdir={self.folder}")
 
     def program(self, name: str) -> list[str | Path]:
         # MariaDB is unpacked from Debian's packages, with the libraries that it needs.

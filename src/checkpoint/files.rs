@@ -109,6 +109,11 @@ impl OpenFile {
 }
 
 impl Attachment {
+    /// Within its folder.
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name.split_once('/').is_some_and(|(_, own)| own == name)
+    }
+
     /// Makes its file in `work` start with its bytes, fetching only those that are not there.
     pub fn fetch(&self, root: &Location, work: &Path) -> Result<()> {
         let is_plain = |(folder, name): &(&str, &str)| {

@@ -5,12 +5,12 @@ mod files;
 mod hold;
 mod requests;
 mod savepoint;
-mod sealed;
+pub mod sealed;
 mod store;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use pipeline_api::{Marker, Result, SourceState};
+use pipeline_api::{Marker, Result, SourceState, TableId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -53,6 +53,9 @@ pub struct Checkpoint {
     /// The source and the sinks have yet to be brought back to it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rewind: Option<Rewind>,
+    /// The tables that other shards had when this one last started.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub elsewhere: BTreeSet<TableId>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -80,6 +83,7 @@ impl Checkpoint {
             dead_letters: 0,
             files: Vec::new(),
             rewind: None,
+            elsewhere: BTreeSet::new(),
         }
     }
 

@@ -9,9 +9,9 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
-use pipeline_api::{Error, Result};
+use pipeline_api::{Error, Result, lock};
 
 use super::files::{self, Attachment, OpenFile, PIECES};
 use super::{Checkpoint, Hold, ID_GAP, hold, requests};
@@ -61,7 +61,7 @@ impl Store {
     }
 
     fn mirror(&self) -> MutexGuard<'_, Mirror> {
-        self.mirror.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.mirror)
     }
 
     /// A folder for a connector's own files.

@@ -102,7 +102,8 @@ impl Output for Sampler {
 }
 
 async fn examine(pipeline: &Arc<Pipeline>, on_edit: OnEdit, report: &mut Report) -> Result<()> {
-    let Inspected { problems, found, plan, renewal, actions } = engine::inspect_as_stored(pipeline, on_edit).await?;
+    let Inspected { elsewhere: _, problems, found, plan, renewal, actions } =
+        engine::inspect_as_stored(pipeline, on_edit).await?;
     let soften = |problem: Problem| match problem.is_about_writing && problem.is_error() {
         true => Problem {
             severity: Severity::Note,

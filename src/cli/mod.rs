@@ -2,6 +2,7 @@
 
 mod display;
 mod dry_run;
+mod export;
 mod init;
 mod report;
 mod resnapshot;
@@ -18,7 +19,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use pipeline_api::{Problem, Severity};
+use pipeline_api::{Problem, Severity, Shard};
 
 use crate::config::{self, Document, Pipeline};
 
@@ -49,6 +50,8 @@ enum Command {
     Teardown(teardown::Arguments),
     /// Copy tables again while the others keep streaming
     Resnapshot(resnapshot::Arguments),
+    /// Print the pipeline as Kubernetes manifests, or as a Flink SQL job
+    Export(export::Arguments),
     /// Print a JSON Schema of the pipeline file, for editors
     JsonSchema,
     /// Print a shell's completions
@@ -76,6 +79,7 @@ pub fn main() -> ExitCode {
         Command::Test(arguments) => test::execute(&arguments),
         Command::Schema(arguments) => schema::execute(&arguments),
         Command::Init(arguments) => init::execute(&arguments),
+        Command::Export(arguments) => export::execute(&arguments),
         Command::JsonSchema => succeed(&format!("{:#}", config::json_schema())),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -90,36 +94,50 @@ fn show(file: &Path, document: &Document, problems: Vec<Problem>) {
     document.review(problems).iter().for_each(|problem| display::print_error(&report::render(file, problem)));
 }
 
-/// Reads a file, and shows its problems on standard error. Its rules are checked if it declares its tables.
-fn load(file: &Path, missing: Severity) -> Option<(Pipeline, Document)> {
-    let config::Loaded { pipeline, mut problems, document, .. } = config::load(file, missing);
-    if let Some(pipeline) =
-        pipeline.as_ref().filter(|pipeline| matches!(pipeline.source.declared(), pipeline_api::Declared::Tables(_)))
-    {
-        let mut found = Vec::new();
-        crate::check::Known::offline(pipeline, file, &mut found).plan(pipeline, &mut found);
-        problems.extend(found.into_iter().filter(Problem::is_error));
-    }
-    let is_sound = !problems.iter().any(Problem::is_error);
-    problems.retain(|problem| problem.is_error() || missing == Severity::Error);
-    show(file, &document, problems);
-    pipeline.filter(|_| is_sound).map(|pipeline| (pipeline, document))
+/// Which instance of a pipeline a command is for.
+#[derive(clap::Args, Clone, Copy, Default)]
+struct Instance {
+    /// Share I of N, counted from 0. Each has some of the tables or partitions, and a state of its own
+    #[arg(long, value_name = "I/N")]
+    shard: Option<Shard>,
 }
 
-/// For a command that works on a pipeline's state.
-fn operate(file: &Path, work: impl AsyncFnOnce(Pipeline) -> pipeline_api::Result<Exit>) -> Exit {
-    let config::Loaded { pipeline, mut problems, document, .. } = config::load(file, Severity::Error);
-    problems.retain(Problem::is_error);
-    let Some(pipeline) = pipeline.filter(|_| problems.is_empty()) else {
-        show(file, &document, problems);
-        return Exit::Mistake;
-    };
-    if pipeline.source.is_stateless() {
-        fail(&"this pipeline reads files, and keeps no state");
-        return Exit::Mistake;
+impl Instance {
+    /// Its rules are checked if it declares its tables.
+    fn read(self, file: &Path, missing: Severity) -> config::Loaded {
+        let mut loaded = config::load(file, missing);
+        let Some(pipeline) = &mut loaded.pipeline else { return loaded };
+        if matches!(pipeline.source.declared(), pipeline_api::Declared::Tables(_)) {
+            let mut found = Vec::new();
+            crate::check::Known::offline(pipeline, file, &mut found).plan(pipeline, &mut found);
+            loaded.problems.extend(found.into_iter().filter(Problem::is_error));
+        }
+        loaded.problems.extend(self.shard.into_iter().flat_map(|shard| crate::shard::narrow(pipeline, shard)));
+        loaded
     }
-    display::start_logging(file, report::PlainFormat::Text);
-    block_on(async { work(pipeline).await.unwrap_or_else(|error| fail(&report::with_file(file, &error.to_string()))) })
+
+    /// Shows the file's errors on standard error, and if it `is_talkative` its other problems too.
+    fn load(self, file: &Path, missing: Severity, is_talkative: bool) -> Option<(Pipeline, Document)> {
+        report::remember_shard(self.shard);
+        let config::Loaded { pipeline, mut problems, document, .. } = self.read(file, missing);
+        let is_sound = !problems.iter().any(Problem::is_error);
+        problems.retain(|problem| problem.is_error() || is_talkative);
+        show(file, &document, problems);
+        pipeline.filter(|_| is_sound).map(|pipeline| (pipeline, document))
+    }
+
+    /// For a command that works on a pipeline's state.
+    fn operate(self, file: &Path, work: impl AsyncFnOnce(Pipeline) -> pipeline_api::Result<Exit>) -> Exit {
+        let Some((pipeline, _)) = self.load(file, Severity::Error, false) else { return Exit::Mistake };
+        if pipeline.source.is_stateless() {
+            fail(&"this pipeline reads files, and keeps no state");
+            return Exit::Mistake;
+        }
+        display::start_logging(file, report::PlainFormat::Text);
+        block_on(async {
+            work(pipeline).await.unwrap_or_else(|error| fail(&report::with_file(file, &error.to_string())))
+        })
+    }
 }
 
 fn succeed(output: &str) -> Exit {

@@ -2,8 +2,9 @@
 
 use std::io::Write;
 use std::path::Path;
+use std::sync::OnceLock;
 
-use pipeline_api::{Problem, Severity};
+use pipeline_api::{Problem, Severity, Shard};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -64,12 +65,21 @@ pub fn named(file: &Path, problems: &[Problem]) -> Vec<Problem> {
     problems.iter().map(name).collect()
 }
 
+/// The one that the command was given.
+static SHARD: OnceLock<Option<Shard>> = OnceLock::new();
+
+pub fn remember_shard(shard: Option<Shard>) {
+    SHARD.get_or_init(|| shard);
+}
+
 /// Connectors do not know the file's name, and write FILE in the commands that they suggest.
 pub fn with_file(file: &Path, message: &str) -> String {
     let name = |message: String, command| {
+        let shard = SHARD.get().copied().flatten().filter(|_| command != "schema");
+        let shard = shard.map(|shard| format!(" --shard {shard}")).unwrap_or_default();
         message.replace(
             &format!("pipeline {command} FILE"),
-            &format!("pipeline {command} {}", quoted(&file.to_string_lossy())),
+            &format!("pipeline {command} {}{shard}", quoted(&file.to_string_lossy())),
         )
     };
     ["resnapshot", "schema", "run", "status", "teardown"].into_iter().fold(message.to_owned(), name)

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use pipeline_api::{Selector, Severity, TableId, closest};
 
-use super::{Exit, display, fail, load};
+use super::{Exit, Instance, display, fail};
 use crate::checkpoint::{self, Request};
 use crate::config::Pipeline;
 use crate::plan::Plan;
@@ -11,6 +11,8 @@ use crate::plan::Plan;
 #[derive(clap::Args)]
 pub struct Arguments {
     file: PathBuf,
+    #[command(flatten)]
+    instance: Instance,
     /// Table ids or patterns, such as public.orders. The name of a window or a join resets its state
     #[arg(value_name = "TABLE", required_unless_present = "skip_log")]
     tables: Vec<String>,
@@ -20,9 +22,12 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
-    let Some((pipeline, _)) = load(&arguments.file, Severity::Note) else { return Exit::Mistake };
+    let Some((pipeline, _)) = arguments.instance.load(&arguments.file, Severity::Note, false) else {
+        return Exit::Mistake;
+    };
     let plan = match checkpoint::newest(&pipeline.state) {
         Ok(Some(newest)) => Plan::restore(&newest.plan),
+        Ok(None) if let Err(error) = crate::shard::Census::check(&pipeline, false) => return fail(&error),
         Ok(None) => {
             return fail(&format!("there is no checkpoint in {}: a first run copies every table", pipeline.state));
         }

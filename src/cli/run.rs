@@ -1,16 +1,16 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use indicatif::HumanCount;
-use pipeline_api::{Error, Problem, Severity};
+use pipeline_api::{Error, Problem, Severity, lock};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::report::{self, PlainFormat, quoted};
-use super::{Exit, block_on, display, dry_run, fail, load};
+use super::{Exit, Instance, block_on, display, dry_run, fail};
 use crate::checkpoint;
 use crate::config::Pipeline;
 use crate::engine::{OnEdit, Reached, Restore, Run};
@@ -20,6 +20,8 @@ use crate::monitor::{Monitor, Status, http};
 #[derive(clap::Args)]
 pub struct Arguments {
     file: PathBuf,
+    #[command(flatten)]
+    instance: Instance,
     /// Exit once everything that was committed in the source before the start is committed in the sinks
     #[arg(long)]
     until_caught_up: bool,
@@ -44,6 +46,9 @@ pub struct Arguments {
     /// Wait while another instance runs, and take over when it is gone
     #[arg(long)]
     standby: bool,
+    /// In place of `pipeline.http.listen`
+    #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = crate::config::parse_address)]
+    listen: Option<std::net::SocketAddr>,
     #[arg(long, value_enum, default_value = "text")]
     log_format: PlainFormat,
 }
@@ -56,7 +61,12 @@ impl Arguments {
         }
         let location =
             Location::parse(path, Path::new(""), &pipeline.s3).map_err(|fix| format!("`--from-savepoint`: {fix}"))?;
-        Ok(Some(Restore { location, rewinds: self.rewind, may_drop_state: self.allow_non_restored_state }))
+        let file = self.file.clone();
+        let reload = Box::new(move |shard| {
+            let pipeline = Instance { shard }.read(&file, Severity::Error).pipeline;
+            pipeline.ok_or_else(|| Error::fatal(format!("{} has changed since the run began", file.display())))
+        });
+        Ok(Some(Restore { location, rewinds: self.rewind, may_drop_state: self.allow_non_restored_state, reload }))
     }
 
     /// The same command, without what has been done.
@@ -69,6 +79,10 @@ impl Arguments {
             (savepoint.is_some(), format!("--from-savepoint {}", quoted(savepoint.map_or("", String::as_str)))),
             (savepoint.is_some() && self.rewind, "--rewind".to_owned()),
             (savepoint.is_some() && self.allow_non_restored_state, "--allow-non-restored-state".to_owned()),
+            (
+                self.listen.is_some(),
+                format!("--listen {}", self.listen.map(|address| address.to_string()).unwrap_or_default()),
+            ),
             (self.log_format == PlainFormat::Json, "--log-format json".to_owned()),
         ];
         flags
@@ -106,7 +120,10 @@ impl Arguments {
 
 pub fn execute(arguments: &Arguments) -> Exit {
     display::start_logging(&arguments.file, arguments.log_format);
-    let Some((mut pipeline, document)) = load(&arguments.file, Severity::Error) else { return Exit::Mistake };
+    let Some((mut pipeline, document)) = arguments.instance.load(&arguments.file, Severity::Error, true) else {
+        return Exit::Mistake;
+    };
+    pipeline.listen = arguments.listen.or(pipeline.listen);
     if arguments.dry_run {
         return block_on(dry_run::execute(
             &arguments.file,
@@ -128,7 +145,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
     let (file, shown) = (arguments.file.clone(), Mutex::new(HashSet::new()));
     let report = move |problems: Vec<Problem>| {
         for problem in document.review(problems) {
-            if shown.lock().unwrap_or_else(PoisonError::into_inner).insert(problem.message.clone()) {
+            if lock(&shown).insert(problem.message.clone()) {
                 display::print_error(&report::render(&file, &problem));
             }
         }

@@ -6,12 +6,13 @@ use pipeline_api::{Error, Result, TableId};
 use serde::Serialize;
 
 use super::report::{self, PlainFormat};
-use super::{Exit, fail, operate, succeed};
+use super::{Exit, Instance, fail, succeed};
 use crate::checkpoint::{Request, Savepoint};
 use crate::config::Pipeline;
 use crate::location::{Location, S3Settings};
 use crate::monitor::{self, Claim};
 use crate::plan::Plan;
+use crate::shard::{self, Census};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -20,6 +21,8 @@ pub struct Arguments {
     /// With --inspect, it is needed only for its S3 settings
     #[arg(required_unless_present = "inspect")]
     file: Option<PathBuf>,
+    #[command(flatten)]
+    instance: Instance,
     /// A new folder, or s3://BUCKET/PREFIX
     #[arg(long, value_name = "PATH", required_unless_present = "inspect")]
     to: Option<String>,
@@ -57,20 +60,30 @@ pub fn execute(arguments: &Arguments) -> Exit {
     };
     let Some(file) = &arguments.file else {
         return locate(&S3Settings::default())
-            .and_then(|location| show(&location, arguments.format).map_err(|error| fail(&error)))
+            .and_then(|root| {
+                show(&shard::folder(&root, arguments.instance.shard), arguments.format).map_err(|error| fail(&error))
+            })
             .unwrap_or_else(|exit| exit);
     };
-    operate(file, async |pipeline| {
-        let Ok(location) = locate(&pipeline.s3) else { return Ok(Exit::Mistake) };
+    arguments.instance.operate(file, async |pipeline| {
+        let Ok(root) = locate(&pipeline.s3) else { return Ok(Exit::Mistake) };
         if arguments.inspect.is_none() {
-            take(&pipeline, &location, arguments).await?;
+            take(&pipeline, &root, arguments).await?;
         }
-        show(&location, arguments.format)
+        show(&shard::folder(&root, pipeline.shard()), arguments.format)
     })
 }
 
-async fn take(pipeline: &Pipeline, target: &Location, arguments: &Arguments) -> Result<()> {
+/// All shards of a pipeline are saved to one `root`.
+async fn take(pipeline: &Pipeline, root: &Location, arguments: &Arguments) -> Result<()> {
+    let target = &shard::folder(root, pipeline.shard());
+    Census::check(pipeline, false)?;
     Savepoint::check_target(&pipeline.state, target)?;
+    if let Some(own) = pipeline.shard().map(|shard| Census { count: shard.count })
+        && ((Census::read(root)?.is_none() && Savepoint::open(root).is_ok()) || own.create(root)? != own)
+    {
+        return Err(Error::fatal(format!("{root} holds another savepoint. Name a new folder")));
+    }
     if arguments.stop {
         stop(&pipeline.state).await?;
     }

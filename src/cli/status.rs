@@ -5,7 +5,7 @@ use indicatif::{HumanBytes, HumanCount};
 use pipeline_api::{Result, parse_duration};
 
 use super::report::{self, PlainFormat};
-use super::{Exit, fail, operate};
+use super::{Exit, Instance, fail};
 use crate::checkpoint;
 use crate::config::Pipeline;
 use crate::monitor::{self, CLAIM_TIMEOUT, Claim, Committed, Phase, Status};
@@ -15,6 +15,8 @@ const SOURCE_TIMEOUT: Duration = Duration::from_secs(15);
 #[derive(clap::Args)]
 pub struct Arguments {
     file: PathBuf,
+    #[command(flatten)]
+    instance: Instance,
     /// Exit 1 if the sinks are further behind than this, such as 30s, or if that is not known
     #[arg(long, value_name = "DURATION", value_parser = |text: &str| parse_duration(text).ok_or("write a number and a unit, such as 30s"))]
     max_lag: Option<Duration>,
@@ -23,7 +25,7 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
-    operate(&arguments.file, async |pipeline| {
+    arguments.instance.operate(&arguments.file, async |pipeline| {
         let status = gather(&pipeline).await?;
         report::print(&match arguments.format {
             PlainFormat::Text => report::with_file(&arguments.file, &describe(&status)),
@@ -40,6 +42,9 @@ pub fn execute(arguments: &Arguments) -> Exit {
 }
 
 async fn gather(pipeline: &Pipeline) -> Result<Status> {
+    if checkpoint::newest(&pipeline.state)?.is_none() {
+        crate::shard::Census::check(pipeline, false)?;
+    }
     let (is_held, claim) = (Claim::is_held(&pipeline.state)?, Claim::read(&pipeline.state)?);
     let mut status = Status { pipeline: pipeline.name.clone(), ..claim.map(|claim| claim.status).unwrap_or_default() };
     if let Some(oldest) = checkpoint::stored(&pipeline.state)?.into_iter().next() {

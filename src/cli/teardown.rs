@@ -2,24 +2,28 @@ use std::path::PathBuf;
 
 use pipeline_api::{Error, Result};
 
-use super::{Exit, display, fail, operate, report};
+use super::{Exit, Instance, display, fail, report};
 use crate::checkpoint::{self, Hold, Store};
 use crate::config::Pipeline;
 use crate::monitor::Claim;
+use crate::shard::Census;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     file: PathBuf,
+    #[command(flatten)]
+    instance: Instance,
     /// Do not ask
     #[arg(long, short)]
     yes: bool,
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
-    operate(&arguments.file, async |pipeline| {
+    arguments.instance.operate(&arguments.file, async |pipeline| {
         let state = &pipeline.state;
         refuse_if_running(&pipeline)?;
         let Some(newest) = checkpoint::newest(state)? else {
+            Census::check(&pipeline, false)?;
             let hint = if pipeline.source.releases_log() {
                 ". `pipeline status FILE` shows whether a slot is left"
             } else {
@@ -48,6 +52,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
         // The state goes last, since it tells what the pipeline has made.
         pipeline.source.tear_down(&saved, true).await?;
         store.remove_all()?;
+        Census::tidy(pipeline.state_root())?;
         doomed.iter().for_each(|part| report::print(&format!("removed {part}")));
         Ok(Exit::Success)
     })

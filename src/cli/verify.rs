@@ -5,7 +5,7 @@ use indicatif::HumanCount;
 use pipeline_api::{Error, Problem};
 
 use super::report::{self, PlainFormat};
-use super::{Exit, fail, operate};
+use super::{Exit, Instance, fail};
 use crate::checkpoint;
 use crate::engine::{OnEdit, inspect_as_stored};
 use crate::monitor::Claim;
@@ -15,12 +15,14 @@ use crate::verify::{Fault, Verdict, verify};
 #[derive(clap::Args)]
 pub struct Arguments {
     file: PathBuf,
+    #[command(flatten)]
+    instance: Instance,
     #[arg(long, value_enum, default_value = "text")]
     format: PlainFormat,
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
-    operate(&arguments.file, async |pipeline| {
+    arguments.instance.operate(&arguments.file, async |pipeline| {
         let absent =
             || Error::fatal(format!("there is no checkpoint in {}, so nothing has been delivered", pipeline.state));
         let newest = checkpoint::newest(&pipeline.state)?.ok_or_else(absent)?;

@@ -70,6 +70,12 @@ impl Expander<'_> {
     }
 }
 
+/// What stands between the braces of each.
+pub fn references(text: &str) -> impl Iterator<Item = &str> {
+    let starts = text.match_indices("${").filter(|(at, _)| !text[..*at].ends_with('$'));
+    starts.filter_map(|(at, _)| Some(text[at + 2..].split_once('}')?.0))
+}
+
 /// The value may be a password that happens to hold `${`, so it is not shown.
 fn malformed() -> Problem {
     Problem::error("this value has a `${` that starts no reference")

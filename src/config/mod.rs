@@ -11,18 +11,22 @@ use std::path::Path;
 use std::time::Duration;
 
 use pipeline_api::{
-    Declared, Node, Options, Place, Problem, Selector, Severity, SinkConfig, SourceConfig, TableId, Value,
+    Budget, Declared, Node, Options, Place, Problem, Selector, Severity, Shard, SinkConfig, SourceConfig, TableId,
+    Value,
 };
 use pipeline_expressions::Zone;
 
 use crate::location::{Location, S3Settings};
 use crate::plan::{Behavior, Policy, Route};
 use crate::registry::{self, Reader};
+use crate::shard::Sharding;
 use crate::transform::TransformRule;
 use crate::window::{OperatorRule, WatermarkRule};
 pub use document::Document;
+pub use expand::references;
 pub use json_schema::json_schema;
 use settings::Settings;
+pub use settings::parse_address;
 
 const DEFAULT_INTERVAL: Duration = Duration::from_millis(100);
 const S3_INTERVAL: Duration = Duration::from_secs(1);
@@ -38,6 +42,7 @@ pub struct Pipeline {
     pub stall_timeout: Duration,
     pub checkpoint_interval: Duration,
     pub parallelism: usize,
+    pub budget: Budget,
     /// That of expressions.
     pub zone: Zone,
     /// The run ends once it has caught up, as if the source had.
@@ -53,6 +58,8 @@ pub struct Pipeline {
     pub sinks: Vec<SinkBlock>,
     /// No block is missing from it for an error, or for a `${...}` with no value.
     pub is_whole: bool,
+    /// With this, the state, the source and the sinks are one shard's.
+    pub sharding: Option<Sharding>,
 }
 
 pub struct SinkBlock {
@@ -65,6 +72,20 @@ pub struct SinkBlock {
 }
 
 impl Pipeline {
+    pub fn shard(&self) -> Option<Shard> {
+        self.sharding.as_ref().map(|sharding| sharding.split.shard)
+    }
+
+    /// `state.dir`.
+    pub fn state_root(&self) -> &Location {
+        self.sharding.as_ref().map_or(&self.state, |sharding| &sharding.root)
+    }
+
+    /// Whether it has only some of the tables that the file names.
+    pub fn has_some_tables(&self) -> bool {
+        self.sharding.as_ref().is_some_and(|sharding| !sharding.is_by_partition)
+    }
+
     /// How long written events may wait for their checkpoint.
     pub fn longest_wait(&self) -> Option<Duration> {
         self.sinks.iter().filter_map(|sink| sink.config.longest_wait()).min()
@@ -162,6 +183,7 @@ impl FileReader<'_, '_> {
                 stall_timeout,
                 interval,
                 parallelism,
+                budget,
                 is_batch,
                 takes_first_route,
                 dead_letters,
@@ -179,6 +201,7 @@ impl FileReader<'_, '_> {
             name,
             checkpoint_interval: DEFAULT_INTERVAL,
             parallelism,
+            budget,
             zone,
             is_batch,
             source,
@@ -190,6 +213,7 @@ impl FileReader<'_, '_> {
             dead_letters,
             is_whole: self.is_whole && !sinks.is_empty(),
             sinks,
+            sharding: None,
         };
         pipeline.checkpoint_interval = self.interval(&pipeline, interval);
         pipeline.stall_timeout =

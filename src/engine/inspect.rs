@@ -1,5 +1,6 @@
 //! The checks that `validate --connect` and a dry run print and that `run` starts with, so that they cannot disagree.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use pipeline_api::{FoundTable, Problem, Result, SourceState, TableId, TableSchema};
@@ -9,6 +10,7 @@ use uuid::Uuid;
 use crate::checkpoint::{self, Checkpoint, Request, Requests};
 use crate::config::Pipeline;
 use crate::plan::{Basis, Knowledge, Layout, Plan, Renewal};
+use crate::shard::{self, Census};
 
 /// What a run does about edits that cannot simply apply from now on.
 #[derive(Debug, Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -26,6 +28,8 @@ pub enum OnEdit {
 pub struct Inspected {
     pub problems: Vec<Problem>,
     pub found: Vec<FoundTable>,
+    /// The tables that other shards have.
+    pub elsewhere: BTreeSet<TableId>,
     pub plan: Plan,
     pub renewal: Renewal,
     /// What a run would create or alter.
@@ -97,6 +101,7 @@ pub async fn inspect_as_stored(pipeline: &Pipeline, on_edit: OnEdit) -> Result<I
     if pipeline.source.is_stateless() {
         return inspect(pipeline, None, (&Request::default(), on_edit)).await;
     }
+    Census::check(pipeline, false)?;
     let (newest, requests) = (checkpoint::newest(&pipeline.state)?, Requests::read(&pipeline.state)?);
     inspect(pipeline, newest.as_ref(), (&requests.merged, on_edit)).await
 }
@@ -114,15 +119,29 @@ pub async fn inspect(
     }
     let saved = newest.map(|checkpoint| source_state(pipeline, checkpoint, wishes.0)).transpose()?;
     let source = pipeline.source.inspect(saved.as_ref()).await;
-    let mut inspected =
-        Inspected { problems: source.problems, found: source.tables, actions: source.actions, ..Inspected::default() };
+    let mut inspected = Inspected {
+        problems: source.problems,
+        found: source.tables,
+        actions: source.actions,
+        elsewhere: source.elsewhere,
+        ..Inspected::default()
+    };
     let (previous, tables) =
         (newest.map(|checkpoint| Plan::restore(&checkpoint.plan)).unwrap_or_default(), inspected.tables());
-    let Inspected { problems, found, plan, actions, .. } = &mut inspected;
+    let Inspected { problems, found, plan, actions, elsewhere, .. } = &mut inspected;
     let is_doubtful = problems.iter().any(|problem| problem.is_error() && !problem.is_about_writing);
     let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
-    let layout =
-        Layout::new(pipeline, &ids, if is_doubtful { Knowledge::Doubtful } else { previous.knowledge() }, problems);
+    let knowledge = match newest {
+        _ if is_doubtful => Knowledge::Doubtful,
+        Some(newest) if !newest.elsewhere.is_empty() => Knowledge::Running,
+        _ => previous.knowledge(),
+    };
+    if let Some(sharding) = pipeline.sharding.as_ref().filter(|_| pipeline.has_some_tables()) {
+        problems.extend(sharding.check(pipeline, &ids, elsewhere, knowledge));
+        let come = ids.iter().filter(|id| newest.is_some_and(|newest| newest.elsewhere.contains(id)));
+        problems.extend(come.chain(previous.captured.intersection(elsewhere)).map(shard::moved));
+    }
+    let layout = Layout::new(pipeline, &ids, knowledge, problems);
     let basis =
         Basis { renewal: renewal(pipeline, &previous, &layout, wishes, problems), catalog: &[], is_inspection: true };
     *plan = previous.next(pipeline, layout, &tables, &basis, problems);

@@ -6,6 +6,7 @@ mod inspect;
 mod keeper;
 mod progress;
 mod recover;
+mod reshard;
 mod restore;
 mod session;
 mod sinks;
@@ -21,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 use crate::checkpoint::Store;
 use crate::config::Pipeline;
 use crate::monitor::{Monitor, Phase};
+use crate::shard::Census;
 pub use inspect::{Inspected, OnEdit, inspect_as_stored};
 use keeper::Keeper;
 pub use restore::Restore;
@@ -52,7 +54,10 @@ pub struct Reached {
 impl Run {
     pub async fn execute(&self) -> Result<()> {
         if let Some(restore) = &self.restore {
-            self.retrying(async || restore.open(&self.pipeline)).await?;
+            self.retrying(async || restore.open(&self.pipeline).map(drop)).await?;
+        }
+        if self.restore.is_none() {
+            self.retrying(async || Census::check(&self.pipeline, false)).await?;
         }
         let Some(store) = self.retrying(async || keeper::acquire(self).await).await? else { return Ok(()) };
         let store = Arc::new(store);

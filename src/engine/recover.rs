@@ -15,6 +15,7 @@ use crate::config::Pipeline;
 use crate::flow::{Flow, Operators};
 use crate::monitor::Committed;
 use crate::plan::{Basis, Knowledge, Layout, Plan};
+use crate::shard::Census;
 use crate::window::Room;
 
 /// Returns the stream with the checkpoint that it continues from. Its sinks have yet to be started.
@@ -25,6 +26,7 @@ pub async fn recover(
     tasks: &mut JoinSet<Result<()>>,
 ) -> Result<(Stream, Checkpoint)> {
     let (pipeline, mut stored, wishes) = (&run.pipeline, store.load()?, (request, run.on_edit));
+    Census::check(pipeline, true)?;
     if let Some(newest) = stored.last_mut() {
         rewind(pipeline, newest, true).await?;
     }
@@ -39,7 +41,13 @@ pub async fn recover(
 
     let (saved, folder) = (source_state(pipeline, &checkpoint, request)?, store.subfolder("spools")?);
     let backfills = pipeline.sinks.iter().any(|sink| sink.config.keeps_rows());
-    let context = SourceContext { saved: &saved, folder: &folder, parallelism: pipeline.parallelism, backfills };
+    let context = SourceContext {
+        saved: &saved,
+        folder: &folder,
+        parallelism: pipeline.parallelism,
+        budget: pipeline.budget,
+        backfills,
+    };
     let mut source = pipeline.source.open(context).await?;
     run.reached.source.store(true, Ordering::Relaxed);
     let (previous, tables, mut problems) = (Plan::restore(&checkpoint.plan), source.tables(), Vec::new());
@@ -62,7 +70,15 @@ pub async fn recover(
         tracing::info!("the state of {name} starts afresh, as requested");
     }
 
-    let operators = Operators::open(pipeline, &plan, Room::within(&store.work), &checkpoint.operators, &renewal)?;
+    let partitions =
+        pipeline.sharding.as_ref().filter(|sharding| sharding.is_by_partition).map(|_| source.partitions());
+    let operators = Operators::open(
+        pipeline,
+        &plan,
+        (Room::within(&store.work, pipeline.budget), partitions),
+        &checkpoint.operators,
+        &renewal,
+    )?;
     let sinks = Sinks::spawn(pipeline.clone(), sinks, &run.monitor, tasks);
     let outlet = Outlet::new(Flow::new(pipeline.clone(), plan, operators), sinks, &run.monitor);
     let mut stream = Stream {
@@ -70,6 +86,7 @@ pub async fn recover(
         outlet,
         lineage: checkpoint.lineage,
         catalog,
+        elsewhere: inspected.elsewhere,
         is_batch: pipeline.is_batch,
         last: Step::default(),
         shown_offset: 0,
@@ -102,7 +119,7 @@ async fn recover_sinks(
     let cache = store.empty_cache()?;
     let (mut sinks, mut decider) = (Vec::new(), None);
     for block in &pipeline.sinks {
-        let mut sink = block.config.connect(SinkContext { cache: &cache }).await?;
+        let mut sink = block.config.connect(SinkContext { cache: &cache, budget: pipeline.budget }).await?;
         if block.config.decides() {
             decider = Some(Decider { key: &block.key, marker: sink.committed_marker().await? });
         }

@@ -5,55 +5,95 @@
 //! **Crashes.** Its files come first and the checkpoint last, so a restore that is cut short is simply repeated. A rewind
 //! changes the source and the sinks only once its checkpoint is stored, and is finished by any later run.
 
-use pipeline_api::{Error, Marker, Result, SinkContext, TableId};
+use pipeline_api::{Error, Marker, Result, Shard, SinkContext, TableId};
+use uuid::Uuid;
 
 use super::Run;
 use super::inspect::inspect;
 use super::recover::check;
+use super::reshard::{self, Former};
 use crate::checkpoint::{Checkpoint, Decider, ID_GAP, Request, Rewind, Savepoint, Store, decide};
 use crate::config::Pipeline;
 use crate::location::Location;
 use crate::plan::{Kind, Plan, Verdict};
+use crate::shard::{self, Census};
 
 pub struct Restore {
     pub location: Location,
     pub rewinds: bool,
     /// The state of a window or a join that the file lacks may be dropped.
     pub may_drop_state: bool,
+    /// Reads the file again, for another shard or for none.
+    pub reload: Box<dyn Fn(Option<Shard>) -> Result<Pipeline> + Send + Sync>,
+}
+
+pub enum Opened {
+    /// With the folder that it is in.
+    Own(Savepoint, Location),
+    /// Of another number of shards.
+    Others(Vec<Former>),
 }
 
 /// What the sinks that mark their tables hold.
-struct Held {
-    markers: Vec<Marker>,
+pub struct Held {
+    pub markers: Vec<Marker>,
     /// The savepoint's checkpoint, with those sinks taken as they are.
     adopted: Checkpoint,
 }
 
 impl Restore {
     /// It needs no state, so a wrong path costs no running instance its place.
-    pub fn open(&self, pipeline: &Pipeline) -> Result<Savepoint> {
-        let (location, savepoint) = (&self.location, Savepoint::open(&self.location)?);
-        let saved = savepoint.newest();
-        if saved.pipeline != pipeline.name {
-            let name = &saved.pipeline;
-            return Err(Error::fatal(format!(
-                "savepoint {location} is of pipeline {name}\n  fix: set `pipeline.name: {name}`"
-            )));
-        }
-        Ok(savepoint)
+    pub fn open(&self, pipeline: &Pipeline) -> Result<Opened> {
+        let (root, census) = (&self.location, Census::read(&self.location)?);
+        let open = |shard: Option<Shard>| {
+            let location = shard::folder(root, shard);
+            let savepoint = Savepoint::open(&location)?;
+            let name = &savepoint.newest().pipeline;
+            if *name != pipeline.name {
+                return Err(Error::fatal(format!(
+                    "savepoint {location} is of pipeline {name}\n  fix: set `pipeline.name: {name}`"
+                )));
+            }
+            Ok((savepoint, location))
+        };
+        let refusal = match (pipeline.shard(), census) {
+            (shard, census) if shard.map(|shard| shard.count) == census.map(|census| census.count) => {
+                return open(shard).map(|(savepoint, location)| Opened::Own(savepoint, location));
+            }
+            (None, _) => "is of shards\n  fix: add `--shard`; one instance for everything is `--shard 0/1`",
+            _ if self.rewinds => "is of another number of shards\n  fix: rewind with that number first",
+            _ => {
+                let former = |shard| {
+                    open(shard).and_then(|(savepoint, location)| {
+                        Ok(Former { pipeline: (self.reload)(shard)?, location, savepoint })
+                    })
+                };
+                return Census::members(census).into_iter().map(former).collect::<Result<_>>().map(Opened::Others);
+            }
+        };
+        Err(Error::fatal(format!("savepoint {root} {refusal}")))
+    }
+
+    /// `lineage` is that of a state which comes from the savepoint.
+    pub fn check_lineage(&self, store: &Store, newest: &Checkpoint, lineage: Uuid) -> Result<()> {
+        (newest.lineage == lineage).then_some(()).ok_or_else(|| {
+            Error::fatal(format!(
+                "the state in {} is of another first start than savepoint {}\n  fix: move that state away, or choose another `state.dir`",
+                store.state, self.location
+            ))
+        })
     }
 
     pub async fn install(&self, run: &Run, store: &Store) -> Result<()> {
-        let (pipeline, location) = (&*run.pipeline, &self.location);
-        let (savepoint, stored) = (self.open(pipeline)?, store.load()?);
-        let saved = savepoint.newest();
+        let pipeline = &*run.pipeline;
+        let (savepoint, location) = &match self.open(pipeline)? {
+            Opened::Own(savepoint, location) => (savepoint, location),
+            Opened::Others(formers) => return reshard::install(self, &formers, pipeline, store).await,
+        };
+        Census::check(pipeline, true)?;
+        let (saved, stored) = (savepoint.newest(), store.load()?);
+        stored.last().map_or(Ok(()), |newest| self.check_lineage(store, newest, saved.lineage))?;
         match stored.last() {
-            Some(newest) if newest.lineage != saved.lineage => {
-                return Err(Error::fatal(format!(
-                    "the state in {} is of another first start than savepoint {location}\n  fix: move that state away, or choose another `state.dir`",
-                    store.state
-                )));
-            }
             Some(newest) if newest.id > saved.id && !self.rewinds => {
                 tracing::info!(
                     "the state holds checkpoint {}, which is later than savepoint {location}, so the run continues from that",
@@ -67,9 +107,9 @@ impl Restore {
         savepoint.check_files(location)?;
         let decider = fence(pipeline, store).await?;
         let mut checkpoint = if self.rewinds {
-            self.rewound(pipeline, store, &savepoint, decider.and_then(|decider| decider.marker)).await?
+            self.rewound(pipeline, store, savepoint, decider.and_then(|decider| decider.marker)).await?
         } else {
-            self.continued(pipeline, &savepoint, decider).await?
+            self.continued(pipeline, savepoint, decider).await?
         };
         if self.rewinds {
             let mut problems =
@@ -91,7 +131,7 @@ impl Restore {
     }
 
     /// The request that drops the state which no window or join of the file owns.
-    fn orphans(&self, pipeline: &Pipeline, checkpoint: &Checkpoint) -> Result<Option<Request>> {
+    pub fn orphans(&self, pipeline: &Pipeline, checkpoint: &Checkpoint) -> Result<Option<Request>> {
         let names = Plan::restore(&checkpoint.plan).recipes().states.into_keys();
         let tables: Vec<TableId> =
             names.filter(|name| pipeline.operators.iter().all(|operator| operator.name != *name)).collect();
@@ -197,13 +237,13 @@ pub async fn rewind(pipeline: &Pipeline, checkpoint: &mut Checkpoint, applies: b
 }
 
 /// Makes sure that the deciding sink's marker is its last.
-async fn fence<'a>(pipeline: &'a Pipeline, store: &Store) -> Result<Option<Decider<'a>>> {
+pub async fn fence<'a>(pipeline: &'a Pipeline, store: &Store) -> Result<Option<Decider<'a>>> {
     let Some(block) = pipeline.sinks.iter().find(|sink| sink.config.decides()) else { return Ok(None) };
-    let mut sink = block.config.connect(SinkContext { cache: &store.empty_cache()? }).await?;
+    let mut sink = block.config.connect(SinkContext { cache: &store.empty_cache()?, budget: pipeline.budget }).await?;
     Ok(Some(Decider { key: &block.key, marker: sink.committed_marker().await? }))
 }
 
-async fn held(pipeline: &Pipeline, base: &Checkpoint) -> Result<Held> {
+pub async fn held(pipeline: &Pipeline, base: &Checkpoint) -> Result<Held> {
     let mut held = Held { markers: Vec::new(), adopted: base.clone() };
     for sink in &pipeline.sinks {
         if let Some(saved) = held.adopted.sinks.get_mut(&sink.key) {

@@ -206,6 +206,7 @@ impl<'a> Session<'a> {
         let checkpoint = Checkpoint {
             operators,
             lineage: stream.lineage,
+            elsewhere: stream.elsewhere.clone(),
             source: stream.source.checkpoint()?,
             plan: stream.outlet.flow.plan.store(),
             follows: Some(std::mem::replace(&mut self.last_id, id)),

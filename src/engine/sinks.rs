@@ -54,7 +54,7 @@ impl Sinks {
         };
         let (queues, written) =
             (sinks.into_iter().zip(&pipeline.sinks).map(spawn).collect(), vec![HashSet::new(); pipeline.sinks.len()]);
-        Self { pipeline, queues, written, room: Arc::new(Semaphore::new(QUEUE_BYTES)) }
+        Self { room: Arc::new(Semaphore::new(pipeline.budget.part(QUEUE_BYTES))), pipeline, queues, written }
     }
 
     /// Gives every sink its tables of `plan`. No commit may be under way.
@@ -83,7 +83,8 @@ impl Sinks {
 
     /// Waits while the sinks are behind.
     pub async fn write(&mut self, Delivery { origin, events, bytes }: Delivery) -> Result<()> {
-        let permit = self.room.clone().acquire_many_owned(bytes.min(QUEUE_BYTES) as u32).await;
+        let permit =
+            self.room.clone().acquire_many_owned(bytes.min(self.pipeline.budget.part(QUEUE_BYTES)) as u32).await;
         let held = Arc::new((origin, permit.map_err(|closed| Error::fatal(closed.to_string()))?));
         for (sink, event) in events {
             self.written[sink].insert(event.schema().id.clone());

@@ -1,10 +1,11 @@
 //! The source, the flow and the sinks of one session, moved on a step at a time.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use pipeline_api::{Event, Output, Result, Source, Step, TableSchema, Unreadable};
+use pipeline_api::{Event, Output, Result, Source, Step, TableId, TableSchema, Unreadable};
 use uuid::Uuid;
 
 use super::sinks::Sinks;
@@ -17,6 +18,8 @@ pub struct Stream {
     pub lineage: Uuid,
     /// See [`crate::plan::Basis::catalog`].
     pub catalog: Vec<Arc<TableSchema>>,
+    /// See [`crate::checkpoint::Checkpoint::elsewhere`].
+    pub elsewhere: BTreeSet<TableId>,
     pub is_batch: bool,
     /// The source's last step.
     pub last: Step,

@@ -3,6 +3,7 @@
 mod deliver;
 mod failure;
 mod operators;
+mod stages;
 #[cfg(test)]
 mod tests;
 
@@ -56,8 +57,13 @@ impl Flow {
     /// For a flow that takes no checkpoint.
     pub fn transient(pipeline: Arc<Pipeline>, plan: Plan) -> Result<Self> {
         let unused = std::env::temp_dir().join(format!("pipeline-{}", uuid::Uuid::new_v4()));
-        let operators =
-            Operators::open(&pipeline, &plan, Room::within(&unused), &StoredOperators::default(), &Renewal::default())?;
+        let operators = Operators::open(
+            &pipeline,
+            &plan,
+            (Room::within(&unused, pipeline.budget), None),
+            &StoredOperators::default(),
+            &Renewal::default(),
+        )?;
         Ok(Self::new(pipeline, plan, operators))
     }
 
@@ -113,8 +119,11 @@ impl Flow {
                 .map(|applied| (applied.batch, Some(applied.origins), applied.watched, applied.failures))?,
             None => (input.clone(), None, column.map(|column| input.rows.column(column).clone()), Vec::new()),
         };
+        let Some(stages) = self.operators.of(input).filter(|_| !input.is_backfill()) else {
+            return self.deliver(&batch, failures);
+        };
         let (mut timing, mut stamps) = (Timing::NONE, Vec::new());
-        if let Some((times, watermark)) = times.zip(self.operators.watermarks.get_mut(&input.schema.id)) {
+        if let Some((times, watermark)) = times.zip(stages.watermarks.get_mut(&input.schema.id)) {
             let horizon = watermark.horizon();
             let before = watermark.observe(input, times.as_primitive(), horizon);
             let stamp = |index: usize| Stamp {
@@ -124,9 +133,7 @@ impl Flow {
             stamps.extend((0..batch.len()).map(stamp));
             timing = Timing { column, stamps: &[], after: watermark.value, horizon };
         }
-        if !input.is_backfill() {
-            self.operators.enqueue(&batch, &Timing { stamps: &stamps, ..timing }, &mut failures)?;
-        }
+        stages.enqueue(&batch, &Timing { stamps: &stamps, ..timing }, &mut failures)?;
         self.deliver(&batch, failures)
     }
 

@@ -1,247 +1,180 @@
-//! A pipeline's watermarks, windows and joins together.
-//!
-//! **Invariant.** An operator works only while all that read it have nothing to do, so no queue holds more than one step of
-//! the source or one piece of work.
+//! All of a pipeline's windows and joins. A shard of a Kafka source has a set of them for each of its partitions, with its
+//! own watermarks and state. Its results then do not depend on the number of shards, and a set can move to another.
 //!
 //! **Crashes.** A state log is removed only when a committed checkpoint no longer names it.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Instant;
 
 use pipeline_api::{ChangeBatch, Error, Event, Partition, Result, TableId};
 use serde::{Deserialize, Serialize};
 
-use super::Failure;
+use super::stages::{Stages, StoredStages};
 use crate::config::Pipeline;
-use crate::plan::{Origin, Plan, Renewal};
-use crate::window::{
-    Operator, Produced, Room, StoredOperator, StoredWatermark, Timing, Unsynced, Watermark, hold_back,
-};
-
-const LATE_REPORT_INTERVAL: Duration = Duration::from_secs(10);
+use crate::monitor;
+use crate::plan::{Layout, Plan, Renewal};
+use crate::shard::Sharding;
+use crate::window::{Produced, Room, Unsynced};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct StoredOperators {
-    watermarks: Vec<(TableId, StoredWatermark)>,
-    operators: Vec<(TableId, StoredOperator)>,
-}
-
-struct Stage {
-    name: TableId,
-    operator: Operator,
-    inputs: Vec<TableId>,
-    /// For each input, how many late rows the log has told of.
-    reported: Vec<u64>,
-}
-
-pub struct Operators {
-    /// Each after those that it reads.
-    stages: Vec<Stage>,
-    pub watermarks: BTreeMap<TableId, Watermark>,
-    /// The tables with watermarks, those that are joined together.
-    groups: Vec<BTreeSet<TableId>>,
-    /// How many stages have been told that the source has ended, once it has.
-    finished: Option<usize>,
-    room: Room,
-    /// The logs that the latest checkpoint names.
-    checkpointed: Vec<String>,
-    reported_at: Instant,
+    #[serde(flatten)]
+    whole: StoredStages,
+    /// By the partition's number.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    partitions: Vec<(u32, StoredStages)>,
 }
 
 impl StoredOperators {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
+
+    /// The names of its state logs.
+    pub fn logs(&self) -> impl Iterator<Item = &str> {
+        self.partitions.iter().map(|(_, stages)| stages).chain([&self.whole]).flat_map(StoredStages::logs)
+    }
+
+    /// What a shard with this layout takes over from former ones.
+    pub fn inherit<'a>(formers: impl Iterator<Item = &'a Self>, sharding: &Sharding, layout: &Layout) -> Result<Self> {
+        let mut own = Self::default();
+        for former in formers {
+            if sharding.is_by_partition && former.whole != StoredStages::default() && !layout.operators.is_empty() {
+                return Err(Error::fatal(
+                    "the savepoint's windows were not kept by partition, so their state cannot be split\n  \
+                     fix: start the shards as a new pipeline. One that may grow later can start with `--shard 0/1`",
+                ));
+            }
+            own.whole.take_from(&former.whole, |id| layout.streams.contains_key(id));
+            own.partitions.extend(
+                former.partitions.iter().filter(|(number, _)| sharding.split.shard.has_partition(*number)).cloned(),
+            );
+        }
+        Ok(own)
+    }
 }
 
-fn find<'a, T>(stored: &'a [(TableId, T)], id: &TableId) -> Option<&'a T> {
-    stored.iter().find(|(other, _)| other == id).map(|(_, found)| found)
+pub struct Operators {
+    /// By the partition's number, or one for all.
+    sets: BTreeMap<Option<u32>, Stages>,
+    /// For each [`pipeline_api::Change::partition`], its key in `sets`. Empty if there is one set.
+    keys: Vec<Option<u32>>,
+    logs: PathBuf,
+    /// The logs that the latest checkpoint names.
+    checkpointed: Vec<String>,
 }
 
 impl Operators {
-    /// Nothing is created in `room` before a checkpoint, or before its memory is full.
+    /// Nothing is created in `room` before a checkpoint, or before its memory is full. `partitions` are the source's, if
+    /// each is to have a set.
     pub fn open(
         pipeline: &Pipeline,
         plan: &Plan,
-        room: Room,
+        (room, partitions): (Room, Option<&[Partition]>),
         saved: &StoredOperators,
         renewal: &Renewal,
     ) -> Result<Self> {
-        let room = Room { memory: room.memory / plan.layout.operators.len().max(1), ..room };
-        let (mut stages, mut watermarks, mut groups, now) =
-            (Vec::new(), BTreeMap::new(), Vec::<BTreeSet<_>>::new(), Instant::now());
-        for (index, inputs) in &plan.layout.operators {
-            let name = &pipeline.operators[*index].name;
-            let Some(program) = plan.lanes.get(name).and_then(|lane| lane.program.as_ref()) else { continue };
-            let operator = Operator::open(
-                program,
-                room.clone(),
-                find(&saved.operators, name).filter(|_| !renewal.states.contains(name)),
-                !renewal.tables.contains(name) && (renewal.states.contains(name) || !pipeline.source.starts_whole()),
-            )?;
-            let mut group = BTreeSet::new();
-            for id in inputs.iter().filter(|id| plan.lanes[id].time_column.is_some()) {
-                if let Origin::Source { watermark: Some(rule), .. } = plan.layout.streams[id].origin {
-                    let saved = find(&saved.watermarks, id).filter(|_| !renewal.tables.contains(id));
-                    watermarks.insert(id.clone(), Watermark::new(id, &pipeline.watermarks[rule], saved, now));
-                    group.extend(groups.extract_if(.., |other| other.contains(id)).flatten().chain([id.clone()]));
-                }
-            }
-            groups.push(group);
-            let reported = (0..inputs.len()).map(|side| operator.late_rows(side)).collect();
-            stages.push(Stage { name: name.clone(), operator, inputs: inputs.clone(), reported });
+        let is_read = |partition: &Partition| {
+            plan.layout.streams.get(&partition.table).is_some_and(|stream| !stream.readers.is_empty())
+        };
+        let key = |partition: &Partition| is_read(partition).then_some(partition.number);
+        let keys: Vec<Option<u32>> = partitions.into_iter().flatten().map(key).collect();
+        let mut wanted: BTreeMap<_, _> = keys.iter().filter(|key| key.is_some()).map(|key| (*key, None)).collect();
+        wanted.extend(partitions.is_none().then_some((None, Some(&saved.whole))));
+        for (number, stages) in &saved.partitions {
+            wanted.entry(Some(*number)).and_modify(|saved| *saved = Some(stages));
         }
-        Ok(Self { stages, watermarks, groups, finished: None, room, checkpointed: Vec::new(), reported_at: now })
+        let (room, none) = (Room { memory: room.memory / wanted.len().max(1), ..room }, StoredStages::default());
+        let open = |(key, saved): (_, Option<_>)| {
+            Ok((key, Stages::open(pipeline, plan, room.clone(), saved.unwrap_or(&none), renewal)?))
+        };
+        Ok(Self {
+            sets: wanted.into_iter().map(open).collect::<Result<_>>()?,
+            keys,
+            logs: room.logs,
+            checkpointed: Vec::new(),
+        })
+    }
+
+    /// The set that takes a batch. Where there are several, the source gives a batch the changes of one partition.
+    pub fn of(&mut self, batch: &ChangeBatch) -> Option<&mut Stages> {
+        let partition = batch.iter().next().map_or(0, |change| change.partition);
+        self.sets.get_mut(self.keys.get(partition as usize).unwrap_or(&None))
     }
 
     pub fn replan(&mut self, plan: &Plan) -> Result<()> {
-        let mut stages =
-            self.stages.iter_mut().filter_map(|stage| Some((plan.lanes.get(&stage.name)?.program.as_ref()?, stage)));
-        stages.try_for_each(|(program, stage)| stage.operator.replan(program))
-    }
-
-    fn readers(&mut self, table: &TableId) -> impl Iterator<Item = (&mut Operator, usize)> {
-        self.stages
-            .iter_mut()
-            .filter_map(move |stage| Some((&mut stage.operator, stage.inputs.iter().position(|input| input == table)?)))
-    }
-
-    pub fn enqueue(&mut self, batch: &ChangeBatch, timing: &Timing, failures: &mut Vec<Failure>) -> Result<()> {
-        self.readers(&batch.schema.id).try_for_each(|(operator, side)| {
-            operator.enqueue(side, batch, timing).map(|failed| failures.extend(failed))
-        })
+        self.sets.values_mut().try_for_each(|stages| stages.replan(plan))
     }
 
     /// Takes any event but changes.
     pub fn notice(&mut self, event: &Event) -> Result<()> {
-        let id = &event.schema().id;
-        for (operator, side) in self.readers(id) {
-            match event {
-                Event::Truncate { .. } | Event::Reset(_) => operator.clear(side),
-                Event::RecopyStarted(_) if operator.has_rows(side) => {
-                    return Err(Error::fatal(format!(
-                        "{id} must be copied again, and {} would count its rows twice\n  fix: `pipeline resnapshot FILE {id}` resets that state, and computes the results afresh",
-                        operator.program().title
-                    )));
-                }
-                _ => {}
-            }
-        }
-        Ok(())
+        self.sets.values_mut().try_for_each(|stages| stages.notice(event))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.stages.is_empty()
+        self.sets.values().all(Stages::is_empty)
     }
 
     /// Takes in how the source stands between two steps, and returns the partitions to pause.
     pub fn look(&mut self, partitions: &[Partition], is_copying: impl Fn(&TableId) -> bool, now: Instant) -> Vec<u32> {
-        self.watermarks
-            .values_mut()
-            .for_each(|watermark| watermark.look(partitions, is_copying(&watermark.table), now));
-        for Stage { operator, inputs, .. } in &mut self.stages {
-            for (side, id) in inputs.iter().enumerate() {
-                operator.advance(
-                    side,
-                    self.watermarks.get(id).map_or(crate::window::BEGINNING, |watermark| watermark.value),
-                );
-            }
-        }
-        if now >= self.reported_at + LATE_REPORT_INTERVAL {
-            self.report_late_rows();
-        }
-        let hold = |group: &BTreeSet<TableId>| {
-            hold_back(
-                &mut self
-                    .watermarks
-                    .values_mut()
-                    .filter(|watermark| group.contains(&watermark.table))
-                    .collect::<Vec<_>>(),
-                now,
-            )
+        let look = |(key, stages): (&Option<u32>, &mut Stages)| {
+            let own =
+                (0..).zip(partitions).filter(|(_, partition)| key.is_none_or(|number| number == partition.number));
+            stages.look(&own.collect::<Vec<_>>(), &is_copying, now)
         };
-        self.groups.iter().flat_map(hold).collect()
+        self.sets.iter_mut().flat_map(look).collect()
     }
 
-    /// Each table's watermark, and each operator's late rows.
-    pub fn figures(&self) -> (BTreeMap<String, crate::monitor::Watermark>, BTreeMap<String, u64>) {
-        let late = |stage: &Stage| {
-            (stage.name.to_string(), (0..stage.inputs.len()).map(|side| stage.operator.late_rows(side)).sum())
-        };
-        let watermarks = self.watermarks.iter().map(|(id, watermark)| (id.to_string(), watermark.figures()));
-        (watermarks.collect(), self.stages.iter().map(late).collect())
+    /// Each table's least watermark, and each operator's late rows.
+    pub fn figures(&self) -> (BTreeMap<String, monitor::Watermark>, BTreeMap<String, u64>) {
+        let (mut watermarks, mut late_rows) = (BTreeMap::<_, monitor::Watermark>::new(), BTreeMap::new());
+        for stages in self.sets.values() {
+            for (id, own) in stages.watermarks.iter().map(|(id, watermark)| (id.to_string(), watermark.figures())) {
+                let all = watermarks.entry(id).or_insert(monitor::Watermark { time: own.time, partitions: Vec::new() });
+                all.time = all.time.zip(own.time).map(|(a, b)| a.min(b));
+                all.partitions.extend(own.partitions);
+            }
+            stages.late_rows().for_each(|(name, rows)| *late_rows.entry(name.to_string()).or_default() += rows);
+        }
+        (watermarks, late_rows)
     }
 
     pub fn report_late_rows(&mut self) {
-        self.reported_at = Instant::now();
-        for Stage { operator, inputs, reported, .. } in &mut self.stages {
-            for (side, (id, reported)) in inputs.iter().zip(reported).enumerate() {
-                let (count, program) = (operator.late_rows(side), operator.program());
-                let fate = program.inputs[side]
-                    .late
-                    .as_ref()
-                    .map_or("are left out; a late table would keep them".to_owned(), |late| {
-                        format!("go to {}", late.id)
-                    });
-                if count > std::mem::replace(reported, count) {
-                    tracing::warn!("late rows of {id} in {}: {count} so far. They {fate}", program.title);
-                }
-            }
-        }
+        self.sets.values_mut().for_each(Stages::report_late_rows);
     }
 
     /// The source has ended, so every window closes.
     pub fn finish(&mut self) {
-        self.finished.get_or_insert(0);
+        self.sets.values_mut().for_each(Stages::finish);
     }
 
     pub fn is_busy(&self) -> bool {
-        self.finished.is_some_and(|count| count < self.stages.len())
-            || self.stages.iter().any(|stage| stage.operator.is_busy())
+        self.sets.values().any(Stages::is_busy)
     }
 
-    /// Does one piece of work, and queues what that produced for its readers.
+    /// Does one piece of work.
     pub fn work(&mut self) -> Result<Vec<Produced>> {
-        let Some(stage) = self.stages.iter_mut().rfind(|stage| stage.operator.is_busy()) else {
-            if let Some((count, stage)) = self
-                .finished
-                .as_mut()
-                .and_then(|count| Some((self.stages.get_mut(*count)?, count)))
-                .map(|(stage, count)| (count, stage))
-            {
-                stage.operator.finish();
-                *count += 1;
-            }
-            return Ok(Vec::new());
-        };
-        let (mut produced, name) = (stage.operator.work()?, stage.name.clone());
-        let watermark = stage.operator.watermark();
-        for Produced { batch, stamps, failures } in &mut produced {
-            let after = stamps.last().map_or(crate::window::BEGINNING, |stamp| stamp.watermark);
-            self.enqueue(batch, &Timing { stamps, after, ..Timing::NONE }, failures)?;
-        }
-        self.readers(&name).for_each(|(reader, side)| reader.advance(side, watermark));
-        Ok(produced)
+        self.sets.values_mut().find(|stages| stages.is_busy()).map_or(Ok(Vec::new()), Stages::work)
     }
 
     pub fn checkpoint(&mut self) -> Result<(StoredOperators, Vec<Unsynced>)> {
-        let (mut operators, mut unsynced) = (Vec::new(), Vec::new());
-        for Stage { name, operator, .. } in &mut self.stages {
-            let (stored, log) = operator.checkpoint()?;
-            operators.push((name.clone(), stored));
-            unsynced.extend(log);
+        let (mut stored, mut unsynced) = (StoredOperators::default(), Vec::new());
+        for (key, stages) in &mut self.sets {
+            match (key, stages.checkpoint(&mut unsynced)?) {
+                (Some(number), stages) => stored.partitions.push((*number, stages)),
+                (None, stages) => stored.whole = stages,
+            }
         }
-        self.checkpointed =
-            operators.iter().filter_map(|(_, stored)| Some(stored.log.as_ref()?.file.clone())).collect();
-        let watermarks = self.watermarks.iter().map(|(id, watermark)| (id.clone(), watermark.store())).collect();
-        Ok((StoredOperators { watermarks, operators }, unsynced))
+        self.checkpointed = stored.logs().map(str::to_owned).collect();
+        Ok((stored, unsynced))
     }
 
     /// The latest checkpoint has been committed. A log that cannot be removed now is tried again after the next.
     pub fn confirm(&self) {
-        let open = self.stages.iter().filter_map(|stage| stage.operator.log_name());
+        let open = self.sets.values().flat_map(Stages::logs);
         let needed: Vec<&str> = open.chain(self.checkpointed.iter().map(String::as_str)).collect();
-        for entry in std::fs::read_dir(&self.room.logs).into_iter().flatten().flatten() {
+        for entry in std::fs::read_dir(&self.logs).into_iter().flatten().flatten() {
             if !needed.iter().any(|name| entry.file_name() == *name) {
                 let _ = std::fs::remove_file(entry.path());
             }

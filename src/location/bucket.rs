@@ -4,7 +4,7 @@ use std::sync::{LazyLock, OnceLock};
 
 use object_store::aws::AmazonS3;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{ObjectStore, ObjectStoreExt};
 use pipeline_api::{Error, Result};
 pub use pipeline_s3::S3Settings;
 use tokio::runtime::{Builder, Runtime};
@@ -46,14 +46,7 @@ impl Bucket {
     }
 
     pub fn create(&self, key: &str, bytes: &[u8]) -> Result<bool> {
-        let is_created = self.call("write", key, async |client, path| {
-            match client.put_opts(path, bytes.to_vec().into(), PutMode::Create.into()).await {
-                Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
-                created => created.map(|_| true),
-            }
-        })?;
-        // A request whose reply was lost has been repeated, and then found its own object.
-        Ok(is_created || self.read(key)?.as_deref() == Some(bytes))
+        self.call("write", key, async |client, path| pipeline_s3::create(client, path, bytes).await)
     }
 
     pub fn replace(&self, key: &str, bytes: &[u8]) -> Result<()> {

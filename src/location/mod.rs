@@ -27,12 +27,11 @@ impl Location {
     /// `folder` is where a relative path starts.
     pub fn parse(text: &str, folder: &Path, settings: &S3Settings) -> Result<Self, String> {
         let spelling = || "name a local path, or s3://BUCKET/PREFIX".to_owned();
-        let Some(rest) = text.strip_prefix("s3://").or(text.strip_prefix("s3a://")) else {
+        let Some((name, prefix)) = pipeline_s3::split(text) else {
             let path = text.strip_prefix("file://").or(text.strip_prefix("file:")).unwrap_or(text);
             let is_path = !path.contains("://") && !path.trim().is_empty();
             return is_path.then(|| Self::Local(folder.join(path).components().collect())).ok_or_else(spelling);
         };
-        let (name, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         let is_plain = |character: char| character.is_ascii_alphanumeric() || ".-_".contains(character);
         if name.is_empty() || !name.chars().all(is_plain) || object_store::path::Path::parse(prefix).is_err() {
             return Err(spelling());

@@ -6,11 +6,13 @@ mod metrics;
 mod status;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 pub use claim::{CLAIM_TIMEOUT, Claim};
 pub use status::{Committed, Copy, PartitionWatermark, Phase, Status, Table, Watermark, now, seconds};
+
+use pipeline_api::lock;
 
 use crate::config::Pipeline;
 
@@ -26,10 +28,6 @@ pub struct Figures {
     /// When it last got work done, or had none.
     pub progressed_at: Instant,
     meters: BTreeMap<String, Arc<Meter>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Monitor {

@@ -62,14 +62,48 @@ struct Builder<'a> {
 }
 
 impl Layout {
+    /// A shard with some of the tables leaves out the rules that are for others, and cannot tell what the file lacks.
     pub fn new(pipeline: &Pipeline, tables: &[TableId], knowledge: Knowledge, problems: &mut Vec<Problem>) -> Self {
+        let is_part = pipeline.has_some_tables();
+        Self::build(pipeline, tables, if is_part { Knowledge::Doubtful } else { knowledge }, is_part, problems)
+    }
+
+    /// For the tables of all shards.
+    pub fn whole(pipeline: &Pipeline, tables: &[TableId], knowledge: Knowledge, problems: &mut Vec<Problem>) -> Self {
+        Self::build(pipeline, tables, knowledge, false, problems)
+    }
+
+    fn build(
+        pipeline: &Pipeline,
+        tables: &[TableId],
+        knowledge: Knowledge,
+        is_part: bool,
+        problems: &mut Vec<Problem>,
+    ) -> Self {
         let mut builder = Builder { pipeline, knowledge, problems, layout: Self::default() };
         builder.add_streams(tables);
         builder.connect_operators();
+        if is_part {
+            builder.layout.drop_unfed_operators();
+        }
         builder.check_source_rules(tables);
         builder.route();
         builder.assign_sinks();
         builder.layout
+    }
+
+    fn drop_unfed_operators(&mut self) {
+        loop {
+            let (count, Self { streams, operators, .. }) = (self.streams.len(), &mut *self);
+            operators.retain(|(_, inputs)| inputs.iter().all(|id| streams.contains_key(id)));
+            let is_fed = |index: usize| operators.iter().any(|(fed, _)| *fed == index);
+            streams.retain(
+                |_, stream| !matches!(stream.origin, Origin::Results(maker) | Origin::Late(maker, _) if !is_fed(maker)),
+            );
+            if streams.len() == count {
+                return streams.values_mut().for_each(|stream| stream.readers.retain(|(reader, _)| is_fed(*reader)));
+            }
+        }
     }
 
     /// The operator's inputs, if it has found them.

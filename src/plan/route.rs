@@ -6,6 +6,7 @@ use regex::Regex;
 /// Stands for a dot inside a name while an id is one text.
 const INNER_DOT: &str = "\u{e000}";
 
+#[derive(Clone)]
 pub struct Route {
     pub text: String,
     pub place: Place,

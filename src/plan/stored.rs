@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{TableId, TableSchema};
+use pipeline_api::{Error, Result, TableId, TableSchema};
 use serde::{Deserialize, Serialize};
 
-use super::Plan;
 use super::edits::{Recipe, Recipes};
 use super::shape::Shape;
+use super::{Layout, Plan};
 use crate::transform::Memory;
 
 /// Of a table before its routes. One of the source's that passes as it is, under its own id, has none.
@@ -69,6 +69,31 @@ impl Plan {
             merged: self.merged.clone(),
             states: self.states.clone().into_iter().collect(),
         }
+    }
+
+    /// What a shard with this layout takes over from the former ones' plans, and the tables that those were routed to.
+    pub fn inherit(formers: &[Self], layout: &Layout) -> Result<(Self, BTreeSet<TableId>)> {
+        let (mut plan, is_own) = (Self::default(), |id: &TableId| layout.streams.contains_key(id));
+        let own = formers.iter().flat_map(Self::streams).filter(|(id, _)| is_own(id));
+        let targets: BTreeSet<TableId> = own.flat_map(|(_, targets)| targets).cloned().collect();
+        for former in formers {
+            let of_targets = |(id, _): &(TableId, _)| targets.contains(id);
+            plan.tables.extend(former.tables.clone().into_iter().filter(of_targets));
+            plan.merged.extend(former.merged.intersection(&targets).cloned());
+            plan.captured.extend(former.captured.iter().filter(|id| is_own(id)).cloned());
+            plan.records.extend(former.records.clone().into_iter().filter(|(id, _)| is_own(id)));
+            for (key, shapes) in former.shapes.clone() {
+                plan.shapes.entry(key).or_default().extend(shapes.into_iter().filter(|(id, _)| targets.contains(id)));
+            }
+            for (name, state) in former.states.iter().filter(|(name, _)| is_own(name)) {
+                if plan.states.insert(name.clone(), state.clone()).is_some_and(|other| other != *state) {
+                    return Err(Error::fatal(format!(
+                        "the shards ran different versions of {name}. Run them all with one file first"
+                    )));
+                }
+            }
+        }
+        Ok((plan, targets))
     }
 
     /// Each table that it delivers or reads, with its ids after the routes.

@@ -208,7 +208,8 @@ mod tests {
     fn verdict(rounds: &[Round]) -> String {
         let folder = tempfile::tempdir().unwrap();
         let columns = Columns { names: vec!["id".into(), "v".into()], key: vec![0], compared: vec![0, 1] };
-        let (mut ledger, mut last) = (Ledger::new(Room::within(folder.path())).unwrap(), String::new());
+        let (mut ledger, mut last) =
+            (Ledger::new(Room::within(folder.path(), Default::default())).unwrap(), String::new());
         for (source, sink) in rounds {
             for (side, (value, version)) in [(Side::Source, source.zip(Some(0))), (Side::Sink, *sink)]
                 .into_iter()

@@ -1,6 +1,6 @@
 //! Numbers and keys as bytes that sort as they do.
 
-use super::store::{Key, Value};
+use super::store::{INLINE_KEY_BYTES, Key, Value};
 
 /// The first byte of each key in a store.
 pub mod tag {
@@ -29,11 +29,16 @@ pub fn ordered(number: i64) -> [u8; 8] {
     (number ^ i64::MIN).to_be_bytes()
 }
 
-#[inline]
+/// Inlined, so that parts of a known length are copied without a call.
+#[inline(always)]
 pub fn key(parts: &[&[u8]]) -> Key {
-    let mut key = Key::new();
-    parts.iter().for_each(|part| key.extend_from_slice(part));
-    key
+    let (mut bytes, mut length) = ([0; INLINE_KEY_BYTES], 0);
+    for part in parts {
+        let Some(room) = bytes.get_mut(length..length + part.len()) else { return Key::from_vec(parts.concat()) };
+        room.copy_from_slice(part);
+        length += part.len();
+    }
+    Key::from_buf_and_len(bytes, length)
 }
 
 #[inline]

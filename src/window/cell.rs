@@ -54,6 +54,10 @@ pub fn put_wide(number: i128, out: &mut Vec<u8>) {
 #[inline]
 pub fn put_text(bytes: &[u8], out: &mut Vec<u8>) {
     out.push(TEXT);
+    if !bytes.iter().fold(false, |found, byte| found | (*byte == 0)) {
+        out.extend_from_slice(bytes);
+        return out.extend_from_slice(&[0, 0]);
+    }
     for part in bytes.split_inclusive(|byte| *byte == 0) {
         out.extend_from_slice(part);
         out.extend(part.ends_with(&[0]).then_some(1));

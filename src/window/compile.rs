@@ -323,20 +323,14 @@ impl Compiler<'_> {
     fn join(&mut self, join: &JoinRule, feeds: [&Feed; 2]) -> Option<Raw> {
         feeds.iter().try_for_each(|feed| feed.time.map(drop))?;
         let names = feeds.map(|feed| feed.schema.id.name());
-        let scopes = [0, 1].map(|side| {
-            let mut scope = Scope::new(self.zone, &[]);
-            feeds[side].schema.columns.iter().for_each(|column| scope.add(Some(names[side]), column));
-            scope
-        });
+        let tables = feeds.map(|feed| &**feed.schema);
+        let scopes = JoinRule::scopes(self.zone, tables);
         let mut inputs = [0, 1].map(|side| {
             let intake =
                 self.intake(side, feeds[side], &scopes[side], Some(Time::Event), feeds[side].nature != Nature::Appends);
             Intake { held: Some(Vec::new()), ..intake }
         });
-        for (a, b) in join.key.value.iter().flat_map(Syntax::equalities) {
-            let is_swapped =
-                names[0] != names[1] && (a.qualifier() == Some(names[1]) || b.qualifier() == Some(names[0]));
-            let sides = if is_swapped { [b, a] } else { [a, b] };
+        for sides in join.key_sides(tables) {
             let [left, right] = [0, 1].map(|side| join.key.report(scopes[side].compile(&sides[side]), self.problems));
             let (left, right) = left.zip(right)?;
             let differ = || {

@@ -23,7 +23,7 @@ pub use compile::{Feed, Program};
 pub use intake::Timing;
 pub use operator::{Operator, StoredOperator};
 pub use results::{Produced, Stamp};
-pub use rule::{OperatorRule, WatermarkRule};
+pub use rule::{Emit, Form, JoinRule, Kind, OperatorRule, Time, WatermarkRule, WindowRule};
 pub use store::{Room, Store, Unsynced};
 pub use watermark::{StoredWatermark, Watermark, hold_back};
 

@@ -51,8 +51,12 @@ impl Windows {
 
     #[inline]
     pub fn take_into_grid(&mut self, state: &mut State, grid: Grid, row: &Contribution) -> Result<Outcome> {
-        let pane = grid.pane(row.time);
-        let last_end = grid.last_end(pane);
+        // Rows come in runs of one pane, and finding a pane takes a division.
+        if !(self.last_pane.0.start..self.last_pane.0.end).contains(&row.time) {
+            let pane = grid.pane(row.time);
+            self.last_pane = (pane, grid.last_end(pane));
+        }
+        let (pane, last_end) = self.last_pane;
         if !self.is_live(state, last_end) {
             return Ok(Outcome::Late);
         }
@@ -94,8 +98,14 @@ impl Windows {
     }
 
     pub fn close_in_grid(&self, state: &mut State, grid: Grid, group: &[u8], end: i64) -> Result<()> {
-        let (window, next) = (grid.window_after(end - 1), grid.window_after(end));
-        let (accumulator, [first, last]) = self.merge_panes(&state.store, group, window)?;
+        let window = grid.window_after(end - 1);
+        if self.has_single_panes() && self.expires_on_close() {
+            let accumulator = state.store.update(&bytes::timed_key(tag::PANE, group, window.start), std::mem::take)?;
+            self.give_out(state, group, window, &accumulator)?;
+            return self.aggregates.forget_values(&mut state.store, group, window);
+        }
+        let (next, (accumulator, [first, last])) =
+            (grid.window_after(end), self.merge_panes(&state.store, group, window)?);
         self.give_out(state, group, window, &accumulator)?;
         if last >= next.start {
             state.set_timer(next.end, CLOSE, group)?;
@@ -104,9 +114,6 @@ impl Windows {
             return Ok(());
         }
         let [from, kept] = [first, next.start].map(|start| bytes::timed_key(tag::PANE, group, start));
-        if self.has_single_panes() {
-            return self.remove(&mut state.store, &from);
-        }
         state.store.for_each(
             (&from[..from.len() - 8], &from),
             |key| *key < kept[..],

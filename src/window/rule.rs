@@ -1,7 +1,7 @@
 //! The `watermark`, `window` and `join` blocks.
 
 use pipeline_api::calendar::MICROS_PER_DAY;
-use pipeline_api::{KeyKind, Options, Place, Problem, Selector, TableId, parse_duration};
+use pipeline_api::{KeyKind, Options, Place, Problem, Selector, TableId, TableSchema, parse_duration};
 use pipeline_expressions::{Item, Scope, Sql, Syntax, Zone, parse_list, parse_projection};
 
 use super::compile::read_aggregate;
@@ -32,7 +32,7 @@ pub struct OperatorRule {
     /// For its results.
     pub rule: Rule,
     /// `None` if the block has been reported.
-    pub(super) kind: Option<Kind>,
+    pub kind: Option<Kind>,
 }
 
 pub struct InputRule {
@@ -42,12 +42,12 @@ pub struct InputRule {
     pub late_table: Option<TableId>,
 }
 
-pub(super) enum Kind {
+pub enum Kind {
     Window(WindowRule),
     Join(JoinRule),
 }
 
-pub(super) struct WindowRule {
+pub struct WindowRule {
     pub form: Form,
     pub time: Option<Time>,
     pub zone: Option<(Zone, Place)>,
@@ -58,7 +58,7 @@ pub(super) struct WindowRule {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Form {
+pub enum Form {
     /// Tumble, hop and cumulate.
     Grid {
         size: i64,
@@ -74,19 +74,19 @@ pub(super) enum Form {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Time {
+pub enum Time {
     Event,
     Processing,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Emit {
+pub enum Emit {
     OnClose,
     OnChange,
     FirstMatch,
 }
 
-pub(super) struct JoinRule {
+pub struct JoinRule {
     pub is_left: bool,
     pub key: Sql<Vec<Syntax>>,
     pub before: i64,
@@ -177,6 +177,11 @@ impl OperatorRule {
         format!("{} {}", if self.inputs.len() == 1 { "window" } else { "join" }, self.name)
     }
 
+    /// A window's `group-by`.
+    pub fn groups(&self) -> &[Item] {
+        if let Some(Kind::Window(WindowRule { group_by: Some(groups), .. })) = &self.kind { &groups.value } else { &[] }
+    }
+
     /// Whether it cannot do without its inputs' watermarks.
     pub fn needs_event_time(&self) -> bool {
         match &self.kind {
@@ -238,6 +243,25 @@ impl OperatorRule {
         let Some(Kind::Window(window)) = &self.kind else { return String::new() };
         let items = [&window.group_by, &window.aggregates].into_iter().flatten().flat_map(|sql| &sql.value);
         format!("{};{}", canonical_items(items, true), self.rule.recipe())
+    }
+}
+
+impl JoinRule {
+    /// Those of its key, for the left table and the right one.
+    pub fn scopes(zone: Zone, tables: [&TableSchema; 2]) -> [Scope; 2] {
+        tables.map(|table| {
+            let mut scope = Scope::new(zone, &[]);
+            table.columns.iter().for_each(|column| scope.add(Some(table.id.name()), column));
+            scope
+        })
+    }
+
+    /// For each part of its key, the left table's side and the right one's.
+    pub fn key_sides(&self, tables: [&TableSchema; 2]) -> impl Iterator<Item = [Syntax; 2]> {
+        let [left, right] = tables.map(|table| table.id.name());
+        self.key.value.iter().flat_map(Syntax::equalities).map(move |(a, b)| {
+            if left != right && (a.qualifier() == Some(right) || b.qualifier() == Some(left)) { [b, a] } else { [a, b] }
+        })
     }
 }
 

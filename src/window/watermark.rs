@@ -145,10 +145,9 @@ impl Watermark {
         batch.iter().map(observe).collect()
     }
 
-    /// Takes in how the source stands, between two of its steps.
-    pub fn look(&mut self, partitions: &[Partition], is_copying: bool, now: Instant) {
-        let own = (0..).zip(partitions).filter(|(_, partition)| partition.table == self.table);
-        for (index, partition) in own {
+    /// Takes in how the source stands, between two of its steps. Each partition comes with its index.
+    pub fn look(&mut self, partitions: &[(u32, &Partition)], is_copying: bool, now: Instant) {
+        for &(index, partition) in partitions.iter().filter(|(_, partition)| partition.table == self.table) {
             let track = self.tracks.entry(index).or_insert_with(|| Track::new(now));
             track.name.clone_from(&partition.name);
             (track.has_backlog, track.has_ended) = (partition.has_backlog, partition.has_ended);
@@ -258,6 +257,7 @@ mod tests {
         };
         let partition = |name: &str| Partition {
             table: id.clone(),
+            number: 0,
             name: name.to_owned(),
             has_backlog: name == "behind",
             has_ended: false,
@@ -265,7 +265,7 @@ mod tests {
         };
         let mut watermark = Watermark::new(&id, &rule, Some(&saved), start);
         for now in [start, start + Duration::from_secs(3600)] {
-            watermark.look(&["ahead", "behind"].map(partition), false, now);
+            watermark.look(&[(0, &partition("ahead")), (1, &partition("behind"))], false, now);
             assert_eq!(hold_back(&mut [&mut watermark], now), [0]);
         }
         assert!(watermark.tracks.values().all(Track::counts));

@@ -39,6 +39,8 @@ pub struct Windows {
     pub retracts: bool,
     /// A session that has had its match, and that the current update has taken a row out of.
     pub emptied_match: Option<(Key, Span)>,
+    /// In a grid, that of the last row, and the end of its last window.
+    pub last_pane: (Span, i64),
     /// The windows that are changing, each with the result that it had.
     noted: Vec<(Key, Span, Option<Vec<u8>>)>,
     is_noted: HashSet<(Key, Span)>,
@@ -55,6 +57,7 @@ impl Windows {
             lateness,
             retracts,
             emptied_match: None,
+            last_pane: (Span { start: 0, end: 0 }, 0),
             noted: Vec::new(),
             is_noted: HashSet::default(),
             candidates: Vec::new(),

@@ -44,6 +44,7 @@ pub enum Values {
 
 impl Values {
     /// Appends a whole number, a date, a time or a timestamp.
+    #[inline]
     pub fn push_integer(&mut self, number: i64) -> Result<(), &'static str> {
         match self {
             Self::Int16(values) => values.push(number.try_into().map_err(|_| "the number does not fit SMALLINT")?),
@@ -56,12 +57,14 @@ impl Values {
         Ok(())
     }
 
+    #[inline]
     pub fn push_boolean(&mut self, value: bool) -> Result<(), &'static str> {
         let Self::Boolean(values) = self else { return Err(OTHER_TYPE) };
         values.push(value);
         Ok(())
     }
 
+    #[inline]
     pub fn push_decimal(&mut self, number: i128, precision: u8) -> Result<(), &'static str> {
         let Self::Decimal { unscaled, .. } = self else { return Err(OTHER_TYPE) };
         if !crate::number::has_precision(number, precision) {
@@ -91,10 +94,12 @@ impl Values {
     }
 
     /// Where text or bytes are appended.
+    #[inline]
     pub fn buffer(&mut self) -> Result<&mut Vec<u8>, &'static str> {
         if let Self::Text(bytes) | Self::Bytes(bytes) = self { Ok(bytes) } else { Err(OTHER_TYPE) }
     }
 
+    #[inline]
     pub fn push_bytes(&mut self, bytes: impl AsRef<[u8]>) -> Result<(), &'static str> {
         self.buffer().map(|buffer| buffer.extend_from_slice(bytes.as_ref()))
     }
@@ -134,7 +139,7 @@ impl ColumnBuilder {
     }
 
     /// Adds a row, whose value `write` appends. After an error that follows a write, the builder must be dropped.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, write: impl FnOnce(&mut Values) -> Result<(), &'static str>) -> Result<(), &'static str> {
         write(&mut self.values)?;
         let end = match &mut self.values {
@@ -154,6 +159,7 @@ impl ColumnBuilder {
         Ok(())
     }
 
+    #[inline]
     pub fn push_null(&mut self) {
         match &mut self.values {
             Values::Boolean(values) => values.push(false),
@@ -224,6 +230,7 @@ impl RowsBuilder {
         Self { schema: schema.clone(), arrow: schema.arrow(), columns }
     }
 
+    #[inline]
     pub fn rows(&self) -> usize {
         self.columns.last().map_or(0, |column| column.nulls.len())
     }

@@ -5,10 +5,13 @@
 
 pub const MICROS_PER_SECOND: i64 = 1_000_000;
 pub const MICROS_PER_DAY: i64 = 86_400 * MICROS_PER_SECOND;
+/// By the length of a fraction of a second, what its last digit counts.
+const NANOS_PER_DIGIT: [i64; 10] = [0, 100_000_000, 10_000_000, 1_000_000, 100_000, 10_000, 1000, 100, 10, 1];
 const DAYS_PER_400_YEARS: i64 = 146_097;
 const DAYS_FROM_YEAR_0_MARCH_TO_1970: i64 = 719_468;
 
 /// Year, month and day of a number of days since 1970.
+#[inline]
 pub fn civil_from_days(days: i64) -> (i64, i64, i64) {
     let days = days + DAYS_FROM_YEAR_0_MARCH_TO_1970;
     let (cycle, day_of_cycle) = (days.div_euclid(DAYS_PER_400_YEARS), days.rem_euclid(DAYS_PER_400_YEARS));
@@ -20,6 +23,7 @@ pub fn civil_from_days(days: i64) -> (i64, i64, i64) {
     (cycle * 400 + year_of_cycle + i64::from(month <= 2), month, day)
 }
 
+#[inline]
 pub fn days_from_civil(year: i64, month: i64, day: i64) -> i64 {
     let year = year - i64::from(month <= 2);
     let (cycle, year_of_cycle) = (year.div_euclid(400), year.rem_euclid(400));
@@ -28,6 +32,7 @@ pub fn days_from_civil(year: i64, month: i64, day: i64) -> i64 {
     cycle * DAYS_PER_400_YEARS + day_of_cycle - DAYS_FROM_YEAR_0_MARCH_TO_1970
 }
 
+#[inline]
 fn number(digits: &[u8]) -> Option<i64> {
     digits.iter().try_fold(0, |number, digit| digit.is_ascii_digit().then(|| number * 10 + i64::from(digit - b'0')))
 }
@@ -50,7 +55,7 @@ pub fn parse_time(text: &[u8]) -> Option<i64> {
         _ => return None,
     };
     let (hour, minute) = (number(&[*g, *h])?, number(&[*m, *n])?);
-    let micros = number(fraction)? * 10i64.pow(9 - fraction.len() as u32) / 1000;
+    let micros = number(fraction)? * NANOS_PER_DIGIT[fraction.len()] / 1000;
     (hour < 24 && minute < 60 && second < 60)
         .then_some(((hour * 60 + minute) * 60 + second) * MICROS_PER_SECOND + micros)
 }

@@ -79,6 +79,7 @@ impl Change {
     }
 
     /// A row that holds the change's key.
+    #[inline]
     pub fn key_row(&self) -> usize {
         self.new.or(self.old).unwrap_or_default() as usize
     }
@@ -107,6 +108,7 @@ pub struct ChangeBatch {
 }
 
 impl ChangeBatch {
+    #[inline]
     pub fn len(&self) -> usize {
         match &self.changes {
             Changes::Read { .. } => self.rows.num_rows(),

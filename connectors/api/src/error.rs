@@ -55,3 +55,8 @@ impl From<serde_json::Error> for Error {
         Self::fatal(format!("stored state is not in a form that this release knows: {error}"))
     }
 }
+
+/// The innermost cause, since those around it may hold a URL with a secret.
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}

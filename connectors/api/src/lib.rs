@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O. The crates of this workspace are the binary's parts, not a library for other programs.
 
+mod budget;
 mod builder;
 pub mod calendar;
 mod change;
@@ -9,6 +10,7 @@ mod error;
 mod failure;
 pub mod fault;
 mod flavor;
+mod flink;
 mod held;
 mod login;
 mod node;
@@ -17,16 +19,19 @@ mod options;
 mod problem;
 mod schema;
 mod selector;
+mod shard;
 mod sink;
 mod source;
 pub mod text;
 mod warning;
 
+pub use budget::Budget;
 pub use builder::{ColumnBuilder, RowsBuilder, Values};
 pub use change::{Change, ChangeBatch, Changes, Event, Op, now_micros};
-pub use error::{Error, Result};
+pub use error::{Error, Result, root_cause};
 pub use failure::{Unfit, Unreadable};
 pub use flavor::{Flavor, Hint};
+pub use flink::FlinkTable;
 pub use held::{Effect, HeldRow, Visit};
 pub use login::{Login, SslMode};
 pub use node::{Entry, Node, Value};
@@ -34,9 +39,15 @@ pub use options::{Key, KeyKind, Options, Secret, Written, parse_duration};
 pub use problem::{Place, Problem, Severity, closest, did_you_mean};
 pub use schema::{Column, ColumnType, TableId, TableSchema, special};
 pub use selector::{Pattern, Selector};
+pub use shard::{Shard, Split};
 pub use sink::{Marker, MarkerBasis, Prepared, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable, SourceName};
 pub use source::{
     CopyProgress, Declared, FoundTable, Inspection, LogStatus, Nature, Output, Partition, Source, SourceConfig,
     SourceContext, SourceState, Step, TypedState,
 };
 pub use warning::Warning;
+
+/// What a mutex here guards stays whole whatever panics, so poison is ignored.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -45,14 +45,54 @@ pub fn parse_scaled(text: &str, scale: u8) -> Option<Scaled> {
     Some(Scaled { unscaled: sign * unscaled, is_exact, rounded: sign * (unscaled + i128::from(rounds_up)) })
 }
 
+/// The unscaled value of `-12.5`, if it has up to 18 digits at this scale, no exponent and nothing to cut.
+#[inline]
+pub fn parse_short(text: &[u8], scale: u8) -> Option<i64> {
+    let (sign, digits) = text.strip_prefix(b"-").map_or((1, text), |rest| (-1, rest));
+    let (mut unscaled, mut point) = (0i64, None);
+    for (index, &byte) in digits.iter().enumerate() {
+        match byte {
+            b'0'..=b'9' => unscaled = unscaled.wrapping_mul(10).wrapping_add((byte - b'0').into()),
+            b'.' if point.is_none() => point = Some(index),
+            _ => return None,
+        }
+    }
+    let (whole, fraction) = point.map_or((digits.len(), 0), |point| (point, digits.len() - point - 1));
+    let padding = usize::from(scale).checked_sub(fraction)?;
+    (whole > 0 && whole + usize::from(scale) <= 18).then(|| sign * unscaled * POWERS[padding] as i64)
+}
+
+const POWERS: [u128; MOST_DIGITS as usize + 1] = {
+    let (mut powers, mut index) = ([1; MOST_DIGITS as usize + 1], 1);
+    while index < powers.len() {
+        powers[index] = 10 * powers[index - 1];
+        index += 1;
+    }
+    powers
+};
+
 /// Whether an unscaled decimal has at most `precision` digits.
+#[inline]
 pub fn has_precision(unscaled: i128, precision: u8) -> bool {
-    unscaled.unsigned_abs() < 10u128.pow(precision.into())
+    POWERS.get(usize::from(precision)).is_none_or(|limit| unscaled.unsigned_abs() < *limit)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_short_number_is_read_as_any_other() {
+        for text in ["0", "-0.5", "12.", "007.25", "9999999999999999.99", "-123456"] {
+            assert_eq!(
+                parse_short(text.as_bytes(), 2).map(i128::from),
+                parse_scaled(text, 2).map(|number| number.unscaled)
+            );
+        }
+        for text in ["", "-", ".5", "1.005", "1e2", "1.2.3", "99999999999999999", "18446744073709551617"] {
+            assert_eq!(parse_short(text.as_bytes(), 2), None, "{text}");
+        }
+    }
 
     #[test]
     fn every_spelling_is_scaled_and_a_cut_is_told() {

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    ChangeBatch, ColumnType, Error, Event, HeldRow, Nature, Problem, Result, TableId, TableSchema, Unfit, Visit,
+    ChangeBatch, ColumnType, Error, Event, HeldRow, Nature, Problem, Result, Shard, TableId, TableSchema, Unfit, Visit,
 };
 
 /// What a sink stores in the same commit as the data, to tell later which checkpoint it holds.
@@ -149,6 +150,30 @@ pub trait SinkConfig: Send + Sync {
         Ok((Vec::new(), saved.clone()))
     }
 
+    /// An error names what Flink SQL lacks.
+    fn flink_table(&self, _table: &SinkTable) -> Result<crate::FlinkTable, String> {
+        Err("a sink other than Kafka and print".to_owned())
+    }
+
+    fn writes_local_files(&self) -> bool {
+        false
+    }
+
+    /// From now on it is one shard's, and has its own names on the server.
+    fn split(&mut self, _shard: Shard) {}
+
+    /// Finishes the commits that the `formers` states hold for these tables, and marks the tables with `lineage`. Returns
+    /// the state that they then have. It can be repeated.
+    async fn inherit(
+        &self,
+        _formers: &[&serde_json::Value],
+        _tables: &BTreeSet<TableId>,
+        _lineage: Uuid,
+        _cache: &Path,
+    ) -> Result<serde_json::Value> {
+        Ok(serde_json::Value::Null)
+    }
+
     /// Connects, and makes sure that no earlier run can commit any more. It creates no table or topic for data.
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>>;
 }
@@ -163,6 +188,7 @@ pub struct SinkInspection {
 pub struct SinkContext<'a> {
     /// An empty folder for files that can be made again.
     pub cache: &'a Path,
+    pub budget: crate::Budget,
 }
 
 #[derive(Debug, Clone, PartialEq)]

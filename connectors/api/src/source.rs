@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Change, ChangeBatch, Error, Event, Place, Problem, Result, Selector, TableId, TableSchema, Unreadable, Visit,
+    Change, ChangeBatch, Error, Event, Place, Problem, Result, Selector, Split, TableId, TableSchema, Unreadable, Visit,
 };
 
 /// A `source` block that has been read.
@@ -79,6 +79,24 @@ pub trait SourceConfig: Send + Sync {
     /// Names what the pipeline has made on the server and, if it `applies`, removes that.
     async fn tear_down(&self, _saved: &SourceState, _applies: bool) -> Result<Vec<String>> {
         Ok(Vec::new())
+    }
+
+    /// From now on it reads only a shard's part, and has its own names on the server.
+    fn split(&mut self, _split: &Split) {}
+
+    /// Its shard's state, from those of all the former shards in order. Unless it `applies`, it only checks. It can be repeated.
+    async fn inherit(&self, _formers: &[SourceState], _applies: bool) -> Result<SourceState> {
+        Err(Error::fatal("this source has no shards"))
+    }
+
+    /// The columns that decide which partition a table's row is in, if the file says.
+    fn key_fields(&self, _table: &TableId) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// An error names what Flink SQL lacks.
+    fn flink_table(&self, _table: &TableId) -> Result<crate::FlinkTable, String> {
+        Err("a source other than Kafka".to_owned())
     }
 
     /// The metadata columns that transforms may name.
@@ -159,6 +177,8 @@ pub struct FoundTable {
 #[derive(Debug, Default)]
 pub struct Inspection {
     pub tables: Vec<FoundTable>,
+    /// Those that the file names, and that other shards have.
+    pub elsewhere: std::collections::BTreeSet<TableId>,
     pub problems: Vec<Problem>,
     /// What a run would create or alter on the server.
     pub actions: Vec<String>,
@@ -181,6 +201,7 @@ pub struct SourceContext<'a> {
     pub folder: &'a Path,
     /// How many snapshot reads may run at once.
     pub parallelism: usize,
+    pub budget: crate::Budget,
     /// Whether a sink holds rows that would lack a new column's default.
     pub backfills: bool,
 }
@@ -259,6 +280,7 @@ pub struct CopyProgress {
 #[derive(Debug, Clone)]
 pub struct Partition {
     pub table: TableId,
+    pub number: u32,
     /// For people, and for stored state.
     pub name: String,
     /// It may hold records that have not been read.

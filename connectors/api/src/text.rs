@@ -103,7 +103,12 @@ pub fn decimal(unscaled: i128, scale: u8, out: &mut Vec<u8>) {
 }
 
 /// The reverse of [`decimal`]. `None` unless the text is a number that fits the scale exactly.
+#[inline]
 pub fn parse_decimal(text: &[u8], scale: u8) -> Option<i128> {
+    crate::number::parse_short(text, scale).map(i128::from).or_else(|| parse_long_decimal(text, scale))
+}
+
+fn parse_long_decimal(text: &[u8], scale: u8) -> Option<i128> {
     let (is_negative, text) = text.strip_prefix(b"-").map_or((false, text), |rest| (true, rest));
     let point = text.iter().position(|&byte| byte == b'.').unwrap_or(text.len());
     let (whole, fraction) = (&text[..point], text.get(point + 1..).unwrap_or_default());

@@ -3,16 +3,17 @@
 use std::borrow::Cow;
 
 use base64::Engine;
-use pipeline_api::number::parse_scaled;
+use pipeline_api::number::{parse_scaled, parse_short};
 use pipeline_api::{ColumnBuilder, ColumnType, Values, calendar, special};
 use serde_json::value::RawValue;
 
 type Cause = &'static str;
 
 /// A string without its quotes, or any other value as it is written.
-fn plain(json: &str) -> Result<Cow<'_, str>, Cause> {
+#[inline]
+pub fn plain(json: &str) -> Result<Cow<'_, str>, Cause> {
     match json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-        Some(inner) if inner.contains('\\') => {
+        Some(inner) if inner.bytes().fold(false, |found, byte| found | (byte == b'\\')) => {
             serde_json::from_str(json).map(Cow::Owned).map_err(|_| "it is not valid text")
         }
         inner => Ok(Cow::Borrowed(inner.unwrap_or(json))),
@@ -20,11 +21,37 @@ fn plain(json: &str) -> Result<Cow<'_, str>, Cause> {
 }
 
 /// After an error the column is as it was.
+#[inline]
 pub fn push(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(), Cause> {
-    if json == "null" {
-        column.push_null();
-        return Ok(());
+    // The usual spelling of the usual types comes first, since that is most of the work of reading a topic.
+    match (ty, json.as_bytes()) {
+        (_, b"null") => {
+            column.push_null();
+            return Ok(());
+        }
+        (ColumnType::Text, _) => return column.push(|out| out.push_bytes(plain(json)?.as_bytes())),
+        (ColumnType::Boolean, bytes @ (b"true" | b"false")) => {
+            return column.push(|out| out.push_boolean(bytes == b"true"));
+        }
+        (ColumnType::Int16 | ColumnType::Int32 | ColumnType::Int64, bytes)
+            if let Some(number) = parse_short(bytes, 0) =>
+        {
+            return column.push(|out| out.push_integer(number));
+        }
+        (ColumnType::Decimal { precision, scale }, bytes) if let Some(number) = parse_short(bytes, *scale) => {
+            return column.push(|out| out.push_decimal(number.into(), *precision));
+        }
+        (ColumnType::Timestamp | ColumnType::TimestampTz, [b'"', inner @ .., b'"'])
+            if let Some((reading, offset)) = calendar::parse_timestamp(inner) =>
+        {
+            return column.push(|out| out.push_integer(reading - offset.unwrap_or(0)));
+        }
+        _ => {}
     }
+    push_any(column, ty, json)
+}
+
+fn push_any(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(), Cause> {
     column.push(|out| match (ty, out) {
         (ColumnType::Array(element), Values::Array { elements, .. }) => {
             let items: Vec<&RawValue> = serde_json::from_str(json).map_err(|_| "it is not an array")?;
@@ -32,7 +59,6 @@ pub fn push(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(
                 |column: &mut ColumnBuilder| items.iter().try_for_each(|item| push(column, element, item.get()));
             push_all(&mut ColumnBuilder::new(element)).and_then(|()| push_all(elements))
         }
-        (ColumnType::Text, out) => out.push_bytes(plain(json)?.as_bytes()),
         (_, out) => push_scalar(out, ty, plain(json)?.trim()),
     })
 }

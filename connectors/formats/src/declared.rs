@@ -8,16 +8,20 @@ use pipeline_expressions::{Sql, parse_columns};
 
 use crate::InputFormat;
 
+const KEY_FIELDS: &str = "key.fields";
+
 #[derive(Debug, Clone)]
 pub struct DeclaredTable {
     pub schema: Arc<TableSchema>,
     pub format: InputFormat,
     /// Its records are first turned into that format.
     pub is_avro: bool,
+    /// The columns that each record's key is made of, if the file says.
+    pub key_fields: Vec<usize>,
 }
 
 impl DeclaredTable {
-    pub fn read(options: &mut Options, takes_avro: bool) -> Option<Self> {
+    pub fn read(options: &mut Options, is_topic: bool) -> Option<Self> {
         use InputFormat::{DebeziumJson, Json};
         let formats = [
             ("json", (Json, false)),
@@ -25,8 +29,14 @@ impl DeclaredTable {
             ("avro-confluent", (DebeziumJson, true)),
         ];
         let (format, is_avro) =
-            options.choice("format", &formats[..2 + usize::from(takes_avro)]).unwrap_or((Json, false));
-        Some(Self { schema: read_schema(options)?, format, is_avro })
+            options.choice("format", &formats[..2 + usize::from(is_topic)]).unwrap_or((Json, false));
+        let (schema, names) = (read_schema(options), is_topic.then(|| options.words(KEY_FIELDS)).flatten());
+        if names.is_some() && is_avro {
+            options.report(KEY_FIELDS, Problem::error("`key.fields` does not go with Avro keys").fix("remove it"));
+        }
+        let (schema, names) = (schema?, names.unwrap_or_default());
+        let key_fields = positions(options, KEY_FIELDS, names.iter().flat_map(|name| name.split(';')), &schema)?;
+        Some(Self { schema, format, is_avro, key_fields })
     }
 
     pub fn nature(&self) -> Nature {
@@ -68,14 +78,24 @@ pub fn read_schema(options: &mut Options) -> Option<Arc<TableSchema>> {
         columns[index].id = Column::id_by_name(0, &columns[index].name, &columns[..index]);
     }
     let mut schema = TableSchema { id: id?, columns, key: Vec::new() };
-    for name in key_names.iter().map(|name| name.trim_matches('`')) {
-        let Some(index) = schema.position(name) else {
-            let problem = Problem::error(format!("unknown column `{name}` in `primary-keys`")).about(name);
-            options.report("primary-keys", problem.fix(did_you_mean(name, schema.names())));
-            return None;
-        };
-        schema.columns[index].nullable = false;
-        schema.key.push(index);
-    }
+    schema.key = positions(options, "primary-keys", key_names.iter().map(String::as_str), &schema)?;
+    schema.key.iter().for_each(|&index| schema.columns[index].nullable = false);
     Some(Arc::new(schema))
+}
+
+fn positions<'a>(
+    options: &mut Options,
+    key: &'static str,
+    names: impl Iterator<Item = &'a str>,
+    schema: &TableSchema,
+) -> Option<Vec<usize>> {
+    let position = |name: &str| {
+        let (name, names) = (name.trim().trim_matches('`'), schema.names());
+        if schema.position(name).is_none() {
+            let problem = Problem::error(format!("unknown column `{name}` in `{key}`")).about(name);
+            options.report(key, problem.fix(did_you_mean(name, names)));
+        }
+        schema.position(name)
+    };
+    names.map(position).collect()
 }

@@ -4,6 +4,7 @@ mod cell;
 pub mod connect;
 mod declared;
 mod json;
+mod members;
 mod reader;
 mod record;
 

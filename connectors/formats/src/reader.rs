@@ -1,15 +1,15 @@
 //! Collects JSON records into a batch of one table.
 
 use std::borrow::Cow;
-use std::fmt;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pipeline_api::{Change, ChangeBatch, Op, Result, RowsBuilder, TableSchema, Unreadable};
 use serde::Deserialize;
-use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::cell;
+use crate::members::{Cells, Fault, Members};
 
 /// The most of a record that a dead letter holds.
 const LONGEST_KEPT: usize = 64 << 10;
@@ -23,27 +23,6 @@ pub enum InputFormat {
     DebeziumJson,
 }
 
-/// What is wrong with a record, and in which column.
-struct Fault(Option<usize>, String);
-
-impl From<serde_json::Error> for Fault {
-    fn from(error: serde_json::Error) -> Self {
-        // Only the messages about syntax are free of the record's values.
-        let cause = error.to_string().replace("line 1 column", "character");
-        Self(
-            None,
-            if error.is_data() {
-                "the record is not a JSON object".to_owned()
-            } else {
-                format!("the record is not JSON: {cause}")
-            },
-        )
-    }
-}
-
-/// Each column's JSON.
-type Cells<'a> = Vec<Option<&'a str>>;
-
 #[derive(Deserialize)]
 struct Envelope<'a> {
     #[serde(borrow)]
@@ -56,17 +35,61 @@ struct Envelope<'a> {
 pub struct RecordReader {
     schema: Arc<TableSchema>,
     format: InputFormat,
+    members: Members,
     rows: RowsBuilder,
     changes: Vec<Change>,
     /// The columns that no record has named yet, until that has been said.
     unseen: Vec<usize>,
     records: usize,
+    /// See [`RecordReader::keyed_by`].
+    key_fields: Vec<usize>,
+    key: Option<Vec<u8>>,
 }
 
 impl RecordReader {
     pub fn new(schema: &Arc<TableSchema>, format: InputFormat) -> Self {
         let unseen = (0..schema.columns.len()).collect();
-        Self { schema: schema.clone(), format, rows: RowsBuilder::new(schema), changes: Vec::new(), unseen, records: 0 }
+        Self {
+            schema: schema.clone(),
+            format,
+            members: Members::new(schema),
+            rows: RowsBuilder::new(schema),
+            changes: Vec::new(),
+            unseen,
+            records: 0,
+            key_fields: Vec::new(),
+            key: None,
+        }
+    }
+
+    /// A record then fails unless its key is the value of the one column, or a JSON object of just these columns.
+    pub fn keyed_by(self, columns: &[usize]) -> Self {
+        Self { key_fields: columns.to_vec(), ..self }
+    }
+
+    /// That of the next record.
+    #[inline]
+    pub fn expect_key(&mut self, key: Option<&[u8]>) {
+        self.key = key.filter(|_| !self.key_fields.is_empty()).map(<[u8]>::to_vec);
+    }
+
+    fn is_of_key(&self, cells: &Cells) -> bool {
+        let Some(key) = &self.key else { return false };
+        let is_cell = |index: usize, text: &[u8]| {
+            cells[index].is_some_and(|cell| {
+                cell.as_bytes() == text || cell::plain(cell).is_ok_and(|plain| plain.as_bytes() == text)
+            })
+        };
+        let is_object = |members: BTreeMap<String, &RawValue>| {
+            let is_member = |&index: &usize| {
+                members
+                    .get(&self.schema.columns[index].name)
+                    .is_some_and(|value| is_cell(index, value.get().as_bytes()))
+            };
+            members.len() == self.key_fields.len() && self.key_fields.iter().all(is_member)
+        };
+        matches!(self.key_fields[..], [index] if is_cell(index, key))
+            || serde_json::from_slice(key).is_ok_and(is_object)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -79,7 +102,7 @@ impl RecordReader {
             InputFormat::Json => reader.add(
                 Op::Insert,
                 None,
-                Some(&reader.cells(text)?),
+                Some(&reader.members.cells(text)?),
                 Change { may_replace: !reader.schema.key.is_empty(), ..origin },
             ),
             InputFormat::DebeziumJson => reader.add_envelope(text, origin),
@@ -103,7 +126,9 @@ impl RecordReader {
         if self.format != InputFormat::Json || self.schema.key.is_empty() {
             return Ok(());
         }
-        self.attempt(key, origin, |reader, text| reader.add(Op::Delete, Some(&reader.cells(text)?), None, origin))
+        self.attempt(key, origin, |reader, text| {
+            reader.add(Op::Delete, Some(&reader.members.cells(text)?), None, origin)
+        })
     }
 
     fn attempt(
@@ -113,7 +138,7 @@ impl RecordReader {
         add: impl FnOnce(&mut Self, &str) -> Result<(), Fault>,
     ) -> Result<(), Box<Unreadable>> {
         let known = self.changes.len();
-        let text = std::str::from_utf8(record).map_err(|_| Fault(None, "the record is not UTF-8".to_owned()));
+        let text = simdutf8::basic::from_utf8(record).map_err(|_| Fault(None, "the record is not UTF-8".to_owned()));
         text.and_then(|text| add(self, text.strip_prefix('\u{feff}').unwrap_or(text))).map_err(
             |Fault(column, cause)| {
                 self.changes.truncate(known);
@@ -128,17 +153,11 @@ impl RecordReader {
         )
     }
 
-    fn cells<'a>(&self, object: &'a str) -> Result<Cells<'a>, Fault> {
-        let mut reader = serde_json::Deserializer::from_str(object);
-        let cells = reader.deserialize_map(Members(&self.schema))?;
-        reader.end()?;
-        cells
-    }
-
     fn add_envelope(&mut self, text: &str, origin: Change) -> Result<(), Fault> {
         let mut envelope: Envelope = serde_json::from_str(text)?;
         let envelope = envelope.payload.take().map_or(envelope, |payload| *payload);
-        let [old, new] = [envelope.before, envelope.after].map(|row| row.map(|row| self.cells(row.get())).transpose());
+        let [old, new] =
+            [envelope.before, envelope.after].map(|row| row.map(|row| self.members.cells(row.get())).transpose());
         let fault = |cause: &str| Err(Fault(None, cause.to_owned()));
         match (envelope.op.as_deref(), old?, new?) {
             (Some("r"), _, Some(new)) => self.add(Op::Read, None, Some(&new), origin),
@@ -157,7 +176,18 @@ impl RecordReader {
         }
     }
 
-    fn add(&mut self, op: Op, old: Option<&Cells>, new: Option<&Cells>, origin: Change) -> Result<(), Fault> {
+    fn add<'a>(
+        &mut self,
+        op: Op,
+        old: Option<&Cells<'a>>,
+        new: Option<&Cells<'a>>,
+        origin: Change,
+    ) -> Result<(), Fault> {
+        if let Some(&first) =
+            self.key_fields.first().filter(|_| !old.iter().chain(&new).all(|cells| self.is_of_key(cells)))
+        {
+            return Err(Fault(Some(first), "the record's key is not made of the row's `key.fields`".to_owned()));
+        }
         let key = &self.schema.key;
         let has_key_alone = |old: &Cells| {
             let is_empty =
@@ -175,7 +205,7 @@ impl RecordReader {
     fn add_row(&mut self, cells: &Cells, is_new: bool) -> Result<u32, Fault> {
         let mut fault = None;
         for (index, ((builder, column), cell)) in
-            self.rows.columns.iter_mut().zip(&self.schema.columns).zip(cells).enumerate()
+            self.rows.columns.iter_mut().zip(&self.schema.columns).zip(&cells[..]).enumerate()
         {
             let outcome = match cell.unwrap_or("null") {
                 "null" if !column.nullable && (is_new || self.schema.key.contains(&index)) => {
@@ -208,37 +238,5 @@ impl RecordReader {
 
     pub fn finish(&mut self) -> Result<ChangeBatch> {
         ChangeBatch::gather(&self.schema, &self.rows.finish()?, self.changes.drain(..))
-    }
-}
-
-#[derive(Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
-
-/// Finds each column among an object's members. A name in another letter case counts where the exact one is missing.
-struct Members<'s>(&'s TableSchema);
-
-impl<'de> Visitor<'de> for Members<'_> {
-    type Value = Result<Cells<'de>, Fault>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Self::Value, A::Error> {
-        let columns = &self.0.columns;
-        let (mut cells, mut alike, mut next, mut twice) = (vec![None; columns.len()], Vec::new(), 0, None);
-        while let Some((Name(name), value)) = members.next_entry::<Name, &RawValue>()? {
-            let is_next = columns.get(next).is_some_and(|column| column.name == name);
-            if let Some(index) = if is_next { Some(next) } else { self.0.position(&name) } {
-                twice = twice.or(cells[index].replace(value.get()).map(|_| index));
-                next = index + 1;
-            } else if let Some(index) = columns.iter().position(|column| column.name.eq_ignore_ascii_case(&name)) {
-                alike.push((index, value.get()));
-            }
-        }
-        for (index, value) in alike {
-            cells[index].get_or_insert(value);
-        }
-        Ok(twice.map_or(Ok(cells), |index| Err(Fault(Some(index), "the record gives it twice".to_owned()))))
     }
 }

@@ -94,35 +94,50 @@ impl Committer {
 
     /// Brings the table to `state`, whether or not an earlier run has done so.
     pub async fn commit(&mut self, state: &TableState) -> Result<Result<(), Mismatch>> {
-        let (expected, drops) =
-            (state.next_marker().map_or(state.checkpoint, |marker| marker.checkpoint), state.drops());
         for _ in 0..ATTEMPTS {
-            let Some(table) =
-                self.catalog.load(&state.table).await?.filter(|table| table.metadata().uuid() == state.uuid)
-            else {
-                return Ok(if drops { Ok(()) } else { Err(Mismatch("it has been dropped or replaced".to_owned())) });
+            let Some((table, found)) = self.load(state).await? else {
+                return Ok(if state.drops() {
+                    Ok(())
+                } else {
+                    Err(Mismatch("it has been dropped or replaced".to_owned()))
+                });
             };
-            let found = Marker::decode(table.property(MARKER_PROPERTY).unwrap_or_default().as_bytes())?.checkpoint;
-            let is_done = match state.next_marker() {
-                _ if drops => self.catalog.drop_table(&table).await.map(|()| true)?,
-                _ if found == expected => true,
-                None if state.has_rows_of(found) => true,
-                Some(marker) if state.has_rows_of(found) && can_repeat(&table, state).await? => {
-                    self.attempt(&table, state, marker).await?
+            match self.advance(&table, found, state).await {
+                Ok(Ok(true)) => {
+                    for removals in
+                        state.pending().filter_map(|(_, pending)| pending.removals.as_ref()).collect::<Vec<_>>()
+                    {
+                        files::discard(table.inner.file_io(), &removals.path).await;
+                    }
+                    return Ok(Ok(()));
                 }
-                _ => {
-                    return Ok(Err(Mismatch(format!("it holds checkpoint {found}, and the state expects {expected}"))));
-                }
-            };
-            if is_done {
-                for removals in state.pending().filter_map(|(_, pending)| pending.removals.as_ref()).collect::<Vec<_>>()
-                {
-                    files::discard(table.inner.file_io(), &removals.path).await;
-                }
-                return Ok(Ok(()));
+                Ok(Ok(false)) => {}
+                // An owner that has just been replaced may have finished this very commit, and deleted its removals.
+                _ if self.load(state).await.is_ok_and(|now| now.is_some_and(|(_, now)| now != found)) => {}
+                failed => return failed.map(|outcome| outcome.map(drop)),
             }
         }
         Err(Error::transient(format!("another writer committed first, {ATTEMPTS} times in a row")))
+    }
+
+    /// With the checkpoint in its marker.
+    async fn load(&self, state: &TableState) -> Result<Option<(Table, u64)>> {
+        let table = self.catalog.load(&state.table).await?.filter(|table| table.metadata().uuid() == state.uuid);
+        table.map(|table| table.marker().map(|marker| (table, marker.checkpoint))).transpose()
+    }
+
+    /// Returns whether the table is now as `state` says.
+    async fn advance(&mut self, table: &Table, found: u64, state: &TableState) -> Result<Result<bool, Mismatch>> {
+        let expected = state.next_marker().map_or(state.checkpoint, |marker| marker.checkpoint);
+        Ok(Ok(match state.next_marker() {
+            _ if state.drops() => self.catalog.drop_table(table).await.map(|()| true)?,
+            _ if found == expected => true,
+            None if state.has_rows_of(found) => true,
+            Some(marker) if state.has_rows_of(found) && can_repeat(table, state).await? => {
+                self.attempt(table, state, marker).await?
+            }
+            _ => return Ok(Err(Mismatch(format!("it holds checkpoint {found}, and the state expects {expected}")))),
+        }))
     }
 
     /// Returns `false` if another writer came first.

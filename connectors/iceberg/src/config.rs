@@ -1,10 +1,12 @@
+use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
     ChangeBatch, ColumnType, HeldRow, Marker, Options, Place, Problem, Result, Sink, SinkConfig, SinkContext,
-    SinkInspection, SinkTable, TableSchema, Unfit, Visit,
+    SinkInspection, SinkTable, TableId, TableSchema, Unfit, Visit,
 };
 use uuid::Uuid;
 
@@ -99,6 +101,10 @@ impl SinkConfig for IcebergConfig {
         !self.settings.is_changelog
     }
 
+    fn writes_local_files(&self) -> bool {
+        self.catalog.local_warehouse().is_some()
+    }
+
     fn marks_tables(&self) -> bool {
         true
     }
@@ -176,7 +182,17 @@ impl SinkConfig for IcebergConfig {
         rewind::adopt(&*self.catalog.open().await?, saved, may_keep_rows).await
     }
 
+    async fn inherit(
+        &self,
+        formers: &[&serde_json::Value],
+        tables: &BTreeSet<TableId>,
+        lineage: Uuid,
+        cache: &Path,
+    ) -> Result<serde_json::Value> {
+        rewind::inherit(self.catalog.open().await?, formers, tables, lineage, cache).await
+    }
+
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(IcebergSink::new(self.catalog.open().await?, self.settings.clone(), context.cache)))
+        Ok(Box::new(IcebergSink::new(self.catalog.open().await?, self.settings.clone(), context)))
     }
 }

@@ -78,7 +78,7 @@ pub fn is_own(path: &str) -> bool {
 
 /// Makes a local file outlast a power cut, with its name in this many folders above it.
 pub fn sync_with_folders(location: &str, folders: usize) -> Result<()> {
-    if storage::split_s3(location).is_some() {
+    if pipeline_s3::split(location).is_some() {
         return Ok(());
     }
     let path = storage::local(location);

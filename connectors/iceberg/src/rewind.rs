@@ -1,16 +1,19 @@
-//! Tables that are ahead of a savepoint: rolled back to it, or taken as they are.
+//! The tables of a savepoint: rolled back to it, taken as they are, or handed to another shard.
 //!
 //! **Crashes.** A table is rolled back in one swap, with its marker, and one that has the savepoint's marker is left alone.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::sync::Arc;
 
 use iceberg::spec::{MAIN_BRANCH, SnapshotRef, SnapshotReference, SnapshotRetention};
-use pipeline_api::{Error, Marker, Result};
+use pipeline_api::{Error, Marker, Result, TableId};
 use serde::Deserialize;
 use uuid::Uuid;
 
 use crate::OrFatal;
 use crate::catalog::{Catalog, MARKER_PROPERTY, Table};
+use crate::commit::{Committer, Mismatch};
 use crate::schema::{self, FIELDS_PROPERTY};
 use crate::state::TableState;
 
@@ -29,8 +32,7 @@ async fn load(catalog: &dyn Catalog, state: &TableState) -> Result<(Table, Marke
         || Error::fatal(format!("Iceberg table {} has been dropped or replaced since the savepoint", state.table));
     let table =
         catalog.load(&state.table).await?.filter(|table| table.metadata().uuid() == state.uuid).ok_or_else(gone)?;
-    let marker = Marker::decode(table.property(MARKER_PROPERTY).unwrap_or_default().as_bytes())?;
-    Ok((table, marker))
+    table.marker().map(|marker| (table, marker))
 }
 
 pub async fn adopt(
@@ -51,6 +53,35 @@ pub async fn adopt(
         }
     }
     Ok((markers, serde_json::to_value(adopted)?))
+}
+
+pub async fn inherit(
+    catalog: Arc<dyn Catalog>,
+    formers: &[&serde_json::Value],
+    tables: &BTreeSet<TableId>,
+    lineage: Uuid,
+    cache: &Path,
+) -> Result<serde_json::Value> {
+    let (formers, mut inherited) = (formers.iter().map(|saved| states(saved)).collect::<Result<Vec<_>>>()?, Vec::new());
+    for mut state in formers.into_iter().flatten().filter(|state| tables.contains(&state.table)) {
+        let outcome = Committer::new(catalog.clone(), cache.to_owned()).commit(&state).await?;
+        outcome.map_err(|Mismatch(cause)| {
+            Error::fatal(format!("Iceberg table {} is not at the savepoint: {cause}", state.table))
+        })?;
+        if !state.settle() {
+            continue;
+        }
+        let (table, marker) = load(&*catalog, &state).await?;
+        let properties = HashMap::from([(MARKER_PROPERTY.to_owned(), Marker { lineage, ..marker }.encode())]);
+        if !catalog.swap(&table, table.edit().set_properties(properties).or_fatal()?).await? {
+            return Err(Error::transient(format!(
+                "another writer changed Iceberg table {} while it was handed over",
+                table.id
+            )));
+        }
+        inherited.push(state);
+    }
+    Ok(serde_json::to_value(inherited)?)
 }
 
 pub async fn rewind(
@@ -120,10 +151,7 @@ fn snapshot_at(table: &Table, checkpoint: u64) -> Result<Option<&SnapshotRef>> {
     if metadata.snapshot_for_ref(&pin).is_some() || table.property(&pin).is_some() {
         return Ok(metadata.snapshot_for_ref(&pin));
     }
-    let has_later = table
-        .property(MARKER_PROPERTY)
-        .and_then(|marker| Marker::decode(marker.as_bytes()).ok())
-        .is_none_or(|marker| marker.checkpoint > checkpoint);
+    let has_later = table.marker().ok().is_none_or(|marker| marker.checkpoint > checkpoint);
     let expired =
         || Error::fatal(format!("the snapshot that Iceberg table {} had at the savepoint has expired", table.id));
     let (mut target, mut next) =

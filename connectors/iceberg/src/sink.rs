@@ -5,11 +5,14 @@
 //! created with a marker, and its schema is derived from the plan, so both steps can be repeated.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
-use pipeline_api::{Error, Event, Marker, Nature, Prepared, Result, Sink, SinkTable, TableId, fault};
+use pipeline_api::{
+    Budget, Error, Event, Marker, Nature, Prepared, Result, Sink, SinkContext, SinkTable, TableId, fault,
+};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 use uuid::Uuid;
@@ -44,6 +47,7 @@ pub struct IcebergSink {
     settings: Arc<Settings>,
     upkeep: Upkeep,
     cache: PathBuf,
+    budget: Budget,
     tables: BTreeMap<TableId, Destination>,
     buffered_bytes: usize,
     /// Table and origin of the writers that have an open file, the one that opened it first in front.
@@ -61,13 +65,19 @@ fn refusal(id: &TableId, Mismatch(cause): &Mismatch) -> Error {
     ))
 }
 
+fn chore(state: &TableState, committer: &Arc<Mutex<Committer>>, due: Option<SystemTime>) -> Chore {
+    let (table, is_merged) = (state.table.clone(), !state.others.is_empty());
+    Chore { table, uuid: state.uuid, is_merged, due, committer: committer.clone() }
+}
+
 impl IcebergSink {
-    pub fn new(catalog: Arc<dyn Catalog>, settings: Arc<Settings>, cache: &Path) -> Self {
+    pub fn new(catalog: Arc<dyn Catalog>, settings: Arc<Settings>, SinkContext { cache, budget }: SinkContext) -> Self {
         Self {
             catalog,
             upkeep: Upkeep::start(settings.clone()),
             settings,
             cache: cache.to_owned(),
+            budget,
             tables: BTreeMap::new(),
             buffered_bytes: 0,
             open_files: VecDeque::new(),
@@ -104,7 +114,8 @@ impl IcebergSink {
             self.tables.insert(id.clone(), self.destination(state));
         }
         let table = ddl::evolve(&*self.catalog, table, planned, &self.settings).await?;
-        let Some(Destination { state, writers, planned: known, sequence, .. }) = self.tables.get_mut(id) else {
+        let Some(Destination { state, writers, planned: known, sequence, committer, .. }) = self.tables.get_mut(id)
+        else {
             return Ok(());
         };
         writers.clear();
@@ -128,6 +139,8 @@ impl IcebergSink {
             writers
                 .insert(origin.clone(), (share, TableWriter::new(planned.schema.clone(), &table, state.tag(share))?));
         }
+        // An earlier run may have left it untidy.
+        let _ = self.upkeep.chores.send(chore(state, committer, None));
         *known = Some(SinkTable { is_renewed: false, ..planned.clone() });
         Ok(())
     }
@@ -183,7 +196,7 @@ impl IcebergSink {
         let fullest = (id.clone(), origin.clone());
         self.buffered_bytes -= writer.buffered_bytes();
         self.open_files.retain(|open| *open != fullest);
-        if self.open_files.len() >= MOST_OPEN_FILES
+        if self.open_files.len() >= self.budget.part(MOST_OPEN_FILES)
             && let Some(oldest) = self.open_files.pop_front()
             && let Some(writer) = self.writer(&oldest)
         {
@@ -232,7 +245,7 @@ impl Sink for IcebergSink {
 
     async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()> {
         self.write_event(event, origin).await.map_err(|error| error.within("Iceberg"))?;
-        while self.buffered_bytes > MOST_BUFFERED_BYTES {
+        while self.buffered_bytes > self.budget.part(MOST_BUFFERED_BYTES) {
             self.relieve().await?;
         }
         Ok(())
@@ -257,7 +270,7 @@ impl Sink for IcebergSink {
         self.buffered_bytes = 0;
         self.open_files.clear();
         let (chores, interval) = (self.upkeep.chores.clone(), self.settings.upkeep_interval as i64);
-        let prepared_at = std::time::SystemTime::now();
+        let prepared_at = SystemTime::now();
         let commit = async move {
             for (committer, state) in commits {
                 let mut held = committer.lock().await;
@@ -265,16 +278,9 @@ impl Sink for IcebergSink {
                 let outcome = outcome.and_then(|outcome| outcome.map_err(|mismatch| refusal(&state.table, &mismatch)));
                 outcome.map_err(within(&state.table))?;
                 fault::point("table-committed");
-                if held.sequence >= held.tended_at + interval {
-                    held.tended_at = held.sequence;
-                    let _ = chores.send(Chore {
-                        table: state.table,
-                        uuid: state.uuid,
-                        prepared_at,
-                        is_merged: !state.others.is_empty(),
-                        committer: committer.clone(),
-                    });
-                }
+                let is_due = held.sequence >= held.tended_at + interval;
+                held.tended_at = if is_due { held.sequence } else { held.tended_at };
+                let _ = chores.send(chore(&state, &committer, is_due.then_some(prepared_at)));
             }
             Ok(())
         };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use async_trait::async_trait;
@@ -17,7 +17,8 @@ use iceberg::io::{
 };
 use iceberg::{ErrorKind, Result};
 use object_store::buffered::BufWriter;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{ObjectStore, ObjectStoreExt};
+use pipeline_api::lock;
 use pipeline_s3::S3Settings;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
@@ -51,12 +52,6 @@ struct Object {
     path: String,
     /// Such keys expire, and recovery gets new ones.
     has_token: bool,
-}
-
-/// Its bucket and its key, if it is on S3.
-pub fn split_s3(path: &str) -> Option<(&str, &str)> {
-    let rest = ["s3://", "s3a://", "s3n://"].iter().find_map(|scheme| path.strip_prefix(scheme))?;
-    Some(rest.split_once('/').unwrap_or((rest, "")))
 }
 
 pub fn local(path: &str) -> &Path {
@@ -93,7 +88,7 @@ impl Files {
 
     /// For keys that a catalog hands out, and replaces before they expire.
     pub fn use_settings(&self, settings: &S3Settings) {
-        let mut buckets = self.s3.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut buckets = lock(&self.s3);
         if buckets.settings != *settings {
             *buckets = Buckets { settings: settings.clone(), clients: HashMap::new() };
         }
@@ -105,14 +100,14 @@ impl Files {
 
     /// `None` for a local path.
     fn object(&self, path: &str) -> Result<Option<Object>> {
-        let Some((bucket, key)) = split_s3(path) else {
+        let Some((bucket, key)) = pipeline_s3::split(path) else {
             return if local(path).is_absolute() {
                 Ok(None)
             } else {
                 Err(failed(path, "only local files and S3 are supported"))
             };
         };
-        let mut buckets = self.s3.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut buckets = lock(&self.s3);
         if !buckets.clients.contains_key(bucket) {
             let client = buckets.settings.client(bucket).map_err(|cause| failed(path, cause))?;
             buckets.clients.insert(bucket.to_owned(), Arc::new(client));
@@ -167,11 +162,7 @@ impl Files {
                 created => created.map(|()| true).map_err(|cause| failed(path, cause)),
             };
         };
-        match object.client.put_opts(&object.key, bytes.clone().into(), PutMode::Create.into()).await {
-            // A request whose reply was lost has been repeated, and may have found its own object.
-            Err(object_store::Error::AlreadyExists { .. }) => Ok(self.read(path).await? == bytes),
-            created => created.map(|_| true).map_err(|cause| object.failed(cause)),
-        }
+        pipeline_s3::create(&*object.client, &object.key, &bytes).await.map_err(|cause| object.failed(cause))
     }
 }
 

@@ -1,12 +1,14 @@
 //! What the producer, the consumer and the admin client share: settings, and the meaning of their errors.
 
-use std::sync::{Mutex, PoisonError};
+use std::collections::BTreeMap;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Error, Result};
+use pipeline_api::{Error, Result, lock};
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::metadata::Metadata;
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Message};
 
@@ -30,8 +32,7 @@ impl ClientContext for Context {
     fn error(&self, error: KafkaError, reason: &str) {
         let code = error.rdkafka_error_code();
         if code != Some(RDKafkaErrorCode::AllBrokersDown) && code != Some(RDKafkaErrorCode::PartitionEOF) {
-            *self.complaint.lock().unwrap_or_else(PoisonError::into_inner) =
-                Some((code, reason.to_owned(), Instant::now()));
+            *lock(&self.complaint) = Some((code, reason.to_owned(), Instant::now()));
         }
     }
 }
@@ -46,7 +47,7 @@ impl ProducerContext for Context {
         let size = record.key_len() + record.payload_len();
         let is_purged =
             matches!(error.rdkafka_error_code(), Some(RDKafkaErrorCode::PurgeQueue | RDKafkaErrorCode::PurgeInflight));
-        let mut undelivered = self.undelivered.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut undelivered = lock(&self.undelivered);
         let outranks = |(largest, known): &(usize, Error)| {
             !is_purged && is_incurable(error.rdkafka_error_code()) && (known.is_transient() || size > *largest)
         };
@@ -60,7 +61,7 @@ impl ProducerContext for Context {
 
 impl Context {
     pub fn undelivered(&self) -> Option<Error> {
-        self.undelivered.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(|(_, error)| error.clone())
+        lock(&self.undelivered).as_ref().map(|(_, error)| error.clone())
     }
 
     /// For a record of `size` bytes that was not taken.
@@ -75,7 +76,7 @@ impl Context {
     }
 
     pub fn failed(&self, action: &str, error: &KafkaError) -> Error {
-        let complaint = self.complaint.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let complaint = lock(&self.complaint).clone();
         let (code, reason) = match complaint {
             Some((code, reason, at)) if at.elapsed() < 3 * REQUEST_TIMEOUT => (code, format!(" ({reason})")),
             _ => (None, String::new()),
@@ -127,7 +128,7 @@ pub fn create<Client: FromClientConfigAndContext<Context>>(
     fixed: &[(&str, &str)],
 ) -> Result<Client> {
     let mut settings = ClientConfig::new();
-    settings.set("bootstrap.servers", &config.brokers).set("client.id", format!("pipeline.{}", config.pipeline));
+    settings.set("bootstrap.servers", &config.brokers).set("client.id", config.own(&config.family()));
     let properties = config.properties.iter().map(|(name, value)| (name.as_str(), value.expose()));
     for (name, value) in defaults.iter().copied().chain(properties).chain(fixed.iter().copied()) {
         settings.set(canonical(name), value);
@@ -146,6 +147,10 @@ fn canonical(name: &str) -> &str {
         "queue.buffering.max.ms" => "linger.ms",
         name => name,
     }
+}
+
+pub fn partition_counts(metadata: &Metadata) -> BTreeMap<String, i32> {
+    metadata.topics().iter().map(|topic| (topic.name().to_owned(), topic.partitions().len() as i32)).collect()
 }
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

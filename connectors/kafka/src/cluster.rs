@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{Options, Problem, Secret};
+use pipeline_api::{FlinkTable, Options, Problem, Secret, Shard};
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaConfRes;
@@ -17,7 +17,8 @@ const RESERVED: &[&str] =
 
 #[derive(Debug, Clone)]
 pub struct Cluster {
-    pub pipeline: String,
+    pipeline: String,
+    pub shard: Option<Shard>,
     pub brokers: String,
     /// In librdkafka's names. Any of them may be a secret.
     pub properties: BTreeMap<String, Secret>,
@@ -39,9 +40,28 @@ impl Cluster {
         options.ignore(JVM_TUNING);
         Self {
             pipeline: pipeline.to_owned(),
+            shard: None,
             brokers: brokers.unwrap_or_default(),
             properties: read_properties(options, own),
         }
+    }
+
+    /// Of the pipeline, in any shard. It is also its group.
+    pub fn family(&self) -> String {
+        format!("pipeline.{}", self.pipeline)
+    }
+
+    pub fn flink_table(&self, topic: &str) -> Result<FlinkTable, String> {
+        let table = FlinkTable { left_out: self.properties.keys().cloned().collect(), ..FlinkTable::default() };
+        let brokers = Some(&self.brokers)
+            .filter(|brokers| !brokers.is_empty())
+            .ok_or("brokers whose `${...}` has no value here")?;
+        Ok(table.with("connector", "kafka").with("topic", topic).with(BROKERS, brokers))
+    }
+
+    /// `name` made this shard's own.
+    pub fn own(&self, name: &str) -> String {
+        self.shard.map_or_else(|| name.to_owned(), |shard| format!("{name}.{}", shard.label()))
     }
 }
 

@@ -78,10 +78,7 @@ impl Registry {
             Ok((response.status(), response.bytes().await?))
         };
         let (status, body) = reply.await.map_err(|cause: reqwest::Error| {
-            let root = std::iter::successors(Some(&cause as &dyn std::error::Error), |cause| cause.source())
-                .last()
-                .map(ToString::to_string)
-                .unwrap_or_default();
+            let root = pipeline_api::root_cause(&cause);
             self.failed(!root.contains("certificate"), root)
         })?;
         match status.as_u16() {

@@ -19,6 +19,10 @@ impl SinkConfig for Print {
         false
     }
 
+    fn flink_table(&self, _: &SinkTable) -> Result<pipeline_api::FlinkTable, String> {
+        Ok(pipeline_api::FlinkTable::default().with("connector", "print"))
+    }
+
     fn destination(&self) -> String {
         "standard output".to_owned()
     }

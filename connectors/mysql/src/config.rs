@@ -1,7 +1,7 @@
 use async_trait::async_trait;
 use pipeline_api::{
     Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, Source, SourceConfig, SourceContext,
-    SourceState, TableId,
+    SourceState, Split, TableId,
 };
 use pipeline_snapshot::CaptureOptions;
 
@@ -73,11 +73,15 @@ impl MysqlConfig {
     }
 
     /// The working tables of gh-ost and pt-online-schema-change are captured only if the file names them outright.
-    pub(crate) fn captures(&self, id: &TableId) -> bool {
+    pub(crate) fn selects(&self, id: &TableId) -> bool {
         let is_system = matches!(id.namespace(), [database] if ["mysql", "sys", "information_schema", "performance_schema"].contains(&&**database));
         let is_working_table = id.name().starts_with('_')
             && ["_gho", "_ghc", "_del", "_new", "_old"].iter().any(|end| id.name().ends_with(end));
-        self.capture.takes(id) && (self.capture.names_outright(id) || !(is_system || is_working_table))
+        self.capture.selects(id) && (self.capture.names_outright(id) || !(is_system || is_working_table))
+    }
+
+    pub(crate) fn captures(&self, id: &TableId) -> bool {
+        self.selects(id) && self.capture.takes(id)
     }
 }
 
@@ -165,6 +169,15 @@ impl SourceConfig for MysqlConfig {
 
     async fn log_status(&self, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
         crate::inspect::log_status(self, position).await
+    }
+
+    fn split(&mut self, split: &Split) {
+        self.server_id = self.server_id.wrapping_add(split.shard.index).max(1);
+        self.capture.split = Some(split.clone());
+    }
+
+    async fn inherit(&self, formers: &[SourceState], _: bool) -> Result<SourceState> {
+        crate::open::inherit(self, formers)
     }
 
     fn starts_whole(&self) -> bool {

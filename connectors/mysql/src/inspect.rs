@@ -75,6 +75,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
     );
 
     let (ids, tables) = catalog::discover(&mut session, config).await?;
+    inspection.elsewhere = ids.iter().filter(|id| config.selects(id) && !config.captures(id)).cloned().collect();
     if !problems.iter().any(Problem::is_error) {
         problems.extend(filtered_databases(&mut session, &tables).await?);
         if let Some(state) = state.as_ref().filter(|state| !state.details.abandoned) {

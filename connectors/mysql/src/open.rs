@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use pipeline_api::{ColumnType, Error, Result, SourceContext, TableId};
-use pipeline_snapshot::{Progress, Purpose, Settings, Snapshot};
+use pipeline_api::{ColumnType, Error, Result, SourceContext, SourceState, TableId};
+use pipeline_snapshot::{Progress, Purpose, Settings, Snapshot, unsettled};
 use serde::{Deserialize, Serialize};
 
 use crate::binlog::Binlog;
@@ -101,6 +101,38 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<My
     }
     let binlog = Binlog::start(config, &server, &state.position).await?;
     Ok(MysqlSource::new(capture, Some(binlog), state, Some(survey)))
+}
+
+/// A new shard starts where the hindmost of the former ones stood, and each table skips what its own has delivered.
+pub fn inherit(config: &MysqlConfig, saved: &[SourceState]) -> Result<SourceState> {
+    let mut formers = Vec::new();
+    for saved in saved {
+        let is_settled = |State { position, details }: &State| {
+            position.partial.is_none()
+                && position.ordinal() > 0
+                && details.copies.is_empty()
+                && !details.abandoned
+                && !details.finished
+        };
+        let mut state = State::load(saved)?.filter(is_settled).ok_or_else(unsettled)?;
+        state.details.tables.retain(|table| config.captures(&table.schema.id));
+        state.details.tables.iter_mut().for_each(|table| table.since = table.since.max(state.position.ordinal()));
+        formers.extend((!state.details.tables.is_empty()).then_some(state));
+    }
+    let Some(first) = formers.iter().min_by_key(|state| state.position.ordinal()) else {
+        return Ok(SourceState::default());
+    };
+    if formers.iter().any(|state| state.details.server != first.details.server) {
+        return Err(unsettled());
+    }
+    let tables = formers.iter().flat_map(|state| state.details.tables.clone()).collect();
+    let details = Details {
+        server: first.details.server.clone(),
+        skip_before: first.details.skip_before,
+        tables,
+        ..Details::default()
+    };
+    State { position: first.position.clone(), details }.store()
 }
 
 async fn first_position(session: &mut Session, variables: &Variables, startup: &Startup) -> Result<Position> {

@@ -1,13 +1,13 @@
 //! Reads from the tables themselves, each in a short transaction with no lock but that of any SELECT.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use mysql_async::Value;
 use mysql_async::prelude::Queryable;
-use pipeline_api::{Change, ChangeBatch, Error, Result, TableId, TableSchema, text};
+use pipeline_api::{Change, ChangeBatch, Error, Result, TableId, TableSchema, lock, text};
 use pipeline_snapshot::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio::sync::watch;
 
@@ -19,10 +19,6 @@ use crate::{catalog, cell, literal, visibility};
 
 const BATCH_BYTES: usize = 1 << 20;
 const STALE_PAUSE: Duration = Duration::from_millis(100);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// What the source has taken from the log, as of its last step.
 #[derive(Default)]

@@ -145,7 +145,7 @@ impl Capture {
     /// Returns `false`, and changes nothing, if those tables have been altered since.
     pub async fn review(&mut self, survey: &[Found], mark: Lsn, output: &mut dyn Output) -> Result<bool> {
         let (different, known) = (self.differences(survey), self.sorted());
-        let current = catalog::discover(&self.session, &self.config).await?.1;
+        let current = catalog::discover(&self.session, &self.config).await?.tables;
         let find = |tables: &[Found], id| tables.iter().find(|found| found.id() == id).map(|found| found.table.clone());
         if different.iter().any(|id| find(survey, id) != find(&current, id)) {
             return Ok(false);

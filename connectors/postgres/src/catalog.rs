@@ -164,17 +164,26 @@ const PUBLISHED_SCHEMAS: &str = "UNION ALL SELECT s.oid, false FROM pg_publicati
     WHERE pnpubid = p.oid AND pnnspid = (SELECT relnamespace FROM pg_class WHERE oid = relid)";
 
 /// The ids of all tables, and the facts of those that the file names. A partition of one of those is part of it.
-pub async fn discover(session: &Session, config: &PostgresConfig) -> Result<(Vec<TableId>, Vec<Found>)> {
+pub async fn discover(session: &Session, config: &PostgresConfig) -> Result<Discovery> {
     let names: Vec<Name> = session.select(NAMES, &[]).await?;
     let ids: Vec<_> = names.iter().map(|name| config.table_id(&name.namespace, &name.name)).collect();
     let named: HashSet<u32> =
-        names.iter().zip(&ids).filter(|(_, id)| config.capture.takes(id)).map(|(name, _)| name.oid).collect();
-    let is_root = |name: &&Name| named.contains(&name.oid) && !name.ancestors.iter().any(|oid| named.contains(oid));
-    let oids: Vec<u32> = names.iter().filter(is_root).map(|name| name.oid).collect();
-    Ok((ids, describe(session, config, &oids).await?))
+        names.iter().zip(&ids).filter(|(_, id)| config.capture.selects(id)).map(|(name, _)| name.oid).collect();
+    let is_root = |name: &Name| named.contains(&name.oid) && !name.ancestors.iter().any(|oid| named.contains(oid));
+    let (own, others): (Vec<_>, Vec<_>) =
+        names.iter().zip(&ids).filter(|(name, _)| is_root(name)).partition(|(_, id)| config.capture.takes(id));
+    let tables = describe(session, config, &own.iter().map(|(name, _)| name.oid).collect::<Vec<_>>()).await?;
+    Ok(Discovery { elsewhere: others.into_iter().map(|(_, id)| id.clone()).collect(), ids, tables })
 }
 
-/// Leaves out the tables that no longer exist.
+pub struct Discovery {
+    /// Of all the database's tables.
+    pub ids: Vec<TableId>,
+    pub tables: Vec<Found>,
+    /// Those that other shards capture.
+    pub elsewhere: std::collections::BTreeSet<TableId>,
+}
+
 pub async fn describe(session: &Session, config: &PostgresConfig, oids: &[u32]) -> Result<Vec<Found>> {
     let query = FACTS
         .replace("/* cast */", sql::CAST)

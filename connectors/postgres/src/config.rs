@@ -1,7 +1,7 @@
 use async_trait::async_trait;
 use pipeline_api::{
     Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, Selector, Source, SourceConfig,
-    SourceContext, SourceState, TableId,
+    SourceContext, SourceState, Split, TableId,
 };
 
 use pipeline_snapshot::CaptureOptions;
@@ -188,6 +188,21 @@ impl SourceConfig for PostgresConfig {
 
     async fn tear_down(&self, saved: &SourceState, applies: bool) -> Result<Vec<String>> {
         retention::tear_down(self, saved, applies).await
+    }
+
+    fn split(&mut self, split: &Split) {
+        let suffix = format!("_{}", split.shard.label().replace('-', "_"));
+        for name in [&mut self.slot, &mut self.publication] {
+            name.truncate(name.floor_char_boundary(LONGEST_NAME - suffix.len()));
+            name.push_str(&suffix);
+        }
+        self.pipeline = format!("{} {}", self.pipeline, split.shard);
+        self.server.application = format!("pipeline {}", self.pipeline);
+        self.capture.split = Some(split.clone());
+    }
+
+    async fn inherit(&self, formers: &[SourceState], applies: bool) -> Result<SourceState> {
+        crate::inherit::inherit(self, formers, applies).await
     }
 
     fn starts_whole(&self) -> bool {

@@ -51,7 +51,8 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     problems.extend(server_problems(config, &server));
     problems.extend(crate::failover::check(&session).await?);
 
-    let (ids, tables) = catalog::discover(&session, config).await?;
+    let catalog::Discovery { ids, tables, elsewhere } = catalog::discover(&session, config).await?;
+    inspection.elsewhere = elsewhere;
     let publication = publication::find(&session, config).await?;
     problems.extend(publication.as_ref().and_then(|publication| publication.refusal(config)));
     problems.extend(slot_problems(&session, config, &server, saved, state.as_ref(), publication.is_some()).await?);

@@ -10,6 +10,7 @@ mod connect;
 mod decode;
 mod evolve;
 mod failover;
+mod inherit;
 mod inspect;
 mod lsn;
 mod open;

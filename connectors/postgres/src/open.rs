@@ -44,7 +44,7 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
     if state.details.made_slot {
         failover::enable(&session, config).await?;
     }
-    let replication = Replication::start(config, state.position.lsn).await?;
+    let replication = Replication::start(config, &state).await?;
     // Again, now that nothing else can move the slot.
     ensure_no_gap(&session, config, &state).await?;
 
@@ -88,7 +88,7 @@ async fn ensure_no_gap(session: &Session, config: &PostgresConfig, state: &State
 }
 
 /// The publication comes first, because the server decodes each change with the catalog of its time.
-async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned: Option<State>) -> Result<State> {
+pub async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned: Option<State>) -> Result<State> {
     let origin = slot::origin(session, config).await?;
     if let Some(Details { origin: old, made_slot, .. }) = abandoned.as_ref().map(|state| &state.details) {
         if old.system == origin.system && (*made_slot || old.slot == config.slot) {
@@ -126,6 +126,7 @@ async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned: Opt
         tables: Vec::new(),
         retired: abandoned.map(|state| state.details.retired).unwrap_or_default(),
         copies: Vec::new(),
+        legs: Vec::new(),
     };
     Ok(State { position: Position { lsn, partial: None }, details })
 }

@@ -1,12 +1,12 @@
 //! Reads from the tables themselves, for the snapshot and for TOASTed values. Each takes only the lock of any SELECT.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use pipeline_api::{Change, Error, Result, RowsBuilder, TableId, TableSchema};
+use pipeline_api::{Change, Error, Result, RowsBuilder, TableId, TableSchema, lock};
 use pipeline_snapshot::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio::sync::{Notify, mpsc};
 
@@ -25,10 +25,6 @@ const NOTABLE_WAIT: Duration = Duration::from_secs(2);
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|cause| Error::fatal(cause.to_string()))?
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 type Pool = Arc<Mutex<Vec<Connection>>>;

@@ -18,6 +18,7 @@ use crate::config::{PostgresConfig, Server};
 use crate::lsn::Lsn;
 use crate::pgoutput::MICROS_FROM_1970_TO_2000;
 use crate::sql;
+use crate::state::State;
 use crate::wire::{Connection, Hangup, split_message};
 
 const LAZY_PAUSE: Duration = Duration::from_millis(2);
@@ -46,9 +47,12 @@ pub struct Replication {
 }
 
 impl Replication {
-    /// Streams the transactions that commit at `from` or later.
-    pub async fn start(config: &PostgresConfig, from: Lsn) -> Result<Self> {
-        let publications = sql::identifier(&config.publication).replace('\'', "''");
+    /// Streams the transactions that commit at the state's position or later.
+    pub async fn start(config: &PostgresConfig, state: &State) -> Result<Self> {
+        let names =
+            state.details.legs.first().map_or(std::slice::from_ref(&config.publication), |leg| &leg.publications);
+        let (publications, from) =
+            (sql::list(names.iter().map(|name| sql::identifier(name))).replace('\'', "''"), state.position.lsn);
         let command = format!(
             "START_REPLICATION SLOT \"{}\" LOGICAL {from} (proto_version '1', publication_names '{publications}', messages 'true')",
             config.slot
@@ -95,7 +99,7 @@ impl Replication {
     }
 
     /// Sends the last confirmation, and waits briefly for the server to let go of the slot.
-    pub async fn close(mut self) {
+    pub async fn close(&mut self) {
         self.shared.closing.store(true, Ordering::Release);
         let drained = async { while self.next().await.is_ok() {} };
         let _ = tokio::time::timeout(Duration::from_secs(2), drained).await;

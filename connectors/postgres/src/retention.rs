@@ -41,7 +41,7 @@ pub async fn log_status(config: &PostgresConfig, position: &serde_json::Value) -
     Ok(status)
 }
 
-async fn copy_slot(session: &Session, from: &str, to: &str) -> Result<()> {
+pub async fn copy_slot(session: &Session, from: &str, to: &str) -> Result<()> {
     session.query("SELECT pg_copy_logical_replication_slot($1, $2, false)", &[&from, &to]).await.map(drop)
 }
 

@@ -12,7 +12,7 @@ use crate::reads::Reads;
 /// Nothing is written, not even a mark in the log.
 pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
     let session = Arc::new(Session::connect(&config.server).await?);
-    let found = catalog::discover(&session, config).await?.1;
+    let found = catalog::discover(&session, config).await?.tables;
     let reads = Reads::new(config.server.clone(), session, Arc::default());
     for table in
         found.iter().filter(|found| tables.contains(found.id()) && found.facts.can_select).map(|found| &found.table)
@@ -31,7 +31,7 @@ pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, ou
 
 pub async fn scan(config: &PostgresConfig, tables: &[TableId], visit: Visit<'_, ChangeBatch>) -> Result<()> {
     let session = Arc::new(Session::connect(&config.server).await?);
-    let found = catalog::discover(&session, config).await?.1;
+    let found = catalog::discover(&session, config).await?.tables;
     let reads = Reads::new(config.server.clone(), session, Arc::default());
     for table in found.iter().filter(|found| tables.contains(found.id())).map(|found| &found.table) {
         reads.register(table.clone().into());

@@ -123,9 +123,28 @@ impl PostgresSource {
         Ok(())
     }
 
-    /// Returns `false` if the message must be given again after a checkpoint.
+    /// Asks for the log anew, once it has been read as far as a leg goes.
+    async fn change_leg(&mut self) -> Result<()> {
+        let (legs, position) = (&mut self.state.details.legs, self.state.position.lsn);
+        if legs.first().is_some_and(|leg| leg.until <= position) {
+            legs.retain(|leg| leg.until > position);
+            self.replication.close().await;
+            self.replication = Replication::start(&self.capture.config, &self.state).await?;
+            self.unread = Bytes::new();
+        }
+        Ok(())
+    }
+
+    /// Returns `false` if the message must be given again, after a checkpoint or in the next leg.
     async fn take(&mut self, message: Message<'_>, output: &mut dyn Output) -> Result<bool> {
         match message {
+            Message::Keepalive { position } | Message::Begin { commit: position, .. }
+                if self.transaction.is_none()
+                    && let Some(leg) = self.state.details.legs.first().filter(|leg| leg.until <= position) =>
+            {
+                self.state.position.lsn = self.state.position.lsn.max(leg.until);
+                return Ok(false);
+            }
             Message::Keepalive { position } if self.transaction.is_none() => {
                 self.state.position.lsn = self.state.position.lsn.max(position);
                 self.lag = Duration::ZERO;
@@ -252,6 +271,7 @@ impl Source for PostgresSource {
         self.capture.snapshot.announce(output).await?;
         self.read_log(output, deadline).await?;
         if self.transaction.is_none() {
+            self.change_leg().await?;
             self.follow_catalog(output).await?;
             if !self.capture.has_changed {
                 let head = LogHead { position: self.state.position.lsn.0, is_current: self.lag < CURRENT_LAG };
@@ -304,7 +324,7 @@ impl Source for PostgresSource {
         self.capture.snapshot.copies(|id| self.capture.estimates.get(id).copied().unwrap_or(0))
     }
 
-    async fn close(self: Box<Self>) -> Result<()> {
+    async fn close(mut self: Box<Self>) -> Result<()> {
         let is_finished = self.is_finished();
         drop(self.watch);
         self.replication.close().await;

@@ -49,6 +49,16 @@ pub struct Details {
     /// Tables that were captured once. The sinks still hold their rows.
     pub retired: Vec<Table>,
     pub copies: Vec<(TableId, Progress)>,
+    /// What is left to read through other publications than its own, in order. See [`crate::inherit`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub legs: Vec<Leg>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Leg {
+    /// It has the transactions that commit before this.
+    pub until: Lsn,
+    pub publications: Vec<String>,
 }
 
 impl Details {

@@ -49,7 +49,7 @@ impl Surveyor {
 
         let check = TableCheck { session, config, publication: Some(&publication) };
         let mut tables = Vec::new();
-        for found in catalog::discover(session, config).await?.1 {
+        for found in catalog::discover(session, config).await?.tables {
             // A table with a captured one's name must not be left out quietly, and must not be published unchecked.
             let is_captured = self.accepted.contains(found.id());
             let refusal = match found.table.membership {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::{ClientConfigKey, RetryConfig};
+use object_store::path::Path;
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
 use pipeline_api::{Error, Options, Problem, Result, Secret};
 
 /// What is absent comes from the `AWS_*` variables, and keys then from the machine's role.
@@ -81,6 +82,24 @@ impl S3Settings {
     }
 }
 
+/// Its bucket and its key, if it is on S3.
+pub fn split(path: &str) -> Option<(&str, &str)> {
+    let rest = ["s3://", "s3a://", "s3n://"].iter().find_map(|scheme| path.strip_prefix(scheme))?;
+    Some(rest.split_once('/').unwrap_or((rest, "")))
+}
+
+/// Returns `false` if the name is taken.
+pub async fn create(client: &dyn ObjectStore, key: &Path, bytes: &[u8]) -> object_store::Result<bool> {
+    match client.put_opts(key, bytes.to_vec().into(), PutMode::Create.into()).await {
+        // A request whose reply was lost has been repeated, and may have found its own object.
+        Err(object_store::Error::AlreadyExists { .. }) => match client.get(key).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
+            found => Ok(found?.bytes().await? == bytes),
+        },
+        created => created.map(|_| true),
+    }
+}
+
 /// With no login in it, so that it can be shown.
 pub fn is_web_address(text: &str) -> bool {
     url::Url::parse(text).is_ok_and(|url| {
@@ -106,8 +125,7 @@ pub fn failure(cause: &object_store::Error) -> Error {
             Error::fatal(format!("S3 answered {code}. Check the endpoint, the region, the keys and their rights"))
         }
         None if matches!(cause, object_store::Error::Generic { .. }) => {
-            let root = std::iter::successors(Some(cause as &dyn std::error::Error), |cause| cause.source()).last();
-            Error::transient(format!("S3 did not answer: {}", root.map_or(text.clone(), ToString::to_string)))
+            Error::transient(format!("S3 did not answer: {}", pipeline_api::root_cause(cause)))
         }
         None => Error::fatal(text),
     }

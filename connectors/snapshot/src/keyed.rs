@@ -14,26 +14,23 @@ use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableSchema, now
 use crate::fold::fold;
 use crate::ranges::{self, OpenRange, Ranges, State, StoredRange};
 use crate::tasks::{RangeRead, Tasks};
-use crate::{Database, Key, KeyRange, Purpose, Table};
+use crate::{Database, Key, KeyRange, Purpose, RangeSize, Table};
 
 /// Before the width of the rows is known.
 const FIRST_RANGE_ROWS: u64 = 8192;
-const RANGE_BYTES: u64 = 10 << 20;
-/// A range that collects more changes than this is read again later, in smaller parts.
-const MOST_KEPT_BYTES: usize = 16 << 20;
 
 pub struct KeyedCopy {
     ranges: Ranges,
     range_rows: u64,
-    most_range_rows: u64,
+    most: RangeSize,
     /// The key is one integer with few gaps, so a range can be cut by adding to it, with no query.
     is_dense: bool,
 }
 
 impl KeyedCopy {
-    pub fn resume(stored: Vec<StoredRange>, most_range_rows: u64) -> Self {
-        let range_rows = most_range_rows.min(FIRST_RANGE_ROWS);
-        Self { ranges: Ranges::restore(stored), range_rows, most_range_rows, is_dense: false }
+    pub fn resume(stored: Vec<StoredRange>, most: RangeSize) -> Self {
+        let range_rows = most.rows.min(FIRST_RANGE_ROWS);
+        Self { ranges: Ranges::restore(stored), range_rows, most, is_dense: false }
     }
 
     pub fn emitted(&self) -> Vec<StoredRange> {
@@ -70,7 +67,9 @@ impl KeyedCopy {
                 open.kept.push(kept);
             }
         }
-        let is_overrun = |state: &State| matches!(state, State::Open(open) if open.kept_bytes > MOST_KEPT_BYTES);
+        // Such a range is read again later, in smaller parts.
+        let most_kept = self.most.bytes / 5 * 8;
+        let is_overrun = |state: &State| matches!(state, State::Open(open) if open.kept_bytes > most_kept);
         while let Some(index) = self.ranges.find(is_overrun) {
             self.ranges.set(index, State::Pending, None);
             self.range_rows = self.range_rows.div_ceil(2);
@@ -136,7 +135,7 @@ impl KeyedCopy {
         let rows: u64 = read.batches.iter().map(|batch| batch.num_rows() as u64).sum();
         self.is_dense = false;
         let Some(first) = read.batches.first() else { return };
-        self.range_rows = (RANGE_BYTES * rows / read.bytes.max(1) as u64).clamp(1, self.most_range_rows);
+        self.range_rows = (self.most.bytes as u64 * rows / read.bytes.max(1) as u64).clamp(1, self.most.rows);
         if let [key] = schema.key[..]
             && schema.columns[key].ty.is_integer()
             && let Some(last) = self.ranges.0[index].through.as_ref().and_then(number)

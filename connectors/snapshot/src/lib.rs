@@ -14,6 +14,7 @@ mod fold;
 mod keyed;
 mod keyless;
 mod options;
+mod pace;
 mod ranges;
 mod scan;
 mod spool;
@@ -29,18 +30,30 @@ use serde::{Deserialize, Serialize};
 pub use database::{Database, Key, KeyRange, ReadEnd, RowSink};
 use keyed::KeyedCopy;
 use keyless::KeylessCopy;
-pub use options::{CaptureOptions, SKIP_LOG, left_out};
+pub use options::{CaptureOptions, SKIP_LOG, left_out, unsettled};
 pub use scan::scan;
 use tasks::{Outcome, Tasks, Unverified};
 
 /// Tables are started in order, this many at a time, so that one with a long-running writer holds up no other.
 const STARTED_TABLES: usize = 16;
 
+const RANGE_BYTES: usize = 10 << 20;
+/// What all open ranges aim at. Each may take twice its part for rows, and as much for changes.
+const OPEN_RANGES_BYTES: usize = 3 * RANGE_BYTES;
+
+/// A range aims at the smaller of the two.
+#[derive(Debug, Clone, Copy)]
+pub struct RangeSize {
+    rows: u64,
+    bytes: usize,
+}
+
 pub struct Settings {
     /// For the spools of tables with no key.
     pub folder: PathBuf,
     pub parallelism: usize,
-    pub range_rows: u64,
+    pub range_size: RangeSize,
+    pub rows_per_second: Option<u64>,
     /// Whether the startup mode lets a table be copied without being asked to.
     pub copies: bool,
     /// Whether a sink holds rows that would lack a new column's default.
@@ -49,8 +62,14 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(context: &SourceContext, options: &CaptureOptions, copies: bool) -> Self {
-        let SourceContext { folder, parallelism, backfills, .. } = *context;
-        Self { folder: folder.to_owned(), parallelism, range_rows: options.range_rows, copies, backfills }
+        let (&SourceContext { folder, parallelism, budget, backfills, .. }, rows_per_second) =
+            (context, options.rows_per_second);
+        let range_size = RangeSize {
+            // A quarter of a second's worth, so that the pace is even.
+            rows: rows_per_second.map_or(options.range_rows, |rate| rate.div_ceil(4).min(options.range_rows)),
+            bytes: ((budget.part(OPEN_RANGES_BYTES) + budget.surplus() / 16) / (parallelism + 1)).min(RANGE_BYTES),
+        };
+        Self { folder: folder.to_owned(), parallelism, range_size, rows_per_second, copies, backfills }
     }
 }
 
@@ -156,7 +175,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn new(database: Arc<dyn Database>, settings: Settings) -> Self {
-        let tasks = Tasks::new(database, settings.parallelism);
+        let tasks = Tasks::new(database, &settings);
         Self { settings, tasks, copies: BTreeMap::new(), checkpointed_spools: Vec::new() }
     }
 
@@ -165,7 +184,7 @@ impl Snapshot {
         let method = if schema.key.is_empty() {
             Method::Keyless(KeylessCopy::resume(&self.settings.folder, progress.spooled)?)
         } else {
-            Method::Keyed(KeyedCopy::resume(progress.emitted, self.settings.range_rows))
+            Method::Keyed(KeyedCopy::resume(progress.emitted, self.settings.range_size))
         };
         let stage = if progress.unannounced { Stage::AwaitingCheckpoint } else { Stage::Queued };
         let table = Table { schema, purpose: progress.purpose, rows: progress.rows, unverified: Unverified::default() };

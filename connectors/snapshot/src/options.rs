@@ -1,6 +1,6 @@
 //! The options that every database source has, and the checks that go with them.
 
-use pipeline_api::{ColumnType, Declared, Options, Place, Problem, Selector, TableId, Warning, closest};
+use pipeline_api::{ColumnType, Declared, Error, Options, Place, Problem, Selector, Split, TableId, Warning, closest};
 
 /// The way on when the log cannot be continued.
 pub const SKIP_LOG: &str =
@@ -32,10 +32,12 @@ pub struct CaptureOptions {
     /// Where `tables` stands.
     pub place: Place,
     excluded: Selector,
+    pub split: Option<Split>,
     /// Matches the last two parts of a table's id, and a column.
     text_columns: Selector,
     /// The most rows in a range. Ranges of wide rows have fewer.
     pub range_rows: u64,
+    pub rows_per_second: Option<u64>,
     pub metadata: Vec<String>,
 }
 
@@ -46,8 +48,10 @@ impl CaptureOptions {
             tables: options.require("tables", example).selector("tables").unwrap_or_default(),
             place: options.place("tables"),
             excluded: options.selector("tables.exclude").unwrap_or_default(),
+            split: None,
             text_columns: options.selector("text-columns").unwrap_or_default(),
             range_rows: options.number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX.into()).unwrap_or(100_000),
+            rows_per_second: options.number("scan.snapshot.rows-per-second", 1..=u32::MAX.into()),
             metadata: options.words("metadata.list").unwrap_or_default(),
         };
         if let Some(short) = capture.text_columns.patterns().iter().find(|pattern| pattern.parts.len() != 3) {
@@ -72,8 +76,13 @@ impl CaptureOptions {
         Declared::Patterns { tables: &self.tables, excluded: &self.excluded, parts, place: self.place }
     }
 
-    pub fn takes(&self, id: &TableId) -> bool {
+    /// Whether the file names it, for this shard or another.
+    pub fn selects(&self, id: &TableId) -> bool {
         self.tables.matches(id) && !self.excluded.matches(id)
+    }
+
+    pub fn takes(&self, id: &TableId) -> bool {
+        self.selects(id) && self.split.as_ref().is_none_or(|split| split.has_table(id))
     }
 
     /// Whether a pattern with no wildcard matches it.
@@ -95,7 +104,7 @@ impl CaptureOptions {
     /// have been captured, which may have been dropped since.
     pub fn unmatched_patterns(&self, existing: &[TableId], prefix: &str, known: &[&TableId]) -> Vec<Problem> {
         let names: Vec<String> = existing.iter().map(|id| format!("{prefix}{id}")).collect();
-        let takes_none = !existing.iter().any(|id| self.takes(id));
+        let takes_none = !existing.iter().any(|id| self.selects(id));
         let mut problems = Vec::new();
         for pattern in self.tables.patterns().iter().filter(|pattern| !existing.iter().any(|id| pattern.matches(id))) {
             let message = format!("`{}` matches no table", pattern.text);
@@ -128,4 +137,12 @@ impl CaptureOptions {
 
 pub fn left_out(problem: Problem) -> Problem {
     Problem { message: format!("not captured yet: {}", problem.message), ..problem }.softened(Warning::NotCaptured)
+}
+
+/// For a savepoint whose tables cannot be handed to other shards.
+pub fn unsettled() -> Error {
+    Error::fatal(
+        "a shard was still copying, catching up or inside a large transaction at its savepoint\n  \
+         fix: let every shard catch up, and take the savepoints again",
+    )
 }

@@ -8,11 +8,9 @@ use arrow_array::RecordBatch;
 use pipeline_api::{ChangeBatch, Changes, Error, Result, TableId, TableSchema, now_micros};
 use tokio::task::{JoinError, JoinSet};
 
+use crate::pace::{Pace, Paced};
 use crate::spool::Spool;
-use crate::{Database, Key, KeyRange, ReadEnd, RowSink, Table};
-
-/// A read stops here, and the rest of its range is read later.
-const MOST_RANGE_BYTES: usize = 20 << 20;
+use crate::{Database, Key, KeyRange, ReadEnd, RowSink, Settings, Table};
 
 /// The transactions that the log has shown for a table and that no read is known to have seen.
 #[derive(Default)]
@@ -49,6 +47,8 @@ impl Unverified {
 pub struct RangeRead {
     pub batches: Vec<RecordBatch>,
     pub bytes: usize,
+    /// It stops here, and the rest of its range is read later.
+    most_bytes: usize,
     /// It stopped at its last row, before the range's end.
     pub overflowed: bool,
     pub end: u64,
@@ -60,7 +60,7 @@ impl RowSink for RangeRead {
     fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
         self.bytes += rows.get_array_memory_size();
         self.batches.push(rows);
-        self.overflowed = self.bytes > MOST_RANGE_BYTES;
+        self.overflowed = self.bytes > self.most_bytes;
         Ok(!self.overflowed)
     }
 }
@@ -97,12 +97,22 @@ pub struct Tasks {
     waits: JoinSet<Finished>,
     finished: VecDeque<Result<Finished, JoinError>>,
     tickets: u64,
+    most_range_bytes: usize,
+    pace: Option<Arc<Pace>>,
 }
 
 impl Tasks {
-    pub fn new(database: Arc<dyn Database>, parallelism: usize) -> Self {
-        let (queries, waits) = (JoinSet::new(), JoinSet::new());
-        Self { database, parallelism, queries, waits, finished: VecDeque::new(), tickets: 0 }
+    pub fn new(database: Arc<dyn Database>, settings: &Settings) -> Self {
+        Self {
+            database,
+            parallelism: settings.parallelism,
+            queries: JoinSet::new(),
+            waits: JoinSet::new(),
+            finished: VecDeque::new(),
+            tickets: 0,
+            most_range_bytes: 2 * settings.range_size.bytes,
+            pace: settings.rows_per_second.map(|rate| Arc::new(Pace::new(rate))),
+        }
     }
 
     pub fn database(&self) -> &dyn Database {
@@ -110,7 +120,7 @@ impl Tasks {
     }
 
     pub fn has_room(&self) -> bool {
-        self.queries.len() < self.parallelism
+        self.queries.len() < self.parallelism && self.pace.as_ref().is_none_or(|pace| pace.allows_read())
     }
 
     /// Returns when a task has finished. Safe to cancel.
@@ -159,9 +169,10 @@ impl Tasks {
 
     pub fn read_range(&mut self, table: &Table, range: KeyRange) -> u64 {
         let (logged, verified) = (table.unverified.to_vec(), table.unverified.count());
+        let (most_bytes, pace) = (self.most_range_bytes, self.pace.clone());
         let task = self.ticketed(table, |database, schema| async move {
-            let mut read = RangeRead { batches: Vec::new(), bytes: 0, overflowed: false, end: 0, verified };
-            let end = database.read(&schema, &range, &logged, &mut read).await?;
+            let mut read = RangeRead { batches: Vec::new(), bytes: 0, most_bytes, overflowed: false, end: 0, verified };
+            let end = database.read(&schema, &range, &logged, &mut Paced(&mut read, pace)).await?;
             Ok(end.map_or(Outcome::Stale, |end| Outcome::Range(RangeRead { end: end.position, ..read })))
         });
         self.queries.spawn(task);
@@ -169,10 +180,10 @@ impl Tasks {
     }
 
     pub fn read_to_spool(&mut self, table: &Table, spool: Spool) -> u64 {
-        let logged = table.unverified.to_vec();
+        let (logged, pace) = (table.unverified.to_vec(), self.pace.clone());
         let task = self.ticketed(table, |database, schema| async move {
             let mut sink = SpoolSink { schema: schema.clone(), spool };
-            let end = database.read(&schema, &KeyRange::default(), &logged, &mut sink).await?;
+            let end = database.read(&schema, &KeyRange::default(), &logged, &mut Paced(&mut sink, pace)).await?;
             sink.spool.sync()?;
             Ok(end.map_or(Outcome::Stale, |end| Outcome::Spooled(sink.spool, end)))
         });

@@ -92,7 +92,7 @@ impl Run {
         let mut problems = Vec::new();
         let plan = Known::offline(pipeline, Path::new(""), &mut problems).plan(pipeline, &mut problems);
         assert!(!problems.iter().any(Problem::is_error), "{problems:?}");
-        let operators = Operators::open(pipeline, &plan, room.clone(), saved, &Renewal::default()).unwrap();
+        let operators = Operators::open(pipeline, &plan, (room.clone(), None), saved, &Renewal::default()).unwrap();
         let mut flow = Flow::new(pipeline.clone(), plan, operators);
         flow.operators.look(&[], |_| false, Instant::now());
         flow
@@ -153,7 +153,8 @@ fn run(
     (longest_batch, memory): (usize, usize),
 ) -> Vec<Output> {
     let folder = tempfile::tempdir().unwrap();
-    let (room, mut saved) = (Room { memory, ..Room::within(folder.path()) }, (StoredOperators::default(), 0, 0));
+    let (room, mut saved) =
+        (Room { memory, ..Room::within(folder.path(), Default::default()) }, (StoredOperators::default(), 0, 0));
     let (mut run, mut next) = (Run { flow: Run::open(pipeline, &room, &saved.0), outputs: Vec::new() }, 0);
     while next < inputs.len() {
         let end = inputs.len().min(next + random.usize(1..=longest_batch));

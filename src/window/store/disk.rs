@@ -1,14 +1,12 @@
 //! The entries that have left memory, in fjall. Nothing here outlasts the process.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use fjall::config::{CompressionPolicy, PinningPolicy};
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, Slice};
 use pipeline_api::{Error, Result};
 
-use super::Value;
-
-const CACHE_BYTES: u64 = 32 << 20;
+use super::{Room, Value};
 
 pub struct Disk {
     entries: Keyspace,
@@ -17,10 +15,10 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn create(cache: &Path) -> Result<Self> {
-        let folder = cache.join(format!("state-{}", uuid::Uuid::new_v4()));
+    pub fn create(room: &Room) -> Result<Self> {
+        let folder = room.cache.join(format!("state-{}", uuid::Uuid::new_v4()));
         let failed = |cause| Error::io("keep window state in", &folder, cause);
-        let builder = Database::builder(&folder).cache_size(CACHE_BYTES).manual_journal_persist(true);
+        let builder = Database::builder(&folder).cache_size(room.memory as u64 / 5).manual_journal_persist(true);
         let database = builder.worker_threads(1).temporary(true).open().map_err(failed)?;
         // Each new key is looked for in every table file. A filter that had to be read for that would cost a thousandfold.
         let options = || {

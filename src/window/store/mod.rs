@@ -9,19 +9,20 @@
 mod disk;
 mod log;
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 use ahash::HashMap;
-use pipeline_api::Result;
+use pipeline_api::{Budget, Error, Result};
 use smallvec::SmallVec;
 
 use disk::Disk;
 use log::Log;
 pub use log::{Extent, Unsynced};
 
-pub type Key = SmallVec<[u8; 32]>;
+pub const INLINE_KEY_BYTES: usize = 32;
+pub type Key = SmallVec<[u8; INLINE_KEY_BYTES]>;
 pub type Value = SmallVec<[u8; 56]>;
 
 /// What an entry costs beside its heap, in a table or a tree that is half full.
@@ -38,8 +39,12 @@ pub struct Room {
 
 impl Room {
     /// For all operators of a pipeline.
-    pub fn within(state_dir: &Path) -> Self {
-        Self { logs: state_dir.join("windows"), cache: state_dir.join("cache"), memory: 160 << 20 }
+    pub fn within(state_dir: &Path, budget: Budget) -> Self {
+        Self {
+            logs: state_dir.join("windows"),
+            cache: state_dir.join("cache"),
+            memory: budget.part(160 << 20) + budget.surplus() / 2,
+        }
     }
 }
 
@@ -51,12 +56,24 @@ struct Slot {
     is_on_disk: bool,
 }
 
+/// The keys that have changed since the log last took them. `None` once that is so large a part of memory that going
+/// through all of it is quicker than looking each up.
+struct Dirty(Option<Vec<Key>>);
+
+impl Dirty {
+    #[inline]
+    fn add(&mut self, key: &[u8], entries: usize) {
+        self.0.iter_mut().for_each(|keys| keys.push(Key::from_slice(key)));
+        self.0.take_if(|keys| keys.len() > entries / 16);
+    }
+}
+
 pub struct Store {
     /// The keys that start with `hashed_tag`, which are never scanned.
     hashed: HashMap<Key, Slot>,
     hashed_tag: Option<u8>,
     sorted: BTreeMap<Key, Slot>,
-    dirty: Vec<Key>,
+    dirty: Dirty,
     bytes: usize,
     room: Room,
     disk: Option<Disk>,
@@ -64,13 +81,16 @@ pub struct Store {
 }
 
 fn weight(key: &[u8], value: &Value) -> usize {
-    ENTRY_BYTES + if key.len() > 32 { key.len() } else { 0 } + if value.spilled() { value.capacity() } else { 0 }
+    ENTRY_BYTES
+        + if key.len() > INLINE_KEY_BYTES { key.len() } else { 0 }
+        + if value.spilled() { value.capacity() } else { 0 }
 }
 
 impl Store {
     pub fn open(room: Room, hashed_tag: Option<u8>, saved: Option<&Extent>) -> Result<Self> {
         let (hashed, sorted, log) = (HashMap::default(), BTreeMap::new(), Log::new(&room.logs));
-        let mut store = Self { hashed, hashed_tag, sorted, dirty: Vec::new(), bytes: 0, room, disk: None, log };
+        let mut store =
+            Self { hashed, hashed_tag, sorted, dirty: Dirty(Some(Vec::new())), bytes: 0, room, disk: None, log };
         if let Some(extent) = saved {
             store.log = Log::replay(&store.room.logs.clone(), extent, |key, value| {
                 store.take(key);
@@ -117,33 +137,58 @@ impl Store {
 
     #[inline]
     fn write<T>(&mut self, key: &[u8], reads: bool, change: impl FnOnce(&mut Value) -> T) -> Result<T> {
-        let found = if self.is_hashed(key) { self.hashed.get_mut(key) } else { self.sorted.get_mut(key) };
-        let (outcome, mut slot) = if let Some(slot) = found {
-            self.bytes -= weight(key, &slot.value);
-            let outcome = change(&mut slot.value);
-            self.bytes += weight(key, &slot.value);
-            if !slot.value.is_empty() {
-                if !std::mem::replace(&mut slot.is_dirty, true) {
-                    self.dirty.push(Key::from_slice(key));
-                }
-                return Ok(outcome);
-            }
-            let Some(slot) = self.take(key) else { return Ok(outcome) };
-            (outcome, slot)
-        } else {
-            let mut value = self.disk.as_ref().filter(|_| reads).map_or(Ok(Value::new()), |disk| disk.get(key))?;
-            let is_on_disk = if reads { !value.is_empty() } else { self.disk.is_some() };
-            (change(&mut value), Slot { value, is_dirty: true, is_logged: is_on_disk, is_on_disk })
+        let entries = self.hashed.len() + self.sorted.len();
+        let (is_hashed, Self { hashed, sorted, dirty, bytes, disk, log, .. }) = (self.is_hashed(key), &mut *self);
+        let fresh = || {
+            let value = disk.as_ref().filter(|_| reads).map_or(Ok(Value::new()), |disk| disk.get(key))?;
+            let is_on_disk = if reads { !value.is_empty() } else { disk.is_some() };
+            Ok::<_, Error>(Slot { value, is_dirty: false, is_logged: is_on_disk, is_on_disk })
         };
-        if slot.value.is_empty() {
-            slot.is_dirty = false;
-            if std::mem::take(&mut slot.is_logged) {
-                self.log.append(key, &[])?;
+        // Returns whether the slot is to be kept.
+        let apply = |slot: &mut Slot, is_held: bool| {
+            *bytes -= if is_held { weight(key, &slot.value) } else { 0 };
+            let outcome = change(&mut slot.value);
+            if !std::mem::replace(&mut slot.is_dirty, !slot.value.is_empty()) && slot.is_dirty {
+                dirty.add(key, entries);
+            }
+            if slot.value.is_empty() && std::mem::take(&mut slot.is_logged) {
+                log.append(key, &[])?;
+            }
+            let is_kept = slot.is_on_disk || !slot.value.is_empty();
+            *bytes += if is_kept { weight(key, &slot.value) } else { 0 };
+            Ok::<_, Error>((outcome, is_kept))
+        };
+        let outcome;
+        if is_hashed {
+            let is_kept;
+            if let Some(slot) = hashed.get_mut(key) {
+                (outcome, is_kept) = apply(slot, true)?;
+                if !is_kept {
+                    hashed.remove(key);
+                }
+            } else {
+                let mut slot = fresh()?;
+                (outcome, is_kept) = apply(&mut slot, false)?;
+                hashed.extend(is_kept.then(|| (Key::from_slice(key), slot)));
             }
         } else {
-            self.dirty.push(Key::from_slice(key));
+            let is_kept;
+            match sorted.entry(Key::from_slice(key)) {
+                Entry::Occupied(mut entry) => {
+                    (outcome, is_kept) = apply(entry.get_mut(), true)?;
+                    if !is_kept {
+                        entry.remove();
+                    }
+                }
+                Entry::Vacant(entry) => {
+                    let mut slot = fresh()?;
+                    (outcome, is_kept) = apply(&mut slot, false)?;
+                    if is_kept {
+                        entry.insert(slot);
+                    }
+                }
+            }
         }
-        self.keep(key, slot);
         self.relieve().map(|()| outcome)
     }
 
@@ -221,29 +266,33 @@ impl Store {
     }
 
     fn log_dirty(&mut self) -> Result<()> {
-        for key in std::mem::take(&mut self.dirty) {
-            let slot = if self.is_hashed(&key) { self.hashed.get_mut(&key) } else { self.sorted.get_mut(&key) };
-            if let Some(slot) = slot.filter(|slot| slot.is_dirty) {
-                (slot.is_dirty, slot.is_logged) = (false, true);
-                self.log.append(&key, &slot.value)?;
+        let (hashed_tag, Self { hashed, sorted, dirty, log, .. }) = (self.hashed_tag, self);
+        let mut append = |key: &[u8], slot: &mut Slot| {
+            if !std::mem::take(&mut slot.is_dirty) {
+                return Ok(());
             }
-        }
-        Ok(())
+            slot.is_logged = true;
+            log.append(key, &slot.value)
+        };
+        let Some(keys) = dirty.0.replace(Vec::new()) else {
+            return hashed.iter_mut().chain(sorted).try_for_each(|(key, slot)| append(key, slot));
+        };
+        keys.iter().try_for_each(|key| {
+            let slot = if key.first() == hashed_tag.as_ref() { hashed.get_mut(key) } else { sorted.get_mut(key) };
+            slot.map_or(Ok(()), |slot| append(key, slot))
+        })
     }
 
     #[inline]
     fn relieve(&mut self) -> Result<()> {
-        if self.bytes + self.dirty.len() * size_of::<Key>() > self.room.memory { self.spill() } else { Ok(()) }
+        if self.bytes > self.room.memory { self.spill() } else { Ok(()) }
     }
 
     fn spill(&mut self) -> Result<()> {
         self.log_dirty()?;
-        if self.bytes < self.room.memory / 4 * 3 {
-            return Ok(());
-        }
         let disk = match &mut self.disk {
             Some(disk) => disk,
-            absent => absent.insert(Disk::create(&self.room.cache)?),
+            absent => absent.insert(Disk::create(&self.room)?),
         };
         let mut entries: Vec<(&[u8], &[u8])> =
             self.hashed.iter().chain(&self.sorted).map(|(key, slot)| (&key[..], &slot.value[..])).collect();

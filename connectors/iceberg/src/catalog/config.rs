@@ -10,7 +10,7 @@ use pipeline_s3::S3Settings;
 use super::hadoop::Hadoop;
 use super::rest::{Rest, RestConfig};
 use super::{Catalog, sql};
-use crate::storage::{self, Files};
+use crate::storage::Files;
 
 const TYPE: &str = "catalog.properties.type";
 const CLASS: &str = "catalog.properties.catalog-impl";
@@ -89,7 +89,7 @@ impl CatalogConfig {
             let on_s3 = options
                 .node(WAREHOUSE)
                 .and_then(|node| if let Value::Text { text, .. } = &node.value { Some(text.clone()) } else { None })
-                .filter(|text| storage::split_s3(text).is_some());
+                .filter(|text| pipeline_s3::split(text).is_some());
             let is_local = on_s3.is_none();
             config.warehouse = on_s3
                 .map(|url| url.trim_end_matches('/').into())
@@ -123,7 +123,7 @@ impl CatalogConfig {
     /// `None` if the catalog says where files go, or they go to S3.
     pub fn local_warehouse(&self) -> Option<&Path> {
         let is_remote =
-            matches!(self.kind, Kind::Rest(_)) || storage::split_s3(&self.warehouse.to_string_lossy()).is_some();
+            matches!(self.kind, Kind::Rest(_)) || pipeline_s3::split(&self.warehouse.to_string_lossy()).is_some();
         (!is_remote).then_some(&self.warehouse)
     }
 

@@ -71,7 +71,7 @@ impl Catalog for Hadoop {
     /// On S3 it finds none, since that would mean listing every file of every table.
     async fn list(&self, beside: &[TableId]) -> Result<Vec<TableId>> {
         let mut ids = Vec::new();
-        for namespace in super::namespaces(beside).into_iter().filter(|_| storage::split_s3(&self.warehouse).is_none())
+        for namespace in super::namespaces(beside).into_iter().filter(|_| pipeline_s3::split(&self.warehouse).is_none())
         {
             let names = self.files.list(&format!("{}/{}", self.warehouse, namespace.join("/")), "").await.or_fatal()?;
             ids.extend(names.into_iter().map(|(name, _)| TableId::new(namespace.iter().cloned().chain([name]))));

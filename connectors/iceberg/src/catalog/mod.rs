@@ -86,6 +86,11 @@ impl Table {
         self.metadata().properties().get(name).map(String::as_str)
     }
 
+    /// Of a table that a pipeline has made.
+    pub fn marker(&self) -> Result<Marker> {
+        Marker::decode(self.property(MARKER_PROPERTY).unwrap_or_default().as_bytes())
+    }
+
     /// Its marker, if the pipeline with this state wrote it.
     pub fn own_marker(&self, lineage: Option<Uuid>) -> Result<Marker, Problem> {
         let holder = format!("Iceberg table {}", self.id);

@@ -4,13 +4,13 @@
 //! after a later one of its kind, which `TableState::has_rows_of` allows for.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use iceberg::spec::{MAIN_BRANCH, TableMetadata, TableMetadataBuildResult};
 use iceberg::{TableCreation, TableIdent, TableRequirement, TableUpdate};
-use pipeline_api::{Error, Options, Result, Secret, TableId};
+use pipeline_api::{Error, Options, Result, Secret, TableId, lock};
 use pipeline_s3::{S3Settings, is_web_address};
 use reqwest::{Client, Method, RequestBuilder, StatusCode};
 use serde::Deserialize;
@@ -169,9 +169,7 @@ impl Rest {
             Ok(Reply { status: response.status(), body: response.bytes().await? })
         };
         reply.await.map_err(|cause: reqwest::Error| {
-            let root = std::iter::successors(Some(&cause as &dyn std::error::Error), |cause| cause.source()).last();
-            let message =
-                format!("the catalog at {}: {}", self.config.uri, root.map(ToString::to_string).unwrap_or_default());
+            let message = format!("the catalog at {}: {}", self.config.uri, pipeline_api::root_cause(&cause));
             if cause.is_builder() || message.contains("certificate") {
                 Error::fatal(message)
             } else {
@@ -268,7 +266,7 @@ impl Catalog for Rest {
         own.extend(fitting.max_by_key(|given| given.prefix.len()).into_iter().flat_map(|given| given.config));
         let mut files = self.shared_files.clone();
         if own.keys().any(|name| name.starts_with("s3.") || name == "client.region") {
-            files = self.vended.lock().unwrap_or_else(PoisonError::into_inner).entry(id.clone()).or_default().clone();
+            files = lock(&self.vended).entry(id.clone()).or_default().clone();
             files.use_settings(&with_properties(&self.s3, &self.properties.clone().into_iter().chain(own).collect()));
         }
         Table::new(id, metadata, metadata_location, &files).map(Some)

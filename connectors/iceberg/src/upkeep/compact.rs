@@ -20,6 +20,7 @@ use crate::commit::recopy_property;
 use crate::deletes::{self, Positions};
 use crate::keys::Identity;
 use crate::listing::{self, ListedFile, Partition};
+use crate::settings::Settings;
 use crate::snapshot::{Added, Revision};
 use crate::{OrFatal, files};
 
@@ -49,12 +50,17 @@ fn group(file: &ListedFile, is_merged: bool) -> Option<Group> {
     is_ours_to_move.then(|| (file.partition.clone(), files::tag(&file.path).map(str::to_owned)))
 }
 
-pub async fn compact(chore: &Chore, interval: usize) -> Result<()> {
-    let mut committer = chore.committer.lock().await;
-    let Some(table) = chore.load(&committer).await? else { return Ok(()) };
+/// When it `tidies`, any two files or any delete are reason enough, once the table has had its first round.
+pub async fn compact(chore: &Chore, settings: &Settings, tidies: bool) -> Result<()> {
+    if !settings.compacts {
+        return Ok(());
+    }
+    let (mut committer, interval) = (chore.committer.lock().await, settings.upkeep_interval);
+    let is_old_enough = |table: &Table| table.metadata().last_sequence_number() >= interval as i64;
+    let Some(table) = chore.load(&committer).await?.filter(is_old_enough) else { return Ok(()) };
     let live = committer.listing.live_files(&table, &listing::manifests(&table).await?, None).await?;
     committer.deletes.load(&table, &live).await?;
-    let (groups, mut rewrites) = plan(&table, &live, &committer.deletes.positions, chore.is_merged, interval);
+    let (groups, mut rewrites) = plan(&table, &live, &committer.deletes.positions, chore.is_merged, (interval, tidies));
     drop(committer);
     if groups.is_empty() {
         return Ok(());
@@ -77,7 +83,7 @@ fn plan(
     live: &[ListedFile],
     deleted: &Positions,
     is_merged: bool,
-    interval: usize,
+    (interval, tidies): (usize, bool),
 ) -> (Vec<Group>, Vec<Rewrite>) {
     let mut groups = HashMap::<Group, Vec<&ListedFile>>::new();
     live.iter()
@@ -96,7 +102,8 @@ fn plan(
         let mut inputs =
             smallest(sound.into_iter().filter(|file| file.bytes < target / 2).collect(), size, CHEAP_BYTES);
         inputs.extend(worn);
-        if !is_wasteful && inputs.len().max(delete_files.len()) < interval {
+        let is_untidy = inputs.len() > 1 || inputs.iter().any(|file| lost(file) > 0);
+        if !is_wasteful && !(tidies && is_untidy) && inputs.len().max(delete_files.len()) < interval {
             continue;
         }
         inputs.sort_by_key(|file| (file.orders, file.sequence));

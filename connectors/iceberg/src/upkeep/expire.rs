@@ -55,7 +55,7 @@ fn outdated(table: &Table, now: i64) -> Result<Vec<SnapshotRef>> {
         .collect())
 }
 
-pub async fn expire(chore: &Chore) -> Result<()> {
+pub async fn expire(chore: &Chore, prepared_at: SystemTime) -> Result<()> {
     let (committer, now) = (chore.committer.lock().await, now_micros() / 1000);
     let Some(before) = chore.load(&committer).await?.filter(|table| table.property("gc.enabled") != Some("false"))
     else {
@@ -90,7 +90,7 @@ pub async fn expire(chore: &Chore) -> Result<()> {
     let unused = contents(&table, expired, &needed).await?;
     let home = format!("{}/", table.home().location);
     delete(&table, unused.into_iter().filter(|path| path.starts_with(&home)).collect()).await;
-    if sweeps { sweep(&table, chore.prepared_at - ORPHAN_AGE).await } else { Ok(()) }
+    if sweeps { sweep(&table, prepared_at - ORPHAN_AGE).await } else { Ok(()) }
 }
 
 /// The paths of these snapshots' lists, manifests and live files, apart from the `known` ones.

@@ -10,9 +10,11 @@ mod expire;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use pipeline_api::{Result, TableId};
 use tokio::sync::{Mutex, mpsc};
+use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
@@ -20,12 +22,16 @@ use crate::catalog::Table;
 use crate::commit::Committer;
 use crate::settings::Settings;
 
+/// A table that has had no commit for this long is tidied: what is cheap to rewrite becomes one file without deletes.
+const QUIET: Duration = Duration::from_secs(300);
+
+/// Tells of a table that has been started, or has had a commit.
 pub struct Chore {
     pub table: TableId,
     pub uuid: Uuid,
     pub is_merged: bool,
-    /// Every file that was written before this has been committed, or never will be.
-    pub prepared_at: std::time::SystemTime,
+    /// Set if a round of upkeep is due. Every file that was written before then has been committed, or never will be.
+    pub due: Option<SystemTime>,
     pub committer: Arc<Mutex<Committer>>,
 }
 
@@ -41,7 +47,7 @@ impl Upkeep {
         Self { chores, task: AbortOnDropHandle::new(tokio::spawn(work(settings, waiting))) }
     }
 
-    /// Waits for the chores so far.
+    /// Waits for the chores so far, and tidies every table.
     pub async fn finish(self) {
         drop(self.chores);
         let _ = self.task.await;
@@ -56,17 +62,35 @@ impl Chore {
 }
 
 async fn work(settings: Arc<Settings>, mut waiting: mpsc::UnboundedReceiver<Chore>) {
-    let mut chores = Vec::new();
-    while waiting.recv_many(&mut chores, usize::MAX).await > 0 {
-        for (id, chore) in chores.drain(..).map(|chore| (chore.table.clone(), chore)).collect::<BTreeMap<_, _>>() {
-            let compacted =
-                if settings.compacts { compact::compact(&chore, settings.upkeep_interval).await } else { Ok(()) };
-            if let Err(error) = compacted.and(expire::expire(&chore).await) {
-                tracing::warn!(
-                    "the upkeep of Iceberg table {id} has failed, and is tried again after further commits: {error}"
-                );
-            }
+    let (mut untidy, mut is_open) = (BTreeMap::<TableId, (Instant, Chore)>::new(), true);
+    while is_open {
+        let (mut chores, wake) = (Vec::new(), untidy.values().map(|(quiet_at, _)| *quiet_at).min());
+        let received = timeout_at(wake.unwrap_or(Instant::now() + QUIET), waiting.recv_many(&mut chores, usize::MAX));
+        is_open = received.await != Ok(0);
+        let mut due = BTreeMap::new();
+        for chore in chores {
+            due.extend(chore.due.map(|since| (chore.table.clone(), since)));
+            untidy.insert(chore.table.clone(), (Instant::now() + QUIET, chore));
         }
+        for (id, since) in due {
+            let (_, chore) = &untidy[&id];
+            let compacted = compact::compact(chore, &settings, false).await;
+            report(chore, compacted.and(expire::expire(chore, since).await));
+        }
+        let now = Instant::now();
+        for (_, (_, chore)) in
+            untidy.extract_if(.., |_, (quiet_at, _)| !is_open || *quiet_at <= now).collect::<Vec<_>>()
+        {
+            report(&chore, compact::compact(&chore, &settings, true).await);
+        }
+    }
+}
+
+fn report(Chore { table, .. }: &Chore, outcome: Result<()>) {
+    if let Err(error) = outcome {
+        tracing::warn!(
+            "the upkeep of Iceberg table {table} has failed, and is tried again after further commits: {error}"
+        );
     }
 }
 

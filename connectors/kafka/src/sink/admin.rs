@@ -1,4 +1,3 @@
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use pipeline_api::Result;
@@ -11,43 +10,41 @@ use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
 /// As many as the broker's default.
 pub const DEFAULT_COUNT: i32 = -1;
 
-/// Creates those of the topics that are missing, and returns their names.
+/// Creates those of the topics that are missing. Returns the others, each with its number of partitions.
 pub async fn create_missing(
     config: &KafkaConfig,
     topics: &[String],
     partitions: i32,
     settings: &[(&str, &str)],
-) -> Result<Vec<String>> {
+) -> Result<Vec<(String, i32)>> {
     let admin: Arc<AdminClient<Context>> = Arc::new(client::create(&config.cluster, &[], &[])?);
     let lister = admin.clone();
     // Asking for one topic by name could make the broker create it, with other settings.
-    let existing: HashSet<String> = blocking(move || {
+    let existing = blocking(move || {
         let metadata = lister.inner().fetch_metadata(None, REQUEST_TIMEOUT);
         let metadata = metadata.map_err(|error| lister.inner().context().failed("list topics", &error))?;
-        Ok(metadata.topics().iter().map(|topic| topic.name().to_owned()).collect())
+        Ok(client::partition_counts(&metadata))
     })
     .await?;
     let new_topic = |name| {
         let topic = NewTopic::new(name, partitions, TopicReplication::Fixed(config.replication));
         settings.iter().fold(topic, |topic, (name, value)| topic.set(name, value))
     };
-    let missing: Vec<_> = topics.iter().filter(|name| !existing.contains(*name)).map(|name| new_topic(name)).collect();
+    let missing: Vec<_> =
+        topics.iter().filter(|name| !existing.contains_key(*name)).map(|name| new_topic(name)).collect();
+    let mut found: Vec<_> = topics.iter().filter_map(|name| Some((name.clone(), *existing.get(name)?))).collect();
     if missing.is_empty() {
-        return Ok(Vec::new());
+        return Ok(found);
     }
     let context = admin.inner().context();
     let options =
         AdminOptions::new().request_timeout(Some(3 * REQUEST_TIMEOUT)).operation_timeout(Some(REQUEST_TIMEOUT));
-    let mut created = Vec::new();
     for result in
         admin.create_topics(&missing, &options).await.map_err(|error| context.failed("create topics", &error))?
     {
         match result {
-            Ok(name) => {
-                tracing::info!("created topic {name}");
-                created.push(name);
-            }
-            Err((_, RDKafkaErrorCode::TopicAlreadyExists)) => {}
+            Ok(name) => tracing::info!("created topic {name}"),
+            Err((name, RDKafkaErrorCode::TopicAlreadyExists)) => found.push((name, 0)),
             // With the broker's own default, it only means that brokers are down.
             Err((name, RDKafkaErrorCode::InvalidReplicationFactor)) if config.replication != DEFAULT_COUNT => {
                 return Err(pipeline_api::Error::fatal(format!(
@@ -59,5 +56,5 @@ pub async fn create_missing(
             }
         }
     }
-    Ok(created)
+    Ok(found)
 }

@@ -3,8 +3,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    ChangeBatch, Nature, Options, Place, Problem, Result, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable,
-    Unfit,
+    ChangeBatch, FlinkTable, Nature, Options, Place, Problem, Result, Shard, Sink, SinkConfig, SinkContext,
+    SinkInspection, SinkTable, Unfit,
 };
 use pipeline_formats::ValueFormat;
 use uuid::Uuid;
@@ -71,7 +71,16 @@ impl KafkaConfig {
     }
 
     pub(crate) fn marker_topic(&self) -> String {
-        format!("pipeline.{}.markers", self.cluster.pipeline)
+        format!("{}.markers", self.cluster.own(&self.cluster.family()))
+    }
+
+    /// Whether the pipeline has this marker topic when it runs with another number of shards.
+    fn is_of_other_split(&self, topic: &str) -> bool {
+        let label = topic.strip_prefix(&self.cluster.family()).and_then(|rest| rest.strip_suffix(".markers"));
+        let count = |label: &str| label.strip_prefix('.').and_then(Shard::from_label).map(|shard| shard.count);
+        label.is_some_and(|label| {
+            (label.is_empty() || count(label).is_some()) && count(label) != self.cluster.shard.map(|shard| shard.count)
+        })
     }
 }
 
@@ -134,11 +143,12 @@ impl SinkConfig for KafkaConfig {
     }
 
     fn screen(&self, batch: &ChangeBatch) -> Vec<Unfit> {
-        let mut unfit = encoded::too_large(&self.layout, batch, self.largest_record);
+        let encoder = std::cell::LazyCell::new(|| Encoder::without_origin(&self.layout, batch));
+        let mut unfit = encoded::too_large(&self.layout, batch, &encoder, self.largest_record);
         if self.layout.connect.is_some() {
-            unfit.extend(Encoder::without_origin(&self.layout, batch).connect.iter().flat_map(Records::unfit));
+            unfit.extend(encoder.connect.iter().flat_map(Records::unfit));
         }
-        unfit.extend(encoded::misdirected(&self.layout, batch));
+        unfit.extend(self.layout.topic_column.iter().flat_map(|column| encoded::misdirected(column, &encoder)));
         unfit
     }
 
@@ -159,6 +169,12 @@ impl SinkConfig for KafkaConfig {
             let problem = marker.foreign(&format!("topic {}", self.marker_topic()), lineage);
             problem.fix("restore the state; or, to deliver everything again, delete that topic").at(self.place)
         });
+        let other_split =
+            existing.iter().filter(|topic| lineage.is_none() && self.is_of_other_split(topic)).min().map(|topic| {
+                Problem::error(format!("topic {topic} shows that this pipeline has run with another number of shards"))
+                    .fix("start from its savepoint; or, to deliver everything again, delete those marker topics")
+                    .at(self.place)
+            });
         let topics = tables
             .iter()
             .filter(|_| self.layout.topic_column.is_none())
@@ -169,7 +185,7 @@ impl SinkConfig for KafkaConfig {
             .filter(|topic| !existing.contains(topic))
             .map(|topic| format!("create topic {topic}"))
             .collect();
-        SinkInspection { problems: Vec::from_iter(foreign), actions }
+        SinkInspection { problems: Vec::from_iter(foreign.or(other_split)), actions }
     }
 
     fn spell(&self, batch: &ChangeBatch, visit: pipeline_api::Visit<'_, pipeline_api::HeldRow>) -> Result<()> {
@@ -187,7 +203,42 @@ impl SinkConfig for KafkaConfig {
         tokio::task::block_in_place(|| super::held::read_back(self, table, visit)).map(|()| true)
     }
 
-    async fn connect(&self, _: SinkContext<'_>) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(KafkaSink::connect(self.clone()).await?))
+    fn flink_table(&self, SinkTable { schema, .. }: &SinkTable) -> Result<FlinkTable, String> {
+        let (layout, id) = (&self.layout, &schema.id);
+        let obstacles = [
+            (layout.connect.is_some() || layout.format == ValueFormat::CanalJson, "this `value.format`"),
+            (layout.is_outbox(), "`topic-column`, `key-column` and `value-column`"),
+            (!layout.headers(id).is_empty() || !layout.header_columns.is_empty(), "headers"),
+            (layout.is_shared(id), "a topic that tables share"),
+            (layout.is_all_to_zero, "`all-to-zero`"),
+        ];
+        obstacles.into_iter().find(|(holds, _)| *holds).map_or(Ok(()), |(_, what)| Err(what))?;
+        let (topic, key) =
+            (layout.topic(id), schema.key_columns().map(|column| column.name.as_str()).collect::<Vec<_>>());
+        let format = if layout.is_plain_json() { "json" } else { "debezium-json" };
+        let mut table = self.cluster.flink_table(&topic)?.with("value.format", format);
+        table = table.with(&format!("value.{format}.encode.decimal-as-plain-number"), true);
+        if self.is_exactly_once {
+            table = table
+                .with("sink.delivery-guarantee", "exactly-once")
+                .with(TIMEOUT, self.transaction_timeout.as_millis());
+            table = table.with("sink.transactional-id-prefix", format!("{}.flink.{topic}", self.cluster.family()));
+        }
+        Ok(match &key[..] {
+            [] => table,
+            _ if layout.is_plain_json() => FlinkTable {
+                has_primary_key: true,
+                ..table.with("connector", "upsert-kafka").with("key.format", "json")
+            },
+            key => table.with("key.format", "json").with("key.fields", key.join(";")),
+        })
+    }
+
+    fn split(&mut self, shard: Shard) {
+        self.cluster.shard = Some(shard);
+    }
+
+    async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(KafkaSink::connect(self.clone(), context.budget).await?))
     }
 }

@@ -1,5 +1,7 @@
 //! Changes as keys and values, ready to send.
 
+use std::cell::LazyCell;
+
 use pipeline_api::{ChangeBatch, ColumnType, Op, Unfit, special};
 
 use super::encoder::{Address, Encoder};
@@ -77,12 +79,10 @@ impl Encoded {
 }
 
 /// The changes whose `topic-column` holds no name of a topic for data.
-pub fn misdirected(layout: &Layout, batch: &ChangeBatch) -> Vec<Unfit> {
-    let Some(column) = &layout.topic_column else { return Vec::new() };
+pub fn misdirected(column: &str, encoder: &Encoder) -> Vec<Unfit> {
     let is_fit = |topic: String| {
         is_topic(&topic) && !topic.starts_with("__") && !(topic.starts_with("pipeline.") && topic.ends_with(".markers"))
     };
-    let encoder = Encoder::without_origin(layout, batch);
     let unfit = encoder
         .changes()
         .filter(|change| !encoder.address(change, [None; 2]).and_then(|address| address.topic).is_some_and(is_fit));
@@ -94,7 +94,12 @@ pub fn misdirected(layout: &Layout, batch: &ChangeBatch) -> Vec<Unfit> {
 }
 
 /// The changes whose record would be over `most` bytes. Only those that could be are encoded to find out.
-pub fn too_large(layout: &Layout, batch: &ChangeBatch, most: usize) -> Vec<Unfit> {
+pub fn too_large<'a>(
+    layout: &Layout,
+    batch: &ChangeBatch,
+    encoder: &LazyCell<Encoder<'a>, impl FnOnce() -> Encoder<'a>>,
+    most: usize,
+) -> Vec<Unfit> {
     use arrow_array::cast::AsArray;
     let columns = || batch.schema.columns.iter().zip(batch.rows.columns());
     let names: usize =
@@ -114,9 +119,8 @@ pub fn too_large(layout: &Layout, batch: &ChangeBatch, most: usize) -> Vec<Unfit
             .iter()
             .map(|(name, value)| name.len() + value.len() + HEADER_BYTES)
             .sum::<usize>();
-    let encoder = Encoder::without_origin(layout, batch);
-    if 4 * row + fixed + encoder.connect.as_ref().map_or(0, |records| records.overhead()) <= most || batch.is_backfill()
-    {
+    let overhead = layout.connect.and_then(|_| encoder.connect.as_ref()).map_or(0, |records| records.overhead());
+    if 4 * row + fixed + overhead <= most || batch.is_backfill() {
         return Vec::new();
     }
     // The real `source` is longer than the one here.

@@ -1,7 +1,7 @@
 //! Reads the last committed marker from the pipeline's own topic.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pipeline_api::{Error, Marker, Result};
 use rdkafka::consumer::{BaseConsumer, Consumer};
@@ -22,7 +22,7 @@ pub struct Reader {
 impl Reader {
     pub fn new(config: &KafkaConfig, isolation: &str) -> Result<Self> {
         // The group is never joined, but a consumer must have one.
-        let group = format!("pipeline.{}", config.cluster.pipeline);
+        let group = config.cluster.family();
         let fixed = [
             ("group.id", group.as_str()),
             ("isolation.level", isolation),
@@ -91,19 +91,9 @@ pub async fn peek(config: &KafkaConfig) -> Result<(HashSet<String>, Option<Marke
 
 /// The very last marker. The earlier producer must have been fenced.
 pub async fn last(config: &KafkaConfig) -> Result<Option<Marker>> {
-    let (committed, everything) = (Reader::new(config, "read_committed")?, Reader::new(config, "read_uncommitted")?);
+    let (committed, config) = (Reader::new(config, "read_committed")?, config.clone());
     blocking(move || {
-        // A commit returns before readers see it, and any open transaction hides what follows it.
-        let (true_end, started) = (everything.offsets()?.1, Instant::now());
-        while committed.offsets()?.1 < true_end {
-            if started.elapsed() > REQUEST_TIMEOUT {
-                return Err(Error::transient(format!(
-                    "another producer has a transaction open on topic {}",
-                    committed.topic
-                )));
-            }
-            std::thread::sleep(Duration::from_millis(10));
-        }
+        super::settled::await_settled(&config, &committed, &[(committed.topic.clone(), 1)])?;
         committed.last_marker()
     })
     .await

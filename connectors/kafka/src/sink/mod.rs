@@ -14,24 +14,30 @@ mod held;
 mod layout;
 mod markers;
 mod producer;
+mod settled;
+mod topic;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use pipeline_api::{ChangeBatch, Changes, Event, Marker, Prepared, Result, Sink, SinkTable, SourceName, TableId};
+use pipeline_api::{
+    Budget, ChangeBatch, Changes, Event, Marker, Prepared, Result, Sink, SinkTable, SourceName, TableId,
+};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
+use crate::client::blocking;
 use crate::registry::Registry;
 pub use config::KafkaConfig;
 use encoded::Encoded;
 use encoder::Encoder;
-use producer::{Producer, Record};
+use producer::{Feeder, Producer, Record};
 use rdkafka::message::{Header, OwnedHeaders};
 
 /// Past this, changes of merged tables are sent without waiting for their order.
 const MOST_HELD_BYTES: usize = 32 << 20;
+const SENT_AT_ONCE: usize = 512;
 
 /// Logged changes for a topic that several tables are merged into. A source emits them table by table.
 #[derive(Default)]
@@ -53,30 +59,34 @@ pub struct KafkaSink {
     source: SourceName,
     registry: Option<Registry>,
     producer: Arc<Producer>,
+    feeder: Feeder,
     transaction: Transaction,
     marker_topic_is_new: bool,
     topics: HashSet<String>,
     merged: HashSet<TableId>,
     held: BTreeMap<TableId, Held>,
+    most_held_bytes: usize,
     encoded: Encoded,
     unsent_truncates: HashMap<TableId, u64>,
 }
 
 impl KafkaSink {
-    pub async fn connect(config: KafkaConfig) -> Result<Self> {
+    pub async fn connect(config: KafkaConfig, budget: Budget) -> Result<Self> {
         let producer = Producer::connect(&config).await?;
         let marker_topic_is_new = config.is_exactly_once
-            && !admin::create_missing(&config, &[config.marker_topic()], 1, markers::TOPIC_SETTINGS).await?.is_empty();
+            && admin::create_missing(&config, &[config.marker_topic()], 1, markers::TOPIC_SETTINGS).await?.is_empty();
         Ok(Self {
             registry: config.layout.registry.as_ref().map(Registry::new).transpose()?,
             config: config.into(),
             source: SourceName::default(),
+            feeder: Feeder::new(producer.clone()),
             producer,
             transaction: Transaction::None,
             marker_topic_is_new,
             topics: HashSet::new(),
             merged: HashSet::new(),
             held: BTreeMap::new(),
+            most_held_bytes: budget.part(MOST_HELD_BYTES),
             encoded: Encoded::default(),
             unsent_truncates: HashMap::new(),
         })
@@ -108,7 +118,8 @@ impl KafkaSink {
             let held = self.held.entry(id.clone()).or_default();
             let latest = held.latest.entry(origin.clone()).or_default();
             *latest = held.records.add(&encoder, *latest);
-            return if held.records.size() > MOST_HELD_BYTES { self.align().await } else { Ok(()) };
+            let bytes: usize = self.held.values().map(|held| held.records.size()).sum();
+            return if bytes > self.most_held_bytes { self.align().await } else { Ok(()) };
         }
         if self.held.contains_key(id) {
             self.align().await?;
@@ -126,7 +137,19 @@ impl KafkaSink {
         let unchecked: Vec<String> =
             topics.into_iter().filter(|topic| !self.topics.contains(*topic)).map(str::to_owned).collect();
         if !unchecked.is_empty() {
-            admin::create_missing(&self.config, &unchecked, self.config.partitions, &[]).await?;
+            let (config, mut older) = (
+                self.config.clone(),
+                admin::create_missing(&self.config, &unchecked, self.config.partitions, &[]).await?,
+            );
+            // With a transaction open, two shards could wait for each other.
+            let can_wait = config.is_exactly_once && !matches!(self.transaction, Transaction::Open);
+            older.retain(|(_, partitions)| *partitions > 0 && can_wait);
+            if !older.is_empty() {
+                blocking(move || {
+                    settled::await_settled(&config, &markers::Reader::new(&config, "read_committed")?, &older)
+                })
+                .await?;
+            }
             self.topics.extend(unchecked);
         }
         Ok(())
@@ -140,19 +163,29 @@ impl KafkaSink {
         self.open_transaction().await?;
         let layout = &self.config.layout;
         let (topic, fixed) = (layout.topic(table), layout.headers(table));
+        // Without a key, only a single partition keeps the changes in order.
+        let partition_of = |key: Option<&[u8]>| (key.is_none() || layout.is_all_to_zero).then_some(0);
+        if fixed.is_empty() && records.records().all(|(.., address)| address.is_none()) {
+            let pairs: Vec<_> = records.records().map(|(key, value, _)| (key, value)).collect();
+            for alike in
+                pairs.chunk_by(|a, b| a.0.is_some() == b.0.is_some()).flat_map(|alike| alike.chunks(SENT_AT_ONCE))
+            {
+                self.feeder.send_all(&topic, partition_of(alike[0].0), alike).await?;
+            }
+            return self.producer.poll();
+        }
         for (key, payload, address) in records.records() {
-            let headers = (!fixed.is_empty() || address.is_some()).then(|| {
-                let own = address
-                    .iter()
-                    .flat_map(|address| &address.headers)
-                    .map(|(name, value)| (name.as_str(), value.as_deref()));
-                let all = fixed.iter().map(|(name, value)| (*name, Some(value.as_bytes()))).chain(own);
-                all.fold(OwnedHeaders::new(), |headers, (key, value)| headers.insert(Header { key, value }))
-            });
-            // Without a key, only a single partition keeps the changes in order.
-            let partition = (key.is_none() || layout.is_all_to_zero).then_some(0);
+            let own = address
+                .iter()
+                .flat_map(|address| &address.headers)
+                .map(|(name, value)| (name.as_str(), value.as_deref()));
+            let all = fixed.iter().map(|(name, value)| (*name, Some(value.as_bytes()))).chain(own);
+            let headers =
+                Some(all.fold(OwnedHeaders::new(), |headers, (key, value)| headers.insert(Header { key, value })));
             let topic = address.and_then(|address| address.topic.as_ref()).unwrap_or(&topic);
-            self.producer.send(Record { key, payload, partition, headers, ..Record::to(topic) }).await?;
+            self.feeder
+                .send(Record { key, payload, partition: partition_of(key), headers, ..Record::to(topic) })
+                .await?;
         }
         self.producer.poll()
     }
@@ -178,7 +211,7 @@ impl KafkaSink {
         let topic = self.config.layout.topic(table);
         // One for each partition, so that it is in order with every key.
         for partition in 0..self.producer.partitions(&topic).await? {
-            self.producer.send(Record::to(&topic).partition(partition).payload(&value)).await?;
+            self.feeder.send(Record::to(&topic).partition(partition).payload(&value)).await?;
         }
         Ok(())
     }
@@ -227,13 +260,13 @@ impl Sink for KafkaSink {
     async fn prepare(&mut self, marker: &Marker, _: bool) -> Result<Prepared> {
         self.align().await?;
         if !self.config.is_exactly_once {
-            return self.producer.flush().await.map(|()| Prepared::delivered());
+            return self.feeder.flush().await.map(|()| Prepared::delivered());
         }
         self.open_transaction().await?;
         let (topic, value) = (self.config.marker_topic(), marker.encode());
         let record = Record::to(&topic).partition(0).key(marker.pipeline.as_bytes()).payload(value.as_bytes());
-        self.producer.send(record).await?;
-        self.producer.flush().await?;
+        self.feeder.send(record).await?;
+        self.feeder.flush().await?;
 
         let (producer, (tell, committed)) = (self.producer.clone(), oneshot::channel());
         self.transaction = Transaction::Committing(committed);

@@ -1,5 +1,9 @@
 //! librdkafka's producer, with a deadline on every wait.
+//!
+//! librdkafka spins while a batch has outstayed `linger.ms` and an earlier one is unanswered. Records in a transaction
+//! therefore linger for long: a batch goes out when it is full, or with a flush, which every checkpoint has.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,17 +12,23 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, PurgeConfig};
 
 use super::KafkaConfig;
+use super::topic::{self, Pair};
 use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("compression.type", "lz4"),
-    ("linger.ms", "20"),
     // Java's hash, so that a key stays in its partition when another tool's producer is replaced.
     ("partitioner", "murmur2_random"),
     ("socket.nagle.disable", "true"),
     // The broker refuses a new transaction for the few milliseconds that it takes to finish the last.
     ("retry.backoff.ms", "5"),
 ];
+
+const QUEUE_KILOBYTES: usize = 8 << 10;
+/// Batches of a megabyte for this many partitions fit in the queue, so one of them fills before it does.
+const FEW_PARTITIONS: i32 = 6;
+/// A full queue waits this long for a full batch to make room.
+const PATIENCE: Duration = Duration::from_millis(250);
 
 pub struct Producer {
     inner: BaseProducer<Context>,
@@ -31,18 +41,19 @@ pub type Record<'a> = BaseRecord<'a, [u8], [u8]>;
 impl Producer {
     /// A transactional one fences its predecessor, whose open transaction is then aborted or finished.
     pub async fn connect(config: &KafkaConfig) -> Result<Arc<Self>> {
-        let (id, millis) =
-            (format!("pipeline.{}", config.cluster.pipeline), config.transaction_timeout.as_millis().to_string());
+        let (cluster, millis) = (&config.cluster, config.transaction_timeout.as_millis().to_string());
+        let id = cluster.own(cluster.properties.get("transactional.id").map_or(&cluster.family(), |id| id.expose()));
         let (mut defaults, mut fixed) =
             (DEFAULTS.to_vec(), vec![("enable.idempotence", "true"), ("delivery.report.only.error", "true")]);
+        let linger = (config.transaction_timeout / 4).as_millis().min(1000).to_string();
         if config.is_exactly_once {
-            defaults.push(("transactional.id", &id));
-            fixed.push(("transaction.timeout.ms", &millis));
+            defaults.push(("linger.ms", &linger));
+            fixed.extend([("transactional.id", id.as_str()), ("transaction.timeout.ms", &millis)]);
         } else {
+            defaults.push(("linger.ms", "20"));
             fixed.push(("transactional.id", ""));
         }
-        // With five batches unanswered and a sixth ready, librdkafka spins. A queue of four never gets there.
-        let queue_kilobytes = (config.largest_record / 512).max(4096).to_string();
+        let queue_kilobytes = (config.largest_record / 512).max(QUEUE_KILOBYTES).to_string();
         defaults.push(("queue.buffering.max.kbytes", &queue_kilobytes));
         let inner = client::create(&config.cluster, &defaults, &fixed)?;
         let producer =
@@ -74,27 +85,16 @@ impl Producer {
         self.check("send", Ok(()))
     }
 
-    /// Waits while the queue is full.
-    pub async fn send(&self, mut record: Record<'_>) -> Result<()> {
-        let mut deadline = None;
-        loop {
-            let Err((error, returned)) = self.inner.send(record) else { return Ok(()) };
-            record = returned;
-            let is_full = error.rdkafka_error_code() == Some(RDKafkaErrorCode::QueueFull);
-            if is_full && Instant::now() < *deadline.get_or_insert_with(|| Instant::now() + self.timeout) {
-                self.poll()?;
-                tokio::time::sleep(Duration::from_millis(2)).await;
-            } else if error.rdkafka_error_code() == Some(RDKafkaErrorCode::MessageSizeTooLarge) {
-                let size = record.key.map_or(0, <[u8]>::len) + record.payload.map_or(0, <[u8]>::len);
-                return Err(self.inner.context().refused(&error, size).within(format!("topic {}", record.topic)));
-            } else {
-                return self.check("send a record", Err(error));
-            }
+    /// For a record of `size` bytes that was not queued.
+    fn refusal(&self, code: RDKafkaErrorCode, topic: &str, size: usize) -> Result<()> {
+        let error = KafkaError::MessageProduction(code);
+        if code == RDKafkaErrorCode::MessageSizeTooLarge {
+            return Err(self.inner.context().refused(&error, size).within(format!("topic {topic}")));
         }
+        self.check("send a record", Err(error))
     }
 
-    /// Waits until the broker has acknowledged every record.
-    pub async fn flush(self: &Arc<Self>) -> Result<()> {
+    async fn flush(self: &Arc<Self>) -> Result<()> {
         let producer = self.clone();
         blocking(move || {
             let deadline = Instant::now() + producer.timeout;
@@ -134,6 +134,81 @@ impl Producer {
             Ok(metadata.topics().first().map_or(1, |topic| topic.partitions().len().max(1)) as i32)
         })
         .await
+    }
+}
+
+/// Puts records into a producer's queue, and waits while that is full.
+pub struct Feeder {
+    pub producer: Arc<Producer>,
+    partitions: HashMap<String, i32>,
+    /// Of the last record, and whether another topic has had one since the queue was last empty.
+    topic: Option<String>,
+    has_other_topics: bool,
+}
+
+fn size((key, value): Pair) -> usize {
+    key.map_or(0, <[u8]>::len) + value.map_or(0, <[u8]>::len)
+}
+
+impl Feeder {
+    pub fn new(producer: Arc<Producer>) -> Self {
+        Self { producer, partitions: HashMap::new(), topic: None, has_other_topics: false }
+    }
+
+    pub async fn send(&mut self, mut record: Record<'_>) -> Result<()> {
+        self.turn_to(record.topic);
+        let mut full_since = None;
+        while let Err((error, returned)) = self.producer.inner.send(record) {
+            record = returned;
+            match error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown) {
+                RDKafkaErrorCode::QueueFull => {
+                    self.make_room(record.topic, *full_since.get_or_insert_with(Instant::now)).await?
+                }
+                code => return self.producer.refusal(code, record.topic, size((record.key, record.payload))),
+            }
+        }
+        Ok(())
+    }
+
+    /// The same for records that have no headers.
+    pub async fn send_all(&mut self, name: &str, partition: Option<i32>, mut records: &[Pair<'_>]) -> Result<()> {
+        self.turn_to(name);
+        let mut full_since = None;
+        while let Err((queued, code)) = topic::offer(&self.producer.inner, name, partition, records) {
+            if code != RDKafkaErrorCode::QueueFull {
+                return self.producer.refusal(code, name, size(records[queued]));
+            }
+            records = &records[queued..];
+            full_since.take_if(|_| queued > 0);
+            self.make_room(name, *full_since.get_or_insert_with(Instant::now)).await?;
+        }
+        Ok(())
+    }
+
+    fn turn_to(&mut self, topic: &str) {
+        if self.topic.as_deref() != Some(topic) {
+            self.has_other_topics |= self.topic.replace(topic.to_owned()).is_some();
+        }
+    }
+
+    async fn make_room(&mut self, topic: &str, full_since: Instant) -> Result<()> {
+        if full_since.elapsed() > self.producer.timeout {
+            return self.producer.refusal(RDKafkaErrorCode::QueueFull, topic, 0);
+        }
+        if !self.has_other_topics && !self.partitions.contains_key(topic) {
+            self.partitions.insert(topic.to_owned(), self.producer.partitions(topic).await?);
+        }
+        if self.has_other_topics || self.partitions[topic] > FEW_PARTITIONS || full_since.elapsed() > PATIENCE {
+            return self.flush().await.map(|()| self.turn_to(topic));
+        }
+        tokio::time::sleep(Duration::from_millis(3)).await;
+        self.producer.poll()
+    }
+
+    /// Waits until the broker has acknowledged every record.
+    pub async fn flush(&mut self) -> Result<()> {
+        (self.topic, self.has_other_topics) = (None, false);
+        self.producer.flush().await
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{Error, KeyKind, Options, Problem, Result};
+use pipeline_api::{Error, FlinkTable, KeyKind, Options, Problem, Result};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{Offset, TopicPartitionList};
 
@@ -88,6 +88,23 @@ impl Bound {
             "specific-offsets" => Some(Self::Specific(offsets.unwrap_or_default())),
             _ => None,
         }
+    }
+
+    pub fn add_to(&self, table: FlinkTable, keys: &Keys) -> Result<FlinkTable, String> {
+        Ok(match self {
+            Self::Earliest => table.with(keys.mode, "earliest-offset"),
+            Self::Latest => table.with(keys.mode, "latest-offset"),
+            Self::Group => table.with(keys.mode, "group-offsets"),
+            Self::Time(millis) => table.with(keys.mode, "timestamp").with(keys.millis, millis),
+            Self::Specific(offsets) if offsets.keys().all(|(topic, _)| topic.is_none()) => {
+                let entries: Vec<_> = offsets
+                    .iter()
+                    .map(|((_, partition), offset)| format!("partition:{partition},offset:{offset}"))
+                    .collect();
+                table.with(keys.mode, "specific-offsets").with(keys.offsets, entries.join(";"))
+            }
+            Self::Specific(_) => return Err(format!("`{}` by topic", keys.offsets)),
+        })
     }
 
     /// The offset in each of a topic's partitions. `otherwise` stands in for one that the group has not committed.

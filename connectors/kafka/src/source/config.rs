@@ -3,10 +3,10 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Change, Declared, FoundTable, Inspection, Nature, Options, Output, Place, Problem, Result, Source, SourceConfig,
-    SourceContext, SourceState, TableId, did_you_mean,
+    Budget, Change, Declared, FlinkTable, FoundTable, Inspection, Nature, Options, Output, Place, Problem, Result,
+    Source, SourceConfig, SourceContext, SourceState, Split, TableId, did_you_mean,
 };
-use pipeline_formats::DeclaredTable;
+use pipeline_formats::{DeclaredTable, InputFormat};
 
 use super::KafkaSource;
 use super::bounds::{self, Bound};
@@ -35,6 +35,9 @@ pub struct KafkaSourceConfig {
     pub(super) reset: Option<Bound>,
     pub(super) end: Option<Bound>,
     pub(super) discovery_interval: Duration,
+    pub(super) budget: Budget,
+    /// In a shard, the tables that windows read.
+    windowed: Vec<TableId>,
     place: Place,
 }
 
@@ -80,9 +83,20 @@ impl KafkaSourceConfig {
             discovery_interval: options
                 .duration("scan.topic-partition-discovery.interval")
                 .unwrap_or(Duration::from_secs(5)),
+            budget: Budget::default(),
+            windowed: Vec::new(),
             place: options.place("type"),
             cluster: Cluster::read(options, pipeline, &[group, reset, "properties.isolation.level"]),
         }
+    }
+
+    pub(super) fn has_partition(&self, partition: usize) -> bool {
+        self.cluster.shard.is_none_or(|shard| shard.has_partition(partition as u32))
+    }
+
+    /// Whether the results are right only while each key of the topic stays in its partition.
+    pub(super) fn is_pinned(&self, topic: &Topic) -> bool {
+        self.windowed.contains(&self.tables[topic.table].schema.id)
     }
 
     fn problems(&self, saved: Option<State>) -> Result<Vec<Problem>> {
@@ -119,7 +133,7 @@ impl SourceConfig for KafkaSourceConfig {
     }
 
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
-        let (config, saved) = (Arc::new(self.clone()), State::load(context.saved)?);
+        let (config, saved) = (Arc::new(Self { budget: context.budget, ..self.clone() }), State::load(context.saved)?);
         Ok(Box::new(blocking(move || KafkaSource::open(config, saved)).await?))
     }
 
@@ -167,11 +181,53 @@ impl SourceConfig for KafkaSourceConfig {
                     Bound::Latest.resolve(&consumer, topic, *count, None)?,
                     nexts[topic].iter().chain(std::iter::repeat(&0)),
                 );
-                behind += heads.iter().zip(nexts).map(|(head, next)| (head - next).max(0) as u64).sum::<u64>();
+                let own = heads.iter().zip(nexts).enumerate().filter(|(partition, _)| config.has_partition(*partition));
+                behind += own.map(|(_, (head, next))| (head - next).max(0) as u64).sum::<u64>();
             }
             Ok(pipeline_api::LogStatus { lag_records: Some(behind), ..Default::default() })
         })
         .await
+    }
+
+    fn split(&mut self, split: &Split) {
+        (self.cluster.shard, self.windowed) = (Some(split.shard), split.windowed.clone());
+    }
+
+    async fn inherit(&self, formers: &[SourceState], _: bool) -> Result<SourceState> {
+        offsets::inherit(formers)
+    }
+
+    fn key_fields(&self, table: &TableId) -> Vec<String> {
+        let declared = self.tables.iter().filter(|declared| declared.schema.id == *table);
+        declared
+            .flat_map(|table| table.key_fields.iter().map(|&index| table.schema.columns[index].name.clone()))
+            .collect()
+    }
+
+    fn flink_table(&self, id: &TableId) -> Result<FlinkTable, String> {
+        let index =
+            self.tables.iter().position(|table| table.schema.id == *id).ok_or("a table that is not declared")?;
+        let format = match &self.tables[index] {
+            DeclaredTable { is_avro: true, .. } => return Err("`format: avro-confluent`".to_owned()),
+            DeclaredTable { format: InputFormat::DebeziumJson, .. } => "debezium-json",
+            DeclaredTable { schema, .. } if schema.key.is_empty() => "json",
+            _ => return Err("`format: json` with `primary-keys`".to_owned()),
+        };
+        let topics: Vec<_> =
+            self.topics.iter().filter(|topic| topic.table == index).map(|topic| topic.name.as_str()).collect();
+        let mut table = self
+            .cluster
+            .flink_table(&topics.join(";"))?
+            .with("format", format)
+            .with("properties.isolation.level", "read_committed");
+        table = self.group.iter().fold(table, |table, group| table.with("properties.group.id", group));
+        if let Some(reset) = &self.reset {
+            table = table
+                .with("properties.auto.offset.reset", if *reset == Bound::Earliest { "earliest" } else { "latest" });
+        }
+        self.end
+            .iter()
+            .try_fold(self.start.add_to(table, &bounds::START)?, |table, end| end.add_to(table, &bounds::END))
     }
 
     fn nature(&self, table: &TableId) -> Nature {

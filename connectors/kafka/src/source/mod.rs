@@ -8,6 +8,7 @@
 mod bounds;
 mod config;
 mod offsets;
+mod queue;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,10 +20,9 @@ use pipeline_api::{
     Unreadable, now_micros,
 };
 use pipeline_formats::RecordReader;
-use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::{Message, Offset, TopicPartitionList};
+use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
@@ -30,6 +30,7 @@ use crate::client::{Context, blocking};
 use crate::registry::Registry;
 pub use config::KafkaSourceConfig;
 use offsets::{Offsets, State};
+use queue::{Entry, Queue};
 
 /// What one partition gives before the next has its turn, and all of them in a step.
 const TURN_BYTES: usize = 512 << 10;
@@ -39,7 +40,7 @@ const RECORD_BYTES: usize = 64;
 const GROUP_COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Reader {
-    queue: PartitionQueue<Context>,
+    queue: Queue,
     /// An index of the file's topics.
     topic: usize,
     partition: i32,
@@ -54,7 +55,7 @@ struct Reader {
 
 pub struct KafkaSource {
     config: Arc<KafkaSourceConfig>,
-    /// They go before the consumer. Each has the entry of `partitions` at its index.
+    /// Each has the entry of `partitions` at its index.
     readers: Vec<Reader>,
     consumer: Arc<BaseConsumer<Context>>,
     partitions: Vec<Partition>,
@@ -77,11 +78,16 @@ pub struct KafkaSource {
 impl KafkaSource {
     fn open(config: Arc<KafkaSourceConfig>, saved: Option<State>) -> Result<Self> {
         let counts = offsets::partition_counts(&offsets::consumer(&config, 1)?)?;
-        let total: i32 = config.topics.iter().filter_map(|topic| counts.get(&topic.name)).sum();
-        let consumer = Arc::new(offsets::consumer(&config, total as usize)?);
+        let all = config.topics.iter().filter_map(|topic| counts.get(&topic.name)).flat_map(|count| 0..*count as usize);
+        let consumer =
+            Arc::new(offsets::consumer(&config, all.filter(|partition| config.has_partition(*partition)).count())?);
         let (state, heads) = offsets::plan(&config, &consumer, &counts, saved)?;
         let mut source = Self {
-            records: config.tables.iter().map(|table| RecordReader::new(&table.schema, table.format)).collect(),
+            records: config
+                .tables
+                .iter()
+                .map(|table| RecordReader::new(&table.schema, table.format).keyed_by(&table.key_fields))
+                .collect(),
             registry: config.registry.as_ref().map(Registry::new).transpose()?,
             config: config.clone(),
             readers: Vec::new(),
@@ -106,15 +112,16 @@ impl KafkaSource {
     }
 
     fn add(&mut self, topic: usize, partition: i32, head: i64) -> Result<()> {
+        if !self.config.has_partition(partition as usize) {
+            return Ok(());
+        }
         let (name, table) = (&self.config.topics[topic].name, self.config.topics[topic].table);
         let offset_in =
             |offsets: &Offsets| offsets.get(name).map(|offsets| offsets.get(partition as usize).copied().unwrap_or(0));
         let (next, end) =
             (offset_in(&self.state.position).unwrap_or(0), offset_in(&self.state.details.ends).unwrap_or(i64::MAX));
         let unready = || Error::transient(format!("partition {partition} of topic {name} cannot be read yet"));
-        let (mut queue, arrived) =
-            (self.consumer.split_partition_queue(name, partition).ok_or_else(unready)?, self.arrived.clone());
-        queue.set_nonempty_callback(move || arrived.notify_one());
+        let queue = Queue::split(&self.consumer, name, partition, &self.arrived).ok_or_else(unready)?;
         let mut assignment = TopicPartitionList::new();
         (assignment
             .add_partition_offset(name, partition, Offset::Offset(next))
@@ -124,6 +131,7 @@ impl KafkaSource {
             (self.config.tables[table].schema.id.clone(), format!("topic {name}, partition {partition}"));
         self.partitions.push(Partition {
             table,
+            number: partition as u32,
             name,
             has_backlog: next < head.min(end),
             has_ended: next >= end,
@@ -141,65 +149,58 @@ impl KafkaSource {
 
     /// Takes one partition's turn, and returns how many bytes it gave.
     fn read(&mut self, index: usize, rejected: &mut Vec<Unreadable>) -> Result<usize> {
-        let (reader, status, mut bytes) = (&mut self.readers[index], &mut self.partitions[index], 0);
-        let (topic, now) = (&self.config.topics[reader.topic], now_micros());
-        let (records, transaction) =
-            (&mut self.records[topic.table], (reader.topic as u64) << 32 | reader.partition as u64);
-        while bytes < TURN_BYTES && reader.next < reader.end {
-            match reader.queue.poll(Duration::ZERO) {
-                None => break,
-                Some(Ok(record)) if record.offset() >= reader.end => reader.next = reader.end,
-                Some(Ok(record)) if record.offset() < reader.next => {
-                    return Err(offsets::lost(&topic.name, reader.partition as usize, "its offsets have gone back"));
-                }
-                Some(Ok(record)) => {
-                    (reader.next, status.has_backlog) = (record.offset() + 1, true);
-                    reader.time = record.timestamp().to_millis().map_or(now, |millis| millis.saturating_mul(1000));
-                    self.sequence += 1;
-                    let (position, partition) = (record.offset() as u64, index as u32);
-                    let origin = Change {
-                        position,
-                        transaction,
-                        time: reader.time,
-                        sequence: self.sequence,
-                        partition,
-                        ..Change::default()
-                    };
-                    let registry = self.registry.as_mut().filter(|_| self.config.tables[topic.table].is_avro);
-                    let outcome = match (record.payload(), registry) {
-                        (Some(value), Some(registry)) => match registry.decode(value)? {
-                            Ok(envelope) => records.push(&envelope, origin),
-                            Err(cause) => Err(records.refuse(value, origin, cause)),
-                        },
-                        (Some(value), None) => records.push(value, origin),
-                        (None, _) => records.push_tombstone(record.key().unwrap_or_default(), origin),
-                    };
-                    rejected.extend(outcome.err().map(|unreadable| *unreadable));
-                    bytes += RECORD_BYTES + record.payload_len();
-                }
-                Some(Err(KafkaError::PartitionEOF(_))) => {
-                    // A transaction's end and aborted records take offsets too.
-                    let positions = self.consumer.position().unwrap_or_default();
-                    if let Some(Offset::Offset(passed)) =
-                        positions.find_partition(&topic.name, reader.partition).map(|found| found.offset())
-                    {
-                        reader.next = reader.next.max(passed.min(reader.end));
+        let (Reader { queue, topic, partition, next, end, time, .. }, status) =
+            (&mut self.readers[index], &mut self.partitions[index]);
+        let (transaction, topic, now) =
+            ((*topic as u64) << 32 | *partition as u64, &self.config.topics[*topic], now_micros());
+        let (records, mut bytes) = (&mut self.records[topic.table], 0);
+        let mut registry = self.registry.as_mut().filter(|_| self.config.tables[topic.table].is_avro);
+        let lost = |cause: &str| offsets::lost(&topic.name, *partition as usize, cause);
+        let pinned_count = self.config.is_pinned(topic).then(|| self.state.position[&topic.name].len() as i32);
+        while bytes < TURN_BYTES && *next < *end {
+            let take = |entry: Entry| {
+                match entry.event() {
+                    None if entry.offset() >= *end => *next = *end,
+                    None if entry.offset() < *next => return Err(lost("its offsets have gone back")),
+                    None if pinned_count.is_some_and(|count| entry.hashed_partition(count) != *partition) => {
+                        return Err(Error::fatal(format!(
+                            "the record at offset {} of {} belongs in another partition by its key, so its window would be counted apart. \
+                             Windows are split only over topics that are partitioned by Java's murmur2; a pipeline with `key-column` writes one",
+                            entry.offset(),
+                            status.name
+                        )));
                     }
-                    status.has_backlog = false;
+                    None => {
+                        (*next, status.has_backlog) = (entry.offset() + 1, true);
+                        *time = entry.time().map_or(now, |millis| millis.saturating_mul(1000));
+                        self.sequence += 1;
+                        let (position, partition, sequence) = (entry.offset() as u64, index as u32, self.sequence);
+                        let origin =
+                            Change { position, transaction, time: *time, sequence, partition, ..Change::default() };
+                        rejected.extend(
+                            decode(&entry, origin, records, registry.as_deref_mut())?
+                                .err()
+                                .map(|unreadable| *unreadable),
+                        );
+                        bytes += RECORD_BYTES + entry.value().map_or(0, <[u8]>::len);
+                    }
+                    // A transaction's end and aborted records take offsets too.
+                    Some(RDKafkaErrorCode::PartitionEOF) => {
+                        (*next, status.has_backlog) = (entry.offset().min(*end).max(*next), false)
+                    }
+                    Some(RDKafkaErrorCode::AutoOffsetReset) => return Err(lost(&format!("it has no offset {next}"))),
+                    Some(code) => {
+                        let error = KafkaError::MessageConsumption(code);
+                        return Err(self.consumer.context().failed(&format!("read {}", status.name), &error));
+                    }
                 }
-                Some(Err(error)) if error.rdkafka_error_code() == Some(RDKafkaErrorCode::AutoOffsetReset) => {
-                    return Err(offsets::lost(
-                        &topic.name,
-                        reader.partition as usize,
-                        &format!("it has no offset {}", reader.next),
-                    ));
-                }
-                Some(Err(error)) => {
-                    return Err(self.consumer.context().failed(&format!("read {}", status.name), &error));
-                }
+                Ok(())
+            };
+            if !queue.take(take)? {
+                break;
             }
         }
-        (status.has_ended, status.was_passed_over) = (reader.next >= reader.end, false);
+        (status.has_ended, status.was_passed_over) = (*next >= *end, false);
         status.has_backlog &= !status.has_ended;
         Ok(bytes)
     }
@@ -211,17 +212,29 @@ impl KafkaSource {
             let index = self.turn;
             self.turn = (index + 1) % self.readers.len();
             bytes += if self.readers[index].is_paused { 0 } else { self.read(index, &mut rejected)? };
+            if self.config.is_pinned(&self.config.topics[self.readers[index].topic]) {
+                self.emit(&mut rejected, output).await?;
+            }
             if bytes >= STEP_BYTES {
                 break;
             }
         }
-        for record in rejected {
+        self.emit(&mut rejected, output).await.map(|()| bytes)
+    }
+
+    async fn emit(&mut self, rejected: &mut Vec<Unreadable>, output: &mut dyn Output) -> Result<()> {
+        for record in rejected.drain(..) {
             output.reject(record).await?;
         }
         for records in self.records.iter_mut().filter(|records| !records.is_empty()) {
             output.emit(Event::Changes(records.finish()?)).await?;
         }
-        Ok(bytes)
+        Ok(())
+    }
+
+    /// A shard with no partition idles, unless the source is bounded.
+    fn is_finished(&self) -> bool {
+        self.config.end.is_some() && self.partitions.iter().all(|partition| partition.has_ended)
     }
 
     /// What is not a partition's own, such as the loss of a broker, comes through the consumer's queue.
@@ -236,11 +249,16 @@ impl KafkaSource {
     async fn discover(&mut self) -> Result<()> {
         if let Some(discovery) = self.discovery.take_if(|discovery| discovery.is_finished()) {
             let counts = discovery.await.map_err(|cause| Error::fatal(cause.to_string()))??;
-            for (topic, name) in self.config.clone().topics.iter().map(|topic| &topic.name).enumerate() {
-                let known = self.readers.iter().filter(|reader| reader.topic == topic).count() as i32;
-                for partition in known..counts.get(name).copied().unwrap_or(0) {
-                    tracing::info!("reading the new partition {partition} of topic {name}");
-                    self.add(topic, partition, 1)?;
+            for (index, topic) in self.config.clone().topics.iter().enumerate() {
+                let (name, nexts) = (&topic.name, self.state.position.entry(topic.name.clone()).or_default());
+                let (known, count) = (nexts.len() as i32, counts.get(name).copied().unwrap_or(0));
+                if count > known && self.config.is_pinned(topic) {
+                    return Err(offsets::repartitioned(name, count, known));
+                }
+                nexts.resize(count.max(known) as usize, 0);
+                for partition in known..count {
+                    tracing::info!("topic {name} has the new partition {partition}");
+                    self.add(index, partition, 1)?;
                 }
             }
         }
@@ -250,7 +268,7 @@ impl KafkaSource {
             self.discovery = Some(tokio::task::spawn_blocking(move || {
                 let metadata = consumer.fetch_metadata(None, crate::client::REQUEST_TIMEOUT);
                 let metadata = metadata.map_err(|error| consumer.context().failed("list topics", &error))?;
-                Ok(offsets::counts_of(&metadata))
+                Ok(crate::client::partition_counts(&metadata))
             }));
         }
         Ok(())
@@ -258,11 +276,14 @@ impl KafkaSource {
 
     /// A failure costs nothing but what lag tools show.
     fn commit_to_group(&mut self, mode: CommitMode) {
-        let Some(offsets) = self.uncommitted.take() else { return };
+        let Some(offsets) = self.uncommitted.take().filter(|_| !self.readers.is_empty()) else { return };
         let mut list = TopicPartitionList::new();
-        let mut nexts = self.config.topics.iter().flat_map(|topic| {
-            (0..).zip(&offsets[&topic.name]).map(|(partition, next)| (&topic.name, partition, *next))
-        });
+        let mut nexts = self
+            .config
+            .topics
+            .iter()
+            .flat_map(|topic| (0..).zip(&offsets[&topic.name]).map(|(partition, next)| (&topic.name, partition, *next)))
+            .filter(|(_, partition, _)| self.config.has_partition(*partition as usize));
         let listed = nexts
             .try_for_each(|(topic, partition, next)| list.add_partition_offset(topic, partition, Offset::Offset(next)));
         if let Err(error) = listed.and_then(|()| self.consumer.commit(&list, mode)) {
@@ -270,6 +291,24 @@ impl KafkaSource {
         }
         self.committed_at = Instant::now();
     }
+}
+
+/// The outer error is the registry's.
+fn decode(
+    entry: &Entry,
+    origin: Change,
+    records: &mut RecordReader,
+    registry: Option<&mut Registry>,
+) -> Result<Result<(), Box<Unreadable>>> {
+    records.expect_key(entry.key());
+    Ok(match (entry.value(), registry) {
+        (Some(value), Some(registry)) => match registry.decode(value)? {
+            Ok(envelope) => records.push(&envelope, origin),
+            Err(cause) => Err(records.refuse(value, origin, cause)),
+        },
+        (Some(value), None) => records.push(value, origin),
+        (None, _) => records.push_tombstone(entry.key().unwrap_or_default(), origin),
+    })
 }
 
 #[async_trait]
@@ -284,7 +323,7 @@ impl Source for KafkaSource {
         if self.committed_at.elapsed() >= GROUP_COMMIT_INTERVAL {
             self.commit_to_group(CommitMode::Async);
         }
-        if self.read_turns(output).await? == 0 && !self.partitions.iter().all(|partition| partition.has_ended) {
+        if self.read_turns(output).await? == 0 && !self.is_finished() {
             let _ = tokio::time::timeout_at(deadline.into(), self.arrived.notified()).await;
             self.read_turns(output).await?;
         }
@@ -294,15 +333,15 @@ impl Source for KafkaSource {
             offset: self.readers.iter().map(|reader| reader.next as u64).sum(),
             lag: Duration::from_micros(oldest.map_or(0, |oldest| now_micros().saturating_sub(oldest).max(0) as u64)),
             caught_up: readers().all(|(reader, status)| reader.next >= reader.head || !status.has_backlog),
-            finished: self.partitions.iter().all(|partition| partition.has_ended),
+            finished: self.is_finished(),
             ..Step::default()
         })
     }
 
     fn checkpoint(&mut self) -> Result<SourceState> {
-        for (index, topic) in self.config.topics.iter().enumerate() {
-            let nexts = self.readers.iter().filter(|reader| reader.topic == index).map(|reader| reader.next);
-            self.state.position.insert(topic.name.clone(), nexts.collect());
+        for Reader { topic, partition, next, .. } in &self.readers {
+            let nexts = self.state.position.get_mut(&self.config.topics[*topic].name);
+            nexts.and_then(|nexts| nexts.get_mut(*partition as usize)).into_iter().for_each(|stored| *stored = *next);
         }
         self.checkpointed.clone_from(&self.state.position);
         self.state.store()

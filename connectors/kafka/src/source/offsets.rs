@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use pipeline_api::{Error, Result, TypedState};
+use pipeline_api::{Error, Result, SourceState, TypedState};
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::metadata::Metadata;
 use serde::{Deserialize, Serialize};
 
 use super::KafkaSourceConfig;
@@ -31,10 +30,15 @@ pub type State = TypedState<Offsets, Details>;
 
 pub fn consumer(config: &KafkaSourceConfig, partitions: usize) -> Result<BaseConsumer<Context>> {
     // The group is never joined, but a consumer must have one.
-    let group = config.group.clone().unwrap_or_else(|| format!("pipeline.{}", config.cluster.pipeline));
-    let kilobytes = (PREFETCH_KILOBYTES / partitions.max(1)).max(256).to_string();
+    let group = config.group.clone().unwrap_or_else(|| config.cluster.family());
+    let kilobytes = (config.budget.part(PREFETCH_KILOBYTES) / partitions.max(1)).max(256);
+    // A fetch counts compressed bytes, and the client adds some 400 to each record.
+    let [kilobytes, fetched_bytes, records] =
+        [kilobytes, (kilobytes << 7).min(1 << 20), 2 * kilobytes].map(|n| n.to_string());
     let defaults = [
         ("queued.max.messages.kbytes", kilobytes.as_str()),
+        ("max.partition.fetch.bytes", &fetched_bytes),
+        ("queued.min.messages", &records),
         ("fetch.queue.backoff.ms", "5"),
         ("fetch.wait.max.ms", "20"),
     ];
@@ -57,11 +61,7 @@ pub fn partition_counts(consumer: &BaseConsumer<Context>) -> Result<BTreeMap<Str
         while consumer.poll(Duration::from_millis(1)).is_some_and(|event| event.is_err()) {}
         consumer.context().failed("reach any broker", &error)
     })?;
-    Ok(counts_of(&metadata))
-}
-
-pub fn counts_of(metadata: &Metadata) -> BTreeMap<String, i32> {
-    metadata.topics().iter().map(|topic| (topic.name().to_owned(), topic.partitions().len() as i32)).collect()
+    Ok(client::partition_counts(&metadata))
 }
 
 /// The state to go on from, and the offsets up to which the topics are committed now.
@@ -74,12 +74,22 @@ pub fn plan(
     let State { mut position, details: Details { mut ends, skips_gaps } } =
         saved.unwrap_or(State { position: Offsets::new(), details: Details::default() });
     let mut heads = Offsets::new();
-    for topic in config.topics.iter().map(|topic| &topic.name) {
+    for (declared, topic) in config.topics.iter().map(|topic| (topic, &topic.name)) {
         let count = counts
             .get(topic)
             .copied()
             .filter(|count| *count > 0)
             .ok_or_else(|| Error::transient(format!("there is no topic {topic}")))?;
+        if config.is_pinned(declared) {
+            let twins = config
+                .topics
+                .iter()
+                .filter(|other| other.table == declared.table)
+                .filter_map(|other| counts.get(&other.name));
+            let other =
+                twins.copied().chain(position.get(topic).map(|nexts| nexts.len() as i32)).find(|other| *other != count);
+            other.map_or(Ok(()), |other| Err(repartitioned(topic, count, other)))?;
+        }
         let resolve = |bound: &Bound| bound.resolve(consumer, topic, count, config.reset.as_ref());
         let (firsts, latest) = (resolve(&Bound::Earliest)?, resolve(&Bound::Latest)?);
         let mut nexts = match position.remove(topic) {
@@ -91,7 +101,9 @@ pub fn plan(
         };
         // Every record of a partition that was added since is new.
         nexts.resize(firsts.len(), 0);
-        for (partition, (next, first)) in nexts.iter_mut().zip(firsts).enumerate() {
+        for (partition, (next, first)) in
+            nexts.iter_mut().zip(firsts).enumerate().filter(|(partition, _)| config.has_partition(*partition))
+        {
             if !(first..=latest[partition]).contains(next) && skips_gaps {
                 tracing::warn!("topic {topic}, partition {partition} goes on from offset {first} in place of {next}");
                 *next = first;
@@ -108,6 +120,36 @@ pub fn plan(
         heads.insert(topic.clone(), latest);
     }
     Ok((State { position, details: Details { ends, skips_gaps: false } }, heads))
+}
+
+/// Each partition's offsets are those of the former shard that had it.
+pub fn inherit(saved: &[SourceState]) -> Result<SourceState> {
+    let unstarted =
+        || Error::fatal("a shard had not started at its savepoint. Run every shard, and take the savepoints again");
+    let formers = saved.iter().map(|saved| State::load(saved)?.ok_or_else(unstarted)).collect::<Result<Vec<_>>>()?;
+    let merge = |offsets_of: fn(&State) -> &Offsets| {
+        let mut merged = Offsets::new();
+        for (topic, known) in formers.iter().flat_map(offsets_of) {
+            let of_owner = |partition| {
+                let offsets = offsets_of(&formers[partition % formers.len()]).get(topic).ok_or_else(unstarted)?;
+                // The owner had yet to find this partition.
+                Ok(offsets.get(partition).copied().unwrap_or(0))
+            };
+            if merged.get(topic).is_none_or(|longest| longest.len() < known.len()) {
+                merged.insert(topic.clone(), (0..known.len()).map(of_owner).collect::<Result<_>>()?);
+            }
+        }
+        Ok::<_, Error>(merged)
+    };
+    let details = Details { ends: merge(|state| &state.details.ends)?, skips_gaps: false };
+    State { position: merge(|state| &state.position)?, details }.store()
+}
+
+pub fn repartitioned(topic: &str, count: i32, expected: i32) -> Error {
+    Error::fatal(format!(
+        "topic {topic} has {count} partitions in place of {expected}, so one key's rows may be in two of them, and its windows \
+         would be counted apart. Start a new pipeline on a topic whose partitions stay as they are"
+    ))
 }
 
 pub fn lost(topic: &str, partition: usize, cause: &str) -> Error {

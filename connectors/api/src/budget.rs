@@ -1,0 +1,59 @@
+//! `pipeline.memory`, from which every queue and buffer takes its size.
+
+const DEFAULT_BYTES: usize = 512 << 20;
+const LEAST_BYTES: usize = 192 << 20;
+const MOST_BYTES: usize = 1 << 40;
+/// The program, its clients and what else does not shrink with the budget.
+const FIXED_BYTES: usize = 96 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Budget(usize);
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self(DEFAULT_BYTES)
+    }
+}
+
+impl Budget {
+    /// `512MB`, `2 gb` or `1Gi`. The units are powers of 1024, as in Flink.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim().to_lowercase();
+        let (number, unit) = text.split_at(text.find(|character: char| !character.is_ascii_digit()).unwrap_or(0));
+        let unit = match unit.trim() {
+            "m" | "mb" | "mi" | "mib" => Some(1 << 20),
+            "g" | "gb" | "gi" | "gib" => Some(1 << 30),
+            _ => None,
+        };
+        let bytes = number.parse::<usize>().ok().zip(unit).and_then(|(number, unit)| number.checked_mul(unit));
+        let bytes = bytes.filter(|bytes| (LEAST_BYTES..=MOST_BYTES).contains(bytes));
+        bytes.map(Self).ok_or_else(|| "write a whole number of MB or GB, from 192MB to 1024GB".to_owned())
+    }
+
+    pub fn megabytes(self) -> usize {
+        self.0 >> 20
+    }
+
+    /// The size of something that has this `usual` size with the default budget. It shrinks, and never grows.
+    pub fn part(self, usual: usize) -> usize {
+        (usual * ((self.0.min(DEFAULT_BYTES) - FIXED_BYTES) >> 20) / ((DEFAULT_BYTES - FIXED_BYTES) >> 20)).max(1)
+    }
+
+    /// The bytes beyond the default, for what gains by growing.
+    pub fn surplus(self) -> usize {
+        self.0.saturating_sub(DEFAULT_BYTES)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_budget_is_read_in_any_usual_spelling_and_shrinks_the_parts() {
+        let megabytes = |text| Budget::parse(text).ok().map(Budget::megabytes);
+        assert_eq!(["512MB", " 2 gb", "1Gi", "304m"].map(megabytes), [512, 2048, 1024, 304].map(Some));
+        assert_eq!(["512", "64MB", "1.5GB", "MB", "99999999999999GB", ""].map(megabytes), [None; 6]);
+        assert_eq!(["304MB", "512MB", "8GB"].map(|text| Budget::parse(text).unwrap().part(100)), [50, 100, 100]);
+    }
+}

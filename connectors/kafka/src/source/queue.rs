@@ -1,0 +1,115 @@
+//! One partition's records, taken from librdkafka in batches. The crate takes them singly, at three times the cost.
+
+use std::ffi::{CString, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rdkafka::bindings as native;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::RDKafkaErrorCode;
+use tokio::sync::Notify;
+
+use crate::client::Context;
+
+const BATCH_RECORDS: usize = 256;
+
+pub struct Queue {
+    queue: NonNull<native::rd_kafka_queue_t>,
+    /// The native queue points to both.
+    _owners: (Arc<BaseConsumer<Context>>, Arc<Notify>),
+}
+
+// SAFETY: librdkafka's queues are locked inside, and belong to no thread.
+unsafe impl Send for Queue {}
+
+/// A record, or an event of its partition.
+pub struct Entry<'a>(&'a native::rd_kafka_message_t);
+
+unsafe extern "C" fn wake(_: *mut native::rd_kafka_t, arrived: *mut c_void) {
+    // SAFETY: `Queue::drop` takes this callback away before its `Notify` can go.
+    unsafe { &*arrived.cast::<Notify>() }.notify_one();
+}
+
+impl Queue {
+    /// From now on the partition's records come here alone. `arrived` is told when the queue stops being empty.
+    pub fn split(
+        consumer: &Arc<BaseConsumer<Context>>,
+        topic: &str,
+        partition: i32,
+        arrived: &Arc<Notify>,
+    ) -> Option<Self> {
+        let topic = CString::new(topic).ok()?;
+        // SAFETY: the client and the `Notify` are kept alive for as long as the queue.
+        unsafe {
+            let queue = native::rd_kafka_queue_get_partition(consumer.client().native_ptr(), topic.as_ptr(), partition);
+            let queue = NonNull::new(queue)?;
+            native::rd_kafka_queue_forward(queue.as_ptr(), ptr::null_mut());
+            native::rd_kafka_queue_cb_event_enable(queue.as_ptr(), Some(wake), Arc::as_ptr(arrived).cast_mut().cast());
+            Some(Self { queue, _owners: (consumer.clone(), arrived.clone()) })
+        }
+    }
+
+    /// Visits a batch of what has arrived, and returns whether there was any. After an error the rest of it is lost.
+    pub fn take<E>(&mut self, mut visit: impl FnMut(Entry) -> Result<(), E>) -> Result<bool, E> {
+        let mut batch = [ptr::null_mut(); BATCH_RECORDS];
+        // SAFETY: the array has the room that the call is told of.
+        let count =
+            unsafe { native::rd_kafka_consume_batch_queue(self.queue.as_ptr(), 0, batch.as_mut_ptr(), batch.len()) };
+        let mut outcome = Ok(());
+        for &message in &batch[..count.max(0) as usize] {
+            // SAFETY: the call has given us this message, and no `Entry` outlives its visit.
+            unsafe {
+                outcome = outcome.and_then(|()| visit(Entry(&*message)));
+                native::rd_kafka_message_destroy(message);
+            }
+        }
+        outcome.map(|()| count > 0)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: the queue is live, and is not used again.
+        unsafe {
+            native::rd_kafka_queue_cb_event_enable(self.queue.as_ptr(), None, ptr::null_mut());
+            native::rd_kafka_queue_destroy(self.queue.as_ptr());
+        }
+    }
+}
+
+impl Entry<'_> {
+    /// `None` for a record.
+    pub fn event(&self) -> Option<RDKafkaErrorCode> {
+        (self.0.err != native::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR).then(|| self.0.err.into())
+    }
+
+    /// At the partition's end, the offset that is due next.
+    pub fn offset(&self) -> i64 {
+        self.0.offset
+    }
+
+    pub fn key(&self) -> Option<&[u8]> {
+        // SAFETY: the message owns these bytes.
+        (!self.0.key.is_null()).then(|| unsafe { std::slice::from_raw_parts(self.0.key.cast(), self.0.key_len) })
+    }
+
+    pub fn value(&self) -> Option<&[u8]> {
+        // SAFETY: the message owns these bytes.
+        (!self.0.payload.is_null()).then(|| unsafe { std::slice::from_raw_parts(self.0.payload.cast(), self.0.len) })
+    }
+
+    /// The partition that Java's producer gives its key.
+    pub fn hashed_partition(&self, count: i32) -> i32 {
+        let (key, none) = (self.key().unwrap_or_default(), ptr::null_mut());
+        // SAFETY: this partitioner reads nothing but the key.
+        unsafe {
+            native::rd_kafka_msg_partitioner_murmur2(self.0.rkt, key.as_ptr().cast(), key.len(), count, none, none)
+        }
+    }
+
+    /// In milliseconds since 1970.
+    pub fn time(&self) -> Option<i64> {
+        // SAFETY: the message is live, and the kind of its time need not be asked for.
+        Some(unsafe { native::rd_kafka_message_timestamp(self.0, ptr::null_mut()) }).filter(|millis| *millis != -1)
+    }
+}
