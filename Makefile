@@ -1,7 +1,7 @@
 PYTHON := .tools/venv/bin/python
 TEST_PARTS := postgres mysql kafka s3 iceberg python-clients python-test
 
-.PHONY: demo test test-all faults lint bench
+.PHONY: demo test test-all faults lint bench release
 
 demo:
 	@scripts/setup postgres
@@ -14,9 +14,9 @@ test:
 	cargo test --locked --workspace
 	$(PYTHON) -m pytest -q -n 3
 
-# Also PostgreSQL 14, 17 and 18, MariaDB, Debezium, Spark, a browser, Prometheus and the Compose file.
+# Also PostgreSQL 14, 17 and 18, MariaDB, Debezium, Spark, Flink, Kubernetes, a browser, Prometheus and the Compose file.
 test-all: test
-	@scripts/setup postgres-14 postgres-17 postgres-18 mariadb browser prometheus compose debezium spark python-spark
+	@scripts/setup postgres-14 postgres-17 postgres-18 mariadb browser prometheus compose debezium spark flink kubernetes python-spark
 	$(PYTHON) -m pytest -q -n 3 -m heavy
 
 # FAULTS and SEED are for each of the campaign's six pipelines.
@@ -33,7 +33,12 @@ lint:
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
 
+# WORKLOADS takes the arguments of scripts/bench.py, such as "window --runs 1".
 bench:
-	@scripts/setup $(TEST_PARTS) python-bench
+	@scripts/setup $(TEST_PARTS) debezium flink python-bench
 	cargo build --locked --release
 	$(PYTHON) scripts/bench.py target/release/pipeline $(WORKLOADS)
+
+release:
+	cargo build --locked --release
+	@scripts/release target/release/pipeline target

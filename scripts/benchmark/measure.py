@@ -1,13 +1,16 @@
 import os
 import re
+import statistics
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet
+
+HEADING = "| Work | Tool | Runs | Seconds | Rows/s | Rows/CPU-s | Peak MB |\n|---|---|--:|--:|--:|--:|--:|"
 
 
 @dataclass
@@ -23,17 +26,26 @@ def peak_megabytes(pid: int) -> float:
     return int(peak[1]) / 1024 if peak else 0
 
 
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def measure(command: Sequence[str | Path], log: Path) -> Usage:
     """Runs a command, from its start to its exit."""
-    started, megabytes = time.monotonic(), 0.0
+    started = time.monotonic()
     with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output)
+        return measure_process(subprocess.Popen(command, stdout=output, stderr=output), started, log)
+
+
+def measure_process(process: subprocess.Popen[bytes], started: float, log: Path) -> Usage:
+    megabytes = 0.0
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         megabytes = max(megabytes, peak_megabytes(process.pid))
-        time.sleep(0.02)
+        time.sleep(0.05)
     _, process.returncode, usage = ended
     if process.returncode != 0:
-        raise RuntimeError(f"{command[0]} failed:\n{log.read_text()}")
+        raise RuntimeError(f"a run failed:\n{log.read_text()}")
     return Usage(time.monotonic() - started, usage.ru_utime + usage.ru_stime, megabytes)
 
 
@@ -47,8 +59,25 @@ def copy_to_parquet(read: Callable[[], Any], file: Path) -> Usage:
     return Usage(time.monotonic() - started, time.process_time() - cpu_started)
 
 
-def report(work: str, rows: int, usage: Usage, baseline: Usage | None = None) -> None:
-    ratio = f"{baseline.seconds / usage.seconds:.2f}" if baseline else ""
-    memory = f"{usage.megabytes:.0f}" if usage.megabytes else ""
-    rates = [f"{rows / seconds / 1000:,.0f}k" for seconds in (usage.seconds, usage.cpu_seconds)]
-    print(f"| {work} | {usage.seconds:.1f} | {rates[0]} | {rates[1]} | {memory} | {ratio} |", flush=True)
+def median(usages: Sequence[Usage]) -> Usage:
+    return Usage(*map(statistics.median, zip(*map(astuple, usages), strict=True)))
+
+
+@dataclass
+class Row:
+    work: str
+    tool: str
+    rows: int
+    usage: Usage
+    runs: int
+
+    @property
+    def rate(self) -> float:
+        return self.rows / self.usage.seconds
+
+    def __str__(self) -> str:
+        rates = (f"{rate / 1000:,.{int(rate < 10_000)}f}k" for rate in (self.rate, self.rows / self.usage.cpu_seconds))
+        memory = f"{self.usage.megabytes:,.0f}" if self.usage.megabytes else ""
+        return (
+            f"| {self.work} | {self.tool} | {self.runs} | {self.usage.seconds:.1f} | {' | '.join(rates)} | {memory} |"
+        )

@@ -48,6 +48,12 @@ class MysqlBench:
             lambda: connectorx.read_sql(url, query, return_type="arrow_stream", batch_size=65536), file
         )
 
+    def flink_start(self, name: str) -> dict[str, object]:
+        """The options with which Flink's job starts from here."""
+        file, offset, *_ = self.execute("SHOW BINARY LOG STATUS")
+        place = {"scan.startup.specific-offset.file": file, "scan.startup.specific-offset.pos": offset}
+        return {"scan.startup.mode": "specific-offset", **place}
+
     def churn(self, rows: int, transactions: int, log: Path) -> Usage:
         """Makes the backlog, and returns what fetching it costs the server's own client, which decodes nothing."""
         first_file = self.execute("SHOW BINARY LOG STATUS")[0]

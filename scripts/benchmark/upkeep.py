@@ -11,8 +11,7 @@ from pathlib import Path
 from servers import free_port, wait_for
 from warehouse import open_catalog
 
-from .mysql import MysqlBench
-from .postgres import PostgresBench
+from .bench import Bench
 
 ROWS = 100_000
 COMMITS = 5000
@@ -30,7 +29,8 @@ def scan_seconds(warehouse: Path, namespace: str) -> float:
     return statistics.median(times)
 
 
-def measure_upkeep(binary: str, database: PostgresBench | MysqlBench, folder: Path) -> None:
+def measure_upkeep(bench: Bench) -> None:
+    binary, database, folder = bench.plan.binary, bench.database, bench.folder
     database.fill(ROWS)
     port, dice = free_port(), random.Random(1)
     for name in "kept", "fresh":
@@ -72,8 +72,10 @@ def measure_upkeep(binary: str, database: PostgresBench | MysqlBench, folder: Pa
                 print(f"| {goal:,} | {live} | {files:,} | {size // 1000} | {median * 1000:.0f} |", flush=True)
                 durations, goal = {}, goal + REPORT_EVERY
         stream.terminate()
+    busy = scan_seconds(folder / "kept", database.namespace)
     for name in "kept", "fresh":
         run(name, "run", "--until-caught-up")
     run("kept", "verify")
     kept, fresh = (scan_seconds(folder / name, database.namespace) for name in ("kept", "fresh"))
-    print(f"\nA full scan with pyiceberg: {kept * 1000:.0f} ms, and {fresh * 1000:.0f} ms for a fresh copy", flush=True)
+    times = f"{busy * 1000:.0f} ms right after the last commit, {kept * 1000:.0f} ms once tidied"
+    print(f"\nA full scan with pyiceberg: {times}, and {fresh * 1000:.0f} ms for a fresh copy", flush=True)

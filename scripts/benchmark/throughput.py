@@ -1,0 +1,118 @@
+"""A snapshot and then a backlog, to each sink, by each tool. Every run has its own slot, topic and table."""
+
+from contextlib import ExitStack
+from typing import Protocol
+
+import pyarrow.compute
+
+from warehouse import open_catalog
+
+from . import peers
+from .bench import Bench, expect
+from .measure import Usage
+from .postgres import PostgresBench
+
+
+class Run(Protocol):
+    def snapshot(self) -> Usage: ...
+
+    def backlog(self, transactions: int) -> Usage: ...
+
+
+class PipelineRun:
+    def __init__(self, bench: Bench, name: str, sink: str) -> None:
+        self.bench, self.name, self.sink, self.offset = bench, name, sink, 0
+
+    def catch_up(self, records: int) -> Usage:
+        bench, name = self.bench, self.name
+        usage = bench.catch_up(name, sink=bench.sink(self.sink, name))
+        if self.sink == "Kafka":
+            expect(bench.count_records(bench.topic(name), start=self.offset), records)
+            self.offset = bench.end_offset(bench.topic(name))
+            return usage
+        with open_catalog(bench.folder / name) as catalog:
+            table = catalog.load_table((bench.database.namespace, "orders"))
+        rows = table.scan(selected_fields=("id", "amount")).to_arrow()
+        sums = (pyarrow.compute.sum(rows[column]).as_py() for column in ("id", "amount"))
+        expect((len(rows), *sums), bench.database.totals())
+        return usage
+
+    def snapshot(self) -> Usage:
+        return self.catch_up(self.bench.plan.rows)
+
+    def backlog(self, transactions: int) -> Usage:
+        return self.catch_up(10 * transactions)
+
+
+class DebeziumRun:
+    def __init__(self, bench: Bench, name: str, cleanup: ExitStack) -> None:
+        self.bench, self.topic, self.cleanup = bench, bench.topic(name), cleanup
+        self.worker, self.offset = peers.Debezium(bench, name), 0
+
+    def catch_up(self, records: int) -> Usage:
+        usage = peers.watch_topic(self.bench, self.worker, self.topic, self.offset, records)
+        self.worker.stop()
+        expect(self.bench.count_records(self.topic, start=self.offset), records)
+        self.offset = self.bench.end_offset(self.topic)
+        return usage
+
+    def snapshot(self) -> Usage:
+        self.cleanup.enter_context(self.worker).capture()
+        return self.catch_up(self.bench.plan.rows)
+
+    def backlog(self, transactions: int) -> Usage:
+        self.worker.process = self.worker.spawn(self.worker.command())
+        return self.catch_up(10 * transactions)
+
+
+class FlinkRun:
+    """Its backlog is another job, which starts where the log stood after the snapshot."""
+
+    def __init__(self, bench: Bench, name: str, sink: str) -> None:
+        self.bench, self.name, self.sink = bench, name, sink
+
+    def copy(self, name: str, start: dict[str, object] | None, rows: int, deletes: int, records: int) -> Usage:
+        bench, warehouse = self.bench, self.bench.folder / name
+        with peers.flink_copy(bench, name, self.sink, start) as job:
+            if self.sink == "Kafka":
+                usage = peers.watch_topic(bench, job, bench.topic(name), 0, records)
+                expect(bench.count_records(bench.topic(name)), records)
+            else:
+                usage = peers.watch_table(job, warehouse, rows)
+                expect(peers.flink_totals(warehouse), (rows, deletes))
+        return usage
+
+    def snapshot(self) -> Usage:
+        usage = self.copy(self.name, None, self.bench.plan.rows, 0, self.bench.plan.rows)
+        self.start = self.bench.database.flink_start(f"{self.name}_log")
+        return usage
+
+    def backlog(self, transactions: int) -> Usage:
+        return self.copy(f"{self.name}_log", self.start, 9 * transactions, 5 * transactions, 10 * transactions)
+
+
+def measure(bench: Bench) -> None:
+    plan, database = bench.plan, bench.database
+    runs: dict[tuple[str, str], list[Run]] = {}
+    with ExitStack() as cleanup:
+        for sink in "Kafka", "Iceberg":
+            names = [f"{sink.lower()}{number}" for number in range(max(plan.runs, plan.peer_runs))]
+            runs[sink, "pipeline"] = [PipelineRun(bench, name, sink) for name in names[: plan.runs]]
+            is_debezium_faster = sink == "Kafka" and isinstance(database, PostgresBench)
+            if sink == "Kafka" and (is_debezium_faster or not plan.takes_fastest_peer):
+                runs[sink, "Debezium"] = [
+                    DebeziumRun(bench, f"dbz_{name}", cleanup) for name in names[: plan.peer_runs]
+                ]
+            if not (is_debezium_faster and plan.takes_fastest_peer):
+                runs[sink, "Flink"] = [FlinkRun(bench, f"flink_{name}", sink) for name in names[: plan.peer_runs]]
+        database.fill(plan.rows)
+        copies = [database.plain_copy(bench.folder / "plain.parquet") for _ in range(plan.peer_runs or 1)]
+        bench.report(f"{database.name} snapshot", "plain copy", plan.rows, copies)
+        for (sink, tool), each in runs.items():
+            bench.report(f"{database.name} snapshot to {sink}", tool, plan.rows, [run.snapshot() for run in each])
+        transactions = plan.rows // 25
+        fetch = database.churn(plan.rows, transactions, bench.folder / "log")
+        bench.report(f"{database.name} backlog", database.log_baseline, 10 * transactions, [fetch])
+        for (sink, tool), each in runs.items():
+            usages = [run.backlog(transactions) for run in each]
+            bench.report(f"{database.name} backlog to {sink}", tool, 10 * transactions, usages)
