@@ -47,6 +47,11 @@ def manifests(tmp_path, *arguments):
     return result.stdout
 
 
+def test_the_example_is_exported():
+    result = command("export", ROOT / "pipelines/deployed-orders.yaml", "--to", "kubernetes", "--shards", "3")
+    assert result.stdout.startswith("# Secret deployed-orders gives these keys: PGPASSWORD\n"), result.stderr
+
+
 def test_manifests_hold_the_file_and_name_its_secrets(tmp_path):
     config, _, workload = yaml.safe_load_all(manifests(tmp_path, "--shards", "3", "--image", "images/pipeline:1"))
     assert yaml.safe_load(config["data"]["Shop_orders.yaml"]) == yaml.safe_load(DEPLOYED)
@@ -66,6 +71,8 @@ def test_manifests_hold_the_file_and_name_its_secrets(tmp_path):
         ("${PGPASSWORD}", "${PGPASSWORD:-hunter2}", "would put a secret into a ConfigMap"),
         ("s3://lake/state", "state", "the state would be lost"),
         ("keys/kafka", "../kafka", "a path with `..`"),
+        ("1GB", "${MEMORY}", "MEMORY is not set"),
+        ("  username: cdc", "  username: cdc\n  scan.startup.mode: snapshot", "this pipeline ends"),
     ],
 )
 def test_what_a_pod_would_leak_or_lose_is_refused(check, old, new, reason):
@@ -103,12 +110,21 @@ def test_an_expression_that_flink_would_compute_otherwise_is_named(check):
     text = (ROOT / "pipelines/sales-dashboard.yaml").read_text()
     assert "HOP(TABLE" in check(text, "--to", "flink-sql", name="export").stdout
     result = check(text.replace("SUM(amount)", "SUM(amount / 3)"), "--to", "flink-sql", name="export")
-    assert "the same value for `amount / 3`" in result.stderr
+    assert "the same value for the expression `amount / 3`" in result.stderr
+
+
+def test_a_variable_that_the_job_needs_must_be_set_and_is_pointed_out(check):
+    text = (ROOT / "pipelines/sales-dashboard.yaml").read_text()
+    result = check(text.replace("SUM(amount)", "SUM(amount * ${RATE})"), "--to", "flink-sql", name="export")
+    assert (result.returncode, result.stdout, "RATE is not set" in result.stderr) == (2, "", True)
+    result = check(text.replace("SUM(amount)", "SUM(amount * ${RATE:-2})"), "--to", "flink-sql", name="export")
+    assert (result.returncode, "may be a secret" in result.stderr) == (0, True)
 
 
 PROJECTION = r"""\*, UPPER(card) || '''s' AS card, amount * n + 1 AS amount, n / 2 AS half, n % 3 AS third,
     CASE WHEN n > 4 THEN 'many' WHEN n IS NULL THEN NULL ELSE 'a few' END AS size, COALESCE(n, 0) AS sure,
-    ROUND(amount, 1) AS rough, FLOOR(amount) AS whole, SUBSTR(card, 2, 1) AS digit, MD5(card) AS `a mask`,
+    ROUND(amount, 1) AS rough, FLOOR(amount) AS whole, CEILING(amount) AS up,
+    SUBSTR(card, 2, 1) AS digit, MD5(card) AS `a mask`,
     NULLIF(n, 3) AS gap, CAST(amount AS INT) AS cut, CAST(id AS STRING) AS label, IF(n IN (1, 2), -n, ABS(n)) AS odd,
     DATE_FORMAT(at, 'yyyy/MM/dd HH') AS hour, CAST(at AS DATE) AS day, CAST(amount AS DOUBLE) / 4 AS quarter"""
 AGGREGATES = """COUNT(*) AS orders, COUNT(DISTINCT n) AS kinds, SUM(amount) FILTER (WHERE n > 2) AS large,

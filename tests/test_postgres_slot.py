@@ -42,6 +42,13 @@ def test_each_startup_mode_on_an_existing_slot_and_publication(db, new_pipeline,
     assert db.value("SELECT array_agg(pubname) FROM pg_publication") == ["theirs"]
 
 
+def test_committed_offset_refuses_a_named_slot_that_is_missing(db, new_pipeline):
+    simple_table(db)
+    pipeline = new_pipeline(db, "print")
+    pipeline.source |= {"scan.startup.mode": "committed-offset", "slot.name": "misspelt"}
+    assert "there is no such slot" in pipeline.refusal()
+
+
 def test_latest_offset_makes_its_own_slot_and_reads_no_old_row(db, new_pipeline):
     simple_table(db)
     pipeline = new_pipeline(db, "iceberg")

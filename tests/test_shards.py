@@ -62,6 +62,7 @@ def test_three_shards_outlast_kills_and_become_two_with_every_change_once(db, ne
     catch_up(pipeline, 2)
     workload.assert_delivered(pipeline, kafka)
     assert "is split into 2" in pipeline.refusal("--shard", "0/3")
+    assert "has gone on from savepoint" in pipeline.refusal("--shard", "0/4", "-s", saved)
     for shard in shards(3):
         assert pipeline.command("teardown", *shard, "--yes").returncode == 0
     db.execute("DELETE FROM numbered WHERE id < 100", "DELETE FROM keyless WHERE id < 100")
@@ -103,6 +104,54 @@ def test_tables_that_cannot_be_split_or_moved_are_refused(db, new_pipeline):
     assert "which are in different shards" in pipeline.refusal("--shard", "0/2")
 
 
+def test_a_masked_table_that_is_renamed_shows_in_no_shard(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, email text)", "INSERT INTO t VALUES (1, 'ann@secret')")
+    pipeline = new_pipeline(db, "print")
+    pipeline.rules["transform"] = {"source-table": f"{db.name}.t", "projection": r"\*, '-' AS email"}
+    catch_up(pipeline, 4)
+    db.execute("ALTER TABLE t RENAME TO u")
+    runs = [pipeline.start("--until-caught-up", *shard) for shard in shards(4)]
+    assert ["under another name" in run.log for run in runs if run.wait() != 0].count(True) == 1
+    assert not any("@secret" in str(run.printed()) for run in runs)
+
+
+def test_a_shard_stops_when_its_window_loses_its_table(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1)")
+    pipeline = new_pipeline(db, "print")
+    pipeline.rules["window"] = {
+        "name": "w",
+        "source-table": f"{db.name}.t",
+        "type": "global",
+        "aggregate": "COUNT(*) n",
+    }
+    run = pipeline.start("--shard", "0/1").until_started()
+    db.execute("ALTER TABLE t RENAME TO u", "INSERT INTO u VALUES (2)")
+    assert (run.wait(), "has come or gone" in run.log) == (1, True), run.log
+
+
+@on_each_product
+def test_new_shards_miss_no_new_table_and_do_without_the_old_ones_once_started(db, new_pipeline, tmp_path):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    pipeline, names = new_pipeline(db, "iceberg"), ["t", *(f"new{number}" for number in range(6))]
+    pipeline.source["scan.startup.mode"] = "latest-offset"
+    catch_up(pipeline, 1)
+    saved = save(pipeline, 1, tmp_path / "saved")
+    db.execute(*(f"CREATE TABLE {name} (id int PRIMARY KEY)" for name in names[1:]))
+    db.execute(*(f"INSERT INTO {name} VALUES (1)" for name in names))
+    for shard in shards(2):
+        assert pipeline.start(*shard, "-s", saved, fault="committed:1").wait() != 0
+    assert pipeline.command("teardown", "--shard", "0/1", "--yes").returncode == 0
+    db.execute(*(f"INSERT INTO {name} VALUES (2)" for name in names))
+    catch_up(pipeline, 2)
+    found = [sorted(row["id"] for row in pipeline.iceberg_rows(name)) for name in names]
+    if db.source()["type"] == "postgres":
+        # Its log has nothing of a table from before the table was published.
+        assert found == [[1, 2], *[[2]] * 6]
+        assert sum(run.log.count("it was not captured until now") for run in pipeline.runs) == 6
+    else:
+        assert found == [[1, 2]] * 7
+
+
 def keyed_spend(topics, new_pipeline):
     topics.declare("t", "card STRING, n INT, at TIMESTAMP(3)", partitions=5, **{"key.fields": "card"})
     pipeline = new_pipeline(topics, "kafka")
@@ -142,6 +191,7 @@ def test_windows_over_a_keyed_topic_outlast_kills_and_a_new_number_of_shards(top
     assert sorted(((row["window_start"][:15], row["card"]), row["n"]) for row in found) == sorted(expected.items())
     shutil.rmtree(pipeline.state)
     assert "has already started from savepoint" in pipeline.refusal("--shard", "0/2", "-s", saved)
+    assert "has gone on from savepoint" in pipeline.refusal("--shard", "0/4", "-s", saved)
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,29 @@ def test_files_keep_to_a_target_size_and_have_statistics(db, new_pipeline):
     assert sum(file["readable_metrics"]["s"]["value_count"] for file in files) == 30_000
 
 
+def test_a_change_never_takes_another_sources_row_from_a_rewritten_merged_table(db, new_pipeline):
+    for n in 1, 2:
+        db.execute(f"CREATE TABLE s{n} (id int PRIMARY KEY, v int)", f"INSERT INTO s{n} VALUES (0, {n}), ({n}, {n})")
+    pipeline, merged = new_pipeline(db, "iceberg"), f"{db.namespace}.merged"
+    pipeline.rules["route"] = {"source-table": rf"{db.namespace}.s\d", "sink-table": merged}
+    pipeline.catch_up()
+    with pipeline.open_catalog() as catalog:
+        table = catalog.load_table(merged)
+        table.overwrite(table.scan().to_arrow())
+    db.execute(*["UPDATE s1 SET v = v + 2 WHERE id = 1"] * 2, "DELETE FROM s2 WHERE id = 2")
+    pipeline.catch_up()
+    rows = [{"id": 0, "v": 1}, {"id": 0, "v": 2}, {"id": 1, "v": 5}]
+    assert pipeline.iceberg_rows("merged") == rows
+    db.execute("DELETE FROM s1 WHERE id = 0")
+    assert "mixed rows of several source tables" in pipeline.refusal()
+    assert pipeline.iceberg_rows("merged") == rows
+    with pipeline.open_catalog() as catalog:
+        catalog.drop_table(merged)
+    pipeline.resnapshot(merged)
+    pipeline.catch_up()
+    assert pipeline.iceberg_rows("merged") == rows[1:]
+
+
 def test_a_partition_column_can_be_widened(db, new_pipeline):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, part int)", db.fill("t", "n, n % 2", 10))
     pipeline = new_pipeline(db, "iceberg")

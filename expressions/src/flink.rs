@@ -34,8 +34,8 @@ pub fn cast(sql: &str, ty: &ColumnType) -> String {
 
 fn refusal(expr: &Expr) -> Mistake {
     Mistake::new(
-        "Flink SQL would not give the same value for",
-        "write it another way; docs/scaling.md lists what is exported",
+        "Flink SQL would not give the same value for the expression",
+        "docs/scaling.md lists what is exported. Times with a zone need `pipeline.local-time-zone: UTC`",
     )
     .about(expr)
 }
@@ -220,6 +220,7 @@ impl FlinkWriter<'_> {
             ("UPPER" | "LOWER" | "CONCAT" | "REPLACE" | "CHAR_LENGTH", _) => format!("{function}({})", all_as(&Text)?),
             ("MD5" | "SHA256", [text]) if self.type_of(text)? == Text => format!("{function}({})", all_as(&Text)?),
             ("COALESCE" | "IFNULL", _) => format!("COALESCE({})", all_as(ty)?),
+            ("CEILING", [number]) => cast(&format!("CEIL({})", self.own(number)?), ty),
             ("ABS", _) => format!("ABS({})", all_as(ty)?),
             ("IF", [condition, value, otherwise]) => {
                 format!(

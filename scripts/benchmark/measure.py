@@ -45,7 +45,7 @@ def measure_process(process: subprocess.Popen[bytes], started: float, log: Path)
         time.sleep(0.05)
     _, process.returncode, usage = ended
     if process.returncode != 0:
-        raise RuntimeError(f"a run failed:\n{log.read_text()}")
+        raise RuntimeError(f"a run failed:\n{log.read_text()[-3000:]}")
     return Usage(time.monotonic() - started, usage.ru_utime + usage.ru_stime, megabytes)
 
 

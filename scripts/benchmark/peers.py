@@ -59,16 +59,13 @@ class Debezium(Connect):
         super().__init__(bench.kafka)
         self.bench, self.name = bench, name
 
-    def initialize(self) -> None:
-        super().initialize()
+    def worker_settings(self) -> dict[str, str]:
         settings = {"group.id": self.name, "exactly.once.source.support": "enabled", "session.timeout.ms": "6000"}
         settings |= {f"{part}.converter.schemas.enable": "false" for part in ("key", "value")}
         for kind in "offset", "config", "status":
             settings |= {f"{kind}.storage.topic": f"{self.name}-{kind}", f"{kind}.storage.replication.factor": "1"}
         settings |= {f"{kind}.storage.partitions": "1" for kind in ("offset", "status")}
-        settings |= {"scheduled.rebalance.max.delay.ms": "0"}
-        with (self.folder / "properties").open("a") as file:
-            file.writelines(f"{name}={value}\n" for name, value in settings.items())
+        return settings | {"scheduled.rebalance.max.delay.ms": "0"}
 
     def command(self) -> Sequence[str | Path]:
         main = "org.apache.kafka.connect.cli.ConnectDistributed"
@@ -87,6 +84,7 @@ class Debezium(Connect):
                 "plugin.name": "pgoutput",
             }
             config |= {"database.dbname": "postgres", "slot.name": self.name, "publication.name": "peers"}
+            config |= {"message.prefix.exclude.list": ".*"}
         else:
             config |= {"connector.class": "io.debezium.connector.mysql.MySqlConnector", "database.ssl.mode": "disabled"}
             config |= {"database.server.id": self.port, "include.schema.changes": False}

@@ -15,6 +15,7 @@ public class Flink {
     Configuration settings = new Configuration();
     settings.setString("execution.target", "local");
     settings.setString("rest.bind-port", "0");
+    settings.setString("execution.checkpointing.dir", Path.of("checkpoints").toAbsolutePath().toUri().toString());
     settings.setString("restart-strategy.type", "none");
     String hosts = "rest.address rest.bind-address jobmanager.rpc.address jobmanager.bind-host taskmanager.host taskmanager.bind-host";
     for (String key : hosts.split(" ")) {

@@ -21,9 +21,12 @@ class Connect(Server):
             if not jar.name.startswith(("kafka", "connect-", "jetty", "jackson", "slf4j", "jersey", "jakarta")):
                 (plugins / jar.name).symlink_to(jar)
         settings = {"bootstrap.servers": self.kafka.address, "listeners": self.url, "plugin.path": "plugins"}
-        settings |= {"offset.storage.file.filename": "offsets", "plugin.discovery": "service_load"}
+        settings |= {"plugin.discovery": "service_load", **self.worker_settings()}
         settings |= {f"{part}.converter": "org.apache.kafka.connect.json.JsonConverter" for part in ("key", "value")}
         (self.folder / "properties").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+
+    def worker_settings(self) -> dict[str, str]:
+        return {"offset.storage.file.filename": "offsets"}
 
     def command(self) -> Sequence[str | Path]:
         return [*self.kafka.java, "org.apache.kafka.connect.cli.ConnectStandalone", "properties"]

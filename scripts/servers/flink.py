@@ -16,9 +16,10 @@ class FlinkJob(Server):
 
     def command(self) -> Sequence[str | Path]:
         # Flink CDC replaces some of Debezium's classes, so its jars go first.
-        jars = sorted(installed("flink").glob("*.jar"), key=lambda jar: ("-cdc" not in jar.name, jar.name))
+        jars = sorted(installed("flink").glob("*.jar"), key=lambda jar: (not jar.name.startswith("flink-"), jar.name))
         options = [
             *self.java_options,
+            *(f"--add-opens=java.base/java.{name}=ALL-UNNAMED" for name in ("lang", "nio", "time", "util")),
             f"-Djava.io.tmpdir={self.folder}",
             "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
         ]

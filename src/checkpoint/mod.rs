@@ -87,6 +87,10 @@ impl Checkpoint {
         }
     }
 
+    pub fn has_run(&self) -> bool {
+        !self.source.position.is_null()
+    }
+
     pub fn marker(&self) -> Marker {
         let (pipeline, position) = (self.pipeline.clone(), self.source.position.clone());
         Marker { version: Marker::VERSION, pipeline, lineage: self.lineage, checkpoint: self.id, position, basis: None }

@@ -4,7 +4,7 @@ use pipeline_api::{Problem, Severity, Shard};
 
 use super::{Exit, Instance, fail, show, succeed};
 use crate::check::Known;
-use crate::config::Loaded;
+use crate::config::{Loaded, references};
 use crate::export::kubernetes::Deployment;
 use crate::export::{flink, kubernetes};
 
@@ -36,11 +36,22 @@ pub fn execute(Arguments { file, to, image, shards, from_savepoint }: &Arguments
     if *to == Target::FlinkSql && (image.is_some() || shards.is_some() || from_savepoint.is_some()) {
         return fail(&"`--image`, `--shards` and `--from-savepoint` go with `--to kubernetes`").max(Exit::Mistake);
     }
-    if from_savepoint.as_ref().is_some_and(|path| !path.starts_with("s3://")) {
+    if from_savepoint.as_ref().is_some_and(|path| pipeline_s3::split(path).is_none_or(|(bucket, _)| bucket.is_empty()))
+    {
         return fail(&"a pod can only read a savepoint at s3://BUCKET/PREFIX").max(Exit::Mistake);
+    }
+    if image.as_ref().is_some_and(|image| image.is_empty() || image.contains(char::is_whitespace)) {
+        return fail(&"`--image` takes a name such as images.example.com/pipeline:1").max(Exit::Mistake);
     }
     let instance = Instance { shard: shards.map(|count| Shard { index: 0, count }) };
     let Loaded { pipeline, mut problems, document, root } = instance.read(file, Severity::Note);
+    let needs_value = if *to == Target::FlinkSql { flink::needs_value } else { kubernetes::needs_value };
+    for (key, text, place) in root.iter().flat_map(|root| root.texts("")) {
+        if needs_value(key, text) && references(text).next().is_some() {
+            let missing = problems.iter_mut().filter(|problem| problem.place == Some(place));
+            missing.for_each(|problem| problem.severity = Severity::Error);
+        }
+    }
     problems.retain(Problem::is_error);
     let mut output = String::new();
     if let Some((pipeline, root)) = pipeline.zip(root).filter(|_| problems.is_empty()) {
@@ -50,7 +61,7 @@ pub fn execute(Arguments { file, to, image, shards, from_savepoint }: &Arguments
         let deployment = Deployment { image, shards: *shards, savepoint: from_savepoint.as_deref() };
         let (written, found) = match to {
             Target::Kubernetes => kubernetes::write(&pipeline, (&document.text, &root), &deployment),
-            Target::FlinkSql => flink::write(&pipeline, &plan),
+            Target::FlinkSql => flink::write(&pipeline, &root, &plan),
         };
         output = written;
         problems.extend(found);

@@ -142,8 +142,12 @@ pub async fn inspect(
         problems.extend(come.chain(previous.captured.intersection(elsewhere)).map(shard::moved));
     }
     let layout = Layout::new(pipeline, &ids, knowledge, problems);
-    let basis =
-        Basis { renewal: renewal(pipeline, &previous, &layout, wishes, problems), catalog: &[], is_inspection: true };
+    let basis = Basis {
+        renewal: renewal(pipeline, &previous, &layout, wishes, problems),
+        catalog: &[],
+        is_inspection: true,
+        has_run: newest.is_some_and(Checkpoint::has_run),
+    };
     *plan = previous.next(pipeline, layout, &tables, &basis, problems);
     problems.extend(plan.check_old_rows(pipeline, found));
     let lineage = newest.map(|checkpoint| checkpoint.lineage).or(stateless_lineage(pipeline));

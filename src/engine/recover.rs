@@ -57,6 +57,7 @@ pub async fn recover(
         renewal: renewal(pipeline, &previous, &layout, wishes, &mut problems),
         catalog: &catalog,
         is_inspection: false,
+        has_run: checkpoint.has_run(),
     };
     let plan = previous.next(pipeline, layout, &tables, &basis, &mut problems);
     check(run, problems)?;

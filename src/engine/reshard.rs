@@ -13,13 +13,13 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::restore::{Restore, fence, held};
-use crate::checkpoint::{Checkpoint, ID_GAP, Savepoint, Store, decide};
+use crate::checkpoint::{self, Checkpoint, ID_GAP, Savepoint, Store, decide};
 use crate::config::Pipeline;
 use crate::flow::StoredOperators;
 use crate::location::Location;
 use crate::monitor::Claim;
 use crate::plan::{Knowledge, Layout, Plan};
-use crate::shard::Census;
+use crate::shard::{self, Census};
 
 /// One of the shards that the savepoint is of, or the whole pipeline.
 pub struct Former {
@@ -70,6 +70,25 @@ impl Former {
     }
 }
 
+/// Fails if yet another number of shards has gone on from the savepoint. Their checkpoints have ids after `last_id`.
+async fn refuse_other_heirs(formers: &[Former], last_id: u64, pipeline: &Pipeline, location: &Location) -> Result<()> {
+    let (root, mut latest) = (pipeline.state_root(), 0);
+    let known = [pipeline.shard(), formers.first().and_then(|former| former.pipeline.shard())];
+    let is_other = |other: &Option<Shard>| known.iter().all(|own| own.map(|own| own.count) != other.map(|s| s.count));
+    for shard in Census::members(Census::read(root)?).into_iter().filter(is_other) {
+        latest = latest.max(checkpoint::newest(&shard::folder(root, shard))?.map_or(0, |newest| newest.id));
+    }
+    for sink in &pipeline.sinks {
+        let others = sink.config.other_splits().await?.into_iter().filter(|(shard, _)| is_other(shard));
+        latest = others.map(|(_, marker)| marker.checkpoint).fold(latest, u64::max);
+    }
+    (latest <= last_id).then_some(()).ok_or_else(|| {
+        Error::fatal(format!(
+            "another number of shards has gone on from savepoint {location}\n  fix: take a savepoint of those with `--stop`"
+        ))
+    })
+}
+
 pub async fn install(restore: &Restore, formers: &[Former], pipeline: &Pipeline, store: &Store) -> Result<()> {
     let (Some(sharding), location) = (&pipeline.sharding, &restore.location) else { return Ok(()) };
     let (shard, lineage) = (sharding.split.shard, lineage(formers, sharding.split.shard));
@@ -81,6 +100,8 @@ pub async fn install(restore: &Restore, formers: &[Former], pipeline: &Pipeline,
             marker.foreign("this shard's marker topic", None).fix("if that is of an earlier split, delete the topic");
         return Err(if marker.lineage == lineage { has_run(location) } else { foreign.into() });
     }
+    let last_id = formers.iter().map(|former| former.savepoint.newest().id).max().unwrap_or(0);
+    refuse_other_heirs(formers, last_id, pipeline, location).await?;
     let mut bases = Vec::new();
     for former in formers {
         bases.push(former.last_checkpoint(store, lineage).await?);
@@ -102,7 +123,7 @@ pub async fn install(restore: &Restore, formers: &[Former], pipeline: &Pipeline,
     pipeline.source.inherit(&sources, false).await?;
 
     Census { count: shard.count }.replace(&sharding.root)?;
-    store.skip_to(formers.iter().map(|former| former.savepoint.newest().id).max().unwrap_or(0) + ID_GAP);
+    store.skip_to(last_id + ID_GAP);
     let mut checkpoint = Checkpoint {
         lineage,
         plan: plan.store(),

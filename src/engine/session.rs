@@ -129,7 +129,7 @@ impl<'a> Session<'a> {
     }
 
     async fn replan(&mut self, stream: &mut Stream) -> Result<()> {
-        let (basis, mut problems) = (Basis { catalog: &stream.catalog, ..Basis::default() }, Vec::new());
+        let (basis, mut problems) = (Basis { catalog: &stream.catalog, has_run: true, ..Basis::default() }, Vec::new());
         let plan = stream.outlet.flow.plan.advance(&self.run.pipeline, &stream.source.tables(), &basis, &mut problems);
         check(self.run, problems)?;
         stream.outlet.flow.replan(plan)?;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{Declared, FlinkTable, Problem, TableId, TableSchema};
+use pipeline_api::{Declared, FlinkTable, Node, Problem, TableId, TableSchema};
 use pipeline_expressions::flink::{name, string, type_name};
 
 use super::flink_rules::{self, ROWTIME, interval};
-use crate::config::Pipeline;
+use crate::config::{Pipeline, references};
 use crate::plan::{Origin, Plan};
 
 pub type Written = Result<String, Problem>;
@@ -31,8 +31,15 @@ struct Job<'a> {
     problems: Vec<Problem>,
 }
 
+/// Whether the script depends on this key's value. Most client properties are left out of it.
+pub fn needs_value(key: &str, _: &str) -> bool {
+    let kept = ["bootstrap.servers", "group.id", "auto.offset.reset", "transaction.timeout.ms"];
+    let is_left_out = key == "password" || key.starts_with("state.");
+    key.strip_prefix("properties.").map_or(!is_left_out, |name| kept.contains(&name))
+}
+
 /// The script is of use only if no problem is an error.
-pub fn write(pipeline: &Pipeline, plan: &Plan) -> (String, Vec<Problem>) {
+pub fn write(pipeline: &Pipeline, root: &Node, plan: &Plan) -> (String, Vec<Problem>) {
     // A database's tables may not be known here, and the job would then be empty.
     if let Declared::Patterns { place, .. } = pipeline.source.declared() {
         let problem = Problem::error("a source other than Kafka cannot be exported").at(place);
@@ -46,6 +53,15 @@ pub fn write(pipeline: &Pipeline, plan: &Plan) -> (String, Vec<Problem>) {
     ];
     job.statements.extend(settings.map(|(key, value)| format!("SET '{key}' = {}", string(&value))));
     job.problems.extend(pipeline.dead_letters.iter().map(|(_, place)| refusal("`on-error: dead-letter`").at(*place)));
+    job.problems.extend(
+        (pipeline.is_batch && !pipeline.source.is_bounded())
+            .then(|| refusal("`execution.runtime-mode: BATCH`").fix("set `scan.bounded.mode: latest-offset`")),
+    );
+    for (key, text, place) in root.texts("") {
+        let is_sql = matches!(key, "projection" | "filter" | "group-by" | "aggregate" | "having" | "key");
+        let note = Problem::note(format!("the script holds what `${{...}}` gives in `{key}`, which may be a secret"));
+        job.problems.extend((is_sql && references(text).next().is_some()).then(|| note.at(place)));
+    }
     for (id, stream) in &plan.layout.streams {
         if let Origin::Source { transform, watermark } = stream.origin {
             let outcome = job.source(id, transform, watermark);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
-use pipeline_api::{Node, Problem, Value};
+use pipeline_api::{Node, Place, Problem, Value};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -13,8 +13,6 @@ const FOLDER: &str = "/etc/pipeline";
 const PORT: u16 = 9100;
 /// A StatefulSet adds a suffix to its name, within the 63 characters of a label.
 const LONGEST_NAME: usize = 52;
-const SECRET_WORDS: [&str; 9] =
-    ["password", "secret", "token", "credential", "jaas", "user-info", "user.info", ".header.", "ssl.key.pem"];
 
 pub struct Deployment<'a> {
     pub image: &'a str,
@@ -32,50 +30,37 @@ struct Needs {
 }
 
 impl Needs {
-    fn visit(&mut self, key: &str, node: &Node) {
-        let text = match &node.value {
-            Value::Map(entries) => return entries.iter().for_each(|entry| self.visit(&entry.key, &entry.node)),
-            Value::List(items) => return items.iter().for_each(|item| self.visit(key, item)),
-            Value::Text { text, .. } => text,
-            Value::Empty | Value::Unresolved(_) => return,
-        };
-        let (mut is_written_out, is_path) =
-            (!text.is_empty(), matches!(key, "ssl.ca" | "ssl.cert" | "ssl.key") || key.ends_with(".location"));
-        for (index, reference) in references(text).enumerate() {
-            let (name, default) =
-                reference.split_once(":-").map_or((reference, None), |(name, default)| (name, Some(default)));
-            is_written_out = (index > 0 && is_written_out) || default.is_some_and(|default| !default.is_empty());
+    fn visit(&mut self, (key, text, place): (&str, &str, Place)) {
+        for reference in references(text) {
+            let (name, has_default) = reference.split_once(":-").map_or((reference, false), |(name, _)| (name, true));
             match reference.strip_prefix("file:") {
-                Some(path) => self.add_file(path, node),
-                None => *self.variables.entry(name.to_owned()).or_insert(true) &= default.is_some(),
+                Some(path) => self.add_file(path, place),
+                None => *self.variables.entry(name.to_owned()).or_insert(true) &= has_default,
             }
         }
+        let is_path = matches!(key, "ssl.ca" | "ssl.cert" | "ssl.key") || key.ends_with(".location");
         if is_path && !text.contains("${") && !text.starts_with('/') {
-            self.add_file(text, node);
+            self.add_file(text, place);
         }
-        let has_login = text
-            .split_once("://")
-            .and_then(|(_, rest)| rest.split_once('@'))
-            .is_some_and(|(login, _)| login.contains(':'));
-        let is_secret = SECRET_WORDS.iter().any(|word| key.contains(word))
-            || has_login
-            || text.to_uppercase().contains("HMAC_SHA256");
-        if is_secret && is_written_out {
-            let problem = Problem::error(format!("`{key}` would put a secret into a ConfigMap")).at(node.place);
+        if super::secrets::is_written_out(key, text) {
+            let problem = Problem::error(format!("`{key}` would put a secret into a ConfigMap")).at(place);
             self.problems.push(problem.fix("write it as ${NAME}, with no default"));
         }
     }
 
-    fn add_file(&mut self, path: &str, node: &Node) {
+    fn add_file(&mut self, path: &str, place: Place) {
         if Path::new(path).components().any(|part| part == Component::ParentDir) {
-            self.problems.push(
-                Problem::error("a pod cannot be given a path with `..`")
-                    .at(node.place)
-                    .fix("name a file beside this one"),
-            );
+            let problem = Problem::error("a pod cannot be given a path with `..`").at(place);
+            self.problems.push(problem.fix("name a file beside this one"));
         }
         self.files.insert(path.trim_start_matches("./").to_owned());
     }
+}
+
+/// Whether the manifests depend on this key's value. Others may be left to the Secret.
+pub fn needs_value(key: &str, text: &str) -> bool {
+    matches!(key, "name" | "memory" | "catalog.properties.warehouse")
+        || (key == "state.dir" && !text.starts_with("s3://"))
 }
 
 /// What would be lost with a pod's disk.
@@ -83,9 +68,9 @@ fn local_storage(pipeline: &Pipeline, root: &Node) -> Vec<Problem> {
     let state = root.get("pipeline").and_then(|block| block.get("state.dir"));
     let is_on_s3 = matches!(state.map(|node| &node.value), Some(Value::Text { text, .. }) if text.starts_with("s3://"));
     let mut problems = Vec::new();
-    if pipeline.source.is_stateless() {
+    if pipeline.source.is_bounded() || pipeline.is_batch {
         problems.push(
-            Problem::error("a file source ends, and a StatefulSet would run it again and again").fix("use a Job"),
+            Problem::error("this pipeline ends, and a StatefulSet would run it again and again").fix("use a Job"),
         );
     } else if pipeline.state.local().is_some() && !is_on_s3 {
         let problem =
@@ -109,7 +94,7 @@ fn key_of(path: &str) -> String {
 /// `text` and `root` are the file with nothing expanded. The manifests are of use only if there is no problem.
 pub fn write(pipeline: &Pipeline, (text, root): (&str, &Node), deployment: &Deployment) -> (String, Vec<Problem>) {
     let mut needs = Needs { problems: local_storage(pipeline, root), ..Needs::default() };
-    needs.visit("", root);
+    root.texts("").into_iter().for_each(|text| needs.visit(text));
     let name = format!("{:.LONGEST_NAME$}", pipeline.name.to_lowercase().replace(['.', '_'], "-"));
     let name = format!("{}{}", if name.starts_with(char::is_numeric) { "p" } else { "" }, name.trim_end_matches('-'));
     let (file, labels) = (

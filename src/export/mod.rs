@@ -3,3 +3,4 @@
 pub mod flink;
 mod flink_rules;
 pub mod kubernetes;
+mod secrets;

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use pipeline_api::{Change, ChangeBatch, Event, Op, Result, TableId, Unreadable};
+use pipeline_api::{Change, ChangeBatch, Error, Event, Op, Result, TableId, Unreadable};
 
 use crate::config::Pipeline;
 use crate::plan::{Lane, Origin, Plan, Renewal};
@@ -68,6 +68,15 @@ impl Flow {
     }
 
     pub fn replan(&mut self, plan: Plan) -> Result<()> {
+        // A shard's plan leaves out an operator that has no input there, and does not say so.
+        let runs = |plan: &Plan, index| !plan.layout.inputs(index).is_empty();
+        let mut operators = self.pipeline.operators.iter().enumerate();
+        if let Some((_, operator)) = operators.find(|&(index, _)| runs(&self.plan, index) != runs(&plan, index)) {
+            return Err(Error::fatal(format!(
+                "a table that {} reads has come or gone\n  fix: make the file name a table that is there",
+                operator.title()
+            )));
+        }
         self.operators.replan(&plan)?;
         self.plan = plan.into();
         Ok(())
@@ -195,7 +204,7 @@ impl Flow {
             }
             for row in refused.iter().map(|refused| refused.change.key_row()) {
                 if is_last_try {
-                    return Err(pipeline_api::Error::fatal(format!(
+                    return Err(Error::fatal(format!(
                         "{}; and {id} cannot take it either",
                         letters[row].0.message(&letters[row].1)
                     )));

@@ -4,6 +4,7 @@ mod edits;
 mod fit;
 mod lanes;
 mod layout;
+mod masks;
 mod merge;
 mod policy;
 mod route;
@@ -36,6 +37,8 @@ pub struct Basis<'a> {
     pub catalog: &'a [Arc<TableSchema>],
     /// The tables themselves come from the catalog, so their columns cannot be traced to the last plan's.
     pub is_inspection: bool,
+    /// This is no first start, even if the last plan had no table.
+    pub has_run: bool,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -87,7 +90,7 @@ impl Plan {
             ..Self::default()
         };
         next.record(pipeline, self);
-        problems.extend(next.unmasked_successors(self));
+        problems.extend(next.unmasked_successors(self, pipeline, basis));
         // An origin that is new has nothing to deliver again.
         let is_fresh = |origin: &TableId| {
             basis.renewal.tables.contains(origin)
@@ -152,26 +155,6 @@ impl Plan {
             }
         }
         self.states = states;
-    }
-
-    /// An error for each new table that has no rule, and may be one that had its columns masked under another name.
-    fn unmasked_successors(&self, previous: &Self) -> Vec<Problem> {
-        let gone = || self.records.iter().filter(|(id, record)| record.hides_columns && !self.captured.contains(id));
-        let problem = |(id, lane): (&TableId, &Lane)| {
-            let (former, _) = gone()
-                .find(|(_, record)| record.memory.read.iter().all(|read| lane.output.position(&read.name).is_some()))?;
-            let message = format!(
-                "{id} is new and has no transform. It may be {former} under another name, whose transform hid columns"
-            );
-            Some(
-                Problem::error(message)
-                    .fix(r"give it a transform, if only `projection: \*`, or add it to `tables.exclude`"),
-            )
-        };
-        let new = self.lanes.iter().filter(|(id, lane)| {
-            lane.transform.is_none() && self.captured.contains(id) && !previous.captured.contains(id)
-        });
-        new.filter_map(problem).collect()
     }
 
     fn origins(&self, target: &TableId) -> Vec<&Lane> {

@@ -75,13 +75,18 @@ impl Plan {
     pub fn inherit(formers: &[Self], layout: &Layout) -> Result<(Self, BTreeSet<TableId>)> {
         let (mut plan, is_own) = (Self::default(), |id: &TableId| layout.streams.contains_key(id));
         let own = formers.iter().flat_map(Self::streams).filter(|(id, _)| is_own(id));
-        let targets: BTreeSet<TableId> = own.flat_map(|(_, targets)| targets).cloned().collect();
+        // One that the routes no longer lead to here may be another shard's.
+        let targets = own.flat_map(|(_, targets)| targets).filter(|id| layout.targets.contains_key(id));
+        let targets: BTreeSet<TableId> = targets.cloned().collect();
         for former in formers {
             let of_targets = |(id, _): &(TableId, _)| targets.contains(id);
             plan.tables.extend(former.tables.clone().into_iter().filter(of_targets));
             plan.merged.extend(former.merged.intersection(&targets).cloned());
             plan.captured.extend(former.captured.iter().filter(|id| is_own(id)).cloned());
-            plan.records.extend(former.records.clone().into_iter().filter(|(id, _)| is_own(id)));
+            let is_kept = |(id, record): &(TableId, Record)| {
+                is_own(id) || (record.hides_columns && !former.captured.contains(id))
+            };
+            plan.records.extend(former.records.clone().into_iter().filter(is_kept));
             for (key, shapes) in former.shapes.clone() {
                 plan.shapes.entry(key).or_default().extend(shapes.into_iter().filter(|(id, _)| targets.contains(id)));
             }

@@ -15,6 +15,16 @@ impl Node {
         entries.iter().find(|entry| entry.key == key).map(|entry| &entry.node)
     }
 
+    /// Each text under it, with the key that it is the value or an item of.
+    pub fn texts<'a>(&'a self, key: &'a str) -> Vec<(&'a str, &'a str, Place)> {
+        match &self.value {
+            Value::Map(entries) => entries.iter().flat_map(|entry| entry.node.texts(&entry.key)).collect(),
+            Value::List(items) => items.iter().flat_map(|item| item.texts(key)).collect(),
+            Value::Text { text, .. } => vec![(key, text, self.place)],
+            Value::Empty | Value::Unresolved(_) => Vec::new(),
+        }
+    }
+
     /// The items of a list, or else itself.
     pub fn items(&self) -> &[Self] {
         if let Value::List(items) = &self.value { items } else { std::slice::from_ref(self) }

@@ -162,6 +162,11 @@ pub trait SinkConfig: Send + Sync {
     /// From now on it is one shard's, and has its own names on the server.
     fn split(&mut self, _shard: Shard) {}
 
+    /// The last marker of each instance that has run this pipeline with another number of shards, where it can tell.
+    async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>> {
+        Ok(Vec::new())
+    }
+
     /// Finishes the commits that the `formers` states hold for these tables, and marks the tables with `lineage`. Returns
     /// the state that they then have. It can be repeated.
     async fn inherit(

@@ -128,6 +128,11 @@ pub trait SourceConfig: Send + Sync {
         self.can_copy()
     }
 
+    /// Whether it ends by itself.
+    fn is_bounded(&self) -> bool {
+        self.is_stateless()
+    }
+
     /// Whether every run reads it from its start, so that no state outlasts one.
     fn is_stateless(&self) -> bool {
         false

@@ -232,6 +232,7 @@ impl Committer {
                 (live.iter().filter(is_candidate).cloned().collect(), &self.deletes.positions),
                 added,
                 removals,
+                !owners.0.is_empty(),
             )
             .await
     }

@@ -102,7 +102,7 @@ impl SinkConfig for IcebergConfig {
     }
 
     fn writes_local_files(&self) -> bool {
-        self.catalog.local_warehouse().is_some()
+        self.catalog.has_local_files()
     }
 
     fn marks_tables(&self) -> bool {

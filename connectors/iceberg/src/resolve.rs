@@ -9,13 +9,13 @@ use std::path::PathBuf;
 use iceberg::arrow::type_to_arrow_type;
 use pipeline_api::{Error, Result};
 
-use crate::OrFatal;
 use crate::catalog::Table;
 use crate::deletes::Positions;
 use crate::index::FileIndex;
 use crate::keys::{Digest, Identity};
 use crate::listing::ListedFile;
 use crate::removals::{Removal, RemovalsFile, RemovalsReader};
+use crate::{OrFatal, files};
 
 pub struct Resolver {
     pub identity: Identity,
@@ -28,6 +28,8 @@ struct Candidate {
     file: ListedFile,
     /// For a file of this commit, how many rows the commit added before it.
     rows_before: Option<u64>,
+    /// Another engine wrote it in a merged table, so it may hold rows of any share.
+    is_mixed: bool,
 }
 
 impl Resolver {
@@ -42,11 +44,14 @@ impl Resolver {
         (live, deleted): (Vec<ListedFile>, &Positions),
         added: &[ListedFile],
         removals: &RemovalsFile,
+        is_merged: bool,
     ) -> Result<Positions> {
-        let mut candidates: Vec<_> = live.into_iter().map(|file| Candidate { file, rows_before: None }).collect();
+        let older =
+            |file: ListedFile| Candidate { is_mixed: is_merged && !files::is_own(&file.path), file, rows_before: None };
+        let mut candidates: Vec<_> = live.into_iter().map(older).collect();
         let mut rows = 0;
         for file in added {
-            candidates.push(Candidate { file: file.clone(), rows_before: Some(rows) });
+            candidates.push(Candidate { file: file.clone(), rows_before: Some(rows), is_mixed: false });
             rows += file.rows;
         }
         let paths: HashSet<&String> = candidates.iter().map(|candidate| &candidate.file.path).collect();
@@ -58,6 +63,12 @@ impl Resolver {
             let mut wanted = Wanted::new(part, self.identity.is_key);
             for candidate in &candidates {
                 self.search(table, candidate, deleted, &mut wanted, &mut positions).await?;
+            }
+            if wanted.takes_anothers_row() {
+                return Err(Error::fatal(
+                    "another engine has rewritten it, and mixed rows of several source tables that have the same key. \
+                     Roll that rewrite back; or drop the table, and let `pipeline resnapshot` fill it again",
+                ));
             }
             unmatched += wanted.unmatched();
         }
@@ -94,11 +105,12 @@ impl Resolver {
             self.indexes.insert(path.clone(), index);
         }
         let (earlier, mut hits) = ([deleted.get(path), positions.get(path)], Vec::new());
-        let Wanted { digests, claims } = wanted;
+        let Wanted { digests, claims, in_mixed_files } = wanted;
         self.indexes[path].find(&digests[start..end], |index, position| {
             let is_live = !earlier.iter().flatten().any(|deleted| deleted.contains(position));
             if is_live && claims.claim(start + index, candidate.rows_before.map(|rows| rows + position)) {
                 hits.push(position);
+                in_mixed_files.extend(candidate.is_mixed.then_some(start + index));
             }
         })?;
         if !hits.is_empty() {
@@ -113,6 +125,8 @@ impl Resolver {
 struct Wanted {
     digests: Vec<Digest>,
     claims: Claims,
+    /// The groups that have taken a row from a mixed file.
+    in_mixed_files: Vec<usize>,
 }
 
 struct Claims {
@@ -122,7 +136,8 @@ struct Claims {
     groups: Vec<std::ops::Range<u32>>,
     /// A key's removal takes every earlier row that has the key. Without a key, it takes one row that is equal.
     takes_all: bool,
-    taken: usize,
+    /// For each digest, its removals less the rows that they have taken.
+    spare: Vec<i32>,
 }
 
 impl Wanted {
@@ -135,27 +150,31 @@ impl Wanted {
             end += group.len() as u32;
         }
         let limits = removals.iter().map(|removal| removal.rows_before).collect();
-        Self { digests, claims: Claims { limits, groups, takes_all, taken: 0 } }
+        let spare = groups.iter().map(|group| group.len() as i32).collect();
+        Self { digests, claims: Claims { limits, groups, takes_all, spare }, in_mixed_files: Vec::new() }
     }
 
     /// A key's removal need not find a row: a table that is copied again has one for each row that it reads.
-    fn unmatched(&self) -> usize {
-        if self.claims.takes_all { 0 } else { self.claims.limits.len() - self.claims.taken }
+    fn unmatched(&self) -> i32 {
+        if self.claims.takes_all { 0 } else { self.claims.spare.iter().sum() }
+    }
+
+    /// A source has one row for a key, so a key that loses more rows than it has removals is also another source's.
+    fn takes_anothers_row(&self) -> bool {
+        self.in_mixed_files.iter().any(|group| self.claims.spare[*group] < 0)
     }
 }
 
 impl Claims {
     /// Whether a removal takes this row. Rows must be offered oldest first. `row` counts within the commit, if it is new.
     fn claim(&mut self, group: usize, row: Option<u64>) -> bool {
-        let group = &mut self.groups[group];
+        let (group, spare) = (&mut self.groups[group], &mut self.spare[group]);
         while group.start < group.end && row.is_some_and(|row| self.limits[group.start as usize] <= row) {
             group.start += 1;
         }
         let is_taken = group.start < group.end;
-        if is_taken && !self.takes_all {
-            group.start += 1;
-            self.taken += 1;
-        }
+        *spare -= i32::from(is_taken);
+        group.start += u32::from(is_taken && !self.takes_all);
         is_taken
     }
 }

@@ -33,6 +33,8 @@ pub struct MysqlConfig {
     pub(crate) capture: CaptureOptions,
     pub(crate) startup: Startup,
     pub(crate) server_id: u32,
+    /// The end of the range that `server-id` gives.
+    last_server_id: u32,
     pub(crate) has_booleans: bool,
 }
 
@@ -41,21 +43,32 @@ const OFFSET: &str = "scan.startup.specific-offset.pos";
 const GTIDS: &str = "scan.startup.specific-offset.gtid-set";
 const TIMESTAMP: &str = "scan.startup.timestamp-millis";
 
+fn id_range(text: &str) -> Option<(u32, u32)> {
+    let mut ids = text.split('-').map(|id| id.trim().parse::<u32>().ok());
+    let first = ids.next()?.filter(|id| *id > 0)?;
+    Some((first, ids.next().flatten().unwrap_or(first)))
+}
+
+/// Two readers with one id would keep disconnecting each other, so it is from a wide range.
+fn random_id() -> u32 {
+    fastrand::u32(1 << 24..1 << 31)
+}
+
 impl MysqlConfig {
     pub fn read(options: &mut Options) -> Self {
-        let first_id = |text: &str| text.split('-').next()?.trim().parse::<u32>().ok().filter(|id| *id > 0);
-        let server_id = options.text_where(
+        let ids = options.text_where(
             "server-id",
-            |text| first_id(text).is_some(),
+            |text| id_range(text).is_some(),
             "write a number, or a range such as 5400-5404",
         );
+        let (server_id, last_server_id) = ids.and_then(|text| id_range(&text)).unwrap_or_else(|| (random_id(), 0));
         let config = Self {
             login: Login::read(options, "MySQL", 3306),
             place: options.place("type"),
             capture: CaptureOptions::read(options, "shop.orders"),
             startup: read_startup(options),
-            // Two readers with one id would keep disconnecting each other, so the default is from a wide range.
-            server_id: server_id.and_then(|text| first_id(&text)).unwrap_or_else(|| fastrand::u32(1 << 24..1 << 31)),
+            server_id,
+            last_server_id,
             has_booleans: options.flag("treat-tinyint1-as-boolean.enabled").unwrap_or(true),
         };
         if let Some(short) = config.capture.tables.patterns().iter().find(|pattern| pattern.parts.len() < 2) {
@@ -172,12 +185,18 @@ impl SourceConfig for MysqlConfig {
     }
 
     fn split(&mut self, split: &Split) {
-        self.server_id = self.server_id.wrapping_add(split.shard.index).max(1);
+        // The ids past the range may be those of real replicas.
+        let own = (self.server_id..=self.last_server_id).nth(split.shard.index as usize);
+        self.server_id = own.unwrap_or_else(random_id);
         self.capture.split = Some(split.clone());
     }
 
     async fn inherit(&self, formers: &[SourceState], _: bool) -> Result<SourceState> {
         crate::open::inherit(self, formers)
+    }
+
+    fn is_bounded(&self) -> bool {
+        matches!(self.startup, Startup::Snapshot)
     }
 
     fn starts_whole(&self) -> bool {

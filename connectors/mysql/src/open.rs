@@ -117,11 +117,10 @@ pub fn inherit(config: &MysqlConfig, saved: &[SourceState]) -> Result<SourceStat
         let mut state = State::load(saved)?.filter(is_settled).ok_or_else(unsettled)?;
         state.details.tables.retain(|table| config.captures(&table.schema.id));
         state.details.tables.iter_mut().for_each(|table| table.since = table.since.max(state.position.ordinal()));
-        formers.extend((!state.details.tables.is_empty()).then_some(state));
+        // One that gives no table counts too: a table may have been created since.
+        formers.push(state);
     }
-    let Some(first) = formers.iter().min_by_key(|state| state.position.ordinal()) else {
-        return Ok(SourceState::default());
-    };
+    let first = formers.iter().min_by_key(|state| state.position.ordinal()).ok_or_else(unsettled)?;
     if formers.iter().any(|state| state.details.server != first.details.server) {
         return Err(unsettled());
     }

@@ -141,9 +141,8 @@ impl MysqlSource {
             let taken = self.take(&event, output).await;
             if !taken.map_err(|error| error.within(format_args!("at {}:{}", self.cursor.0, self.cursor.1)))? {
                 self.held = Some(event);
-            } else if self.transaction.is_none()
-                && (self.state.position.gtids.is_some() || self.position() > self.state.position.ordinal())
-            {
+            } else if self.transaction.is_none() && self.position() > self.state.position.ordinal() {
+                // By GTID, the server starts again at the top of a file.
                 self.state.position.file.clone_from(&self.cursor.0);
                 self.state.position.offset = self.cursor.1;
             }

@@ -205,6 +205,10 @@ impl SourceConfig for PostgresConfig {
         crate::inherit::inherit(self, formers, applies).await
     }
 
+    fn is_bounded(&self) -> bool {
+        matches!(self.startup, Startup::Snapshot)
+    }
+
     fn starts_whole(&self) -> bool {
         self.startup.copies()
     }

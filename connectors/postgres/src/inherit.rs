@@ -32,10 +32,11 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState], applies: bo
         };
         let mut state = State::load(saved)?.filter(is_settled).ok_or_else(unsettled)?;
         state.details.tables.retain(|table| config.capture.takes(&table.schema.id));
-        formers.extend((!state.details.tables.is_empty()).then_some(state));
+        // One that gives no table counts too, or this shard might seem to start for the first time.
+        formers.push(state);
     }
     formers.sort_by_key(|state| state.position.lsn);
-    let Some(first) = formers.first() else { return Ok(SourceState::default()) };
+    let first = formers.first().ok_or_else(unsettled)?;
     let (session, source_slot) = (Session::connect(&config.server).await?, &first.details.origin.slot);
     for state in &formers {
         let former = former_config(config, state);

@@ -5,7 +5,7 @@ use pipeline_snapshot::SKIP_LOG;
 use serde::Deserialize;
 
 use crate::catalog::{self, Found, GENERATED_COLUMNS_VERSION};
-use crate::config::PostgresConfig;
+use crate::config::{PostgresConfig, Startup};
 use crate::connect::Session;
 use crate::publication::{self, Publication};
 use crate::state::State;
@@ -158,6 +158,10 @@ async fn slot_problems(
     let refusal = match (state, &slot) {
         (Some(state), _) if state.details.abandoned => return Ok(problems),
         (Some(state), _) => slot::find_gap(session, config, name, state).await?,
+        (None, None) if config.startup == Startup::CommittedOffset && config.slot_is_named => Some(
+            Problem::error(format!("`committed-offset` goes on from slot {name}, and there is no such slot"))
+                .fix("correct `slot.name`; or, to start from now, use `latest-offset`"),
+        ),
         (None, None) => {
             (server.slots >= server.most_slots).then(|| exhausted("slot", "max_replication_slots", server.most_slots))
         }

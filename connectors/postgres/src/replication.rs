@@ -120,7 +120,8 @@ impl Receiver {
     fn run(mut self, sender: &mpsc::Sender<Result<Bytes>>) -> Result<()> {
         let (mut heard, mut pause, mut gathered) = (Instant::now(), LAZY_PAUSE, 0);
         while !self.shared.closing.load(Ordering::Acquire) {
-            let bytes = self.connection.fill()?;
+            let has_error = split_message(self.connection.unread()).is_some();
+            let bytes = if has_error { 0 } else { self.connection.fill()? };
             let mut unsent = self.complete_messages()?;
             while let Some(chunk) = unsent.take() {
                 match sender.try_send(Ok(chunk)) {
@@ -172,6 +173,8 @@ impl Receiver {
                         self.received.max(keepalive.first_chunk().map_or(0, |end| u64::from_be_bytes(*end)));
                     wants_answer |= *reply == 1;
                 }
+                // What came before an error counts. It may end a leg, past which the server has run into it.
+                (b'E', _) if rest.len() < unread.len() => break,
                 (b'E', _) => return Err(Connection::error_in(&self.server, rest).1),
                 (b'c' | b'C', _) => return Err(Error::transient(format!("{} is shutting down", self.server))),
                 _ => {}

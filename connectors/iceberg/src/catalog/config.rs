@@ -127,6 +127,10 @@ impl CatalogConfig {
         (!is_remote).then_some(&self.warehouse)
     }
 
+    pub fn has_local_files(&self) -> bool {
+        matches!(self.kind, Kind::Sqlite(_)) || self.local_warehouse().is_some()
+    }
+
     /// Creates it if it is missing.
     pub async fn open(&self) -> Result<Arc<dyn Catalog>> {
         if let Some(folder) = self.local_warehouse() {

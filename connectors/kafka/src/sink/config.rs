@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    ChangeBatch, FlinkTable, Nature, Options, Place, Problem, Result, Shard, Sink, SinkConfig, SinkContext,
+    ChangeBatch, FlinkTable, Marker, Nature, Options, Place, Problem, Result, Shard, Sink, SinkConfig, SinkContext,
     SinkInspection, SinkTable, Unfit,
 };
 use pipeline_formats::ValueFormat;
@@ -74,13 +74,11 @@ impl KafkaConfig {
         format!("{}.markers", self.cluster.own(&self.cluster.family()))
     }
 
-    /// Whether the pipeline has this marker topic when it runs with another number of shards.
-    fn is_of_other_split(&self, topic: &str) -> bool {
-        let label = topic.strip_prefix(&self.cluster.family()).and_then(|rest| rest.strip_suffix(".markers"));
-        let count = |label: &str| label.strip_prefix('.').and_then(Shard::from_label).map(|shard| shard.count);
-        label.is_some_and(|label| {
-            (label.is_empty() || count(label).is_some()) && count(label) != self.cluster.shard.map(|shard| shard.count)
-        })
+    /// The instance whose marker topic this is, if that is of this pipeline with another number of shards.
+    fn other_split(&self, topic: &str) -> Option<Option<Shard>> {
+        let label = topic.strip_prefix(&self.cluster.family())?.strip_suffix(".markers")?;
+        let shard = if label.is_empty() { None } else { Some(Shard::from_label(label.strip_prefix('.')?)?) };
+        (shard.map(|shard| shard.count) != self.cluster.shard.map(|shard| shard.count)).then_some(shard)
     }
 }
 
@@ -170,7 +168,7 @@ impl SinkConfig for KafkaConfig {
             problem.fix("restore the state; or, to deliver everything again, delete that topic").at(self.place)
         });
         let other_split =
-            existing.iter().filter(|topic| lineage.is_none() && self.is_of_other_split(topic)).min().map(|topic| {
+            existing.iter().filter(|topic| lineage.is_none() && self.other_split(topic).is_some()).min().map(|topic| {
                 Problem::error(format!("topic {topic} shows that this pipeline has run with another number of shards"))
                     .fix("start from its savepoint; or, to deliver everything again, delete those marker topics")
                     .at(self.place)
@@ -209,7 +207,7 @@ impl SinkConfig for KafkaConfig {
             (layout.connect.is_some() || layout.format == ValueFormat::CanalJson, "this `value.format`"),
             (layout.is_outbox(), "`topic-column`, `key-column` and `value-column`"),
             (!layout.headers(id).is_empty() || !layout.header_columns.is_empty(), "headers"),
-            (layout.is_shared(id), "a topic that tables share"),
+            (layout.is_shared(id), "`topic` and topic mappings, where `route` or `topic.prefix` would do"),
             (layout.is_all_to_zero, "`all-to-zero`"),
         ];
         obstacles.into_iter().find(|(holds, _)| *holds).map_or(Ok(()), |(_, what)| Err(what))?;
@@ -236,6 +234,15 @@ impl SinkConfig for KafkaConfig {
 
     fn split(&mut self, shard: Shard) {
         self.cluster.shard = Some(shard);
+    }
+
+    async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>> {
+        let (mut other, mut found) = (self.clone(), Vec::new());
+        for shard in markers::peek(self).await?.0.iter().filter_map(|topic| self.other_split(topic)) {
+            other.cluster.shard = shard;
+            found.extend(markers::peek(&other).await?.1.map(|marker| (shard, marker)));
+        }
+        Ok(found)
     }
 
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {

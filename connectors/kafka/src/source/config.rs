@@ -189,6 +189,10 @@ impl SourceConfig for KafkaSourceConfig {
         .await
     }
 
+    fn is_bounded(&self) -> bool {
+        self.end.is_some()
+    }
+
     fn split(&mut self, split: &Split) {
         (self.cluster.shard, self.windowed) = (Some(split.shard), split.windowed.clone());
     }
