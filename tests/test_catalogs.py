@@ -117,9 +117,11 @@ def test_oauth_a_prefix_vended_keys_and_a_commit_whose_reply_is_lost(db, pipelin
     assert (gateway.granted, "trying again" in run.log) == (granted + 1, False)
     gateway.replies_to_lose = 1
     db.execute("UPDATE t SET n = 2 WHERE id < 10; INSERT INTO t VALUES (101, 0)")
-    run.until_logged("503").until_logged("continues from").stop()
-    pipeline.assert_iceberg_is_current("t")
-    assert len(history(pipeline.iceberg("t"))) == 3
+    run.until(lambda: pipeline.iceberg_is_current("t"))
+    db.execute("UPDATE t SET n = 3 WHERE id IN (9, 10, 101)")
+    run.until(lambda: pipeline.iceberg_is_current("t"))
+    run.stop()
+    assert (gateway.replies_to_lose, len(history(pipeline.iceberg("t")))) == (0, 4)
     assert [path for path in tmp_path.rglob("*") if path.is_file() and b"marked" in path.read_bytes()] == [
         pipeline.file
     ]

@@ -83,10 +83,19 @@ def test_a_pipeline_with_a_window_is_split_and_a_shard_with_no_table_idles(db, n
     assert "the sinks are ahead" in pipeline.refusal("--shard", "0/3", "-s", tmp_path / "early")
     pipeline.report("savepoint", "--to", tmp_path / "saved")
     db.execute("UPDATE t SET n = 5 WHERE id = 2", "INSERT INTO t VALUES (5, 2)")
+    pipeline.catch_up("--shard", "0/3", "-s", tmp_path / "saved")
+    assert "shard 1/3 has not started" in pipeline.command("teardown", "--yes").stderr
     runs = catch_up(pipeline, 3, "-s", tmp_path / "saved")
     assert sorted("with 0 tables" in run.log for run in runs) == [False, True, True]
     assert pipeline.iceberg_rows("sums") == [{"odd": 1, "n": 13}, {"odd": 0, "n": 5}]
     assert "is split into 3" in pipeline.refusal()
+    assert pipeline.command("teardown", "--yes").returncode == 0
+    assert [pipeline.command("validate", "--connect", *shard).returncode for shard in shards(3)] == [0, 0, 0]
+    verdicts = [pipeline.command("verify", *shard) for shard in shards(3)]
+    assert [each.stdout for each in verdicts if each.returncode == 0] == ["this shard has no table\n"] * 2
+    pipeline.report("savepoint", "--shard", "0/3", "--to", tmp_path / "part")
+    assert "name one with `--shard I/3`" in command("savepoint", "--inspect", tmp_path / "part").stderr
+    assert "lacks shard 1/3" in pipeline.refusal("--shard", "0/2", "-s", tmp_path / "part")
 
 
 def test_tables_that_cannot_be_split_or_moved_are_refused(db, new_pipeline):

@@ -52,6 +52,17 @@ def test_status_follows_a_pipeline_through_its_life(db, new_pipeline):
     assert pipeline.command("status", "--max-lag", "1ms").returncode == 1
 
 
+def test_status_shows_a_slot_that_is_gone_and_why_a_run_did_not_start(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.catch_up()
+    assert pipeline.report("status")["warnings"] == []
+    db.execute(f"SELECT pg_drop_replication_slot('{db.name}')")
+    assert f"slot {db.name} is gone" in pipeline.command("status").stdout
+    pipeline.refusal()
+    assert "the changes after" in pipeline.report("status")["error"]
+
+
 def test_watermarks_late_rows_and_dead_letters_show_and_outlast_a_run(topics, new_pipeline):
     topics.declare("t", "at TIMESTAMP(3)", partitions=2)
     pipeline = new_pipeline(topics, "print")

@@ -81,6 +81,10 @@ impl Savepoint {
         Ok(true)
     }
 
+    pub fn is_at(location: &Location) -> Result<bool> {
+        Ok(location.join(KIND).read()?.is_some())
+    }
+
     pub fn open(location: &Location) -> Result<Self> {
         let absent =
             || Error::fatal(format!("{location} holds no savepoint. Name the folder that was given to `--to`"));

@@ -83,5 +83,6 @@ fn matching(text: &str, pipeline: &Pipeline, plan: &Plan) -> Result<Vec<TableId>
     selector?;
     let names: Vec<String> = own.iter().chain(&routed).map(|(_, name)| name.to_string()).collect();
     let guess = closest(text, names.iter().map(String::as_str)).map(|name| format!("; did you mean `{name}`?"));
-    Err(format!("`{text}` matches none of the pipeline's tables{}", guess.unwrap_or_default()))
+    let owner = if pipeline.shard().is_some() { "this shard" } else { "the pipeline" };
+    Err(format!("`{text}` matches none of {owner}'s tables{}", guess.unwrap_or_default()))
 }

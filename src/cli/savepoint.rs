@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::HumanBytes;
-use pipeline_api::{Error, Result, TableId};
+use pipeline_api::{Error, Result, Shard, TableId};
 use serde::Serialize;
 
 use super::report::{self, PlainFormat};
@@ -60,9 +60,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
     };
     let Some(file) = &arguments.file else {
         return locate(&S3Settings::default())
-            .and_then(|root| {
-                show(&shard::folder(&root, arguments.instance.shard), arguments.format).map_err(|error| fail(&error))
-            })
+            .and_then(|root| show(&root, arguments.instance.shard, arguments.format).map_err(|error| fail(&error)))
             .unwrap_or_else(|exit| exit);
     };
     arguments.instance.operate(file, async |pipeline| {
@@ -70,7 +68,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
         if arguments.inspect.is_none() {
             take(&pipeline, &root, arguments).await?;
         }
-        show(&shard::folder(&root, pipeline.shard()), arguments.format)
+        show(&root, pipeline.shard(), arguments.format)
     })
 }
 
@@ -80,7 +78,7 @@ async fn take(pipeline: &Pipeline, root: &Location, arguments: &Arguments) -> Re
     Census::check(pipeline, false)?;
     Savepoint::check_target(&pipeline.state, target)?;
     if let Some(own) = pipeline.shard().map(|shard| Census { count: shard.count })
-        && ((Census::read(root)?.is_none() && Savepoint::open(root).is_ok()) || own.create(root)? != own)
+        && ((Census::read(root)?.is_none() && Savepoint::is_at(root)?) || own.create(root)? != own)
     {
         return Err(Error::fatal(format!("{root} holds another savepoint. Name a new folder")));
     }
@@ -134,8 +132,8 @@ async fn stop(state: &Location) -> Result<()> {
     Ok(())
 }
 
-fn show(location: &Location, format: PlainFormat) -> Result<Exit> {
-    let savepoint = Savepoint::open(location)?;
+fn show(root: &Location, shard: Option<Shard>, format: PlainFormat) -> Result<Exit> {
+    let (savepoint, location) = &shard::open_savepoint(root, shard)?;
     let (checkpoint, state_bytes) = (savepoint.committed(), savepoint.check_files(location)?);
     let plan = Plan::restore(&checkpoint.plan);
     let summary = Summary {

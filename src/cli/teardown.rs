@@ -1,6 +1,6 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use pipeline_api::{Error, Result};
+use pipeline_api::{Error, Result, Severity, Shard};
 
 use super::{Exit, Instance, display, fail, report};
 use crate::checkpoint::{self, Hold, Store};
@@ -41,6 +41,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
                 newest.pipeline
             )));
         }
+        refuse_if_awaited(&arguments.file, &pipeline).await?;
         let (saved, own_state) = (newest.source, format!("the state in {state}"));
         let doomed: Vec<String> =
             pipeline.source.tear_down(&saved, false).await?.into_iter().chain([own_state]).collect();
@@ -61,6 +62,22 @@ pub fn execute(arguments: &Arguments) -> Exit {
 fn refuse_if_running(pipeline: &Pipeline) -> Result<()> {
     let running = || Error::fatal(format!("pipeline {} is running. Stop it first", pipeline.name));
     if Claim::is_held(&pipeline.state)? { Err(running()) } else { Ok(()) }
+}
+
+/// A new shard's slot starts as a copy of an old one's. The server is asked, since the states may be on other machines.
+async fn refuse_if_awaited(file: &Path, pipeline: &Pipeline) -> Result<()> {
+    let is_newer = |census: &Census| Some(census.count) != pipeline.shard().map(|shard| shard.count);
+    let newer =
+        Census::read(pipeline.state_root())?.filter(|census| is_newer(census) && pipeline.source.releases_log());
+    for shard in newer.into_iter().flat_map(|census| Shard::all(census.count)) {
+        let Some(heir) = Instance { shard: Some(shard) }.read(file, Severity::Error).pipeline else { continue };
+        if heir.source.log_status(&serde_json::Value::Null).await?.retained.is_empty() {
+            return Err(Error::fatal(format!(
+                "shard {shard} has not started, and needs the old slots to\n  fix: start it from the savepoint; or, to retire the pipeline, tear down the new shards first"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn is_confirmed(doomed: &[String]) -> bool {

@@ -4,7 +4,7 @@ use pipeline_api::{Problem, Severity};
 use serde_json::json;
 
 use super::report::{self, Format};
-use super::{Exit, block_on};
+use super::{Exit, Instance, block_on};
 use crate::check::{self, Finding, Known};
 use crate::config::{self, Loaded, Pipeline};
 use crate::engine::{self, OnEdit};
@@ -13,11 +13,13 @@ use crate::engine::{self, OnEdit};
 pub struct Arguments {
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
+    #[command(flatten)]
+    instance: Instance,
     /// Also check the servers, grants and tables. Nothing is created or changed
     #[arg(long)]
     connect: bool,
     /// Say what each edit since this version of the file would do to a running pipeline
-    #[arg(long, value_name = "OLD.yaml")]
+    #[arg(long, value_name = "OLD.yaml", conflicts_with = "shard")]
     against: Option<PathBuf>,
     /// Fail on warnings too, but for those that the file acknowledges
     #[arg(long)]
@@ -38,6 +40,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
         super::fail(&"`--against` compares one file with its old version; give one");
         return Exit::Mistake;
     }
+    report::remember_shard(arguments.instance.shard);
     let checks: Vec<_> = arguments.files.iter().map(|file| check(file, arguments)).collect();
     let mut lines = Vec::new();
     for Checked { file, exit, problems, edits } in checks.iter().filter(|_| arguments.format != Format::Json) {
@@ -60,8 +63,11 @@ pub fn execute(arguments: &Arguments) -> Exit {
 }
 
 fn check<'a>(file: &'a Path, arguments: &Arguments) -> Checked<'a> {
-    let Loaded { pipeline, mut problems, document, root } =
+    let Loaded { mut pipeline, mut problems, document, root } =
         config::load(file, if arguments.connect { Severity::Error } else { Severity::Note });
+    if let Some((pipeline, shard)) = pipeline.as_mut().zip(arguments.instance.shard) {
+        problems.extend(crate::shard::narrow(pipeline, shard));
+    }
     let (mut exit, mut edits) = (Exit::Success, None);
     let has_error = |problems: &[Problem]| problems.iter().any(Problem::is_error);
     if let Some((pipeline, root)) = pipeline.zip(root) {

@@ -32,9 +32,11 @@ pub fn execute(arguments: &Arguments) -> Exit {
             return Err(problem.into());
         }
         let is_running = Claim::is_held(&pipeline.state)?;
+        let is_idle_shard = pipeline.shard().is_some() && inspected.plan.captured.is_empty();
         let verdicts = verify(&Arc::new(pipeline), inspected.plan, &Plan::restore(&newest.plan)).await?;
         let different: u64 = verdicts.iter().map(|verdict| verdict.different).sum();
         report::print(&match arguments.format {
+            PlainFormat::Text if is_idle_shard => "this shard has no table".to_owned(),
             PlainFormat::Text => verdicts.iter().map(describe).collect::<Vec<_>>().join("\n"),
             PlainFormat::Json => format!("{:#}", serde_json::json!({"different": different, "tables": verdicts})),
         });
@@ -44,7 +46,9 @@ pub fn execute(arguments: &Arguments) -> Exit {
             "The pipeline is not running, so this includes what has changed since it stopped. "
         };
         match different {
-            0 if verdicts.iter().all(|verdict| verdict.skipped.is_some()) => Ok(fail(&"no table could be compared")),
+            0 if !is_idle_shard && verdicts.iter().all(|verdict| verdict.skipped.is_some()) => {
+                Ok(fail(&"no table could be compared"))
+            }
             0 => Ok(Exit::Success),
             _ => Err(Error::fatal(format!(
                 "keys that differ: {}. {stopped}`pipeline resnapshot FILE TABLE` copies a table again",

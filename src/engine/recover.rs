@@ -102,13 +102,13 @@ pub fn check(run: &Run, problems: Vec<Problem>) -> Result<()> {
     if let Some(first) = errors.first().filter(|_| errors.iter().all(|error| error.transient)) {
         return Err((*first).clone().into());
     }
-    let count = errors.len();
+    // `status` shows only this, so it repeats a cause.
+    let failure = errors.split_first().map(|(first, others)| {
+        let more = if others.is_empty() { String::new() } else { format!("; and {} more in the log", others.len()) };
+        Error::fatal(format!("the run cannot go on: {}{more}", first.message))
+    });
     (run.report)(problems);
-    match count {
-        0 => Ok(()),
-        1 => Err(Error::fatal("the run cannot go on until this is fixed")),
-        _ => Err(Error::fatal("the run cannot go on until these problems are fixed")),
-    }
+    failure.map_or(Ok(()), Err)
 }
 
 /// Finds the checkpoint that counts, and brings every sink to it.

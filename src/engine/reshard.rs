@@ -45,9 +45,8 @@ impl Former {
     async fn last_checkpoint(&self, store: &Store, heir: Uuid) -> Result<&Checkpoint> {
         let (Self { pipeline, location, savepoint }, way_out) = (self, "take a savepoint of every shard with `--stop`");
         if Claim::is_held(&pipeline.state)? {
-            return Err(Error::fatal(format!(
-                "the instance that savepoint {location} is of is running\n  fix: {way_out}"
-            )));
+            let former = pipeline.shard().map_or("the unsplit pipeline".to_owned(), |shard| format!("shard {shard}"));
+            return Err(Error::fatal(format!("{former} is still running\n  fix: {way_out}")));
         }
         savepoint.check_files(location)?;
         let ahead = || Error::fatal(format!("the sinks are ahead of savepoint {location}\n  fix: {way_out}"));

@@ -46,8 +46,7 @@ impl Restore {
     pub fn open(&self, pipeline: &Pipeline) -> Result<Opened> {
         let (root, census) = (&self.location, Census::read(&self.location)?);
         let open = |shard: Option<Shard>| {
-            let location = shard::folder(root, shard);
-            let savepoint = Savepoint::open(&location)?;
+            let (savepoint, location) = shard::open_savepoint(root, shard)?;
             let name = &savepoint.newest().pipeline;
             if *name != pipeline.name {
                 return Err(Error::fatal(format!(

@@ -7,7 +7,7 @@
 use pipeline_api::{Error, Result, Shard};
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{self, sealed};
+use crate::checkpoint::{self, Savepoint, sealed};
 use crate::config::Pipeline;
 use crate::location::Location;
 
@@ -21,6 +21,20 @@ pub struct Census {
 /// Of one shard, within a state folder or a savepoint.
 pub fn folder(root: &Location, shard: Option<Shard>) -> Location {
     shard.map_or_else(|| root.clone(), |shard| root.join(&format!("shard-{}", shard.label())))
+}
+
+/// One shard's part of a savepoint, or an unsplit pipeline's whole, with the folder that it is in.
+pub fn open_savepoint(root: &Location, shard: Option<Shard>) -> Result<(Savepoint, Location)> {
+    let location = folder(root, shard);
+    if let Some(Census { count }) = Census::read(root)?
+        && !Savepoint::is_at(&location)?
+    {
+        return Err(Error::fatal(match shard.filter(|shard| shard.count == count) {
+            Some(shard) => format!("savepoint {root} lacks shard {shard}\n  fix: save that shard to the same place"),
+            None => format!("savepoint {root} is of {count} shards\n  fix: name one with `--shard I/{count}`"),
+        }));
+    }
+    Ok((Savepoint::open(&location)?, location))
 }
 
 impl Census {

@@ -11,7 +11,7 @@ use pipeline_api::{Declared, Problem, Selector, Shard, Split, TableId};
 use crate::config::Pipeline;
 use crate::location::Location;
 use crate::plan::{Knowledge, Layout, Origin};
-pub use census::{Census, folder};
+pub use census::{Census, folder, open_savepoint};
 
 /// How a running instance stands to the others.
 pub struct Sharding {

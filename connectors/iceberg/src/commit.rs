@@ -112,7 +112,7 @@ impl Committer {
                     return Ok(Ok(()));
                 }
                 Ok(Ok(false)) => {}
-                // An owner that has just been replaced may have finished this very commit, and deleted its removals.
+                // Only the reply was lost; or an owner that has just been replaced has finished this very commit.
                 _ if self.load(state).await.is_ok_and(|now| now.is_some_and(|(_, now)| now != found)) => {}
                 failed => return failed.map(|outcome| outcome.map(drop)),
             }

@@ -3,7 +3,7 @@
 //! **Crashes.** A rewind drops the slot and copies a savepoint's in its place. The checkpoint that asks for it is stored
 //! first, so it is repeated until it has been done.
 
-use pipeline_api::{Error, LogStatus, Problem, Result, SourceState, now_micros};
+use pipeline_api::{Error, LogStatus, Problem, Result, SourceConfig, SourceState, now_micros};
 use serde::Deserialize;
 
 use crate::config::PostgresConfig;
@@ -33,7 +33,11 @@ pub async fn log_status(config: &PostgresConfig, position: &serde_json::Value) -
     let session = Session::connect(&config.server).await?;
     let (end, mut status) = (slot::log_end(&session).await?, LogStatus::default());
     status.lag_bytes = Option::<Position>::deserialize(position)?.map(|position| end.0.saturating_sub(position.lsn.0));
-    for Retained { name, bytes } in slots(&session, config).await? {
+    let slots = slots(&session, config).await?;
+    if status.lag_bytes.is_some() && !config.is_bounded() && slots.iter().all(|slot| slot.name != config.slot) {
+        status.warnings.push(format!("slot {} is gone, and with it the changes since the checkpoint", config.slot));
+    }
+    for Retained { name, bytes } in slots {
         let warning = slot::find(&session, &name).await?.and_then(|slot| slot.danger(&name));
         status.warnings.extend(warning);
         status.retained.insert(format!("slot {name}"), bytes.unwrap_or(0));
@@ -96,7 +100,12 @@ pub async fn tear_down(config: &PostgresConfig, saved: &SourceState, applies: bo
     }
     if !is_made && slots.iter().any(|slot| slot.name == config.slot) {
         // Its publication stays with it, since the slot cannot be read without.
-        tracing::warn!("slot {} was not made by this pipeline. It stays, and makes the server keep WAL", config.slot);
+        if !applies {
+            tracing::warn!(
+                "slot {} was not made by this pipeline. It stays, and makes the server keep WAL",
+                config.slot
+            );
+        }
     } else if publication::find(&session, config).await?.is_some_and(|publication| publication.is_ours) {
         if applies {
             publication::drop_if_ours(&session, config).await?;
