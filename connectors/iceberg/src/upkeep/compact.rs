@@ -103,7 +103,8 @@ fn plan(
             smallest(sound.into_iter().filter(|file| file.bytes < target / 2).collect(), size, CHEAP_BYTES);
         inputs.extend(worn);
         let is_untidy = inputs.len() > 1 || inputs.iter().any(|file| lost(file) > 0);
-        if !is_wasteful && !(tidies && is_untidy) && inputs.len().max(delete_files.len()) < interval {
+        let is_due = is_wasteful || (tidies && is_untidy) || inputs.len().max(delete_files.len()) >= interval;
+        if !is_due {
             continue;
         }
         inputs.sort_by_key(|file| (file.orders, file.sequence));
