@@ -267,7 +267,7 @@ def test_a_table_that_returns_to_the_file_is_copied_again(db, new_pipeline):
 def test_a_snapshot_with_a_pace_reads_no_further_than_it_allows(db, new_pipeline):
     db.execute("CREATE TABLE t (id int PRIMARY KEY)", db.fill("t", "n", 5000))
     pipeline = new_pipeline(db, "print")
-    pipeline.source["scan.snapshot.rows-per-second"], pipeline.settings["memory"] = 100, "192MB"
+    pipeline.source["scan.snapshot.rows-per-second"], pipeline.settings["memory"] = 100, "320MB"
     started, run = time.monotonic(), pipeline.start()
     run.until(lambda: len(run.printed()) >= 200)
     run.stop()

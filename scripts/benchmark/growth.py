@@ -24,11 +24,11 @@ def cases(rows: int) -> dict[str, Shape]:
     few = Shape(rows // 25)
     shapes = {f"{times * few.rows:,} rows": replace(few, rows=times * few.rows) for times in (1, 10)}
     shapes |= {f"{tables:,} tables": Shape(100, tables=tables) for tables in (100, 1000)}
-    shapes |= {f"{columns} columns": Shape(rows // 250, columns=columns) for columns in (50, 500)}
+    shapes |= {f"{columns} columns": Shape(rows // 100, columns=columns) for columns in (20, 200)}
     shapes |= {f"Rows of {kb} KB": Shape(rows // 2500, columns=1, width=32 * kb) for kb in (20, 200)}
     for times in 1, 10:
         shapes[f"One transaction of {times * few.rows:,}"] = replace(few, rows=times * few.rows, is_logged=True)
-    return shapes | {f"{10 * few.rows:,} rows with `memory: 192MB`": replace(few, rows=10 * few.rows, memory="192MB")}
+    return shapes | {f"{10 * few.rows:,} rows with `memory: 320MB`": replace(few, rows=10 * few.rows, memory="320MB")}
 
 
 def measure(bench: Bench) -> None:

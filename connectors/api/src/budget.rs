@@ -1,7 +1,8 @@
 //! `pipeline.memory`, from which every queue and buffer takes its size.
 
 const DEFAULT_BYTES: usize = 512 << 20;
-const LEAST_BYTES: usize = 192 << 20;
+/// With both sinks, a snapshot takes some 240 MB however small the queues are.
+const LEAST_BYTES: usize = 320 << 20;
 const MOST_BYTES: usize = 1 << 40;
 /// The program, its clients and what else does not shrink with the budget.
 const FIXED_BYTES: usize = 96 << 20;
@@ -27,7 +28,7 @@ impl Budget {
         };
         let bytes = number.parse::<usize>().ok().zip(unit).and_then(|(number, unit)| number.checked_mul(unit));
         let bytes = bytes.filter(|bytes| (LEAST_BYTES..=MOST_BYTES).contains(bytes));
-        bytes.map(Self).ok_or_else(|| "write a whole number of MB or GB, from 192MB to 1024GB".to_owned())
+        bytes.map(Self).ok_or_else(|| "write a whole number of MB or GB, from 320MB to 1024GB".to_owned())
     }
 
     pub fn megabytes(self) -> usize {
@@ -52,8 +53,8 @@ mod tests {
     #[test]
     fn a_budget_is_read_in_any_usual_spelling_and_shrinks_the_parts() {
         let megabytes = |text| Budget::parse(text).ok().map(Budget::megabytes);
-        assert_eq!(["512MB", " 2 gb", "1Gi", "304m"].map(megabytes), [512, 2048, 1024, 304].map(Some));
-        assert_eq!(["512", "64MB", "1.5GB", "MB", "99999999999999GB", ""].map(megabytes), [None; 6]);
-        assert_eq!(["304MB", "512MB", "8GB"].map(|text| Budget::parse(text).unwrap().part(100)), [50, 100, 100]);
+        assert_eq!(["512MB", " 2 gb", "1Gi", "408m"].map(megabytes), [512, 2048, 1024, 408].map(Some));
+        assert_eq!(["512", "256MB", "1.5GB", "MB", "99999999999999GB", ""].map(megabytes), [None; 6]);
+        assert_eq!(["408MB", "512MB", "8GB"].map(|text| Budget::parse(text).unwrap().part(100)), [75, 100, 100]);
     }
 }
