@@ -78,13 +78,14 @@ class Bench:
 
     def batches(self, *topics: str, start: int = OFFSET_BEGINNING) -> Iterator[list[Message]]:
         """The committed records of topics with one partition each."""
-        consumer, unread = self.consumer(), len(topics)
+        consumer, unread = self.consumer(), set(topics)
         consumer.assign([TopicPartition(topic, 0, start) for topic in topics])
         while unread:
             messages = consumer.consume(20_000, 0.1)
             if len(topics) > 1 or (messages and messages[-1].error()):
-                records = [message for message in messages if not message.error()]
-                unread, messages = unread - len(messages) + len(records), records
+                # A topic may report its end more than once.
+                unread -= {message.topic() for message in messages if message.error()}
+                messages = [message for message in messages if not message.error()]
             yield messages
         consumer.close()
 
