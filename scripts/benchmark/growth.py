@@ -31,6 +31,14 @@ def cases(rows: int) -> dict[str, Shape]:
     return shapes | {f"{10 * few.rows:,} rows with `memory: 320MB`": replace(few, rows=10 * few.rows, memory="320MB")}
 
 
+def await_records(bench: Bench, topics: list[str], records: int) -> None:
+    """The broker answers a commit before it has marked each partition, which takes a while for a thousand."""
+    deadline = time.monotonic() + 60
+    while (found := bench.count_records(*topics)) < records and time.monotonic() < deadline:
+        time.sleep(1)
+    expect(found, records)
+
+
 def measure(bench: Bench) -> None:
     for number, (work, shape) in enumerate(cases(bench.plan.rows).items()):
         name, tables = f"case{number}", [f"t{number}_{n}" for n in range(shape.tables)]
@@ -47,7 +55,7 @@ def measure(bench: Bench) -> None:
         select = f"SELECT n{values} FROM generate_series(1, {shape.rows}) n, md5(n::text) digest"
         bench.database.execute(*(f"INSERT INTO {table} {select}" for table in tables), "CHECKPOINT")
         usage = bench.catch_up(name, **blocks)
-        expect(bench.count_records(*(bench.topic(name, table) for table in tables)), shape.rows * shape.tables)
+        await_records(bench, [bench.topic(name, table) for table in tables], shape.rows * shape.tables)
         expect(sum(bench.count_rows(name, "public", table) for table in tables), shape.rows * shape.tables)
         bench.database.execute(f"SELECT pg_drop_replication_slot('{name}')")
         bench.report(work, "pipeline", shape.rows * shape.tables, [usage])
