@@ -10,7 +10,7 @@ from support.kinds import database_on, new_server
 from support.pipeline import Pipeline, command
 from support.topics import Topics
 
-# Left to `make test-all`, so that `make test` fits CI's time. A quicker test of each matter stays.
+# Left to `make test-all`, so that `make test` fits CI's time.
 SLOW = [
     r"test_(shards|savepoints|s3_state|verify|windows|connect_formats)\.py.*mysql",
     r"test_a_crash_between_any_two_steps.*(snapshot.*postgres|log.*mysql)",

@@ -4,6 +4,8 @@ import subprocess
 import time
 from dataclasses import dataclass, replace
 
+from servers.common import wait_for
+
 from .bench import Bench, Block, expect
 from .measure import cpu_seconds
 
@@ -33,10 +35,12 @@ def cases(rows: int) -> dict[str, Shape]:
 
 def await_records(bench: Bench, topics: list[str], records: int) -> None:
     """The broker answers a commit before it has marked each partition, which takes a while for a thousand."""
-    deadline = time.monotonic() + 60
-    while (found := bench.count_records(*topics)) < records and time.monotonic() < deadline:
-        time.sleep(1)
-    expect(found, records)
+
+    def count_if_complete() -> int:
+        found = bench.count_records(*topics)
+        return found if found >= records else 0
+
+    expect(wait_for(count_if_complete, f"{records:,} committed records", 60), records)
 
 
 def measure(bench: Bench) -> None:
