@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmark import chart, growth, latency, rules, throughput, window
+from benchmark import comparison, growth, latency, rules, throughput, window
 from benchmark.bench import Bench, Plan
 from benchmark.measure import HEADING, Row
 from benchmark.mysql import MysqlBench
@@ -37,19 +37,20 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=5_000_000)
     parser.add_argument("--runs", type=int, default=3, help="of which the median counts")
     parser.add_argument("--peer-runs", type=int, help="if other than --runs; 0 leaves the peers out")
-    parser.add_argument("--fastest-peer", action="store_true", help="leave out the peer that is known to be slower")
     parser.add_argument("--chart", action="store_true", help="draw docs/benchmarks.svg")
     given = parser.parse_args()
     peer_runs = given.runs if given.peer_runs is None else given.peer_runs
-    plan, rows = Plan(given.binary.resolve(), given.rows, given.runs, peer_runs, given.fastest_peer), list[Row]()
+    plan, rows = Plan(given.binary.resolve(), given.rows, given.runs, peer_runs), list[Row]()
     print(HEADING)
     for name in given.workloads or WORKLOADS:
         database = MysqlBench() if name == "mysql" else PostgresBench()
         with database.server, Kafka(java_options=["-Xmx1g"]) as kafka, tempfile.TemporaryDirectory() as folder:
             database.create()
             WORKLOADS[name](Bench(plan, database, kafka, Path(folder), rows))
-    if given.chart:
-        (ROOT / "docs/benchmarks.svg").write_text(chart.draw(rows))
+    if pairs := comparison.beside_fastest_peer(rows):
+        print(f"\n{comparison.table(pairs)}")
+        if given.chart:
+            (ROOT / "docs/benchmarks.svg").write_text(comparison.chart(pairs))
 
 
 if __name__ == "__main__":

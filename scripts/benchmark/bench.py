@@ -25,7 +25,6 @@ class Plan:
     rows: int
     runs: int
     peer_runs: int
-    takes_fastest_peer: bool
 
 
 def expect(found: object, expected: object) -> None:

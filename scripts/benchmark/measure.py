@@ -19,6 +19,9 @@ class Usage:
     cpu_seconds: float
     megabytes: float = 0
 
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.cpu_seconds:.1f} s of CPU, {self.megabytes:,.0f} MB"
+
 
 def peak_megabytes(pid: int) -> float:
     """From Linux's /proc, because a child's own `ru_maxrss` starts at its parent's size."""

@@ -1,6 +1,9 @@
 """A snapshot and then a backlog, to each sink, by each tool. Every run has its own slot, topic and table."""
 
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import zip_longest
 from typing import Protocol
 
 import pyarrow.compute
@@ -10,13 +13,16 @@ from warehouse import open_catalog
 from . import peers
 from .bench import Bench, expect
 from .measure import Usage
-from .postgres import PostgresBench
 
 
 class Run(Protocol):
     def snapshot(self) -> Usage: ...
 
     def backlog(self, transactions: int) -> Usage: ...
+
+
+# By sink and tool.
+Runs = dict[tuple[str, str], list[Run]]
 
 
 class PipelineRun:
@@ -91,28 +97,35 @@ class FlinkRun:
         return self.copy(f"{self.name}_log", self.start, 9 * transactions, 5 * transactions, 10 * transactions)
 
 
+def take_turns(bench: Bench, phase: str, rows: int, runs: Runs, step: Callable[[Run], Usage]) -> None:
+    """Every tool's first run, then every tool's second, so that a machine's slow minutes fall on them all."""
+    usages: dict[tuple[str, str], list[Usage]] = {key: [] for key in runs}
+    for turn in zip_longest(*runs.values()):
+        for (sink, tool), run in zip(runs, turn, strict=True):
+            if run:
+                usages[sink, tool].append(step(run))
+                print(f"{phase} to {sink} by {tool}: {usages[sink, tool][-1]}", file=sys.stderr)
+    for (sink, tool), each in usages.items():
+        bench.report(f"{bench.database.name} {phase} to {sink}", tool, rows, each)
+
+
 def measure(bench: Bench) -> None:
     plan, database = bench.plan, bench.database
-    runs: dict[tuple[str, str], list[Run]] = {}
+    runs: Runs = {}
     with ExitStack() as cleanup:
         for sink in "Kafka", "Iceberg":
             names = [f"{sink.lower()}{number}" for number in range(max(plan.runs, plan.peer_runs))]
             runs[sink, "pipeline"] = [PipelineRun(bench, name, sink) for name in names[: plan.runs]]
-            is_debezium_faster = sink == "Kafka" and isinstance(database, PostgresBench)
-            if sink == "Kafka" and (is_debezium_faster or not plan.takes_fastest_peer):
+            if sink == "Kafka":
                 runs[sink, "Debezium"] = [
                     DebeziumRun(bench, f"dbz_{name}", cleanup) for name in names[: plan.peer_runs]
                 ]
-            if not (is_debezium_faster and plan.takes_fastest_peer):
-                runs[sink, "Flink"] = [FlinkRun(bench, f"flink_{name}", sink) for name in names[: plan.peer_runs]]
+            runs[sink, "Flink"] = [FlinkRun(bench, f"flink_{name}", sink) for name in names[: plan.peer_runs]]
         database.fill(plan.rows)
-        copies = [database.plain_copy(bench.folder / "plain.parquet") for _ in range(plan.peer_runs or 1)]
+        copies = [database.plain_copy(bench.folder / "plain.parquet") for _ in range(plan.runs)]
         bench.report(f"{database.name} snapshot", "plain copy", plan.rows, copies)
-        for (sink, tool), each in runs.items():
-            bench.report(f"{database.name} snapshot to {sink}", tool, plan.rows, [run.snapshot() for run in each])
+        take_turns(bench, "snapshot", plan.rows, runs, lambda run: run.snapshot())
         transactions = plan.rows // 25
         fetch = database.churn(plan.rows, transactions, bench.folder / "log")
         bench.report(f"{database.name} backlog", database.log_baseline, 10 * transactions, [fetch])
-        for (sink, tool), each in runs.items():
-            usages = [run.backlog(transactions) for run in each]
-            bench.report(f"{database.name} backlog to {sink}", tool, 10 * transactions, usages)
+        take_turns(bench, "backlog", 10 * transactions, runs, lambda run: run.backlog(transactions))

@@ -1,16 +1,28 @@
-"""Rows a second for each work, beside the fastest peer, as SVG."""
+"""The pipeline beside the fastest peer in each work, as a table of ratios and as an SVG chart."""
 
 from collections.abc import Sequence
 
 from .measure import Row
 
 LABELS, BARS, PAIR = 230, 380, 42
+Pair = tuple[Row, Row]
 
 
-def draw(results: Sequence[Row]) -> str:
+def beside_fastest_peer(results: Sequence[Row]) -> list[Pair]:
     peers = sorted((row for row in results if row.tool in ("Debezium", "Flink")), key=lambda row: row.rate)
     fastest = {row.work: row for row in peers}
-    pairs = [(row, fastest[row.work]) for row in results if row.tool == "pipeline" and row.work in fastest]
+    return [(row, fastest[row.work]) for row in results if row.tool == "pipeline" and row.work in fastest]
+
+
+def table(pairs: Sequence[Pair]) -> str:
+    lines = ["| Work | Fastest peer | Times its rows/s | Times its rows/CPU-s |", "|---|---|--:|--:|"]
+    for own, peer in pairs:
+        thrift = peer.usage.cpu_seconds / own.usage.cpu_seconds
+        lines.append(f"| {own.work} | {peer.tool} | {own.rate / peer.rate:.1f} | {thrift:.1f} |")
+    return "\n".join(lines)
+
+
+def chart(pairs: Sequence[Pair]) -> str:
     scale, shapes = BARS / max(row.rate for pair in pairs for row in pair), ['<text x="10" y="20">Rows a second</text>']
     for number, pair in enumerate(pairs):
         top = 34 + number * PAIR
