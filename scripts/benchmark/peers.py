@@ -109,7 +109,9 @@ def flink_copy(bench: Bench, name: str, sink: str, start: Block | None) -> Flink
     """A snapshot, or with `start` the log from there."""
     database, given = bench.database, bench.database.source()
     source: Block = {key: given.get(key, "") for key in ("hostname", "port", "username", "password")}
-    source |= {"table-name": "orders", "scan.incremental.snapshot.chunk.size": 50_000, **(start or {})}
+    source |= {"table-name": "orders", "scan.incremental.snapshot.chunk.size": 50_000}
+    # By default a reader waits half a second for the last rows of each chunk, which leaves a core idle.
+    source |= start or {"debezium.poll.interval.ms": 50}
     if isinstance(database, PostgresBench):
         source |= {"connector": "postgres-cdc", "database-name": "postgres", "schema-name": "public"}
         source |= {"slot.name": name, "decoding.plugin.name": "pgoutput", "debezium.publication.name": "peers"}
