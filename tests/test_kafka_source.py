@@ -70,6 +70,17 @@ def test_each_startup_mode_and_bound(topics, new_pipeline, kafka, options, expec
     assert ids(pipeline.printed()) == ([] if "scan.bounded.mode" in options else [9])
 
 
+def test_a_stop_in_a_backlog_neither_skips_nor_repeats_what_was_read_ahead(topics, new_pipeline):
+    topics.declare("t", "id INT", partitions=2)
+    for partition in 0, 1:
+        topics.send("t", *({"id": n, "more": "x" * 100} for n in range(partition, 100_000, 2)), partition=partition)
+    pipeline = new_pipeline(topics, "print")
+    run = pipeline.start()
+    run.until(lambda: run.out_path.stat().st_size, "the first rows")
+    run.stop()
+    assert ids(run.printed() + pipeline.printed()) == list(range(100_000))
+
+
 def test_only_committed_records_are_read(topics, new_pipeline, kafka):
     topics.declare("t", "id INT")
     producer = Producer({"bootstrap.servers": kafka.address, "transactional.id": topics.name})

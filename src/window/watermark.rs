@@ -36,8 +36,8 @@ struct Track {
     has_backlog: bool,
     has_ended: bool,
     is_idle: bool,
-    /// Nothing is known of its silence, since the source has not looked.
-    was_passed_over: bool,
+    /// See [`Partition::looked_at`].
+    looked_at: Option<Instant>,
     is_paused: bool,
     /// Since the last look at the clock.
     has_shown_rows: bool,
@@ -66,7 +66,7 @@ impl Track {
             has_backlog: false,
             has_ended: false,
             is_idle: false,
-            was_passed_over: false,
+            looked_at: None,
             is_paused: false,
             has_shown_rows: false,
             active_at: now,
@@ -151,7 +151,7 @@ impl Watermark {
             let track = self.tracks.entry(index).or_insert_with(|| Track::new(now));
             track.name.clone_from(&partition.name);
             (track.has_backlog, track.has_ended) = (partition.has_backlog, partition.has_ended);
-            track.was_passed_over = partition.was_passed_over;
+            track.looked_at = partition.looked_at;
         }
         if self.tracks.is_empty() {
             self.tracks.insert(0, Track::new(now));
@@ -169,7 +169,7 @@ impl Watermark {
         for is_leader in [false, true] {
             let patience = if is_leader { timeout + LEADER_GRACE } else { timeout };
             for track in self.tracks.values_mut().filter(|track| (Some(track.latest) == leading) == is_leader) {
-                track.is_idle |= now >= track.active_at + patience && !track.was_passed_over;
+                track.is_idle |= track.looked_at.unwrap_or(now) >= track.active_at + patience;
             }
             self.advance();
         }
@@ -239,35 +239,52 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_paused_partition_is_not_idle_however_long_it_waits() {
-        let (id, place, start) = (TableId::new(["t"]), Place { line: 1, column: 1 }, Instant::now());
+    /// Partitions `ahead` and `behind`, each idle after a second.
+    fn watermark(ahead: i64, start: Instant) -> Watermark {
+        let place = Place { line: 1, column: 1 };
         let rule = WatermarkRule {
             tables: Selector::default(),
             place,
             column: String::new(),
             column_place: place,
             delay: 0,
-            idle_timeout: Some(1),
+            idle_timeout: Some(MICROS_PER_SECOND),
             max_ahead: None,
         };
-        let saved = StoredWatermark {
-            watermark: 0,
-            latest: [("ahead".to_owned(), 2 * LEAST_DRIFT), ("behind".to_owned(), 0)].into(),
-        };
-        let partition = |name: &str| Partition {
-            table: id.clone(),
+        let latest = [("ahead".to_owned(), ahead), ("behind".to_owned(), 0)].into();
+        Watermark::new(&TableId::new(["t"]), &rule, Some(&StoredWatermark { watermark: 0, latest }), start)
+    }
+
+    fn partition(name: &str, has_backlog: bool, looked_at: Option<Instant>) -> Partition {
+        Partition {
+            table: TableId::new(["t"]),
             number: 0,
             name: name.to_owned(),
-            has_backlog: name == "behind",
+            has_backlog,
             has_ended: false,
-            was_passed_over: false,
-        };
-        let mut watermark = Watermark::new(&id, &rule, Some(&saved), start);
+            looked_at,
+        }
+    }
+
+    #[test]
+    fn a_paused_partition_is_not_idle_however_long_it_waits() {
+        let start = Instant::now();
+        let mut watermark = watermark(2 * LEAST_DRIFT, start);
         for now in [start, start + Duration::from_secs(3600)] {
-            watermark.look(&[(0, &partition("ahead")), (1, &partition("behind"))], false, now);
+            watermark.look(&[(0, &partition("ahead", false, None)), (1, &partition("behind", true, None))], false, now);
             assert_eq!(hold_back(&mut [&mut watermark], now), [0]);
         }
         assert!(watermark.tracks.values().all(Track::counts));
+    }
+
+    #[test]
+    fn silence_counts_only_until_the_source_last_looked() {
+        let start = Instant::now();
+        let (mut watermark, later) = (watermark(7, start), start + Duration::from_secs(3600));
+        for (looked_at, now, expected) in [(start, start, 0), (start, later, 0), (later, later, 7)] {
+            let (ahead, behind) = (partition("ahead", true, Some(now)), partition("behind", false, Some(looked_at)));
+            watermark.look(&[(0, &ahead), (1, &behind)], false, now);
+            assert_eq!(watermark.value, expected);
+        }
     }
 }

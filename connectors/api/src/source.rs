@@ -291,8 +291,8 @@ pub struct Partition {
     /// It may hold records that have not been read.
     pub has_backlog: bool,
     pub has_ended: bool,
-    /// The last step did not look for its records.
-    pub was_passed_over: bool,
+    /// When the source last looked for its records, if that may be a while ago. Nothing is known of its silence since.
+    pub looked_at: Option<Instant>,
 }
 
 /// After any error a source is dropped, and opened again from a checkpoint.

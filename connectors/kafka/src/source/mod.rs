@@ -1,7 +1,7 @@
 //! Reads topics, each partition from a queue of its own, so that one can be paused at no cost.
 //!
-//! **Invariant.** Between two steps, every committed record before a partition's `next` has been emitted or rejected, and
-//! none after it.
+//! **Invariant.** Between two steps, every committed record before a partition's `next` in `emitted` has been emitted or
+//! rejected, and none after it. A round that was read ahead counts for nothing until it has been emitted.
 //!
 //! **Crashes.** The checkpoint's offsets are the only ones that count. Those committed to the group are for lag tools.
 
@@ -9,70 +9,53 @@ mod bounds;
 mod config;
 mod offsets;
 mod queue;
+mod turns;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Change, CopyProgress, Error, Event, Output, Partition, Result, Source, SourceState, Step, TableId, TableSchema,
-    Unreadable, now_micros,
+    CopyProgress, Error, Event, Output, Partition, Result, Source, SourceState, Step, TableId, TableSchema, lock,
+    now_micros,
 };
-use pipeline_formats::RecordReader;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::error::KafkaError;
 use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
 use crate::client::{Context, blocking};
-use crate::registry::Registry;
 pub use config::KafkaSourceConfig;
 use offsets::{Offsets, State};
-use queue::{Entry, Queue};
+use queue::Queue;
+use turns::{Decoded, Progress, Round, Turns};
 
-/// What one partition gives before the next has its turn, and all of them in a step.
-const TURN_BYTES: usize = 512 << 10;
-const STEP_BYTES: usize = 4 << 20;
-/// What a record counts for beside its value.
-const RECORD_BYTES: usize = 64;
 const GROUP_COMMIT_INTERVAL: Duration = Duration::from_secs(1);
-
-struct Reader {
-    queue: Queue,
-    /// An index of the file's topics.
-    topic: usize,
-    partition: i32,
-    next: i64,
-    /// What was committed when the source was opened.
-    head: i64,
-    end: i64,
-    is_paused: bool,
-    /// Of its latest record, in microseconds since 1970.
-    time: i64,
-}
 
 pub struct KafkaSource {
     config: Arc<KafkaSourceConfig>,
-    /// Each has the entry of `partitions` at its index.
-    readers: Vec<Reader>,
+    turns: Arc<Mutex<Turns>>,
+    /// With a backlog, another thread decodes the next round while the engine works on the last.
+    ahead: Option<JoinHandle<Result<Round>>>,
     consumer: Arc<BaseConsumer<Context>>,
     partitions: Vec<Partition>,
-    /// One for each table.
-    records: Vec<RecordReader>,
-    registry: Option<Registry>,
+    /// Each has the entry of `partitions` at its index.
+    emitted: Vec<Progress>,
+    paused: Vec<u32>,
     state: State,
     arrived: Arc<Notify>,
-    /// The reader whose turn is next.
-    turn: usize,
-    sequence: u64,
     discovery: Option<JoinHandle<Result<BTreeMap<String, i32>>>>,
     discovered_at: Instant,
     /// Offsets of the latest checkpoint, and confirmed ones that the group has yet to be told.
     checkpointed: Offsets,
     uncommitted: Option<Offsets>,
     committed_at: Instant,
+}
+
+async fn joined<T>(task: JoinHandle<Result<T>>) -> Result<T> {
+    task.await.map_err(|cause| Error::fatal(cause.to_string()))?
 }
 
 impl KafkaSource {
@@ -83,20 +66,15 @@ impl KafkaSource {
             Arc::new(offsets::consumer(&config, all.filter(|partition| config.has_partition(*partition)).count())?);
         let (state, heads) = offsets::plan(&config, &consumer, &counts, saved)?;
         let mut source = Self {
-            records: config
-                .tables
-                .iter()
-                .map(|table| RecordReader::new(&table.schema, table.format).keyed_by(&table.key_fields))
-                .collect(),
-            registry: config.registry.as_ref().map(Registry::new).transpose()?,
+            turns: Arc::new(Turns::new(config.clone(), consumer.clone(), &state.position)?.into()),
             config: config.clone(),
-            readers: Vec::new(),
+            ahead: None,
             consumer,
             partitions: Vec::new(),
+            emitted: Vec::new(),
+            paused: Vec::new(),
             state,
             arrived: Arc::default(),
-            turn: 0,
-            sequence: 0,
             discovery: None,
             discovered_at: Instant::now(),
             checkpointed: Offsets::new(),
@@ -129,107 +107,43 @@ impl KafkaSource {
         .map_err(|error| self.consumer.context().failed(&format!("read topic {name}"), &error))?;
         let (table, name) =
             (self.config.tables[table].schema.id.clone(), format!("topic {name}, partition {partition}"));
-        self.partitions.push(Partition {
-            table,
-            number: partition as u32,
-            name,
-            has_backlog: next < head.min(end),
-            has_ended: next >= end,
-            was_passed_over: true,
-        });
-        self.readers.push(Reader { queue, topic, partition, next, head, end, is_paused: false, time: now_micros() });
+        let (has_backlog, looked_at) = (next < head.min(end), Instant::now());
+        let progress = Progress { topic, partition, next, head, end, time: now_micros(), has_backlog, looked_at };
+        lock(&self.turns).add(queue, name.clone(), progress);
+        self.emitted.push(progress);
+        let (number, has_ended, looked_at) = (partition as u32, next >= end, Some(looked_at));
+        self.partitions.push(Partition { table, number, name, has_backlog, has_ended, looked_at });
         Ok(())
     }
 
-    /// Ends each partition after its share of `rows` offsets.
     fn limit_to(&mut self, rows: usize) {
-        let share = rows.div_ceil(self.readers.len().max(1)) as i64;
-        self.readers.iter_mut().for_each(|reader| reader.end = reader.end.min(reader.next + share));
+        lock(&self.turns).limit_to(rows);
     }
 
-    /// Takes one partition's turn, and returns how many bytes it gave.
-    fn read(&mut self, index: usize, rejected: &mut Vec<Unreadable>) -> Result<usize> {
-        let (Reader { queue, topic, partition, next, end, time, .. }, status) =
-            (&mut self.readers[index], &mut self.partitions[index]);
-        let (transaction, topic, now) =
-            ((*topic as u64) << 32 | *partition as u64, &self.config.topics[*topic], now_micros());
-        let (records, mut bytes) = (&mut self.records[topic.table], 0);
-        let mut registry = self.registry.as_mut().filter(|_| self.config.tables[topic.table].is_avro);
-        let lost = |cause: &str| offsets::lost(&topic.name, *partition as usize, cause);
-        let pinned_count = self.config.is_pinned(topic).then(|| self.state.position[&topic.name].len() as i32);
-        while bytes < TURN_BYTES && *next < *end {
-            let take = |entry: Entry| {
-                match entry.event() {
-                    None if entry.offset() >= *end => *next = *end,
-                    None if entry.offset() < *next => return Err(lost("its offsets have gone back")),
-                    None if pinned_count.is_some_and(|count| entry.hashed_partition(count) != *partition) => {
-                        return Err(Error::fatal(format!(
-                            "the record at offset {} of {} belongs in another partition by its key, so its window would be counted apart. \
-                             Windows are split only over topics that are partitioned by Java's murmur2; a pipeline with `key-column` writes one",
-                            entry.offset(),
-                            status.name
-                        )));
-                    }
-                    None => {
-                        (*next, status.has_backlog) = (entry.offset() + 1, true);
-                        *time = entry.time().map_or(now, |millis| millis.saturating_mul(1000));
-                        self.sequence += 1;
-                        let (position, partition, sequence) = (entry.offset() as u64, index as u32, self.sequence);
-                        let origin =
-                            Change { position, transaction, time: *time, sequence, partition, ..Change::default() };
-                        rejected.extend(
-                            decode(&entry, origin, records, registry.as_deref_mut())?
-                                .err()
-                                .map(|unreadable| *unreadable),
-                        );
-                        bytes += RECORD_BYTES + entry.value().map_or(0, <[u8]>::len);
-                    }
-                    // A transaction's end and aborted records take offsets too.
-                    Some(RDKafkaErrorCode::PartitionEOF) => {
-                        (*next, status.has_backlog) = (entry.offset().min(*end).max(*next), false)
-                    }
-                    Some(RDKafkaErrorCode::AutoOffsetReset) => return Err(lost(&format!("it has no offset {next}"))),
-                    Some(code) => {
-                        let error = KafkaError::MessageConsumption(code);
-                        return Err(self.consumer.context().failed(&format!("read {}", status.name), &error));
-                    }
-                }
-                Ok(())
-            };
-            if !queue.take(take)? {
-                break;
+    /// Emits the next round, and returns whether it had any record.
+    async fn emit_round(&mut self, output: &mut dyn Output) -> Result<bool> {
+        let round = match self.ahead.take() {
+            Some(ahead) => joined(ahead).await?,
+            None => lock(&self.turns).read_round(&self.paused)?,
+        };
+        if round.is_full() {
+            let (turns, paused) = (self.turns.clone(), self.paused.clone());
+            self.ahead = Some(tokio::task::spawn_blocking(move || lock(&turns).read_round(&paused)));
+        }
+        let has_records = !round.is_empty();
+        for decoded in round.decoded {
+            match decoded {
+                Decoded::Changes(batch) => output.emit(Event::Changes(batch)).await?,
+                Decoded::Unreadable(record) => output.reject(*record).await?,
             }
         }
-        (status.has_ended, status.was_passed_over) = (*next >= *end, false);
-        status.has_backlog &= !status.has_ended;
-        Ok(bytes)
-    }
-
-    async fn read_turns(&mut self, output: &mut dyn Output) -> Result<usize> {
-        let (mut bytes, mut rejected) = (0, Vec::new());
-        self.partitions.iter_mut().for_each(|partition| partition.was_passed_over = true);
-        for _ in 0..self.readers.len() {
-            let index = self.turn;
-            self.turn = (index + 1) % self.readers.len();
-            bytes += if self.readers[index].is_paused { 0 } else { self.read(index, &mut rejected)? };
-            if self.config.is_pinned(&self.config.topics[self.readers[index].topic]) {
-                self.emit(&mut rejected, output).await?;
-            }
-            if bytes >= STEP_BYTES {
-                break;
-            }
+        // A partition that was added after the round was read has no part in it.
+        for ((emitted, status), progress) in self.emitted.iter_mut().zip(&mut self.partitions).zip(round.progress) {
+            *emitted = progress;
+            (status.has_backlog, status.has_ended) = (progress.has_backlog, progress.next >= progress.end);
+            status.looked_at = Some(progress.looked_at);
         }
-        self.emit(&mut rejected, output).await.map(|()| bytes)
-    }
-
-    async fn emit(&mut self, rejected: &mut Vec<Unreadable>, output: &mut dyn Output) -> Result<()> {
-        for record in rejected.drain(..) {
-            output.reject(record).await?;
-        }
-        for records in self.records.iter_mut().filter(|records| !records.is_empty()) {
-            output.emit(Event::Changes(records.finish()?)).await?;
-        }
-        Ok(())
+        Ok(has_records)
     }
 
     /// A shard with no partition idles, unless the source is bounded.
@@ -248,7 +162,7 @@ impl KafkaSource {
 
     async fn discover(&mut self) -> Result<()> {
         if let Some(discovery) = self.discovery.take_if(|discovery| discovery.is_finished()) {
-            let counts = discovery.await.map_err(|cause| Error::fatal(cause.to_string()))??;
+            let counts = joined(discovery).await?;
             for (index, topic) in self.config.clone().topics.iter().enumerate() {
                 let (name, nexts) = (&topic.name, self.state.position.entry(topic.name.clone()).or_default());
                 let (known, count) = (nexts.len() as i32, counts.get(name).copied().unwrap_or(0));
@@ -276,7 +190,7 @@ impl KafkaSource {
 
     /// A failure costs nothing but what lag tools show.
     fn commit_to_group(&mut self, mode: CommitMode) {
-        let Some(offsets) = self.uncommitted.take().filter(|_| !self.readers.is_empty()) else { return };
+        let Some(offsets) = self.uncommitted.take().filter(|_| !self.emitted.is_empty()) else { return };
         let mut list = TopicPartitionList::new();
         let mut nexts = self
             .config
@@ -293,24 +207,6 @@ impl KafkaSource {
     }
 }
 
-/// The outer error is the registry's.
-fn decode(
-    entry: &Entry,
-    origin: Change,
-    records: &mut RecordReader,
-    registry: Option<&mut Registry>,
-) -> Result<Result<(), Box<Unreadable>>> {
-    records.expect_key(entry.key());
-    Ok(match (entry.value(), registry) {
-        (Some(value), Some(registry)) => match registry.decode(value)? {
-            Ok(envelope) => records.push(&envelope, origin),
-            Err(cause) => Err(records.refuse(value, origin, cause)),
-        },
-        (Some(value), None) => records.push(value, origin),
-        (None, _) => records.push_tombstone(entry.key().unwrap_or_default(), origin),
-    })
-}
-
 #[async_trait]
 impl Source for KafkaSource {
     fn tables(&self) -> Vec<Arc<TableSchema>> {
@@ -323,23 +219,22 @@ impl Source for KafkaSource {
         if self.committed_at.elapsed() >= GROUP_COMMIT_INTERVAL {
             self.commit_to_group(CommitMode::Async);
         }
-        if self.read_turns(output).await? == 0 && !self.is_finished() {
+        if !self.emit_round(output).await? && !self.is_finished() {
             let _ = tokio::time::timeout_at(deadline.into(), self.arrived.notified()).await;
-            self.read_turns(output).await?;
+            self.emit_round(output).await?;
         }
-        let readers = || self.readers.iter().zip(&self.partitions);
-        let oldest = readers().filter(|(_, status)| status.has_backlog).map(|(reader, _)| reader.time).min();
+        let oldest = self.emitted.iter().filter(|progress| progress.has_backlog).map(|progress| progress.time).min();
         Ok(Step {
-            offset: self.readers.iter().map(|reader| reader.next as u64).sum(),
+            offset: self.emitted.iter().map(|progress| progress.next as u64).sum(),
             lag: Duration::from_micros(oldest.map_or(0, |oldest| now_micros().saturating_sub(oldest).max(0) as u64)),
-            caught_up: readers().all(|(reader, status)| reader.next >= reader.head || !status.has_backlog),
+            caught_up: self.emitted.iter().all(|progress| progress.next >= progress.head || !progress.has_backlog),
             finished: self.is_finished(),
             ..Step::default()
         })
     }
 
     fn checkpoint(&mut self) -> Result<SourceState> {
-        for Reader { topic, partition, next, .. } in &self.readers {
+        for Progress { topic, partition, next, .. } in &self.emitted {
             let nexts = self.state.position.get_mut(&self.config.topics[*topic].name);
             nexts.and_then(|nexts| nexts.get_mut(*partition as usize)).into_iter().for_each(|stored| *stored = *next);
         }
@@ -365,10 +260,14 @@ impl Source for KafkaSource {
     }
 
     fn pause(&mut self, partitions: &[u32]) {
-        (0..).zip(&mut self.readers).for_each(|(index, reader)| reader.is_paused = partitions.contains(&index));
+        partitions.clone_into(&mut self.paused);
     }
 
     async fn close(mut self: Box<Self>) -> Result<()> {
+        // It may be asking the schema registry, which needs the runtime.
+        if let Some(ahead) = self.ahead.take() {
+            let _ = ahead.await;
+        }
         blocking(move || {
             self.commit_to_group(CommitMode::Sync);
             Ok(())
