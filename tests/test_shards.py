@@ -11,7 +11,7 @@ from confluent_kafka.admin import NewPartitions
 
 from servers import ROOT
 from support.kafka import admin, create_topic, produce, read_topic
-from support.kinds import on_each_product
+from support.kinds import on, on_each_product
 from support.pipeline import command
 from support.topics import at
 from support.workload import Workload
@@ -159,6 +159,17 @@ def test_new_shards_miss_no_new_table_and_do_without_the_old_ones_once_started(d
         assert sum(run.log.count("it was not captured until now") for run in pipeline.runs) == 6
     else:
         assert found == [[1, 2]] * 7
+
+
+@on("mysql")
+def test_a_start_from_a_gtid_set_can_be_split_before_the_log_shows_a_transaction(db, new_pipeline, tmp_path):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")
+    pipeline = new_pipeline(db, "print")
+    pipeline.source |= {"scan.startup.mode": "specific-offset", "scan.startup.specific-offset.gtid-set": db.head()[4]}
+    catch_up(pipeline, 1)
+    saved = save(pipeline, 1, tmp_path / "saved")
+    db.execute("INSERT INTO t VALUES (2)")
+    assert [record["after"] for run in catch_up(pipeline, 2, "-s", saved) for record in run.printed()] == [{"id": 2}]
 
 
 def keyed_spend(topics, new_pipeline):

@@ -141,13 +141,21 @@ impl MysqlSource {
             let taken = self.take(&event, output).await;
             if !taken.map_err(|error| error.within(format_args!("at {}:{}", self.cursor.0, self.cursor.1)))? {
                 self.held = Some(event);
-            } else if self.transaction.is_none() && self.position() > self.state.position.ordinal() {
-                // By GTID, the server starts again at the top of a file.
-                self.state.position.file.clone_from(&self.cursor.0);
-                self.state.position.offset = self.cursor.1;
+            } else if self.transaction.is_none() {
+                self.keep_offset(!is_between);
             }
         }
         self.capture.flush(output).await
+    }
+
+    /// By GTID, the server starts again at the top of a file, and leaves out what the set holds. A position that is only a
+    /// set therefore gets no offset before a transaction or the log's end: new shards would take it for the same place.
+    fn keep_offset(&mut self, has_ended_transaction: bool) {
+        let known = self.state.position.ordinal();
+        if self.position() > known && (known > 0 || has_ended_transaction || self.is_review_due()) {
+            self.state.position.file.clone_from(&self.cursor.0);
+            self.state.position.offset = self.cursor.1;
+        }
     }
 
     /// Returns `false` if the event must be given again after a checkpoint.
