@@ -11,3 +11,13 @@ fn main() -> std::process::ExitCode {
     unsafe { libmimalloc_sys::mi_option_set_default(PURGE_DELAY, PURGE_DELAY_MS) };
     pipeline::main()
 }
+
+#[cfg(test)]
+mod tests {
+    /// It is the only option whose default is a thousand.
+    #[test]
+    fn the_number_still_names_the_purge_delay() {
+        // SAFETY: no test sets an option.
+        assert_eq!(unsafe { libmimalloc_sys::mi_option_get(super::PURGE_DELAY) }, 1000);
+    }
+}

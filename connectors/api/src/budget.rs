@@ -1,7 +1,7 @@
 //! `pipeline.memory`, from which every queue and buffer takes its size.
 
 const DEFAULT_BYTES: usize = 512 << 20;
-/// With both sinks, a snapshot takes some 240 MB however small the queues are.
+/// With both sinks, most of what a snapshot takes stays however small the queues are.
 const LEAST_BYTES: usize = 320 << 20;
 const MOST_BYTES: usize = 1 << 40;
 /// The program, its clients and what else does not shrink with the budget.
