@@ -47,7 +47,9 @@ def measure(bench: Bench) -> None:
     for number, (work, shape) in enumerate(cases(bench.plan.rows).items()):
         name, tables = f"case{number}", [f"t{number}_{n}" for n in range(shape.tables)]
         columns = "".join(f", c{n} text" for n in range(shape.columns))
-        bench.database.execute(*(f"CREATE TABLE {table} (id int PRIMARY KEY{columns})" for table in tables))
+        # PostgreSQL would move each value of a row over 2 KB to its TOAST table, and look each up on its own.
+        definition = f"(id int PRIMARY KEY{columns}) WITH (toast_tuple_target = 8160)"
+        bench.database.execute(*(f"CREATE TABLE {table} {definition}" for table in tables))
         blocks: Block = {"source": bench.database.source() | {"tables": rf"postgres.public.t{number}_\d+"}}
         blocks |= {
             "sink": [bench.sink(kind, name) for kind in ("Kafka", "Iceberg")],
