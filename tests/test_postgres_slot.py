@@ -42,6 +42,17 @@ def test_each_startup_mode_on_an_existing_slot_and_publication(db, new_pipeline,
     assert db.value("SELECT array_agg(pubname) FROM pg_publication") == ["theirs"]
 
 
+def test_once_the_startup_mode_is_removed_only_added_tables_are_copied(db, new_pipeline):
+    simple_table(db)
+    pipeline = new_pipeline(db, "print")
+    existing_slot(db, pipeline)
+    pipeline.source["scan.startup.mode"] = "committed-offset"
+    pipeline.catch_up()
+    del pipeline.source["scan.startup.mode"]
+    db.execute("CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (7)", "ALTER PUBLICATION theirs ADD TABLE u")
+    assert ids(pipeline.printed()) == [("r", 7)]
+
+
 def test_committed_offset_refuses_a_named_slot_that_is_missing(db, new_pipeline):
     simple_table(db)
     pipeline = new_pipeline(db, "print")
