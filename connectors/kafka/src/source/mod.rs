@@ -207,6 +207,13 @@ impl KafkaSource {
     }
 }
 
+impl Drop for KafkaSource {
+    /// Waits for a round that is being read ahead: it may be asking the schema registry, which needs the runtime.
+    fn drop(&mut self) {
+        lock(&self.turns).clear();
+    }
+}
+
 #[async_trait]
 impl Source for KafkaSource {
     fn tables(&self) -> Vec<Arc<TableSchema>> {
@@ -219,7 +226,9 @@ impl Source for KafkaSource {
         if self.committed_at.elapsed() >= GROUP_COMMIT_INTERVAL {
             self.commit_to_group(CommitMode::Async);
         }
-        if !self.emit_round(output).await? && !self.is_finished() {
+        // A round that was read ahead may have passed over partitions that are no longer paused.
+        let is_fresh = self.ahead.is_none();
+        if !self.emit_round(output).await? && is_fresh && !self.is_finished() {
             let _ = tokio::time::timeout_at(deadline.into(), self.arrived.notified()).await;
             self.emit_round(output).await?;
         }
@@ -264,10 +273,6 @@ impl Source for KafkaSource {
     }
 
     async fn close(mut self: Box<Self>) -> Result<()> {
-        // It may be asking the schema registry, which needs the runtime.
-        if let Some(ahead) = self.ahead.take() {
-            let _ = ahead.await;
-        }
         blocking(move || {
             self.commit_to_group(CommitMode::Sync);
             Ok(())

@@ -107,6 +107,10 @@ impl Turns {
         self.readers.push(Reader { queue, name, progress });
     }
 
+    pub fn clear(&mut self) {
+        self.readers.clear();
+    }
+
     /// Ends each partition after its share of `rows` offsets.
     pub fn limit_to(&mut self, rows: usize) {
         let share = rows.div_ceil(self.readers.len().max(1)) as i64;
