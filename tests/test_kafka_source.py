@@ -8,7 +8,7 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import NewPartitions
 
 from servers import wait_for
-from support.kafka import admin, create_topic, produce
+from support.kafka import admin, create_topic, ordered_producer, produce
 
 
 def ids(changes):
@@ -56,7 +56,7 @@ def test_several_topics_and_new_partitions_are_read_and_offsets_reach_the_group(
 )
 def test_each_startup_mode_and_bound(topics, new_pipeline, kafka, options, expected):
     topics.declare("t", "id INT")
-    producer, start = Producer({"bootstrap.servers": kafka.address}), int(time.time() * 1000)
+    producer, start = ordered_producer(kafka, topics.topic("t")), int(time.time() * 1000)
     for number in range(4):
         producer.produce(topics.topic("t"), json.dumps({"id": number}), timestamp=start + number)
     producer.flush(30)

@@ -6,11 +6,10 @@ import shutil
 from collections import Counter
 
 import pytest
-from confluent_kafka import Producer
 from confluent_kafka.admin import NewPartitions
 
 from servers import ROOT
-from support.kafka import admin, create_topic, produce, read_topic
+from support.kafka import admin, create_topic, ordered_producer, produce, read_topic
 from support.kinds import on, on_each_product
 from support.pipeline import command
 from support.topics import at
@@ -182,7 +181,7 @@ def keyed_spend(topics, new_pipeline):
 
 
 def send_by_card(topics, minutes):
-    producer = Producer({"bootstrap.servers": topics.kafka.address, "partitioner": "murmur2", "log_level": 0})
+    producer = ordered_producer(topics.kafka, topics.topic("t"), partitioner="murmur2")
     rows = [{"card": f"C{card}", "n": minute + card, "at": at(minute)} for minute in minutes for card in range(40)]
     for row in rows:
         producer.produce(topics.topic("t"), json.dumps(row), row["card"])

@@ -47,9 +47,17 @@ def create_topic(kafka, name, partitions=1, **config):
     client.create_topics([NewTopic(name, partitions, config=config)])[name].result()
 
 
+def ordered_producer(kafka, topic, **settings):
+    """A new topic may refuse a first batch. Without idempotence, its retry would land behind the second."""
+    producer = Producer({"bootstrap.servers": kafka.address, "log_level": 0, "enable.idempotence": True, **settings})
+    # Until it knows a broker, it asks for its id only twice a second.
+    producer.list_topics(topic, timeout=30)
+    return producer
+
+
 def produce(kafka, topic, records, partition=0):
     """A record is bytes, what is to be written as JSON, or a key and one of those."""
-    producer = Producer({"bootstrap.servers": kafka.address, "log_level": 0, "linger.ms": 5})
+    producer = ordered_producer(kafka, topic)
     for record in records:
         parts = record if isinstance(record, tuple) else (None, record)
         key, value = (part if isinstance(part, bytes | None) else json.dumps(part).encode() for part in parts)
