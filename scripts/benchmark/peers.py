@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from confluent_kafka import TopicPartition
@@ -100,9 +100,17 @@ def flink_settings(parallelism: int) -> str:
     return "".join(f"SET '{key}' = '{value}';\n\n" for key, value in settings.items())
 
 
-def flink_table(name: str, options: Block) -> str:
+def flink_table(name: str, columns: str, options: Mapping[str, object]) -> str:
     listed = ", ".join(f"'{key}' = '{value}'" for key, value in options.items())
-    return f"CREATE TABLE {name} ({COLUMNS}, PRIMARY KEY (id) NOT ENFORCED) WITH ({listed});\n\n"
+    return f"CREATE TABLE {name} ({columns}) WITH ({listed});\n\n"
+
+
+def flink_topic(bench: Bench, name: str, topic: str) -> Block:
+    """Creates the topic, and returns the options of a sink that writes it exactly once."""
+    bench.create_topic(topic)
+    client = PRODUCER | {"bootstrap.servers": bench.kafka.address, "transaction.timeout.ms": "600000"}
+    options: Block = {"topic": topic, "sink.delivery-guarantee": "exactly-once", "sink.transactional-id-prefix": name}
+    return options | {f"properties.{key}": value for key, value in client.items()}
 
 
 def flink_copy(bench: Bench, name: str, sink: str, start: Block | None) -> FlinkJob:
@@ -122,12 +130,10 @@ def flink_copy(bench: Bench, name: str, sink: str, start: Block | None) -> Flink
     target: Block = {"connector": "iceberg", "catalog-name": name, "catalog-type": "hadoop", "format-version": 2}
     target |= {"warehouse": f"file://{bench.folder}/{name}", "catalog-database": "db", "catalog-table": "orders"}
     if sink == "Kafka":
-        bench.create_topic(bench.topic(name))
-        target = {"connector": "upsert-kafka", "topic": bench.topic(name), "key.format": "json", "value.format": "json"}
-        target |= {"sink.delivery-guarantee": "exactly-once", "sink.transactional-id-prefix": name}
-        client = PRODUCER | {"bootstrap.servers": bench.kafka.address, "transaction.timeout.ms": "600000"}
-        target |= {f"properties.{key}": value for key, value in client.items()}
-    tables = flink_table("source", source) + flink_table("target", target)
+        target = flink_topic(bench, name, bench.topic(name))
+        target |= {"connector": "upsert-kafka", "key.format": "json", "value.format": "json"}
+    columns = f"{COLUMNS}, PRIMARY KEY (id) NOT ENFORCED"
+    tables = flink_table("source", columns, source) + flink_table("target", columns, target)
     return FlinkJob(f"{flink_settings(1 if start else 2)}{tables}INSERT INTO target SELECT * FROM source", JVM)
 
 

@@ -1,8 +1,9 @@
 """A count and a sum per card and hour, from a topic of two partitions to another."""
 
 import json
-import subprocess
 import time
+from collections.abc import Iterator
+from typing import Any
 
 from servers import FlinkJob
 
@@ -12,6 +13,11 @@ from .measure import Usage, cpu_seconds, measure_process
 
 PER_CARD: Block = {"type": "tumble", "group-by": "card"}
 HOP: Block = {"type": "hop", "slide": "1m", "group-by": "country, status"}
+FLINK_WATERMARK = "WATERMARK FOR placed_at AS placed_at - INTERVAL '5' SECOND"
+FLINK_RESULTS = "window_start TIMESTAMP(3), window_end TIMESTAMP(3), card STRING, n BIGINT, total DECIMAL(38, 2)"
+FLINK_QUERY = """INSERT INTO target SELECT window_start, window_end, card, COUNT(*), SUM(amount)
+    FROM TABLE(TUMBLE(TABLE source, DESCRIPTOR(placed_at), INTERVAL '1' HOUR))
+    GROUP BY window_start, window_end, card"""
 
 
 def blocks(bench: Bench, name: str, window: Block) -> Block:
@@ -25,28 +31,30 @@ def blocks(bench: Bench, name: str, window: Block) -> Block:
     }
 
 
-def counted(bench: Bench, topic: str) -> int:
-    return sum(json.loads(record.value() or b"")["after"]["n"] for batch in bench.batches(topic) for record in batch)
+def results(bench: Bench, topic: str) -> Iterator[Any]:
+    return (json.loads(record.value() or b"") for batch in bench.batches(topic) for record in batch)
 
 
 def run_pipeline(bench: Bench, name: str, window: Block, windows_a_row: int) -> Usage:
     usage = bench.catch_up(name, **blocks(bench, name, window))
-    expect(counted(bench, name), windows_a_row * bench.plan.rows)
+    expect(sum(result["after"]["n"] for result in results(bench, name)), windows_a_row * bench.plan.rows)
     return usage
 
 
 def run_flink(bench: Bench, name: str) -> Usage:
-    """The exported job, tuned. Its clock starts when the job runs."""
-    binary, _, file = bench.command(name, **blocks(bench, name, PER_CARD))
-    script = subprocess.check_output([binary, "export", file, "--to", "flink-sql"], text=True)
-    tuning = "".join(f"'properties.{key}' = '{value}', " for key, value in peers.PRODUCER.items())
-    script = script.replace("'on-event'", "'on-periodic'").replace("'sink.delivery", f"{tuning}'sink.delivery")
-    bench.create_topic(name)
-    with FlinkJob(peers.flink_settings(2) + script, peers.JVM) as job:
+    """Its clock starts when the job runs. The job that `export` writes would be slower than this one."""
+    source = {"connector": "kafka", "topic": "public.orders", "format": "json"}
+    source |= {"properties.bootstrap.servers": bench.kafka.address, "properties.isolation.level": "read_committed"}
+    source |= {"scan.startup.mode": "earliest-offset", "scan.bounded.mode": "latest-offset"}
+    columns = peers.COLUMNS.replace("TIMESTAMP(6)", "TIMESTAMP(3)")
+    tables = peers.flink_table("source", f"{columns}, {FLINK_WATERMARK}", source)
+    target = peers.flink_topic(bench, name, name) | {"connector": "kafka", "format": "json"}
+    tables += peers.flink_table("target", FLINK_RESULTS, target)
+    with FlinkJob(peers.flink_settings(2) + tables + FLINK_QUERY, peers.JVM) as job:
         assert job.process
         started, spent = time.monotonic(), cpu_seconds(job.process.pid)
         usage = measure_process(job.process, started, job.folder / "log")
-    expect(counted(bench, name), bench.plan.rows)
+    expect(sum(result["n"] for result in results(bench, name)), bench.plan.rows)
     return Usage(usage.seconds, usage.cpu_seconds - spent, usage.megabytes)
 
 
@@ -56,7 +64,13 @@ def measure(bench: Bench) -> None:
     bench.create_topic("public.orders", 2)
     # One read at a time keeps the rows in the order of their times.
     bench.catch_up("load", sink=bench.topics | {"value.format": "json"}, pipeline={"parallelism": 1})
-    bench.report(work, "pipeline", plan.rows, [run_pipeline(bench, f"card{n}", PER_CARD, 1) for n in range(plan.runs)])
-    bench.report(work, "Flink", plan.rows, [run_flink(bench, f"flink{n}") for n in range(plan.peer_runs)])
+    own, flink = [], []
+    for turn in range(max(plan.runs, plan.peer_runs)):
+        if turn < plan.runs:
+            own.append(run_pipeline(bench, f"card{turn}", PER_CARD, 1))
+        if turn < plan.peer_runs:
+            flink.append(run_flink(bench, f"flink{turn}"))
+    bench.report(work, "pipeline", plan.rows, own)
+    bench.report(work, "Flink", plan.rows, flink)
     hops = [run_pipeline(bench, f"hop{n}", HOP, 60) for n in range(plan.runs)]
     bench.report("Hop of an hour every minute, per country and status", "pipeline", plan.rows, hops)
