@@ -40,11 +40,12 @@ class Campaign:
         """The moment is the point of this sleep."""
         time.sleep(self.dice.uniform(0, longest))
 
+    def has_committed(self, since):
+        return any((at or 0) > since for at in self.run.status()["last_commits"].values())
+
     def await_progress(self):
         now = time.time()
-        self.run.until(
-            lambda: any((at or 0) > now for at in self.run.status()["last_commits"].values()), "a commit", 240
-        )
+        self.run.until(lambda: self.has_committed(now), "a commit", 240)
 
     def assert_stops(self, run, *messages):
         assert run.wait() == 1 and any(message in run.log for message in messages), run.log
@@ -65,7 +66,9 @@ class Campaign:
         if self.s3:
             self.run = self.pipeline.start().until_logged("status page")
             if self.dice.random() < 0.5:
-                self.await_progress()
+                # One that froze inside a commit to the SQLite catalog still has that file's lock.
+                now = time.time()
+                self.run.until(lambda: self.has_committed(now) or "database is locked" in self.run.log, "a commit", 240)
             self.pause(0.5)
         else:
             self.assert_stops(self.pipeline.start(), "another instance, process")
