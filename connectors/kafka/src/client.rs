@@ -1,12 +1,13 @@
 //! What the producer, the consumer and the admin client share: settings, and the meaning of their errors.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use pipeline_api::{Error, Result, lock};
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
-use rdkafka::consumer::ConsumerContext;
+use rdkafka::consumer::{BaseConsumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::metadata::Metadata;
 use rdkafka::producer::{DeliveryResult, ProducerContext};
@@ -138,6 +139,27 @@ pub fn create<Client: FromClientConfigAndContext<Context>>(
     settings
         .create_with_context(context)
         .map_err(|error| Error::fatal(format!("the Kafka client's properties do not work: {error}")))
+}
+
+/// The crate's own consumer takes 100 ms to close, and a run starts with half a dozen short-lived ones.
+pub struct QuickConsumer(pub BaseConsumer<Context>);
+
+impl Deref for QuickConsumer {
+    type Target = BaseConsumer<Context>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl Drop for QuickConsumer {
+    fn drop(&mut self) {
+        if self.close_queue().is_ok() {
+            while !self.closed() {
+                self.poll(Duration::from_millis(1));
+            }
+        }
+    }
 }
 
 /// Settings are applied in no fixed order, so two names for one setting must become one.

@@ -4,18 +4,18 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use pipeline_api::{Error, Marker, Result};
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
 use super::KafkaConfig;
-use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
+use crate::client::{self, QuickConsumer, REQUEST_TIMEOUT, blocking};
 
 /// Compaction leaves the active segment alone, so it is rolled hourly.
 pub const TOPIC_SETTINGS: &[(&str, &str)] = &[("cleanup.policy", "compact"), ("segment.ms", "3600000")];
 
 pub struct Reader {
-    pub consumer: BaseConsumer<Context>,
+    pub consumer: QuickConsumer,
     pub topic: String,
 }
 
@@ -32,7 +32,10 @@ impl Reader {
             ("fetch.wait.max.ms", "10"),
             ("fetch.queue.backoff.ms", "5"),
         ];
-        Ok(Self { consumer: client::create(&config.cluster, &[], &fixed)?, topic: config.marker_topic() })
+        Ok(Self {
+            consumer: QuickConsumer(client::create(&config.cluster, &[], &fixed)?),
+            topic: config.marker_topic(),
+        })
     }
 
     pub fn failed(&self, error: &KafkaError) -> Error {

@@ -20,13 +20,13 @@ use pipeline_api::{
     CopyProgress, Error, Event, Output, Partition, Result, Source, SourceState, Step, TableId, TableSchema, lock,
     now_micros,
 };
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use crate::client::{Context, blocking};
+use crate::client::{QuickConsumer, blocking};
 pub use config::KafkaSourceConfig;
 use offsets::{Offsets, State};
 use queue::Queue;
@@ -39,7 +39,7 @@ pub struct KafkaSource {
     turns: Arc<Mutex<Turns>>,
     /// With a backlog, another thread decodes the next round while the engine works on the last.
     ahead: Option<JoinHandle<Result<Round>>>,
-    consumer: Arc<BaseConsumer<Context>>,
+    consumer: Arc<QuickConsumer>,
     partitions: Vec<Partition>,
     /// Each has the entry of `partitions` at its index.
     emitted: Vec<Progress>,
@@ -60,7 +60,7 @@ async fn joined<T>(task: JoinHandle<Result<T>>) -> Result<T> {
 
 impl KafkaSource {
     fn open(config: Arc<KafkaSourceConfig>, saved: Option<State>) -> Result<Self> {
-        let counts = offsets::partition_counts(&offsets::consumer(&config, 1)?)?;
+        let counts = offsets::partition_counts(&*offsets::consumer(&config, 1)?)?;
         let all = config.topics.iter().filter_map(|topic| counts.get(&topic.name)).flat_map(|count| 0..*count as usize);
         let consumer =
             Arc::new(offsets::consumer(&config, all.filter(|partition| config.has_partition(*partition)).count())?);

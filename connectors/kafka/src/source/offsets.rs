@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::KafkaSourceConfig;
 use super::bounds::Bound;
-use crate::client::{self, Context, REQUEST_TIMEOUT};
+use crate::client::{self, Context, QuickConsumer, REQUEST_TIMEOUT};
 
 /// What all partitions together may have fetched ahead.
 const PREFETCH_KILOBYTES: usize = 16 << 10;
@@ -28,7 +28,7 @@ pub struct Details {
 /// The position holds each partition's next offset.
 pub type State = TypedState<Offsets, Details>;
 
-pub fn consumer(config: &KafkaSourceConfig, partitions: usize) -> Result<BaseConsumer<Context>> {
+pub fn consumer(config: &KafkaSourceConfig, partitions: usize) -> Result<QuickConsumer> {
     // The group is never joined, but a consumer must have one.
     let group = config.group.clone().unwrap_or_else(|| config.cluster.family());
     let kilobytes = (config.budget.part(PREFETCH_KILOBYTES) / partitions.max(1)).max(256);
@@ -51,7 +51,7 @@ pub fn consumer(config: &KafkaSourceConfig, partitions: usize) -> Result<BaseCon
         ("auto.offset.reset", "error"),
         ("allow.auto.create.topics", "false"),
     ];
-    client::create(&config.cluster, &defaults, &fixed)
+    client::create(&config.cluster, &defaults, &fixed).map(QuickConsumer)
 }
 
 /// Of every topic, since asking for one by name could make the broker create it.

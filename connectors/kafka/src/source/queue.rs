@@ -5,18 +5,18 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use rdkafka::bindings as native;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer;
 use rdkafka::error::RDKafkaErrorCode;
 use tokio::sync::Notify;
 
-use crate::client::Context;
+use crate::client::QuickConsumer;
 
 const BATCH_RECORDS: usize = 256;
 
 pub struct Queue {
     queue: NonNull<native::rd_kafka_queue_t>,
     /// The native queue points to both.
-    _owners: (Arc<BaseConsumer<Context>>, Arc<Notify>),
+    _owners: (Arc<QuickConsumer>, Arc<Notify>),
 }
 
 // SAFETY: librdkafka's queues are locked inside, and belong to no thread.
@@ -32,12 +32,7 @@ unsafe extern "C" fn wake(_: *mut native::rd_kafka_t, arrived: *mut c_void) {
 
 impl Queue {
     /// From now on the partition's records come here alone. `arrived` is told when the queue stops being empty.
-    pub fn split(
-        consumer: &Arc<BaseConsumer<Context>>,
-        topic: &str,
-        partition: i32,
-        arrived: &Arc<Notify>,
-    ) -> Option<Self> {
+    pub fn split(consumer: &Arc<QuickConsumer>, topic: &str, partition: i32, arrived: &Arc<Notify>) -> Option<Self> {
         let topic = CString::new(topic).ok()?;
         // SAFETY: the client and the `Notify` are kept alive for as long as the queue.
         unsafe {

@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use pipeline_api::{Change, ChangeBatch, Error, Result, Unreadable, now_micros};
 use pipeline_formats::RecordReader;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 
 use super::queue::{Entry, Queue};
 use super::{KafkaSourceConfig, offsets};
-use crate::client::Context;
+use crate::client::QuickConsumer;
 use crate::registry::Registry;
 
 /// What one partition gives before the next has its turn, and all of them in a round.
@@ -68,7 +68,7 @@ impl Round {
 pub struct Turns {
     config: Arc<KafkaSourceConfig>,
     readers: Vec<Reader>,
-    consumer: Arc<BaseConsumer<Context>>,
+    consumer: Arc<QuickConsumer>,
     /// One for each table.
     records: Vec<RecordReader>,
     registry: Option<Registry>,
@@ -80,11 +80,7 @@ pub struct Turns {
 }
 
 impl Turns {
-    pub fn new(
-        config: Arc<KafkaSourceConfig>,
-        consumer: Arc<BaseConsumer<Context>>,
-        nexts: &offsets::Offsets,
-    ) -> Result<Self> {
+    pub fn new(config: Arc<KafkaSourceConfig>, consumer: Arc<QuickConsumer>, nexts: &offsets::Offsets) -> Result<Self> {
         let pinned_counts =
             config.topics.iter().map(|topic| config.is_pinned(topic).then(|| nexts[&topic.name].len() as i32));
         let records = config
