@@ -25,14 +25,14 @@ def command(*arguments, cwd=None, env=None, answer=""):
 class Run:
     """A `pipeline run` in the background."""
 
-    def __init__(self, file, arguments, fault, number):
+    def __init__(self, file, arguments, fault, number, binary=BINARY):
         self.log_path = file.with_suffix(f".{number}.log")
         self.out_path = file.with_suffix(f".{number}.out")
         environment = os.environ | ({"PIPELINE_FAULT": fault} if fault else {})
         with self.log_path.open("w") as log, self.out_path.open("w") as out:
             # Through a pipe, and with SIGXFSZ ignored as it is here, so that a test can limit the size of its files.
             self.process = subprocess.Popen(
-                [BINARY, "run", file, *arguments],
+                [binary, "run", file, *arguments],
                 stdout=out,
                 stderr=subprocess.PIPE,
                 env=environment,
@@ -118,8 +118,8 @@ class Pipeline:
     def command(self, name, *arguments):
         return command(name, self.write(), *arguments)
 
-    def start(self, *arguments, fault=None):
-        self.runs.append(Run(self.write(), arguments, fault, len(self.runs)))
+    def start(self, *arguments, fault=None, binary=BINARY):
+        self.runs.append(Run(self.write(), arguments, fault, len(self.runs), binary))
         return self.runs[-1]
 
     def catch_up(self, *arguments):
