@@ -14,9 +14,9 @@ test:
 	cargo test --locked --workspace
 	$(PYTHON) -m pytest -q -n 3
 
-# Also PostgreSQL 14, 17 and 18, MariaDB, Debezium, Spark, Flink, Kubernetes, a browser, Prometheus and the Compose file.
+# Also PostgreSQL 14, 17 and 18, MariaDB, Debezium, Spark, Flink, Kubernetes, a browser, Prometheus, the Compose file and an upgrade from the release.
 test-all: test
-	@scripts/setup postgres-14 postgres-17 postgres-18 mariadb browser prometheus compose debezium spark flink kubernetes python-spark
+	@scripts/setup postgres-14 postgres-17 postgres-18 mariadb browser prometheus compose debezium spark flink kubernetes python-spark released
 	$(PYTHON) -m pytest -q -n 3 -m heavy
 
 # FAULTS and SEED are for each of the campaign's six pipelines.
