@@ -33,10 +33,19 @@ impl<'a> Binder<'a> {
         let (inputs, warnings) = (BTreeSet::new(), Vec::new());
         let mut binder =
             Self { scope, arrow: scope.arrow(), is_volatile: false, inputs, warnings, is_in_definition: false };
-        let term = finish(binder.bind(&syntax.0)?).map_err(|mistake| mistake.about(syntax))?;
+        let mut term = finish(binder.bind(&syntax.0)?).map_err(|mistake| mistake.about(syntax))?;
+        binder.warn_of_collation(&mut term, &syntax.0);
         let Self { inputs, is_volatile, warnings, .. } = binder;
         let ty = term.ty.unwrap_or(ColumnType::Text);
-        let mut compiled = Compiled { expr: term.expr, ty, nullable: true, inputs, is_volatile, warnings };
+        let mut compiled = Compiled {
+            expr: term.expr,
+            ty,
+            nullable: true,
+            inputs,
+            is_volatile,
+            comparison: term.comparison,
+            warnings,
+        };
         compiled.nullable = compiled.as_input().is_none_or(|input| scope.inputs[input].nullable);
         Ok(compiled)
     }
@@ -48,9 +57,19 @@ impl<'a> Binder<'a> {
         }
     }
 
+    fn warn_of_collation(&mut self, term: &mut Term, expr: &Expr) {
+        if std::mem::take(&mut term.needs_collation_warning) && !self.is_in_definition {
+            let message = "letter case counts here, although the source ignores it in this column:";
+            let fix =
+                "compare LOWER(column) with text in lower case, or acknowledge this if the values are spelt one way";
+            self.warnings.push(Mistake::new(message, fix).warning(Warning::Collation).about(expr));
+        }
+    }
+
     fn bind(&mut self, expr: &Expr) -> Bound {
         let known = self.warnings.len();
-        let term = self.bind_form(expr).map_err(|mistake| mistake.about(expr))?;
+        let mut term = self.bind_form(expr).map_err(|mistake| mistake.about(expr))?;
+        self.warn_of_collation(&mut term, expr);
         let new = self.warnings.split_off(known);
         self.warnings.extend(new.into_iter().map(|warning| warning.about(expr)));
         Ok(term)

@@ -68,6 +68,11 @@ pub struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
+    /// Whether its batch has no other row.
+    pub fn is_alone(self) -> bool {
+        self.arguments.rows == 1
+    }
+
     /// An argument's array, and this row's place in it.
     pub fn cell(self, argument: usize) -> (&'a dyn Array, usize) {
         let (array, is_constant) = &self.arguments.arrays[argument];

@@ -7,9 +7,10 @@ use datafusion_expr::Operator;
 use datafusion_physical_expr::PhysicalExpr;
 use datafusion_physical_expr::expressions::{BinaryExpr, CaseExpr, InListExpr, IsNullExpr, LikeExpr, NotExpr};
 use pipeline_api::ColumnType::{self, Boolean, Date, Decimal, Text, Time, Timestamp, TimestampTz};
+use pipeline_api::Flavor;
 
 use crate::cast::{cast, comparable, within_precision};
-use crate::functions::json;
+use crate::functions::{json, text};
 use crate::kernel::per_row;
 use crate::term::{Bound, Term, unsupported};
 use crate::{Mistake, Zone};
@@ -53,7 +54,9 @@ fn mismatch(a: &ColumnType, b: &ColumnType) -> Mistake {
 }
 
 fn unify_to_compare(terms: Vec<Term>, zone: Zone) -> Result<Vec<Term>, Mistake> {
-    match unify(terms, zone)? {
+    let has_padding = terms.iter().any(Term::is_padded);
+    match unify(terms.into_iter().map(Term::compared).collect(), zone)? {
+        (terms, Some(Text)) if has_padding => terms.into_iter().map(text::without_padding).collect(),
         (_, Some(ColumnType::Array(_))) => {
             Err(Mistake::new("arrays cannot be compared:", "compare an element, such as tags[1]"))
         }
@@ -109,7 +112,7 @@ pub fn like(text: Term, pattern: Term, escape: Option<char>) -> Bound {
         }
         out.push_bytes(written)
     })?;
-    let text = text.expect(&Text)?;
+    let text = text.expect(&Text)?.compared();
     Term::derive(
         Arc::new(LikeExpr::new(false, false, text.expr.clone(), pattern.expr.clone())),
         Boolean,
@@ -156,6 +159,13 @@ pub fn case(conditions: Vec<Term>, mut results: Vec<Term>, otherwise: Term, zone
     let expr = CaseExpr::try_new(None, branches, results.last().map(|last| last.expr.clone())).map_err(unsupported)?;
     let mut term = Term::derive(Arc::new(expr), ty, &conditions.iter().chain(&results).collect::<Vec<_>>())?;
     (term.is_variant, term.reads_nulls) = (is_variant, results.iter().any(|result| result.reads_nulls));
+    let mut variable = results.iter().filter(|result| result.constant().is_none());
+    let first = variable.next().and_then(|result| result.comparison.clone());
+    term.comparison = match first {
+        // A constant among the results has another length.
+        Some(Flavor::Padded(_)) => variable.all(Term::is_padded).then_some(Flavor::Padded(None)),
+        first => first,
+    };
     Ok(term)
 }
 

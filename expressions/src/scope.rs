@@ -102,6 +102,7 @@ impl Scope {
             nullable: column.nullable,
             inputs: [index].into(),
             is_volatile: false,
+            comparison: column.comparison().cloned(),
             warnings: Vec::new(),
         }
     }
@@ -115,8 +116,11 @@ impl Scope {
         Binder::compile(self, syntax, Term::condition)
     }
 
-    /// The expression, cast to `ty`.
-    pub fn compile_as(&self, syntax: &Syntax, ty: &ColumnType) -> Result<Compiled, Mistake> {
-        Binder::compile(self, syntax, |term| crate::cast::cast(term, ty, self.zone))
+    /// An expression that rows are grouped or joined by, cast to `ty`.
+    pub fn compile_key(&self, syntax: &Syntax, ty: &ColumnType, drops_padding: bool) -> Result<Compiled, Mistake> {
+        Binder::compile(self, syntax, |term| {
+            let term = crate::cast::cast(term.compared(), ty, self.zone)?;
+            if drops_padding { crate::functions::text::without_padding(term) } else { Ok(term) }
+        })
     }
 }

@@ -9,7 +9,7 @@ use datafusion_common::config::ConfigOptions;
 use datafusion_expr::ScalarUDF;
 use datafusion_physical_expr::expressions::{Column, Literal};
 use datafusion_physical_expr::{PhysicalExpr, ScalarFunctionExpr};
-use pipeline_api::ColumnType;
+use pipeline_api::{ColumnType, Flavor};
 
 use crate::Mistake;
 use crate::kernel::cause_of;
@@ -28,6 +28,10 @@ pub struct Term {
     pub is_variant: bool,
     /// It reads a column that may be NULL.
     pub reads_nulls: bool,
+    /// How the source compares this text, if not byte by byte.
+    pub comparison: Option<Flavor>,
+    /// It compares text exactly that the source compares without regard to case, and no warning says so yet.
+    pub needs_collation_warning: bool,
     is_constant: bool,
     steps: usize,
 }
@@ -36,12 +40,22 @@ pub type Bound = Result<Term, Mistake>;
 
 impl Term {
     fn leaf(expr: impl PhysicalExpr + 'static, ty: Option<ColumnType>, is_constant: bool) -> Self {
-        Self { expr: Arc::new(expr), ty, is_variant: false, reads_nulls: false, is_constant, steps: 1 }
+        Self {
+            expr: Arc::new(expr),
+            ty,
+            is_variant: false,
+            reads_nulls: false,
+            comparison: None,
+            needs_collation_warning: false,
+            is_constant,
+            steps: 1,
+        }
     }
 
     pub fn input(index: usize, column: &pipeline_api::Column) -> Self {
         Self {
             reads_nulls: column.nullable,
+            comparison: column.comparison().cloned(),
             ..Self::leaf(Column::new(&column.name, index), Some(column.ty.clone()), false)
         }
     }
@@ -74,6 +88,8 @@ impl Term {
             ty: Some(ty),
             is_variant: false,
             reads_nulls: parts.iter().any(|part| part.reads_nulls),
+            comparison: None,
+            needs_collation_warning: parts.iter().any(|part| part.needs_collation_warning),
             is_constant: !parts.is_empty() && parts.iter().all(|part| part.is_constant),
             steps: 1 + parts.iter().map(|part| part.steps).sum::<usize>(),
         };
@@ -114,6 +130,16 @@ impl Term {
         }
         let null = ScalarValue::try_from(&ty.arrow()).map_err(unsupported)?;
         Ok(Self { is_constant: self.is_constant, ..Self::literal(null, ty.clone()) })
+    }
+
+    pub fn is_padded(&self) -> bool {
+        matches!(self.comparison, Some(Flavor::Padded(_)))
+    }
+
+    /// Marks a term that is about to be compared.
+    pub fn compared(self) -> Self {
+        let ignores_case = self.comparison == Some(Flavor::CaseInsensitive);
+        Self { needs_collation_warning: self.needs_collation_warning || ignores_case, ..self }
     }
 
     pub fn is(&self, accepts: impl FnOnce(&ColumnType) -> bool) -> bool {

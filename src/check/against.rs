@@ -6,7 +6,7 @@ use pipeline_api::{Declared, Entry, Node, Place, Problem, TableId, Value, Warnin
 use serde::Serialize;
 
 use super::Known;
-use crate::config::Pipeline;
+use crate::config::{Pipeline, SinkBlock};
 use crate::plan::{Knowledge, Layout, Recipes, Renewal};
 
 /// The blocks whose edits the recipes show.
@@ -101,15 +101,32 @@ pub fn compare((old_root, old, old_known): Version, (new_root, new, new_known): 
     }
 
     let mut recipes = Recipes::of(old, &old_layout);
-    let has_moved = |key: &String| {
-        [old, new]
-            .map(|pipeline| pipeline.sinks.iter().find(|sink| sink.key == *key).map(|sink| sink.config.destination()))
-            .windows(2)
-            .any(|pair| pair[0] != pair[1])
+    // A sink is known by where it writes, wherever it stands in the file.
+    let mut keys = std::collections::BTreeMap::new();
+    for sink in &new.sinks {
+        let mut alike: Vec<_> =
+            old.sinks.iter().filter(|old| old.config.destination() == sink.config.destination()).collect();
+        alike.retain(|old| !keys.contains_key(&old.key));
+        let patterns = |sink: &SinkBlock| {
+            sink.tables
+                .iter()
+                .flat_map(|tables| tables.patterns())
+                .map(|pattern| pattern.text.clone())
+                .collect::<Vec<_>>()
+        };
+        let found = alike.iter().find(|old| patterns(old) == patterns(sink)).or(alike.first());
+        keys.extend(found.map(|old| (old.key.clone(), sink.key.clone())));
+    }
+    let has_moved = |key: &String| !keys.values().any(|kept| kept == key);
+    for recipe in recipes.tables.values_mut() {
+        let deliveries = std::mem::take(&mut recipe.deliveries).into_iter();
+        recipe.deliveries = deliveries.filter_map(|(key, target)| Some((keys.get(&key)?.clone(), target))).collect();
+    }
+    let has_new_warehouse = |sink: &SinkBlock| {
+        let is_replaced = |old: &SinkBlock| old.key == sink.key && !keys.contains_key(&old.key);
+        sink.config.marks_tables() && has_moved(&sink.key) && old.sinks.iter().any(is_replaced)
     };
-    recipes.tables.values_mut().for_each(|recipe| recipe.deliveries.retain(|(key, _)| !has_moved(key)));
-    let fix = match new.sinks.iter().any(|sink| has_moved(&sink.key) && old.sinks.iter().any(|old| old.key == sink.key))
-    {
+    let fix = match new.sinks.iter().any(has_new_warehouse) {
         true => "name them in `pipeline resnapshot FILE TABLE...` before the next run",
         false => {
             "deploy it with `pipeline run FILE --on-edit copy`; or with `--on-edit continue`, which copies nothing"

@@ -1,6 +1,6 @@
 //! Which checkpoint a run continues from: a pure function of the stored checkpoints and the deciding sink's marker.
 
-use pipeline_api::{Error, Marker, Result};
+use pipeline_api::{Error, Marker, Problem, Result};
 
 use super::Checkpoint;
 
@@ -8,6 +8,14 @@ use super::Checkpoint;
 pub struct Decider<'a> {
     pub key: &'a str,
     pub marker: Option<Marker>,
+}
+
+/// For a state whose deciding sink has no marker, although it has committed some.
+pub fn lost_markers(holder: &str) -> Problem {
+    Problem::error(format!("{holder} holds no marker, and the state says that it was given some")).fix(
+        "check the sink's address. If the markers are lost, run once with `--on-edit copy`: it goes on from the state, and \
+         repeats in Kafka whatever was delivered after that",
+    )
 }
 
 /// `stored` is in order of id. Returns `None` for a first start.
@@ -37,9 +45,8 @@ pub fn decide<'a>(stored: &'a [Checkpoint], decider: Option<&Decider>) -> Result
     match stored.iter().rev().find(counts) {
         Some(chosen) if marker.is_none_or(|marker| marker.checkpoint <= chosen.id) => Ok(Some(chosen)),
         _ => {
-            let held = marker.map_or("no marker".to_owned(), |marker| {
-                format!("checkpoint {} at {}", marker.checkpoint, marker.position)
-            });
+            let Some(marker) = marker else { return Err(lost_markers(&format!("the {} sink", decider.key)).into()) };
+            let held = format!("checkpoint {} at {}", marker.checkpoint, marker.position);
             Err(Error::fatal(format!(
                 "the {} sink holds {held}, and the state holds checkpoint {} at {}. Going on could lose or repeat changes. \
                  Check the sink's address; or, if the state is old, run with `--from-savepoint`",

@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use crate::flow::StoredOperators;
 use crate::plan::StoredPlan;
-pub use decide::{Decider, decide};
+pub use decide::{Decider, decide, lost_markers};
 use files::Attachment;
 pub use files::OpenFile;
 pub use hold::{Hold, is_locked, last_owner};
@@ -84,6 +84,16 @@ impl Checkpoint {
             files: Vec::new(),
             rewind: None,
             elsewhere: BTreeSet::new(),
+        }
+    }
+
+    /// A sink that is given no new key is forgotten.
+    pub fn rename_sinks(&mut self, keys: &BTreeMap<String, String>) {
+        let sinks = std::mem::take(&mut self.sinks).into_iter();
+        self.sinks = sinks.filter_map(|(key, state)| Some((keys.get(&key)?.clone(), state))).collect();
+        self.plan.rename_sinks(keys);
+        if let Some(decider) = &mut self.decided_by {
+            *decider = keys.get(decider).unwrap_or(decider).clone();
         }
     }
 

@@ -16,7 +16,7 @@ pub const FOLDER: &str = "requests";
 const COPY: &str = ".resnapshot-1";
 const STOP: &str = ".stop-1";
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Request {
     /// The source's, or those of windows and joins.
     pub tables: BTreeSet<TableId>,

@@ -102,7 +102,7 @@ impl Output for Sampler {
 }
 
 async fn examine(pipeline: &Arc<Pipeline>, on_edit: OnEdit, report: &mut Report) -> Result<()> {
-    let Inspected { elsewhere: _, problems, found, plan, renewal, actions } =
+    let Inspected { problems, found, plan, renewal, actions, .. } =
         engine::inspect_as_stored(pipeline, on_edit).await?;
     let soften = |problem: Problem| match problem.is_about_writing && problem.is_error() {
         true => Problem {
@@ -138,7 +138,10 @@ async fn examine(pipeline: &Arc<Pipeline>, on_edit: OnEdit, report: &mut Report)
             delivered,
         });
     }
-    let mut sampler = Sampler { flow: Flow::transient(pipeline.clone(), plan)?, rows: BTreeMap::new() };
+    let mut sampler = Sampler {
+        flow: Flow::transient(pipeline.clone(), plan, !pipeline.source.is_stateless())?,
+        rows: BTreeMap::new(),
+    };
     let outcome = sampler.sample(pipeline).await;
     for (index, sink) in pipeline.sinks.iter().enumerate() {
         for SinkTable { schema, origins, .. } in sampler.flow.plan.sink_tables(sink) {

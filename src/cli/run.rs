@@ -181,6 +181,12 @@ async fn supervise(arguments: &Arguments, run: &Run) -> Exit {
     if let Err(error) = outcome {
         return fail(&arguments.epitaph(run, &error));
     }
+    if !run.stop.is_cancelled()
+        && !run.pipeline.accepts_held_back_tables
+        && let Some(cause) = run.monitor.status().incompleteness()
+    {
+        return fail(&cause);
+    }
     let ending = if run.stop.is_cancelled() { "stopped" } else { "caught up" };
     let Status { changes, dead_letters, .. } = run.monitor.status();
     let failed = if dead_letters > 0 {

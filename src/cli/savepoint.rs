@@ -101,7 +101,13 @@ async fn take(pipeline: &Pipeline, root: &Location, arguments: &Arguments) -> Re
         pipeline.source.release_log(name).await?;
         tracing::info!("dropped slot {name} again, since there is no savepoint");
     }
-    let savepoint = savepoint?;
+    let mut savepoint = savepoint?;
+    if let Err(error) = crate::engine::sink_keys::rekey_savepoint(pipeline, &mut savepoint).await {
+        tracing::warn!(
+            "{error}. The savepoint is whole, but `--rewind` can go back to it only until its snapshots expire"
+        );
+        return Ok(());
+    }
     for sink in pipeline.sinks.iter().filter(|_| arguments.keep_log || !pipeline.source.releases_log()) {
         if let Some(saved) = savepoint.committed().sinks.get(&sink.key)
             && let Err(error) = sink.config.pin(saved).await

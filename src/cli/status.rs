@@ -31,6 +31,12 @@ pub fn execute(arguments: &Arguments) -> Exit {
             PlainFormat::Text => report::with_file(&arguments.file, &describe(&status)),
             PlainFormat::Json => format!("{:#}", serde_json::json!(status)),
         });
+        if arguments.max_lag.is_some()
+            && !pipeline.accepts_held_back_tables
+            && let Some(cause) = status.incompleteness()
+        {
+            return Ok(fail(&cause));
+        }
         Ok(match (arguments.max_lag, status.lag_seconds) {
             (Some(_), None) => fail(&"the lag is not known, since nothing has been delivered"),
             (Some(most), Some(lag)) if lag > most.as_secs_f64() => {
@@ -104,6 +110,10 @@ fn describe(status: &Status) -> String {
             "copying",
             format!("{}: {} of about {} rows", copy.table, HumanCount(copy.rows), HumanCount(copy.estimated_rows)),
         ));
+    }
+    for held in &status.held_back {
+        lines.push(("held back", format!("{}: {}", held.table, held.reason)));
+        lines.push(("", format!("  fix: {}", held.fix)));
     }
     let time = |time: Option<f64>| time.map_or("none yet".to_owned(), report::time);
     for (table, watermark) in &status.watermarks {

@@ -25,7 +25,8 @@ pub fn execute(arguments: &Arguments) -> Exit {
     arguments.instance.operate(&arguments.file, async |pipeline| {
         let absent =
             || Error::fatal(format!("there is no checkpoint in {}, so nothing has been delivered", pipeline.state));
-        let newest = checkpoint::newest(&pipeline.state)?.ok_or_else(absent)?;
+        let mut newest = checkpoint::newest(&pipeline.state)?.ok_or_else(absent)?;
+        crate::engine::sink_keys::rekey(&pipeline, &mut newest).await?;
         let inspected = inspect_as_stored(&pipeline, OnEdit::Continue).await?;
         let is_obstacle = |problem: &Problem| problem.is_error() && !problem.is_about_writing;
         if let Some(problem) = inspected.problems.into_iter().find(is_obstacle) {

@@ -35,6 +35,8 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Pipeline {
     pub name: String,
     pub state: Location,
+    /// The file's folder, if both the name and the state follow from the file's own name.
+    pub unnamed_in: Option<std::path::PathBuf>,
     /// For savepoints too.
     pub s3: S3Settings,
     pub listen: Option<SocketAddr>,
@@ -47,6 +49,8 @@ pub struct Pipeline {
     pub zone: Zone,
     /// The run ends once it has caught up, as if the source had.
     pub is_batch: bool,
+    /// The file acknowledges `not-captured`, so a table that is held back fails no command.
+    pub accepts_held_back_tables: bool,
     pub source: Box<dyn SourceConfig>,
     pub transforms: Vec<TransformRule>,
     pub watermarks: Vec<WatermarkRule>,
@@ -63,7 +67,7 @@ pub struct Pipeline {
 }
 
 pub struct SinkBlock {
-    /// Names it in checkpoints: its type, and a number from the second of that type on.
+    /// Its type, and a number from the second of that type on. See [`crate::engine::sink_keys`] for its state.
     pub key: String,
     pub place: Place,
     pub tables: Option<Selector>,
@@ -126,8 +130,8 @@ pub fn read(text: String, path: &Path, variable: &dyn Fn(&str) -> Option<String>
     expand::Expander { folder, variable, missing }.expand(&mut root, &mut loaded.problems);
     let mut options = Options::new("the file", &root, folder, &mut loaded.problems);
     let mut reader = FileReader { options: &mut options, folder, is_whole: true };
-    let mut settings = reader.settings(&path.file_stem().unwrap_or_default().to_string_lossy());
-    loaded.document.acknowledged = std::mem::take(&mut settings.acknowledged);
+    let settings = reader.settings(&path.file_stem().unwrap_or_default().to_string_lossy());
+    loaded.document.acknowledged = settings.acknowledged.clone();
     loaded.pipeline = reader.pipeline(settings);
     options.finish();
     loaded
@@ -187,6 +191,8 @@ impl FileReader<'_, '_> {
                 is_batch,
                 takes_first_route,
                 dead_letters,
+                acknowledged,
+                is_unnamed,
                 ..
             },
         ) = (source?, settings);
@@ -194,6 +200,7 @@ impl FileReader<'_, '_> {
             self.options.push(Problem::note("`state.dir` has no effect here: this source keeps no state").at(*place));
         }
         let mut pipeline = Pipeline {
+            unnamed_in: (is_unnamed && state.is_none()).then(|| self.folder.to_owned()),
             state: state.map_or_else(|| Location::Local(self.folder.join(".pipeline").join(&name)), |(state, _)| state),
             s3,
             listen,
@@ -211,6 +218,7 @@ impl FileReader<'_, '_> {
             routes,
             takes_first_route,
             dead_letters,
+            accepts_held_back_tables: acknowledged.contains(&pipeline_api::Warning::NotCaptured),
             is_whole: self.is_whole && !sinks.is_empty(),
             sinks,
             sharding: None,

@@ -14,6 +14,8 @@ const NAME_RULE: &str = "use up to 200 letters, digits, `.`, `_` and `-`, starti
 
 pub struct Settings {
     pub name: String,
+    /// The name is the file's own.
+    pub is_unnamed: bool,
     pub state: Option<(Location, Place)>,
     pub s3: S3Settings,
     pub listen: Option<SocketAddr>,
@@ -50,6 +52,7 @@ impl Settings {
         let state = options.parsed("state.dir", KeyKind::Text, |text| Location::parse(text, folder, &s3));
         let settings = Self {
             name: name_from(options.text_where("name", is_title, NAME_RULE).as_deref().unwrap_or(stem)),
+            is_unnamed: !options.has("name"),
             state: state.map(|state| (state, options.place("state.dir"))),
             s3,
             listen: options.parsed("http.listen", KeyKind::Text, parse_address),

@@ -7,9 +7,10 @@ use pipeline_api::{FoundTable, Problem, Result, SourceState, TableId, TableSchem
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use super::{renamed, sink_keys};
 use crate::checkpoint::{self, Checkpoint, Request, Requests};
 use crate::config::Pipeline;
-use crate::plan::{Basis, Knowledge, Layout, Plan, Renewal};
+use crate::plan::{Basis, Edit, Knowledge, Layout, Plan, Renewal};
 use crate::shard::{self, Census};
 
 /// What a run does about edits that cannot simply apply from now on.
@@ -32,6 +33,10 @@ pub struct Inspected {
     pub elsewhere: BTreeSet<TableId>,
     pub plan: Plan,
     pub renewal: Renewal,
+    /// Where the deciding sink keeps its markers, if it has none there.
+    pub unmarked: Option<String>,
+    /// What the sinks lack, by the tables before the routes.
+    pub losses: Vec<Edit>,
     /// What a run would create or alter.
     pub actions: Vec<String>,
 }
@@ -58,12 +63,18 @@ pub fn renewal(
     previous: &Plan,
     layout: &Layout,
     (request, on_edit): (&Request, OnEdit),
+    losses: &[Edit],
     problems: &mut Vec<Problem>,
 ) -> Renewal {
     if pipeline.source.is_stateless() && previous.knowledge() == Knowledge::Complete {
         return Renewal::of(pipeline, layout, layout.streams.keys().cloned());
     }
-    let edits = previous.recipes().edits(pipeline, layout);
+    let mut edits = previous.recipes().edits(pipeline, layout);
+    for loss in losses.iter().filter(|loss| layout.streams.contains_key(&loss.table)) {
+        if edits.iter().all(|edit| edit.table != loss.table) {
+            edits.push(loss.clone());
+        }
+    }
     let copied = edits.iter().filter(|_| on_edit == OnEdit::Copy).map(|edit| &edit.table);
     let mut renewal = Renewal::of(pipeline, layout, request.tables.iter().chain(copied).cloned());
     for edit in edits {
@@ -76,6 +87,9 @@ pub fn renewal(
                 renewal.reset(pipeline, layout, id);
             }
             problem.severity = pipeline_api::Severity::Note;
+        } else if !pipeline.source.can_copy() && !edit.is_of_state {
+            problem.fix =
+                Some("this source cannot give them again; `--on-edit continue` goes on without them".to_owned());
         } else {
             let way =
                 if previous.captured.contains(id) { "copies it again, to every sink" } else { "starts it afresh" };
@@ -96,14 +110,43 @@ pub fn renewal(
     renewal
 }
 
+/// What the sinks lack of the tables that they are still to be given. Each counts like an edit that needs a copy.
+async fn find_losses(pipeline: &Pipeline, checkpoint: &Checkpoint, layout: &Layout) -> Result<Vec<Edit>> {
+    let mut edits = Vec::new();
+    for (index, sink) in pipeline.sinks.iter().enumerate() {
+        let Some(saved) = checkpoint.sinks.get(&sink.key) else { continue };
+        for loss in sink.config.losses(saved).await? {
+            let Some(target) = layout.targets.get(&loss.table).filter(|target| target.sinks.contains(&index)) else {
+                continue;
+            };
+            // Where nothing can be copied, an edit applies from now on.
+            for origin in target.origins.iter().filter(|_| pipeline.source.can_copy() || !loss.is_edit) {
+                let message = loss.cause.clone();
+                edits.push(Edit { table: origin.clone(), place: Some(sink.place), message, is_of_state: false });
+            }
+        }
+    }
+    Ok(edits)
+}
+
 /// The same as [`inspect`], with the state as it is on disk. The pipeline may be running.
 pub async fn inspect_as_stored(pipeline: &Pipeline, on_edit: OnEdit) -> Result<Inspected> {
     if pipeline.source.is_stateless() {
         return inspect(pipeline, None, (&Request::default(), on_edit)).await;
     }
     Census::check(pipeline, false)?;
-    let (newest, requests) = (checkpoint::newest(&pipeline.state)?, Requests::read(&pipeline.state)?);
-    inspect(pipeline, newest.as_ref(), (&requests.merged, on_edit)).await
+    renamed::check(pipeline)?;
+    let mut stored = checkpoint::stored(&pipeline.state)?;
+    let is_marked = !stored.is_empty() && stored.iter().all(|checkpoint| checkpoint.decided_by.is_some());
+    if let Some(newest) = stored.last_mut() {
+        sink_keys::rekey(pipeline, newest).await?;
+    }
+    let requests = Requests::read(&pipeline.state)?;
+    let mut inspected = inspect(pipeline, stored.last(), (&requests.merged, on_edit)).await?;
+    if let Some(holder) = inspected.unmarked.as_ref().filter(|_| is_marked && on_edit == OnEdit::Stop) {
+        inspected.problems.push(checkpoint::lost_markers(holder));
+    }
+    Ok(inspected)
 }
 
 /// Changes nothing anywhere.
@@ -126,9 +169,12 @@ pub async fn inspect(
         elsewhere: source.elsewhere,
         ..Inspected::default()
     };
-    let (previous, tables) =
-        (newest.map(|checkpoint| Plan::restore(&checkpoint.plan)).unwrap_or_default(), inspected.tables());
-    let Inspected { problems, found, plan, actions, elsewhere, .. } = &mut inspected;
+    let previous = newest.map(|checkpoint| Plan::restore(&checkpoint.plan)).unwrap_or_default();
+    let has_run = newest.is_some_and(Checkpoint::has_run);
+    let masks = previous.screen(pipeline, &inspected.tables(), &source.identities, has_run, true);
+    inspected.found.retain(|table| !masks.holds_back(&table.schema.id));
+    let tables = inspected.tables();
+    let Inspected { problems, found, plan, actions, elsewhere, losses, unmarked, .. } = &mut inspected;
     let is_doubtful = problems.iter().any(|problem| problem.is_error() && !problem.is_about_writing);
     let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
     let knowledge = match newest {
@@ -142,11 +188,17 @@ pub async fn inspect(
         problems.extend(come.chain(previous.captured.intersection(elsewhere)).map(shard::moved));
     }
     let layout = Layout::new(pipeline, &ids, knowledge, problems);
+    if let Some(newest) = newest {
+        match find_losses(pipeline, newest, &layout).await {
+            Ok(found) => *losses = found,
+            Err(error) => problems.push(error.into()),
+        }
+    }
     let basis = Basis {
-        renewal: renewal(pipeline, &previous, &layout, wishes, problems),
+        renewal: renewal(pipeline, &previous, &layout, wishes, losses, problems),
         catalog: &[],
         is_inspection: true,
-        has_run: newest.is_some_and(Checkpoint::has_run),
+        masks,
     };
     *plan = previous.next(pipeline, layout, &tables, &basis, problems);
     problems.extend(plan.check_old_rows(pipeline, found));
@@ -155,6 +207,7 @@ pub async fn inspect(
         let found = sink.config.inspect(&plan.sink_tables(sink), lineage).await;
         problems.extend(found.problems);
         actions.extend(found.actions);
+        *unmarked = unmarked.take().or(found.unmarked);
     }
     Ok(Inspected { renewal: basis.renewal, ..inspected })
 }

@@ -2,13 +2,16 @@
 
 mod cadence;
 mod commit;
+mod holds;
 mod inspect;
 mod keeper;
 mod progress;
 mod recover;
+mod renamed;
 mod reshard;
 mod restore;
 mod session;
+pub mod sink_keys;
 mod sinks;
 mod stream;
 
@@ -28,6 +31,8 @@ use keeper::Keeper;
 pub use restore::Restore;
 use session::{Ending, Session};
 
+/// How long a stop waits for its last checkpoint. Kubernetes kills a process 30 s after it has asked it to stop.
+const LONGEST_STOP: Duration = Duration::from_secs(20);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
@@ -57,6 +62,7 @@ impl Run {
             self.retrying(async || restore.open(&self.pipeline).map(drop)).await?;
         }
         if self.restore.is_none() {
+            renamed::check(&self.pipeline)?;
             self.retrying(async || Census::check(&self.pipeline, false)).await?;
         }
         let Some(store) = self.retrying(async || keeper::acquire(self).await).await? else { return Ok(()) };
@@ -84,7 +90,14 @@ impl Run {
         let mut pause = FIRST_PAUSE;
         loop {
             let mut session = Session::new(self, store.clone(), &has_requests);
-            let outcome = session.run().await;
+            let overdue = async {
+                self.stop.cancelled().await;
+                tokio::time::sleep(LONGEST_STOP).await;
+            };
+            let outcome = tokio::select! {
+                outcome = session.run() => outcome,
+                () = overdue => Ok(Ending::Abandoned),
+            };
             if session.has_made_progress() {
                 pause = FIRST_PAUSE;
             }
@@ -92,6 +105,12 @@ impl Run {
             self.monitor.figures().status.phase = Phase::Connecting;
             match outcome {
                 Ok(Ending::Requested) => {}
+                Ok(Ending::Abandoned) => {
+                    tracing::warn!(
+                        "stopped without a last checkpoint, since the source or a sink is stuck; the next run recovers"
+                    );
+                    return Ok(());
+                }
                 Err(error) if self.wait_out(error.clone(), &mut pause).await? => {}
                 _ => return Ok(()),
             }

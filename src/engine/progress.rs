@@ -1,7 +1,7 @@
 //! Tells the monitor how a session stands.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pipeline_api::Step;
 
@@ -9,6 +9,9 @@ use super::stream::Stream;
 use crate::config::Pipeline;
 use crate::monitor::{self, Copy, Monitor, Phase, Table};
 use crate::plan::Plan;
+
+/// A source that is further behind than this, and gives nothing, is stuck and not idle.
+const IDLE_LAG: Duration = Duration::from_secs(2);
 
 /// The time up to which the log has been read, if a step tells it.
 pub fn read_until(step: &Step) -> Option<f64> {
@@ -42,6 +45,8 @@ pub fn show(monitor: &Monitor, stream: &mut Stream, step: &Step, is_delivered: b
     };
     status.copies = stream.source.copies().into_iter().map(copy).collect();
     status.phase = if status.copies.is_empty() { Phase::Streaming } else { Phase::Copying };
+    let held_back = stream.source.held_back().into_iter().chain(flow.plan.held_back());
+    status.held_back = held_back.map(monitor::HeldBackTable::from).collect();
     (status.watermarks, status.late_rows) = flow.operators.figures();
     let (counts, mut has_moved) = (std::mem::take(&mut flow.counts), false);
     for (id, count) in counts {
@@ -50,7 +55,9 @@ pub fn show(monitor: &Monitor, stream: &mut Stream, step: &Step, is_delivered: b
         has_moved = true;
     }
     has_moved |= step.offset > std::mem::replace(&mut stream.shown_offset, step.offset);
-    if is_delivered && step.caught_up && !step.inside_transaction {
+    if let Some(obstacle) = stream.source.obstacle() {
+        figures.status.error = Some(obstacle);
+    } else if is_delivered && step.caught_up && !step.inside_transaction && (has_moved || step.lag < IDLE_LAG) {
         figures.delivered(step.offset, read_until(step));
     } else if has_moved && figures.status.error.is_none() {
         // After an error the same changes may come again and again, and only their commit is progress.

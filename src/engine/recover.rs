@@ -2,19 +2,19 @@
 
 use std::sync::atomic::Ordering;
 
-use pipeline_api::{Error, Problem, Result, Sink, SinkContext, SourceContext, Step, TableId, now_micros};
+use pipeline_api::{Claims, Error, Problem, Result, Sink, SinkContext, SourceContext, Step, TableId, now_micros};
 use tokio::task::JoinSet;
 
-use super::Run;
 use super::inspect::{inspect, renewal, source_state, stateless_lineage};
 use super::restore::rewind;
 use super::sinks::Sinks;
 use super::stream::{Outlet, Stream};
+use super::{OnEdit, Run, holds, sink_keys};
 use crate::checkpoint::{Checkpoint, Decider, Request, Store, decide};
 use crate::config::Pipeline;
 use crate::flow::{Flow, Operators};
 use crate::monitor::Committed;
-use crate::plan::{Basis, Knowledge, Layout, Plan};
+use crate::plan::{Basis, Knowledge, Layout, Origin, Plan};
 use crate::shard::Census;
 use crate::window::Room;
 
@@ -27,6 +27,9 @@ pub async fn recover(
 ) -> Result<(Stream, Checkpoint)> {
     let (pipeline, mut stored, wishes) = (&run.pipeline, store.load()?, (request, run.on_edit));
     Census::check(pipeline, true)?;
+    for checkpoint in &mut stored {
+        sink_keys::rekey(pipeline, checkpoint).await?;
+    }
     if let Some(newest) = stored.last_mut() {
         rewind(pipeline, newest, true).await?;
     }
@@ -34,13 +37,15 @@ pub async fn recover(
     let catalog = inspected.tables();
     check(run, inspected.problems)?;
     drop(inspected.plan);
-    let (checkpoint, sinks) = recover_sinks(pipeline, store, &stored).await?;
+    let (checkpoint, sinks) = recover_sinks(pipeline, store, &stored, run.on_edit).await?;
     store.fetch(&checkpoint)?;
     let (id, position) = (checkpoint.id, checkpoint.source.position.clone());
     run.monitor.figures().status.checkpoint = Some(Committed { id, position, ..Committed::default() });
 
     let (saved, folder) = (source_state(pipeline, &checkpoint, request)?, store.subfolder("spools")?);
-    let backfills = pipeline.sinks.iter().any(|sink| sink.config.keeps_rows());
+    // A join holds rows too.
+    let backfills = pipeline.sinks.iter().any(|sink| sink.config.keeps_rows())
+        || pipeline.operators.iter().any(|operator| operator.inputs.len() > 1);
     let context = SourceContext {
         saved: &saved,
         folder: &folder,
@@ -50,20 +55,34 @@ pub async fn recover(
     };
     let mut source = pipeline.source.open(context).await?;
     run.reached.source.store(true, Ordering::Relaxed);
-    let (previous, tables, mut problems) = (Plan::restore(&checkpoint.plan), source.tables(), Vec::new());
+    let previous = Plan::restore(&checkpoint.plan);
+    let masks = previous.screen(pipeline, &source.tables(), &source.identities(), checkpoint.has_run(), false);
+    let tables = masks.admitted(&source.tables());
     let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
-    let layout = Layout::new(pipeline, &ids, previous.knowledge(), &mut problems);
+    let held_back = source.held_back();
+    let knowledge = if held_back.is_empty() { previous.knowledge() } else { Knowledge::Running };
+    let mut problems = Vec::new();
+    let layout = Layout::new(pipeline, &ids, knowledge, &mut problems);
+    if let Some(held) = held_back.first().filter(|_| problems.iter().any(Problem::is_error)) {
+        // The same file has just passed the inspection, so what it lacks now is a table that waits for a lock.
+        return Err(Error::transient(held.to_string()));
+    }
+    let mut wanted = request.clone();
+    wanted.tables.extend(repairs(pipeline, &layout, &sinks));
     let basis = Basis {
-        renewal: renewal(pipeline, &previous, &layout, wishes, &mut problems),
+        renewal: renewal(pipeline, &previous, &layout, (&wanted, run.on_edit), &inspected.losses, &mut problems),
         catalog: &catalog,
         is_inspection: false,
-        has_run: checkpoint.has_run(),
+        masks,
     };
     let plan = previous.next(pipeline, layout, &tables, &basis, &mut problems);
     check(run, problems)?;
+    holds::apply(&mut *source, &previous, &plan)?;
     let (renewal, starts_over) =
         (basis.renewal, pipeline.source.is_stateless() && previous.knowledge() == Knowledge::Complete);
-    for id in renewal.copies(&plan.layout).filter(|_| !request.skip_log && !starts_over) {
+    for id in
+        renewal.copies(&plan.layout).filter(|id| !request.skip_log && !starts_over && !previous.masks.holds_back(id))
+    {
         tracing::info!("copying {id} again, as requested");
         source.copy_again(id)?;
     }
@@ -76,7 +95,7 @@ pub async fn recover(
     let operators = Operators::open(
         pipeline,
         &plan,
-        (Room::within(&store.work, pipeline.budget), partitions),
+        (Room::within(&store.work, pipeline.budget), partitions, !pipeline.source.is_stateless()),
         &checkpoint.operators,
         &renewal,
     )?;
@@ -94,6 +113,25 @@ pub async fn recover(
     };
     if starts_over { stream.outlet.flow.start_over() } else { stream.outlet.flow.announce(&renewal) }?;
     Ok((stream, checkpoint))
+}
+
+/// The tables to copy again because a sink has found them damaged. Where that would also reset a window or a join, or
+/// leave out a table that is gone, the sink refuses to start and the user decides.
+fn repairs(pipeline: &Pipeline, layout: &Layout, sinks: &[Box<dyn Sink>]) -> Vec<TableId> {
+    let is_plain = |id: &TableId| {
+        layout
+            .streams
+            .get(id)
+            .is_some_and(|stream| matches!(stream.origin, Origin::Source { .. }) && stream.readers.is_empty())
+    };
+    let mut tables = Vec::new();
+    for damage in sinks.iter().flat_map(|sink| sink.damage()) {
+        if pipeline.source.starts_whole() && damage.origins.iter().all(is_plain) {
+            tracing::warn!("{}. It is copied again", damage.cause);
+            tables.extend(damage.origins);
+        }
+    }
+    tables
 }
 
 /// Shows the problems, and fails if one is an error.
@@ -116,11 +154,14 @@ async fn recover_sinks(
     pipeline: &Pipeline,
     store: &Store,
     stored: &[Checkpoint],
+    on_edit: OnEdit,
 ) -> Result<(Checkpoint, Vec<Box<dyn Sink>>)> {
     let cache = store.empty_cache()?;
     let (mut sinks, mut decider) = (Vec::new(), None);
+    let claims = Claims::default();
     for block in &pipeline.sinks {
-        let mut sink = block.config.connect(SinkContext { cache: &cache, budget: pipeline.budget }).await?;
+        let context = SinkContext { cache: &cache, budget: pipeline.budget, claims: claims.for_sink(&block.key) };
+        let mut sink = block.config.connect(context).await?;
         if block.config.decides() {
             decider = Some(Decider { key: &block.key, marker: sink.committed_marker().await? });
         }
@@ -134,7 +175,18 @@ async fn recover_sinks(
         store.store(&mut first, &[])?;
         return Ok((first, sinks));
     }
-    let Some(checkpoint) = decide(stored, decider.as_ref())? else {
+    let has_no_marker = decider.as_ref().is_some_and(|decider| decider.marker.is_none());
+    let chosen = match decide(stored, decider.as_ref()) {
+        // Older checkpoints are removed only after a commit, so going on from the oldest can repeat and cannot lose.
+        Err(_) if has_no_marker && on_edit != OnEdit::Stop => {
+            tracing::warn!(
+                "the markers are lost, so changes that were delivered after the last checkpoint are repeated"
+            );
+            stored.first()
+        }
+        decided => decided?,
+    };
+    let Some(checkpoint) = chosen else {
         let mut first = Checkpoint::first(store.next_id(), &pipeline.name);
         store.store(&mut first, &[])?;
         return Ok((first, sinks));

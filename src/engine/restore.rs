@@ -8,10 +8,10 @@
 use pipeline_api::{Error, Marker, Result, Shard, SinkContext, TableId};
 use uuid::Uuid;
 
-use super::Run;
 use super::inspect::inspect;
 use super::recover::check;
 use super::reshard::{self, Former};
+use super::{Run, sink_keys};
 use crate::checkpoint::{Checkpoint, Decider, ID_GAP, Request, Rewind, Savepoint, Store, decide};
 use crate::config::Pipeline;
 use crate::location::Location;
@@ -85,10 +85,17 @@ impl Restore {
 
     pub async fn install(&self, run: &Run, store: &Store) -> Result<()> {
         let pipeline = &*run.pipeline;
-        let (savepoint, location) = &match self.open(pipeline)? {
+        let (mut savepoint, location) = match self.open(pipeline)? {
             Opened::Own(savepoint, location) => (savepoint, location),
-            Opened::Others(formers) => return reshard::install(self, &formers, pipeline, store).await,
+            Opened::Others(mut formers) => {
+                for former in &mut formers {
+                    sink_keys::rekey_savepoint(&former.pipeline, &mut former.savepoint).await?;
+                }
+                return reshard::install(self, &formers, pipeline, store).await;
+            }
         };
+        sink_keys::rekey_savepoint(pipeline, &mut savepoint).await?;
+        let (savepoint, location) = (&savepoint, &location);
         Census::check(pipeline, true)?;
         let (saved, stored) = (savepoint.newest(), store.load()?);
         stored.last().map_or(Ok(()), |newest| self.check_lineage(store, newest, saved.lineage))?;
@@ -238,7 +245,8 @@ pub async fn rewind(pipeline: &Pipeline, checkpoint: &mut Checkpoint, applies: b
 /// Makes sure that the deciding sink's marker is its last.
 pub async fn fence<'a>(pipeline: &'a Pipeline, store: &Store) -> Result<Option<Decider<'a>>> {
     let Some(block) = pipeline.sinks.iter().find(|sink| sink.config.decides()) else { return Ok(None) };
-    let mut sink = block.config.connect(SinkContext { cache: &store.empty_cache()?, budget: pipeline.budget }).await?;
+    let context = SinkContext { cache: &store.empty_cache()?, budget: pipeline.budget, claims: Default::default() };
+    let mut sink = block.config.connect(context).await?;
     Ok(Some(Decider { key: &block.key, marker: sink.committed_marker().await? }))
 }
 

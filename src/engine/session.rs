@@ -16,9 +16,8 @@ use super::cadence::Cadence;
 use super::commit::Commit;
 use super::recover::{check, recover};
 use super::stream::Stream;
-use super::{Run, progress};
+use super::{Run, holds, progress};
 use crate::checkpoint::{Checkpoint, Requests, Store};
-use crate::plan::Basis;
 
 /// The longest that a step may wait, and so how soon a stop or a finished commit is noticed.
 const TICK: Duration = Duration::from_millis(100);
@@ -27,8 +26,13 @@ const SHORT_TICK: Duration = Duration::from_millis(2);
 /// How long a stop waits for the source's transaction to end, before the last checkpoint splits it.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
+/// How long a stop waits for a step that is stuck on a lock or a sink.
+const STUCK_STEP_PATIENCE: Duration = Duration::from_secs(5);
+
 pub enum Ending {
     Done,
+    /// A stop could not wait for a last checkpoint. What came after the one before is left as a crash would leave it.
+    Abandoned,
     /// A request is waiting, which the next session takes up.
     Requested,
 }
@@ -83,6 +87,9 @@ impl<'a> Session<'a> {
         let Some(stream) = run.stop.run_until_cancelled(self.begin()).await else { return Ok(Ending::Done) };
         let mut stream = stream?;
         let ending = self.follow(&mut stream).await?;
+        if matches!(ending, Ending::Abandoned) {
+            return Ok(ending);
+        }
         stream.outlet.flow.operators.report_late_rows();
         stream.source.close().await?;
         if matches!(ending, Ending::Done) {
@@ -129,9 +136,17 @@ impl<'a> Session<'a> {
     }
 
     async fn replan(&mut self, stream: &mut Stream) -> Result<()> {
-        let (basis, mut problems) = (Basis { catalog: &stream.catalog, has_run: true, ..Basis::default() }, Vec::new());
-        let plan = stream.outlet.flow.plan.advance(&self.run.pipeline, &stream.source.tables(), &basis, &mut problems);
+        let (previous, source) = (&stream.outlet.flow.plan, &mut stream.source);
+        let mut problems = Vec::new();
+        let plan = previous.advance(
+            &self.run.pipeline,
+            &source.tables(),
+            &source.identities(),
+            &stream.catalog,
+            &mut problems,
+        );
         check(self.run, problems)?;
+        holds::apply(&mut **source, previous, &plan)?;
         stream.outlet.flow.replan(plan)?;
         self.start_sinks(stream).await
     }
@@ -145,7 +160,16 @@ impl<'a> Session<'a> {
             let now = Instant::now();
             let deadline = cadence.due(&step).map_or(now + TICK, |due| due.clamp(now + SHORT_TICK, now + TICK));
             let events = stream.outlet.events;
-            step = self.step(stream, deadline).await?;
+            let stop = &self.run.stop;
+            let stuck = async {
+                stop.cancelled().await;
+                tokio::time::sleep(STUCK_STEP_PATIENCE).await;
+            };
+            step = tokio::select! {
+                biased;
+                step = self.step(stream, deadline) => step?,
+                () = stuck => return Ok(Ending::Abandoned),
+            };
             if stream.outlet.events > events {
                 cadence.written(now);
             }

@@ -47,9 +47,16 @@ impl Sinks {
         monitor: &Monitor,
         tasks: &mut JoinSet<Result<()>>,
     ) -> Self {
-        let spawn = |(sink, block): (_, &crate::config::SinkBlock)| {
+        let spawn = |(sink, block): (Box<dyn Sink>, &crate::config::SinkBlock)| {
             let (queue, orders) = mpsc::unbounded_channel();
-            tasks.spawn(serve(sink, orders, monitor.meter(&block.key)));
+            let watch = sink.watch();
+            let serving = serve(sink, orders, monitor.meter(&block.key));
+            tasks.spawn(async move {
+                tokio::select! {
+                    served = serving => served,
+                    error = watch => Err(error),
+                }
+            });
             queue
         };
         let (queues, written) =

@@ -1,6 +1,6 @@
 //! The last stretch of a table's events: through its routes, and into the shape that each sink has for it.
 
-use pipeline_api::{ChangeBatch, Error, Event, Result, TableId};
+use pipeline_api::{ChangeBatch, Changes, Error, Event, Result, TableId};
 
 use super::failure::{Failure, sift};
 use crate::config::{Pipeline, SinkBlock};
@@ -36,7 +36,15 @@ pub fn deliver_changes(
             else {
                 continue;
             };
-            let (fitted, unfit) = shape.fit(&routed)?;
+            let (fitted, unfit) = match &routed.changes {
+                // A row stays as it is until a change brings all of its values.
+                Changes::Logged(changes)
+                    if sink.config.keeps_rows() && changes.iter().any(|change| change.unknown_columns != 0) =>
+                {
+                    shape.fit(&routed.filter(|index| changes[index].unknown_columns == 0)?)?
+                }
+                _ => shape.fit(&routed)?,
+            };
             let fitted = sift(fitted, unfit, failures)?;
             let unfit = sink.config.screen(&fitted);
             events.extend(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, RecordBatch, StringArray, TimestampMicrosecondArray};
+use arrow_array::{ArrayRef, BooleanArray, RecordBatch, StringArray, TimestampMicrosecondArray};
 use pipeline_api::{
     Change, ChangeBatch, Changes, Column, ColumnType, Error, Op, Result, TableId, TableSchema, Unfit, Unreadable,
     now_micros,
@@ -128,10 +128,15 @@ pub fn sift(batch: ChangeBatch, mut unfit: Vec<Unfit>, failures: &mut Vec<Failur
             .filter(|unfit| Some(unfit.row as u32) == row)
     };
     let mut kept = Vec::new();
+    let mut is_key_alone = vec![false; batch.rows.num_rows()];
     for change in batch.iter() {
         match (find(change.old), find(change.new)) {
             (None, None) => kept.push(change),
             (Some(old), None) if change.new.is_some() && !is_key(old) => kept.push(Change { old: None, ..change }),
+            (Some(old), None) if !is_key(old) => {
+                is_key_alone[old.row] = true;
+                kept.push(Change { is_partial: true, ..change });
+            }
             (Some(_), None) if change.new.is_some() && batch.schema.key.is_empty() => {
                 kept.push(Change { op: Op::Insert, old: None, ..change })
             }
@@ -143,7 +148,15 @@ pub fn sift(batch: ChangeBatch, mut unfit: Vec<Unfit>, failures: &mut Vec<Failur
             }
         }
     }
-    let mut sifted = ChangeBatch::gather(&batch.schema, &batch.rows, kept.into_iter())?;
+    let mut arrays = batch.rows.columns().to_vec();
+    if is_key_alone.contains(&true) {
+        let is_key_alone = BooleanArray::from(is_key_alone);
+        for (_, array) in arrays.iter_mut().enumerate().filter(|(index, _)| !batch.schema.key.contains(index)) {
+            *array = arrow_select::nullif::nullif(array, &is_key_alone)?;
+        }
+    }
+    let rows = RecordBatch::try_new(batch.rows.schema(), arrays)?;
+    let mut sifted = ChangeBatch::gather(&batch.schema, &rows, kept.into_iter())?;
     if matches!(batch.changes, Changes::Read { .. }) {
         sifted.changes = batch.changes;
     }

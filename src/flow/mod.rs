@@ -7,6 +7,7 @@ mod stages;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -55,12 +56,12 @@ impl Flow {
     }
 
     /// For a flow that takes no checkpoint.
-    pub fn transient(pipeline: Arc<Pipeline>, plan: Plan) -> Result<Self> {
+    pub fn transient(pipeline: Arc<Pipeline>, plan: Plan, has_clock: bool) -> Result<Self> {
         let unused = std::env::temp_dir().join(format!("pipeline-{}", uuid::Uuid::new_v4()));
         let operators = Operators::open(
             &pipeline,
             &plan,
-            (Room::within(&unused, pipeline.budget), None),
+            (Room::within(&unused, pipeline.budget), None, has_clock),
             &StoredOperators::default(),
             &Renewal::default(),
         )?;
@@ -87,7 +88,9 @@ impl Flow {
         for (id, stream) in &self.plan.layout.streams {
             let event = match stream.origin {
                 Origin::Results(_) | Origin::Late(..) if renewal.tables.contains(id) => Event::Reset,
-                Origin::Results(_) if renewal.states.contains(id) => Event::TruncateSkipped,
+                Origin::Results(_) if renewal.states.contains(id) || self.operators.is_rewound(id) => {
+                    Event::TruncateSkipped
+                }
                 _ => continue,
             };
             self.outbox.push(deliver_notice(&self.pipeline, &self.plan, &event(self.plan.lanes[id].output.clone()))?);
@@ -121,12 +124,18 @@ impl Flow {
 
     fn accept_changes(&mut self, lane: &Lane, input: &ChangeBatch) -> Result<()> {
         self.count(input);
+        let input = &match &lane.transform {
+            Some(transform) => transform.without_unknown_inputs(input)?,
+            None => Cow::Borrowed(input),
+        };
         let column = lane.time_column.filter(|_| !input.is_backfill());
         let (batch, origins, times, mut failures) = match &lane.transform {
             Some(transform) => transform
                 .apply(input, column)
                 .map(|applied| (applied.batch, Some(applied.origins), applied.watched, applied.failures))?,
-            None => (input.clone(), None, column.map(|column| input.rows.column(column).clone()), Vec::new()),
+            None => {
+                (ChangeBatch::clone(input), None, column.map(|column| input.rows.column(column).clone()), Vec::new())
+            }
         };
         let Some(stages) = self.operators.of(input).filter(|_| !input.is_backfill()) else {
             return self.deliver(&batch, failures);

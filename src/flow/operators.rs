@@ -67,11 +67,11 @@ pub struct Operators {
 
 impl Operators {
     /// Nothing is created in `room` before a checkpoint, or before its memory is full. `partitions` are the source's, if
-    /// each is to have a set.
+    /// each is to have a set. With `has_clock`, a time that is far ahead of now moves no watermark.
     pub fn open(
         pipeline: &Pipeline,
         plan: &Plan,
-        (room, partitions): (Room, Option<&[Partition]>),
+        (room, partitions, has_clock): (Room, Option<&[Partition]>, bool),
         saved: &StoredOperators,
         renewal: &Renewal,
     ) -> Result<Self> {
@@ -87,7 +87,7 @@ impl Operators {
         }
         let (room, none) = (Room { memory: room.memory / wanted.len().max(1), ..room }, StoredStages::default());
         let open = |(key, saved): (_, Option<_>)| {
-            Ok((key, Stages::open(pipeline, plan, room.clone(), saved.unwrap_or(&none), renewal)?))
+            Ok((key, Stages::open(pipeline, plan, (room.clone(), has_clock), saved.unwrap_or(&none), renewal)?))
         };
         Ok(Self {
             sets: wanted.into_iter().map(open).collect::<Result<_>>()?,
@@ -110,6 +110,11 @@ impl Operators {
     /// Takes any event but changes.
     pub fn notice(&mut self, event: &Event) -> Result<()> {
         self.sets.values_mut().try_for_each(|stages| stages.notice(event))
+    }
+
+    /// Whether an operator has dropped a stored watermark, and may give results again.
+    pub fn is_rewound(&self, name: &TableId) -> bool {
+        self.sets.values().any(|stages| stages.is_rewound(name))
     }
 
     pub fn is_empty(&self) -> bool {

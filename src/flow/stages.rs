@@ -30,6 +30,10 @@ struct Stage {
     inputs: Vec<TableId>,
     /// For each input, how many late rows the log has told of.
     reported: Vec<u64>,
+    /// A later watermark would be too far ahead of the clock.
+    limit: i64,
+    /// It has dropped a stored watermark, and may give results again that it has given before.
+    is_rewound: bool,
 }
 
 pub struct Stages {
@@ -59,14 +63,20 @@ fn find<'a, T>(stored: &'a [(TableId, T)], id: &TableId) -> Option<&'a T> {
 }
 
 impl Stages {
-    pub fn open(pipeline: &Pipeline, plan: &Plan, room: Room, saved: &StoredStages, renewal: &Renewal) -> Result<Self> {
+    pub fn open(
+        pipeline: &Pipeline,
+        plan: &Plan,
+        (room, has_clock): (Room, bool),
+        saved: &StoredStages,
+        renewal: &Renewal,
+    ) -> Result<Self> {
         let room = Room { memory: room.memory / plan.layout.operators.len().max(1), ..room };
         let (mut stages, mut watermarks, mut groups, now) =
-            (Vec::new(), BTreeMap::new(), Vec::<BTreeSet<_>>::new(), Instant::now());
+            (Vec::<Stage>::new(), BTreeMap::new(), Vec::<BTreeSet<_>>::new(), Instant::now());
         for (index, inputs) in &plan.layout.operators {
             let name = &pipeline.operators[*index].name;
             let Some(program) = plan.lanes.get(name).and_then(|lane| lane.program.as_ref()) else { continue };
-            let operator = Operator::open(
+            let mut operator = Operator::open(
                 program,
                 room.clone(),
                 find(&saved.operators, name).filter(|_| !renewal.states.contains(name)),
@@ -76,13 +86,20 @@ impl Stages {
             for id in inputs.iter().filter(|id| plan.lanes[id].time_column.is_some()) {
                 if let Origin::Source { watermark: Some(rule), .. } = plan.layout.streams[id].origin {
                     let saved = find(&saved.watermarks, id).filter(|_| !renewal.tables.contains(id));
-                    watermarks.insert(id.clone(), Watermark::new(id, &pipeline.watermarks[rule], saved, now));
+                    let watermark = || Watermark::new(id, &pipeline.watermarks[rule], saved, has_clock, now);
+                    watermarks.entry(id.clone()).or_insert_with(watermark);
                     group.extend(groups.extract_if(.., |other| other.contains(id)).flatten().chain([id.clone()]));
                 }
             }
             groups.push(group);
             let reported = (0..inputs.len()).map(|side| operator.late_rows(side)).collect();
-            stages.push(Stage { name: name.clone(), operator, inputs: inputs.clone(), reported });
+            let limit_of = |id: &TableId| {
+                let upstream = || stages.iter().find(|stage| stage.name == *id).map(|stage| stage.limit);
+                watermarks.get(id).map(Watermark::limit).or_else(upstream)
+            };
+            let limit = inputs.iter().filter_map(limit_of).max().unwrap_or(i64::MAX);
+            let is_rewound = operator.drop_watermarks_after(limit)?;
+            stages.push(Stage { name: name.clone(), operator, inputs: inputs.clone(), reported, limit, is_rewound });
         }
         Ok(Self { stages, watermarks, groups, finished: None, reported_at: now })
     }
@@ -117,10 +134,20 @@ impl Stages {
                         operator.program().title
                     )));
                 }
+                Event::BackfillStarted(_) if operator.has_gained_column(side) => {
+                    return Err(Error::fatal(format!(
+                        "{id} has a new column with a default, which the rows that {} holds do not have\n  fix: `pipeline resnapshot FILE {id}` resets that state, and computes the results afresh",
+                        operator.program().title
+                    )));
+                }
                 _ => {}
             }
         }
         Ok(())
+    }
+
+    pub fn is_rewound(&self, name: &TableId) -> bool {
+        self.stages.iter().any(|stage| stage.name == *name && stage.is_rewound)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -143,6 +170,14 @@ impl Stages {
                     side,
                     self.watermarks.get(id).map_or(crate::window::BEGINNING, |watermark| watermark.value),
                 );
+            }
+            // An idle side of a join follows the other. The table's own watermark stays, for its other readers.
+            if let [_, _] = inputs[..] {
+                for side in [0, 1] {
+                    if self.watermarks.get(&inputs[side]).is_some_and(Watermark::is_idle) {
+                        operator.advance(side, operator.reached(1 - side));
+                    }
+                }
             }
         }
         if now >= self.reported_at + LATE_REPORT_INTERVAL {

@@ -76,6 +76,13 @@ pub fn render(status: &Status) -> String {
         "Rows that such a table is thought to have.",
         status.copies.iter().map(|copy| (&copy.table, count(copy.estimated_rows))),
     );
+    let held_back: std::collections::BTreeSet<&String> = status.held_back.iter().map(|held| &held.table).collect();
+    out.by(
+        "table",
+        "table_held_back",
+        "1 for a table that the file selects and the sinks do not get.",
+        held_back.into_iter().map(|table| (table, 1.0)),
+    );
     out.single("dead_letters_total", "Rows sent to the dead-letter table.", Some(count(status.dead_letters)));
     out.by(
         "operator",

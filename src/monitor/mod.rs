@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 pub use claim::{CLAIM_TIMEOUT, Claim};
-pub use status::{Committed, Copy, PartitionWatermark, Phase, Status, Table, Watermark, now, seconds};
+pub use status::{Committed, Copy, HeldBackTable, PartitionWatermark, Phase, Status, Table, Watermark, now, seconds};
 
 use pipeline_api::lock;
 

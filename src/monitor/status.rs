@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{LogStatus, now_micros};
+use pipeline_api::{HeldBack, LogStatus, now_micros};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -42,6 +42,8 @@ pub struct Status {
     /// Errors that this run has recovered from, or is recovering from.
     pub recoveries: u64,
     pub copies: Vec<Copy>,
+    /// Tables that the file selects and the sinks do not get.
+    pub held_back: Vec<HeldBackTable>,
     /// By id, before the routes.
     pub tables: BTreeMap<String, Table>,
     /// By table.
@@ -93,6 +95,19 @@ pub struct PartitionWatermark {
     pub idle: bool,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct HeldBackTable {
+    pub table: String,
+    pub reason: String,
+    pub fix: String,
+}
+
+impl From<HeldBack> for HeldBackTable {
+    fn from(HeldBack { table, reason, fix }: HeldBack) -> Self {
+        Self { table: table.to_string(), reason, fix }
+    }
+}
+
 pub fn seconds(micros: i64) -> f64 {
     micros as f64 / 1e6
 }
@@ -115,6 +130,16 @@ impl Phase {
 }
 
 impl Status {
+    /// Why the sinks lack something however small the lag is, if they do.
+    pub fn incompleteness(&self) -> Option<String> {
+        let describe = |HeldBackTable { table, reason, fix }: &HeldBackTable| {
+            format!("{table} is held back: {reason}\n  fix: {fix}\n")
+        };
+        let tables: String = self.held_back.iter().map(describe).collect();
+        let acknowledge = "to go on without them, add `not-captured` to `pipeline.acknowledge`";
+        (!tables.is_empty()).then(|| format!("the sinks lack tables that the file selects\n{tables}{acknowledge}"))
+    }
+
     pub fn measure_lag(&mut self) {
         self.lag_seconds = self.delivered_until.map(|until| ((now() - until).max(0.0) * 1e3).round() / 1e3);
     }

@@ -43,7 +43,7 @@ pub struct Renewal {
     pub states: BTreeSet<TableId>,
 }
 
-fn digest(text: &str) -> String {
+pub(super) fn digest(text: &str) -> String {
     if text.is_empty() { String::new() } else { hex::encode(&Sha256::digest(text)[..8]) }
 }
 

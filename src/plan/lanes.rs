@@ -144,7 +144,12 @@ impl LaneBuilder<'_> {
         feeds_operator: bool,
     ) -> Option<Arc<Transform>> {
         let compiled = self.previous.lanes.get(&table.id).and_then(|lane| lane.transform.as_ref());
-        if let Some(transform) = compiled.filter(|transform| transform.input == *table) {
+        let compares_alike = |input: &TableSchema| {
+            input.columns.iter().map(Column::comparison).eq(table.columns.iter().map(Column::comparison))
+        };
+        if let Some(transform) =
+            compiled.filter(|transform| transform.input == *table && compares_alike(&transform.input))
+        {
             return Some(transform.clone());
         }
         let (source, mut memory) = (&self.pipeline.source, self.memory(&table.id));

@@ -1,55 +1,389 @@
-//! Keeps a renamed table from escaping the rule that masked it.
+//! Keeps masked values from reaching a sink through another table or another column.
+//!
+//! **Invariant.** A table has a place in the plan only if it has been screened since it last became another table. One
+//! that could show what a rule hides is held back, and the flow drops its events, until the file says what to do with it.
+//!
+//! **Crashes.** The masks are part of the stored plan, and the source asks for a new plan before the first row of a table
+//! that is new or replaced. A crash before the next checkpoint only repeats the screening.
 
-use pipeline_api::{Declared, Problem, TableId, TableSchema};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use pipeline_api::{Column, Declared, HeldBack, Identities, TableId, TableSchema};
 use pipeline_expressions::Item;
+use serde::{Deserialize, Serialize};
 
-use super::{Basis, Plan};
+use super::Plan;
+use super::edits::digest;
 use crate::config::Pipeline;
-use crate::transform::Rule;
+use crate::transform::{Memory, Rule, TransformRule};
 
-/// Whether the rule could run on this table, and would drop or replace a column of it.
-fn would_hide(rule: &Rule, table: &TableSchema) -> bool {
-    let source_of = |column: &str| rule.named().filter(|(name, _)| *name == column).last();
+/// What the rules have hidden so far, and the tables that are held back for it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Masks {
+    /// An entry outlasts its table, which may come back under another name.
+    masked_tables: Vec<MaskedTable>,
+    /// What each table consisted of when it was let through. It is empty while no rule hides anything.
+    screened: Vec<(TableId, Vec<u64>)>,
+    holds: Vec<Hold>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct MaskedTable {
+    id: TableId,
+    /// The digest of the rule that `hidden_columns` were found with.
+    rule: String,
+    /// Of every table and partition that has been captured under this id.
+    identities: BTreeSet<u64>,
+    /// Every name that a column has had while the rule replaced it or computed from it.
+    masked_names: BTreeSet<String>,
+    /// Every name that a column has had while the projection left it out.
+    omitted_names: BTreeSet<String>,
+    passed_names: BTreeSet<String>,
+    /// By column id, the name that each masked or omitted column had at first.
+    hidden_columns: BTreeMap<u32, String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Hold {
+    table: TableId,
+    /// The column that would be shown.
+    column: String,
+    reason: String,
+    /// The digest of the table's rule, or empty if it has none. Only another rule can be the answer to this hold.
+    rule: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Treatment {
+    Passed,
+    Masked,
+    Omitted,
+}
+
+/// A table of the source, with what the file and the last plan say of it.
+struct Candidate<'a> {
+    table: &'a TableSchema,
+    identities: &'a [u64],
+    rule: Option<&'a TransformRule>,
+    memory: &'a Memory,
+}
+
+fn treatment(rule: &Rule, memory: &Memory, column: &Column) -> Treatment {
+    let read_as = memory.read.iter().find(|read| read.id == column.id).map_or(&column.name, |read| &read.name);
+    let item_name = memory.masked.get(&column.id).unwrap_or(&column.name);
+    let is_replaced = rule.named().any(|(name, _)| name == item_name);
     let has_star = rule.items().iter().any(|item| matches!(item, Item::All));
-    let is_hidden = |column| source_of(column).map_or(!has_star, |(name, syntax)| syntax.as_column() != Some(name));
-    let is_known =
-        |name: &String| table.position(name).is_some() || source_of(name).is_some() || name.starts_with("__");
-    rule.names().iter().all(is_known) && table.names().any(is_hidden)
+    if (has_star && !is_replaced) || rule.named().any(|(_, syntax)| syntax.as_column() == Some(read_as)) {
+        Treatment::Passed
+    } else if is_replaced || rule.named().any(|(_, syntax)| syntax.names().contains(read_as)) {
+        Treatment::Masked
+    } else {
+        Treatment::Omitted
+    }
+}
+
+impl Candidate<'_> {
+    fn treatment(&self, column: &Column) -> Treatment {
+        self.rule.map_or(Treatment::Passed, |rule| treatment(&rule.rule, self.memory, column))
+    }
+
+    fn passed_columns(&self) -> impl Iterator<Item = &Column> {
+        self.table.columns.iter().filter(|column| self.treatment(column) == Treatment::Passed)
+    }
+
+    fn rule_digest(&self) -> String {
+        let Some(rule) = self.rule else { return String::new() };
+        let patterns: Vec<&str> = rule.tables.patterns().iter().map(|pattern| pattern.text.as_str()).collect();
+        digest(&format!("{patterns:?};{}", rule.rule.recipe()))
+    }
+
+    fn has_own_rule(&self) -> bool {
+        self.rule.is_some_and(|rule| rule.tables.names_outright(&self.table.id))
+    }
+
+    fn hold(&self, column: &str, reason: String) -> Hold {
+        Hold { table: self.table.id.clone(), column: column.to_owned(), reason, rule: self.rule_digest() }
+    }
+}
+
+struct Screening<'a> {
+    pipeline: &'a Pipeline,
+    previous: &'a Plan,
+    candidates: &'a [Candidate<'a>],
+    masks: Masks,
 }
 
 impl Plan {
-    /// An error for each new table that has no rule, and may be one that had its columns masked under another name.
-    pub(super) fn unmasked_successors(&self, previous: &Self, pipeline: &Pipeline, basis: &Basis) -> Vec<Problem> {
-        let new = self.lanes.iter().filter(|(id, lane)| {
-            lane.transform.is_none() && self.captured.contains(id) && !previous.captured.contains(id)
-        });
-        let problem = |id: &TableId, table: &TableSchema| {
-            let elsewhere =
-                || (basis.has_run && Self::may_be_masked_elsewhere(pipeline, table)).then_some("another shard's");
-            let former =
-                self.gone_and_masked(table).map(TableId::to_string).or_else(|| elsewhere().map(str::to_owned))?;
-            let message = format!(
-                "{id} is new and has no transform. It may be {former} under another name, whose transform hid columns"
-            );
-            Some(
-                Problem::error(message)
-                    .fix(r"give it a transform, if only `projection: \*`, or add it to `tables.exclude`"),
-            )
+    /// The masks for the source's tables as they are now. With `is_inspection`, their columns' ids mean nothing here.
+    pub fn screen(
+        &self,
+        pipeline: &Pipeline,
+        tables: &[Arc<TableSchema>],
+        identities: &Identities,
+        has_run: bool,
+        is_inspection: bool,
+    ) -> Masks {
+        // Where the file declares each table, none can appear by itself.
+        if matches!(pipeline.source.declared(), Declared::Tables(_)) {
+            return Masks::default();
+        }
+        let no_memory = Memory::default();
+        let mut candidates = Vec::new();
+        for table in tables {
+            let record = self.records.get(&table.id).filter(|_| !is_inspection);
+            candidates.push(Candidate {
+                table,
+                identities: identities.get(&table.id).map_or(&[], Vec::as_slice),
+                rule: pipeline.transforms.iter().find(|rule| rule.tables.matches(&table.id)),
+                memory: record.map_or(&no_memory, |record| &record.memory),
+            });
+        }
+        let masks = Masks { masked_tables: self.masks.masked_tables.clone(), ..Masks::default() };
+        Screening { pipeline, previous: self, candidates: &candidates, masks }.run(has_run)
+    }
+}
+
+impl Screening<'_> {
+    fn run(mut self, has_run: bool) -> Masks {
+        let (known, strangers): (Vec<_>, Vec<_>) =
+            self.candidates.iter().partition(|candidate| !has_run || self.is_known(candidate));
+        // The known tables come first, since a stranger is compared with what their rules hide now.
+        for candidate in known {
+            let hold = self.find_exposed_rename(candidate);
+            self.decide(candidate, hold);
+        }
+        for candidate in strangers {
+            let hold = self.find_exposed_rename(candidate).or_else(|| self.find_lookalike(candidate));
+            self.decide(candidate, hold);
+        }
+        if self.masks.masked_tables.is_empty() {
+            self.masks.screened.clear();
+        }
+        self.masks
+    }
+
+    fn decide(&mut self, candidate: &Candidate, hold: Option<Hold>) {
+        match hold {
+            Some(hold) => self.masks.holds.push(hold),
+            None => {
+                self.masks.screened.push((candidate.table.id.clone(), candidate.identities.to_vec()));
+                self.learn(candidate);
+            }
+        }
+    }
+
+    /// Whether the last plan had this very table, and it has taken in no masked table as a partition since.
+    fn is_known(&self, candidate: &Candidate) -> bool {
+        let id = &candidate.table.id;
+        if !self.previous.captured.contains(id) {
+            return false;
+        }
+        let Some((_, earlier)) = self.previous.masks.screened.iter().find(|(screened, _)| screened == id) else {
+            return true;
         };
-        new.filter_map(|(id, lane)| problem(id, &lane.output)).collect()
+        let is_masked_elsewhere = |identity: &u64| {
+            self.masks.masked_tables.iter().any(|masked| masked.id != *id && masked.identities.contains(identity))
+        };
+        let is_replaced = candidate.identities.first().zip(earlier.first()).is_some_and(|(now, then)| now != then);
+        let mut gained = candidate.identities.iter().filter(|identity| !earlier.contains(identity));
+        !is_replaced && !gained.any(is_masked_elsewhere)
     }
 
-    fn gone_and_masked(&self, table: &TableSchema) -> Option<&TableId> {
-        let mut gone = self.records.iter().filter(|(id, record)| record.hides_columns && !self.captured.contains(id));
-        let found = gone.find(|(_, record)| record.memory.read.iter().all(|read| table.position(&read.name).is_some()));
-        found.map(|(id, _)| id)
+    /// Notes what the table's rule hides.
+    fn learn(&mut self, candidate: &Candidate) {
+        let id = &candidate.table.id;
+        let tables = &mut self.masks.masked_tables;
+        let rule = candidate.rule_digest();
+        let hides_nothing = candidate.passed_columns().count() == candidate.table.columns.len();
+        let Some(masked) = tables.iter_mut().find(|masked| masked.id == *id) else {
+            if !hides_nothing {
+                let mut masked = MaskedTable::new(id, rule);
+                masked.learn(candidate);
+                tables.push(masked);
+            }
+            return;
+        };
+        if masked.rule != rule {
+            // The file has been edited, and what it now passes on is no secret any more.
+            masked.rule = rule;
+            masked.hidden_columns.clear();
+            for column in candidate.passed_columns() {
+                masked.masked_names.remove(&column.name.to_lowercase());
+                masked.omitted_names.remove(&column.name.to_lowercase());
+            }
+        }
+        masked.learn(candidate);
+        tables.retain(|masked| !masked.masked_names.is_empty() || !masked.omitted_names.is_empty());
     }
 
-    /// A shard does not hear that another's table has gone, so any rule that fits counts.
-    fn may_be_masked_elsewhere(pipeline: &Pipeline, table: &TableSchema) -> bool {
-        let Declared::Patterns { tables, .. } = pipeline.source.declared() else { return false };
-        let is_named = tables.patterns().iter().any(|pattern| pattern.is_literal() && pattern.matches(&table.id));
-        let is_split = pipeline.shard().is_some_and(|shard| shard.count > 1);
-        is_split && !is_named && pipeline.transforms.iter().any(|transform| would_hide(&transform.rule, table))
+    /// A hidden column that has taken a name which the rule reads, and would so be read in that column's place.
+    fn find_exposed_rename(&self, candidate: &Candidate) -> Option<Hold> {
+        let masked = self.masks.masked_tables.iter().find(|masked| masked.id == candidate.table.id)?;
+        if masked.rule != candidate.rule_digest() {
+            return None;
+        }
+        candidate.memory.read.iter().find_map(|read| {
+            let column = &candidate.table.columns[candidate.table.position(&read.name)?];
+            let former = masked.hidden_columns.get(&column.id)?;
+            if column.id == read.id || *former == read.name {
+                return None;
+            }
+            let reason = format!("its hidden column {former} is now named {}, which its transform reads", read.name);
+            Some(candidate.hold(&read.name, reason))
+        })
+    }
+
+    /// A column that the table would pass on, and that may hold what a rule hides.
+    fn find_lookalike(&self, candidate: &Candidate) -> Option<Hold> {
+        let earlier_hold = self.previous.masks.holds.iter().find(|hold| hold.table == candidate.table.id);
+        if candidate.has_own_rule() && earlier_hold.is_some_and(|hold| hold.rule != candidate.rule_digest()) {
+            return None;
+        }
+        let hold = self.masks.masked_tables.iter().find_map(|masked| self.compare(candidate, masked));
+        hold.or_else(|| self.compare_with_unseen_tables(candidate))
+    }
+
+    fn compare(&self, candidate: &Candidate, masked: &MaskedTable) -> Option<Hold> {
+        let is_same_table = candidate.identities.iter().any(|identity| masked.identities.contains(identity));
+        if !is_same_table && self.is_vouched_for(candidate, masked) {
+            return None;
+        }
+        let is_copy = is_same_table || masked.resembles(candidate.table);
+        let column = candidate.passed_columns().find(|column| {
+            let name = column.name.to_lowercase();
+            // A projection also leaves out plain columns such as `updated_at`, which many tables have.
+            let is_telling = || is_copy || !self.is_delivered(&name);
+            masked.masked_names.contains(&name) || (masked.omitted_names.contains(&name) && is_telling())
+        })?;
+        let origin = &masked.id;
+        let reason = if is_same_table {
+            format!("it holds rows of {origin}, whose transform hides column {}", column.name)
+        } else {
+            format!("it may be a copy of {origin}, whose transform hides a column named {}", column.name)
+        };
+        Some(candidate.hold(&column.name, reason))
+    }
+
+    /// Whether the file speaks of this table apart from the masked one.
+    fn is_vouched_for(&self, candidate: &Candidate, masked: &MaskedTable) -> bool {
+        let id = &candidate.table.id;
+        match candidate.rule {
+            Some(rule) => !rule.tables.matches(&masked.id),
+            None => {
+                let is_masked_table_there = self.candidates.iter().any(|other| other.table.id == masked.id);
+                is_masked_table_there && self.is_added_by_name(id)
+            }
+        }
+    }
+
+    /// Whether an edit has just put this very name into `tables`.
+    fn is_added_by_name(&self, id: &TableId) -> bool {
+        let Declared::Patterns { tables, .. } = self.pipeline.source.declared() else { return false };
+        let has_been_seen = self.previous.masks.holds_back(id) || self.previous.has_delivered(id);
+        tables.names_outright(id) && !has_been_seen
+    }
+
+    /// Whether a table of the last plan passes on a column of this name.
+    fn is_delivered(&self, name: &str) -> bool {
+        let known = self.candidates.iter().filter(|other| self.is_known(other));
+        known.flat_map(Candidate::passed_columns).any(|column| column.name.to_lowercase() == name)
+    }
+
+    /// The masked table may be another shard's, or have gone before its columns were noted. Then only its rule is known.
+    fn compare_with_unseen_tables(&self, candidate: &Candidate) -> Option<Hold> {
+        let table = candidate.table;
+        let is_split = self.pipeline.shard().is_some_and(|shard| shard.count > 1);
+        if candidate.rule.is_some() || (is_split && self.is_added_by_name(&table.id)) {
+            return None;
+        }
+        let is_unseen =
+            |rule: &&TransformRule| !self.candidates.iter().any(|other| rule.tables.matches(&other.table.id));
+        self.pipeline.transforms.iter().filter(is_unseen).find_map(|TransformRule { tables, rule, .. }| {
+            let could_run = rule.names().iter().all(|name| table.position(name).is_some() || name.starts_with("__"));
+            let is_hidden = |column: &&Column| treatment(rule, &Memory::default(), column) != Treatment::Passed;
+            let column = table.columns.iter().find(is_hidden).filter(|_| could_run)?;
+            let origin = &tables.patterns().first()?.text;
+            let reason = format!("it may be a copy of {origin}, whose transform hides a column named {}", column.name);
+            Some(candidate.hold(&column.name, reason))
+        })
+    }
+}
+
+impl MaskedTable {
+    fn new(id: &TableId, rule: String) -> Self {
+        Self {
+            id: id.clone(),
+            rule,
+            identities: BTreeSet::new(),
+            masked_names: BTreeSet::new(),
+            omitted_names: BTreeSet::new(),
+            passed_names: BTreeSet::new(),
+            hidden_columns: BTreeMap::new(),
+        }
+    }
+
+    fn learn(&mut self, candidate: &Candidate) {
+        self.identities.extend(candidate.identities);
+        self.passed_names.clear();
+        for column in &candidate.table.columns {
+            let treatment = candidate.treatment(column);
+            let names = match treatment {
+                Treatment::Passed => &mut self.passed_names,
+                Treatment::Masked => &mut self.masked_names,
+                Treatment::Omitted => &mut self.omitted_names,
+            };
+            names.insert(column.name.to_lowercase());
+            if treatment != Treatment::Passed {
+                self.hidden_columns.entry(column.id).or_insert_with(|| column.name.clone());
+            }
+        }
+    }
+
+    /// Whether the table has all the columns that this one passes on, or only columns that this one has.
+    fn resembles(&self, table: &TableSchema) -> bool {
+        let names: BTreeSet<String> = table.names().map(str::to_lowercase).collect();
+        let is_own = |name: &String| {
+            self.passed_names.contains(name) || self.masked_names.contains(name) || self.omitted_names.contains(name)
+        };
+        self.passed_names.is_subset(&names) || names.iter().all(is_own)
+    }
+}
+
+impl Masks {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn holds_back(&self, id: &TableId) -> bool {
+        self.holds.iter().any(|hold| hold.table == *id)
+    }
+
+    /// The tables that a plan may have.
+    pub fn admitted(&self, tables: &[Arc<TableSchema>]) -> Vec<Arc<TableSchema>> {
+        tables.iter().filter(|table| !self.holds_back(&table.id)).cloned().collect()
+    }
+
+    pub fn held_back(&self) -> Vec<HeldBack> {
+        let describe = |Hold { table, column, reason, .. }: &Hold| HeldBack {
+            table: table.clone(),
+            reason: reason.clone(),
+            fix: format!(
+                "put a transform with `source-table: {table}` first. `projection: \\*, SHA256({column}) AS {column}` \
+                 masks the column, and `projection: \\*, {column}` passes it on. Or add the table to `tables.exclude`"
+            ),
+        };
+        self.holds.iter().map(describe).collect()
+    }
+
+    /// Takes over what a former shard knew. `is_own` tells the tables that this shard has.
+    pub fn inherit(&mut self, former: &Self, is_own: impl Fn(&TableId) -> bool) {
+        for masked in &former.masked_tables {
+            if self.masked_tables.iter().all(|known| known.id != masked.id) {
+                self.masked_tables.push(masked.clone());
+            }
+        }
+        self.screened.extend(former.screened.iter().filter(|(id, _)| is_own(id)).cloned());
+        self.holds.extend(former.holds.iter().filter(|hold| is_own(&hold.table)).cloned());
     }
 }

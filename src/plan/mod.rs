@@ -15,7 +15,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pipeline_api::{
-    ChangeBatch, Error, FoundTable, Nature, Problem, Result, SinkTable, SourceName, TableId, TableSchema, Unfit,
+    ChangeBatch, Error, FoundTable, HeldBack, Identities, Nature, Problem, Result, SinkTable, SourceName, TableId,
+    TableSchema, Unfit,
 };
 
 use crate::config::{Pipeline, SinkBlock};
@@ -23,6 +24,7 @@ pub use edits::{Edit, Recipes, Renewal};
 pub use lanes::Lane;
 use lanes::LaneBuilder;
 pub use layout::{Knowledge, Layout, Origin};
+pub use masks::Masks;
 pub use policy::{Behavior, Kind, Policy, Verdict};
 pub use route::Route;
 use shape::{Evolution, Shape};
@@ -37,8 +39,8 @@ pub struct Basis<'a> {
     pub catalog: &'a [Arc<TableSchema>],
     /// The tables themselves come from the catalog, so their columns cannot be traced to the last plan's.
     pub is_inspection: bool,
-    /// This is no first start, even if the last plan had no table.
-    pub has_run: bool,
+    /// From [`Plan::screen`]. The tables that they hold back are not given to the plan.
+    pub masks: Masks,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -54,6 +56,7 @@ pub struct Plan {
     merged: BTreeSet<TableId>,
     /// See [`Recipes::states`].
     states: BTreeMap<TableId, String>,
+    pub masks: Masks,
     /// The tables that are filled anew. This and what follows are not stored.
     renewed: BTreeSet<TableId>,
     source: SourceName,
@@ -64,6 +67,28 @@ pub struct Plan {
 impl Plan {
     pub fn knowledge(&self) -> Knowledge {
         if self.tables.is_empty() { Knowledge::Complete } else { Knowledge::Running }
+    }
+
+    /// Whether the sinks have ever been given this table of the source's.
+    pub fn has_delivered(&self, id: &TableId) -> bool {
+        self.records.contains_key(id) || self.tables.contains_key(id)
+    }
+
+    /// The tables that the sinks get nothing of, or not every column.
+    pub fn held_back(&self) -> Vec<HeldBack> {
+        let mut held_back = self.masks.held_back();
+        for (table, lane) in &self.lanes {
+            for column in lane.transform.iter().flat_map(|transform| &transform.withheld) {
+                held_back.push(HeldBack {
+                    table: table.clone(),
+                    reason: format!("its column {column} is left out, since it may be a masked one under a new name"),
+                    fix: format!(
+                        "name `{column}` in the projection, masked or as it is, and run with `--on-edit copy`"
+                    ),
+                });
+            }
+        }
+        held_back
     }
 
     /// The plan for the source's tables as they are now. It can be run only if no problem is an error.
@@ -80,6 +105,7 @@ impl Plan {
         let mut next = Self {
             tables: self.tables.clone(),
             merged: self.merged.clone(),
+            masks: basis.masks.clone(),
             captured,
             source: SourceName {
                 product: pipeline.source.product(),
@@ -90,7 +116,7 @@ impl Plan {
             ..Self::default()
         };
         next.record(pipeline, self);
-        problems.extend(next.unmasked_successors(self, pipeline, basis));
+        problems.extend(next.held_back().iter().map(HeldBack::warning));
         // An origin that is new has nothing to deliver again.
         let is_fresh = |origin: &TableId| {
             basis.renewal.tables.contains(origin)
@@ -119,11 +145,15 @@ impl Plan {
         &self,
         pipeline: &Pipeline,
         tables: &[Arc<TableSchema>],
-        basis: &Basis,
+        identities: &Identities,
+        catalog: &[Arc<TableSchema>],
         problems: &mut Vec<Problem>,
     ) -> Self {
+        let masks = self.screen(pipeline, tables, identities, true, false);
+        let tables = masks.admitted(tables);
         let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
-        self.next(pipeline, Layout::new(pipeline, &ids, self.knowledge(), problems), tables, basis, problems)
+        let layout = Layout::new(pipeline, &ids, Knowledge::Running, problems);
+        self.next(pipeline, layout, &tables, &Basis { catalog, masks, ..Basis::default() }, problems)
     }
 
     fn record(&mut self, pipeline: &Pipeline, previous: &Self) {
@@ -240,10 +270,18 @@ impl Plan {
                 source: self.source.clone(),
                 nature: nature.unwrap_or(Nature::Appends),
                 partition_keys,
+                masks: self.masks_digest(&target.origins),
                 is_renewed,
             })
         };
         self.layout.targets.iter().filter_map(table).collect()
+    }
+
+    fn masks_digest(&self, origins: &[TableId]) -> String {
+        let records = origins.iter().filter_map(|origin| self.records.get(origin));
+        let digests: BTreeSet<&str> =
+            records.filter(|record| record.hides_columns).map(|record| &*record.rows).collect();
+        Vec::from_iter(digests).join(",")
     }
 
     /// Whether some sink gets the changes of several tables as those of one.

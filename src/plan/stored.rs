@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::edits::{Recipe, Recipes};
 use super::shape::Shape;
-use super::{Layout, Plan};
+use super::{Layout, Masks, Plan};
 use crate::transform::Memory;
 
 /// Of a table before its routes. One of the source's that passes as it is, under its own id, has none.
@@ -35,6 +35,24 @@ pub struct StoredPlan {
     merged: BTreeSet<TableId>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     states: Vec<(TableId, String)>,
+    #[serde(default, skip_serializing_if = "Masks::is_empty")]
+    masks: Masks,
+}
+
+impl StoredPlan {
+    pub fn sink_keys(&self) -> impl Iterator<Item = &String> {
+        self.sinks.keys()
+    }
+
+    pub fn tables_of_sink(&self, key: &str) -> impl Iterator<Item = &TableId> + use<'_> {
+        self.sinks.get(key).into_iter().flatten().map(|(id, _)| id)
+    }
+
+    /// A sink that is given no new key is forgotten.
+    pub fn rename_sinks(&mut self, keys: &BTreeMap<String, String>) {
+        let sinks = std::mem::take(&mut self.sinks).into_iter();
+        self.sinks = sinks.filter_map(|(key, shapes)| Some((keys.get(&key)?.clone(), shapes))).collect();
+    }
 }
 
 impl Plan {
@@ -45,8 +63,9 @@ impl Plan {
         };
         let shapes =
             stored.sinks.iter().map(|(key, shapes)| (key.clone(), shapes.iter().filter_map(shape).collect())).collect();
-        let StoredPlan { captured, records, merged, states, .. } = stored.clone();
+        let StoredPlan { captured, records, merged, states, masks, .. } = stored.clone();
         Self {
+            masks,
             tables,
             captured,
             shapes,
@@ -67,6 +86,7 @@ impl Plan {
             sinks: self.shapes.iter().map(|(key, shapes)| (key.clone(), shapes.iter().map(shape).collect())).collect(),
             records: self.records.clone().into_iter().collect(),
             merged: self.merged.clone(),
+            masks: self.masks.clone(),
             states: self.states.clone().into_iter().collect(),
         }
     }
@@ -83,6 +103,7 @@ impl Plan {
             plan.tables.extend(former.tables.clone().into_iter().filter(of_targets));
             plan.merged.extend(former.merged.intersection(&targets).cloned());
             plan.captured.extend(former.captured.iter().filter(|id| is_own(id)).cloned());
+            plan.masks.inherit(&former.masks, is_own);
             let is_kept = |(id, record): &(TableId, Record)| {
                 is_own(id) || (record.hides_columns && !former.captured.contains(id))
             };

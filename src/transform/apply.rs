@@ -8,12 +8,15 @@
 //!
 //! A new row that fails is a [`Failure`], and the row's last good version stays.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch};
 use arrow_select::filter::filter_record_batch;
 use pipeline_api::{Change, ChangeBatch, Changes, Op, Result, Unfit};
+
+use pipeline_expressions::Compiled;
 
 use super::{Key, Transform};
 use crate::flow::Failure;
@@ -88,6 +91,31 @@ impl Transform {
             output.changes = batch.changes.clone();
         }
         Ok(Applied { batch: output, origins, watched, failures })
+    }
+
+    /// Leaves out the changes that have a placeholder where an expression needs the value. Their keys' next changes
+    /// stand for them. Of the others, only those that pass a placeholder on stay marked.
+    pub fn without_unknown_inputs<'a>(&self, batch: &'a ChangeBatch) -> Result<Cow<'a, ChangeBatch>> {
+        let Changes::Logged(changes) = &batch.changes else { return Ok(Cow::Borrowed(batch)) };
+        if changes.iter().all(|change| change.unknown_columns == 0) {
+            return Ok(Cow::Borrowed(batch));
+        }
+        let bits = |part: &Compiled| {
+            let columns = part.inputs.iter().filter(|input| **input < self.input.columns.len());
+            columns.fold(0, |bits, column| bits | Change::column_bit(*column))
+        };
+        let mut passed = 0;
+        let mut evaluated = self.filter.as_ref().map_or(0, |(_, filter)| bits(filter));
+        for (index, column) in self.columns.iter().enumerate() {
+            if column.as_input().is_some() && !self.output.key.contains(&index) {
+                passed |= bits(column);
+            } else {
+                evaluated |= bits(column);
+            }
+        }
+        let kept = batch.iter().filter(|change| change.unknown_columns & evaluated == 0);
+        let kept = kept.map(|change| Change { unknown_columns: change.unknown_columns & passed, ..change });
+        ChangeBatch::gather(&batch.schema, &batch.rows, kept).map(Cow::Owned)
     }
 
     /// An upsert counts as one, where its key alone can take the row before it out.

@@ -42,6 +42,7 @@ struct Compiler<'a> {
     scope: Scope,
     extras: Vec<Extra>,
     memory: Memory,
+    withheld: Vec<String>,
 }
 
 struct Output {
@@ -62,6 +63,7 @@ impl Transform {
             scope: Scope::new(input.zone, &[]),
             extras: Vec::new(),
             memory: Memory::default(),
+            withheld: Vec::new(),
         };
         compiler.fill_scope();
         let transform = compiler.compile();
@@ -175,6 +177,7 @@ impl Compiler<'_> {
             needs_old_rows: needs.into_iter().find_map(|(holds, reason)| holds.then_some(reason)),
             unstable,
             is_soft_delete: self.rule.is_soft_delete,
+            withheld: std::mem::take(&mut self.withheld),
             inputs: self.scope.arrow(),
             extras: std::mem::take(&mut self.extras),
             clock: self.scope.clock.clone(),
@@ -233,6 +236,9 @@ impl Compiler<'_> {
         let Input { schema, memory, spare, .. } = self.input;
         let named: BTreeMap<&String, &Syntax> = self.rule.named().collect();
         let is_behind = self.extras.iter().any(|extra| matches!(extra, Extra::Absent(_)));
+        let is_mask = |name: &String| named.get(name).is_some_and(|syntax| syntax.as_column() != Some(name));
+        let has_masks =
+            memory.masked.values().any(is_mask) || schema.columns.iter().any(|column| is_mask(&column.name));
         let mut outputs = Vec::new();
         for (index, column) in schema.columns.iter().enumerate() {
             let former = memory.masked.get(&column.id).filter(|name| named.contains_key(name));
@@ -244,6 +250,8 @@ impl Compiler<'_> {
                     compiled,
                     is_carried,
                 }));
+            } else if column.is_untraced && has_masks {
+                self.withheld.push(column.name.clone());
             } else if !is_behind || spare.iter().any(|now| now.name == column.name) {
                 // While the log is behind the file, a column that is gone by now may be one that the file masks by its new name.
                 if let Some(name) = named.keys().find(|name| name.to_lowercase() == column.name.to_lowercase()) {
@@ -322,12 +330,10 @@ impl Compiler<'_> {
                 compiled.as_input().filter(|_| *is_carried).and_then(|input| self.input.schema.columns.get(input));
             let free = carried.map(|column| column.id).filter(|id| columns.iter().all(|earlier| earlier.id != *id));
             let id = free.unwrap_or_else(|| Column::id_by_name(Column::FIRST_DERIVED_ID, name, &columns));
-            columns.push(Column::new(
-                id,
-                name,
-                compiled.ty.clone(),
-                compiled.nullable && (key_kind == Key::Same || !key.contains(&index)),
-            ));
+            let nullable = compiled.nullable && (key_kind == Key::Same || !key.contains(&index));
+            columns.push(
+                Column::new(id, name, compiled.ty.clone(), nullable).with_comparison(compiled.comparison.as_ref()),
+            );
         }
         TableSchema { id: self.input.schema.id.clone(), columns, key }
     }

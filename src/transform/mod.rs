@@ -28,6 +28,8 @@ pub struct Transform {
     /// The output columns whose value in an old row is not the one that was delivered.
     pub unstable: Vec<usize>,
     pub is_soft_delete: bool,
+    /// The columns that a `*` leaves out, because the source cannot tell them from masked ones.
+    pub withheld: Vec<String>,
     /// What its expressions read: the input's columns, then the extras.
     inputs: SchemaRef,
     extras: Vec<Extra>,

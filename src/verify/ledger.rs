@@ -70,6 +70,9 @@ impl Rows {
 
     fn apply(&mut self, row: &HeldRow, compared: &[usize]) {
         if matches!(row.effect, Effect::Replace | Effect::Remove) {
+            if row.version < self.version {
+                return;
+            }
             *self = Self::none(compared.len());
         }
         let sign: i64 = match row.effect {

@@ -70,8 +70,10 @@ pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &Plan) 
     }
     plan.layout.operators.clear();
     let scratch = tempfile::tempdir().map_err(|cause| Error::io("create a folder in", &std::env::temp_dir(), cause))?;
-    let (mut ledger, mut flow) =
-        (Ledger::new(Room::within(scratch.path(), pipeline.budget))?, Flow::transient(pipeline.clone(), plan)?);
+    let (mut ledger, mut flow) = (
+        Ledger::new(Room::within(scratch.path(), pipeline.budget))?,
+        Flow::transient(pipeline.clone(), plan, !pipeline.source.is_stateless())?,
+    );
     let is_running = Claim::is_held(&pipeline.state)?;
     for round in 1..=MOST_ROUNDS {
         read_source(pipeline, &mut flow, &mut pairs, &mut ledger).await?;

@@ -12,6 +12,7 @@ use super::cell;
 use super::grid::Span;
 use super::store::{Key, Store, Value};
 use super::sum::{ExactSum, FloatSum};
+use super::wide_sum::WideSum;
 
 const ROWS: usize = 0;
 const TIME: usize = 8;
@@ -33,6 +34,10 @@ pub enum Function {
     FloatSum {
         is_mean: bool,
     },
+    /// Takes the place of a `FloatSum` where rows are taken out again.
+    WideSum {
+        is_mean: bool,
+    },
     /// MIN and MAX, or by time FIRST_VALUE and LAST_VALUE.
     Extreme {
         is_by_time: bool,
@@ -47,6 +52,7 @@ impl Function {
             Self::Count | Self::CountDistinct => 8,
             Self::Sum { .. } | Self::Mean { .. } => ExactSum::BYTES,
             Self::FloatSum { .. } => FloatSum::BYTES,
+            Self::WideSum { .. } => WideSum::BYTES,
         }
     }
 }
@@ -127,6 +133,15 @@ impl Aggregates {
         Self { slots, fixed_bytes, extremes, retracts, panes, records_rows: false }
     }
 
+    /// Makes its sums of doubles exact, if rows can be taken out of them. That changes the accumulators' layout.
+    pub fn widen_sums(&mut self) {
+        let widened = |&(function, _): &(Function, usize)| match function {
+            Function::FloatSum { is_mean } if self.retracts => Function::WideSum { is_mean },
+            other => other,
+        };
+        *self = Self::new(&self.slots.iter().map(widened).collect::<Vec<_>>(), self.retracts, self.panes);
+    }
+
     fn counts_distinct(&self) -> bool {
         self.slots.iter().any(|(function, _)| *function == Function::CountDistinct)
     }
@@ -192,6 +207,7 @@ impl Aggregates {
                 Function::FloatSum { .. } => {
                     FloatSum::of(cell::as_float(cell), row.sign).add_to(&mut accumulator[at..])
                 }
+                Function::WideSum { .. } => WideSum::of(cell::as_float(cell), row.sign).add_to(&mut accumulator[at..]),
                 Function::Extreme { is_by_time, is_greatest } if row.sign > 0 => {
                     self.offer_extreme(accumulator, slot, &rank(cell, is_by_time.then_some(row.time), is_greatest));
                 }
@@ -285,6 +301,7 @@ impl Aggregates {
                     ExactSum::read(&other[at..]).add_to(&mut accumulator[at..])
                 }
                 Function::FloatSum { .. } => FloatSum::read(&other[at..]).add_to(&mut accumulator[at..]),
+                Function::WideSum { .. } => WideSum::read(&other[at..]).add_to(&mut accumulator[at..]),
                 Function::Extreme { .. } => self.offer_extreme(accumulator, slot, &other[self.extreme(other, at)]),
             }
         }
@@ -309,6 +326,7 @@ impl Aggregates {
                 Function::Sum { is_integer } => ExactSum::read(&accumulator[at..]).put_total(is_integer, out),
                 Function::Mean { more_digits } => ExactSum::read(&accumulator[at..]).put_mean(more_digits, out),
                 Function::FloatSum { is_mean } => FloatSum::read(&accumulator[at..]).put(is_mean, out),
+                Function::WideSum { is_mean } => WideSum::read(&accumulator[at..]).put(is_mean, out),
                 Function::Extreme { is_by_time, is_greatest } => match &accumulator[self.extreme(accumulator, at)] {
                     [] => out.push(cell::NULL),
                     rank => out.extend(

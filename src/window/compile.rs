@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pipeline_api::{Column, ColumnType, Nature, Problem, TableId, TableSchema, Warning, did_you_mean};
+use pipeline_api::{Column, ColumnType, Flavor, Nature, Problem, TableId, TableSchema, Warning, did_you_mean};
 use pipeline_expressions::{Compiled, Item, Mistake, Scope, Sql, Syntax, Zone};
 
 use super::aggregate::{Aggregates, Function, Panes};
@@ -119,8 +119,23 @@ fn named(sql: Option<&Sql<Vec<Item>>>) -> impl Iterator<Item = (&Sql<Vec<Item>>,
     )
 }
 
-fn add_column(columns: &mut Vec<Column>, name: &str, ty: ColumnType, nullable: bool) {
-    columns.push(Column::new(Column::id_by_name(0, name, columns), name, ty, nullable));
+fn next_column(columns: &[Column], name: &str, ty: ColumnType, nullable: bool) -> Column {
+    Column::new(Column::id_by_name(0, name, columns), name, ty, nullable)
+}
+
+/// An expression that rows are told apart by. Values that are all padded to one length need not lose their padding.
+fn compile_group(scope: &Scope, syntax: &Syntax) -> Result<Compiled, Mistake> {
+    let Compiled { ty, comparison, .. } = scope.compile(syntax)?;
+    scope.compile_key(syntax, &ty, comparison == Some(Flavor::Padded(None)))
+}
+
+/// Whether two sides of a join's key can differ in their padding alone.
+fn differ_in_padding(left: &Compiled, right: &Compiled) -> bool {
+    match (&left.comparison, &right.comparison) {
+        (Some(Flavor::Padded(Some(left))), Some(Flavor::Padded(Some(right)))) => left != right,
+        (Some(Flavor::Padded(_)), _) | (_, Some(Flavor::Padded(_))) => true,
+        _ => false,
+    }
 }
 
 impl Program {
@@ -214,27 +229,28 @@ impl Compiler<'_> {
             (self.intake(0, feed, &scope, time, retracts), Vec::new(), Vec::new());
         let time_type = feed.time.filter(|_| time == Some(Time::Event)).unwrap_or(&ColumnType::TimestampTz);
         for name in ["window_start", "window_end"].into_iter().filter(|_| !is_global) {
-            add_column(&mut columns, name, time_type.clone(), false);
+            columns.push(next_column(&columns, name, time_type.clone(), false));
         }
         let mut is_whole = true;
         for (sql, name, syntax) in named(window.group_by.as_ref()) {
-            let Some(compiled) = sql.report(scope.compile(syntax), self.problems) else {
+            let Some(compiled) = sql.report(compile_group(&scope, syntax), self.problems) else {
                 is_whole = false;
                 continue;
             };
-            add_column(&mut columns, name, compiled.ty.clone(), compiled.nullable);
+            let column = next_column(&columns, name, compiled.ty.clone(), compiled.nullable);
+            // The groups have had their warning about letter case.
+            columns.push(
+                column.with_comparison(compiled.comparison.as_ref().filter(|own| matches!(own, Flavor::Padded(_)))),
+            );
             intake.keys.push((name.clone(), compiled));
         }
         let key = (0..columns.len()).collect();
         for (sql, name, syntax) in named(window.aggregates.as_ref()) {
             match self.aggregate(&scope, syntax, &intake) {
                 Ok((function, ty, argument)) => {
-                    add_column(
-                        &mut columns,
-                        name,
-                        ty,
-                        !matches!(function, Function::Rows | Function::Count | Function::CountDistinct),
-                    );
+                    let is_count = matches!(function, Function::Rows | Function::Count | Function::CountDistinct);
+                    let comparison = argument.as_ref().and_then(|compiled| compiled.comparison.as_ref());
+                    columns.push(next_column(&columns, name, ty, !is_count).with_comparison(comparison));
                     functions.push(function);
                     let argument = argument.and_then(|compiled| sql.report(Ok(compiled), self.problems));
                     intake.arguments.extend(argument.map(|compiled| Argument {
@@ -288,7 +304,8 @@ impl Compiler<'_> {
         intake: &Intake,
     ) -> Result<(Function, ColumnType, Option<Compiled>), Mistake> {
         let (name, argument) = read_aggregate(syntax)?;
-        let argument = argument.map(|argument| scope.compile(&argument)).transpose()?;
+        let compile = if name == "DISTINCT" { compile_group } else { Scope::compile };
+        let argument = argument.map(|argument| compile(scope, &argument)).transpose()?;
         let (function, ty) = function(&name, argument.as_ref().map(|compiled| &compiled.ty))?;
         if matches!(function, Function::Extreme { is_by_time: true, .. })
             && intake.retracts
@@ -342,7 +359,7 @@ impl Compiler<'_> {
                     .ty
                     .widened(&right.ty)
                     .ok_or_else(differ)
-                    .and_then(|ty| scopes[side].compile_as(&sides[side], &ty));
+                    .and_then(|ty| scopes[side].compile_key(&sides[side], &ty, differ_in_padding(&left, &right)));
                 let name = sides[side].as_column().unwrap_or("key").to_owned();
                 inputs[side].keys.push((name, join.key.report(compiled, self.problems)?));
             }
@@ -358,7 +375,8 @@ impl Compiler<'_> {
                 column.name.clone()
             };
             let id = Column::id_by_name(0, &format!("{side} {}", column.id), &columns);
-            columns.push(Column::new(id, &name, column.ty.clone(), column.nullable || (side == 1 && join.is_left)));
+            let nullable = column.nullable || (side == 1 && join.is_left);
+            columns.push(Column::new(id, &name, column.ty.clone(), nullable).with_comparison(column.comparison()));
             qualified.push((table.to_owned(), column.name.clone()));
         }
         let nature = if inputs.iter().any(|intake| intake.retracts) { Nature::Changes } else { Nature::Appends };

@@ -80,6 +80,11 @@ impl Intake {
         self.time == Some(Time::Event)
     }
 
+    /// The ids of the columns that a join keeps.
+    pub(super) fn held_ids(&self) -> impl Iterator<Item = u32> {
+        self.held.iter().flatten().map(|&index| self.schema.columns[index].id)
+    }
+
     /// `reached` is the latest watermark that the queue has been given.
     pub(super) fn enqueue(
         &self,

@@ -17,6 +17,7 @@ mod state;
 mod store;
 mod sum;
 mod watermark;
+mod wide_sum;
 mod windows;
 
 pub use compile::{Feed, Program};

@@ -16,7 +16,7 @@ use super::bytes::{self, add_count, ordered, tag};
 use super::compile::{Logic, Program};
 use super::queue::{Image, Item, Queue, flag};
 use super::results::{Produced, Results};
-use super::rule::{Emit, Time};
+use super::rule::{Emit, FOREVER, Time};
 use super::state::{Outcome, State, split_timer};
 use super::store::{Extent, Room, Store, Unsynced};
 use super::{BEGINNING, END, Timing, cell};
@@ -35,6 +35,9 @@ struct Side {
     reached: i64,
     has_rows: bool,
     late_rows: u64,
+    /// A join holds rows of this side that lack a column which it now keeps.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_gained_column: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -44,6 +47,9 @@ struct Progress {
     ahead: u64,
     /// Its inputs had rows before it began.
     has_missed_rows: bool,
+    /// See [`super::aggregate::Aggregates::widen_sums`]. State that began with the narrow layout keeps it.
+    #[serde(default)]
+    has_wide_sums: bool,
     /// See [`Program::parts`].
     parts: BTreeMap<String, String>,
 }
@@ -86,9 +92,15 @@ impl Operator {
         let hashed_tag =
             matches!(&program.logic, Logic::Windows(windows) if windows.has_single_panes()).then_some(tag::PANE);
         let mut state = State::new(program, Store::open(room, hashed_tag, saved.and_then(|saved| saved.log.as_ref()))?);
-        let side = Side { watermark: BEGINNING, reached: BEGINNING, has_rows: false, late_rows: 0 };
-        let mut progress =
-            Progress { sides: vec![side; program.inputs.len()], ahead: 0, has_missed_rows, parts: BTreeMap::new() };
+        let side =
+            Side { watermark: BEGINNING, reached: BEGINNING, has_rows: false, late_rows: 0, has_gained_column: false };
+        let mut progress = Progress {
+            sides: vec![side; program.inputs.len()],
+            ahead: 0,
+            has_missed_rows,
+            has_wide_sums: true,
+            parts: BTreeMap::new(),
+        };
         if let Some(saved) = saved {
             (progress, state.settled, state.resume) = (saved.progress.clone(), saved.settled, saved.resume.clone());
         }
@@ -112,8 +124,14 @@ impl Operator {
                 )));
             }
         }
+        for ((side, old), new) in progress.sides.iter_mut().zip(&state.program.inputs).zip(&program.inputs) {
+            side.has_gained_column |= side.has_rows && new.held_ids().any(|id| old.held_ids().all(|known| known != id));
+        }
         (*logic, *late) = (program.logic.clone(), late_results(program));
         if let Logic::Windows(windows) = logic {
+            if progress.has_wide_sums {
+                windows.aggregates.widen_sums();
+            }
             windows.aggregates.records_rows =
                 progress.has_missed_rows || matches!(windows.layout, super::windows::Layout::Global { ttl: Some(_) });
         }
@@ -127,6 +145,37 @@ impl Operator {
 
     pub fn has_rows(&self, side: usize) -> bool {
         self.worker.progress.sides[side].has_rows
+    }
+
+    pub fn has_gained_column(&self, side: usize) -> bool {
+        self.worker.progress.sides[side].has_gained_column
+    }
+
+    /// The latest watermark that an input has given it.
+    pub fn reached(&self, side: usize) -> i64 {
+        self.worker.progress.sides[side].reached
+    }
+
+    /// Drops each watermark after `limit`, which would make all rows late. Returns whether it had one.
+    pub fn drop_watermarks_after(&mut self, limit: i64) -> Result<bool> {
+        let Worker { logic, state, progress, .. } = &mut self.worker;
+        let (expires, is_grouped_by_time) = match logic {
+            Logic::Windows(windows) => {
+                let is_global = matches!(windows.layout, super::windows::Layout::Global { .. });
+                (is_global || windows.lateness != FOREVER, !is_global)
+            }
+            Logic::Join(_) => (true, false),
+        };
+        if !expires || progress.sides.iter().all(|side| side.reached <= limit) {
+            return Ok(false);
+        }
+        for side in progress.sides.iter_mut().filter(|side| side.reached > limit) {
+            (side.watermark, side.reached) = (BEGINNING, BEGINNING);
+        }
+        (state.watermark, state.settled) = (BEGINNING, BEGINNING);
+        // The windows that it has closed can open again, without the rows that they had.
+        progress.has_missed_rows |= is_grouped_by_time;
+        self.replan(&self.program().clone()).map(|()| true)
     }
 
     pub fn late_rows(&self, side: usize) -> u64 {

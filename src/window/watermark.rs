@@ -1,7 +1,7 @@
 //! A table's watermark, from those of its partitions.
 //!
-//! **Invariant.** It never goes back. A checkpoint holds it with each partition's latest time; which partitions are idle
-//! is found out again.
+//! **Invariant.** It never goes back, unless a run finds it stored far ahead of the clock. A checkpoint holds it with each
+//! partition's latest time; which partitions are idle is found out again.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -18,6 +18,8 @@ use crate::monitor::{self, PartitionWatermark};
 const LEADER_GRACE: Duration = Duration::from_secs(2);
 /// A partition is paused when it is this far ahead, or `delay` if that is longer.
 const LEAST_DRIFT: i64 = 600 * MICROS_PER_SECOND;
+/// Without `max-ahead`, a row that is further ahead of the clock moves no watermark.
+const TRUSTED_AHEAD: i64 = 24 * 3600 * MICROS_PER_SECOND;
 const STALL: Duration = Duration::from_secs(5);
 const STALL_REMINDER: Duration = Duration::from_secs(300);
 
@@ -50,12 +52,22 @@ pub struct Watermark {
     delay: i64,
     idle_timeout: Option<Duration>,
     max_ahead: Option<i64>,
+    /// Files and fixtures have no clock that a row could be ahead of.
+    has_clock: bool,
+    /// The rows of this run that were too far ahead to move it.
+    rows_ahead: u64,
     /// By [`pipeline_api::Change::partition`].
     tracks: BTreeMap<u32, Track>,
     saved: BTreeMap<String, i64>,
     is_copying: bool,
     /// The value at the last look, and when the log may next say that it stands still there.
     stall: (i64, Instant),
+}
+
+fn shown(time: i64) -> String {
+    let mut text = Vec::new();
+    text::timestamp(time.clamp(EVENT_TIMES.start, EVENT_TIMES.end), false, &mut text);
+    String::from_utf8_lossy(&text).into_owned()
 }
 
 impl Track {
@@ -79,19 +91,37 @@ impl Track {
 }
 
 impl Watermark {
-    pub fn new(table: &TableId, rule: &WatermarkRule, saved: Option<&StoredWatermark>, now: Instant) -> Self {
+    pub fn new(
+        table: &TableId,
+        rule: &WatermarkRule,
+        saved: Option<&StoredWatermark>,
+        has_clock: bool,
+        now: Instant,
+    ) -> Self {
         let value = saved.map_or(BEGINNING, |saved| saved.watermark);
-        Self {
+        let mut watermark = Self {
             table: table.clone(),
             value,
             delay: rule.delay,
             idle_timeout: rule.idle_timeout.map(|micros| Duration::from_micros(micros as u64)),
             max_ahead: rule.max_ahead,
+            has_clock,
+            rows_ahead: 0,
             tracks: BTreeMap::new(),
             saved: saved.map(|saved| saved.latest.clone()).unwrap_or_default(),
             is_copying: false,
             stall: (value, now + STALL),
+        };
+        let limit = watermark.limit();
+        watermark.saved.retain(|_, latest| *latest <= limit);
+        if value > limit {
+            tracing::warn!(
+                "the stored watermark of {table}, {}, is far ahead of the clock, and is dropped",
+                shown(value)
+            );
+            watermark.value = BEGINNING;
         }
+        watermark
     }
 
     pub fn store(&self) -> StoredWatermark {
@@ -110,9 +140,31 @@ impl Watermark {
         monitor::Watermark { time: time(self.value), partitions: self.tracks.values().map(partition).collect() }
     }
 
-    /// A later row is too far ahead of the clock.
+    /// A later row is set aside, as `max-ahead` says.
     pub fn horizon(&self) -> i64 {
         self.max_ahead.map_or(i64::MAX, |ahead| now_micros() + ahead)
+    }
+
+    /// A later row does not move it.
+    pub fn limit(&self) -> i64 {
+        if self.has_clock && self.max_ahead.is_none() { now_micros() + TRUSTED_AHEAD } else { self.horizon() }
+    }
+
+    /// Whether all its partitions have been silent for the `idle-timeout`.
+    pub fn is_idle(&self) -> bool {
+        !self.is_copying && self.tracks.values().any(|track| track.is_idle) && !self.tracks.values().any(Track::counts)
+    }
+
+    fn report_row_ahead(&mut self, time: i64) {
+        self.rows_ahead += 1;
+        if self.max_ahead.is_none() && self.rows_ahead.checked_ilog10() != (self.rows_ahead - 1).checked_ilog10() {
+            tracing::warn!(
+                "a row of {} has the event time {}, over a day ahead of the clock. It counts, and moves no watermark ({} so far). If such times are right, set `max-ahead`",
+                self.table,
+                shown(time),
+                self.rows_ahead
+            );
+        }
     }
 
     /// Returns the least time of the partitions that count.
@@ -127,6 +179,7 @@ impl Watermark {
     /// Returns the watermark before each change. `times` has an entry for each row.
     pub fn observe(&mut self, batch: &ChangeBatch, times: &TimestampMicrosecondArray, horizon: i64) -> Vec<i64> {
         let (mut least, now) = (self.advance(), Instant::now());
+        let limit = self.limit().min(horizon);
         let observe = |change: pipeline_api::Change| {
             let (before, track) = (self.value, self.tracks.entry(change.partition).or_insert_with(|| Track::new(now)));
             let time = change
@@ -135,8 +188,12 @@ impl Watermark {
                 .filter(|&row| times.is_valid(row) && !change.precedes_read)
                 .map(|row| times.value(row));
             let (was_idle, was_least) = (std::mem::take(&mut track.is_idle), track.latest <= least);
-            let time = time.filter(|time| *time > track.latest && *time <= horizon && EVENT_TIMES.contains(time));
+            let time = time.filter(|time| *time > track.latest && EVENT_TIMES.contains(time));
+            let (ahead, time) = (time.filter(|time| *time > limit), time.filter(|time| *time <= limit));
             (track.latest, track.has_shown_rows) = (time.unwrap_or(track.latest), true);
+            if let Some(ahead) = ahead {
+                self.report_row_ahead(ahead);
+            }
             if was_idle || (was_least && time.is_some()) {
                 least = self.advance();
             }
@@ -189,9 +246,10 @@ impl Watermark {
             return None;
         }
         self.stall.1 = now + STALL_REMINDER;
-        let mut shown = b"nothing after ".to_vec();
-        text::timestamp(slowest.latest.max(EVENT_TIMES.start), false, &mut shown);
-        let shown = if slowest.latest == BEGINNING { "no row yet".into() } else { String::from_utf8_lossy(&shown) };
+        let shown = match slowest.latest {
+            BEGINNING => "no row yet".to_owned(),
+            latest => format!("nothing after {}", shown(latest)),
+        };
         let has_others = self.tracks.values().any(|track| track.latest > slowest.latest);
         let holder = if slowest.name.is_empty() {
             format!("table {}", self.table)
@@ -217,8 +275,11 @@ impl Watermark {
 pub fn hold_back(tables: &mut [&mut Watermark], now: Instant) -> Vec<u32> {
     let leading =
         tables.iter().flat_map(|table| table.tracks.values()).map(|track| track.latest).max().unwrap_or(BEGINNING);
-    if let Some(stall) =
-        tables.iter_mut().min_by_key(|table| table.value).and_then(|table| table.explain_stall(leading, now))
+    if let Some(stall) = tables
+        .iter_mut()
+        .filter(|table| !table.is_idle())
+        .min_by_key(|table| table.value)
+        .and_then(|table| table.explain_stall(leading, now))
     {
         tracing::warn!("{stall}");
     }
@@ -252,7 +313,7 @@ mod tests {
             max_ahead: None,
         };
         let latest = [("ahead".to_owned(), ahead), ("behind".to_owned(), 0)].into();
-        Watermark::new(&TableId::new(["t"]), &rule, Some(&StoredWatermark { watermark: 0, latest }), start)
+        Watermark::new(&TableId::new(["t"]), &rule, Some(&StoredWatermark { watermark: 0, latest }), true, start)
     }
 
     fn partition(name: &str, has_backlog: bool, looked_at: Option<Instant>) -> Partition {

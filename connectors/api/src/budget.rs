@@ -4,6 +4,7 @@ const DEFAULT_BYTES: usize = 512 << 20;
 /// With both sinks, most of what a snapshot takes stays however small the queues are.
 const LEAST_BYTES: usize = 320 << 20;
 const MOST_BYTES: usize = 1 << 40;
+const ROW_COPIES: usize = 8;
 /// The program, its clients and what else does not shrink with the budget.
 const FIXED_BYTES: usize = 96 << 20;
 
@@ -29,6 +30,22 @@ impl Budget {
         let bytes = number.parse::<usize>().ok().zip(unit).and_then(|(number, unit)| number.checked_mul(unit));
         let bytes = bytes.filter(|bytes| (LEAST_BYTES..=MOST_BYTES).contains(bytes));
         bytes.map(Self).ok_or_else(|| "write a whole number of MB or GB, from 320MB to 1024GB".to_owned())
+    }
+
+    /// The bytes of the largest row that is taken. A row is in memory several times over on its way to a sink.
+    pub fn largest_row(self) -> usize {
+        self.0 / ROW_COPIES
+    }
+
+    /// For a row that is larger than that.
+    pub fn refuse_row(self, table: &crate::TableId, bytes: usize) -> crate::Error {
+        let megabytes = bytes.div_ceil(1 << 20);
+        crate::Error::fatal(format!(
+            "a row of {table} takes {megabytes} MB, and a row may take an eighth of `pipeline.memory`, which is {} MB\n  \
+             fix: set `pipeline.memory: {}MB`, and run again",
+            self.megabytes(),
+            (megabytes + 1) * ROW_COPIES
+        ))
     }
 
     pub fn megabytes(self) -> usize {

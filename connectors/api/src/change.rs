@@ -64,6 +64,10 @@ pub struct Change {
     /// Its table is being copied again, and a later read holds what it did. Whoever counts rows leaves it out.
     #[serde(skip)]
     pub precedes_read: bool,
+    /// The [`Change::column_bit`] of each column whose value the source cannot know, and has put a placeholder for. A later
+    /// change of its key has the whole row.
+    #[serde(skip)]
+    pub unknown_columns: u64,
     /// Rises through the log, across tables. It means nothing after a restart.
     #[serde(skip)]
     pub sequence: u64,
@@ -73,6 +77,11 @@ pub struct Change {
 }
 
 impl Change {
+    /// The columns past the 63rd share one.
+    pub fn column_bit(column: usize) -> u64 {
+        1 << column.min(63)
+    }
+
     /// Whether it replaces or removes a row of which it does not hold all.
     pub fn lacks_old_row(&self) -> bool {
         self.is_partial || (self.op == Op::Update && self.old.is_none())

@@ -1,10 +1,10 @@
-//! What a source's type says beyond its [`crate::ColumnType`]. Only Debezium's formats tell these apart.
+//! What a source's type says beyond its [`crate::ColumnType`]. Debezium's formats tell these apart, and so do comparisons of text.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Column, TableSchema};
+use crate::{Column, ColumnType, TableSchema};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,6 +26,16 @@ pub enum Flavor {
     /// These have their labels, with commas between them.
     Enum(String),
     Set(String),
+    /// Text whose trailing spaces do not count when it is compared, with the length that it is padded to.
+    Padded(Option<u32>),
+    /// Text that the source compares without regard to letter case.
+    CaseInsensitive,
+}
+
+impl Flavor {
+    fn affects_comparisons(&self) -> bool {
+        matches!(self, Self::Padded(_) | Self::CaseInsensitive)
+    }
 }
 
 /// It is no part of a schema's identity: it is not stored, and any two are equal.
@@ -39,6 +49,17 @@ impl PartialEq for Hint {
 }
 
 impl Eq for Hint {}
+
+impl Column {
+    /// How the source compares its text, if not byte by byte.
+    pub fn comparison(&self) -> Option<&Flavor> {
+        self.hint.0.as_deref().filter(|flavor| flavor.affects_comparisons() && self.ty == ColumnType::Text)
+    }
+
+    pub fn with_comparison(self, comparison: Option<&Flavor>) -> Self {
+        Self { hint: Hint(comparison.cloned().map(Arc::new)), ..self }
+    }
+}
 
 impl TableSchema {
     /// `flavors` has an entry for each column.

@@ -20,7 +20,8 @@ pub struct HeldRow {
     /// One for each of the table's columns. `None` where the row is older than the column.
     pub cells: Vec<Option<String>>,
     pub effect: Effect,
-    /// It differs whenever the row has been written anew, even with the same values.
+    /// It differs whenever the row has been written anew, even with the same values. Of two rows that replace or remove one
+    /// key, the one with the higher version counts.
     pub version: u64,
 }
 

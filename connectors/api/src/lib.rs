@@ -6,12 +6,14 @@ mod budget;
 mod builder;
 pub mod calendar;
 mod change;
+mod claims;
 mod error;
 mod failure;
 pub mod fault;
 mod flavor;
 mod flink;
 mod held;
+mod held_back;
 mod login;
 mod node;
 pub mod number;
@@ -28,11 +30,13 @@ mod warning;
 pub use budget::Budget;
 pub use builder::{ColumnBuilder, RowsBuilder, Values};
 pub use change::{Change, ChangeBatch, Changes, Event, Op, now_micros};
+pub use claims::Claims;
 pub use error::{Error, Result, root_cause};
 pub use failure::{Unfit, Unreadable};
 pub use flavor::{Flavor, Hint};
 pub use flink::FlinkTable;
 pub use held::{Effect, HeldRow, Visit};
+pub use held_back::HeldBack;
 pub use login::{Login, SslMode};
 pub use node::{Entry, Node, Value};
 pub use options::{Key, KeyKind, Options, Secret, Written, parse_duration};
@@ -40,10 +44,12 @@ pub use problem::{Place, Problem, Severity, closest, did_you_mean};
 pub use schema::{Column, ColumnType, TableId, TableSchema, special};
 pub use selector::{Pattern, Selector};
 pub use shard::{Shard, Split};
-pub use sink::{Marker, MarkerBasis, Prepared, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable, SourceName};
+pub use sink::{
+    Damage, Loss, Marker, MarkerBasis, Prepared, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable, SourceName,
+};
 pub use source::{
-    CopyProgress, Declared, FoundTable, Inspection, LogStatus, Nature, Output, Partition, Source, SourceConfig,
-    SourceContext, SourceState, Step, TypedState,
+    CopyProgress, Declared, FoundTable, Identities, Inspection, LogStatus, Nature, Output, Partition, Source,
+    SourceConfig, SourceContext, SourceState, Step, TypedState,
 };
 pub use warning::Warning;
 

@@ -210,6 +210,9 @@ pub struct Column {
     /// The source has dropped it and a sink keeps it: old rows have values there, and every new one has NULL.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_leftover: bool,
+    /// The source cannot tell whether it is new, or an earlier column under another name.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_untraced: bool,
     #[serde(skip)]
     pub hint: crate::Hint,
 }
@@ -225,7 +228,15 @@ impl Column {
     }
 
     pub fn new(id: u32, name: &str, ty: ColumnType, nullable: bool) -> Self {
-        Self { id, name: name.to_owned(), ty, nullable, is_leftover: false, hint: crate::Hint::default() }
+        Self {
+            id,
+            name: name.to_owned(),
+            ty,
+            nullable,
+            is_leftover: false,
+            is_untraced: false,
+            hint: crate::Hint::default(),
+        }
     }
 }
 

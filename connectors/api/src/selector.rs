@@ -86,6 +86,11 @@ impl Selector {
     pub fn matches(&self, id: &TableId) -> bool {
         self.0.iter().any(|pattern| pattern.matches(id))
     }
+
+    /// Whether a pattern with no wildcard matches it.
+    pub fn names_outright(&self, id: &TableId) -> bool {
+        self.0.iter().any(|pattern| pattern.is_literal() && pattern.matches(id))
+    }
 }
 
 #[cfg(test)]

@@ -127,6 +127,16 @@ pub trait SinkConfig: Send + Sync {
         Ok(false)
     }
 
+    /// Whether its destination holds what `saved` names. That tells the states of several sinks of one type apart.
+    async fn recognizes(&self, _saved: &serde_json::Value) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// The tables of `saved` whose earlier rows are not where this sink would now write. It changes nothing.
+    async fn losses(&self, _saved: &serde_json::Value) -> Result<Vec<Loss>> {
+        Ok(Vec::new())
+    }
+
     /// Keeps what [`SinkConfig::rewind`] would need for `saved` from being cleaned up.
     async fn pin(&self, _saved: &serde_json::Value) -> Result<()> {
         Ok(())
@@ -186,6 +196,8 @@ pub trait SinkConfig: Send + Sync {
 #[derive(Debug, Default)]
 pub struct SinkInspection {
     pub problems: Vec<Problem>,
+    /// Where a deciding sink keeps its markers, if it has none there.
+    pub unmarked: Option<String>,
     /// What a run would create or alter there.
     pub actions: Vec<String>,
 }
@@ -194,6 +206,24 @@ pub struct SinkContext<'a> {
     /// An empty folder for files that can be made again.
     pub cache: &'a Path,
     pub budget: crate::Budget,
+    pub claims: crate::Claims,
+}
+
+/// A table that needs a new copy, unless the user accepts that it lacks rows.
+#[derive(Debug, Clone)]
+pub struct Loss {
+    /// Its id after the routes.
+    pub table: TableId,
+    pub cause: String,
+    /// The file has been edited to write elsewhere. Nothing has happened to the rows.
+    pub is_edit: bool,
+}
+
+/// A table that an accident has left with wrong rows, and that a new copy of its origins puts right with no loss.
+#[derive(Debug, Clone)]
+pub struct Damage {
+    pub origins: Vec<TableId>,
+    pub cause: String,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -205,6 +235,8 @@ pub struct SinkTable {
     pub nature: Nature,
     /// Terms such as `region` or `day(placed_at)`.
     pub partition_keys: Vec<String>,
+    /// A digest of the rules that hide columns of its origins. It is empty if none does.
+    pub masks: String,
     /// The user has asked for it to be copied again, so the sink may give up what it holds and cannot keep.
     pub is_renewed: bool,
 }
@@ -229,6 +261,11 @@ pub trait Sink: Send {
     /// Finishes the commit that `saved` describes, unless it is already done. `saved` is a [`Prepared::state`].
     async fn recover(&mut self, saved: &serde_json::Value) -> Result<()>;
 
+    /// What [`Sink::recover`] has found. [`Sink::start`] refuses such a table unless it is renewed.
+    fn damage(&self) -> Vec<Damage> {
+        Vec::new()
+    }
+
     /// Creates or alters whatever these tables need. It is called again when they change, right after a commit.
     async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()>;
 
@@ -244,6 +281,11 @@ pub trait Sink: Send {
     /// Makes everything written so far ready to commit. The previous commit has ended.
     /// With `mark_idle`, the marker is stored even if nothing was written.
     async fn prepare(&mut self, marker: &Marker, mark_idle: bool) -> Result<Prepared>;
+
+    /// Ends with an error if the sink finds by itself that it cannot go on, whether or not it is being written to.
+    fn watch(&self) -> BoxFuture<'static, Error> {
+        Box::pin(std::future::pending())
+    }
 
     /// After the last commit of a run that has caught up: completes what it does beside the stream.
     async fn finish(self: Box<Self>) {}

@@ -7,7 +7,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Change, ChangeBatch, Error, Event, Place, Problem, Result, Selector, Split, TableId, TableSchema, Unreadable, Visit,
+    Change, ChangeBatch, Error, Event, HeldBack, Place, Problem, Result, Selector, Split, TableId, TableSchema,
+    Unreadable, Visit,
 };
 
 /// A `source` block that has been read.
@@ -179,9 +180,15 @@ pub struct FoundTable {
     pub old_rows_fix: Option<String>,
 }
 
+/// For each table, a number that stays through a rename and differs once another table has its name. The numbers of its
+/// partitions follow.
+pub type Identities = std::collections::BTreeMap<TableId, Vec<u64>>;
+
 #[derive(Debug, Default)]
 pub struct Inspection {
     pub tables: Vec<FoundTable>,
+    /// Only those that the catalog tells.
+    pub identities: Identities,
     /// Those that the file names, and that other shards have.
     pub elsewhere: std::collections::BTreeSet<TableId>,
     pub problems: Vec<Problem>,
@@ -263,7 +270,7 @@ pub struct Step {
     pub inside_transaction: bool,
     /// The position in the log as a number that never falls.
     pub offset: u64,
-    /// How long ago the latest change was committed, or zero when there is no more to read.
+    /// How far the log has been read behind the present. It is zero only on evidence that the source has nothing more.
     pub lag: Duration,
     pub copying: bool,
     /// Everything that was committed before it was opened has been emitted.
@@ -311,6 +318,29 @@ pub trait Source: Send {
 
     /// Copies a table again, beside the log. A checkpoint follows before the next step.
     fn copy_again(&mut self, table: &TableId) -> Result<()>;
+
+    /// Copies a table whose events the engine has been dropping. With `is_known`, the sinks hold earlier rows of it.
+    fn copy_anew(&mut self, table: &TableId, _is_known: bool) -> Result<()> {
+        self.copy_again(table)
+    }
+
+    /// Gives up a table's copy, since the engine drops its events.
+    fn cancel_copy(&mut self, _table: &TableId) {}
+
+    /// When one of them changes, a step asks for a new plan before that table's next event.
+    fn identities(&self) -> Identities {
+        Identities::new()
+    }
+
+    /// The tables that the file selects and that cannot be captured just now.
+    fn held_back(&self) -> Vec<HeldBack> {
+        Vec::new()
+    }
+
+    /// What keeps the server from sending its log, if that is known.
+    fn obstacle(&self) -> Option<String> {
+        None
+    }
 
     /// The tables whose snapshot has not ended.
     fn copies(&self) -> Vec<CopyProgress>;

@@ -23,11 +23,13 @@ macro_rules! warnings {
 
 warnings! {
     CascadingKey = "cascading-key",
+    Collation = "collation",
     FailoverGap = "failover-gap",
     FlinkFunction = "flink-function",
     FlinkLike = "flink-like",
     FlinkNull = "flink-null",
     GeneratedColumn = "generated-column",
+    MarkerRetention = "marker-retention",
     MergedKeys = "merged-keys",
     MissingColumn = "missing-column",
     NeedsCopy = "needs-copy",

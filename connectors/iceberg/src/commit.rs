@@ -10,32 +10,51 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use iceberg::spec::{
     DataFile, FormatVersion, MAIN_BRANCH, ManifestFile, TableMetadata, TableMetadataBuilder,
-    deserialize_data_file_from_json,
+    deserialize_data_file_from_json, read_data_files_from_avro,
 };
 use pipeline_api::{Error, Marker, Result};
+use roaring::RoaringTreemap;
 
 use crate::catalog::{Catalog, MARKER_PROPERTY, Table};
-use crate::deletes::{Deletes, Positions};
+use crate::deletes::{self, Deletes, Positions};
+use crate::identity::{self, LAST_CHANGE_PROPERTY};
 use crate::listing::{ListedFile, Listing};
 use crate::resolve::Resolver;
 use crate::snapshot::{self, Revision};
 use crate::state::{Pending, TableState};
+use crate::upkeep::hourly;
 use crate::{OrFatal, files, listing};
 
 /// While a share is copied again, the sequence number of the last commit before that began. Its tag follows, if it has one.
 const RECOPY_PROPERTY: &str = "pipeline.recopy-after";
 const ATTEMPTS: usize = 10;
 
-/// Its removals are deleted once it is done, so it cannot be done again on a table that has been restored.
-async fn can_repeat(table: &Table, state: &TableState) -> Result<bool> {
-    for removals in state.pending().filter_map(|(_, pending)| pending.removals.as_ref()).collect::<Vec<_>>() {
-        if !table.inner.file_io().exists(&removals.path).await.or_fatal()? {
-            return Ok(false);
+/// Set when rows that should go cannot be told from others in another engine's files. A new copy then starts from no rows.
+pub const STALE_PROPERTY: &str = "pipeline.stale";
+
+async fn is_intact(table: &Table, path: &str, bytes: u64) -> Result<bool> {
+    let file = table.inner.file_io().new_input(path).or_fatal()?;
+    Ok(file.exists().await.or_fatal()? && file.metadata().await.or_fatal()?.size == bytes)
+}
+
+/// A file of the pending commit that is gone or cut short. Another program may have taken it for an orphan. And removals
+/// are deleted once their commit is done, so it cannot be done again on a table that has been restored.
+async fn find_lost_file(table: &Table, state: &TableState) -> Result<Option<String>> {
+    let mut files = Vec::new();
+    for (_, pending) in state.pending() {
+        let added = added_files(table.metadata(), pending)?;
+        files.extend(added.iter().map(|file| (file.file_path().to_owned(), file.file_size_in_bytes())));
+        files.extend(pending.removals.iter().map(|removals| (removals.path.clone(), removals.bytes)));
+    }
+    for (path, bytes) in files {
+        if !is_intact(table, &path, bytes).await? {
+            return Ok(Some(path));
         }
     }
-    Ok(true)
+    Ok(None)
 }
 
 pub fn recopy_property(tag: Option<&str>) -> String {
@@ -51,12 +70,40 @@ pub struct Committer {
     /// The table's sequence number after its last commit here, and when upkeep was last asked for.
     pub sequence: i64,
     pub tended_at: i64,
+    /// The table has the [`STALE_PROPERTY`], as of its last commit here.
+    pub is_stale: bool,
+    /// The pending commit is an earlier session's, so its files have been lying about.
+    pub is_recovering: bool,
     /// By share.
     resolvers: HashMap<usize, Resolver>,
 }
 
 /// Why the table is not as a checkpoint expects.
-pub struct Mismatch(pub String);
+pub enum Mismatch {
+    /// Someone has changed it on purpose, so only they can say what is to happen.
+    Changed(String),
+    /// Its rows are wrong through an accident, and a new copy puts that right.
+    Damaged(String),
+    /// The catalog will not drop it and keep its files.
+    Undroppable(String),
+}
+
+impl Mismatch {
+    pub fn cause(&self) -> &str {
+        let (Self::Changed(cause) | Self::Damaged(cause) | Self::Undroppable(cause)) = self;
+        cause
+    }
+
+    pub fn stale() -> Self {
+        Self::Damaged(
+            "another engine has rewritten it, so rows that are gone cannot be told from the others".to_owned(),
+        )
+    }
+
+    pub fn rolled_back() -> Self {
+        Self::Changed("it has been rolled back, and lacks changes that were delivered".to_owned())
+    }
+}
 
 /// Tells which share a file belongs to.
 struct Owners(HashMap<String, usize>);
@@ -88,6 +135,8 @@ impl Committer {
             deletes: Deletes::default(),
             sequence: 0,
             tended_at: 0,
+            is_stale: false,
+            is_recovering: true,
             resolvers: HashMap::new(),
         }
     }
@@ -99,14 +148,13 @@ impl Committer {
                 return Ok(if state.drops() {
                     Ok(())
                 } else {
-                    Err(Mismatch("it has been dropped or replaced".to_owned()))
+                    Err(Mismatch::Changed("it has been dropped or replaced".to_owned()))
                 });
             };
+            self.is_stale = table.property(STALE_PROPERTY).is_some();
             match self.advance(&table, found, state).await {
                 Ok(Ok(true)) => {
-                    for removals in
-                        state.pending().filter_map(|(_, pending)| pending.removals.as_ref()).collect::<Vec<_>>()
-                    {
+                    for removals in state.spent_removals() {
                         files::discard(table.inner.file_io(), &removals.path).await;
                     }
                     return Ok(Ok(()));
@@ -129,15 +177,24 @@ impl Committer {
     /// Returns whether the table is now as `state` says.
     async fn advance(&mut self, table: &Table, found: u64, state: &TableState) -> Result<Result<bool, Mismatch>> {
         let expected = state.next_marker().map_or(state.checkpoint, |marker| marker.checkpoint);
-        Ok(Ok(match state.next_marker() {
-            _ if state.drops() => self.catalog.drop_table(table).await.map(|()| true)?,
-            _ if found == expected => true,
-            None if state.has_rows_of(found) => true,
-            Some(marker) if state.has_rows_of(found) && can_repeat(table, state).await? => {
-                self.attempt(table, state, marker).await?
-            }
-            _ => return Ok(Err(Mismatch(format!("it holds checkpoint {found}, and the state expects {expected}")))),
-        }))
+        if state.drops() {
+            return Ok(self.catalog.drop_table(table).await?.map(|()| true));
+        }
+        if found != expected && !state.has_rows_of(found) {
+            return Ok(Err(Mismatch::Changed(format!(
+                "it holds checkpoint {found}, and the state expects {expected}"
+            ))));
+        }
+        if identity::is_rolled_back(table)? {
+            return Ok(Err(Mismatch::rolled_back()));
+        }
+        let Some(marker) = state.next_marker().filter(|_| found != expected) else { return Ok(Ok(true)) };
+        if self.is_recovering
+            && let Some(path) = find_lost_file(table, state).await?
+        {
+            return Ok(Err(Mismatch::Damaged(format!("{path} has been lost before it was committed"))));
+        }
+        self.attempt(table, state, marker).await.map(Ok)
     }
 
     /// Returns `false` if another writer came first.
@@ -153,6 +210,7 @@ impl Committer {
             let property = recopy_property(tag.as_deref());
             let recopy_after = match effects.starts_recopy {
                 true => Some(metadata.last_sequence_number()),
+                false if effects.empties => None,
                 false => table.property(&property).and_then(|sequence| sequence.parse().ok()),
             };
             match recopy_after
@@ -161,27 +219,59 @@ impl Committer {
                 Some(sequence) => drop(properties.insert(property, sequence.to_string())),
                 None => ended.push(property),
             }
-            let obsolete =
-                if effects.truncates { Some(i64::MAX) } else { recopy_after.filter(|_| effects.ends_recopy) };
+            let obsolete = if effects.truncates || effects.empties {
+                Some(i64::MAX)
+            } else {
+                recopy_after.filter(|_| effects.ends_recopy)
+            };
             let files = added_files(metadata, pending)?;
             let added = files.iter().map(|file| ListedFile::new(file, pending.spec, 0, &pending.identity)).collect();
             revision.add(files.into_iter().map(|file| (pending.spec, file)));
             works.push(Work { share, tag, pending, added, obsolete });
         }
-        ended.retain(|property| table.property(property).is_some());
-        let edit =
-            table.edit().remove_properties(&ended).and_then(|edit| edit.set_properties(properties)).or_fatal()?;
 
         let owners = Owners((1..=state.others.len()).filter_map(|share| Some((state.tag(share)?, share))).collect());
         let (manifests, mut live, mut shares) = (listing::manifests(table).await?, Vec::new(), Vec::new());
+        let empties = works.iter().any(|work| work.pending.effects.empties);
+        let mut is_stale = self.is_stale && !empties;
         for work in works.iter().filter(|work| work.pending.removals.is_some() || work.obsolete.is_some()) {
             live = self.listing.live_files(table, &manifests, Some(&work.pending.identity)).await?;
-            revision.removed.extend(obsolete_files(table, &live, &owners, work));
-            shares.push((work.tag.clone(), self.resolve(table, &live, &owners, work).await?));
+            if empties {
+                revision.removed.extend(live.drain(..).map(|file| file.id()));
+            }
+            let obsolete = obsolete_files(&live, &owners, work);
+            let mut positions = self.resolve(table, &live, &owners, work).await?;
+            let is_foreign =
+                |file: &&ListedFile| file.is_data() && !files::is_own(&file.path) && !obsolete.contains(&file.path);
+            let foreign: Vec<ListedFile> = live.iter().filter(is_foreign).cloned().collect();
+            if work.obsolete.is_some() && !foreign.is_empty() {
+                self.deletes.load(table, &live).await?;
+                match self.find_uncopied_rows(table, state, work, foreign).await? {
+                    Some(uncopied) => deletes::unite(&mut positions, &uncopied),
+                    None => is_stale = true,
+                }
+            }
+            revision.removed.extend(obsolete);
+            shares.push((work.tag.clone(), positions));
         }
         live.extend(works.iter().flat_map(|work| work.added.iter().cloned()));
         self.deletes.write(table, &live, shares, &mut revision).await?;
+        if is_stale {
+            properties.insert(STALE_PROPERTY.to_owned(), "true".to_owned());
+        } else {
+            ended.push(STALE_PROPERTY.to_owned());
+        }
+        if !revision.added.is_empty() || !revision.removed.is_empty() {
+            properties.insert(LAST_CHANGE_PROPERTY.to_owned(), metadata.next_sequence_number().to_string());
+        }
+        if works.iter().any(|work| work.obsolete.is_some()) && state.shares().all(|share| !share.is_recopied) {
+            properties.extend(hourly::resume_tags(table));
+        }
+        ended.retain(|property| table.property(property).is_some());
+        let edit =
+            table.edit().remove_properties(&ended).and_then(|edit| edit.set_properties(properties)).or_fatal()?;
         let is_swapped = self.publish(table, manifests, &revision, Some(marker.checkpoint), edit).await?;
+        self.is_stale = is_stale;
         if works.iter().any(|work| work.obsolete.is_some()) {
             self.deletes = Deletes::default();
         }
@@ -206,6 +296,38 @@ impl Committer {
             self.deletes.committed(revision);
         }
         Ok(is_swapped)
+    }
+
+    /// The live rows of another engine's files whose keys the copy that ends here has not written. `None` if that is not known.
+    async fn find_uncopied_rows(
+        &mut self,
+        table: &Table,
+        state: &TableState,
+        work: &Work<'_>,
+        foreign: Vec<ListedFile>,
+    ) -> Result<Option<Positions>> {
+        let Some(recopied_keys) = state.first.recopied_keys.as_ref().filter(|_| state.others.is_empty()) else {
+            return Ok(None);
+        };
+        let mut resolver = Resolver::new(work.pending.identity.clone(), self.cache.clone());
+        let mut kept = self.deletes.positions.clone();
+        for removals in recopied_keys {
+            if !is_intact(table, &removals.path, removals.bytes).await? {
+                return Ok(None);
+            }
+            let written = resolver.resolve(table, (foreign.clone(), &kept), &[], removals, false).await?;
+            deletes::unite(&mut kept, &written);
+        }
+        let mut uncopied = Positions::new();
+        for file in foreign {
+            let mut rows = RoaringTreemap::new();
+            rows.insert_range(0..file.rows);
+            rows -= kept.remove(&file.path).unwrap_or_default();
+            if !rows.is_empty() {
+                uncopied.insert(file.path, rows);
+            }
+        }
+        Ok(Some(uncopied))
     }
 
     /// The rows that a share's removals delete.
@@ -239,7 +361,7 @@ impl Committer {
 }
 
 /// The entries that a TRUNCATE or the end of a copy takes out of a share. A deletion vector goes with its data file.
-fn obsolete_files(table: &Table, live: &[ListedFile], owners: &Owners, work: &Work) -> HashSet<String> {
+fn obsolete_files(live: &[ListedFile], owners: &Owners, work: &Work) -> HashSet<String> {
     let is_obsolete = |file: &&ListedFile| {
         file.vector.is_none() && owners.of(&file.path) == Some(work.share) && Some(file.sequence) <= work.obsolete
     };
@@ -253,18 +375,20 @@ fn obsolete_files(table: &Table, live: &[ListedFile], owners: &Owners, work: &Wo
         live.iter().filter(|file| !file.is_data() && file.vector.is_none()).for_each(|file| {
             gone.remove(&file.path);
         });
-        let again = if owners.0.is_empty() { "Resnapshot it once more" } else { "Drop it, and resnapshot it" };
-        tracing::warn!(
-            "another engine rewrote {} while it was copied again or since it was merged, so deleted rows may remain. {again}",
-            table.id
-        );
     }
     gone
 }
 
 fn added_files(metadata: &TableMetadata, pending: &Pending) -> Result<Vec<DataFile>> {
     let schema = metadata.current_schema();
-    let partition = crate::snapshot::spec(metadata, pending.spec)?.partition_type(schema).or_fatal()?;
+    let spec = crate::snapshot::spec(metadata, pending.spec)?;
+    if let Some(encoded) = &pending.partitioned_files {
+        let partition = crate::avro_names::safe_spec(spec)?.partition_type(schema).or_fatal()?;
+        let avro = BASE64_STANDARD.decode(encoded).or_fatal()?;
+        return read_data_files_from_avro(&mut &avro[..], schema, pending.spec, &partition, FormatVersion::V2)
+            .or_fatal();
+    }
+    let partition = spec.partition_type(schema).or_fatal()?;
     pending
         .files
         .iter()

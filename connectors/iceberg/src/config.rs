@@ -11,9 +11,13 @@ use pipeline_api::{
 use uuid::Uuid;
 
 use crate::catalog::{CatalogConfig, MARKER_PROPERTY};
+use crate::commit::Mismatch;
 use crate::settings::Settings;
 use crate::sink::IcebergSink;
-use crate::{changelog, ddl, held, partition, rewind, schema};
+use crate::{changelog, ddl, held, identity, partition, rewind, schema, sink};
+
+/// How many of a state's tables are looked up to tell whose it is.
+const RECOGNIZED_TABLES: usize = 10;
 
 #[derive(Debug, Clone)]
 pub struct IcebergConfig {
@@ -64,6 +68,11 @@ impl IcebergConfig {
                 continue;
             }
             inspection.problems.extend(table.own_marker(lineage).err());
+            if !planned.is_renewed && identity::is_rolled_back(&table)? {
+                inspection
+                    .problems
+                    .push(sink::refusal(id, &Mismatch::rolled_back()).within(format!("Iceberg table {id}")).into());
+            }
             // The run says what cannot be altered when the log gets there.
             let alteration = ddl::alteration(&table, &planned, &self.settings).ok().flatten();
             inspection.actions.extend(
@@ -142,7 +151,8 @@ impl SinkConfig for IcebergConfig {
     }
 
     async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection {
-        let mut inspection = SinkInspection { problems: Vec::from_iter(self.folder_problem()), actions: Vec::new() };
+        let mut inspection =
+            SinkInspection { problems: Vec::from_iter(self.folder_problem()), ..SinkInspection::default() };
         if let Err(error) = self.inspect_tables(tables, lineage, &mut inspection).await {
             inspection.problems.push(error.into());
         }
@@ -162,6 +172,16 @@ impl SinkConfig for IcebergConfig {
             held::read_back(&table, schema, visit).await?;
         }
         Ok(self.keeps_rows())
+    }
+
+    async fn recognizes(&self, saved: &serde_json::Value) -> Result<bool> {
+        let Some(catalog) = self.catalog.find().await? else { return Ok(false) };
+        for state in rewind::states(saved)?.into_iter().take(RECOGNIZED_TABLES) {
+            if catalog.load(&state.table).await?.is_some_and(|table| table.metadata().uuid() == state.uuid) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     async fn pin(&self, saved: &serde_json::Value) -> Result<()> {

@@ -10,7 +10,11 @@ use uuid::Uuid;
 use crate::catalog::{Catalog, MARKER_PROPERTY, Table};
 use crate::schema::{self, Existing, FIELDS_PROPERTY, FieldIds};
 use crate::settings::{DELETES_METADATA, Settings};
+use crate::upkeep::hourly;
 use crate::{OrFatal, changelog, partition};
+
+/// Asks every writer to encrypt the table's files.
+const ENCRYPTION_KEY: &str = "encryption.key-id";
 
 /// What makes a table the pipeline's own.
 fn own_properties(settings: &Settings, lineage: Uuid, field_ids: &FieldIds) -> Result<HashMap<String, String>> {
@@ -34,6 +38,7 @@ pub async fn provide(catalog: &dyn Catalog, planned: &SinkTable, settings: &Sett
         None => {
             let (schema, field_ids) = schema::derive(&planned.schema, None)?;
             let mut properties = own_properties(settings, lineage, &field_ids)?;
+            properties.extend(hourly::first_properties(planned));
             properties.extend(
                 [(DELETES_METADATA.to_owned(), "true".to_owned())].into_iter().chain(settings.properties.clone()),
             );
@@ -84,7 +89,7 @@ pub fn match_fields(table: &Table, planned: &SinkTable) -> Result<FieldIds, Prob
     if faults.is_empty() { Ok(field_ids) } else { Err(problem().fix("drop or correct it, or route to another name")) }
 }
 
-fn raced() -> Error {
+pub fn raced() -> Error {
     Error::transient("another writer changed it while it was being created or altered")
 }
 
@@ -99,6 +104,11 @@ pub struct Alteration {
 pub fn alteration(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<Option<Alteration>> {
     if table.property(changelog::PROPERTY).is_some() != settings.is_changelog {
         return Err(Error::fatal("it was written with another `sink.mode`. Put that back, or route to another name"));
+    }
+    if table.property(ENCRYPTION_KEY).is_some() {
+        return Err(Error::fatal(format!(
+            "it has `{ENCRYPTION_KEY}`, and the pipeline cannot encrypt files itself. Route to another name"
+        )));
     }
     let metadata = table.metadata();
     let existing = Existing {
@@ -136,6 +146,10 @@ pub fn alteration(table: &Table, planned: &SinkTable, settings: &Settings) -> Re
     if !planned.partition_keys.is_empty() && !partition::is_same(&spec, metadata.default_partition_spec()) {
         parts.push(format!("partition new rows by {}", planned.partition_keys.join(", ")));
         edit = edit.add_default_partition_spec(spec).or_fatal()?;
+    }
+    if hourly::has_new_masks(table, planned) {
+        parts.push("let its hourly snapshots expire, since its transform has changed".to_owned());
+        edit = hourly::drop_tags(table, planned, edit)?;
     }
     if settings.format_version > metadata.format_version() {
         parts.push(format!("upgrade it to format {}", settings.format_version));

@@ -14,13 +14,13 @@ use futures::StreamExt;
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::metadata_columns::{delete_file_path_field, delete_file_pos_field};
 use iceberg::spec::{DataContentType, DataFile, FormatVersion, Schema};
-use iceberg::writer::file_writer::FileWriter;
 use pipeline_api::{Error, Result};
 use roaring::RoaringTreemap;
 
 use crate::catalog::Table;
-use crate::files::{self, Home};
+use crate::files::Home;
 use crate::listing::{ListedFile, entry_id};
+use crate::parquet_writer::ParquetFile;
 use crate::snapshot::Revision;
 use crate::{OrFatal, vectors};
 
@@ -45,7 +45,7 @@ pub async fn read(home: &Home, file: &ListedFile, positions: &mut Positions) -> 
         return Ok(());
     }
     let fields = vec![(delete_file_path_field().id, DataType::Utf8), (delete_file_pos_field().id, DataType::Int64)];
-    let mut batches = files::read_fields(&home.io, &file.path, fields).await?;
+    let mut batches = crate::parquet_reader::read_fields(&home.io, &file.path, fields).await?;
     while let Some(columns) = batches.next().await.transpose()? {
         let rows: Vec<_> =
             columns[0].as_string::<i32>().iter().zip(columns[1].as_primitive::<Int64Type>().values()).collect();
@@ -139,19 +139,16 @@ async fn write_positions(
     let mut written = Vec::new();
     for (partition, positions) in partitions {
         let path = home.new_data_path(tag, "deletes.parquet");
-        let mut writer = files::create_parquet(home, &path, schema.clone()).await?;
+        let mut writer = ParquetFile::create(home, &path, schema.clone()).await?;
         for (path, rows) in positions {
             let mut rows = rows.iter().map(|row| row as i64).peekable();
             while rows.peek().is_some() {
                 let rows = Int64Array::from(rows.by_ref().take(8192).collect::<Vec<_>>());
                 let paths = StringArray::from_iter_values(std::iter::repeat_n(path, rows.len()));
-                writer
-                    .write(&RecordBatch::try_new(arrow.clone(), vec![Arc::new(paths), Arc::new(rows)])?)
-                    .await
-                    .or_fatal()?;
+                writer.write(&RecordBatch::try_new(arrow.clone(), vec![Arc::new(paths), Arc::new(rows)])?).await?;
             }
         }
-        let file = files::close_parquet(writer, DataContentType::PositionDeletes, partition.clone()).await?;
+        let file = writer.close(DataContentType::PositionDeletes, partition.clone()).await?;
         written.extend(file.map(|file| (partition.0, file)));
     }
     Ok(written)

@@ -8,7 +8,7 @@ use pipeline_api::{ChangeBatch, ColumnType, Effect, HeldRow, Result, TableSchema
 use crate::catalog::Table;
 use crate::deletes::Deletes;
 use crate::listing::{self, Listing};
-use crate::{files, schema};
+use crate::schema;
 
 /// An array is Arrow's plain list here.
 fn cell(ty: &ColumnType, array: &ArrayRef, row: usize) -> String {
@@ -58,7 +58,7 @@ pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visit<'_, Hel
         let (deleted, first_version) =
             (deletes.positions.get(&file.path), xxhash_rust::xxh3::xxh3_64(file.path.as_bytes()));
         let (mut batches, mut positions) =
-            (files::read_fields(table.inner.file_io(), &file.path, fields.clone()).await?, 0..);
+            (crate::parquet_reader::read_fields(table.inner.file_io(), &file.path, fields.clone()).await?, 0..);
         while let Some(arrays) = batches.next().await.transpose()? {
             for (row, position) in (0..arrays[0].len()).zip(&mut positions) {
                 let effect =

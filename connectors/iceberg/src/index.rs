@@ -14,7 +14,6 @@ use iceberg::io::FileIO;
 use pipeline_api::{Error, Result};
 use tempfile::TempPath;
 
-use crate::files;
 use crate::keys::{Digest, Identity};
 
 const ENTRY_BYTES: usize = Digest::BYTES + 4;
@@ -48,7 +47,7 @@ impl FileIndex {
         let failed = |cause| Error::io("write an index in", cache, cause);
         let (mut file, path) = tempfile::NamedTempFile::new_in(cache).map_err(failed)?.into_parts();
         let fields = identity.fields.iter().copied().zip(types.iter().cloned()).collect();
-        let mut batches = files::read_fields(file_io, data_file, fields).await?;
+        let mut batches = crate::parquet_reader::read_fields(file_io, data_file, fields).await?;
         let (mut runs, mut entries, mut is_read) = (Vec::<Run>::new(), Vec::<(Digest, u32)>::new(), false);
         while !is_read {
             match batches.next().await.transpose()? {

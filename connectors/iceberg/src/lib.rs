@@ -1,5 +1,6 @@
 //! The Iceberg sink: Parquet with position deletes, which every reader supports, or on request with deletion vectors.
 
+mod avro_names;
 mod catalog;
 mod changelog;
 mod commit;
@@ -8,10 +9,14 @@ mod ddl;
 mod deletes;
 mod files;
 mod held;
+mod identity;
 mod index;
 mod keys;
 mod listing;
+mod parquet_reader;
+mod parquet_writer;
 mod partition;
+mod partition_values;
 mod removals;
 mod resolve;
 mod rewind;

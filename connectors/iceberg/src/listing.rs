@@ -90,7 +90,9 @@ pub async fn live_entries(table: &Table, manifest: &ManifestFile) -> Result<Vec<
         manifest.partition_spec_id,
     );
     let then = read.metadata().partition_spec().partition_type(read.metadata().schema()).or_fatal()?;
-    let now = crate::snapshot::spec(table.metadata(), id)?.partition_type(schema).or_fatal()?;
+    let now = crate::avro_names::safe_spec(crate::snapshot::spec(table.metadata(), id)?)?
+        .partition_type(schema)
+        .or_fatal()?;
     let promote = |mut entry: ManifestEntry| {
         if then != now {
             let json = serialize_data_file_to_json(entry.data_file, &then, FormatVersion::V3).or_fatal()?;

@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
-use arrow_array::RecordBatch;
+use arrow_array::{Array, ArrayRef, RecordBatch};
 use arrow_row::{RowConverter, SortField};
 use arrow_select::interleave::interleave_record_batch;
-use iceberg::arrow::{PartitionValueCalculator, RecordBatchPartitionSplitter};
-use iceberg::spec::{PartitionSpec, PartitionSpecRef, Schema, SchemaRef, Struct, Transform, UnboundPartitionSpec};
+use iceberg::arrow::arrow_primitive_to_literal;
+use iceberg::spec::{
+    PartitionSpec, PartitionSpecRef, Schema, SchemaRef, Struct, Transform, Type, UnboundPartitionSpec,
+};
 use pipeline_api::{Error, Result};
 
 use crate::OrFatal;
@@ -56,16 +58,40 @@ pub fn is_same(wanted: &UnboundPartitionSpec, found: &PartitionSpec) -> bool {
 }
 
 pub struct Partitioner {
-    calculator: PartitionValueCalculator,
-    /// It makes a pass over all rows for each partition, so it is only asked for the values of one row.
-    splitter: RecordBatchPartitionSplitter,
+    fields: Vec<Field>,
+}
+
+struct Field {
+    column: usize,
+    transform: Transform,
+    /// Of its values.
+    ty: Type,
 }
 
 impl Partitioner {
     pub fn new(schema: &SchemaRef, spec: &PartitionSpecRef) -> Result<Self> {
-        let splitter =
-            RecordBatchPartitionSplitter::try_new_with_computed_values(schema.clone(), spec.clone()).or_fatal()?;
-        Ok(Self { calculator: PartitionValueCalculator::try_new(spec, schema).or_fatal()?, splitter })
+        let mut fields = Vec::new();
+        for (field, result) in spec.fields().iter().zip(spec.partition_type(schema).or_fatal()?.fields()) {
+            let column = schema.as_struct().fields().iter().position(|column| column.id == field.source_id);
+            let column = column.ok_or_else(|| Error::fatal(format!("partition field {} has no column", field.name)))?;
+            fields.push(Field { column, transform: field.transform, ty: (*result.field_type).clone() });
+        }
+        Ok(Self { fields })
+    }
+
+    fn values(&self, rows: &RecordBatch) -> Result<Vec<ArrayRef>> {
+        self.fields
+            .iter()
+            .map(|field| crate::partition_values::transform(field.transform, rows.column(field.column)))
+            .collect()
+    }
+
+    fn partition_of_first(&self, rows: &RecordBatch) -> Result<Struct> {
+        let values = self.values(&rows.slice(0, 1))?;
+        let literal = |(field, values): (&Field, &ArrayRef)| {
+            Ok(arrow_primitive_to_literal(values, &field.ty).or_fatal()?.pop().flatten())
+        };
+        self.fields.iter().zip(&values).map(literal).collect()
     }
 
     /// The rows of each partition, but for those that `is_kept` refuses by their number among all.
@@ -74,10 +100,12 @@ impl Partitioner {
         batches: &'a [RecordBatch],
         is_kept: impl Fn(usize) -> bool,
     ) -> Result<impl Iterator<Item = Result<(Struct, RecordBatch)>> + 'a> {
-        let converter = RowConverter::new(vec![SortField::new(self.calculator.partition_arrow_type().clone())])?;
         let (mut partitions, mut numbers) = (HashMap::<Vec<u8>, Vec<(usize, usize)>>::new(), 0..);
         for (index, batch) in batches.iter().enumerate() {
-            let keys = converter.convert_columns(&[self.calculator.calculate(batch).or_fatal()?])?;
+            let values = self.values(batch)?;
+            let converter =
+                RowConverter::new(values.iter().map(|values| SortField::new(values.data_type().clone())).collect())?;
+            let keys = converter.convert_columns(&values)?;
             for (row, key) in keys.iter().enumerate().filter(|_| numbers.next().is_some_and(&is_kept)) {
                 match partitions.get_mut(key.data()) {
                     Some(rows) => rows.push((index, row)),
@@ -88,8 +116,7 @@ impl Partitioner {
         let batches: Vec<&RecordBatch> = batches.iter().collect();
         Ok(partitions.into_values().map(move |rows| {
             let rows = interleave_record_batch(&batches, &rows)?;
-            let partition = self.splitter.split(&rows.slice(0, 1)).or_fatal()?.pop().map(|(key, _)| key.data().clone());
-            Ok((partition.ok_or_else(|| Error::fatal("a row has no partition"))?, rows))
+            Ok((self.partition_of_first(&rows)?, rows))
         }))
     }
 }

@@ -27,7 +27,7 @@ pub struct Removal {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RemovalsFile {
     pub path: String,
-    bytes: u64,
+    pub bytes: u64,
     checksum: u64,
 }
 

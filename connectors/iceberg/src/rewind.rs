@@ -13,7 +13,8 @@ use uuid::Uuid;
 
 use crate::OrFatal;
 use crate::catalog::{Catalog, MARKER_PROPERTY, Table};
-use crate::commit::{Committer, Mismatch};
+use crate::commit::Committer;
+use crate::identity::LAST_CHANGE_PROPERTY;
 use crate::schema::{self, FIELDS_PROPERTY};
 use crate::state::TableState;
 
@@ -23,7 +24,12 @@ pub const CHECKPOINT_SUMMARY: &str = "pipeline.checkpoint";
 /// The checkpoints that rollbacks have taken out of a table, as pairs: those after the first, up to the second.
 const UNDONE_PROPERTY: &str = "pipeline.undone";
 
-fn states(saved: &serde_json::Value) -> Result<Vec<TableState>> {
+/// See [`UNDONE_PROPERTY`].
+pub fn undone(table: &Table) -> Result<Vec<(u64, u64)>> {
+    Ok(serde_json::from_str(table.property(UNDONE_PROPERTY).unwrap_or("[]"))?)
+}
+
+pub fn states(saved: &serde_json::Value) -> Result<Vec<TableState>> {
     Ok(Option::<Vec<TableState>>::deserialize(saved)?.unwrap_or_default())
 }
 
@@ -65,7 +71,8 @@ pub async fn inherit(
     let (formers, mut inherited) = (formers.iter().map(|saved| states(saved)).collect::<Result<Vec<_>>>()?, Vec::new());
     for mut state in formers.into_iter().flatten().filter(|state| tables.contains(&state.table)) {
         let outcome = Committer::new(catalog.clone(), cache.to_owned()).commit(&state).await?;
-        outcome.map_err(|Mismatch(cause)| {
+        outcome.map_err(|mismatch| {
+            let cause = mismatch.cause();
             Error::fatal(format!("Iceberg table {} is not at the savepoint: {cause}", state.table))
         })?;
         if !state.settle() {
@@ -173,7 +180,7 @@ fn snapshot_at(table: &Table, checkpoint: u64) -> Result<Option<&SnapshotRef>> {
 }
 
 async fn roll_back(catalog: &dyn Catalog, table: &Table, marker: Marker, checkpoint: u64, applies: bool) -> Result<()> {
-    let mut undone: Vec<(u64, u64)> = serde_json::from_str(table.property(UNDONE_PROPERTY).unwrap_or("[]"))?;
+    let mut undone = undone(table)?;
     if undone.iter().any(|&(after, through)| after < checkpoint && checkpoint <= through) {
         return Err(Error::fatal(format!(
             "an earlier rewind took Iceberg table {} to before this savepoint, so it cannot go back to it",
@@ -191,6 +198,8 @@ async fn roll_back(catalog: &dyn Catalog, table: &Table, marker: Marker, checkpo
     let marker = Marker { checkpoint, position: serde_json::Value::Null, basis: None, ..marker };
     let (mut edit, mut properties) = (table.edit(), HashMap::from([(MARKER_PROPERTY.to_owned(), marker.encode())]));
     properties.insert(UNDONE_PROPERTY.to_owned(), serde_json::to_string(&undone)?);
+    let last_change = target.map_or(0, |snapshot| snapshot.sequence_number());
+    properties.insert(LAST_CHANGE_PROPERTY.to_owned(), last_change.to_string());
     edit = match target {
         Some(snapshot) => edit
             .set_ref(

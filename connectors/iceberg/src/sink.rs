@@ -11,19 +11,20 @@ use std::time::SystemTime;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Budget, Error, Event, Marker, Nature, Prepared, Result, Sink, SinkContext, SinkTable, TableId, fault,
+    Budget, Claims, Damage, Error, Event, Marker, Nature, Prepared, Result, Sink, SinkContext, SinkTable, TableId,
+    fault,
 };
 use serde::Deserialize;
 use tokio::sync::Mutex;
 use uuid::Uuid;
 
 use crate::catalog::Catalog;
-use crate::commit::{Committer, Mismatch};
+use crate::commit::{Committer, Mismatch, STALE_PROPERTY};
 use crate::settings::Settings;
 use crate::state::TableState;
 use crate::upkeep::{Chore, Upkeep};
 use crate::writer::TableWriter;
-use crate::{changelog, ddl};
+use crate::{changelog, ddl, identity};
 
 /// These two bound the sink's memory, however many tables it has.
 const MOST_BUFFERED_BYTES: usize = 16 << 20;
@@ -38,6 +39,8 @@ struct Destination {
     writers: BTreeMap<TableId, (usize, TableWriter)>,
     /// Stops the run if the table is in the plan.
     mismatch: Option<Mismatch>,
+    /// The origins whose copy starts from an emptied table, and so has no old rows to remove.
+    emptied: HashSet<TableId>,
     /// Of a changelog's last row.
     sequence: i64,
 }
@@ -48,6 +51,7 @@ pub struct IcebergSink {
     upkeep: Upkeep,
     cache: PathBuf,
     budget: Budget,
+    claims: Claims,
     tables: BTreeMap<TableId, Destination>,
     buffered_bytes: usize,
     /// Table and origin of the writers that have an open file, the one that opened it first in front.
@@ -59,10 +63,21 @@ fn within(id: &TableId) -> impl Fn(Error) -> Error + use<> {
     move |error| error.within(&place)
 }
 
-fn refusal(id: &TableId, Mismatch(cause): &Mismatch) -> Error {
-    Error::fatal(format!(
-        "{cause}. Restore it and the state to one moment, or let `pipeline resnapshot FILE {id}` fill it again"
-    ))
+pub fn refusal(id: &TableId, mismatch: &Mismatch) -> Error {
+    let cause = mismatch.cause();
+    Error::fatal(match mismatch {
+        Mismatch::Changed(_) => {
+            format!(
+                "{cause}. Restore it and the state to one moment, or let `pipeline resnapshot FILE {id}` fill it again"
+            )
+        }
+        Mismatch::Damaged(_) => {
+            format!("{cause}. `pipeline resnapshot FILE {id}` fills it again with the source's rows")
+        }
+        Mismatch::Undroppable(_) => format!(
+            "{cause}. The pipeline never lets a catalog purge files. Drop the table yourself, or leave it, and run again"
+        ),
+    })
 }
 
 fn chore(state: &TableState, committer: &Arc<Mutex<Committer>>, due: Option<SystemTime>) -> Chore {
@@ -71,12 +86,17 @@ fn chore(state: &TableState, committer: &Arc<Mutex<Committer>>, due: Option<Syst
 }
 
 impl IcebergSink {
-    pub fn new(catalog: Arc<dyn Catalog>, settings: Arc<Settings>, SinkContext { cache, budget }: SinkContext) -> Self {
+    pub fn new(
+        catalog: Arc<dyn Catalog>,
+        settings: Arc<Settings>,
+        SinkContext { cache, budget, claims }: SinkContext,
+    ) -> Self {
         Self {
             catalog,
             upkeep: Upkeep::start(settings.clone()),
             settings,
             cache: cache.to_owned(),
+            claims,
             budget,
             tables: BTreeMap::new(),
             buffered_bytes: 0,
@@ -85,8 +105,18 @@ impl IcebergSink {
     }
 
     fn destination(&self, state: TableState) -> Destination {
-        let committer = Arc::new(Mutex::new(Committer::new(self.catalog.clone(), self.cache.clone())));
-        Destination { state, committer, planned: None, writers: BTreeMap::new(), mismatch: None, sequence: 0 }
+        let mut committer = Committer::new(self.catalog.clone(), self.cache.clone());
+        committer.is_recovering = state.next_marker().is_some();
+        let committer = Arc::new(Mutex::new(committer));
+        Destination {
+            state,
+            committer,
+            planned: None,
+            writers: BTreeMap::new(),
+            mismatch: None,
+            emptied: HashSet::new(),
+            sequence: 0,
+        }
     }
 
     async fn start_table(&mut self, planned: &SinkTable, lineage: Uuid) -> Result<()> {
@@ -100,13 +130,21 @@ impl IcebergSink {
         let is_known = known.is_some_and(|known| known.mismatch.is_none());
         let committer = known.map(|known| known.committer.clone());
         let _without_upkeep = if let Some(committer) = &committer { Some(committer.lock().await) } else { None };
-        let table = ddl::provide(&*self.catalog, planned, &self.settings, lineage).await?;
+        let mut table = ddl::provide(&*self.catalog, planned, &self.settings, lineage).await?;
+        self.claims.claim(table.metadata().uuid(), id)?;
+        if planned.is_renewed && identity::is_rolled_back(&table)? {
+            let is_accepted = identity::accept_rollback(&*self.catalog, &table).await?;
+            table = self.catalog.load(id).await?.filter(|_| is_accepted).ok_or_else(ddl::raced)?;
+        }
         let marker = table.own_marker(Some(lineage))?;
         if !is_known {
             if marker.checkpoint > 0 && !planned.is_renewed {
                 return Err(refusal(
                     id,
-                    &Mismatch(format!("it holds checkpoint {}, which the state does not know of", marker.checkpoint)),
+                    &Mismatch::Changed(format!(
+                        "it holds checkpoint {}, which the state does not know of",
+                        marker.checkpoint
+                    )),
                 ));
             }
             let state =
@@ -114,7 +152,8 @@ impl IcebergSink {
             self.tables.insert(id.clone(), self.destination(state));
         }
         let table = ddl::evolve(&*self.catalog, table, planned, &self.settings).await?;
-        let Some(Destination { state, writers, planned: known, sequence, committer, .. }) = self.tables.get_mut(id)
+        let Some(Destination { state, writers, planned: known, sequence, committer, emptied, .. }) =
+            self.tables.get_mut(id)
         else {
             return Ok(());
         };
@@ -136,8 +175,13 @@ impl IcebergSink {
             }
             drop(gone);
             state.share_mut(share).has_truncated_rows |= planned.nature == Nature::Upserts;
-            writers
-                .insert(origin.clone(), (share, TableWriter::new(planned.schema.clone(), &table, state.tag(share))?));
+            state.share_mut(share).is_dropped = false;
+            let mut writer = TableWriter::new(planned.schema.clone(), &table, state.tag(share))?;
+            if planned.is_renewed && table.property(STALE_PROPERTY).is_some() {
+                writer.effects.empties = true;
+                emptied.insert(origin.clone());
+            }
+            writers.insert(origin.clone(), (share, writer));
         }
         // An earlier run may have left it untidy.
         let _ = self.upkeep.chores.send(chore(state, committer, None));
@@ -147,7 +191,7 @@ impl IcebergSink {
 
     async fn write_event(&mut self, event: &Event, origin: &TableId) -> Result<()> {
         let unplanned = || Error::fatal("it is not in the plan");
-        let Destination { state, writers, planned, sequence, .. } =
+        let Destination { state, writers, planned, sequence, emptied, .. } =
             self.tables.get_mut(&event.schema().id).ok_or_else(unplanned)?;
         let appended;
         let event = if self.settings.is_changelog {
@@ -164,14 +208,19 @@ impl IcebergSink {
         self.buffered_bytes -= writer.buffered_bytes();
         match event {
             Event::Changes(batch) => writer.write(batch, share.is_recopied || share.has_truncated_rows).await?,
+            Event::RecopyStarted(_) if emptied.remove(origin) => share.is_recopied = true,
+            Event::Reset(_) if emptied.remove(origin) => {}
             Event::RecopyStarted(_) | Event::BackfillStarted(_) => {
-                (share.is_recopied, writer.effects.starts_recopy) = (true, true)
+                share.is_recopied = true;
+                share.recopied_keys = (!is_merged).then(Vec::new);
+                writer.effects.starts_recopy = true;
             }
             Event::RecopyEnded(_) => writer.effects.ends_recopy |= std::mem::take(&mut share.is_recopied),
             // A copy that is under way ends here, and must not take the rows that it has not reached.
             Event::TruncateSkipped(_) => (share.is_recopied, share.has_truncated_rows) = (false, true),
             Event::Truncate { .. } | Event::Reset(_) | Event::Dropped(_) => {
                 writer.discard().await?;
+                share.is_dropped = matches!(event, Event::Dropped(_));
                 (writer.effects.truncates, writer.effects.drops) =
                     (true, matches!(event, Event::Dropped(_)) && !is_merged);
             }
@@ -223,8 +272,15 @@ impl Sink for IcebergSink {
     async fn recover(&mut self, saved: &serde_json::Value) -> Result<()> {
         for state in Vec::<TableState>::deserialize(saved)? {
             let mut destination = self.destination(state);
-            let outcome = destination.committer.lock().await.commit(&destination.state).await;
-            destination.mismatch = outcome.map_err(within(&destination.state.table))?.err();
+            let mut committer = destination.committer.lock().await;
+            let outcome = committer.commit(&destination.state).await.map_err(within(&destination.state.table))?;
+            committer.is_recovering = false;
+            let mismatch = outcome.err().or(committer.is_stale.then(Mismatch::stale));
+            drop(committer);
+            if let Some(undroppable @ Mismatch::Undroppable(_)) = &mismatch {
+                tracing::warn!("Iceberg table {} stays: {}", destination.state.table, undroppable.cause());
+            }
+            destination.mismatch = mismatch;
             if destination.state.settle() {
                 self.tables.insert(destination.state.table.clone(), destination);
             }
@@ -232,10 +288,31 @@ impl Sink for IcebergSink {
         Ok(())
     }
 
+    fn damage(&self) -> Vec<Damage> {
+        let damage = |Destination { state, mismatch, .. }: &Destination| {
+            let Some(Mismatch::Damaged(cause)) = mismatch else { return None };
+            // A copy would take the rows that are kept on purpose, or add rows to a changelog that no change stands for.
+            if self.settings.is_changelog || state.shares().any(|share| share.has_truncated_rows) {
+                return None;
+            }
+            let origins = state.shares().filter(|share| !share.is_dropped);
+            Some(Damage {
+                origins: origins.map(|share| share.origin.as_ref().unwrap_or(&state.table).clone()).collect(),
+                cause: format!("Iceberg table {}: {cause}", state.table),
+            })
+        };
+        self.tables.values().filter_map(damage).collect()
+    }
+
     async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()> {
         let planned: HashSet<&TableId> = tables.iter().map(|table| &table.schema.id).collect();
         for (_, destination) in self.tables.iter_mut().filter(|(id, _)| !planned.contains(id)) {
             (destination.planned, destination.writers) = (None, BTreeMap::new());
+        }
+        self.claims.release_all();
+        // The known tables come first, so that a new one which is really one of them alters nothing.
+        for (id, destination) in self.tables.iter().filter(|(id, _)| planned.contains(id)) {
+            self.claims.claim(destination.state.uuid, id).map_err(within(id))?;
         }
         for table in tables {
             self.start_table(&self.settings.shape(table), lineage).await.map_err(within(&table.schema.id))?;
@@ -259,7 +336,12 @@ impl Sink for IcebergSink {
         for (id, Destination { state, committer, writers, .. }) in &mut self.tables {
             for (share, writer) in writers.values_mut() {
                 if !writer.is_idle() || std::mem::take(&mut mark_idle) {
-                    state.share_mut(*share).pending = Some(writer.prepare(marker).await.map_err(within(id))?);
+                    let pending = writer.prepare(marker).await.map_err(within(id))?;
+                    let share = state.share_mut(*share);
+                    if let Some(recopied_keys) = &mut share.recopied_keys {
+                        recopied_keys.extend(pending.removals.clone());
+                    }
+                    share.pending = Some(pending);
                 }
             }
             commits.extend(state.next_marker().map(|_| (committer.clone(), state.clone())));
@@ -278,6 +360,10 @@ impl Sink for IcebergSink {
                 let outcome = outcome.and_then(|outcome| outcome.map_err(|mismatch| refusal(&state.table, &mismatch)));
                 outcome.map_err(within(&state.table))?;
                 fault::point("table-committed");
+                if held.is_stale {
+                    // The next session finds this too, and has the table copied again.
+                    return Err(within(&state.table)(Error::transient(Mismatch::stale().cause())));
+                }
                 let is_due = held.sequence >= held.tended_at + interval;
                 held.tended_at = if is_due { held.sequence } else { held.tended_at };
                 let _ = chores.send(chore(&state, &committer, is_due.then_some(prepared_at)));

@@ -93,7 +93,7 @@ impl Shelf<'_> {
                     output,
                     Some(self.snapshot),
                     metadata.current_schema().clone(),
-                    (**self.spec).clone(),
+                    crate::avro_names::safe_spec(self.spec)?,
                 );
                 let writer = match (metadata.format_version(), self.holds_data) {
                     (FormatVersion::V3, true) => builder.build_v3_data(),

@@ -34,6 +34,13 @@ pub struct Share {
     pub is_recopied: bool,
     /// Inserts may bring a key that it holds, and replace that row: it has kept rows through a TRUNCATE, or taken upserts.
     pub has_truncated_rows: bool,
+    /// Its source table has been dropped, and its rows with it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_dropped: bool,
+    /// The removals of every commit since the copy began, which name each key that it has written. They tell new rows from
+    /// old ones in the files that another engine rewrites meanwhile. A merged table has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recopied_keys: Option<Vec<RemovalsFile>>,
     pub pending: Option<Pending>,
 }
 
@@ -44,6 +51,9 @@ pub struct Pending {
     pub effects: Effects,
     /// Iceberg's JSON for each data file, in the order of their rows.
     pub files: Vec<String>,
+    /// In place of `files`, as Avro in base64. JSON cannot hold every partition value, such as bytes and NaN.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partitioned_files: Option<String>,
     /// The id of their partition spec.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub spec: i32,
@@ -64,6 +74,9 @@ pub struct Effects {
     pub starts_recopy: bool,
     pub ends_recopy: bool,
     pub drops: bool,
+    /// Every earlier row of every share goes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub empties: bool,
 }
 
 impl TableState {
@@ -108,6 +121,19 @@ impl TableState {
         (self.unchanged_since.unwrap_or(self.checkpoint)..=self.checkpoint).contains(&marker)
     }
 
+    /// The removals that are of no more use once the pending commit is done.
+    pub fn spent_removals(&self) -> Vec<&RemovalsFile> {
+        let mut spent = Vec::new();
+        for share in self.shares() {
+            match &share.recopied_keys {
+                Some(_) if share.is_recopied => {}
+                Some(all) => spent.extend(all),
+                None => spent.extend(share.pending.iter().filter_map(|pending| pending.removals.as_ref())),
+            }
+        }
+        spent
+    }
+
     pub fn drops(&self) -> bool {
         self.pending().any(|(_, pending)| pending.effects.drops)
     }
@@ -116,14 +142,21 @@ impl TableState {
     pub fn settle(&mut self) -> bool {
         let drops = self.drops();
         let is_idle = |(_, pending): (usize, &Pending)| {
-            pending.files.is_empty() && pending.removals.is_none() && pending.effects == Effects::default()
+            pending.files.is_empty()
+                && pending.partitioned_files.is_none()
+                && pending.removals.is_none()
+                && pending.effects == Effects::default()
         };
         if self.next_marker().is_some() {
             let is_unchanged = self.pending().all(is_idle);
             self.unchanged_since = is_unchanged.then_some(self.unchanged_since.unwrap_or(self.checkpoint));
         }
         self.checkpoint = self.next_marker().map_or(self.checkpoint, |marker| marker.checkpoint);
-        (0..=self.others.len()).for_each(|index| self.share_mut(index).pending = None);
+        for index in 0..=self.others.len() {
+            let share = self.share_mut(index);
+            share.pending = None;
+            share.recopied_keys.take_if(|_| !share.is_recopied);
+        }
         !drops
     }
 }

@@ -190,8 +190,14 @@ impl Storage for Files {
     }
 
     async fn read(&self, path: &str) -> Result<Bytes> {
-        let Some(object) = self.object(path)? else { return LocalFsStorage.read(path).await };
-        async { object.client.get(&object.key).await?.bytes().await }.await.map_err(|cause| object.failed(cause))
+        let bytes = match self.object(path)? {
+            Some(object) => async { object.client.get(&object.key).await?.bytes().await }
+                .await
+                .map_err(|cause| object.failed(cause))?,
+            None => LocalFsStorage.read(path).await?,
+        };
+        // The crate reads manifests through this, and offers no other place to change what it sees.
+        Ok(crate::avro_names::repair_manifest(&bytes).unwrap_or(bytes))
     }
 
     async fn reader(&self, path: &str) -> Result<Box<dyn FileRead>> {

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use crate::parquet_writer::ParquetFile;
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::spec::{
     DataContentType, DataFile, FormatVersion, PartitionSpecRef, SchemaRef, Struct, serialize_data_file_to_json,
+    write_data_files_to_avro,
 };
-use iceberg::writer::CurrentFileStatus;
-use iceberg::writer::file_writer::{FileWriter, ParquetWriter};
 use pipeline_api::{ChangeBatch, Changes, Marker, Op, Result, TableSchema};
 
 use crate::catalog::Table;
@@ -37,7 +38,7 @@ pub struct TableWriter {
     buffered_removals: Vec<Removal>,
     buffered_rows: u64,
     buffered_bytes: usize,
-    open: Option<ParquetWriter>,
+    open: Option<ParquetFile>,
     closed: Vec<DataFile>,
     rows: u64,
     removals: RemovalsWriter,
@@ -146,11 +147,11 @@ impl TableWriter {
                 Some(writer) => writer,
                 closed => {
                     let path = self.home.new_data_path(self.tag.as_deref(), "parquet");
-                    closed.insert(files::create_parquet(&self.home, &path, self.schema.clone()).await?)
+                    closed.insert(ParquetFile::create(&self.home, &path, self.schema.clone()).await?)
                 }
             };
-            writer.write(&rows).await.or_fatal()?;
-            if writer.current_written_size() as u64 >= self.home.target_bytes {
+            writer.write(&rows).await?;
+            if writer.written_bytes() >= self.home.target_bytes {
                 self.close_file().await?;
             }
         }
@@ -173,10 +174,9 @@ impl TableWriter {
         for partition in partitioner.split(buffered, |row| is_kept.get(row).is_none_or(|is_kept| *is_kept))? {
             let (partition, rows) = partition?;
             let path = self.home.new_data_path(self.tag.as_deref(), "parquet");
-            let mut writer = files::create_parquet(&self.home, &path, self.schema.clone()).await?;
-            writer.write(&rows).await.or_fatal()?;
-            self.closed
-                .extend(files::close_parquet(writer, DataContentType::Data, (self.spec.spec_id(), partition)).await?);
+            let mut writer = ParquetFile::create(&self.home, &path, self.schema.clone()).await?;
+            writer.write(&rows).await?;
+            self.closed.extend(writer.close(DataContentType::Data, (self.spec.spec_id(), partition)).await?);
             self.rows += rows.num_rows() as u64;
         }
         Ok(())
@@ -184,9 +184,7 @@ impl TableWriter {
 
     pub async fn close_file(&mut self) -> Result<()> {
         if let Some(writer) = self.open.take() {
-            self.closed.extend(
-                files::close_parquet(writer, DataContentType::Data, (self.spec.spec_id(), Struct::empty())).await?,
-            );
+            self.closed.extend(writer.close(DataContentType::Data, (self.spec.spec_id(), Struct::empty())).await?);
         }
         Ok(())
     }
@@ -212,12 +210,22 @@ impl TableWriter {
         self.drain().await?;
         self.close_file().await?;
         self.rows = 0;
-        let partition = self.spec.partition_type(&self.schema).or_fatal()?;
-        let serialize = |file| serialize_data_file_to_json(file, &partition, FormatVersion::V2).or_fatal();
+        let partition = crate::avro_names::safe_spec(&self.spec)?.partition_type(&self.schema).or_fatal()?;
+        let mut files = Vec::new();
+        let mut partitioned_files = None;
+        if self.partitioner.is_none() {
+            let serialize = |file| serialize_data_file_to_json(file, &partition, FormatVersion::V2).or_fatal();
+            files = self.closed.drain(..).map(serialize).collect::<Result<_>>()?;
+        } else if !self.closed.is_empty() {
+            let mut avro = Vec::new();
+            write_data_files_to_avro(&mut avro, self.closed.drain(..), &partition, FormatVersion::V2).or_fatal()?;
+            partitioned_files = Some(BASE64_STANDARD.encode(avro));
+        }
         Ok(Pending {
             marker: marker.clone(),
             effects: std::mem::take(&mut self.effects),
-            files: self.closed.drain(..).map(serialize).collect::<Result<_>>()?,
+            files,
+            partitioned_files,
             spec: self.spec.spec_id(),
             removals: std::mem::take(&mut self.removals).finish(&self.home).await?,
             identity: self.identity.clone(),

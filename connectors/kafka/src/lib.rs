@@ -2,6 +2,7 @@
 
 mod client;
 mod cluster;
+mod identity;
 mod registry;
 mod security;
 mod sink;

@@ -1,12 +1,13 @@
 //! Receives the binlog on a task of its own, and checks each event's checksum.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
 use mysql_async::binlog::events::Event;
 use mysql_async::{BinlogStream, BinlogStreamRequest, Sid};
 use pipeline_api::{Error, Login, Problem, Result};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::MysqlConfig;
@@ -18,10 +19,14 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 const CHUNK_BYTES: usize = 256 << 10;
 /// A reader that is woken for each event slows the server down.
 const LAZY_PAUSE: Duration = Duration::from_millis(1);
-const FORMAT_DESCRIPTION: u8 = 15;
+pub const FORMAT_DESCRIPTION: u8 = 15;
+const QUEUED_BYTES: usize = 4 << 20;
+
+/// The queue has room again when the permit is dropped.
+type Chunk = (Vec<Event>, OwnedSemaphorePermit);
 
 pub struct Binlog {
-    chunks: mpsc::Receiver<Result<Vec<Event>>>,
+    chunks: mpsc::Receiver<Result<Chunk>>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -31,6 +36,18 @@ pub fn gap(position: &Position, cause: &str) -> Problem {
         .as_ref()
         .map_or_else(|| format!("{}:{}", position.file, position.offset), |gtids| format!("GTID set {gtids}"));
     Problem::error(format!("the changes after {place} cannot be read: {cause}")).fix(pipeline_snapshot::SKIP_LOG)
+}
+
+/// When one of the server's files was begun, in seconds since 1970.
+pub async fn creation_time(config: &MysqlConfig, server: &str, file: &str) -> Result<u32> {
+    let start = Position { file: file.to_owned(), offset: 4, ..Position::default() };
+    let mut binlog = Binlog::start(config, server, &start).await?;
+    loop {
+        let events = binlog.next().await?;
+        if let Some(description) = events.iter().find(|event| event.header().event_type_raw() == FORMAT_DESCRIPTION) {
+            return Ok(description.header().timestamp());
+        }
+    }
 }
 
 impl Binlog {
@@ -65,10 +82,15 @@ impl Binlog {
         let (sender, chunks) = mpsc::channel(16);
         let mut receiver = Receiver { stream, login: config.login.clone(), from: from.clone(), has_begun: false };
         let task = tokio::spawn(async move {
+            let room = Arc::new(Semaphore::new(QUEUED_BYTES));
             loop {
-                let chunk = receiver.next_chunk().await;
-                let has_failed = chunk.is_err();
-                if sender.send(chunk).await.is_err() || has_failed {
+                let events = match receiver.next_chunk().await {
+                    Ok(events) => events,
+                    Err(error) => return drop(sender.send(Err(error)).await),
+                };
+                let bytes: usize = events.iter().map(|event| event.data().len()).sum();
+                let Ok(permit) = room.clone().acquire_many_owned(bytes.min(QUEUED_BYTES) as u32).await else { return };
+                if sender.send(Ok((events, permit))).await.is_err() {
                     return;
                 }
             }
@@ -78,7 +100,8 @@ impl Binlog {
 
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Vec<Event>> {
-        self.chunks.recv().await.unwrap_or_else(|| Err(Error::fatal("the binlog holds an event that cannot be read")))
+        let unreadable = || Err(Error::fatal("the binlog holds an event that cannot be read"));
+        self.chunks.recv().await.unwrap_or_else(unreadable).map(|(events, _)| events)
     }
 
     pub fn is_drained(&self) -> bool {

@@ -7,8 +7,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use pipeline_api::{Error, Event, Output, Problem, Result, TableId, TableSchema};
-use pipeline_snapshot::{Purpose, Snapshot, left_out};
+use pipeline_api::{Error, Event, HeldBack, Output, Problem, Result, TableId, TableSchema};
+use pipeline_snapshot::{Purpose, Snapshot};
 
 use crate::catalog::{self, Found};
 use crate::charset::{Charset, Charsets};
@@ -18,9 +18,10 @@ use crate::layout::{self, BINARY_COLLATION, Layout, Storage};
 use crate::reads::Reads;
 use crate::rows::Collector;
 use crate::table::Table;
-use crate::{evolve, inspect};
+use crate::{evolve, inspect, locks, replica};
 
-const LOCK_WAIT_TIMEOUT: u16 = 1205;
+/// How often one logged layout may cause a copy by differing from the catalog.
+const MOST_DISPUTES: u32 = 3;
 
 /// The catalog as it was when the binlog ended at `mark`.
 pub struct Survey {
@@ -40,6 +41,10 @@ pub struct Capture {
     pub estimates: HashMap<TableId, u64>,
     pub charsets: Charsets,
     pub warned: HashSet<String>,
+    /// As of the last survey.
+    pub held_back: Vec<HeldBack>,
+    /// For each table, the last logged layout that no statement explained, and how often that has come.
+    pub disputed_layouts: HashMap<TableId, (Vec<u8>, u32)>,
     /// A schema or the set of tables has changed since the last checkpoint.
     pub has_changed: bool,
     /// The log has shown something that the last survey may not have seen.
@@ -65,7 +70,7 @@ impl Capture {
 
     /// Replaces a table whose collected rows have been emitted. Its reads under way start again.
     pub fn apply(&mut self, old: &Table, mut table: Table) -> Result<()> {
-        self.has_changed |= table.flavors() != old.flavors();
+        self.has_changed |= table.flavors() != old.flavors() || table.identity() != old.identity();
         if table.schema != old.schema {
             self.has_changed = true;
             tracing::info!("the schema of {} has changed", table.schema.id);
@@ -91,6 +96,9 @@ impl Capture {
             None => Arc::new(self.newcomer(id).await?),
         };
         let table = evolve::from_layout(&old, &layout, &self.config);
+        if old.unreviewed.is_none() && table.unreviewed.is_some() {
+            self.count_dispute(id, body)?;
+        }
         if known.is_none() || table != *old {
             self.flush(output).await?;
             self.has_changed |= known.is_none();
@@ -99,6 +107,20 @@ impl Capture {
         let charsets = self.charsets(&layout).await.map_err(|error| error.within(format!("table {id}")))?;
         self.tables.entry(id.clone()).and_modify(|collector| collector.map(body, layout, charsets));
         Ok(!self.has_changed)
+    }
+
+    /// Fails if the catalog keeps undoing what the log shows, since each write would then copy the table again.
+    fn count_dispute(&mut self, id: &TableId, layout: &[u8]) -> Result<()> {
+        let (last, count) = self.disputed_layouts.entry(id.clone()).or_default();
+        *count = if last == layout { *count + 1 } else { 1 };
+        *last = layout.to_vec();
+        if *count < MOST_DISPUTES {
+            return Ok(());
+        }
+        Err(Error::fatal(format!(
+            "the binlog keeps showing other columns or another key for {id} than the catalog does\n  \
+             fix: grant SELECT on all of its columns and give it a visible primary key, or add it to `tables.exclude`"
+        )))
     }
 
     /// A table that is captured from its first row, before the log has given it columns.
@@ -139,8 +161,11 @@ impl Capture {
     pub fn add(&mut self, found: &Found, since: Option<u64>) -> Result<()> {
         self.has_changed = true;
         let retired = self.retired.remove(found.id());
-        let table =
+        let mut table =
             retired.as_ref().map_or_else(|| found.table.clone(), |old| evolve::from_catalog(old, &found.table).0);
+        if retired.as_ref().is_some_and(|old| !old.schema.names().eq(table.schema.names())) {
+            table.successor = Table::new_identity(found.id(), since.unwrap_or(0));
+        }
         if since.is_some() {
             self.snapshot.begin(table.schema.clone(), retired.is_some())?;
         }
@@ -156,6 +181,11 @@ impl Capture {
         self.retired.insert(table.schema.id.clone(), table.clone());
     }
 
+    pub fn schema(&self, id: &TableId) -> Result<Arc<TableSchema>> {
+        let collector = self.tables.get(id).ok_or_else(|| Error::fatal(format!("table {id} is not captured")))?;
+        Ok(collector.table.schema.clone())
+    }
+
     pub fn schemas(&self) -> Vec<Arc<TableSchema>> {
         self.tables.values().map(|collector| collector.table.schema.flavored(collector.table.flavors())).collect()
     }
@@ -166,16 +196,18 @@ impl Capture {
         let mut session = self.reads.session().await?;
         // An ALTER is in the binlog before it is in the catalog, and holds its table until then. A longer wait is
         // for a later ALTER, and must not hold up the log.
-        session.execute("SET lock_wait_timeout = 2").await?;
+
         for id in self.tables.iter().filter(|(_, collector)| collector.table.unreviewed.is_some()).map(|(id, _)| id) {
             match session.query(&format!("SELECT 1 FROM {} LIMIT 0", table_name(id))).await {
-                Err(error) if !connect::is_altered(&error) && connect::code(&error) != Some(LOCK_WAIT_TIMEOUT) => {
+                Err(error) if !connect::is_altered(&error) && connect::code(&error) != Some(locks::WAIT_TIMED_OUT) => {
                     return Err(connect::failed(&session.login, error));
                 }
                 _ => {}
             }
         }
-        session.execute("SET lock_wait_timeout = DEFAULT").await?;
+        if let Some(problem) = replica::find_unlogged_replication(&mut session).await? {
+            return Err(problem.into());
+        }
         let mut before = catalog::discover(&mut session, &self.config).await?.1;
         let mut survey = loop {
             let mark = session.head().await?.ordinal();
@@ -191,10 +223,15 @@ impl Capture {
         };
         self.reads.release(session);
         self.estimates = survey.tables.iter().map(|found| (found.id().clone(), found.estimated_rows)).collect();
+        self.held_back.clear();
         for found in std::mem::take(&mut survey.tables) {
             match inspect::table_problems(&found).into_iter().find(Problem::is_error) {
                 Some(refusal) if self.tables.contains_key(found.id()) => return Err(refusal.into()),
-                Some(refusal) => self.warn_once(Error::from(left_out(refusal)).to_string()),
+                Some(refusal) => {
+                    let held = HeldBack::because_of(found.id(), refusal);
+                    self.warn_once(Error::from(held.warning()).to_string());
+                    self.held_back.push(held);
+                }
                 None => survey.tables.push(found),
             }
         }

@@ -114,7 +114,19 @@ fn table_of(id: TableId, rows: &[ColumnRow], indexes: &[IndexRow], config: &Mysq
         indexes.chunk_by(|a, b| a.0 == b.0).filter_map(|index| index.iter().map(position).collect::<Option<Vec<_>>>());
     let key = candidates.find(|ordered| ordered.len() == key.len()).unwrap_or(key.clone());
     let (last_column_id, schema) = (columns.len() as u32, Arc::new(TableSchema { id, columns, key }));
-    (Table { schema, attributes, last_column_id, declared, since: 0, unreviewed: None, migration: None }, unreadable)
+    (
+        Table {
+            schema,
+            attributes,
+            last_column_id,
+            successor: 0,
+            declared,
+            since: 0,
+            unreviewed: None,
+            migration: None,
+        },
+        unreadable,
+    )
 }
 
 /// The type that the column's table map will give.

@@ -14,7 +14,10 @@ use crate::position::Head;
 
 /// Fixes how values and literals are spelt, and keeps the server from giving up on a reader whose sinks are stalled.
 const SETTINGS: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES', autocommit = 1, \
-    sql_select_limit = 18446744073709551615, sql_big_selects = 1, net_write_timeout = 31536000, wait_timeout = 2147483";
+    sql_select_limit = 18446744073709551615, sql_big_selects = 1, net_write_timeout = 31536000, wait_timeout = 2147483, \
+    lock_wait_timeout = 2";
+/// The binlog has a generated invisible primary key whether or not the catalog is set to show it.
+const SHOW_GENERATED_KEYS: &str = "/*!80030 SET show_gipk_in_create_table_and_information_schema = ON */";
 const LONGEST_QUERY: Duration = Duration::from_secs(60);
 const REPEATABLE_READ: &str = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ";
 
@@ -125,6 +128,9 @@ impl Session {
         session
             .execute(if session.is_mariadb { "SET max_statement_time = 0" } else { "SET max_execution_time = 0" })
             .await?;
+        if !session.is_mariadb {
+            session.execute(SHOW_GENERATED_KEYS).await?;
+        }
         let identity =
             if session.is_mariadb { "SELECT CONCAT('server_id ', @@server_id)" } else { "SELECT @@server_uuid" };
         session.server = session.value(identity).await?;

@@ -159,7 +159,13 @@ impl Parser<'_> {
             ["DROP PARTITION", "TRUNCATE PARTITION", "CONVERT PARTITION", "CONVERT TABLE", "IMPORT", "DISCARD"];
         let may_cut =
             !self.is_strict && (clause.has("PRIMARY KEY") || clause.starts_with_any(&["MODIFY", "CHANGE", "CONVERT"]));
-        if may_cut || rewrites.iter().any(|phrase| Cursor(clause.0).eat(phrase)) {
+        // Another engine may keep no rows, as BLACKHOLE does, or lose them with no trace in the log, as MEMORY does.
+        let is_engine_name = |token: &&Token| !matches!(token, Token::Symbol('='));
+        let is_column_clause = clause.starts_with_any(&["ADD", "DROP", "CHANGE", "MODIFY", "RENAME", "ALTER"]);
+        let engine = clause.0.iter().skip_while(|token| !token.is("ENGINE")).skip(1).find(is_engine_name);
+        let is_innodb = |engine: &Token| engine.name().is_some_and(|name| name.eq_ignore_ascii_case("InnoDB"));
+        let leaves_innodb = !is_column_clause && engine.is_some_and(|engine| !is_innodb(engine));
+        if may_cut || leaves_innodb || rewrites.iter().any(|phrase| Cursor(clause.0).eat(phrase)) {
             out.push(Alteration::Rewrite);
         }
         out.extend((clause.has("UNIQUE") || clause.has("PRIMARY KEY")).then_some(Alteration::AddUniqueKey));

@@ -113,7 +113,12 @@ pub fn from_layout(old: &Table, layout: &Layout, config: &MysqlConfig) -> Table 
 /// Gives each column the id of the old one with its name, or a new id.
 fn with_columns(old: &Table, mut schema: TableSchema, attributes: Vec<Attribute>) -> Table {
     let mut last_column_id = old.last_column_id;
+    // With no logged statement to explain it, a new name may be that of an old column.
+    let only_adds = old.schema.names().eq(schema.names().take(old.schema.columns.len()));
+    let is_unexplained = old.unreviewed.is_none() && !only_adds;
     for column in &mut schema.columns {
+        column.is_untraced =
+            old.position(&column.name).map_or(is_unexplained, |index| old.schema.columns[index].is_untraced);
         column.id = old.position(&column.name).map(|index| old.schema.columns[index].id).unwrap_or_else(|| {
             last_column_id += 1;
             last_column_id

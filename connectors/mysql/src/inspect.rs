@@ -78,6 +78,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
     inspection.elsewhere = ids.iter().filter(|id| config.selects(id) && !config.captures(id)).cloned().collect();
     if !problems.iter().any(Problem::is_error) {
         problems.extend(filtered_databases(&mut session, &tables).await?);
+        problems.extend(crate::replica::find_unlogged_replication(&mut session).await?);
         if let Some(state) = state.as_ref().filter(|state| !state.details.abandoned) {
             problems.extend(find_gap(&mut session, &variables, state).await?);
         }
@@ -100,6 +101,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
                         .fix(format!("GRANT SELECT ON {} TO {account};", table_name(id))),
                 );
             }
+            Err(error) if connect::code(&error) == Some(crate::locks::WAIT_TIMED_OUT) => {}
             Err(error) if !connect::is_altered(&error) => return Err(connect::failed(&session.login, error)),
             Err(_) => {}
             Ok(()) => cascading = cascades(&mut session, id).await?,
@@ -116,9 +118,9 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
         }
         let is_new =
             state.as_ref().is_some_and(|state| !state.details.tables.iter().any(|table| table.schema.id == *id));
-        if config.capture.admit(id, is_new, own, problems) {
+        if config.capture.admit(id, is_new && !config.capture.names_outright(id), own, problems) {
             let (schema, estimated_rows) =
-                (found.table.schema.flavored(found.table.flavors()), Some(found.estimated_rows));
+                (found.table.schema.flavored(found.table.flavors_with_collations()), Some(found.estimated_rows));
             inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: None });
         }
     }

@@ -11,6 +11,7 @@ use crate::binlog::Binlog;
 use crate::capture::Capture;
 use crate::config::{MysqlConfig, Startup};
 use crate::connect::{Session, string};
+use crate::history::{self, BinlogFile};
 use crate::inspect::{self, Variables};
 use crate::position::Position;
 use crate::reads::Reads;
@@ -21,6 +22,9 @@ use crate::table::Table;
 pub struct Details {
     /// Files and offsets mean nothing on any other.
     pub server: String,
+    /// The position's file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<BinlogFile>,
     /// A run with `scan.startup.mode: snapshot` has ended.
     pub finished: bool,
     /// The position counts for nothing, and every table is to be copied again.
@@ -65,10 +69,14 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<My
         return Err(gap.into());
     }
 
-    // After a restore or a new name for its binlog, a server's offsets are no more the old ones than another's are.
+    if let Some(restore) = history::find_restore(&mut session, config, &state).await? {
+        return Err(restore.into());
+    }
+    // After a new name for its binlog, a server's offsets are no more the old ones than another's are.
     let server = session.server.clone();
     let has_moved = state.details.server != server || session.head().await?.ordinal() < state.position.ordinal();
-    let reads = Arc::new(Reads::new(config.clone(), server.clone(), state.position.gtids.clone()));
+    let reads =
+        Arc::new(Reads::new(config.clone(), server.clone(), state.position.gtids.clone(), Some(context.budget)));
     let mut capture = Capture {
         config: config.clone(),
         snapshot: Snapshot::new(reads.clone(), Settings::new(&context, &config.capture, config.startup.copies())),
@@ -80,6 +88,8 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<My
         estimates: Default::default(),
         charsets: Default::default(),
         warned: Default::default(),
+        held_back: Vec::new(),
+        disputed_layouts: Default::default(),
         has_changed: false,
         wants_survey: false,
     };

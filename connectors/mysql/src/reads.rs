@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use mysql_async::Value;
 use mysql_async::prelude::Queryable;
-use pipeline_api::{Change, ChangeBatch, Error, Result, TableId, TableSchema, lock, text};
+use pipeline_api::{Budget, Change, ChangeBatch, Error, Result, TableId, TableSchema, lock, text};
 use pipeline_snapshot::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio::sync::watch;
 
@@ -15,9 +15,10 @@ use crate::config::MysqlConfig;
 use crate::connect::{self, Session, identifier, table_name};
 use crate::gtid::GtidSet;
 use crate::table::{Declared, Table};
-use crate::{catalog, cell, literal, visibility};
+use crate::{catalog, cell, literal, locks, visibility};
 
 const BATCH_BYTES: usize = 1 << 20;
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 const STALE_PAUSE: Duration = Duration::from_millis(100);
 
 /// What the source has taken from the log, as of its last step.
@@ -38,17 +39,30 @@ pub struct Reads {
     idle: Mutex<Vec<Session>>,
     tables: Mutex<HashMap<TableId, Arc<Table>>>,
     pub followed: watch::Sender<Followed>,
+    /// Limits the size of a row. Only a run has one.
+    pub budget: Option<Budget>,
+    /// When the log last told of a read that had to wait or to give way.
+    warned: Mutex<Option<Instant>>,
 }
 
 impl Reads {
-    pub fn new(config: MysqlConfig, server: String, gtids: Option<GtidSet>) -> Self {
+    pub fn new(config: MysqlConfig, server: String, gtids: Option<GtidSet>, budget: Option<Budget>) -> Self {
         let followed = watch::Sender::new(Followed { gtids, ..Followed::default() });
-        Self { config, server, idle: Mutex::default(), tables: Mutex::default(), followed, follows_log: true }
+        Self {
+            config,
+            server,
+            idle: Mutex::default(),
+            tables: Mutex::default(),
+            followed,
+            follows_log: true,
+            budget,
+            warned: Mutex::default(),
+        }
     }
 
     /// For reads that need fit no place in the log.
     pub fn alone(config: MysqlConfig, server: String) -> Self {
-        Self { follows_log: false, ..Self::new(config, server, None) }
+        Self { follows_log: false, ..Self::new(config, server, None, None) }
     }
 
     pub fn register(&self, table: Arc<Table>) {
@@ -135,8 +149,33 @@ impl Reads {
         }
     }
 
-    /// Returns whether every row was taken, or `None` if the table has been altered.
+    /// Returns whether every row was taken. `None` if the table has been altered, or the read has given way to a statement
+    /// that needs its lock; the session must then be dropped.
     pub async fn select(
+        &self,
+        session: &mut Session,
+        table: &Table,
+        clauses: &str,
+        sink: &mut dyn RowSink,
+    ) -> Result<Option<bool>> {
+        let (id, reader) = (&table.schema.id, session.conn.id());
+        tokio::select! {
+            outcome = self.select_unguarded(session, table, clauses, sink) => outcome,
+            other = locks::await_contention(self, id) => {
+                let mut other = other?;
+                locks::kill(&mut other, reader).await;
+                self.release(other);
+                let mut warned = lock(&self.warned);
+                if warned.is_none_or(|warned| warned.elapsed() >= WARNING_INTERVAL) {
+                    *warned = Some(Instant::now());
+                    tracing::warn!("a read of {id} waits for a session that has locked the table or needs to, and will start again");
+                }
+                Ok(None)
+            }
+        }
+    }
+
+    async fn select_unguarded(
         &self,
         session: &mut Session,
         table: &Table,
@@ -170,6 +209,11 @@ impl Reads {
             let mut rows = session.conn.exec_iter(&statement, ()).await?;
             while let Some(row) = rows.next().await? {
                 let values = row.unwrap();
+                let size =
+                    values.iter().map(|value| if let Value::Bytes(bytes) = value { bytes.len() } else { 0 }).sum();
+                if let Some(budget) = self.budget.filter(|budget| size > budget.largest_row()) {
+                    return Ok(Err(budget.refuse_row(&table.schema.id, size)));
+                }
                 for (index, (column, value)) in builder.columns.iter_mut().zip(&values).enumerate() {
                     bytes += if let Value::Bytes(bytes) = value { bytes.len() + 4 } else { 8 };
                     if *value == Value::NULL {
@@ -186,6 +230,8 @@ impl Reads {
                 }
                 if bytes >= BATCH_BYTES {
                     bytes = 0;
+                    // A server that keeps ahead of us would otherwise never let the guard of this read run.
+                    tokio::task::yield_now().await;
                     match table.finish(&mut builder).and_then(|batch| sink.accept(batch)) {
                         Ok(true) => {}
                         stopped => return Ok(stopped),
@@ -202,6 +248,7 @@ impl Reads {
         let outcome: mysql_async::Result<Result<bool>> = read.await;
         match (outcome, unfit) {
             (Err(error), _) if connect::is_altered(&error) => Ok(None),
+            (Err(error), _) if connect::code(&error) == Some(locks::WAIT_TIMED_OUT) => Ok(None),
             (Err(error), _) => Err(connect::failed(&session.login, error)),
             (Ok(_), Some(_)) if self.is_altered(table).await? => Ok(None),
             (Ok(_), Some(message)) => Err(Error::fatal(message)),

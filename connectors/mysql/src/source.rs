@@ -13,13 +13,17 @@ use std::time::{Duration, Instant};
 use ahash::AHashMap;
 use async_trait::async_trait;
 use mysql_async::binlog::events::Event;
-use pipeline_api::{CopyProgress, Error, Output, Result, Source, SourceState, Step, TableId, TableSchema, now_micros};
+use pipeline_api::{
+    CopyProgress, Error, HeldBack, Identities, Output, Result, Source, SourceState, Step, TableId, TableSchema,
+    now_micros,
+};
 use pipeline_snapshot::{LogHead, Purpose, SKIP_LOG};
 
-use crate::binlog::Binlog;
+use crate::binlog::{Binlog, FORMAT_DESCRIPTION};
 use crate::capture::{Capture, Survey};
 use crate::config::Startup;
 use crate::events::{self, Parsed, Rows, Start, Statement};
+use crate::history::BinlogFile;
 use crate::layout;
 use crate::open::State;
 use crate::position::{Partial, advance, ordinal};
@@ -34,6 +38,9 @@ const CURRENT_LAG: Duration = Duration::from_secs(2);
 const SURVEY_PATIENCE: Duration = Duration::from_secs(2);
 /// For what was altered with the binlog switched off.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(60);
+
+/// An idle server sends two heartbeats a second, so a longer silence is no evidence that it has nothing more.
+const IDLE_SILENCE: Duration = Duration::from_millis(1500);
 
 struct Transaction {
     start: Start,
@@ -73,6 +80,10 @@ pub struct MysqlSource {
     held: Option<Event>,
     /// The end of the last event.
     cursor: (String, u64),
+    /// The cursor's file.
+    file: Option<BinlogFile>,
+    /// When the server last sent anything.
+    heard: Instant,
     transaction: Option<Transaction>,
     maps: AHashMap<u64, Map>,
     /// It applies when the log gets to its mark.
@@ -94,6 +105,8 @@ impl MysqlSource {
             unread: Vec::new().into_iter(),
             held: None,
             cursor: (String::new(), 0),
+            file: None,
+            heard: Instant::now(),
             transaction: None,
             maps: AHashMap::new(),
             review,
@@ -130,7 +143,10 @@ impl MysqlSource {
                 let deadline = if is_between { deadline } else { Instant::now() + TRANSACTION_PATIENCE };
                 tokio::select! {
                     biased;
-                    chunk = binlog.next() => self.unread = chunk?.into_iter(),
+                    chunk = binlog.next() => {
+                        self.unread = chunk?.into_iter();
+                        self.heard = Instant::now();
+                    }
                     () = self.capture.snapshot.wakeup(), if is_between => break,
                     () = tokio::time::sleep_until(deadline.into()) => break,
                 }
@@ -138,6 +154,9 @@ impl MysqlSource {
             };
             bytes += event.data().len() + 1;
             self.cursor.1 = advance(self.cursor.1, event.header().log_pos());
+            if event.header().event_type_raw() == FORMAT_DESCRIPTION {
+                self.file = Some(BinlogFile { name: self.cursor.0.clone(), created: event.header().timestamp() });
+            }
             let taken = self.take(&event, output).await;
             if !taken.map_err(|error| error.within(format_args!("at {}:{}", self.cursor.0, self.cursor.1)))? {
                 self.held = Some(event);
@@ -155,6 +174,9 @@ impl MysqlSource {
         if self.position() > known && (known > 0 || has_ended_transaction || self.is_review_due()) {
             self.state.position.file.clone_from(&self.cursor.0);
             self.state.position.offset = self.cursor.1;
+            if self.state.details.file != self.file {
+                self.state.details.file.clone_from(&self.file);
+            }
         }
     }
 
@@ -306,6 +328,9 @@ impl MysqlSource {
 
     async fn take_rows(&mut self, rows: &Rows<'_>, output: &mut dyn Output) -> Result<bool> {
         let Some((id, layout)) = self.wanted(rows.table)? else { return Ok(true) };
+        if let Some(budget) = self.capture.reads.budget.filter(|budget| rows.images.len() > budget.largest_row()) {
+            return Err(budget.refuse_row(id, rows.images.len()));
+        }
         if !rows.is_complete {
             return Err(stop("rows were logged with columns left out. Set binlog_row_image = FULL in every session")
                 .within(format!("table {id}")));
@@ -398,7 +423,7 @@ impl Source for MysqlSource {
         Ok(Step {
             inside_transaction: self.transaction.is_some(),
             offset: self.state.position.ordinal(),
-            lag: self.lag,
+            lag: self.lag.max(Some(self.heard.elapsed()).filter(|silence| *silence > IDLE_SILENCE).unwrap_or_default()),
             copying: !snapshot.is_done(),
             caught_up: self.is_reviewed && snapshot.is_done(),
             finished: self.is_finished(),
@@ -440,9 +465,23 @@ impl Source for MysqlSource {
                 "the snapshot has finished; `pipeline resnapshot FILE --skip-log` takes it again",
             ));
         }
-        let collector =
-            self.capture.tables.get(id).ok_or_else(|| Error::fatal(format!("table {id} is not captured")))?;
-        self.capture.snapshot.copy_again(collector.table.schema.clone(), Purpose::Repair)
+        self.capture.snapshot.copy_again(self.capture.schema(id)?, Purpose::Repair)
+    }
+
+    fn copy_anew(&mut self, id: &TableId, is_known: bool) -> Result<()> {
+        self.capture.snapshot.begin(self.capture.schema(id)?, is_known)
+    }
+
+    fn cancel_copy(&mut self, id: &TableId) {
+        self.capture.snapshot.forget(id);
+    }
+
+    fn identities(&self) -> Identities {
+        self.capture.tables.iter().map(|(id, collector)| (id.clone(), vec![collector.table.identity()])).collect()
+    }
+
+    fn held_back(&self) -> Vec<HeldBack> {
+        self.capture.held_back.clone()
     }
 
     fn copies(&self) -> Vec<CopyProgress> {

@@ -128,6 +128,9 @@ impl Capture {
             let holder = holders.insert(from.clone(), None).unwrap_or(Some(from));
             holders.insert(to, holder);
         }
+        let identities: BTreeMap<TableId, u64> = (holders.values().flatten())
+            .filter_map(|holder| Some((holder.clone(), self.affected(holder, position)?.identity())))
+            .collect();
         for (id, holder) in holders {
             self.wants_survey |= self.config.captures(&id);
             let Some(old) = self.affected(&id, position) else { continue };
@@ -150,7 +153,11 @@ impl Capture {
                     }
                     table = statements.iter().fold(table, |table, alterations| evolve::altered(&table, alterations));
                 }
-                (Some(_), _) => table.needs_copy(Purpose::Repair, "another table has taken its name"),
+                (Some(holder), _) => {
+                    let known = identities.get(&holder).copied();
+                    table.successor = known.unwrap_or_else(|| Table::new_identity(&old.schema.id, position));
+                    table.needs_copy(Purpose::Repair, "another table has taken its name");
+                }
             }
             self.apply(&old, table)?;
         }

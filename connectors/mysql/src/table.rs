@@ -40,6 +40,9 @@ pub struct Table {
     /// One for each column of `schema`.
     pub attributes: Vec<Attribute>,
     pub last_column_id: u32,
+    /// See [`Table::identity`]. It is zero until another table has taken the name.
+    #[serde(default)]
+    pub successor: u64,
     /// By column name in lower case. A column that the log has yet to show may be here already.
     pub declared: BTreeMap<String, Declared>,
     /// Earlier events are skipped, and the table's copy holds their rows.
@@ -82,6 +85,15 @@ impl Table {
         self.attributes.iter().map(flavor).collect()
     }
 
+    /// For the checks of a file. A run has no use for the collations, since it compares exactly.
+    pub fn flavors_with_collations(&self) -> Vec<Option<Flavor>> {
+        let flavor = |(attribute, flavor): (&Attribute, Option<Flavor>)| {
+            let ignores_case = attribute.collation.as_ref().is_some_and(|(_, collation)| collation.ends_with("_ci"));
+            flavor.or(ignores_case.then_some(Flavor::CaseInsensitive))
+        };
+        self.attributes.iter().zip(self.flavors()).map(flavor).collect()
+    }
+
     /// One that has no columns until its first table map.
     pub fn unknown(id: &TableId) -> Self {
         let schema = Arc::new(TableSchema { id: id.clone(), columns: Vec::new(), key: Vec::new() });
@@ -89,11 +101,22 @@ impl Table {
             schema,
             attributes: Vec::new(),
             last_column_id: 0,
+            successor: 0,
             declared: BTreeMap::new(),
             since: 0,
             unreviewed: None,
             migration: None,
         }
+    }
+
+    /// The server has no lasting number for a table that a reader may see, so this one follows the logged renames.
+    pub fn identity(&self) -> u64 {
+        if self.successor == 0 { Self::new_identity(&self.schema.id, 0) } else { self.successor }
+    }
+
+    /// For the table that has this name from this position of the binlog on.
+    pub fn new_identity(id: &TableId, position: u64) -> u64 {
+        xxhash_rust::xxh3::xxh3_64_with_seed(id.to_string().as_bytes(), position)
     }
 
     pub fn position(&self, name: &str) -> Option<usize> {

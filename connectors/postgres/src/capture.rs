@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use ahash::AHashMap;
-use pipeline_api::{Event, Output, Result, TableId};
+use pipeline_api::{Error, Event, Output, Result, TableId, TableSchema};
 use pipeline_snapshot::{Purpose, Snapshot};
 
 use crate::catalog::{self, Found};
@@ -16,12 +16,18 @@ use crate::changes::Collector;
 use crate::config::PostgresConfig;
 use crate::connect::Session;
 use crate::evolve::{self, Evolved};
+use crate::lookahead::Lookahead;
 use crate::lsn::Lsn;
 use crate::pgoutput::{Relation, RelationColumn};
 use crate::reads::Reads;
+use crate::state::Unproven;
 use crate::table::Table;
-use crate::toast::Filler;
+use crate::toast::{Filled, Filler};
 use crate::types::Types;
+use crate::unlogged;
+
+/// A table with more keys that are [`Unproven`] is copied again, since each checkpoint would have to hold them.
+const MOST_UNPROVEN_KEYS: usize = 20_000;
 
 pub struct Capture {
     pub config: PostgresConfig,
@@ -34,6 +40,9 @@ pub struct Capture {
     pub estimates: HashMap<TableId, u64>,
     /// A schema or the set of tables has changed since the last checkpoint.
     pub has_changed: bool,
+    pub unproven: Unproven,
+    /// The transaction that the log is in.
+    pub open_transaction: Option<u32>,
 }
 
 impl Capture {
@@ -48,6 +57,14 @@ impl Capture {
         self.tables.values().map(|collector| (collector.table.schema.id.clone(), collector.table.clone())).collect()
     }
 
+    pub fn schema(&self, id: &TableId) -> Result<Arc<TableSchema>> {
+        let mut schemas = self.tables.values().map(|collector| &collector.table.schema);
+        schemas
+            .find(|schema| schema.id == *id)
+            .cloned()
+            .ok_or_else(|| Error::fatal(format!("table {id} is not captured")))
+    }
+
     /// Changes what is known of a table beside its schema. Its collected rows stay.
     pub fn amend(&mut self, oid: u32, change: impl FnOnce(&mut Table)) {
         if let Some(collector) = self.tables.get_mut(&oid) {
@@ -57,6 +74,15 @@ impl Capture {
 
     /// Emits a table's collected rows.
     pub async fn flush(&mut self, oid: u32, output: &mut dyn Output) -> Result<()> {
+        self.flush_looking_ahead(oid, None, output).await
+    }
+
+    pub async fn flush_looking_ahead(
+        &mut self,
+        oid: u32,
+        mut lookahead: Option<Lookahead<'_>>,
+        output: &mut dyn Output,
+    ) -> Result<()> {
         let Some(collector) = self.tables.get_mut(&oid).filter(|collector| !collector.is_empty()) else {
             return Ok(());
         };
@@ -64,11 +90,16 @@ impl Capture {
         if holes.is_empty() {
             return self.snapshot.absorb(Event::Changes(batch), output).await;
         }
-        let mut filler = Filler::start(&self.reads, &table, batch, holes).await?;
-        while let Some(piece) = filler.next().await? {
-            self.snapshot.absorb(Event::Changes(piece), output).await?;
+        let mut filler = Filler::new(&self.reads, &table, batch, &holes, self.open_transaction);
+        while let Some(Filled { batch, unproven, mark }) = filler.next(lookahead.as_mut()).await? {
+            for key in unproven {
+                let keys = self.unproven.entry(oid).or_default();
+                // Past the limit one entry stands for all, and no change takes it out.
+                keys.insert(if keys.len() < MOST_UNPROVEN_KEYS { key } else { 0 }, mark);
+            }
+            self.snapshot.absorb(Event::Changes(batch), output).await?;
         }
-        if filler.is_stale() {
+        if filler.is_stale {
             self.snapshot.mend(
                 table.schema.clone(),
                 Purpose::Repair,
@@ -78,10 +109,28 @@ impl Capture {
         Ok(())
     }
 
+    /// Copies each table in which a placeholder has turned out to be a key's last change, now that the log is at `position`.
+    pub fn repair_placeholders(&mut self, position: Lsn) -> Result<()> {
+        let is_over =
+            |_: &u32, keys: &mut BTreeMap<u64, Lsn>| keys.is_empty() || keys.values().any(|mark| *mark <= position);
+        for (oid, keys) in self.unproven.extract_if(.., is_over).collect::<Vec<_>>() {
+            if let Some(collector) = self.tables.get(&oid).filter(|_| !keys.is_empty()) {
+                let schema = collector.table.schema.clone();
+                tracing::warn!(
+                    "copying {} again, because some large values that the log left out could not be matched with their \
+                     changes. REPLICA IDENTITY FULL avoids this",
+                    schema.id
+                );
+                self.snapshot.copy_again(schema, Purpose::Repair)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Replaces a table whose collected rows have been emitted.
     pub fn apply(&mut self, old: &Table, Evolved { table, copy }: Evolved) -> Result<()> {
         let schema = table.schema.clone();
-        self.has_changed |= table.flavors() != old.flavors();
+        self.has_changed |= table.flavors() != old.flavors() || table.identities() != old.identities();
         if schema != old.schema {
             self.has_changed = true;
             tracing::info!("the schema of {} has changed", schema.id);
@@ -105,7 +154,7 @@ impl Capture {
             .columns
             .iter()
             .map(|column| self.config.capture.column_type(&old.schema.id, &column.name, &resolve(column)));
-        self.apply(old, evolve::from_relation(old, relation, now.as_ref().map(|now| &now.table), types.collect()))
+        self.apply(old, evolve::from_relation(old, relation, now.as_ref(), types.collect()))
     }
 
     /// Starts to capture a table. Its copy holds whatever changed before `since`.
@@ -113,7 +162,7 @@ impl Capture {
         self.has_changed = true;
         let retired = self.retired.remove(found.id());
         let mut table =
-            retired.as_ref().map_or_else(|| found.table.clone(), |old| evolve::from_catalog(old, found, false).table);
+            retired.as_ref().map_or_else(|| found.table.clone(), |old| evolve::from_catalog(old, found, None).table);
         table.since = since.unwrap_or_default();
         if since.is_some() {
             self.snapshot.begin(table.schema.clone(), retired.is_some())?;
@@ -135,7 +184,7 @@ impl Capture {
         self.estimates = survey.iter().map(|found| (found.id().clone(), found.estimated_rows())).collect();
         let mut known = self.sorted();
         let is_different = |found: &&Found| {
-            known.remove(found.id()).is_none_or(|old| evolve::from_catalog(&old, found, false).table != *old)
+            known.remove(found.id()).is_none_or(|old| evolve::from_catalog(&old, found, None).table != *old)
         };
         let different: Vec<_> = survey.iter().filter(is_different).map(|found| found.id().clone()).collect();
         different.into_iter().chain(known.into_keys()).collect()
@@ -150,10 +199,13 @@ impl Capture {
         if different.iter().any(|id| find(survey, id) != find(&current, id)) {
             return Ok(false);
         }
+        let mut logged = HashMap::new();
         // All go before any comes back, because two tables may have swapped their names.
         for old in different.iter().filter_map(|id| known.get(id)) {
             match find(survey, &old.schema.id) {
-                Some(_) => drop(self.tables.remove(&old.oid)),
+                Some(_) => {
+                    logged.extend(self.tables.remove(&old.oid).map(|collector| (old.oid, collector.since_new_leaf)))
+                }
                 None => {
                     self.retire(old);
                     if catalog::describe(&self.session, &self.config, &[old.oid]).await?.is_empty() {
@@ -168,21 +220,10 @@ impl Capture {
                 self.add(found, Some(mark))?;
                 continue;
             };
-            let evolved = evolve::from_catalog(old, found, self.has_filled_new_partition(old, found).await);
-            self.apply(old, evolved)?;
+            let logged = logged.remove(&old.oid).unwrap_or_default();
+            let unlogged = unlogged::find_changes(&self.session, old, found, &logged).await;
+            self.apply(old, evolve::from_catalog(old, found, unlogged))?;
         }
         Ok(true)
-    }
-
-    /// Rows that a partition held when it was attached are not in the log.
-    async fn has_filled_new_partition(&self, old: &Table, found: &Found) -> bool {
-        for leaf in found.facts.leaves.iter().filter(|leaf| !old.leaves.contains_key(&leaf.oid)) {
-            let Some(creator) = leaf.born_attached_by else { return true };
-            let query = format!("SELECT EXISTS (SELECT FROM ONLY {} WHERE xmin = '{creator}')", leaf.sql_name);
-            if self.session.value(&query, &[]).await.unwrap_or(true) {
-                return true;
-            }
-        }
-        false
     }
 }

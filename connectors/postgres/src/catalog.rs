@@ -1,6 +1,6 @@
 //! What the catalog says of the tables now. None of these queries waits for a lock on a table.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use pipeline_api::{Column, ColumnType, Result, TableId, TableSchema};
@@ -35,7 +35,17 @@ pub struct Facts {
     pub hides_rows: bool,
     /// The `attnum`s of the index that identifies a row.
     key: Vec<i16>,
+    /// The oid of that index's constraint, which REINDEX keeps.
+    key_constraint: Option<u32>,
+    /// The schema and the name of each table that inherits from it and is no partition.
+    pub children: Vec<[String; 2]>,
+    /// The publication names it or a parent, and does not just take all tables of a schema or the database.
+    pub is_listed: bool,
+    /// No transaction from this id on had ended when these facts were read.
+    pub next_transaction: u32,
     pub columns: Vec<ColumnFacts>,
+    /// The highest `attnum` that has been given out.
+    pub last_number: i16,
     pub leaves: Vec<Leaf>,
     membership: Option<u32>,
     /// The publication has a row filter or a column list for it.
@@ -73,6 +83,8 @@ pub struct Leaf {
     pub is_logged: bool,
     /// The transaction that both created and attached it, if one did.
     pub born_attached_by: Option<u32>,
+    /// It was created with PARTITION OF, and so has never had a row outside its parent.
+    pub is_born_partition: bool,
     estimated_rows: u64,
 }
 
@@ -123,6 +135,9 @@ const FACTS: &str = r#"
                      AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END) AS identity,
                (SELECT i.xmin::text::int8 FROM pg_inherits i, pg_type t
                 WHERE inhrelid = l.oid AND t.oid = reltype AND t.xmin = i.xmin LIMIT 1) AS born_attached_by,
+               EXISTS (SELECT FROM pg_attribute own JOIN pg_attribute system USING (attrelid)
+                       WHERE attrelid = l.oid AND own.attinhcount > 0 AND system.attnum = -1
+                       AND own.xmin = system.xmin AND own.cmin = system.cmin) AS is_born_partition,
                CASE WHEN reltuples > 0 THEN reltuples ELSE greatest(pg_stat_get_live_tuples(l.oid), 0) END::int8 AS estimated_rows
         FROM tree JOIN pg_class l USING (oid) WHERE relkind <> 'p'),
     families AS (
@@ -130,11 +145,19 @@ const FACTS: &str = r#"
     SELECT c.oid::int8, nspname AS namespace, relname AS name, relkind = 'p' AS is_partitioned,
            relreplident = 'f' AS has_full_identity, has_table_privilege(c.oid, 'SELECT') AS can_select,
            has_schema_privilege(n.oid, 'USAGE') AS can_use_schema, pg_has_role(relowner, 'USAGE') AS is_owned,
-           row_security_active(c.oid) AS hides_rows, COALESCE(families.leaves, '[]') AS leaves,
+           row_security_active(c.oid) AS hides_rows, relnatts AS last_number, COALESCE(families.leaves, '[]') AS leaves,
            COALESCE((SELECT (indkey::int2[])[0:indnkeyatts - 1] FROM pg_index
                      WHERE indrelid = c.oid AND indimmediate AND indisvalid
                      AND (indisprimary OR indisreplident AND relreplident = 'i')
                      ORDER BY indisreplident AND relreplident = 'i' DESC LIMIT 1), '{}') AS key,
+           (SELECT k.oid::int8 FROM pg_index JOIN pg_constraint k ON conindid = indexrelid AND conrelid = indrelid
+            WHERE indrelid = c.oid AND contype IN ('p', 'u') AND (indisprimary OR indisreplident AND relreplident = 'i')
+            ORDER BY indisreplident AND relreplident = 'i' DESC LIMIT 1) AS key_constraint,
+           ARRAY(SELECT json_build_array(s.nspname, child.relname) FROM pg_inherits
+                 JOIN pg_class child ON child.oid = inhrelid JOIN pg_namespace s ON s.oid = child.relnamespace
+                 WHERE inhparent = c.oid AND NOT child.relispartition AND child.relpersistence <> 't' ORDER BY child.oid) AS children,
+           EXISTS (SELECT FROM pg_publication_rel r WHERE r.oid = member.oid AND prpubid = p.oid) AS is_listed,
+           pg_snapshot_xmax(pg_current_snapshot())::text::int8 % 4294967296 AS next_transaction,
            (SELECT COALESCE(json_agg(a ORDER BY number), '[]') FROM (
                 SELECT attnum AS number, attname AS name, atttypid::int8 AS type_oid, atttypmod AS typmod,
                        attndims AS dimensions, NOT attnotnull AS nullable, a.xmin::text::int8 AS version,
@@ -215,6 +238,8 @@ fn table_of(facts: &Facts, types: &Types, config: &PostgresConfig) -> Table {
         cast: column.cast.clone(),
         version: Some(column.version),
         labels: types.labels(column.type_oid),
+        members: types.members(column.type_oid),
+        comparison: types.comparison(column.type_oid),
     };
     let key = facts.key.iter().map(|number| published.iter().position(|column| column.number == *number));
     let (key, columns) = (key.collect::<Option<_>>().unwrap_or_default(), published.iter().map(column).collect());
@@ -223,6 +248,10 @@ fn table_of(facts: &Facts, types: &Types, config: &PostgresConfig) -> Table {
         schema: Arc::new(TableSchema { id, columns, key }),
         attributes: published.iter().map(attribute).collect(),
         last_column_id: facts.columns.last().map_or(0, |column| column.number as u32),
+        last_number: facts.last_number,
+        mislaid: BTreeMap::new(),
+        key_constraint: facts.key_constraint,
+        is_retyped: false,
         is_partitioned: facts.is_partitioned,
         has_whole_old_rows: facts.has_full_identity && facts.leaves.iter().all(|leaf| leaf.has_full_identity),
         leaves: facts

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Change, ChangeBatch, Changes, Error, Op, Result, RowsBuilder};
+use pipeline_api::{Change, ChangeBatch, Changes, Error, Op, Result, RowsBuilder, TableSchema, Unreadable};
 
 use pipeline_snapshot::SKIP_LOG;
 
-use crate::decode;
 use crate::lsn::Lsn;
 use crate::pgoutput::{Field, Row, Tuple};
 use crate::table::Table;
 use crate::toast::Hole;
+use crate::{decode, encoding};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Transaction {
@@ -26,13 +26,35 @@ pub struct Collector {
     rows: RowsBuilder,
     changes: Vec<Change>,
     holes: Vec<Hole>,
+    /// The transactions that the log has shown since it announced a partition that the last review did not know.
+    pub since_new_leaf: Vec<u32>,
+}
+
+/// With more, a new partition's rows are not traced, and the table is copied again.
+const MOST_TRACED_TRANSACTIONS: usize = 100_000;
+
+/// Tells a logged row's key from the table's other keys.
+pub fn key_digest(schema: &TableSchema, tuple: Option<Tuple>) -> u64 {
+    let values: Values = tuple.into_iter().flat_map(Tuple::fields).map(Field::text).collect();
+    digest_of(schema, &values)
+}
+
+fn digest_of(schema: &TableSchema, values: &Values) -> u64 {
+    let parts = schema.key.iter().map(|&index| values.get(index).copied().flatten().unwrap_or_default());
+    parts.fold(0, |digest, part| xxhash_rust::xxh3::xxh3_64_with_seed(part, digest))
 }
 
 type Values<'a> = Vec<Option<&'a [u8]>>;
 
 impl Collector {
     pub fn new(table: Arc<Table>) -> Self {
-        Self { rows: RowsBuilder::new(&table.schema), table, changes: Vec::new(), holes: Vec::new() }
+        Self {
+            rows: RowsBuilder::new(&table.schema),
+            table,
+            changes: Vec::new(),
+            holes: Vec::new(),
+            since_new_leaf: Vec::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -48,7 +70,14 @@ impl Collector {
             .collect()
     }
 
-    pub fn push(&mut self, row: &Row, transaction: Transaction) -> Result<()> {
+    /// With `checks_encoding`, it returns a new row that is not UTF-8 instead of adding it.
+    pub fn push(&mut self, row: &Row, transaction: Transaction, checks_encoding: bool) -> Result<Option<Unreadable>> {
+        if !self.table.new_leaves.is_empty()
+            && self.since_new_leaf.last() != Some(&transaction.id)
+            && self.since_new_leaf.len() < MOST_TRACED_TRANSACTIONS
+        {
+            self.since_new_leaf.push(transaction.id);
+        }
         let schema = &self.table.schema;
         if row.old.iter().chain(&row.new).any(|tuple| tuple.len != schema.columns.len()) {
             return Err(Error::fatal(format!(
@@ -57,13 +86,12 @@ impl Collector {
             )));
         }
         // The server labels an old row by the root's identity, but fills it by the partition's.
-        let old_is_whole = row.old_is_whole && (self.table.has_whole_old_rows || !self.table.is_partitioned);
+        let mut old_is_whole = row.old_is_whole && (self.table.has_whole_old_rows || !self.table.is_partitioned);
         if schema.key.is_empty() && (row.is_update || row.new.is_none()) && !old_is_whole {
             let lack = "its whole old row, and the table has no key. Give it and each partition REPLICA IDENTITY FULL";
             return Err(self.unmatchable(lack, transaction));
         }
-        let text = |field| if let Field::Text(text) = field { Some(text) } else { None };
-        let old: Option<Values> = row.old.map(|tuple| tuple.fields().map(text).collect());
+        let mut old: Option<Values> = row.old.map(|tuple| tuple.fields().map(Field::text).collect());
         if old.as_ref().is_some_and(|old| !old_is_whole && schema.key.iter().any(|&index| old[index].is_none())) {
             return Err(self.unmatchable("its old key. Give each partition the table's replica identity", transaction));
         }
@@ -73,18 +101,46 @@ impl Collector {
                 missing.push(index);
                 None
             }),
-            field => text(field),
+            field => field.text(),
         };
-        let new: Option<Values> = row.new.map(|tuple| tuple.fields().enumerate().map(value).collect());
+        let mut new: Option<Values> = row.new.map(|tuple| tuple.fields().enumerate().map(value).collect());
+        let mut is_update = row.is_update;
 
+        let mut unreadable = None;
+        if checks_encoding {
+            if let Some(values) = old.as_mut().filter(|values| encoding::first_invalid(values).is_some()) {
+                // That row has failed before, so at most an earlier version of it has been delivered.
+                let others = values.iter_mut().enumerate().filter(|(index, _)| !schema.key.contains(index));
+                others.for_each(|(_, value)| *value = None);
+                old_is_whole = false;
+                if schema.key.is_empty() || encoding::first_invalid(values).is_some() {
+                    old = None;
+                    is_update = false;
+                }
+            }
+            if let Some(values) = &new
+                && let Some(column) = encoding::first_invalid(values)
+            {
+                let change = Change { op: Op::Insert, position: transaction.commit.0, ..Change::default() };
+                unreadable = Some(encoding::unreadable(schema, values, column, change));
+                // The last good version stays, unless no later change could find it.
+                old.take_if(|old| {
+                    !schema.key.is_empty() && schema.key.iter().all(|&index| old[index] == values[index])
+                });
+                new = None;
+            }
+        }
+
+        let key = new.as_ref().filter(|_| !missing.is_empty()).map(|new| digest_of(schema, new));
         match (&old, &new) {
+            (None, None) => {}
             (Some(old), Some(new)) if schema.key.iter().any(|&index| old[index] != new[index]) => {
                 self.add(Op::Delete, Some(old), None, transaction)?;
                 self.mark_partial(old_is_whole);
                 self.add(Op::Insert, None, Some(new), transaction)?;
                 self.changes.iter_mut().rev().take(2).for_each(|change| change.moves_key = true);
             }
-            (old, Some(new)) if row.is_update => {
+            (old, Some(new)) if is_update => {
                 self.add(Op::Update, old.as_ref().filter(|_| old_is_whole), Some(new), transaction)?
             }
             (_, Some(new)) => self.add(Op::Insert, None, Some(new), transaction)?,
@@ -93,10 +149,10 @@ impl Collector {
                 self.mark_partial(old_is_whole);
             }
         }
-        if !missing.is_empty() {
-            self.holes.push(Hole { change: self.changes.len() - 1, columns: missing });
+        if let Some(key) = key {
+            self.holes.push(Hole { change: self.changes.len() - 1, columns: missing, key });
         }
-        Ok(())
+        Ok(unreadable)
     }
 
     /// Says whether the delete that was just added holds its key alone.

@@ -30,6 +30,8 @@ pub struct Server {
     pub login: Login,
     pub database: String,
     pub application: String,
+    /// Limits the size of a row. Only a run has one.
+    pub budget: Option<pipeline_api::Budget>,
 }
 
 #[derive(Debug, Clone)]
@@ -70,6 +72,7 @@ impl PostgresConfig {
                 login,
                 database: database_of(&capture.tables, options),
                 application: format!("pipeline {pipeline}"),
+                budget: None,
             },
             place: options.place("type"),
             capture,
@@ -133,7 +136,8 @@ impl SourceConfig for PostgresConfig {
     }
 
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
-        crate::open::open(self, context).await
+        let server = Server { budget: Some(context.budget), ..self.server.clone() };
+        crate::open::open(&Self { server, ..self.clone() }, context).await
     }
 
     fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {

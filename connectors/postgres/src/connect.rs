@@ -19,10 +19,11 @@ use crate::lsn::Lsn;
 use crate::sql;
 
 /// Fixes how values are spelt, whatever the server's or the role's defaults. With `row_security` off, a policy that would
-/// hide rows is an error. With `synchronous_commit=local`, a mark in the log waits for no standby.
+/// hide rows is an error. With `synchronous_commit=local`, a mark in the log waits for no standby. The `lock_timeout`
+/// is below the server's usual `deadlock_timeout`, so that we give up before an application's transaction is chosen to.
 pub const SETTINGS: &str = "-c DateStyle=ISO,YMD -c TimeZone=UTC -c IntervalStyle=postgres -c extra_float_digits=3 \
     -c bytea_output=hex -c standard_conforming_strings=on -c row_security=off -c synchronous_commit=local \
-    -c statement_timeout=0 -c lock_timeout=0 -c idle_session_timeout=0 -c idle_in_transaction_session_timeout=0 \
+    -c statement_timeout=0 -c lock_timeout=400ms -c idle_session_timeout=0 -c idle_in_transaction_session_timeout=0 \
     -c default_transaction_read_only=off -c default_transaction_isolation=read\\ committed -c jit=off \
     -c max_parallel_workers_per_gather=0";
 
@@ -31,6 +32,10 @@ pub const SETTINGS: &str = "-c DateStyle=ISO,YMD -c TimeZone=UTC -c IntervalStyl
 pub const SET_SEARCH_PATH: &str = "\
     SELECT pg_catalog.set_config('search_path', COALESCE(pg_catalog.string_agg(DISTINCT pg_catalog.quote_ident(nspname), ','), ''), false) \
     FROM pg_catalog.pg_opclass JOIN pg_catalog.pg_namespace n ON n.oid = opcnamespace WHERE nspname <> 'pg_catalog'";
+
+/// Makes a server process that waits or works notice that we have gone. Servers on other systems refuse the setting.
+pub const END_WITH_CLIENT: &str =
+    "SELECT set_config('client_connection_check_interval', '250ms', false) WHERE version() ~* 'linux'";
 
 pub const KEEPALIVE: Duration = Duration::from_secs(10);
 
@@ -106,6 +111,8 @@ pub struct Session {
     client: Client,
     /// As in `server_version_num`.
     pub version: i32,
+    /// See [`crate::encoding`].
+    pub is_sql_ascii: bool,
     _connection: AbortOnDropHandle<Result<(), tokio_postgres::Error>>,
 }
 
@@ -138,10 +145,13 @@ impl Session {
             server: server.clone(),
             client,
             version: 0,
+            is_sql_ascii: false,
             _connection: AbortOnDropHandle::new(tokio::spawn(connection)),
         };
         session.execute(SET_SEARCH_PATH).await?;
         session.version = session.value("SELECT current_setting('server_version_num')::int4", &[]).await?;
+        session.is_sql_ascii = session.value("SELECT current_setting('server_encoding') = 'SQL_ASCII'", &[]).await?;
+        session.execute(END_WITH_CLIENT).await?;
         Ok(session)
     }
 
@@ -173,6 +183,15 @@ impl Session {
     /// Several statements run as one transaction.
     pub async fn execute(&self, sql: &str) -> Result<()> {
         self.client.batch_execute(sql).await.map_err(|error| client_error(&self.server, &error))
+    }
+
+    /// Like [`Session::execute`], and returns `false` if a lock was not to be had in time.
+    pub async fn try_execute(&self, sql: &str) -> Result<bool> {
+        match self.client.batch_execute(sql).await {
+            Ok(()) => Ok(true),
+            Err(error) if error.code().is_some_and(|code| code.code() == crate::locks::TIMED_OUT) => Ok(false),
+            Err(error) => Err(client_error(&self.server, &error)),
+        }
     }
 
     pub async fn mark_log(&self) -> Result<Lsn> {

@@ -12,6 +12,8 @@ use pipeline_snapshot::Purpose;
 use crate::catalog::{Found, Leaf};
 use crate::pgoutput::{Relation, RelationColumn};
 use crate::table::{Attribute, Storage, Table};
+use crate::trace::trace;
+use crate::types::keeps_spelling;
 
 pub struct Evolved {
     pub table: Table,
@@ -38,31 +40,51 @@ pub fn fits(table: &Table, relation: &Relation) -> bool {
 }
 
 /// The table with the layout that the log shows. `now` is the same table in the catalog, and `types` has one for each column.
-pub fn from_relation(old: &Table, relation: &Relation, now: Option<&Table>, types: Vec<ColumnType>) -> Evolved {
-    let (origins, is_certain) = match trace_columns(old, relation, now) {
-        Some(origins) => (origins, true),
-        None => (relation.columns.iter().map(|column| (position(old, &column.name), None)).collect(), false),
-    };
+pub fn from_relation(old: &Table, relation: &Relation, now: Option<&Found>, types: Vec<ColumnType>) -> Evolved {
+    let traced = trace(old, &relation.columns, now.map(|now| &now.facts));
+    let is_certain = traced.iter().all(|traced| traced.number.is_some() && !traced.is_doubtful);
+    let is_claimed = |number: i16| traced.iter().any(|traced| traced.number == Some(number));
+    let now = now.map(|now| &now.table);
     let mut table = Table { attributes: Vec::new(), ..old.clone() };
+    let unclaimed = old.numbered_columns().filter(|(number, _)| !is_certain && !is_claimed(*number));
+    table.mislaid = unclaimed.map(|(number, column)| (number, column.clone())).collect();
+
     let mut columns = Vec::new();
-    for ((column, (was, is_now)), ty) in relation.columns.iter().zip(origins).zip(types) {
-        let current = now.zip(is_now).map(|(now, index)| (&now.schema.columns[index], &now.attributes[index]));
-        let previous = was.map(|index| (&old.schema.columns[index], &old.attributes[index]));
+    for ((column, traced), ty) in relation.columns.iter().zip(&traced).zip(types) {
+        let index_in = |table: &Table| {
+            traced.number.and_then(|number| table.attributes.iter().position(|known| known.number == Some(number)))
+        };
+        let mislaid = traced.number.and_then(|number| old.mislaid.get(&number));
+        let namesake = position(old, &column.name).filter(|&index| match old.attributes[index].number {
+            Some(number) => traced.number.is_none() && !is_claimed(number),
+            None => mislaid.is_none() && !columns.iter().any(|taken: &Column| taken.id == old.schema.columns[index].id),
+        });
+        let current =
+            now.and_then(|now| index_in(now).map(|index| (&now.schema.columns[index], &now.attributes[index])));
+        let previous = index_in(old).or(namesake).map(|index| (&old.schema.columns[index], &old.attributes[index]));
         let alike = [previous, current]
             .into_iter()
             .flatten()
             .find(|(_, known)| (known.type_oid, known.typmod) == (column.type_oid, column.typmod));
-        let id = previous.map_or_else(|| next_id(&mut table), |(column, _)| column.id);
-        let nullable = previous.is_none_or(|(column, _)| column.nullable);
-        columns.push(Column::new(id, &column.name, alike.map_or(ty, |(column, _)| column.ty.clone()), nullable));
+        let known = previous.map(|(column, _)| column).or(mislaid);
+        let free_id = known.map(|known| known.id).filter(|id| columns.iter().all(|taken| taken.id != *id));
+        let id = free_id.unwrap_or_else(|| next_id(&mut table));
+        let ty = alike.map_or(ty, |(column, _)| column.ty.clone());
+        columns.push(Column {
+            is_untraced: traced.is_doubtful || known.is_some_and(|known| known.is_untraced),
+            ..Column::new(id, &column.name, ty, known.is_none_or(|known| known.nullable))
+        });
         table.attributes.push(Attribute {
-            number: previous.or(current).and_then(|(_, known)| known.number).filter(|_| is_certain),
+            number: traced.number,
             type_oid: column.type_oid,
             typmod: column.typmod,
             cast: alike.or(current).or(previous).map_or_else(String::new, |(_, known)| known.cast.clone()),
             version: previous.and_then(|(_, known)| known.version),
             labels: alike.map(|(_, known)| known.labels.clone()).unwrap_or_default(),
+            members: alike.map(|(_, known)| known.members.clone()).unwrap_or_default(),
+            comparison: alike.and_then(|(_, known)| known.comparison.clone()),
         });
+        table.is_retyped |= previous.is_some_and(|(_, known)| !keeps_spelling(known.type_oid, column.type_oid));
     }
 
     let old_key = old.schema.key_ids().into_iter().map(|id| columns.iter().position(|column| column.id == id));
@@ -80,38 +102,6 @@ pub fn from_relation(old: &Table, relation: &Relation, now: Option<&Table>, type
     Evolved::new(old, table, (!is_certain).then_some("it was altered several times, and its columns cannot be traced"))
 }
 
-/// For each logged column, its index in `old` and in `now`.
-type Origins = Vec<(Option<usize>, Option<usize>)>;
-
-/// Columns never change their order, and new ones come last. So a column that is both in `old` and in the catalog is in
-/// every layout between, whatever its name. One that has been dropped since can be told by its name alone.
-fn trace_columns(old: &Table, relation: &Relation, now: Option<&Table>) -> Option<Origins> {
-    let index_now = |number| now.and_then(|now| now.attributes.iter().position(|attribute| attribute.number == number));
-    let name_now = |index: Option<usize>| now.zip(index).map(|(now, index)| &now.schema.columns[index].name);
-    let mut logged = relation.columns.iter().peekable();
-    let mut origins = Origins::new();
-    for (index, (column, attribute)) in old.schema.columns.iter().zip(&old.attributes).enumerate() {
-        let is_now = index_now(Some(attribute.number?));
-        let is_next = logged.next_if(|next| next.name == column.name || Some(&next.name) == name_now(is_now)).is_some();
-        let is_name_reused = is_now.is_none() && now.is_some_and(|now| position(now, &column.name).is_some());
-        match (is_next, is_now) {
-            (true, _) if is_name_reused => return None,
-            (true, _) => origins.push((Some(index), is_now)),
-            (false, Some(_)) => return None,
-            (false, None) => {}
-        }
-    }
-    for added in logged {
-        let is_now = position(now?, &added.name)?;
-        let number = now?.attributes[is_now].number;
-        if old.attributes.iter().any(|attribute| attribute.number >= number) {
-            return None;
-        }
-        origins.push((None, Some(is_now)));
-    }
-    Some(origins)
-}
-
 /// The table with these columns nullable, as a logged row has shown them to be.
 pub fn relaxed(old: &Table, columns: &[usize]) -> Evolved {
     let mut schema = (*old.schema).clone();
@@ -125,20 +115,34 @@ pub fn relaxed(old: &Table, columns: &[usize]) -> Evolved {
 }
 
 /// The table as the catalog has it. The log must have passed the moment at which the catalog was read.
-pub fn from_catalog(old: &Table, found: &Found, has_filled_new_partition: bool) -> Evolved {
+/// `unlogged` is what [`crate::unlogged::find_changes`] has found.
+pub fn from_catalog(old: &Table, found: &Found, unlogged: Option<&'static str>) -> Evolved {
     let now = &found.table;
     let is_replaced = now.oid != old.oid;
     let origin = |(column, attribute): (&Column, &Attribute)| {
         let by_number = old.attributes.iter().position(|known| !is_replaced && known.number == attribute.number);
-        by_number.or(position(old, &column.name).filter(|&index| is_replaced || old.attributes[index].number.is_none()))
+        let is_mislaid = attribute.number.is_some_and(|number| old.mislaid.contains_key(&number));
+        let is_unnumbered = |index: usize| old.attributes[index].number.is_none() && !is_mislaid;
+        by_number.or(position(old, &column.name).filter(|&index| is_replaced || is_unnumbered(index)))
     };
     let origins: Vec<Option<usize>> = now.schema.columns.iter().zip(&now.attributes).map(origin).collect();
 
     let (last_column_id, truncated_by, since) = (old.last_column_id, old.truncated_by, old.since);
     let mut table = Table { last_column_id, truncated_by, since, ..now.clone() };
     let mut schema = (*now.schema).clone();
-    for (column, origin) in schema.columns.iter_mut().zip(&origins) {
-        column.id = origin.map_or_else(|| next_id(&mut table), |index| old.schema.columns[index].id);
+    let has_unnumbered = !is_replaced && old.attributes.iter().any(|attribute| attribute.number.is_none());
+    let mislaid = |attribute: &Attribute| attribute.number.and_then(|number| old.mislaid.get(&number));
+    let mut taken: Vec<u32> = now.attributes.iter().filter_map(mislaid).map(|column| column.id).collect();
+    if is_replaced {
+        taken.clear();
+    }
+    for ((column, attribute), origin) in schema.columns.iter_mut().zip(&now.attributes).zip(&origins) {
+        let matched = origin.map(|index| &old.schema.columns[index]).filter(|known| !taken.contains(&known.id));
+        let known = mislaid(attribute).filter(|_| !is_replaced).or(matched);
+        column.id = known.map_or_else(|| next_id(&mut table), |known| known.id);
+        // A column that is new by its number may be one that the log showed under another name.
+        column.is_untraced = known.map_or(has_unnumbered, |known| known.is_untraced);
+        taken.push(column.id);
     }
     // A key that the log has shown keeps the order that its records have had since.
     let is_reordered = schema.key.len() == old.schema.key.len()
@@ -177,15 +181,25 @@ pub fn from_catalog(old: &Table, found: &Found, has_filled_new_partition: bool) 
             before.type_oid == attribute.type_oid && before.labels.iter().any(|label| !attribute.labels.contains(label))
         })
     };
+    let has_lost_member = |(attribute, before): (&Attribute, Option<&Attribute>)| {
+        before.is_some_and(|before| before.members.iter().any(|member| !attribute.members.contains(member)))
+    };
+    let is_retyped = |(attribute, before): (&Attribute, Option<&Attribute>)| {
+        before.is_some_and(|before| !keeps_spelling(before.type_oid, attribute.type_oid))
+    };
+    let has_new_key = old.key_constraint.is_some() && now.key_constraint != old.key_constraint;
     let reuses_name =
         |(column, origin): (&Column, &Option<usize>)| origin.is_none() && position(old, &column.name).is_some();
     let reasons = [
         (is_replaced, "another table has taken its name"),
         (now.membership != old.membership, "it was out of the publication for a while"),
         (has_lost_leaf, "a partition was detached or dropped"),
-        (has_filled_new_partition, "a partition was attached that may have held rows"),
         (is_rewritten && is_altered, "ALTER TABLE rewrote its rows"),
         (is_rewritten && now.is_partitioned, "a partition was truncated or rewritten"),
+        (unlogged.is_some(), unlogged.unwrap_or_default()),
+        (old.is_retyped || pairs().any(is_retyped), "a column's new type may spell its values differently"),
+        (pairs().any(has_lost_member), "a composite type of its columns was altered"),
+        (has_new_key && old.schema.key_ids() == table.schema.key_ids(), "its key was dropped and added again"),
         (pairs().any(has_lost_label), "a label of an enum was renamed"),
         (now.schema.columns.iter().zip(&origins).any(reuses_name), "a new column has the name of an old one"),
     ];

@@ -47,6 +47,23 @@ pub async fn divergence(session: &Session, config: &PostgresConfig, state: &Stat
     })
 }
 
+/// An error if the server holds its log back from us until a standby that is not there has received it.
+pub async fn absent_standby(session: &Session, config: &PostgresConfig) -> Result<Option<Problem>> {
+    if session.version < VERSION {
+        return Ok(None);
+    }
+    let query = "
+        SELECT min(name) FROM unnest(string_to_array(translate(current_setting('synchronized_standby_slots'), ' \"', ''), ',')) name
+        WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = lower(name) AND active)
+        AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $1 AND NOT failover)";
+    let Some(name) = session.value::<Option<String>>(query, &[&config.slot]).await? else { return Ok(None) };
+    let message = format!(
+        "the server sends no changes, because synchronized_standby_slots names slot {name}, which is not in use"
+    );
+    let problem = Problem::error(message).fix("start that standby, or take its slot out of synchronized_standby_slots");
+    Ok(Some(Problem { transient: true, ..problem.about_writing() }))
+}
+
 /// A warning if there is a standby that the pipeline may get ahead of.
 pub async fn check(session: &Session) -> Result<Option<Problem>> {
     let query = "SELECT min(slot_name::text) FROM pg_replication_slots

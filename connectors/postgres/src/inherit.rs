@@ -27,6 +27,7 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState], applies: bo
             position.partial.is_none()
                 && details.copies.is_empty()
                 && details.legs.is_empty()
+                && details.unproven.is_empty()
                 && !details.abandoned
                 && !details.finished
         };
@@ -75,6 +76,6 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState], applies: bo
             details.tables.push(table);
         }
     }
-    let (position, timeline) = (Position { lsn: first.position.lsn, partial: None }, first.details.timeline);
+    let (position, timeline) = (Position { lsn: first.position.lsn, ..Position::default() }, first.details.timeline);
     State { position, details: Details { timeline, made_slot: true, ..details } }.store()
 }

@@ -1,10 +1,10 @@
 //! Everything that must hold on the server before a run, each with the statement that makes it hold.
 
-use pipeline_api::{FoundTable, Inspection, Problem, Result, SourceState, Warning};
+use pipeline_api::{FoundTable, HeldBack, Inspection, Problem, Result, SourceState, TableId, Warning};
 use pipeline_snapshot::SKIP_LOG;
 use serde::Deserialize;
 
-use crate::catalog::{self, Found, GENERATED_COLUMNS_VERSION};
+use crate::catalog::{self, Found, GENERATED_COLUMNS_VERSION, Leaf};
 use crate::config::{PostgresConfig, Startup};
 use crate::connect::Session;
 use crate::publication::{self, Publication};
@@ -15,7 +15,7 @@ use crate::{slot, sql};
 struct ServerFacts {
     wal_level: String,
     is_standby: bool,
-    synchronous_standbys: String,
+
     can_replicate: bool,
     can_publish: bool,
     most_slots: i64,
@@ -27,7 +27,6 @@ struct ServerFacts {
 /// Amazon RDS grants replication through a role.
 const SERVER_FACTS: &str = "
     SELECT current_setting('wal_level') AS wal_level, pg_is_in_recovery() AS is_standby,
-           current_setting('synchronous_standby_names') AS synchronous_standbys,
            rolsuper OR rolreplication OR COALESCE(pg_has_role(to_regrole('rds_replication'), 'MEMBER'), false) AS can_replicate,
            has_database_privilege(current_database(), 'CREATE') AS can_publish,
            current_setting('max_replication_slots')::int AS most_slots, (SELECT count(*) FROM pg_replication_slots) AS slots,
@@ -50,6 +49,7 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     };
     problems.extend(server_problems(config, &server));
     problems.extend(crate::failover::check(&session).await?);
+    problems.extend(crate::failover::absent_standby(&session, config).await?);
 
     let catalog::Discovery { ids, tables, elsewhere } = catalog::discover(&session, config).await?;
     inspection.elsewhere = elsewhere;
@@ -67,7 +67,14 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     let check = TableCheck { session: &session, config, publication: publication.as_ref() };
     for found in &tables {
         let is_new = state.as_ref().is_some_and(|state| !state.details.captures(found.id()));
-        if config.capture.admit(found.id(), is_new, check.problems(found), problems) {
+        let is_known = state.as_ref().is_some_and(|state| state.details.has_captured(found.id()));
+        if let Some(problem) = check.breaks_writes(found).filter(|_| is_known) {
+            problems.push(HeldBack::because_of(found.id(), problem).warning().at(config.capture.place));
+            continue;
+        }
+        let may_wait = is_new && !config.capture.names_outright(found.id());
+        if config.capture.admit(found.id(), may_wait, check.problems(found), problems) {
+            inspection.identities.insert(found.id().clone(), found.table.identities());
             let (schema, estimated_rows) =
                 (found.table.schema.flavored(found.table.flavors()), Some(found.estimated_rows()));
             inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: old_rows_fix(found) });
@@ -95,6 +102,7 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     }
     if slot::find(&session, &config.slot).await?.is_none() {
         inspection.actions.push(format!("create replication slot {}", config.slot));
+        problems.extend(slot::find_prepared_transaction(&session, &config.slot).await?);
     }
     Ok(())
 }
@@ -113,11 +121,7 @@ fn server_problems(config: &PostgresConfig, server: &ServerFacts) -> Vec<Problem
         let fix = "ALTER SYSTEM SET wal_level = logical; -- then restart the server";
         problems.push(Problem::error(format!("wal_level is {}, and must be logical", server.wal_level)).fix(fix));
     }
-    if server.synchronous_standbys.contains('*') {
-        let problem = "synchronous_standby_names has `*`, so your commits could wait for this pipeline's checkpoints";
-        problems
-            .push(Problem::error(problem).fix("ALTER SYSTEM SET synchronous_standby_names = 'the standbys, by name';"));
-    }
+
     if !server.can_replicate {
         let user = sql::identifier(&config.server.login.user);
         problems.push(
@@ -193,7 +197,7 @@ impl TableCheck<'_> {
     pub fn problems(&self, found: &Found) -> Vec<Problem> {
         let (id, facts) = (found.id(), &found.facts);
         let (name, user) = (sql::table_name(id), sql::identifier(&self.config.server.login.user));
-        let mut problems = Vec::from_iter(self.unpublished(found));
+        let mut problems = self.log_gaps(found);
         let mut require = |holds: bool, message: String, fix: String| {
             problems.extend((!holds).then(|| Problem::error(message).fix(fix)));
         };
@@ -218,20 +222,54 @@ impl TableCheck<'_> {
             format!("table {id} has no column to capture"),
             "add it to `tables.exclude`".to_owned(),
         );
-        for leaf in &facts.leaves {
-            require(
-                leaf.is_logged,
-                format!("changes to {} are not in the WAL", leaf.sql_name),
-                format!("ALTER TABLE {} SET LOGGED;", leaf.sql_name),
-            );
-        }
         problems.extend(self.identity_problems(found));
         problems.extend(self.generated_column_problems(found));
         problems
     }
 
-    /// Why some of the table's changes would be missing from the log, if they would.
-    pub fn unpublished(&self, found: &Found) -> Option<Problem> {
+    /// Why some of the table's changes would not reach us.
+    pub fn log_gaps(&self, found: &Found) -> Vec<Problem> {
+        let mut problems = Vec::from_iter(self.unpublished(found));
+        for leaf in found.facts.leaves.iter().filter(|leaf| !leaf.is_logged) {
+            let problem = Problem::error(format!("changes to {} are not in the WAL", leaf.sql_name));
+            problems.push(problem.fix(format!("ALTER TABLE {} SET LOGGED;", leaf.sql_name)));
+        }
+        problems.extend(self.uncaptured_children(found));
+        problems
+    }
+
+    /// A query of a table also gives the rows of those that inherit from it, but the log keeps them apart.
+    fn uncaptured_children(&self, found: &Found) -> Option<Problem> {
+        let (id, capture) = (found.id(), &self.config.capture);
+        let children: Vec<TableId> =
+            found.facts.children.iter().map(|[namespace, name]| self.config.table_id(namespace, name)).collect();
+        let missing: Vec<&TableId> =
+            children.iter().filter(|child| !capture.selects(child) && !capture.excludes(child)).collect();
+        let first = missing.first()?;
+        let database =
+            if self.config.ids_have_database { String::new() } else { format!("{}.", self.config.server.database) };
+        let patterns = sql::list(missing.iter().map(|child| format!("{database}{child}")));
+        let fix = format!(
+            "add `{patterns}` to `tables`, and to deliver them as one table add the route \
+             `{{source-table: \"{}\", sink-table: {id}}}`. Or leave their rows out with `tables.exclude`",
+            sql::list(&children)
+        );
+        Some(Problem::error(format!("{id} has rows in {first}, which inherits from it and is not captured")).fix(fix))
+    }
+
+    /// Why having the table in our own publication would make the application's updates and deletes fail, if it would.
+    pub fn breaks_writes(&self, found: &Found) -> Option<Problem> {
+        let lacks_identity = |leaf: &Leaf| !leaf.has_full_identity && leaf.identity.is_empty();
+        if !self.publication?.is_ours || !found.facts.leaves.iter().any(lacks_identity) {
+            return None;
+        }
+        let fix = self.identity_problems(found).pop()?.fix?;
+        let message =
+            "it has no primary key or replica identity, so publishing it would make your own UPDATEs and DELETEs fail";
+        Some(Problem::error(message).fix(format!("give it a primary key, or: {fix}")))
+    }
+
+    fn unpublished(&self, found: &Found) -> Option<Problem> {
         let (id, publication) = (found.id(), self.publication?);
         let (name, quoted) = (&self.config.publication, sql::identifier(&self.config.publication));
         let add = publication::add_statement(self.config, found);

@@ -5,6 +5,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use async_trait::async_trait;
@@ -17,12 +18,13 @@ use tokio::sync::Notify;
 use crate::capture::Capture;
 use crate::config::{PostgresConfig, Startup};
 use crate::connect::Session;
+use crate::heartbeat::Heartbeat;
 use crate::reads::Reads;
 use crate::replication::Replication;
-use crate::source::PostgresSource;
+use crate::source::{Feeds, PostgresSource};
 use crate::state::{Details, Position, State};
 use crate::watch::{Surveyor, Watch};
-use crate::{failover, publication, slot};
+use crate::{failover, publication, slot, witness};
 
 pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
     let saved = State::load(context.saved)?;
@@ -44,7 +46,9 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
     if state.details.made_slot {
         failover::enable(&session, config).await?;
     }
-    let replication = Replication::start(config, &state).await?;
+    witness::check(&session, config, &state).await?;
+    let confirmed = Arc::new(AtomicU64::new(0));
+    let replication = Replication::start(config, &state, state.position.lsn, confirmed.clone()).await?;
     // Again, now that nothing else can move the slot.
     ensure_no_gap(&session, config, &state).await?;
 
@@ -67,6 +71,8 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
         retired: state.details.retired.drain(..).map(|table| (table.schema.id.clone(), table)).collect(),
         estimates: Default::default(),
         has_changed: false,
+        unproven: std::mem::take(&mut state.details.unproven),
+        open_transaction: None,
     };
     restore_tables(&mut capture, &mut state.details)?;
     // A known table that has another name or oid now is dealt with when the log gets there.
@@ -80,7 +86,9 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
         }
     }
     let watch = Watch::start(surveyor, altered.clone());
-    Ok(Box::new(PostgresSource::new(capture, replication, watch, altered, state, (survey, mark))))
+    let heartbeat = Heartbeat::start(capture.session.clone(), config.clone(), confirmed.clone(), altered.clone());
+    let feeds = Feeds { replication, confirmed, watch, heartbeat, altered };
+    Ok(Box::new(PostgresSource::new(capture, feeds, state, survey, mark)))
 }
 
 async fn ensure_no_gap(session: &Session, config: &PostgresConfig, state: &State) -> Result<()> {
@@ -108,7 +116,7 @@ pub async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned:
         None => {
             // Without a snapshot, a table's changes must be published from the slot's first moment.
             Surveyor::new(config, HashSet::new()).await?.survey().await?;
-            (slot::create(session, &config.slot).await?, true)
+            (slot::create(session, config).await?, true)
         }
         Some(_) if config.startup == Startup::LatestOffset => (session.mark_log().await?, !config.slot_is_named),
         Some(slot) => {
@@ -127,8 +135,9 @@ pub async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned:
         retired: abandoned.map(|state| state.details.retired).unwrap_or_default(),
         copies: Vec::new(),
         legs: Vec::new(),
+        unproven: Default::default(),
     };
-    Ok(State { position: Position { lsn, partial: None }, details })
+    Ok(State { position: Position { lsn, ..Position::default() }, details })
 }
 
 /// Takes the checkpoint's tables, and applies the edits of the file that concern them.

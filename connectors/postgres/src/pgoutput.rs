@@ -65,6 +65,12 @@ pub enum Field<'a> {
     Text(&'a [u8]),
 }
 
+impl<'a> Field<'a> {
+    pub fn text(self) -> Option<&'a [u8]> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
 /// A row's values, which have been checked to be well formed.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Tuple<'a> {

@@ -1,11 +1,12 @@
 //! The publication. Only one that this pipeline made is ever altered, since others may have subscribers of their own.
 
-use pipeline_api::{Problem, Result};
+use pipeline_api::{HeldBack, Problem, Result};
 use serde::Deserialize;
 
 use crate::catalog::{Found, GENERATED_COLUMNS_VERSION};
 use crate::config::PostgresConfig;
 use crate::connect::Session;
+use crate::locks::{self, Holders};
 use crate::sql;
 
 #[derive(Deserialize)]
@@ -71,22 +72,53 @@ pub async fn drop_if_ours(session: &Session, config: &PostgresConfig) -> Result<
     }
 }
 
+#[derive(Default)]
+pub struct Alignment {
+    pub has_changed: bool,
+    /// The tables that could not be added. The next survey tries again.
+    pub locked: Vec<HeldBack>,
+}
+
+/// Runs a statement that locks one table, and returns who holds that lock if it was not to be had.
+async fn alter(session: &Session, oid: u32, statement: &str) -> Result<Option<Holders>> {
+    if session.try_execute(statement).await? {
+        return Ok(None);
+    }
+    let holders = Holders::of(session, &[oid], locks::AGAINST_PUBLISHING).await?;
+    // Autovacuum gives way, but only to someone who has waited for `deadlock_timeout`.
+    if holders.are_autovacuum() && session.try_execute(&format!("SET LOCAL lock_timeout = '1.5s'; {statement}")).await?
+    {
+        return Ok(None);
+    }
+    Ok(Some(holders))
+}
+
 impl Publication {
-    /// Makes it hold exactly these tables, if it is ours. Returns whether that changed it.
-    pub async fn hold(&self, session: &Session, config: &PostgresConfig, tables: &[Found]) -> Result<bool> {
-        let name = sql::identifier(&config.publication);
-        let surplus = self.tables.iter().filter(|member| !tables.iter().any(|found| found.table.oid == member.oid));
-        let missing = tables.iter().filter(|found| !self.tables.iter().any(|member| member.oid == found.table.oid));
-        let statements: Vec<String> = (surplus
-            .map(|member| format!("ALTER PUBLICATION {name} DROP TABLE ONLY {};", member.sql_name)))
-        .chain(missing.map(|found| add_statement(config, found)))
-        .filter(|_| self.is_ours)
-        .collect();
-        // In parts, because each table takes a place in the server's lock table until the commit.
-        for part in statements.chunks(200) {
-            session.execute(&part.concat()).await?;
+    /// Makes it hold exactly these tables, if it is ours. Each has a transaction of its own, so that we never hold one
+    /// table's lock while we wait for another's.
+    pub async fn align(&self, session: &Session, config: &PostgresConfig, tables: &[Found]) -> Result<Alignment> {
+        let mut alignment = Alignment::default();
+        if !self.is_ours {
+            return Ok(alignment);
         }
-        Ok(!statements.is_empty())
+        let name = sql::identifier(&config.publication);
+        for member in self.tables.iter().filter(|member| !tables.iter().any(|found| found.table.oid == member.oid)) {
+            let statement = format!("ALTER PUBLICATION {name} DROP TABLE ONLY {};", member.sql_name);
+            if let Some(holders) = alter(session, member.oid, &statement).await? {
+                tracing::warn!("{} stays in the publication while {} locks it", member.sql_name, holders.describe());
+            }
+        }
+        for found in tables.iter().filter(|found| !self.tables.iter().any(|member| member.oid == found.table.oid)) {
+            match alter(session, found.table.oid, &add_statement(config, found)).await? {
+                None => alignment.has_changed = true,
+                Some(holders) => alignment.locked.push(HeldBack {
+                    table: found.id().clone(),
+                    reason: format!("it cannot be published while {} locks it", holders.describe()),
+                    fix: "let that end; a run tries again every few seconds".to_owned(),
+                }),
+            }
+        }
+        Ok(alignment)
     }
 
     pub fn refusal(&self, config: &PostgresConfig) -> Option<Problem> {

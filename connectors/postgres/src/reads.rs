@@ -6,17 +6,18 @@ use std::time::{Duration, Instant};
 
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use pipeline_api::{Change, Error, Result, RowsBuilder, TableId, TableSchema, lock};
+use pipeline_api::{Change, Error, Result, RowsBuilder, TableId, TableSchema, Unreadable, lock};
 use pipeline_snapshot::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio::sync::{Notify, mpsc};
 
 use crate::config::Server;
 use crate::connect::Session;
-use crate::decode;
+use crate::locks::{self, Holders, ReadGuard};
 use crate::lsn::Lsn;
 use crate::sql::{self, Visibility};
 use crate::table::Table;
 use crate::wire::{self, Connection, Hangup};
+use crate::{decode, encoding};
 
 const BATCH_BYTES: usize = 1 << 20;
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
@@ -43,16 +44,38 @@ pub struct View {
     connection: Connection,
     idle: Pool,
     snapshot: String,
+    guard: ReadGuard,
+    budget: Option<pipeline_api::Budget>,
 }
 
-enum Selected {
+/// How an attempt to open a view has ended.
+enum Opening {
+    Open {
+        snapshot: String,
+        process: i32,
+    },
+    Altered,
+    Locked,
+    /// A logged transaction cannot be seen yet.
+    Early(u64),
+}
+
+pub enum Selected {
     Rows(RecordBatch),
+    Unreadable(Unreadable),
+}
+
+enum Progress {
+    Selected(Selected),
     End(Box<Connection>),
 }
 
 /// Dropping it before its end closes the connection.
 pub struct Batches {
-    batches: mpsc::Receiver<Result<Selected>>,
+    batches: mpsc::Receiver<Result<Progress>>,
+    guard: Option<ReadGuard>,
+    /// It has ended before its last row, since another session needed its lock.
+    pub has_given_way: bool,
     hangup: Option<Hangup>,
     idle: Pool,
 }
@@ -64,6 +87,10 @@ impl Reads {
 
     pub fn register(&self, table: Arc<Table>) {
         lock(&self.tables).insert(table.schema.id.clone(), table);
+    }
+
+    pub async fn mark_log(&self) -> Result<Lsn> {
+        self.session.mark_log().await
     }
 
     pub fn close_idle_connections(&self) {
@@ -89,7 +116,7 @@ impl Reads {
         // The lock comes before the snapshot: to an older snapshot, a table that ALTER has rewritten looks empty.
         let begin = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK TABLE {} IN ACCESS SHARE MODE; \
-             SELECT pg_current_snapshot()::text, count(*) = {} FROM pg_attribute \
+             SELECT pg_current_snapshot()::text, pg_backend_pid(), count(*) = {} FROM pg_attribute \
              WHERE attrelid = {} AND attrelid = to_regclass({}) \
              AND (attnum, attname::text, atttypid::int8, {}) IN (VALUES {})",
             table.sql_name(),
@@ -101,79 +128,128 @@ impl Reads {
         );
         let (server, pooled) = (self.server.clone(), lock(&self.idle).pop());
         let mut connection = blocking(move || pooled.map_or_else(|| Connection::open(&server, false), Ok)).await?;
-        let (hangup, idle, logged, id) =
-            (connection.hangup()?, self.idle.clone(), logged.to_vec(), table.schema.id.clone());
-        let view = blocking(move || {
-            let mut waiting = Waiting::new();
-            loop {
-                let snapshot = match connection.row(&begin).as_deref() {
-                    Ok([snapshot, is_unaltered]) if is_unaltered == "t" => snapshot.clone(),
-                    // The table or its schema has been dropped or renamed.
-                    Err(failed) if !matches!(failed.code.as_str(), "42P01" | "3F000") => {
-                        return Err(failed.error.clone());
-                    }
-                    _ => return Ok(None),
-                };
-                let visibility = Visibility::parse(&snapshot)?;
-                let Some(unseen) = logged.iter().find(|&&transaction| !visibility.sees(transaction)) else {
-                    return Ok(Some(View { connection, idle, snapshot }));
-                };
-                connection.row("ROLLBACK")?;
-                std::thread::sleep(
-                    waiting.pause(|| format!("a read of {id} waits for transaction {unseen} to become visible")),
-                );
-            }
-        })
-        .await?;
-        hangup.disarm();
-        if view.is_none() {
-            self.altered.notify_one();
+        let hangup = connection.hangup()?;
+        let id = &table.schema.id;
+        let mut waiting = Waiting::new();
+        loop {
+            let (begin, logged) = (begin.clone(), logged.to_vec());
+            let opening;
+            (opening, connection) =
+                blocking(move || begin_view(&mut connection, &begin, &logged).map(|opening| (opening, connection)))
+                    .await?;
+            let pause = match opening {
+                Opening::Open { snapshot, process } => {
+                    hangup.disarm();
+                    let guard = ReadGuard::start(self.session.clone(), process, id.clone());
+                    let budget = self.server.budget;
+                    return Ok(Some(View { connection, idle: self.idle.clone(), snapshot, guard, budget }));
+                }
+                Opening::Altered => {
+                    hangup.disarm();
+                    self.altered.notify_one();
+                    return Ok(None);
+                }
+                Opening::Locked => {
+                    let oids: Vec<u32> = table.leaves.keys().copied().chain([table.oid]).collect();
+                    let holders = Holders::of(&self.session, &oids, locks::AGAINST_READS).await?.describe();
+                    waiting.pause(|| format!("a read of {id} waits for {holders}, which has locked it"))
+                }
+                Opening::Early(unseen) => {
+                    waiting.pause(|| format!("a read of {id} waits for transaction {unseen} to become visible"))
+                }
+            };
+            tokio::time::sleep(pause).await;
         }
-        Ok(view)
     }
+}
+
+/// Unless the view is open or the table altered, the transaction has ended.
+fn begin_view(connection: &mut Connection, begin: &str, logged: &[u64]) -> Result<Opening> {
+    let row = match connection.row(begin) {
+        Ok(row) => row,
+        Err(failed) if failed.code == locks::TIMED_OUT => return connection.roll_back().map(|()| Opening::Locked),
+        // The table or its schema has been dropped or renamed.
+        Err(failed) if matches!(failed.code.as_str(), "42P01" | "3F000") => return Ok(Opening::Altered),
+        Err(failed) => return Err(failed.error),
+    };
+    let [snapshot, process, is_unaltered] = &row[..] else { return Ok(Opening::Altered) };
+    if is_unaltered != "t" {
+        return Ok(Opening::Altered);
+    }
+    let visibility = Visibility::parse(snapshot)?;
+    if let Some(unseen) = logged.iter().find(|&&transaction| !visibility.sees(transaction)) {
+        connection.row("ROLLBACK")?;
+        return Ok(Opening::Early(*unseen));
+    }
+    Ok(Opening::Open { snapshot: snapshot.clone(), process: process.parse().unwrap_or(0) })
 }
 
 impl View {
     /// Runs the query, ends the transaction and hands the connection back.
     pub fn select(self, query: String, layout: Arc<TableSchema>) -> Result<Batches> {
-        let Self { mut connection, idle, .. } = self;
+        let Self { mut connection, idle, guard, budget, .. } = self;
+        let is_sql_ascii = connection.is_sql_ascii;
         let (hangup, (sender, batches)) = (connection.hangup()?, mpsc::channel(1));
         tokio::task::spawn_blocking(move || {
             let (mut rows, mut bytes) = (RowsBuilder::new(&layout), 0);
-            let send = |batch| {
-                sender.blocking_send(Ok(Selected::Rows(batch))).map_err(|_| Error::transient("the read was given up"))
+            let send = |selected| {
+                sender
+                    .blocking_send(Ok(Progress::Selected(selected)))
+                    .map_err(|_| Error::transient("the read was given up"))
             };
             let read = connection.query(&format!("{query}; COMMIT"), |body| {
                 let mut values = Vec::with_capacity(layout.columns.len());
                 for field in wire::fields(body) {
                     values.push(field?);
                 }
+                if is_sql_ascii && let Some(column) = encoding::first_invalid(&values) {
+                    return send(Selected::Unreadable(encoding::unreadable(
+                        &layout,
+                        &values,
+                        column,
+                        Change::default(),
+                    )));
+                }
                 decode::push_row(&mut rows, &layout, &values)?;
                 bytes += body.len();
                 if bytes >= BATCH_BYTES {
                     bytes = 0;
-                    send(rows.finish()?)?;
+                    send(Selected::Rows(rows.finish()?))?;
                 }
                 Ok(())
             });
-            let ended = read.map_err(Error::from).and_then(|()| if bytes > 0 { send(rows.finish()?) } else { Ok(()) });
-            let _ = sender.blocking_send(ended.map(|()| Selected::End(Box::new(connection))));
+            let ended = match (read, connection.excessive_length().zip(budget)) {
+                (Err(_), Some((length, budget))) => Err(budget.refuse_row(&layout.id, length)),
+                (Err(failed), None) => Err(failed.error),
+                (Ok(()), _) if bytes > 0 => rows.finish().and_then(|rows| send(Selected::Rows(rows))),
+                (Ok(()), _) => Ok(()),
+            };
+            let _ = sender.blocking_send(ended.map(|()| Progress::End(Box::new(connection))));
         });
-        Ok(Batches { batches, hangup: Some(hangup), idle })
+        Ok(Batches { batches, guard: Some(guard), has_given_way: false, hangup: Some(hangup), idle })
     }
 }
 
 impl Batches {
-    pub async fn next(&mut self) -> Result<Option<RecordBatch>> {
-        match self.batches.recv().await.transpose()? {
-            Some(Selected::Rows(rows)) => Ok(Some(rows)),
-            Some(Selected::End(connection)) => {
+    pub async fn next(&mut self) -> Result<Option<Selected>> {
+        let end = match self.batches.recv().await {
+            Some(Ok(Progress::Selected(selected))) => return Ok(Some(selected)),
+            Some(Ok(Progress::End(connection))) => Ok(connection),
+            Some(Err(error)) => Err(error),
+            None if self.guard.is_none() => return Ok(None),
+            None => Err(Error::fatal("a read ended before its last row")),
+        };
+        match (end, self.guard.take().is_some_and(ReadGuard::finish)) {
+            (Ok(connection), false) => {
                 self.hangup.take().into_iter().for_each(Hangup::disarm);
                 lock(&self.idle).push(*connection);
                 Ok(None)
             }
-            None if self.hangup.is_none() => Ok(None),
-            None => Err(Error::fatal("a read ended before its last row")),
+            (Err(error), false) => Err(error),
+            (end, true) => {
+                self.has_given_way = end.is_err();
+                Ok(None)
+            }
         }
     }
 }
@@ -264,8 +340,10 @@ impl Database for Reads {
         let columns = schema.key_columns().cloned().collect();
         let layout = Arc::new(TableSchema { id: schema.id.clone(), columns, key: (0..schema.key.len()).collect() });
         let (mut batches, mut key) = (view.select(query, layout.clone())?, None);
-        while let Some(rows) = batches.next().await? {
-            key = Some(pipeline_api::text::key(&layout, &rows, 0));
+        while let Some(selected) = batches.next().await? {
+            if let Selected::Rows(rows) = selected {
+                key = Some(pipeline_api::text::key(&layout, &rows, 0));
+            }
         }
         Ok(key)
     }
@@ -288,12 +366,17 @@ impl Database for Reads {
         let mut batches =
             view.select(select_in_key_order(&table, &columns, &within(&table, range, false)), table.schema.clone())?;
         let Lsn(position) = self.session.mark_log().await?;
-        while let Some(batch) = batches.next().await? {
-            if !rows.accept(batch)? {
-                break;
+        while let Some(selected) = batches.next().await? {
+            match selected {
+                Selected::Unreadable(row) => rows.reject(row)?,
+                Selected::Rows(batch) => {
+                    if !rows.accept(batch)? {
+                        break;
+                    }
+                }
             }
         }
-        Ok(Some(ReadEnd { position, view: snapshot }))
+        Ok((!batches.has_given_way).then_some(ReadEnd { position, view: snapshot }))
     }
 
     async fn locate(&self, schema: &TableSchema, boundaries: &[&Key], keys: &[Key]) -> Result<Vec<usize>> {

@@ -1,18 +1,19 @@
 //! Receives the log on a thread of its own.
 //!
-//! **Invariant.** The server is told to release only the position given to [`Replication::confirm`].
+//! **Invariant.** The server is told to release only the position in `confirmed`, which [`crate::heartbeat`] sets.
 //!
 //! The thread keeps answering the server while the sinks are stalled. It also reads lazily: the server sends each change
 //! by itself, and a reader that is woken for each one halves the server's speed. Even a sleeping task on an event loop is
 //! woken, so this takes a blocking socket.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::{BufMut, Bytes};
 use pipeline_api::{Error, Result, now_micros};
-use tokio::sync::mpsc::{self, error::TrySendError};
+use tokio::sync::mpsc;
 
 use crate::config::{PostgresConfig, Server};
 use crate::lsn::Lsn;
@@ -26,7 +27,11 @@ const LAZY_PAUSE: Duration = Duration::from_millis(2);
 const LONG_PAUSE: Duration = Duration::from_millis(30);
 const BACKLOG_BYTES_PER_MILLI: usize = 8 << 10;
 const SHORT_READ_BYTES: usize = 16 << 10;
-const QUEUED_CHUNKS: usize = 64;
+const QUEUED_BYTES: usize = 8 << 20;
+/// The tag of a message of our own, which stands for a row that is too large. See [`oversized_row`].
+pub const OVERSIZED: u8 = b'!';
+/// Where a row's message has its table's oid: after the header, the log's positions, the time and its kind.
+const TABLE_OFFSET: usize = 31;
 /// Also how soon the thread notices that it has something to tell the server.
 const READ_TIMEOUT: Duration = Duration::from_millis(100);
 const STATUS_INTERVAL: Duration = Duration::from_millis(500);
@@ -35,24 +40,25 @@ const PING_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Shared {
-    confirmed: AtomicU64,
+    queued_bytes: AtomicUsize,
     closing: AtomicBool,
 }
 
 pub struct Replication {
     /// Each chunk is a whole number of the server's messages.
-    chunks: mpsc::Receiver<Result<Bytes>>,
+    chunks: mpsc::UnboundedReceiver<Result<Bytes>>,
+    /// Those that have been looked at and not yet taken.
+    peeked: VecDeque<Result<Bytes>>,
     shared: Arc<Shared>,
     _hangup: Hangup,
 }
 
 impl Replication {
-    /// Streams the transactions that commit at the state's position or later.
-    pub async fn start(config: &PostgresConfig, state: &State) -> Result<Self> {
+    /// Streams the transactions that commit at `from` or later.
+    pub async fn start(config: &PostgresConfig, state: &State, from: Lsn, confirmed: Arc<AtomicU64>) -> Result<Self> {
         let names =
             state.details.legs.first().map_or(std::slice::from_ref(&config.publication), |leg| &leg.publications);
-        let (publications, from) =
-            (sql::list(names.iter().map(|name| sql::identifier(name))).replace('\'', "''"), state.position.lsn);
+        let publications = sql::list(names.iter().map(|name| sql::identifier(name))).replace('\'', "''");
         let command = format!(
             "START_REPLICATION SLOT \"{}\" LOGICAL {from} (proto_version '1', publication_names '{publications}', messages 'true')",
             config.slot
@@ -69,6 +75,8 @@ impl Replication {
                 server,
                 connection,
                 shared: Arc::default(),
+                confirmed,
+                unwanted_bytes: 0,
                 received: 0,
                 told: (0, Instant::now()),
                 longest_silence,
@@ -76,26 +84,42 @@ impl Replication {
         })
         .await?;
         let (shared, hangup) = (receiver.shared.clone(), receiver.connection.hangup()?);
-        let (sender, chunks) = mpsc::channel(QUEUED_CHUNKS);
+        let (sender, chunks) = mpsc::unbounded_channel();
         std::thread::spawn(move || {
             if let Err(error) = receiver.run(&sender) {
-                let _ = sender.blocking_send(Err(error));
+                let _ = sender.send(Err(error));
             }
         });
-        Ok(Self { chunks, shared, _hangup: hangup })
+        Ok(Self { chunks, peeked: VecDeque::new(), shared, _hangup: hangup })
     }
 
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Bytes> {
-        self.chunks.recv().await.unwrap_or_else(|| Err(Error::transient("the replication stream ended")))
+        match self.peeked.pop_front() {
+            Some(chunk) => chunk,
+            None => self.receive().await,
+        }
+    }
+
+    /// The chunk that [`Replication::next`] will give after `index` others, all of which have been peeked at. `None` if
+    /// an error comes in its place. Safe to cancel.
+    pub async fn peek(&mut self, index: usize) -> Option<Bytes> {
+        if index == self.peeked.len() {
+            let chunk = self.receive().await;
+            self.peeked.push_back(chunk);
+        }
+        self.peeked.get(index)?.clone().ok()
+    }
+
+    async fn receive(&mut self) -> Result<Bytes> {
+        let chunk =
+            self.chunks.recv().await.unwrap_or_else(|| Err(Error::transient("the replication stream ended")))?;
+        self.shared.queued_bytes.fetch_sub(chunk.len(), Ordering::Release);
+        Ok(chunk)
     }
 
     pub fn is_drained(&self) -> bool {
-        self.chunks.is_empty()
-    }
-
-    pub fn confirm(&self, position: Lsn) {
-        self.shared.confirmed.store(position.0, Ordering::Release);
+        self.peeked.is_empty() && self.chunks.is_empty()
     }
 
     /// Sends the last confirmation, and waits briefly for the server to let go of the slot.
@@ -106,7 +130,16 @@ impl Replication {
     }
 }
 
+/// The table's oid and the row's size, from the body of an [`OVERSIZED`] message.
+pub fn oversized_row(body: &[u8]) -> Option<(u32, usize)> {
+    let (table, length) = body.split_first_chunk()?;
+    Some((u32::from_be_bytes(*table), u32::from_be_bytes(*length.first_chunk()?) as usize))
+}
+
 struct Receiver {
+    confirmed: Arc<AtomicU64>,
+    /// What is yet to come of a row that is too large to be kept.
+    unwanted_bytes: usize,
     server: Server,
     connection: Connection,
     shared: Arc<Shared>,
@@ -117,22 +150,23 @@ struct Receiver {
 }
 
 impl Receiver {
-    fn run(mut self, sender: &mpsc::Sender<Result<Bytes>>) -> Result<()> {
+    fn run(mut self, sender: &mpsc::UnboundedSender<Result<Bytes>>) -> Result<()> {
         let (mut heard, mut pause, mut gathered) = (Instant::now(), LAZY_PAUSE, 0);
         while !self.shared.closing.load(Ordering::Acquire) {
-            let has_error = split_message(self.connection.unread()).is_some();
+            if sender.is_closed() {
+                return Ok(());
+            }
+            if self.shared.queued_bytes.load(Ordering::Acquire) >= QUEUED_BYTES {
+                self.report_if_due(false)?;
+                std::thread::sleep(LAZY_PAUSE);
+                heard = Instant::now();
+                continue;
+            }
+            let has_error = self.unwanted_bytes == 0 && split_message(self.connection.unread()).is_some();
             let bytes = if has_error { 0 } else { self.connection.fill()? };
-            let mut unsent = self.complete_messages()?;
-            while let Some(chunk) = unsent.take() {
-                match sender.try_send(Ok(chunk)) {
-                    Ok(()) => {}
-                    Err(TrySendError::Closed(_)) => return Ok(()),
-                    Err(TrySendError::Full(chunk)) => {
-                        unsent = chunk.ok();
-                        self.report_if_due(false)?;
-                        std::thread::sleep(LAZY_PAUSE);
-                    }
-                }
+            for chunk in [self.skip_oversized_row(), self.complete_messages()?].into_iter().flatten() {
+                self.shared.queued_bytes.fetch_add(chunk.len(), Ordering::Release);
+                let _ = sender.send(Ok(chunk));
             }
             if bytes > 0 {
                 heard = Instant::now();
@@ -150,7 +184,7 @@ impl Receiver {
                 std::thread::sleep(pause);
             }
         }
-        self.report(self.shared.confirmed.load(Ordering::Acquire), false)?;
+        self.report(self.confirmed.load(Ordering::Acquire), false)?;
         self.connection.send(|out| {
             postgres_protocol::message::frontend::terminate(out);
             Ok(())
@@ -160,6 +194,21 @@ impl Receiver {
             self.connection.consume(self.connection.unread().len());
             self.connection.fill()?;
         }
+    }
+
+    /// Drops a row that is too large as it arrives, and returns the message that stands for it.
+    fn skip_oversized_row(&mut self) -> Option<Bytes> {
+        let mut stand_in = None;
+        if self.unwanted_bytes == 0 {
+            let length = self.connection.excessive_length()?;
+            let table = self.connection.unread().get(TABLE_OFFSET..TABLE_OFFSET + 4)?;
+            stand_in = Some([&[OVERSIZED, 0, 0, 0, 12], table, &(length as u32).to_be_bytes()].concat().into());
+            self.unwanted_bytes = length;
+        }
+        let arrived = self.unwanted_bytes.min(self.connection.unread().len());
+        self.connection.consume(arrived);
+        self.unwanted_bytes -= arrived;
+        stand_in
     }
 
     /// Takes the messages that have arrived whole, and answers those that ask for it.
@@ -192,7 +241,7 @@ impl Receiver {
     }
 
     fn report_if_due(&mut self, ask_for_answer: bool) -> Result<()> {
-        let confirmed = self.shared.confirmed.load(Ordering::Acquire);
+        let confirmed = self.confirmed.load(Ordering::Acquire);
         if confirmed != self.told.0 || self.told.1.elapsed() >= STATUS_INTERVAL {
             self.report(confirmed, ask_for_answer)?;
             self.told = (confirmed, Instant::now());

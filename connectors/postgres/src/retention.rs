@@ -37,6 +37,7 @@ pub async fn log_status(config: &PostgresConfig, position: &serde_json::Value) -
     if status.lag_bytes.is_some() && !config.is_bounded() && slots.iter().all(|slot| slot.name != config.slot) {
         status.warnings.push(format!("slot {} is gone, and with it the changes since the checkpoint", config.slot));
     }
+    status.warnings.extend(crate::failover::absent_standby(&session, config).await?.map(|problem| problem.message));
     for Retained { name, bytes } in slots {
         let warning = slot::find(&session, &name).await?.and_then(|slot| slot.danger(&name));
         status.warnings.extend(warning);

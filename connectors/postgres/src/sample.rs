@@ -7,7 +7,7 @@ use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, Visit, 
 use crate::catalog;
 use crate::config::PostgresConfig;
 use crate::connect::Session;
-use crate::reads::Reads;
+use crate::reads::{Reads, Selected};
 
 /// Nothing is written, not even a mark in the log.
 pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
@@ -21,7 +21,14 @@ pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, ou
         let Some(view) = reads.open_view(table, &columns, &[]).await? else { continue };
         let query = format!("SELECT {} FROM {} LIMIT {rows}", table.column_names(&columns), table.sql_name());
         let mut batches = view.select(query, table.schema.clone())?;
-        while let Some(rows) = batches.next().await? {
+        while let Some(selected) = batches.next().await? {
+            let rows = match selected {
+                Selected::Rows(rows) => rows,
+                Selected::Unreadable(row) => {
+                    output.reject(row).await?;
+                    continue;
+                }
+            };
             let changes = Changes::Read { time: now_micros(), backfill: false };
             output.emit(Event::Changes(ChangeBatch { schema: table.schema.clone(), rows, changes })).await?;
         }

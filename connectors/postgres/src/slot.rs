@@ -1,5 +1,7 @@
 //! The replication slot, and whether it can still give the log from a checkpoint's position.
 
+use std::time::Duration;
+
 use pipeline_api::{Error, Problem, Result, Warning};
 use pipeline_snapshot::SKIP_LOG;
 use serde::Deserialize;
@@ -8,6 +10,7 @@ use crate::config::PostgresConfig;
 use crate::connect::Session;
 use crate::lsn::Lsn;
 use crate::state::{Origin, State};
+use crate::{locks, sql};
 
 #[derive(Deserialize)]
 pub struct Slot {
@@ -29,19 +32,51 @@ pub async fn find(session: &Session, name: &str) -> Result<Option<Slot>> {
 }
 
 /// Returns the position from which it gives the log.
-pub async fn create(session: &Session, name: &str) -> Result<Lsn> {
-    tracing::info!("creating slot {name}, which waits for the transactions that are open now");
-    session
-        .value::<String>("SELECT lsn::text FROM pg_create_logical_replication_slot($1, 'pgoutput')", &[&name])
-        .await?
-        .parse()
+pub async fn create(session: &Session, config: &PostgresConfig) -> Result<Lsn> {
+    let name = &config.slot;
+    tracing::info!("creating slot {name}");
+    // It waits for transactions and holds no table's lock meanwhile, so it needs no timeout.
+    let creator = Session::connect(&config.server).await?;
+    creator.execute("SET lock_timeout = 0").await?;
+    let query = "SELECT lsn::text FROM pg_create_logical_replication_slot($1, 'pgoutput')";
+    let mut creation = std::pin::pin!(async { creator.value::<String>(query, &[&name]).await });
+    let mut patience = Duration::from_secs(1);
+    loop {
+        if let Ok(created) = tokio::time::timeout(patience, &mut creation).await {
+            return created?.parse();
+        }
+        tracing::warn!("the creation of slot {name} waits for {}", locks::open_transactions(session).await?);
+        patience = Duration::from_secs(30);
+    }
+}
+
+/// An error if a prepared transaction would keep a new slot waiting. It has no session, so nothing ends it by itself.
+pub async fn find_prepared_transaction(session: &Session, name: &str) -> Result<Option<Problem>> {
+    let query = "SELECT min(gid) FROM pg_prepared_xacts WHERE prepared < clock_timestamp() - make_interval(secs => $1)";
+    if session.value::<Option<String>>(query, &[&0f64]).await?.is_none() {
+        return Ok(None);
+    }
+    // One that is part of a commit under way is gone by then.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    let Some(gid) = session.value::<Option<String>>(query, &[&1f64]).await? else { return Ok(None) };
+    let gid = sql::literal(&gid);
+    let problem = Problem::error(format!("slot {name} cannot be created while prepared transaction {gid} is open"))
+        .fix(format!("in its database: COMMIT PREPARED {gid}; or ROLLBACK PREPARED {gid};"));
+    Ok(Some(Problem { transient: true, ..problem.about_writing() }))
+}
+
+/// Releases the log before `position`. No stream may be reading the slot.
+pub async fn advance(session: &Session, name: &str, position: Lsn) -> Result<()> {
+    let query = "SELECT pg_replication_slot_advance(slot_name, $2::text::pg_lsn)::text FROM pg_replication_slots
+                 WHERE slot_name = $1 AND confirmed_flush_lsn < $2::text::pg_lsn";
+    session.query(query, &[&name, &position.to_string()]).await.map(|_| ())
 }
 
 /// Waits for the server to let go of it first.
 pub async fn drop(session: &Session, name: &str) -> Result<()> {
     for _ in 0..100 {
         match find(session, name).await? {
-            Some(Slot { active_pid: Some(_), .. }) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
+            Some(Slot { active_pid: Some(_), .. }) => tokio::time::sleep(Duration::from_millis(100)).await,
             Some(_) => return session.query("SELECT pg_drop_replication_slot($1)", &[&name]).await.map(|_| ()),
             None => return Ok(()),
         }
@@ -100,7 +135,11 @@ pub async fn find_gap(
             None => return Ok(None),
         },
     };
-    Ok(Some(Problem::error(format!("the changes after {position} cannot be read: {cause}")).fix(SKIP_LOG)))
+    Ok(Some(gap(position, &cause)))
+}
+
+pub fn gap(position: Lsn, cause: &str) -> Problem {
+    Problem::error(format!("the changes after {position} cannot be read: {cause}")).fix(SKIP_LOG)
 }
 
 impl Slot {

@@ -8,26 +8,33 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
 use async_trait::async_trait;
 use bytes::{Buf, Bytes};
-use pipeline_api::{CopyProgress, Error, Event, Output, Result, Source, SourceState, Step, TableId, TableSchema};
+use pipeline_api::{
+    CopyProgress, Error, Event, HeldBack, Identities, Output, Result, Source, SourceState, Step, TableId, TableSchema,
+};
 use pipeline_snapshot::{LogHead, Purpose};
 use tokio::sync::Notify;
 
 use crate::capture::Capture;
 use crate::catalog::Found;
-use crate::changes::Transaction;
+use crate::changes::{Transaction, key_digest};
 use crate::config::Startup;
 use crate::evolve;
+use crate::heartbeat::Heartbeat;
+use crate::lookahead::Lookahead;
 use crate::lsn::Lsn;
 use crate::pgoutput::{self, Message, Relation, Row};
-use crate::replication::Replication;
+use crate::replication::{self, Replication};
+use crate::slot;
 use crate::state::{Partial, State};
 use crate::watch::Watch;
 use crate::wire::split_message;
+use crate::witness::Witness;
 
 /// A step ends at the first commit after this much log, or after twice as much inside a transaction.
 const STEP_BYTES: usize = 1 << 20;
@@ -35,11 +42,25 @@ const STEP_BYTES: usize = 1 << 20;
 const TRANSACTION_PATIENCE: Duration = Duration::from_millis(200);
 const CURRENT_LAG: Duration = Duration::from_secs(1);
 
+/// Between two reconnections that advance the slot, while the stream may not confirm it.
+const ADVANCE_INTERVAL: Duration = Duration::from_secs(30);
+
+/// What tells the source of the server.
+pub struct Feeds {
+    pub replication: Replication,
+    /// What `replication` confirms.
+    pub confirmed: Arc<AtomicU64>,
+    pub watch: Watch,
+    pub heartbeat: Heartbeat,
+    /// Brings the next survey forward.
+    pub altered: Arc<Notify>,
+}
+
 pub struct PostgresSource {
     capture: Capture,
-    replication: Replication,
-    watch: Watch,
-    altered: Arc<Notify>,
+    feeds: Feeds,
+    /// How far the slot has been advanced by SQL, and when.
+    advanced: (Lsn, Instant),
     /// Its tables and copies are in `capture`.
     state: State,
     checkpointed: Lsn,
@@ -51,6 +72,8 @@ pub struct PostgresSource {
     relations: AHashMap<u32, Relation>,
     /// The partitioned table that the last message announced. Its partition's message comes next.
     announced_root: Option<u32>,
+    /// A table that the log has announced right after a partitioned one, and which may be its partition by now.
+    attached: Option<(u32, u32)>,
     /// A survey that differs from the tables, and the mark that the log must pass before it applies.
     review: Option<(Vec<Found>, Lsn)>,
     /// The mark of the start. `None` once the log and the review of that moment have passed.
@@ -60,20 +83,13 @@ pub struct PostgresSource {
 }
 
 impl PostgresSource {
-    pub fn new(
-        mut capture: Capture,
-        replication: Replication,
-        watch: Watch,
-        altered: Arc<Notify>,
-        state: State,
-        (survey, mark): (Vec<Found>, Lsn),
-    ) -> Self {
+    /// `mark` was written after `survey`.
+    pub fn new(mut capture: Capture, feeds: Feeds, state: State, survey: Vec<Found>, mark: Lsn) -> Self {
         Self {
             review: (!capture.differences(&survey).is_empty()).then_some((survey, mark)),
             capture,
-            replication,
-            watch,
-            altered,
+            feeds,
+            advanced: (Lsn::default(), Instant::now()),
             checkpointed: state.position.lsn,
             state,
             unread: Bytes::new(),
@@ -81,6 +97,7 @@ impl PostgresSource {
             counts: AHashMap::new(),
             relations: AHashMap::new(),
             announced_root: None,
+            attached: None,
             start: Some(mark),
             lag: Duration::ZERO,
             rows_taken: 0,
@@ -91,7 +108,7 @@ impl PostgresSource {
         let (mut bytes, mut unread) = (0, std::mem::take(&mut self.unread));
         loop {
             let is_between = self.transaction.is_none();
-            let is_drained = unread.is_empty() && self.replication.is_drained();
+            let is_drained = unread.is_empty() && self.feeds.replication.is_drained();
             if bytes >= 2 * STEP_BYTES
                 || (is_between && bytes > 0 && (is_drained || bytes >= STEP_BYTES || Instant::now() >= deadline))
             {
@@ -101,13 +118,16 @@ impl PostgresSource {
                 let deadline = if is_between { deadline } else { Instant::now() + TRANSACTION_PATIENCE };
                 tokio::select! {
                     biased;
-                    chunk = self.replication.next() => unread = chunk?,
+                    chunk = self.feeds.replication.next() => unread = chunk?,
                     () = self.capture.snapshot.wakeup(), if is_between => break,
                     () = tokio::time::sleep_until(deadline.into()) => break,
                 }
             }
             let Some((tag, body, rest)) = split_message(&unread) else { break };
             let length = unread.len() - rest.len();
+            if tag == replication::OVERSIZED {
+                self.refuse_oversized_row(body)?;
+            }
             if tag == b'd' && !self.take(pgoutput::parse(body)?, output).await? {
                 break;
             }
@@ -118,9 +138,45 @@ impl PostgresSource {
         let collected: Vec<u32> =
             self.capture.tables.iter().filter(|(_, rows)| !rows.is_empty()).map(|(oid, _)| *oid).collect();
         for oid in collected {
-            self.capture.flush(oid, output).await?;
+            let lookahead = Lookahead {
+                unread: self.unread.clone(),
+                replication: &mut self.feeds.replication,
+                transaction: self.capture.open_transaction,
+            };
+            self.capture.flush_looking_ahead(oid, Some(lookahead), output).await?;
         }
         Ok(())
+    }
+
+    fn refuse_oversized_row(&self, body: &[u8]) -> Result<()> {
+        let Some((oid, bytes)) = replication::oversized_row(body) else { return Ok(()) };
+        match (self.capture.tables.get(&oid), self.capture.config.server.budget) {
+            (Some(collector), Some(budget)) => Err(budget.refuse_row(&collector.table.schema.id, bytes)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Asks for the log anew from the position. The slot is advanced in between if the stream may not confirm it.
+    async fn reconnect(&mut self) -> Result<()> {
+        self.disconnect().await?;
+        let (config, from) = (&self.capture.config, self.state.position.lsn);
+        self.feeds.replication = Replication::start(config, &self.state, from, self.feeds.confirmed.clone()).await?;
+        self.unread = Bytes::new();
+        Ok(())
+    }
+
+    async fn disconnect(&mut self) -> Result<()> {
+        self.feeds.replication.close().await;
+        if let Some(position) = self.feeds.heartbeat.unconfirmable() {
+            slot::advance(&self.capture.session, &self.capture.config.slot, position).await?;
+            self.advanced = (position, Instant::now());
+        }
+        Ok(())
+    }
+
+    fn is_advance_due(&self) -> bool {
+        let (position, at) = self.advanced;
+        at.elapsed() >= ADVANCE_INTERVAL && self.feeds.heartbeat.unconfirmable() > Some(position)
     }
 
     /// Asks for the log anew, once it has been read as far as a leg goes.
@@ -128,9 +184,9 @@ impl PostgresSource {
         let (legs, position) = (&mut self.state.details.legs, self.state.position.lsn);
         if legs.first().is_some_and(|leg| leg.until <= position) {
             legs.retain(|leg| leg.until > position);
-            self.replication.close().await;
-            self.replication = Replication::start(&self.capture.config, &self.state).await?;
-            self.unread = Bytes::new();
+            // Other publications make the server send other transactions.
+            self.state.position.after = None;
+            self.reconnect().await?;
         }
         Ok(())
     }
@@ -151,10 +207,13 @@ impl PostgresSource {
             }
             Message::Begin { commit, committed_at, sent_at, transaction } => {
                 self.transaction = Some(Transaction { commit, id: transaction, time: committed_at, sequence: 0 });
+                self.capture.open_transaction = Some(transaction);
                 self.lag = Duration::from_micros(sent_at.saturating_sub(committed_at).max(0) as u64);
             }
             Message::Commit { end } => {
-                self.transaction = None;
+                let witness = |ended: Transaction| Witness { commit: ended.commit, time: ended.time };
+                self.state.position.after = self.transaction.take().map(witness);
+                self.capture.open_transaction = None;
                 self.counts.clear();
                 self.state.position.lsn = end;
                 self.state.position.partial.take_if(|partial| partial.commit < end);
@@ -168,6 +227,9 @@ impl PostgresSource {
     }
 
     fn announce(&mut self, relation: Relation) {
+        let is_known = self.capture.tables.contains_key(&relation.oid)
+            || self.capture.retired.values().any(|table| table.oid == relation.oid);
+        self.attached = self.announced_root.filter(|_| is_known).map(|root| (root, relation.oid));
         match (self.capture.tables.get(&relation.oid), self.announced_root.take()) {
             (Some(collector), _) => self.announced_root = collector.table.is_partitioned.then_some(relation.oid),
             (None, Some(root)) => self.capture.amend(root, |table| {
@@ -193,6 +255,13 @@ impl PostgresSource {
 
     async fn take_row(&mut self, row: &Row<'_>, output: &mut dyn Output) -> Result<bool> {
         self.announced_root = None;
+        if let Some((root, partition)) = self.attached.take().filter(|(root, _)| *root == row.table) {
+            // The rows of a table with rules of its own now come under its parent's name, which calls for a new plan.
+            self.capture.flush(root, output).await?;
+            self.capture.amend(root, |table| table.new_leaves.extend([partition]));
+            self.capture.has_changed = true;
+            return Ok(false);
+        }
         if let (Some(transaction), Some(collector)) = (self.wanted(row.table)?, self.capture.tables.get_mut(&row.table))
         {
             let relation =
@@ -205,25 +274,33 @@ impl PostgresSource {
                     Some(relation) => self.capture.follow(&old, &relation).await?,
                     None => self.capture.apply(&old, evolve::relaxed(&old, &nulls))?,
                 }
-                self.altered.notify_one();
+                self.feeds.altered.notify_one();
                 return Ok(false);
             }
             self.rows_taken += 1;
-            collector.push(row, Transaction { sequence: self.rows_taken, ..transaction })?;
+            if let Some(keys) = self.capture.unproven.get_mut(&row.table) {
+                keys.remove(&key_digest(&collector.table.schema, row.old.or(row.new)));
+            }
+            let transaction = Transaction { sequence: self.rows_taken, ..transaction };
+            if let Some(unreadable) = collector.push(row, transaction, self.capture.session.is_sql_ascii)? {
+                output.reject(unreadable).await?;
+            }
         }
         *self.counts.entry(row.table).or_default() += 1;
         Ok(true)
     }
 
     async fn truncate(&mut self, tables: Vec<u32>, output: &mut dyn Output) -> Result<()> {
+        self.attached = None;
         self.announced_root = None;
         for oid in tables {
             if let (Some(transaction), Some(collector)) = (self.wanted(oid)?, self.capture.tables.get(&oid)) {
                 let event = Event::Truncate { schema: collector.table.schema.clone(), time: transaction.time };
                 self.capture.flush(oid, output).await?;
+                self.capture.unproven.remove(&oid);
                 self.capture.amend(oid, |table| table.truncated_by = Some(transaction.id));
                 self.capture.snapshot.absorb(event, output).await?;
-                self.altered.notify_one();
+                self.feeds.altered.notify_one();
             }
             *self.counts.entry(oid).or_default() += 1;
         }
@@ -234,7 +311,7 @@ impl PostgresSource {
     async fn follow_catalog(&mut self, output: &mut dyn Output) -> Result<()> {
         let position = self.state.position.lsn;
         if self.review.is_none()
-            && let Some(survey) = self.watch.take()?
+            && let Some(survey) = self.feeds.watch.take()?
         {
             if self.capture.snapshot.is_done() {
                 self.capture.reads.close_idle_connections();
@@ -246,10 +323,10 @@ impl PostgresSource {
         if let Some((survey, mark)) = self.review.take_if(|(_, mark)| *mark <= position)
             && !self.capture.review(&survey, mark, output).await?
         {
-            self.altered.notify_one();
+            self.feeds.altered.notify_one();
             if self.start.is_some() {
                 // Catching up includes what was altered before the start, so it waits for a survey that holds.
-                self.review = Some((self.watch.next().await?, self.capture.session.mark_log().await?));
+                self.review = Some((self.feeds.watch.next().await?, self.capture.session.mark_log().await?));
             }
         }
         self.start.take_if(|mark| *mark <= position && self.review.is_none());
@@ -272,6 +349,10 @@ impl Source for PostgresSource {
         self.read_log(output, deadline).await?;
         if self.transaction.is_none() {
             self.change_leg().await?;
+            if self.is_advance_due() {
+                self.reconnect().await?;
+            }
+            self.capture.repair_placeholders(self.state.position.lsn)?;
             self.follow_catalog(output).await?;
             if !self.capture.has_changed {
                 let head = LogHead { position: self.state.position.lsn.0, is_current: self.lag < CURRENT_LAG };
@@ -282,9 +363,9 @@ impl Source for PostgresSource {
         Ok(Step {
             inside_transaction: self.transaction.is_some(),
             offset: self.state.position.lsn.0,
-            lag: self.lag,
+            lag: self.lag.max(self.feeds.heartbeat.lag(self.state.position.lsn)?),
             copying: !snapshot.is_done(),
-            caught_up: self.start.is_none() && snapshot.is_done(),
+            caught_up: self.start.is_none() && snapshot.is_done() && self.capture.unproven.is_empty(),
             finished: self.is_finished(),
             replan: self.capture.has_changed || snapshot.needs_checkpoint(),
         })
@@ -304,20 +385,39 @@ impl Source for PostgresSource {
         state.details.tables = self.capture.sorted().into_values().map(Arc::unwrap_or_clone).collect();
         state.details.retired = self.capture.retired.values().cloned().collect();
         state.details.copies = self.capture.snapshot.checkpoint()?.into_iter().collect();
+        state.details.unproven = self.capture.unproven.clone();
         self.capture.has_changed = false;
         self.checkpointed = state.position.lsn;
         state.store()
     }
 
     fn confirm(&mut self) -> Result<()> {
-        self.replication.confirm(self.checkpointed);
+        self.feeds.heartbeat.confirm(self.checkpointed);
         self.capture.snapshot.confirm()
     }
 
     fn copy_again(&mut self, id: &TableId) -> Result<()> {
-        let table =
-            self.capture.sorted().remove(id).ok_or_else(|| Error::fatal(format!("table {id} is not captured")))?;
-        self.capture.snapshot.copy_again(table.schema.clone(), Purpose::Repair)
+        self.capture.snapshot.copy_again(self.capture.schema(id)?, Purpose::Repair)
+    }
+
+    fn copy_anew(&mut self, id: &TableId, is_known: bool) -> Result<()> {
+        self.capture.snapshot.begin(self.capture.schema(id)?, is_known)
+    }
+
+    fn cancel_copy(&mut self, id: &TableId) {
+        self.capture.snapshot.forget(id);
+    }
+
+    fn identities(&self) -> Identities {
+        self.capture.sorted().into_iter().map(|(id, table)| (id, table.identities())).collect()
+    }
+
+    fn obstacle(&self) -> Option<String> {
+        self.feeds.heartbeat.obstacle()
+    }
+
+    fn held_back(&self) -> Vec<HeldBack> {
+        self.feeds.watch.held_back()
     }
 
     fn copies(&self) -> Vec<CopyProgress> {
@@ -326,8 +426,13 @@ impl Source for PostgresSource {
 
     async fn close(mut self: Box<Self>) -> Result<()> {
         let is_finished = self.is_finished();
-        drop(self.watch);
-        self.replication.close().await;
+        // The next run confirms the slot if this one cannot.
+        let confirm = async {
+            self.feeds.heartbeat.beat().await?;
+            self.disconnect().await
+        };
+        let _ = tokio::time::timeout(Duration::from_secs(5), confirm).await;
+        drop(self.feeds);
         crate::open::clean_up(&self.capture.config, is_finished && self.state.details.made_slot).await
     }
 }

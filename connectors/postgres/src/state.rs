@@ -15,6 +15,8 @@ pub struct Position {
     pub lsn: Lsn,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partial: Option<Partial>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<crate::witness::Witness>,
 }
 
 /// The next transaction, of which the first part has been emitted.
@@ -52,7 +54,13 @@ pub struct Details {
     /// What is left to read through other publications than its own, in order. See [`crate::inherit`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub legs: Vec<Leg>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unproven: Unproven,
 }
+
+/// By table oid and digest, the keys whose last change has a placeholder, each with the position before which a later
+/// change must come. See [`crate::toast`].
+pub type Unproven = BTreeMap<u32, BTreeMap<u64, Lsn>>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Leg {
@@ -66,6 +74,11 @@ impl Details {
         (self.abandoned, self.finished) = (true, false);
         self.retired.append(&mut self.tables);
         self.copies.clear();
+    }
+
+    /// Now or earlier.
+    pub fn has_captured(&self, id: &TableId) -> bool {
+        self.tables.iter().chain(&self.retired).any(|table| table.schema.id == *id)
     }
 
     pub fn captures(&self, id: &TableId) -> bool {

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::TableSchema;
+use pipeline_api::{Column, TableSchema};
 use serde::{Deserialize, Serialize};
 
 use crate::lsn::Lsn;
@@ -15,6 +15,18 @@ pub struct Table {
     /// One for each column of `schema`.
     pub attributes: Vec<Attribute>,
     pub last_column_id: u32,
+    /// The highest `attnum` that had been given out at the last review.
+    #[serde(default)]
+    pub last_number: i16,
+    /// By `attnum`, the columns that a logged layout could not be matched with. The next review finds them again.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub mislaid: BTreeMap<i16, Column>,
+    /// The oid of its key's constraint. Under a new one, two rows may have shared a key for a while.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_constraint: Option<u32>,
+    /// Since the last review, the log has shown a column with a type that spells the old values differently.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_retyped: bool,
     pub is_partitioned: bool,
     /// Whether it and all its partitions have `REPLICA IDENTITY FULL`.
     pub has_whole_old_rows: bool,
@@ -55,9 +67,33 @@ pub struct Attribute {
     /// Renaming an enum's label changes rows without a trace in the log.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
+    /// The same goes for what its composite types and ranges are made of. See [`crate::types::Types::members`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<String>,
+    /// How its text is compared, where only the catalog can tell: for a domain, or an extension's type.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub comparison: Option<pipeline_api::Flavor>,
 }
 
 impl Table {
+    /// The columns whose `attnum` is known.
+    pub fn numbered_columns(&self) -> impl Iterator<Item = (i16, &Column)> {
+        let columns = self.attributes.iter().zip(&self.schema.columns);
+        let numbered = columns.filter_map(|(attribute, column)| Some((attribute.number?, column)));
+        numbered.chain(self.mislaid.iter().map(|(number, column)| (*number, column)))
+    }
+
+    /// Whether the last logged TRUNCATE explains the leaf's new file.
+    pub fn is_truncation_of(&self, leaf: &crate::catalog::Leaf) -> bool {
+        self.truncated_by.is_some_and(|truncation| leaf.versions.contains(&truncation))
+    }
+
+    /// See [`pipeline_api::Identities`].
+    pub fn identities(&self) -> Vec<u64> {
+        let partitions = self.leaves.keys().chain(&self.new_leaves).filter(|oid| **oid != self.oid);
+        [&self.oid].into_iter().chain(partitions).map(|oid| u64::from(*oid)).collect()
+    }
+
     pub fn flavors(&self) -> Vec<Option<pipeline_api::Flavor>> {
         self.attributes.iter().map(crate::types::flavor).collect()
     }

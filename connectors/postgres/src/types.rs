@@ -12,6 +12,7 @@ use crate::table::Attribute;
 #[derive(Deserialize)]
 struct Definition {
     oid: u32,
+    name: String,
     /// For a domain.
     base: Option<u32>,
     base_typmod: i32,
@@ -19,22 +20,40 @@ struct Definition {
     element: Option<u32>,
     /// For an enum.
     labels: Vec<String>,
+    /// The types of a composite type's attributes, or a range's subtype.
+    parts: Vec<u32>,
+    /// For a composite type, the numbers of its attributes.
+    attributes: Option<String>,
 }
 
 const DEFINITIONS: &str = "
     WITH RECURSIVE wanted(oid) AS (
         SELECT unnest($1::oid[])
-        UNION SELECT unnest(ARRAY[typbasetype, typelem]) FROM pg_type JOIN wanted USING (oid))
-    SELECT oid::int8, NULLIF(typbasetype, 0)::int8 AS base, typtypmod AS base_typmod,
+        UNION SELECT unnest(ARRAY[typbasetype, typelem] || /* parts */) FROM pg_type t JOIN wanted USING (oid))
+    SELECT oid::int8, typname AS name, NULLIF(typbasetype, 0)::int8 AS base, typtypmod AS base_typmod,
            CASE WHEN typoutput = 'array_out'::regproc AND typdelim = ',' THEN NULLIF(typelem, 0)::int8 END AS element,
-           ARRAY(SELECT e.oid || ':' || enumlabel FROM pg_enum e WHERE enumtypid = t.oid ORDER BY e.oid) AS labels
+           ARRAY(SELECT e.oid || ':' || enumlabel FROM pg_enum e WHERE enumtypid = t.oid ORDER BY e.oid) AS labels,
+           (/* parts */)::int8[] AS parts,
+           (SELECT string_agg(attnum::text, ',' ORDER BY attnum) FROM pg_attribute
+            WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped) AS attributes
     FROM pg_type t JOIN wanted USING (oid)";
+
+const PARTS: &str =
+    "ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped
+                           UNION SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid) ORDER BY 1)";
+
+/// Whether the old values read the same after a column has gone from one type to the other with no rewrite.
+pub fn keeps_spelling(old: u32, new: u32) -> bool {
+    let families = [[Type::TEXT, Type::VARCHAR], [Type::BIT, Type::VARBIT]];
+    old == new || families.iter().any(|family| [old, new].iter().all(|oid| family.iter().any(|ty| ty.oid() == *oid)))
+}
 
 pub struct Types(HashMap<u32, Definition>);
 
 impl Types {
     pub async fn load(session: &Session, oids: impl Iterator<Item = u32>) -> Result<Self> {
-        let definitions: Vec<Definition> = session.select(DEFINITIONS, &[&oids.collect::<Vec<_>>()]).await?;
+        let definitions: Vec<Definition> =
+            session.select(&DEFINITIONS.replace("/* parts */", PARTS), &[&oids.collect::<Vec<_>>()]).await?;
         Ok(Self(definitions.into_iter().map(|definition| (definition.oid, definition)).collect()))
     }
 
@@ -49,6 +68,29 @@ impl Types {
                 }
             }
             _ => scalar(oid, typmod),
+        }
+    }
+
+    /// What the text of its values depends on: each composite type's attributes, and the labels of the enums in those.
+    /// If an entry goes, old values read differently.
+    pub fn members(&self, oid: u32) -> Vec<String> {
+        let Some(definition) = self.0.get(&oid) else { return Vec::new() };
+        let mut members = Vec::from_iter(definition.attributes.iter().map(|numbers| format!("{oid}({numbers})")));
+        for &part in &definition.parts {
+            members.extend(self.labels(part));
+            members.extend(self.members(part));
+        }
+        members.extend(definition.base.or(definition.element).into_iter().flat_map(|inner| self.members(inner)));
+        members
+    }
+
+    /// See [`Attribute::comparison`].
+    pub fn comparison(&self, oid: u32) -> Option<Flavor> {
+        let definition = self.0.get(&oid)?;
+        match definition.base {
+            Some(base) if base == Type::BPCHAR.oid() => Some(padded(definition.base_typmod)),
+            Some(base) => self.comparison(base),
+            None => (definition.name == "citext").then_some(Flavor::CaseInsensitive),
         }
     }
 
@@ -77,8 +119,15 @@ fn scalar(oid: u32, typmod: i32) -> ColumnType {
     }
 }
 
+fn padded(typmod: i32) -> Flavor {
+    Flavor::Padded(u32::try_from(typmod - 4).ok())
+}
+
 /// That of an array is its elements'.
-pub fn flavor(Attribute { type_oid, typmod, labels, .. }: &Attribute) -> Option<Flavor> {
+pub fn flavor(Attribute { type_oid, typmod, labels, comparison, .. }: &Attribute) -> Option<Flavor> {
+    if comparison.is_some() {
+        return comparison.clone();
+    }
     if !labels.is_empty() {
         return Some(Flavor::Enum(
             labels.iter().filter_map(|label| Some(label.split_once(':')?.1)).collect::<Vec<_>>().join(","),
@@ -94,6 +143,7 @@ pub fn flavor(Attribute { type_oid, typmod, labels, .. }: &Attribute) -> Option<
         Type::BIT | Type::VARBIT => Flavor::Bits(u32::try_from(*typmod).unwrap_or(i32::MAX as u32)),
         Type::JSON | Type::JSONB => Flavor::Json,
         Type::UUID => Flavor::Uuid,
+        Type::BPCHAR => padded(*typmod),
         Type::XML => Flavor::Xml,
         Type::INTERVAL => Flavor::Interval,
         Type::TIMETZ => Flavor::ZonedTime,

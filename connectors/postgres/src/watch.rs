@@ -1,12 +1,14 @@
 //! Looks at the catalog now and then, for what the log does not tell: new tables, defaults, rewrites and partitions.
+//!
+//! It goes on while the sinks are stalled, because a table that has lost its key must leave the publication all the same.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pipeline_api::{Error, Problem, Result, TableId};
-use pipeline_snapshot::{SKIP_LOG, left_out};
-use tokio::sync::{Notify, mpsc};
+use pipeline_api::{Error, HeldBack, Problem, Result, TableId, lock};
+use pipeline_snapshot::SKIP_LOG;
+use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::catalog::{self, Found};
@@ -24,6 +26,8 @@ pub struct Surveyor {
     session: Session,
     /// The tables that the last survey accepted.
     accepted: HashSet<TableId>,
+    /// Those that it did not.
+    held_back: Vec<HeldBack>,
     warned: HashSet<String>,
 }
 
@@ -33,6 +37,7 @@ impl Surveyor {
             config: config.clone(),
             session: Session::connect(&config.server).await?,
             accepted,
+            held_back: Vec::new(),
             warned: HashSet::new(),
         })
     }
@@ -44,62 +49,96 @@ impl Surveyor {
         if let Some(refusal) = publication.refusal(config) {
             return Err(refusal.into());
         }
-        let slot = slot::find(session, &config.slot).await?;
-        let mut warnings = Vec::from_iter(slot.and_then(|slot| slot.nearly_lost(&config.slot)));
 
         let check = TableCheck { session, config, publication: Some(&publication) };
         let mut tables = Vec::new();
+        let mut held_back = Vec::new();
         for found in catalog::discover(session, config).await?.tables {
+            if let Some(problem) = check.breaks_writes(&found) {
+                held_back.push(HeldBack::because_of(found.id(), problem));
+                continue;
+            }
             // A table with a captured one's name must not be left out quietly, and must not be published unchecked.
             let is_captured = self.accepted.contains(found.id());
             let refusal = match found.table.membership {
-                Some(_) if is_captured => check.unpublished(&found),
+                Some(_) if is_captured => check.log_gaps(&found).into_iter().next(),
                 _ => check.problems(&found).into_iter().find(Problem::is_error),
             };
             match refusal {
                 Some(refusal) if is_captured => return Err(Error::from(refusal)),
-                Some(refusal) => warnings.push(left_out(refusal)),
+                Some(refusal) => held_back.push(HeldBack::because_of(found.id(), refusal)),
                 None => tables.push(found),
             }
         }
-        if publication.hold(session, config, &tables).await? {
-            tables =
-                catalog::describe(session, config, &tables.iter().map(|found| found.table.oid).collect::<Vec<_>>())
-                    .await?;
+
+        let alignment = publication.align(session, config, &tables).await?;
+        if alignment.has_changed || !alignment.locked.is_empty() {
+            tables.retain(|found| alignment.locked.iter().all(|locked| locked.table != *found.id()));
+            let oids: Vec<u32> = tables.iter().map(|found| found.table.oid).collect();
+            tables = catalog::describe(session, config, &oids).await?;
         }
-        for warning in warnings {
+        held_back.extend(alignment.locked);
+
+        let nearly_lost = slot::find(session, &config.slot).await?.and_then(|slot| slot.nearly_lost(&config.slot));
+        for warning in held_back.iter().map(HeldBack::warning).chain(nearly_lost) {
             if self.warned.insert(warning.message.clone()) {
                 tracing::warn!("{}", Error::from(warning));
             }
         }
         self.accepted = tables.iter().map(|found| found.id().clone()).collect();
+        self.held_back = held_back;
         Ok(tables)
     }
 }
 
+struct Latest {
+    /// `None` once it has been taken. Nothing follows an error.
+    survey: Option<Result<Vec<Found>>>,
+    held_back: Vec<HeldBack>,
+}
+
 pub struct Watch {
-    surveys: mpsc::Receiver<Result<Vec<Found>>>,
+    latest: Arc<Mutex<Latest>>,
+    surveyed: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Watch {
     /// `hurry` brings the next survey forward.
     pub fn start(mut surveyor: Surveyor, hurry: Arc<Notify>) -> Self {
-        let (sender, surveys) = mpsc::channel(1);
-        let task = tokio::spawn(async move {
-            while let Ok(permit) = sender.reserve().await {
-                let _ = tokio::time::timeout(INTERVAL, hurry.notified()).await;
-                permit.send(surveyor.survey().await);
+        let latest = Arc::new(Mutex::new(Latest { survey: None, held_back: surveyor.held_back.clone() }));
+        let surveyed = Arc::new(Notify::new());
+        let task = tokio::spawn({
+            let latest = latest.clone();
+            let surveyed = surveyed.clone();
+            async move {
+                let mut has_failed = false;
+                while !has_failed {
+                    let _ = tokio::time::timeout(INTERVAL, hurry.notified()).await;
+                    let survey = surveyor.survey().await;
+                    has_failed = survey.is_err();
+                    *lock(&latest) = Latest { survey: Some(survey), held_back: surveyor.held_back.clone() };
+                    surveyed.notify_one();
+                }
             }
         });
-        Self { surveys, _task: AbortOnDropHandle::new(task) }
+        Self { latest, surveyed, _task: AbortOnDropHandle::new(task) }
     }
 
-    pub async fn next(&mut self) -> Result<Vec<Found>> {
-        self.surveys.recv().await.unwrap_or_else(|| Err(Error::fatal("the catalog is no longer being watched")))
+    pub async fn next(&self) -> Result<Vec<Found>> {
+        loop {
+            match self.take()? {
+                Some(survey) => return Ok(survey),
+                None => self.surveyed.notified().await,
+            }
+        }
     }
 
-    pub fn take(&mut self) -> Result<Option<Vec<Found>>> {
-        self.surveys.try_recv().ok().transpose()
+    pub fn take(&self) -> Result<Option<Vec<Found>>> {
+        lock(&self.latest).survey.take().transpose()
+    }
+
+    pub fn held_back(&self) -> Vec<HeldBack> {
+        lock(&self.latest).held_back.clone()
     }
 }

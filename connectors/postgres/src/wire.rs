@@ -96,14 +96,22 @@ pub struct Connection {
     stream: Box<dyn Stream>,
     buffer: Vec<u8>,
     unread: std::ops::Range<usize>,
+    /// See [`crate::encoding`].
+    pub is_sql_ascii: bool,
 }
 
 impl Connection {
     pub fn open(server: &Server, for_replication: bool) -> Result<Self> {
         let socket = dial(server, for_replication).map_err(|cause| lost(server, cause))?;
         let stream = secure(server, socket.try_clone().map_err(|cause| lost(server, cause))?)?;
-        let mut connection =
-            Self { server: server.clone(), socket, stream, buffer: vec![0; BUFFER_BYTES], unread: 0..0 };
+        let mut connection = Self {
+            server: server.clone(),
+            socket,
+            stream,
+            buffer: vec![0; BUFFER_BYTES],
+            unread: 0..0,
+            is_sql_ascii: false,
+        };
         let parameters = [
             ("user", server.login.user.as_str()),
             ("database", &server.database),
@@ -114,7 +122,10 @@ impl Connection {
         ];
         connection.send(|out| frontend::startup_message(parameters, out))?;
         connection.authenticate()?;
-        connection.value(connect::SET_SEARCH_PATH)?;
+        // The decoder's own locks are on the catalog, and it cannot try again.
+        let patience = if for_replication { "SET lock_timeout = 0" } else { connect::END_WITH_CLIENT };
+        let settings = [connect::SET_SEARCH_PATH, patience, crate::encoding::TAKE_RAW_BYTES].join("; ");
+        connection.is_sql_ascii = connection.value(&settings)? == "SQL_ASCII";
         connection.set_read_timeout(None)?;
         Ok(connection)
     }
@@ -168,7 +179,9 @@ impl Connection {
         self.buffer.copy_within(self.unread.clone(), 0);
         self.unread = 0..self.unread.len();
         if self.unread.len() == self.buffer.len() {
-            self.buffer.resize(2 * self.buffer.len(), 0);
+            let needed = self.next_length().unwrap_or(0).max(self.buffer.len()) + BUFFER_BYTES;
+            self.buffer.reserve_exact(needed - self.buffer.len());
+            self.buffer.resize(needed, 0);
         } else if self.unread.len() < BUFFER_BYTES / 2 && self.buffer.len() > 16 * BUFFER_BYTES {
             self.buffer.truncate(BUFFER_BYTES);
             self.buffer.shrink_to_fit();
@@ -184,6 +197,17 @@ impl Connection {
         }
     }
 
+    /// That of the first unread message, with its header, once the header has arrived.
+    fn next_length(&self) -> Option<usize> {
+        let [_, length @ ..] = self.unread().first_chunk::<HEADER_BYTES>()?;
+        Some(u32::from_be_bytes(*length) as usize + 1)
+    }
+
+    /// The length of the first unread message, if it is more than a row may take.
+    pub fn excessive_length(&self) -> Option<usize> {
+        self.next_length().filter(|length| self.server.budget.is_some_and(|budget| *length > budget.largest_row()))
+    }
+
     pub fn unread(&self) -> &[u8] {
         &self.buffer[self.unread.clone()]
     }
@@ -196,6 +220,9 @@ impl Connection {
     /// The next message, with its header.
     fn next_frame(&mut self) -> Result<&[u8]> {
         loop {
+            if self.excessive_length().is_some() {
+                return Err(Error::fatal("a row is too large"));
+            }
             if let Some((_, body, _)) = split_message(self.unread()) {
                 return Ok(self.consume(HEADER_BYTES + body.len()));
             }
@@ -214,7 +241,7 @@ impl Connection {
     }
 
     /// Runs statements, and gives each row's message body to `on_row`. It returns when they end, or when a replication
-    /// stream begins. After an error the connection must be dropped.
+    /// stream begins. After an error the connection must be dropped, or [rolled back](Connection::roll_back).
     pub fn query(&mut self, sql: &str, mut on_row: impl FnMut(&[u8]) -> Result<()>) -> Result<(), QueryError> {
         self.send(|out| frontend::query(sql, out))?;
         loop {
@@ -229,6 +256,12 @@ impl Connection {
                 _ => {}
             }
         }
+    }
+
+    /// Ends a transaction in which a statement has failed.
+    pub fn roll_back(&mut self) -> Result<()> {
+        while !self.next_frame()?.starts_with(b"Z") {}
+        Ok(self.row("ROLLBACK").map(drop)?)
     }
 
     /// The last row of the statements as text, with NULL as an empty string. Empty if there is no row.

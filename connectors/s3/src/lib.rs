@@ -15,6 +15,44 @@ pub struct S3Settings {
     pub access_key: Option<Secret>,
     pub secret_key: Option<Secret>,
     pub session_token: Option<Secret>,
+    pub encryption: Option<Encryption>,
+}
+
+/// How the server is to encrypt what is uploaded.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Encryption {
+    /// In S3's words, or `sse-c` for a key that the client holds.
+    kind: &'static str,
+    key: Option<Secret>,
+}
+
+impl Encryption {
+    /// From Iceberg's `s3.sse.type` and `s3.sse.key`.
+    pub fn from_iceberg(kind: Option<&str>, key: Option<String>) -> Result<Option<Self>> {
+        let kind = match kind.unwrap_or("none").to_lowercase().as_str() {
+            "none" => return Ok(None),
+            "s3" => "AES256",
+            "kms" => "aws:kms",
+            "dsse-kms" => "aws:kms:dsse",
+            "custom" if key.is_some() => "sse-c",
+            other => {
+                return Err(Error::fatal(format!(
+                    "the catalog asks for `s3.sse.type: {other:.40}`, which cannot be honoured. Set it to s3, kms, \
+                     dsse-kms, or custom with an `s3.sse.key`"
+                )));
+            }
+        };
+        Ok(Some(Self { kind, key: key.filter(|_| kind != "AES256").map(Secret::from) }))
+    }
+
+    fn apply(&self, builder: AmazonS3Builder) -> object_store::Result<AmazonS3Builder> {
+        let builder = builder.with_config("aws_server_side_encryption".parse()?, self.kind);
+        let key_setting = if self.kind == "sse-c" { "aws_sse_customer_key_base64" } else { "aws_sse_kms_key_id" };
+        Ok(match &self.key {
+            Some(key) => builder.with_config(key_setting.parse()?, key.expose()),
+            None => builder,
+        })
+    }
 }
 
 impl S3Settings {
@@ -77,7 +115,11 @@ impl S3Settings {
                 key.as_ref()
             )));
         }
-        let client = builder.with_bucket_name(bucket).with_retry(retry).build();
+        let builder = builder.with_bucket_name(bucket).with_retry(retry);
+        let client = match &self.encryption {
+            Some(encryption) => encryption.apply(builder).and_then(AmazonS3Builder::build),
+            None => builder.build(),
+        };
         client.map_err(|cause| Error::fatal(format!("the settings for bucket {bucket} do not work: {cause}")))
     }
 }

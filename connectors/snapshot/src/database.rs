@@ -1,6 +1,6 @@
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use pipeline_api::{Change, Result, TableSchema};
+use pipeline_api::{Change, Result, TableSchema, Unreadable};
 use serde::{Deserialize, Serialize};
 
 /// A key as text, a string for each column.
@@ -24,6 +24,11 @@ pub struct ReadEnd {
 pub trait RowSink: Send {
     /// Returns whether it wants more.
     fn accept(&mut self, rows: RecordBatch) -> Result<bool>;
+
+    /// Takes a row that cannot be decoded. It fails like any other row when its range is emitted.
+    fn reject(&mut self, _row: Unreadable) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// What the snapshot needs from a database. No call may block the database's writers.
@@ -38,6 +43,7 @@ pub trait Database: Send + Sync + 'static {
     /// Reads the range in key order, in batches of about a megabyte, all from one view of the table.
     /// That view must include the transactions in `logged`, which the log can show before readers see them.
     /// Returns `None`, after a pause, if the table is no longer as `table` says: the log has yet to show that change.
+    /// Also if the read has given way to another session, and then the rows that it gave do not count.
     async fn read(
         &self,
         table: &TableSchema,

@@ -63,7 +63,9 @@ impl KeyedCopy {
                 && places.contains(&index)
             {
                 let kept = batch.filter(|change| places[change] == index)?;
-                open.kept_bytes += kept.size();
+                // A placeholder must not be folded into a row, so such a change makes the range be read again too.
+                let is_whole = kept.iter().all(|change| change.unknown_columns == 0);
+                open.kept_bytes = if is_whole { open.kept_bytes + kept.size() } else { usize::MAX };
                 open.kept.push(kept);
             }
         }
@@ -165,6 +167,9 @@ impl KeyedCopy {
                     let places = ranges::locate(database, &[cut], batch).await?;
                     *batch = batch.filter(|change| places[change] == 0)?;
                 }
+            }
+            for row in read.rejected {
+                output.reject(row).await?;
             }
             let changes = Changes::Read { time: now_micros(), backfill: table.purpose == Purpose::Backfill };
             for rows in fold(&table.schema, read.batches, &kept)? {

@@ -10,7 +10,7 @@
 
 use std::path::Path;
 
-use pipeline_api::{ChangeBatch, Changes, Event, Output, Result};
+use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, Unreadable};
 use serde::{Deserialize, Serialize};
 
 use crate::spool::{Extent, Spool};
@@ -36,6 +36,8 @@ struct Attempt {
     changes: Spool,
     read: Option<(Spool, ReadEnd)>,
     is_emitting: bool,
+    /// They are emitted before the first row, so no checkpoint has to hold them.
+    rejected: Vec<Unreadable>,
 }
 
 impl KeylessCopy {
@@ -43,7 +45,7 @@ impl KeylessCopy {
         let Some(Spooled { name, rows, changes, read }) = spooled else { return Ok(Self(None)) };
         let read = Some((Spool::open(folder, &name, "rows", rows)?, read));
         let changes = Spool::open(folder, &name, "changes", changes)?;
-        Ok(Self(Some(Attempt { name, ticket: 0, changes, read, is_emitting: true })))
+        Ok(Self(Some(Attempt { name, ticket: 0, changes, read, is_emitting: true, rejected: Vec::new() })))
     }
 
     pub fn spool_name(&self) -> Option<&str> {
@@ -63,7 +65,7 @@ impl KeylessCopy {
             let name = uuid::Uuid::new_v4().to_string();
             let changes = Spool::create(folder, &name, "changes")?;
             let ticket = tasks.read_to_spool(table, Spool::create(folder, &name, "rows")?);
-            self.0 = Some(Attempt { name, ticket, changes, read: None, is_emitting: false });
+            self.0 = Some(Attempt { name, ticket, changes, read: None, is_emitting: false, rejected: Vec::new() });
         }
         Ok(())
     }
@@ -72,9 +74,10 @@ impl KeylessCopy {
         self.0.take_if(|attempt| attempt.ticket == ticket);
     }
 
-    pub fn read(&mut self, ticket: u64, rows: Spool, end: ReadEnd) {
+    pub fn read(&mut self, ticket: u64, rows: Spool, end: ReadEnd, rejected: Vec<Unreadable>) {
         if let Some(attempt) = self.0.as_mut().filter(|attempt| attempt.ticket == ticket) {
             attempt.read = Some((rows, end));
+            attempt.rejected = rejected;
         }
     }
 
@@ -86,7 +89,7 @@ impl KeylessCopy {
         database: &dyn Database,
         output: &mut dyn Output,
     ) -> Result<bool> {
-        let Some(Attempt { changes, read: Some((rows, read)), is_emitting, .. }) = &mut self.0 else {
+        let Some(Attempt { changes, read: Some((rows, read)), is_emitting, rejected, .. }) = &mut self.0 else {
             return Ok(false);
         };
         if position < read.position {
@@ -95,6 +98,9 @@ impl KeylessCopy {
         if !std::mem::replace(is_emitting, true) && table.purpose != Purpose::First {
             // With no key to match the old rows by, they all go.
             output.emit(Event::Reset(table.schema.clone())).await?;
+        }
+        for row in std::mem::take(rejected) {
+            output.reject(row).await?;
         }
         let mut bytes = 0;
         while bytes < BYTES_PER_TURN {

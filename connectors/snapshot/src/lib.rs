@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 pub use database::{Database, Key, KeyRange, ReadEnd, RowSink};
 use keyed::KeyedCopy;
 use keyless::KeylessCopy;
-pub use options::{CaptureOptions, SKIP_LOG, left_out, unsettled};
+pub use options::{CaptureOptions, SKIP_LOG, unsettled};
 pub use scan::scan;
 use tasks::{Outcome, Tasks, Unverified};
 
@@ -311,7 +311,9 @@ impl Snapshot {
                 }
                 (Outcome::Boundary(key), Method::Keyed(keyed)) => keyed.measured(ticket, key),
                 (Outcome::Range(read), Method::Keyed(keyed)) => keyed.read(&mut copy.table, ticket, read),
-                (Outcome::Spooled(rows, end), Method::Keyless(keyless)) => keyless.read(ticket, rows, end),
+                (Outcome::Spooled(rows, end, rejected), Method::Keyless(keyless)) => {
+                    keyless.read(ticket, rows, end, rejected)
+                }
                 (Outcome::Stale, Method::Keyed(keyed)) => keyed.abandon(ticket),
                 (Outcome::Stale, Method::Keyless(keyless)) => keyless.abandon(ticket),
                 _ => {}

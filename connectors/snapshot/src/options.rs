@@ -1,6 +1,8 @@
 //! The options that every database source has, and the checks that go with them.
 
-use pipeline_api::{ColumnType, Declared, Error, Options, Place, Problem, Selector, Split, TableId, Warning, closest};
+use pipeline_api::{
+    ColumnType, Declared, Error, HeldBack, Options, Place, Problem, Selector, Split, TableId, Warning, closest,
+};
 
 /// The way on when the log cannot be continued.
 pub const SKIP_LOG: &str =
@@ -76,6 +78,10 @@ impl CaptureOptions {
         Declared::Patterns { tables: &self.tables, excluded: &self.excluded, parts, place: self.place }
     }
 
+    pub fn excludes(&self, id: &TableId) -> bool {
+        self.excluded.matches(id)
+    }
+
     /// Whether the file names it, for this shard or another.
     pub fn selects(&self, id: &TableId) -> bool {
         self.tables.matches(id) && !self.excluded.matches(id)
@@ -87,7 +93,7 @@ impl CaptureOptions {
 
     /// Whether a pattern with no wildcard matches it.
     pub fn names_outright(&self, id: &TableId) -> bool {
-        self.tables.patterns().iter().any(|pattern| pattern.is_literal() && pattern.matches(id))
+        self.tables.names_outright(id)
     }
 
     /// The type that a column is delivered in.
@@ -121,22 +127,17 @@ impl CaptureOptions {
         problems
     }
 
-    /// Adds a table's problems to `all`, and returns whether it is to be captured. A stray table that a wildcard matches
-    /// must not keep a pipeline from resuming, so one that `is_new` since the last run is only left out.
-    pub fn admit(&self, id: &TableId, is_new: bool, problems: Vec<Problem>, all: &mut Vec<Problem>) -> bool {
-        let is_left_out = is_new && !self.names_outright(id) && problems.iter().any(Problem::is_error);
-        let problems = problems.into_iter().map(|problem| problem.at(self.place));
-        if is_left_out {
-            all.extend(problems.filter(Problem::is_error).map(left_out));
-        } else {
-            all.extend(problems);
+    /// Adds a table's problems to `all`, and returns whether it is to be captured. A stray table must not keep a pipeline
+    /// from resuming, so one that `may_wait` is only held back for its errors.
+    pub fn admit(&self, id: &TableId, may_wait: bool, problems: Vec<Problem>, all: &mut Vec<Problem>) -> bool {
+        if !may_wait || !problems.iter().any(Problem::is_error) {
+            all.extend(problems.into_iter().map(|problem| problem.at(self.place)));
+            return true;
         }
-        !is_left_out
+        let errors = problems.into_iter().filter(Problem::is_error);
+        all.extend(errors.map(|error| HeldBack::because_of(id, error).warning().at(self.place)));
+        false
     }
-}
-
-pub fn left_out(problem: Problem) -> Problem {
-    Problem { message: format!("not captured yet: {}", problem.message), ..problem }.softened(Warning::NotCaptured)
 }
 
 /// For a savepoint whose tables cannot be handed to other shards.

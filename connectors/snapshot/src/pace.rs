@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use arrow_array::RecordBatch;
-use pipeline_api::Result;
+use pipeline_api::{Result, Unreadable};
 
 use crate::RowSink;
 
@@ -47,5 +47,9 @@ impl RowSink for Paced<'_> {
     fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
         self.1.iter().for_each(|pace| pace.charge(rows.num_rows()));
         self.0.accept(rows)
+    }
+
+    fn reject(&mut self, row: Unreadable) -> Result<()> {
+        self.0.reject(row)
     }
 }

@@ -28,7 +28,8 @@ pub async fn scan(
         if !schema.key.is_empty() {
             range.through = database.boundary(schema, &range, range_rows).await?;
         }
-        let altered = || Error::fatal(format!("{} was altered while it was being read. Try again", schema.id));
+        let altered =
+            || Error::fatal(format!("{} was altered or locked while it was being read. Try again", schema.id));
         database.read(schema, &range, &[], &mut Forward(schema, &mut visit)).await?.ok_or_else(altered)?;
         if range.through.is_none() {
             return Ok(());

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use pipeline_api::{ChangeBatch, Changes, Error, Result, TableId, TableSchema, now_micros};
+use pipeline_api::{ChangeBatch, Changes, Error, Result, TableId, TableSchema, Unreadable, now_micros};
 use tokio::task::{JoinError, JoinSet};
 
 use crate::pace::{Pace, Paced};
@@ -46,6 +46,7 @@ impl Unverified {
 
 pub struct RangeRead {
     pub batches: Vec<RecordBatch>,
+    pub rejected: Vec<Unreadable>,
     pub bytes: usize,
     /// It stops here, and the rest of its range is read later.
     most_bytes: usize,
@@ -63,12 +64,21 @@ impl RowSink for RangeRead {
         self.overflowed = self.bytes > self.most_bytes;
         Ok(!self.overflowed)
     }
+
+    fn reject(&mut self, row: Unreadable) -> Result<()> {
+        self.rejected.push(row);
+        Ok(())
+    }
 }
 
 struct SpoolSink {
     schema: Arc<TableSchema>,
     spool: Spool,
+    rejected: Vec<Unreadable>,
 }
+
+/// Those of a table with no key wait in memory until its read has ended.
+const MOST_REJECTED_ROWS: usize = 100_000;
 
 impl RowSink for SpoolSink {
     fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
@@ -76,13 +86,24 @@ impl RowSink for SpoolSink {
         self.spool.append(&ChangeBatch { schema: self.schema.clone(), rows, changes })?;
         Ok(true)
     }
+
+    fn reject(&mut self, row: Unreadable) -> Result<()> {
+        if self.rejected.len() == MOST_REJECTED_ROWS {
+            return Err(Error::fatal(format!(
+                "over {MOST_REJECTED_ROWS} rows of {} fail, since {}\n  fix: correct them, or give the table a key",
+                row.table, row.cause
+            )));
+        }
+        self.rejected.push(row);
+        Ok(())
+    }
 }
 
 pub enum Outcome {
     WritersEnded,
     Boundary(Option<Key>),
     Range(RangeRead),
-    Spooled(Spool, ReadEnd),
+    Spooled(Spool, ReadEnd, Vec<Unreadable>),
     /// The table has been altered, so nothing was read.
     Stale,
 }
@@ -171,7 +192,15 @@ impl Tasks {
         let (logged, verified) = (table.unverified.to_vec(), table.unverified.count());
         let (most_bytes, pace) = (self.most_range_bytes, self.pace.clone());
         let task = self.ticketed(table, |database, schema| async move {
-            let mut read = RangeRead { batches: Vec::new(), bytes: 0, most_bytes, overflowed: false, end: 0, verified };
+            let mut read = RangeRead {
+                batches: Vec::new(),
+                rejected: Vec::new(),
+                bytes: 0,
+                most_bytes,
+                overflowed: false,
+                end: 0,
+                verified,
+            };
             let end = database.read(&schema, &range, &logged, &mut Paced(&mut read, pace)).await?;
             Ok(end.map_or(Outcome::Stale, |end| Outcome::Range(RangeRead { end: end.position, ..read })))
         });
@@ -182,10 +211,10 @@ impl Tasks {
     pub fn read_to_spool(&mut self, table: &Table, spool: Spool) -> u64 {
         let (logged, pace) = (table.unverified.to_vec(), self.pace.clone());
         let task = self.ticketed(table, |database, schema| async move {
-            let mut sink = SpoolSink { schema: schema.clone(), spool };
+            let mut sink = SpoolSink { schema: schema.clone(), spool, rejected: Vec::new() };
             let end = database.read(&schema, &KeyRange::default(), &logged, &mut Paced(&mut sink, pace)).await?;
             sink.spool.sync()?;
-            Ok(end.map_or(Outcome::Stale, |end| Outcome::Spooled(sink.spool, end)))
+            Ok(end.map_or(Outcome::Stale, |end| Outcome::Spooled(sink.spool, end, sink.rejected)))
         });
         self.queries.spawn(task);
         self.tickets

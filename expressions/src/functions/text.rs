@@ -1,19 +1,34 @@
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion_expr::ScalarUDF;
 use pipeline_api::ColumnType::{Boolean, Int32, Text};
-use pipeline_api::Warning;
-use regex::{NoExpand, Regex};
+use pipeline_api::{Values, Warning};
+use regex::Regex;
 
 use super::{texts, whole};
 use crate::bind::Binder;
 use crate::cast::cast;
-use crate::kernel::{Parsed, per_row};
+use crate::kernel::{Cause, Parsed, Row, per_row};
 use crate::term::{Bound, Term};
 use crate::{Mistake, operators};
 
-pub fn of_texts(function: Arc<ScalarUDF>, terms: Vec<Term>) -> Bound {
+const MOST_GROWTH: usize = 16 << 20;
+
+fn of_texts(function: Arc<ScalarUDF>, terms: Vec<Term>) -> Bound {
     Term::call(function, &texts(terms)?, Text)
+}
+
+/// LOWER and UPPER, which leave padding as it is.
+pub fn change_case(function: Arc<ScalarUDF>, terms: Vec<Term>) -> Bound {
+    let padding = terms[0].comparison.clone().filter(|_| terms[0].is_padded());
+    let mut term = of_texts(function, terms)?;
+    term.comparison = padding;
+    Ok(term)
+}
+
+pub fn without_padding(term: Term) -> Bound {
+    of_texts(datafusion_functions::string::rtrim(), vec![term, Term::text(" ")])
 }
 
 pub fn length(_: &mut Binder, terms: Vec<Term>) -> Bound {
@@ -65,6 +80,32 @@ pub fn regexp_replace(_: &mut Binder, terms: Vec<Term>) -> Bound {
     let terms = texts(terms)?;
     let regex = regex(&terms)?;
     per_row(&terms, Text, move |row, out| {
-        regex.with(row, |regex| out.push_bytes(regex.replace_all(row.text(0), NoExpand(row.text(2))).as_bytes()))
+        regex.with(row, |regex| replace_matches(row, regex.find_iter(row.text(0)).map(|found| found.range()), out))
     })
+}
+
+pub fn replace(_: &mut Binder, terms: Vec<Term>) -> Bound {
+    per_row(&texts(terms)?, Text, |row, out| {
+        let matches = row.text(0).match_indices(row.text(1));
+        replace_matches(row, matches.map(|(start, found)| start..start + found.len()), out)
+    })
+}
+
+/// Writes the first argument with the third in place of each match. Nested calls multiply a text's length, so the result
+/// is checked as it grows.
+fn replace_matches(row: Row, matches: impl Iterator<Item = Range<usize>>, out: &mut Values) -> Result<(), Cause> {
+    let (text, replacement, buffer) = (row.bytes(0), row.bytes(2), out.buffer()?);
+    // A batch that grows too much fails, and is then evaluated in smaller parts.
+    let most = if row.is_alone() { text.len() + MOST_GROWTH } else { 2 * MOST_GROWTH };
+    let mut copied = 0;
+    for found in matches {
+        buffer.extend_from_slice(&text[copied..found.start]);
+        if buffer.len() + replacement.len() > most {
+            return Err("the replacements make the text over 16 MiB longer");
+        }
+        buffer.extend_from_slice(replacement);
+        copied = found.end;
+    }
+    buffer.extend_from_slice(&text[copied..]);
+    Ok(())
 }

@@ -92,7 +92,8 @@ impl Run {
         let mut problems = Vec::new();
         let plan = Known::offline(pipeline, Path::new(""), &mut problems).plan(pipeline, &mut problems);
         assert!(!problems.iter().any(Problem::is_error), "{problems:?}");
-        let operators = Operators::open(pipeline, &plan, (room.clone(), None), saved, &Renewal::default()).unwrap();
+        let operators =
+            Operators::open(pipeline, &plan, (room.clone(), None, false), saved, &Renewal::default()).unwrap();
         let mut flow = Flow::new(pipeline.clone(), plan, operators);
         flow.operators.look(&[], |_| false, Instant::now());
         flow

@@ -19,7 +19,7 @@ const LONGEST_DECIMAL: usize = 4096;
 
 pub struct AvroSchema {
     root: Value,
-    /// By the last part of their names too.
+    /// By their full names, which is how the schema refers to them once it has been parsed.
     named: HashMap<String, Value>,
 }
 
@@ -29,24 +29,39 @@ struct Reader<'a> {
     out: Vec<u8>,
 }
 
-fn collect_names(schema: &Value, namespace: &str, named: &mut HashMap<String, Value>) {
-    let mut namespace = schema["namespace"].as_str().unwrap_or(namespace);
-    if let Some(name) =
-        schema["name"].as_str().filter(|_| matches!(schema["type"].as_str(), Some("record" | "enum" | "fixed")))
-    {
-        let short;
-        (namespace, short) = name.rsplit_once('.').unwrap_or((namespace, name));
-        named.insert(format!("{namespace}.{short}"), schema.clone());
-        named.entry(short.to_owned()).or_insert_with(|| schema.clone());
+/// Collects the named types, and gives each reference its full name. A short one is in the enclosing namespace.
+fn resolve_names(schema: &mut Value, enclosing: &str, named: &mut HashMap<String, Value>) {
+    let object = match schema {
+        Value::String(name) => {
+            let full_name = format!("{enclosing}.{name}");
+            // Java also finds a type with no namespace from within one.
+            let found = [full_name, format!(".{name}")].into_iter().find(|full_name| named.contains_key(full_name));
+            return found.filter(|_| !name.contains('.')).into_iter().for_each(|full_name| name.clone_from(&full_name));
+        }
+        Value::Array(items) => return items.iter_mut().for_each(|item| resolve_names(item, enclosing, named)),
+        Value::Object(object) => object,
+        _ => return,
+    };
+    let text = |key: &str| object.get(key).and_then(Value::as_str);
+    let name = text("name").filter(|_| matches!(text("type"), Some("record" | "enum" | "fixed")));
+    let parts = name.map(|name| name.rsplit_once('.').unwrap_or((text("namespace").unwrap_or(enclosing), name)));
+    let namespace = parts.map_or(enclosing, |(namespace, _)| namespace).to_owned();
+    let full_name = parts.map(|(namespace, short)| format!("{namespace}.{short}"));
+    // It is known before its fields are, since they may refer to it.
+    named.extend(full_name.clone().map(|name| (name, Value::Null)));
+    for key in ["type", "fields", "items", "values"] {
+        if let Some(inner) = object.get_mut(key).filter(|_| key != "type" || full_name.is_none()) {
+            resolve_names(inner, &namespace, named);
+        }
     }
-    let inner = ["type", "fields", "items", "values"].into_iter().filter_map(|key| schema.get(key));
-    inner.chain(schema.as_array().into_iter().flatten()).for_each(|inner| collect_names(inner, namespace, named));
+    named.extend(full_name.map(|name| (name, schema.clone())));
 }
 
 impl AvroSchema {
     pub fn parse(text: &str) -> Option<Self> {
-        let (root, mut named) = (serde_json::from_str(text).ok()?, HashMap::new());
-        collect_names(&root, "", &mut named);
+        let mut root = serde_json::from_str(text).ok()?;
+        let mut named = HashMap::new();
+        resolve_names(&mut root, "", &mut named);
         Some(Self { root, named })
     }
 

@@ -9,6 +9,7 @@ use iceberg::spec::{TableMetadata, TableMetadataBuildResult};
 use pipeline_api::{Error, Result, TableId};
 
 use super::{Catalog, Table, discard_old_metadata, first_metadata, identifier};
+use crate::commit::Mismatch;
 use crate::storage::{self, Files};
 use crate::{OrFatal, files};
 
@@ -84,12 +85,12 @@ impl Catalog for Hadoop {
         self.write(id, 1, &first_metadata(self.location(id)?, creation)?).await.map(drop)
     }
 
-    async fn drop_table(&self, table: &Table) -> Result<()> {
+    async fn drop_table(&self, table: &Table) -> Result<Result<(), Mismatch>> {
         let hint = format!("{}/metadata/{HINT}", self.location(&table.id)?);
         for path in [hint].into_iter().chain(self.versions(&table.id).await?.into_iter().map(|(_, path)| path)) {
             table.inner.file_io().delete(path).await.or_fatal()?;
         }
-        Ok(())
+        Ok(Ok(()))
     }
 
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {

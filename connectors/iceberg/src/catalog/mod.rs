@@ -13,6 +13,7 @@ use pipeline_api::{Error, Marker, Problem, Result, TableId};
 use uuid::Uuid;
 
 use crate::OrFatal;
+use crate::commit::Mismatch;
 use crate::files::{self, Home};
 use crate::storage::Files;
 pub use config::CatalogConfig;
@@ -31,7 +32,7 @@ pub trait Catalog: Send + Sync {
     async fn create(&self, id: &TableId, creation: TableCreation) -> Result<()>;
 
     /// Its data stays.
-    async fn drop_table(&self, table: &Table) -> Result<()>;
+    async fn drop_table(&self, table: &Table) -> Result<Result<(), Mismatch>>;
 
     /// Returns `false` if someone else has changed the table since it was loaded. After an error the outcome is unknown.
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool>;

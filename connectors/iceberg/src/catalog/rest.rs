@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use iceberg::spec::{MAIN_BRANCH, TableMetadata, TableMetadataBuildResult};
 use iceberg::{TableCreation, TableIdent, TableRequirement, TableUpdate};
 use pipeline_api::{Error, Options, Result, Secret, TableId, lock};
-use pipeline_s3::{S3Settings, is_web_address};
+use pipeline_s3::{Encryption, S3Settings, is_web_address};
 use reqwest::{Client, Method, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -20,6 +20,7 @@ use url::Url;
 
 use super::{Catalog, Table, identifier};
 use crate::OrFatal;
+use crate::commit::Mismatch;
 use crate::storage::Files;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -111,7 +112,7 @@ struct Reply {
 }
 
 /// Keys from the catalog win over the file's, and the file's address wins over the catalog's.
-fn with_properties(own: &S3Settings, properties: &HashMap<String, String>) -> S3Settings {
+fn with_properties(own: &S3Settings, properties: &HashMap<String, String>) -> Result<S3Settings> {
     let (text, mut settings) = (|name: &str| properties.get(name).cloned(), own.clone());
     settings.endpoint = settings.endpoint.or(text("s3.endpoint").filter(|address| is_web_address(address)));
     settings.region = settings.region.or(text("client.region")).or(text("s3.region"));
@@ -119,7 +120,8 @@ fn with_properties(own: &S3Settings, properties: &HashMap<String, String>) -> S3
         [settings.access_key, settings.secret_key, settings.session_token] =
             ["s3.access-key-id", "s3.secret-access-key", "s3.session-token"].map(|name| text(name).map(Secret::from));
     }
-    settings
+    settings.encryption = Encryption::from_iceberg(text("s3.sse.type").as_deref(), text("s3.sse.key"))?;
+    Ok(settings)
 }
 
 impl Rest {
@@ -143,7 +145,7 @@ impl Rest {
         let Settings { mut defaults, overrides } =
             catalog.parse("give its settings", catalog.call(Method::GET, url, None).await?)?;
         defaults.extend(config.prefix.clone().map(|prefix| ("prefix".to_owned(), prefix)).into_iter().chain(overrides));
-        catalog.shared_files.use_settings(&with_properties(s3, &defaults));
+        catalog.shared_files.use_settings(&with_properties(s3, &defaults)?);
         (catalog.config.prefix, catalog.properties) = (defaults.remove("prefix"), defaults);
         Ok(catalog)
     }
@@ -267,7 +269,7 @@ impl Catalog for Rest {
         let mut files = self.shared_files.clone();
         if own.keys().any(|name| name.starts_with("s3.") || name == "client.region") {
             files = lock(&self.vended).entry(id.clone()).or_default().clone();
-            files.use_settings(&with_properties(&self.s3, &self.properties.clone().into_iter().chain(own).collect()));
+            files.use_settings(&with_properties(&self.s3, &self.properties.clone().into_iter().chain(own).collect())?);
         }
         Table::new(id, metadata, metadata_location, &files).map(Some)
     }
@@ -308,9 +310,16 @@ impl Catalog for Rest {
         Ok(())
     }
 
-    async fn drop_table(&self, table: &Table) -> Result<()> {
-        let reply = self.call(Method::DELETE, self.table_url(&table.id)?, None).await?;
-        self.parse::<Value>(&format!("drop {}", table.id), reply).map(drop)
+    async fn drop_table(&self, table: &Table) -> Result<Result<(), Mismatch>> {
+        // The protocol's default, which some catalogs do not follow.
+        let mut url = self.table_url(&table.id)?;
+        url.query_pairs_mut().append_pair("purgeRequested", "false");
+        let reply = self.call(Method::DELETE, url, None).await?;
+        let is_refused = matches!(reply.status.as_u16(), 400 | 403 | 405 | 406 | 501);
+        match self.parse::<Value>(&format!("drop {} without a purge", table.id), reply) {
+            Err(refusal) if is_refused => Ok(Err(Mismatch::Undroppable(refusal.to_string()))),
+            dropped => dropped.map(|_| Ok(())),
+        }
     }
 
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {

@@ -8,6 +8,7 @@ use sqlx::any::{AnyPoolOptions, AnyRow};
 use sqlx::{AnyPool, FromRow};
 
 use super::{Catalog, Table, discard_old_metadata, first_metadata, identifier};
+use crate::commit::Mismatch;
 use crate::storage::Files;
 use crate::{OrFatal, files};
 
@@ -134,10 +135,9 @@ impl Catalog for Sql {
         self.execute(insert, self.values(id, &[&location.to_string()])).await.map(drop)
     }
 
-    async fn drop_table(&self, table: &Table) -> Result<()> {
-        self.execute(&format!("DELETE FROM iceberg_tables WHERE {IS_TABLE}"), self.values(&table.id, &[]))
-            .await
-            .map(drop)
+    async fn drop_table(&self, table: &Table) -> Result<Result<(), Mismatch>> {
+        self.execute(&format!("DELETE FROM iceberg_tables WHERE {IS_TABLE}"), self.values(&table.id, &[])).await?;
+        Ok(Ok(()))
     }
 
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {

@@ -6,11 +6,11 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use crate::parquet_writer::ParquetFile;
 use arrow_array::{BooleanArray, RecordBatch};
 use futures::StreamExt;
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::spec::{DataContentType, DataFile, DataFileFormat};
-use iceberg::writer::file_writer::FileWriter;
 use pipeline_api::{Result, fault};
 use roaring::RoaringTreemap;
 
@@ -146,20 +146,20 @@ async fn copy_rows(
         .zip(arrow.fields())
         .map(|(field, arrow)| (field.id, arrow.data_type().clone()))
         .collect();
-    let mut writer =
-        files::create_parquet(&home, &home.new_data_path(tag.as_deref(), "parquet"), schema.clone()).await?;
+    let mut writer = ParquetFile::create(&home, &home.new_data_path(tag.as_deref(), "parquet"), schema.clone()).await?;
     for (file, deleted) in inputs.iter().filter(|(file, deleted)| deleted.len() < file.rows) {
-        let (mut batches, mut position) = (files::read_fields(&home.io, &file.path, fields.clone()).await?, 0);
+        let (mut batches, mut position) =
+            (crate::parquet_reader::read_fields(&home.io, &file.path, fields.clone()).await?, 0);
         while let Some(columns) = batches.next().await.transpose()? {
             let rows = RecordBatch::try_new(arrow.clone(), columns)?;
             let first = position;
             position += rows.num_rows() as u64;
             let is_kept = BooleanArray::from((first..position).map(|row| !deleted.contains(row)).collect::<Vec<_>>());
-            writer.write(&arrow_select::filter::filter_record_batch(&rows, &is_kept)?).await.or_fatal()?;
+            writer.write(&arrow_select::filter::filter_record_batch(&rows, &is_kept)?).await?;
             tokio::task::yield_now().await;
         }
     }
-    files::close_parquet(writer, DataContentType::Data, partition.clone()).await
+    writer.close(DataContentType::Data, partition.clone()).await
 }
 
 /// The rows of its output that have been deleted from its inputs since. `None` if one has come back, as in a rollback.

@@ -4,11 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
 use futures::{StreamExt, stream};
-use iceberg::spec::{ManifestFile, SnapshotRef};
+use iceberg::spec::{ManifestFile, SnapshotRef, TableMetadataBuilder};
 use pipeline_api::{Result, fault, now_micros};
 
-use super::Chore;
+use super::{Chore, hourly};
 use crate::catalog::Table;
+use crate::commit::recopy_property;
 use crate::settings::{KEPT_SNAPSHOTS, OLDEST_SNAPSHOT};
 use crate::{OrFatal, files, listing};
 
@@ -23,19 +24,8 @@ const ORPHAN_AGE: Duration = Duration::from_secs(24 * 3600);
 /// In milliseconds since 1970.
 const SWEPT_PROPERTY: &str = "pipeline.swept-at";
 
-/// The snapshots that a branch or a tag points at.
-fn referenced(table: &Table) -> Result<HashSet<i64>> {
-    // The crate can look a reference up, but not list them.
-    let metadata = serde_json::to_value(table.metadata())?;
-    let references = metadata["refs"].as_object().into_iter().flat_map(|references| references.values());
-    Ok(references
-        .filter_map(|reference| reference["snapshot-id"].as_i64())
-        .chain(table.metadata().current_snapshot_id())
-        .collect())
-}
-
-/// None until there are enough to be worth a commit.
-fn outdated(table: &Table, now: i64) -> Result<Vec<SnapshotRef>> {
+/// The snapshots that are too old, oldest first, whether or not a tag keeps them.
+fn outdated(table: &Table, now: i64) -> Vec<SnapshotRef> {
     let age = table.number(OLDEST_SNAPSHOT).or(table.number(KEPT_SNAPSHOTS).map(|_| STANDARD_AGE_MS));
     let kept = table.number(KEPT_SNAPSHOTS).unwrap_or(if age.is_some() { 1 } else { USUALLY_KEPT }) as usize;
     let mut snapshots: Vec<SnapshotRef> = table.metadata().snapshots().cloned().collect();
@@ -44,15 +34,25 @@ fn outdated(table: &Table, now: i64) -> Result<Vec<SnapshotRef>> {
         age.is_none_or(|age| now.saturating_sub(snapshot.timestamp_ms()) > age as i64)
     });
     snapshots.truncate(snapshots.iter().take(count.saturating_sub(kept)).take_while(is_old).count());
-    if snapshots.is_empty() || 20 * snapshots.len() < count.min(20 * MOST_EXPIRED) {
-        return Ok(Vec::new());
+    snapshots
+}
+
+/// The snapshots to expire, and the edit that does it. `None` until there are enough to be worth a commit.
+fn plan(table: &Table, now: i64) -> Result<Option<(Vec<SnapshotRef>, TableMetadataBuilder)>> {
+    let mut expired = outdated(table, now);
+    let threshold = table.metadata().snapshots().count().div_ceil(20).clamp(1, MOST_EXPIRED);
+    if expired.len() < threshold {
+        return Ok(None);
     }
-    let referenced = referenced(table)?;
-    Ok(snapshots
-        .into_iter()
-        .filter(|snapshot| !referenced.contains(&snapshot.snapshot_id()))
-        .take(MOST_EXPIRED)
-        .collect())
+    let mut references = hourly::references(table)?;
+    // A table's own settings say all that it is to keep.
+    let is_by_default = table.property(OLDEST_SNAPSHOT).is_none() && table.property(KEPT_SNAPSHOTS).is_none();
+    let edit = hourly::retag(table, if is_by_default { &expired } else { &[] }, now, &mut references, table.edit())?;
+    let referenced: HashSet<i64> = references.into_values().chain(table.metadata().current_snapshot_id()).collect();
+    expired.retain(|snapshot| !referenced.contains(&snapshot.snapshot_id()));
+    expired.truncate(MOST_EXPIRED);
+    let ids: Vec<i64> = expired.iter().map(|snapshot| snapshot.snapshot_id()).collect();
+    Ok((expired.len() >= threshold).then(|| (expired, edit.remove_snapshots(&ids))))
 }
 
 pub async fn expire(chore: &Chore, prepared_at: SystemTime) -> Result<()> {
@@ -61,13 +61,12 @@ pub async fn expire(chore: &Chore, prepared_at: SystemTime) -> Result<()> {
     else {
         return Ok(());
     };
-    let mut expired = outdated(&before, now)?;
-    if expired.is_empty() {
-        return Ok(());
-    }
-    let sweeps = before.number(SWEPT_PROPERTY).is_none_or(|last| now - last as i64 > ORPHAN_AGE.as_millis() as i64);
-    let edit =
-        before.edit().remove_snapshots(&expired.iter().map(|snapshot| snapshot.snapshot_id()).collect::<Vec<_>>());
+    let Some((mut expired, edit)) = plan(&before, now)? else { return Ok(()) };
+    // A copy that is under way still needs its old removals.
+    let is_copied = before.property(&recopy_property(None)).is_some();
+    let is_sweep_due =
+        before.number(SWEPT_PROPERTY).is_none_or(|last| now - last as i64 > ORPHAN_AGE.as_millis() as i64);
+    let sweeps = is_sweep_due && !is_copied;
     let edit = edit
         .set_properties(sweeps.then(|| (SWEPT_PROPERTY.to_owned(), now.to_string())).into_iter().collect())
         .or_fatal()?;
@@ -79,44 +78,61 @@ pub async fn expire(chore: &Chore, prepared_at: SystemTime) -> Result<()> {
     drop(committer);
     expired.retain(|snapshot| table.metadata().snapshot_by_id(snapshot.snapshot_id()).is_none());
 
-    // A file is never added twice. So one that an expired snapshot shares with a kept one is also in a kept one that
-    // follows an expired one, or that has a name.
-    let (metadata, referenced) = (table.metadata(), referenced(&table)?);
-    let is_edge = |snapshot: &&SnapshotRef| {
-        referenced.contains(&snapshot.snapshot_id())
-            || snapshot.parent_snapshot_id().and_then(|id| metadata.snapshot_by_id(id)).is_none()
-    };
-    let needed = contents(&table, metadata.snapshots().filter(is_edge).cloned().collect(), &HashSet::new()).await?;
-    let unused = contents(&table, expired, &needed).await?;
+    let unused = find_unused(&table, expired).await?;
     let home = format!("{}/", table.home().location);
-    delete(&table, unused.into_iter().filter(|path| path.starts_with(&home)).collect()).await;
+    delete(&table, unused.into_keys().filter(|path| path.starts_with(&home)).collect()).await;
     if sweeps { sweep(&table, prepared_at - ORPHAN_AGE).await } else { Ok(()) }
 }
 
-/// The paths of these snapshots' lists, manifests and live files, apart from the `known` ones.
-async fn contents(table: &Table, snapshots: Vec<SnapshotRef>, known: &HashSet<String>) -> Result<HashSet<String>> {
-    let (mut paths, mut manifests) = (HashSet::new(), HashMap::<String, ManifestFile>::new());
-    for snapshot in snapshots {
-        paths.insert(snapshot.manifest_list().to_owned());
-        manifests.extend(
-            listing::manifests_of(table, &snapshot)
-                .await?
-                .into_iter()
-                .map(|manifest| (manifest.manifest_path.clone(), manifest)),
-        );
+/// Paths, each with the sequence number of the snapshot that added it. No earlier snapshot can have it.
+type Contents = HashMap<String, i64>;
+
+/// What only the `expired` snapshots had.
+async fn find_unused(table: &Table, expired: Vec<SnapshotRef>) -> Result<Contents> {
+    let metadata = table.metadata();
+    let (hourly_tags, others): (Vec<_>, Vec<_>) =
+        hourly::references(table)?.into_iter().partition(|(name, _)| hourly::is_hourly(name));
+    let is_among = |references: &[(String, i64)], id: i64| references.iter().any(|(_, referenced)| *referenced == id);
+    let is_hourly_alone = |id: i64| is_among(&hourly_tags, id) && !is_among(&others, id);
+    // A file is never added twice. So one that an expired snapshot shares with a kept one is also in a kept one that
+    // follows an expired one, or that has a name.
+    let is_edge = |snapshot: &&SnapshotRef| {
+        let follows_gap = snapshot.parent_snapshot_id().and_then(|id| metadata.snapshot_by_id(id)).is_none();
+        is_among(&others, snapshot.snapshot_id()) || (follows_gap && !is_hourly_alone(snapshot.snapshot_id()))
+    };
+    let needed = contents(table, metadata.snapshots().filter(is_edge).cloned().collect(), &Contents::new()).await?;
+    let mut unused = contents(table, expired, &needed).await?;
+
+    // There are many hourly tags, and as a rule only the latest is as young as an unused file.
+    let mut tagged: Vec<&SnapshotRef> = hourly_tags.iter().filter_map(|(_, id)| metadata.snapshot_by_id(*id)).collect();
+    tagged.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.sequence_number()));
+    for snapshot in tagged {
+        if unused.values().any(|added| *added <= snapshot.sequence_number()) {
+            let kept = contents(table, vec![snapshot.clone()], &needed).await?;
+            unused.retain(|path, _| !kept.contains_key(path));
+        }
     }
-    manifests.retain(|path, _| !known.contains(path));
+    Ok(unused)
+}
+
+/// These snapshots' lists, manifests and live files, apart from the `known` ones.
+async fn contents(table: &Table, snapshots: Vec<SnapshotRef>, known: &Contents) -> Result<Contents> {
+    let mut paths = Contents::new();
+    let mut manifests = HashMap::<String, ManifestFile>::new();
+    for snapshot in snapshots {
+        paths.insert(snapshot.manifest_list().to_owned(), snapshot.sequence_number());
+        let listed = listing::manifests_of(table, &snapshot).await?;
+        manifests.extend(listed.into_iter().map(|manifest| (manifest.manifest_path.clone(), manifest)));
+    }
+    manifests.retain(|path, _| !known.contains_key(path));
     for (path, manifest) in manifests {
         let read = table.inner.manifest_reader().read(&manifest).await.or_fatal()?;
-        paths.extend(
-            read.entries()
-                .iter()
-                .filter(|entry| entry.is_alive())
-                .map(|entry| entry.file_path().to_owned())
-                .chain([path]),
-        );
+        for entry in read.entries().iter().filter(|entry| entry.is_alive()) {
+            paths.insert(entry.file_path().to_owned(), entry.file_sequence_number.unwrap_or(0));
+        }
+        paths.insert(path, manifest.sequence_number);
     }
-    paths.retain(|path| !known.contains(path));
+    paths.retain(|path, _| !known.contains_key(path));
     Ok(paths)
 }
 
@@ -136,8 +152,8 @@ async fn sweep(table: &Table, written_before: SystemTime) -> Result<()> {
     }
     if !old.is_empty() {
         // By name, since another engine may have spelt the folder in another way.
-        let needed = contents(table, table.metadata().snapshots().cloned().collect(), &HashSet::new()).await?;
-        let needed: HashSet<&str> = needed.iter().filter_map(|path| path.rsplit('/').next()).collect();
+        let needed = contents(table, table.metadata().snapshots().cloned().collect(), &Contents::new()).await?;
+        let needed: HashSet<&str> = needed.keys().filter_map(|path| path.rsplit('/').next()).collect();
         delete(
             table,
             old.into_iter().filter(|(_, name)| !needed.contains(name.as_str())).map(|(path, _)| path).collect(),

@@ -7,6 +7,7 @@
 
 mod compact;
 mod expire;
+pub mod hourly;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

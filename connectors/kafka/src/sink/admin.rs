@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use pipeline_api::Result;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 
 use super::KafkaConfig;
@@ -9,6 +9,16 @@ use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
 
 /// As many as the broker's default.
 pub const DEFAULT_COUNT: i32 = -1;
+
+/// A topic's `cleanup.policy`, if the broker tells it. That takes a right which a run does not need.
+pub async fn cleanup_policy(config: &KafkaConfig, topic: &str) -> Option<String> {
+    let admin: AdminClient<Context> = client::create(&config.cluster, &[], &[]).ok()?;
+    let options = AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT));
+    let described = admin.describe_configs(&[ResourceSpecifier::Topic(topic)], &options).await;
+    // Closing the client waits for its thread, which nothing else has to.
+    tokio::task::spawn_blocking(move || drop(admin));
+    described.ok()?.pop()?.ok()?.get("cleanup.policy")?.value.clone()
+}
 
 /// Creates those of the topics that are missing. Returns the others, each with its number of partitions.
 pub async fn create_missing(

@@ -3,15 +3,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    ChangeBatch, FlinkTable, Marker, Nature, Options, Place, Problem, Result, Shard, Sink, SinkConfig, SinkContext,
-    SinkInspection, SinkTable, Unfit,
+    ChangeBatch, FlinkTable, Loss, Marker, Nature, Options, Place, Problem, Result, Shard, Sink, SinkConfig,
+    SinkContext, SinkInspection, SinkTable, Unfit, Warning,
 };
 use pipeline_formats::ValueFormat;
 use uuid::Uuid;
 
 use super::encoder::Encoder;
 use super::layout::Layout;
-use super::{KafkaSink, encoded, markers};
+use super::{KafkaSink, admin, destinations, encoded, markers};
 use crate::cluster::Cluster;
 use crate::registry::Registry;
 use pipeline_formats::connect::Records;
@@ -160,9 +160,25 @@ impl SinkConfig for KafkaConfig {
         let (existing, marker) = match peek.await {
             Ok(found) => found,
             Err(error) => {
-                return SinkInspection { problems: vec![Problem::from(error).at(self.place)], actions: Vec::new() };
+                return SinkInspection {
+                    problems: vec![Problem::from(error).at(self.place)],
+                    ..SinkInspection::default()
+                };
             }
         };
+        let markers = self.marker_topic();
+        let unmarked = (self.is_exactly_once && marker.is_none()).then(|| format!("topic {markers}"));
+        let policy = match self.is_exactly_once && existing.contains(&markers) {
+            true => admin::cleanup_policy(self, &markers).await,
+            false => None,
+        };
+        let retention = policy.filter(|policy| policy.contains("delete")).map(|policy| {
+            let message = format!(
+                "topic {markers} has `cleanup.policy={policy}`, so retention can take the marker that a stopped pipeline needs"
+            );
+            let fix = format!("kafka-configs.sh --alter --topic {markers} --add-config cleanup.policy=compact");
+            Problem::warning(Warning::MarkerRetention, message).fix(fix).at(self.place)
+        });
         let foreign = marker.filter(|marker| Some(marker.lineage) != lineage).map(|marker| {
             let problem = marker.foreign(&format!("topic {}", self.marker_topic()), lineage);
             problem.fix("restore the state; or, to deliver everything again, delete that topic").at(self.place)
@@ -183,7 +199,15 @@ impl SinkConfig for KafkaConfig {
             .filter(|topic| !existing.contains(topic))
             .map(|topic| format!("create topic {topic}"))
             .collect();
-        SinkInspection { problems: Vec::from_iter(foreign.or(other_split)), actions }
+        SinkInspection { problems: foreign.or(other_split).into_iter().chain(retention).collect(), unmarked, actions }
+    }
+
+    async fn recognizes(&self, saved: &serde_json::Value) -> Result<bool> {
+        destinations::recognizes(self, saved).await
+    }
+
+    async fn losses(&self, saved: &serde_json::Value) -> Result<Vec<Loss>> {
+        destinations::losses(self, saved).await
     }
 
     fn spell(&self, batch: &ChangeBatch, visit: pipeline_api::Visit<'_, pipeline_api::HeldRow>) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::cell::LazyCell;
 
-use pipeline_api::{ChangeBatch, ColumnType, Op, Unfit, special};
+use pipeline_api::{Change, ChangeBatch, ColumnType, Op, Unfit, special};
 
 use super::encoder::{Address, Encoder};
 use super::layout::{Layout, is_topic};
@@ -125,22 +125,29 @@ pub fn too_large<'a>(
     }
     // The real `source` is longer than the one here.
     let (fixed, mut record) = (fixed + if layout.connect.is_some() { 1024 } else { 0 }, Vec::new());
-    let unfit = encoder.changes().filter_map(|change| {
+    let mut size = |change: &Change| {
         record.clear();
-        encoder.key(&change, &mut record);
-        encoder.value(&change, &mut record);
-        let headers = encoder.address(&change, [None; 2]).into_iter().flat_map(|address| address.headers);
+        encoder.key(change, &mut record);
+        encoder.value(change, &mut record);
+        let headers = encoder.address(change, [None; 2]).into_iter().flat_map(|address| address.headers);
         let headers: usize =
             headers.map(|(name, value)| name.len() + value.map_or(0, |value| value.len()) + HEADER_BYTES).sum();
-        (record.len() + headers + fixed > most).then(|| {
-            let width = |(column, array): &(&pipeline_api::Column, &arrow_array::ArrayRef)| {
-                let rows = change.old.into_iter().chain(change.new);
-                rows.map(|row| pipeline_api::text::value(&column.ty, array, row as usize).len()).sum::<usize>()
-            };
-            let widest = columns().max_by_key(width).map_or("", |(column, _)| &column.name);
-            Unfit::new(change.key_row(), widest, format!("a record of {} bytes is too large for Kafka", record.len()))
-                .fix("raise `properties.max.request.size`, and the topic's `max.message.bytes`")
-        })
+        Some(record.len()).filter(|bytes| bytes + headers + fixed > most)
+    };
+    let unfit = encoder.changes().filter_map(|change| {
+        let bytes = size(&change)?;
+        // Where the new row fits alone, the old one is at fault. With no key, that must be one which was never delivered.
+        let is_new_row_fit = change.new.is_some() && size(&Change { old: None, ..change }).is_none();
+        let is_old_row_spare =
+            !batch.schema.key.is_empty() || size(&Change { old: None, new: change.old, ..change }).is_some();
+        let row =
+            change.old.filter(|_| is_new_row_fit && is_old_row_spare).map_or(change.key_row(), |old| old as usize);
+        let width = |(column, array): &(&pipeline_api::Column, &arrow_array::ArrayRef)| {
+            pipeline_api::text::value(&column.ty, array, row).len()
+        };
+        let widest = columns().max_by_key(width).map_or("", |(column, _)| &column.name);
+        let unfit = Unfit::new(row, widest, format!("a record of {bytes} bytes is too large for Kafka"));
+        Some(unfit.fix("raise `properties.max.request.size`, and the topic's `max.message.bytes`"))
     });
     unfit.collect()
 }

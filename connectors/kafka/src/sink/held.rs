@@ -146,6 +146,8 @@ pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, He
     let ends: Vec<(i64, i64)> = (0..topic.map_or(0, |topic| topic.partitions().len() as i32))
         .map(|partition| everything.span(partition))
         .collect::<Result<_>>()?;
+    let mut rows =
+        Rows { layout: &config.layout, schema, first_seen: vec![u64::MAX; schema.columns.len()], foreign: 0 };
     for (partition, (mut start, end)) in (0..).zip(ends) {
         // A commit returns before readers see it. A transaction that stays open is no part of what is committed.
         while committed.span(partition)?.1 < end && started.elapsed() < REQUEST_TIMEOUT {
@@ -167,28 +169,78 @@ pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, He
                 Ok(())
             })?;
         }
+        let mut version = 0;
         committed.each(partition, (start, end), |record| {
             if config.layout.is_shared(&schema.id) && !belongs_to(&config.layout, record, schema) {
                 return Ok(());
             }
-            let foreign = |_| {
-                Error::fatal(format!(
-                    "topic {}, partition {partition}, offset {}: the record is not in the sink's format",
-                    committed.topic,
-                    record.offset()
-                ))
-            };
-            let Envelope { before, after, .. } = envelope(&config.layout, record).map_err(foreign)?;
-            let rows = match (schema.key.is_empty(), after) {
-                (true, after) => [before.zip(Some(Effect::Subtract)), after.zip(Some(Effect::Add))],
-                (false, None) => [before.zip(Some(Effect::Remove)), None],
-                (false, after) => [None, after.zip(Some(Effect::Replace))],
-            };
-            let version = record.offset() as u64 + 1;
-            rows.into_iter()
-                .flatten()
-                .try_for_each(|(row, effect)| visit(HeldRow { cells: cells(schema, &row), effect, version }))
+            // A key moves to another partition when its topic grows, and then only time tells which record is the later.
+            let time = record.timestamp().to_millis().unwrap_or(0).max(0) as u64;
+            version = (time << VERSIONS_PER_MILLI_BITS).max(version + 1);
+            rows.read(record, version).into_iter().try_for_each(&mut *visit)
         })?;
     }
+    if rows.foreign > 0 {
+        tracing::warn!("records in topic {} that are no changes of {}: {}", committed.topic, schema.id, rows.foreign);
+    }
     Ok(())
+}
+
+const VERSIONS_PER_MILLI_BITS: u32 = 20;
+/// Stands for a value that no source has.
+const WRONG: &str = "\0";
+
+/// Makes rows of one table's records.
+struct Rows<'a> {
+    layout: &'a Layout,
+    schema: &'a TableSchema,
+    /// For each column, the earliest version that has it. A later record that lacks it is not older than the column.
+    first_seen: Vec<u64>,
+    /// How many records another program must have written.
+    foreign: u64,
+}
+
+impl Rows<'_> {
+    fn read(&mut self, record: &BorrowedMessage, version: u64) -> Vec<HeldRow> {
+        let change = envelope(self.layout, record).ok();
+        let rows = if self.schema.key.is_empty() {
+            let rows = change.map(|change| [(change.before, Effect::Subtract), (change.after, Effect::Add)]);
+            let rows = rows.into_iter().flatten().filter_map(|(row, effect)| Some((cells(self.schema, &row?), effect)));
+            rows.filter(|(cells, _)| cells.iter().any(Option::is_some)).collect()
+        } else {
+            Vec::from_iter(self.keyed(record, change, version))
+        };
+        self.foreign += u64::from(rows.is_empty());
+        rows.into_iter().map(|(cells, effect)| HeldRow { cells, effect, version }).collect()
+    }
+
+    /// A consumer goes by the record's key, whatever its value says.
+    fn keyed(
+        &mut self,
+        record: &BorrowedMessage,
+        change: Option<Envelope>,
+        version: u64,
+    ) -> Option<(Vec<Option<String>>, Effect)> {
+        let key = cells(self.schema, &serde_json::from_slice(bare(self.layout, record.key()?)).ok()?);
+        let (mut row, effect) = match &change {
+            Some(Envelope { after: Some(after), .. }) => (cells(self.schema, after), Effect::Replace),
+            Some(Envelope { before: Some(before), .. }) => (cells(self.schema, before), Effect::Remove),
+            _ => (vec![None; key.len()], Effect::Replace),
+        };
+        let is_wrong = row.iter().all(Option::is_none)
+            || self.schema.key.iter().any(|&column| key[column].is_some() && key[column] != row[column]);
+        for (column, (cell, key)) in row.iter_mut().zip(key).enumerate() {
+            let first_seen = &mut self.first_seen[column];
+            if self.schema.key.contains(&column) {
+                *cell = key.or(cell.take());
+            } else if is_wrong {
+                *cell = Some(WRONG.to_owned());
+            } else if cell.is_some() {
+                *first_seen = version.min(*first_seen);
+            } else if version > *first_seen {
+                *cell = Some("null".to_owned());
+            }
+        }
+        Some((row, effect))
+    }
 }

@@ -8,6 +8,7 @@
 
 mod admin;
 mod config;
+mod destinations;
 mod encoded;
 mod encoder;
 mod held;
@@ -30,6 +31,7 @@ use uuid::Uuid;
 use crate::client::blocking;
 use crate::registry::Registry;
 pub use config::KafkaConfig;
+use destinations::Destinations;
 use encoded::Encoded;
 use encoder::Encoder;
 use producer::{Feeder, Producer, Record};
@@ -63,6 +65,7 @@ pub struct KafkaSink {
     transaction: Transaction,
     marker_topic_is_new: bool,
     topics: HashSet<String>,
+    destinations: Destinations,
     merged: HashSet<TableId>,
     held: BTreeMap<TableId, Held>,
     most_held_bytes: usize,
@@ -84,6 +87,7 @@ impl KafkaSink {
             transaction: Transaction::None,
             marker_topic_is_new,
             topics: HashSet::new(),
+            destinations: Destinations::default(),
             merged: HashSet::new(),
             held: BTreeMap::new(),
             most_held_bytes: budget.part(MOST_HELD_BYTES),
@@ -231,12 +235,17 @@ impl Sink for KafkaSink {
         self.source = tables.first().map(|table| table.source.clone()).unwrap_or_default();
         self.merged.extend(tables.iter().filter(|table| table.origins.len() > 1).map(|table| table.schema.id.clone()));
         let layout = &self.config.layout;
-        let topics: Vec<String> = tables
+        let topics: BTreeMap<TableId, String> = tables
             .iter()
             .filter(|_| layout.topic_column.is_none())
-            .map(|table| layout.topic(&table.schema.id))
+            .map(|table| (table.schema.id.clone(), layout.topic(&table.schema.id)))
             .collect();
-        self.create_topics(topics.iter().map(String::as_str).collect()).await
+        self.create_topics(topics.values().map(String::as_str).collect()).await?;
+        self.destinations.update(&self.producer, topics).await
+    }
+
+    fn watch(&self) -> futures::future::BoxFuture<'static, pipeline_api::Error> {
+        Box::pin(self.destinations.clone().watch(Arc::downgrade(&self.producer)))
     }
 
     async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()> {
@@ -259,8 +268,9 @@ impl Sink for KafkaSink {
 
     async fn prepare(&mut self, marker: &Marker, _: bool) -> Result<Prepared> {
         self.align().await?;
+        let state = self.destinations.store()?;
         if !self.config.is_exactly_once {
-            return self.feeder.flush().await.map(|()| Prepared::delivered());
+            return self.feeder.flush().await.map(|()| Prepared { state, ..Prepared::delivered() });
         }
         self.open_transaction().await?;
         let (topic, value) = (self.config.marker_topic(), marker.encode());
@@ -275,6 +285,6 @@ impl Sink for KafkaSink {
             let _ = tell.send(());
             Ok(())
         };
-        Ok(Prepared { state: serde_json::Value::Null, commit: Box::pin(commit) })
+        Ok(Prepared { state, commit: Box::pin(commit) })
     }
 }

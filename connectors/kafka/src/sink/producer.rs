@@ -14,6 +14,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, PurgeConfig};
 use super::KafkaConfig;
 use super::topic::{self, Pair};
 use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
+use crate::identity::{self, Identities};
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("compression.type", "lz4"),
@@ -124,6 +125,11 @@ impl Producer {
         // librdkafka's transaction calls have been known to outstay their timeout.
         let overdue = |_| Error::transient("Kafka did not answer a commit");
         tokio::time::timeout(timeout + REQUEST_TIMEOUT, commit).await.map_err(overdue)?
+    }
+
+    pub async fn describe(self: &Arc<Self>, topics: Vec<String>) -> Result<Identities> {
+        let producer = self.clone();
+        blocking(move || identity::describe(producer.inner.client(), &topics)).await
     }
 
     pub async fn partitions(self: &Arc<Self>, topic: &str) -> Result<i32> {

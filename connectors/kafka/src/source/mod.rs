@@ -27,6 +27,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
 use crate::client::{QuickConsumer, blocking};
+use crate::identity;
 pub use config::KafkaSourceConfig;
 use offsets::{Offsets, State};
 use queue::Queue;
@@ -48,6 +49,9 @@ pub struct KafkaSource {
     arrived: Arc<Notify>,
     discovery: Option<JoinHandle<Result<BTreeMap<String, i32>>>>,
     discovered_at: Instant,
+    /// Ends with an error when a topic has been replaced.
+    identity_check: Option<JoinHandle<Result<()>>>,
+    identity_checked_at: Instant,
     /// Offsets of the latest checkpoint, and confirmed ones that the group has yet to be told.
     checkpointed: Offsets,
     uncommitted: Option<Offsets>,
@@ -76,6 +80,8 @@ impl KafkaSource {
             state,
             arrived: Arc::default(),
             discovery: None,
+            identity_check: None,
+            identity_checked_at: Instant::now(),
             discovered_at: Instant::now(),
             checkpointed: Offsets::new(),
             uncommitted: None,
@@ -188,6 +194,26 @@ impl KafkaSource {
         Ok(())
     }
 
+    /// A consumer goes on at its old offset in a topic that has been made again, and says nothing.
+    async fn check_identities(&mut self) -> Result<()> {
+        if let Some(check) = self.identity_check.take_if(|check| check.is_finished()) {
+            joined(check).await?;
+        }
+        if self.identity_check.is_none() && self.identity_checked_at.elapsed() >= identity::CHECK_INTERVAL {
+            let (consumer, mut known) = (self.consumer.clone(), self.state.details.topics.clone());
+            known.retain(|name, _| self.config.topics.iter().any(|topic| topic.name == *name));
+            self.identity_checked_at = Instant::now();
+            self.identity_check = Some(tokio::task::spawn_blocking(move || {
+                let found = identity::describe(consumer.client(), known.keys())?;
+                let replaced = |(topic, identity): (&String, &identity::TopicIdentity)| {
+                    Some(offsets::replaced(topic, identity.fate(found.get(topic))?))
+                };
+                known.iter().find_map(replaced).map_or(Ok(()), Err)
+            }));
+        }
+        Ok(())
+    }
+
     /// A failure costs nothing but what lag tools show.
     fn commit_to_group(&mut self, mode: CommitMode) {
         let Some(offsets) = self.uncommitted.take().filter(|_| !self.emitted.is_empty()) else { return };
@@ -223,6 +249,7 @@ impl Source for KafkaSource {
     async fn step(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<Step> {
         self.check_consumer()?;
         self.discover().await?;
+        self.check_identities().await?;
         if self.committed_at.elapsed() >= GROUP_COMMIT_INTERVAL {
             self.commit_to_group(CommitMode::Async);
         }

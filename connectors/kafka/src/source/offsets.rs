@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::KafkaSourceConfig;
 use super::bounds::Bound;
 use crate::client::{self, Context, QuickConsumer, REQUEST_TIMEOUT};
+use crate::identity::{self, Identities};
 
 /// What all partitions together may have fetched ahead.
 const PREFETCH_KILOBYTES: usize = 16 << 10;
@@ -23,6 +24,9 @@ pub struct Details {
     pub ends: Offsets,
     /// The user has given up the records that retention took.
     pub skips_gaps: bool,
+    /// The topics that the offsets are of.
+    #[serde(default, skip_serializing_if = "Identities::is_empty")]
+    pub topics: Identities,
 }
 
 /// The position holds each partition's next offset.
@@ -71,15 +75,20 @@ pub fn plan(
     counts: &BTreeMap<String, i32>,
     saved: Option<State>,
 ) -> Result<(State, Offsets)> {
-    let State { mut position, details: Details { mut ends, skips_gaps } } =
+    let State { mut position, details: Details { mut ends, skips_gaps, mut topics } } =
         saved.unwrap_or(State { position: Offsets::new(), details: Details::default() });
     let mut heads = Offsets::new();
+    let found = identity::describe(consumer.client(), config.topics.iter().map(|topic| &topic.name))?;
     for (declared, topic) in config.topics.iter().map(|topic| (topic, &topic.name)) {
         let count = counts
             .get(topic)
             .copied()
             .filter(|count| *count > 0)
             .ok_or_else(|| Error::transient(format!("there is no topic {topic}")))?;
+        let fate = topics.get(topic).and_then(|known| known.fate(found.get(topic)));
+        if let Some(fate) = fate.filter(|_| !skips_gaps) {
+            return Err(replaced(topic, fate));
+        }
         if config.is_pinned(declared) {
             let twins = config
                 .topics
@@ -93,6 +102,11 @@ pub fn plan(
         let resolve = |bound: &Bound| bound.resolve(consumer, topic, count, config.reset.as_ref());
         let (firsts, latest) = (resolve(&Bound::Earliest)?, resolve(&Bound::Latest)?);
         let mut nexts = match position.remove(topic) {
+            Some(_) if let Some(fate) = fate => {
+                tracing::warn!("topic {topic} {fate}, and is read from its oldest record");
+                ends.remove(topic);
+                firsts.clone()
+            }
             Some(nexts) if nexts.len() > firsts.len() && !skips_gaps => {
                 return Err(lost(topic, firsts.len(), "that partition is gone"));
             }
@@ -119,7 +133,8 @@ pub fn plan(
         position.insert(topic.clone(), nexts);
         heads.insert(topic.clone(), latest);
     }
-    Ok((State { position, details: Details { ends, skips_gaps: false } }, heads))
+    topics.extend(found);
+    Ok((State { position, details: Details { ends, skips_gaps: false, topics } }, heads))
 }
 
 /// Each partition's offsets are those of the former shard that had it.
@@ -141,7 +156,8 @@ pub fn inherit(saved: &[SourceState]) -> Result<SourceState> {
         }
         Ok::<_, Error>(merged)
     };
-    let details = Details { ends: merge(|state| &state.details.ends)?, skips_gaps: false };
+    let topics = formers.iter().flat_map(|state| state.details.topics.clone()).collect();
+    let details = Details { ends: merge(|state| &state.details.ends)?, skips_gaps: false, topics };
     State { position: merge(|state| &state.position)?, details }.store()
 }
 
@@ -149,6 +165,13 @@ pub fn repartitioned(topic: &str, count: i32, expected: i32) -> Error {
     Error::fatal(format!(
         "topic {topic} has {count} partitions in place of {expected}, so one key's rows may be in two of them, and its windows \
          would be counted apart. Start a new pipeline on a topic whose partitions stay as they are"
+    ))
+}
+
+pub fn replaced(topic: &str, fate: &str) -> Error {
+    Error::fatal(format!(
+        "topic {topic} {fate}, so the saved offsets mean nothing there. Point the file at the right cluster; or \
+         `pipeline resnapshot FILE --skip-log` lets the next run read it from its oldest record"
     ))
 }
 
