@@ -7,6 +7,7 @@ import pytest
 from pyiceberg.manifest import DataFileContent
 
 from support.pipeline import history
+from support.ways_on import catch_up_or_follow_advice
 from warehouse import open_catalog
 
 
@@ -104,7 +105,7 @@ def test_a_table_that_is_not_the_pipelines_own_is_left_alone(db, pipeline):
 
 
 @pytest.mark.parametrize("accident", ["dropped", "restored"])
-def test_a_table_that_has_lost_commits_stops_the_run_until_a_resnapshot(db, pipeline, accident):
+def test_a_table_that_has_lost_commits_is_filled_again(db, pipeline, accident):
     pipeline.catch_up()
     backup = (pipeline.warehouse / "catalog.db").read_bytes()
     db.execute("DELETE FROM t WHERE id > 10")
@@ -113,10 +114,11 @@ def test_a_table_that_has_lost_commits_stops_the_run_until_a_resnapshot(db, pipe
         shutil.rmtree(pipeline.warehouse)
     else:
         (pipeline.warehouse / "catalog.db").write_bytes(backup)
-    assert ("dropped or replaced" if accident == "dropped" else "the state expects") in pipeline.refusal()
-    db.await_free_slot()
-    pipeline.resnapshot(f"{db.namespace}.t")
-    pipeline.catch_up()
+    if accident == "dropped":
+        assert "dropped or replaced" in pipeline.refusal()
+        db.await_free_slot()
+        pipeline.resnapshot(f"{db.namespace}.t")
+    catch_up_or_follow_advice(pipeline, f"{db.namespace}.t")
     pipeline.assert_iceberg_is_current("t")
 
 

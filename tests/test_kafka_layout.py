@@ -36,7 +36,7 @@ def test_tables_share_a_topic_with_headers_in_canals_format(db, new_pipeline, ka
     assert len(admin(kafka).list_topics(timeout=30).topics[f"{name}-all"].partitions) == 5
     assert [table["rows"] for table in pipeline.report("verify")["tables"]] == [0, 1, 1]
     pipeline.sinks[0] |= {"topic": f"{name}-more", "topic.creation.replication-factor": 3}
-    assert "replication factor" in pipeline.refusal().lower()
+    assert "replication factor" in pipeline.refusal("--on-edit", "continue").lower()
 
 
 def test_the_outbox_example_sends_each_event_as_it_is(db, kafka, tmp_path):

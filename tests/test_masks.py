@@ -306,6 +306,15 @@ def test_a_backup_is_held_back_for_the_new_name_of_a_masked_column(db, new_pipel
     assert_ends_holding_back(pipeline, "backup")
 
 
+def test_a_partition_that_moves_to_a_table_with_no_rule_is_not_unmasked(db, new_pipeline, kafka):
+    db.execute(f"CREATE TABLE archive ({COLUMNS}) PARTITION BY RANGE (id)")
+    pipeline = masking(db, new_pipeline)
+    detach(db, "low")
+    db.execute("ALTER TABLE archive ATTACH PARTITION low FOR VALUES FROM (0) TO (100)", "UPDATE archive SET age = 9")
+    assert_ends_holding_back(pipeline, "archive")
+    assert leaks(pipeline, kafka) == []
+
+
 def assert_masked_or_held_back(pipeline, kafka, table, projection):
     """A renamed table may keep the rule of its old name, or wait for one of its own."""
     code, _ = run_to_the_present(pipeline)

@@ -164,6 +164,7 @@ def test_large_rows_are_copied_within_memory(db, pipeline):
 def test_a_value_of_50_mb_is_delivered_within_memory(db, pipeline, way):
     if way == "log":
         pipeline.catch_up()
+    pipeline.settings["memory"] = "420MB"
     insert(db, 1, 50 * MB)
     catch_up_within_memory(pipeline)
     assert lengths(pipeline) == [(50 * MB, 0)]
@@ -173,7 +174,7 @@ def test_a_value_of_50_mb_is_delivered_within_memory(db, pipeline, way):
 @pytest.mark.parametrize(
     ("db", "a", "b"), [("postgres", 90, 0), heavy("postgres", 45, 45), heavy("mysql", 45, 45)], indirect=["db"]
 )
-def test_a_row_over_a_quarter_of_memory_is_refused_until_there_is_more(db, pipeline, way, a, b):
+def test_a_row_over_an_eighth_of_memory_is_refused_until_there_is_more(db, pipeline, way, a, b):
     if way == "log":
         pipeline.catch_up()
     insert(db, 1, a * MB, b * MB)

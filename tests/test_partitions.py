@@ -9,6 +9,7 @@ import fastavro
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+from pyiceberg.avro.decoder import StreamingBinaryDecoder
 from pyiceberg.types import IntegerType, LongType
 
 from servers import lake
@@ -216,7 +217,9 @@ def live_through_changes(db, pipeline, tables, check=lambda table: None):
 
 
 @pytest.mark.parametrize("sql_type", EDGES)
-def test_each_transform_gives_pyicebergs_partitions_at_its_edges(db, new_pipeline, sql_type):
+def test_each_transform_gives_pyicebergs_partitions_at_its_edges(db, new_pipeline, sql_type, monkeypatch):
+    # Its compiled decoder reads a double with the precision of a float.
+    monkeypatch.setattr("pyiceberg.avro.file.new_decoder", StreamingBinaryDecoder)
     pipeline, tables = a_table_for_each(db, new_pipeline, sql_type, *EDGES[sql_type])
     live_through_changes(db, pipeline, tables, assert_partitions_are_pyicebergs)
 

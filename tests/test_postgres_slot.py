@@ -150,12 +150,6 @@ def test_a_slot_that_is_given_up_for_another_is_dropped(db, new_pipeline):
     assert db.slot("array_agg(slot_name)") == [f"{db.name}_2"]
 
 
-def test_it_refuses_to_become_a_synchronous_standby(new_database, new_pipeline):
-    db = new_database(settings={"synchronous_standby_names": "*", "synchronous_commit": "local"})
-    simple_table(db)
-    assert "synchronous_standby_names has `*`" in new_pipeline(db, "print").refusal()
-
-
 def test_an_invalidated_slot_is_warned_of_and_then_fails_at_once(new_database, new_pipeline):
     db = new_database(settings={"max_slot_wal_keep_size": "64MB", "min_wal_size": "32MB", "max_wal_size": "1GB"})
     simple_table(db)

@@ -112,14 +112,20 @@ def test_tables_that_cannot_be_split_or_moved_are_refused(db, new_pipeline):
     assert "which are in different shards" in pipeline.refusal("--shard", "0/2")
 
 
-def test_a_masked_table_that_is_renamed_shows_in_no_shard(db, new_pipeline):
+@pytest.mark.parametrize("has_catch_all", [False, True])
+def test_a_masked_table_that_is_renamed_shows_in_no_shard(db, new_pipeline, has_catch_all):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, email text)", "INSERT INTO t VALUES (1, 'ann@secret')")
     pipeline = new_pipeline(db, "print")
-    pipeline.rules["transform"] = {"source-table": f"{db.name}.t", "projection": r"\*, '-' AS email"}
+    mask = {"source-table": f"{db.name}.t", "projection": r"\*, '-' AS email, op_ts"}
+    catch_all = {"source-table": rf"{db.name}.\.*", "projection": r"\*, op_ts"}
+    db.execute("CREATE TABLE other (id int PRIMARY KEY)")
+    pipeline.source["metadata.list"] = "op_ts"
+    pipeline.rules["transform"] = [mask, catch_all] if has_catch_all else [mask]
     catch_up(pipeline, 4)
-    db.execute("ALTER TABLE t RENAME TO u")
+    db.execute("ALTER TABLE t RENAME TO u", "CREATE TABLE copy (LIKE u INCLUDING ALL); INSERT INTO copy TABLE u")
     runs = [pipeline.start("--until-caught-up", *shard) for shard in shards(4)]
-    assert ["under another name" in run.log for run in runs if run.wait() != 0].count(True) == 1
+    logs = "".join(run.log for run in runs if run.wait() != 0)
+    assert [logs.count(f"{db.name}.{table} is held back") for table in ("u", "copy")] == [1, 1]
     assert not any("@secret" in str(run.printed()) for run in runs)
 
 

@@ -336,8 +336,10 @@ def test_a_rebuilt_key_causes_no_copy(db, new_pipeline, key):
     db.execute("CREATE TABLE t (id int NOT NULL, n int)", key, "INSERT INTO t VALUES (1, 0), (2, 0)")
     pipeline = new_pipeline(db, "print")
     pipeline.catch_up()
-    db.execute("REINDEX TABLE CONCURRENTLY t", "UPDATE t SET n = 1 WHERE id = 1", "REINDEX TABLE t", "VACUUM FULL t")
+    db.execute("REINDEX TABLE CONCURRENTLY t", "UPDATE t SET n = 1 WHERE id = 1")
     assert [change["op"] for change in pipeline.printed()] == ["u"]
+    db.execute("REINDEX TABLE t", "VACUUM FULL t")
+    assert pipeline.printed() == []
 
 
 OLD, NEW = (json.dumps({"k": word, "padding": word * 3000}) for word in ("old", "newer"))
@@ -359,6 +361,21 @@ def deliver_a_toasted_history(db, pipeline, sequel):
     # Another table's new column makes the sinks commit between the two.
     db.execute("UPDATE t SET n = 1", "ALTER TABLE other ADD more int", "INSERT INTO other VALUES (1)", SEQUELS[sequel])
     return pipeline.catch_up()
+
+
+def test_a_toasted_value_behind_a_savepoint_and_a_long_backlog_costs_no_copy(db, new_pipeline):
+    db.execute(
+        "CREATE TABLE t (id int PRIMARY KEY, n int, doc text); ALTER TABLE t ALTER doc SET STORAGE EXTERNAL",
+        f"INSERT INTO t VALUES (1, 0, '{OLD}'); CREATE TABLE other (id int PRIMARY KEY, filler text)",
+    )
+    pipeline = new_pipeline(db, "print", "iceberg")
+    pipeline.sinks[0]["tables"] = f"{db.namespace}.t"
+    pipeline.catch_up()
+    db.execute("BEGIN; SAVEPOINT s; UPDATE t SET n = 1; COMMIT", db.fill("other", "n, repeat('x', 1000)", 15_000))
+    changes = pipeline.printed()
+    assert [change["op"] for change in changes] == ["u", "u"]
+    assert changes[-1]["after"] == {"id": 1, "n": 1, "doc": OLD}
+    pipeline.assert_iceberg_is_current("t")
 
 
 def versions_in_iceberg(pipeline, column):

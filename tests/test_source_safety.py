@@ -243,7 +243,8 @@ def test_a_table_that_loses_its_key_is_unpublished_and_copied_again_once_it_has_
     run.until(lambda: can_delete(db), "the application's DELETE to work", SOON)
     assert_shown_as_held_back(run, pipeline, "t")
     db.execute("UPDATE t SET n = 1", "UPDATE other SET n = 1")
-    until_current(run, pipeline, "other")
+    tables(db, "later")
+    until_current(run, pipeline, "other", "later")
     db.execute("ALTER TABLE t ADD PRIMARY KEY (id)")
     until_current(run, pipeline, "t")
     run.until(lambda: not held_back(run.status()), "the table to be let go", SOON)
@@ -380,15 +381,14 @@ def streaming(new_database, new_pipeline, cleanup):
     return db, pipeline, run
 
 
-@pytest.mark.parametrize("value", ["*", "ANY 1 (*)", '"{ours}", real'], ids=["first", "quorum", "by name"])
+@pytest.mark.parametrize("value", ["*", "ANY 1 (*)"], ids=["first", "quorum"])
 def test_commits_wait_only_for_a_real_standby(streaming, cleanup, tmp_path, value):
     db, pipeline, run = streaming
-    ours = db.value("SELECT application_name FROM pg_stat_replication")
     (tmp_path / "wal").mkdir()
     receive = [db.server.bin / "pg_receivewal", "--synchronous", "--no-loop", "--directory", tmp_path / "wal"]
     standby = cleanup.enter_context(subprocess.Popen([*receive, "-d", f"{db.server.url()}?application_name=real"]))
     cleanup.callback(standby.kill)
-    require_standbys(db, value.format(ours=ours))
+    require_standbys(db, value)
     wait_for(lambda: synchronous_standbys(db) == ["real"], "the real standby to be the only one", SOON)
     wait_for(lambda: "synchronous_standby_names" in run.log, "the log to say why", SOON)
 

@@ -213,13 +213,13 @@ def test_a_merged_table_takes_a_shard_of_another_type_and_keeps_one_that_is_gone
 def test_a_mask_holds_through_renames_of_its_column_and_of_its_table(db, new_pipeline):
     people(db)
     pipeline = transforming(db, new_pipeline, "print", projection=r"\*, '-' AS Email")
-    assert "[unmasked-column]" in pipeline.command("validate", "--connect").stdout
+    assert "`unmasked-column`" in pipeline.command("validate", "--connect").stdout
     pipeline.rules["transform"]["projection"] = r"\*, '-' AS email"
     pipeline.catch_up()
     db.execute("ALTER TABLE t RENAME email TO mail", "UPDATE t SET age = 1")
     assert "@secret" not in str(pipeline.printed()) + pipeline.command("run", "--dry-run").stdout
     db.execute("ALTER TABLE t RENAME TO u")
-    assert f"It may be {db.namespace}.t under another name" in pipeline.refusal()
+    assert f"{db.namespace}.u is held back" in pipeline.refusal()
     assert "@secret" not in str(pipeline.runs[-1].printed())
 
 

@@ -44,6 +44,7 @@ impl<'a> Binder<'a> {
             inputs,
             is_volatile,
             comparison: term.comparison,
+            drops_padding: false,
             warnings,
         };
         compiled.nullable = compiled.as_input().is_none_or(|input| scope.inputs[input].nullable);

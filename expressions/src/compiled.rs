@@ -22,6 +22,8 @@ pub struct Compiled {
     pub is_volatile: bool,
     /// How the source compares this text, if not byte by byte.
     pub comparison: Option<Flavor>,
+    /// See [`crate::Scope::compile_key`].
+    pub drops_padding: bool,
     pub warnings: Vec<Mistake>,
 }
 

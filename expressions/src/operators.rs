@@ -162,9 +162,9 @@ pub fn case(conditions: Vec<Term>, mut results: Vec<Term>, otherwise: Term, zone
     let mut variable = results.iter().filter(|result| result.constant().is_none());
     let first = variable.next().and_then(|result| result.comparison.clone());
     term.comparison = match first {
-        // A constant among the results has another length.
-        Some(Flavor::Padded(_)) => variable.all(Term::is_padded).then_some(Flavor::Padded(None)),
-        first => first,
+        _ if variable.clone().all(|result| result.comparison == first) => first,
+        Some(Flavor::Padded(_)) if variable.all(Term::is_padded) => Some(Flavor::Padded(None)),
+        _ => None,
     };
     Ok(term)
 }

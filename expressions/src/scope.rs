@@ -102,6 +102,7 @@ impl Scope {
             nullable: column.nullable,
             inputs: [index].into(),
             is_volatile: false,
+            drops_padding: false,
             comparison: column.comparison().cloned(),
             warnings: Vec::new(),
         }
@@ -118,9 +119,10 @@ impl Scope {
 
     /// An expression that rows are grouped or joined by, cast to `ty`.
     pub fn compile_key(&self, syntax: &Syntax, ty: &ColumnType, drops_padding: bool) -> Result<Compiled, Mistake> {
-        Binder::compile(self, syntax, |term| {
+        let compiled = Binder::compile(self, syntax, |term| {
             let term = crate::cast::cast(term.compared(), ty, self.zone)?;
             if drops_padding { crate::functions::text::without_padding(term) } else { Ok(term) }
-        })
+        })?;
+        Ok(Compiled { drops_padding, ..compiled })
     }
 }

@@ -144,13 +144,14 @@ mod tests {
         ] {
             let mut checkpoint = Checkpoint::decode(stored.as_bytes()).unwrap();
             checkpoint.plan = crate::plan::Plan::restore(&checkpoint.plan).store();
-            assert_eq!(checkpoint.encode().unwrap(), stored.as_bytes());
+            let upgraded = stored.replacen("pipeline-checkpoint 1", "pipeline-checkpoint 2", 1);
+            assert_eq!(String::from_utf8(checkpoint.encode().unwrap()).unwrap(), upgraded);
         }
     }
 
     #[test]
     fn a_later_version_is_named() {
-        let error = Checkpoint::decode(b"pipeline-checkpoint 2 x y\n{}").unwrap_err();
-        assert!(error.to_string().contains("format version 2, from a newer release"));
+        let error = Checkpoint::decode(b"pipeline-checkpoint 3 x y\n{}").unwrap_err();
+        assert!(error.to_string().contains("format version 3, from a newer release"));
     }
 }

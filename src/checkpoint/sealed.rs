@@ -5,7 +5,8 @@ use pipeline_api::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const VERSION: u32 = 1;
+/// Version 2 only adds fields, so version 1 is read by the same types. A release that ignored them would lose rows.
+const VERSION: u32 = 2;
 
 pub fn encode(kind: &str, value: &impl Serialize) -> Result<Vec<u8>> {
     let body = serde_json::to_vec(value)?;
@@ -21,7 +22,9 @@ pub fn decode<T: DeserializeOwned>(kind: &str, bytes: &[u8], remedy: &str) -> Re
         [version, ..] if version.parse().is_ok_and(|version: u32| version > VERSION) => {
             Err(Error::fatal(format!("it has format version {version}, from a newer release. Run that release")))
         }
-        ["1", checksum] if checksum == format!("{:08x}", crc32fast::hash(body)) => Ok(serde_json::from_slice(body)?),
+        ["1" | "2", checksum] if checksum == format!("{:08x}", crc32fast::hash(body)) => {
+            Ok(serde_json::from_slice(body)?)
+        }
         _ => Err(Error::fatal(format!("it is damaged: its checksum does not match. {remedy}"))),
     }
 }

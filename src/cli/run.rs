@@ -182,7 +182,7 @@ async fn supervise(arguments: &Arguments, run: &Run) -> Exit {
         return fail(&arguments.epitaph(run, &error));
     }
     if !run.stop.is_cancelled()
-        && !run.pipeline.accepts_held_back_tables
+        && !run.pipeline.accepts_held_back_tables()
         && let Some(cause) = run.monitor.status().incompleteness()
     {
         return fail(&cause);

@@ -32,7 +32,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
             PlainFormat::Json => format!("{:#}", serde_json::json!(status)),
         });
         if arguments.max_lag.is_some()
-            && !pipeline.accepts_held_back_tables
+            && !pipeline.accepts_held_back_tables()
             && let Some(cause) = status.incompleteness()
         {
             return Ok(fail(&cause));

@@ -49,8 +49,7 @@ pub struct Pipeline {
     pub zone: Zone,
     /// The run ends once it has caught up, as if the source had.
     pub is_batch: bool,
-    /// The file acknowledges `not-captured`, so a table that is held back fails no command.
-    pub accepts_held_back_tables: bool,
+    pub acknowledged: Vec<pipeline_api::Warning>,
     pub source: Box<dyn SourceConfig>,
     pub transforms: Vec<TransformRule>,
     pub watermarks: Vec<WatermarkRule>,
@@ -76,6 +75,11 @@ pub struct SinkBlock {
 }
 
 impl Pipeline {
+    /// Whether a table that is held back fails no command.
+    pub fn accepts_held_back_tables(&self) -> bool {
+        self.acknowledged.contains(&pipeline_api::Warning::NotCaptured)
+    }
+
     pub fn shard(&self) -> Option<Shard> {
         self.sharding.as_ref().map(|sharding| sharding.split.shard)
     }
@@ -218,7 +222,7 @@ impl FileReader<'_, '_> {
             routes,
             takes_first_route,
             dead_letters,
-            accepts_held_back_tables: acknowledged.contains(&pipeline_api::Warning::NotCaptured),
+            acknowledged,
             is_whole: self.is_whole && !sinks.is_empty(),
             sinks,
             sharding: None,

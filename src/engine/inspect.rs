@@ -111,7 +111,7 @@ pub fn renewal(
 }
 
 /// What the sinks lack of the tables that they are still to be given. Each counts like an edit that needs a copy.
-async fn find_losses(pipeline: &Pipeline, checkpoint: &Checkpoint, layout: &Layout) -> Result<Vec<Edit>> {
+pub async fn find_losses(pipeline: &Pipeline, checkpoint: &Checkpoint, layout: &Layout) -> Result<Vec<Edit>> {
     let mut edits = Vec::new();
     for (index, sink) in pipeline.sinks.iter().enumerate() {
         let Some(saved) = checkpoint.sinks.get(&sink.key) else { continue };
@@ -171,7 +171,8 @@ pub async fn inspect(
     };
     let previous = newest.map(|checkpoint| Plan::restore(&checkpoint.plan)).unwrap_or_default();
     let has_run = newest.is_some_and(Checkpoint::has_run);
-    let masks = previous.screen(pipeline, &inspected.tables(), &source.identities, has_run, true);
+    let catalog = inspected.tables();
+    let masks = previous.screen(pipeline, &catalog, &source.identities, &catalog, has_run, true);
     inspected.found.retain(|table| !masks.holds_back(&table.schema.id));
     let tables = inspected.tables();
     let Inspected { problems, found, plan, actions, elsewhere, losses, unmarked, .. } = &mut inspected;

@@ -56,7 +56,8 @@ pub async fn recover(
     let mut source = pipeline.source.open(context).await?;
     run.reached.source.store(true, Ordering::Relaxed);
     let previous = Plan::restore(&checkpoint.plan);
-    let masks = previous.screen(pipeline, &source.tables(), &source.identities(), checkpoint.has_run(), false);
+    let masks =
+        previous.screen(pipeline, &source.tables(), &source.identities(), &catalog, checkpoint.has_run(), false);
     let tables = masks.admitted(&source.tables());
     let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
     let held_back = source.held_back();
@@ -69,8 +70,15 @@ pub async fn recover(
     }
     let mut wanted = request.clone();
     wanted.tables.extend(repairs(pipeline, &layout, &sinks));
+    // The newest checkpoint may know of a replaced topic, and then turn out not to count.
+    let losses = match stored.last() {
+        Some(newest) if newest.id != checkpoint.id => {
+            super::inspect::find_losses(pipeline, &checkpoint, &layout).await?
+        }
+        _ => inspected.losses,
+    };
     let basis = Basis {
-        renewal: renewal(pipeline, &previous, &layout, (&wanted, run.on_edit), &inspected.losses, &mut problems),
+        renewal: renewal(pipeline, &previous, &layout, (&wanted, run.on_edit), &losses, &mut problems),
         catalog: &catalog,
         is_inspection: false,
         masks,

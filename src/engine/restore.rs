@@ -122,8 +122,9 @@ impl Restore {
                 inspect(pipeline, Some(&checkpoint), (orphans.as_ref().unwrap_or(&Request::default()), run.on_edit))
                     .await?
                     .problems;
-            // That is what the rewind repairs, and the source has said that it can.
+            // These are what the rewind repairs, and the source and the sinks have said that they can.
             problems.retain(|problem| !problem.message.starts_with("the changes after"));
+            problems.retain(|problem| !problem.message.contains("it has been rolled back"));
             check(run, problems)?;
         }
         checkpoint.files.iter().try_for_each(|file| file.fetch(location, &store.work))?;

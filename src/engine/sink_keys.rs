@@ -28,7 +28,11 @@ fn kind(key: &str) -> &str {
 
 async fn fit(sink: &SinkBlock, key: &str, checkpoint: &Checkpoint) -> Result<Fit> {
     let is_recognized = match checkpoint.sinks.get(key) {
-        Some(saved) => sink.config.recognizes(saved).await?,
+        Some(saved) => match sink.config.recognizes(saved).await {
+            // A sink may have no right to look at another's tables.
+            Err(error) if sink.key != key && !error.is_transient() => false,
+            outcome => outcome?,
+        },
         None => false,
     };
     let tables = checkpoint.plan.tables_of_sink(key);

@@ -60,10 +60,15 @@ impl Failure {
         }
     }
 
-    /// The record is kept only if the sinks may see all of it.
-    pub fn unreadable(Unreadable { table, change, column, cause, record }: Unreadable, shows_record: bool) -> Self {
-        let (description, row) = (format!("table {table}"), shows_record.then_some(record));
-        Self { table, change, description, key: None, column, cause, fix: None, row, is_unreadable: true }
+    /// The record and its key are kept only if the sinks may see all of the record, and `schema` is then its table's.
+    pub fn unreadable(unreadable: Unreadable, schema: Option<&TableSchema>) -> Self {
+        let Unreadable { table, change, key, column, cause, record } = unreadable;
+        let row = Some(record).filter(|record| schema.is_some() && record.len() <= LONGEST_ROW);
+        let (description, key) = match schema.filter(|_| !key.is_empty()) {
+            Some(schema) => (pipeline_api::text::describe_row(schema, key.clone()), key_as_json(schema, key)),
+            None => (format!("table {table}"), None),
+        };
+        Self { table, change, description, key, column, cause, fix: None, row, is_unreadable: true }
     }
 
     pub fn forget_row(&mut self) {
@@ -80,6 +85,15 @@ impl Failure {
         let way_on = "set `on-error: dead-letter` and a `dead-letter-table` under `pipeline`, and run again: such rows then go there";
         Error::fatal(format!("{}\n  fix: {fix}{way_on}", self.message(position)))
     }
+}
+
+fn key_as_json(schema: &TableSchema, key: Vec<String>) -> Option<String> {
+    let member = |(column, text): (&Column, String)| {
+        let number = text.parse::<i64>().ok().filter(|_| column.ty.is_integer());
+        (column.name.clone(), number.map_or_else(|| text.into(), serde_json::Value::from))
+    };
+    let json = serde_json::Value::Object(schema.key_columns().zip(key).map(member).collect()).to_string();
+    (json.len() <= LONGEST_KEY).then_some(json)
 }
 
 pub fn dead_letter_schema(id: &TableId) -> Arc<TableSchema> {

@@ -117,6 +117,15 @@ impl Flow {
         match event {
             Event::Changes(batch) => return self.accept_changes(lane, batch),
             Event::RecopyStarted(_) | Event::BackfillStarted(_) | Event::RecopyEnded(_) if is_soft => {}
+            // Its copy under the new name would double its rows, wherever both names lead to one table.
+            Event::Renamed { schema, to } => {
+                let shared = plan.shared_targets(&self.pipeline, &schema.id, to);
+                let mut delivery = deliver_notice(&self.pipeline, &plan, event)?;
+                delivery.events.retain(|(sink, reset)| {
+                    self.pipeline.sinks[*sink].config.keeps_rows() && shared.contains(&reset.schema().id)
+                });
+                self.outbox.push(delivery);
+            }
             _ => self.outbox.push(deliver_notice(&self.pipeline, &plan, event)?),
         }
         self.operators.notice(event)
@@ -156,10 +165,16 @@ impl Flow {
     }
 
     pub fn reject(&mut self, record: Unreadable) -> Result<()> {
-        let transform = self.plan.lanes.get(&record.table).and_then(|lane| lane.transform.as_ref());
-        let (table, shows_record) =
-            (record.table.clone(), transform.is_none_or(|transform| !transform.hides_columns()));
-        self.fail(&table, vec![Failure::unreadable(record, shows_record)])
+        if self.plan.masks.holds_back(&record.table) {
+            return Ok(());
+        }
+        let (table, lane) = (record.table.clone(), self.plan.lanes.get(&record.table));
+        let shown = lane.and_then(|lane| match &lane.transform {
+            Some(transform) => (!transform.hides_columns()).then_some(&*transform.input),
+            None => Some(&*lane.output),
+        });
+        let failure = Failure::unreadable(record, shown);
+        self.fail(&table, vec![failure])
     }
 
     /// Does one piece of what the operators have to do.

@@ -45,6 +45,12 @@ impl Lane {
         self.transform.as_deref().or(self.program.as_ref().map(|program| &program.transform))
     }
 
+    /// See [`Transform::unstable`].
+    pub fn unstable_columns(&self) -> impl Iterator<Item = String> {
+        let unstable = self.last_transform().into_iter().flat_map(|transform| &transform.unstable);
+        unstable.map(|&index| self.output.columns[index].name.clone())
+    }
+
     fn feed(&self) -> Feed<'_> {
         let column = self.time_column.map(|index| &self.output.columns[index].ty);
         Feed {

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::Plan;
 use super::edits::digest;
 use crate::config::Pipeline;
-use crate::transform::{Memory, Rule, TransformRule};
+use crate::transform::{Memory, Rule, TransformRule, is_metadata};
 
 /// What the rules have hidden so far, and the tables that are held back for it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -111,6 +111,8 @@ struct Screening<'a> {
     pipeline: &'a Pipeline,
     previous: &'a Plan,
     candidates: &'a [Candidate<'a>],
+    /// See [`super::Basis::catalog`].
+    catalog: &'a [Arc<TableSchema>],
     masks: Masks,
 }
 
@@ -121,6 +123,7 @@ impl Plan {
         pipeline: &Pipeline,
         tables: &[Arc<TableSchema>],
         identities: &Identities,
+        catalog: &[Arc<TableSchema>],
         has_run: bool,
         is_inspection: bool,
     ) -> Masks {
@@ -140,7 +143,7 @@ impl Plan {
             });
         }
         let masks = Masks { masked_tables: self.masks.masked_tables.clone(), ..Masks::default() };
-        Screening { pipeline, previous: self, candidates: &candidates, masks }.run(has_run)
+        Screening { pipeline, previous: self, candidates: &candidates, catalog, masks }.run(has_run)
     }
 }
 
@@ -250,8 +253,13 @@ impl Screening<'_> {
             return None;
         }
         let is_copy = is_same_table || masked.resembles(candidate.table);
+        // Where the source cannot follow a table through a rename, a hidden column may have been renamed with it.
+        let may_be_renamed = self.is_gone(&masked.id) && masked.has_shape_of(candidate.table);
         let column = candidate.passed_columns().find(|column| {
             let name = column.name.to_lowercase();
+            if may_be_renamed && !masked.passed_names.contains(&name) {
+                return true;
+            }
             // A projection also leaves out plain columns such as `updated_at`, which many tables have.
             let is_telling = || is_copy || !self.is_delivered(&name);
             masked.masked_names.contains(&name) || (masked.omitted_names.contains(&name) && is_telling())
@@ -259,10 +267,16 @@ impl Screening<'_> {
         let origin = &masked.id;
         let reason = if is_same_table {
             format!("it holds rows of {origin}, whose transform hides column {}", column.name)
+        } else if may_be_renamed {
+            format!("it may be {origin} under a new name, and column {} one that its transform hides", column.name)
         } else {
             format!("it may be a copy of {origin}, whose transform hides a column named {}", column.name)
         };
         Some(candidate.hold(&column.name, reason))
+    }
+
+    fn is_gone(&self, id: &TableId) -> bool {
+        self.candidates.iter().all(|other| other.table.id != *id) || self.catalog.iter().all(|table| table.id != *id)
     }
 
     /// Whether the file speaks of this table apart from the masked one.
@@ -294,15 +308,15 @@ impl Screening<'_> {
     fn compare_with_unseen_tables(&self, candidate: &Candidate) -> Option<Hold> {
         let table = candidate.table;
         let is_split = self.pipeline.shard().is_some_and(|shard| shard.count > 1);
-        if candidate.rule.is_some() || (is_split && self.is_added_by_name(&table.id)) {
+        if candidate.has_own_rule() || (is_split && self.is_added_by_name(&table.id)) {
             return None;
         }
         let is_unseen =
             |rule: &&TransformRule| !self.candidates.iter().any(|other| rule.tables.matches(&other.table.id));
         self.pipeline.transforms.iter().filter(is_unseen).find_map(|TransformRule { tables, rule, .. }| {
-            let could_run = rule.names().iter().all(|name| table.position(name).is_some() || name.starts_with("__"));
+            let could_run = rule.names().iter().all(|name| table.position(name).is_some() || is_metadata(name));
             let is_hidden = |column: &&Column| treatment(rule, &Memory::default(), column) != Treatment::Passed;
-            let column = table.columns.iter().find(is_hidden).filter(|_| could_run)?;
+            let column = candidate.passed_columns().find(is_hidden).filter(|_| could_run)?;
             let origin = &tables.patterns().first()?.text;
             let reason = format!("it may be a copy of {origin}, whose transform hides a column named {}", column.name);
             Some(candidate.hold(&column.name, reason))
@@ -338,6 +352,12 @@ impl MaskedTable {
                 self.hidden_columns.entry(column.id).or_insert_with(|| column.name.clone());
             }
         }
+    }
+
+    /// Whether the table has all the columns that this one passes on, and room for the hidden ones.
+    fn has_shape_of(&self, table: &TableSchema) -> bool {
+        let names: BTreeSet<String> = table.names().map(str::to_lowercase).collect();
+        self.passed_names.is_subset(&names) && names.len() == self.passed_names.len() + self.hidden_columns.len()
     }
 
     /// Whether the table has all the columns that this one passes on, or only columns that this one has.

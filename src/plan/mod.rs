@@ -15,8 +15,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pipeline_api::{
-    ChangeBatch, Error, FoundTable, HeldBack, Identities, Nature, Problem, Result, SinkTable, SourceName, TableId,
-    TableSchema, Unfit,
+    ChangeBatch, Error, FoundTable, HeldBack, Identities, Nature, Problem, Result, Severity, SinkTable, SourceName,
+    TableId, TableSchema, Unfit,
 };
 
 use crate::config::{Pipeline, SinkBlock};
@@ -128,7 +128,7 @@ impl Plan {
         });
         next.renewed = renewed.map(|(id, _)| id.clone()).collect();
         for id in next.layout.targets.keys().cloned().collect::<Vec<_>>() {
-            problems.extend(next.add_target(&id, self, basis));
+            problems.extend(next.add_target(pipeline, &id, self, basis));
         }
         for (index, sink) in pipeline.sinks.iter().enumerate() {
             problems.extend(next.add_shapes(index, sink, self, basis).err().map(Problem::from));
@@ -136,6 +136,11 @@ impl Plan {
                 next.add_hints(sink, tables);
             }
             problems.extend(sink.config.check(&next.sink_tables(sink)));
+        }
+        for problem in problems.iter_mut().filter(|problem| problem.must_be_acknowledged) {
+            if problem.id.is_some_and(|id| !pipeline.acknowledged.contains(&id)) {
+                problem.severity = Severity::Error;
+            }
         }
         next
     }
@@ -149,7 +154,7 @@ impl Plan {
         catalog: &[Arc<TableSchema>],
         problems: &mut Vec<Problem>,
     ) -> Self {
-        let masks = self.screen(pipeline, tables, identities, true, false);
+        let masks = self.screen(pipeline, tables, identities, catalog, true, false);
         let tables = masks.admitted(tables);
         let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
         let layout = Layout::new(pipeline, &ids, Knowledge::Running, problems);
@@ -191,7 +196,7 @@ impl Plan {
         self.layout.targets[target].origins.iter().filter_map(|origin| self.lanes.get(origin)).collect()
     }
 
-    fn add_target(&mut self, id: &TableId, previous: &Self, basis: &Basis) -> Option<Problem> {
+    fn add_target(&mut self, pipeline: &Pipeline, id: &TableId, previous: &Self, basis: &Basis) -> Option<Problem> {
         let (lanes, route) = (self.origins(id), self.layout.targets[id].unvouched_route);
         // A merged table may hold rows of an origin that is gone, so its columns outlast even a new copy.
         let so_far = previous.tables.get(id).filter(|_| !basis.is_inspection);
@@ -211,7 +216,11 @@ impl Plan {
             self.tables.insert(id.clone(), schema);
             return None;
         }
+        // A table keeps both rows of one key. In a topic one replaces the other, and a delete takes both.
+        let has_topic = self.layout.targets[id].sinks.iter().any(|sink| pipeline.sinks[*sink].config.decides());
+        let must_be_acknowledged = has_topic && !previous.merged.contains(id);
         let warning = route.and_then(|route| merge::colliding_keys(id, &lanes, route));
+        let warning = warning.map(|warning| Problem { must_be_acknowledged, ..warning });
         match merge::merge(id, so_far.map(AsRef::as_ref), &lanes) {
             Ok(schema) => self.tables.insert(id.clone(), schema.into()),
             Err(problem) => return Some(Problem { place: route, ..problem }),
@@ -264,7 +273,12 @@ impl Plan {
                 .cloned()
                 .unwrap_or_default();
             let (origins, is_renewed) = (target.origins.clone(), self.renewed.contains(id));
+            let mut unstable_columns: Vec<String> = lanes.iter().flat_map(|lane| lane.unstable_columns()).collect();
+            if schema.names().all(|name| unstable_columns.iter().any(|unstable| unstable == name)) {
+                unstable_columns.clear();
+            }
             Some(SinkTable {
+                unstable_columns,
                 schema,
                 origins,
                 source: self.source.clone(),
@@ -282,6 +296,17 @@ impl Plan {
         let digests: BTreeSet<&str> =
             records.filter(|record| record.hides_columns).map(|record| &*record.rows).collect();
         Vec::from_iter(digests).join(",")
+    }
+
+    /// The targets of `old` to which the routes also lead a table named `new`.
+    pub fn shared_targets(&self, pipeline: &Pipeline, old: &TableId, new: &TableId) -> Vec<TableId> {
+        let routed = pipeline.routes.iter().filter_map(|route| route.apply(new)?.ok());
+        let mut targets: Vec<TableId> = routed.take(if pipeline.takes_first_route { 1 } else { usize::MAX }).collect();
+        if targets.is_empty() {
+            targets.push(new.clone());
+        }
+        targets.retain(|target| self.layout.streams[old].targets.contains(target));
+        targets
     }
 
     /// Whether some sink gets the changes of several tables as those of one.

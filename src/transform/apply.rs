@@ -29,6 +29,17 @@ pub fn lacks_old_row(row: usize) -> Unfit {
     Unfit { row, column: None, cause: NO_OLD_ROW.to_owned(), fix: Some(NO_OLD_ROW_FIX.to_owned()) }
 }
 
+/// For an update or a delete of a row that is known by a value such as `NOW()`.
+pub fn unstable_row(row: usize) -> Unfit {
+    let cause = "the change cannot find its old row, which is known by a value that differs in each change".to_owned();
+    Unfit {
+        row,
+        column: None,
+        cause,
+        fix: Some("identify, group and aggregate rows only by what they hold".to_owned()),
+    }
+}
+
 pub struct Applied {
     pub batch: ChangeBatch,
     /// For each change, the index of the one that it came from. Empty unless a column is watched.
@@ -223,6 +234,13 @@ impl Transform {
             Some((Use::Key, row)) if !self.retracts_by_value => Old::Unknown(row),
             _ => Old::Absent,
         };
+        if self.has_unstable_key
+            && !self.is_soft_delete
+            && let Old::Whole(row) | Old::Unknown(row) = old
+            && change.op != Op::Insert
+        {
+            return Err(unstable_row(row as usize));
+        }
         let keys = || self.output.key.iter().map(|&index| rows.projected.rows.column(index));
         let has_key = |row: u32| self.key == Key::Same || keys().all(|values| values.is_valid(row as usize));
         let remove = |out: &mut Vec<Change>| {

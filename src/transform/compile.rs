@@ -163,6 +163,7 @@ impl Compiler<'_> {
                 problem.fix("set `primary-keys` to columns that stay, or acknowledge this if rows are only inserted"),
             );
         }
+        let has_unstable_key = key.iter().any(|index| unstable.contains(index));
         let needs = [
             (self.rule.is_soft_delete, "soft delete"),
             (key_kind == Key::Other, "a key from other columns"),
@@ -185,6 +186,7 @@ impl Compiler<'_> {
             filter: self.rule.filter.as_ref().map(|sql| sql.key).zip(filter),
             is_filter_by_key,
             key: key_kind,
+            has_unstable_key,
         })
     }
 
@@ -257,12 +259,12 @@ impl Compiler<'_> {
                 if let Some(name) = named.keys().find(|name| name.to_lowercase() == column.name.to_lowercase()) {
                     let message =
                         format!("`{name}` does not replace column `{}`, which passes on as it is", column.name);
-                    self.problems.push(
-                        Problem::warning(Warning::UnmaskedColumn, message)
-                            .at(self.rule.places[2])
-                            .about(*name)
-                            .fix("write it in the column's letter case"),
-                    );
+                    let fix =
+                        "write it in the column's letter case; or, to deliver both, acknowledge `unmasked-column`";
+                    let problem =
+                        Problem::warning(Warning::UnmaskedColumn, message).at(self.rule.places[2]).about(*name);
+                    let must_be_acknowledged = named[*name].as_column() != Some(&column.name);
+                    self.problems.push(Problem { must_be_acknowledged, ..problem.fix(fix) });
                 }
                 outputs.push(Output { name: column.name.clone(), compiled: self.scope.input(index), is_carried: true });
             }

@@ -9,6 +9,10 @@ pub const RESERVED: [&str; 4] = ["__namespace_name__", "__schema_name__", "__tab
 /// These exist only where the source's `metadata.list` names them.
 pub const LISTED: [&str; 5] = ["op_ts", "row_kind", "database_name", "schema_name", "table_name"];
 
+pub fn is_metadata(name: &str) -> bool {
+    RESERVED.contains(&name) || LISTED.contains(&name)
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Extra {
     Constant(Option<String>),

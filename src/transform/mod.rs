@@ -12,9 +12,10 @@ use arrow_schema::SchemaRef;
 use pipeline_api::{Nature, TableSchema, text};
 use pipeline_expressions::{Clock, Compiled};
 
-pub use apply::lacks_old_row;
+pub use apply::{lacks_old_row, unstable_row};
 pub use compile::{Input, Memory};
 use metadata::Extra;
+pub use metadata::is_metadata;
 pub use rule::{Rule, TransformRule, canonical_items};
 
 #[derive(Debug)]
@@ -39,6 +40,8 @@ pub struct Transform {
     /// The source's key is all that the filter reads of a row.
     is_filter_by_key: bool,
     key: Key,
+    /// Its key has a column that is [`Transform::unstable`], so no later change can find a row.
+    has_unstable_key: bool,
     /// An old row is taken out by its values, so one that was never delivered must not be.
     retracts_by_value: bool,
 }

@@ -129,6 +129,17 @@ fn compile_group(scope: &Scope, syntax: &Syntax) -> Result<Compiled, Mistake> {
     scope.compile_key(syntax, &ty, comparison == Some(Flavor::Padded(None)))
 }
 
+/// See [`Program::parts`].
+fn stored_as(compiled: &Compiled) -> String {
+    cell::class(&compiled.ty) + if compiled.drops_padding { " without padding" } else { "" }
+}
+
+fn reads_unstable_value(intake: &Intake, feed: &Feed) -> bool {
+    let identifying = intake.held.iter().flatten().filter(|_| !intake.has_unique_key);
+    let mut read = intake.expressions().flat_map(|compiled| &compiled.inputs).chain(identifying);
+    intake.expressions().any(|compiled| compiled.is_volatile) || read.any(|index| feed.unstable.contains(index))
+}
+
 /// Whether two sides of a join's key can differ in their padding alone.
 fn differ_in_padding(left: &Compiled, right: &Compiled) -> bool {
     match (&left.comparison, &right.comparison) {
@@ -173,6 +184,7 @@ impl Program {
                 held.extend((0..feed.schema.columns.len()).filter(|index| transform.reads(first + index)));
                 first += feed.schema.columns.len();
             }
+            intake.is_unstable = intake.retracts && reads_unstable_value(intake, feed);
             compiler.check(intake, feed, side);
         }
         let time = feeds[0].time.filter(|_| rule.gives_event_time()).cloned();
@@ -209,6 +221,7 @@ impl Compiler<'_> {
             arguments: Vec::new(),
             held: None,
             has_unique_key: feed.nature == Nature::Changes && !feed.schema.key.is_empty(),
+            is_unstable: false,
         }
     }
 
@@ -388,26 +401,15 @@ impl Compiler<'_> {
     /// Records how an input is stored, and warns where its old rows will not match.
     fn check(&mut self, intake: &Intake, feed: &Feed, side: usize) {
         let id = &feed.schema.id;
-        let keys = intake
-            .keys
-            .iter()
-            .zip(1..)
-            .map(|((_, compiled), number)| (format!("key {number}"), cell::class(&compiled.ty)));
+        let keys =
+            intake.keys.iter().zip(1..).map(|((_, compiled), number)| (format!("key {number}"), stored_as(compiled)));
         let stored = intake.arguments.iter().zip(1..).filter(|(argument, _)| argument.function != Function::Count);
-        let arguments =
-            stored.map(|(argument, number)| (format!("argument {number}"), cell::class(&argument.compiled.ty)));
+        let arguments = stored.map(|(argument, number)| (format!("argument {number}"), stored_as(&argument.compiled)));
         let held = intake.held.iter().flatten().map(|&index| &feed.schema.columns[index]);
         let held = held.map(|column| (format!("column {}", column.id), cell::class(&column.ty)));
         let kind = if intake.retracts { "a table with updates" } else { "a table of inserts" };
-        let expressions = || {
-            intake
-                .keys
-                .iter()
-                .map(|(_, compiled)| compiled)
-                .chain(intake.arguments.iter().map(|argument| &argument.compiled))
-        };
         // A column that is dropped and added again has lost its values, with no change in the log.
-        let read = expressions().flat_map(|compiled| &compiled.inputs).map(|&index| &feed.schema.columns[index]);
+        let read = intake.expressions().flat_map(|compiled| &compiled.inputs).map(|&index| &feed.schema.columns[index]);
         let read = feed
             .sources
             .iter()
@@ -427,12 +429,7 @@ impl Compiler<'_> {
                 .at(place),
             );
         }
-        let mut read = expressions()
-            .flat_map(|compiled| &compiled.inputs)
-            .chain(intake.held.iter().flatten().filter(|_| !intake.has_unique_key));
-        if intake.retracts
-            && (expressions().any(|compiled| compiled.is_volatile) || read.any(|index| feed.unstable.contains(index)))
-        {
+        if intake.is_unstable {
             let message = format!(
                 "{} reads a value that differs in each change, so an update or a delete of {id} cannot take its row out",
                 self.rule.title()

@@ -43,6 +43,8 @@ pub struct Intake {
     /// The columns that a join keeps.
     pub(super) held: Option<Vec<usize>>,
     pub(super) has_unique_key: bool,
+    /// It reads a value that differs in each change, and so cannot take a row out.
+    pub(super) is_unstable: bool,
 }
 
 /// Where a batch stands in event time.
@@ -78,6 +80,11 @@ struct Encoder<'a> {
 impl Intake {
     pub fn reads_event_time(&self) -> bool {
         self.time == Some(Time::Event)
+    }
+
+    pub(super) fn expressions(&self) -> impl Iterator<Item = &Compiled> {
+        let keys = self.keys.iter().map(|(_, compiled)| compiled);
+        keys.chain(self.arguments.iter().map(|argument| &argument.compiled))
     }
 
     /// The ids of the columns that a join keeps.
@@ -153,6 +160,10 @@ impl Encoder<'_> {
             *reached = before.max(stamps.get(index + 1).map_or(self.timing.after, |next| next.watermark));
             if self.intake.retracts && change.lacks_old_row() {
                 failures.push(Failure::new(batch, change, crate::transform::lacks_old_row(change.key_row())));
+                continue;
+            }
+            if self.intake.is_unstable && change.old.is_some() {
+                failures.push(Failure::new(batch, change, crate::transform::unstable_row(change.key_row())));
                 continue;
             }
             let mut flags = kind_flags(&change);

@@ -200,6 +200,11 @@ pub enum Event {
     TruncateSkipped(Arc<TableSchema>),
     /// The source has dropped the table. No event of it follows before a checkpoint.
     Dropped(Arc<TableSchema>),
+    /// The table has a new name, under which it is copied as a new table. Sinks do not get it.
+    Renamed {
+        schema: Arc<TableSchema>,
+        to: crate::TableId,
+    },
     /// A table that the sinks already hold is being copied again. Until it ends, reads and inserts replace the row with
     /// their key; it is then its table's first event after a checkpoint. A table with no key has a [`Event::Reset`] instead.
     RecopyStarted(Arc<TableSchema>),
@@ -216,6 +221,7 @@ impl Event {
         match self {
             Self::Changes(batch) => &batch.schema,
             Self::Truncate { schema, .. }
+            | Self::Renamed { schema, .. }
             | Self::TruncateSkipped(schema)
             | Self::Dropped(schema)
             | Self::Reset(schema)
@@ -234,7 +240,7 @@ impl Event {
             Self::Dropped(_) => Self::Dropped(schema),
             Self::RecopyStarted(_) | Self::BackfillStarted(_) => Self::RecopyStarted(schema),
             Self::RecopyEnded(_) => Self::RecopyEnded(schema),
-            Self::Reset(_) => Self::Reset(schema),
+            Self::Reset(_) | Self::Renamed { .. } => Self::Reset(schema),
         }
     }
 }

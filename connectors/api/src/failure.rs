@@ -29,6 +29,8 @@ pub struct Unreadable {
     pub table: TableId,
     /// Where it stands. It refers to no row.
     pub change: Change,
+    /// The text of each column of its key, where the source can tell.
+    pub key: Vec<String>,
     pub column: Option<String>,
     /// It quotes nothing of the record.
     pub cause: String,

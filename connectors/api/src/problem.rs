@@ -41,6 +41,9 @@ pub struct Problem {
     /// It is about a right that a run needs and a dry run does not.
     #[serde(skip)]
     pub is_about_writing: bool,
+    /// A warning that is an error unless the file acknowledges it.
+    #[serde(skip)]
+    pub must_be_acknowledged: bool,
 }
 
 impl Problem {
@@ -55,6 +58,7 @@ impl Problem {
             table: None,
             transient: false,
             is_about_writing: false,
+            must_be_acknowledged: false,
         }
     }
 

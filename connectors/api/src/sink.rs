@@ -235,6 +235,8 @@ pub struct SinkTable {
     pub nature: Nature,
     /// Terms such as `region` or `day(placed_at)`.
     pub partition_keys: Vec<String>,
+    /// The columns whose value in an old row is not the one that was delivered, such as `NOW()`. Never all of them.
+    pub unstable_columns: Vec<String>,
     /// A digest of the rules that hide columns of its origins. It is empty if none does.
     pub masks: String,
     /// The user has asked for it to be copied again, so the sink may give up what it holds and cannot keep.

@@ -115,6 +115,7 @@ impl RecordReader {
         Box::new(Unreadable {
             table: self.schema.id.clone(),
             change: origin,
+            key: Vec::new(),
             column: None,
             cause: cause.to_owned(),
             record,
@@ -145,6 +146,7 @@ impl RecordReader {
                 Box::new(Unreadable {
                     table: self.schema.id.clone(),
                     change: origin,
+                    key: Vec::new(),
                     column: column.map(|index| self.schema.columns[index].name.clone()),
                     cause,
                     record: String::from_utf8_lossy(&record[..record.len().min(LONGEST_KEPT)]).into_owned(),

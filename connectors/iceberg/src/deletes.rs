@@ -149,7 +149,7 @@ async fn write_positions(
             }
         }
         let file = writer.close(DataContentType::PositionDeletes, partition.clone()).await?;
-        written.extend(file.map(|file| (partition.0, file)));
+        written.extend(file.map(|file| (partition.spec, file)));
     }
     Ok(written)
 }

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use iceberg::spec::{
-    DataContentType, DataFile, DataFileFormat, FormatVersion, ManifestEntry, ManifestFile, SnapshotRef, Struct,
-    deserialize_data_file_from_json, serialize_data_file_to_json,
+    DataContentType, DataFile, DataFileFormat, FormatVersion, Literal, ManifestEntry, ManifestFile, PrimitiveLiteral,
+    SnapshotRef, Struct, deserialize_data_file_from_json, serialize_data_file_to_json,
 };
 use pipeline_api::Result;
 
@@ -12,8 +12,24 @@ use crate::OrFatal;
 use crate::catalog::Table;
 use crate::keys::Identity;
 
-/// The id of a spec, and its values.
-pub type Partition = (i32, Struct);
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Partition {
+    pub spec: i32,
+    pub values: Struct,
+    /// Readers take -0.0 and 0.0 for two partitions, while the crate's values are equal.
+    signs: Vec<bool>,
+}
+
+impl Partition {
+    pub fn new(spec: i32, values: Struct) -> Self {
+        let sign = |value: Option<&Literal>| match value? {
+            Literal::Primitive(PrimitiveLiteral::Float(number)) => Some(number.is_sign_negative()),
+            Literal::Primitive(PrimitiveLiteral::Double(number)) => Some(number.is_sign_negative()),
+            _ => None,
+        };
+        Self { spec, signs: values.iter().filter_map(sign).collect(), values }
+    }
+}
 
 #[derive(Debug, Clone)]
 pub struct ListedFile {
@@ -49,7 +65,7 @@ impl ListedFile {
             sequence,
             rows: file.record_count(),
             bytes: file.file_size_in_bytes(),
-            partition: (spec, file.partition().clone()),
+            partition: Partition::new(spec, file.partition().clone()),
             orders: identity.order_range(file.lower_bounds().get(first), file.upper_bounds().get(first)),
             vector: file.referenced_data_file().zip(span),
         }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, RecordBatch};
 use arrow_schema::DataType;
-use iceberg::spec::{DataContentType, DataFile, Datum, NestedField, PrimitiveLiteral, SchemaRef, Struct, Type};
+use iceberg::spec::{DataContentType, DataFile, Datum, NestedField, PrimitiveLiteral, SchemaRef, Type};
 use iceberg::writer::CurrentFileStatus;
 use iceberg::writer::file_writer::{FileWriter, FileWriterBuilder, ParquetWriter, ParquetWriterBuilder};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
@@ -13,6 +13,7 @@ use pipeline_api::Result;
 
 use crate::OrFatal;
 use crate::files::{Home, sync_with_folders};
+use crate::listing::Partition;
 
 /// A writer holds one row group in memory.
 const ROW_GROUP_BYTES: usize = 16 << 20;
@@ -57,9 +58,14 @@ impl ParquetFile {
     }
 
     /// `None` if no row was written.
-    pub async fn close(self, content: DataContentType, (spec, partition): (i32, Struct)) -> Result<Option<DataFile>> {
+    pub async fn close(self, content: DataContentType, partition: Partition) -> Result<Option<DataFile>> {
         let Some(mut builder) = self.writer.close().await.or_fatal()?.pop() else { return Ok(None) };
-        let file = builder.content(content).partition_spec_id(spec).partition(partition).build().or_fatal()?;
+        let file = builder
+            .content(content)
+            .partition_spec_id(partition.spec)
+            .partition(partition.values)
+            .build()
+            .or_fatal()?;
         sync_with_folders(file.file_path(), 2)?;
         let is_kept = |field: i32, bound: &Datum| {
             !self.unbounded.contains(&field) && (content != DataContentType::Data || is_short(bound))

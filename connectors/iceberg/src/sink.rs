@@ -72,7 +72,10 @@ pub fn refusal(id: &TableId, mismatch: &Mismatch) -> Error {
             )
         }
         Mismatch::Damaged(_) => {
-            format!("{cause}. `pipeline resnapshot FILE {id}` fills it again with the source's rows")
+            format!(
+                "{cause}. `pipeline resnapshot FILE {id}` fills it again with the source's rows. Rows that only this table \
+                 has kept, such as soft deletes, may go with that, so tag its current snapshot first if you need them"
+            )
         }
         Mismatch::Undroppable(_) => format!(
             "{cause}. The pipeline never lets a catalog purge files. Drop the table yourself, or leave it, and run again"
@@ -176,7 +179,7 @@ impl IcebergSink {
             drop(gone);
             state.share_mut(share).has_truncated_rows |= planned.nature == Nature::Upserts;
             state.share_mut(share).is_dropped = false;
-            let mut writer = TableWriter::new(planned.schema.clone(), &table, state.tag(share))?;
+            let mut writer = TableWriter::new(planned, &table, state.tag(share))?;
             if planned.is_renewed && table.property(STALE_PROPERTY).is_some() {
                 writer.effects.empties = true;
                 emptied.insert(origin.clone());
@@ -206,6 +209,12 @@ impl IcebergSink {
         let (index, writer) = writers.get_mut(origin).ok_or_else(unplanned)?;
         let (is_merged, share) = (!state.others.is_empty(), state.share_mut(*index));
         self.buffered_bytes -= writer.buffered_bytes();
+        // A first copy announces nothing, and neither does a copy that a TRUNCATE ends.
+        let is_read =
+            matches!(event, Event::Changes(batch) if matches!(batch.changes, pipeline_api::Changes::Read { .. }));
+        if is_read || matches!(event, Event::Truncate { .. } | Event::TruncateSkipped(_) | Event::RecopyEnded(_)) {
+            emptied.remove(origin);
+        }
         match event {
             Event::Changes(batch) => writer.write(batch, share.is_recopied || share.has_truncated_rows).await?,
             Event::RecopyStarted(_) if emptied.remove(origin) => share.is_recopied = true,
@@ -218,7 +227,7 @@ impl IcebergSink {
             Event::RecopyEnded(_) => writer.effects.ends_recopy |= std::mem::take(&mut share.is_recopied),
             // A copy that is under way ends here, and must not take the rows that it has not reached.
             Event::TruncateSkipped(_) => (share.is_recopied, share.has_truncated_rows) = (false, true),
-            Event::Truncate { .. } | Event::Reset(_) | Event::Dropped(_) => {
+            Event::Truncate { .. } | Event::Reset(_) | Event::Renamed { .. } | Event::Dropped(_) => {
                 writer.discard().await?;
                 share.is_dropped = matches!(event, Event::Dropped(_));
                 (writer.effects.truncates, writer.effects.drops) =

@@ -127,7 +127,7 @@ impl Shelf<'_> {
             let (snapshot, sequence) =
                 numbers.ok_or_else(|| Error::fatal(format!("{} is damaged", manifest.manifest_path)))?;
             if removed.contains(&entry_id(&file)) {
-                summary.remove_file(&file, self.table.metadata().current_schema().clone(), self.spec.clone());
+                summary.remove_file(&file, self.table.metadata().current_schema().clone(), no_partitions());
                 // Despite its name, this marks the entry as deleted.
                 self.writer().await?.add_delete_file(file, sequence, entry.file_sequence_number).or_fatal()?;
             } else {
@@ -181,7 +181,7 @@ pub async fn write(
         let mut shelf =
             Shelf { table, snapshot: id, holds_data, spec: spec(metadata, spec_id)?, open: None, closed: Vec::new() };
         for Added { file, sequence, .. } in added {
-            summary.add_file(file, metadata.current_schema().clone(), shelf.spec.clone());
+            summary.add_file(file, metadata.current_schema().clone(), no_partitions());
             shelf.writer().await?.add_file(file.clone(), sequence.unwrap_or(UNASSIGNED_SEQUENCE_NUMBER)).or_fatal()?;
         }
         for manifest in &parents {
@@ -196,8 +196,14 @@ pub async fn write(
     }
     let operation = if checkpoint.is_some() { revision.operation() } else { Operation::Replace };
     let mut counts = summary.build();
+    counts.remove("changed-partition-count");
     counts.extend(checkpoint.map(|checkpoint| (crate::rewind::CHECKPOINT_SUMMARY.to_owned(), checkpoint.to_string())));
     write_list(table, id, listed, Summary { operation, additional_properties: counts }).await.map(Some)
+}
+
+/// A summary counts no partitions. The crate would spell out each one's values, and panics at times far from today.
+fn no_partitions() -> PartitionSpecRef {
+    iceberg::spec::PartitionSpec::unpartition_spec().into()
 }
 
 async fn write_list(table: &Table, id: i64, manifests: Vec<ManifestFile>, mut summary: Summary) -> Result<Snapshot> {

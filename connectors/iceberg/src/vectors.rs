@@ -55,12 +55,12 @@ pub async fn write(home: &Home, vectors: &[(&ListedFile, RoaringTreemap)]) -> Re
             .file_format(DataFileFormat::Puffin)
             .file_path(path.clone())
             .file_size_in_bytes(size);
-        entry.partition_spec_id(file.partition.0).partition(file.partition.1.clone()).record_count(rows.len());
+        entry.partition_spec_id(file.partition.spec).partition(file.partition.values.clone()).record_count(rows.len());
         entry
             .referenced_data_file(Some(file.path.clone()))
             .content_offset(Some(offset))
             .content_size_in_bytes(Some(length));
-        Ok((file.partition.0, entry.build().or_fatal()?))
+        Ok((file.partition.spec, entry.build().or_fatal()?))
     };
     vectors.iter().zip(spans).map(entry).collect()
 }

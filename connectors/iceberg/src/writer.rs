@@ -15,6 +15,7 @@ use pipeline_api::{ChangeBatch, Changes, Marker, Op, Result, TableSchema};
 
 use crate::catalog::Table;
 use crate::keys::Identity;
+use crate::listing::Partition;
 use crate::partition::{self, Partitioner};
 use crate::removals::{Removal, RemovalsWriter};
 use crate::state::{Effects, Pending};
@@ -48,12 +49,15 @@ pub struct TableWriter {
 }
 
 impl TableWriter {
-    /// The table's schema must have been derived from `source`.
-    pub fn new(source: Arc<TableSchema>, table: &Table, tag: Option<String>) -> Result<Self> {
+    /// The table's schema must have been derived from the planned one.
+    pub fn new(planned: &pipeline_api::SinkTable, table: &Table, tag: Option<String>) -> Result<Self> {
+        let source = planned.schema.clone();
+        let identifies =
+            |column: &pipeline_api::Column| !column.is_leftover && !planned.unstable_columns.contains(&column.name);
         let spec = table.metadata().default_partition_spec().clone();
         let schema = table.metadata().current_schema().clone();
         let identity_columns: Vec<usize> = match &source.key[..] {
-            [] => (0..source.columns.len()).filter(|&index| !source.columns[index].is_leftover).collect(),
+            [] => (0..source.columns.len()).filter(|&index| identifies(&source.columns[index])).collect(),
             key => key.to_vec(),
         };
         let identity = Identity {
@@ -176,7 +180,8 @@ impl TableWriter {
             let path = self.home.new_data_path(self.tag.as_deref(), "parquet");
             let mut writer = ParquetFile::create(&self.home, &path, self.schema.clone()).await?;
             writer.write(&rows).await?;
-            self.closed.extend(writer.close(DataContentType::Data, (self.spec.spec_id(), partition)).await?);
+            self.closed
+                .extend(writer.close(DataContentType::Data, Partition::new(self.spec.spec_id(), partition)).await?);
             self.rows += rows.num_rows() as u64;
         }
         Ok(())
@@ -184,7 +189,9 @@ impl TableWriter {
 
     pub async fn close_file(&mut self) -> Result<()> {
         if let Some(writer) = self.open.take() {
-            self.closed.extend(writer.close(DataContentType::Data, (self.spec.spec_id(), Struct::empty())).await?);
+            self.closed.extend(
+                writer.close(DataContentType::Data, Partition::new(self.spec.spec_id(), Struct::empty())).await?,
+            );
         }
         Ok(())
     }

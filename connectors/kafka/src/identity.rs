@@ -90,6 +90,11 @@ unsafe fn read_event(event: *mut native::rd_kafka_event_t) -> Result<Vec<(String
             match native::rd_kafka_error_code(native::rd_kafka_TopicDescription_error(description)).into() {
                 RDKafkaErrorCode::NoError => {}
                 RDKafkaErrorCode::UnknownTopicOrPartition => continue,
+                // It may be one that is no longer used. For any other, the first read or write reports this.
+                RDKafkaErrorCode::TopicAuthorizationFailed => {
+                    found.push((text(native::rd_kafka_TopicDescription_name(description)), NO_ID.to_owned()));
+                    continue;
+                }
                 code => return Err(code),
             }
             let id = native::rd_kafka_Uuid_base64str(native::rd_kafka_TopicDescription_topic_id(description));

@@ -169,7 +169,7 @@ impl Capture {
         if since.is_some() {
             self.snapshot.begin(table.schema.clone(), retired.is_some())?;
         }
-        self.insert(Table { since: since.unwrap_or(0), migration: None, ..table });
+        self.insert(Table { since: since.unwrap_or(0), migration: None, renamed_to: None, ..table });
         Ok(())
     }
 

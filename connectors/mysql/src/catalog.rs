@@ -120,6 +120,7 @@ fn table_of(id: TableId, rows: &[ColumnRow], indexes: &[IndexRow], config: &Mysq
             attributes,
             last_column_id,
             successor: 0,
+            renamed_to: None,
             declared,
             since: 0,
             unreviewed: None,

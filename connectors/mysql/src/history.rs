@@ -47,5 +47,11 @@ pub async fn find_restore(session: &mut Session, config: &MysqlConfig, state: &S
             "is not there yet"
         }
     };
+    // A server whose binlog was reset, and that was told what it had executed, vouches for our transactions itself.
+    if let Some(gtids) = position.gtids.as_ref().filter(|_| !session.is_mariadb)
+        && session.value(&format!("SELECT GTID_SUBSET('{gtids}', @@global.gtid_purged)")).await?
+    {
+        return Ok(None);
+    }
     Ok(Some(gap(position, &format!("{} {finding}, as after a restore or a reset", position.file))))
 }

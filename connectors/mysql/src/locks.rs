@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use pipeline_api::{Result, TableId};
+use pipeline_api::{Login, Result, TableId};
 
 use crate::connect::{self, Session, table_name};
 use crate::reads::Reads;
@@ -36,6 +36,29 @@ pub async fn await_contention(reads: &Reads, id: &TableId) -> Result<Session> {
 
 fn is_timeout(error: &mysql_async::Error) -> bool {
     connect::code(error).is_some_and(|code| code == WAIT_TIMED_OUT || STATEMENT_TIMED_OUT.contains(&code))
+}
+
+/// Ends a read's connection when it is dropped, unless the read has ended. The driver would instead take in the rest of the
+/// rows in the background, and the server would hold the table's lock meanwhile.
+pub struct ReadGuard<'a> {
+    pub login: &'a Login,
+    pub server: &'a str,
+    /// `None` once the read has ended.
+    pub connection: Option<u32>,
+}
+
+impl Drop for ReadGuard<'_> {
+    fn drop(&mut self) {
+        // With no runtime the process is ending, which closes the connection.
+        let (Some(connection), Ok(runtime)) = (self.connection, tokio::runtime::Handle::try_current()) else { return };
+        let (login, server) = (self.login.clone(), self.server.to_owned());
+        runtime.spawn(async move {
+            if let Ok(mut session) = Session::connect_to(&login, &server).await {
+                kill(&mut session, connection).await;
+                session.close().await;
+            }
+        });
+    }
 }
 
 /// Ends one of our own connections, which takes no privilege. It may have ended already.

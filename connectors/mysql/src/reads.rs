@@ -159,11 +159,16 @@ impl Reads {
         sink: &mut dyn RowSink,
     ) -> Result<Option<bool>> {
         let (id, reader) = (&table.schema.id, session.conn.id());
+        let mut guard = locks::ReadGuard { login: &self.config.login, server: &self.server, connection: Some(reader) };
         tokio::select! {
-            outcome = self.select_unguarded(session, table, clauses, sink) => outcome,
+            outcome = self.select_unguarded(session, table, clauses, sink) => {
+                guard.connection.take_if(|_| matches!(outcome, Ok(Some(true))));
+                outcome
+            }
             other = locks::await_contention(self, id) => {
                 let mut other = other?;
                 locks::kill(&mut other, reader).await;
+                guard.connection = None;
                 self.release(other);
                 let mut warned = lock(&self.warned);
                 if warned.is_none_or(|warned| warned.elapsed() >= WARNING_INTERVAL) {

@@ -19,7 +19,9 @@ pub async fn find_unlogged_replication(session: &mut Session) -> Result<Option<P
     let message = format!("{} is a replica, and {setting} is OFF, so its binlog lacks what it applies", session.login);
     Ok(Some(Problem::error(message).fix(format!(
         "capture from its primary; or put `{setting} = ON` in its option file and restart it. If the pipeline has \
-         run on this replica, then `pipeline resnapshot FILE --skip-log`"
+         run on this replica, then `pipeline resnapshot FILE --skip-log`. If it has been promoted, RESET {} ALL makes it \
+         forget its former primary",
+        if session.is_mariadb { "SLAVE" } else { "REPLICA" }
     ))))
 }
 

@@ -481,7 +481,10 @@ impl Source for MysqlSource {
     }
 
     fn held_back(&self) -> Vec<HeldBack> {
-        self.capture.held_back.clone()
+        let options = &self.capture.config.capture;
+        let lost =
+            |(id, table): (&TableId, &crate::table::Table)| options.lost_by_rename(id, table.renamed_to.as_ref()?);
+        self.capture.held_back.iter().cloned().chain(self.capture.retired.iter().filter_map(lost)).collect()
     }
 
     fn copies(&self) -> Vec<CopyProgress> {

@@ -75,7 +75,7 @@ impl Capture {
                     });
                 }
             },
-            Effect::Rename(pairs) => self.rename(pairs, position)?,
+            Effect::Rename(pairs) => self.rename(pairs, position, output).await?,
             Effect::Truncate(id) => {
                 if let Some(table) = self.affected(&id, position) {
                     self.snapshot
@@ -121,7 +121,7 @@ impl Capture {
         }
     }
 
-    fn rename(&mut self, pairs: Vec<(TableId, TableId)>, position: u64) -> Result<()> {
+    async fn rename(&mut self, pairs: Vec<(TableId, TableId)>, position: u64, output: &mut dyn Output) -> Result<()> {
         // Which table each name ends up with, by that table's name before.
         let mut holders: BTreeMap<TableId, Option<TableId>> = BTreeMap::new();
         for (from, to) in pairs {
@@ -131,13 +131,20 @@ impl Capture {
         let identities: BTreeMap<TableId, u64> = (holders.values().flatten())
             .filter_map(|holder| Some((holder.clone(), self.affected(holder, position)?.identity())))
             .collect();
+        let mut new_names: BTreeMap<TableId, TableId> =
+            holders.iter().filter_map(|(name, holder)| Some((holder.clone()?, name.clone()))).collect();
         for (id, holder) in holders {
             self.wants_survey |= self.config.captures(&id);
             let Some(old) = self.affected(&id, position) else { continue };
             let mut table = Table { migration: None, ..(*old).clone() };
             match (holder, &old.migration) {
                 (None, _) => {
-                    self.retire(&old);
+                    table.renamed_to = new_names.remove(&id);
+                    self.retire(&table);
+                    let is_copied = |to: &TableId| self.config.capture.selects(to) && self.config.startup.copies();
+                    if let Some(to) = table.renamed_to.filter(is_copied) {
+                        output.emit(Event::Renamed { schema: table.schema, to }).await?;
+                    }
                     continue;
                 }
                 (Some(holder), _) if holder == id => continue,

@@ -43,6 +43,9 @@ pub struct Table {
     /// See [`Table::identity`]. It is zero until another table has taken the name.
     #[serde(default)]
     pub successor: u64,
+    /// The name that a table which is no longer captured has gone on under.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renamed_to: Option<TableId>,
     /// By column name in lower case. A column that the log has yet to show may be here already.
     pub declared: BTreeMap<String, Declared>,
     /// Earlier events are skipped, and the table's copy holds their rows.
@@ -102,6 +105,7 @@ impl Table {
             attributes: Vec::new(),
             last_column_id: 0,
             successor: 0,
+            renamed_to: None,
             declared: BTreeMap::new(),
             since: 0,
             unreviewed: None,

@@ -13,21 +13,19 @@ use pipeline_snapshot::{Purpose, Snapshot};
 
 use crate::catalog::{self, Found};
 use crate::changes::Collector;
-use crate::config::PostgresConfig;
+use crate::config::{PostgresConfig, Startup};
 use crate::connect::Session;
 use crate::evolve::{self, Evolved};
 use crate::lookahead::Lookahead;
 use crate::lsn::Lsn;
 use crate::pgoutput::{Relation, RelationColumn};
 use crate::reads::Reads;
-use crate::state::Unproven;
+
 use crate::table::Table;
 use crate::toast::{Filled, Filler};
 use crate::types::Types;
 use crate::unlogged;
-
-/// A table with more keys that are [`Unproven`] is copied again, since each checkpoint would have to hold them.
-const MOST_UNPROVEN_KEYS: usize = 20_000;
+use crate::unproven::Unproven;
 
 pub struct Capture {
     pub config: PostgresConfig,
@@ -41,6 +39,8 @@ pub struct Capture {
     /// A schema or the set of tables has changed since the last checkpoint.
     pub has_changed: bool,
     pub unproven: Unproven,
+    /// The changes that replace the placeholders so far come before this position. Only a run that ends keeps track.
+    pub after_placeholders: Lsn,
     /// The transaction that the log is in.
     pub open_transaction: Option<u32>,
 }
@@ -63,6 +63,14 @@ impl Capture {
             .find(|schema| schema.id == *id)
             .cloned()
             .ok_or_else(|| Error::fatal(format!("table {id} is not captured")))
+    }
+
+    /// Whether a partition is new to the table `root`, which may have taken it from one with rules of its own.
+    pub fn has_moved_partition(&self, root: u32, partition: u32) -> bool {
+        let has_it = |table: &Table| table.leaves.contains_key(&partition) || table.new_leaves.contains(&partition);
+        let is_new = self.tables.get(&root).is_some_and(|collector| !has_it(&collector.table));
+        let mut others = self.tables.values().map(|collector| &*collector.table).chain(self.retired.values());
+        is_new && others.any(has_it)
     }
 
     /// Changes what is known of a table beside its schema. Its collected rows stay.
@@ -91,11 +99,12 @@ impl Capture {
             return self.snapshot.absorb(Event::Changes(batch), output).await;
         }
         let mut filler = Filler::new(&self.reads, &table, batch, &holes, self.open_transaction);
-        while let Some(Filled { batch, unproven, mark }) = filler.next(lookahead.as_mut()).await? {
-            for key in unproven {
-                let keys = self.unproven.entry(oid).or_default();
-                // Past the limit one entry stands for all, and no change takes it out.
-                keys.insert(if keys.len() < MOST_UNPROVEN_KEYS { key } else { 0 }, mark);
+        while let Some(Filled { batch, unproven }) = filler.next(lookahead.as_mut()).await? {
+            for (digest, row) in unproven {
+                self.unproven.entry(oid).or_default().add(digest, row);
+            }
+            if self.config.startup == Startup::Snapshot && batch.iter().any(|change| change.unknown_columns != 0) {
+                self.after_placeholders = self.session.mark_log().await?;
             }
             self.snapshot.absorb(Event::Changes(batch), output).await?;
         }
@@ -105,24 +114,6 @@ impl Capture {
                 Purpose::Repair,
                 "it was altered before some large values could be read",
             )?;
-        }
-        Ok(())
-    }
-
-    /// Copies each table in which a placeholder has turned out to be a key's last change, now that the log is at `position`.
-    pub fn repair_placeholders(&mut self, position: Lsn) -> Result<()> {
-        let is_over =
-            |_: &u32, keys: &mut BTreeMap<u64, Lsn>| keys.is_empty() || keys.values().any(|mark| *mark <= position);
-        for (oid, keys) in self.unproven.extract_if(.., is_over).collect::<Vec<_>>() {
-            if let Some(collector) = self.tables.get(&oid).filter(|_| !keys.is_empty()) {
-                let schema = collector.table.schema.clone();
-                tracing::warn!(
-                    "copying {} again, because some large values that the log left out could not be matched with their \
-                     changes. REPLICA IDENTITY FULL avoids this",
-                    schema.id
-                );
-                self.snapshot.copy_again(schema, Purpose::Repair)?;
-            }
         }
         Ok(())
     }
@@ -137,6 +128,13 @@ impl Capture {
         }
         if schema != old.schema || !table.has_key_order_of(old) {
             self.snapshot.reshape(schema.clone(), table.has_key_order_of(old))?;
+        }
+        if !table.has_key_order_of(old) && self.unproven.remove(&old.oid).is_some() {
+            self.snapshot.mend(
+                schema.clone(),
+                Purpose::Repair,
+                "its key was altered before some large values were read",
+            )?;
         }
         if let Some((purpose, reason)) = copy {
             self.snapshot.mend(schema, purpose, reason)?;
@@ -196,7 +194,8 @@ impl Capture {
         let (different, known) = (self.differences(survey), self.sorted());
         let current = catalog::discover(&self.session, &self.config).await?.tables;
         let find = |tables: &[Found], id| tables.iter().find(|found| found.id() == id).map(|found| found.table.clone());
-        if different.iter().any(|id| find(survey, id) != find(&current, id)) {
+        // A table that the survey lacks may be in the catalog all the same, and held back.
+        if different.iter().any(|id| find(survey, id).is_some_and(|surveyed| Some(surveyed) != find(&current, id))) {
             return Ok(false);
         }
         let mut logged = HashMap::new();
@@ -207,9 +206,13 @@ impl Capture {
                     logged.extend(self.tables.remove(&old.oid).map(|collector| (old.oid, collector.since_new_leaf)))
                 }
                 None => {
-                    self.retire(old);
-                    if catalog::describe(&self.session, &self.config, &[old.oid]).await?.is_empty() {
+                    let now = catalog::describe(&self.session, &self.config, &[old.oid]).await?.pop();
+                    let renamed_to = now.as_ref().map(Found::id).filter(|id| **id != old.schema.id).cloned();
+                    self.retire(&Table { renamed_to: renamed_to.clone(), ..(**old).clone() });
+                    if now.is_none() {
                         output.emit(Event::Dropped(old.schema.clone())).await?;
+                    } else if let Some(to) = renamed_to.filter(|to| self.config.capture.selects(to)) {
+                        output.emit(Event::Renamed { schema: old.schema.clone(), to }).await?;
                     }
                 }
             }

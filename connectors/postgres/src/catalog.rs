@@ -37,6 +37,7 @@ pub struct Facts {
     key: Vec<i16>,
     /// The oid of that index's constraint, which REINDEX keeps.
     key_constraint: Option<u32>,
+    key_index: Option<crate::table::KeyIndex>,
     /// The schema and the name of each table that inherits from it and is no partition.
     pub children: Vec<[String; 2]>,
     /// The publication names it or a parent, and does not just take all tables of a schema or the database.
@@ -48,6 +49,7 @@ pub struct Facts {
     pub last_number: i16,
     pub leaves: Vec<Leaf>,
     membership: Option<u32>,
+    membership_versions: Option<(u32, Option<u32>)>,
     /// The publication has a row filter or a column list for it.
     pub is_filtered: bool,
 }
@@ -153,6 +155,8 @@ const FACTS: &str = r#"
            (SELECT k.oid::int8 FROM pg_index JOIN pg_constraint k ON conindid = indexrelid AND conrelid = indrelid
             WHERE indrelid = c.oid AND contype IN ('p', 'u') AND (indisprimary OR indisreplident AND relreplident = 'i')
             ORDER BY indisreplident AND relreplident = 'i' DESC LIMIT 1) AS key_constraint,
+           (SELECT json_build_object('oid', indexrelid::int8, 'table_version', c.xmin::text::int8) FROM pg_index
+            WHERE indrelid = c.oid AND indisreplident AND relreplident = 'i' LIMIT 1) AS key_index,
            ARRAY(SELECT json_build_array(s.nspname, child.relname) FROM pg_inherits
                  JOIN pg_class child ON child.oid = inhrelid JOIN pg_namespace s ON s.oid = child.relnamespace
                  WHERE inhparent = c.oid AND NOT child.relispartition AND child.relpersistence <> 't' ORDER BY child.oid) AS children,
@@ -167,15 +171,19 @@ const FACTS: &str = r#"
                        EXISTS (SELECT FROM pg_attribute m WHERE m.attrelid = ANY (oids) AND m.attname = a.attname
                                AND m.atthasmissing) AS fills_old_rows
                 FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) a) AS columns,
-           member.oid::int8 AS membership, COALESCE(member.is_filtered, false) AS is_filtered
+           CASE WHEN member.oid IS NOT NULL THEN json_build_array(p.xmin::text::int8, (
+                SELECT max(d.xmin::text::int8) FROM pg_depend d WHERE member.is_by_schema
+                AND (classid, objid, objsubid, refclassid) = ('pg_class'::regclass, c.oid, 0, 'pg_namespace'::regclass)))
+           END AS membership_versions,
+member.oid::int8 AS membership, COALESCE(member.is_filtered, false) AS is_filtered
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     LEFT JOIN families ON root = c.oid
     LEFT JOIN pg_publication p ON pubname = $2
     LEFT JOIN LATERAL (
-        SELECT entry.oid, is_filtered, relid = c.oid AS is_direct
+        SELECT entry.oid, is_filtered, is_by_schema, relid = c.oid AS is_direct
         FROM (SELECT c.oid AS relid UNION SELECT relid::oid FROM pg_partition_ancestors(c.oid)) line,
-        LATERAL (SELECT p.oid, false AS is_filtered WHERE puballtables
-                 UNION ALL SELECT r.oid, COALESCE(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL
+        LATERAL (SELECT p.oid, false AS is_filtered, false AS is_by_schema WHERE puballtables
+                 UNION ALL SELECT r.oid, COALESCE(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL, false
                            FROM pg_publication_rel r WHERE prpubid = p.oid AND prrelid = relid
                  /* schemas */) entry
         ORDER BY is_direct, entry.oid LIMIT 1
@@ -183,7 +191,7 @@ const FACTS: &str = r#"
     WHERE c.oid = ANY ($1::oid[]) ORDER BY nspname, relname"#;
 
 /// From PostgreSQL 15 on, a publication can take a whole schema.
-const PUBLISHED_SCHEMAS: &str = "UNION ALL SELECT s.oid, false FROM pg_publication_namespace s
+const PUBLISHED_SCHEMAS: &str = "UNION ALL SELECT s.oid, false, true FROM pg_publication_namespace s
     WHERE pnpubid = p.oid AND pnnspid = (SELECT relnamespace FROM pg_class WHERE oid = relid)";
 
 /// The ids of all tables, and the facts of those that the file names. A partition of one of those is part of it.
@@ -251,7 +259,9 @@ fn table_of(facts: &Facts, types: &Types, config: &PostgresConfig) -> Table {
         last_number: facts.last_number,
         mislaid: BTreeMap::new(),
         key_constraint: facts.key_constraint,
+        key_index: facts.key_index.filter(|_| facts.key_constraint.is_none()),
         is_retyped: false,
+        renamed_to: None,
         is_partitioned: facts.is_partitioned,
         has_whole_old_rows: facts.has_full_identity && facts.leaves.iter().all(|leaf| leaf.has_full_identity),
         leaves: facts
@@ -263,6 +273,7 @@ fn table_of(facts: &Facts, types: &Types, config: &PostgresConfig) -> Table {
         unpublished: facts.columns.iter().filter(|column| column.is_unpublished).map(|column| column.number).collect(),
         truncated_by: None,
         membership: facts.membership,
+        membership_versions: facts.membership_versions,
         since: Lsn::default(),
     }
 }

@@ -13,18 +13,17 @@ pub fn first_invalid(values: &[Option<&[u8]>]) -> Option<usize> {
     values.iter().position(|value| value.is_some_and(|bytes| std::str::from_utf8(bytes).is_err()))
 }
 
-/// A row that fails for the value in `column`. Its record is its key, by which it can be found and corrected.
+/// A row that fails for the value in `column`.
 pub fn unreadable(schema: &TableSchema, values: &[Option<&[u8]>], column: usize, change: Change) -> Unreadable {
-    let part = |&index: &usize| {
-        let text = String::from_utf8_lossy(values[index].unwrap_or_default());
-        (schema.columns[index].name.clone(), serde_json::Value::from(text))
-    };
+    let text = |value: Option<&[u8]>| value.map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+    let member = |(name, value): (&str, &Option<&[u8]>)| (name.to_owned(), serde_json::Value::from(text(*value)));
     Unreadable {
+        key: schema.key.iter().map(|&index| text(values[index]).unwrap_or_default()).collect(),
         table: schema.id.clone(),
         change,
         column: schema.columns.get(column).map(|column| column.name.clone()),
         cause: CAUSE.to_owned(),
-        record: serde_json::Value::Object(schema.key.iter().map(part).collect()).to_string(),
+        record: serde_json::Value::Object(schema.names().zip(values).map(member).collect()).to_string(),
     }
 }
 

@@ -187,12 +187,15 @@ pub fn from_catalog(old: &Table, found: &Found, unlogged: Option<&'static str>) 
     let is_retyped = |(attribute, before): (&Attribute, Option<&Attribute>)| {
         before.is_some_and(|before| !keeps_spelling(before.type_oid, attribute.type_oid))
     };
-    let has_new_key = old.key_constraint.is_some() && now.key_constraint != old.key_constraint;
+    let has_new_key = (old.key_constraint.is_some() && now.key_constraint != old.key_constraint)
+        || now.key_index.zip(old.key_index).is_some_and(|(now, old)| now.replaces(old));
+    let is_republished = old.membership_versions.is_some() && now.membership_versions != old.membership_versions;
     let reuses_name =
         |(column, origin): (&Column, &Option<usize>)| origin.is_none() && position(old, &column.name).is_some();
     let reasons = [
         (is_replaced, "another table has taken its name"),
         (now.membership != old.membership, "it was out of the publication for a while"),
+        (is_republished, "its publication was altered, or it was out of its published schema for a while"),
         (has_lost_leaf, "a partition was detached or dropped"),
         (is_rewritten && is_altered, "ALTER TABLE rewrote its rows"),
         (is_rewritten && now.is_partitioned, "a partition was truncated or rewritten"),

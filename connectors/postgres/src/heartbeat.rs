@@ -30,23 +30,27 @@ const WAL_PAGE_BYTES: u64 = 8192;
 struct Beat {
     flushed: Lsn,
     takes_any_standby: bool,
-    /// The tables of the publication that have no replica identity, by the sum of their oids.
-    without_identity: i64,
+    /// The tables of the publication that have no replica identity, by the sum of their oids. `None` if the log
+    /// has not moved, and so nothing has been altered.
+    without_identity: Option<i64>,
 }
 
+/// `$1` is the publication, and `$2` the last beat's end of the log.
 const BEAT: &str = "
     SELECT pg_current_wal_flush_lsn() AS flushed,
            strpos(current_setting('synchronous_standby_names'), '*') > 0 AS takes_any_standby,
-           (SELECT COALESCE(sum(c.oid::int8), 0)::int8
+           CASE WHEN pg_current_wal_flush_lsn() <> $2::text::pg_lsn THEN (
+            SELECT COALESCE(sum(c.oid::int8), 0)::int8
             FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
             WHERE pubname = $1 AND relreplident <> 'f' AND NOT EXISTS (
                 SELECT FROM pg_index WHERE indrelid = c.oid
-                AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)) AS without_identity";
+                AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)) END AS without_identity";
 
 struct Heard {
     /// Ends of the server's log that the source has yet to reach, each with when it was first seen.
     unreached: VecDeque<(Lsn, Instant)>,
     at: Instant,
+    flushed: Lsn,
     /// Every sink has committed the log up to here.
     durable: Lsn,
     takes_any_standby: bool,
@@ -75,6 +79,7 @@ impl Heartbeat {
         let heard = Mutex::new(Heard {
             unreached: VecDeque::new(),
             at: Instant::now(),
+            flushed: Lsn::default(),
             durable: Lsn::default(),
             takes_any_standby: false,
             without_identity: 0,
@@ -135,11 +140,11 @@ impl Listener {
     }
 
     async fn beat(&self) -> Result<()> {
-        let (durable, is_behind) = {
+        let (durable, flushed, is_behind) = {
             let heard = lock(&self.heard);
-            (heard.durable, heard.lag() > NOTABLE_DELAY)
+            (heard.durable, heard.flushed.to_string(), heard.lag() > NOTABLE_DELAY)
         };
-        let Some(beat) = self.session.select::<Beat>(BEAT, &[&self.config.publication]).await?.pop() else {
+        let Some(beat) = self.session.select::<Beat>(BEAT, &[&self.config.publication, &flushed]).await?.pop() else {
             return Ok(());
         };
         self.confirmed.store(if beat.takes_any_standby { 0 } else { durable.0 }, Ordering::Release);
@@ -148,6 +153,7 @@ impl Listener {
 
         let mut heard = lock(&self.heard);
         heard.at = Instant::now();
+        heard.flushed = beat.flushed;
         // The server flushes whole pages in the background, and cannot send the record that such a page ends in.
         let is_record_end = !beat.flushed.0.is_multiple_of(WAL_PAGE_BYTES);
         let is_news = heard.unreached.back().is_none_or(|(end, _)| *end < beat.flushed);
@@ -161,7 +167,8 @@ impl Listener {
             );
         }
         heard.takes_any_standby = beat.takes_any_standby;
-        if std::mem::replace(&mut heard.without_identity, beat.without_identity) != beat.without_identity {
+        if let Some(sum) = beat.without_identity.filter(|sum| *sum != heard.without_identity) {
+            heard.without_identity = sum;
             self.hurry.notify_one();
         }
         if let Some(obstacle) = obstacle.as_ref().filter(|_| heard.obstacle.is_none()) {

@@ -72,10 +72,11 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState], applies: bo
             if membership(&then) == table.membership {
                 table.membership = membership(&now);
             }
+            table.membership_versions = None;
             table.since = table.since.max(state.position.lsn);
             details.tables.push(table);
         }
     }
     let (position, timeline) = (Position { lsn: first.position.lsn, ..Position::default() }, first.details.timeline);
-    State { position, details: Details { timeline, made_slot: true, ..details } }.store()
+    State { position, details: Details { timeline, made_slot: true, after: None, ..details } }.store()
 }

@@ -33,6 +33,7 @@ mod toast;
 mod trace;
 mod types;
 mod unlogged;
+mod unproven;
 mod watch;
 mod wire;
 mod witness;

@@ -73,6 +73,7 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
         has_changed: false,
         unproven: std::mem::take(&mut state.details.unproven),
         open_transaction: None,
+        after_placeholders: Default::default(),
     };
     restore_tables(&mut capture, &mut state.details)?;
     // A known table that has another name or oid now is dealt with when the log gets there.
@@ -135,6 +136,7 @@ pub async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned:
         retired: abandoned.map(|state| state.details.retired).unwrap_or_default(),
         copies: Vec::new(),
         legs: Vec::new(),
+        after: None,
         unproven: Default::default(),
     };
     Ok(State { position: Position { lsn, ..Position::default() }, details })

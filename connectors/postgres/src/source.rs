@@ -32,6 +32,7 @@ use crate::pgoutput::{self, Message, Relation, Row};
 use crate::replication::{self, Replication};
 use crate::slot;
 use crate::state::{Partial, State};
+use crate::table::Table;
 use crate::watch::Watch;
 use crate::wire::split_message;
 use crate::witness::Witness;
@@ -185,7 +186,7 @@ impl PostgresSource {
         if legs.first().is_some_and(|leg| leg.until <= position) {
             legs.retain(|leg| leg.until > position);
             // Other publications make the server send other transactions.
-            self.state.position.after = None;
+            self.state.details.after = None;
             self.reconnect().await?;
         }
         Ok(())
@@ -212,7 +213,7 @@ impl PostgresSource {
             }
             Message::Commit { end } => {
                 let witness = |ended: Transaction| Witness { commit: ended.commit, time: ended.time };
-                self.state.position.after = self.transaction.take().map(witness);
+                self.state.details.after = self.transaction.take().map(witness);
                 self.capture.open_transaction = None;
                 self.counts.clear();
                 self.state.position.lsn = end;
@@ -228,7 +229,8 @@ impl PostgresSource {
 
     fn announce(&mut self, relation: Relation) {
         let is_known = self.capture.tables.contains_key(&relation.oid)
-            || self.capture.retired.values().any(|table| table.oid == relation.oid);
+            || self.capture.retired.values().any(|table| table.oid == relation.oid)
+            || self.announced_root.is_some_and(|root| self.capture.has_moved_partition(root, relation.oid));
         self.attached = self.announced_root.filter(|_| is_known).map(|root| (root, relation.oid));
         match (self.capture.tables.get(&relation.oid), self.announced_root.take()) {
             (Some(collector), _) => self.announced_root = collector.table.is_partitioned.then_some(relation.oid),
@@ -278,8 +280,8 @@ impl PostgresSource {
                 return Ok(false);
             }
             self.rows_taken += 1;
-            if let Some(keys) = self.capture.unproven.get_mut(&row.table) {
-                keys.remove(&key_digest(&collector.table.schema, row.old.or(row.new)));
+            if let Some(unproven) = self.capture.unproven.get_mut(&row.table) {
+                unproven.rows.remove(&key_digest(&collector.table.schema, row.old.or(row.new)));
             }
             let transaction = Transaction { sequence: self.rows_taken, ..transaction };
             if let Some(unreadable) = collector.push(row, transaction, self.capture.session.is_sql_ascii)? {
@@ -334,7 +336,13 @@ impl PostgresSource {
     }
 
     fn is_finished(&self) -> bool {
-        self.capture.config.startup == Startup::Snapshot && self.start.is_none() && self.capture.snapshot.is_done()
+        self.capture.config.startup == Startup::Snapshot
+            && self.is_caught_up()
+            && self.capture.after_placeholders <= self.state.position.lsn
+    }
+
+    fn is_caught_up(&self) -> bool {
+        self.start.is_none() && self.capture.snapshot.is_done() && self.capture.unproven.is_empty()
     }
 }
 
@@ -352,7 +360,7 @@ impl Source for PostgresSource {
             if self.is_advance_due() {
                 self.reconnect().await?;
             }
-            self.capture.repair_placeholders(self.state.position.lsn)?;
+            self.capture.repair_placeholders(self.state.position.lsn, output).await?;
             self.follow_catalog(output).await?;
             if !self.capture.has_changed {
                 let head = LogHead { position: self.state.position.lsn.0, is_current: self.lag < CURRENT_LAG };
@@ -365,7 +373,7 @@ impl Source for PostgresSource {
             offset: self.state.position.lsn.0,
             lag: self.lag.max(self.feeds.heartbeat.lag(self.state.position.lsn)?),
             copying: !snapshot.is_done(),
-            caught_up: self.start.is_none() && snapshot.is_done() && self.capture.unproven.is_empty(),
+            caught_up: self.is_caught_up(),
             finished: self.is_finished(),
             replan: self.capture.has_changed || snapshot.needs_checkpoint(),
         })
@@ -417,7 +425,9 @@ impl Source for PostgresSource {
     }
 
     fn held_back(&self) -> Vec<HeldBack> {
-        self.feeds.watch.held_back()
+        let options = &self.capture.config.capture;
+        let lost = |(id, table): (&TableId, &Table)| options.lost_by_rename(id, table.renamed_to.as_ref()?);
+        self.feeds.watch.held_back().into_iter().chain(self.capture.retired.iter().filter_map(lost)).collect()
     }
 
     fn copies(&self) -> Vec<CopyProgress> {

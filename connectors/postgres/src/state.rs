@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::lsn::Lsn;
 use crate::table::Table;
+use crate::unproven::Unproven;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Position {
@@ -15,8 +16,6 @@ pub struct Position {
     pub lsn: Lsn,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partial: Option<Partial>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub after: Option<crate::witness::Witness>,
 }
 
 /// The next transaction, of which the first part has been emitted.
@@ -40,6 +39,9 @@ pub struct Origin {
 pub struct Details {
     pub origin: Origin,
     pub made_slot: bool,
+    /// The last transaction before the position.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<crate::witness::Witness>,
     /// That of the position.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeline: Option<u32>,
@@ -57,10 +59,6 @@ pub struct Details {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub unproven: Unproven,
 }
-
-/// By table oid and digest, the keys whose last change has a placeholder, each with the position before which a later
-/// change must come. See [`crate::toast`].
-pub type Unproven = BTreeMap<u32, BTreeMap<u64, Lsn>>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Leg {

@@ -24,9 +24,15 @@ pub struct Table {
     /// The oid of its key's constraint. Under a new one, two rows may have shared a key for a while.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_constraint: Option<u32>,
+    /// For a key that is an index with no constraint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_index: Option<KeyIndex>,
     /// Since the last review, the log has shown a column with a type that spells the old values differently.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_retyped: bool,
+    /// The name that a table which is no longer captured has gone on under.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renamed_to: Option<pipeline_api::TableId>,
     pub is_partitioned: bool,
     /// Whether it and all its partitions have `REPLICA IDENTITY FULL`.
     pub has_whole_old_rows: bool,
@@ -42,8 +48,27 @@ pub struct Table {
     pub truncated_by: Option<u32>,
     /// The oid of whatever puts it in the publication. A new one means that it was left out for a while.
     pub membership: Option<u32>,
+    /// The transactions that last altered its publication, and that moved it into its published schema. After a new one,
+    /// some of its changes may have been left out for a while.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub membership_versions: Option<(u32, Option<u32>)>,
     /// Earlier changes may have an older layout. They are skipped, and the table's copy holds them.
     pub since: Lsn,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct KeyIndex {
+    oid: u32,
+    /// The transaction that last altered the table.
+    table_version: u32,
+}
+
+impl KeyIndex {
+    /// REINDEX gives the index a new oid too, but leaves the table alone. Rows can only be deleted while there is no key if
+    /// the table's replica identity is altered.
+    pub fn replaces(self, earlier: Self) -> bool {
+        self.oid != earlier.oid && self.table_version != earlier.table_version
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

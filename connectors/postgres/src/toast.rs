@@ -24,6 +24,7 @@ use crate::lookahead::{Lookahead, Outlook};
 use crate::lsn::Lsn;
 use crate::reads::{Reads, Selected};
 use crate::table::Table;
+use crate::unproven::UnprovenRow;
 use crate::{decode, sql};
 
 /// Debezium's word for a value that cannot be known.
@@ -68,9 +69,8 @@ impl Gap {
 
 pub struct Filled {
     pub batch: ChangeBatch,
-    /// The keys whose last change so far has a placeholder. If the log passes `mark` with no later one, it is their last.
-    pub unproven: Vec<u64>,
-    pub mark: Lsn,
+    /// The rows whose last change so far has a placeholder, each with its key's digest.
+    pub unproven: Vec<(u64, UnprovenRow)>,
 }
 
 /// Gives a batch back in pieces, because its values may be far larger than the log that it came from.
@@ -137,8 +137,9 @@ impl<'a> Filler<'a> {
             let later = outlook.keys.get(&gap.digest);
             let last_transaction = later.and_then(|later| later.last_transaction).unwrap_or(gap.last_transaction);
             let has_seen_all = outlook.is_complete || writer(row) == Some(last_transaction);
-            if writer(row).is_some() && !has_seen_all && gap.is_last_of_key && later.is_none() {
-                unproven.push(gap.digest);
+            if let Some(writer) = writer(row).filter(|_| !has_seen_all && gap.is_last_of_key && later.is_none()) {
+                let (key, transaction) = (gap.key.clone(), gap.last_transaction);
+                unproven.push((gap.digest, UnprovenRow { key, writer, transaction, mark }));
             }
             for &(column, origin) in &gap.values {
                 let is_unwritten = has_seen_all && later.is_none_or(|later| !later.written.contains(&column));
@@ -152,7 +153,7 @@ impl<'a> Filler<'a> {
         }
         let batch = self.assemble(count, fetched.as_ref(), &picks)?;
         self.next_gap += count;
-        Ok(Some(Filled { batch, unproven, mark }))
+        Ok(Some(Filled { batch, unproven }))
     }
 
     /// How many gaps the next piece has, and a row for each of them that needs the table.
@@ -173,7 +174,8 @@ impl<'a> Filler<'a> {
         if wanted.is_empty() || self.is_stale {
             return Ok((gaps.len(), None));
         }
-        let Some(fetched) = self.fetch(&wanted).await? else {
+        let keys = wanted.iter().map(|gap| (&gap.key, gap.last_transaction)).collect();
+        let Some(fetched) = fetch(self.reads, self.table, &self.columns, keys).await? else {
             self.is_stale = true;
             return Ok((gaps.len(), None));
         };
@@ -181,49 +183,6 @@ impl<'a> Filler<'a> {
         self.piece_holes = (PIECE_BYTES / 2 / bytes_per_row.max(1)).max(1);
         let end = wanted.get(fetched.num_rows()).map_or(usize::MAX, |unfetched| unfetched.change);
         Ok((gaps.iter().take_while(|gap| gap.change < end).count(), Some(fetched)))
-    }
-
-    /// The values and the `xmin` of the first of these rows, as many as fit in a piece. `None` if the table has been altered.
-    async fn fetch(&self, gaps: &[&Gap]) -> Result<Option<RecordBatch>> {
-        let (table, schema) = (self.table, &self.table.schema);
-        let wanted = gaps
-            .iter()
-            .enumerate()
-            .map(|(ordinal, gap)| format!("({ordinal}, {})", table.literals(&schema.key, &gap.key)));
-        let query = format!(
-            "SELECT found.* FROM (SELECT * FROM (VALUES {}) wanted ORDER BY column1) wanted \
-             LEFT JOIN LATERAL (SELECT {}, t.xmin FROM {} t WHERE ({}) = ({}) LIMIT 1) found ON true ORDER BY wanted.column1",
-            sql::list(wanted),
-            table.column_names(&self.columns),
-            table.sql_name(),
-            table.column_names(&schema.key),
-            sql::list((0..schema.key.len()).map(|part| format!("wanted.column{}", part + 2))),
-        );
-        let mut columns: Vec<Column> = self.columns.iter().map(|&index| schema.columns[index].clone()).collect();
-        columns.push(Column::new(0, "xmin", ColumnType::Int64, true));
-        let layout = Arc::new(TableSchema { id: schema.id.clone(), columns, key: Vec::new() });
-        let mut logged: Vec<u64> = gaps.iter().map(|gap| gap.last_transaction.into()).collect();
-        logged.dedup();
-        let needed = [&self.columns[..], &schema.key].concat();
-        loop {
-            let Some(view) = self.reads.open_view(table, &needed, &logged).await? else { return Ok(None) };
-            let mut selection = view.select(query.clone(), layout.clone())?;
-            let mut batches = Vec::new();
-            let mut bytes = 0;
-            while bytes < PIECE_BYTES {
-                match selection.next().await? {
-                    Some(Selected::Rows(rows)) => {
-                        bytes += rows.get_array_memory_size();
-                        batches.push(rows);
-                    }
-                    Some(Selected::Unreadable(row)) => return Err(crate::encoding::unreadable_large_value(&row)),
-                    None => break,
-                }
-            }
-            if !batches.is_empty() {
-                return Ok(Some(concat_batches(&layout.arrow(), &batches)?));
-            }
-        }
     }
 
     /// The changes up to the last of the next `count` gaps, or to the batch's end.
@@ -261,6 +220,53 @@ impl<'a> Filler<'a> {
         }
         piece.rows = RecordBatch::try_new(piece.rows.schema(), arrays)?;
         Ok(piece)
+    }
+}
+
+/// The values and the `xmin` of the first of these rows, as many as fit in a piece. Each key comes with its last
+/// logged transaction. `None` if the table has been altered.
+pub async fn fetch(
+    reads: &Reads,
+    table: &Table,
+    wanted_columns: &[usize],
+    keys: Vec<(&Key, u32)>,
+) -> Result<Option<RecordBatch>> {
+    let schema = &table.schema;
+    let wanted =
+        keys.iter().enumerate().map(|(ordinal, (key, _))| format!("({ordinal}, {})", table.literals(&schema.key, key)));
+    let query = format!(
+        "SELECT found.* FROM (SELECT * FROM (VALUES {}) wanted ORDER BY column1) wanted \
+             LEFT JOIN LATERAL (SELECT {}, t.xmin FROM {} t WHERE ({}) = ({}) LIMIT 1) found ON true ORDER BY wanted.column1",
+        sql::list(wanted),
+        table.column_names(wanted_columns),
+        table.sql_name(),
+        table.column_names(&schema.key),
+        sql::list((0..schema.key.len()).map(|part| format!("wanted.column{}", part + 2))),
+    );
+    let mut columns: Vec<Column> = wanted_columns.iter().map(|&index| schema.columns[index].clone()).collect();
+    columns.push(Column::new(0, "xmin", ColumnType::Int64, true));
+    let layout = Arc::new(TableSchema { id: schema.id.clone(), columns, key: Vec::new() });
+    let mut logged: Vec<u64> = keys.iter().map(|(_, transaction)| u64::from(*transaction)).collect();
+    logged.dedup();
+    let needed = Vec::from_iter(BTreeSet::from_iter([wanted_columns, &schema.key].concat()));
+    loop {
+        let Some(view) = reads.open_view(table, &needed, &logged).await? else { return Ok(None) };
+        let mut selection = view.select(query.clone(), layout.clone())?;
+        let mut batches = Vec::new();
+        let mut bytes = 0;
+        while bytes < PIECE_BYTES {
+            match selection.next().await? {
+                Some(Selected::Rows(rows)) => {
+                    bytes += rows.get_array_memory_size();
+                    batches.push(rows);
+                }
+                Some(Selected::Unreadable(row)) => return Err(crate::encoding::unreadable_large_value(&row)),
+                None => break,
+            }
+        }
+        if !batches.is_empty() {
+            return Ok(Some(concat_batches(&layout.arrow(), &batches)?));
+        }
     }
 }
 

@@ -91,6 +91,15 @@ impl CaptureOptions {
         self.selects(id) && self.split.as_ref().is_none_or(|split| split.has_table(id))
     }
 
+    /// For a table that the file asks for by name, and that has gone on under a name which the file does not select.
+    pub fn lost_by_rename(&self, old: &TableId, new: &TableId) -> Option<HeldBack> {
+        (self.names_outright(old) && self.takes(old) && !self.selects(new)).then(|| HeldBack {
+            table: old.clone(),
+            reason: format!("it has been renamed to {new}, which `tables` does not select"),
+            fix: "put its new name in `tables`, or take the old one out".to_owned(),
+        })
+    }
+
     /// Whether a pattern with no wildcard matches it.
     pub fn names_outright(&self, id: &TableId) -> bool {
         self.tables.names_outright(id)

@@ -194,7 +194,7 @@ async fn commit(chore: &Chore, groups: &[Group], rewrites: &[Rewrite]) -> Result
         let mut shares = merge_deletes(&table, &live, (groups, rewrites), chore.is_merged, &mut revision).await?;
         for rewrite in rewrites {
             let Some(moved) = deleted_since(rewrite, &committer.deletes.positions) else { return Ok(is_sent) };
-            let (Some(file), ((spec, _), tag)) = (&rewrite.output, &rewrite.group) else { continue };
+            let (Some(file), (Partition { spec, .. }, tag)) = (&rewrite.output, &rewrite.group) else { continue };
             shares
                 .entry(tag.clone())
                 .or_default()
