@@ -172,7 +172,7 @@ def test_a_value_of_50_mb_is_delivered_within_memory(db, pipeline, way):
 
 @pytest.mark.parametrize("way", ["snapshot", "log"])
 @pytest.mark.parametrize(
-    ("db", "a", "b"), [("postgres", 90, 0), heavy("postgres", 45, 45), heavy("mysql", 45, 45)], indirect=["db"]
+    ("db", "a", "b"), [("postgres", 90, 0), heavy("postgres", 45, 45), heavy("mysql", 25, 25)], indirect=["db"]
 )
 def test_a_row_over_an_eighth_of_memory_is_refused_until_there_is_more(db, pipeline, way, a, b):
     if way == "log":

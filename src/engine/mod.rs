@@ -101,7 +101,12 @@ impl Run {
             if session.has_made_progress() {
                 pause = FIRST_PAUSE;
             }
-            session.shut_down().await;
+            if matches!(outcome, Ok(Ending::Abandoned)) {
+                // A sink that is stuck in a system call cannot be cancelled, and ends with the process.
+                let _ = tokio::time::timeout(FIRST_PAUSE, session.shut_down()).await;
+            } else {
+                session.shut_down().await;
+            }
             self.monitor.figures().status.phase = Phase::Connecting;
             match outcome {
                 Ok(Ending::Requested) => {}

@@ -139,7 +139,7 @@ async fn write_positions(
     let mut written = Vec::new();
     for (partition, positions) in partitions {
         let path = home.new_data_path(tag, "deletes.parquet");
-        let mut writer = ParquetFile::create(home, &path, schema.clone()).await?;
+        let mut writer = ParquetFile::new(home, &path, schema.clone());
         for (path, rows) in positions {
             let mut rows = rows.iter().map(|row| row as i64).peekable();
             while rows.peek().is_some() {

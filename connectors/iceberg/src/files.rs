@@ -18,6 +18,7 @@ const TARGET_BYTES: u64 = 256 << 20;
 pub const CODECS: [&str; 4] = ["zstd", "snappy", "gzip", "uncompressed"];
 
 /// Where and how a table's new files are written.
+#[derive(Clone)]
 pub struct Home {
     pub io: FileIO,
     pub location: String,

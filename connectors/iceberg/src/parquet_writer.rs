@@ -9,6 +9,7 @@ use iceberg::spec::{DataContentType, DataFile, Datum, NestedField, PrimitiveLite
 use iceberg::writer::CurrentFileStatus;
 use iceberg::writer::file_writer::{FileWriter, FileWriterBuilder, ParquetWriter, ParquetWriterBuilder};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::schema::types::ColumnPath;
 use pipeline_api::Result;
 
 use crate::OrFatal;
@@ -22,8 +23,16 @@ const LONGEST_STATISTIC: usize = 2048;
 /// A longer bound of a data file's column is not stored in the manifest.
 const LONGEST_BOUND: usize = 64;
 
+/// A dictionary and statistics each keep copies of a value, so a column with a longer one is written without them.
+const LONGEST_COPIED_VALUE: usize = 4 << 20;
+
 pub struct ParquetFile {
-    writer: ParquetWriter,
+    home: Home,
+    path: String,
+    /// It is made for the first rows.
+    writer: Option<ParquetWriter>,
+    /// Those rows' columns with a value over [`LONGEST_COPIED_VALUE`].
+    large_columns: Vec<usize>,
     schema: SchemaRef,
     /// The fields that have had a value too long for the footer. The crate leaves a row group with shortened statistics out
     /// of the file's bounds, which makes them wrong.
@@ -31,35 +40,55 @@ pub struct ParquetFile {
 }
 
 impl ParquetFile {
-    pub async fn create(home: &Home, path: &str, schema: SchemaRef) -> Result<Self> {
-        let properties = WriterProperties::builder()
-            .set_compression(home.compression)
+    pub fn new(home: &Home, path: &str, schema: SchemaRef) -> Self {
+        let (home, path) = (home.clone(), path.to_owned());
+        Self { home, path, writer: None, large_columns: Vec::new(), schema, unbounded: HashSet::new() }
+    }
+
+    async fn open(&mut self, rows: &RecordBatch) -> Result<ParquetWriter> {
+        let mut properties = WriterProperties::builder()
+            .set_compression(self.home.compression)
             .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
             .set_dictionary_page_size_limit(256 << 10)
             .set_statistics_enabled(EnabledStatistics::Chunk)
-            .set_statistics_truncate_length(Some(LONGEST_STATISTIC))
-            .build();
-        let output = home.io.new_output(path).or_fatal()?;
-        let writer = ParquetWriterBuilder::new(properties, schema.clone()).build(output).await.or_fatal()?;
-        Ok(Self { writer, schema, unbounded: HashSet::new() })
+            .set_statistics_truncate_length(Some(LONGEST_STATISTIC));
+        self.large_columns = large_columns(rows).collect();
+        for &index in &self.large_columns {
+            let column = ColumnPath::new(vec![rows.schema().field(index).name().clone()]);
+            properties = properties
+                .set_column_dictionary_enabled(column.clone(), false)
+                .set_column_statistics_enabled(column, EnabledStatistics::None);
+        }
+        let output = self.home.io.new_output(&self.path).or_fatal()?;
+        ParquetWriterBuilder::new(properties.build(), self.schema.clone()).build(output).await.or_fatal()
+    }
+
+    /// Whether it can take these rows without copying large values.
+    pub fn suits(&self, rows: &RecordBatch) -> bool {
+        large_columns(rows).all(|index| self.large_columns.contains(&index))
     }
 
     pub async fn write(&mut self, rows: &RecordBatch) -> Result<()> {
         for (field, column) in self.schema.as_struct().fields().iter().zip(rows.columns()) {
-            if has_long_value(column) {
+            if has_value_over(column, LONGEST_STATISTIC) {
                 self.unbounded.insert(leaf_id(field));
             }
         }
-        self.writer.write(rows).await.or_fatal()
+        let writer = match self.writer.take() {
+            Some(writer) => writer,
+            None => self.open(rows).await?,
+        };
+        self.writer.insert(writer).write(rows).await.or_fatal()
     }
 
     pub fn written_bytes(&self) -> u64 {
-        self.writer.current_written_size() as u64
+        self.writer.as_ref().map_or(0, |writer| writer.current_written_size() as u64)
     }
 
     /// `None` if no row was written.
     pub async fn close(self, content: DataContentType, partition: Partition) -> Result<Option<DataFile>> {
-        let Some(mut builder) = self.writer.close().await.or_fatal()?.pop() else { return Ok(None) };
+        let Some(writer) = self.writer else { return Ok(None) };
+        let Some(mut builder) = writer.close().await.or_fatal()?.pop() else { return Ok(None) };
         let file = builder
             .content(content)
             .partition_spec_id(partition.spec)
@@ -83,13 +112,20 @@ fn leaf_id(field: &NestedField) -> i32 {
     if let Type::List(list) = &*field.field_type { leaf_id(&list.element_field) } else { field.id }
 }
 
-fn has_long_value(array: &dyn Array) -> bool {
-    let is_long = |length: usize| length > LONGEST_STATISTIC;
+fn large_columns(rows: &RecordBatch) -> impl Iterator<Item = usize> {
+    let is_large = |column: &dyn Array| {
+        column.get_buffer_memory_size() > LONGEST_COPIED_VALUE && has_value_over(column, LONGEST_COPIED_VALUE)
+    };
+    (0..rows.num_columns()).filter(move |&index| is_large(rows.column(index)))
+}
+
+fn has_value_over(array: &dyn Array, bytes: usize) -> bool {
+    let is_long = |length: usize| length > bytes;
     match array.data_type() {
         DataType::Utf8 => array.as_string::<i32>().offsets().lengths().any(is_long),
         DataType::Binary => array.as_binary::<i32>().offsets().lengths().any(is_long),
         DataType::LargeBinary => array.as_binary::<i64>().offsets().lengths().any(is_long),
-        DataType::List(_) => has_long_value(array.as_list::<i32>().values()),
+        DataType::List(_) => has_value_over(array.as_list::<i32>().values(), bytes),
         _ => false,
     }
 }

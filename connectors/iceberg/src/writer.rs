@@ -146,12 +146,15 @@ impl TableWriter {
             return self.write_partitions(&buffered).await;
         }
         for rows in buffered {
+            if self.open.as_ref().is_some_and(|file| !file.suits(&rows)) {
+                self.close_file().await?;
+            }
             self.rows += rows.num_rows() as u64;
             let writer = match &mut self.open {
                 Some(writer) => writer,
                 closed => {
                     let path = self.home.new_data_path(self.tag.as_deref(), "parquet");
-                    closed.insert(ParquetFile::create(&self.home, &path, self.schema.clone()).await?)
+                    closed.insert(ParquetFile::new(&self.home, &path, self.schema.clone()))
                 }
             };
             writer.write(&rows).await?;
@@ -178,7 +181,7 @@ impl TableWriter {
         for partition in partitioner.split(buffered, |row| is_kept.get(row).is_none_or(|is_kept| *is_kept))? {
             let (partition, rows) = partition?;
             let path = self.home.new_data_path(self.tag.as_deref(), "parquet");
-            let mut writer = ParquetFile::create(&self.home, &path, self.schema.clone()).await?;
+            let mut writer = ParquetFile::new(&self.home, &path, self.schema.clone());
             writer.write(&rows).await?;
             self.closed
                 .extend(writer.close(DataContentType::Data, Partition::new(self.spec.spec_id(), partition)).await?);

@@ -25,12 +25,14 @@ pub struct KeyedCopy {
     most: RangeSize,
     /// The key is one integer with few gaps, so a range can be cut by adding to it, with no query.
     is_dense: bool,
+    /// One of its rows takes more than a whole range should.
+    pub has_large_rows: bool,
 }
 
 impl KeyedCopy {
     pub fn resume(stored: Vec<StoredRange>, most: RangeSize) -> Self {
         let range_rows = most.rows.min(FIRST_RANGE_ROWS);
-        Self { ranges: Ranges::restore(stored), range_rows, most, is_dense: false }
+        Self { ranges: Ranges::restore(stored), range_rows, most, is_dense: false, has_large_rows: false }
     }
 
     pub fn emitted(&self) -> Vec<StoredRange> {
@@ -65,7 +67,7 @@ impl KeyedCopy {
                 let kept = batch.filter(|change| places[change] == index)?;
                 // A placeholder must not be folded into a row, so such a change makes the range be read again too.
                 let is_whole = kept.iter().all(|change| change.unknown_columns == 0);
-                open.kept_bytes = if is_whole { open.kept_bytes + kept.size() } else { usize::MAX };
+                open.kept_bytes = if is_whole { open.kept_bytes.saturating_add(kept.size()) } else { usize::MAX };
                 open.kept.push(kept);
             }
         }
@@ -137,6 +139,7 @@ impl KeyedCopy {
         let rows: u64 = read.batches.iter().map(|batch| batch.num_rows() as u64).sum();
         self.is_dense = false;
         let Some(first) = read.batches.first() else { return };
+        self.has_large_rows = read.bytes as u64 > self.most.bytes as u64 * rows;
         self.range_rows = (self.most.bytes as u64 * rows / read.bytes.max(1) as u64).clamp(1, self.most.rows);
         if let [key] = schema.key[..]
             && schema.columns[key].ty.is_integer()

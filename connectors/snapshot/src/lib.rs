@@ -342,7 +342,9 @@ impl Snapshot {
         let open_ranges =
             |copy: &TableCopy| if let Method::Keyed(keyed) = &copy.method { keyed.open_ranges() } else { 0 };
         // An open range stays in memory until the log passes its end. Far behind, one is enough to make progress.
-        let most_open = if log.is_current { self.settings.parallelism + 1 } else { 1 };
+        let has_large_rows = |copy: &TableCopy| matches!(&copy.method, Method::Keyed(keyed) if keyed.has_large_rows);
+        let most_open =
+            if log.is_current && !self.copies.values().any(has_large_rows) { self.settings.parallelism + 1 } else { 1 };
         let mut room = most_open.saturating_sub(self.copies.values().map(open_ranges).sum());
         for copy in self.copies.values_mut().take(STARTED_TABLES) {
             match (&copy.stage, &mut copy.method) {

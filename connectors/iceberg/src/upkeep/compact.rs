@@ -146,7 +146,7 @@ async fn copy_rows(
         .zip(arrow.fields())
         .map(|(field, arrow)| (field.id, arrow.data_type().clone()))
         .collect();
-    let mut writer = ParquetFile::create(&home, &home.new_data_path(tag.as_deref(), "parquet"), schema.clone()).await?;
+    let mut writer = ParquetFile::new(&home, &home.new_data_path(tag.as_deref(), "parquet"), schema.clone());
     for (file, deleted) in inputs.iter().filter(|(file, deleted)| deleted.len() < file.rows) {
         let (mut batches, mut position) =
             (crate::parquet_reader::read_fields(&home.io, &file.path, fields.clone()).await?, 0);
