@@ -41,7 +41,7 @@ pub struct Table {
     pub attributes: Vec<Attribute>,
     pub last_column_id: u32,
     /// See [`Table::identity`]. It is zero until another table has taken the name.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub successor: u64,
     /// The name that a table which is no longer captured has gone on under.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -75,6 +75,10 @@ pub struct Attribute {
     /// Where the log has shown another than `sql_type` has. The array keeps "none" apart from "no news" in JSON.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub logged_flavor: Option<[Option<Flavor>; 1]>,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 impl Table {

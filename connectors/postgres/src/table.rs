@@ -16,7 +16,7 @@ pub struct Table {
     pub attributes: Vec<Attribute>,
     pub last_column_id: u32,
     /// The highest `attnum` that had been given out at the last review.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub last_number: i16,
     /// By `attnum`, the columns that a logged layout could not be matched with. The next review finds them again.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -98,6 +98,10 @@ pub struct Attribute {
     /// How its text is compared, where only the catalog can tell: for a domain, or an extension's type.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub comparison: Option<pipeline_api::Flavor>,
+}
+
+fn is_zero(number: &i16) -> bool {
+    *number == 0
 }
 
 impl Table {

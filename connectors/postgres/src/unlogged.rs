@@ -17,10 +17,13 @@ pub async fn find_changes(session: &Session, old: &Table, found: &Found, logged:
                 return Some("a partition was attached that may have held rows");
             }
             // A table that a publication lists by name cannot be made unlogged.
-            Some(known) if known.file != leaf.file && !found.facts.is_listed && !old.is_truncation_of(leaf) => {
-                if !has_rows_older_than_its_file(session, leaf).await {
-                    return Some("its rows were written anew, as when it is unlogged for a while");
-                }
+            Some(known)
+                if known.file != leaf.file
+                    && !found.facts.is_listed
+                    && !old.is_truncation_of(leaf)
+                    && !has_rows_older_than_its_file(session, leaf).await =>
+            {
+                return Some("its rows were written anew, as when it is unlogged for a while");
             }
             _ => {}
         }

@@ -131,6 +131,7 @@ mod tests {
     use super::*;
 
     const DELETE: Change = Change {
+        unknown_columns: 0,
         op: Op::Delete,
         old: Some(0),
         new: None,

@@ -3,6 +3,7 @@
 //! Each is a tag, which other engines respect too. A snapshot gets its tag when it would otherwise expire.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use iceberg::spec::{SnapshotRef, SnapshotReference, SnapshotRetention, TableMetadataBuilder};
 use pipeline_api::{Result, SinkTable};
@@ -50,10 +51,10 @@ pub fn retag(
     let first = table.property(TAGGED_FROM_PROPERTY).map_or(0, |first| first.parse().unwrap_or(i64::MAX));
     for snapshot in outdated.iter().filter(|snapshot| is_recent(snapshot) && snapshot.sequence_number() >= first) {
         let name = format!("{PREFIX}{}", snapshot.timestamp_ms() / HOUR_MS * HOUR_MS / 1000);
-        if !references.contains_key(&name) {
+        if let Entry::Vacant(reference) = references.entry(name.clone()) {
             let retention = SnapshotRetention::Tag { max_ref_age_ms: Some(KEPT_MS) };
             edit = edit.set_ref(&name, SnapshotReference::new(snapshot.snapshot_id(), retention)).or_fatal()?;
-            references.insert(name, snapshot.snapshot_id());
+            reference.insert(snapshot.snapshot_id());
         }
     }
     Ok(edit)
