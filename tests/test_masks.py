@@ -306,6 +306,69 @@ def test_a_backup_is_held_back_for_the_new_name_of_a_masked_column(db, new_pipel
     assert_ends_holding_back(pipeline, "backup")
 
 
+def test_a_held_table_waits_until_its_rule_answers_for_every_hidden_column(db, new_pipeline, kafka):
+    both = HASHED + ", MD5(note) AS note"
+    pipeline = masking(db, new_pipeline, both, partitions=())
+    back_up(db, "saved")
+    assert_ends_holding_back(pipeline, "saved")
+    [held] = pipeline.report("status")["held_back"]
+    assert "SHA256(email) AS email, SHA256(note) AS note" in held["fix"]
+    rule = {"source-table": f"{db.namespace}.saved", "projection": HASHED}
+    pipeline.rules["transform"].append(rule)
+    assert_ends_holding_back(pipeline, "saved")
+    rule["projection"] += ", note"
+    pipeline.catch_up()
+    assert (pipeline.iceberg_rows("saved"), leaks(pipeline, kafka)) == (masked(db.rows("saved")), [])
+
+
+NEW_EMAIL = ["ALTER TABLE customers ADD email_new varchar(64)", "UPDATE customers SET email_new = CONCAT('n', id)"]
+TAKE_NAME = "ALTER TABLE customers RENAME COLUMN email_new TO email"
+# Each is a step of a migration, which a run may or may not see by itself.
+SUCCESSIONS = {
+    "dropped": [*NEW_EMAIL, f"ALTER TABLE customers DROP email; {TAKE_NAME}"],
+    "kept": [*NEW_EMAIL, f"ALTER TABLE customers RENAME COLUMN email TO email_old; {TAKE_NAME}"],
+    "added again": ["ALTER TABLE customers DROP email, ADD email varchar(64) DEFAULT 'none'"],
+}
+
+
+@on_both
+@running_and_stopped
+@pytest.mark.parametrize("succession", SUCCESSIONS)
+def test_old_rows_follow_when_another_column_takes_the_name_that_a_rule_reads(
+    db, new_pipeline, kafka, succession, is_running
+):
+    pipeline = masking(db, new_pipeline, partitions=())
+    run = is_running and pipeline.start().until_started()
+    for step in SUCCESSIONS[succession]:
+        if run:
+            read_on(run, pipeline)
+        db.execute(step)
+    db.execute(f"UPDATE customers SET email = 'new{MARK}' WHERE id = 1")
+    if run:
+        read_on(run, pipeline)
+        run.stop()
+    pipeline.catch_up()
+    expected = {row["id"]: row["email"] for row in masked(db.rows("customers"))}
+    assert {row["id"]: row["email"] for row in pipeline.iceberg_rows("customers")} == expected
+    assert leaks(pipeline, kafka) == []
+
+
+@on_both
+def test_a_column_that_came_and_was_renamed_while_its_table_had_another_name_is_left_out(db, new_pipeline, kafka):
+    pipeline = masking(db, new_pipeline, partitions=())
+    db.execute("ALTER TABLE customers RENAME TO clients")
+    run_to_the_present(pipeline)
+    for former in "first", "second":
+        db.execute(
+            f"ALTER TABLE clients RENAME COLUMN email TO {former}_email",
+            "ALTER TABLE clients ADD email varchar(64)",
+            f"UPDATE clients SET email = {former}_email",
+        )
+    db.execute("ALTER TABLE clients RENAME TO customers")
+    assert_ends_holding_back(pipeline, "customers")
+    assert leaks(pipeline, kafka) == []
+
+
 def test_a_partition_that_moves_to_a_table_with_no_rule_is_not_unmasked(db, new_pipeline, kafka):
     db.execute(f"CREATE TABLE archive ({COLUMNS}) PARTITION BY RANGE (id)")
     pipeline = masking(db, new_pipeline)

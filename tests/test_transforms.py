@@ -104,8 +104,9 @@ def test_shards_merge_and_widen_and_a_truncate_takes_only_its_own_rows(db, new_p
         {"source-table": rf"{name}.s\d", "sink-table": f"{name}.merged"},
         {"source-table": rf"{name}.s(\d)", "sink-table": f"{name}.copy_$1_of"},
     ]
-    assert "[merged-keys]" in pipeline.catch_up().log
+    assert "keys-disjoint" in pipeline.refusal()
     pipeline.rules["route"][0]["keys-disjoint"] = True
+    pipeline.catch_up()
     expected = [{"id": 1, "v": Decimal(7), "extra": None}, {"id": 2, "v": Decimal("1.5"), "extra": "x"}]
     assert (
         in_order(pipeline.iceberg_rows("merged")) == replay(read_topic(kafka, f"{name}.merged")) == in_order(expected)

@@ -198,6 +198,7 @@ pub async fn inspect(
     let basis = Basis {
         renewal: renewal(pipeline, &previous, &layout, wishes, losses, problems),
         catalog: &[],
+        is_catalog_current: false,
         is_inspection: true,
         masks,
     };

@@ -2,7 +2,7 @@
 
 mod cadence;
 mod commit;
-mod holds;
+mod copies;
 mod inspect;
 mod keeper;
 mod progress;

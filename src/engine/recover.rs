@@ -9,7 +9,7 @@ use super::inspect::{inspect, renewal, source_state, stateless_lineage};
 use super::restore::rewind;
 use super::sinks::Sinks;
 use super::stream::{Outlet, Stream};
-use super::{OnEdit, Run, holds, sink_keys};
+use super::{OnEdit, Run, copies, sink_keys};
 use crate::checkpoint::{Checkpoint, Decider, Request, Store, decide};
 use crate::config::Pipeline;
 use crate::flow::{Flow, Operators};
@@ -80,12 +80,13 @@ pub async fn recover(
     let basis = Basis {
         renewal: renewal(pipeline, &previous, &layout, (&wanted, run.on_edit), &losses, &mut problems),
         catalog: &catalog,
+        is_catalog_current: true,
         is_inspection: false,
         masks,
     };
     let plan = previous.next(pipeline, layout, &tables, &basis, &mut problems);
     check(run, problems)?;
-    holds::apply(&mut *source, &previous, &plan)?;
+    copies::follow(pipeline, &mut *source, &previous, &plan)?;
     let (renewal, starts_over) =
         (basis.renewal, pipeline.source.is_stateless() && previous.knowledge() == Knowledge::Complete);
     for id in

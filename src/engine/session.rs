@@ -9,14 +9,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Error, Marker, MarkerBasis, Result, Step};
+use pipeline_api::{Error, Marker, MarkerBasis, Problem, Result, Step};
 use tokio::task::JoinSet;
 
 use super::cadence::Cadence;
 use super::commit::Commit;
 use super::recover::{check, recover};
 use super::stream::Stream;
-use super::{Run, holds, progress};
+use super::{Run, copies, progress};
 use crate::checkpoint::{Checkpoint, Requests, Store};
 
 /// The longest that a step may wait, and so how soon a stop or a finished commit is noticed.
@@ -137,16 +137,17 @@ impl<'a> Session<'a> {
 
     async fn replan(&mut self, stream: &mut Stream) -> Result<()> {
         let (previous, source) = (&stream.outlet.flow.plan, &mut stream.source);
+        let (pipeline, tables, identities) = (&self.run.pipeline, source.tables(), source.identities());
         let mut problems = Vec::new();
-        let plan = previous.advance(
-            &self.run.pipeline,
-            &source.tables(),
-            &source.identities(),
-            &stream.catalog,
-            &mut problems,
-        );
+        let mut plan = previous.advance(pipeline, &tables, &identities, (&stream.catalog, false), &mut problems);
+        if problems.iter().any(Problem::is_error) {
+            // A migration may drop a column that a rule reads, and add it again.
+            stream.catalog = pipeline.source.inspect(None).await.tables.into_iter().map(|found| found.schema).collect();
+            problems.clear();
+            plan = previous.advance(pipeline, &tables, &identities, (&stream.catalog, true), &mut problems);
+        }
         check(self.run, problems)?;
-        holds::apply(&mut **source, previous, &plan)?;
+        copies::follow(pipeline, &mut **source, previous, &plan)?;
         stream.outlet.flow.replan(plan)?;
         self.start_sinks(stream).await
     }

@@ -174,6 +174,7 @@ impl LaneBuilder<'_> {
             database,
             memory,
             spare: &spare,
+            is_spare_current: self.basis.is_catalog_current,
             feeds_operator,
         };
         Transform::compile(&rule.rule, &input, self.problems).map(Arc::new)

@@ -47,10 +47,10 @@ struct MaskedTable {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Hold {
     table: TableId,
-    /// The column that would be shown.
-    column: String,
+    /// The columns that would be shown.
+    columns: Vec<String>,
     reason: String,
-    /// The digest of the table's rule, or empty if it has none. Only another rule can be the answer to this hold.
+    /// The digest of the rule that the table had when it was first held, or empty if it has none. Only another rule can be the answer to this hold.
     rule: String,
 }
 
@@ -102,8 +102,14 @@ impl Candidate<'_> {
         self.rule.is_some_and(|rule| rule.tables.names_outright(&self.table.id))
     }
 
-    fn hold(&self, column: &str, reason: String) -> Hold {
-        Hold { table: self.table.id.clone(), column: column.to_owned(), reason, rule: self.rule_digest() }
+    fn hold(&self, columns: Vec<String>, reason: String) -> Option<Hold> {
+        let (table, rule) = (self.table.id.clone(), self.rule_digest());
+        (!columns.is_empty()).then_some(Hold { table, columns, reason, rule })
+    }
+
+    /// Whether its projection passes this column on by name, and not just with a `*`.
+    fn names(&self, column: &str) -> bool {
+        self.rule.is_some_and(|rule| rule.rule.named().any(|(_, syntax)| syntax.as_column() == Some(column)))
     }
 }
 
@@ -233,46 +239,57 @@ impl Screening<'_> {
                 return None;
             }
             let reason = format!("its hidden column {former} is now named {}, which its transform reads", read.name);
-            Some(candidate.hold(&read.name, reason))
+            candidate.hold(vec![read.name.clone()], reason)
         })
     }
 
-    /// A column that the table would pass on, and that may hold what a rule hides.
+    /// The columns that the table would pass on, and that may hold what a rule hides.
     fn find_lookalike(&self, candidate: &Candidate) -> Option<Hold> {
-        let earlier_hold = self.previous.masks.holds.iter().find(|hold| hold.table == candidate.table.id);
-        if candidate.has_own_rule() && earlier_hold.is_some_and(|hold| hold.rule != candidate.rule_digest()) {
-            return None;
+        let earlier = self.previous.masks.holds.iter().find(|hold| hold.table == candidate.table.id);
+        // Once it is held, its rule must say what becomes of each of those columns.
+        let is_answered = |column: &String| {
+            earlier.is_some_and(|hold| hold.rule != candidate.rule_digest()) && candidate.names(column)
+        };
+        let compared =
+            self.masks.masked_tables.iter().filter_map(|masked| self.compare(candidate, masked, earlier.is_some()));
+        let mut holds: Vec<Hold> =
+            compared.chain(self.compare_with_unseen_tables(candidate, earlier.is_some())).collect();
+        for hold in &mut holds {
+            hold.columns.retain(|column| !is_answered(column));
         }
-        let hold = self.masks.masked_tables.iter().find_map(|masked| self.compare(candidate, masked));
-        hold.or_else(|| self.compare_with_unseen_tables(candidate))
+        let mut columns: Vec<String> = holds.iter().flat_map(|hold| hold.columns.clone()).collect();
+        columns.sort();
+        columns.dedup();
+        let closest = holds.into_iter().rev().max_by_key(|hold| hold.columns.len()).filter(|_| !columns.is_empty())?;
+        let reason =
+            format!("{}, whose transform hides what may be in {}", closest.reason, closest.columns.join(" and "));
+        Some(Hold {
+            columns,
+            reason,
+            rule: earlier.map_or(closest.rule, |hold| hold.rule.clone()),
+            table: closest.table,
+        })
     }
 
-    fn compare(&self, candidate: &Candidate, masked: &MaskedTable) -> Option<Hold> {
+    fn compare(&self, candidate: &Candidate, masked: &MaskedTable, is_held: bool) -> Option<Hold> {
         let is_same_table = candidate.identities.iter().any(|identity| masked.identities.contains(identity));
-        if !is_same_table && self.is_vouched_for(candidate, masked) {
+        if !is_same_table && !is_held && self.is_vouched_for(candidate, masked) {
             return None;
         }
         let is_copy = is_same_table || masked.resembles(candidate.table);
         // Where the source cannot follow a table through a rename, a hidden column may have been renamed with it.
         let may_be_renamed = self.is_gone(&masked.id) && masked.has_shape_of(candidate.table);
-        let column = candidate.passed_columns().find(|column| {
+        let may_be_hidden = |column: &&Column| {
             let name = column.name.to_lowercase();
-            if may_be_renamed && !masked.passed_names.contains(&name) {
-                return true;
-            }
             // A projection also leaves out plain columns such as `updated_at`, which many tables have.
             let is_telling = || is_copy || !self.is_delivered(&name);
-            masked.masked_names.contains(&name) || (masked.omitted_names.contains(&name) && is_telling())
-        })?;
-        let origin = &masked.id;
-        let reason = if is_same_table {
-            format!("it holds rows of {origin}, whose transform hides column {}", column.name)
-        } else if may_be_renamed {
-            format!("it may be {origin} under a new name, and column {} one that its transform hides", column.name)
-        } else {
-            format!("it may be a copy of {origin}, whose transform hides a column named {}", column.name)
+            masked.masked_names.contains(&name)
+                || (masked.omitted_names.contains(&name) && is_telling())
+                || (may_be_renamed && !masked.passed_names.contains(&name))
         };
-        Some(candidate.hold(&column.name, reason))
+        let columns = candidate.passed_columns().filter(may_be_hidden).map(|column| column.name.clone()).collect();
+        let relation = if is_same_table { "holds rows" } else { "may be a copy" };
+        candidate.hold(columns, format!("it {relation} of {}", masked.id))
     }
 
     fn is_gone(&self, id: &TableId) -> bool {
@@ -305,22 +322,22 @@ impl Screening<'_> {
     }
 
     /// The masked table may be another shard's, or have gone before its columns were noted. Then only its rule is known.
-    fn compare_with_unseen_tables(&self, candidate: &Candidate) -> Option<Hold> {
+    fn compare_with_unseen_tables(&self, candidate: &Candidate, is_held: bool) -> Vec<Hold> {
         let table = candidate.table;
         let is_split = self.pipeline.shard().is_some_and(|shard| shard.count > 1);
-        if candidate.has_own_rule() || (is_split && self.is_added_by_name(&table.id)) {
-            return None;
+        if !is_held && (candidate.has_own_rule() || (is_split && self.is_added_by_name(&table.id))) {
+            return Vec::new();
         }
         let is_unseen =
             |rule: &&TransformRule| !self.candidates.iter().any(|other| rule.tables.matches(&other.table.id));
-        self.pipeline.transforms.iter().filter(is_unseen).find_map(|TransformRule { tables, rule, .. }| {
+        let compare = |TransformRule { tables, rule, .. }: &TransformRule| {
             let could_run = rule.names().iter().all(|name| table.position(name).is_some() || is_metadata(name));
-            let is_hidden = |column: &&Column| treatment(rule, &Memory::default(), column) != Treatment::Passed;
-            let column = candidate.passed_columns().find(is_hidden).filter(|_| could_run)?;
-            let origin = &tables.patterns().first()?.text;
-            let reason = format!("it may be a copy of {origin}, whose transform hides a column named {}", column.name);
-            Some(candidate.hold(&column.name, reason))
-        })
+            let is_hidden =
+                |column: &&Column| could_run && treatment(rule, &Memory::default(), column) != Treatment::Passed;
+            let columns = candidate.passed_columns().filter(is_hidden).map(|column| column.name.clone()).collect();
+            candidate.hold(columns, format!("it may be a copy of {}", tables.patterns().first()?.text))
+        };
+        self.pipeline.transforms.iter().filter(is_unseen).filter_map(compare).collect()
     }
 }
 
@@ -385,13 +402,15 @@ impl Masks {
     }
 
     pub fn held_back(&self) -> Vec<HeldBack> {
-        let describe = |Hold { table, column, reason, .. }: &Hold| HeldBack {
-            table: table.clone(),
-            reason: reason.clone(),
-            fix: format!(
-                "put a transform with `source-table: {table}` first. `projection: \\*, SHA256({column}) AS {column}` \
-                 masks the column, and `projection: \\*, {column}` passes it on. Or add the table to `tables.exclude`"
-            ),
+        let describe = |Hold { table, columns, reason, .. }: &Hold| {
+            let masks: Vec<String> = columns.iter().map(|column| format!("SHA256({column}) AS {column}")).collect();
+            let fix = format!(
+                "put a transform with `source-table: {table}` first. `projection: \\*, {}` masks, and \
+                 `projection: \\*, {}` delivers in clear. Or add the table to `tables.exclude`",
+                masks.join(", "),
+                columns.join(", ")
+            );
+            HeldBack { table: table.clone(), reason: reason.clone(), fix }
         };
         self.holds.iter().map(describe).collect()
     }

@@ -15,8 +15,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pipeline_api::{
-    ChangeBatch, Error, FoundTable, HeldBack, Identities, Nature, Problem, Result, Severity, SinkTable, SourceName,
-    TableId, TableSchema, Unfit,
+    ChangeBatch, Column, Error, FoundTable, HeldBack, Identities, Nature, Problem, Result, Severity, SinkTable,
+    SourceName, TableId, TableSchema, Unfit,
 };
 
 use crate::config::{Pipeline, SinkBlock};
@@ -37,6 +37,8 @@ pub struct Basis<'a> {
     pub renewal: Renewal,
     /// The tables as the source's catalog has them, which may be ahead of its log.
     pub catalog: &'a [Arc<TableSchema>],
+    /// It has just been read.
+    pub is_catalog_current: bool,
     /// The tables themselves come from the catalog, so their columns cannot be traced to the last plan's.
     pub is_inspection: bool,
     /// From [`Plan::screen`]. The tables that they hold back are not given to the plan.
@@ -89,6 +91,18 @@ impl Plan {
             }
         }
         held_back
+    }
+
+    /// Each table whose transform no longer reads the column that it read in `previous`, with that column's name. The rows
+    /// that the sinks hold were computed from the old one.
+    pub fn replaced_inputs<'a>(&'a self, previous: &'a Self) -> impl Iterator<Item = (&'a TableId, &'a str)> {
+        self.captured.iter().filter_map(|id| {
+            let (old, new) = (previous.records.get(id)?, self.records.get(id)?);
+            let is_replaced =
+                |read: &&Column| !new.memory.read.iter().any(|now| now.name == read.name && now.id == read.id);
+            let replaced = old.memory.read.iter().find(is_replaced)?;
+            (old.rows == new.rows && previous.captured.contains(id)).then_some((id, replaced.name.as_str()))
+        })
     }
 
     /// The plan for the source's tables as they are now. It can be run only if no problem is an error.
@@ -151,14 +165,20 @@ impl Plan {
         pipeline: &Pipeline,
         tables: &[Arc<TableSchema>],
         identities: &Identities,
-        catalog: &[Arc<TableSchema>],
+        (catalog, is_catalog_current): (&[Arc<TableSchema>], bool),
         problems: &mut Vec<Problem>,
     ) -> Self {
         let masks = self.screen(pipeline, tables, identities, catalog, true, false);
         let tables = masks.admitted(tables);
         let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
         let layout = Layout::new(pipeline, &ids, Knowledge::Running, problems);
-        self.next(pipeline, layout, &tables, &Basis { catalog, masks, ..Basis::default() }, problems)
+        self.next(
+            pipeline,
+            layout,
+            &tables,
+            &Basis { catalog, is_catalog_current, masks, ..Basis::default() },
+            problems,
+        )
     }
 
     fn record(&mut self, pipeline: &Pipeline, previous: &Self) {

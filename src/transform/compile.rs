@@ -32,6 +32,8 @@ pub struct Input<'a> {
     pub memory: Memory,
     /// The table's columns at another time. One that the rule names and the table lacks reads as NULL.
     pub spare: &'a [Column],
+    /// `spare` has just been read. A column that the rule has read, and that has gone, then comes back if `spare` has it.
+    pub is_spare_current: bool,
     pub feeds_operator: bool,
 }
 
@@ -106,19 +108,19 @@ impl Compiler<'_> {
                     self.scope.alias(&name, index);
                 }
                 self.memory.read.push(Column { name, ..column.clone() });
-            } else if let Some(extra) = self.extra(&name, known.is_some()) {
+            } else if let Some(extra) = self.extra(&name, known.is_none() || self.input.is_spare_current) {
                 self.scope.add(None, &extra.column(&name));
                 self.extras.push(extra);
             }
         }
     }
 
-    fn extra(&self, name: &str, has_been_read: bool) -> Option<Extra> {
+    fn extra(&self, name: &str, may_be_absent: bool) -> Option<Extra> {
         let Input { schema, listed_metadata, database, spare, .. } = self.input;
         if metadata::RESERVED.contains(&name) || listed_metadata.iter().any(|listed| listed == name) {
             return Extra::named(name, &schema.id, database.as_ref());
         }
-        spare.iter().find(|column| column.name == name && !has_been_read).map(|column| Extra::Absent(column.ty.clone()))
+        spare.iter().find(|column| column.name == name && may_be_absent).map(|column| Extra::Absent(column.ty.clone()))
     }
 
     fn compile(&mut self) -> Option<Transform> {
@@ -239,8 +241,8 @@ impl Compiler<'_> {
         let named: BTreeMap<&String, &Syntax> = self.rule.named().collect();
         let is_behind = self.extras.iter().any(|extra| matches!(extra, Extra::Absent(_)));
         let is_mask = |name: &String| named.get(name).is_some_and(|syntax| syntax.as_column() != Some(name));
-        let has_masks =
-            memory.masked.values().any(is_mask) || schema.columns.iter().any(|column| is_mask(&column.name));
+        let has_masks = memory.masked.values().any(is_mask)
+            || schema.columns.iter().chain(*spare).any(|column| is_mask(&column.name));
         let mut outputs = Vec::new();
         for (index, column) in schema.columns.iter().enumerate() {
             let former = memory.masked.get(&column.id).filter(|name| named.contains_key(name));

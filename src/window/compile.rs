@@ -175,6 +175,7 @@ impl Program {
             database: None,
             memory,
             spare: &[],
+            is_spare_current: false,
             feeds_operator: is_read,
         };
         let transform = Transform::compile(&rule.rule, &input, compiler.problems)?;

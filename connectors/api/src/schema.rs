@@ -255,6 +255,15 @@ impl TableSchema {
         Arc::new(Schema::new(fields.collect::<Vec<_>>()))
     }
 
+    /// For a table that was not followed since it was `earlier`. Nothing tells what its new columns were called meanwhile.
+    pub fn with_untraced_additions(&self, earlier: &Self) -> Arc<Self> {
+        let mut schema = self.clone();
+        for column in &mut schema.columns {
+            column.is_untraced |= earlier.columns.iter().all(|known| known.id != column.id);
+        }
+        Arc::new(schema)
+    }
+
     pub fn position(&self, column: &str) -> Option<usize> {
         self.columns.iter().position(|found| found.name == column)
     }

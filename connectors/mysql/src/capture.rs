@@ -163,6 +163,9 @@ impl Capture {
         let retired = self.retired.remove(found.id());
         let mut table =
             retired.as_ref().map_or_else(|| found.table.clone(), |old| evolve::from_catalog(old, &found.table).0);
+        if let Some(old) = retired.as_ref().filter(|old| old.renamed_to.is_some()) {
+            table.schema = table.schema.with_untraced_additions(&old.schema);
+        }
         if retired.as_ref().is_some_and(|old| !old.schema.names().eq(table.schema.names())) {
             table.successor = Table::new_identity(found.id(), since.unwrap_or(0));
         }

@@ -161,6 +161,9 @@ impl Capture {
         let retired = self.retired.remove(found.id());
         let mut table =
             retired.as_ref().map_or_else(|| found.table.clone(), |old| evolve::from_catalog(old, found, None).table);
+        if let Some(old) = retired.as_ref().filter(|old| old.oid == table.oid) {
+            table.schema = table.schema.with_untraced_additions(&old.schema);
+        }
         table.since = since.unwrap_or_default();
         if since.is_some() {
             self.snapshot.begin(table.schema.clone(), retired.is_some())?;

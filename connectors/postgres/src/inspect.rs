@@ -266,7 +266,8 @@ impl TableCheck<'_> {
         let fix = self.identity_problems(found).pop()?.fix?;
         let message =
             "it has no primary key or replica identity, so publishing it would make your own UPDATEs and DELETEs fail";
-        Some(Problem::error(message).fix(format!("give it a primary key, or: {fix}")))
+        let first_choice = if found.table.schema.key.is_empty() { "a primary key" } else { "REPLICA IDENTITY DEFAULT" };
+        Some(Problem::error(message).fix(format!("give it {first_choice}, or: {fix}")))
     }
 
     fn unpublished(&self, found: &Found) -> Option<Problem> {
