@@ -107,7 +107,8 @@ def test_a_server_that_becomes_such_a_replica_stops_the_run(new_database, new_pi
         execute(admin, f"SET sql_log_bin = 0; {unlogged}; SET sql_log_bin = 1; INSERT INTO {db.name}.t VALUES (3, 0)")
     replicate(primary, db.server)
     wait_for(lambda: len(db.rows("t")) == 3, "the replica", SOON)
-    assert run.process.wait(timeout=SOON) == 1
+    # It looks at the server once a minute.
+    assert run.wait() == 1
     assert re.search("log_(replica|slave)_updates", run.log)
 
 

@@ -78,5 +78,5 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState], applies: bo
         }
     }
     let (position, timeline) = (Position { lsn: first.position.lsn, ..Position::default() }, first.details.timeline);
-    State { position, details: Details { timeline, made_slot: true, after: None, ..details } }.store()
+    State { position, details: Details { timeline, made_slot: true, ..details } }.store()
 }

@@ -136,7 +136,7 @@ pub async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned:
         retired: abandoned.map(|state| state.details.retired).unwrap_or_default(),
         copies: Vec::new(),
         legs: Vec::new(),
-        after: None,
+
         unproven: Default::default(),
     };
     Ok(State { position: Position { lsn, ..Position::default() }, details })

@@ -186,7 +186,7 @@ impl PostgresSource {
         if legs.first().is_some_and(|leg| leg.until <= position) {
             legs.retain(|leg| leg.until > position);
             // Other publications make the server send other transactions.
-            self.state.details.after = None;
+            self.state.position.witness = None;
             self.reconnect().await?;
         }
         Ok(())
@@ -213,7 +213,7 @@ impl PostgresSource {
             }
             Message::Commit { end } => {
                 let witness = |ended: Transaction| Witness { commit: ended.commit, time: ended.time };
-                self.state.details.after = self.transaction.take().map(witness);
+                self.state.position.witness = self.transaction.take().map(witness);
                 self.capture.open_transaction = None;
                 self.counts.clear();
                 self.state.position.lsn = end;

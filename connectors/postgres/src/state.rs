@@ -16,6 +16,9 @@ pub struct Position {
     pub lsn: Lsn,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partial: Option<Partial>,
+    /// The last transaction before `lsn`. It is here, and not in the details, since a marker vouches that those are unchanged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub witness: Option<crate::witness::Witness>,
 }
 
 /// The next transaction, of which the first part has been emitted.
@@ -39,9 +42,7 @@ pub struct Origin {
 pub struct Details {
     pub origin: Origin,
     pub made_slot: bool,
-    /// The last transaction before the position.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub after: Option<crate::witness::Witness>,
+
     /// That of the position.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeline: Option<u32>,

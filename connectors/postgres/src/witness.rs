@@ -30,7 +30,7 @@ pub struct Witness {
 pub async fn check(session: &Session, config: &PostgresConfig, state: &State) -> Result<()> {
     let position = state.position.lsn;
     let confirmed = slot::find(session, &config.slot).await?.and_then(|slot| slot.confirmed);
-    let (Some(witness), Some(confirmed)) = (state.details.after, confirmed) else { return Ok(()) };
+    let (Some(witness), Some(confirmed)) = (state.position.witness, confirmed) else { return Ok(()) };
     // Only we confirm the slot, so this history holds everything before its confirmed position.
     if confirmed >= position {
         return Ok(());
