@@ -67,7 +67,8 @@ def test_types_schema_changes_and_merges_raise_no_alarm(db, new_pipeline):
     for number, table in enumerate(["t1", "t2", "u"]):
         db.execute(f"INSERT INTO {table} VALUES ({number}, {values})", f"INSERT INTO {table} VALUES ({number + 10})")
     pipeline = new_pipeline(db, "kafka", "iceberg", "print")
-    pipeline.rules["route"] = {"source-table": rf"{db.namespace}.t\d", "sink-table": f"{db.namespace}.t"}
+    merge = {"source-table": rf"{db.namespace}.t\d", "sink-table": f"{db.namespace}.t", "keys-disjoint": True}
+    pipeline.rules["route"] = merge
     stamped = r"\*, NOW() AS seen"
     pipeline.rules["transform"] = {"source-table": f"{db.namespace}.u", "projection": stamped}
     pipeline.catch_up()
