@@ -119,6 +119,8 @@ struct Screening<'a> {
     candidates: &'a [Candidate<'a>],
     /// See [`super::Basis::catalog`].
     catalog: &'a [Arc<TableSchema>],
+    /// The columns' ids mean nothing here.
+    is_inspection: bool,
     masks: Masks,
 }
 
@@ -149,7 +151,7 @@ impl Plan {
             });
         }
         let masks = Masks { masked_tables: self.masks.masked_tables.clone(), ..Masks::default() };
-        Screening { pipeline, previous: self, candidates: &candidates, catalog, masks }.run(has_run)
+        Screening { pipeline, previous: self, candidates: &candidates, catalog, is_inspection, masks }.run(has_run)
     }
 }
 
@@ -229,17 +231,18 @@ impl Screening<'_> {
     /// A hidden column that has taken a name which the rule reads, and would so be read in that column's place.
     fn find_exposed_rename(&self, candidate: &Candidate) -> Option<Hold> {
         let masked = self.masks.masked_tables.iter().find(|masked| masked.id == candidate.table.id)?;
-        if masked.rule != candidate.rule_digest() {
+        if self.is_inspection || masked.rule != candidate.rule_digest() {
             return None;
         }
-        candidate.memory.read.iter().find_map(|read| {
-            let column = &candidate.table.columns[candidate.table.position(&read.name)?];
+        candidate.rule?.rule.names().into_iter().find_map(|name| {
+            let column = &candidate.table.columns[candidate.table.position(&name)?];
             let former = masked.hidden_columns.get(&column.id)?;
-            if column.id == read.id || *former == read.name {
+            let is_read_already = candidate.memory.read.iter().any(|read| read.name == name && read.id == column.id);
+            if is_read_already || *former == name {
                 return None;
             }
-            let reason = format!("its hidden column {former} is now named {}, which its transform reads", read.name);
-            candidate.hold(vec![read.name.clone()], reason)
+            let reason = format!("its hidden column {former} is now named {name}, which its transform reads");
+            candidate.hold(vec![name], reason)
         })
     }
 
