@@ -30,7 +30,8 @@ pub struct Binder<'a> {
 
 impl<'a> Binder<'a> {
     pub fn compile(scope: &'a Scope, syntax: &Syntax, finish: impl FnOnce(Term) -> Bound) -> Result<Compiled, Mistake> {
-        let (inputs, warnings) = (BTreeSet::new(), Vec::new());
+        let inputs = BTreeSet::new();
+        let warnings = Vec::new();
         let mut binder =
             Self { scope, arrow: scope.arrow(), is_volatile: false, inputs, warnings, is_in_definition: false };
         let mut term = finish(binder.bind(&syntax.0)?).map_err(|mistake| mistake.about(syntax))?;
@@ -208,7 +209,8 @@ impl<'a> Binder<'a> {
             }
             (UnaryOperator::Minus | UnaryOperator::Plus, _) => {
                 let sign = Term::literal(if *operator == UnaryOperator::Minus { -1i16 } else { 1 }, ColumnType::Int16);
-                let (term, zone) = (self.bind(operand)?, self.scope.zone);
+                let term = self.bind(operand)?;
+                let zone = self.scope.zone;
                 let Some(ty) = term.ty.clone() else { return Ok(term) };
                 cast(operators::arithmetic(term, Operator::Multiply, sign, zone, &self.arrow)?, &ty, zone)
             }
@@ -219,7 +221,9 @@ impl<'a> Binder<'a> {
     }
 
     fn binary(&mut self, left: &Expr, operator: &BinaryOperator, right: &Expr) -> Bound {
-        let (left, right, zone) = (self.bind(left)?, self.bind(right)?, self.scope.zone);
+        let left = self.bind(left)?;
+        let right = self.bind(right)?;
+        let zone = self.scope.zone;
         let operator = match operator {
             BinaryOperator::And => return operators::logical(left, Operator::And, right),
             BinaryOperator::Or => return operators::logical(left, Operator::Or, right),
@@ -245,7 +249,8 @@ impl<'a> Binder<'a> {
     }
 
     fn like(&mut self, text: &Expr, pattern: &Expr, escape: Option<&Value>) -> Bound {
-        let (text, pattern) = (self.bind(text)?, self.bind(pattern)?);
+        let text = self.bind(text)?;
+        let pattern = self.bind(pattern)?;
         let escape = escape.map(|escape| escape.clone().into_string().and_then(|escape| escape.parse::<char>().ok()));
         let escape =
             escape.map(|escape| escape.ok_or_else(|| Mistake::new("ESCAPE takes one character:", "write ESCAPE '!'")));
@@ -263,7 +268,9 @@ impl<'a> Binder<'a> {
     }
 
     fn cast(&mut self, kind: &CastKind, operand: &Expr, to: &DataType) -> Bound {
-        let (term, ty, zone) = (self.bind(operand)?, parse_type(&to.to_string())?, self.scope.zone);
+        let term = self.bind(operand)?;
+        let ty = parse_type(&to.to_string())?;
+        let zone = self.scope.zone;
         let is_tiny = matches!(to, DataType::TinyInt(_));
         let convert = |term| cast(term, &ty, zone).and_then(|term| if is_tiny { number::tiny(term) } else { Ok(term) });
         let Some(from) = term.ty.clone().filter(|_| matches!(kind, CastKind::TryCast | CastKind::SafeCast)) else {
@@ -284,7 +291,8 @@ impl<'a> Binder<'a> {
     }
 
     fn case(&mut self, operand: Option<&Expr>, branches: &[CaseWhen], otherwise: Option<&Expr>) -> Bound {
-        let (zone, mut conditions) = (self.scope.zone, self.bind_all(branches.iter().map(|branch| &branch.condition))?);
+        let zone = self.scope.zone;
+        let mut conditions = self.bind_all(branches.iter().map(|branch| &branch.condition))?;
         if let Some(operand) = operand.map(|operand| self.bind(operand)).transpose()? {
             let equals = |value| operators::compare(operand.clone(), Operator::Eq, value, zone);
             conditions = conditions.into_iter().map(equals).collect::<Result<_, _>>()?;
@@ -368,8 +376,8 @@ fn literal(value: &Value, sign: &str) -> Bound {
         Value::Boolean(value) => Ok(Term::literal(*value, ColumnType::Boolean)),
         Value::SingleQuotedString(text) => Ok(Term::text(text)),
         Value::Number(digits, _) => {
-            let (text, too_large) =
-                (format!("{sign}{digits}"), || Mistake::new("this number is too long:", "use up to 38 digits"));
+            let text = format!("{sign}{digits}");
+            let too_large = || Mistake::new("this number is too long:", "use up to 38 digits");
             if let Ok(number) = text.parse() {
                 return Ok(Term::integer(number));
             }

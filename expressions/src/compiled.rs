@@ -55,7 +55,8 @@ pub fn isolate(
     rows: usize,
     compute: &dyn Fn(usize, usize) -> Result<ArrayRef, Cause>,
 ) -> Result<Evaluated> {
-    let (mut parts, mut failures) = (Vec::new(), Vec::new());
+    let mut parts = Vec::new();
+    let mut failures = Vec::new();
     let mut spans = Vec::from_iter((rows > 0).then_some((0, rows)));
     while let Some((start, length)) = spans.pop() {
         match compute(start, length) {

@@ -64,7 +64,8 @@ impl FlinkWriter<'_> {
         if is_null(expr) {
             return Ok(cast("NULL", to));
         }
-        let (from, is_utc) = (self.type_of(expr)?, self.scope.zone == Zone::UTC);
+        let from = self.type_of(expr)?;
+        let is_utc = self.scope.zone == Zone::UTC;
         let is_alike = match (&from, to) {
             _ if from == *to => return self.form(expr, to),
             (from, Text) => from.digits().is_some(),

@@ -221,7 +221,8 @@ impl<T> Parsed<T> {
         if let Some(constant) = &self.constant {
             return apply(constant);
         }
-        let (text, mut latest) = (row.text(self.argument), self.latest.lock().unwrap_or_else(PoisonError::into_inner));
+        let text = row.text(self.argument);
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         let parsed = match latest.take().filter(|(known, _)| known == text) {
             Some(known) => known,
             None => (text.to_owned(), (self.parse)(text)?),

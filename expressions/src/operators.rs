@@ -78,7 +78,8 @@ pub fn is_in(terms: Vec<Term>, inputs: &Schema, zone: Zone) -> Bound {
 }
 
 pub fn logical(left: Term, operator: Operator, right: Term) -> Bound {
-    let (left, right) = (left.condition()?, right.condition()?);
+    let left = left.condition()?;
+    let right = right.condition()?;
     Term::derive(binary(&left, operator, &right), Boolean, &[&left, &right])
 }
 
@@ -100,7 +101,8 @@ pub fn never_null(mut term: Term) -> Term {
 pub fn like(text: Term, pattern: Term, escape: Option<char>) -> Bound {
     // Arrow always takes a backslash for the escape character. In SQL there is none unless it is named.
     let pattern = per_row(&[pattern.expect(&Text)?], Text, move |row, out| {
-        let (mut characters, mut written) = (row.text(0).chars(), String::new());
+        let mut characters = row.text(0).chars();
+        let mut written = String::new();
         while let Some(character) = characters.next() {
             match character {
                 _ if Some(character) == escape => {
@@ -121,7 +123,8 @@ pub fn like(text: Term, pattern: Term, escape: Option<char>) -> Bound {
 }
 
 pub fn concatenate(left: Term, right: Term, zone: Zone) -> Bound {
-    let (left, right) = (cast(left, &Text, zone)?, cast(right, &Text, zone)?);
+    let left = cast(left, &Text, zone)?;
+    let right = cast(right, &Text, zone)?;
     Term::derive(binary(&left, Operator::StringConcat, &right), Text, &[&left, &right])
 }
 
@@ -139,7 +142,8 @@ pub fn arithmetic(left: Term, operator: Operator, right: Term, zone: Zone, input
         }
         _ => cast(term, &common, zone),
     };
-    let (left, right) = (operand(left)?, operand(right)?);
+    let left = operand(left)?;
+    let right = operand(right)?;
     let expr = binary(&left, operator, &right);
     let ty = match expr.data_type(inputs).map_err(unsupported)? {
         DataType::Decimal128(precision, scale) => Decimal { precision, scale: scale as u8 },

@@ -237,7 +237,8 @@ fn parse_items<T>(text: &str, item: impl FnMut(&mut Parser) -> Result<T, ParserE
     if tokens.len() > MOST_TOKENS {
         return Err(Mistake::new(format!("there are over {MOST_TOKENS} words and signs"), "shorten it"));
     }
-    let (mut depth, mut negations) = (0usize, 0);
+    let mut depth = 0usize;
+    let mut negations = 0;
     for token in &tokens {
         let keyword = if let Token::Word(word) = &token.token { word.keyword } else { Keyword::NoKeyword };
         negations = if keyword == Keyword::NOT { negations + 1 } else { 0 };
@@ -301,7 +302,9 @@ pub fn parse_projection(text: &str) -> Result<Vec<Item>, Mistake> {
 /// `id BIGINT NOT NULL, card STRING`.
 pub fn parse_columns(text: &str) -> Result<Vec<Column>, Mistake> {
     let definitions = parse_items(text, |parser| {
-        let (name, mut ty, mut depth) = (parser.parse_identifier()?.value, String::new(), 0);
+        let name = parser.parse_identifier()?.value;
+        let mut ty = String::new();
+        let mut depth = 0;
         // The parser's own types lack Flink's, such as TIMESTAMP_LTZ(3) and ARRAY<INT>.
         while parser.peek_token_ref().token != Token::EOF
             && (depth > 0 || parser.peek_token_ref().token != Token::Comma)

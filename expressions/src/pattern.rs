@@ -42,8 +42,10 @@ pub struct Pattern(Vec<Part>);
 
 impl Pattern {
     pub fn parse(pattern: &str) -> Result<Self, Cause> {
-        let (mut characters, mut is_quoted) = (pattern.chars().peekable(), false);
-        let (mut parts, mut outer) = (Vec::new(), None);
+        let mut characters = pattern.chars().peekable();
+        let mut is_quoted = false;
+        let mut parts = Vec::new();
+        let mut outer = None;
         while let Some(character) = characters.next() {
             match character {
                 '\'' if characters.next_if_eq(&'\'').is_none() => is_quoted = !is_quoted,
@@ -112,7 +114,8 @@ fn write_part(part: &Part, date: NaiveDate, moment: Moment, out: &mut Vec<u8>) -
         Part::Field(letter, count) => (*letter, *count),
     };
     let micros = moment.reading.rem_euclid(MICROS_PER_DAY);
-    let (seconds, hour) = (micros / MICROS_PER_SECOND, micros / MICROS_PER_SECOND / 3600);
+    let seconds = micros / MICROS_PER_SECOND;
+    let hour = micros / MICROS_PER_SECOND / 3600;
     let year = |year: i32| i64::from(if count == 2 { year % 100 } else { year });
     let name = |name: &'static str| match count {
         4 => name,
@@ -155,8 +158,10 @@ fn write_part(part: &Part, date: NaiveDate, moment: Moment, out: &mut Vec<u8>) -
 }
 
 fn zone_text(letter: u8, count: usize, zone: Zone, offset: i64, instant: i64) -> String {
-    let (sign, minutes) = (if offset < 0 { '-' } else { '+' }, offset.abs() / MICROS_PER_SECOND / 60);
-    let (hours, minutes) = (minutes / 60, minutes % 60);
+    let sign = if offset < 0 { '-' } else { '+' };
+    let minutes = offset.abs() / MICROS_PER_SECOND / 60;
+    let hours = minutes / 60;
+    let minutes = minutes % 60;
     match (letter, count, zone, chrono::DateTime::from_timestamp_micros(instant)) {
         (b'z', ..=3, Zone::Named(zone), Some(time)) => time.with_timezone(&zone).offset().to_string(),
         (b'z' | b'V', ..) => zone.to_string(),
@@ -205,7 +210,8 @@ impl Fields {
             match part {
                 Part::Text(expected) => *text = text.strip_prefix(expected.as_str())?,
                 Part::Optional(parts) => {
-                    let (mut fields, mut rest) = (*self, *text);
+                    let mut fields = *self;
+                    let mut rest = *text;
                     if fields.read_parts(parts, &mut rest).is_some() {
                         (*self, *text) = (fields, rest);
                     }

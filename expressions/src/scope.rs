@@ -68,7 +68,8 @@ impl Scope {
     }
 
     pub fn add(&mut self, qualifier: Option<&str>, column: &Column) {
-        let (qualifier, name) = (qualifier.map(str::to_owned), column.name.clone());
+        let qualifier = qualifier.map(str::to_owned);
+        let name = column.name.clone();
         self.names.push(Name { qualifier, name, input: self.inputs.len() });
         self.inputs.push(column.clone());
     }
@@ -95,7 +96,8 @@ impl Scope {
     /// The expression that passes an input on.
     pub fn input(&self, index: usize) -> Compiled {
         let column = &self.inputs[index];
-        let (expr, ty) = (Term::input(index, column).expr, column.ty.clone());
+        let expr = Term::input(index, column).expr;
+        let ty = column.ty.clone();
         Compiled {
             expr,
             ty,

@@ -110,7 +110,8 @@ impl Term {
     /// A call of a function whose arguments have the types that it takes.
     pub fn call(function: Arc<ScalarUDF>, arguments: &[Self], ty: ColumnType) -> Bound {
         let exprs = arguments.iter().map(|argument| argument.expr.clone()).collect();
-        let (name, result) = (function.name().to_owned(), Arc::new(Field::new("", ty.arrow(), true)));
+        let name = function.name().to_owned();
+        let result = Arc::new(Field::new("", ty.arrow(), true));
         let call = ScalarFunctionExpr::new(&name, function, exprs, result, SETTINGS.clone());
         Self::derive(Arc::new(call), ty, &arguments.iter().collect::<Vec<_>>())
     }

@@ -62,7 +62,8 @@ impl fmt::Display for Zone {
             Self::Named(zone) => f.write_str(zone.name()),
             Self::Fixed(0) => f.write_str("UTC"),
             Self::Fixed(offset) => {
-                let (sign, minutes) = (if offset < 0 { '-' } else { '+' }, offset.abs() / MICROS_PER_SECOND / 60);
+                let sign = if offset < 0 { '-' } else { '+' };
+                let minutes = offset.abs() / MICROS_PER_SECOND / 60;
                 write!(f, "GMT{sign}{:02}:{:02}", minutes / 60, minutes % 60)
             }
         }

@@ -32,10 +32,8 @@ impl Finding {
     }
 
     fn costly(edit: String, place: Option<Place>, (renewal, layout): (&Renewal, &Layout), fix: &str) -> Self {
-        let (copies, resets) = (
-            renewal.copies(layout).map(TableId::to_string).collect(),
-            renewal.states.iter().map(TableId::to_string).collect(),
-        );
+        let copies = renewal.copies(layout).map(TableId::to_string).collect();
+        let resets = renewal.states.iter().map(TableId::to_string).collect();
         Self { edit, safe: false, copies, resets, place, fix: Some(fix.to_owned()) }
     }
 
@@ -68,7 +66,8 @@ pub fn compare((old_root, old, old_known): Version, (new_root, new, new_known): 
         let is_new = |id: &&TableId| !own.ids.iter().any(|own| own.to_string().eq_ignore_ascii_case(&id.to_string()));
         own.ids.iter().chain(other.ids.iter().filter(takes).filter(is_new)).cloned().collect::<Vec<_>>()
     };
-    let (old_ids, new_ids) = (ids(old, old_known, new_known), ids(new, new_known, old_known));
+    let old_ids = ids(old, old_known, new_known);
+    let new_ids = ids(new, new_known, old_known);
     let [old_layout, layout] = [(old, &old_ids), (new, &new_ids)]
         .map(|(pipeline, ids)| Layout::new(pipeline, ids, Knowledge::Doubtful, &mut Vec::new()));
     let everything = Renewal::of(new, &layout, layout.streams.keys().cloned());

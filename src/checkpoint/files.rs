@@ -44,7 +44,8 @@ pub fn open_all(work: &Path) -> Result<Vec<OpenFile>> {
     let mut files = Vec::new();
     for folder in FOLDERS {
         for name in Location::Local(work.join(folder)).list()? {
-            let (path, name) = (work.join(folder).join(&name), format!("{folder}/{name}"));
+            let path = work.join(folder).join(&name);
+            let name = format!("{folder}/{name}");
             let opened = unless_missing(File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file))));
             let opened = opened.map_err(|cause| Error::io("read", &path, cause))?;
             files.extend(opened.map(|(length, file)| OpenFile { name, path, file, length }));
@@ -81,7 +82,8 @@ impl Piece {
 impl OpenFile {
     /// Stores what the `known` pieces lack of it. If they are `doubtful`, it may have been cut short since they were made.
     pub fn attach(&self, root: &Location, known: &[Attachment], doubtful: bool) -> Result<Attachment> {
-        let (mut pieces, mut start) = (Vec::<Piece>::new(), 0);
+        let mut pieces = Vec::<Piece>::new();
+        let mut start = 0;
         for piece in known.iter().filter(|known| known.name == self.name).flat_map(|known| &known.pieces) {
             if start + piece.length > self.length || (doubtful && !piece.is_at(&self.file, start)) {
                 break;
@@ -124,8 +126,8 @@ impl Attachment {
         let path = work.join(folder).join(name);
         let failed = |cause| Error::io("write", &path, cause);
         create_folder(&work.join(folder)).map_err(failed)?;
-        let (file, mut start) =
-            (File::options().create(true).truncate(false).read(true).write(true).open(&path).map_err(failed)?, 0);
+        let file = File::options().create(true).truncate(false).read(true).write(true).open(&path).map_err(failed)?;
+        let mut start = 0;
         for piece in &self.pieces {
             if !piece.is_at(&file, start) {
                 file.write_all_at(&piece.read(root)?, start).map_err(failed)?;
@@ -143,8 +145,10 @@ mod tests {
     #[test]
     fn a_file_that_grows_and_is_cut_comes_back_from_few_pieces() {
         let [work, root, other] = [(); 3].map(|()| tempfile::tempdir().unwrap());
-        let (root, mut random) = (Location::Local(root.path().to_owned()), fastrand::Rng::with_seed(1));
-        let (mut bytes, mut known) = (Vec::new(), Vec::new());
+        let root = Location::Local(root.path().to_owned());
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut bytes = Vec::new();
+        let mut known = Vec::new();
         create_folder(&work.path().join("windows")).unwrap();
         for round in 1..=100 {
             let is_cut = round % 30 == 0;

@@ -102,7 +102,8 @@ impl Checkpoint {
     }
 
     pub fn marker(&self) -> Marker {
-        let (pipeline, position) = (self.pipeline.clone(), self.source.position.clone());
+        let pipeline = self.pipeline.clone();
+        let position = self.source.position.clone();
         Marker { version: Marker::VERSION, pipeline, lineage: self.lineage, checkpoint: self.id, position, basis: None }
     }
 

@@ -44,7 +44,8 @@ pub struct Requests {
 
 impl Requests {
     pub fn read(state: &Location) -> Result<Self> {
-        let (folder, mut requests) = (state.join(FOLDER), Self::default());
+        let folder = state.join(FOLDER);
+        let mut requests = Self::default();
         for name in folder.list()? {
             let file = folder.join(&name);
             if name.ends_with(STOP) {

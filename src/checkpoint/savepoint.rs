@@ -95,7 +95,8 @@ impl Savepoint {
     }
 
     fn pieces(&self) -> impl Iterator<Item = &Piece> {
-        let (files, mut seen) = (self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.files), HashSet::new());
+        let files = self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.files);
+        let mut seen = HashSet::new();
         files.flat_map(|file| &file.pieces).filter(move |piece| seen.insert(piece.id))
     }
 

@@ -105,7 +105,8 @@ async fn log_progress(monitor: &Monitor) {
     loop {
         tokio::time::sleep(LOG_INTERVAL).await;
         let status = monitor.status();
-        let (has_moved, rate) = (status.changes > rate.0, rate.measure(status.changes));
+        let has_moved = status.changes > rate.0;
+        let rate = rate.measure(status.changes);
         for copy in status.copies.iter().filter(|copy| has_moved && copy.rows > 0) {
             tracing::info!(
                 "{}: {} of about {} rows",
@@ -129,7 +130,8 @@ async fn draw_progress(monitor: &Monitor) {
     let style =
         ProgressStyle::with_template(template).expect("the template is fixed").with_key("rate", rows_per_second);
     let mut bars: BTreeMap<String, ProgressBar> = BTreeMap::new();
-    let (mut rate, mut shown_rate) = (Rate(0, Instant::now()), HumanCount(0));
+    let mut rate = Rate(0, Instant::now());
+    let mut shown_rate = HumanCount(0);
     loop {
         tokio::time::sleep(REDRAW).await;
         let status = monitor.status();

@@ -59,10 +59,8 @@ impl Sampler {
     fn collect(&mut self) -> Result<()> {
         for (sink, event) in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
             let Event::Changes(batch) = event else { continue };
-            let (shown, writer) = (
-                self.rows.entry((sink, batch.schema.id.clone())).or_default(),
-                ObjectWriter::new(&batch, 0..batch.schema.columns.len()),
-            );
+            let shown = self.rows.entry((sink, batch.schema.id.clone())).or_default();
+            let writer = ObjectWriter::new(&batch, 0..batch.schema.columns.len());
             for row in batch.iter().filter_map(|change| change.new).take(ROWS_SHOWN - shown.len()) {
                 let mut json = Vec::new();
                 writer.write(Some(row), &mut json);

@@ -58,8 +58,8 @@ impl Database {
             _ => return Err(USAGE.to_owned()),
         };
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let (name, host) =
-            (decode(url.path().trim_start_matches('/')), url.host_str().unwrap_or_default().trim_matches(['[', ']']));
+        let name = decode(url.path().trim_start_matches('/'));
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         if name.is_empty() || host.is_empty() || url.username().is_empty() {
             return Err(USAGE.to_owned());
         }

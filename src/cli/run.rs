@@ -93,7 +93,8 @@ impl Arguments {
 
     /// The cause, the last durable position, and the command that resumes.
     fn epitaph(&self, run: &Run, error: &Error) -> String {
-        let (pipeline, mut lines) = (&run.pipeline, vec![error.to_string()]);
+        let pipeline = &run.pipeline;
+        let mut lines = vec![error.to_string()];
         let left_behind = pipeline.source.left_behind().filter(|_| run.reached.source.load(Ordering::Relaxed));
         lines.extend(left_behind.map(|note| format!("note: {note}")));
         if !pipeline.source.is_stateless() {
@@ -142,7 +143,8 @@ pub fn execute(arguments: &Arguments) -> Exit {
         Err(cause) => return fail(&format!("cannot create a temporary folder: {cause}")),
     };
     // The checks run again at every recovery, and each finding is shown once.
-    let (file, shown) = (arguments.file.clone(), Mutex::new(HashSet::new()));
+    let file = arguments.file.clone();
+    let shown = Mutex::new(HashSet::new());
     let report = move |problems: Vec<Problem>| {
         for problem in document.review(problems) {
             if lock(&shown).insert(problem.message.clone()) {
@@ -174,7 +176,8 @@ async fn supervise(arguments: &Arguments, run: &Run) -> Exit {
     {
         return fail(&error);
     }
-    let (progress, started) = (tokio::spawn(display::show_progress(run.monitor.clone())), Instant::now());
+    let progress = tokio::spawn(display::show_progress(run.monitor.clone()));
+    let started = Instant::now();
     let outcome = run.execute().await;
     progress.abort();
     let _ = progress.await;

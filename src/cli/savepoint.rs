@@ -121,7 +121,8 @@ async fn take(pipeline: &Pipeline, root: &Location, arguments: &Arguments) -> Re
 }
 
 async fn stop(state: &Location) -> Result<()> {
-    let (started, mut asked) = (Instant::now(), None);
+    let started = Instant::now();
+    let mut asked = None;
     while Claim::is_held(state)? {
         if let Some(claim) =
             Claim::read(state)?.filter(|claim| claim.status.phase.is_running() && Some(claim.run) != asked)
@@ -140,7 +141,8 @@ async fn stop(state: &Location) -> Result<()> {
 
 fn show(root: &Location, shard: Option<Shard>, format: PlainFormat) -> Result<Exit> {
     let (savepoint, location) = &shard::open_savepoint(root, shard)?;
-    let (checkpoint, state_bytes) = (savepoint.committed(), savepoint.check_files(location)?);
+    let checkpoint = savepoint.committed();
+    let state_bytes = savepoint.check_files(location)?;
     let plan = Plan::restore(&checkpoint.plan);
     let summary = Summary {
         path: location.to_string(),

@@ -51,7 +51,8 @@ async fn gather(pipeline: &Pipeline) -> Result<Status> {
     if checkpoint::newest(&pipeline.state)?.is_none() {
         crate::shard::Census::check(pipeline, false)?;
     }
-    let (is_held, claim) = (Claim::is_held(&pipeline.state)?, Claim::read(&pipeline.state)?);
+    let is_held = Claim::is_held(&pipeline.state)?;
+    let claim = Claim::read(&pipeline.state)?;
     let mut status = Status { pipeline: pipeline.name.clone(), ..claim.map(|claim| claim.status).unwrap_or_default() };
     if let Some(oldest) = checkpoint::stored(&pipeline.state)?.into_iter().next() {
         status.dead_letters = status.dead_letters.max(oldest.dead_letters);

@@ -42,7 +42,8 @@ pub fn execute(arguments: &Arguments) -> Exit {
             )));
         }
         refuse_if_awaited(&arguments.file, &pipeline).await?;
-        let (saved, own_state) = (newest.source, format!("the state in {state}"));
+        let saved = newest.source;
+        let own_state = format!("the state in {state}");
         let doomed: Vec<String> =
             pipeline.source.tear_down(&saved, false).await?.into_iter().chain([own_state]).collect();
         if !arguments.yes && !is_confirmed(&doomed) {

@@ -15,7 +15,8 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
-    let (mut exits, mut entries) = (Vec::new(), Vec::new());
+    let mut exits = Vec::new();
+    let mut entries = Vec::new();
     for fixture in &arguments.fixtures {
         let (exit, file, problems) = match fixture::run(fixture) {
             Outcome::Passed => (Exit::Success, fixture.clone(), Vec::new()),

@@ -68,7 +68,8 @@ fn check<'a>(file: &'a Path, arguments: &Arguments) -> Checked<'a> {
     if let Some((pipeline, shard)) = pipeline.as_mut().zip(arguments.instance.shard) {
         problems.extend(crate::shard::narrow(pipeline, shard));
     }
-    let (mut exit, mut edits) = (Exit::Success, None);
+    let mut exit = Exit::Success;
+    let mut edits = None;
     let has_error = |problems: &[Problem]| problems.iter().any(Problem::is_error);
     if let Some((pipeline, root)) = pipeline.zip(root) {
         let mut offline = Vec::new();

@@ -57,7 +57,8 @@ fn connectors<Config: ?Sized>(known: &[(&'static str, Reader<Config>)], read_res
 }
 
 fn block(keys: &[Key]) -> Value {
-    let (mut properties, mut prefixes) = (Map::new(), Map::new());
+    let mut properties = Map::new();
+    let mut prefixes = Map::new();
     for Key { name, kind, example } in keys {
         let mut schema = value(kind);
         if let Some(example) = example {

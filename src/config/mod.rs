@@ -124,7 +124,8 @@ pub fn load_as(actual: &Path, path: &Path, missing: Severity) -> Loaded {
 }
 
 pub fn read(text: String, path: &Path, variable: &dyn Fn(&str) -> Option<String>, missing: Severity) -> Loaded {
-    let (parsed, mut loaded) = (yaml::parse(&text), Loaded::default());
+    let parsed = yaml::parse(&text);
+    let mut loaded = Loaded::default();
     loaded.document.text = text;
     let mut root = match parsed {
         Ok(root) => loaded.root.insert(root).clone(),
@@ -150,7 +151,8 @@ struct FileReader<'a, 'b> {
 impl FileReader<'_, '_> {
     /// Reads a block that is no list. One that is absent is read as empty.
     fn block<T>(&mut self, key: &'static str, read: impl FnOnce(&mut Options) -> T) -> T {
-        let (empty, mut problems) = (Node { place: self.options.place(key), value: Value::Empty }, Vec::new());
+        let empty = Node { place: self.options.place(key), value: Value::Empty };
+        let mut problems = Vec::new();
         let mut options = Options::new(key, self.options.node(key).unwrap_or(&empty), self.folder, &mut problems);
         let block = read(&mut options);
         options.finish();
@@ -176,9 +178,12 @@ impl FileReader<'_, '_> {
 
     fn pipeline(&mut self, settings: Settings) -> Option<Pipeline> {
         self.options.require("source", "{type: postgres, ...}").require("sink", "{type: print}");
-        let (source, sinks, zone) = (self.source(&settings.name), self.sinks(&settings), settings.zone);
+        let source = self.source(&settings.name);
+        let sinks = self.sinks(&settings);
+        let zone = settings.zone;
         let transforms = self.blocks("transform", |options| TransformRule::read(options, zone));
-        let (watermarks, routes) = (self.blocks("watermark", WatermarkRule::read), self.blocks("route", Route::read));
+        let watermarks = self.blocks("watermark", WatermarkRule::read);
+        let routes = self.blocks("route", Route::read);
         let mut operators = self.blocks("window", |options| OperatorRule::read_window(options, zone));
         operators.extend(self.blocks("join", |options| OperatorRule::read_join(options, zone)));
         let (
@@ -272,7 +277,8 @@ impl FileReader<'_, '_> {
         if self.options.node("sink").is_some_and(|node| node.items().is_empty() || matches!(node.value, Value::Empty)) {
             self.options.report("sink", Problem::error("`sink` is empty").fix("add a sink, such as `type: print`"));
         }
-        let (mut kinds, mut has_decider) = (Vec::new(), false);
+        let mut kinds = Vec::new();
+        let mut has_decider = false;
         self.blocks("sink", |options| {
             let (kind, config) = connector(options, registry::SINKS, &settings.name)?;
             if config.decides() && std::mem::replace(&mut has_decider, true) {

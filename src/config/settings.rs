@@ -92,8 +92,8 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
 
 fn read_dead_letters(options: &mut Options) -> Option<(TableId, Place)> {
     const TABLE: &str = "dead-letter-table";
-    let (keeps_going, table) =
-        (options.choice("on-error", &[("fail", false), ("dead-letter", true)]), options.table_id(TABLE));
+    let keeps_going = options.choice("on-error", &[("fail", false), ("dead-letter", true)]);
+    let table = options.table_id(TABLE);
     if keeps_going == Some(true) {
         options.require(TABLE, "dead_letters");
         return table.map(|table| (table, options.place(TABLE)));

@@ -72,7 +72,8 @@ mod tests {
 
     #[test]
     fn a_transaction_is_split_only_when_a_sink_cannot_wait() {
-        let (start, inside) = (Instant::now(), Step { inside_transaction: true, ..Step::default() });
+        let start = Instant::now();
+        let inside = Step { inside_transaction: true, ..Step::default() };
         for wait in [None, Some(Duration::from_secs(20))] {
             let mut cadence = Cadence::new(INTERVAL, wait, start);
             cadence.written(start);
@@ -84,7 +85,8 @@ mod tests {
 
     #[test]
     fn a_position_alone_is_checkpointed_once_a_minute_at_most() {
-        let (start, at) = (Instant::now(), |offset| Step { offset, ..Step::default() });
+        let start = Instant::now();
+        let at = |offset| Step { offset, ..Step::default() };
         let mut cadence = Cadence::new(INTERVAL, None, start);
         assert_eq!(cadence.due(&at(1)), Some(start + FIRST_IDLE_INTERVAL));
         cadence.taken(&at(1), start);

@@ -42,7 +42,8 @@ impl Commit {
     pub async fn run(self, pipeline: Arc<Pipeline>, store: Arc<Store>, monitor: Arc<Monitor>) -> Result<()> {
         let (Self { mut checkpoint, prepared, written, logs, files, reached, started }, meter) =
             (self, monitor.meter("checkpoint"));
-        let (mut decision, mut followers) = (None, Vec::new());
+        let mut decision = None;
+        let mut followers = Vec::new();
         for (sink, prepared) in pipeline.sinks.iter().zip(prepared) {
             let Prepared { state, commit } = answer(prepared).await;
             if !state.is_null() {
@@ -76,7 +77,8 @@ impl Commit {
         fault::point("cleaned");
 
         let mut figures = monitor.figures();
-        let (position, seconds) = (checkpoint.source.position, Some(started.elapsed().as_secs_f64()));
+        let position = checkpoint.source.position;
+        let seconds = Some(started.elapsed().as_secs_f64());
         figures.status.checkpoint = Some(Committed { id: checkpoint.id, position, bytes: Some(bytes), seconds });
         figures.status.dead_letters = checkpoint.dead_letters;
         for (sink, _) in pipeline.sinks.iter().zip(written).filter(|(_, tables)| *tables > 0) {

@@ -81,7 +81,8 @@ pub fn renewal(
         if renewal.covers(&edit) {
             continue;
         }
-        let (id, mut problem) = (&edit.table, Problem { place: edit.place, ..Problem::error(&edit.message) });
+        let id = &edit.table;
+        let mut problem = Problem { place: edit.place, ..Problem::error(&edit.message) };
         if on_edit == OnEdit::Continue {
             if edit.is_of_state {
                 renewal.reset(pipeline, layout, id);

@@ -24,7 +24,8 @@ const LOG_INTERVAL: Duration = Duration::from_secs(15);
 pub async fn acquire(run: &Run) -> Result<Store> {
     let state = &run.pipeline.state;
     let hold = if run.is_standby { stand_by(state, &run.monitor).await? } else { Hold::take(state)? };
-    let (store, earlier) = (Store::open(state, hold)?, Claim::read(state)?);
+    let store = Store::open(state, hold)?;
+    let earlier = Claim::read(state)?;
     let mut figures = run.monitor.figures();
     (figures.status.phase, figures.progressed_at) = (Phase::Connecting, Instant::now());
     if let Some(Claim { status: earlier, .. }) = earlier {
@@ -40,9 +41,11 @@ pub async fn acquire(run: &Run) -> Result<Store> {
 
 async fn stand_by(state: &Location, monitor: &Monitor) -> Result<Hold> {
     // By this machine's clock, since the owner's may differ.
-    let (mut seen, mut seen_at) = (None, Instant::now());
+    let mut seen = None;
+    let mut seen_at = Instant::now();
     loop {
-        let (owner, claim) = (last_owner(state)?, Claim::read(state)?);
+        let owner = last_owner(state)?;
+        let claim = Claim::read(state)?;
         let has_left = claim.as_ref().is_some_and(|claim| claim.owner == owner && !claim.status.phase.is_running());
         let sign = Some((owner, claim.map(|claim| claim.status.updated_at)));
         if seen != sign {
@@ -79,7 +82,8 @@ impl Keeper {
     pub fn start(run: &Run, store: Arc<Store>) -> Self {
         let beater =
             Arc::new(Beater { run: Uuid::new_v4(), store, monitor: run.monitor.clone(), stop: run.stop.clone() });
-        let (mut tasks, has_requests) = (JoinSet::new(), Arc::new(AtomicBool::new(false)));
+        let mut tasks = JoinSet::new();
+        let has_requests = Arc::new(AtomicBool::new(false));
         tasks.spawn(beater.clone().beat(has_requests.clone()));
         if run.pipeline.listen.is_some() {
             tasks.spawn(watch_log(run.pipeline.clone(), run.monitor.clone()));

@@ -36,7 +36,8 @@ pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
 
 /// `is_delivered` if nothing that has been read waits for a commit.
 pub fn show(monitor: &Monitor, stream: &mut Stream, step: &Step, is_delivered: bool) {
-    let (mut figures, flow) = (monitor.figures(), &mut stream.outlet.flow);
+    let mut figures = monitor.figures();
+    let flow = &mut stream.outlet.flow;
     let status = &mut figures.status;
     let copy = |copy: pipeline_api::CopyProgress| Copy {
         table: copy.table.to_string(),
@@ -48,7 +49,8 @@ pub fn show(monitor: &Monitor, stream: &mut Stream, step: &Step, is_delivered: b
     let held_back = stream.source.held_back().into_iter().chain(flow.plan.held_back());
     status.held_back = held_back.map(monitor::HeldBackTable::from).collect();
     (status.watermarks, status.late_rows) = flow.operators.figures();
-    let (counts, mut has_moved) = (std::mem::take(&mut flow.counts), false);
+    let counts = std::mem::take(&mut flow.counts);
+    let mut has_moved = false;
     for (id, count) in counts {
         status.changes += if flow.plan.captured.contains(&id) { count } else { 0 };
         status.tables.entry(id.to_string()).or_default().changes += count;

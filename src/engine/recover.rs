@@ -25,7 +25,9 @@ pub async fn recover(
     request: &Request,
     tasks: &mut JoinSet<Result<()>>,
 ) -> Result<(Stream, Checkpoint)> {
-    let (pipeline, mut stored, wishes) = (&run.pipeline, store.load()?, (request, run.on_edit));
+    let pipeline = &run.pipeline;
+    let mut stored = store.load()?;
+    let wishes = (request, run.on_edit);
     Census::check(pipeline, true)?;
     for checkpoint in &mut stored {
         sink_keys::rekey(pipeline, checkpoint).await?;
@@ -39,10 +41,12 @@ pub async fn recover(
     drop(inspected.plan);
     let (checkpoint, sinks) = recover_sinks(pipeline, store, &stored, run.on_edit).await?;
     store.fetch(&checkpoint)?;
-    let (id, position) = (checkpoint.id, checkpoint.source.position.clone());
+    let id = checkpoint.id;
+    let position = checkpoint.source.position.clone();
     run.monitor.figures().status.checkpoint = Some(Committed { id, position, ..Committed::default() });
 
-    let (saved, folder) = (source_state(pipeline, &checkpoint, request)?, store.subfolder("spools")?);
+    let saved = source_state(pipeline, &checkpoint, request)?;
+    let folder = store.subfolder("spools")?;
     // A join holds rows too.
     let backfills = pipeline.sinks.iter().any(|sink| sink.config.keeps_rows())
         || pipeline.operators.iter().any(|operator| operator.inputs.len() > 1);
@@ -87,8 +91,8 @@ pub async fn recover(
     let plan = previous.next(pipeline, layout, &tables, &basis, &mut problems);
     check(run, problems)?;
     copies::follow(pipeline, &mut *source, &previous, &plan)?;
-    let (renewal, starts_over) =
-        (basis.renewal, pipeline.source.is_stateless() && previous.knowledge() == Knowledge::Complete);
+    let renewal = basis.renewal;
+    let starts_over = pipeline.source.is_stateless() && previous.knowledge() == Knowledge::Complete;
     for id in
         renewal.copies(&plan.layout).filter(|id| !request.skip_log && !starts_over && !previous.masks.holds_back(id))
     {
@@ -166,7 +170,8 @@ async fn recover_sinks(
     on_edit: OnEdit,
 ) -> Result<(Checkpoint, Vec<Box<dyn Sink>>)> {
     let cache = store.empty_cache()?;
-    let (mut sinks, mut decider) = (Vec::new(), None);
+    let mut sinks = Vec::new();
+    let mut decider = None;
     let claims = Claims::default();
     for block in &pipeline.sinks {
         let context = SinkContext { cache: &cache, budget: pipeline.budget, claims: claims.for_sink(&block.key) };

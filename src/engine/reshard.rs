@@ -50,7 +50,8 @@ impl Former {
         }
         savepoint.check_files(location)?;
         let ahead = || Error::fatal(format!("the sinks are ahead of savepoint {location}\n  fix: {way_out}"));
-        let (decider, newest) = (fence(pipeline, store).await?, savepoint.newest());
+        let decider = fence(pipeline, store).await?;
+        let newest = savepoint.newest();
         if decider.iter().flat_map(|decider| &decider.marker).any(|marker| marker.checkpoint > newest.id) {
             return Err(ahead());
         }
@@ -71,7 +72,8 @@ impl Former {
 
 /// Fails if yet another number of shards has gone on from the savepoint. Their checkpoints have ids after `last_id`.
 async fn refuse_other_heirs(formers: &[Former], last_id: u64, pipeline: &Pipeline, location: &Location) -> Result<()> {
-    let (root, mut latest) = (pipeline.state_root(), 0);
+    let root = pipeline.state_root();
+    let mut latest = 0;
     let known = [pipeline.shard(), formers.first().and_then(|former| former.pipeline.shard())];
     let is_other = |other: &Option<Shard>| known.iter().all(|own| own.map(|own| own.count) != other.map(|s| s.count));
     for shard in Census::members(Census::read(root)?).into_iter().filter(is_other) {
@@ -90,7 +92,8 @@ async fn refuse_other_heirs(formers: &[Former], last_id: u64, pipeline: &Pipelin
 
 pub async fn install(restore: &Restore, formers: &[Former], pipeline: &Pipeline, store: &Store) -> Result<()> {
     let (Some(sharding), location) = (&pipeline.sharding, &restore.location) else { return Ok(()) };
-    let (shard, lineage) = (sharding.split.shard, lineage(formers, sharding.split.shard));
+    let shard = sharding.split.shard;
+    let lineage = lineage(formers, sharding.split.shard);
     if let Some(newest) = store.load()?.last() {
         return restore.check_lineage(store, newest, lineage);
     }
@@ -110,8 +113,8 @@ pub async fn install(restore: &Restore, formers: &[Former], pipeline: &Pipeline,
     let captured: BTreeSet<&TableId> = plans.iter().flat_map(|plan| &plan.captured).collect();
     let (own, elsewhere): (Vec<TableId>, Vec<TableId>) =
         captured.into_iter().cloned().partition(|id| sharding.is_by_partition || sharding.split.has_table(id));
-    let (layout, elsewhere) =
-        (Layout::new(pipeline, &own, Knowledge::Doubtful, &mut Vec::new()), BTreeSet::from_iter(elsewhere));
+    let layout = Layout::new(pipeline, &own, Knowledge::Doubtful, &mut Vec::new());
+    let elsewhere = BTreeSet::from_iter(elsewhere);
     if !sharding.is_by_partition {
         let problems = sharding.check(pipeline, &own, &elsewhere, Knowledge::Running);
         problems.into_iter().find(|problem| problem.is_error()).map_or(Ok(()), Err)?;

@@ -44,7 +44,8 @@ pub struct Held {
 impl Restore {
     /// It needs no state, so a wrong path costs no running instance its place.
     pub fn open(&self, pipeline: &Pipeline) -> Result<Opened> {
-        let (root, census) = (&self.location, Census::read(&self.location)?);
+        let root = &self.location;
+        let census = Census::read(&self.location)?;
         let open = |shard: Option<Shard>| {
             let (savepoint, location) = shard::open_savepoint(root, shard)?;
             let name = &savepoint.newest().pipeline;
@@ -95,9 +96,11 @@ impl Restore {
             }
         };
         sink_keys::rekey_savepoint(pipeline, &mut savepoint).await?;
-        let (savepoint, location) = (&savepoint, &location);
+        let savepoint = &savepoint;
+        let location = &location;
         Census::check(pipeline, true)?;
-        let (saved, stored) = (savepoint.newest(), store.load()?);
+        let saved = savepoint.newest();
+        let stored = store.load()?;
         stored.last().map_or(Ok(()), |newest| self.check_lineage(store, newest, saved.lineage))?;
         match stored.last() {
             Some(newest) if newest.id > saved.id && !self.rewinds => {
@@ -159,7 +162,8 @@ impl Restore {
         savepoint: &Savepoint,
         decider: Option<Decider<'_>>,
     ) -> Result<Checkpoint> {
-        let (saved, marker) = (savepoint.newest(), decider.as_ref().and_then(|decider| decider.marker.clone()));
+        let saved = savepoint.newest();
+        let marker = decider.as_ref().and_then(|decider| decider.marker.clone());
         let is_ahead = |marker: &Marker| marker.lineage == saved.lineage && marker.checkpoint > saved.id;
         let base = match marker.as_ref().is_some_and(is_ahead) {
             true => saved,
@@ -190,7 +194,8 @@ impl Restore {
                     "the sinks are ahead of savepoint {}, and the run continues from their markers",
                     self.location
                 );
-                let (mut checkpoint, decided_by) = (adopted, decider.map(|decider| decider.key.to_owned()));
+                let mut checkpoint = adopted;
+                let decided_by = decider.map(|decider| decider.key.to_owned());
                 checkpoint.source.position = last.position.clone();
                 return Ok(Checkpoint {
                     id: last.checkpoint,
@@ -216,7 +221,8 @@ impl Restore {
         savepoint: &Savepoint,
         marker: Option<Marker>,
     ) -> Result<Checkpoint> {
-        let (base, kept_log) = (savepoint.committed(), savepoint.kept_log.clone());
+        let base = savepoint.committed();
+        let kept_log = savepoint.kept_log.clone();
         if let Some(marker) = marker.as_ref().filter(|marker| marker.lineage != base.lineage) {
             return Err(marker.foreign("the marker topic", Some(base.lineage)).into());
         }

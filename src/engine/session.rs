@@ -106,14 +106,16 @@ impl<'a> Session<'a> {
     }
 
     async fn begin(&mut self) -> Result<Stream> {
-        let (pipeline, requests) = (&self.run.pipeline, Requests::read(&self.store.state)?);
+        let pipeline = &self.run.pipeline;
+        let requests = Requests::read(&self.store.state)?;
         let (mut stream, checkpoint) = recover(self.run, &self.store, &requests.merged, &mut self.sink_tasks).await?;
         (self.last_id, self.earlier_dead_letters) = (checkpoint.id, checkpoint.dead_letters);
         self.start_sinks(&mut stream).await?;
         // This records the takeover, and a new slot's position before anything is confirmed.
         self.checkpoint_and_wait(&mut stream).await?;
         requests.remove()?;
-        let (name, count) = (&pipeline.name, stream.source.tables().len());
+        let name = &pipeline.name;
+        let count = stream.source.tables().len();
         let tables = if count == 1 { "table" } else { "tables" };
         match checkpoint.source.position {
             serde_json::Value::Null => tracing::info!("pipeline {name} has started, with {count} {tables}"),
@@ -136,8 +138,11 @@ impl<'a> Session<'a> {
     }
 
     async fn replan(&mut self, stream: &mut Stream) -> Result<()> {
-        let (previous, source) = (&stream.outlet.flow.plan, &mut stream.source);
-        let (pipeline, tables, identities) = (&self.run.pipeline, source.tables(), source.identities());
+        let previous = &stream.outlet.flow.plan;
+        let source = &mut stream.source;
+        let pipeline = &self.run.pipeline;
+        let tables = source.tables();
+        let identities = source.identities();
         let mut problems = Vec::new();
         let mut plan = previous.advance(pipeline, &tables, &identities, (&stream.catalog, false), &mut problems);
         if problems.iter().any(Problem::is_error) {
@@ -155,7 +160,9 @@ impl<'a> Session<'a> {
     async fn follow(&mut self, stream: &mut Stream) -> Result<Ending> {
         let pipeline = &self.run.pipeline;
         let mut cadence = Cadence::new(pipeline.checkpoint_interval, pipeline.longest_wait(), Instant::now());
-        let (mut step, mut shown, mut stopping) = (Step::default(), Instant::now(), None);
+        let mut step = Step::default();
+        let mut shown = Instant::now();
+        let mut stopping = None;
         progress::show(&self.run.monitor, stream, &step, false);
         loop {
             let now = Instant::now();
@@ -207,7 +214,8 @@ impl<'a> Session<'a> {
 
     /// One step of the source. A commit that ends meanwhile is confirmed after it, or at once if it failed.
     async fn step(&mut self, stream: &mut Stream, deadline: Instant) -> Result<Step> {
-        let (committing, mut is_committed) = (&mut self.committing, false);
+        let committing = &mut self.committing;
+        let mut is_committed = false;
         let step = async {
             let mut step = std::pin::pin!(stream.step(deadline));
             loop {

@@ -59,8 +59,8 @@ impl Sinks {
             });
             queue
         };
-        let (queues, written) =
-            (sinks.into_iter().zip(&pipeline.sinks).map(spawn).collect(), vec![HashSet::new(); pipeline.sinks.len()]);
+        let queues = sinks.into_iter().zip(&pipeline.sinks).map(spawn).collect();
+        let written = vec![HashSet::new(); pipeline.sinks.len()];
         Self { room: Arc::new(Semaphore::new(pipeline.budget.part(QUEUE_BYTES))), pipeline, queues, written }
     }
 

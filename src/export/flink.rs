@@ -110,8 +110,8 @@ impl Job<'_> {
     fn source(&mut self, id: &TableId, transform: Option<usize>, watermark: Option<usize>) -> Result<(), Problem> {
         let (pipeline, Some(lane)) = (self.pipeline, self.plan.lanes.get(id)) else { return Ok(()) };
         let mut table = pipeline.source.flink_table(id).map_err(refusal)?;
-        let (input, label) =
-            (lane.transform.as_ref().map_or(&lane.output, |transform| &transform.input), name(&format!("{id}$source")));
+        let input = lane.transform.as_ref().map_or(&lane.output, |transform| &transform.input);
+        let label = name(&format!("{id}$source"));
         let (mut columns, filter) = match transform.map(|index| &pipeline.transforms[index]) {
             Some(rule) if rule.rule.is_soft_delete => return Err(refusal("a soft delete").at(rule.place)),
             Some(rule) => flink_rules::select_list(&rule.rule, pipeline.zone, (input, &[]), &lane.output)?,
@@ -143,7 +143,8 @@ impl Job<'_> {
         let mut inserts = String::new();
         for sink in &self.pipeline.sinks {
             for planned in self.plan.sink_tables(sink) {
-                let (schema, label) = (&planned.schema, name(&format!("{}${}", planned.schema.id, sink.key)));
+                let schema = &planned.schema;
+                let label = name(&format!("{}${}", planned.schema.id, sink.key));
                 let table = match &planned.origins[..] {
                     [origin] => sink.config.flink_table(&planned).map(|table| (table, origin)),
                     _ => Err(format!("the merged table {}", schema.id)),

@@ -24,7 +24,8 @@ pub fn interval(micros: i64) -> Written {
     if let Some((unit, length)) = units.into_iter().find(|(_, length)| micros % length == 0 && micros / length < 100) {
         return Ok(format!("INTERVAL '{}' {unit}", micros / length));
     }
-    let (days, mut clock) = (micros / MICROS_PER_DAY, Vec::new());
+    let days = micros / MICROS_PER_DAY;
+    let mut clock = Vec::new();
     text::time(micros % MICROS_PER_DAY, &mut clock);
     let is_fit = days < 1000 && micros % 1000 == 0;
     is_fit
@@ -53,8 +54,8 @@ pub fn select_list(
     (input, qualified): (&TableSchema, &[(&str, &Column)]),
     output: &TableSchema,
 ) -> Result<(Vec<String>, String), Problem> {
-    let (mut scope, inputs) =
-        (Scope::new(zone, if qualified.is_empty() { &input.columns } else { &[] }), column_names(input));
+    let mut scope = Scope::new(zone, if qualified.is_empty() { &input.columns } else { &[] });
+    let inputs = column_names(input);
     for (index, ((table, own), column)) in qualified.iter().zip(&input.columns).enumerate() {
         scope.add(Some(table), &Column { nullable: column.nullable, ..(*own).clone() });
         if own.name != column.name {
@@ -94,7 +95,8 @@ pub fn operator(
     if operator.inputs.iter().any(|input| input.late_table.is_some()) {
         return Err(refusal(format!("the late table of {title}")));
     }
-    let (raw, has_time) = (name(&format!("{}$raw", operator.name)), operator.gives_event_time());
+    let raw = name(&format!("{}$raw", operator.name));
+    let has_time = operator.gives_event_time();
     if has_time && feeds.iter().any(|feed| feed.nature != Nature::Appends) {
         return Err(refusal(format!("{title}, which reads updates")));
     }
@@ -141,8 +143,10 @@ fn window(
     if let Some((_, what)) = obstacles.into_iter().find(|(holds, _)| *holds) {
         return Err(refusal(format!("{what} in {}", operator.title())));
     }
-    let (scope, inputs) = (Scope::new(zone, &feed.output.columns), column_names(&feed.output));
-    let (writer, mut computed) = (FlinkWriter { scope: &scope, inputs: &inputs }, Vec::new());
+    let scope = Scope::new(zone, &feed.output.columns);
+    let inputs = column_names(&feed.output);
+    let writer = FlinkWriter { scope: &scope, inputs: &inputs };
+    let mut computed = Vec::new();
     let mut compute = |sql: String| {
         computed.push(format!("{sql} AS `${}`", computed.len()));
         format!("`${}`", computed.len() - 1)
@@ -184,7 +188,8 @@ fn window(
             &column.ty,
         ));
     }
-    let (input, time) = (name(&format!("{}$input", operator.name)), format!("DESCRIPTOR({ROWTIME})"));
+    let input = name(&format!("{}$input", operator.name));
+    let time = format!("DESCRIPTOR({ROWTIME})");
     let from = match rule.form {
         Form::Grid { size, step, .. } if size == step => {
             format!("TABLE(TUMBLE(TABLE {input}, {time}, {}))", interval(size)?)
@@ -222,7 +227,8 @@ fn join(rule: &JoinRule, zone: Zone, tables: [&TableSchema; 2], (label, raw): (&
     let inputs = [0, 1].map(|side| {
         column_names(tables[side]).iter().map(|column| format!("{}.{column}", ["l", "r"][side])).collect::<Vec<_>>()
     });
-    let (mut conditions, scopes) = (Vec::new(), JoinRule::scopes(zone, tables));
+    let mut conditions = Vec::new();
+    let scopes = JoinRule::scopes(zone, tables);
     for sides in rule.key_sides(tables) {
         let types = [0, 1].map(|side| scopes[side].compile(&sides[side]).map(|compiled| compiled.ty).ok());
         let ty = types[0]
@@ -240,7 +246,8 @@ fn join(rule: &JoinRule, zone: Zone, tables: [&TableSchema; 2], (label, raw): (&
         interval(rule.before)?,
         interval(rule.after)?
     ));
-    let (mut columns, kind) = (named(inputs.concat(), raw, false), if rule.is_left { "LEFT JOIN" } else { "JOIN" });
+    let mut columns = named(inputs.concat(), raw, false);
+    let kind = if rule.is_left { "LEFT JOIN" } else { "JOIN" };
     columns.push(format!("l.{ROWTIME}"));
     Ok(create_view(
         label,

@@ -97,10 +97,8 @@ pub fn write(pipeline: &Pipeline, (text, root): (&str, &Node), deployment: &Depl
     root.texts("").into_iter().for_each(|text| needs.visit(text));
     let name = format!("{:.LONGEST_NAME$}", pipeline.name.to_lowercase().replace(['.', '_'], "-"));
     let name = format!("{}{}", if name.starts_with(char::is_numeric) { "p" } else { "" }, name.trim_end_matches('-'));
-    let (file, labels) = (
-        format!("{}.yaml", pipeline.name),
-        json!({ "app.kubernetes.io/name": "pipeline", "app.kubernetes.io/instance": name }),
-    );
+    let file = format!("{}.yaml", pipeline.name);
+    let labels = json!({ "app.kubernetes.io/name": "pipeline", "app.kubernetes.io/instance": name });
     let metadata = json!({ "name": name, "labels": labels });
     let config = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": { &file: text } });
     let service = json!({

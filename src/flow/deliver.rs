@@ -22,7 +22,8 @@ pub fn deliver_changes(
     batch: &ChangeBatch,
     failures: &mut Vec<Failure>,
 ) -> Result<Delivery> {
-    let (origin, mut events) = (batch.schema.id.clone(), Vec::new());
+    let origin = batch.schema.id.clone();
+    let mut events = Vec::new();
     for target in plan.layout.streams[&origin]
         .targets
         .iter()
@@ -59,7 +60,8 @@ pub fn deliver_changes(
 
 /// For any other event, of a table before its routes.
 pub fn deliver_notice(pipeline: &Pipeline, plan: &Plan, event: &Event) -> Result<Delivery> {
-    let (origin, mut events) = (event.schema().id.clone(), Vec::new());
+    let origin = event.schema().id.clone();
+    let mut events = Vec::new();
     for target in &plan.layout.streams[&origin].targets {
         for &index in &plan.layout.targets[target].sinks {
             let sink = &pipeline.sinks[index];

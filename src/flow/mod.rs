@@ -149,7 +149,8 @@ impl Flow {
         let Some(stages) = self.operators.of(input).filter(|_| !input.is_backfill()) else {
             return self.deliver(&batch, failures);
         };
-        let (mut timing, mut stamps) = (Timing::NONE, Vec::new());
+        let mut timing = Timing::NONE;
+        let mut stamps = Vec::new();
         if let Some((times, watermark)) = times.zip(stages.watermarks.get_mut(&input.schema.id)) {
             let horizon = watermark.horizon();
             let before = watermark.observe(input, times.as_primitive(), horizon);
@@ -168,7 +169,8 @@ impl Flow {
         if self.plan.masks.holds_back(&record.table) {
             return Ok(());
         }
-        let (table, lane) = (record.table.clone(), self.plan.lanes.get(&record.table));
+        let table = record.table.clone();
+        let lane = self.plan.lanes.get(&record.table);
         let shown = lane.and_then(|lane| match &lane.transform {
             Some(transform) => (!transform.hides_columns()).then_some(&*transform.input),
             None => Some(&*lane.output),
@@ -210,7 +212,8 @@ impl Flow {
         };
         let Some(first) = failures.first() else { return Ok(()) };
         let Some((id, _)) = &pipeline.dead_letters else { return Err(first.error(&position(first))) };
-        let (before, count) = (self.dead_letters, self.dead_letters + failures.len() as u64);
+        let before = self.dead_letters;
+        let count = self.dead_letters + failures.len() as u64;
         if before.checked_ilog10() != count.checked_ilog10() {
             tracing::warn!("{}. Rows sent to {id} in this run: {count}", first.message(&position(first)));
         }
@@ -220,7 +223,8 @@ impl Flow {
             .map(|(position, failure)| (failure, position))
             .collect();
         for is_last_try in [false, true] {
-            let (batch, mut refused) = (failure::dead_letters(&self.plan.lanes[id].output, &letters)?, Vec::new());
+            let batch = failure::dead_letters(&self.plan.lanes[id].output, &letters)?;
+            let mut refused = Vec::new();
             let delivery = deliver_changes(pipeline, &self.plan, &batch, &mut refused)?;
             if refused.is_empty() {
                 self.outbox.push(delivery);

@@ -85,7 +85,8 @@ impl Operators {
         for (number, stages) in &saved.partitions {
             wanted.entry(Some(*number)).and_modify(|saved| *saved = Some(stages));
         }
-        let (room, none) = (Room { memory: room.memory / wanted.len().max(1), ..room }, StoredStages::default());
+        let room = Room { memory: room.memory / wanted.len().max(1), ..room };
+        let none = StoredStages::default();
         let open = |(key, saved): (_, Option<_>)| {
             Ok((key, Stages::open(pipeline, plan, (room.clone(), has_clock), saved.unwrap_or(&none), renewal)?))
         };
@@ -164,7 +165,8 @@ impl Operators {
     }
 
     pub fn checkpoint(&mut self) -> Result<(StoredOperators, Vec<Unsynced>)> {
-        let (mut stored, mut unsynced) = (StoredOperators::default(), Vec::new());
+        let mut stored = StoredOperators::default();
+        let mut unsynced = Vec::new();
         for (key, stages) in &mut self.sets {
             match (key, stages.checkpoint(&mut unsynced)?) {
                 (Some(number), stages) => stored.partitions.push((*number, stages)),

@@ -71,8 +71,10 @@ impl Stages {
         renewal: &Renewal,
     ) -> Result<Self> {
         let room = Room { memory: room.memory / plan.layout.operators.len().max(1), ..room };
-        let (mut stages, mut watermarks, mut groups, now) =
-            (Vec::<Stage>::new(), BTreeMap::new(), Vec::<BTreeSet<_>>::new(), Instant::now());
+        let mut stages = Vec::<Stage>::new();
+        let mut watermarks = BTreeMap::new();
+        let mut groups = Vec::<BTreeSet<_>>::new();
+        let now = Instant::now();
         for (index, inputs) in &plan.layout.operators {
             let name = &pipeline.operators[*index].name;
             let Some(program) = plan.lanes.get(name).and_then(|lane| lane.program.as_ref()) else { continue };
@@ -206,7 +208,8 @@ impl Stages {
         self.reported_at = Instant::now();
         for Stage { operator, inputs, reported, .. } in &mut self.stages {
             for (side, (id, reported)) in inputs.iter().zip(reported).enumerate() {
-                let (count, program) = (operator.late_rows(side), operator.program());
+                let count = operator.late_rows(side);
+                let program = operator.program();
                 let fate = program.inputs[side]
                     .late
                     .as_ref()
@@ -244,7 +247,8 @@ impl Stages {
             }
             return Ok(Vec::new());
         };
-        let (mut produced, name) = (stage.operator.work()?, stage.name.clone());
+        let mut produced = stage.operator.work()?;
+        let name = stage.name.clone();
         let watermark = stage.operator.watermark();
         for Produced { batch, stamps, failures } in &mut produced {
             let after = stamps.last().map_or(crate::window::BEGINNING, |stamp| stamp.watermark);

@@ -36,7 +36,9 @@ impl<'a> Exposition<'a> {
 pub fn render(status: &Status) -> String {
     let phases = Phase::ALL.map(|phase| (phase.name(), f64::from(phase == status.phase)));
     let mut out = Exposition { pipeline: &status.pipeline, text: String::new() };
-    let (count, checkpoint, log) = (|count: u64| count as f64, status.checkpoint.as_ref(), &status.log);
+    let count = |count: u64| count as f64;
+    let checkpoint = status.checkpoint.as_ref();
+    let log = &status.log;
     out.by("phase", "phase", "1 for the phase that it is in.", phases.iter().map(|(name, value)| (name, *value)));
     out.single("healthy", "0 while there is work and no progress.", Some(status.healthy.into()));
     out.single(

@@ -54,7 +54,8 @@ impl Monitor {
     }
 
     pub fn status(&self) -> Status {
-        let (healthy, figures) = (self.is_healthy(), self.figures());
+        let healthy = self.is_healthy();
+        let figures = self.figures();
         let backpressure_seconds =
             figures.meters.iter().map(|(stage, meter)| (stage.clone(), meter.read().as_secs_f64())).collect();
         let mut status = Status { healthy, updated_at: now(), backpressure_seconds, ..figures.status.clone() };

@@ -56,7 +56,8 @@ impl Recipes {
                     .any(|literal| pipeline_api::calendar::parse_timestamp(literal.as_bytes()).is_some());
             digest(&if may_read_zone { format!("{text};{}", pipeline.zone) } else { text })
         };
-        let (mut rows, mut states) = (BTreeMap::new(), BTreeMap::new());
+        let mut rows = BTreeMap::new();
+        let mut states = BTreeMap::new();
         for (id, stream) in &layout.streams {
             if let Origin::Source { transform, .. } = stream.origin {
                 rows.insert(
@@ -101,7 +102,8 @@ impl Recipes {
         let (new, mut edits, can_copy) = (Self::of(pipeline, layout), Vec::new(), pipeline.source.can_copy());
         for (index, inputs) in &layout.operators {
             let operator = &pipeline.operators[*index];
-            let (title, old) = (operator.title(), self.states.get(&operator.name));
+            let title = operator.title();
+            let old = self.states.get(&operator.name);
             let message = match (old, inputs.iter().find(|id| can_copy && self.tables.contains_key(id))) {
                 (Some(old), _) if *old != new.states[&operator.name] => {
                     format!("{title} or what it reads has changed, so its state would be reset")
@@ -153,7 +155,8 @@ impl Recipes {
 impl Renewal {
     /// All that must start afresh with these tables. An operator counts each row once, so it and its inputs go together.
     pub fn of(pipeline: &Pipeline, layout: &Layout, named: impl IntoIterator<Item = TableId>) -> Self {
-        let (mut renewal, mut waiting) = (Self::default(), Vec::from_iter(named));
+        let mut renewal = Self::default();
+        let mut waiting = Vec::from_iter(named);
         while let Some(id) = waiting.pop() {
             let stream = layout.streams.get(&id);
             if stream.is_none_or(|stream| matches!(stream.origin, Origin::Results(_))) {

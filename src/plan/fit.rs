@@ -16,7 +16,9 @@ pub fn fit(
     feeds: impl Iterator<Item = Option<usize>>,
     spells_out: bool,
 ) -> Result<(ChangeBatch, Vec<Unfit>)> {
-    let (mut arrays, mut unfit, rows) = (Vec::new(), Vec::new(), batch.rows.num_rows());
+    let mut arrays = Vec::new();
+    let mut unfit = Vec::new();
+    let rows = batch.rows.num_rows();
     for (column, feed) in schema.columns.iter().zip(feeds) {
         arrays.push(match feed.map(|index| (&batch.schema.columns[index].ty, batch.rows.column(index))) {
             None => new_null_array(&column.ty.arrow(), rows),

@@ -114,7 +114,8 @@ impl LaneBuilder<'_> {
     }
 
     fn source_lane(&mut self, table: &Arc<TableSchema>) -> Option<Lane> {
-        let (pipeline, stream) = (self.pipeline, self.layout.streams.get(&table.id)?);
+        let pipeline = self.pipeline;
+        let stream = self.layout.streams.get(&table.id)?;
         let Origin::Source { transform, watermark } = stream.origin else { return None };
         let mut lane = Lane::plain(table.clone(), pipeline.source.nature(&table.id));
         if let Some(rule) = transform.map(|index| &pipeline.transforms[index]) {
@@ -158,13 +159,15 @@ impl LaneBuilder<'_> {
         {
             return Some(transform.clone());
         }
-        let (source, mut memory) = (&self.pipeline.source, self.memory(&table.id));
+        let source = &self.pipeline.source;
+        let mut memory = self.memory(&table.id);
         let mut spare =
             self.basis.catalog.iter().find(|now| now.id == table.id).map(|now| now.columns.clone()).unwrap_or_default();
         if self.basis.is_inspection {
             (memory, spare) = (Memory::default(), table.columns.iter().cloned().chain(gone).collect());
         }
-        let (nature, database) = (source.nature(&table.id), source.database(&table.id));
+        let nature = source.nature(&table.id);
+        let database = source.database(&table.id);
         let input = Input {
             schema: table,
             nature,
@@ -199,7 +202,8 @@ impl LaneBuilder<'_> {
     }
 
     fn time_column(&mut self, rule: &WatermarkRule, table: &TableSchema) -> Option<usize> {
-        let (name, id) = (&rule.column, &table.id);
+        let name = &rule.column;
+        let id = &table.id;
         let problem = match table.position(name).map(|index| (index, &table.columns[index].ty)) {
             Some((index, ColumnType::Timestamp | ColumnType::TimestampTz)) => return Some(index),
             Some((_, ty)) => {

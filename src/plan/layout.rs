@@ -160,7 +160,8 @@ impl Builder<'_> {
     }
 
     fn find_inputs(&mut self, index: usize) -> Option<Vec<TableId>> {
-        let (operator, mut inputs) = (&self.pipeline.operators[index], Vec::new());
+        let operator = &self.pipeline.operators[index];
+        let mut inputs = Vec::new();
         for input in &operator.inputs {
             let others = || {
                 self.layout.streams.iter().filter(
@@ -168,8 +169,8 @@ impl Builder<'_> {
                 )
             };
             let others = || others().filter(|(_, stream)| stream.origin != Origin::DeadLetters).map(|(id, _)| id);
-            let (found, pattern) =
-                (others().filter(|id| input.tables.matches(id)).collect::<Vec<_>>(), input.tables.patterns().first()?);
+            let found = others().filter(|id| input.tables.matches(id)).collect::<Vec<_>>();
+            let pattern = input.tables.patterns().first()?;
             let problem = match found[..] {
                 [id] if inputs.contains(id) => {
                     Problem::error(format!("{} reads {id} on both sides", operator.title())).fix("join two tables")
@@ -273,7 +274,8 @@ impl Builder<'_> {
     }
 
     fn route(&mut self) {
-        let (pipeline, mut used) = (self.pipeline, BTreeSet::new());
+        let pipeline = self.pipeline;
+        let mut used = BTreeSet::new();
         for (id, stream) in &mut self.layout.streams {
             // Dead letters must be found under the name that the file gives.
             let routes = pipeline.routes.iter().enumerate().filter(|_| stream.origin != Origin::DeadLetters);

@@ -103,7 +103,8 @@ impl Candidate<'_> {
     }
 
     fn hold(&self, columns: Vec<String>, reason: String) -> Option<Hold> {
-        let (table, rule) = (self.table.id.clone(), self.rule_digest());
+        let table = self.table.id.clone();
+        let rule = self.rule_digest();
         (!columns.is_empty()).then_some(Hold { table, columns, reason, rule })
     }
 

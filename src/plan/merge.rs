@@ -12,7 +12,8 @@ pub fn merge(id: &TableId, so_far: Option<&TableSchema>, lanes: &[&Lane]) -> Res
     if let Some(other) =
         lanes.iter().find(|lane| BTreeSet::from_iter(key_names(&lane.output)) != BTreeSet::from_iter(keys.clone()))
     {
-        let (first, other) = (&lanes[0].output, &other.output);
+        let first = &lanes[0].output;
+        let other = &other.output;
         let message = format!(
             "{} with key ({}) and {} with key ({}) cannot be merged into {id}",
             first.id,

@@ -97,7 +97,8 @@ impl Plan {
     /// that the sinks hold were computed from the old one.
     pub fn replaced_inputs<'a>(&'a self, previous: &'a Self) -> impl Iterator<Item = (&'a TableId, &'a str)> {
         self.captured.iter().filter_map(|id| {
-            let (old, new) = (previous.records.get(id)?, self.records.get(id)?);
+            let old = previous.records.get(id)?;
+            let new = self.records.get(id)?;
             let is_replaced =
                 |read: &&Column| !new.memory.read.iter().any(|now| now.name == read.name && now.id == read.id);
             let replaced = old.memory.read.iter().find(is_replaced)?;
@@ -217,7 +218,8 @@ impl Plan {
     }
 
     fn add_target(&mut self, pipeline: &Pipeline, id: &TableId, previous: &Self, basis: &Basis) -> Option<Problem> {
-        let (lanes, route) = (self.origins(id), self.layout.targets[id].unvouched_route);
+        let lanes = self.origins(id);
+        let route = self.layout.targets[id].unvouched_route;
         // A merged table may hold rows of an origin that is gone, so its columns outlast even a new copy.
         let so_far = previous.tables.get(id).filter(|_| !basis.is_inspection);
         let is_newcomer = |origin: &TableId| {
@@ -282,7 +284,8 @@ impl Plan {
 
     pub fn sink_tables(&self, sink: &SinkBlock) -> Vec<SinkTable> {
         let table = |(id, target): (&TableId, &layout::Target)| {
-            let (schema, lanes) = (self.shape(sink, id)?.output.clone(), self.origins(id));
+            let schema = self.shape(sink, id)?.output.clone();
+            let lanes = self.origins(id);
             let nature = [Nature::Upserts, Nature::Changes]
                 .into_iter()
                 .find(|nature| lanes.iter().any(|lane| lane.nature == *nature));
@@ -292,7 +295,8 @@ impl Plan {
                 .find(|keys| !keys.is_empty())
                 .cloned()
                 .unwrap_or_default();
-            let (origins, is_renewed) = (target.origins.clone(), self.renewed.contains(id));
+            let origins = target.origins.clone();
+            let is_renewed = self.renewed.contains(id);
             let mut unstable_columns: Vec<String> = lanes.iter().flat_map(|lane| lane.unstable_columns()).collect();
             if schema.names().all(|name| unstable_columns.iter().any(|unstable| unstable == name)) {
                 unstable_columns.clear();
@@ -347,7 +351,8 @@ impl Plan {
     /// An error for each table whose rule needs old rows that it does not send.
     pub fn check_old_rows(&self, pipeline: &Pipeline, found: &[FoundTable]) -> Vec<Problem> {
         let check = |table: &FoundTable| {
-            let (id, fix) = (&table.schema.id, table.old_rows_fix.as_ref()?);
+            let id = &table.schema.id;
+            let fix = table.old_rows_fix.as_ref()?;
             let stream = self.layout.streams.get(id)?;
             let transform = match stream.origin {
                 Origin::Source { transform: Some(index), .. } => self

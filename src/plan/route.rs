@@ -41,11 +41,12 @@ fn pieces(target: &str) -> impl Iterator<Item = (&str, Option<usize>)> {
 impl Route {
     pub fn read(options: &mut Options) -> Option<Self> {
         let source = options.require("source-table", r"public.\.*").written("source-table");
-        let (target, symbol) =
-            (options.require("sink-table", "shop.orders").text("sink-table"), options.text("replace-symbol"));
+        let target = options.require("sink-table", "shop.orders").text("sink-table");
+        let symbol = options.text("replace-symbol");
         let has_disjoint_keys = options.flag("keys-disjoint").unwrap_or(false);
         options.node("description");
-        let (source, target) = (source.filter(|source| !source.is_unresolved)?, target?);
+        let source = source.filter(|source| !source.is_unresolved)?;
+        let target = target?;
         let Ok(regex) = to_regex(&source.text) else {
             let problem = Problem::error("`source-table` is not a table pattern").at(source.place);
             options.push(

@@ -43,7 +43,8 @@ impl Shape {
             ))),
             verdict => Ok(verdict == Verdict::Apply),
         };
-        let (mut columns, mut appended) = (Vec::new(), Vec::new());
+        let mut columns = Vec::new();
+        let mut appended = Vec::new();
         let mut own_ids = self.output.columns.iter().map(|column| column.id + 1).fold(FIRST_OWN_ID, u32::max)..;
         for (output, feed) in self.output.columns.iter().zip(&self.feeds) {
             let leftover = (Column { nullable: true, is_leftover: true, ..output.clone() }, None);

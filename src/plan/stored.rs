@@ -93,7 +93,8 @@ impl Plan {
 
     /// What a shard with this layout takes over from the former ones' plans, and the tables that those were routed to.
     pub fn inherit(formers: &[Self], layout: &Layout) -> Result<(Self, BTreeSet<TableId>)> {
-        let (mut plan, is_own) = (Self::default(), |id: &TableId| layout.streams.contains_key(id));
+        let mut plan = Self::default();
+        let is_own = |id: &TableId| layout.streams.contains_key(id);
         let own = formers.iter().flat_map(Self::streams).filter(|(id, _)| is_own(id));
         // One that the routes no longer lead to here may be another shard's.
         let targets = own.flat_map(|(_, targets)| targets).filter(|id| layout.targets.contains_key(id));

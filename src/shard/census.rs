@@ -67,7 +67,8 @@ impl Census {
 
     /// Fails if the state belongs to another number of shards. If it `enrols`, an unused one becomes this pipeline's.
     pub fn check(pipeline: &Pipeline, enrols: bool) -> Result<()> {
-        let (root, own) = (pipeline.state_root(), pipeline.shard().map(|shard| Self { count: shard.count }));
+        let root = pipeline.state_root();
+        let own = pipeline.shard().map(|shard| Self { count: shard.count });
         let found = Self::read(root)?;
         if found == own {
             return Ok(());

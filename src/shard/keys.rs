@@ -36,7 +36,8 @@ pub fn unkeyed_operators(pipeline: &Pipeline, layout: &Layout) -> Vec<Problem> {
     }
     for (index, inputs) in &layout.operators {
         let operator = &pipeline.operators[*index];
-        let (title, key) = (operator.title(), inputs.first().and_then(|id| keys.get(id)).cloned());
+        let title = operator.title();
+        let key = inputs.first().and_then(|id| keys.get(id)).cloned();
         let (cause, fix) = match (&inputs[..], key.clone().and_then(|key| carried(operator.groups(), key))) {
             ([_], Some(grouped)) => {
                 keys.extend(carried(operator.rule.items(), grouped).map(|key| (&operator.name, key)));

@@ -27,7 +27,8 @@ pub fn narrow(pipeline: &mut Pipeline, shard: Shard) -> Vec<Problem> {
     if pipeline.source.is_stateless() {
         return vec![Problem::error("a file source cannot be split into shards").fix("run it without `--shard`")];
     }
-    let (mut problems, mut windowed) = (Vec::new(), Vec::new());
+    let mut problems = Vec::new();
+    let mut windowed = Vec::new();
     let is_by_partition = matches!(pipeline.source.declared(), Declared::Tables(_));
     if let Declared::Tables(tables) = pipeline.source.declared() {
         let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
@@ -48,8 +49,9 @@ pub fn narrow(pipeline: &mut Pipeline, shard: Shard) -> Vec<Problem> {
 ///
 /// Tables that are merged hash alike, because it takes the id after the routes. All that feed a join are in shard 0.
 fn owner(pipeline: &Pipeline, count: u32) -> Arc<dyn Fn(&TableId) -> u32 + Send + Sync> {
-    let (routes, mut joined, mut others) =
-        (pipeline.routes.clone(), Vec::<Selector>::new(), Vec::from_iter(&pipeline.operators));
+    let routes = pipeline.routes.clone();
+    let mut joined = Vec::<Selector>::new();
+    let mut others = Vec::from_iter(&pipeline.operators);
     while let Some(index) = others.iter().position(|operator| {
         let mut made = operator.inputs.iter().filter_map(|input| input.late_table.as_ref()).chain([&operator.name]);
         operator.inputs.len() > 1 || made.any(|id| joined.iter().any(|input| input.matches(id)))

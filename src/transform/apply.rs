@@ -88,7 +88,9 @@ impl Transform {
             let origins = if watched.is_some() { passed.collect() } else { Vec::new() };
             return Ok(Applied { batch: rows.projected, origins, watched, failures: Vec::new() });
         }
-        let (mut changes, mut origins, mut failures) = (Vec::with_capacity(batch.len()), Vec::new(), Vec::new());
+        let mut changes = Vec::with_capacity(batch.len());
+        let mut origins = Vec::new();
+        let mut failures = Vec::new();
         for (change, index) in batch.iter().zip(0..) {
             if let Err(unfit) = self.revise(change, &rows, &mut changes) {
                 failures.push(Failure::new(&rows.projected, change, unfit));
@@ -137,7 +139,8 @@ impl Transform {
 
     /// Which rows are needed, and those on which the filter fails.
     fn select(&self, batch: &ChangeBatch, inputs: &RecordBatch) -> Result<(Vec<Use>, BTreeMap<u32, Unfit>)> {
-        let (mut uses, mut faults) = (vec![Use::Whole; inputs.num_rows()], BTreeMap::new());
+        let mut uses = vec![Use::Whole; inputs.num_rows()];
+        let mut faults = BTreeMap::new();
         if let Some((key, filter)) = &self.filter {
             let evaluated = filter.evaluate(inputs)?;
             uses = evaluated
@@ -178,7 +181,8 @@ impl Transform {
         };
         let mut arrays = Vec::new();
         for (index, (compiled, column)) in self.columns.iter().zip(&self.output.columns).enumerate() {
-            let (mut evaluated, is_key) = (compiled.evaluate(&inputs)?, self.output.key.contains(&index));
+            let mut evaluated = compiled.evaluate(&inputs)?;
+            let is_key = self.output.key.contains(&index);
             if is_key && !column.nullable && evaluated.values.null_count() > 0 {
                 let nulls = (0..needed.len()).filter(|&row| evaluated.values.is_null(row));
                 evaluated.failures.extend(nulls.map(|row| (row, "a key column is NULL")).collect::<Vec<_>>());

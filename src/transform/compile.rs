@@ -126,7 +126,8 @@ impl Compiler<'_> {
     fn compile(&mut self) -> Option<Transform> {
         let outputs = self.project();
         let filter = self.filter();
-        let (outputs, filter) = (outputs?, filter?);
+        let outputs = outputs?;
+        let filter = filter?;
         let input = self.input.schema;
         let key = self.key(&outputs)?;
         self.check_partition_keys(&outputs);
@@ -209,7 +210,8 @@ impl Compiler<'_> {
 
     /// A repeated name replaces the earlier column in its place.
     fn project(&mut self) -> Option<Vec<Output>> {
-        let (mut outputs, mut is_whole) = (Vec::<Output>::new(), true);
+        let mut outputs = Vec::<Output>::new();
+        let mut is_whole = true;
         let mut put = |output: Output| match outputs.iter_mut().find(|earlier| earlier.name == output.name) {
             Some(earlier) => *earlier = output,
             None => outputs.push(output),

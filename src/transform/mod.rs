@@ -72,7 +72,8 @@ impl Transform {
     /// The constants and the parts of the table's name that its key holds. Tables that differ in these share no key.
     pub fn key_signature(&self) -> Vec<String> {
         let nulls = self.inputs.fields().iter().map(|field| arrow_array::new_null_array(field.data_type(), 1));
-        let (any_row, mut signature) = (RecordBatch::try_new(self.inputs.clone(), nulls.collect()).ok(), Vec::new());
+        let any_row = RecordBatch::try_new(self.inputs.clone(), nulls.collect()).ok();
+        let mut signature = Vec::new();
         for column in self.output.key.iter().map(|&index| &self.columns[index]) {
             let constant =
                 any_row.as_ref().filter(|_| column.inputs.is_empty()).and_then(|row| column.evaluate(row).ok());

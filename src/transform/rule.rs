@@ -38,9 +38,10 @@ impl TransformRule {
 impl Rule {
     /// Whatever can be told of its expressions without a table is reported here.
     pub fn read(options: &mut Options, filter_key: &'static str, zone: Zone) -> Self {
-        let (projection, filter) =
-            (Sql::read(options, "projection", parse_projection), Sql::read(options, filter_key, parse_expression));
-        let (scope, mut problems) = (Scope::open(zone), Vec::new());
+        let projection = Sql::read(options, "projection", parse_projection);
+        let filter = Sql::read(options, filter_key, parse_expression);
+        let scope = Scope::open(zone);
+        let mut problems = Vec::new();
         for (projection, item) in projection.iter().flat_map(|sql| sql.value.iter().map(move |item| (sql, item))) {
             if let Item::Named(_, syntax) = item {
                 projection.report(scope.compile(syntax), &mut problems);

@@ -167,7 +167,8 @@ impl Ledger {
     ) -> Result<()> {
         let is_first_round = std::mem::replace(&mut self.is_first_round, false);
         for (pair, columns) in pairs.iter().enumerate() {
-            let (prefix, width) = ((pair as u32).to_be_bytes(), columns.compared.len());
+            let prefix = (pair as u32).to_be_bytes();
+            let width = columns.compared.len();
             self.store.for_each(
                 (&prefix, &prefix),
                 |_| true,
@@ -211,8 +212,8 @@ mod tests {
     fn verdict(rounds: &[Round]) -> String {
         let folder = tempfile::tempdir().unwrap();
         let columns = Columns { names: vec!["id".into(), "v".into()], key: vec![0], compared: vec![0, 1] };
-        let (mut ledger, mut last) =
-            (Ledger::new(Room::within(folder.path(), Default::default())).unwrap(), String::new());
+        let mut ledger = Ledger::new(Room::within(folder.path(), Default::default())).unwrap();
+        let mut last = String::new();
         for (source, sink) in rounds {
             for (side, (value, version)) in [(Side::Source, source.zip(Some(0))), (Side::Sink, *sink)]
                 .into_iter()

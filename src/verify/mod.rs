@@ -70,10 +70,8 @@ pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &Plan) 
     }
     plan.layout.operators.clear();
     let scratch = tempfile::tempdir().map_err(|cause| Error::io("create a folder in", &std::env::temp_dir(), cause))?;
-    let (mut ledger, mut flow) = (
-        Ledger::new(Room::within(scratch.path(), pipeline.budget))?,
-        Flow::transient(pipeline.clone(), plan, !pipeline.source.is_stateless())?,
-    );
+    let mut ledger = Ledger::new(Room::within(scratch.path(), pipeline.budget))?;
+    let mut flow = Flow::transient(pipeline.clone(), plan, !pipeline.source.is_stateless())?;
     let is_running = Claim::is_held(&pipeline.state)?;
     for round in 1..=MOST_ROUNDS {
         read_source(pipeline, &mut flow, &mut pairs, &mut ledger).await?;
@@ -111,8 +109,10 @@ fn pair(
     sink: usize,
     id: &TableId,
 ) -> Option<Pair> {
-    let (block, origins) = (&pipeline.sinks[sink], plan.layout.targets[id].origins.clone());
-    let (schema, held) = (plan.shape(block, id)?.output.clone(), delivered.shape(block, id).map(|shape| &shape.output));
+    let block = &pipeline.sinks[sink];
+    let origins = plan.layout.targets[id].origins.clone();
+    let schema = plan.shape(block, id)?.output.clone();
+    let held = delivered.shape(block, id).map(|shape| &shape.output);
     let lanes: Vec<_> = origins.iter().filter_map(|origin| plan.lanes.get(origin)).collect();
     let transforms = || lanes.iter().filter_map(|lane| lane.transform.as_ref());
     let is_compared = |index: &usize| {
@@ -189,7 +189,9 @@ async fn read_sinks(pipeline: &Pipeline, pairs: &mut [Pair], ledger: &mut Ledger
 }
 
 async fn await_delivery(pipeline: &Pipeline) -> Result<()> {
-    let (head, mut reached, mut moved_at) = (pipeline.source.head().await?, 0, Instant::now());
+    let head = pipeline.source.head().await?;
+    let mut reached = 0;
+    let mut moved_at = Instant::now();
     loop {
         let offset = Claim::read(&pipeline.state)?.map_or(0, |claim| claim.delivered_offset);
         if offset >= head {

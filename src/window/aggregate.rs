@@ -123,7 +123,9 @@ fn rank(cell: &[u8], time: Option<i64>, is_greatest: bool) -> Key {
 
 impl Aggregates {
     pub fn new(functions: &[Function], retracts: bool, panes: Panes) -> Self {
-        let (mut slots, mut fixed_bytes, mut extremes) = (Vec::new(), HEADER_BYTES, 0);
+        let mut slots = Vec::new();
+        let mut fixed_bytes = HEADER_BYTES;
+        let mut extremes = 0;
         for &function in functions {
             let is_extreme = matches!(function, Function::Extreme { .. });
             slots.push((function, if is_extreme { extremes } else { fixed_bytes }));
@@ -252,7 +254,8 @@ impl Aggregates {
                 }
                 Function::CountDistinct => _ = count(&[&[tag::GROUP_VALUE], row.group, &index, cell, &ordered(pane)])?,
                 Function::Extreme { is_by_time, is_greatest } if self.retracts && self.panes != Panes::Rows => {
-                    let (prefix, rank) = (prefix(), rank(cell, is_by_time.then_some(row.time), is_greatest));
+                    let prefix = prefix();
+                    let rank = rank(cell, is_by_time.then_some(row.time), is_greatest);
                     if count(&[&prefix, &rank])? == 0
                         && !accumulator.is_empty()
                         && accumulator[self.extreme(accumulator, at)] == rank[..]
@@ -342,8 +345,9 @@ impl Aggregates {
 }
 
 fn count_distinct(store: &Store, group: &[u8], index: usize, window: Span) -> Result<i64> {
-    let (prefix, mut last, mut count) =
-        (bytes::key(&[&[tag::GROUP_VALUE], group, &(index as u16).to_be_bytes()]), Key::new(), 0);
+    let prefix = bytes::key(&[&[tag::GROUP_VALUE], group, &(index as u16).to_be_bytes()]);
+    let mut last = Key::new();
+    let mut count = 0;
     store.scan(&prefix, &prefix, |key, _| {
         let (value, pane) = bytes::split_timed(key);
         if (window.start..window.end).contains(&pane) && *value != last[..] {

@@ -32,7 +32,8 @@ pub fn ordered(number: i64) -> [u8; 8] {
 /// Inlined, so that parts of a known length are copied without a call.
 #[inline(always)]
 pub fn key(parts: &[&[u8]]) -> Key {
-    let (mut bytes, mut length) = ([0; INLINE_KEY_BYTES], 0);
+    let mut bytes = [0; INLINE_KEY_BYTES];
+    let mut length = 0;
     for part in parts {
         let Some(room) = bytes.get_mut(length..length + part.len()) else { return Key::from_vec(parts.concat()) };
         room.copy_from_slice(part);

@@ -224,7 +224,8 @@ impl<'a> RowWriter<'a> {
 pub fn spread_row(row: &[u8], columns: &[Column], out: &mut Vec<u8>) {
     let find = |cells: &mut Cursor<'_>, id: u32| {
         while !cells.0.is_empty() {
-            let (found, cell) = (u32::from_be_bytes(cells.array()), next(cells));
+            let found = u32::from_be_bytes(cells.array());
+            let cell = next(cells);
             if found == id {
                 return Some(row.len() - cells.0.len() - cell.len()..row.len() - cells.0.len());
             }
@@ -261,8 +262,9 @@ mod tests {
             (ColumnType::Decimal { precision: 3, scale: 1 }, Arc::new(decimals)),
         ];
         for (ty, array) in ascending {
-            let (writer, mut bytes, mut builder) =
-                (Writer::new(&ty, &array, false), Vec::new(), ColumnBuilder::new(&ty));
+            let writer = Writer::new(&ty, &array, false);
+            let mut bytes = Vec::new();
+            let mut builder = ColumnBuilder::new(&ty);
             (0..array.len()).for_each(|row| writer.write(row, &mut bytes));
             let mut cursor = Cursor(&bytes);
             let cells: Vec<&[u8]> = (0..array.len()).map(|_| next(&mut cursor)).collect();

@@ -239,8 +239,9 @@ impl Compiler<'_> {
             self.problems.push(Problem::note(message).at(self.rule.place));
         }
         let scope = Scope::new(self.zone, &feed.schema.columns);
-        let (mut intake, mut columns, mut functions) =
-            (self.intake(0, feed, &scope, time, retracts), Vec::new(), Vec::new());
+        let mut intake = self.intake(0, feed, &scope, time, retracts);
+        let mut columns = Vec::new();
+        let mut functions = Vec::new();
         let time_type = feed.time.filter(|_| time == Some(Time::Event)).unwrap_or(&ColumnType::TimestampTz);
         for name in ["window_start", "window_end"].into_iter().filter(|_| !is_global) {
             columns.push(next_column(&columns, name, time_type.clone(), false));
@@ -378,7 +379,8 @@ impl Compiler<'_> {
                 inputs[side].keys.push((name, join.key.report(compiled, self.problems)?));
             }
         }
-        let (mut columns, mut qualified) = (Vec::<Column>::new(), Vec::new());
+        let mut columns = Vec::<Column>::new();
+        let mut qualified = Vec::new();
         for (side, column) in
             [0, 1].into_iter().flat_map(|side| feeds[side].schema.columns.iter().map(move |column| (side, column)))
         {

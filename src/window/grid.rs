@@ -128,7 +128,8 @@ mod tests {
 
     #[test]
     fn days_follow_the_zones_calendar() {
-        let (zone, at) = (Zone::parse("Europe/Rome"), |text: &str| parse_timestamp(text.as_bytes()).unwrap().0);
+        let zone = Zone::parse("Europe/Rome");
+        let at = |text: &str| parse_timestamp(text.as_bytes()).unwrap().0;
         let daily = Grid::new(24 * HOUR, 24 * HOUR, false, zone);
         assert_eq!(windows(daily, at("2026-03-29 12:00")), [(at("2026-03-28 23:00"), at("2026-03-29 22:00"))]);
         assert_eq!(windows(daily, at("2026-10-25 22:30")), [(at("2026-10-24 22:00"), at("2026-10-25 23:00"))]);

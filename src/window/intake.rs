@@ -115,7 +115,8 @@ impl Intake {
             .iter()
             .map(|argument| evaluate(&argument.name, &argument.compiled))
             .collect::<Result<_>>()?;
-        let (columns, arrays) = (&self.schema.columns, batch.rows.columns());
+        let columns = &self.schema.columns;
+        let arrays = batch.rows.columns();
         let rows = |chosen: &[usize]| RowWriter::new(columns, arrays, chosen.iter().copied());
         let encoder = Encoder {
             intake: self,
@@ -148,7 +149,9 @@ impl Intake {
 
 impl Encoder<'_> {
     fn enqueue(&self, batch: &ChangeBatch, reached: &mut i64, queue: &mut Queue) -> Vec<Failure> {
-        let (mut failures, mut images, stamps) = (Vec::new(), Vec::new(), self.timing.stamps);
+        let mut failures = Vec::new();
+        let mut images = Vec::new();
+        let stamps = self.timing.stamps;
         let now = if self.intake.time == Some(Time::Processing) { now_micros().max(*reached) } else { BEGINNING };
         let first = stamps.first().map_or(now, |stamp| stamp.watermark);
         if let Some(change) = batch.iter().next().filter(|_| first > *reached) {
@@ -156,7 +159,8 @@ impl Encoder<'_> {
             queue.push(0, change.sequence, first, &[]);
         }
         for (index, change) in batch.iter().enumerate().filter(|(_, change)| !change.precedes_read) {
-            let (time, before) = (stamps.get(index).map_or(now, |stamp| stamp.time), *reached);
+            let time = stamps.get(index).map_or(now, |stamp| stamp.time);
+            let before = *reached;
             *reached = before.max(stamps.get(index + 1).map_or(self.timing.after, |next| next.watermark));
             if self.intake.retracts && change.lacks_old_row() {
                 failures.push(Failure::new(batch, change, crate::transform::lacks_old_row(change.key_row())));
@@ -210,7 +214,9 @@ impl Encoder<'_> {
             Some((_, times)) => times.value(row),
             None => time,
         };
-        let (start, is_ahead, mut too_long) = (out.len(), watermark.is_some() && time > self.timing.horizon, None);
+        let start = out.len();
+        let is_ahead = watermark.is_some() && time > self.timing.horizon;
+        let mut too_long = None;
         out.extend_from_slice(&ordered(time));
         out.push(is_ahead.into());
         if write_sized(out, |out| self.keys.iter().for_each(|writer| writer.write(row, out))) > LONGEST_CELLS {

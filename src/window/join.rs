@@ -93,7 +93,8 @@ impl Join {
     /// Inserts, or deletes, the pairs that a row makes.
     fn pair_up(&self, state: &mut State, own: Held, row: &[u8], sign: i64) -> Result<Outcome> {
         let ((first, latest), resume) = (self.matches(own), std::mem::take(&mut state.resume));
-        let (from, stamp) = (if resume.is_empty() { &first[..] } else { &resume }, state.stamp(0, self.after));
+        let from = if resume.is_empty() { &first[..] } else { &resume };
+        let stamp = state.stamp(0, self.after);
         state.store.scan(&first[..first.len() - 8], from, |stored, value| {
             let (time, (count, other)) = (Held::read(stored).time, split_count(value));
             if time > latest {
@@ -121,7 +122,8 @@ impl Join {
 
     /// Frees a row. A left row that has no match by now never will.
     pub fn fire(&self, state: &mut State, stored: &[u8]) -> Result<()> {
-        let (own, value) = (Held::read(stored), state.store.update(stored, std::mem::take)?);
+        let own = Held::read(stored);
+        let value = state.store.update(stored, std::mem::take)?;
         if own.side == 0 && self.is_left && !value.is_empty() {
             let ((first, latest), (count, row)) = (self.matches(own), split_count(&value));
             if state
@@ -129,7 +131,8 @@ impl Join {
                 .page(&first[..first.len() - 8], &first, 1, |other, _| Held::read(other).time <= latest)?
                 .is_empty()
             {
-                let (padded, stamp) = (self.pair(row, &[]), state.stamp(own.time, self.after));
+                let padded = self.pair(row, &[]);
+                let stamp = state.stamp(own.time, self.after);
                 (0..count).for_each(|_| state.results.push(None, Some(&padded), stamp, state.sequence));
             }
         }

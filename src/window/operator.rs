@@ -190,7 +190,8 @@ impl Operator {
 
     /// Every row of this input so far is gone.
     pub fn clear(&mut self, side: usize) {
-        let (intake, own) = (&self.worker.state.program.inputs[side], &mut self.worker.progress.sides[side]);
+        let intake = &self.worker.state.program.inputs[side];
+        let own = &mut self.worker.progress.sides[side];
         if intake.retracts && std::mem::take(&mut own.has_rows) {
             self.queues[side].push(flag::CLEARS, 0, own.reached, &[]);
         }
@@ -232,7 +233,8 @@ impl Operator {
     }
 
     pub fn work(&mut self) -> Result<Vec<Produced>> {
-        let (worker, mut done) = (&mut self.worker, 0);
+        let worker = &mut self.worker;
+        let mut done = 0;
         while done < PIECE && !worker.state.results.is_full() && worker.state.produced.len() < 64 {
             if worker.state.may_have_due_timers() {
                 done += 1 + worker.fire_timers()?;
@@ -378,7 +380,8 @@ impl Worker {
     fn count_late(&mut self, side: usize, item: &Item, image: &Image, sign: i64) {
         self.progress.sides[side].late_rows += 1;
         let Some(late) = &mut self.late[side] else { return };
-        let (intake, mut cells) = (&self.state.program.inputs[side], Vec::new());
+        let intake = &self.state.program.inputs[side];
+        let mut cells = Vec::new();
         cell::spread_row(image.whole, &intake.schema.columns, &mut cells);
         let op = if item.flags & flag::IS_UPDATE == 0 { Op::Insert } else { Op::Update };
         cell::put_text(op.kind(sign > 0).as_bytes(), &mut cells);

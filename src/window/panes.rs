@@ -85,7 +85,8 @@ impl Windows {
         if self.has_single_panes() {
             return Ok((store.get(&first)?, [window.start; 2]));
         }
-        let (mut merged, mut starts) = (Value::new(), [i64::MAX, i64::MIN]);
+        let mut merged = Value::new();
+        let mut starts = [i64::MAX, i64::MIN];
         store.scan(&first[..first.len() - 8], &first, |key, accumulator| {
             let start = bytes::split_timed(key).1;
             if start < window.end {

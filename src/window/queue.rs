@@ -69,7 +69,9 @@ impl Queue {
     #[inline]
     pub fn first(&self) -> Item<'_> {
         let mut bytes = Cursor(self.waiting());
-        let (flags, sequence, watermark) = (bytes.byte(), u64::from_be_bytes(bytes.array()), bytes.ordered());
+        let flags = bytes.byte();
+        let sequence = u64::from_be_bytes(bytes.array());
+        let watermark = bytes.ordered();
         let mut image = |flag: u8| {
             (flags & flag != 0).then(|| Image {
                 time: bytes.ordered(),
@@ -79,7 +81,8 @@ impl Queue {
                 whole: bytes.sized(),
             })
         };
-        let (old, new) = (image(flag::HAS_OLD), image(flag::HAS_NEW));
+        let old = image(flag::HAS_OLD);
+        let new = image(flag::HAS_NEW);
         Item { flags, sequence, watermark, old, new, length: self.waiting().len() - bytes.0.len() }
     }
 

@@ -73,7 +73,8 @@ impl Results {
     }
 
     fn add_row(&mut self, cells: &[u8]) -> u32 {
-        let (row, mut cursor) = (self.rows.rows(), Cursor(cells));
+        let row = self.rows.rows();
+        let mut cursor = Cursor(cells);
         for (builder, column) in self.rows.columns.iter_mut().zip(&self.schema.columns) {
             if let Err(cause) = cell::push(builder, &column.ty, cell::next(&mut cursor)) {
                 self.unfit.push(Unfit::new(row, &column.name, cause));
@@ -98,8 +99,9 @@ impl Results {
             failures.extend(applied.failures);
             batch = applied.batch;
         }
-        let (mut changes, mut stamps, time) =
-            (Vec::with_capacity(batch.len()), Vec::with_capacity(batch.len()), now_micros());
+        let mut changes = Vec::with_capacity(batch.len());
+        let mut stamps = Vec::with_capacity(batch.len());
+        let time = now_micros();
         for change in batch.iter() {
             if keeps(change.position as usize)? {
                 stamps.push(self.stamps[change.position as usize]);

@@ -127,7 +127,8 @@ impl WatermarkRule {
 
 impl InputRule {
     fn read(options: &mut Options, key: &'static str, late_key: &'static str) -> Option<Self> {
-        let (tables, late_table) = (options.require(key, "orders").selector(key), options.table_id(late_key));
+        let tables = options.require(key, "orders").selector(key);
+        let late_table = options.table_id(late_key);
         Some(Self { key, place: options.place(key), tables: tables?, late_table })
     }
 }
@@ -160,8 +161,8 @@ impl OperatorRule {
         zone: Zone,
         kind: Option<Kind>,
     ) -> Option<Self> {
-        let (name, rule) =
-            (options.require("name", "per_card").table_id("name"), Rule::read(options, filter_key, zone));
+        let name = options.require("name", "per_card").table_id("name");
+        let rule = Rule::read(options, filter_key, zone);
         options.node("description");
         Some(Self {
             name: name?,
@@ -223,8 +224,8 @@ impl OperatorRule {
                 });
                 // Results that have gone out are revised by what these made of them.
                 let results = if window.revises() { self.rule.recipe() } else { String::new() };
-                let (zone, is_processing) =
-                    (window.zone.map_or(Zone::UTC, |(zone, _)| zone), window.time == Some(Time::Processing));
+                let zone = window.zone.map_or(Zone::UTC, |(zone, _)| zone);
+                let is_processing = window.time == Some(Time::Processing);
                 format!(
                     "{form};{zone};{is_processing};{groups};{aggregates};{};{};{results}",
                     window.emit as u8, window.lateness
@@ -300,8 +301,8 @@ impl WindowRule {
         let [group_by, aggregates] = [("group-by", false), ("aggregate", true)]
             .map(|(key, is_aggregate)| read_items(options, key, is_aggregate, zone));
         let is_whole = aggregates.is_some() && group_by.is_some() == options.has("group-by");
-        let (zone, lateness) =
-            (calendar.map(|zone| (zone, options.place("time-zone"))), lateness.filter(|_| !never_late).unwrap_or(0));
+        let zone = calendar.map(|zone| (zone, options.place("time-zone")));
+        let lateness = lateness.filter(|_| !never_late).unwrap_or(0);
         is_whole.then_some(Self { form: form?, time, zone, group_by, aggregates, emit, lateness })
     }
 
@@ -320,7 +321,8 @@ impl WindowRule {
 
 /// Whatever can be told of them without a table is reported here.
 fn read_items(options: &mut Options, key: &'static str, is_aggregate: bool, zone: Zone) -> Option<Sql<Vec<Item>>> {
-    let (sql, mut problems) = (Sql::read(options, key, parse_projection)?, Vec::new());
+    let sql = Sql::read(options, key, parse_projection)?;
+    let mut problems = Vec::new();
     for item in &sql.value {
         let Item::Named(_, syntax) = item else {
             problems.push(

@@ -82,7 +82,8 @@ impl Windows {
         }
         let old = touching(&state.store, row.group, Span { start: row.time, end: row.time })?;
         let Some((whole, accumulator)) = old.first() else { return Ok(Outcome::Late) };
-        let (from, mut parts) = (bytes::timed_key(tag::ROW, row.group, whole.start), Vec::<Session>::new());
+        let from = bytes::timed_key(tag::ROW, row.group, whole.start);
+        let mut parts = Vec::<Session>::new();
         state.store.scan(&from[..from.len() - 8], &from, |key, value| {
             let (time, (count, arguments)) = (Cursor(&key[from.len() - 8..]).ordered(), split_count(value));
             if time >= whole.end {

@@ -27,7 +27,8 @@ impl ExactSum {
     #[inline]
     pub fn read(slot: &[u8]) -> Self {
         let mut slot = Cursor(slot);
-        let (count, total) = (i64::from_le_bytes(slot.array()), i128::from_le_bytes(slot.array()));
+        let count = i64::from_le_bytes(slot.array());
+        let total = i128::from_le_bytes(slot.array());
         Self { count, total, wraps: i32::from_le_bytes(slot.array()), nans: i32::from_le_bytes(slot.array()) }
     }
 
@@ -68,7 +69,8 @@ impl ExactSum {
     /// With `more_digits` after the point, rounded half away from zero.
     pub fn put_mean(self, more_digits: u8, out: &mut Vec<u8>) {
         self.put(out, |out| {
-            let (count, factor) = (i128::from(self.count), 10i128.pow(more_digits.into()));
+            let count = i128::from(self.count);
+            let factor = 10i128.pow(more_digits.into());
             let fraction = (2 * (self.total % count) * factor + count * self.total.signum()) / (2 * count);
             cell::put_wide((self.total / count).checked_mul(factor)?.checked_add(fraction)?, out);
             Some(())
@@ -131,7 +133,8 @@ mod tests {
 
     #[test]
     fn an_exact_sum_overflows_only_while_it_is_too_large() {
-        let (mut slot, large) = ([0; ExactSum::BYTES], 9 * 10i128.pow(37));
+        let mut slot = [0; ExactSum::BYTES];
+        let large = 9 * 10i128.pow(37);
         let mut add = |number, sign| {
             let mut out = Vec::new();
             ExactSum::of(number, sign).add_to(&mut slot);
@@ -147,7 +150,8 @@ mod tests {
 
     #[test]
     fn a_float_that_is_taken_out_leaves_no_trace() {
-        let (mut slot, mut out) = ([0; FloatSum::BYTES], Vec::new());
+        let mut slot = [0; FloatSum::BYTES];
+        let mut out = Vec::new();
         for (number, sign) in [(0.25, 1), (1e30, 1), (f64::NAN, 1), (1e30, -1), (f64::NAN, -1)] {
             FloatSum::of(number, sign).add_to(&mut slot);
         }

@@ -178,18 +178,22 @@ impl Watermark {
 
     /// Returns the watermark before each change. `times` has an entry for each row.
     pub fn observe(&mut self, batch: &ChangeBatch, times: &TimestampMicrosecondArray, horizon: i64) -> Vec<i64> {
-        let (mut least, now) = (self.advance(), Instant::now());
+        let mut least = self.advance();
+        let now = Instant::now();
         let limit = self.limit().min(horizon);
         let observe = |change: pipeline_api::Change| {
-            let (before, track) = (self.value, self.tracks.entry(change.partition).or_insert_with(|| Track::new(now)));
+            let before = self.value;
+            let track = self.tracks.entry(change.partition).or_insert_with(|| Track::new(now));
             let time = change
                 .new
                 .map(|row| row as usize)
                 .filter(|&row| times.is_valid(row) && !change.precedes_read)
                 .map(|row| times.value(row));
-            let (was_idle, was_least) = (std::mem::take(&mut track.is_idle), track.latest <= least);
+            let was_idle = std::mem::take(&mut track.is_idle);
+            let was_least = track.latest <= least;
             let time = time.filter(|time| *time > track.latest && EVENT_TIMES.contains(time));
-            let (ahead, time) = (time.filter(|time| *time > limit), time.filter(|time| *time <= limit));
+            let ahead = time.filter(|time| *time > limit);
+            let time = time.filter(|time| *time <= limit);
             (track.latest, track.has_shown_rows) = (time.unwrap_or(track.latest), true);
             if let Some(ahead) = ahead {
                 self.report_row_ahead(ahead);
@@ -284,7 +288,8 @@ pub fn hold_back(tables: &mut [&mut Watermark], now: Instant) -> Vec<u32> {
         tracing::warn!("{stall}");
     }
     let waiting = tables.iter().flat_map(|table| table.tracks.values()).filter(|track| track.has_backlog);
-    let (slowest, mut paused) = (waiting.map(|track| track.latest).min(), Vec::new());
+    let slowest = waiting.map(|track| track.latest).min();
+    let mut paused = Vec::new();
     for table in tables {
         for (index, track) in &mut table.tracks {
             track.is_paused = slowest.is_some_and(|slowest| track.latest > slowest + table.delay.max(LEAST_DRIFT));
@@ -341,9 +346,11 @@ mod tests {
     #[test]
     fn silence_counts_only_until_the_source_last_looked() {
         let start = Instant::now();
-        let (mut watermark, later) = (watermark(7, start), start + Duration::from_secs(3600));
+        let mut watermark = watermark(7, start);
+        let later = start + Duration::from_secs(3600);
         for (looked_at, now, expected) in [(start, start, 0), (start, later, 0), (later, later, 7)] {
-            let (ahead, behind) = (partition("ahead", true, Some(now)), partition("behind", false, Some(looked_at)));
+            let ahead = partition("ahead", true, Some(now));
+            let behind = partition("behind", false, Some(looked_at));
             watermark.look(&[(0, &ahead), (1, &behind)], false, now);
             assert_eq!(watermark.value, expected);
         }

@@ -108,7 +108,8 @@ mod tests {
             }
         };
         for _ in 0..2000 {
-            let (first, second) = (number(), number());
+            let first = number();
+            let second = number();
             let passing = [number(), number(), f64::MAX, f64::MAX, 5e-324];
             let mut slot = [0; WideSum::BYTES];
             for value in passing.into_iter().chain([first, second]) {

@@ -225,7 +225,8 @@ impl Windows {
 
     /// Gives out the result of a window that closes.
     pub fn give_out(&self, state: &mut State, group: &[u8], window: Span, accumulator: &Value) -> Result<()> {
-        let (row, stamp) = (self.row(&state.store, group, window, accumulator)?, state.stamp(window.end - 1, 0));
+        let row = self.row(&state.store, group, window, accumulator)?;
+        let stamp = state.stamp(window.end - 1, 0);
         state.results.push(None, row.as_deref(), stamp, state.sequence);
         Ok(())
     }

@@ -180,7 +180,8 @@ impl ColumnBuilder {
 
     /// Takes the rows so far.
     pub fn finish(&mut self) -> Result<ArrayRef> {
-        let (ty, nulls) = (self.data_type.clone(), self.nulls.finish());
+        let ty = self.data_type.clone();
+        let nulls = self.nulls.finish();
         let offsets = OffsetBuffer::new(take(&mut self.ends).into());
         self.ends.push(0);
         Ok(match &mut self.values {

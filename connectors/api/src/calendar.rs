@@ -14,7 +14,8 @@ const DAYS_FROM_YEAR_0_MARCH_TO_1970: i64 = 719_468;
 #[inline]
 pub fn civil_from_days(days: i64) -> (i64, i64, i64) {
     let days = days + DAYS_FROM_YEAR_0_MARCH_TO_1970;
-    let (cycle, day_of_cycle) = (days.div_euclid(DAYS_PER_400_YEARS), days.rem_euclid(DAYS_PER_400_YEARS));
+    let cycle = days.div_euclid(DAYS_PER_400_YEARS);
+    let day_of_cycle = days.rem_euclid(DAYS_PER_400_YEARS);
     let year_of_cycle = (day_of_cycle - day_of_cycle / 1460 + day_of_cycle / 36_524 - day_of_cycle / 146_096) / 365;
     let day_of_year = day_of_cycle - (365 * year_of_cycle + year_of_cycle / 4 - year_of_cycle / 100);
     let months_since_march = (5 * day_of_year + 2) / 153;
@@ -26,7 +27,8 @@ pub fn civil_from_days(days: i64) -> (i64, i64, i64) {
 #[inline]
 pub fn days_from_civil(year: i64, month: i64, day: i64) -> i64 {
     let year = year - i64::from(month <= 2);
-    let (cycle, year_of_cycle) = (year.div_euclid(400), year.rem_euclid(400));
+    let cycle = year.div_euclid(400);
+    let year_of_cycle = year.rem_euclid(400);
     let day_of_year = (153 * ((month + 9) % 12) + 2) / 5 + day - 1;
     let day_of_cycle = year_of_cycle * 365 + year_of_cycle / 4 - year_of_cycle / 100 + day_of_year;
     cycle * DAYS_PER_400_YEARS + day_of_cycle - DAYS_FROM_YEAR_0_MARCH_TO_1970
@@ -54,7 +56,8 @@ pub fn parse_time(text: &[u8]) -> Option<i64> {
         [b':', s, t, b'.', fraction @ ..] if (1..=9).contains(&fraction.len()) => (number(&[*s, *t])?, fraction),
         _ => return None,
     };
-    let (hour, minute) = (number(&[*g, *h])?, number(&[*m, *n])?);
+    let hour = number(&[*g, *h])?;
+    let minute = number(&[*m, *n])?;
     let micros = number(fraction)? * NANOS_PER_DIGIT[fraction.len()] / 1000;
     (hour < 24 && minute < 60 && second < 60)
         .then_some(((hour * 60 + minute) * 60 + second) * MICROS_PER_SECOND + micros)
@@ -68,8 +71,8 @@ pub fn parse_offset(text: &[u8]) -> Option<i64> {
         [sign, g, h, m, n] | [sign, g, h, b':', m, n] => (sign, [g, h], [m, n]),
         _ => return None,
     };
-    let (hours, minutes) =
-        (number(&hours).filter(|hours| *hours <= 18)?, number(&minutes).filter(|minutes| *minutes < 60)?);
+    let hours = number(&hours).filter(|hours| *hours <= 18)?;
+    let minutes = number(&minutes).filter(|minutes| *minutes < 60)?;
     let micros = (hours * 60 + minutes) * 60 * MICROS_PER_SECOND;
     match sign {
         b'+' => Some(micros),
@@ -103,7 +106,9 @@ mod tests {
     fn the_calendar_agrees_with_chrono() {
         for days in (-2_500_000..4_000_000).step_by(13) {
             let expected = NaiveDate::from_epoch_days(days).unwrap();
-            let (year, month, day) = (expected.year().into(), expected.month().into(), expected.day().into());
+            let year = expected.year().into();
+            let month = expected.month().into();
+            let day = expected.day().into();
             assert_eq!(civil_from_days(days.into()), (year, month, day));
             assert_eq!(days_from_civil(year, month, day), i64::from(days));
         }

@@ -26,7 +26,10 @@ pub fn parse_scaled(text: &str, scale: u8) -> Option<Scaled> {
     }
     // How many digits stand before the cut.
     let mut wanted = whole.len() as i64 + i64::from(exponent) + i64::from(scale);
-    let (mut unscaled, mut significant, mut is_exact, mut rounds_up) = (0i128, 0, true, false);
+    let mut unscaled = 0i128;
+    let mut significant = 0;
+    let mut is_exact = true;
+    let mut rounds_up = false;
     for digit in whole.bytes().chain(fraction.bytes()).map(|byte| byte.wrapping_sub(b'0')) {
         if digit > 9 {
             return None;
@@ -49,7 +52,8 @@ pub fn parse_scaled(text: &str, scale: u8) -> Option<Scaled> {
 #[inline]
 pub fn parse_short(text: &[u8], scale: u8) -> Option<i64> {
     let (sign, digits) = text.strip_prefix(b"-").map_or((1, text), |rest| (-1, rest));
-    let (mut unscaled, mut point) = (0i64, None);
+    let mut unscaled = 0i64;
+    let mut point = None;
     for (index, &byte) in digits.iter().enumerate() {
         match byte {
             b'0'..=b'9' => unscaled = unscaled.wrapping_mul(10).wrapping_add((byte - b'0').into()),
@@ -63,7 +67,8 @@ pub fn parse_short(text: &[u8], scale: u8) -> Option<i64> {
 }
 
 const POWERS: [u128; MOST_DIGITS as usize + 1] = {
-    let (mut powers, mut index) = ([1; MOST_DIGITS as usize + 1], 1);
+    let mut powers = [1; MOST_DIGITS as usize + 1];
+    let mut index = 1;
     while index < powers.len() {
         powers[index] = 10 * powers[index - 1];
         index += 1;

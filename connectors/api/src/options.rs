@@ -302,7 +302,8 @@ impl<'a> Options<'a> {
 
     /// The keys that `read` asks for.
     pub fn describe(read: impl FnOnce(&mut Options)) -> Vec<Key> {
-        let (node, mut problems) = (Node { place: Place { line: 1, column: 1 }, value: Value::Empty }, Vec::new());
+        let node = Node { place: Place { line: 1, column: 1 }, value: Value::Empty };
+        let mut problems = Vec::new();
         let mut options = Options::new("", &node, Path::new(""), &mut problems);
         read(&mut options);
         options.finish()

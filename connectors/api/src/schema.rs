@@ -169,7 +169,8 @@ impl ColumnType {
             (Date | Timestamp, TimestampTz) | (TimestampTz, Date | Timestamp) => TimestampTz,
             (Date, Timestamp) | (Timestamp, Date) => Timestamp,
             (a, b) => {
-                let (a, b) = (a.digits()?, b.digits()?);
+                let a = a.digits()?;
+                let b = b.digits()?;
                 let whole = a.0.max(b.0);
                 let scale = a.1.max(b.1).min(38 - whole);
                 Self::Decimal { precision: whole + scale, scale }

@@ -111,7 +111,8 @@ pub fn parse_decimal(text: &[u8], scale: u8) -> Option<i128> {
 fn parse_long_decimal(text: &[u8], scale: u8) -> Option<i128> {
     let (is_negative, text) = text.strip_prefix(b"-").map_or((false, text), |rest| (true, rest));
     let point = text.iter().position(|&byte| byte == b'.').unwrap_or(text.len());
-    let (whole, fraction) = (&text[..point], text.get(point + 1..).unwrap_or_default());
+    let whole = &text[..point];
+    let fraction = text.get(point + 1..).unwrap_or_default();
     let padding = usize::from(scale).checked_sub(fraction.len())?;
     // A 0 before the point does not count as a digit.
     if whole.is_empty() || usize::from(whole != b"0") * whole.len() + usize::from(scale) > 38 {
@@ -132,7 +133,8 @@ pub fn date(days: i32, out: &mut Vec<u8>) {
 
 /// `08:15:00`, with as many digits of a fraction as it needs. MySQL's may be negative, and have hundreds of hours.
 pub fn time(micros: i64, out: &mut Vec<u8>) {
-    let (seconds, fraction) = ((micros / 1_000_000).abs(), (micros % 1_000_000).abs());
+    let seconds = (micros / 1_000_000).abs();
+    let fraction = (micros % 1_000_000).abs();
     if micros < 0 {
         out.push(b'-');
     }

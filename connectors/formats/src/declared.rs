@@ -30,11 +30,13 @@ impl DeclaredTable {
         ];
         let (format, is_avro) =
             options.choice("format", &formats[..2 + usize::from(is_topic)]).unwrap_or((Json, false));
-        let (schema, names) = (read_schema(options), is_topic.then(|| options.words(KEY_FIELDS)).flatten());
+        let schema = read_schema(options);
+        let names = is_topic.then(|| options.words(KEY_FIELDS)).flatten();
         if names.is_some() && is_avro {
             options.report(KEY_FIELDS, Problem::error("`key.fields` does not go with Avro keys").fix("remove it"));
         }
-        let (schema, names) = (schema?, names.unwrap_or_default());
+        let schema = schema?;
+        let names = names.unwrap_or_default();
         let key_fields = positions(options, KEY_FIELDS, names.iter().flat_map(|name| name.split(';')), &schema)?;
         Some(Self { schema, format, is_avro, key_fields })
     }
@@ -90,7 +92,8 @@ fn positions<'a>(
     schema: &TableSchema,
 ) -> Option<Vec<usize>> {
     let position = |name: &str| {
-        let (name, names) = (name.trim().trim_matches('`'), schema.names());
+        let name = name.trim().trim_matches('`');
+        let names = schema.names();
         if schema.position(name).is_none() {
             let problem = Problem::error(format!("unknown column `{name}` in `{key}`")).about(name);
             options.report(key, problem.fix(did_you_mean(name, names)));

@@ -124,7 +124,8 @@ impl<'a> ValueWriter<'a> {
             }
             Values::Array(_, spellings, _) if spellings.is_valid(row) => string(spellings.value(row), out),
             Values::Array(lists, _, element) => {
-                let (start, end) = (lists.value_offsets()[row], lists.value_offsets()[row + 1]);
+                let start = lists.value_offsets()[row];
+                let end = lists.value_offsets()[row + 1];
                 out.push(b'[');
                 for index in start..end {
                     if index > start {

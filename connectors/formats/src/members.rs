@@ -59,7 +59,8 @@ impl Members {
         let object = object.trim_end_matches([' ', '\r', '\n']);
         let bytes = object.as_bytes();
         let past_space = |at: usize| at + usize::from(bytes.get(at) == Some(&b' '));
-        let (mut at, mut next) = (usize::from(bytes.first() == Some(&b'{')), 0);
+        let mut at = usize::from(bytes.first() == Some(&b'{'));
+        let mut next = 0;
         while at > 0 {
             let column = if let Some(label) = self.labels.get(next).filter(|label| bytes[at..].starts_with(label)) {
                 at += label.len();
@@ -182,12 +183,13 @@ mod tests {
             r#"{"cc": true, "x": [1, {"a": "]"}], "a": "\"\u00e9", "b": 0e-1}"#,
             r#"{"b":false,"a":0,"c":"12345678"}"#,
         ];
-        let (mut random, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut accepted = 0;
         for round in 0..60_000 {
             let mut text: Vec<char> = samples[round % 3].chars().collect();
             for _ in 0..round / 3 % 3 {
-                let (at, sign) =
-                    (random.usize(..text.len()), random.choice("\"\\{}[]:, \t\n01-.eaAbé".chars().collect::<Vec<_>>()));
+                let at = random.usize(..text.len());
+                let sign = random.choice("\"\\{}[]:, \t\n01-.eaAbé".chars().collect::<Vec<_>>());
                 text.splice(at..at + random.usize(0..2), sign.filter(|_| random.u8(0..4) > 0));
             }
             let (text, mut cells): (String, Cells) = (text.into_iter().collect(), smallvec![None; 3]);

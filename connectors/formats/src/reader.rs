@@ -233,7 +233,8 @@ impl RecordReader {
     /// A misspelt column would otherwise be NULL without a word.
     pub fn name_unseen_columns(&mut self) {
         for index in std::mem::take(&mut self.unseen).into_iter().filter(|_| self.records > 0) {
-            let (name, id) = (&self.schema.columns[index].name, &self.schema.id);
+            let name = &self.schema.columns[index].name;
+            let id = &self.schema.id;
             tracing::warn!("no record of {id} so far has a field `{name}`, so that column is NULL");
         }
     }

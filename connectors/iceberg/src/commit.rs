@@ -203,10 +203,13 @@ impl Committer {
         if metadata.format_version() == FormatVersion::V1 {
             return Err(Error::fatal("it has format version 1, which has no deletes"));
         }
-        let (mut properties, mut ended) = (HashMap::from([(MARKER_PROPERTY.to_owned(), marker.encode())]), Vec::new());
-        let (mut works, mut revision) = (Vec::new(), Revision::default());
+        let mut properties = HashMap::from([(MARKER_PROPERTY.to_owned(), marker.encode())]);
+        let mut ended = Vec::new();
+        let mut works = Vec::new();
+        let mut revision = Revision::default();
         for (share, pending) in state.pending() {
-            let (tag, effects) = (state.tag(share), pending.effects);
+            let tag = state.tag(share);
+            let effects = pending.effects;
             let property = recopy_property(tag.as_deref());
             let recopy_after = match effects.starts_recopy {
                 true => Some(metadata.last_sequence_number()),
@@ -231,7 +234,9 @@ impl Committer {
         }
 
         let owners = Owners((1..=state.others.len()).filter_map(|share| Some((state.tag(share)?, share))).collect());
-        let (manifests, mut live, mut shares) = (listing::manifests(table).await?, Vec::new(), Vec::new());
+        let manifests = listing::manifests(table).await?;
+        let mut live = Vec::new();
+        let mut shares = Vec::new();
         let empties = works.iter().any(|work| work.pending.effects.empties);
         let mut is_stale = self.is_stale && !empties;
         for work in works.iter().filter(|work| work.pending.removals.is_some() || work.obsolete.is_some()) {

@@ -28,7 +28,8 @@ pub struct IcebergConfig {
 
 impl IcebergConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
-        let (catalog, settings) = (CatalogConfig::read(options), Settings::read(options, pipeline).into());
+        let catalog = CatalogConfig::read(options);
+        let settings = Settings::read(options, pipeline).into();
         options.ignore(&["job.id.prefix", "sink.compaction.commit.parallelism"]);
         options.refuse(&["hadoop.conf."]);
         Self { place: options.place("catalog.properties.warehouse"), catalog, settings }

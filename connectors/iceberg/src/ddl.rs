@@ -18,7 +18,8 @@ const ENCRYPTION_KEY: &str = "encryption.key-id";
 
 /// What makes a table the pipeline's own.
 fn own_properties(settings: &Settings, lineage: Uuid, field_ids: &FieldIds) -> Result<HashMap<String, String>> {
-    let (pipeline, position) = (settings.pipeline.clone(), serde_json::Value::Null);
+    let pipeline = settings.pipeline.clone();
+    let position = serde_json::Value::Null;
     let marker = Marker { version: Marker::VERSION, pipeline, lineage, checkpoint: 0, position, basis: None };
     let properties = [(MARKER_PROPERTY, marker.encode()), (FIELDS_PROPERTY, serde_json::to_string(field_ids)?)];
     let properties =
@@ -59,7 +60,9 @@ pub async fn provide(catalog: &dyn Catalog, planned: &SinkTable, settings: &Sett
 
 /// The fields of a table that someone else has made, if it is empty and has just the planned columns.
 pub fn match_fields(table: &Table, planned: &SinkTable) -> Result<FieldIds, Problem> {
-    let (metadata, mut faults, mut field_ids) = (table.metadata(), Vec::new(), FieldIds::new());
+    let metadata = table.metadata();
+    let mut faults = Vec::new();
+    let mut field_ids = FieldIds::new();
     let rows =
         metadata.current_snapshot().map(|snapshot| snapshot.summary().additional_properties.get("total-records"));
     faults.extend(rows.is_some_and(|rows| rows.is_none_or(|rows| rows != "0")).then(|| "it has rows".to_owned()));
@@ -123,7 +126,8 @@ pub fn alteration(table: &Table, planned: &SinkTable, settings: &Settings) -> Re
     if let Some(lost) = sources.into_iter().find(|field| schema.field_by_id(field.source_id).is_none()) {
         return Err(partition_lost(&table.id, &lost.name));
     }
-    let (mut edit, mut parts) = (table.edit(), Vec::new());
+    let mut edit = table.edit();
+    let mut parts = Vec::new();
     let identifiers = |schema: &Schema| schema.identifier_field_ids().collect::<BTreeSet<_>>();
     let is_same_schema =
         schema.as_struct() == existing.schema.as_struct() && identifiers(&schema) == identifiers(existing.schema);
@@ -131,7 +135,8 @@ pub fn alteration(table: &Table, planned: &SinkTable, settings: &Settings) -> Re
         let names = |schema: &Schema| {
             schema.as_struct().fields().iter().map(|field| field.name.clone()).collect::<BTreeSet<_>>()
         };
-        let (old, new) = (names(existing.schema), names(&schema));
+        let old = names(existing.schema);
+        let new = names(&schema);
         parts.extend(
             new.difference(&old)
                 .map(|name| format!("add {name}"))

@@ -41,7 +41,8 @@ pub fn spell(batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
 }
 
 pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visit<'_, HeldRow>) -> Result<()> {
-    let (mut listing, mut deletes) = (Listing::default(), Deletes::default());
+    let mut listing = Listing::default();
+    let mut deletes = Deletes::default();
     let live = listing.live_files(table, &listing::manifests(table).await?, None).await?;
     deletes.load(table, &live).await?;
     // A column that the table lacks reads as NULL.
@@ -55,10 +56,10 @@ pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visit<'_, Hel
     };
     let fields: Vec<_> = schema.columns.iter().map(field).collect();
     for file in live.iter().filter(|file| file.is_data()) {
-        let (deleted, first_version) =
-            (deletes.positions.get(&file.path), xxhash_rust::xxh3::xxh3_64(file.path.as_bytes()));
-        let (mut batches, mut positions) =
-            (crate::parquet_reader::read_fields(table.inner.file_io(), &file.path, fields.clone()).await?, 0..);
+        let deleted = deletes.positions.get(&file.path);
+        let first_version = xxhash_rust::xxh3::xxh3_64(file.path.as_bytes());
+        let mut batches = crate::parquet_reader::read_fields(table.inner.file_io(), &file.path, fields.clone()).await?;
+        let mut positions = 0..;
         while let Some(arrays) = batches.next().await.transpose()? {
             for (row, position) in (0..arrays[0].len()).zip(&mut positions) {
                 let effect =

@@ -48,7 +48,9 @@ impl FileIndex {
         let (mut file, path) = tempfile::NamedTempFile::new_in(cache).map_err(failed)?.into_parts();
         let fields = identity.fields.iter().copied().zip(types.iter().cloned()).collect();
         let mut batches = crate::parquet_reader::read_fields(file_io, data_file, fields).await?;
-        let (mut runs, mut entries, mut is_read) = (Vec::<Run>::new(), Vec::<(Digest, u32)>::new(), false);
+        let mut runs = Vec::<Run>::new();
+        let mut entries = Vec::<(Digest, u32)>::new();
+        let mut is_read = false;
         while !is_read {
             match batches.next().await.transpose()? {
                 Some(columns) => {
@@ -73,7 +75,8 @@ impl FileIndex {
         let file = File::open(&self.path).map_err(failed)?;
         let mut bytes = vec![0; BLOCK_ENTRIES * ENTRY_BYTES];
         for run in &self.runs {
-            let (mut next, mut block) = (wanted.partition_point(|digest| *digest < run.first), 0);
+            let mut next = wanted.partition_point(|digest| *digest < run.first);
+            let mut block = 0;
             while let Some(digest) = wanted.get(next) {
                 block += run.block_ends[block..].partition_point(|end| end < digest);
                 if block == run.block_ends.len() {
@@ -103,7 +106,8 @@ impl FileIndex {
 fn write_run(file: &mut File, entries: &mut [(Digest, u32)], first_row: u64) -> std::io::Result<Run> {
     // The stable sort is quick on what is mostly in order already, as a snapshot's rows are.
     entries.sort();
-    let (mut block_ends, mut bytes) = (Vec::new(), Vec::new());
+    let mut block_ends = Vec::new();
+    let mut bytes = Vec::new();
     for block in entries.chunks(BLOCK_ENTRIES) {
         bytes.clear();
         for (digest, row) in block {

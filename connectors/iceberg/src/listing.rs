@@ -100,11 +100,9 @@ pub async fn manifests(table: &Table) -> Result<Vec<ManifestFile>> {
 
 /// Its live entries. Their partitions have today's types, although a column may have been widened since.
 pub async fn live_entries(table: &Table, manifest: &ManifestFile) -> Result<Vec<ManifestEntry>> {
-    let (read, schema, id) = (
-        table.inner.manifest_reader().read(manifest).await.or_fatal()?,
-        table.metadata().current_schema(),
-        manifest.partition_spec_id,
-    );
+    let read = table.inner.manifest_reader().read(manifest).await.or_fatal()?;
+    let schema = table.metadata().current_schema();
+    let id = manifest.partition_spec_id;
     let then = read.metadata().partition_spec().partition_type(read.metadata().schema()).or_fatal()?;
     let now = crate::avro_names::safe_spec(crate::snapshot::spec(table.metadata(), id)?)?
         .partition_type(schema)

@@ -41,7 +41,8 @@ pub struct ParquetFile {
 
 impl ParquetFile {
     pub fn new(home: &Home, path: &str, schema: SchemaRef) -> Self {
-        let (home, path) = (home.clone(), path.to_owned());
+        let home = home.clone();
+        let path = path.to_owned();
         Self { home, path, writer: None, large_columns: Vec::new(), schema, unbounded: HashSet::new() }
     }
 

@@ -20,7 +20,8 @@ fn parse(term: &str, schema: &Schema) -> Result<(String, String, Transform)> {
     let call =
         term.strip_suffix(')').and_then(|call| call.split_once('(')).filter(|_| schema.field_by_name(term).is_none());
     let Some((function, column)) = call else { return Ok((term.to_owned(), term.to_owned(), Transform::Identity)) };
-    let (function, column) = (function.trim().to_lowercase(), column.trim());
+    let function = function.trim().to_lowercase();
+    let column = column.trim();
     let transform = function
         .parse()
         .ok()
@@ -124,7 +125,8 @@ impl Partitioner {
 /// Applies removals to the rows that were buffered with them, since splitting those rows loses their order. A removal's
 /// `rows_before` counts among `rows`. Returns whether each row is kept, and the removals that older rows must still face.
 pub fn cancel(rows: &[Digest], removals: &[Removal], is_key: bool) -> (Vec<bool>, Vec<Digest>) {
-    let (mut is_kept, mut remaining) = (vec![true; rows.len()], Vec::new());
+    let mut is_kept = vec![true; rows.len()];
+    let mut remaining = Vec::new();
     let (mut live, mut seen) = (HashMap::<Digest, Vec<usize>>::new(), 0);
     for removal in removals {
         while (seen as u64) < removal.rows_before {

@@ -57,7 +57,8 @@ impl Resolver {
         let paths: HashSet<&String> = candidates.iter().map(|candidate| &candidate.file.path).collect();
         self.indexes.retain(|path, _| paths.contains(path));
 
-        let (mut positions, mut unmatched) = (Positions::new(), 0);
+        let mut positions = Positions::new();
+        let mut unmatched = 0;
         let mut reader = RemovalsReader::open(table.inner.file_io(), removals).await?;
         while let Some(part) = reader.next().await? {
             let mut wanted = Wanted::new(part, self.identity.is_key);
@@ -104,7 +105,8 @@ impl Resolver {
             let index = FileIndex::build(table.inner.file_io(), path, &self.identity, &types, &self.cache).await?;
             self.indexes.insert(path.clone(), index);
         }
-        let (earlier, mut hits) = ([deleted.get(path), positions.get(path)], Vec::new());
+        let earlier = [deleted.get(path), positions.get(path)];
+        let mut hits = Vec::new();
         let Wanted { digests, claims, in_mixed_files } = wanted;
         self.indexes[path].find(&digests[start..end], |index, position| {
             let is_live = !earlier.iter().flatten().any(|deleted| deleted.contains(position));
@@ -143,7 +145,9 @@ struct Claims {
 impl Wanted {
     fn new(mut removals: Vec<Removal>, takes_all: bool) -> Self {
         removals.sort_unstable();
-        let (mut digests, mut groups, mut end) = (Vec::new(), Vec::new(), 0);
+        let mut digests = Vec::new();
+        let mut groups = Vec::new();
+        let mut end = 0;
         for group in removals.chunk_by(|a, b| a.digest == b.digest) {
             digests.push(group[0].digest);
             groups.push(end..end + group.len() as u32);

@@ -46,7 +46,8 @@ pub async fn adopt(
     saved: &serde_json::Value,
     may_keep_rows: bool,
 ) -> Result<(Vec<Marker>, serde_json::Value)> {
-    let (mut markers, mut adopted) = (Vec::new(), Vec::new());
+    let mut markers = Vec::new();
+    let mut adopted = Vec::new();
     for mut state in states(saved)? {
         if state.settle() {
             let (_, marker) = load(catalog, &state).await?;
@@ -68,7 +69,8 @@ pub async fn inherit(
     lineage: Uuid,
     cache: &Path,
 ) -> Result<serde_json::Value> {
-    let (formers, mut inherited) = (formers.iter().map(|saved| states(saved)).collect::<Result<Vec<_>>>()?, Vec::new());
+    let formers = formers.iter().map(|saved| states(saved)).collect::<Result<Vec<_>>>()?;
+    let mut inherited = Vec::new();
     for mut state in formers.into_iter().flatten().filter(|state| tables.contains(&state.table)) {
         let outcome = Committer::new(catalog.clone(), cache.to_owned()).commit(&state).await?;
         outcome.map_err(|mismatch| {
@@ -133,7 +135,8 @@ pub async fn pin(catalog: &dyn Catalog, saved: &serde_json::Value) -> Result<()>
     for state in states.iter().filter(|state| state.checkpoint > 0) {
         let mut attempts = 0..20;
         loop {
-            let (table, name) = (load(catalog, state).await?.0, pin_name(state.checkpoint));
+            let table = load(catalog, state).await?.0;
+            let name = pin_name(state.checkpoint);
             let edit = match snapshot_at(&table, state.checkpoint)? {
                 Some(snapshot) => table.edit().set_ref(
                     &name,
@@ -154,15 +157,16 @@ pub async fn pin(catalog: &dyn Catalog, saved: &serde_json::Value) -> Result<()>
 
 /// The last snapshot before the first that came after `checkpoint`.
 fn snapshot_at(table: &Table, checkpoint: u64) -> Result<Option<&SnapshotRef>> {
-    let (metadata, pin) = (table.metadata(), pin_name(checkpoint));
+    let metadata = table.metadata();
+    let pin = pin_name(checkpoint);
     if metadata.snapshot_for_ref(&pin).is_some() || table.property(&pin).is_some() {
         return Ok(metadata.snapshot_for_ref(&pin));
     }
     let has_later = table.marker().ok().is_none_or(|marker| marker.checkpoint > checkpoint);
     let expired =
         || Error::fatal(format!("the snapshot that Iceberg table {} had at the savepoint has expired", table.id));
-    let (mut target, mut next) =
-        (metadata.current_snapshot(), metadata.current_snapshot().filter(|_| checkpoint > 0 && has_later));
+    let mut target = metadata.current_snapshot();
+    let mut next = metadata.current_snapshot().filter(|_| checkpoint > 0 && has_later);
     while let Some(snapshot) = next {
         let own =
             snapshot.summary().additional_properties.get(CHECKPOINT_SUMMARY).and_then(|id| id.parse::<u64>().ok());
@@ -196,7 +200,8 @@ async fn roll_back(catalog: &dyn Catalog, table: &Table, marker: Marker, checkpo
     }
     undone.push((checkpoint, marker.checkpoint));
     let marker = Marker { checkpoint, position: serde_json::Value::Null, basis: None, ..marker };
-    let (mut edit, mut properties) = (table.edit(), HashMap::from([(MARKER_PROPERTY.to_owned(), marker.encode())]));
+    let mut edit = table.edit();
+    let mut properties = HashMap::from([(MARKER_PROPERTY.to_owned(), marker.encode())]);
     properties.insert(UNDONE_PROPERTY.to_owned(), serde_json::to_string(&undone)?);
     let last_change = target.map_or(0, |snapshot| snapshot.sequence_number());
     properties.insert(LAST_CHANGE_PROPERTY.to_owned(), last_change.to_string());

@@ -104,7 +104,9 @@ pub fn derive(table: &TableSchema, existing: Option<&Existing>) -> Result<(Schem
                 NestedField::optional(last_id, "", field_type(&column.ty, &mut last_id))
             }
             (Some(_), None) => {
-                let (id, name, ty) = (&table.id, &column.name, &column.ty);
+                let id = &table.id;
+                let name = &column.name;
+                let ty = &column.ty;
                 return Err(Error::fatal(format!(
                     "Iceberg cannot change column {name} to {ty}. `pipeline resnapshot FILE {id}` lets the next run replace \
                      the column and fill it again"
@@ -152,9 +154,8 @@ pub fn with_valid_dates(batch: &ChangeBatch, has_warned: &mut bool) -> Result<Re
                 )
             }
             ColumnType::Timestamp | ColumnType::TimestampTz => {
-                let (times, is_invalid) = (array.as_primitive::<TimestampMicrosecondType>(), |micros: i64| {
-                    is_invalid(micros.div_euclid(MICROS_PER_DAY))
-                });
+                let times = array.as_primitive::<TimestampMicrosecondType>();
+                let is_invalid = |micros: i64| is_invalid(micros.div_euclid(MICROS_PER_DAY));
                 let Some(row) = times.values().iter().position(|micros| is_invalid(*micros)) else { continue };
                 let replace =
                     |micros| if is_invalid(micros) { i64::from(STAND_IN_DAY) * MICROS_PER_DAY } else { micros };
@@ -163,7 +164,8 @@ pub fn with_valid_dates(batch: &ChangeBatch, has_warned: &mut bool) -> Result<Re
             _ => continue,
         };
         if !std::mem::replace(has_warned, true) {
-            let (place, value) = (batch.describe_row(row), text::value(&column.ty, array, row));
+            let place = batch.describe_row(row);
+            let value = text::value(&column.ty, array, row);
             tracing::warn!(
                 "{place}, column {}: Iceberg has no date {value}, and gets 0001-01-01 for this and any like it. \
                  The source's `text-columns` keeps them as they are",

@@ -31,7 +31,8 @@ pub struct Settings {
 
 impl Settings {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
-        let (version, mut properties) = ("table.properties.format-version", BTreeMap::new());
+        let version = "table.properties.format-version";
+        let mut properties = BTreeMap::new();
         for key in options.keys_with_prefix(PREFIX).into_iter().filter(|key| *key != version) {
             let name = &key[PREFIX.len()..];
             let value = match name {

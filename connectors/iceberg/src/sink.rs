@@ -84,7 +84,8 @@ pub fn refusal(id: &TableId, mismatch: &Mismatch) -> Error {
 }
 
 fn chore(state: &TableState, committer: &Arc<Mutex<Committer>>, due: Option<SystemTime>) -> Chore {
-    let (table, is_merged) = (state.table.clone(), !state.others.is_empty());
+    let table = state.table.clone();
+    let is_merged = !state.others.is_empty();
     Chore { table, uuid: state.uuid, is_merged, due, committer: committer.clone() }
 }
 
@@ -123,7 +124,8 @@ impl IcebergSink {
     }
 
     async fn start_table(&mut self, planned: &SinkTable, lineage: Uuid) -> Result<()> {
-        let (id, known) = (&planned.schema.id, self.tables.get(&planned.schema.id));
+        let id = &planned.schema.id;
+        let known = self.tables.get(&planned.schema.id);
         if known.and_then(|known| known.planned.as_ref()) == Some(&SinkTable { is_renewed: false, ..planned.clone() }) {
             return Ok(());
         }
@@ -207,7 +209,8 @@ impl IcebergSink {
             event
         };
         let (index, writer) = writers.get_mut(origin).ok_or_else(unplanned)?;
-        let (is_merged, share) = (!state.others.is_empty(), state.share_mut(*index));
+        let is_merged = !state.others.is_empty();
+        let share = state.share_mut(*index);
         self.buffered_bytes -= writer.buffered_bytes();
         // A first copy announces nothing, and neither does a copy that a TRUNCATE ends.
         let is_read =
@@ -360,7 +363,8 @@ impl Sink for IcebergSink {
         self.tables.retain(|_, destination| destination.state.settle());
         self.buffered_bytes = 0;
         self.open_files.clear();
-        let (chores, interval) = (self.upkeep.chores.clone(), self.settings.upkeep_interval as i64);
+        let chores = self.upkeep.chores.clone();
+        let interval = self.settings.upkeep_interval as i64;
         let prepared_at = SystemTime::now();
         let commit = async move {
             for (committer, state) in commits {

@@ -87,7 +87,8 @@ impl Shelf<'_> {
         let (writer, entries) = match &mut self.open {
             Some(open) => open,
             closed => {
-                let (home, metadata) = (self.table.home(), self.table.metadata());
+                let home = self.table.home();
+                let metadata = self.table.metadata();
                 let output = home.io.new_output(home.new_path("metadata", "avro")).or_fatal()?;
                 let builder = ManifestWriterBuilder::new(
                     output,
@@ -123,7 +124,8 @@ impl Shelf<'_> {
         summary: &mut SnapshotSummaryCollector,
     ) -> Result<()> {
         for entry in live_entries(self.table, manifest).await? {
-            let (file, numbers) = (entry.data_file().clone(), entry.snapshot_id().zip(entry.sequence_number()));
+            let file = entry.data_file().clone();
+            let numbers = entry.snapshot_id().zip(entry.sequence_number());
             let (snapshot, sequence) =
                 numbers.ok_or_else(|| Error::fatal(format!("{} is damaged", manifest.manifest_path)))?;
             if removed.contains(&entry_id(&file)) {
@@ -154,8 +156,9 @@ pub async fn write(
         return Ok(None);
     }
     let (metadata, (high, low)) = (table.metadata(), Uuid::new_v4().as_u64_pair());
-    let (id, mut summary, holders) =
-        (((high ^ low) >> 1) as i64, SnapshotSummaryCollector::default(), listing.holders(&revision.removed));
+    let id = ((high ^ low) >> 1) as i64;
+    let mut summary = SnapshotSummaryCollector::default();
+    let holders = listing.holders(&revision.removed);
     let (mut kinds, mut listed) = (BTreeMap::<_, (Vec<ManifestFile>, Vec<&Added>)>::new(), Vec::new());
     for manifest in manifests.into_iter().filter(|manifest| manifest.has_added_files() || manifest.has_existing_files())
     {
@@ -207,9 +210,11 @@ fn no_partitions() -> PartitionSpecRef {
 }
 
 async fn write_list(table: &Table, id: i64, manifests: Vec<ManifestFile>, mut summary: Summary) -> Result<Snapshot> {
-    let (metadata, home) = (table.metadata(), table.home());
-    let (parent, sequence, first_row) =
-        (metadata.current_snapshot(), metadata.next_sequence_number(), metadata.next_row_id());
+    let metadata = table.metadata();
+    let home = table.home();
+    let parent = metadata.current_snapshot();
+    let sequence = metadata.next_sequence_number();
+    let first_row = metadata.next_row_id();
     let path = home.new_path("metadata", "list.avro");
     let output = home.io.new_output(&path).or_fatal()?.writer().await.or_fatal()?;
     let mut list = match metadata.format_version() {

@@ -33,10 +33,13 @@ pub async fn read(home: &Home, path: &str, span: std::ops::Range<u64>) -> Result
 
 /// One file for all, and an entry for each with its partition spec.
 pub async fn write(home: &Home, vectors: &[(&ListedFile, RoaringTreemap)]) -> Result<Vec<(i32, DataFile)>> {
-    let (path, mut bytes, mut spans, mut blobs) =
-        (home.new_data_path(None, "puffin"), FILE_MAGIC.to_vec(), Vec::new(), Vec::new());
+    let path = home.new_data_path(None, "puffin");
+    let mut bytes = FILE_MAGIC.to_vec();
+    let mut spans = Vec::new();
+    let mut blobs = Vec::new();
     for (file, rows) in vectors {
-        let (offset, blob) = (bytes.len(), encode(rows)?);
+        let offset = bytes.len();
+        let blob = encode(rows)?;
         let properties = json!({"referenced-data-file": file.path, "cardinality": rows.len().to_string()});
         blobs.push(json!({"type": "deletion-vector-v1", "fields": [RESERVED_FIELD_ID_POS], "snapshot-id": -1, "sequence-number": -1,
                           "offset": offset, "length": blob.len(), "properties": properties}));

@@ -98,14 +98,15 @@ impl TableWriter {
 
     /// With `replaces`, in a table with a key, a read or an insert also removes the row with its key.
     pub async fn write(&mut self, batch: &ChangeBatch, replaces: bool) -> Result<()> {
-        let (replaces, rows) =
-            (replaces && self.identity.is_key, schema::with_valid_dates(batch, &mut self.has_invalid_dates)?);
+        let replaces = replaces && self.identity.is_key;
+        let rows = schema::with_valid_dates(batch, &mut self.has_invalid_dates)?;
         let removes = |op| replaces || matches!(op, Op::Update | Op::Delete);
         if replaces
             || matches!(&batch.changes, Changes::Logged(changes) if changes.iter().any(|change| removes(change.op)))
         {
             let columns: Vec<_> = self.identity_columns.iter().map(|&index| rows.column(index).clone()).collect();
-            let (digests, mut rows_before) = (self.identity.digests(&columns)?, self.buffered_rows);
+            let digests = self.identity.digests(&columns)?;
+            let mut rows_before = self.buffered_rows;
             for change in batch.iter() {
                 if removes(change.op) {
                     let row = change.old.map_or(change.key_row(), |old| old as usize);

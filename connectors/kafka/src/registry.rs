@@ -34,7 +34,8 @@ impl RegistryConfig {
             });
             url.ok_or_else(|| format!("write an http or https address, and put its login in `{LOGIN}`"))
         };
-        let (url, login) = (options.parsed(URL, pipeline_api::KeyKind::Text, parse), options.secret(LOGIN));
+        let url = options.parsed(URL, pipeline_api::KeyKind::Text, parse);
+        let login = options.secret(LOGIN);
         Some(Self { url: url.filter(|_| is_needed)?, login })
     }
 }
@@ -120,7 +121,8 @@ impl Registry {
     /// For a source, which reads without awaiting.
     pub fn schema(&mut self, id: u32) -> Result<Option<Arc<AvroSchema>>> {
         if !self.schemas.contains_key(&id) {
-            let (number, runtime) = (id.to_string(), tokio::runtime::Handle::current());
+            let number = id.to_string();
+            let runtime = tokio::runtime::Handle::current();
             let (status, answer) = tokio::task::block_in_place(|| {
                 runtime.block_on(self.call(Method::GET, &["schemas", "ids", &number], None))
             })?;

@@ -34,8 +34,8 @@ impl FileConfig {
         let tables = options.require("tables", "[{name: orders, path: orders.jsonl, columns: id BIGINT}]").blocks(
             "tables",
             |options| {
-                let (declared, path) =
-                    (DeclaredTable::read(options, false), options.require("path", "orders.jsonl").path("path"));
+                let declared = DeclaredTable::read(options, false);
+                let path = options.require("path", "orders.jsonl").path("path");
                 Some(FileTable { declared: declared?, path: path.unwrap_or_default(), place: options.place("path") })
             },
         );
@@ -139,8 +139,8 @@ impl Source for FileSource {
         for file in self.files.iter_mut().filter(|file| !file.has_ended) {
             file.emit(TURN_LINES, &mut self.sequence, output).await?;
         }
-        let (finished, offset) =
-            (self.files.iter().all(|file| file.has_ended), self.files.iter().map(|file| file.position.bytes).sum());
+        let finished = self.files.iter().all(|file| file.has_ended);
+        let offset = self.files.iter().map(|file| file.position.bytes).sum();
         Ok(Step { offset, copying: !finished, caught_up: finished, finished, ..Step::default() })
     }
 

@@ -44,7 +44,9 @@ impl Lines {
 
     /// Emits up to `most` lines. `sequence` counts those of all files.
     pub async fn emit(&mut self, most: usize, sequence: &mut u64, output: &mut dyn Output) -> Result<()> {
-        let (start, time, mut line) = (self.position, now_micros(), Vec::new());
+        let start = self.position;
+        let time = now_micros();
+        let mut line = Vec::new();
         while !self.has_ended
             && self.position.bytes < start.bytes + BATCH_BYTES
             && self.position.lines < start.lines.saturating_add(most as u64)

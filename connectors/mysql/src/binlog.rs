@@ -127,7 +127,9 @@ impl Receiver {
                 tokio::time::timeout(LONGEST_SILENCE, self.stream.next()).await.map_err(silent)?
             }
         };
-        let (mut events, mut bytes, mut next) = (Vec::new(), 0, Some(first));
+        let mut events = Vec::new();
+        let mut bytes = 0;
+        let mut next = Some(first);
         while let Some(item) = next {
             let event = self.check(item)?;
             // An event's own bookkeeping takes more memory than a small one's data.

@@ -143,7 +143,8 @@ impl Capture {
     }
 
     async fn charsets(&mut self, layout: &Layout) -> Result<Vec<Arc<Charset>>> {
-        let (mut session, mut charsets) = (self.reads.session().await?, Vec::new());
+        let mut session = self.reads.session().await?;
+        let mut charsets = Vec::new();
         for column in &layout.columns {
             let collation = match column.storage {
                 Storage::String { collation, .. }

@@ -88,8 +88,11 @@ async fn describe(session: &mut Session, config: &MysqlConfig, database: &str, n
 }
 
 fn table_of(id: TableId, rows: &[ColumnRow], indexes: &[IndexRow], config: &MysqlConfig) -> (Table, Vec<String>) {
-    let (mut columns, mut attributes, mut declared, mut key, mut unreadable) =
-        (Vec::new(), Vec::new(), BTreeMap::new(), Vec::new(), Vec::new());
+    let mut columns = Vec::new();
+    let mut attributes = Vec::new();
+    let mut declared = BTreeMap::new();
+    let mut key = Vec::new();
+    let mut unreadable = Vec::new();
     for (index, (_, name, data_type, sql_type, nullable, is_key, precision, scale, charset, collation)) in
         rows.iter().enumerate()
     {
@@ -113,7 +116,8 @@ fn table_of(id: TableId, rows: &[ColumnRow], indexes: &[IndexRow], config: &Mysq
     let mut candidates =
         indexes.chunk_by(|a, b| a.0 == b.0).filter_map(|index| index.iter().map(position).collect::<Option<Vec<_>>>());
     let key = candidates.find(|ordered| ordered.len() == key.len()).unwrap_or(key.clone());
-    let (last_column_id, schema) = (columns.len() as u32, Arc::new(TableSchema { id, columns, key }));
+    let last_column_id = columns.len() as u32;
+    let schema = Arc::new(TableSchema { id, columns, key });
     (
         Table {
             schema,

@@ -216,7 +216,8 @@ fn day_number(year: i64, month: i64, day: i64) -> Result<i64, &'static str> {
 /// TIME and DATETIME are one big-endian number with a bias: its sign, its first `whole` bytes, and the rest as microseconds.
 fn unpack(bytes: &[u8], whole: usize) -> (bool, i64, i64) {
     let number = big_endian(bytes).wrapping_sub(1 << (8 * bytes.len() - 1)) as i64;
-    let (magnitude, fraction_bytes) = (number.unsigned_abs(), (bytes.len() - whole) as u32);
+    let magnitude = number.unsigned_abs();
+    let fraction_bytes = (bytes.len() - whole) as u32;
     let fraction = (magnitude & ((1 << (8 * fraction_bytes)) - 1)) * 100u64.pow(3 - fraction_bytes);
     (number < 0, (magnitude >> (8 * fraction_bytes)) as i64, fraction as i64)
 }
@@ -232,7 +233,9 @@ fn decimal_groups(
     let counts =
         [whole % 9].into_iter().chain(std::iter::repeat_n(9, usize::from(whole / 9 + scale / 9))).chain([scale % 9]);
     // The first bit is set in a positive number, and a negative one has every bit flipped.
-    let (is_negative, mut reader, mut is_first) = (bytes.first().ok_or(DAMAGED)? & 0x80 == 0, Reader(bytes), true);
+    let is_negative = bytes.first().ok_or(DAMAGED)? & 0x80 == 0;
+    let mut reader = Reader(bytes);
+    let mut is_first = true;
     for digits in counts.filter(|digits| *digits > 0) {
         let stored = reader.take(decimal_bytes(digits)).ok_or(DAMAGED)?;
         let bits = 8 * stored.len();

@@ -102,7 +102,8 @@ fn read_startup(options: &mut Options) -> Startup {
     const MODE: &str = "scan.startup.mode";
     let modes = ["initial", "snapshot", "latest-offset", "earliest-offset", "specific-offset", "timestamp"];
     let mode = options.choice(MODE, &modes.map(|mode| (mode, mode))).unwrap_or("initial");
-    let (file, offset) = (options.text(FILE), options.number(OFFSET, 4..=u32::MAX.into()));
+    let file = options.text(FILE);
+    let offset = options.number(OFFSET, 4..=u32::MAX.into());
     let gtids =
         options.text_where(GTIDS, |text| text.parse::<GtidSet>().is_ok(), "write it as the server shows a GTID set");
     let millis = options.number(TIMESTAMP, 0..=1 << 52);

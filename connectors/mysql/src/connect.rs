@@ -81,9 +81,11 @@ fn tls(login: &Login) -> Result<SslOpts> {
     let Some((cert, key)) = &login.identity else { return Ok(tls) };
     // The client takes an identity in no other form.
     let archive = |certs: &[u8], key: &[u8]| {
-        let (mut certs, mut chain, mut archive) =
-            (X509::stack_from_pem(certs).ok()?.into_iter(), Stack::new().ok()?, Pkcs12::builder());
-        let (own, key) = (certs.next()?, PKey::private_key_from_pem_passphrase(key, b"").ok()?);
+        let mut certs = X509::stack_from_pem(certs).ok()?.into_iter();
+        let mut chain = Stack::new().ok()?;
+        let mut archive = Pkcs12::builder();
+        let own = certs.next()?;
+        let key = PKey::private_key_from_pem_passphrase(key, b"").ok()?;
         certs.try_for_each(|cert| chain.push(cert)).ok()?;
         archive.cert(&own).pkey(&key).ca(chain).build2("").and_then(|archive| archive.to_der()).ok()
     };
@@ -193,8 +195,8 @@ impl Session {
             .unwrap_or_default()
             .into_iter();
         let mut next = || status.next().unwrap_or_default();
-        let (file, offset) =
-            (next(), next().parse().map_err(|_| Error::fatal(format!("{} writes no binlog", self.login)))?);
+        let file = next();
+        let offset = next().parse().map_err(|_| Error::fatal(format!("{} writes no binlog", self.login)))?;
         Ok(Head { file, offset, only_databases: next(), ignored_databases: next(), gtids: next() })
     }
 

@@ -132,7 +132,8 @@ impl Parser<'_> {
             cursor.name();
         }
         cursor.skip(&["NOWAIT"]);
-        let (mut alterations, mut after) = (Vec::new(), Vec::new());
+        let mut alterations = Vec::new();
+        let mut after = Vec::new();
         for mut clause in cursor.list() {
             let mut rest = clause;
             if rest.eat("RENAME") && !rest.starts_with_any(&["COLUMN", "INDEX", "KEY"]) {
@@ -186,7 +187,9 @@ impl Parser<'_> {
             }
             "DROP" => out.push(Alteration::Drop(clause.name()?.to_owned())),
             "RENAME" => {
-                let (from, _to, to) = (clause.name()?, clause.name()?, clause.name()?);
+                let from = clause.name()?;
+                let _to = clause.name()?;
+                let to = clause.name()?;
                 out.push(Alteration::Rename { from: from.to_owned(), to: to.to_owned() });
             }
             "CHANGE" | "MODIFY" => {

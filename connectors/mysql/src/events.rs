@@ -64,7 +64,8 @@ const IGNORABLE: u16 = 0x80;
 
 pub fn parse(event: &Event) -> Result<Parsed<'_>> {
     let header = event.header();
-    let (kind, seconds) = (header.event_type_raw(), i64::from(header.timestamp()));
+    let kind = header.event_type_raw();
+    let seconds = i64::from(header.timestamp());
     let parsed = match kind {
         33 | 34 | 42 => match event.read_data() {
             Ok(Some(EventData::GtidEvent(gtid))) => {
@@ -129,7 +130,9 @@ pub fn parse_body(kind: u8, body: &[u8], server: u32, seconds: i64) -> Option<Pa
         // Heartbeats, whose offset is all that counts, and a compressed transaction, whose events follow it.
         27 | 41 | 40 => Parsed::Other,
         162 => {
-            let (sequence, domain, flags) = (reader.number(8)?, reader.number(4)? as u32, reader.byte()?);
+            let sequence = reader.number(8)?;
+            let domain = reader.number(4)? as u32;
+            let flags = reader.byte()?;
             let gtid = Some(Gtid::Mariadb { domain, server, sequence });
             Parsed::Start(Start { gtid, time: seconds * 1_000_000, has_begun: flags & 1 == 0, is_xa: flags & 64 != 0 })
         }
@@ -148,7 +151,9 @@ pub fn parse_body(kind: u8, body: &[u8], server: u32, seconds: i64) -> Option<Pa
 
 fn statement(mut reader: Reader<'_>, extra_header: usize) -> Option<Statement<'_>> {
     const STRICT_MODES: u64 = 0b11 << 21;
-    let (_thread_and_time, database_length, _error) = (reader.take(8)?, reader.byte()?, reader.take(2)?);
+    let _thread_and_time = reader.take(8)?;
+    let database_length = reader.byte()?;
+    let _error = reader.take(2)?;
     let settings_length = reader.number(2)? as usize;
     reader.take(extra_header)?;
     let mode = match reader.take(settings_length)? {
@@ -161,7 +166,8 @@ fn statement(mut reader: Reader<'_>, extra_header: usize) -> Option<Statement<'_
 
 /// `operation` is 0 for inserts, 1 for updates and 2 for deletes.
 fn rows(mut reader: Reader<'_>, operation: u8, has_extra: bool) -> Option<Rows<'_>> {
-    let (table, _flags) = (reader.number(6)?, reader.take(2)?);
+    let table = reader.number(6)?;
+    let _flags = reader.take(2)?;
     if has_extra {
         let length = reader.number(2)? as usize;
         reader.take(length.checked_sub(2)?)?;

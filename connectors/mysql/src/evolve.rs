@@ -18,7 +18,8 @@ const UNLOGGED: &str = "it was altered by a statement that is not in the binlog"
 
 /// The table after an ALTER. Drops and renames apply at once; new columns and types come with the next table map.
 pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
-    let (mut table, mut schema) = (old.clone(), (*old.schema).clone());
+    let mut table = old.clone();
+    let mut schema = (*old.schema).clone();
     table.unreviewed.get_or_insert_default();
     // One statement's clauses all speak of the columns as they were before it.
     let mut dropped = Vec::new();
@@ -83,7 +84,8 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
 /// The table with the layout that a table map shows.
 pub fn from_layout(old: &Table, layout: &Layout, config: &MysqlConfig) -> Table {
     let logged: Vec<_> = layout.columns.iter().filter(|column| !column.is_hidden()).collect();
-    let (mut columns, mut attributes) = (Vec::new(), Vec::new());
+    let mut columns = Vec::new();
+    let mut attributes = Vec::new();
     for column in &logged {
         let decoded =
             config.decoded_type(column.storage.column_type(), old.declared.get(&column.name.to_lowercase()).copied());

@@ -10,7 +10,8 @@ fn numeric(precision: u32, scale: u32) -> Option<Flavor> {
 
 /// From a type as the catalog spells it, such as `datetime(3)` or `enum('a','b')`.
 pub fn of_sql(sql_type: &str) -> Option<Flavor> {
-    let (name, is_unsigned) = (sql_type.split(['(', ' ']).next()?, sql_type.contains("unsigned"));
+    let name = sql_type.split(['(', ' ']).next()?;
+    let is_unsigned = sql_type.contains("unsigned");
     let arguments = sql_type.split_once('(').and_then(|(_, rest)| rest.rsplit_once(')')).map_or("", |(inner, _)| inner);
     let number =
         |place: usize| arguments.split(',').nth(place).and_then(|digits| digits.parse::<u32>().ok()).unwrap_or(0);

@@ -63,7 +63,8 @@ impl GtidSet {
             });
             return Some(());
         };
-        let (server, mut tag) = (server.parse().ok()?, String::new());
+        let server = server.parse().ok()?;
+        let mut tag = String::new();
         for member in members.split(':') {
             if member.starts_with(|first: char| first.is_ascii_digit()) {
                 let (first, last) = member.split_once('-').unwrap_or((member, member));

@@ -55,7 +55,8 @@ impl Variables {
 }
 
 pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspection: &mut Inspection) -> Result<()> {
-    let (problems, state) = (&mut inspection.problems, saved.map(State::load).transpose()?.flatten());
+    let problems = &mut inspection.problems;
+    let state = saved.map(State::load).transpose()?.flatten();
     let mut session = Session::connect(&config.login).await?;
     let variables = Variables::read(&mut session).await?;
     if variables.version() < if session.is_mariadb { vec![10, 6] } else { vec![8, 0, 1] } {
@@ -93,7 +94,9 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
         problems.push(problem);
     }
     for found in &tables {
-        let (id, mut own, mut cascading) = (found.id(), table_problems(found), Vec::new());
+        let id = found.id();
+        let mut own = table_problems(found);
+        let mut cascading = Vec::new();
         match session.conn.query_drop(format!("SELECT * FROM {} LIMIT 0", table_name(id))).await {
             Err(denied) if matches!(connect::code(&denied), Some(1142 | 1143)) => {
                 own.push(
@@ -119,8 +122,8 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
         let is_new =
             state.as_ref().is_some_and(|state| !state.details.tables.iter().any(|table| table.schema.id == *id));
         if config.capture.admit(id, is_new && !config.capture.names_outright(id), own, problems) {
-            let (schema, estimated_rows) =
-                (found.table.schema.flavored(found.table.flavors_with_collations()), Some(found.estimated_rows));
+            let schema = found.table.schema.flavored(found.table.flavors_with_collations());
+            let estimated_rows = Some(found.estimated_rows);
             inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: None });
         }
     }
@@ -206,7 +209,8 @@ async fn cascades(session: &mut Session, id: &TableId) -> Result<Vec<String>> {
 }
 
 pub fn table_problems(found: &Found) -> Vec<Problem> {
-    let (id, mut problems) = (found.id(), Vec::new());
+    let id = found.id();
+    let mut problems = Vec::new();
     if found.engine != "InnoDB" {
         let problem = Problem::error(format!(
             "table {id} uses {}, which cannot be read without blocking its writers",
@@ -230,7 +234,8 @@ pub fn table_problems(found: &Found) -> Vec<Problem> {
 
 /// Why the log cannot be continued from `state`, if that can be told before asking for it.
 pub async fn find_gap(session: &mut Session, variables: &Variables, state: &State) -> Result<Option<Problem>> {
-    let (position, was) = (&state.position, &state.details.server);
+    let position = &state.position;
+    let was = &state.details.server;
     let cause = match &position.gtids {
         _ if state.details.finished => return Ok(None),
         Some(_) if session.is_mariadb => return Ok(None),

@@ -55,19 +55,22 @@ impl Writer<'_> {
     /// Counts and offsets take `width` bytes. All keys' entries come first, then all values' entries.
     fn container(&mut self, body: &[u8], is_object: bool, width: usize, depth: usize) -> Option<()> {
         let mut values = Reader(body);
-        let (count, size) = (values.number(width)? as usize, values.number(width)? as usize);
+        let count = values.number(width)? as usize;
+        let size = values.number(width)? as usize;
         self.members_left = self.members_left.checked_sub(count)?;
-        let (body, mut keys) =
-            (body.get(..size)?, Reader(values.take(if is_object { count * (width + 2) } else { 0 })?));
+        let body = body.get(..size)?;
+        let mut keys = Reader(values.take(if is_object { count * (width + 2) } else { 0 })?);
         self.put(if is_object { b"{" } else { b"[" })?;
         for index in 0..count {
             self.put(if index > 0 { b", " } else { b"" })?;
             if is_object {
-                let (offset, length) = (keys.number(width)? as usize, keys.number(2)? as usize);
+                let offset = keys.number(width)? as usize;
+                let length = keys.number(2)? as usize;
                 self.string(body.get(offset..offset + length)?)?;
                 self.put(b": ")?;
             }
-            let (kind, entry) = (values.byte()?, values.take(width)?);
+            let kind = values.byte()?;
+            let entry = values.take(width)?;
             let is_inline = matches!(kind, 4..=6) || (width == 4 && matches!(kind, 7 | 8));
             self.value(kind, if is_inline { entry } else { body.get(little_endian(entry) as usize..)? }, depth + 1)?;
         }
@@ -77,7 +80,8 @@ impl Writer<'_> {
     /// A value of an SQL type, which `column_type` names.
     fn opaque(&mut self, column_type: u8, bytes: &[u8]) -> Option<()> {
         let packed = little_endian(bytes.get(..8).unwrap_or_default()) as i64;
-        let (whole, micros) = (packed.unsigned_abs() >> 24, packed.unsigned_abs() & 0xff_ffff);
+        let whole = packed.unsigned_abs() >> 24;
+        let micros = packed.unsigned_abs() & 0xff_ffff;
         let date = || format!("{:04}-{:02}-{:02}", (whole >> 22) / 13, (whole >> 22) % 13, whole >> 17 & 31);
         let clock = |hours| format!("{hours:02}:{:02}:{:02}.{micros:06}", whole >> 6 & 63, whole & 63);
         match (column_type, bytes) {
@@ -112,8 +116,8 @@ fn counted(mut reader: Reader<'_>) -> Option<&[u8]> {
 fn double(number: f64) -> Option<String> {
     let scientific = format!("{number:e}");
     let (mantissa, exponent) = scientific.split_once('e')?;
-    let (digits, point) =
-        (mantissa.bytes().filter(u8::is_ascii_digit).count() as i32, exponent.parse::<i32>().ok()? + 1);
+    let digits = mantissa.bytes().filter(u8::is_ascii_digit).count() as i32;
+    let point = exponent.parse::<i32>().ok()? + 1;
     if point < -14 || (point > 15 && digits <= point) {
         return Some(scientific);
     }

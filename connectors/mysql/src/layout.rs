@@ -168,7 +168,8 @@ const DAMAGED: &str = "its table map is damaged";
 /// Reads what follows the table's id.
 pub fn parse(body: &[u8], is_mariadb: bool) -> Result<Layout, String> {
     let mut reader = Reader(body);
-    let (codes, mut metadata) = (reader.packed_bytes().ok_or(DAMAGED)?, Reader(reader.packed_bytes().ok_or(DAMAGED)?));
+    let codes = reader.packed_bytes().ok_or(DAMAGED)?;
+    let mut metadata = Reader(reader.packed_bytes().ok_or(DAMAGED)?);
     let nullable = reader.take(codes.len().div_ceil(8)).ok_or(DAMAGED)?;
     let mut layout = Layout { columns: Vec::new(), key: Vec::new() };
     for (index, &code) in codes.iter().enumerate() {
@@ -261,7 +262,8 @@ fn collations(mut value: Reader, count: usize, has_default: bool) -> Option<Vec<
     }
     let mut collations = vec![value.packed()?; count];
     while !value.is_empty() {
-        let (index, collation) = (value.packed()?, value.packed()?);
+        let index = value.packed()?;
+        let collation = value.packed()?;
         *collations.get_mut(index)? = collation;
     }
     Some(collations)

@@ -30,7 +30,8 @@ fn literal(attribute: &Attribute, value: &str) -> String {
             labels(&attribute.sql_type).iter().position(|label| label == value).map_or(0, |index| index + 1).to_string()
         }
         (_, "set", _) => {
-            let (chosen, all) = (labels(value), labels(&attribute.sql_type));
+            let chosen = labels(value);
+            let all = labels(&attribute.sql_type);
             all.iter()
                 .take(64)
                 .enumerate()

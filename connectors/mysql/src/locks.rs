@@ -51,7 +51,8 @@ impl Drop for ReadGuard<'_> {
     fn drop(&mut self) {
         // With no runtime the process is ending, which closes the connection.
         let (Some(connection), Ok(runtime)) = (self.connection, tokio::runtime::Handle::try_current()) else { return };
-        let (login, server) = (self.login.clone(), self.server.to_owned());
+        let login = self.login.clone();
+        let server = self.server.to_owned();
         runtime.spawn(async move {
             if let Ok(mut session) = Session::connect_to(&login, &server).await {
                 kill(&mut session, connection).await;

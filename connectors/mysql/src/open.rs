@@ -50,9 +50,11 @@ impl Details {
 pub type State = pipeline_api::TypedState<Position, Details>;
 
 pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<MysqlSource> {
-    let (mut session, saved) = (Session::connect(&config.login).await?, State::load(context.saved)?);
+    let mut session = Session::connect(&config.login).await?;
+    let saved = State::load(context.saved)?;
     let variables = Variables::read(&mut session).await?;
-    let (is_first_start, is_abandoned) = (saved.is_none(), saved.as_ref().is_some_and(|state| state.details.abandoned));
+    let is_first_start = saved.is_none();
+    let is_abandoned = saved.as_ref().is_some_and(|state| state.details.abandoned);
     let mut state = match saved {
         Some(state) if !is_abandoned => state,
         abandoned => {
@@ -99,7 +101,8 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<My
         tracing::info!("the snapshot was finished by an earlier run; there is nothing to do");
         return Ok(MysqlSource::new(capture, None, state, None));
     }
-    let (survey, copies) = (capture.survey().await?, config.startup.copies() || is_abandoned);
+    let survey = capture.survey().await?;
+    let copies = config.startup.copies() || is_abandoned;
     for found in &survey.tables {
         if !capture.tables.contains_key(found.id()) {
             state.details.harmless_xids.clear();
@@ -195,7 +198,8 @@ fn restore_tables(capture: &mut Capture, state: &mut State, server: &str, has_mo
         table.since = if table.since > state.position.ordinal() { table.since } else { 0 };
         let stored = table.schema.clone();
         for index in 0..table.attributes.len() {
-            let (declared, decoded) = (table.declared(index), table.attributes[index].decoded.clone());
+            let declared = table.declared(index);
+            let decoded = table.attributes[index].decoded.clone();
             let plain = if declared.is_some() && decoded == ColumnType::Boolean { ColumnType::Int16 } else { decoded };
             table.attributes[index].decoded = capture.config.decoded_type(plain, declared);
             let column = &mut Arc::make_mut(&mut table.schema).columns[index];

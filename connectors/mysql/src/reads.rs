@@ -158,7 +158,8 @@ impl Reads {
         clauses: &str,
         sink: &mut dyn RowSink,
     ) -> Result<Option<bool>> {
-        let (id, reader) = (&table.schema.id, session.conn.id());
+        let id = &table.schema.id;
+        let reader = session.conn.id();
         let mut guard = locks::ReadGuard { login: &self.config.login, server: &self.server, connection: Some(reader) };
         tokio::select! {
             outcome = self.select_unguarded(session, table, clauses, sink) => {
@@ -207,7 +208,9 @@ impl Reads {
             clauses.replace("/* order */", &order)
         );
 
-        let (mut builder, mut bytes, mut unfit) = (table.builder(), 0, None);
+        let mut builder = table.builder();
+        let mut bytes = 0;
+        let mut unfit = None;
         // A prepared statement's answer is exact. In a plain one, a FLOAT has only six digits.
         let read = async {
             let statement = session.conn.prep(query).await?;
@@ -300,7 +303,8 @@ impl Database for Reads {
         let attributes = schema.key.iter().map(|&index| table.attributes[index].clone()).collect();
         let keys = Table { schema: Arc::new(key), attributes, ..(*table).clone() };
         let clauses = format!("{} /* order */ LIMIT 1 OFFSET {}", literal::within(&table, range, "<"), rows - 1);
-        let (mut session, mut last) = (self.session().await?, LastKey(&keys.schema, None));
+        let mut session = self.session().await?;
+        let mut last = LastKey(&keys.schema, None);
         if self.select(&mut session, &keys, &clauses, &mut last).await?.is_some() {
             self.release(session);
         }
@@ -352,7 +356,8 @@ impl Database for Reads {
             let key = literal::literals(&table, key);
             boundaries.iter().map(|boundary| literal::compare(&key, ">", boundary)).collect::<Vec<_>>().join(" + ")
         };
-        let (mut session, mut places) = (self.session().await?, Vec::new());
+        let mut session = self.session().await?;
+        let mut places = Vec::new();
         for part in keys.chunks(200) {
             let query = format!("SELECT {}", part.iter().map(place).collect::<Vec<_>>().join(", "));
             places.extend(session.texts(&query).await?.concat().iter().filter_map(|place| place.parse::<usize>().ok()));

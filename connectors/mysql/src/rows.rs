@@ -85,8 +85,10 @@ impl Collector {
         if event.columns != self.fields.len() || self.fields.is_empty() {
             return Err(damaged());
         }
-        let (mut reader, mut count) = (Reader(event.images), 0);
-        let (mut old, mut new) = (Image::new(), Image::new());
+        let mut reader = Reader(event.images);
+        let mut count = 0;
+        let mut old = Image::new();
+        let mut new = Image::new();
         while !reader.is_empty() {
             for (image, _) in
                 [(&mut old, event.has_old), (&mut new, event.has_new)].into_iter().filter(|(_, is_logged)| *is_logged)
@@ -131,8 +133,8 @@ impl Collector {
         new: Option<&Image>,
         Stamp { position, time, sequence }: Stamp,
     ) -> Result<()> {
-        let (old, new) =
-            (old.map(|image| self.add_row(image)).transpose()?, new.map(|image| self.add_row(image)).transpose()?);
+        let old = old.map(|image| self.add_row(image)).transpose()?;
+        let new = new.map(|image| self.add_row(image)).transpose()?;
         self.changes.push(Change {
             op,
             old,
@@ -267,12 +269,14 @@ mod tests {
 
     #[test]
     fn altered_bytes_never_panic() {
-        let (mut random, mut refused) = (fastrand::Rng::with_seed(6), 0);
+        let mut random = fastrand::Rng::with_seed(6);
+        let mut refused = 0;
         for _ in 0..20_000 {
             let mut events = events();
             for _ in 0..random.usize(1..4) {
                 let event = &mut events[random.usize(..2)];
-                let (index, byte) = (random.usize(..event.len()), random.u8(..));
+                let index = random.usize(..event.len());
+                let byte = random.u8(..);
                 event[index] = random.choice([0, 1, 255, byte, byte]).unwrap();
             }
             let kept = if random.u8(..) < 25 { random.usize(..events[0].len()) } else { events[0].len() };

@@ -221,8 +221,8 @@ impl MysqlSource {
         if self.transaction.is_some() {
             return Err(stop("the transaction before this has no end, so its rows could not be read"));
         }
-        let (stamp, position) =
-            (Stamp { position: self.position(), time: start.time, sequence: 0 }, &self.state.position);
+        let stamp = Stamp { position: self.position(), time: start.time, sequence: 0 };
+        let position = &self.state.position;
         self.state.details.skip_before.take_if(|time| *time <= start.time);
         let is_skipped = self.state.details.skip_before.is_some()
             || (position.gtids.is_none() && stamp.position <= position.ordinal());
@@ -257,12 +257,14 @@ impl MysqlSource {
     async fn take_statement(&mut self, statement: &Statement<'_>, output: &mut dyn Output) -> Result<()> {
         let outside =
             || Error::fatal("a statement stands outside any transaction. Start at an offset between two of them");
-        let (open, text) = (self.transaction.as_mut().ok_or_else(outside)?, statement.text);
+        let open = self.transaction.as_mut().ok_or_else(outside)?;
+        let text = statement.text;
         if text == b"BEGIN" || text.starts_with(b"XA START") {
             (open.start.has_begun, open.start.is_xa) = (true, text != b"BEGIN");
             return Ok(());
         }
-        let (stamp, is_last) = (open.stamp, !open.start.has_begun || text == b"COMMIT" || text == b"ROLLBACK");
+        let stamp = open.stamp;
+        let is_last = !open.start.has_begun || text == b"COMMIT" || text == b"ROLLBACK";
         let xid_after = |verb: &[u8]| text.strip_prefix(verb).map(|xid| String::from_utf8_lossy(xid).into_owned());
         if let Some(xid) = xid_after(b"XA END ") {
             open.xid = Some(xid);

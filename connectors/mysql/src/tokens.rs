@@ -53,7 +53,8 @@ pub fn tokenize(mut text: &str) -> Vec<Token> {
 }
 
 fn unquote(text: &str, quote: char) -> (String, &str) {
-    let (mut quoted, mut characters) = (String::new(), text.chars());
+    let mut quoted = String::new();
+    let mut characters = text.chars();
     while let Some(character) = characters.next() {
         let is_escape =
             if character == quote { characters.as_str().starts_with(quote) } else { character == '\\' && quote != '`' };
@@ -104,7 +105,9 @@ impl<'a> Cursor<'a> {
 
     /// The rest, cut at each comma that is not in brackets. A closing bracket with no opening one ends it.
     pub fn list(self) -> Vec<Self> {
-        let (mut parts, mut start, mut depth) = (Vec::new(), 0, 0);
+        let mut parts = Vec::new();
+        let mut start = 0;
+        let mut depth = 0;
         let mut end = self.0.len();
         for (index, token) in self.0.iter().enumerate() {
             match token {

@@ -37,7 +37,8 @@ pub async fn view_position(session: &mut Session) -> Result<u64> {
 /// Returns a position of the binlog before which every commit is visible. Without the grant on the performance schema,
 /// only those in `logged` are waited for, and it returns `None`.
 pub async fn await_commits(session: &mut Session, logged: Option<&GtidSet>) -> Result<Option<u64>> {
-    let (head, mut pause) = (session.head().await?.ordinal(), PAUSE);
+    let head = session.head().await?.ordinal();
+    let mut pause = PAUSE;
     let mut wait = async || {
         tokio::time::sleep(pause).await;
         pause = LONGEST_PAUSE.min(2 * pause);

@@ -194,7 +194,8 @@ impl Capture {
     /// Takes over what a survey found, now that the log has passed `mark`, which was written after it.
     /// Returns `false`, and changes nothing, if those tables have been altered since.
     pub async fn review(&mut self, survey: &[Found], mark: Lsn, output: &mut dyn Output) -> Result<bool> {
-        let (different, known) = (self.differences(survey), self.sorted());
+        let different = self.differences(survey);
+        let known = self.sorted();
         let current = catalog::discover(&self.session, &self.config).await?.tables;
         let find = |tables: &[Found], id| tables.iter().find(|found| found.id() == id).map(|found| found.table.clone());
         // A table that the survey lacks may be in the catalog all the same, and held back.

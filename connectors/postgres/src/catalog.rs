@@ -250,7 +250,8 @@ fn table_of(facts: &Facts, types: &Types, config: &PostgresConfig) -> Table {
         comparison: types.comparison(column.type_oid),
     };
     let key = facts.key.iter().map(|number| published.iter().position(|column| column.number == *number));
-    let (key, columns) = (key.collect::<Option<_>>().unwrap_or_default(), published.iter().map(column).collect());
+    let key = key.collect::<Option<_>>().unwrap_or_default();
+    let columns = published.iter().map(column).collect();
     Table {
         oid: facts.oid,
         schema: Arc::new(TableSchema { id, columns, key }),

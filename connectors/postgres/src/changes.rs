@@ -162,7 +162,8 @@ impl Collector {
     }
 
     fn unmatchable(&self, lack: &str, transaction: Transaction) -> Error {
-        let (id, commit) = (&self.table.schema.id, transaction.commit);
+        let id = &self.table.schema.id;
+        let commit = transaction.commit;
         Error::fatal(format!("a change of {id} at {commit} does not carry {lack}; then {SKIP_LOG}"))
     }
 
@@ -172,7 +173,8 @@ impl Collector {
                 .map_err(|error| error.within(format_args!("at {}", transaction.commit)))?;
             Ok::<_, Error>(self.rows.rows() as u32 - 1)
         };
-        let (old, new) = (old.map(&mut add_row).transpose()?, new.map(&mut add_row).transpose()?);
+        let old = old.map(&mut add_row).transpose()?;
+        let new = new.map(&mut add_row).transpose()?;
         let Transaction { commit, id, time, sequence } = transaction;
         self.changes.push(Change {
             op,

@@ -62,8 +62,8 @@ impl PostgresConfig {
             ("latest-offset", Startup::LatestOffset),
             ("committed-offset", Startup::CommittedOffset),
         ];
-        let (login, capture) =
-            (Login::read(options, "PostgreSQL", 5432), CaptureOptions::read(options, "shop.public.orders"));
+        let login = Login::read(options, "PostgreSQL", 5432);
+        let capture = CaptureOptions::read(options, "shop.public.orders");
         options.choice("decoding.plugin.name", &[("pgoutput", ())]);
         options.ignore(&["scan.lsn-commit.checkpoints-num-delay"]);
         Self {

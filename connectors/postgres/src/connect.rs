@@ -131,8 +131,8 @@ impl Session {
             SslMode::Prefer => tokio_postgres::config::SslMode::Prefer,
             _ => tokio_postgres::config::SslMode::Require,
         });
-        let (mut connector, checks_name) =
-            (MakeTlsConnector::new(tls(&server.login)?), server.login.ssl == SslMode::VerifyFull);
+        let mut connector = MakeTlsConnector::new(tls(&server.login)?);
+        let checks_name = server.login.ssl == SslMode::VerifyFull;
         connector.set_callback(move |connection, _| {
             connection.set_verify_hostname(checks_name);
             Ok(())

@@ -49,7 +49,8 @@ fn append(values: &mut Values, text: &[u8]) -> Result<(), &'static str> {
         Values::Decimal { unscaled, scale } => unscaled.push(decimal(text, *scale).ok_or(MALFORMED)?),
         Values::Text(bytes) => bytes.extend_from_slice(text),
         Values::Bytes(bytes) => {
-            let (digits, start) = (text.strip_prefix(b"\\x").ok_or(MALFORMED)?, bytes.len());
+            let digits = text.strip_prefix(b"\\x").ok_or(MALFORMED)?;
+            let start = bytes.len();
             bytes.resize(start + digits.len() / 2, 0);
             hex::decode_to_slice(digits, &mut bytes[start..]).map_err(|_| MALFORMED)?;
         }
@@ -92,7 +93,9 @@ fn calendar_day(text: &[u8]) -> Option<(i64, &[u8])> {
     let (text, is_bc) = text.strip_suffix(b" BC").map_or((text, false), |text| (text, true));
     let (year, rest) = text.split_at(text.iter().take(8).position(|&byte| byte == b'-')?);
     let ([_, month @ .., b'-', d1, d2], rest) = rest.split_first_chunk::<6>()? else { return None };
-    let (year, month, day) = (digits(year)? as i64, digits(month)? as i64, digits(&[*d1, *d2])? as i64);
+    let year = digits(year)? as i64;
+    let month = digits(month)? as i64;
+    let day = digits(&[*d1, *d2])? as i64;
     Some((calendar::days_from_civil(if is_bc { 1 - year } else { year }, month, day), rest))
 }
 
@@ -209,7 +212,8 @@ mod tests {
 
     #[test]
     fn altered_text_never_panics() {
-        let (mut random, samples) = (fastrand::Rng::with_seed(2), samples());
+        let mut random = fastrand::Rng::with_seed(2);
+        let samples = samples();
         let mut refused = 0;
         for _ in 0..50_000 {
             let (ty, input, _) = random.choice(&samples).unwrap();

@@ -32,7 +32,8 @@ impl Evolved {
 pub fn fits(table: &Table, relation: &Relation) -> bool {
     let shows_key = !relation.has_full_identity && relation.columns.iter().any(|column| column.in_identity);
     let is_same = |(index, column): (usize, &RelationColumn)| {
-        let (name, attribute) = (&table.schema.columns[index].name, &table.attributes[index]);
+        let name = &table.schema.columns[index].name;
+        let attribute = &table.attributes[index];
         (name, attribute.type_oid, attribute.typmod) == (&column.name, column.type_oid, column.typmod)
             && (!shows_key || column.in_identity == table.schema.key.contains(&index))
     };
@@ -127,7 +128,9 @@ pub fn from_catalog(old: &Table, found: &Found, unlogged: Option<&'static str>) 
     };
     let origins: Vec<Option<usize>> = now.schema.columns.iter().zip(&now.attributes).map(origin).collect();
 
-    let (last_column_id, truncated_by, since) = (old.last_column_id, old.truncated_by, old.since);
+    let last_column_id = old.last_column_id;
+    let truncated_by = old.truncated_by;
+    let since = old.since;
     let mut table = Table { last_column_id, truncated_by, since, ..now.clone() };
     let mut schema = (*now.schema).clone();
     let has_unnumbered = !is_replaced && old.attributes.iter().any(|attribute| attribute.number.is_none());

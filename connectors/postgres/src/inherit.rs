@@ -38,7 +38,8 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState], applies: bo
     }
     formers.sort_by_key(|state| state.position.lsn);
     let first = formers.first().ok_or_else(unsettled)?;
-    let (session, source_slot) = (Session::connect(&config.server).await?, &first.details.origin.slot);
+    let session = Session::connect(&config.server).await?;
+    let source_slot = &first.details.origin.slot;
     for state in &formers {
         let former = former_config(config, state);
         if let Some(gap) = slot::find_gap(&session, &former, &former.slot, state).await? {
@@ -57,8 +58,8 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState], applies: bo
     slot::drop(&session, &config.slot).await?;
     retention::copy_slot(&session, source_slot, &config.slot).await?;
 
-    let (ends, mut publications) =
-        (formers.iter().skip(1).map(|state| state.position.lsn).chain([own_start.lsn]), Vec::new());
+    let ends = formers.iter().skip(1).map(|state| state.position.lsn).chain([own_start.lsn]);
+    let mut publications = Vec::new();
     for (state, until) in formers.iter().zip(ends) {
         publications.push(state.details.origin.publication.clone());
         details.legs.push(Leg { until, publications: publications.clone() });
@@ -77,6 +78,7 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState], applies: bo
             details.tables.push(table);
         }
     }
-    let (position, timeline) = (Position { lsn: first.position.lsn, ..Position::default() }, first.details.timeline);
+    let position = Position { lsn: first.position.lsn, ..Position::default() };
+    let timeline = first.details.timeline;
     State { position, details: Details { timeline, made_slot: true, ..details } }.store()
 }

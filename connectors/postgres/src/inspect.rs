@@ -75,14 +75,15 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
         let may_wait = is_new && !config.capture.names_outright(found.id());
         if config.capture.admit(found.id(), may_wait, check.problems(found), problems) {
             inspection.identities.insert(found.id().clone(), found.table.identities());
-            let (schema, estimated_rows) =
-                (found.table.schema.flavored(found.table.flavors()), Some(found.estimated_rows()));
+            let schema = found.table.schema.flavored(found.table.flavors());
+            let estimated_rows = Some(found.estimated_rows());
             inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: old_rows_fix(found) });
         }
     }
     // Last, because its statement needs those before it to have run.
     if publication.is_none() && (!server.can_publish || tables.iter().any(|found| !found.facts.is_owned)) {
-        let (user, database) = (sql::identifier(&config.server.login.user), sql::identifier(&config.server.database));
+        let user = sql::identifier(&config.server.login.user);
+        let database = sql::identifier(&config.server.database);
         let problem = format!(
             "publication {} is missing, and to create it {user} must own the tables and have CREATE on database {database}",
             config.publication
@@ -91,7 +92,8 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
         // After the tables' own problems, which its statement would run into.
         problems.push(Problem::error(problem).fix(statement).about_writing().at(config.capture.place));
     }
-    let (name, unpublished) = (&config.publication, tables.iter().filter(|found| found.table.membership.is_none()));
+    let name = &config.publication;
+    let unpublished = tables.iter().filter(|found| found.table.membership.is_none());
     let unpublished = sql::list(unpublished.map(Found::id));
     match publication {
         None => inspection.actions.push(format!("create publication {name} for {unpublished}")),
@@ -195,8 +197,10 @@ pub struct TableCheck<'a> {
 
 impl TableCheck<'_> {
     pub fn problems(&self, found: &Found) -> Vec<Problem> {
-        let (id, facts) = (found.id(), &found.facts);
-        let (name, user) = (sql::table_name(id), sql::identifier(&self.config.server.login.user));
+        let id = found.id();
+        let facts = &found.facts;
+        let name = sql::table_name(id);
+        let user = sql::identifier(&self.config.server.login.user);
         let mut problems = self.log_gaps(found);
         let mut require = |holds: bool, message: String, fix: String| {
             problems.extend((!holds).then(|| Problem::error(message).fix(fix)));
@@ -240,7 +244,8 @@ impl TableCheck<'_> {
 
     /// A query of a table also gives the rows of those that inherit from it, but the log keeps them apart.
     fn uncaptured_children(&self, found: &Found) -> Option<Problem> {
-        let (id, capture) = (found.id(), &self.config.capture);
+        let id = found.id();
+        let capture = &self.config.capture;
         let children: Vec<TableId> =
             found.facts.children.iter().map(|[namespace, name]| self.config.table_id(namespace, name)).collect();
         let missing: Vec<&TableId> =
@@ -271,8 +276,10 @@ impl TableCheck<'_> {
     }
 
     fn unpublished(&self, found: &Found) -> Option<Problem> {
-        let (id, publication) = (found.id(), self.publication?);
-        let (name, quoted) = (&self.config.publication, sql::identifier(&self.config.publication));
+        let id = found.id();
+        let publication = self.publication?;
+        let name = &self.config.publication;
+        let quoted = sql::identifier(&self.config.publication);
         let add = publication::add_statement(self.config, found);
         let (cause, fix) = if found.facts.is_filtered {
             let drop = format!("ALTER PUBLICATION {quoted} DROP TABLE {};", found.table.sql_name());
@@ -292,7 +299,8 @@ impl TableCheck<'_> {
     }
 
     fn identity_problems(&self, found: &Found) -> Vec<Problem> {
-        let (id, is_keyless) = (found.id(), found.table.schema.key.is_empty());
+        let id = found.id();
+        let is_keyless = found.table.schema.key.is_empty();
         let lacking = found.facts.leaves.iter().filter(|leaf| {
             let logs_key =
                 !is_keyless && found.table.schema.key_columns().all(|column| leaf.identity.contains(&column.name));

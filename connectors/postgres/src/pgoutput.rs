@@ -140,10 +140,16 @@ impl<'a> Reader<'a> {
     }
 
     fn relation(&mut self) -> Option<Relation> {
-        let (oid, _namespace, _name, identity) = (self.word()?, self.string()?, self.string()?, self.byte()?);
+        let oid = self.word()?;
+        let _namespace = self.string()?;
+        let _name = self.string()?;
+        let identity = self.byte()?;
         let count = self.count()?;
         let mut column = || {
-            let (flags, name, type_oid, typmod) = (self.byte()?, self.string()?, self.word()?, self.word()?);
+            let flags = self.byte()?;
+            let name = self.string()?;
+            let type_oid = self.word()?;
+            let typmod = self.word()?;
             Some(RelationColumn { name: name.to_owned(), type_oid, typmod: typmod as i32, in_identity: flags & 1 == 1 })
         };
         Some(Relation {
@@ -172,19 +178,23 @@ impl<'a> Reader<'a> {
             b'w' => {}
             _ => return None,
         }
-        let (_start, _end, sent_at) = (self.lsn()?, self.lsn()?, self.time()?);
+        let _start = self.lsn()?;
+        let _end = self.lsn()?;
+        let sent_at = self.time()?;
         Some(match self.byte()? {
             b'B' => {
                 Message::Begin { commit: self.lsn()?, committed_at: self.time()?, transaction: self.word()?, sent_at }
             }
             b'C' => {
-                let (_flags, _commit) = (self.byte()?, self.lsn()?);
+                let _flags = self.byte()?;
+                let _commit = self.lsn()?;
                 Message::Commit { end: self.lsn()? }
             }
             b'R' => Message::Relation(self.relation()?),
             kind @ (b'I' | b'U' | b'D') => Message::Row(self.row(kind)?),
             b'T' => {
-                let (count, _options) = (self.word()?, self.byte()?);
+                let count = self.word()?;
+                let _options = self.byte()?;
                 Message::Truncate { tables: (0..count).map(|_| self.word()).collect::<Option<_>>()? }
             }
             b'O' | b'Y' | b'M' => Message::Other,
@@ -240,7 +250,8 @@ mod tests {
 
     #[test]
     fn an_altered_message_is_an_error_or_well_formed() {
-        let (mut random, samples) = (fastrand::Rng::with_seed(1), samples());
+        let mut random = fastrand::Rng::with_seed(1);
+        let samples = samples();
         for _ in 0..50_000 {
             let mut sample = random.choice(&samples).unwrap().clone();
             for _ in 0..random.usize(1..4) {

@@ -55,7 +55,8 @@ pub fn add_statement(config: &PostgresConfig, found: &Found) -> String {
 }
 
 pub async fn create(session: &Session, config: &PostgresConfig) -> Result<()> {
-    let (name, comment) = (sql::identifier(&config.publication), sql::literal(&signature(config)));
+    let name = sql::identifier(&config.publication);
+    let comment = sql::literal(&signature(config));
     session
         .execute(&format!("{} COMMENT ON PUBLICATION {name} IS {comment}", create_statement(session, config, &[])))
         .await?;

@@ -105,7 +105,8 @@ impl Reads {
     /// Waits for a view that sees the `logged` transactions. `None` if one of `columns` has been altered since `table`.
     pub async fn open_view(&self, table: &Table, columns: &[usize], logged: &[u64]) -> Result<Option<View>> {
         let is_unaltered = columns.iter().map(|&index| {
-            let (name, attribute) = (sql::literal(&table.schema.columns[index].name), &table.attributes[index]);
+            let name = sql::literal(&table.schema.columns[index].name);
+            let attribute = &table.attributes[index];
             format!(
                 "({}, {name}, {}, {})",
                 attribute.number.unwrap_or(-1),
@@ -126,13 +127,15 @@ impl Reads {
             sql::CAST,
             sql::list(is_unaltered),
         );
-        let (server, pooled) = (self.server.clone(), lock(&self.idle).pop());
+        let server = self.server.clone();
+        let pooled = lock(&self.idle).pop();
         let mut connection = blocking(move || pooled.map_or_else(|| Connection::open(&server, false), Ok)).await?;
         let hangup = connection.hangup()?;
         let id = &table.schema.id;
         let mut waiting = Waiting::new();
         loop {
-            let (begin, logged) = (begin.clone(), logged.to_vec());
+            let begin = begin.clone();
+            let logged = logged.to_vec();
             let opening;
             (opening, connection) =
                 blocking(move || begin_view(&mut connection, &begin, &logged).map(|opening| (opening, connection)))
@@ -191,7 +194,8 @@ impl View {
         let is_sql_ascii = connection.is_sql_ascii;
         let (hangup, (sender, batches)) = (connection.hangup()?, mpsc::channel(1));
         tokio::task::spawn_blocking(move || {
-            let (mut rows, mut bytes) = (RowsBuilder::new(&layout), 0);
+            let mut rows = RowsBuilder::new(&layout);
+            let mut bytes = 0;
             let send = |selected| {
                 sender
                     .blocking_send(Ok(Progress::Selected(selected)))
@@ -285,7 +289,8 @@ fn within(table: &Table, range: &KeyRange, is_open: bool) -> String {
         )
     };
     // An index scan stops on the first column of a row comparison alone, so equal leading columns are said apart.
-    let (mut conditions, mut shared) = (vec!["true".to_owned()], 0);
+    let mut conditions = vec!["true".to_owned()];
+    let mut shared = 0;
     if let (Some(after), Some(through)) = (&range.after, &range.through) {
         shared = after.iter().zip(through).take(key.len() - 1).take_while(|(a, b)| a == b).count();
         conditions.extend((shared > 0).then(|| compare(0..shared, "=", after)));
@@ -316,7 +321,8 @@ impl Database for Reads {
                      WHERE locktype = 'relation' AND relation = ANY ($1) AND mode = 'RowExclusiveLock' AND granted
                      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
                      AND ($2::text[] IS NULL OR virtualtransaction = ANY ($2))";
-        let (mut writers, mut waiting) = (None::<Vec<String>>, Waiting::new());
+        let mut writers = None::<Vec<String>>;
+        let mut waiting = Waiting::new();
         loop {
             let rows = self.session.query(query, &[&oids, &writers]).await?;
             let Some(first) = rows.first() else { return Ok(()) };
@@ -339,7 +345,8 @@ impl Database for Reads {
         );
         let columns = schema.key_columns().cloned().collect();
         let layout = Arc::new(TableSchema { id: schema.id.clone(), columns, key: (0..schema.key.len()).collect() });
-        let (mut batches, mut key) = (view.select(query, layout.clone())?, None);
+        let mut batches = view.select(query, layout.clone())?;
+        let mut key = None;
         while let Some(selected) = batches.next().await? {
             if let Selected::Rows(rows) = selected {
                 key = Some(pipeline_api::text::key(&layout, &rows, 0));

@@ -83,7 +83,8 @@ impl Replication {
             })
         })
         .await?;
-        let (shared, hangup) = (receiver.shared.clone(), receiver.connection.hangup()?);
+        let shared = receiver.shared.clone();
+        let hangup = receiver.connection.hangup()?;
         let (sender, chunks) = mpsc::unbounded_channel();
         std::thread::spawn(move || {
             if let Err(error) = receiver.run(&sender) {
@@ -151,7 +152,9 @@ struct Receiver {
 
 impl Receiver {
     fn run(mut self, sender: &mpsc::UnboundedSender<Result<Bytes>>) -> Result<()> {
-        let (mut heard, mut pause, mut gathered) = (Instant::now(), LAZY_PAUSE, 0);
+        let mut heard = Instant::now();
+        let mut pause = LAZY_PAUSE;
+        let mut gathered = 0;
         while !self.shared.closing.load(Ordering::Acquire) {
             if sender.is_closed() {
                 return Ok(());
@@ -214,7 +217,8 @@ impl Receiver {
     /// Takes the messages that have arrived whole, and answers those that ask for it.
     fn complete_messages(&mut self) -> Result<Option<Bytes>> {
         let unread = self.connection.unread();
-        let (mut rest, mut wants_answer) = (unread, false);
+        let mut rest = unread;
+        let mut wants_answer = false;
         while let Some((tag, body, after)) = split_message(rest) {
             match (tag, body) {
                 (b'd', [b'k', keepalive @ .., reply]) => {

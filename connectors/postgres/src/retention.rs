@@ -31,7 +31,8 @@ async fn slots(session: &Session, config: &PostgresConfig) -> Result<Vec<Retaine
 
 pub async fn log_status(config: &PostgresConfig, position: &serde_json::Value) -> Result<LogStatus> {
     let session = Session::connect(&config.server).await?;
-    let (end, mut status) = (slot::log_end(&session).await?, LogStatus::default());
+    let end = slot::log_end(&session).await?;
+    let mut status = LogStatus::default();
     status.lag_bytes = Option::<Position>::deserialize(position)?.map(|position| end.0.saturating_sub(position.lsn.0));
     let slots = slots(&session, config).await?;
     if status.lag_bytes.is_some() && !config.is_bounded() && slots.iter().all(|slot| slot.name != config.slot) {
@@ -78,7 +79,9 @@ pub async fn rewind(config: &PostgresConfig, saved: &SourceState, kept: Option<&
 }
 
 pub async fn tear_down(config: &PostgresConfig, saved: &SourceState, applies: bool) -> Result<Vec<String>> {
-    let (session, state, mut removed) = (Session::connect(&config.server).await?, State::load(saved)?, Vec::new());
+    let session = Session::connect(&config.server).await?;
+    let state = State::load(saved)?;
+    let mut removed = Vec::new();
     let is = slot::origin(&session, config).await?;
     if let Some(was) = state.as_ref().map(|state| &state.details.origin).filter(|was| **was != is) {
         return Err(Error::fatal(format!(

@@ -112,7 +112,8 @@ pub async fn find_gap(
     state: &State,
 ) -> Result<Option<Problem>> {
     let position = state.position.lsn;
-    let (was, is) = (&state.details.origin, origin(session, config).await?);
+    let was = &state.details.origin;
+    let is = origin(session, config).await?;
     let end = log_end(session).await?;
     let cause = match find(session, name).await? {
         _ if (&was.system, &was.database) != (&is.system, &is.database) => format!(

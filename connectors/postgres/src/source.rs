@@ -106,7 +106,8 @@ impl PostgresSource {
     }
 
     async fn read_log(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<()> {
-        let (mut bytes, mut unread) = (0, std::mem::take(&mut self.unread));
+        let mut bytes = 0;
+        let mut unread = std::mem::take(&mut self.unread);
         loop {
             let is_between = self.transaction.is_none();
             let is_drained = unread.is_empty() && self.feeds.replication.is_drained();
@@ -160,7 +161,8 @@ impl PostgresSource {
     /// Asks for the log anew from the position. The slot is advanced in between if the stream may not confirm it.
     async fn reconnect(&mut self) -> Result<()> {
         self.disconnect().await?;
-        let (config, from) = (&self.capture.config, self.state.position.lsn);
+        let config = &self.capture.config;
+        let from = self.state.position.lsn;
         self.feeds.replication = Replication::start(config, &self.state, from, self.feeds.confirmed.clone()).await?;
         self.unread = Bytes::new();
         Ok(())
@@ -182,7 +184,8 @@ impl PostgresSource {
 
     /// Asks for the log anew, once it has been read as far as a leg goes.
     async fn change_leg(&mut self) -> Result<()> {
-        let (legs, position) = (&mut self.state.details.legs, self.state.position.lsn);
+        let legs = &mut self.state.details.legs;
+        let position = self.state.position.lsn;
         if legs.first().is_some_and(|leg| leg.until <= position) {
             legs.retain(|leg| leg.until > position);
             // Other publications make the server send other transactions.

@@ -138,7 +138,8 @@ impl<'a> Filler<'a> {
             let last_transaction = later.and_then(|later| later.last_transaction).unwrap_or(gap.last_transaction);
             let has_seen_all = outlook.is_complete || writer(row) == Some(last_transaction);
             if let Some(writer) = writer(row).filter(|_| !has_seen_all && gap.is_last_of_key && later.is_none()) {
-                let (key, transaction) = (gap.key.clone(), gap.last_transaction);
+                let key = gap.key.clone();
+                let transaction = gap.last_transaction;
                 unproven.push((gap.digest, UnprovenRow { key, writer, transaction, mark }));
             }
             for &(column, origin) in &gap.values {

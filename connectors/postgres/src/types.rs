@@ -155,7 +155,9 @@ pub fn flavor(Attribute { type_oid, typmod, labels, comparison, .. }: &Attribute
 fn decimal(typmod: i32) -> Option<ColumnType> {
     let packed = typmod.checked_sub(4).filter(|packed| *packed >= 0)?;
     // The scale is 11 bits with a sign. It may be negative, or greater than the precision.
-    let (precision, scale) = (packed >> 16, ((packed & 0x7ff) ^ 1024) - 1024);
-    let (precision, scale) = ((precision - scale.min(0)).max(scale), scale.max(0));
+    let precision = packed >> 16;
+    let scale = ((packed & 0x7ff) ^ 1024) - 1024;
+    let precision = (precision - scale.min(0)).max(scale);
+    let scale = scale.max(0);
     (1..=38).contains(&precision).then_some(ColumnType::Decimal { precision: precision as u8, scale: scale as u8 })
 }

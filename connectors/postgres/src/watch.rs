@@ -43,7 +43,8 @@ impl Surveyor {
     }
 
     pub async fn survey(&mut self) -> Result<Vec<Found>> {
-        let (session, config) = (&self.session, &self.config);
+        let session = &self.session;
+        let config = &self.config;
         let dropped = || Problem::error(format!("publication {} has been dropped", config.publication)).fix(SKIP_LOG);
         let publication = publication::find(session, config).await?.ok_or_else(dropped)?;
         if let Some(refusal) = publication.refusal(config) {

@@ -357,7 +357,8 @@ fn secure(server: &Server, mut socket: TcpStream) -> Result<Box<dyn Stream>> {
     if server.login.ssl == SslMode::Disable {
         return Ok(Box::new(socket));
     }
-    let (mut request, mut answer) = (BytesMut::new(), [0]);
+    let mut request = BytesMut::new();
+    let mut answer = [0];
     frontend::ssl_request(&mut request);
     socket.write_all(&request).and_then(|()| socket.read_exact(&mut answer)).map_err(|cause| lost(server, cause))?;
     match (answer, server.login.ssl) {

@@ -323,7 +323,8 @@ impl Snapshot {
         self.start_reads(log)?;
         let mut finished = Vec::new();
         for (id, copy) in &mut self.copies {
-            let (table, database) = (&mut copy.table, self.tasks.database());
+            let table = &mut copy.table;
+            let database = self.tasks.database();
             let is_done = match &mut copy.method {
                 Method::Keyed(keyed) => keyed.emit(table, log.position, database, output).await?,
                 Method::Keyless(keyless) => keyless.emit(table, log.position, database, output).await?,

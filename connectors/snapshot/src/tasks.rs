@@ -167,7 +167,8 @@ impl Tasks {
         work: impl FnOnce(Arc<dyn Database>, Arc<TableSchema>) -> Work,
     ) -> Pin<Box<dyn Future<Output = Finished> + Send>> {
         self.tickets += 1;
-        let (id, ticket) = (table.schema.id.clone(), self.tickets);
+        let id = table.schema.id.clone();
+        let ticket = self.tickets;
         let work = work(self.database.clone(), table.schema.clone());
         Box::pin(async move { (id, ticket, work.await) })
     }
@@ -189,8 +190,10 @@ impl Tasks {
     }
 
     pub fn read_range(&mut self, table: &Table, range: KeyRange) -> u64 {
-        let (logged, verified) = (table.unverified.to_vec(), table.unverified.count());
-        let (most_bytes, pace) = (self.most_range_bytes, self.pace.clone());
+        let logged = table.unverified.to_vec();
+        let verified = table.unverified.count();
+        let most_bytes = self.most_range_bytes;
+        let pace = self.pace.clone();
         let task = self.ticketed(table, |database, schema| async move {
             let mut read = RangeRead {
                 batches: Vec::new(),
@@ -209,7 +212,8 @@ impl Tasks {
     }
 
     pub fn read_to_spool(&mut self, table: &Table, spool: Spool) -> u64 {
-        let (logged, pace) = (table.unverified.to_vec(), self.pace.clone());
+        let logged = table.unverified.to_vec();
+        let pace = self.pace.clone();
         let task = self.ticketed(table, |database, schema| async move {
             let mut sink = SpoolSink { schema: schema.clone(), spool, rejected: Vec::new() };
             let end = database.read(&schema, &KeyRange::default(), &logged, &mut Paced(&mut sink, pace)).await?;

@@ -33,7 +33,8 @@ fn element(json: &str, index: usize) -> Option<&str> {
 
 /// `$.name`, `$."a name"`, `$['a name']` and `$[0]`, one after another.
 fn parse_path(path: &str) -> Option<Vec<Step>> {
-    let (mut rest, mut steps) = (path.trim().trim_start_matches("lax ").strip_prefix('$')?, Vec::new());
+    let mut rest = path.trim().trim_start_matches("lax ").strip_prefix('$')?;
+    let mut steps = Vec::new();
     while !rest.is_empty() {
         let quoted = [(".\"", "\""), ("['", "']"), ("[\"", "\"]")]
             .iter()

@@ -40,7 +40,8 @@ pub fn floor(_: &mut Binder, terms: Vec<Term>) -> Bound {
 
 fn to_whole(terms: &[Term], divide: fn(i128, i128) -> i128) -> Bound {
     let Some((term, Decimal { precision, scale: scale @ 1.. })) = number(terms)? else { return Ok(terms[0].clone()) };
-    let (precision, unit) = (precision - scale + 1, 10i128.pow(scale.into()));
+    let precision = precision - scale + 1;
+    let unit = 10i128.pow(scale.into());
     per_row(&[term], Decimal { precision, scale: 0 }, move |row, out| {
         out.push_decimal(divide(row.unscaled(0), unit), precision)
     })
@@ -48,7 +49,8 @@ fn to_whole(terms: &[Term], divide: fn(i128, i128) -> i128) -> Bound {
 
 /// Half away from zero.
 pub fn round(binder: &mut Binder, terms: Vec<Term>) -> Bound {
-    let (digits, zone) = (terms.get(1).cloned().map_or(Ok(0), constant_integer)?.clamp(-38, 38), binder.scope.zone);
+    let digits = terms.get(1).cloned().map_or(Ok(0), constant_integer)?.clamp(-38, 38);
+    let zone = binder.scope.zone;
     let Some((term, ty)) = number(&terms)? else { return Ok(Term::unknown()) };
     let Some((whole, scale)) = ty.digits() else {
         // By its digits, as Flink CDC does: in binary, 1.005 is a little less.
@@ -66,8 +68,8 @@ pub fn round(binder: &mut Binder, terms: Vec<Term>) -> Bound {
     }
     let kept = digits.max(0) as u8;
     let precision = (whole + 1 + kept).min(38);
-    let (unit, restored) =
-        (10i128.checked_pow((i64::from(scale) - digits) as u32), 10i128.pow((-digits).max(0) as u32));
+    let unit = 10i128.checked_pow((i64::from(scale) - digits) as u32);
+    let restored = 10i128.pow((-digits).max(0) as u32);
     let exact = cast(term, &Decimal { precision: whole + scale, scale }, zone)?;
     let rounded = per_row(&[exact], Decimal { precision, scale: kept }, move |row, out| {
         let number = row.unscaled(0);

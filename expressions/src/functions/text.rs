@@ -55,9 +55,11 @@ pub fn substr(_: &mut Binder, mut terms: Vec<Term>) -> Bound {
     terms.resize(3, Term::integer(i64::MAX));
     let arguments = [terms[0].clone().expect(&Text)?, whole(terms[1].clone())?, whole(terms[2].clone())?];
     per_row(&arguments, Text, |row, out| {
-        let (text, start) = (row.text(0), row.integer(1));
+        let text = row.text(0);
+        let start = row.integer(1);
         let length = usize::try_from(row.integer(2)).map_err(|_| "the length of a SUBSTR is negative")?;
-        let (mut characters, skipped) = (text.char_indices(), start.unsigned_abs().saturating_sub(1) as usize);
+        let mut characters = text.char_indices();
+        let skipped = start.unsigned_abs().saturating_sub(1) as usize;
         let first = if start < 0 { characters.nth_back(skipped) } else { characters.nth(skipped) };
         let rest = first.map_or("", |(at, _)| &text[at..]);
         let end = if length >= rest.len() { None } else { rest.char_indices().nth(length) };
@@ -94,7 +96,9 @@ pub fn replace(_: &mut Binder, terms: Vec<Term>) -> Bound {
 /// Writes the first argument with the third in place of each match. Nested calls multiply a text's length, so the result
 /// is checked as it grows.
 fn replace_matches(row: Row, matches: impl Iterator<Item = Range<usize>>, out: &mut Values) -> Result<(), Cause> {
-    let (text, replacement, buffer) = (row.bytes(0), row.bytes(2), out.buffer()?);
+    let text = row.bytes(0);
+    let replacement = row.bytes(2);
+    let buffer = out.buffer()?;
     // A batch that grows too much fails, and is then evaluated in smaller parts.
     let most = if row.is_alone() { text.len() + MOST_GROWTH } else { 2 * MOST_GROWTH };
     let mut copied = 0;

@@ -103,7 +103,8 @@ pub fn date_format_tz(binder: &mut Binder, mut terms: Vec<Term>) -> Bound {
     let time = terms.remove(0);
     let time = if time.is(|ty| *ty == Time) { time } else { temporal(time, binder.scope.zone)? };
     let terms = [vec![time], texts(terms)?].concat();
-    let (pattern, zone) = (pattern(&terms, 1)?, zone_argument(&terms, 2)?);
+    let pattern = pattern(&terms, 1)?;
+    let zone = zone_argument(&terms, 2)?;
     per_row(&terms, Text, move |row, out| {
         let moment = zone.with(row, |zone| Moment::of(row, 0, *zone))?;
         pattern.with(row, |pattern| pattern.format(moment, out.buffer()?))
@@ -119,7 +120,8 @@ pub fn from_unixtime(binder: &mut Binder, mut terms: Vec<Term>) -> Bound {
 /// Takes text, a pattern and a zone.
 fn parse(terms: Vec<Term>, ty: ColumnType) -> Bound {
     let terms = texts(terms)?;
-    let (pattern, zone) = (pattern(&terms, 1)?, zone_argument(&terms, 2)?);
+    let pattern = pattern(&terms, 1)?;
+    let zone = zone_argument(&terms, 2)?;
     per_row(&terms, ty.clone(), move |row, out| {
         match pattern.with(row, |pattern| pattern.read(row.text(0).trim()))? {
             (reading, Some(own)) if ty == TimestampTz => push_reading(reading, &ty, own, out),
@@ -227,11 +229,13 @@ fn add_months(reading: i64, count: i64) -> Option<i64> {
 }
 
 pub fn add(binder: &mut Binder, terms: Vec<Term>) -> Bound {
-    let (unit, zone) = (unit(&terms[0])?, binder.scope.zone);
+    let unit = unit(&terms[0])?;
+    let zone = binder.scope.zone;
     let time = temporal(terms[2].clone(), zone)?;
     let ty = time.ty.clone().filter(|ty| *ty != Date || !matches!(unit, Unit::Elapsed(_))).unwrap_or(Timestamp);
     per_row(&[whole(terms[1].clone())?, time], ty.clone(), move |row, out| {
-        let (count, moment) = (row.integer(0), Moment::of(row, 1, zone)?);
+        let count = row.integer(0);
+        let moment = Moment::of(row, 1, zone)?;
         let shifted = |start: i64, micros: i64| {
             count.checked_mul(micros).and_then(|shift| shift.checked_add(start)).ok_or(OVERFLOW)
         };
@@ -257,7 +261,8 @@ pub fn date_add(binder: &mut Binder, terms: Vec<Term>) -> Bound {
 
 /// Whole units from the first to the second.
 pub fn difference(binder: &mut Binder, terms: Vec<Term>) -> Bound {
-    let (unit, zone) = (unit(&terms[0])?, binder.scope.zone);
+    let unit = unit(&terms[0])?;
+    let zone = binder.scope.zone;
     if matches!(unit, Unit::Months(_)) {
         let message = "this counts whole months or years, and Flink CDC ignores the day";
         binder.warn(Warning::FlinkFunction, message, "check that whole ones are what you want");
@@ -266,12 +271,14 @@ pub fn difference(binder: &mut Binder, terms: Vec<Term>) -> Bound {
     let ty = if times.iter().any(|time| time.is(|ty| *ty == TimestampTz)) { TimestampTz } else { Timestamp };
     let [from, to] = times.map(|time| cast(time, &ty, zone));
     per_row(&[from?, to?], Int32, move |row, out| {
-        let (from, to) = (Moment::of(row, 0, zone)?, Moment::of(row, 1, zone)?);
+        let from = Moment::of(row, 0, zone)?;
+        let to = Moment::of(row, 1, zone)?;
         out.push_integer(match unit {
             Unit::Elapsed(micros) => (to.instant() - from.instant()) / micros,
             Unit::Days(days) => (to.reading - from.reading) / (days * MICROS_PER_DAY),
             Unit::Months(months) => {
-                let (from, to) = (month_of(from.reading), month_of(to.reading));
+                let from = month_of(from.reading);
+                let to = month_of(to.reading);
                 let span = to.0 - from.0;
                 let is_short = (to.1 - from.1).signum() == -span.signum();
                 (span - i64::from(is_short) * span.signum()) / months

@@ -14,7 +14,9 @@ fn rules(kind: &str, delay: i64) -> String {
 
 /// A left row's pairs are those with the right rows that are there when the watermark passes its interval.
 fn model(inputs: &[Input], delay: i64, is_left: bool) -> Vec<String> {
-    let (mut held, mut latest, mut pairs) = ([Vec::<Row>::new(), Vec::new()], [0; 2], Vec::new());
+    let mut held = [Vec::<Row>::new(), Vec::new()];
+    let mut latest = [0; 2];
+    let mut pairs = Vec::new();
     for input in inputs.iter().map(Some).chain([None]) {
         if let Some(Input { table, old, new }) = input {
             held[*table].retain(|row| Some(row) != old.as_ref());
@@ -43,7 +45,8 @@ fn every_join_equals_the_model_whatever_the_batches_and_crashes() {
     for (kind, delay, has_updates) in
         ["inner", "left"].iter().flat_map(|kind| [(*kind, DELAY, false), (*kind, DELAY, true), (*kind, 1000, true)])
     {
-        let (inputs, pipeline) = (inputs(&mut random, 500, 2, has_updates), pipeline(&rules(kind, delay), has_updates));
+        let inputs = inputs(&mut random, 500, 2, has_updates);
+        let pipeline = pipeline(&rules(kind, delay), has_updates);
         for limits in [(1, 1 << 20), (70, 60_000)] {
             assert_eq!(
                 rows(&run(&pipeline, &inputs, &mut random, limits), "j"),

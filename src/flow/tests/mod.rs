@@ -43,7 +43,8 @@ const DELAY: i64 = 5;
 fn inputs(random: &mut Rng, count: i64, tables: usize, has_updates: bool) -> Vec<Input> {
     let mut rows = vec![Vec::<Row>::new(); tables];
     let input = |id: i64| {
-        let (table, behind) = (random.usize(..tables), if random.u8(..8) == 0 { 60 } else { 8 });
+        let table = random.usize(..tables);
+        let behind = if random.u8(..8) == 0 { 60 } else { 8 };
         let mut maybe = |most: i64| (random.u8(..10) > 0).then(|| random.i64(0..most));
         let fresh = Row { id, key: maybe(3), value: maybe(6), time: 1000 + id - random.i64(0..behind) };
         let rows = &mut rows[table];
@@ -154,9 +155,10 @@ fn run(
     (longest_batch, memory): (usize, usize),
 ) -> Vec<Output> {
     let folder = tempfile::tempdir().unwrap();
-    let (room, mut saved) =
-        (Room { memory, ..Room::within(folder.path(), Default::default()) }, (StoredOperators::default(), 0, 0));
-    let (mut run, mut next) = (Run { flow: Run::open(pipeline, &room, &saved.0), outputs: Vec::new() }, 0);
+    let room = Room { memory, ..Room::within(folder.path(), Default::default()) };
+    let mut saved = (StoredOperators::default(), 0, 0);
+    let mut run = Run { flow: Run::open(pipeline, &room, &saved.0), outputs: Vec::new() };
+    let mut next = 0;
     while next < inputs.len() {
         let end = inputs.len().min(next + random.usize(1..=longest_batch));
         run.accept(&inputs[next..end], next);

@@ -90,7 +90,8 @@ impl Model {
             .chain(self.done.iter().map(|(window, rows)| (window, rows)))
             .filter(|(_, rows)| !rows.is_empty());
         let result = |((start, end, key), rows): (&Window, &Vec<Row>)| {
-            let (values, times) = (rows.iter().filter_map(|row| row.value), rows.iter().map(|row| row.time));
+            let values = rows.iter().filter_map(|row| row.value);
+            let times = rows.iter().map(|row| row.time);
             let counts = [rows.len(), values.clone().count(), values.clone().collect::<BTreeSet<_>>().len()]
                 .map(|count| count.to_string());
             let numbers =
@@ -138,12 +139,10 @@ fn every_window_equals_the_model_whatever_the_batches_and_crashes() {
         .flatten()
     {
         for has_updates in [false, true] {
-            let (inputs, case) =
-                (inputs(&mut random, 250, 1, has_updates), format!("{form} {lateness} {emit} {has_updates}"));
-            let (pipeline, model) = (
-                pipeline(&rules(form, lateness, &format!("emit: {emit}}}")), has_updates),
-                model(form, lateness, &inputs),
-            );
+            let inputs = inputs(&mut random, 250, 1, has_updates);
+            let case = format!("{form} {lateness} {emit} {has_updates}");
+            let pipeline = pipeline(&rules(form, lateness, &format!("emit: {emit}}}")), has_updates);
+            let model = model(form, lateness, &inputs);
             let memory = if lateness == FOREVER && has_updates { 40_000 } else { 1 << 20 };
             let [single, batched] =
                 [(1, 1 << 20), (60, memory)].map(|limits| run(&pipeline, &inputs, &mut random, limits));
@@ -180,7 +179,8 @@ fn a_first_match_comes_once_for_each_window_that_ever_matched() {
 
 #[test]
 fn a_window_of_windows_sums_them_and_a_global_one_follows_their_revisions() {
-    let (mut random, form) = (Rng::with_seed(8), FORMS[0]);
+    let mut random = Rng::with_seed(8);
+    let form = FORMS[0];
     let further = "emit: on-change}, {name: sums, source-table: w, type: tumble, size: 1m, aggregate: SUM(n) AS n, allowed-lateness: forever}, \
                    {name: total, source-table: sums, type: global, aggregate: SUM(n) AS n}";
     let inputs = inputs(&mut random, 400, 1, true);

@@ -60,7 +60,8 @@ impl Log {
             Error::io("read window state", &path, format!("{cause}. Restore the state folder from a backup"))
         };
         let file = File::options().read(true).append(true).open(&path).map_err(failed)?;
-        let (mut reader, mut frame) = (BufReader::new(&file).take(extent.length), vec![0; HEADER.len()]);
+        let mut reader = BufReader::new(&file).take(extent.length);
+        let mut frame = vec![0; HEADER.len()];
         reader.read_exact(&mut frame).and_then(|()| expect(frame == HEADER)).map_err(failed)?;
         while reader.limit() > 0 {
             read_frame(&mut reader, &mut frame).map_err(failed)?;
@@ -112,7 +113,8 @@ impl Log {
 
     pub fn seal(&mut self) -> Result<(Option<Extent>, Option<Unsynced>)> {
         self.write_frame()?;
-        let (extent, bytes) = (self.open.as_ref().map(|(_, extent)| extent), std::mem::take(&mut self.unsynced_bytes));
+        let extent = self.open.as_ref().map(|(_, extent)| extent);
+        let bytes = std::mem::take(&mut self.unsynced_bytes);
         Ok((
             extent.cloned(),
             extent.filter(|_| bytes > 0).map(|extent| Unsynced(self.folder.join(&extent.file), bytes)),

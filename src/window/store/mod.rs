@@ -88,7 +88,9 @@ fn weight(key: &[u8], value: &Value) -> usize {
 
 impl Store {
     pub fn open(room: Room, hashed_tag: Option<u8>, saved: Option<&Extent>) -> Result<Self> {
-        let (hashed, sorted, log) = (HashMap::default(), BTreeMap::new(), Log::new(&room.logs));
+        let hashed = HashMap::default();
+        let sorted = BTreeMap::new();
+        let log = Log::new(&room.logs);
         let mut store =
             Self { hashed, hashed_tag, sorted, dirty: Dirty(Some(Vec::new())), bytes: 0, room, disk: None, log };
         if let Some(extent) = saved {
@@ -239,7 +241,8 @@ impl Store {
         most: usize,
         is_within: impl Fn(&[u8], &[u8]) -> bool,
     ) -> Result<Vec<(Key, Value)>> {
-        let (mut page, mut bytes) = (Vec::new(), 0);
+        let mut page = Vec::new();
+        let mut bytes = 0;
         self.scan(prefix, from, |key, value| {
             let is_within = is_within(key, value);
             page.extend(is_within.then(|| (Key::from_slice(key), Value::from_slice(value))));
@@ -308,7 +311,8 @@ impl Store {
     pub fn checkpoint(&mut self) -> Result<(Option<Extent>, Option<Unsynced>)> {
         self.log_dirty()?;
         if self.log.has_outgrown_base() {
-            let (mut fresh, mut outcome) = (Log::new(&self.room.logs), Ok(()));
+            let mut fresh = Log::new(&self.room.logs);
+            let mut outcome = Ok(());
             // Later entries win, so a hashed one goes after the disk's, with its removal.
             self.scan(&[], &[], |key, value| {
                 outcome = fresh.append(key, value);
@@ -339,9 +343,11 @@ mod tests {
     fn it_equals_a_plain_map_through_spills_compactions_and_crashes() {
         let folder = tempfile::tempdir().unwrap();
         let room = Room { logs: folder.path().join("logs"), cache: folder.path().join("cache"), memory: 200_000 };
-        let (mut random, mut store) = (fastrand::Rng::with_seed(1), Store::open(room.clone(), Some(0), None).unwrap());
-        let (mut model, mut saved, mut files) =
-            (BTreeMap::new(), (None, BTreeMap::new()), std::collections::BTreeSet::new());
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut store = Store::open(room.clone(), Some(0), None).unwrap();
+        let mut model = BTreeMap::new();
+        let mut saved = (None, BTreeMap::new());
+        let mut files = std::collections::BTreeSet::new();
         for _ in 0..30_000 {
             let key = [random.u8(0..2), random.u8(0..4), random.u8(..)];
             match random.u32(0..3000) {

@@ -16,7 +16,8 @@ pub fn adjusted(name: &str) -> String {
 
 /// A record that is `defined` already is given by its name.
 pub fn schema(ty: &Type, defined: &mut HashSet<String>) -> Value {
-    let (name, mut members) = (ty.name.as_deref().unwrap_or_default(), Map::new());
+    let name = ty.name.as_deref().unwrap_or_default();
+    let mut members = Map::new();
     let mut set = |key: &str, value: Value| drop(members.insert(key.to_owned(), value));
     let mut full_name = name.to_owned();
     match &ty.kind {

@@ -121,10 +121,8 @@ impl<'a> Reader<'a> {
 
     fn decimal(&mut self, bytes: &[u8], scale: i64) -> Option<()> {
         let digits = BigInt::from_signed_bytes_be(Some(bytes).filter(|bytes| bytes.len() <= LONGEST_DECIMAL)?);
-        let (size, places) = (
-            digits.magnitude().to_string(),
-            usize::try_from(scale.unsigned_abs()).ok().filter(|places| *places <= LONGEST_DECIMAL)?,
-        );
+        let size = digits.magnitude().to_string();
+        let places = usize::try_from(scale.unsigned_abs()).ok().filter(|places| *places <= LONGEST_DECIMAL)?;
         let sign = if digits < BigInt::ZERO { "-" } else { "" };
         let padded = format!("{size:0>width$}", width = places + 1);
         let (whole, fraction) = padded.split_at(padded.len() - places);
@@ -219,7 +217,8 @@ impl<'a> Reader<'a> {
                 reader.value(&schema["values"], depth + 1)
             })?,
             "record" if meaning == "VariableScaleDecimal" => {
-                let (scale, bytes) = (self.long()?, self.sized()?);
+                let scale = self.long()?;
+                let bytes = self.sized()?;
                 self.decimal(bytes, scale)?;
             }
             "record" => {

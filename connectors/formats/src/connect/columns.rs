@@ -126,8 +126,8 @@ impl<'a> Converter<'a> {
                 })
             }
             (ColumnType::Decimal { precision, scale }, _) => {
-                let (mode, scale) =
-                    (if flavor == Some(&Flavor::UnsignedBig) { Decimals::Precise } else { modes.decimals }, *scale);
+                let mode = if flavor == Some(&Flavor::UnsignedBig) { Decimals::Precise } else { modes.decimals };
+                let scale = *scale;
                 let spell = move |row| {
                     written(|out| text::decimal(array.as_primitive::<Decimal128Type>().value(row), scale, out))
                 };
@@ -252,8 +252,8 @@ fn iso(micros: i64, digits: usize) -> Outcome<'static> {
         return Err("it is before the year 1");
     }
     let (whole, fraction) = plain.split_once('.').unwrap_or((&plain, ""));
-    let (sign, point) =
-        (if whole.len() > 19 { "+" } else { "" }, if digits.max(fraction.len()) > 0 { "." } else { "" });
+    let sign = if whole.len() > 19 { "+" } else { "" };
+    let point = if digits.max(fraction.len()) > 0 { "." } else { "" };
     Ok(Datum::Text(format!("{sign}{}{point}{fraction:0<digits$}Z", whole.replace(' ', "T")).into()))
 }
 

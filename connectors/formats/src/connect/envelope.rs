@@ -38,8 +38,10 @@ pub struct Records<'a> {
 /// The fields of `source`, with their values for one change. Those that the pipeline does not know are null or zero.
 fn source<'a>(origin: &Origin<'a>, change: &Change) -> Vec<(&'static str, &'static str, bool, Datum<'a>)> {
     let Origin { source: SourceName { product, database }, table, server } = *origin;
-    let (text, number) = (|text: &'a str| Datum::Text(text.into()), |number: u64| Datum::Integer(number as i64));
-    let (namespace, is_read) = (table.namespace().last().map_or("", String::as_str), change.op == Op::Read);
+    let text = |text: &'a str| Datum::Text(text.into());
+    let number = |number: u64| Datum::Integer(number as i64);
+    let namespace = table.namespace().last().map_or("", String::as_str);
+    let is_read = change.op == Op::Read;
     let logged = |value: u64| if is_read { Datum::Null } else { number(value) };
     let mut fields = vec![
         ("version", "string", false, text(env!("CARGO_PKG_VERSION"))),
@@ -148,10 +150,8 @@ impl<'a> Records<'a> {
             .into_iter()
             .chain(schema.key.iter().copied().map(field));
         let row = Type::record(format!("{name}.Value"), (0..columns.len()).map(field)).optional();
-        let (key, value) = (
-            Part::new(Type::record(format!("{name}.Key"), key), encoding),
-            Part::new(envelope(name, row, &origin), encoding),
-        );
+        let key = Part::new(Type::record(format!("{name}.Key"), key), encoding);
+        let value = Part::new(envelope(name, row, &origin), encoding);
         Self { batch, origin, encoding, columns, is_shared, key, value, now: now_micros() }
     }
 

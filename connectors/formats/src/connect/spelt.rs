@@ -23,7 +23,8 @@ pub fn stripped((mut digits, mut scale): (BigInt, i32)) -> (BigInt, i32) {
 
 /// PostgreSQL's `1 year 2 mons -3 days +04:05:06.5` in microseconds, with a month of 30.4375 days.
 pub fn interval(text: &str) -> Option<i64> {
-    let (mut words, mut micros) = (text.split(' '), 0i64);
+    let mut words = text.split(' ');
+    let mut micros = 0i64;
     while let Some(word) = words.next() {
         let part = if let Some((hours, rest)) = word.split_once(':') {
             let size = hours.trim_start_matches(['+', '-']).parse::<i64>().ok()?.checked_mul(3_600_000_000)?;
@@ -46,8 +47,8 @@ pub fn interval(text: &str) -> Option<i64> {
 /// `10:20:30.5+02` as `08:20:30.5Z`.
 pub fn zoned_time(text: &str) -> Option<String> {
     let (time, offset) = text.split_at(text.find(['+', '-'])?);
-    let (micros, mut spelt) =
-        (calendar::parse_time(time.as_bytes())? - calendar::parse_offset(offset.as_bytes())?, Vec::new());
+    let micros = calendar::parse_time(time.as_bytes())? - calendar::parse_offset(offset.as_bytes())?;
+    let mut spelt = Vec::new();
     text::time(micros.rem_euclid(MICROS_PER_DAY), &mut spelt);
     Some(format!("{}Z", String::from_utf8_lossy(&spelt)))
 }

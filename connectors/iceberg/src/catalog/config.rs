@@ -60,7 +60,8 @@ impl CatalogConfig {
         if options.flag(path_style) == Some(false) {
             options.report(path_style, Problem::note("buckets are always addressed by path"));
         }
-        let (kind, rest) = (read_type(options), RestConfig::read(options));
+        let kind = read_type(options);
+        let rest = RestConfig::read(options);
         let mut config = Self {
             kind: Kind::Hadoop,
             name: "pipeline".to_owned(),
@@ -71,14 +72,12 @@ impl CatalogConfig {
         let login = ["catalog.properties.jdbc.user", "catalog.properties.jdbc.password"].map(|key| options.secret(key));
         config.name = options.text("catalog.properties.name").unwrap_or(config.name);
         if kind == Some("rest") {
-            let (uri, warehouse) = (
-                options.require(URI, "https://catalog.example").text_where(
-                    URI,
-                    pipeline_s3::is_web_address,
-                    "write an http or https address, with no login in it",
-                ),
-                options.text(WAREHOUSE),
+            let uri = options.require(URI, "https://catalog.example").text_where(
+                URI,
+                pipeline_s3::is_web_address,
+                "write an http or https address, with no login in it",
             );
+            let warehouse = options.text(WAREHOUSE);
             let uri = uri.unwrap_or_default().trim_end_matches('/').to_owned();
             config.destination = format!(
                 "the Iceberg catalog at {uri}{}",

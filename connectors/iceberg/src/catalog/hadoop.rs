@@ -47,7 +47,8 @@ impl Hadoop {
     }
 
     async fn write(&self, id: &TableId, number: u64, metadata: &TableMetadata) -> Result<bool> {
-        let (folder, io) = (format!("{}/metadata", self.location(id)?), self.files.io());
+        let folder = format!("{}/metadata", self.location(id)?);
+        let io = self.files.io();
         let path = format!("{folder}/v{number}.metadata.json");
         if !self.files.create(&path, serde_json::to_vec(metadata)?.into()).await.or_fatal()? {
             return Ok(false);

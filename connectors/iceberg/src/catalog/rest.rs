@@ -113,7 +113,8 @@ struct Reply {
 
 /// Keys from the catalog win over the file's, and the file's address wins over the catalog's.
 fn with_properties(own: &S3Settings, properties: &HashMap<String, String>) -> Result<S3Settings> {
-    let (text, mut settings) = (|name: &str| properties.get(name).cloned(), own.clone());
+    let text = |name: &str| properties.get(name).cloned();
+    let mut settings = own.clone();
     settings.endpoint = settings.endpoint.or(text("s3.endpoint").filter(|address| is_web_address(address)));
     settings.region = settings.region.or(text("client.region")).or(text("s3.region"));
     if properties.contains_key("s3.access-key-id") {

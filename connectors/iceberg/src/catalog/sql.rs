@@ -41,8 +41,8 @@ fn folder_name(name: &str) -> String {
 }
 
 fn failed(cause: sqlx::Error) -> Error {
-    let (message, code) =
-        (cause.to_string(), cause.as_database_error().and_then(|cause| cause.code()).unwrap_or_default());
+    let message = cause.to_string();
+    let code = cause.as_database_error().and_then(|cause| cause.code()).unwrap_or_default();
     // Another program may hold SQLite's lock for a while. PostgreSQL's classes are of connections and shutdowns.
     let may_pass =
         message.contains("database is locked") || ["08", "57P", "53300"].iter().any(|class| code.starts_with(class));

@@ -55,7 +55,8 @@ pub async fn compact(chore: &Chore, settings: &Settings, tidies: bool) -> Result
     if !settings.compacts {
         return Ok(());
     }
-    let (mut committer, interval) = (chore.committer.lock().await, settings.upkeep_interval);
+    let mut committer = chore.committer.lock().await;
+    let interval = settings.upkeep_interval;
     let is_old_enough = |table: &Table| table.metadata().last_sequence_number() >= interval as i64;
     let Some(table) = chore.load(&committer).await?.filter(is_old_enough) else { return Ok(()) };
     let live = committer.listing.live_files(&table, &listing::manifests(&table).await?, None).await?;
@@ -91,7 +92,10 @@ fn plan(
         .for_each(|(group, file)| groups.entry(group).or_default().push(file));
     let lost = |file: &ListedFile| deleted.get(&file.path).map_or(0, RoaringTreemap::len).min(file.rows);
     let size = |file: &&ListedFile| (file.bytes as f64 * (1.0 - lost(file) as f64 / file.rows.max(1) as f64)) as u64;
-    let (target, mut due, mut rewrites, mut taken) = (table.home().target_bytes, Vec::new(), Vec::new(), (0, 0));
+    let target = table.home().target_bytes;
+    let mut due = Vec::new();
+    let mut rewrites = Vec::new();
+    let mut taken = (0, 0);
     for (group, files) in groups {
         // While a share is copied again, its older files are about to go, and must not be mixed with the new ones.
         let recopy_after = table.number(&recopy_property(group.1.as_deref())).map(|sequence| sequence as i64);
@@ -137,7 +141,8 @@ async fn copy_rows(
     table: &Table,
     Rewrite { group: (partition, tag), inputs, .. }: &Rewrite,
 ) -> Result<Option<DataFile>> {
-    let (home, schema) = (table.home(), table.metadata().current_schema());
+    let home = table.home();
+    let schema = table.metadata().current_schema();
     let arrow = Arc::new(schema_to_arrow_schema(schema).or_fatal()?);
     let fields: Vec<_> = schema
         .as_struct()
@@ -148,8 +153,8 @@ async fn copy_rows(
         .collect();
     let mut writer = ParquetFile::new(&home, &home.new_data_path(tag.as_deref(), "parquet"), schema.clone());
     for (file, deleted) in inputs.iter().filter(|(file, deleted)| deleted.len() < file.rows) {
-        let (mut batches, mut position) =
-            (crate::parquet_reader::read_fields(&home.io, &file.path, fields.clone()).await?, 0);
+        let mut batches = crate::parquet_reader::read_fields(&home.io, &file.path, fields.clone()).await?;
+        let mut position = 0;
         while let Some(columns) = batches.next().await.transpose()? {
             let rows = RecordBatch::try_new(arrow.clone(), columns)?;
             let first = position;
@@ -164,7 +169,9 @@ async fn copy_rows(
 
 /// The rows of its output that have been deleted from its inputs since. `None` if one has come back, as in a rollback.
 fn deleted_since(rewrite: &Rewrite, now: &Positions) -> Option<RoaringTreemap> {
-    let (mut moved, mut start, none) = (RoaringTreemap::new(), 0, RoaringTreemap::new());
+    let mut moved = RoaringTreemap::new();
+    let mut start = 0;
+    let none = RoaringTreemap::new();
     for (file, before) in &rewrite.inputs {
         let now = Some(now.get(&file.path).unwrap_or(&none)).filter(|now| before.is_subset(now))?;
         moved.extend((now - before).iter().map(|row| start + row - before.rank(row)));

@@ -30,9 +30,9 @@ fn outdated(table: &Table, now: i64) -> Vec<SnapshotRef> {
     let kept = table.number(KEPT_SNAPSHOTS).unwrap_or(if age.is_some() { 1 } else { USUALLY_KEPT }) as usize;
     let mut snapshots: Vec<SnapshotRef> = table.metadata().snapshots().cloned().collect();
     snapshots.sort_by_key(|snapshot| snapshot.sequence_number());
-    let (count, is_old) = (snapshots.len(), |snapshot: &&SnapshotRef| {
-        age.is_none_or(|age| now.saturating_sub(snapshot.timestamp_ms()) > age as i64)
-    });
+    let count = snapshots.len();
+    let is_old =
+        |snapshot: &&SnapshotRef| age.is_none_or(|age| now.saturating_sub(snapshot.timestamp_ms()) > age as i64);
     snapshots.truncate(snapshots.iter().take(count.saturating_sub(kept)).take_while(is_old).count());
     snapshots
 }
@@ -56,7 +56,8 @@ fn plan(table: &Table, now: i64) -> Result<Option<(Vec<SnapshotRef>, TableMetada
 }
 
 pub async fn expire(chore: &Chore, prepared_at: SystemTime) -> Result<()> {
-    let (committer, now) = (chore.committer.lock().await, now_micros() / 1000);
+    let committer = chore.committer.lock().await;
+    let now = now_micros() / 1000;
     let Some(before) = chore.load(&committer).await?.filter(|table| table.property("gc.enabled") != Some("false"))
     else {
         return Ok(());
@@ -143,7 +144,8 @@ async fn delete(table: &Table, paths: Vec<String>) {
 }
 
 async fn sweep(table: &Table, written_before: SystemTime) -> Result<()> {
-    let (home, mut old) = (table.home(), Vec::new());
+    let home = table.home();
+    let mut old = Vec::new();
     for folder in ["data", "metadata", "pending"].map(|folder| format!("{}/{folder}", home.location)) {
         let names = table.files.list(&folder, &home.prefix).await.or_fatal()?.into_iter();
         old.extend(

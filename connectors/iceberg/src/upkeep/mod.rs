@@ -65,7 +65,8 @@ impl Chore {
 async fn work(settings: Arc<Settings>, mut waiting: mpsc::UnboundedReceiver<Chore>) {
     let (mut untidy, mut is_open) = (BTreeMap::<TableId, (Instant, Chore)>::new(), true);
     while is_open {
-        let (mut chores, wake) = (Vec::new(), untidy.values().map(|(quiet_at, _)| *quiet_at).min());
+        let mut chores = Vec::new();
+        let wake = untidy.values().map(|(quiet_at, _)| *quiet_at).min();
         let received = timeout_at(wake.unwrap_or(Instant::now() + QUIET), waiting.recv_many(&mut chores, usize::MAX));
         is_open = received.await != Ok(0);
         let mut due = BTreeMap::new();
@@ -112,7 +113,9 @@ mod tests {
 
     #[test]
     fn merging_the_smallest_keeps_both_the_count_and_the_rewriting_low() {
-        let (mut sizes, mut rewritten, mut most) = (Vec::<u64>::new(), 0, 0);
+        let mut sizes = Vec::<u64>::new();
+        let mut rewritten = 0;
+        let mut most = 0;
         for _ in 0..100_000 {
             sizes.push(1);
             sizes.sort_unstable();

@@ -102,9 +102,11 @@ impl SinkConfig for KafkaConfig {
     }
 
     fn check(&self, tables: &[SinkTable]) -> Vec<Problem> {
-        let (mut problems, mut owners) = (Vec::new(), HashMap::new());
+        let mut problems = Vec::new();
+        let mut owners = HashMap::new();
         for SinkTable { schema, nature, .. } in tables {
-            let (id, topic) = (&schema.id, self.layout.topic(&schema.id));
+            let id = &schema.id;
+            let topic = self.layout.topic(&schema.id);
             // Kafka counts `.` and `_` as the same character in a name.
             let other = owners.insert(topic.replace('.', "_"), id).filter(|_| self.layout.topic_column.is_none());
             if let Some(other) = other.filter(|other| !self.layout.is_shared(id) || !self.layout.is_shared(other)) {
@@ -226,7 +228,8 @@ impl SinkConfig for KafkaConfig {
     }
 
     fn flink_table(&self, SinkTable { schema, .. }: &SinkTable) -> Result<FlinkTable, String> {
-        let (layout, id) = (&self.layout, &schema.id);
+        let layout = &self.layout;
+        let id = &schema.id;
         let obstacles = [
             (layout.connect.is_some() || layout.format == ValueFormat::CanalJson, "this `value.format`"),
             (layout.is_outbox(), "`topic-column`, `key-column` and `value-column`"),
@@ -235,8 +238,8 @@ impl SinkConfig for KafkaConfig {
             (layout.is_all_to_zero, "`all-to-zero`"),
         ];
         obstacles.into_iter().find(|(holds, _)| *holds).map_or(Ok(()), |(_, what)| Err(what))?;
-        let (topic, key) =
-            (layout.topic(id), schema.key_columns().map(|column| column.name.as_str()).collect::<Vec<_>>());
+        let topic = layout.topic(id);
+        let key = schema.key_columns().map(|column| column.name.as_str()).collect::<Vec<_>>();
         let format = if layout.is_plain_json() { "json" } else { "debezium-json" };
         let mut table = self.cluster.flink_table(&topic)?.with("value.format", format);
         table = table.with(&format!("value.{format}.encode.decimal-as-plain-number"), true);
@@ -261,7 +264,8 @@ impl SinkConfig for KafkaConfig {
     }
 
     async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>> {
-        let (mut other, mut found) = (self.clone(), Vec::new());
+        let mut other = self.clone();
+        let mut found = Vec::new();
         for shard in markers::peek(self).await?.0.iter().filter_map(|topic| self.other_split(topic)) {
             other.cluster.shard = shard;
             found.extend(markers::peek(&other).await?.1.map(|marker| (shard, marker)));

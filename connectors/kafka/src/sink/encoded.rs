@@ -35,7 +35,8 @@ impl Encoded {
     /// No record of the batch will come before one with the sequence number `after`. Returns that of its last.
     pub fn add(&mut self, encoder: &Encoder, mut after: u64) -> u64 {
         self.spans.reserve(encoder.batch.len());
-        let (mut changes, mut previous) = (encoder.changes().peekable(), None);
+        let mut changes = encoder.changes().peekable();
+        let mut previous = None;
         while let Some(change) = changes.next() {
             let start = self.bytes.len();
             let has_key = encoder.key(&change, &mut self.bytes);
@@ -72,7 +73,8 @@ impl Encoded {
     /// Each key, value and address.
     pub fn records(&self) -> impl Iterator<Item = (Option<&[u8]>, Option<&[u8]>, Option<&Address>)> {
         self.spans.iter().map(|span| {
-            let (key, value) = (&self.bytes[span.start..span.key_end], &self.bytes[span.key_end..span.end]);
+            let key = &self.bytes[span.start..span.key_end];
+            let value = &self.bytes[span.key_end..span.end];
             (span.has_key.then_some(key), span.has_value.then_some(value), span.address.as_deref())
         })
     }
@@ -124,7 +126,8 @@ pub fn too_large<'a>(
         return Vec::new();
     }
     // The real `source` is longer than the one here.
-    let (fixed, mut record) = (fixed + if layout.connect.is_some() { 1024 } else { 0 }, Vec::new());
+    let fixed = fixed + if layout.connect.is_some() { 1024 } else { 0 };
+    let mut record = Vec::new();
     let mut size = |change: &Change| {
         record.clear();
         encoder.key(change, &mut record);

@@ -52,7 +52,8 @@ impl<'a> Encoder<'a> {
 
     /// Text and bytes as they are, and any other value as it is spelt.
     fn cell(&self, column: &str, change: &Change) -> Option<Vec<u8>> {
-        let (index, row) = (self.batch.schema.position(column)?, change.key_row());
+        let index = self.batch.schema.position(column)?;
+        let row = change.key_row();
         let array = Some(self.batch.rows.column(index)).filter(|array| array.is_valid(row))?;
         Some(match &self.batch.schema.columns[index].ty {
             ColumnType::Bytes => array.as_binary::<i32>().value(row).to_vec(),

@@ -76,7 +76,8 @@ fn cells(schema: &TableSchema, object: &Object) -> Vec<Option<String>> {
 }
 
 pub fn spell(layout: &Layout, batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
-    let (writer, mut json) = (ObjectWriter::new(batch, 0..batch.schema.columns.len()), Vec::new());
+    let writer = ObjectWriter::new(batch, 0..batch.schema.columns.len());
+    let mut json = Vec::new();
     let connect = Encoder::without_origin(layout, batch).connect;
     batch.iter().try_for_each(|change| {
         json.clear();
@@ -139,10 +140,12 @@ pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, He
     let reader = |isolation| {
         Reader::new(config, isolation).map(|reader| Reader { topic: config.layout.topic(&schema.id), ..reader })
     };
-    let (committed, everything) = (reader("read_committed")?, reader("read_uncommitted")?);
+    let committed = reader("read_committed")?;
+    let everything = reader("read_uncommitted")?;
     let metadata =
         committed.consumer.fetch_metadata(None, REQUEST_TIMEOUT).map_err(|error| committed.failed(&error))?;
-    let (topic, started) = (metadata.topics().iter().find(|topic| topic.name() == committed.topic), Instant::now());
+    let topic = metadata.topics().iter().find(|topic| topic.name() == committed.topic);
+    let started = Instant::now();
     let ends: Vec<(i64, i64)> = (0..topic.map_or(0, |topic| topic.partitions().len() as i32))
         .map(|partition| everything.span(partition))
         .collect::<Result<_>>()?;

@@ -52,7 +52,8 @@ impl Reader {
     /// Reads ever further back from the end, past aborted transactions.
     fn last_marker(&self) -> Result<Option<Marker>> {
         let (first, end) = self.offsets()?;
-        let (mut start, mut span) = (end, 64);
+        let mut start = end;
+        let mut span = 64;
         while start > first {
             start = first.max(end - span);
             span = span.saturating_mul(16);
@@ -79,7 +80,8 @@ impl Reader {
 
 /// The topics that exist and a recent marker, for checks.
 pub async fn peek(config: &KafkaConfig) -> Result<(HashSet<String>, Option<Marker>)> {
-    let (reader, is_wanted) = (Reader::new(config, "read_committed")?, config.is_exactly_once);
+    let reader = Reader::new(config, "read_committed")?;
+    let is_wanted = config.is_exactly_once;
     blocking(move || {
         let metadata = reader.consumer.fetch_metadata(None, REQUEST_TIMEOUT / 2).map_err(|error| {
             reader.failed(&error);
@@ -94,7 +96,8 @@ pub async fn peek(config: &KafkaConfig) -> Result<(HashSet<String>, Option<Marke
 
 /// The very last marker. The earlier producer must have been fenced.
 pub async fn last(config: &KafkaConfig) -> Result<Option<Marker>> {
-    let (committed, config) = (Reader::new(config, "read_committed")?, config.clone());
+    let committed = Reader::new(config, "read_committed")?;
+    let config = config.clone();
     blocking(move || {
         super::settled::await_settled(&config, &committed, &[(committed.topic.clone(), 1)])?;
         committed.last_marker()

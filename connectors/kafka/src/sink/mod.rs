@@ -111,7 +111,9 @@ impl KafkaSink {
     }
 
     async fn write_changes(&mut self, batch: &ChangeBatch, origin: &TableId) -> Result<()> {
-        let (id, config, source) = (&batch.schema.id, self.config.clone(), self.source.clone());
+        let id = &batch.schema.id;
+        let config = self.config.clone();
+        let source = self.source.clone();
         let mut encoder = Encoder::new(&config.layout, batch, &source, origin);
         if let (Some(registry), Some(records)) = (&mut self.registry, &mut encoder.connect) {
             let (topic, [key, value]) = (config.layout.topic(id), records.avro_schemas());
@@ -141,10 +143,8 @@ impl KafkaSink {
         let unchecked: Vec<String> =
             topics.into_iter().filter(|topic| !self.topics.contains(*topic)).map(str::to_owned).collect();
         if !unchecked.is_empty() {
-            let (config, mut older) = (
-                self.config.clone(),
-                admin::create_missing(&self.config, &unchecked, self.config.partitions, &[]).await?,
-            );
+            let config = self.config.clone();
+            let mut older = admin::create_missing(&self.config, &unchecked, self.config.partitions, &[]).await?;
             // With a transaction open, two shards could wait for each other.
             let can_wait = config.is_exactly_once && !matches!(self.transaction, Transaction::Open);
             older.retain(|(_, partitions)| *partitions > 0 && can_wait);
@@ -166,7 +166,8 @@ impl KafkaSink {
         }
         self.open_transaction().await?;
         let layout = &self.config.layout;
-        let (topic, fixed) = (layout.topic(table), layout.headers(table));
+        let topic = layout.topic(table);
+        let fixed = layout.headers(table);
         // Without a key, only a single partition keeps the changes in order.
         let partition_of = |key: Option<&[u8]>| (key.is_none() || layout.is_all_to_zero).then_some(0);
         if fixed.is_empty() && records.records().all(|(.., address)| address.is_none()) {
@@ -273,7 +274,8 @@ impl Sink for KafkaSink {
             return self.feeder.flush().await.map(|()| Prepared { state, ..Prepared::delivered() });
         }
         self.open_transaction().await?;
-        let (topic, value) = (self.config.marker_topic(), marker.encode());
+        let topic = self.config.marker_topic();
+        let value = marker.encode();
         let record = Record::to(&topic).partition(0).key(marker.pipeline.as_bytes()).payload(value.as_bytes());
         self.feeder.send(record).await?;
         self.feeder.flush().await?;

@@ -42,10 +42,11 @@ pub type Record<'a> = BaseRecord<'a, [u8], [u8]>;
 impl Producer {
     /// A transactional one fences its predecessor, whose open transaction is then aborted or finished.
     pub async fn connect(config: &KafkaConfig) -> Result<Arc<Self>> {
-        let (cluster, millis) = (&config.cluster, config.transaction_timeout.as_millis().to_string());
+        let cluster = &config.cluster;
+        let millis = config.transaction_timeout.as_millis().to_string();
         let id = cluster.own(cluster.properties.get("transactional.id").map_or(&cluster.family(), |id| id.expose()));
-        let (mut defaults, mut fixed) =
-            (DEFAULTS.to_vec(), vec![("enable.idempotence", "true"), ("delivery.report.only.error", "true")]);
+        let mut defaults = DEFAULTS.to_vec();
+        let mut fixed = vec![("enable.idempotence", "true"), ("delivery.report.only.error", "true")];
         let linger = (config.transaction_timeout / 4).as_millis().min(1000).to_string();
         if config.is_exactly_once {
             defaults.push(("linger.ms", &linger));
@@ -133,7 +134,8 @@ impl Producer {
     }
 
     pub async fn partitions(self: &Arc<Self>, topic: &str) -> Result<i32> {
-        let (producer, topic) = (self.clone(), topic.to_owned());
+        let producer = self.clone();
+        let topic = topic.to_owned();
         blocking(move || {
             let metadata = producer.inner.client().fetch_metadata(Some(&topic), REQUEST_TIMEOUT);
             let metadata = metadata.map_err(|error| producer.inner.context().failed("count partitions", &error))?;

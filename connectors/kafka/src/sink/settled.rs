@@ -30,8 +30,10 @@ fn ends(reader: &Reader, topics: &Counts) -> Result<TopicPartitionList> {
 
 /// `committed` reads as `read_committed`. The earlier producer must have been fenced. It blocks.
 pub fn await_settled(config: &KafkaConfig, committed: &Reader, topics: &Counts) -> Result<()> {
-    let (true_ends, started) = (ends(&Reader::new(config, "read_uncommitted")?, topics)?, Instant::now());
-    let (true_ends, mut is_mentioned) = (true_ends.to_topic_map(), false);
+    let true_ends = ends(&Reader::new(config, "read_uncommitted")?, topics)?;
+    let started = Instant::now();
+    let true_ends = true_ends.to_topic_map();
+    let mut is_mentioned = false;
     loop {
         let visible = ends(committed, topics)?.to_topic_map();
         let is_open = |(partition, end): &(&(String, i32), &Offset)| {

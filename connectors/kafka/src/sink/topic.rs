@@ -30,7 +30,9 @@ pub fn offer(
     };
     let message = |&(key, value): &Pair| {
         let ((key, key_len), (payload, len)) = (parts(key), parts(value));
-        let (err, rkt, _private) = (NO_ERROR, ptr::null_mut(), ptr::null_mut());
+        let err = NO_ERROR;
+        let rkt = ptr::null_mut();
+        let _private = ptr::null_mut();
         native::rd_kafka_message_t {
             err,
             rkt,
@@ -49,7 +51,8 @@ pub fn offer(
     unsafe {
         let topic = native::rd_kafka_topic_new(producer.client().native_ptr(), name.as_ptr(), ptr::null_mut());
         let topic = NonNull::new(topic).ok_or((0, RDKafkaErrorCode::InvalidTopic))?;
-        let (partition, count) = (partition.unwrap_or(ANY_PARTITION), messages.len() as i32);
+        let partition = partition.unwrap_or(ANY_PARTITION);
+        let count = messages.len() as i32;
         native::rd_kafka_produce_batch(
             topic.as_ptr(),
             partition,

@@ -43,14 +43,17 @@ pub struct KafkaSourceConfig {
 
 impl KafkaSourceConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
-        let (group, reset) = ("properties.group.id", "properties.auto.offset.reset");
-        let (mut topics, mut count) = (Vec::<Topic>::new(), 0..);
+        let group = "properties.group.id";
+        let reset = "properties.auto.offset.reset";
+        let mut topics = Vec::<Topic>::new();
+        let mut count = 0..;
         let tables = options.require("tables", "[{name: orders, topic: orders, columns: id BIGINT}]").blocks(
             "tables",
             |options| {
-                let (declared, names) =
-                    (DeclaredTable::read(options, true), options.require("topic", "orders").words("topic"));
-                let (declared, table) = (declared?, count.next()?);
+                let declared = DeclaredTable::read(options, true);
+                let names = options.require("topic", "orders").words("topic");
+                let declared = declared?;
+                let table = count.next()?;
                 for name in names.iter().flat_map(|names| names.iter().flat_map(|name| name.split(';'))).map(str::trim)
                 {
                     if topics.iter().any(|topic| topic.name == name) {
@@ -126,14 +129,16 @@ impl SourceConfig for KafkaSourceConfig {
             old_rows_fix: None,
         };
         let mut inspection = Inspection { tables: self.tables.iter().map(found).collect(), ..Inspection::default() };
-        let (config, saved) = (self.clone(), saved.cloned().unwrap_or_default());
+        let config = self.clone();
+        let saved = saved.cloned().unwrap_or_default();
         let problems = blocking(move || config.problems(State::load(&saved)?)).await;
         let outcome = problems.map(|problems| inspection.problems = problems);
         inspection.conclude(outcome, self.place)
     }
 
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
-        let (config, saved) = (Arc::new(Self { budget: context.budget, ..self.clone() }), State::load(context.saved)?);
+        let config = Arc::new(Self { budget: context.budget, ..self.clone() });
+        let saved = State::load(context.saved)?;
         Ok(Box::new(blocking(move || KafkaSource::open(config, saved)).await?))
     }
 
@@ -170,17 +175,17 @@ impl SourceConfig for KafkaSourceConfig {
     }
 
     async fn log_status(&self, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
-        let (config, nexts) = (self.clone(), serde_json::from_value::<Option<offsets::Offsets>>(position.clone())?);
+        let config = self.clone();
+        let nexts = serde_json::from_value::<Option<offsets::Offsets>>(position.clone())?;
         let Some(nexts) = nexts else { return Ok(Default::default()) };
         blocking(move || {
-            let (consumer, mut behind) = (offsets::consumer(&config, 1)?, 0);
+            let consumer = offsets::consumer(&config, 1)?;
+            let mut behind = 0;
             for (topic, count) in
                 offsets::partition_counts(&consumer)?.iter().filter(|(topic, _)| nexts.contains_key(*topic))
             {
-                let (heads, nexts) = (
-                    Bound::Latest.resolve(&consumer, topic, *count, None)?,
-                    nexts[topic].iter().chain(std::iter::repeat(&0)),
-                );
+                let heads = Bound::Latest.resolve(&consumer, topic, *count, None)?;
+                let nexts = nexts[topic].iter().chain(std::iter::repeat(&0));
                 let own = heads.iter().zip(nexts).enumerate().filter(|(partition, _)| config.has_partition(*partition));
                 behind += own.map(|(_, (head, next))| (head - next).max(0) as u64).sum::<u64>();
             }

@@ -99,11 +99,12 @@ impl KafkaSource {
         if !self.config.has_partition(partition as usize) {
             return Ok(());
         }
-        let (name, table) = (&self.config.topics[topic].name, self.config.topics[topic].table);
+        let name = &self.config.topics[topic].name;
+        let table = self.config.topics[topic].table;
         let offset_in =
             |offsets: &Offsets| offsets.get(name).map(|offsets| offsets.get(partition as usize).copied().unwrap_or(0));
-        let (next, end) =
-            (offset_in(&self.state.position).unwrap_or(0), offset_in(&self.state.details.ends).unwrap_or(i64::MAX));
+        let next = offset_in(&self.state.position).unwrap_or(0);
+        let end = offset_in(&self.state.details.ends).unwrap_or(i64::MAX);
         let unready = || Error::transient(format!("partition {partition} of topic {name} cannot be read yet"));
         let queue = Queue::split(&self.consumer, name, partition, &self.arrived).ok_or_else(unready)?;
         let mut assignment = TopicPartitionList::new();
@@ -111,13 +112,16 @@ impl KafkaSource {
             .add_partition_offset(name, partition, Offset::Offset(next))
             .and_then(|()| self.consumer.incremental_assign(&assignment)))
         .map_err(|error| self.consumer.context().failed(&format!("read topic {name}"), &error))?;
-        let (table, name) =
-            (self.config.tables[table].schema.id.clone(), format!("topic {name}, partition {partition}"));
-        let (has_backlog, looked_at) = (next < head.min(end), Instant::now());
+        let table = self.config.tables[table].schema.id.clone();
+        let name = format!("topic {name}, partition {partition}");
+        let has_backlog = next < head.min(end);
+        let looked_at = Instant::now();
         let progress = Progress { topic, partition, next, head, end, time: now_micros(), has_backlog, looked_at };
         lock(&self.turns).add(queue, name.clone(), progress);
         self.emitted.push(progress);
-        let (number, has_ended, looked_at) = (partition as u32, next >= end, Some(looked_at));
+        let number = partition as u32;
+        let has_ended = next >= end;
+        let looked_at = Some(looked_at);
         self.partitions.push(Partition { table, number, name, has_backlog, has_ended, looked_at });
         Ok(())
     }
@@ -133,7 +137,8 @@ impl KafkaSource {
             None => lock(&self.turns).read_round(&self.paused)?,
         };
         if round.is_full() {
-            let (turns, paused) = (self.turns.clone(), self.paused.clone());
+            let turns = self.turns.clone();
+            let paused = self.paused.clone();
             self.ahead = Some(tokio::task::spawn_blocking(move || lock(&turns).read_round(&paused)));
         }
         let has_records = !round.is_empty();
@@ -170,8 +175,10 @@ impl KafkaSource {
         if let Some(discovery) = self.discovery.take_if(|discovery| discovery.is_finished()) {
             let counts = joined(discovery).await?;
             for (index, topic) in self.config.clone().topics.iter().enumerate() {
-                let (name, nexts) = (&topic.name, self.state.position.entry(topic.name.clone()).or_default());
-                let (known, count) = (nexts.len() as i32, counts.get(name).copied().unwrap_or(0));
+                let name = &topic.name;
+                let nexts = self.state.position.entry(topic.name.clone()).or_default();
+                let known = nexts.len() as i32;
+                let count = counts.get(name).copied().unwrap_or(0);
                 if count > known && self.config.is_pinned(topic) {
                     return Err(offsets::repartitioned(name, count, known));
                 }
@@ -200,7 +207,8 @@ impl KafkaSource {
             joined(check).await?;
         }
         if self.identity_check.is_none() && self.identity_checked_at.elapsed() >= identity::CHECK_INTERVAL {
-            let (consumer, mut known) = (self.consumer.clone(), self.state.details.topics.clone());
+            let consumer = self.consumer.clone();
+            let mut known = self.state.details.topics.clone();
             known.retain(|name, _| self.config.topics.iter().any(|topic| topic.name == *name));
             self.identity_checked_at = Instant::now();
             self.identity_check = Some(tokio::task::spawn_blocking(move || {

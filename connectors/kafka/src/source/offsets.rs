@@ -100,7 +100,8 @@ pub fn plan(
             other.map_or(Ok(()), |other| Err(repartitioned(topic, count, other)))?;
         }
         let resolve = |bound: &Bound| bound.resolve(consumer, topic, count, config.reset.as_ref());
-        let (firsts, latest) = (resolve(&Bound::Earliest)?, resolve(&Bound::Latest)?);
+        let firsts = resolve(&Bound::Earliest)?;
+        let latest = resolve(&Bound::Latest)?;
         let mut nexts = match position.remove(topic) {
             Some(_) if let Some(fate) = fate => {
                 tracing::warn!("topic {topic} {fate}, and is read from its oldest record");

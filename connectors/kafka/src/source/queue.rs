@@ -95,7 +95,8 @@ impl Entry<'_> {
 
     /// The partition that Java's producer gives its key.
     pub fn hashed_partition(&self, count: i32) -> i32 {
-        let (key, none) = (self.key().unwrap_or_default(), ptr::null_mut());
+        let key = self.key().unwrap_or_default();
+        let none = ptr::null_mut();
         // SAFETY: this partitioner reads nothing but the key.
         unsafe {
             native::rd_kafka_msg_partitioner_murmur2(self.0.rkt, key.as_ptr().cast(), key.len(), count, none, none)

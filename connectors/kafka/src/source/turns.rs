@@ -145,8 +145,11 @@ impl Turns {
     fn read_turn(&mut self, index: usize, round: &mut Round) -> Result<()> {
         let Reader { queue, name, progress } = &mut self.readers[index];
         let Progress { topic, partition, next, end, time, has_backlog, looked_at, .. } = progress;
-        let (transaction, pinned_count) = ((*topic as u64) << 32 | *partition as u64, self.pinned_counts[*topic]);
-        let (topic, now, most_bytes) = (&self.config.topics[*topic], now_micros(), round.bytes + TURN_BYTES);
+        let transaction = (*topic as u64) << 32 | *partition as u64;
+        let pinned_count = self.pinned_counts[*topic];
+        let topic = &self.config.topics[*topic];
+        let now = now_micros();
+        let most_bytes = round.bytes + TURN_BYTES;
         let records = &mut self.records[topic.table];
         let mut registry = self.registry.as_mut().filter(|_| self.config.tables[topic.table].is_avro);
         let lost = |cause: &str| offsets::lost(&topic.name, *partition as usize, cause);
@@ -167,7 +170,9 @@ impl Turns {
                         (*next, *has_backlog) = (entry.offset() + 1, true);
                         *time = entry.time().map_or(now, |millis| millis.saturating_mul(1000));
                         self.sequence += 1;
-                        let (position, partition, sequence) = (entry.offset() as u64, index as u32, self.sequence);
+                        let position = entry.offset() as u64;
+                        let partition = index as u32;
+                        let sequence = self.sequence;
                         let origin =
                             Change { position, transaction, time: *time, sequence, partition, ..Change::default() };
                         if let Err(unreadable) = decode(&entry, origin, records, registry.as_deref_mut())? {
