@@ -11,7 +11,8 @@ use pipeline_api::ColumnType::{
 };
 use pipeline_api::calendar::{self, MICROS_PER_DAY};
 use pipeline_api::number::{has_precision, parse_scaled};
-use pipeline_api::{Values, special, text};
+use pipeline_api::special::DecimalValue;
+use pipeline_api::{Values, text};
 
 use crate::functions::json;
 use crate::functions::time::{Moment, push_reading};
@@ -106,7 +107,7 @@ pub fn within_precision(term: Term) -> Bound {
         let numbers = arguments.array(0).as_primitive::<Decimal128Type>();
         match numbers.iter().flatten().find(|number| !has_precision(*number, precision)) {
             None => Ok(arguments.array(0).clone()),
-            Some(special::DECIMAL_NAN) => Err("a decimal is NaN"),
+            Some(cell) if DecimalValue::from_cell(cell).is_nan() => Err("a decimal is NaN"),
             Some(_) => Err(OVERFLOW),
         }
     })

@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, Decimal128Array, Int32Array, RecordBatch, StringArray, TimestampMicrosecondArray};
-use pipeline_api::{Place, Written, special, text};
+use pipeline_api::special::DecimalValue;
+use pipeline_api::{Place, Written, text};
 
 use crate::{Mistake, Scope, Zone, functions, parse_columns, parse_expression, parse_projection};
 
@@ -25,7 +26,7 @@ fn evaluate(sql: &str) -> Vec<String> {
         Arc::new(Int32Array::from(vec![Some(7), None, Some(i32::MAX)])),
         Arc::new(StringArray::from(vec![Some("Añb"), None, Some("secret")])),
         Arc::new(
-            Decimal128Array::from(vec![Some(-1250), None, Some(special::DECIMAL_NAN)])
+            Decimal128Array::from(vec![Some(-1250), None, Some(DecimalValue::NaN.to_cell())])
                 .with_precision_and_scale(10, 2)
                 .unwrap(),
         ),

@@ -150,7 +150,7 @@ fn repairs(pipeline: &Pipeline, layout: &Layout, sinks: &[Box<dyn Sink>]) -> Vec
 /// Shows the problems, and fails if one is an error.
 pub fn check(run: &Run, problems: Vec<Problem>) -> Result<()> {
     let errors: Vec<&Problem> = problems.iter().filter(|problem| problem.is_error()).collect();
-    if let Some(first) = errors.first().filter(|_| errors.iter().all(|error| error.transient)) {
+    if let Some(first) = errors.first().filter(|_| errors.iter().all(|error| error.is_transient())) {
         return Err((*first).clone().into());
     }
     // `status` shows only this, so it repeats a cause.

@@ -7,6 +7,7 @@ use arrow_array::types::{
 };
 use arrow_array::{Array, ArrayRef};
 use arrow_buffer::NullBuffer;
+use pipeline_api::special::DecimalValue;
 use pipeline_api::{Column, ColumnBuilder, ColumnType, Values, special};
 
 use super::bytes::{Cursor, ordered};
@@ -182,8 +183,8 @@ fn append(values: &mut Values, ty: &ColumnType, cell: &[u8]) -> Result<(), &'sta
         (Values::Boolean(values), _) => values.push(as_exact(cell) != 0),
         (Values::Float32(values), _) => values.push(as_float(cell) as f32),
         (Values::Float64(values), _) => values.push(as_float(cell)),
-        (Values::Decimal { unscaled, .. }, _) if as_exact(cell) == special::DECIMAL_NAN => {
-            unscaled.push(special::DECIMAL_NAN)
+        (Values::Decimal { unscaled, .. }, _) if DecimalValue::from_cell(as_exact(cell)).is_nan() => {
+            unscaled.push(DecimalValue::NaN.to_cell())
         }
         (values, ColumnType::Decimal { precision, .. }) => values.push_decimal(as_exact(cell), *precision)?,
         (Values::Text(bytes) | Values::Bytes(bytes), _) => {
@@ -250,8 +251,9 @@ mod tests {
 
     #[test]
     fn cells_sort_as_their_values_and_come_back_the_same() {
-        let decimals =
-            Decimal128Array::from(vec![-999, 0, 1, special::DECIMAL_NAN]).with_precision_and_scale(3, 1).unwrap();
+        let decimals = Decimal128Array::from(vec![-999, 0, 1, DecimalValue::NaN.to_cell()])
+            .with_precision_and_scale(3, 1)
+            .unwrap();
         let ascending: [(ColumnType, ArrayRef); 4] = [
             (ColumnType::Int32, Arc::new(Int32Array::from(vec![None, Some(i32::MIN), Some(-1), Some(0), Some(256)]))),
             (

@@ -1,6 +1,6 @@
 //! Running sums, from which values can be taken out again.
 
-use pipeline_api::special::DECIMAL_NAN;
+use pipeline_api::special::DecimalValue;
 
 use super::bytes::Cursor;
 use super::cell;
@@ -20,7 +20,8 @@ impl ExactSum {
 
     #[inline]
     pub fn of(number: i128, sign: i64) -> Self {
-        let (total, nans) = if number == DECIMAL_NAN { (0, sign as i32) } else { (number * i128::from(sign), 0) };
+        let (total, nans) =
+            if DecimalValue::from_cell(number).is_nan() { (0, sign as i32) } else { (number * i128::from(sign), 0) };
         Self { count: sign, total, wraps: 0, nans }
     }
 
@@ -49,8 +50,8 @@ impl ExactSum {
         if self.count <= 0 {
             out.push(cell::NULL);
         } else if self.nans > 0 {
-            cell::put_wide(DECIMAL_NAN, out);
-        } else if self.wraps != 0 || self.total == DECIMAL_NAN || put(out).is_none() {
+            cell::put_wide(DecimalValue::NaN.to_cell(), out);
+        } else if self.wraps != 0 || DecimalValue::from_cell(self.total).is_nan() || put(out).is_none() {
             out.push(cell::OVERFLOW);
         }
     }
@@ -145,7 +146,10 @@ mod tests {
             [1, 1, 1, 1, -1, -1, -1].map(|sign| add(large, sign)),
             [Some(large), None, None, None, None, None, Some(large)]
         );
-        assert_eq!([1, -1].map(|sign| add(DECIMAL_NAN, sign)), [Some(DECIMAL_NAN), Some(large)]);
+        assert_eq!(
+            [1, -1].map(|sign| add(DecimalValue::NaN.to_cell(), sign)),
+            [Some(DecimalValue::NaN.to_cell()), Some(large)]
+        );
     }
 
     #[test]

@@ -1,6 +1,6 @@
 use serde::Serialize;
 
-use crate::{Error, TableId, Warning};
+use crate::{Code, Error, TableId, Warning};
 
 /// A position in the pipeline file, counted from 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -35,9 +35,9 @@ pub struct Problem {
     /// The table for which a rule has it. Many tables may share one rule.
     #[serde(skip)]
     pub table: Option<TableId>,
-    /// Whether it may pass by itself, as when a server is restarting.
+    /// The code of the [`Error`] that it becomes.
     #[serde(skip)]
-    pub transient: bool,
+    pub code: Code,
     /// It is about a right that a run needs and a dry run does not.
     #[serde(skip)]
     pub is_about_writing: bool,
@@ -56,7 +56,7 @@ impl Problem {
             text: None,
             fix: None,
             table: None,
-            transient: false,
+            code: Code::InvalidFile,
             is_about_writing: false,
             must_be_acknowledged: false,
         }
@@ -73,6 +73,15 @@ impl Problem {
     /// The same finding as a warning.
     pub fn softened(self, id: Warning) -> Self {
         Self { severity: Severity::Warning, id: Some(id), ..self }
+    }
+
+    /// For a finding about a server or the state. Without this, it is taken to be about the file.
+    pub fn with_code(self, code: Code) -> Self {
+        Self { code, ..self }
+    }
+
+    pub fn is_transient(&self) -> bool {
+        Error::new(self.code, "").is_transient()
     }
 
     pub fn about(self, text: impl Into<String>) -> Self {
@@ -104,15 +113,20 @@ impl Problem {
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
-        Self { transient: error.is_transient(), ..Self::error(error.to_string()) }
+        Self { code: error.code(), ..Self::error(error.to_string()) }
     }
 }
 
 impl From<Problem> for Error {
     fn from(problem: Problem) -> Self {
-        let fix = problem.fix.map(|fix| format!("\n  fix: {fix}")).unwrap_or_default();
-        let message = problem.message + &fix;
-        if problem.transient { Error::transient(message) } else { Error::fatal(message) }
+        let mut error = Error::new(problem.code, problem.message);
+        if let Some(fix) = problem.fix {
+            error = error.with_fix(fix);
+        }
+        if let Some(table) = &problem.table {
+            error = error.of_table(table);
+        }
+        error
     }
 }
 

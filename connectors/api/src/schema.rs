@@ -40,55 +40,6 @@ impl fmt::Display for TableId {
     }
 }
 
-/// Legal source values that Arrow's types lack. Most are kept as a number that no other value has.
-pub mod special {
-    use arrow_array::cast::AsArray;
-    use arrow_array::{Array, ListArray, StringArray};
-
-    pub const DECIMAL_NAN: i128 = i128::MAX;
-    /// Its negation is `-infinity`.
-    pub const DATE_INFINITY: i32 = i32::MAX;
-    /// Its negation is `-infinity`.
-    pub const TIMESTAMP_INFINITY: i64 = i64::MAX;
-
-    /// Timestamps that 64 bits cannot hold, in PostgreSQL's last 30 years, are kept from here on.
-    const FIRST_FAR_TIMESTAMP: i64 = -9_000_000_000_000_000_000;
-    const FAR_TIMESTAMPS: i64 = 1_000_000_000_000_000;
-
-    /// The number that stands for these microseconds since 1970.
-    pub fn timestamp(micros: i128) -> Option<i64> {
-        match micros - i128::from(TIMESTAMP_INFINITY) {
-            excess @ 0.. => (excess < FAR_TIMESTAMPS.into()).then(|| FIRST_FAR_TIMESTAMP + excess as i64),
-            _ => micros.try_into().ok(),
-        }
-    }
-
-    /// The reverse of [`timestamp`], for a number that is not its own microseconds.
-    pub fn far_timestamp(number: i64) -> Option<i128> {
-        let is_far = (FIRST_FAR_TIMESTAMP..FIRST_FAR_TIMESTAMP + FAR_TIMESTAMPS).contains(&number);
-        is_far.then(|| i128::from(TIMESTAMP_INFINITY) + i128::from(number - FIRST_FAR_TIMESTAMP))
-    }
-
-    /// An array column's lists, and the server's text for each value that is no list, as one with two dimensions is not.
-    pub fn array_parts(array: &dyn Array) -> (&ListArray, &StringArray) {
-        (array.as_struct().column(0).as_list(), array.as_struct().column(1).as_string())
-    }
-
-    /// Further back than any database's dates, and still within a timestamp's range.
-    const FIRST_INVALID_DAY: i64 = -100_000_000;
-
-    /// The day number that stands for a date which is in no calendar, such as MySQL's 0000-00-00 or 2023-00-09.
-    pub fn invalid_day(year: i64, month: i64, day: i64) -> i64 {
-        FIRST_INVALID_DAY + (year << 9 | month << 5 | day)
-    }
-
-    /// The reverse of [`invalid_day`].
-    pub fn invalid_date(days: i64) -> Option<(i64, i64, i64)> {
-        let packed = days - FIRST_INVALID_DAY;
-        (0..10_000 << 9).contains(&packed).then_some((packed >> 9, packed >> 5 & 15, packed & 31))
-    }
-}
-
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ColumnType {
@@ -108,7 +59,7 @@ pub enum ColumnType {
     Time,
     Timestamp,
     TimestampTz,
-    /// In Arrow, see [`special::array_parts`]. Its elements are no arrays.
+    /// In Arrow, see [`crate::special::array_parts`]. Its elements are no arrays.
     Array(Box<ColumnType>),
 }
 

@@ -8,7 +8,8 @@ use arrow_array::types::{
 use arrow_array::{Array, RecordBatch};
 
 use crate::calendar::{MICROS_PER_DAY, civil_from_days};
-use crate::{ColumnType, TableSchema, special};
+use crate::special::{self, DateValue, DecimalValue, InvalidDate, TimestampValue};
+use crate::{ColumnType, TableSchema};
 
 const LONGEST_KEY_SHOWN: usize = 200;
 
@@ -82,7 +83,7 @@ pub fn float<F: ryu::Float>(value: F, out: &mut Vec<u8>) {
 }
 
 pub fn decimal(unscaled: i128, scale: u8, out: &mut Vec<u8>) {
-    if unscaled == special::DECIMAL_NAN {
+    if DecimalValue::from_cell(unscaled).is_nan() {
         return out.extend_from_slice(b"NaN");
     }
     if unscaled < 0 {
@@ -123,11 +124,13 @@ fn parse_long_decimal(text: &[u8], scale: u8) -> Option<i128> {
     Some(if is_negative { -unscaled } else { unscaled })
 }
 
-pub fn date(days: i32, out: &mut Vec<u8>) {
-    if days.unsigned_abs() == special::DATE_INFINITY as u32 {
-        return infinity(days < 0, out);
-    }
-    let era = calendar_day(days.into(), out);
+pub fn date(cell: i32, out: &mut Vec<u8>) {
+    let era = match DateValue::from_cell(cell) {
+        DateValue::Days(days) => calendar_day(days.into(), out),
+        DateValue::Invalid(date) => invalid_day(date, out),
+        DateValue::Infinity => return out.extend_from_slice(b"infinity"),
+        DateValue::NegativeInfinity => return out.extend_from_slice(b"-infinity"),
+    };
     out.extend_from_slice(era);
 }
 
@@ -153,15 +156,20 @@ pub fn time(micros: i64, out: &mut Vec<u8>) {
 }
 
 /// `2031-05-09 08:15:00`, followed by `Z` if it is an instant.
-pub fn timestamp(micros: i64, is_instant: bool, out: &mut Vec<u8>) {
-    if micros.unsigned_abs() == special::TIMESTAMP_INFINITY as u64 {
-        return infinity(micros < 0, out);
-    }
-    let (day, clock) = match special::far_timestamp(micros) {
-        Some(far) => ((far / i128::from(MICROS_PER_DAY)) as i64, (far % i128::from(MICROS_PER_DAY)) as i64),
-        None => (micros.div_euclid(MICROS_PER_DAY), micros.rem_euclid(MICROS_PER_DAY)),
+pub fn timestamp(cell: i64, is_instant: bool, out: &mut Vec<u8>) {
+    let (era, clock) = match TimestampValue::from_cell(cell) {
+        TimestampValue::Micros(micros) => {
+            (calendar_day(micros.div_euclid(MICROS_PER_DAY), out), micros.rem_euclid(MICROS_PER_DAY))
+        }
+        TimestampValue::Far { excess } => {
+            let micros = TimestampValue::far_micros(excess);
+            let per_day = i128::from(MICROS_PER_DAY);
+            (calendar_day((micros / per_day) as i64, out), (micros % per_day) as i64)
+        }
+        TimestampValue::Invalid { date, micros_of_day } => (invalid_day(date, out), micros_of_day),
+        TimestampValue::Infinity => return out.extend_from_slice(b"infinity"),
+        TimestampValue::NegativeInfinity => return out.extend_from_slice(b"-infinity"),
     };
-    let era = calendar_day(day, out);
     out.push(b' ');
     time(clock, out);
     if is_instant {
@@ -170,27 +178,31 @@ pub fn timestamp(micros: i64, is_instant: bool, out: &mut Vec<u8>) {
     out.extend_from_slice(era);
 }
 
-fn infinity(negative: bool, out: &mut Vec<u8>) {
-    out.extend_from_slice(if negative { b"-infinity" } else { b"infinity" });
-}
-
 fn two_digits(number: i64) -> [u8; 2] {
     [b'0' + (number / 10 % 10) as u8, b'0' + (number % 10) as u8]
 }
 
 /// Writes `2031-05-09`, and returns the era to put at the value's end.
 fn calendar_day(days: i64, out: &mut Vec<u8>) -> &'static [u8] {
-    let invalid = special::invalid_date(days);
-    let (year, month, day) = invalid.unwrap_or_else(|| civil_from_days(days));
-    let is_bc = year < 1 && invalid.is_none();
-    let shown_year = if is_bc { 1 - year } else { year };
-    if shown_year > 9999 {
-        out.extend_from_slice(itoa::Buffer::new().format(shown_year / 10_000).as_bytes());
+    let (year, month, day) = civil_from_days(days);
+    let is_bc = year < 1;
+    year_month_day(if is_bc { 1 - year } else { year }, month, day, out);
+    if is_bc { b" BC" } else { b"" }
+}
+
+/// Like [`calendar_day`]. A date that is in no calendar has no era.
+fn invalid_day(date: InvalidDate, out: &mut Vec<u8>) -> &'static [u8] {
+    year_month_day(date.year, date.month, date.day, out);
+    b""
+}
+
+fn year_month_day(year: i64, month: i64, day: i64, out: &mut Vec<u8>) {
+    if year > 9999 {
+        out.extend_from_slice(itoa::Buffer::new().format(year / 10_000).as_bytes());
     }
-    let [century, year_of_century, month, day] = [shown_year / 100, shown_year, month, day].map(two_digits);
+    let [century, year_of_century, month, day] = [year / 100, year, month, day].map(two_digits);
     out.extend_from_slice(&[century[0], century[1], year_of_century[0], year_of_century[1]]);
     out.extend_from_slice(&[b'-', month[0], month[1], b'-', day[0], day[1]]);
-    if is_bc { b" BC" } else { b"" }
 }
 
 #[cfg(test)]
@@ -220,7 +232,10 @@ mod tests {
         assert_eq!(written(|out| date(days_from_civil(-43, 3, 15) as i32, out)), "0044-03-15 BC");
         assert_eq!(written(|out| date(days_from_civil(120_001, 1, 2) as i32, out)), "120001-01-02");
         assert_eq!(written(|out| timestamp(-i64::MAX, true, out)), "-infinity");
-        assert_eq!(written(|out| date(special::invalid_day(0, 0, 9) as i32, out)), "0000-00-09");
+        assert_eq!(
+            written(|out| date(DateValue::Invalid(InvalidDate { year: 0, month: 0, day: 9 }).to_cell(), out)),
+            "0000-00-09"
+        );
         assert_eq!(written(|out| time(-2_520_620_250_000, out)), "-700:10:20.25");
     }
 }

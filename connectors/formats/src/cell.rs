@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use pipeline_api::number::{parse_scaled, parse_short};
-use pipeline_api::{ColumnBuilder, ColumnType, Values, calendar, special};
+use pipeline_api::special::{DateValue, TimestampValue};
+use pipeline_api::{ColumnBuilder, ColumnType, Values, calendar};
 use serde_json::value::RawValue;
 
 type Cause = &'static str;
@@ -82,17 +83,19 @@ fn push_scalar(out: &mut Values, ty: &ColumnType, text: &str) -> Result<(), Caus
         (ColumnType::Bytes, _) => {
             out.push_bytes(base64::engine::general_purpose::STANDARD.decode(text).map_err(|_| "it is not base64")?)
         }
-        (ColumnType::Date, "infinity") => out.push_integer(special::DATE_INFINITY.into()),
-        (ColumnType::Date, "-infinity") => out.push_integer((-special::DATE_INFINITY).into()),
+        (ColumnType::Date, "infinity") => out.push_integer(DateValue::Infinity.to_cell().into()),
+        (ColumnType::Date, "-infinity") => out.push_integer(DateValue::NegativeInfinity.to_cell().into()),
         (ColumnType::Date, _) => out.push_integer(
             calendar::parse_date(text.as_bytes()).ok_or_else(|| no_time("it is not a date such as 2031-05-09"))?.into(),
         ),
         (ColumnType::Time, _) => {
             out.push_integer(calendar::parse_time(text.as_bytes()).ok_or("it is not a time such as 08:15:00")?)
         }
-        (ColumnType::Timestamp | ColumnType::TimestampTz, "infinity") => out.push_integer(special::TIMESTAMP_INFINITY),
+        (ColumnType::Timestamp | ColumnType::TimestampTz, "infinity") => {
+            out.push_integer(TimestampValue::Infinity.to_cell())
+        }
         (ColumnType::Timestamp | ColumnType::TimestampTz, "-infinity") => {
-            out.push_integer(-special::TIMESTAMP_INFINITY)
+            out.push_integer(TimestampValue::NegativeInfinity.to_cell())
         }
         (ColumnType::Timestamp | ColumnType::TimestampTz, _) => {
             let parsed = calendar::parse_timestamp(text.as_bytes());

@@ -7,6 +7,7 @@ use arrow_array::types::{
 };
 use arrow_array::{Array, BinaryArray, BooleanArray, ListArray, StringArray};
 use base64::Engine;
+use pipeline_api::special::DecimalValue;
 use pipeline_api::{ChangeBatch, ColumnType, special, text};
 
 /// Writes chosen columns of a batch's rows.
@@ -109,7 +110,9 @@ impl<'a> ValueWriter<'a> {
             Values::Float32(values) => quoted_if(!values[row].is_finite(), out, |out| text::float(values[row], out)),
             Values::Float64(values) => quoted_if(!values[row].is_finite(), out, |out| text::float(values[row], out)),
             Values::Decimal(values, scale) => {
-                quoted_if(values[row] == special::DECIMAL_NAN, out, |out| text::decimal(values[row], *scale, out));
+                quoted_if(DecimalValue::from_cell(values[row]).is_nan(), out, |out| {
+                    text::decimal(values[row], *scale, out)
+                });
             }
             Values::PlainText(values) => quoted(out, |out| out.extend_from_slice(values.value(row).as_bytes())),
             Values::Text(values) => string(values.value(row), out),

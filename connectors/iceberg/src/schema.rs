@@ -8,6 +8,7 @@ use arrow_array::types::{Date32Type, Decimal128Type, Time64MicrosecondType, Time
 use arrow_array::{Array, ArrayRef, RecordBatch};
 use iceberg::spec::{ListType, NestedField, PrimitiveType, Schema, Type};
 use pipeline_api::calendar::MICROS_PER_DAY;
+use pipeline_api::special::{DateValue, DecimalValue, TimestampValue};
 use pipeline_api::{ChangeBatch, ColumnType, Error, Result, TableSchema, Unfit, special, text};
 
 use crate::OrFatal;
@@ -139,23 +140,18 @@ pub fn convert(table: &TableSchema, rows: &RecordBatch, target: &arrow_schema::S
 
 /// The batch's rows, with [`STAND_IN_DAY`] for each date that is in no calendar. It warns once, and then sets `has_warned`.
 pub fn with_valid_dates(batch: &ChangeBatch, has_warned: &mut bool) -> Result<RecordBatch> {
-    let is_invalid = |days: i64| special::invalid_date(days).is_some();
     let mut arrays = batch.rows.columns().to_vec();
     for (column, array) in batch.schema.columns.iter().zip(&mut arrays) {
         let (row, replaced): (usize, ArrayRef) = match column.ty {
             ColumnType::Date => {
                 let dates = array.as_primitive::<Date32Type>();
-                let Some(row) = dates.values().iter().position(|days| is_invalid((*days).into())) else { continue };
-                (
-                    row,
-                    Arc::new(
-                        dates.unary::<_, Date32Type>(|days| if is_invalid(days.into()) { STAND_IN_DAY } else { days }),
-                    ),
-                )
+                let is_invalid = |cell: i32| DateValue::from_cell(cell).is_invalid();
+                let Some(row) = dates.values().iter().position(|days| is_invalid(*days)) else { continue };
+                (row, Arc::new(dates.unary::<_, Date32Type>(|days| if is_invalid(days) { STAND_IN_DAY } else { days })))
             }
             ColumnType::Timestamp | ColumnType::TimestampTz => {
                 let times = array.as_primitive::<TimestampMicrosecondType>();
-                let is_invalid = |micros: i64| is_invalid(micros.div_euclid(MICROS_PER_DAY));
+                let is_invalid = |cell: i64| TimestampValue::from_cell(cell).is_invalid();
                 let Some(row) = times.values().iter().position(|micros| is_invalid(*micros)) else { continue };
                 let replace =
                     |micros| if is_invalid(micros) { i64::from(STAND_IN_DAY) * MICROS_PER_DAY } else { micros };
@@ -204,20 +200,24 @@ fn unfit_values(ty: &ColumnType, array: &dyn Array, is_key: bool) -> Vec<usize> 
     fn rows_where<T: Copy>(array: &dyn Array, values: &[T], is_unfit: impl Fn(T) -> bool) -> Vec<usize> {
         (0..values.len()).filter(|&row| is_unfit(values[row]) && array.is_valid(row)).collect()
     }
-    let is_invalid = |days: i64| is_key && special::invalid_date(days).is_some();
+
     match ty {
-        ColumnType::Decimal { .. } => {
-            rows_where(array, array.as_primitive::<Decimal128Type>().values(), |number| number == special::DECIMAL_NAN)
-        }
-        ColumnType::Date => {
-            rows_where(array, array.as_primitive::<Date32Type>().values(), |days| is_invalid(days.into()))
-        }
+        ColumnType::Decimal { .. } => rows_where(array, array.as_primitive::<Decimal128Type>().values(), |cell| {
+            DecimalValue::from_cell(cell).is_nan()
+        }),
+        ColumnType::Date => rows_where(array, array.as_primitive::<Date32Type>().values(), |cell| {
+            is_key && DateValue::from_cell(cell).is_invalid()
+        }),
         ColumnType::Time => rows_where(array, array.as_primitive::<Time64MicrosecondType>().values(), |micros| {
             !(0..MICROS_PER_DAY).contains(&micros)
         }),
         ColumnType::Timestamp | ColumnType::TimestampTz => {
-            rows_where(array, array.as_primitive::<TimestampMicrosecondType>().values(), |micros| {
-                special::far_timestamp(micros).is_some() || (is_key && is_invalid(micros.div_euclid(MICROS_PER_DAY)))
+            rows_where(array, array.as_primitive::<TimestampMicrosecondType>().values(), |cell| {
+                match TimestampValue::from_cell(cell) {
+                    TimestampValue::Far { .. } => true,
+                    TimestampValue::Invalid { .. } => is_key,
+                    TimestampValue::Micros(_) | TimestampValue::Infinity | TimestampValue::NegativeInfinity => false,
+                }
             })
         }
         ColumnType::Array(element) => {

@@ -4,7 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use mysql_async::Value;
 use pipeline_api::calendar::{MICROS_PER_DAY, days_from_civil};
-use pipeline_api::{Values, special, text};
+use pipeline_api::special::{DateValue, InvalidDate};
+use pipeline_api::{Values, text};
 
 use crate::bytes::{Reader, big_endian, little_endian};
 use crate::charset::Charset;
@@ -210,7 +211,10 @@ fn day_number(year: i64, month: i64, day: i64) -> Result<i64, &'static str> {
     }
     let days = days_from_civil(year, month, day);
     let is_in_month = day <= 28 || days < days_from_civil(year + month / 12, month % 12 + 1, 1);
-    Ok(if year > 0 && month > 0 && day > 0 && is_in_month { days } else { special::invalid_day(year, month, day) })
+    if year > 0 && month > 0 && day > 0 && is_in_month {
+        return Ok(days);
+    }
+    Ok(DateValue::Invalid(InvalidDate { year, month, day }).to_cell().into())
 }
 
 /// TIME and DATETIME are one big-endian number with a bias: its sign, its first `whole` bytes, and the rest as microseconds.

@@ -1,6 +1,7 @@
 //! PostgreSQL's text for a value, as the session settings in `connect` spell it, into a column builder.
 
-use pipeline_api::{ColumnBuilder, Error, Result, RowsBuilder, TableSchema, Values, calendar, special, text};
+use pipeline_api::special::{DateValue, DecimalValue, TimestampValue};
+use pipeline_api::{ColumnBuilder, Error, Result, RowsBuilder, TableSchema, Values, calendar, text};
 
 const MALFORMED: &str = "the value is not spelt as its type demands";
 const MICROS_PER_DAY: i128 = calendar::MICROS_PER_DAY as i128;
@@ -85,7 +86,7 @@ fn float<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
 }
 
 fn decimal(text: &[u8], scale: u8) -> Option<i128> {
-    if text == b"NaN" { Some(special::DECIMAL_NAN) } else { text::parse_decimal(text, scale) }
+    if text == b"NaN" { Some(DecimalValue::NaN.to_cell()) } else { text::parse_decimal(text, scale) }
 }
 
 /// The days since 1970 of the date at the start of `text`, and what stands between that date and the era.
@@ -101,8 +102,8 @@ fn calendar_day(text: &[u8]) -> Option<(i64, &[u8])> {
 
 fn date(text: &[u8]) -> Option<i32> {
     match text {
-        b"infinity" => Some(special::DATE_INFINITY),
-        b"-infinity" => Some(-special::DATE_INFINITY),
+        b"infinity" => Some(DateValue::Infinity.to_cell()),
+        b"-infinity" => Some(DateValue::NegativeInfinity.to_cell()),
         _ => calendar_day(text).filter(|(_, rest)| rest.is_empty())?.0.try_into().ok(),
     }
 }
@@ -120,14 +121,14 @@ fn time(text: &[u8]) -> Option<i64> {
 
 fn timestamp(text: &[u8]) -> Option<i64> {
     match text {
-        b"infinity" => Some(special::TIMESTAMP_INFINITY),
-        b"-infinity" => Some(-special::TIMESTAMP_INFINITY),
+        b"infinity" => Some(TimestampValue::Infinity.to_cell()),
+        b"-infinity" => Some(TimestampValue::NegativeInfinity.to_cell()),
         _ => {
             let (days, rest) = calendar_day(text)?;
             let clock = rest.strip_prefix(b" ")?;
-            special::timestamp(
-                i128::from(days) * MICROS_PER_DAY + i128::from(time(clock.strip_suffix(b"+00").unwrap_or(clock))?),
-            )
+            let micros_of_day = time(clock.strip_suffix(b"+00").unwrap_or(clock))?;
+            let micros = i128::from(days) * MICROS_PER_DAY + i128::from(micros_of_day);
+            TimestampValue::from_micros(micros).map(TimestampValue::to_cell)
         }
     }
 }

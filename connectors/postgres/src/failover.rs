@@ -61,7 +61,7 @@ pub async fn absent_standby(session: &Session, config: &PostgresConfig) -> Resul
         "the server sends no changes, because synchronized_standby_slots names slot {name}, which is not in use"
     );
     let problem = Problem::error(message).fix("start that standby, or take its slot out of synchronized_standby_slots");
-    Ok(Some(Problem { transient: true, ..problem.about_writing() }))
+    Ok(Some(problem.about_writing().with_code(pipeline_api::Code::Busy)))
 }
 
 /// A warning if there is a standby that the pipeline may get ahead of.

@@ -44,7 +44,11 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     let Some(server) = server.filter(|server| !server.is_standby && session.version >= 140_000) else {
         // The server of a pipeline that has run may be about to be promoted.
         let problem = Problem::error(format!("{} must be a primary, of version 14 or later", config.server));
-        problems.push(Problem { transient: state.is_some(), ..problem });
+        problems.push(problem.with_code(if state.is_some() {
+            pipeline_api::Code::Busy
+        } else {
+            pipeline_api::Code::ServerSetting
+        }));
         return Ok(());
     };
     problems.extend(server_problems(config, &server));
@@ -155,8 +159,9 @@ async fn slot_problems(
         Some(pid) => problems
             .push(Problem::warning(Warning::SlotInUse, format!("slot {name} is in use by server process {pid}"))),
         None if server.senders >= server.most_senders => {
-            problems
-                .push(Problem { transient: true, ..exhausted("WAL sender", "max_wal_senders", server.most_senders) });
+            problems.push(
+                exhausted("WAL sender", "max_wal_senders", server.most_senders).with_code(pipeline_api::Code::Busy),
+            );
         }
         None => {}
     }

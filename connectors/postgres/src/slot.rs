@@ -62,7 +62,7 @@ pub async fn find_prepared_transaction(session: &Session, name: &str) -> Result<
     let gid = sql::literal(&gid);
     let problem = Problem::error(format!("slot {name} cannot be created while prepared transaction {gid} is open"))
         .fix(format!("in its database: COMMIT PREPARED {gid}; or ROLLBACK PREPARED {gid};"));
-    Ok(Some(Problem { transient: true, ..problem.about_writing() }))
+    Ok(Some(problem.about_writing().with_code(pipeline_api::Code::Busy)))
 }
 
 /// Releases the log before `position`. No stream may be reading the slot.

@@ -10,6 +10,7 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE};
 use num_bigint::BigInt;
 use pipeline_api::calendar::MICROS_PER_DAY;
+use pipeline_api::special::{DateValue, TimestampValue};
 use pipeline_api::{ColumnType, Flavor, special, text};
 
 use super::{Datum, Kind, Type, spelt};
@@ -277,7 +278,7 @@ fn temporal<'a>(ty: &ColumnType, digits: u8, array: &'a dyn Array, mode: Times) 
     match ty {
         ColumnType::Date => {
             unsure(named("Date", "int32"), move |row| match array.as_primitive::<Date32Type>().value(row) {
-                days if special::invalid_date(days.into()).is_some() => Err(NO_DATE),
+                days if DateValue::from_cell(days).is_invalid() => Err(NO_DATE),
                 days if mode == Times::IsoString => {
                     Ok(Datum::Text((written(|out| text::date(days, out)) + "Z").into()))
                 }
@@ -299,18 +300,23 @@ fn temporal<'a>(ty: &ColumnType, digits: u8, array: &'a dyn Array, mode: Times) 
             let is_instant = *ty == ColumnType::TimestampTz;
             let ty =
                 if is_instant { Type::plain("string").named(ZONED_TIMESTAMP) } else { named("Timestamp", "int64") };
-            unsure(ty, move |row| match array.as_primitive::<TimestampMicrosecondType>().value(row) {
-                micros if micros.unsigned_abs() == special::TIMESTAMP_INFINITY as u64 => {
-                    Ok(match is_instant || mode == Times::IsoString {
-                        true => Datum::Text(["-infinity", "infinity"][usize::from(micros > 0)].into()),
-                        false => Datum::Integer(INFINITIES[usize::from(micros > 0)]),
-                    })
+            let infinity = move |text: &'static str, number: i64| {
+                Ok(if is_instant || mode == Times::IsoString {
+                    Datum::Text(text.into())
+                } else {
+                    Datum::Integer(number)
+                })
+            };
+            unsure(ty, move |row| {
+                match TimestampValue::from_cell(array.as_primitive::<TimestampMicrosecondType>().value(row)) {
+                    TimestampValue::NegativeInfinity => infinity("-infinity", INFINITIES[0]),
+                    TimestampValue::Infinity => infinity("infinity", INFINITIES[1]),
+                    TimestampValue::Far { .. } => Err("it is too far ahead"),
+                    TimestampValue::Invalid { .. } => Err(NO_DATE),
+                    TimestampValue::Micros(micros) if is_instant => iso(micros, digits.into()),
+                    TimestampValue::Micros(micros) if mode == Times::IsoString => iso(micros, 0),
+                    TimestampValue::Micros(micros) => in_unit(unit, micros),
                 }
-                micros if special::far_timestamp(micros).is_some() => Err("it is too far ahead"),
-                micros if special::invalid_date(micros.div_euclid(MICROS_PER_DAY)).is_some() => Err(NO_DATE),
-                micros if is_instant => iso(micros, digits.into()),
-                micros if mode == Times::IsoString => iso(micros, 0),
-                micros => in_unit(unit, micros),
             })
         }
     }
