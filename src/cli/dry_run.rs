@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use indicatif::HumanCount;
-use pipeline_api::{Event, Output, Problem, Result, Severity, SinkTable, TableId, Unreadable};
+use pipeline_api::{Event, Output, Problem, Result, Severity, SinkTable, TableId, UnreadableRecord};
 use pipeline_formats::ObjectWriter;
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -94,7 +94,7 @@ impl Output for Sampler {
         self.flow.accept(&event).and_then(|()| self.collect())
     }
 
-    async fn reject(&mut self, record: Unreadable) -> Result<()> {
+    async fn reject(&mut self, record: UnreadableRecord) -> Result<()> {
         self.flow.reject(record)
     }
 }

@@ -11,8 +11,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use pipeline_api::{
-    Budget, Declared, Node, Options, Place, Problem, Selector, Severity, Shard, SinkConfig, SourceConfig, TableId,
-    Value,
+    Declared, MemoryBudget, Node, Options, Place, Problem, Selector, Severity, Shard, SinkConfig, SourceConfig,
+    TableId, Value,
 };
 use pipeline_expressions::Zone;
 
@@ -44,7 +44,7 @@ pub struct Pipeline {
     pub stall_timeout: Duration,
     pub checkpoint_interval: Duration,
     pub parallelism: usize,
-    pub budget: Budget,
+    pub budget: MemoryBudget,
     /// That of expressions.
     pub zone: Zone,
     /// The run ends once it has caught up, as if the source had.

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
-use pipeline_api::{Budget, KeyKind, Options, Place, Problem, TableId, Warning, did_you_mean};
+use pipeline_api::{KeyKind, MemoryBudget, Options, Place, Problem, TableId, Warning, did_you_mean};
 use pipeline_expressions::Zone;
 
 use crate::location::{Location, S3Settings};
@@ -22,7 +22,7 @@ pub struct Settings {
     pub stall_timeout: Option<Duration>,
     pub interval: Option<(Duration, Place)>,
     pub parallelism: usize,
-    pub budget: Budget,
+    pub budget: MemoryBudget,
     pub behavior: Behavior,
     pub zone: Zone,
     pub is_batch: bool,
@@ -61,7 +61,7 @@ impl Settings {
                 .duration("checkpoint.interval")
                 .map(|interval| (interval, options.place("checkpoint.interval"))),
             parallelism: options.number("parallelism", 1..=64).unwrap_or(2) as usize,
-            budget: options.parsed("memory", KeyKind::Text, Budget::parse).unwrap_or_default(),
+            budget: options.parsed("memory", KeyKind::Text, MemoryBudget::parse).unwrap_or_default(),
             behavior: options.choice("schema.change.behavior", Behavior::NAMES).unwrap_or(Behavior::Evolve),
             zone: options.parsed("local-time-zone", KeyKind::Text, zone).unwrap_or_else(Zone::system),
             is_batch: options

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use pipeline_api::{Event, Output, Result, Source, Step, TableId, TableSchema, Unreadable};
+use pipeline_api::{Event, Output, Result, Source, Step, TableId, TableSchema, UnreadableRecord};
 use uuid::Uuid;
 
 use super::sinks::Sinks;
@@ -61,7 +61,7 @@ impl Output for Outlet {
         self.send().await
     }
 
-    async fn reject(&mut self, record: Unreadable) -> Result<()> {
+    async fn reject(&mut self, record: UnreadableRecord) -> Result<()> {
         self.flow.reject(record)?;
         self.send().await
     }

@@ -1,7 +1,7 @@
 //! Transforms, windows and joins as Flink's views.
 
 use pipeline_api::calendar::{MICROS_PER_DAY, MICROS_PER_SECOND};
-use pipeline_api::{Column, ColumnType, Nature, Problem, TableId, TableSchema, text};
+use pipeline_api::{ChangeMode, Column, ColumnType, Problem, TableId, TableSchema, text};
 use pipeline_expressions::flink::{FlinkWriter, cast, name};
 use pipeline_expressions::{Item, Scope, Sql, Syntax, Zone};
 
@@ -97,7 +97,7 @@ pub fn operator(
     }
     let raw = name(&format!("{}$raw", operator.name));
     let has_time = operator.gives_event_time();
-    if has_time && feeds.iter().any(|feed| feed.nature != Nature::Appends) {
+    if has_time && feeds.iter().any(|feed| feed.change_mode != ChangeMode::Appends) {
         return Err(refusal(format!("{title}, which reads updates")));
     }
     let mut qualified = Vec::new();

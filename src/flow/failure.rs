@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use arrow_array::{ArrayRef, BooleanArray, RecordBatch, StringArray, TimestampMicrosecondArray};
 use pipeline_api::{
-    Change, ChangeBatch, Changes, Column, ColumnType, Error, Op, Result, TableId, TableSchema, Unfit, Unreadable,
-    now_micros,
+    Change, ChangeBatch, Changes, Column, ColumnType, Error, Op, Result, RowError, TableId, TableSchema,
+    UnreadableRecord, now_micros,
 };
 use pipeline_formats::ObjectWriter;
 
@@ -31,7 +31,7 @@ pub struct Failure {
 }
 
 impl Failure {
-    pub fn new(batch: &ChangeBatch, change: Change, Unfit { row, column, cause, fix }: Unfit) -> Self {
+    pub fn new(batch: &ChangeBatch, change: Change, RowError { row, column, cause, fix }: RowError) -> Self {
         // The writer looks through whole columns before its first row.
         let single = arrow_select::take::take_record_batch(
             &batch.rows,
@@ -61,8 +61,8 @@ impl Failure {
     }
 
     /// The record and its key are kept only if the sinks may see all of the record, and `schema` is then its table's.
-    pub fn unreadable(unreadable: Unreadable, schema: Option<&TableSchema>) -> Self {
-        let Unreadable { table, change, key, column, cause, record } = unreadable;
+    pub fn unreadable(unreadable: UnreadableRecord, schema: Option<&TableSchema>) -> Self {
+        let UnreadableRecord { table, change, key, column, cause, record } = unreadable;
         let row = Some(record).filter(|record| schema.is_some() && record.len() <= LONGEST_ROW);
         let (description, key) = match schema.filter(|_| !key.is_empty()) {
             Some(schema) => (pipeline_api::text::describe_row(schema, key.clone()), key_as_json(schema, key)),
@@ -128,11 +128,11 @@ pub fn dead_letters(schema: &Arc<TableSchema>, failures: &[(Failure, String)]) -
 
 /// Takes the changes with an unfit row out of a batch. An old row that is unfit outside its key is only left out, since a
 /// sink finds it by that key.
-pub fn sift(batch: ChangeBatch, mut unfit: Vec<Unfit>, failures: &mut Vec<Failure>) -> Result<ChangeBatch> {
+pub fn sift(batch: ChangeBatch, mut unfit: Vec<RowError>, failures: &mut Vec<Failure>) -> Result<ChangeBatch> {
     if unfit.is_empty() {
         return Ok(batch);
     }
-    let is_key = |unfit: &Unfit| {
+    let is_key = |unfit: &RowError| {
         batch.schema.key.is_empty() || batch.schema.key_columns().any(|key| Some(&key.name) == unfit.column.as_ref())
     };
     unfit.sort_by_key(|unfit| (unfit.row, !is_key(unfit)));

@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use pipeline_api::{Change, ChangeBatch, Error, Event, Op, Result, TableId, Unreadable};
+use pipeline_api::{Change, ChangeBatch, Error, Event, Op, Result, TableId, UnreadableRecord};
 
 use crate::config::Pipeline;
 use crate::plan::{Lane, Origin, Plan, Renewal};
@@ -165,7 +165,7 @@ impl Flow {
         self.deliver(&batch, failures)
     }
 
-    pub fn reject(&mut self, record: Unreadable) -> Result<()> {
+    pub fn reject(&mut self, record: UnreadableRecord) -> Result<()> {
         if self.plan.masks.holds_back(&record.table) {
             return Ok(());
         }

@@ -6,7 +6,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, StringArray, new_null_array};
 use arrow_cast::CastOptions;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use pipeline_api::{ChangeBatch, ColumnType, Result, TableSchema, Unfit, text};
+use pipeline_api::{ChangeBatch, ColumnType, Result, RowError, TableSchema, text};
 use pipeline_expressions::isolate;
 
 /// `feeds` has the batch's column for each of `schema`. With `spells_out`, any value can become text.
@@ -15,7 +15,7 @@ pub fn fit(
     schema: &Arc<TableSchema>,
     feeds: impl Iterator<Item = Option<usize>>,
     spells_out: bool,
-) -> Result<(ChangeBatch, Vec<Unfit>)> {
+) -> Result<(ChangeBatch, Vec<RowError>)> {
     let mut arrays = Vec::new();
     let mut unfit = Vec::new();
     let rows = batch.rows.num_rows();
@@ -28,11 +28,9 @@ pub fn fit(
                 let cast = isolate(&column.ty, rows, &|start, length| {
                     cast_exactly(&values.slice(start, length), &column.ty).ok_or("")
                 })?;
-                unfit.extend(
-                    cast.failures.iter().map(|(row, _)| {
-                        Unfit::new(*row, &column.name, format!("the value does not fit {}", column.ty))
-                    }),
-                );
+                unfit.extend(cast.failures.iter().map(|(row, _)| {
+                    RowError::new(*row, &column.name, format!("the value does not fit {}", column.ty))
+                }));
                 cast.values
             }
         });

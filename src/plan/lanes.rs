@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pipeline_api::{Column, ColumnType, Nature, Problem, TableId, TableSchema, Warning, did_you_mean};
+use pipeline_api::{ChangeMode, Column, ColumnType, Problem, TableId, TableSchema, Warning, did_you_mean};
 
 use super::layout::{Layout, Origin};
 use super::{Basis, Plan};
@@ -19,7 +19,7 @@ pub struct Lane {
     /// For an operator's results.
     pub program: Option<Arc<Program>>,
     pub output: Arc<TableSchema>,
-    pub nature: Nature,
+    pub change_mode: ChangeMode,
     pub partition_keys: Vec<String>,
     /// The column of `output` that has its event time, where a watermark goes by one.
     pub time_column: Option<usize>,
@@ -28,12 +28,12 @@ pub struct Lane {
 }
 
 impl Lane {
-    fn plain(output: Arc<TableSchema>, nature: Nature) -> Self {
+    fn plain(output: Arc<TableSchema>, change_mode: ChangeMode) -> Self {
         Self {
             transform: None,
             program: None,
             output,
-            nature,
+            change_mode,
             partition_keys: Vec::new(),
             time_column: None,
             is_provisional: false,
@@ -55,7 +55,7 @@ impl Lane {
         let column = self.time_column.map(|index| &self.output.columns[index].ty);
         Feed {
             schema: &self.output,
-            nature: self.nature,
+            change_mode: self.change_mode,
             time: column.or(self.program.as_ref().and_then(|program| program.time.as_ref())),
             sources: self
                 .transform
@@ -85,7 +85,7 @@ impl LaneBuilder<'_> {
             self.pipeline
                 .dead_letters
                 .iter()
-                .map(|(id, _)| (id.clone(), Lane::plain(dead_letter_schema(id), Nature::Appends))),
+                .map(|(id, _)| (id.clone(), Lane::plain(dead_letter_schema(id), ChangeMode::Appends))),
         );
         for (index, inputs) in &self.layout.operators {
             let rule = &self.pipeline.operators[*index];
@@ -99,8 +99,8 @@ impl LaneBuilder<'_> {
                 continue;
             };
             let late = program.inputs.iter().filter_map(|intake| intake.late.clone());
-            lanes.extend(late.map(|schema| (schema.id.clone(), Lane::plain(schema, Nature::Appends))));
-            let lane = Lane::plain(program.transform.output.clone(), program.transform.nature);
+            lanes.extend(late.map(|schema| (schema.id.clone(), Lane::plain(schema, ChangeMode::Appends))));
+            let lane = Lane::plain(program.transform.output.clone(), program.transform.change_mode);
             lanes.insert(
                 rule.name.clone(),
                 Lane { program: Some(program.into()), partition_keys: rule.rule.partition_keys.clone(), ..lane },
@@ -117,13 +117,13 @@ impl LaneBuilder<'_> {
         let pipeline = self.pipeline;
         let stream = self.layout.streams.get(&table.id)?;
         let Origin::Source { transform, watermark } = stream.origin else { return None };
-        let mut lane = Lane::plain(table.clone(), pipeline.source.nature(&table.id));
+        let mut lane = Lane::plain(table.clone(), pipeline.source.change_mode(&table.id));
         if let Some(rule) = transform.map(|index| &pipeline.transforms[index]) {
             let gone = if self.basis.is_inspection { self.gone_columns(rule, table) } else { Vec::new() };
             lane.is_provisional = !gone.is_empty();
             let transform = self.transform(rule, table, gone, !stream.readers.is_empty())?;
-            (lane.output, lane.nature, lane.partition_keys) =
-                (transform.output.clone(), transform.nature, rule.rule.partition_keys.clone());
+            (lane.output, lane.change_mode, lane.partition_keys) =
+                (transform.output.clone(), transform.change_mode, rule.rule.partition_keys.clone());
             lane.transform = Some(transform);
             if let Some((reader, _)) = stream.readers.first().filter(|_| rule.rule.is_soft_delete) {
                 let problem = Problem::error(format!(
@@ -166,11 +166,11 @@ impl LaneBuilder<'_> {
         if self.basis.is_inspection {
             (memory, spare) = (Memory::default(), table.columns.iter().cloned().chain(gone).collect());
         }
-        let nature = source.nature(&table.id);
+        let change_mode = source.change_mode(&table.id);
         let database = source.database(&table.id);
         let input = Input {
             schema: table,
-            nature,
+            change_mode,
             zone: self.pipeline.zone,
             qualified: &[],
             listed_metadata: source.metadata(),

@@ -15,8 +15,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pipeline_api::{
-    ChangeBatch, Column, Error, FoundTable, HeldBack, Identities, Nature, Problem, Result, Severity, SinkTable,
-    SourceName, TableId, TableSchema, Unfit,
+    ChangeBatch, ChangeMode, Column, Error, FoundTable, HeldBack, Identities, Problem, Result, RowError, Severity,
+    SinkTable, SourceName, TableId, TableSchema,
 };
 
 use crate::config::{Pipeline, SinkBlock};
@@ -286,9 +286,9 @@ impl Plan {
         let table = |(id, target): (&TableId, &layout::Target)| {
             let schema = self.shape(sink, id)?.output.clone();
             let lanes = self.origins(id);
-            let nature = [Nature::Upserts, Nature::Changes]
+            let change_mode = [ChangeMode::Upserts, ChangeMode::Changes]
                 .into_iter()
-                .find(|nature| lanes.iter().any(|lane| lane.nature == *nature));
+                .find(|change_mode| lanes.iter().any(|lane| lane.change_mode == *change_mode));
             let partition_keys = lanes
                 .iter()
                 .map(|lane| &lane.partition_keys)
@@ -306,7 +306,7 @@ impl Plan {
                 schema,
                 origins,
                 source: self.source.clone(),
-                nature: nature.unwrap_or(Nature::Appends),
+                change_mode: change_mode.unwrap_or(ChangeMode::Appends),
                 partition_keys,
                 masks: self.masks_digest(&target.origins),
                 is_renewed,
@@ -339,7 +339,7 @@ impl Plan {
     }
 
     /// A lane's batch as that of one of its targets, and the rows that do not fit there.
-    pub fn route(&self, batch: &ChangeBatch, target: &TableId) -> Result<(ChangeBatch, Vec<Unfit>)> {
+    pub fn route(&self, batch: &ChangeBatch, target: &TableId) -> Result<(ChangeBatch, Vec<RowError>)> {
         let schema =
             self.tables.get(target).ok_or_else(|| Error::fatal(format!("table {target} is not in the plan")))?;
         if self.merged.contains(target) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, Column, ColumnType, Error, Result, TableSchema, Unfit};
+use pipeline_api::{ChangeBatch, Column, ColumnType, Error, Result, RowError, TableSchema};
 use serde::{Deserialize, Serialize};
 
 use super::fit::fit;
@@ -128,18 +128,18 @@ impl Shape {
             let first = flavors.next()??;
             flavors.all(|other| other.as_ref() == Some(&first)).then(|| (*first).clone())
         };
-        self.output = self.output.flavored(self.output.columns.iter().zip(&self.feeds).map(flavor).collect());
+        self.output = self.output.with_logical_types(self.output.columns.iter().zip(&self.feeds).map(flavor).collect());
     }
 
     /// The batch with the output's columns, and the rows that do not fit them.
-    pub fn fit(&self, batch: &ChangeBatch) -> Result<(ChangeBatch, Vec<Unfit>)> {
+    pub fn fit(&self, batch: &ChangeBatch) -> Result<(ChangeBatch, Vec<RowError>)> {
         if Arc::ptr_eq(&self.output, &batch.schema) || self.output == batch.schema {
             return Ok((ChangeBatch { schema: self.output.clone(), ..batch.clone() }, Vec::new()));
         }
         let feeds =
             self.feeds.iter().map(|feed| batch.schema.columns.iter().position(|column| Some(column.id) == *feed));
         let (fitted, mut unfit) = fit(batch, &self.output, feeds, false)?;
-        for Unfit { cause, fix, .. } in &mut unfit {
+        for RowError { cause, fix, .. } in &mut unfit {
             cause.push_str(", which the sink kept when the column's type changed");
             *fix = Some(format!("`pipeline resnapshot FILE {}` gives the sink the source's columns", batch.schema.id));
         }

@@ -6,7 +6,7 @@ mod keys;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use pipeline_api::{Declared, Problem, Selector, Shard, Split, TableId};
+use pipeline_api::{Declared, Problem, Selector, Shard, ShardAssignment, TableId};
 
 use crate::config::Pipeline;
 use crate::location::Location;
@@ -15,7 +15,7 @@ pub use census::{Census, folder, open_savepoint};
 
 /// How a running instance stands to the others.
 pub struct Sharding {
-    pub split: Split,
+    pub split: ShardAssignment,
     /// `state.dir`, which holds every shard's state.
     pub root: Location,
     /// Or else by tables.
@@ -37,7 +37,7 @@ pub fn narrow(pipeline: &mut Pipeline, shard: Shard) -> Vec<Problem> {
         problems.extend(shared_tables(pipeline, &layout, shard, |_| None));
         windowed.extend(ids.into_iter().filter(|id| !layout.streams[id].readers.is_empty()));
     }
-    let split = Split { shard, owner: owner(pipeline, shard.count), windowed };
+    let split = ShardAssignment { shard, owner: owner(pipeline, shard.count), windowed };
     pipeline.source.split(&split);
     pipeline.sinks.iter_mut().for_each(|sink| sink.config.split(shard));
     let own = folder(&pipeline.state, Some(shard));

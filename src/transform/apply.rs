@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch};
 use arrow_select::filter::filter_record_batch;
-use pipeline_api::{Change, ChangeBatch, Changes, Op, Result, Unfit};
+use pipeline_api::{Change, ChangeBatch, Changes, Op, Result, RowError};
 
 use pipeline_expressions::Compiled;
 
@@ -25,14 +25,14 @@ const NO_OLD_ROW: &str = "the change does not hold its whole old row";
 const NO_OLD_ROW_FIX: &str =
     "on PostgreSQL, give the table REPLICA IDENTITY FULL, then use `pipeline resnapshot FILE --skip-log`";
 
-pub fn lacks_old_row(row: usize) -> Unfit {
-    Unfit { row, column: None, cause: NO_OLD_ROW.to_owned(), fix: Some(NO_OLD_ROW_FIX.to_owned()) }
+pub fn lacks_old_row(row: usize) -> RowError {
+    RowError { row, column: None, cause: NO_OLD_ROW.to_owned(), fix: Some(NO_OLD_ROW_FIX.to_owned()) }
 }
 
 /// For an update or a delete of a row that is known by a value such as `NOW()`.
-pub fn unstable_row(row: usize) -> Unfit {
+pub fn unstable_row(row: usize) -> RowError {
     let cause = "the change cannot find its old row, which is known by a value that differs in each change".to_owned();
-    Unfit {
+    RowError {
         row,
         column: None,
         cause,
@@ -63,7 +63,7 @@ struct Rows {
     /// For each input row, its use and its number in `projected`.
     places: Vec<(Use, u32)>,
     /// By input row.
-    faults: BTreeMap<u32, Unfit>,
+    faults: BTreeMap<u32, RowError>,
 }
 
 #[derive(Clone, Copy)]
@@ -138,7 +138,7 @@ impl Transform {
     }
 
     /// Which rows are needed, and those on which the filter fails.
-    fn select(&self, batch: &ChangeBatch, inputs: &RecordBatch) -> Result<(Vec<Use>, BTreeMap<u32, Unfit>)> {
+    fn select(&self, batch: &ChangeBatch, inputs: &RecordBatch) -> Result<(Vec<Use>, BTreeMap<u32, RowError>)> {
         let mut uses = vec![Use::Whole; inputs.num_rows()];
         let mut faults = BTreeMap::new();
         if let Some((key, filter)) = &self.filter {
@@ -151,8 +151,10 @@ impl Transform {
                 .collect();
             for (row, cause) in evaluated.failures {
                 uses[row] = Use::Key;
-                faults
-                    .insert(row as u32, Unfit { row, column: None, cause: format!("in `{key}`, {cause}"), fix: None });
+                faults.insert(
+                    row as u32,
+                    RowError { row, column: None, cause: format!("in `{key}`, {cause}"), fix: None },
+                );
             }
         }
         let Changes::Logged(changes) = &batch.changes else { return Ok((uses, faults)) };
@@ -190,7 +192,7 @@ impl Transform {
             for (row, cause) in
                 evaluated.failures.into_iter().filter(|(row, _)| is_key || uses[needed[*row] as usize] == Use::Whole)
             {
-                faults.entry(needed[row]).or_insert_with(|| Unfit::new(row, &column.name, cause));
+                faults.entry(needed[row]).or_insert_with(|| RowError::new(row, &column.name, cause));
             }
             arrays.push(evaluated.values);
         }
@@ -223,10 +225,10 @@ impl Transform {
     }
 
     /// Adds what the change becomes. An error names a projected row.
-    fn revise(&self, change: Change, rows: &Rows, out: &mut Vec<Change>) -> Result<(), Unfit> {
+    fn revise(&self, change: Change, rows: &Rows, out: &mut Vec<Change>) -> Result<(), RowError> {
         let place = |row: u32| rows.places[row as usize];
         let fault = |row: Option<u32>| {
-            row.and_then(|row| Some(Unfit { row: place(row).1 as usize, ..rows.faults.get(&row)?.clone() }))
+            row.and_then(|row| Some(RowError { row: place(row).1 as usize, ..rows.faults.get(&row)?.clone() }))
         };
         let (key_use, key_row) = rows.places[change.key_row()];
         let lacks_old_row = || lacks_old_row(key_row as usize);

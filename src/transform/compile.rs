@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{Column, Nature, Problem, TableSchema, Warning, did_you_mean};
+use pipeline_api::{ChangeMode, Column, Problem, TableSchema, Warning, did_you_mean};
 use pipeline_expressions::{Compiled, Item, Mistake, Scope, Syntax, Zone};
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,7 @@ pub struct Memory {
 
 pub struct Input<'a> {
     pub schema: &'a Arc<TableSchema>,
-    pub nature: Nature,
+    pub change_mode: ChangeMode,
     pub zone: Zone,
     /// For a join's rows: each column's table and its name there.
     pub qualified: &'a [(String, String)],
@@ -155,7 +155,7 @@ impl Compiler<'_> {
         let unstable: Vec<usize> = (0..outputs.len()).filter(|&index| is_unstable(&outputs[index].compiled)).collect();
         if let Some(&index) = unstable
             .iter()
-            .find(|index| (key.is_empty() || key.contains(index)) && self.input.nature != Nature::Appends)
+            .find(|index| (key.is_empty() || key.contains(index)) && self.input.change_mode != ChangeMode::Appends)
         {
             let name = &outputs[index].name;
             let message = format!(
@@ -174,7 +174,7 @@ impl Compiler<'_> {
         ];
         Some(Transform {
             input: input.clone(),
-            nature: if may_repeat_key && !key.is_empty() { Nature::Upserts } else { self.input.nature },
+            change_mode: if may_repeat_key && !key.is_empty() { ChangeMode::Upserts } else { self.input.change_mode },
             retracts_by_value: key.is_empty() || self.input.feeds_operator,
             output: Arc::new(self.schema(&outputs, key, key_kind)),
             memory: std::mem::take(&mut self.memory),

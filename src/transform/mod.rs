@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
-use pipeline_api::{Nature, TableSchema, text};
+use pipeline_api::{ChangeMode, TableSchema, text};
 use pipeline_expressions::{Clock, Compiled};
 
 pub use apply::{lacks_old_row, unstable_row};
@@ -22,7 +22,7 @@ pub use rule::{Rule, TransformRule, canonical_items};
 pub struct Transform {
     pub input: Arc<TableSchema>,
     pub output: Arc<TableSchema>,
-    pub nature: Nature,
+    pub change_mode: ChangeMode,
     pub memory: Memory,
     /// Why it needs whole old rows, if it does.
     pub needs_old_rows: Option<&'static str>,

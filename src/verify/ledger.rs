@@ -2,7 +2,7 @@
 //!
 //! The ledger keeps a key only while the two differ. A further round looks at those keys alone.
 
-use pipeline_api::{Effect, HeldRow, Result};
+use pipeline_api::{Result, RowEffect, SinkRow};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::window::{Room, Store};
@@ -68,17 +68,17 @@ impl Rows {
         Self { count: 0, version: 0, hashes: vec![0; width] }
     }
 
-    fn apply(&mut self, row: &HeldRow, compared: &[usize]) {
-        if matches!(row.effect, Effect::Replace | Effect::Remove) {
+    fn apply(&mut self, row: &SinkRow, compared: &[usize]) {
+        if matches!(row.effect, RowEffect::Replace | RowEffect::Remove) {
             if row.version < self.version {
                 return;
             }
             *self = Self::none(compared.len());
         }
         let sign: i64 = match row.effect {
-            Effect::Add | Effect::Replace => 1,
-            Effect::Subtract => -1,
-            Effect::Remove | Effect::Trace => 0,
+            RowEffect::Add | RowEffect::Replace => 1,
+            RowEffect::Subtract => -1,
+            RowEffect::Remove | RowEffect::Trace => 0,
         };
         (self.count, self.version) = (self.count + sign, self.version.wrapping_add(row.version));
         for (sum, &column) in self.hashes.iter_mut().zip(compared) {
@@ -134,7 +134,7 @@ impl Ledger {
     }
 
     /// `pair` numbers the table and the sink.
-    pub fn enter(&mut self, pair: usize, columns: &Columns, side: Side, row: &HeldRow) -> Result<()> {
+    pub fn enter(&mut self, pair: usize, columns: &Columns, side: Side, row: &SinkRow) -> Result<()> {
         let cells = || {
             columns.key.iter().map(|&column| (&columns.names[column], row.cells[column].as_deref().unwrap_or_default()))
         };
@@ -219,7 +219,8 @@ mod tests {
                 .into_iter()
                 .filter_map(|(side, row)| Some((side, row?)))
             {
-                let row = HeldRow { cells: vec![Some("7".into()), Some(value.into())], effect: Effect::Add, version };
+                let row =
+                    SinkRow { cells: vec![Some("7".into()), Some(value.into())], effect: RowEffect::Add, version };
                 ledger.enter(0, &columns, side, &row).unwrap();
             }
             last = "equal".to_owned();

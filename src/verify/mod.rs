@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Error, Event, HeldRow, Result, TableId, TableSchema};
+use pipeline_api::{Error, Event, Result, SinkRow, TableId, TableSchema};
 use serde::Serialize;
 
 use crate::config::Pipeline;
@@ -174,7 +174,7 @@ async fn read_source(pipeline: &Pipeline, flow: &mut Flow, pairs: &mut [Pair], l
 
 async fn read_sinks(pipeline: &Pipeline, pairs: &mut [Pair], ledger: &mut Ledger) -> Result<()> {
     for (index, Pair { sink, schema, columns, verdict, .. }) in open_pairs(pairs) {
-        let mut visit = |row: HeldRow| {
+        let mut visit = |row: SinkRow| {
             if columns.key.iter().any(|&column| row.cells[column].is_none()) {
                 verdict.skipped =
                     Some("it has records from before its key, or with no key its columns, changed".to_owned());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pipeline_api::{Column, ColumnType, Flavor, Nature, Problem, TableId, TableSchema, Warning, did_you_mean};
+use pipeline_api::{ChangeMode, Column, ColumnType, LogicalType, Problem, TableId, TableSchema, Warning, did_you_mean};
 use pipeline_expressions::{Compiled, Item, Mistake, Scope, Sql, Syntax, Zone};
 
 use super::aggregate::{Aggregates, Function, Panes};
@@ -21,7 +21,7 @@ const MEAN_SCALE: u8 = 6;
 /// A table that an operator reads.
 pub struct Feed<'a> {
     pub schema: &'a Arc<TableSchema>,
-    pub nature: Nature,
+    pub change_mode: ChangeMode,
     /// The type of its event time, if it has one.
     pub time: Option<&'a ColumnType>,
     /// The source's columns that its time and its computed columns come from.
@@ -61,7 +61,7 @@ struct Raw {
     logic: Logic,
     inputs: Vec<Intake>,
     schema: TableSchema,
-    nature: Nature,
+    change_mode: ChangeMode,
     qualified: Vec<(String, String)>,
 }
 
@@ -126,7 +126,7 @@ fn next_column(columns: &[Column], name: &str, ty: ColumnType, nullable: bool) -
 /// An expression that rows are told apart by. Values that are all padded to one length need not lose their padding.
 fn compile_group(scope: &Scope, syntax: &Syntax) -> Result<Compiled, Mistake> {
     let Compiled { ty, comparison, .. } = scope.compile(syntax)?;
-    scope.compile_key(syntax, &ty, comparison == Some(Flavor::Padded(None)))
+    scope.compile_key(syntax, &ty, comparison == Some(LogicalType::Padded(None)))
 }
 
 /// See [`Program::parts`].
@@ -143,8 +143,8 @@ fn reads_unstable_value(intake: &Intake, feed: &Feed) -> bool {
 /// Whether two sides of a join's key can differ in their padding alone.
 fn differ_in_padding(left: &Compiled, right: &Compiled) -> bool {
     match (&left.comparison, &right.comparison) {
-        (Some(Flavor::Padded(Some(left))), Some(Flavor::Padded(Some(right)))) => left != right,
-        (Some(Flavor::Padded(_)), _) | (_, Some(Flavor::Padded(_))) => true,
+        (Some(LogicalType::Padded(Some(left))), Some(LogicalType::Padded(Some(right)))) => left != right,
+        (Some(LogicalType::Padded(_)), _) | (_, Some(LogicalType::Padded(_))) => true,
         _ => false,
     }
 }
@@ -160,7 +160,7 @@ impl Program {
     ) -> Option<Self> {
         let known = problems.len();
         let mut compiler = Compiler { rule, zone, problems, parts: BTreeMap::new() };
-        let Raw { logic, mut inputs, schema, nature, qualified } = match (rule.kind.as_ref()?, feeds) {
+        let Raw { logic, mut inputs, schema, change_mode, qualified } = match (rule.kind.as_ref()?, feeds) {
             (Kind::Window(window), [feed]) => compiler.window(window, feed),
             (Kind::Join(join), [left, right]) => compiler.join(join, [left, right]),
             _ => None,
@@ -168,7 +168,7 @@ impl Program {
         let schema = &Arc::new(schema);
         let input = Input {
             schema,
-            nature,
+            change_mode,
             zone,
             qualified: &qualified,
             listed_metadata: &[],
@@ -221,7 +221,7 @@ impl Compiler<'_> {
             keys: Vec::new(),
             arguments: Vec::new(),
             held: None,
-            has_unique_key: feed.nature == Nature::Changes && !feed.schema.key.is_empty(),
+            has_unique_key: feed.change_mode == ChangeMode::Changes && !feed.schema.key.is_empty(),
             is_unstable: false,
         }
     }
@@ -233,8 +233,8 @@ impl Compiler<'_> {
             _ if self.rule.needs_event_time() => return None,
             _ => (self.rule.takes_event_time() || window.time.is_some()).then_some(Time::Processing),
         };
-        let retracts = feed.nature != Nature::Appends && (is_global || time == Some(Time::Event));
-        if feed.nature != Nature::Appends && !retracts {
+        let retracts = feed.change_mode != ChangeMode::Appends && (is_global || time == Some(Time::Event));
+        if feed.change_mode != ChangeMode::Appends && !retracts {
             let message = "in processing time a window counts each new row as it comes, and takes nothing out for an update or a delete";
             self.problems.push(Problem::note(message).at(self.rule.place));
         }
@@ -255,7 +255,8 @@ impl Compiler<'_> {
             let column = next_column(&columns, name, compiled.ty.clone(), compiled.nullable);
             // The groups have had their warning about letter case.
             columns.push(
-                column.with_comparison(compiled.comparison.as_ref().filter(|own| matches!(own, Flavor::Padded(_)))),
+                column
+                    .with_comparison(compiled.comparison.as_ref().filter(|own| matches!(own, LogicalType::Padded(_)))),
             );
             intake.keys.push((name.clone(), compiled));
         }
@@ -295,10 +296,10 @@ impl Compiler<'_> {
             Layout::Grid(grid) if !grid.is_tumbling() => Panes::Several,
             _ => Panes::One,
         };
-        let nature = match window.form {
-            Form::Global { ttl } if ttl.is_some() || window.emit == Emit::OnClose => Nature::Upserts,
-            _ if window.revises() => Nature::Changes,
-            _ => Nature::Appends,
+        let change_mode = match window.form {
+            Form::Global { ttl } if ttl.is_some() || window.emit == Emit::OnClose => ChangeMode::Upserts,
+            _ if window.revises() => ChangeMode::Changes,
+            _ => ChangeMode::Appends,
         };
         let windows =
             Windows::new(layout, Aggregates::new(&functions, retracts, panes), window.emit, window.lateness, retracts);
@@ -307,7 +308,7 @@ impl Compiler<'_> {
             logic: Logic::Windows(windows.into()),
             inputs: vec![intake],
             schema,
-            nature,
+            change_mode,
             qualified: Vec::new(),
         })
     }
@@ -358,8 +359,13 @@ impl Compiler<'_> {
         let tables = feeds.map(|feed| &**feed.schema);
         let scopes = JoinRule::scopes(self.zone, tables);
         let mut inputs = [0, 1].map(|side| {
-            let intake =
-                self.intake(side, feeds[side], &scopes[side], Some(Time::Event), feeds[side].nature != Nature::Appends);
+            let intake = self.intake(
+                side,
+                feeds[side],
+                &scopes[side],
+                Some(Time::Event),
+                feeds[side].change_mode != ChangeMode::Appends,
+            );
             Intake { held: Some(Vec::new()), ..intake }
         });
         for sides in join.key_sides(tables) {
@@ -395,10 +401,11 @@ impl Compiler<'_> {
             columns.push(Column::new(id, &name, column.ty.clone(), nullable).with_comparison(column.comparison()));
             qualified.push((table.to_owned(), column.name.clone()));
         }
-        let nature = if inputs.iter().any(|intake| intake.retracts) { Nature::Changes } else { Nature::Appends };
+        let change_mode =
+            if inputs.iter().any(|intake| intake.retracts) { ChangeMode::Changes } else { ChangeMode::Appends };
         let logic = Join::new(join.is_left, join.before, join.after, feeds.map(|feed| feed.schema.clone()));
         let schema = TableSchema { id: self.rule.name.clone(), columns, key: Vec::new() };
-        Some(Raw { logic: Logic::Join(logic), inputs: inputs.into(), schema, nature, qualified })
+        Some(Raw { logic: Logic::Join(logic), inputs: inputs.into(), schema, change_mode, qualified })
     }
 
     /// Records how an input is stored, and warns where its old rows will not match.
@@ -424,7 +431,7 @@ impl Compiler<'_> {
         self.parts.extend(parts.map(|(part, class)| (format!("{part} of input {}", side + 1), class)));
 
         let place = self.rule.inputs[side].place;
-        if feed.nature == Nature::Upserts && intake.retracts {
+        if feed.change_mode == ChangeMode::Upserts && intake.retracts {
             self.problems.push(
                 Problem::note(format!(
                     "an insert into {id} counts as a further row here, even if its key has come before"

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::types::TimestampMicrosecondType;
 use arrow_array::{Array, ArrayRef, TimestampMicrosecondArray};
-use pipeline_api::{Change, ChangeBatch, Op, Result, TableSchema, Unfit, now_micros};
+use pipeline_api::{Change, ChangeBatch, Op, Result, RowError, TableSchema, now_micros};
 use pipeline_expressions::{Clock, Compiled};
 
 use super::aggregate::Function;
@@ -74,7 +74,7 @@ struct Encoder<'a> {
     /// Tells a window's rows apart.
     key: Option<RowWriter<'a>>,
     whole: Option<RowWriter<'a>>,
-    faults: BTreeMap<usize, Unfit>,
+    faults: BTreeMap<usize, RowError>,
 }
 
 impl Intake {
@@ -105,7 +105,7 @@ impl Intake {
         let mut faults = BTreeMap::new();
         let mut evaluate = |name: &str, compiled: &Compiled| {
             let evaluated = compiled.evaluate(&batch.rows)?;
-            faults.extend(evaluated.failures.into_iter().map(|(row, cause)| (row, Unfit::new(row, name, cause))));
+            faults.extend(evaluated.failures.into_iter().map(|(row, cause)| (row, RowError::new(row, name, cause))));
             Ok(evaluated.values)
         };
         let keys: Vec<ArrayRef> =
@@ -197,19 +197,19 @@ impl Encoder<'_> {
 
     /// A new row comes with the watermark before it. After an error, `out` is as it was.
     #[inline]
-    fn image(&self, row: usize, time: i64, watermark: Option<i64>, out: &mut Vec<u8>) -> Result<(), Unfit> {
+    fn image(&self, row: usize, time: i64, watermark: Option<i64>, out: &mut Vec<u8>) -> Result<(), RowError> {
         if let Some(unfit) = self.faults.get(&row) {
             return Err(unfit.clone());
         }
         let time = match self.times {
             Some((name, times)) if times.is_null(row) => {
-                return Err(Unfit::new(row, name, "the event time is NULL")
+                return Err(RowError::new(row, name, "the event time is NULL")
                     .fix("give it a value with COALESCE, or filter such rows out, in a transform"));
             }
             Some((name, times))
                 if !EVENT_TIMES.contains(&times.value(row)) && times.value(row) <= self.timing.horizon =>
             {
-                return Err(Unfit::new(row, name, "the event time is outside the years 1 to 9999"));
+                return Err(RowError::new(row, name, "the event time is outside the years 1 to 9999"));
             }
             Some((_, times)) => times.value(row),
             None => time,
@@ -227,7 +227,8 @@ impl Encoder<'_> {
         write_sized(out, |out| self.whole.iter().filter(|_| may_be_late).for_each(|whole| whole.write(row, out)));
         too_long.map_or(Ok(()), |name| {
             out.truncate(start);
-            Err(Unfit::new(row, name, "the value is over 16 KiB, too long to group or rank rows by").fix("use its MD5"))
+            Err(RowError::new(row, name, "the value is over 16 KiB, too long to group or rank rows by")
+                .fix("use its MD5"))
         })
     }
 

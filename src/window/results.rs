@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Change, ChangeBatch, Changes, Op, Result, RowsBuilder, TableSchema, Unfit, now_micros};
+use pipeline_api::{Change, ChangeBatch, Changes, Op, Result, RowError, RowsBuilder, TableSchema, now_micros};
 
 use super::bytes::Cursor;
 use super::cell;
@@ -34,7 +34,7 @@ pub struct Results {
     /// Until the batch is finished, a change's position is its index here.
     changes: Vec<Change>,
     stamps: Vec<Stamp>,
-    unfit: Vec<Unfit>,
+    unfit: Vec<RowError>,
     bytes: usize,
 }
 
@@ -77,7 +77,7 @@ impl Results {
         let mut cursor = Cursor(cells);
         for (builder, column) in self.rows.columns.iter_mut().zip(&self.schema.columns) {
             if let Err(cause) = cell::push(builder, &column.ty, cell::next(&mut cursor)) {
-                self.unfit.push(Unfit::new(row, &column.name, cause));
+                self.unfit.push(RowError::new(row, &column.name, cause));
             }
         }
         self.bytes += cells.len();

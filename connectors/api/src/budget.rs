@@ -9,15 +9,15 @@ const ROW_COPIES: usize = 8;
 const FIXED_BYTES: usize = 96 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Budget(usize);
+pub struct MemoryBudget(usize);
 
-impl Default for Budget {
+impl Default for MemoryBudget {
     fn default() -> Self {
         Self(DEFAULT_BYTES)
     }
 }
 
-impl Budget {
+impl MemoryBudget {
     /// `512MB`, `2 gb` or `1Gi`. The units are powers of 1024, as in Flink.
     pub fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim().to_lowercase();
@@ -69,9 +69,9 @@ mod tests {
 
     #[test]
     fn a_budget_is_read_in_any_usual_spelling_and_shrinks_the_parts() {
-        let megabytes = |text| Budget::parse(text).ok().map(Budget::megabytes);
+        let megabytes = |text| MemoryBudget::parse(text).ok().map(MemoryBudget::megabytes);
         assert_eq!(["512MB", " 2 gb", "1Gi", "408m"].map(megabytes), [512, 2048, 1024, 408].map(Some));
         assert_eq!(["512", "256MB", "1.5GB", "MB", "99999999999999GB", ""].map(megabytes), [None; 6]);
-        assert_eq!(["408MB", "512MB", "8GB"].map(|text| Budget::parse(text).unwrap().part(100)), [75, 100, 100]);
+        assert_eq!(["408MB", "512MB", "8GB"].map(|text| MemoryBudget::parse(text).unwrap().part(100)), [75, 100, 100]);
     }
 }

@@ -4,7 +4,7 @@ use crate::{Change, TableId};
 
 /// What is wrong with one row of a batch.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Unfit {
+pub struct RowError {
     pub row: usize,
     pub column: Option<String>,
     /// It holds no value of a column that the sinks do not get.
@@ -13,7 +13,7 @@ pub struct Unfit {
     pub fix: Option<String>,
 }
 
-impl Unfit {
+impl RowError {
     pub fn new(row: usize, column: &str, cause: impl Into<String>) -> Self {
         Self { row, column: Some(column.to_owned()), cause: cause.into(), fix: None }
     }
@@ -25,7 +25,7 @@ impl Unfit {
 
 /// A record that a source could not make a row of.
 #[derive(Debug, Clone)]
-pub struct Unreadable {
+pub struct UnreadableRecord {
     pub table: TableId,
     /// Where it stands. It refers to no row.
     pub change: Change,

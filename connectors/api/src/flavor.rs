@@ -8,7 +8,7 @@ use crate::{Column, ColumnType, TableSchema};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Flavor {
+pub enum LogicalType {
     /// The digits of a second that a time or a timestamp has.
     Fraction(u8),
     /// Eight bits with a sign. It may be delivered as a boolean.
@@ -32,7 +32,7 @@ pub enum Flavor {
     CaseInsensitive,
 }
 
-impl Flavor {
+impl LogicalType {
     fn affects_comparisons(&self) -> bool {
         matches!(self, Self::Padded(_) | Self::CaseInsensitive)
     }
@@ -40,35 +40,37 @@ impl Flavor {
 
 /// It is no part of a schema's identity: it is not stored, and any two are equal.
 #[derive(Debug, Clone, Default)]
-pub struct Hint(pub Option<Arc<Flavor>>);
+pub struct TypeHint(pub Option<Arc<LogicalType>>);
 
-impl PartialEq for Hint {
+impl PartialEq for TypeHint {
     fn eq(&self, _: &Self) -> bool {
         true
     }
 }
 
-impl Eq for Hint {}
+impl Eq for TypeHint {}
 
 impl Column {
     /// How the source compares its text, if not byte by byte.
-    pub fn comparison(&self) -> Option<&Flavor> {
+    pub fn comparison(&self) -> Option<&LogicalType> {
         self.hint.0.as_deref().filter(|flavor| flavor.affects_comparisons() && self.ty == ColumnType::Text)
     }
 
-    pub fn with_comparison(self, comparison: Option<&Flavor>) -> Self {
-        Self { hint: Hint(comparison.cloned().map(Arc::new)), ..self }
+    pub fn with_comparison(self, comparison: Option<&LogicalType>) -> Self {
+        Self { hint: TypeHint(comparison.cloned().map(Arc::new)), ..self }
     }
 }
 
 impl TableSchema {
     /// `flavors` has an entry for each column.
-    pub fn flavored(self: &Arc<Self>, flavors: Vec<Option<Flavor>>) -> Arc<Self> {
+    pub fn with_logical_types(self: &Arc<Self>, flavors: Vec<Option<LogicalType>>) -> Arc<Self> {
         if flavors.iter().all(Option::is_none) && self.columns.iter().all(|column| column.hint.0.is_none()) {
             return self.clone();
         }
-        let hinted =
-            |(column, flavor): (&Column, Option<Flavor>)| Column { hint: Hint(flavor.map(Arc::new)), ..column.clone() };
+        let hinted = |(column, flavor): (&Column, Option<LogicalType>)| Column {
+            hint: TypeHint(flavor.map(Arc::new)),
+            ..column.clone()
+        };
         Arc::new(Self { columns: self.columns.iter().zip(flavors).map(hinted).collect(), ..(**self).clone() })
     }
 }

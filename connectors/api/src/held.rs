@@ -3,7 +3,7 @@
 use crate::Result;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Effect {
+pub enum RowEffect {
     Add,
     /// It takes the place of any row with its key.
     Replace,
@@ -16,13 +16,13 @@ pub enum Effect {
 }
 
 #[derive(Debug)]
-pub struct HeldRow {
+pub struct SinkRow {
     /// One for each of the table's columns. `None` where the row is older than the column.
     pub cells: Vec<Option<String>>,
-    pub effect: Effect,
+    pub effect: RowEffect,
     /// It differs whenever the row has been written anew, even with the same values. Of two rows that replace or remove one
     /// key, the one with the higher version counts.
     pub version: u64,
 }
 
-pub type Visit<'a, T> = &'a mut (dyn FnMut(T) -> Result<()> + Send);
+pub type Visitor<'a, T> = &'a mut (dyn FnMut(T) -> Result<()> + Send);

@@ -29,16 +29,16 @@ pub mod special;
 pub mod text;
 mod warning;
 
-pub use budget::Budget;
+pub use budget::MemoryBudget;
 pub use builder::{ColumnBuilder, RowsBuilder, Values};
 pub use change::{Change, ChangeBatch, Changes, Event, Op, now_micros};
 pub use claims::Claims;
 pub use code::Code;
 pub use error::{Error, Response, Result, Scope, find_cause, root_cause};
-pub use failure::{Unfit, Unreadable};
-pub use flavor::{Flavor, Hint};
+pub use failure::{RowError, UnreadableRecord};
+pub use flavor::{LogicalType, TypeHint};
 pub use flink::FlinkTable;
-pub use held::{Effect, HeldRow, Visit};
+pub use held::{RowEffect, SinkRow, Visitor};
 pub use held_back::HeldBack;
 pub use login::{Login, SslMode};
 pub use node::{Entry, Node, Value};
@@ -46,12 +46,12 @@ pub use options::{Key, KeyKind, Options, Secret, Written, parse_duration};
 pub use problem::{Place, Problem, Severity, closest, did_you_mean};
 pub use schema::{Column, ColumnType, TableId, TableSchema};
 pub use selector::{Pattern, Selector};
-pub use shard::{Shard, Split};
+pub use shard::{Shard, ShardAssignment};
 pub use sink::{
     Damage, Loss, Marker, MarkerBasis, Prepared, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable, SourceName,
 };
 pub use source::{
-    CopyProgress, Declared, FoundTable, Identities, Inspection, LogStatus, Nature, Output, Partition, Source,
+    ChangeMode, CopyProgress, Declared, FoundTable, Identities, Inspection, LogStatus, Output, Partition, Source,
     SourceConfig, SourceContext, SourceState, Step, TypedState,
 };
 pub use warning::Warning;

@@ -166,7 +166,7 @@ pub struct Column {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_untraced: bool,
     #[serde(skip)]
-    pub hint: crate::Hint,
+    pub hint: crate::TypeHint,
 }
 
 impl Column {
@@ -187,7 +187,7 @@ impl Column {
             nullable,
             is_leftover: false,
             is_untraced: false,
-            hint: crate::Hint::default(),
+            hint: crate::TypeHint::default(),
         }
     }
 }

@@ -59,7 +59,7 @@ impl fmt::Display for Shard {
 
 /// What a shard takes of the source. A database is split by its tables, and Kafka by its partitions.
 #[derive(Clone)]
-pub struct Split {
+pub struct ShardAssignment {
     pub shard: Shard,
     /// The index of the shard that has a database's table.
     pub owner: Arc<dyn Fn(&TableId) -> u32 + Send + Sync>,
@@ -67,13 +67,13 @@ pub struct Split {
     pub windowed: Vec<TableId>,
 }
 
-impl Split {
+impl ShardAssignment {
     pub fn has_table(&self, id: &TableId) -> bool {
         (self.owner)(id) == self.shard.index
     }
 }
 
-impl fmt::Debug for Split {
+impl fmt::Debug for ShardAssignment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.shard.fmt(f)
     }

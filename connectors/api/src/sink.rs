@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    ChangeBatch, ColumnType, Error, Event, HeldRow, Nature, Problem, Result, Shard, TableId, TableSchema, Unfit, Visit,
+    ChangeBatch, ChangeMode, ColumnType, Error, Event, Problem, Result, RowError, Shard, SinkRow, TableId, TableSchema,
+    Visitor,
 };
 
 /// What a sink stores in the same commit as the data, to tell later which checkpoint it holds.
@@ -81,7 +82,7 @@ pub trait SinkConfig: Send + Sync {
         false
     }
 
-    /// Whether the columns that it is given need their [`crate::Hint`].
+    /// Whether the columns that it is given need their [`crate::TypeHint`].
     fn reads_hints(&self) -> bool {
         false
     }
@@ -110,7 +111,7 @@ pub trait SinkConfig: Send + Sync {
     }
 
     /// The rows that it cannot take. It is given no batch that has any.
-    fn screen(&self, _batch: &ChangeBatch) -> Vec<Unfit> {
+    fn screen(&self, _batch: &ChangeBatch) -> Vec<RowError> {
         Vec::new()
     }
 
@@ -118,12 +119,12 @@ pub trait SinkConfig: Send + Sync {
     async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection;
 
     /// The rows as [`SinkConfig::read_back`] would give them.
-    fn spell(&self, _batch: &ChangeBatch, _visit: Visit<'_, HeldRow>) -> Result<()> {
+    fn spell(&self, _batch: &ChangeBatch, _visit: Visitor<'_, SinkRow>) -> Result<()> {
         Ok(())
     }
 
     /// Gives what is committed of a table, in order. Returns `false` if it is a sink that cannot be read.
-    async fn read_back(&self, _table: &TableSchema, _visit: Visit<'_, HeldRow>) -> Result<bool> {
+    async fn read_back(&self, _table: &TableSchema, _visit: Visitor<'_, SinkRow>) -> Result<bool> {
         Ok(false)
     }
 
@@ -205,7 +206,7 @@ pub struct SinkInspection {
 pub struct SinkContext<'a> {
     /// An empty folder for files that can be made again.
     pub cache: &'a Path,
-    pub budget: crate::Budget,
+    pub budget: crate::MemoryBudget,
     pub claims: crate::Claims,
 }
 
@@ -232,7 +233,7 @@ pub struct SinkTable {
     /// The tables that are routed to it.
     pub origins: Vec<TableId>,
     pub source: SourceName,
-    pub nature: Nature,
+    pub change_mode: ChangeMode,
     /// Terms such as `region` or `day(placed_at)`.
     pub partition_keys: Vec<String>,
     /// The columns whose value in an old row is not the one that was delivered, such as `NOW()`. Never all of them.

@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Change, ChangeBatch, Error, Event, HeldBack, Place, Problem, Result, Selector, Split, TableId, TableSchema,
-    Unreadable, Visit,
+    Change, ChangeBatch, Error, Event, HeldBack, Place, Problem, Result, Selector, ShardAssignment, TableId,
+    TableSchema, UnreadableRecord, Visitor,
 };
 
 /// A `source` block that has been read.
@@ -40,7 +40,7 @@ pub trait SourceConfig: Send + Sync {
     async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()>;
 
     /// Gives every current row of these tables, in short reads that hold up no writer.
-    async fn scan(&self, _tables: &[TableId], _visit: Visit<'_, ChangeBatch>) -> Result<()> {
+    async fn scan(&self, _tables: &[TableId], _visit: Visitor<'_, ChangeBatch>) -> Result<()> {
         Err(Error::fatal("this source has no current rows to compare the sinks with"))
     }
 
@@ -83,7 +83,7 @@ pub trait SourceConfig: Send + Sync {
     }
 
     /// From now on it reads only a shard's part, and has its own names on the server.
-    fn split(&mut self, _split: &Split) {}
+    fn split(&mut self, _split: &ShardAssignment) {}
 
     /// Its shard's state, from those of all the former shards in order. Unless it `applies`, it only checks. It can be repeated.
     async fn inherit(&self, _formers: &[SourceState], _applies: bool) -> Result<SourceState> {
@@ -115,8 +115,8 @@ pub trait SourceConfig: Send + Sync {
         None
     }
 
-    fn nature(&self, _table: &TableId) -> Nature {
-        Nature::Changes
+    fn change_mode(&self, _table: &TableId) -> ChangeMode {
+        ChangeMode::Changes
     }
 
     /// Whether it can give a table's rows again. If not, an edit applies to what comes from then on.
@@ -163,7 +163,7 @@ pub enum Declared<'a> {
 
 /// What a table's changes can be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Nature {
+pub enum ChangeMode {
     /// Inserts alone.
     Appends,
     /// An insert may bring a key that is there already, and then replaces that row.
@@ -213,7 +213,7 @@ pub struct SourceContext<'a> {
     pub folder: &'a Path,
     /// How many snapshot reads may run at once.
     pub parallelism: usize,
-    pub budget: crate::Budget,
+    pub budget: crate::MemoryBudget,
     /// Whether a sink holds rows that would lack a new column's default.
     pub backfills: bool,
 }
@@ -260,7 +260,7 @@ pub trait Output: Send {
     async fn emit(&mut self, event: Event) -> Result<()>;
 
     /// Fails, unless the file has a dead-letter table.
-    async fn reject(&mut self, record: Unreadable) -> Result<()>;
+    async fn reject(&mut self, record: UnreadableRecord) -> Result<()>;
 }
 
 /// How a source stands after a step.

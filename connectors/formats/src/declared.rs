@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Column, Nature, Options, Problem, TableId, TableSchema, did_you_mean};
+use pipeline_api::{ChangeMode, Column, Options, Problem, TableId, TableSchema, did_you_mean};
 
 use pipeline_expressions::{Sql, parse_columns};
 
@@ -41,12 +41,12 @@ impl DeclaredTable {
         Some(Self { schema, format, is_avro, key_fields })
     }
 
-    pub fn nature(&self) -> Nature {
+    pub fn change_mode(&self) -> ChangeMode {
         match (self.format, self.schema.key.is_empty()) {
-            (InputFormat::Json, true) => Nature::Appends,
-            (InputFormat::DebeziumJson, true) => Nature::Changes,
+            (InputFormat::Json, true) => ChangeMode::Appends,
+            (InputFormat::DebeziumJson, true) => ChangeMode::Changes,
             // A topic's writer may have sent a row twice.
-            (_, false) => Nature::Upserts,
+            (_, false) => ChangeMode::Upserts,
         }
     }
 

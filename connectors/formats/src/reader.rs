@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pipeline_api::{Change, ChangeBatch, Op, Result, RowsBuilder, TableSchema, Unreadable};
+use pipeline_api::{Change, ChangeBatch, Op, Result, RowsBuilder, TableSchema, UnreadableRecord};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -97,7 +97,7 @@ impl RecordReader {
     }
 
     /// `origin` says where the record stands.
-    pub fn push(&mut self, record: &[u8], origin: Change) -> Result<(), Box<Unreadable>> {
+    pub fn push(&mut self, record: &[u8], origin: Change) -> Result<(), Box<UnreadableRecord>> {
         self.attempt(record, origin, |reader, text| match reader.format {
             InputFormat::Json => reader.add(
                 Op::Insert,
@@ -110,9 +110,9 @@ impl RecordReader {
     }
 
     /// For a record that has failed before it became JSON.
-    pub fn refuse(&self, record: &[u8], origin: Change, cause: &str) -> Box<Unreadable> {
+    pub fn refuse(&self, record: &[u8], origin: Change, cause: &str) -> Box<UnreadableRecord> {
         let record = hex::encode(&record[..record.len().min(LONGEST_KEPT / 2)]);
-        Box::new(Unreadable {
+        Box::new(UnreadableRecord {
             table: self.schema.id.clone(),
             change: origin,
             key: Vec::new(),
@@ -123,7 +123,7 @@ impl RecordReader {
     }
 
     /// A record with a key and no value. It deletes a row only in `json` with a primary key.
-    pub fn push_tombstone(&mut self, key: &[u8], origin: Change) -> Result<(), Box<Unreadable>> {
+    pub fn push_tombstone(&mut self, key: &[u8], origin: Change) -> Result<(), Box<UnreadableRecord>> {
         if self.format != InputFormat::Json || self.schema.key.is_empty() {
             return Ok(());
         }
@@ -137,13 +137,13 @@ impl RecordReader {
         record: &[u8],
         origin: Change,
         add: impl FnOnce(&mut Self, &str) -> Result<(), Fault>,
-    ) -> Result<(), Box<Unreadable>> {
+    ) -> Result<(), Box<UnreadableRecord>> {
         let known = self.changes.len();
         let text = simdutf8::basic::from_utf8(record).map_err(|_| Fault(None, "the record is not UTF-8".to_owned()));
         text.and_then(|text| add(self, text.strip_prefix('\u{feff}').unwrap_or(text))).map_err(
             |Fault(column, cause)| {
                 self.changes.truncate(known);
-                Box::new(Unreadable {
+                Box::new(UnreadableRecord {
                     table: self.schema.id.clone(),
                     change: origin,
                     key: Vec::new(),

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    ChangeBatch, ColumnType, HeldRow, Marker, Options, Place, Problem, Result, Sink, SinkConfig, SinkContext,
-    SinkInspection, SinkTable, TableId, TableSchema, Unfit, Visit,
+    ChangeBatch, ColumnType, Marker, Options, Place, Problem, Result, RowError, Sink, SinkConfig, SinkContext,
+    SinkInspection, SinkRow, SinkTable, TableId, TableSchema, Visitor,
 };
 use uuid::Uuid;
 
@@ -143,7 +143,7 @@ impl SinkConfig for IcebergConfig {
             .collect()
     }
 
-    fn screen(&self, batch: &ChangeBatch) -> Vec<Unfit> {
+    fn screen(&self, batch: &ChangeBatch) -> Vec<RowError> {
         if self.settings.is_changelog {
             schema::unfit_rows(&changelog::as_appended(batch))
         } else {
@@ -161,11 +161,11 @@ impl SinkConfig for IcebergConfig {
         inspection
     }
 
-    fn spell(&self, batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
+    fn spell(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
         held::spell(batch, visit)
     }
 
-    async fn read_back(&self, schema: &TableSchema, visit: Visit<'_, HeldRow>) -> Result<bool> {
+    async fn read_back(&self, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<bool> {
         if self.keeps_rows()
             && let Some(catalog) = self.catalog.find().await?
             && let Some(table) = catalog.load(&schema.id).await?

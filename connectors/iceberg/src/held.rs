@@ -3,7 +3,7 @@
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
 use futures::StreamExt;
-use pipeline_api::{ChangeBatch, ColumnType, Effect, HeldRow, Result, TableSchema, Visit, special, text};
+use pipeline_api::{ChangeBatch, ColumnType, Result, RowEffect, SinkRow, TableSchema, Visitor, special, text};
 
 use crate::catalog::Table;
 use crate::deletes::Deletes;
@@ -22,7 +22,7 @@ fn cell(ty: &ColumnType, array: &ArrayRef, row: usize) -> String {
     }
 }
 
-pub fn spell(batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
+pub fn spell(batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
     let rows = schema::with_valid_dates(batch, &mut true)?;
     let plain = |array: &ArrayRef| match array.data_type() {
         DataType::Struct(_) => std::sync::Arc::new(special::array_parts(array).0.clone()) as ArrayRef,
@@ -36,11 +36,11 @@ pub fn spell(batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
             .iter()
             .zip(&arrays)
             .map(|(column, array)| Some(cell(&column.ty, array, change.key_row())));
-        visit(HeldRow { cells: cells.collect(), effect: Effect::Add, version: 0 })
+        visit(SinkRow { cells: cells.collect(), effect: RowEffect::Add, version: 0 })
     })
 }
 
-pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visit<'_, HeldRow>) -> Result<()> {
+pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()> {
     let mut listing = Listing::default();
     let mut deletes = Deletes::default();
     let live = listing.live_files(table, &listing::manifests(table).await?, None).await?;
@@ -62,11 +62,14 @@ pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visit<'_, Hel
         let mut positions = 0..;
         while let Some(arrays) = batches.next().await.transpose()? {
             for (row, position) in (0..arrays[0].len()).zip(&mut positions) {
-                let effect =
-                    if deleted.is_some_and(|deleted| deleted.contains(position)) { Effect::Trace } else { Effect::Add };
+                let effect = if deleted.is_some_and(|deleted| deleted.contains(position)) {
+                    RowEffect::Trace
+                } else {
+                    RowEffect::Add
+                };
                 let cells =
                     schema.columns.iter().zip(&arrays).map(|(column, array)| Some(cell(&column.ty, array, row)));
-                visit(HeldRow { cells: cells.collect(), effect, version: first_version.wrapping_add(position) })?;
+                visit(SinkRow { cells: cells.collect(), effect, version: first_version.wrapping_add(position) })?;
             }
         }
     }

@@ -9,7 +9,7 @@ use arrow_array::{Array, ArrayRef, RecordBatch};
 use iceberg::spec::{ListType, NestedField, PrimitiveType, Schema, Type};
 use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_api::special::{DateValue, DecimalValue, TimestampValue};
-use pipeline_api::{ChangeBatch, ColumnType, Error, Result, TableSchema, Unfit, special, text};
+use pipeline_api::{ChangeBatch, ColumnType, Error, Result, RowError, TableSchema, special, text};
 
 use crate::OrFatal;
 
@@ -174,7 +174,7 @@ pub fn with_valid_dates(batch: &ChangeBatch, has_warned: &mut bool) -> Result<Re
 }
 
 /// The changes with a value that Iceberg cannot hold. Of an old row, only the key counts.
-pub fn unfit_rows(batch: &ChangeBatch) -> Vec<Unfit> {
+pub fn unfit_rows(batch: &ChangeBatch) -> Vec<RowError> {
     let mut unfit = Vec::new();
     for (index, (column, array)) in batch.schema.columns.iter().zip(batch.rows.columns()).enumerate() {
         let is_key = batch.schema.key.contains(&index);
@@ -189,7 +189,7 @@ pub fn unfit_rows(batch: &ChangeBatch) -> Vec<Unfit> {
                 "add the column to the source's `text-columns`, then use `pipeline resnapshot FILE {}`",
                 batch.schema.id
             );
-            Unfit::new(row, &column.name, cause).fix(fix)
+            RowError::new(row, &column.name, cause).fix(fix)
         }));
     }
     unfit

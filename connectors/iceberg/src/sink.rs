@@ -11,8 +11,8 @@ use std::time::SystemTime;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Budget, Claims, Damage, Error, Event, Marker, Nature, Prepared, Result, Sink, SinkContext, SinkTable, TableId,
-    fault,
+    ChangeMode, Claims, Damage, Error, Event, Marker, MemoryBudget, Prepared, Result, Sink, SinkContext, SinkTable,
+    TableId, fault,
 };
 use serde::Deserialize;
 use tokio::sync::Mutex;
@@ -50,7 +50,7 @@ pub struct IcebergSink {
     settings: Arc<Settings>,
     upkeep: Upkeep,
     cache: PathBuf,
-    budget: Budget,
+    budget: MemoryBudget,
     claims: Claims,
     tables: BTreeMap<TableId, Destination>,
     buffered_bytes: usize,
@@ -179,7 +179,7 @@ impl IcebergSink {
                 );
             }
             drop(gone);
-            state.share_mut(share).has_truncated_rows |= planned.nature == Nature::Upserts;
+            state.share_mut(share).has_truncated_rows |= planned.change_mode == ChangeMode::Upserts;
             state.share_mut(share).is_dropped = false;
             let mut writer = TableWriter::new(planned, &table, state.tag(share))?;
             if planned.is_renewed && table.property(STALE_PROPERTY).is_some() {

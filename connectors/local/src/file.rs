@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Change, CopyProgress, Declared, Error, FoundTable, Inspection, Nature, Options, Output, Place, Problem, Result,
+    Change, ChangeMode, CopyProgress, Declared, Error, FoundTable, Inspection, Options, Output, Place, Problem, Result,
     Source, SourceConfig, SourceContext, SourceState, Step, TableId, TableSchema, TypedState,
 };
 use pipeline_formats::DeclaredTable;
@@ -114,8 +114,8 @@ impl SourceConfig for FileConfig {
         Ok(())
     }
 
-    fn nature(&self, table: &TableId) -> Nature {
-        self.table(table).map_or(Nature::Changes, |table| table.declared.nature())
+    fn change_mode(&self, table: &TableId) -> ChangeMode {
+        self.table(table).map_or(ChangeMode::Changes, |table| table.declared.change_mode())
     }
 
     fn is_stateless(&self) -> bool {

@@ -191,7 +191,10 @@ impl Capture {
     }
 
     pub fn schemas(&self) -> Vec<Arc<TableSchema>> {
-        self.tables.values().map(|collector| collector.table.schema.flavored(collector.table.flavors())).collect()
+        self.tables
+            .values()
+            .map(|collector| collector.table.schema.with_logical_types(collector.table.flavors()))
+            .collect()
     }
 
     /// Reads the catalog before and after a mark, until both agree.

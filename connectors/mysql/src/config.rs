@@ -1,7 +1,7 @@
 use async_trait::async_trait;
 use pipeline_api::{
-    Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, Source, SourceConfig, SourceContext,
-    SourceState, Split, TableId,
+    Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, ShardAssignment, Source,
+    SourceConfig, SourceContext, SourceState, TableId,
 };
 use pipeline_snapshot::CaptureOptions;
 
@@ -170,7 +170,11 @@ impl SourceConfig for MysqlConfig {
         crate::sample::sample(self, tables, rows, output).await
     }
 
-    async fn scan(&self, tables: &[TableId], visit: pipeline_api::Visit<'_, pipeline_api::ChangeBatch>) -> Result<()> {
+    async fn scan(
+        &self,
+        tables: &[TableId],
+        visit: pipeline_api::Visitor<'_, pipeline_api::ChangeBatch>,
+    ) -> Result<()> {
         crate::sample::scan(self, tables, visit).await
     }
 
@@ -185,7 +189,7 @@ impl SourceConfig for MysqlConfig {
         crate::inspect::log_status(self, position).await
     }
 
-    fn split(&mut self, split: &Split) {
+    fn split(&mut self, split: &ShardAssignment) {
         // The ids past the range may be those of real replicas.
         let own = (self.server_id..=self.last_server_id).nth(split.shard.index as usize);
         self.server_id = own.unwrap_or_else(random_id);

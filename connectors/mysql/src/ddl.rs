@@ -41,7 +41,7 @@ pub enum Fill {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Effect {
+pub enum RowEffect {
     Create(TableId),
     Alter(TableId, Vec<Alteration>),
     /// They happen one after another, as one change.
@@ -54,7 +54,7 @@ pub enum Effect {
 }
 
 /// `database` is the session's. Without `is_strict`, a new type cuts the values that do not fit it.
-pub fn effects(text: &str, database: &str, is_strict: bool) -> Vec<Effect> {
+pub fn effects(text: &str, database: &str, is_strict: bool) -> Vec<RowEffect> {
     let tokens = tokenize(text);
     let mut parser = Parser { database, is_strict, effects: Vec::new() };
     parser.statement(Cursor(&tokens));
@@ -64,7 +64,7 @@ pub fn effects(text: &str, database: &str, is_strict: bool) -> Vec<Effect> {
 struct Parser<'a> {
     database: &'a str,
     is_strict: bool,
-    effects: Vec<Effect>,
+    effects: Vec<RowEffect>,
 }
 
 const NOT_COLUMNS: &[&str] =
@@ -93,25 +93,25 @@ impl Parser<'_> {
         let is_database = verb == "DROP" && !is_table && (cursor.eat("DATABASE") || cursor.eat("SCHEMA"));
         cursor.skip(&["IF EXISTS", "IF NOT EXISTS"]);
         let effect = match verb.as_str() {
-            "CREATE" if is_table && replaces => Effect::Drop(self.table(&mut cursor)?),
-            "CREATE" if is_table => Effect::Create(self.table(&mut cursor)?),
+            "CREATE" if is_table && replaces => RowEffect::Drop(self.table(&mut cursor)?),
+            "CREATE" if is_table => RowEffect::Create(self.table(&mut cursor)?),
             "ALTER" if is_table => return self.alter(cursor, is_ignoring),
             "RENAME" if is_table => {
-                Effect::Rename(cursor.list().into_iter().filter_map(|pair| self.rename(pair)).collect())
+                RowEffect::Rename(cursor.list().into_iter().filter_map(|pair| self.rename(pair)).collect())
             }
-            "TRUNCATE" => Effect::Truncate(self.table(&mut cursor)?),
-            "DROP" if is_database => Effect::DropDatabase(cursor.name()?.to_owned()),
+            "TRUNCATE" => RowEffect::Truncate(self.table(&mut cursor)?),
+            "DROP" if is_database => RowEffect::DropDatabase(cursor.name()?.to_owned()),
             "DROP" if is_table => {
                 let tables: Vec<_> = cursor.list().into_iter().filter_map(|mut part| self.table(&mut part)).collect();
-                self.effects.extend(tables.into_iter().map(Effect::Drop));
+                self.effects.extend(tables.into_iter().map(RowEffect::Drop));
                 return Some(());
             }
-            "INSERT" | "REPLACE" => Effect::Write(self.table(&mut cursor)?),
+            "INSERT" | "REPLACE" => RowEffect::Write(self.table(&mut cursor)?),
             "UPDATE" | "DELETE" | "LOAD" | "WITH" | "SELECT" | "DO" => {
                 // Any table that it names may be one that it changes.
                 let tables: Vec<_> =
                     (0..cursor.0.len()).filter_map(|start| self.table(&mut Cursor(&cursor.0[start..]))).collect();
-                self.effects.extend(tables.into_iter().map(Effect::Write));
+                self.effects.extend(tables.into_iter().map(RowEffect::Write));
                 return Some(());
             }
             _ => return None,
@@ -138,18 +138,18 @@ impl Parser<'_> {
             let mut rest = clause;
             if rest.eat("RENAME") && !rest.starts_with_any(&["COLUMN", "INDEX", "KEY"]) {
                 rest.skip(&["TO", "AS"]);
-                after.extend(self.table(&mut rest).map(|to| Effect::Rename(vec![(table.clone(), to)])));
+                after.extend(self.table(&mut rest).map(|to| RowEffect::Rename(vec![(table.clone(), to)])));
             } else if let Some(with) = (0..clause.0.len()).find(|&start| Cursor(&clause.0[start..]).eat("WITH TABLE")) {
                 // A partition has changed places with that table.
                 clause.0 = &clause.0[with + 2..];
                 alterations.push(Alteration::Rewrite);
-                after.extend(self.table(&mut clause).map(|other| Effect::Alter(other, vec![Alteration::Rewrite])));
+                after.extend(self.table(&mut clause).map(|other| RowEffect::Alter(other, vec![Alteration::Rewrite])));
             } else if self.clause(clause, &mut alterations).is_none() {
                 alterations.push(Alteration::Rewrite);
             }
         }
         alterations.extend(is_ignoring.then_some(Alteration::Rewrite));
-        self.effects.push(Effect::Alter(table, alterations));
+        self.effects.push(RowEffect::Alter(table, alterations));
         self.effects.append(&mut after);
         Some(())
     }
@@ -240,7 +240,7 @@ mod tests {
 
     fn alterations(clauses: &str) -> Vec<Alteration> {
         match &effects(&format!("/* app */ ALTER TABLE `shop`.t {clauses}"), "other", true)[..] {
-            [Effect::Alter(table, alterations)] if *table == id("t") => alterations.clone(),
+            [RowEffect::Alter(table, alterations)] if *table == id("t") => alterations.clone(),
             other => panic!("{other:?}"),
         }
     }
@@ -277,16 +277,16 @@ mod tests {
     #[test]
     fn statements_on_whole_tables() {
         let effects = |text| effects(text, "shop", true);
-        assert_eq!(effects("truncate t"), [Effect::Truncate(id("t"))]);
+        assert_eq!(effects("truncate t"), [RowEffect::Truncate(id("t"))]);
         assert_eq!(
             effects("DROP TABLE IF EXISTS `a`,b /* generated by server */"),
-            [Effect::Drop(id("a")), Effect::Drop(id("b"))]
+            [RowEffect::Drop(id("a")), RowEffect::Drop(id("b"))]
         );
         assert_eq!(
             effects("rename /* gh-ost */ table t to u, v to t"),
-            [Effect::Rename(vec![(id("t"), id("u")), (id("v"), id("t"))])]
+            [RowEffect::Rename(vec![(id("t"), id("u")), (id("v"), id("t"))])]
         );
-        assert_eq!(effects("REPLACE INTO sums SELECT * FROM t"), [Effect::Write(id("sums"))]);
+        assert_eq!(effects("REPLACE INTO sums SELECT * FROM t"), [RowEffect::Write(id("sums"))]);
         for harmless in ["DROP TEMPORARY TABLE t", "ALTER USER u IDENTIFIED BY 'x' RETAIN CURRENT PASSWORD", "", "'"] {
             assert_eq!(effects(harmless), []);
         }

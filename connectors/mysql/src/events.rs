@@ -21,7 +21,7 @@ pub enum Parsed<'a> {
     },
     Rows(Rows<'a>),
     /// An event whose rows cannot be read, with the setting that avoids it.
-    Unreadable {
+    UnreadableRecord {
         table: Option<u64>,
         cause: &'static str,
     },
@@ -119,11 +119,11 @@ pub fn parse_body(kind: u8, body: &[u8], server: u32, seconds: i64) -> Option<Pa
         19 => Parsed::TableMap { table: reader.number(6)?, body: reader.0.get(2..)? },
         23..=25 => Parsed::Rows(rows(reader, kind - 23, false)?),
         30..=32 => Parsed::Rows(rows(reader, kind - 30, true)?),
-        26 => Parsed::Unreadable {
+        26 => Parsed::UnreadableRecord {
             table: None,
             cause: "the server reports an incident, so changes may be missing from its binlog",
         },
-        39 => Parsed::Unreadable {
+        39 => Parsed::UnreadableRecord {
             table: reader.number(6),
             cause: "a JSON update was logged in part. Set binlog_row_value_options = ''",
         },
@@ -136,10 +136,11 @@ pub fn parse_body(kind: u8, body: &[u8], server: u32, seconds: i64) -> Option<Pa
             let gtid = Some(Gtid::Mariadb { domain, server, sequence });
             Parsed::Start(Start { gtid, time: seconds * 1_000_000, has_begun: flags & 1 == 0, is_xa: flags & 64 != 0 })
         }
-        165 => {
-            Parsed::Unreadable { table: None, cause: "a statement was logged compressed. Set log_bin_compress = OFF" }
-        }
-        166..=171 => Parsed::Unreadable {
+        165 => Parsed::UnreadableRecord {
+            table: None,
+            cause: "a statement was logged compressed. Set log_bin_compress = OFF",
+        },
+        166..=171 => Parsed::UnreadableRecord {
             table: reader.number(6),
             cause: "rows were logged compressed. Set log_bin_compress = OFF",
         },

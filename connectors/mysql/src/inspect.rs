@@ -122,7 +122,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
         let is_new =
             state.as_ref().is_some_and(|state| !state.details.tables.iter().any(|table| table.schema.id == *id));
         if config.capture.admit(id, is_new && !config.capture.names_outright(id), own, problems) {
-            let schema = found.table.schema.flavored(found.table.flavors_with_collations());
+            let schema = found.table.schema.with_logical_types(found.table.flavors_with_collations());
             let estimated_rows = Some(found.estimated_rows);
             inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: None });
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use mysql_async::Value;
 use mysql_async::prelude::Queryable;
-use pipeline_api::{Budget, Change, ChangeBatch, Error, Result, TableId, TableSchema, lock, text};
+use pipeline_api::{Change, ChangeBatch, Error, MemoryBudget, Result, TableId, TableSchema, lock, text};
 use pipeline_snapshot::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio::sync::watch;
 
@@ -40,13 +40,13 @@ pub struct Reads {
     tables: Mutex<HashMap<TableId, Arc<Table>>>,
     pub followed: watch::Sender<Followed>,
     /// Limits the size of a row. Only a run has one.
-    pub budget: Option<Budget>,
+    pub budget: Option<MemoryBudget>,
     /// When the log last told of a read that had to wait or to give way.
     warned: Mutex<Option<Instant>>,
 }
 
 impl Reads {
-    pub fn new(config: MysqlConfig, server: String, gtids: Option<GtidSet>, budget: Option<Budget>) -> Self {
+    pub fn new(config: MysqlConfig, server: String, gtids: Option<GtidSet>, budget: Option<MemoryBudget>) -> Self {
         let followed = watch::Sender::new(Followed { gtids, ..Followed::default() });
         Self {
             config,

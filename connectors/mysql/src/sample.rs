@@ -1,7 +1,7 @@
 //! Reads tables outside a run: a few rows for a dry run, or all for `verify`.
 
 use arrow_array::RecordBatch;
-use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, Visit, now_micros};
+use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, Visitor, now_micros};
 use pipeline_snapshot::RowSink;
 
 use crate::catalog;
@@ -36,7 +36,7 @@ pub async fn sample(config: &MysqlConfig, tables: &[TableId], rows: usize, outpu
     Ok(())
 }
 
-pub async fn scan(config: &MysqlConfig, tables: &[TableId], visit: Visit<'_, ChangeBatch>) -> Result<()> {
+pub async fn scan(config: &MysqlConfig, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
     let mut session = Session::connect(&config.login).await?;
     let found = catalog::discover(&mut session, config).await?.1;
     let reads = Reads::alone(config.clone(), session.server.clone());

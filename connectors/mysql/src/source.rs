@@ -201,17 +201,17 @@ impl MysqlSource {
             Parsed::Statement(statement) => self.take_statement(&statement, output).await?,
             Parsed::TableMap { table, body } => self.take_map(table, body)?,
             Parsed::Rows(rows) => return self.take_rows(&rows, output).await,
-            Parsed::Unreadable { table: None, cause }
+            Parsed::UnreadableRecord { table: None, cause }
                 if !self.transaction.as_ref().is_some_and(|open| open.is_skipped) =>
             {
                 return Err(stop(cause));
             }
-            Parsed::Unreadable { table: Some(table), cause } => {
+            Parsed::UnreadableRecord { table: Some(table), cause } => {
                 if let Some((id, _)) = self.wanted(table)? {
                     return Err(stop(cause).within(format!("table {id}")));
                 }
             }
-            Parsed::Unreadable { .. } | Parsed::Other => {}
+            Parsed::UnreadableRecord { .. } | Parsed::Other => {}
         }
         Ok(true)
     }

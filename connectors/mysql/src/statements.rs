@@ -7,7 +7,7 @@ use pipeline_api::{Error, Event, Output, Result, TableId};
 use pipeline_snapshot::{Purpose, SKIP_LOG};
 
 use crate::capture::Capture;
-use crate::ddl::{self, Alteration, Effect};
+use crate::ddl::{self, Alteration, RowEffect};
 use crate::events::Statement;
 use crate::evolve;
 use crate::rows::Stamp;
@@ -36,7 +36,7 @@ impl Capture {
         output: &mut dyn Output,
     ) -> Result<()> {
         let effects = ddl::effects(&String::from_utf8_lossy(statement.text), &statement.database, statement.is_strict);
-        if effects.iter().any(|effect| !matches!(effect, Effect::Write(_))) {
+        if effects.iter().any(|effect| !matches!(effect, RowEffect::Write(_))) {
             self.flush(output).await?;
             if std::str::from_utf8(statement.text).is_err() {
                 let ids: Vec<TableId> = self.tables.keys().filter(|id| !id.to_string().is_ascii()).cloned().collect();
@@ -59,14 +59,14 @@ impl Capture {
         Ok(())
     }
 
-    async fn take_effect(&mut self, effect: Effect, stamp: Stamp, output: &mut dyn Output) -> Result<()> {
+    async fn take_effect(&mut self, effect: RowEffect, stamp: Stamp, output: &mut dyn Output) -> Result<()> {
         let position = stamp.position;
         match effect {
-            Effect::Create(id) => {
+            RowEffect::Create(id) => {
                 self.wants_survey |= self.config.captures(&id) && !self.tables.contains_key(&id);
                 self.track_migration(&id, position, |migration| *migration = Some(Vec::new()));
             }
-            Effect::Alter(id, alterations) => match self.affected(&id, position) {
+            RowEffect::Alter(id, alterations) => match self.affected(&id, position) {
                 Some(old) => self.apply(&old, evolve::altered(&old, &alterations))?,
                 None => {
                     self.wants_survey |= self.config.captures(&id);
@@ -75,26 +75,26 @@ impl Capture {
                     });
                 }
             },
-            Effect::Rename(pairs) => self.rename(pairs, position, output).await?,
-            Effect::Truncate(id) => {
+            RowEffect::Rename(pairs) => self.rename(pairs, position, output).await?,
+            RowEffect::Truncate(id) => {
                 if let Some(table) = self.affected(&id, position) {
                     self.snapshot
                         .absorb(Event::Truncate { schema: table.schema.clone(), time: stamp.time }, output)
                         .await?;
                 }
             }
-            Effect::Drop(id) => self.drop_table(&id, position, output).await?,
-            Effect::DropDatabase(name) => {
+            RowEffect::Drop(id) => self.drop_table(&id, position, output).await?,
+            RowEffect::DropDatabase(name) => {
                 for id in self.tables.keys().map(|id| TableId::new([name.as_str(), id.name()])).collect::<Vec<_>>() {
                     self.drop_table(&id, position, output).await?;
                 }
             }
-            Effect::Write(id) if self.affected(&id, position).is_some() => {
+            RowEffect::Write(id) if self.affected(&id, position).is_some() => {
                 return Err(Error::fatal(format!(
                     "a change to {id} was logged as a statement, without its rows. Set binlog_format = ROW in every session; then {SKIP_LOG}"
                 )));
             }
-            Effect::Write(_) => self.warn_once(
+            RowEffect::Write(_) => self.warn_once(
                 "a session logs statements instead of rows. What they change through views, triggers or functions is not captured".to_owned(),
             ),
         }

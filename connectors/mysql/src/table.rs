@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatch, StringArray};
-use pipeline_api::{ColumnType, Flavor, Result, RowsBuilder, TableId, TableSchema, text};
+use pipeline_api::{ColumnType, LogicalType, Result, RowsBuilder, TableId, TableSchema, text};
 use pipeline_snapshot::Purpose;
 use serde::{Deserialize, Serialize};
 
@@ -74,7 +74,7 @@ pub struct Attribute {
     pub collation: Option<(String, String)>,
     /// Where the log has shown another than `sql_type` has. The array keeps "none" apart from "no news" in JSON.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub logged_flavor: Option<[Option<Flavor>; 1]>,
+    pub logged_flavor: Option<[Option<LogicalType>; 1]>,
 }
 
 fn is_zero(number: &u64) -> bool {
@@ -82,7 +82,7 @@ fn is_zero(number: &u64) -> bool {
 }
 
 impl Table {
-    pub fn flavors(&self) -> Vec<Option<Flavor>> {
+    pub fn flavors(&self) -> Vec<Option<LogicalType>> {
         let flavor = |attribute: &Attribute| {
             attribute
                 .logged_flavor
@@ -93,10 +93,10 @@ impl Table {
     }
 
     /// For the checks of a file. A run has no use for the collations, since it compares exactly.
-    pub fn flavors_with_collations(&self) -> Vec<Option<Flavor>> {
-        let flavor = |(attribute, flavor): (&Attribute, Option<Flavor>)| {
+    pub fn flavors_with_collations(&self) -> Vec<Option<LogicalType>> {
+        let flavor = |(attribute, flavor): (&Attribute, Option<LogicalType>)| {
             let ignores_case = attribute.collation.as_ref().is_some_and(|(_, collation)| collation.ends_with("_ci"));
-            flavor.or(ignores_case.then_some(Flavor::CaseInsensitive))
+            flavor.or(ignores_case.then_some(LogicalType::CaseInsensitive))
         };
         self.attributes.iter().zip(self.flavors()).map(flavor).collect()
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Change, ChangeBatch, Changes, Error, Op, Result, RowsBuilder, TableSchema, Unreadable};
+use pipeline_api::{Change, ChangeBatch, Changes, Error, Op, Result, RowsBuilder, TableSchema, UnreadableRecord};
 
 use pipeline_snapshot::SKIP_LOG;
 
@@ -71,7 +71,12 @@ impl Collector {
     }
 
     /// With `checks_encoding`, it returns a new row that is not UTF-8 instead of adding it.
-    pub fn push(&mut self, row: &Row, transaction: Transaction, checks_encoding: bool) -> Result<Option<Unreadable>> {
+    pub fn push(
+        &mut self,
+        row: &Row,
+        transaction: Transaction,
+        checks_encoding: bool,
+    ) -> Result<Option<UnreadableRecord>> {
         if !self.table.new_leaves.is_empty()
             && self.since_new_leaf.last() != Some(&transaction.id)
             && self.since_new_leaf.len() < MOST_TRACED_TRANSACTIONS

@@ -1,7 +1,7 @@
 use async_trait::async_trait;
 use pipeline_api::{
-    Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, Selector, Source, SourceConfig,
-    SourceContext, SourceState, Split, TableId,
+    Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, Selector, ShardAssignment, Source,
+    SourceConfig, SourceContext, SourceState, TableId,
 };
 
 use pipeline_snapshot::CaptureOptions;
@@ -31,7 +31,7 @@ pub struct Server {
     pub database: String,
     pub application: String,
     /// Limits the size of a row. Only a run has one.
-    pub budget: Option<pipeline_api::Budget>,
+    pub budget: Option<pipeline_api::MemoryBudget>,
 }
 
 #[derive(Debug, Clone)]
@@ -162,7 +162,11 @@ impl SourceConfig for PostgresConfig {
         crate::sample::sample(self, tables, rows, output).await
     }
 
-    async fn scan(&self, tables: &[TableId], visit: pipeline_api::Visit<'_, pipeline_api::ChangeBatch>) -> Result<()> {
+    async fn scan(
+        &self,
+        tables: &[TableId],
+        visit: pipeline_api::Visitor<'_, pipeline_api::ChangeBatch>,
+    ) -> Result<()> {
         crate::sample::scan(self, tables, visit).await
     }
 
@@ -194,7 +198,7 @@ impl SourceConfig for PostgresConfig {
         retention::tear_down(self, saved, applies).await
     }
 
-    fn split(&mut self, split: &Split) {
+    fn split(&mut self, split: &ShardAssignment) {
         let suffix = format!("_{}", split.shard.label().replace('-', "_"));
         for name in [&mut self.slot, &mut self.publication] {
             name.truncate(name.floor_char_boundary(LONGEST_NAME - suffix.len()));

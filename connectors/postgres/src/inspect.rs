@@ -79,7 +79,7 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
         let may_wait = is_new && !config.capture.names_outright(found.id());
         if config.capture.admit(found.id(), may_wait, check.problems(found), problems) {
             inspection.identities.insert(found.id().clone(), found.table.identities());
-            let schema = found.table.schema.flavored(found.table.flavors());
+            let schema = found.table.schema.with_logical_types(found.table.flavors());
             let estimated_rows = Some(found.estimated_rows());
             inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: old_rows_fix(found) });
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use pipeline_api::{Change, Error, Result, RowsBuilder, TableId, TableSchema, Unreadable, lock};
+use pipeline_api::{Change, Error, Result, RowsBuilder, TableId, TableSchema, UnreadableRecord, lock};
 use pipeline_snapshot::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio::sync::{Notify, mpsc};
 
@@ -45,7 +45,7 @@ pub struct View {
     idle: Pool,
     snapshot: String,
     guard: ReadGuard,
-    budget: Option<pipeline_api::Budget>,
+    budget: Option<pipeline_api::MemoryBudget>,
 }
 
 /// How an attempt to open a view has ended.
@@ -62,7 +62,7 @@ enum Opening {
 
 pub enum Selected {
     Rows(RecordBatch),
-    Unreadable(Unreadable),
+    UnreadableRecord(UnreadableRecord),
 }
 
 enum Progress {
@@ -207,7 +207,7 @@ impl View {
                     values.push(field?);
                 }
                 if is_sql_ascii && let Some(column) = encoding::first_invalid(&values) {
-                    return send(Selected::Unreadable(encoding::unreadable(
+                    return send(Selected::UnreadableRecord(encoding::unreadable(
                         &layout,
                         &values,
                         column,
@@ -375,7 +375,7 @@ impl Database for Reads {
         let Lsn(position) = self.session.mark_log().await?;
         while let Some(selected) = batches.next().await? {
             match selected {
-                Selected::Unreadable(row) => rows.reject(row)?,
+                Selected::UnreadableRecord(row) => rows.reject(row)?,
                 Selected::Rows(batch) => {
                     if !rows.accept(batch)? {
                         break;

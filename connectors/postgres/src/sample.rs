@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, Visit, now_micros};
+use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, Visitor, now_micros};
 
 use crate::catalog;
 use crate::config::PostgresConfig;
@@ -24,7 +24,7 @@ pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, ou
         while let Some(selected) = batches.next().await? {
             let rows = match selected {
                 Selected::Rows(rows) => rows,
-                Selected::Unreadable(row) => {
+                Selected::UnreadableRecord(row) => {
                     output.reject(row).await?;
                     continue;
                 }
@@ -36,7 +36,7 @@ pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, ou
     Ok(())
 }
 
-pub async fn scan(config: &PostgresConfig, tables: &[TableId], visit: Visit<'_, ChangeBatch>) -> Result<()> {
+pub async fn scan(config: &PostgresConfig, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
     let session = Arc::new(Session::connect(&config.server).await?);
     let found = catalog::discover(&session, config).await?.tables;
     let reads = Reads::new(config.server.clone(), session, Arc::default());

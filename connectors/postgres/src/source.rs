@@ -352,7 +352,7 @@ impl PostgresSource {
 #[async_trait]
 impl Source for PostgresSource {
     fn tables(&self) -> Vec<Arc<TableSchema>> {
-        self.capture.sorted().values().map(|table| table.schema.flavored(table.flavors())).collect()
+        self.capture.sorted().values().map(|table| table.schema.with_logical_types(table.flavors())).collect()
     }
 
     async fn step(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<Step> {

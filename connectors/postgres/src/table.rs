@@ -97,7 +97,7 @@ pub struct Attribute {
     pub members: Vec<String>,
     /// How its text is compared, where only the catalog can tell: for a domain, or an extension's type.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub comparison: Option<pipeline_api::Flavor>,
+    pub comparison: Option<pipeline_api::LogicalType>,
 }
 
 fn is_zero(number: &i16) -> bool {
@@ -123,7 +123,7 @@ impl Table {
         [&self.oid].into_iter().chain(partitions).map(|oid| u64::from(*oid)).collect()
     }
 
-    pub fn flavors(&self) -> Vec<Option<pipeline_api::Flavor>> {
+    pub fn flavors(&self) -> Vec<Option<pipeline_api::LogicalType>> {
         self.attributes.iter().map(crate::types::flavor).collect()
     }
 

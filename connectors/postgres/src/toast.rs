@@ -261,7 +261,7 @@ pub async fn fetch(
                     bytes += rows.get_array_memory_size();
                     batches.push(rows);
                 }
-                Some(Selected::Unreadable(row)) => return Err(crate::encoding::unreadable_large_value(&row)),
+                Some(Selected::UnreadableRecord(row)) => return Err(crate::encoding::unreadable_large_value(&row)),
                 None => break,
             }
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use pipeline_api::{ColumnType, Flavor, Result};
+use pipeline_api::{ColumnType, LogicalType, Result};
 use serde::Deserialize;
 use tokio_postgres::types::Type;
 
@@ -85,12 +85,12 @@ impl Types {
     }
 
     /// See [`Attribute::comparison`].
-    pub fn comparison(&self, oid: u32) -> Option<Flavor> {
+    pub fn comparison(&self, oid: u32) -> Option<LogicalType> {
         let definition = self.0.get(&oid)?;
         match definition.base {
             Some(base) if base == Type::BPCHAR.oid() => Some(padded(definition.base_typmod)),
             Some(base) => self.comparison(base),
-            None => (definition.name == "citext").then_some(Flavor::CaseInsensitive),
+            None => (definition.name == "citext").then_some(LogicalType::CaseInsensitive),
         }
     }
 
@@ -119,34 +119,34 @@ fn scalar(oid: u32, typmod: i32) -> ColumnType {
     }
 }
 
-fn padded(typmod: i32) -> Flavor {
-    Flavor::Padded(u32::try_from(typmod - 4).ok())
+fn padded(typmod: i32) -> LogicalType {
+    LogicalType::Padded(u32::try_from(typmod - 4).ok())
 }
 
 /// That of an array is its elements'.
-pub fn flavor(Attribute { type_oid, typmod, labels, comparison, .. }: &Attribute) -> Option<Flavor> {
+pub fn flavor(Attribute { type_oid, typmod, labels, comparison, .. }: &Attribute) -> Option<LogicalType> {
     if comparison.is_some() {
         return comparison.clone();
     }
     if !labels.is_empty() {
-        return Some(Flavor::Enum(
+        return Some(LogicalType::Enum(
             labels.iter().filter_map(|label| Some(label.split_once(':')?.1)).collect::<Vec<_>>().join(","),
         ));
     }
     let own = Type::from_oid(*type_oid)?;
     let ty = if let tokio_postgres::types::Kind::Array(element) = own.kind() { element.clone() } else { own };
     Some(match ty {
-        Type::TIME | Type::TIMESTAMP | Type::TIMESTAMPTZ => Flavor::Fraction(u8::try_from(*typmod).unwrap_or(6)),
-        Type::NUMERIC => Flavor::Numeric(
+        Type::TIME | Type::TIMESTAMP | Type::TIMESTAMPTZ => LogicalType::Fraction(u8::try_from(*typmod).unwrap_or(6)),
+        Type::NUMERIC => LogicalType::Numeric(
             (*typmod >= 4).then(|| (((typmod - 4) >> 16) as u32, (((typmod - 4) & 0x7ff) ^ 1024) - 1024)),
         ),
-        Type::BIT | Type::VARBIT => Flavor::Bits(u32::try_from(*typmod).unwrap_or(i32::MAX as u32)),
-        Type::JSON | Type::JSONB => Flavor::Json,
-        Type::UUID => Flavor::Uuid,
+        Type::BIT | Type::VARBIT => LogicalType::Bits(u32::try_from(*typmod).unwrap_or(i32::MAX as u32)),
+        Type::JSON | Type::JSONB => LogicalType::Json,
+        Type::UUID => LogicalType::Uuid,
         Type::BPCHAR => padded(*typmod),
-        Type::XML => Flavor::Xml,
-        Type::INTERVAL => Flavor::Interval,
-        Type::TIMETZ => Flavor::ZonedTime,
+        Type::XML => LogicalType::Xml,
+        Type::INTERVAL => LogicalType::Interval,
+        Type::TIMETZ => LogicalType::ZonedTime,
         _ => return None,
     })
 }

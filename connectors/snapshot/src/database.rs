@@ -1,6 +1,6 @@
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use pipeline_api::{Change, Result, TableSchema, Unreadable};
+use pipeline_api::{Change, Result, TableSchema, UnreadableRecord};
 use serde::{Deserialize, Serialize};
 
 /// A key as text, a string for each column.
@@ -26,7 +26,7 @@ pub trait RowSink: Send {
     fn accept(&mut self, rows: RecordBatch) -> Result<bool>;
 
     /// Takes a row that cannot be decoded. It fails like any other row when its range is emitted.
-    fn reject(&mut self, _row: Unreadable) -> Result<()> {
+    fn reject(&mut self, _row: UnreadableRecord) -> Result<()> {
         Ok(())
     }
 }

@@ -10,7 +10,7 @@
 
 use std::path::Path;
 
-use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, Unreadable};
+use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, UnreadableRecord};
 use serde::{Deserialize, Serialize};
 
 use crate::spool::{Extent, Spool};
@@ -37,7 +37,7 @@ struct Attempt {
     read: Option<(Spool, ReadEnd)>,
     is_emitting: bool,
     /// They are emitted before the first row, so no checkpoint has to hold them.
-    rejected: Vec<Unreadable>,
+    rejected: Vec<UnreadableRecord>,
 }
 
 impl KeylessCopy {
@@ -74,7 +74,7 @@ impl KeylessCopy {
         self.0.take_if(|attempt| attempt.ticket == ticket);
     }
 
-    pub fn read(&mut self, ticket: u64, rows: Spool, end: ReadEnd, rejected: Vec<Unreadable>) {
+    pub fn read(&mut self, ticket: u64, rows: Spool, end: ReadEnd, rejected: Vec<UnreadableRecord>) {
         if let Some(attempt) = self.0.as_mut().filter(|attempt| attempt.ticket == ticket) {
             attempt.read = Some((rows, end));
             attempt.rejected = rejected;

@@ -1,7 +1,8 @@
 //! The options that every database source has, and the checks that go with them.
 
 use pipeline_api::{
-    ColumnType, Declared, Error, HeldBack, Options, Place, Problem, Selector, Split, TableId, Warning, closest,
+    ColumnType, Declared, Error, HeldBack, Options, Place, Problem, Selector, ShardAssignment, TableId, Warning,
+    closest,
 };
 
 /// The way on when the log cannot be continued.
@@ -34,7 +35,7 @@ pub struct CaptureOptions {
     /// Where `tables` stands.
     pub place: Place,
     excluded: Selector,
-    pub split: Option<Split>,
+    pub split: Option<ShardAssignment>,
     /// Matches the last two parts of a table's id, and a column.
     text_columns: Selector,
     /// The most rows in a range. Ranges of wide rows have fewer.

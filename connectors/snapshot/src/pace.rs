@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use arrow_array::RecordBatch;
-use pipeline_api::{Result, Unreadable};
+use pipeline_api::{Result, UnreadableRecord};
 
 use crate::RowSink;
 
@@ -49,7 +49,7 @@ impl RowSink for Paced<'_> {
         self.0.accept(rows)
     }
 
-    fn reject(&mut self, row: Unreadable) -> Result<()> {
+    fn reject(&mut self, row: UnreadableRecord) -> Result<()> {
         self.0.reject(row)
     }
 }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use pipeline_api::{ChangeBatch, Changes, Error, Result, TableSchema, Visit};
+use pipeline_api::{ChangeBatch, Changes, Error, Result, TableSchema, Visitor};
 
 use crate::{Database, KeyRange, RowSink};
 
-struct Forward<'a, 'b>(&'a Arc<TableSchema>, &'a mut Visit<'b, ChangeBatch>);
+struct Forward<'a, 'b>(&'a Arc<TableSchema>, &'a mut Visitor<'b, ChangeBatch>);
 
 impl RowSink for Forward<'_, '_> {
     fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
@@ -21,7 +21,7 @@ pub async fn scan(
     database: &dyn Database,
     schema: &Arc<TableSchema>,
     range_rows: u64,
-    mut visit: Visit<'_, ChangeBatch>,
+    mut visit: Visitor<'_, ChangeBatch>,
 ) -> Result<()> {
     let mut range = KeyRange::default();
     loop {

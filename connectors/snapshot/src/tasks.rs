@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use pipeline_api::{ChangeBatch, Changes, Error, Result, TableId, TableSchema, Unreadable, now_micros};
+use pipeline_api::{ChangeBatch, Changes, Error, Result, TableId, TableSchema, UnreadableRecord, now_micros};
 use tokio::task::{JoinError, JoinSet};
 
 use crate::pace::{Pace, Paced};
@@ -46,7 +46,7 @@ impl Unverified {
 
 pub struct RangeRead {
     pub batches: Vec<RecordBatch>,
-    pub rejected: Vec<Unreadable>,
+    pub rejected: Vec<UnreadableRecord>,
     pub bytes: usize,
     /// It stops here, and the rest of its range is read later.
     most_bytes: usize,
@@ -65,7 +65,7 @@ impl RowSink for RangeRead {
         Ok(!self.overflowed)
     }
 
-    fn reject(&mut self, row: Unreadable) -> Result<()> {
+    fn reject(&mut self, row: UnreadableRecord) -> Result<()> {
         self.rejected.push(row);
         Ok(())
     }
@@ -74,7 +74,7 @@ impl RowSink for RangeRead {
 struct SpoolSink {
     schema: Arc<TableSchema>,
     spool: Spool,
-    rejected: Vec<Unreadable>,
+    rejected: Vec<UnreadableRecord>,
 }
 
 /// Those of a table with no key wait in memory until its read has ended.
@@ -87,7 +87,7 @@ impl RowSink for SpoolSink {
         Ok(true)
     }
 
-    fn reject(&mut self, row: Unreadable) -> Result<()> {
+    fn reject(&mut self, row: UnreadableRecord) -> Result<()> {
         if self.rejected.len() == MOST_REJECTED_ROWS {
             return Err(Error::fatal(format!(
                 "over {MOST_REJECTED_ROWS} rows of {} fail, since {}\n  fix: correct them, or give the table a key",
@@ -103,7 +103,7 @@ pub enum Outcome {
     WritersEnded,
     Boundary(Option<Key>),
     Range(RangeRead),
-    Spooled(Spool, ReadEnd, Vec<Unreadable>),
+    Spooled(Spool, ReadEnd, Vec<UnreadableRecord>),
     /// The table has been altered, so nothing was read.
     Stale,
 }

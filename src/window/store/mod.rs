@@ -14,7 +14,7 @@ use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 use ahash::HashMap;
-use pipeline_api::{Budget, Error, Result};
+use pipeline_api::{Error, MemoryBudget, Result};
 use smallvec::SmallVec;
 
 use disk::Disk;
@@ -39,7 +39,7 @@ pub struct Room {
 
 impl Room {
     /// For all operators of a pipeline.
-    pub fn within(state_dir: &Path, budget: Budget) -> Self {
+    pub fn within(state_dir: &Path, budget: MemoryBudget) -> Self {
         Self {
             logs: state_dir.join("windows"),
             cache: state_dir.join("cache"),

@@ -11,7 +11,7 @@ use base64::engine::general_purpose::{STANDARD, URL_SAFE};
 use num_bigint::BigInt;
 use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_api::special::{DateValue, TimestampValue};
-use pipeline_api::{ColumnType, Flavor, special, text};
+use pipeline_api::{ColumnType, LogicalType, special, text};
 
 use super::{Datum, Kind, Type, spelt};
 
@@ -93,20 +93,20 @@ fn written(write: impl FnOnce(&mut Vec<u8>)) -> String {
 }
 
 impl<'a> Converter<'a> {
-    pub fn new(ty: &ColumnType, flavor: Option<&Flavor>, array: &'a dyn Array, modes: Modes) -> Self {
+    pub fn new(ty: &ColumnType, flavor: Option<&LogicalType>, array: &'a dyn Array, modes: Modes) -> Self {
         let (ty, may_fail, convert) = match (ty, flavor) {
-            (ColumnType::Boolean, Some(Flavor::Tiny)) => {
+            (ColumnType::Boolean, Some(LogicalType::Tiny)) => {
                 sure(Type::plain("int8"), move |row| Datum::Integer(array.as_boolean().value(row).into()))
             }
             (ColumnType::Boolean, _) => {
                 sure(Type::plain("boolean"), move |row| Datum::Boolean(array.as_boolean().value(row)))
             }
             (ColumnType::Int16, _) => {
-                let kind = if flavor == Some(&Flavor::Tiny) { "int8" } else { "int16" };
+                let kind = if flavor == Some(&LogicalType::Tiny) { "int8" } else { "int16" };
                 sure(Type::plain(kind), move |row| Datum::Integer(array.as_primitive::<Int16Type>().value(row).into()))
             }
             (ColumnType::Int32, _) => {
-                let ty = if flavor == Some(&Flavor::Year) { time("int32", "Year") } else { Type::plain("int32") };
+                let ty = if flavor == Some(&LogicalType::Year) { time("int32", "Year") } else { Type::plain("int32") };
                 sure(ty, move |row| Datum::Integer(array.as_primitive::<Int32Type>().value(row).into()))
             }
             (ColumnType::Int64, _) => {
@@ -118,7 +118,7 @@ impl<'a> Converter<'a> {
             (ColumnType::Float64, _) => {
                 sure(Type::plain("double"), move |row| Datum::Double(array.as_primitive::<Float64Type>().value(row)))
             }
-            (ColumnType::Decimal { .. }, Some(Flavor::UnsignedBig)) if !modes.has_precise_unsigned => {
+            (ColumnType::Decimal { .. }, Some(LogicalType::UnsignedBig)) if !modes.has_precise_unsigned => {
                 unsure(Type::plain("int64"), move |row| {
                     let number = array.as_primitive::<Decimal128Type>().value(row).try_into();
                     number
@@ -127,7 +127,7 @@ impl<'a> Converter<'a> {
                 })
             }
             (ColumnType::Decimal { precision, scale }, _) => {
-                let mode = if flavor == Some(&Flavor::UnsignedBig) { Decimals::Precise } else { modes.decimals };
+                let mode = if flavor == Some(&LogicalType::UnsignedBig) { Decimals::Precise } else { modes.decimals };
                 let scale = *scale;
                 let spell = move |row| {
                     written(|out| text::decimal(array.as_primitive::<Decimal128Type>().value(row), scale, out))
@@ -135,7 +135,7 @@ impl<'a> Converter<'a> {
                 decimal(Some(((*precision).into(), scale.into())), mode, spell)
             }
             (ColumnType::Text, _) => textual(flavor, array, modes),
-            (ColumnType::Bytes, Some(Flavor::Bits(length))) => {
+            (ColumnType::Bytes, Some(LogicalType::Bits(length))) => {
                 sure(data("bytes", "Bits").with("length", length), move |row| {
                     Datum::Bytes(array.as_binary::<i32>().value(row).iter().rev().copied().collect())
                 })
@@ -152,10 +152,10 @@ impl<'a> Converter<'a> {
                 })
             }
             (ColumnType::Date | ColumnType::Time | ColumnType::Timestamp | ColumnType::TimestampTz, _) => {
-                let digits = if let Some(Flavor::Fraction(digits)) = flavor { *digits } else { 6 };
+                let digits = if let Some(LogicalType::Fraction(digits)) = flavor { *digits } else { 6 };
                 temporal(ty, digits, array, modes.times)
             }
-            (ColumnType::Array(_), Some(Flavor::Set(labels))) => {
+            (ColumnType::Array(_), Some(LogicalType::Set(labels))) => {
                 sure(data("string", "EnumSet").with("allowed", labels), move |row| {
                     let members = special::array_parts(array).0.value(row);
                     Datum::Text(members.as_string::<i32>().iter().flatten().collect::<Vec<_>>().join(",").into())
@@ -217,30 +217,30 @@ fn decimal<'a>(
     }
 }
 
-fn textual<'a>(flavor: Option<&Flavor>, array: &'a dyn Array, modes: Modes) -> (Type, bool, Convert<'a>) {
+fn textual<'a>(flavor: Option<&LogicalType>, array: &'a dyn Array, modes: Modes) -> (Type, bool, Convert<'a>) {
     let text = move |row| array.as_string::<i32>().value(row);
     let ty = match flavor {
-        Some(Flavor::Numeric(size)) => return decimal(*size, modes.decimals, move |row| text(row).to_owned()),
-        Some(Flavor::Interval) => {
+        Some(LogicalType::Numeric(size)) => return decimal(*size, modes.decimals, move |row| text(row).to_owned()),
+        Some(LogicalType::Interval) => {
             return unsure(time("int64", "MicroDuration"), move |row| {
                 spelt::interval(text(row)).map(Datum::Integer).ok_or("it is too long")
             });
         }
-        Some(Flavor::ZonedTime) => {
+        Some(LogicalType::ZonedTime) => {
             return unsure(time("string", "ZonedTime"), move |row| {
                 spelt::zoned_time(text(row)).map(|time| Datum::Text(time.into())).ok_or("it is no time")
             });
         }
-        Some(Flavor::Bits(1)) => return sure(Type::plain("boolean"), move |row| Datum::Boolean(text(row) == "1")),
-        Some(Flavor::Bits(length)) => {
+        Some(LogicalType::Bits(1)) => return sure(Type::plain("boolean"), move |row| Datum::Boolean(text(row) == "1")),
+        Some(LogicalType::Bits(length)) => {
             return sure(data("bytes", "Bits").with("length", length), move |row| {
                 Datum::Bytes(spelt::bits(text(row)).into())
             });
         }
-        Some(Flavor::Json) => data("string", "Json"),
-        Some(Flavor::Uuid) => data("string", "Uuid"),
-        Some(Flavor::Xml) => data("string", "Xml"),
-        Some(Flavor::Enum(labels)) => data("string", "Enum").with("allowed", labels),
+        Some(LogicalType::Json) => data("string", "Json"),
+        Some(LogicalType::Uuid) => data("string", "Uuid"),
+        Some(LogicalType::Xml) => data("string", "Xml"),
+        Some(LogicalType::Enum(labels)) => data("string", "Enum").with("allowed", labels),
         _ => Type::plain("string"),
     };
     sure(ty, move |row| Datum::Text(text(row).into()))

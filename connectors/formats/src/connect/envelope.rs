@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use pipeline_api::{Change, ChangeBatch, Op, SourceName, TableId, Unfit, now_micros};
+use pipeline_api::{Change, ChangeBatch, Op, RowError, SourceName, TableId, now_micros};
 
 use super::columns::{Converter, Modes};
 use super::{Datum, Encoding, Type, avro, json};
@@ -183,7 +183,7 @@ impl<'a> Records<'a> {
     }
 
     /// The changes with a value that has no form here. No record may be made of those.
-    pub fn unfit(&self) -> Vec<Unfit> {
+    pub fn unfit(&self) -> Vec<RowError> {
         let doubtful: Vec<_> =
             self.columns.iter().zip(self.batch.schema.names()).filter(|(column, _)| column.may_fail).collect();
         let unfit = |change: Change| {
@@ -191,8 +191,11 @@ impl<'a> Records<'a> {
             let (name, cause) = doubtful
                 .iter()
                 .find_map(|(column, name)| Some((name, rows().find_map(|row| column.value(row as usize).err())?)))?;
-            let unfit =
-                Unfit::new(change.key_row(), name, format!("Debezium's format cannot hold the value, since {cause}"));
+            let unfit = RowError::new(
+                change.key_row(),
+                name,
+                format!("Debezium's format cannot hold the value, since {cause}"),
+            );
             Some(unfit.fix("add the column to the source's `text-columns`"))
         };
         self.batch.iter().filter(|_| !doubtful.is_empty()).filter_map(unfit).collect()

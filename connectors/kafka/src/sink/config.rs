@@ -3,8 +3,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    ChangeBatch, FlinkTable, Loss, Marker, Nature, Options, Place, Problem, Result, Shard, Sink, SinkConfig,
-    SinkContext, SinkInspection, SinkTable, Unfit, Warning,
+    ChangeBatch, ChangeMode, FlinkTable, Loss, Marker, Options, Place, Problem, Result, RowError, Shard, Sink,
+    SinkConfig, SinkContext, SinkInspection, SinkTable, Warning,
 };
 use pipeline_formats::ValueFormat;
 use uuid::Uuid;
@@ -104,7 +104,7 @@ impl SinkConfig for KafkaConfig {
     fn check(&self, tables: &[SinkTable]) -> Vec<Problem> {
         let mut problems = Vec::new();
         let mut owners = HashMap::new();
-        for SinkTable { schema, nature, .. } in tables {
+        for SinkTable { schema, change_mode, .. } in tables {
             let id = &schema.id;
             let topic = self.layout.topic(&schema.id);
             // Kafka counts `.` and `_` as the same character in a name.
@@ -133,7 +133,7 @@ impl SinkConfig for KafkaConfig {
                     .fix(pipeline_api::did_you_mean(name, schema.names()))
             };
             problems.extend(self.layout.missing_columns(schema).map(missing));
-            if schema.key.is_empty() && *nature != Nature::Appends && self.layout.is_plain_json() {
+            if schema.key.is_empty() && *change_mode != ChangeMode::Appends && self.layout.is_plain_json() {
                 let problem =
                     Problem::error(format!("table {id} has no key, so `json` cannot express its updates and deletes"));
                 problems.push(problem.fix("use `value.format: debezium-json`, or give the table a primary key"));
@@ -142,7 +142,7 @@ impl SinkConfig for KafkaConfig {
         problems.into_iter().map(|problem| problem.at(self.place)).collect()
     }
 
-    fn screen(&self, batch: &ChangeBatch) -> Vec<Unfit> {
+    fn screen(&self, batch: &ChangeBatch) -> Vec<RowError> {
         let encoder = std::cell::LazyCell::new(|| Encoder::without_origin(&self.layout, batch));
         let mut unfit = encoded::too_large(&self.layout, batch, &encoder, self.largest_record);
         if self.layout.connect.is_some() {
@@ -212,14 +212,14 @@ impl SinkConfig for KafkaConfig {
         destinations::losses(self, saved).await
     }
 
-    fn spell(&self, batch: &ChangeBatch, visit: pipeline_api::Visit<'_, pipeline_api::HeldRow>) -> Result<()> {
+    fn spell(&self, batch: &ChangeBatch, visit: pipeline_api::Visitor<'_, pipeline_api::SinkRow>) -> Result<()> {
         super::held::spell(&self.layout, batch, visit)
     }
 
     async fn read_back(
         &self,
         table: &pipeline_api::TableSchema,
-        visit: pipeline_api::Visit<'_, pipeline_api::HeldRow>,
+        visit: pipeline_api::Visitor<'_, pipeline_api::SinkRow>,
     ) -> Result<bool> {
         if self.layout.is_outbox() || self.layout.registry.is_some() {
             return Ok(false);

@@ -2,7 +2,7 @@
 
 use std::cell::LazyCell;
 
-use pipeline_api::{Change, ChangeBatch, ColumnType, Op, Unfit, special};
+use pipeline_api::{Change, ChangeBatch, ColumnType, Op, RowError, special};
 
 use super::encoder::{Address, Encoder};
 use super::layout::{Layout, is_topic};
@@ -81,7 +81,7 @@ impl Encoded {
 }
 
 /// The changes whose `topic-column` holds no name of a topic for data.
-pub fn misdirected(column: &str, encoder: &Encoder) -> Vec<Unfit> {
+pub fn misdirected(column: &str, encoder: &Encoder) -> Vec<RowError> {
     let is_fit = |topic: String| {
         is_topic(&topic) && !topic.starts_with("__") && !(topic.starts_with("pipeline.") && topic.ends_with(".markers"))
     };
@@ -90,7 +90,7 @@ pub fn misdirected(column: &str, encoder: &Encoder) -> Vec<Unfit> {
         .filter(|change| !encoder.address(change, [None; 2]).and_then(|address| address.topic).is_some_and(is_fit));
     unfit
         .map(|change| {
-            Unfit::new(change.key_row(), column, "it is NULL, or no name that a topic for data can have".to_owned())
+            RowError::new(change.key_row(), column, "it is NULL, or no name that a topic for data can have".to_owned())
         })
         .collect()
 }
@@ -101,7 +101,7 @@ pub fn too_large<'a>(
     batch: &ChangeBatch,
     encoder: &LazyCell<Encoder<'a>, impl FnOnce() -> Encoder<'a>>,
     most: usize,
-) -> Vec<Unfit> {
+) -> Vec<RowError> {
     use arrow_array::cast::AsArray;
     let columns = || batch.schema.columns.iter().zip(batch.rows.columns());
     let names: usize =
@@ -149,7 +149,7 @@ pub fn too_large<'a>(
             pipeline_api::text::value(&column.ty, array, row).len()
         };
         let widest = columns().max_by_key(width).map_or("", |(column, _)| &column.name);
-        let unfit = Unfit::new(row, widest, format!("a record of {bytes} bytes is too large for Kafka"));
+        let unfit = RowError::new(row, widest, format!("a record of {bytes} bytes is too large for Kafka"));
         Some(unfit.fix("raise `properties.max.request.size`, and the topic's `max.message.bytes`"))
     });
     unfit.collect()

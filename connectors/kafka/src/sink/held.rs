@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use pipeline_api::{ChangeBatch, Effect, Error, HeldRow, Result, TableSchema, Visit};
+use pipeline_api::{ChangeBatch, Error, Result, RowEffect, SinkRow, TableSchema, Visitor};
 use pipeline_formats::{ObjectWriter, ValueFormat};
 use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
@@ -75,7 +75,7 @@ fn cells(schema: &TableSchema, object: &Object) -> Vec<Option<String>> {
     schema.columns.iter().map(|column| object.get(&column.name).map(|json| plain((column, json.get())))).collect()
 }
 
-pub fn spell(layout: &Layout, batch: &ChangeBatch, visit: Visit<'_, HeldRow>) -> Result<()> {
+pub fn spell(layout: &Layout, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
     let writer = ObjectWriter::new(batch, 0..batch.schema.columns.len());
     let mut json = Vec::new();
     let connect = Encoder::without_origin(layout, batch).connect;
@@ -85,7 +85,11 @@ pub fn spell(layout: &Layout, batch: &ChangeBatch, visit: Visit<'_, HeldRow>) ->
             Some(records) => records.plain_row(change.new, &mut json),
             None => writer.write(change.new, &mut json),
         }
-        visit(HeldRow { cells: cells(&batch.schema, &serde_json::from_slice(&json)?), effect: Effect::Add, version: 0 })
+        visit(SinkRow {
+            cells: cells(&batch.schema, &serde_json::from_slice(&json)?),
+            effect: RowEffect::Add,
+            version: 0,
+        })
     })
 }
 
@@ -136,7 +140,7 @@ impl Reader {
     }
 }
 
-pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visit<'_, HeldRow>) -> Result<()> {
+pub fn read_back(config: &KafkaConfig, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()> {
     let reader = |isolation| {
         Reader::new(config, isolation).map(|reader| Reader { topic: config.layout.topic(&schema.id), ..reader })
     };
@@ -204,17 +208,17 @@ struct Rows<'a> {
 }
 
 impl Rows<'_> {
-    fn read(&mut self, record: &BorrowedMessage, version: u64) -> Vec<HeldRow> {
+    fn read(&mut self, record: &BorrowedMessage, version: u64) -> Vec<SinkRow> {
         let change = envelope(self.layout, record).ok();
         let rows = if self.schema.key.is_empty() {
-            let rows = change.map(|change| [(change.before, Effect::Subtract), (change.after, Effect::Add)]);
+            let rows = change.map(|change| [(change.before, RowEffect::Subtract), (change.after, RowEffect::Add)]);
             let rows = rows.into_iter().flatten().filter_map(|(row, effect)| Some((cells(self.schema, &row?), effect)));
             rows.filter(|(cells, _)| cells.iter().any(Option::is_some)).collect()
         } else {
             Vec::from_iter(self.keyed(record, change, version))
         };
         self.foreign += u64::from(rows.is_empty());
-        rows.into_iter().map(|(cells, effect)| HeldRow { cells, effect, version }).collect()
+        rows.into_iter().map(|(cells, effect)| SinkRow { cells, effect, version }).collect()
     }
 
     /// A consumer goes by the record's key, whatever its value says.
@@ -223,12 +227,12 @@ impl Rows<'_> {
         record: &BorrowedMessage,
         change: Option<Envelope>,
         version: u64,
-    ) -> Option<(Vec<Option<String>>, Effect)> {
+    ) -> Option<(Vec<Option<String>>, RowEffect)> {
         let key = cells(self.schema, &serde_json::from_slice(bare(self.layout, record.key()?)).ok()?);
         let (mut row, effect) = match &change {
-            Some(Envelope { after: Some(after), .. }) => (cells(self.schema, after), Effect::Replace),
-            Some(Envelope { before: Some(before), .. }) => (cells(self.schema, before), Effect::Remove),
-            _ => (vec![None; key.len()], Effect::Replace),
+            Some(Envelope { after: Some(after), .. }) => (cells(self.schema, after), RowEffect::Replace),
+            Some(Envelope { before: Some(before), .. }) => (cells(self.schema, before), RowEffect::Remove),
+            _ => (vec![None; key.len()], RowEffect::Replace),
         };
         let is_wrong = row.iter().all(Option::is_none)
             || self.schema.key.iter().any(|&column| key[column].is_some() && key[column] != row[column]);

@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Budget, ChangeBatch, Changes, Event, Marker, Prepared, Result, Sink, SinkTable, SourceName, TableId,
+    ChangeBatch, Changes, Event, Marker, MemoryBudget, Prepared, Result, Sink, SinkTable, SourceName, TableId,
 };
 use tokio::sync::oneshot;
 use uuid::Uuid;
@@ -74,7 +74,7 @@ pub struct KafkaSink {
 }
 
 impl KafkaSink {
-    pub async fn connect(config: KafkaConfig, budget: Budget) -> Result<Self> {
+    pub async fn connect(config: KafkaConfig, budget: MemoryBudget) -> Result<Self> {
         let producer = Producer::connect(&config).await?;
         let marker_topic_is_new = config.is_exactly_once
             && admin::create_missing(&config, &[config.marker_topic()], 1, markers::TOPIC_SETTINGS).await?.is_empty();

@@ -3,8 +3,8 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Budget, Change, Declared, FlinkTable, FoundTable, Inspection, Nature, Options, Output, Place, Problem, Result,
-    Source, SourceConfig, SourceContext, SourceState, Split, TableId, did_you_mean,
+    Change, ChangeMode, Declared, FlinkTable, FoundTable, Inspection, MemoryBudget, Options, Output, Place, Problem,
+    Result, ShardAssignment, Source, SourceConfig, SourceContext, SourceState, TableId, did_you_mean,
 };
 use pipeline_formats::{DeclaredTable, InputFormat};
 
@@ -35,7 +35,7 @@ pub struct KafkaSourceConfig {
     pub(super) reset: Option<Bound>,
     pub(super) end: Option<Bound>,
     pub(super) discovery_interval: Duration,
-    pub(super) budget: Budget,
+    pub(super) budget: MemoryBudget,
     /// In a shard, the tables that windows read.
     windowed: Vec<TableId>,
     place: Place,
@@ -86,7 +86,7 @@ impl KafkaSourceConfig {
             discovery_interval: options
                 .duration("scan.topic-partition-discovery.interval")
                 .unwrap_or(Duration::from_secs(5)),
-            budget: Budget::default(),
+            budget: MemoryBudget::default(),
             windowed: Vec::new(),
             place: options.place("type"),
             cluster: Cluster::read(options, pipeline, &[group, reset, "properties.isolation.level"]),
@@ -198,7 +198,7 @@ impl SourceConfig for KafkaSourceConfig {
         self.end.is_some()
     }
 
-    fn split(&mut self, split: &Split) {
+    fn split(&mut self, split: &ShardAssignment) {
         (self.cluster.shard, self.windowed) = (Some(split.shard), split.windowed.clone());
     }
 
@@ -239,8 +239,11 @@ impl SourceConfig for KafkaSourceConfig {
             .try_fold(self.start.add_to(table, &bounds::START)?, |table, end| end.add_to(table, &bounds::END))
     }
 
-    fn nature(&self, table: &TableId) -> Nature {
-        self.tables.iter().find(|declared| declared.schema.id == *table).map_or(Nature::Changes, DeclaredTable::nature)
+    fn change_mode(&self, table: &TableId) -> ChangeMode {
+        self.tables
+            .iter()
+            .find(|declared| declared.schema.id == *table)
+            .map_or(ChangeMode::Changes, DeclaredTable::change_mode)
     }
 
     fn can_copy(&self) -> bool {

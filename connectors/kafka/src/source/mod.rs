@@ -145,7 +145,7 @@ impl KafkaSource {
         for decoded in round.decoded {
             match decoded {
                 Decoded::Changes(batch) => output.emit(Event::Changes(batch)).await?,
-                Decoded::Unreadable(record) => output.reject(*record).await?,
+                Decoded::UnreadableRecord(record) => output.reject(*record).await?,
             }
         }
         // A partition that was added after the round was read has no part in it.

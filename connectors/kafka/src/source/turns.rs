@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use pipeline_api::{Change, ChangeBatch, Error, Result, Unreadable, now_micros};
+use pipeline_api::{Change, ChangeBatch, Error, Result, UnreadableRecord, now_micros};
 use pipeline_formats::RecordReader;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
@@ -43,7 +43,7 @@ struct Reader {
 
 pub enum Decoded {
     Changes(ChangeBatch),
-    Unreadable(Box<Unreadable>),
+    UnreadableRecord(Box<UnreadableRecord>),
 }
 
 #[derive(Default)]
@@ -176,7 +176,7 @@ impl Turns {
                         let origin =
                             Change { position, transaction, time: *time, sequence, partition, ..Change::default() };
                         if let Err(unreadable) = decode(&entry, origin, records, registry.as_deref_mut())? {
-                            round.decoded.push(Decoded::Unreadable(unreadable));
+                            round.decoded.push(Decoded::UnreadableRecord(unreadable));
                         }
                         round.bytes += RECORD_BYTES + entry.value().map_or(0, <[u8]>::len);
                     }
@@ -207,7 +207,7 @@ fn decode(
     origin: Change,
     records: &mut RecordReader,
     registry: Option<&mut Registry>,
-) -> Result<Result<(), Box<Unreadable>>> {
+) -> Result<Result<(), Box<UnreadableRecord>>> {
     records.expect_key(entry.key());
     Ok(match (entry.value(), registry) {
         (Some(value), Some(registry)) => match registry.decode(value)? {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow_array::{Array, ArrayRef, RecordBatch, new_empty_array, new_null_array};
 use datafusion_physical_expr::PhysicalExpr;
 use datafusion_physical_expr::expressions::Column;
-use pipeline_api::{ColumnType, Flavor, Result};
+use pipeline_api::{ColumnType, LogicalType, Result};
 
 use crate::Mistake;
 use crate::kernel::{Cause, cause_of};
@@ -21,7 +21,7 @@ pub struct Compiled {
     /// It may give another value for the same row.
     pub is_volatile: bool,
     /// How the source compares this text, if not byte by byte.
-    pub comparison: Option<Flavor>,
+    pub comparison: Option<LogicalType>,
     /// See [`crate::Scope::compile_key`].
     pub drops_padding: bool,
     pub warnings: Vec<Mistake>,

@@ -7,7 +7,7 @@ use datafusion_expr::Operator;
 use datafusion_physical_expr::PhysicalExpr;
 use datafusion_physical_expr::expressions::{BinaryExpr, CaseExpr, InListExpr, IsNullExpr, LikeExpr, NotExpr};
 use pipeline_api::ColumnType::{self, Boolean, Date, Decimal, Text, Time, Timestamp, TimestampTz};
-use pipeline_api::Flavor;
+use pipeline_api::LogicalType;
 
 use crate::cast::{cast, comparable, within_precision};
 use crate::functions::{json, text};
@@ -167,7 +167,7 @@ pub fn case(conditions: Vec<Term>, mut results: Vec<Term>, otherwise: Term, zone
     let first = variable.next().and_then(|result| result.comparison.clone());
     term.comparison = match first {
         _ if variable.clone().all(|result| result.comparison == first) => first,
-        Some(Flavor::Padded(_)) if variable.all(Term::is_padded) => Some(Flavor::Padded(None)),
+        Some(LogicalType::Padded(_)) if variable.all(Term::is_padded) => Some(LogicalType::Padded(None)),
         _ => None,
     };
     Ok(term)

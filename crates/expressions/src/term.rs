@@ -9,7 +9,7 @@ use datafusion_common::config::ConfigOptions;
 use datafusion_expr::ScalarUDF;
 use datafusion_physical_expr::expressions::{Column, Literal};
 use datafusion_physical_expr::{PhysicalExpr, ScalarFunctionExpr};
-use pipeline_api::{ColumnType, Flavor};
+use pipeline_api::{ColumnType, LogicalType};
 
 use crate::Mistake;
 use crate::kernel::cause_of;
@@ -29,7 +29,7 @@ pub struct Term {
     /// It reads a column that may be NULL.
     pub reads_nulls: bool,
     /// How the source compares this text, if not byte by byte.
-    pub comparison: Option<Flavor>,
+    pub comparison: Option<LogicalType>,
     /// It compares text exactly that the source compares without regard to case, and no warning says so yet.
     pub needs_collation_warning: bool,
     is_constant: bool,
@@ -134,12 +134,12 @@ impl Term {
     }
 
     pub fn is_padded(&self) -> bool {
-        matches!(self.comparison, Some(Flavor::Padded(_)))
+        matches!(self.comparison, Some(LogicalType::Padded(_)))
     }
 
     /// Marks a term that is about to be compared.
     pub fn compared(self) -> Self {
-        let ignores_case = self.comparison == Some(Flavor::CaseInsensitive);
+        let ignores_case = self.comparison == Some(LogicalType::CaseInsensitive);
         Self { needs_collation_warning: self.needs_collation_warning || ignores_case, ..self }
     }
 
