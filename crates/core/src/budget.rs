@@ -1,5 +1,7 @@
 //! `pipeline.memory`, from which every queue and buffer takes its size.
 
+use crate::{Code, Error, TableId};
+
 const DEFAULT_BYTES: usize = 512 << 20;
 /// With both sinks, most of what a snapshot takes stays however small the queues are.
 const LEAST_BYTES: usize = 320 << 20;
@@ -38,14 +40,14 @@ impl MemoryBudget {
     }
 
     /// For a row that is larger than that.
-    pub fn refuse_row(self, table: &crate::TableId, bytes: usize) -> crate::Error {
+    pub fn refuse_row(self, table: &TableId, bytes: usize) -> Error {
         let megabytes = bytes.div_ceil(1 << 20);
-        crate::Error::fatal(format!(
-            "a row of {table} takes {megabytes} MB, and a row may take an eighth of `pipeline.memory`, which is {} MB\n  \
-             fix: set `pipeline.memory: {}MB`, and run again",
-            self.megabytes(),
-            (megabytes + 1) * ROW_COPIES
-        ))
+        let limit = self.megabytes();
+        let message = format!(
+            "a row of {table} takes {megabytes} MB, and a row may take an eighth of `pipeline.memory`, which is {limit} MB"
+        );
+        let fix = format!("set `pipeline.memory: {}MB`, and run again", (megabytes + 1) * ROW_COPIES);
+        Error::new(Code::TooLarge, message).with_fix(fix).of_row(table)
     }
 
     pub fn megabytes(self) -> usize {

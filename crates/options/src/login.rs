@@ -2,7 +2,9 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Error, Options, Problem, Secret};
+use pipeline_core::{Code, Error};
+
+use crate::{Options, Problem, Secret};
 
 /// As in libpq, each stricter than the one before.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,25 +53,28 @@ impl Login {
     }
 
     pub fn timed_out(&self) -> Error {
-        Error::transient(format!("{self} did not answer within `connect.timeout`"))
+        Error::new(Code::Unreachable, format!("{self} did not answer within `connect.timeout`"))
     }
 
     pub fn lacks_tls(&self) -> Error {
-        Error::fatal(format!("{self} does not offer TLS, which `ssl.mode` demands. Switch TLS on there"))
+        Error::new(Code::Tls, format!("{self} does not offer TLS, which `ssl.mode` demands. Switch TLS on there"))
     }
 
     /// For a connection that has failed. It is worth a retry unless one side has refused the other's certificate.
     pub fn lost(&self, cause: impl fmt::Display) -> Error {
         let message = format!("{self}: {cause}");
         if message.contains("certificate verify failed") {
-            Error::fatal(format!("{message}. Check `ssl.ca`, and that the server's certificate is for {}", self.host))
+            Error::new(
+                Code::Tls,
+                format!("{message}. Check `ssl.ca`, and that the server's certificate is for {}", self.host),
+            )
         } else if ["alert unknown ca", "alert bad certificate", "alert certificate"]
             .iter()
             .any(|alert| message.contains(alert))
         {
-            Error::fatal(format!("{message}. Check `ssl.cert` and `ssl.key`"))
+            Error::new(Code::Tls, format!("{message}. Check `ssl.cert` and `ssl.key`"))
         } else {
-            Error::transient(message)
+            Error::new(Code::Unreachable, message)
         }
     }
 }

@@ -1,6 +1,7 @@
+use pipeline_core::{Code, Error, TableId};
 use serde::Serialize;
 
-use crate::{Code, Error, TableId, Warning};
+use crate::Warning;
 
 /// A position in the pipeline file, counted from 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]

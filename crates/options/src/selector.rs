@@ -3,7 +3,7 @@
 
 use regex::{Regex, RegexBuilder};
 
-use crate::TableId;
+use pipeline_core::TableId;
 
 #[derive(Debug, Clone)]
 pub struct Pattern {

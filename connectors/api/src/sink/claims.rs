@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use uuid::Uuid;
 
-use crate::{Error, Result, TableId, lock};
+use crate::{Code, Error, Result, TableId, lock};
 
 /// One sink's handle on what all sinks of a session have claimed.
 #[derive(Debug, Clone, Default)]
@@ -26,10 +26,10 @@ impl Claims {
         if *sink == self.sink && other == table {
             return Ok(());
         }
-        Err(Error::fatal(format!(
-            "it is the very table that the {sink} sink writes as {other}, so each would undo the other's rows\n  \
-             fix: give one of them another name with a `route`, and run with `--on-edit copy`"
-        )))
+        let message =
+            format!("it is the very table that the {sink} sink writes as {other}, so each would undo the other's rows");
+        let fix = "give one of them another name with a `route`, and run with `--on-edit copy`";
+        Err(Error::new(Code::DestinationTaken, message).with_fix(fix).of_table(table))
     }
 
     pub fn release_all(&self) {

@@ -8,7 +8,9 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{Entry, Node, Place, Problem, Selector, TableId, Value, closest};
+use pipeline_core::TableId;
+
+use crate::{Entry, Node, Place, Problem, Selector, Value, closest};
 
 /// Text that cannot be printed by accident.
 #[derive(Clone, Default, PartialEq)]

@@ -68,7 +68,9 @@ codes! {
 
     /// A sink's table or topic belongs to another pipeline, state or sink.
     DestinationTaken = "destination-taken",
-    /// Someone else has replaced, rolled back or rewritten a sink's table or topic.
+    /// A sink's table stands before the state, because someone has rolled it back.
+    DestinationRolledBack = "destination-rolled-back",
+    /// Someone else has dropped, replaced or rewritten a sink's table or topic.
     DestinationChanged = "destination-changed",
     /// A file or record that a sink holds cannot be read.
     DestinationDamaged = "destination-damaged",

@@ -1,6 +1,4 @@
-//! Rows as a sink holds them, for `verify`. A sink spells the source's rows in the same way, so the two can be compared.
-
-use crate::Result;
+//! Rows as a sink holds them, for `verify`. A sink renders the source's rows in the same way, so the two can be compared.
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum RowEffect {
@@ -24,5 +22,3 @@ pub struct SinkRow {
     /// key, the one with the higher version counts.
     pub version: u64,
 }
-
-pub type Visitor<'a, T> = &'a mut (dyn FnMut(T) -> Result<()> + Send);

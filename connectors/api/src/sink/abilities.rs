@@ -1,0 +1,107 @@
+//! What a sink may offer beyond writing. Wherever a method takes `saved`, that is a [`crate::Prepared::state`].
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use async_trait::async_trait;
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::{Marker, SinkConfig, SinkRow, SinkTable};
+use crate::{ChangeBatch, FlinkTable, Result, Shard, TableId, TableSchema, Visitor};
+
+/// Lets `verify` compare the sink with the source.
+#[async_trait]
+pub trait SinkVerify: Send + Sync {
+    /// Gives the source's rows as [`Self::read_back`] would give them if the sink held them.
+    fn render(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()>;
+
+    /// Gives what is committed of a table, in order and in bounded memory. A table that does not exist has no rows.
+    async fn read_back(&self, table: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()>;
+}
+
+/// Lets a run go back to a savepoint that the sink has already passed.
+#[async_trait]
+pub trait SinkRewind: Send + Sync {
+    /// Keeps what a rewind to `saved` would need from being cleaned up. `savepoint` calls it.
+    async fn pin(&self, saved: &Value) -> Result<()>;
+
+    /// Fails if [`Self::rewind`] would. It changes nothing.
+    async fn check_rewind(&self, saved: &Value, all: &[Value], lineage: Uuid) -> Result<()>;
+
+    /// Brings the tables back to how they were at `saved`, and returns the state that they then have. A crash may repeat
+    /// the call. `all` has every sink's state, since two sinks may share a catalog.
+    async fn rewind(&self, saved: &Value, all: &[Value], lineage: Uuid) -> Result<Value>;
+}
+
+/// The rewind of a sink that cannot take anything back, and whose readers accept the changes a second time.
+pub struct Redelivery;
+
+#[async_trait]
+impl SinkRewind for Redelivery {
+    async fn pin(&self, _: &Value) -> Result<()> {
+        Ok(())
+    }
+
+    async fn check_rewind(&self, _: &Value, _: &[Value], _: Uuid) -> Result<()> {
+        Ok(())
+    }
+
+    async fn rewind(&self, saved: &Value, _: &[Value], _: Uuid) -> Result<Value> {
+        Ok(saved.clone())
+    }
+}
+
+/// Lets a run that has only a savepoint find out where the sink's tables stand.
+#[async_trait]
+pub trait TableMarkers: Send + Sync {
+    /// Returns the markers of the tables that `saved` knows, and a state that takes those tables as they are now. With
+    /// `may_keep_rows`, a skipped TRUNCATE may have left rows in them since. It changes nothing.
+    async fn adopt(&self, saved: &Value, may_keep_rows: bool) -> Result<(Vec<Marker>, Value)>;
+}
+
+/// Lets several instances share one file, each with its own tables or partitions.
+#[async_trait]
+pub trait SinkSharding: Send + Sync {
+    /// The same sink for one shard, with its own names on the server.
+    fn for_shard(&self, shard: Shard) -> Box<dyn SinkConfig>;
+
+    /// The last marker of each instance that has run this pipeline with another number of shards, where the sink can tell.
+    async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>>;
+
+    /// Takes over tables from the shards of a savepoint. It finishes the commits that the `formers` states hold for
+    /// `tables`, marks those with `lineage`, and returns the state that they then have. A crash may repeat the call.
+    async fn inherit(
+        &self,
+        formers: &[&Value],
+        tables: &BTreeSet<TableId>,
+        lineage: Uuid,
+        cache: &Path,
+    ) -> Result<Value>;
+}
+
+/// Lets the engine tell whether a stored state is about the destination that the file now names.
+#[async_trait]
+pub trait SinkIdentity: Send + Sync {
+    /// Whether the destination holds what `saved` names. That tells the states of several sinks of one type apart.
+    async fn recognizes(&self, saved: &Value) -> Result<bool>;
+
+    /// The tables of `saved` whose earlier rows are not where this sink would now write. It changes nothing.
+    async fn losses(&self, saved: &Value) -> Result<Vec<Loss>>;
+}
+
+/// A table that needs a re-snapshot, unless the user accepts that it lacks rows.
+#[derive(Debug, Clone)]
+pub struct Loss {
+    /// The table's id after the routes.
+    pub table: TableId,
+    pub cause: String,
+    /// The file has been edited to write elsewhere. Nothing has happened to the rows.
+    pub is_edit: bool,
+}
+
+/// Lets `export flink` write the sink as a Flink SQL table.
+pub trait SinkFlinkExport: Send + Sync {
+    /// An error names the setting that Flink SQL lacks.
+    fn flink_table(&self, table: &SinkTable) -> Result<FlinkTable, String>;
+}

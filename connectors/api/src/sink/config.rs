@@ -1,0 +1,148 @@
+//! What every `sink` block must answer.
+
+use std::path::Path;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use uuid::Uuid;
+
+use super::{
+    Claims, Sink, SinkFlinkExport, SinkIdentity, SinkRewind, SinkSharding, SinkTable, SinkVerify, TableMarkers,
+};
+use crate::{ChangeBatch, ColumnType, MemoryBudget, Problem, Result, RowError};
+
+/// A `sink` block that has been read from the file. It holds no connection, and may be called from several tasks at once.
+///
+/// The methods up to [`Self::connect`] are required. Each of the others offers an optional ability, and the engine
+/// refuses a command that needs one which is absent.
+#[async_trait]
+pub trait SinkConfig: Send + Sync {
+    /// How the engine must treat this sink. The answer never changes, and is asked for often.
+    fn properties(&self) -> SinkProperties;
+
+    /// Where the sink writes, in words that hold no secret. Checkpoints store this text. If it differs in a later run,
+    /// the engine concludes that the new place lacks the earlier rows, and asks for a re-snapshot.
+    fn destination(&self) -> String;
+
+    /// What is wrong with giving the sink these tables, as far as can be told without a server. `validate` calls it, and
+    /// so does a run before every [`Sink::start`]. An error among the problems stops the run.
+    fn check(&self, tables: &[SinkTable]) -> Vec<Problem>;
+
+    /// Whether a column that the sink holds can change its type in this way. [`Sink::start`] gets no other change of type.
+    fn can_retype(&self, from: &ColumnType, to: &ColumnType) -> bool;
+
+    /// The rows of a batch that the sink cannot hold exactly. The engine stops at such a row or sends it to the
+    /// dead-letter table, so [`Sink::write`] never sees one.
+    fn screen(&self, batch: &ChangeBatch) -> Vec<RowError>;
+
+    /// Looks at the destination and changes nothing. `validate --connect` and the start of every run call it.
+    /// `lineage` is that of the pipeline's state, if it has any. A marker of another lineage is an error to report.
+    async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection;
+
+    /// Connects, and makes sure that no earlier run can commit any more. It creates no table or topic for data.
+    async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>>;
+
+    /// Without this, `verify` says that it cannot compare this sink.
+    fn as_verifiable(&self) -> Option<&dyn SinkVerify> {
+        None
+    }
+
+    /// Without this, a run with `--rewind` is refused.
+    fn as_rewindable(&self) -> Option<&dyn SinkRewind> {
+        None
+    }
+
+    /// Without this, a sink with [`CommitMode::PerTable`] cannot start from a savepoint alone. No other sink is asked.
+    fn as_table_markers(&self) -> Option<&dyn TableMarkers> {
+        None
+    }
+
+    /// Without this, `--shard` is refused.
+    fn as_shardable(&self) -> Option<&dyn SinkSharding> {
+        None
+    }
+
+    /// Without this, a stored state belongs to the sink of the same type and place in the file, and [`Sink::recover`]
+    /// must itself refuse a destination that has been replaced.
+    fn as_identifiable(&self) -> Option<&dyn SinkIdentity> {
+        None
+    }
+
+    /// Without this, `export flink` is refused.
+    fn as_flink_export(&self) -> Option<&dyn SinkFlinkExport> {
+        None
+    }
+}
+
+/// The fixed facts about a sink. There is no default, so a new sink must state each.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct SinkProperties {
+    pub commit_mode: CommitMode,
+    pub contents: Contents,
+    /// The sink reads each column's [`crate::TypeHint`], so a change of a hint calls [`Sink::start`] again.
+    pub reads_hints: bool,
+    /// The sink writes to this machine's disk, which a Kubernetes pod would lose.
+    pub writes_local_files: bool,
+    /// The checkpoint interval to use if the file sets none and the usual one is too short.
+    pub preferred_interval: Option<Duration>,
+}
+
+/// How a sink makes a checkpoint's rows visible.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum CommitMode {
+    /// One transaction holds all rows and the marker, and is lost with the process. Its commit therefore decides whether
+    /// the checkpoint happened, and a pipeline has at most one such sink.
+    Deciding {
+        /// How long written events may wait for their checkpoint before the server aborts the transaction.
+        longest_wait: Duration,
+    },
+    /// [`Sink::prepare`] makes the rows durable but not visible. Each table then commits on its own, with a marker, and
+    /// [`Sink::recover`] can finish those commits after a crash.
+    PerTable,
+    /// Rows become visible as they are written. After a crash, those since the last checkpoint come again.
+    AtLeastOnce,
+}
+
+/// What readers find in a sink.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Contents {
+    /// Each table's current rows. The sink also gets the rows that are read only to fill a new column.
+    CurrentRows,
+    /// Each table's changes from its snapshot on, so the sink cannot take over a table half way.
+    History,
+    /// Nothing lasts, as on a terminal.
+    Nothing,
+}
+
+impl SinkProperties {
+    pub fn decides(&self) -> bool {
+        matches!(self.commit_mode, CommitMode::Deciding { .. })
+    }
+
+    pub fn marks_tables(&self) -> bool {
+        self.commit_mode == CommitMode::PerTable
+    }
+
+    pub fn keeps_rows(&self) -> bool {
+        self.contents == Contents::CurrentRows
+    }
+}
+
+/// What [`SinkConfig::inspect`] has found.
+#[derive(Debug, Default)]
+pub struct SinkInspection {
+    pub problems: Vec<Problem>,
+    /// Where a deciding sink keeps its markers, if it has none there.
+    pub unmarked: Option<String>,
+    /// What a run would create or alter there, such as `create topic orders`.
+    pub actions: Vec<String>,
+}
+
+/// What the engine lends to a sink for one connection.
+pub struct SinkContext<'a> {
+    /// An empty folder for files that can be made again. It is emptied at every start.
+    pub cache: &'a Path,
+    /// Every buffer takes its size from this.
+    pub budget: MemoryBudget,
+    pub claims: Claims,
+}

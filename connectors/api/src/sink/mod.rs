@@ -1,0 +1,22 @@
+//! The sink contract.
+//!
+//! A [`SinkConfig`] is a `sink` block of the file. It answers questions and connects. A [`Sink`] is one connection,
+//! which takes events and commits them. `docs/design.md` walks through a new sink.
+
+mod abilities;
+mod claims;
+mod config;
+mod marker;
+mod rows;
+mod table;
+mod writer;
+
+pub use abilities::{
+    Loss, Redelivery, SinkFlinkExport, SinkIdentity, SinkRewind, SinkSharding, SinkVerify, TableMarkers,
+};
+pub use claims::Claims;
+pub use config::{CommitMode, Contents, SinkConfig, SinkContext, SinkInspection, SinkProperties};
+pub use marker::{Marker, MarkerBasis};
+pub use rows::{RowEffect, SinkRow};
+pub use table::{SinkTable, SourceName};
+pub use writer::{Damage, Prepared, Sink};

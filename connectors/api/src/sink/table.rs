@@ -1,0 +1,33 @@
+//! A table as the plan hands it to a sink.
+
+use std::sync::Arc;
+
+use crate::{ChangeMode, TableId, TableSchema};
+
+/// One table that a sink must hold, after transforms and routes.
+#[derive(Debug, Clone, PartialEq)]
+pub struct SinkTable {
+    /// Every event of the table has this schema, until the next [`crate::Sink::start`].
+    pub schema: Arc<TableSchema>,
+    /// The tables that are routed to it. There are several if a route merges them.
+    pub origins: Vec<TableId>,
+    pub source: SourceName,
+    pub change_mode: ChangeMode,
+    /// Terms such as `region` or `day(placed_at)`.
+    pub partition_keys: Vec<String>,
+    /// The columns whose value in an old row is not the one that was delivered, such as `NOW()`. Never all of them.
+    pub unstable_columns: Vec<String>,
+    /// A digest of the rules that hide columns of its origins. It is empty if no rule does.
+    pub masks: String,
+    /// The user has asked for a re-snapshot, so the sink may give up rows that it holds and cannot keep.
+    pub is_renewed: bool,
+}
+
+/// Where a pipeline's rows come from, for formats that name it.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct SourceName {
+    /// See [`crate::SourceProperties::product`].
+    pub product: &'static str,
+    /// The database of the pipeline's first table.
+    pub database: Option<String>,
+}

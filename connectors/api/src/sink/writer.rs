@@ -1,0 +1,88 @@
+//! One connection to a sink's destination.
+
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+use uuid::Uuid;
+
+use super::{Marker, SinkTable};
+use crate::{Error, Event, Result, TableId};
+
+/// Takes a pipeline's events, and commits them checkpoint by checkpoint.
+///
+/// The engine calls one method at a time, in this order:
+///
+/// 1. [`Self::committed_marker`], if the sink decides.
+/// 2. [`Self::recover`], if the checkpoint that counts has a state of this sink.
+/// 3. [`Self::start`].
+/// 4. [`Self::write`] any number of times, and then [`Self::prepare`]. This repeats. After a schema change it goes
+///    back to step 3.
+///
+/// After any error the sink is dropped, and the engine connects anew and begins at step 1. The process may also be killed
+/// at any moment. Either way the source then repeats every event after the checkpoint that counts, possibly in other
+/// batches. So a sink that promises exactly once shows nothing before [`Prepared::commit`] runs.
+#[async_trait]
+pub trait Sink: Send {
+    /// The last marker that was committed. Only a sink with [`crate::CommitMode::Deciding`] is asked.
+    async fn committed_marker(&mut self) -> Result<Option<Marker>>;
+
+    /// Finishes the commit that `saved` describes, unless that is done already. `saved` is the [`Prepared::state`] of
+    /// the checkpoint that counts. The call may itself be cut short and repeated.
+    async fn recover(&mut self, saved: &serde_json::Value) -> Result<()>;
+
+    /// The tables that [`Self::recover`] has found to hold wrong rows. The engine asks for a re-snapshot of them where it
+    /// can. [`Self::start`] must refuse such a table unless it [is renewed](SinkTable::is_renewed).
+    fn damage(&self) -> Vec<Damage> {
+        Vec::new()
+    }
+
+    /// Creates or alters whatever these tables need. No commit is under way, and nothing has been written since the last.
+    /// A crash may repeat the call, so the sink compares with what the destination holds. Columns are known by their
+    /// [id](crate::Column::id), which stays through a rename. A table that is no longer listed is left as it is.
+    async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()>;
+
+    /// Accepts an event, which need not be durable or visible yet. The previous commit may still be running.
+    /// One table's events come in order. Where a route merges tables, the event concerns only the rows from `origin`.
+    async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()>;
+
+    /// Tells the sink that every table has been written up to the same point of the log. Only a sink that reorders the
+    /// changes of merged tables needs this.
+    async fn align(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes everything written so far ready to commit, together with `marker`. The previous commit has ended.
+    /// With `mark_idle`, the sink stores the marker even if nothing was written.
+    async fn prepare(&mut self, marker: &Marker, mark_idle: bool) -> Result<Prepared>;
+
+    /// Ends with an error if the sink finds by itself that it cannot go on, whether or not it is being written to.
+    fn watch(&self) -> BoxFuture<'static, Error> {
+        Box::pin(std::future::pending())
+    }
+
+    /// Completes background work, such as compaction, after the last commit of a run that has ended well.
+    async fn finish(self: Box<Self>) {}
+}
+
+/// A commit that is ready.
+pub struct Prepared {
+    /// The checkpoint stores this, unless it is null. It must hold everything that [`Sink::recover`] needs, and no
+    /// secret. Every later release must be able to read it.
+    pub state: serde_json::Value,
+    /// The engine runs this once the checkpoint is stored, while [`Sink::write`] goes on. An error from it means that
+    /// the outcome is unknown.
+    pub commit: BoxFuture<'static, Result<()>>,
+}
+
+impl Prepared {
+    /// For a sink that has delivered everything already.
+    pub fn delivered() -> Self {
+        Self { state: serde_json::Value::Null, commit: Box::pin(async { Ok(()) }) }
+    }
+}
+
+/// A table that an accident has left with wrong rows, and that a re-snapshot of its origins puts right with no loss.
+#[derive(Debug, Clone)]
+pub struct Damage {
+    pub origins: Vec<TableId>,
+    pub cause: String,
+}

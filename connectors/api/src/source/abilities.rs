@@ -1,0 +1,81 @@
+//! What a source may offer beyond reading.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use super::{SourceConfig, SourceState};
+use crate::{ChangeBatch, FlinkTable, Result, ShardAssignment, TableId, Visitor};
+
+/// Lets `verify` compare the sinks with the source's current rows.
+#[async_trait]
+pub trait SourceScan: Send + Sync {
+    /// Gives every current row of these tables, in short reads that hold up no writer.
+    async fn scan(&self, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()>;
+
+    /// A [`crate::Step::offset`] that lies after everything that readers can see now, and that the log will reach.
+    async fn head(&self) -> Result<u64>;
+}
+
+/// Lets `status` and the metrics show how much log is waiting.
+#[async_trait]
+pub trait SourceLag: Send + Sync {
+    /// How far a [`SourceState::position`] is behind, and what the server keeps for it. The position is null before a
+    /// first start. The call changes nothing.
+    async fn log_status(&self, position: &serde_json::Value) -> Result<LogStatus>;
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct LogStatus {
+    pub lag_bytes: Option<u64>,
+    pub lag_records: Option<u64>,
+    /// Bytes of log, by what makes the server keep them.
+    pub retained: BTreeMap<String, u64>,
+    pub warnings: Vec<String>,
+}
+
+/// For a source that makes its server keep the log until a checkpoint is confirmed, as a replication slot does.
+#[async_trait]
+pub trait LogRetention: Send + Sync {
+    /// Tells whoever stops the pipeline what it leaves on the server, and how to remove that.
+    fn left_behind(&self) -> String;
+
+    /// Makes the server keep its log from the confirmed position on, for a savepoint. Returns the name of what keeps it.
+    async fn keep_log(&self) -> Result<String>;
+
+    /// Undoes [`Self::keep_log`].
+    async fn release_log(&self, name: &str) -> Result<()>;
+
+    /// Fails if [`Self::rewind`] would. It changes nothing.
+    async fn check_rewind(&self, saved: &SourceState, kept_log: Option<&str>) -> Result<()>;
+
+    /// Makes the log readable from `saved` again, with what [`Self::keep_log`] made. A crash may repeat the call.
+    async fn rewind(&self, saved: &SourceState, kept_log: Option<&str>) -> Result<()>;
+
+    /// Names what [`Self::tear_down`] would remove, or fails if that would. It changes nothing.
+    async fn owned_objects(&self, saved: &SourceState) -> Result<Vec<String>>;
+
+    /// Removes what the pipeline has made on the server. A crash may repeat the call.
+    async fn tear_down(&self, saved: &SourceState) -> Result<()>;
+}
+
+/// Lets several instances share one file, each with its own tables or partitions.
+#[async_trait]
+pub trait SourceSharding: Send + Sync {
+    /// The same source for one shard. It reads only that shard's part, and has its own names on the server.
+    fn for_shard(&self, assignment: &ShardAssignment) -> Box<dyn SourceConfig>;
+
+    /// Fails if [`Self::inherit`] would. It changes nothing.
+    async fn check_inherit(&self, formers: &[SourceState]) -> Result<()>;
+
+    /// Returns this shard's state, given those of all the former shards in order, and prepares the server for it.
+    /// A crash may repeat the call.
+    async fn inherit(&self, formers: &[SourceState]) -> Result<SourceState>;
+}
+
+/// Lets `export flink` write the source as a Flink SQL table.
+pub trait SourceFlinkExport: Send + Sync {
+    /// An error names the setting that Flink SQL lacks.
+    fn flink_table(&self, table: &TableId) -> Result<FlinkTable, String>;
+}

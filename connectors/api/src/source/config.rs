@@ -1,0 +1,208 @@
+//! What every `source` block must answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::{LogRetention, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceSharding, SourceState};
+use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, TableId, TableSchema};
+
+/// A `source` block that has been read from the file. It holds no connection, and may be called from several tasks at once.
+///
+/// The methods up to [`Self::abandon_log`] are required. Each of the others offers an optional ability, and the engine
+/// refuses a command that needs one which is absent.
+#[async_trait]
+pub trait SourceConfig: Send + Sync {
+    /// How the engine must treat this source. The answer never changes, and is asked for often.
+    fn properties(&self) -> SourceProperties;
+
+    /// The settings that a stored state belongs to, in words that hold no secret. `validate --against` compares them.
+    fn identity(&self) -> String;
+
+    /// What the file alone tells of the tables.
+    fn declared(&self) -> Declared<'_>;
+
+    /// What the file alone tells of one table, beyond its schema.
+    fn table_properties(&self, table: &TableId) -> TableProperties;
+
+    /// Says for people where a logged change stands in the source, such as `LSN 0/1A2B3C8`.
+    fn locate(&self, table: &TableId, change: &Change) -> String;
+
+    /// Looks at the server and changes nothing. `validate --connect` and the start of every run call it. With a `saved`
+    /// state, it reports an error if the log no longer reaches back that far.
+    async fn inspect(&self, saved: Option<&SourceState>) -> Inspection;
+
+    /// Emits up to `rows` rows of each of these tables, for a dry run. It changes nothing, and needs no right but to read.
+    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()>;
+
+    /// Creates what is missing on the server, and continues from `context.saved`. It must fail if the log no longer
+    /// reaches back that far.
+    async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>>;
+
+    /// Turns a state whose log may be lost into one that goes on from the present, and that re-snapshots every table if
+    /// the source can. `resnapshot --skip-log` asks for this.
+    fn abandon_log(&self, saved: &SourceState) -> Result<SourceState>;
+
+    /// Without this, `verify` is refused.
+    fn as_scannable(&self) -> Option<&dyn SourceScan> {
+        None
+    }
+
+    /// Without this, `status` shows no lag in bytes or records.
+    fn as_lag(&self) -> Option<&dyn SourceLag> {
+        None
+    }
+
+    /// Only a source that makes its server keep the log has this. Without it, the server keeps its log by its own rules,
+    /// and a rewind is refused unless [`Self::inspect`] finds that the log still reaches back.
+    fn as_log_retention(&self) -> Option<&dyn LogRetention> {
+        None
+    }
+
+    /// Without this, `--shard` is refused.
+    fn as_shardable(&self) -> Option<&dyn SourceSharding> {
+        None
+    }
+
+    /// Without this, `export flink` is refused.
+    fn as_flink_export(&self) -> Option<&dyn SourceFlinkExport> {
+        None
+    }
+}
+
+/// The fixed facts about a source. There is no default, so a new source must state each.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct SourceProperties {
+    /// A database's name for itself in Debezium's records. It is empty for any other source.
+    pub product: &'static str,
+    pub rereading: Rereading,
+    /// The source ends by itself.
+    pub is_bounded: bool,
+}
+
+/// Whether a source can give a table's rows a second time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rereading {
+    /// It cannot, so an edit of the file applies to what comes from then on.
+    Never,
+    /// It can take a snapshot, and so offers [`Source::as_resnapshot`].
+    Snapshots {
+        /// A first start begins with a snapshot of every table, and the source may take another whenever it needs one.
+        is_automatic: bool,
+    },
+    /// Every run reads it from its start, so no state outlasts a run.
+    EveryRun,
+}
+
+impl SourceProperties {
+    /// Whether the source can give a table's rows again.
+    pub fn can_copy(&self) -> bool {
+        self.rereading != Rereading::Never
+    }
+
+    /// Whether a first start gives the rows that are there already.
+    pub fn starts_whole(&self) -> bool {
+        matches!(self.rereading, Rereading::Snapshots { is_automatic: true } | Rereading::EveryRun)
+    }
+
+    pub fn is_stateless(&self) -> bool {
+        self.rereading == Rereading::EveryRun
+    }
+}
+
+/// The tables of a source, as far as the file tells.
+pub enum Declared<'a> {
+    /// The file gives each table with its columns.
+    Tables(Vec<Arc<TableSchema>>),
+    /// Only a server knows which tables these patterns match.
+    Patterns {
+        tables: &'a Selector,
+        excluded: &'a Selector,
+        /// How many parts a table's id has.
+        parts: usize,
+        place: Place,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct TableProperties {
+    pub change_mode: ChangeMode,
+    /// The database that holds the table.
+    pub database: Option<String>,
+    /// The metadata columns that the file lists for transforms.
+    pub metadata: Vec<String>,
+    /// The columns that decide which partition a row is in, if the file says.
+    pub key_fields: Vec<String>,
+}
+
+impl TableProperties {
+    /// For a table of which nothing else is known.
+    pub fn of(change_mode: ChangeMode) -> Self {
+        Self { change_mode, database: None, metadata: Vec::new(), key_fields: Vec::new() }
+    }
+}
+
+/// What a table's changes can be.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ChangeMode {
+    /// The table has inserts alone.
+    Appends,
+    /// An insert may bring a key that is there already, and then replaces that row.
+    Upserts,
+    /// Each key's changes form a valid history: an insert, any number of updates, a delete, and so on.
+    Changes,
+}
+
+/// A table that [`SourceConfig::inspect`] has found.
+#[derive(Debug, Clone)]
+pub struct FoundTable {
+    pub schema: Arc<TableSchema>,
+    pub estimated_rows: Option<u64>,
+    /// If its updates and deletes come without their whole old rows, what would change that.
+    pub old_rows_fix: Option<String>,
+}
+
+/// For each table, a number that stays through a rename and differs once another table has its name. The numbers of its
+/// partitions follow.
+pub type Identities = BTreeMap<TableId, Vec<u64>>;
+
+/// What [`SourceConfig::inspect`] has found.
+#[derive(Debug, Default)]
+pub struct Inspection {
+    pub tables: Vec<FoundTable>,
+    /// The identities that the server's catalog tells. There may be none.
+    pub identities: Identities,
+    /// The tables that the file names and that other shards have.
+    pub elsewhere: BTreeSet<TableId>,
+    pub problems: Vec<Problem>,
+    /// What a run would create or alter on the server.
+    pub actions: Vec<String>,
+}
+
+impl Inspection {
+    /// Adds the error that ended the inspection early, if one did, and gives `place` to the problems that have none.
+    pub fn conclude(mut self, outcome: Result<()>, place: Place) -> Self {
+        if let Err(error) = outcome {
+            self.problems.push(error.into());
+        }
+        for problem in &mut self.problems {
+            problem.place.get_or_insert(place);
+        }
+        self
+    }
+}
+
+/// What the engine gives a source to open it.
+pub struct SourceContext<'a> {
+    pub saved: &'a SourceState,
+    /// A folder whose files last as long as the checkpoints do.
+    pub folder: &'a Path,
+    /// How many snapshot reads may run at once.
+    pub parallelism: usize,
+    /// Every buffer takes its size from this.
+    pub budget: MemoryBudget,
+    /// A sink or a join holds rows, which would lack a new column's default unless the source reads them again.
+    pub backfills: bool,
+}

@@ -1,0 +1,19 @@
+//! The source contract.
+//!
+//! A [`SourceConfig`] is a `source` block of the file. It answers questions and opens a [`Source`], which emits events.
+//! `docs/design.md` walks through a new source.
+
+mod abilities;
+mod config;
+mod held_back;
+mod reader;
+mod state;
+
+pub use abilities::{LogRetention, LogStatus, SourceFlinkExport, SourceLag, SourceScan, SourceSharding};
+pub use config::{
+    ChangeMode, Declared, FoundTable, Identities, Inspection, Rereading, SourceConfig, SourceContext, SourceProperties,
+    TableProperties,
+};
+pub use held_back::HeldBack;
+pub use reader::{CopyProgress, Output, Partition, Resnapshot, Source, Step};
+pub use state::{SourceState, TypedState};

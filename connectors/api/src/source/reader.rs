@@ -1,0 +1,132 @@
+//! A source that is open.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+
+use super::{HeldBack, Identities, SourceState};
+use crate::{Event, Result, TableId, TableSchema, UnreadableRecord};
+
+/// Emits a source's events, a step at a time.
+///
+/// The engine calls one method at a time. It repeats [`Self::step`], and between two steps it may take a
+/// [`Self::checkpoint`]. Steps go on while the sinks commit that checkpoint, and then [`Self::confirm`] follows. The next
+/// checkpoint comes only after that.
+///
+/// After any error the source is dropped, and opened again from the checkpoint that counts. The process may also be killed
+/// at any moment. That checkpoint may be the last that was confirmed, or the one after it.
+#[async_trait]
+pub trait Source: Send {
+    /// The tables that events are about. They change only after a step that has asked for a [replan](Step::replan).
+    fn tables(&self) -> Vec<Arc<TableSchema>>;
+
+    /// Emits a bounded amount of what is ready. If nothing is, it waits until `deadline` at most.
+    async fn step(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<Step>;
+
+    /// The state from which [`crate::SourceConfig::open`] gives exactly the events that have not been emitted yet. It holds
+    /// no secret, and every later release must be able to read it.
+    fn checkpoint(&mut self) -> Result<SourceState>;
+
+    /// Every sink has committed the latest [`Self::checkpoint`], so the log before it may go.
+    fn confirm(&mut self) -> Result<()>;
+
+    /// Ends a run whose last checkpoint has been confirmed.
+    async fn close(self: Box<Self>) -> Result<()>;
+
+    /// A source with [`crate::Rereading::Snapshots`] has this. Without it, a re-snapshot is refused.
+    fn as_resnapshot(&mut self) -> Option<&mut dyn Resnapshot> {
+        None
+    }
+
+    /// The tables whose snapshot has not ended.
+    fn copies(&self) -> Vec<CopyProgress> {
+        Vec::new()
+    }
+
+    /// When an identity changes, a step asks for a replan before that table's next event.
+    fn identities(&self) -> Identities {
+        Identities::new()
+    }
+
+    /// The tables that the file selects and that cannot be captured just now.
+    fn held_back(&self) -> Vec<HeldBack> {
+        Vec::new()
+    }
+
+    /// What keeps the server from sending its log, if that is known.
+    fn obstacle(&self) -> Option<String> {
+        None
+    }
+
+    /// The logs of the tables that have several. [`crate::Change::partition`] is an index into this list, which only grows.
+    fn partitions(&self) -> &[Partition] {
+        &[]
+    }
+
+    /// Stops reading these partitions, and reads all others. This only bounds the state of windows; rows are right without it.
+    fn pause(&mut self, _partitions: &[u32]) {}
+}
+
+/// Starts and stops snapshots beside the log. A checkpoint follows each call before the next step.
+pub trait Resnapshot {
+    /// Takes a re-snapshot of a table that the sinks hold.
+    fn copy_again(&mut self, table: &TableId) -> Result<()>;
+
+    /// Takes a snapshot of a table whose events the engine has been dropping. With `is_known`, the sinks hold earlier rows of it.
+    fn copy_anew(&mut self, table: &TableId, is_known: bool) -> Result<()>;
+
+    /// Gives up a table's snapshot, since the engine drops its events.
+    fn cancel_copy(&mut self, table: &TableId);
+}
+
+/// Where a source sends its events. A call waits while the sinks are behind.
+#[async_trait]
+pub trait Output: Send {
+    async fn emit(&mut self, event: Event) -> Result<()>;
+
+    /// Hands over a record that is not a row. This fails, unless the file has a dead-letter table.
+    async fn reject(&mut self, record: UnreadableRecord) -> Result<()>;
+}
+
+/// How a source stands after a step.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Step {
+    /// Only part of a transaction has been emitted. A checkpoint here is safe, but shows readers that part.
+    pub inside_transaction: bool,
+    /// The position in the log, as a number that never falls.
+    pub offset: u64,
+    /// How far the log has been read behind the present. It is zero only on evidence that the source has nothing more.
+    pub lag: Duration,
+    /// A snapshot is under way.
+    pub copying: bool,
+    /// Everything that was committed before the source was opened has been emitted.
+    pub caught_up: bool,
+    /// The source will emit nothing more.
+    pub finished: bool,
+    /// The next step must wait for a checkpoint, because [`Source::tables`] may have changed. Every event before that
+    /// checkpoint has the old schemas, and every event after it the new ones.
+    pub replan: bool,
+}
+
+/// How far a table's snapshot has come.
+#[derive(Debug, Clone)]
+pub struct CopyProgress {
+    pub table: TableId,
+    pub rows: u64,
+    pub estimated_rows: u64,
+}
+
+/// One of the logs of a table that has several, such as a Kafka partition.
+#[derive(Debug, Clone)]
+pub struct Partition {
+    pub table: TableId,
+    pub number: u32,
+    /// People see this name, and window state stores it.
+    pub name: String,
+    /// The partition may hold records that have not been read.
+    pub has_backlog: bool,
+    pub has_ended: bool,
+    /// When the source last looked for records, if that may be a while ago. Nothing is known of the time since.
+    pub looked_at: Option<Instant>,
+}

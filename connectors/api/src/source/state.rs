@@ -1,0 +1,42 @@
+//! What a source stores in each checkpoint.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+
+/// A source's part of a checkpoint. Both values are null until it has been opened.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct SourceState {
+    /// Where the log continues. Markers carry this too, so it is small.
+    pub position: serde_json::Value,
+    /// Schemas, snapshot progress and the like.
+    pub details: serde_json::Value,
+}
+
+/// A [`SourceState`] in a source's own types.
+#[derive(Debug, Clone)]
+pub struct TypedState<Position, Details> {
+    pub position: Position,
+    pub details: Details,
+}
+
+impl<Position: Serialize + DeserializeOwned, Details: Serialize + DeserializeOwned> TypedState<Position, Details> {
+    /// `None` if the source has never been opened.
+    pub fn load(saved: &SourceState) -> Result<Option<Self>> {
+        if saved.position.is_null() {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            position: Position::deserialize(&saved.position)?,
+            details: Details::deserialize(&saved.details)?,
+        }))
+    }
+
+    pub fn store(&self) -> Result<SourceState> {
+        Ok(SourceState {
+            position: serde_json::to_value(&self.position)?,
+            details: serde_json::to_value(&self.details)?,
+        })
+    }
+}

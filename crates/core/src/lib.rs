@@ -1,0 +1,31 @@
+//! What every part of the pipeline shares: schemas, batches of changes, and errors.
+//!
+//! Nothing here does I/O. The crates of this workspace are the binary's parts, not a library for other programs.
+
+mod budget;
+mod builder;
+pub mod calendar;
+mod change;
+mod code;
+mod error;
+pub mod fault;
+mod logical_type;
+pub mod number;
+mod row_error;
+mod schema;
+pub mod special;
+pub mod text;
+
+pub use budget::MemoryBudget;
+pub use builder::{ColumnBuilder, RowsBuilder, Values};
+pub use change::{Change, ChangeBatch, Changes, Event, Op, now_micros};
+pub use code::Code;
+pub use error::{Error, Response, Result, Scope, find_cause, root_cause};
+pub use logical_type::{LogicalType, TypeHint};
+pub use row_error::{RowError, UnreadableRecord};
+pub use schema::{Column, ColumnType, TableId, TableSchema};
+
+/// Locks a mutex and ignores poison. What the pipeline's mutexes guard stays whole whatever panics.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
