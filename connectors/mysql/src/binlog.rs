@@ -35,7 +35,7 @@ pub fn gap(position: &Position, cause: &str) -> Problem {
         .gtids
         .as_ref()
         .map_or_else(|| format!("{}:{}", position.file, position.offset), |gtids| format!("GTID set {gtids}"));
-    Problem::error(format!("the changes after {place} cannot be read: {cause}")).fix(pipeline_snapshot::SKIP_LOG)
+    Problem::error(format!("the changes after {place} cannot be read: {cause}")).fix(pipeline_cdc::SKIP_LOG)
 }
 
 /// When one of the server's files was begun, in seconds since 1970.

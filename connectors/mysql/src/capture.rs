@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use pipeline_api::{Error, Event, HeldBack, Output, Problem, Result, TableId, TableSchema};
-use pipeline_snapshot::{Purpose, Snapshot};
+use pipeline_cdc::{Purpose, Snapshot};
 
 use crate::catalog::{self, Found};
 use crate::charset::{Charset, Charsets};
@@ -88,7 +88,7 @@ impl Capture {
 
     /// Makes a table ready for rows of this table map. Returns `false` if that changed its schema.
     pub async fn map(&mut self, id: &TableId, body: &[u8], output: &mut dyn Output) -> Result<bool> {
-        let unreadable = |cause| Error::fatal(format!("table {id}: {cause}; then {}", pipeline_snapshot::SKIP_LOG));
+        let unreadable = |cause| Error::fatal(format!("table {id}: {cause}; then {}", pipeline_cdc::SKIP_LOG));
         let layout = layout::parse(body, self.is_mariadb).map_err(unreadable)?;
         let known = self.tables.get(id).map(|collector| collector.table.clone());
         let old = match &known {
@@ -266,7 +266,7 @@ impl Capture {
                 self.apply(&old, table)?;
             }
             if let Some((purpose, reason)) = copy {
-                self.snapshot.mend(schema, purpose, &reason)?;
+                self.snapshot.recopy(schema, purpose, &reason)?;
             }
         }
         known.values().for_each(|gone| self.retire(gone));

@@ -3,7 +3,7 @@ use pipeline_api::{
     Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, ShardAssignment, Source,
     SourceConfig, SourceContext, SourceState, TableId,
 };
-use pipeline_snapshot::CaptureOptions;
+use pipeline_cdc::CaptureOptions;
 
 use crate::gtid::GtidSet;
 use crate::open::State;

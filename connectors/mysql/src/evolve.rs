@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use pipeline_api::{Column, TableSchema};
-use pipeline_snapshot::Purpose;
+use pipeline_cdc::Purpose;
 
 use crate::config::MysqlConfig;
 use crate::ddl::{Alteration, Fill};

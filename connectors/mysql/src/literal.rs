@@ -1,7 +1,7 @@
 //! Keys in SQL, so that comparing them agrees with the order of their index.
 
 use pipeline_api::ColumnType;
-use pipeline_snapshot::{Key, KeyRange};
+use pipeline_cdc::{Key, KeyRange};
 
 use crate::connect::{identifier, string};
 use crate::table::{Attribute, Table};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use pipeline_api::{ColumnType, Error, Result, SourceContext, SourceState, TableId};
-use pipeline_snapshot::{Progress, Purpose, Settings, Snapshot, unsettled};
+use pipeline_cdc::{Progress, Purpose, Settings, Snapshot, unsettled};
 use serde::{Deserialize, Serialize};
 
 use crate::binlog::Binlog;
@@ -108,7 +108,11 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<My
             state.details.harmless_xids.clear();
             capture.add(found, copies.then_some(survey.mark))?;
             if !copies && !is_first_start && config.capture.names_outright(found.id()) {
-                capture.snapshot.mend(found.table.schema.clone(), Purpose::Repair, "it was not captured until now")?;
+                capture.snapshot.recopy(
+                    found.table.schema.clone(),
+                    Purpose::Repair,
+                    "it was not captured until now",
+                )?;
             }
         }
     }

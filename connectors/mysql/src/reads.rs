@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use mysql_async::Value;
 use mysql_async::prelude::Queryable;
 use pipeline_api::{Change, ChangeBatch, Error, MemoryBudget, Result, TableId, TableSchema, lock, text};
-use pipeline_snapshot::{Database, Key, KeyRange, ReadEnd, RowSink};
+use pipeline_cdc::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio::sync::watch;
 
 use crate::config::MysqlConfig;

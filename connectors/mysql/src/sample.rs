@@ -2,7 +2,7 @@
 
 use arrow_array::RecordBatch;
 use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, Visitor, now_micros};
-use pipeline_snapshot::RowSink;
+use pipeline_cdc::RowSink;
 
 use crate::catalog;
 use crate::config::MysqlConfig;
@@ -43,7 +43,7 @@ pub async fn scan(config: &MysqlConfig, tables: &[TableId], visit: Visitor<'_, C
     reads.release(session);
     for table in found.iter().filter(|found| tables.contains(found.id())).map(|found| &found.table) {
         reads.register(table.clone().into());
-        pipeline_snapshot::scan(&reads, &table.schema, config.capture.range_rows, visit).await?;
+        pipeline_cdc::scan(&reads, &table.schema, config.capture.range_rows, visit).await?;
     }
     reads.close_idle_sessions().await;
     Ok(())

@@ -17,7 +17,7 @@ use pipeline_api::{
     CopyProgress, Error, HeldBack, Identities, Output, Result, Source, SourceState, Step, TableId, TableSchema,
     now_micros,
 };
-use pipeline_snapshot::{LogHead, Purpose, SKIP_LOG};
+use pipeline_cdc::{LogHead, Purpose, SKIP_LOG};
 
 use crate::binlog::{Binlog, FORMAT_DESCRIPTION};
 use crate::capture::{Capture, Survey};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pipeline_api::{Error, Event, Output, Result, TableId};
-use pipeline_snapshot::{Purpose, SKIP_LOG};
+use pipeline_cdc::{Purpose, SKIP_LOG};
 
 use crate::capture::Capture;
 use crate::ddl::{self, Alteration, RowEffect};

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatch, StringArray};
 use pipeline_api::{ColumnType, LogicalType, Result, RowsBuilder, TableId, TableSchema, text};
-use pipeline_snapshot::Purpose;
+use pipeline_cdc::Purpose;
 use serde::{Deserialize, Serialize};
 
 use crate::ddl::Alteration;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 use pipeline_api::{Error, Event, Output, Result, TableId, TableSchema};
-use pipeline_snapshot::{Purpose, Snapshot};
+use pipeline_cdc::{Purpose, Snapshot};
 
 use crate::catalog::{self, Found};
 use crate::changes::Collector;
@@ -109,7 +109,7 @@ impl Capture {
             self.snapshot.absorb(Event::Changes(batch), output).await?;
         }
         if filler.is_stale {
-            self.snapshot.mend(
+            self.snapshot.recopy(
                 table.schema.clone(),
                 Purpose::Repair,
                 "it was altered before some large values could be read",
@@ -130,14 +130,14 @@ impl Capture {
             self.snapshot.reshape(schema.clone(), table.has_key_order_of(old))?;
         }
         if !table.has_key_order_of(old) && self.unproven.remove(&old.oid).is_some() {
-            self.snapshot.mend(
+            self.snapshot.recopy(
                 schema.clone(),
                 Purpose::Repair,
                 "its key was altered before some large values were read",
             )?;
         }
         if let Some((purpose, reason)) = copy {
-            self.snapshot.mend(schema, purpose, reason)?;
+            self.snapshot.recopy(schema, purpose, reason)?;
         }
         self.insert(table);
         Ok(())

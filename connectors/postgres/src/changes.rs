@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pipeline_api::{Change, ChangeBatch, Changes, Error, Op, Result, RowsBuilder, TableSchema, UnreadableRecord};
 
-use pipeline_snapshot::SKIP_LOG;
+use pipeline_cdc::SKIP_LOG;
 
 use crate::lsn::Lsn;
 use crate::pgoutput::{Field, Row, Tuple};

@@ -4,7 +4,7 @@ use pipeline_api::{
     SourceConfig, SourceContext, SourceState, TableId,
 };
 
-use pipeline_snapshot::CaptureOptions;
+use pipeline_cdc::CaptureOptions;
 
 use crate::lsn::Lsn;
 use crate::retention;

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use pipeline_api::{Column, ColumnType, TableSchema};
-use pipeline_snapshot::Purpose;
+use pipeline_cdc::Purpose;
 
 use crate::catalog::{Found, Leaf};
 use crate::pgoutput::{Relation, RelationColumn};

@@ -7,7 +7,7 @@
 //! **Crashes.** No state names the slot yet, so it is made anew.
 
 use pipeline_api::{Error, Result, SourceState};
-use pipeline_snapshot::unsettled;
+use pipeline_cdc::unsettled;
 
 use crate::config::PostgresConfig;
 use crate::connect::Session;

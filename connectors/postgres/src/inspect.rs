@@ -1,7 +1,7 @@
 //! Everything that must hold on the server before a run, each with the statement that makes it hold.
 
 use pipeline_api::{FoundTable, HeldBack, Inspection, Problem, Result, SourceState, TableId, Warning};
-use pipeline_snapshot::SKIP_LOG;
+use pipeline_cdc::SKIP_LOG;
 use serde::Deserialize;
 
 use crate::catalog::{self, Found, GENERATED_COLUMNS_VERSION, Leaf};

@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use pipeline_api::{
     CopyProgress, Error, Output, Result, Source, SourceContext, SourceState, Step, TableId, TableSchema,
 };
-use pipeline_snapshot::{Purpose, Settings, Snapshot};
+use pipeline_cdc::{Purpose, Settings, Snapshot};
 use tokio::sync::Notify;
 
 use crate::capture::Capture;
@@ -82,7 +82,11 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
         if !capture.tables.contains_key(&found.table.oid) {
             capture.add(found, copies.then_some(mark))?;
             if !copies && !is_first_start {
-                capture.snapshot.mend(found.table.schema.clone(), Purpose::Repair, "it was not captured until now")?;
+                capture.snapshot.recopy(
+                    found.table.schema.clone(),
+                    Purpose::Repair,
+                    "it was not captured until now",
+                )?;
             }
         }
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use pipeline_api::{Change, Error, Result, RowsBuilder, TableId, TableSchema, UnreadableRecord, lock};
-use pipeline_snapshot::{Database, Key, KeyRange, ReadEnd, RowSink};
+use pipeline_cdc::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio::sync::{Notify, mpsc};
 
 use crate::config::Server;

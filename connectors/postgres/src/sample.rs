@@ -42,7 +42,7 @@ pub async fn scan(config: &PostgresConfig, tables: &[TableId], visit: Visitor<'_
     let reads = Reads::new(config.server.clone(), session, Arc::default());
     for table in found.iter().filter(|found| tables.contains(found.id())).map(|found| &found.table) {
         reads.register(table.clone().into());
-        pipeline_snapshot::scan(&reads, &table.schema, config.capture.range_rows, visit).await?;
+        pipeline_cdc::scan(&reads, &table.schema, config.capture.range_rows, visit).await?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pipeline_api::{Error, Problem, Result, Warning};
-use pipeline_snapshot::SKIP_LOG;
+use pipeline_cdc::SKIP_LOG;
 use serde::Deserialize;
 
 use crate::config::PostgresConfig;

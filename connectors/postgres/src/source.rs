@@ -17,7 +17,7 @@ use bytes::{Buf, Bytes};
 use pipeline_api::{
     CopyProgress, Error, Event, HeldBack, Identities, Output, Result, Source, SourceState, Step, TableId, TableSchema,
 };
-use pipeline_snapshot::{LogHead, Purpose};
+use pipeline_cdc::{LogHead, Purpose};
 use tokio::sync::Notify;
 
 use crate::capture::Capture;

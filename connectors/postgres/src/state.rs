@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pipeline_api::{TableId, TypedState};
-use pipeline_snapshot::Progress;
+use pipeline_cdc::Progress;
 use serde::{Deserialize, Serialize};
 
 use crate::lsn::Lsn;

@@ -18,7 +18,7 @@ use arrow_select::interleave::interleave;
 use pipeline_api::{
     Change, ChangeBatch, Changes, Column, ColumnBuilder, ColumnType, Error, Op, Result, TableSchema, text,
 };
-use pipeline_snapshot::Key;
+use pipeline_cdc::Key;
 
 use crate::lookahead::{Lookahead, Outlook};
 use crate::lsn::Lsn;

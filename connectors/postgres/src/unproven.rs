@@ -11,7 +11,7 @@ use arrow_array::Array;
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
 use pipeline_api::{Change, ChangeBatch, Event, Op, Output, Result, now_micros};
-use pipeline_snapshot::{Key, Purpose};
+use pipeline_cdc::{Key, Purpose};
 use serde::{Deserialize, Serialize};
 
 use crate::capture::Capture;
@@ -67,7 +67,7 @@ impl Capture {
             {
                 let reason = "many large values that the log left out could not be matched with their changes. \
                               REPLICA IDENTITY FULL avoids this";
-                self.snapshot.mend(schema, Purpose::Repair, reason)?;
+                self.snapshot.recopy(schema, Purpose::Repair, reason)?;
             } else if !unproven.rows.is_empty() || unproven.overflow.is_some() {
                 self.unproven.insert(oid, unproven);
             }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pipeline_api::{Error, HeldBack, Problem, Result, TableId, lock};
-use pipeline_snapshot::SKIP_LOG;
+use pipeline_cdc::SKIP_LOG;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 

@@ -207,7 +207,7 @@ impl Snapshot {
     }
 
     /// Acts on a change to old rows that the log does not show, as far as the settings allow, and says so.
-    pub fn mend(&mut self, schema: Arc<TableSchema>, purpose: Purpose, reason: &str) -> Result<()> {
+    pub fn recopy(&mut self, schema: Arc<TableSchema>, purpose: Purpose, reason: &str) -> Result<()> {
         let id = &schema.id;
         if purpose == Purpose::Backfill && !self.settings.backfills {
             return Ok(());
