@@ -1,12 +1,7 @@
-use async_trait::async_trait;
-use pipeline_api::{
-    Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, ShardAssignment, Source,
-    SourceConfig, SourceContext, SourceState, TableId,
-};
+use pipeline_api::{Login, Options, Place, Problem, ShardAssignment, TableId};
 use pipeline_cdc::CaptureOptions;
 
 use crate::gtid::GtidSet;
-use crate::open::State;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Startup {
@@ -85,6 +80,16 @@ impl MysqlConfig {
         config
     }
 
+    /// Returns the settings of one shard, which has its own tables and its own server id.
+    pub(crate) fn of_shard(&self, assignment: &ShardAssignment) -> Self {
+        let mut config = self.clone();
+        // The ids past the range may be those of real replicas.
+        let own_id = (self.server_id..=self.last_server_id).nth(assignment.shard.index as usize);
+        config.server_id = own_id.unwrap_or_else(random_id);
+        config.capture.split = Some(assignment.clone());
+        config
+    }
+
     /// The working tables of gh-ost and pt-online-schema-change are captured only if the file names them outright.
     pub(crate) fn selects(&self, id: &TableId) -> bool {
         let is_system = matches!(id.namespace(), [database] if ["mysql", "sys", "information_schema", "performance_schema"].contains(&&**database));
@@ -133,94 +138,5 @@ fn read_startup(options: &mut Options) -> Startup {
             Startup::File(file.unwrap_or_default(), offset.unwrap_or(4))
         }
         _ => Startup::Initial,
-    }
-}
-
-#[async_trait]
-impl SourceConfig for MysqlConfig {
-    async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {
-        let mut inspection = Inspection::default();
-        let outcome = crate::inspect::inspect(self, saved, &mut inspection).await;
-        inspection.conclude(outcome, self.place)
-    }
-
-    async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
-        Ok(Box::new(crate::open::open(self, context).await?))
-    }
-
-    fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {
-        let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
-        state.details.abandon_log();
-        state.store()
-    }
-
-    fn declared(&self) -> Declared<'_> {
-        self.capture.declared(2)
-    }
-
-    fn identity(&self) -> String {
-        "a MySQL server".to_owned()
-    }
-
-    fn locate(&self, _: &TableId, change: &Change) -> String {
-        crate::position::describe(change.position)
-    }
-
-    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
-        crate::sample::sample(self, tables, rows, output).await
-    }
-
-    async fn scan(
-        &self,
-        tables: &[TableId],
-        visit: pipeline_api::Visitor<'_, pipeline_api::ChangeBatch>,
-    ) -> Result<()> {
-        crate::sample::scan(self, tables, visit).await
-    }
-
-    async fn head(&self) -> Result<u64> {
-        let mut session = crate::connect::Session::connect(&self.login).await?;
-        let head = session.head().await?;
-        session.close().await;
-        Ok(head.ordinal())
-    }
-
-    async fn log_status(&self, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
-        crate::inspect::log_status(self, position).await
-    }
-
-    fn split(&mut self, split: &ShardAssignment) {
-        // The ids past the range may be those of real replicas.
-        let own = (self.server_id..=self.last_server_id).nth(split.shard.index as usize);
-        self.server_id = own.unwrap_or_else(random_id);
-        self.capture.split = Some(split.clone());
-    }
-
-    async fn inherit(&self, formers: &[SourceState], _: bool) -> Result<SourceState> {
-        crate::open::inherit(self, formers)
-    }
-
-    fn is_bounded(&self) -> bool {
-        matches!(self.startup, Startup::Snapshot)
-    }
-
-    fn starts_whole(&self) -> bool {
-        self.startup.copies()
-    }
-
-    fn product(&self) -> &'static str {
-        "mysql"
-    }
-
-    fn metadata(&self) -> &[String] {
-        &self.capture.metadata
-    }
-
-    fn database(&self, table: &TableId) -> Option<String> {
-        table.namespace().last().cloned()
-    }
-
-    fn left_behind(&self) -> Option<String> {
-        None
     }
 }

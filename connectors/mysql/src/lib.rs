@@ -10,6 +10,7 @@ mod cell;
 mod charset;
 mod config;
 mod connect;
+mod connector;
 mod ddl;
 mod events;
 mod evolve;

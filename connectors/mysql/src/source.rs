@@ -14,8 +14,8 @@ use ahash::AHashMap;
 use async_trait::async_trait;
 use mysql_async::binlog::events::Event;
 use pipeline_api::{
-    CopyProgress, Error, HeldBack, Identities, Output, Result, Source, SourceState, Step, TableId, TableSchema,
-    now_micros,
+    CopyProgress, Error, HeldBack, Identities, Output, Resnapshot, Result, Source, SourceState, Step, TableId,
+    TableSchema, now_micros,
 };
 use pipeline_cdc::{LogHead, Purpose, SKIP_LOG};
 
@@ -461,21 +461,8 @@ impl Source for MysqlSource {
         self.capture.snapshot.confirm()
     }
 
-    fn copy_again(&mut self, id: &TableId) -> Result<()> {
-        if self.binlog.is_none() {
-            return Err(Error::fatal(
-                "the snapshot has finished; `pipeline resnapshot FILE --skip-log` takes it again",
-            ));
-        }
-        self.capture.snapshot.copy_again(self.capture.schema(id)?, Purpose::Repair)
-    }
-
-    fn copy_anew(&mut self, id: &TableId, is_known: bool) -> Result<()> {
-        self.capture.snapshot.begin(self.capture.schema(id)?, is_known)
-    }
-
-    fn cancel_copy(&mut self, id: &TableId) {
-        self.capture.snapshot.forget(id);
+    fn as_resnapshot(&mut self) -> Option<&mut dyn Resnapshot> {
+        Some(self)
     }
 
     fn identities(&self) -> Identities {
@@ -496,5 +483,24 @@ impl Source for MysqlSource {
     async fn close(self: Box<Self>) -> Result<()> {
         self.capture.reads.close_idle_sessions().await;
         Ok(())
+    }
+}
+
+impl Resnapshot for MysqlSource {
+    fn copy_again(&mut self, id: &TableId) -> Result<()> {
+        if self.binlog.is_none() {
+            return Err(Error::fatal(
+                "the snapshot has finished; `pipeline resnapshot FILE --skip-log` takes it again",
+            ));
+        }
+        self.capture.snapshot.copy_again(self.capture.schema(id)?, Purpose::Repair)
+    }
+
+    fn copy_anew(&mut self, id: &TableId, is_known: bool) -> Result<()> {
+        self.capture.snapshot.begin(self.capture.schema(id)?, is_known)
+    }
+
+    fn cancel_copy(&mut self, id: &TableId) {
+        self.capture.snapshot.forget(id);
     }
 }

@@ -1,0 +1,113 @@
+//! Implements the source contract for [`MysqlConfig`], by handing each call to the module that does the work.
+
+use async_trait::async_trait;
+use pipeline_api::{
+    Change, ChangeBatch, ChangeMode, Declared, Inspection, LogStatus, Output, Rereading, Result, ShardAssignment,
+    Source, SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSharding, SourceState, TableId,
+    TableProperties, Visitor,
+};
+
+use crate::config::{MysqlConfig, Startup};
+use crate::connect::Session;
+use crate::open::State;
+use crate::{inspect, open, position, sample};
+
+#[async_trait]
+impl SourceConfig for MysqlConfig {
+    fn properties(&self) -> SourceProperties {
+        SourceProperties {
+            product: "mysql",
+            rereading: Rereading::Snapshots { is_automatic: self.startup.copies() },
+            is_bounded: matches!(self.startup, Startup::Snapshot),
+        }
+    }
+
+    fn identity(&self) -> String {
+        "a MySQL server".to_owned()
+    }
+
+    fn declared(&self) -> Declared<'_> {
+        // A table's id has two parts: its database and its name.
+        self.capture.declared(2)
+    }
+
+    fn table_properties(&self, table: &TableId) -> TableProperties {
+        TableProperties {
+            database: table.namespace().last().cloned(),
+            metadata: self.capture.metadata.clone(),
+            ..TableProperties::of(ChangeMode::Changes)
+        }
+    }
+
+    fn locate(&self, _: &TableId, change: &Change) -> String {
+        position::describe(change.position)
+    }
+
+    async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {
+        let mut inspection = Inspection::default();
+        let outcome = inspect::inspect(self, saved, &mut inspection).await;
+        inspection.conclude(outcome, self.place)
+    }
+
+    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
+        sample::sample(self, tables, rows, output).await
+    }
+
+    async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
+        Ok(Box::new(open::open(self, context).await?))
+    }
+
+    fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {
+        let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
+        state.details.abandon_log();
+        state.store()
+    }
+
+    fn as_scannable(&self) -> Option<&dyn SourceScan> {
+        Some(self)
+    }
+
+    fn as_lag(&self) -> Option<&dyn SourceLag> {
+        Some(self)
+    }
+
+    fn as_shardable(&self) -> Option<&dyn SourceSharding> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl SourceScan for MysqlConfig {
+    async fn scan(&self, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
+        sample::scan(self, tables, visit).await
+    }
+
+    async fn head(&self) -> Result<u64> {
+        let mut session = Session::connect(&self.login).await?;
+        let head = session.head().await?;
+        session.close().await;
+        Ok(head.ordinal())
+    }
+}
+
+#[async_trait]
+impl SourceLag for MysqlConfig {
+    async fn log_status(&self, position: &serde_json::Value) -> Result<LogStatus> {
+        inspect::log_status(self, position).await
+    }
+}
+
+#[async_trait]
+impl SourceSharding for MysqlConfig {
+    fn for_shard(&self, assignment: &ShardAssignment) -> Box<dyn SourceConfig> {
+        Box::new(self.of_shard(assignment))
+    }
+
+    async fn check_inherit(&self, former_shards: &[SourceState]) -> Result<()> {
+        open::inherit(self, former_shards).map(drop)
+    }
+
+    async fn inherit(&self, former_shards: &[SourceState]) -> Result<SourceState> {
+        open::inherit(self, former_shards)
+    }
+}
