@@ -7,10 +7,13 @@ use pipeline_api::{
     TableProperties, Visitor,
 };
 
-use crate::config::{MysqlConfig, Startup};
-use crate::connect::Session;
-use crate::open::State;
-use crate::{inspect, open, position, sample};
+use crate::client::session::Session;
+use crate::inspect;
+use crate::position::offset as position;
+use crate::settings::{MysqlConfig, Startup};
+use crate::snapshot::sample;
+use crate::source::open;
+use crate::source::open::State;
 
 #[async_trait]
 impl SourceConfig for MysqlConfig {

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use mysql_async::prelude::Queryable;
 use pipeline_api::{FoundTable, Inspection, Problem, Result, SourceState, TableId, Warning};
 
-use crate::binlog::gap;
-use crate::catalog::{self, Found};
-use crate::config::MysqlConfig;
-use crate::connect::{self, Session, identifier, table_name};
-use crate::open::State;
-use crate::tokens::{Cursor, tokenize};
-use crate::visibility;
+use crate::binlog::stream::gap;
+use crate::catalog::discover::{self as catalog, Found};
+use crate::client::session::{self as connect, Session, identifier, table_name};
+use crate::ddl::tokens::{Cursor, tokenize};
+use crate::settings::MysqlConfig;
+use crate::snapshot::visibility;
+use crate::source::open::State;
 
 /// A variable that the server lacks is empty.
 pub struct Variables(HashMap<String, String>);
@@ -79,7 +79,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
     inspection.elsewhere = ids.iter().filter(|id| config.selects(id) && !config.captures(id)).cloned().collect();
     if !problems.iter().any(Problem::is_error) {
         problems.extend(filtered_databases(&mut session, &tables).await?);
-        problems.extend(crate::replica::find_unlogged_replication(&mut session).await?);
+        problems.extend(crate::binlog::replica::find_unlogged_replication(&mut session).await?);
         if let Some(state) = state.as_ref().filter(|state| !state.details.abandoned) {
             problems.extend(find_gap(&mut session, &variables, state).await?);
         }
@@ -104,7 +104,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
                         .fix(format!("GRANT SELECT ON {} TO {account};", table_name(id))),
                 );
             }
-            Err(error) if connect::code(&error) == Some(crate::locks::WAIT_TIMED_OUT) => {}
+            Err(error) if connect::code(&error) == Some(crate::snapshot::locks::WAIT_TIMED_OUT) => {}
             Err(error) if !connect::is_altered(&error) => return Err(connect::failed(&session.login, error)),
             Err(_) => {}
             Ok(()) => cascading = cascades(&mut session, id).await?,
@@ -164,7 +164,7 @@ async fn grant_problems(
             );
         }
     }
-    let is_by_offset = !variables.has_gtids() || matches!(config.startup, crate::config::Startup::File(..));
+    let is_by_offset = !variables.has_gtids() || matches!(config.startup, crate::settings::Startup::File(..));
     if config.startup.copies()
         && is_by_offset
         && !session.is_mariadb
@@ -288,7 +288,7 @@ pub async fn log_status(config: &MysqlConfig, position: &serde_json::Value) -> R
     let total = |sizes: &[(&String, u64)]| sizes.iter().map(|(_, size)| size).sum::<u64>();
     let mut status =
         pipeline_api::LogStatus { retained: [("binlog".to_owned(), total(&sizes))].into(), ..Default::default() };
-    if let Some(position) = serde_json::from_value::<Option<crate::position::Position>>(position.clone())?
+    if let Some(position) = serde_json::from_value::<Option<crate::position::offset::Position>>(position.clone())?
         .filter(|position| !position.file.is_empty())
     {
         status.lag_bytes = sizes

@@ -1,0 +1,2 @@
+pub mod gtid;
+pub mod offset;

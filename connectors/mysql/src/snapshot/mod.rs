@@ -1,0 +1,5 @@
+pub mod literal;
+pub mod locks;
+pub mod reads;
+pub mod sample;
+pub mod visibility;

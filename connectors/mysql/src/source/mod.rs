@@ -1,0 +1,6 @@
+pub mod capture;
+pub mod evolve;
+pub mod history;
+pub mod open;
+pub mod reader;
+pub mod statements;

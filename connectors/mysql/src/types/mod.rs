@@ -1,0 +1,5 @@
+pub mod bytes;
+pub mod cell;
+pub mod charset;
+pub mod json;
+pub mod logical;
