@@ -13,7 +13,7 @@ use crate::position::offset as position;
 use crate::settings::{MysqlConfig, Startup};
 use crate::snapshot::sample;
 use crate::source::open;
-use crate::source::open::State;
+use crate::source::state::State;
 
 #[async_trait]
 impl SourceConfig for MysqlConfig {

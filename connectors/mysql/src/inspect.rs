@@ -11,7 +11,7 @@ use crate::client::session::{self as connect, Session, identifier, table_name};
 use crate::ddl::tokens::{Cursor, tokenize};
 use crate::settings::MysqlConfig;
 use crate::snapshot::visibility;
-use crate::source::open::State;
+use crate::source::state::State;
 
 /// A variable that the server lacks is empty.
 pub struct Variables(HashMap<String, String>);

@@ -6,10 +6,11 @@ use pipeline_api::{Change, ChangeBatch, Changes, ColumnBuilder, Error, Op, Resul
 
 use crate::binlog::events::Rows;
 use crate::binlog::table_map::{Layout, Storage};
-use crate::catalog::table::{Declared, Table};
+use crate::catalog::table::Table;
 use crate::types::bytes::Reader;
 use crate::types::cell;
 use crate::types::charset::Charset;
+use crate::types::declared::Declared;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Stamp {
@@ -180,7 +181,7 @@ impl Collector {
 
 impl Field {
     #[inline]
-    fn push(&self, column: &mut ColumnBuilder, bytes: Option<&[u8]>) -> cell::Outcome {
+    fn push(&self, column: &mut ColumnBuilder, bytes: Option<&[u8]>) -> crate::types::outcome::Outcome {
         match bytes {
             Some(bytes) => {
                 column.push(|out| cell::push_logged(out, &self.storage, &self.charset, self.declared, bytes))

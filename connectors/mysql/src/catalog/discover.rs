@@ -6,9 +6,10 @@ use std::sync::Arc;
 use pipeline_api::{Column, ColumnType, Result, TableId, TableSchema};
 
 use crate::binlog::table_map::{decimal_type, integer_type};
-use crate::catalog::table::{Attribute, Declared, Table};
+use crate::catalog::table::{Attribute, Table};
 use crate::client::session::{Session, string};
 use crate::settings::MysqlConfig;
+use crate::types::declared::Declared;
 
 #[derive(Debug, Clone)]
 pub struct Found {

@@ -7,31 +7,7 @@ use pipeline_cdc::Purpose;
 use serde::{Deserialize, Serialize};
 
 use crate::ddl::parser::Alteration;
-
-/// A type that the binlog does not tell from a plainer one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Declared {
-    /// TINYINT(1).
-    Boolean,
-    /// These are MariaDB's, and logged as BINARY.
-    Uuid,
-    Inet4,
-    Inet6,
-}
-
-impl Declared {
-    /// From a type as SQL spells it, in lower case.
-    pub fn of(sql_type: &str) -> Option<Self> {
-        match sql_type {
-            "tinyint(1)" | "bool" | "boolean" => Some(Self::Boolean),
-            "uuid" => Some(Self::Uuid),
-            "inet4" => Some(Self::Inet4),
-            "inet6" => Some(Self::Inet6),
-            _ => None,
-        }
-    }
-}
+use crate::types::declared::Declared;
 
 /// A captured table as of the log's position. Checkpoints store it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

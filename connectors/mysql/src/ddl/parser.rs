@@ -4,8 +4,8 @@
 use pipeline_api::TableId;
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::table::Declared;
 use crate::ddl::tokens::{Cursor, Token, tokenize};
+use crate::types::declared::Declared;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -26,6 +26,13 @@ pub struct Partial {
     pub rows: Vec<(TableId, u64)>,
 }
 
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct BinlogFile {
+    pub name: String,
+    /// In seconds since 1970.
+    pub created: u32,
+}
+
 /// What the server says of its binlog's end.
 pub struct Head {
     pub file: String,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use pipeline_api::{Login, Result, TableId};
 
 use crate::client::session::{self as connect, Session, table_name};
-use crate::snapshot::reads::Reads;
+use crate::snapshot::pool::SessionPool;
 
 pub const WAIT_TIMED_OUT: u16 = 1205;
 /// MySQL's and MariaDB's codes for a statement that has run out of time.
@@ -16,10 +16,10 @@ const STATEMENT_TIMED_OUT: [u16; 2] = [3024, 1969];
 const PROBE_INTERVAL: Duration = Duration::from_millis(300);
 
 /// Returns, with a session of its own, once statements on the table have to wait.
-pub async fn await_contention(reads: &Reads, id: &TableId) -> Result<Session> {
+pub async fn await_contention(pool: &SessionPool, id: &TableId) -> Result<Session> {
     // Most reads have ended by then, and need no second session.
     tokio::time::sleep(PROBE_INTERVAL).await;
-    let mut session = reads.session().await?;
+    let mut session = pool.session().await?;
     let probe = if session.is_mariadb {
         format!("SET STATEMENT max_statement_time = 0.4 FOR SELECT 1 FROM {} LIMIT 0", table_name(id))
     } else {

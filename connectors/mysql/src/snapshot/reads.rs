@@ -12,14 +12,16 @@ use pipeline_cdc::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio::sync::watch;
 
 use crate::catalog::discover as catalog;
-use crate::catalog::table::{Declared, Table};
+use crate::catalog::table::Table;
 use crate::client::session::{self as connect, Session, identifier, table_name};
 use crate::position::gtid::GtidSet;
 use crate::settings::MysqlConfig;
 use crate::snapshot::literal;
 use crate::snapshot::locks;
+use crate::snapshot::pool::SessionPool;
 use crate::snapshot::visibility;
 use crate::types::cell;
+use crate::types::declared::Declared;
 
 const BATCH_BYTES: usize = 1 << 20;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -39,8 +41,7 @@ pub struct Followed {
 pub struct Reads {
     follows_log: bool,
     config: MysqlConfig,
-    server: String,
-    idle: Mutex<Vec<Session>>,
+    pub pool: SessionPool,
     tables: Mutex<HashMap<TableId, Arc<Table>>>,
     pub followed: watch::Sender<Followed>,
     /// Limits the size of a row. Only a run has one.
@@ -53,9 +54,8 @@ impl Reads {
     pub fn new(config: MysqlConfig, server: String, gtids: Option<GtidSet>, budget: Option<MemoryBudget>) -> Self {
         let followed = watch::Sender::new(Followed { gtids, ..Followed::default() });
         Self {
+            pool: SessionPool { login: config.login.clone(), server, idle: Mutex::default() },
             config,
-            server,
-            idle: Mutex::default(),
             tables: Mutex::default(),
             followed,
             follows_log: true,
@@ -83,23 +83,6 @@ impl Reads {
             }
             false
         });
-    }
-
-    pub async fn session(&self) -> Result<Session> {
-        let pooled = lock(&self.idle).pop();
-        match pooled {
-            Some(session) => Ok(session),
-            None => Session::connect_to(&self.config.login, &self.server).await,
-        }
-    }
-
-    pub fn release(&self, session: Session) {
-        lock(&self.idle).push(session);
-    }
-
-    pub async fn close_idle_sessions(&self) {
-        let idle = std::mem::take(&mut *lock(&self.idle));
-        futures::future::join_all(idle.into_iter().map(Session::close)).await;
     }
 
     /// Waits until every commit that the source has taken from the log is visible.
@@ -164,17 +147,18 @@ impl Reads {
     ) -> Result<Option<bool>> {
         let id = &table.schema.id;
         let reader = session.conn.id();
-        let mut guard = locks::ReadGuard { login: &self.config.login, server: &self.server, connection: Some(reader) };
+        let mut guard =
+            locks::ReadGuard { login: &self.config.login, server: &self.pool.server, connection: Some(reader) };
         tokio::select! {
             outcome = self.select_unguarded(session, table, clauses, sink) => {
                 guard.connection.take_if(|_| matches!(outcome, Ok(Some(true))));
                 outcome
             }
-            other = locks::await_contention(self, id) => {
+            other = locks::await_contention(&self.pool, id) => {
                 let mut other = other?;
                 locks::kill(&mut other, reader).await;
                 guard.connection = None;
-                self.release(other);
+                self.pool.release(other);
                 let mut warned = lock(&self.warned);
                 if warned.is_none_or(|warned| warned.elapsed() >= WARNING_INTERVAL) {
                     *warned = Some(Instant::now());
@@ -269,9 +253,9 @@ impl Reads {
     }
 
     async fn is_altered(&self, table: &Table) -> Result<bool> {
-        let mut session = self.session().await?;
+        let mut session = self.pool.session().await?;
         let found = catalog::discover(&mut session, &self.config).await?.1;
-        self.release(session);
+        self.pool.release(session);
         let types = |table: &Table| {
             table.schema.columns.iter().map(|column| (column.name.clone(), column.ty.clone())).collect::<Vec<_>>()
         };
@@ -307,10 +291,10 @@ impl Database for Reads {
         let attributes = schema.key.iter().map(|&index| table.attributes[index].clone()).collect();
         let keys = Table { schema: Arc::new(key), attributes, ..(*table).clone() };
         let clauses = format!("{} /* order */ LIMIT 1 OFFSET {}", literal::within(&table, range, "<"), rows - 1);
-        let mut session = self.session().await?;
+        let mut session = self.pool.session().await?;
         let mut last = LastKey(&keys.schema, None);
         if self.select(&mut session, &keys, &clauses, &mut last).await?.is_some() {
-            self.release(session);
+            self.pool.release(session);
         }
         Ok(last.1)
     }
@@ -324,7 +308,7 @@ impl Database for Reads {
         rows: &mut dyn RowSink,
     ) -> Result<Option<ReadEnd>> {
         if let Some(table) = self.table(schema) {
-            let mut session = self.session().await?;
+            let mut session = self.pool.session().await?;
             let position = if !self.follows_log {
                 self.open_view(&mut session).await?
             } else if schema.key.is_empty() {
@@ -338,11 +322,11 @@ impl Database for Reads {
                 if is_complete {
                     session.execute("COMMIT").await?;
                 } else {
-                    session = self.session().await?;
+                    session = self.pool.session().await?;
                 }
                 // The statement took its lock after the view had opened, so an ALTER may lie between the two.
                 let end = session.head().await?.ordinal();
-                self.release(session);
+                self.pool.release(session);
                 return Ok(Some(ReadEnd { position: end, view: position.to_string() }));
             }
         }
@@ -360,13 +344,13 @@ impl Database for Reads {
             let key = literal::literals(&table, key);
             boundaries.iter().map(|boundary| literal::compare(&key, ">", boundary)).collect::<Vec<_>>().join(" + ")
         };
-        let mut session = self.session().await?;
+        let mut session = self.pool.session().await?;
         let mut places = Vec::new();
         for part in keys.chunks(200) {
             let query = format!("SELECT {}", part.iter().map(place).collect::<Vec<_>>().join(", "));
             places.extend(session.texts(&query).await?.concat().iter().filter_map(|place| place.parse::<usize>().ok()));
         }
-        self.release(session);
+        self.pool.release(session);
         Ok(places)
     }
 

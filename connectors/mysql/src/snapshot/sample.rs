@@ -40,11 +40,11 @@ pub async fn scan(config: &MysqlConfig, tables: &[TableId], visit: Visitor<'_, C
     let mut session = Session::connect(&config.login).await?;
     let found = catalog::discover(&mut session, config).await?.1;
     let reads = Reads::alone(config.clone(), session.server.clone());
-    reads.release(session);
+    reads.pool.release(session);
     for table in found.iter().filter(|found| tables.contains(found.id())).map(|found| &found.table) {
         reads.register(table.clone().into());
         pipeline_cdc::scan(&reads, &table.schema, config.capture.range_rows, visit).await?;
     }
-    reads.close_idle_sessions().await;
+    reads.pool.close_idle_sessions().await;
     Ok(())
 }

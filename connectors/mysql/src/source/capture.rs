@@ -128,9 +128,9 @@ impl Capture {
 
     /// A table that is captured from its first row, before the log has given it columns.
     async fn newcomer(&mut self, id: &TableId) -> Result<Table> {
-        let mut session = self.reads.session().await?;
+        let mut session = self.reads.pool.session().await?;
         let found = catalog::discover(&mut session, &self.config).await?.1.into_iter().find(|found| found.id() == id);
-        self.reads.release(session);
+        self.reads.pool.release(session);
         let table = self.retired.remove(id).unwrap_or_else(|| Table::unknown(id));
         Ok(Table {
             declared: found.map(|found| found.table.declared).unwrap_or_default(),
@@ -146,7 +146,7 @@ impl Capture {
     }
 
     async fn charsets(&mut self, layout: &Layout) -> Result<Vec<Arc<Charset>>> {
-        let mut session = self.reads.session().await?;
+        let mut session = self.reads.pool.session().await?;
         let mut charsets = Vec::new();
         for column in &layout.columns {
             let collation = match column.storage {
@@ -157,7 +157,7 @@ impl Capture {
             };
             charsets.push(self.charsets.of_collation(&mut session, collation).await?);
         }
-        self.reads.release(session);
+        self.reads.pool.release(session);
         Ok(charsets)
     }
 
@@ -203,7 +203,7 @@ impl Capture {
     /// Reads the catalog before and after a mark, until both agree.
     pub async fn survey(&mut self) -> Result<Survey> {
         self.wants_survey = false;
-        let mut session = self.reads.session().await?;
+        let mut session = self.reads.pool.session().await?;
         // An ALTER is in the binlog before it is in the catalog, and holds its table until then. A longer wait is
         // for a later ALTER, and must not hold up the log.
 
@@ -231,7 +231,7 @@ impl Capture {
             }
             before = tables;
         };
-        self.reads.release(session);
+        self.reads.pool.release(session);
         self.estimates = survey.tables.iter().map(|found| (found.id().clone(), found.estimated_rows)).collect();
         self.held_back.clear();
         for found in std::mem::take(&mut survey.tables) {

@@ -4,20 +4,12 @@
 //! that were lost. But it starts a new binlog file. So the position's file is then missing, shorter, or of a later date.
 
 use pipeline_api::{Problem, Result};
-use serde::{Deserialize, Serialize};
 
 use crate::binlog::stream::{self as binlog, gap};
 use crate::client::session::Session;
 use crate::position::offset::ordinal;
 use crate::settings::MysqlConfig;
-use crate::source::open::State;
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct BinlogFile {
-    pub name: String,
-    /// In seconds since 1970.
-    pub created: u32,
-}
+use crate::source::state::State;
 
 /// Why this is not the binlog in which `state` was reached, if it is not. Another server's tells nothing of that.
 pub async fn find_restore(session: &mut Session, config: &MysqlConfig, state: &State) -> Result<Option<Problem>> {

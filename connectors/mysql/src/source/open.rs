@@ -1,53 +1,20 @@
 //! The source's part of a checkpoint, and how a run starts from it. Nothing is ever created on the server.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use pipeline_api::{ColumnType, Error, Result, SourceContext, SourceState, TableId};
-use pipeline_cdc::{Progress, Purpose, Settings, Snapshot, unsettled};
-use serde::{Deserialize, Serialize};
+use pipeline_api::{ColumnType, Error, Result, SourceContext, SourceState};
+use pipeline_cdc::{Purpose, Settings, Snapshot, unsettled};
 
 use crate::binlog::stream::Binlog;
-use crate::catalog::table::Table;
 use crate::client::session::{Session, string};
 use crate::inspect::{self, Variables};
 use crate::position::offset::Position;
 use crate::settings::{MysqlConfig, Startup};
 use crate::snapshot::reads::Reads;
 use crate::source::capture::Capture;
-use crate::source::history::{self, BinlogFile};
+use crate::source::history;
 use crate::source::reader::MysqlSource;
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Details {
-    /// Files and offsets mean nothing on any other.
-    pub server: String,
-    /// The position's file.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub file: Option<BinlogFile>,
-    /// A run with `scan.startup.mode: snapshot` has ended.
-    pub finished: bool,
-    /// The position counts for nothing, and every table is to be copied again.
-    pub abandoned: bool,
-    /// Transactions are skipped until one has this time or a later one.
-    pub skip_before: Option<i64>,
-    /// The XA transactions that are prepared, and known to hold no row of a captured table.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub harmless_xids: BTreeSet<String>,
-    pub tables: Vec<Table>,
-    /// Tables that were captured once. The sinks still hold their rows.
-    pub retired: Vec<Table>,
-    pub copies: Vec<(TableId, Progress)>,
-}
-
-impl Details {
-    pub fn abandon_log(&mut self) {
-        let retired = self.retired.drain(..).chain(self.tables.drain(..)).collect();
-        *self = Self { abandoned: true, retired, ..Self::default() };
-    }
-}
-
-pub type State = pipeline_api::TypedState<Position, Details>;
+use crate::source::state::{Details, State};
 
 pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<MysqlSource> {
     let mut session = Session::connect(&config.login).await?;
@@ -95,7 +62,7 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<My
         has_changed: false,
         wants_survey: false,
     };
-    capture.reads.release(session);
+    capture.reads.pool.release(session);
     restore_tables(&mut capture, &mut state, &server, has_moved)?;
     if state.details.finished {
         tracing::info!("the snapshot was finished by an earlier run; there is nothing to do");
@@ -219,17 +186,4 @@ fn restore_tables(capture: &mut Capture, state: &mut State, server: &str, has_mo
         (state.position.file, state.position.offset) = (String::new(), 0);
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_version_1_state_opens_whole() {
-        let (_, body) = include_str!("../../../../tests/fixtures/v1/mysql.checkpoint").split_once('\n').unwrap();
-        let saved =
-            serde_json::from_value(serde_json::from_str::<serde_json::Value>(body).unwrap()["source"].take()).unwrap();
-        assert_eq!(State::load(&saved).unwrap().unwrap().store().unwrap(), saved);
-    }
 }

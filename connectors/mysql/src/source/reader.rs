@@ -23,11 +23,11 @@ use crate::binlog::events::{self, Parsed, Rows, Start, Statement};
 use crate::binlog::rows::Stamp;
 use crate::binlog::stream::{Binlog, FORMAT_DESCRIPTION};
 use crate::binlog::table_map as layout;
+use crate::position::offset::BinlogFile;
 use crate::position::offset::{Partial, advance, ordinal};
 use crate::settings::Startup;
 use crate::source::capture::{Capture, Survey};
-use crate::source::history::BinlogFile;
-use crate::source::open::State;
+use crate::source::state::State;
 
 /// A step ends at the first commit after this much log, or after twice as much inside a transaction.
 const STEP_BYTES: usize = 512 << 10;
@@ -384,7 +384,7 @@ impl MysqlSource {
             self.capture.review(&survey)?;
             (self.is_reviewed, self.capture.wants_survey) = (true, false);
             if self.capture.snapshot.is_done() {
-                self.capture.reads.close_idle_sessions().await;
+                self.capture.reads.pool.close_idle_sessions().await;
             }
         }
         Ok(())
@@ -482,7 +482,7 @@ impl Source for MysqlSource {
     }
 
     async fn close(self: Box<Self>) -> Result<()> {
-        self.capture.reads.close_idle_sessions().await;
+        self.capture.reads.pool.close_idle_sessions().await;
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use base64::Engine;
 
 use crate::types::bytes::{Reader, little_endian};
-use crate::types::cell;
+use crate::types::decimal;
 
 /// The server allows 100.
 const DEEPEST: usize = 128;
@@ -85,7 +85,7 @@ impl Writer<'_> {
         let date = || format!("{:04}-{:02}-{:02}", (whole >> 22) / 13, (whole >> 22) % 13, whole >> 17 & 31);
         let clock = |hours| format!("{hours:02}:{:02}:{:02}.{micros:06}", whole >> 6 & 63, whole & 63);
         match (column_type, bytes) {
-            (246, [precision, scale, digits @ ..]) => cell::decimal_text(digits, *precision, *scale, self.out).ok(),
+            (246, [precision, scale, digits @ ..]) => decimal::decimal_text(digits, *precision, *scale, self.out).ok(),
             (10, _) => self.string(date().as_bytes()),
             (11, _) => self.string(format!("{}{}", if packed < 0 { "-" } else { "" }, clock(whole >> 12)).as_bytes()),
             (7 | 12, _) => self.string(format!("{} {}", date(), clock(whole >> 12 & 31)).as_bytes()),

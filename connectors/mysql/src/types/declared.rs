@@ -1,0 +1,26 @@
+use serde::{Deserialize, Serialize};
+
+/// A type that the binlog does not tell from a plainer one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Declared {
+    /// TINYINT(1).
+    Boolean,
+    /// These are MariaDB's, and logged as BINARY.
+    Uuid,
+    Inet4,
+    Inet6,
+}
+
+impl Declared {
+    /// From a type as SQL spells it, in lower case.
+    pub fn of(sql_type: &str) -> Option<Self> {
+        match sql_type {
+            "tinyint(1)" | "bool" | "boolean" => Some(Self::Boolean),
+            "uuid" => Some(Self::Uuid),
+            "inet4" => Some(Self::Inet4),
+            "inet6" => Some(Self::Inet6),
+            _ => None,
+        }
+    }
+}
