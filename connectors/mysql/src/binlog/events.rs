@@ -1,7 +1,7 @@
 //! The binlog's events, as far as this source needs them. A kind that is not known to be harmless is an error.
 
 use mysql_async::binlog::events::{Event, EventData};
-use pipeline_api::{Error, Result};
+use pipeline_api::{Code, Error, Result};
 use uuid::Uuid;
 
 use crate::position::gtid::Gtid;
@@ -85,7 +85,10 @@ pub fn parse(event: &Event) -> Result<Parsed<'_>> {
     };
     let parsed = parsed.or((header.flags_raw() & IGNORABLE != 0 && kind > 42).then_some(Parsed::Other));
     parsed.ok_or_else(|| {
-        Error::fatal(format!("the binlog holds an event of kind {kind} that is damaged or unknown, and may hold rows"))
+        Error::new(
+            Code::BadReply,
+            format!("the binlog holds an event of kind {kind} that is damaged or unknown, and may hold rows"),
+        )
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Change, ChangeBatch, Changes, ColumnBuilder, Error, Op, Result, RowsBuilder, text};
+use pipeline_api::{Change, ChangeBatch, Changes, Code, ColumnBuilder, Error, Op, Result, RowsBuilder, text};
 
 use crate::binlog::events::Rows;
 use crate::binlog::table_map::{Layout, Storage};
@@ -82,7 +82,7 @@ impl Collector {
     /// Adds the event's rows but for the first `skip`, and returns how many it has.
     pub fn push(&mut self, event: &Rows, skip: u64, stamp: Stamp) -> Result<u64> {
         let id = self.table.schema.id.clone();
-        let damaged = || Error::fatal(format!("a row event of {id} does not fit its table map"));
+        let damaged = || Error::new(Code::BadReply, format!("a row event of {id} does not fit its table map"));
         if event.columns != self.fields.len() || self.fields.is_empty() {
             return Err(damaged());
         }
@@ -153,11 +153,10 @@ impl Collector {
         for (field, bytes) in self.fields.iter().zip(image) {
             let Some(column) = field.column else { continue };
             if let Err(cause) = field.push(&mut self.rows.columns[column], *bytes) {
-                return Err(Error::fatal(format!(
-                    "{}, column {}: {cause}",
-                    self.describe(image),
-                    self.table.schema.columns[column].name
-                )));
+                return Err(Error::new(
+                    Code::BadValue,
+                    format!("{}, column {}: {cause}", self.describe(image), self.table.schema.columns[column].name),
+                ));
             }
         }
         Ok(self.rows.rows() as u32 - 1)

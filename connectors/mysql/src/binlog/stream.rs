@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt};
 use mysql_async::binlog::events::Event;
 use mysql_async::{BinlogStream, BinlogStreamRequest, Sid};
-use pipeline_api::{Error, Login, Problem, Result};
+use pipeline_api::{Code, Error, Login, Problem, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -66,9 +66,9 @@ impl Binlog {
             }
             Some(gtids) => {
                 let parts = gtids.parts().map(|part| part.parse::<Sid>()).collect::<Result<Vec<_>, _>>();
-                request
-                    .with_gtid()
-                    .with_gtid_set(parts.map_err(|cause| Error::fatal(format!("GTID set {gtids}: {cause}")))?)
+                request.with_gtid().with_gtid_set(
+                    parts.map_err(|cause| Error::new(Code::BadReply, format!("GTID set {gtids}: {cause}")))?,
+                )
             }
             // A request has only 32 bits for the offset. The source skips what it has had.
             None => request.with_filename(from.file.as_bytes()).with_pos(if from.offset > u32::MAX.into() {
@@ -100,7 +100,7 @@ impl Binlog {
 
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Vec<Event>> {
-        let unreadable = || Err(Error::fatal("the binlog holds an event that cannot be read"));
+        let unreadable = || Err(Error::new(Code::BadReply, "the binlog holds an event that cannot be read"));
         self.chunks.recv().await.unwrap_or_else(unreadable).map(|(events, _)| events)
     }
 
@@ -123,7 +123,9 @@ impl Receiver {
             Some(first) => first,
             None => {
                 tokio::time::sleep(LAZY_PAUSE).await;
-                let silent = |_| Error::transient(format!("{} has been silent for {LONGEST_SILENCE:?}", self.login));
+                let silent = |_| {
+                    Error::new(Code::Unreachable, format!("{} has been silent for {LONGEST_SILENCE:?}", self.login))
+                };
                 tokio::time::timeout(LONGEST_SILENCE, self.stream.next()).await.map_err(silent)?
             }
         };
@@ -143,7 +145,7 @@ impl Receiver {
 
     fn check(&mut self, item: Option<mysql_async::Result<Event>>) -> Result<Event> {
         let event = match item {
-            None => return Err(Error::transient(format!("{} ended the binlog stream", self.login))),
+            None => return Err(Error::new(Code::Unreachable, format!("{} ended the binlog stream", self.login))),
             Some(Err(mysql_async::Error::Server(reported)))
                 if reported.code == 1236 && !reported.message.contains("same server_") =>
             {
@@ -157,10 +159,10 @@ impl Receiver {
             && event.header().log_pos() != 0
             && u32::from_le_bytes(stored) != event.calc_checksum(algorithm)
         {
-            return Err(Error::fatal(format!(
-                "the binlog event that ends at offset {} is damaged",
-                event.header().log_pos()
-            )));
+            return Err(Error::new(
+                Code::BadReply,
+                format!("the binlog event that ends at offset {} is damaged", event.header().log_pos()),
+            ));
         }
         self.has_begun |= is_description;
         Ok(event)

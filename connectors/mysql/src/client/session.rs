@@ -8,7 +8,7 @@ use openssl::pkcs12::Pkcs12;
 use openssl::pkey::PKey;
 use openssl::stack::Stack;
 use openssl::x509::X509;
-use pipeline_api::{Error, Login, Result, SslMode, TableId};
+use pipeline_api::{Code, Error, Login, Result, SslMode, TableId};
 
 use crate::position::offset::Head;
 
@@ -59,16 +59,18 @@ pub fn failed(login: &Login, error: mysql_async::Error) -> Error {
     use mysql_async::Error::{Driver, Io, Server};
     match error {
         Server(reported) if MAY_PASS.contains(&reported.code) => {
-            Error::transient(format!("{login}: {}", reported.message))
+            Error::new(Code::Busy, format!("{login}: {}", reported.message))
         }
         Server(reported) if reported.code == 1045 => {
-            Error::fatal(format!("{login}: {}. Check `username` and `password`", reported.message))
+            Error::new(Code::LoginRefused, format!("{login}: {}. Check `username` and `password`", reported.message))
         }
-        Server(reported) => Error::fatal(format!("{login}: {}", reported.message)),
+        Server(reported) => Error::new(Code::ServerRefused, format!("{login}: {}", reported.message)),
         Driver(DriverError::NoClientSslFlagFromServer) => login.lacks_tls(),
         Io(cause) => login.lost(cause),
-        Driver(DriverError::ConnectionClosed) => Error::transient(format!("{login}: the connection was closed")),
-        other => Error::fatal(format!("{login}: {other:.200}")),
+        Driver(DriverError::ConnectionClosed) => {
+            Error::new(Code::Unreachable, format!("{login}: the connection was closed"))
+        }
+        other => Error::new(Code::BadReply, format!("{login}: {other:.200}")),
     }
 }
 
@@ -89,7 +91,7 @@ fn tls(login: &Login) -> Result<SslOpts> {
         certs.try_for_each(|cert| chain.push(cert)).ok()?;
         archive.cert(&own).pkey(&key).ca(chain).build2("").and_then(|archive| archive.to_der()).ok()
     };
-    let unfit = || Error::fatal("`ssl.cert` and `ssl.key` are not a PEM certificate and its unencrypted key");
+    let unfit = || Error::new(Code::Tls, "`ssl.cert` and `ssl.key` are not a PEM certificate and its unencrypted key");
     Ok(tls
         .with_client_identity(Some(ClientIdentity::new(archive(&read(cert)?, &read(key)?).ok_or_else(unfit)?.into()))))
 }
@@ -145,7 +147,7 @@ impl Session {
         if session.server == server {
             Ok(session)
         } else {
-            Err(Error::transient(format!("{login} has become another server")))
+            Err(Error::new(Code::Unreachable, format!("{login} has become another server")))
         }
     }
 
@@ -196,12 +198,13 @@ impl Session {
             .into_iter();
         let mut next = || status.next().unwrap_or_default();
         let file = next();
-        let offset = next().parse().map_err(|_| Error::fatal(format!("{} writes no binlog", self.login)))?;
+        let offset =
+            next().parse().map_err(|_| Error::new(Code::ServerSetting, format!("{} writes no binlog", self.login)))?;
         Ok(Head { file, offset, only_databases: next(), ignored_databases: next(), gtids: next() })
     }
 
     fn unexpected(&self) -> Error {
-        Error::fatal(format!("{} gave an unexpected answer", self.login))
+        Error::new(Code::BadReply, format!("{} gave an unexpected answer", self.login))
     }
 
     /// Without a goodbye, the server counts an aborted client.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use pipeline_api::Error;
+use pipeline_api::{Code, Error};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -86,7 +86,8 @@ impl FromStr for GtidSet {
     fn from_str(text: &str) -> Result<Self, Error> {
         let mut set = Self::default();
         for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
-            set.add_part(part).ok_or_else(|| Error::fatal(format!("`{part}` is not part of a GTID set")))?;
+            set.add_part(part)
+                .ok_or_else(|| Error::new(Code::BadReply, format!("`{part}` is not part of a GTID set")))?;
         }
         Ok(set)
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use mysql_async::Value;
 use mysql_async::prelude::Queryable;
-use pipeline_api::{Change, ChangeBatch, Error, MemoryBudget, Result, TableId, TableSchema, lock, text};
+use pipeline_api::{Change, ChangeBatch, Code, Error, MemoryBudget, Result, TableId, TableSchema, lock, text};
 use pipeline_cdc::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio::sync::watch;
 
@@ -247,7 +247,7 @@ impl Reads {
             (Err(error), _) if connect::code(&error) == Some(locks::WAIT_TIMED_OUT) => Ok(None),
             (Err(error), _) => Err(connect::failed(&session.login, error)),
             (Ok(_), Some(_)) if self.is_altered(table).await? => Ok(None),
-            (Ok(_), Some(message)) => Err(Error::fatal(message)),
+            (Ok(_), Some(message)) => Err(Error::new(Code::BadValue, message)),
             (Ok(complete), None) => complete.map(Some),
         }
     }
@@ -338,7 +338,7 @@ impl Database for Reads {
         let table = lock(&self.tables)
             .get(&schema.id)
             .cloned()
-            .ok_or_else(|| Error::fatal(format!("table {} is not captured", schema.id)))?;
+            .ok_or_else(|| Error::new(Code::NotFound, format!("table {} is not captured", schema.id)))?;
         let boundaries: Vec<_> = boundaries.iter().map(|boundary| literal::literals(&table, boundary)).collect();
         let place = |key| {
             let key = literal::literals(&table, key);
@@ -355,8 +355,10 @@ impl Database for Reads {
     }
 
     fn unseen(&self, read: &ReadEnd, changes: &[Change]) -> Result<Vec<bool>> {
-        let cut: u64 =
-            read.view.parse().map_err(|_| Error::fatal(format!("`{}` is not a position of the binlog", read.view)))?;
+        let cut: u64 = read
+            .view
+            .parse()
+            .map_err(|_| Error::new(Code::StateDamaged, format!("`{}` is not a position of the binlog", read.view)))?;
         Ok(changes.iter().map(|change| change.position > cut).collect())
     }
 }

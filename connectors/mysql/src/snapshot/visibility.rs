@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mysql_async::prelude::Queryable;
-use pipeline_api::{Error, Result};
+use pipeline_api::{Code, Error, Result};
 
 use crate::client::session::{self as connect, Session};
 use crate::position::gtid::GtidSet;
@@ -57,7 +57,8 @@ pub async fn await_commits(session: &mut Session, logged: Option<&GtidSet>) -> R
         }
         return Ok(Some(head));
     }
-    let logged =
-        logged.ok_or_else(|| Error::fatal("a snapshot needs GTIDs, or SELECT on performance_schema.metadata_locks"))?;
+    let logged = logged.ok_or_else(|| {
+        Error::new(Code::PermissionDenied, "a snapshot needs GTIDs, or SELECT on performance_schema.metadata_locks")
+    })?;
     session.execute(&format!("DO WAIT_FOR_EXECUTED_GTID_SET('{logged}')")).await.map(|()| None)
 }

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use pipeline_api::{Error, Event, HeldBack, Output, Problem, Result, TableId, TableSchema};
+use pipeline_api::{Code, Error, Event, HeldBack, Output, Problem, Result, TableId, TableSchema};
 use pipeline_cdc::{Purpose, Snapshot};
 
 use crate::binlog::replica;
@@ -91,7 +91,9 @@ impl Capture {
 
     /// Makes a table ready for rows of this table map. Returns `false` if that changed its schema.
     pub async fn map(&mut self, id: &TableId, body: &[u8], output: &mut dyn Output) -> Result<bool> {
-        let unreadable = |cause| Error::fatal(format!("table {id}: {cause}; then {}", pipeline_cdc::SKIP_LOG));
+        let unreadable = |cause| {
+            Error::new(Code::UnsupportedChange, format!("table {id}: {cause}; then {}", pipeline_cdc::SKIP_LOG))
+        };
         let layout = layout::parse(body, self.is_mariadb).map_err(unreadable)?;
         let known = self.tables.get(id).map(|collector| collector.table.clone());
         let old = match &known {
@@ -120,10 +122,13 @@ impl Capture {
         if *count < MOST_DISPUTES {
             return Ok(());
         }
-        Err(Error::fatal(format!(
-            "the binlog keeps showing other columns or another key for {id} than the catalog does\n  \
+        Err(Error::new(
+            Code::UnsupportedTable,
+            format!(
+                "the binlog keeps showing other columns or another key for {id} than the catalog does\n  \
              fix: grant SELECT on all of its columns and give it a visible primary key, or add it to `tables.exclude`"
-        )))
+            ),
+        ))
     }
 
     /// A table that is captured from its first row, before the log has given it columns.
@@ -189,7 +194,8 @@ impl Capture {
     }
 
     pub fn schema(&self, id: &TableId) -> Result<Arc<TableSchema>> {
-        let collector = self.tables.get(id).ok_or_else(|| Error::fatal(format!("table {id} is not captured")))?;
+        let collector =
+            self.tables.get(id).ok_or_else(|| Error::new(Code::NotFound, format!("table {id} is not captured")))?;
         Ok(collector.table.schema.clone())
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ColumnType, Error, Result, SourceContext, SourceState};
+use pipeline_api::{Code, ColumnType, Error, Result, SourceContext, SourceState};
 use pipeline_cdc::{Purpose, Settings, Snapshot, unsettled};
 
 use crate::binlog::stream::Binlog;
@@ -134,7 +134,9 @@ async fn first_position(session: &mut Session, variables: &Variables, startup: &
         Startup::After(gtids) if variables.has_gtids() => {
             return Ok(Position { gtids: Some(gtids.clone()), ..Position::default() });
         }
-        Startup::After(_) => return Err(Error::fatal("starting from a GTID set needs gtid_mode = ON")),
+        Startup::After(_) => {
+            return Err(Error::new(Code::ServerSetting, "starting from a GTID set needs gtid_mode = ON"));
+        }
     };
     let gtids = match gtids {
         _ if session.is_mariadb => {

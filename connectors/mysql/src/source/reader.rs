@@ -14,7 +14,7 @@ use ahash::AHashMap;
 use async_trait::async_trait;
 use mysql_async::binlog::events::Event;
 use pipeline_api::{
-    CopyProgress, Error, HeldBack, Identities, Output, Resnapshot, Result, Source, SourceState, Step, TableId,
+    Code, CopyProgress, Error, HeldBack, Identities, Output, Resnapshot, Result, Source, SourceState, Step, TableId,
     TableSchema, now_micros,
 };
 use pipeline_cdc::{LogHead, Purpose, SKIP_LOG};
@@ -255,8 +255,12 @@ impl MysqlSource {
     }
 
     async fn take_statement(&mut self, statement: &Statement<'_>, output: &mut dyn Output) -> Result<()> {
-        let outside =
-            || Error::fatal("a statement stands outside any transaction. Start at an offset between two of them");
+        let outside = || {
+            Error::new(
+                Code::InvalidFile,
+                "a statement stands outside any transaction. Start at an offset between two of them",
+            )
+        };
         let open = self.transaction.as_mut().ok_or_else(outside)?;
         let text = statement.text;
         if text == b"BEGIN" || text.starts_with(b"XA START") {
@@ -298,7 +302,8 @@ impl MysqlSource {
 
     fn take_map(&mut self, number: u64, body: &[u8]) -> Result<()> {
         if self.maps.get(&number).is_none_or(|map| map.body != body) {
-            let (id, layout) = layout::table_of(body).ok_or_else(|| Error::fatal("a table map is damaged"))?;
+            let (id, layout) =
+                layout::table_of(body).ok_or_else(|| Error::new(Code::BadReply, "a table map is damaged"))?;
             let table = self.capture.config.captures(&id).then_some((id, body.len() - layout.len()));
             self.maps.insert(number, Map { body: body.to_vec(), table });
         }
@@ -311,7 +316,8 @@ impl MysqlSource {
     /// The table that an event names and its layout, if the event's rows are to be emitted.
     fn wanted(&self, number: u64) -> Result<Option<(&TableId, &[u8])>> {
         let (open, map) = self.transaction.as_ref().zip(self.maps.get(&number)).ok_or_else(|| {
-            Error::fatal(
+            Error::new(
+                Code::InvalidFile,
                 "rows come without their transaction or their table map. Start at an offset between two transactions",
             )
         })?;
@@ -397,7 +403,7 @@ impl MysqlSource {
 }
 
 fn stop(cause: &str) -> Error {
-    Error::fatal(format!("{cause}; then {SKIP_LOG}"))
+    Error::new(Code::UnsupportedChange, format!("{cause}; then {SKIP_LOG}"))
 }
 
 #[async_trait]
@@ -490,7 +496,8 @@ impl Source for MysqlSource {
 impl Resnapshot for MysqlSource {
     fn copy_again(&mut self, id: &TableId) -> Result<()> {
         if self.binlog.is_none() {
-            return Err(Error::fatal(
+            return Err(Error::new(
+                Code::InvalidRequest,
                 "the snapshot has finished; `pipeline resnapshot FILE --skip-log` takes it again",
             ));
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pipeline_api::{Error, Event, Output, Result, TableId};
+use pipeline_api::{Code, Error, Event, Output, Result, TableId};
 use pipeline_cdc::{Purpose, SKIP_LOG};
 
 use crate::binlog::events::Statement;
@@ -90,7 +90,7 @@ impl Capture {
                 }
             }
             RowEffect::Write(id) if self.affected(&id, position).is_some() => {
-                return Err(Error::fatal(format!(
+                return Err(Error::new(Code::UnsupportedChange, format!(
                     "a change to {id} was logged as a statement, without its rows. Set binlog_format = ROW in every session; then {SKIP_LOG}"
                 )));
             }

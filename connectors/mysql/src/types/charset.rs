@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ahash::AHashMap;
-use pipeline_api::{Error, Result};
+use pipeline_api::{Code, Error, Result};
 
 use crate::client::session::Session;
 use crate::types::bytes::big_endian;
@@ -84,8 +84,9 @@ impl Charsets {
              USING (CHARACTER_SET_NAME) WHERE ID = {collation}"
         );
         let found = session.rows::<(String, u32)>(&query).await?.pop().filter(|(name, _)| is_supported(name));
-        let (name, longest) = found
-            .ok_or_else(|| Error::fatal(format!("the character set of collation {collation} is not supported")))?;
+        let (name, longest) = found.ok_or_else(|| {
+            Error::new(Code::UnsupportedTable, format!("the character set of collation {collation} is not supported"))
+        })?;
         let charset = match self.by_name.get(&name) {
             Some(charset) => charset.clone(),
             None => Arc::new(load(session, &name, longest).await?),
