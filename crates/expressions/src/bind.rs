@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use arrow_schema::SchemaRef;
 use datafusion_common::ScalarValue;
 use datafusion_expr::Operator;
-use pipeline_api::number::parse_scaled;
-use pipeline_api::{ColumnType, Warning, did_you_mean};
+use pipeline_core::ColumnType;
+use pipeline_core::number::parse_scaled;
+use pipeline_options::{Warning, did_you_mean};
 use sqlparser::ast::{
     AccessExpr, BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, Expr, Function,
     FunctionArg, FunctionArgExpr, FunctionArguments, Ident, Subscript, TrimWhereField, UnaryOperator, Value,
@@ -16,20 +17,24 @@ use crate::cast::cast;
 use crate::functions::{self, json, number, text};
 use crate::kernel::per_column;
 use crate::term::{Bound, Term};
-use crate::{Compiled, Mistake, Scope, Syntax, operators, parse_type};
+use crate::{Compiled, Scope, SqlError, Syntax, operators, parse_type};
 
 pub struct Binder<'a> {
     pub scope: &'a Scope,
     pub arrow: SchemaRef,
     pub is_volatile: bool,
     inputs: BTreeSet<usize>,
-    warnings: Vec<Mistake>,
+    warnings: Vec<SqlError>,
     /// Within a definition, names are those of the inputs.
     is_in_definition: bool,
 }
 
 impl<'a> Binder<'a> {
-    pub fn compile(scope: &'a Scope, syntax: &Syntax, finish: impl FnOnce(Term) -> Bound) -> Result<Compiled, Mistake> {
+    pub fn compile(
+        scope: &'a Scope,
+        syntax: &Syntax,
+        finish: impl FnOnce(Term) -> Bound,
+    ) -> Result<Compiled, SqlError> {
         let inputs = BTreeSet::new();
         let warnings = Vec::new();
         let mut binder =
@@ -55,7 +60,7 @@ impl<'a> Binder<'a> {
     /// Notes that Flink CDC gives the part that is being bound another meaning.
     pub fn warn(&mut self, id: Warning, message: &str, fix: &str) {
         if !self.is_in_definition {
-            self.warnings.push(Mistake::new(format!("{message}:"), fix).warning(id));
+            self.warnings.push(SqlError::new(format!("{message}:"), fix).warning(id));
         }
     }
 
@@ -64,7 +69,7 @@ impl<'a> Binder<'a> {
             let message = "letter case counts here, although the source ignores it in this column:";
             let fix =
                 "compare LOWER(column) with text in lower case, or acknowledge this if the values are spelt one way";
-            self.warnings.push(Mistake::new(message, fix).warning(Warning::Collation).about(expr));
+            self.warnings.push(SqlError::new(message, fix).warning(Warning::Collation).about(expr));
         }
     }
 
@@ -77,7 +82,7 @@ impl<'a> Binder<'a> {
         Ok(term)
     }
 
-    fn bind_all<'e>(&mut self, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<Vec<Term>, Mistake> {
+    fn bind_all<'e>(&mut self, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<Vec<Term>, SqlError> {
         exprs.into_iter().map(|expr| self.bind(expr)).collect()
     }
 
@@ -187,7 +192,7 @@ impl<'a> Binder<'a> {
             }
             (Some(first), Some(_)) => {
                 let fix = format!("write `{}.{}`", first.qualifier.as_deref().unwrap_or_default(), first.name);
-                Err(Mistake::new("both tables have a column", fix))
+                Err(SqlError::new("both tables have a column", fix))
             }
             (None, _) => {
                 let prefix = |qualifier: Option<&String>| qualifier.map(|name| format!("{name}.")).unwrap_or_default();
@@ -197,7 +202,7 @@ impl<'a> Binder<'a> {
                     Some('"') => "put a string in single quotes; double quotes are for names".to_owned(),
                     _ => did_you_mean(&written, scope.names.iter().map(spell).chain(scope.definitions.keys().cloned())),
                 };
-                Err(Mistake::new("unknown column", fix).about(written))
+                Err(SqlError::new("unknown column", fix).about(written))
             }
         }
     }
@@ -253,7 +258,7 @@ impl<'a> Binder<'a> {
         let pattern = self.bind(pattern)?;
         let escape = escape.map(|escape| escape.clone().into_string().and_then(|escape| escape.parse::<char>().ok()));
         let escape =
-            escape.map(|escape| escape.ok_or_else(|| Mistake::new("ESCAPE takes one character:", "write ESCAPE '!'")));
+            escape.map(|escape| escape.ok_or_else(|| SqlError::new("ESCAPE takes one character:", "write ESCAPE '!'")));
         let is_regex =
             |pattern: &str| !pattern.contains('%') || pattern.contains(['*', '^', '$', '[', '|', '\\', '+', '?']);
         if escape.is_none() && pattern.constant_text().is_some_and(is_regex) {
@@ -276,7 +281,7 @@ impl<'a> Binder<'a> {
         let Some(from) = term.ty.clone().filter(|_| matches!(kind, CastKind::TryCast | CastKind::SafeCast)) else {
             return convert(term);
         };
-        let column = pipeline_api::Column::new(0, "value", from, true);
+        let column = pipeline_core::Column::new(0, "value", from, true);
         let scope = Scope::new(zone, &[column]);
         let strict = Binder::compile(&scope, &Syntax::column("value"), |mut value| {
             value.is_variant = term.is_variant;
@@ -328,7 +333,7 @@ impl<'a> Binder<'a> {
         };
         // Each nests the term once more, which the depth of the syntax tree does not show.
         if chain.len() > 32 {
-            return Err(Mistake::new("there are over 32 subscripts in a row:", "use JSON_VALUE with a path"));
+            return Err(SqlError::new("there are over 32 subscripts in a row:", "use JSON_VALUE with a path"));
         }
         for access in chain {
             let AccessExpr::Subscript(Subscript::Index { index }) = access else { return Err(unknown_form()) };
@@ -366,8 +371,8 @@ impl<'a> Binder<'a> {
     }
 }
 
-fn unknown_form() -> Mistake {
-    Mistake::new("this form of SQL is not supported:", "docs/expressions.md lists the operators and functions")
+fn unknown_form() -> SqlError {
+    SqlError::new("this form of SQL is not supported:", "docs/expressions.md lists the operators and functions")
 }
 
 fn literal(value: &Value, sign: &str) -> Bound {
@@ -377,7 +382,7 @@ fn literal(value: &Value, sign: &str) -> Bound {
         Value::SingleQuotedString(text) => Ok(Term::text(text)),
         Value::Number(digits, _) => {
             let text = format!("{sign}{digits}");
-            let too_large = || Mistake::new("this number is too long:", "use up to 38 digits");
+            let too_large = || SqlError::new("this number is too long:", "use up to 38 digits");
             if let Ok(number) = text.parse() {
                 return Ok(Term::integer(number));
             }

@@ -6,19 +6,19 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::{Decimal128Type, Float32Type, Float64Type};
 use arrow_cast::CastOptions;
 use datafusion_physical_expr::expressions::CastExpr;
-use pipeline_api::ColumnType::{
+use pipeline_core::ColumnType::{
     self, Boolean, Bytes, Date, Decimal, Float32, Float64, Int64, Text, Time, Timestamp, TimestampTz,
 };
-use pipeline_api::calendar::{self, MICROS_PER_DAY};
-use pipeline_api::number::{has_precision, parse_scaled};
-use pipeline_api::special::DecimalValue;
-use pipeline_api::{Values, text};
+use pipeline_core::calendar::{self, MICROS_PER_DAY};
+use pipeline_core::number::{has_precision, parse_scaled};
+use pipeline_core::special::DecimalValue;
+use pipeline_core::{Values, text};
 
 use crate::functions::json;
 use crate::functions::time::{Moment, push_reading};
 use crate::kernel::{Cause, OVERFLOW, per_column, per_row};
 use crate::term::{Bound, Term};
-use crate::{Mistake, Zone};
+use crate::{SqlError, Zone};
 
 pub fn cast(term: Term, to: &ColumnType, zone: Zone) -> Bound {
     let term = if term.is_variant { json::scalar_text(term)? } else { term };
@@ -66,14 +66,14 @@ pub fn cast(term: Term, to: &ColumnType, zone: Zone) -> Bound {
     }
 }
 
-fn impossible(from: &ColumnType, to: &ColumnType) -> Mistake {
+fn impossible(from: &ColumnType, to: &ColumnType) -> SqlError {
     let is_epoch = from.is_number() && matches!(to, Timestamp | TimestampTz);
     let fix = if is_epoch {
         "use TO_TIMESTAMP_LTZ(number, 3) for milliseconds, or 0 for seconds"
     } else {
         "go by way of STRING"
     };
-    Mistake::new(format!("{from} cannot be cast to {to}:"), fix)
+    SqlError::new(format!("{from} cannot be cast to {to}:"), fix)
 }
 
 fn parse(text: &str, to: &ColumnType, zone: Zone, out: &mut Values) -> Result<(), Cause> {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use arrow_array::{Array, ArrayRef, RecordBatch, new_empty_array, new_null_array};
 use datafusion_physical_expr::PhysicalExpr;
 use datafusion_physical_expr::expressions::Column;
-use pipeline_api::{ColumnType, LogicalType, Result};
+use pipeline_core::{ColumnType, LogicalType, Result};
 
-use crate::Mistake;
+use crate::SqlError;
 use crate::kernel::{Cause, cause_of};
 
 #[derive(Debug, Clone)]
@@ -24,7 +24,7 @@ pub struct Compiled {
     pub comparison: Option<LogicalType>,
     /// See [`crate::Scope::compile_key`].
     pub drops_padding: bool,
-    pub warnings: Vec<Mistake>,
+    pub warnings: Vec<SqlError>,
 }
 
 pub struct Evaluated {

@@ -2,14 +2,14 @@
 //!
 //! Every operand is cast to the type that it has here, since Flink's own rules for types differ.
 
-use pipeline_api::ColumnType::{self, Date, Decimal, Text, Timestamp, TimestampTz};
+use pipeline_core::ColumnType::{self, Date, Decimal, Text, Timestamp, TimestampTz};
 use sqlparser::ast::{
     BinaryOperator, CastKind, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, UnaryOperator, Value,
 };
 
-use crate::{Mistake, Scope, Syntax, Zone};
+use crate::{Scope, SqlError, Syntax, Zone};
 
-type Written = Result<String, Mistake>;
+type Written = Result<String, SqlError>;
 
 pub fn name(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
@@ -32,8 +32,8 @@ pub fn cast(sql: &str, ty: &ColumnType) -> String {
     format!("CAST({sql} AS {})", type_name(ty))
 }
 
-fn refusal(expr: &Expr) -> Mistake {
-    Mistake::new(
+fn refusal(expr: &Expr) -> SqlError {
+    SqlError::new(
         "Flink SQL would not give the same value for the expression",
         "docs/scaling.md lists what is exported. Times with a zone need `pipeline.local-time-zone: UTC`",
     )
@@ -56,7 +56,7 @@ impl FlinkWriter<'_> {
         self.write_as(&syntax.0, ty)
     }
 
-    fn type_of(&self, expr: &Expr) -> Result<ColumnType, Mistake> {
+    fn type_of(&self, expr: &Expr) -> Result<ColumnType, SqlError> {
         self.scope.compile(&Syntax(expr.clone())).map(|compiled| compiled.ty).map_err(|_| refusal(expr))
     }
 
@@ -78,7 +78,7 @@ impl FlinkWriter<'_> {
     }
 
     /// In the type that holds them all. A string takes the type of a time beside it.
-    fn compared(&self, exprs: &[&Expr]) -> Result<Vec<String>, Mistake> {
+    fn compared(&self, exprs: &[&Expr]) -> Result<Vec<String>, SqlError> {
         let types =
             exprs.iter().filter(|expr| !is_null(expr)).map(|expr| self.type_of(expr)).collect::<Result<Vec<_>, _>>()?;
         let mut others = types.iter().filter(|ty| **ty != Text).cloned();
@@ -201,7 +201,7 @@ impl FlinkWriter<'_> {
     }
 
     /// `None` for a function that Flink lacks, or gives another meaning.
-    fn call(&self, call: &Function, ty: &ColumnType) -> Result<Option<String>, Mistake> {
+    fn call(&self, call: &Function, ty: &ColumnType) -> Result<Option<String>, SqlError> {
         let FunctionArguments::List(list) = &call.args else { return Ok(None) };
         let plain = |argument| {
             if let &FunctionArg::Unnamed(FunctionArgExpr::Expr(ref expr)) = argument { Some(expr) } else { None }

@@ -10,9 +10,9 @@ use arrow_array::{Array, ArrayRef};
 use arrow_schema::{ArrowError, DataType};
 use datafusion_common::DataFusionError;
 use datafusion_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
-use pipeline_api::{ColumnBuilder, ColumnType, Values};
+use pipeline_core::{ColumnBuilder, ColumnType, Values};
 
-use crate::Mistake;
+use crate::SqlError;
 use crate::term::{Bound, Term};
 
 /// Why a row failed. It is fixed text, since a value in it might be one that the pipeline is there to mask.
@@ -211,8 +211,8 @@ impl<T> Parsed<T> {
         argument: usize,
         parse: fn(&str) -> Result<T, Cause>,
         fix: &str,
-    ) -> Result<Self, Mistake> {
-        let parse_constant = |text| parse(text).map_err(|cause| Mistake::new(format!("{cause}:"), fix).about(text));
+    ) -> Result<Self, SqlError> {
+        let parse_constant = |text| parse(text).map_err(|cause| SqlError::new(format!("{cause}:"), fix).about(text));
         let constant = arguments[argument].constant_text().map(parse_constant).transpose()?;
         Ok(Self { argument, parse, constant, latest: Mutex::new(None) })
     }

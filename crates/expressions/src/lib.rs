@@ -7,10 +7,10 @@
 mod bind;
 mod cast;
 mod compiled;
+mod error;
 pub mod flink;
 mod functions;
 mod kernel;
-mod mistake;
 mod operators;
 mod parse;
 mod pattern;
@@ -22,7 +22,7 @@ mod tests;
 mod zone;
 
 pub use compiled::{Compiled, Evaluated, isolate};
-pub use mistake::Mistake;
+pub use error::SqlError;
 pub use parse::{Aggregate, Item, Syntax, parse_columns, parse_expression, parse_list, parse_projection, parse_type};
 pub use scope::{Clock, Scope};
 pub use sql::Sql;

@@ -6,21 +6,21 @@ use arrow_schema::{DataType, Schema};
 use datafusion_expr::Operator;
 use datafusion_physical_expr::PhysicalExpr;
 use datafusion_physical_expr::expressions::{BinaryExpr, CaseExpr, InListExpr, IsNullExpr, LikeExpr, NotExpr};
-use pipeline_api::ColumnType::{self, Boolean, Date, Decimal, Text, Time, Timestamp, TimestampTz};
-use pipeline_api::LogicalType;
+use pipeline_core::ColumnType::{self, Boolean, Date, Decimal, Text, Time, Timestamp, TimestampTz};
+use pipeline_core::LogicalType;
 
 use crate::cast::{cast, comparable, within_precision};
 use crate::functions::{json, text};
 use crate::kernel::per_row;
 use crate::term::{Bound, Term, unsupported};
-use crate::{Mistake, Zone};
+use crate::{SqlError, Zone};
 
 fn binary(left: &Term, operator: Operator, right: &Term) -> Arc<dyn PhysicalExpr> {
     Arc::new(BinaryExpr::new(left.expr.clone(), operator, right.expr.clone()).with_fail_on_overflow(true))
 }
 
 /// Casts all to the type that holds them all. A string constant takes the type of a date or a time beside it.
-fn unify(terms: Vec<Term>, zone: Zone) -> Result<(Vec<Term>, Option<ColumnType>), Mistake> {
+fn unify(terms: Vec<Term>, zone: Zone) -> Result<(Vec<Term>, Option<ColumnType>), SqlError> {
     let has_time = terms.iter().any(|term| term.is(|ty| matches!(ty, Date | Time | Timestamp | TimestampTz)));
     let decimal = terms.iter().filter_map(|term| term.ty.as_ref()).find(|ty| matches!(ty, Decimal { .. }));
     // Such a constant needs no wider type, which spares the column a cast.
@@ -45,20 +45,20 @@ fn unify(terms: Vec<Term>, zone: Zone) -> Result<(Vec<Term>, Option<ColumnType>)
     Ok((terms.into_iter().map(|term| cast(term, &target, zone)).collect::<Result<_, _>>()?, common))
 }
 
-fn mismatch(a: &ColumnType, b: &ColumnType) -> Mistake {
+fn mismatch(a: &ColumnType, b: &ColumnType) -> SqlError {
     let fix = match (a, b) {
         (Boolean, _) | (_, Boolean) => "compare a BOOLEAN with TRUE or FALSE",
         _ => "give both one type: a string in single quotes, a number without, or CAST(value AS type)",
     };
-    Mistake::new(format!("{a} does not go with {b}:"), fix)
+    SqlError::new(format!("{a} does not go with {b}:"), fix)
 }
 
-fn unify_to_compare(terms: Vec<Term>, zone: Zone) -> Result<Vec<Term>, Mistake> {
+fn unify_to_compare(terms: Vec<Term>, zone: Zone) -> Result<Vec<Term>, SqlError> {
     let has_padding = terms.iter().any(Term::is_padded);
     match unify(terms.into_iter().map(Term::compared).collect(), zone)? {
         (terms, Some(Text)) if has_padding => terms.into_iter().map(text::without_padding).collect(),
         (_, Some(ColumnType::Array(_))) => {
-            Err(Mistake::new("arrays cannot be compared:", "compare an element, such as tags[1]"))
+            Err(SqlError::new("arrays cannot be compared:", "compare an element, such as tags[1]"))
         }
         (terms, _) => terms.into_iter().map(comparable).collect(),
     }

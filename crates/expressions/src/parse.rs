@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::ControlFlow;
 
-use pipeline_api::{Column, ColumnType, did_you_mean};
+use pipeline_core::{Column, ColumnType};
+use pipeline_options::did_you_mean;
 use sqlparser::ast::{
     self, BinaryOperator, DuplicateTreatment, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, SelectItem, Visit,
     Visitor,
@@ -15,7 +16,7 @@ use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Token, Tokenizer, Whitespace};
 
-use crate::Mistake;
+use crate::SqlError;
 
 const MOST_TOKENS: usize = 20_000;
 const DEEPEST: usize = 100;
@@ -191,8 +192,11 @@ impl fmt::Display for Syntax {
     }
 }
 
-fn too_deep() -> Mistake {
-    Mistake::new(format!("an expression is nested over {DEEPEST} deep"), "simplify it; a long chain of OR can be an IN")
+fn too_deep() -> SqlError {
+    SqlError::new(
+        format!("an expression is nested over {DEEPEST} deep"),
+        "simplify it; a long chain of OR can be an IN",
+    )
 }
 
 struct Depth(usize);
@@ -211,20 +215,20 @@ impl Visitor for Depth {
     }
 }
 
-fn shallow(expr: Expr) -> Result<Syntax, Mistake> {
+fn shallow(expr: Expr) -> Result<Syntax, SqlError> {
     if expr.visit(&mut Depth(0)).is_break() { Err(too_deep()) } else { Ok(Syntax(expr)) }
 }
 
 /// Reads all of `text` as items with commas between them.
-fn parse_items<T>(text: &str, item: impl FnMut(&mut Parser) -> Result<T, ParserError>) -> Result<Vec<T>, Mistake> {
-    let unclosed = |_| Mistake::new("a quote is not closed", "close it; inside a string, write '' for '");
+fn parse_items<T>(text: &str, item: impl FnMut(&mut Parser) -> Result<T, ParserError>) -> Result<Vec<T>, SqlError> {
+    let unclosed = |_| SqlError::new("a quote is not closed", "close it; inside a string, write '' for '");
     let mut tokens = Tokenizer::new(&FlinkDialect::default(), text).tokenize_with_location().map_err(unclosed)?;
     let last = tokens.iter().rfind(|token| {
         !matches!(token.token, Token::Whitespace(Whitespace::Space | Whitespace::Newline | Whitespace::Tab))
     });
     if last.is_some_and(|last| matches!(last.token, Token::Whitespace(Whitespace::SingleLineComment { .. }))) {
         // YAML joins folded lines, and what followed the comment would be left out.
-        return Err(Mistake::new("a `--` comment runs to the end", "write it as /* ... */"));
+        return Err(SqlError::new("a `--` comment runs to the end", "write it as /* ... */"));
     }
     // YAML cannot start a value with a star, so Flink CDC reads `\*` as one.
     let escapes: BTreeSet<usize> = (1..tokens.len())
@@ -235,7 +239,7 @@ fn parse_items<T>(text: &str, item: impl FnMut(&mut Parser) -> Result<T, ParserE
         !escapes.contains(&following.next().unwrap_or(0)) && !matches!(token.token, Token::Whitespace(_))
     });
     if tokens.len() > MOST_TOKENS {
-        return Err(Mistake::new(format!("there are over {MOST_TOKENS} words and signs"), "shorten it"));
+        return Err(SqlError::new(format!("there are over {MOST_TOKENS} words and signs"), "shorten it"));
     }
     let mut depth = 0usize;
     let mut negations = 0;
@@ -261,46 +265,46 @@ fn parse_items<T>(text: &str, item: impl FnMut(&mut Parser) -> Result<T, ParserE
     })
 }
 
-fn syntax_mistake(message: &str) -> Mistake {
+fn syntax_mistake(message: &str) -> SqlError {
     let message = message.split(" at Line: ").next().unwrap_or_default();
     let (expected, found) =
         message.strip_prefix("Expected: ").and_then(|rest| rest.split_once(", found: ")).unwrap_or_default();
     let quoting = "strings go in single quotes, and unusual names in backticks";
     match (expected, found) {
-        ("", _) => Mistake::new("this is not valid SQL", quoting),
-        (_, "EOF") => Mistake::new("the SQL ends too early", format!("add {expected}")),
+        ("", _) => SqlError::new("this is not valid SQL", quoting),
+        (_, "EOF") => SqlError::new("the SQL ends too early", format!("add {expected}")),
         ("EOF", _) => {
-            Mistake::new("unexpected", format!("is a comma or an operator missing? Also, {quoting}")).about(found)
+            SqlError::new("unexpected", format!("is a comma or an operator missing? Also, {quoting}")).about(found)
         }
-        _ => Mistake::new("unexpected", format!("write {expected} there; {quoting}")).about(found),
+        _ => SqlError::new("unexpected", format!("write {expected} there; {quoting}")).about(found),
     }
 }
 
-pub fn parse_list(text: &str) -> Result<Vec<Syntax>, Mistake> {
+pub fn parse_list(text: &str) -> Result<Vec<Syntax>, SqlError> {
     parse_items(text, |parser| parser.parse_expr())?.into_iter().map(shallow).collect()
 }
 
-pub fn parse_expression(text: &str) -> Result<Syntax, Mistake> {
+pub fn parse_expression(text: &str) -> Result<Syntax, SqlError> {
     let list = <[Syntax; 1]>::try_from(parse_list(text)?);
-    list.map(|[only]| only).map_err(|_| Mistake::new("there are several expressions", "join them with AND or OR"))
+    list.map(|[only]| only).map_err(|_| SqlError::new("there are several expressions", "join them with AND or OR"))
 }
 
-pub fn parse_projection(text: &str) -> Result<Vec<Item>, Mistake> {
+pub fn parse_projection(text: &str) -> Result<Vec<Item>, SqlError> {
     let item = |item| match item {
         SelectItem::Wildcard(_) => Ok(Item::All),
         SelectItem::ExprWithAlias { expr, alias } => Ok(Item::Named(alias.value, shallow(expr)?.into())),
         SelectItem::UnnamedExpr(expr) => {
             let syntax = shallow(expr)?;
-            let unnamed = || Mistake::new("no name is given to", "add `AS name` after it").about(&syntax);
+            let unnamed = || SqlError::new("no name is given to", "add `AS name` after it").about(&syntax);
             Ok(Item::Named(syntax.as_column().ok_or_else(unnamed)?.to_owned(), syntax.into()))
         }
-        _ => Err(Mistake::new("only a plain `*` can stand for several columns", "name the columns")),
+        _ => Err(SqlError::new("only a plain `*` can stand for several columns", "name the columns")),
     };
     parse_items(text, |parser| parser.parse_select_item())?.into_iter().map(item).collect()
 }
 
 /// `id BIGINT NOT NULL, card STRING`.
-pub fn parse_columns(text: &str) -> Result<Vec<Column>, Mistake> {
+pub fn parse_columns(text: &str) -> Result<Vec<Column>, SqlError> {
     let definitions = parse_items(text, |parser| {
         let name = parser.parse_identifier()?.value;
         let mut ty = String::new();
@@ -319,10 +323,10 @@ pub fn parse_columns(text: &str) -> Result<Vec<Column>, Mistake> {
     let mut columns = Vec::<Column>::new();
     for ((name, ty), id) in definitions.into_iter().zip(1..) {
         if columns.iter().any(|column| column.name == name) {
-            return Err(Mistake::new("there are two columns named", "remove one").about(name));
+            return Err(SqlError::new("there are two columns named", "remove one").about(name));
         }
         if ty.is_empty() {
-            return Err(Mistake::new("no type is given to", "add one after the name, such as STRING").about(name));
+            return Err(SqlError::new("no type is given to", "add one after the name, such as STRING").about(name));
         }
         let required = ty.to_uppercase().strip_suffix(" NOT NULL").map(str::to_owned);
         columns.push(Column::new(id, &name, parse_type(required.as_ref().unwrap_or(&ty))?, required.is_none()));
@@ -331,7 +335,7 @@ pub fn parse_columns(text: &str) -> Result<Vec<Column>, Mistake> {
 }
 
 /// A type as Flink spells it. Lengths and the precision of times are read and have no effect.
-pub fn parse_type(text: &str) -> Result<ColumnType, Mistake> {
+pub fn parse_type(text: &str) -> Result<ColumnType, SqlError> {
     let upper = text.trim().to_uppercase();
     let element =
         upper.strip_prefix("ARRAY<").and_then(|rest| rest.strip_suffix('>')).filter(|element| !element.contains('<'));
@@ -363,10 +367,10 @@ pub fn parse_type(text: &str) -> Result<ColumnType, Mistake> {
                 (Ok(precision @ 1..=38), Ok(scale)) if scale <= precision => ColumnType::Decimal { precision, scale },
                 _ => {
                     let fix = "give it 1 to 38 digits, and no more than that after the point";
-                    return Err(Mistake::new("there is no type", fix).about(text));
+                    return Err(SqlError::new("there is no type", fix).about(text));
                 }
             }
         }
-        _ => return Err(Mistake::new("unknown type", did_you_mean(&name, TYPES.split(' '))).about(text)),
+        _ => return Err(SqlError::new("unknown type", did_you_mean(&name, TYPES.split(' '))).about(text)),
     })
 }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use chrono::{Datelike, NaiveDate};
-use pipeline_api::calendar::{self, MICROS_PER_DAY, MICROS_PER_SECOND};
+use pipeline_core::calendar::{self, MICROS_PER_DAY, MICROS_PER_SECOND};
 
 use crate::Zone;
 use crate::functions::time::Moment;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use arrow_schema::{Field, Schema, SchemaRef};
-use pipeline_api::{Column, ColumnType, now_micros};
+use pipeline_core::{Column, ColumnType, now_micros};
 
 use crate::bind::Binder;
 use crate::term::Term;
-use crate::{Compiled, Mistake, Syntax, Zone};
+use crate::{Compiled, SqlError, Syntax, Zone};
 
 /// What NOW() and its kin read, so that all of them agree within a row.
 #[derive(Debug, Clone, Default)]
@@ -111,16 +111,16 @@ impl Scope {
     }
 
     /// A bare NULL is a STRING.
-    pub fn compile(&self, syntax: &Syntax) -> Result<Compiled, Mistake> {
+    pub fn compile(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
         Binder::compile(self, syntax, |term| term.or_type(&ColumnType::Text))
     }
 
-    pub fn compile_condition(&self, syntax: &Syntax) -> Result<Compiled, Mistake> {
+    pub fn compile_condition(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
         Binder::compile(self, syntax, Term::condition)
     }
 
     /// An expression that rows are grouped or joined by, cast to `ty`.
-    pub fn compile_key(&self, syntax: &Syntax, ty: &ColumnType, drops_padding: bool) -> Result<Compiled, Mistake> {
+    pub fn compile_key(&self, syntax: &Syntax, ty: &ColumnType, drops_padding: bool) -> Result<Compiled, SqlError> {
         let compiled = Binder::compile(self, syntax, |term| {
             let term = crate::cast::cast(term.compared(), ty, self.zone)?;
             if drops_padding { crate::functions::text::without_padding(term) } else { Ok(term) }

@@ -1,6 +1,6 @@
-use pipeline_api::{Options, Problem, Written};
+use pipeline_options::{Options, Problem, Written};
 
-use crate::Mistake;
+use crate::SqlError;
 
 /// An option that holds SQL, parsed.
 #[derive(Debug, Clone)]
@@ -15,7 +15,7 @@ impl<T> Sql<T> {
     pub fn read(
         options: &mut Options,
         key: &'static str,
-        parse: impl FnOnce(&str) -> Result<T, Mistake>,
+        parse: impl FnOnce(&str) -> Result<T, SqlError>,
     ) -> Option<Self> {
         let written = options.written(key)?;
         match parse(&written.text) {
@@ -26,14 +26,14 @@ impl<T> Sql<T> {
         None
     }
 
-    pub fn problem(&self, mistake: &Mistake) -> Problem {
+    pub fn problem(&self, mistake: &SqlError) -> Problem {
         mistake.problem(self.key, &self.written)
     }
 
     /// Adds what compiling a part of it has found to `problems`.
     pub fn report(
         &self,
-        compiled: Result<crate::Compiled, Mistake>,
+        compiled: Result<crate::Compiled, SqlError>,
         problems: &mut Vec<Problem>,
     ) -> Option<crate::Compiled> {
         let mistakes = compiled.as_ref().map_or_else(std::slice::from_ref, |compiled| &compiled.warnings);

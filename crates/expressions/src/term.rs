@@ -9,9 +9,9 @@ use datafusion_common::config::ConfigOptions;
 use datafusion_expr::ScalarUDF;
 use datafusion_physical_expr::expressions::{Column, Literal};
 use datafusion_physical_expr::{PhysicalExpr, ScalarFunctionExpr};
-use pipeline_api::{ColumnType, LogicalType};
+use pipeline_core::{ColumnType, LogicalType};
 
-use crate::Mistake;
+use crate::SqlError;
 use crate::kernel::cause_of;
 
 /// Some forms evaluate a part twice, so nesting them doubles the work at each level.
@@ -36,7 +36,7 @@ pub struct Term {
     steps: usize,
 }
 
-pub type Bound = Result<Term, Mistake>;
+pub type Bound = Result<Term, SqlError>;
 
 impl Term {
     fn leaf(expr: impl PhysicalExpr + 'static, ty: Option<ColumnType>, is_constant: bool) -> Self {
@@ -52,7 +52,7 @@ impl Term {
         }
     }
 
-    pub fn input(index: usize, column: &pipeline_api::Column) -> Self {
+    pub fn input(index: usize, column: &pipeline_core::Column) -> Self {
         Self {
             reads_nulls: column.nullable,
             comparison: column.comparison().cloned(),
@@ -94,14 +94,14 @@ impl Term {
             steps: 1 + parts.iter().map(|part| part.steps).sum::<usize>(),
         };
         if term.steps > MOST_STEPS {
-            return Err(Mistake::new("this takes too many steps:", "nest it less deeply"));
+            return Err(SqlError::new("this takes too many steps:", "nest it less deeply"));
         }
         if term.is_constant {
             let options = RecordBatchOptions::new().with_row_count(Some(1));
             let row = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &options);
             let value = (row.map_err(Into::into).and_then(|row| term.expr.evaluate(&row)?.into_array(1)))
                 .and_then(|values| ScalarValue::try_from_array(&values, 0))
-                .map_err(|error| Mistake::new(format!("{}:", cause_of(&error)), "correct the constant"))?;
+                .map_err(|error| SqlError::new(format!("{}:", cause_of(&error)), "correct the constant"))?;
             (term.expr, term.steps) = (Arc::new(Literal::new(value)), 1);
         }
         Ok(term)
@@ -155,19 +155,19 @@ impl Term {
     pub fn condition(self) -> Bound {
         match &self.ty {
             Some(ty) if *ty != ColumnType::Boolean => {
-                Err(Mistake::new(format!("a condition is needed, and {ty} is given:"), "compare it with something"))
+                Err(SqlError::new(format!("a condition is needed, and {ty} is given:"), "compare it with something"))
             }
             _ => self.or_type(&ColumnType::Boolean),
         }
     }
 
-    pub fn wrong_type(&self, wanted: &str) -> Mistake {
+    pub fn wrong_type(&self, wanted: &str) -> SqlError {
         let given = self.ty.as_ref().map_or_else(|| "NULL".to_owned(), ToString::to_string);
-        Mistake::new(format!("{wanted} is needed, and {given} is given:"), "convert it with CAST(value AS type)")
+        SqlError::new(format!("{wanted} is needed, and {given} is given:"), "convert it with CAST(value AS type)")
     }
 }
 
 /// For what DataFusion refuses although the types are in order.
-pub fn unsupported<E>(_: E) -> Mistake {
-    Mistake::new("this cannot be computed for these types:", "CAST its parts to types with fewer digits")
+pub fn unsupported<E>(_: E) -> SqlError {
+    SqlError::new("this cannot be computed for these types:", "CAST its parts to types with fewer digits")
 }

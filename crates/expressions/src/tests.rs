@@ -1,10 +1,11 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, Decimal128Array, Int32Array, RecordBatch, StringArray, TimestampMicrosecondArray};
-use pipeline_api::special::DecimalValue;
-use pipeline_api::{Place, Written, text};
+use pipeline_core::special::DecimalValue;
+use pipeline_core::text;
+use pipeline_options::{Place, Written};
 
-use crate::{Mistake, Scope, Zone, functions, parse_columns, parse_expression, parse_projection};
+use crate::{Scope, SqlError, Zone, functions, parse_columns, parse_expression, parse_projection};
 
 const COLUMNS: &str = "n INT, s STRING, d DECIMAL(10, 2), t TIMESTAMP_LTZ(3)";
 
@@ -12,7 +13,7 @@ fn scope() -> Scope {
     Scope::new(Zone::parse("europe/rome").unwrap(), &parse_columns(COLUMNS).unwrap())
 }
 
-fn message(mistake: &Mistake) -> String {
+fn message(mistake: &SqlError) -> String {
     let written =
         Written { text: String::new(), place: Place { line: 1, column: 1 }, is_expanded: false, is_unresolved: false };
     let problem = mistake.problem("x", &written);

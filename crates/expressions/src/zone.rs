@@ -2,7 +2,7 @@ use std::fmt;
 
 use chrono::{DateTime, Offset, TimeZone};
 use chrono_tz::Tz;
-use pipeline_api::calendar::{self, MICROS_PER_DAY, MICROS_PER_SECOND};
+use pipeline_core::calendar::{self, MICROS_PER_DAY, MICROS_PER_SECOND};
 
 /// A time zone. Instants and clock readings are both microseconds since 1970.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -1,16 +1,16 @@
 //! Digests, in lower-case hex. A value that is neither text nor bytes is hashed as its text.
 
 use hmac::{Hmac, KeyInit, Mac};
-use pipeline_api::{ColumnType, Values};
+use pipeline_core::{ColumnType, Values};
 use sha2::{Digest, Sha256};
 
-use crate::Mistake;
+use crate::SqlError;
 use crate::bind::Binder;
 use crate::cast::cast;
 use crate::kernel::{Cause, per_row};
 use crate::term::{Bound, Term};
 
-fn hashable(binder: &Binder, terms: Vec<Term>) -> Result<Vec<Term>, Mistake> {
+fn hashable(binder: &Binder, terms: Vec<Term>) -> Result<Vec<Term>, SqlError> {
     let convert = |term: Term| match term.ty {
         Some(ColumnType::Bytes) => Ok(term),
         _ => cast(term, &ColumnType::Text, binder.scope.zone),
@@ -32,7 +32,7 @@ pub fn digest<Algorithm: Digest>(binder: &mut Binder, terms: Vec<Term>) -> Bound
 
 pub fn hmac_sha256(binder: &mut Binder, terms: Vec<Term>) -> Bound {
     if terms[1].constant_text() == Some("") {
-        return Err(Mistake::new("the key is empty:", "give it a long random one, as '${VARIABLE}'"));
+        return Err(SqlError::new("the key is empty:", "give it a long random one, as '${VARIABLE}'"));
     }
     per_row(&hashable(binder, terms)?, ColumnType::Text, |row, out| {
         let mac = Hmac::<Sha256>::new_from_slice(row.bytes(1)).map_err(|_| "the key cannot be used")?;

@@ -5,8 +5,8 @@ use std::fmt;
 
 use arrow_array::{Array, UInt32Array};
 use datafusion_common::ScalarValue;
-use pipeline_api::ColumnType::{self, Text};
-use pipeline_api::{Values, special};
+use pipeline_core::ColumnType::{self, Text};
+use pipeline_core::{Values, special};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
@@ -15,7 +15,7 @@ use crate::bind::Binder;
 use crate::cast::cast;
 use crate::kernel::{Cause, NULL, Parsed, per_column, per_row};
 use crate::term::{Bound, Term};
-use crate::{Mistake, Zone};
+use crate::{SqlError, Zone};
 
 enum Step {
     Member(String),
@@ -110,7 +110,7 @@ pub fn parse_json(terms: Vec<Term>, is_lenient: bool) -> Bound {
     let allows_duplicates = match terms.get(1).map(Term::constant) {
         None => false,
         Some(Some(ScalarValue::Boolean(Some(allows)))) => *allows,
-        Some(_) => return Err(Mistake::new("the last argument must be a constant:", "write TRUE or FALSE there")),
+        Some(_) => return Err(SqlError::new("the last argument must be a constant:", "write TRUE or FALSE there")),
     };
     let parse = per_row(&[terms[0].clone().expect(&Text)?], Text, move |row, out| {
         let mut reader = serde_json::Deserializer::from_str(row.text(0));
@@ -155,7 +155,7 @@ pub fn subscript(term: Term, index: Term, zone: Zone) -> Bound {
             arrow_select::take::take(lists.values(), &places, None).map_err(|_| "the element cannot be read")
         }),
         Some(ty) => {
-            Err(Mistake::new(format!("{ty} has no elements:"), "use a subscript on an array, or on PARSE_JSON(text)"))
+            Err(SqlError::new(format!("{ty} has no elements:"), "use a subscript on an array, or on PARSE_JSON(text)"))
         }
     }
 }

@@ -9,12 +9,13 @@ pub mod time;
 use std::ops::RangeInclusive;
 
 use datafusion_expr::Operator;
-use pipeline_api::{ColumnType, closest};
+use pipeline_core::ColumnType;
+use pipeline_options::closest;
 
 use crate::bind::Binder;
 use crate::cast::cast;
 use crate::term::{Bound, Term};
-use crate::{Mistake, Zone, operators};
+use crate::{SqlError, Zone, operators};
 
 type Build = fn(&mut Binder, Vec<Term>) -> Bound;
 
@@ -82,19 +83,19 @@ pub fn names() -> impl Iterator<Item = &'static str> {
     FUNCTIONS.iter().filter_map(|(usage, ..)| usage.split('(').next())
 }
 
-pub fn find(name: &str) -> Result<&'static Function, Mistake> {
+pub fn find(name: &str) -> Result<&'static Function, SqlError> {
     let found = names().position(|known| known.eq_ignore_ascii_case(name)).map(|index| &FUNCTIONS[index]);
     found.ok_or_else(|| {
         let listing = "docs/expressions.md lists the functions";
         let fix = closest(name, names()).map_or(listing.to_owned(), |known| format!("did you mean `{known}`?"));
-        Mistake::new("unknown function", fix).about(name)
+        SqlError::new("unknown function", fix).about(name)
     })
 }
 
 pub fn call(binder: &mut Binder, name: &str, arguments: Vec<Term>) -> Bound {
     let (usage, counts, build) = find(name)?;
     if !counts.contains(&arguments.len()) {
-        return Err(Mistake::new("the number of arguments is wrong:", format!("write {usage}")));
+        return Err(SqlError::new("the number of arguments is wrong:", format!("write {usage}")));
     }
     build(binder, arguments)
 }
@@ -108,13 +109,13 @@ fn whole(term: Term) -> Bound {
 }
 
 /// An argument on which the result's type depends.
-fn constant_integer(term: Term) -> Result<i64, Mistake> {
+fn constant_integer(term: Term) -> Result<i64, SqlError> {
     match whole(term)?.constant() {
         Some(datafusion_common::ScalarValue::Int64(Some(number))) => Ok(*number),
-        _ => Err(Mistake::new("the last argument must be a constant:", "write a whole number there")),
+        _ => Err(SqlError::new("the last argument must be a constant:", "write a whole number there")),
     }
 }
 
-fn texts(terms: Vec<Term>) -> Result<Vec<Term>, Mistake> {
+fn texts(terms: Vec<Term>) -> Result<Vec<Term>, SqlError> {
     terms.into_iter().map(|term| term.expect(&ColumnType::Text)).collect()
 }

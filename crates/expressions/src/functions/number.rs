@@ -1,18 +1,18 @@
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int16Type;
 use datafusion_functions::math;
-use pipeline_api::ColumnType::{self, Decimal, Int16, Text};
-use pipeline_api::number::parse_scaled;
+use pipeline_core::ColumnType::{self, Decimal, Int16, Text};
+use pipeline_core::number::parse_scaled;
 
 use super::constant_integer;
-use crate::Mistake;
+use crate::SqlError;
 use crate::bind::Binder;
 use crate::cast::{cast, within_precision};
 use crate::kernel::{OVERFLOW, per_column, per_row};
 use crate::term::{Bound, Term};
 
 /// The first argument and its type, if it has one.
-fn number(terms: &[Term]) -> Result<Option<(Term, ColumnType)>, Mistake> {
+fn number(terms: &[Term]) -> Result<Option<(Term, ColumnType)>, SqlError> {
     match &terms[0].ty {
         Some(ty) if ty.is_number() => Ok(Some((within_precision(terms[0].clone())?, ty.clone()))),
         Some(_) => Err(terms[0].wrong_type("a number")),

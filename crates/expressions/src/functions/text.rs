@@ -2,8 +2,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion_expr::ScalarUDF;
-use pipeline_api::ColumnType::{Boolean, Int32, Text};
-use pipeline_api::{Values, Warning};
+use pipeline_core::ColumnType::{Boolean, Int32, Text};
+use pipeline_core::Values;
+use pipeline_options::Warning;
 use regex::Regex;
 
 use super::{texts, whole};
@@ -11,7 +12,7 @@ use crate::bind::Binder;
 use crate::cast::cast;
 use crate::kernel::{Cause, Parsed, Row, per_row};
 use crate::term::{Bound, Term};
-use crate::{Mistake, operators};
+use crate::{SqlError, operators};
 
 const MOST_GROWTH: usize = 16 << 20;
 
@@ -67,7 +68,7 @@ pub fn substr(_: &mut Binder, mut terms: Vec<Term>) -> Bound {
     })
 }
 
-fn regex(terms: &[Term]) -> Result<Parsed<Regex>, Mistake> {
+fn regex(terms: &[Term]) -> Result<Parsed<Regex>, SqlError> {
     let fix = "correct it; look-around and back-references are not supported";
     Parsed::new(terms, 1, |text| Regex::new(text).map_err(|_| "this is not a regular expression"), fix)
 }

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use arrow_schema::DataType;
-use pipeline_api::ColumnType::{self, Date, Decimal, Int32, Int64, Text, Time, Timestamp, TimestampTz};
-use pipeline_api::calendar::{MICROS_PER_DAY, MICROS_PER_SECOND, civil_from_days, days_from_civil};
-use pipeline_api::{Values, Warning, did_you_mean};
+use pipeline_core::ColumnType::{self, Date, Decimal, Int32, Int64, Text, Time, Timestamp, TimestampTz};
+use pipeline_core::Values;
+use pipeline_core::calendar::{MICROS_PER_DAY, MICROS_PER_SECOND, civil_from_days, days_from_civil};
+use pipeline_options::{Warning, did_you_mean};
 
 use super::{constant_integer, texts, whole};
 use crate::bind::Binder;
@@ -13,7 +14,7 @@ use crate::cast::cast;
 use crate::kernel::{Cause, OVERFLOW, Parsed, Row, per_row};
 use crate::pattern::Pattern;
 use crate::term::{Bound, Term};
-use crate::{Mistake, Zone};
+use crate::{SqlError, Zone};
 
 const SECONDS: &str = "yyyy-MM-dd HH:mm:ss";
 /// Years 1 to 9999. Infinities and MySQL's zero dates lie outside.
@@ -72,7 +73,7 @@ fn temporal(term: Term, zone: Zone) -> Bound {
     }
 }
 
-fn pattern(terms: &[Term], argument: usize) -> Result<Parsed<Pattern>, Mistake> {
+fn pattern(terms: &[Term], argument: usize) -> Result<Parsed<Pattern>, SqlError> {
     Parsed::new(
         terms,
         argument,
@@ -81,7 +82,7 @@ fn pattern(terms: &[Term], argument: usize) -> Result<Parsed<Pattern>, Mistake> 
     )
 }
 
-fn zone_argument(terms: &[Term], argument: usize) -> Result<Parsed<Zone>, Mistake> {
+fn zone_argument(terms: &[Term], argument: usize) -> Result<Parsed<Zone>, SqlError> {
     Parsed::new(terms, argument, |text| Zone::parse(text).ok_or("there is no such time zone"), Zone::SPELLING)
 }
 
@@ -167,7 +168,7 @@ fn from_epoch(number: Term, precision: i64) -> Bound {
         return Err(number.wrong_type("a number"));
     }
     let Ok(scale @ 0..=6) = u8::try_from(6i64.saturating_sub(precision)) else {
-        return Err(Mistake::new(
+        return Err(SqlError::new(
             "the precision is out of range:",
             "write 0 for seconds, 3 for milliseconds or 6 for microseconds",
         ));
@@ -196,7 +197,7 @@ enum Unit {
     Months(i64),
 }
 
-fn unit(term: &Term) -> Result<Unit, Mistake> {
+fn unit(term: &Term) -> Result<Unit, SqlError> {
     const UNITS: &[(&str, Unit)] = &[
         ("SECOND", Unit::Elapsed(MICROS_PER_SECOND)),
         ("MINUTE", Unit::Elapsed(60 * MICROS_PER_SECOND)),
@@ -210,7 +211,7 @@ fn unit(term: &Term) -> Result<Unit, Mistake> {
     let name = term.constant_text().unwrap_or_default();
     let found = UNITS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, unit)| *unit);
     found.ok_or_else(|| {
-        Mistake::new("unknown unit of time", did_you_mean(name, UNITS.iter().map(|(known, _)| known))).about(name)
+        SqlError::new("unknown unit of time", did_you_mean(name, UNITS.iter().map(|(known, _)| known))).about(name)
     })
 }
 

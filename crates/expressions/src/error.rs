@@ -1,10 +1,10 @@
-use pipeline_api::{Problem, Warning, Written};
+use pipeline_options::{Problem, Warning, Written};
 
 const LONGEST_TEXT: usize = 120;
 
 /// What is wrong with an expression, or worth a warning.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Mistake {
+pub struct SqlError {
     /// It quotes nothing of the expression, which may hold a secret.
     message: String,
     text: Option<String>,
@@ -12,7 +12,7 @@ pub struct Mistake {
     warning: Option<Warning>,
 }
 
-impl Mistake {
+impl SqlError {
     /// The offending text is shown after `message`.
     pub fn new(message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { message: message.into(), text: None, fix: fix.into(), warning: None }
