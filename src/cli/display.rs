@@ -13,7 +13,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::report::{self, PlainFormat};
-use crate::monitor::{Monitor, Phase, Status};
+use pipeline_runtime::monitor::{Monitor, Phase, Status};
 
 const REDRAW: Duration = Duration::from_millis(200);
 const LOG_INTERVAL: Duration = Duration::from_secs(10);

@@ -13,9 +13,9 @@ use serde_json::value::RawValue;
 
 use super::report::{self, PlainFormat};
 use super::{Exit, show};
-use crate::config::{Document, Pipeline};
-use crate::engine::{self, Inspected, OnEdit};
-use crate::flow::Flow;
+use pipeline_plan::config::{Document, Pipeline};
+use pipeline_runtime::engine::{self, Inspected, OnEdit};
+use pipeline_flow::{Flow};
 
 /// Of each table, since a filter may pass few of them.
 const ROWS_READ: usize = 200;
@@ -76,7 +76,7 @@ impl Sampler {
             .plan
             .captured
             .iter()
-            .filter(|id| self.flow.plan.lanes.get(id).is_some_and(|lane| !lane.is_provisional))
+            .filter(|id| self.flow.plan.table_plans.get(id).is_some_and(|lane| !lane.is_provisional))
             .cloned()
             .collect();
         // As in a snapshot, the watermarks stand still.
@@ -115,7 +115,7 @@ async fn examine(pipeline: &Arc<Pipeline>, on_edit: OnEdit, report: &mut Report)
         return Ok(());
     }
     if !pipeline.source.is_stateless() {
-        report.actions.extend(renewal.copies(&plan.layout).map(|id| format!("copy {id} again")));
+        report.actions.extend(renewal.copies(&plan.topology).map(|id| format!("copy {id} again")));
         report.actions.extend(renewal.states.iter().map(|name| format!("reset the state of {name}")));
         report.actions.extend(
             pipeline
@@ -126,9 +126,9 @@ async fn examine(pipeline: &Arc<Pipeline>, on_edit: OnEdit, report: &mut Report)
         );
     }
     for table in &found {
-        let stream = &plan.layout.streams[&table.schema.id];
+        let stream = &plan.topology.streams[&table.schema.id];
         let read_by = stream.readers.iter().map(|(index, _)| pipeline.operators[*index].title()).collect();
-        let delivered = stream.targets.iter().any(|target| !plan.layout.targets[target].sinks.is_empty());
+        let delivered = stream.targets.iter().any(|target| !plan.topology.targets[target].sinks.is_empty());
         report.sources.push(SourceTable {
             table: table.schema.id.to_string(),
             estimated_rows: table.estimated_rows,

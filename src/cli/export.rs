@@ -3,8 +3,8 @@ use std::path::PathBuf;
 use pipeline_api::{Problem, Severity, Shard};
 
 use super::{Exit, Instance, fail, show, succeed};
-use crate::check::Known;
-use crate::config::{Loaded, references};
+use pipeline_plan::check::Known;
+use pipeline_plan::config::{Loaded, references};
 use crate::export::kubernetes::Deployment;
 use crate::export::{flink, kubernetes};
 

@@ -6,7 +6,7 @@ use pipeline_api::{Error, Problem, Severity, TableId};
 use url::Url;
 
 use super::{Exit, block_on, display, fail, schema, show};
-use crate::config;
+use pipeline_plan::config;
 
 /// With more tables, the file gets a wildcard for each schema.
 const MOST_LISTED: usize = 50;

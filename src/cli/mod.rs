@@ -21,7 +21,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use pipeline_api::{Problem, Severity, Shard};
 
-use crate::config::{self, Document, Pipeline};
+use pipeline_plan::config::{self, Document, Pipeline};
 
 #[derive(Parser)]
 #[command(
@@ -109,10 +109,10 @@ impl Instance {
         let Some(pipeline) = &mut loaded.pipeline else { return loaded };
         if matches!(pipeline.source.declared(), pipeline_api::Declared::Tables(_)) {
             let mut found = Vec::new();
-            crate::check::Known::offline(pipeline, file, &mut found).plan(pipeline, &mut found);
+            pipeline_plan::check::Known::offline(pipeline, file, &mut found).plan(pipeline, &mut found);
             loaded.problems.extend(found.into_iter().filter(Problem::is_error));
         }
-        loaded.problems.extend(self.shard.into_iter().flat_map(|shard| crate::shard::narrow(pipeline, shard)));
+        loaded.problems.extend(self.shard.into_iter().flat_map(|shard| pipeline_plan::shard::narrow(pipeline, shard)));
         loaded
     }
 

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use pipeline_api::{Selector, Severity, TableId, closest};
 
 use super::{Exit, Instance, display, fail};
-use crate::checkpoint::{self, Request};
-use crate::config::Pipeline;
-use crate::plan::Plan;
+use pipeline_runtime::checkpoint::{self, Request};
+use pipeline_plan::config::Pipeline;
+use pipeline_plan::plan::Plan;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,7 +27,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
     };
     let plan = match checkpoint::newest(&pipeline.state) {
         Ok(Some(newest)) => Plan::restore(&newest.plan),
-        Ok(None) if let Err(error) = crate::shard::Census::check(&pipeline, false) => return fail(&error),
+        Ok(None) if let Err(error) = pipeline_plan::shard::ShardCount::check(&pipeline, false) => return fail(&error),
         Ok(None) => {
             return fail(&format!("there is no checkpoint in {}: a first run copies every table", pipeline.state));
         }

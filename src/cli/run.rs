@@ -11,11 +11,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::report::{self, PlainFormat, quoted};
 use super::{Exit, Instance, block_on, display, dry_run, fail};
-use crate::checkpoint;
-use crate::config::Pipeline;
-use crate::engine::{OnEdit, Reached, Restore, Run};
-use crate::location::Location;
-use crate::monitor::{Monitor, Status, http};
+use pipeline_runtime::checkpoint;
+use pipeline_plan::config::Pipeline;
+use pipeline_runtime::engine::{OnEdit, Reached, Restore, Run};
+use pipeline_storage::Location;
+use pipeline_runtime::monitor::{Monitor, Status, http};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -47,7 +47,7 @@ pub struct Arguments {
     #[arg(long)]
     standby: bool,
     /// In place of `pipeline.http.listen`
-    #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = crate::config::parse_address)]
+    #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = pipeline_plan::config::parse_address)]
     listen: Option<std::net::SocketAddr>,
     #[arg(long, value_enum, default_value = "text")]
     log_format: PlainFormat,

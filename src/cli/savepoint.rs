@@ -7,12 +7,13 @@ use serde::Serialize;
 
 use super::report::{self, PlainFormat};
 use super::{Exit, Instance, fail, succeed};
-use crate::checkpoint::{Request, Savepoint};
-use crate::config::Pipeline;
-use crate::location::{Location, S3Settings};
-use crate::monitor::{self, Claim};
-use crate::plan::Plan;
-use crate::shard::{self, Census};
+use pipeline_runtime::checkpoint::{Request, Savepoint};
+use pipeline_plan::config::Pipeline;
+use pipeline_storage::{Location, S3Settings};
+use pipeline_runtime::monitor::{self, Claim};
+use pipeline_plan::plan::Plan;
+use pipeline_runtime::checkpoint::ShardCount;
+use pipeline_plan::shard;
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -74,11 +75,11 @@ pub fn execute(arguments: &Arguments) -> Exit {
 
 /// All shards of a pipeline are saved to one `root`.
 async fn take(pipeline: &Pipeline, root: &Location, arguments: &Arguments) -> Result<()> {
-    let target = &shard::folder(root, pipeline.shard());
-    Census::check(pipeline, false)?;
+    let target = &checkpoint::shard_folder(root, pipeline.shard());
+    ShardCount::check(pipeline, false)?;
     Savepoint::check_target(&pipeline.state, target)?;
-    if let Some(own) = pipeline.shard().map(|shard| Census { count: shard.count })
-        && ((Census::read(root)?.is_none() && Savepoint::is_at(root)?) || own.create(root)? != own)
+    if let Some(own) = pipeline.shard().map(|shard| ShardCount { count: shard.count })
+        && ((ShardCount::read(root)?.is_none() && Savepoint::is_at(root)?) || own.create(root)? != own)
     {
         return Err(Error::fatal(format!("{root} holds another savepoint. Name a new folder")));
     }
@@ -102,7 +103,7 @@ async fn take(pipeline: &Pipeline, root: &Location, arguments: &Arguments) -> Re
         tracing::info!("dropped slot {name} again, since there is no savepoint");
     }
     let mut savepoint = savepoint?;
-    if let Err(error) = crate::engine::sink_keys::rekey_savepoint(pipeline, &mut savepoint).await {
+    if let Err(error) = pipeline_runtime::engine::sink_keys::rekey_savepoint(pipeline, &mut savepoint).await {
         tracing::warn!(
             "{error}. The savepoint is whole, but `--rewind` can go back to it only until its snapshots expire"
         );
@@ -140,7 +141,7 @@ async fn stop(state: &Location) -> Result<()> {
 }
 
 fn show(root: &Location, shard: Option<Shard>, format: PlainFormat) -> Result<Exit> {
-    let (savepoint, location) = &shard::open_savepoint(root, shard)?;
+    let (savepoint, location) = &checkpoint::open_savepoint(root, shard)?;
     let checkpoint = savepoint.committed();
     let state_bytes = savepoint.check_files(location)?;
     let plan = Plan::restore(&checkpoint.plan);

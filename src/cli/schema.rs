@@ -3,8 +3,8 @@ use std::path::{Path, PathBuf};
 use pipeline_api::{Declared, FoundTable, Problem, Severity};
 
 use super::{Exit, block_on, display, fail, show};
-use crate::check::SchemaFile;
-use crate::config::{self, Document, Pipeline};
+use pipeline_plan::check::SchemaFile;
+use pipeline_plan::config::{self, Document, Pipeline};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -6,9 +6,9 @@ use pipeline_api::{Result, parse_duration};
 
 use super::report::{self, PlainFormat};
 use super::{Exit, Instance, fail};
-use crate::checkpoint;
-use crate::config::Pipeline;
-use crate::monitor::{self, CLAIM_TIMEOUT, Claim, Committed, Phase, Status};
+use pipeline_runtime::checkpoint;
+use pipeline_plan::config::Pipeline;
+use pipeline_runtime::monitor::{self, CLAIM_TIMEOUT, Claim, Committed, Phase, Status};
 
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -49,7 +49,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
 
 async fn gather(pipeline: &Pipeline) -> Result<Status> {
     if checkpoint::newest(&pipeline.state)?.is_none() {
-        crate::shard::Census::check(pipeline, false)?;
+        pipeline_plan::shard::ShardCount::check(pipeline, false)?;
     }
     let is_held = Claim::is_held(&pipeline.state)?;
     let claim = Claim::read(&pipeline.state)?;

@@ -3,10 +3,10 @@ use std::path::{Path, PathBuf};
 use pipeline_api::{Error, Result, Severity, Shard};
 
 use super::{Exit, Instance, display, fail, report};
-use crate::checkpoint::{self, Hold, Store};
-use crate::config::Pipeline;
-use crate::monitor::Claim;
-use crate::shard::Census;
+use pipeline_runtime::checkpoint::{self, Hold, Store};
+use pipeline_plan::config::Pipeline;
+use pipeline_runtime::monitor::Claim;
+use pipeline_runtime::checkpoint::ShardCount;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -23,7 +23,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
         let state = &pipeline.state;
         refuse_if_running(&pipeline)?;
         let Some(newest) = checkpoint::newest(state)? else {
-            Census::check(&pipeline, false)?;
+            ShardCount::check(&pipeline, false)?;
             let hint = if pipeline.source.releases_log() {
                 ". `pipeline status FILE` shows whether a slot is left"
             } else {
@@ -54,7 +54,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
         // The state goes last, since it tells what the pipeline has made.
         pipeline.source.tear_down(&saved, true).await?;
         store.remove_all()?;
-        Census::tidy(pipeline.state_root())?;
+        ShardCount::tidy(pipeline.state_root())?;
         doomed.iter().for_each(|part| report::print(&format!("removed {part}")));
         Ok(Exit::Success)
     })
@@ -67,9 +67,9 @@ fn refuse_if_running(pipeline: &Pipeline) -> Result<()> {
 
 /// A new shard's slot starts as a copy of an old one's. The server is asked, since the states may be on other machines.
 async fn refuse_if_awaited(file: &Path, pipeline: &Pipeline) -> Result<()> {
-    let is_newer = |census: &Census| Some(census.count) != pipeline.shard().map(|shard| shard.count);
+    let is_newer = |census: &ShardCount| Some(census.count) != pipeline.shard().map(|shard| shard.count);
     let newer =
-        Census::read(pipeline.state_root())?.filter(|census| is_newer(census) && pipeline.source.releases_log());
+        ShardCount::read(pipeline.state_root())?.filter(|census| is_newer(census) && pipeline.source.releases_log());
     for shard in newer.into_iter().flat_map(|census| Shard::all(census.count)) {
         let Some(heir) = Instance { shard: Some(shard) }.read(file, Severity::Error).pipeline else { continue };
         if heir.source.log_status(&serde_json::Value::Null).await?.retained.is_empty() {

@@ -5,9 +5,9 @@ use serde_json::json;
 
 use super::report::{self, Format};
 use super::{Exit, Instance, block_on};
-use crate::check::{self, Finding, Known};
-use crate::config::{self, Loaded, Pipeline};
-use crate::engine::{self, OnEdit};
+use pipeline_plan::check::{self, Finding, Known};
+use pipeline_plan::config::{self, Loaded, Pipeline};
+use pipeline_runtime::engine::{self, OnEdit};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -66,7 +66,7 @@ fn check<'a>(file: &'a Path, arguments: &Arguments) -> Checked<'a> {
     let Loaded { mut pipeline, mut problems, document, root } =
         config::load(file, if arguments.connect { Severity::Error } else { Severity::Note });
     if let Some((pipeline, shard)) = pipeline.as_mut().zip(arguments.instance.shard) {
-        problems.extend(crate::shard::narrow(pipeline, shard));
+        problems.extend(pipeline_plan::shard::narrow(pipeline, shard));
     }
     let mut exit = Exit::Success;
     let mut edits = None;

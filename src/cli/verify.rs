@@ -6,11 +6,11 @@ use pipeline_api::{Error, Problem};
 
 use super::report::{self, PlainFormat};
 use super::{Exit, Instance, fail};
-use crate::checkpoint;
-use crate::engine::{OnEdit, inspect_as_stored};
-use crate::monitor::Claim;
-use crate::plan::Plan;
-use crate::verify::{Fault, Verdict, verify};
+use pipeline_runtime::checkpoint;
+use pipeline_runtime::engine::{OnEdit, inspect_as_stored};
+use pipeline_runtime::monitor::Claim;
+use pipeline_plan::plan::Plan;
+use pipeline_runtime::verify::{Fault, Verdict, verify};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,7 +26,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
         let absent =
             || Error::fatal(format!("there is no checkpoint in {}, so nothing has been delivered", pipeline.state));
         let mut newest = checkpoint::newest(&pipeline.state)?.ok_or_else(absent)?;
-        crate::engine::sink_keys::rekey(&pipeline, &mut newest).await?;
+        pipeline_runtime::engine::sink_keys::rekey(&pipeline, &mut newest).await?;
         let inspected = inspect_as_stored(&pipeline, OnEdit::Continue).await?;
         let is_obstacle = |problem: &Problem| problem.is_error() && !problem.is_about_writing;
         if let Some(problem) = inspected.problems.into_iter().find(is_obstacle) {

@@ -6,8 +6,8 @@ use pipeline_api::{Declared, FlinkTable, Node, Problem, TableId, TableSchema};
 use pipeline_expressions::flink::{name, string, type_name};
 
 use super::flink_rules::{self, ROWTIME, interval};
-use crate::config::{Pipeline, references};
-use crate::plan::{Origin, Plan};
+use pipeline_plan::config::{Pipeline, references};
+use pipeline_plan::plan::{Origin, Plan};
 
 pub type Written = Result<String, Problem>;
 
@@ -62,13 +62,13 @@ pub fn write(pipeline: &Pipeline, root: &Node, plan: &Plan) -> (String, Vec<Prob
         let note = Problem::note(format!("the script holds what `${{...}}` gives in `{key}`, which may be a secret"));
         job.problems.extend((is_sql && references(text).next().is_some()).then(|| note.at(place)));
     }
-    for (id, stream) in &plan.layout.streams {
+    for (id, stream) in &plan.topology.streams {
         if let Origin::Source { transform, watermark } = stream.origin {
             let outcome = job.source(id, transform, watermark);
             job.problems.extend(outcome.err());
         }
     }
-    for (index, inputs) in &plan.layout.operators {
+    for (index, inputs) in &plan.topology.operators {
         let operator = &pipeline.operators[*index];
         match flink_rules::operator(pipeline, plan, operator, inputs) {
             Ok(views) => job.statements.extend(views),
@@ -108,7 +108,7 @@ impl Job<'_> {
     }
 
     fn source(&mut self, id: &TableId, transform: Option<usize>, watermark: Option<usize>) -> Result<(), Problem> {
-        let (pipeline, Some(lane)) = (self.pipeline, self.plan.lanes.get(id)) else { return Ok(()) };
+        let (pipeline, Some(lane)) = (self.pipeline, self.plan.table_plans.get(id)) else { return Ok(()) };
         let mut table = pipeline.source.flink_table(id).map_err(refusal)?;
         let input = lane.transform.as_ref().map_or(&lane.output, |transform| &transform.input);
         let label = name(&format!("{id}$source"));

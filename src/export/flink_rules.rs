@@ -6,10 +6,10 @@ use pipeline_expressions::flink::{FlinkWriter, cast, name};
 use pipeline_expressions::{Item, Scope, Sql, Syntax, Zone};
 
 use super::flink::{Written, column_names, refusal, view};
-use crate::config::Pipeline;
-use crate::plan::{Lane, Plan};
-use crate::transform::Rule;
-use crate::window::{Emit, Form, JoinRule, Kind, OperatorRule, Time, WindowRule};
+use pipeline_plan::config::Pipeline;
+use pipeline_plan::plan::{TablePlan, Plan};
+use pipeline_operators::transform::Rule;
+use pipeline_operators::window::{Emit, Form, JoinRule, Kind, OperatorRule, Time, WindowRule};
 
 /// The event time, in milliseconds as Flink needs it.
 pub const ROWTIME: &str = "`$rowtime`";
@@ -87,7 +87,7 @@ pub fn operator(
     inputs: &[TableId],
 ) -> Result<Vec<String>, Problem> {
     let (Some(lane), Some(feeds)) =
-        (plan.lanes.get(&operator.name), inputs.iter().map(|id| plan.lanes.get(id)).collect::<Option<Vec<_>>>())
+        (plan.table_plans.get(&operator.name), inputs.iter().map(|id| plan.table_plans.get(id)).collect::<Option<Vec<_>>>())
     else {
         return Ok(Vec::new());
     };
@@ -125,7 +125,7 @@ fn window(
     rule: &WindowRule,
     operator: &OperatorRule,
     zone: Zone,
-    feed: &Lane,
+    feed: &TablePlan,
     (label, raw): (&str, &TableSchema),
 ) -> Result<Vec<String>, Problem> {
     let is_global = matches!(rule.form, Form::Global { .. });

@@ -7,7 +7,7 @@ use pipeline_api::{Node, Place, Problem, Value};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::config::{Pipeline, references};
+use pipeline_plan::config::{Pipeline, references};
 
 const FOLDER: &str = "/etc/pipeline";
 const PORT: u16 = 9100;

@@ -1,0 +1,91 @@
+//! The last stretch of a table's events: through its routes, and into the shape that each sink has for it.
+
+use pipeline_api::{ChangeBatch, Changes, Error, Event, Result, TableId};
+
+use super::failure::{Failure, sift};
+use pipeline_plan::config::{Pipeline, SinkBlock};
+use pipeline_plan::plan::{Kind, Plan, Verdict};
+
+/// What one event has become.
+pub struct Delivery {
+    pub origin: TableId,
+    /// Each for the sink with that index.
+    pub events: Vec<(usize, Event)>,
+    /// The memory that they hold, most of which they share.
+    pub bytes: usize,
+}
+
+/// No sink is given an empty batch.
+pub fn deliver_changes(
+    pipeline: &Pipeline,
+    plan: &Plan,
+    batch: &ChangeBatch,
+    failures: &mut Vec<Failure>,
+) -> Result<Delivery> {
+    let origin = batch.schema.id.clone();
+    let mut events = Vec::new();
+    for target in plan.topology.streams[&origin]
+        .targets
+        .iter()
+        .filter(|target| !plan.topology.targets[target].sinks.is_empty() && !batch.is_empty())
+    {
+        let (routed, unfit) = plan.route(batch, target)?;
+        let routed = sift(routed, unfit, failures)?;
+        for &index in &plan.topology.targets[target].sinks {
+            let sink = &pipeline.sinks[index];
+            let Some(shape) = plan.shape(sink, target).filter(|_| sink.config.keeps_rows() || !batch.is_backfill())
+            else {
+                continue;
+            };
+            let (fitted, unfit) = match &routed.changes {
+                // A row stays as it is until a change brings all of its values.
+                Changes::Logged(changes)
+                    if sink.config.keeps_rows() && changes.iter().any(|change| change.unknown_columns != 0) =>
+                {
+                    shape.fit(&routed.filter(|index| changes[index].unknown_columns == 0)?)?
+                }
+                _ => shape.fit(&routed)?,
+            };
+            let fitted = sift(fitted, unfit, failures)?;
+            let unfit = sink.config.screen(&fitted);
+            events.extend(
+                Some(sift(fitted, unfit, failures)?)
+                    .filter(|batch| !batch.is_empty())
+                    .map(|batch| (index, Event::Changes(batch))),
+            );
+        }
+    }
+    Ok(Delivery { origin, bytes: if events.is_empty() { 0 } else { batch.size() }, events })
+}
+
+/// For any other event, of a table before its routes.
+pub fn deliver_notice(pipeline: &Pipeline, plan: &Plan, event: &Event) -> Result<Delivery> {
+    let origin = event.schema().id.clone();
+    let mut events = Vec::new();
+    for target in &plan.topology.streams[&origin].targets {
+        for &index in &plan.topology.targets[target].sinks {
+            let sink = &pipeline.sinks[index];
+            let Some(shape) = plan.shape(sink, target) else { continue };
+            events.extend(permitted(sink, &origin, event.of(shape.output.clone()))?.map(|event| (index, event)));
+        }
+    }
+    Ok(Delivery { origin, events, bytes: 0 })
+}
+
+fn permitted(sink: &SinkBlock, id: &TableId, event: Event) -> Result<Option<Event>> {
+    let (kind, done) = match event {
+        Event::Truncate { .. } => (Kind::TruncateTable, "truncated"),
+        Event::Dropped(_) => (Kind::DropTable, "dropped"),
+        _ => return Ok(Some(event)),
+    };
+    match sink.policy.verdict(kind) {
+        Verdict::Apply => Ok(Some(event)),
+        Verdict::Skip => {
+            tracing::warn!("{id} has been {done}, and the {} sink is set to keep its rows", sink.key);
+            Ok((kind == Kind::TruncateTable).then(|| Event::TruncateSkipped(event.schema().clone())))
+        }
+        Verdict::Stop => Err(Error::fatal(format!(
+            "{id} has been {done}, and `schema.change.behavior` is exception. Choose another behavior to go on"
+        ))),
+    }
+}

@@ -1,0 +1,200 @@
+//! Seeded changes go through a plan, in batches of any size and with crashes, and a naive model says what must come out.
+
+mod joins;
+mod windows;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use fastrand::Rng;
+use pipeline_api::{Change, Event, Op, Problem, Severity, text};
+use pipeline_formats::{InputFormat, RecordReader};
+use serde_json::json;
+
+use super::{Flow, Operators, StoredOperators};
+use pipeline_plan::check::Known;
+use pipeline_plan::config::{self, Pipeline};
+use pipeline_plan::plan::Renewal;
+use pipeline_state::StateConfig;
+
+/// Times are seconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Row {
+    id: i64,
+    key: Option<i64>,
+    value: Option<i64>,
+    time: i64,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Input {
+    table: usize,
+    old: Option<Row>,
+    new: Option<Row>,
+}
+
+/// A table, and its old and new row as text.
+type Output = (String, Option<String>, Option<String>);
+
+const DELAY: i64 = 5;
+
+fn inputs(random: &mut Rng, count: i64, tables: usize, has_updates: bool) -> Vec<Input> {
+    let mut rows = vec![Vec::<Row>::new(); tables];
+    let input = |id: i64| {
+        let table = random.usize(..tables);
+        let behind = if random.u8(..8) == 0 { 60 } else { 8 };
+        let mut maybe = |most: i64| (random.u8(..10) > 0).then(|| random.i64(0..most));
+        let fresh = Row { id, key: maybe(3), value: maybe(6), time: 1000 + id - random.i64(0..behind) };
+        let rows = &mut rows[table];
+        let old = (has_updates && !rows.is_empty() && random.u8(..5) < 2)
+            .then(|| rows.remove(random.usize(rows.len().saturating_sub(12)..rows.len())));
+        let new = match (old, random.u8(..3)) {
+            (None, _) => Some(fresh),
+            (Some(_), 0) => None,
+            (Some(old), 1) => Some(Row { value: fresh.value, ..old }),
+            (Some(old), _) => Some(Row { id: old.id, ..fresh }),
+        };
+        rows.extend(new);
+        Input { table, old, new }
+    };
+    (0..count).map(input).collect()
+}
+
+fn pipeline(rules: &str, has_updates: bool) -> Arc<Pipeline> {
+    let format = if has_updates { "debezium-json" } else { "json" };
+    let table =
+        |name| format!("{{name: {name}, path: x, format: {format}, columns: 'id BIGINT, k INT, v INT, t TIMESTAMP'}}");
+    let text =
+        format!("source: {{type: file, tables: [{}, {}]}}\nsink: {{type: print}}\n{rules}", table("a"), table("b"));
+    let loaded = config::read(text, Path::new("test.yaml"), &|_| None, Severity::Error);
+    assert!(!loaded.problems.iter().any(Problem::is_error), "{:?}", loaded.problems);
+    loaded.pipeline.unwrap().into()
+}
+
+fn timestamp(seconds: i64) -> String {
+    let mut out = Vec::new();
+    text::timestamp(seconds * 1_000_000, false, &mut out);
+    String::from_utf8(out).unwrap()
+}
+
+fn nullable(value: Option<i64>) -> String {
+    value.map_or("NULL".to_owned(), |value| value.to_string())
+}
+
+struct Run {
+    flow: Flow,
+    outputs: Vec<Output>,
+}
+
+impl Run {
+    fn open(pipeline: &Arc<Pipeline>, room: &StateConfig, saved: &StoredOperators) -> Flow {
+        let mut problems = Vec::new();
+        let plan = Known::offline(pipeline, Path::new(""), &mut problems).plan(pipeline, &mut problems);
+        assert!(!problems.iter().any(Problem::is_error), "{problems:?}");
+        let operators =
+            Operators::open(pipeline, &plan, (room.clone(), None, false), saved, &Renewal::default()).unwrap();
+        let mut flow = Flow::new(pipeline.clone(), plan, operators);
+        flow.operators.look(&[], |_| false, Instant::now());
+        flow
+    }
+
+    /// As a source does, it gives one batch for each table.
+    fn accept(&mut self, inputs: &[Input], first: usize) {
+        for (table, lane) in self
+            .flow
+            .plan
+            .clone()
+            .captured
+            .iter()
+            .map(|id| self.flow.plan.table_plans[id].output.clone())
+            .enumerate()
+            .collect::<Vec<_>>()
+        {
+            let mut reader = RecordReader::new(&lane, InputFormat::DebeziumJson);
+            for (input, sequence) in inputs.iter().zip(first as u64..).filter(|(input, _)| input.table == table) {
+                let row = |row: Option<Row>| {
+                    row.map(|row| json!({ "id": row.id, "k": row.key, "v": row.value, "t": timestamp(row.time) }))
+                };
+                let op = [Op::Insert, Op::Delete, Op::Update]
+                    [usize::from(input.old.is_some()) * (1 + usize::from(input.new.is_some()))];
+                let record =
+                    json!({ "op": char::from(op.letter()), "before": row(input.old), "after": row(input.new) });
+                reader.push(record.to_string().as_bytes(), Change { sequence, ..Change::default() }).unwrap();
+            }
+            self.flow.accept(&Event::Changes(reader.finish().unwrap())).unwrap();
+        }
+        self.flow.operators.look(&[], |_| false, Instant::now());
+    }
+
+    fn drain(&mut self) {
+        self.flow.work_until_idle().unwrap();
+        for (_, event) in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
+            let Event::Changes(batch) = event else { continue };
+            let columns = || batch.schema.columns.iter().zip(batch.rows.columns());
+            let row = |row: Option<u32>| {
+                row.map(|row| {
+                    columns()
+                        .map(|(column, array)| text::value(&column.ty, array, row as usize))
+                        .collect::<Vec<_>>()
+                        .join(" ")
+                })
+            };
+            self.outputs
+                .extend(batch.iter().map(|change| (batch.schema.id.to_string(), row(change.old), row(change.new))));
+        }
+    }
+}
+
+/// With `memory` of few bytes, state goes to disk. Checkpoints are taken with changes still in the queues.
+fn run(
+    pipeline: &Arc<Pipeline>,
+    inputs: &[Input],
+    random: &mut Rng,
+    (longest_batch, memory): (usize, usize),
+) -> Vec<Output> {
+    let folder = tempfile::tempdir().unwrap();
+    let room = StateConfig { memory, ..StateConfig::within(folder.path(), Default::default()) };
+    let mut saved = (StoredOperators::default(), 0, 0);
+    let mut run = Run { flow: Run::open(pipeline, &room, &saved.0), outputs: Vec::new() };
+    let mut next = 0;
+    while next < inputs.len() {
+        let end = inputs.len().min(next + random.usize(1..=longest_batch));
+        run.accept(&inputs[next..end], next);
+        next = end;
+        match random.usize(..600 / longest_batch) {
+            0..3 => {
+                let stored = serde_json::to_string(&run.flow.operators.checkpoint().unwrap().0).unwrap();
+                saved = (serde_json::from_str(&stored).unwrap(), next, run.outputs.len());
+            }
+            3 => {
+                (run.flow, next) = (Run::open(pipeline, &room, &saved.0), saved.1);
+                run.outputs.truncate(saved.2);
+            }
+            _ => {}
+        }
+        run.drain();
+    }
+    run.flow.operators.finish();
+    run.drain();
+    run.outputs
+}
+
+/// The rows that a table's changes leave. It fails on an old row that is not there.
+fn rows(outputs: &[Output], table: &str) -> Vec<String> {
+    let mut counts = BTreeMap::<&String, usize>::new();
+    for (_, old, new) in outputs.iter().filter(|(id, ..)| id == table) {
+        if let Some(old) = old {
+            let count = counts.entry(old).or_default();
+            *count = count.checked_sub(1).unwrap_or_else(|| panic!("{old} was never given"));
+        }
+        new.iter().for_each(|new| *counts.entry(new).or_default() += 1);
+    }
+    counts.into_iter().flat_map(|(row, count)| std::iter::repeat_n(row.clone(), count)).collect()
+}
+
+fn sorted(mut rows: Vec<String>) -> Vec<String> {
+    rows.sort();
+    rows
+}

@@ -1,0 +1,5 @@
+//! What a pipeline computes: transforms, watermarks, windows and joins.
+
+pub mod failure;
+pub mod transform;
+pub mod window;

@@ -1,0 +1,80 @@
+//! Finds each sink's state in a checkpoint, wherever the sink now stands in the file.
+//!
+//! A checkpoint knows a sink by its key, which is its type and its place among the sinks of that type. So after an edit
+//! the keys are matched by what each sink's destination holds, and the checkpoint is given today's keys before it is used.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use pipeline_api::Result;
+
+use crate::checkpoint::{Checkpoint, Savepoint};
+use pipeline_plan::config::{Pipeline, SinkBlock};
+
+/// How well a sink fits a stored key. An earlier field outweighs all later ones.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Fit {
+    /// It is the sink whose commit decides, as that one was.
+    decides: bool,
+    /// Its destination holds what the stored state names.
+    is_recognized: bool,
+    /// How many of the stored tables its `tables` selects.
+    selected: usize,
+    is_in_place: bool,
+}
+
+fn kind(key: &str) -> &str {
+    key.split('-').next().unwrap_or(key)
+}
+
+async fn fit(sink: &SinkBlock, key: &str, checkpoint: &Checkpoint) -> Result<Fit> {
+    let is_recognized = match checkpoint.sinks.get(key) {
+        Some(saved) => match sink.config.recognizes(saved).await {
+            // A sink may have no right to look at another's tables.
+            Err(error) if sink.key != key && !error.is_transient() => false,
+            outcome => outcome?,
+        },
+        None => false,
+    };
+    let tables = checkpoint.plan.tables_of_sink(key);
+    Ok(Fit {
+        decides: sink.config.decides() && checkpoint.decided_by.as_deref() == Some(key),
+        is_recognized,
+        selected: tables.filter(|id| sink.tables.as_ref().is_none_or(|selector| selector.matches(id))).count(),
+        is_in_place: sink.key == key,
+    })
+}
+
+pub async fn rekey_savepoint(pipeline: &Pipeline, savepoint: &mut Savepoint) -> Result<()> {
+    for checkpoint in &mut savepoint.checkpoints {
+        rekey(pipeline, checkpoint).await?;
+    }
+    Ok(())
+}
+
+/// The state of a sink that the file no longer has is dropped.
+pub async fn rekey(pipeline: &Pipeline, checkpoint: &mut Checkpoint) -> Result<()> {
+    let stored: BTreeSet<String> = checkpoint.plan.sink_keys().chain(checkpoint.sinks.keys()).cloned().collect();
+    let mut keys = stored.iter().chain(pipeline.sinks.iter().map(|sink| &sink.key));
+    if keys.all(|key| kind(key) == key) {
+        return Ok(());
+    }
+    let mut candidates = Vec::new();
+    for sink in &pipeline.sinks {
+        for key in stored.iter().filter(|key| kind(key) == kind(&sink.key)) {
+            let fit = fit(sink, key, checkpoint).await?;
+            // With no evidence a sink keeps its place, and then says itself what its destination lacks.
+            if fit.decides || fit.is_recognized || fit.is_in_place {
+                candidates.push((fit, key, &sink.key));
+            }
+        }
+    }
+    candidates.sort_by(|a, b| b.0.cmp(&a.0));
+    let mut renamed: BTreeMap<String, String> = BTreeMap::new();
+    for (_, old, new) in candidates {
+        if !renamed.contains_key(old) && !renamed.values().any(|taken| taken == new) {
+            renamed.insert(old.clone(), new.clone());
+        }
+    }
+    checkpoint.rename_sinks(&renamed);
+    Ok(())
+}
