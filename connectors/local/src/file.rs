@@ -9,8 +9,9 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Change, ChangeMode, CopyProgress, Declared, Error, FoundTable, Inspection, Options, Output, Place, Problem, Result,
-    Source, SourceConfig, SourceContext, SourceState, Step, TableId, TableSchema, TypedState,
+    Change, ChangeMode, Declared, Error, FoundTable, Inspection, Options, Output, Place, Problem, Rereading, Result,
+    Source, SourceConfig, SourceContext, SourceProperties, SourceState, Step, TableId, TableProperties, TableSchema,
+    TypedState,
 };
 use pipeline_formats::DeclaredTable;
 
@@ -87,8 +88,8 @@ impl SourceConfig for FileConfig {
         Ok(saved.clone())
     }
 
-    fn left_behind(&self) -> Option<String> {
-        None
+    fn properties(&self) -> SourceProperties {
+        SourceProperties { product: "", rereading: Rereading::EveryRun, is_bounded: true }
     }
 
     fn declared(&self) -> Declared<'_> {
@@ -114,12 +115,8 @@ impl SourceConfig for FileConfig {
         Ok(())
     }
 
-    fn change_mode(&self, table: &TableId) -> ChangeMode {
-        self.table(table).map_or(ChangeMode::Changes, |table| table.declared.change_mode())
-    }
-
-    fn is_stateless(&self) -> bool {
-        true
+    fn table_properties(&self, table: &TableId) -> TableProperties {
+        TableProperties::of(self.table(table).map_or(ChangeMode::Changes, |table| table.declared.change_mode()))
     }
 }
 
@@ -150,14 +147,6 @@ impl Source for FileSource {
 
     fn confirm(&mut self) -> Result<()> {
         Ok(())
-    }
-
-    fn copy_again(&mut self, _: &TableId) -> Result<()> {
-        Ok(())
-    }
-
-    fn copies(&self) -> Vec<CopyProgress> {
-        Vec::new()
     }
 
     async fn close(self: Box<Self>) -> Result<()> {

@@ -80,6 +80,9 @@ impl Lines {
             [b'[', ..] if self.position.lines == 1 => "the file holds a JSON array. Write one object on each line",
             _ => return Ok(()),
         };
-        Err(Error::fatal(format!("{}:{}: {cause}", self.path.display(), self.position.lines)))
+        Err(Error::new(
+            pipeline_api::Code::BadValue,
+            format!("{}:{}: {cause}", self.path.display(), self.position.lines),
+        ))
     }
 }

@@ -2,37 +2,91 @@
 //!
 //! Lines are written before their checkpoint, so after a crash some come again.
 
+use std::collections::BTreeSet;
 use std::io::Write;
+use std::path::Path;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Error, Event, Marker, Prepared, Result, Sink, SinkConfig, SinkContext, SinkInspection, SinkTable, TableId,
+    ChangeBatch, Code, ColumnType, CommitMode, Contents, Error, Event, FlinkTable, Marker, Prepared, Problem,
+    Redelivery, Result, RowError, Shard, Sink, SinkConfig, SinkContext, SinkFlinkExport, SinkInspection,
+    SinkProperties, SinkRewind, SinkSharding, SinkTable, TableId,
 };
 use pipeline_formats::{RecordEncoder, ValueFormat};
+use serde_json::Value;
 use uuid::Uuid;
 
+/// The sink has no options and no state, so this type is both its block and its connection.
 pub struct Print;
 
 #[async_trait]
 impl SinkConfig for Print {
-    fn keeps_history(&self) -> bool {
-        false
-    }
-
-    fn flink_table(&self, _: &SinkTable) -> Result<pipeline_api::FlinkTable, String> {
-        Ok(pipeline_api::FlinkTable::default().with("connector", "print"))
+    fn properties(&self) -> SinkProperties {
+        SinkProperties {
+            commit_mode: CommitMode::AtLeastOnce,
+            contents: Contents::Nothing,
+            reads_hints: false,
+            writes_local_files: false,
+            preferred_interval: None,
+        }
     }
 
     fn destination(&self) -> String {
         "standard output".to_owned()
     }
 
-    async fn inspect(&self, _: &[SinkTable], _: Option<Uuid>) -> SinkInspection {
+    fn check(&self, _tables: &[SinkTable]) -> Vec<Problem> {
+        Vec::new()
+    }
+
+    fn can_retype(&self, _from: &ColumnType, _to: &ColumnType) -> bool {
+        true
+    }
+
+    fn screen(&self, _batch: &ChangeBatch) -> Vec<RowError> {
+        Vec::new()
+    }
+
+    async fn inspect(&self, _tables: &[SinkTable], _lineage: Option<Uuid>) -> SinkInspection {
         SinkInspection::default()
     }
 
-    async fn connect(&self, _: SinkContext<'_>) -> Result<Box<dyn Sink>> {
+    async fn connect(&self, _context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
         Ok(Box::new(Self))
+    }
+
+    fn as_rewindable(&self) -> Option<&dyn SinkRewind> {
+        Some(&Redelivery)
+    }
+
+    fn as_shardable(&self) -> Option<&dyn SinkSharding> {
+        Some(self)
+    }
+
+    fn as_flink_export(&self) -> Option<&dyn SinkFlinkExport> {
+        Some(self)
+    }
+}
+
+/// Each shard prints to its own standard output, so shards share nothing and inherit nothing.
+#[async_trait]
+impl SinkSharding for Print {
+    fn for_shard(&self, _shard: Shard) -> Box<dyn SinkConfig> {
+        Box::new(Self)
+    }
+
+    async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>> {
+        Ok(Vec::new())
+    }
+
+    async fn inherit(&self, _: &[&Value], _: &BTreeSet<TableId>, _: Uuid, _: &Path) -> Result<Value> {
+        Ok(Value::Null)
+    }
+}
+
+impl SinkFlinkExport for Print {
+    fn flink_table(&self, _table: &SinkTable) -> Result<FlinkTable, String> {
+        Ok(FlinkTable::default().with("connector", "print"))
     }
 }
 
@@ -42,38 +96,46 @@ impl Sink for Print {
         Ok(None)
     }
 
-    async fn recover(&mut self, _: &serde_json::Value) -> Result<()> {
+    async fn recover(&mut self, _saved: &Value) -> Result<()> {
         Ok(())
     }
 
-    async fn start(&mut self, _: &[SinkTable], _: Uuid) -> Result<()> {
+    async fn start(&mut self, _tables: &[SinkTable], _lineage: Uuid) -> Result<()> {
         Ok(())
     }
 
-    async fn write(&mut self, event: &Event, _: &TableId) -> Result<()> {
-        let mut lines = Vec::new();
-        match event {
-            Event::Changes(batch) if batch.is_backfill() => {}
-            Event::Changes(batch) => {
-                let encoder = RecordEncoder::new(ValueFormat::Print, batch);
-                for change in batch.iter() {
-                    encoder.value(&change, &mut lines);
-                    lines.push(b'\n');
-                }
-            }
-            Event::Truncate { schema, time } => {
-                lines.extend(ValueFormat::Print.truncate(&schema.id, *time).into_iter().flatten());
-                lines.push(b'\n');
-            }
-            _ => {}
-        }
-        // Standard output is flushed at each line's end.
+    async fn write(&mut self, event: &Event, _origin: &TableId) -> Result<()> {
+        let lines = to_lines(event);
+        tracing::trace!("printing {} bytes of {}", lines.len(), event.schema().id);
+
+        // Standard output is flushed at the end of each line, so nothing is left to do at a checkpoint.
         tokio::task::block_in_place(|| std::io::stdout().write_all(&lines)).map_err(|cause| {
-            Error::fatal(format!("cannot write to standard output: {cause}. The next run prints these changes again"))
+            let message = format!("cannot write to standard output: {cause}. The next run prints these changes again");
+            Error::new(Code::Io, message)
         })
     }
 
-    async fn prepare(&mut self, _: &Marker, _: bool) -> Result<Prepared> {
+    async fn prepare(&mut self, _marker: &Marker, _mark_idle: bool) -> Result<Prepared> {
         Ok(Prepared::delivered())
     }
+}
+
+/// Only changes and truncates are printed. Any other event gives no line.
+fn to_lines(event: &Event) -> Vec<u8> {
+    let mut lines = Vec::new();
+    match event {
+        Event::Changes(batch) if !batch.is_backfill() => {
+            let encoder = RecordEncoder::new(ValueFormat::Print, batch);
+            for change in batch.iter() {
+                encoder.value(&change, &mut lines);
+                lines.push(b'\n');
+            }
+        }
+        Event::Truncate { schema, time } => {
+            lines = ValueFormat::Print.truncate(&schema.id, *time).unwrap_or_default();
+            lines.push(b'\n');
+        }
+        _ => {}
+    }
+    lines
 }

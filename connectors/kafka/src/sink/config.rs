@@ -3,8 +3,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    ChangeBatch, ChangeMode, FlinkTable, Loss, Marker, Options, Place, Problem, Result, RowError, Shard, Sink,
-    SinkConfig, SinkContext, SinkInspection, SinkTable, Warning,
+    ChangeBatch, ChangeMode, ColumnType, CommitMode, Contents, FlinkTable, Loss, Marker, Options, Place, Problem,
+    Redelivery, Result, RowError, Shard, Sink, SinkConfig, SinkContext, SinkFlinkExport, SinkIdentity, SinkInspection,
+    SinkProperties, SinkRewind, SinkSharding, SinkTable, SinkVerify, TableId, Warning,
 };
 use pipeline_formats::ValueFormat;
 use uuid::Uuid;
@@ -84,17 +85,20 @@ impl KafkaConfig {
 
 #[async_trait]
 impl SinkConfig for KafkaConfig {
-    fn decides(&self) -> bool {
-        self.is_exactly_once
-    }
-
-    fn reads_hints(&self) -> bool {
-        self.layout.connect.is_some()
-    }
-
-    fn longest_wait(&self) -> Option<Duration> {
+    fn properties(&self) -> SinkProperties {
         // The rest of the timeout is for the queues to drain and for the commit.
-        self.is_exactly_once.then_some(self.transaction_timeout / 3)
+        let deciding = CommitMode::Deciding { longest_wait: self.transaction_timeout / 3 };
+        SinkProperties {
+            commit_mode: if self.is_exactly_once { deciding } else { CommitMode::AtLeastOnce },
+            contents: Contents::History,
+            reads_hints: self.layout.connect.is_some(),
+            writes_local_files: false,
+            preferred_interval: None,
+        }
+    }
+
+    fn can_retype(&self, _: &ColumnType, _: &ColumnType) -> bool {
+        true
     }
 
     fn destination(&self) -> String {
@@ -204,6 +208,33 @@ impl SinkConfig for KafkaConfig {
         SinkInspection { problems: foreign.or(other_split).into_iter().chain(retention).collect(), unmarked, actions }
     }
 
+    async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(KafkaSink::connect(self.clone(), context.budget).await?))
+    }
+
+    fn as_verifiable(&self) -> Option<&dyn SinkVerify> {
+        if self.layout.is_outbox() || self.layout.registry.is_some() { None } else { Some(self) }
+    }
+
+    fn as_rewindable(&self) -> Option<&dyn SinkRewind> {
+        Some(&Redelivery)
+    }
+
+    fn as_shardable(&self) -> Option<&dyn SinkSharding> {
+        Some(self)
+    }
+
+    fn as_identifiable(&self) -> Option<&dyn SinkIdentity> {
+        Some(self)
+    }
+
+    fn as_flink_export(&self) -> Option<&dyn SinkFlinkExport> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl SinkIdentity for KafkaConfig {
     async fn recognizes(&self, saved: &serde_json::Value) -> Result<bool> {
         destinations::recognizes(self, saved).await
     }
@@ -211,8 +242,11 @@ impl SinkConfig for KafkaConfig {
     async fn losses(&self, saved: &serde_json::Value) -> Result<Vec<Loss>> {
         destinations::losses(self, saved).await
     }
+}
 
-    fn spell(&self, batch: &ChangeBatch, visit: pipeline_api::Visitor<'_, pipeline_api::SinkRow>) -> Result<()> {
+#[async_trait]
+impl SinkVerify for KafkaConfig {
+    fn render(&self, batch: &ChangeBatch, visit: pipeline_api::Visitor<'_, pipeline_api::SinkRow>) -> Result<()> {
         super::held::spell(&self.layout, batch, visit)
     }
 
@@ -220,13 +254,12 @@ impl SinkConfig for KafkaConfig {
         &self,
         table: &pipeline_api::TableSchema,
         visit: pipeline_api::Visitor<'_, pipeline_api::SinkRow>,
-    ) -> Result<bool> {
-        if self.layout.is_outbox() || self.layout.registry.is_some() {
-            return Ok(false);
-        }
-        tokio::task::block_in_place(|| super::held::read_back(self, table, visit)).map(|()| true)
+    ) -> Result<()> {
+        tokio::task::block_in_place(|| super::held::read_back(self, table, visit))
     }
+}
 
+impl SinkFlinkExport for KafkaConfig {
     fn flink_table(&self, SinkTable { schema, .. }: &SinkTable) -> Result<FlinkTable, String> {
         let layout = &self.layout;
         let id = &schema.id;
@@ -258,9 +291,14 @@ impl SinkConfig for KafkaConfig {
             key => table.with("key.format", "json").with("key.fields", key.join(";")),
         })
     }
+}
 
-    fn split(&mut self, shard: Shard) {
-        self.cluster.shard = Some(shard);
+#[async_trait]
+impl SinkSharding for KafkaConfig {
+    fn for_shard(&self, shard: Shard) -> Box<dyn SinkConfig> {
+        let mut config = self.clone();
+        config.cluster.shard = Some(shard);
+        Box::new(config)
     }
 
     async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>> {
@@ -273,7 +311,13 @@ impl SinkConfig for KafkaConfig {
         Ok(found)
     }
 
-    async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(KafkaSink::connect(self.clone(), context.budget).await?))
+    async fn inherit(
+        &self,
+        _: &[&serde_json::Value],
+        _: &std::collections::BTreeSet<TableId>,
+        _: Uuid,
+        _: &std::path::Path,
+    ) -> Result<serde_json::Value> {
+        Ok(serde_json::Value::Null)
     }
 }

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use pipeline_api::{
     Change, ChangeMode, Declared, FlinkTable, FoundTable, Inspection, MemoryBudget, Options, Output, Place, Problem,
-    Result, ShardAssignment, Source, SourceConfig, SourceContext, SourceState, TableId, did_you_mean,
+    Rereading, Result, ShardAssignment, Source, SourceConfig, SourceContext, SourceFlinkExport, SourceLag,
+    SourceProperties, SourceSharding, SourceState, TableId, TableProperties, did_you_mean,
 };
 use pipeline_formats::{DeclaredTable, InputFormat};
 
@@ -148,8 +149,24 @@ impl SourceConfig for KafkaSourceConfig {
         state.store()
     }
 
-    fn left_behind(&self) -> Option<String> {
-        None
+    fn properties(&self) -> SourceProperties {
+        SourceProperties { product: "", rereading: Rereading::Never, is_bounded: self.end.is_some() }
+    }
+
+    fn table_properties(&self, table: &TableId) -> TableProperties {
+        TableProperties { key_fields: self.key_fields(table), ..TableProperties::of(self.change_mode(table)) }
+    }
+
+    fn as_lag(&self) -> Option<&dyn SourceLag> {
+        Some(self)
+    }
+
+    fn as_shardable(&self) -> Option<&dyn SourceSharding> {
+        Some(self)
+    }
+
+    fn as_flink_export(&self) -> Option<&dyn SourceFlinkExport> {
+        Some(self)
     }
 
     fn declared(&self) -> Declared<'_> {
@@ -173,7 +190,10 @@ impl SourceConfig for KafkaSourceConfig {
         while !source.step(output, deadline).await?.finished && Instant::now() < deadline {}
         Ok(())
     }
+}
 
+#[async_trait]
+impl SourceLag for KafkaSourceConfig {
     async fn log_status(&self, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
         let config = self.clone();
         let nexts = serde_json::from_value::<Option<offsets::Offsets>>(position.clone())?;
@@ -193,26 +213,36 @@ impl SourceConfig for KafkaSourceConfig {
         })
         .await
     }
+}
 
-    fn is_bounded(&self) -> bool {
-        self.end.is_some()
+#[async_trait]
+impl SourceSharding for KafkaSourceConfig {
+    fn for_shard(&self, assignment: &ShardAssignment) -> Box<dyn SourceConfig> {
+        let mut config = self.clone();
+        config.cluster.shard = Some(assignment.shard);
+        config.windowed = assignment.windowed.clone();
+        Box::new(config)
     }
 
-    fn split(&mut self, split: &ShardAssignment) {
-        (self.cluster.shard, self.windowed) = (Some(split.shard), split.windowed.clone());
+    async fn check_inherit(&self, formers: &[SourceState]) -> Result<()> {
+        offsets::inherit(formers).map(drop)
     }
 
-    async fn inherit(&self, formers: &[SourceState], _: bool) -> Result<SourceState> {
+    async fn inherit(&self, formers: &[SourceState]) -> Result<SourceState> {
         offsets::inherit(formers)
     }
+}
 
+impl KafkaSourceConfig {
     fn key_fields(&self, table: &TableId) -> Vec<String> {
         let declared = self.tables.iter().filter(|declared| declared.schema.id == *table);
         declared
             .flat_map(|table| table.key_fields.iter().map(|&index| table.schema.columns[index].name.clone()))
             .collect()
     }
+}
 
+impl SourceFlinkExport for KafkaSourceConfig {
     fn flink_table(&self, id: &TableId) -> Result<FlinkTable, String> {
         let index =
             self.tables.iter().position(|table| table.schema.id == *id).ok_or("a table that is not declared")?;
@@ -238,15 +268,13 @@ impl SourceConfig for KafkaSourceConfig {
             .iter()
             .try_fold(self.start.add_to(table, &bounds::START)?, |table, end| end.add_to(table, &bounds::END))
     }
+}
 
+impl KafkaSourceConfig {
     fn change_mode(&self, table: &TableId) -> ChangeMode {
         self.tables
             .iter()
             .find(|declared| declared.schema.id == *table)
             .map_or(ChangeMode::Changes, DeclaredTable::change_mode)
-    }
-
-    fn can_copy(&self) -> bool {
-        false
     }
 }

@@ -16,10 +16,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use pipeline_api::{
-    CopyProgress, Error, Event, Output, Partition, Result, Source, SourceState, Step, TableId, TableSchema, lock,
-    now_micros,
-};
+use pipeline_api::{Error, Event, Output, Partition, Result, Source, SourceState, Step, TableSchema, lock, now_micros};
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::{Offset, TopicPartitionList};
@@ -289,14 +286,6 @@ impl Source for KafkaSource {
     fn confirm(&mut self) -> Result<()> {
         self.uncommitted = self.config.group.as_ref().map(|_| self.checkpointed.clone());
         Ok(())
-    }
-
-    fn copy_again(&mut self, _: &TableId) -> Result<()> {
-        Ok(())
-    }
-
-    fn copies(&self) -> Vec<CopyProgress> {
-        Vec::new()
     }
 
     fn partitions(&self) -> &[Partition] {
