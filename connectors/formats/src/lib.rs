@@ -1,14 +1,15 @@
-//! Records from Arrow columns, and Arrow columns from records.
+//! Record formats, for the connectors that read or write records.
+//!
+//! - `declared` reads a table's columns and format from the pipeline file.
+//! - `read` turns JSON and Avro records into batches of changes.
+//! - `json` writes changes in the JSON formats that have no schema.
+//! - [`connect`] writes changes as Debezium does, with Kafka Connect's schemas.
 
-mod cell;
 pub mod connect;
 mod declared;
 mod json;
-mod members;
-mod reader;
-mod record;
+mod read;
 
 pub use declared::{DeclaredTable, read_schema};
-pub use json::ObjectWriter;
-pub use reader::{InputFormat, RecordReader};
-pub use record::{RecordEncoder, ValueFormat};
+pub use json::{ObjectWriter, RecordEncoder, ValueFormat};
+pub use read::{AvroSchema, InputFormat, RecordReader};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pipeline_api::{Error, Options, Problem, Result, Secret};
-use pipeline_formats::connect::AvroSchema;
+use pipeline_formats::AvroSchema;
 use reqwest::{Client, Method, StatusCode, Url};
 use serde_json::{Value, json};
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
-use super::columns::DECIMAL;
+use super::converter::DECIMAL;
 use super::{Datum, Kind, Type};
 
 /// As with Debezium's `avro` adjustment, `_` stands for each character that a name cannot have.

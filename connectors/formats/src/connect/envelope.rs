@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use pipeline_api::{Change, ChangeBatch, Op, RowError, SourceName, TableId, now_micros};
 
-use super::columns::{Converter, Modes};
+use super::converter::{Converter, Modes};
 use super::{Datum, Encoding, Type, avro, json};
 
 /// What a record says of where it comes from.

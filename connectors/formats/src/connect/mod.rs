@@ -1,16 +1,14 @@
 //! Debezium's own records: Kafka Connect's schemas and values, written as JSON or as Confluent's Avro.
 
 mod avro;
-mod avro_reader;
-mod columns;
+mod converter;
 mod envelope;
 mod json;
-mod spelt;
+mod server_text;
 
 use std::borrow::Cow;
 
-pub use avro_reader::AvroSchema;
-pub use columns::{Binary, Decimals, Modes, Times};
+pub use converter::{Binary, Decimals, Modes, Times};
 pub use envelope::{Origin, Records};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -85,12 +83,12 @@ impl Type {
             Kind::Plain("boolean") => Datum::Boolean(false),
             Kind::Plain("float") => Datum::Float(0.0),
             Kind::Plain("double") => Datum::Double(0.0),
-            Kind::Plain("string") if self.name.as_deref() == Some(columns::ZONED_TIMESTAMP) => {
+            Kind::Plain("string") if self.name.as_deref() == Some(converter::ZONED_TIMESTAMP) => {
                 Datum::Text("1970-01-01T00:00:00.000000Z".into())
             }
             Kind::Plain("string") => Datum::Text("".into()),
             Kind::Plain("bytes") => {
-                Datum::Bytes(if self.name.as_deref() == Some(columns::DECIMAL) { &[0][..] } else { &[] }.into())
+                Datum::Bytes(if self.name.as_deref() == Some(converter::DECIMAL) { &[0][..] } else { &[] }.into())
             }
             Kind::Plain(_) => Datum::Integer(0),
             Kind::Array(_) => Datum::List(Vec::new()),

@@ -11,9 +11,9 @@ use pipeline_formats::ValueFormat;
 use uuid::Uuid;
 
 use super::encoder::Encoder;
-use super::layout::Layout;
-use super::{KafkaSink, admin, destinations, encoded, markers};
-use crate::cluster::Cluster;
+use super::record_config::Layout;
+use super::{KafkaSink, admin, buffer, destinations, markers};
+use crate::client::cluster::Cluster;
 use crate::registry::Registry;
 use pipeline_formats::connect::Records;
 
@@ -148,11 +148,11 @@ impl SinkConfig for KafkaConfig {
 
     fn screen(&self, batch: &ChangeBatch) -> Vec<RowError> {
         let encoder = std::cell::LazyCell::new(|| Encoder::without_origin(&self.layout, batch));
-        let mut unfit = encoded::too_large(&self.layout, batch, &encoder, self.largest_record);
+        let mut unfit = buffer::too_large(&self.layout, batch, &encoder, self.largest_record);
         if self.layout.connect.is_some() {
             unfit.extend(encoder.connect.iter().flat_map(Records::unfit));
         }
-        unfit.extend(self.layout.topic_column.iter().flat_map(|column| encoded::misdirected(column, &encoder)));
+        unfit.extend(self.layout.topic_column.iter().flat_map(|column| buffer::misdirected(column, &encoder)));
         unfit
     }
 
@@ -247,7 +247,7 @@ impl SinkIdentity for KafkaConfig {
 #[async_trait]
 impl SinkVerify for KafkaConfig {
     fn render(&self, batch: &ChangeBatch, visit: pipeline_api::Visitor<'_, pipeline_api::SinkRow>) -> Result<()> {
-        super::held::spell(&self.layout, batch, visit)
+        super::verify::spell(&self.layout, batch, visit)
     }
 
     async fn read_back(
@@ -255,7 +255,7 @@ impl SinkVerify for KafkaConfig {
         table: &pipeline_api::TableSchema,
         visit: pipeline_api::Visitor<'_, pipeline_api::SinkRow>,
     ) -> Result<()> {
-        tokio::task::block_in_place(|| super::held::read_back(self, table, visit))
+        tokio::task::block_in_place(|| super::verify::read_back(self, table, visit))
     }
 }
 

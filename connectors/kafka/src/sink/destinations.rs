@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::KafkaConfig;
 use super::markers::Reader;
 use super::producer::Producer;
+use crate::client::identity::{self, Identities, TopicIdentity};
 use crate::client::{REQUEST_TIMEOUT, blocking};
-use crate::identity::{self, Identities, TopicIdentity};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct Destination {

@@ -6,7 +6,7 @@ use pipeline_api::{Change, ChangeBatch, ColumnType, Op, SourceName, TableId, tex
 use pipeline_formats::RecordEncoder;
 use pipeline_formats::connect::{Origin, Records};
 
-use super::layout::Layout;
+use super::record_config::Layout;
 
 /// What a record takes from its own row, beside its key and its value.
 #[derive(Clone)]

@@ -99,7 +99,7 @@ pub async fn last(config: &KafkaConfig) -> Result<Option<Marker>> {
     let committed = Reader::new(config, "read_committed")?;
     let config = config.clone();
     blocking(move || {
-        super::settled::await_settled(&config, &committed, &[(committed.topic.clone(), 1)])?;
+        super::open_transactions::await_settled(&config, &committed, &[(committed.topic.clone(), 1)])?;
         committed.last_marker()
     })
     .await

@@ -7,16 +7,16 @@
 //! stored, so a crash between the two repeats them.
 
 mod admin;
+mod buffer;
 mod config;
 mod destinations;
-mod encoded;
 mod encoder;
-mod held;
-mod layout;
 mod markers;
+mod open_transactions;
+mod produce_batch;
 mod producer;
-mod settled;
-mod topic;
+mod record_config;
+mod verify;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -30,9 +30,9 @@ use uuid::Uuid;
 
 use crate::client::blocking;
 use crate::registry::Registry;
+use buffer::Encoded;
 pub use config::KafkaConfig;
 use destinations::Destinations;
-use encoded::Encoded;
 use encoder::Encoder;
 use producer::{Feeder, Producer, Record};
 use rdkafka::message::{Header, OwnedHeaders};
@@ -150,7 +150,7 @@ impl KafkaSink {
             older.retain(|(_, partitions)| *partitions > 0 && can_wait);
             if !older.is_empty() {
                 blocking(move || {
-                    settled::await_settled(&config, &markers::Reader::new(&config, "read_committed")?, &older)
+                    open_transactions::await_settled(&config, &markers::Reader::new(&config, "read_committed")?, &older)
                 })
                 .await?;
             }

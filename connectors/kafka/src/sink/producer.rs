@@ -12,9 +12,9 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, PurgeConfig};
 
 use super::KafkaConfig;
-use super::topic::{self, Pair};
+use super::produce_batch::{self, Pair};
+use crate::client::identity::{self, Identities};
 use crate::client::{self, Context, REQUEST_TIMEOUT, blocking};
-use crate::identity::{self, Identities};
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("compression.type", "lz4"),
@@ -182,7 +182,7 @@ impl Feeder {
     pub async fn send_all(&mut self, name: &str, partition: Option<i32>, mut records: &[Pair<'_>]) -> Result<()> {
         self.turn_to(name);
         let mut full_since = None;
-        while let Err((queued, code)) = topic::offer(&self.producer.inner, name, partition, records) {
+        while let Err((queued, code)) = produce_batch::offer(&self.producer.inner, name, partition, records) {
             if code != RDKafkaErrorCode::QueueFull {
                 return self.producer.refusal(code, name, size(records[queued]));
             }

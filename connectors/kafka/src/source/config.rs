@@ -12,8 +12,8 @@ use pipeline_formats::{DeclaredTable, InputFormat};
 use super::KafkaSource;
 use super::bounds::{self, Bound};
 use super::offsets::{self, State};
+use crate::client::cluster::Cluster;
 use crate::client::{REQUEST_TIMEOUT, blocking};
-use crate::cluster::Cluster;
 use crate::registry::RegistryConfig;
 
 #[derive(Debug, Clone)]

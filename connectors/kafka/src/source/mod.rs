@@ -7,9 +7,9 @@
 
 mod bounds;
 mod config;
+mod decoder;
 mod offsets;
 mod queue;
-mod turns;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -23,12 +23,12 @@ use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
+use crate::client::identity;
 use crate::client::{QuickConsumer, blocking};
-use crate::identity;
 pub use config::KafkaSourceConfig;
+use decoder::{Decoded, Progress, Round, Turns};
 use offsets::{Offsets, State};
 use queue::Queue;
-use turns::{Decoded, Progress, Round, Turns};
 
 const GROUP_COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 

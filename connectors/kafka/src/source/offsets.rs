@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::KafkaSourceConfig;
 use super::bounds::Bound;
+use crate::client::identity::{self, Identities};
 use crate::client::{self, Context, QuickConsumer, REQUEST_TIMEOUT};
-use crate::identity::{self, Identities};
 
 /// What all partitions together may have fetched ahead.
 const PREFETCH_KILOBYTES: usize = 16 << 10;

@@ -13,7 +13,7 @@ use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_api::special::{DateValue, TimestampValue};
 use pipeline_api::{ColumnType, LogicalType, special, text};
 
-use super::{Datum, Kind, Type, spelt};
+use super::{Datum, Kind, Type, server_text};
 
 pub const DECIMAL: &str = "org.apache.kafka.connect.data.Decimal";
 pub const ZONED_TIMESTAMP: &str = "io.debezium.time.ZonedTimestamp";
@@ -204,13 +204,13 @@ fn decimal<'a>(
                 .named(DECIMAL)
                 .with("scale", scale.max(0))
                 .with("connect.decimal.precision", precision as i32 - scale.min(0));
-            unsure(ty, move |row| spelt::numeric(&spell(row)).map(|(digits, _)| bytes(digits)).ok_or(NO_NUMBER))
+            unsure(ty, move |row| server_text::numeric(&spell(row)).map(|(digits, _)| bytes(digits)).ok_or(NO_NUMBER))
         }
         (Decimals::Precise, None) => {
             let ty = Type::record("", [("scale", Type::plain("int32")), ("value", Type::plain("bytes"))])
                 .named("io.debezium.data.VariableScaleDecimal");
             unsure(ty, move |row| {
-                let (digits, scale) = spelt::stripped(spelt::numeric(&spell(row)).ok_or(NO_NUMBER)?);
+                let (digits, scale) = server_text::stripped(spelt::numeric(&spell(row)).ok_or(NO_NUMBER)?);
                 Ok(Datum::List(vec![Datum::Integer(scale.into()), bytes(digits)]))
             })
         }
@@ -223,18 +223,18 @@ fn textual<'a>(flavor: Option<&LogicalType>, array: &'a dyn Array, modes: Modes)
         Some(LogicalType::Numeric(size)) => return decimal(*size, modes.decimals, move |row| text(row).to_owned()),
         Some(LogicalType::Interval) => {
             return unsure(time("int64", "MicroDuration"), move |row| {
-                spelt::interval(text(row)).map(Datum::Integer).ok_or("it is too long")
+                server_text::interval(text(row)).map(Datum::Integer).ok_or("it is too long")
             });
         }
         Some(LogicalType::ZonedTime) => {
             return unsure(time("string", "ZonedTime"), move |row| {
-                spelt::zoned_time(text(row)).map(|time| Datum::Text(time.into())).ok_or("it is no time")
+                server_text::zoned_time(text(row)).map(|time| Datum::Text(time.into())).ok_or("it is no time")
             });
         }
         Some(LogicalType::Bits(1)) => return sure(Type::plain("boolean"), move |row| Datum::Boolean(text(row) == "1")),
         Some(LogicalType::Bits(length)) => {
             return sure(data("bytes", "Bits").with("length", length), move |row| {
-                Datum::Bytes(spelt::bits(text(row)).into())
+                Datum::Bytes(server_text::bits(text(row)).into())
             });
         }
         Some(LogicalType::Json) => data("string", "Json"),

@@ -67,8 +67,9 @@ impl Cluster {
 
 fn read_properties(options: &mut Options, own: &[&str]) -> BTreeMap<String, Secret> {
     let mut properties = BTreeMap::new();
-    let is_read =
-        |key: &&str| JVM_TUNING.contains(key) || own.contains(key) || *key == BROKERS || crate::security::is_read(key);
+    let is_read = |key: &&str| {
+        JVM_TUNING.contains(key) || own.contains(key) || *key == BROKERS || crate::client::security::is_read(key)
+    };
     for key in options.keys_with_prefix("properties.").into_iter().filter(|key| !is_read(key)) {
         let Some(value) = options.secret(key) else { continue };
         let name = &key["properties.".len()..];
@@ -92,7 +93,7 @@ fn read_properties(options: &mut Options, own: &[&str]) -> BTreeMap<String, Secr
         };
         options.report(key, problem);
     }
-    crate::security::read(options, &mut properties);
+    crate::client::security::read(options, &mut properties);
     properties
 }
 

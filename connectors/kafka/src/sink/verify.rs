@@ -14,8 +14,8 @@ use serde_json::value::RawValue;
 
 use super::KafkaConfig;
 use super::encoder::Encoder;
-use super::layout::Layout;
 use super::markers::Reader;
+use super::record_config::Layout;
 use crate::client::REQUEST_TIMEOUT;
 use pipeline_formats::connect::Encoding;
 

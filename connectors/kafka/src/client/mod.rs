@@ -1,5 +1,9 @@
 //! What the producer, the consumer and the admin client share: settings, and the meaning of their errors.
 
+pub mod cluster;
+pub mod identity;
+mod security;
+
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Mutex;
@@ -13,7 +17,7 @@ use rdkafka::metadata::Metadata;
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Message};
 
-use crate::cluster::Cluster;
+use crate::client::cluster::Cluster;
 
 /// For a request that is not part of a transaction.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);

@@ -8,8 +8,8 @@ use pipeline_api::{Change, ChangeBatch, Op, Result, RowsBuilder, TableSchema, Un
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::cell;
-use crate::members::{Cells, Fault, Members};
+use super::fields::{Cells, Fault, Members};
+use super::value;
 
 /// The most of a record that a dead letter holds.
 const LONGEST_KEPT: usize = 64 << 10;
@@ -77,7 +77,7 @@ impl RecordReader {
         let Some(key) = &self.key else { return false };
         let is_cell = |index: usize, text: &[u8]| {
             cells[index].is_some_and(|cell| {
-                cell.as_bytes() == text || cell::plain(cell).is_ok_and(|plain| plain.as_bytes() == text)
+                cell.as_bytes() == text || value::plain(cell).is_ok_and(|plain| plain.as_bytes() == text)
             })
         };
         let is_object = |members: BTreeMap<String, &RawValue>| {
@@ -213,7 +213,7 @@ impl RecordReader {
                 "null" if !column.nullable && (is_new || self.schema.key.contains(&index)) => {
                     Err("it is missing or null")
                 }
-                json => cell::push(builder, &column.ty, json),
+                json => value::push(builder, &column.ty, json),
             };
             if let Err(cause) = outcome {
                 builder.push_null();

@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use pipeline_api::{Change, ChangeBatch, ColumnType, Op, RowError, special};
 
 use super::encoder::{Address, Encoder};
-use super::layout::{Layout, is_topic};
+use super::record_config::{Layout, is_topic};
 
 /// What the client adds to a record's key and value when it judges its size, at most.
 const FRAMING_BYTES: usize = 36;

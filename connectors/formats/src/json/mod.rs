@@ -1,0 +1,5 @@
+mod object;
+mod record;
+
+pub use object::{ObjectWriter, integer, string};
+pub use record::{RecordEncoder, ValueFormat};
