@@ -2,7 +2,7 @@
 
 use pipeline_api::{ChangeBatch, Changes, Error, Event, Result, TableId};
 
-use super::failure::{Failure, sift};
+use pipeline_operators::failure::{Failure, sift};
 use pipeline_plan::config::{Pipeline, SinkBlock};
 use pipeline_plan::plan::{Kind, Plan, Verdict};
 
@@ -33,14 +33,14 @@ pub fn deliver_changes(
         let routed = sift(routed, unfit, failures)?;
         for &index in &plan.topology.targets[target].sinks {
             let sink = &pipeline.sinks[index];
-            let Some(shape) = plan.shape(sink, target).filter(|_| sink.config.keeps_rows() || !batch.is_backfill())
+            let Some(shape) = plan.shape(sink, target).filter(|_| sink.config.properties().keeps_rows() || !batch.is_backfill())
             else {
                 continue;
             };
             let (fitted, unfit) = match &routed.changes {
                 // A row stays as it is until a change brings all of its values.
                 Changes::Logged(changes)
-                    if sink.config.keeps_rows() && changes.iter().any(|change| change.unknown_columns != 0) =>
+                    if sink.config.properties().keeps_rows() && changes.iter().any(|change| change.unknown_columns != 0) =>
                 {
                     shape.fit(&routed.filter(|index| changes[index].unknown_columns == 0)?)?
                 }

@@ -1,7 +1,6 @@
 //! Takes a source's events through a plan, to what each sink is given. `run`, its dry run and `test` all use it.
 
 mod deliver;
-mod failure;
 mod operators;
 mod stages;
 #[cfg(test)]
@@ -20,7 +19,7 @@ use pipeline_state::StateConfig;
 use pipeline_operators::window::{Stamp, Timing};
 pub use deliver::Delivery;
 use deliver::{deliver_changes, deliver_notice};
-pub use failure::{Failure, dead_letter_schema, sift};
+use pipeline_operators::failure::{self, Failure};
 pub use operators::{Operators, StoredOperators};
 
 /// Says where a change of the source stands.
@@ -39,7 +38,7 @@ pub struct Flow {
 }
 
 fn locate_in_source(pipeline: &Pipeline, table: &TableId, change: &Change) -> String {
-    let is_copied = change.op == Op::Read && pipeline.source.can_copy() && !pipeline.source.is_stateless();
+    let is_copied = change.op == Op::Read && pipeline.source.properties().can_copy() && !pipeline.source.properties().is_stateless();
     if is_copied { "the snapshot".to_owned() } else { pipeline.source.locate(table, change) }
 }
 
@@ -103,7 +102,7 @@ impl Flow {
     pub fn start_over(&mut self) -> Result<()> {
         for lane in self.plan.table_plans.values() {
             let mut delivery = deliver_notice(&self.pipeline, &self.plan, &Event::Reset(lane.output.clone()))?;
-            delivery.events.retain(|(sink, _)| self.pipeline.sinks[*sink].config.keeps_rows());
+            delivery.events.retain(|(sink, _)| self.pipeline.sinks[*sink].config.properties().keeps_rows());
             self.outbox.push(delivery);
         }
         Ok(())
@@ -123,7 +122,7 @@ impl Flow {
                 let shared = plan.shared_targets(&self.pipeline, &schema.id, to);
                 let mut delivery = deliver_notice(&self.pipeline, &plan, event)?;
                 delivery.events.retain(|(sink, reset)| {
-                    self.pipeline.sinks[*sink].config.keeps_rows() && shared.contains(&reset.schema().id)
+                    self.pipeline.sinks[*sink].config.properties().keeps_rows() && shared.contains(&reset.schema().id)
                 });
                 self.outbox.push(delivery);
             }

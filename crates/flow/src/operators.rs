@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stages::{Stages, StoredStages};
 use pipeline_plan::config::Pipeline;
-use pipeline_runtime::monitor;
+use pipeline_operators::watermark::WatermarkStatus;
 use pipeline_plan::plan::{Topology, Plan, Renewal};
 use pipeline_plan::shard::{Sharding};
 use pipeline_state::StateConfig;
@@ -135,11 +135,11 @@ impl Operators {
     }
 
     /// Each table's least watermark, and each operator's late rows.
-    pub fn figures(&self) -> (BTreeMap<String, monitor::Watermark>, BTreeMap<String, u64>) {
-        let (mut watermarks, mut late_rows) = (BTreeMap::<_, monitor::Watermark>::new(), BTreeMap::new());
+    pub fn figures(&self) -> (BTreeMap<String, WatermarkStatus>, BTreeMap<String, u64>) {
+        let (mut watermarks, mut late_rows) = (BTreeMap::<_, WatermarkStatus>::new(), BTreeMap::new());
         for stages in self.sets.values() {
             for (id, own) in stages.watermarks.iter().map(|(id, watermark)| (id.to_string(), watermark.figures())) {
-                let all = watermarks.entry(id).or_insert(monitor::Watermark { time: own.time, partitions: Vec::new() });
+                let all = watermarks.entry(id).or_insert(WatermarkStatus { time: own.time, partitions: Vec::new() });
                 all.time = all.time.zip(own.time).map(|(a, b)| a.min(b));
                 all.partitions.extend(own.partitions);
             }

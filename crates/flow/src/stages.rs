@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 use pipeline_api::{ChangeBatch, Error, Event, Partition, Result, TableId};
 use serde::{Deserialize, Serialize};
 
-use super::Failure;
+use pipeline_operators::failure::Failure;
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Origin, Plan, Renewal};
 use pipeline_state::StateConfig;
 use pipeline_state::UnsyncedLog;
-use pipeline_operators::window::{Operator, Produced, StoredOperator, StoredWatermark, Timing, Watermark, hold_back};
+use pipeline_operators::watermark::{StoredWatermark, Watermark, hold_back};
+use pipeline_operators::window::{Operator, Produced, StoredOperator, Timing};
 
 const LATE_REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -82,7 +83,7 @@ impl Stages {
                 program,
                 room.clone(),
                 find(&saved.operators, name).filter(|_| !renewal.states.contains(name)),
-                !renewal.tables.contains(name) && (renewal.states.contains(name) || !pipeline.source.starts_whole()),
+                !renewal.tables.contains(name) && (renewal.states.contains(name) || !pipeline.source.properties().starts_whole()),
             )?;
             let mut group = BTreeSet::new();
             for id in inputs.iter().filter(|id| plan.table_plans[id].time_column.is_some()) {

@@ -2,4 +2,5 @@
 
 pub mod failure;
 pub mod transform;
+pub mod watermark;
 pub mod window;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use pipeline_api::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use pipeline_operators::window::bytes::{Cursor, put_sized};
+use crate::bytes::{Cursor, put_sized};
 
 const HEADER: &[u8] = b"pipeline-state 1\n";
 const FRAME_BYTES: usize = 1 << 20;

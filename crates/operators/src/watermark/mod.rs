@@ -3,6 +3,8 @@
 //! **Invariant.** It never goes back, unless a run finds it stored far ahead of the clock. A checkpoint holds it with each
 //! partition's latest time; which partitions are idle is found out again.
 
+mod status;
+
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -11,8 +13,8 @@ use pipeline_api::calendar::MICROS_PER_SECOND;
 use pipeline_api::{ChangeBatch, Partition, TableId, now_micros, text};
 use serde::{Deserialize, Serialize};
 
-use super::{BEGINNING, EVENT_TIMES, WatermarkRule};
-use pipeline_runtime::monitor::{self, PartitionWatermark};
+use crate::window::{BEGINNING, EVENT_TIMES, WatermarkRule};
+pub use status::{PartitionWatermark, WatermarkStatus};
 
 /// The partition that is furthest on counts as idle this much later. Where all fall silent at once, its time then holds.
 const LEADER_GRACE: Duration = Duration::from_secs(2);
@@ -130,14 +132,14 @@ impl Watermark {
         StoredWatermark { watermark: self.value, latest }
     }
 
-    pub fn figures(&self) -> monitor::Watermark {
-        let time = |micros: i64| EVENT_TIMES.contains(&micros).then(|| monitor::seconds(micros));
+    pub fn figures(&self) -> WatermarkStatus {
+        let time = |micros: i64| EVENT_TIMES.contains(&micros).then(|| micros as f64 / 1e6);
         let partition = |track: &Track| PartitionWatermark {
             name: track.name.clone(),
             time: time(track.latest.saturating_sub(self.delay)),
             idle: track.is_idle,
         };
-        monitor::Watermark { time: time(self.value), partitions: self.tracks.values().map(partition).collect() }
+        WatermarkStatus { time: time(self.value), partitions: self.tracks.values().map(partition).collect() }
     }
 
     /// A later row is set aside, as `max-ahead` says.
