@@ -7,7 +7,7 @@ use pipeline_api::{
 use pipeline_cdc::CaptureOptions;
 
 use crate::lsn::Lsn;
-use crate::retention;
+use crate::slot::retention;
 use crate::state::State;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -137,7 +137,7 @@ impl SourceConfig for PostgresConfig {
 
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
         let server = Server { budget: Some(context.budget), ..self.server.clone() };
-        crate::open::open(&Self { server, ..self.clone() }, context).await
+        crate::source::open(&Self { server, ..self.clone() }, context).await
     }
 
     fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {
@@ -159,7 +159,7 @@ impl SourceConfig for PostgresConfig {
     }
 
     async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
-        crate::sample::sample(self, tables, rows, output).await
+        crate::snapshot::sample(self, tables, rows, output).await
     }
 
     async fn scan(
@@ -167,11 +167,11 @@ impl SourceConfig for PostgresConfig {
         tables: &[TableId],
         visit: pipeline_api::Visitor<'_, pipeline_api::ChangeBatch>,
     ) -> Result<()> {
-        crate::sample::scan(self, tables, visit).await
+        crate::snapshot::scan(self, tables, visit).await
     }
 
     async fn head(&self) -> Result<u64> {
-        Ok(crate::connect::Session::connect(&self.server).await?.mark_log().await?.0)
+        Ok(crate::client::Session::connect(&self.server).await?.mark_log().await?.0)
     }
 
     async fn log_status(&self, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
@@ -187,7 +187,7 @@ impl SourceConfig for PostgresConfig {
     }
 
     async fn release_log(&self, name: &str) -> Result<()> {
-        crate::slot::drop(&crate::connect::Session::connect(&self.server).await?, name).await
+        crate::slot::drop(&crate::client::Session::connect(&self.server).await?, name).await
     }
 
     async fn rewind(&self, saved: &SourceState, kept_log: Option<&str>, applies: bool) -> Result<()> {
@@ -210,7 +210,7 @@ impl SourceConfig for PostgresConfig {
     }
 
     async fn inherit(&self, formers: &[SourceState], applies: bool) -> Result<SourceState> {
-        crate::inherit::inherit(self, formers, applies).await
+        crate::source::inherit::inherit(self, formers, applies).await
     }
 
     fn is_bounded(&self) -> bool {

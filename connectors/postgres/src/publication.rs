@@ -4,10 +4,10 @@ use pipeline_api::{HeldBack, Problem, Result};
 use serde::Deserialize;
 
 use crate::catalog::{Found, GENERATED_COLUMNS_VERSION};
+use crate::client::Session;
+use crate::client::locks::{self, Holders};
+use crate::client::sql;
 use crate::config::PostgresConfig;
-use crate::connect::Session;
-use crate::locks::{self, Holders};
-use crate::sql;
 
 #[derive(Deserialize)]
 pub struct Publication {

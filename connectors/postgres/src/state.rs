@@ -6,9 +6,9 @@ use pipeline_api::{TableId, TypedState};
 use pipeline_cdc::Progress;
 use serde::{Deserialize, Serialize};
 
+use crate::catalog::Table;
 use crate::lsn::Lsn;
-use crate::table::Table;
-use crate::unproven::Unproven;
+use crate::source::reread::Unproven;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Position {
@@ -18,7 +18,7 @@ pub struct Position {
     pub partial: Option<Partial>,
     /// The last transaction before `lsn`. It is here, and not in the details, since a marker vouches that those are unchanged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub witness: Option<crate::witness::Witness>,
+    pub witness: Option<crate::slot::history::Witness>,
 }
 
 /// The next transaction, of which the first part has been emitted.
@@ -54,7 +54,7 @@ pub struct Details {
     /// Tables that were captured once. The sinks still hold their rows.
     pub retired: Vec<Table>,
     pub copies: Vec<(TableId, Progress)>,
-    /// What is left to read through other publications than its own, in order. See [`crate::inherit`].
+    /// What is left to read through other publications than its own, in order. See [`crate::source::inherit`].
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub legs: Vec<Leg>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]

@@ -1,0 +1,5 @@
+mod discover;
+mod table;
+
+pub use discover::*;
+pub use table::*;

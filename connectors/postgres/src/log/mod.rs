@@ -1,0 +1,4 @@
+pub mod pgoutput;
+mod replication;
+
+pub use replication::*;

@@ -1,0 +1,5 @@
+mod reader;
+mod sample;
+
+pub use reader::*;
+pub use sample::{sample, scan};

@@ -1,0 +1,5 @@
+mod lookahead;
+mod resolver;
+
+pub use lookahead::*;
+pub use resolver::*;

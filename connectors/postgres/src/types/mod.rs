@@ -1,0 +1,5 @@
+pub mod decode;
+mod definitions;
+pub mod encoding;
+
+pub use definitions::*;
