@@ -3,7 +3,7 @@
 use pipeline_api::{HeldBack, Problem, Result};
 use serde::Deserialize;
 
-use crate::catalog::{Found, GENERATED_COLUMNS_VERSION};
+use crate::catalog::{CatalogTable, GENERATED_COLUMNS_VERSION};
 use crate::client::Session;
 use crate::client::locks::{self, Holders};
 use crate::client::sql;
@@ -39,7 +39,7 @@ pub async fn find(session: &Session, config: &PostgresConfig) -> Result<Option<P
 }
 
 /// Never `FOR ALL TABLES`: publishing a table that has no replica identity makes its application's updates fail.
-pub fn create_statement(session: &Session, config: &PostgresConfig, tables: &[&Found]) -> String {
+pub fn create_statement(session: &Session, config: &PostgresConfig, tables: &[&CatalogTable]) -> String {
     let names = sql::list(tables.iter().map(|found| found.table.sql_name()));
     let generated =
         if session.version >= GENERATED_COLUMNS_VERSION { ", publish_generated_columns = stored" } else { "" };
@@ -50,7 +50,7 @@ pub fn create_statement(session: &Session, config: &PostgresConfig, tables: &[&F
     )
 }
 
-pub fn add_statement(config: &PostgresConfig, found: &Found) -> String {
+pub fn add_statement(config: &PostgresConfig, found: &CatalogTable) -> String {
     format!("ALTER PUBLICATION {} ADD TABLE {};", sql::identifier(&config.publication), found.table.sql_name())
 }
 
@@ -97,7 +97,12 @@ async fn alter(session: &Session, oid: u32, statement: &str) -> Result<Option<Ho
 impl Publication {
     /// Makes it hold exactly these tables, if it is ours. Each has a transaction of its own, so that we never hold one
     /// table's lock while we wait for another's.
-    pub async fn align(&self, session: &Session, config: &PostgresConfig, tables: &[Found]) -> Result<Alignment> {
+    pub async fn align(
+        &self,
+        session: &Session,
+        config: &PostgresConfig,
+        tables: &[CatalogTable],
+    ) -> Result<Alignment> {
         let mut alignment = Alignment::default();
         if !self.is_ours {
             return Ok(alignment);

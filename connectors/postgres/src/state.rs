@@ -8,22 +8,22 @@ use serde::{Deserialize, Serialize};
 
 use crate::catalog::Table;
 use crate::lsn::Lsn;
-use crate::source::reread::Unproven;
+use crate::source::reread::PendingRereads;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Position {
     /// Every transaction that committed before this has been emitted.
     pub lsn: Lsn,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub partial: Option<Partial>,
+    pub partial: Option<PartialTransaction>,
     /// The last transaction before `lsn`. It is here, and not in the details, since a marker vouches that those are unchanged.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub witness: Option<crate::slot::history::Witness>,
+    #[serde(rename = "witness", default, skip_serializing_if = "Option::is_none")]
+    pub last_commit: Option<crate::slot::history::LastCommit>,
 }
 
 /// The next transaction, of which the first part has been emitted.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Partial {
+pub struct PartialTransaction {
     pub commit: Lsn,
     /// How many of its changes, by table oid. Rows of one COPY share an LSN, so they are counted.
     pub changes: BTreeMap<u32, u64>,
@@ -55,14 +55,14 @@ pub struct Details {
     pub retired: Vec<Table>,
     pub copies: Vec<(TableId, Progress)>,
     /// What is left to read through other publications than its own, in order. See [`crate::source::inherit`].
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub legs: Vec<Leg>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub unproven: Unproven,
+    #[serde(rename = "legs", default, skip_serializing_if = "Vec::is_empty")]
+    pub inherited_spans: Vec<InheritedSpan>,
+    #[serde(rename = "unproven", default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub rereads: PendingRereads,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Leg {
+pub struct InheritedSpan {
     /// It has the transactions that commit before this.
     pub until: Lsn,
     pub publications: Vec<String>,

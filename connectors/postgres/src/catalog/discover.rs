@@ -17,13 +17,13 @@ use crate::types::Types;
 pub const GENERATED_COLUMNS_VERSION: i32 = 180_000;
 
 #[derive(Debug, Clone)]
-pub struct Found {
+pub struct CatalogTable {
     pub table: Table,
-    pub facts: Facts,
+    pub facts: TableFacts,
 }
 
 #[derive(Debug, Clone, Deserialize)]
-pub struct Facts {
+pub struct TableFacts {
     oid: u32,
     namespace: String,
     name: String,
@@ -90,7 +90,7 @@ pub struct Leaf {
     estimated_rows: u64,
 }
 
-impl Found {
+impl CatalogTable {
     pub fn id(&self) -> &TableId {
         &self.table.schema.id
     }
@@ -210,24 +210,25 @@ pub async fn discover(session: &Session, config: &PostgresConfig) -> Result<Disc
 pub struct Discovery {
     /// Of all the database's tables.
     pub ids: Vec<TableId>,
-    pub tables: Vec<Found>,
+    pub tables: Vec<CatalogTable>,
     /// Those that other shards capture.
     pub elsewhere: std::collections::BTreeSet<TableId>,
 }
 
-pub async fn describe(session: &Session, config: &PostgresConfig, oids: &[u32]) -> Result<Vec<Found>> {
+pub async fn describe(session: &Session, config: &PostgresConfig, oids: &[u32]) -> Result<Vec<CatalogTable>> {
     let query = FACTS
         .replace("/* cast */", sql::CAST)
         .replace("/* schemas */", if session.version >= 150_000 { PUBLISHED_SCHEMAS } else { "" });
     let would_publish_generated = session.version >= GENERATED_COLUMNS_VERSION;
-    let tables: Vec<Facts> = session.select(&query, &[&oids, &config.publication, &would_publish_generated]).await?;
+    let tables: Vec<TableFacts> =
+        session.select(&query, &[&oids, &config.publication, &would_publish_generated]).await?;
     let type_oids: HashSet<u32> =
         tables.iter().flat_map(|table| &table.columns).map(|column| column.type_oid).collect();
     let types = Types::load(session, type_oids.into_iter()).await?;
-    Ok(tables.into_iter().map(|facts| Found { table: table_of(&facts, &types, config), facts }).collect())
+    Ok(tables.into_iter().map(|facts| CatalogTable { table: table_of(&facts, &types, config), facts }).collect())
 }
 
-fn table_of(facts: &Facts, types: &Types, config: &PostgresConfig) -> Table {
+fn table_of(facts: &TableFacts, types: &Types, config: &PostgresConfig) -> Table {
     let id = config.table_id(&facts.namespace, &facts.name);
     let published: Vec<_> = facts.columns.iter().filter(|column| !column.is_unpublished).collect();
     let column = |column: &&ColumnFacts| {

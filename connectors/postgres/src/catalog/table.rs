@@ -123,7 +123,7 @@ impl Table {
         [&self.oid].into_iter().chain(partitions).map(|oid| u64::from(*oid)).collect()
     }
 
-    pub fn flavors(&self) -> Vec<Option<pipeline_api::LogicalType>> {
+    pub fn logical_types(&self) -> Vec<Option<pipeline_api::LogicalType>> {
         self.attributes.iter().map(crate::types::flavor).collect()
     }
 

@@ -3,8 +3,8 @@
 //! Columns never change their order, and new ones come last. So a layout is the list of all `attnum`s, less some that have
 //! been dropped by now, and cut off where the later ones begin. Names decide only where several such lists fit.
 
-use crate::catalog::Facts;
 use crate::catalog::Table;
+use crate::catalog::TableFacts;
 use crate::log::pgoutput::RelationColumn;
 
 /// An `attnum` that may be in the layout.
@@ -46,7 +46,7 @@ impl Slot<'_> {
 }
 
 /// `now` is `None` if the table has been dropped.
-pub fn trace(old: &Table, logged: &[RelationColumn], now: Option<&Facts>) -> Vec<Traced> {
+pub fn trace(old: &Table, logged: &[RelationColumn], now: Option<&TableFacts>) -> Vec<Traced> {
     let names: Vec<&str> = logged.iter().map(|column| column.name.as_str()).collect();
     match now {
         Some(now) => choose(&slots(old, now), &names),
@@ -54,7 +54,7 @@ pub fn trace(old: &Table, logged: &[RelationColumn], now: Option<&Facts>) -> Vec
     }
 }
 
-fn slots<'a>(old: &'a Table, now: &'a Facts) -> Vec<Slot<'a>> {
+fn slots<'a>(old: &'a Table, now: &'a TableFacts) -> Vec<Slot<'a>> {
     let has_unnumbered = old.attributes.iter().any(|attribute| attribute.number.is_none());
     let last_known = old.numbered_columns().map(|(number, _)| number).max().unwrap_or(0).max(old.last_number);
     let mut slots = Vec::new();

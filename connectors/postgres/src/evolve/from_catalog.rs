@@ -10,7 +10,7 @@ use pipeline_api::{Column, ColumnType, TableSchema};
 use pipeline_cdc::Purpose;
 
 use crate::catalog::{Attribute, Storage, Table};
-use crate::catalog::{Found, Leaf};
+use crate::catalog::{CatalogTable, Leaf};
 use crate::evolve::attnums::trace;
 use crate::log::pgoutput::{Relation, RelationColumn};
 use crate::types::keeps_spelling;
@@ -41,7 +41,7 @@ pub fn fits(table: &Table, relation: &Relation) -> bool {
 }
 
 /// The table with the layout that the log shows. `now` is the same table in the catalog, and `types` has one for each column.
-pub fn from_relation(old: &Table, relation: &Relation, now: Option<&Found>, types: Vec<ColumnType>) -> Evolved {
+pub fn from_relation(old: &Table, relation: &Relation, now: Option<&CatalogTable>, types: Vec<ColumnType>) -> Evolved {
     let traced = trace(old, &relation.columns, now.map(|now| &now.facts));
     let is_certain = traced.iter().all(|traced| traced.number.is_some() && !traced.is_doubtful);
     let is_claimed = |number: i16| traced.iter().any(|traced| traced.number == Some(number));
@@ -104,7 +104,7 @@ pub fn from_relation(old: &Table, relation: &Relation, now: Option<&Found>, type
 }
 
 /// The table with these columns nullable, as a logged row has shown them to be.
-pub fn relaxed(old: &Table, columns: &[usize]) -> Evolved {
+pub fn with_nullable_columns(old: &Table, columns: &[usize]) -> Evolved {
     let mut schema = (*old.schema).clone();
     for &index in columns {
         schema.columns[index].nullable = true;
@@ -117,7 +117,7 @@ pub fn relaxed(old: &Table, columns: &[usize]) -> Evolved {
 
 /// The table as the catalog has it. The log must have passed the moment at which the catalog was read.
 /// `unlogged` is what [`crate::evolve::unlogged::find_changes`] has found.
-pub fn from_catalog(old: &Table, found: &Found, unlogged: Option<&'static str>) -> Evolved {
+pub fn from_catalog(old: &Table, found: &CatalogTable, unlogged: Option<&'static str>) -> Evolved {
     let now = &found.table;
     let is_replaced = now.oid != old.oid;
     let origin = |(column, attribute): (&Column, &Attribute)| {

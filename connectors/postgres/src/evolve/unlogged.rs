@@ -1,13 +1,18 @@
 //! Looks at a table's rows for changes that the log cannot have shown, where the catalog alone leaves a doubt.
 
 use crate::catalog::Table;
-use crate::catalog::{Found, Leaf};
+use crate::catalog::{CatalogTable, Leaf};
 use crate::client::Session;
 
 /// Why the table must be copied again, if it must. A query that fails counts as a reason.
 ///
 /// `logged` are the transactions that the log has shown for the table since it announced a new partition.
-pub async fn find_changes(session: &Session, old: &Table, found: &Found, logged: &[u32]) -> Option<&'static str> {
+pub async fn find_changes(
+    session: &Session,
+    old: &Table,
+    found: &CatalogTable,
+    logged: &[u32],
+) -> Option<&'static str> {
     if found.table.oid != old.oid {
         return None;
     }
@@ -32,7 +37,7 @@ pub async fn find_changes(session: &Session, old: &Table, found: &Found, logged:
 }
 
 /// Rows that a partition held when it was attached are not in the log.
-async fn was_attached_with_rows(session: &Session, found: &Found, leaf: &Leaf, logged: &[u32]) -> bool {
+async fn was_attached_with_rows(session: &Session, found: &CatalogTable, leaf: &Leaf, logged: &[u32]) -> bool {
     let Some(creator) = leaf.born_attached_by else { return true };
     if leaf.is_born_partition {
         return false;

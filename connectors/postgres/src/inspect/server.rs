@@ -4,7 +4,7 @@ use pipeline_api::{FoundTable, HeldBack, Inspection, Problem, Result, SourceStat
 use pipeline_cdc::SKIP_LOG;
 use serde::Deserialize;
 
-use crate::catalog::{self, Found, GENERATED_COLUMNS_VERSION, Leaf};
+use crate::catalog::{self, CatalogTable, GENERATED_COLUMNS_VERSION, Leaf};
 use crate::client::Session;
 use crate::client::sql;
 use crate::config::{PostgresConfig, Startup};
@@ -80,7 +80,7 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
         let may_wait = is_new && !config.capture.names_outright(found.id());
         if config.capture.admit(found.id(), may_wait, check.problems(found), problems) {
             inspection.identities.insert(found.id().clone(), found.table.identities());
-            let schema = found.table.schema.with_logical_types(found.table.flavors());
+            let schema = found.table.schema.with_logical_types(found.table.logical_types());
             let estimated_rows = Some(found.estimated_rows());
             inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: old_rows_fix(found) });
         }
@@ -99,7 +99,7 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     }
     let name = &config.publication;
     let unpublished = tables.iter().filter(|found| found.table.membership.is_none());
-    let unpublished = sql::list(unpublished.map(Found::id));
+    let unpublished = sql::list(unpublished.map(CatalogTable::id));
     match publication {
         None => inspection.actions.push(format!("create publication {name} for {unpublished}")),
         Some(found) if found.is_ours && !unpublished.is_empty() => {
@@ -114,7 +114,7 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     Ok(())
 }
 
-fn old_rows_fix(found: &Found) -> Option<String> {
+fn old_rows_fix(found: &CatalogTable) -> Option<String> {
     let is_all_key = found.table.schema.key.len() == found.table.schema.columns.len();
     let leaves = found.facts.leaves.iter().filter(|leaf| found.table.is_partitioned && !leaf.has_full_identity);
     let names = [sql::table_name(found.id())].into_iter().chain(leaves.map(|leaf| leaf.sql_name.clone()));
@@ -202,7 +202,7 @@ pub struct TableCheck<'a> {
 }
 
 impl TableCheck<'_> {
-    pub fn problems(&self, found: &Found) -> Vec<Problem> {
+    pub fn problems(&self, found: &CatalogTable) -> Vec<Problem> {
         let id = found.id();
         let facts = &found.facts;
         let name = sql::table_name(id);
@@ -238,7 +238,7 @@ impl TableCheck<'_> {
     }
 
     /// Why some of the table's changes would not reach us.
-    pub fn log_gaps(&self, found: &Found) -> Vec<Problem> {
+    pub fn log_gaps(&self, found: &CatalogTable) -> Vec<Problem> {
         let mut problems = Vec::from_iter(self.unpublished(found));
         for leaf in found.facts.leaves.iter().filter(|leaf| !leaf.is_logged) {
             let problem = Problem::error(format!("changes to {} are not in the WAL", leaf.sql_name));
@@ -249,7 +249,7 @@ impl TableCheck<'_> {
     }
 
     /// A query of a table also gives the rows of those that inherit from it, but the log keeps them apart.
-    fn uncaptured_children(&self, found: &Found) -> Option<Problem> {
+    fn uncaptured_children(&self, found: &CatalogTable) -> Option<Problem> {
         let id = found.id();
         let capture = &self.config.capture;
         let children: Vec<TableId> =
@@ -269,7 +269,7 @@ impl TableCheck<'_> {
     }
 
     /// Why having the table in our own publication would make the application's updates and deletes fail, if it would.
-    pub fn breaks_writes(&self, found: &Found) -> Option<Problem> {
+    pub fn breaks_writes(&self, found: &CatalogTable) -> Option<Problem> {
         let lacks_identity = |leaf: &Leaf| !leaf.has_full_identity && leaf.identity.is_empty();
         if !self.publication?.is_ours || !found.facts.leaves.iter().any(lacks_identity) {
             return None;
@@ -281,7 +281,7 @@ impl TableCheck<'_> {
         Some(Problem::error(message).fix(format!("give it {first_choice}, or: {fix}")))
     }
 
-    fn unpublished(&self, found: &Found) -> Option<Problem> {
+    fn unpublished(&self, found: &CatalogTable) -> Option<Problem> {
         let id = found.id();
         let publication = self.publication?;
         let name = &self.config.publication;
@@ -304,7 +304,7 @@ impl TableCheck<'_> {
         Some(Problem { is_about_writing: found.table.membership.is_none(), ..problem })
     }
 
-    fn identity_problems(&self, found: &Found) -> Vec<Problem> {
+    fn identity_problems(&self, found: &CatalogTable) -> Vec<Problem> {
         let id = found.id();
         let is_keyless = found.table.schema.key.is_empty();
         let lacking = found.facts.leaves.iter().filter(|leaf| {
@@ -338,7 +338,7 @@ impl TableCheck<'_> {
         vec![problem.fix(statements.join(" "))]
     }
 
-    fn generated_column_problems(&self, found: &Found) -> Vec<Problem> {
+    fn generated_column_problems(&self, found: &CatalogTable) -> Vec<Problem> {
         let id = found.id();
         let has_full_identity = found.facts.leaves.iter().any(|leaf| leaf.has_full_identity);
         let breaks_updates = has_full_identity && self.session.version >= GENERATED_COLUMNS_VERSION;

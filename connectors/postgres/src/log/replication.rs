@@ -56,8 +56,11 @@ pub struct Replication {
 impl Replication {
     /// Streams the transactions that commit at `from` or later.
     pub async fn start(config: &PostgresConfig, state: &State, from: Lsn, confirmed: Arc<AtomicU64>) -> Result<Self> {
-        let names =
-            state.details.legs.first().map_or(std::slice::from_ref(&config.publication), |leg| &leg.publications);
+        let names = state
+            .details
+            .inherited_spans
+            .first()
+            .map_or(std::slice::from_ref(&config.publication), |leg| &leg.publications);
         let publications = sql::list(names.iter().map(|name| sql::identifier(name))).replace('\'', "''");
         let command = format!(
             "START_REPLICATION SLOT \"{}\" LOGICAL {from} (proto_version '1', publication_names '{publications}', messages 'true')",

@@ -20,7 +20,7 @@ use crate::state::State;
 
 /// The last transaction before a position. The server sent no other between the two.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Witness {
+pub struct LastCommit {
     pub commit: Lsn,
     /// Of its commit, in microseconds since 1970.
     pub time: i64,
@@ -30,7 +30,7 @@ pub struct Witness {
 pub async fn check(session: &Session, config: &PostgresConfig, state: &State) -> Result<()> {
     let position = state.position.lsn;
     let confirmed = slot::find(session, &config.slot).await?.and_then(|slot| slot.confirmed);
-    let (Some(witness), Some(confirmed)) = (state.position.witness, confirmed) else { return Ok(()) };
+    let (Some(witness), Some(confirmed)) = (state.position.last_commit, confirmed) else { return Ok(()) };
     // Only we confirm the slot, so this history holds everything before its confirmed position.
     if confirmed >= position {
         return Ok(());
@@ -47,7 +47,7 @@ pub async fn check(session: &Session, config: &PostgresConfig, state: &State) ->
 }
 
 /// Whether `expected` is all that commits before `position`.
-async fn replay(replication: &mut Replication, position: Lsn, mut expected: Option<Witness>) -> Result<bool> {
+async fn replay(replication: &mut Replication, position: Lsn, mut expected: Option<LastCommit>) -> Result<bool> {
     loop {
         let chunk = replication.next().await?;
         let mut unread = &chunk[..];
@@ -60,7 +60,7 @@ async fn replay(replication: &mut Replication, position: Lsn, mut expected: Opti
                     return Ok(expected.is_none());
                 }
                 Some(Message::Begin { commit, committed_at: time, .. })
-                    if expected.take() != Some(Witness { commit, time }) =>
+                    if expected.take() != Some(LastCommit { commit, time }) =>
                 {
                     return Ok(false);
                 }

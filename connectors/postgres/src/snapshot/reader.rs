@@ -31,7 +31,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
 
 type Pool = Arc<Mutex<Vec<Connection>>>;
 
-pub struct Reads {
+pub struct TableReader {
     server: Server,
     session: Arc<Session>,
     idle: Pool,
@@ -81,7 +81,7 @@ pub struct Batches {
     idle: Pool,
 }
 
-impl Reads {
+impl TableReader {
     pub fn new(server: Server, session: Arc<Session>, altered: Arc<Notify>) -> Self {
         Self { server, session, idle: Pool::default(), tables: Mutex::default(), altered }
     }
@@ -313,7 +313,7 @@ fn select_in_key_order(table: &Table, columns: &[usize], condition: &str) -> Str
 }
 
 #[async_trait]
-impl Database for Reads {
+impl Database for TableReader {
     async fn await_writers(&self, schema: &TableSchema) -> Result<()> {
         let Some(table) = lock(&self.tables).get(&schema.id).cloned() else { return Ok(()) };
         // A writer may lock only the partition. TRUNCATE and ALTER take stronger locks, for which the read itself waits.

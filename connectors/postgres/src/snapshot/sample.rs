@@ -7,13 +7,13 @@ use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, Visitor
 use crate::catalog;
 use crate::client::Session;
 use crate::config::PostgresConfig;
-use crate::snapshot::{Reads, Selected};
+use crate::snapshot::{Selected, TableReader};
 
 /// Nothing is written, not even a mark in the log.
 pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
     let session = Arc::new(Session::connect(&config.server).await?);
     let found = catalog::discover(&session, config).await?.tables;
-    let reads = Reads::new(config.server.clone(), session, Arc::default());
+    let reads = TableReader::new(config.server.clone(), session, Arc::default());
     for table in
         found.iter().filter(|found| tables.contains(found.id()) && found.facts.can_select).map(|found| &found.table)
     {
@@ -39,7 +39,7 @@ pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, ou
 pub async fn scan(config: &PostgresConfig, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
     let session = Arc::new(Session::connect(&config.server).await?);
     let found = catalog::discover(&session, config).await?.tables;
-    let reads = Reads::new(config.server.clone(), session, Arc::default());
+    let reads = TableReader::new(config.server.clone(), session, Arc::default());
     for table in found.iter().filter(|found| tables.contains(found.id())).map(|found| &found.table) {
         reads.register(table.clone().into());
         pipeline_cdc::scan(&reads, &table.schema, config.capture.range_rows, visit).await?;

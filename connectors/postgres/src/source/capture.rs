@@ -11,34 +11,34 @@ use ahash::AHashMap;
 use pipeline_api::{Error, Event, Output, Result, TableId, TableSchema};
 use pipeline_cdc::{Purpose, Snapshot};
 
-use crate::catalog::{self, Found};
+use crate::catalog::{self, CatalogTable};
 use crate::client::Session;
 use crate::config::{PostgresConfig, Startup};
 use crate::evolve::{self, Evolved};
 use crate::log::pgoutput::{Relation, RelationColumn};
 use crate::lsn::Lsn;
-use crate::snapshot::Reads;
-use crate::source::changes::Collector;
+use crate::snapshot::TableReader;
+use crate::source::changes::ChangeBuffer;
 use crate::toast::Lookahead;
 
 use crate::catalog::Table;
 use crate::evolve::unlogged;
-use crate::source::reread::Unproven;
-use crate::toast::{Filled, Filler};
+use crate::source::reread::PendingRereads;
+use crate::toast::{ResolvedBatch, ToastResolver};
 use crate::types::Types;
 
 pub struct Capture {
     pub config: PostgresConfig,
     pub session: Arc<Session>,
-    pub reads: Arc<Reads>,
+    pub reads: Arc<TableReader>,
     pub snapshot: Snapshot,
     /// By oid.
-    pub tables: AHashMap<u32, Collector>,
+    pub tables: AHashMap<u32, ChangeBuffer>,
     pub retired: BTreeMap<TableId, Table>,
     pub estimates: HashMap<TableId, u64>,
     /// A schema or the set of tables has changed since the last checkpoint.
     pub has_changed: bool,
-    pub unproven: Unproven,
+    pub rereads: PendingRereads,
     /// The changes that replace the placeholders so far come before this position. Only a run that ends keeps track.
     pub after_placeholders: Lsn,
     /// The transaction that the log is in.
@@ -49,7 +49,7 @@ impl Capture {
     pub fn insert(&mut self, table: Table) {
         let table = Arc::new(table);
         self.reads.register(table.clone());
-        self.tables.insert(table.oid, Collector::new(table));
+        self.tables.insert(table.oid, ChangeBuffer::new(table));
     }
 
     /// In order of their ids.
@@ -98,10 +98,10 @@ impl Capture {
         if holes.is_empty() {
             return self.snapshot.absorb(Event::Changes(batch), output).await;
         }
-        let mut filler = Filler::new(&self.reads, &table, batch, &holes, self.open_transaction);
-        while let Some(Filled { batch, unproven }) = filler.next(lookahead.as_mut()).await? {
-            for (digest, row) in unproven {
-                self.unproven.entry(oid).or_default().add(digest, row);
+        let mut filler = ToastResolver::new(&self.reads, &table, batch, &holes, self.open_transaction);
+        while let Some(ResolvedBatch { batch, rereads }) = filler.next(lookahead.as_mut()).await? {
+            for (digest, row) in rereads {
+                self.rereads.entry(oid).or_default().add(digest, row);
             }
             if self.config.startup == Startup::Snapshot && batch.iter().any(|change| change.unknown_columns != 0) {
                 self.after_placeholders = self.session.mark_log().await?;
@@ -121,7 +121,7 @@ impl Capture {
     /// Replaces a table whose collected rows have been emitted.
     pub fn apply(&mut self, old: &Table, Evolved { table, copy }: Evolved) -> Result<()> {
         let schema = table.schema.clone();
-        self.has_changed |= table.flavors() != old.flavors() || table.identities() != old.identities();
+        self.has_changed |= table.logical_types() != old.logical_types() || table.identities() != old.identities();
         if schema != old.schema {
             self.has_changed = true;
             tracing::info!("the schema of {} has changed", schema.id);
@@ -129,7 +129,7 @@ impl Capture {
         if schema != old.schema || !table.has_key_order_of(old) {
             self.snapshot.reshape(schema.clone(), table.has_key_order_of(old))?;
         }
-        if !table.has_key_order_of(old) && self.unproven.remove(&old.oid).is_some() {
+        if !table.has_key_order_of(old) && self.rereads.remove(&old.oid).is_some() {
             self.snapshot.recopy(
                 schema.clone(),
                 Purpose::Repair,
@@ -156,7 +156,7 @@ impl Capture {
     }
 
     /// Starts to capture a table. Its copy holds whatever changed before `since`.
-    pub fn add(&mut self, found: &Found, since: Option<Lsn>) -> Result<()> {
+    pub fn add(&mut self, found: &CatalogTable, since: Option<Lsn>) -> Result<()> {
         self.has_changed = true;
         let retired = self.retired.remove(found.id());
         let mut table =
@@ -181,10 +181,10 @@ impl Capture {
     }
 
     /// The tables that a survey shows to be new, gone or different.
-    pub fn differences(&mut self, survey: &[Found]) -> Vec<TableId> {
+    pub fn differences(&mut self, survey: &[CatalogTable]) -> Vec<TableId> {
         self.estimates = survey.iter().map(|found| (found.id().clone(), found.estimated_rows())).collect();
         let mut known = self.sorted();
-        let is_different = |found: &&Found| {
+        let is_different = |found: &&CatalogTable| {
             known.remove(found.id()).is_none_or(|old| evolve::from_catalog(&old, found, None).table != *old)
         };
         let different: Vec<_> = survey.iter().filter(is_different).map(|found| found.id().clone()).collect();
@@ -193,11 +193,12 @@ impl Capture {
 
     /// Takes over what a survey found, now that the log has passed `mark`, which was written after it.
     /// Returns `false`, and changes nothing, if those tables have been altered since.
-    pub async fn review(&mut self, survey: &[Found], mark: Lsn, output: &mut dyn Output) -> Result<bool> {
+    pub async fn review(&mut self, survey: &[CatalogTable], mark: Lsn, output: &mut dyn Output) -> Result<bool> {
         let different = self.differences(survey);
         let known = self.sorted();
         let current = catalog::discover(&self.session, &self.config).await?.tables;
-        let find = |tables: &[Found], id| tables.iter().find(|found| found.id() == id).map(|found| found.table.clone());
+        let find =
+            |tables: &[CatalogTable], id| tables.iter().find(|found| found.id() == id).map(|found| found.table.clone());
         // A table that the survey lacks may be in the catalog all the same, and held back.
         if different.iter().any(|id| find(survey, id).is_some_and(|surveyed| Some(surveyed) != find(&current, id))) {
             return Ok(false);
@@ -206,12 +207,12 @@ impl Capture {
         // All go before any comes back, because two tables may have swapped their names.
         for old in different.iter().filter_map(|id| known.get(id)) {
             match find(survey, &old.schema.id) {
-                Some(_) => {
-                    logged.extend(self.tables.remove(&old.oid).map(|collector| (old.oid, collector.since_new_leaf)))
-                }
+                Some(_) => logged.extend(
+                    self.tables.remove(&old.oid).map(|collector| (old.oid, collector.transactions_since_new_leaf)),
+                ),
                 None => {
                     let now = catalog::describe(&self.session, &self.config, &[old.oid]).await?.pop();
-                    let renamed_to = now.as_ref().map(Found::id).filter(|id| **id != old.schema.id).cloned();
+                    let renamed_to = now.as_ref().map(CatalogTable::id).filter(|id| **id != old.schema.id).cloned();
                     self.retire(&Table { renamed_to: renamed_to.clone(), ..(**old).clone() });
                     if now.is_none() {
                         output.emit(Event::Dropped(old.schema.clone())).await?;

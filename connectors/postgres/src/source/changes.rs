@@ -9,7 +9,7 @@ use pipeline_cdc::SKIP_LOG;
 use crate::catalog::Table;
 use crate::log::pgoutput::{Field, Row, Tuple};
 use crate::lsn::Lsn;
-use crate::toast::Hole;
+use crate::toast::IncompleteRow;
 use crate::types::decode;
 use crate::types::encoding;
 
@@ -22,13 +22,13 @@ pub struct Transaction {
     pub sequence: u64,
 }
 
-pub struct Collector {
+pub struct ChangeBuffer {
     pub table: Arc<Table>,
     rows: RowsBuilder,
     changes: Vec<Change>,
-    holes: Vec<Hole>,
+    holes: Vec<IncompleteRow>,
     /// The transactions that the log has shown since it announced a partition that the last review did not know.
-    pub since_new_leaf: Vec<u32>,
+    pub transactions_since_new_leaf: Vec<u32>,
 }
 
 /// With more, a new partition's rows are not traced, and the table is copied again.
@@ -47,14 +47,14 @@ fn digest_of(schema: &TableSchema, values: &Values) -> u64 {
 
 type Values<'a> = Vec<Option<&'a [u8]>>;
 
-impl Collector {
+impl ChangeBuffer {
     pub fn new(table: Arc<Table>) -> Self {
         Self {
             rows: RowsBuilder::new(&table.schema),
             table,
             changes: Vec::new(),
             holes: Vec::new(),
-            since_new_leaf: Vec::new(),
+            transactions_since_new_leaf: Vec::new(),
         }
     }
 
@@ -79,10 +79,10 @@ impl Collector {
         checks_encoding: bool,
     ) -> Result<Option<UnreadableRecord>> {
         if !self.table.new_leaves.is_empty()
-            && self.since_new_leaf.last() != Some(&transaction.id)
-            && self.since_new_leaf.len() < MOST_TRACED_TRANSACTIONS
+            && self.transactions_since_new_leaf.last() != Some(&transaction.id)
+            && self.transactions_since_new_leaf.len() < MOST_TRACED_TRANSACTIONS
         {
-            self.since_new_leaf.push(transaction.id);
+            self.transactions_since_new_leaf.push(transaction.id);
         }
         let schema = &self.table.schema;
         if row.old.iter().chain(&row.new).any(|tuple| tuple.len != schema.columns.len()) {
@@ -156,7 +156,7 @@ impl Collector {
             }
         }
         if let Some(key) = key {
-            self.holes.push(Hole { change: self.changes.len() - 1, columns: missing, key });
+            self.holes.push(IncompleteRow { change: self.changes.len() - 1, columns: missing, key });
         }
         Ok(unreadable)
     }
@@ -196,7 +196,7 @@ impl Collector {
     }
 
     /// The batch has NULL in each hole.
-    pub fn finish(&mut self) -> Result<(ChangeBatch, Vec<Hole>)> {
+    pub fn finish(&mut self) -> Result<(ChangeBatch, Vec<IncompleteRow>)> {
         let changes = Changes::Logged(std::mem::take(&mut self.changes));
         let batch = ChangeBatch { schema: self.table.schema.clone(), rows: self.rows.finish()?, changes };
         Ok((batch, std::mem::take(&mut self.holes)))

@@ -110,7 +110,7 @@ impl Heartbeat {
     }
 
     /// The position that the slot must be advanced to by SQL, if the stream may not confirm it.
-    pub fn unconfirmable(&self) -> Option<Lsn> {
+    pub fn position_to_advance_by_sql(&self) -> Option<Lsn> {
         let heard = lock(&self.listener.heard);
         heard.takes_any_standby.then_some(heard.durable)
     }

@@ -15,7 +15,7 @@ use crate::config::PostgresConfig;
 use crate::slot;
 use crate::slot::retention;
 use crate::source::open;
-use crate::state::{Details, Leg, Position, State};
+use crate::state::{Details, InheritedSpan, Position, State};
 
 /// As that shard had it.
 fn former_config(config: &PostgresConfig, state: &State) -> PostgresConfig {
@@ -29,8 +29,8 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState], applies: bo
         let is_settled = |State { position, details }: &State| {
             position.partial.is_none()
                 && details.copies.is_empty()
-                && details.legs.is_empty()
-                && details.unproven.is_empty()
+                && details.inherited_spans.is_empty()
+                && details.rereads.is_empty()
                 && !details.abandoned
                 && !details.finished
         };
@@ -65,13 +65,14 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState], applies: bo
     let mut publications = Vec::new();
     for (state, until) in formers.iter().zip(ends) {
         publications.push(state.details.origin.publication.clone());
-        details.legs.push(Leg { until, publications: publications.clone() });
+        details.inherited_spans.push(InheritedSpan { until, publications: publications.clone() });
         let oids: Vec<u32> = state.details.tables.iter().map(|table| table.oid).collect();
         let then = catalog::describe(&session, &former_config(config, state), &oids).await?;
         let now = catalog::describe(&session, config, &oids).await?;
         for mut table in state.details.tables.iter().cloned() {
-            let membership =
-                |found: &[catalog::Found]| found.iter().find(|found| found.table.oid == table.oid)?.table.membership;
+            let membership = |found: &[catalog::CatalogTable]| {
+                found.iter().find(|found| found.table.oid == table.oid)?.table.membership
+            };
             // One that has been out of its former publication keeps that, and is then copied again.
             if membership(&then) == table.membership {
                 table.membership = membership(&now);

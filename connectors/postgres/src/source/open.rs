@@ -22,11 +22,11 @@ use crate::publication;
 use crate::slot;
 use crate::slot::failover;
 use crate::slot::history;
-use crate::snapshot::Reads;
+use crate::snapshot::TableReader;
 use crate::source::capture::Capture;
 use crate::source::heartbeat::Heartbeat;
 use crate::source::reader::{Feeds, PostgresSource};
-use crate::source::watch::{Surveyor, Watch};
+use crate::source::watch::{CatalogPoller, CatalogWatch};
 use crate::state::{Details, Position, State};
 
 pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
@@ -58,12 +58,12 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
     state.details.timeline = Some(failover::timeline(&session).await?);
 
     let accepted = state.details.tables.iter().map(|table| table.schema.id.clone()).collect();
-    let mut surveyor = Surveyor::new(config, accepted).await?;
+    let mut surveyor = CatalogPoller::new(config, accepted).await?;
     let survey = surveyor.survey().await?;
     let mark = session.mark_log().await?;
 
     let altered = Arc::new(Notify::new());
-    let reads = Arc::new(Reads::new(config.server.clone(), session.clone(), altered.clone()));
+    let reads = Arc::new(TableReader::new(config.server.clone(), session.clone(), altered.clone()));
     let settings = Settings::new(&context, &config.capture, config.startup.copies());
     let mut capture = Capture {
         config: config.clone(),
@@ -74,7 +74,7 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
         retired: state.details.retired.drain(..).map(|table| (table.schema.id.clone(), table)).collect(),
         estimates: Default::default(),
         has_changed: false,
-        unproven: std::mem::take(&mut state.details.unproven),
+        rereads: std::mem::take(&mut state.details.rereads),
         open_transaction: None,
         after_placeholders: Default::default(),
     };
@@ -93,7 +93,7 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
             }
         }
     }
-    let watch = Watch::start(surveyor, altered.clone());
+    let watch = CatalogWatch::start(surveyor, altered.clone());
     let heartbeat = Heartbeat::start(capture.session.clone(), config.clone(), confirmed.clone(), altered.clone());
     let feeds = Feeds { replication, confirmed, watch, heartbeat, altered };
     Ok(Box::new(PostgresSource::new(capture, feeds, state, survey, mark)))
@@ -123,7 +123,7 @@ pub async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned:
     let (lsn, made_slot) = match slot::find(session, &config.slot).await? {
         None => {
             // Without a snapshot, a table's changes must be published from the slot's first moment.
-            Surveyor::new(config, HashSet::new()).await?.survey().await?;
+            CatalogPoller::new(config, HashSet::new()).await?.survey().await?;
             (slot::create(session, config).await?, true)
         }
         Some(_) if config.startup == Startup::LatestOffset => (session.mark_log().await?, !config.slot_is_named),
@@ -142,9 +142,9 @@ pub async fn start_afresh(session: &Session, config: &PostgresConfig, abandoned:
         tables: Vec::new(),
         retired: abandoned.map(|state| state.details.retired).unwrap_or_default(),
         copies: Vec::new(),
-        legs: Vec::new(),
+        inherited_spans: Vec::new(),
 
-        unproven: Default::default(),
+        rereads: Default::default(),
     };
     Ok(State { position: Position { lsn, ..Position::default() }, details })
 }

@@ -20,7 +20,7 @@ use pipeline_api::{
 use pipeline_cdc::{LogHead, Purpose};
 use tokio::sync::Notify;
 
-use crate::catalog::Found;
+use crate::catalog::CatalogTable;
 use crate::catalog::Table;
 use crate::client::split_message;
 use crate::config::Startup;
@@ -29,12 +29,12 @@ use crate::log::pgoutput::{self, Message, Relation, Row};
 use crate::log::{self, Replication};
 use crate::lsn::Lsn;
 use crate::slot;
-use crate::slot::history::Witness;
+use crate::slot::history::LastCommit;
 use crate::source::capture::Capture;
 use crate::source::changes::{Transaction, key_digest};
 use crate::source::heartbeat::Heartbeat;
-use crate::source::watch::Watch;
-use crate::state::{Partial, State};
+use crate::source::watch::CatalogWatch;
+use crate::state::{PartialTransaction, State};
 use crate::toast::Lookahead;
 
 /// A step ends at the first commit after this much log, or after twice as much inside a transaction.
@@ -51,7 +51,7 @@ pub struct Feeds {
     pub replication: Replication,
     /// What `replication` confirms.
     pub confirmed: Arc<AtomicU64>,
-    pub watch: Watch,
+    pub watch: CatalogWatch,
     pub heartbeat: Heartbeat,
     /// Brings the next survey forward.
     pub altered: Arc<Notify>,
@@ -76,7 +76,7 @@ pub struct PostgresSource {
     /// A table that the log has announced right after a partitioned one, and which may be its partition by now.
     attached: Option<(u32, u32)>,
     /// A survey that differs from the tables, and the mark that the log must pass before it applies.
-    review: Option<(Vec<Found>, Lsn)>,
+    review: Option<(Vec<CatalogTable>, Lsn)>,
     /// The mark of the start. `None` once the log and the review of that moment have passed.
     start: Option<Lsn>,
     lag: Duration,
@@ -85,7 +85,7 @@ pub struct PostgresSource {
 
 impl PostgresSource {
     /// `mark` was written after `survey`.
-    pub fn new(mut capture: Capture, feeds: Feeds, state: State, survey: Vec<Found>, mark: Lsn) -> Self {
+    pub fn new(mut capture: Capture, feeds: Feeds, state: State, survey: Vec<CatalogTable>, mark: Lsn) -> Self {
         Self {
             review: (!capture.differences(&survey).is_empty()).then_some((survey, mark)),
             capture,
@@ -170,7 +170,7 @@ impl PostgresSource {
 
     async fn disconnect(&mut self) -> Result<()> {
         self.feeds.replication.close().await;
-        if let Some(position) = self.feeds.heartbeat.unconfirmable() {
+        if let Some(position) = self.feeds.heartbeat.position_to_advance_by_sql() {
             slot::advance(&self.capture.session, &self.capture.config.slot, position).await?;
             self.advanced = (position, Instant::now());
         }
@@ -179,17 +179,17 @@ impl PostgresSource {
 
     fn is_advance_due(&self) -> bool {
         let (position, at) = self.advanced;
-        at.elapsed() >= ADVANCE_INTERVAL && self.feeds.heartbeat.unconfirmable() > Some(position)
+        at.elapsed() >= ADVANCE_INTERVAL && self.feeds.heartbeat.position_to_advance_by_sql() > Some(position)
     }
 
     /// Asks for the log anew, once it has been read as far as a leg goes.
     async fn change_leg(&mut self) -> Result<()> {
-        let legs = &mut self.state.details.legs;
+        let legs = &mut self.state.details.inherited_spans;
         let position = self.state.position.lsn;
         if legs.first().is_some_and(|leg| leg.until <= position) {
             legs.retain(|leg| leg.until > position);
             // Other publications make the server send other transactions.
-            self.state.position.witness = None;
+            self.state.position.last_commit = None;
             self.reconnect().await?;
         }
         Ok(())
@@ -200,7 +200,8 @@ impl PostgresSource {
         match message {
             Message::Keepalive { position } | Message::Begin { commit: position, .. }
                 if self.transaction.is_none()
-                    && let Some(leg) = self.state.details.legs.first().filter(|leg| leg.until <= position) =>
+                    && let Some(leg) =
+                        self.state.details.inherited_spans.first().filter(|leg| leg.until <= position) =>
             {
                 self.state.position.lsn = self.state.position.lsn.max(leg.until);
                 return Ok(false);
@@ -215,8 +216,8 @@ impl PostgresSource {
                 self.lag = Duration::from_micros(sent_at.saturating_sub(committed_at).max(0) as u64);
             }
             Message::Commit { end } => {
-                let witness = |ended: Transaction| Witness { commit: ended.commit, time: ended.time };
-                self.state.position.witness = self.transaction.take().map(witness);
+                let witness = |ended: Transaction| LastCommit { commit: ended.commit, time: ended.time };
+                self.state.position.last_commit = self.transaction.take().map(witness);
                 self.capture.open_transaction = None;
                 self.counts.clear();
                 self.state.position.lsn = end;
@@ -277,14 +278,14 @@ impl PostgresSource {
                 self.capture.flush(row.table, output).await?;
                 match relation {
                     Some(relation) => self.capture.follow(&old, &relation).await?,
-                    None => self.capture.apply(&old, evolve::relaxed(&old, &nulls))?,
+                    None => self.capture.apply(&old, evolve::with_nullable_columns(&old, &nulls))?,
                 }
                 self.feeds.altered.notify_one();
                 return Ok(false);
             }
             self.rows_taken += 1;
-            if let Some(unproven) = self.capture.unproven.get_mut(&row.table) {
-                unproven.rows.remove(&key_digest(&collector.table.schema, row.old.or(row.new)));
+            if let Some(rereads) = self.capture.rereads.get_mut(&row.table) {
+                rereads.rows.remove(&key_digest(&collector.table.schema, row.old.or(row.new)));
             }
             let transaction = Transaction { sequence: self.rows_taken, ..transaction };
             if let Some(unreadable) = collector.push(row, transaction, self.capture.session.is_sql_ascii)? {
@@ -302,7 +303,7 @@ impl PostgresSource {
             if let (Some(transaction), Some(collector)) = (self.wanted(oid)?, self.capture.tables.get(&oid)) {
                 let event = Event::Truncate { schema: collector.table.schema.clone(), time: transaction.time };
                 self.capture.flush(oid, output).await?;
-                self.capture.unproven.remove(&oid);
+                self.capture.rereads.remove(&oid);
                 self.capture.amend(oid, |table| table.truncated_by = Some(transaction.id));
                 self.capture.snapshot.absorb(event, output).await?;
                 self.feeds.altered.notify_one();
@@ -345,14 +346,14 @@ impl PostgresSource {
     }
 
     fn is_caught_up(&self) -> bool {
-        self.start.is_none() && self.capture.snapshot.is_done() && self.capture.unproven.is_empty()
+        self.start.is_none() && self.capture.snapshot.is_done() && self.capture.rereads.is_empty()
     }
 }
 
 #[async_trait]
 impl Source for PostgresSource {
     fn tables(&self) -> Vec<Arc<TableSchema>> {
-        self.capture.sorted().values().map(|table| table.schema.with_logical_types(table.flavors())).collect()
+        self.capture.sorted().values().map(|table| table.schema.with_logical_types(table.logical_types())).collect()
     }
 
     async fn step(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<Step> {
@@ -385,8 +386,10 @@ impl Source for PostgresSource {
     fn checkpoint(&mut self) -> Result<SourceState> {
         let mut state = self.state.clone();
         if let Some(transaction) = self.transaction.filter(|_| !self.counts.is_empty()) {
-            let partial =
-                state.position.partial.get_or_insert(Partial { commit: transaction.commit, changes: BTreeMap::new() });
+            let partial = state
+                .position
+                .partial
+                .get_or_insert(PartialTransaction { commit: transaction.commit, changes: BTreeMap::new() });
             for (oid, count) in &self.counts {
                 let emitted = partial.changes.entry(*oid).or_default();
                 *emitted = (*emitted).max(*count);
@@ -396,7 +399,7 @@ impl Source for PostgresSource {
         state.details.tables = self.capture.sorted().into_values().map(Arc::unwrap_or_clone).collect();
         state.details.retired = self.capture.retired.values().cloned().collect();
         state.details.copies = self.capture.snapshot.checkpoint()?.into_iter().collect();
-        state.details.unproven = self.capture.unproven.clone();
+        state.details.rereads = self.capture.rereads.clone();
         self.capture.has_changed = false;
         self.checkpointed = state.position.lsn;
         state.store()

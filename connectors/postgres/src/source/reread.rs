@@ -23,18 +23,18 @@ const MOST_KEYS: usize = 20_000;
 const KEYS_READ_AT_ONCE: usize = 256;
 
 /// By the table's oid.
-pub type Unproven = BTreeMap<u32, UnprovenRows>;
+pub type PendingRereads = BTreeMap<u32, TableRereads>;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct UnprovenRows {
+pub struct TableRereads {
     /// By [`crate::source::changes::key_digest`].
-    pub rows: BTreeMap<u64, UnprovenRow>,
+    pub rows: BTreeMap<u64, Reread>,
     /// The mark of the last row that there was no room for.
     overflow: Option<Lsn>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct UnprovenRow {
+pub struct Reread {
     pub key: Key,
     /// The row's `xmin` when it was read.
     pub writer: u32,
@@ -44,8 +44,8 @@ pub struct UnprovenRow {
     pub mark: Lsn,
 }
 
-impl UnprovenRows {
-    pub fn add(&mut self, digest: u64, row: UnprovenRow) {
+impl TableRereads {
+    pub fn add(&mut self, digest: u64, row: Reread) {
         if self.rows.len() < MOST_KEYS {
             self.rows.insert(digest, row);
         } else {
@@ -57,11 +57,11 @@ impl UnprovenRows {
 impl Capture {
     /// Replaces each placeholder that has turned out to be its key's last change, now that the log is at `position`.
     pub async fn repair_placeholders(&mut self, position: Lsn, output: &mut dyn Output) -> Result<()> {
-        for (oid, mut unproven) in std::mem::take(&mut self.unproven) {
+        for (oid, mut unproven) in std::mem::take(&mut self.rereads) {
             let Some(collector) = self.tables.get(&oid) else { continue };
             let schema = collector.table.schema.clone();
             let due = unproven.rows.extract_if(.., |_, row| row.mark <= position).map(|(_, row)| row);
-            let due: Vec<UnprovenRow> = due.collect();
+            let due: Vec<Reread> = due.collect();
             if unproven.overflow.is_some_and(|mark| mark <= position)
                 || !self.read_again(oid, &due, position, output).await?
             {
@@ -69,7 +69,7 @@ impl Capture {
                               REPLICA IDENTITY FULL avoids this";
                 self.snapshot.recopy(schema, Purpose::Repair, reason)?;
             } else if !unproven.rows.is_empty() || unproven.overflow.is_some() {
-                self.unproven.insert(oid, unproven);
+                self.rereads.insert(oid, unproven);
             }
         }
         Ok(())
@@ -79,7 +79,7 @@ impl Capture {
     async fn read_again(
         &mut self,
         oid: u32,
-        mut due: &[UnprovenRow],
+        mut due: &[Reread],
         position: Lsn,
         output: &mut dyn Output,
     ) -> Result<bool> {
@@ -94,10 +94,10 @@ impl Capture {
             let read;
             (read, due) = due.split_at(fetched.num_rows());
             // A row with another writer has a later change, which the log will bring.
-            let is_unchanged = |(index, row): &(usize, &UnprovenRow)| {
+            let is_unchanged = |(index, row): &(usize, &Reread)| {
                 writers.is_valid(*index) && writers.value(*index) == i64::from(row.writer)
             };
-            let update = |(index, row): (usize, &UnprovenRow)| Change {
+            let update = |(index, row): (usize, &Reread)| Change {
                 op: Op::Update,
                 new: Some(index as u32),
                 position: position.0,

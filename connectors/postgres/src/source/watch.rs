@@ -11,7 +11,7 @@ use pipeline_cdc::SKIP_LOG;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::catalog::{self, Found};
+use crate::catalog::{self, CatalogTable};
 use crate::client::Session;
 use crate::config::PostgresConfig;
 use crate::inspect::TableCheck;
@@ -21,7 +21,7 @@ use crate::slot;
 const INTERVAL: Duration = Duration::from_secs(5);
 
 /// Finds the tables to capture, and keeps the publication in step with them.
-pub struct Surveyor {
+pub struct CatalogPoller {
     config: PostgresConfig,
     /// Its own, because altering a publication can wait for a lock.
     session: Session,
@@ -32,7 +32,7 @@ pub struct Surveyor {
     warned: HashSet<String>,
 }
 
-impl Surveyor {
+impl CatalogPoller {
     pub async fn new(config: &PostgresConfig, accepted: HashSet<TableId>) -> Result<Self> {
         Ok(Self {
             config: config.clone(),
@@ -43,7 +43,7 @@ impl Surveyor {
         })
     }
 
-    pub async fn survey(&mut self) -> Result<Vec<Found>> {
+    pub async fn survey(&mut self) -> Result<Vec<CatalogTable>> {
         let session = &self.session;
         let config = &self.config;
         let dropped = || Problem::error(format!("publication {} has been dropped", config.publication)).fix(SKIP_LOG);
@@ -95,19 +95,19 @@ impl Surveyor {
 
 struct Latest {
     /// `None` once it has been taken. Nothing follows an error.
-    survey: Option<Result<Vec<Found>>>,
+    survey: Option<Result<Vec<CatalogTable>>>,
     held_back: Vec<HeldBack>,
 }
 
-pub struct Watch {
+pub struct CatalogWatch {
     latest: Arc<Mutex<Latest>>,
     surveyed: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
 
-impl Watch {
+impl CatalogWatch {
     /// `hurry` brings the next survey forward.
-    pub fn start(mut surveyor: Surveyor, hurry: Arc<Notify>) -> Self {
+    pub fn start(mut surveyor: CatalogPoller, hurry: Arc<Notify>) -> Self {
         let latest = Arc::new(Mutex::new(Latest { survey: None, held_back: surveyor.held_back.clone() }));
         let surveyed = Arc::new(Notify::new());
         let task = tokio::spawn({
@@ -127,7 +127,7 @@ impl Watch {
         Self { latest, surveyed, _task: AbortOnDropHandle::new(task) }
     }
 
-    pub async fn next(&self) -> Result<Vec<Found>> {
+    pub async fn next(&self) -> Result<Vec<CatalogTable>> {
         loop {
             match self.take()? {
                 Some(survey) => return Ok(survey),
@@ -136,7 +136,7 @@ impl Watch {
         }
     }
 
-    pub fn take(&self) -> Result<Option<Vec<Found>>> {
+    pub fn take(&self) -> Result<Option<Vec<CatalogTable>>> {
         lock(&self.latest).survey.take().transpose()
     }
 

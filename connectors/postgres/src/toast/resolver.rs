@@ -1,7 +1,7 @@
 //! Fills in the large values that an update left alone, which the log omits unless the replica identity is FULL.
 //!
 //! **Invariant.** A change gets a value only if its row had that value in its transaction. Otherwise it gets a placeholder
-//! and is marked, and then a later change of its key follows, or the key is returned as [`Filled::unproven`].
+//! and is marked, and then a later change of its key follows, or the key is returned as [`ResolvedBatch::rereads`].
 //!
 //! A value comes from an earlier change of the same batch, or from the table. The table's is the right one if no later
 //! change has written it. The row's `xmin` proves that at once for most changes, and the log ahead for the rest.
@@ -23,8 +23,8 @@ use pipeline_cdc::Key;
 use crate::catalog::Table;
 use crate::client::sql;
 use crate::lsn::Lsn;
-use crate::snapshot::{Reads, Selected};
-use crate::source::reread::UnprovenRow;
+use crate::snapshot::{Selected, TableReader};
+use crate::source::reread::Reread;
 use crate::toast::{Lookahead, Outlook};
 use crate::types::decode;
 
@@ -34,7 +34,7 @@ const PLACEHOLDER: &str = "__debezium_unavailable_value";
 const PIECE_BYTES: usize = 8 << 20;
 const FIRST_PIECE_HOLES: usize = 256;
 
-pub struct Hole {
+pub struct IncompleteRow {
     pub change: usize,
     pub columns: Vec<usize>,
     /// See [`crate::source::changes::key_digest`].
@@ -68,15 +68,15 @@ impl Gap {
     }
 }
 
-pub struct Filled {
+pub struct ResolvedBatch {
     pub batch: ChangeBatch,
     /// The rows whose last change so far has a placeholder, each with its key's digest.
-    pub unproven: Vec<(u64, UnprovenRow)>,
+    pub rereads: Vec<(u64, Reread)>,
 }
 
 /// Gives a batch back in pieces, because its values may be far larger than the log that it came from.
-pub struct Filler<'a> {
-    reads: &'a Reads,
+pub struct ToastResolver<'a> {
+    reads: &'a TableReader,
     table: &'a Table,
     batch: ChangeBatch,
     gaps: Vec<Gap>,
@@ -90,12 +90,12 @@ pub struct Filler<'a> {
     pub is_stale: bool,
 }
 
-impl<'a> Filler<'a> {
+impl<'a> ToastResolver<'a> {
     pub fn new(
-        reads: &'a Reads,
+        reads: &'a TableReader,
         table: &'a Table,
         batch: ChangeBatch,
-        holes: &[Hole],
+        holes: &[IncompleteRow],
         open_transaction: Option<u32>,
     ) -> Self {
         let columns: BTreeSet<usize> = holes.iter().flat_map(|hole| hole.columns.iter().copied()).collect();
@@ -105,7 +105,7 @@ impl<'a> Filler<'a> {
         Self { reads, table, batch, gaps, columns, open_transaction, next_gap: 0, piece_holes, is_stale: false }
     }
 
-    pub async fn next(&mut self, lookahead: Option<&mut Lookahead<'_>>) -> Result<Option<Filled>> {
+    pub async fn next(&mut self, lookahead: Option<&mut Lookahead<'_>>) -> Result<Option<ResolvedBatch>> {
         if self.next_gap == self.gaps.len() {
             return Ok(None);
         }
@@ -132,7 +132,7 @@ impl<'a> Filler<'a> {
             None => Outlook::default(),
         };
 
-        let mut unproven = Vec::new();
+        let mut rereads = Vec::new();
         let mut picks = Vec::new();
         for (gap, row) in gaps.iter().zip(rows) {
             let later = outlook.keys.get(&gap.digest);
@@ -141,7 +141,7 @@ impl<'a> Filler<'a> {
             if let Some(writer) = writer(row).filter(|_| !has_seen_all && gap.is_last_of_key && later.is_none()) {
                 let key = gap.key.clone();
                 let transaction = gap.last_transaction;
-                unproven.push((gap.digest, UnprovenRow { key, writer, transaction, mark }));
+                rereads.push((gap.digest, Reread { key, writer, transaction, mark }));
             }
             for &(column, origin) in &gap.values {
                 let is_unwritten = has_seen_all && later.is_none_or(|later| !later.written.contains(&column));
@@ -155,7 +155,7 @@ impl<'a> Filler<'a> {
         }
         let batch = self.assemble(count, fetched.as_ref(), &picks)?;
         self.next_gap += count;
-        Ok(Some(Filled { batch, unproven }))
+        Ok(Some(ResolvedBatch { batch, rereads }))
     }
 
     /// How many gaps the next piece has, and a row for each of them that needs the table.
@@ -228,7 +228,7 @@ impl<'a> Filler<'a> {
 /// The values and the `xmin` of the first of these rows, as many as fit in a piece. Each key comes with its last
 /// logged transaction. `None` if the table has been altered.
 pub async fn fetch(
-    reads: &Reads,
+    reads: &TableReader,
     table: &Table,
     wanted_columns: &[usize],
     keys: Vec<(&Key, u32)>,
@@ -282,7 +282,7 @@ enum Pick {
 }
 
 /// Finds for each missing value the earlier change that has it, or the later change that overwrites it.
-fn find_gaps(batch: &ChangeBatch, holes: &[Hole], columns: &[usize]) -> Vec<Gap> {
+fn find_gaps(batch: &ChangeBatch, holes: &[IncompleteRow], columns: &[usize]) -> Vec<Gap> {
     let changes: Vec<Change> = batch.iter().collect();
     let keys: Vec<Key> = changes.iter().map(|change| text::key(&batch.schema, &batch.rows, change.key_row())).collect();
     let mut missing: Vec<&[usize]> = vec![&[]; changes.len()];
@@ -320,7 +320,7 @@ fn find_gaps(batch: &ChangeBatch, holes: &[Hole], columns: &[usize]) -> Vec<Gap>
         }
     }
 
-    let gap = |hole: &Hole| {
+    let gap = |hole: &IncompleteRow| {
         let key = &keys[hole.change];
         let origin = |column: usize| match earlier_rows.get(&(hole.change, column)) {
             Some(row) => Origin::Batch(*row),
