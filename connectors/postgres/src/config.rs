@@ -1,71 +1,66 @@
-use async_trait::async_trait;
-use pipeline_api::{
-    Change, Declared, Inspection, Login, Options, Output, Place, Problem, Result, Selector, ShardAssignment, Source,
-    SourceConfig, SourceContext, SourceState, TableId,
-};
+//! The options of a `source` block with `type: postgres`.
 
+use pipeline_api::{Login, Options, Place, Problem, Selector, ShardAssignment, TableId};
 use pipeline_cdc::CaptureOptions;
 
-use crate::lsn::Lsn;
-use crate::slot::retention;
-use crate::state::State;
+use crate::client::Server;
 
+/// The most bytes that PostgreSQL allows in a name.
+const MAX_NAME_BYTES: usize = 63;
+
+/// The values of `scan.startup.mode`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Startup {
+    /// Takes a snapshot, and follows the log.
     Initial,
-    /// Copy the tables, then end.
+    /// Takes a snapshot, and then ends.
     Snapshot,
+    /// Follows the log from the present.
     LatestOffset,
+    /// Follows the log from the slot's confirmed position.
     CommittedOffset,
 }
 
 impl Startup {
-    pub fn copies(self) -> bool {
+    pub fn takes_snapshot(self) -> bool {
         matches!(self, Self::Initial | Self::Snapshot)
     }
 }
 
-#[derive(Debug, Clone)]
-pub struct Server {
-    pub login: Login,
-    pub database: String,
-    pub application: String,
-    /// Limits the size of a row. Only a run has one.
-    pub budget: Option<pipeline_api::MemoryBudget>,
-}
-
+/// A PostgreSQL `source` block that has been read from the file.
 #[derive(Debug, Clone)]
 pub struct PostgresConfig {
     pub(crate) pipeline: String,
     pub(crate) server: Server,
     pub(crate) place: Place,
     pub(crate) capture: CaptureOptions,
+    /// Table ids begin with the name of the database.
     pub(crate) ids_have_database: bool,
     pub(crate) slot: String,
-    /// Only a slot that the file names may be adopted.
+    /// The file names the slot. Only then may the pipeline adopt a slot that it has not made.
     pub(crate) slot_is_named: bool,
     pub(crate) publication: String,
     pub(crate) startup: Startup,
 }
 
-const LONGEST_NAME: usize = 63;
-
 impl PostgresConfig {
+    /// Reads the block, and reports its problems to `options`.
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
         let named_slot = options.text_where("slot.name", is_slot_name, "use up to 63 of a-z, 0-9 and _");
-        let slot = named_slot.clone().unwrap_or_else(|| slot_name_for(pipeline));
-        let is_name = |name: &str| (1..=LONGEST_NAME).contains(&name.len());
-        let publication = options.text_where("debezium.publication.name", is_name, "use 1 to 63 bytes");
+        let slot = named_slot.clone().unwrap_or_else(|| default_slot_name(pipeline));
+        let publication = options.text_where("debezium.publication.name", has_valid_length, "use 1 to 63 bytes");
         let startups = [
             ("initial", Startup::Initial),
             ("snapshot", Startup::Snapshot),
             ("latest-offset", Startup::LatestOffset),
             ("committed-offset", Startup::CommittedOffset),
         ];
+
         let login = Login::read(options, "PostgreSQL", 5432);
         let capture = CaptureOptions::read(options, "shop.public.orders");
         options.choice("decoding.plugin.name", &[("pgoutput", ())]);
         options.ignore(&["scan.lsn-commit.checkpoints-num-delay"]);
+
         Self {
             pipeline: pipeline.to_owned(),
             server: Server {
@@ -84,31 +79,67 @@ impl PostgresConfig {
         }
     }
 
+    /// The same source for one shard, with a slot and a publication of its own.
+    pub(crate) fn of_shard(&self, assignment: &ShardAssignment) -> Self {
+        let mut config = self.clone();
+        let suffix = format!("_{}", assignment.shard.label().replace('-', "_"));
+        config.slot = with_suffix(&self.slot, &suffix);
+        config.publication = with_suffix(&self.publication, &suffix);
+        config.pipeline = format!("{} {}", self.pipeline, assignment.shard);
+        config.server.application = format!("pipeline {}", config.pipeline);
+        config.capture.split = Some(assignment.clone());
+        config
+    }
+
     pub(crate) fn table_id(&self, namespace: &str, name: &str) -> TableId {
-        let database = self.ids_have_database.then_some(self.server.database.as_str());
-        TableId::new(database.into_iter().chain([namespace, name]))
+        if self.ids_have_database {
+            TableId::new([self.server.database.as_str(), namespace, name])
+        } else {
+            TableId::new([namespace, name])
+        }
+    }
+
+    /// What goes before a table's id to make it a pattern for `tables`.
+    pub(crate) fn pattern_prefix(&self) -> String {
+        if self.ids_have_database { String::new() } else { format!("{}.", self.server.database) }
     }
 }
 
-/// Every pattern starts with the name of the database to connect to.
+/// The database to connect to, whose name every pattern must start with.
 fn database_of(tables: &Selector, options: &mut Options) -> String {
     let mut database = None;
     for pattern in tables.patterns() {
         let text = &pattern.text;
         let problem = match pattern.literal(0) {
-            _ if pattern.parts.len() != 3 => Problem::error(format!("`{text}` must name database, schema and table"))
-                .fix(format!("write it as `DATABASE.{}{text}`", if pattern.parts.len() == 1 { "public." } else { "" })),
+            _ if pattern.parts.len() != 3 => {
+                let schema = if pattern.parts.len() == 1 { "public." } else { "" };
+                Problem::error(format!("`{text}` must name database, schema and table"))
+                    .fix(format!("write it as `DATABASE.{schema}{text}`"))
+            }
             None => Problem::error(format!("the database in `{text}` must be a name, not a pattern"))
                 .fix("give each database a pipeline of its own"),
-            Some(name) if *database.get_or_insert(name) != name => {
+            Some(name) if database.is_some_and(|first| first != name) => {
                 Problem::error(format!("`{text}` is in another database than the tables before it"))
                     .fix("give each database a pipeline of its own")
             }
-            Some(_) => continue,
+            Some(name) => {
+                database = Some(name);
+                continue;
+            }
         };
         options.report("tables", problem);
     }
     database.unwrap_or_default().to_owned()
+}
+
+/// Shortens `name` as far as is needed for the suffix to fit.
+fn with_suffix(name: &str, suffix: &str) -> String {
+    let end = name.floor_char_boundary(MAX_NAME_BYTES - suffix.len());
+    format!("{}{suffix}", &name[..end])
+}
+
+fn has_valid_length(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len())
 }
 
 fn is_slot_character(character: char) -> bool {
@@ -116,128 +147,14 @@ fn is_slot_character(character: char) -> bool {
 }
 
 fn is_slot_name(name: &str) -> bool {
-    (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(is_slot_character)
+    has_valid_length(name) && name.chars().all(is_slot_character)
 }
 
-fn slot_name_for(pipeline: &str) -> String {
-    let name = pipeline.to_lowercase();
-    name.chars()
+fn default_slot_name(pipeline: &str) -> String {
+    pipeline
+        .to_lowercase()
+        .chars()
         .map(|character| if is_slot_character(character) { character } else { '_' })
-        .take(LONGEST_NAME)
+        .take(MAX_NAME_BYTES)
         .collect()
-}
-
-#[async_trait]
-impl SourceConfig for PostgresConfig {
-    async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {
-        let mut inspection = Inspection::default();
-        let outcome = crate::inspect::inspect(self, saved, &mut inspection).await;
-        inspection.conclude(outcome, self.place)
-    }
-
-    async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
-        let server = Server { budget: Some(context.budget), ..self.server.clone() };
-        crate::source::open(&Self { server, ..self.clone() }, context).await
-    }
-
-    fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {
-        let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
-        state.details.abandon_log();
-        state.store()
-    }
-
-    fn declared(&self) -> Declared<'_> {
-        self.capture.declared(if self.ids_have_database { 3 } else { 2 })
-    }
-
-    fn identity(&self) -> String {
-        format!("PostgreSQL database {}, slot {} and publication {}", self.server.database, self.slot, self.publication)
-    }
-
-    fn locate(&self, _: &TableId, change: &Change) -> String {
-        format!("LSN {}", Lsn(change.position))
-    }
-
-    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
-        crate::snapshot::sample(self, tables, rows, output).await
-    }
-
-    async fn scan(
-        &self,
-        tables: &[TableId],
-        visit: pipeline_api::Visitor<'_, pipeline_api::ChangeBatch>,
-    ) -> Result<()> {
-        crate::snapshot::scan(self, tables, visit).await
-    }
-
-    async fn head(&self) -> Result<u64> {
-        Ok(crate::client::Session::connect(&self.server).await?.mark_log().await?.0)
-    }
-
-    async fn log_status(&self, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
-        retention::log_status(self, position).await
-    }
-
-    fn releases_log(&self) -> bool {
-        true
-    }
-
-    async fn keep_log(&self) -> Result<Option<String>> {
-        retention::keep_log(self).await.map(Some)
-    }
-
-    async fn release_log(&self, name: &str) -> Result<()> {
-        crate::slot::drop(&crate::client::Session::connect(&self.server).await?, name).await
-    }
-
-    async fn rewind(&self, saved: &SourceState, kept_log: Option<&str>, applies: bool) -> Result<()> {
-        retention::rewind(self, saved, kept_log, applies).await
-    }
-
-    async fn tear_down(&self, saved: &SourceState, applies: bool) -> Result<Vec<String>> {
-        retention::tear_down(self, saved, applies).await
-    }
-
-    fn split(&mut self, split: &ShardAssignment) {
-        let suffix = format!("_{}", split.shard.label().replace('-', "_"));
-        for name in [&mut self.slot, &mut self.publication] {
-            name.truncate(name.floor_char_boundary(LONGEST_NAME - suffix.len()));
-            name.push_str(&suffix);
-        }
-        self.pipeline = format!("{} {}", self.pipeline, split.shard);
-        self.server.application = format!("pipeline {}", self.pipeline);
-        self.capture.split = Some(split.clone());
-    }
-
-    async fn inherit(&self, formers: &[SourceState], applies: bool) -> Result<SourceState> {
-        crate::source::inherit::inherit(self, formers, applies).await
-    }
-
-    fn is_bounded(&self) -> bool {
-        matches!(self.startup, Startup::Snapshot)
-    }
-
-    fn starts_whole(&self) -> bool {
-        self.startup.copies()
-    }
-
-    fn product(&self) -> &'static str {
-        "postgresql"
-    }
-
-    fn metadata(&self) -> &[String] {
-        &self.capture.metadata
-    }
-
-    fn database(&self, _: &TableId) -> Option<String> {
-        Some(self.server.database.clone())
-    }
-
-    fn left_behind(&self) -> Option<String> {
-        let slot = &self.slot;
-        Some(format!(
-            "while it is stopped, slot {slot} makes PostgreSQL keep its WAL. \
-             If the pipeline will not run again: `pipeline teardown FILE`, or SELECT pg_drop_replication_slot('{slot}');"
-        ))
-    }
 }

@@ -26,6 +26,7 @@
 mod catalog;
 mod client;
 mod config;
+mod connector;
 mod evolve;
 mod inspect;
 mod log;

@@ -155,7 +155,7 @@ async fn slot_problems(
 ) -> Result<Vec<Problem>> {
     let name = &config.slot;
     let slot = slot::find(session, name).await?;
-    let mut problems = Vec::from_iter(slot.as_ref().and_then(|slot| slot.nearly_lost(name)));
+    let mut problems = Vec::from_iter(slot.as_ref().and_then(|slot| slot.nearly_lost()));
     match slot.as_ref().and_then(|slot| slot.active_pid) {
         Some(pid) => problems
             .push(Problem::warning(Warning::SlotInUse, format!("slot {name} is in use by server process {pid}"))),
@@ -181,7 +181,7 @@ async fn slot_problems(
             Problem::error(format!("slot {name} exists, but this pipeline has no state"))
                 .fix(format!("restore `state.dir`; or adopt the slot with `slot.name: {name}`; or, {drop_it}")),
         ),
-        (None, Some(slot)) => slot.refusal(config),
+        (None, Some(slot)) => slot.adoption_problem(config),
     };
     // The server decodes with the catalog of each change's time, in which a later publication does not exist.
     let lacks_publication = (slot.is_some() && !has_publication).then(|| {

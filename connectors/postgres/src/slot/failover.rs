@@ -32,7 +32,7 @@ pub async fn timeline(session: &Session) -> Result<u32> {
 }
 
 /// Why the position is not in this server's history, if it is not. Its log may well have grown past that number since.
-pub async fn divergence(session: &Session, config: &PostgresConfig, state: &State) -> Result<Option<String>> {
+pub async fn find_divergence(session: &Session, config: &PostgresConfig, state: &State) -> Result<Option<String>> {
     let now = timeline(session).await?;
     let Some(then) = state.details.timeline.filter(|then| *then != now) else { return Ok(None) };
     let history = if now > then { command(config, format!("TIMELINE_HISTORY {now}")).await?.pop() } else { None };

@@ -43,7 +43,11 @@ pub async fn check(session: &Session, config: &PostgresConfig, state: &State) ->
     if is_same {
         return Ok(());
     }
-    Err(slot::gap(position, "the server's log before it is not the one that was read, as after a restore").into())
+    Err(super::continuity::log_lost(
+        position,
+        "the server's log before it is not the one that was read, as after a restore",
+    )
+    .into())
 }
 
 /// Whether `expected` is all that commits before `position`.

@@ -1,123 +1,101 @@
-//! The WAL that a pipeline makes the server keep: how much, for savepoints, and no more after a teardown.
+//! The WAL that a pipeline makes the server keep: how much it is, and the extra slots that keep it for savepoints.
 //!
-//! **Crashes.** A rewind drops the slot and copies a savepoint's in its place. The checkpoint that asks for it is stored
-//! first, so it is repeated until it has been done.
+//! **Crashes.** A rewind drops the slot, and copies a savepoint's slot in its place. The checkpoint that asks for the
+//! rewind is stored first, so the rewind is repeated until it has been done.
 
-use pipeline_api::{Error, LogStatus, Problem, Result, SourceConfig, SourceState, now_micros};
+use pipeline_api::{Error, LogStatus, Result, SourceState, now_micros};
 use serde::Deserialize;
 
+use super::{continuity, failover, lifecycle};
 use crate::client::Session;
-use crate::config::PostgresConfig;
-use crate::publication;
-use crate::slot;
+use crate::config::{PostgresConfig, Startup};
 use crate::state::{Position, State};
 
 #[derive(Deserialize)]
-struct Retained {
-    name: String,
+pub struct RetainedWal {
+    pub slot: String,
     bytes: Option<u64>,
 }
 
-/// The slots of savepoints have this name, and then a time.
-fn kept_prefix(config: &PostgresConfig) -> String {
+/// The name of a savepoint's slot is this prefix, followed by a time.
+fn savepoint_slot_prefix(config: &PostgresConfig) -> String {
     format!("{:.30}_{:08x}_sp", config.slot, crc32fast::hash(config.slot.as_bytes()))
 }
 
-/// The pipeline's own slot, and those of its savepoints.
-async fn slots(session: &Session, config: &PostgresConfig) -> Result<Vec<Retained>> {
-    let query = "SELECT slot_name AS name, GREATEST(pg_current_wal_lsn() - restart_lsn, 0)::int8 AS bytes FROM pg_replication_slots
-                 WHERE database = current_database() AND (slot_name = $1 OR starts_with(slot_name, $2)) ORDER BY 1";
-    session.select(query, &[&config.slot, &kept_prefix(config)]).await
+/// Lists the pipeline's own slot, and those of its savepoints.
+pub async fn list_slots(session: &Session, config: &PostgresConfig) -> Result<Vec<RetainedWal>> {
+    let query = "
+        SELECT slot_name AS slot, GREATEST(pg_current_wal_lsn() - restart_lsn, 0)::int8 AS bytes FROM pg_replication_slots
+        WHERE database = current_database() AND (slot_name = $1 OR starts_with(slot_name, $2)) ORDER BY 1";
+    session.select(query, &[&config.slot, &savepoint_slot_prefix(config)]).await
 }
 
 pub async fn log_status(config: &PostgresConfig, position: &serde_json::Value) -> Result<LogStatus> {
     let session = Session::connect(&config.server).await?;
-    let end = slot::log_end(&session).await?;
-    let mut status = LogStatus::default();
-    status.lag_bytes = Option::<Position>::deserialize(position)?.map(|position| end.0.saturating_sub(position.lsn.0));
-    let slots = slots(&session, config).await?;
-    if status.lag_bytes.is_some() && !config.is_bounded() && slots.iter().all(|slot| slot.name != config.slot) {
+    let end = session.log_end().await?;
+    let position = Option::<Position>::deserialize(position)?;
+    let lag_bytes = position.map(|position| end.0.saturating_sub(position.lsn.0));
+    let mut status = LogStatus { lag_bytes, ..LogStatus::default() };
+
+    let slots = list_slots(&session, config).await?;
+    let needs_slot = lag_bytes.is_some() && config.startup != Startup::Snapshot;
+    if needs_slot && slots.iter().all(|retained| retained.slot != config.slot) {
         status.warnings.push(format!("slot {} is gone, and with it the changes since the checkpoint", config.slot));
     }
-    status
-        .warnings
-        .extend(crate::slot::failover::absent_standby(&session, config).await?.map(|problem| problem.message));
-    for Retained { name, bytes } in slots {
-        let warning = slot::find(&session, &name).await?.and_then(|slot| slot.danger(&name));
-        status.warnings.extend(warning);
-        status.retained.insert(format!("slot {name}"), bytes.unwrap_or(0));
+    if let Some(problem) = failover::absent_standby(&session, config).await? {
+        status.warnings.push(problem.message);
+    }
+
+    for retained in slots {
+        let slot = lifecycle::find(&session, &retained.slot).await?;
+        if let Some(warning) = slot.and_then(|slot| slot.status_warning()) {
+            status.warnings.push(warning);
+        }
+        status.retained.insert(format!("slot {}", retained.slot), retained.bytes.unwrap_or(0));
     }
     Ok(status)
 }
 
-pub async fn copy_slot(session: &Session, from: &str, to: &str) -> Result<()> {
-    session.query("SELECT pg_copy_logical_replication_slot($1, $2, false)", &[&from, &to]).await.map(drop)
-}
-
+/// Copies the pipeline's slot for a savepoint, and returns the name of the copy.
 pub async fn keep_log(config: &PostgresConfig) -> Result<String> {
-    let name = format!("{}{}", kept_prefix(config), now_micros() / 1000);
-    copy_slot(&Session::connect(&config.server).await?, &config.slot, &name).await.map(|()| name)
+    let name = format!("{}{}", savepoint_slot_prefix(config), now_micros() / 1000);
+    let session = Session::connect(&config.server).await?;
+    lifecycle::copy(&session, &config.slot, &name).await?;
+    Ok(name)
 }
 
-pub async fn rewind(config: &PostgresConfig, saved: &SourceState, kept: Option<&str>, applies: bool) -> Result<()> {
+/// Fails if [`rewind`] would. It changes nothing.
+pub async fn check_rewind(config: &PostgresConfig, saved: &SourceState, kept_slot: Option<&str>) -> Result<()> {
     let Some(state) = State::load(saved)? else { return Ok(()) };
     let session = Session::connect(&config.server).await?;
-    let Some(gap) = slot::find_gap(&session, config, &config.slot, &state).await? else { return Ok(()) };
-    let Some(kept) = kept else {
-        return Err(Problem {
-            fix: Some("only a savepoint that was taken with `--keep-log` can be rewound to".to_owned()),
-            ..gap
-        }
-        .into());
-    };
-    if let Some(gap) = slot::find_gap(&session, config, kept, &state).await? {
-        return Err(Error::fatal(gap.message));
-    }
-    if applies {
-        slot::evict_predecessor(&session, config).await?;
-        slot::drop(&session, &config.slot).await?;
-        copy_slot(&session, kept, &config.slot).await?;
-    }
+    slot_to_restore(&session, config, &state, kept_slot).await?;
     Ok(())
 }
 
-pub async fn tear_down(config: &PostgresConfig, saved: &SourceState, applies: bool) -> Result<Vec<String>> {
+/// Makes the pipeline's slot give the log from `saved` again.
+pub async fn rewind(config: &PostgresConfig, saved: &SourceState, kept_slot: Option<&str>) -> Result<()> {
+    let Some(state) = State::load(saved)? else { return Ok(()) };
     let session = Session::connect(&config.server).await?;
-    let state = State::load(saved)?;
-    let mut removed = Vec::new();
-    let is = slot::origin(&session, config).await?;
-    if let Some(was) = state.as_ref().map(|state| &state.details.origin).filter(|was| **was != is) {
-        return Err(Error::fatal(format!(
-            "the state is of slot {} and publication {} in database {} of system {}. Name those in the file, so that they are what is dropped",
-            was.slot, was.publication, was.database, was.system
-        )));
+    let Some(kept_slot) = slot_to_restore(&session, config, &state, kept_slot).await? else { return Ok(()) };
+
+    lifecycle::evict_predecessor(&session, config).await?;
+    lifecycle::drop(&session, &config.slot).await?;
+    lifecycle::copy(&session, kept_slot, &config.slot).await
+}
+
+/// The slot that must replace the pipeline's own, or `None` if that still reaches back to `state`. It fails if neither does.
+async fn slot_to_restore<'a>(
+    session: &Session,
+    config: &PostgresConfig,
+    state: &State,
+    kept_slot: Option<&'a str>,
+) -> Result<Option<&'a str>> {
+    let Some(gap) = continuity::find_gap(session, config, &config.slot, state).await? else { return Ok(None) };
+    let Some(kept_slot) = kept_slot else {
+        return Err(gap.fix("only a savepoint that was taken with `--keep-log` can be rewound to").into());
+    };
+    match continuity::find_gap(session, config, kept_slot, state).await? {
+        Some(gap) => Err(Error::new(gap.code, gap.message)),
+        None => Ok(Some(kept_slot)),
     }
-    let is_made = state.map_or(!config.slot_is_named, |state| state.details.made_slot);
-    let slots = slots(&session, config).await?;
-    for Retained { name, .. } in slots.iter().filter(|slot| is_made || slot.name != config.slot) {
-        if let Some(pid) = slot::find(&session, name).await?.and_then(|slot| slot.active_pid).filter(|_| !applies) {
-            return Err(Error::fatal(format!(
-                "slot {name} is in use by server process {pid}. Stop what reads it first"
-            )));
-        }
-        if applies {
-            slot::drop(&session, name).await?;
-        }
-        removed.push(format!("slot {name}"));
-    }
-    if !is_made && slots.iter().any(|slot| slot.name == config.slot) {
-        // Its publication stays with it, since the slot cannot be read without.
-        if !applies {
-            tracing::warn!(
-                "slot {} was not made by this pipeline. It stays, and makes the server keep WAL",
-                config.slot
-            );
-        }
-    } else if publication::find(&session, config).await?.is_some_and(|publication| publication.is_ours) {
-        if applies {
-            publication::drop_if_ours(&session, config).await?;
-        }
-        removed.push(format!("publication {}", config.publication));
-    }
-    Ok(removed)
 }

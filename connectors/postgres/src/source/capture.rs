@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use ahash::AHashMap;
-use pipeline_api::{Error, Event, Output, Result, TableId, TableSchema};
+use pipeline_api::{Code, Error, Event, Output, Result, TableId, TableSchema};
 use pipeline_cdc::{Purpose, Snapshot};
 
 use crate::catalog::{self, CatalogTable};
@@ -62,7 +62,7 @@ impl Capture {
         schemas
             .find(|schema| schema.id == *id)
             .cloned()
-            .ok_or_else(|| Error::fatal(format!("table {id} is not captured")))
+            .ok_or_else(|| Error::new(Code::NotFound, format!("table {id} is not captured")).of_table(id))
     }
 
     /// Whether a partition is new to the table `root`, which may have taken it from one with rules of its own.

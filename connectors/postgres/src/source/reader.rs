@@ -15,7 +15,8 @@ use ahash::AHashMap;
 use async_trait::async_trait;
 use bytes::{Buf, Bytes};
 use pipeline_api::{
-    CopyProgress, Error, Event, HeldBack, Identities, Output, Result, Source, SourceState, Step, TableId, TableSchema,
+    Code, CopyProgress, Error, Event, HeldBack, Identities, Output, Resnapshot, Result, Source, SourceState, Step,
+    TableId, TableSchema,
 };
 use pipeline_cdc::{LogHead, Purpose};
 use tokio::sync::Notify;
@@ -249,8 +250,9 @@ impl PostgresSource {
 
     /// The open transaction, unless its next change of this table is not wanted or has been emitted before a restart.
     fn wanted(&self, oid: u32) -> Result<Option<Transaction>> {
-        let transaction =
-            self.transaction.ok_or_else(|| Error::fatal("the log holds a change outside any transaction"))?;
+        let transaction = self
+            .transaction
+            .ok_or_else(|| Error::new(Code::BadReply, "the log holds a change outside any transaction"))?;
         let partial = self.state.position.partial.as_ref().filter(|partial| partial.commit == transaction.commit);
         let is_repeat = partial
             .is_some_and(|partial| self.counts.get(&oid).unwrap_or(&0) < partial.changes.get(&oid).unwrap_or(&0));
@@ -410,16 +412,8 @@ impl Source for PostgresSource {
         self.capture.snapshot.confirm()
     }
 
-    fn copy_again(&mut self, id: &TableId) -> Result<()> {
-        self.capture.snapshot.copy_again(self.capture.schema(id)?, Purpose::Repair)
-    }
-
-    fn copy_anew(&mut self, id: &TableId, is_known: bool) -> Result<()> {
-        self.capture.snapshot.begin(self.capture.schema(id)?, is_known)
-    }
-
-    fn cancel_copy(&mut self, id: &TableId) {
-        self.capture.snapshot.forget(id);
+    fn as_resnapshot(&mut self) -> Option<&mut dyn Resnapshot> {
+        Some(self)
     }
 
     fn identities(&self) -> Identities {
@@ -449,6 +443,23 @@ impl Source for PostgresSource {
         };
         let _ = tokio::time::timeout(Duration::from_secs(5), confirm).await;
         drop(self.feeds);
-        crate::source::open::clean_up(&self.capture.config, is_finished && self.state.details.made_slot).await
+        if is_finished && self.state.details.made_slot {
+            slot::teardown::drop_after_snapshot(&self.capture.config).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Resnapshot for PostgresSource {
+    fn copy_again(&mut self, id: &TableId) -> Result<()> {
+        self.capture.snapshot.copy_again(self.capture.schema(id)?, Purpose::Repair)
+    }
+
+    fn copy_anew(&mut self, id: &TableId, is_known: bool) -> Result<()> {
+        self.capture.snapshot.begin(self.capture.schema(id)?, is_known)
+    }
+
+    fn cancel_copy(&mut self, id: &TableId) {
+        self.capture.snapshot.forget(id);
     }
 }

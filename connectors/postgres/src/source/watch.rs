@@ -43,7 +43,7 @@ impl CatalogPoller {
         })
     }
 
-    pub async fn survey(&mut self) -> Result<Vec<CatalogTable>> {
+    pub async fn poll(&mut self) -> Result<Vec<CatalogTable>> {
         let session = &self.session;
         let config = &self.config;
         let dropped = || Problem::error(format!("publication {} has been dropped", config.publication)).fix(SKIP_LOG);
@@ -81,7 +81,7 @@ impl CatalogPoller {
         }
         held_back.extend(alignment.locked);
 
-        let nearly_lost = slot::find(session, &config.slot).await?.and_then(|slot| slot.nearly_lost(&config.slot));
+        let nearly_lost = slot::find(session, &config.slot).await?.and_then(|slot| slot.nearly_lost());
         for warning in held_back.iter().map(HeldBack::warning).chain(nearly_lost) {
             if self.warned.insert(warning.message.clone()) {
                 tracing::warn!("{}", Error::from(warning));
@@ -117,7 +117,7 @@ impl CatalogWatch {
                 let mut has_failed = false;
                 while !has_failed {
                     let _ = tokio::time::timeout(INTERVAL, hurry.notified()).await;
-                    let survey = surveyor.survey().await;
+                    let survey = surveyor.poll().await;
                     has_failed = survey.is_err();
                     *lock(&latest) = Latest { survey: Some(survey), held_back: surveyor.held_back.clone() };
                     surveyed.notify_one();

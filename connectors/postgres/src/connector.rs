@@ -1,0 +1,156 @@
+//! Implements the source contract for [`PostgresConfig`], by handing each call to the module that does the work.
+
+use async_trait::async_trait;
+use pipeline_api::{
+    Change, ChangeBatch, ChangeMode, Declared, Inspection, LogRetention, LogStatus, Output, Rereading, Result,
+    ShardAssignment, Source, SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSharding,
+    SourceState, TableId, TableProperties, Visitor,
+};
+
+use crate::client::Session;
+use crate::config::{PostgresConfig, Startup};
+use crate::lsn::Lsn;
+use crate::slot::{self, retention, teardown};
+use crate::source::{self, inherit};
+use crate::state::State;
+use crate::{inspect, snapshot};
+
+#[async_trait]
+impl SourceConfig for PostgresConfig {
+    fn properties(&self) -> SourceProperties {
+        SourceProperties {
+            product: "postgresql",
+            rereading: Rereading::Snapshots { is_automatic: self.startup.takes_snapshot() },
+            is_bounded: self.startup == Startup::Snapshot,
+        }
+    }
+
+    fn identity(&self) -> String {
+        format!("PostgreSQL database {}, slot {} and publication {}", self.server.database, self.slot, self.publication)
+    }
+
+    fn declared(&self) -> Declared<'_> {
+        let id_parts = if self.ids_have_database { 3 } else { 2 };
+        self.capture.declared(id_parts)
+    }
+
+    fn table_properties(&self, _: &TableId) -> TableProperties {
+        TableProperties {
+            database: Some(self.server.database.clone()),
+            metadata: self.capture.metadata.clone(),
+            ..TableProperties::of(ChangeMode::Changes)
+        }
+    }
+
+    fn locate(&self, _: &TableId, change: &Change) -> String {
+        format!("LSN {}", Lsn(change.position))
+    }
+
+    async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {
+        let mut inspection = Inspection::default();
+        let outcome = inspect::inspect(self, saved, &mut inspection).await;
+        inspection.conclude(outcome, self.place)
+    }
+
+    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
+        snapshot::sample(self, tables, rows, output).await
+    }
+
+    async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
+        let mut config = self.clone();
+        config.server.budget = Some(context.budget);
+        source::open(&config, context).await
+    }
+
+    fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {
+        let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
+        state.details.abandon_log();
+        state.store()
+    }
+
+    fn as_scannable(&self) -> Option<&dyn SourceScan> {
+        Some(self)
+    }
+
+    fn as_lag(&self) -> Option<&dyn SourceLag> {
+        Some(self)
+    }
+
+    fn as_log_retention(&self) -> Option<&dyn LogRetention> {
+        Some(self)
+    }
+
+    fn as_shardable(&self) -> Option<&dyn SourceSharding> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl SourceScan for PostgresConfig {
+    async fn scan(&self, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
+        snapshot::scan(self, tables, visit).await
+    }
+
+    async fn head(&self) -> Result<u64> {
+        let session = Session::connect(&self.server).await?;
+        Ok(session.mark_log().await?.0)
+    }
+}
+
+#[async_trait]
+impl SourceLag for PostgresConfig {
+    async fn log_status(&self, position: &serde_json::Value) -> Result<LogStatus> {
+        retention::log_status(self, position).await
+    }
+}
+
+#[async_trait]
+impl LogRetention for PostgresConfig {
+    fn left_behind(&self) -> String {
+        let slot = &self.slot;
+        format!(
+            "while it is stopped, slot {slot} makes PostgreSQL keep its WAL. \
+             If the pipeline will not run again: `pipeline teardown FILE`, or SELECT pg_drop_replication_slot('{slot}');"
+        )
+    }
+
+    async fn keep_log(&self) -> Result<String> {
+        retention::keep_log(self).await
+    }
+
+    async fn release_log(&self, name: &str) -> Result<()> {
+        let session = Session::connect(&self.server).await?;
+        slot::drop(&session, name).await
+    }
+
+    async fn check_rewind(&self, saved: &SourceState, kept_log: Option<&str>) -> Result<()> {
+        retention::check_rewind(self, saved, kept_log).await
+    }
+
+    async fn rewind(&self, saved: &SourceState, kept_log: Option<&str>) -> Result<()> {
+        retention::rewind(self, saved, kept_log).await
+    }
+
+    async fn owned_objects(&self, saved: &SourceState) -> Result<Vec<String>> {
+        teardown::owned_objects(self, saved).await
+    }
+
+    async fn tear_down(&self, saved: &SourceState) -> Result<()> {
+        teardown::tear_down(self, saved).await
+    }
+}
+
+#[async_trait]
+impl SourceSharding for PostgresConfig {
+    fn for_shard(&self, assignment: &ShardAssignment) -> Box<dyn SourceConfig> {
+        Box::new(self.of_shard(assignment))
+    }
+
+    async fn check_inherit(&self, former_shards: &[SourceState]) -> Result<()> {
+        inherit::check(self, former_shards).await
+    }
+
+    async fn inherit(&self, former_shards: &[SourceState]) -> Result<SourceState> {
+        inherit::inherit(self, former_shards).await
+    }
+}

@@ -1,0 +1,62 @@
+//! Stands in for the source when an earlier run with `scan.startup.mode: snapshot` has ended.
+//!
+//! **Crashes.** That run may have been killed before it dropped its slot, so closing this source drops the slot too.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use async_trait::async_trait;
+use pipeline_api::{Code, Error, Output, Resnapshot, Result, Source, SourceState, Step, TableId, TableSchema};
+
+use crate::config::PostgresConfig;
+use crate::slot::teardown;
+use crate::state::State;
+
+pub struct FinishedSource {
+    pub config: PostgresConfig,
+    pub state: State,
+}
+
+#[async_trait]
+impl Source for FinishedSource {
+    fn tables(&self) -> Vec<Arc<TableSchema>> {
+        self.state.details.tables.iter().map(|table| table.schema.clone()).collect()
+    }
+
+    async fn step(&mut self, _: &mut dyn Output, _: Instant) -> Result<Step> {
+        Ok(Step { caught_up: true, finished: true, ..Step::default() })
+    }
+
+    fn checkpoint(&mut self) -> Result<SourceState> {
+        self.state.store()
+    }
+
+    fn confirm(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn close(self: Box<Self>) -> Result<()> {
+        if self.state.details.made_slot {
+            teardown::drop_after_snapshot(&self.config).await?;
+        }
+        Ok(())
+    }
+
+    fn as_resnapshot(&mut self) -> Option<&mut dyn Resnapshot> {
+        Some(self)
+    }
+}
+
+/// This refuses every re-snapshot, with a message that says how to get one.
+impl Resnapshot for FinishedSource {
+    fn copy_again(&mut self, _: &TableId) -> Result<()> {
+        let message = "the snapshot has finished; `pipeline resnapshot FILE --skip-log` takes it again";
+        Err(Error::new(Code::InvalidRequest, message))
+    }
+
+    fn copy_anew(&mut self, table: &TableId, _is_known: bool) -> Result<()> {
+        self.copy_again(table)
+    }
+
+    fn cancel_copy(&mut self, _: &TableId) {}
+}
