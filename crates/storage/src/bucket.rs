@@ -1,67 +1,26 @@
-//! An S3 bucket behind blocking calls.
+//! What the state needs from an object store.
 
-use std::sync::{LazyLock, OnceLock};
+use pipeline_core::Result;
 
-use object_store::aws::AmazonS3;
-use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt};
-use pipeline_api::{Error, Result};
-pub use pipeline_s3::S3Settings;
-use tokio::runtime::{Builder, Runtime};
+/// An object store whose reads and listings show every write that has returned.
+///
+/// A key is empty, or has a slash before each of its parts. After an error, a write may or may not have happened.
+pub trait Bucket: Send + Sync {
+    /// The bucket as people write it, such as `s3://lake`.
+    fn url(&self) -> String;
 
-/// Its own, so that a call works from any thread, whatever the callers' threads are waiting for.
-static RUNTIME: LazyLock<std::io::Result<Runtime>> =
-    LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build());
+    /// Returns `None` if there is no such object.
+    fn read(&self, key: &str) -> Result<Option<Vec<u8>>>;
 
-pub struct Bucket {
-    pub name: String,
-    settings: S3Settings,
-    client: OnceLock<Result<AmazonS3>>,
-}
+    /// Stores an object only if its key is free, and returns whether it was. Of several callers, one wins.
+    fn create(&self, key: &str, bytes: &[u8]) -> Result<bool>;
 
-impl Bucket {
-    /// It connects when it is first used.
-    pub fn new(name: &str, settings: &S3Settings) -> Self {
-        Self { name: name.to_owned(), settings: settings.clone(), client: OnceLock::new() }
-    }
+    /// Stores an object whether or not its key is free.
+    fn replace(&self, key: &str, bytes: &[u8]) -> Result<()>;
 
-    fn call<T>(
-        &self,
-        action: &str,
-        key: &str,
-        call: impl AsyncFnOnce(&AmazonS3, &Path) -> object_store::Result<T>,
-    ) -> Result<T> {
-        let runtime = RUNTIME.as_ref().map_err(|cause| Error::fatal(format!("cannot start threads: {cause}")))?;
-        let client = self.client.get_or_init(|| self.settings.client(&self.name)).as_ref().map_err(Error::clone)?;
-        let outcome =
-            tokio::task::block_in_place(|| runtime.block_on(async { call(client, &Path::parse(key)?).await }));
-        outcome.map_err(|cause| pipeline_s3::failure(&cause).within(format!("cannot {action} s3://{}{key}", self.name)))
-    }
+    /// The last parts of the keys that lie directly under `key`, in any order.
+    fn list(&self, key: &str) -> Result<Vec<String>>;
 
-    pub fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        self.call("read", key, async |client, path| match client.get(path).await {
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            found => Ok(Some(found?.bytes().await?.into())),
-        })
-    }
-
-    pub fn create(&self, key: &str, bytes: &[u8]) -> Result<bool> {
-        self.call("write", key, async |client, path| pipeline_s3::create(client, path, bytes).await)
-    }
-
-    pub fn replace(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        self.call("write", key, async |client, path| client.put(path, bytes.to_vec().into()).await.map(drop))
-    }
-
-    pub fn list(&self, key: &str) -> Result<Vec<String>> {
-        let listed = self.call("list", key, async |client, path| client.list_with_delimiter(Some(path)).await)?;
-        Ok(listed.objects.iter().filter_map(|object| object.location.filename()).map(str::to_owned).collect())
-    }
-
-    pub fn remove(&self, key: &str) -> Result<()> {
-        self.call("remove", key, async |client, path| match client.delete(path).await {
-            Err(object_store::Error::NotFound { .. }) => Ok(()),
-            removed => removed,
-        })
-    }
+    /// An object that is missing is no error.
+    fn remove(&self, key: &str) -> Result<()>;
 }
