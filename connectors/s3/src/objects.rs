@@ -1,0 +1,22 @@
+//! Requests that take more than one call of the client.
+
+use object_store::path::Path;
+use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, Result};
+
+/// Creates an object, whole or not at all. Returns `false` if an object with other bytes has its key.
+pub async fn create(client: &dyn ObjectStore, key: &Path, bytes: &[u8]) -> Result<bool> {
+    match client.put_opts(key, bytes.to_vec().into(), PutMode::Create.into()).await {
+        Ok(_) => Ok(true),
+        // The client repeats a request whose reply was lost, and the second request may have found the first one's object.
+        Err(Error::AlreadyExists { .. }) => has_bytes(client, key, bytes).await,
+        Err(cause) => Err(cause),
+    }
+}
+
+async fn has_bytes(client: &dyn ObjectStore, key: &Path, bytes: &[u8]) -> Result<bool> {
+    match client.get(key).await {
+        Ok(object) => Ok(object.bytes().await? == bytes),
+        Err(Error::NotFound { .. }) => Ok(false),
+        Err(cause) => Err(cause),
+    }
+}
