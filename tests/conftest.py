@@ -1,4 +1,3 @@
-import re
 import uuid
 from contextlib import ExitStack
 
@@ -10,30 +9,14 @@ from support.kinds import database_on, new_server
 from support.pipeline import Pipeline, command
 from support.topics import Topics
 
-# Left to `make test-all`, so that `make test` fits CI's time.
-SLOW = [
-    r"test_(shards|savepoints|s3_state|verify|windows|connect_formats)\.py.*mysql",
-    r"test_a_crash_between_any_two_steps.*(snapshot.*postgres|log.*mysql)",
-    r"test_kills_at_random_moments|test_a_crash_in_the_very_first_checkpoint.*(stored|prepared)",
-    r"test_random_ddl_writes_and_kills.*postgres",
-    r"^tests/test_faults.*local",
-    r"test_crashes_on_rest_and_s3|test_a_catalog_on_postgresql|test_a_hadoop_table.*2",
-    r"test_a_commit_whose_answer_is_lost|test_a_standby_waits.*s3|test_planted_rows_are_named.False",
-    r"test_a_transaction_longer_than_kafkas_timeout.*mysql|test_the_kafka_example_runs|test_the_examples_with_windows",
-    r"test_compaction_beside_writes|test_constant_writes_raise_no_alarm|test_types_schema_changes_and_merges",
-    r"test_three_shards_outlast_kills|test_a_pipeline_with_a_window_is_split",
-    r"test_an_interrupted_snapshot.*keyless|test_keys_of_any_type.*(float8|bytea|numeric-|smallint)",
-    r"(test_a_promoted_replica|test_checkpoints_advance_while_idle).*no-gtids|not_yet_visible.*by commit locks",
-    r"each_others_certificates.*mysql|test_a_savepoint_is_moved.*stop-|test_a_toasted_value_survives.*FULL",
-    r"test_a_crash_on_either_side_of_a_change.*(stored:3|table-committed).*postgres|alias bomb",
-]
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Applies `heavy_with`, which marks one combination of a test's parameters as heavy."""
     for item in items:
-        if any(re.search(pattern, item.nodeid) for pattern in SLOW):
-            item.add_marker(pytest.mark.heavy)
+        for mark in list(item.iter_markers("heavy_with")):
+            if all(item.callspec.params[name] == value for name, value in mark.kwargs.items()):
+                item.add_marker(pytest.mark.heavy)
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,7 @@ def assert_java_reads(db, location):
     assert in_order(json.loads(printed.stdout)) == in_order(spelt)
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [heavy(2), 3])
 def test_a_hadoop_table_reads_the_same_in_java_and_pyiceberg(db, pipeline, version):
     pipeline.use_catalog({"type": "hadoop", "warehouse": "warehouse"})
     pipeline.sinks[0]["table.properties.format-version"] = version
@@ -74,6 +74,7 @@ def test_a_rest_catalog_with_files_on_s3(db, pipeline, rest, tmp_path, version):
     pipeline.assert_iceberg_is_current("t")
 
 
+@pytest.mark.heavy
 def test_a_catalog_on_postgresql_and_a_hadoop_one_on_s3(db, pipeline, new_database, rest):
     home, files = new_database(), {"warehouse": f"s3://lake/{db.name}", **rest.storage()}
     address = f"127.0.0.1:{home.server.port}/{home.name}"
@@ -127,6 +128,7 @@ def test_oauth_a_prefix_vended_keys_and_a_commit_whose_reply_is_lost(db, pipelin
     ]
 
 
+@pytest.mark.heavy
 def test_crashes_on_rest_and_s3_with_compaction_on(db, new_pipeline, kafka, rest):
     workload, pipeline = Workload(db), new_pipeline(db, "kafka", "iceberg")
     pipeline.use_rest_catalog(rest)

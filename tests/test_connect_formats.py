@@ -10,7 +10,7 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 
 from support import debezium
 from support.kafka import read_topic
-from support.kinds import on
+from support.kinds import heavy, on
 from support.registry import LOGIN, Registry
 
 STRATEGY = {"subject.name.strategy.type": "TOPIC"}
@@ -28,7 +28,7 @@ def as_json(value):
     return base64.b64encode(value).decode()
 
 
-@on("postgres", "mysql")
+@on("postgres", heavy("mysql"))
 def test_avro_holds_what_json_does_and_is_read_back_as_a_source(db, new_pipeline, kafka, cleanup):
     (columns, changes), registry = debezium.create(db), cleanup.enter_context(Registry())
     db.log_whole_old_rows("t")
@@ -104,7 +104,7 @@ def test_plain_avro_rows_are_inserts_and_other_records_dead_letters(topics, new_
     assert len(printed) == 4
 
 
-@on("postgres", "mysql")
+@on("postgres", heavy("mysql"))
 def test_a_column_that_gains_digits_loses_none_and_a_value_with_no_form_stops_the_run(db, new_pipeline, kafka):
     is_postgres = db.source()["type"] == "postgres"
     clock, odd, value = (

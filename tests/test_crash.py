@@ -6,7 +6,7 @@ import time
 import pytest
 
 from support.kafka import read_topic, replay
-from support.kinds import heavy, on_each_product, on_every_database
+from support.kinds import heavy, on, on_each_product, on_every_database
 from support.proxy import Proxy
 from support.workload import Workload
 
@@ -47,8 +47,10 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(db, new_pipeline, kafka
     workload.assert_delivered(pipeline, kafka)
 
 
+@pytest.mark.heavy_with(db="postgres", phase="snapshot")
+@pytest.mark.heavy_with(db="mysql", phase="log")
 @on_each_product
-@pytest.mark.parametrize("sinks", [("kafka", "iceberg"), heavy(("iceberg",))], ids="+".join)
+@pytest.mark.parametrize("sinks", [("kafka", "iceberg"), ("iceberg",)], ids="+".join)
 @pytest.mark.parametrize("phase", ["snapshot", "log"])
 def test_a_crash_between_any_two_steps_of_a_commit_is_recovered(db, new_pipeline, kafka, sinks, phase):
     workload = Workload(db)
@@ -68,7 +70,7 @@ def test_a_crash_between_any_two_steps_of_a_commit_is_recovered(db, new_pipeline
     workload.assert_delivered(pipeline, kafka)
 
 
-@pytest.mark.parametrize("point", COMMIT_STEPS[:3])
+@pytest.mark.parametrize("point", [heavy("prepared"), heavy("stored"), "decided"])
 def test_a_crash_in_the_very_first_checkpoint_is_recovered(db, new_pipeline, kafka, point):
     workload, pipeline = Workload(db), new_pipeline(db, "kafka", "iceberg")
     with workload.running():
@@ -92,7 +94,7 @@ def test_the_check_fails_when_delivery_is_only_at_least_once(db, new_pipeline, k
     assert sorted(row["id"] for row in latest.values() if row["version"] == 1) == list(range(0, 3000, 2))
 
 
-@on_each_product
+@on("postgres", heavy("mysql"), "mariadb")
 def test_a_transaction_longer_than_kafkas_timeout_is_split_and_resumed_by_count(db, new_pipeline, kafka, cleanup):
     """On PostgreSQL it is a COPY, whose rows share their LSNs."""
     db.execute("CREATE TABLE u (id int PRIMARY KEY)")

@@ -16,6 +16,7 @@ import pytest
 
 from servers import S3, Controller, Kafka, wait_for
 from support.kafka import QUICK_JVM
+from support.kinds import heavy
 from support.proxy import Proxy
 from support.workload import Workload
 
@@ -173,7 +174,7 @@ LONG = [
     ("postgres", "iceberg", "local"),
     ("mysql", "kafka", "local"),
 ]
-SHORT = [("postgres", "kafka+iceberg", "local"), ("mysql", "kafka+iceberg", "s3")]
+SHORT = [heavy("postgres", "kafka+iceberg", "local"), ("mysql", "kafka+iceberg", "s3")]
 
 
 @pytest.mark.timeout(0 if "FAULTS" in os.environ else 600)

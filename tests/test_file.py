@@ -5,6 +5,7 @@ import json
 import pytest
 
 from servers import ROOT
+from support.kinds import heavy
 from support.pipeline import command
 
 CLEAN = """\
@@ -102,7 +103,10 @@ def test_every_problem_is_reported_at_once_and_run_refuses_the_file_too(check, t
         (CLEAN.encode("utf-16"), "not saved as UTF-8"),
         (b"#" * (4 << 20) + b"\n", "larger than the limit of 4 MiB"),
         (b"a: " + b"[" * 100_000, "orders.yaml:1:"),
-        ("".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30)).replace("*a0", "x"), "expand too far"),
+        heavy(
+            "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30)).replace("*a0", "x"),
+            "expand too far",
+        ),
         (CLEAN + "---\n" + CLEAN, "orders.yaml:1"),
     ],
     ids=["empty", "text", "utf-16", "huge", "deep", "alias bomb", "two documents"],

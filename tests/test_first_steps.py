@@ -4,6 +4,7 @@ import json
 import shutil
 from decimal import Decimal
 
+import pytest
 import yaml
 
 from servers import ROOT, Kafka
@@ -57,6 +58,7 @@ def test_init_writes_a_file_that_runs_and_a_schema_that_catches_mistakes(db, tmp
     assert command("schema", file, env=environment).returncode == command("validate", file).returncode == 0
 
 
+@pytest.mark.heavy
 def test_the_examples_with_windows_and_transforms_run(cleanup, tmp_path):
     kafka, server = cleanup.enter_context(Kafka({}, QUICK_JVM)), cleanup.enter_context(new_server("postgres", {}))
     folder = shutil.copytree(

@@ -9,7 +9,7 @@ import pytest
 
 from servers import wait_for
 from support.kafka import read_topic, replay
-from support.kinds import on, on_every_mysql, on_mysql_and_mariadb
+from support.kinds import heavy, on, on_every_mysql, on_mysql_and_mariadb
 from support.mysql import run
 from support.proxy import Proxy
 
@@ -79,7 +79,7 @@ def test_holes_and_tags_in_the_gtid_set_are_kept(db, pipeline):
     assert ids(pipeline.printed()) == [("c", 14), ("c", 21)]
 
 
-@pytest.mark.parametrize("kind", ["mysql", "mysql-no-gtids", pytest.param("mariadb", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("kind", ["mysql", heavy("mysql-no-gtids"), heavy("mariadb")])
 def test_checkpoints_advance_while_idle_and_a_purged_binlog_stops_the_run(new_database, new_pipeline, kind):
     db = new_database(kind, settings={})
     simple_table(db)
@@ -107,7 +107,7 @@ def test_checkpoints_advance_while_idle_and_a_purged_binlog_stops_the_run(new_da
     pipeline.assert_iceberg_is_current("t")
 
 
-@pytest.mark.parametrize("kind", ["mysql", "mysql-no-gtids", pytest.param("mariadb", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("kind", ["mysql", heavy("mysql-no-gtids"), heavy("mariadb")])
 def test_a_promoted_replica_is_continued_by_gtid_and_refused_without(new_database, new_pipeline, kafka, kind):
     db = new_database(kind, settings={})
     replica = new_database(kind, settings={"log-slave-updates": "ON"}).server
@@ -316,7 +316,7 @@ def test_ddl_that_changes_old_rows_copies_the_table_again(db, new_pipeline, stat
     pipeline.assert_iceberg_is_current("p")
 
 
-@pytest.mark.parametrize("has_grant", [True, False], ids=["by commit locks", "by gtid_executed"])
+@pytest.mark.parametrize("has_grant", [heavy(True), False], ids=["by commit locks", "by gtid_executed"])
 def test_a_commit_that_is_logged_but_not_yet_visible_is_waited_for(new_database, new_pipeline, has_grant):
     db = new_database("mysql", settings={})
     db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", db.fill("t", "n, 0", 3000))

@@ -160,6 +160,7 @@ def test_the_demo_passes():
     assert (result.returncode, result.stdout.count(" rows, equal")) == (0, 2), result.stderr
 
 
+@pytest.mark.heavy
 def test_the_kafka_example_runs(new_database, kafka, tmp_path):
     server = new_database(settings={}).server
     with server.connect() as admin:

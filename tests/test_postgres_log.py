@@ -3,7 +3,7 @@
 import pytest
 
 from support.kafka import read_topic
-from support.kinds import on_every_postgres
+from support.kinds import heavy, on_every_postgres
 
 DOC = "x" * 99_999
 
@@ -44,7 +44,7 @@ def test_an_identity_index_is_the_key_and_a_deferrable_key_is_none(db, new_pipel
 
 
 @on_every_postgres
-@pytest.mark.parametrize("identity", ["DEFAULT", "FULL"])
+@pytest.mark.parametrize("identity", ["DEFAULT", heavy("FULL")])
 def test_a_toasted_value_survives_updates_that_leave_it_alone(db, new_pipeline, kafka, identity):
     db.execute(
         "CREATE TABLE t (id int PRIMARY KEY, n int, doc text, list int[])",

@@ -4,11 +4,11 @@ import signal
 
 import pytest
 
-from support.kinds import on
+from support.kinds import heavy, on
 from support.workload import Workload
 
 
-@on("postgres", "mysql")
+@on("postgres", heavy("mysql"))
 def test_a_new_instance_fences_the_old_one_in_the_middle_of_a_copy(db, new_pipeline, kafka, s3):
     workload, pipeline = Workload(db), new_pipeline(db, "kafka", "iceberg", chunk=5)
     pipeline.keep_state_on(s3)
@@ -31,7 +31,7 @@ def test_a_new_instance_fences_the_old_one_in_the_middle_of_a_copy(db, new_pipel
     assert s3.names(f"state/{pipeline.name}") == []
 
 
-@pytest.mark.parametrize("place", ["local", "s3"])
+@pytest.mark.parametrize("place", ["local", heavy("s3")])
 def test_a_standby_waits_and_takes_over(db, new_pipeline, kafka, place, request):
     workload, pipeline = Workload(db), new_pipeline(db, "kafka", "iceberg")
     pipeline.settings["http.listen"] = 0

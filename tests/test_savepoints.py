@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from support.kafka import read_topic, replay
-from support.kinds import heavy, on, on_each_product
+from support.kinds import heavy, on
 from support.pipeline import command
 from support.topics import at
 from support.workload import Workload
@@ -25,8 +25,8 @@ def small(db, new_pipeline, *sinks):
     return pipeline
 
 
-@on_each_product
-@pytest.mark.parametrize("how", ["stop", "killed"])
+@on("postgres", heavy("mysql"), "mariadb")
+@pytest.mark.parametrize("how", [heavy("stop"), "killed"])
 def test_a_savepoint_is_moved_and_resumed_without_the_state(db, new_pipeline, kafka, saved, tmp_path, how):
     workload, pipeline = Workload(db), new_pipeline(db, "kafka", "iceberg", chunk=20)
     with workload.running():
@@ -45,7 +45,7 @@ def test_a_savepoint_is_moved_and_resumed_without_the_state(db, new_pipeline, ka
     assert json.loads(command("savepoint", "--inspect", moved, "--format", "json").stdout)["pipeline"] == pipeline.name
 
 
-@on("postgres", "mysql")
+@on("postgres", heavy("mysql"))
 @pytest.mark.parametrize("sinks", [("kafka", "iceberg"), heavy(("iceberg",)), heavy(("kafka",))], ids="+".join)
 def test_sinks_that_are_ahead_of_a_lost_state_go_on_from_their_markers(db, new_pipeline, kafka, saved, sinks):
     workload, pipeline = Workload(db), new_pipeline(db, *sinks)
@@ -81,7 +81,7 @@ def test_markers_are_not_enough_after_half_a_commit_or_a_schema_change(db, new_p
     assert log.endswith(f"--until-caught-up --from-savepoint {saved}\n")
 
 
-@on("postgres", "mysql")
+@on("postgres", heavy("mysql"))
 def test_a_rewind_rolls_iceberg_back_and_repeats_changes_in_kafka(db, new_pipeline, kafka, saved, tmp_path):
     pipeline, is_postgres = small(db, new_pipeline, "kafka", "iceberg"), db.source()["type"] == "postgres"
     pipeline.report("savepoint", "--to", tmp_path / "plain")

@@ -178,6 +178,8 @@ def test_try_evolve_keeps_a_type_that_the_sink_cannot_change_while_the_values_fi
     assert re.search("key id=2, column b, at .*: the value does not fit INT", pipeline.refusal())
 
 
+@pytest.mark.heavy_with(db="postgres", fault="stored:3")
+@pytest.mark.heavy_with(db="postgres", fault="table-committed:2")
 @on_each_product
 @pytest.mark.parametrize("fault", ["stored:2", "decided:2", "schema-changed:1", "stored:3", "table-committed:2"])
 def test_a_crash_on_either_side_of_a_change_repeats_nothing(db, table, new_pipeline, kafka, fault):
@@ -257,6 +259,7 @@ class Migrations:
         ]
 
 
+@pytest.mark.heavy_with(db="postgres")
 @on_every_database
 @pytest.mark.parametrize("seed", [1, heavy(2)])
 def test_random_ddl_writes_and_kills_leave_iceberg_equal_to_the_source(db, new_pipeline, seed):

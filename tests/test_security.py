@@ -8,6 +8,7 @@ from confluent_kafka import admin as kafka_admin
 
 from servers import Kafka, free_port
 from support.kafka import QUICK_JVM, admin, read_topic
+from support.kinds import heavy
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def assert_no_secret_shows(pipeline, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("kind", ["postgres", "mysql"])
+@pytest.mark.parametrize("kind", ["postgres", heavy("mysql")])
 def test_a_database_and_the_pipeline_check_each_others_certificates(new_database, new_pipeline, pki, tmp_path, kind):
     files = {"ca": f"{pki}/ca.crt", "cert": f"{pki}/server.crt", "key": f"{pki}/server.key"}
     db = new_database(kind, {f"ssl-{name}": path for name, path in files.items()} if kind == "mysql" else {})

@@ -10,7 +10,7 @@ from confluent_kafka.admin import NewPartitions
 
 from servers import ROOT
 from support.kafka import admin, create_topic, ordered_producer, produce, read_topic
-from support.kinds import on, on_each_product
+from support.kinds import heavy, on, on_each_product
 from support.pipeline import command
 from support.topics import at
 from support.workload import Workload
@@ -41,6 +41,7 @@ def save(pipeline, count, folder):
     return folder
 
 
+@pytest.mark.heavy
 @on_each_product
 def test_three_shards_outlast_kills_and_become_two_with_every_change_once(db, new_pipeline, kafka, tmp_path):
     workload, pipeline, dice = Workload(db), new_pipeline(db, "kafka", "iceberg", chunk=200), random.Random(1)
@@ -69,6 +70,7 @@ def test_three_shards_outlast_kills_and_become_two_with_every_change_once(db, ne
     workload.assert_delivered(pipeline, kafka)
 
 
+@pytest.mark.heavy
 def test_a_pipeline_with_a_window_is_split_and_a_shard_with_no_table_idles(db, new_pipeline, tmp_path):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, n int); ALTER TABLE t REPLICA IDENTITY FULL")
     pipeline = new_pipeline(db, "iceberg")
@@ -143,7 +145,7 @@ def test_a_shard_stops_when_its_window_loses_its_table(db, new_pipeline):
     assert (run.wait(), "has come or gone" in run.log) == (1, True), run.log
 
 
-@on_each_product
+@on("postgres", heavy("mysql"), "mariadb")
 def test_new_shards_miss_no_new_table_and_do_without_the_old_ones_once_started(db, new_pipeline, tmp_path):
     db.execute("CREATE TABLE t (id int PRIMARY KEY)")
     pipeline, names = new_pipeline(db, "iceberg"), ["t", *(f"new{number}" for number in range(6))]
@@ -166,6 +168,7 @@ def test_new_shards_miss_no_new_table_and_do_without_the_old_ones_once_started(d
         assert found == [[1, 2]] * 7
 
 
+@pytest.mark.heavy
 @on("mysql")
 def test_a_start_from_a_gtid_set_can_be_split_before_the_log_shows_a_transaction(db, new_pipeline, tmp_path):
     db.execute("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from support.kafka import read_topic, replay
-from support.kinds import on_every_database, on_every_postgres
+from support.kinds import heavy, on_every_database, on_every_postgres
 from support.pipeline import history, in_order
 from support.workload import Workload
 
@@ -57,12 +57,12 @@ def test_every_kind_of_key_gets_one_valid_history_under_writes(db, new_pipeline,
     [
         ("citext", "CASE WHEN n % 2 = 0 THEN 'A' ELSE 'a' END || md5(n::text) || '''\\'"),
         ("bigint", "n * n * n * 20000000000 - 9000000000000000000"),
-        ("smallint", "32767 - n"),
-        ("numeric", "n * 1.5"),
+        heavy("smallint", "32767 - n"),
+        heavy("numeric", "n * 1.5"),
         ("numeric(9, 3)", "n / 8.0 - 20"),
         ("timestamptz", "'0001-01-01'::timestamptz + (n - 50) * interval '100 days 0.25 s'"),
-        ("bytea", "decode(md5(n::text), 'hex')"),
-        ("float8", "n / 7.0"),
+        heavy("bytea", "decode(md5(n::text), 'hex')"),
+        heavy("float8", "n / 7.0"),
         ("text[]", "ARRAY[md5(n::text), 'a\"b']"),
     ],
 )
@@ -168,7 +168,7 @@ def test_the_snapshot_takes_no_lock_that_a_writer_waits_for(db, new_pipeline):
     assert modes - {"ShareUpdateExclusiveLock"} == {"AccessShareLock"}
 
 
-@pytest.mark.parametrize(("key", "rows"), [("PRIMARY KEY", 4000), ("", 700_000)], ids=["keyed", "keyless"])
+@pytest.mark.parametrize(("key", "rows"), [("PRIMARY KEY", 4000), heavy("", 700_000)], ids=["keyed", "keyless"])
 def test_an_interrupted_snapshot_goes_on_where_it_was(db, new_pipeline, key, rows):
     fill(db, rows, key=key)
     db.execute("ALTER TABLE t ADD padding text DEFAULT repeat('x', 100)")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.kafka import produce, read_topic
-from support.kinds import on_each_product
+from support.kinds import heavy, on, on_each_product
 from support.workload import Workload
 from warehouse import open_catalog
 
@@ -17,6 +17,7 @@ def differences(pipeline):
     return {(t["sink"], d["kind"], d["key"], *d.get("columns", [])) for t in tables for d in t["differences"]}
 
 
+@pytest.mark.heavy
 @on_each_product
 def test_constant_writes_raise_no_alarm(db, new_pipeline):
     workload, pipeline = Workload(db), new_pipeline(db, "kafka", "iceberg")
@@ -28,8 +29,8 @@ def test_constant_writes_raise_no_alarm(db, new_pipeline):
     assert [(table["skipped"], table["rows"] > 1000) for table in tables] == [(None, True)] * 10
 
 
-@on_each_product
-@pytest.mark.parametrize("is_running", [False, True])
+@on("postgres", heavy("mysql"), "mariadb")
+@pytest.mark.parametrize("is_running", [heavy(False), True])
 def test_planted_rows_are_named(db, new_pipeline, kafka, is_running):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, a int, b varchar(9))", db.fill("t", "n, n, 'low'", 300))
     pipeline, topic = new_pipeline(db, "kafka", "iceberg", chunk=50), f"{db.namespace}.t"
@@ -60,6 +61,7 @@ def test_planted_rows_are_named(db, new_pipeline, kafka, is_running):
     assert "  altered  id=4: a\n" in pipeline.command("verify").stdout
 
 
+@pytest.mark.heavy
 def test_types_schema_changes_and_merges_raise_no_alarm(db, new_pipeline):
     columns = "id int PRIMARY KEY, n numeric(6, 2), f real, at timestamptz, b bytea, l text[], j jsonb, s smallint"
     values = """1.50, 0.1, '2026-01-01 10:00:00.5Z', '\\xCAFE', '{a,NULL}', '{"a": 1}', 3"""

@@ -13,7 +13,7 @@ import pytest
 
 from servers import ROOT
 from support.kafka import read_topic, replay
-from support.kinds import on_each_product
+from support.kinds import heavy, on
 from support.pipeline import command, in_order
 from support.topics import at
 
@@ -228,7 +228,7 @@ def shop(db, new_pipeline, chunk=None):
     return pipeline
 
 
-@on_each_product
+@on("postgres", heavy("mysql"), "mariadb")
 def test_a_database_to_iceberg_equals_its_own_group_by_and_join_through_crashes(db, new_pipeline):
     pipeline, dice = shop(db, new_pipeline, chunk=3), random.Random(2)
 

@@ -24,11 +24,13 @@ def database_on(server, name):
 
 
 def heavy(*values):
+    """One set of a test's parameters that is left to `make test-all`, so that `make test` fits CI's time."""
     return pytest.param(*values, marks=pytest.mark.heavy)
 
 
 def on(*kinds):
-    kinds = [kind if kind in ("postgres", "mysql") else heavy(kind) for kind in kinds]
+    """Runs a test on these kinds of database. Those that `make test` does not install are always heavy."""
+    kinds = [heavy(kind) if kind in EVERY_POSTGRES[1:] + EVERY_MYSQL[1:] else kind for kind in kinds]
     return pytest.mark.parametrize("db", kinds, indirect=True)
 
 
