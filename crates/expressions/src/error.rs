@@ -1,39 +1,50 @@
+//! The two ways in which an expression fails: as a whole when it is compiled, and for one row when it is evaluated.
+
 use pipeline_options::{Problem, Warning, Written};
 
-const LONGEST_TEXT: usize = 120;
+/// How many characters of the offending SQL a message quotes.
+const MAX_QUOTED_CHARS: usize = 120;
 
-/// What is wrong with an expression, or worth a warning.
+/// Why a row failed. It is fixed text, since a value in it might be one that the pipeline is there to mask.
+pub type Cause = &'static str;
+
+/// An error in an expression, or a warning about it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct SqlError {
-    /// It quotes nothing of the expression, which may hold a secret.
+    /// The message quotes nothing of the expression, which may hold a secret.
     message: String,
-    text: Option<String>,
+    offending_sql: Option<String>,
     fix: String,
     warning: Option<Warning>,
 }
 
 impl SqlError {
-    /// The offending text is shown after `message`.
+    /// The offending SQL, once [`Self::about`] has named it, is shown after `message`.
     pub fn new(message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { message: message.into(), text: None, fix: fix.into(), warning: None }
+        Self { message: message.into(), offending_sql: None, fix: fix.into(), warning: None }
     }
 
-    pub(crate) fn warning(self, id: Warning) -> Self {
+    pub(crate) fn unsupported_form() -> Self {
+        Self::new("this form of SQL is not supported:", "docs/expressions.md lists the operators and functions")
+    }
+
+    pub(crate) fn into_warning(self, id: Warning) -> Self {
         Self { warning: Some(id), ..self }
     }
 
-    /// Names the offending text, unless a smaller part has been named.
-    pub fn about(mut self, text: impl std::fmt::Display) -> Self {
-        self.text.get_or_insert_with(|| format!("{:.LONGEST_TEXT$}", text.to_string()));
+    /// Names the offending SQL, unless a smaller part of it has been named already.
+    pub fn about(mut self, sql: impl std::fmt::Display) -> Self {
+        self.offending_sql.get_or_insert_with(|| sql.to_string().chars().take(MAX_QUOTED_CHARS).collect());
         self
     }
 
-    /// As a problem of the option `key`.
+    /// Turns this into a problem of the option `key`. SQL into which a `${...}` was expanded is not quoted.
     pub fn problem(&self, key: &str, written: &Written) -> Problem {
-        let text = self.text.as_ref().filter(|_| !written.is_expanded);
-        let mut problem = match text {
-            Some(text) => Problem::error(format!("{} `{text}` in `{key}`", self.message)).about(text),
-            None => Problem::error(format!("{} in `{key}`", self.message.trim_end_matches(':'))),
+        let mut problem = match &self.offending_sql {
+            Some(sql) if !written.is_expanded => {
+                Problem::error(format!("{} `{sql}` in `{key}`", self.message)).about(sql)
+            }
+            _ => Problem::error(format!("{} in `{key}`", self.message.trim_end_matches(':'))),
         };
         if let Some(id) = self.warning {
             problem = problem.softened(id);

@@ -1,29 +1,39 @@
 //! SQL expressions in Flink CDC's dialect, with standard SQL's meaning.
 //!
-//! Text is parsed into a [`Syntax`], and a [`Scope`] checks its types and turns it into DataFusion's physical expressions,
+//! Text is parsed into a [`Syntax`]. A [`Scope`] checks its types and turns it into DataFusion's physical expressions,
 //! which evaluate whole Arrow columns. DataFusion's own SQL planner is left out: it compares text with numbers, lets
 //! integers wrap around, and puts values in its errors.
+//!
+//! Each module uses only those above it:
+//!
+//! - `error`: what is wrong with an expression, and why a row fails.
+//! - `syntax`: parsing, and the canonical text that stored digests are made of.
+//! - `time`: time zones, the clock and date patterns.
+//! - `eval`: typed terms, casts and operators, and their evaluation.
+//! - `functions`: the SQL functions.
+//! - `compile`: from a syntax tree and a scope to something that can be evaluated.
+//! - `option`: an option of the pipeline file that holds SQL.
+//! - [`flink`]: an expression as Flink SQL, for `export`.
+//!
+//! This crate logs nothing, since an expression may hold a secret.
 
-mod bind;
-mod cast;
-mod compiled;
+mod compile;
 mod error;
+mod eval;
 pub mod flink;
 mod functions;
-mod kernel;
-mod operators;
-mod parse;
-mod pattern;
-mod scope;
-mod sql;
-mod term;
+mod option;
+mod syntax;
 #[cfg(test)]
 mod tests;
-mod zone;
+mod time;
 
-pub use compiled::{Compiled, Evaluated, isolate};
+pub use compile::Scope;
 pub use error::SqlError;
-pub use parse::{Aggregate, Item, Syntax, parse_columns, parse_expression, parse_list, parse_projection, parse_type};
-pub use scope::{Clock, Scope};
-pub use sql::Sql;
-pub use zone::Zone;
+pub use eval::compiled::{Compiled, Evaluated, isolate};
+pub use option::Sql;
+pub use syntax::{
+    Aggregate, Item, Syntax, name_suggests_time, parse_columns, parse_expression, parse_list, parse_projection,
+    parse_type,
+};
+pub use time::{Clock, Zone};

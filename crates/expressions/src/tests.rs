@@ -1,3 +1,5 @@
+//! Compiles and evaluates expressions from their text.
+
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, Decimal128Array, Int32Array, RecordBatch, StringArray, TimestampMicrosecondArray};
@@ -13,14 +15,14 @@ fn scope() -> Scope {
     Scope::new(Zone::parse("europe/rome").unwrap(), &parse_columns(COLUMNS).unwrap())
 }
 
-fn message(mistake: &SqlError) -> String {
+fn message(error: &SqlError) -> String {
     let written =
         Written { text: String::new(), place: Place { line: 1, column: 1 }, is_expanded: false, is_unresolved: false };
-    let problem = mistake.problem("x", &written);
+    let problem = error.problem("x", &written);
     format!("{}; {}", problem.message, problem.fix.unwrap())
 }
 
-/// The values for an ordinary row, a row of NULLs and a row of extremes, with `!` and the cause where one fails.
+/// Returns the values for an ordinary row, a row of NULLs and a row of extremes, with `!` and the cause where one fails.
 fn evaluate(sql: &str) -> Vec<String> {
     let scope = scope();
     let columns: Vec<ArrayRef> = vec![
@@ -38,7 +40,7 @@ fn evaluate(sql: &str) -> Vec<String> {
     ];
     let compiled = parse_expression(sql)
         .and_then(|syntax| scope.compile(&syntax))
-        .unwrap_or_else(|mistake| panic!("{}", message(&mistake)));
+        .unwrap_or_else(|error| panic!("{}", message(&error)));
     scope.clock.tick();
     let evaluated = compiled.evaluate(&RecordBatch::try_new(scope.arrow(), columns).unwrap()).unwrap();
     assert_eq!(*evaluated.values.data_type(), compiled.ty.arrow(), "{sql}");
@@ -115,7 +117,7 @@ fn every_function_and_operator_gives_its_value() {
         assert!(Scope::open(Zone::UTC).compile(&parse_expression(sql).unwrap()).is_ok(), "{sql} with no table");
     }
     let manual = include_str!("../../../docs/expressions.md");
-    for name in functions::names() {
+    for name in functions::registry::names() {
         assert!(
             CASES.to_uppercase().contains(name) && manual.contains(name),
             "{name} needs a case, and a line in the manual"
@@ -141,7 +143,7 @@ fn null_gives_null_and_a_bad_row_fails_alone_without_showing_its_value() {
 }
 
 #[test]
-fn a_mistake_is_named_with_a_way_to_fix_it() {
+fn an_error_is_named_with_a_way_to_fix_it() {
     for (sql, words) in [
         ("S = 'a'", "unknown column `S` in `x`; did you mean `s`?"),
         ("s = \"a\"", "put a string in single quotes"),

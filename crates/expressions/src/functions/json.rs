@@ -3,23 +3,26 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use arrow_array::{Array, UInt32Array};
+use arrow_array::{Array, ArrayRef, UInt32Array};
 use datafusion_common::ScalarValue;
 use pipeline_core::ColumnType::{self, Text};
-use pipeline_core::{Values, special};
+use pipeline_core::special;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::{texts, whole};
-use crate::bind::Binder;
-use crate::cast::cast;
-use crate::kernel::{Cause, NULL, Parsed, per_column, per_row};
-use crate::term::{Bound, Term};
-use crate::{SqlError, Zone};
+use super::arguments::{as_bigint, expect_texts};
+use super::context::Context;
+use crate::error::{Cause, SqlError};
+use crate::eval::cast::{cast, push_json_as_text};
+use crate::eval::failure::NULL;
+use crate::eval::kernel::{Arguments, ParsedArgument, per_column, per_row};
+use crate::eval::term::{Term, TermResult};
+use crate::time::Zone;
 
+/// A step of a JSON path.
 enum Step {
     Member(String),
-    /// From 0.
+    /// The index counts from 0.
     Element(usize),
 }
 
@@ -31,142 +34,145 @@ fn element(json: &str, index: usize) -> Option<&str> {
     serde_json::from_str::<Vec<&RawValue>>(json).ok()?.get(index).copied().map(RawValue::get)
 }
 
-/// `$.name`, `$."a name"`, `$['a name']` and `$[0]`, one after another.
+/// Parses a `$` and any number of steps such as `.name`, `."a name"`, `['a name']` and `[0]`.
 fn parse_path(path: &str) -> Option<Vec<Step>> {
     let mut rest = path.trim().trim_start_matches("lax ").strip_prefix('$')?;
     let mut steps = Vec::new();
     while !rest.is_empty() {
-        let quoted = [(".\"", "\""), ("['", "']"), ("[\"", "\"]")]
-            .iter()
-            .find_map(|(open, close)| rest.strip_prefix(open)?.split_once(close));
-        let step;
-        (step, rest) = match (quoted, rest.strip_prefix('[')) {
-            (Some((name, after)), _) => (Step::Member(name.to_owned()), after),
-            (None, Some(inner)) => {
-                inner.split_once(']').and_then(|(index, after)| Some((Step::Element(index.parse().ok()?), after)))?
-            }
-            (None, None) => {
-                let inner = rest.strip_prefix('.')?;
-                let (name, after) = inner.split_at(inner.find(['.', '[']).unwrap_or(inner.len()));
-                (!matches!(name, "" | "*")).then(|| (Step::Member(name.to_owned()), after))?
-            }
-        };
-        steps.push(step);
+        steps.push(take_step(&mut rest)?);
     }
     Some(steps)
 }
 
-/// A string without its quotes, and anything else but `null` as it is written.
-fn push_plain(json: &str, out: &mut Values) -> Result<(), Cause> {
-    match json {
-        "null" => Err(NULL),
-        _ if json.starts_with('"') => {
-            out.push_bytes(serde_json::from_str::<String>(json).map_err(|_| "a JSON string is not valid text")?)
+fn take_step(path: &mut &str) -> Option<Step> {
+    for (open, close) in [(".\"", "\""), ("['", "']"), ("[\"", "\"]")] {
+        if let Some((name, rest)) = path.strip_prefix(open).and_then(|inner| inner.split_once(close)) {
+            *path = rest;
+            return Some(Step::Member(name.to_owned()));
         }
-        _ => out.push_bytes(json),
     }
+
+    if let Some(inner) = path.strip_prefix('[') {
+        let (index, rest) = inner.split_once(']')?;
+        *path = rest;
+        return index.parse().ok().map(Step::Element);
+    }
+
+    let inner = path.strip_prefix('.')?;
+    let (name, rest) = inner.split_at(inner.find(['.', '[']).unwrap_or(inner.len()));
+    *path = rest;
+    if matches!(name, "" | "*") { None } else { Some(Step::Member(name.to_owned())) }
 }
 
-/// As in standard SQL, it is NULL where the text is not JSON, or the path leads to nothing, an object or an array.
-pub fn json_value(_: &mut Binder, terms: Vec<Term>) -> Bound {
-    let terms = texts(terms)?;
-    let path = Parsed::new(
-        &terms,
-        1,
-        |path| parse_path(path).ok_or("this is not a JSON path"),
-        "write one such as '$.items[0].sku'",
-    )?;
+/// Returns the JSON text of the scalar that `path` leads to.
+fn scalar_at<'a>(mut json: &'a str, path: &[Step]) -> Option<&'a str> {
+    if path.is_empty() {
+        // No step will parse the text, so it is checked here.
+        json = serde_json::from_str::<&RawValue>(json).ok()?.get();
+    }
+    for step in path {
+        json = match step {
+            Step::Member(name) => member(json, name)?,
+            Step::Element(index) => element(json, *index)?,
+        };
+    }
+    if json.starts_with(['{', '[']) { None } else { Some(json) }
+}
+
+/// As in standard SQL, the result is NULL where the text is not JSON, or the path leads to nothing, an object or an array.
+pub fn json_value(_: &mut Context, terms: Vec<Term>) -> TermResult {
+    let terms = expect_texts(terms)?;
+    let fix = "write one such as '$.items[0].sku'";
+    let path = ParsedArgument::new(&terms, 1, |path| parse_path(path).ok_or("this is not a JSON path"), fix)?;
     per_row(&terms, Text, move |row, out| {
-        path.with(row, |steps| {
-            let root = if steps.is_empty() {
-                serde_json::from_str(row.text(0)).map(RawValue::get).map_err(|_| NULL)?
-            } else {
-                row.text(0)
-            };
-            let found = steps.iter().try_fold(root, |json, step| match step {
-                Step::Member(name) => member(json, name),
-                Step::Element(index) => element(json, *index),
-            });
-            push_plain(found.filter(|json| !json.starts_with(['{', '['])).ok_or(NULL)?, out)
-        })
+        let scalar = path.with(row, |path| scalar_at(row.text(0), path).ok_or(NULL))?;
+        push_json_as_text(scalar, out)
     })
 }
 
-fn variant(mut term: Term) -> Term {
+fn into_variant(mut term: Term) -> Term {
     term.is_variant = true;
     term
 }
 
-pub fn as_text(mut term: Term) -> Term {
-    term.is_variant = false;
-    term
+pub fn parse_json(_: &mut Context, terms: Vec<Term>) -> TermResult {
+    parse_variant(&terms, "the text is not JSON, or has a key twice")
 }
 
-pub fn scalar_text(variant: Term) -> Bound {
-    per_row(&[variant], Text, |row, out| push_plain(row.text(0), out))
+pub fn try_parse_json(_: &mut Context, terms: Vec<Term>) -> TermResult {
+    parse_variant(&terms, NULL)
 }
 
-pub fn parse_json(terms: Vec<Term>, is_lenient: bool) -> Bound {
+/// A row whose text is not valid JSON ends with `on_invalid`.
+fn parse_variant(terms: &[Term], on_invalid: Cause) -> TermResult {
     let allows_duplicates = match terms.get(1).map(Term::constant) {
         None => false,
         Some(Some(ScalarValue::Boolean(Some(allows)))) => *allows,
         Some(_) => return Err(SqlError::new("the last argument must be a constant:", "write TRUE or FALSE there")),
     };
-    let parse = per_row(&[terms[0].clone().expect(&Text)?], Text, move |row, out| {
+    let validator = Validator { allows_duplicates };
+
+    let text = terms[0].clone().expect(&Text)?;
+    let checked = per_row(&[text], Text, move |row, out| {
         let mut reader = serde_json::Deserializer::from_str(row.text(0));
-        match (Check { allows_duplicates }).deserialize(&mut reader).and_then(|()| reader.end()) {
-            Ok(()) => out.push_bytes(row.text(0).trim()),
-            Err(_) if is_lenient => Err(NULL),
-            Err(_) => Err("the text is not JSON, or has a key twice"),
-        }
-    });
-    parse.map(variant)
+        validator.deserialize(&mut reader).and_then(|()| reader.end()).map_err(|_| on_invalid)?;
+        out.push_bytes(row.text(0).trim())
+    })?;
+    Ok(into_variant(checked))
 }
 
-/// Elements count from 1, and a miss is NULL.
-pub fn subscript(term: Term, index: Term, zone: Zone) -> Bound {
+/// Builds `term[index]` for an array or a variant. Elements count from 1, and one that is missing is NULL.
+pub fn subscript(term: Term, index: Term, zone: Zone) -> TermResult {
     match term.ty.clone() {
         None => Ok(term),
-        Some(Text) if term.is_variant && index.is(|ty| *ty == Text) => {
-            per_row(&[term, cast(index, &Text, zone)?], Text, |row, out| {
-                out.push_bytes(member(row.text(0), row.text(1)).ok_or(NULL)?)
-            })
-            .map(variant)
-        }
-        Some(Text) if term.is_variant => per_row(&[term, whole(index)?], Text, |row, out| {
-            let index = usize::try_from(row.integer(1).saturating_sub(1)).map_err(|_| NULL)?;
-            out.push_bytes(element(row.text(0), index).ok_or(NULL)?)
-        })
-        .map(variant),
-        Some(ColumnType::Array(element)) => per_column(&[term, whole(index)?], *element, |arguments| {
-            let (lists, spellings) = special::array_parts(arguments.array(0));
-            let place = |row| {
-                let row = arguments.row(row);
-                let ((_, list), (indexes, index)) = (row.cell(0), row.cell(1));
-                if spellings.is_valid(list) {
-                    return Err("the array has several dimensions, or does not start at 1");
-                }
-                let is_hit = lists.is_valid(list)
-                    && indexes.is_valid(index)
-                    && (1..=lists.value_length(list).into()).contains(&row.integer(1));
-                Ok(is_hit.then(|| lists.value_offsets()[list] as u32 + row.integer(1) as u32 - 1))
-            };
-            let places: UInt32Array = (0..arguments.rows).map(place).collect::<Result<_, _>>()?;
-            arrow_select::take::take(lists.values(), &places, None).map_err(|_| "the element cannot be read")
-        }),
+        Some(Text) if term.is_variant => variant_subscript(term, index, zone).map(into_variant),
+        Some(ColumnType::Array(element)) => per_column(&[term, as_bigint(index)?], *element, array_elements),
         Some(ty) => {
             Err(SqlError::new(format!("{ty} has no elements:"), "use a subscript on an array, or on PARSE_JSON(text)"))
         }
     }
 }
 
-/// Reads JSON for nothing but its faults.
+fn variant_subscript(variant: Term, index: Term, zone: Zone) -> TermResult {
+    if index.is(|ty| *ty == Text) {
+        return per_row(&[variant, cast(index, &Text, zone)?], Text, |row, out| {
+            out.push_bytes(member(row.text(0), row.text(1)).ok_or(NULL)?)
+        });
+    }
+    per_row(&[variant, as_bigint(index)?], Text, |row, out| {
+        let index = usize::try_from(row.integer(1).saturating_sub(1)).map_err(|_| NULL)?;
+        out.push_bytes(element(row.text(0), index).ok_or(NULL)?)
+    })
+}
+
+/// Takes a column of arrays and a column of subscripts.
+fn array_elements(arguments: &Arguments) -> Result<ArrayRef, Cause> {
+    // An array that is no plain list is kept as text.
+    let (lists, irregular) = special::array_parts(arguments.array(0));
+    let element_offset = |index| {
+        let row = arguments.row(index);
+        let list = row.cell(0).index;
+        if irregular.is_valid(list) {
+            return Err("the array has several dimensions, or does not start at 1");
+        }
+        if lists.is_null(list) || row.cell(1).is_null() {
+            return Ok(None);
+        }
+        let subscript = row.integer(1);
+        let exists = (1..=lists.value_length(list).into()).contains(&subscript);
+        Ok(exists.then(|| lists.value_offsets()[list] as u32 + subscript as u32 - 1))
+    };
+    let offsets: UInt32Array = (0..arguments.rows).map(element_offset).collect::<Result<_, _>>()?;
+    arrow_select::take::take(lists.values(), &offsets, None).map_err(|_| "the element cannot be read")
+}
+
+/// Checks JSON without building a value.
 #[derive(Clone, Copy)]
-struct Check {
+struct Validator {
     allows_duplicates: bool,
 }
 
-impl<'de> DeserializeSeed<'de> for Check {
+impl<'de> DeserializeSeed<'de> for Validator {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -182,7 +188,7 @@ macro_rules! accept {
     };
 }
 
-impl<'de> Visitor<'de> for Check {
+impl<'de> Visitor<'de> for Validator {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {

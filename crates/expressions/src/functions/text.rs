@@ -1,3 +1,5 @@
+//! Functions of text.
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -7,88 +9,95 @@ use pipeline_core::Values;
 use pipeline_options::Warning;
 use regex::Regex;
 
-use super::{texts, whole};
-use crate::bind::Binder;
-use crate::cast::cast;
-use crate::kernel::{Cause, Parsed, Row, per_row};
-use crate::term::{Bound, Term};
-use crate::{SqlError, operators};
+use super::arguments::{as_bigint, expect_texts};
+use super::context::Context;
+use crate::error::{Cause, SqlError};
+use crate::eval::cast::cast;
+use crate::eval::kernel::{ParsedArgument, Row, per_row};
+use crate::eval::operators;
+use crate::eval::term::{Term, TermResult};
 
-const MOST_GROWTH: usize = 16 << 20;
+/// How many bytes the replacements may add to one value.
+const MAX_GROWTH: usize = 16 << 20;
 
-fn of_texts(function: Arc<ScalarUDF>, terms: Vec<Term>) -> Bound {
-    Term::call(function, &texts(terms)?, Text)
+fn call_on_texts(function: Arc<ScalarUDF>, terms: Vec<Term>) -> TermResult {
+    Term::call(function, &expect_texts(terms)?, Text)
 }
 
-/// LOWER and UPPER, which leave padding as it is.
-pub fn change_case(function: Arc<ScalarUDF>, terms: Vec<Term>) -> Bound {
-    let padding = terms[0].comparison.clone().filter(|_| terms[0].is_padded());
-    let mut term = of_texts(function, terms)?;
+/// Builds LOWER or UPPER. Padded text stays padded.
+pub fn change_case(function: Arc<ScalarUDF>, terms: Vec<Term>) -> TermResult {
+    let padding = if terms[0].is_padded() { terms[0].comparison.clone() } else { None };
+    let mut term = call_on_texts(function, terms)?;
     term.comparison = padding;
     Ok(term)
 }
 
-pub fn without_padding(term: Term) -> Bound {
-    of_texts(datafusion_functions::string::rtrim(), vec![term, Term::text(" ")])
+pub fn length(_: &mut Context, terms: Vec<Term>) -> TermResult {
+    Term::call(datafusion_functions::unicode::character_length(), &expect_texts(terms)?, Int32)
 }
 
-pub fn length(_: &mut Binder, terms: Vec<Term>) -> Bound {
-    Term::call(datafusion_functions::unicode::character_length(), &texts(terms)?, Int32)
-}
-
-pub fn trim(function: Arc<ScalarUDF>, mut terms: Vec<Term>) -> Bound {
+/// Builds LTRIM, RTRIM or BTRIM. Without a second argument they remove white space.
+pub fn trim(function: Arc<ScalarUDF>, mut terms: Vec<Term>) -> TermResult {
     terms.resize(2, Term::text(" \t\n\r\x0b\x0c"));
-    of_texts(function, terms)
+    call_on_texts(function, terms)
 }
 
-pub fn concat(binder: &mut Binder, terms: Vec<Term>) -> Bound {
+pub fn concat(context: &mut Context, terms: Vec<Term>) -> TermResult {
     if terms.iter().any(|term| term.reads_nulls) {
         let message = "a NULL part makes this NULL, where Flink CDC writes the word null";
-        binder.warn(Warning::FlinkNull, message, "wrap the part in COALESCE(part, '')");
+        context.warn(Warning::FlinkNull, message, "wrap the part in COALESCE(part, '')");
     }
-    let zone = binder.scope.zone;
-    let first = cast(terms[0].clone(), &Text, zone);
-    terms.into_iter().skip(1).try_fold(first?, |joined, next| operators::concatenate(joined, next, zone))
+    let mut joined = cast(terms[0].clone(), &Text, context.zone)?;
+    for next in terms.into_iter().skip(1) {
+        joined = operators::concatenate(joined, next, context.zone)?;
+    }
+    Ok(joined)
 }
 
-/// 0 acts as 1, and a negative start counts from the end.
-pub fn substr(_: &mut Binder, mut terms: Vec<Term>) -> Bound {
+/// Characters count from 1. A start of 0 acts as 1, and a negative start counts from the end.
+pub fn substr(_: &mut Context, mut terms: Vec<Term>) -> TermResult {
     terms.resize(3, Term::integer(i64::MAX));
-    let arguments = [terms[0].clone().expect(&Text)?, whole(terms[1].clone())?, whole(terms[2].clone())?];
+    let arguments = [terms[0].clone().expect(&Text)?, as_bigint(terms[1].clone())?, as_bigint(terms[2].clone())?];
     per_row(&arguments, Text, |row, out| {
-        let text = row.text(0);
-        let start = row.integer(1);
         let length = usize::try_from(row.integer(2)).map_err(|_| "the length of a SUBSTR is negative")?;
-        let mut characters = text.char_indices();
-        let skipped = start.unsigned_abs().saturating_sub(1) as usize;
-        let first = if start < 0 { characters.nth_back(skipped) } else { characters.nth(skipped) };
-        let rest = first.map_or("", |(at, _)| &text[at..]);
-        let end = if length >= rest.len() { None } else { rest.char_indices().nth(length) };
-        out.push_bytes(end.map_or(rest, |(at, _)| &rest[..at]))
+        out.push_bytes(substring(row.text(0), row.integer(1), length))
     })
 }
 
-fn regex(terms: &[Term]) -> Result<Parsed<Regex>, SqlError> {
-    let fix = "correct it; look-around and back-references are not supported";
-    Parsed::new(terms, 1, |text| Regex::new(text).map_err(|_| "this is not a regular expression"), fix)
+fn substring(text: &str, start: i64, length: usize) -> &str {
+    let mut characters = text.char_indices();
+    let skipped = start.unsigned_abs().saturating_sub(1) as usize;
+    let first = if start < 0 { characters.nth_back(skipped) } else { characters.nth(skipped) };
+    let rest = first.map_or("", |(offset, _)| &text[offset..]);
+
+    // A text has no more characters than bytes, so a short one need not be scanned.
+    if length >= rest.len() {
+        return rest;
+    }
+    rest.char_indices().nth(length).map_or(rest, |(offset, _)| &rest[..offset])
 }
 
-pub fn regexp(_: &mut Binder, terms: Vec<Term>) -> Bound {
-    let terms = texts(terms)?;
-    let regex = regex(&terms)?;
+fn regex_argument(terms: &[Term]) -> Result<ParsedArgument<Regex>, SqlError> {
+    let fix = "correct it; look-around and back-references are not supported";
+    ParsedArgument::new(terms, 1, |text| Regex::new(text).map_err(|_| "this is not a regular expression"), fix)
+}
+
+pub fn regexp(_: &mut Context, terms: Vec<Term>) -> TermResult {
+    let terms = expect_texts(terms)?;
+    let regex = regex_argument(&terms)?;
     per_row(&terms, Boolean, move |row, out| regex.with(row, |regex| out.push_boolean(regex.is_match(row.text(0)))))
 }
 
-pub fn regexp_replace(_: &mut Binder, terms: Vec<Term>) -> Bound {
-    let terms = texts(terms)?;
-    let regex = regex(&terms)?;
+pub fn regexp_replace(_: &mut Context, terms: Vec<Term>) -> TermResult {
+    let terms = expect_texts(terms)?;
+    let regex = regex_argument(&terms)?;
     per_row(&terms, Text, move |row, out| {
         regex.with(row, |regex| replace_matches(row, regex.find_iter(row.text(0)).map(|found| found.range()), out))
     })
 }
 
-pub fn replace(_: &mut Binder, terms: Vec<Term>) -> Bound {
-    per_row(&texts(terms)?, Text, |row, out| {
+pub fn replace(_: &mut Context, terms: Vec<Term>) -> TermResult {
+    per_row(&expect_texts(terms)?, Text, |row, out| {
         let matches = row.text(0).match_indices(row.text(1));
         replace_matches(row, matches.map(|(start, found)| start..start + found.len()), out)
     })
@@ -101,11 +110,11 @@ fn replace_matches(row: Row, matches: impl Iterator<Item = Range<usize>>, out: &
     let replacement = row.bytes(2);
     let buffer = out.buffer()?;
     // A batch that grows too much fails, and is then evaluated in smaller parts.
-    let most = if row.is_alone() { text.len() + MOST_GROWTH } else { 2 * MOST_GROWTH };
+    let max_length = if row.is_alone() { text.len() + MAX_GROWTH } else { 2 * MAX_GROWTH };
     let mut copied = 0;
     for found in matches {
         buffer.extend_from_slice(&text[copied..found.start]);
-        if buffer.len() + replacement.len() > most {
+        if buffer.len() + replacement.len() > max_length {
             return Err("the replacements make the text over 16 MiB longer");
         }
         buffer.extend_from_slice(replacement);

@@ -1,4 +1,4 @@
-//! Our own functions, in the form in which DataFusion calls them.
+//! Wraps a Rust function of columns or of rows as a term that DataFusion can evaluate.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -7,53 +7,32 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Date32Type, Decimal128Type, Int64Type, Time64MicrosecondType, TimestampMicrosecondType};
 use arrow_array::{Array, ArrayRef};
-use arrow_schema::{ArrowError, DataType};
-use datafusion_common::DataFusionError;
+use arrow_schema::DataType;
 use datafusion_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
+use pipeline_core::calendar::MICROS_PER_DAY;
 use pipeline_core::{ColumnBuilder, ColumnType, Values};
 
-use crate::SqlError;
-use crate::term::{Bound, Term};
+use super::failure::{NULL, into_datafusion_error};
+use super::term::{Term, TermResult};
+use crate::error::{Cause, SqlError};
+use crate::time::Zone;
+use crate::time::local::LocalTime;
 
-/// Why a row failed. It is fixed text, since a value in it might be one that the pipeline is there to mask.
-pub type Cause = &'static str;
-/// In place of a cause, before anything is written: the result is NULL.
-pub const NULL: Cause = "";
-pub const OVERFLOW: Cause = "the result overflows its type";
-const UNFIT: Cause = "the value does not fit the type that it is cast to";
-
-#[derive(Debug)]
-struct Failed(Cause);
-
-impl fmt::Display for Failed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0)
-    }
-}
-
-impl std::error::Error for Failed {}
-
-pub fn cause_of(error: &DataFusionError) -> Cause {
-    match error.find_root() {
-        DataFusionError::External(cause) => cause.downcast_ref::<Failed>().map_or(UNFIT, |failed| failed.0),
-        DataFusionError::ArrowError(cause, _) => match **cause {
-            ArrowError::DivideByZero => "division by zero",
-            ArrowError::ArithmeticOverflow(_) | ArrowError::ComputeError(_) => OVERFLOW,
-            _ => UNFIT,
-        },
-        _ => "it cannot be computed",
-    }
-}
-
-/// A call's arguments. A constant is one value, not one for each row.
+/// The values of a call's arguments for one batch.
 pub struct Arguments {
-    arrays: Vec<(ArrayRef, bool)>,
+    values: Vec<Argument>,
     pub rows: usize,
+}
+
+struct Argument {
+    array: ArrayRef,
+    /// The array of a constant holds one value, which stands for every row.
+    is_constant: bool,
 }
 
 impl Arguments {
     pub fn array(&self, argument: usize) -> &ArrayRef {
-        &self.arrays[argument].0
+        &self.values[argument].array
     }
 
     pub fn row(&self, index: usize) -> Row<'_> {
@@ -61,6 +40,19 @@ impl Arguments {
     }
 }
 
+/// Where the value of one argument for one row is.
+pub struct Cell<'a> {
+    pub array: &'a dyn Array,
+    pub index: usize,
+}
+
+impl Cell<'_> {
+    pub fn is_null(&self) -> bool {
+        self.array.is_null(self.index)
+    }
+}
+
+/// The values of a call's arguments for one row. Each method takes an argument's index.
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
     arguments: &'a Arguments,
@@ -68,31 +60,30 @@ pub struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
-    /// Whether its batch has no other row.
+    /// Tells whether this is the only row of its batch.
     pub fn is_alone(self) -> bool {
         self.arguments.rows == 1
     }
 
-    /// An argument's array, and this row's place in it.
-    pub fn cell(self, argument: usize) -> (&'a dyn Array, usize) {
-        let (array, is_constant) = &self.arguments.arrays[argument];
-        (array.as_ref(), if *is_constant { 0 } else { self.index })
+    pub fn cell(self, argument: usize) -> Cell<'a> {
+        let Argument { array, is_constant } = &self.arguments.values[argument];
+        Cell { array: array.as_ref(), index: if *is_constant { 0 } else { self.index } }
     }
 
     pub fn text(self, argument: usize) -> &'a str {
-        let (array, index) = self.cell(argument);
+        let Cell { array, index } = self.cell(argument);
         array.as_string::<i32>().value(index)
     }
 
-    /// Of text or bytes.
+    /// Reads text or bytes.
     pub fn bytes(self, argument: usize) -> &'a [u8] {
-        let (array, index) = self.cell(argument);
+        let Cell { array, index } = self.cell(argument);
         array.as_binary_opt::<i32>().map_or_else(|| self.text(argument).as_bytes(), |bytes| bytes.value(index))
     }
 
-    /// Of a BIGINT, a date, a time or a timestamp.
+    /// Reads a BIGINT, a date as days, or a time or a timestamp as microseconds.
     pub fn integer(self, argument: usize) -> i64 {
-        let (array, index) = self.cell(argument);
+        let Cell { array, index } = self.cell(argument);
         match array.data_type() {
             DataType::Date32 => array.as_primitive::<Date32Type>().value(index).into(),
             DataType::Time64(_) => array.as_primitive::<Time64MicrosecondType>().value(index),
@@ -101,14 +92,27 @@ impl<'a> Row<'a> {
         }
     }
 
+    /// Reads a date, a time or a timestamp. An instant becomes the local time in `zone`.
+    pub fn local_time(self, argument: usize, zone: Zone) -> Result<LocalTime, Cause> {
+        let value = self.integer(argument);
+        match self.cell(argument).array.data_type() {
+            DataType::Date32 => LocalTime::without_zone(value.saturating_mul(MICROS_PER_DAY)),
+            DataType::Timestamp(_, Some(_)) => LocalTime::at(value, zone),
+            DataType::Time64(_) if !(0..MICROS_PER_DAY).contains(&value) => Err("the time is not within a day"),
+            _ => LocalTime::without_zone(value),
+        }
+    }
+
+    /// Reads the digits of a decimal, without its point.
     pub fn unscaled(self, argument: usize) -> i128 {
-        let (array, index) = self.cell(argument);
+        let Cell { array, index } = self.cell(argument);
         array.as_primitive::<Decimal128Type>().value(index)
     }
 }
 
 type Compute = dyn Fn(&Arguments) -> Result<ArrayRef, Cause> + Send + Sync;
 
+/// DataFusion wants to compare and hash functions. Closures allow neither, so a kernel equals only itself.
 struct Kernel {
     signature: Signature,
     result: DataType,
@@ -151,22 +155,25 @@ impl ScalarUDFImpl for Kernel {
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> datafusion_common::Result<ColumnarValue> {
         let is_array = |value: &ColumnarValue| matches!(value, ColumnarValue::Array(_));
         let has_array = call.args.iter().any(is_array);
-        let array = |value: &ColumnarValue| {
+        let mut values = Vec::with_capacity(call.args.len());
+        for value in &call.args {
+            // If every argument is constant they are expanded, so that a function of columns yields every row.
             let is_constant = has_array && !is_array(value);
-            Ok((value.to_array(if is_constant { 1 } else { call.number_rows })?, is_constant))
-        };
-        let arrays = call.args.iter().map(array).collect::<datafusion_common::Result<_>>()?;
-        let values = (self.compute)(&Arguments { arrays, rows: call.number_rows });
-        values.map(ColumnarValue::Array).map_err(|cause| DataFusionError::External(Box::new(Failed(cause))))
+            let array = value.to_array(if is_constant { 1 } else { call.number_rows })?;
+            values.push(Argument { array, is_constant });
+        }
+
+        let result = (self.compute)(&Arguments { values, rows: call.number_rows });
+        result.map(ColumnarValue::Array).map_err(into_datafusion_error)
     }
 }
 
-/// A function of whole columns.
+/// Makes a term of a function of whole columns, whose result has the type `ty`.
 pub fn per_column(
     arguments: &[Term],
     ty: ColumnType,
     compute: impl Fn(&Arguments) -> Result<ArrayRef, Cause> + Send + Sync + 'static,
-) -> Bound {
+) -> TermResult {
     let kernel = Kernel {
         signature: Signature::variadic_any(Volatility::Volatile),
         result: ty.arrow(),
@@ -175,20 +182,22 @@ pub fn per_column(
     Term::call(Arc::new(ScalarUDF::new_from_impl(kernel)), arguments, ty)
 }
 
-/// A function that is NULL where any argument is.
+/// Makes a term of a function of one row. Where an argument is NULL, the function is not called and the result is NULL.
 pub fn per_row(
     arguments: &[Term],
     ty: ColumnType,
     compute: impl Fn(Row, &mut Values) -> Result<(), Cause> + Send + Sync + 'static,
-) -> Bound {
+) -> TermResult {
     per_column(arguments, ty.clone(), move |arguments| {
         let mut column = ColumnBuilder::new(&ty);
         let with_nulls: Vec<usize> =
-            (0..arguments.arrays.len()).filter(|&at| arguments.array(at).null_count() > 0).collect();
+            (0..arguments.values.len()).filter(|&argument| arguments.array(argument).null_count() > 0).collect();
         for row in (0..arguments.rows).map(|index| arguments.row(index)) {
-            let has_null =
-                with_nulls.iter().map(|&argument| row.cell(argument)).any(|(array, index)| array.is_null(index));
-            match if has_null { Err(NULL) } else { column.push(|out| compute(row, out)) } {
+            if with_nulls.iter().any(|&argument| row.cell(argument).is_null()) {
+                column.push_null();
+                continue;
+            }
+            match column.push(|out| compute(row, out)) {
                 Err(NULL) => column.push_null(),
                 outcome => outcome?,
             }
@@ -197,15 +206,22 @@ pub fn per_row(
     })
 }
 
-/// A text argument that is parsed before use, such as a pattern: once if it is constant, or else whenever it changes.
-pub struct Parsed<T> {
+/// A text argument that is parsed before use, such as a pattern. A constant is parsed once, and any other argument
+/// whenever its text differs from that of the row before.
+pub struct ParsedArgument<T> {
     argument: usize,
     parse: fn(&str) -> Result<T, Cause>,
     constant: Option<T>,
-    latest: Mutex<Option<(String, T)>>,
+    cache: Mutex<Option<Cached<T>>>,
 }
 
-impl<T> Parsed<T> {
+struct Cached<T> {
+    text: String,
+    parsed: T,
+}
+
+impl<T> ParsedArgument<T> {
+    /// Fails, with `fix` as the advice, if the argument is a constant that does not parse.
     pub fn new(
         arguments: &[Term],
         argument: usize,
@@ -214,19 +230,20 @@ impl<T> Parsed<T> {
     ) -> Result<Self, SqlError> {
         let parse_constant = |text| parse(text).map_err(|cause| SqlError::new(format!("{cause}:"), fix).about(text));
         let constant = arguments[argument].constant_text().map(parse_constant).transpose()?;
-        Ok(Self { argument, parse, constant, latest: Mutex::new(None) })
+        Ok(Self { argument, parse, constant, cache: Mutex::new(None) })
     }
 
+    /// Calls `apply` with the parsed argument of `row`.
     pub fn with<R>(&self, row: Row, apply: impl FnOnce(&T) -> Result<R, Cause>) -> Result<R, Cause> {
         if let Some(constant) = &self.constant {
             return apply(constant);
         }
         let text = row.text(self.argument);
-        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        let parsed = match latest.take().filter(|(known, _)| known == text) {
-            Some(known) => known,
-            None => (text.to_owned(), (self.parse)(text)?),
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let cached = match cache.take() {
+            Some(cached) if cached.text == text => cached,
+            _ => Cached { text: text.to_owned(), parsed: (self.parse)(text)? },
         };
-        apply(&latest.insert(parsed).1)
+        apply(&cache.insert(cached).parsed)
     }
 }

@@ -8,39 +8,41 @@ use datafusion_physical_expr::PhysicalExpr;
 use datafusion_physical_expr::expressions::Column;
 use pipeline_core::{ColumnType, LogicalType, Result};
 
-use crate::SqlError;
-use crate::kernel::{Cause, cause_of};
+use super::failure::cause_of;
+use crate::error::{Cause, SqlError};
 
+/// An expression whose names and types have been resolved in a [`crate::Scope`].
 #[derive(Debug, Clone)]
 pub struct Compiled {
     pub(crate) expr: Arc<dyn PhysicalExpr>,
     pub ty: ColumnType,
     pub nullable: bool,
-    /// The inputs of its scope that it reads.
+    /// The indexes of the scope's inputs that the expression reads.
     pub inputs: BTreeSet<usize>,
-    /// It may give another value for the same row.
+    /// The expression may give another value for the same row.
     pub is_volatile: bool,
-    /// How the source compares this text, if not byte by byte.
+    /// How the source compares this text, if it does not compare byte by byte.
     pub comparison: Option<LogicalType>,
-    /// See [`crate::Scope::compile_key`].
+    /// The expression is a key whose trailing spaces are removed. See [`crate::Scope::compile_key`].
     pub drops_padding: bool,
     pub warnings: Vec<SqlError>,
 }
 
+/// The result of an expression for a batch.
 pub struct Evaluated {
-    /// NULL where a row failed.
+    /// The value of a row that failed is NULL.
     pub values: ArrayRef,
-    /// Each failed row, in order, with a cause that holds no value.
+    /// The index of each row that failed, in order, with a cause that quotes no value.
     pub failures: Vec<(usize, Cause)>,
 }
 
 impl Compiled {
-    /// The input that it passes on as it is, if it does.
+    /// Returns the input's index, if the expression passes an input on unchanged.
     pub fn as_input(&self) -> Option<usize> {
         self.expr.downcast_ref::<Column>().map(Column::index)
     }
 
-    /// `rows` has the inputs of its scope.
+    /// The columns of `rows` must be the inputs of the scope that the expression was compiled in.
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<Evaluated> {
         isolate(&self.ty, rows.num_rows(), &|start, length| {
             let part = if length == rows.num_rows() { rows } else { &rows.slice(start, length) };
@@ -49,7 +51,8 @@ impl Compiled {
     }
 }
 
-/// Computes a column with a function of a start and a length, which fails as a whole if one of those rows does.
+/// Computes a column, and finds the rows that fail by bisection. `compute` takes the start and the length of a range of
+/// rows, and fails as a whole if one of them does.
 pub fn isolate(
     ty: &ColumnType,
     rows: usize,
@@ -57,17 +60,26 @@ pub fn isolate(
 ) -> Result<Evaluated> {
     let mut parts = Vec::new();
     let mut failures = Vec::new();
-    let mut spans = Vec::from_iter((rows > 0).then_some((0, rows)));
-    while let Some((start, length)) = spans.pop() {
-        match compute(start, length) {
+    let mut pending = Vec::new();
+    if rows > 0 {
+        pending.push(0..rows);
+    }
+    while let Some(range) = pending.pop() {
+        match compute(range.start, range.len()) {
             Ok(values) => parts.push(values),
-            Err(cause) if length == 1 => {
-                failures.push((start, cause));
+            Err(cause) if range.len() == 1 => {
+                failures.push((range.start, cause));
                 parts.push(new_null_array(&ty.arrow(), 1));
             }
-            Err(_) => spans.extend([(start + length / 2, length - length / 2), (start, length / 2)]),
+            Err(_) => {
+                // The first half goes on top, so that the parts come out in order.
+                let middle = range.start + range.len() / 2;
+                pending.push(middle..range.end);
+                pending.push(range.start..middle);
+            }
         }
     }
+
     let values = match &parts[..] {
         [] => new_empty_array(&ty.arrow()),
         [whole] => whole.clone(),

@@ -2,46 +2,34 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
 
 use arrow_schema::{Field, Schema, SchemaRef};
-use pipeline_core::{Column, ColumnType, now_micros};
+use pipeline_core::Column;
 
-use crate::bind::Binder;
-use crate::term::Term;
-use crate::{Compiled, SqlError, Syntax, Zone};
+use crate::eval::compiled::Compiled;
+use crate::eval::term::Term;
+use crate::syntax::Syntax;
+use crate::time::{Clock, Zone};
 
-/// What NOW() and its kin read, so that all of them agree within a row.
-#[derive(Debug, Clone, Default)]
-pub struct Clock(Arc<AtomicI64>);
-
-impl Clock {
-    /// Takes a new reading, in whole milliseconds.
-    pub fn tick(&self) {
-        self.0.store(now_micros() / 1000 * 1000, Ordering::Relaxed);
-    }
-
-    pub(crate) fn read(&self) -> i64 {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
+/// A name by which an expression can read an input.
 #[derive(Debug, Clone)]
-pub(crate) struct Name {
+pub(crate) struct InputName {
     pub qualifier: Option<String>,
     pub name: String,
     pub input: usize,
 }
 
-/// Its inputs are the columns of the batches that its expressions evaluate, in the order in which they were added.
+/// The names that expressions may use. The *inputs* of a scope are the columns of the batches that its expressions
+/// evaluate, in the order in which they were added.
 #[derive(Debug, Clone)]
 pub struct Scope {
     pub(crate) inputs: Vec<Column>,
-    pub(crate) names: Vec<Name>,
-    /// They come before the inputs of the same name.
+    pub(crate) names: Vec<InputName>,
+    /// Names that stand for expressions. Such a name hides an input of the same name.
     pub(crate) definitions: BTreeMap<String, Syntax>,
-    /// Any name is a column of any type.
+    /// In an open scope, every name is a column of unknown type.
     pub(crate) is_open: bool,
+    /// The time zone in which expressions read and show times.
     pub(crate) zone: Zone,
     pub clock: Clock,
 }
@@ -62,21 +50,22 @@ impl Scope {
         scope
     }
 
-    /// For checking what can be checked with no table at hand.
+    /// Makes a scope that accepts any name, to check an expression before its table is known.
     pub fn open(zone: Zone) -> Self {
         Self { is_open: true, ..Self::new(zone, &[]) }
     }
 
+    /// Adds an input. Expressions can name it with or without `qualifier`.
     pub fn add(&mut self, qualifier: Option<&str>, column: &Column) {
         let qualifier = qualifier.map(str::to_owned);
         let name = column.name.clone();
-        self.names.push(Name { qualifier, name, input: self.inputs.len() });
+        self.names.push(InputName { qualifier, name, input: self.inputs.len() });
         self.inputs.push(column.clone());
     }
 
     /// Gives an input a further name.
     pub fn alias(&mut self, name: &str, input: usize) {
-        self.names.push(Name { qualifier: None, name: name.to_owned(), input });
+        self.names.push(InputName { qualifier: None, name: name.to_owned(), input });
     }
 
     /// Makes a name stand for an expression of the inputs.
@@ -93,7 +82,7 @@ impl Scope {
         Arc::new(Schema::new(fields.collect::<Vec<_>>()))
     }
 
-    /// The expression that passes an input on.
+    /// Returns the expression that passes an input on unchanged.
     pub fn input(&self, index: usize) -> Compiled {
         let column = &self.inputs[index];
         let expr = Term::input(index, column).expr;
@@ -108,23 +97,5 @@ impl Scope {
             comparison: column.comparison().cloned(),
             warnings: Vec::new(),
         }
-    }
-
-    /// A bare NULL is a STRING.
-    pub fn compile(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
-        Binder::compile(self, syntax, |term| term.or_type(&ColumnType::Text))
-    }
-
-    pub fn compile_condition(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
-        Binder::compile(self, syntax, Term::condition)
-    }
-
-    /// An expression that rows are grouped or joined by, cast to `ty`.
-    pub fn compile_key(&self, syntax: &Syntax, ty: &ColumnType, drops_padding: bool) -> Result<Compiled, SqlError> {
-        let compiled = Binder::compile(self, syntax, |term| {
-            let term = crate::cast::cast(term.compared(), ty, self.zone)?;
-            if drops_padding { crate::functions::text::without_padding(term) } else { Ok(term) }
-        })?;
-        Ok(Compiled { drops_padding, ..compiled })
     }
 }

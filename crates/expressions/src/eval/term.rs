@@ -11,35 +11,36 @@ use datafusion_physical_expr::expressions::{Column, Literal};
 use datafusion_physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use pipeline_core::{ColumnType, LogicalType};
 
-use crate::SqlError;
-use crate::kernel::cause_of;
+use super::failure::cause_of;
+use crate::error::SqlError;
 
 /// Some forms evaluate a part twice, so nesting them doubles the work at each level.
-const MOST_STEPS: usize = 50_000;
+const MAX_STEPS: usize = 50_000;
 
 static SETTINGS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(Arc::default);
 
 #[derive(Debug, Clone)]
 pub struct Term {
     pub expr: Arc<dyn PhysicalExpr>,
-    /// `None` for a bare NULL, and for a column whose table is not at hand. Either fits anywhere.
+    /// A bare NULL has no type, and neither has a column in an open scope. Such a term fits anywhere.
     pub ty: Option<ColumnType>,
-    /// Text that PARSE_JSON gave, which is Flink's VARIANT.
+    /// The term is JSON text from PARSE_JSON, which stands for Flink's VARIANT.
     pub is_variant: bool,
-    /// It reads a column that may be NULL.
+    /// The term reads a column that may be NULL.
     pub reads_nulls: bool,
-    /// How the source compares this text, if not byte by byte.
+    /// How the source compares this text, if it does not compare byte by byte.
     pub comparison: Option<LogicalType>,
-    /// It compares text exactly that the source compares without regard to case, and no warning says so yet.
+    /// The term compares text exactly although the source ignores its letter case, and no warning says so yet.
     pub needs_collation_warning: bool,
     is_constant: bool,
+    /// How many nodes are evaluated for a row.
     steps: usize,
 }
 
-pub type Bound = Result<Term, SqlError>;
+pub type TermResult = Result<Term, SqlError>;
 
 impl Term {
-    fn leaf(expr: impl PhysicalExpr + 'static, ty: Option<ColumnType>, is_constant: bool) -> Self {
+    fn leaf(expr: impl PhysicalExpr + 'static, ty: Option<ColumnType>) -> Self {
         Self {
             expr: Arc::new(expr),
             ty,
@@ -47,7 +48,7 @@ impl Term {
             reads_nulls: false,
             comparison: None,
             needs_collation_warning: false,
-            is_constant,
+            is_constant: false,
             steps: 1,
         }
     }
@@ -56,12 +57,13 @@ impl Term {
         Self {
             reads_nulls: column.nullable,
             comparison: column.comparison().cloned(),
-            ..Self::leaf(Column::new(&column.name, index), Some(column.ty.clone()), false)
+            ..Self::leaf(Column::new(&column.name, index), Some(column.ty.clone()))
         }
     }
 
+    /// A term of which neither the type nor the value is known.
     pub fn unknown() -> Self {
-        Self::leaf(Literal::new(ScalarValue::Null), None, false)
+        Self::leaf(Literal::new(ScalarValue::Null), None)
     }
 
     pub fn null() -> Self {
@@ -69,20 +71,24 @@ impl Term {
     }
 
     pub fn literal(value: impl Into<ScalarValue>, ty: ColumnType) -> Self {
-        Self::leaf(Literal::new(value.into()), Some(ty), true)
+        Self { is_constant: true, ..Self::leaf(Literal::new(value.into()), Some(ty)) }
     }
 
     pub fn text(text: &str) -> Self {
         Self::literal(text, ColumnType::Text)
     }
 
+    /// The constant is an INT if it fits one, and a BIGINT otherwise.
     pub fn integer(number: i64) -> Self {
-        i32::try_from(number)
-            .map_or_else(|_| Self::literal(number, ColumnType::Int64), |small| Self::literal(small, ColumnType::Int32))
+        match i32::try_from(number) {
+            Ok(small) => Self::literal(small, ColumnType::Int32),
+            Err(_) => Self::literal(number, ColumnType::Int64),
+        }
     }
 
-    /// A term over `parts`. If they are all constant, it is evaluated now, so that its failure is the file's.
-    pub fn derive(expr: Arc<dyn PhysicalExpr>, ty: ColumnType, parts: &[&Self]) -> Bound {
+    /// Makes the term for `expr`, whose operands are `parts`. If they are all constant it is evaluated now, so that a
+    /// failure is reported as a problem of the file and not of a row.
+    pub fn derive(expr: Arc<dyn PhysicalExpr>, ty: ColumnType, parts: &[&Self]) -> TermResult {
         let mut term = Self {
             expr,
             ty: Some(ty),
@@ -93,22 +99,20 @@ impl Term {
             is_constant: !parts.is_empty() && parts.iter().all(|part| part.is_constant),
             steps: 1 + parts.iter().map(|part| part.steps).sum::<usize>(),
         };
-        if term.steps > MOST_STEPS {
+        if term.steps > MAX_STEPS {
             return Err(SqlError::new("this takes too many steps:", "nest it less deeply"));
         }
         if term.is_constant {
-            let options = RecordBatchOptions::new().with_row_count(Some(1));
-            let row = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &options);
-            let value = (row.map_err(Into::into).and_then(|row| term.expr.evaluate(&row)?.into_array(1)))
-                .and_then(|values| ScalarValue::try_from_array(&values, 0))
+            let value = evaluate_constant(term.expr.as_ref())
                 .map_err(|error| SqlError::new(format!("{}:", cause_of(&error)), "correct the constant"))?;
-            (term.expr, term.steps) = (Arc::new(Literal::new(value)), 1);
+            term.expr = Arc::new(Literal::new(value));
+            term.steps = 1;
         }
         Ok(term)
     }
 
-    /// A call of a function whose arguments have the types that it takes.
-    pub fn call(function: Arc<ScalarUDF>, arguments: &[Self], ty: ColumnType) -> Bound {
+    /// Makes the call of a DataFusion function. The arguments must already have the types that it takes.
+    pub fn call(function: Arc<ScalarUDF>, arguments: &[Self], ty: ColumnType) -> TermResult {
         let exprs = arguments.iter().map(|argument| argument.expr.clone()).collect();
         let name = function.name().to_owned();
         let result = Arc::new(Field::new("", ty.arrow(), true));
@@ -125,7 +129,7 @@ impl Term {
     }
 
     /// Gives `ty` to a term that has no type.
-    pub fn or_type(self, ty: &ColumnType) -> Bound {
+    pub fn or_type(self, ty: &ColumnType) -> TermResult {
         if self.ty.is_some() {
             return Ok(self);
         }
@@ -133,6 +137,7 @@ impl Term {
         Ok(Self { is_constant: self.is_constant, ..Self::literal(null, ty.clone()) })
     }
 
+    /// Tells whether the source ignores trailing spaces when it compares this text.
     pub fn is_padded(&self) -> bool {
         matches!(self.comparison, Some(LogicalType::Padded(_)))
     }
@@ -143,16 +148,18 @@ impl Term {
         Self { needs_collation_warning: self.needs_collation_warning || ignores_case, ..self }
     }
 
+    /// Tells whether the term has a type, and `accepts` accepts it.
     pub fn is(&self, accepts: impl FnOnce(&ColumnType) -> bool) -> bool {
         self.ty.as_ref().is_some_and(accepts)
     }
 
-    /// The term, if it has exactly this type.
-    pub fn expect(self, ty: &ColumnType) -> Bound {
+    /// Fails if the term has a type other than `ty`. It does not cast.
+    pub fn expect(self, ty: &ColumnType) -> TermResult {
         if self.is(|own| own != ty) { Err(self.wrong_type(&ty.to_string())) } else { self.or_type(ty) }
     }
 
-    pub fn condition(self) -> Bound {
+    /// Fails if the term has a type other than BOOLEAN.
+    pub fn condition(self) -> TermResult {
         match &self.ty {
             Some(ty) if *ty != ColumnType::Boolean => {
                 Err(SqlError::new(format!("a condition is needed, and {ty} is given:"), "compare it with something"))
@@ -167,7 +174,14 @@ impl Term {
     }
 }
 
-/// For what DataFusion refuses although the types are in order.
+fn evaluate_constant(expr: &dyn PhysicalExpr) -> datafusion_common::Result<ScalarValue> {
+    let options = RecordBatchOptions::new().with_row_count(Some(1));
+    let row = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &options)?;
+    let values = expr.evaluate(&row)?.into_array(1)?;
+    ScalarValue::try_from_array(&values, 0)
+}
+
+/// Replaces the error of an expression that DataFusion refuses although its types are in order.
 pub fn unsupported<E>(_: E) -> SqlError {
     SqlError::new("this cannot be computed for these types:", "CAST its parts to types with fewer digits")
 }

@@ -1,21 +1,25 @@
+//! Time zones, and conversion between instants and local times.
+
 use std::fmt;
 
 use chrono::{DateTime, Offset, TimeZone};
 use chrono_tz::Tz;
 use pipeline_core::calendar::{self, MICROS_PER_DAY, MICROS_PER_SECOND};
 
-/// A time zone. Instants and clock readings are both microseconds since 1970.
+/// A time zone. Its `Display` is part of stored digests, so that text must never change.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Zone {
     Named(Tz),
-    /// Microseconds ahead of UTC.
+    /// A zone that is always this many microseconds ahead of UTC.
     Fixed(i64),
 }
 
 impl Zone {
     pub const UTC: Self = Self::Fixed(0);
-    pub const SPELLING: &str = "write a zone such as UTC, Europe/Rome or GMT+02:00";
+    /// The fix for a zone that does not parse.
+    pub const FORMAT_HINT: &str = "write a zone such as UTC, Europe/Rome or GMT+02:00";
 
+    /// Reads an offset such as `GMT+2` or `-05:00`, or a name such as `Europe/Rome`, in any letter case.
     pub fn parse(text: &str) -> Option<Self> {
         let upper = text.trim().to_uppercase();
         let offset = ["GMT", "UTC"].iter().find_map(|prefix| upper.strip_prefix(prefix)).unwrap_or(&upper);
@@ -28,31 +32,36 @@ impl Zone {
         fixed.map(Self::Fixed).or_else(|| named().copied().map(Self::Named))
     }
 
-    /// That of `TZ` or of the machine, and UTC where there is none.
+    /// Returns the zone that `TZ` names, or else the machine's, or else UTC.
     pub fn system() -> Self {
         let name = std::env::var("TZ").ok().or_else(|| iana_time_zone::get_timezone().ok());
         name.and_then(|name| Self::parse(&name.replace("Etc/UTC", "UTC"))).unwrap_or(Self::UTC)
     }
 
+    /// Returns how many microseconds the zone is ahead of UTC at `instant`.
     pub fn offset_at(self, instant: i64) -> i64 {
         match self {
             Self::Fixed(offset) => offset,
-            Self::Named(zone) => DateTime::from_timestamp_micros(instant).map_or(0, |time| {
-                i64::from(zone.offset_from_utc_datetime(&time.naive_utc()).fix().local_minus_utc()) * MICROS_PER_SECOND
-            }),
+            Self::Named(zone) => {
+                let Some(time) = DateTime::from_timestamp_micros(instant) else { return 0 };
+                let seconds = zone.offset_from_utc_datetime(&time.naive_utc()).fix().local_minus_utc();
+                i64::from(seconds) * MICROS_PER_SECOND
+            }
         }
     }
 
-    pub fn reading_at(self, instant: i64) -> i64 {
+    pub fn local_time_at(self, instant: i64) -> i64 {
         instant.saturating_add(self.offset_at(instant))
     }
 
-    /// As in Java, a reading that comes twice is the first, and one that is skipped moves on by the gap.
-    pub fn instant_of(self, reading: i64) -> i64 {
-        let [before, after] =
-            [-MICROS_PER_DAY, MICROS_PER_DAY].map(|away| self.offset_at(reading.saturating_add(away)));
-        let fits = |offset: &i64| self.offset_at(reading.saturating_sub(*offset)) == *offset;
-        reading.saturating_sub([before, after].into_iter().find(fits).unwrap_or(before))
+    /// Returns the instant of a local time. As in Java, a local time that occurs twice means the earlier instant, and
+    /// one that the clocks skip moves forward by the length of the gap.
+    pub fn instant_of(self, local: i64) -> i64 {
+        let offset_before = self.offset_at(local.saturating_sub(MICROS_PER_DAY));
+        let offset_after = self.offset_at(local.saturating_add(MICROS_PER_DAY));
+        let applies = |offset: i64| self.offset_at(local.saturating_sub(offset)) == offset;
+        let offset = if !applies(offset_before) && applies(offset_after) { offset_after } else { offset_before };
+        local.saturating_sub(offset)
     }
 }
 

@@ -1,0 +1,124 @@
+//! Every function, by name.
+
+use std::ops::RangeInclusive;
+
+use datafusion_expr::Operator;
+use datafusion_functions::string;
+use pipeline_core::ColumnType;
+use pipeline_options::closest;
+
+use super::context::Context;
+use super::{hash, interval, json, number, text, time};
+use crate::error::SqlError;
+use crate::eval::operators;
+use crate::eval::term::{Term, TermResult};
+
+/// Makes the term of a call. The number of arguments has been checked.
+type Build = fn(&mut Context, Vec<Term>) -> TermResult;
+
+pub struct Function {
+    /// How a call is written. It starts with the function's name.
+    usage: &'static str,
+    argument_count: RangeInclusive<usize>,
+    build: Build,
+}
+
+const fn function(usage: &'static str, argument_count: RangeInclusive<usize>, build: Build) -> Function {
+    Function { usage, argument_count, build }
+}
+
+const MAX_ARGUMENTS: usize = 100;
+
+const FUNCTIONS: &[Function] = &[
+    function("ABS(number)", 1..=1, number::abs),
+    function("BTRIM(text[, characters])", 1..=2, |_, terms| text::trim(string::btrim(), terms)),
+    function("CEIL(number)", 1..=1, number::ceil),
+    function("CEILING(number)", 1..=1, number::ceil),
+    function("CHAR_LENGTH(text)", 1..=1, text::length),
+    function("COALESCE(value, ...)", 1..=MAX_ARGUMENTS, coalesce),
+    function("CONCAT(text, ...)", 1..=MAX_ARGUMENTS, text::concat),
+    function("CURRENT_DATE", 0..=0, |context, _| time::now(context, ColumnType::Date)),
+    function("CURRENT_TIME", 0..=0, |context, _| time::now(context, ColumnType::Time)),
+    function("CURRENT_TIMESTAMP", 0..=0, |context, _| time::now(context, ColumnType::TimestampTz)),
+    function("DATE_ADD(time, days)", 2..=2, interval::date_add),
+    function("DATE_FORMAT(time, pattern)", 2..=2, time::date_format),
+    function("DATE_FORMAT_TZ(timestamp[, pattern], zone)", 2..=3, time::date_format_tz),
+    function("FLOOR(number)", 1..=1, number::floor),
+    function("FROM_UNIXTIME(seconds[, pattern])", 1..=2, time::from_unixtime),
+    function("HMAC_SHA256(value, key)", 2..=2, hash::hmac_sha256),
+    function("IF(condition, value, otherwise)", 3..=3, if_else),
+    function("IFNULL(value, otherwise)", 2..=2, coalesce),
+    function("JSON_VALUE(text, path)", 2..=2, json::json_value),
+    function("LOCALTIME", 0..=0, |context, _| time::now(context, ColumnType::Time)),
+    function("LOCALTIMESTAMP", 0..=0, |context, _| time::now(context, ColumnType::Timestamp)),
+    function("LOWER(text)", 1..=1, |_, terms| text::change_case(string::lower(), terms)),
+    function("LTRIM(text[, characters])", 1..=2, |_, terms| text::trim(string::ltrim(), terms)),
+    function("MD5(value)", 1..=1, hash::digest::<md5::Md5>),
+    function("NOW()", 0..=0, |context, _| time::now(context, ColumnType::TimestampTz)),
+    function("NULLIF(value, other)", 2..=2, null_if),
+    function("PARSE_JSON(text[, allow_duplicate_keys])", 1..=2, json::parse_json),
+    function("REGEXP(text, pattern)", 2..=2, text::regexp),
+    function("REGEXP_REPLACE(text, pattern, replacement)", 3..=3, text::regexp_replace),
+    function("REPLACE(text, old, new)", 3..=3, text::replace),
+    function("ROUND(number[, digits])", 1..=2, number::round),
+    function("RTRIM(text[, characters])", 1..=2, |_, terms| text::trim(string::rtrim(), terms)),
+    function("SHA256(value)", 1..=1, hash::digest::<sha2::Sha256>),
+    function("SUBSTR(text, start[, length])", 2..=3, text::substr),
+    function("TIMESTAMPADD(unit, count, timestamp)", 3..=3, interval::timestamp_add),
+    function("TIMESTAMPDIFF(unit, from, to)", 3..=3, interval::timestamp_diff),
+    function("TIMESTAMP_DIFF('unit', from, to)", 3..=3, interval::timestamp_diff),
+    function("TO_DATE(text[, pattern])", 1..=2, time::to_date),
+    function("TO_TIMESTAMP(text[, pattern])", 1..=2, time::to_timestamp),
+    function("TO_TIMESTAMP_LTZ(number[, precision]) or (text[, pattern[, zone]])", 1..=3, time::to_timestamp_ltz),
+    function("TRY_PARSE_JSON(text[, allow_duplicate_keys])", 1..=2, json::try_parse_json),
+    function("UNIX_TIMESTAMP([text[, pattern]])", 0..=2, time::unix_timestamp),
+    function("UPPER(text)", 1..=1, |_, terms| text::change_case(string::upper(), terms)),
+    function("UUID()", 0..=0, uuid),
+];
+
+impl Function {
+    fn name(&self) -> &'static str {
+        self.usage.split_once('(').map_or(self.usage, |(name, _)| name)
+    }
+
+    pub fn call(&self, context: &mut Context, arguments: Vec<Term>) -> TermResult {
+        if !self.argument_count.contains(&arguments.len()) {
+            return Err(SqlError::new("the number of arguments is wrong:", format!("write {}", self.usage)));
+        }
+        (self.build)(context, arguments)
+    }
+}
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    FUNCTIONS.iter().map(Function::name)
+}
+
+/// Finds a function by its name, in any letter case.
+pub fn find(name: &str) -> Result<&'static Function, SqlError> {
+    if let Some(function) = FUNCTIONS.iter().find(|function| function.name().eq_ignore_ascii_case(name)) {
+        return Ok(function);
+    }
+    let fix = match closest(name, names()) {
+        Some(similar) => format!("did you mean `{similar}`?"),
+        None => "docs/expressions.md lists the functions".to_owned(),
+    };
+    Err(SqlError::new("unknown function", fix).about(name))
+}
+
+fn coalesce(context: &mut Context, terms: Vec<Term>) -> TermResult {
+    operators::coalesce(terms, context.zone)
+}
+
+fn if_else(context: &mut Context, terms: Vec<Term>) -> TermResult {
+    operators::case(vec![terms[0].clone()], vec![terms[1].clone()], terms[2].clone(), context.zone)
+}
+
+fn null_if(context: &mut Context, terms: Vec<Term>) -> TermResult {
+    let is_equal = operators::compare(terms[0].clone(), Operator::Eq, terms[1].clone(), context.zone)?;
+    operators::case(vec![is_equal], vec![Term::null()], terms[0].clone(), context.zone)
+}
+
+fn uuid(context: &mut Context, _: Vec<Term>) -> TermResult {
+    context.is_volatile = true;
+    Term::call(string::uuid(), &[], ColumnType::Text)
+}

@@ -1,0 +1,161 @@
+//! Parsed expressions, and what can be told of them without a table.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::ControlFlow;
+
+use sqlparser::ast::{self, BinaryOperator, DuplicateTreatment, Expr, FunctionArg, FunctionArgExpr, FunctionArguments};
+
+use super::{canonical, zone_use};
+
+/// A parsed expression. Its `Display` is for messages only: anything that is stored uses [`Self::canonical`].
+#[derive(Debug, Clone)]
+pub struct Syntax(pub(crate) Expr);
+
+/// An item of a select list.
+#[derive(Debug, Clone)]
+pub enum Item {
+    /// `*`.
+    All,
+    /// The name of a result column, and the expression that computes it.
+    Named(String, Box<Syntax>),
+}
+
+impl Item {
+    /// Does the same as [`Syntax::may_read_zone`], and takes the item's name into account too.
+    pub fn may_read_zone(&self) -> bool {
+        match self {
+            Self::All => false,
+            Self::Named(name, syntax) => zone_use::name_suggests_time(name) || syntax.may_read_zone(),
+        }
+    }
+}
+
+/// A call such as `SUM(amount) FILTER (WHERE paid)`.
+#[derive(Debug, Clone)]
+pub struct Aggregate {
+    /// The function's name, in upper case.
+    pub function: String,
+    /// The argument is `None` for `*`.
+    pub argument: Option<Syntax>,
+    pub is_distinct: bool,
+    pub filter: Option<Syntax>,
+}
+
+impl Syntax {
+    pub fn column(name: &str) -> Self {
+        Self(Expr::Identifier(ast::Ident::with_quote('`', name)))
+    }
+
+    /// The constant NULL.
+    pub fn null() -> Self {
+        Self(Expr::value(ast::Value::Null))
+    }
+
+    /// The constant TRUE.
+    pub fn truth() -> Self {
+        Self(Expr::value(ast::Value::Boolean(true)))
+    }
+
+    /// Builds `IF(condition, self, NULL)`.
+    pub fn only_if(self, condition: Self) -> Self {
+        let argument = |syntax: Self| FunctionArg::Unnamed(FunctionArgExpr::Expr(syntax.0));
+        let args = vec![argument(condition), argument(self), argument(Self::null())];
+        let list = ast::FunctionArgumentList { duplicate_treatment: None, args, clauses: Vec::new() };
+        Self(Expr::Function(ast::Function {
+            name: ast::Ident::new("IF").into(),
+            uses_odbc_syntax: false,
+            parameters: FunctionArguments::None,
+            args: FunctionArguments::List(list),
+            filter: None,
+            null_treatment: None,
+            over: None,
+            within_group: Vec::new(),
+        }))
+    }
+
+    /// Returns `orders` for `orders.id`, and `None` for anything but a qualified column.
+    pub fn qualifier(&self) -> Option<&str> {
+        match &self.0 {
+            Expr::CompoundIdentifier(names) if let [.., qualifier, _] = &names[..] => Some(&qualifier.value),
+            _ => None,
+        }
+    }
+
+    /// Returns the column's name, if the expression is just a column.
+    pub fn as_column(&self) -> Option<&str> {
+        match &self.0 {
+            Expr::Identifier(name) => Some(&name.value),
+            Expr::CompoundIdentifier(names) => names.last().map(|name| name.value.as_str()),
+            _ => None,
+        }
+    }
+
+    /// Returns every unqualified name in the expression.
+    pub fn names(&self) -> BTreeSet<String> {
+        let mut names = BTreeSet::new();
+        let _ = ast::visit_expressions(&self.0, |expr| {
+            if let Expr::Identifier(name) = expr {
+                names.insert(name.value.clone());
+            }
+            ControlFlow::<()>::Continue(())
+        });
+        names
+    }
+
+    /// Splits a join key at its `AND`s, and returns the two sides of each `a = b`. Any other part, such as a column
+    /// that both tables have, stands on both sides.
+    pub fn equalities(&self) -> Vec<(Self, Self)> {
+        let part = |expr: &Expr| Self(expr.clone());
+        match &self.0 {
+            Expr::BinaryOp { left, op: BinaryOperator::And, right } => {
+                [part(left).equalities(), part(right).equalities()].concat()
+            }
+            Expr::BinaryOp { left, op: BinaryOperator::Eq, right } => vec![(part(left), part(right))],
+            _ => vec![(self.clone(), self.clone())],
+        }
+    }
+
+    /// Returns the parts of a call that has the form of an aggregate. The function's name is not checked.
+    pub fn as_aggregate(&self) -> Option<Aggregate> {
+        let Expr::Function(call) = &self.0 else { return None };
+        let FunctionArguments::List(list) = &call.args else { return None };
+        let has_other_clause = call.over.is_some()
+            || call.null_treatment.is_some()
+            || !call.within_group.is_empty()
+            || !list.clauses.is_empty();
+        if has_other_clause {
+            return None;
+        }
+
+        let argument = match &list.args[..] {
+            [FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))] => Some(Self(argument.clone())),
+            [FunctionArg::Unnamed(FunctionArgExpr::Wildcard)] => None,
+            _ => return None,
+        };
+        Some(Aggregate {
+            function: canonical::function_name(call),
+            argument,
+            is_distinct: list.duplicate_treatment == Some(DuplicateTreatment::Distinct),
+            filter: call.filter.as_deref().cloned().map(Self),
+        })
+    }
+
+    /// Returns the text that stored digests are made of. It is the same whatever the spacing, the letter case of
+    /// keywords and functions, and the quoting of unqualified names, and it is the same in every release.
+    pub fn canonical(&self) -> String {
+        canonical::expression_text(&self.0)
+    }
+
+    /// Tells whether the pipeline's time zone belongs in this expression's digest. The answer is a guess from the
+    /// syntax alone, and it is the same in every release.
+    pub fn may_read_zone(&self) -> bool {
+        zone_use::may_read_zone(&self.0)
+    }
+}
+
+impl fmt::Display for Syntax {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
