@@ -1,241 +1,240 @@
 //! `validate --against`: what each edit would do to a pipeline that has been running on the old file.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
-use pipeline_api::{Declared, Entry, Node, Place, Problem, TableId, Value, Warning};
-use serde::Serialize;
+use pipeline_api::{Declared, Node, Selector, TableId};
 
-use super::Known;
+use super::changed_keys::{ChangedKey, changed_keys};
+use super::finding::Finding;
+use super::known_tables::KnownTables;
 use crate::config::{Pipeline, SinkBlock};
-use crate::plan::{Knowledge, Topology, Recipes, Renewal};
+use crate::plan::{Delivery, Fingerprints, Knowledge, Renewal, Topology};
 
-/// The blocks whose edits the recipes show.
-const RULES: [&str; 5] = ["transform", "route", "watermark", "window", "join"];
-
-#[derive(Serialize)]
-pub struct Finding {
-    pub edit: String,
-    pub safe: bool,
-    /// The source's tables that must be copied again.
-    pub copies: Vec<String>,
-    /// The windows and joins that lose their state.
-    pub resets: Vec<String>,
-    #[serde(flatten)]
-    place: Option<Place>,
-    #[serde(skip)]
-    fix: Option<String>,
+/// One version of a file.
+#[derive(Clone, Copy)]
+pub struct Version<'a> {
+    /// The file as it was written.
+    pub root: &'a Node,
+    pub pipeline: &'a Pipeline,
+    pub known: &'a KnownTables,
 }
 
-impl Finding {
-    fn safe(edit: String, place: Option<Place>) -> Self {
-        Self { edit, safe: true, copies: Vec::new(), resets: Vec::new(), place, fix: None }
-    }
-
-    fn costly(edit: String, place: Option<Place>, (renewal, topology): (&Renewal, &Topology), fix: &str) -> Self {
-        let copies = renewal.copies(topology).map(TableId::to_string).collect();
-        let resets = renewal.states.iter().map(TableId::to_string).collect();
-        Self { edit, safe: false, copies, resets, place, fix: Some(fix.to_owned()) }
-    }
-
-    pub fn problem(&self) -> Problem {
-        let list = |what: &str, names: &[String]| {
-            if names.is_empty() { String::new() } else { format!(". {what} {}", names.join(", ")) }
-        };
-        let problem = match self.safe {
-            true => Problem::note(format!("safe: {}", self.edit)),
-            false => Problem::warning(
-                Warning::NeedsCopy,
-                format!(
-                    "{}{}{}",
-                    self.edit,
-                    list("It needs a new copy of", &self.copies),
-                    list("It resets the state of", &self.resets)
-                ),
-            ),
-        };
-        Problem { place: self.place, fix: self.fix.clone(), ..problem }
-    }
-}
-
-/// A file, as it was written and as it has been read.
-pub type Version<'a> = (&'a Node, &'a Pipeline, &'a Known);
-
-pub fn compare((old_root, old, old_known): Version, (new_root, new, new_known): Version) -> Vec<Finding> {
-    let ids = |pipeline: &Pipeline, own: &Known, other: &Known| {
-        let takes = |id: &&TableId| matches!(pipeline.source.declared(), Declared::Patterns { tables, excluded, .. } if tables.matches(id) && !excluded.matches(id));
-        let is_new = |id: &&TableId| !own.ids.iter().any(|own| own.to_string().eq_ignore_ascii_case(&id.to_string()));
-        own.ids.iter().chain(other.ids.iter().filter(takes).filter(is_new)).cloned().collect::<Vec<_>>()
-    };
-    let old_ids = ids(old, old_known, new_known);
-    let new_ids = ids(new, new_known, old_known);
-    let [old_layout, topology] = [(old, &old_ids), (new, &new_ids)]
-        .map(|(pipeline, ids)| Topology::new(pipeline, ids, Knowledge::Doubtful, &mut Vec::new()));
-    let everything = Renewal::of(new, &topology, topology.streams.keys().cloned());
-    let changed = changed_keys(old_root, new_root);
-    let place_of = |block: &str| changed.iter().find(|(other, ..)| other == block).map(|(.., place)| *place);
-    if new.source.is_stateless() {
-        return changed
-            .into_iter()
-            .map(|(block, key, place)| {
-                Finding::safe(format!("`{block}{key}` has changed, and every run starts over"), Some(place))
-            })
-            .collect();
-    }
-    if old.name != new.name
-        || old.state.to_string() != new.state.to_string()
-        || old.source.identity() != new.source.identity()
-    {
-        let (block, what) = if old.source.identity() == new.source.identity() {
-            ("pipeline", "name or `state.dir`")
-        } else {
-            ("source", "source")
-        };
-        let fix = "undo it; or treat this as a new pipeline, with empty state and destinations";
-        return vec![Finding::costly(
-            format!("with another {what}, the old state is not this pipeline's"),
-            place_of(block),
-            (&everything, &topology),
-            fix,
-        )];
-    }
-
-    let mut recipes = Recipes::of(old, &old_layout);
-    // A sink is known by where it writes, wherever it stands in the file.
-    let mut keys = std::collections::BTreeMap::new();
-    for sink in &new.sinks {
-        let mut alike: Vec<_> =
-            old.sinks.iter().filter(|old| old.config.destination() == sink.config.destination()).collect();
-        alike.retain(|old| !keys.contains_key(&old.key));
-        let patterns = |sink: &SinkBlock| {
-            sink.tables
-                .iter()
-                .flat_map(|tables| tables.patterns())
-                .map(|pattern| pattern.text.clone())
-                .collect::<Vec<_>>()
-        };
-        let found = alike.iter().find(|old| patterns(old) == patterns(sink)).or(alike.first());
-        keys.extend(found.map(|old| (old.key.clone(), sink.key.clone())));
-    }
-    let has_moved = |key: &String| !keys.values().any(|kept| kept == key);
-    for recipe in recipes.tables.values_mut() {
-        let deliveries = std::mem::take(&mut recipe.deliveries).into_iter();
-        recipe.deliveries = deliveries.filter_map(|(key, target)| Some((keys.get(&key)?.clone(), target))).collect();
-    }
-    let has_new_warehouse = |sink: &SinkBlock| {
-        let is_replaced = |old: &SinkBlock| old.key == sink.key && !keys.contains_key(&old.key);
-        sink.config.marks_tables() && has_moved(&sink.key) && old.sinks.iter().any(is_replaced)
-    };
-    let fix = match new.sinks.iter().any(has_new_warehouse) {
-        true => "name them in `pipeline resnapshot FILE TABLE...` before the next run",
-        false => {
-            "deploy it with `pipeline run FILE --on-edit copy`; or with `--on-edit continue`, which copies nothing"
+impl Version<'_> {
+    /// The tables that this version reads. Its patterns may also match tables that only the `other` version knows.
+    fn table_ids(&self, other: &Version) -> Vec<TableId> {
+        let mut ids = self.known.ids.clone();
+        let Declared::Patterns { tables, excluded, .. } = self.pipeline.source.declared() else { return ids };
+        for id in &other.known.ids {
+            let is_known = self.known.ids.iter().any(|own| own.to_string().eq_ignore_ascii_case(&id.to_string()));
+            if !is_known && tables.matches(id) && !excluded.matches(id) {
+                ids.push(id.clone());
+            }
         }
-    };
-    let costly = |edit: crate::plan::Edit| {
-        Finding::costly(edit.message, edit.place, (&Renewal::of(new, &topology, [edit.table]), &topology), fix)
-    };
-    let mut findings: Vec<Finding> = recipes.edits(new, &topology).into_iter().map(costly).collect();
-    let is_costly = !findings.is_empty();
-    for (block, key, place) in changed {
-        let bears_on_rows = RULES.contains(&block.as_str())
-            || key.is_empty()
-            || [".tables", ".local-time-zone", ".route-mode"].contains(&key.as_str()) && block != "source";
-        let name = format!("`{block}{key}`");
-        if bears_on_rows && new_known.knowledge == Knowledge::Literals && new.source.can_copy() {
-            let edit =
-                format!("{name} has changed, and only the database knows which tables the source's wildcards match");
-            findings.push(Finding::costly(
-                edit,
-                Some(place),
-                (&Renewal::default(), &topology),
-                "commit the file that `pipeline schema FILE` writes, and each is named",
-            ));
-        } else if block == "source" && [".text-columns", ".treat-tinyint1-as-boolean.enabled"].contains(&key.as_str()) {
-            let typed = topology
-                .targets
-                .values()
-                .filter(|target| target.sinks.iter().any(|&sink| new.sinks[sink].config.keeps_rows()));
-            let renewal = Renewal::of(new, &topology, typed.flat_map(|target| target.origins.clone()));
-            findings.push(match renewal.tables.is_empty() {
-                true => Finding::safe(format!("{name} has changed, and applies from the next run on"), Some(place)),
-                false => Finding::costly(
-                    format!("{name} changes the types of columns, which Iceberg must then fill anew"),
-                    Some(place),
-                    (&renewal, &topology),
-                    "use `pipeline resnapshot FILE TABLE` for the tables that have those columns",
-                ),
-            });
-        } else if block == "source" && key.starts_with(".scan.startup.") {
-            findings.push(Finding::safe(
-                format!("{name} has changed; tables that have been read go on from where they are"),
-                Some(place),
-            ));
-        } else if block == "source" && key == ".tables" {
-            let names = |ids: &[TableId], others: &[TableId]| {
-                ids.iter().filter(|id| !others.contains(id)).map(TableId::to_string).collect::<Vec<_>>().join(", ")
-            };
-            let parts = [
-                (names(&new_ids, &old_ids), "read from now on, with no copy of the others"),
-                (names(&old_ids, &new_ids), "no longer read, and what was delivered stays"),
-            ];
-            let parts: String = parts
-                .iter()
-                .filter(|(names, _)| !names.is_empty())
-                .map(|(names, fate)| format!("; {names}: {fate}"))
-                .collect();
-            findings.push(Finding::safe(format!("{name} has changed{parts}"), Some(place)));
-        } else if !(is_costly
-            && (bears_on_rows || (block == "sink" && new.sinks.iter().any(|sink| has_moved(&sink.key)))))
-        {
-            findings.push(Finding::safe(format!("{name} has changed, and applies from the next run on"), Some(place)));
+        ids
+    }
+}
+
+pub fn compare(old: Version, new: Version) -> Vec<Finding> {
+    let changed = changed_keys(old.root, new.root);
+    if new.pipeline.source.properties().is_stateless() {
+        let starts_over =
+            |key: &ChangedKey| Finding::safe(format!("{key} has changed, and every run starts over"), key.place);
+        return changed.iter().map(starts_over).collect();
+    }
+
+    let comparison = Comparison::new(old, new);
+    if let Some(finding) = comparison.other_pipeline(&changed) {
+        return vec![finding];
+    }
+
+    let mut findings = comparison.costly_edits();
+    let has_costly_edits = !findings.is_empty();
+    for key in &changed {
+        if let Some(finding) = comparison.special_finding(key) {
+            findings.push(finding);
+        } else if !(has_costly_edits && comparison.may_be_costly(key)) {
+            findings.push(applies_from_next_run(key));
         }
     }
     findings
 }
 
-fn entries(node: Option<&Node>) -> &[Entry] {
-    if let Some(Value::Map(entries)) = node.map(|node| &node.value) { entries } else { &[] }
+struct Comparison<'a> {
+    old: &'a Pipeline,
+    new: &'a Pipeline,
+    old_ids: Vec<TableId>,
+    new_ids: Vec<TableId>,
+    /// How much the new version knows of its tables.
+    knowledge: Knowledge,
+    /// The new version's topology.
+    topology: Topology,
+    /// By its old key, the new key of each sink that still writes to the same place.
+    sink_keys: BTreeMap<String, String>,
 }
 
-fn is_same(a: Option<&Node>, b: Option<&Node>) -> bool {
-    match (a.map(|node| &node.value), b.map(|node| &node.value)) {
-        (None | Some(Value::Empty), None | Some(Value::Empty)) => true,
-        (Some(Value::Text { text: a, .. }), Some(Value::Text { text: b, .. })) => a == b,
-        (Some(Value::List(a)), Some(Value::List(b))) => {
-            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same(Some(a), Some(b)))
+impl<'a> Comparison<'a> {
+    fn new(old: Version<'a>, new: Version<'a>) -> Self {
+        let new_ids = new.table_ids(&old);
+        Self {
+            old: old.pipeline,
+            new: new.pipeline,
+            old_ids: old.table_ids(&new),
+            knowledge: new.known.knowledge,
+            topology: Topology::new(new.pipeline, &new_ids, Knowledge::Doubtful, &mut Vec::new()),
+            new_ids,
+            sink_keys: match_sinks(&old.pipeline.sinks, &new.pipeline.sinks),
         }
-        (Some(Value::Map(_)), Some(Value::Map(_))) => differences(a, b).is_empty(),
-        _ => false,
+    }
+
+    fn renewal(&self, tables: impl IntoIterator<Item = TableId>) -> Renewal {
+        Renewal::of(self.new, &self.topology, tables)
+    }
+
+    /// The finding for a file that no longer goes with the old state at all.
+    fn other_pipeline(&self, changed: &[ChangedKey]) -> Option<Finding> {
+        let Self { old, new, topology, .. } = self;
+        let (block, what) = if old.source.identity() != new.source.identity() {
+            ("source", "source")
+        } else if old.name != new.name || old.state.to_string() != new.state.to_string() {
+            ("pipeline", "name or `state.dir`")
+        } else {
+            return None;
+        };
+
+        let edit = format!("with another {what}, the old state is not this pipeline's");
+        let place = changed.iter().find(|key| key.block == block).map(|key| key.place);
+        let everything = self.renewal(topology.streams.keys().cloned());
+        let fix = "undo it; or treat this as a new pipeline, with empty state and destinations";
+        Some(Finding::costly(edit, place, &everything, topology, fix))
+    }
+
+    /// The edits that a run would stop at.
+    fn costly_edits(&self) -> Vec<Finding> {
+        let fix = if self.new.sinks.iter().any(|sink| self.has_new_warehouse(sink)) {
+            "name them in `pipeline resnapshot FILE TABLE...` before the next run"
+        } else {
+            "deploy it with `pipeline run FILE --on-edit copy`; or with `--on-edit continue`, which copies nothing"
+        };
+
+        let mut findings = Vec::new();
+        for edit in self.old_fingerprints().edits(self.new, &self.topology) {
+            let renewal = self.renewal([edit.table]);
+            findings.push(Finding::costly(edit.message, edit.place, &renewal, &self.topology, fix));
+        }
+        findings
+    }
+
+    /// The fingerprints of the old version, with its sinks under their new keys.
+    fn old_fingerprints(&self) -> Fingerprints {
+        let topology = Topology::new(self.old, &self.old_ids, Knowledge::Doubtful, &mut Vec::new());
+        let mut fingerprints = Fingerprints::of(self.old, &topology);
+        for fingerprint in fingerprints.tables.values_mut() {
+            for delivery in std::mem::take(&mut fingerprint.deliveries) {
+                if let Some(sink) = self.sink_keys.get(&delivery.sink) {
+                    fingerprint.deliveries.insert(Delivery { sink: sink.clone(), ..delivery });
+                }
+            }
+        }
+        fingerprints
+    }
+
+    /// Whether a sink of the new version writes to a place that no old sink wrote to.
+    fn writes_elsewhere(&self, sink: &SinkBlock) -> bool {
+        !self.sink_keys.values().any(|key| *key == sink.key)
+    }
+
+    /// Whether a sink of tables has the key, and so the state, of an old sink that wrote to another place.
+    fn has_new_warehouse(&self, sink: &SinkBlock) -> bool {
+        let is_replaced = |old: &SinkBlock| old.key == sink.key && !self.sink_keys.contains_key(&old.key);
+        sink.config.properties().marks_tables() && self.writes_elsewhere(sink) && self.old.sinks.iter().any(is_replaced)
+    }
+
+    /// Whether a changed key may be the cause of a costly edit, and so must not be called safe beside one.
+    fn may_be_costly(&self, key: &ChangedKey) -> bool {
+        affects_rows(key) || (key.block == "sink" && self.new.sinks.iter().any(|sink| self.writes_elsewhere(sink)))
+    }
+
+    /// The finding for a key whose effect the fingerprints do not show.
+    fn special_finding(&self, key: &ChangedKey) -> Option<Finding> {
+        if affects_rows(key) && self.knowledge == Knowledge::Literals && self.new.source.properties().can_copy() {
+            let edit =
+                format!("{key} has changed, and only the database knows which tables the source's wildcards match");
+            let fix = "commit the file that `pipeline schema FILE` writes, and each is named";
+            return Some(Finding::costly(edit, Some(key.place), &Renewal::default(), &self.topology, fix));
+        }
+        if key.block != "source" {
+            return None;
+        }
+        match key.key? {
+            "text-columns" | "treat-tinyint1-as-boolean.enabled" => Some(self.changed_column_types(key)),
+            "tables" => Some(self.changed_tables(key)),
+            name if name.starts_with("scan.startup.") => {
+                let edit = format!("{key} has changed; tables that have been read go on from where they are");
+                Some(Finding::safe(edit, key.place))
+            }
+            _ => None,
+        }
+    }
+
+    fn changed_column_types(&self, key: &ChangedKey) -> Finding {
+        let keeps_rows = |&sink: &usize| self.new.sinks[sink].config.properties().keeps_rows();
+        let affected = self.topology.targets.values().filter(|target| target.sinks.iter().any(keeps_rows));
+        let renewal = self.renewal(affected.flat_map(|target| target.origins.clone()));
+        if renewal.tables.is_empty() {
+            return applies_from_next_run(key);
+        }
+        let edit = format!("{key} changes the types of columns, which Iceberg must then fill anew");
+        let fix = "use `pipeline resnapshot FILE TABLE` for the tables that have those columns";
+        Finding::costly(edit, Some(key.place), &renewal, &self.topology, fix)
+    }
+
+    fn changed_tables(&self, key: &ChangedKey) -> Finding {
+        let added = names_not_in(&self.new_ids, &self.old_ids);
+        let removed = names_not_in(&self.old_ids, &self.new_ids);
+        let mut edit = format!("{key} has changed");
+        if !added.is_empty() {
+            edit += &format!("; {added}: read from now on, with no copy of the others");
+        }
+        if !removed.is_empty() {
+            edit += &format!("; {removed}: no longer read, and what was delivered stays");
+        }
+        Finding::safe(edit, key.place)
     }
 }
 
-/// The keys of two maps whose values differ, each with both values.
-fn differences<'a>(old: Option<&'a Node>, new: Option<&'a Node>) -> Vec<(&'a str, Option<&'a Node>, Option<&'a Node>)> {
-    let keys: BTreeSet<&str> = entries(old).iter().chain(entries(new)).map(|entry| entry.key.as_str()).collect();
-    let get = |map, key: &str| entries(map).iter().find(|entry| entry.key == key).map(|entry| &entry.node);
-    keys.into_iter()
-        .map(|key| (key, get(old, key), get(new, key)))
-        .filter(|(_, old, new)| !is_same(*old, *new))
-        .collect()
-}
-
-/// A block, a dot and a key of it or else nothing, and their place in the new file.
-fn changed_keys(old_root: &Node, new_root: &Node) -> Vec<(String, String, Place)> {
-    let mut changed = Vec::new();
-    for (block, old, new) in differences(Some(old_root), Some(new_root)) {
-        let ([old_items, new_items], place) =
-            ([old, new].map(|node| node.map_or(&[][..], Node::items)), new.unwrap_or(new_root).place);
-        if RULES.contains(&block) || (block != "pipeline" && old_items.len() != new_items.len()) {
-            changed.push((block.to_owned(), String::new(), place));
-            continue;
-        }
-        for index in 0..old_items.len().max(new_items.len()) {
-            let keys = differences(old_items.get(index), new_items.get(index));
-            changed.extend(
-                keys.into_iter()
-                    .map(|(key, _, new)| (block.to_owned(), format!(".{key}"), new.map_or(place, |node| node.place))),
-            );
+/// Gives each old sink's key the key of the new sink that writes to the same place, wherever that stands in the file.
+fn match_sinks(old_sinks: &[SinkBlock], new_sinks: &[SinkBlock]) -> BTreeMap<String, String> {
+    let mut keys = BTreeMap::new();
+    for new in new_sinks {
+        let is_candidate =
+            |old: &&SinkBlock| !keys.contains_key(&old.key) && old.config.destination() == new.config.destination();
+        let candidates: Vec<&SinkBlock> = old_sinks.iter().filter(is_candidate).collect();
+        let with_same_tables = candidates.iter().find(|old| table_patterns(old) == table_patterns(new));
+        if let Some(old) = with_same_tables.or(candidates.first()) {
+            keys.insert(old.key.clone(), new.key.clone());
         }
     }
-    changed
+    keys
+}
+
+fn table_patterns(sink: &SinkBlock) -> Vec<&str> {
+    sink.tables.iter().flat_map(Selector::patterns).map(|pattern| pattern.text.as_str()).collect()
+}
+
+/// Whether the key has a say in how rows are made or where they go.
+fn affects_rows(key: &ChangedKey) -> bool {
+    match key.key {
+        None => true,
+        Some("tables" | "local-time-zone" | "route-mode") => key.block != "source",
+        Some(_) => false,
+    }
+}
+
+fn applies_from_next_run(key: &ChangedKey) -> Finding {
+    Finding::safe(format!("{key} has changed, and applies from the next run on"), key.place)
+}
+
+fn names_not_in(ids: &[TableId], others: &[TableId]) -> String {
+    let names: Vec<String> = ids.iter().filter(|id| !others.contains(id)).map(TableId::to_string).collect();
+    names.join(", ")
 }

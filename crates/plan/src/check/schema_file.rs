@@ -1,4 +1,4 @@
-//! The file that `pipeline schema` writes, to be committed beside a pipeline's.
+//! The file that `pipeline schema` writes. Users commit it beside the pipeline's file, so that checks need no server.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ const NOT_NULL: &str = " NOT NULL";
 #[derive(Serialize, Deserialize)]
 pub struct SchemaFile {
     version: u32,
-    /// The source's patterns when it was written.
+    /// The patterns that the source had when this was written.
     patterns: Vec<String>,
     tables: Vec<Table>,
 }
@@ -43,18 +43,19 @@ impl Table {
         Self { id: schema.id.clone(), key, columns: schema.columns.iter().map(declare).collect() }
     }
 
+    /// Returns `None` if the table has no name or no columns, or names a type or a key column that is unknown.
     fn schema(&self) -> Option<TableSchema> {
-        let column = |(Declaration { name, ty }, id): (&Declaration, u32)| {
-            let required = ty.strip_suffix(NOT_NULL);
-            Some(Column::new(id, name, parse_type(required.unwrap_or(ty)).ok()?, required.is_none()))
-        };
-        let mut schema = TableSchema {
-            id: self.id.clone(),
-            columns: self.columns.iter().zip(1..).map(column).collect::<Option<_>>()?,
-            key: Vec::new(),
-        };
+        if self.columns.is_empty() || self.id.parts().is_empty() {
+            return None;
+        }
+        let mut schema = TableSchema { id: self.id.clone(), columns: Vec::new(), key: Vec::new() };
+        for (declaration, id) in self.columns.iter().zip(1..) {
+            let required_type = declaration.ty.strip_suffix(NOT_NULL);
+            let ty = parse_type(required_type.unwrap_or(&declaration.ty)).ok()?;
+            schema.columns.push(Column::new(id, &declaration.name, ty, required_type.is_none()));
+        }
         schema.key = self.key.iter().map(|name| schema.position(name)).collect::<Option<_>>()?;
-        Some(schema).filter(|schema| !schema.columns.is_empty() && !schema.id.parts().is_empty())
+        Some(schema)
     }
 }
 
@@ -75,11 +76,12 @@ impl SchemaFile {
 
     pub fn write(&self, pipeline_file: &Path) -> Result<PathBuf> {
         let path = Self::path(pipeline_file);
-        std::fs::write(&path, serde_json::to_string_pretty(self)? + "\n")
-            .map_err(|cause| Error::io("write", &path, cause))?;
+        let text = serde_json::to_string_pretty(self)? + "\n";
+        std::fs::write(&path, text).map_err(|cause| Error::io("write", &path, cause))?;
         Ok(path)
     }
 
+    /// Returns `None` if the pipeline has no schema file.
     pub fn read(pipeline_file: &Path) -> Result<Option<Self>, Problem> {
         let path = Self::path(pipeline_file);
         let unreadable =
@@ -90,16 +92,16 @@ impl SchemaFile {
         };
         let file: Self =
             serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| unreadable(cause.to_string()))?;
-        match file.tables.iter().find(|table| table.schema().is_none()) {
-            _ if file.version != VERSION => {
-                Err(unreadable(format!("it has format version {}, from a newer release", file.version)))
-            }
-            Some(table) => Err(unreadable(format!("table {} has an unknown type or key column", table.id))),
-            None => Ok(Some(file)),
+        if file.version != VERSION {
+            return Err(unreadable(format!("it has format version {}, from a newer release", file.version)));
         }
+        if let Some(table) = file.tables.iter().find(|table| table.schema().is_none()) {
+            return Err(unreadable(format!("table {} has an unknown type or key column", table.id)));
+        }
+        Ok(Some(file))
     }
 
-    /// Whether it has every table that these patterns' wildcards match.
+    /// Whether the file has every table that these patterns' wildcards match.
     pub fn covers(&self, patterns: &Selector) -> bool {
         patterns.patterns().iter().all(|pattern| pattern.is_literal() || self.patterns.contains(&pattern.text))
     }

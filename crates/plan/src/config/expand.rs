@@ -1,4 +1,6 @@
-//! `${VAR}`, `${VAR:-default}` and `${file:PATH}` inside values. It runs after parsing, so what they hold is never YAML.
+//! Expands `${VAR}`, `${VAR:-default}` and `${file:PATH}` inside values.
+//!
+//! This runs after parsing, so what a reference gives is never read as YAML.
 
 use std::path::Path;
 
@@ -9,7 +11,7 @@ use super::yaml::read_text;
 pub struct Expander<'a> {
     pub folder: &'a Path,
     pub variable: &'a dyn Fn(&str) -> Option<String>,
-    /// How bad a missing value is. Offline checks do without secrets.
+    /// The severity of a reference that has no value. It is low for offline checks, which do without secrets.
     pub missing: Severity,
 }
 
@@ -17,11 +19,13 @@ impl Expander<'_> {
     pub fn expand(&self, node: &mut Node, problems: &mut Vec<Problem>) {
         match &mut node.value {
             Value::Text { text, .. } if text.contains("${") => {
-                node.value =
-                    self.expand_text(text).map(|text| Value::Text { text, expanded: true }).unwrap_or_else(|problem| {
+                node.value = match self.expand_text(text) {
+                    Ok(text) => Value::Text { text, expanded: true },
+                    Err(problem) => {
                         problems.push(problem.at(node.place));
                         Value::Unresolved(text.clone())
-                    });
+                    }
+                };
             }
             Value::List(items) => items.iter_mut().for_each(|item| self.expand(item, problems)),
             Value::Map(entries) => entries.iter_mut().for_each(|entry| self.expand(&mut entry.node, problems)),
@@ -33,44 +37,63 @@ impl Expander<'_> {
         let mut expanded = String::new();
         while let Some((before, after)) = text.split_once("${") {
             if let Some(before) = before.strip_suffix('$') {
+                // `$${` stands for the characters `${`.
                 expanded.extend([before, "${"]);
                 text = after;
             } else {
-                let reference;
-                (reference, text) = after.split_once('}').ok_or_else(malformed)?;
+                let (reference, rest) = after.split_once('}').ok_or_else(malformed)?;
                 expanded.extend([before, &self.look_up(reference)?]);
+                text = rest;
             }
         }
         Ok(expanded + text)
     }
 
     fn look_up(&self, reference: &str) -> Result<String, Problem> {
-        let missing = |message, fix| Problem { severity: self.missing, ..Problem::error(message).fix(fix) };
         if let Some(path) = reference.strip_prefix("file:") {
-            let path = self.folder.join(path);
-            let unreadable =
-                |cause| missing(format!("cannot read {}: {cause}", path.display()), "check the path".to_owned());
-            return Ok(read_text(&path).map_err(unreadable)?.trim_end_matches(['\r', '\n']).to_owned());
+            return self.read_file(path);
         }
-        let (name, default) =
-            reference.split_once(":-").map_or((reference, None), |(name, default)| (name, Some(default)));
+        match reference.split_once(":-") {
+            Some((name, default)) => self.read_variable(name, Some(default)),
+            None => self.read_variable(reference, None),
+        }
+    }
+
+    fn read_file(&self, path: &str) -> Result<String, Problem> {
+        let path = self.folder.join(path);
+        match read_text(&path) {
+            Ok(text) => Ok(text.trim_end_matches(['\r', '\n']).to_owned()),
+            Err(cause) => {
+                Err(self.missing_value(format!("cannot read {}: {cause}", path.display())).fix("check the path"))
+            }
+        }
+    }
+
+    fn read_variable(&self, name: &str, default: Option<&str>) -> Result<String, Problem> {
         let is_name =
             !name.is_empty() && name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_');
         if !is_name || default.is_some_and(|default| default.contains("${")) {
             return Err(malformed());
         }
-        // As in a shell, the default also stands in for an empty value.
-        let value = (self.variable)(name).filter(|value| !value.is_empty() || default.is_none());
-        value.or(default.map(str::to_owned)).ok_or_else(|| {
-            missing(
-                format!("environment variable {name} is not set"),
-                format!("set it, or write `${{{name}:-default}}`"),
-            )
-        })
+
+        match ((self.variable)(name), default) {
+            // As in a shell, the default also stands in for an empty value.
+            (Some(value), Some(default)) if value.is_empty() => Ok(default.to_owned()),
+            (Some(value), _) => Ok(value),
+            (None, Some(default)) => Ok(default.to_owned()),
+            (None, None) => {
+                let problem = self.missing_value(format!("environment variable {name} is not set"));
+                Err(problem.fix(format!("set it, or write `${{{name}:-default}}`")))
+            }
+        }
+    }
+
+    fn missing_value(&self, message: String) -> Problem {
+        Problem { severity: self.missing, ..Problem::error(message) }
     }
 }
 
-/// What stands between the braces of each.
+/// The text between the braces of each reference in a value.
 pub fn references(text: &str) -> impl Iterator<Item = &str> {
     let starts = text.match_indices("${").filter(|(at, _)| !text[..*at].ends_with('$'));
     starts.filter_map(|(at, _)| Some(text[at + 2..].split_once('}')?.0))

@@ -2,23 +2,24 @@
 
 use pipeline_api::{Key, KeyKind, Options};
 use pipeline_expressions::Zone;
-use serde_json::{Map, Value, json};
-
-use super::settings::Settings;
-use crate::plan::{Behavior, Route};
-use crate::registry::{self, Reader};
 use pipeline_operators::transform::TransformRule;
 use pipeline_operators::window::{OperatorRule, WatermarkRule};
+use serde_json::{Map, Value, json};
 
-pub fn json_schema() -> Value {
-    let described = |read: fn(&mut Options)| block(&Options::describe(read));
+use super::connectors::{Connectors, Reader};
+use super::policy::{Behavior, Policy};
+use super::route::Route;
+use super::settings::Settings;
+
+pub fn json_schema(connectors: &'static Connectors) -> Value {
+    let described = |read: fn(&mut Options)| block_schema(&Options::describe(read));
     let lists = [
         ("transform", described(|options| drop(TransformRule::read(options, Zone::UTC)))),
         ("watermark", described(|options| drop(WatermarkRule::read(options)))),
         ("window", described(|options| drop(OperatorRule::read_window(options, Zone::UTC)))),
         ("join", described(|options| drop(OperatorRule::read_join(options, Zone::UTC)))),
         ("route", described(|options| drop(Route::read(options)))),
-        ("sink", connectors(registry::SINKS, |options| drop(super::read_sink_rules(options, Behavior::Evolve)))),
+        ("sink", connector_schema(connectors.sinks, read_common_sink_keys)),
     ];
     let mut schema = json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -27,7 +28,7 @@ pub fn json_schema() -> Value {
         "required": ["source", "sink"],
         "additionalProperties": false,
         "properties": {
-            "source": connectors(registry::SOURCES, |_| {}),
+            "source": connector_schema(connectors.sources, |_| {}),
             "pipeline": described(|options| drop(Settings::read(options, std::path::Path::new(""), "name"))),
         },
     });
@@ -38,45 +39,74 @@ pub fn json_schema() -> Value {
     schema
 }
 
+fn read_common_sink_keys(options: &mut Options) {
+    options.selector("tables");
+    Policy::read(options, Behavior::Evolve);
+}
+
 fn one_or_many(item: Value) -> Value {
     json!({ "if": { "type": "array" }, "then": { "items": item }, "else": item })
 }
 
-fn connectors<Config: ?Sized>(known: &[(&'static str, Reader<Config>)], read_rest: fn(&mut Options)) -> Value {
-    let case = |(kind, read): &(&str, Reader<Config>)| {
+/// The schema of a block whose `type` decides its other keys. `read_common` asks for the keys that all types have.
+fn connector_schema<Config: ?Sized>(
+    readers: &[(&'static str, Reader<Config>)],
+    read_common: fn(&mut Options),
+) -> Value {
+    let mut type_names = Vec::new();
+    let mut cases = Vec::new();
+    for (type_name, read) in readers {
         let keys = Options::describe(|options| {
             options.node("type");
             options.node("name");
             read(options, "name");
-            read_rest(options);
+            read_common(options);
         });
-        json!({ "if": { "required": ["type"], "properties": { "type": { "const": kind } } }, "then": block(&keys) })
-    };
-    let kinds = KeyKind::Choice(known.iter().map(|(kind, _)| (*kind).to_owned()).collect());
-    json!({ "type": "object", "required": ["type"], "properties": { "type": value(&kinds) }, "allOf": known.iter().map(case).collect::<Vec<_>>() })
+        type_names.push((*type_name).to_owned());
+        cases.push(json!({
+            "if": { "required": ["type"], "properties": { "type": { "const": type_name } } },
+            "then": block_schema(&keys),
+        }));
+    }
+    json!({
+        "type": "object",
+        "required": ["type"],
+        "properties": { "type": value_schema(&KeyKind::Choice(type_names)) },
+        "allOf": cases,
+    })
 }
 
-fn block(keys: &[Key]) -> Value {
+fn block_schema(keys: &[Key]) -> Value {
     let mut properties = Map::new();
     let mut prefixes = Map::new();
+    let mut required = Vec::new();
     for Key { name, kind, example } in keys {
-        let mut schema = value(kind);
+        let mut schema = value_schema(kind);
+        // Only a required key has an example.
         if let Some(example) = example {
             schema["examples"] = json!([example]);
+            // `after` is needed only without `before`.
+            if name != "after" {
+                required.push(name);
+            }
         }
         match kind {
             KeyKind::Prefix => prefixes.insert(format!("^{}", regex::escape(name)), schema),
             _ => properties.insert(name.clone(), schema),
         };
     }
-    // `after` is needed only without `before`.
-    let required: Vec<_> =
-        keys.iter().filter(|key| key.example.is_some() && key.name != "after").map(|key| &key.name).collect();
-    json!({ "type": "object", "properties": properties, "patternProperties": prefixes, "required": required, "additionalProperties": false })
+    json!({
+        "type": "object",
+        "properties": properties,
+        "patternProperties": prefixes,
+        "required": required,
+        "additionalProperties": false,
+    })
 }
 
-/// Any scalar may be quoted, in another letter case, or a `${...}`. So choices are offered, and left to `validate`.
-fn value(kind: &KeyKind) -> Value {
+/// Any scalar may be quoted, in another letter case, or a `${...}`. So the schema only suggests choices, and `validate`
+/// checks them.
+fn value_schema(kind: &KeyKind) -> Value {
     let scalar = ["string", "number", "boolean"];
     match kind {
         KeyKind::Any | KeyKind::Prefix | KeyKind::Refused => json!({}),
@@ -87,7 +117,7 @@ fn value(kind: &KeyKind) -> Value {
         }
         KeyKind::Choice(choices) => json!({ "anyOf": [{ "enum": choices }, { "type": scalar }] }),
         KeyKind::List => json!({ "type": ["string", "number", "boolean", "array"], "items": { "type": scalar } }),
-        KeyKind::Blocks(keys) => one_or_many(block(keys)),
+        KeyKind::Blocks(keys) => one_or_many(block_schema(keys)),
         KeyKind::Ignored => json!({ "description": "Accepted for Flink CDC's files. It has no effect here" }),
     }
 }

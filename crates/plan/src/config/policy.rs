@@ -2,12 +2,18 @@
 
 use pipeline_api::{Options, Problem, Value, did_you_mean};
 
+/// The value of `schema.change.behavior`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Behavior {
+    /// A change stops the run.
     Exception,
+    /// The sink follows every change.
     Evolve,
+    /// The sink follows the changes that it can, and otherwise keeps a column's old type.
     TryEvolve,
+    /// The sink loses no data: a dropped column stays, and a rename adds a column.
     Lenient,
+    /// The sink keeps the columns that it has.
     Ignore,
 }
 
@@ -22,7 +28,7 @@ impl Behavior {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum SchemaChangeKind {
     AddColumn,
     AlterColumnType,
     DropColumn,
@@ -32,8 +38,8 @@ pub enum Kind {
 }
 
 /// Flink CDC's names for the kinds and their families. Tables are always created, and comments are never carried.
-const NAMES: &[(&str, &[Kind])] = {
-    use Kind::*;
+const NAMES: &[(&str, &[SchemaChangeKind])] = {
+    use SchemaChangeKind::*;
     &[
         ("add.column", &[AddColumn]),
         ("alter.column.type", &[AlterColumnType]),
@@ -55,50 +61,69 @@ const NAMES: &[(&str, &[Kind])] = {
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum SchemaChangeAction {
     Apply,
     Skip,
     Stop,
 }
 
+/// One sink's answer to schema changes.
 #[derive(Debug, Clone)]
 pub struct Policy {
     pub behavior: Behavior,
-    /// `None` for every kind but `drop.table`, which deletes data.
-    included: Option<Vec<Kind>>,
-    excluded: Vec<Kind>,
+    /// `None` stands for every kind but `drop.table`, which deletes data.
+    included: Option<Vec<SchemaChangeKind>>,
+    excluded: Vec<SchemaChangeKind>,
 }
 
 impl Policy {
     pub fn new(behavior: Behavior) -> Self {
-        let excluded =
-            if behavior == Behavior::Lenient { vec![Kind::TruncateTable, Kind::DropTable] } else { Vec::new() };
+        let excluded = if behavior == Behavior::Lenient {
+            vec![SchemaChangeKind::TruncateTable, SchemaChangeKind::DropTable]
+        } else {
+            Vec::new()
+        };
         Self { behavior, included: None, excluded }
     }
 
+    /// Reads the keys of a `sink` block that choose among the kinds of change.
     pub fn read(options: &mut Options, behavior: Behavior) -> Self {
-        let included = read_names(options, "include.schema.changes").filter(|names| !names.is_empty());
-        let excluded = read_names(options, "exclude.schema.changes");
-        if excluded.iter().flatten().any(|(name, _)| ["create.table", "create"].contains(name)) {
-            options
-                .report("exclude.schema.changes", Problem::note("missing tables and topics are created all the same"));
+        let mut policy = Self::new(behavior);
+        if let Some(names) = read_names(options, "include.schema.changes")
+            && !names.is_empty()
+        {
+            policy.included = Some(kinds_of(&names));
         }
-        let kinds = |names: Vec<(&str, &[Kind])>| names.into_iter().flat_map(|(_, kinds)| kinds).copied().collect();
-        Self { behavior, included: included.map(kinds), excluded: excluded.map_or(Self::new(behavior).excluded, kinds) }
+        if let Some(names) = read_names(options, "exclude.schema.changes") {
+            if names.contains(&"create.table") || names.contains(&"create") {
+                let note = Problem::note("missing tables and topics are created all the same");
+                options.report("exclude.schema.changes", note);
+            }
+            policy.excluded = kinds_of(&names);
+        }
+        policy
     }
 
-    pub fn verdict(&self, kind: Kind) -> Verdict {
-        let is_included = self.included.as_ref().map_or(kind != Kind::DropTable, |included| included.contains(&kind));
+    pub fn action(&self, kind: SchemaChangeKind) -> SchemaChangeAction {
+        let is_included =
+            self.included.as_ref().map_or(kind != SchemaChangeKind::DropTable, |included| included.contains(&kind));
+        if !is_included || self.excluded.contains(&kind) {
+            return SchemaChangeAction::Skip;
+        }
         match self.behavior {
-            _ if !is_included || self.excluded.contains(&kind) => Verdict::Skip,
-            Behavior::Exception => Verdict::Stop,
-            Behavior::Ignore => Verdict::Skip,
-            Behavior::Evolve | Behavior::TryEvolve | Behavior::Lenient => Verdict::Apply,
+            Behavior::Exception => SchemaChangeAction::Stop,
+            Behavior::Ignore => SchemaChangeAction::Skip,
+            Behavior::Evolve | Behavior::TryEvolve | Behavior::Lenient => SchemaChangeAction::Apply,
         }
     }
 }
 
-fn read_names(options: &mut Options, key: &'static str) -> Option<Vec<(&'static str, &'static [Kind])>> {
+fn kinds_of(names: &[&str]) -> Vec<SchemaChangeKind> {
+    NAMES.iter().filter(|(name, _)| names.contains(name)).flat_map(|(_, kinds)| *kinds).copied().collect()
+}
+
+/// Reads a list of entries of [`NAMES`], and reports any other word. Returns `None` if the block lacks the key.
+fn read_names(options: &mut Options, key: &'static str) -> Option<Vec<&'static str>> {
     let node = options.node(key)?;
     let mut names = Vec::new();
     for item in node.items() {
@@ -108,8 +133,8 @@ fn read_names(options: &mut Options, key: &'static str) -> Option<Vec<(&'static 
             Value::List(_) | Value::Map(_) => "[...]",
         };
         for word in text.split(',').map(str::trim).filter(|word| !word.is_empty()) {
-            if let Some(named) = NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(word)) {
-                names.push(*named);
+            if let Some((name, _)) = NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(word)) {
+                names.push(*name);
                 continue;
             }
             let problem = Problem::error(format!("`{word:.80}` in `{key}` is no kind of schema change")).about(word);

@@ -3,39 +3,22 @@
 use pipeline_api::{Options, Place, Problem, TableId};
 use regex::Regex;
 
-/// Stands for a dot inside a name while an id is one text.
+/// This character stands for a dot inside a name while the parts of an id are joined into one text.
 const INNER_DOT: &str = "\u{e000}";
 
 #[derive(Clone)]
 pub struct Route {
+    /// The `source-table` pattern as it was written.
     pub text: String,
     pub place: Place,
-    /// As in Flink CDC, and unlike other table patterns, it matches the whole id, and letter case counts.
+    /// As in Flink CDC, and unlike other table patterns, this matches the whole id, and letter case counts.
     regex: Regex,
+    /// The `sink-table`, which may refer to the pattern's groups or hold `symbol`.
     target: String,
+    /// The `replace-symbol`, which stands for the table's own name in `target`.
     symbol: Option<String>,
+    /// The file promises that no two of the tables which this route merges have a key in common.
     pub has_disjoint_keys: bool,
-}
-
-fn to_regex(patterns: &str) -> Result<Regex, regex::Error> {
-    let convert =
-        |pattern: &str| pattern.trim().split(r"\.").map(|part| part.replace('.', r"\.")).collect::<Vec<_>>().join(".");
-    let alternatives = patterns.split(',').map(convert).collect::<Vec<_>>().join("|");
-    // Compiled alone first, so that `a)|(b` cannot escape the anchors.
-    Regex::new(&alternatives).and_then(|_| Regex::new(&format!("^(?:{alternatives})$")))
-}
-
-/// The text between its `$1`, `$2` and so on, each with the number that follows it.
-fn pieces(target: &str) -> impl Iterator<Item = (&str, Option<usize>)> {
-    let mut rest = Some(target);
-    std::iter::from_fn(move || {
-        let text = rest.take()?;
-        let Some(at) = text.as_bytes().windows(2).position(|pair| pair[0] == b'$' && pair[1].is_ascii_digit()) else {
-            return Some((text, None));
-        };
-        rest = Some(&text[at + 2..]);
-        Some((&text[..at], Some(usize::from(text.as_bytes()[at + 1] - b'0'))))
-    })
 }
 
 impl Route {
@@ -47,48 +30,90 @@ impl Route {
         options.node("description");
         let source = source.filter(|source| !source.is_unresolved)?;
         let target = target?;
+
         let Ok(regex) = to_regex(&source.text) else {
-            let problem = Problem::error("`source-table` is not a table pattern").at(source.place);
-            options.push(
-                problem.fix(r"write patterns such as `public.orders, shard_(\d+).\.*`, with `\.` for any character"),
-            );
+            let fix = r"write patterns such as `public.orders, shard_(\d+).\.*`, with `\.` for any character";
+            options.push(Problem::error("`source-table` is not a table pattern").at(source.place).fix(fix));
             return None;
         };
-        let problem = match (&symbol, pieces(&target).filter_map(|(_, group)| group).max()) {
-            _ if TableId::parse(&target).is_none() => Problem::error("`sink-table` is not a table's id")
-                .fix("write one to three names with dots between them"),
-            (Some(symbol), _) if !target.contains(symbol) => {
-                Problem::error("`sink-table` does not hold the `replace-symbol`")
-                    .fix("add it there, or remove the symbol")
-            }
-            (None, _) if target.contains("<>") => Problem::error("`sink-table` holds `<>`, and nothing replaces it")
-                .about("<>")
-                .fix("add `replace-symbol: <>`"),
-            (None, Some(group)) if group >= regex.captures_len() => {
-                Problem::error(format!("`source-table` has no group for `${group}`"))
-                    .about(format!("${group}"))
-                    .fix("put that part of the pattern in parentheses")
-            }
-            _ => {
-                return Some(Self { text: source.text, place: source.place, regex, target, symbol, has_disjoint_keys });
-            }
-        };
-        options.report("sink-table", problem);
-        None
+        let route = Self { text: source.text, place: source.place, regex, target, symbol, has_disjoint_keys };
+        if let Some(problem) = route.target_problem() {
+            options.report("sink-table", problem);
+            return None;
+        }
+        Some(route)
     }
 
-    /// `None` if it does not match. An error holds the text that is no id.
+    fn target_problem(&self) -> Option<Problem> {
+        if TableId::parse(&self.target).is_none() {
+            let problem = Problem::error("`sink-table` is not a table's id");
+            return Some(problem.fix("write one to three names with dots between them"));
+        }
+        if let Some(symbol) = &self.symbol {
+            if self.target.contains(symbol) {
+                return None;
+            }
+            let problem = Problem::error("`sink-table` does not hold the `replace-symbol`");
+            return Some(problem.fix("add it there, or remove the symbol"));
+        }
+        if self.target.contains("<>") {
+            let problem = Problem::error("`sink-table` holds `<>`, and nothing replaces it").about("<>");
+            return Some(problem.fix("add `replace-symbol: <>`"));
+        }
+
+        let group = segments(&self.target).filter_map(|segment| segment.group).max()?;
+        if group < self.regex.captures_len() {
+            return None;
+        }
+        let problem = Problem::error(format!("`source-table` has no group for `${group}`")).about(format!("${group}"));
+        Some(problem.fix("put that part of the pattern in parentheses"))
+    }
+
+    /// The table's id after this route, or `None` if the route does not match. An error holds a result that is no id.
     pub fn apply(&self, id: &TableId) -> Option<Result<TableId, String>> {
         let parts: Vec<String> = id.parts().iter().map(|part| part.replace('.', INNER_DOT)).collect();
         let dotted = parts.join(".");
         let captures = self.regex.captures(&dotted)?;
-        let group =
-            |number: Option<usize>| number.and_then(|number| captures.get(number)).map_or("", |found| found.as_str());
-        let target = match &self.symbol {
+
+        let captured = |group: Option<usize>| Some(captures.get(group?)?.as_str());
+        let target: String = match &self.symbol {
             Some(symbol) => self.target.replace(symbol, parts.last()?),
-            None => pieces(&self.target).flat_map(|(text, number)| [text, group(number)]).collect(),
+            None => segments(&self.target)
+                .flat_map(|segment| [segment.text, captured(segment.group).unwrap_or("")])
+                .collect(),
         };
-        let parts = TableId::parse(&target).map(|_| target.trim().split('.').map(|part| part.replace(INNER_DOT, ".")));
-        Some(parts.map(TableId::new).ok_or_else(|| target.replace(INNER_DOT, ".")))
+
+        if TableId::parse(&target).is_none() {
+            return Some(Err(target.replace(INNER_DOT, ".")));
+        }
+        Some(Ok(TableId::new(target.trim().split('.').map(|part| part.replace(INNER_DOT, ".")))))
     }
+}
+
+/// Compiles Flink CDC's patterns, in which a dot separates names and `\.` stands for any character.
+fn to_regex(patterns: &str) -> Result<Regex, regex::Error> {
+    let swap_dots =
+        |pattern: &str| pattern.trim().split(r"\.").map(|part| part.replace('.', r"\.")).collect::<Vec<_>>().join(".");
+    let alternatives = patterns.split(',').map(swap_dots).collect::<Vec<_>>().join("|");
+    // The alternatives are compiled alone first, so that `a)|(b` cannot escape the anchors.
+    Regex::new(&alternatives)?;
+    Regex::new(&format!("^(?:{alternatives})$"))
+}
+
+/// Plain text of a `sink-table`, and the number of the `$1`, `$2` or the like that follows it.
+struct Segment<'a> {
+    text: &'a str,
+    group: Option<usize>,
+}
+
+fn segments(target: &str) -> impl Iterator<Item = Segment<'_>> {
+    let mut rest = Some(target);
+    std::iter::from_fn(move || {
+        let text = rest.take()?;
+        let Some(at) = text.as_bytes().windows(2).position(|pair| pair[0] == b'$' && pair[1].is_ascii_digit()) else {
+            return Some(Segment { text, group: None });
+        };
+        rest = Some(&text[at + 2..]);
+        Some(Segment { text: &text[..at], group: Some(usize::from(text.as_bytes()[at + 1] - b'0')) })
+    })
 }

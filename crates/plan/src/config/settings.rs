@@ -1,78 +1,81 @@
-//! The `pipeline` block.
+//! Reads the `pipeline` block.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
-use pipeline_api::{KeyKind, MemoryBudget, Options, Place, Problem, TableId, Warning, did_you_mean};
+use pipeline_api::{KeyKind, MemoryBudget, Options, Place, Problem, Warning, did_you_mean};
 use pipeline_expressions::Zone;
-
 use pipeline_storage::{Location, S3Settings};
-use crate::plan::Behavior;
+
+use super::pipeline::DeadLetterTable;
+use super::policy::Behavior;
 
 const NAME_RULE: &str = "use up to 200 letters, digits, `.`, `_` and `-`, starting with a letter or a digit";
+const RUNTIME_MODES: &[(&str, bool)] = &[("STREAMING", false), ("BATCH", true)];
+const ROUTE_MODES: &[(&str, bool)] = &[("ALL_MATCH", false), ("FIRST_MATCH", true)];
 
+/// A value with the place of its key, for a problem that shows only once the other blocks have been read.
+pub struct Placed<T> {
+    pub value: T,
+    pub place: Place,
+}
+
+/// [`super::Pipeline`] documents the fields that it has too.
 pub struct Settings {
     pub name: String,
-    /// The name is the file's own.
+    /// The block sets no name, so the pipeline is named after its file.
     pub is_unnamed: bool,
-    pub state: Option<(Location, Place)>,
+    pub state: Option<Placed<Location>>,
     pub s3: S3Settings,
     pub listen: Option<SocketAddr>,
     pub stall_timeout: Option<Duration>,
-    pub interval: Option<(Duration, Place)>,
+    pub interval: Option<Placed<Duration>>,
     pub parallelism: usize,
     pub budget: MemoryBudget,
     pub behavior: Behavior,
     pub zone: Zone,
     pub is_batch: bool,
     pub takes_first_route: bool,
-    pub dead_letters: Option<(TableId, Place)>,
+    pub dead_letters: Option<DeadLetterTable>,
     pub acknowledged: Vec<Warning>,
 }
 
 impl Settings {
-    /// `stem` is that of the file's name.
+    /// `stem` is the file's name without its extension.
     pub fn read(options: &mut Options, folder: &Path, stem: &str) -> Self {
-        // The name is part of slots, topics and paths. A title such as Flink CDC's files have is made into one.
-        let is_title = |title: &str| is_name(&name_from(title));
-        if !options.has("name") && !is_title(stem) {
-            options
-                .report("name", Problem::error("the file's name cannot be the pipeline's").fix("set `pipeline.name`"));
+        if !options.has("name") && !is_usable_title(stem) {
+            let problem = Problem::error("the file's name cannot be the pipeline's").fix("set `pipeline.name`");
+            options.report("name", problem);
         }
-        let zone = |text: &str| {
-            if text == "systemDefault" {
-                Ok(Zone::system())
-            } else {
-                Zone::parse(text).ok_or_else(|| Zone::SPELLING.to_owned())
-            }
-        };
-        let keys = ["state.s3.endpoint", "state.s3.region", "state.s3.access-key-id", "state.s3.secret-access-key"];
-        let s3 = S3Settings::read(options, keys);
+
+        let s3_keys = ["state.s3.endpoint", "state.s3.region", "state.s3.access-key-id", "state.s3.secret-access-key"];
+        let s3 = S3Settings::read(options, s3_keys);
         let state = options.parsed("state.dir", KeyKind::Text, |text| Location::parse(text, folder, &s3));
+        let title = options.text_where("name", is_usable_title, NAME_RULE);
+        let listen = options.parsed("http.listen", KeyKind::Text, parse_address);
+        let stall_timeout = options.duration("http.stall-timeout");
+        let interval = options.duration("checkpoint.interval");
+
         let settings = Self {
-            name: name_from(options.text_where("name", is_title, NAME_RULE).as_deref().unwrap_or(stem)),
+            name: name_from(title.as_deref().unwrap_or(stem)),
             is_unnamed: !options.has("name"),
-            state: state.map(|state| (state, options.place("state.dir"))),
+            state: state.map(|value| Placed { value, place: options.place("state.dir") }),
             s3,
-            listen: options.parsed("http.listen", KeyKind::Text, parse_address),
-            stall_timeout: options.duration("http.stall-timeout"),
-            interval: options
-                .duration("checkpoint.interval")
-                .map(|interval| (interval, options.place("checkpoint.interval"))),
+            listen,
+            stall_timeout,
+            interval: interval.map(|value| Placed { value, place: options.place("checkpoint.interval") }),
             parallelism: options.number("parallelism", 1..=64).unwrap_or(2) as usize,
             budget: options.parsed("memory", KeyKind::Text, MemoryBudget::parse).unwrap_or_default(),
             behavior: options.choice("schema.change.behavior", Behavior::NAMES).unwrap_or(Behavior::Evolve),
-            zone: options.parsed("local-time-zone", KeyKind::Text, zone).unwrap_or_else(Zone::system),
-            is_batch: options
-                .choice("execution.runtime-mode", &[("STREAMING", false), ("BATCH", true)])
-                .unwrap_or(false),
-            takes_first_route: options
-                .choice("route-mode", &[("ALL_MATCH", false), ("FIRST_MATCH", true)])
-                .unwrap_or(false),
+            zone: options.parsed("local-time-zone", KeyKind::Text, parse_zone).unwrap_or_else(Zone::system),
+            is_batch: options.choice("execution.runtime-mode", RUNTIME_MODES).unwrap_or(false),
+            takes_first_route: options.choice("route-mode", ROUTE_MODES).unwrap_or(false),
             dead_letters: read_dead_letters(options),
             acknowledged: read_acknowledged(options),
         };
+
+        // These keys are Flink CDC's. The first group means nothing here, and the second would change the results.
         options.ignore(&[
             "operator.uid.prefix",
             "schema.operator.uid",
@@ -84,20 +87,33 @@ impl Settings {
     }
 }
 
-pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let port = text.strip_prefix("localhost:").or(text.strip_prefix(':')).unwrap_or(text).parse::<u16>();
-    let address = port.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port))).or_else(|_| text.parse());
-    address.map_err(|_| "write a port, which listens on loopback, or ADDRESS:PORT, such as 0.0.0.0:9100".to_owned())
+fn parse_zone(text: &str) -> Result<Zone, String> {
+    if text == "systemDefault" {
+        return Ok(Zone::system());
+    }
+    Zone::parse(text).ok_or_else(|| Zone::SPELLING.to_owned())
 }
 
-fn read_dead_letters(options: &mut Options) -> Option<(TableId, Place)> {
+/// Reads an address to listen on. A port alone stands for that port on loopback.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let port = text.strip_prefix("localhost:").or(text.strip_prefix(':')).unwrap_or(text);
+    if let Ok(port) = port.parse::<u16>() {
+        return Ok(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+    }
+    text.parse()
+        .map_err(|_| "write a port, which listens on loopback, or ADDRESS:PORT, such as 0.0.0.0:9100".to_owned())
+}
+
+fn read_dead_letters(options: &mut Options) -> Option<DeadLetterTable> {
     const TABLE: &str = "dead-letter-table";
     let keeps_going = options.choice("on-error", &[("fail", false), ("dead-letter", true)]);
     let table = options.table_id(TABLE);
     if keeps_going == Some(true) {
         options.require(TABLE, "dead_letters");
-        return table.map(|table| (table, options.place(TABLE)));
+        return table.map(|id| DeadLetterTable { id, place: options.place(TABLE) });
     }
+
+    // If `on-error` has a value that cannot be read, that error says enough.
     if table.is_some() && (keeps_going.is_some() || !options.has("on-error")) {
         options.report(TABLE, Problem::note("`dead-letter-table` has no effect without `on-error: dead-letter`"));
     }
@@ -111,24 +127,21 @@ fn read_acknowledged(options: &mut Options) -> Vec<Warning> {
             Some(warning) => acknowledged.push(*warning),
             None => {
                 let fix = did_you_mean(&word, Warning::ALL.iter().map(|warning| warning.name()));
-                options.report(
-                    "acknowledge",
-                    Problem::error(format!("there is no warning `{word:.80}`")).about(word).fix(fix),
-                );
+                let problem = Problem::error(format!("there is no warning `{word:.80}`")).about(word).fix(fix);
+                options.report("acknowledge", problem);
             }
         }
     }
     acknowledged
 }
 
+/// The name is part of slots, topics and paths. Flink CDC's files have free text there, which this makes safe.
 fn name_from(title: &str) -> String {
-    title
-        .trim()
-        .chars()
-        .map(|character| if character.is_ascii_alphanumeric() || ".-".contains(character) { character } else { '_' })
-        .collect()
+    let is_safe = |character: char| character.is_ascii_alphanumeric() || ".-".contains(character);
+    title.trim().chars().map(|character| if is_safe(character) { character } else { '_' }).collect()
 }
 
-fn is_name(name: &str) -> bool {
+fn is_usable_title(title: &str) -> bool {
+    let name = name_from(title);
     name.len() <= 200 && name.starts_with(|character: char| character.is_ascii_alphanumeric())
 }

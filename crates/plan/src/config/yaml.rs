@@ -1,4 +1,4 @@
-//! A file's text as a tree in which every key and value knows its place.
+//! Parses a file's text into a tree in which every key and value knows its place.
 
 use std::fmt;
 use std::io::Read;
@@ -13,23 +13,28 @@ const LARGEST_FILE: u64 = 4 << 20;
 /// Reads a text file of bounded size.
 pub fn read_text(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
-    (std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)))
-        .map_err(|cause| cause.to_string())?;
+    let file = std::fs::File::open(path).map_err(|cause| cause.to_string())?;
+    file.take(LARGEST_FILE + 1).read_to_end(&mut bytes).map_err(|cause| cause.to_string())?;
     if bytes.len() as u64 > LARGEST_FILE {
         return Err("it is larger than the limit of 4 MiB".to_owned());
     }
+    // UTF-16 without a byte order mark can pass for UTF-8, but it is full of zero bytes.
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or("it is not saved as UTF-8")?;
     Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())
 }
 
+/// The problem for an error of [`read_text`].
 pub fn unreadable(cause: &str) -> Problem {
     Problem::error(format!("cannot read the file: {cause}")).fix("name a text file of up to 4 MiB, in UTF-8")
 }
 
 pub fn parse(text: &str) -> Result<Node, Problem> {
     // A snippet would show the neighbouring lines, passwords included.
-    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false, reject_unsupported_tags: true,
-           non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        strict_booleans: true,
+        reject_unsupported_tags: true,
+        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
     };
     match serde_saphyr::from_str_with_options::<Spanned<Raw>>(text, options) {
         Ok(root) => Ok(node(root, text)),
@@ -39,43 +44,50 @@ pub fn parse(text: &str) -> Result<Node, Problem> {
 
 fn syntax_problem(error: &serde_saphyr::Error, text: &str) -> Problem {
     let place = place(error.location().unwrap_or(Location::UNKNOWN));
+    if let Some(problem) = whitespace_problem(text, place) {
+        return problem;
+    }
+
     let line = text.lines().nth(place.line as usize - 1).unwrap_or_default();
-    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-    let message = message.split(" at line ").next().unwrap_or_default();
-    let is_secret = ["password", "secret", "token", "jaas"].iter().any(|word| line.to_lowercase().contains(word));
-    // The parser places a tab at the value before it.
-    let tabbed = text
-        .lines()
-        .zip(1..)
-        .skip(place.line as usize - 1)
-        .take(2)
-        .find(|(line, _)| line.trim_start_matches(' ').starts_with('\t'));
-    if let Some((_, line)) = tabbed {
-        return Problem::error("this line is indented with a tab")
-            .fix("indent with spaces")
-            .at(Place { line, column: 1 });
-    }
-    let pasted = text.lines().zip(1..).take(place.line as usize + 1).find(|(line, _)| line.contains('\u{a0}'));
-    if let Some((_, line)) = pasted {
-        return Problem::error("this line has a no-break space").fix("type a plain one").at(Place { line, column: 1 });
-    }
-    let problem = if message.contains("duplicate") {
-        Problem::error(format!(
-            "`{}` is given twice",
-            line.trim_start_matches([' ', '-']).split(':').next().unwrap_or_default()
-        ))
-        .fix("remove one of them")
+    let may_hold_secret = ["password", "secret", "token", "jaas"].iter().any(|word| line.to_lowercase().contains(word));
+    let problem = if matches!(error, serde_saphyr::Error::DuplicateMappingKey { .. }) {
+        let key = line.trim_start_matches([' ', '-']).split(':').next().unwrap_or_default();
+        Problem::error(format!("`{key}` is given twice")).fix("remove one of them")
     } else if error.budget_breach().is_some() {
         Problem::error("the file is nested too deeply, or its aliases expand too far").fix("write it more plainly")
     } else if line.contains("projection: *") {
         Problem::error("YAML cannot start a value with a star").fix(r"write it as `\*`")
-    } else if is_secret {
+    } else if may_hold_secret {
         Problem::error("this is not valid YAML").fix("put the value in single quotes")
     } else {
-        let fix = "check the indentation, and put a value in single quotes if it holds `: ` or starts with one of * & ! % @ [ {";
+        // The problem has a place of its own, so the parser's is cut off.
+        let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        let message = message.split(" at line ").next().unwrap_or_default();
+        let fix = "check the indentation, and put a value in single quotes if it holds `: ` or starts with one of \
+                   * & ! % @ [ {";
         Problem::error(format!("this is not valid YAML: {message:.200}")).fix(fix)
     };
     problem.at(place)
+}
+
+/// Finds a character that looks like a space and is none, near the place where the parser gave up.
+fn whitespace_problem(text: &str, near: Place) -> Option<Problem> {
+    let numbered_lines = || text.lines().zip(1..);
+
+    // The parser places a tab at the value before it.
+    for (line, number) in numbered_lines().skip(near.line as usize - 1).take(2) {
+        if line.trim_start_matches(' ').starts_with('\t') {
+            let problem = Problem::error("this line is indented with a tab").fix("indent with spaces");
+            return Some(problem.at(Place { line: number, column: 1 }));
+        }
+    }
+    for (line, number) in numbered_lines().take(near.line as usize + 1) {
+        if line.contains('\u{a0}') {
+            let problem = Problem::error("this line has a no-break space").fix("type a plain one");
+            return Some(problem.at(Place { line: number, column: 1 }));
+        }
+    }
+    None
 }
 
 fn place(location: Location) -> Place {
@@ -87,15 +99,8 @@ fn node(raw: Spanned<Raw>, text: &str) -> Node {
     let value = match raw.value {
         Raw::Null => Value::Empty,
         Raw::Text(text) => scalar(&text),
-        // As written: a password of 007 or 1.50 is not a number.
-        Raw::Typed => {
-            let span = raw.defined.span();
-            let range = span
-                .byte_offset()
-                .zip(span.byte_len())
-                .map(|(start, length)| start as usize..(start + length) as usize);
-            range.and_then(|range| text.get(range)).map_or(Value::Empty, scalar)
-        }
+        // The value is taken as it was written, because a password of 007 or 1.50 is not a number.
+        Raw::Typed => text_at(raw.defined, text).map_or(Value::Empty, scalar),
         Raw::List(items) => Value::List(items.into_iter().map(|item| node(item, text)).collect()),
         Raw::Map(entries) => {
             let entry = |(key, value): (Spanned<String>, _)| Entry {
@@ -109,6 +114,14 @@ fn node(raw: Spanned<Raw>, text: &str) -> Node {
     Node { place: place(raw.defined), value }
 }
 
+fn text_at(location: Location, text: &str) -> Option<&str> {
+    let span = location.span();
+    let start = span.byte_offset()? as usize;
+    let length = span.byte_len()? as usize;
+    text.get(start..start + length)
+}
+
+/// A value as the parser gives it.
 enum Raw {
     Null,
     Text(String),

@@ -1,26 +1,37 @@
-//! What an edit of the file does to tables that have been delivered, and to state. `validate --against` and `run` share it.
+//! What an edit of the file does to the tables that have been delivered, and to operators' state.
+//!
+//! `run` compares the file with the stored history, and `validate --against` compares it with another file.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pipeline_api::{Place, TableId};
-use sha2::{Digest, Sha256};
+use pipeline_api::{Contents, Place, TableId};
 
-use super::topology::{Topology, Origin};
-use crate::config::Pipeline;
+use super::digest::digest;
+use super::topology::{OperatorNode, Origin, Topology};
+use crate::config::{Pipeline, SinkBlock};
 
 /// How one table is made and where it goes.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Recipe {
-    /// A digest, because an expression may hold a secret. It is empty for a table that passes as it is.
+pub struct Fingerprint {
+    /// A digest of the rules that make the table's rows. It is empty for a table that passes unchanged.
     pub rows: String,
-    /// Sinks' keys, each with a routed id.
-    pub deliveries: BTreeSet<(String, TableId)>,
+    pub deliveries: BTreeSet<Delivery>,
 }
 
+/// A sink that gets a table.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Delivery {
+    /// The sink's key.
+    pub sink: String,
+    /// The table's id after the routes.
+    pub target: TableId,
+}
+
+/// All that must stay the same for a pipeline to go on where it stopped.
 #[derive(Debug, Clone, Default)]
-pub struct Recipes {
-    pub tables: BTreeMap<TableId, Recipe>,
-    /// A digest for each operator.
+pub struct Fingerprints {
+    pub tables: BTreeMap<TableId, Fingerprint>,
+    /// For each operator, a digest of the rules that its state depends on.
     pub states: BTreeMap<TableId, String>,
 }
 
@@ -30,166 +41,148 @@ pub struct Edit {
     pub table: TableId,
     pub place: Option<Place>,
     pub message: String,
-    /// `table` is an operator, which has no state that it could go on with.
-    pub is_of_state: bool,
+    /// `table` names an operator, which has no state that it could go on with.
+    pub resets_state: bool,
 }
 
-/// What starts afresh.
-#[derive(Debug, Clone, Default)]
-pub struct Renewal {
-    /// The source's tables that are copied again, and the tables that operators make of them.
-    pub tables: BTreeSet<TableId>,
-    /// The operators that lose their state.
-    pub states: BTreeSet<TableId>,
+/// The digest of a rule's text, which includes the time zone if the rule may depend on it.
+fn zoned_digest(pipeline: &Pipeline, text: String) -> String {
+    let may_read_zone = ["DATE", "TIME", "CAST", "NOW"].iter().any(|word| text.contains(word))
+        || text.split('\'').any(|literal| pipeline_api::calendar::parse_timestamp(literal.as_bytes()).is_some());
+    digest(&if may_read_zone { format!("{text};{}", pipeline.zone) } else { text })
 }
 
-pub(super) fn digest(text: &str) -> String {
-    if text.is_empty() { String::new() } else { hex::encode(&Sha256::digest(text)[..8]) }
-}
-
-impl Recipes {
+impl Fingerprints {
     pub fn of(pipeline: &Pipeline, topology: &Topology) -> Self {
-        let zoned = |text: String| {
-            let may_read_zone = ["DATE", "TIME", "CAST", "NOW"].iter().any(|word| text.contains(word))
-                || text
-                    .split('\'')
-                    .any(|literal| pipeline_api::calendar::parse_timestamp(literal.as_bytes()).is_some());
-            digest(&if may_read_zone { format!("{text};{}", pipeline.zone) } else { text })
-        };
-        let mut rows = BTreeMap::new();
-        let mut states = BTreeMap::new();
+        let mut fingerprints = Self::default();
         for (id, stream) in &topology.streams {
             if let Origin::Source { transform, .. } = stream.origin {
-                rows.insert(
-                    id,
-                    transform.map(|index| zoned(pipeline.transforms[index].rule.recipe())).unwrap_or_default(),
-                );
+                let rows = transform.map(|index| zoned_digest(pipeline, pipeline.transforms[index].rule.recipe()));
+                fingerprints.add_table(pipeline, topology, id, rows.unwrap_or_default());
             }
         }
-        for (index, inputs) in &topology.operators {
-            let operator = &pipeline.operators[*index];
-            let mut state = operator.state_recipe();
-            for (id, input) in inputs.iter().zip(&operator.inputs) {
-                let time = match topology.streams[id].origin {
-                    Origin::Source { watermark: Some(rule), .. } if operator.takes_event_time() => {
-                        &pipeline.watermarks[rule].column
-                    }
-                    _ => "",
-                };
-                let recipe = rows.get(id).cloned().unwrap_or_default();
-                state += &format!(";{};{};{recipe}", id.to_string().to_lowercase(), time.to_lowercase());
-                rows.extend(input.late_table.as_ref().map(|late| (late, recipe)));
-            }
-            let state = zoned(state);
-            rows.insert(&operator.name, zoned(format!("{state};{}", operator.results_recipe())));
-            states.insert(operator.name.clone(), state);
+        for node in &topology.operators {
+            fingerprints.add_operator(pipeline, topology, node);
         }
-        let recipe = |(id, rows): (&TableId, String)| {
-            let sinks = |target: &TableId| {
-                topology.targets[target]
-                    .sinks
-                    .iter()
-                    .map(|&sink| (pipeline.sinks[sink].key.clone(), target.clone()))
-                    .collect::<Vec<_>>()
-            };
-            (id.clone(), Recipe { rows, deliveries: topology.streams[id].targets.iter().flat_map(sinks).collect() })
-        };
-        Self { tables: rows.into_iter().map(recipe).collect(), states }
+        fingerprints
     }
 
-    /// The edits that lead from these recipes to the file, which has this topology.
-    pub fn edits(&self, pipeline: &Pipeline, topology: &Topology) -> Vec<Edit> {
-        let (new, mut edits, can_copy) = (Self::of(pipeline, topology), Vec::new(), pipeline.source.can_copy());
-        for (index, inputs) in &topology.operators {
-            let operator = &pipeline.operators[*index];
-            let title = operator.title();
-            let old = self.states.get(&operator.name);
-            let message = match (old, inputs.iter().find(|id| can_copy && self.tables.contains_key(id))) {
-                (Some(old), _) if *old != new.states[&operator.name] => {
-                    format!("{title} or what it reads has changed, so its state would be reset")
-                }
-                (None, Some(input)) => format!("{title} is new, and would miss the earlier rows of {input}"),
-                _ => continue,
+    fn add_table(&mut self, pipeline: &Pipeline, topology: &Topology, id: &TableId, rows: String) {
+        let mut deliveries = BTreeSet::new();
+        for target in &topology.streams[id].targets {
+            for &sink in &topology.targets[target].sinks {
+                deliveries.insert(Delivery { sink: pipeline.sinks[sink].key.clone(), target: target.clone() });
+            }
+        }
+        self.tables.insert(id.clone(), Fingerprint { rows, deliveries });
+    }
+
+    /// Adds an operator's state and the tables that it makes. Its inputs must have been added.
+    fn add_operator(&mut self, pipeline: &Pipeline, topology: &Topology, node: &OperatorNode) {
+        let operator = &pipeline.operators[node.index];
+        let mut state = operator.state_recipe();
+        for (id, input) in node.inputs.iter().zip(&operator.inputs) {
+            let time_column = match topology.streams[id].origin.watermark() {
+                Some(rule) if operator.takes_event_time() => pipeline.watermarks[rule].column.to_lowercase(),
+                _ => String::new(),
             };
-            edits.push(Edit { table: operator.name.clone(), place: Some(operator.place), message, is_of_state: true });
+            let input_rows = self.tables.get(id).map(|input| input.rows.clone()).unwrap_or_default();
+            state += &format!(";{};{time_column};{input_rows}", id.to_string().to_lowercase());
+            if let Some(late_table) = &input.late_table {
+                self.add_table(pipeline, topology, late_table, input_rows);
+            }
         }
-        for name in self.states.keys().filter(|name| !pipeline.operators.iter().any(|operator| operator.name == **name))
-        {
-            let message = format!("the window or join {name} is gone from the file, so its state would be dropped");
-            edits.push(Edit { table: name.clone(), place: None, message, is_of_state: true });
+
+        let state = zoned_digest(pipeline, state);
+        let rows = zoned_digest(pipeline, format!("{state};{}", operator.results_recipe()));
+        self.add_table(pipeline, topology, &operator.name, rows);
+        self.states.insert(operator.name.clone(), state);
+    }
+
+    /// The edits that lead from these fingerprints to the file, which has this topology.
+    pub fn edits(&self, pipeline: &Pipeline, topology: &Topology) -> Vec<Edit> {
+        let comparison = Comparison { pipeline, topology, old: self, new: &Self::of(pipeline, topology) };
+        let mut edits: Vec<Edit> =
+            topology.operators.iter().filter_map(|node| comparison.operator_edit(node)).collect();
+
+        for name in self.states.keys() {
+            if !pipeline.operators.iter().any(|operator| operator.name == *name) {
+                let message = format!("the window or join {name} is gone from the file, so its state would be dropped");
+                edits.push(Edit { table: name.clone(), place: None, message, resets_state: true });
+            }
         }
-        for (id, old, new) in
-            new.tables.iter().filter_map(|(id, new)| Some((id, self.tables.get(id).filter(|_| can_copy)?, new)))
-        {
-            let sink = |key: &str| pipeline.sinks.iter().find(|sink| sink.key == key && sink.config.keeps_history());
-            let mut kept = new.deliveries.iter().filter_map(|delivery| Some((sink(&delivery.0)?, delivery)));
-            let (place, message) =
-                match (kept.clone().find(|(_, delivery)| !old.deliveries.contains(delivery)), kept.next()) {
-                    _ if edits.iter().any(|edit| edit.table == *id) => continue,
-                    (Some((sink, (key, target))), _) => {
-                        let renamed = if target == id { String::new() } else { format!(", as {target}") };
-                        (
-                            sink.place,
-                            format!("the {key} sink would get the changes of {id} without its earlier rows{renamed}"),
-                        )
-                    }
-                    (None, Some((sink, (key, _)))) if old.rows != new.rows => {
-                        let place = match topology.streams[id].origin {
-                            Origin::Source { transform: Some(index), .. } => pipeline.transforms[index].place,
-                            Origin::Results(index) | Origin::Late(index, _) => pipeline.operators[index].place,
-                            _ => sink.place,
-                        };
-                        (
-                            place,
-                            format!("the rows of {id} are made in another way than those that the {key} sink holds"),
-                        )
-                    }
-                    _ => continue,
-                };
-            edits.push(Edit { table: id.clone(), place: Some(place), message, is_of_state: false });
+
+        // Where the source cannot give its rows again, an edit of a table applies from now on.
+        if pipeline.source.properties().can_copy() {
+            for id in comparison.new.tables.keys() {
+                if !edits.iter().any(|edit| edit.table == *id)
+                    && let Some(edit) = comparison.table_edit(id)
+                {
+                    edits.push(edit);
+                }
+            }
         }
         edits
     }
 }
 
-impl Renewal {
-    /// All that must start afresh with these tables. An operator counts each row once, so it and its inputs go together.
-    pub fn of(pipeline: &Pipeline, topology: &Topology, named: impl IntoIterator<Item = TableId>) -> Self {
-        let mut renewal = Self::default();
-        let mut waiting = Vec::from_iter(named);
-        while let Some(id) = waiting.pop() {
-            let stream = topology.streams.get(&id);
-            if stream.is_none_or(|stream| matches!(stream.origin, Origin::Results(_))) {
-                renewal.reset(pipeline, topology, &id);
+struct Comparison<'a> {
+    pipeline: &'a Pipeline,
+    topology: &'a Topology,
+    old: &'a Fingerprints,
+    new: &'a Fingerprints,
+}
+
+impl Comparison<'_> {
+    fn operator_edit(&self, node: &OperatorNode) -> Option<Edit> {
+        let operator = &self.pipeline.operators[node.index];
+        let title = operator.title();
+        let message = match self.old.states.get(&operator.name) {
+            Some(old) if *old == self.new.states[&operator.name] => return None,
+            Some(_) => format!("{title} or what it reads has changed, so its state would be reset"),
+            None if !self.pipeline.source.properties().can_copy() => return None,
+            None => {
+                let input = node.inputs.iter().find(|id| self.old.tables.contains_key(id))?;
+                format!("{title} is new, and would miss the earlier rows of {input}")
             }
-            let Some(stream) = stream.filter(|_| pipeline.source.can_copy() && renewal.tables.insert(id)) else {
-                continue;
-            };
-            waiting.extend(stream.readers.iter().map(|(reader, _)| pipeline.operators[*reader].name.clone()));
-            if let Origin::Results(index) | Origin::Late(index, _) = stream.origin {
-                let operator = &pipeline.operators[index];
-                let late = operator.inputs.iter().filter_map(|input| input.late_table.as_ref());
-                waiting.extend(topology.inputs(index).iter().chain(late).chain([&operator.name]).cloned());
+        };
+        Some(Edit { table: operator.name.clone(), place: Some(operator.place), message, resets_state: true })
+    }
+
+    fn table_edit(&self, id: &TableId) -> Option<Edit> {
+        let old = self.old.tables.get(id)?;
+        let new = &self.new.tables[id];
+        let edit = |place, message| Edit { table: id.clone(), place: Some(place), message, resets_state: false };
+
+        for delivery in new.deliveries.difference(&old.deliveries) {
+            if let Some(sink) = self.lasting_sink(delivery) {
+                let mut message =
+                    format!("the {} sink would get the changes of {id} without its earlier rows", sink.key);
+                if delivery.target != *id {
+                    message += &format!(", as {}", delivery.target);
+                }
+                return Some(edit(sink.place, message));
             }
         }
-        renewal
-    }
 
-    /// Resets an operator, and those that have counted its results.
-    pub fn reset(&mut self, pipeline: &Pipeline, topology: &Topology, name: &TableId) {
-        if self.states.insert(name.clone()) {
-            for (reader, _) in topology.streams.get(name).iter().flat_map(|stream| &stream.readers) {
-                self.reset(pipeline, topology, &pipeline.operators[*reader].name);
-            }
+        if old.rows == new.rows {
+            return None;
         }
+        let sink = new.deliveries.iter().find_map(|delivery| self.lasting_sink(delivery))?;
+        let place = match self.topology.streams[id].origin {
+            Origin::Source { transform: Some(index), .. } => self.pipeline.transforms[index].place,
+            Origin::Results { operator } | Origin::Late { operator, .. } => self.pipeline.operators[operator].place,
+            Origin::Source { transform: None, .. } | Origin::DeadLetters => sink.place,
+        };
+        Some(edit(
+            place,
+            format!("the rows of {id} are made in another way than those that the {} sink holds", sink.key),
+        ))
     }
 
-    /// Those of its tables that the source has.
-    pub fn copies<'a>(&'a self, topology: &'a Topology) -> impl Iterator<Item = &'a TableId> {
-        self.tables.iter().filter(|id| matches!(topology.streams[id].origin, Origin::Source { .. }))
-    }
-
-    pub fn covers(&self, edit: &Edit) -> bool {
-        self.tables.contains(&edit.table) || self.states.contains(&edit.table)
+    /// The sink of a delivery, unless it keeps nothing that an edit could leave inconsistent.
+    fn lasting_sink(&self, delivery: &Delivery) -> Option<&SinkBlock> {
+        let sink = self.pipeline.sinks.iter().find(|sink| sink.key == delivery.sink)?;
+        (sink.config.properties().contents != Contents::Nothing).then_some(sink)
     }
 }

@@ -4,221 +4,203 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pipeline_api::{ChangeMode, Column, ColumnType, Problem, TableId, TableSchema, Warning, did_you_mean};
-
-use super::topology::{Topology, Origin};
-use super::{PlanInputs, Plan};
-use crate::config::Pipeline;
 use pipeline_operators::failure::dead_letter_schema;
 use pipeline_operators::transform::{Input, Memory, Transform, TransformRule};
-use pipeline_operators::window::{Feed, Program, WatermarkRule};
+use pipeline_operators::window::{Program, WatermarkRule};
 
-/// A table on its way from where it is made to the routes.
-#[derive(Debug, Clone)]
-pub struct TablePlan {
-    pub transform: Option<Arc<Transform>>,
-    /// For an operator's results.
-    pub program: Option<Arc<Program>>,
-    pub output: Arc<TableSchema>,
-    pub change_mode: ChangeMode,
-    pub partition_keys: Vec<String>,
-    /// The column of `output` that has its event time, where a watermark goes by one.
-    pub time_column: Option<usize>,
-    /// Its rule names a column that is gone, and only a run can tell what it then makes of the rows.
-    pub is_provisional: bool,
-}
+use super::history::History;
+use super::inputs::PlanInputs;
+use super::table_plan::TablePlan;
+use super::topology::{OperatorNode, Origin, Stream, Topology};
+use crate::config::Pipeline;
 
-impl TablePlan {
-    fn plain(output: Arc<TableSchema>, change_mode: ChangeMode) -> Self {
-        Self {
-            transform: None,
-            program: None,
-            output,
-            change_mode,
-            partition_keys: Vec::new(),
-            time_column: None,
-            is_provisional: false,
-        }
-    }
-
-    /// That of its rule, or of its operator's.
-    pub fn last_transform(&self) -> Option<&Transform> {
-        self.transform.as_deref().or(self.program.as_ref().map(|program| &program.transform))
-    }
-
-    /// See [`Transform::unstable`].
-    pub fn unstable_columns(&self) -> impl Iterator<Item = String> {
-        let unstable = self.last_transform().into_iter().flat_map(|transform| &transform.unstable);
-        unstable.map(|&index| self.output.columns[index].name.clone())
-    }
-
-    fn feed(&self) -> Feed<'_> {
-        let column = self.time_column.map(|index| &self.output.columns[index].ty);
-        Feed {
-            schema: &self.output,
-            change_mode: self.change_mode,
-            time: column.or(self.program.as_ref().and_then(|program| program.time.as_ref())),
-            sources: self
-                .transform
-                .iter()
-                .flat_map(|transform| &transform.memory.read)
-                .chain(self.time_column.map(|index| &self.output.columns[index]).filter(|_| self.transform.is_none()))
-                .collect(),
-            unstable: self.last_transform().map_or(&[], |transform| &transform.unstable),
-        }
-    }
-}
-
-pub struct LaneBuilder<'a> {
+pub struct TableCompiler<'a> {
     pub pipeline: &'a Pipeline,
     pub topology: &'a Topology,
-    pub previous: &'a Plan,
-    pub basis: &'a PlanInputs<'a>,
+    pub previous: &'a History,
+    /// The plans that this run has used so far. A table that has not changed keeps its transform.
+    pub compiled: &'a BTreeMap<TableId, TablePlan>,
+    pub inputs: &'a PlanInputs<'a>,
     pub problems: &'a mut Vec<Problem>,
 }
 
-impl LaneBuilder<'_> {
-    /// A table that has an error, or whose columns are not known, has no lane.
-    pub fn build(mut self, tables: &[Arc<TableSchema>]) -> BTreeMap<TableId, TablePlan> {
-        let mut table_plans: BTreeMap<_, _> =
-            tables.iter().filter_map(|table| Some((table.id.clone(), self.source_lane(table)?))).collect();
-        table_plans.extend(
-            self.pipeline
-                .dead_letters
-                .iter()
-                .map(|(id, _)| (id.clone(), TablePlan::plain(dead_letter_schema(id), ChangeMode::Appends))),
-        );
-        for (index, inputs) in &self.topology.operators {
-            let rule = &self.pipeline.operators[*index];
-            let Some(feeds) = inputs.iter().map(|id| table_plans.get(id).map(TablePlan::feed)).collect::<Option<Vec<_>>>() else {
-                continue;
-            };
-            let is_read = !self.topology.streams[&rule.name].readers.is_empty();
-            let memory = if self.basis.is_inspection { Memory::default() } else { self.memory(&rule.name) };
-            let Some(program) = Program::compile(rule, &feeds, self.pipeline.zone, (memory, is_read), self.problems)
-            else {
-                continue;
-            };
-            let late = program.inputs.iter().filter_map(|intake| intake.late.clone());
-            table_plans.extend(late.map(|schema| (schema.id.clone(), TablePlan::plain(schema, ChangeMode::Appends))));
-            let lane = TablePlan::plain(program.transform.output.clone(), program.transform.change_mode);
-            table_plans.insert(
-                rule.name.clone(),
-                TablePlan { program: Some(program.into()), partition_keys: rule.rule.partition_keys.clone(), ..lane },
-            );
+impl TableCompiler<'_> {
+    /// A table that has an error, or whose columns are not known, gets no plan.
+    pub fn compile(mut self, tables: &[Arc<TableSchema>]) -> BTreeMap<TableId, TablePlan> {
+        let mut plans = BTreeMap::new();
+        for table in tables {
+            if let Some(plan) = self.compile_source_table(table) {
+                plans.insert(table.id.clone(), plan);
+            }
         }
-        table_plans
+        if let Some(table) = &self.pipeline.dead_letters {
+            plans.insert(table.id.clone(), TablePlan::unchanged(dead_letter_schema(&table.id), ChangeMode::Appends));
+        }
+        for node in &self.topology.operators {
+            if let Some(program) = self.compile_operator(node, &plans) {
+                self.add_operator_tables(node, program, &mut plans);
+            }
+        }
+        plans
     }
 
-    fn memory(&self, id: &TableId) -> Memory {
+    fn compile_operator(&mut self, node: &OperatorNode, plans: &BTreeMap<TableId, TablePlan>) -> Option<Program> {
+        let rule = &self.pipeline.operators[node.index];
+        let mut operator_inputs = Vec::new();
+        for id in &node.inputs {
+            operator_inputs.push(plans.get(id)?.as_operator_input());
+        }
+        let is_read = self.topology.streams[&rule.name].is_read();
+        let memory = self.usable_memory(&rule.name);
+        Program::compile(rule, &operator_inputs, self.pipeline.zone, (memory, is_read), self.problems)
+    }
+
+    /// Adds the plans of an operator's results and of its tables of late rows.
+    fn add_operator_tables(&self, node: &OperatorNode, program: Program, plans: &mut BTreeMap<TableId, TablePlan>) {
+        for late_table in program.inputs.iter().filter_map(|input| input.late.clone()) {
+            plans.insert(late_table.id.clone(), TablePlan::unchanged(late_table, ChangeMode::Appends));
+        }
+
+        let rule = &self.pipeline.operators[node.index];
+        let mut results = TablePlan::unchanged(program.transform.output.clone(), program.transform.change_mode);
+        results.partition_keys = rule.rule.partition_keys.clone();
+        results.program = Some(Arc::new(program));
+        plans.insert(rule.name.clone(), results);
+    }
+
+    /// Which columns a table's rule has read and masked so far.
+    fn stored_memory(&self, id: &TableId) -> Memory {
         self.previous.records.get(id).map(|record| record.memory.clone()).unwrap_or_default()
     }
 
-    fn source_lane(&mut self, table: &Arc<TableSchema>) -> Option<TablePlan> {
+    /// The stored memory goes by column ids, which mean nothing in an inspection.
+    fn usable_memory(&self, id: &TableId) -> Memory {
+        if self.inputs.is_inspection { Memory::default() } else { self.stored_memory(id) }
+    }
+
+    fn compile_source_table(&mut self, table: &Arc<TableSchema>) -> Option<TablePlan> {
         let pipeline = self.pipeline;
         let stream = self.topology.streams.get(&table.id)?;
         let Origin::Source { transform, watermark } = stream.origin else { return None };
-        let mut lane = TablePlan::plain(table.clone(), pipeline.source.change_mode(&table.id));
-        if let Some(rule) = transform.map(|index| &pipeline.transforms[index]) {
-            let gone = if self.basis.is_inspection { self.gone_columns(rule, table) } else { Vec::new() };
-            lane.is_provisional = !gone.is_empty();
-            let transform = self.transform(rule, table, gone, !stream.readers.is_empty())?;
-            (lane.output, lane.change_mode, lane.partition_keys) =
-                (transform.output.clone(), transform.change_mode, rule.rule.partition_keys.clone());
-            lane.transform = Some(transform);
-            if let Some((reader, _)) = stream.readers.first().filter(|_| rule.rule.is_soft_delete) {
-                let problem = Problem::error(format!(
-                    "{} would count the deletes of {} as rows",
-                    pipeline.operators[*reader].title(),
-                    table.id
-                ));
-                self.problems
-                    .push(problem.at(rule.place).about("converter-after-transform").fix("remove the soft delete"));
-            }
+        let mut plan = TablePlan::unchanged(table.clone(), pipeline.source.table_properties(&table.id).change_mode);
+
+        if let Some(index) = transform {
+            let rule = &pipeline.transforms[index];
+            let missing = if self.inputs.is_inspection { self.missing_columns(rule, table) } else { Vec::new() };
+            plan.is_provisional = !missing.is_empty();
+
+            let transform = match self.reusable_transform(table) {
+                Some(transform) => transform,
+                None => self.compile_transform(rule, table, stream, missing)?,
+            };
+            plan.output = transform.output.clone();
+            plan.change_mode = transform.change_mode;
+            plan.partition_keys = rule.rule.partition_keys.clone();
+            plan.transform = Some(transform);
+            self.check_soft_delete(rule, &table.id, stream);
         }
+
         if let Some(index) = watermark
-            .filter(|_| stream.readers.iter().any(|(reader, _)| pipeline.operators[*reader].takes_event_time()))
+            && stream.readers.iter().any(|reader| pipeline.operators[reader.operator].takes_event_time())
         {
-            lane.time_column = Some(self.time_column(&pipeline.watermarks[index], &lane.output)?);
+            plan.time_column = Some(self.find_time_column(&pipeline.watermarks[index], &plan.output)?);
         }
-        Some(lane)
+        Some(plan)
     }
 
-    fn transform(
+    /// The transform that this run has compiled already, if the table is still the same.
+    fn reusable_transform(&self, table: &Arc<TableSchema>) -> Option<Arc<Transform>> {
+        let transform = self.compiled.get(&table.id)?.transform.as_ref()?;
+        let old_comparisons = transform.input.columns.iter().map(Column::comparison);
+        let is_same = transform.input == *table && old_comparisons.eq(table.columns.iter().map(Column::comparison));
+        is_same.then(|| transform.clone())
+    }
+
+    fn compile_transform(
         &mut self,
         rule: &TransformRule,
         table: &Arc<TableSchema>,
-        gone: Vec<Column>,
-        feeds_operator: bool,
+        stream: &Stream,
+        missing: Vec<Column>,
     ) -> Option<Arc<Transform>> {
-        let compiled = self.previous.table_plans.get(&table.id).and_then(|lane| lane.transform.as_ref());
-        let compares_alike = |input: &TableSchema| {
-            input.columns.iter().map(Column::comparison).eq(table.columns.iter().map(Column::comparison))
+        let catalog_columns = if self.inputs.is_inspection {
+            table.columns.iter().cloned().chain(missing).collect()
+        } else {
+            let in_catalog = self.inputs.catalog.iter().find(|other| other.id == table.id);
+            in_catalog.map(|table| table.columns.clone()).unwrap_or_default()
         };
-        if let Some(transform) =
-            compiled.filter(|transform| transform.input == *table && compares_alike(&transform.input))
-        {
-            return Some(transform.clone());
-        }
-        let source = &self.pipeline.source;
-        let mut memory = self.memory(&table.id);
-        let mut spare =
-            self.basis.catalog.iter().find(|now| now.id == table.id).map(|now| now.columns.clone()).unwrap_or_default();
-        if self.basis.is_inspection {
-            (memory, spare) = (Memory::default(), table.columns.iter().cloned().chain(gone).collect());
-        }
-        let change_mode = source.change_mode(&table.id);
-        let database = source.database(&table.id);
+        let properties = self.pipeline.source.table_properties(&table.id);
         let input = Input {
             schema: table,
-            change_mode,
+            change_mode: properties.change_mode,
             zone: self.pipeline.zone,
             qualified: &[],
-            listed_metadata: source.metadata(),
-            database,
-            memory,
-            spare: &spare,
-            is_spare_current: self.basis.is_catalog_current,
-            feeds_operator,
+            listed_metadata: &properties.metadata,
+            database: properties.database,
+            memory: self.usable_memory(&table.id),
+            spare: &catalog_columns,
+            is_spare_current: self.inputs.is_catalog_current,
+            feeds_operator: stream.is_read(),
         };
+        tracing::trace!("compiling the transform of {}", table.id);
         Transform::compile(&rule.rule, &input, self.problems).map(Arc::new)
     }
 
-    /// Those that the rule has read or masked. The run finds out from the log whether they were renamed or dropped.
-    fn gone_columns(&mut self, rule: &TransformRule, table: &TableSchema) -> Vec<Column> {
-        let (Memory { mut read, masked }, names) = (self.memory(&table.id), rule.rule.names());
-        read.retain(|read| names.contains(&read.name));
-        let unread =
-            masked.values().filter(|name| !names.contains(*name) && rule.rule.named().any(|(item, _)| item == *name));
-        read.extend(unread.map(|name| Column::new(0, name, ColumnType::Text, true)));
-        read.retain(|column| table.position(&column.name).is_none());
-        for Column { name, .. } in &read {
-            let problem =
-                Problem::warning(Warning::MissingColumn, format!("{} has no column {name} any more", table.id))
-                    .at(rule.place)
-                    .about(name);
-            self.problems.push(problem.fix("if it was renamed, the run follows it; if it was dropped, the run stops there until the rule is edited"));
+    fn check_soft_delete(&mut self, rule: &TransformRule, id: &TableId, stream: &Stream) {
+        if rule.rule.is_soft_delete
+            && let Some(reader) = stream.readers.first()
+        {
+            let title = self.pipeline.operators[reader.operator].title();
+            let problem = Problem::error(format!("{title} would count the deletes of {id} as rows"))
+                .at(rule.place)
+                .about("converter-after-transform")
+                .fix("remove the soft delete");
+            self.problems.push(problem);
         }
-        read
     }
 
-    fn time_column(&mut self, rule: &WatermarkRule, table: &TableSchema) -> Option<usize> {
+    /// The columns that the rule has read or masked, and that the table no longer has. Each gets a warning, since only the
+    /// run finds out from the log whether it was renamed or dropped.
+    fn missing_columns(&mut self, rule: &TransformRule, table: &TableSchema) -> Vec<Column> {
+        let memory = self.stored_memory(&table.id);
+        let read_names = rule.rule.names();
+        let mut columns = memory.read;
+        columns.retain(|column| read_names.contains(&column.name));
+        for name in memory.masked.values() {
+            let is_replaced = rule.rule.named().any(|(item, _)| item == name);
+            if is_replaced && !read_names.contains(name) {
+                columns.push(Column::new(0, name, ColumnType::Text, true));
+            }
+        }
+        columns.retain(|column| table.position(&column.name).is_none());
+
+        for Column { name, .. } in &columns {
+            let message = format!("{} has no column {name} any more", table.id);
+            let fix = "if it was renamed, the run follows it; if it was dropped, the run stops there until the rule is edited";
+            self.problems.push(Problem::warning(Warning::MissingColumn, message).at(rule.place).about(name).fix(fix));
+        }
+        columns
+    }
+
+    fn find_time_column(&mut self, rule: &WatermarkRule, table: &TableSchema) -> Option<usize> {
         let name = &rule.column;
         let id = &table.id;
-        let problem = match table.position(name).map(|index| (index, &table.columns[index].ty)) {
-            Some((index, ColumnType::Timestamp | ColumnType::TimestampTz)) => return Some(index),
-            Some((_, ty)) => {
-                let conversion = if ty.is_number() {
-                    format!("TO_TIMESTAMP_LTZ({name}, 3)")
-                } else {
-                    format!("CAST({name} AS TIMESTAMP)")
-                };
-                Problem::error(format!("column `{name}` of {id} is {ty}, and an event time is a timestamp"))
-                    .fix(format!("compute one in a transform, such as `{conversion} AS event_time`, and name that"))
-            }
+        let problem = match table.position(name) {
+            Some(index) => match &table.columns[index].ty {
+                ColumnType::Timestamp | ColumnType::TimestampTz => return Some(index),
+                ty => not_a_timestamp(id, name, ty),
+            },
             None => Problem::error(format!("unknown column `{name}` in the watermark of {id}"))
                 .fix(did_you_mean(name, table.names())),
         };
         self.problems.push(problem.at(rule.column_place).about(name));
         None
     }
+}
+
+fn not_a_timestamp(table: &TableId, column: &str, ty: &ColumnType) -> Problem {
+    let conversion =
+        if ty.is_number() { format!("TO_TIMESTAMP_LTZ({column}, 3)") } else { format!("CAST({column} AS TIMESTAMP)") };
+    Problem::error(format!("column `{column}` of {table} is {ty}, and an event time is a timestamp"))
+        .fix(format!("compute one in a transform, such as `{conversion} AS event_time`, and name that"))
 }

@@ -1,0 +1,208 @@
+//! Reads the top-level blocks of a file, and puts them together.
+
+use std::path::Path;
+use std::time::Duration;
+
+use pipeline_api::{Declared, Node, Options, Problem, SinkConfig, SourceConfig, Value};
+use pipeline_operators::transform::TransformRule;
+use pipeline_operators::window::{OperatorRule, WatermarkRule};
+use pipeline_storage::Location;
+
+use super::connectors::{ConnectorBlock, Connectors};
+use super::pipeline::{Pipeline, SinkBlock, longest_wait};
+use super::policy::Policy;
+use super::route::Route;
+use super::settings::{Placed, Settings};
+
+const LOCAL_CHECKPOINT_INTERVAL: Duration = Duration::from_millis(100);
+const S3_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct FileReader<'a, 'b> {
+    connectors: &'static Connectors,
+    options: &'a mut Options<'b>,
+    folder: &'a Path,
+    /// See [`Pipeline::is_complete`].
+    is_complete: bool,
+}
+
+impl<'a, 'b> FileReader<'a, 'b> {
+    pub fn new(connectors: &'static Connectors, options: &'a mut Options<'b>, folder: &'a Path) -> Self {
+        Self { connectors, options, folder, is_complete: true }
+    }
+
+    /// Reads the `pipeline` block. `stem` is the file's name without its extension.
+    pub fn read_settings(&mut self, stem: &str) -> Settings {
+        let folder = self.folder;
+        self.read_block("pipeline", |options| Settings::read(options, folder, stem))
+    }
+
+    /// Reads all other blocks. There is no pipeline without a source, but the other blocks are checked even then.
+    pub fn read_pipeline(&mut self, settings: Settings) -> Option<Pipeline> {
+        self.options.require("source", "{type: postgres, ...}").require("sink", "{type: print}");
+        let zone = settings.zone;
+        let source = self.read_source(&settings.name);
+        let sinks = self.read_sinks(&settings);
+        let transforms = self.read_list("transform", |options| TransformRule::read(options, zone));
+        let watermarks = self.read_list("watermark", WatermarkRule::read);
+        let routes = self.read_list("route", Route::read);
+        let mut operators = self.read_list("window", |options| OperatorRule::read_window(options, zone));
+        operators.extend(self.read_list("join", |options| OperatorRule::read_join(options, zone)));
+        let source = source?;
+
+        if let Some(state) = &settings.state
+            && source.config.properties().is_stateless()
+        {
+            let note = Problem::note("`state.dir` has no effect here: this source keeps no state");
+            self.options.push(note.at(state.place));
+        }
+        let is_unnamed = settings.is_unnamed && settings.state.is_none();
+        let state = match settings.state {
+            Some(state) => state.value,
+            None => Location::Local(self.folder.join(".pipeline").join(&settings.name)),
+        };
+
+        let checkpoint_interval = match settings.interval {
+            Some(interval) => self.check_interval(interval, &sinks),
+            None => default_interval(&state, &sinks),
+        };
+        let default_stall_timeout = STALL_TIMEOUT.max(checkpoint_interval.saturating_mul(3));
+
+        Some(Pipeline {
+            connectors: self.connectors,
+            name: settings.name,
+            state,
+            unnamed_in: is_unnamed.then(|| self.folder.to_owned()),
+            s3: settings.s3,
+            listen: settings.listen,
+            stall_timeout: settings.stall_timeout.unwrap_or(default_stall_timeout),
+            checkpoint_interval,
+            parallelism: settings.parallelism,
+            budget: settings.budget,
+            zone,
+            is_batch: settings.is_batch,
+            acknowledged: settings.acknowledged,
+            source_type: source.type_name,
+            source: source.config,
+            transforms,
+            watermarks,
+            operators,
+            routes,
+            takes_first_route: settings.takes_first_route,
+            dead_letters: settings.dead_letters,
+            is_complete: self.is_complete && !sinks.is_empty(),
+            sinks,
+            sharding: None,
+        })
+    }
+
+    /// Reads a block that is not a list. An absent block is read as an empty one.
+    fn read_block<T>(&mut self, key: &'static str, read: impl FnOnce(&mut Options) -> T) -> T {
+        let empty = Node { place: self.options.place(key), value: Value::Empty };
+        let node = self.options.node(key).unwrap_or(&empty);
+        let mut problems = Vec::new();
+        let mut options = Options::new(key, node, self.folder, &mut problems);
+        let block = read(&mut options);
+        options.finish();
+
+        for problem in problems {
+            self.options.push(problem);
+        }
+        block
+    }
+
+    /// Reads a list of blocks, and leaves out those that `read` cannot make sense of.
+    fn read_list<T>(&mut self, key: &'static str, read: impl FnMut(&mut Options) -> Option<T>) -> Vec<T> {
+        let given = self.options.node(key).map_or(0, count_blocks);
+        if given == 0 {
+            return Vec::new();
+        }
+        let blocks = self.options.blocks(key, read);
+        self.is_complete &= blocks.len() == given;
+        blocks
+    }
+
+    fn read_source(&mut self, pipeline: &str) -> Option<ConnectorBlock<dyn SourceConfig>> {
+        self.options.node("source")?;
+        let connectors = self.connectors;
+        let mut listed_tables = 0;
+        let source = self.read_block("source", |options| {
+            let source = connectors.read_source(options, pipeline)?;
+            listed_tables = options.node("tables").map_or(0, |node| node.items().len());
+            Some(source)
+        })?;
+
+        self.is_complete &= match source.config.declared() {
+            Declared::Tables(tables) => listed_tables > 0 && tables.len() == listed_tables,
+            Declared::Patterns { tables, .. } => !tables.patterns().is_empty(),
+        };
+        Some(source)
+    }
+
+    fn read_sinks(&mut self, settings: &Settings) -> Vec<SinkBlock> {
+        if self.options.node("sink").is_some_and(|node| count_blocks(node) == 0) {
+            self.options.report("sink", Problem::error("`sink` is empty").fix("add a sink, such as `type: print`"));
+        }
+
+        let connectors = self.connectors;
+        let mut earlier = EarlierSinks::default();
+        self.read_list("sink", |options| {
+            let sink = connectors.read_sink(options, &settings.name)?;
+            let key = earlier.add(&sink, options);
+            let tables = options.selector("tables");
+            let policy = Policy::read(options, settings.behavior);
+            Some(SinkBlock { key, place: options.place("tables"), tables, policy, config: sink.config })
+        })
+    }
+
+    /// Returns the interval that the file sets, and reports it if a sink cannot wait that long.
+    fn check_interval(&mut self, interval: Placed<Duration>, sinks: &[SinkBlock]) -> Duration {
+        if longest_wait(sinks).is_some_and(|longest| interval.value > longest) {
+            let timeout = 3 * interval.value.as_millis();
+            let problem = Problem::error("`checkpoint.interval` is over a third of the transaction timeout")
+                .at(interval.place)
+                .fix(format!("shorten it, or set `properties.transaction.timeout.ms: {timeout}` on the sink"));
+            self.options.push(problem);
+        }
+        interval.value
+    }
+}
+
+/// What the sinks that have been read so far mean for the next one.
+#[derive(Default)]
+struct EarlierSinks {
+    type_names: Vec<&'static str>,
+    has_deciding_sink: bool,
+}
+
+impl EarlierSinks {
+    /// Returns the sink's [key](SinkBlock::key), and reports a second sink whose commit would decide checkpoints.
+    fn add(&mut self, sink: &ConnectorBlock<dyn SinkConfig>, options: &mut Options) -> String {
+        let type_name = sink.type_name;
+        let decides = sink.config.properties().decides();
+        if decides && self.has_deciding_sink {
+            let problem = Problem::error(format!("a pipeline can have only one exactly-once {type_name} sink"))
+                .fix("give this one a pipeline of its own, or `sink.delivery-guarantee: at-least-once`");
+            options.report("type", problem);
+        }
+        self.has_deciding_sink |= decides;
+
+        self.type_names.push(type_name);
+        match self.type_names.iter().filter(|other| **other == type_name).count() {
+            1 => type_name.to_owned(),
+            count => format!("{type_name}-{count}"),
+        }
+    }
+}
+
+fn count_blocks(node: &Node) -> usize {
+    if matches!(node.value, Value::Empty) { 0 } else { node.items().len() }
+}
+
+/// The longest interval that the state's store or a sink prefers, within what every sink can wait.
+fn default_interval(state: &Location, sinks: &[SinkBlock]) -> Duration {
+    let for_state = if state.local().is_some() { LOCAL_CHECKPOINT_INTERVAL } else { S3_CHECKPOINT_INTERVAL };
+    let for_sinks = sinks.iter().filter_map(|sink| sink.config.properties().preferred_interval);
+    let preferred = for_sinks.fold(for_state, Duration::max);
+    preferred.min(longest_wait(sinks).unwrap_or(Duration::MAX))
+}

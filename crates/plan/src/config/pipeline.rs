@@ -1,0 +1,123 @@
+//! A pipeline file that has been read.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pipeline_api::{
+    CommitMode, MemoryBudget, Place, Selector, Shard, ShardAssignment, SinkConfig, SourceConfig, TableId, Warning,
+};
+use pipeline_expressions::Zone;
+use pipeline_operators::transform::TransformRule;
+use pipeline_operators::window::{OperatorRule, WatermarkRule};
+use pipeline_storage::{Location, S3Settings};
+
+use super::connectors::Connectors;
+use super::policy::Policy;
+use super::route::Route;
+
+pub struct Pipeline {
+    /// The connectors that the file was read with, for reading other files in the same way.
+    pub connectors: &'static Connectors,
+    pub name: String,
+    /// Where the checkpoints are stored.
+    pub state: Location,
+    /// The file's folder, if both the name and the state follow from the file's own name.
+    pub unnamed_in: Option<PathBuf>,
+    /// How to reach S3, for the state and for savepoints.
+    pub s3: S3Settings,
+    pub listen: Option<SocketAddr>,
+    /// How long there may be work and no progress before the run counts as unhealthy.
+    pub stall_timeout: Duration,
+    pub checkpoint_interval: Duration,
+    pub parallelism: usize,
+    pub budget: MemoryBudget,
+    /// The time zone in which expressions read and show times.
+    pub zone: Zone,
+    /// The run ends once it has caught up, as if the source had ended.
+    pub is_batch: bool,
+    /// The warnings that the file says it knows of.
+    pub acknowledged: Vec<Warning>,
+    /// The `type` of the `source` block, such as `postgres`.
+    pub source_type: &'static str,
+    pub source: Box<dyn SourceConfig>,
+    pub transforms: Vec<TransformRule>,
+    pub watermarks: Vec<WatermarkRule>,
+    /// The windows come first, and then the joins.
+    pub operators: Vec<OperatorRule>,
+    pub routes: Vec<Route>,
+    /// A table follows only the first route that matches it, and not all of them.
+    pub takes_first_route: bool,
+    pub dead_letters: Option<DeadLetterTable>,
+    pub sinks: Vec<SinkBlock>,
+    /// No block has been left out because of an error, or because of a `${...}` with no value.
+    pub is_complete: bool,
+    /// If this is set, then `state`, `source` and `sinks` are those of one shard.
+    pub sharding: Option<Sharding>,
+}
+
+/// One `sink` block of the file.
+pub struct SinkBlock {
+    /// The sink's type, with a number from the second sink of that type on. Checkpoints store its state under this key.
+    pub key: String,
+    pub place: Place,
+    /// The tables that the sink takes, by their ids after the routes.
+    pub tables: Option<Selector>,
+    pub policy: Policy,
+    pub config: Box<dyn SinkConfig>,
+}
+
+/// The table that takes the rows which cannot be read, computed or written.
+#[derive(Debug, Clone)]
+pub struct DeadLetterTable {
+    pub id: TableId,
+    pub place: Place,
+}
+
+/// Which part of a pipeline this instance runs.
+pub struct Sharding {
+    pub assignment: ShardAssignment,
+    /// The file's `state.dir`, which holds every shard's state.
+    pub root: Location,
+    /// Every shard reads some partitions of every table. Otherwise each table belongs to one shard.
+    pub is_by_partition: bool,
+}
+
+impl Pipeline {
+    /// Whether commands succeed although a table is held back.
+    pub fn accepts_held_back_tables(&self) -> bool {
+        self.acknowledged.contains(&Warning::NotCaptured)
+    }
+
+    pub fn shard(&self) -> Option<Shard> {
+        self.sharding.as_ref().map(|sharding| sharding.assignment.shard)
+    }
+
+    /// The file's `state.dir`. A shard's own state is in a folder within it.
+    pub fn state_root(&self) -> &Location {
+        self.sharding.as_ref().map_or(&self.state, |sharding| &sharding.root)
+    }
+
+    /// Whether this instance has only some of the tables that the file names.
+    pub fn is_sharded_by_table(&self) -> bool {
+        self.sharding.as_ref().is_some_and(|sharding| !sharding.is_by_partition)
+    }
+
+    /// How long written events may wait for their checkpoint, if a sink sets a limit.
+    pub fn longest_wait(&self) -> Option<Duration> {
+        longest_wait(&self.sinks)
+    }
+
+    /// How many of the routes that match a table apply to it.
+    pub(crate) fn route_limit(&self) -> usize {
+        if self.takes_first_route { 1 } else { usize::MAX }
+    }
+}
+
+pub(super) fn longest_wait(sinks: &[SinkBlock]) -> Option<Duration> {
+    let limit = |sink: &SinkBlock| match sink.config.properties().commit_mode {
+        CommitMode::Deciding { longest_wait } => Some(longest_wait),
+        CommitMode::PerTable | CommitMode::AtLeastOnce => None,
+    };
+    sinks.iter().filter_map(limit).min()
+}

@@ -1,0 +1,256 @@
+//! Makes a [`Plan`] from the file, the source's tables and the history so far.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use pipeline_api::{Problem, Result, Severity, SourceName, TableId, TableSchema};
+
+use super::edits::Fingerprints;
+use super::history::{History, StreamRecord};
+use super::inputs::{CurrentTables, PlanInputs};
+use super::merge;
+use super::program::Plan;
+use super::screening::ScreenInputs;
+use super::sink_schema::{Evolution, HintOrigin, SinkSchema};
+use super::table_compiler::TableCompiler;
+use super::table_plan::TablePlan;
+use super::topology::{Knowledge, Topology};
+use crate::config::{Pipeline, SinkBlock};
+
+impl Plan {
+    /// The plan for the source's tables as they are now. It can be run only if none of the problems is an error.
+    pub fn compile(
+        pipeline: &Pipeline,
+        previous: &History,
+        topology: Topology,
+        tables: &[Arc<TableSchema>],
+        inputs: &PlanInputs,
+        problems: &mut Vec<Problem>,
+    ) -> Self {
+        Compiler { pipeline, previous, compiled: &BTreeMap::new(), tables, inputs }.compile(topology, problems)
+    }
+
+    /// The plan that follows this one in a run that is under way. Only errors among the problems matter there.
+    pub fn advance(&self, pipeline: &Pipeline, current: &CurrentTables, problems: &mut Vec<Problem>) -> Self {
+        let CurrentTables { tables, identities, catalog, is_catalog_current } = *current;
+        let screen_inputs = ScreenInputs { tables, identities, catalog, has_run: true, is_inspection: false };
+        let masks = self.history.screen(pipeline, &screen_inputs);
+
+        let tables = masks.admitted(tables);
+        let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
+        let topology = Topology::new(pipeline, &ids, Knowledge::Running, problems);
+
+        let inputs = PlanInputs { catalog, is_catalog_current, masks, ..PlanInputs::default() };
+        let compiler = Compiler {
+            pipeline,
+            previous: &self.history,
+            compiled: &self.table_plans,
+            tables: &tables,
+            inputs: &inputs,
+        };
+        compiler.compile(topology, problems)
+    }
+}
+
+struct Compiler<'a> {
+    pipeline: &'a Pipeline,
+    previous: &'a History,
+    /// See [`TableCompiler::compiled`].
+    compiled: &'a BTreeMap<TableId, TablePlan>,
+    /// The source's tables.
+    tables: &'a [Arc<TableSchema>],
+    inputs: &'a PlanInputs<'a>,
+}
+
+impl Compiler<'_> {
+    fn compile(&self, topology: Topology, problems: &mut Vec<Problem>) -> Plan {
+        let Self { pipeline, previous, compiled, tables, inputs } = *self;
+        let table_plans =
+            TableCompiler { pipeline, topology: &topology, previous, compiled, inputs, problems }.compile(tables);
+        let history = History {
+            captured: tables.iter().map(|table| table.id.clone()).collect(),
+            masks: inputs.masks.clone(),
+            targets: previous.targets.clone(),
+            merged: previous.merged.clone(),
+            ..History::default()
+        };
+        let renewed = self.renewed_targets(&topology);
+        let mut plan = Plan { history, topology, table_plans, renewed, source: self.source_name() };
+
+        self.record_streams(&mut plan);
+        for held_back in plan.held_back() {
+            problems.push(held_back.warning());
+        }
+
+        let target_ids: Vec<TableId> = plan.topology.targets.keys().cloned().collect();
+        for id in &target_ids {
+            self.add_target(&mut plan, id, problems);
+        }
+
+        for (index, sink) in pipeline.sinks.iter().enumerate() {
+            if let Err(error) = self.add_sink_schemas(&mut plan, index) {
+                problems.push(error.into());
+            }
+            if sink.config.properties().reads_hints {
+                self.add_hints(&mut plan, sink);
+            }
+            problems.extend(sink.config.check(&plan.sink_tables(sink)));
+        }
+
+        self.require_acknowledgements(problems);
+        tracing::debug!(
+            tables = tables.len(),
+            operators = plan.topology.operators.len(),
+            targets = target_ids.len(),
+            "compiled a plan"
+        );
+        plan
+    }
+
+    fn source_name(&self) -> SourceName {
+        let source = &self.pipeline.source;
+        SourceName {
+            product: source.properties().product,
+            database: self.tables.first().and_then(|table| source.table_properties(&table.id).database),
+        }
+    }
+
+    /// The targets that are filled afresh, because every origin that has delivered rows delivers them again.
+    fn renewed_targets(&self, topology: &Topology) -> BTreeSet<TableId> {
+        let is_renewed = |origin: &TableId| self.inputs.renewal.tables.contains(origin);
+        let is_new =
+            |origin: &TableId| !self.previous.captured.contains(origin) && !self.previous.records.contains_key(origin);
+
+        let mut renewed = BTreeSet::new();
+        for (id, target) in &topology.targets {
+            let origins = &target.origins;
+            if origins.iter().any(is_renewed) && origins.iter().all(|origin| is_renewed(origin) || is_new(origin)) {
+                renewed.insert(id.clone());
+            }
+        }
+        renewed
+    }
+
+    /// Records how each table is made and routed.
+    fn record_streams(&self, plan: &mut Plan) {
+        // A table that the source has dropped keeps its record, because it may come back.
+        for (id, record) in &self.previous.records {
+            if !record.is_derived && !plan.topology.streams.contains_key(id) {
+                plan.history.records.insert(id.clone(), record.clone());
+            }
+        }
+
+        let fingerprints = Fingerprints::of(self.pipeline, &plan.topology);
+        for (id, fingerprint) in fingerprints.tables {
+            let table_plan = plan.table_plans.get(&id);
+            let last_transform = table_plan.and_then(TablePlan::last_transform);
+            let record = StreamRecord {
+                rows: fingerprint.rows,
+                memory: last_transform.map(|transform| transform.memory.clone()).unwrap_or_default(),
+                targets: plan.topology.streams[&id].targets.clone(),
+                is_derived: !plan.history.captured.contains(&id),
+                hides_columns: table_plan.is_some_and(TablePlan::hides_columns),
+            };
+            let passes_unchanged = !record.is_derived && record.rows.is_empty() && record.targets == [id.clone()];
+            if !passes_unchanged {
+                plan.history.records.insert(id, record);
+            }
+        }
+        plan.history.states = fingerprints.states;
+    }
+
+    /// Works out the schema of a table after the routes.
+    fn add_target(&self, plan: &mut Plan, id: &TableId, problems: &mut Vec<Problem>) {
+        let target = &plan.topology.targets[id];
+        let origins = plan.origin_plans(target);
+        let Some(first) = origins.first().map(|origin| &origin.output) else { return };
+
+        // A merged table may hold rows of an origin that is gone, so its columns outlast even a re-snapshot.
+        let earlier = if self.inputs.is_inspection { None } else { self.previous.targets.get(id) };
+        let was_merged = self.previous.merged.contains(id);
+        let has_other_rows = earlier.is_some() && (was_merged || self.is_newly_routed(&first.id, id));
+        if origins.len() == 1 && !has_other_rows {
+            let schema = with_id(first, id);
+            plan.history.merged.remove(id);
+            plan.history.targets.insert(id.clone(), schema);
+            return;
+        }
+
+        let schema = match merge::merge(id, earlier.map(AsRef::as_ref), &origins) {
+            Ok(schema) => schema,
+            Err(problem) => {
+                problems.push(Problem { place: target.overlapping_route, ..problem });
+                return;
+            }
+        };
+        if let Some(route) = target.overlapping_route
+            && let Some(warning) = merge::colliding_keys(id, &origins, route)
+        {
+            // A table keeps both rows of one key. In a topic one replaces the other, and a delete takes both.
+            let has_topic = target.sinks.iter().any(|&sink| self.pipeline.sinks[sink].config.properties().decides());
+            problems.push(Problem { must_be_acknowledged: has_topic && !was_merged, ..warning });
+        }
+        plan.history.targets.insert(id.clone(), Arc::new(schema));
+        plan.history.merged.insert(id.clone());
+    }
+
+    fn is_newly_routed(&self, origin: &TableId, target: &TableId) -> bool {
+        origin != target && self.previous.records.get(origin).is_none_or(|record| !record.targets.contains(target))
+    }
+
+    /// Takes each of a sink's tables from its last schema to the present one, as the sink's policy allows.
+    fn add_sink_schemas(&self, plan: &mut Plan, sink_index: usize) -> Result<()> {
+        let sink = &self.pipeline.sinks[sink_index];
+        let evolution = Evolution { policy: &sink.policy, can_retype: &|from, to| sink.config.can_retype(from, to) };
+
+        // A table that is gone keeps its schema, because it may come back.
+        let mut schemas = self.previous.sink_schemas.get(&sink.key).cloned().unwrap_or_default();
+        schemas.retain(|id, _| !plan.topology.targets.contains_key(id));
+
+        for (id, target) in &plan.topology.targets {
+            if !target.sinks.contains(&sink_index) {
+                continue;
+            }
+            let Some(table) = plan.history.targets.get(id) else { continue };
+            let starts_afresh = self.inputs.is_inspection || plan.renewed.contains(id);
+            let schema = match (self.previous.sink_schema(sink, id), self.previous.targets.get(id)) {
+                (Some(schema), Some(old)) if !starts_afresh && old == table => schema.clone(),
+                (Some(schema), Some(old)) if !starts_afresh => schema.evolve(old, table, &evolution)?,
+                _ => SinkSchema::same_as(table),
+            };
+            schemas.insert(id.clone(), schema);
+        }
+        plan.history.sink_schemas.insert(sink.key.clone(), schemas);
+        Ok(())
+    }
+
+    /// Gives a sink's columns the type hints of the source's columns that they come from.
+    fn add_hints(&self, plan: &mut Plan, sink: &SinkBlock) {
+        let Some(schemas) = plan.history.sink_schemas.get_mut(&sink.key) else { return };
+        let sources: BTreeMap<&TableId, &TableSchema> = self.tables.iter().map(|table| (&table.id, &**table)).collect();
+        for (id, schema) in schemas {
+            let Some(target) = plan.topology.targets.get(id) else { continue };
+            let Some(table) = plan.history.targets.get(id) else { continue };
+            let mut origins = Vec::new();
+            for origin in &target.origins {
+                if let Some(table_plan) = plan.table_plans.get(origin) {
+                    origins.push(HintOrigin { transformed: &table_plan.output, source: sources.get(origin).copied() });
+                }
+            }
+            schema.take_hints(table, &origins);
+        }
+    }
+
+    /// Turns each warning that the file must acknowledge, and does not, into an error.
+    fn require_acknowledgements(&self, problems: &mut [Problem]) {
+        for problem in problems {
+            if problem.must_be_acknowledged && problem.id.is_some_and(|id| !self.pipeline.acknowledged.contains(&id)) {
+                problem.severity = Severity::Error;
+            }
+        }
+    }
+}
+
+fn with_id(schema: &Arc<TableSchema>, id: &TableId) -> Arc<TableSchema> {
+    if schema.id == *id { schema.clone() } else { Arc::new(TableSchema { id: id.clone(), ..(**schema).clone() }) }
+}

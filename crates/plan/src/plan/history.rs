@@ -1,0 +1,166 @@
+//! What a pipeline has delivered, and how that was made. Nothing in here is compiled.
+//!
+//! **Invariant.** A history describes the rows that the sinks hold at its checkpoint. The next plan is made from it and
+//! from the file, so a difference between the two is an edit.
+//!
+//! **Crashes.** A history counts only once its checkpoint does. After a crash the plan is made again from the last one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use pipeline_api::{Code, Column, Error, Result, TableId, TableSchema};
+use pipeline_operators::transform::Memory;
+use serde::{Deserialize, Serialize};
+
+use super::edits::{Delivery, Fingerprint, Fingerprints};
+use super::masks::Masks;
+use super::sink_schema::SinkSchema;
+use super::topology::{Knowledge, Topology};
+use crate::config::SinkBlock;
+
+#[derive(Debug, Clone, Default)]
+pub struct History {
+    /// The source's tables.
+    pub captured: BTreeSet<TableId>,
+    pub masks: Masks,
+    /// Every table that the routes have ever led to, as it last was.
+    pub(super) targets: BTreeMap<TableId, Arc<TableSchema>>,
+    /// The targets that have had several origins.
+    pub(super) merged: BTreeSet<TableId>,
+    /// By a sink's key, the targets as that sink has them.
+    pub(super) sink_schemas: BTreeMap<String, BTreeMap<TableId, SinkSchema>>,
+    pub(super) records: BTreeMap<TableId, StreamRecord>,
+    /// See [`Fingerprints::states`].
+    pub(super) states: BTreeMap<TableId, String>,
+}
+
+/// How a table was made and routed. A table of the source that passes unchanged, under its own id, has no record.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StreamRecord {
+    /// See [`Fingerprint::rows`].
+    pub rows: String,
+    pub memory: Memory,
+    pub targets: Vec<TableId>,
+    /// The pipeline makes the table, and the source does not have it.
+    #[serde(rename = "is_made")]
+    pub is_derived: bool,
+    pub hides_columns: bool,
+}
+
+/// What a shard takes over from the former shards.
+pub struct Inherited {
+    pub history: History,
+    /// The shard's tables after the routes, as far as the former shards have delivered them.
+    pub targets: BTreeSet<TableId>,
+}
+
+/// A column that a table's transform reads by name, and whose name another column has taken.
+pub struct ReplacedInput<'a> {
+    pub table: &'a TableId,
+    pub column: &'a str,
+}
+
+impl History {
+    /// How the next topology treats a rule that matches no table.
+    pub fn knowledge(&self) -> Knowledge {
+        if self.targets.is_empty() { Knowledge::Complete } else { Knowledge::Running }
+    }
+
+    /// Whether the sinks have ever been given this table of the source.
+    pub fn has_delivered(&self, id: &TableId) -> bool {
+        self.records.contains_key(id) || self.targets.contains_key(id)
+    }
+
+    pub fn sink_schema(&self, sink: &SinkBlock, target: &TableId) -> Option<&SinkSchema> {
+        self.sink_schemas.get(&sink.key)?.get(target)
+    }
+
+    /// Each table that is delivered or read, paired with its ids after the routes.
+    pub fn streams(&self) -> impl Iterator<Item = (&TableId, &[TableId])> {
+        let derived = self.records.iter().filter(|(_, record)| record.is_derived).map(|(id, _)| id);
+        self.captured.iter().chain(derived).map(|id| {
+            let targets = self.records.get(id).map_or(std::slice::from_ref(id), |record| &record.targets);
+            (id, targets)
+        })
+    }
+
+    pub fn fingerprints(&self) -> Fingerprints {
+        let mut tables = BTreeMap::new();
+        for (id, targets) in self.streams() {
+            let mut deliveries = BTreeSet::new();
+            for (sink, schemas) in &self.sink_schemas {
+                for target in targets.iter().filter(|target| schemas.contains_key(target)) {
+                    deliveries.insert(Delivery { sink: sink.clone(), target: target.clone() });
+                }
+            }
+            let rows = self.records.get(id).map(|record| record.rows.clone()).unwrap_or_default();
+            tables.insert(id.clone(), Fingerprint { rows, deliveries });
+        }
+        Fingerprints { tables, states: self.states.clone() }
+    }
+
+    /// The tables whose transforms no longer read the columns that they read in `previous`. The rows that the sinks hold
+    /// were computed from the old columns.
+    pub fn replaced_inputs<'a>(&'a self, previous: &'a Self) -> impl Iterator<Item = ReplacedInput<'a>> {
+        self.captured.intersection(&previous.captured).filter_map(|table| {
+            let old = previous.records.get(table)?;
+            let new = self.records.get(table)?;
+            if old.rows != new.rows {
+                return None;
+            }
+            let is_still_read =
+                |column: &Column| new.memory.read.iter().any(|now| now.name == column.name && now.id == column.id);
+            let replaced = old.memory.read.iter().find(|column| !is_still_read(column))?;
+            Some(ReplacedInput { table, column: &replaced.name })
+        })
+    }
+
+    /// What a shard with this topology takes over from the histories of the former shards.
+    pub fn inherit(formers: &[Self], topology: &Topology) -> Result<Inherited> {
+        let own_streams = formers.iter().flat_map(Self::streams).filter(|(id, _)| topology.streams.contains_key(id));
+        // A target that the routes no longer lead to here may be another shard's.
+        let targets: BTreeSet<TableId> = own_streams
+            .flat_map(|(_, targets)| targets)
+            .filter(|id| topology.targets.contains_key(id))
+            .cloned()
+            .collect();
+
+        let mut history = Self::default();
+        for former in formers {
+            history.inherit_targets(former, &targets);
+            history.inherit_streams(former, topology)?;
+        }
+        Ok(Inherited { history, targets })
+    }
+
+    fn inherit_targets(&mut self, former: &Self, targets: &BTreeSet<TableId>) {
+        self.targets.extend(former.targets.clone().into_iter().filter(|(id, _)| targets.contains(id)));
+        self.merged.extend(former.merged.intersection(targets).cloned());
+        for (sink, schemas) in former.sink_schemas.clone() {
+            let own = schemas.into_iter().filter(|(id, _)| targets.contains(id));
+            self.sink_schemas.entry(sink).or_default().extend(own);
+        }
+    }
+
+    fn inherit_streams(&mut self, former: &Self, topology: &Topology) -> Result<()> {
+        let is_own = |id: &TableId| topology.streams.contains_key(id);
+        self.captured.extend(former.captured.iter().filter(|id| is_own(id)).cloned());
+        self.masks.inherit(&former.masks, is_own);
+
+        for (id, record) in &former.records {
+            // A masked table that the source has dropped may come back in any shard.
+            if is_own(id) || (record.hides_columns && !former.captured.contains(id)) {
+                self.records.insert(id.clone(), record.clone());
+            }
+        }
+
+        for (name, state) in former.states.iter().filter(|(name, _)| is_own(name)) {
+            let other_shard = self.states.insert(name.clone(), state.clone());
+            if other_shard.is_some_and(|other| other != *state) {
+                let message = format!("the shards ran different versions of {name}. Run them all with one file first");
+                return Err(Error::new(Code::StateMismatch, message));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! The compiled plan, and what the flow and the sinks ask of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use pipeline_api::{ChangeBatch, ChangeMode, Code, Error, HeldBack, Result, SinkTable, SourceName, TableId};
+
+use super::convert::{Converted, TextCasts, convert};
+use super::history::History;
+use super::sink_schema::SinkSchema;
+use super::stored::StoredPlan;
+use super::table_plan::TablePlan;
+use super::topology::{Target, Topology};
+use crate::config::{Pipeline, SinkBlock};
+
+/// What happens to each table while the source's tables stay as they are. Only its history is stored.
+#[derive(Debug, Clone, Default)]
+pub struct Plan {
+    /// The history with this plan in it.
+    pub history: History,
+    pub topology: Topology,
+    /// A table that has an error, or whose columns are not known, has no entry.
+    pub table_plans: BTreeMap<TableId, TablePlan>,
+    /// The targets that are filled afresh.
+    pub(super) renewed: BTreeSet<TableId>,
+    pub(super) source: SourceName,
+}
+
+impl Plan {
+    pub fn store(&self) -> StoredPlan {
+        self.history.store()
+    }
+
+    /// Whether the masks hold back this table of the source.
+    pub fn holds_back(&self, id: &TableId) -> bool {
+        self.history.masks.holds_back(id)
+    }
+
+    /// The tables that the sinks get nothing of, or not every column.
+    pub fn held_back(&self) -> Vec<HeldBack> {
+        let mut held_back = self.history.masks.held_back();
+        for (table, table_plan) in &self.table_plans {
+            let Some(transform) = &table_plan.transform else { continue };
+            for column in &transform.withheld {
+                held_back.push(HeldBack {
+                    table: table.clone(),
+                    reason: format!("its column {column} is left out, since it may be a masked one under a new name"),
+                    fix: format!(
+                        "name `{column}` in the projection, masked or as it is, and run with `--on-edit copy`"
+                    ),
+                });
+            }
+        }
+        held_back
+    }
+
+    pub fn sink_schema(&self, sink: &SinkBlock, target: &TableId) -> Option<&SinkSchema> {
+        self.history.sink_schema(sink, target)
+    }
+
+    /// The tables that a sink must hold.
+    pub fn sink_tables(&self, sink: &SinkBlock) -> Vec<SinkTable> {
+        self.topology.targets.iter().filter_map(|(id, target)| self.sink_table(sink, id, target)).collect()
+    }
+
+    fn sink_table(&self, sink: &SinkBlock, id: &TableId, target: &Target) -> Option<SinkTable> {
+        let schema = self.sink_schema(sink, id)?.output.clone();
+        let origins = self.origin_plans(target);
+
+        let has_mode = |mode: ChangeMode| origins.iter().any(|origin| origin.change_mode == mode);
+        let change_mode = if has_mode(ChangeMode::Upserts) {
+            ChangeMode::Upserts
+        } else if has_mode(ChangeMode::Changes) {
+            ChangeMode::Changes
+        } else {
+            ChangeMode::Appends
+        };
+
+        let partitioned = origins.iter().find(|origin| !origin.partition_keys.is_empty());
+        let partition_keys = partitioned.map(|origin| origin.partition_keys.clone()).unwrap_or_default();
+
+        let mut unstable_columns: Vec<String> = origins.iter().flat_map(|origin| origin.unstable_columns()).collect();
+        if schema.names().all(|name| unstable_columns.iter().any(|unstable| unstable == name)) {
+            unstable_columns.clear();
+        }
+
+        Some(SinkTable {
+            schema,
+            origins: target.origins.clone(),
+            source: self.source.clone(),
+            change_mode,
+            partition_keys,
+            unstable_columns,
+            masks: self.masks_digest(&target.origins),
+            is_renewed: self.renewed.contains(id),
+        })
+    }
+
+    /// The plans of the tables that are routed to a target.
+    pub(super) fn origin_plans(&self, target: &Target) -> Vec<&TablePlan> {
+        target.origins.iter().filter_map(|origin| self.table_plans.get(origin)).collect()
+    }
+
+    /// See [`SinkTable::masks`].
+    fn masks_digest(&self, origins: &[TableId]) -> String {
+        let records = origins.iter().filter_map(|origin| self.history.records.get(origin));
+        let digests: BTreeSet<&str> =
+            records.filter(|record| record.hides_columns).map(|record| record.rows.as_str()).collect();
+        Vec::from_iter(digests).join(",")
+    }
+
+    /// The targets of `old` to which the routes also lead a table named `new`.
+    pub fn shared_targets(&self, pipeline: &Pipeline, old: &TableId, new: &TableId) -> Vec<TableId> {
+        let routed = pipeline.routes.iter().filter_map(|route| route.apply(new)?.ok());
+        let mut targets: Vec<TableId> = routed.take(pipeline.route_limit()).collect();
+        if targets.is_empty() {
+            targets.push(new.clone());
+        }
+        targets.retain(|target| self.topology.streams[old].targets.contains(target));
+        targets
+    }
+
+    /// Whether some sink gets the changes of several tables as those of one.
+    pub fn merges(&self) -> bool {
+        self.topology.targets.values().any(|target| target.origins.len() > 1)
+    }
+
+    /// Turns a table's batch into a batch of one of its targets.
+    pub fn route(&self, batch: &ChangeBatch, target: &TableId) -> Result<Converted> {
+        let Some(schema) = self.history.targets.get(target) else {
+            return Err(Error::new(Code::Internal, format!("table {target} is not in the plan")));
+        };
+        if !self.history.merged.contains(target) {
+            return Ok(Converted::unchanged(batch, schema));
+        }
+        let positions = schema.names().map(|name| batch.schema.position(name));
+        convert(batch, schema, positions, TextCasts::AnyValue)
+    }
+}
