@@ -1,9 +1,11 @@
 //! Runs a plan.
 //!
-//! From the bottom up: [`checkpoint`] stores a pipeline's state, [`monitor`] holds a run's figures, [`engine`] moves events
-//! from the source to the sinks and commits them, and [`verify`] compares the two afterwards.
+//! From the bottom up: [`checkpoint`] stores a pipeline's state, [`monitor`] holds a run's figures, [`recovery`] finds
+//! out where a run must continue, [`engine`] moves events from the source to the sinks and commits them, and [`verify`]
+//! compares the two afterwards.
 
 pub mod checkpoint;
 pub mod engine;
 pub mod monitor;
+pub mod recovery;
 pub mod verify;

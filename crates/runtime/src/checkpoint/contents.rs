@@ -1,31 +1,18 @@
-//! Checkpoints: what they hold, where they are kept, and which one a run continues from.
-
-mod decide;
-mod files;
-mod hold;
-mod requests;
-mod savepoint;
-pub mod sealed;
-mod store;
+//! What a checkpoint holds.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use pipeline_api::{Marker, Result, SourceState, TableId};
+use pipeline_flow::StoredOperators;
+use pipeline_plan::plan::StoredPlan;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use pipeline_flow::{StoredOperators};
-use pipeline_plan::plan::StoredPlan;
-pub use decide::{Decider, decide, lost_markers};
-use files::Attachment;
-pub use files::OpenFile;
-pub use hold::{Hold, is_locked, last_owner};
-pub use requests::{Request, Requests};
-pub use savepoint::Savepoint;
-pub use store::{STATUS_FILE, Store, newest, stored};
+use super::files::Attachment;
+use super::sealed;
 
 const KIND: &str = "checkpoint";
-/// Left free where another instance may have handed out ids that are not known here.
+/// This many ids are left free where another instance may have handed out ids that are not known here.
 pub const ID_GAP: u64 = 1000;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -37,20 +24,20 @@ pub struct Checkpoint {
     pub decided_by: Option<String>,
     pub source: SourceState,
     pub plan: StoredPlan,
-    /// By the sink's key.
+    /// Each sink's [`pipeline_api::Prepared::state`], by the sink's key.
     pub sinks: BTreeMap<String, serde_json::Value>,
     #[serde(default, skip_serializing_if = "StoredOperators::is_empty")]
     pub operators: StoredOperators,
-    /// The committed checkpoint that it was built on.
+    /// The committed checkpoint that this one was built on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub follows: Option<u64>,
-    /// Since the first start.
+    /// How many rows have gone to the dead-letter table since the first start.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub dead_letters: u64,
     /// Where the spools and state logs are, if not in the state's own folder.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<Attachment>,
-    /// The source and the sinks have yet to be brought back to it.
+    /// The source and the sinks have yet to be brought back to this checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rewind: Option<Rewind>,
     /// The tables that other shards had when this one last started.
@@ -60,6 +47,7 @@ pub struct Checkpoint {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Rewind {
+    /// The name of what has kept the source's log since the savepoint.
     pub kept_log: Option<String>,
 }
 
@@ -68,7 +56,7 @@ fn is_zero(count: &u64) -> bool {
 }
 
 impl Checkpoint {
-    /// Stored before anything is created, so that whatever is created has a state that owns it.
+    /// A pipeline's first checkpoint is stored before anything is created, so that whatever is created has a state that owns it.
     pub fn first(id: u64, pipeline: &str) -> Self {
         Self {
             id,
@@ -109,14 +97,15 @@ impl Checkpoint {
 
     /// Two checkpoints with one digest and no operator differ only in their position, and in what the sinks hold.
     pub fn digest(&self) -> Result<String> {
-        Ok(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(&(&self.plan, &self.source.details))?)))
+        let json = serde_json::to_vec(&(&self.plan, &self.source.details))?;
+        Ok(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&json)))
     }
 
-    fn encode(&self) -> Result<Vec<u8>> {
+    pub(super) fn encode(&self) -> Result<Vec<u8>> {
         sealed::encode(KIND, self)
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self> {
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
         sealed::decode(KIND, bytes, "Move the state away and run with `--from-savepoint`, or restore it from a backup")
     }
 }
@@ -140,8 +129,8 @@ mod tests {
     #[test]
     fn a_version_1_checkpoint_opens_whole() {
         for stored in [
-            include_str!("../../tests/fixtures/v1/postgres.checkpoint"),
-            include_str!("../../tests/fixtures/v1/mysql.checkpoint"),
+            include_str!("../../../../tests/fixtures/v1/postgres.checkpoint"),
+            include_str!("../../../../tests/fixtures/v1/mysql.checkpoint"),
         ] {
             let mut checkpoint = Checkpoint::decode(stored.as_bytes()).unwrap();
             checkpoint.plan = pipeline_plan::plan::Plan::restore(&checkpoint.plan).store();

@@ -1,6 +1,6 @@
 //! Which checkpoint a run continues from: a pure function of the stored checkpoints and the deciding sink's marker.
 
-use pipeline_api::{Error, Marker, Problem, Result};
+use pipeline_api::{Code, Error, Marker, Problem, Result};
 
 use super::Checkpoint;
 
@@ -10,9 +10,9 @@ pub struct Decider<'a> {
     pub marker: Option<Marker>,
 }
 
-/// For a state whose deciding sink has no marker, although it has committed some.
+/// The problem of a state whose deciding sink has no marker, although it has committed some.
 pub fn lost_markers(holder: &str) -> Problem {
-    Problem::error(format!("{holder} holds no marker, and the state says that it was given some")).fix(
+    Problem::error(format!("{holder} holds no marker, and the state says that it was given some")).with_code(Code::StateMismatch).fix(
         "check the sink's address. If the markers are lost, run once with `--on-edit copy`: it goes on from the state, and \
          repeats in Kafka whatever was delivered after that",
     )
@@ -28,17 +28,20 @@ pub fn decide<'a>(stored: &'a [Checkpoint], decider: Option<&Decider>) -> Result
     let Some(newest) = stored.last() else { return Ok(None) };
     let counts = |checkpoint: &&Checkpoint| {
         // A copy of the state that was run elsewhere may have used the same id.
-        let is_its =
+        let names_it =
             |marker: &Marker| marker.checkpoint == checkpoint.id && marker.position == checkpoint.source.position;
-        checkpoint.decided_by.is_none() || marker.is_some_and(is_its)
+        checkpoint.decided_by.is_none() || marker.is_some_and(names_it)
     };
     let Some(decider) = decider else {
         // Older checkpoints are removed only after a commit, so one that is alone was committed.
         return match &newest.decided_by {
-            Some(key) if stored.len() > 1 => Err(Error::fatal(format!(
-                "only the {key} sink knows whether checkpoint {} was committed. Run once more with that sink as it was",
-                newest.id
-            ))),
+            Some(key) if stored.len() > 1 => Err(Error::new(
+                Code::StateMismatch,
+                format!(
+                    "only the {key} sink knows whether checkpoint {} was committed. Run once more with that sink as it was",
+                    newest.id
+                ),
+            )),
             _ => Ok(Some(newest)),
         };
     };
@@ -46,12 +49,15 @@ pub fn decide<'a>(stored: &'a [Checkpoint], decider: Option<&Decider>) -> Result
         Some(chosen) if marker.is_none_or(|marker| marker.checkpoint <= chosen.id) => Ok(Some(chosen)),
         _ => {
             let Some(marker) = marker else { return Err(lost_markers(&format!("the {} sink", decider.key)).into()) };
-            let held = format!("checkpoint {} at {}", marker.checkpoint, marker.position);
-            Err(Error::fatal(format!(
-                "the {} sink holds {held}, and the state holds checkpoint {} at {}. Going on could lose or repeat changes. \
+            let marked = format!("checkpoint {} at {}", marker.checkpoint, marker.position);
+            Err(Error::new(
+                Code::StateMismatch,
+                format!(
+                    "the {} sink holds {marked}, and the state holds checkpoint {} at {}. Going on could lose or repeat changes. \
                  Check the sink's address; or, if the state is old, run with `--from-savepoint`",
-                decider.key, newest.id, newest.source.position
-            )))
+                    decider.key, newest.id, newest.source.position
+                ),
+            ))
         }
     }
 }

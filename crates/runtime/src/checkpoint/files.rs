@@ -9,15 +9,15 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use pipeline_api::{Error, Result};
-use serde::{Deserialize, Serialize};
-
+use pipeline_api::{Code, Error, Result};
 use pipeline_storage::{Location, create_folder, sync_name, unless_missing};
+use serde::{Deserialize, Serialize};
 
 pub const PIECES: &str = "files";
 pub const FOLDERS: [&str; 2] = ["spools", "windows"];
 const LARGEST_PIECE: u64 = 16 << 20;
 
+/// The stored copy of one file.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Attachment {
     /// One of [`FOLDERS`], a slash, and its name there.
@@ -32,12 +32,22 @@ pub struct Piece {
     checksum: u32,
 }
 
-/// It can be read up to this length, even after its name has been removed.
+/// A file as it was at a checkpoint. It can be read up to that length even after its name has been removed.
 pub struct OpenFile {
     name: String,
     path: PathBuf,
     file: File,
     length: u64,
+}
+
+/// How far the pieces that were stored earlier can be trusted to match the file.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum KnownPieces {
+    /// A recovery may have cut the file short since they were stored, so each is compared with it.
+    #[default]
+    Unchecked,
+    /// The file has only grown since.
+    Current,
 }
 
 pub fn open_all(work: &Path) -> Result<Vec<OpenFile>> {
@@ -48,7 +58,9 @@ pub fn open_all(work: &Path) -> Result<Vec<OpenFile>> {
             let name = format!("{folder}/{name}");
             let opened = unless_missing(File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file))));
             let opened = opened.map_err(|cause| Error::io("read", &path, cause))?;
-            files.extend(opened.map(|(length, file)| OpenFile { name, path, file, length }));
+            if let Some((length, file)) = opened {
+                files.push(OpenFile { name, path, file, length });
+            }
         }
     }
     Ok(files)
@@ -64,28 +76,32 @@ impl Piece {
         root.join(PIECES).join(&self.id.to_string())
     }
 
-    fn is(&self, bytes: &[u8]) -> bool {
+    fn matches(&self, bytes: &[u8]) -> bool {
         bytes.len() as u64 == self.length && crc32fast::hash(bytes) == self.checksum
     }
 
     fn is_at(&self, file: &File, start: u64) -> bool {
-        read_at(file, start, self.length).is_ok_and(|bytes| self.is(&bytes))
+        read_at(file, start, self.length).is_ok_and(|bytes| self.matches(&bytes))
     }
 
     pub fn read(&self, root: &Location) -> Result<Vec<u8>> {
         let location = self.within(root);
-        let damaged = || Error::fatal(format!("{location} is missing or damaged. Use a sound savepoint or backup"));
-        location.read()?.filter(|bytes| self.is(bytes)).ok_or_else(damaged)
+        let damaged = || {
+            Error::new(Code::StateDamaged, format!("{location} is missing or damaged. Use a sound savepoint or backup"))
+        };
+        location.read()?.filter(|bytes| self.matches(bytes)).ok_or_else(damaged)
     }
 }
 
 impl OpenFile {
-    /// Stores what the `known` pieces lack of it. If they are `doubtful`, it may have been cut short since they were made.
-    pub fn attach(&self, root: &Location, known: &[Attachment], doubtful: bool) -> Result<Attachment> {
+    /// Stores the part of the file that the `known` pieces lack.
+    pub fn attach(&self, root: &Location, known: &[Attachment], trust: KnownPieces) -> Result<Attachment> {
         let mut pieces = Vec::<Piece>::new();
         let mut start = 0;
         for piece in known.iter().filter(|known| known.name == self.name).flat_map(|known| &known.pieces) {
-            if start + piece.length > self.length || (doubtful && !piece.is_at(&self.file, start)) {
+            if start + piece.length > self.length
+                || (trust == KnownPieces::Unchecked && !piece.is_at(&self.file, start))
+            {
                 break;
             }
             start += piece.length;
@@ -111,17 +127,18 @@ impl OpenFile {
 }
 
 impl Attachment {
-    /// Within its folder.
+    /// Whether the file has this name within its folder.
     pub fn is_named(&self, name: &str) -> bool {
         self.name.split_once('/').is_some_and(|(_, own)| own == name)
     }
 
-    /// Makes its file in `work` start with its bytes, fetching only those that are not there.
+    /// Makes the file in `work` start with the stored bytes, fetching only those that are not there.
     pub fn fetch(&self, root: &Location, work: &Path) -> Result<()> {
         let is_plain = |(folder, name): &(&str, &str)| {
             FOLDERS.contains(folder) && Path::new(name).file_name() == Some(name.as_ref())
         };
-        let foreign = || Error::fatal(format!("{root} names a file that is no part of a state: {}", self.name));
+        let foreign =
+            || Error::new(Code::StateDamaged, format!("{root} names a file that is no part of a state: {}", self.name));
         let (folder, name) = self.name.split_once('/').filter(is_plain).ok_or_else(foreign)?;
         let path = work.join(folder).join(name);
         let failed = |cause| Error::io("write", &path, cause);
@@ -155,7 +172,8 @@ mod tests {
             bytes.truncate(if is_cut { bytes.len() - 100 } else { usize::MAX });
             bytes.extend((0..random.usize(100..300)).map(|_| random.u8(..)));
             std::fs::write(work.path().join("windows/log"), &bytes).unwrap();
-            known = vec![open_all(work.path()).unwrap()[0].attach(&root, &known, is_cut).unwrap()];
+            let trust = if is_cut { KnownPieces::Unchecked } else { KnownPieces::Current };
+            known = vec![open_all(work.path()).unwrap()[0].attach(&root, &known, trust).unwrap()];
             known[0].fetch(&root, other.path()).unwrap();
             assert!(std::fs::read(other.path().join("windows/log")).unwrap().starts_with(&bytes));
             assert!(known[0].pieces.len() < 10);

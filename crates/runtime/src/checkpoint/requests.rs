@@ -6,19 +6,18 @@
 use std::collections::BTreeSet;
 
 use pipeline_api::{Error, Result, TableId};
+use pipeline_storage::Location;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use pipeline_storage::Location;
-
 pub const FOLDER: &str = "requests";
-/// The format's version is in these.
+/// These suffixes hold the format's version.
 const COPY: &str = ".resnapshot-1";
 const STOP: &str = ".stop-1";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Request {
-    /// The source's, or those of windows and joins.
+    /// The source's tables to copy again, and the windows and joins to reset.
     pub tables: BTreeSet<TableId>,
     /// Give up the log that has not been read, and go on from the present.
     pub skip_log: bool,
@@ -26,7 +25,8 @@ pub struct Request {
 
 impl Request {
     pub fn leave(&self, state: &Location) -> Result<()> {
-        state.join(FOLDER).join(&format!("{}{COPY}", Uuid::new_v4())).create(&serde_json::to_vec(self)?).map(drop)
+        let file = state.join(FOLDER).join(&format!("{}{COPY}", Uuid::new_v4()));
+        file.create(&serde_json::to_vec(self)?).map(drop)
     }
 
     pub fn leave_stop(state: &Location, run: Uuid) -> Result<()> {
@@ -50,7 +50,9 @@ impl Requests {
             let file = folder.join(&name);
             if name.ends_with(STOP) {
                 requests.stops.push(name);
-            } else if let Some(bytes) = name.ends_with(COPY).then(|| file.read()).transpose()?.flatten() {
+            } else if name.ends_with(COPY)
+                && let Some(bytes) = file.read()?
+            {
                 let request: Request =
                     serde_json::from_slice(&bytes).map_err(|cause| Error::from(cause).within(&file))?;
                 requests.merged.tables.extend(request.tables);
@@ -71,7 +73,10 @@ impl Requests {
 
     /// Removes the requests to stop, and returns whether one was for this run.
     pub fn take_stop(&self, state: &Location, run: Uuid) -> bool {
-        self.stops.iter().for_each(|name| drop(state.join(FOLDER).join(name).remove()));
+        for name in &self.stops {
+            // One that cannot be removed now is tried again at the next heartbeat.
+            let _ = state.join(FOLDER).join(name).remove();
+        }
         self.stops.contains(&format!("{run}{STOP}"))
     }
 }

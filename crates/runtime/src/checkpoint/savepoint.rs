@@ -7,37 +7,43 @@
 
 use std::collections::HashSet;
 
-use pipeline_api::{Error, Result, now_micros};
+use pipeline_api::{Code, Error, Result, now_micros};
+use pipeline_storage::Location;
 use serde::{Deserialize, Serialize};
 
-use super::files::{self, PIECES, Piece};
+use super::files::{self, KnownPieces, PIECES, Piece};
 use super::{Checkpoint, sealed, store};
-use pipeline_storage::Location;
 
 const KIND: &str = "savepoint";
 const ATTEMPTS: usize = 50;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Savepoint {
-    /// In microseconds since 1970.
+    /// When the savepoint was taken, in microseconds since 1970.
     pub taken_at: i64,
     /// What makes the source keep its log from here on.
     pub kept_log: Option<String>,
-    /// Oldest first, and never empty.
+    /// The oldest checkpoint comes first, and there is at least one.
     pub checkpoints: Vec<Checkpoint>,
 }
 
 impl Savepoint {
-    /// Fails unless one could be taken to `target`.
+    /// Fails unless a savepoint could be taken to `target`.
     pub fn check_target(state: &Location, target: &Location) -> Result<()> {
         if state.is_within(target) || store::OWN_FOLDERS.iter().any(|folder| target.is_within(&state.join(folder))) {
-            return Err(Error::fatal(format!("the pipeline itself writes in {target}. Name another folder")));
+            return Err(Error::new(
+                Code::InvalidRequest,
+                format!("the pipeline itself writes in {target}. Name another folder"),
+            ));
         }
         if !target.list()?.is_empty() {
-            return Err(Error::fatal(format!("{target} is not empty. Name a new folder")));
+            return Err(Error::new(Code::InvalidRequest, format!("{target} is not empty. Name a new folder")));
         }
         if store::ids(state)?.is_empty() {
-            return Err(Error::fatal(format!("there is no checkpoint in {state}, so there is nothing to save")));
+            return Err(Error::new(
+                Code::InvalidRequest,
+                format!("there is no checkpoint in {state}, so there is nothing to save"),
+            ));
         }
         Ok(())
     }
@@ -47,17 +53,27 @@ impl Savepoint {
         for _ in 0..ATTEMPTS {
             let mut savepoint =
                 Self { taken_at: now_micros(), kept_log: kept_log.clone(), checkpoints: store::stored(state)? };
-            if !savepoint.checkpoints.is_empty() && savepoint.copy_files(state, target, &mut copied)? {
-                let needed = savepoint.pieces().map(|piece| piece.id).collect();
-                copied.difference(&needed).try_for_each(|id| target.join(PIECES).join(&id.to_string()).remove())?;
-                let is_created = target.join(KIND).create(&sealed::encode(KIND, &savepoint)?)?;
-                return is_created.then_some(savepoint).ok_or_else(|| Error::fatal(format!("{target} is not empty")));
+            if savepoint.checkpoints.is_empty() || !savepoint.copy_files(state, target, &mut copied)? {
+                continue;
             }
+
+            // An earlier attempt may have copied pieces that these checkpoints no longer name.
+            let needed = savepoint.pieces().map(|piece| piece.id).collect();
+            for id in copied.difference(&needed) {
+                target.join(PIECES).join(&id.to_string()).remove()?;
+            }
+            if !target.join(KIND).create(&sealed::encode(KIND, &savepoint)?)? {
+                return Err(Error::new(Code::InvalidRequest, format!("{target} is not empty")));
+            }
+            return Ok(savepoint);
         }
-        Err(Error::fatal("the state changes faster than it can be copied. Take the savepoint with `--stop`"))
+        Err(Error::new(
+            Code::InvalidRequest,
+            "the state changes faster than it can be copied. Take the savepoint with `--stop`",
+        ))
     }
 
-    /// Returns `false` if the pipeline has moved on and removed some.
+    /// Returns `false` if the pipeline has moved on and removed some of the files.
     fn copy_files(&mut self, state: &Location, target: &Location, copied: &mut HashSet<uuid::Uuid>) -> Result<bool> {
         // A file goes only after the checkpoints that need it.
         let oldest = self.checkpoints[0].id;
@@ -67,16 +83,21 @@ impl Savepoint {
             if !is_current()? {
                 return Ok(false);
             }
-            let files: Vec<_> = open.iter().map(|file| file.attach(target, &[], false)).collect::<Result<_>>()?;
+            let files: Vec<_> =
+                open.iter().map(|file| file.attach(target, &[], KnownPieces::Current)).collect::<Result<_>>()?;
             self.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.files.clone_from(&files));
             return Ok(true);
         }
         for piece in self.pieces() {
-            match (!copied.contains(&piece.id)).then(|| piece.read(state)) {
-                Some(Err(_)) if !is_current()? => return Ok(false),
-                Some(bytes) => drop((piece.within(target).create(&bytes?)?, copied.insert(piece.id))),
-                None => {}
+            if copied.contains(&piece.id) {
+                continue;
             }
+            let bytes = piece.read(state);
+            if bytes.is_err() && !is_current()? {
+                return Ok(false);
+            }
+            piece.within(target).create(&bytes?)?;
+            copied.insert(piece.id);
         }
         Ok(true)
     }
@@ -86,8 +107,12 @@ impl Savepoint {
     }
 
     pub fn open(location: &Location) -> Result<Self> {
-        let absent =
-            || Error::fatal(format!("{location} holds no savepoint. Name the folder that was given to `--to`"));
+        let absent = || {
+            Error::new(
+                Code::NotFound,
+                format!("{location} holds no savepoint. Name the folder that was given to `--to`"),
+            )
+        };
         let bytes = location.join(KIND).read()?.ok_or_else(absent)?;
         let savepoint = sealed::decode::<Self>(KIND, &bytes, "Use another")
             .map_err(|error| error.within(format!("savepoint {location}")))?;
@@ -109,7 +134,7 @@ impl Savepoint {
         &self.checkpoints[self.checkpoints.len() - 1]
     }
 
-    /// The last that every sink is known to have been given.
+    /// The last checkpoint that every sink is known to have been given.
     pub fn committed(&self) -> &Checkpoint {
         let Some(id) = self.newest().follows else { return &self.checkpoints[0] };
         self.checkpoints.iter().find(|checkpoint| checkpoint.id == id).unwrap_or(self.newest())

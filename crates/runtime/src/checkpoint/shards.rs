@@ -4,12 +4,14 @@
 //!
 //! **Crashes.** A change of the count is written before any new shard has a state, and can be repeated.
 
-use pipeline_api::{Error, Result, Shard};
+use pipeline_api::{Code, Error, Result, Shard};
+use pipeline_plan::config::Pipeline;
+use pipeline_plan::shard::folder;
+use pipeline_storage::Location;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{self, Savepoint, sealed};
-use pipeline_plan::config::Pipeline;
-use pipeline_storage::Location;
+use super::savepoint::Savepoint;
+use super::{sealed, store};
 
 const KIND: &str = "shards";
 
@@ -18,21 +20,19 @@ pub struct ShardCount {
     pub count: u32,
 }
 
-/// Of one shard, within a state folder or a savepoint.
-pub fn folder(root: &Location, shard: Option<Shard>) -> Location {
-    shard.map_or_else(|| root.clone(), |shard| root.join(&format!("shard-{}", shard.label())))
-}
-
 /// One shard's part of a savepoint, or an unsplit pipeline's whole, with the folder that it is in.
 pub fn open_savepoint(root: &Location, shard: Option<Shard>) -> Result<(Savepoint, Location)> {
     let location = folder(root, shard);
     if let Some(ShardCount { count }) = ShardCount::read(root)?
         && !Savepoint::is_at(&location)?
     {
-        return Err(Error::fatal(match shard.filter(|shard| shard.count == count) {
-            Some(shard) => format!("savepoint {root} lacks shard {shard}\n  fix: save that shard to the same place"),
-            None => format!("savepoint {root} is of {count} shards\n  fix: name one with `--shard I/{count}`"),
-        }));
+        let error = match shard.filter(|shard| shard.count == count) {
+            Some(shard) => Error::new(Code::NotFound, format!("savepoint {root} lacks shard {shard}"))
+                .with_fix("save that shard to the same place"),
+            None => Error::new(Code::InvalidRequest, format!("savepoint {root} is of {count} shards"))
+                .with_fix(format!("name one with `--shard I/{count}`")),
+        };
+        return Err(error);
     }
     Ok((Savepoint::open(&location)?, location))
 }
@@ -44,7 +44,7 @@ impl ShardCount {
         file.read()?.map(decode).transpose().map_err(|error| error.within(file))
     }
 
-    /// Returns the one that counts, which is another if that came first.
+    /// Stores this count unless there is one already, and returns the one that is stored.
     pub fn create(self, root: &Location) -> Result<Self> {
         if root.join(KIND).create(&sealed::encode(KIND, &self)?)? {
             Ok(self)
@@ -60,42 +60,52 @@ impl ShardCount {
         self.create(root).map(drop)
     }
 
-    /// The shards that it stands for. With no census there is one pipeline that is not split.
-    pub fn members(census: Option<Self>) -> Vec<Option<Shard>> {
-        census.map_or(vec![None], |census| Shard::all(census.count).map(Some).collect())
+    /// The shards that a count stands for. With no count there is one pipeline that is not split.
+    pub fn members(count: Option<Self>) -> Vec<Option<Shard>> {
+        count.map_or(vec![None], |Self { count }| Shard::all(count).map(Some).collect())
     }
 
-    /// Fails if the state belongs to another number of shards. If it `enrols`, an unused one becomes this pipeline's.
-    pub fn check(pipeline: &Pipeline, enrols: bool) -> Result<()> {
+    fn of(pipeline: &Pipeline) -> Option<Self> {
+        pipeline.shard().map(|shard| Self { count: shard.count })
+    }
+
+    /// Fails if the state belongs to another number of shards. It changes nothing.
+    pub fn check(pipeline: &Pipeline) -> Result<()> {
+        Self::check_found(pipeline, Self::read(pipeline.state_root())?)
+    }
+
+    /// Makes an unused state folder belong to this pipeline's number of shards, or fails as [`Self::check`] does.
+    pub fn register(pipeline: &Pipeline) -> Result<()> {
         let root = pipeline.state_root();
-        let own = pipeline.shard().map(|shard| Self { count: shard.count });
         let found = Self::read(root)?;
-        if found == own {
-            return Ok(());
-        }
-        // Without a state of its own, a count that has replaced this one's has yet to start.
-        let mut states =
-            Self::members(found).into_iter().map(|shard| folder(root, shard)).chain([pipeline.state.clone()]);
-        if states.try_fold(false, |is_used, state| Ok::<_, Error>(is_used || checkpoint::newest(&state)?.is_some()))? {
-            let (was, flag) = found
-                .map_or(("is not split".to_owned(), "without `--shard`".to_owned()), |Self { count }| {
-                    (format!("is split into {count}"), format!("with `--shard I/{count}`"))
-                });
-            return Err(Error::fatal(format!(
-                "the pipeline in {root} {was}\n  fix: run it {flag}; or take a savepoint of all of it with `--stop`, and start each new shard with `--from-savepoint`"
-            )));
-        }
-        match own {
-            _ if !enrols => Ok(()),
+        Self::check_found(pipeline, found)?;
+        match Self::of(pipeline) {
+            own if own == found => Ok(()),
             Some(own) => own.replace(root),
             None => root.join(KIND).remove(),
         }
     }
 
-    /// After a teardown. The file goes with the last of its shards.
+    fn check_found(pipeline: &Pipeline, found: Option<Self>) -> Result<()> {
+        if found == Self::of(pipeline) {
+            return Ok(());
+        }
+
+        // This pipeline's own state counts too: a count that has replaced its count may have yet to start.
+        let root = pipeline.state_root();
+        let states = Self::members(found).into_iter().map(|shard| folder(root, shard));
+        for state in states.chain([pipeline.state.clone()]) {
+            if store::newest(&state)?.is_some() {
+                return Err(split_otherwise(root, found));
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the file once the last of its shards has been torn down.
     pub fn tidy(root: &Location) -> Result<()> {
         for shard in Self::members(Self::read(root)?) {
-            if checkpoint::newest(&folder(root, shard))?.is_some() {
+            if store::newest(&folder(root, shard))?.is_some() {
                 return Ok(());
             }
         }
@@ -105,13 +115,23 @@ impl ShardCount {
     }
 }
 
+fn split_otherwise(root: &Location, found: Option<ShardCount>) -> Error {
+    let (split, flag) = match found {
+        Some(ShardCount { count }) => (format!("is split into {count}"), format!("with `--shard I/{count}`")),
+        None => ("is not split".to_owned(), "without `--shard`".to_owned()),
+    };
+    Error::new(Code::StateMismatch, format!("the pipeline in {root} {split}")).with_fix(format!(
+        "run it {flag}; or take a savepoint of all of it with `--stop`, and start each new shard with `--from-savepoint`"
+    ))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_version_1_file_opens() {
-        let root = Location::Local(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/v1").into());
+        let root = Location::Local(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/v1").into());
         assert_eq!(ShardCount::read(&root).unwrap(), Some(ShardCount { count: 3 }));
     }
 }

@@ -11,26 +11,26 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
-use pipeline_api::{Error, Result, lock};
-
-use super::files::{self, Attachment, OpenFile, PIECES};
-use super::{Checkpoint, Hold, ID_GAP, hold, requests};
+use pipeline_api::{Code, Error, Result, lock};
 use pipeline_storage::{Location, PARTIAL, create_folder};
+
+use super::files::{self, Attachment, KnownPieces, OpenFile, PIECES};
+use super::{Checkpoint, ID_GAP, Lease, lease, requests};
 
 const FOLDER: &str = "checkpoints";
 const EXTENSION: &str = ".checkpoint";
 const CACHE: &str = "cache";
 pub const STATUS_FILE: &str = "status.json";
-/// All that a pipeline writes in, and removes from.
+/// All the folders that a pipeline writes in, and removes from.
 pub const OWN_FOLDERS: [&str; 7] =
-    [files::FOLDERS[0], files::FOLDERS[1], CACHE, PIECES, requests::FOLDER, FOLDER, hold::OWNERS];
+    [files::FOLDERS[0], files::FOLDERS[1], CACHE, PIECES, requests::FOLDER, FOLDER, lease::OWNERS];
 
 pub struct Store {
     pub state: Location,
     /// The state's folder, or a temporary one if that is on S3.
     pub work: PathBuf,
     scratch: Option<tempfile::TempDir>,
-    pub hold: Hold,
+    pub lease: Lease,
     /// The highest id that is stored or has been handed out.
     last_id: AtomicU64,
     mirror: Mutex<Mirror>,
@@ -40,24 +40,24 @@ pub struct Store {
 #[derive(Default)]
 struct Mirror {
     latest: Vec<Attachment>,
-    is_compared: bool,
+    trust: KnownPieces,
     /// Only these are ever removed, so an owner that has been replaced leaves its successor's alone.
     pieces: HashSet<String>,
 }
 
 impl Store {
-    pub fn open(state: &Location, hold: Hold) -> Result<Self> {
+    pub fn open(state: &Location, lease: Lease) -> Result<Self> {
         let scratch = state.local().is_none().then(tempfile::tempdir).transpose();
         let scratch = scratch.map_err(|cause| Error::io("create a folder in", &std::env::temp_dir(), cause))?;
         let work = state.local().or(scratch.as_ref().map(tempfile::TempDir::path)).unwrap_or(Path::new(".")).to_owned();
-        // The previous owner may still store one.
+        // In a bucket, the previous owner may still store one more checkpoint.
         let gap = if scratch.is_some() { ID_GAP } else { 0 };
         let last_id = AtomicU64::new(ids(state)?.last().map_or(0, |last| last + gap));
         let mirror = Mutex::new(Mirror {
             pieces: if scratch.is_some() { state.join(PIECES).list()?.into_iter().collect() } else { HashSet::new() },
             ..Mirror::default()
         });
-        Ok(Self { state: state.clone(), work, scratch, hold, last_id, mirror })
+        Ok(Self { state: state.clone(), work, scratch, lease, last_id, mirror })
     }
 
     fn mirror(&self) -> MutexGuard<'_, Mirror> {
@@ -67,11 +67,13 @@ impl Store {
     /// A folder for a connector's own files.
     pub fn subfolder(&self, name: &str) -> Result<PathBuf> {
         let folder = self.work.join(name);
-        create_folder(&folder).map_err(|cause| Error::io("create", &folder, cause))?;
+        // A temporary folder need not outlast a loss of power.
+        let created = if self.scratch.is_some() { std::fs::create_dir_all(&folder) } else { create_folder(&folder) };
+        created.map_err(|cause| Error::io("create", &folder, cause))?;
         Ok(folder)
     }
 
-    /// For files that can be made again.
+    /// An empty folder for files that can be made again.
     pub fn empty_cache(&self) -> Result<PathBuf> {
         Location::Local(self.work.join(CACHE)).remove_folder()?;
         self.subfolder(CACHE)
@@ -89,7 +91,8 @@ impl Store {
     pub fn fetch(&self, checkpoint: &Checkpoint) -> Result<()> {
         checkpoint.files.iter().try_for_each(|file| file.fetch(&self.state, &self.work))?;
         let mut mirror = self.mirror();
-        (mirror.latest, mirror.is_compared) = (checkpoint.files.clone(), false);
+        mirror.latest = checkpoint.files.clone();
+        mirror.trust = KnownPieces::Unchecked;
         Ok(())
     }
 
@@ -107,21 +110,26 @@ impl Store {
         if self.scratch.is_some() { files::open_all(&self.work) } else { Ok(Vec::new()) }
     }
 
-    /// Returns the bytes that it wrote.
+    /// Stores a checkpoint after its files, and then fails if another instance has taken over. Returns the bytes written.
     pub fn store(&self, checkpoint: &mut Checkpoint, files: &[OpenFile]) -> Result<u64> {
         let mut mirror = self.mirror();
-        let attach = |file: &OpenFile| file.attach(&self.state, &mirror.latest, !mirror.is_compared);
+        let attach = |file: &OpenFile| file.attach(&self.state, &mirror.latest, mirror.trust);
         checkpoint.files = files.iter().map(attach).collect::<Result<_>>()?;
-        (mirror.latest, mirror.is_compared) = (checkpoint.files.clone(), true);
-        let pieces = checkpoint.files.iter().flat_map(|file| &file.pieces);
-        let attached: u64 =
-            pieces.filter(|piece| mirror.pieces.insert(piece.id.to_string())).map(|piece| piece.length).sum();
+        mirror.latest = checkpoint.files.clone();
+        mirror.trust = KnownPieces::Current;
+        let mut attached = 0;
+        for piece in checkpoint.files.iter().flat_map(|file| &file.pieces) {
+            if mirror.pieces.insert(piece.id.to_string()) {
+                attached += piece.length;
+            }
+        }
+
         let bytes = checkpoint.encode()?;
         let is_created = file(&self.state, checkpoint.id).create(&bytes)?;
         self.check_ownership()?;
         match (is_created, &self.scratch) {
             (true, _) => Ok(attached + bytes.len() as u64),
-            (false, Some(_)) => Err(Error::transient("the previous owner has stored one more checkpoint")),
+            (false, Some(_)) => Err(Error::new(Code::Conflict, "the previous owner has stored one more checkpoint")),
             (false, None) => Err(self.overtaken()),
         }
     }
@@ -140,11 +148,14 @@ impl Store {
 
     /// Leaves whatever else is in the state's folder, such as savepoints.
     pub fn remove_all(self) -> Result<()> {
-        OWN_FOLDERS
-            .iter()
-            .filter(|folder| self.scratch.is_some() || **folder != PIECES)
-            .try_for_each(|folder| self.state.join(folder).remove_folder())?;
-        [STATUS_FILE, hold::LOCK].iter().try_for_each(|name| self.state.join(name).remove())?;
+        for folder in OWN_FOLDERS {
+            // In a local folder, pieces can only belong to a savepoint that was put there.
+            if self.scratch.is_some() || folder != PIECES {
+                self.state.join(folder).remove_folder()?;
+            }
+        }
+        self.state.join(STATUS_FILE).remove()?;
+        self.state.join(lease::LOCK).remove()?;
         let _ = self.state.local().map(std::fs::remove_dir);
         Ok(())
     }
@@ -153,11 +164,14 @@ impl Store {
         if self.scratch.is_none() && ids(&self.state)?.last() > Some(&self.last_id.load(Ordering::Relaxed)) {
             return Err(self.overtaken());
         }
-        self.hold.check(&self.state)
+        self.lease.check(&self.state)
     }
 
     fn overtaken(&self) -> Error {
-        Error::fatal(format!("another instance has stored a later checkpoint in {}, so this one stops", self.state))
+        Error::new(
+            Code::Fenced,
+            format!("another instance has stored a later checkpoint in {}, so this one stops", self.state),
+        )
     }
 }
 
@@ -174,7 +188,7 @@ pub fn stored(state: &Location) -> Result<Vec<Checkpoint>> {
             return Ok(stored);
         }
     }
-    Err(Error::transient(format!("the checkpoints in {state} are replaced faster than they can be read")))
+    Err(Error::new(Code::Busy, format!("the checkpoints in {state} are replaced faster than they can be read")))
 }
 
 pub fn newest(state: &Location) -> Result<Option<Checkpoint>> {
@@ -199,7 +213,7 @@ mod tests {
 
     fn open(folder: &Path) -> Result<Store> {
         let state = Location::Local(folder.to_owned());
-        Store::open(&state, Hold::take(&state)?)
+        Store::open(&state, Lease::take(&state)?)
     }
 
     fn store_next(store: &Store) -> Result<u64> {

@@ -1,12 +1,13 @@
 //! When the next checkpoint is due.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pipeline_api::Step;
+use tokio::time::Instant;
 
 /// While far behind, a commit's pause costs more than its freshness is worth.
 const BEHIND_INTERVAL: Duration = Duration::from_secs(1);
-/// Between two checkpoints that only move the position.
+/// The time between two checkpoints that only move the position.
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
 const FIRST_IDLE_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -40,7 +41,7 @@ impl Cadence {
         self.written_since.is_none()
     }
 
-    /// `None` if nothing calls for one yet.
+    /// When the next checkpoint is due, or `None` if nothing calls for one yet.
     pub fn due(&self, step: &Step) -> Option<Instant> {
         let Some(written_since) = self.written_since else {
             return (step.offset > self.last_offset && !step.inside_transaction).then_some(self.next_idle);
@@ -60,7 +61,8 @@ impl Cadence {
         } else {
             self.next_idle = self.next_idle.max(now + FIRST_IDLE_INTERVAL);
         }
-        (self.last_checkpoint, self.last_offset) = (now, step.offset);
+        self.last_checkpoint = now;
+        self.last_offset = step.offset;
     }
 }
 

@@ -11,82 +11,113 @@
 //! | `decided`, `table-committed` | tables that are behind the marker | commits their prepared files |
 //! | `committed`, `cleaned` | a source that has not been told | asks for the log from the checkpoint's position |
 //!
-//! `tests/test_crash.py` kills the process at each of these.
+//! The conformance suite kills the process at each of these, and the simulation at every call to a server or the store.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use pipeline_api::{Prepared, Result, fault};
-use tokio::sync::oneshot;
-
-use super::sinks::answer;
-use crate::checkpoint::{Checkpoint, OpenFile, Store};
 use pipeline_plan::config::Pipeline;
-use crate::monitor::{self, Committed, Monitor};
 use pipeline_state::UnsyncedLog;
+use pipeline_storage::blocking;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::sinks::reply_of;
+use crate::checkpoint::{Checkpoint, OpenFile, Store};
+use crate::monitor::{self, Committed, LogPoint, Monitor};
 
 pub struct Commit {
+    /// The sinks' states have yet to be added to it.
     pub checkpoint: Checkpoint,
-    /// One answer for each of the pipeline's sinks.
+    /// One reply for each of the pipeline's sinks.
     pub prepared: Vec<oneshot::Receiver<Prepared>>,
     /// For each sink, how many of its tables have changes.
     pub written: Vec<usize>,
     pub logs: Vec<UnsyncedLog>,
     pub files: Vec<OpenFile>,
-    /// See [`monitor::Figures::delivered`].
-    pub reached: Option<(u64, Option<f64>)>,
+    /// How far the sinks have the log once this is committed. It is absent if that is no progress.
+    pub reached: Option<LogPoint>,
     pub started: Instant,
 }
 
 impl Commit {
-    pub async fn run(self, pipeline: Arc<Pipeline>, store: Arc<Store>, monitor: Arc<Monitor>) -> Result<()> {
-        let (Self { mut checkpoint, prepared, written, logs, files, reached, started }, meter) =
-            (self, monitor.meter("checkpoint"));
+    pub async fn run(mut self, pipeline: Arc<Pipeline>, store: Arc<Store>, monitor: Arc<Monitor>) -> Result<()> {
+        let meter = monitor.meter("checkpoint");
+        let id = self.checkpoint.id;
         let mut decision = None;
         let mut followers = Vec::new();
-        for (sink, prepared) in pipeline.sinks.iter().zip(prepared) {
-            let Prepared { state, commit } = answer(prepared).await;
+        for (sink, prepared) in pipeline.sinks.iter().zip(std::mem::take(&mut self.prepared)) {
+            let Prepared { state, commit } = reply_of(prepared).await;
             if !state.is_null() {
-                checkpoint.sinks.insert(sink.key.clone(), state);
+                self.checkpoint.sinks.insert(sink.key.clone(), state);
             }
-            if sink.config.decides() {
-                checkpoint.decided_by = Some(sink.key.clone());
-                decision = Some(commit);
+            if sink.config.properties().decides() {
+                self.checkpoint.decided_by = Some(sink.key.clone());
+                decision = Some((&sink.key, commit));
             } else {
-                followers.push(commit);
+                followers.push((&sink.key, commit));
             }
         }
+        let prepared_after = self.started.elapsed();
         fault::point("prepared");
+
         let _working = meter.start();
-        // In place, so that once this task has ended no write to the store is still under way.
-        let bytes = tokio::task::block_in_place(|| {
-            let logs = logs.iter().filter(|_| store.state.local().is_some());
-            let logged: u64 = logs.map(UnsyncedLog::sync).sum::<Result<_>>()?;
-            store.store(&mut checkpoint, &files).map(|stored| logged + stored)
-        })?;
+        // This blocks in place, so that once this task has ended no write to the store is still under way.
+        let bytes = blocking(|| self.store(&store))?;
+        let stored_after = self.started.elapsed();
         fault::point("stored");
-        if let Some(commit) = decision {
-            commit.await?;
+
+        if let Some((key, commit)) = decision {
+            commit.await.map_err(|error| error.of_sink(key))?;
         }
+        let decided_after = self.started.elapsed();
         fault::point("decided");
-        for commit in followers {
-            commit.await?;
+
+        for (key, commit) in followers {
+            commit.await.map_err(|error| error.of_sink(key))?;
         }
         fault::point("committed");
-        store.remove_before(checkpoint.id)?;
+
+        store.remove_before(id)?;
         fault::point("cleaned");
 
-        let mut figures = monitor.figures();
-        let position = checkpoint.source.position;
-        let seconds = Some(started.elapsed().as_secs_f64());
-        figures.status.checkpoint = Some(Committed { id: checkpoint.id, position, bytes: Some(bytes), seconds });
-        figures.status.dead_letters = checkpoint.dead_letters;
-        for (sink, _) in pipeline.sinks.iter().zip(written).filter(|(_, tables)| *tables > 0) {
-            figures.status.last_commits.insert(sink.key.clone(), Some(monitor::now()));
-        }
-        if let Some((offset, time)) = reached {
-            figures.delivered(offset, time);
-        }
+        tracing::debug!(
+            "checkpoint {id} of {bytes} bytes: prepared after {prepared_after:.1?}, stored after {stored_after:.1?}, \
+             decided after {decided_after:.1?}, committed after {:.1?}",
+            self.started.elapsed()
+        );
+        self.show(&pipeline, &monitor, bytes);
         Ok(())
+    }
+
+    /// Returns the bytes that were written.
+    fn store(&mut self, store: &Store) -> Result<u64> {
+        let mut bytes = 0;
+        // A state in a bucket gets copies of the logs, so their local files need not be durable.
+        if store.state.local().is_some() {
+            for log in &self.logs {
+                bytes += log.sync()?;
+            }
+        }
+        Ok(bytes + store.store(&mut self.checkpoint, &self.files)?)
+    }
+
+    fn show(self, pipeline: &Pipeline, monitor: &Monitor, bytes: u64) {
+        let mut figures = monitor.figures();
+        figures.status.dead_letters = self.checkpoint.dead_letters;
+        figures.status.checkpoint = Some(Committed {
+            id: self.checkpoint.id,
+            position: self.checkpoint.source.position,
+            bytes: Some(bytes),
+            seconds: Some(self.started.elapsed().as_secs_f64()),
+        });
+        for (sink, tables) in pipeline.sinks.iter().zip(self.written) {
+            if tables > 0 {
+                figures.status.last_commits.insert(sink.key.clone(), Some(monitor::now()));
+            }
+        }
+        if let Some(point) = self.reached {
+            figures.delivered(point);
+        }
     }
 }

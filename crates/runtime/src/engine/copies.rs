@@ -1,26 +1,37 @@
-//! Keeps the source's copies in step with the plan.
+//! Keeps the source's snapshots in step with the plan.
 
-use pipeline_api::{Result, Source};
-
+use pipeline_api::{Code, Error, Resnapshot, Result, Source, TableId};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::Plan;
 
-/// Stops the copies of the tables that `next` holds back, and starts those that the step from `previous` calls for.
+/// The source's ability to read a table again, or the error that refuses it.
+pub fn resnapshots<'a>(source: &'a mut dyn Source, table: &TableId) -> Result<&'a mut dyn Resnapshot> {
+    let refusal = || Error::new(Code::Unsupported, format!("this source cannot copy {table} again")).of_table(table);
+    source.as_resnapshot().ok_or_else(refusal)
+}
+
+/// Stops the snapshots of the tables that `next` holds back, and starts those that the step from `previous` calls for.
 pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &Plan, next: &Plan) -> Result<()> {
-    for held in next.masks.held_back() {
-        source.cancel_copy(&held.table);
+    if let Some(snapshots) = source.as_resnapshot() {
+        for held_back in next.masks.held_back() {
+            snapshots.cancel_copy(&held_back.table);
+        }
     }
     for id in next.captured.iter().filter(|id| previous.masks.holds_back(id)) {
         tracing::info!("{id} is no longer held back, and is copied");
-        source.copy_anew(id, previous.has_delivered(id))?;
+        resnapshots(source, id)?.copy_anew(id, previous.has_delivered(id))?;
     }
+
     // A declared table changes only with the file, which is an edit.
-    let follows_source = pipeline.source.can_copy() && !pipeline.source.is_stateless();
-    for (id, column) in next.replaced_inputs(previous).filter(|_| follows_source) {
+    let properties = pipeline.source.properties();
+    if !properties.can_copy() || properties.is_stateless() {
+        return Ok(());
+    }
+    for (id, column) in next.replaced_inputs(previous) {
         let cause = format!("its transform reads {column}, and another column has taken that name");
-        if pipeline.source.starts_whole() {
+        if properties.starts_whole() {
             tracing::warn!("copying {id} again, because {cause}");
-            source.copy_again(id)?;
+            resnapshots(source, id)?.copy_again(id)?;
         } else {
             tracing::warn!(
                 "old rows of {id} may differ from the source, because {cause}. `pipeline resnapshot FILE {id}` copies it"

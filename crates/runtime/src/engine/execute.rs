@@ -1,93 +1,59 @@
-//! Runs a pipeline: one session after another, each recovering from the last checkpoint.
-
-mod cadence;
-mod commit;
-mod copies;
-mod inspect;
-mod keeper;
-mod progress;
-mod recover;
-mod renamed;
-mod reshard;
-mod restore;
-mod session;
-pub mod sink_keys;
-mod sinks;
-mod stream;
+//! A whole run: it gets the state, and then starts a new session after every error that may pass.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use pipeline_api::{Error, Problem, Result};
-use tokio_util::sync::CancellationToken;
+use pipeline_api::{Error, Response, Result};
 
-use crate::checkpoint::Store;
-use pipeline_plan::config::Pipeline;
-use crate::monitor::{Monitor, Phase};
-use crate::checkpoint::ShardCount;
-pub use inspect::{Inspected, OnEdit, inspect_as_stored};
-use keeper::Keeper;
-pub use restore::Restore;
-use session::{Ending, Session};
+use super::heartbeat::{self, Heartbeat};
+use super::run::Run;
+use super::session::{Ending, Session};
+use crate::checkpoint::{ShardCount, Store};
+use crate::monitor::Phase;
+use crate::recovery::renamed;
 
 /// How long a stop waits for its last checkpoint. Kubernetes kills a process 30 s after it has asked it to stop.
 const LONGEST_STOP: Duration = Duration::from_secs(20);
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-
-pub struct Run {
-    pub pipeline: Arc<Pipeline>,
-    pub until_caught_up: bool,
-    pub is_standby: bool,
-    pub on_edit: OnEdit,
-    pub restore: Option<Restore>,
-    pub stop: CancellationToken,
-    pub monitor: Arc<Monitor>,
-    /// Shows what the checks before each session find.
-    pub report: Box<dyn Fn(Vec<Problem>) + Send + Sync>,
-    pub reached: Reached,
-}
-
-/// How far a run has come, which decides what its failure leaves to do.
-#[derive(Default)]
-pub struct Reached {
-    pub savepoint: AtomicBool,
-    pub source: AtomicBool,
-}
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
 impl Run {
     pub async fn execute(&self) -> Result<()> {
         if let Some(restore) = &self.restore {
             self.retrying(async || restore.open(&self.pipeline).map(drop)).await?;
-        }
-        if self.restore.is_none() {
+        } else {
             renamed::check(&self.pipeline)?;
-            self.retrying(async || ShardCount::check(&self.pipeline, false)).await?;
+            self.retrying(async || ShardCount::check(&self.pipeline)).await?;
         }
-        let Some(store) = self.retrying(async || keeper::acquire(self).await).await? else { return Ok(()) };
+        let Some(store) = self.retrying(async || heartbeat::acquire(self).await).await? else { return Ok(()) };
         let store = Arc::new(store);
-        let mut keeper = Keeper::start(self, store.clone());
+
+        let mut heartbeat = Heartbeat::start(self, store.clone());
         let outcome = tokio::select! {
-            outcome = self.sessions(&store, keeper.has_requests.clone()) => outcome,
-            replaced = keeper.replaced() => Err(replaced),
+            biased;
+            outcome = self.sessions(&store, heartbeat.has_requests.clone()) => outcome,
+            replaced = heartbeat.replaced() => Err(replaced),
         };
-        // An instance that has been replaced fails in many ways, and this is the cause of them all.
-        let outcome = outcome.map_err(|error| {
-            store.hold.check(&store.state).err().filter(|cause| !cause.is_transient()).unwrap_or(error)
+        // An instance that has been replaced fails in many ways, and the lost lease is the cause of them all.
+        let outcome = outcome.map_err(|error| match store.lease.check(&store.state) {
+            Err(cause) if !cause.is_transient() => cause,
+            _ => error,
         });
-        keeper.finish(outcome.as_ref().err()).await;
+        heartbeat.finish(outcome.as_ref().err()).await;
         outcome
     }
 
     async fn sessions(&self, store: &Arc<Store>, has_requests: Arc<AtomicBool>) -> Result<()> {
         if let Some(restore) = &self.restore {
-            let Some(()) = self.retrying(async || restore.install(self, store).await).await? else {
+            let install = async || restore.install(&self.pipeline, store, self.on_edit, &*self.report).await;
+            if self.retrying(install).await?.is_none() {
                 return Ok(());
-            };
+            }
             self.reached.savepoint.store(true, Ordering::Relaxed);
         }
-        let mut pause = FIRST_PAUSE;
+
+        let mut backoff = FIRST_BACKOFF;
         loop {
             let mut session = Session::new(self, store.clone(), &has_requests);
             let overdue = async {
@@ -95,55 +61,69 @@ impl Run {
                 tokio::time::sleep(LONGEST_STOP).await;
             };
             let outcome = tokio::select! {
+                biased;
                 outcome = session.run() => outcome,
                 () = overdue => Ok(Ending::Abandoned),
             };
             if session.has_made_progress() {
-                pause = FIRST_PAUSE;
+                backoff = FIRST_BACKOFF;
             }
             if matches!(outcome, Ok(Ending::Abandoned)) {
                 // A sink that is stuck in a system call cannot be cancelled, and ends with the process.
-                let _ = tokio::time::timeout(FIRST_PAUSE, session.shut_down()).await;
+                let _ = tokio::time::timeout(FIRST_BACKOFF, session.shut_down()).await;
             } else {
                 session.shut_down().await;
             }
             self.monitor.figures().status.phase = Phase::Connecting;
+
             match outcome {
                 Ok(Ending::Requested) => {}
+                Ok(Ending::Done) => return Ok(()),
                 Ok(Ending::Abandoned) => {
                     tracing::warn!(
                         "stopped without a last checkpoint, since the source or a sink is stuck; the next run recovers"
                     );
                     return Ok(());
                 }
-                Err(error) if self.wait_out(error.clone(), &mut pause).await? => {}
-                _ => return Ok(()),
+                Err(error) => {
+                    self.back_off(error, &mut backoff).await?;
+                    if self.stop.is_cancelled() {
+                        return Ok(());
+                    }
+                }
             }
         }
     }
 
-    /// `None` if the run is stopped first.
+    /// Repeats an attempt while its error may pass. Returns `None` if the run is stopped first.
     async fn retrying<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> Result<Option<T>> {
-        let mut pause = FIRST_PAUSE;
-        loop {
-            match self.stop.run_until_cancelled(attempt()).await.transpose() {
-                Err(error) if self.wait_out(error.clone(), &mut pause).await? => {}
-                outcome => return Ok(outcome.ok().flatten()),
+        let mut backoff = FIRST_BACKOFF;
+        while let Some(outcome) = self.stop.run_until_cancelled(attempt()).await {
+            match outcome {
+                Ok(value) => return Ok(Some(value)),
+                Err(error) => self.back_off(error, &mut backoff).await?,
             }
         }
+        Ok(None)
     }
 
-    /// Fails with an error that will not pass. Returns `false` if the run is stopped during the pause.
-    async fn wait_out(&self, error: Error, pause: &mut Duration) -> Result<bool> {
-        if !error.is_transient() {
-            return Err(error);
+    /// Waits after an error that may pass, unless the run is stopped. Any other error is returned.
+    async fn back_off(&self, error: Error, backoff: &mut Duration) -> Result<()> {
+        tracing::debug!("error {} in scope {:?}", error.code(), error.scope());
+        match error.response() {
+            Response::Retry => {}
+            // One loop serves all tables, so a table that must pause stops the run.
+            Response::Pause(_) | Response::Stop => return Err(error),
         }
-        tracing::warn!("{error}; trying again in {}s", pause.as_secs());
+
+        tracing::warn!("{error}; trying again in {}s", backoff.as_secs());
         {
             let status = &mut self.monitor.figures().status;
-            (status.error, status.recoveries) = (Some(error.to_string()), status.recoveries + 1);
+            status.error = Some(error.to_string());
+            status.recoveries += 1;
         }
-        let sleep = tokio::time::sleep(std::mem::replace(pause, LONGEST_PAUSE.min(2 * *pause)));
-        Ok(self.stop.run_until_cancelled(sleep).await.is_some())
+        self.stop.run_until_cancelled(tokio::time::sleep(*backoff)).await;
+        *backoff = LONGEST_BACKOFF.min(2 * *backoff);
+        Ok(())
     }
 }

@@ -7,28 +7,32 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use pipeline_api::{Error, Marker, MarkerBasis, Problem, Result, Step};
-use tokio::task::JoinSet;
+use pipeline_api::{Code, Error, Marker, MarkerBasis, Problem, Result, Step};
+use tokio::task::{JoinError, JoinSet};
+use tokio::time::Instant;
 
 use super::cadence::Cadence;
 use super::commit::Commit;
-use super::recover::{check, recover};
+use super::copies;
+use super::progress::{self, Backlog};
+use super::run::Run;
+use super::start::{Started, start};
 use super::stream::Stream;
-use super::{Run, copies, progress};
 use crate::checkpoint::{Checkpoint, Requests, Store};
+use crate::recovery::stop_at_errors;
 
 /// The longest that a step may wait, and so how soon a stop or a finished commit is noticed.
 const TICK: Duration = Duration::from_millis(100);
-/// While a checkpoint is due and the last one is still being committed.
+/// How long a step may wait while a checkpoint is due and the last one is still being committed.
 const SHORT_TICK: Duration = Duration::from_millis(2);
 /// How long a stop waits for the source's transaction to end, before the last checkpoint splits it.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
-
 /// How long a stop waits for a step that is stuck on a lock or a sink.
 const STUCK_STEP_PATIENCE: Duration = Duration::from_secs(5);
 
+#[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     Done,
     /// A stop could not wait for a last checkpoint. What came after the one before is left as a crash would leave it.
@@ -37,28 +41,47 @@ pub enum Ending {
     Requested,
 }
 
+/// A session's wish to end, while it waits for the end of the source's transaction.
+#[derive(Clone, Copy)]
+struct Stopping {
+    ending: Ending,
+    since: Instant,
+}
+
+/// What a checkpoint is taken for.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    /// It covers events, a new plan, or the start or end of the session.
+    Changes,
+    /// Nothing has been written. It only moves the position, so that the source can let go of its log.
+    Position,
+}
+
 pub struct Session<'a> {
     run: &'a Run,
     store: Arc<Store>,
     sink_tasks: JoinSet<Result<()>>,
-    /// Empty, or the checkpoint that is being committed.
+    /// This is empty, or holds the checkpoint that is being committed.
     committing: JoinSet<Result<()>>,
     has_requests: &'a AtomicBool,
-    /// Of the last checkpoint that was begun or recovered.
+    /// The id of the last checkpoint that was begun or recovered.
     last_id: u64,
     earlier_dead_letters: u64,
     commits: u64,
 }
 
-fn flatten(joined: Result<Result<()>, tokio::task::JoinError>) -> Result<()> {
-    joined.map_err(|cause| Error::fatal(format!("a task failed: {cause}")))?
+fn flatten(joined: Result<Result<()>, JoinError>) -> Result<()> {
+    joined.map_err(|cause| Error::new(Code::Internal, format!("a task failed: {cause}")))?
 }
 
-/// Runs `work` until one of the tasks fails. Those of the sinks end in no other way while they have a queue.
-async fn watching<T>(tasks: &mut JoinSet<Result<()>>, work: impl Future<Output = Result<T>>) -> Result<T> {
+/// Runs `work`, unless a sink fails first. A sink's task ends in no other way while it has a queue.
+async fn watching<T>(sink_tasks: &mut JoinSet<Result<()>>, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::select! {
         biased;
-        Some(ended) = tasks.join_next() => flatten(ended).and(Err(Error::fatal("a sink has ended"))),
+        Some(ended) = sink_tasks.join_next() => {
+            flatten(ended)?;
+            Err(Error::new(Code::Internal, "a sink has ended"))
+        }
         outcome = work => outcome,
     }
 }
@@ -77,25 +100,27 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Beyond the checkpoint that every session starts with.
+    /// Whether the session has committed more than the checkpoint that every session starts with.
     pub fn has_made_progress(&self) -> bool {
         self.commits > 1
     }
 
     pub async fn run(&mut self) -> Result<Ending> {
-        let run = self.run;
-        let Some(stream) = run.stop.run_until_cancelled(self.begin()).await else { return Ok(Ending::Done) };
+        let stop = &self.run.stop;
+        let Some(stream) = stop.run_until_cancelled(self.begin()).await else { return Ok(Ending::Done) };
         let mut stream = stream?;
         let ending = self.follow(&mut stream).await?;
-        if matches!(ending, Ending::Abandoned) {
+        if ending == Ending::Abandoned {
             return Ok(ending);
         }
-        stream.outlet.flow.operators.report_late_rows();
+
+        stream.operators().report_late_rows();
         stream.source.close().await?;
-        if matches!(ending, Ending::Done) {
-            // Otherwise a pipeline that only ever runs briefly would never get its tables compacted.
+        if ending == Ending::Done {
+            // The sinks finish their background work once their queues close. Otherwise a pipeline that only ever runs
+            // briefly would never get its tables compacted.
             drop(stream.outlet);
-            run.stop.run_until_cancelled(async { while self.sink_tasks.join_next().await.is_some() {} }).await;
+            stop.run_until_cancelled(async { while self.sink_tasks.join_next().await.is_some() {} }).await;
         }
         Ok(ending)
     }
@@ -106,15 +131,17 @@ impl<'a> Session<'a> {
     }
 
     async fn begin(&mut self) -> Result<Stream> {
-        let pipeline = &self.run.pipeline;
         let requests = Requests::read(&self.store.state)?;
-        let (mut stream, checkpoint) = recover(self.run, &self.store, &requests.merged, &mut self.sink_tasks).await?;
-        (self.last_id, self.earlier_dead_letters) = (checkpoint.id, checkpoint.dead_letters);
+        let Started { mut stream, checkpoint } =
+            start(self.run, &self.store, &requests.merged, &mut self.sink_tasks).await?;
+        self.last_id = checkpoint.id;
+        self.earlier_dead_letters = checkpoint.dead_letters;
         self.start_sinks(&mut stream).await?;
         // This records the takeover, and a new slot's position before anything is confirmed.
         self.checkpoint_and_wait(&mut stream).await?;
         requests.remove()?;
-        let name = &pipeline.name;
+
+        let name = &self.run.pipeline.name;
         let count = stream.source.tables().len();
         let tables = if count == 1 { "table" } else { "tables" };
         match checkpoint.source.position {
@@ -128,91 +155,115 @@ impl<'a> Session<'a> {
     }
 
     async fn start_sinks(&mut self, stream: &mut Stream) -> Result<()> {
-        stream.look();
-        progress::show_plan(&self.run.monitor, &self.run.pipeline, &stream.outlet.flow.plan);
-        let start = async {
-            stream.outlet.sinks.start(&stream.outlet.flow.plan, stream.lineage).await;
-            stream.outlet.send().await
-        };
-        watching(&mut self.sink_tasks, start).await
+        stream.update_watermarks();
+        progress::show_plan(&self.run.monitor, &self.run.pipeline, stream.plan());
+        watching(&mut self.sink_tasks, stream.start_sinks()).await
     }
 
     async fn replan(&mut self, stream: &mut Stream) -> Result<()> {
-        let previous = &stream.outlet.flow.plan;
-        let source = &mut stream.source;
+        tracing::debug!("the source's tables may have changed, so the plan is made again");
         let pipeline = &self.run.pipeline;
-        let tables = source.tables();
-        let identities = source.identities();
+        let previous = &stream.outlet.flow.plan;
+        let tables = stream.source.tables();
+        let identities = stream.source.identities();
         let mut problems = Vec::new();
         let mut plan = previous.advance(pipeline, &tables, &identities, (&stream.catalog, false), &mut problems);
         if problems.iter().any(Problem::is_error) {
             // A migration may drop a column that a rule reads, and add it again.
-            stream.catalog = pipeline.source.inspect(None).await.tables.into_iter().map(|found| found.schema).collect();
+            let inspection = pipeline.source.inspect(None).await;
+            stream.catalog = inspection.tables.into_iter().map(|found| found.schema).collect();
             problems.clear();
             plan = previous.advance(pipeline, &tables, &identities, (&stream.catalog, true), &mut problems);
         }
-        check(self.run, problems)?;
-        copies::follow(pipeline, &mut **source, previous, &plan)?;
+        stop_at_errors(problems, &*self.run.report)?;
+
+        copies::follow(pipeline, &mut *stream.source, previous, &plan)?;
         stream.outlet.flow.replan(plan)?;
         self.start_sinks(stream).await
     }
 
+    /// The session's loop: it steps the source, and takes a checkpoint whenever one is due.
     async fn follow(&mut self, stream: &mut Stream) -> Result<Ending> {
-        let pipeline = &self.run.pipeline;
+        let Run { pipeline, monitor, .. } = self.run;
         let mut cadence = Cadence::new(pipeline.checkpoint_interval, pipeline.longest_wait(), Instant::now());
         let mut step = Step::default();
-        let mut shown = Instant::now();
+        let mut shown_at = Instant::now();
         let mut stopping = None;
-        progress::show(&self.run.monitor, stream, &step, false);
+        progress::show(monitor, stream, &step, Backlog::Uncommitted);
         loop {
-            let now = Instant::now();
-            let deadline = cadence.due(&step).map_or(now + TICK, |due| due.clamp(now + SHORT_TICK, now + TICK));
-            let events = stream.outlet.events;
-            let stop = &self.run.stop;
-            let stuck = async {
-                stop.cancelled().await;
-                tokio::time::sleep(STUCK_STEP_PATIENCE).await;
-            };
-            step = tokio::select! {
-                biased;
-                step = self.step(stream, deadline) => step?,
-                () = stuck => return Ok(Ending::Abandoned),
-            };
-            if stream.outlet.events > events {
-                cadence.written(now);
+            let started = Instant::now();
+            let latest = started + TICK;
+            let deadline = cadence.due(&step).map_or(latest, |due| due.clamp(started + SHORT_TICK, latest));
+            let events_before = stream.outlet.events;
+            match self.step_unless_stuck(stream, deadline).await? {
+                Some(next) => step = next,
+                None => return Ok(Ending::Abandoned),
+            }
+            if stream.outlet.events > events_before {
+                cadence.written(started);
             }
 
             let now = Instant::now();
-            if now >= shown + TICK {
-                shown = now;
-                progress::show(&self.run.monitor, stream, &step, cadence.is_idle() && self.committing.is_empty());
+            if now >= shown_at + TICK {
+                shown_at = now;
+                let is_committed = cadence.is_idle() && self.committing.is_empty();
+                progress::show(
+                    monitor,
+                    stream,
+                    &step,
+                    if is_committed { Backlog::Empty } else { Backlog::Uncommitted },
+                );
             }
             if step.replan {
                 self.checkpoint_and_wait(stream).await?;
                 cadence.taken(&step, now);
                 self.replan(stream).await?;
             }
-            if stopping.is_none() && self.has_requests.swap(false, Ordering::Relaxed) {
-                stopping = (!Requests::read(&self.store.state)?.is_empty()).then_some((Ending::Requested, now));
-            }
-            if step.finished || (self.run.until_caught_up && step.caught_up) || self.run.stop.is_cancelled() {
-                stopping = Some((Ending::Done, stopping.map_or(now, |(_, since)| since)));
-            }
-            if let Some((ending, _)) =
-                stopping.take_if(|(_, since)| !step.inside_transaction || now >= *since + STOP_PATIENCE)
+
+            stopping = self.stopping(stopping, &step, now)?;
+            if let Some(Stopping { ending, since }) = stopping
+                && (!step.inside_transaction || now >= since + STOP_PATIENCE)
             {
                 self.checkpoint_and_wait(stream).await?;
-                progress::show(&self.run.monitor, stream, &step, true);
+                progress::show(monitor, stream, &step, Backlog::Empty);
                 return Ok(ending);
             }
             if self.committing.is_empty() && cadence.due(&step).is_some_and(|due| due <= now) {
-                self.begin_checkpoint(stream, cadence.is_idle())?;
+                self.begin_checkpoint(stream, if cadence.is_idle() { Purpose::Position } else { Purpose::Changes })?;
                 cadence.taken(&step, now);
             }
         }
     }
 
-    /// One step of the source. A commit that ends meanwhile is confirmed after it, or at once if it failed.
+    /// Whether the session is to end after this step, given whether it was to end before.
+    fn stopping(&self, earlier: Option<Stopping>, step: &Step, now: Instant) -> Result<Option<Stopping>> {
+        if step.finished || (self.run.until_caught_up && step.caught_up) || self.run.stop.is_cancelled() {
+            return Ok(Some(Stopping { ending: Ending::Done, since: earlier.map_or(now, |earlier| earlier.since) }));
+        }
+        if earlier.is_none()
+            && self.has_requests.swap(false, Ordering::Relaxed)
+            && !Requests::read(&self.store.state)?.is_empty()
+        {
+            return Ok(Some(Stopping { ending: Ending::Requested, since: now }));
+        }
+        Ok(earlier)
+    }
+
+    /// Returns `None` if the run is being stopped and the step does not end.
+    async fn step_unless_stuck(&mut self, stream: &mut Stream, deadline: Instant) -> Result<Option<Step>> {
+        let stop = &self.run.stop;
+        let stuck = async {
+            stop.cancelled().await;
+            tokio::time::sleep(STUCK_STEP_PATIENCE).await;
+        };
+        tokio::select! {
+            biased;
+            step = self.step(stream, deadline) => step.map(Some),
+            () = stuck => Ok(None),
+        }
+    }
+
+    /// One step of the source. A commit that ends meanwhile is confirmed after it, or is reported at once if it failed.
     async fn step(&mut self, stream: &mut Stream, deadline: Instant) -> Result<Step> {
         let committing = &mut self.committing;
         let mut is_committed = false;
@@ -221,7 +272,10 @@ impl<'a> Session<'a> {
             loop {
                 tokio::select! {
                     biased;
-                    Some(ended) = committing.join_next() => is_committed = flatten(ended).map(|()| true)?,
+                    Some(ended) = committing.join_next() => {
+                        flatten(ended)?;
+                        is_committed = true;
+                    }
                     step = &mut step => return step,
                 }
             }
@@ -233,36 +287,44 @@ impl<'a> Session<'a> {
         Ok(step)
     }
 
-    fn begin_checkpoint(&mut self, stream: &mut Stream, is_idle: bool) -> Result<()> {
-        let (Run { pipeline, monitor, .. }, started, id) = (self.run, Instant::now(), self.store.next_id());
-        let (operators, logs) = stream.outlet.flow.operators.checkpoint()?;
+    fn begin_checkpoint(&mut self, stream: &mut Stream, purpose: Purpose) -> Result<()> {
+        let Run { pipeline, monitor, .. } = self.run;
+        let started = Instant::now();
+        let id = self.store.next_id();
+        let (operators, logs) = stream.operators().checkpoint()?;
         let checkpoint = Checkpoint {
             operators,
             lineage: stream.lineage,
             elsewhere: stream.elsewhere.clone(),
             source: stream.source.checkpoint()?,
-            plan: stream.outlet.flow.plan.store(),
-            follows: Some(std::mem::replace(&mut self.last_id, id)),
+            plan: stream.plan().store(),
+            follows: Some(self.last_id),
             dead_letters: self.earlier_dead_letters + stream.outlet.flow.dead_letters,
             ..Checkpoint::first(id, &pipeline.name)
         };
+        self.last_id = id;
+
         let written = stream.outlet.sinks.take_written();
-        let tables = pipeline
-            .sinks
-            .iter()
-            .zip(&written)
-            .filter(|(sink, _)| sink.config.marks_tables())
-            .map(|(_, tables)| tables)
-            .sum();
-        let is_plain = checkpoint.operators.is_empty() && stream.source.copies().is_empty();
-        let basis = is_plain.then(|| checkpoint.digest()).transpose()?.map(|plan| MarkerBasis { plan, tables });
+        let mut marked_tables = 0;
+        for (sink, tables) in pipeline.sinks.iter().zip(&written) {
+            if sink.config.properties().marks_tables() {
+                marked_tables += tables;
+            }
+        }
+        // A run can go on from a marker alone only if no operator's state and no snapshot's progress goes with it.
+        let mut basis = None;
+        if checkpoint.operators.is_empty() && stream.source.copies().is_empty() {
+            basis = Some(MarkerBasis { plan: checkpoint.digest()?, tables: marked_tables });
+        }
         // Some sink must hold a position before the source lets go of the log up to it.
-        let marks_idle = is_idle || (tables == 0 && !pipeline.sinks.iter().any(|sink| sink.config.decides()));
+        let has_decider = pipeline.sinks.iter().any(|sink| sink.config.properties().decides());
+        let mark_idle = purpose == Purpose::Position || (marked_tables == 0 && !has_decider);
+
         let commit = Commit {
-            prepared: stream.outlet.sinks.prepare(&Marker { basis, ..checkpoint.marker() }, marks_idle),
+            prepared: stream.outlet.sinks.prepare(&Marker { basis, ..checkpoint.marker() }, mark_idle),
             files: self.store.open_files()?,
             // The checkpoint that a session starts with is no progress.
-            reached: (self.commits > 0).then(|| (stream.last.offset, progress::read_until(&stream.last))),
+            reached: (self.commits > 0).then(|| progress::log_point(&stream.last_step)),
             checkpoint,
             logs,
             written,
@@ -274,20 +336,22 @@ impl<'a> Session<'a> {
 
     async fn checkpoint_and_wait(&mut self, stream: &mut Stream) -> Result<()> {
         self.await_commit(stream).await?;
-        self.begin_checkpoint(stream, false)?;
+        self.begin_checkpoint(stream, Purpose::Changes)?;
         self.await_commit(stream).await
     }
 
+    /// Waits for the commit that is under way, if there is one, and confirms it.
     async fn await_commit(&mut self, stream: &mut Stream) -> Result<()> {
-        let committing = &mut self.committing;
-        let ended =
-            watching(&mut self.sink_tasks, async { committing.join_next().await.map(flatten).transpose() }).await?;
-        ended.map_or(Ok(()), |()| self.confirm(stream))
+        let commit = async { self.committing.join_next().await.map(flatten).transpose() };
+        if watching(&mut self.sink_tasks, commit).await?.is_some() {
+            self.confirm(stream)?;
+        }
+        Ok(())
     }
 
     fn confirm(&mut self, stream: &mut Stream) -> Result<()> {
         self.commits += 1;
-        stream.outlet.flow.operators.confirm();
+        stream.operators().confirm();
         stream.source.confirm()
     }
 }

@@ -1,75 +1,92 @@
-//! Each sink on a task of its own, behind one queue that is bounded in bytes.
+//! Runs each sink on a task of its own, behind queues that share one bound in bytes.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use pipeline_api::{Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId};
+use pipeline_api::{Code, Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId};
+use pipeline_flow::Delivery;
+use pipeline_plan::config::Pipeline;
+use pipeline_plan::plan::Plan;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
-use pipeline_plan::config::Pipeline;
-use pipeline_flow::{Delivery};
 use crate::monitor::{Meter, Monitor};
-use pipeline_plan::plan::Plan;
 
 const QUEUE_BYTES: usize = 24 << 20;
 
-enum Order {
-    /// The queue has room again when every sink has let go of the permit.
-    Write(Event, Arc<(TableId, OwnedSemaphorePermit)>),
+/// A call of one of [`Sink`]'s methods.
+enum Call {
+    Start { tables: Vec<SinkTable>, lineage: Uuid, reply: oneshot::Sender<()> },
+    Write { event: Event, queued: Arc<Queued> },
     Align,
-    Start(Vec<SinkTable>, Uuid, oneshot::Sender<()>),
-    Prepare(Marker, bool, oneshot::Sender<Prepared>),
+    Prepare { marker: Marker, mark_idle: bool, reply: oneshot::Sender<Prepared> },
 }
 
-/// A task that fails ends with its error, and those who wait for it go on waiting. The session watches the tasks.
-pub struct Sinks {
+/// What the events of one delivery share.
+struct Queued {
+    origin: TableId,
+    /// The queues have room again when every sink has let go of this.
+    _permit: OwnedSemaphorePermit,
+}
+
+/// The engine's end of the sinks' queues.
+///
+/// A task that fails ends with its error, and whoever waits for its reply goes on waiting. The session watches the tasks,
+/// and so reports the error itself rather than a closed queue.
+pub struct SinkQueues {
     pipeline: Arc<Pipeline>,
-    /// One for each of the pipeline's sinks.
-    queues: Vec<mpsc::UnboundedSender<Order>>,
-    room: Arc<Semaphore>,
+    /// One queue for each of the pipeline's sinks.
+    queues: Vec<mpsc::UnboundedSender<Call>>,
+    capacity: usize,
+    free_bytes: Arc<Semaphore>,
     /// For each sink, the tables that it has been given events of since the last checkpoint.
     written: Vec<HashSet<TableId>>,
 }
 
-pub async fn answer<T>(reply: oneshot::Receiver<T>) -> T {
+/// Waits for a sink's reply, and for ever if its task has failed.
+pub async fn reply_of<T>(reply: oneshot::Receiver<T>) -> T {
     match reply.await {
-        Ok(answer) => answer,
+        Ok(value) => value,
         Err(_) => std::future::pending().await,
     }
 }
 
-impl Sinks {
+impl SinkQueues {
     pub fn spawn(
         pipeline: Arc<Pipeline>,
         sinks: Vec<Box<dyn Sink>>,
         monitor: &Monitor,
         tasks: &mut JoinSet<Result<()>>,
     ) -> Self {
-        let spawn = |(sink, block): (Box<dyn Sink>, &pipeline_plan::config::SinkBlock)| {
-            let (queue, orders) = mpsc::unbounded_channel();
-            let watch = sink.watch();
-            let serving = serve(sink, orders, monitor.meter(&block.key));
+        let mut queues = Vec::new();
+        for (sink, block) in sinks.into_iter().zip(&pipeline.sinks) {
+            let (queue, calls) = mpsc::unbounded_channel();
+            let key = block.key.clone();
+            let failure = sink.watch();
+            let serving = serve(sink, calls, monitor.meter(&key));
             tasks.spawn(async move {
-                tokio::select! {
+                let outcome = tokio::select! {
+                    biased;
+                    error = failure => Err(error),
                     served = serving => served,
-                    error = watch => Err(error),
-                }
+                };
+                outcome.map_err(|error| error.of_sink(&key))
             });
-            queue
-        };
-        let queues = sinks.into_iter().zip(&pipeline.sinks).map(spawn).collect();
-        let written = vec![HashSet::new(); pipeline.sinks.len()];
-        Self { room: Arc::new(Semaphore::new(pipeline.budget.part(QUEUE_BYTES))), pipeline, queues, written }
+            queues.push(queue);
+        }
+
+        let capacity = pipeline.budget.part(QUEUE_BYTES);
+        let written = vec![HashSet::new(); queues.len()];
+        Self { pipeline, queues, capacity, free_bytes: Arc::new(Semaphore::new(capacity)), written }
     }
 
     /// Gives every sink its tables of `plan`. No commit may be under way.
     pub async fn start(&self, plan: &Plan, lineage: Uuid) {
         for (sink, queue) in self.pipeline.sinks.iter().zip(&self.queues) {
-            let (tell, started) = oneshot::channel();
-            let _ = queue.send(Order::Start(plan.sink_tables(sink), lineage, tell));
-            answer(started).await;
+            let (reply, started) = oneshot::channel();
+            let _ = queue.send(Call::Start { tables: plan.sink_tables(sink), lineage, reply });
+            reply_of(started).await;
         }
     }
 
@@ -78,41 +95,50 @@ impl Sinks {
         self.written.iter_mut().map(|tables| std::mem::take(tables).len()).collect()
     }
 
-    /// Puts a barrier behind everything written so far.
+    /// Asks each sink to prepare everything that has been written so far.
     pub fn prepare(&self, marker: &Marker, mark_idle: bool) -> Vec<oneshot::Receiver<Prepared>> {
-        let prepare = |queue: &mpsc::UnboundedSender<Order>| {
-            let (tell, prepared) = oneshot::channel();
-            let _ = queue.send(Order::Prepare(marker.clone(), mark_idle, tell));
+        let prepare = |queue: &mpsc::UnboundedSender<Call>| {
+            let (reply, prepared) = oneshot::channel();
+            let _ = queue.send(Call::Prepare { marker: marker.clone(), mark_idle, reply });
             prepared
         };
         self.queues.iter().map(prepare).collect()
     }
 
-    /// Waits while the sinks are behind.
-    pub async fn write(&mut self, Delivery { origin, events, bytes }: Delivery) -> Result<()> {
-        let permit =
-            self.room.clone().acquire_many_owned(bytes.min(self.pipeline.budget.part(QUEUE_BYTES)) as u32).await;
-        let held = Arc::new((origin, permit.map_err(|closed| Error::fatal(closed.to_string()))?));
-        for (sink, event) in events {
+    /// Queues a delivery. It waits while the sinks are behind.
+    pub async fn write(&mut self, delivery: Delivery) -> Result<()> {
+        let bytes = delivery.bytes.min(self.capacity) as u32;
+        let permit = self.free_bytes.clone().acquire_many_owned(bytes).await;
+        let permit = permit.map_err(|closed| Error::new(Code::Internal, closed.to_string()))?;
+        let queued = Arc::new(Queued { origin: delivery.origin, _permit: permit });
+        for (sink, event) in delivery.events {
             self.written[sink].insert(event.schema().id.clone());
-            let _ = self.queues[sink].send(Order::Write(event, held.clone()));
+            let _ = self.queues[sink].send(Call::Write { event, queued: queued.clone() });
         }
         Ok(())
     }
 
     pub fn align(&self) {
-        self.queues.iter().for_each(|queue| drop(queue.send(Order::Align)));
+        for queue in &self.queues {
+            let _ = queue.send(Call::Align);
+        }
     }
 }
 
-async fn serve(mut sink: Box<dyn Sink>, mut orders: mpsc::UnboundedReceiver<Order>, meter: Arc<Meter>) -> Result<()> {
-    while let Some(order) = orders.recv().await {
+async fn serve(mut sink: Box<dyn Sink>, mut calls: mpsc::UnboundedReceiver<Call>, meter: Arc<Meter>) -> Result<()> {
+    while let Some(call) = calls.recv().await {
         let _working = meter.start();
-        match order {
-            Order::Write(event, held) => sink.write(&event, &held.0).await?,
-            Order::Align => sink.align().await?,
-            Order::Start(tables, lineage, tell) => drop(tell.send(sink.start(&tables, lineage).await?)),
-            Order::Prepare(marker, mark_idle, tell) => drop(tell.send(sink.prepare(&marker, mark_idle).await?)),
+        match call {
+            Call::Start { tables, lineage, reply } => {
+                sink.start(&tables, lineage).await?;
+                let _ = reply.send(());
+            }
+            Call::Write { event, queued } => sink.write(&event, &queued.origin).await?,
+            Call::Align => sink.align().await?,
+            Call::Prepare { marker, mark_idle, reply } => {
+                let prepared = sink.prepare(&marker, mark_idle).await?;
+                let _ = reply.send(prepared);
+            }
         }
     }
     sink.finish().await;

@@ -2,50 +2,56 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
 
 use async_trait::async_trait;
-use pipeline_api::{Event, Output, Result, Source, Step, TableId, TableSchema, UnreadableRecord};
+use pipeline_api::{Error, Event, Output, Result, Source, Step, TableId, TableSchema, UnreadableRecord};
+use pipeline_flow::{Flow, Operators};
+use pipeline_plan::plan::Plan;
+use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::sinks::Sinks;
-use pipeline_flow::{Flow};
+use super::sinks::SinkQueues;
 use crate::monitor::{Meter, Monitor};
 
 pub struct Stream {
     pub source: Box<dyn Source>,
     pub outlet: Outlet,
     pub lineage: Uuid,
-    /// See [`pipeline_plan::plan::PlanInputs::catalog`].
+    /// The tables as the source's catalog last had them, which may be ahead of its log.
     pub catalog: Vec<Arc<TableSchema>>,
-    /// See [`crate::checkpoint::Checkpoint::elsewhere`].
+    /// The tables that other shards have.
     pub elsewhere: BTreeSet<TableId>,
+    /// The stream ends once it has caught up.
     pub is_batch: bool,
-    /// The source's last step.
-    pub last: Step,
+    pub last_step: Step,
     /// The offset that the monitor last heard of.
     pub shown_offset: u64,
 }
 
+/// Takes the source's events through the flow, and on to the sinks.
 pub struct Outlet {
     pub flow: Flow,
-    pub sinks: Sinks,
-    /// Rises with everything that a checkpoint should soon cover.
+    pub sinks: SinkQueues,
+    /// This count rises with everything that a checkpoint should soon cover.
     pub events: u64,
-    transforms: Arc<Meter>,
-    operators: Arc<Meter>,
+    transform_meter: Arc<Meter>,
+    operator_meter: Arc<Meter>,
 }
 
 impl Outlet {
-    pub fn new(flow: Flow, sinks: Sinks, monitor: &Monitor) -> Self {
-        Self { flow, sinks, events: 0, transforms: monitor.meter("transform"), operators: monitor.meter("window") }
+    pub fn new(flow: Flow, sinks: SinkQueues, monitor: &Monitor) -> Self {
+        let transform_meter = monitor.meter("transform");
+        let operator_meter = monitor.meter("window");
+        Self { flow, sinks, events: 0, transform_meter, operator_meter }
     }
 
-    pub async fn send(&mut self) -> Result<()> {
-        for delivery in std::mem::take(&mut self.flow.outbox).into_iter().filter(|delivery| !delivery.events.is_empty())
-        {
-            self.sinks.write(delivery).await?;
-            self.events += 1;
+    /// Hands what the flow has produced to the sinks.
+    async fn send(&mut self) -> Result<()> {
+        for delivery in std::mem::take(&mut self.flow.outbox) {
+            if !delivery.events.is_empty() {
+                self.sinks.write(delivery).await?;
+                self.events += 1;
+            }
         }
         Ok(())
     }
@@ -54,7 +60,7 @@ impl Outlet {
 #[async_trait]
 impl Output for Outlet {
     async fn emit(&mut self, event: Event) -> Result<()> {
-        let working = self.transforms.start();
+        let working = self.transform_meter.start();
         self.flow.accept(&event)?;
         drop(working);
         self.events += 1;
@@ -68,53 +74,68 @@ impl Output for Outlet {
 }
 
 impl Stream {
-    /// Tells the watermarks how the source stands.
-    pub fn look(&mut self) {
-        let operators = &mut self.outlet.flow.operators;
-        if !operators.is_empty() {
-            let copies = self.source.copies();
-            let paused = operators.look(
-                self.source.partitions(),
-                |id| copies.iter().any(|copy| copy.table == *id),
-                Instant::now(),
-            );
-            self.source.pause(&paused);
-        }
+    pub fn plan(&self) -> &Plan {
+        &self.outlet.flow.plan
     }
 
-    /// A step of the source, and what windows and joins make of it. While they have more to do than fits before
+    pub fn operators(&mut self) -> &mut Operators {
+        &mut self.outlet.flow.operators
+    }
+
+    /// Gives the sinks their tables, and then what the flow has kept for them. No commit may be under way.
+    pub async fn start_sinks(&mut self) -> Result<()> {
+        self.outlet.sinks.start(&self.outlet.flow.plan, self.lineage).await;
+        self.outlet.send().await
+    }
+
+    /// Tells the watermarks how the source stands, and pauses the partitions that are too far ahead.
+    pub fn update_watermarks(&mut self) {
+        let operators = &mut self.outlet.flow.operators;
+        if operators.is_empty() {
+            return;
+        }
+        let copies = self.source.copies();
+        let is_copying = |id: &TableId| copies.iter().any(|copy| copy.table == *id);
+        let paused = operators.look(self.source.partitions(), is_copying, Instant::now().into_std());
+        self.source.pause(&paused);
+    }
+
+    /// Takes a step of the source, and lets the operators work it off. While they have more to do than fits before
     /// `deadline`, the source waits, and counts as inside a transaction.
     pub async fn step(&mut self, deadline: Instant) -> Result<Step> {
-        let events = self.outlet.events;
-        if !self.outlet.flow.operators.is_busy() && !self.last.replan && !self.last.finished {
-            self.last = self.source.step(&mut self.outlet, deadline).await?;
-            self.last.finished |= self.is_batch && self.last.caught_up && !self.last.replan;
-            self.look();
-            if self.last.finished {
-                self.outlet.flow.operators.finish();
-            }
+        let events_before = self.outlet.events;
+        if !self.operators().is_busy() && !self.last_step.replan && !self.last_step.finished {
+            self.step_source(deadline).await?;
         }
-        while self.outlet.flow.operators.is_busy() {
-            let working = self.outlet.operators.start();
+
+        while self.operators().is_busy() {
+            let working = self.outlet.operator_meter.start();
             self.outlet.flow.work()?;
             drop(working);
             self.outlet.send().await?;
-            if Instant::now() >= deadline && self.outlet.flow.operators.is_busy() {
+            if Instant::now() >= deadline && self.operators().is_busy() {
                 tokio::task::yield_now().await;
-                return Ok(Step {
-                    inside_transaction: true,
-                    replan: false,
-                    caught_up: false,
-                    finished: false,
-                    ..self.last
-                });
+                let step = self.last_step;
+                return Ok(Step { inside_transaction: true, replan: false, caught_up: false, finished: false, ..step });
             }
         }
-        if self.outlet.events > events && self.outlet.flow.plan.merges() {
+
+        if self.outlet.events > events_before && self.plan().merges() {
             self.outlet.sinks.align();
         }
-        let step = self.last;
-        self.last.replan = false;
+        let step = self.last_step;
+        self.last_step.replan = false;
         Ok(step)
+    }
+
+    async fn step_source(&mut self, deadline: Instant) -> Result<()> {
+        let mut step = self.source.step(&mut self.outlet, deadline.into_std()).await.map_err(Error::of_source)?;
+        step.finished |= self.is_batch && step.caught_up && !step.replan;
+        self.last_step = step;
+        self.update_watermarks();
+        if step.finished {
+            self.operators().finish();
+        }
+        Ok(())
     }
 }

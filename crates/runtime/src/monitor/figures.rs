@@ -1,20 +1,23 @@
-//! A run's figures: the engine keeps them current, and the display, the state and HTTP show them.
-
-mod claim;
-pub mod http;
-mod metrics;
-mod status;
+//! The figures of one run, shared between the engine and whatever shows them.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-pub use claim::{CLAIM_TIMEOUT, Claim};
-pub use status::{Committed, Copy, HeldBackTable, PartitionWatermark, Phase, Status, Table, Watermark, now, seconds};
-
 use pipeline_api::lock;
-
 use pipeline_plan::config::Pipeline;
+
+use super::meter::Meter;
+use super::status::{Phase, Status, now};
+
+/// How far the source's log has been read.
+#[derive(Debug, Clone, Copy)]
+pub struct LogPoint {
+    /// See [`pipeline_api::Step::offset`].
+    pub offset: u64,
+    /// The log held nothing more at this time, if that is known.
+    pub time: Option<f64>,
+}
 
 pub struct Monitor {
     figures: Mutex<Figures>,
@@ -25,7 +28,7 @@ pub struct Figures {
     pub status: Status,
     /// The sinks have everything up to this [`pipeline_api::Step::offset`].
     pub delivered_offset: u64,
-    /// When it last got work done, or had none.
+    /// When the run last got work done, or had none.
     pub progressed_at: Instant,
     meters: BTreeMap<String, Arc<Meter>>,
 }
@@ -57,7 +60,7 @@ impl Monitor {
         let healthy = self.is_healthy();
         let figures = self.figures();
         let backpressure_seconds =
-            figures.meters.iter().map(|(stage, meter)| (stage.clone(), meter.read().as_secs_f64())).collect();
+            figures.meters.iter().map(|(stage, meter)| (stage.clone(), meter.total().as_secs_f64())).collect();
         let mut status = Status { healthy, updated_at: now(), backpressure_seconds, ..figures.status.clone() };
         status.measure_lag();
         status
@@ -65,35 +68,11 @@ impl Monitor {
 }
 
 impl Figures {
-    /// Everything up to `offset` has been delivered, which is all that the log held at `time`.
-    pub fn delivered(&mut self, offset: u64, time: Option<f64>) {
-        (self.status.error, self.progressed_at) = (None, Instant::now());
-        self.delivered_offset = self.delivered_offset.max(offset);
-        self.status.delivered_until = time.or(self.status.delivered_until);
-    }
-}
-
-/// Adds up the time that a stage is at work. A stage that hangs shows at once.
-#[derive(Default)]
-pub struct Meter(Mutex<(Duration, Option<Instant>)>);
-
-pub struct Working<'a>(&'a Meter);
-
-impl Meter {
-    pub fn start(&self) -> Working<'_> {
-        lock(&self.0).1 = Some(Instant::now());
-        Working(self)
-    }
-
-    fn read(&self) -> Duration {
-        let (total, since) = *lock(&self.0);
-        total + since.map_or(Duration::ZERO, |since| since.elapsed())
-    }
-}
-
-impl Drop for Working<'_> {
-    fn drop(&mut self) {
-        let total = self.0.read();
-        *lock(&self.0.0) = (total, None);
+    /// Records that the sinks have everything up to `point`.
+    pub fn delivered(&mut self, point: LogPoint) {
+        self.status.error = None;
+        self.progressed_at = Instant::now();
+        self.delivered_offset = self.delivered_offset.max(point.offset);
+        self.status.delivered_until = point.time.or(self.status.delivered_until);
     }
 }

@@ -10,7 +10,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use pipeline_api::{Error, Result};
+use pipeline_api::{Code, Error, Result};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
@@ -25,12 +25,13 @@ const LONGEST_CONNECTION: Duration = Duration::from_secs(10);
 
 /// Serves until the process ends.
 pub async fn listen(address: SocketAddr, monitor: Arc<Monitor>) -> Result<()> {
-    let refused = |cause| Error::fatal(format!("cannot listen on {address}: {cause}. Choose another `http.listen`"));
+    let refused =
+        |cause| Error::new(Code::Io, format!("cannot listen on {address}: {cause}. Choose another `http.listen`"));
     let listener = TcpListener::bind(address).await.map_err(refused)?;
     tracing::info!("the status page is at http://{}/", listener.local_addr().map_err(refused)?);
-    let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    let free_slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     tokio::spawn(async move {
-        while let Ok(permit) = room.clone().acquire_owned().await {
+        while let Ok(permit) = free_slots.clone().acquire_owned().await {
             let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
@@ -43,7 +44,11 @@ pub async fn listen(address: SocketAddr, monitor: Arc<Monitor>) -> Result<()> {
                 .timer(TokioTimer::new())
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(socket), service);
-            tokio::spawn(async move { drop((tokio::time::timeout(LONGEST_CONNECTION, connection).await, permit)) });
+            tokio::spawn(async move {
+                // A client that fails or stalls concerns no one else.
+                let _ = tokio::time::timeout(LONGEST_CONNECTION, connection).await;
+                drop(permit);
+            });
         }
     });
     Ok(())

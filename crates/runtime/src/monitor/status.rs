@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 
 use pipeline_api::{HeldBack, LogStatus, now_micros};
+use pipeline_operators::watermark::WatermarkStatus;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
-    /// It has never run.
+    /// The pipeline has never run.
     #[default]
     New,
     Standby,
-    /// Also after an error that may pass.
+    /// The run is starting, or is waiting to retry after an error.
     Connecting,
     Copying,
     Streaming,
@@ -26,7 +27,7 @@ pub struct Status {
     pub pipeline: String,
     pub phase: Phase,
     pub healthy: bool,
-    /// The last, until there has been progress again.
+    /// The last error, until there has been progress again.
     pub error: Option<String>,
     pub updated_at: f64,
     pub checkpoint: Option<Committed>,
@@ -37,22 +38,22 @@ pub struct Status {
     pub log: LogStatus,
     /// Rows and changes that have come from the source since the run began.
     pub changes: u64,
-    /// Since the first start.
+    /// Rows that have gone to the dead-letter table since the first start.
     pub dead_letters: u64,
     /// Errors that this run has recovered from, or is recovering from.
     pub recoveries: u64,
-    pub copies: Vec<Copy>,
+    pub copies: Vec<SnapshotStatus>,
     /// Tables that the file selects and the sinks do not get.
     pub held_back: Vec<HeldBackTable>,
-    /// By id, before the routes.
-    pub tables: BTreeMap<String, Table>,
-    /// By table.
-    pub watermarks: BTreeMap<String, Watermark>,
-    /// By window or join, since its state began.
+    /// The tables by their ids before the routes.
+    pub tables: BTreeMap<String, TableStatus>,
+    /// The watermark of each table that has one.
+    pub watermarks: BTreeMap<String, WatermarkStatus>,
+    /// How many rows have come too late for each window or join, since its state began.
     pub late_rows: BTreeMap<String, u64>,
-    /// By sink, when it last committed changes.
+    /// When each sink last committed changes.
     pub last_commits: BTreeMap<String, Option<f64>>,
-    /// By stage, how long it has been at work in this run, and so has taken nothing further.
+    /// How long each stage has been at work in this run, and so has taken nothing further.
     pub backpressure_seconds: BTreeMap<String, f64>,
 }
 
@@ -65,34 +66,20 @@ pub struct Committed {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Copy {
+pub struct SnapshotStatus {
     pub table: String,
     pub rows: u64,
     pub estimated_rows: u64,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Table {
-    /// In this run.
+pub struct TableStatus {
+    /// The changes that have been read in this run.
     pub changes: u64,
     /// The windows and joins that read it.
     pub readers: Vec<String>,
-    /// By sink, its ids there.
+    /// The table's ids in each sink.
     pub sinks: BTreeMap<String, Vec<String>>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Watermark {
-    pub time: Option<f64>,
-    pub partitions: Vec<PartitionWatermark>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct PartitionWatermark {
-    /// Empty for a table that is one log.
-    pub name: String,
-    pub time: Option<f64>,
-    pub idle: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

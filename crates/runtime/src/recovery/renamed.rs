@@ -3,24 +3,26 @@
 
 use std::path::{Path, PathBuf};
 
-use pipeline_api::{Problem, Result, Severity};
-
-use crate::checkpoint;
+use pipeline_api::{Code, Problem, Result, Severity};
 use pipeline_plan::config::{self, Pipeline};
 use pipeline_storage::Location;
+
+use crate::checkpoint;
 use crate::checkpoint::ShardCount;
 
-/// An error if this is a first start, and a state beside its own belongs to no file in the folder.
+/// Fails if this is a first start, and a state beside its own belongs to no file in the folder.
 pub fn check(pipeline: &Pipeline) -> Result<()> {
-    let (Some(folder), Some(own)) = (&pipeline.unnamed_in, pipeline.state_root().local()) else { return Ok(()) };
-    if pipeline.source.is_stateless() || is_used(own) {
+    let Some(folder) = &pipeline.unnamed_in else { return Ok(()) };
+    let Some(own) = pipeline.state_root().local() else { return Ok(()) };
+    if pipeline.source.properties().is_stateless() || is_used(own) {
         return Ok(());
     }
     let mut states = entries(own.parent().unwrap_or(own));
     states.retain(|state| is_used(state));
     if !states.is_empty() {
         for file in entries(folder).iter().filter(|file| is_pipeline_file(file)) {
-            let name = config::load(file, Severity::Note).pipeline.map(|pipeline| pipeline.name.into());
+            let name =
+                config::load(pipeline.connectors, file, Severity::Note).pipeline.map(|pipeline| pipeline.name.into());
             let name = name.or(file.file_stem().map(ToOwned::to_owned));
             states.retain(|state| state.file_name() != name.as_deref());
         }
@@ -37,7 +39,7 @@ pub fn check(pipeline: &Pipeline) -> Result<()> {
          `pipeline.name: {}`, and tear the old one down if it will not run again",
         pipeline.name
     );
-    Err(problem.fix(fix).into())
+    Err(problem.with_code(Code::StateMismatch).fix(fix).into())
 }
 
 /// A folder that cannot be listed holds nothing that a run could have used.

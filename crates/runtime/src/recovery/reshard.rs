@@ -8,148 +8,204 @@
 
 use std::collections::BTreeSet;
 
-use pipeline_api::{Error, Marker, Result, Shard, TableId};
+use pipeline_api::{Code, Error, Problem, Result, Shard, SinkSharding, SourceSharding, TableId, fault};
+use pipeline_flow::StoredOperators;
+use pipeline_plan::config::{Pipeline, SinkBlock};
+use pipeline_plan::plan::{Knowledge, Plan, Topology};
+use pipeline_plan::shard::{self, Sharding};
+use pipeline_storage::Location;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::restore::{Restore, fence, held};
-use crate::checkpoint::{self, Checkpoint, ID_GAP, Savepoint, Store, decide};
-use pipeline_plan::config::Pipeline;
-use pipeline_flow::{StoredOperators};
-use pipeline_storage::Location;
-use crate::monitor::Claim;
-use pipeline_plan::plan::{Knowledge, Topology, Plan};
-use crate::checkpoint::ShardCount;
-use pipeline_plan::shard;
+use super::markers::{fence, marked_tables};
+use super::savepoint::{FormerShard, Part, Restore};
+use crate::checkpoint::{self, Checkpoint, ID_GAP, ShardCount, Store, decide};
+use crate::monitor::StatusFile;
 
-/// One of the shards that the savepoint is of, or the whole pipeline.
-pub struct Former {
-    pub pipeline: Pipeline,
-    pub location: Location,
-    pub savepoint: Savepoint,
-}
+const STOP_ALL: &str = "take a savepoint of every shard with `--stop`";
 
-fn lineage(formers: &[Former], shard: Shard) -> Uuid {
-    let newest = formers.iter().map(|former| former.savepoint.newest());
-    let text = newest.fold(shard.label(), |text, newest| format!("{text} {} {}", newest.lineage, newest.id));
-    Uuid::from_slice(&Sha256::digest(text)[..16]).unwrap_or_default()
-}
-
-fn has_run(location: &Location) -> Error {
-    Error::fatal(format!(
-        "this shard has already started from savepoint {location}, and its state is missing\n  fix: restore that state, or use a later savepoint"
-    ))
-}
-
-impl Former {
-    /// The checkpoint that its sinks are at. `heir` is the new shard's lineage.
-    async fn last_checkpoint(&self, store: &Store, heir: Uuid) -> Result<&Checkpoint> {
-        let (Self { pipeline, location, savepoint }, way_out) = (self, "take a savepoint of every shard with `--stop`");
-        if Claim::is_held(&pipeline.state)? {
-            let former = pipeline.shard().map_or("the unsplit pipeline".to_owned(), |shard| format!("shard {shard}"));
-            return Err(Error::fatal(format!("{former} is still running\n  fix: {way_out}")));
-        }
-        savepoint.check_files(location)?;
-        let ahead = || Error::fatal(format!("the sinks are ahead of savepoint {location}\n  fix: {way_out}"));
-        let decider = fence(pipeline, store).await?;
-        let newest = savepoint.newest();
-        if decider.iter().flat_map(|decider| &decider.marker).any(|marker| marker.checkpoint > newest.id) {
-            return Err(ahead());
-        }
-        let base = decide(&savepoint.checkpoints, decider.as_ref())?.unwrap_or(newest);
-        for Marker { lineage, .. } in
-            held(pipeline, base).await?.markers.iter().filter(|marker| marker.checkpoint > base.id)
-        {
-            match *lineage {
-                own if own == base.lineage => return Err(ahead()),
-                own if own == heir => return Err(has_run(location)),
-                // Another of the new shards has taken that table.
-                _ => {}
-            }
-        }
-        Ok(base)
-    }
-}
-
-/// Fails if yet another number of shards has gone on from the savepoint. Their checkpoints have ids after `last_id`.
-async fn refuse_other_heirs(formers: &[Former], last_id: u64, pipeline: &Pipeline, location: &Location) -> Result<()> {
-    let root = pipeline.state_root();
-    let mut latest = 0;
-    let known = [pipeline.shard(), formers.first().and_then(|former| former.pipeline.shard())];
-    let is_other = |other: &Option<Shard>| known.iter().all(|own| own.map(|own| own.count) != other.map(|s| s.count));
-    for shard in ShardCount::members(ShardCount::read(root)?).into_iter().filter(is_other) {
-        latest = latest.max(checkpoint::newest(&checkpoint::shard_folder(root, shard))?.map_or(0, |newest| newest.id));
-    }
-    for sink in &pipeline.sinks {
-        let others = sink.config.other_splits().await?.into_iter().filter(|(shard, _)| is_other(shard));
-        latest = others.map(|(_, marker)| marker.checkpoint).fold(latest, u64::max);
-    }
-    (latest <= last_id).then_some(()).ok_or_else(|| {
-        Error::fatal(format!(
-            "another number of shards has gone on from savepoint {location}\n  fix: take a savepoint of those with `--stop`"
-        ))
-    })
-}
-
-pub async fn install(restore: &Restore, formers: &[Former], pipeline: &Pipeline, store: &Store) -> Result<()> {
-    let (Some(sharding), location) = (&pipeline.sharding, &restore.location) else { return Ok(()) };
+pub async fn install(restore: &Restore, formers: &[FormerShard], pipeline: &Pipeline, store: &Store) -> Result<()> {
+    let Some(sharding) = &pipeline.sharding else { return Ok(()) };
     let shard = sharding.split.shard;
-    let lineage = lineage(formers, sharding.split.shard);
+    let lineage = lineage(formers, shard);
     if let Some(newest) = store.load()?.last() {
         return restore.check_lineage(store, newest, lineage);
     }
-    if let Some(marker) = fence(pipeline, store).await?.and_then(|decider| decider.marker) {
-        let foreign =
-            marker.foreign("this shard's marker topic", None).fix("if that is of an earlier split, delete the topic");
-        return Err(if marker.lineage == lineage { has_run(location) } else { foreign.into() });
-    }
-    let last_id = formers.iter().map(|former| former.savepoint.newest().id).max().unwrap_or(0);
-    refuse_other_heirs(formers, last_id, pipeline, location).await?;
+
+    refuse_earlier_start(pipeline, store, lineage, &restore.location).await?;
+    let last_id = formers.iter().map(|former| former.part.savepoint.newest().id).max().unwrap_or(0);
+    refuse_other_successors(formers, last_id, pipeline, &restore.location).await?;
     let mut bases = Vec::new();
     for former in formers {
-        bases.push(former.last_checkpoint(store, lineage).await?);
-        restore.orphans(pipeline, bases[bases.len() - 1])?;
+        let base = last_checkpoint(former, store, lineage).await?;
+        restore.orphans(pipeline, base)?;
+        bases.push(base);
     }
-    let plans: Vec<Plan> = bases.iter().map(|base| Plan::restore(&base.plan)).collect();
-    let captured: BTreeSet<&TableId> = plans.iter().flat_map(|plan| &plan.captured).collect();
-    let (own, elsewhere): (Vec<TableId>, Vec<TableId>) =
-        captured.into_iter().cloned().partition(|id| sharding.is_by_partition || sharding.split.has_table(id));
-    let topology = Topology::new(pipeline, &own, Knowledge::Doubtful, &mut Vec::new());
-    let elsewhere = BTreeSet::from_iter(elsewhere);
-    if !sharding.is_by_partition {
-        let problems = sharding.check(pipeline, &own, &elsewhere, Knowledge::Running);
-        problems.into_iter().find(|problem| problem.is_error()).map_or(Ok(()), Err)?;
-    }
-    let (plan, targets) = Plan::inherit(&plans, &topology)?;
-    let operators = StoredOperators::inherit(bases.iter().map(|base| &base.operators), sharding, &topology)?;
-    let sources: Vec<_> = bases.iter().map(|base| base.source.clone()).collect();
-    pipeline.source.inherit(&sources, false).await?;
+    let share = Share::of(pipeline, sharding, &bases)?;
+    let source = shardable_source(pipeline)?;
+    let source_states: Vec<_> = bases.iter().map(|base| base.source.clone()).collect();
+    source.check_inherit(&source_states).await?;
 
     ShardCount { count: shard.count }.replace(&sharding.root)?;
     store.skip_to(last_id + ID_GAP);
+    // Each former shard's count goes to exactly one new shard, so that the sum stays.
+    let counted = bases.iter().skip(shard.index as usize).step_by(shard.count as usize);
     let mut checkpoint = Checkpoint {
         lineage,
-        plan: plan.store(),
-        elsewhere,
-        dead_letters: bases
-            .iter()
-            .skip(shard.index as usize)
-            .step_by(shard.count as usize)
-            .map(|base| base.dead_letters)
-            .sum(),
-        source: pipeline.source.inherit(&sources, true).await?,
+        plan: share.plan.store(),
+        elsewhere: share.elsewhere,
+        operators: share.operators,
+        dead_letters: counted.map(|base| base.dead_letters).sum(),
+        source: source.inherit(&source_states).await?,
         ..Checkpoint::first(store.next_id(), &pipeline.name)
     };
     for sink in &pipeline.sinks {
         let saved: Vec<_> = bases.iter().filter_map(|base| base.sinks.get(&sink.key)).collect();
-        let state = sink.config.inherit(&saved, &targets, lineage, &store.empty_cache()?).await?;
-        checkpoint.sinks.extend((!state.is_null()).then(|| (sink.key.clone(), state)));
+        let state = shardable_sink(sink)?.inherit(&saved, &share.targets, lineage, &store.empty_cache()?).await?;
+        if !state.is_null() {
+            checkpoint.sinks.insert(sink.key.clone(), state);
+        }
     }
     for (former, base) in formers.iter().zip(&bases) {
-        let mut files = base.files.iter().filter(|file| operators.logs().any(|name| file.is_named(name)));
-        files.try_for_each(|file| file.fetch(&former.location, &store.work))?;
+        for file in &base.files {
+            if checkpoint.operators.logs().any(|name| file.is_named(name)) {
+                file.fetch(&former.part.location, &store.work)?;
+            }
+        }
     }
-    pipeline_api::fault::point("resharded");
-    tracing::info!("shard {shard} takes its part of savepoint {location}");
-    store.store(&mut Checkpoint { operators, ..checkpoint }, &store.open_files()?).map(drop)
+
+    fault::point("resharded");
+    tracing::info!("shard {shard} takes its part of savepoint {}", restore.location);
+    store.store(&mut checkpoint, &store.open_files()?).map(drop)
+}
+
+/// What one new shard takes over from the former ones.
+struct Share {
+    plan: Plan,
+    /// Its tables after the routes.
+    targets: BTreeSet<TableId>,
+    /// The source's tables that go to other shards.
+    elsewhere: BTreeSet<TableId>,
+    operators: StoredOperators,
+}
+
+impl Share {
+    fn of(pipeline: &Pipeline, sharding: &Sharding, bases: &[&Checkpoint]) -> Result<Self> {
+        let plans: Vec<Plan> = bases.iter().map(|base| Plan::restore(&base.plan)).collect();
+        let captured: BTreeSet<&TableId> = plans.iter().flat_map(|plan| &plan.captured).collect();
+        let is_own = |id: &TableId| sharding.is_by_partition || sharding.split.has_table(id);
+        let (own, elsewhere): (Vec<TableId>, Vec<TableId>) = captured.into_iter().cloned().partition(is_own);
+        let elsewhere = BTreeSet::from_iter(elsewhere);
+        if !sharding.is_by_partition {
+            let problems = sharding.check(pipeline, &own, &elsewhere, Knowledge::Running);
+            if let Some(problem) = problems.into_iter().find(Problem::is_error) {
+                return Err(problem.into());
+            }
+        }
+
+        let topology = Topology::new(pipeline, &own, Knowledge::Doubtful, &mut Vec::new());
+        let (plan, targets) = Plan::inherit(&plans, &topology)?;
+        let operators = StoredOperators::inherit(bases.iter().map(|base| &base.operators), sharding, &topology)?;
+        Ok(Self { plan, targets, elsewhere, operators })
+    }
+}
+
+fn shardable_source(pipeline: &Pipeline) -> Result<&dyn SourceSharding> {
+    pipeline.source.as_shardable().ok_or_else(|| Error::new(Code::Unsupported, "this source has no shards"))
+}
+
+fn shardable_sink(sink: &SinkBlock) -> Result<&dyn SinkSharding> {
+    sink.config
+        .as_shardable()
+        .ok_or_else(|| Error::new(Code::Unsupported, format!("the {} sink has no shards", sink.key)))
+}
+
+fn lineage(formers: &[FormerShard], shard: Shard) -> Uuid {
+    let mut text = shard.label();
+    for former in formers {
+        let newest = former.part.savepoint.newest();
+        text += &format!(" {} {}", newest.lineage, newest.id);
+    }
+    Uuid::from_slice(&Sha256::digest(text)[..16]).unwrap_or_default()
+}
+
+fn already_started(location: &Location) -> Error {
+    let message = format!("this shard has already started from savepoint {location}, and its state is missing");
+    Error::new(Code::StateMismatch, message).with_fix("restore that state, or use a later savepoint")
+}
+
+/// Fails if this shard, which has no state, has a marker.
+async fn refuse_earlier_start(pipeline: &Pipeline, store: &Store, lineage: Uuid, location: &Location) -> Result<()> {
+    let Some(marker) = fence(pipeline, store).await?.and_then(|decider| decider.marker) else { return Ok(()) };
+    if marker.lineage == lineage {
+        return Err(already_started(location));
+    }
+    let foreign = marker.foreign("this shard's marker topic", None);
+    Err(foreign.fix("if that is of an earlier split, delete the topic").into())
+}
+
+/// Fails if yet another number of shards has gone on from the savepoint. Their checkpoints have ids after `last_id`.
+async fn refuse_other_successors(
+    formers: &[FormerShard],
+    last_id: u64,
+    pipeline: &Pipeline,
+    location: &Location,
+) -> Result<()> {
+    let count = |shard: Option<Shard>| shard.map(|shard| shard.count);
+    let known_counts = [count(pipeline.shard()), count(formers.first().and_then(|former| former.pipeline.shard()))];
+    let is_other = |shard: Option<Shard>| !known_counts.contains(&count(shard));
+
+    let root = pipeline.state_root();
+    let mut latest = 0;
+    for shard in ShardCount::members(ShardCount::read(root)?) {
+        if is_other(shard)
+            && let Some(newest) = checkpoint::newest(&shard::folder(root, shard))?
+        {
+            latest = latest.max(newest.id);
+        }
+    }
+    for sink in &pipeline.sinks {
+        for (shard, marker) in shardable_sink(sink)?.other_splits().await? {
+            if is_other(shard) {
+                latest = latest.max(marker.checkpoint);
+            }
+        }
+    }
+
+    if latest > last_id {
+        let message = format!("another number of shards has gone on from savepoint {location}");
+        return Err(Error::new(Code::StateMismatch, message).with_fix("take a savepoint of those with `--stop`"));
+    }
+    Ok(())
+}
+
+/// The checkpoint that a former shard's sinks are at. `successor` is the new shard's lineage.
+async fn last_checkpoint<'a>(former: &'a FormerShard, store: &Store, successor: Uuid) -> Result<&'a Checkpoint> {
+    let FormerShard { pipeline, part: Part { savepoint, location } } = former;
+    if StatusFile::is_running(&pipeline.state)? {
+        let name = pipeline.shard().map_or("the unsplit pipeline".to_owned(), |shard| format!("shard {shard}"));
+        return Err(Error::new(Code::AlreadyRunning, format!("{name} is still running")).with_fix(STOP_ALL));
+    }
+    savepoint.check_files(location)?;
+
+    let sinks_are_ahead =
+        || Error::new(Code::StateMismatch, format!("the sinks are ahead of savepoint {location}")).with_fix(STOP_ALL);
+    let decider = fence(pipeline, store).await?;
+    let newest = savepoint.newest();
+    if decider.iter().flat_map(|decider| &decider.marker).any(|marker| marker.checkpoint > newest.id) {
+        return Err(sinks_are_ahead());
+    }
+
+    let base = decide(&savepoint.checkpoints, decider.as_ref())?.unwrap_or(newest);
+    let markers = marked_tables(pipeline, base).await?.markers;
+    // A later marker of any other lineage means that another of the new shards has taken that table.
+    for marker in markers.iter().filter(|marker| marker.checkpoint > base.id) {
+        if marker.lineage == base.lineage {
+            return Err(sinks_are_ahead());
+        }
+        if marker.lineage == successor {
+            return Err(already_started(location));
+        }
+    }
+    Ok(base)
 }

@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use pipeline_api::Result;
+use pipeline_plan::config::{Pipeline, SinkBlock};
 
 use crate::checkpoint::{Checkpoint, Savepoint};
-use pipeline_plan::config::{Pipeline, SinkBlock};
 
 /// How well a sink fits a stored key. An earlier field outweighs all later ones.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Fit {
-    /// It is the sink whose commit decides, as that one was.
+    /// The sink's commit decides, as that of the stored key did.
     decides: bool,
     /// Its destination holds what the stored state names.
     is_recognized: bool,
@@ -22,22 +22,22 @@ struct Fit {
     is_in_place: bool,
 }
 
-fn kind(key: &str) -> &str {
+fn sink_type(key: &str) -> &str {
     key.split('-').next().unwrap_or(key)
 }
 
 async fn fit(sink: &SinkBlock, key: &str, checkpoint: &Checkpoint) -> Result<Fit> {
-    let is_recognized = match checkpoint.sinks.get(key) {
-        Some(saved) => match sink.config.recognizes(saved).await {
+    let is_recognized = match (checkpoint.sinks.get(key), sink.config.as_identifiable()) {
+        (Some(saved), Some(identity)) => match identity.recognizes(saved).await {
             // A sink may have no right to look at another's tables.
             Err(error) if sink.key != key && !error.is_transient() => false,
             outcome => outcome?,
         },
-        None => false,
+        _ => false,
     };
     let tables = checkpoint.plan.tables_of_sink(key);
     Ok(Fit {
-        decides: sink.config.decides() && checkpoint.decided_by.as_deref() == Some(key),
+        decides: sink.config.properties().decides() && checkpoint.decided_by.as_deref() == Some(key),
         is_recognized,
         selected: tables.filter(|id| sink.tables.as_ref().is_none_or(|selector| selector.matches(id))).count(),
         is_in_place: sink.key == key,
@@ -51,16 +51,16 @@ pub async fn rekey_savepoint(pipeline: &Pipeline, savepoint: &mut Savepoint) -> 
     Ok(())
 }
 
-/// The state of a sink that the file no longer has is dropped.
+/// Gives a checkpoint today's keys. The state of a sink that the file no longer has is dropped.
 pub async fn rekey(pipeline: &Pipeline, checkpoint: &mut Checkpoint) -> Result<()> {
     let stored: BTreeSet<String> = checkpoint.plan.sink_keys().chain(checkpoint.sinks.keys()).cloned().collect();
     let mut keys = stored.iter().chain(pipeline.sinks.iter().map(|sink| &sink.key));
-    if keys.all(|key| kind(key) == key) {
+    if keys.all(|key| sink_type(key) == key) {
         return Ok(());
     }
     let mut candidates = Vec::new();
     for sink in &pipeline.sinks {
-        for key in stored.iter().filter(|key| kind(key) == kind(&sink.key)) {
+        for key in stored.iter().filter(|key| sink_type(key) == sink_type(&sink.key)) {
             let fit = fit(sink, key, checkpoint).await?;
             // With no evidence a sink keeps its place, and then says itself what its destination lacks.
             if fit.decides || fit.is_recognized || fit.is_in_place {

@@ -3,10 +3,9 @@
 //! The ledger keeps a key only while the two differ. A further round looks at those keys alone.
 
 use pipeline_api::{Result, RowEffect, SinkRow};
-use xxhash_rust::xxh3::xxh3_64;
-
 use pipeline_state::StateConfig;
 use pipeline_state::StateStore;
+use xxhash_rust::xxh3::xxh3_64;
 
 /// The hash of a column that a row is older than.
 const UNKNOWN: u64 = 0;
@@ -17,11 +16,12 @@ const SHOWN_KEY_CHARACTERS: usize = 200;
 struct Rows {
     count: i64,
     version: u64,
-    /// By column, added up over the rows.
+    /// For each column, the sum of its values' hashes over the rows.
     hashes: Vec<u64>,
 }
 
-/// Words: the two sides in this round, the two in the round before, and how many rounds have found them just so.
+/// What the ledger keeps for a key: both sides in this round, both in the round before, and how many rounds have found
+/// them just so. It is stored as 64-bit words in that order.
 #[derive(Debug)]
 struct Entry {
     now: [Rows; 2],
@@ -43,10 +43,17 @@ pub enum Fault {
     Altered(Vec<String>),
 }
 
+/// Whether the pipeline may write while it is being verified.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Activity {
+    Running,
+    Stopped,
+}
+
 /// Which columns of a table are compared.
 pub struct Columns {
     pub names: Vec<String>,
-    /// All that are compared, where it has no key.
+    /// The key's columns, or all compared ones if the table has no key.
     pub key: Vec<usize>,
     pub compared: Vec<usize>,
 }
@@ -58,9 +65,13 @@ pub struct Ledger {
 
 /// What the end of a round has made of a key.
 pub enum Finding {
-    Differs(String, Fault),
-    /// It was written while it was compared, so nothing can be said.
+    Differs {
+        key: String,
+        fault: Fault,
+    },
+    /// The key was written while it was compared, so nothing can be said.
     Changed,
+    /// The two sides differ, and a further round must tell why.
     Suspect,
 }
 
@@ -81,7 +92,8 @@ impl Rows {
             RowEffect::Subtract => -1,
             RowEffect::Remove | RowEffect::Trace => 0,
         };
-        (self.count, self.version) = (self.count + sign, self.version.wrapping_add(row.version));
+        self.count += sign;
+        self.version = self.version.wrapping_add(row.version);
         for (sum, &column) in self.hashes.iter_mut().zip(compared) {
             let hash = row.cells[column].as_ref().map_or(UNKNOWN, |cell| xxh3_64(cell.as_bytes()) | 1);
             *sum = sum.wrapping_add(hash.wrapping_mul(sign as u64));
@@ -101,7 +113,7 @@ impl Entry {
         Self { now: [source, sink], before: [earlier_source, earlier_sink], sightings: word() }
     }
 
-    /// Without the zeros at its end, which most entries have for the round before.
+    /// The encoding leaves out the zeros at its end, which most entries have for the round before.
     fn encode(&self) -> Vec<u8> {
         let sides = self.now.iter().chain(&self.before);
         let words =
@@ -109,6 +121,11 @@ impl Entry {
         let mut words: Vec<u64> = words.chain([self.sightings]).collect();
         while words.pop_if(|word| *word == 0).is_some() {}
         words.into_iter().flat_map(u64::to_le_bytes).collect()
+    }
+
+    /// Whether both sides have the values of the round before. A compaction writes a row anew with the same values.
+    fn has_same_values(&self) -> bool {
+        self.now.iter().zip(&self.before).all(|(now, before)| now.count == before.count && now.hashes == before.hashes)
     }
 
     fn fault(&self, columns: &Columns) -> Option<Fault> {
@@ -130,12 +147,12 @@ impl Entry {
 }
 
 impl Ledger {
-    pub fn new(room: StateConfig) -> Result<Self> {
-        Ok(Self { store: StateStore::open(room, None, None)?, is_first_round: true })
+    pub fn new(config: StateConfig) -> Result<Self> {
+        Ok(Self { store: StateStore::open(config, None, None)?, is_first_round: true })
     }
 
-    /// `pair` numbers the table and the sink.
-    pub fn enter(&mut self, pair: usize, columns: &Columns, side: Side, row: &SinkRow) -> Result<()> {
+    /// Adds a row to one side. `comparison` numbers the table and the sink.
+    pub fn enter(&mut self, comparison: usize, columns: &Columns, side: Side, row: &SinkRow) -> Result<()> {
         let cells = || {
             columns.key.iter().map(|&column| (&columns.names[column], row.cells[column].as_deref().unwrap_or_default()))
         };
@@ -143,7 +160,7 @@ impl Ledger {
         let exact = cells().fold(0, |seed, (_, cell)| xxhash_rust::xxh3::xxh3_64_with_seed(cell.as_bytes(), seed));
         // Short keys stay in their order, so that a table which is read in key ranges is written in them too.
         let key = [
-            &(pair as u32).to_be_bytes()[..],
+            &(comparison as u32).to_be_bytes()[..],
             format!("{:.SHOWN_KEY_CHARACTERS$}", shown.join(", ")).as_bytes(),
             &exact.to_be_bytes(),
         ]
@@ -158,47 +175,49 @@ impl Ledger {
         })
     }
 
-    /// With `is_changing`, a difference counts only once a further round finds both sides as they were. A row that the
-    /// sink lacks may leave no trace of having come and gone, so it takes one round more.
-    pub fn end_round(
+    /// Tells what this round has found of each key of one comparison, and keeps only the suspects.
+    ///
+    /// While the pipeline runs, a difference counts only once a further round finds both sides as they were. A row that
+    /// the sink lacks may leave no trace of having come and gone, so it takes one round more.
+    pub fn judge(
         &mut self,
-        pairs: &[&Columns],
-        is_changing: bool,
-        mut found: impl FnMut(usize, Finding),
+        comparison: usize,
+        columns: &Columns,
+        activity: Activity,
+        mut found: impl FnMut(Finding),
     ) -> Result<()> {
-        let is_first_round = std::mem::replace(&mut self.is_first_round, false);
-        for (pair, columns) in pairs.iter().enumerate() {
-            let prefix = (pair as u32).to_be_bytes();
-            let width = columns.compared.len();
-            self.store.for_each(
-                (&prefix, &prefix),
-                |_| true,
-                |store, key, value| {
-                    let entry = Entry::decode(value, width);
-                    let Some(fault) = entry.fault(columns) else {
-                        return if is_changing { store.remove(key) } else { Ok(()) };
-                    };
-                    let has_values = |side: usize| {
-                        (entry.now[side].count, &entry.now[side].hashes)
-                            == (entry.before[side].count, &entry.before[side].hashes)
-                    };
-                    // A compaction writes a row anew, with the same values.
-                    let sightings = if entry.now == entry.before { entry.sightings + 1 } else { 1 };
-                    if !is_changing || sightings >= if entry.now[1].version == 0 { 3 } else { 2 } {
-                        let name = String::from_utf8_lossy(key.get(4..key.len() - 8).unwrap_or_default());
-                        found(pair, Finding::Differs(name.into_owned(), fault));
-                    } else if is_first_round || (has_values(0) && has_values(1)) {
-                        found(pair, Finding::Suspect);
-                        let now = [Rows::none(width), Rows::none(width)];
-                        return store.put(key, &Entry { now, before: entry.now, sightings }.encode());
-                    } else {
-                        found(pair, Finding::Changed);
-                    }
-                    store.remove(key)
-                },
-            )?;
-        }
-        Ok(())
+        let is_first_round = self.is_first_round;
+        let is_running = activity == Activity::Running;
+        let prefix = (comparison as u32).to_be_bytes();
+        let width = columns.compared.len();
+        self.store.for_each(
+            (&prefix, &prefix),
+            |_| true,
+            |store, key, value| {
+                let entry = Entry::decode(value, width);
+                let Some(fault) = entry.fault(columns) else {
+                    return if is_running { store.remove(key) } else { Ok(()) };
+                };
+                let sightings = if entry.now == entry.before { entry.sightings + 1 } else { 1 };
+                let needed_sightings = if entry.now[Side::Sink as usize].version == 0 { 3 } else { 2 };
+                if !is_running || sightings >= needed_sightings {
+                    let shown = String::from_utf8_lossy(key.get(4..key.len() - 8).unwrap_or_default());
+                    found(Finding::Differs { key: shown.into_owned(), fault });
+                } else if is_first_round || entry.has_same_values() {
+                    found(Finding::Suspect);
+                    let now = [Rows::none(width), Rows::none(width)];
+                    return store.put(key, &Entry { now, before: entry.now, sightings }.encode());
+                } else {
+                    found(Finding::Changed);
+                }
+                store.remove(key)
+            },
+        )
+    }
+
+    /// From now on, only the suspects' rows are entered.
+    pub fn next_round(&mut self) {
+        self.is_first_round = false;
     }
 }
 
@@ -225,14 +244,15 @@ mod tests {
                 ledger.enter(0, &columns, side, &row).unwrap();
             }
             last = "equal".to_owned();
-            let note = |_, finding| {
+            let note = |finding| {
                 last = match finding {
-                    Finding::Differs(key, fault) => format!("{key} {fault:?}"),
+                    Finding::Differs { key, fault } => format!("{key} {fault:?}"),
                     Finding::Changed => "changed".to_owned(),
                     Finding::Suspect => "suspect".to_owned(),
                 }
             };
-            ledger.end_round(&[&columns], true, note).unwrap();
+            ledger.judge(0, &columns, Activity::Running, note).unwrap();
+            ledger.next_round();
         }
         last
     }

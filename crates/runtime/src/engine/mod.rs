@@ -1,0 +1,18 @@
+//! Runs a pipeline: one session after another, each recovering from the last checkpoint.
+//!
+//! From the top down: `execute` retries sessions, `session` is the loop of one, `start` opens its `stream` of source,
+//! flow and `sinks`, and `commit` finishes each checkpoint beside the loop. `heartbeat` keeps the state's lease.
+
+mod cadence;
+mod commit;
+mod copies;
+mod execute;
+mod heartbeat;
+mod progress;
+mod run;
+mod session;
+mod sinks;
+mod start;
+mod stream;
+
+pub use run::{Reached, Run};

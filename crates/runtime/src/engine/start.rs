@@ -1,0 +1,222 @@
+//! The start of a session: it finds the checkpoint that counts, finishes it, and only then applies the file's edits.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use pipeline_api::{Code, Error, Problem, Result, Sink, Source, SourceContext, TableId, TableSchema};
+use pipeline_flow::{Flow, Operators};
+use pipeline_plan::config::Pipeline;
+use pipeline_plan::plan::{Edit, Knowledge, Origin, Plan, PlanInputs, Renewal, Topology};
+use pipeline_state::StateConfig;
+use tokio::task::JoinSet;
+
+use super::copies;
+use super::run::Run;
+use super::sinks::SinkQueues;
+use super::stream::{Outlet, Stream};
+use crate::checkpoint::{Checkpoint, Request, ShardCount, Store};
+use crate::monitor::Committed;
+use crate::recovery::{
+    Consent, RecoveredSinks, find_losses, inspect, recover_sinks, renewal, rewind, sink_keys, source_state,
+    stop_at_errors,
+};
+
+pub struct Started {
+    /// Its sinks have yet to be given their tables.
+    pub stream: Stream,
+    /// The checkpoint that the stream continues from.
+    pub checkpoint: Checkpoint,
+}
+
+/// Recovers the sinks and opens the source. Each sink's task goes into `sink_tasks`.
+pub async fn start(
+    run: &Run,
+    store: &Store,
+    request: &Request,
+    sink_tasks: &mut JoinSet<Result<()>>,
+) -> Result<Started> {
+    let pipeline = &run.pipeline;
+    let stored = load_checkpoints(pipeline, store).await?;
+    let inspected = inspect(pipeline, stored.last(), Consent { request, on_edit: run.on_edit }).await?;
+    let catalog = inspected.tables();
+    stop_at_errors(inspected.problems, &*run.report)?;
+    drop(inspected.plan);
+
+    let RecoveredSinks { checkpoint, sinks } = recover_sinks(pipeline, store, &stored, run.on_edit).await?;
+    store.fetch(&checkpoint)?;
+    let position = checkpoint.source.position.clone();
+    run.monitor.figures().status.checkpoint = Some(Committed { id: checkpoint.id, position, ..Committed::default() });
+
+    let mut source = open_source(pipeline, store, &checkpoint, request).await.map_err(Error::of_source)?;
+    run.reached.source.store(true, Ordering::Relaxed);
+
+    // The newest checkpoint may know of a replaced topic, and then turn out not to count.
+    let is_newest = stored.last().is_none_or(|newest| newest.id == checkpoint.id);
+    let planner = Planner {
+        run,
+        request,
+        checkpoint: &checkpoint,
+        previous: Plan::restore(&checkpoint.plan),
+        catalog: &catalog,
+        losses: is_newest.then_some(inspected.losses),
+    };
+    let starts_over = planner.starts_over();
+    let (plan, renewal) = planner.plan(&mut *source, &sinks).await?;
+
+    let is_by_partition = pipeline.sharding.as_ref().is_some_and(|sharding| sharding.is_by_partition);
+    let operators = Operators::open(
+        pipeline,
+        &plan,
+        (
+            StateConfig::within(&store.work, pipeline.budget),
+            is_by_partition.then(|| source.partitions()),
+            !pipeline.source.properties().is_stateless(),
+        ),
+        &checkpoint.operators,
+        &renewal,
+    )?;
+    let mut flow = Flow::new(pipeline.clone(), plan, operators);
+    if starts_over {
+        flow.start_over()?;
+    } else {
+        flow.announce(&renewal)?;
+    }
+
+    let sinks = SinkQueues::spawn(pipeline.clone(), sinks, &run.monitor, sink_tasks);
+    let stream = Stream {
+        source,
+        outlet: Outlet::new(flow, sinks, &run.monitor),
+        lineage: checkpoint.lineage,
+        catalog,
+        elsewhere: inspected.elsewhere,
+        is_batch: pipeline.is_batch,
+        last_step: Default::default(),
+        shown_offset: 0,
+    };
+    Ok(Started { stream, checkpoint })
+}
+
+/// The stored checkpoints, with the keys that the sinks have today, after any rewind that the newest asks for.
+async fn load_checkpoints(pipeline: &Pipeline, store: &Store) -> Result<Vec<Checkpoint>> {
+    let mut stored = store.load()?;
+    ShardCount::register(pipeline)?;
+    for checkpoint in &mut stored {
+        sink_keys::rekey(pipeline, checkpoint).await?;
+    }
+    if let Some(newest) = stored.last_mut() {
+        rewind::apply(pipeline, newest).await?;
+    }
+    Ok(stored)
+}
+
+async fn open_source(
+    pipeline: &Pipeline,
+    store: &Store,
+    checkpoint: &Checkpoint,
+    request: &Request,
+) -> Result<Box<dyn Source>> {
+    let sink_keeps_rows = pipeline.sinks.iter().any(|sink| sink.config.properties().keeps_rows());
+    let join_keeps_rows = pipeline.operators.iter().any(|operator| operator.inputs.len() > 1);
+    let context = SourceContext {
+        saved: &source_state(pipeline, checkpoint, request)?,
+        folder: &store.subfolder("spools")?,
+        parallelism: pipeline.parallelism,
+        budget: pipeline.budget,
+        backfills: sink_keeps_rows || join_keeps_rows,
+    };
+    pipeline.source.open(context).await
+}
+
+/// Makes a session's first plan from the tables as the source's log has them.
+struct Planner<'a> {
+    run: &'a Run,
+    request: &'a Request,
+    checkpoint: &'a Checkpoint,
+    previous: Plan,
+    catalog: &'a [Arc<TableSchema>],
+    /// What the sinks lack, if that is known already.
+    losses: Option<Vec<Edit>>,
+}
+
+impl Planner<'_> {
+    /// Whether the source gives everything again by itself, as a file does on every run.
+    fn starts_over(&self) -> bool {
+        self.run.pipeline.source.properties().is_stateless() && self.previous.knowledge() == Knowledge::Complete
+    }
+
+    /// Returns the plan and what starts afresh in it, and starts the snapshots that they call for.
+    async fn plan(mut self, source: &mut dyn Source, sinks: &[Box<dyn Sink>]) -> Result<(Plan, Renewal)> {
+        let pipeline = &*self.run.pipeline;
+        let has_run = self.checkpoint.has_run();
+        let masks =
+            self.previous.screen(pipeline, &source.tables(), &source.identities(), self.catalog, has_run, false);
+        let tables = masks.admitted(&source.tables());
+        let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
+
+        let held_back = source.held_back();
+        let knowledge = if held_back.is_empty() { self.previous.knowledge() } else { Knowledge::Running };
+        let mut problems = Vec::new();
+        let topology = Topology::new(pipeline, &ids, knowledge, &mut problems);
+        if let Some(table) = held_back.first()
+            && problems.iter().any(Problem::is_error)
+        {
+            // The same file has just passed the inspection, so what it lacks now is a table that waits for a lock.
+            return Err(Error::new(Code::Busy, table.to_string()));
+        }
+
+        let mut request = self.request.clone();
+        request.tables.extend(repairs(pipeline, &topology, sinks));
+        let losses = match self.losses.take() {
+            Some(losses) => losses,
+            None => find_losses(pipeline, self.checkpoint, &topology).await?,
+        };
+        let consent = Consent { request: &request, on_edit: self.run.on_edit };
+        let inputs = PlanInputs {
+            renewal: renewal(pipeline, &self.previous, &topology, consent, &losses, &mut problems),
+            catalog: self.catalog,
+            is_catalog_current: true,
+            is_inspection: false,
+            masks,
+        };
+        let plan = self.previous.next(pipeline, topology, &tables, &inputs, &mut problems);
+        stop_at_errors(problems, &*self.run.report)?;
+
+        copies::follow(pipeline, source, &self.previous, &plan)?;
+        if !self.starts_over() {
+            self.renew(source, &plan, &inputs.renewal)?;
+        }
+        Ok((plan, inputs.renewal))
+    }
+
+    fn renew(&self, source: &mut dyn Source, plan: &Plan, renewal: &Renewal) -> Result<()> {
+        for id in renewal.copies(&plan.topology) {
+            // A source that skips its log copies every table, and so does the end of a table's time as held back.
+            let is_copied_anyway = self.request.skip_log || self.previous.masks.holds_back(id);
+            if !is_copied_anyway {
+                tracing::info!("copying {id} again, as requested");
+                copies::resnapshots(source, id)?.copy_again(id)?;
+            }
+        }
+        for name in &renewal.states {
+            tracing::info!("the state of {name} starts afresh, as requested");
+        }
+        Ok(())
+    }
+}
+
+/// The tables to copy again because a sink has found them damaged. Where that would also reset a window or a join, or
+/// leave out a table that is gone, the sink refuses to start and the user decides.
+fn repairs(pipeline: &Pipeline, topology: &Topology, sinks: &[Box<dyn Sink>]) -> Vec<TableId> {
+    let feeds_sinks_only = |id: &TableId| {
+        let stream = topology.streams.get(id);
+        stream.is_some_and(|stream| matches!(stream.origin, Origin::Source { .. }) && stream.readers.is_empty())
+    };
+    let mut tables = Vec::new();
+    for damage in sinks.iter().flat_map(|sink| sink.damage()) {
+        if pipeline.source.properties().starts_whole() && damage.origins.iter().all(feeds_sinks_only) {
+            tracing::warn!("{}. It is copied again", damage.cause);
+            tables.extend(damage.origins);
+        }
+    }
+    tables
+}

@@ -1,0 +1,13 @@
+//! A run's figures. The engine keeps them current, and the display, the status file and HTTP show them.
+
+mod figures;
+pub mod http;
+mod meter;
+mod metrics;
+mod status;
+mod status_file;
+
+pub use figures::{Figures, LogPoint, Monitor};
+pub use meter::Meter;
+pub use status::{Committed, HeldBackTable, Phase, SnapshotStatus, Status, TableStatus, now, seconds};
+pub use status_file::{OWNER_TIMEOUT, StatusFile};
