@@ -1,87 +1,16 @@
-"""Exactly once, whenever the process dies. Writers change every table throughout."""
-
-import random
-import time
+"""Crashes that concern Kafka's transactions. Those that every connector must survive are in `conformance`."""
 
 import pytest
 
 from support.kafka import read_topic, replay
-from support.kinds import heavy, on, on_each_product, on_every_database
+from support.kinds import heavy, on
+from support.pipeline import crash_at
 from support.proxy import Proxy
 from support.workload import Workload
 
-COMMIT_STEPS = ["prepared", "stored", "decided", "table-committed", "committed", "cleaned"]
-
-
-def is_copying(pipeline):
-    details = (pipeline.checkpoint() or {}).get("source", {}).get("details")
-    return not details or bool(details["copies"])
-
-
-def crash_at(pipeline, point, passes):
-    run = pipeline.start(fault=f"{point}:{passes}")
-    run.wait()
-    assert f"fault point {point}" in run.log, run.log
-
-
-@on_every_database
-def test_kills_at_random_moments_lose_and_repeat_nothing(db, new_pipeline, kafka):
-    dice, workload = random.Random(1), Workload(db)
-    pipeline = new_pipeline(db, "kafka", "iceberg", chunk=4)
-    kills = {True: 0, False: 0}
-    with workload.running():
-        while kills[False] < 6:
-            run = pipeline.start()
-            if kills[True] >= 5:
-                # On a slow machine the kills would keep the snapshot from ever ending.
-                run.until(lambda: not is_copying(pipeline), "the snapshot to end", timeout=150)
-            if dice.random() < 0.8:
-                run.until_started()
-            # The moment is the point of this sleep. A snapshot checkpoints once a second.
-            time.sleep(dice.uniform(0.2, 1.8))
-            run.kill()
-            kills[is_copying(pipeline)] += 1
-            pipeline.source["scan.incremental.snapshot.chunk.size"] = 4 * 2 ** kills[True]
-    pipeline.catch_up()
-    assert kills[True] >= 2, "the snapshot ended too soon to be tested"
-    workload.assert_delivered(pipeline, kafka)
-
-
-@pytest.mark.heavy_with(db="postgres", phase="snapshot")
-@pytest.mark.heavy_with(db="mysql", phase="log")
-@on_each_product
-@pytest.mark.parametrize("sinks", [("kafka", "iceberg"), ("iceberg",)], ids="+".join)
-@pytest.mark.parametrize("phase", ["snapshot", "log"])
-def test_a_crash_between_any_two_steps_of_a_commit_is_recovered(db, new_pipeline, kafka, sinks, phase):
-    workload = Workload(db)
-    pipeline = new_pipeline(db, *sinks, chunk=1 if phase == "snapshot" else None)
-    with workload.running():
-        if pipeline.source["type"] == "postgres":
-            crash_at(pipeline, "slot-created", 1)
-        if phase == "log":
-            pipeline.catch_up()
-        for point in COMMIT_STEPS:
-            # The first pass is the checkpoint that a run starts with, which holds no rows.
-            crash_at(pipeline, point, 2)
-            assert is_copying(pipeline) == (phase == "snapshot")
-        pipeline.source.pop("scan.incremental.snapshot.chunk.size", None)
-        pipeline.catch_up()
-    pipeline.catch_up()
-    workload.assert_delivered(pipeline, kafka)
-
-
-@pytest.mark.parametrize("point", [heavy("prepared"), heavy("stored"), "decided"])
-def test_a_crash_in_the_very_first_checkpoint_is_recovered(db, new_pipeline, kafka, point):
-    workload, pipeline = Workload(db), new_pipeline(db, "kafka", "iceberg")
-    with workload.running():
-        crash_at(pipeline, point, 1)
-        pipeline.catch_up()
-    pipeline.catch_up()
-    workload.assert_delivered(pipeline, kafka)
-
 
 def test_the_check_fails_when_delivery_is_only_at_least_once(db, new_pipeline, kafka):
-    """Without the transaction, a crash before the checkpoint repeats records. The tests above would see that."""
+    """Without the transaction, a crash before the checkpoint repeats records. The other tests would see that."""
     workload, pipeline = Workload(db), new_pipeline(db, "kafka")
     pipeline.sinks[0]["sink.delivery-guarantee"] = "at-least-once"
     pipeline.catch_up()

@@ -7,12 +7,9 @@ import pytest
 from confluent_kafka import Producer
 from confluent_kafka.admin import ConfigResource
 
-from servers import Kafka, free_port, wait_for
+from servers import Kafka, wait_for
 from support.kafka import QUICK_JVM, admin, create_topic, read_topic, replay, topics
 from support.kinds import heavy
-from support.proxy import Proxy
-
-END_TRANSACTION = b"\x00\x1a"
 
 
 @pytest.fixture
@@ -153,28 +150,6 @@ def test_nothing_is_written_behind_a_transaction_that_may_be_hanging(db, new_pip
     assert "continues from" not in run.log
     other.abort_transaction()
     assert run.wait() == 0
-    assert_exactly_once(db, pipeline, kafka)
-
-
-def test_a_commit_whose_answer_is_lost_is_not_repeated(db, new_pipeline, cleanup, table):
-    proxy = cleanup.enter_context(Proxy())
-    kafka = Kafka(java_options=QUICK_JVM)
-    proxy.target_port, direct = kafka.port, f"127.0.0.1:{free_port()}"
-    kafka.settings["listeners"] += f",DIRECT://{direct}"
-    kafka.settings["advertised.listeners"] = f"PLAINTEXT://127.0.0.1:{proxy.port},DIRECT://{direct}"
-    kafka.settings["listener.security.protocol.map"] = "PLAINTEXT:PLAINTEXT,DIRECT:PLAINTEXT,CONTROLLER:PLAINTEXT"
-    kafka.settings["inter.broker.listener.name"] = "DIRECT"
-    pipeline = with_broker(new_pipeline, db, f"127.0.0.1:{proxy.port}")
-    cleanup.enter_context(kafka).address = direct
-    pipeline.catch_up()
-
-    run = pipeline.start().until_started()
-    proxy.mutes = lambda request: request[4:6] == END_TRANSACTION
-    db.execute("INSERT INTO t VALUES (1)")
-    run.until_logged("trying again")
-    assert len(read_topic(kafka, table)) == 2, "the commit should have reached the broker"
-    proxy.mutes = lambda request: False
-    run.until_logged(", with ", 2).stop()
     assert_exactly_once(db, pipeline, kafka)
 
 

@@ -193,6 +193,12 @@ class Pipeline:
             print(f"--- {run.log_path.name}\n{run.log[-3000:]}")
 
 
+def crash_at(pipeline, point, passes, *arguments):
+    run = pipeline.start(*arguments, fault=f"{point}:{passes}")
+    run.wait()
+    assert f"fault point {point}" in run.log, run.log
+
+
 def in_order(rows):
     return sorted(rows, key=lambda row: repr(sorted(row.items())))
 
