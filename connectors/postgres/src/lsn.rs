@@ -1,10 +1,12 @@
+//! Positions in the WAL.
+
 use std::fmt;
 use std::str::FromStr;
 
-use pipeline_api::Error;
+use pipeline_api::{Code, Error};
 use serde::{Deserialize, Serialize};
 
-/// A position in the WAL, shown and stored as PostgreSQL shows it.
+/// A log sequence number: a position in the WAL. It is shown and stored as PostgreSQL shows it, such as `0/1A2B3C8`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Lsn(pub u64);
@@ -19,10 +21,15 @@ impl FromStr for Lsn {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let half = |digits| u32::from_str_radix(digits, 16).ok().map(u64::from);
-        let lsn = text.split_once('/').and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
-        lsn.map(Self).ok_or_else(|| Error::fatal(format!("`{text}` is not a WAL position")))
+        parse(text).ok_or_else(|| Error::new(Code::BadReply, format!("`{text}` is not a WAL position")))
     }
+}
+
+fn parse(text: &str) -> Option<Lsn> {
+    let (high, low) = text.split_once('/')?;
+    let high = u32::from_str_radix(high, 16).ok()?;
+    let low = u32::from_str_radix(low, 16).ok()?;
+    Some(Lsn(u64::from(high) << 32 | u64::from(low)))
 }
 
 impl From<Lsn> for String {

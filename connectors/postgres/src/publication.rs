@@ -1,20 +1,23 @@
-//! The publication. Only one that this pipeline made is ever altered, since others may have subscribers of their own.
+//! The publication. We alter only one that this pipeline has made, since any other may have subscribers of its own.
 
-use pipeline_api::{HeldBack, Problem, Result};
+use pipeline_api::{Code, HeldBack, Problem, Result};
 use serde::Deserialize;
 
 use crate::catalog::{CatalogTable, GENERATED_COLUMNS_VERSION};
-use crate::client::Session;
-use crate::client::locks::{self, Holders};
-use crate::client::sql;
+use crate::client::locks::{self, LockHolders};
+use crate::client::{Session, Statement, sql};
 use crate::config::PostgresConfig;
 
 #[derive(Deserialize)]
 pub struct Publication {
+    /// This pipeline has made the publication, and may still alter it.
     pub is_ours: bool,
-    publishes_everything: bool,
+    /// It publishes inserts, updates, deletes and truncates.
+    publishes_all_operations: bool,
+    /// It publishes the changes of a partition under the name of the partitioned table.
     pub publishes_via_root: bool,
-    tables: Vec<Member>,
+    /// The tables that it lists by name.
+    members: Vec<Member>,
 }
 
 #[derive(Deserialize)]
@@ -23,115 +26,135 @@ struct Member {
     sql_name: String,
 }
 
-/// The comment that marks a publication as this pipeline's own.
-fn signature(config: &PostgresConfig) -> String {
-    format!("managed by pipeline {}", config.pipeline)
+/// What [`Publication::set_tables`] has done.
+#[derive(Default)]
+pub struct Update {
+    pub has_added: bool,
+    /// The tables that could not be added, because someone has locked them. The next poll tries again.
+    pub locked: Vec<HeldBack>,
+}
+
+/// How a statement that alters the publication has ended.
+enum Alteration {
+    Done,
+    Blocked(LockHolders),
+}
+
+impl Publication {
+    /// Makes the publication list exactly these tables, if it is ours. Each table has a transaction of its own, so that we
+    /// never have one table's lock while we wait for another's.
+    pub async fn set_tables(
+        &self,
+        session: &Session,
+        config: &PostgresConfig,
+        tables: &[CatalogTable],
+    ) -> Result<Update> {
+        let mut update = Update::default();
+        if !self.is_ours {
+            return Ok(update);
+        }
+
+        let name = sql::identifier(&config.publication);
+        for member in &self.members {
+            if tables.iter().any(|found| found.table.oid == member.oid) {
+                continue;
+            }
+            let statement = format!("ALTER PUBLICATION {name} DROP TABLE ONLY {};", member.sql_name);
+            if let Alteration::Blocked(holders) = alter(session, member.oid, &statement).await? {
+                tracing::warn!("{} stays in the publication while {holders} locks it", member.sql_name);
+            }
+        }
+
+        for found in tables {
+            if self.members.iter().any(|member| member.oid == found.table.oid) {
+                continue;
+            }
+            match alter(session, found.table.oid, &add_statement(config, found)).await? {
+                Alteration::Done => update.has_added = true,
+                Alteration::Blocked(holders) => update.locked.push(HeldBack {
+                    table: found.id().clone(),
+                    reason: format!("it cannot be published while {holders} locks it"),
+                    fix: "let that end; a run tries again every few seconds".to_owned(),
+                }),
+            }
+        }
+        Ok(update)
+    }
+
+    /// Why the pipeline cannot read through this publication, if it cannot.
+    pub fn problem(&self, config: &PostgresConfig) -> Option<Problem> {
+        if self.publishes_all_operations {
+            return None;
+        }
+        let name = &config.publication;
+        let fix =
+            format!("ALTER PUBLICATION {} SET (publish = 'insert, update, delete, truncate');", sql::identifier(name));
+        let problem = Problem::error(format!("publication {name} leaves out some kinds of change"));
+        Some(problem.fix(fix).with_code(Code::ServerSetting))
+    }
 }
 
 pub async fn find(session: &Session, config: &PostgresConfig) -> Result<Option<Publication>> {
     let query = "
         SELECT COALESCE(obj_description(p.oid, 'pg_publication') = $2, false) AND pg_has_role(pubowner, 'USAGE') AS is_ours,
-               pubinsert AND pubupdate AND pubdelete AND pubtruncate AS publishes_everything, pubviaroot AS publishes_via_root,
+               pubinsert AND pubupdate AND pubdelete AND pubtruncate AS publishes_all_operations,
+               pubviaroot AS publishes_via_root,
                ARRAY(SELECT json_build_object('oid', prrelid::int8, 'sql_name', prrelid::regclass::text)
-                     FROM pg_publication_rel WHERE prpubid = p.oid) AS tables
+                     FROM pg_publication_rel WHERE prpubid = p.oid) AS members
         FROM pg_publication p WHERE pubname = $1";
-    Ok(session.select(query, &[&config.publication, &signature(config)]).await?.pop())
+    Ok(session.select(Statement::frequent(query), &[&config.publication, &ownership_comment(config)]).await?.pop())
 }
 
-/// Never `FOR ALL TABLES`: publishing a table that has no replica identity makes its application's updates fail.
-pub fn create_statement(session: &Session, config: &PostgresConfig, tables: &[&CatalogTable]) -> String {
-    let names = sql::list(tables.iter().map(|found| found.table.sql_name()));
-    let generated =
-        if session.version >= GENERATED_COLUMNS_VERSION { ", publish_generated_columns = stored" } else { "" };
-    format!(
-        "CREATE PUBLICATION {}{}{names} WITH (publish_via_partition_root = true{generated});",
-        sql::identifier(&config.publication),
-        if names.is_empty() { "" } else { " FOR TABLE " },
-    )
+/// Creates the publication with no tables.
+pub async fn create(session: &Session, config: &PostgresConfig) -> Result<()> {
+    let create = create_statement(session, config, &[]);
+    let name = sql::identifier(&config.publication);
+    let comment = sql::literal(&ownership_comment(config));
+    session.execute(format!("{create} COMMENT ON PUBLICATION {name} IS {comment}")).await?;
+    tracing::info!("created publication {}", config.publication);
+    Ok(())
+}
+
+pub async fn drop_if_ours(session: &Session, config: &PostgresConfig) -> Result<()> {
+    if find(session, config).await?.is_some_and(|publication| publication.is_ours) {
+        session.execute(format!("DROP PUBLICATION {}", sql::identifier(&config.publication))).await?;
+    }
+    Ok(())
+}
+
+/// This never says `FOR ALL TABLES`, since publishing a table with no replica identity makes the application's updates fail.
+pub fn create_statement(session: &Session, config: &PostgresConfig, tables: &[CatalogTable]) -> String {
+    let mut statement = format!("CREATE PUBLICATION {}", sql::identifier(&config.publication));
+    if !tables.is_empty() {
+        statement += " FOR TABLE ";
+        statement += &sql::list(tables.iter().map(|found| found.table.sql_name()));
+    }
+    statement += " WITH (publish_via_partition_root = true";
+    if session.version >= GENERATED_COLUMNS_VERSION {
+        statement += ", publish_generated_columns = stored";
+    }
+    statement + ");"
 }
 
 pub fn add_statement(config: &PostgresConfig, found: &CatalogTable) -> String {
     format!("ALTER PUBLICATION {} ADD TABLE {};", sql::identifier(&config.publication), found.table.sql_name())
 }
 
-pub async fn create(session: &Session, config: &PostgresConfig) -> Result<()> {
-    let name = sql::identifier(&config.publication);
-    let comment = sql::literal(&signature(config));
-    session
-        .execute(&format!("{} COMMENT ON PUBLICATION {name} IS {comment}", create_statement(session, config, &[])))
-        .await?;
-    tracing::info!("created publication {}", config.publication);
-    Ok(())
+/// The comment by which a pipeline knows its own publication.
+fn ownership_comment(config: &PostgresConfig) -> String {
+    format!("managed by pipeline {}", config.pipeline)
 }
 
-pub async fn drop_if_ours(session: &Session, config: &PostgresConfig) -> Result<()> {
-    match find(session, config).await? {
-        Some(Publication { is_ours: true, .. }) => {
-            session.execute(&format!("DROP PUBLICATION {}", sql::identifier(&config.publication))).await
-        }
-        _ => Ok(()),
-    }
-}
-
-#[derive(Default)]
-pub struct Alignment {
-    pub has_changed: bool,
-    /// The tables that could not be added. The next survey tries again.
-    pub locked: Vec<HeldBack>,
-}
-
-/// Runs a statement that locks one table, and returns who holds that lock if it was not to be had.
-async fn alter(session: &Session, oid: u32, statement: &str) -> Result<Option<Holders>> {
+/// Runs a statement that needs a lock on the table with this oid.
+async fn alter(session: &Session, oid: u32, statement: &str) -> Result<Alteration> {
     if session.try_execute(statement).await? {
-        return Ok(None);
+        return Ok(Alteration::Done);
     }
-    let holders = Holders::of(session, &[oid], locks::AGAINST_PUBLISHING).await?;
+
+    let holders = LockHolders::find(session, &[oid], locks::BLOCKING_PUBLISHING).await?;
     // Autovacuum gives way, but only to someone who has waited for `deadlock_timeout`.
-    if holders.are_autovacuum() && session.try_execute(&format!("SET LOCAL lock_timeout = '1.5s'; {statement}")).await?
-    {
-        return Ok(None);
+    if holders.are_autovacuum() && session.try_execute(format!("SET LOCAL lock_timeout = '1.5s'; {statement}")).await? {
+        return Ok(Alteration::Done);
     }
-    Ok(Some(holders))
-}
-
-impl Publication {
-    /// Makes it hold exactly these tables, if it is ours. Each has a transaction of its own, so that we never hold one
-    /// table's lock while we wait for another's.
-    pub async fn align(
-        &self,
-        session: &Session,
-        config: &PostgresConfig,
-        tables: &[CatalogTable],
-    ) -> Result<Alignment> {
-        let mut alignment = Alignment::default();
-        if !self.is_ours {
-            return Ok(alignment);
-        }
-        let name = sql::identifier(&config.publication);
-        for member in self.tables.iter().filter(|member| !tables.iter().any(|found| found.table.oid == member.oid)) {
-            let statement = format!("ALTER PUBLICATION {name} DROP TABLE ONLY {};", member.sql_name);
-            if let Some(holders) = alter(session, member.oid, &statement).await? {
-                tracing::warn!("{} stays in the publication while {} locks it", member.sql_name, holders.describe());
-            }
-        }
-        for found in tables.iter().filter(|found| !self.tables.iter().any(|member| member.oid == found.table.oid)) {
-            match alter(session, found.table.oid, &add_statement(config, found)).await? {
-                None => alignment.has_changed = true,
-                Some(holders) => alignment.locked.push(HeldBack {
-                    table: found.id().clone(),
-                    reason: format!("it cannot be published while {} locks it", holders.describe()),
-                    fix: "let that end; a run tries again every few seconds".to_owned(),
-                }),
-            }
-        }
-        Ok(alignment)
-    }
-
-    pub fn refusal(&self, config: &PostgresConfig) -> Option<Problem> {
-        let name = &config.publication;
-        let fix =
-            format!("ALTER PUBLICATION {} SET (publish = 'insert, update, delete, truncate');", sql::identifier(name));
-        (!self.publishes_everything)
-            .then(|| Problem::error(format!("publication {name} leaves out some kinds of change")).fix(fix))
-    }
+    Ok(Alteration::Blocked(holders))
 }

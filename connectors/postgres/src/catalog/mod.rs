@@ -1,5 +1,14 @@
+//! The tables, as the catalog has them now and as a checkpoint stores them.
+//!
+//! - `table` is a captured table as of the log's position.
+//! - `facts` is what the catalog says of a table now, and `queries` is the SQL that asks.
+//! - `discover` finds the tables that the file selects, and describes them.
+
 mod discover;
+mod facts;
+mod queries;
 mod table;
 
-pub use discover::*;
-pub use table::*;
+pub use discover::{GENERATED_COLUMNS_VERSION, describe, discover};
+pub use facts::{CatalogTable, ColumnFacts, Leaf, TableFacts};
+pub use table::{Attribute, Table, TableColumn};

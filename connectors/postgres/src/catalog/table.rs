@@ -1,61 +1,196 @@
+//! A captured table, as a checkpoint stores it.
+//!
+//! Much of it is evidence for [`crate::evolve`], which compares it with the catalog to find the changes to rows that the
+//! log does not show. "The last comparison" below is the last time that the table was brought in line with the catalog.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{Column, TableSchema};
+use pipeline_api::{Column, LogicalType, TableId, TableSchema};
 use serde::{Deserialize, Serialize};
 
 use crate::client::sql;
 use crate::lsn::Lsn;
+use crate::types;
 
-/// A captured table as of the log's position. Checkpoints store it.
+/// A captured table as of the log's position.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Table {
     pub oid: u32,
     pub schema: Arc<TableSchema>,
-    /// One for each column of `schema`.
+    /// There is one attribute for each column of `schema`, in the same order.
     pub attributes: Vec<Attribute>,
+    /// The highest [`Column::id`] that has been given out.
     pub last_column_id: u32,
-    /// The highest `attnum` that had been given out at the last review.
+    /// The highest `attnum` that had been given out at the last comparison.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub last_number: i16,
-    /// By `attnum`, the columns that a logged layout could not be matched with. The next review finds them again.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub mislaid: BTreeMap<i16, Column>,
-    /// The oid of its key's constraint. Under a new one, two rows may have shared a key for a while.
+    /// The columns that could not be matched with those of a Relation message, by `attnum`. The next comparison finds
+    /// them again.
+    #[serde(rename = "mislaid", default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unmatched_columns: BTreeMap<i16, Column>,
+    /// The oid of the key's constraint. If there is a new one, two rows may have shared a key for a while.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_constraint: Option<u32>,
-    /// For a key that is an index with no constraint.
+    /// The key's index, if that has no constraint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_index: Option<KeyIndex>,
-    /// Since the last review, the log has shown a column with a type that spells the old values differently.
+    /// Since the last comparison, the log has shown a column with a new type that may give its old values another text.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_retyped: bool,
-    /// The name that a table which is no longer captured has gone on under.
+    /// The new name of a table that is no longer captured because it was renamed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub renamed_to: Option<pipeline_api::TableId>,
+    pub renamed_to: Option<TableId>,
     pub is_partitioned: bool,
-    /// Whether it and all its partitions have `REPLICA IDENTITY FULL`.
+    /// The table and all its partitions have `REPLICA IDENTITY FULL`.
     pub has_whole_old_rows: bool,
     /// Each partition, or else the table itself, by oid.
     pub leaves: BTreeMap<u32, Storage>,
-    /// Partitions that the log has shown rows of and that `leaves` lacks. They may be gone again by the next review.
+    /// The partitions that the log has shown rows of, and that `leaves` lacks. They may be gone by the next comparison.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub new_leaves: BTreeSet<u32>,
-    /// The `attnum`s of generated columns that the log leaves out.
+    /// The `attnum`s of the generated columns that the log leaves out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unpublished: Vec<i16>,
     /// The transaction of the last logged TRUNCATE, which explains the new files that it made.
     pub truncated_by: Option<u32>,
-    /// The oid of whatever puts it in the publication. A new one means that it was left out for a while.
+    /// The oid of the catalog entry that puts the table in the publication. If there is a new one, the table was out of
+    /// the publication for a while.
     pub membership: Option<u32>,
-    /// The transactions that last altered its publication, and that moved it into its published schema. After a new one,
-    /// some of its changes may have been left out for a while.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub membership_versions: Option<(u32, Option<u32>)>,
-    /// Earlier changes may have an older layout. They are skipped, and the table's copy holds them.
+    pub membership_versions: Option<MembershipVersions>,
+    /// Changes before this position may have other columns. They are skipped, and the table's snapshot includes them.
     pub since: Lsn,
 }
 
+fn is_zero(number: &i16) -> bool {
+    *number == 0
+}
+
+impl Table {
+    pub fn column_at(&self, index: usize) -> TableColumn<'_> {
+        TableColumn { column: &self.schema.columns[index], attribute: &self.attributes[index] }
+    }
+
+    pub fn column_named(&self, name: &str) -> Option<TableColumn<'_>> {
+        self.schema.position(name).map(|index| self.column_at(index))
+    }
+
+    /// The column of `schema` that has this `attnum`.
+    pub fn column_numbered(&self, number: i16) -> Option<TableColumn<'_>> {
+        let index = self.attributes.iter().position(|attribute| attribute.number == Some(number))?;
+        Some(self.column_at(index))
+    }
+
+    /// The columns whose `attnum` is known, each with that number.
+    pub fn numbered_columns(&self) -> impl Iterator<Item = (i16, &Column)> {
+        let columns = self.attributes.iter().zip(&self.schema.columns);
+        let numbered = columns.filter_map(|(attribute, column)| Some((attribute.number?, column)));
+        numbered.chain(self.unmatched_columns.iter().map(|(number, column)| (*number, column)))
+    }
+
+    pub fn has_unnumbered_column(&self) -> bool {
+        self.attributes.iter().any(|attribute| attribute.number.is_none())
+    }
+
+    /// Gives out the id for a new column.
+    pub fn next_column_id(&mut self) -> u32 {
+        self.last_column_id += 1;
+        self.last_column_id
+    }
+
+    /// The indexes of all columns.
+    pub fn all_columns(&self) -> Vec<usize> {
+        (0..self.schema.columns.len()).collect()
+    }
+
+    /// The oids of the leaves and of the table itself. Another session may lock any one of them alone.
+    pub fn lockable_oids(&self) -> Vec<u32> {
+        self.leaves.keys().copied().chain([self.oid]).collect()
+    }
+
+    /// The table's oid, followed by those of its partitions. See [`pipeline_api::Identities`].
+    pub fn identities(&self) -> Vec<u64> {
+        let partitions = self.leaves.keys().chain(&self.new_leaves).filter(|oid| **oid != self.oid);
+        [&self.oid].into_iter().chain(partitions).map(|oid| u64::from(*oid)).collect()
+    }
+
+    pub fn logical_types(&self) -> Vec<Option<LogicalType>> {
+        self.attributes.iter().map(Attribute::logical_type).collect()
+    }
+
+    /// The table's name for `FROM`, `LOCK` and publications. It leaves out the tables that inherit from this one, since
+    /// those are captured by themselves.
+    pub fn sql_name(&self) -> String {
+        let name = sql::table_name(&self.schema.id);
+        if self.is_partitioned { name } else { format!("ONLY {name}") }
+    }
+
+    /// The quoted names of these columns, with commas between them.
+    pub fn column_names(&self, columns: &[usize]) -> String {
+        sql::list(columns.iter().map(|&index| sql::identifier(&self.schema.columns[index].name)))
+    }
+
+    /// Values for these columns, as typed literals with commas between them.
+    pub fn literals(&self, columns: &[usize], values: &[String]) -> String {
+        sql::list(columns.iter().zip(values).map(|(&index, value)| sql::literal(value) + &self.attributes[index].cast))
+    }
+
+    /// Whether a range of keys means the same in both tables.
+    pub fn has_key_order_of(&self, other: &Self) -> bool {
+        self.oid == other.oid
+            && self.schema.key_ids() == other.schema.key_ids()
+            && self.key_casts().eq(other.key_casts())
+    }
+
+    fn key_casts(&self) -> impl Iterator<Item = &String> {
+        self.schema.key.iter().map(|&index| &self.attributes[index].cast)
+    }
+}
+
+/// Both halves of what a [`Table`] has on one column.
+#[derive(Clone, Copy)]
+pub struct TableColumn<'a> {
+    pub column: &'a Column,
+    pub attribute: &'a Attribute,
+}
+
+/// What PostgreSQL knows of a column, beyond its [`Column`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Attribute {
+    /// The column's `attnum`. It may be unknown, since the log does not carry it and the catalog may no longer tell it.
+    pub number: Option<i16>,
+    pub type_oid: u32,
+    pub typmod: i32,
+    /// The text that must follow a literal, for that literal to have this column's type and collation.
+    pub cast: String,
+    /// The transaction that last altered the column. It is `None` if the log has brought the column since the last
+    /// comparison.
+    pub version: Option<u32>,
+    /// The labels of an enum. Renaming one changes rows without a trace in the log.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<String>,
+    /// What its composite types and ranges are made of, which can change in the same way. See [`types::Types::members`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<String>,
+    /// How its text is compared, where only the catalog can tell: for a domain, or an extension's type.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub comparison: Option<LogicalType>,
+}
+
+impl Attribute {
+    fn logical_type(&self) -> Option<LogicalType> {
+        if self.comparison.is_some() {
+            self.comparison.clone()
+        } else if !self.labels.is_empty() {
+            Some(types::enum_type(&self.labels))
+        } else {
+            types::logical_type(self.type_oid, self.typmod)
+        }
+    }
+}
+
+/// A unique index that serves as a table's replica identity.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct KeyIndex {
     oid: u32,
@@ -64,89 +199,43 @@ pub struct KeyIndex {
 }
 
 impl KeyIndex {
-    /// REINDEX gives the index a new oid too, but leaves the table alone. Rows can only be deleted while there is no key if
-    /// the table's replica identity is altered.
+    /// Whether the table may have been without a key between the earlier index and this one.
+    ///
+    /// REINDEX gives the index a new oid too, but does not alter the table. While there is no key, rows can be deleted
+    /// only if the table's replica identity has been altered.
     pub fn replaces(self, earlier: Self) -> bool {
         self.oid != earlier.oid && self.table_version != earlier.table_version
     }
 }
 
+/// How a leaf is stored.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Storage {
-    /// A new file means that rows were rewritten or removed.
+    /// The number of its file. A new file means that rows were rewritten or removed.
     pub file: u32,
-    /// The sum of the transactions that attached it and its parents. A new one means that it was detached for a while.
+    /// The sum of the ids of the transactions that attached the leaf and its parents. A new sum means that it was detached
+    /// for a while.
     pub attachment: u64,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Attribute {
-    /// Its `attnum`, which the log does not carry and the catalog may no longer tell.
-    pub number: Option<i16>,
-    pub type_oid: u32,
-    pub typmod: i32,
-    /// What follows a literal to give it this column's type and collation.
-    pub cast: String,
-    /// The transaction that last altered it. `None` if the log brought it and the catalog has not been reviewed since.
-    pub version: Option<u32>,
-    /// Renaming an enum's label changes rows without a trace in the log.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub labels: Vec<String>,
-    /// The same goes for what its composite types and ranges are made of. See [`crate::types::Types::members`].
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub members: Vec<String>,
-    /// How its text is compared, where only the catalog can tell: for a domain, or an extension's type.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub comparison: Option<pipeline_api::LogicalType>,
+/// If either of these changes, the log may have left out some of the table's changes. They are stored as a pair.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(u32, Option<u32>)", into = "(u32, Option<u32>)")]
+pub struct MembershipVersions {
+    /// The transaction that last altered the publication.
+    publication: u32,
+    /// The transaction that moved the table into its schema, if the publication takes that whole schema.
+    schema: Option<u32>,
 }
 
-fn is_zero(number: &i16) -> bool {
-    *number == 0
+impl From<(u32, Option<u32>)> for MembershipVersions {
+    fn from((publication, schema): (u32, Option<u32>)) -> Self {
+        Self { publication, schema }
+    }
 }
 
-impl Table {
-    /// The columns whose `attnum` is known.
-    pub fn numbered_columns(&self) -> impl Iterator<Item = (i16, &Column)> {
-        let columns = self.attributes.iter().zip(&self.schema.columns);
-        let numbered = columns.filter_map(|(attribute, column)| Some((attribute.number?, column)));
-        numbered.chain(self.mislaid.iter().map(|(number, column)| (*number, column)))
-    }
-
-    /// Whether the last logged TRUNCATE explains the leaf's new file.
-    pub fn is_truncation_of(&self, leaf: &crate::catalog::Leaf) -> bool {
-        self.truncated_by.is_some_and(|truncation| leaf.versions.contains(&truncation))
-    }
-
-    /// See [`pipeline_api::Identities`].
-    pub fn identities(&self) -> Vec<u64> {
-        let partitions = self.leaves.keys().chain(&self.new_leaves).filter(|oid| **oid != self.oid);
-        [&self.oid].into_iter().chain(partitions).map(|oid| u64::from(*oid)).collect()
-    }
-
-    pub fn logical_types(&self) -> Vec<Option<pipeline_api::LogicalType>> {
-        self.attributes.iter().map(crate::types::flavor).collect()
-    }
-
-    /// For `FROM`, `LOCK` and publications. Tables that inherit from it are tables of their own.
-    pub fn sql_name(&self) -> String {
-        format!("{}{}", if self.is_partitioned { "" } else { "ONLY " }, sql::table_name(&self.schema.id))
-    }
-
-    pub fn column_names(&self, columns: &[usize]) -> String {
-        sql::list(columns.iter().map(|&index| sql::identifier(&self.schema.columns[index].name)))
-    }
-
-    /// Values for these columns, as typed literals with commas between them.
-    pub fn literals(&self, columns: &[usize], values: &[String]) -> String {
-        let typed = |(&index, value): (&usize, &String)| sql::literal(value) + &self.attributes[index].cast;
-        sql::list(columns.iter().zip(values).map(typed))
-    }
-
-    /// Whether ranges of keys mean the same in both.
-    pub fn has_key_order_of(&self, other: &Self) -> bool {
-        let casts = |table: &Self| {
-            table.schema.key.iter().map(|&index| table.attributes[index].cast.clone()).collect::<Vec<_>>()
-        };
-        self.oid == other.oid && self.schema.key_ids() == other.schema.key_ids() && casts(self) == casts(other)
+impl From<MembershipVersions> for (u32, Option<u32>) {
+    fn from(versions: MembershipVersions) -> Self {
+        (versions.publication, versions.schema)
     }
 }

@@ -2,138 +2,87 @@
 //! bytes that they arrived in.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
-use std::time::Duration;
+use std::net::TcpStream;
+use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
-use pipeline_api::{Error, Result, SslMode};
+use pipeline_api::{Code, Error, Result};
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::{backend, frontend};
 
-use super::session::{self, KEEPALIVE};
-use crate::config::Server;
+use super::server::Server;
+use super::settings::{self, Encoding};
+use super::statement::Statement;
+use super::transport::{self, DisconnectGuard, Mode, Stream};
+use super::{sqlstate, wire};
 
+/// The usual size of the read buffer. It grows to hold a larger message.
 const BUFFER_BYTES: usize = 256 << 10;
-/// Small enough to fill while the log's reader pauses.
-const LOOPBACK_BUFFER_BYTES: usize = 64 << 10;
-const HEADER_BYTES: usize = 5;
+/// A buffer that has grown past this size shrinks again once its large message has been consumed.
+const MAX_IDLE_BUFFER_BYTES: usize = 16 * BUFFER_BYTES;
 
-trait Stream: Read + Write + Send {}
-impl<T: Read + Write + Send> Stream for T {}
-
-/// OpenSSL asks for each record's header and body apart, and the server sends a record for every change.
-struct ReadAhead(io::BufReader<TcpStream>);
-
-impl Read for ReadAhead {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer)
-    }
-}
-
-impl Write for ReadAhead {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.get_mut().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// Reads every record that has arrived, as a read from a plain socket would.
-struct Tls(openssl::ssl::SslStream<ReadAhead>);
-
-impl Read for Tls {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut filled = self.0.read(buffer)?;
-        while filled > 0 && filled < buffer.len() && !self.0.get_ref().0.buffer().is_empty() {
-            // An error comes again on the next call, after these bytes have been used.
-            let Ok(more @ 1..) = self.0.read(&mut buffer[filled..]) else { break };
-            filled += more;
-        }
-        Ok(filled)
-    }
-}
-
-impl Write for Tls {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// Splits the first message off `bytes`, if it is complete: its tag, its body and what follows.
-pub fn split_message(bytes: &[u8]) -> Option<(u8, &[u8], &[u8])> {
-    let ([tag, length @ ..], rest) = bytes.split_first_chunk::<HEADER_BYTES>()?;
-    let (body, rest) = rest.split_at_checked((u32::from_be_bytes(*length) as usize).saturating_sub(4))?;
-    Some((*tag, body, rest))
-}
-
-/// Shuts a connection when dropped, so that a thread which is blocked on it ends.
-pub struct Hangup(Option<TcpStream>);
-
-impl Hangup {
-    pub fn disarm(mut self) {
-        self.0 = None;
-    }
-}
-
-impl Drop for Hangup {
-    fn drop(&mut self) {
-        if let Some(socket) = &self.0 {
-            let _ = socket.shutdown(Shutdown::Both);
-        }
-    }
+/// Runs work with a [`Connection`] on a thread that may block.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|cause| Error::new(Code::Internal, cause.to_string()))?
 }
 
 pub struct Connection {
     server: Server,
+    /// The socket beneath `stream`, kept for its timeouts and to shut it down.
     socket: TcpStream,
     stream: Box<dyn Stream>,
     buffer: Vec<u8>,
-    unread: std::ops::Range<usize>,
-    /// See [`crate::types::encoding`].
-    pub is_sql_ascii: bool,
+    /// The part of `buffer` that has arrived and has not been consumed.
+    unread: Range<usize>,
+    pub encoding: Encoding,
 }
 
 impl Connection {
-    pub fn open(server: &Server, for_replication: bool) -> Result<Self> {
-        let socket = dial(server, for_replication).map_err(|cause| lost(server, cause))?;
-        let stream = secure(server, socket.try_clone().map_err(|cause| lost(server, cause))?)?;
+    pub fn open(server: &Server, mode: Mode) -> Result<Self> {
+        let started = Instant::now();
+        let login = &server.login;
+        let socket = transport::connect(login, mode).map_err(|cause| login.lost(cause))?;
+        let stream = transport::negotiate_tls(login, socket.try_clone().map_err(|cause| login.lost(cause))?)?;
         let mut connection = Self {
             server: server.clone(),
             socket,
             stream,
             buffer: vec![0; BUFFER_BYTES],
             unread: 0..0,
-            is_sql_ascii: false,
+            encoding: Encoding::Utf8,
         };
+
         let parameters = [
-            ("user", server.login.user.as_str()),
+            ("user", login.user.as_str()),
             ("database", &server.database),
             ("application_name", &server.application),
             ("client_encoding", "UTF8"),
-            ("options", session::SETTINGS),
-            ("replication", if for_replication { "database" } else { "false" }),
+            ("options", settings::STARTUP_OPTIONS),
+            ("replication", if mode == Mode::Replication { "database" } else { "false" }),
         ];
         connection.send(|out| frontend::startup_message(parameters, out))?;
         connection.authenticate()?;
-        // The decoder's own locks are on the catalog, and it cannot try again.
-        let patience = if for_replication { "SET lock_timeout = 0" } else { session::END_WITH_CLIENT };
-        let settings = [session::SET_SEARCH_PATH, patience, crate::types::encoding::TAKE_RAW_BYTES].join("; ");
-        connection.is_sql_ascii = connection.value(&settings)? == "SQL_ASCII";
+        tracing::debug!("opened a connection to {server} in mode {mode:?}, in {:?}", started.elapsed());
+
+        let mode_setting = match mode {
+            Mode::Sql => settings::SET_CONNECTION_CHECK,
+            // The server's decoder locks only the catalog, and it cannot try again after a timeout.
+            Mode::Replication => "SET lock_timeout = 0",
+        };
+        let setup = [settings::SET_SEARCH_PATH, mode_setting, settings::SET_CLIENT_ENCODING].join("; ");
+        connection.encoding = Encoding::of_database(&connection.value(setup)?);
         connection.set_read_timeout(None)?;
         Ok(connection)
     }
 
+    /// Answers the server's challenges until it is ready for a query.
     fn authenticate(&mut self) -> Result<()> {
         let server = self.server.clone();
         let password = server.login.password.expose().as_bytes();
-        let refused = |cause: io::Error| Error::fatal(format!("{server}: authentication failed: {cause}"));
+        let refused =
+            |cause: io::Error| Error::new(Code::LoginRefused, format!("{server}: authentication failed: {cause}"));
         let mut scram = sasl::ScramSha256::new(password, sasl::ChannelBinding::unsupported());
         loop {
             let mut message = BytesMut::from(self.next_frame()?);
@@ -153,78 +102,94 @@ impl Connection {
                     self.send(|out| frontend::sasl_response(scram.message(), out))?;
                 }
                 Some(backend::Message::AuthenticationSaslFinal(body)) => scram.finish(body.data()).map_err(refused)?,
-                Some(backend::Message::ErrorResponse(body)) => return Err(report(&server, &body).1),
+                Some(backend::Message::ErrorResponse(body)) => return Err(reported_error(&server, &body).error),
                 Some(backend::Message::ReadyForQuery(_)) => return Ok(()),
                 _ => {}
             }
         }
     }
 
-    pub fn hangup(&self) -> Result<Hangup> {
-        self.socket.try_clone().map(|socket| Hangup(Some(socket))).map_err(|cause| lost(&self.server, cause))
+    pub fn disconnect_guard(&self) -> Result<DisconnectGuard> {
+        DisconnectGuard::new(&self.socket).map_err(|cause| self.lost(cause))
     }
 
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> Result<()> {
-        self.socket.set_read_timeout(timeout).map_err(|cause| lost(&self.server, cause))
+        self.socket.set_read_timeout(timeout).map_err(|cause| self.lost(cause))
     }
 
+    /// Sends the message that `encode` writes.
     pub fn send(&mut self, encode: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
         let mut message = BytesMut::new();
-        encode(&mut message).map_err(|cause| Error::fatal(format!("cannot send to {}: {cause}", self.server)))?;
-        self.stream.write_all(&message).map_err(|cause| lost(&self.server, cause))
+        encode(&mut message)
+            .map_err(|cause| Error::new(Code::Internal, format!("cannot send to {}: {cause}", self.server)))?;
+        self.stream.write_all(&message).map_err(|cause| self.lost(cause))
     }
 
-    /// Reads once from the socket, and returns how many bytes came: none if the read timed out.
+    /// Tells the server that we are leaving.
+    pub fn terminate(&mut self) -> Result<()> {
+        self.send(|out| {
+            frontend::terminate(out);
+            Ok(())
+        })
+    }
+
+    /// Reads once from the socket, and returns how many bytes came. That is zero if the read has timed out.
     pub fn fill(&mut self) -> Result<usize> {
-        self.buffer.copy_within(self.unread.clone(), 0);
-        self.unread = 0..self.unread.len();
-        if self.unread.len() == self.buffer.len() {
-            let needed = self.next_length().unwrap_or(0).max(self.buffer.len()) + BUFFER_BYTES;
-            self.buffer.reserve_exact(needed - self.buffer.len());
-            self.buffer.resize(needed, 0);
-        } else if self.unread.len() < BUFFER_BYTES / 2 && self.buffer.len() > 16 * BUFFER_BYTES {
-            self.buffer.truncate(BUFFER_BYTES);
-            self.buffer.shrink_to_fit();
-        }
+        self.prepare_buffer();
         match self.stream.read(&mut self.buffer[self.unread.end..]) {
-            Ok(0) => Err(lost(&self.server, "the connection was closed")),
+            Ok(0) => Err(self.lost("the connection was closed")),
             Ok(bytes) => {
                 self.unread.end += bytes;
                 Ok(bytes)
             }
             Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(0),
-            Err(cause) => Err(lost(&self.server, cause)),
+            Err(cause) => Err(self.lost(cause)),
         }
     }
 
-    /// That of the first unread message, with its header, once the header has arrived.
-    fn next_length(&self) -> Option<usize> {
-        let [_, length @ ..] = self.unread().first_chunk::<HEADER_BYTES>()?;
-        Some(u32::from_be_bytes(*length) as usize + 1)
+    /// Moves the unread bytes to the front, and leaves free space after them.
+    fn prepare_buffer(&mut self) {
+        self.buffer.copy_within(self.unread.clone(), 0);
+        self.unread = 0..self.unread.len();
+
+        if self.unread.len() == self.buffer.len() {
+            let message_length = wire::frame_length(self.unread()).unwrap_or(0);
+            let needed = message_length.max(self.buffer.len()) + BUFFER_BYTES;
+            self.buffer.reserve_exact(needed - self.buffer.len());
+            self.buffer.resize(needed, 0);
+        } else if self.unread.len() < BUFFER_BYTES / 2 && self.buffer.len() > MAX_IDLE_BUFFER_BYTES {
+            self.buffer.truncate(BUFFER_BYTES);
+            self.buffer.shrink_to_fit();
+        }
     }
 
-    /// The length of the first unread message, if it is more than a row may take.
-    pub fn excessive_length(&self) -> Option<usize> {
-        self.next_length().filter(|length| self.server.budget.is_some_and(|budget| *length > budget.largest_row()))
+    /// The length of the first unread message, if that is more than a row may take.
+    pub fn oversized_length(&self) -> Option<usize> {
+        let length = wire::frame_length(self.unread())?;
+        let limit = self.server.budget?.largest_row();
+        (length > limit).then_some(length)
     }
 
+    /// The bytes that have arrived and have not been consumed.
     pub fn unread(&self) -> &[u8] {
         &self.buffer[self.unread.clone()]
     }
 
+    /// Takes this many of the unread bytes.
     pub fn consume(&mut self, bytes: usize) -> &[u8] {
+        let start = self.unread.start;
         self.unread.start += bytes;
-        &self.buffer[self.unread.start - bytes..self.unread.start]
+        &self.buffer[start..self.unread.start]
     }
 
-    /// The next message, with its header.
+    /// Waits for the next message, and returns it with its header.
     fn next_frame(&mut self) -> Result<&[u8]> {
         loop {
-            if self.excessive_length().is_some() {
-                return Err(Error::fatal("a row is too large"));
+            if self.oversized_length().is_some() {
+                return Err(Error::new(Code::TooLarge, "a row is too large"));
             }
-            if let Some((_, body, _)) = split_message(self.unread()) {
-                return Ok(self.consume(HEADER_BYTES + body.len()));
+            if let Some(frame) = wire::split_frame(self.unread()) {
+                return Ok(self.consume(wire::HEADER_BYTES + frame.body.len()));
             }
             if self.fill()? == 0 && self.socket.read_timeout().is_ok_and(|timeout| timeout.is_some()) {
                 return Err(self.server.login.timed_out());
@@ -232,144 +197,98 @@ impl Connection {
         }
     }
 
-    /// The SQLSTATE and the error in an error message, given with its header.
-    pub fn error_in(server: &Server, frame: &[u8]) -> (String, Error) {
+    /// Reads the [`wire::ERROR_RESPONSE`] message that `frame` starts with.
+    pub fn parse_error(&self, frame: &[u8]) -> QueryError {
         match backend::Message::parse(&mut BytesMut::from(frame)) {
-            Ok(Some(backend::Message::ErrorResponse(body))) => report(server, &body),
-            _ => (String::new(), lost(server, "it sent a damaged message")),
+            Ok(Some(backend::Message::ErrorResponse(body))) => reported_error(&self.server, &body),
+            _ => self.lost("it sent a damaged message").into(),
         }
     }
 
-    /// Runs statements, and gives each row's message body to `on_row`. It returns when they end, or when a replication
-    /// stream begins. After an error the connection must be dropped, or [rolled back](Connection::roll_back).
-    pub fn query(&mut self, sql: &str, mut on_row: impl FnMut(&[u8]) -> Result<()>) -> Result<(), QueryError> {
-        self.send(|out| frontend::query(sql, out))?;
+    /// Runs statements, and gives the body of each row's message to `on_row`. It returns when they end, or when a
+    /// replication stream begins. After an error the connection must be dropped, or [rolled back](Connection::roll_back).
+    pub fn query(
+        &mut self,
+        statement: impl Into<Statement>,
+        mut on_row: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<(), QueryError> {
+        let sql = statement.into().into_logged_sql();
+        self.send(|out| frontend::query(&sql, out))?;
         loop {
             match self.next_frame()? {
-                [b'D', _, _, _, _, body @ ..] => on_row(body)?,
-                [b'Z' | b'W', ..] => return Ok(()),
-                frame @ [b'E', ..] => {
+                [wire::DATA_ROW, _, _, _, _, body @ ..] => on_row(body)?,
+                [wire::READY_FOR_QUERY | wire::COPY_BOTH_RESPONSE, ..] => return Ok(()),
+                frame @ [wire::ERROR_RESPONSE, ..] => {
                     let frame = frame.to_vec();
-                    let (code, error) = Self::error_in(&self.server, &frame);
-                    return Err(QueryError { code, error });
+                    return Err(self.parse_error(&frame));
                 }
                 _ => {}
             }
         }
     }
 
-    /// Ends a transaction in which a statement has failed.
-    pub fn roll_back(&mut self) -> Result<()> {
-        while !self.next_frame()?.starts_with(b"Z") {}
-        Ok(self.row("ROLLBACK").map(drop)?)
-    }
-
-    /// The last row of the statements as text, with NULL as an empty string. Empty if there is no row.
-    pub fn row(&mut self, sql: &str) -> Result<Vec<String>, QueryError> {
+    /// Runs statements, and returns their last row as text, with NULL as an empty string. With no row, the list is empty.
+    pub fn row(&mut self, statement: impl Into<Statement>) -> Result<Vec<String>, QueryError> {
         let mut row = Vec::new();
-        self.query(sql, |body| {
-            let text =
-                |field: Result<Option<&[u8]>>| Ok(String::from_utf8_lossy(field?.unwrap_or_default()).into_owned());
-            row = fields(body).map(text).collect::<Result<_>>()?;
+        self.query(statement, |body| {
+            row.clear();
+            for value in wire::row_values(body) {
+                row.push(String::from_utf8_lossy(value?.unwrap_or_default()).into_owned());
+            }
             Ok(())
         })?;
         Ok(row)
     }
 
-    pub fn value(&mut self, sql: &str) -> Result<String, QueryError> {
-        Ok(self.row(sql)?.into_iter().next().unwrap_or_default())
+    /// Runs statements, and returns the first value of their last row.
+    pub fn value(&mut self, statement: impl Into<Statement>) -> Result<String, QueryError> {
+        Ok(self.row(statement)?.into_iter().next().unwrap_or_default())
+    }
+
+    /// Ends a transaction in which a statement has failed.
+    pub fn roll_back(&mut self) -> Result<()> {
+        while self.next_frame()?.first() != Some(&wire::READY_FOR_QUERY) {}
+        self.row("ROLLBACK")?;
+        Ok(())
+    }
+
+    fn lost(&self, cause: impl std::fmt::Display) -> Error {
+        self.server.login.lost(cause)
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        // Without a goodbye the server logs an error.
-        let _ = self.send(|out| {
-            frontend::terminate(out);
-            Ok(())
-        });
+        // The server logs an error for a client that just goes away.
+        let _ = self.terminate();
     }
 }
 
+/// The failure of a statement, for callers that expect certain failures.
 pub struct QueryError {
-    /// The SQLSTATE, if the server reported the error.
-    pub code: String,
+    /// This is `None` unless the server has reported the error.
+    pub sqlstate: Option<String>,
     pub error: Error,
 }
 
 impl From<Error> for QueryError {
     fn from(error: Error) -> Self {
-        Self { code: String::new(), error }
+        Self { sqlstate: None, error }
     }
 }
 
 impl From<QueryError> for Error {
-    fn from(failed: QueryError) -> Self {
-        failed.error
+    fn from(failure: QueryError) -> Self {
+        failure.error
     }
 }
 
-/// The values in a row's message body.
-pub fn fields(body: &[u8]) -> impl Iterator<Item = Result<Option<&[u8]>>> {
-    let mut rest = body.get(2..).unwrap_or_default();
-    std::iter::from_fn(move || {
-        let (length, after) = rest.split_first_chunk()?;
-        rest = after;
-        let Ok(length) = usize::try_from(i32::from_be_bytes(*length)) else { return Some(Ok(None)) };
-        Some(rest.split_off(..length).map(Some).ok_or_else(|| Error::transient("PostgreSQL sent a damaged row")))
-    })
-}
-
-fn lost(server: &Server, cause: impl std::fmt::Display) -> Error {
-    server.login.lost(cause)
-}
-
-fn report(server: &Server, body: &backend::ErrorResponseBody) -> (String, Error) {
+fn reported_error(server: &Server, body: &backend::ErrorResponseBody) -> QueryError {
     let field = |kind| {
         let field = body.fields().find(|field| Ok(field.type_() == kind)).ok().flatten();
         field.map(|field| String::from_utf8_lossy(field.value_bytes()).into_owned()).unwrap_or_default()
     };
-    (field(b'C'), session::server_error(server, &field(b'C'), &field(b'M')))
-}
-
-fn dial(server: &Server, for_replication: bool) -> io::Result<TcpStream> {
-    let connect = |address: SocketAddr| {
-        let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::STREAM, None)?;
-        // Over loopback the server pays for each packet's whole way. Over a network, a small buffer would limit the speed.
-        if for_replication && address.ip().is_loopback() {
-            socket.set_recv_buffer_size(LOOPBACK_BUFFER_BYTES)?;
-        }
-        socket.connect_timeout(&address.into(), server.login.connect_timeout).map(|()| TcpStream::from(socket))
-    };
-    let mut socket = Err(io::Error::other("the host has no address"));
-    for address in (server.login.host.as_str(), server.login.port).to_socket_addrs()? {
-        socket = socket.or_else(|_| connect(address));
-    }
-    let socket = socket?;
-    socket.set_nodelay(true)?;
-    socket.set_read_timeout(Some(server.login.connect_timeout))?;
-    let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
-    socket2::SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
-    Ok(socket)
-}
-
-fn secure(server: &Server, mut socket: TcpStream) -> Result<Box<dyn Stream>> {
-    if server.login.ssl == SslMode::Disable {
-        return Ok(Box::new(socket));
-    }
-    let mut request = BytesMut::new();
-    let mut answer = [0];
-    frontend::ssl_request(&mut request);
-    socket.write_all(&request).and_then(|()| socket.read_exact(&mut answer)).map_err(|cause| lost(server, cause))?;
-    match (answer, server.login.ssl) {
-        ([b'S'], _) => {
-            let socket = ReadAhead(io::BufReader::with_capacity(BUFFER_BYTES, socket));
-            let connection = session::tls(&server.login)?.configure().map_err(|cause| lost(server, cause))?;
-            let stream =
-                connection.verify_hostname(server.login.ssl == SslMode::VerifyFull).connect(&server.login.host, socket);
-            Ok(Box::new(Tls(stream.map_err(|_| lost(server, "the TLS handshake failed"))?)))
-        }
-        (_, mode) if mode >= SslMode::Require => Err(server.login.lacks_tls()),
-        _ => Ok(Box::new(socket)),
-    }
+    let code = field(b'C');
+    let message = field(b'M');
+    QueryError { error: sqlstate::to_error(server, &code, &message), sqlstate: Some(code) }
 }

@@ -1,40 +1,43 @@
-//! Which `attnum` each column of a logged layout had. The log gives only names, and those may have changed twice since.
+//! Works out which `attnum` each column of a Relation message had. The message gives only names, and those may have
+//! changed twice since the table was last compared with the catalog.
 //!
-//! Columns never change their order, and new ones come last. So a layout is the list of all `attnum`s, less some that have
+//! Columns never change their order, and new ones come last. So a message lists all `attnum`s in order, less some that have
 //! been dropped by now, and cut off where the later ones begin. Names decide only where several such lists fit.
 
-use crate::catalog::Table;
-use crate::catalog::TableFacts;
+use crate::catalog::{Table, TableFacts};
 use crate::log::pgoutput::RelationColumn;
 
-/// An `attnum` that may be in the layout.
-#[derive(Debug, Clone)]
-struct Slot<'a> {
-    number: i16,
-    presence: Presence,
-    /// Its name at the log's position, if it was known then.
-    earlier_name: Option<&'a str>,
-    present_name: Option<&'a str>,
-}
-
+/// What was found for one column of the message.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Presence {
-    /// It was there before the layout, and still is.
-    Certain,
-    /// It has been dropped, before the layout or after it.
-    Possible,
-    /// It has been added, before the layout or after it.
-    UnlessLater,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Traced {
+pub struct AttnumMatch {
     pub number: Option<i16>,
-    /// It may also be another of the earlier columns.
+    /// The column may also be another of the table's earlier columns.
     pub is_doubtful: bool,
 }
 
-impl Slot<'_> {
+/// An `attnum` that may be in the message.
+#[derive(Debug, Clone)]
+struct Candidate<'a> {
+    number: i16,
+    presence: Presence,
+    /// The column's name at the log's position, if the column was known then.
+    earlier_name: Option<&'a str>,
+    /// The column's name in the catalog, unless it has been dropped.
+    present_name: Option<&'a str>,
+}
+
+/// Whether a candidate is in the message.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Presence {
+    /// The column was there before the message, and still is.
+    Certain,
+    /// The column has been dropped, before the message or after it.
+    Possible,
+    /// The column has been added, before the message or after it.
+    UnlessAddedLater,
+}
+
+impl Candidate<'_> {
     fn is_named(&self, name: &str) -> bool {
         self.earlier_name == Some(name) || self.present_name == Some(name)
     }
@@ -45,19 +48,20 @@ impl Slot<'_> {
     }
 }
 
-/// `now` is `None` if the table has been dropped.
-pub fn trace(old: &Table, logged: &[RelationColumn], now: Option<&TableFacts>) -> Vec<Traced> {
+/// Returns a match for each of the `logged` columns. `now` is `None` if the table has been dropped.
+pub fn match_columns(old: &Table, logged: &[RelationColumn], now: Option<&TableFacts>) -> Vec<AttnumMatch> {
     let names: Vec<&str> = logged.iter().map(|column| column.name.as_str()).collect();
     match now {
-        Some(now) => choose(&slots(old, now), &names),
-        None => by_name(old, &names),
+        Some(now) => choose(&list_candidates(old, now), &names),
+        None => match_by_name(old, &names),
     }
 }
 
-fn slots<'a>(old: &'a Table, now: &'a TableFacts) -> Vec<Slot<'a>> {
-    let has_unnumbered = old.attributes.iter().any(|attribute| attribute.number.is_none());
+fn list_candidates<'a>(old: &'a Table, now: &'a TableFacts) -> Vec<Candidate<'a>> {
+    let has_unnumbered = old.has_unnumbered_column();
     let last_known = old.numbered_columns().map(|(number, _)| number).max().unwrap_or(0).max(old.last_number);
-    let mut slots = Vec::new();
+
+    let mut candidates = Vec::new();
     for number in 1..=now.last_number {
         let earlier_name = old.numbered_columns().find(|(known, _)| *known == number).map(|(_, column)| &*column.name);
         let present = now.columns.iter().find(|column| column.number == number);
@@ -66,129 +70,141 @@ fn slots<'a>(old: &'a Table, now: &'a TableFacts) -> Vec<Slot<'a>> {
             Some(column) if column.is_unpublished && earlier_name.is_none() => continue,
             Some(column) if column.is_unpublished || was_unpublished => Presence::Possible,
             Some(_) if number <= last_known => Presence::Certain,
-            Some(_) => Presence::UnlessLater,
+            Some(_) => Presence::UnlessAddedLater,
             None if earlier_name.is_some() || number > last_known || has_unnumbered => Presence::Possible,
+            // The column was dropped before the log's position.
             None => continue,
         };
-        slots.push(Slot { number, presence, earlier_name, present_name: present.map(|column| &*column.name) });
+        let present_name = present.map(|column| &*column.name);
+        candidates.push(Candidate { number, presence, earlier_name, present_name });
     }
-    slots
+    candidates
 }
 
-fn choose(slots: &[Slot], names: &[&str]) -> Vec<Traced> {
-    let by_order = candidates(slots, names, |_, _| true);
-    let by_name = candidates(slots, names, Slot::may_be_named);
-    let mut traced = Vec::new();
-    for ((name, by_order), by_name) in names.iter().zip(by_order).zip(by_name) {
-        let chosen = match (&by_order[..], &by_name[..]) {
+fn choose(candidates: &[Candidate], names: &[&str]) -> Vec<AttnumMatch> {
+    let by_order = find_options(candidates, names, |_, _| true);
+    let by_order_and_name = find_options(candidates, names, Candidate::may_be_named);
+
+    let mut matches = Vec::new();
+    for (index, &name) in names.iter().enumerate() {
+        let options = &by_order[index];
+        let chosen = match (&options[..], &by_order_and_name[index][..]) {
             ([only], _) | (_, [only]) => Some(*only),
-            (_, []) => by_order.iter().copied().find(|&slot| slots[slot].earlier_name == Some(name)),
+            (_, []) => options.iter().copied().find(|option| option.earlier_name == Some(name)),
             _ => None,
         };
-        let is_explained = chosen.is_some_and(|slot| slots[slot].is_named(name));
-        let is_other_column =
-            |&slot: &usize| Some(slot) != chosen && slots[slot].earlier_name.is_some_and(|earlier| earlier != *name);
-        let may_be_other_column = by_order.is_empty() || by_order.iter().any(is_other_column);
-        traced.push(Traced {
-            number: chosen.map(|slot| slots[slot].number),
-            is_doubtful: may_be_other_column && !is_explained,
-        });
+        let number = chosen.map(|chosen| chosen.number);
+
+        let is_confirmed_by_name = chosen.is_some_and(|chosen| chosen.is_named(name));
+        let is_other_earlier_column = |option: &&Candidate| {
+            Some(option.number) != number && option.earlier_name.is_some_and(|earlier| earlier != name)
+        };
+        let may_be_other_column = options.is_empty() || options.iter().any(is_other_earlier_column);
+        matches.push(AttnumMatch { number, is_doubtful: may_be_other_column && !is_confirmed_by_name });
     }
-    traced
+    matches
 }
 
-/// For each name, the slots that it has in some layout that fits.
-fn candidates<'a>(slots: &[Slot<'a>], names: &[&str], fits: impl Fn(&Slot<'a>, &str) -> bool) -> Vec<Vec<usize>> {
-    let may_skip = |slot: usize, name: usize| match slots[slot].presence {
+/// For each name, finds the candidates that it is paired with in some complete alignment of the two lists.
+///
+/// An alignment goes through the candidates in order. It either skips each one, or pairs it with the next name.
+fn find_options<'a, 'b>(
+    candidates: &'a [Candidate<'b>],
+    names: &[&str],
+    fits: impl Fn(&Candidate<'b>, &str) -> bool,
+) -> Vec<Vec<&'a Candidate<'b>>> {
+    let may_skip = |candidate: usize, name: usize| match candidates[candidate].presence {
         Presence::Certain => false,
         Presence::Possible => true,
-        Presence::UnlessLater => name == names.len(),
+        Presence::UnlessAddedLater => name == names.len(),
     };
-    let may_take = |slot: usize, name: usize| name < names.len() && fits(&slots[slot], names[name]);
+    let may_pair = |candidate: usize, name: usize| name < names.len() && fits(&candidates[candidate], names[name]);
 
-    // `can_end[slot][name]`: the slots from there on can hold the names from there on.
-    let mut can_end = vec![vec![false; names.len() + 1]; slots.len() + 1];
-    can_end[slots.len()][names.len()] = true;
-    for slot in (0..slots.len()).rev() {
+    // `can_finish[candidate][name]` says whether the candidates from there on can be aligned with the names from there on.
+    let mut can_finish = vec![vec![false; names.len() + 1]; candidates.len() + 1];
+    can_finish[candidates.len()][names.len()] = true;
+    for candidate in (0..candidates.len()).rev() {
         for name in 0..=names.len() {
-            can_end[slot][name] = (may_skip(slot, name) && can_end[slot + 1][name])
-                || (may_take(slot, name) && can_end[slot + 1][name + 1]);
+            let by_skipping = may_skip(candidate, name) && can_finish[candidate + 1][name];
+            let by_pairing = may_pair(candidate, name) && can_finish[candidate + 1][name + 1];
+            can_finish[candidate][name] = by_skipping || by_pairing;
         }
     }
 
-    let mut found = vec![Vec::new(); names.len()];
-    let mut reached = vec![0];
-    for slot in 0..slots.len() {
-        let mut next = Vec::new();
-        for name in reached {
-            if may_skip(slot, name) && can_end[slot + 1][name] {
-                next.push(name);
+    // This follows all complete alignments at once. `next_names` has the name that each of them has come to.
+    let mut options = vec![Vec::new(); names.len()];
+    let mut next_names = vec![0];
+    for candidate in 0..candidates.len() {
+        for name in std::mem::take(&mut next_names) {
+            if may_skip(candidate, name) && can_finish[candidate + 1][name] {
+                next_names.push(name);
             }
-            if may_take(slot, name) && can_end[slot + 1][name + 1] {
-                found[name].push(slot);
-                next.push(name + 1);
+            if may_pair(candidate, name) && can_finish[candidate + 1][name + 1] {
+                options[name].push(&candidates[candidate]);
+                next_names.push(name + 1);
             }
         }
-        next.dedup();
-        reached = next;
+        next_names.dedup();
     }
-    found
+    options
 }
 
-fn by_name(old: &Table, names: &[&str]) -> Vec<Traced> {
+/// Without the catalog, names are all there is. An unknown name may be a rename, unless all the old columns come before it.
+fn match_by_name(old: &Table, names: &[&str]) -> Vec<AttnumMatch> {
     let only_adds = old.schema.names().eq(names.iter().copied().take(old.schema.columns.len()));
-    let trace = |name: &&str| {
-        let known = old.schema.position(name);
-        Traced {
-            number: known.and_then(|index| old.attributes[index].number),
-            is_doubtful: known.is_none() && !only_adds,
-        }
+    let match_name = |name: &&str| match old.column_named(name) {
+        Some(known) => AttnumMatch { number: known.attribute.number, is_doubtful: false },
+        None => AttnumMatch { number: None, is_doubtful: !only_adds },
     };
-    names.iter().map(trace).collect()
+    names.iter().map(match_name).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Each slot is its earlier and its present name, with "" for none.
-    fn traced(slots: &[(&'static str, &'static str)], names: &[&str]) -> Vec<(Option<i16>, bool)> {
-        let slot = |(&(earlier, present), number): (&(&'static str, &'static str), i16)| Slot {
-            number,
-            presence: match (earlier, present) {
+    /// Each column is given by its earlier and its present name, with "" for none.
+    fn matches(columns: &[(&'static str, &'static str)], names: &[&str]) -> Vec<AttnumMatch> {
+        let mut candidates = Vec::new();
+        for (number, &(earlier, present)) in (1..).zip(columns) {
+            let presence = match (earlier, present) {
                 (_, "") => Presence::Possible,
-                ("", _) => Presence::UnlessLater,
+                ("", _) => Presence::UnlessAddedLater,
                 _ => Presence::Certain,
-            },
-            earlier_name: Some(earlier).filter(|name| !name.is_empty()),
-            present_name: Some(present).filter(|name| !name.is_empty()),
-        };
-        let slots: Vec<Slot> = slots.iter().zip(1..).map(slot).collect();
-        choose(&slots, names).iter().map(|traced| (traced.number, traced.is_doubtful)).collect()
+            };
+            let earlier_name = Some(earlier).filter(|name| !name.is_empty());
+            let present_name = Some(present).filter(|name| !name.is_empty());
+            candidates.push(Candidate { number, presence, earlier_name, present_name });
+        }
+        choose(&candidates, names)
+    }
+
+    fn certain(number: i16) -> AttnumMatch {
+        AttnumMatch { number: Some(number), is_doubtful: false }
     }
 
     #[test]
     fn a_column_that_was_renamed_and_then_dropped_is_found_by_its_place() {
-        let found = traced(&[("id", "id"), ("email", ""), ("", "email")], &["id", "email_old", "email"]);
-        assert_eq!(found, [(Some(1), false), (Some(2), false), (Some(3), false)]);
+        let found = matches(&[("id", "id"), ("email", ""), ("", "email")], &["id", "email_old", "email"]);
+        assert_eq!(found, [certain(1), certain(2), certain(3)]);
     }
 
     #[test]
     fn names_that_were_swapped_for_a_while_do_not_mislead() {
-        let found = traced(&[("email", "email"), ("note", "note")], &["note", "email"]);
-        assert_eq!(found, [(Some(1), false), (Some(2), false)]);
+        let found = matches(&[("email", "email"), ("note", "note")], &["note", "email"]);
+        assert_eq!(found, [certain(1), certain(2)]);
     }
 
     #[test]
     fn a_name_that_may_be_an_earlier_columns_is_doubtful() {
-        let found = traced(&[("id", "id"), ("email", ""), ("", ""), ("", "email")], &["id", "email_old", "email"]);
-        assert!(found[1].1);
-        assert!(!found[0].1 && !found[2].1);
+        let found = matches(&[("id", "id"), ("email", ""), ("", ""), ("", "email")], &["id", "email_old", "email"]);
+        assert!(found[1].is_doubtful);
+        assert!(!found[0].is_doubtful && !found[2].is_doubtful);
     }
 
     #[test]
     fn a_drop_and_an_add_are_told_apart_by_name() {
-        let found = traced(&[("id", "id"), ("note", ""), ("", "total")], &["id", "total"]);
-        assert_eq!(found, [(Some(1), false), (Some(3), false)]);
+        let found = matches(&[("id", "id"), ("note", ""), ("", "total")], &["id", "total"]);
+        assert_eq!(found, [certain(1), certain(3)]);
     }
 }

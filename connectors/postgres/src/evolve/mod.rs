@@ -1,5 +1,21 @@
+//! What a table becomes when the log or the catalog shows that it has changed, and whether that needs a re-snapshot.
+//!
+//! The log has the last word on each row's columns. But it cannot tell a rename from a drop and an add, and it says nothing
+//! of defaults, rewrites or partitions. The catalog tells those, but only for the present. Where the two leave a doubt, the
+//! table gets a re-snapshot.
+//!
+//! - `from_log` follows the log, with `attnums` to tell which column is which.
+//! - `from_catalog` follows the catalog, with `reasons` to decide on a re-snapshot.
+//! - `unlogged` looks at the rows themselves where the catalog cannot decide.
+//! - `evolved` is the result of either.
+
 mod attnums;
+mod evolved;
 mod from_catalog;
+mod from_log;
+mod reasons;
 pub mod unlogged;
 
-pub use from_catalog::*;
+pub use evolved::Evolved;
+pub use from_catalog::from_catalog;
+pub use from_log::{fits, from_relation, with_nullable_columns};

@@ -1,12 +1,11 @@
 //! Looks at a table's rows for changes that the log cannot have shown, where the catalog alone leaves a doubt.
 
-use crate::catalog::Table;
-use crate::catalog::{CatalogTable, Leaf};
-use crate::client::Session;
+use crate::catalog::{CatalogTable, Leaf, Table};
+use crate::client::{Session, sql};
 
-/// Why the table must be copied again, if it must. A query that fails counts as a reason.
+/// Why the table needs a re-snapshot, if it does. A query that fails counts as a reason.
 ///
-/// `logged` are the transactions that the log has shown for the table since it announced a new partition.
+/// `logged` has the transactions that the log has shown for the table since it announced a new partition.
 pub async fn find_changes(
     session: &Session,
     old: &Table,
@@ -17,47 +16,51 @@ pub async fn find_changes(
         return None;
     }
     for leaf in &found.facts.leaves {
-        match old.leaves.get(&leaf.oid) {
-            None if was_attached_with_rows(session, found, leaf, logged).await => {
+        let Some(storage) = old.leaves.get(&leaf.oid) else {
+            if may_have_been_attached_with_rows(session, found, leaf, logged).await {
                 return Some("a partition was attached that may have held rows");
             }
-            // A table that a publication lists by name cannot be made unlogged.
-            Some(known)
-                if known.file != leaf.file
-                    && !found.facts.is_listed
-                    && !old.is_truncation_of(leaf)
-                    && !has_rows_older_than_its_file(session, leaf).await =>
-            {
-                return Some("its rows were written anew, as when it is unlogged for a while");
-            }
-            _ => {}
+            continue;
+        };
+
+        let is_rewritten = storage.file != leaf.file && !leaf.was_last_changed_by(old.truncated_by);
+        // A table that a publication lists by name cannot be made unlogged.
+        if is_rewritten && !found.facts.is_listed && !has_rows_older_than_its_file(session, leaf).await {
+            return Some("its rows were written anew, as when it is unlogged for a while");
         }
     }
     None
 }
 
-/// Rows that a partition held when it was attached are not in the log.
-async fn was_attached_with_rows(session: &Session, found: &CatalogTable, leaf: &Leaf, logged: &[u32]) -> bool {
-    let Some(creator) = leaf.born_attached_by else { return true };
-    if leaf.is_born_partition {
+/// The log lacks the rows that a partition had when it was attached.
+async fn may_have_been_attached_with_rows(
+    session: &Session,
+    found: &CatalogTable,
+    leaf: &Leaf,
+    logged: &[u32],
+) -> bool {
+    let Some(creator) = leaf.created_and_attached_by else { return true };
+    if leaf.is_created_as_partition {
         return false;
     }
-    // A savepoint gives its rows an id of its own, so any id that the log has not shown may be the creator's.
-    let logged: Vec<i64> = logged.iter().filter(|id| **id != creator).map(|id| i64::from(*id)).collect();
+
+    // A subtransaction gives its rows an id of its own, so any id that the log has not shown may be the creator's.
+    let explained: Vec<i64> = logged.iter().filter(|id| **id != creator).map(|id| i64::from(*id)).collect();
     let query = format!(
         "SELECT EXISTS (SELECT FROM ONLY {} WHERE age(xmin) > age('{}'::xid) AND xmin::text::int8 <> ALL ($1))",
         leaf.sql_name, found.facts.next_transaction
     );
-    session.value(&query, &[&logged]).await.unwrap_or(true)
+    session.value(query, &[&explained]).await.unwrap_or(true)
 }
 
-/// VACUUM FULL and CLUSTER keep each row's transaction id. SET LOGGED gives every row its own.
+/// VACUUM FULL and CLUSTER keep each row's transaction id, while SET LOGGED gives every row its own id. So an older row
+/// shows that the rewrite was harmless.
 async fn has_rows_older_than_its_file(session: &Session, leaf: &Leaf) -> bool {
     let ages = leaf.versions.iter().map(|version| format!("age('{version}'::xid)"));
     let query = format!(
         "SELECT EXISTS (SELECT FROM (SELECT xmin FROM ONLY {} LIMIT 10000) first WHERE age(xmin) > greatest({}))",
         leaf.sql_name,
-        crate::client::sql::list(ages)
+        sql::list(ages)
     );
-    session.value(&query, &[]).await.unwrap_or(false)
+    session.value(query, &[]).await.unwrap_or(false)
 }

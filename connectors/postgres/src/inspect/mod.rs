@@ -1,3 +1,11 @@
-mod server;
+//! Everything that must be true on the server before a run. Each problem comes with the statement that fixes it.
+//!
+//! `run` puts the checks in order. `server`, `slot` and `table` each have the checks of one kind of thing.
 
-pub use server::*;
+mod run;
+mod server;
+mod slot;
+mod table;
+
+pub use run::inspect;
+pub use table::TableCheck;

@@ -1,72 +1,69 @@
-//! Evidence that the server's log up to a position is the one that was read.
+//! Checks that the server's log up to a position is the one that was read.
 //!
-//! A database that is restored from a copy of its folder has the same system id, timeline and slot, and its new writes
+//! A database that is restored from a copy of its files has the same system id, timeline and slot, and its new writes
 //! reuse the LSNs of those that were lost. But its slot is as old as the copy, so it can still send the log from before our
-//! position. That must hold the last transaction that we read, and no other after it.
+//! position. That log must have the last transaction that we read, and no other after it.
 
 use std::sync::Arc;
 
 use pipeline_api::Result;
-use serde::{Deserialize, Serialize};
 
-use crate::client::Session;
-use crate::client::split_message;
+use super::{continuity, lifecycle};
+use crate::client::{Session, wire};
 use crate::config::PostgresConfig;
 use crate::log::Replication;
 use crate::log::pgoutput::{self, Message};
 use crate::lsn::Lsn;
-use crate::slot;
-use crate::state::State;
+use crate::state::{LastCommit, State};
 
-/// The last transaction before a position. The server sent no other between the two.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct LastCommit {
-    pub commit: Lsn,
-    /// Of its commit, in microseconds since 1970.
-    pub time: i64,
-}
-
-/// Fails if the log has another history than the one in which `state` was reached. It confirms nothing, so a refusal lasts.
+/// Fails if the log has another history than the one in which `state` was reached. It confirms nothing, so the next start
+/// fails in the same way.
 pub async fn check(session: &Session, config: &PostgresConfig, state: &State) -> Result<()> {
     let position = state.position.lsn;
-    let confirmed = slot::find(session, &config.slot).await?.and_then(|slot| slot.confirmed);
-    let (Some(witness), Some(confirmed)) = (state.position.last_commit, confirmed) else { return Ok(()) };
-    // Only we confirm the slot, so this history holds everything before its confirmed position.
+    let slot = lifecycle::find(session, &config.slot).await?;
+    let Some(confirmed) = slot.and_then(|slot| slot.confirmed) else { return Ok(()) };
+    let Some(last_commit) = state.position.last_commit else { return Ok(()) };
+    // Only we confirm the slot, so the server's history agrees with ours up to the confirmed position.
     if confirmed >= position {
         return Ok(());
     }
+
+    let from = last_commit.commit.max(confirmed);
+    let expected = if confirmed <= last_commit.commit { Some(last_commit) } else { None };
+    tracing::debug!("comparing the log from {from} to {position} with the checkpoint");
+
     // The mark makes sure that the stream goes past the position.
     session.mark_log().await?;
-    let mut replication = Replication::start(config, state, witness.commit.max(confirmed), Arc::default()).await?;
-    let is_same = replay(&mut replication, position, (confirmed <= witness.commit).then_some(witness)).await?;
+    let mut replication = Replication::start(config, state, from, Arc::default()).await?;
+    let is_same = has_only_commit(&mut replication, expected, position).await?;
     replication.close().await;
-    if is_same {
-        return Ok(());
+
+    if !is_same {
+        let cause = "the server's log before it is not the one that was read, as after a restore";
+        return Err(continuity::log_lost(position, cause).into());
     }
-    Err(super::continuity::log_lost(
-        position,
-        "the server's log before it is not the one that was read, as after a restore",
-    )
-    .into())
+    Ok(())
 }
 
-/// Whether `expected` is all that commits before `position`.
-async fn replay(replication: &mut Replication, position: Lsn, mut expected: Option<LastCommit>) -> Result<bool> {
+/// Whether the stream has the `expected` commit before `end`, if one is expected, and no other.
+async fn has_only_commit(replication: &mut Replication, mut expected: Option<LastCommit>, end: Lsn) -> Result<bool> {
     loop {
         let chunk = replication.next().await?;
         let mut unread = &chunk[..];
-        while let Some((tag, body, rest)) = split_message(unread) {
-            unread = rest;
-            match (tag == b'd').then(|| pgoutput::parse(body)).transpose()? {
-                Some(Message::Begin { commit: reached, .. } | Message::Keepalive { position: reached })
-                    if reached >= position =>
-                {
+        while let Some(frame) = wire::split_frame(unread) {
+            unread = frame.rest;
+            if frame.tag != wire::COPY_DATA {
+                continue;
+            }
+            match pgoutput::parse(frame.body)? {
+                Message::Begin { commit: position, .. } | Message::Keepalive { position } if position >= end => {
                     return Ok(expected.is_none());
                 }
-                Some(Message::Begin { commit, committed_at: time, .. })
-                    if expected.take() != Some(LastCommit { commit, time }) =>
-                {
-                    return Ok(false);
+                Message::Begin { commit, committed_at, .. } => {
+                    let found = LastCommit { commit, time: committed_at };
+                    if expected.take() != Some(found) {
+                        return Ok(false);
+                    }
                 }
                 _ => {}
             }

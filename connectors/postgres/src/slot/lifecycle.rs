@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use pipeline_api::{Code, Error, Problem, Result, Warning};
 use serde::Deserialize;
 
-use crate::client::{Session, locks, sql};
+use crate::client::{Session, Statement, locks, sql};
 use crate::config::PostgresConfig;
 use crate::lsn::Lsn;
 
@@ -80,7 +80,7 @@ pub async fn find(session: &Session, name: &str) -> Result<Option<Slot>> {
         SELECT slot_name AS name, plugin, database, confirmed_flush_lsn AS confirmed, wal_status, active_pid, safe_wal_size,
                (pg_current_wal_lsn() - restart_lsn)::int8 AS retained_wal_size
         FROM pg_replication_slots WHERE slot_name = $1";
-    Ok(session.select(query, &[&name]).await?.pop())
+    Ok(session.select(Statement::frequent(query), &[&name]).await?.pop())
 }
 
 /// Creates the pipeline's slot, and returns the position from which it gives the log.

@@ -11,20 +11,16 @@ use ahash::AHashMap;
 use pipeline_api::{Code, Error, Event, Output, Result, TableId, TableSchema};
 use pipeline_cdc::{Purpose, Snapshot};
 
-use crate::catalog::{self, CatalogTable};
+use super::changes::{BufferedChanges, ChangeBuffer};
+use crate::catalog::{self, CatalogTable, Table};
 use crate::client::Session;
 use crate::config::{PostgresConfig, Startup};
-use crate::evolve::{self, Evolved};
+use crate::evolve::{self, Evolved, unlogged};
 use crate::log::pgoutput::{Relation, RelationColumn};
 use crate::lsn::Lsn;
 use crate::snapshot::TableReader;
-use crate::source::changes::ChangeBuffer;
-use crate::toast::Lookahead;
-
-use crate::catalog::Table;
-use crate::evolve::unlogged;
-use crate::source::reread::PendingRereads;
-use crate::toast::{ResolvedBatch, ToastResolver};
+use crate::state::PendingRereads;
+use crate::toast::{Lookahead, NewReread, ResolvedBatch, ToastResolver};
 use crate::types::Types;
 
 pub struct Capture {
@@ -94,14 +90,15 @@ impl Capture {
         let Some(collector) = self.tables.get_mut(&oid).filter(|collector| !collector.is_empty()) else {
             return Ok(());
         };
-        let ((batch, holes), table) = (collector.finish()?, collector.table.clone());
-        if holes.is_empty() {
+        let BufferedChanges { batch, incomplete } = collector.finish()?;
+        let table = collector.table.clone();
+        if incomplete.is_empty() {
             return self.snapshot.absorb(Event::Changes(batch), output).await;
         }
-        let mut filler = ToastResolver::new(&self.reads, &table, batch, &holes, self.open_transaction);
+        let mut filler = ToastResolver::new(&self.reads, &table, batch, &incomplete, self.open_transaction);
         while let Some(ResolvedBatch { batch, rereads }) = filler.next(lookahead.as_mut()).await? {
-            for (digest, row) in rereads {
-                self.rereads.entry(oid).or_default().add(digest, row);
+            for NewReread { key_digest, row } in rereads {
+                self.rereads.entry(oid).or_default().add(key_digest, row);
             }
             if self.config.startup == Startup::Snapshot && batch.iter().any(|change| change.unknown_columns != 0) {
                 self.after_placeholders = self.session.mark_log().await?;
@@ -119,7 +116,7 @@ impl Capture {
     }
 
     /// Replaces a table whose collected rows have been emitted.
-    pub fn apply(&mut self, old: &Table, Evolved { table, copy }: Evolved) -> Result<()> {
+    pub fn apply(&mut self, old: &Table, Evolved { table, resnapshot }: Evolved) -> Result<()> {
         let schema = table.schema.clone();
         self.has_changed |= table.logical_types() != old.logical_types() || table.identities() != old.identities();
         if schema != old.schema {
@@ -136,8 +133,8 @@ impl Capture {
                 "its key was altered before some large values were read",
             )?;
         }
-        if let Some((purpose, reason)) = copy {
-            self.snapshot.recopy(schema, purpose, reason)?;
+        if let Some(cause) = resnapshot {
+            self.snapshot.recopy(schema, cause.purpose, cause.reason)?;
         }
         self.insert(table);
         Ok(())

@@ -1,51 +1,63 @@
-//! Collects one table's logged rows into a batch.
+//! Collects one table's logged rows into a batch of changes.
 
 use std::sync::Arc;
 
-use pipeline_api::{Change, ChangeBatch, Changes, Error, Op, Result, RowsBuilder, TableSchema, UnreadableRecord};
-
+use pipeline_api::{Change, ChangeBatch, Changes, Code, Error, Op, Result, RowsBuilder, TableSchema, UnreadableRecord};
 use pipeline_cdc::SKIP_LOG;
 
 use crate::catalog::Table;
+use crate::client::Encoding;
 use crate::log::pgoutput::{Field, Row, Tuple};
+use crate::log::values_key_digest;
 use crate::lsn::Lsn;
 use crate::toast::IncompleteRow;
-use crate::types::decode;
-use crate::types::encoding;
+use crate::types::{decode, encoding};
 
+/// The most transactions that are remembered for a new partition. With more, the table gets a re-snapshot.
+const MAX_REMEMBERED_TRANSACTIONS: usize = 100_000;
+
+/// The text of each column of a row, with `None` for NULL.
+type Values<'a> = Vec<Option<&'a [u8]>>;
+
+/// The transaction that a logged row belongs to.
 #[derive(Debug, Clone, Copy)]
 pub struct Transaction {
     pub commit: Lsn,
     pub id: u32,
+    /// When it committed, in microseconds since 1970.
     pub time: i64,
-    /// Of its next row.
+    /// The [`Change::sequence`] of its next row.
     pub sequence: u64,
 }
 
+/// A captured table, with its changes that have not been emitted yet.
 pub struct ChangeBuffer {
     pub table: Arc<Table>,
     rows: RowsBuilder,
     changes: Vec<Change>,
-    holes: Vec<IncompleteRow>,
-    /// The transactions that the log has shown since it announced a partition that the last review did not know.
+    incomplete: Vec<IncompleteRow>,
+    /// The transactions that the log has shown since it announced a partition that the table's `leaves` lack.
     pub transactions_since_new_leaf: Vec<u32>,
 }
 
-/// With more, a new partition's rows are not traced, and the table is copied again.
-const MOST_TRACED_TRANSACTIONS: usize = 100_000;
-
-/// Tells a logged row's key from the table's other keys.
-pub fn key_digest(schema: &TableSchema, tuple: Option<Tuple>) -> u64 {
-    let values: Values = tuple.into_iter().flat_map(Tuple::fields).map(Field::text).collect();
-    digest_of(schema, &values)
+/// What a [`ChangeBuffer`] has collected.
+pub struct BufferedChanges {
+    /// The batch has NULL for each TOAST value that the log has left out.
+    pub batch: ChangeBatch,
+    /// The rows that have such a NULL.
+    pub incomplete: Vec<IncompleteRow>,
 }
 
-fn digest_of(schema: &TableSchema, values: &Values) -> u64 {
-    let parts = schema.key.iter().map(|&index| values.get(index).copied().flatten().unwrap_or_default());
-    parts.fold(0, |digest, part| xxhash_rust::xxh3::xxh3_64_with_seed(part, digest))
+/// A logged row on its way to becoming one or two changes.
+struct RowImages<'a> {
+    old: Option<Values<'a>>,
+    /// The old row has every column. Otherwise it has just the key.
+    old_is_whole: bool,
+    new: Option<Values<'a>>,
+    is_update: bool,
+    /// The columns whose TOAST value is in neither the new row nor the old.
+    missing_columns: Vec<usize>,
 }
-
-type Values<'a> = Vec<Option<&'a [u8]>>;
 
 impl ChangeBuffer {
     pub fn new(table: Arc<Table>) -> Self {
@@ -53,7 +65,7 @@ impl ChangeBuffer {
             rows: RowsBuilder::new(&table.schema),
             table,
             changes: Vec::new(),
-            holes: Vec::new(),
+            incomplete: Vec::new(),
             transactions_since_new_leaf: Vec::new(),
         }
     }
@@ -62,143 +74,200 @@ impl ChangeBuffer {
         self.changes.is_empty()
     }
 
-    /// The columns in which the row has NULL although the table says that they cannot.
+    /// The columns in which the row has NULL, although the table says that they cannot.
     pub fn unexpected_nulls(&self, row: &Row) -> Vec<usize> {
-        let fields = row.new.into_iter().flat_map(Tuple::fields).zip(&self.table.schema.columns).enumerate();
-        fields
-            .filter(|(_, (field, column))| *field == Field::Null && !column.nullable)
-            .map(|(index, _)| index)
-            .collect()
+        let mut nulls = Vec::new();
+        let Some(new) = row.new else { return nulls };
+        for (index, (field, column)) in new.fields().zip(&self.table.schema.columns).enumerate() {
+            if field == Field::Null && !column.nullable {
+                nulls.push(index);
+            }
+        }
+        nulls
     }
 
-    /// With `checks_encoding`, it returns a new row that is not UTF-8 instead of adding it.
+    /// Adds a logged row. If its new values are not UTF-8, they are returned as a dead letter instead.
     pub fn push(
         &mut self,
         row: &Row,
         transaction: Transaction,
-        checks_encoding: bool,
+        encoding: Encoding,
     ) -> Result<Option<UnreadableRecord>> {
-        if !self.table.new_leaves.is_empty()
-            && self.transactions_since_new_leaf.last() != Some(&transaction.id)
-            && self.transactions_since_new_leaf.len() < MOST_TRACED_TRANSACTIONS
-        {
-            self.transactions_since_new_leaf.push(transaction.id);
-        }
-        let schema = &self.table.schema;
-        if row.old.iter().chain(&row.new).any(|tuple| tuple.len != schema.columns.len()) {
-            return Err(Error::fatal(format!(
-                "a row of {} does not have the layout that the log announced",
-                schema.id
-            )));
-        }
-        // The server labels an old row by the root's identity, but fills it by the partition's.
-        let mut old_is_whole = row.old_is_whole && (self.table.has_whole_old_rows || !self.table.is_partitioned);
-        if schema.key.is_empty() && (row.is_update || row.new.is_none()) && !old_is_whole {
-            let lack = "its whole old row, and the table has no key. Give it and each partition REPLICA IDENTITY FULL";
-            return Err(self.unmatchable(lack, transaction));
-        }
-        let mut old: Option<Values> = row.old.map(|tuple| tuple.fields().map(Field::text).collect());
-        if old.as_ref().is_some_and(|old| !old_is_whole && schema.key.iter().any(|&index| old[index].is_none())) {
-            return Err(self.unmatchable("its old key. Give each partition the table's replica identity", transaction));
-        }
-        let mut missing = Vec::new();
-        let value = |(index, field)| match field {
-            Field::Unchanged => old.as_ref().and_then(|old: &Values| old[index]).or_else(|| {
-                missing.push(index);
-                None
-            }),
-            field => field.text(),
-        };
-        let mut new: Option<Values> = row.new.map(|tuple| tuple.fields().enumerate().map(value).collect());
-        let mut is_update = row.is_update;
+        self.remember_transaction(transaction.id);
+        let mut images = self.read_images(row, transaction)?;
 
         let mut unreadable = None;
-        if checks_encoding {
-            if let Some(values) = old.as_mut().filter(|values| encoding::first_invalid(values).is_some()) {
-                // That row has failed before, so at most an earlier version of it has been delivered.
-                let others = values.iter_mut().enumerate().filter(|(index, _)| !schema.key.contains(index));
-                others.for_each(|(_, value)| *value = None);
-                old_is_whole = false;
-                if schema.key.is_empty() || encoding::first_invalid(values).is_some() {
-                    old = None;
-                    is_update = false;
-                }
-            }
-            if let Some(values) = &new
-                && let Some(column) = encoding::first_invalid(values)
-            {
-                let change = Change { op: Op::Insert, position: transaction.commit.0, ..Change::default() };
-                unreadable = Some(encoding::unreadable(schema, values, column, change));
-                // The last good version stays, unless no later change could find it.
-                old.take_if(|old| {
-                    !schema.key.is_empty() && schema.key.iter().all(|&index| old[index] == values[index])
-                });
-                new = None;
-            }
+        if encoding == Encoding::SqlAscii {
+            images.drop_invalid_old_values(&self.table.schema);
+            unreadable = images.take_invalid_new_row(&self.table.schema, transaction.commit);
         }
 
-        let key = new.as_ref().filter(|_| !missing.is_empty()).map(|new| digest_of(schema, new));
-        match (&old, &new) {
-            (None, None) => {}
-            (Some(old), Some(new)) if schema.key.iter().any(|&index| old[index] != new[index]) => {
-                self.add(Op::Delete, Some(old), None, transaction)?;
-                self.mark_partial(old_is_whole);
-                self.add(Op::Insert, None, Some(new), transaction)?;
-                self.changes.iter_mut().rev().take(2).for_each(|change| change.moves_key = true);
-            }
-            (old, Some(new)) if is_update => {
-                self.add(Op::Update, old.as_ref().filter(|_| old_is_whole), Some(new), transaction)?
-            }
-            (_, Some(new)) => self.add(Op::Insert, None, Some(new), transaction)?,
-            (old, None) => {
-                self.add(Op::Delete, old.as_ref(), None, transaction)?;
-                self.mark_partial(old_is_whole);
-            }
-        }
-        if let Some(key) = key {
-            self.holes.push(IncompleteRow { change: self.changes.len() - 1, columns: missing, key });
+        self.add_changes(&images, transaction)?;
+        if let Some(new) = &images.new
+            && !images.missing_columns.is_empty()
+        {
+            self.incomplete.push(IncompleteRow {
+                change: self.changes.len() - 1,
+                key_digest: values_key_digest(&self.table.schema, new),
+                columns: images.missing_columns,
+            });
         }
         Ok(unreadable)
     }
 
-    /// Says whether the delete that was just added holds its key alone.
-    fn mark_partial(&mut self, old_is_whole: bool) {
-        let is_partial = !old_is_whole && self.table.schema.key.len() < self.table.schema.columns.len();
-        self.changes.last_mut().into_iter().for_each(|change| change.is_partial = is_partial);
+    /// Takes all that has been collected, and leaves the buffer empty.
+    pub fn finish(&mut self) -> Result<BufferedChanges> {
+        tracing::trace!("collected {} changes of {}", self.changes.len(), self.table.schema.id);
+        let changes = Changes::Logged(std::mem::take(&mut self.changes));
+        let batch = ChangeBatch { schema: self.table.schema.clone(), rows: self.rows.finish()?, changes };
+        Ok(BufferedChanges { batch, incomplete: std::mem::take(&mut self.incomplete) })
     }
 
-    fn unmatchable(&self, lack: &str, transaction: Transaction) -> Error {
+    fn remember_transaction(&mut self, id: u32) {
+        let remembered = &mut self.transactions_since_new_leaf;
+        if !self.table.new_leaves.is_empty()
+            && remembered.last() != Some(&id)
+            && remembered.len() < MAX_REMEMBERED_TRANSACTIONS
+        {
+            remembered.push(id);
+        }
+    }
+
+    /// Fails if the row does not fit the table, or does not tell which row it updates or deletes.
+    fn read_images<'a>(&self, row: &Row<'a>, transaction: Transaction) -> Result<RowImages<'a>> {
+        let schema = &self.table.schema;
+        if row.old.iter().chain(&row.new).any(|tuple| tuple.len != schema.columns.len()) {
+            let message = format!("a row of {} does not have the layout that the log announced", schema.id);
+            return Err(Error::new(Code::BadReply, message).of_table(&schema.id));
+        }
+
+        // The server labels an old row by the root table's replica identity, but fills it by the partition's.
+        let old_is_whole = row.old_is_whole && (self.table.has_whole_old_rows || !self.table.is_partitioned);
+        let is_insert = !row.is_update && row.new.is_some();
+        if schema.key.is_empty() && !is_insert && !old_is_whole {
+            let lack = "its whole old row, and the table has no key. Give it and each partition REPLICA IDENTITY FULL";
+            return Err(self.unidentified_row(lack, transaction));
+        }
+
+        let old = row.old.map(Tuple::values);
+        if let Some(old) = &old
+            && !old_is_whole
+            && schema.key.iter().any(|&index| old[index].is_none())
+        {
+            let lack = "its old key. Give each partition the table's replica identity";
+            return Err(self.unidentified_row(lack, transaction));
+        }
+
+        let mut missing_columns = Vec::new();
+        let new = row.new.map(|new| new_values(new, old.as_ref(), &mut missing_columns));
+        Ok(RowImages { old, old_is_whole, new, is_update: row.is_update, missing_columns })
+    }
+
+    fn unidentified_row(&self, lack: &str, transaction: Transaction) -> Error {
         let id = &self.table.schema.id;
-        let commit = transaction.commit;
-        Error::fatal(format!("a change of {id} at {commit} does not carry {lack}; then {SKIP_LOG}"))
+        let message = format!("a change of {id} at {} does not carry {lack}; then {SKIP_LOG}", transaction.commit);
+        Error::new(Code::UnsupportedChange, message).of_table(id)
     }
 
-    fn add(&mut self, op: Op, old: Option<&Values>, new: Option<&Values>, transaction: Transaction) -> Result<()> {
-        let mut add_row = |values: &Values| {
-            decode::push_row(&mut self.rows, &self.table.schema, values)
-                .map_err(|error| error.within(format_args!("at {}", transaction.commit)))?;
-            Ok::<_, Error>(self.rows.rows() as u32 - 1)
-        };
-        let old = old.map(&mut add_row).transpose()?;
-        let new = new.map(&mut add_row).transpose()?;
-        let Transaction { commit, id, time, sequence } = transaction;
-        self.changes.push(Change {
-            op,
-            old,
-            new,
-            position: commit.0,
-            transaction: id.into(),
-            time,
-            sequence,
+    fn add_changes(&mut self, images: &RowImages, transaction: Transaction) -> Result<()> {
+        let schema = &self.table.schema;
+        let has_other_columns = schema.key.len() < schema.columns.len();
+        let is_partial = !images.old_is_whole && has_other_columns;
+        let base = Change {
+            position: transaction.commit.0,
+            transaction: transaction.id.into(),
+            time: transaction.time,
+            sequence: transaction.sequence,
             ..Change::default()
-        });
+        };
+
+        match (&images.old, &images.new) {
+            (None, None) => Ok(()),
+            (Some(old), Some(new)) if !has_same_key(schema, old, new) => {
+                self.add(Change { op: Op::Delete, is_partial, moves_key: true, ..base }, Some(old), None)?;
+                self.add(Change { op: Op::Insert, moves_key: true, ..base }, None, Some(new))
+            }
+            (old, Some(new)) if images.is_update => {
+                let whole_old = if images.old_is_whole { old.as_ref() } else { None };
+                self.add(Change { op: Op::Update, ..base }, whole_old, Some(new))
+            }
+            (_, Some(new)) => self.add(Change { op: Op::Insert, ..base }, None, Some(new)),
+            (Some(old), None) => self.add(Change { op: Op::Delete, is_partial, ..base }, Some(old), None),
+        }
+    }
+
+    fn add(&mut self, mut change: Change, old: Option<&Values>, new: Option<&Values>) -> Result<()> {
+        let commit = Lsn(change.position);
+        if let Some(old) = old {
+            change.old = Some(self.add_row(old, commit)?);
+        }
+        if let Some(new) = new {
+            change.new = Some(self.add_row(new, commit)?);
+        }
+        self.changes.push(change);
         Ok(())
     }
 
-    /// The batch has NULL in each hole.
-    pub fn finish(&mut self) -> Result<(ChangeBatch, Vec<IncompleteRow>)> {
-        let changes = Changes::Logged(std::mem::take(&mut self.changes));
-        let batch = ChangeBatch { schema: self.table.schema.clone(), rows: self.rows.finish()?, changes };
-        Ok((batch, std::mem::take(&mut self.holes)))
+    /// Decodes a row, and returns its index in the batch.
+    fn add_row(&mut self, values: &Values, commit: Lsn) -> Result<u32> {
+        decode::push_row(&mut self.rows, &self.table.schema, values)
+            .map_err(|error| error.within(format_args!("at {commit}")))?;
+        Ok(self.rows.rows() as u32 - 1)
     }
+}
+
+impl RowImages<'_> {
+    /// Cuts an old row that is not UTF-8 down to its key, or drops it if it has no readable key. That version of the row
+    /// became a dead letter, so at most an earlier version has been delivered.
+    fn drop_invalid_old_values(&mut self, schema: &TableSchema) {
+        let Some(old) = &mut self.old else { return };
+        if encoding::first_invalid(old).is_none() {
+            return;
+        }
+
+        for (index, value) in old.iter_mut().enumerate() {
+            if !schema.key.contains(&index) {
+                *value = None;
+            }
+        }
+        self.old_is_whole = false;
+        if schema.key.is_empty() || encoding::first_invalid(old).is_some() {
+            self.old = None;
+            self.is_update = false;
+        }
+    }
+
+    /// Removes a new row that is not UTF-8, and returns its dead letter.
+    fn take_invalid_new_row(&mut self, schema: &TableSchema, commit: Lsn) -> Option<UnreadableRecord> {
+        let column = encoding::first_invalid(self.new.as_ref()?)?;
+        let new = self.new.take()?;
+
+        // The last good version stays in the sinks if a later change can find it by its key. Otherwise it is deleted.
+        if !schema.key.is_empty() && self.old.as_ref().is_some_and(|old| has_same_key(schema, old, &new)) {
+            self.old = None;
+        }
+        let change = Change { op: Op::Insert, position: commit.0, ..Change::default() };
+        Some(encoding::unreadable(schema, &new, column, change))
+    }
+}
+
+/// The values of a new row. An unchanged TOAST value comes from the old row, or else its column is added to `missing`.
+fn new_values<'a>(new: Tuple<'a>, old: Option<&Values<'a>>, missing: &mut Vec<usize>) -> Values<'a> {
+    let mut values = Vec::with_capacity(new.len);
+    for (index, field) in new.fields().enumerate() {
+        if field != Field::Unchanged {
+            values.push(field.text());
+            continue;
+        }
+        let old_value = old.and_then(|old| old[index]);
+        if old_value.is_none() {
+            missing.push(index);
+        }
+        values.push(old_value);
+    }
+    values
+}
+
+fn has_same_key(schema: &TableSchema, old: &Values, new: &Values) -> bool {
+    schema.key.iter().all(|&index| old[index] == new[index])
 }

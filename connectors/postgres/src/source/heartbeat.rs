@@ -1,9 +1,10 @@
 //! Asks the server twice a second what the replication stream does not tell: how far its log has come, and whether the
 //! pipeline has begun to stand in the application's way.
 //!
-//! **Invariant.** The stream confirms a position only if, after that position was reached, the server did not take every
-//! replication connection for a synchronous standby. So no commit is ever released by us in a standby's place. A stream
-//! that confirms nothing is no candidate, so no commit waits for us either.
+//! **Invariant.** With `*` in `synchronous_standby_names`, the server takes any replication connection for a synchronous
+//! standby. The stream confirms a position only if, after that position became durable, a poll has found no such `*`. So we
+//! never release a commit in a standby's place. A stream that confirms nothing is no candidate, so no commit waits for us
+//! either.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,7 +16,7 @@ use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::client::Session;
+use crate::client::{Session, Statement};
 use crate::config::PostgresConfig;
 use crate::lsn::Lsn;
 use crate::slot::failover;
@@ -23,20 +24,23 @@ use crate::slot::failover;
 const INTERVAL: Duration = Duration::from_millis(500);
 /// A silence or a lag that lasts this long is no longer a matter of timing.
 const NOTABLE_DELAY: Duration = Duration::from_secs(2);
-const MOST_SAMPLES: usize = 10_000;
+const MAX_SAMPLES: usize = 10_000;
 const WAL_PAGE_BYTES: u64 = 8192;
 
+/// The server's answer to one poll.
 #[derive(Deserialize)]
-struct Beat {
+struct Reply {
+    /// The end of the WAL that the server has flushed.
     flushed: Lsn,
+    /// `synchronous_standby_names` has a `*`.
     takes_any_standby: bool,
-    /// The tables of the publication that have no replica identity, by the sum of their oids. `None` if the log
-    /// has not moved, and so nothing has been altered.
+    /// The sum of the oids of the published tables that have no replica identity. It is `None` if the log has not moved,
+    /// since nothing can have been altered then.
     without_identity: Option<i64>,
 }
 
-/// `$1` is the publication, and `$2` the last beat's end of the log.
-const BEAT: &str = "
+/// `$1` is the publication, and `$2` is the end of the log at the last poll.
+const POLL: &str = "
     SELECT pg_current_wal_flush_lsn() AS flushed,
            strpos(current_setting('synchronous_standby_names'), '*') > 0 AS takes_any_standby,
            CASE WHEN pg_current_wal_flush_lsn() <> $2::text::pg_lsn THEN (
@@ -46,135 +50,178 @@ const BEAT: &str = "
                 SELECT FROM pg_index WHERE indrelid = c.oid
                 AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)) END AS without_identity";
 
-struct Heard {
-    /// Ends of the server's log that the source has yet to reach, each with when it was first seen.
-    unreached: VecDeque<(Lsn, Instant)>,
-    at: Instant,
+/// Polls in the background until it is dropped.
+pub struct Heartbeat {
+    poller: Arc<Poller>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Heartbeat {
+    /// Each poll sets `confirmed` to what the replication stream may confirm, or to zero. `altered` is notified when a
+    /// published table has lost or gained its replica identity.
+    pub fn start(
+        session: Arc<Session>,
+        config: PostgresConfig,
+        confirmed: Arc<AtomicU64>,
+        altered: Arc<Notify>,
+    ) -> Self {
+        let poller = Arc::new(Poller { session, config, status: Mutex::new(Status::new()), confirmed, altered });
+        let task = tokio::spawn(poller.clone().run());
+        Self { poller, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// How long ago the server's log went past `position`, as far as there is evidence. It fails if a poll has failed.
+    pub fn lag(&self, position: Lsn) -> Result<Duration> {
+        let mut status = lock(&self.poller.status);
+        if let Some(failure) = status.failure.take() {
+            return Err(failure);
+        }
+        while status.unreached.front().is_some_and(|sample| sample.end <= position) {
+            status.unreached.pop_front();
+        }
+        Ok(status.lag())
+    }
+
+    /// Every sink has committed the log up to `position`. The next poll passes that on to the stream.
+    pub fn confirm(&self, position: Lsn) {
+        lock(&self.poller.status).durable = position;
+    }
+
+    /// Polls at once, to pass the last confirmation on to the stream.
+    pub async fn beat(&self) -> Result<()> {
+        self.poller.poll().await
+    }
+
+    /// The position that the slot must be advanced to by SQL, if the stream may not confirm it.
+    pub fn position_to_advance_by_sql(&self) -> Option<Lsn> {
+        let status = lock(&self.poller.status);
+        status.takes_any_standby.then_some(status.durable)
+    }
+
+    /// What keeps the server from sending its log, if that is known.
+    pub fn obstacle(&self) -> Option<String> {
+        lock(&self.poller.status).obstacle.clone()
+    }
+}
+
+/// An end of the server's log, and when a poll first saw it.
+struct Sample {
+    end: Lsn,
+    seen_at: Instant,
+}
+
+/// What the polls have found. The fields that [`Reply`] has too are from the latest reply.
+struct Status {
+    /// The samples that the source has yet to reach, oldest first.
+    unreached: VecDeque<Sample>,
+    replied_at: Instant,
     flushed: Lsn,
     /// Every sink has committed the log up to here.
     durable: Lsn,
     takes_any_standby: bool,
     without_identity: i64,
     obstacle: Option<String>,
+    /// The error that has ended the polling, until the source takes it.
     failure: Option<Error>,
 }
 
-struct Listener {
-    session: Arc<Session>,
-    config: PostgresConfig,
-    heard: Mutex<Heard>,
-    confirmed: Arc<AtomicU64>,
-    /// Brings the next survey forward.
-    hurry: Arc<Notify>,
-}
-
-pub struct Heartbeat {
-    listener: Arc<Listener>,
-    _task: AbortOnDropHandle<()>,
-}
-
-impl Heartbeat {
-    /// It sets `confirmed` to what the replication stream may confirm, or to zero.
-    pub fn start(session: Arc<Session>, config: PostgresConfig, confirmed: Arc<AtomicU64>, hurry: Arc<Notify>) -> Self {
-        let heard = Mutex::new(Heard {
+impl Status {
+    fn new() -> Self {
+        Self {
             unreached: VecDeque::new(),
-            at: Instant::now(),
+            replied_at: Instant::now(),
             flushed: Lsn::default(),
             durable: Lsn::default(),
             takes_any_standby: false,
             without_identity: 0,
             obstacle: None,
             failure: None,
-        });
-        let listener = Arc::new(Listener { session, config, heard, confirmed, hurry });
-        Self { _task: AbortOnDropHandle::new(tokio::spawn(listener.clone().run())), listener }
-    }
-
-    /// How long ago the server's log went past `position`, as far as there is evidence.
-    pub fn lag(&self, position: Lsn) -> Result<Duration> {
-        let mut heard = lock(&self.listener.heard);
-        if let Some(failure) = heard.failure.take() {
-            return Err(failure);
         }
-        while heard.unreached.pop_front_if(|(end, _)| *end <= position).is_some() {}
-        Ok(heard.lag())
     }
 
-    pub fn confirm(&self, position: Lsn) {
-        lock(&self.listener.heard).durable = position;
-    }
-
-    /// Passes the last confirmation on to the stream now.
-    pub async fn beat(&self) -> Result<()> {
-        self.listener.beat().await
-    }
-
-    /// The position that the slot must be advanced to by SQL, if the stream may not confirm it.
-    pub fn position_to_advance_by_sql(&self) -> Option<Lsn> {
-        let heard = lock(&self.listener.heard);
-        heard.takes_any_standby.then_some(heard.durable)
-    }
-
-    pub fn obstacle(&self) -> Option<String> {
-        lock(&self.listener.heard).obstacle.clone()
-    }
-}
-
-impl Heard {
     fn lag(&self) -> Duration {
-        let silence = Some(self.at.elapsed()).filter(|silence| *silence > NOTABLE_DELAY);
-        self.unreached.front().map(|(_, seen)| seen.elapsed()).or(silence).unwrap_or_default()
+        if let Some(oldest) = self.unreached.front() {
+            return oldest.seen_at.elapsed();
+        }
+        // While the server does not reply, there is no evidence that the source has caught up.
+        let silence = self.replied_at.elapsed();
+        if silence > NOTABLE_DELAY { silence } else { Duration::ZERO }
+    }
+
+    fn record_log_end(&mut self, end: Lsn) {
+        self.replied_at = Instant::now();
+        self.flushed = end;
+
+        // The server flushes whole pages in the background, and cannot send the record that such a page ends in.
+        let is_record_end = !end.0.is_multiple_of(WAL_PAGE_BYTES);
+        let is_new = self.unreached.back().is_none_or(|sample| sample.end < end);
+        if is_record_end && is_new && self.unreached.len() < MAX_SAMPLES {
+            self.unreached.push_back(Sample { end, seen_at: Instant::now() });
+        }
     }
 }
 
-impl Listener {
+struct Poller {
+    session: Arc<Session>,
+    config: PostgresConfig,
+    status: Mutex<Status>,
+    confirmed: Arc<AtomicU64>,
+    altered: Arc<Notify>,
+}
+
+impl Poller {
     async fn run(self: Arc<Self>) {
         loop {
-            if let Err(failure) = self.beat().await {
+            if let Err(failure) = self.poll().await {
                 self.confirmed.store(0, Ordering::Release);
-                lock(&self.heard).failure = Some(failure);
+                lock(&self.status).failure = Some(failure);
                 return;
             }
             tokio::time::sleep(INTERVAL).await;
         }
     }
 
-    async fn beat(&self) -> Result<()> {
-        let (durable, flushed, is_behind) = {
-            let heard = lock(&self.heard);
-            (heard.durable, heard.flushed.to_string(), heard.lag() > NOTABLE_DELAY)
-        };
-        let Some(beat) = self.session.select::<Beat>(BEAT, &[&self.config.publication, &flushed]).await?.pop() else {
-            return Ok(());
-        };
-        self.confirmed.store(if beat.takes_any_standby { 0 } else { durable.0 }, Ordering::Release);
-        let obstacle = if is_behind { failover::absent_standby(&self.session, &self.config).await? } else { None };
-        let obstacle = obstacle.map(|problem| Error::from(problem).to_string());
+    async fn poll(&self) -> Result<()> {
+        // The invariant needs the durable position to be read before the server is asked.
+        let durable = lock(&self.status).durable;
+        let last_end = lock(&self.status).flushed.to_string();
+        let is_behind = lock(&self.status).lag() > NOTABLE_DELAY;
 
-        let mut heard = lock(&self.heard);
-        heard.at = Instant::now();
-        heard.flushed = beat.flushed;
-        // The server flushes whole pages in the background, and cannot send the record that such a page ends in.
-        let is_record_end = !beat.flushed.0.is_multiple_of(WAL_PAGE_BYTES);
-        let is_news = heard.unreached.back().is_none_or(|(end, _)| *end < beat.flushed);
-        if is_record_end && is_news && heard.unreached.len() < MOST_SAMPLES {
-            heard.unreached.push_back((beat.flushed, Instant::now()));
-        }
-        if beat.takes_any_standby && !heard.takes_any_standby {
+        let mut replies: Vec<Reply> =
+            self.session.select(Statement::frequent(POLL), &[&self.config.publication, &last_end]).await?;
+        let Some(reply) = replies.pop() else { return Ok(()) };
+        self.confirmed.store(if reply.takes_any_standby { 0 } else { durable.0 }, Ordering::Release);
+
+        let problem = if is_behind { failover::absent_standby(&self.session, &self.config).await? } else { None };
+        self.record(&reply, problem.map(|problem| Error::from(problem).to_string()));
+        Ok(())
+    }
+
+    /// Updates the status, and acts on what differs from the last poll.
+    fn record(&self, reply: &Reply, obstacle: Option<String>) {
+        let mut status = lock(&self.status);
+        status.record_log_end(reply.flushed);
+
+        if reply.takes_any_standby && !status.takes_any_standby {
             tracing::warn!(
                 "synchronous_standby_names has `*`, which would make this pipeline a synchronous standby. So it \
                  confirms nothing on its stream, and reconnects now and then to advance its slot"
             );
         }
-        heard.takes_any_standby = beat.takes_any_standby;
-        if let Some(sum) = beat.without_identity.filter(|sum| *sum != heard.without_identity) {
-            heard.without_identity = sum;
-            self.hurry.notify_one();
+        status.takes_any_standby = reply.takes_any_standby;
+
+        if let Some(sum) = reply.without_identity
+            && sum != status.without_identity
+        {
+            status.without_identity = sum;
+            self.altered.notify_one();
         }
-        if let Some(obstacle) = obstacle.as_ref().filter(|_| heard.obstacle.is_none()) {
+
+        if let Some(obstacle) = &obstacle
+            && status.obstacle.is_none()
+        {
             tracing::warn!("{obstacle}");
         }
-        heard.obstacle = obstacle;
-        Ok(())
+        status.obstacle = obstacle;
     }
 }

@@ -21,22 +21,20 @@ use pipeline_api::{
 use pipeline_cdc::{LogHead, Purpose};
 use tokio::sync::Notify;
 
-use crate::catalog::CatalogTable;
-use crate::catalog::Table;
-use crate::client::split_message;
+use super::capture::Capture;
+use super::changes::Transaction;
+use super::heartbeat::Heartbeat;
+use super::watch::CatalogWatch;
+use crate::catalog::{CatalogTable, Table};
+use crate::client::wire::{self, Frame};
 use crate::config::Startup;
-use crate::evolve;
+use crate::log::oversized::{self, OversizedRow};
 use crate::log::pgoutput::{self, Message, Relation, Row};
-use crate::log::{self, Replication};
+use crate::log::{Replication, key_digest};
 use crate::lsn::Lsn;
-use crate::slot;
-use crate::slot::history::LastCommit;
-use crate::source::capture::Capture;
-use crate::source::changes::{Transaction, key_digest};
-use crate::source::heartbeat::Heartbeat;
-use crate::source::watch::CatalogWatch;
-use crate::state::{PartialTransaction, State};
+use crate::state::{LastCommit, PartialTransaction, State};
 use crate::toast::Lookahead;
+use crate::{evolve, slot};
 
 /// A step ends at the first commit after this much log, or after twice as much inside a transaction.
 const STEP_BYTES: usize = 1 << 20;
@@ -126,12 +124,12 @@ impl PostgresSource {
                     () = tokio::time::sleep_until(deadline.into()) => break,
                 }
             }
-            let Some((tag, body, rest)) = split_message(&unread) else { break };
+            let Some(Frame { tag, body, rest }) = wire::split_frame(&unread) else { break };
             let length = unread.len() - rest.len();
-            if tag == log::OVERSIZED {
+            if tag == oversized::TAG {
                 self.refuse_oversized_row(body)?;
             }
-            if tag == b'd' && !self.take(pgoutput::parse(body)?, output).await? {
+            if tag == wire::COPY_DATA && !self.take(pgoutput::parse(body)?, output).await? {
                 break;
             }
             unread.advance(length);
@@ -152,7 +150,7 @@ impl PostgresSource {
     }
 
     fn refuse_oversized_row(&self, body: &[u8]) -> Result<()> {
-        let Some((oid, bytes)) = log::oversized_row(body) else { return Ok(()) };
+        let Some(OversizedRow { table_oid: oid, bytes }) = OversizedRow::parse(body) else { return Ok(()) };
         match (self.capture.tables.get(&oid), self.capture.config.server.budget) {
             (Some(collector), Some(budget)) => Err(budget.refuse_row(&collector.table.schema.id, bytes)),
             _ => Ok(()),
@@ -290,7 +288,7 @@ impl PostgresSource {
                 rereads.rows.remove(&key_digest(&collector.table.schema, row.old.or(row.new)));
             }
             let transaction = Transaction { sequence: self.rows_taken, ..transaction };
-            if let Some(unreadable) = collector.push(row, transaction, self.capture.session.is_sql_ascii)? {
+            if let Some(unreadable) = collector.push(row, transaction, self.capture.session.encoding)? {
                 output.reject(unreadable).await?;
             }
         }

@@ -1,12 +1,13 @@
-//! Looks at the catalog now and then, for what the log does not tell: new tables, defaults, rewrites and partitions.
+//! Polls the catalog for what the log does not tell: new tables, defaults, rewrites and partitions.
 //!
-//! It goes on while the sinks are stalled, because a table that has lost its key must leave the publication all the same.
+//! **Invariant.** A table is added to our publication only after it has passed its checks, and it is dropped from it once
+//! it would make the application's writes fail. For that reason the polling goes on while the sinks are stalled.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pipeline_api::{Error, HeldBack, Problem, Result, TableId, lock};
+use pipeline_api::{Code, Error, HeldBack, Problem, Result, TableId, lock};
 use pipeline_cdc::SKIP_LOG;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
@@ -15,7 +16,7 @@ use crate::catalog::{self, CatalogTable};
 use crate::client::Session;
 use crate::config::PostgresConfig;
 use crate::inspect::TableCheck;
-use crate::publication;
+use crate::publication::{self, Publication};
 use crate::slot;
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -23,16 +24,25 @@ const INTERVAL: Duration = Duration::from_secs(5);
 /// Finds the tables to capture, and keeps the publication in step with them.
 pub struct CatalogPoller {
     config: PostgresConfig,
-    /// Its own, because altering a publication can wait for a lock.
+    /// The poller has a session of its own, because altering a publication can wait for a lock.
     session: Session,
-    /// The tables that the last survey accepted.
+    /// The tables that the last poll accepted.
     accepted: HashSet<TableId>,
-    /// Those that it did not.
+    /// The selected tables that the last poll did not accept.
     held_back: Vec<HeldBack>,
+    /// The warnings that have been logged, so that none is logged twice.
     warned: HashSet<String>,
 }
 
+/// The selected tables, sorted by whether they can be captured.
+#[derive(Default)]
+struct Selection {
+    accepted: Vec<CatalogTable>,
+    held_back: Vec<HeldBack>,
+}
+
 impl CatalogPoller {
+    /// `accepted` has the tables that are being captured already.
     pub async fn new(config: &PostgresConfig, accepted: HashSet<TableId>) -> Result<Self> {
         Ok(Self {
             config: config.clone(),
@@ -43,104 +53,145 @@ impl CatalogPoller {
         })
     }
 
+    /// Returns the tables to capture, all of which are published by then.
     pub async fn poll(&mut self) -> Result<Vec<CatalogTable>> {
-        let session = &self.session;
-        let config = &self.config;
-        let dropped = || Problem::error(format!("publication {} has been dropped", config.publication)).fix(SKIP_LOG);
-        let publication = publication::find(session, config).await?.ok_or_else(dropped)?;
-        if let Some(refusal) = publication.refusal(config) {
-            return Err(refusal.into());
+        let publication = self.find_publication().await?;
+        let mut selection = self.check_tables(&publication).await?;
+        self.publish(&publication, &mut selection).await?;
+        tracing::trace!(
+            "polled the catalog: {} tables to capture, {} held back",
+            selection.accepted.len(),
+            selection.held_back.len()
+        );
+
+        let slot = slot::find(&self.session, &self.config.slot).await?;
+        for held_back in &selection.held_back {
+            self.warn_once(held_back.warning());
+        }
+        if let Some(warning) = slot.and_then(|slot| slot.nearly_lost()) {
+            self.warn_once(warning);
         }
 
-        let check = TableCheck { session, config, publication: Some(&publication) };
-        let mut tables = Vec::new();
-        let mut held_back = Vec::new();
-        for found in catalog::discover(session, config).await?.tables {
+        self.accepted = selection.accepted.iter().map(|found| found.id().clone()).collect();
+        self.held_back = selection.held_back;
+        Ok(selection.accepted)
+    }
+
+    async fn find_publication(&self) -> Result<Publication> {
+        let Some(publication) = publication::find(&self.session, &self.config).await? else {
+            let message = format!("publication {} has been dropped", self.config.publication);
+            return Err(Error::new(Code::NotFound, message).with_fix(SKIP_LOG));
+        };
+        match publication.problem(&self.config) {
+            Some(problem) => Err(problem.into()),
+            None => Ok(publication),
+        }
+    }
+
+    /// Holds back the new tables that fail their checks. A captured table that fails them is an error.
+    async fn check_tables(&self, publication: &Publication) -> Result<Selection> {
+        let check = TableCheck { session: &self.session, config: &self.config, publication: Some(publication) };
+        let mut selection = Selection::default();
+        for found in catalog::discover(&self.session, &self.config).await?.tables {
             if let Some(problem) = check.breaks_writes(&found) {
-                held_back.push(HeldBack::because_of(found.id(), problem));
+                selection.held_back.push(HeldBack::because_of(found.id(), problem));
                 continue;
             }
-            // A table with a captured one's name must not be left out quietly, and must not be published unchecked.
+
+            // A table that has taken a captured table's name must not be left out quietly, nor be published unchecked.
             let is_captured = self.accepted.contains(found.id());
-            let refusal = match found.table.membership {
-                Some(_) if is_captured => check.log_gaps(&found).into_iter().next(),
-                _ => check.problems(&found).into_iter().find(Problem::is_error),
+            let problem = if is_captured && found.table.membership.is_some() {
+                check.log_gaps(&found).into_iter().next()
+            } else {
+                check.problems(&found).into_iter().find(Problem::is_error)
             };
-            match refusal {
-                Some(refusal) if is_captured => return Err(Error::from(refusal)),
-                Some(refusal) => held_back.push(HeldBack::because_of(found.id(), refusal)),
-                None => tables.push(found),
+            match problem {
+                Some(problem) if is_captured => return Err(Error::from(problem).of_table(found.id())),
+                Some(problem) => selection.held_back.push(HeldBack::because_of(found.id(), problem)),
+                None => selection.accepted.push(found),
             }
         }
+        Ok(selection)
+    }
 
-        let alignment = publication.align(session, config, &tables).await?;
-        if alignment.has_changed || !alignment.locked.is_empty() {
-            tables.retain(|found| alignment.locked.iter().all(|locked| locked.table != *found.id()));
-            let oids: Vec<u32> = tables.iter().map(|found| found.table.oid).collect();
-            tables = catalog::describe(session, config, &oids).await?;
+    /// Makes the publication have the accepted tables, and holds back those that are locked.
+    async fn publish(&self, publication: &Publication, selection: &mut Selection) -> Result<()> {
+        let update = publication.set_tables(&self.session, &self.config, &selection.accepted).await?;
+        if update.has_added || !update.locked.is_empty() {
+            // The tables are described again, since publishing one gives it a new membership.
+            let is_locked = |found: &CatalogTable| update.locked.iter().any(|locked| locked.table == *found.id());
+            let oids: Vec<u32> =
+                selection.accepted.iter().filter(|found| !is_locked(found)).map(|found| found.table.oid).collect();
+            selection.accepted = catalog::describe(&self.session, &self.config, &oids).await?;
         }
-        held_back.extend(alignment.locked);
+        selection.held_back.extend(update.locked);
+        Ok(())
+    }
 
-        let nearly_lost = slot::find(session, &config.slot).await?.and_then(|slot| slot.nearly_lost());
-        for warning in held_back.iter().map(HeldBack::warning).chain(nearly_lost) {
-            if self.warned.insert(warning.message.clone()) {
-                tracing::warn!("{}", Error::from(warning));
-            }
+    fn warn_once(&mut self, warning: Problem) {
+        if self.warned.insert(warning.message.clone()) {
+            tracing::warn!("{}", Error::from(warning));
         }
-        self.accepted = tables.iter().map(|found| found.id().clone()).collect();
-        self.held_back = held_back;
-        Ok(tables)
     }
 }
 
-struct Latest {
-    /// `None` once it has been taken. Nothing follows an error.
-    survey: Option<Result<Vec<CatalogTable>>>,
-    held_back: Vec<HeldBack>,
-}
-
+/// Runs a [`CatalogPoller`] in the background until it is dropped, and keeps its latest result.
 pub struct CatalogWatch {
-    latest: Arc<Mutex<Latest>>,
-    surveyed: Arc<Notify>,
+    latest: Arc<Mutex<LatestPoll>>,
+    /// This is notified after each poll.
+    polled: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
 
+struct LatestPoll {
+    /// This is `None` once it has been taken. No poll follows an error.
+    tables: Option<Result<Vec<CatalogTable>>>,
+    held_back: Vec<HeldBack>,
+}
+
 impl CatalogWatch {
-    /// `hurry` brings the next survey forward.
-    pub fn start(mut surveyor: CatalogPoller, hurry: Arc<Notify>) -> Self {
-        let latest = Arc::new(Mutex::new(Latest { survey: None, held_back: surveyor.held_back.clone() }));
-        let surveyed = Arc::new(Notify::new());
-        let task = tokio::spawn({
-            let latest = latest.clone();
-            let surveyed = surveyed.clone();
-            async move {
-                let mut has_failed = false;
-                while !has_failed {
-                    let _ = tokio::time::timeout(INTERVAL, hurry.notified()).await;
-                    let survey = surveyor.poll().await;
-                    has_failed = survey.is_err();
-                    *lock(&latest) = Latest { survey: Some(survey), held_back: surveyor.held_back.clone() };
-                    surveyed.notify_one();
-                }
-            }
-        });
-        Self { latest, surveyed, _task: AbortOnDropHandle::new(task) }
+    /// Notifying `altered` brings the next poll forward.
+    pub fn start(poller: CatalogPoller, altered: Arc<Notify>) -> Self {
+        let latest = Arc::new(Mutex::new(LatestPoll { tables: None, held_back: poller.held_back.clone() }));
+        let polled = Arc::new(Notify::new());
+        let task = tokio::spawn(poll_until_error(poller, altered, latest.clone(), polled.clone()));
+        Self { latest, polled, _task: AbortOnDropHandle::new(task) }
     }
 
+    /// Waits for a result that has not been taken, and takes it.
     pub async fn next(&self) -> Result<Vec<CatalogTable>> {
         loop {
             match self.take()? {
-                Some(survey) => return Ok(survey),
-                None => self.surveyed.notified().await,
+                Some(tables) => return Ok(tables),
+                None => self.polled.notified().await,
             }
         }
     }
 
+    /// Takes the latest result, unless that has been taken already.
     pub fn take(&self) -> Result<Option<Vec<CatalogTable>>> {
-        lock(&self.latest).survey.take().transpose()
+        lock(&self.latest).tables.take().transpose()
     }
 
     pub fn held_back(&self) -> Vec<HeldBack> {
         lock(&self.latest).held_back.clone()
+    }
+}
+
+async fn poll_until_error(
+    mut poller: CatalogPoller,
+    altered: Arc<Notify>,
+    latest: Arc<Mutex<LatestPoll>>,
+    polled: Arc<Notify>,
+) {
+    loop {
+        let _ = tokio::time::timeout(INTERVAL, altered.notified()).await;
+        let tables = poller.poll().await;
+        let has_failed = tables.is_err();
+        *lock(&latest) = LatestPoll { tables: Some(tables), held_back: poller.held_back.clone() };
+        polled.notify_one();
+        if has_failed {
+            return;
+        }
     }
 }

@@ -1,356 +1,247 @@
-//! Fills in the large values that an update left alone, which the log omits unless the replica identity is FULL.
+//! Decides what each missing TOAST value of a batch becomes.
 //!
-//! **Invariant.** A change gets a value only if its row had that value in its transaction. Otherwise it gets a placeholder
-//! and is marked, and then a later change of its key follows, or the key is returned as [`ResolvedBatch::rereads`].
+//! **Invariant.** A change gets a value only if its row had that value in the change's transaction. Otherwise it gets a
+//! placeholder and is flagged. Then either a later change of its key follows, or the key is among the
+//! [`ResolvedBatch::rereads`].
 //!
-//! A value comes from an earlier change of the same batch, or from the table. The table's is the right one if no later
-//! change has written it. The row's `xmin` proves that at once for most changes, and the log ahead for the rest.
+//! A value comes from an earlier change of the same batch, or from the table. The table's value is the right one if no
+//! later change has written it. For most changes the row's `xmin` proves that at once, and the log ahead does for the rest.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::ops::Range;
 
-use ahash::AHashMap;
-use arrow_array::cast::AsArray;
-use arrow_array::types::Int64Type;
-use arrow_array::{Array, ArrayRef, RecordBatch};
-use arrow_select::concat::concat_batches;
-use arrow_select::interleave::interleave;
-use pipeline_api::{
-    Change, ChangeBatch, Changes, Column, ColumnBuilder, ColumnType, Error, Op, Result, TableSchema, text,
-};
-use pipeline_cdc::Key;
+use arrow_array::Array;
+use pipeline_api::{ChangeBatch, Result};
 
+use super::assemble::{Substitute, Substitution, assemble};
+use super::fetch::{FetchedRows, MAX_FETCH_BYTES, WantedRow, fetch};
+use super::lookahead::{LogAhead, Lookahead};
+use super::plan::{IncompleteRow, RowPlan, ValueSource, plan_rows};
 use crate::catalog::Table;
-use crate::client::sql;
 use crate::lsn::Lsn;
-use crate::snapshot::{Selected, TableReader};
-use crate::source::reread::Reread;
-use crate::toast::{Lookahead, Outlook};
-use crate::types::decode;
+use crate::snapshot::TableReader;
+use crate::state::Reread;
 
-/// Debezium's word for a value that cannot be known.
-const PLACEHOLDER: &str = "__debezium_unavailable_value";
-/// A piece's values are all read before it is emitted, so that no transaction stays open while a sink is slow.
-const PIECE_BYTES: usize = 8 << 20;
-const FIRST_PIECE_HOLES: usize = 256;
+/// How many incomplete rows the first piece may have. Later pieces go by the size of the rows that were fetched.
+const FIRST_PIECE_ROWS: usize = 256;
 
-pub struct IncompleteRow {
-    pub change: usize,
-    pub columns: Vec<usize>,
-    /// See [`crate::source::changes::key_digest`].
-    pub key: u64,
-}
-
-/// Where one missing value is to be had.
-#[derive(Clone, Copy, PartialEq)]
-enum Origin {
-    /// An earlier row of the batch.
-    Batch(usize),
-    Table,
-    /// A later change of the batch writes it.
-    Nowhere,
-}
-
-/// A hole, with what its batch tells.
-struct Gap {
-    change: usize,
-    digest: u64,
-    key: Key,
-    values: Vec<(usize, Origin)>,
-    /// Of its key's last change in the batch.
-    last_transaction: u32,
-    is_last_of_key: bool,
-}
-
-impl Gap {
-    fn needs_table(&self) -> bool {
-        self.values.iter().any(|(_, origin)| *origin == Origin::Table)
-    }
-}
-
+/// A piece of a batch, in which no value is missing.
 pub struct ResolvedBatch {
     pub batch: ChangeBatch,
-    /// The rows whose last change so far has a placeholder, each with its key's digest.
-    pub rereads: Vec<(u64, Reread)>,
+    /// The rows whose last change so far has a placeholder.
+    pub rereads: Vec<NewReread>,
+}
+
+pub struct NewReread {
+    pub key_digest: u64,
+    pub row: Reread,
 }
 
 /// Gives a batch back in pieces, because its values may be far larger than the log that it came from.
 pub struct ToastResolver<'a> {
-    reads: &'a TableReader,
+    reader: &'a TableReader,
     table: &'a Table,
     batch: ChangeBatch,
-    gaps: Vec<Gap>,
-    /// Every column that has a hole.
+    /// There is one plan for each incomplete row, in the order of the batch.
+    plans: Vec<RowPlan>,
+    /// Every column that some row lacks.
     columns: Vec<usize>,
-    /// The transaction that the batch ends in, if it has more changes.
+    /// The transaction that the batch ends in, if that has more changes to come.
     open_transaction: Option<u32>,
-    next_gap: usize,
-    piece_holes: usize,
-    /// The table has been altered so that the values cannot be read.
+    /// The index of the first plan that has not been given back.
+    next_plan: usize,
+    max_piece_rows: usize,
+    /// The table has been altered so that its values cannot be read. It needs a re-snapshot.
     pub is_stale: bool,
+}
+
+/// The incomplete rows that are resolved together.
+struct Piece {
+    /// The indexes of their plans.
+    plans: Range<usize>,
+    /// This has a row for each of those plans that needs the table. It is `None` if none does, or if the table is stale.
+    fetched: Option<FetchedRows>,
+}
+
+/// An incomplete row, with what the table has for its key.
+struct Lookup<'a> {
+    plan: &'a RowPlan,
+    /// The index of its row among the fetched rows.
+    fetched_row: Option<usize>,
+    /// The transaction that wrote that row.
+    writer: Option<u32>,
 }
 
 impl<'a> ToastResolver<'a> {
     pub fn new(
-        reads: &'a TableReader,
+        reader: &'a TableReader,
         table: &'a Table,
         batch: ChangeBatch,
-        holes: &[IncompleteRow],
+        incomplete: &[IncompleteRow],
         open_transaction: Option<u32>,
     ) -> Self {
-        let columns: BTreeSet<usize> = holes.iter().flat_map(|hole| hole.columns.iter().copied()).collect();
+        let columns: BTreeSet<usize> = incomplete.iter().flat_map(|row| row.columns.iter().copied()).collect();
         let columns = Vec::from_iter(columns);
-        let gaps = find_gaps(&batch, holes, &columns);
-        let piece_holes = FIRST_PIECE_HOLES;
-        Self { reads, table, batch, gaps, columns, open_transaction, next_gap: 0, piece_holes, is_stale: false }
+        let plans = plan_rows(&batch, incomplete, &columns);
+        Self {
+            reader,
+            table,
+            batch,
+            plans,
+            columns,
+            open_transaction,
+            next_plan: 0,
+            max_piece_rows: FIRST_PIECE_ROWS,
+            is_stale: false,
+        }
     }
 
+    /// Resolves the next piece. Without a `lookahead`, every fetched value that `xmin` does not prove becomes a placeholder.
     pub async fn next(&mut self, lookahead: Option<&mut Lookahead<'_>>) -> Result<Option<ResolvedBatch>> {
-        if self.next_gap == self.gaps.len() {
+        if self.next_plan == self.plans.len() {
             return Ok(None);
         }
-        let (count, fetched) = self.fetch_piece().await?;
-        let gaps = &self.gaps[self.next_gap..self.next_gap + count];
-        let mut row_numbers = 0..;
-        let rows: Vec<Option<usize>> = gaps
-            .iter()
-            .map(|gap| fetched.as_ref().filter(|_| gap.needs_table()).and_then(|_| row_numbers.next()))
-            .collect();
-        let writer = |row: Option<usize>| {
-            let writers = fetched.as_ref()?.column(self.columns.len()).as_primitive::<Int64Type>();
-            row.filter(|row| writers.is_valid(*row)).map(|row| writers.value(row) as u32)
-        };
+        let piece = self.fetch_piece().await?;
+        let lookups = self.lookups(&piece);
 
-        let is_doubtful = |gap: &Gap, row: Option<usize>| {
-            writer(row).is_some_and(|writer| writer != gap.last_transaction || Some(writer) == self.open_transaction)
-        };
-        let doubtful: BTreeSet<u64> =
-            gaps.iter().zip(&rows).filter(|(gap, row)| is_doubtful(gap, **row)).map(|(gap, _)| gap.digest).collect();
-        let mark = if doubtful.is_empty() { Lsn::default() } else { self.reads.mark_log().await? };
-        let outlook = match lookahead.filter(|_| !doubtful.is_empty()) {
-            Some(lookahead) => lookahead.scan(self.table, &doubtful, mark).await?,
-            None => Outlook::default(),
-        };
-
-        let mut rereads = Vec::new();
-        let mut picks = Vec::new();
-        for (gap, row) in gaps.iter().zip(rows) {
-            let later = outlook.keys.get(&gap.digest);
-            let last_transaction = later.and_then(|later| later.last_transaction).unwrap_or(gap.last_transaction);
-            let has_seen_all = outlook.is_complete || writer(row) == Some(last_transaction);
-            if let Some(writer) = writer(row).filter(|_| !has_seen_all && gap.is_last_of_key && later.is_none()) {
-                let key = gap.key.clone();
-                let transaction = gap.last_transaction;
-                rereads.push((gap.digest, Reread { key, writer, transaction, mark }));
-            }
-            for &(column, origin) in &gap.values {
-                let is_unwritten = has_seen_all && later.is_none_or(|later| !later.written.contains(&column));
-                let pick = match origin {
-                    Origin::Batch(earlier) => Pick::Batch(earlier),
-                    Origin::Table if is_unwritten => row.map_or(Pick::Placeholder, Pick::Fetched),
-                    Origin::Table | Origin::Nowhere => Pick::Placeholder,
-                };
-                picks.push((gap.change, column, pick));
+        let doubtful_keys: BTreeSet<u64> =
+            lookups.iter().filter(|lookup| self.is_doubtful(lookup)).map(|lookup| lookup.plan.key_digest).collect();
+        let mut mark = Lsn::default();
+        let mut log_ahead = LogAhead::default();
+        if !doubtful_keys.is_empty() {
+            mark = self.reader.mark_log().await?;
+            if let Some(lookahead) = lookahead {
+                log_ahead = lookahead.scan(self.table, &doubtful_keys, mark).await?;
             }
         }
-        let batch = self.assemble(count, fetched.as_ref(), &picks)?;
-        self.next_gap += count;
+
+        let mut substitutions = Vec::new();
+        let mut rereads = Vec::new();
+        for lookup in &lookups {
+            substitutions.extend(lookup.substitutions(&log_ahead));
+            if let Some(row) = lookup.reread(&log_ahead, mark) {
+                rereads.push(NewReread { key_digest: lookup.plan.key_digest, row });
+            }
+        }
+        tracing::trace!(
+            "resolved the TOAST values of {} rows of {}; {} of them may be read again",
+            lookups.len(),
+            self.table.schema.id,
+            rereads.len()
+        );
+
+        let changes = self.changes_of(&piece);
+        let batch = assemble(&self.batch, changes, &self.columns, piece.fetched.as_ref(), &substitutions)?;
+        self.next_plan = piece.plans.end;
         Ok(Some(ResolvedBatch { batch, rereads }))
     }
 
-    /// How many gaps the next piece has, and a row for each of them that needs the table.
-    async fn fetch_piece(&mut self) -> Result<(usize, Option<RecordBatch>)> {
+    /// Chooses the rows of the next piece, and reads what they need from the table.
+    async fn fetch_piece(&mut self) -> Result<Piece> {
+        let start = self.next_plan;
+        let end = start + self.count_plans_that_fit();
+        let needing_table: Vec<usize> = (start..end).filter(|&index| self.plans[index].needs_table()).collect();
+        if needing_table.is_empty() || self.is_stale {
+            return Ok(Piece { plans: start..end, fetched: None });
+        }
+
+        let wanted: Vec<WantedRow> = needing_table
+            .iter()
+            .map(|&index| &self.plans[index])
+            .map(|plan| WantedRow { key: &plan.key, transaction: plan.last_transaction })
+            .collect();
+        let Some(fetched) = fetch(self.reader, self.table, &self.columns, &wanted).await? else {
+            self.is_stale = true;
+            return Ok(Piece { plans: start..end, fetched: None });
+        };
+
+        let fetched_rows = fetched.rows.num_rows();
+        let bytes_per_row = fetched.rows.get_array_memory_size() / fetched_rows.max(1);
+        self.max_piece_rows = (MAX_FETCH_BYTES / 2 / bytes_per_row.max(1)).max(1);
+
+        // If the fetch has stopped early, the piece ends before the first row that it lacks.
+        let end = needing_table.get(fetched_rows).copied().unwrap_or(end);
+        Ok(Piece { plans: start..end, fetched: Some(fetched) })
+    }
+
+    /// How many of the next plans a piece may have. The values that it copies within the batch take memory too.
+    fn count_plans_that_fit(&self) -> usize {
+        let mut count = 0;
         let mut copied_bytes = 0;
-        let fits = |gap: &&Gap| {
-            let has_room = copied_bytes < PIECE_BYTES;
-            for &(column, origin) in &gap.values {
-                if let Origin::Batch(row) = origin {
-                    let value = self.batch.rows.column(column).slice(row, 1);
+        for plan in self.plans[self.next_plan..].iter().take(self.max_piece_rows) {
+            if copied_bytes >= MAX_FETCH_BYTES {
+                break;
+            }
+            count += 1;
+            for missing in &plan.values {
+                if let ValueSource::Batch(row) = missing.source {
+                    let value = self.batch.rows.column(missing.column).slice(row, 1);
                     copied_bytes += value.to_data().get_slice_memory_size().unwrap_or(0);
                 }
             }
-            has_room
-        };
-        let gaps: Vec<&Gap> = self.gaps[self.next_gap..].iter().take(self.piece_holes).take_while(fits).collect();
-        let wanted: Vec<&Gap> = gaps.iter().copied().filter(|gap| gap.needs_table()).collect();
-        if wanted.is_empty() || self.is_stale {
-            return Ok((gaps.len(), None));
         }
-        let keys = wanted.iter().map(|gap| (&gap.key, gap.last_transaction)).collect();
-        let Some(fetched) = fetch(self.reads, self.table, &self.columns, keys).await? else {
-            self.is_stale = true;
-            return Ok((gaps.len(), None));
-        };
-        let bytes_per_row = fetched.get_array_memory_size() / fetched.num_rows().max(1);
-        self.piece_holes = (PIECE_BYTES / 2 / bytes_per_row.max(1)).max(1);
-        let end = wanted.get(fetched.num_rows()).map_or(usize::MAX, |unfetched| unfetched.change);
-        Ok((gaps.iter().take_while(|gap| gap.change < end).count(), Some(fetched)))
+        count
     }
 
-    /// The changes up to the last of the next `count` gaps, or to the batch's end.
-    fn assemble(
-        &self,
-        count: usize,
-        fetched: Option<&RecordBatch>,
-        picks: &[(usize, usize, Pick)],
-    ) -> Result<ChangeBatch> {
-        let start = self.next_gap.checked_sub(1).map_or(0, |previous| self.gaps[previous].change + 1);
-        let end = match self.next_gap + count {
-            end if end == self.gaps.len() => self.batch.len(),
-            end => self.gaps[end - 1].change + 1,
-        };
-        let mut piece = self.batch.filter(|change| (start..end).contains(&change))?;
-        let Changes::Logged(changes) = &mut piece.changes else { return Ok(piece) };
-        let mut arrays = piece.rows.columns().to_vec();
-        for (ordinal, &column) in self.columns.iter().enumerate() {
-            let placeholder = placeholder(&piece.schema.columns[column].ty)?;
-            let fetched = fetched.map_or(&placeholder, |fetched| fetched.column(ordinal));
-            let mut indices: Vec<_> = (0..piece.rows.num_rows()).map(|row| (0, row)).collect();
-            for &(change, _, pick) in picks.iter().filter(|(_, picked, _)| *picked == column) {
-                let change = &mut changes[change - start];
-                indices[change.key_row()] = match pick {
-                    Pick::Batch(row) => (1, row),
-                    Pick::Fetched(row) if fetched.is_valid(row) => (2, row),
-                    Pick::Fetched(_) | Pick::Placeholder => {
-                        change.unknown_columns |= Change::column_bit(column);
-                        (3, 0)
-                    }
-                };
-            }
-            let sources = [&*arrays[column], &**self.batch.rows.column(column), &**fetched, &*placeholder];
-            arrays[column] = interleave(&sources, &indices)?;
-        }
-        piece.rows = RecordBatch::try_new(piece.rows.schema(), arrays)?;
-        Ok(piece)
-    }
-}
-
-/// The values and the `xmin` of the first of these rows, as many as fit in a piece. Each key comes with its last
-/// logged transaction. `None` if the table has been altered.
-pub async fn fetch(
-    reads: &TableReader,
-    table: &Table,
-    wanted_columns: &[usize],
-    keys: Vec<(&Key, u32)>,
-) -> Result<Option<RecordBatch>> {
-    let schema = &table.schema;
-    let wanted =
-        keys.iter().enumerate().map(|(ordinal, (key, _))| format!("({ordinal}, {})", table.literals(&schema.key, key)));
-    let query = format!(
-        "SELECT found.* FROM (SELECT * FROM (VALUES {}) wanted ORDER BY column1) wanted \
-             LEFT JOIN LATERAL (SELECT {}, t.xmin FROM {} t WHERE ({}) = ({}) LIMIT 1) found ON true ORDER BY wanted.column1",
-        sql::list(wanted),
-        table.column_names(wanted_columns),
-        table.sql_name(),
-        table.column_names(&schema.key),
-        sql::list((0..schema.key.len()).map(|part| format!("wanted.column{}", part + 2))),
-    );
-    let mut columns: Vec<Column> = wanted_columns.iter().map(|&index| schema.columns[index].clone()).collect();
-    columns.push(Column::new(0, "xmin", ColumnType::Int64, true));
-    let layout = Arc::new(TableSchema { id: schema.id.clone(), columns, key: Vec::new() });
-    let mut logged: Vec<u64> = keys.iter().map(|(_, transaction)| u64::from(*transaction)).collect();
-    logged.dedup();
-    let needed = Vec::from_iter(BTreeSet::from_iter([wanted_columns, &schema.key].concat()));
-    loop {
-        let Some(view) = reads.open_view(table, &needed, &logged).await? else { return Ok(None) };
-        let mut selection = view.select(query.clone(), layout.clone())?;
-        let mut batches = Vec::new();
-        let mut bytes = 0;
-        while bytes < PIECE_BYTES {
-            match selection.next().await? {
-                Some(Selected::Rows(rows)) => {
-                    bytes += rows.get_array_memory_size();
-                    batches.push(rows);
+    fn lookups(&self, piece: &Piece) -> Vec<Lookup<'_>> {
+        let mut lookups = Vec::new();
+        let mut next_row = 0;
+        for plan in &self.plans[piece.plans.clone()] {
+            match &piece.fetched {
+                Some(fetched) if plan.needs_table() => {
+                    lookups.push(Lookup { plan, fetched_row: Some(next_row), writer: fetched.writer(next_row) });
+                    next_row += 1;
                 }
-                Some(Selected::UnreadableRecord(row)) => {
-                    return Err(crate::types::encoding::unreadable_large_value(&row));
-                }
-                None => break,
+                _ => lookups.push(Lookup { plan, fetched_row: None, writer: None }),
             }
         }
-        if !batches.is_empty() {
-            return Ok(Some(concat_batches(&layout.arrow(), &batches)?));
-        }
+        lookups
+    }
+
+    /// Whether the fetched row may have been written by a change that comes after the batch.
+    fn is_doubtful(&self, lookup: &Lookup) -> bool {
+        let Some(writer) = lookup.writer else { return false };
+        writer != lookup.plan.last_transaction || Some(writer) == self.open_transaction
+    }
+
+    /// The indexes of a piece's changes. They go up to its last incomplete row, or for the last piece to the batch's end.
+    fn changes_of(&self, piece: &Piece) -> Range<usize> {
+        let plans = &piece.plans;
+        let start = if plans.start == 0 { 0 } else { self.plans[plans.start - 1].change + 1 };
+        let end = if plans.end == self.plans.len() { self.batch.len() } else { self.plans[plans.end - 1].change + 1 };
+        start..end
     }
 }
 
-#[derive(Clone, Copy)]
-enum Pick {
-    Batch(usize),
-    Fetched(usize),
-    Placeholder,
-}
-
-/// Finds for each missing value the earlier change that has it, or the later change that overwrites it.
-fn find_gaps(batch: &ChangeBatch, holes: &[IncompleteRow], columns: &[usize]) -> Vec<Gap> {
-    let changes: Vec<Change> = batch.iter().collect();
-    let keys: Vec<Key> = changes.iter().map(|change| text::key(&batch.schema, &batch.rows, change.key_row())).collect();
-    let mut missing: Vec<&[usize]> = vec![&[]; changes.len()];
-    for hole in holes {
-        missing[hole.change] = &hole.columns;
+impl Lookup<'_> {
+    /// Whether we have seen every change of the key, up to the one that wrote the fetched row.
+    fn has_seen_all_changes(&self, log_ahead: &LogAhead) -> bool {
+        let later = log_ahead.keys.get(&self.plan.key_digest);
+        let last_transaction = later.and_then(|later| later.last_transaction).unwrap_or(self.plan.last_transaction);
+        log_ahead.is_complete || self.writer == Some(last_transaction)
     }
 
-    // By key and column, the last row that has the value, and the last change that writes it.
-    let mut last_rows: AHashMap<(&Key, usize), usize> = AHashMap::new();
-    let mut last_writes: AHashMap<(&Key, usize), usize> = AHashMap::new();
-    let mut last_changes: AHashMap<&Key, usize> = AHashMap::new();
-    let mut earlier_rows: AHashMap<(usize, usize), usize> = AHashMap::new();
-    for (index, (change, key)) in changes.iter().zip(&keys).enumerate() {
-        last_changes.insert(key, index);
-        // An update of the key is a delete and an insert, and the insert has the values of the deleted row.
-        let former_key = if change.moves_key && change.op == Op::Insert { &keys[index.saturating_sub(1)] } else { key };
-        for &column in columns {
-            let is_missing = missing[index].contains(&column);
-            let row = if is_missing {
-                last_rows.get(&(former_key, column)).copied()
-            } else {
-                change.new.map(|row| row as usize)
+    fn substitutions(&self, log_ahead: &LogAhead) -> impl Iterator<Item = Substitution> {
+        let has_seen_all = self.has_seen_all_changes(log_ahead);
+        let later = log_ahead.keys.get(&self.plan.key_digest);
+        self.plan.values.iter().map(move |missing| {
+            let is_unchanged = has_seen_all && later.is_none_or(|later| !later.written.contains(&missing.column));
+            let value = match (missing.source, self.fetched_row) {
+                (ValueSource::Batch(row), _) => Substitute::Batch(row),
+                (ValueSource::Table, Some(row)) if is_unchanged => Substitute::Fetched(row),
+                (ValueSource::Table | ValueSource::Overwritten, _) => Substitute::Placeholder,
             };
-            if !is_missing || change.op == Op::Insert {
-                last_writes.insert((key, column), index);
-            }
-            match row {
-                Some(row) => {
-                    last_rows.insert((key, column), row);
-                    earlier_rows.insert((index, column), row);
-                }
-                None if change.op == Op::Insert => drop(last_rows.remove(&(key, column))),
-                None => {}
-            }
-        }
+            Substitution { change: self.plan.change, column: missing.column, value }
+        })
     }
 
-    let gap = |hole: &IncompleteRow| {
-        let key = &keys[hole.change];
-        let origin = |column: usize| match earlier_rows.get(&(hole.change, column)) {
-            Some(row) => Origin::Batch(*row),
-            None if last_writes.get(&(key, column)).is_some_and(|write| *write > hole.change) => Origin::Nowhere,
-            None => Origin::Table,
-        };
-        let last_change = last_changes.get(key).copied().unwrap_or(hole.change);
-        Gap {
-            change: hole.change,
-            digest: hole.key,
-            key: key.clone(),
-            values: hole.columns.iter().map(|&column| (column, origin(column))).collect(),
-            last_transaction: changes[last_change].transaction as u32,
-            is_last_of_key: last_change == hole.change,
+    /// A row must be listed for a re-read if it gets a placeholder and no later change of its key is known.
+    fn reread(&self, log_ahead: &LogAhead, mark: Lsn) -> Option<Reread> {
+        let writer = self.writer?;
+        let has_later_change = !self.plan.is_last_of_key || log_ahead.keys.contains_key(&self.plan.key_digest);
+        if has_later_change || self.has_seen_all_changes(log_ahead) {
+            return None;
         }
-    };
-    holes.iter().map(gap).collect()
-}
-
-/// One row.
-fn placeholder(ty: &ColumnType) -> Result<ArrayRef> {
-    let text = match ty {
-        ColumnType::Text => PLACEHOLDER.to_owned(),
-        ColumnType::Bytes => format!("\\x{}", hex::encode(PLACEHOLDER)),
-        ColumnType::Array(element) if **element == ColumnType::Text => format!("{{{PLACEHOLDER}}}"),
-        ColumnType::Array(_) => "{}".to_owned(),
-        // Of the other types, only a decimal is ever stored out of line.
-        _ => "NaN".to_owned(),
-    };
-    let mut column = ColumnBuilder::new(ty);
-    decode::push(&mut column, Some(text.as_bytes())).map_err(Error::fatal)?;
-    column.finish()
+        Some(Reread { key: self.plan.key.clone(), writer, transaction: self.plan.last_transaction, mark })
+    }
 }

@@ -1,32 +1,31 @@
-//! PostgreSQL's text for a value, as the session settings in `connect` spell it, into a column builder.
+//! Decodes PostgreSQL's text for a value into a column builder. The settings of every connection fix the form of that text.
 
 use pipeline_api::special::{DateValue, DecimalValue, TimestampValue};
-use pipeline_api::{ColumnBuilder, Error, Result, RowsBuilder, TableSchema, Values, calendar, text};
+use pipeline_api::{Code, ColumnBuilder, Error, Result, RowsBuilder, TableSchema, Values, calendar, text};
 
 const MALFORMED: &str = "the value is not spelt as its type demands";
 const MICROS_PER_DAY: i128 = calendar::MICROS_PER_DAY as i128;
 
-/// Adds one row, a value for each column.
+/// Adds one row, which has a value for each column. `None` is NULL.
 pub fn push_row(rows: &mut RowsBuilder, schema: &TableSchema, values: &[Option<&[u8]>]) -> Result<()> {
     if values.len() != rows.columns.len() {
-        return Err(Error::fatal(format!(
-            "a row of {} has {} values for {} columns",
-            schema.id,
-            values.len(),
-            rows.columns.len()
-        )));
+        let message = format!("a row of {} has {} values for {} columns", schema.id, values.len(), rows.columns.len());
+        return Err(Error::new(Code::BadReply, message).of_table(&schema.id));
     }
     for (index, (column, value)) in rows.columns.iter_mut().zip(values).enumerate() {
-        push(column, *value).map_err(|cause| {
-            let key =
-                schema.key.iter().map(|&part| String::from_utf8_lossy(values[part].unwrap_or_default()).into_owned());
-            let row = text::describe_row(schema, key.collect());
-            Error::fatal(format!("{row}, column {}: {cause}", schema.columns[index].name))
-        })?;
+        push(column, *value).map_err(|cause| bad_value(schema, values, index, cause))?;
     }
     Ok(())
 }
 
+#[cold]
+fn bad_value(schema: &TableSchema, values: &[Option<&[u8]>], column: usize, cause: &str) -> Error {
+    let key = schema.key.iter().map(|&index| String::from_utf8_lossy(values[index].unwrap_or_default()).into_owned());
+    let row = text::describe_row(schema, key.collect());
+    Error::new(Code::BadValue, format!("{row}, column {}: {cause}", schema.columns[column].name)).of_row(&schema.id)
+}
+
+/// Adds one value. An error says what is wrong with it.
 #[inline]
 pub fn push(column: &mut ColumnBuilder, value: Option<&[u8]>) -> Result<(), &'static str> {
     match value {
@@ -58,7 +57,7 @@ fn append(values: &mut Values, text: &[u8]) -> Result<(), &'static str> {
         Values::Date(values) => values.push(date(text).ok_or(MALFORMED)?),
         Values::Time(values) => values.push(time(text).ok_or(MALFORMED)?),
         Values::Timestamp(values) => values.push(timestamp(text).ok_or(MALFORMED)?),
-        // It does not start at 1, or has several dimensions.
+        // An array that does not start at index 1, or that has several dimensions, is kept as its text.
         Values::Array { spellings, .. } if text.starts_with(b"[") || text.starts_with(b"{{") => {
             push(spellings, Some(text))?
         }
@@ -67,10 +66,19 @@ fn append(values: &mut Values, text: &[u8]) -> Result<(), &'static str> {
     Ok(())
 }
 
-/// Up to 19 digits.
+/// Parses 1 to 19 decimal digits, which always fit.
 fn digits(text: &[u8]) -> Option<u64> {
-    let fold = |number: u64, &digit: &u8| digit.is_ascii_digit().then(|| number * 10 + u64::from(digit - b'0'));
-    (1..=19).contains(&text.len()).then(|| text.iter().try_fold(0, fold))?
+    if !(1..=19).contains(&text.len()) {
+        return None;
+    }
+    let mut number = 0;
+    for digit in text {
+        if !digit.is_ascii_digit() {
+            return None;
+        }
+        number = number * 10 + u64::from(digit - b'0');
+    }
+    Some(number)
 }
 
 fn integer<T: TryFrom<i64>>(text: &[u8]) -> Option<T> {
@@ -89,25 +97,43 @@ fn decimal(text: &[u8], scale: u8) -> Option<i128> {
     if text == b"NaN" { Some(DecimalValue::NaN.to_cell()) } else { text::parse_decimal(text, scale) }
 }
 
-/// The days since 1970 of the date at the start of `text`, and what stands between that date and the era.
-fn calendar_day(text: &[u8]) -> Option<(i64, &[u8])> {
-    let (text, is_bc) = text.strip_suffix(b" BC").map_or((text, false), |text| (text, true));
-    let (year, rest) = text.split_at(text.iter().take(8).position(|&byte| byte == b'-')?);
+/// The date that a date or a timestamp starts with.
+struct LeadingDate<'a> {
+    days_since_1970: i64,
+    /// The text between the date and the era, which is a timestamp's time of day.
+    rest: &'a [u8],
+}
+
+/// Parses `YYYY-MM-DD`, whose year may have up to seven digits, and the ` BC` that the whole text may end in.
+fn leading_date(text: &[u8]) -> Option<LeadingDate<'_>> {
+    let without_era = text.strip_suffix(b" BC");
+    let is_bc = without_era.is_some();
+    let text = without_era.unwrap_or(text);
+
+    let year_length = text.iter().take(8).position(|&byte| byte == b'-')?;
+    let (year, rest) = text.split_at(year_length);
     let ([_, month @ .., b'-', d1, d2], rest) = rest.split_first_chunk::<6>()? else { return None };
     let year = digits(year)? as i64;
     let month = digits(month)? as i64;
     let day = digits(&[*d1, *d2])? as i64;
-    Some((calendar::days_from_civil(if is_bc { 1 - year } else { year }, month, day), rest))
+
+    // There is no year 0 in the text, so 1 BC is year 0 of the calendar.
+    let year = if is_bc { 1 - year } else { year };
+    Some(LeadingDate { days_since_1970: calendar::days_from_civil(year, month, day), rest })
 }
 
 fn date(text: &[u8]) -> Option<i32> {
     match text {
         b"infinity" => Some(DateValue::Infinity.to_cell()),
         b"-infinity" => Some(DateValue::NegativeInfinity.to_cell()),
-        _ => calendar_day(text).filter(|(_, rest)| rest.is_empty())?.0.try_into().ok(),
+        _ => {
+            let date = leading_date(text).filter(|date| date.rest.is_empty())?;
+            date.days_since_1970.try_into().ok()
+        }
     }
 }
 
+/// Parses `HH:MM:SS` and an optional fraction into microseconds since midnight.
 fn time(text: &[u8]) -> Option<i64> {
     let ([h1, h2, b':', m1, m2, b':', s1, s2], fraction) = text.split_first_chunk()? else { return None };
     let seconds = digits(&[*h1, *h2])? * 3600 + digits(&[*m1, *m2])? * 60 + digits(&[*s1, *s2])?;
@@ -124,39 +150,45 @@ fn timestamp(text: &[u8]) -> Option<i64> {
         b"infinity" => Some(TimestampValue::Infinity.to_cell()),
         b"-infinity" => Some(TimestampValue::NegativeInfinity.to_cell()),
         _ => {
-            let (days, rest) = calendar_day(text)?;
-            let clock = rest.strip_prefix(b" ")?;
+            let date = leading_date(text)?;
+            let clock = date.rest.strip_prefix(b" ")?;
             let micros_of_day = time(clock.strip_suffix(b"+00").unwrap_or(clock))?;
-            let micros = i128::from(days) * MICROS_PER_DAY + i128::from(micros_of_day);
+            let micros = i128::from(date.days_since_1970) * MICROS_PER_DAY + i128::from(micros_of_day);
             TimestampValue::from_micros(micros).map(TimestampValue::to_cell)
         }
     }
 }
 
+/// Adds the elements of an array such as `{a,NULL,"b c"}`.
 fn array(elements: &mut ColumnBuilder, text: &[u8]) -> Result<(), &'static str> {
     let mut rest = text.strip_prefix(b"{").and_then(|text| text.strip_suffix(b"}")).ok_or(MALFORMED)?;
     let mut unquoted = Vec::new();
     while !rest.is_empty() {
         if let Some(quoted) = rest.strip_prefix(b"\"") {
-            unquoted.clear();
-            let mut bytes = quoted.iter();
-            loop {
-                match bytes.next().ok_or(MALFORMED)? {
-                    b'"' => break,
-                    b'\\' => unquoted.push(*bytes.next().ok_or(MALFORMED)?),
-                    &byte => unquoted.push(byte),
-                }
-            }
-            rest = bytes.as_slice();
+            rest = unquote(quoted, &mut unquoted).ok_or(MALFORMED)?;
             push(elements, Some(&unquoted))?;
         } else {
-            let element;
-            (element, rest) = rest.split_at(rest.iter().position(|&byte| byte == b',').unwrap_or(rest.len()));
+            let length = rest.iter().position(|&byte| byte == b',').unwrap_or(rest.len());
+            let element = &rest[..length];
+            rest = &rest[length..];
             push(elements, (element != b"NULL").then_some(element))?;
         }
         rest = rest.strip_prefix(b",").unwrap_or(rest);
     }
     Ok(())
+}
+
+/// Reads an element from after its opening quote into `unquoted`, and returns what follows its closing quote.
+fn unquote<'a>(quoted: &'a [u8], unquoted: &mut Vec<u8>) -> Option<&'a [u8]> {
+    unquoted.clear();
+    let mut bytes = quoted.iter();
+    loop {
+        match bytes.next()? {
+            b'"' => return Some(bytes.as_slice()),
+            b'\\' => unquoted.push(*bytes.next()?),
+            &byte => unquoted.push(byte),
+        }
+    }
 }
 
 #[cfg(test)]
@@ -165,6 +197,7 @@ mod tests {
 
     use super::*;
 
+    /// Each sample is a type, the server's text for a value, and our own text for that value.
     fn samples() -> Vec<(ColumnType, &'static str, &'static str)> {
         let list = |element| ColumnType::Array(Box::new(element));
         vec![

@@ -1,5 +1,14 @@
+//! PostgreSQL's types, and their values.
+//!
+//! - `mapping` says which column type each built-in type becomes.
+//! - `definitions` reads domains, arrays, enums and composite types from the catalog.
+//! - `decode` reads the server's text for a value.
+//! - `encoding` checks the text of a SQL_ASCII database.
+
 pub mod decode;
 mod definitions;
 pub mod encoding;
+mod mapping;
 
-pub use definitions::*;
+pub use definitions::{Types, enum_type};
+pub use mapping::{keeps_text_form, logical_type};

@@ -1,0 +1,59 @@
+//! The SQLSTATE codes of the server's errors, and what each means for the pipeline.
+
+use pipeline_api::{Code, Error};
+
+use super::server::Server;
+
+/// A statement has waited longer than `lock_timeout`.
+pub const LOCK_NOT_AVAILABLE: &str = "55P03";
+pub const UNDEFINED_TABLE: &str = "42P01";
+pub const INVALID_SCHEMA_NAME: &str = "3F000";
+
+const ADMIN_SHUTDOWN: &str = "57P01";
+const CRASH_SHUTDOWN: &str = "57P02";
+const CANNOT_CONNECT_NOW: &str = "57P03";
+const QUERY_CANCELED: &str = "57014";
+const TOO_MANY_CONNECTIONS: &str = "53300";
+/// Another server process still has the slot.
+const OBJECT_IN_USE: &str = "55006";
+const SERIALIZATION_FAILURE: &str = "40001";
+const DEADLOCK_DETECTED: &str = "40P01";
+const PROTOCOL_VIOLATION: &str = "08P01";
+const INVALID_PASSWORD: &str = "28P01";
+const INVALID_AUTHORIZATION: &str = "28000";
+const UNKNOWN_DATABASE: &str = "3D000";
+const INSUFFICIENT_PRIVILEGE: &str = "42501";
+
+/// Every SQLSTATE about a failed connection starts with this.
+const CONNECTION_EXCEPTION_CLASS: &str = "08";
+
+/// The error for a failure that the server has reported.
+pub fn to_error(server: &Server, sqlstate: &str, message: &str) -> Error {
+    Error::new(code(sqlstate), format!("{server}: {message}{}", advice(sqlstate)))
+}
+
+fn code(sqlstate: &str) -> Code {
+    match sqlstate {
+        ADMIN_SHUTDOWN | CRASH_SHUTDOWN => Code::Unreachable,
+        CANNOT_CONNECT_NOW | QUERY_CANCELED | TOO_MANY_CONNECTIONS | OBJECT_IN_USE | LOCK_NOT_AVAILABLE => Code::Busy,
+        SERIALIZATION_FAILURE | DEADLOCK_DETECTED => Code::Conflict,
+        // We name only tables that the catalog has shown, so this one was dropped between two statements.
+        UNDEFINED_TABLE | INVALID_SCHEMA_NAME => Code::Conflict,
+        INVALID_PASSWORD | INVALID_AUTHORIZATION => Code::LoginRefused,
+        UNKNOWN_DATABASE => Code::NotFound,
+        INSUFFICIENT_PRIVILEGE => Code::PermissionDenied,
+        PROTOCOL_VIOLATION => Code::ServerRefused,
+        _ if sqlstate.starts_with(CONNECTION_EXCEPTION_CLASS) => Code::Unreachable,
+        _ => Code::ServerRefused,
+    }
+}
+
+fn advice(sqlstate: &str) -> &'static str {
+    match sqlstate {
+        INVALID_PASSWORD => ". Check `username` and `password`",
+        INVALID_AUTHORIZATION => ". Check `username` and `ssl.mode`, and that pg_hba.conf admits this host",
+        UNKNOWN_DATABASE => ". The first part of each name in `tables` is the database",
+        INSUFFICIENT_PRIVILEGE => ". `pipeline validate --connect` prints the grants that are missing",
+        _ => "",
+    }
+}

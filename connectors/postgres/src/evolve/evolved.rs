@@ -1,0 +1,27 @@
+//! A table after a change of its schema.
+
+use pipeline_cdc::Purpose;
+
+use crate::catalog::Table;
+
+pub struct Evolved {
+    pub table: Table,
+    /// Why the rows that the sinks have may no longer be right, if they may not.
+    pub resnapshot: Option<ResnapshotCause>,
+}
+
+pub struct ResnapshotCause {
+    pub purpose: Purpose,
+    /// Users see this after the word "because".
+    pub reason: &'static str,
+}
+
+impl Evolved {
+    /// The table needs a re-snapshot if there is a `reason` for one, and also if its key has changed.
+    pub(super) fn new(old: &Table, table: Table, mut reason: Option<&'static str>) -> Self {
+        if reason.is_none() && old.schema.key_ids() != table.schema.key_ids() {
+            reason = Some("its key has changed");
+        }
+        Self { table, resnapshot: reason.map(|reason| ResnapshotCause { purpose: Purpose::Repair, reason }) }
+    }
+}

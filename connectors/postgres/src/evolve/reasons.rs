@@ -1,0 +1,135 @@
+//! Compares a table with the catalog, for signs that its rows have changed in a way that the log does not show.
+
+use pipeline_api::TableSchema;
+
+use crate::catalog::{CatalogTable, Table, TableColumn};
+use crate::types::keeps_text_form;
+
+/// A column in the catalog, with the column of the old table that it continues.
+pub struct ColumnPair<'a> {
+    pub now: TableColumn<'a>,
+    pub before: Option<TableColumn<'a>>,
+}
+
+impl ColumnPair<'_> {
+    fn is_new_or_altered(&self) -> bool {
+        self.before.is_none_or(|before| before.attribute.version != self.now.attribute.version)
+    }
+
+    /// Whether this is the first time that the catalog shows the column. The log may have shown it already.
+    fn is_new_to_catalog(&self) -> bool {
+        self.before.is_none_or(|before| before.attribute.version.is_none())
+    }
+
+    fn is_retyped(&self) -> bool {
+        self.before.is_some_and(|before| !keeps_text_form(before.attribute.type_oid, self.now.attribute.type_oid))
+    }
+
+    fn has_lost_enum_label(&self) -> bool {
+        let Some(before) = self.before.map(|before| before.attribute) else { return false };
+        let now = self.now.attribute;
+        before.type_oid == now.type_oid && before.labels.iter().any(|label| !now.labels.contains(label))
+    }
+
+    fn has_lost_type_member(&self) -> bool {
+        let Some(before) = self.before.map(|before| before.attribute) else { return false };
+        before.members.iter().any(|member| !self.now.attribute.members.contains(member))
+    }
+}
+
+/// A table as of the log's position, beside the same table in the catalog.
+pub struct Comparison<'a> {
+    pub old: &'a Table,
+    pub found: &'a CatalogTable,
+    /// There is one pair for each column of `found`.
+    pub columns: &'a [ColumnPair<'a>],
+    /// What a look at the rows themselves has found.
+    pub unlogged: Option<&'static str>,
+}
+
+impl Comparison<'_> {
+    /// The first reason for which every sink needs a re-snapshot. `schema` is the one that the table has from now on.
+    pub fn repair_reason(&self, schema: &TableSchema) -> Option<&'static str> {
+        let old = self.old;
+        let now = &self.found.table;
+        let is_rewritten = self.has_unexplained_new_file();
+
+        let reason = if now.oid != old.oid {
+            "another table has taken its name"
+        } else if now.membership != old.membership {
+            "it was out of the publication for a while"
+        } else if old.membership_versions.is_some() && now.membership_versions != old.membership_versions {
+            "its publication was altered, or it was out of its published schema for a while"
+        } else if self.has_lost_leaf() {
+            "a partition was detached or dropped"
+        } else if is_rewritten && self.columns.iter().any(ColumnPair::is_new_or_altered) {
+            "ALTER TABLE rewrote its rows"
+        } else if is_rewritten && now.is_partitioned {
+            "a partition was truncated or rewritten"
+        } else if let Some(reason) = self.unlogged {
+            reason
+        } else if old.is_retyped || self.columns.iter().any(ColumnPair::is_retyped) {
+            "a column's new type may spell its values differently"
+        } else if self.columns.iter().any(ColumnPair::has_lost_type_member) {
+            "a composite type of its columns was altered"
+        } else if self.has_new_key_constraint() && old.schema.key_ids() == schema.key_ids() {
+            "its key was dropped and added again"
+        } else if self.columns.iter().any(ColumnPair::has_lost_enum_label) {
+            "a label of an enum was renamed"
+        } else if self.reuses_column_name() {
+            "a new column has the name of an old one"
+        } else {
+            return None;
+        };
+        Some(reason)
+    }
+
+    /// Whether a new column has values in the rows that were there before it.
+    pub fn needs_backfill(&self) -> bool {
+        self.columns.iter().any(|pair| pair.is_new_to_catalog() && self.has_values_in_old_rows(pair.now))
+    }
+
+    /// A column has such values if it was added with a default, or if it is generated and has only now been published.
+    fn has_values_in_old_rows(&self, column: TableColumn) -> bool {
+        let facts = self.found.facts.columns.iter().find(|facts| Some(facts.number) == column.attribute.number);
+        facts.is_some_and(|facts| facts.fills_old_rows || self.old.unpublished.contains(&facts.number))
+    }
+
+    /// Whether a leaf has a new file that no logged TRUNCATE explains.
+    fn has_unexplained_new_file(&self) -> bool {
+        // If one transaction has both truncated the table and altered a column, either may have made the file.
+        let truncated_by = self.old.truncated_by;
+        let has_also_altered = self.found.table.attributes.iter().any(|attribute| attribute.version == truncated_by);
+        let truncation = if has_also_altered { None } else { truncated_by };
+
+        self.found.facts.leaves.iter().any(|leaf| {
+            // The first file of a new leaf has the number of its oid.
+            let old_file = self.old.leaves.get(&leaf.oid).map_or(leaf.oid, |storage| storage.file);
+            old_file != leaf.file && !leaf.was_last_changed_by(truncation)
+        })
+    }
+
+    /// Whether a partition has gone, or has been detached for a while.
+    fn has_lost_leaf(&self) -> bool {
+        let leaves = &self.found.table.leaves;
+        for (oid, before) in &self.old.leaves {
+            if leaves.get(oid).is_none_or(|now| now.attachment != before.attachment) {
+                return true;
+            }
+        }
+        self.old.new_leaves.iter().any(|oid| !leaves.contains_key(oid))
+    }
+
+    fn has_new_key_constraint(&self) -> bool {
+        let old = self.old;
+        let now = &self.found.table;
+        if old.key_constraint.is_some() && now.key_constraint != old.key_constraint {
+            return true;
+        }
+        now.key_index.zip(old.key_index).is_some_and(|(index, earlier)| index.replaces(earlier))
+    }
+
+    fn reuses_column_name(&self) -> bool {
+        self.columns.iter().any(|pair| pair.before.is_none() && self.old.column_named(&pair.now.column.name).is_some())
+    }
+}
