@@ -1,7 +1,7 @@
 //! The options that every database source has, and the checks that go with them.
 
 use pipeline_api::{
-    ColumnType, Declared, Error, HeldBack, Options, Place, Problem, Selector, ShardAssignment, TableId, Warning,
+    Code, ColumnType, Declared, Error, HeldBack, Options, Place, Problem, Selector, ShardAssignment, TableId, Warning,
     closest,
 };
 
@@ -150,10 +150,8 @@ impl CaptureOptions {
     }
 }
 
-/// For a savepoint whose tables cannot be handed to other shards.
+/// The error for a savepoint whose tables cannot be handed to other shards.
 pub fn unsettled() -> Error {
-    Error::fatal(
-        "a shard was still copying, catching up or inside a large transaction at its savepoint\n  \
-         fix: let every shard catch up, and take the savepoints again",
-    )
+    let message = "a shard was still copying, catching up or inside a large transaction at its savepoint";
+    Error::new(Code::InvalidRequest, message).with_fix("let every shard catch up, and take the savepoints again")
 }

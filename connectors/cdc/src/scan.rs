@@ -3,37 +3,49 @@
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use pipeline_api::{ChangeBatch, Changes, Error, Result, TableSchema, Visitor};
+use pipeline_api::{ChangeBatch, Changes, Code, Error, Result, TableSchema, Visitor};
 
-use crate::{Database, KeyRange, RowSink};
+use crate::database::{Database, KeyRange, RowSink};
 
-struct Forward<'a, 'b>(&'a Arc<TableSchema>, &'a mut Visitor<'b, ChangeBatch>);
+/// Hands each batch of a read to a visitor.
+struct VisitorSink<'a, 'b> {
+    schema: &'a Arc<TableSchema>,
+    visit: &'a mut Visitor<'b, ChangeBatch>,
+}
 
-impl RowSink for Forward<'_, '_> {
+impl RowSink for VisitorSink<'_, '_> {
     fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
-        (self.1)(ChangeBatch { schema: self.0.clone(), rows, changes: Changes::Read { time: 0, backfill: false } })
-            .map(|()| true)
+        let changes = Changes::Read { time: 0, backfill: false };
+        (self.visit)(ChangeBatch { schema: self.schema.clone(), rows, changes })?;
+        Ok(true)
     }
 }
 
-/// A range of keys at a time, or a table with no key in one read.
+/// Reads a range of keys at a time, or a table with no key in one read.
 pub async fn scan(
     database: &dyn Database,
     schema: &Arc<TableSchema>,
     range_rows: u64,
     mut visit: Visitor<'_, ChangeBatch>,
 ) -> Result<()> {
+    let id = &schema.id;
     let mut range = KeyRange::default();
-    loop {
+    for number in 1u64.. {
         if !schema.key.is_empty() {
             range.through = database.boundary(schema, &range, range_rows).await?;
         }
-        let altered =
-            || Error::fatal(format!("{} was altered or locked while it was being read. Try again", schema.id));
-        database.read(schema, &range, &[], &mut Forward(schema, &mut visit)).await?.ok_or_else(altered)?;
+
+        tracing::trace!("scanning range {number} of {id}");
+        let mut sink = VisitorSink { schema, visit: &mut visit };
+        if database.read(schema, &range, &[], &mut sink).await?.is_none() {
+            let message = format!("{id} was altered or locked while it was being read. Try again");
+            return Err(Error::new(Code::SchemaChange, message).of_table(id));
+        }
+
         if range.through.is_none() {
-            return Ok(());
+            break;
         }
         range = KeyRange { after: range.through, through: None };
     }
+    Ok(())
 }

@@ -12,7 +12,7 @@ use crate::inspect;
 use crate::position::offset as position;
 use crate::settings::{MysqlConfig, Startup};
 use crate::snapshot::sample;
-use crate::source::open;
+use crate::source::{inherit, open};
 use crate::source::state::State;
 
 #[async_trait]
@@ -57,7 +57,7 @@ impl SourceConfig for MysqlConfig {
     }
 
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
-        Ok(Box::new(open::open(self, context).await?))
+        open::open(self, context).await
     }
 
     fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {
@@ -107,10 +107,10 @@ impl SourceSharding for MysqlConfig {
     }
 
     async fn check_inherit(&self, former_shards: &[SourceState]) -> Result<()> {
-        open::inherit(self, former_shards).map(drop)
+        inherit::inherit(self, former_shards).map(drop)
     }
 
     async fn inherit(&self, former_shards: &[SourceState]) -> Result<SourceState> {
-        open::inherit(self, former_shards)
+        inherit::inherit(self, former_shards)
     }
 }

@@ -1,10 +1,12 @@
 //! A queue of change batches in a file.
 //!
-//! Format, versioned by the checkpoint that names the file: frames of a CRC-32 and two lengths (32 bits each, little
-//! endian), the changes as JSON, and the rows as an Arrow IPC stream.
+//! The file is a series of frames, and the checkpoint that names it gives its version. A frame has a header of three
+//! 32-bit little-endian words: a CRC-32 of all that follows it, the length of the body, and the length of the changes.
+//! The body is the changes as JSON, and then the rows as an Arrow IPC stream.
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,15 +14,27 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
-use pipeline_api::{ChangeBatch, Error, Result, TableSchema};
+use pipeline_api::{ChangeBatch, Code, Error, Result, TableSchema};
 use serde::{Deserialize, Serialize};
 
 const HEADER_BYTES: usize = 12;
+const CHECKSUM: Range<usize> = 0..4;
+const BODY_LENGTH: Range<usize> = 4..8;
+const CHANGES_LENGTH: Range<usize> = 8..12;
 
+/// The part of a spool's file that has yet to be read.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Extent {
+    /// Where the next frame starts.
     next: u64,
+    /// Where the last frame ends.
     length: u64,
+}
+
+/// A batch, and the bytes that it took in the file.
+pub struct Frame {
+    pub batch: ChangeBatch,
+    pub bytes: usize,
 }
 
 pub struct Spool {
@@ -30,19 +44,17 @@ pub struct Spool {
 }
 
 impl Spool {
-    pub fn create(folder: &Path, name: &str, part: &str) -> Result<Self> {
-        let path = folder.join(format!("{name}.{part}"));
-        let create = || {
-            let file = File::create_new(&path)?;
-            File::open(folder)?.sync_all()?;
-            Ok(file)
-        };
-        let file = create().map_err(|cause: io::Error| Error::io("create", &path, cause))?;
+    pub fn create(folder: &Path, name: &str, extension: &str) -> Result<Self> {
+        let path = folder.join(format!("{name}.{extension}"));
+        let failed = |cause: io::Error| Error::io("create", &path, cause);
+        let file = File::create_new(&path).map_err(failed)?;
+        File::open(folder).and_then(|folder| folder.sync_all()).map_err(failed)?;
         Ok(Self { path, file, extent: Extent::default() })
     }
 
-    pub fn open(folder: &Path, name: &str, part: &str, extent: Extent) -> Result<Self> {
-        let path = folder.join(format!("{name}.{part}"));
+    /// Opens a spool as a checkpoint has stored it, and cuts off what was appended later.
+    pub fn open(folder: &Path, name: &str, extension: &str, extent: Extent) -> Result<Self> {
+        let path = folder.join(format!("{name}.{extension}"));
         let file =
             File::options().read(true).write(true).open(&path).map_err(|cause| Error::io("open", &path, cause))?;
         file.set_len(extent.length).map_err(|cause| Error::io("write", &path, cause))?;
@@ -69,63 +81,76 @@ impl Spool {
         writer.write(&batch.rows)?;
         writer.finish()?;
         let body_bytes = frame.len() - HEADER_BYTES;
-        frame[4..8].copy_from_slice(&(body_bytes as u32).to_le_bytes());
-        frame[8..12].copy_from_slice(&(changes_bytes as u32).to_le_bytes());
-        let checksum = crc32fast::hash(&frame[4..]);
-        frame[..4].copy_from_slice(&checksum.to_le_bytes());
+
+        frame[BODY_LENGTH].copy_from_slice(&(body_bytes as u32).to_le_bytes());
+        frame[CHANGES_LENGTH].copy_from_slice(&(changes_bytes as u32).to_le_bytes());
+        let checksum = crc32fast::hash(&frame[CHECKSUM.end..]);
+        frame[CHECKSUM].copy_from_slice(&checksum.to_le_bytes());
+
         self.file.write_all_at(&frame, self.extent.length).map_err(|cause| Error::io("write", &self.path, cause))?;
         self.extent.length += frame.len() as u64;
         Ok(())
     }
 
-    /// The next batch, and the bytes that it took in the file.
-    pub fn next(&mut self, schema: &Arc<TableSchema>) -> Result<Option<(ChangeBatch, usize)>> {
+    /// Takes the next batch, or returns `None` if the spool is used up.
+    pub fn next(&mut self, schema: &Arc<TableSchema>) -> Result<Option<Frame>> {
         if self.is_used_up() {
             return Ok(None);
         }
-        let damaged = || Error::io("read", &self.path, "the file is damaged; restore the state folder from a backup");
-        let read = |bytes: usize| {
-            if self.extent.next + bytes as u64 > self.extent.length {
-                return Err(damaged());
-            }
-            let mut frame = vec![0; bytes];
-            self.file
-                .read_exact_at(&mut frame, self.extent.next)
-                .map_err(|cause| Error::io("read", &self.path, cause))?;
-            Ok(frame)
-        };
-        let header = read(HEADER_BYTES)?;
-        let [checksum, body_bytes, changes_bytes] =
-            [0, 1, 2].map(|word| u32::from_le_bytes(header.as_chunks().0[word]));
-        let frame = read(HEADER_BYTES + body_bytes as usize)?;
-        if crc32fast::hash(&frame[4..]) != checksum {
-            return Err(damaged());
+        let header = self.peek(HEADER_BYTES)?;
+        let frame = self.peek(HEADER_BYTES + header_word(&header, BODY_LENGTH) as usize)?;
+        if crc32fast::hash(&frame[CHECKSUM.end..]) != header_word(&header, CHECKSUM) {
+            return Err(self.damaged());
         }
-        let (changes, rows) = frame[HEADER_BYTES..].split_at_checked(changes_bytes as usize).ok_or_else(damaged)?;
-        let rows = StreamReader::try_new(rows, None)?.next().ok_or_else(damaged)??;
+
+        let changes_bytes = header_word(&header, CHANGES_LENGTH) as usize;
+        let (changes, rows) = frame[HEADER_BYTES..].split_at_checked(changes_bytes).ok_or_else(|| self.damaged())?;
+        let rows = StreamReader::try_new(rows, None)?.next().ok_or_else(|| self.damaged())??;
         let rows = RecordBatch::try_new(schema.arrow(), rows.columns().to_vec())?;
+        let batch = ChangeBatch { schema: schema.clone(), rows, changes: serde_json::from_slice(changes)? };
+
         self.extent.next += frame.len() as u64;
-        Ok(Some((ChangeBatch { schema: schema.clone(), rows, changes: serde_json::from_slice(changes)? }, frame.len())))
+        Ok(Some(Frame { batch, bytes: frame.len() }))
     }
+
+    /// The first `length` bytes from the start of the next frame on.
+    fn peek(&self, length: usize) -> Result<Vec<u8>> {
+        if self.extent.next + length as u64 > self.extent.length {
+            return Err(self.damaged());
+        }
+        let mut bytes = vec![0; length];
+        self.file.read_exact_at(&mut bytes, self.extent.next).map_err(|cause| Error::io("read", &self.path, cause))?;
+        Ok(bytes)
+    }
+
+    fn damaged(&self) -> Error {
+        let path = self.path.display();
+        let message = format!("cannot read {path}: the file is damaged; restore the state folder from a backup");
+        Error::new(Code::StateDamaged, message)
+    }
+}
+
+fn header_word(header: &[u8], field: Range<usize>) -> u32 {
+    let mut word = [0; 4];
+    word.copy_from_slice(&header[field]);
+    u32::from_le_bytes(word)
 }
 
 /// Removes every spool in `folder` but those with these names.
 pub fn remove_others(folder: &Path, names: &[&str]) -> Result<()> {
-    let remove = || {
-        for entry in fs::read_dir(folder)? {
-            let path = entry?.path();
-            if !names.iter().any(|name| path.file_stem() == Some(name.as_ref())) {
-                fs::remove_file(path)?;
-            }
+    let failed = |cause: io::Error| Error::io("clean", folder, cause);
+    for entry in fs::read_dir(folder).map_err(failed)? {
+        let path = entry.map_err(failed)?.path();
+        if !names.iter().any(|name| path.file_stem() == Some(name.as_ref())) {
+            fs::remove_file(path).map_err(failed)?;
         }
-        Ok(())
-    };
-    remove().map_err(|cause: io::Error| Error::io("clean", folder, cause))
+    }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
-    use arrow_array::Int32Array;
+    use arrow_array::{Array, Int32Array};
     use pipeline_api::{Change, Column, ColumnType, Op, TableId};
 
     use super::*;
@@ -146,21 +171,22 @@ mod tests {
         partition: 0,
     };
 
-    fn first_batch(bytes: &[u8]) -> Result<(Vec<Change>, RecordBatch)> {
+    fn first_batch(bytes: &[u8]) -> Result<ChangeBatch> {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("keyless.rows"), bytes).unwrap();
         let columns = vec![Column::new(1, "a", ColumnType::Int32, true)];
         let schema = Arc::new(TableSchema { id: TableId::new(["t"]), columns, key: Vec::new() });
         let mut spool = Spool::open(folder.path(), "keyless", "rows", Extent { next: 0, length: bytes.len() as u64 })?;
-        let (batch, _) = spool.next(&schema)?.unwrap();
-        Ok((batch.iter().collect(), batch.rows))
+        Ok(spool.next(&schema)?.unwrap().batch)
     }
 
     #[test]
     fn a_version_1_spool_opens_and_a_damaged_one_does_not() {
-        let stored = include_bytes!("../../../tests/fixtures/v1/keyless.rows");
-        let (changes, rows) = first_batch(stored).unwrap();
-        assert_eq!((changes, rows.column(0).to_data()), (vec![DELETE], Int32Array::from(vec![42]).into()));
+        let stored = include_bytes!("../../../../tests/fixtures/v1/keyless.rows");
+        let batch = first_batch(stored).unwrap();
+        assert_eq!(batch.iter().collect::<Vec<_>>(), [DELETE]);
+        assert_eq!(batch.rows.column(0).to_data(), Int32Array::from(vec![42]).to_data());
+
         for index in 0..stored.len() {
             let mut damaged = stored.to_vec();
             damaged[index] ^= 1;

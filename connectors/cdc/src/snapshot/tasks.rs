@@ -1,67 +1,68 @@
-//! The snapshot's queries, which run beside the log. Each has a ticket, by which a result that is no longer wanted is told.
+//! Runs the snapshot's queries beside the log.
+//!
+//! A task is not cancelled when its result is no longer wanted. Whoever wants the result keeps the task's id, and a result
+//! whose id nobody has is dropped.
 
 use std::collections::VecDeque;
-use std::pin::Pin;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use pipeline_api::{ChangeBatch, Changes, Error, Result, TableId, TableSchema, UnreadableRecord, now_micros};
+use pipeline_api::{ChangeBatch, Changes, Code, Error, Result, TableId, TableSchema, UnreadableRecord, now_micros};
 use tokio::task::{JoinError, JoinSet};
 
-use crate::pace::{Pace, Paced};
-use crate::spool::Spool;
-use crate::{Database, Key, KeyRange, ReadEnd, RowSink, Settings, Table};
+use super::settings::Settings;
+use super::spool::Spool;
+use super::table::Table;
+use super::throttle::{Throttle, ThrottledSink};
+use crate::database::{Database, Key, KeyRange, ReadEnd, RowSink};
 
-/// The transactions that the log has shown for a table and that no read is known to have seen.
-#[derive(Default)]
-pub struct Unverified {
-    transactions: VecDeque<u64>,
-    /// How many have been verified and removed.
-    removed: usize,
+/// The rejected rows of a table with no key wait in memory until its read has ended.
+const MAX_REJECTED_ROWS: usize = 100_000;
+
+/// Numbers the tasks of a run from 1. The log calls a range by the number of the task that reads it.
+pub type TaskId = u64;
+
+pub struct FinishedTask {
+    pub id: TaskId,
+    pub table: TableId,
+    pub outcome: Result<Outcome>,
 }
 
-impl Unverified {
-    pub fn extend(&mut self, transactions: impl Iterator<Item = u64>) {
-        for transaction in transactions {
-            if self.transactions.back() != Some(&transaction) {
-                self.transactions.push_back(transaction);
-            }
-        }
-    }
-
-    /// A read has seen the first `count` that were ever added.
-    pub fn verified(&mut self, count: usize) {
-        self.transactions.drain(..count.saturating_sub(self.removed));
-        self.removed = self.removed.max(count);
-    }
-
-    fn count(&self) -> usize {
-        self.removed + self.transactions.len()
-    }
-
-    fn to_vec(&self) -> Vec<u64> {
-        self.transactions.iter().copied().collect()
-    }
+pub enum Outcome {
+    WritersEnded,
+    Boundary(Option<Key>),
+    Range(RangeRead),
+    Spooled(SpooledRead),
+    /// The table has been altered, or the read has given way to another session, so nothing was read.
+    Stale,
 }
 
+/// The rows of one range, in memory.
 pub struct RangeRead {
     pub batches: Vec<RecordBatch>,
     pub rejected: Vec<UnreadableRecord>,
     pub bytes: usize,
-    /// It stops here, and the rest of its range is read later.
-    most_bytes: usize,
-    /// It stopped at its last row, before the range's end.
+    /// The read stops past this size, and the rest of its range is read later.
+    max_bytes: usize,
+    /// The read has stopped at its last row, before the range's end.
     pub overflowed: bool,
+    /// The rows may be emitted once the log has reached this offset.
     pub end: u64,
-    /// For [`Unverified::verified`].
-    pub verified: usize,
+    /// How many of the table's logged transactions the read is known to have seen.
+    pub verified_transactions: usize,
+}
+
+impl RangeRead {
+    pub fn rows(&self) -> u64 {
+        self.batches.iter().map(|batch| batch.num_rows() as u64).sum()
+    }
 }
 
 impl RowSink for RangeRead {
     fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
         self.bytes += rows.get_array_memory_size();
         self.batches.push(rows);
-        self.overflowed = self.bytes > self.most_bytes;
+        self.overflowed = self.bytes > self.max_bytes;
         Ok(!self.overflowed)
     }
 
@@ -71,14 +72,19 @@ impl RowSink for RangeRead {
     }
 }
 
+/// The rows of a whole table, on disk.
+pub struct SpooledRead {
+    pub rows: Spool,
+    pub end: ReadEnd,
+    /// These are emitted before the first row, so no checkpoint has to hold them.
+    pub rejected: Vec<UnreadableRecord>,
+}
+
 struct SpoolSink {
     schema: Arc<TableSchema>,
     spool: Spool,
     rejected: Vec<UnreadableRecord>,
 }
-
-/// Those of a table with no key wait in memory until its read has ended.
-const MOST_REJECTED_ROWS: usize = 100_000;
 
 impl RowSink for SpoolSink {
     fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
@@ -88,38 +94,27 @@ impl RowSink for SpoolSink {
     }
 
     fn reject(&mut self, row: UnreadableRecord) -> Result<()> {
-        if self.rejected.len() == MOST_REJECTED_ROWS {
-            return Err(Error::fatal(format!(
-                "over {MOST_REJECTED_ROWS} rows of {} fail, since {}\n  fix: correct them, or give the table a key",
-                row.table, row.cause
-            )));
+        if self.rejected.len() == MAX_REJECTED_ROWS {
+            let message = format!("over {MAX_REJECTED_ROWS} rows of {} fail, since {}", row.table, row.cause);
+            let error = Error::new(Code::BadValue, message).with_fix("correct them, or give the table a key");
+            return Err(error.of_table(&self.schema.id));
         }
         self.rejected.push(row);
         Ok(())
     }
 }
 
-pub enum Outcome {
-    WritersEnded,
-    Boundary(Option<Key>),
-    Range(RangeRead),
-    Spooled(Spool, ReadEnd, Vec<UnreadableRecord>),
-    /// The table has been altered, so nothing was read.
-    Stale,
-}
-
-type Finished = (TableId, u64, Result<Outcome>);
-
 pub struct Tasks {
     database: Arc<dyn Database>,
     parallelism: usize,
-    queries: JoinSet<Finished>,
+    queries: JoinSet<FinishedTask>,
     /// These mostly sleep, and do not count against `parallelism`.
-    waits: JoinSet<Finished>,
-    finished: VecDeque<Result<Finished, JoinError>>,
-    tickets: u64,
-    most_range_bytes: usize,
-    pace: Option<Arc<Pace>>,
+    waits: JoinSet<FinishedTask>,
+    /// A task that [`Self::wait`] has taken from its set.
+    finished: VecDeque<Result<FinishedTask, JoinError>>,
+    last_id: TaskId,
+    max_range_bytes: usize,
+    throttle: Option<Arc<Throttle>>,
 }
 
 impl Tasks {
@@ -130,9 +125,9 @@ impl Tasks {
             queries: JoinSet::new(),
             waits: JoinSet::new(),
             finished: VecDeque::new(),
-            tickets: 0,
-            most_range_bytes: 2 * settings.range_size.bytes,
-            pace: settings.rows_per_second.map(|rate| Arc::new(Pace::new(rate))),
+            last_id: 0,
+            max_range_bytes: 2 * settings.range_size.bytes,
+            throttle: settings.rows_per_second.map(|rate| Arc::new(Throttle::new(rate))),
         }
     }
 
@@ -140,87 +135,111 @@ impl Tasks {
         &*self.database
     }
 
-    pub fn has_room(&self) -> bool {
-        self.queries.len() < self.parallelism && self.pace.as_ref().is_none_or(|pace| pace.allows_read())
+    pub fn may_start_query(&self) -> bool {
+        self.queries.len() < self.parallelism && self.throttle.as_ref().is_none_or(|throttle| throttle.allows_read())
     }
 
-    /// Returns when a task has finished. Safe to cancel.
+    /// Returns when a task has finished. It is safe to cancel.
     pub async fn wait(&mut self) {
-        if self.finished.is_empty() {
-            tokio::select! {
-                Some(finished) = self.queries.join_next() => self.finished.push_back(finished),
-                Some(finished) = self.waits.join_next() => self.finished.push_back(finished),
-                else => std::future::pending().await,
-            }
+        if !self.finished.is_empty() {
+            return;
+        }
+        tokio::select! {
+            // A fixed order lets a simulation replay a run.
+            biased;
+            Some(task) = self.queries.join_next() => self.finished.push_back(task),
+            Some(task) = self.waits.join_next() => self.finished.push_back(task),
+            else => std::future::pending().await,
         }
     }
 
-    pub fn take_finished(&mut self) -> Result<Option<Finished>> {
-        let next = self.finished.pop_front().or_else(|| self.queries.try_join_next());
-        let next = next.or_else(|| self.waits.try_join_next());
-        next.transpose().map_err(|cause| Error::fatal(format!("a snapshot read failed: {cause}")))
+    pub fn take_finished(&mut self) -> Result<Option<FinishedTask>> {
+        let next =
+            self.finished.pop_front().or_else(|| self.queries.try_join_next()).or_else(|| self.waits.try_join_next());
+        next.transpose().map_err(|cause| Error::new(Code::Internal, format!("a snapshot read failed: {cause}")))
     }
 
-    fn ticketed<Work: Future<Output = Result<Outcome>> + Send + 'static>(
-        &mut self,
-        table: &Table,
-        work: impl FnOnce(Arc<dyn Database>, Arc<TableSchema>) -> Work,
-    ) -> Pin<Box<dyn Future<Output = Finished> + Send>> {
-        self.tickets += 1;
-        let id = table.schema.id.clone();
-        let ticket = self.tickets;
-        let work = work(self.database.clone(), table.schema.clone());
-        Box::pin(async move { (id, ticket, work.await) })
-    }
-
-    pub fn await_writers(&mut self, table: &Table) -> u64 {
-        let task = self.ticketed(table, |database, schema| async move {
-            database.await_writers(&schema).await.map(|()| Outcome::WritersEnded)
+    pub fn await_writers(&mut self, table: &Table) -> TaskId {
+        let id = self.next_id();
+        let database = self.database.clone();
+        let schema = table.schema.clone();
+        self.waits.spawn(async move {
+            let outcome = database.await_writers(&schema).await.map(|()| Outcome::WritersEnded);
+            FinishedTask { id, table: schema.id.clone(), outcome }
         });
-        self.waits.spawn(task);
-        self.tickets
+        id
     }
 
-    pub fn measure(&mut self, table: &Table, range: KeyRange, rows: u64) -> u64 {
-        let task = self.ticketed(table, |database, schema| async move {
-            database.boundary(&schema, &range, rows).await.map(Outcome::Boundary)
-        });
-        self.queries.spawn(task);
-        self.tickets
+    pub fn find_boundary(&mut self, table: &Table, range: KeyRange, rows: u64) -> TaskId {
+        let database = self.database.clone();
+        let schema = table.schema.clone();
+        self.spawn_query(table, async move { database.boundary(&schema, &range, rows).await.map(Outcome::Boundary) })
     }
 
-    pub fn read_range(&mut self, table: &Table, range: KeyRange) -> u64 {
-        let logged = table.unverified.to_vec();
-        let verified = table.unverified.count();
-        let most_bytes = self.most_range_bytes;
-        let pace = self.pace.clone();
-        let task = self.ticketed(table, |database, schema| async move {
-            let mut read = RangeRead {
-                batches: Vec::new(),
-                rejected: Vec::new(),
-                bytes: 0,
-                most_bytes,
-                overflowed: false,
-                end: 0,
-                verified,
-            };
-            let end = database.read(&schema, &range, &logged, &mut Paced(&mut read, pace)).await?;
-            Ok(end.map_or(Outcome::Stale, |end| Outcome::Range(RangeRead { end: end.position, ..read })))
-        });
-        self.queries.spawn(task);
-        self.tickets
+    pub fn read_range(&mut self, table: &Table, range: KeyRange) -> TaskId {
+        let query = self.read_query(table, range);
+        let mut read = RangeRead {
+            batches: Vec::new(),
+            rejected: Vec::new(),
+            bytes: 0,
+            max_bytes: self.max_range_bytes,
+            overflowed: false,
+            end: 0,
+            verified_transactions: table.unverified.total(),
+        };
+        self.spawn_query(table, async move {
+            let Some(end) = query.run(&mut read).await? else { return Ok(Outcome::Stale) };
+            read.end = end.position;
+            Ok(Outcome::Range(read))
+        })
     }
 
-    pub fn read_to_spool(&mut self, table: &Table, spool: Spool) -> u64 {
-        let logged = table.unverified.to_vec();
-        let pace = self.pace.clone();
-        let task = self.ticketed(table, |database, schema| async move {
-            let mut sink = SpoolSink { schema: schema.clone(), spool, rejected: Vec::new() };
-            let end = database.read(&schema, &KeyRange::default(), &logged, &mut Paced(&mut sink, pace)).await?;
+    pub fn read_to_spool(&mut self, table: &Table, spool: Spool) -> TaskId {
+        let query = self.read_query(table, KeyRange::default());
+        let mut sink = SpoolSink { schema: table.schema.clone(), spool, rejected: Vec::new() };
+        self.spawn_query(table, async move {
+            let end = query.run(&mut sink).await?;
             sink.spool.sync()?;
-            Ok(end.map_or(Outcome::Stale, |end| Outcome::Spooled(sink.spool, end, sink.rejected)))
-        });
-        self.queries.spawn(task);
-        self.tickets
+            let Some(end) = end else { return Ok(Outcome::Stale) };
+            Ok(Outcome::Spooled(SpooledRead { rows: sink.spool, end, rejected: sink.rejected }))
+        })
+    }
+
+    fn read_query(&self, table: &Table, range: KeyRange) -> ReadQuery {
+        ReadQuery {
+            database: self.database.clone(),
+            schema: table.schema.clone(),
+            range,
+            logged: table.unverified.to_vec(),
+            throttle: self.throttle.clone(),
+        }
+    }
+
+    fn spawn_query(&mut self, table: &Table, query: impl Future<Output = Result<Outcome>> + Send + 'static) -> TaskId {
+        let id = self.next_id();
+        let table = table.schema.id.clone();
+        self.queries.spawn(async move { FinishedTask { id, table, outcome: query.await } });
+        id
+    }
+
+    fn next_id(&mut self) -> TaskId {
+        self.last_id += 1;
+        self.last_id
+    }
+}
+
+/// A call of [`Database::read`] that owns its arguments.
+struct ReadQuery {
+    database: Arc<dyn Database>,
+    schema: Arc<TableSchema>,
+    range: KeyRange,
+    logged: Vec<u64>,
+    throttle: Option<Arc<Throttle>>,
+}
+
+impl ReadQuery {
+    async fn run(self, sink: &mut dyn RowSink) -> Result<Option<ReadEnd>> {
+        let mut sink = ThrottledSink { sink, throttle: self.throttle };
+        self.database.read(&self.schema, &self.range, &self.logged, &mut sink).await
     }
 }

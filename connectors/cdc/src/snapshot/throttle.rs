@@ -4,52 +4,59 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
 
 use arrow_array::RecordBatch;
 use pipeline_api::{Result, UnreadableRecord};
+use tokio::time::Instant;
 
-use crate::RowSink;
+use crate::database::RowSink;
 
 /// Time that was not used counts for this long, which makes up for the time that reads take.
 const CREDIT_MICROS: u64 = 500_000;
 
-pub struct Pace {
+pub struct Throttle {
     rows_per_second: u64,
     start: Instant,
-    /// When the rows so far have been paid for, in microseconds from the start.
-    paid_at: AtomicU64,
+    /// When the next read may begin, in microseconds from the start.
+    next_read_at: AtomicU64,
 }
 
-impl Pace {
+impl Throttle {
     pub fn new(rows_per_second: u64) -> Self {
-        Self { rows_per_second, start: Instant::now(), paid_at: AtomicU64::new(0) }
+        Self { rows_per_second, start: Instant::now(), next_read_at: AtomicU64::new(0) }
     }
 
-    fn now(&self) -> u64 {
+    fn elapsed_micros(&self) -> u64 {
         self.start.elapsed().as_micros() as u64
     }
 
     pub fn allows_read(&self) -> bool {
-        self.paid_at.load(Ordering::Relaxed) <= self.now()
+        self.next_read_at.load(Ordering::Relaxed) <= self.elapsed_micros()
     }
 
-    fn charge(&self, rows: usize) {
-        self.paid_at.fetch_max(self.now().saturating_sub(CREDIT_MICROS), Ordering::Relaxed);
-        self.paid_at.fetch_add((rows as u64 * 1_000_000).div_ceil(self.rows_per_second), Ordering::Relaxed);
+    fn count_rows(&self, rows: usize) {
+        let oldest_credit = self.elapsed_micros().saturating_sub(CREDIT_MICROS);
+        let cost = (rows as u64 * 1_000_000).div_ceil(self.rows_per_second);
+        self.next_read_at.fetch_max(oldest_credit, Ordering::Relaxed);
+        self.next_read_at.fetch_add(cost, Ordering::Relaxed);
     }
 }
 
-/// Charges for the rows that pass.
-pub struct Paced<'a>(pub &'a mut dyn RowSink, pub Option<Arc<Pace>>);
+/// Counts the rows that pass on their way to another sink.
+pub struct ThrottledSink<'a> {
+    pub sink: &'a mut dyn RowSink,
+    pub throttle: Option<Arc<Throttle>>,
+}
 
-impl RowSink for Paced<'_> {
+impl RowSink for ThrottledSink<'_> {
     fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
-        self.1.iter().for_each(|pace| pace.charge(rows.num_rows()));
-        self.0.accept(rows)
+        if let Some(throttle) = &self.throttle {
+            throttle.count_rows(rows.num_rows());
+        }
+        self.sink.accept(rows)
     }
 
     fn reject(&mut self, row: UnreadableRecord) -> Result<()> {
-        self.0.reject(row)
+        self.sink.reject(row)
     }
 }

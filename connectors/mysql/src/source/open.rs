@@ -1,191 +1,229 @@
-//! The source's part of a checkpoint, and how a run starts from it. Nothing is ever created on the server.
+//! Brings the source up from a checkpoint, or from the startup mode. Nothing is ever created on the server.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pipeline_api::{Code, ColumnType, Error, Result, SourceContext, SourceState};
-use pipeline_cdc::{Purpose, Settings, Snapshot, unsettled};
+use pipeline_api::{Code, ColumnType, Error, Result, Source, SourceContext, TableId};
+use pipeline_cdc::{CaptureLoop, Progress, Purpose, Settings};
 
+use super::capture::Capture;
+use super::handler::EventHandler;
+use super::history;
+use super::reader::BinlogReader;
+use super::review::Reviewer;
+use super::schemas::{self, Dialect, SchemaTracker};
+use super::state::{Details, State};
 use crate::binlog::stream::Binlog;
+use crate::catalog::table::Table;
 use crate::client::session::{Session, string};
 use crate::inspect::{self, Variables};
 use crate::position::offset::Position;
 use crate::settings::{MysqlConfig, Startup};
 use crate::snapshot::reads::Reads;
-use crate::source::capture::Capture;
-use crate::source::history;
-use crate::source::reader::MysqlSource;
-use crate::source::state::{Details, State};
 
-pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<MysqlSource> {
+/// The offset of a binlog file's first event.
+const FIRST_OFFSET: u64 = 4;
+
+/// What a run starts from.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum StartKind {
+    First,
+    Checkpoint,
+    /// A checkpoint whose position counts for nothing.
+    AbandonedLog,
+}
+
+/// Whether the checkpoint's offsets hold in the server's binlog.
+#[derive(Clone, Copy, PartialEq)]
+enum Offsets {
+    Valid,
+    /// This is another server, or its binlog has a new name, so only the GTIDs hold.
+    Invalid,
+}
+
+pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
     let mut session = Session::connect(&config.login).await?;
     let saved = State::load(context.saved)?;
     let variables = Variables::read(&mut session).await?;
-    let is_first_start = saved.is_none();
-    let is_abandoned = saved.as_ref().is_some_and(|state| state.details.abandoned);
-    let mut state = match saved {
-        Some(state) if !is_abandoned => state,
-        abandoned => {
-            let startup = if is_abandoned { &Startup::Initial } else { &config.startup };
-            // MariaDB logs whole seconds.
-            let unit = if session.is_mariadb { 1_000_000 } else { 1 };
-            let skip_before = if let Startup::Since(time) = startup { Some(time / unit * unit) } else { None };
-            let retired = abandoned.map(|state| state.details.retired).unwrap_or_default();
-            let details = Details { server: session.server.clone(), skip_before, retired, ..Details::default() };
-            State { position: first_position(&mut session, &variables, startup).await?, details }
-        }
+    let start = match &saved {
+        None => StartKind::First,
+        Some(state) if state.details.abandoned => StartKind::AbandonedLog,
+        Some(_) => StartKind::Checkpoint,
     };
-    if let Some(gap) = inspect::find_gap(&mut session, &variables, &state).await? {
-        return Err(gap.into());
+    let state = starting_state(&mut session, &variables, config, saved).await?;
+    tracing::debug!("starting at {}:{} ({start:?})", state.position.file, state.position.offset);
+    ensure_log_continues(&mut session, &variables, config, &state).await?;
+
+    let State { position, mut details } = state;
+    let has_moved = details.server != session.server || session.head().await?.ordinal() < position.ordinal();
+    let offsets = if has_moved { Offsets::Invalid } else { Offsets::Valid };
+    details.server.clone_from(&session.server);
+    let dialect = Dialect {
+        is_mariadb: session.is_mariadb,
+        ignores_case_of_tables: variables.get("lower_case_table_names") != "0",
+    };
+    let reads = Reads::new(config.clone(), details.server.clone(), position.gtids.clone(), Some(context.budget));
+    let reads = Arc::new(reads);
+    reads.pool.release(session);
+
+    let settings = Settings::new(&context, &config.capture, config.startup.copies());
+    let mut capture = Capture::new(reads.clone(), settings, position, std::mem::take(&mut details.retired));
+    restore_tables(config, &mut details, offsets, &mut capture)?;
+    if offsets == Offsets::Invalid {
+        tracing::info!("continuing by GTID in another binlog, that of {}", details.server);
+        capture.position.file.clear();
+        capture.position.offset = 0;
     }
 
-    if let Some(restore) = history::find_restore(&mut session, config, &state).await? {
-        return Err(restore.into());
-    }
-    // After a new name for its binlog, a server's offsets are no more the old ones than another's are.
-    let server = session.server.clone();
-    let has_moved = state.details.server != server || session.head().await?.ordinal() < state.position.ordinal();
-    let reads =
-        Arc::new(Reads::new(config.clone(), server.clone(), state.position.gtids.clone(), Some(context.budget)));
-    let mut capture = Capture {
-        config: config.clone(),
-        snapshot: Snapshot::new(reads.clone(), Settings::new(&context, &config.capture, config.startup.copies())),
-        reads,
-        is_mariadb: session.is_mariadb,
-        folds_case: variables.get("lower_case_table_names") != "0",
-        tables: Default::default(),
-        retired: state.details.retired.drain(..).map(|table| (table.schema.id.clone(), table)).collect(),
-        estimates: Default::default(),
-        charsets: Default::default(),
-        warned: Default::default(),
-        held_back: Vec::new(),
-        disputed_layouts: Default::default(),
-        has_changed: false,
-        wants_survey: false,
-    };
-    capture.reads.pool.release(session);
-    restore_tables(&mut capture, &mut state, &server, has_moved)?;
-    if state.details.finished {
+    let mut handler = EventHandler::new(SchemaTracker::new(config.clone(), reads, dialect), Reviewer::new(), details);
+    let binlog = if handler.details.finished {
         tracing::info!("the snapshot was finished by an earlier run; there is nothing to do");
-        return Ok(MysqlSource::new(capture, None, state, None));
-    }
-    let survey = capture.survey().await?;
-    let copies = config.startup.copies() || is_abandoned;
-    for found in &survey.tables {
-        if !capture.tables.contains_key(found.id()) {
-            state.details.harmless_xids.clear();
-            capture.add(found, copies.then_some(survey.mark))?;
-            if !copies && !is_first_start && config.capture.names_outright(found.id()) {
-                capture.snapshot.recopy(
-                    found.table.schema.clone(),
-                    Purpose::Repair,
-                    "it was not captured until now",
-                )?;
-            }
-        }
-    }
-    let binlog = Binlog::start(config, &server, &state.position).await?;
-    Ok(MysqlSource::new(capture, Some(binlog), state, Some(survey)))
+        None
+    } else {
+        handler.reviewer.scan(&mut handler.tracker, &mut capture).await?;
+        add_new_tables(config, start, &mut handler, &mut capture)?;
+        Some(Binlog::start(config, &handler.details.server, &capture.position).await?)
+    };
+    Ok(Box::new(CaptureLoop::new(BinlogReader::new(handler, binlog), capture)))
 }
 
-/// A new shard starts where the hindmost of the former ones stood, and each table skips what its own has delivered.
-pub fn inherit(config: &MysqlConfig, saved: &[SourceState]) -> Result<SourceState> {
-    let mut formers = Vec::new();
-    for saved in saved {
-        let is_settled = |State { position, details }: &State| {
-            position.partial.is_none()
-                && position.ordinal() > 0
-                && details.copies.is_empty()
-                && !details.abandoned
-                && !details.finished
-        };
-        let mut state = State::load(saved)?.filter(is_settled).ok_or_else(unsettled)?;
-        state.details.tables.retain(|table| config.captures(&table.schema.id));
-        state.details.tables.iter_mut().for_each(|table| table.since = table.since.max(state.position.ordinal()));
-        // One that gives no table counts too: a table may have been created since.
-        formers.push(state);
-    }
-    let first = formers.iter().min_by_key(|state| state.position.ordinal()).ok_or_else(unsettled)?;
-    if formers.iter().any(|state| state.details.server != first.details.server) {
-        return Err(unsettled());
-    }
-    let tables = formers.iter().flat_map(|state| state.details.tables.clone()).collect();
-    let details = Details {
-        server: first.details.server.clone(),
-        skip_before: first.details.skip_before,
-        tables,
-        ..Details::default()
+async fn starting_state(
+    session: &mut Session,
+    variables: &Variables,
+    config: &MysqlConfig,
+    saved: Option<State>,
+) -> Result<State> {
+    let mut details = Details { server: session.server.clone(), ..Details::default() };
+    let startup = match saved {
+        Some(state) if !state.details.abandoned => return Ok(state),
+        Some(abandoned) => {
+            details.retired = abandoned.details.retired;
+            &Startup::Initial
+        }
+        None => &config.startup,
     };
-    State { position: first.position.clone(), details }.store()
+    if let Startup::Since(time) = startup {
+        // MariaDB logs whole seconds.
+        let unit = if session.is_mariadb { 1_000_000 } else { 1 };
+        details.skip_before = Some(time / unit * unit);
+    }
+    Ok(State { position: first_position(session, variables, startup).await?, details })
 }
 
 async fn first_position(session: &mut Session, variables: &Variables, startup: &Startup) -> Result<Position> {
     let head = session.head().await?;
-    let (file, offset, gtids) = match startup {
-        Startup::Initial | Startup::Snapshot | Startup::LatestOffset => (head.file, head.offset, Some(head.gtids)),
-        Startup::Since(_) => {
-            let oldest = session.texts("SHOW BINARY LOGS").await?.concat().into_iter().next().unwrap_or(head.file);
-            (
-                oldest,
-                4,
-                if session.is_mariadb { None } else { Some(session.value("SELECT @@global.gtid_purged").await?) },
-            )
+    let mut position = Position::default();
+    let mut mysql_gtids: Option<String> = None;
+    match startup {
+        Startup::Initial | Startup::Snapshot | Startup::LatestOffset => {
+            position.file = head.file;
+            position.offset = head.offset;
+            mysql_gtids = Some(head.gtids);
         }
-        Startup::File(file, offset) => (file.clone(), *offset, None),
+        Startup::Since(_) => {
+            let oldest_file = session.texts("SHOW BINARY LOGS").await?.concat().into_iter().next();
+            position.file = oldest_file.unwrap_or(head.file);
+            position.offset = FIRST_OFFSET;
+            if !session.is_mariadb {
+                mysql_gtids = Some(session.value("SELECT @@global.gtid_purged").await?);
+            }
+        }
+        Startup::File(file, offset) => {
+            position.file.clone_from(file);
+            position.offset = *offset;
+        }
         Startup::After(gtids) if variables.has_gtids() => {
-            return Ok(Position { gtids: Some(gtids.clone()), ..Position::default() });
+            return Ok(Position { gtids: Some(gtids.clone()), ..position });
         }
         Startup::After(_) => {
             return Err(Error::new(Code::ServerSetting, "starting from a GTID set needs gtid_mode = ON"));
         }
+    }
+
+    let gtids: Option<String> = if session.is_mariadb {
+        session.value(&format!("SELECT BINLOG_GTID_POS({}, {})", string(&position.file), position.offset)).await?
+    } else {
+        mysql_gtids.filter(|_| variables.has_gtids())
     };
-    let gtids = match gtids {
-        _ if session.is_mariadb => {
-            session.value(&format!("SELECT BINLOG_GTID_POS({}, {offset})", string(&file))).await?
-        }
-        gtids => gtids.filter(|_| variables.has_gtids()),
-    };
-    Ok(Position { file, offset, gtids: gtids.map(|gtids: String| gtids.parse()).transpose()?, partial: None })
+    position.gtids = gtids.map(|gtids| gtids.parse()).transpose()?;
+    Ok(position)
 }
 
-/// Takes the checkpoint's tables, and applies the edits of the file that concern them.
-fn restore_tables(capture: &mut Capture, state: &mut State, server: &str, has_moved: bool) -> Result<()> {
-    let details = &mut state.details;
-    server.clone_into(&mut details.server);
+async fn ensure_log_continues(
+    session: &mut Session,
+    variables: &Variables,
+    config: &MysqlConfig,
+    state: &State,
+) -> Result<()> {
+    if let Some(gap) = inspect::find_gap(session, variables, state).await? {
+        return Err(gap.into());
+    }
+    if let Some(restore) = history::find_restore(session, config, state).await? {
+        return Err(restore.into());
+    }
+    Ok(())
+}
+
+/// Moves the checkpoint's tables into `capture`, and applies the edits of the file that concern them.
+fn restore_tables(config: &MysqlConfig, details: &mut Details, offsets: Offsets, capture: &mut Capture) -> Result<()> {
+    let mut copies: BTreeMap<TableId, Progress> = details.copies.drain(..).collect();
     for mut table in details.tables.drain(..) {
-        let id = table.schema.id.clone();
-        let progress = details
-            .copies
-            .iter()
-            .position(|(copied, _)| *copied == id)
-            .map(|index| details.copies.swap_remove(index).1);
-        // These two are cut from the log by an offset. They are added again, with a new copy.
-        let needs_offsets =
-            table.since > state.position.ordinal() || (progress.is_some() && table.schema.key.is_empty());
-        if !capture.config.captures(&id) || (has_moved && needs_offsets) {
-            capture.retire(&table);
+        let progress = copies.remove(&table.schema.id);
+        let skips_log = table.since > capture.position.ordinal();
+        let is_spooling = progress.is_some() && table.schema.key.is_empty();
+
+        // An offset tells which changes such a table skips. Without one, it is added again, with a re-snapshot.
+        let has_lost_offset = offsets == Offsets::Invalid && (skips_log || is_spooling);
+        if has_lost_offset || !config.captures(&table.schema.id) {
+            capture.retire_table(&table);
             continue;
         }
-        if let Some(progress) = progress {
-            capture.snapshot.copy(table.schema.clone(), progress)?;
+
+        if !skips_log {
+            table.since = 0;
         }
-        table.since = if table.since > state.position.ordinal() { table.since } else { 0 };
         let stored = table.schema.clone();
-        for index in 0..table.attributes.len() {
-            let declared = table.declared(index);
-            let decoded = table.attributes[index].decoded.clone();
-            let plain = if declared.is_some() && decoded == ColumnType::Boolean { ColumnType::Int16 } else { decoded };
-            table.attributes[index].decoded = capture.config.decoded_type(plain, declared);
-            let column = &mut Arc::make_mut(&mut table.schema).columns[index];
-            column.ty = capture.config.capture.column_type(&id, &column.name, &table.attributes[index].decoded);
-        }
-        if table.schema != stored {
-            capture.snapshot.reshape(table.schema.clone(), true)?;
-        }
-        capture.insert(table);
+        apply_type_options(config, &mut table);
+        capture.restore_table(table, &stored, progress)?;
     }
-    if has_moved {
-        tracing::info!("continuing by GTID in another binlog, that of {}", details.server);
-        (state.position.file, state.position.offset) = (String::new(), 0);
+    Ok(())
+}
+
+/// Gives each column the type that the file's options ask for now.
+fn apply_type_options(config: &MysqlConfig, table: &mut Table) {
+    let id = table.schema.id.clone();
+    for index in 0..table.attributes.len() {
+        let declared = table.declared(index);
+        let attribute = &mut table.attributes[index];
+        // The log holds a declared boolean as a small integer.
+        let is_declared_boolean = declared.is_some() && attribute.decoded == ColumnType::Boolean;
+        let logged = if is_declared_boolean { ColumnType::Int16 } else { attribute.decoded.clone() };
+        attribute.decoded = config.decoded_type(logged, declared);
+
+        let column = &mut Arc::make_mut(&mut table.schema).columns[index];
+        column.ty = config.capture.column_type(&id, &column.name, &attribute.decoded);
+    }
+}
+
+/// Adds the tables that the start's scan of the catalog has found and that the checkpoint lacks.
+fn add_new_tables(
+    config: &MysqlConfig,
+    start: StartKind,
+    handler: &mut EventHandler,
+    capture: &mut Capture,
+) -> Result<()> {
+    let Some(scan) = handler.reviewer.pending() else { return Ok(()) };
+    let takes_snapshots = config.startup.copies() || start == StartKind::AbandonedLog;
+    for found in &scan.tables {
+        if capture.table(found.id()).is_some() {
+            continue;
+        }
+        // A prepared XA transaction may hold rows of this table.
+        handler.details.harmless_xids.clear();
+        schemas::add_table(found, takes_snapshots.then_some(scan.position), capture)?;
+        if !takes_snapshots && start != StartKind::First && config.capture.names_outright(found.id()) {
+            capture.snapshot.recopy(found.table.schema.clone(), Purpose::Repair, "it was not captured until now")?;
+        }
     }
     Ok(())
 }

@@ -1,3 +1,5 @@
+//! The source's part of a checkpoint.
+
 use std::collections::BTreeSet;
 
 use pipeline_api::TableId;
@@ -7,16 +9,17 @@ use serde::{Deserialize, Serialize};
 use crate::catalog::table::Table;
 use crate::position::offset::{BinlogFile, Position};
 
+/// What a checkpoint stores beside the position.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Details {
-    /// Files and offsets mean nothing on any other.
+    /// The server whose binlog the position is in. Files and offsets mean nothing on any other.
     pub server: String,
-    /// The position's file.
+    /// The position's file, by which a restored server is told.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<BinlogFile>,
     /// A run with `scan.startup.mode: snapshot` has ended.
     pub finished: bool,
-    /// The position counts for nothing, and every table is to be copied again.
+    /// The position counts for nothing, and every table needs a re-snapshot.
     pub abandoned: bool,
     /// Transactions are skipped until one has this time or a later one.
     pub skip_before: Option<i64>,
@@ -26,10 +29,12 @@ pub struct Details {
     pub tables: Vec<Table>,
     /// Tables that were captured once. The sinks still hold their rows.
     pub retired: Vec<Table>,
+    /// The progress of each snapshot that has not ended.
     pub copies: Vec<(TableId, Progress)>,
 }
 
 impl Details {
+    /// Retires every table, so that the next run adds it again with a re-snapshot.
     pub fn abandon_log(&mut self) {
         let retired = self.retired.drain(..).chain(self.tables.drain(..)).collect();
         *self = Self { abandoned: true, retired, ..Self::default() };
@@ -45,8 +50,8 @@ mod tests {
     #[test]
     fn a_version_1_state_opens_whole() {
         let (_, body) = include_str!("../../../../tests/fixtures/v1/mysql.checkpoint").split_once('\n').unwrap();
-        let saved =
-            serde_json::from_value(serde_json::from_str::<serde_json::Value>(body).unwrap()["source"].take()).unwrap();
+        let mut checkpoint: serde_json::Value = serde_json::from_str(body).unwrap();
+        let saved = serde_json::from_value(checkpoint["source"].take()).unwrap();
         assert_eq!(State::load(&saved).unwrap().unwrap().store().unwrap(), saved);
     }
 }

@@ -1,0 +1,216 @@
+//! The one loop that follows a database's log.
+//!
+//! **Invariant.** Between two steps, everything before the position has gone through the snapshot to the output. So have
+//! the counted rows of the open transaction, and nothing else has. No row is buffered.
+//!
+//! **Crashes.** The server sends whole transactions from the checkpoint's position on. If the checkpoint fell inside one,
+//! as many of its rows are skipped as the checkpoint counted. The server is told of no later position than the
+//! confirmed checkpoint's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use pipeline_api::{
+    Code, CopyProgress, Error, HeldBack, Identities, Output, Resnapshot, Result, Source, SourceState, Step, TableId,
+    TableSchema,
+};
+use tokio::time::Instant;
+
+use super::position::LogPosition;
+use super::reader::{Applied, CaptureOf, LogReader, RunEnd, StoredTables};
+use super::table::CapturedTable;
+use crate::snapshot::{LogHead, Purpose, SinkRows};
+
+/// The rest of a transaction is waited for this long, whatever the step's deadline.
+const TRANSACTION_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// The [`Source`] of a database: its log, and the snapshot beside it.
+pub struct CaptureLoop<L: LogReader> {
+    reader: L,
+    capture: CaptureOf<L>,
+    /// The position of the latest checkpoint.
+    checkpointed: L::Position,
+}
+
+impl<L: LogReader> CaptureLoop<L> {
+    /// The reader's log must continue at the position of `capture`.
+    pub fn new(reader: L, capture: CaptureOf<L>) -> Self {
+        Self { reader, checkpointed: capture.position.clone(), capture }
+    }
+
+    fn is_between_transactions(&self) -> bool {
+        self.capture.transaction().is_none()
+    }
+
+    fn is_caught_up(&self) -> bool {
+        self.reader.has_caught_up() && self.capture.snapshot.is_done()
+    }
+
+    fn is_finished(&self) -> bool {
+        self.reader.has_finished_earlier() || (self.is_caught_up() && self.reader.may_finish(&self.capture.position))
+    }
+
+    /// Applies a bounded number of records.
+    async fn read_log(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<()> {
+        let mut step_bytes = 0;
+        while !self.must_stop_reading(step_bytes, deadline) {
+            if self.reader.has_record() {
+                match self.reader.apply_next(&mut self.capture, output).await? {
+                    Applied::Done { bytes } => step_bytes += bytes,
+                    Applied::Deferred => break,
+                }
+            } else if !self.wait_for_records(deadline).await? {
+                break;
+            }
+        }
+        if step_bytes > 0 {
+            tracing::trace!("read {step_bytes} bytes of log, up to offset {}", self.capture.position.offset());
+        }
+        Ok(())
+    }
+
+    /// A step rather ends between two transactions, so that readers of the sinks see whole ones.
+    fn must_stop_reading(&self, step_bytes: usize, deadline: Instant) -> bool {
+        if step_bytes >= 2 * L::STEP_BYTES || self.capture.needs_replan() {
+            return true;
+        }
+        if !self.is_between_transactions() {
+            return false;
+        }
+        if self.reader.wants_pause() {
+            return true;
+        }
+        step_bytes > 0 && (self.reader.is_drained() || step_bytes >= L::STEP_BYTES || Instant::now() >= deadline)
+    }
+
+    /// Returns `false` if the time is up, or the snapshot has work to do, before any record has come.
+    async fn wait_for_records(&mut self, deadline: Instant) -> Result<bool> {
+        let is_between = self.is_between_transactions();
+        let deadline = if is_between { deadline } else { Instant::now() + TRANSACTION_TIMEOUT };
+        tokio::select! {
+            biased;
+            received = self.reader.receive() => received.map(|()| true),
+            () = self.capture.snapshot.wakeup(), if is_between => Ok(false),
+            () = tokio::time::sleep_until(deadline) => Ok(false),
+        }
+    }
+
+    async fn flush(&mut self, output: &mut dyn Output) -> Result<()> {
+        for table in self.capture.tables_with_rows() {
+            self.reader.flush_table(&table, &mut self.capture, output).await?;
+        }
+        Ok(())
+    }
+
+    async fn advance_snapshot(&mut self, output: &mut dyn Output) -> Result<()> {
+        let head = LogHead {
+            position: self.reader.applied_offset(&self.capture.position),
+            is_current: self.capture.lag() < L::CURRENT_LAG,
+        };
+        self.capture.snapshot.advance(head, output).await
+    }
+
+    fn status(&self) -> Result<Step> {
+        let capture = &self.capture;
+        let server_lag = self.reader.server_lag(&capture.position)?;
+        Ok(Step {
+            inside_transaction: !self.is_between_transactions(),
+            offset: capture.position.offset(),
+            lag: capture.lag().max(server_lag),
+            copying: !capture.snapshot.is_done(),
+            caught_up: self.is_caught_up(),
+            finished: self.is_finished(),
+            replan: capture.needs_replan() || capture.snapshot.needs_checkpoint(),
+        })
+    }
+}
+
+#[async_trait]
+impl<L: LogReader> Source for CaptureLoop<L> {
+    fn tables(&self) -> Vec<Arc<TableSchema>> {
+        let tables = self.capture.tables_by_id();
+        tables.values().map(|table| table.schema().with_logical_types(table.logical_types())).collect()
+    }
+
+    async fn step(&mut self, output: &mut dyn Output, deadline: std::time::Instant) -> Result<Step> {
+        self.capture.snapshot.announce(output).await?;
+        if !self.reader.has_finished_earlier() {
+            self.read_log(output, Instant::from_std(deadline)).await?;
+            self.flush(output).await?;
+        }
+
+        // After a change of the tables, no event may come before the checkpoint that stores it.
+        if self.is_between_transactions() && !self.capture.needs_replan() {
+            self.reader.between_transactions(&mut self.capture, output).await?;
+            if !self.capture.needs_replan() {
+                self.advance_snapshot(output).await?;
+            }
+        }
+        self.status()
+    }
+
+    fn checkpoint(&mut self) -> Result<SourceState> {
+        let tables = StoredTables {
+            tables: self.capture.tables_by_id().into_values().map(Arc::unwrap_or_clone).collect(),
+            retired: self.capture.retired().values().cloned().collect(),
+            copies: self.capture.snapshot.checkpoint()?.into_iter().collect(),
+            finished: self.is_finished(),
+        };
+        let details = self.reader.details(tables);
+        self.checkpointed = self.capture.checkpoint();
+        Ok(SourceState { position: serde_json::to_value(&self.checkpointed)?, details: serde_json::to_value(details)? })
+    }
+
+    fn confirm(&mut self) -> Result<()> {
+        self.reader.confirm(&self.checkpointed);
+        self.capture.snapshot.confirm()
+    }
+
+    async fn close(self: Box<Self>) -> Result<()> {
+        let end = if self.is_finished() { RunEnd::Finished } else { RunEnd::Stopped };
+        self.reader.close(end).await
+    }
+
+    fn as_resnapshot(&mut self) -> Option<&mut dyn Resnapshot> {
+        Some(self)
+    }
+
+    fn copies(&self) -> Vec<CopyProgress> {
+        self.capture.copies()
+    }
+
+    fn identities(&self) -> Identities {
+        self.capture.tables().map(|table| (table.schema().id.clone(), table.identities())).collect()
+    }
+
+    fn held_back(&self) -> Vec<HeldBack> {
+        self.reader.held_back(&self.capture)
+    }
+
+    fn obstacle(&self) -> Option<String> {
+        self.reader.obstacle()
+    }
+}
+
+impl<L: LogReader> Resnapshot for CaptureLoop<L> {
+    fn copy_again(&mut self, table: &TableId) -> Result<()> {
+        if self.reader.has_finished_earlier() {
+            let message = "the snapshot has finished; `pipeline resnapshot FILE --skip-log` takes it again";
+            return Err(Error::new(Code::InvalidRequest, message));
+        }
+        let schema = self.capture.schema(table)?;
+        tracing::debug!("taking a re-snapshot of {table}, because the engine has asked for one");
+        self.capture.snapshot.copy_again(schema, Purpose::Repair)
+    }
+
+    fn copy_anew(&mut self, table: &TableId, is_known: bool) -> Result<()> {
+        let schema = self.capture.schema(table)?;
+        let sink_rows = if is_known { SinkRows::Present } else { SinkRows::Absent };
+        self.capture.snapshot.start(schema, sink_rows)
+    }
+
+    fn cancel_copy(&mut self, table: &TableId) {
+        self.capture.snapshot.cancel(table);
+    }
+}

@@ -1,0 +1,25 @@
+//! Change data capture, written once for every database.
+//!
+//! A database source implements [`LogReader`] for its log and [`Database`] for reads of its tables. [`CaptureLoop`]
+//! makes a [`pipeline_api::Source`] of the two.
+//!
+//! - `capture` has that loop, and the contract of a log.
+//! - `snapshot` reads tables without locks while their log is being followed.
+//! - `database` has the contract of those reads.
+//! - `scan` reads a table with no regard to its log.
+//! - `options` has the options that every database source has.
+
+mod capture;
+mod database;
+mod options;
+mod scan;
+mod snapshot;
+
+pub use capture::{
+    Applied, Capture, CaptureLoop, CaptureOf, CapturedTable, ExistingRows, LogPosition, LogReader, RowBuffer,
+    RowCounts, RunEnd, StoredTables,
+};
+pub use database::{Database, Key, KeyRange, ReadEnd, RowSink};
+pub use options::{CaptureOptions, SKIP_LOG, unsettled};
+pub use scan::scan;
+pub use snapshot::{KeyOrder, Progress, Purpose, RangeSize, Settings, Snapshot};

@@ -1,0 +1,155 @@
+//! One table's snapshot: the stage that it is at, the method that reads it, and what a checkpoint stores of it.
+
+use std::sync::Arc;
+
+use pipeline_api::{ChangeBatch, Output, Result, TableSchema};
+use serde::{Deserialize, Serialize};
+
+use super::keyed::KeyedCopy;
+use super::keyless::{KeylessCopy, StoredSpools};
+use super::ranges::StoredRange;
+use super::settings::Settings;
+use super::table::{Purpose, Table, UnverifiedTransactions};
+use super::tasks::{Outcome, TaskId};
+use crate::database::Database;
+
+/// How far one table's snapshot has come, as a checkpoint stores it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Progress {
+    purpose: Purpose,
+    /// The sinks have yet to be told that a re-snapshot has started.
+    unannounced: bool,
+    /// A re-snapshot to start when this one ends.
+    next: Option<Purpose>,
+    rows: u64,
+    emitted: Vec<StoredRange>,
+    spooled: Option<StoredSpools>,
+}
+
+impl Progress {
+    /// The progress of a snapshot that has read nothing yet.
+    pub(super) fn at_start(schema: &TableSchema, purpose: Purpose) -> Self {
+        // A table with no key is reset before its rows instead.
+        let unannounced = !schema.key.is_empty() && purpose != Purpose::First;
+        Self { purpose, unannounced, ..Self::default() }
+    }
+
+    pub(super) fn has_spools(&self) -> bool {
+        self.spooled.is_some()
+    }
+}
+
+pub enum Method {
+    Keyed(KeyedCopy),
+    Keyless(KeylessCopy),
+}
+
+/// The stages in their order. Only the re-snapshot of a table with a key has the first two.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// A checkpoint must store the re-snapshot before the sinks hear of it.
+    AwaitingCheckpoint,
+    /// The next step begins by telling the sinks.
+    Announcing,
+    Queued,
+    AwaitingWriters(TaskId),
+    Reading,
+}
+
+pub struct TableCopy {
+    pub table: Table,
+    /// A re-snapshot to start when this one ends.
+    pub next: Option<Purpose>,
+    pub stage: Stage,
+    pub method: Method,
+}
+
+impl TableCopy {
+    pub fn resume(schema: Arc<TableSchema>, progress: Progress, settings: &Settings) -> Result<Self> {
+        let method = if schema.key.is_empty() {
+            Method::Keyless(KeylessCopy::resume(&settings.folder, progress.spooled)?)
+        } else {
+            Method::Keyed(KeyedCopy::resume(progress.emitted, settings.range_size))
+        };
+        let stage = if progress.unannounced { Stage::AwaitingCheckpoint } else { Stage::Queued };
+        let unverified = UnverifiedTransactions::default();
+        let table = Table { schema, purpose: progress.purpose, rows: progress.rows, unverified };
+        Ok(Self { table, next: progress.next, stage, method })
+    }
+
+    pub fn progress(&self) -> Result<Progress> {
+        let mut progress = Progress {
+            purpose: self.table.purpose,
+            unannounced: matches!(self.stage, Stage::AwaitingCheckpoint | Stage::Announcing),
+            next: self.next,
+            rows: self.table.rows,
+            ..Progress::default()
+        };
+        match &self.method {
+            Method::Keyed(keyed) => progress.emitted = keyed.checkpoint(),
+            Method::Keyless(keyless) => progress.spooled = keyless.checkpoint()?,
+        }
+        Ok(progress)
+    }
+
+    pub fn keyed(&self) -> Option<&KeyedCopy> {
+        match &self.method {
+            Method::Keyed(keyed) => Some(keyed),
+            Method::Keyless(_) => None,
+        }
+    }
+
+    pub fn keyless(&self) -> Option<&KeylessCopy> {
+        match &self.method {
+            Method::Keyed(_) => None,
+            Method::Keyless(keyless) => Some(keyless),
+        }
+    }
+
+    pub fn has_emitted(&self) -> bool {
+        match &self.method {
+            Method::Keyed(keyed) => keyed.has_emitted(),
+            Method::Keyless(keyless) => keyless.is_emitting(),
+        }
+    }
+
+    pub fn spool_name(&self) -> Option<&str> {
+        self.keyless()?.spool_name()
+    }
+
+    /// Takes a batch of the table's logged changes.
+    pub async fn absorb(&mut self, batch: ChangeBatch, database: &dyn Database, output: &mut dyn Output) -> Result<()> {
+        // The wait for the writers takes care of the transactions before it.
+        if matches!(self.stage, Stage::AwaitingWriters(_) | Stage::Reading) {
+            self.table.unverified.extend(batch.iter().map(|change| change.transaction));
+        }
+        match &mut self.method {
+            Method::Keyed(keyed) => keyed.absorb(&self.table, batch, database, output).await,
+            Method::Keyless(keyless) => keyless.absorb(&batch),
+        }
+    }
+
+    /// Takes the result of a task, unless that belongs to an earlier snapshot of the table.
+    pub fn on_task_finished(&mut self, task: TaskId, outcome: Outcome) {
+        if matches!(outcome, Outcome::Stale) {
+            tracing::trace!("range {task} of {} could not be read now", self.table.schema.id);
+        }
+        match (outcome, &mut self.method) {
+            (Outcome::WritersEnded, _) if self.stage == Stage::AwaitingWriters(task) => self.stage = Stage::Reading,
+            (Outcome::Boundary(key), Method::Keyed(keyed)) => keyed.on_boundary(task, key),
+            (Outcome::Range(read), Method::Keyed(keyed)) => keyed.on_read(&mut self.table, task, read),
+            (Outcome::Stale, Method::Keyed(keyed)) => keyed.on_stale_read(task),
+            (Outcome::Spooled(read), Method::Keyless(keyless)) => keyless.on_read(task, read),
+            (Outcome::Stale, Method::Keyless(keyless)) => keyless.on_stale_read(task),
+            _ => {}
+        }
+    }
+
+    /// Emits rows of the reads whose end the log has reached. Returns whether the table is done.
+    pub async fn emit(&mut self, position: u64, database: &dyn Database, output: &mut dyn Output) -> Result<bool> {
+        match &mut self.method {
+            Method::Keyed(keyed) => keyed.emit(&mut self.table, position, database, output).await,
+            Method::Keyless(keyless) => keyless.emit(&mut self.table, position, database, output).await,
+        }
+    }
+}

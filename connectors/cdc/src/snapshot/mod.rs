@@ -1,0 +1,25 @@
+//! Reads tables without locks while their log is being followed.
+//!
+//! - `coordinator` has [`Snapshot`], which decides what is read when, and states the invariant.
+//! - `copy` has one table's snapshot and its stored [`Progress`], and `table` what all parts know of that table.
+//! - `keyed` reads a table that has a key, with `ranges` for its key space and `fold` to bring rows up to date.
+//! - `keyless` reads a table that has none, through the files of `spool`.
+//! - `tasks` runs the queries beside the log, and `throttle` limits their rate.
+//! - `settings` has the sizes and limits.
+
+mod coordinator;
+mod copy;
+mod fold;
+mod keyed;
+mod keyless;
+mod ranges;
+mod settings;
+mod spool;
+mod table;
+mod tasks;
+mod throttle;
+
+pub use coordinator::{KeyOrder, LogHead, SinkRows, Snapshot};
+pub use copy::Progress;
+pub use settings::{RangeSize, Settings};
+pub use table::Purpose;

@@ -1,0 +1,180 @@
+//! Keeps the captured tables in step with the table maps of the binlog.
+//!
+//! **Invariant.** A table that the binlog has altered is *unreviewed* until the catalog has confirmed it. Its changes
+//! are emitted meanwhile, but the snapshot does not read it.
+//!
+//! **Crashes.** A checkpoint stores that with the table, and every start reviews all tables.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use pipeline_api::{Code, Error, Output, Result, TableId};
+use pipeline_cdc::{ExistingRows, KeyOrder, Purpose, SKIP_LOG};
+
+use super::capture::Capture;
+use super::evolve;
+use crate::binlog::table_map::{self, BINARY_COLLATION, Layout, Storage};
+use crate::catalog::discover::{self as catalog, Found};
+use crate::catalog::table::Table;
+use crate::settings::MysqlConfig;
+use crate::snapshot::reads::Reads;
+use crate::types::charset::{Charset, Charsets};
+
+/// How often one table map may cause a re-snapshot by differing from the catalog.
+const MAX_MISMATCHES: u32 = 3;
+
+/// A table map that no statement has explained, and how often it has come.
+#[derive(Default)]
+struct Mismatch {
+    columns: Vec<u8>,
+    count: u32,
+}
+
+/// The two settings of the server that decide how its binlog is read.
+pub struct Dialect {
+    pub is_mariadb: bool,
+    pub ignores_case_of_tables: bool,
+}
+
+pub struct SchemaTracker {
+    pub config: MysqlConfig,
+    pub reads: Arc<Reads>,
+    pub dialect: Dialect,
+    /// The log has shown something that the last scan of the catalog may not have seen.
+    pub wants_review: bool,
+    charsets: Charsets,
+    warned: HashSet<String>,
+    /// The last mismatch of each table.
+    mismatches: HashMap<TableId, Mismatch>,
+}
+
+impl SchemaTracker {
+    pub fn new(config: MysqlConfig, reads: Arc<Reads>, dialect: Dialect) -> Self {
+        Self {
+            config,
+            reads,
+            dialect,
+            wants_review: false,
+            charsets: Charsets::default(),
+            warned: HashSet::new(),
+            mismatches: HashMap::new(),
+        }
+    }
+
+    pub fn warn_once(&mut self, warning: String) {
+        if self.warned.insert(warning.clone()) {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    /// Replaces a table whose buffered rows have been emitted. Its reads under way start again.
+    pub fn replace_table(&mut self, old: &Table, mut table: Table, capture: &mut Capture) -> Result<()> {
+        if table.unreviewed.is_some() {
+            self.wants_review = true;
+            if table.schema.key_ids() != old.schema.key_ids() {
+                table.needs_copy(Purpose::Repair, "its key has changed");
+            }
+        }
+        let schema = table.schema.clone();
+        let key_order = if table.has_key_order_of(old) { KeyOrder::Same } else { KeyOrder::Changed };
+        capture.replace_table(old, table);
+        capture.snapshot.change_schema(schema, key_order)
+    }
+
+    /// Makes a table ready for rows with these columns of a table map. If that changes its schema, a replan is needed.
+    pub async fn apply_table_map(
+        &mut self,
+        id: &TableId,
+        columns: &[u8],
+        capture: &mut Capture,
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        let layout = table_map::parse(columns, self.dialect.is_mariadb).map_err(|cause| {
+            Error::new(Code::UnsupportedChange, format!("table {id}: {cause}; then {SKIP_LOG}")).of_table(id)
+        })?;
+        let captured = capture.table(id).cloned();
+        let old = match &captured {
+            Some(captured) => captured.clone(),
+            None => Arc::new(self.new_table(id, capture).await?),
+        };
+
+        let table = evolve::from_table_map(&old, &layout, &self.config);
+        if old.unreviewed.is_none() && table.unreviewed.is_some() {
+            self.count_mismatch(id, columns)?;
+        }
+        if captured.is_none() {
+            tracing::debug!("capturing {id} from its first logged row, with no snapshot");
+            capture.flush(output).await?;
+            capture.request_replan();
+            self.replace_table(&table, table.clone(), capture)?;
+        } else if table != *old {
+            capture.flush(output).await?;
+            self.replace_table(&old, table, capture)?;
+        }
+
+        let charsets = self.charsets_of(&layout).await.map_err(|error| error.within(format!("table {id}")))?;
+        if let Some(buffer) = capture.buffer_mut(id) {
+            buffer.map(columns, layout, charsets);
+        }
+        Ok(())
+    }
+
+    /// Fails if the catalog keeps undoing what the log shows, since each write would then cause a re-snapshot.
+    fn count_mismatch(&mut self, id: &TableId, columns: &[u8]) -> Result<()> {
+        let mismatch = self.mismatches.entry(id.clone()).or_default();
+        if mismatch.columns != columns {
+            *mismatch = Mismatch { columns: columns.to_vec(), count: 0 };
+        }
+        mismatch.count += 1;
+        if mismatch.count < MAX_MISMATCHES {
+            return Ok(());
+        }
+        let message = format!("the binlog keeps showing other columns or another key for {id} than the catalog does");
+        let fix = "grant SELECT on all of its columns and give it a visible primary key, or add it to `tables.exclude`";
+        Err(Error::new(Code::UnsupportedTable, message).with_fix(fix).of_table(id))
+    }
+
+    /// A table that is captured from its first row, as it is before the log has given it columns.
+    async fn new_table(&mut self, id: &TableId, capture: &mut Capture) -> Result<Table> {
+        let mut session = self.reads.pool.session().await?;
+        let found = catalog::discover(&mut session, &self.config).await?.1.into_iter().find(|found| found.id() == id);
+        self.reads.pool.release(session);
+
+        let mut table = capture.take_retired(id).unwrap_or_else(|| Table::unknown(id));
+        table.declared = found.map(|found| found.table.declared).unwrap_or_default();
+        table.unreviewed = Some(Default::default());
+        Ok(table)
+    }
+
+    async fn charsets_of(&mut self, layout: &Layout) -> Result<Vec<Arc<Charset>>> {
+        let mut session = self.reads.pool.session().await?;
+        let mut charsets = Vec::new();
+        for column in &layout.columns {
+            let collation = match column.storage {
+                Storage::String { collation, .. }
+                | Storage::Enum { collation, .. }
+                | Storage::Set { collation, .. } => collation,
+                _ => BINARY_COLLATION,
+            };
+            charsets.push(self.charsets.of_collation(&mut session, collation).await?);
+        }
+        self.reads.pool.release(session);
+        Ok(charsets)
+    }
+}
+
+/// Starts to capture a table of the catalog. With `snapshot_since`, a snapshot holds whatever changed before that
+/// position. Without it, there is no snapshot.
+pub fn add_table(found: &Found, snapshot_since: Option<u64>, capture: &mut Capture) -> Result<()> {
+    let since = snapshot_since.unwrap_or(0);
+    let mut table = match capture.retired().get(found.id()) {
+        Some(retired) => evolve::from_retired(retired, &found.table, since),
+        None => found.table.clone(),
+    };
+    table.since = since;
+    table.migration = None;
+    table.renamed_to = None;
+
+    let existing_rows = if snapshot_since.is_some() { ExistingRows::Snapshot } else { ExistingRows::Skip };
+    capture.add_table(table, existing_rows)
+}
