@@ -57,7 +57,7 @@ struct Sampler {
 
 impl Sampler {
     fn collect(&mut self) -> Result<()> {
-        for (sink, event) in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
+        for pipeline_flow::SinkEvent { sink, event } in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
             let Event::Changes(batch) = event else { continue };
             let shown = self.rows.entry((sink, batch.schema.id.clone())).or_default();
             let writer = ObjectWriter::new(&batch, 0..batch.schema.columns.len());
@@ -80,9 +80,9 @@ impl Sampler {
             .cloned()
             .collect();
         // As in a snapshot, the watermarks stand still.
-        self.flow.operators.look(&[], |_| true, std::time::Instant::now());
+        self.flow.observe_source(&[], |_| true, std::time::Instant::now());
         pipeline.source.sample(&tables, ROWS_READ, self).await?;
-        self.flow.operators.finish();
+        self.flow.end_input();
         self.flow.work_until_idle()?;
         self.collect()
     }
@@ -137,7 +137,7 @@ async fn examine(pipeline: &Arc<Pipeline>, on_edit: OnEdit, report: &mut Report)
         });
     }
     let mut sampler = Sampler {
-        flow: Flow::transient(pipeline.clone(), plan, !pipeline.source.is_stateless())?,
+        flow: Flow::transient(pipeline.clone(), plan, pipeline_flow::Timeline::of(pipeline.source.properties()))?,
         rows: BTreeMap::new(),
     };
     let outcome = sampler.sample(pipeline).await;

@@ -10,7 +10,7 @@ use super::{Exit, Instance, fail, succeed};
 use pipeline_runtime::checkpoint::{Request, Savepoint};
 use pipeline_plan::config::Pipeline;
 use pipeline_storage::{Location, S3Settings};
-use pipeline_runtime::monitor::{self, Claim};
+use pipeline_runtime::monitor::{self, StatusFile};
 use pipeline_plan::plan::Plan;
 use pipeline_runtime::checkpoint::ShardCount;
 use pipeline_plan::shard;
@@ -124,9 +124,9 @@ async fn take(pipeline: &Pipeline, root: &Location, arguments: &Arguments) -> Re
 async fn stop(state: &Location) -> Result<()> {
     let started = Instant::now();
     let mut asked = None;
-    while Claim::is_held(state)? {
+    while StatusFile::is_running(state)? {
         if let Some(claim) =
-            Claim::read(state)?.filter(|claim| claim.status.phase.is_running() && Some(claim.run) != asked)
+            StatusFile::read(state)?.filter(|claim| claim.status.phase.is_running() && Some(claim.run) != asked)
         {
             Request::leave_stop(state, *asked.insert(claim.run))?;
         }

@@ -8,7 +8,7 @@ use super::report::{self, PlainFormat};
 use super::{Exit, Instance, fail};
 use pipeline_runtime::checkpoint;
 use pipeline_plan::config::Pipeline;
-use pipeline_runtime::monitor::{self, CLAIM_TIMEOUT, Claim, Committed, Phase, Status};
+use pipeline_runtime::monitor::{self, OWNER_TIMEOUT, StatusFile, Committed, Phase, Status};
 
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -51,8 +51,8 @@ async fn gather(pipeline: &Pipeline) -> Result<Status> {
     if checkpoint::newest(&pipeline.state)?.is_none() {
         pipeline_plan::shard::ShardCount::check(pipeline, false)?;
     }
-    let is_held = Claim::is_held(&pipeline.state)?;
-    let claim = Claim::read(&pipeline.state)?;
+    let is_held = StatusFile::is_running(&pipeline.state)?;
+    let claim = StatusFile::read(&pipeline.state)?;
     let mut status = Status { pipeline: pipeline.name.clone(), ..claim.map(|claim| claim.status).unwrap_or_default() };
     if let Some(oldest) = checkpoint::stored(&pipeline.state)?.into_iter().next() {
         status.dead_letters = status.dead_letters.max(oldest.dead_letters);
@@ -61,7 +61,7 @@ async fn gather(pipeline: &Pipeline) -> Result<Status> {
                 Some(Committed { id: oldest.id, position: oldest.source.position, ..Committed::default() });
         }
     }
-    let is_silent = monitor::now() - status.updated_at > CLAIM_TIMEOUT.as_secs_f64();
+    let is_silent = monitor::now() - status.updated_at > OWNER_TIMEOUT.as_secs_f64();
     (status.phase, status.error) = match (is_held, status.phase) {
         (true, phase) if !phase.is_running() => (Phase::Connecting, None),
         (true, phase) if is_silent => (phase, Some("its process is there, and has stopped reporting".to_owned())),

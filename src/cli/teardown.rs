@@ -3,9 +3,9 @@ use std::path::{Path, PathBuf};
 use pipeline_api::{Error, Result, Severity, Shard};
 
 use super::{Exit, Instance, display, fail, report};
-use pipeline_runtime::checkpoint::{self, Hold, Store};
+use pipeline_runtime::checkpoint::{self, Lease, Store};
 use pipeline_plan::config::Pipeline;
-use pipeline_runtime::monitor::Claim;
+use pipeline_runtime::monitor::StatusFile;
 use pipeline_runtime::checkpoint::ShardCount;
 
 #[derive(clap::Args)]
@@ -50,7 +50,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
             return Ok(fail(&"nothing was removed. Answer yes, or pass `--yes`"));
         }
         refuse_if_running(&pipeline)?;
-        let store = Store::open(state, Hold::take(state)?)?;
+        let store = Store::open(state, Lease::take(state)?)?;
         // The state goes last, since it tells what the pipeline has made.
         pipeline.source.tear_down(&saved, true).await?;
         store.remove_all()?;
@@ -62,7 +62,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
 
 fn refuse_if_running(pipeline: &Pipeline) -> Result<()> {
     let running = || Error::fatal(format!("pipeline {} is running. Stop it first", pipeline.name));
-    if Claim::is_held(&pipeline.state)? { Err(running()) } else { Ok(()) }
+    if StatusFile::is_running(&pipeline.state)? { Err(running()) } else { Ok(()) }
 }
 
 /// A new shard's slot starts as a copy of an old one's. The server is asked, since the states may be on other machines.

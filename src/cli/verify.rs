@@ -8,7 +8,7 @@ use super::report::{self, PlainFormat};
 use super::{Exit, Instance, fail};
 use pipeline_runtime::checkpoint;
 use pipeline_runtime::engine::{OnEdit, inspect_as_stored};
-use pipeline_runtime::monitor::Claim;
+use pipeline_runtime::monitor::StatusFile;
 use pipeline_plan::plan::Plan;
 use pipeline_runtime::verify::{Fault, Verdict, verify};
 
@@ -32,7 +32,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
         if let Some(problem) = inspected.problems.into_iter().find(is_obstacle) {
             return Err(problem.into());
         }
-        let is_running = Claim::is_held(&pipeline.state)?;
+        let is_running = StatusFile::is_running(&pipeline.state)?;
         let is_idle_shard = pipeline.shard().is_some() && inspected.plan.captured.is_empty();
         let verdicts = verify(&Arc::new(pipeline), inspected.plan, &Plan::restore(&newest.plan)).await?;
         let different: u64 = verdicts.iter().map(|verdict| verdict.different).sum();

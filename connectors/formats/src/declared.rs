@@ -1,72 +1,116 @@
-//! A table that a file declares, because its source has no catalog.
+//! A table that the pipeline file declares, because its source has no catalog.
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeMode, Column, Options, Problem, TableId, TableSchema, did_you_mean};
-
+use pipeline_api::{ChangeMode, Column, FoundTable, Options, Problem, TableId, TableSchema, Value, did_you_mean};
 use pipeline_expressions::{Sql, parse_columns};
 
-use crate::InputFormat;
+use crate::read::InputFormat;
 
 const KEY_FIELDS: &str = "key.fields";
+
+/// The value of a table's `format`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DeclaredFormat {
+    Json,
+    DebeziumJson,
+    AvroConfluent,
+}
+
+const FILE_FORMATS: &[(&str, DeclaredFormat)] =
+    &[("json", DeclaredFormat::Json), ("debezium-json", DeclaredFormat::DebeziumJson)];
+const TOPIC_FORMATS: &[(&str, DeclaredFormat)] = &[
+    ("json", DeclaredFormat::Json),
+    ("debezium-json", DeclaredFormat::DebeziumJson),
+    ("avro-confluent", DeclaredFormat::AvroConfluent),
+];
 
 #[derive(Debug, Clone)]
 pub struct DeclaredTable {
     pub schema: Arc<TableSchema>,
-    pub format: InputFormat,
-    /// Its records are first turned into that format.
-    pub is_avro: bool,
+    pub format: DeclaredFormat,
     /// The columns that each record's key is made of, if the file says.
     pub key_fields: Vec<usize>,
 }
 
 impl DeclaredTable {
-    pub fn read(options: &mut Options, is_topic: bool) -> Option<Self> {
-        use InputFormat::{DebeziumJson, Json};
-        let formats = [
-            ("json", (Json, false)),
-            ("debezium-json", (DebeziumJson, false)),
-            ("avro-confluent", (DebeziumJson, true)),
-        ];
-        let (format, is_avro) =
-            options.choice("format", &formats[..2 + usize::from(is_topic)]).unwrap_or((Json, false));
+    /// Reads a table whose records are the lines of a file.
+    pub fn read_for_file(options: &mut Options) -> Option<Self> {
+        let format = options.choice("format", FILE_FORMATS).unwrap_or(DeclaredFormat::Json);
+        Some(Self { schema: read_schema(options)?, format, key_fields: Vec::new() })
+    }
+
+    /// Reads a table whose records are in a topic, where they have keys and may be Avro.
+    pub fn read_for_topic(options: &mut Options) -> Option<Self> {
+        let format = options.choice("format", TOPIC_FORMATS).unwrap_or(DeclaredFormat::Json);
         let schema = read_schema(options);
-        let names = is_topic.then(|| options.words(KEY_FIELDS)).flatten();
-        if names.is_some() && is_avro {
+        let key_words = options.words(KEY_FIELDS);
+        if key_words.is_some() && format == DeclaredFormat::AvroConfluent {
             options.report(KEY_FIELDS, Problem::error("`key.fields` does not go with Avro keys").fix("remove it"));
         }
+
         let schema = schema?;
-        let names = names.unwrap_or_default();
-        let key_fields = positions(options, KEY_FIELDS, names.iter().flat_map(|name| name.split(';')), &schema)?;
-        Some(Self { schema, format, is_avro, key_fields })
+        let key_names = key_words.iter().flatten().flat_map(|word| word.split(';'));
+        let key_fields = find_columns(options, KEY_FIELDS, key_names, &schema)?;
+        Some(Self { schema, format, key_fields })
+    }
+
+    /// Reports an empty list of tables, and a name that is given twice.
+    pub fn check_all<'a>(tables: impl Iterator<Item = &'a Self>, options: &mut Options) {
+        let mut seen: Vec<&TableId> = Vec::new();
+        for table in tables {
+            let id = &table.schema.id;
+            if seen.contains(&id) {
+                let problem = Problem::error(format!("table {id} is declared twice"));
+                options.report("tables", problem.fix("give each its own name; a `route` can merge them"));
+                break;
+            }
+            seen.push(id);
+        }
+
+        if options.has("tables")
+            && let Some(node) = options.node("tables")
+            && (node.items().is_empty() || matches!(node.value, Value::Empty))
+        {
+            let problem = Problem::error("`tables` is empty");
+            options.report("tables", problem.fix("declare a table, with `name` and `columns`"));
+        }
+    }
+
+    pub fn id(&self) -> &TableId {
+        &self.schema.id
+    }
+
+    pub fn is_avro(&self) -> bool {
+        self.format == DeclaredFormat::AvroConfluent
+    }
+
+    /// The format in which a [`crate::RecordReader`] gets the records. Avro is first turned into Debezium's JSON.
+    pub fn input_format(&self) -> InputFormat {
+        match self.format {
+            DeclaredFormat::Json => InputFormat::Json,
+            DeclaredFormat::DebeziumJson | DeclaredFormat::AvroConfluent => InputFormat::DebeziumJson,
+        }
     }
 
     pub fn change_mode(&self) -> ChangeMode {
-        match (self.format, self.schema.key.is_empty()) {
-            (InputFormat::Json, true) => ChangeMode::Appends,
-            (InputFormat::DebeziumJson, true) => ChangeMode::Changes,
-            // A topic's writer may have sent a row twice.
-            (_, false) => ChangeMode::Upserts,
+        if !self.schema.key.is_empty() {
+            // Whoever wrote the records may have sent a row twice.
+            return ChangeMode::Upserts;
+        }
+        match self.input_format() {
+            InputFormat::Json => ChangeMode::Appends,
+            InputFormat::DebeziumJson => ChangeMode::Changes,
         }
     }
 
-    /// Reports an empty list, and a name that is given twice.
-    pub fn check_all<'a>(tables: impl Iterator<Item = &'a Self>, options: &mut Options) {
-        let ids: Vec<&TableId> = tables.map(|table| &table.schema.id).collect();
-        if let Some((_, id)) = ids.iter().enumerate().find(|(index, id)| ids[..*index].contains(id)) {
-            let problem = Problem::error(format!("table {id} is declared twice"));
-            options.report("tables", problem.fix("give each its own name; a `route` can merge them"));
-        }
-        if options.has("tables")
-            && options
-                .node("tables")
-                .is_some_and(|node| node.items().is_empty() || matches!(node.value, pipeline_api::Value::Empty))
-        {
-            options.report(
-                "tables",
-                Problem::error("`tables` is empty").fix("declare a table, with `name` and `columns`"),
-            );
-        }
+    pub fn key_field_names(&self) -> Vec<String> {
+        self.key_fields.iter().map(|&index| self.schema.columns[index].name.clone()).collect()
+    }
+
+    /// The table as an inspection reports it. Nothing is known of it beyond what the file says.
+    pub fn to_found(&self) -> FoundTable {
+        FoundTable { schema: self.schema.clone(), estimated_rows: None, old_rows_fix: None }
     }
 }
 
@@ -79,26 +123,31 @@ pub fn read_schema(options: &mut Options) -> Option<Arc<TableSchema>> {
     for index in 0..columns.len() {
         columns[index].id = Column::id_by_name(0, &columns[index].name, &columns[..index]);
     }
+
     let mut schema = TableSchema { id: id?, columns, key: Vec::new() };
-    schema.key = positions(options, "primary-keys", key_names.iter().map(String::as_str), &schema)?;
-    schema.key.iter().for_each(|&index| schema.columns[index].nullable = false);
+    schema.key = find_columns(options, "primary-keys", key_names.iter().map(String::as_str), &schema)?;
+    for &index in &schema.key {
+        schema.columns[index].nullable = false;
+    }
     Some(Arc::new(schema))
 }
 
-fn positions<'a>(
+/// The indexes of the columns that the option `key` names. The first name that is unknown is reported.
+fn find_columns<'a>(
     options: &mut Options,
     key: &'static str,
     names: impl Iterator<Item = &'a str>,
     schema: &TableSchema,
 ) -> Option<Vec<usize>> {
-    let position = |name: &str| {
+    let mut indexes = Vec::new();
+    for name in names {
         let name = name.trim().trim_matches('`');
-        let names = schema.names();
-        if schema.position(name).is_none() {
+        let Some(index) = schema.position(name) else {
             let problem = Problem::error(format!("unknown column `{name}` in `{key}`")).about(name);
-            options.report(key, problem.fix(did_you_mean(name, names)));
-        }
-        schema.position(name)
-    };
-    names.map(position).collect()
+            options.report(key, problem.fix(did_you_mean(name, schema.names())));
+            return None;
+        };
+        indexes.push(index);
+    }
+    Some(indexes)
 }

@@ -10,6 +10,6 @@ mod declared;
 mod json;
 mod read;
 
-pub use declared::{DeclaredTable, read_schema};
+pub use declared::{DeclaredFormat, DeclaredTable, read_schema};
 pub use json::{ObjectWriter, RecordEncoder, ValueFormat};
 pub use read::{AvroSchema, InputFormat, RecordReader};

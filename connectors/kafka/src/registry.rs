@@ -145,7 +145,7 @@ impl Registry {
             self.schema(u32::from_be_bytes(*id))?.ok_or("the registry has no Avro schema with the record's id");
         Ok(schema.and_then(|schema| {
             schema
-                .envelope(rest)
+                .to_debezium_json(rest)
                 .ok_or("the record does not fit its Avro schema, or has a time that is finer than microseconds")
         }))
     }

@@ -1,7 +1,6 @@
-//! The connectors that need no server: the `file` source and the `print` sink.
+//! The connectors that need no server: the `file` source and the `print` sink, each in the module of its name.
 
 mod file;
-mod lines;
 mod print;
 
 pub use file::FileConfig;

@@ -10,9 +10,14 @@ use pipeline_plan::plan::{Kind, Plan, Verdict};
 pub struct Delivery {
     pub origin: TableId,
     /// Each for the sink with that index.
-    pub events: Vec<(usize, Event)>,
+    pub events: Vec<SinkEvent>,
     /// The memory that they hold, most of which they share.
     pub bytes: usize,
+}
+
+pub struct SinkEvent {
+    pub sink: usize,
+    pub event: Event,
 }
 
 /// No sink is given an empty batch.
@@ -51,7 +56,7 @@ pub fn deliver_changes(
             events.extend(
                 Some(sift(fitted, unfit, failures)?)
                     .filter(|batch| !batch.is_empty())
-                    .map(|batch| (index, Event::Changes(batch))),
+                    .map(|batch| SinkEvent { sink: index, event: Event::Changes(batch) }),
             );
         }
     }
@@ -66,7 +71,7 @@ pub fn deliver_notice(pipeline: &Pipeline, plan: &Plan, event: &Event) -> Result
         for &index in &plan.topology.targets[target].sinks {
             let sink = &pipeline.sinks[index];
             let Some(shape) = plan.shape(sink, target) else { continue };
-            events.extend(permitted(sink, &origin, event.of(shape.output.clone()))?.map(|event| (index, event)));
+            events.extend(permitted(sink, &origin, event.of(shape.output.clone()))?.map(|event| SinkEvent { sink: index, event }));
         }
     }
     Ok(Delivery { origin, events, bytes: 0 })

@@ -17,10 +17,11 @@ use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{TablePlan, Origin, Plan, Renewal};
 use pipeline_state::StateConfig;
 use pipeline_operators::window::{Stamp, Timing};
-pub use deliver::Delivery;
+pub use deliver::{Delivery, SinkEvent};
 use deliver::{deliver_changes, deliver_notice};
 use pipeline_operators::failure::{self, Failure};
-pub use operators::{Operators, StoredOperators};
+pub use operators::{OperatorCheckpoint, OperatorSetup, OperatorStatus, Operators, StoredOperators};
+pub use pipeline_operators::watermark::Timeline;
 
 /// Says where a change of the source stands.
 pub type Locate = fn(&Pipeline, &TableId, &Change) -> String;
@@ -56,16 +57,55 @@ impl Flow {
     }
 
     /// For a flow that takes no checkpoint.
-    pub fn transient(pipeline: Arc<Pipeline>, plan: Plan, has_clock: bool) -> Result<Self> {
+    pub fn transient(pipeline: Arc<Pipeline>, plan: Plan, timeline: Timeline) -> Result<Self> {
         let unused = std::env::temp_dir().join(format!("pipeline-{}", uuid::Uuid::new_v4()));
-        let operators = Operators::open(
-            &pipeline,
-            &plan,
-            (StateConfig::within(&unused, pipeline.budget), None, has_clock),
-            &StoredOperators::default(),
-            &Renewal::default(),
-        )?;
+        let setup = OperatorSetup {
+            state: StateConfig::within(&unused, pipeline.budget),
+            partitions: None,
+            timeline,
+            saved: &StoredOperators::default(),
+            renewal: &Renewal::default(),
+        };
+        let operators = Operators::open(&pipeline, &plan, setup)?;
         Ok(Self::new(pipeline, plan, operators))
+    }
+
+    pub fn has_operators(&self) -> bool {
+        !self.operators.is_empty()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.operators.is_busy()
+    }
+
+    pub fn end_input(&mut self) {
+        self.operators.finish();
+    }
+
+    pub fn observe_source(
+        &mut self,
+        partitions: &[pipeline_api::Partition],
+        is_in_snapshot: impl Fn(&TableId) -> bool,
+        now: std::time::Instant,
+    ) -> Vec<u32> {
+        self.operators.look(partitions, is_in_snapshot, now)
+    }
+
+    pub fn checkpoint(&mut self) -> Result<OperatorCheckpoint> {
+        self.operators.checkpoint().map(|(stored, unsynced_logs)| OperatorCheckpoint { stored, unsynced_logs })
+    }
+
+    pub fn confirm_checkpoint(&self) {
+        self.operators.confirm();
+    }
+
+    pub fn operator_status(&self) -> OperatorStatus {
+        let (watermarks, late_rows) = self.operators.figures();
+        OperatorStatus { watermarks, late_rows }
+    }
+
+    pub fn report_late_rows(&mut self) {
+        self.operators.report_late_rows();
     }
 
     pub fn replan(&mut self, plan: Plan) -> Result<()> {
@@ -102,7 +142,7 @@ impl Flow {
     pub fn start_over(&mut self) -> Result<()> {
         for lane in self.plan.table_plans.values() {
             let mut delivery = deliver_notice(&self.pipeline, &self.plan, &Event::Reset(lane.output.clone()))?;
-            delivery.events.retain(|(sink, _)| self.pipeline.sinks[*sink].config.properties().keeps_rows());
+            delivery.events.retain(|SinkEvent { sink, .. }| self.pipeline.sinks[*sink].config.properties().keeps_rows());
             self.outbox.push(delivery);
         }
         Ok(())
@@ -121,7 +161,7 @@ impl Flow {
             Event::Renamed { schema, to } => {
                 let shared = plan.shared_targets(&self.pipeline, &schema.id, to);
                 let mut delivery = deliver_notice(&self.pipeline, &plan, event)?;
-                delivery.events.retain(|(sink, reset)| {
+                delivery.events.retain(|SinkEvent { sink, event: reset }| {
                     self.pipeline.sinks[*sink].config.properties().keeps_rows() && shared.contains(&reset.schema().id)
                 });
                 self.outbox.push(delivery);

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stages::{Stages, StoredStages};
 use pipeline_plan::config::Pipeline;
-use pipeline_operators::watermark::WatermarkStatus;
+use pipeline_operators::watermark::{Timeline, WatermarkStatus};
 use pipeline_plan::plan::{Topology, Plan, Renewal};
 use pipeline_plan::shard::{Sharding};
 use pipeline_state::StateConfig;
@@ -67,16 +67,28 @@ pub struct Operators {
     checkpointed: Vec<String>,
 }
 
+pub struct OperatorSetup<'a> {
+    pub state: StateConfig,
+    pub partitions: Option<&'a [Partition]>,
+    pub timeline: Timeline,
+    pub saved: &'a StoredOperators,
+    pub renewal: &'a Renewal,
+}
+
+pub struct OperatorCheckpoint {
+    pub stored: StoredOperators,
+    pub unsynced_logs: Vec<UnsyncedLog>,
+}
+
+pub struct OperatorStatus {
+    pub watermarks: BTreeMap<String, WatermarkStatus>,
+    pub late_rows: BTreeMap<String, u64>,
+}
+
 impl Operators {
-    /// Nothing is created in `room` before a checkpoint, or before its memory is full. `partitions` are the source's, if
-    /// each is to have a set. With `has_clock`, a time that is far ahead of now moves no watermark.
-    pub fn open(
-        pipeline: &Pipeline,
-        plan: &Plan,
-        (room, partitions, has_clock): (StateConfig, Option<&[Partition]>, bool),
-        saved: &StoredOperators,
-        renewal: &Renewal,
-    ) -> Result<Self> {
+    pub fn open(pipeline: &Pipeline, plan: &Plan, setup: OperatorSetup) -> Result<Self> {
+        let OperatorSetup { state: room, partitions, timeline, saved, renewal } = setup;
+        let has_clock = timeline == Timeline::Live;
         let is_read = |partition: &Partition| {
             plan.topology.streams.get(&partition.table).is_some_and(|stream| !stream.readers.is_empty())
         };

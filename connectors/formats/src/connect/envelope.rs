@@ -1,253 +1,155 @@
-//! The keys and the envelopes of one batch.
+//! Debezium's envelope, which stands around a change's rows and says where the change comes from.
 
-use std::collections::HashSet;
+use pipeline_api::{Change, Op, SourceName, TableId};
 
-use pipeline_api::{Change, ChangeBatch, Op, RowError, SourceName, TableId, now_micros};
+use super::schema::{Datum, Field, Schema, Type};
 
-use super::converter::{Converter, Modes};
-use super::{Datum, Encoding, Type, avro, json};
+const SNAPSHOT_VALUES: &str = "true,first,first_in_data_collection,last_in_data_collection,last,false,incremental";
+/// A MySQL position has the offset in this many low bits, and the number of the binlog file above them.
+const BINLOG_OFFSET_BITS: u32 = 40;
 
-/// What a record says of where it comes from.
+/// What the `source` block of a batch's records is made from.
 #[derive(Debug, Clone, Copy)]
-pub struct Origin<'a> {
+pub struct SourceInfo<'a> {
     pub source: &'a SourceName,
-    /// Before the routes.
+    /// The table's id before the routes.
     pub table: &'a TableId,
     /// Debezium's `topic.prefix`.
     pub server: &'a str,
 }
 
-/// A key's or a value's type, and what each such record starts with.
-struct Part {
+/// A field of the `source` block with its value for one change. One list gives both, so that they cannot differ.
+struct SourceField<'a> {
+    name: &'static str,
     ty: Type,
-    start: Vec<u8>,
+    is_optional: bool,
+    value: Datum<'a>,
 }
 
-pub struct Records<'a> {
-    batch: &'a ChangeBatch,
-    origin: Origin<'a>,
-    encoding: Encoding,
-    columns: Vec<Converter<'a>>,
-    /// In a topic that tables share, the key starts with the table's id.
-    is_shared: bool,
-    key: Part,
-    value: Part,
-    now: i64,
+fn required<'a>(name: &'static str, ty: Type, value: Datum<'a>) -> SourceField<'a> {
+    SourceField { name, ty, is_optional: false, value }
 }
 
-/// The fields of `source`, with their values for one change. Those that the pipeline does not know are null or zero.
-fn source<'a>(origin: &Origin<'a>, change: &Change) -> Vec<(&'static str, &'static str, bool, Datum<'a>)> {
-    let Origin { source: SourceName { product, database }, table, server } = *origin;
-    let text = |text: &'a str| Datum::Text(text.into());
-    let number = |number: u64| Datum::Integer(number as i64);
-    let namespace = table.namespace().last().map_or("", String::as_str);
-    let is_read = change.op == Op::Read;
-    let logged = |value: u64| if is_read { Datum::Null } else { number(value) };
-    let mut fields = vec![
-        ("version", "string", false, text(env!("CARGO_PKG_VERSION"))),
-        ("connector", "string", false, text(if product.is_empty() { "pipeline" } else { product })),
-        ("name", "string", false, text(server)),
-        ("ts_ms", "int64", false, Datum::Integer(change.time / 1000)),
-        ("snapshot", "string", true, text(if is_read { "true" } else { "false" })),
-        ("db", "string", false, text(database.as_deref().filter(|_| *product == "postgresql").unwrap_or(namespace))),
-        ("sequence", "string", true, Datum::Null),
-        ("ts_us", "int64", true, Datum::Integer(change.time)),
-        ("ts_ns", "int64", true, Datum::Integer(change.time.saturating_mul(1000))),
+fn optional<'a>(name: &'static str, ty: Type, value: Datum<'a>) -> SourceField<'a> {
+    SourceField { name, ty, is_optional: true, value }
+}
+
+fn text(text: &str) -> Datum<'_> {
+    Datum::Text(text.into())
+}
+
+impl<'a> SourceInfo<'a> {
+    fn connector(&self) -> &'static str {
+        if self.source.product.is_empty() { "pipeline" } else { self.source.product }
+    }
+
+    /// The part of the table's id before its name. That is the schema on PostgreSQL, and the database on MySQL.
+    fn namespace(&self) -> &'a str {
+        self.table.namespace().last().map_or("", String::as_str)
+    }
+
+    fn database(&self) -> &'a str {
+        match &self.source.database {
+            Some(database) if self.source.product == "postgresql" => database,
+            _ => self.namespace(),
+        }
+    }
+
+    /// The fields whose values the pipeline does not know are null or zero.
+    fn fields(&self, change: &Change) -> Vec<SourceField<'a>> {
+        let mut fields = vec![
+            required("version", Type::String, text(env!("CARGO_PKG_VERSION"))),
+            required("connector", Type::String, text(self.connector())),
+            required("name", Type::String, text(self.server)),
+            required("ts_ms", Type::Int64, Datum::Integer(change.time / 1000)),
+            optional("snapshot", Type::String, text(if change.op == Op::Read { "true" } else { "false" })),
+            required("db", Type::String, text(self.database())),
+            optional("sequence", Type::String, Datum::Null),
+            optional("ts_us", Type::Int64, Datum::Integer(change.time)),
+            optional("ts_ns", Type::Int64, Datum::Integer(change.time.saturating_mul(1000))),
+        ];
+        match self.source.product {
+            "postgresql" => fields.extend(self.postgres_fields(change)),
+            "mysql" => fields.extend(self.mysql_fields(change)),
+            _ => fields.push(optional("table", Type::String, text(self.table.name()))),
+        }
+        fields
+    }
+
+    fn postgres_fields(&self, change: &Change) -> [SourceField<'a>; 7] {
+        let unless_snapshot = |value| if change.op == Op::Read { Datum::Null } else { Datum::Integer(value as i64) };
+        [
+            required("schema", Type::String, text(self.namespace())),
+            required("table", Type::String, text(self.table.name())),
+            optional("txId", Type::Int64, unless_snapshot(change.transaction)),
+            optional("lsn", Type::Int64, unless_snapshot(change.position)),
+            optional("xmin", Type::Int64, Datum::Null),
+            optional("origin", Type::String, Datum::Null),
+            optional("origin_lsn", Type::Int64, Datum::Null),
+        ]
+    }
+
+    fn mysql_fields(&self, change: &Change) -> [SourceField<'a>; 8] {
+        let file = format!("binlog.{:06}", change.position >> BINLOG_OFFSET_BITS);
+        let offset = change.position & ((1 << BINLOG_OFFSET_BITS) - 1);
+        [
+            optional("table", Type::String, text(self.table.name())),
+            required("server_id", Type::Int64, Datum::Integer(0)),
+            optional("gtid", Type::String, Datum::Null),
+            required("file", Type::String, Datum::Text(file.into())),
+            required("pos", Type::Int64, Datum::Integer(offset as i64)),
+            required("row", Type::Int32, Datum::Integer(0)),
+            optional("thread", Type::Int64, Datum::Null),
+            optional("query", Type::String, Datum::Null),
+        ]
+    }
+
+    fn schema(&self) -> Schema {
+        let mut fields = Vec::new();
+        for SourceField { name, ty, is_optional, .. } in self.fields(&Change::default()) {
+            let schema = match name {
+                "snapshot" => Schema::logical(ty, "io.debezium.data.Enum").with_parameter("allowed", SNAPSHOT_VALUES),
+                _ => Schema::of(ty),
+            };
+            fields.push(Field::new(name, Schema { is_optional, ..schema }));
+        }
+        Schema::logical(Type::Struct(fields), format!("io.debezium.connector.{}.Source", self.connector()))
+    }
+}
+
+/// The envelope's schema. `name` is what its name starts with, and `row` is the schema of `before` and `after`.
+pub fn schema(name: &str, row: &Schema, source: &SourceInfo) -> Schema {
+    let transaction = Type::Struct(vec![
+        Field::new("id", Schema::of(Type::String)),
+        Field::new("total_order", Schema::of(Type::Int64)),
+        Field::new("data_collection_order", Schema::of(Type::Int64)),
+    ]);
+    let fields = vec![
+        Field::new("before", row.clone()),
+        Field::new("after", row.clone()),
+        Field::new("source", source.schema()),
+        Field::new("transaction", Schema::logical(transaction, "event.block").optional()),
+        Field::new("op", Schema::of(Type::String)),
+        Field::new("ts_ms", Schema::of(Type::Int64).optional()),
+        Field::new("ts_us", Schema::of(Type::Int64).optional()),
+        Field::new("ts_ns", Schema::of(Type::Int64).optional()),
     ];
-    match *product {
-        "postgresql" => fields.extend([
-            ("schema", "string", false, text(namespace)),
-            ("table", "string", false, text(table.name())),
-            ("txId", "int64", true, logged(change.transaction)),
-            ("lsn", "int64", true, logged(change.position)),
-            ("xmin", "int64", true, Datum::Null),
-            ("origin", "string", true, Datum::Null),
-            ("origin_lsn", "int64", true, Datum::Null),
-        ]),
-        "mysql" => fields.extend([
-            ("table", "string", true, text(table.name())),
-            ("server_id", "int64", false, number(0)),
-            ("gtid", "string", true, Datum::Null),
-            ("file", "string", false, Datum::Text(format!("binlog.{:06}", change.position >> 40).into())),
-            ("pos", "int64", false, number(change.position & ((1 << 40) - 1))),
-            ("row", "int32", false, number(0)),
-            ("thread", "int64", true, Datum::Null),
-            ("query", "string", true, Datum::Null),
-        ]),
-        _ => fields.push(("table", "string", true, text(table.name()))),
-    }
-    fields
+    Schema { version: Some(2), ..Schema::named_struct(format!("{name}.Envelope"), fields) }
 }
 
-fn envelope(name: &str, row: Type, origin: &Origin) -> Type {
-    let field = |(name, kind, is_optional, _)| {
-        let ty = Type { is_optional, ..Type::plain(kind) };
-        let allowed = "true,first,first_in_data_collection,last_in_data_collection,last,false,incremental";
-        (name, if name == "snapshot" { ty.named("io.debezium.data.Enum").with("allowed", allowed) } else { ty })
-    };
-    let product = if origin.source.product.is_empty() { "pipeline" } else { origin.source.product };
-    let source = Type::record("", source(origin, &Change::default()).into_iter().map(field))
-        .named(&format!("io.debezium.connector.{product}.Source"));
-    let long = || Type::plain("int64");
-    let transaction =
-        Type::record("", [("id", Type::plain("string")), ("total_order", long()), ("data_collection_order", long())]);
-    let fields = [
-        ("before", row.clone()),
-        ("after", row),
-        ("source", source),
-        ("transaction", transaction.named("event.block").optional()),
-        ("op", Type::plain("string")),
-    ];
-    let times = ["ts_ms", "ts_us", "ts_ns"].map(|name| (name, long().optional()));
-    Type { version: Some(2), ..Type::record(format!("{name}.Envelope"), fields.into_iter().chain(times)) }
-}
-
-impl Part {
-    fn new(ty: Type, encoding: Encoding) -> Self {
-        let mut start = Vec::new();
-        match encoding {
-            Encoding::Json { has_schemas: true } => {
-                start.extend_from_slice(br#"{"schema":"#);
-                json::schema(&ty, None, &mut start);
-                start.extend_from_slice(br#","payload":"#);
-            }
-            Encoding::Json { has_schemas: false } => {}
-            Encoding::Avro => start.extend([0; 5]),
-        }
-        Self { ty, start }
-    }
-
-    fn write(&self, encoding: Encoding, datum: &Datum, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.start);
-        if encoding == Encoding::Avro {
-            avro::value(&self.ty, datum, out)
-        } else {
-            json::value(&self.ty, datum, out)
-        }
-        out.extend((encoding == Encoding::Json { has_schemas: true }).then_some(b'}'));
-    }
-}
-
-impl<'a> Records<'a> {
-    /// `name` is what the names of its schemas start with.
-    pub fn new(
-        batch: &'a ChangeBatch,
-        (encoding, modes): (Encoding, Modes),
-        name: &str,
-        origin: Origin<'a>,
-        is_shared: bool,
-    ) -> Self {
-        let schema = &batch.schema;
-        let convert = |(column, array): (&pipeline_api::Column, &'a arrow_array::ArrayRef)| {
-            let mut converter = Converter::new(&column.ty, column.hint.0.as_deref(), array.as_ref(), modes);
-            converter.ty.is_optional = column.nullable;
-            converter
-        };
-        let columns: Vec<_> = schema.columns.iter().zip(batch.rows.columns()).map(convert).collect();
-        let field = |index: usize| (schema.columns[index].name.clone(), columns[index].ty.clone());
-        let key = is_shared
-            .then(|| ("TableId".to_owned(), Type::plain("string")))
-            .into_iter()
-            .chain(schema.key.iter().copied().map(field));
-        let row = Type::record(format!("{name}.Value"), (0..columns.len()).map(field)).optional();
-        let key = Part::new(Type::record(format!("{name}.Key"), key), encoding);
-        let value = Part::new(envelope(name, row, &origin), encoding);
-        Self { batch, origin, encoding, columns, is_shared, key, value, now: now_micros() }
-    }
-
-    /// The columns that Avro would give one name.
-    pub fn clashing_names(schema: &pipeline_api::TableSchema) -> impl Iterator<Item = &str> {
-        let mut seen = HashSet::new();
-        schema.names().filter(move |name| !seen.insert(avro::adjusted(name)))
-    }
-
-    pub fn has_key(&self) -> bool {
-        self.is_shared || !self.batch.schema.key.is_empty()
-    }
-
-    /// Of the key and of the value.
-    pub fn avro_schemas(&self) -> [String; 2] {
-        [&self.key, &self.value].map(|part| avro::schema(&part.ty, &mut HashSet::new()).to_string())
-    }
-
-    /// Those that a registry has given to [`Records::avro_schemas`].
-    pub fn use_ids(&mut self, ids: [u32; 2]) {
-        for (part, id) in [&mut self.key, &mut self.value].into_iter().zip(ids) {
-            part.start = [&[0][..], &id.to_be_bytes()].concat();
-        }
-    }
-
-    /// More than a record takes beside its rows.
-    pub fn overhead(&self) -> usize {
-        self.key.start.len() + self.value.start.len() + 6 * self.origin.server.len() + 1024
-    }
-
-    /// The changes with a value that has no form here. No record may be made of those.
-    pub fn unfit(&self) -> Vec<RowError> {
-        let doubtful: Vec<_> =
-            self.columns.iter().zip(self.batch.schema.names()).filter(|(column, _)| column.may_fail).collect();
-        let unfit = |change: Change| {
-            let rows = || change.old.into_iter().chain(change.new);
-            let (name, cause) = doubtful
-                .iter()
-                .find_map(|(column, name)| Some((name, rows().find_map(|row| column.value(row as usize).err())?)))?;
-            let unfit = RowError::new(
-                change.key_row(),
-                name,
-                format!("Debezium's format cannot hold the value, since {cause}"),
-            );
-            Some(unfit.fix("add the column to the source's `text-columns`"))
-        };
-        self.batch.iter().filter(|_| !doubtful.is_empty()).filter_map(unfit).collect()
-    }
-
-    fn cell(&self, column: usize, row: usize) -> Datum<'a> {
-        let converter = &self.columns[column];
-        match converter.value(row) {
-            Ok(Datum::Null) | Err(_) if !converter.ty.is_optional => converter.ty.zero(),
-            value => value.unwrap_or(Datum::Null),
-        }
-    }
-
-    fn row(&self, row: Option<u32>) -> Datum<'a> {
-        row.map_or(Datum::Null, |row| {
-            Datum::List((0..self.columns.len()).map(|column| self.cell(column, row as usize)).collect())
-        })
-    }
-
-    fn key_datum(&self, change: &Change) -> Datum<'a> {
-        let table = self.is_shared.then(|| Datum::Text(self.batch.schema.id.to_string().into()));
-        Datum::List(
-            table
-                .into_iter()
-                .chain(self.batch.schema.key.iter().map(|&column| self.cell(column, change.key_row())))
-                .collect(),
-        )
-    }
-
-    pub fn key(&self, change: &Change, out: &mut Vec<u8>) {
-        self.key.write(self.encoding, &self.key_datum(change), out);
-    }
-
-    /// As a header holds it, whatever the encoding.
-    pub fn plain_key(&self, change: &Change) -> Vec<u8> {
-        let mut out = Vec::new();
-        json::value(&self.key.ty, &self.key_datum(change), &mut out);
-        out
-    }
-
-    /// As `after` holds it in JSON.
-    pub fn plain_row(&self, row: Option<u32>, out: &mut Vec<u8>) {
-        if let super::Kind::Struct(fields) = &self.value.ty.kind {
-            json::value(&fields[1].1, &self.row(row), out);
-        }
-    }
-
-    pub fn value(&self, change: &Change, out: &mut Vec<u8>) {
-        let source = Datum::List(source(&self.origin, change).into_iter().map(|(.., value)| value).collect());
-        let op = Datum::Text(char::from(change.op.letter()).to_string().into());
-        let times = [self.now / 1000, self.now, self.now * 1000].map(Datum::Integer);
-        let fields = [self.row(change.old), self.row(change.new), source, Datum::Null, op].into_iter().chain(times);
-        self.value.write(self.encoding, &Datum::List(fields.collect()), out);
-    }
+/// The envelope of one change, with its fields in the order of [`schema`].
+pub fn value<'a>(
+    change: &Change,
+    before: Datum<'a>,
+    after: Datum<'a>,
+    source: &SourceInfo<'a>,
+    now_micros: i64,
+) -> Datum<'a> {
+    let source = Datum::List(source.fields(change).into_iter().map(|field| field.value).collect());
+    let transaction = Datum::Null;
+    let op = Datum::Text(char::from(change.op.letter()).to_string().into());
+    let millis = Datum::Integer(now_micros / 1000);
+    let micros = Datum::Integer(now_micros);
+    let nanos = Datum::Integer(now_micros * 1000);
+    Datum::List(vec![before, after, source, transaction, op, millis, micros, nanos])
 }

@@ -1,95 +1,98 @@
-//! What Kafka Connect's JSON converter writes.
+//! Writes schemas and values as Kafka Connect's JSON converter does.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use pipeline_api::text;
 
-use super::{Datum, Kind, Type};
-use crate::json::{integer, string};
+use super::schema::{Datum, Schema, Type};
+use crate::json::token;
 
-/// The members come in the converter's order, since a key's bytes choose its partition.
-pub fn schema(ty: &Type, field: Option<&str>, out: &mut Vec<u8>) {
+/// Writes a schema, with the name of the field that has it, if any does.
+///
+/// The parts come in the converter's order, since the bytes of a key choose its partition.
+pub fn write_schema(schema: &Schema, field_name: Option<&str>, out: &mut Vec<u8>) {
     out.extend_from_slice(br#"{"type":"#);
-    match &ty.kind {
-        Kind::Plain(name) => string(name, out),
-        Kind::Array(item) => {
-            out.extend_from_slice(br#""array","items":"#);
-            schema(item, None, out);
+    token::string(schema.ty.name(), out);
+    match &schema.ty {
+        Type::Array(item) => {
+            out.extend_from_slice(br#","items":"#);
+            write_schema(item, None, out);
         }
-        Kind::Struct(fields) => {
-            out.extend_from_slice(br#""struct","fields":"#);
-            list(*b"[]", fields, out, |(name, ty), out| schema(ty, Some(name), out));
+        Type::Struct(fields) => {
+            out.extend_from_slice(br#","fields":["#);
+            write_separated(fields, out, |field, out| write_schema(&field.schema, Some(&field.name), out));
+            out.push(b']');
         }
+        _ => {}
     }
-    out.extend_from_slice(if ty.is_optional { br#","optional":true"# } else { br#","optional":false"# });
-    if let Some(name) = &ty.name {
+
+    out.extend_from_slice(br#","optional":"#);
+    token::boolean(schema.is_optional, out);
+    if let Some(name) = &schema.name {
         out.extend_from_slice(br#","name":"#);
-        string(name, out);
+        token::string(name, out);
     }
-    if let Some(version) = ty.version {
+    if let Some(version) = schema.version {
         out.extend_from_slice(br#","version":"#);
-        integer(version, out);
+        token::integer(version, out);
     }
-    if !ty.parameters.is_empty() {
-        out.extend_from_slice(br#","parameters":"#);
-        list(*b"{}", &ty.parameters, out, |(name, value), out| {
-            label(name, out);
-            string(value, out);
+    if !schema.parameters.is_empty() {
+        out.extend_from_slice(br#","parameters":{"#);
+        write_separated(&schema.parameters, out, |parameter, out| {
+            token::label(parameter.name, out);
+            token::string(&parameter.value, out);
         });
+        out.push(b'}');
     }
-    if let Some(field) = field {
+    if let Some(field_name) = field_name {
         out.extend_from_slice(br#","field":"#);
-        string(field, out);
+        token::string(field_name, out);
     }
     out.push(b'}');
 }
 
-fn label(name: &str, out: &mut Vec<u8>) {
-    string(name, out);
-    out.push(b':');
+pub fn write_value(schema: &Schema, datum: &Datum, out: &mut Vec<u8>) {
+    match (datum, &schema.ty) {
+        (Datum::Boolean(value), _) => token::boolean(*value, out),
+        (Datum::Integer(number), _) => token::integer(*number, out),
+        (Datum::Float(number), _) if number.is_finite() => with_point(out, |out| text::float(*number, out)),
+        (Datum::Float(number), _) => token::quoted(out, |out| text::float(*number, out)),
+        (Datum::Double(number), _) if number.is_finite() => with_point(out, |out| text::float(*number, out)),
+        (Datum::Double(number), _) => token::quoted(out, |out| text::float(*number, out)),
+        (Datum::Text(text), _) => token::string(text, out),
+        (Datum::Bytes(bytes), _) => token::string(&STANDARD.encode(bytes), out),
+        (Datum::List(items), Type::Array(item_schema)) => {
+            out.push(b'[');
+            write_separated(items, out, |item, out| write_value(item_schema, item, out));
+            out.push(b']');
+        }
+        (Datum::List(values), Type::Struct(fields)) => {
+            out.push(b'{');
+            write_separated(fields.iter().zip(values), out, |(field, value), out| {
+                token::label(&field.name, out);
+                write_value(&field.schema, value, out);
+            });
+            out.push(b'}');
+        }
+        (Datum::Null | Datum::List(_), _) => token::null(out),
+    }
 }
 
-fn list<T>(
-    [open, close]: [u8; 2],
-    items: impl IntoIterator<Item = T>,
-    out: &mut Vec<u8>,
-    write: impl Fn(T, &mut Vec<u8>),
-) {
-    out.push(open);
+/// Writes items with commas between them.
+fn write_separated<T>(items: impl IntoIterator<Item = T>, out: &mut Vec<u8>, write: impl Fn(T, &mut Vec<u8>)) {
     for (index, item) in items.into_iter().enumerate() {
-        out.extend((index > 0).then_some(b','));
+        if index > 0 {
+            out.push(b',');
+        }
         write(item, out);
     }
-    out.push(close);
 }
 
-/// A whole number keeps a point, as in Java, so that a reader with no schema takes it for a float.
-fn float(is_finite: bool, out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+/// Gives a whole number a point, as Java does, so that a reader with no schema takes it for a float.
+fn with_point(out: &mut Vec<u8>, write_number: impl FnOnce(&mut Vec<u8>)) {
     let start = out.len();
-    write(out);
-    if !is_finite {
-        out.insert(start, b'"');
-        out.push(b'"');
-    } else if !out[start..].iter().any(|byte| matches!(byte, b'.' | b'e')) {
+    write_number(out);
+    if !out[start..].iter().any(|byte| matches!(byte, b'.' | b'e')) {
         out.extend_from_slice(b".0");
-    }
-}
-
-pub fn value(ty: &Type, datum: &Datum, out: &mut Vec<u8>) {
-    match (datum, &ty.kind) {
-        (Datum::Boolean(value), _) => out.extend_from_slice(if *value { b"true" } else { b"false" }),
-        (Datum::Integer(number), _) => integer(*number, out),
-        (Datum::Float(number), _) => float(number.is_finite(), out, |out| text::float(*number, out)),
-        (Datum::Double(number), _) => float(number.is_finite(), out, |out| text::float(*number, out)),
-        (Datum::Text(text), _) => string(text, out),
-        (Datum::Bytes(bytes), _) => string(&STANDARD.encode(bytes), out),
-        (Datum::List(items), Kind::Array(item)) => list(*b"[]", items, out, |datum, out| value(item, datum, out)),
-        (Datum::List(values), Kind::Struct(fields)) => {
-            list(*b"{}", fields.iter().zip(values), out, |((name, ty), datum), out| {
-                label(name, out);
-                value(ty, datum, out);
-            })
-        }
-        (Datum::Null | Datum::List(_), _) => out.extend_from_slice(b"null"),
     }
 }

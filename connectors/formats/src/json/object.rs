@@ -10,36 +10,44 @@ use base64::Engine;
 use pipeline_api::special::DecimalValue;
 use pipeline_api::{ChangeBatch, ColumnType, special, text};
 
+use super::token::{self, integer, quoted, string};
+
 /// Writes chosen columns of a batch's rows.
 pub struct ObjectWriter<'a> {
-    /// Each value's `"name":`, with a comma before all but the first.
-    members: Vec<(Vec<u8>, ValueWriter<'a>)>,
+    fields: Vec<FieldWriter<'a>>,
+}
+
+struct FieldWriter<'a> {
+    /// The field's `"name":`, with a comma before it unless it is the first.
+    label: Vec<u8>,
+    value: ValueWriter<'a>,
 }
 
 impl<'a> ObjectWriter<'a> {
     pub fn new(batch: &'a ChangeBatch, columns: impl Iterator<Item = usize>) -> Self {
-        let member = |(ordinal, index): (usize, usize)| {
+        let mut fields = Vec::new();
+        for index in columns {
             let column = &batch.schema.columns[index];
-            let mut label = if ordinal == 0 { Vec::new() } else { vec![b','] };
-            string(&column.name, &mut label);
-            label.push(b':');
-            (label, ValueWriter::new(&column.ty, batch.rows.column(index)))
-        };
-        Self { members: columns.enumerate().map(member).collect() }
+            let mut label = if fields.is_empty() { Vec::new() } else { vec![b','] };
+            token::label(&column.name, &mut label);
+            fields.push(FieldWriter { label, value: ValueWriter::new(&column.ty, batch.rows.column(index)) });
+        }
+        Self { fields }
     }
 
-    /// Writes `null` for no row.
+    /// Writes the row as an object, or `null` if there is no row.
     pub fn write(&self, row: Option<u32>, out: &mut Vec<u8>) {
-        let Some(row) = row else { return out.extend_from_slice(b"null") };
+        let Some(row) = row else { return token::null(out) };
         out.push(b'{');
-        for (label, value) in &self.members {
-            out.extend_from_slice(label);
-            value.write(row as usize, out);
+        for field in &self.fields {
+            out.extend_from_slice(&field.label);
+            field.value.write(row as usize, out);
         }
         out.push(b'}');
     }
 }
 
+/// Writes one column's values. The column is cast to its type once, and not for each row.
 struct ValueWriter<'a> {
     /// The column, if it has any NULL.
     with_nulls: Option<&'a dyn Array>,
@@ -53,7 +61,10 @@ enum Values<'a> {
     Int64(&'a [i64]),
     Float32(&'a [f32]),
     Float64(&'a [f64]),
-    Decimal(&'a [i128], u8),
+    Decimal {
+        cells: &'a [i128],
+        scale: u8,
+    },
     /// Text in which no row needs an escape.
     PlainText(&'a StringArray),
     Text(&'a StringArray),
@@ -64,7 +75,12 @@ enum Values<'a> {
         micros: &'a [i64],
         is_instant: bool,
     },
-    Array(&'a ListArray, &'a StringArray, Box<ValueWriter<'a>>),
+    Array {
+        lists: &'a ListArray,
+        /// The server's text for each value that is not a plain list, such as one with two dimensions.
+        server_texts: &'a StringArray,
+        element: Box<ValueWriter<'a>>,
+    },
 }
 
 impl<'a> ValueWriter<'a> {
@@ -77,7 +93,7 @@ impl<'a> ValueWriter<'a> {
             ColumnType::Float32 => Values::Float32(array.as_primitive::<Float32Type>().values()),
             ColumnType::Float64 => Values::Float64(array.as_primitive::<Float64Type>().values()),
             ColumnType::Decimal { scale, .. } => {
-                Values::Decimal(array.as_primitive::<Decimal128Type>().values(), *scale)
+                Values::Decimal { cells: array.as_primitive::<Decimal128Type>().values(), scale: *scale }
             }
             ColumnType::Text => match array.as_string() {
                 strings if needs_escapes(strings.value_data()) => Values::Text(strings),
@@ -91,8 +107,8 @@ impl<'a> ValueWriter<'a> {
                 is_instant: *ty == ColumnType::TimestampTz,
             },
             ColumnType::Array(element) => {
-                let (lists, spellings) = special::array_parts(array);
-                Values::Array(lists, spellings, Box::new(Self::new(element, lists.values())))
+                let (lists, server_texts) = special::array_parts(array);
+                Values::Array { lists, server_texts, element: Box::new(Self::new(element, lists.values())) }
             }
         };
         Self { with_nulls: (array.null_count() > 0).then_some(array), values }
@@ -100,20 +116,21 @@ impl<'a> ValueWriter<'a> {
 
     fn write(&self, row: usize, out: &mut Vec<u8>) {
         if self.with_nulls.is_some_and(|array| array.is_null(row)) {
-            return out.extend_from_slice(b"null");
+            return token::null(out);
         }
         match &self.values {
-            Values::Boolean(values) => out.extend_from_slice(if values.value(row) { b"true" } else { b"false" }),
+            Values::Boolean(values) => token::boolean(values.value(row), out),
             Values::Int16(values) => integer(values[row], out),
             Values::Int32(values) => integer(values[row], out),
             Values::Int64(values) => integer(values[row], out),
-            Values::Float32(values) => quoted_if(!values[row].is_finite(), out, |out| text::float(values[row], out)),
-            Values::Float64(values) => quoted_if(!values[row].is_finite(), out, |out| text::float(values[row], out)),
-            Values::Decimal(values, scale) => {
-                quoted_if(DecimalValue::from_cell(values[row]).is_nan(), out, |out| {
-                    text::decimal(values[row], *scale, out)
-                });
+            Values::Float32(values) if values[row].is_finite() => text::float(values[row], out),
+            Values::Float32(values) => quoted(out, |out| text::float(values[row], out)),
+            Values::Float64(values) if values[row].is_finite() => text::float(values[row], out),
+            Values::Float64(values) => quoted(out, |out| text::float(values[row], out)),
+            Values::Decimal { cells, scale } if DecimalValue::from_cell(cells[row]).is_nan() => {
+                quoted(out, |out| text::decimal(cells[row], *scale, out));
             }
+            Values::Decimal { cells, scale } => text::decimal(cells[row], *scale, out),
             Values::PlainText(values) => quoted(out, |out| out.extend_from_slice(values.value(row).as_bytes())),
             Values::Text(values) => string(values.value(row), out),
             Values::Bytes(values) => {
@@ -125,8 +142,8 @@ impl<'a> ValueWriter<'a> {
             Values::Timestamp { micros, is_instant } => {
                 quoted(out, |out| text::timestamp(micros[row], *is_instant, out))
             }
-            Values::Array(_, spellings, _) if spellings.is_valid(row) => string(spellings.value(row), out),
-            Values::Array(lists, _, element) => {
+            Values::Array { server_texts, .. } if server_texts.is_valid(row) => string(server_texts.value(row), out),
+            Values::Array { lists, element, .. } => {
                 let start = lists.value_offsets()[row];
                 let end = lists.value_offsets()[row + 1];
                 out.push(b'[');
@@ -142,25 +159,7 @@ impl<'a> ValueWriter<'a> {
     }
 }
 
-/// It does not stop early, so that the compiler can use vector instructions.
+/// The loop does not stop early, so that the compiler can use vector instructions.
 fn needs_escapes(bytes: &[u8]) -> bool {
     bytes.iter().fold(false, |found, &byte| found | (byte < 0x20) | (byte == b'"') | (byte == b'\\'))
-}
-
-pub fn string(value: &str, out: &mut Vec<u8>) {
-    serde_json::to_writer(out, value).expect("writing a string to memory cannot fail");
-}
-
-pub fn integer(value: impl itoa::Integer, out: &mut Vec<u8>) {
-    out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
-}
-
-fn quoted(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
-    out.push(b'"');
-    write(out);
-    out.push(b'"');
-}
-
-fn quoted_if(condition: bool, out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
-    if condition { quoted(out, write) } else { write(out) }
 }

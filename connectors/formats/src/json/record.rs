@@ -1,32 +1,42 @@
+//! A change as the key and the value of a record.
+
 use pipeline_api::{Change, ChangeBatch, Op, TableId, now_micros};
 
-use crate::json::{self, ObjectWriter};
+use super::object::ObjectWriter;
+use super::token;
+
+/// Debezium's `op` for a TRUNCATE.
+const TRUNCATE: u8 = b't';
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ValueFormat {
-    /// `before`, `after`, `op`, `source` and `ts_ms`.
+    /// An object of `before`, `after`, `op`, `source` and `ts_ms`.
     DebeziumJson,
     /// The new row alone. A delete has no value.
     Json,
-    /// `old`, `data`, `type`, `database`, `table` and `pkNames`.
+    /// An object of `old`, `data`, `type`, `database`, `table` and `pkNames`.
     CanalJson,
-    /// The print sink's line: `table`, `op`, `before` and `after`.
+    /// The print sink's line, an object of `table`, `op`, `before` and `after`.
     Print,
 }
 
 impl ValueFormat {
     /// The record for a TRUNCATE, in the formats that have one.
     pub fn truncate(self, table: &TableId, time: i64) -> Option<Vec<u8>> {
+        let envelope = Envelope::new(self, table, &[]);
         let mut out = Vec::new();
-        let no_row = |out: &mut Vec<u8>| out.extend_from_slice(b"null");
-        matches!(self, Self::DebeziumJson | Self::Print)
-            .then(|| Envelope::new(self, table, &[]).write(b't', time, no_row, no_row, &mut out))?;
+        match self {
+            Self::DebeziumJson => envelope.write_debezium(TRUNCATE, time, token::null, token::null, &mut out),
+            Self::Print => envelope.write_print(TRUNCATE, token::null, token::null, &mut out),
+            Self::Json | Self::CanalJson => return None,
+        }
         Some(out)
     }
 }
 
 /// Encodes the changes of one batch.
 pub struct RecordEncoder<'a> {
+    format: ValueFormat,
     envelope: Envelope,
     key: Option<ObjectWriter<'a>>,
     row: ObjectWriter<'a>,
@@ -35,83 +45,93 @@ pub struct RecordEncoder<'a> {
 impl<'a> RecordEncoder<'a> {
     pub fn new(format: ValueFormat, batch: &'a ChangeBatch) -> Self {
         let schema = &batch.schema;
+        let key_names: Vec<&str> = schema.key_columns().map(|column| column.name.as_str()).collect();
+        let key = if schema.key.is_empty() { None } else { Some(ObjectWriter::new(batch, schema.key.iter().copied())) };
         Self {
-            envelope: Envelope::new(
-                format,
-                &schema.id,
-                &schema.key_columns().map(|column| column.name.as_str()).collect::<Vec<_>>(),
-            ),
-            key: (!schema.key.is_empty()).then(|| ObjectWriter::new(batch, schema.key.iter().copied())),
+            format,
+            envelope: Envelope::new(format, &schema.id, &key_names),
+            key,
             row: ObjectWriter::new(batch, 0..schema.columns.len()),
         }
     }
 
-    /// Writes nothing if the table has no key.
+    /// Writes the change's key, or nothing if the table has no key.
     pub fn key(&self, change: &Change, out: &mut Vec<u8>) {
         if let Some(key) = &self.key {
             key.write(Some(change.key_row() as u32), out);
         }
     }
 
-    /// Writes nothing for a tombstone.
+    /// Writes the change's value, or nothing if its record is a tombstone.
     pub fn value(&self, change: &Change, out: &mut Vec<u8>) {
         let before = |out: &mut Vec<u8>| self.row.write(change.old, out);
         let after = |out: &mut Vec<u8>| self.row.write(change.new, out);
-        match self.envelope.format {
+        let op = change.op.letter();
+        match self.format {
             ValueFormat::Json if change.new.is_none() => {}
-            ValueFormat::CanalJson => self.canal(change, out),
-            _ => self.envelope.write(change.op.letter(), change.time, before, after, out),
+            ValueFormat::Json => after(out),
+            ValueFormat::CanalJson => self.write_canal(change, out),
+            ValueFormat::DebeziumJson => self.envelope.write_debezium(op, change.time, before, after, out),
+            ValueFormat::Print => self.envelope.write_print(op, before, after, out),
         }
     }
 
-    fn canal(&self, change: &Change, out: &mut Vec<u8>) {
-        for (label, row) in [
-            (&br#"{"old":"#[..], change.old.filter(|_| change.op == Op::Update)),
-            (br#","data":"#, change.new.or(change.old)),
-        ] {
-            out.extend_from_slice(label);
-            out.extend(row.map(|_| b'['));
-            self.row.write(row, out);
-            out.extend(row.map(|_| b']'));
-        }
+    fn write_canal(&self, change: &Change, out: &mut Vec<u8>) {
+        // A deleted row stands in `data`, so only an update has an `old`.
+        let old = if change.op == Op::Update { change.old } else { None };
+        out.extend_from_slice(br#"{"old":"#);
+        self.write_canal_rows(old, out);
+        out.extend_from_slice(br#","data":"#);
+        self.write_canal_rows(change.new.or(change.old), out);
+
         out.extend_from_slice(match change.op {
             Op::Read | Op::Insert => br#","type":"INSERT","#,
             Op::Update => br#","type":"UPDATE","#,
             Op::Delete => br#","type":"DELETE","#,
         });
-        out.extend_from_slice(&self.envelope.table);
+        out.extend_from_slice(&self.envelope.table_fields);
         out.push(b'}');
+    }
+
+    /// Canal has an array of rows, which here always holds one.
+    fn write_canal_rows(&self, row: Option<u32>, out: &mut Vec<u8>) {
+        if row.is_none() {
+            return token::null(out);
+        }
+        out.push(b'[');
+        self.row.write(row, out);
+        out.push(b']');
     }
 }
 
-/// What stands around the rows.
+/// The parts of a value that stand around its rows, and that are the same for a whole batch.
 struct Envelope {
-    format: ValueFormat,
-    /// The members that name the table.
-    table: Vec<u8>,
+    /// The fields that name the table, as JSON.
+    table_fields: Vec<u8>,
     now_millis: i64,
 }
 
 impl Envelope {
-    fn new(format: ValueFormat, id: &TableId, key: &[&str]) -> Self {
-        let mut table = Vec::new();
+    fn new(format: ValueFormat, id: &TableId, key_names: &[&str]) -> Self {
+        let mut fields = Vec::new();
         if format == ValueFormat::Print {
-            table.extend_from_slice(br#""table":"#);
-            json::string(&id.to_string(), &mut table);
+            token::label("table", &mut fields);
+            token::string(&id.to_string(), &mut fields);
         } else {
             // As in Flink CDC, `db` is the part before the table's name, which on PostgreSQL is the schema.
-            table.extend_from_slice(if format == ValueFormat::CanalJson { br#""database":"# } else { br#""db":"# });
-            json::string(id.namespace().last().map_or("", String::as_str), &mut table);
-            table.extend_from_slice(br#","table":"#);
-            json::string(id.name(), &mut table);
+            let database = id.namespace().last().map_or("", String::as_str);
+            token::label(if format == ValueFormat::CanalJson { "database" } else { "db" }, &mut fields);
+            token::string(database, &mut fields);
+            fields.extend_from_slice(br#","table":"#);
+            token::string(id.name(), &mut fields);
         }
         if format == ValueFormat::CanalJson {
-            table.extend_from_slice(format!(r#","pkNames":{}"#, serde_json::json!(key)).as_bytes());
+            fields.extend_from_slice(format!(r#","pkNames":{}"#, serde_json::json!(key_names)).as_bytes());
         }
-        Self { format, table, now_millis: now_micros() / 1000 }
+        Self { table_fields: fields, now_millis: now_micros() / 1000 }
     }
 
-    fn write(
+    fn write_debezium(
         &self,
         op: u8,
         time: i64,
@@ -119,33 +139,38 @@ impl Envelope {
         after: impl FnOnce(&mut Vec<u8>),
         out: &mut Vec<u8>,
     ) {
-        match self.format {
-            ValueFormat::Json | ValueFormat::CanalJson => return after(out),
-            ValueFormat::DebeziumJson => {
-                out.extend_from_slice(br#"{"before":"#);
-                before(out);
-                out.extend_from_slice(br#","after":"#);
-                after(out);
-                out.extend_from_slice(br#","op":""#);
-                out.push(op);
-                out.extend_from_slice(br#"","source":{"#);
-                out.extend_from_slice(&self.table);
-                out.extend_from_slice(br#","ts_ms":"#);
-                json::integer(time / 1000, out);
-                out.extend_from_slice(br#"},"ts_ms":"#);
-                json::integer(self.now_millis, out);
-            }
-            ValueFormat::Print => {
-                out.push(b'{');
-                out.extend_from_slice(&self.table);
-                out.extend_from_slice(br#","op":""#);
-                out.push(op);
-                out.extend_from_slice(br#"","before":"#);
-                before(out);
-                out.extend_from_slice(br#","after":"#);
-                after(out);
-            }
-        }
+        out.extend_from_slice(br#"{"before":"#);
+        before(out);
+        out.extend_from_slice(br#","after":"#);
+        after(out);
+        out.extend_from_slice(br#","op":""#);
+        out.push(op);
+
+        out.extend_from_slice(br#"","source":{"#);
+        out.extend_from_slice(&self.table_fields);
+        out.extend_from_slice(br#","ts_ms":"#);
+        token::integer(time / 1000, out);
+
+        out.extend_from_slice(br#"},"ts_ms":"#);
+        token::integer(self.now_millis, out);
+        out.push(b'}');
+    }
+
+    fn write_print(
+        &self,
+        op: u8,
+        before: impl FnOnce(&mut Vec<u8>),
+        after: impl FnOnce(&mut Vec<u8>),
+        out: &mut Vec<u8>,
+    ) {
+        out.push(b'{');
+        out.extend_from_slice(&self.table_fields);
+        out.extend_from_slice(br#","op":""#);
+        out.push(op);
+        out.extend_from_slice(br#"","before":"#);
+        before(out);
+        out.extend_from_slice(br#","after":"#);
+        after(out);
         out.push(b'}');
     }
 }

@@ -1,10 +1,12 @@
 //! Turns records into batches of changes.
 //!
-//! `records` collects JSON records into a batch. It uses `fields` to find each column in an object, and `value` to parse
-//! it. `avro` turns an Avro record into JSON, which then takes the same way.
+//! `records` collects JSON records into a batch. It uses `fields` to find each column in an object, `value` to parse the
+//! column's value, and `key_fields` to check the record's key. `avro` turns an Avro record into JSON, which is then read
+//! like any other record.
 
 mod avro;
 mod fields;
+mod key_fields;
 mod records;
 mod value;
 

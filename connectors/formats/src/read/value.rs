@@ -1,36 +1,42 @@
-//! One JSON value as a column's. Numbers may be quoted. Nothing is rounded, and no cause quotes the value.
+//! Parses one JSON value into a column. A number may be quoted, and nothing is rounded.
 
 use std::borrow::Cow;
 
 use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use pipeline_api::number::{parse_scaled, parse_short};
 use pipeline_api::special::{DateValue, TimestampValue};
 use pipeline_api::{ColumnBuilder, ColumnType, Values, calendar};
 use serde_json::value::RawValue;
 
+/// Why a value does not fit its column. It never quotes the value.
 type Cause = &'static str;
 
-/// A string without its quotes, or any other value as it is written.
+/// Returns a string without its quotes and escapes, or any other value as it is written.
 #[inline]
-pub fn plain(json: &str) -> Result<Cow<'_, str>, Cause> {
-    match json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-        Some(inner) if inner.bytes().fold(false, |found, byte| found | (byte == b'\\')) => {
-            serde_json::from_str(json).map(Cow::Owned).map_err(|_| "it is not valid text")
-        }
-        inner => Ok(Cow::Borrowed(inner.unwrap_or(json))),
+pub fn unquote(json: &str) -> Result<Cow<'_, str>, Cause> {
+    let Some(inner) = json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) else {
+        return Ok(Cow::Borrowed(json));
+    };
+    // The loop does not stop early, so that the compiler can use vector instructions.
+    let has_escape = inner.bytes().fold(false, |found, byte| found | (byte == b'\\'));
+    if has_escape {
+        serde_json::from_str(json).map(Cow::Owned).map_err(|_| "it is not valid text")
+    } else {
+        Ok(Cow::Borrowed(inner))
     }
 }
 
-/// After an error the column is as it was.
+/// Appends a value to a column. After an error the column is as it was.
 #[inline]
 pub fn push(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(), Cause> {
-    // The usual spelling of the usual types comes first, since that is most of the work of reading a topic.
+    // The usual form of the usual types comes first, since that is most of the work of reading a topic.
     match (ty, json.as_bytes()) {
         (_, b"null") => {
             column.push_null();
             return Ok(());
         }
-        (ColumnType::Text, _) => return column.push(|out| out.push_bytes(plain(json)?.as_bytes())),
+        (ColumnType::Text, _) => return column.push(|out| out.push_bytes(unquote(json)?.as_bytes())),
         (ColumnType::Boolean, bytes @ (b"true" | b"false")) => {
             return column.push(|out| out.push_boolean(bytes == b"true"));
         }
@@ -43,69 +49,103 @@ pub fn push(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(
             return column.push(|out| out.push_decimal(number.into(), *precision));
         }
         (ColumnType::Timestamp | ColumnType::TimestampTz, [b'"', inner @ .., b'"'])
-            if let Some((reading, offset)) = calendar::parse_timestamp(inner) =>
+            if let Some(micros) = parse_utc_micros(inner) =>
         {
-            return column.push(|out| out.push_integer(reading - offset.unwrap_or(0)));
+            return column.push(|out| out.push_integer(micros));
         }
         _ => {}
     }
     push_any(column, ty, json)
 }
 
+/// Handles every type in every form that is accepted.
 fn push_any(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(), Cause> {
     column.push(|out| match (ty, out) {
-        (ColumnType::Array(element), Values::Array { elements, .. }) => {
-            let items: Vec<&RawValue> = serde_json::from_str(json).map_err(|_| "it is not an array")?;
-            let push_all =
-                |column: &mut ColumnBuilder| items.iter().try_for_each(|item| push(column, element, item.get()));
-            push_all(&mut ColumnBuilder::new(element)).and_then(|()| push_all(elements))
-        }
-        (_, out) => push_scalar(out, ty, plain(json)?.trim()),
+        (ColumnType::Array(element), Values::Array { elements, .. }) => push_elements(elements, element, json),
+        (_, out) => push_scalar(out, ty, unquote(json)?.trim()),
     })
 }
 
+fn push_elements(elements: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(), Cause> {
+    let items: Vec<&RawValue> = serde_json::from_str(json).map_err(|_| "it is not an array")?;
+    let push_all = |column: &mut ColumnBuilder| items.iter().try_for_each(|item| push(column, ty, item.get()));
+
+    // A trial in a scratch column comes first, so that a bad element leaves none of the others behind.
+    push_all(&mut ColumnBuilder::new(ty))?;
+    push_all(elements)
+}
+
 fn push_scalar(out: &mut Values, ty: &ColumnType, text: &str) -> Result<(), Cause> {
-    let exactly = |scale| match parse_scaled(text, scale) {
+    match ty {
+        ColumnType::Boolean => out.push_boolean(parse_boolean(text)?),
+        ColumnType::Float32 | ColumnType::Float64 => out.push_float(text),
+        ColumnType::Decimal { precision, scale } => out.push_decimal(parse_exactly(text, *scale)?, *precision),
+        ColumnType::Bytes => out.push_bytes(STANDARD.decode(text).map_err(|_| "it is not base64")?),
+        ColumnType::Date => out.push_integer(parse_date(text)?.into()),
+        ColumnType::Time => {
+            out.push_integer(calendar::parse_time(text.as_bytes()).ok_or("it is not a time such as 08:15:00")?)
+        }
+        ColumnType::Timestamp | ColumnType::TimestampTz => out.push_integer(parse_timestamp(text)?),
+        _ => out.push_integer(parse_integer(text)?),
+    }
+}
+
+fn parse_boolean(text: &str) -> Result<bool, Cause> {
+    if text.eq_ignore_ascii_case("true") || text == "1" {
+        Ok(true)
+    } else if text.eq_ignore_ascii_case("false") || text == "0" {
+        Ok(false)
+    } else {
+        Err("it is neither true nor false")
+    }
+}
+
+/// A whole number may also be written as `1.0` or `1e3`.
+fn parse_integer(text: &str) -> Result<i64, Cause> {
+    match text.parse() {
+        Ok(number) => Ok(number),
+        Err(_) => parse_exactly(text, 0)?.try_into().map_err(|_| "the number does not fit BIGINT"),
+    }
+}
+
+/// Returns the number's digits without their point.
+fn parse_exactly(text: &str, scale: u8) -> Result<i128, Cause> {
+    match parse_scaled(text, scale) {
         Some(number) if number.is_exact => Ok(number.unscaled),
         Some(_) => Err("the number has more digits after its point than the column"),
         None => Err("it is not a number that fits"),
-    };
-    let no_time = |what| match text.parse::<f64>() {
+    }
+}
+
+fn parse_date(text: &str) -> Result<i32, Cause> {
+    match text {
+        "infinity" => Ok(DateValue::Infinity.to_cell()),
+        "-infinity" => Ok(DateValue::NegativeInfinity.to_cell()),
+        _ => calendar::parse_date(text.as_bytes())
+            .ok_or_else(|| explain_bad_time(text, "it is not a date such as 2031-05-09")),
+    }
+}
+
+fn parse_timestamp(text: &str) -> Result<i64, Cause> {
+    match text {
+        "infinity" => Ok(TimestampValue::Infinity.to_cell()),
+        "-infinity" => Ok(TimestampValue::NegativeInfinity.to_cell()),
+        _ => parse_utc_micros(text.as_bytes())
+            .ok_or_else(|| explain_bad_time(text, "it is not a timestamp such as 2031-05-09T08:15:00Z")),
+    }
+}
+
+/// A timestamp that has no offset is taken to be in UTC.
+#[inline]
+fn parse_utc_micros(text: &[u8]) -> Option<i64> {
+    let (local, offset) = calendar::parse_timestamp(text)?;
+    Some(local - offset.unwrap_or(0))
+}
+
+/// A number is not read as a time, since its unit is unknown. It gets a cause of its own, which says what to do.
+fn explain_bad_time(text: &str, usual_cause: Cause) -> Cause {
+    match text.parse::<f64>() {
         Ok(_) => "it is a number. Declare the column BIGINT, and let a transform convert it with TO_TIMESTAMP_LTZ",
-        Err(_) => what,
-    };
-    match (ty, text) {
-        (ColumnType::Boolean, _) if text.eq_ignore_ascii_case("true") || text == "1" => out.push_boolean(true),
-        (ColumnType::Boolean, _) if text.eq_ignore_ascii_case("false") || text == "0" => out.push_boolean(false),
-        (ColumnType::Boolean, _) => Err("it is neither true nor false"),
-        (ColumnType::Float32 | ColumnType::Float64, _) => out.push_float(text),
-        (ColumnType::Decimal { precision, scale }, _) => out.push_decimal(exactly(*scale)?, *precision),
-        (ColumnType::Bytes, _) => {
-            out.push_bytes(base64::engine::general_purpose::STANDARD.decode(text).map_err(|_| "it is not base64")?)
-        }
-        (ColumnType::Date, "infinity") => out.push_integer(DateValue::Infinity.to_cell().into()),
-        (ColumnType::Date, "-infinity") => out.push_integer(DateValue::NegativeInfinity.to_cell().into()),
-        (ColumnType::Date, _) => out.push_integer(
-            calendar::parse_date(text.as_bytes()).ok_or_else(|| no_time("it is not a date such as 2031-05-09"))?.into(),
-        ),
-        (ColumnType::Time, _) => {
-            out.push_integer(calendar::parse_time(text.as_bytes()).ok_or("it is not a time such as 08:15:00")?)
-        }
-        (ColumnType::Timestamp | ColumnType::TimestampTz, "infinity") => {
-            out.push_integer(TimestampValue::Infinity.to_cell())
-        }
-        (ColumnType::Timestamp | ColumnType::TimestampTz, "-infinity") => {
-            out.push_integer(TimestampValue::NegativeInfinity.to_cell())
-        }
-        (ColumnType::Timestamp | ColumnType::TimestampTz, _) => {
-            let parsed = calendar::parse_timestamp(text.as_bytes());
-            let (reading, offset) =
-                parsed.ok_or_else(|| no_time("it is not a timestamp such as 2031-05-09T08:15:00Z"))?;
-            out.push_integer(reading - offset.unwrap_or(0))
-        }
-        _ => out.push_integer(match text.parse() {
-            Ok(number) => number,
-            Err(_) => exactly(0)?.try_into().map_err(|_| "the number does not fit BIGINT")?,
-        }),
+        Err(_) => usual_cause,
     }
 }

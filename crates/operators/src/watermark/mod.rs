@@ -16,6 +16,18 @@ use serde::{Deserialize, Serialize};
 use crate::window::{BEGINNING, EVENT_TIMES, WatermarkRule};
 pub use status::{PartitionWatermark, WatermarkStatus};
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Timeline {
+    Live,
+    Recorded,
+}
+
+impl Timeline {
+    pub fn of(source: pipeline_api::SourceProperties) -> Self {
+        if source.is_stateless() { Self::Recorded } else { Self::Live }
+    }
+}
+
 /// The partition that is furthest on counts as idle this much later. Where all fall silent at once, its time then holds.
 const LEADER_GRACE: Duration = Duration::from_secs(2);
 /// A partition is paused when it is this far ahead, or `delay` if that is longer.

@@ -46,7 +46,7 @@ impl Grid {
     }
 
     fn reading(&self, instant: i64) -> i64 {
-        self.calendar.map_or(instant, |zone| zone.reading_at(instant))
+        self.calendar.map_or(instant, |zone| zone.local_time_at(instant))
     }
 
     fn instant(&self, reading: i64) -> i64 {

@@ -296,7 +296,7 @@ impl WindowRule {
             );
         }
         let calendar = options
-            .parsed("time-zone", KeyKind::Text, |text| Zone::parse(text).ok_or_else(|| Zone::SPELLING.to_owned()));
+            .parsed("time-zone", KeyKind::Text, |text| Zone::parse(text).ok_or_else(|| Zone::FORMAT_HINT.to_owned()));
         options.require("aggregate", "COUNT(*) AS orders");
         let [group_by, aggregates] = [("group-by", false), ("aggregate", true)]
             .map(|(key, is_aggregate)| read_items(options, key, is_aggregate, zone));

@@ -30,6 +30,19 @@ impl Plan {
         Compiler { pipeline, previous, compiled: &BTreeMap::new(), tables, inputs }.compile(topology, problems)
     }
 
+    /// The same as [`Self::compile`] with this plan's history, but a table that has not changed keeps its transform.
+    pub fn recompile(
+        &self,
+        pipeline: &Pipeline,
+        topology: Topology,
+        tables: &[Arc<TableSchema>],
+        inputs: &PlanInputs,
+        problems: &mut Vec<Problem>,
+    ) -> Self {
+        let compiler = Compiler { pipeline, previous: &self.history, compiled: &self.table_plans, tables, inputs };
+        compiler.compile(topology, problems)
+    }
+
     /// The plan that follows this one in a run that is under way. Only errors among the problems matter there.
     pub fn advance(&self, pipeline: &Pipeline, current: &CurrentTables, problems: &mut Vec<Problem>) -> Self {
         let CurrentTables { tables, identities, catalog, is_catalog_current } = *current;
@@ -41,14 +54,7 @@ impl Plan {
         let topology = Topology::new(pipeline, &ids, Knowledge::Running, problems);
 
         let inputs = PlanInputs { catalog, is_catalog_current, masks, ..PlanInputs::default() };
-        let compiler = Compiler {
-            pipeline,
-            previous: &self.history,
-            compiled: &self.table_plans,
-            tables: &tables,
-            inputs: &inputs,
-        };
-        compiler.compile(topology, problems)
+        self.recompile(pipeline, topology, &tables, &inputs, problems)
     }
 }
 

@@ -1,0 +1,124 @@
+//! A writer's schema, with every reference to a named type resolved.
+
+use serde_json::{Map, Value};
+
+use super::transcoder::{NamedTypes, Transcoder};
+
+pub struct AvroSchema {
+    root: Value,
+    named_types: NamedTypes,
+}
+
+impl AvroSchema {
+    /// Returns `None` if the text is not JSON. Any other fault shows when a record is read.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut root = serde_json::from_str(text).ok()?;
+        let mut named_types = NamedTypes::new();
+        resolve_names(&mut root, "", &mut named_types);
+        Some(Self { root, named_types })
+    }
+
+    /// Gives a record as Debezium's envelope. A record that is a plain row becomes an insert of that row.
+    /// Returns `None` if the record does not fit the schema.
+    pub fn to_debezium_json(&self, record: &[u8]) -> Option<Vec<u8>> {
+        let is_envelope = self.has_field("op") && self.has_field("after");
+        if is_envelope {
+            return Transcoder::append_record(&self.root, &self.named_types, record, Vec::new());
+        }
+        let start = br#"{"op":"c","after":"#.to_vec();
+        let mut json = Transcoder::append_record(&self.root, &self.named_types, record, start)?;
+        json.push(b'}');
+        Some(json)
+    }
+
+    fn has_field(&self, name: &str) -> bool {
+        let Some(fields) = self.root["fields"].as_array() else { return false };
+        fields.iter().any(|field| field["name"] == name)
+    }
+}
+
+/// The name of a record, an enum or a fixed type.
+struct TypeName {
+    namespace: String,
+    /// The namespace, a dot and the short name. It starts with the dot if the namespace is empty.
+    full: String,
+}
+
+impl TypeName {
+    /// Returns `None` if the object defines no named type.
+    fn of_definition(object: &Map<String, Value>, enclosing_namespace: &str) -> Option<Self> {
+        let text = |key: &str| object.get(key).and_then(Value::as_str);
+        if !matches!(text("type"), Some("record" | "enum" | "fixed")) {
+            return None;
+        }
+        let name = text("name")?;
+        let default_namespace = text("namespace").unwrap_or(enclosing_namespace);
+        let (namespace, short_name) = name.rsplit_once('.').unwrap_or((default_namespace, name));
+        Some(Self { namespace: namespace.to_owned(), full: format!("{namespace}.{short_name}") })
+    }
+}
+
+/// Collects the named types, and gives each reference its full name. `namespace` is that of the enclosing type.
+fn resolve_names(schema: &mut Value, namespace: &str, named_types: &mut NamedTypes) {
+    match schema {
+        Value::String(name) => resolve_reference(name, namespace, named_types),
+        Value::Array(items) => {
+            for item in items {
+                resolve_names(item, namespace, named_types);
+            }
+        }
+        Value::Object(object) => resolve_object(object, namespace, named_types),
+        _ => {}
+    }
+}
+
+fn resolve_reference(name: &mut String, namespace: &str, named_types: &NamedTypes) {
+    if name.contains('.') {
+        return;
+    }
+    // Java also finds a type that has no namespace from within one.
+    let candidates = [format!("{namespace}.{name}"), format!(".{name}")];
+    if let Some(full_name) = candidates.into_iter().find(|candidate| named_types.contains_key(candidate)) {
+        *name = full_name;
+    }
+}
+
+fn resolve_object(object: &mut Map<String, Value>, namespace: &str, named_types: &mut NamedTypes) {
+    let Some(name) = TypeName::of_definition(object, namespace) else {
+        return resolve_within(object, &["type", "fields", "items", "values"], namespace, named_types);
+    };
+    // The type is registered before its fields are resolved, since they may refer to it.
+    named_types.insert(name.full.clone(), Value::Null);
+    resolve_within(object, &["fields", "items", "values"], &name.namespace, named_types);
+    named_types.insert(name.full, Value::Object(object.clone()));
+}
+
+fn resolve_within(object: &mut Map<String, Value>, keys: &[&str], namespace: &str, named_types: &mut NamedTypes) {
+    for key in keys {
+        if let Some(inner) = object.get_mut(*key) {
+            resolve_names(inner, namespace, named_types);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_bytes_give_json_or_nothing() {
+        let schema = r#"{"type":"record","name":"r","fields":[{"name":"next","type":["null","r"]},
+            {"name":"at","type":{"type":"long","logicalType":"timestamp-micros"}},{"name":"t","type":{"type":"long","logicalType":"time-micros"}},
+            {"name":"d","type":{"type":"array","items":{"type":"bytes","logicalType":"decimal","scale":2}}}]}"#;
+        let schema = AvroSchema::parse(schema).unwrap();
+        let read = schema.to_debezium_json(&[0, 2, 0, 2, 2, 0xfb, 0]).unwrap();
+        assert_eq!(
+            String::from_utf8(read).unwrap(),
+            r#"{"op":"c","after":{"next":null,"at":"1970-01-01 00:00:00.000001","t":"00:00:00","d":["-0.05"]}}"#
+        );
+        let extreme = [&[0xff; 9][..], &[1]].concat();
+        for bytes in [vec![2; 500], vec![0xff; 50], vec![], [&[0][..], &extreme, &extreme, &[0]].concat()] {
+            assert!(schema.to_debezium_json(&bytes).is_none_or(|json| serde_json::from_slice::<Value>(&json).is_ok()));
+        }
+    }
+}

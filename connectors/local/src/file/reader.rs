@@ -1,0 +1,62 @@
+//! The open `file` source.
+//!
+//! **Invariant.** Between two steps, each file's position is just after the last line that was emitted or rejected.
+//!
+//! **Crashes.** No state outlasts the run, so the next one starts over. Within a run, a sink's recovery continues from
+//! the checkpoint's positions.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use async_trait::async_trait;
+use pipeline_api::{Output, Result, Source, SourceState, Step, TableSchema, TypedState};
+
+use super::lines::{LineReader, Position};
+
+/// A step reads at most this many lines of each file. The files thus advance together, and a join of them holds little.
+const LINES_PER_STEP: usize = 8192;
+
+/// The position has one entry for each table, in the order of the pipeline file.
+pub type State = TypedState<Vec<Position>, ()>;
+
+pub struct FileSource {
+    files: Vec<LineReader>,
+    /// The latest [`pipeline_api::Change::sequence`], which counts the lines of all files.
+    sequence: u64,
+}
+
+impl FileSource {
+    pub fn new(files: Vec<LineReader>) -> Self {
+        Self { files, sequence: 0 }
+    }
+}
+
+#[async_trait]
+impl Source for FileSource {
+    fn tables(&self) -> Vec<Arc<TableSchema>> {
+        self.files.iter().map(|file| file.schema.clone()).collect()
+    }
+
+    async fn step(&mut self, output: &mut dyn Output, _deadline: Instant) -> Result<Step> {
+        for file in self.files.iter_mut().filter(|file| !file.has_ended) {
+            file.emit(LINES_PER_STEP, &mut self.sequence, output).await?;
+        }
+
+        let finished = self.files.iter().all(|file| file.has_ended);
+        let offset = self.files.iter().map(|file| file.position.bytes).sum();
+        Ok(Step { offset, copying: !finished, caught_up: finished, finished, ..Step::default() })
+    }
+
+    fn checkpoint(&mut self) -> Result<SourceState> {
+        let position = self.files.iter().map(|file| file.position).collect();
+        State { position, details: () }.store()
+    }
+
+    fn confirm(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn close(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
