@@ -13,7 +13,7 @@ use super::receiver::{Receiver, Shared};
 use crate::client::{DisconnectGuard, blocking, sql};
 use crate::config::PostgresConfig;
 use crate::lsn::Lsn;
-use crate::state::State;
+use crate::state::Details;
 
 /// How long [`Replication::close`] waits for the server.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -30,8 +30,8 @@ pub struct Replication {
 impl Replication {
     /// Streams the transactions that commit at `from` or later. The stream confirms the position in `confirmed`, or
     /// nothing while that is zero.
-    pub async fn start(config: &PostgresConfig, state: &State, from: Lsn, confirmed: Arc<AtomicU64>) -> Result<Self> {
-        let command = start_command(config, state, from);
+    pub async fn start(config: &PostgresConfig, details: &Details, from: Lsn, confirmed: Arc<AtomicU64>) -> Result<Self> {
+        let command = start_command(config, details, from);
         let server = config.server.clone();
         let shared = Arc::new(Shared::default());
         let receiver = blocking({
@@ -92,8 +92,8 @@ impl Replication {
     }
 }
 
-fn start_command(config: &PostgresConfig, state: &State, from: Lsn) -> String {
-    let names = match state.details.inherited_spans.first() {
+fn start_command(config: &PostgresConfig, details: &Details, from: Lsn) -> String {
+    let names = match details.inherited_spans.first() {
         Some(span) => &span.publications[..],
         None => std::slice::from_ref(&config.publication),
     };

@@ -34,7 +34,7 @@ pub async fn check(session: &Session, config: &PostgresConfig, state: &State) ->
 
     // The mark makes sure that the stream goes past the position.
     session.mark_log().await?;
-    let mut replication = Replication::start(config, state, from, Arc::default()).await?;
+    let mut replication = Replication::start(config, &state.details, from, Arc::default()).await?;
     let is_same = has_only_commit(&mut replication, expected, position).await?;
     replication.close().await;
 

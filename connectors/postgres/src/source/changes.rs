@@ -74,6 +74,11 @@ impl ChangeBuffer {
         self.changes.is_empty()
     }
 
+    /// Whether a row lacks a TOAST value.
+    pub fn has_incomplete_rows(&self) -> bool {
+        !self.incomplete.is_empty()
+    }
+
     /// The columns in which the row has NULL, although the table says that they cannot.
     pub fn unexpected_nulls(&self, row: &Row) -> Vec<usize> {
         let mut nulls = Vec::new();
@@ -117,7 +122,6 @@ impl ChangeBuffer {
 
     /// Takes all that has been collected, and leaves the buffer empty.
     pub fn finish(&mut self) -> Result<BufferedChanges> {
-        tracing::trace!("collected {} changes of {}", self.changes.len(), self.table.schema.id);
         let changes = Changes::Logged(std::mem::take(&mut self.changes));
         let batch = ChangeBatch { schema: self.table.schema.clone(), rows: self.rows.finish()?, changes };
         Ok(BufferedChanges { batch, incomplete: std::mem::take(&mut self.incomplete) })

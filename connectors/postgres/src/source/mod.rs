@@ -1,7 +1,8 @@
 //! The running source.
 //!
 //! - `open` brings it up, with `first_start` for a pipeline that has no position and `inherit` for a new shard.
-//! - `reader` follows the log, and `capture` keeps the captured tables in step with it.
+//! - `reader` gives the log to the capture loop, and `capture` fits this source's types to that loop.
+//! - `handler` applies each message, and `tracker` keeps the captured tables in step with the log and the catalog.
 //! - `changes` collects a table's logged rows into a batch.
 //! - `reread` replaces the placeholders of TOAST values.
 //! - `heartbeat` and `watch` poll the server for what the log does not tell.
@@ -11,11 +12,13 @@ mod capture;
 mod changes;
 mod finished;
 mod first_start;
+mod handler;
 mod heartbeat;
 pub mod inherit;
 mod open;
 mod reader;
 mod reread;
+mod tracker;
 mod watch;
 
 pub use open::open;

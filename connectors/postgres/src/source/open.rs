@@ -3,20 +3,22 @@
 //! **Crashes.** The engine stores a checkpoint before this runs, and another before the first event. Between the two,
 //! whatever was created is found again by its name, and nothing has been confirmed.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use pipeline_api::{Result, Source, SourceContext};
-use pipeline_cdc::{Purpose, Settings, Snapshot};
+use pipeline_cdc::{CaptureLoop, Purpose, Settings};
 use tokio::sync::Notify;
 
 use super::capture::Capture;
 use super::finished::FinishedSource;
 use super::first_start;
+use super::handler::MessageHandler;
 use super::heartbeat::Heartbeat;
-use super::reader::{Feeds, PostgresSource};
+use super::reader::{Feeds, WalReader};
+use super::tracker::{self, CatalogScan, TableTracker};
 use super::watch::{CatalogPoller, CatalogWatch};
-use crate::catalog::CatalogTable;
 use crate::client::Session;
 use crate::config::PostgresConfig;
 use crate::log::Replication;
@@ -48,43 +50,35 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
         Some(state) if state.details.abandoned => StartMode::AfterAbandonedLog,
         Some(_) => StartMode::Resume,
     };
-    let mut state = match saved {
+    let state = match saved {
         Some(state) if mode == StartMode::Resume => state,
         abandoned => first_start::create_state(&session, config, abandoned).await?,
     };
 
     let confirmed = Arc::new(AtomicU64::new(0));
     let replication = start_replication(&session, config, &state, mode, confirmed.clone()).await?;
-    state.details.timeline = Some(failover::timeline(&session).await?);
+    let State { position, mut details } = state;
+    details.timeline = Some(failover::timeline(&session).await?);
 
-    let captured = state.details.tables.iter().map(|table| table.schema.id.clone()).collect();
+    let captured = details.tables.iter().map(|table| table.schema.id.clone()).collect();
     let mut poller = CatalogPoller::new(config, captured).await?;
-    let polled = poller.poll().await?;
-    let mark = session.mark_log().await?;
+    let tables = poller.poll().await?;
+    let scan = CatalogScan { tables, mark: session.mark_log().await? };
 
     let altered = Arc::new(Notify::new());
     let reads = Arc::new(TableReader::new(config.server.clone(), session.clone(), altered.clone()));
     let settings = Settings::new(&context, &config.capture, config.startup.takes_snapshot());
-    let mut capture = Capture {
-        config: config.clone(),
-        session: session.clone(),
-        snapshot: Snapshot::new(reads.clone(), settings),
-        reads,
-        tables: Default::default(),
-        retired: state.details.retired.drain(..).map(|table| (table.schema.id.clone(), table)).collect(),
-        estimates: Default::default(),
-        has_changed: false,
-        rereads: std::mem::take(&mut state.details.rereads),
-        open_transaction: None,
-        after_placeholders: Default::default(),
-    };
-    restore_tables(&mut capture, &mut state.details)?;
-    add_new_tables(&mut capture, &polled, mark, mode)?;
+    let mut capture = Capture::new(reads.clone(), settings, position, std::mem::take(&mut details.retired));
+    restore_tables(config, &mut details, &mut capture)?;
+    add_new_tables(config, &scan, mode, &mut capture)?;
 
     let watch = CatalogWatch::start(poller, altered.clone());
-    let heartbeat = Heartbeat::start(session, config.clone(), confirmed.clone(), altered.clone());
-    let feeds = Feeds { replication, confirmed, watch, heartbeat, altered };
-    Ok(Box::new(PostgresSource::new(capture, feeds, state, polled, mark)))
+    let heartbeat = Heartbeat::start(session.clone(), config.clone(), confirmed.clone(), altered.clone());
+    let feeds = Feeds { replication, confirmed, watch, heartbeat };
+    let rereads = std::mem::take(&mut details.rereads);
+    let tracker = TableTracker { config: config.clone(), session, reads, rereads, after_placeholders: Lsn::default() };
+    let reader = WalReader::new(MessageHandler::new(tracker, altered), feeds, details, scan, &mut capture);
+    Ok(Box::new(CaptureLoop::new(reader, capture)))
 }
 
 /// Takes over the slot, and streams the log from the state's position. It fails if the log does not continue there.
@@ -104,7 +98,7 @@ async fn start_replication(
     }
     history::check(session, config, state).await?;
 
-    let replication = Replication::start(config, state, state.position.lsn, confirmed).await?;
+    let replication = Replication::start(config, &state.details, state.position.lsn, confirmed).await?;
     // The check is repeated, now that nothing else can move the slot.
     ensure_no_gap(session, config, state).await?;
     Ok(replication)
@@ -118,40 +112,32 @@ async fn ensure_no_gap(session: &Session, config: &PostgresConfig, state: &State
 }
 
 /// Takes the checkpoint's tables, and applies the edits of the file that concern them.
-fn restore_tables(capture: &mut Capture, details: &mut Details) -> Result<()> {
+fn restore_tables(config: &PostgresConfig, details: &mut Details, capture: &mut Capture) -> Result<()> {
+    let mut copies: BTreeMap<_, _> = details.copies.drain(..).collect();
     for mut table in details.tables.drain(..) {
-        let id = table.schema.id.clone();
-        if !capture.config.capture.takes(&id) {
-            capture.retire(&table);
+        let stored = table.schema.clone();
+        if !config.capture.takes(&stored.id) {
+            capture.retire_table(&table);
             continue;
         }
-        if let Some(index) = details.copies.iter().position(|(copied, _)| *copied == id) {
-            let (_, progress) = details.copies.swap_remove(index);
-            capture.snapshot.copy(table.schema.clone(), progress)?;
-        }
-
-        let stored = table.schema.clone();
         for column in &mut Arc::make_mut(&mut table.schema).columns {
-            column.ty = capture.config.capture.column_type(&id, &column.name, &column.ty);
+            column.ty = config.capture.column_type(&stored.id, &column.name, &column.ty);
         }
-        if table.schema != stored {
-            capture.snapshot.reshape(table.schema.clone(), true)?;
-        }
-        capture.insert(table);
+        capture.restore_table(table, &stored, copies.remove(&stored.id))?;
     }
     Ok(())
 }
 
-/// Starts to capture the polled tables that the checkpoint does not have. `mark` was written after the poll.
-fn add_new_tables(capture: &mut Capture, polled: &[CatalogTable], mark: Lsn, mode: StartMode) -> Result<()> {
-    let takes_snapshot = capture.config.startup.takes_snapshot() || mode == StartMode::AfterAbandonedLog;
-    let known = capture.sorted();
-    for found in polled {
+/// Starts to capture the scanned tables that the checkpoint does not have.
+fn add_new_tables(config: &PostgresConfig, scan: &CatalogScan, mode: StartMode, capture: &mut Capture) -> Result<()> {
+    let takes_snapshot = config.startup.takes_snapshot() || mode == StartMode::AfterAbandonedLog;
+    let known = capture.tables_by_id();
+    for found in &scan.tables {
         // A known table that has another name or oid now is dealt with when the log gets there.
-        if known.contains_key(found.id()) || capture.tables.contains_key(&found.table.oid) {
+        if known.contains_key(found.id()) || capture.table(&found.table.oid).is_some() {
             continue;
         }
-        capture.add(found, takes_snapshot.then_some(mark))?;
+        tracker::add_table(found, takes_snapshot.then_some(scan.mark), capture)?;
         if !takes_snapshot && mode != StartMode::First {
             capture.snapshot.recopy(found.table.schema.clone(), Purpose::Repair, "it was not captured until now")?;
         }

@@ -9,8 +9,8 @@ use pipeline_api::{Change, ChangeBatch, Event, Op, Output, Result, now_micros};
 use pipeline_cdc::Purpose;
 
 use super::capture::Capture;
+use super::tracker::TableTracker;
 use crate::catalog::Table;
-use crate::lsn::Lsn;
 use crate::state::Reread;
 use crate::toast::{self, WantedRow};
 
@@ -18,19 +18,19 @@ const KEYS_PER_FETCH: usize = 256;
 
 const RESNAPSHOT_REASON: &str = "many large values that the log left out could not be matched with their changes. REPLICA IDENTITY FULL avoids this";
 
-impl Capture {
-    /// Replaces each placeholder that has turned out to be in its key's last change, now that the log is at `position`.
-    pub async fn repair_placeholders(&mut self, position: Lsn, output: &mut dyn Output) -> Result<()> {
+impl TableTracker {
+    /// Replaces each placeholder that has turned out to be in its key's last change, as of the log's position.
+    pub async fn repair_placeholders(&mut self, capture: &mut Capture, output: &mut dyn Output) -> Result<()> {
+        let position = capture.position.lsn;
         for (oid, mut pending) in std::mem::take(&mut self.rereads) {
-            let Some(buffer) = self.tables.get(&oid) else { continue };
-            let table = buffer.table.clone();
+            let Some(table) = capture.table(&oid).cloned() else { continue };
             let due: Vec<Reread> =
                 pending.rows.extract_if(.., |_, row| row.mark <= position).map(|(_, row)| row).collect();
 
             let has_overflowed = pending.overflow.is_some_and(|mark| mark <= position);
-            let is_repaired = !has_overflowed && self.reread(&table, &due, position, output).await?;
+            let is_repaired = !has_overflowed && self.reread(&table, &due, capture, output).await?;
             if !is_repaired {
-                self.snapshot.recopy(table.schema.clone(), Purpose::Repair, RESNAPSHOT_REASON)?;
+                capture.snapshot.recopy(table.schema.clone(), Purpose::Repair, RESNAPSHOT_REASON)?;
             } else if !pending.is_empty() {
                 self.rereads.insert(oid, pending);
             }
@@ -40,10 +40,10 @@ impl Capture {
 
     /// Returns `false` if the table has been altered, so that its rows cannot be read.
     async fn reread(
-        &mut self,
+        &self,
         table: &Table,
         mut due: &[Reread],
-        position: Lsn,
+        capture: &mut Capture,
         output: &mut dyn Output,
     ) -> Result<bool> {
         let columns = table.all_columns();
@@ -62,14 +62,14 @@ impl Capture {
             let updates = unchanged.map(|(index, row)| Change {
                 op: Op::Update,
                 new: Some(index as u32),
-                position: position.0,
+                position: capture.position.lsn.0,
                 transaction: row.transaction.into(),
                 time: now_micros(),
                 ..Change::default()
             });
             let batch = ChangeBatch::gather(&table.schema, &fetched.rows.project(&columns)?, updates)?;
             if !batch.is_empty() {
-                self.snapshot.absorb(Event::Changes(batch), output).await?;
+                capture.snapshot.absorb(Event::Changes(batch), output).await?;
             }
         }
         Ok(true)

@@ -133,7 +133,7 @@ mod tests {
             include_str!("../../../../tests/fixtures/v1/mysql.checkpoint"),
         ] {
             let mut checkpoint = Checkpoint::decode(stored.as_bytes()).unwrap();
-            checkpoint.plan = pipeline_plan::plan::Plan::restore(&checkpoint.plan).store();
+            checkpoint.plan = pipeline_plan::plan::History::restore(&checkpoint.plan).store();
             let upgraded = stored.replacen("pipeline-checkpoint 1", "pipeline-checkpoint 2", 1);
             assert_eq!(String::from_utf8(checkpoint.encode().unwrap()).unwrap(), upgraded);
         }

@@ -2,7 +2,7 @@
 
 use pipeline_api::{Code, Error, Resnapshot, Result, Source, TableId};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::Plan;
+use pipeline_plan::plan::{History, ReplacedInput};
 
 /// The source's ability to read a table again, or the error that refuses it.
 pub fn resnapshots<'a>(source: &'a mut dyn Source, table: &TableId) -> Result<&'a mut dyn Resnapshot> {
@@ -11,7 +11,7 @@ pub fn resnapshots<'a>(source: &'a mut dyn Source, table: &TableId) -> Result<&'
 }
 
 /// Stops the snapshots of the tables that `next` holds back, and starts those that the step from `previous` calls for.
-pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &Plan, next: &Plan) -> Result<()> {
+pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &History, next: &History) -> Result<()> {
     if let Some(snapshots) = source.as_resnapshot() {
         for held_back in next.masks.held_back() {
             snapshots.cancel_copy(&held_back.table);
@@ -27,7 +27,7 @@ pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &Plan, nex
     if !properties.can_copy() || properties.is_stateless() {
         return Ok(());
     }
-    for (id, column) in next.replaced_inputs(previous) {
+    for ReplacedInput { table: id, column } in next.replaced_inputs(previous) {
         let cause = format!("its transform reads {column}, and another column has taken that name");
         if properties.starts_whole() {
             tracing::warn!("copying {id} again, because {cause}");

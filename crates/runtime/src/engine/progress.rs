@@ -36,7 +36,7 @@ pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
                 sinks.entry(pipeline.sinks[sink].key.clone()).or_default().push(target.to_string());
             }
         }
-        let readers = stream.readers.iter().map(|(reader, _)| pipeline.operators[*reader].name.to_string()).collect();
+        let readers = stream.readers.iter().map(|reader| pipeline.operators[reader.operator].name.to_string()).collect();
         let changes = earlier.get(&id.to_string()).map_or(0, |table| table.changes);
         tables.insert(id.to_string(), TableStatus { changes, readers, sinks });
     }
@@ -51,12 +51,14 @@ pub fn show(monitor: &Monitor, stream: &mut Stream, step: &Step, backlog: Backlo
     status.phase = if status.copies.is_empty() { Phase::Streaming } else { Phase::Copying };
     let held_back = stream.source.held_back().into_iter().chain(flow.plan.held_back());
     status.held_back = held_back.map(HeldBackTable::from).collect();
-    (status.watermarks, status.late_rows) = flow.operators.figures();
+    let operators = flow.operator_status();
+    status.watermarks = operators.watermarks;
+    status.late_rows = operators.late_rows;
 
     let has_moved = !flow.counts.is_empty() || step.offset > stream.shown_offset;
     stream.shown_offset = step.offset;
     for (id, count) in std::mem::take(&mut flow.counts) {
-        if flow.plan.captured.contains(&id) {
+        if flow.plan.history.captured.contains(&id) {
             status.changes += count;
         }
         status.tables.entry(id.to_string()).or_default().changes += count;

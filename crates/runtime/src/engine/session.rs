@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use pipeline_api::{Code, Error, Marker, MarkerBasis, Problem, Result, Step};
+use pipeline_flow::OperatorCheckpoint;
+use pipeline_plan::plan::CurrentTables;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::Instant;
 
@@ -114,7 +116,7 @@ impl<'a> Session<'a> {
             return Ok(ending);
         }
 
-        stream.operators().report_late_rows();
+        stream.flow().report_late_rows();
         stream.source.close().await?;
         if ending == Ending::Done {
             // The sinks finish their background work once their queues close. Otherwise a pipeline that only ever runs
@@ -167,17 +169,19 @@ impl<'a> Session<'a> {
         let tables = stream.source.tables();
         let identities = stream.source.identities();
         let mut problems = Vec::new();
-        let mut plan = previous.advance(pipeline, &tables, &identities, (&stream.catalog, false), &mut problems);
+        let current = CurrentTables { tables: &tables, identities: &identities, catalog: &[], is_catalog_current: false };
+        let mut plan = previous.advance(pipeline, &CurrentTables { catalog: &stream.catalog, ..current }, &mut problems);
         if problems.iter().any(Problem::is_error) {
             // A migration may drop a column that a rule reads, and add it again.
             let inspection = pipeline.source.inspect(None).await;
             stream.catalog = inspection.tables.into_iter().map(|found| found.schema).collect();
             problems.clear();
-            plan = previous.advance(pipeline, &tables, &identities, (&stream.catalog, true), &mut problems);
+            let current = CurrentTables { catalog: &stream.catalog, is_catalog_current: true, ..current };
+            plan = previous.advance(pipeline, &current, &mut problems);
         }
         stop_at_errors(problems, &*self.run.report)?;
 
-        copies::follow(pipeline, &mut *stream.source, previous, &plan)?;
+        copies::follow(pipeline, &mut *stream.source, &previous.history, &plan.history)?;
         stream.outlet.flow.replan(plan)?;
         self.start_sinks(stream).await
     }
@@ -291,7 +295,7 @@ impl<'a> Session<'a> {
         let Run { pipeline, monitor, .. } = self.run;
         let started = Instant::now();
         let id = self.store.next_id();
-        let (operators, logs) = stream.operators().checkpoint()?;
+        let OperatorCheckpoint { stored: operators, unsynced_logs: logs } = stream.flow().checkpoint()?;
         let checkpoint = Checkpoint {
             operators,
             lineage: stream.lineage,
@@ -351,7 +355,7 @@ impl<'a> Session<'a> {
 
     fn confirm(&mut self, stream: &mut Stream) -> Result<()> {
         self.commits += 1;
-        stream.operators().confirm();
+        stream.flow().confirm_checkpoint();
         stream.source.confirm()
     }
 }

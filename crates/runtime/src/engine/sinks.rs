@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use pipeline_api::{Code, Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId};
-use pipeline_flow::Delivery;
+use pipeline_flow::{Delivery, SinkEvent};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::Plan;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
@@ -111,7 +111,7 @@ impl SinkQueues {
         let permit = self.free_bytes.clone().acquire_many_owned(bytes).await;
         let permit = permit.map_err(|closed| Error::new(Code::Internal, closed.to_string()))?;
         let queued = Arc::new(Queued { origin: delivery.origin, _permit: permit });
-        for (sink, event) in delivery.events {
+        for SinkEvent { sink, event } in delivery.events {
             self.written[sink].insert(event.schema().id.clone());
             let _ = self.queues[sink].send(Call::Write { event, queued: queued.clone() });
         }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use pipeline_api::{Code, Error, Problem, Result, Sink, Source, SourceContext, TableId, TableSchema};
-use pipeline_flow::{Flow, Operators};
+use pipeline_flow::{Flow, OperatorSetup, Operators, Timeline};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Edit, Knowledge, Origin, Plan, PlanInputs, Renewal, Topology};
+use pipeline_plan::plan::{Edit, History, Knowledge, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
 use pipeline_state::StateConfig;
 use tokio::task::JoinSet;
 
@@ -56,7 +56,7 @@ pub async fn start(
         run,
         request,
         checkpoint: &checkpoint,
-        previous: Plan::restore(&checkpoint.plan),
+        previous: History::restore(&checkpoint.plan),
         catalog: &catalog,
         losses: is_newest.then_some(inspected.losses),
     };
@@ -64,17 +64,14 @@ pub async fn start(
     let (plan, renewal) = planner.plan(&mut *source, &sinks).await?;
 
     let is_by_partition = pipeline.sharding.as_ref().is_some_and(|sharding| sharding.is_by_partition);
-    let operators = Operators::open(
-        pipeline,
-        &plan,
-        (
-            StateConfig::within(&store.work, pipeline.budget),
-            is_by_partition.then(|| source.partitions()),
-            !pipeline.source.properties().is_stateless(),
-        ),
-        &checkpoint.operators,
-        &renewal,
-    )?;
+    let setup = OperatorSetup {
+        state: StateConfig::within(&store.work, pipeline.budget),
+        partitions: is_by_partition.then(|| source.partitions()),
+        timeline: Timeline::of(pipeline.source.properties()),
+        saved: &checkpoint.operators,
+        renewal: &renewal,
+    };
+    let operators = Operators::open(pipeline, &plan, setup)?;
     let mut flow = Flow::new(pipeline.clone(), plan, operators);
     if starts_over {
         flow.start_over()?;
@@ -132,7 +129,7 @@ struct Planner<'a> {
     run: &'a Run,
     request: &'a Request,
     checkpoint: &'a Checkpoint,
-    previous: Plan,
+    previous: History,
     catalog: &'a [Arc<TableSchema>],
     /// What the sinks lack, if that is known already.
     losses: Option<Vec<Edit>>,
@@ -147,9 +144,14 @@ impl Planner<'_> {
     /// Returns the plan and what starts afresh in it, and starts the snapshots that they call for.
     async fn plan(mut self, source: &mut dyn Source, sinks: &[Box<dyn Sink>]) -> Result<(Plan, Renewal)> {
         let pipeline = &*self.run.pipeline;
-        let has_run = self.checkpoint.has_run();
-        let masks =
-            self.previous.screen(pipeline, &source.tables(), &source.identities(), self.catalog, has_run, false);
+        let screen_inputs = ScreenInputs {
+            tables: &source.tables(),
+            identities: &source.identities(),
+            catalog: self.catalog,
+            has_run: self.checkpoint.has_run(),
+            is_inspection: false,
+        };
+        let masks = self.previous.screen(pipeline, &screen_inputs);
         let tables = masks.admitted(&source.tables());
         let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
 
@@ -178,10 +180,10 @@ impl Planner<'_> {
             is_inspection: false,
             masks,
         };
-        let plan = self.previous.next(pipeline, topology, &tables, &inputs, &mut problems);
+        let plan = Plan::compile(pipeline, &self.previous, topology, &tables, &inputs, &mut problems);
         stop_at_errors(problems, &*self.run.report)?;
 
-        copies::follow(pipeline, source, &self.previous, &plan)?;
+        copies::follow(pipeline, source, &self.previous, &plan.history)?;
         if !self.starts_over() {
             self.renew(source, &plan, &inputs.renewal)?;
         }
@@ -189,7 +191,7 @@ impl Planner<'_> {
     }
 
     fn renew(&self, source: &mut dyn Source, plan: &Plan, renewal: &Renewal) -> Result<()> {
-        for id in renewal.copies(&plan.topology) {
+        for id in renewal.resnapshots(&plan.topology) {
             // A source that skips its log copies every table, and so does the end of a table's time as held back.
             let is_copied_anyway = self.request.skip_log || self.previous.masks.holds_back(id);
             if !is_copied_anyway {
@@ -209,7 +211,7 @@ impl Planner<'_> {
 fn repairs(pipeline: &Pipeline, topology: &Topology, sinks: &[Box<dyn Sink>]) -> Vec<TableId> {
     let feeds_sinks_only = |id: &TableId| {
         let stream = topology.streams.get(id);
-        stream.is_some_and(|stream| matches!(stream.origin, Origin::Source { .. }) && stream.readers.is_empty())
+        stream.is_some_and(|stream| stream.origin.is_source() && !stream.is_read())
     };
     let mut tables = Vec::new();
     for damage in sinks.iter().flat_map(|sink| sink.damage()) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use pipeline_api::{Error, Event, Output, Result, Source, Step, TableId, TableSchema, UnreadableRecord};
-use pipeline_flow::{Flow, Operators};
+use pipeline_flow::Flow;
 use pipeline_plan::plan::Plan;
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -78,8 +78,8 @@ impl Stream {
         &self.outlet.flow.plan
     }
 
-    pub fn operators(&mut self) -> &mut Operators {
-        &mut self.outlet.flow.operators
+    pub fn flow(&mut self) -> &mut Flow {
+        &mut self.outlet.flow
     }
 
     /// Gives the sinks their tables, and then what the flow has kept for them. No commit may be under way.
@@ -90,13 +90,13 @@ impl Stream {
 
     /// Tells the watermarks how the source stands, and pauses the partitions that are too far ahead.
     pub fn update_watermarks(&mut self) {
-        let operators = &mut self.outlet.flow.operators;
-        if operators.is_empty() {
+        let flow = &mut self.outlet.flow;
+        if !flow.has_operators() {
             return;
         }
         let copies = self.source.copies();
         let is_copying = |id: &TableId| copies.iter().any(|copy| copy.table == *id);
-        let paused = operators.look(self.source.partitions(), is_copying, Instant::now().into_std());
+        let paused = flow.observe_source(self.source.partitions(), is_copying, Instant::now().into_std());
         self.source.pause(&paused);
     }
 
@@ -104,16 +104,16 @@ impl Stream {
     /// `deadline`, the source waits, and counts as inside a transaction.
     pub async fn step(&mut self, deadline: Instant) -> Result<Step> {
         let events_before = self.outlet.events;
-        if !self.operators().is_busy() && !self.last_step.replan && !self.last_step.finished {
+        if !self.flow().is_busy() && !self.last_step.replan && !self.last_step.finished {
             self.step_source(deadline).await?;
         }
 
-        while self.operators().is_busy() {
+        while self.flow().is_busy() {
             let working = self.outlet.operator_meter.start();
             self.outlet.flow.work()?;
             drop(working);
             self.outlet.send().await?;
-            if Instant::now() >= deadline && self.operators().is_busy() {
+            if Instant::now() >= deadline && self.flow().is_busy() {
                 tokio::task::yield_now().await;
                 let step = self.last_step;
                 return Ok(Step { inside_transaction: true, replan: false, caught_up: false, finished: false, ..step });
@@ -134,7 +134,7 @@ impl Stream {
         self.last_step = step;
         self.update_watermarks();
         if step.finished {
-            self.operators().finish();
+            self.flow().end_input();
         }
         Ok(())
     }

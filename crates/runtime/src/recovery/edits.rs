@@ -2,7 +2,7 @@
 
 use pipeline_api::{Code, Problem, Result, Severity, TableId};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Edit, Knowledge, Plan, Renewal, Topology};
+use pipeline_plan::plan::{Edit, History, Knowledge, Renewal, Topology};
 
 use crate::checkpoint::{Checkpoint, Request};
 
@@ -28,7 +28,7 @@ pub struct Consent<'a> {
 /// What starts afresh. Each edit that calls for more than the user has allowed adds an error to `problems`.
 pub fn renewal(
     pipeline: &Pipeline,
-    previous: &Plan,
+    previous: &History,
     topology: &Topology,
     consent: Consent,
     losses: &[Edit],
@@ -39,7 +39,7 @@ pub fn renewal(
         return Renewal::of(pipeline, topology, topology.streams.keys().cloned());
     }
 
-    let mut edits = previous.recipes().edits(pipeline, topology);
+    let mut edits = previous.fingerprints().edits(pipeline, topology);
     for loss in losses.iter().filter(|loss| topology.streams.contains_key(&loss.table)) {
         if edits.iter().all(|edit| edit.table != loss.table) {
             edits.push(loss.clone());
@@ -59,11 +59,11 @@ pub fn renewal(
         let mut problem = Problem::error(&edit.message).with_code(Code::FileEdited);
         problem.place = edit.place;
         if consent.on_edit == OnEdit::Continue {
-            if edit.is_of_state {
+            if edit.resets_state {
                 renewal.reset(pipeline, topology, &edit.table);
             }
             problem.severity = Severity::Note;
-        } else if !source.can_copy() && !edit.is_of_state {
+        } else if !source.can_copy() && !edit.resets_state {
             problem = problem.fix("this source cannot give them again; `--on-edit continue` goes on without them");
         } else {
             problem = problem.fix(resnapshot_advice(pipeline, previous, topology, &edit.table));
@@ -73,11 +73,11 @@ pub fn renewal(
     renewal
 }
 
-fn resnapshot_advice(pipeline: &Pipeline, previous: &Plan, topology: &Topology, id: &TableId) -> String {
+fn resnapshot_advice(pipeline: &Pipeline, previous: &History, topology: &Topology, id: &TableId) -> String {
     let mut effect =
         if previous.captured.contains(id) { "copies it again, to every sink" } else { "starts it afresh" }.to_owned();
     let renewal = Renewal::of(pipeline, topology, [id.clone()]);
-    let renewed = renewal.copies(topology).chain(&renewal.states);
+    let renewed = renewal.resnapshots(topology).chain(&renewal.states);
     let others: Vec<String> = renewed.filter(|other| *other != id).map(TableId::to_string).collect();
     if !others.is_empty() {
         effect += &format!(", along with {}", others.join(", "));
@@ -100,7 +100,7 @@ pub async fn find_losses(pipeline: &Pipeline, checkpoint: &Checkpoint, topology:
             }
             for origin in &target.origins {
                 let message = loss.cause.clone();
-                edits.push(Edit { table: origin.clone(), place: Some(sink.place), message, is_of_state: false });
+                edits.push(Edit { table: origin.clone(), place: Some(sink.place), message, resets_state: false });
             }
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pipeline_api::{Code, FoundTable, Problem, Result, SourceState, TableId, TableSchema};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Edit, Knowledge, Plan, PlanInputs, Renewal, Topology};
+use pipeline_plan::plan::{Edit, History, Knowledge, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
 use pipeline_plan::shard;
 
 use super::edits::{Consent, OnEdit, find_losses, renewal};
@@ -36,7 +36,7 @@ impl Inspected {
     }
 
     /// How far the list of tables can be trusted to be whole.
-    fn knowledge(&self, newest: Option<&Checkpoint>, previous: &Plan) -> Knowledge {
+    fn knowledge(&self, newest: Option<&Checkpoint>, previous: &History) -> Knowledge {
         if self.problems.iter().any(|problem| problem.is_error() && !problem.is_about_writing) {
             Knowledge::Doubtful
         } else if newest.is_some_and(|newest| !newest.elsewhere.is_empty()) {
@@ -47,7 +47,7 @@ impl Inspected {
     }
 
     /// Adds an error for each table that an edit would move to or from this shard.
-    fn refuse_moves(&mut self, ids: &[TableId], newest: Option<&Checkpoint>, previous: &Plan) {
+    fn refuse_moves(&mut self, ids: &[TableId], newest: Option<&Checkpoint>, previous: &History) {
         let arrivals = ids.iter().filter(|id| newest.is_some_and(|newest| newest.elsewhere.contains(id)));
         let departures = previous.captured.intersection(&self.elsewhere);
         self.problems.extend(arrivals.chain(departures).map(shard::moved));
@@ -115,17 +115,19 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
         ..Inspected::default()
     };
 
-    let previous = newest.map(|checkpoint| Plan::restore(&checkpoint.plan)).unwrap_or_default();
+    let previous = newest.map(|checkpoint| History::restore(&checkpoint.plan)).unwrap_or_default();
     let has_run = newest.is_some_and(Checkpoint::has_run);
     let catalog = inspected.tables();
-    let masks = previous.screen(pipeline, &catalog, &source.identities, &catalog, has_run, true);
+    let screen_inputs =
+        ScreenInputs { tables: &catalog, identities: &source.identities, catalog: &catalog, has_run, is_inspection: true };
+    let masks = previous.screen(pipeline, &screen_inputs);
     inspected.found.retain(|table| !masks.holds_back(&table.schema.id));
 
     let tables = inspected.tables();
     let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
     let knowledge = inspected.knowledge(newest, &previous);
-    if let Some(sharding) = pipeline.sharding.as_ref().filter(|_| pipeline.has_some_tables()) {
-        inspected.problems.extend(sharding.check(pipeline, &ids, &inspected.elsewhere, knowledge));
+    if pipeline.is_sharded_by_table() {
+        inspected.problems.extend(shard::check_tables(pipeline, &ids, &inspected.elsewhere, knowledge));
         inspected.refuse_moves(&ids, newest, &previous);
     }
     let topology = Topology::new(pipeline, &ids, knowledge, &mut inspected.problems);
@@ -143,7 +145,7 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
         is_inspection: true,
         masks,
     };
-    inspected.plan = previous.next(pipeline, topology, &tables, &inputs, &mut inspected.problems);
+    inspected.plan = Plan::compile(pipeline, &previous, topology, &tables, &inputs, &mut inspected.problems);
     inspected.renewal = inputs.renewal;
     inspected.problems.extend(inspected.plan.check_old_rows(pipeline, &inspected.found));
     inspected.inspect_sinks(pipeline, newest).await;

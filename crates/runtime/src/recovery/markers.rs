@@ -1,8 +1,7 @@
 //! Reads where the sinks stand, for a run that has only a savepoint.
 
 use pipeline_api::{Claims, Code, Error, Marker, Result, SinkContext};
-use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Kind, Verdict};
+use pipeline_plan::config::{Pipeline, SchemaChangeAction, SchemaChangeKind};
 
 use crate::checkpoint::{Checkpoint, Decider, Store};
 
@@ -30,7 +29,7 @@ pub async fn marked_tables(pipeline: &Pipeline, base: &Checkpoint) -> Result<Mar
             let message = format!("the {} sink cannot tell whether its tables are ahead of a savepoint", sink.key);
             return Err(Error::new(Code::Unsupported, message).with_fix("run from the pipeline's own state"));
         };
-        let may_keep_rows = matches!(sink.policy.verdict(Kind::TruncateTable), Verdict::Skip);
+        let may_keep_rows = matches!(sink.policy.action(SchemaChangeKind::TruncateTable), SchemaChangeAction::Skip);
         let (markers, state) = tables.adopt(saved, may_keep_rows).await?;
         marked.markers.extend(markers);
         *saved = state;

@@ -10,9 +10,9 @@ use std::collections::BTreeSet;
 
 use pipeline_api::{Code, Error, Problem, Result, Shard, SinkSharding, SourceSharding, TableId, fault};
 use pipeline_flow::StoredOperators;
-use pipeline_plan::config::{Pipeline, SinkBlock};
-use pipeline_plan::plan::{Knowledge, Plan, Topology};
-use pipeline_plan::shard::{self, Sharding};
+use pipeline_plan::config::{Pipeline, Sharding, SinkBlock};
+use pipeline_plan::plan::{History, Inherited, Knowledge, Topology};
+use pipeline_plan::shard;
 use pipeline_storage::Location;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
@@ -26,7 +26,7 @@ const STOP_ALL: &str = "take a savepoint of every shard with `--stop`";
 
 pub async fn install(restore: &Restore, formers: &[FormerShard], pipeline: &Pipeline, store: &Store) -> Result<()> {
     let Some(sharding) = &pipeline.sharding else { return Ok(()) };
-    let shard = sharding.split.shard;
+    let shard = sharding.assignment.shard;
     let lineage = lineage(formers, shard);
     if let Some(newest) = store.load()?.last() {
         return restore.check_lineage(store, newest, lineage);
@@ -52,7 +52,7 @@ pub async fn install(restore: &Restore, formers: &[FormerShard], pipeline: &Pipe
     let counted = bases.iter().skip(shard.index as usize).step_by(shard.count as usize);
     let mut checkpoint = Checkpoint {
         lineage,
-        plan: share.plan.store(),
+        plan: share.history.store(),
         elsewhere: share.elsewhere,
         operators: share.operators,
         dead_letters: counted.map(|base| base.dead_letters).sum(),
@@ -81,7 +81,7 @@ pub async fn install(restore: &Restore, formers: &[FormerShard], pipeline: &Pipe
 
 /// What one new shard takes over from the former ones.
 struct Share {
-    plan: Plan,
+    history: History,
     /// Its tables after the routes.
     targets: BTreeSet<TableId>,
     /// The source's tables that go to other shards.
@@ -91,22 +91,20 @@ struct Share {
 
 impl Share {
     fn of(pipeline: &Pipeline, sharding: &Sharding, bases: &[&Checkpoint]) -> Result<Self> {
-        let plans: Vec<Plan> = bases.iter().map(|base| Plan::restore(&base.plan)).collect();
-        let captured: BTreeSet<&TableId> = plans.iter().flat_map(|plan| &plan.captured).collect();
-        let is_own = |id: &TableId| sharding.is_by_partition || sharding.split.has_table(id);
+        let histories: Vec<History> = bases.iter().map(|base| History::restore(&base.plan)).collect();
+        let captured: BTreeSet<&TableId> = histories.iter().flat_map(|history| &history.captured).collect();
+        let is_own = |id: &TableId| sharding.is_by_partition || sharding.assignment.has_table(id);
         let (own, elsewhere): (Vec<TableId>, Vec<TableId>) = captured.into_iter().cloned().partition(is_own);
         let elsewhere = BTreeSet::from_iter(elsewhere);
-        if !sharding.is_by_partition {
-            let problems = sharding.check(pipeline, &own, &elsewhere, Knowledge::Running);
-            if let Some(problem) = problems.into_iter().find(Problem::is_error) {
-                return Err(problem.into());
-            }
+        let problems = shard::check_tables(pipeline, &own, &elsewhere, Knowledge::Running);
+        if let Some(problem) = problems.into_iter().find(Problem::is_error) {
+            return Err(problem.into());
         }
 
         let topology = Topology::new(pipeline, &own, Knowledge::Doubtful, &mut Vec::new());
-        let (plan, targets) = Plan::inherit(&plans, &topology)?;
+        let Inherited { history, targets } = History::inherit(&histories, &topology)?;
         let operators = StoredOperators::inherit(bases.iter().map(|base| &base.operators), sharding, &topology)?;
-        Ok(Self { plan, targets, elsewhere, operators })
+        Ok(Self { history, targets, elsewhere, operators })
     }
 }
 

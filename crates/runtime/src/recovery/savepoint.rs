@@ -2,7 +2,7 @@
 
 use pipeline_api::{Code, Error, Result, Shard, TableId};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::Plan;
+use pipeline_plan::plan::History;
 use pipeline_storage::Location;
 use uuid::Uuid;
 
@@ -84,7 +84,7 @@ impl Restore {
 
     /// The request that drops the state which no window or join of the file owns. It fails unless that is allowed.
     pub(super) fn orphans(&self, pipeline: &Pipeline, checkpoint: &Checkpoint) -> Result<Option<Request>> {
-        let names = Plan::restore(&checkpoint.plan).recipes().states.into_keys();
+        let names = History::restore(&checkpoint.plan).fingerprints().states.into_keys();
         let is_orphan = |name: &TableId| pipeline.operators.iter().all(|operator| operator.name != *name);
         let orphans: Vec<TableId> = names.filter(is_orphan).collect();
         if orphans.is_empty() {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pipeline_api::{TableId, TableSchema};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Origin, Plan};
+use pipeline_plan::plan::{History, Plan};
 use serde::Serialize;
 
 use super::ledger::{Columns, Fault, Finding};
@@ -50,8 +50,8 @@ pub struct Comparison {
 pub struct Plans<'a> {
     /// The plan for the tables as they are now.
     pub current: &'a Plan,
-    /// The plan of the last checkpoint.
-    pub delivered: &'a Plan,
+    /// The history as of the last checkpoint.
+    pub delivered: &'a History,
     /// The tables whose snapshot has not ended.
     pub copying: &'a [String],
 }
@@ -62,8 +62,8 @@ impl Comparison {
         let block = &pipeline.sinks[sink];
         let topology = &plans.current.topology;
         let origins = topology.targets[id].origins.clone();
-        let schema = plans.current.shape(block, id)?.output.clone();
-        let delivered = plans.delivered.shape(block, id).map(|shape| &shape.output);
+        let schema = plans.current.sink_schema(block, id)?.output.clone();
+        let delivered = plans.delivered.sink_schema(block, id).map(|schema| &schema.output);
         let table_plans: Vec<_> = origins.iter().filter_map(|origin| plans.current.table_plans.get(origin)).collect();
         let transforms: Vec<_> = table_plans.iter().filter_map(|table| table.transform.as_ref()).collect();
 
@@ -77,7 +77,7 @@ impl Comparison {
         };
         let (compared, others): (Vec<usize>, Vec<usize>) = (0..schema.columns.len()).partition(is_compared);
 
-        let is_captured = |origin: &TableId| matches!(topology.streams[origin].origin, Origin::Source { .. });
+        let is_captured = |origin: &TableId| topology.streams[origin].origin.is_source();
         let skipped = if !origins.iter().all(is_captured) {
             Some("the pipeline itself makes its rows")
         } else if delivered.is_none() {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pipeline_api::{Code, Error, Event, Result, SinkRow, SourceScan, TableId};
-use pipeline_flow::Flow;
+use pipeline_flow::{Flow, SinkEvent, Timeline};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::Plan;
+use pipeline_plan::plan::{History, Plan};
 use pipeline_state::StateConfig;
 
 use super::comparison::{Comparison, Plans, Verdict};
@@ -16,8 +16,8 @@ use crate::monitor::StatusFile;
 
 const MOST_ROUNDS: usize = 5;
 
-/// `plan` is for the tables as they are now, and `delivered` is that of the last checkpoint.
-pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &Plan) -> Result<Vec<Verdict>> {
+/// `plan` is for the tables as they are now, and `delivered` is the history of the last checkpoint.
+pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &History) -> Result<Vec<Verdict>> {
     let Some(source) = pipeline.source.as_scannable() else {
         return Err(Error::new(Code::Unsupported, "this source has no current rows to compare the sinks with"));
     };
@@ -34,7 +34,7 @@ pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &Plan) 
     let mut verifier = Verifier {
         pipeline,
         source,
-        flow: Flow::transient(pipeline.clone(), plan, !pipeline.source.properties().is_stateless())?,
+        flow: Flow::transient(pipeline.clone(), plan, Timeline::of(pipeline.source.properties()))?,
         ledger: Ledger::new(StateConfig::within(scratch.path(), pipeline.budget))?,
         comparisons,
     };
@@ -75,7 +75,7 @@ impl Verifier<'_> {
 
         let mut visit = |batch| {
             self.flow.accept(&Event::Changes(batch))?;
-            for (sink, event) in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
+            for SinkEvent { sink, event } in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
                 let Event::Changes(batch) = event else { continue };
                 let Some(&index) = open.get(&(sink, batch.schema.id.clone())) else { continue };
                 let comparison = &mut self.comparisons[index];

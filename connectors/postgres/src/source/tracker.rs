@@ -1,0 +1,193 @@
+//! Keeps the captured tables in step with the log and the catalog, and emits their rows whole.
+//!
+//! **Invariant.** A table's buffered rows are flushed here, where their TOAST values are filled in, before the table
+//! changes. [`pipeline_cdc::Capture`] says what a crash then finds.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use pipeline_api::{Event, Output, Result, TableId};
+use pipeline_cdc::{ExistingRows, KeyOrder, Purpose};
+
+use super::capture::Capture;
+use super::changes::BufferedChanges;
+use crate::catalog::{self, CatalogTable, Table};
+use crate::client::Session;
+use crate::config::{PostgresConfig, Startup};
+use crate::evolve::{self, Evolved, unlogged};
+use crate::log::pgoutput::Relation;
+use crate::lsn::Lsn;
+use crate::snapshot::TableReader;
+use crate::state::PendingRereads;
+use crate::toast::{Lookahead, NewReread, ResolvedBatch, ToastResolver};
+use crate::types::Types;
+
+pub struct TableTracker {
+    pub config: PostgresConfig,
+    pub session: Arc<Session>,
+    pub reads: Arc<TableReader>,
+    pub rereads: PendingRereads,
+    /// The changes that replace the placeholders so far come before this position. Only a run that ends keeps track.
+    pub after_placeholders: Lsn,
+}
+
+/// The tables that a poll of the catalog has found, and a mark that was written after that poll.
+pub struct CatalogScan {
+    pub tables: Vec<CatalogTable>,
+    pub mark: Lsn,
+}
+
+/// What has become of a [`CatalogScan`].
+#[derive(Clone, Copy, PartialEq)]
+pub enum Review {
+    Applied,
+    /// Its tables have been altered again since, so nothing was changed.
+    Outdated,
+}
+
+impl TableTracker {
+    /// Emits a table's buffered rows. Without a `lookahead`, more of their TOAST values become placeholders.
+    pub async fn flush(
+        &mut self,
+        oid: u32,
+        mut lookahead: Option<Lookahead<'_>>,
+        capture: &mut Capture,
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        let Some(buffer) = capture.buffer_mut(&oid).filter(|buffer| buffer.has_incomplete_rows()) else {
+            return capture.flush_table(&oid, output).await;
+        };
+        let BufferedChanges { batch, incomplete } = buffer.finish()?;
+        let table = buffer.table.clone();
+        let open_transaction = capture.transaction().map(|transaction| transaction.id);
+
+        let mut resolver = ToastResolver::new(&self.reads, &table, batch, &incomplete, open_transaction);
+        while let Some(ResolvedBatch { batch, rereads }) = resolver.next(lookahead.as_mut()).await? {
+            for NewReread { key_digest, row } in rereads {
+                self.rereads.entry(oid).or_default().add(key_digest, row);
+            }
+            if self.config.startup == Startup::Snapshot && batch.iter().any(|change| change.unknown_columns != 0) {
+                self.after_placeholders = self.session.mark_log().await?;
+            }
+            capture.snapshot.absorb(Event::Changes(batch), output).await?;
+        }
+        if resolver.is_stale {
+            let reason = "it was altered before some large values could be read";
+            capture.snapshot.recopy(table.schema.clone(), Purpose::Repair, reason)?;
+        }
+        Ok(())
+    }
+
+    /// Replaces a table whose buffered rows have been emitted.
+    pub fn replace(&mut self, old: &Table, evolved: Evolved, capture: &mut Capture) -> Result<()> {
+        let Evolved { table, resnapshot } = evolved;
+        let schema = table.schema.clone();
+        let key_order = if table.has_key_order_of(old) { KeyOrder::Same } else { KeyOrder::Changed };
+        capture.replace_table(old, table);
+
+        if schema != old.schema || key_order == KeyOrder::Changed {
+            capture.snapshot.change_schema(schema.clone(), key_order)?;
+        }
+        if key_order == KeyOrder::Changed && self.rereads.remove(&old.oid).is_some() {
+            let reason = "its key was altered before some large values were read";
+            capture.snapshot.recopy(schema.clone(), Purpose::Repair, reason)?;
+        }
+        if let Some(cause) = resnapshot {
+            capture.snapshot.recopy(schema, cause.purpose, cause.reason)?;
+        }
+        Ok(())
+    }
+
+    /// Gives a table the columns that a Relation message shows.
+    pub async fn follow_relation(&mut self, old: &Table, relation: &Relation, capture: &mut Capture) -> Result<()> {
+        let in_catalog = catalog::describe(&self.session, &self.config, &[old.oid]).await?.pop();
+        let types = Types::load(&self.session, relation.columns.iter().map(|column| column.type_oid)).await?;
+        let mut column_types = Vec::new();
+        for column in &relation.columns {
+            let own_type = types.resolve(column.type_oid, column.typmod);
+            column_types.push(self.config.capture.column_type(&old.schema.id, &column.name, &own_type));
+        }
+        self.replace(old, evolve::from_relation(old, relation, in_catalog.as_ref(), column_types), capture)
+    }
+
+    /// Takes over what a scan has found, now that the log has passed its mark.
+    pub async fn review(&mut self, scan: &CatalogScan, capture: &mut Capture, output: &mut dyn Output) -> Result<Review> {
+        let different = compare_with_catalog(&scan.tables, capture);
+        let known = capture.tables_by_id();
+        let current = catalog::discover(&self.session, &self.config).await?.tables;
+        // A table that the scan lacks may be in the catalog all the same, and held back.
+        let is_altered_again = |id| find(&scan.tables, id).is_some_and(|scanned| Some(scanned) != find(&current, id));
+        if different.iter().any(is_altered_again) {
+            return Ok(Review::Outdated);
+        }
+
+        // All go before any comes back, because two tables may have swapped their names.
+        let mut logged_transactions = HashMap::new();
+        for old in different.iter().filter_map(|id| known.get(id)) {
+            if find(&scan.tables, &old.schema.id).is_none() {
+                self.retire(old, capture, output).await?;
+            } else if let Some(buffer) = capture.remove_buffer(&old.oid) {
+                logged_transactions.insert(old.oid, buffer.transactions_since_new_leaf);
+            }
+        }
+
+        for found in scan.tables.iter().filter(|found| different.contains(found.id())) {
+            let Some(old) = known.get(found.id()) else {
+                tracing::info!("capturing new table {}", found.id());
+                add_table(found, Some(scan.mark), capture)?;
+                continue;
+            };
+            let logged = logged_transactions.remove(&old.oid).unwrap_or_default();
+            let unlogged = unlogged::find_changes(&self.session, old, found, &logged).await;
+            self.replace(old, evolve::from_catalog(old, found, unlogged), capture)?;
+        }
+        Ok(Review::Applied)
+    }
+
+    /// Stops capturing a table that is no longer there under its name, and tells the engine where it has gone.
+    async fn retire(&self, old: &Table, capture: &mut Capture, output: &mut dyn Output) -> Result<()> {
+        let in_catalog = catalog::describe(&self.session, &self.config, &[old.oid]).await?.pop();
+        let renamed_to = in_catalog.as_ref().map(CatalogTable::id).filter(|id| **id != old.schema.id).cloned();
+        capture.retire_table(&Table { renamed_to: renamed_to.clone(), ..old.clone() });
+
+        if in_catalog.is_none() {
+            output.emit(Event::Dropped(old.schema.clone())).await?;
+        } else if let Some(to) = renamed_to.filter(|to| self.config.capture.selects(to)) {
+            output.emit(Event::Renamed { schema: old.schema.clone(), to }).await?;
+        }
+        Ok(())
+    }
+}
+
+fn find<'a>(tables: &'a [CatalogTable], id: &TableId) -> Option<&'a Table> {
+    tables.iter().find(|found| found.id() == id).map(|found| &found.table)
+}
+
+/// Starts to capture a table. With a `snapshot_mark`, its snapshot holds whatever changed before that mark.
+pub fn add_table(found: &CatalogTable, snapshot_mark: Option<Lsn>, capture: &mut Capture) -> Result<()> {
+    let mut table = found.table.clone();
+    if let Some(retired) = capture.retired().get(found.id()) {
+        table = evolve::from_catalog(retired, found, None).table;
+        if retired.oid == table.oid {
+            table.schema = table.schema.with_untraced_additions(&retired.schema);
+        }
+    }
+    table.since = snapshot_mark.unwrap_or_default();
+    capture.add_table(table, if snapshot_mark.is_some() { ExistingRows::Snapshot } else { ExistingRows::Skip })
+}
+
+/// Returns the tables that the catalog shows to be new, gone or different, and takes over its estimates of their rows.
+pub fn compare_with_catalog(found_tables: &[CatalogTable], capture: &mut Capture) -> Vec<TableId> {
+    capture.set_estimated_rows(found_tables.iter().map(|found| (found.id().clone(), found.estimated_rows())).collect());
+
+    let mut known = capture.tables_by_id();
+    let mut different = Vec::new();
+    for found in found_tables {
+        let is_same = known.remove(found.id()).is_some_and(|old| evolve::from_catalog(&old, found, None).table == *old);
+        if !is_same {
+            different.push(found.id().clone());
+        }
+    }
+    different.extend(known.into_keys());
+    different
+}
