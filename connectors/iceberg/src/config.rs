@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    ChangeBatch, ColumnType, Marker, Options, Place, Problem, Result, RowError, Sink, SinkConfig, SinkContext,
-    SinkInspection, SinkRow, SinkTable, TableId, TableSchema, Visitor,
+    ChangeBatch, Code, ColumnType, CommitMode, Contents, Loss, Marker, Options, Place, Problem, Result, RowError,
+    Shard, Sink, SinkConfig, SinkContext, SinkIdentity, SinkInspection, SinkProperties, SinkRewind, SinkRow,
+    SinkSharding, SinkTable, SinkVerify, TableId, TableMarkers, TableSchema, Visitor,
 };
 use uuid::Uuid;
 
@@ -70,9 +71,8 @@ impl IcebergConfig {
             }
             inspection.problems.extend(table.own_marker(lineage).err());
             if !planned.is_renewed && identity::is_rolled_back(&table)? {
-                inspection
-                    .problems
-                    .push(sink::refusal(id, &Mismatch::rolled_back()).within(format!("Iceberg table {id}")).into());
+                let refusal = sink::refusal(id, &Mismatch::rolled_back()).within(format!("Iceberg table {id}"));
+                inspection.problems.push(Problem::from(refusal).with_code(Code::DestinationRolledBack));
             }
             // The run says what cannot be altered when the log gets there.
             let alteration = ddl::alteration(&table, &planned, &self.settings).ok().flatten();
@@ -107,24 +107,18 @@ impl IcebergConfig {
 
 #[async_trait]
 impl SinkConfig for IcebergConfig {
-    fn keeps_rows(&self) -> bool {
-        !self.settings.is_changelog
-    }
-
-    fn writes_local_files(&self) -> bool {
-        self.catalog.has_local_files()
-    }
-
-    fn marks_tables(&self) -> bool {
-        true
+    fn properties(&self) -> SinkProperties {
+        SinkProperties {
+            commit_mode: CommitMode::PerTable,
+            contents: if self.settings.is_changelog { Contents::History } else { Contents::CurrentRows },
+            reads_hints: false,
+            writes_local_files: self.catalog.has_local_files(),
+            preferred_interval: Some(Duration::from_secs(10)),
+        }
     }
 
     fn can_retype(&self, from: &ColumnType, to: &ColumnType) -> bool {
         schema::can_retype(from, to)
-    }
-
-    fn preferred_interval(&self) -> Option<Duration> {
-        Some(Duration::from_secs(10))
     }
 
     fn destination(&self) -> String {
@@ -161,18 +155,51 @@ impl SinkConfig for IcebergConfig {
         inspection
     }
 
-    fn spell(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
+    async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(IcebergSink::new(self.catalog.open().await?, self.settings.clone(), context)))
+    }
+
+    fn as_verifiable(&self) -> Option<&dyn SinkVerify> {
+        if self.settings.is_changelog { None } else { Some(self) }
+    }
+
+    fn as_rewindable(&self) -> Option<&dyn SinkRewind> {
+        Some(self)
+    }
+
+    fn as_table_markers(&self) -> Option<&dyn TableMarkers> {
+        Some(self)
+    }
+
+    fn as_shardable(&self) -> Option<&dyn SinkSharding> {
+        Some(self)
+    }
+
+    fn as_identifiable(&self) -> Option<&dyn SinkIdentity> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl SinkVerify for IcebergConfig {
+    fn render(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
         held::spell(batch, visit)
     }
 
-    async fn read_back(&self, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<bool> {
-        if self.keeps_rows()
-            && let Some(catalog) = self.catalog.find().await?
+    async fn read_back(&self, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()> {
+        if let Some(catalog) = self.catalog.find().await?
             && let Some(table) = catalog.load(&schema.id).await?
         {
             held::read_back(&table, schema, visit).await?;
         }
-        Ok(self.keeps_rows())
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl SinkIdentity for IcebergConfig {
+    async fn losses(&self, _: &serde_json::Value) -> Result<Vec<Loss>> {
+        Ok(Vec::new())
     }
 
     async fn recognizes(&self, saved: &serde_json::Value) -> Result<bool> {
@@ -184,6 +211,13 @@ impl SinkConfig for IcebergConfig {
         }
         Ok(false)
     }
+}
+
+#[async_trait]
+impl SinkRewind for IcebergConfig {
+    async fn check_rewind(&self, saved: &serde_json::Value, all: &[serde_json::Value], lineage: Uuid) -> Result<()> {
+        rewind::rewind(&*self.catalog.open().await?, saved, all, lineage, false).await.map(drop)
+    }
 
     async fn pin(&self, saved: &serde_json::Value) -> Result<()> {
         rewind::pin(&*self.catalog.open().await?, saved).await
@@ -194,13 +228,26 @@ impl SinkConfig for IcebergConfig {
         saved: &serde_json::Value,
         all: &[serde_json::Value],
         lineage: Uuid,
-        applies: bool,
     ) -> Result<serde_json::Value> {
-        rewind::rewind(&*self.catalog.open().await?, saved, all, lineage, applies).await
+        rewind::rewind(&*self.catalog.open().await?, saved, all, lineage, true).await
     }
+}
 
+#[async_trait]
+impl TableMarkers for IcebergConfig {
     async fn adopt(&self, saved: &serde_json::Value, may_keep_rows: bool) -> Result<(Vec<Marker>, serde_json::Value)> {
         rewind::adopt(&*self.catalog.open().await?, saved, may_keep_rows).await
+    }
+}
+
+#[async_trait]
+impl SinkSharding for IcebergConfig {
+    fn for_shard(&self, _: Shard) -> Box<dyn SinkConfig> {
+        Box::new(self.clone())
+    }
+
+    async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>> {
+        Ok(Vec::new())
     }
 
     async fn inherit(
@@ -211,9 +258,5 @@ impl SinkConfig for IcebergConfig {
         cache: &Path,
     ) -> Result<serde_json::Value> {
         rewind::inherit(self.catalog.open().await?, formers, tables, lineage, cache).await
-    }
-
-    async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(IcebergSink::new(self.catalog.open().await?, self.settings.clone(), context)))
     }
 }

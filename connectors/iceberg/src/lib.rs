@@ -1,34 +1,38 @@
 //! The Iceberg sink: Parquet with position deletes, which every reader supports, or on request with deletion vectors.
 
-mod avro_names;
+mod abilities;
 mod catalog;
-mod changelog;
 mod commit;
 mod config;
-mod ddl;
-mod deletes;
-mod files;
-mod held;
-mod identity;
-mod index;
-mod keys;
-mod listing;
-mod parquet_reader;
-mod parquet_writer;
-mod partition;
-mod partition_values;
-mod removals;
-mod resolve;
-mod rewind;
-mod schema;
-mod settings;
+mod format;
 mod sink;
 mod snapshot;
-mod state;
 mod storage;
+mod table;
 mod upkeep;
-mod vectors;
-mod writer;
+
+use abilities::rewind;
+use abilities::verify as held;
+use commit::file_index as index;
+use commit::resolver as resolve;
+use commit::state;
+use format::avro_names;
+use format::deletion_vectors as vectors;
+use format::file_factory as files;
+use format::parquet_reader;
+use format::parquet_writer;
+use format::removals;
+use format::row_identity as keys;
+use sink::writer;
+use snapshot::deletes;
+use snapshot::listing;
+use table::changelog;
+use table::ddl;
+use table::history as identity;
+use table::partition_values;
+use table::partitioner as partition;
+use table::schema;
+use table::settings;
 
 pub use config::IcebergConfig;
 

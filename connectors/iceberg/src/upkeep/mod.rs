@@ -7,7 +7,8 @@
 
 mod compact;
 mod expire;
-pub mod hourly;
+
+pub use crate::table::hourly_tags as hourly;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -18,8 +18,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use url::Url;
 
-use super::{Catalog, Table, identifier};
 use crate::OrFatal;
+use crate::catalog::{Catalog, Table, identifier};
 use crate::commit::Mismatch;
 use crate::storage::Files;
 
@@ -277,7 +277,7 @@ impl Catalog for Rest {
 
     async fn list(&self, beside: &[TableId]) -> Result<Vec<TableId>> {
         let mut ids = Vec::new();
-        for namespace in super::namespaces(beside) {
+        for namespace in crate::catalog::namespaces(beside) {
             let url = self.url(&["namespaces", &namespace.join("\u{1f}"), "tables"])?;
             let listed: Value = self.parse("list tables", self.call(Method::GET, url, None).await?)?;
             let names =

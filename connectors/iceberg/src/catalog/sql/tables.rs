@@ -7,7 +7,7 @@ use pipeline_api::{Error, Result, TableId};
 use sqlx::any::{AnyPoolOptions, AnyRow};
 use sqlx::{AnyPool, FromRow};
 
-use super::{Catalog, Table, discard_old_metadata, first_metadata, identifier};
+use crate::catalog::{Catalog, Table, discard_old_metadata, first_metadata, identifier};
 use crate::commit::Mismatch;
 use crate::storage::Files;
 use crate::{OrFatal, files};

@@ -1,0 +1,2 @@
+pub mod rewind;
+pub mod verify;

@@ -1,0 +1,6 @@
+pub mod committer;
+pub mod file_index;
+pub mod resolver;
+pub mod state;
+
+pub use committer::*;

@@ -1,0 +1,4 @@
+pub mod connection;
+pub mod writer;
+
+pub use connection::*;

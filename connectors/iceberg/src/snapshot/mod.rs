@@ -1,0 +1,5 @@
+pub mod deletes;
+pub mod listing;
+pub mod writer;
+
+pub use writer::*;

@@ -1,0 +1,3 @@
+pub mod table_storage;
+
+pub use table_storage::*;

@@ -1,0 +1,8 @@
+pub mod changelog;
+pub mod ddl;
+pub mod history;
+pub mod hourly_tags;
+pub mod partition_values;
+pub mod partitioner;
+pub mod schema;
+pub mod settings;
