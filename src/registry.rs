@@ -1,19 +1,41 @@
 //! The only file that names connectors.
 
-use pipeline_api::{Options, SinkConfig, SourceConfig};
+use pipeline_plan::config::{self, Connectors};
 
-/// Reads a block's options. The second argument is the pipeline's name.
-pub type Reader<Config> = fn(&mut Options, &str) -> Box<Config>;
+/// Each line has a block's `type`, the cargo feature that it needs if any, and the function that reads the block's
+/// options. That function's second argument is the pipeline's name.
+macro_rules! connectors {
+    (
+        sources { $($source:literal $(if $source_feature:literal)? => $read_source:expr,)* }
+        sinks { $($sink:literal $(if $sink_feature:literal)? => $read_sink:expr,)* }
+    ) => {
+        Connectors {
+            sources: &[$($(#[cfg(feature = $source_feature)])? ($source, $read_source),)*],
+            sinks: &[$($(#[cfg(feature = $sink_feature)])? ($sink, $read_sink),)*],
+            disabled: &[
+                $($(
+                    #[cfg(not(feature = $source_feature))]
+                    config::DisabledConnector { role: config::Role::Source, type_name: $source, feature: $source_feature },
+                )?)*
+                $($(
+                    #[cfg(not(feature = $sink_feature))]
+                    config::DisabledConnector { role: config::Role::Sink, type_name: $sink, feature: $sink_feature },
+                )?)*
+            ],
+        }
+    };
+}
 
-pub const SOURCES: &[(&str, Reader<dyn SourceConfig>)] = &[
-    ("postgres", |options, name| Box::new(pipeline_postgres::PostgresConfig::read(options, name))),
-    ("mysql", |options, _| Box::new(pipeline_mysql::MysqlConfig::read(options))),
-    ("kafka", |options, name| Box::new(pipeline_kafka::KafkaSourceConfig::read(options, name))),
-    ("file", |options, _| Box::new(pipeline_local::FileConfig::read(options))),
-];
-
-pub const SINKS: &[(&str, Reader<dyn SinkConfig>)] = &[
-    ("kafka", |options, name| Box::new(pipeline_kafka::KafkaConfig::read(options, name))),
-    ("iceberg", |options, name| Box::new(pipeline_iceberg::IcebergConfig::read(options, name))),
-    ("print", |_, _| Box::new(pipeline_local::Print)),
-];
+pub static CONNECTORS: Connectors = connectors! {
+    sources {
+        "postgres" if "postgres" => |options, name| Box::new(pipeline_postgres::PostgresConfig::read(options, name)),
+        "mysql" if "mysql" => |options, _| Box::new(pipeline_mysql::MysqlConfig::read(options)),
+        "kafka" if "kafka" => |options, name| Box::new(pipeline_kafka::KafkaSourceConfig::read(options, name)),
+        "file" => |options, _| Box::new(pipeline_local::FileConfig::read(options)),
+    }
+    sinks {
+        "kafka" if "kafka" => |options, name| Box::new(pipeline_kafka::KafkaConfig::read(options, name)),
+        "iceberg" if "iceberg" => |options, name| Box::new(pipeline_iceberg::IcebergConfig::read(options, name)),
+        "print" => |_, _| Box::new(pipeline_local::Print),
+    }
+};

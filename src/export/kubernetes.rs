@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
 use pipeline_api::{Node, Place, Problem, Value};
+use pipeline_plan::config::{Pipeline, references};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use pipeline_plan::config::{Pipeline, references};
+use super::output::Export;
+use super::secrets;
 
 const FOLDER: &str = "/etc/pipeline";
 const PORT: u16 = 9100;
@@ -23,26 +25,28 @@ pub struct Deployment<'a> {
 /// What the file takes from outside.
 #[derive(Default)]
 struct Needs {
-    /// Each with whether it has a default.
+    /// The environment variables. One is optional if every reference to it has a default.
     variables: BTreeMap<String, bool>,
     files: BTreeSet<String>,
     problems: Vec<Problem>,
 }
 
 impl Needs {
-    fn visit(&mut self, (key, text, place): (&str, &str, Place)) {
+    fn visit(&mut self, key: &str, text: &str, place: Place) {
         for reference in references(text) {
-            let (name, has_default) = reference.split_once(":-").map_or((reference, false), |(name, _)| (name, true));
-            match reference.strip_prefix("file:") {
-                Some(path) => self.add_file(path, place),
-                None => *self.variables.entry(name.to_owned()).or_insert(true) &= has_default,
+            if let Some(path) = reference.strip_prefix("file:") {
+                self.add_file(path, place);
+            } else if let Some((name, _default)) = reference.split_once(":-") {
+                self.variables.entry(name.to_owned()).or_insert(true);
+            } else {
+                self.variables.insert(reference.to_owned(), false);
             }
         }
         let is_path = matches!(key, "ssl.ca" | "ssl.cert" | "ssl.key") || key.ends_with(".location");
         if is_path && !text.contains("${") && !text.starts_with('/') {
             self.add_file(text, place);
         }
-        if super::secrets::is_written_out(key, text) {
+        if secrets::is_written_out(key, text) {
             let problem = Problem::error(format!("`{key}` would put a secret into a ConfigMap")).at(place);
             self.problems.push(problem.fix("write it as ${NAME}, with no default"));
         }
@@ -54,6 +58,20 @@ impl Needs {
             self.problems.push(problem.fix("name a file beside this one"));
         }
         self.files.insert(path.trim_start_matches("./").to_owned());
+    }
+
+    /// A comment that lists the keys which the user must put into the Secret.
+    fn describe(&self, secret: &str) -> String {
+        let mut keys = Vec::new();
+        for (variable, is_optional) in &self.variables {
+            keys.push(if *is_optional { format!("{variable} (optional)") } else { variable.clone() });
+        }
+        keys.extend(self.files.iter().map(|path| secret_key(path)));
+        if keys.is_empty() {
+            String::new()
+        } else {
+            format!("# Secret {secret} gives these keys: {}\n", keys.join(", "))
+        }
     }
 }
 
@@ -68,7 +86,7 @@ fn local_storage(pipeline: &Pipeline, root: &Node) -> Vec<Problem> {
     let state = root.get("pipeline").and_then(|block| block.get("state.dir"));
     let is_on_s3 = matches!(state.map(|node| &node.value), Some(Value::Text { text, .. }) if text.starts_with("s3://"));
     let mut problems = Vec::new();
-    if pipeline.source.is_bounded() || pipeline.is_batch {
+    if pipeline.source.properties().is_bounded || pipeline.is_batch {
         problems.push(
             Problem::error("this pipeline ends, and a StatefulSet would run it again and again").fix("use a Job"),
         );
@@ -77,27 +95,39 @@ fn local_storage(pipeline: &Pipeline, root: &Node) -> Vec<Problem> {
             Problem::error("the state would be lost with its pod").fix("set `pipeline.state.dir: s3://BUCKET/PREFIX`");
         problems.push(Problem { place: state.map(|node| node.place), ..problem });
     }
-    let local = pipeline.sinks.iter().filter(|sink| sink.config.writes_local_files());
-    problems.extend(local.map(|sink| {
-        Problem::error(format!("the files of the {} sink would be lost with its pod", sink.key))
-            .at(sink.place)
-            .fix("use a catalog on a server, and a warehouse on S3")
-    }));
+    for sink in pipeline.sinks.iter().filter(|sink| sink.config.properties().writes_local_files) {
+        let problem = Problem::error(format!("the files of the {} sink would be lost with its pod", sink.key));
+        problems.push(problem.at(sink.place).fix("use a catalog on a server, and a warehouse on S3"));
+    }
     problems
 }
 
-fn key_of(path: &str) -> String {
+/// The key under which the Secret holds a file.
+fn secret_key(path: &str) -> String {
     path.trim_start_matches('/')
         .replace(|character: char| !character.is_ascii_alphanumeric() && !".-".contains(character), "_")
 }
 
-/// `text` and `root` are the file with nothing expanded. The manifests are of use only if there is no problem.
-pub fn write(pipeline: &Pipeline, (text, root): (&str, &Node), deployment: &Deployment) -> (String, Vec<Problem>) {
-    let mut needs = Needs { problems: local_storage(pipeline, root), ..Needs::default() };
-    root.texts("").into_iter().for_each(|text| needs.visit(text));
+/// The name of all the objects, which must be a DNS label that starts with a letter.
+fn object_name(pipeline: &Pipeline) -> String {
     let name = format!("{:.LONGEST_NAME$}", pipeline.name.to_lowercase().replace(['.', '_'], "-"));
-    let name = format!("{}{}", if name.starts_with(char::is_numeric) { "p" } else { "" }, name.trim_end_matches('-'));
-    let file = format!("{}.yaml", pipeline.name);
+    let prefix = if name.starts_with(char::is_numeric) { "p" } else { "" };
+    format!("{prefix}{}", name.trim_end_matches('-'))
+}
+
+fn file_name(pipeline: &Pipeline) -> String {
+    format!("{}.yaml", pipeline.name)
+}
+
+/// `text` and `root` are the file with nothing expanded.
+pub fn write(pipeline: &Pipeline, text: &str, root: &Node, deployment: &Deployment) -> Export {
+    let mut needs = Needs { problems: local_storage(pipeline, root), ..Needs::default() };
+    for (key, text, place) in root.texts("") {
+        needs.visit(key, text, place);
+    }
+
+    let name = object_name(pipeline);
+    let file = file_name(pipeline);
     let labels = json!({ "app.kubernetes.io/name": "pipeline", "app.kubernetes.io/instance": name });
     let metadata = json!({ "name": name, "labels": labels });
     let config = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": { &file: text } });
@@ -115,59 +145,90 @@ pub fn write(pipeline: &Pipeline, (text, root): (&str, &Node), deployment: &Depl
             "template": {
                 // An edit of the file then restarts the pods.
                 "metadata": { "labels": labels, "annotations": { "checksum/file": hex::encode(Sha256::digest(text)) } },
-                "spec": pod(pipeline, (&name, &file), &needs, deployment),
+                "spec": pod(pipeline, &name, &needs, deployment),
             },
         },
     });
-    let keys = needs
-        .variables
-        .iter()
-        .map(|(variable, has_default)| format!("{variable}{}", if *has_default { " (optional)" } else { "" }));
-    let keys: Vec<String> = keys.chain(needs.files.iter().map(|path| key_of(path))).collect();
-    let preface = if keys.is_empty() {
-        String::new()
-    } else {
-        format!("# Secret {name} gives these keys: {}\n", keys.join(", "))
-    };
+
     let documents = [config, service, set]
         .map(|document| serde_saphyr::to_string(&document).unwrap_or_else(|_| format!("{document}\n")));
-    (format!("{preface}{}", documents.join("---\n").trim_end()), needs.problems)
+    let text = format!("{}{}", needs.describe(&name), documents.join("---\n").trim_end());
+    Export { text, problems: needs.problems }
 }
 
-fn pod(pipeline: &Pipeline, (name, file): (&str, &str), needs: &Needs, deployment: &Deployment) -> serde_json::Value {
+fn arguments(pipeline: &Pipeline, deployment: &Deployment) -> Vec<String> {
     let mut arguments = vec![
         "run".to_owned(),
-        format!("{FOLDER}/{file}"),
+        format!("{FOLDER}/{}", file_name(pipeline)),
         format!("--listen=0.0.0.0:{PORT}"),
         "--log-format=json".to_owned(),
     ];
-    arguments.extend(deployment.shards.map(|count| format!("--shard=$(PIPELINE_POD_INDEX)/{count}")));
-    arguments.extend(deployment.savepoint.map(|path| format!("--from-savepoint={}", path.replace('$', "$$"))));
-    let variable = |(key, is_optional)| json!({ "name": key, "valueFrom": { "secretKeyRef": { "name": name, "key": key, "optional": is_optional } } });
-    let index = json!({ "name": "PIPELINE_POD_INDEX", "valueFrom": { "fieldRef": { "fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']" } } });
-    let variables: Vec<_> = needs.variables.iter().map(variable).chain(deployment.shards.map(|_| index)).collect();
+    if let Some(count) = deployment.shards {
+        arguments.push(format!("--shard=$(PIPELINE_POD_INDEX)/{count}"));
+    }
+    if let Some(path) = deployment.savepoint {
+        // Kubernetes expands `$(NAME)` in arguments.
+        arguments.push(format!("--from-savepoint={}", path.replace('$', "$$")));
+    }
+    arguments
+}
 
-    let (absolute, beside): (Vec<_>, Vec<_>) = needs.files.iter().partition(|path| path.starts_with('/'));
-    let items: Vec<_> = beside.iter().map(|path| json!({ "key": key_of(path), "path": path })).collect();
-    let sources = [json!({ "configMap": { "name": name } })]
-        .into_iter()
-        .chain((!items.is_empty()).then(|| json!({ "secret": { "name": name, "items": items } })));
+fn environment(name: &str, needs: &Needs, deployment: &Deployment) -> Vec<serde_json::Value> {
+    let mut variables = Vec::new();
+    for (key, is_optional) in &needs.variables {
+        let reference = json!({ "name": name, "key": key, "optional": is_optional });
+        variables.push(json!({ "name": key, "valueFrom": { "secretKeyRef": reference } }));
+    }
+    if deployment.shards.is_some() {
+        let reference = json!({ "fieldPath": "metadata.labels['apps.kubernetes.io/pod-index']" });
+        variables.push(json!({ "name": "PIPELINE_POD_INDEX", "valueFrom": { "fieldRef": reference } }));
+    }
+    variables
+}
+
+/// A pod's volumes, and where its container has them.
+struct Storage {
+    volumes: Vec<serde_json::Value>,
+    mounts: Vec<serde_json::Value>,
+}
+
+/// The files with relative paths go beside the pipeline file, and each of the others to its own path.
+fn storage(name: &str, needs: &Needs) -> Storage {
+    let (absolute, relative): (Vec<_>, Vec<_>) = needs.files.iter().partition(|path| path.starts_with('/'));
+    let mut sources = vec![json!({ "configMap": { "name": name } })];
+    if !relative.is_empty() {
+        let items: Vec<_> = relative.iter().map(|path| json!({ "key": secret_key(path), "path": path })).collect();
+        sources.push(json!({ "secret": { "name": name, "items": items } }));
+    }
+
     let mut volumes = vec![
-        json!({ "name": "file", "projected": { "sources": sources.collect::<Vec<_>>() } }),
+        json!({ "name": "file", "projected": { "sources": sources } }),
         json!({ "name": "scratch", "emptyDir": {} }),
     ];
     let mut mounts = vec![
         json!({ "name": "file", "mountPath": FOLDER, "readOnly": true }),
         json!({ "name": "scratch", "mountPath": "/tmp" }),
     ];
-    volumes.extend((!absolute.is_empty()).then(|| json!({ "name": "secrets", "secret": { "secretName": name } })));
-    mounts.extend(
-        absolute
-            .iter()
-            .map(|path| json!({ "name": "secrets", "mountPath": path, "subPath": key_of(path), "readOnly": true })),
-    );
+    if !absolute.is_empty() {
+        volumes.push(json!({ "name": "secrets", "secret": { "secretName": name } }));
+    }
+    for path in absolute {
+        mounts.push(json!({ "name": "secrets", "mountPath": path, "subPath": secret_key(path), "readOnly": true }));
+    }
+    Storage { volumes, mounts }
+}
 
-    let probe = |period: u32, failures: u32| json!({ "httpGet": { "path": "/healthz", "port": "http" }, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures });
+fn probe(period_seconds: u32, failures: u32) -> serde_json::Value {
+    json!({
+        "httpGet": { "path": "/healthz", "port": "http" },
+        "periodSeconds": period_seconds,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    })
+}
+
+fn pod(pipeline: &Pipeline, name: &str, needs: &Needs, deployment: &Deployment) -> serde_json::Value {
+    let Storage { volumes, mounts } = storage(name, needs);
     let megabytes = pipeline.budget.megabytes();
     json!({
         "terminationGracePeriodSeconds": 90,
@@ -175,8 +236,8 @@ fn pod(pipeline: &Pipeline, (name, file): (&str, &str), needs: &Needs, deploymen
         "containers": [{
             "name": "pipeline",
             "image": deployment.image,
-            "args": arguments,
-            "env": variables,
+            "args": arguments(pipeline, deployment),
+            "env": environment(name, needs, deployment),
             "ports": [{ "name": "http", "containerPort": PORT }],
             "readinessProbe": probe(10, 3),
             // It retries by itself, so a restart is the last resort.

@@ -1,6 +1,6 @@
 //! Writes a pipeline in the terms of another system.
 
 pub mod flink;
-mod flink_rules;
 pub mod kubernetes;
+mod output;
 mod secrets;

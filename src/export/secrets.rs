@@ -4,21 +4,30 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-const SECRET_KEYS: &str =
-    r"(?i)password|secret|token|credential|user[-.]info|api-?key|header\.authorization|ssl\.key\.pem";
-/// In JAAS and JDBC, in a URL, in a header, and as the key of a mask. A `\0` stands for a reference.
-const SECRET_PARTS: &str = r#"(?is)password\s*=\s*["']?[^"'\s;&\x00]|://[^/@]*:[^/@\x00]+@|authorization\s*:[^;\x00]+(;|$)|HMAC_SHA256\s*\([^']*,\s*'[^'\x00]+'\s*\)"#;
+/// Matches a `${...}`, and captures its default.
+static REFERENCE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{[^}]*?(?::-([^}]+))?\}"));
 
-static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
-    [r"\$\{[^}]*?(?::-([^}]+))?\}", SECRET_KEYS, SECRET_PARTS]
-        .map(|pattern| Regex::new(pattern).expect("it is a constant"))
+/// Matches the keys whose whole value is a secret.
+static SECRET_KEY: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"(?i)password|secret|token|credential|user[-.]info|api-?key|header\.authorization|ssl\.key\.pem")
 });
 
+/// Matches a secret in JAAS and JDBC settings, in a URL, in a header, and as the key of a mask. A `\0` stands for a reference.
+static SECRET_PART: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r#"(?is)password\s*=\s*["']?[^"'\s;&\x00]|://[^/@]*:[^/@\x00]+@|authorization\s*:[^;\x00]+(;|$)|HMAC_SHA256\s*\([^']*,\s*'[^'\x00]+'\s*\)"#,
+    )
+});
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is a constant")
+}
+
+/// Whether the value holds a secret itself, or in a default, and not only a reference to one.
 pub fn is_written_out(key: &str, text: &str) -> bool {
-    let [reference, secret_key, secret_part] = &*PATTERNS;
     let default = |found: &regex::Captures| found.get(1).map_or("\0", |default| default.as_str()).to_owned();
-    let text = reference.replace_all(text, default);
-    secret_part.is_match(&text) || (secret_key.is_match(key) && !text.is_empty() && !text.contains('\0'))
+    let text = REFERENCE.replace_all(text, default);
+    SECRET_PART.is_match(&text) || (SECRET_KEY.is_match(key) && !text.is_empty() && !text.contains('\0'))
 }
 
 #[cfg(test)]

@@ -3,21 +3,24 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use async_trait::async_trait;
 use indicatif::HumanCount;
-use pipeline_api::{Event, Output, Problem, Result, Severity, SinkTable, TableId, UnreadableRecord};
+use pipeline_api::{Event, FoundTable, Output, Problem, Result, Severity, SinkTable, TableId, UnreadableRecord};
+use pipeline_flow::{Flow, SinkEvent, Timeline};
 use pipeline_formats::ObjectWriter;
+use pipeline_plan::config::{Document, Pipeline};
+use pipeline_plan::plan::{Plan, Renewal};
+use pipeline_runtime::recovery::{Inspected, OnEdit, inspect_as_stored};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::report::{self, PlainFormat};
-use super::{Exit, show};
-use pipeline_plan::config::{Document, Pipeline};
-use pipeline_runtime::engine::{self, Inspected, OnEdit};
-use pipeline_flow::{Flow};
+use crate::cli::exit::Exit;
+use crate::cli::output::logging;
+use crate::cli::output::report::{self, PlainFormat};
 
-/// Of each table, since a filter may pass few of them.
+/// More rows of each table are read than shown, since a filter may pass few of them.
 const ROWS_READ: usize = 200;
 const ROWS_SHOWN: usize = 3;
 
@@ -49,15 +52,29 @@ struct OutputTable {
     sample: Vec<Box<RawValue>>,
 }
 
+/// Takes the source's sample through the flow, and keeps the first rows that each sink would get.
 struct Sampler {
     flow: Flow,
-    /// By sink and table.
+    /// The rows as JSON, by the sink's index and the table.
     rows: BTreeMap<(usize, TableId), Vec<Box<RawValue>>>,
 }
 
 impl Sampler {
-    fn collect(&mut self) -> Result<()> {
-        for pipeline_flow::SinkEvent { sink, event } in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
+    async fn sample(&mut self, pipeline: &Pipeline) -> Result<()> {
+        let plan = &self.flow.plan;
+        let can_run = |id: &&TableId| plan.table_plans.get(id).is_some_and(|table| !table.is_provisional);
+        let tables: Vec<TableId> = plan.history.captured.iter().filter(can_run).cloned().collect();
+
+        // As in a snapshot, the watermarks stand still.
+        self.flow.observe_source(&[], |_| true, Instant::now());
+        pipeline.source.sample(&tables, ROWS_READ, self).await?;
+        self.flow.end_input();
+        self.flow.work_until_idle()?;
+        self.collect_rows()
+    }
+
+    fn collect_rows(&mut self) -> Result<()> {
+        for SinkEvent { sink, event } in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
             let Event::Changes(batch) = event else { continue };
             let shown = self.rows.entry((sink, batch.schema.id.clone())).or_default();
             let writer = ObjectWriter::new(&batch, 0..batch.schema.columns.len());
@@ -70,28 +87,29 @@ impl Sampler {
         Ok(())
     }
 
-    async fn sample(&mut self, pipeline: &Pipeline) -> Result<()> {
-        let tables: Vec<TableId> = self
-            .flow
-            .plan
-            .captured
-            .iter()
-            .filter(|id| self.flow.plan.table_plans.get(id).is_some_and(|lane| !lane.is_provisional))
-            .cloned()
-            .collect();
-        // As in a snapshot, the watermarks stand still.
-        self.flow.observe_source(&[], |_| true, std::time::Instant::now());
-        pipeline.source.sample(&tables, ROWS_READ, self).await?;
-        self.flow.end_input();
-        self.flow.work_until_idle()?;
-        self.collect()
+    fn into_outputs(mut self, pipeline: &Pipeline) -> Vec<OutputTable> {
+        let mut outputs = Vec::new();
+        for (index, sink) in pipeline.sinks.iter().enumerate() {
+            for SinkTable { schema, origins, .. } in self.flow.plan.sink_tables(sink) {
+                outputs.push(OutputTable {
+                    sink: sink.key.clone(),
+                    table: schema.id.to_string(),
+                    from: origins.iter().map(TableId::to_string).collect(),
+                    columns: schema.columns.iter().map(|column| format!("{} {}", column.name, column.ty)).collect(),
+                    key: schema.key_columns().map(|column| column.name.clone()).collect(),
+                    sample: self.rows.remove(&(index, schema.id.clone())).unwrap_or_default(),
+                });
+            }
+        }
+        outputs
     }
 }
 
 #[async_trait]
 impl Output for Sampler {
     async fn emit(&mut self, event: Event) -> Result<()> {
-        self.flow.accept(&event).and_then(|()| self.collect())
+        self.flow.accept(&event)?;
+        self.collect_rows()
     }
 
     async fn reject(&mut self, record: UnreadableRecord) -> Result<()> {
@@ -99,109 +117,121 @@ impl Output for Sampler {
     }
 }
 
-async fn examine(pipeline: &Arc<Pipeline>, on_edit: OnEdit, report: &mut Report) -> Result<()> {
-    let Inspected { problems, found, plan, renewal, actions, .. } =
-        engine::inspect_as_stored(pipeline, on_edit).await?;
-    let soften = |problem: Problem| match problem.is_about_writing && problem.is_error() {
-        true => Problem {
-            severity: Severity::Note,
-            message: format!("a real run would stop here: {}", problem.message),
-            ..problem
-        },
-        false => problem,
-    };
-    (report.problems, report.actions) = (problems.into_iter().map(soften).collect(), actions);
-    if report.problems.iter().any(Problem::is_error) {
-        return Ok(());
-    }
-    if !pipeline.source.is_stateless() {
-        report.actions.extend(renewal.copies(&plan.topology).map(|id| format!("copy {id} again")));
-        report.actions.extend(renewal.states.iter().map(|name| format!("reset the state of {name}")));
-        report.actions.extend(
-            pipeline
-                .state
-                .local()
-                .filter(|folder| !folder.exists())
-                .map(|folder| format!("create the state folder {}", folder.display())),
-        );
-    }
-    for table in &found {
-        let stream = &plan.topology.streams[&table.schema.id];
-        let read_by = stream.readers.iter().map(|(index, _)| pipeline.operators[*index].title()).collect();
-        let delivered = stream.targets.iter().any(|target| !plan.topology.targets[target].sinks.is_empty());
-        report.sources.push(SourceTable {
-            table: table.schema.id.to_string(),
-            estimated_rows: table.estimated_rows,
-            read_by,
-            delivered,
-        });
-    }
-    let mut sampler = Sampler {
-        flow: Flow::transient(pipeline.clone(), plan, pipeline_flow::Timeline::of(pipeline.source.properties()))?,
-        rows: BTreeMap::new(),
-    };
-    let outcome = sampler.sample(pipeline).await;
-    for (index, sink) in pipeline.sinks.iter().enumerate() {
-        for SinkTable { schema, origins, .. } in sampler.flow.plan.sink_tables(sink) {
-            report.outputs.push(OutputTable {
-                sink: sink.key.clone(),
-                table: schema.id.to_string(),
-                from: origins.iter().map(TableId::to_string).collect(),
-                columns: schema.columns.iter().map(|column| format!("{} {}", column.name, column.ty)).collect(),
-                key: schema.key_columns().map(|column| column.name.clone()).collect(),
-                sample: sampler.rows.remove(&(index, schema.id.clone())).unwrap_or_default(),
-            });
+impl SourceTable {
+    fn new(pipeline: &Pipeline, plan: &Plan, found: &FoundTable) -> Self {
+        let stream = &plan.topology.streams[&found.schema.id];
+        Self {
+            table: found.schema.id.to_string(),
+            estimated_rows: found.estimated_rows,
+            read_by: stream.readers.iter().map(|reader| pipeline.operators[reader.operator].title()).collect(),
+            delivered: stream.targets.iter().any(|target| !plan.topology.targets[target].sinks.is_empty()),
         }
     }
-    outcome
+
+    fn to_line(&self) -> String {
+        let mut line = format!("  {}", self.table);
+        if let Some(rows) = self.estimated_rows.filter(|rows| *rows > 0) {
+            line += &format!(", about {} rows", HumanCount(rows));
+        }
+        if !self.read_by.is_empty() {
+            line += &format!(", for {}", self.read_by.join(" and "));
+        }
+        if !self.delivered {
+            line += "; no sink takes it";
+        }
+        line
+    }
+}
+
+impl OutputTable {
+    fn to_lines(&self) -> String {
+        let Self { sink, table, from, columns, key, sample } = self;
+        let from = if *from == [table.clone()] { String::new() } else { format!(", from {}", from.join(", ")) };
+        let key = if key.is_empty() { "no key".to_owned() } else { format!("key {}", key.join(", ")) };
+        let mut lines = format!("  {table} to {sink}{from}\n    {}; {key}", columns.join(", "));
+        for row in sample {
+            lines += &format!("\n    {:.400}", row.get());
+        }
+        lines
+    }
 }
 
 impl Report {
-    fn text(&self) -> String {
+    /// Fills the report as far as it can, even if this ends in an error.
+    async fn fill(&mut self, pipeline: &Arc<Pipeline>, on_edit: OnEdit) -> Result<()> {
+        let Inspected { problems, found, plan, renewal, actions, .. } = inspect_as_stored(pipeline, on_edit).await?;
+        self.problems = problems.into_iter().map(soften_if_about_writing).collect();
+        self.actions = actions;
+        if self.problems.iter().any(Problem::is_error) {
+            return Ok(());
+        }
+
+        let source = pipeline.source.properties();
+        if !source.is_stateless() {
+            self.add_state_actions(pipeline, &plan, &renewal);
+        }
+        self.sources = found.iter().map(|table| SourceTable::new(pipeline, &plan, table)).collect();
+
+        let flow = Flow::transient(pipeline.clone(), plan, Timeline::of(source))?;
+        let mut sampler = Sampler { flow, rows: BTreeMap::new() };
+        let outcome = sampler.sample(pipeline).await;
+        self.outputs = sampler.into_outputs(pipeline);
+        outcome
+    }
+
+    fn add_state_actions(&mut self, pipeline: &Pipeline, plan: &Plan, renewal: &Renewal) {
+        self.actions.extend(renewal.resnapshots(&plan.topology).map(|id| format!("copy {id} again")));
+        self.actions.extend(renewal.states.iter().map(|name| format!("reset the state of {name}")));
+        if let Some(folder) = pipeline.state.local()
+            && !folder.exists()
+        {
+            self.actions.push(format!("create the state folder {}", folder.display()));
+        }
+    }
+
+    fn to_text(&self) -> String {
         let mut lines = vec![format!("pipeline {} would read", self.pipeline)];
-        for SourceTable { table, estimated_rows, read_by, delivered } in &self.sources {
-            let rows = estimated_rows
-                .filter(|rows| *rows > 0)
-                .map(|rows| format!(", about {} rows", HumanCount(rows)))
-                .unwrap_or_default();
-            let readers = if read_by.is_empty() { String::new() } else { format!(", for {}", read_by.join(" and ")) };
-            lines.push(format!("  {table}{rows}{readers}{}", if *delivered { "" } else { "; no sink takes it" }));
-        }
+        lines.extend(self.sources.iter().map(SourceTable::to_line));
         lines.push("\nand write".to_owned());
-        for OutputTable { sink, table, from, columns, key, sample } in &self.outputs {
-            let from = if *from == [table.clone()] { String::new() } else { format!(", from {}", from.join(", ")) };
-            let key = if key.is_empty() { "no key".to_owned() } else { format!("key {}", key.join(", ")) };
-            lines.push(format!("  {table} to {sink}{from}\n    {}; {key}", columns.join(", ")));
-            lines.extend(sample.iter().map(|row| format!("    {:.400}", row.get())));
-        }
-        lines.push(
-            if self.actions.is_empty() { "\nIt would create and alter nothing." } else { "\nIt would first" }
-                .to_owned(),
-        );
+        lines.extend(self.outputs.iter().map(OutputTable::to_lines));
+
+        let heading = if self.actions.is_empty() { "It would create and alter nothing." } else { "It would first" };
+        lines.push(format!("\n{heading}"));
         lines.extend(self.actions.iter().map(|action| format!("  {action}")));
         lines.join("\n")
     }
 }
 
+/// A dry run needs no right but to read, so an error that concerns only writing becomes a note.
+fn soften_if_about_writing(problem: Problem) -> Problem {
+    if !problem.is_about_writing || !problem.is_error() {
+        return problem;
+    }
+    let message = format!("a real run would stop here: {}", problem.message);
+    Problem { severity: Severity::Note, message, ..problem }
+}
+
 pub async fn execute(
     file: &Path,
     document: &Document,
-    pipeline: &Arc<Pipeline>,
+    pipeline: Arc<Pipeline>,
     on_edit: OnEdit,
     format: PlainFormat,
 ) -> Exit {
     let mut report = Report { pipeline: pipeline.name.clone(), ..Report::default() };
-    let outcome = examine(pipeline, on_edit, &mut report).await;
-    report.problems.extend(outcome.err().map(Problem::from));
+    if let Err(error) = report.fill(&pipeline, on_edit).await {
+        report.problems.push(error.into());
+    }
     let exit = if report.problems.iter().any(Problem::is_error) { Exit::Failure } else { Exit::Success };
+
     if format == PlainFormat::Json {
-        report.problems = report::named(file, &document.review(report.problems));
+        report.problems = report::all_with_file(file, &document.review(report.problems));
         report::print(&serde_json::to_string(&report).unwrap_or_default());
     } else {
         if !report.outputs.is_empty() {
-            report::print(&report.text());
+            report::print(&report.to_text());
         }
-        show(file, document, report.problems);
+        logging::print_problems(file, document, report.problems);
     }
     exit
 }

@@ -1,12 +1,18 @@
+//! `pipeline export`.
+
 use std::path::PathBuf;
 
-use pipeline_api::{Problem, Severity, Shard};
-
-use super::{Exit, Instance, fail, show, succeed};
-use pipeline_plan::check::Known;
+use pipeline_api::{Node, Problem, Severity, Shard};
+use pipeline_plan::check::KnownTables;
 use pipeline_plan::config::{Loaded, references};
-use crate::export::kubernetes::Deployment;
-use crate::export::{flink, kubernetes};
+
+use crate::cli::exit::{Exit, invalid, succeed};
+use crate::cli::instance::Instance;
+use crate::cli::output::logging;
+use crate::export::flink;
+use crate::export::kubernetes::{self, Deployment};
+
+const DEFAULT_IMAGE: &str = concat!("pipeline:", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Target {
@@ -32,41 +38,72 @@ pub struct Arguments {
     from_savepoint: Option<String>,
 }
 
-pub fn execute(Arguments { file, to, image, shards, from_savepoint }: &Arguments) -> Exit {
-    if *to == Target::FlinkSql && (image.is_some() || shards.is_some() || from_savepoint.is_some()) {
-        return fail(&"`--image`, `--shards` and `--from-savepoint` go with `--to kubernetes`").max(Exit::Mistake);
-    }
-    if from_savepoint.as_ref().is_some_and(|path| pipeline_s3::split(path).is_none_or(|(bucket, _)| bucket.is_empty()))
-    {
-        return fail(&"a pod can only read a savepoint at s3://BUCKET/PREFIX").max(Exit::Mistake);
-    }
-    if image.as_ref().is_some_and(|image| image.is_empty() || image.contains(char::is_whitespace)) {
-        return fail(&"`--image` takes a name such as images.example.com/pipeline:1").max(Exit::Mistake);
-    }
-    let instance = Instance { shard: shards.map(|count| Shard { index: 0, count }) };
-    let Loaded { pipeline, mut problems, document, root } = instance.read(file, Severity::Note);
-    let needs_value = if *to == Target::FlinkSql { flink::needs_value } else { kubernetes::needs_value };
-    for (key, text, place) in root.iter().flat_map(|root| root.texts("")) {
-        if needs_value(key, text) && references(text).next().is_some() {
-            let missing = problems.iter_mut().filter(|problem| problem.place == Some(place));
-            missing.for_each(|problem| problem.severity = Severity::Error);
+impl Arguments {
+    fn check(&self) -> Result<(), &'static str> {
+        if self.to == Target::FlinkSql
+            && (self.image.is_some() || self.shards.is_some() || self.from_savepoint.is_some())
+        {
+            return Err("`--image`, `--shards` and `--from-savepoint` go with `--to kubernetes`");
         }
+        let is_on_s3 = |path: &str| pipeline_s3::split(path).is_some_and(|(bucket, _)| !bucket.is_empty());
+        if self.from_savepoint.as_ref().is_some_and(|path| !is_on_s3(path)) {
+            return Err("a pod can only read a savepoint at s3://BUCKET/PREFIX");
+        }
+        if self.image.as_ref().is_some_and(|image| image.is_empty() || image.contains(char::is_whitespace)) {
+            return Err("`--image` takes a name such as images.example.com/pipeline:1");
+        }
+        Ok(())
+    }
+
+    fn deployment(&self) -> Deployment<'_> {
+        let image = self.image.as_deref().unwrap_or(DEFAULT_IMAGE);
+        Deployment { image, shards: self.shards, savepoint: self.from_savepoint.as_deref() }
+    }
+}
+
+pub fn execute(arguments: &Arguments) -> Exit {
+    if let Err(cause) = arguments.check() {
+        return invalid(cause);
+    }
+
+    let file = &arguments.file;
+    let instance = Instance { shard: arguments.shards.map(|count| Shard { index: 0, count }) };
+    let Loaded { pipeline, mut problems, document, root } = instance.read(file, Severity::Note);
+    if let Some(root) = &root {
+        require_values(arguments.to, root, &mut problems);
     }
     problems.retain(Problem::is_error);
+
     let mut output = String::new();
-    if let Some((pipeline, root)) = pipeline.zip(root).filter(|_| problems.is_empty()) {
-        let plan = Known::offline(&pipeline, file, &mut problems).plan(&pipeline, &mut problems);
+    if let Some((pipeline, root)) = pipeline.zip(root)
+        && problems.is_empty()
+    {
+        let plan = KnownTables::offline(&pipeline, file, &mut problems).plan(&pipeline, &mut problems);
         problems.retain(Problem::is_error);
-        let image = image.as_deref().unwrap_or(concat!("pipeline:", env!("CARGO_PKG_VERSION")));
-        let deployment = Deployment { image, shards: *shards, savepoint: from_savepoint.as_deref() };
-        let (written, found) = match to {
-            Target::Kubernetes => kubernetes::write(&pipeline, (&document.text, &root), &deployment),
+        let export = match arguments.to {
+            Target::Kubernetes => kubernetes::write(&pipeline, &document.text, &root, &arguments.deployment()),
             Target::FlinkSql => flink::write(&pipeline, &root, &plan),
         };
-        output = written;
-        problems.extend(found);
+        output = export.text;
+        problems.extend(export.problems);
     }
-    let is_sound = !problems.iter().any(Problem::is_error);
-    show(file, &document, problems);
-    if is_sound { succeed(&output) } else { Exit::Mistake }
+
+    let has_error = problems.iter().any(Problem::is_error);
+    logging::print_problems(file, &document, problems);
+    if has_error { Exit::Invalid } else { succeed(&output) }
+}
+
+/// Makes an error of each `${...}` that has no value although the export depends on it.
+fn require_values(target: Target, root: &Node, problems: &mut [Problem]) {
+    for (key, text, place) in root.texts("") {
+        let is_needed = match target {
+            Target::Kubernetes => kubernetes::needs_value(key, text),
+            Target::FlinkSql => flink::needs_value(key),
+        };
+        if is_needed && references(text).next().is_some() {
+            for problem in problems.iter_mut().filter(|problem| problem.place == Some(place)) {
+                problem.severity = Severity::Error;
+            }
+        }
+    }
 }

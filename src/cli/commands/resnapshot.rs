@@ -1,12 +1,16 @@
+//! `pipeline resnapshot`: leaves a request in the state, which a running or a later run takes up.
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use pipeline_api::{Selector, Severity, TableId, closest};
-
-use super::{Exit, Instance, display, fail};
-use pipeline_runtime::checkpoint::{self, Request};
+use pipeline_api::{Code, Error, Result, Selector, Severity, TableId, closest};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::Plan;
+use pipeline_plan::plan::History;
+use pipeline_runtime::checkpoint::{self, Request, ShardCount};
+
+use crate::cli::exit::{Exit, fail, invalid};
+use crate::cli::instance::{Instance, Shown};
+use crate::cli::output::logging;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,68 +25,94 @@ pub struct Arguments {
     skip_log: bool,
 }
 
+/// A name by which the user may ask for a table.
+struct Alias<'a> {
+    name: &'a TableId,
+    /// The table's id before its routes.
+    table: &'a TableId,
+}
+
 pub fn execute(arguments: &Arguments) -> Exit {
-    let Some((pipeline, _)) = arguments.instance.load(&arguments.file, Severity::Note, false) else {
-        return Exit::Mistake;
+    let Some((pipeline, _)) = arguments.instance.load(&arguments.file, Severity::Note, Shown::Errors) else {
+        return Exit::Invalid;
     };
-    let plan = match checkpoint::newest(&pipeline.state) {
-        Ok(Some(newest)) => Plan::restore(&newest.plan),
-        Ok(None) if let Err(error) = pipeline_plan::shard::ShardCount::check(&pipeline, false) => return fail(&error),
-        Ok(None) => {
-            return fail(&format!("there is no checkpoint in {}: a first run copies every table", pipeline.state));
-        }
-        Err(error) => return fail(&error),
+    let history = match read_history(&pipeline) {
+        Ok(history) => history,
+        Err(error) => return fail(error),
     };
-    let mut tables = if arguments.skip_log { plan.captured.clone() } else { BTreeSet::new() };
+
+    let mut tables = if arguments.skip_log { history.captured.clone() } else { BTreeSet::new() };
     for text in &arguments.tables {
-        match matching(text, &pipeline, &plan) {
-            Ok(matches) => tables.extend(matches),
-            Err(cause) => {
-                fail(&cause);
-                return Exit::Mistake;
-            }
+        match find_tables(text, &pipeline, &history) {
+            Ok(found) => tables.extend(found),
+            Err(cause) => return invalid(cause),
         }
     }
+
     let names = tables.iter().map(TableId::to_string).collect::<Vec<_>>().join(", ");
-    if let Err(error) = (Request { tables, skip_log: arguments.skip_log }).leave(&pipeline.state) {
-        return fail(&error);
+    let request = Request { tables, skip_log: arguments.skip_log };
+    if let Err(error) = request.leave(&pipeline.state) {
+        return fail(error);
     }
-    let fate = match (pipeline.source.can_copy(), arguments.skip_log) {
-        (true, _) => "be copied again",
-        (false, true) => "go on past the offsets that are lost",
-        (false, false) => "start afresh",
+    let effect = if pipeline.source.properties().can_copy() {
+        "be copied again"
+    } else if arguments.skip_log {
+        "go on past the offsets that are lost"
+    } else {
+        "start afresh"
     };
-    display::print_error(&format!("{names} will {fate}: now if the pipeline is running, or else by its next run"));
+    logging::print_note(&format!("{names} will {effect}: now if the pipeline is running, or else by its next run"));
     Exit::Success
 }
 
-/// A table's id before its routes counts first, then one after them.
-fn matching(text: &str, pipeline: &Pipeline, plan: &Plan) -> Result<Vec<TableId>, String> {
-    let new = pipeline.operators.iter().map(|operator| (&operator.name, &[][..]));
-    let streams: Vec<(&TableId, &[TableId])> = plan.streams().chain(new).collect();
-    let own = streams.iter().map(|(id, _)| (*id, *id));
-    let routed = streams.iter().flat_map(|(id, targets)| targets.iter().map(move |target| (*id, target)));
-    let (own, routed, selector): (Vec<_>, Vec<_>, _) = (own.collect(), routed.collect(), Selector::parse(text));
+fn read_history(pipeline: &Pipeline) -> Result<History> {
+    let Some(newest) = checkpoint::newest(&pipeline.state)? else {
+        ShardCount::check(pipeline)?;
+        let message = format!("there is no checkpoint in {}: a first run copies every table", pipeline.state);
+        return Err(Error::new(Code::InvalidRequest, message));
+    };
+    Ok(History::restore(&newest.plan))
+}
+
+/// The tables that an argument names. A table's id before its routes counts first, and then one after them.
+fn find_tables(text: &str, pipeline: &Pipeline, history: &History) -> Result<Vec<TableId>, String> {
+    let mut own_ids = Vec::new();
+    let mut routed_ids = Vec::new();
+    for (table, targets) in history.streams() {
+        own_ids.push(Alias { name: table, table });
+        routed_ids.extend(targets.iter().map(|name| Alias { name, table }));
+    }
+    // An operator that is new to the file is not in the history yet.
+    own_ids.extend(pipeline.operators.iter().map(|operator| Alias { name: &operator.name, table: &operator.name }));
+
     // An id as messages show it is taken as it is, whatever characters it holds.
     let is_exact = |name: &TableId| name.to_string() == text;
-    let is_match = |name: &TableId| selector.as_ref().is_ok_and(|selector| selector.matches(name));
-    for (names, is_named) in
-        [(&own, &is_exact as &dyn Fn(&TableId) -> bool), (&routed, &is_exact), (&own, &is_match), (&routed, &is_match)]
-    {
-        let matches: Vec<TableId> =
-            names.iter().filter(|(_, name)| is_named(name)).map(|(id, _)| (*id).clone()).collect();
-        if let Some(id) = matches.iter().find(|id| !pipeline.source.can_copy() && plan.captured.contains(id)) {
-            return Err(format!(
-                "{id} is read from a log alone, and cannot be copied again. To read it anew, start a pipeline with another name"
-            ));
-        }
-        if !matches.is_empty() {
-            return Ok(matches);
-        }
+    let mut found = select(&own_ids, is_exact).or_else(|| select(&routed_ids, is_exact));
+    if found.is_none() {
+        let selector = Selector::parse(text)?;
+        let is_match = |name: &TableId| selector.matches(name);
+        found = select(&own_ids, is_match).or_else(|| select(&routed_ids, is_match));
     }
-    selector?;
-    let names: Vec<String> = own.iter().chain(&routed).map(|(_, name)| name.to_string()).collect();
-    let guess = closest(text, names.iter().map(String::as_str)).map(|name| format!("; did you mean `{name}`?"));
-    let owner = if pipeline.shard().is_some() { "this shard" } else { "the pipeline" };
-    Err(format!("`{text}` matches none of {owner}'s tables{}", guess.unwrap_or_default()))
+
+    let Some(tables) = found else {
+        let names: Vec<String> = own_ids.iter().chain(&routed_ids).map(|alias| alias.name.to_string()).collect();
+        let guess = closest(text, names.iter().map(String::as_str)).map(|name| format!("; did you mean `{name}`?"));
+        let owner = if pipeline.shard().is_some() { "this shard" } else { "the pipeline" };
+        return Err(format!("`{text}` matches none of {owner}'s tables{}", guess.unwrap_or_default()));
+    };
+    if !pipeline.source.properties().can_copy()
+        && let Some(id) = tables.iter().find(|id| history.captured.contains(id))
+    {
+        return Err(format!(
+            "{id} is read from a log alone, and cannot be copied again. To read it anew, start a pipeline with another name"
+        ));
+    }
+    Ok(tables)
+}
+
+/// Returns `None` if no name is accepted.
+fn select(aliases: &[Alias], accept: impl Fn(&TableId) -> bool) -> Option<Vec<TableId>> {
+    let tables: Vec<TableId> =
+        aliases.iter().filter(|alias| accept(alias.name)).map(|alias| alias.table.clone()).collect();
+    (!tables.is_empty()).then_some(tables)
 }

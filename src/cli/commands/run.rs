@@ -1,3 +1,5 @@
+//! `pipeline run`: starts the engine, and sees to signals, progress and the last words of a run.
+
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -5,17 +7,21 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use indicatif::HumanCount;
-use pipeline_api::{Error, Problem, Severity, lock};
+use pipeline_api::{Code, Error, Problem, Severity, lock};
+use pipeline_plan::config::{Document, Pipeline};
+use pipeline_runtime::checkpoint;
+use pipeline_runtime::engine::{Reached, Run};
+use pipeline_runtime::monitor::{Monitor, http};
+use pipeline_runtime::recovery::{OnEdit, Reporter, Restore};
+use pipeline_storage::Location;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::report::{self, PlainFormat, quoted};
-use super::{Exit, Instance, block_on, display, dry_run, fail};
-use pipeline_runtime::checkpoint;
-use pipeline_plan::config::Pipeline;
-use pipeline_runtime::engine::{OnEdit, Reached, Restore, Run};
-use pipeline_storage::Location;
-use pipeline_runtime::monitor::{Monitor, Status, http};
+use super::dry_run;
+use crate::cli::exit::{Exit, block_on, fail, invalid};
+use crate::cli::instance::{Instance, Shown};
+use crate::cli::output::report::{self, PlainFormat};
+use crate::cli::output::{logging, progress};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -56,102 +62,110 @@ pub struct Arguments {
 impl Arguments {
     fn restore(&self, pipeline: &Pipeline) -> Result<Option<Restore>, String> {
         let Some(path) = &self.from_savepoint else { return Ok(None) };
-        if pipeline.source.is_stateless() {
+        if pipeline.source.properties().is_stateless() {
             return Err("this pipeline reads files, and has no savepoints".to_owned());
         }
         let location =
             Location::parse(path, Path::new(""), &pipeline.s3).map_err(|fix| format!("`--from-savepoint`: {fix}"))?;
+
         let file = self.file.clone();
         let reload = Box::new(move |shard| {
-            let pipeline = Instance { shard }.read(&file, Severity::Error).pipeline;
-            pipeline.ok_or_else(|| Error::fatal(format!("{} has changed since the run began", file.display())))
+            let changed =
+                || Error::new(Code::InvalidFile, format!("{} has changed since the run began", file.display()));
+            Instance { shard }.read(&file, Severity::Error).pipeline.ok_or_else(changed)
         });
         Ok(Some(Restore { location, rewinds: self.rewind, may_drop_state: self.allow_non_restored_state, reload }))
     }
 
-    /// The same command, without what has been done.
-    fn resumption(&self, is_restored: bool) -> String {
-        let savepoint = self.from_savepoint.as_ref().filter(|_| !is_restored);
-        let flags = [
-            (self.until_caught_up, "--until-caught-up".to_owned()),
-            (self.standby, "--standby".to_owned()),
-            (self.on_edit != OnEdit::Stop, format!("--on-edit {:?}", self.on_edit).to_lowercase()),
-            (savepoint.is_some(), format!("--from-savepoint {}", quoted(savepoint.map_or("", String::as_str)))),
-            (savepoint.is_some() && self.rewind, "--rewind".to_owned()),
-            (savepoint.is_some() && self.allow_non_restored_state, "--allow-non-restored-state".to_owned()),
-            (
-                self.listen.is_some(),
-                format!("--listen {}", self.listen.map(|address| address.to_string()).unwrap_or_default()),
-            ),
-            (self.log_format == PlainFormat::Json, "--log-format json".to_owned()),
-        ];
-        flags
-            .into_iter()
-            .filter(|(is_given, _)| *is_given)
-            .fold("pipeline run FILE".to_owned(), |command, (_, flag)| format!("{command} {flag}"))
+    /// The same command, without what the run has done already.
+    fn resume_command(&self, reached: &Reached) -> String {
+        let mut command = "pipeline run FILE".to_owned();
+        if self.until_caught_up {
+            command += " --until-caught-up";
+        }
+        if self.standby {
+            command += " --standby";
+        }
+        match self.on_edit {
+            OnEdit::Stop => {}
+            OnEdit::Copy => command += " --on-edit copy",
+            OnEdit::Continue => command += " --on-edit continue",
+        }
+        if let Some(savepoint) = &self.from_savepoint
+            && !reached.savepoint.load(Ordering::Relaxed)
+        {
+            command += &format!(" --from-savepoint {}", report::quoted(savepoint));
+            if self.rewind {
+                command += " --rewind";
+            }
+            if self.allow_non_restored_state {
+                command += " --allow-non-restored-state";
+            }
+        }
+        if let Some(address) = self.listen {
+            command += &format!(" --listen {address}");
+        }
+        if self.log_format == PlainFormat::Json {
+            command += " --log-format json";
+        }
+        command
     }
 
     /// The cause, the last durable position, and the command that resumes.
-    fn epitaph(&self, run: &Run, error: &Error) -> String {
-        let pipeline = &run.pipeline;
+    fn describe_failure(&self, run: &Run, error: &Error) -> String {
+        let source = &run.pipeline.source;
         let mut lines = vec![error.to_string()];
-        let left_behind = pipeline.source.left_behind().filter(|_| run.reached.source.load(Ordering::Relaxed));
-        lines.extend(left_behind.map(|note| format!("note: {note}")));
-        if !pipeline.source.is_stateless() {
-            let oldest = || {
-                checkpoint::stored(&pipeline.state)
-                    .map(|stored| stored.into_iter().next().map(|oldest| (oldest.id, oldest.source.position)))
-            };
-            let known = run.monitor.status().checkpoint.map(|last| (last.id, last.position));
-            lines.push(match known.map_or_else(oldest, |known| Ok(Some(known))) {
-                Ok(Some((id, position))) if !position.is_null() => {
-                    format!("last durable position: {position}, in checkpoint {id}")
-                }
-                Ok(_) => "last durable position: none in this state".to_owned(),
-                Err(_) => "last durable position: unknown, since the state cannot be read".to_owned(),
-            });
-            lines.push(format!(
-                "once the cause is fixed, resume with: {}",
-                self.resumption(run.reached.savepoint.load(Ordering::Relaxed))
-            ));
+        if let Some(retention) = source.as_log_retention()
+            && run.reached.source.load(Ordering::Relaxed)
+        {
+            lines.push(format!("note: {}", retention.left_behind()));
+        }
+        if !source.properties().is_stateless() {
+            lines.push(format!("last durable position: {}", last_durable_position(run)));
+            lines.push(format!("once the cause is fixed, resume with: {}", self.resume_command(&run.reached)));
         }
         report::with_file(&self.file, &lines.join("\n"))
     }
 }
 
+fn last_durable_position(run: &Run) -> String {
+    let describe = |id: u64, position: &serde_json::Value| {
+        (!position.is_null()).then(|| format!("{position}, in checkpoint {id}"))
+    };
+    let position = match run.monitor.status().checkpoint {
+        Some(last) => describe(last.id, &last.position),
+        None => match checkpoint::stored(&run.pipeline.state) {
+            Ok(stored) => stored.first().and_then(|oldest| describe(oldest.id, &oldest.source.position)),
+            Err(_) => return "unknown, since the state cannot be read".to_owned(),
+        },
+    };
+    position.unwrap_or("none in this state".to_owned())
+}
+
 pub fn execute(arguments: &Arguments) -> Exit {
-    display::start_logging(&arguments.file, arguments.log_format);
-    let Some((mut pipeline, document)) = arguments.instance.load(&arguments.file, Severity::Error, true) else {
-        return Exit::Mistake;
+    let file = &arguments.file;
+    logging::start(file, arguments.log_format);
+    let Some((mut pipeline, document)) = arguments.instance.load(file, Severity::Error, Shown::AllProblems) else {
+        return Exit::Invalid;
     };
     pipeline.listen = arguments.listen.or(pipeline.listen);
     if arguments.dry_run {
-        return block_on(dry_run::execute(
-            &arguments.file,
-            &document,
-            &pipeline.into(),
-            arguments.on_edit,
-            arguments.format,
-        ));
+        return block_on(dry_run::execute(file, &document, Arc::new(pipeline), arguments.on_edit, arguments.format));
     }
+
     let restore = match arguments.restore(&pipeline) {
         Ok(restore) => restore,
-        Err(cause) => return fail(&cause).max(Exit::Mistake),
+        Err(cause) => return invalid(cause),
     };
-    let _scratch = match pipeline.source.is_stateless().then(tempfile::tempdir).transpose() {
-        Ok(scratch) => scratch.inspect(|scratch| pipeline.state = Location::Local(scratch.path().to_owned())),
-        Err(cause) => return fail(&format!("cannot create a temporary folder: {cause}")),
+    // A pipeline that keeps no state has its checkpoints in a folder that goes with the run.
+    let scratch = match pipeline.source.properties().is_stateless().then(tempfile::tempdir).transpose() {
+        Ok(scratch) => scratch,
+        Err(cause) => return fail(format!("cannot create a temporary folder: {cause}")),
     };
-    // The checks run again at every recovery, and each finding is shown once.
-    let file = arguments.file.clone();
-    let shown = Mutex::new(HashSet::new());
-    let report = move |problems: Vec<Problem>| {
-        for problem in document.review(problems) {
-            if lock(&shown).insert(problem.message.clone()) {
-                display::print_error(&report::render(&file, &problem));
-            }
-        }
-    };
+    if let Some(scratch) = &scratch {
+        pipeline.state = Location::Local(scratch.path().to_owned());
+    }
+
     let run = Run {
         monitor: Arc::new(Monitor::new(&pipeline)),
         pipeline: Arc::new(pipeline),
@@ -160,44 +174,64 @@ pub fn execute(arguments: &Arguments) -> Exit {
         on_edit: arguments.on_edit,
         restore,
         stop: CancellationToken::new(),
-        report: Box::new(report),
+        report: reporter(file.clone(), document),
         reached: Reached::default(),
     };
     block_on(supervise(arguments, &run))
 }
 
+/// The checks run again at every recovery, so this shows each finding only the first time.
+fn reporter(file: PathBuf, document: Document) -> Box<Reporter> {
+    let shown = Mutex::new(HashSet::new());
+    Box::new(move |problems: Vec<Problem>| {
+        for problem in document.review(problems) {
+            if lock(&shown).insert(problem.message.clone()) {
+                logging::print_problem(&file, &problem);
+            }
+        }
+    })
+}
+
 async fn supervise(arguments: &Arguments, run: &Run) -> Exit {
     let (Ok(interrupt), Ok(terminate)) = (signal(SignalKind::interrupt()), signal(SignalKind::terminate())) else {
-        return fail(&"cannot listen for signals");
+        return fail("cannot listen for signals");
     };
     tokio::spawn(stop_on_signal(interrupt, terminate, run.stop.clone()));
     if let Some(address) = run.pipeline.listen
         && let Err(error) = http::listen(address, run.monitor.clone()).await
     {
-        return fail(&error);
+        return fail(error);
     }
-    let progress = tokio::spawn(display::show_progress(run.monitor.clone()));
+
+    let progress = tokio::spawn(progress::show(run.monitor.clone()));
     let started = Instant::now();
     let outcome = run.execute().await;
     progress.abort();
     let _ = progress.await;
-    if let Err(error) = outcome {
-        return fail(&arguments.epitaph(run, &error));
+
+    match outcome {
+        Ok(()) => conclude(run, started),
+        Err(error) => fail(arguments.describe_failure(run, &error)),
     }
-    if !run.stop.is_cancelled()
+}
+
+/// Ends a run that has met no error. One that was to catch up still fails if a table is held back.
+fn conclude(run: &Run, started: Instant) -> Exit {
+    let status = run.monitor.status();
+    let is_stopped = run.stop.is_cancelled();
+    if !is_stopped
         && !run.pipeline.accepts_held_back_tables()
-        && let Some(cause) = run.monitor.status().incompleteness()
+        && let Some(cause) = status.incompleteness()
     {
-        return fail(&cause);
+        return fail(cause);
     }
-    let ending = if run.stop.is_cancelled() { "stopped" } else { "caught up" };
-    let Status { changes, dead_letters, .. } = run.monitor.status();
-    let failed = if dead_letters > 0 {
-        format!(", and {} dead letters so far", HumanCount(dead_letters))
-    } else {
-        String::new()
-    };
-    tracing::info!("{ending}: {} changes in {:.1?}{failed}", HumanCount(changes), started.elapsed());
+
+    let ending = if is_stopped { "stopped" } else { "caught up" };
+    let mut line = format!("{ending}: {} changes in {:.1?}", HumanCount(status.changes), started.elapsed());
+    if status.dead_letters > 0 {
+        line += &format!(", and {} dead letters so far", HumanCount(status.dead_letters));
+    }
+    tracing::info!("{line}");
     Exit::Success
 }
 
@@ -208,8 +242,8 @@ async fn stop_on_signal(mut interrupt: Signal, mut terminate: Signal, stop: Canc
             _ = terminate.recv() => {}
         }
         if stop.is_cancelled() {
-            fail(&"stopped without a last checkpoint; the next run recovers");
-            std::process::exit(Exit::Failure as i32);
+            let exit = fail("stopped without a last checkpoint; the next run recovers");
+            std::process::exit(exit as i32);
         }
         tracing::info!("stopping after a last checkpoint; a second signal stops at once");
         stop.cancel();

@@ -1,19 +1,22 @@
+//! `pipeline savepoint`: takes a savepoint from outside the running pipeline, or shows one.
+
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::HumanBytes;
-use pipeline_api::{Error, Result, Shard, TableId};
+use pipeline_api::{Code, Error, Result, Shard, TableId};
+use pipeline_plan::config::Pipeline;
+use pipeline_plan::plan::History;
+use pipeline_plan::shard;
+use pipeline_runtime::checkpoint::{self, Request, Savepoint, ShardCount};
+use pipeline_runtime::monitor::{self, StatusFile};
+use pipeline_runtime::recovery::sink_keys;
+use pipeline_storage::{Location, S3Settings};
 use serde::Serialize;
 
-use super::report::{self, PlainFormat};
-use super::{Exit, Instance, fail, succeed};
-use pipeline_runtime::checkpoint::{Request, Savepoint};
-use pipeline_plan::config::Pipeline;
-use pipeline_storage::{Location, S3Settings};
-use pipeline_runtime::monitor::{self, StatusFile};
-use pipeline_plan::plan::Plan;
-use pipeline_runtime::checkpoint::ShardCount;
-use pipeline_plan::shard;
+use crate::cli::exit::{Exit, fail, invalid, succeed};
+use crate::cli::instance::Instance;
+use crate::cli::output::report::{self, LabelledLines, PlainFormat};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -54,18 +57,26 @@ struct Summary {
     kept_log: Option<String>,
 }
 
+impl Arguments {
+    /// The savepoint's folder. All shards of a pipeline are saved within it.
+    fn root(&self, s3: &S3Settings) -> Result<Location, String> {
+        let path = self.inspect.as_deref().or(self.to.as_deref()).unwrap_or_default();
+        Location::parse(path, Path::new(""), s3)
+    }
+}
+
 pub fn execute(arguments: &Arguments) -> Exit {
-    let locate = |s3: &S3Settings| {
-        let path = arguments.inspect.as_ref().or(arguments.to.as_ref()).map_or("", String::as_str);
-        Location::parse(path, Path::new(""), s3).map_err(|fix| fail(&fix).max(Exit::Mistake))
-    };
     let Some(file) = &arguments.file else {
-        return locate(&S3Settings::default())
-            .and_then(|root| show(&root, arguments.instance.shard, arguments.format).map_err(|error| fail(&error)))
-            .unwrap_or_else(|exit| exit);
+        return match arguments.root(&S3Settings::default()) {
+            Ok(root) => show(&root, arguments.instance.shard, arguments.format).unwrap_or_else(fail),
+            Err(cause) => invalid(cause),
+        };
     };
     arguments.instance.operate(file, async |pipeline| {
-        let Ok(root) = locate(&pipeline.s3) else { return Ok(Exit::Mistake) };
+        let root = match arguments.root(&pipeline.s3) {
+            Ok(root) => root,
+            Err(cause) => return Ok(invalid(cause)),
+        };
         if arguments.inspect.is_none() {
             take(&pipeline, &root, arguments).await?;
         }
@@ -73,67 +84,95 @@ pub fn execute(arguments: &Arguments) -> Exit {
     })
 }
 
-/// All shards of a pipeline are saved to one `root`.
 async fn take(pipeline: &Pipeline, root: &Location, arguments: &Arguments) -> Result<()> {
-    let target = &checkpoint::shard_folder(root, pipeline.shard());
-    ShardCount::check(pipeline, false)?;
-    Savepoint::check_target(&pipeline.state, target)?;
-    if let Some(own) = pipeline.shard().map(|shard| ShardCount { count: shard.count })
-        && ((ShardCount::read(root)?.is_none() && Savepoint::is_at(root)?) || own.create(root)? != own)
-    {
-        return Err(Error::fatal(format!("{root} holds another savepoint. Name a new folder")));
+    let target = shard::folder(root, pipeline.shard());
+    ShardCount::check(pipeline)?;
+    Savepoint::check_target(&pipeline.state, &target)?;
+    if let Some(shard) = pipeline.shard() {
+        record_shard_count(root, ShardCount { count: shard.count })?;
     }
     if arguments.stop {
         stop(&pipeline.state).await?;
     }
-    // First, since the source is told of no position that the state has not passed.
-    let kept_log = if arguments.keep_log { pipeline.source.keep_log().await? } else { None };
-    match &kept_log {
-        Some(slot) => tracing::warn!(
-            "slot {slot} makes PostgreSQL keep all WAL from here on. When the savepoint has served: SELECT pg_drop_replication_slot('{slot}');"
-        ),
-        None if arguments.keep_log => tracing::warn!(
-            "`--keep-log` has no effect here: this source keeps its log for as long as its own settings say"
-        ),
-        None => {}
-    }
-    let savepoint = Savepoint::take(&pipeline.state, target, kept_log.clone());
-    if let (Err(_), Some(name)) = (&savepoint, &kept_log) {
-        pipeline.source.release_log(name).await?;
+
+    // The log is kept first, since the source is told of no position that the state has not passed.
+    let retention = pipeline.source.as_log_retention();
+    let kept_log = if arguments.keep_log { keep_log(pipeline).await? } else { None };
+    let taken = Savepoint::take(&pipeline.state, &target, kept_log.clone());
+    if let Some((retention, name)) = retention.zip(kept_log.as_ref())
+        && taken.is_err()
+    {
+        retention.release_log(name).await?;
         tracing::info!("dropped slot {name} again, since there is no savepoint");
     }
-    let mut savepoint = savepoint?;
-    if let Err(error) = pipeline_runtime::engine::sink_keys::rekey_savepoint(pipeline, &mut savepoint).await {
+
+    let mut savepoint = taken?;
+    if let Err(error) = sink_keys::rekey_savepoint(pipeline, &mut savepoint).await {
         tracing::warn!(
             "{error}. The savepoint is whole, but `--rewind` can go back to it only until its snapshots expire"
         );
         return Ok(());
     }
-    for sink in pipeline.sinks.iter().filter(|_| arguments.keep_log || !pipeline.source.releases_log()) {
+    // No rewind is possible once the source has released its log, so the sinks need keep nothing then.
+    if kept_log.is_some() || retention.is_none() {
+        pin_sinks(pipeline, &savepoint).await;
+    }
+    Ok(())
+}
+
+/// Fails if the folder holds a savepoint of another number of shards.
+fn record_shard_count(root: &Location, own: ShardCount) -> Result<()> {
+    let holds_unsplit_savepoint = ShardCount::read(root)?.is_none() && Savepoint::is_at(root)?;
+    if holds_unsplit_savepoint || own.create(root)? != own {
+        return Err(Error::new(Code::InvalidRequest, format!("{root} holds another savepoint. Name a new folder")));
+    }
+    Ok(())
+}
+
+/// Returns the name of what keeps the log, if the source has such a thing.
+async fn keep_log(pipeline: &Pipeline) -> Result<Option<String>> {
+    let Some(retention) = pipeline.source.as_log_retention() else {
+        tracing::warn!(
+            "`--keep-log` has no effect here: this source keeps its log for as long as its own settings say"
+        );
+        return Ok(None);
+    };
+    let slot = retention.keep_log().await?;
+    tracing::warn!(
+        "slot {slot} makes PostgreSQL keep all WAL from here on. When the savepoint has served: SELECT pg_drop_replication_slot('{slot}');"
+    );
+    Ok(Some(slot))
+}
+
+async fn pin_sinks(pipeline: &Pipeline, savepoint: &Savepoint) {
+    for sink in &pipeline.sinks {
         if let Some(saved) = savepoint.committed().sinks.get(&sink.key)
-            && let Err(error) = sink.config.pin(saved).await
+            && let Some(rewind) = sink.config.as_rewindable()
+            && let Err(error) = rewind.pin(saved).await
         {
             tracing::warn!(
                 "{error}. The savepoint is whole, but `--rewind` can go back to it only until that snapshot expires"
             );
         }
     }
-    Ok(())
 }
 
+/// Asks each run that owns the state to stop, until none does. A standby may take over from the first.
 async fn stop(state: &Location) -> Result<()> {
     let started = Instant::now();
-    let mut asked = None;
+    let mut asked_run = None;
     while StatusFile::is_running(state)? {
-        if let Some(claim) =
-            StatusFile::read(state)?.filter(|claim| claim.status.phase.is_running() && Some(claim.run) != asked)
+        if let Some(file) = StatusFile::read(state)?
+            && file.status.phase.is_running()
+            && asked_run != Some(file.run)
         {
-            Request::leave_stop(state, *asked.insert(claim.run))?;
+            Request::leave_stop(state, file.run)?;
+            asked_run = Some(file.run);
         }
         if started.elapsed() > STOP_TIMEOUT {
-            return Err(Error::fatal(
-                "the pipeline has not stopped in two minutes, so no savepoint was taken. See `pipeline status FILE`",
-            ));
+            let message =
+                "the pipeline has not stopped in two minutes, so no savepoint was taken. See `pipeline status FILE`";
+            return Err(Error::new(Code::AlreadyRunning, message));
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
@@ -141,35 +180,40 @@ async fn stop(state: &Location) -> Result<()> {
 }
 
 fn show(root: &Location, shard: Option<Shard>, format: PlainFormat) -> Result<Exit> {
-    let (savepoint, location) = &checkpoint::open_savepoint(root, shard)?;
+    let (savepoint, location) = checkpoint::open_savepoint(root, shard)?;
     let checkpoint = savepoint.committed();
-    let state_bytes = savepoint.check_files(location)?;
-    let plan = Plan::restore(&checkpoint.plan);
+    let history = History::restore(&checkpoint.plan);
     let summary = Summary {
         path: location.to_string(),
         pipeline: checkpoint.pipeline.clone(),
         taken_at: monitor::seconds(savepoint.taken_at),
         checkpoint: checkpoint.id,
         position: checkpoint.source.position.clone(),
-        tables: plan.captured.iter().map(TableId::to_string).collect(),
-        states: plan.recipes().states.keys().map(TableId::to_string).collect(),
-        state_bytes,
+        tables: history.captured.iter().map(TableId::to_string).collect(),
+        states: history.fingerprints().states.keys().map(TableId::to_string).collect(),
+        state_bytes: savepoint.check_files(&location)?,
         kept_log: savepoint.kept_log.clone(),
     };
-    if format == PlainFormat::Json {
-        return Ok(succeed(&format!("{:#}", serde_json::json!(summary))));
+    Ok(succeed(&match format {
+        PlainFormat::Text => summary.to_text(),
+        PlainFormat::Json => format!("{:#}", serde_json::json!(summary)),
+    }))
+}
+
+impl Summary {
+    fn to_text(&self) -> String {
+        let mut lines = LabelledLines::default();
+        lines.add("savepoint", &self.path);
+        lines.add("pipeline", &self.pipeline);
+        lines.add("taken", format!("{} UTC", report::time(self.taken_at)));
+        lines.add("checkpoint", format!("{} at {}", self.checkpoint, self.position));
+        lines.add("tables", self.tables.join(", "));
+        if !self.states.is_empty() {
+            lines.add("state", format!("{} of {}", HumanBytes(self.state_bytes), self.states.join(", ")));
+        }
+        if let Some(slot) = &self.kept_log {
+            lines.add("kept log", format!("slot {slot}"));
+        }
+        lines.into_text()
     }
-    let mut lines = vec![
-        ("savepoint", summary.path),
-        ("pipeline", summary.pipeline),
-        ("taken", format!("{} UTC", report::time(summary.taken_at))),
-        ("checkpoint", format!("{} at {}", summary.checkpoint, summary.position)),
-        ("tables", summary.tables.join(", ")),
-    ];
-    lines.extend(
-        (!summary.states.is_empty())
-            .then(|| ("state", format!("{} of {}", HumanBytes(state_bytes), summary.states.join(", ")))),
-    );
-    lines.extend(summary.kept_log.map(|slot| ("kept log", format!("slot {slot}"))));
-    Ok(succeed(&report::labelled(&lines)))
 }

@@ -1,10 +1,14 @@
+//! `pipeline schema`: writes the source's table schemas beside the pipeline file.
+
 use std::path::{Path, PathBuf};
 
 use pipeline_api::{Declared, FoundTable, Problem, Severity};
-
-use super::{Exit, block_on, display, fail, show};
 use pipeline_plan::check::SchemaFile;
-use pipeline_plan::config::{self, Document, Pipeline};
+use pipeline_plan::config::{self, Document, Loaded, Pipeline};
+
+use crate::cli::exit::{Exit, block_on, fail};
+use crate::cli::output::logging;
+use crate::registry::CONNECTORS;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -12,51 +16,47 @@ pub struct Arguments {
 }
 
 pub fn execute(Arguments { file }: &Arguments) -> Exit {
-    // The schema file that is there may be what makes the rules look wrong, so they are not held against it.
-    let loaded = config::load(file, Severity::Error);
-    let Some(pipeline) = loaded.pipeline.filter(|_| !loaded.problems.iter().any(Problem::is_error)) else {
-        show(file, &loaded.document, loaded.problems);
-        return Exit::Mistake;
+    // The schema file that is there may be what makes the rules look wrong, so they are not checked against it.
+    let Loaded { pipeline, problems, document, .. } = config::load(&CONNECTORS, file, Severity::Error);
+    let Some(pipeline) = pipeline.filter(|_| !problems.iter().any(Problem::is_error)) else {
+        logging::print_problems(file, &document, problems);
+        return Exit::Invalid;
     };
     if let Declared::Tables(_) = pipeline.source.declared() {
-        display::print_error(&format!(
+        logging::print_note(&format!(
             "{} declares its tables' columns itself, so it needs no schema file",
             file.display()
         ));
         return Exit::Success;
     }
+
     block_on(async {
-        match read_tables(file, &loaded.document, &pipeline).await {
-            Some((found, _)) => write(file, &pipeline, &found),
+        match read_tables(file, &document, &pipeline).await {
+            Some(tables) => write(file, &pipeline, &tables),
             None => Exit::Failure,
         }
     })
 }
 
-/// With the problems that would keep a run from starting. `None` if those leave it unsure of the tables, which it then shows.
-pub async fn read_tables(
-    file: &Path,
-    document: &Document,
-    pipeline: &Pipeline,
-) -> Option<(Vec<FoundTable>, Vec<Problem>)> {
-    let inspection = pipeline.source.inspect(None).await;
+/// Asks the source for its tables. If it has none to give, this shows the errors and returns `None`.
+pub async fn read_tables(file: &Path, document: &Document, pipeline: &Pipeline) -> Option<Vec<FoundTable>> {
+    let mut inspection = pipeline.source.inspect(None).await;
     if inspection.tables.is_empty() {
-        show(file, document, inspection.problems.into_iter().filter(Problem::is_error).collect());
+        inspection.problems.retain(Problem::is_error);
+        logging::print_problems(file, document, inspection.problems);
         return None;
     }
-    Some((inspection.tables, inspection.problems))
+    Some(inspection.tables)
 }
 
 pub fn write(file: &Path, pipeline: &Pipeline, found: &[FoundTable]) -> Exit {
-    let Declared::Patterns { tables, .. } = pipeline.source.declared() else { return Exit::Success };
-    match SchemaFile::new(tables, found).write(file) {
-        Ok(path) => display::print_error(&format!(
-            "wrote {}, with {} table{}",
-            path.display(),
-            found.len(),
-            if found.len() == 1 { "" } else { "s" }
-        )),
-        Err(error) => return fail(&error),
+    let Declared::Patterns { tables: patterns, .. } = pipeline.source.declared() else { return Exit::Success };
+    match SchemaFile::new(patterns, found).write(file) {
+        Ok(path) => {
+            let tables = if found.len() == 1 { "table" } else { "tables" };
+            logging::print_note(&format!("wrote {}, with {} {tables}", path.display(), found.len()));
+            Exit::Success
+        }
+        Err(error) => fail(error),
     }
-    Exit::Success
 }

@@ -1,12 +1,17 @@
+//! `pipeline teardown`: removes what a pipeline has made on its source, and then its state.
+//!
+//! **Crashes.** The state goes last, since it tells what the pipeline has made. So the command can be repeated.
+
 use std::path::{Path, PathBuf};
 
-use pipeline_api::{Error, Result, Severity, Shard};
-
-use super::{Exit, Instance, display, fail, report};
-use pipeline_runtime::checkpoint::{self, Lease, Store};
+use pipeline_api::{Code, Error, Result, Severity, Shard};
 use pipeline_plan::config::Pipeline;
+use pipeline_runtime::checkpoint::{self, Lease, ShardCount, Store};
 use pipeline_runtime::monitor::StatusFile;
-use pipeline_runtime::checkpoint::ShardCount;
+
+use crate::cli::exit::{Exit, fail, succeed};
+use crate::cli::instance::Instance;
+use crate::cli::output::{logging, report};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,72 +24,79 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
-    arguments.instance.operate(&arguments.file, async |pipeline| {
-        let state = &pipeline.state;
-        refuse_if_running(&pipeline)?;
-        let Some(newest) = checkpoint::newest(state)? else {
-            ShardCount::check(&pipeline, false)?;
-            let hint = if pipeline.source.releases_log() {
-                ". `pipeline status FILE` shows whether a slot is left"
-            } else {
-                ""
-            };
-            report::print(&report::with_file(
-                &arguments.file,
-                &format!("there is no state in {state}, so there is nothing to remove{hint}"),
-            ));
-            return Ok(Exit::Success);
-        };
-        if newest.pipeline != pipeline.name {
-            return Err(Error::fatal(format!(
-                "the state in {state} belongs to pipeline {}, so nothing was removed",
-                newest.pipeline
-            )));
-        }
-        refuse_if_awaited(&arguments.file, &pipeline).await?;
-        let saved = newest.source;
-        let own_state = format!("the state in {state}");
-        let doomed: Vec<String> =
-            pipeline.source.tear_down(&saved, false).await?.into_iter().chain([own_state]).collect();
-        if !arguments.yes && !is_confirmed(&doomed) {
-            return Ok(fail(&"nothing was removed. Answer yes, or pass `--yes`"));
-        }
-        refuse_if_running(&pipeline)?;
-        let store = Store::open(state, Lease::take(state)?)?;
-        // The state goes last, since it tells what the pipeline has made.
-        pipeline.source.tear_down(&saved, true).await?;
-        store.remove_all()?;
-        ShardCount::tidy(pipeline.state_root())?;
-        doomed.iter().for_each(|part| report::print(&format!("removed {part}")));
-        Ok(Exit::Success)
-    })
+    arguments.instance.operate(&arguments.file, async |pipeline| tear_down(&pipeline, arguments).await)
+}
+
+async fn tear_down(pipeline: &Pipeline, arguments: &Arguments) -> Result<Exit> {
+    let state = &pipeline.state;
+    let retention = pipeline.source.as_log_retention();
+    refuse_if_running(pipeline)?;
+    let Some(newest) = checkpoint::newest(state)? else {
+        ShardCount::check(pipeline)?;
+        let hint = if retention.is_some() { ". `pipeline status FILE` shows whether a slot is left" } else { "" };
+        let message = format!("there is no state in {state}, so there is nothing to remove{hint}");
+        return Ok(succeed(&report::with_file(&arguments.file, &message)));
+    };
+    if newest.pipeline != pipeline.name {
+        let message = format!("the state in {state} belongs to pipeline {}, so nothing was removed", newest.pipeline);
+        return Err(Error::new(Code::StateMismatch, message));
+    }
+
+    let mut objects = Vec::new();
+    if let Some(retention) = retention {
+        refuse_if_new_shards_wait(&arguments.file, pipeline).await?;
+        objects = retention.owned_objects(&newest.source).await?;
+    }
+    objects.push(format!("the state in {state}"));
+    if !arguments.yes && !ask_to_remove(&objects) {
+        return Ok(fail("nothing was removed. Answer yes, or pass `--yes`"));
+    }
+
+    // The pipeline may have been started while the question stood.
+    refuse_if_running(pipeline)?;
+    let store = Store::open(state, Lease::take(state)?)?;
+    if let Some(retention) = retention {
+        retention.tear_down(&newest.source).await?;
+    }
+    store.remove_all()?;
+    ShardCount::tidy(pipeline.state_root())?;
+
+    for object in objects {
+        report::print(&format!("removed {object}"));
+    }
+    Ok(Exit::Success)
 }
 
 fn refuse_if_running(pipeline: &Pipeline) -> Result<()> {
-    let running = || Error::fatal(format!("pipeline {} is running. Stop it first", pipeline.name));
-    if StatusFile::is_running(&pipeline.state)? { Err(running()) } else { Ok(()) }
+    if StatusFile::is_running(&pipeline.state)? {
+        return Err(Error::new(Code::AlreadyRunning, format!("pipeline {} is running. Stop it first", pipeline.name)));
+    }
+    Ok(())
 }
 
 /// A new shard's slot starts as a copy of an old one's. The server is asked, since the states may be on other machines.
-async fn refuse_if_awaited(file: &Path, pipeline: &Pipeline) -> Result<()> {
-    let is_newer = |census: &ShardCount| Some(census.count) != pipeline.shard().map(|shard| shard.count);
-    let newer =
-        ShardCount::read(pipeline.state_root())?.filter(|census| is_newer(census) && pipeline.source.releases_log());
-    for shard in newer.into_iter().flat_map(|census| Shard::all(census.count)) {
-        let Some(heir) = Instance { shard: Some(shard) }.read(file, Severity::Error).pipeline else { continue };
-        if heir.source.log_status(&serde_json::Value::Null).await?.retained.is_empty() {
-            return Err(Error::fatal(format!(
-                "shard {shard} has not started, and needs the old slots to\n  fix: start it from the savepoint; or, to retire the pipeline, tear down the new shards first"
-            )));
+async fn refuse_if_new_shards_wait(file: &Path, pipeline: &Pipeline) -> Result<()> {
+    let Some(ShardCount { count }) = ShardCount::read(pipeline.state_root())? else { return Ok(()) };
+    if pipeline.shard().is_some_and(|own| own.count == count) {
+        return Ok(());
+    }
+
+    for shard in Shard::all(count) {
+        let Some(successor) = Instance { shard: Some(shard) }.read(file, Severity::Error).pipeline else { continue };
+        let Some(source) = successor.source.as_lag() else { continue };
+        if source.log_status(&serde_json::Value::Null).await?.retained.is_empty() {
+            let message = format!("shard {shard} has not started, and needs the old slots to");
+            let fix = "start it from the savepoint; or, to retire the pipeline, tear down the new shards first";
+            return Err(Error::new(Code::InvalidRequest, message).with_fix(fix));
         }
     }
     Ok(())
 }
 
-fn is_confirmed(doomed: &[String]) -> bool {
-    display::print_error(&format!(
+fn ask_to_remove(objects: &[String]) -> bool {
+    logging::print_note(&format!(
         "This removes, for good:\n  {}\nDelivered data stays, and the pipeline can never continue it. Go on? [y/N]",
-        doomed.join("\n  ")
+        objects.join("\n  ")
     ));
     let answer = std::io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
     matches!(answer.trim().to_lowercase().as_str(), "y" | "yes")

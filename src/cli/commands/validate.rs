@@ -1,13 +1,18 @@
+//! `pipeline validate`.
+
 use std::path::{Path, PathBuf};
 
 use pipeline_api::{Problem, Severity};
+use pipeline_plan::check::{self, Finding, KnownTables, Version};
+use pipeline_plan::config::{self, Loaded, Pipeline};
+use pipeline_plan::shard;
+use pipeline_runtime::recovery::{OnEdit, inspect_as_stored};
 use serde_json::json;
 
-use super::report::{self, Format};
-use super::{Exit, Instance, block_on};
-use pipeline_plan::check::{self, Finding, Known};
-use pipeline_plan::config::{self, Loaded, Pipeline};
-use pipeline_runtime::engine::{self, OnEdit};
+use crate::cli::exit::{Exit, block_on, invalid};
+use crate::cli::instance::Instance;
+use crate::cli::output::report::{self, Format};
+use crate::registry::CONNECTORS;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,93 +33,119 @@ pub struct Arguments {
     format: Format,
 }
 
-struct Checked<'a> {
+struct CheckedFile<'a> {
     file: &'a Path,
     exit: Exit,
     problems: Vec<Problem>,
+    /// What `--against` has found.
     edits: Option<Vec<Finding>>,
+}
+
+impl CheckedFile<'_> {
+    fn to_lines(&self, format: Format) -> Vec<String> {
+        let mut lines: Vec<String> = self.problems.iter().map(|problem| format.render(self.file, problem)).collect();
+        if self.exit == Exit::Success {
+            let is_unchanged = self.edits.as_ref().is_some_and(Vec::is_empty);
+            let remark = if is_unchanged { ", and no edit changes what it does" } else { "" };
+            lines.push(format!("{}: ok{remark}", self.file.display()));
+        }
+        lines
+    }
+
+    fn to_json(&self) -> serde_json::Value {
+        let mut entry = json!({
+            "file": self.file.to_string_lossy(),
+            "ok": self.exit == Exit::Success,
+            "problems": report::all_with_file(self.file, &self.problems),
+        });
+        if let Some(edits) = &self.edits {
+            entry["edits"] = json!(edits);
+        }
+        entry
+    }
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
     if arguments.against.is_some() && arguments.files.len() > 1 {
-        super::fail(&"`--against` compares one file with its old version; give one");
-        return Exit::Mistake;
+        return invalid("`--against` compares one file with its old version; give one");
     }
     report::remember_shard(arguments.instance.shard);
-    let checks: Vec<_> = arguments.files.iter().map(|file| check(file, arguments)).collect();
-    let mut lines = Vec::new();
-    for Checked { file, exit, problems, edits } in checks.iter().filter(|_| arguments.format != Format::Json) {
-        let render = if arguments.format == Format::Github { report::annotate } else { report::render };
-        lines.extend(problems.iter().map(|problem| render(file, problem)));
-        let unchanged =
-            if edits.as_ref().is_some_and(Vec::is_empty) { ", and no edit changes what it does" } else { "" };
-        lines.extend((*exit == Exit::Success).then(|| format!("{}: ok{unchanged}", file.display())));
-    }
+    let checked: Vec<CheckedFile> = arguments.files.iter().map(|file| check_file(file, arguments)).collect();
+
     if arguments.format == Format::Json {
-        let entry = |Checked { file, exit, problems, edits }: &Checked| {
-            let mut entry = json!({ "file": file.to_string_lossy(), "ok": *exit == Exit::Success, "problems": report::named(file, problems) });
-            edits.iter().for_each(|edits| entry["edits"] = json!(edits));
-            entry
-        };
-        lines.push(json!({ "files": checks.iter().map(entry).collect::<Vec<_>>() }).to_string());
+        let entries: Vec<_> = checked.iter().map(CheckedFile::to_json).collect();
+        report::print(&json!({ "files": entries }).to_string());
+    } else {
+        let lines: Vec<String> = checked.iter().flat_map(|file| file.to_lines(arguments.format)).collect();
+        report::print(&lines.join("\n"));
     }
-    report::print(&lines.join("\n"));
-    checks.iter().map(|checked| checked.exit).max().unwrap_or(Exit::Success)
+    checked.iter().map(|file| file.exit).max().unwrap_or(Exit::Success)
 }
 
-fn check<'a>(file: &'a Path, arguments: &Arguments) -> Checked<'a> {
-    let Loaded { mut pipeline, mut problems, document, root } =
-        config::load(file, if arguments.connect { Severity::Error } else { Severity::Note });
-    if let Some((pipeline, shard)) = pipeline.as_mut().zip(arguments.instance.shard) {
-        problems.extend(pipeline_plan::shard::narrow(pipeline, shard));
-    }
+fn has_error(problems: &[Problem]) -> bool {
+    problems.iter().any(Problem::is_error)
+}
+
+fn check_file<'a>(file: &'a Path, arguments: &Arguments) -> CheckedFile<'a> {
+    let missing = if arguments.connect { Severity::Error } else { Severity::Note };
+    let Loaded { pipeline, mut problems, document, root } = config::load(&CONNECTORS, file, missing);
     let mut exit = Exit::Success;
     let mut edits = None;
-    let has_error = |problems: &[Problem]| problems.iter().any(Problem::is_error);
-    if let Some((pipeline, root)) = pipeline.zip(root) {
-        let mut offline = Vec::new();
-        let known = Known::offline(&pipeline, file, &mut offline);
-        if arguments.connect && !has_error(&problems) {
-            exit = connect(&pipeline, &mut problems);
-        } else {
-            known.plan(&pipeline, &mut offline);
-            problems.append(&mut offline);
+
+    if let Some((mut pipeline, root)) = pipeline.zip(root) {
+        if let Some(shard) = arguments.instance.shard {
+            problems.extend(shard::narrow(&mut pipeline, shard));
         }
-        if let Some(path) = arguments.against.as_ref().filter(|_| !has_error(&problems)) {
-            let old = config::load_as(path, file, Severity::Note);
-            match (old.pipeline.zip(old.root), old.problems.iter().find(|problem| problem.is_error())) {
-                (Some((old, old_root)), None) => {
-                    let findings = check::compare(
-                        (&old_root, &old, &Known::offline(&old, file, &mut Vec::new())),
-                        (&root, &pipeline, &known),
-                    );
+
+        let mut offline_problems = Vec::new();
+        let known = KnownTables::offline(&pipeline, file, &mut offline_problems);
+        if arguments.connect && !has_error(&problems) {
+            exit = check_servers(&pipeline, &mut problems);
+        } else {
+            known.plan(&pipeline, &mut offline_problems);
+            problems.append(&mut offline_problems);
+        }
+
+        if let Some(old_file) = &arguments.against
+            && !has_error(&problems)
+        {
+            match compare(old_file, file, Version { root: &root, pipeline: &pipeline, known: &known }) {
+                Ok(findings) => {
                     problems.extend(findings.iter().map(Finding::problem));
                     edits = Some(findings);
                 }
-                (_, error) => {
-                    let cause = error
-                        .map(|error| report::render(path, &Problem { fix: None, ..error.clone() }))
-                        .unwrap_or_default();
-                    problems.push(
-                        Problem::error(format!("the old file cannot be compared: {cause}"))
-                            .fix("give the version that is deployed"),
-                    );
-                }
+                Err(problem) => problems.push(problem),
             }
         }
     }
+
     let problems = document.review(problems);
-    let is_too_weak = arguments.strict && problems.iter().any(|problem| problem.severity == Severity::Warning);
-    if exit == Exit::Success && (has_error(&problems) || is_too_weak) {
-        exit = Exit::Mistake;
+    let has_warning = problems.iter().any(|problem| problem.severity == Severity::Warning);
+    if exit == Exit::Success && (has_error(&problems) || (arguments.strict && has_warning)) {
+        exit = Exit::Invalid;
     }
-    Checked { file, exit, problems, edits }
+    CheckedFile { file, exit, problems, edits }
 }
 
-fn connect(pipeline: &Pipeline, problems: &mut Vec<Problem>) -> Exit {
+fn check_servers(pipeline: &Pipeline, problems: &mut Vec<Problem>) -> Exit {
     block_on(async {
-        let inspected = engine::inspect_as_stored(pipeline, OnEdit::Stop).await;
-        problems.extend(inspected.map_or_else(|error| vec![error.into()], |inspected| inspected.problems));
-        if problems.iter().any(Problem::is_error) { Exit::Failure } else { Exit::Success }
+        match inspect_as_stored(pipeline, OnEdit::Stop).await {
+            Ok(inspected) => problems.extend(inspected.problems),
+            Err(error) => problems.push(error.into()),
+        }
+        if has_error(problems) { Exit::Failure } else { Exit::Success }
     })
+}
+
+/// Reads the old version as if it stood in the place of `file`, and lists the edits since.
+fn compare(old_file: &Path, file: &Path, new: Version) -> Result<Vec<Finding>, Problem> {
+    let old = config::load_as(&CONNECTORS, old_file, file, Severity::Note);
+    let error = old.problems.into_iter().find(Problem::is_error);
+    let Some((pipeline, root)) = old.pipeline.zip(old.root).filter(|_| error.is_none()) else {
+        let cause = error.map(|error| report::render(old_file, &Problem { fix: None, ..error })).unwrap_or_default();
+        return Err(Problem::error(format!("the old file cannot be compared: {cause}"))
+            .fix("give the version that is deployed"));
+    };
+    let known = KnownTables::offline(&pipeline, file, &mut Vec::new());
+    Ok(check::compare(Version { root: &root, pipeline: &pipeline, known: &known }, new))
 }

@@ -1,16 +1,20 @@
+//! `pipeline verify`.
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use indicatif::HumanCount;
-use pipeline_api::{Error, Problem};
-
-use super::report::{self, PlainFormat};
-use super::{Exit, Instance, fail};
+use pipeline_api::{Code, Error, Problem, Result};
+use pipeline_plan::config::Pipeline;
+use pipeline_plan::plan::History;
 use pipeline_runtime::checkpoint;
-use pipeline_runtime::engine::{OnEdit, inspect_as_stored};
 use pipeline_runtime::monitor::StatusFile;
-use pipeline_plan::plan::Plan;
+use pipeline_runtime::recovery::{OnEdit, inspect_as_stored, sink_keys};
 use pipeline_runtime::verify::{Fault, Verdict, verify};
+
+use crate::cli::exit::{Exit, fail};
+use crate::cli::instance::Instance;
+use crate::cli::output::report::{self, PlainFormat};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,41 +26,47 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
-    arguments.instance.operate(&arguments.file, async |pipeline| {
-        let absent =
-            || Error::fatal(format!("there is no checkpoint in {}, so nothing has been delivered", pipeline.state));
-        let mut newest = checkpoint::newest(&pipeline.state)?.ok_or_else(absent)?;
-        pipeline_runtime::engine::sink_keys::rekey(&pipeline, &mut newest).await?;
-        let inspected = inspect_as_stored(&pipeline, OnEdit::Continue).await?;
-        let is_obstacle = |problem: &Problem| problem.is_error() && !problem.is_about_writing;
-        if let Some(problem) = inspected.problems.into_iter().find(is_obstacle) {
-            return Err(problem.into());
-        }
-        let is_running = StatusFile::is_running(&pipeline.state)?;
-        let is_idle_shard = pipeline.shard().is_some() && inspected.plan.captured.is_empty();
-        let verdicts = verify(&Arc::new(pipeline), inspected.plan, &Plan::restore(&newest.plan)).await?;
-        let different: u64 = verdicts.iter().map(|verdict| verdict.different).sum();
-        report::print(&match arguments.format {
-            PlainFormat::Text if is_idle_shard => "this shard has no table".to_owned(),
-            PlainFormat::Text => verdicts.iter().map(describe).collect::<Vec<_>>().join("\n"),
-            PlainFormat::Json => format!("{:#}", serde_json::json!({"different": different, "tables": verdicts})),
-        });
-        let stopped = if is_running {
+    arguments.instance.operate(&arguments.file, async |pipeline| compare(pipeline, arguments.format).await)
+}
+
+async fn compare(pipeline: Pipeline, format: PlainFormat) -> Result<Exit> {
+    let Some(mut newest) = checkpoint::newest(&pipeline.state)? else {
+        let message = format!("there is no checkpoint in {}, so nothing has been delivered", pipeline.state);
+        return Err(Error::new(Code::InvalidRequest, message));
+    };
+    sink_keys::rekey(&pipeline, &mut newest).await?;
+    let inspected = inspect_as_stored(&pipeline, OnEdit::Continue).await?;
+    let is_obstacle = |problem: &Problem| problem.is_error() && !problem.is_about_writing;
+    if let Some(problem) = inspected.problems.into_iter().find(is_obstacle) {
+        return Err(problem.into());
+    }
+
+    let is_running = StatusFile::is_running(&pipeline.state)?;
+    let is_idle_shard = pipeline.shard().is_some() && inspected.plan.history.captured.is_empty();
+    let verdicts = verify(&Arc::new(pipeline), inspected.plan, &History::restore(&newest.plan)).await?;
+    let different: u64 = verdicts.iter().map(|verdict| verdict.different).sum();
+    report::print(&match format {
+        PlainFormat::Text if is_idle_shard => "this shard has no table".to_owned(),
+        PlainFormat::Text => verdicts.iter().map(describe).collect::<Vec<_>>().join("\n"),
+        PlainFormat::Json => format!("{:#}", serde_json::json!({"different": different, "tables": verdicts})),
+    });
+
+    if different > 0 {
+        let caveat = if is_running {
             ""
         } else {
             "The pipeline is not running, so this includes what has changed since it stopped. "
         };
-        match different {
-            0 if !is_idle_shard && verdicts.iter().all(|verdict| verdict.skipped.is_some()) => {
-                Ok(fail(&"no table could be compared"))
-            }
-            0 => Ok(Exit::Success),
-            _ => Err(Error::fatal(format!(
-                "keys that differ: {}. {stopped}`pipeline resnapshot FILE TABLE` copies a table again",
-                HumanCount(different)
-            ))),
-        }
-    })
+        let message = format!(
+            "keys that differ: {}. {caveat}`pipeline resnapshot FILE TABLE` copies a table again",
+            HumanCount(different)
+        );
+        return Err(Error::new(Code::DestinationChanged, message));
+    }
+    if !is_idle_shard && verdicts.iter().all(|verdict| verdict.skipped.is_some()) {
+        return Ok(fail("no table could be compared"));
+    }
+    Ok(Exit::Success)
 }
 
 fn describe(verdict: &Verdict) -> String {

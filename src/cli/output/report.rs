@@ -1,5 +1,6 @@
 //! Problems as people and programs read them.
 
+use std::fmt::Display;
 use std::io::Write;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -14,7 +15,14 @@ pub enum Format {
     Github,
 }
 
-/// For commands whose report is not about lines of a file.
+impl Format {
+    /// A problem's line in a report that is not JSON.
+    pub fn render(self, file: &Path, problem: &Problem) -> String {
+        if self == Self::Github { annotate(file, problem) } else { render(file, problem) }
+    }
+}
+
+/// The formats of a command whose report is not about lines of a file.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum PlainFormat {
     Text,
@@ -22,13 +30,16 @@ pub enum PlainFormat {
 }
 
 fn with_fix(file: &Path, problem: &Problem) -> String {
-    let id = problem
-        .id
-        .filter(|_| problem.severity == Severity::Warning)
-        .map(|id| format!(" [{}]", id.name()))
-        .unwrap_or_default();
-    let fix = problem.fix.as_ref().map(|fix| format!("\n  fix: {fix}")).unwrap_or_default();
-    with_file(file, &format!("{}{id}{fix}", problem.message))
+    let mut text = problem.message.clone();
+    if let Some(id) = problem.id
+        && problem.severity == Severity::Warning
+    {
+        text += &format!(" [{}]", id.name());
+    }
+    if let Some(fix) = &problem.fix {
+        text += &format!("\n  fix: {fix}");
+    }
+    with_file(file, &text)
 }
 
 /// `FILE:LINE:COLUMN: error: message`, and the fix on a line of its own.
@@ -43,7 +54,7 @@ pub fn render(file: &Path, problem: &Problem) -> String {
 }
 
 /// A workflow command of GitHub Actions. It is one line whatever the file holds, so nothing in it starts another.
-pub fn annotate(file: &Path, problem: &Problem) -> String {
+fn annotate(file: &Path, problem: &Problem) -> String {
     let escape = |text: &str| text.replace('%', "%25").replace('\r', "%0D").replace('\n', "%0A");
     let name = escape(&file.to_string_lossy()).replace(':', "%3A").replace(',', "%2C");
     let place = problem.place.map(|place| format!(",line={},col={}", place.line, place.column)).unwrap_or_default();
@@ -55,8 +66,8 @@ pub fn annotate(file: &Path, problem: &Problem) -> String {
     format!("::{severity} file={name}{place}::{}", escape(&with_fix(file, problem)))
 }
 
-/// For `--format json`.
-pub fn named(file: &Path, problems: &[Problem]) -> Vec<Problem> {
+/// The problems with the file's name in the commands that they suggest, for `--format json`.
+pub fn all_with_file(file: &Path, problems: &[Problem]) -> Vec<Problem> {
     let name = |problem: &Problem| Problem {
         message: with_file(file, &problem.message),
         fix: problem.fix.as_ref().map(|fix| with_file(file, fix)),
@@ -65,7 +76,7 @@ pub fn named(file: &Path, problems: &[Problem]) -> Vec<Problem> {
     problems.iter().map(name).collect()
 }
 
-/// The one that the command was given.
+/// The shard that the command was given.
 static SHARD: OnceLock<Option<Shard>> = OnceLock::new();
 
 pub fn remember_shard(shard: Option<Shard>) {
@@ -74,23 +85,22 @@ pub fn remember_shard(shard: Option<Shard>) {
 
 /// Connectors do not know the file's name, and write FILE in the commands that they suggest.
 pub fn with_file(file: &Path, message: &str) -> String {
-    let name = |message: String, command| {
-        let shard = SHARD.get().copied().flatten().filter(|_| command != "schema");
-        let shard = shard.map(|shard| format!(" --shard {shard}")).unwrap_or_default();
-        message.replace(
-            &format!("pipeline {command} FILE"),
-            &format!("pipeline {command} {}{shard}", quoted(&file.to_string_lossy())),
-        )
-    };
-    ["resnapshot", "schema", "run", "status", "teardown"].into_iter().fold(message.to_owned(), name)
+    let file = quoted(&file.to_string_lossy());
+    let shard = SHARD.get().copied().flatten().map(|shard| format!(" --shard {shard}")).unwrap_or_default();
+
+    let mut message = message.replace("pipeline schema FILE", &format!("pipeline schema {file}"));
+    for command in ["resnapshot", "run", "status", "teardown"] {
+        message = message.replace(&format!("pipeline {command} FILE"), &format!("pipeline {command} {file}{shard}"));
+    }
+    message
 }
 
-/// As a shell takes it for one word.
+/// Quotes text so that a shell takes it for one word.
 pub fn quoted(word: &str) -> String {
     shlex::try_quote(word).unwrap_or(word.into()).into_owned()
 }
 
-/// `seconds` are since 1970.
+/// Writes a time that is given in seconds since 1970.
 pub fn time(seconds: f64) -> String {
     let mut text = Vec::new();
     pipeline_api::text::timestamp(seconds as i64 * 1_000_000, false, &mut text);
@@ -98,8 +108,17 @@ pub fn time(seconds: f64) -> String {
 }
 
 /// Lines of a label and its text, with the texts beneath each other.
-pub fn labelled(lines: &[(&str, String)]) -> String {
-    lines.iter().map(|(label, text)| format!("{label:13} {text}")).collect::<Vec<_>>().join("\n")
+#[derive(Default)]
+pub struct LabelledLines(Vec<String>);
+
+impl LabelledLines {
+    pub fn add(&mut self, label: &str, text: impl Display) {
+        self.0.push(format!("{label:13} {text}"));
+    }
+
+    pub fn into_text(self) -> String {
+        self.0.join("\n")
+    }
 }
 
 /// A closed pipe changes nothing about a command's result.

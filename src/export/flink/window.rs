@@ -1,0 +1,148 @@
+//! A window as two views. The first computes the groups and the aggregates' arguments, and the second aggregates them.
+
+use pipeline_api::{Column, ColumnType, Problem, TableSchema};
+use pipeline_expressions::flink::{FlinkWriter, cast, name};
+use pipeline_expressions::{Item, Scope, Sql, Syntax, Zone};
+use pipeline_operators::window::{Emit, Form, OperatorRule, Time, WindowRule};
+
+use super::sql::{ROWTIME, column_names, create_view, expression, interval, refusal, view_name, with_names};
+
+/// The second view is called `label`, and has the columns of `raw`.
+pub fn window_views(
+    rule: &WindowRule,
+    operator: &OperatorRule,
+    zone: Zone,
+    input: &TableSchema,
+    label: &str,
+    raw: &TableSchema,
+) -> Result<[String; 2], Problem> {
+    if let Some(what) = unsupported_option(rule) {
+        return Err(refusal(format!("{what} in {}", operator.title())));
+    }
+    let is_global = matches!(rule.form, Form::Global { .. });
+    let scope = Scope::new(zone, &input.columns);
+    let writer = FlinkWriter { scope: &scope, inputs: &column_names(input) };
+    let mut first_view = InputView { operator, writer, columns: Vec::new() };
+
+    // The raw columns are the window's two bounds, then the groups, and then the aggregates.
+    let (bounds, rest) = raw.columns.split_at(if is_global { 0 } else { 2 });
+    let mut values: Vec<String> = bounds.iter().map(|bound| cast(&bound.name, &bound.ty)).collect();
+    let mut raw_columns = rest.iter();
+    let mut groups = Vec::new();
+    if let Some(sql) = &rule.group_by {
+        for (item, column) in sql.value.iter().zip(&mut raw_columns) {
+            let Item::Named(_, syntax) = item else { continue };
+            groups.push(first_view.add(sql, syntax, &column.ty)?);
+        }
+    }
+    values.extend(groups.iter().cloned());
+    if let Some(sql) = &rule.aggregates {
+        for (item, column) in sql.value.iter().zip(raw_columns) {
+            let Item::Named(_, syntax) = item else { continue };
+            values.push(first_view.aggregate(sql, syntax, column)?);
+        }
+    }
+
+    let input_label = name(&format!("{}$input", operator.name));
+    let mut from = window_function(rule, &input_label, &groups)?;
+    let mut input_columns = first_view.columns;
+    let mut columns = with_names(values, raw);
+    if is_global {
+        // A view needs at least one column.
+        input_columns.push("1 AS `$one`".to_owned());
+    } else {
+        input_columns.push(ROWTIME.to_owned());
+        columns.push(format!("window_time AS {ROWTIME}"));
+        groups.push("window_start, window_end, window_time".to_owned());
+    }
+    if !groups.is_empty() {
+        from += &format!("\nGROUP BY {}", groups.join(", "));
+    }
+    Ok([create_view(&input_label, &input_columns, &view_name(&input.id)), create_view(label, &columns, &from)])
+}
+
+fn unsupported_option(rule: &WindowRule) -> Option<&'static str> {
+    let is_global = matches!(rule.form, Form::Global { .. });
+    let flinks_emit = if is_global { Emit::OnChange } else { Emit::OnClose };
+    if rule.emit != flinks_emit {
+        return Some("this `emit`");
+    }
+    if rule.lateness > 0 {
+        return Some("`allowed-lateness`");
+    }
+    if rule.time == Some(Time::Processing) && !is_global {
+        return Some("`time: processing`");
+    }
+    if rule.zone.is_some_and(|(zone, _)| zone != Zone::UTC) {
+        return Some("`time-zone`");
+    }
+    match rule.form {
+        Form::Global { ttl: Some(_) } => Some("`ttl`"),
+        Form::Grid { size, step, .. } if size % step != 0 => Some("a `slide` that does not divide `size`"),
+        _ => None,
+    }
+}
+
+/// The table-valued function that puts the rows of `input` into windows.
+fn window_function(rule: &WindowRule, input: &str, groups: &[String]) -> Result<String, Problem> {
+    let time = format!("DESCRIPTOR({ROWTIME})");
+    Ok(match rule.form {
+        Form::Grid { size, step, .. } if size == step => {
+            format!("TABLE(TUMBLE(TABLE {input}, {time}, {}))", interval(size)?)
+        }
+        Form::Grid { size, step, cumulates } => {
+            let function = if cumulates { "CUMULATE" } else { "HOP" };
+            format!("TABLE({function}(TABLE {input}, {time}, {}, {}))", interval(step)?, interval(size)?)
+        }
+        Form::Session { gap } if groups.is_empty() => {
+            format!("TABLE(SESSION(TABLE {input}, {time}, {}))", interval(gap)?)
+        }
+        Form::Session { gap } => {
+            format!("TABLE(SESSION(TABLE {input} PARTITION BY ({}), {time}, {}))", groups.join(", "), interval(gap)?)
+        }
+        Form::Global { .. } => input.to_owned(),
+    })
+}
+
+/// The first of the two views.
+struct InputView<'a> {
+    operator: &'a OperatorRule,
+    writer: FlinkWriter<'a>,
+    columns: Vec<String>,
+}
+
+impl InputView<'_> {
+    /// Adds a column with this value, and returns its name.
+    fn add<T>(&mut self, sql: &Sql<T>, syntax: &Syntax, ty: &ColumnType) -> Result<String, Problem> {
+        let name = format!("`${}`", self.columns.len());
+        self.columns.push(format!("{} AS {name}", expression(&self.writer, sql, syntax, ty)?));
+        Ok(name)
+    }
+
+    /// Adds the columns that an aggregate reads, and returns the value of its `result` column in the second view.
+    fn aggregate<T>(&mut self, sql: &Sql<T>, syntax: &Syntax, result: &Column) -> Result<String, Problem> {
+        let Some(call) = syntax.as_aggregate() else { return Err(refusal(self.operator.title())) };
+        let function = call.function.as_str();
+
+        let mut argument_name = "*".to_owned();
+        if let Some(argument) = &call.argument {
+            let own_type = self.writer.scope.compile(argument).map_err(|error| sql.problem(&error))?.ty;
+            let ty = match function {
+                "FIRST_VALUE" | "LAST_VALUE" => {
+                    return Err(refusal(format!("{function} in {}", self.operator.title())));
+                }
+                "AVG" if let Some((_, scale)) = own_type.digits() => ColumnType::Decimal { precision: 38, scale },
+                "SUM" | "AVG" => result.ty.clone(),
+                _ => own_type,
+            };
+            argument_name = self.add(sql, argument, &ty)?;
+        }
+
+        let distinct = if call.is_distinct { "DISTINCT " } else { "" };
+        let mut value = format!("{function}({distinct}{argument_name})");
+        if let Some(filter) = &call.filter {
+            value += &format!(" FILTER (WHERE {})", self.add(sql, filter, &ColumnType::Boolean)?);
+        }
+        Ok(cast(&value, &result.ty))
+    }
+}
