@@ -3,8 +3,8 @@
 use pipeline_api::{ChangeBatch, Changes, Error, Event, Result, TableId};
 
 use pipeline_operators::failure::{Failure, sift};
-use pipeline_plan::config::{Pipeline, SinkBlock};
-use pipeline_plan::plan::{Kind, Plan, Verdict};
+use pipeline_plan::config::{Pipeline, SchemaChangeAction, SchemaChangeKind, SinkBlock};
+use pipeline_plan::plan::{Converted, Plan};
 
 /// What one event has become.
 pub struct Delivery {
@@ -34,22 +34,22 @@ pub fn deliver_changes(
         .iter()
         .filter(|target| !plan.topology.targets[target].sinks.is_empty() && !batch.is_empty())
     {
-        let (routed, unfit) = plan.route(batch, target)?;
+        let Converted { batch: routed, errors: unfit } = plan.route(batch, target)?;
         let routed = sift(routed, unfit, failures)?;
         for &index in &plan.topology.targets[target].sinks {
             let sink = &pipeline.sinks[index];
-            let Some(shape) = plan.shape(sink, target).filter(|_| sink.config.properties().keeps_rows() || !batch.is_backfill())
+            let Some(shape) = plan.sink_schema(sink, target).filter(|_| sink.config.properties().keeps_rows() || !batch.is_backfill())
             else {
                 continue;
             };
-            let (fitted, unfit) = match &routed.changes {
+            let Converted { batch: fitted, errors: unfit } = match &routed.changes {
                 // A row stays as it is until a change brings all of its values.
                 Changes::Logged(changes)
                     if sink.config.properties().keeps_rows() && changes.iter().any(|change| change.unknown_columns != 0) =>
                 {
-                    shape.fit(&routed.filter(|index| changes[index].unknown_columns == 0)?)?
+                    shape.convert(&routed.filter(|index| changes[index].unknown_columns == 0)?)?
                 }
-                _ => shape.fit(&routed)?,
+                _ => shape.convert(&routed)?,
             };
             let fitted = sift(fitted, unfit, failures)?;
             let unfit = sink.config.screen(&fitted);
@@ -70,7 +70,7 @@ pub fn deliver_notice(pipeline: &Pipeline, plan: &Plan, event: &Event) -> Result
     for target in &plan.topology.streams[&origin].targets {
         for &index in &plan.topology.targets[target].sinks {
             let sink = &pipeline.sinks[index];
-            let Some(shape) = plan.shape(sink, target) else { continue };
+            let Some(shape) = plan.sink_schema(sink, target) else { continue };
             events.extend(permitted(sink, &origin, event.of(shape.output.clone()))?.map(|event| SinkEvent { sink: index, event }));
         }
     }
@@ -79,17 +79,17 @@ pub fn deliver_notice(pipeline: &Pipeline, plan: &Plan, event: &Event) -> Result
 
 fn permitted(sink: &SinkBlock, id: &TableId, event: Event) -> Result<Option<Event>> {
     let (kind, done) = match event {
-        Event::Truncate { .. } => (Kind::TruncateTable, "truncated"),
-        Event::Dropped(_) => (Kind::DropTable, "dropped"),
+        Event::Truncate { .. } => (SchemaChangeKind::TruncateTable, "truncated"),
+        Event::Dropped(_) => (SchemaChangeKind::DropTable, "dropped"),
         _ => return Ok(Some(event)),
     };
-    match sink.policy.verdict(kind) {
-        Verdict::Apply => Ok(Some(event)),
-        Verdict::Skip => {
+    match sink.policy.action(kind) {
+        SchemaChangeAction::Apply => Ok(Some(event)),
+        SchemaChangeAction::Skip => {
             tracing::warn!("{id} has been {done}, and the {} sink is set to keep its rows", sink.key);
-            Ok((kind == Kind::TruncateTable).then(|| Event::TruncateSkipped(event.schema().clone())))
+            Ok((kind == SchemaChangeKind::TruncateTable).then(|| Event::TruncateSkipped(event.schema().clone())))
         }
-        Verdict::Stop => Err(Error::fatal(format!(
+        SchemaChangeAction::Stop => Err(Error::fatal(format!(
             "{id} has been {done}, and `schema.change.behavior` is exception. Choose another behavior to go on"
         ))),
     }

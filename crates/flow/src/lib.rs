@@ -127,8 +127,8 @@ impl Flow {
     pub fn announce(&mut self, renewal: &Renewal) -> Result<()> {
         for (id, stream) in &self.plan.topology.streams {
             let event = match stream.origin {
-                Origin::Results(_) | Origin::Late(..) if renewal.tables.contains(id) => Event::Reset,
-                Origin::Results(_) if renewal.states.contains(id) || self.operators.is_rewound(id) => {
+                Origin::Results { .. } | Origin::Late { .. } if renewal.tables.contains(id) => Event::Reset,
+                Origin::Results { .. } if renewal.states.contains(id) || self.operators.is_rewound(id) => {
                     Event::TruncateSkipped
                 }
                 _ => continue,
@@ -206,7 +206,7 @@ impl Flow {
     }
 
     pub fn reject(&mut self, record: UnreadableRecord) -> Result<()> {
-        if self.plan.masks.holds_back(&record.table) {
+        if self.plan.holds_back(&record.table) {
             return Ok(());
         }
         let table = record.table.clone();
@@ -247,11 +247,11 @@ impl Flow {
     fn fail(&mut self, table: &TableId, failures: Vec<Failure>) -> Result<()> {
         let pipeline = &self.pipeline;
         let position = |failure: &Failure| match self.plan.topology.streams.get(table).map(|stream| stream.origin) {
-            Some(Origin::Results(index) | Origin::Late(index, _)) => pipeline.operators[index].title(),
+            Some(Origin::Results { operator: index } | Origin::Late { operator: index, .. }) => pipeline.operators[index].title(),
             _ => (self.locate)(pipeline, table, &failure.change),
         };
         let Some(first) = failures.first() else { return Ok(()) };
-        let Some((id, _)) = &pipeline.dead_letters else { return Err(first.error(&position(first))) };
+        let Some(pipeline_plan::config::DeadLetterTable { id, .. }) = &pipeline.dead_letters else { return Err(first.error(&position(first))) };
         let before = self.dead_letters;
         let count = self.dead_letters + failures.len() as u64;
         if before.checked_ilog10() != count.checked_ilog10() {

@@ -14,7 +14,7 @@ use super::stages::{Stages, StoredStages};
 use pipeline_plan::config::Pipeline;
 use pipeline_operators::watermark::{Timeline, WatermarkStatus};
 use pipeline_plan::plan::{Topology, Plan, Renewal};
-use pipeline_plan::shard::{Sharding};
+use pipeline_plan::config::Sharding;
 use pipeline_state::StateConfig;
 use pipeline_state::UnsyncedLog;
 use pipeline_operators::window::{Produced};
@@ -50,7 +50,7 @@ impl StoredOperators {
             }
             own.whole.take_from(&former.whole, |id| topology.streams.contains_key(id));
             own.partitions.extend(
-                former.partitions.iter().filter(|(number, _)| sharding.split.shard.has_partition(*number)).cloned(),
+                former.partitions.iter().filter(|(number, _)| sharding.assignment.shard.has_partition(*number)).cloned(),
             );
         }
         Ok(own)

@@ -76,7 +76,7 @@ impl Stages {
         let mut watermarks = BTreeMap::new();
         let mut groups = Vec::<BTreeSet<_>>::new();
         let now = Instant::now();
-        for (index, inputs) in &plan.topology.operators {
+        for pipeline_plan::plan::OperatorNode { index, inputs } in &plan.topology.operators {
             let name = &pipeline.operators[*index].name;
             let Some(program) = plan.table_plans.get(name).and_then(|lane| lane.program.as_ref()) else { continue };
             let mut operator = Operator::open(

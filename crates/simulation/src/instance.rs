@@ -108,7 +108,7 @@ impl Instance {
             report: Box::new(drop),
             reached: Reached::default(),
         });
-        let task = tokio::spawn(run_until_crash(run.clone(), link.crash.clone()));
+        let task = tokio::task::spawn_local(run_until_crash(run.clone(), link.crash.clone()));
         Self { link, run, task }
     }
 

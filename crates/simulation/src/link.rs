@@ -136,7 +136,8 @@ impl Fault {
 fn next_fault(world: &mut World) -> Option<Fault> {
     let index = world.calls;
     world.calls += 1;
-    match world.faults {
+    let faults = world.faults;
+    match faults {
         Faults::OneCrash(CrashPoint(point)) if point == 2 * index => Some(Fault::CrashBefore),
         Faults::OneCrash(CrashPoint(point)) if point == 2 * index + 1 => Some(Fault::CrashAfter),
         Faults::Random if world.one_in(120) => {

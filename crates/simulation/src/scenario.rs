@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pipeline_api::{Code, Error, lock};
 use pipeline_runtime::checkpoint::{self, Checkpoint, Request, Savepoint};
+use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::check;
@@ -29,7 +30,7 @@ pub struct Outcome {
 /// Runs one schedule to its end, and checks what the sinks then hold.
 pub fn simulate(schedule: &Schedule) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    runtime.expect("a runtime with no threads can be made").block_on(async {
+    LocalSet::new().block_on(&runtime.expect("a runtime with no threads can be made"), async {
         let world = Arc::new(Mutex::new(World::new(schedule)));
         let verdict = timeout(LONGEST_SCHEDULE, play(&world)).await.unwrap_or(Err("the pipeline hangs".to_owned()));
         let mut world = lock(&world);

@@ -23,7 +23,7 @@ fn replay_command(schedule: &Schedule) -> String {
         Faults::OneCrash(CrashPoint(point)) => format!(" CRASH_AT={point}"),
         _ => String::new(),
     };
-    format!("SEED={}{crash} cargo test -p pipeline-simulation random_faults", schedule.seed)
+    format!("make simulate SEED={}{crash}", schedule.seed)
 }
 
 /// Runs the schedules on every core, and fails with those that broke a guarantee.

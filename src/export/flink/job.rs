@@ -177,7 +177,7 @@ impl Job<'_> {
     fn add_sink_table(&mut self, sink: &SinkBlock, table: &SinkTable) -> Result<String, String> {
         let schema = &table.schema;
         let [origin] = &table.origins[..] else { return Err(format!("the merged table {}", schema.id)) };
-        let export = sink.config.as_flink_export().ok_or("a sink other than Kafka or print")?;
+        let export = sink.config.as_flink_export().ok_or("a sink other than Kafka and print")?;
 
         let label = name(&format!("{}${}", schema.id, sink.key));
         self.create_table(&label, schema, Vec::new(), export.flink_table(table)?);

@@ -87,7 +87,7 @@ struct RowDecoder<'a> {
 }
 
 impl<'a> RowDecoder<'a> {
-    fn new(schema: &'a TableSchema, encoding: Encoding, sender: &'a mpsc::Sender<Result<ReadEvent>>) -> Self {
+    fn new(schema: &'a Arc<TableSchema>, encoding: Encoding, sender: &'a mpsc::Sender<Result<ReadEvent>>) -> Self {
         Self { schema, encoding, sender, rows: RowsBuilder::new(schema), bytes: 0 }
     }
 

@@ -13,9 +13,9 @@ use pipeline_api::{Change, Event, Op, Problem, Severity, text};
 use pipeline_formats::{InputFormat, RecordReader};
 use serde_json::json;
 
-use super::{Flow, Operators, StoredOperators};
-use pipeline_plan::check::Known;
-use pipeline_plan::config::{self, Pipeline};
+use super::{Flow, OperatorSetup, Operators, SinkEvent, StoredOperators, Timeline};
+use pipeline_plan::check::KnownTables;
+use pipeline_plan::config::{self, Connectors, Pipeline};
 use pipeline_plan::plan::Renewal;
 use pipeline_state::StateConfig;
 
@@ -39,6 +39,12 @@ struct Input {
 type Output = (String, Option<String>, Option<String>);
 
 const DELAY: i64 = 5;
+
+static CONNECTORS: Connectors = Connectors {
+    sources: &[("file", |options, _| Box::new(pipeline_local::FileConfig::read(options)))],
+    sinks: &[("print", |_, _| Box::new(pipeline_local::Print))],
+    disabled: &[],
+};
 
 fn inputs(random: &mut Rng, count: i64, tables: usize, has_updates: bool) -> Vec<Input> {
     let mut rows = vec![Vec::<Row>::new(); tables];
@@ -68,7 +74,7 @@ fn pipeline(rules: &str, has_updates: bool) -> Arc<Pipeline> {
         |name| format!("{{name: {name}, path: x, format: {format}, columns: 'id BIGINT, k INT, v INT, t TIMESTAMP'}}");
     let text =
         format!("source: {{type: file, tables: [{}, {}]}}\nsink: {{type: print}}\n{rules}", table("a"), table("b"));
-    let loaded = config::read(text, Path::new("test.yaml"), &|_| None, Severity::Error);
+    let loaded = config::read(&CONNECTORS, text, Path::new("test.yaml"), &|_| None, Severity::Error);
     assert!(!loaded.problems.iter().any(Problem::is_error), "{:?}", loaded.problems);
     loaded.pipeline.unwrap().into()
 }
@@ -91,10 +97,10 @@ struct Run {
 impl Run {
     fn open(pipeline: &Arc<Pipeline>, room: &StateConfig, saved: &StoredOperators) -> Flow {
         let mut problems = Vec::new();
-        let plan = Known::offline(pipeline, Path::new(""), &mut problems).plan(pipeline, &mut problems);
+        let plan = KnownTables::offline(pipeline, Path::new(""), &mut problems).plan(pipeline, &mut problems);
         assert!(!problems.iter().any(Problem::is_error), "{problems:?}");
-        let operators =
-            Operators::open(pipeline, &plan, (room.clone(), None, false), saved, &Renewal::default()).unwrap();
+        let setup = OperatorSetup { state: room.clone(), partitions: None, timeline: Timeline::Recorded, saved, renewal: &Renewal::default() };
+        let operators = Operators::open(pipeline, &plan, setup).unwrap();
         let mut flow = Flow::new(pipeline.clone(), plan, operators);
         flow.operators.look(&[], |_| false, Instant::now());
         flow
@@ -106,7 +112,7 @@ impl Run {
             .flow
             .plan
             .clone()
-            .captured
+            .history.captured
             .iter()
             .map(|id| self.flow.plan.table_plans[id].output.clone())
             .enumerate()
@@ -130,7 +136,7 @@ impl Run {
 
     fn drain(&mut self) {
         self.flow.work_until_idle().unwrap();
-        for (_, event) in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
+        for SinkEvent { event, .. } in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
             let Event::Changes(batch) = event else { continue };
             let columns = || batch.schema.columns.iter().zip(batch.rows.columns());
             let row = |row: Option<u32>| {

@@ -91,7 +91,7 @@ fn parse_zone(text: &str) -> Result<Zone, String> {
     if text == "systemDefault" {
         return Ok(Zone::system());
     }
-    Zone::parse(text).ok_or_else(|| Zone::SPELLING.to_owned())
+    Zone::parse(text).ok_or_else(|| Zone::FORMAT_HINT.to_owned())
 }
 
 /// Reads an address to listen on. A port alone stands for that port on loopback.
