@@ -121,7 +121,7 @@ pub fn too_large<'a>(
             .iter()
             .map(|(name, value)| name.len() + value.len() + HEADER_BYTES)
             .sum::<usize>();
-    let overhead = layout.connect.and_then(|_| encoder.connect.as_ref()).map_or(0, |records| records.overhead());
+    let overhead = layout.connect.and_then(|_| encoder.connect.as_ref()).map_or(0, |records| records.max_overhead());
     if 4 * row + fixed + overhead <= most || batch.is_backfill() {
         return Vec::new();
     }

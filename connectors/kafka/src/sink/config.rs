@@ -15,7 +15,7 @@ use super::record_config::Layout;
 use super::{KafkaSink, admin, buffer, destinations, markers};
 use crate::client::cluster::Cluster;
 use crate::registry::Registry;
-use pipeline_formats::connect::Records;
+use pipeline_formats::connect::{ConnectEncoder, clashing_avro_names};
 
 /// librdkafka's default for `message.max.bytes`.
 const LARGEST_RECORD: usize = 1_000_000;
@@ -122,7 +122,7 @@ impl SinkConfig for KafkaConfig {
                     Problem::error(format!("Avro would give column `{name}` of {id} the name of another"))
                         .fix("rename it in a transform")
                 };
-                problems.extend(Records::clashing_names(schema).map(clash));
+                problems.extend(clashing_avro_names(schema).map(clash));
                 let shared = || {
                     Problem::error(format!("{id} would share topic {topic}, and so its subjects in the registry"))
                         .fix("give it a topic of its own, with `topic.prefix` or a `route`")
@@ -150,7 +150,7 @@ impl SinkConfig for KafkaConfig {
         let encoder = std::cell::LazyCell::new(|| Encoder::without_origin(&self.layout, batch));
         let mut unfit = buffer::too_large(&self.layout, batch, &encoder, self.largest_record);
         if self.layout.connect.is_some() {
-            unfit.extend(encoder.connect.iter().flat_map(Records::unfit));
+            unfit.extend(encoder.connect.iter().flat_map(ConnectEncoder::row_errors));
         }
         unfit.extend(self.layout.topic_column.iter().flat_map(|column| buffer::misdirected(column, &encoder)));
         unfit

@@ -4,7 +4,7 @@ use arrow_array::Array;
 use arrow_array::cast::AsArray;
 use pipeline_api::{Change, ChangeBatch, ColumnType, Op, SourceName, TableId, text};
 use pipeline_formats::RecordEncoder;
-use pipeline_formats::connect::{Origin, Records};
+use pipeline_formats::connect::{ConnectEncoder, SourceInfo, TopicUse};
 
 use super::record_config::Layout;
 
@@ -23,7 +23,7 @@ pub struct Encoder<'a> {
     pub layout: &'a Layout,
     pub batch: &'a ChangeBatch,
     /// In place of `records`, for Debezium's own formats.
-    pub connect: Option<Records<'a>>,
+    pub connect: Option<ConnectEncoder<'a>>,
     records: RecordEncoder<'a>,
     /// In a shared topic, how each key starts.
     key_start: Option<Vec<u8>>,
@@ -38,9 +38,10 @@ impl<'a> Encoder<'a> {
         let id = &batch.schema.id;
         let key_start =
             layout.is_shared(id).then(|| format!(r#"{{"TableId":{}"#, serde_json::json!(id.to_string())).into_bytes());
-        let origin = Origin { source, table, server: layout.server() };
+        let origin = SourceInfo { source, table, server: layout.server() };
+        let topic_use = if layout.is_shared(id) { TopicUse::Shared } else { TopicUse::Exclusive };
         let connect =
-            layout.connect.map(|style| Records::new(batch, style, &layout.full_name(id), origin, layout.is_shared(id)));
+            layout.connect.map(|format| ConnectEncoder::new(batch, format, &layout.full_name(id), origin, topic_use));
         Self { layout, batch, connect, records: RecordEncoder::new(layout.format, batch), key_start }
     }
 
@@ -100,7 +101,7 @@ impl<'a> Encoder<'a> {
             change.moves_key && other.moves_key && other.op != change.op && other.position == change.position
         })?;
         let name = if change.op == Op::Delete { "__debezium.newkey" } else { "__debezium.oldkey" };
-        Some((name.to_owned(), Some(self.connect.as_ref()?.plain_key(other))))
+        Some((name.to_owned(), Some(self.connect.as_ref()?.key_as_json(other))))
     }
 
     /// `neighbours` are the changes before and after it.

@@ -116,9 +116,13 @@ impl KafkaSink {
         let source = self.source.clone();
         let mut encoder = Encoder::new(&config.layout, batch, &source, origin);
         if let (Some(registry), Some(records)) = (&mut self.registry, &mut encoder.connect) {
-            let (topic, [key, value]) = (config.layout.topic(id), records.avro_schemas());
-            let key = if records.has_key() { registry.register(format!("{topic}-key"), key).await? } else { 0 };
-            records.use_ids([key, registry.register(format!("{topic}-value"), value).await?]);
+            let topic = config.layout.topic(id);
+            if records.has_key() {
+                let id = registry.register(format!("{topic}-key"), records.avro_key_schema()).await?;
+                records.set_key_schema_id(id);
+            }
+            let id = registry.register(format!("{topic}-value"), records.avro_value_schema()).await?;
+            records.set_value_schema_id(id);
         }
         if self.merged.contains(id) && matches!(batch.changes, Changes::Logged(_)) {
             let held = self.held.entry(id.clone()).or_default();

@@ -2,7 +2,9 @@
 
 use pipeline_api::{KeyKind, Options, Problem, Selector, TableId, TableSchema};
 use pipeline_formats::ValueFormat;
-use pipeline_formats::connect::{Binary, Decimals, Encoding, Modes, Times};
+use pipeline_formats::connect::{
+    BinaryMode, ConnectFormat, DecimalMode, Encoding, HandlingModes, TimeMode, UnsignedMode,
+};
 
 use crate::registry::RegistryConfig;
 
@@ -24,7 +26,7 @@ const DEBEZIUM_KEYS: [&str; 6] = [
 pub struct Layout {
     pub format: ValueFormat,
     /// For Debezium's own formats, which then stand in for `format`.
-    pub connect: Option<(Encoding, Modes)>,
+    pub connect: Option<ConnectFormat>,
     pub registry: Option<RegistryConfig>,
     pub has_tombstones: bool,
     prefix: Option<String>,
@@ -65,32 +67,34 @@ fn parse_mapping(text: &str) -> Result<Vec<(Selector, String)>, String> {
     pairs(text).map(|pair| pair.and_then(entry)).collect()
 }
 
-fn read_modes(options: &mut Options) -> Modes {
+fn read_modes(options: &mut Options) -> HandlingModes {
     let [decimal, time, binary, unsigned, ..] = DEBEZIUM_KEYS;
     let times = [
-        ("adaptive", Times::Adaptive),
-        ("adaptive_time_microseconds", Times::AdaptiveMicroseconds),
-        ("connect", Times::Connect),
-        ("isostring", Times::IsoString),
-        ("microseconds", Times::Microseconds),
-        ("nanoseconds", Times::Nanoseconds),
+        ("adaptive", TimeMode::Adaptive),
+        ("adaptive_time_microseconds", TimeMode::AdaptiveMicroseconds),
+        ("connect", TimeMode::Connect),
+        ("isostring", TimeMode::IsoString),
+        ("microseconds", TimeMode::Microseconds),
+        ("nanoseconds", TimeMode::Nanoseconds),
     ];
     let binaries = [
-        ("bytes", Binary::Bytes),
-        ("base64", Binary::Base64),
-        ("base64-url-safe", Binary::Base64UrlSafe),
-        ("hex", Binary::Hex),
+        ("bytes", BinaryMode::Bytes),
+        ("base64", BinaryMode::Base64),
+        ("base64-url-safe", BinaryMode::Base64UrlSafe),
+        ("hex", BinaryMode::Hex),
     ];
-    Modes {
-        decimals: options
+    HandlingModes {
+        decimal: options
             .choice(
                 decimal,
-                &[("precise", Decimals::Precise), ("double", Decimals::Double), ("string", Decimals::String)],
+                &[("precise", DecimalMode::Precise), ("double", DecimalMode::Double), ("string", DecimalMode::String)],
             )
-            .unwrap_or(Decimals::Precise),
-        times: options.choice(time, &times).unwrap_or(Times::Adaptive),
-        binary: options.choice(binary, &binaries).unwrap_or(Binary::Bytes),
-        has_precise_unsigned: options.choice(unsigned, &[("long", false), ("precise", true)]).unwrap_or(false),
+            .unwrap_or(DecimalMode::Precise),
+        time: options.choice(time, &times).unwrap_or(TimeMode::Adaptive),
+        binary: options.choice(binary, &binaries).unwrap_or(BinaryMode::Bytes),
+        unsigned: options
+            .choice(unsigned, &[("long", UnsignedMode::Long), ("precise", UnsignedMode::Precise)])
+            .unwrap_or(UnsignedMode::Long),
     }
 }
 
@@ -107,7 +111,8 @@ impl Layout {
 
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
         use ValueFormat::{CanalJson, DebeziumJson, Json};
-        let connect = Some(Encoding::Json { has_schemas: options.flag(SCHEMAS).unwrap_or(true) });
+        let connect =
+            Some(if options.flag(SCHEMAS).unwrap_or(true) { Encoding::JsonWithSchemas } else { Encoding::Json });
         let formats = [
             ("debezium-json", (DebeziumJson, None)),
             ("json", (Json, None)),
@@ -146,7 +151,7 @@ impl Layout {
         }
         Self {
             format,
-            connect: encoding.map(|encoding| (encoding, modes)),
+            connect: encoding.map(|encoding| ConnectFormat { encoding, modes }),
             registry: RegistryConfig::read(options, encoding == Some(Encoding::Avro)),
             has_tombstones: options.flag(TOMBSTONES).unwrap_or(true) && encoding.is_some(),
             prefix: options.text_where("topic.prefix", is_topic, TOPIC_RULE),

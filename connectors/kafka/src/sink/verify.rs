@@ -46,7 +46,7 @@ struct WithSchema<'a> {
 
 /// A key or a value without its schema.
 fn bare<'a>(layout: &Layout, json: &'a [u8]) -> &'a [u8] {
-    let has_schema = matches!(layout.connect, Some((Encoding::Json { has_schemas: true }, _)));
+    let has_schema = layout.connect.is_some_and(|format| format.encoding == Encoding::JsonWithSchemas);
     has_schema
         .then(|| serde_json::from_slice::<WithSchema>(json).ok())
         .flatten()
@@ -82,7 +82,7 @@ pub fn spell(layout: &Layout, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) 
     batch.iter().try_for_each(|change| {
         json.clear();
         match &connect {
-            Some(records) => records.plain_row(change.new, &mut json),
+            Some(records) => records.row_as_json(change.new, &mut json),
             None => writer.write(change.new, &mut json),
         }
         visit(SinkRow {

@@ -7,7 +7,7 @@ use pipeline_api::{
     Rereading, Result, ShardAssignment, Source, SourceConfig, SourceContext, SourceFlinkExport, SourceLag,
     SourceProperties, SourceSharding, SourceState, TableId, TableProperties, did_you_mean,
 };
-use pipeline_formats::{DeclaredTable, InputFormat};
+use pipeline_formats::{DeclaredFormat, DeclaredTable};
 
 use super::KafkaSource;
 use super::bounds::{self, Bound};
@@ -51,7 +51,7 @@ impl KafkaSourceConfig {
         let tables = options.require("tables", "[{name: orders, topic: orders, columns: id BIGINT}]").blocks(
             "tables",
             |options| {
-                let declared = DeclaredTable::read(options, true);
+                let declared = DeclaredTable::read_for_topic(options);
                 let names = options.require("topic", "orders").words("topic");
                 let declared = declared?;
                 let table = count.next()?;
@@ -75,7 +75,7 @@ impl KafkaSourceConfig {
         DeclaredTable::check_all(tables.iter(), options);
         options.choice("properties.isolation.level", &[("read_committed", ())]);
         Self {
-            registry: RegistryConfig::read(options, tables.iter().any(|table| table.is_avro)),
+            registry: RegistryConfig::read(options, tables.iter().any(|table| table.is_avro())),
             tables,
             topics,
             group: options.text(group),
@@ -247,8 +247,10 @@ impl SourceFlinkExport for KafkaSourceConfig {
         let index =
             self.tables.iter().position(|table| table.schema.id == *id).ok_or("a table that is not declared")?;
         let format = match &self.tables[index] {
-            DeclaredTable { is_avro: true, .. } => return Err("`format: avro-confluent`".to_owned()),
-            DeclaredTable { format: InputFormat::DebeziumJson, .. } => "debezium-json",
+            DeclaredTable { format: DeclaredFormat::AvroConfluent, .. } => {
+                return Err("`format: avro-confluent`".to_owned());
+            }
+            DeclaredTable { format: DeclaredFormat::DebeziumJson, .. } => "debezium-json",
             DeclaredTable { schema, .. } if schema.key.is_empty() => "json",
             _ => return Err("`format: json` with `primary-keys`".to_owned()),
         };

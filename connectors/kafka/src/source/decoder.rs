@@ -86,7 +86,7 @@ impl Turns {
         let records = config
             .tables
             .iter()
-            .map(|table| RecordReader::new(&table.schema, table.format).keyed_by(&table.key_fields));
+            .map(|table| RecordReader::new(&table.schema, table.input_format()).keyed_by(&table.key_fields));
         Ok(Self {
             records: records.collect(),
             registry: config.registry.as_ref().map(Registry::new).transpose()?,
@@ -151,7 +151,7 @@ impl Turns {
         let now = now_micros();
         let most_bytes = round.bytes + TURN_BYTES;
         let records = &mut self.records[topic.table];
-        let mut registry = self.registry.as_mut().filter(|_| self.config.tables[topic.table].is_avro);
+        let mut registry = self.registry.as_mut().filter(|_| self.config.tables[topic.table].is_avro());
         let lost = |cause: &str| offsets::lost(&topic.name, *partition as usize, cause);
         *looked_at = Instant::now();
         while round.bytes < most_bytes && *next < *end {
@@ -212,7 +212,7 @@ fn decode(
     Ok(match (entry.value(), registry) {
         (Some(value), Some(registry)) => match registry.decode(value)? {
             Ok(envelope) => records.push(&envelope, origin),
-            Err(cause) => Err(records.refuse(value, origin, cause)),
+            Err(cause) => Err(records.unreadable_binary(value, origin, cause)),
         },
         (Some(value), None) => records.push(value, origin),
         (None, _) => records.push_tombstone(entry.key().unwrap_or_default(), origin),
