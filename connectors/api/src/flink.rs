@@ -1,3 +1,5 @@
+//! A connector's table in Flink SQL, for `export`.
+
 use std::collections::BTreeMap;
 
 /// How Flink SQL reads or writes what a connector does here.

@@ -35,10 +35,10 @@ pub enum Values {
     Time(Vec<i64>),
     /// Microseconds since 1970.
     Timestamp(Vec<i64>),
-    /// A row adds to one of the two.
+    /// A row adds either its elements, or the server's text if it is no plain list.
     Array {
         elements: Box<ColumnBuilder>,
-        spellings: Box<ColumnBuilder>,
+        server_texts: Box<ColumnBuilder>,
     },
 }
 
@@ -74,7 +74,7 @@ impl Values {
         Ok(())
     }
 
-    /// Appends the float that `text` spells, which may be `NaN` or `Infinity`.
+    /// Appends the float that `text` stands for, which may be `NaN` or `Infinity`.
     pub fn push_float(&mut self, text: &str) -> Result<(), &'static str> {
         let check = |is_finite: bool| match is_finite || !text.contains(|c: char| c.is_ascii_digit()) {
             true => Ok(()),
@@ -132,7 +132,7 @@ impl ColumnBuilder {
             ColumnType::Timestamp | ColumnType::TimestampTz => Values::Timestamp(Vec::new()),
             ColumnType::Array(element) => Values::Array {
                 elements: Box::new(Self::new(element)),
-                spellings: Box::new(Self::new(&ColumnType::Text)),
+                server_texts: Box::new(Self::new(&ColumnType::Text)),
             },
         };
         Self { data_type: ty.arrow(), values, ends: vec![0], nulls: NullBufferBuilder::new(0) }
@@ -144,9 +144,9 @@ impl ColumnBuilder {
         write(&mut self.values)?;
         let end = match &mut self.values {
             Values::Text(bytes) | Values::Bytes(bytes) => Some(bytes.len()),
-            Values::Array { elements, spellings } => {
-                if spellings.nulls.len() == self.nulls.len() {
-                    spellings.push_null();
+            Values::Array { elements, server_texts } => {
+                if server_texts.nulls.len() == self.nulls.len() {
+                    server_texts.push_null();
                 }
                 Some(elements.nulls.len())
             }
@@ -170,8 +170,8 @@ impl ColumnBuilder {
             Values::Float64(values) => values.push(0.0),
             Values::Decimal { unscaled, .. } => unscaled.push(0),
             Values::Text(_) | Values::Bytes(_) => self.ends.extend(self.ends.last().copied()),
-            Values::Array { spellings, .. } => {
-                spellings.push_null();
+            Values::Array { server_texts, .. } => {
+                server_texts.push_null();
                 self.ends.extend(self.ends.last().copied());
             }
         }
@@ -197,11 +197,11 @@ impl ColumnBuilder {
             Values::Timestamp(values) => primitive::<TimestampMicrosecondType>(values, nulls, ty),
             Values::Text(bytes) => Arc::new(StringArray::try_new(offsets, take(bytes).into(), nulls)?),
             Values::Bytes(bytes) => Arc::new(BinaryArray::try_new(offsets, take(bytes).into(), nulls)?),
-            Values::Array { elements, spellings } => {
+            Values::Array { elements, server_texts } => {
                 let field = Field::new_list_field(elements.data_type.clone(), true);
                 let items = Arc::new(ListArray::try_new(Arc::new(field), offsets, elements.finish()?, nulls.clone())?);
                 let DataType::Struct(fields) = ty else { return Ok(items) };
-                Arc::new(StructArray::try_new(fields, vec![items, spellings.finish()?], nulls)?)
+                Arc::new(StructArray::try_new(fields, vec![items, server_texts.finish()?], nulls)?)
             }
         })
     }

@@ -1,4 +1,4 @@
-//! The proleptic Gregorian calendar, in which 1 BC is year 0, and the ISO and SQL spellings of its dates and times.
+//! The proleptic Gregorian calendar, in which 1 BC is year 0, and its dates and times as ISO and SQL write them.
 //!
 //! The conversions are Howard Hinnant's public-domain algorithms. Date crates end at year 262,143 or sooner; PostgreSQL's
 //! dates go on to year 5,874,897.
@@ -42,9 +42,17 @@ fn number(digits: &[u8]) -> Option<i64> {
 /// `2031-05-09`, as days since 1970.
 pub fn parse_date(text: &[u8]) -> Option<i32> {
     let [year @ .., b'-', m, n, b'-', d, e] = text else { return None };
-    let date = (number(year.get(..4).filter(|_| year.len() == 4)?)?, number(&[*m, *n])?, number(&[*d, *e])?);
-    let days = days_from_civil(date.0, date.1, date.2);
-    ((1..=12).contains(&date.1) && ((1..=28).contains(&date.2) || civil_from_days(days) == date)).then_some(days as i32)
+    if year.len() != 4 {
+        return None;
+    }
+    let year = number(year)?;
+    let month = number(&[*m, *n])?;
+    let day = number(&[*d, *e])?;
+
+    let days = days_from_civil(year, month, day);
+    // Every month has 28 days, so only a later day needs the slower check.
+    let is_in_month = (1..=28).contains(&day) || civil_from_days(days) == (year, month, day);
+    ((1..=12).contains(&month) && is_in_month).then_some(days as i32)
 }
 
 /// `08:15`, `08:15:00` or `08:15:00.25`, as microseconds. Digits past those are cut.

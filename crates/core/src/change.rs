@@ -1,3 +1,5 @@
+//! The stream that flows from a source to the sinks: batches of changes, and the events between them.
+
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -13,13 +15,13 @@ pub enum Op {
     #[default]
     Read,
     Insert,
-    /// Never changes the key: that is a delete and an insert.
+    /// An update never changes the key. A change of the key is a delete and an insert.
     Update,
     Delete,
 }
 
 impl Op {
-    /// Flink's name for its new row, or for its old one.
+    /// Flink's name for the change's new row, or for its old one.
     pub fn kind(self, is_new: bool) -> &'static str {
         match (self, is_new) {
             (Self::Update, true) => "+U",
@@ -68,16 +70,16 @@ pub struct Change {
     /// change of its key has the whole row.
     #[serde(skip)]
     pub unknown_columns: u64,
-    /// Rises through the log, across tables. It means nothing after a restart.
+    /// This number rises through the log, across tables. It means nothing after a restart.
     #[serde(skip)]
     pub sequence: u64,
-    /// Of a source that has several logs for one table.
+    /// Which log the change comes from, if its source has several for one table.
     #[serde(skip)]
     pub partition: u32,
 }
 
 impl Change {
-    /// The columns past the 63rd share one.
+    /// A column's bit in [`Self::unknown_columns`]. The columns past the 63rd share one bit.
     pub fn column_bit(column: usize) -> u64 {
         1 << column.min(63)
     }
@@ -140,7 +142,7 @@ impl ChangeBatch {
         matches!(self.changes, Changes::Read { backfill: true, .. })
     }
 
-    /// Bytes of memory held.
+    /// How many bytes of memory the batch takes.
     pub fn size(&self) -> usize {
         let logged = if let Changes::Logged(changes) = &self.changes { size_of_val(&changes[..]) } else { 0 };
         self.rows.get_array_memory_size() + logged
@@ -196,7 +198,7 @@ pub enum Event {
         schema: Arc<TableSchema>,
         time: i64,
     },
-    /// In place of a TRUNCATE, for a sink that is set to keep its rows. Their keys may now be inserted again.
+    /// This comes in place of a TRUNCATE for a sink that is set to keep its rows. Their keys may now be inserted again.
     TruncateSkipped(Arc<TableSchema>),
     /// The source has dropped the table. No event of it follows before a checkpoint.
     Dropped(Arc<TableSchema>),
@@ -205,10 +207,10 @@ pub enum Event {
         schema: Arc<TableSchema>,
         to: crate::TableId,
     },
-    /// A table that the sinks already hold is being copied again. Until it ends, reads and inserts replace the row with
-    /// their key; it is then its table's first event after a checkpoint. A table with no key has a [`Event::Reset`] instead.
+    /// A re-snapshot of a table that the sinks hold has started. This is its table's first event after a checkpoint. Until
+    /// the re-snapshot ends, reads and inserts replace the row with their key. A table with no key gets [`Event::Reset`] instead.
     RecopyStarted(Arc<TableSchema>),
-    /// The same for a copy that only fills a new column, whose reads count for nothing else. Sinks do not get it.
+    /// A re-snapshot has started that only fills a new column. Sinks get it as [`Event::RecopyStarted`].
     BackfillStarted(Arc<TableSchema>),
     /// Rows that were not written since [`Event::RecopyStarted`] are no longer in the source.
     RecopyEnded(Arc<TableSchema>),
@@ -231,7 +233,7 @@ impl Event {
         }
     }
 
-    /// The same event as a sink gets it, of another table. Changes must have that table's columns.
+    /// The event as a sink gets it, for a table that a route leads to. Changes must have that table's columns.
     pub fn of(&self, schema: Arc<TableSchema>) -> Self {
         match self {
             Self::Changes(batch) => Self::Changes(ChangeBatch { schema, ..batch.clone() }),

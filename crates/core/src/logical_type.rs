@@ -4,8 +4,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Column, ColumnType, TableSchema};
-
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LogicalType {
@@ -33,12 +31,12 @@ pub enum LogicalType {
 }
 
 impl LogicalType {
-    fn affects_comparisons(&self) -> bool {
+    pub(crate) fn affects_comparisons(&self) -> bool {
         matches!(self, Self::Padded(_) | Self::CaseInsensitive)
     }
 }
 
-/// It is no part of a schema's identity: it is not stored, and any two are equal.
+/// A column's logical type, if it has one. A hint is no part of a schema's identity: it is not stored, and any two are equal.
 #[derive(Debug, Clone, Default)]
 pub struct TypeHint(pub Option<Arc<LogicalType>>);
 
@@ -49,28 +47,3 @@ impl PartialEq for TypeHint {
 }
 
 impl Eq for TypeHint {}
-
-impl Column {
-    /// How the source compares its text, if not byte by byte.
-    pub fn comparison(&self) -> Option<&LogicalType> {
-        self.hint.0.as_deref().filter(|flavor| flavor.affects_comparisons() && self.ty == ColumnType::Text)
-    }
-
-    pub fn with_comparison(self, comparison: Option<&LogicalType>) -> Self {
-        Self { hint: TypeHint(comparison.cloned().map(Arc::new)), ..self }
-    }
-}
-
-impl TableSchema {
-    /// `flavors` has an entry for each column.
-    pub fn with_logical_types(self: &Arc<Self>, flavors: Vec<Option<LogicalType>>) -> Arc<Self> {
-        if flavors.iter().all(Option::is_none) && self.columns.iter().all(|column| column.hint.0.is_none()) {
-            return self.clone();
-        }
-        let hinted = |(column, flavor): (&Column, Option<LogicalType>)| Column {
-            hint: TypeHint(flavor.map(Arc::new)),
-            ..column.clone()
-        };
-        Arc::new(Self { columns: self.columns.iter().zip(flavors).map(hinted).collect(), ..(**self).clone() })
-    }
-}

@@ -3,11 +3,11 @@
 /// A decimal number at a chosen scale.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Scaled {
-    /// Cut toward zero.
+    /// The digits without their point, cut toward zero.
     pub unscaled: i128,
     /// Whether nothing but zeros was cut.
     pub is_exact: bool,
-    /// Rounded half away from zero.
+    /// The same digits, rounded half away from zero.
     pub rounded: i128,
 }
 
@@ -38,7 +38,8 @@ pub fn parse_scaled(text: &str, scale: u8) -> Option<Scaled> {
             significant += i64::from(significant > 0 || digit > 0);
             unscaled = (significant <= MOST_DIGITS).then(|| unscaled * 10 + i128::from(digit))?;
         } else {
-            (is_exact, rounds_up) = (is_exact && digit == 0, rounds_up || (wanted == 0 && digit >= 5));
+            is_exact &= digit == 0;
+            rounds_up |= wanted == 0 && digit >= 5;
         }
         wanted -= 1;
     }

@@ -7,7 +7,7 @@ use crate::{Change, TableId};
 pub struct RowError {
     pub row: usize,
     pub column: Option<String>,
-    /// It holds no value of a column that the sinks do not get.
+    /// The cause holds no value of a column that the sinks do not get.
     pub cause: String,
     /// What to do, beside dead-lettering it.
     pub fix: Option<String>,
@@ -27,12 +27,12 @@ impl RowError {
 #[derive(Debug, Clone)]
 pub struct UnreadableRecord {
     pub table: TableId,
-    /// Where it stands. It refers to no row.
+    /// Where the record stands in the log. The change refers to no row.
     pub change: Change,
     /// The text of each column of its key, where the source can tell.
     pub key: Vec<String>,
     pub column: Option<String>,
-    /// It quotes nothing of the record.
+    /// The cause quotes nothing of the record.
     pub cause: String,
     pub record: String,
 }

@@ -1,8 +1,12 @@
+//! Tables: their ids, their columns and the columns' types.
+
 use std::fmt;
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use serde::{Deserialize, Serialize};
+
+use crate::{LogicalType, TypeHint};
 
 /// A table's name as a list of parts, such as `public` and `orders`. A part may itself hold dots.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -13,7 +17,7 @@ impl TableId {
         Self(parts.into_iter().map(Into::into).collect())
     }
 
-    /// From one to three names with dots between them.
+    /// Reads one to three names with dots between them.
     pub fn parse(text: &str) -> Option<Self> {
         let id = Self::new(text.split('.').map(str::trim));
         (id.0.len() <= 3 && !id.0.iter().any(String::is_empty)).then_some(id)
@@ -59,7 +63,7 @@ pub enum ColumnType {
     Time,
     Timestamp,
     TimestampTz,
-    /// In Arrow, see [`crate::special::array_parts`]. Its elements are no arrays.
+    /// The elements are never arrays themselves. [`crate::special::array_parts`] says how Arrow holds one.
     Array(Box<ColumnType>),
 }
 
@@ -120,10 +124,10 @@ impl ColumnType {
             (Date | Timestamp, TimestampTz) | (TimestampTz, Date | Timestamp) => TimestampTz,
             (Date, Timestamp) | (Timestamp, Date) => Timestamp,
             (a, b) => {
-                let a = a.digits()?;
-                let b = b.digits()?;
-                let whole = a.0.max(b.0);
-                let scale = a.1.max(b.1).min(38 - whole);
+                let (a_whole, a_scale) = a.digits()?;
+                let (b_whole, b_scale) = b.digits()?;
+                let whole = a_whole.max(b_whole);
+                let scale = a_scale.max(b_scale).min(38 - whole);
                 Self::Decimal { precision: whole + scale, scale }
             }
         })
@@ -153,7 +157,7 @@ impl fmt::Display for ColumnType {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {
-    /// Stays through a rename, and is never given to another column of the table.
+    /// The id stays through a rename, and is never given to another column of the table.
     pub id: u32,
     pub name: String,
     #[serde(rename = "type")]
@@ -166,7 +170,7 @@ pub struct Column {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_untraced: bool,
     #[serde(skip)]
-    pub hint: crate::TypeHint,
+    pub hint: TypeHint,
 }
 
 impl Column {
@@ -187,8 +191,17 @@ impl Column {
             nullable,
             is_leftover: false,
             is_untraced: false,
-            hint: crate::TypeHint::default(),
+            hint: TypeHint::default(),
         }
+    }
+
+    /// How the source compares the column's text, if not byte by byte.
+    pub fn comparison(&self) -> Option<&LogicalType> {
+        self.hint.0.as_deref().filter(|logical_type| logical_type.affects_comparisons() && self.ty == ColumnType::Text)
+    }
+
+    pub fn with_comparison(self, comparison: Option<&LogicalType>) -> Self {
+        Self { hint: TypeHint(comparison.cloned().map(Arc::new)), ..self }
     }
 }
 
@@ -196,7 +209,7 @@ impl Column {
 pub struct TableSchema {
     pub id: TableId,
     pub columns: Vec<Column>,
-    /// Indexes into `columns`, in key order. Empty for a table with no key.
+    /// The indexes of the key's columns, in the key's order. It is empty for a table with no key.
     pub key: Vec<usize>,
 }
 
@@ -207,7 +220,22 @@ impl TableSchema {
         Arc::new(Schema::new(fields.collect::<Vec<_>>()))
     }
 
-    /// For a table that was not followed since it was `earlier`. Nothing tells what its new columns were called meanwhile.
+    /// The schema with these hints, of which there is one for each column.
+    pub fn with_logical_types(self: &Arc<Self>, logical_types: Vec<Option<LogicalType>>) -> Arc<Self> {
+        let has_hints = self.columns.iter().any(|column| column.hint.0.is_some());
+        if !has_hints && logical_types.iter().all(Option::is_none) {
+            return self.clone();
+        }
+
+        let mut schema = (**self).clone();
+        for (column, logical_type) in schema.columns.iter_mut().zip(logical_types) {
+            column.hint = TypeHint(logical_type.map(Arc::new));
+        }
+        Arc::new(schema)
+    }
+
+    /// Marks the columns that `earlier` lacks as untraced. This is for a table that has not been followed since then, so
+    /// that nothing tells what its new columns were called meanwhile.
     pub fn with_untraced_additions(&self, earlier: &Self) -> Arc<Self> {
         let mut schema = self.clone();
         for column in &mut schema.columns {

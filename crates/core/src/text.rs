@@ -1,4 +1,4 @@
-//! Values as text, spelt so that both people and SQL read them back exactly.
+//! Values as text, written so that both people and SQL read them back exactly.
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{
@@ -18,7 +18,7 @@ pub fn key(schema: &TableSchema, rows: &RecordBatch, row: usize) -> Vec<String> 
     schema.key.iter().map(|&index| value(&schema.columns[index].ty, rows.column(index), row)).collect()
 }
 
-/// `table public.orders, key id=7`.
+/// Names a row for an error message, as in `table public.orders, key id=7`.
 pub fn describe_row(schema: &TableSchema, key: Vec<String>) -> String {
     if schema.key.is_empty() {
         return format!("table {}, which has no key", schema.id);
@@ -42,9 +42,9 @@ pub fn value(ty: &ColumnType, array: &dyn Array, row: usize) -> String {
         ColumnType::Text => return array.as_string::<i32>().value(row).to_owned(),
         ColumnType::Bytes => return format!("\\x{}", hex::encode(array.as_binary::<i32>().value(row))),
         ColumnType::Array(element) => {
-            let (lists, spellings) = special::array_parts(array);
-            return if spellings.is_valid(row) {
-                spellings.value(row).to_owned()
+            let (lists, server_texts) = special::array_parts(array);
+            return if server_texts.is_valid(row) {
+                server_texts.value(row).to_owned()
             } else {
                 list(element, &lists.value(row))
             };

@@ -1,15 +1,23 @@
 //! Reads the blocks of a pipeline file as typed options, and collects what is wrong with them as [`Problem`]s.
 
+mod duration;
+mod key;
 mod login;
 mod node;
 mod options;
 mod problem;
+mod secret;
 mod selector;
+mod suggest;
 mod warning;
 
+pub use duration::parse_duration;
+pub use key::{Key, KeyKind};
 pub use login::{Login, SslMode};
 pub use node::{Entry, Node, Value};
-pub use options::{Key, KeyKind, Options, Secret, Written, parse_duration};
-pub use problem::{Place, Problem, Severity, closest, did_you_mean};
+pub use options::{Options, Written};
+pub use problem::{Place, Problem, Severity};
+pub use secret::Secret;
 pub use selector::{Pattern, Selector};
+pub use suggest::{closest, did_you_mean};
 pub use warning::Warning;

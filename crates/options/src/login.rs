@@ -1,3 +1,5 @@
+//! The options with which every database source reaches its server.
+
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -6,7 +8,11 @@ use pipeline_core::{Code, Error};
 
 use crate::{Options, Problem, Secret};
 
-/// As in libpq, each stricter than the one before.
+/// OpenSSL's reasons for a handshake that has failed over a certificate.
+const SERVER_CERTIFICATE_REFUSED: &str = "certificate verify failed";
+const CLIENT_CERTIFICATE_REFUSED: [&str; 3] = ["alert unknown ca", "alert bad certificate", "alert certificate"];
+
+/// The modes are libpq's. Each is stricter than the one before.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SslMode {
     Disable,
@@ -25,8 +31,9 @@ pub struct Login {
     pub user: String,
     pub password: Secret,
     pub ssl: SslMode,
-    /// PEM files: whom to trust, if the mode verifies; and the client's certificate and key.
+    /// The PEM file of the authorities to trust, if the mode verifies.
     pub ca: Option<PathBuf>,
+    /// The PEM files of the client's certificate and of its key.
     pub identity: Option<(PathBuf, PathBuf)>,
     pub connect_timeout: Duration,
 }
@@ -60,18 +67,16 @@ impl Login {
         Error::new(Code::Tls, format!("{self} does not offer TLS, which `ssl.mode` demands. Switch TLS on there"))
     }
 
-    /// For a connection that has failed. It is worth a retry unless one side has refused the other's certificate.
+    /// The error for a connection that has failed. It is retried unless one side has refused the other's certificate.
+    ///
+    /// The drivers pass OpenSSL's reason on as text alone, so that is what this goes by.
     pub fn lost(&self, cause: impl fmt::Display) -> Error {
+        let cause = cause.to_string();
         let message = format!("{self}: {cause}");
-        if message.contains("certificate verify failed") {
-            Error::new(
-                Code::Tls,
-                format!("{message}. Check `ssl.ca`, and that the server's certificate is for {}", self.host),
-            )
-        } else if ["alert unknown ca", "alert bad certificate", "alert certificate"]
-            .iter()
-            .any(|alert| message.contains(alert))
-        {
+        if cause.contains(SERVER_CERTIFICATE_REFUSED) {
+            let advice = format!("Check `ssl.ca`, and that the server's certificate is for {}", self.host);
+            Error::new(Code::Tls, format!("{message}. {advice}"))
+        } else if CLIENT_CERTIFICATE_REFUSED.iter().any(|alert| cause.contains(alert)) {
             Error::new(Code::Tls, format!("{message}. Check `ssl.cert` and `ssl.key`"))
         } else {
             Error::new(Code::Unreachable, message)
@@ -90,13 +95,13 @@ fn read_ssl_mode(options: &mut Options) -> SslMode {
         ("verify-full", VerifyFull),
     ];
     let [has_ca, has_cert, has_key] = ["ssl.ca", "ssl.cert", "ssl.key"].map(|key| options.has(key));
-    let mode = options.choice("ssl.mode", &modes).unwrap_or(if has_ca {
-        VerifyFull
-    } else if has_cert {
-        Require
-    } else {
-        Prefer
-    });
+    let default = match (has_ca, has_cert) {
+        (true, _) => VerifyFull,
+        (false, true) => Require,
+        (false, false) => Prefer,
+    };
+    let mode = options.choice("ssl.mode", &modes).unwrap_or(default);
+
     if has_cert != has_key {
         options.report(
             if has_cert { "ssl.cert" } else { "ssl.key" },

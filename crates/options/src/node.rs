@@ -15,7 +15,7 @@ impl Node {
         entries.iter().find(|entry| entry.key == key).map(|entry| &entry.node)
     }
 
-    /// Each text under it, with the key that it is the value or an item of.
+    /// Lists each text under this node as its key, the text and its place. `key` is the key of the node itself.
     pub fn texts<'a>(&'a self, key: &'a str) -> Vec<(&'a str, &'a str, Place)> {
         match &self.value {
             Value::Map(entries) => entries.iter().flat_map(|entry| entry.node.texts(&entry.key)).collect(),
@@ -25,7 +25,7 @@ impl Node {
         }
     }
 
-    /// The items of a list, or else itself.
+    /// The items of a list. Any other node counts as a list of one.
     pub fn items(&self) -> &[Self] {
         if let Value::List(items) = &self.value { items } else { std::slice::from_ref(self) }
     }

@@ -3,36 +3,13 @@
 //! A getter never fails. It records a problem and returns `None`, and the caller carries on with a default, so one pass
 //! finds everything. The result is used only if no error was recorded.
 
-use std::fmt;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use pipeline_core::TableId;
 
-use crate::{Entry, Node, Place, Problem, Selector, Value, closest};
-
-/// Text that cannot be printed by accident.
-#[derive(Clone, Default, PartialEq)]
-pub struct Secret(String);
-
-impl Secret {
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl From<String> for Secret {
-    fn from(text: String) -> Self {
-        Self(text)
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("***")
-    }
-}
+use crate::{Entry, Key, KeyKind, Node, Place, Problem, Secret, Selector, Value, closest, parse_duration};
 
 /// Text of the file that is checked later, such as SQL.
 #[derive(Debug, Clone)]
@@ -43,31 +20,6 @@ pub struct Written {
     pub is_expanded: bool,
     /// It still holds a `${...}` that has no value here.
     pub is_unresolved: bool,
-}
-
-/// A key that a block's reader has asked for. The JSON Schema is made of these.
-#[derive(Debug, Clone)]
-pub struct Key {
-    pub name: String,
-    pub kind: KeyKind,
-    /// A value for it, if it is required.
-    pub example: Option<String>,
-}
-
-#[derive(Debug, Clone)]
-pub enum KeyKind {
-    Any,
-    Text,
-    Number,
-    Duration,
-    Choice(Vec<String>),
-    /// Text with commas, or a list.
-    List,
-    Blocks(Vec<Key>),
-    /// Any key that starts with the name.
-    Prefix,
-    Ignored,
-    Refused,
 }
 
 pub struct Options<'a> {
@@ -107,6 +59,7 @@ impl<'a> Options<'a> {
         self.problems.push(problem.at(self.place(key)));
     }
 
+    /// The key's value as it stands in the file. Like every getter, this makes the key a known one.
     pub fn node(&mut self, key: &'a str) -> Option<&'a Node> {
         self.known_key(key);
         self.entry(key).map(|entry| &entry.node)
@@ -187,10 +140,10 @@ impl<'a> Options<'a> {
     }
 
     pub fn secret(&mut self, key: &'a str) -> Option<Secret> {
-        self.parsed(key, KeyKind::Text, |text| Ok(Secret(text.to_owned())))
+        self.parsed(key, KeyKind::Text, |text| Ok(Secret::from(text.to_owned())))
     }
 
-    /// A local path, which may be written as a `file:` URL.
+    /// Reads a local path, which may be written as a `file:` URL. A relative one starts at the file's folder.
     pub fn path(&mut self, key: &'a str) -> Option<PathBuf> {
         let folder = self.folder;
         self.parsed(key, KeyKind::Text, |text| {
@@ -208,7 +161,7 @@ impl<'a> Options<'a> {
         self.folder
     }
 
-    /// A [`Options::path`] from the file's folder on.
+    /// A result of [`Options::path`] as the file has it, without the file's folder.
     pub fn as_written(&self, path: &Path) -> String {
         path.strip_prefix(self.folder).unwrap_or(path).to_string_lossy().trim_start_matches("./").to_owned()
     }
@@ -224,7 +177,7 @@ impl<'a> Options<'a> {
         self.choice(key, &[("true", true), ("false", false)])
     }
 
-    /// One of `choices`, in any letter case and with `_` or `-`.
+    /// Reads one of `choices`, in any letter case and with `_` or `-`.
     pub fn choice<T: Copy>(&mut self, key: &'a str, choices: &[(&str, T)]) -> Option<T> {
         let normal = |word: &str| word.trim().to_lowercase().replace('_', "-");
         let kind = KeyKind::Choice(choices.iter().map(|(name, _)| (*name).to_owned()).collect());
@@ -246,7 +199,7 @@ impl<'a> Options<'a> {
         })
     }
 
-    /// Items with commas between them, or as a list.
+    /// Reads items that have commas between them or are a list, and joins them into one text.
     pub fn written(&mut self, key: &'a str) -> Option<Written> {
         let node = self.typed(key, KeyKind::List)?;
         let mut written = Written { text: String::new(), place: node.place, is_expanded: false, is_unresolved: false };
@@ -273,13 +226,13 @@ impl<'a> Options<'a> {
         Some(Written { text: texts.join(", "), ..written })
     }
 
-    /// Plain words, with commas between them or as a list.
+    /// Reads plain words, with commas between them or as a list.
     pub fn words(&mut self, key: &'a str) -> Option<Vec<String>> {
         let written = self.written(key).filter(|written| !written.is_unresolved)?;
         Some(written.text.split(',').map(str::trim).filter(|word| !word.is_empty()).map(str::to_owned).collect())
     }
 
-    /// Table patterns, with commas between them or as a list.
+    /// Reads table patterns, with commas between them or as a list.
     pub fn selector(&mut self, key: &'a str) -> Option<Selector> {
         let written = self.written(key).filter(|written| !written.is_unresolved)?;
         let fix = r"write patterns such as `public.orders, public.pay_\.*`";
@@ -287,7 +240,7 @@ impl<'a> Options<'a> {
         Selector::parse(&written.text).map_err(report).ok()
     }
 
-    /// One block, or a list of them. `read` gives `None` for one that it has reported.
+    /// Reads one block, or a list of them. `read` gives `None` for one that it has reported.
     pub fn blocks<T>(&mut self, key: &'a str, mut read: impl FnMut(&mut Options) -> Option<T>) -> Vec<T> {
         let nodes = self.node(key).filter(|node| !matches!(node.value, Value::Empty)).map_or(&[][..], Node::items);
         let mut blocks = Vec::new();
@@ -362,39 +315,5 @@ impl<'a> Options<'a> {
             self.problems.push(problem.at(entry.place).about(format!("{key:.80}")).fix(fix));
         }
         self.known
-    }
-}
-
-/// Flink's durations: a whole number, then a unit in any case. With no unit, milliseconds.
-pub fn parse_duration(text: &str) -> Option<Duration> {
-    let text = text.trim().to_lowercase();
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = unit.trim_start();
-    let singular = unit.strip_suffix('s').filter(|word| word.len() > 2).unwrap_or(unit);
-    let nanos: u64 = match singular {
-        "ns" | "nano" | "nanosecond" => 1,
-        "µs" | "us" | "micro" | "microsecond" => 1_000,
-        "" | "ms" | "milli" | "millisecond" => 1_000_000,
-        "s" | "sec" | "second" => 1_000_000_000,
-        "m" | "min" | "minute" => 60_000_000_000,
-        "h" | "hour" => 3_600_000_000_000,
-        "d" | "day" => 86_400_000_000_000,
-        _ => return None,
-    };
-    number.parse::<u64>().ok()?.checked_mul(nanos).map(Duration::from_nanos)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn durations_take_flinks_spellings() {
-        for (text, millis) in [("250", 250), ("10 s", 10_000), ("2MIN", 120_000), ("3 seconds", 3000), ("5ms", 5)] {
-            assert_eq!(parse_duration(text), Some(Duration::from_millis(millis)), "{text}");
-        }
-        for text in ["1.5s", "-1s", "1m30s", "s", "99999999999999999999d"] {
-            assert_eq!(parse_duration(text), None, "{text}");
-        }
     }
 }

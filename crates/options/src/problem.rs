@@ -1,3 +1,5 @@
+//! What the checks of a file and its servers find.
+
 use pipeline_core::{Code, Error, TableId};
 use serde::Serialize;
 
@@ -22,13 +24,13 @@ pub enum Severity {
 #[derive(Debug, Clone, Serialize)]
 pub struct Problem {
     pub severity: Severity,
-    /// Every warning has one.
+    /// Every warning has an id, by which the file can acknowledge it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<Warning>,
     #[serde(flatten)]
     pub place: Option<Place>,
     pub message: String,
-    /// The words of the file that it is about, at or after `place`. Never a secret.
+    /// The words of the file that it is about, at or after `place`. They are never a secret.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
     /// What to type or run.
@@ -76,7 +78,7 @@ impl Problem {
         Self { severity: Severity::Warning, id: Some(id), ..self }
     }
 
-    /// For a finding about a server or the state. Without this, it is taken to be about the file.
+    /// A finding about a server or the state needs a code. Without one, it is taken to be about the file.
     pub fn with_code(self, code: Code) -> Self {
         Self { code, ..self }
     }
@@ -85,6 +87,7 @@ impl Problem {
         Error::new(self.code, "").is_transient()
     }
 
+    /// Names the words of the file that the problem is about, so that it is shown at their exact place.
     pub fn about(self, text: impl Into<String>) -> Self {
         Self { text: Some(text.into()), ..self }
     }
@@ -129,36 +132,4 @@ impl From<Problem> for Error {
         }
         error
     }
-}
-
-/// A fix that names the closest candidate, or else lists some.
-pub fn did_you_mean<S: AsRef<str>>(word: &str, candidates: impl IntoIterator<Item = S>) -> String {
-    const MOST_LISTED: usize = 20;
-    let candidates: Vec<S> = candidates.into_iter().collect();
-    let names = candidates.iter().map(S::as_ref);
-    match closest(word, names.clone()) {
-        Some(name) => format!("did you mean `{name}`?"),
-        None if candidates.is_empty() => "remove it".to_owned(),
-        None => {
-            let more = if candidates.len() > MOST_LISTED { ", ..." } else { "" };
-            format!("choose from: {}{more}", names.take(MOST_LISTED).collect::<Vec<_>>().join(", "))
-        }
-    }
-}
-
-/// The candidate that `word` is most likely a misspelling of.
-pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word = word.to_lowercase();
-    let likeness = |candidate: &str| {
-        let candidate = candidate.to_lowercase();
-        // `host` for `hostname`, or `warehouse` for `catalog.properties.warehouse`.
-        let is_part = word.len() >= 4 && (candidate.starts_with(&word) || candidate.ends_with(&word));
-        strsim::normalized_damerau_levenshtein(&word, &candidate).max(if is_part { 0.7 } else { 0.0 })
-    };
-    candidates
-        .into_iter()
-        .map(|candidate| (likeness(candidate), candidate))
-        .filter(|(likeness, _)| *likeness >= 0.6)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, candidate)| candidate)
 }

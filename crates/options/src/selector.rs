@@ -1,9 +1,8 @@
 //! Table patterns, in Flink CDC's syntax: `,` separates patterns, `.` separates an id's parts, and each part is a regular
 //! expression in which `\.` stands for any character.
 
-use regex::{Regex, RegexBuilder};
-
 use pipeline_core::TableId;
+use regex::{Regex, RegexBuilder};
 
 #[derive(Debug, Clone)]
 pub struct Pattern {
@@ -34,7 +33,7 @@ impl Pattern {
             return Err(format!("`{text}` is not one to three names with dots between them"));
         }
         let compile = |part: &String| {
-            // Compiled alone first, so that `a)|(b` cannot escape the anchors.
+            // The part is compiled alone first, so that `a)|(b` cannot escape the anchors.
             let anchored = Regex::new(part).map(|_| format!("^(?:{part})$"));
             anchored.and_then(|regex| RegexBuilder::new(&regex).case_insensitive(true).build()).map_err(|error| {
                 let cause = error.to_string();

@@ -1,14 +1,11 @@
 //! What a sink may offer beyond writing. Wherever a method takes `saved`, that is a [`crate::Prepared::state`].
 
-use std::collections::BTreeSet;
-use std::path::Path;
-
 use async_trait::async_trait;
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::{Marker, SinkConfig, SinkRow, SinkTable};
-use crate::{ChangeBatch, FlinkTable, Result, Shard, TableId, TableSchema, Visitor};
+use super::{Marker, SinkRow, SinkTable};
+use crate::{ChangeBatch, FlinkTable, Result, TableId, TableSchema, Visitor};
 
 /// Lets `verify` compare the sink with the source.
 #[async_trait]
@@ -58,26 +55,6 @@ pub trait TableMarkers: Send + Sync {
     /// Returns the markers of the tables that `saved` knows, and a state that takes those tables as they are now. With
     /// `may_keep_rows`, a skipped TRUNCATE may have left rows in them since. It changes nothing.
     async fn adopt(&self, saved: &Value, may_keep_rows: bool) -> Result<(Vec<Marker>, Value)>;
-}
-
-/// Lets several instances share one file, each with its own tables or partitions.
-#[async_trait]
-pub trait SinkSharding: Send + Sync {
-    /// The same sink for one shard, with its own names on the server.
-    fn for_shard(&self, shard: Shard) -> Box<dyn SinkConfig>;
-
-    /// The last marker of each instance that has run this pipeline with another number of shards, where the sink can tell.
-    async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>>;
-
-    /// Takes over tables from the shards of a savepoint. It finishes the commits that the `formers` states hold for
-    /// `tables`, marks those with `lineage`, and returns the state that they then have. A crash may repeat the call.
-    async fn inherit(
-        &self,
-        formers: &[&Value],
-        tables: &BTreeSet<TableId>,
-        lineage: Uuid,
-        cache: &Path,
-    ) -> Result<Value>;
 }
 
 /// Lets the engine tell whether a stored state is about the destination that the file now names.

@@ -1,15 +1,15 @@
 //! What every `sink` block must answer.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use serde_json::Value;
 use uuid::Uuid;
 
-use super::{
-    Claims, Sink, SinkFlinkExport, SinkIdentity, SinkRewind, SinkSharding, SinkTable, SinkVerify, TableMarkers,
-};
-use crate::{ChangeBatch, ColumnType, MemoryBudget, Problem, Result, RowError};
+use super::{Claims, Marker, Sink, SinkFlinkExport, SinkIdentity, SinkRewind, SinkTable, SinkVerify, TableMarkers};
+use crate::{ChangeBatch, ColumnType, MemoryBudget, Problem, Result, RowError, Shard, TableId};
 
 /// A `sink` block that has been read from the file. It holds no connection, and may be called from several tasks at once.
 ///
@@ -72,6 +72,26 @@ pub trait SinkConfig: Send + Sync {
     fn as_flink_export(&self) -> Option<&dyn SinkFlinkExport> {
         None
     }
+}
+
+/// Lets several instances share one file, each with its own tables or partitions.
+#[async_trait]
+pub trait SinkSharding: Send + Sync {
+    /// The same sink for one shard, with its own names on the server.
+    fn for_shard(&self, shard: Shard) -> Box<dyn SinkConfig>;
+
+    /// The last marker of each instance that has run this pipeline with another number of shards, where the sink can tell.
+    async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>>;
+
+    /// Takes over tables from the shards of a savepoint. It finishes the commits that the `formers` states hold for
+    /// `tables`, marks those with `lineage`, and returns the state that they then have. A crash may repeat the call.
+    async fn inherit(
+        &self,
+        formers: &[&Value],
+        tables: &BTreeSet<TableId>,
+        lineage: Uuid,
+        cache: &Path,
+    ) -> Result<Value>;
 }
 
 /// The fixed facts about a sink. There is no default, so a new sink must state each.

@@ -11,11 +11,9 @@ mod rows;
 mod table;
 mod writer;
 
-pub use abilities::{
-    Loss, Redelivery, SinkFlinkExport, SinkIdentity, SinkRewind, SinkSharding, SinkVerify, TableMarkers,
-};
+pub use abilities::{Loss, Redelivery, SinkFlinkExport, SinkIdentity, SinkRewind, SinkVerify, TableMarkers};
 pub use claims::Claims;
-pub use config::{CommitMode, Contents, SinkConfig, SinkContext, SinkInspection, SinkProperties};
+pub use config::{CommitMode, Contents, SinkConfig, SinkContext, SinkInspection, SinkProperties, SinkSharding};
 pub use marker::{Marker, MarkerBasis};
 pub use rows::{RowEffect, SinkRow};
 pub use table::{SinkTable, SourceName};

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{SourceConfig, SourceState};
-use crate::{ChangeBatch, FlinkTable, Result, ShardAssignment, TableId, Visitor};
+use super::SourceState;
+use crate::{ChangeBatch, FlinkTable, Result, TableId, Visitor};
 
 /// Lets `verify` compare the sinks with the source's current rows.
 #[async_trait]
@@ -58,20 +58,6 @@ pub trait LogRetention: Send + Sync {
 
     /// Removes what the pipeline has made on the server. A crash may repeat the call.
     async fn tear_down(&self, saved: &SourceState) -> Result<()>;
-}
-
-/// Lets several instances share one file, each with its own tables or partitions.
-#[async_trait]
-pub trait SourceSharding: Send + Sync {
-    /// The same source for one shard. It reads only that shard's part, and has its own names on the server.
-    fn for_shard(&self, assignment: &ShardAssignment) -> Box<dyn SourceConfig>;
-
-    /// Fails if [`Self::inherit`] would. It changes nothing.
-    async fn check_inherit(&self, formers: &[SourceState]) -> Result<()>;
-
-    /// Returns this shard's state, given those of all the former shards in order, and prepares the server for it.
-    /// A crash may repeat the call.
-    async fn inherit(&self, formers: &[SourceState]) -> Result<SourceState>;
 }
 
 /// Lets `export flink` write the source as a Flink SQL table.

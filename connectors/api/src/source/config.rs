@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{LogRetention, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceSharding, SourceState};
-use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, TableId, TableSchema};
+use super::{LogRetention, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceState};
+use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, ShardAssignment, TableId, TableSchema};
 
 /// A `source` block that has been read from the file. It holds no connection, and may be called from several tasks at once.
 ///
@@ -70,6 +70,20 @@ pub trait SourceConfig: Send + Sync {
     fn as_flink_export(&self) -> Option<&dyn SourceFlinkExport> {
         None
     }
+}
+
+/// Lets several instances share one file, each with its own tables or partitions.
+#[async_trait]
+pub trait SourceSharding: Send + Sync {
+    /// The same source for one shard. It reads only that shard's part, and has its own names on the server.
+    fn for_shard(&self, assignment: &ShardAssignment) -> Box<dyn SourceConfig>;
+
+    /// Fails if [`Self::inherit`] would. It changes nothing.
+    async fn check_inherit(&self, formers: &[SourceState]) -> Result<()>;
+
+    /// Returns this shard's state, given those of all the former shards in order, and prepares the server for it.
+    /// A crash may repeat the call.
+    async fn inherit(&self, formers: &[SourceState]) -> Result<SourceState>;
 }
 
 /// The fixed facts about a source. There is no default, so a new source must state each.

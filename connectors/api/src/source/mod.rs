@@ -9,10 +9,10 @@ mod held_back;
 mod reader;
 mod state;
 
-pub use abilities::{LogRetention, LogStatus, SourceFlinkExport, SourceLag, SourceScan, SourceSharding};
+pub use abilities::{LogRetention, LogStatus, SourceFlinkExport, SourceLag, SourceScan};
 pub use config::{
     ChangeMode, Declared, FoundTable, Identities, Inspection, Rereading, SourceConfig, SourceContext, SourceProperties,
-    TableProperties,
+    SourceSharding, TableProperties,
 };
 pub use held_back::HeldBack;
 pub use reader::{CopyProgress, Output, Partition, Resnapshot, Source, Step};

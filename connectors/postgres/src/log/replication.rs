@@ -30,7 +30,12 @@ pub struct Replication {
 impl Replication {
     /// Streams the transactions that commit at `from` or later. The stream confirms the position in `confirmed`, or
     /// nothing while that is zero.
-    pub async fn start(config: &PostgresConfig, details: &Details, from: Lsn, confirmed: Arc<AtomicU64>) -> Result<Self> {
+    pub async fn start(
+        config: &PostgresConfig,
+        details: &Details,
+        from: Lsn,
+        confirmed: Arc<AtomicU64>,
+    ) -> Result<Self> {
         let command = start_command(config, details, from);
         let server = config.server.clone();
         let shared = Arc::new(Shared::default());

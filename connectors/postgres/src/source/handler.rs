@@ -51,12 +51,18 @@ impl MessageHandler {
         Self { tracker, altered, relations: AHashMap::new(), announced_root: None, attachment: None, rows_taken: 0 }
     }
 
-    pub async fn apply(&mut self, message: Message<'_>, capture: &mut Capture, output: &mut dyn Output) -> Result<Handled> {
+    pub async fn apply(
+        &mut self,
+        message: Message<'_>,
+        capture: &mut Capture,
+        output: &mut dyn Output,
+    ) -> Result<Handled> {
         match message {
             Message::Row(row) => return self.apply_row(&row, capture, output).await,
             Message::Begin { commit, committed_at, sent_at, transaction } => {
                 let lag = Duration::from_micros(sent_at.saturating_sub(committed_at).max(0) as u64);
-                capture.begin_transaction(Transaction { commit, id: transaction, time: committed_at, sequence: 0 }, lag);
+                capture
+                    .begin_transaction(Transaction { commit, id: transaction, time: committed_at, sequence: 0 }, lag);
             }
             Message::Commit { end } => commit(end, capture),
             Message::Relation(relation) => self.note_relation(relation, capture),

@@ -61,7 +61,13 @@ pub struct WalReader {
 
 impl WalReader {
     /// `scan` is the one that was made at the start.
-    pub fn new(handler: MessageHandler, feeds: Feeds, details: Details, scan: CatalogScan, capture: &mut Capture) -> Self {
+    pub fn new(
+        handler: MessageHandler,
+        feeds: Feeds,
+        details: Details,
+        scan: CatalogScan,
+        capture: &mut Capture,
+    ) -> Self {
         let has_differences = !compare_with_catalog(&scan.tables, capture).is_empty();
         Self {
             handler,

@@ -111,7 +111,12 @@ impl TableTracker {
     }
 
     /// Takes over what a scan has found, now that the log has passed its mark.
-    pub async fn review(&mut self, scan: &CatalogScan, capture: &mut Capture, output: &mut dyn Output) -> Result<Review> {
+    pub async fn review(
+        &mut self,
+        scan: &CatalogScan,
+        capture: &mut Capture,
+        output: &mut dyn Output,
+    ) -> Result<Review> {
         let different = compare_with_catalog(&scan.tables, capture);
         let known = capture.tables_by_id();
         let current = catalog::discover(&self.session, &self.config).await?.tables;

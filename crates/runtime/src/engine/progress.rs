@@ -36,7 +36,8 @@ pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
                 sinks.entry(pipeline.sinks[sink].key.clone()).or_default().push(target.to_string());
             }
         }
-        let readers = stream.readers.iter().map(|reader| pipeline.operators[reader.operator].name.to_string()).collect();
+        let readers =
+            stream.readers.iter().map(|reader| pipeline.operators[reader.operator].name.to_string()).collect();
         let changes = earlier.get(&id.to_string()).map_or(0, |table| table.changes);
         tables.insert(id.to_string(), TableStatus { changes, readers, sinks });
     }

@@ -169,8 +169,10 @@ impl<'a> Session<'a> {
         let tables = stream.source.tables();
         let identities = stream.source.identities();
         let mut problems = Vec::new();
-        let current = CurrentTables { tables: &tables, identities: &identities, catalog: &[], is_catalog_current: false };
-        let mut plan = previous.advance(pipeline, &CurrentTables { catalog: &stream.catalog, ..current }, &mut problems);
+        let current =
+            CurrentTables { tables: &tables, identities: &identities, catalog: &[], is_catalog_current: false };
+        let mut plan =
+            previous.advance(pipeline, &CurrentTables { catalog: &stream.catalog, ..current }, &mut problems);
         if problems.iter().any(Problem::is_error) {
             // A migration may drop a column that a rule reads, and add it again.
             let inspection = pipeline.source.inspect(None).await;

@@ -118,8 +118,13 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
     let previous = newest.map(|checkpoint| History::restore(&checkpoint.plan)).unwrap_or_default();
     let has_run = newest.is_some_and(Checkpoint::has_run);
     let catalog = inspected.tables();
-    let screen_inputs =
-        ScreenInputs { tables: &catalog, identities: &source.identities, catalog: &catalog, has_run, is_inspection: true };
+    let screen_inputs = ScreenInputs {
+        tables: &catalog,
+        identities: &source.identities,
+        catalog: &catalog,
+        has_run,
+        is_inspection: true,
+    };
     let masks = previous.screen(pipeline, &screen_inputs);
     inspected.found.retain(|table| !masks.holds_back(&table.schema.id));
 

@@ -1,0 +1,26 @@
+//! What is known of the keys that a block may have.
+
+/// A key that a block's reader has asked for. The JSON Schema is made of these.
+#[derive(Debug, Clone)]
+pub struct Key {
+    pub name: String,
+    pub kind: KeyKind,
+    /// A value for it, if it is required.
+    pub example: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub enum KeyKind {
+    Any,
+    Text,
+    Number,
+    Duration,
+    Choice(Vec<String>),
+    /// Text with commas, or a list.
+    List,
+    Blocks(Vec<Key>),
+    /// Any key that starts with the name.
+    Prefix,
+    Ignored,
+    Refused,
+}
