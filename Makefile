@@ -1,11 +1,14 @@
 PYTHON := .tools/venv/bin/python
 TEST_PARTS := postgres mysql kafka s3 iceberg python-clients python-test
 
-.PHONY: demo test test-all faults lint bench release
+# `make bench PROFILE=release` gives figures that can be published.
+PROFILE := quick
+
+.PHONY: demo test test-all simulate conformance faults lint bench release
 
 demo:
 	@scripts/setup postgres
-	cargo build --locked
+	cargo build --locked --no-default-features --features postgres,iceberg
 	@scripts/demo target/debug/pipeline
 
 test:
@@ -19,11 +22,21 @@ test-all: test
 	@scripts/setup postgres-14 postgres-17 postgres-18 mariadb browser prometheus compose debezium spark flink kubernetes python-spark released
 	$(PYTHON) -m pytest -q -n 3 -m heavy
 
+# SEED=N replays one schedule, and SCHEDULES=N runs another number of them.
+simulate:
+	cargo test --locked --workspace --test schedules $(if $(SEED),random_faults -- --nocapture)
+
+# Runs every case of one source or sink, such as `make conformance CONNECTOR=iceberg`.
+conformance:
+	@scripts/setup $(TEST_PARTS) $(if $(filter mariadb,$(CONNECTOR)),mariadb)
+	cargo build --locked
+	$(PYTHON) -m pytest -q -n 3 tests/conformance -m "connector(name='$(CONNECTOR)')"
+
 # FAULTS and SEED are for each of the campaign's six pipelines.
 faults:
 	@scripts/setup $(TEST_PARTS)
-	cargo build --locked --release
-	PIPELINE_BINARY=target/release/pipeline FAULTS=$(or $(FAULTS),170) $(PYTHON) -m pytest -q -n 3 -m "" -rP --timeout=0 tests/test_faults.py
+	cargo build --locked --profile $(PROFILE)
+	PIPELINE_BINARY=target/$(PROFILE)/pipeline FAULTS=$(or $(FAULTS),170) $(PYTHON) -m pytest -q -n 3 -m "" -rP --timeout=0 tests/test_faults.py
 
 lint:
 	@scripts/setup python-clients python-test
@@ -36,8 +49,8 @@ lint:
 # WORKLOADS takes the arguments of scripts/bench.py, such as "window --runs 1".
 bench:
 	@scripts/setup $(TEST_PARTS) debezium flink python-bench
-	cargo build --locked --release
-	$(PYTHON) scripts/bench.py target/release/pipeline $(WORKLOADS)
+	cargo build --locked --profile $(PROFILE)
+	$(PYTHON) scripts/bench.py target/$(PROFILE)/pipeline $(WORKLOADS)
 
 release:
 	cargo build --locked --release

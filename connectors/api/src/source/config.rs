@@ -1,12 +1,12 @@
 //! What every `source` block must answer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{LogRetention, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceState};
+use super::{Identities, LogRetention, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceState};
 use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, ShardAssignment, TableId, TableSchema};
 
 /// A `source` block that has been read from the file. It holds no connection, and may be called from several tasks at once.
@@ -177,10 +177,6 @@ pub struct FoundTable {
     /// If its updates and deletes come without their whole old rows, what would change that.
     pub old_rows_fix: Option<String>,
 }
-
-/// For each table, a number that stays through a rename and differs once another table has its name. The numbers of its
-/// partitions follow.
-pub type Identities = BTreeMap<TableId, Vec<u64>>;
 
 /// What [`SourceConfig::inspect`] has found.
 #[derive(Debug, Default)]

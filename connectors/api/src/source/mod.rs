@@ -11,9 +11,9 @@ mod state;
 
 pub use abilities::{LogRetention, LogStatus, SourceFlinkExport, SourceLag, SourceScan};
 pub use config::{
-    ChangeMode, Declared, FoundTable, Identities, Inspection, Rereading, SourceConfig, SourceContext, SourceProperties,
+    ChangeMode, Declared, FoundTable, Inspection, Rereading, SourceConfig, SourceContext, SourceProperties,
     SourceSharding, TableProperties,
 };
 pub use held_back::HeldBack;
-pub use reader::{CopyProgress, Output, Partition, Resnapshot, Source, Step};
+pub use reader::{CopyProgress, Identities, Output, Partition, Resnapshot, Source, Step};
 pub use state::{SourceState, TypedState};

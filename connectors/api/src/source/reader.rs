@@ -1,12 +1,17 @@
 //! A source that is open.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 
-use super::{HeldBack, Identities, SourceState};
+use super::{HeldBack, SourceState};
 use crate::{Event, Result, TableId, TableSchema, UnreadableRecord};
+
+/// For each table, a number that stays through a rename and differs once another table has its name. The numbers of its
+/// partitions follow.
+pub type Identities = BTreeMap<TableId, Vec<u64>>;
 
 /// Emits a source's events, a step at a time.
 ///

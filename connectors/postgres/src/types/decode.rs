@@ -58,8 +58,8 @@ fn append(values: &mut Values, text: &[u8]) -> Result<(), &'static str> {
         Values::Time(values) => values.push(time(text).ok_or(MALFORMED)?),
         Values::Timestamp(values) => values.push(timestamp(text).ok_or(MALFORMED)?),
         // An array that does not start at index 1, or that has several dimensions, is kept as its text.
-        Values::Array { spellings, .. } if text.starts_with(b"[") || text.starts_with(b"{{") => {
-            push(spellings, Some(text))?
+        Values::Array { server_texts, .. } if text.starts_with(b"[") || text.starts_with(b"{{") => {
+            push(server_texts, Some(text))?
         }
         Values::Array { elements, .. } => array(elements, text)?,
     }

@@ -138,11 +138,11 @@ impl<'a> Writer<'a> {
             }
             ColumnType::Bytes => Box::new(|row, out| put_text(array.as_binary::<i32>().value(row), out)),
             ColumnType::Array(element) => {
-                let (lists, spellings) = special::array_parts(array);
+                let (lists, server_texts) = special::array_parts(array);
                 let elements = Self::new(element, lists.values(), is_key);
                 Box::new(move |row, out| {
-                    if spellings.is_valid(row) {
-                        return put_text(spellings.value(row).as_bytes(), out);
+                    if server_texts.is_valid(row) {
+                        return put_text(server_texts.value(row).as_bytes(), out);
                     }
                     out.push(LIST);
                     (lists.offsets()[row]..lists.offsets()[row + 1])
@@ -193,7 +193,7 @@ fn append(values: &mut Values, ty: &ColumnType, cell: &[u8]) -> Result<(), &'sta
             bytes.extend_from_slice(parts.next().unwrap_or_default());
             parts.for_each(|part| bytes.extend_from_slice(&part[1..]));
         }
-        (Values::Array { spellings, .. }, _) if cell[0] == TEXT => push(spellings, &ColumnType::Text, cell)?,
+        (Values::Array { server_texts, .. }, _) if cell[0] == TEXT => push(server_texts, &ColumnType::Text, cell)?,
         (Values::Array { elements, .. }, ColumnType::Array(element)) => {
             let mut items = Cursor(&cell[1..]);
             while items.0.len() > 1 {
