@@ -2,6 +2,7 @@
 //! that has deletes.
 
 mod config;
+pub mod ddl;
 mod hadoop;
 mod rest;
 mod sql;

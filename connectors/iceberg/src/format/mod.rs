@@ -1,4 +1,3 @@
-pub mod avro_names;
 pub mod deletion_vectors;
 pub mod file_factory;
 pub mod parquet_reader;

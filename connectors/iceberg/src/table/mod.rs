@@ -1,5 +1,4 @@
 pub mod changelog;
-pub mod ddl;
 pub mod history;
 pub mod hourly_tags;
 pub mod partition_values;
