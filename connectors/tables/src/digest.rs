@@ -46,6 +46,11 @@ impl Digest {
         number as u64 ^ (1 << 63)
     }
 
+    /// The inverse of [`Self::order_of_integer`].
+    pub fn integer_of_order(order: u64) -> i64 {
+        (order ^ (1 << 63)) as i64
+    }
+
     /// The `order` of a key that starts with this text. Only the first eight bytes count.
     #[inline]
     pub fn order_of_text(text: &str) -> u64 {

@@ -1,6 +1,7 @@
 //! Matches removals with rows that are not in memory, such as those of a table's files.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::changes::Matching;
 use crate::digest::Digest;
@@ -13,7 +14,7 @@ use crate::reduce::Removal;
 /// giving consecutive parts of its removals to one matcher each, in order.
 pub struct RemovalMatcher {
     matching: Matching,
-    keys: Vec<Digest>,
+    keys: Arc<Vec<Digest>>,
     /// The [`Removal::rows_before`] of each removal, sorted by key and then by this number.
     limits: Vec<u64>,
     /// For each key, the part of `limits` that can still take a row.
@@ -39,12 +40,13 @@ impl RemovalMatcher {
         }
 
         let limits = removals.iter().map(|removal| removal.rows_before).collect();
-        Self { matching, keys, limits, open_limits, balances }
+        Self { matching, keys: Arc::new(keys), limits, open_limits, balances }
     }
 
     /// The keys to search for, sorted and distinct. The other methods name a key by its index here.
-    pub fn keys(&self) -> &[Digest] {
-        &self.keys
+    /// They are shared, so that a search can go through them while it offers rows.
+    pub fn keys(&self) -> Arc<Vec<Digest>> {
+        self.keys.clone()
     }
 
     /// Offers a row with this key, and returns whether a removal takes it. `new_row` is the row's number among the new
