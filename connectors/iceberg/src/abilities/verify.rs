@@ -1,77 +1,110 @@
 //! Reads a table back, for `verify`. Values are compared as text.
 
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef};
 use arrow_schema::DataType;
+use async_trait::async_trait;
 use futures::StreamExt;
-use pipeline_api::{ChangeBatch, ColumnType, Result, RowEffect, SinkRow, TableSchema, Visitor, special, text};
+use pipeline_api::{
+    ChangeBatch, Column, ColumnType, Result, RowEffect, SinkRow, SinkVerify, TableSchema, Visitor, special, text,
+};
 
-use crate::catalog::Table;
-use crate::deletes::Deletes;
-use crate::listing::{self, Listing};
-use crate::schema;
+use crate::config::IcebergConfig;
+use crate::format::{WantedField, read_fields};
+use crate::snapshot::deletes::Deletes;
+use crate::snapshot::listing::{self, Listing};
+use crate::table::Table;
+use crate::table::values::DateReplacer;
 
-/// An array is Arrow's plain list here.
-fn cell(ty: &ColumnType, array: &ArrayRef, row: usize) -> String {
-    match ty {
-        _ if array.is_null(row) => "null".to_owned(),
-        ColumnType::Array(element) => {
-            let items = arrow_array::cast::as_list_array(array).value(row);
-            format!("{:?}", (0..items.len()).map(|item| cell(element, &items, item)).collect::<Vec<_>>())
+/// No file has a field with this id, so a column that the table lacks reads as NULL.
+const NO_FIELD: i32 = -1;
+
+#[async_trait]
+impl SinkVerify for IcebergConfig {
+    fn render(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
+        let rows = DateReplacer::silent().replace(batch)?;
+        let arrays: Vec<ArrayRef> = rows.columns().iter().map(with_plain_lists).collect();
+        for change in batch.iter() {
+            let cells = cells(&batch.schema, &arrays, change.key_row());
+            visit(SinkRow { cells, effect: RowEffect::Add, version: 0 })?;
         }
-        ty => Some(text::value(ty, array, row)).filter(|text| text != "null").unwrap_or_else(|| "'null'".to_owned()),
+        Ok(())
+    }
+
+    async fn read_back(&self, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()> {
+        let Some(catalog) = self.catalog.find().await? else {
+            return Ok(());
+        };
+        let Some(table) = catalog.load(&schema.id).await? else {
+            return Ok(());
+        };
+        read_table(&table, schema, visit).await
     }
 }
 
-pub fn spell(batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
-    let rows = schema::with_valid_dates(batch, &mut true)?;
-    let plain = |array: &ArrayRef| match array.data_type() {
-        DataType::Struct(_) => std::sync::Arc::new(special::array_parts(array).0.clone()) as ArrayRef,
-        _ => array.clone(),
-    };
-    let arrays: Vec<ArrayRef> = rows.columns().iter().map(plain).collect();
-    batch.iter().try_for_each(|change| {
-        let cells = batch
-            .schema
-            .columns
-            .iter()
-            .zip(&arrays)
-            .map(|(column, array)| Some(cell(&column.ty, array, change.key_row())));
-        visit(SinkRow { cells: cells.collect(), effect: RowEffect::Add, version: 0 })
-    })
-}
-
-pub async fn read_back(table: &Table, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()> {
-    let mut listing = Listing::default();
+async fn read_table(table: &Table, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()> {
+    let live = Listing::default().live_files(table, &listing::current_manifests(table).await?).await?;
     let mut deletes = Deletes::default();
-    let live = listing.live_files(table, &listing::manifests(table).await?, None).await?;
     deletes.load(table, &live).await?;
-    // A column that the table lacks reads as NULL.
-    let field = |column: &pipeline_api::Column| {
-        let ty = if let ColumnType::Array(element) = &column.ty {
-            DataType::new_list(element.arrow(), true)
-        } else {
-            column.ty.arrow()
-        };
-        (table.metadata().current_schema().field_by_name(&column.name).map_or(-1, |field| field.id), ty)
-    };
-    let fields: Vec<_> = schema.columns.iter().map(field).collect();
+    let fields: Vec<WantedField> = schema.columns.iter().map(|column| wanted_field(table, column)).collect();
+
     for file in live.iter().filter(|file| file.is_data()) {
         let deleted = deletes.positions.get(&file.path);
+        // A row that is written anew lands in another place, so its file and its position make its version.
         let first_version = xxhash_rust::xxh3::xxh3_64(file.path.as_bytes());
-        let mut batches = crate::parquet_reader::read_fields(table.inner.file_io(), &file.path, fields.clone()).await?;
-        let mut positions = 0..;
+
+        let mut batches = read_fields(table.io(), &file.path, fields.clone()).await?;
+        let mut position = 0;
         while let Some(arrays) = batches.next().await.transpose()? {
-            for (row, position) in (0..arrays[0].len()).zip(&mut positions) {
-                let effect = if deleted.is_some_and(|deleted| deleted.contains(position)) {
-                    RowEffect::Trace
-                } else {
-                    RowEffect::Add
-                };
-                let cells =
-                    schema.columns.iter().zip(&arrays).map(|(column, array)| Some(cell(&column.ty, array, row)));
-                visit(SinkRow { cells: cells.collect(), effect, version: first_version.wrapping_add(position) })?;
+            for row in 0..arrays[0].len() {
+                let is_deleted = deleted.is_some_and(|deleted| deleted.contains(position));
+                visit(SinkRow {
+                    cells: cells(schema, &arrays, row),
+                    effect: if is_deleted { RowEffect::Trace } else { RowEffect::Add },
+                    version: first_version.wrapping_add(position),
+                })?;
+                position += 1;
             }
         }
     }
     Ok(())
+}
+
+fn wanted_field(table: &Table, column: &Column) -> WantedField {
+    let field = table.metadata().current_schema().field_by_name(&column.name);
+    let ty = match &column.ty {
+        ColumnType::Array(element) => DataType::new_list(element.arrow(), true),
+        other => other.arrow(),
+    };
+    WantedField { id: field.map_or(NO_FIELD, |field| field.id), ty }
+}
+
+/// Gives an array column as Arrow's plain lists, which is how the table has it.
+fn with_plain_lists(array: &ArrayRef) -> ArrayRef {
+    if !matches!(array.data_type(), DataType::Struct(_)) {
+        return array.clone();
+    }
+    let (lists, _) = special::array_parts(array);
+    Arc::new(lists.clone())
+}
+
+fn cells(schema: &TableSchema, arrays: &[ArrayRef], row: usize) -> Vec<Option<String>> {
+    schema.columns.iter().zip(arrays).map(|(column, array)| Some(cell(&column.ty, array, row))).collect()
+}
+
+fn cell(ty: &ColumnType, array: &ArrayRef, row: usize) -> String {
+    if array.is_null(row) {
+        return "null".to_owned();
+    }
+    if let ColumnType::Array(element) = ty {
+        let items = array.as_list::<i32>().value(row);
+        let items: Vec<String> = (0..items.len()).map(|item| cell(element, &items, item)).collect();
+        return format!("{items:?}");
+    }
+
+    // The text "null" must differ from NULL.
+    let text = text::value(ty, array, row);
+    if text == "null" { "'null'".to_owned() } else { text }
 }

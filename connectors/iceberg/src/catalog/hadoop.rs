@@ -1,102 +1,139 @@
-//! Iceberg's `hadoop` catalog: a folder for each table, in which the metadata file with the highest number counts.
+//! Iceberg's `hadoop` catalog. Each table has a folder, in which the metadata file with the highest number counts.
 //!
-//! **Invariant.** A commit creates the next number only if it is free. The hint file is for other readers, and is not
-//! trusted here, since a crash or a slow writer can leave it behind.
+//! **Invariant.** A commit creates the next number only if that number is free.
+//!
+//! **Crashes.** A metadata file appears whole or not at all. The hint file is for other readers, and is not trusted
+//! here, since a crash or a slow writer can leave it out of date.
 
 use async_trait::async_trait;
-use iceberg::TableCreation;
 use iceberg::spec::{TableMetadata, TableMetadataBuildResult};
-use pipeline_api::{Error, Result, TableId};
+use iceberg::{TableCreation, TableIdent};
+use pipeline_api::{Code, Error, Result, TableId};
 
-use super::{Catalog, Table, discard_old_metadata, first_metadata, identifier};
-use crate::commit::Mismatch;
-use crate::storage::{self, Files};
-use crate::{OrFatal, files};
+use super::contract::{Catalog, DropOutcome, namespaces};
+use super::metadata_files::{discard_old_metadata, first_metadata};
+use crate::error::OrCode;
+use crate::storage::{TableStorage, local_path, sync_with_folders};
+use crate::table::{Table, identifier};
 
 const HINT: &str = "version-hint.text";
 
-pub struct Hadoop {
+pub struct HadoopCatalog {
     pub warehouse: String,
-    pub files: Files,
+    pub storage: TableStorage,
 }
 
-fn version(name: &str) -> Option<u64> {
-    name.rsplit('/').next()?.strip_prefix('v')?.strip_suffix(".metadata.json")?.trim_end_matches(".gz").parse().ok()
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct MetadataFile {
+    version: u64,
+    path: String,
 }
 
-impl Hadoop {
-    fn location(&self, id: &TableId) -> Result<String> {
-        let identifier = identifier(id);
-        let parts: Vec<&str> = identifier.namespace.iter().chain([&identifier.name]).map(String::as_str).collect();
+/// The number in a name such as `v12.metadata.json` or `v12.gz.metadata.json`.
+fn parse_version(path: &str) -> Option<u64> {
+    let name = path.rsplit('/').next()?;
+    name.strip_prefix('v')?.strip_suffix(".metadata.json")?.trim_end_matches(".gz").parse().ok()
+}
+
+impl HadoopCatalog {
+    fn table_folder(&self, id: &TableId) -> Result<String> {
+        let TableIdent { namespace, name } = identifier(id);
+        let mut parts = namespace.inner();
+        parts.push(name);
         if parts.iter().any(|part| part.contains(['/', '#', '?', '%']) || part.trim_matches('.').is_empty()) {
-            return Err(Error::fatal(format!(
-                "{id} cannot be a folder's name, as a hadoop catalog needs. Give it another with a `route`"
-            )));
+            let message =
+                format!("{id} cannot be a folder's name, as a hadoop catalog needs. Give it another with a `route`");
+            return Err(Error::new(Code::UnsupportedTable, message).of_table(id));
         }
         Ok(format!("{}/{}", self.warehouse, parts.join("/")))
     }
 
-    /// The paths of its metadata files, oldest first.
-    async fn versions(&self, id: &TableId) -> Result<Vec<(u64, String)>> {
-        let folder = format!("{}/metadata", self.location(id)?);
-        let names = self.files.list(&folder, "v").await.or_fatal()?;
-        let mut versions: Vec<_> =
-            names.iter().filter_map(|(name, _)| Some((version(name)?, format!("{folder}/{name}")))).collect();
-        versions.sort_unstable();
-        Ok(versions)
+    fn metadata_folder(&self, id: &TableId) -> Result<String> {
+        Ok(format!("{}/metadata", self.table_folder(id)?))
     }
 
-    async fn write(&self, id: &TableId, number: u64, metadata: &TableMetadata) -> Result<bool> {
-        let folder = format!("{}/metadata", self.location(id)?);
-        let io = self.files.io();
-        let path = format!("{folder}/v{number}.metadata.json");
-        if !self.files.create(&path, serde_json::to_vec(metadata)?.into()).await.or_fatal()? {
+    /// Lists a table's metadata files, oldest first.
+    async fn metadata_files(&self, id: &TableId) -> Result<Vec<MetadataFile>> {
+        let folder = self.metadata_folder(id)?;
+        let mut files = Vec::new();
+        for entry in self.storage.list(&folder, "v").await.or_code(Code::Io)? {
+            if let Some(version) = parse_version(&entry.name) {
+                files.push(MetadataFile { version, path: format!("{folder}/{}", entry.name) });
+            }
+        }
+        files.sort_unstable();
+        Ok(files)
+    }
+
+    /// Returns `false` if the version is taken.
+    async fn write(&self, id: &TableId, version: u64, metadata: &TableMetadata) -> Result<bool> {
+        let folder = self.metadata_folder(id)?;
+        let path = format!("{folder}/v{version}.metadata.json");
+        if !self.storage.create(&path, &serde_json::to_vec(metadata)?).await.or_code(Code::Io)? {
             return Ok(false);
         }
-        files::sync_with_folders(&path, if number == 1 { id.parts().len() + 3 } else { 1 })?;
+        // With the first version, every folder up to the warehouse may be new.
+        sync_with_folders(&path, if version == 1 { id.parts().len() + 3 } else { 1 })?;
+
         // The number may have been free only because its file was old enough to be deleted.
-        if self.versions(id).await?.last().is_some_and(|(last, _)| *last > number) {
-            return Err(Error::transient("another writer has committed at the same time"));
+        if self.metadata_files(id).await?.last().is_some_and(|last| last.version > version) {
+            return Err(Error::new(Code::OutcomeUnknown, "another writer has committed at the same time"));
         }
-        io.new_output(format!("{folder}/{HINT}")).or_fatal()?.write(number.to_string().into()).await.or_fatal()?;
+
+        let hint = self.storage.io().new_output(format!("{folder}/{HINT}")).or_code(Code::Io)?;
+        hint.write(version.to_string().into()).await.or_code(Code::Io)?;
         Ok(true)
     }
 }
 
 #[async_trait]
-impl Catalog for Hadoop {
+impl Catalog for HadoopCatalog {
     async fn load(&self, id: &TableId) -> Result<Option<Table>> {
-        let Some((_, path)) = self.versions(id).await?.pop() else { return Ok(None) };
-        Table::read(id, path, &self.files).await.map(Some)
+        let Some(newest) = self.metadata_files(id).await?.pop() else {
+            return Ok(None);
+        };
+        Table::read(id, newest.path, &self.storage).await.map(Some)
     }
 
-    /// On S3 it finds none, since that would mean listing every file of every table.
+    /// On S3 this finds no table, since that would mean listing every file of every table.
     async fn list(&self, beside: &[TableId]) -> Result<Vec<TableId>> {
         let mut ids = Vec::new();
-        for namespace in super::namespaces(beside).into_iter().filter(|_| pipeline_s3::split(&self.warehouse).is_none())
-        {
-            let names = self.files.list(&format!("{}/{}", self.warehouse, namespace.join("/")), "").await.or_fatal()?;
-            ids.extend(names.into_iter().map(|(name, _)| TableId::new(namespace.iter().cloned().chain([name]))));
+        if pipeline_s3::split(&self.warehouse).is_some() {
+            return Ok(ids);
         }
-        ids.retain(|id| self.location(id).is_ok_and(|folder| storage::local(&folder).is_dir()));
+
+        for namespace in namespaces(beside) {
+            let folder = format!("{}/{}", self.warehouse, namespace.join("/"));
+            for entry in self.storage.list(&folder, "").await.or_code(Code::Io)? {
+                let id = TableId::new(namespace.iter().cloned().chain([entry.name]));
+                if self.table_folder(&id).is_ok_and(|folder| local_path(&folder).is_dir()) {
+                    ids.push(id);
+                }
+            }
+        }
         Ok(ids)
     }
 
     async fn create(&self, id: &TableId, creation: TableCreation) -> Result<()> {
-        self.write(id, 1, &first_metadata(self.location(id)?, creation)?).await.map(drop)
+        let metadata = first_metadata(self.table_folder(id)?, creation)?;
+        self.write(id, 1, &metadata).await?;
+        Ok(())
     }
 
-    async fn drop_table(&self, table: &Table) -> Result<Result<(), Mismatch>> {
-        let hint = format!("{}/metadata/{HINT}", self.location(&table.id)?);
-        for path in [hint].into_iter().chain(self.versions(&table.id).await?.into_iter().map(|(_, path)| path)) {
-            table.inner.file_io().delete(path).await.or_fatal()?;
+    async fn drop_table(&self, table: &Table) -> Result<DropOutcome> {
+        let hint = format!("{}/{HINT}", self.metadata_folder(&table.id)?);
+        let files = self.metadata_files(&table.id).await?;
+
+        table.io().delete(hint).await.or_code(Code::Io)?;
+        for file in files {
+            table.io().delete(file.path).await.or_code(Code::Io)?;
         }
-        Ok(Ok(()))
+        Ok(DropOutcome::Dropped)
     }
 
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {
-        let number = version(table.inner.metadata_location_result().or_fatal()?).unwrap_or(0) + 1;
-        let is_written = self.write(&table.id, number, &edited.metadata).await?;
+        let version = parse_version(table.metadata_location()?).unwrap_or(0) + 1;
+        let is_written = self.write(&table.id, version, &edited.metadata).await?;
         if is_written {
             discard_old_metadata(table, &edited).await;
         }

@@ -6,397 +6,234 @@
 //! **Crashes.** Before the swap, the files that an attempt wrote are left unused. No file that a checkpoint names is
 //! deleted until the swap is known to have happened.
 
-use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use iceberg::spec::{
-    DataFile, FormatVersion, MAIN_BRANCH, ManifestFile, TableMetadata, TableMetadataBuilder,
-    deserialize_data_file_from_json, read_data_files_from_avro,
-};
-use pipeline_api::{Error, Marker, Result};
-use roaring::RoaringTreemap;
+use iceberg::spec::{FormatVersion, MAIN_BRANCH, ManifestFile, TableMetadataBuilder};
+use pipeline_api::{Code, Error, Marker, Result};
+use tokio::sync::Mutex;
 
-use crate::catalog::{Catalog, MARKER_PROPERTY, Table};
-use crate::deletes::{self, Deletes, Positions};
-use crate::identity::{self, LAST_CHANGE_PROPERTY};
-use crate::listing::{ListedFile, Listing};
-use crate::resolve::Resolver;
-use crate::snapshot::{self, Revision};
-use crate::state::{Pending, TableState};
-use crate::upkeep::hourly;
-use crate::{OrFatal, files, listing};
+use super::draft::{TableCache, draft};
+use super::mismatch::Mismatch;
+use super::state::TableState;
+use super::sweep::is_intact;
+use crate::catalog::{Catalog, DropOutcome};
+use crate::error::OrCode;
+use crate::snapshot::deletes::Deletes;
+use crate::snapshot::listing::ListedFile;
+use crate::snapshot::{Purpose, Revision, write_snapshot};
+use crate::storage::discard;
+use crate::table::{Table, history, properties};
 
-/// While a share is copied again, the sequence number of the last commit before that began. Its tag follows, if it has one.
-const RECOPY_PROPERTY: &str = "pipeline.recopy-after";
-const ATTEMPTS: usize = 10;
+const MOST_ATTEMPTS: usize = 10;
 
-/// Set when rows that should go cannot be told from others in another engine's files. A new copy then starts from no rows.
-pub const STALE_PROPERTY: &str = "pipeline.stale";
+/// The stream and the upkeep share a table's committer. Whoever changes the table holds its lock.
+pub type SharedCommitter = Arc<Mutex<Committer>>;
 
-async fn is_intact(table: &Table, path: &str, bytes: u64) -> Result<bool> {
-    let file = table.inner.file_io().new_input(path).or_fatal()?;
-    Ok(file.exists().await.or_fatal()? && file.metadata().await.or_fatal()?.size == bytes)
-}
-
-/// A file of the pending commit that is gone or cut short. Another program may have taken it for an orphan. And removals
-/// are deleted once their commit is done, so it cannot be done again on a table that has been restored.
-async fn find_lost_file(table: &Table, state: &TableState) -> Result<Option<String>> {
-    let mut files = Vec::new();
-    for (_, pending) in state.pending() {
-        let added = added_files(table.metadata(), pending)?;
-        files.extend(added.iter().map(|file| (file.file_path().to_owned(), file.file_size_in_bytes())));
-        files.extend(pending.removals.iter().map(|removals| (removals.path.clone(), removals.bytes)));
-    }
-    for (path, bytes) in files {
-        if !is_intact(table, &path, bytes).await? {
-            return Ok(Some(path));
-        }
-    }
-    Ok(None)
-}
-
-pub fn recopy_property(tag: Option<&str>) -> String {
-    tag.map_or(RECOPY_PROPERTY.to_owned(), |tag| format!("{RECOPY_PROPERTY}.{tag}"))
-}
-
-/// Whoever changes the table holds this.
 pub struct Committer {
     pub catalog: Arc<dyn Catalog>,
-    cache: PathBuf,
-    pub listing: Listing,
-    pub deletes: Deletes,
-    /// The table's sequence number after its last commit here, and when upkeep was last asked for.
-    pub sequence: i64,
-    pub tended_at: i64,
-    /// The table has the [`STALE_PROPERTY`], as of its last commit here.
-    pub is_stale: bool,
-    /// The pending commit is an earlier session's, so its files have been lying about.
-    pub is_recovering: bool,
-    /// By share.
-    resolvers: HashMap<usize, Resolver>,
+    pub cache: TableCache,
+    /// The sequence number of the last Iceberg snapshot that was written here.
+    sequence: i64,
+    /// What `sequence` was when upkeep was last due.
+    sequence_at_upkeep: i64,
+    /// The table has [`properties::STALE`], as of its last commit here.
+    is_stale: bool,
 }
 
-/// Why the table is not as a checkpoint expects.
-pub enum Mismatch {
-    /// Someone has changed it on purpose, so only they can say what is to happen.
-    Changed(String),
-    /// Its rows are wrong through an accident, and a new copy puts that right.
-    Damaged(String),
-    /// The catalog will not drop it and keep its files.
-    Undroppable(String),
+/// When the files of a pending commit were written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum PreparedIn {
+    ThisSession,
+    /// The files have been lying about since, and some may have been lost.
+    EarlierSession,
 }
 
-impl Mismatch {
-    pub fn cause(&self) -> &str {
-        let (Self::Changed(cause) | Self::Damaged(cause) | Self::Undroppable(cause)) = self;
-        cause
-    }
-
-    pub fn stale() -> Self {
-        Self::Damaged(
-            "another engine has rewritten it, so rows that are gone cannot be told from the others".to_owned(),
-        )
-    }
-
-    pub fn rolled_back() -> Self {
-        Self::Changed("it has been rolled back, and lacks changes that were delivered".to_owned())
-    }
+#[must_use]
+pub enum Outcome {
+    /// The table is as the state says.
+    Committed,
+    Refused(Mismatch),
 }
 
-/// Tells which share a file belongs to.
-struct Owners(HashMap<String, usize>);
-
-impl Owners {
-    /// `None` for a file that another engine wrote in a merged table, which may hold rows of any.
-    fn of(&self, path: &str) -> Option<usize> {
-        let tagged = files::tag(path).and_then(|tag| self.0.get(tag)).copied();
-        tagged.or((self.0.is_empty() || files::is_own(path)).then_some(0))
-    }
+/// A table, and the checkpoint in its marker.
+struct MarkedTable {
+    table: Table,
+    checkpoint: u64,
 }
 
-/// One share's part of an attempt.
-struct Work<'a> {
-    share: usize,
-    tag: Option<String>,
-    pending: &'a Pending,
-    added: Vec<ListedFile>,
-    /// Its files with this sequence number or a lower one go.
-    obsolete: Option<i64>,
+enum Attempt {
+    Committed,
+    /// Another writer came first.
+    Overtaken,
+    Refused(Mismatch),
 }
 
 impl Committer {
-    pub fn new(catalog: Arc<dyn Catalog>, cache: PathBuf) -> Self {
-        Self {
-            catalog,
-            cache,
-            listing: Listing::default(),
-            deletes: Deletes::default(),
-            sequence: 0,
-            tended_at: 0,
-            is_stale: false,
-            is_recovering: true,
-            resolvers: HashMap::new(),
+    /// `folder` takes files that can be made again.
+    pub fn new(catalog: Arc<dyn Catalog>, folder: PathBuf) -> Self {
+        Self { catalog, cache: TableCache::new(folder), sequence: 0, sequence_at_upkeep: 0, is_stale: false }
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.is_stale
+    }
+
+    /// Whether the table has had `interval` snapshots since this last returned `true`.
+    pub fn take_upkeep_turn(&mut self, interval: usize) -> bool {
+        let is_due = self.sequence >= self.sequence_at_upkeep + interval as i64;
+        if is_due {
+            self.sequence_at_upkeep = self.sequence;
         }
+        is_due
     }
 
     /// Brings the table to `state`, whether or not an earlier run has done so.
-    pub async fn commit(&mut self, state: &TableState) -> Result<Result<(), Mismatch>> {
-        for _ in 0..ATTEMPTS {
-            let Some((table, found)) = self.load(state).await? else {
-                return Ok(if state.drops() {
-                    Ok(())
-                } else {
-                    Err(Mismatch::Changed("it has been dropped or replaced".to_owned()))
-                });
-            };
-            self.is_stale = table.property(STALE_PROPERTY).is_some();
-            match self.advance(&table, found, state).await {
-                Ok(Ok(true)) => {
-                    for removals in state.spent_removals() {
-                        files::discard(table.inner.file_io(), &removals.path).await;
-                    }
-                    return Ok(Ok(()));
+    pub async fn commit(&mut self, state: &TableState, prepared: PreparedIn) -> Result<Outcome> {
+        for _ in 0..MOST_ATTEMPTS {
+            let Some(found) = self.load(state).await? else {
+                if state.drops_table() {
+                    return Ok(Outcome::Committed);
                 }
-                Ok(Ok(false)) => {}
-                // Only the reply was lost; or an owner that has just been replaced has finished this very commit.
-                _ if self.load(state).await.is_ok_and(|now| now.is_some_and(|(_, now)| now != found)) => {}
-                failed => return failed.map(|outcome| outcome.map(drop)),
+                return Ok(Outcome::Refused(Mismatch::Changed("it has been dropped or replaced".to_owned())));
+            };
+            self.is_stale = found.table.has_property(properties::STALE);
+
+            match self.attempt(&found, state, prepared).await {
+                Ok(Attempt::Committed) => {
+                    for removals in state.spent_removals() {
+                        discard(found.table.io(), &removals.path).await;
+                    }
+                    return Ok(Outcome::Committed);
+                }
+                Ok(Attempt::Overtaken) => {}
+                // Either only the reply was lost, or a run that has just been replaced has finished this very commit.
+                _ if self.has_marker_moved(state, found.checkpoint).await => {
+                    tracing::debug!("the marker of Iceberg table {} has moved during a failed commit", state.table);
+                }
+                Ok(Attempt::Refused(mismatch)) => return Ok(Outcome::Refused(mismatch)),
+                Err(error) => return Err(error),
             }
         }
-        Err(Error::transient(format!("another writer committed first, {ATTEMPTS} times in a row")))
+        Err(Error::new(Code::Conflict, format!("another writer committed first, {MOST_ATTEMPTS} times in a row")))
     }
 
-    /// With the checkpoint in its marker.
-    async fn load(&self, state: &TableState) -> Result<Option<(Table, u64)>> {
-        let table = self.catalog.load(&state.table).await?.filter(|table| table.metadata().uuid() == state.uuid);
-        table.map(|table| table.marker().map(|marker| (table, marker.checkpoint))).transpose()
+    async fn load(&self, state: &TableState) -> Result<Option<MarkedTable>> {
+        let Some(table) = self.catalog.load_same(&state.table, state.uuid).await? else {
+            return Ok(None);
+        };
+        Ok(Some(MarkedTable { checkpoint: table.marker()?.checkpoint, table }))
     }
 
-    /// Returns whether the table is now as `state` says.
-    async fn advance(&mut self, table: &Table, found: u64, state: &TableState) -> Result<Result<bool, Mismatch>> {
+    async fn has_marker_moved(&self, state: &TableState, checkpoint: u64) -> bool {
+        matches!(self.load(state).await, Ok(Some(now)) if now.checkpoint != checkpoint)
+    }
+
+    async fn attempt(&mut self, found: &MarkedTable, state: &TableState, prepared: PreparedIn) -> Result<Attempt> {
+        let table = &found.table;
+        if state.drops_table() {
+            tracing::debug!("dropping Iceberg table {}", table.id);
+            return Ok(match self.catalog.drop_table(table).await? {
+                DropOutcome::Dropped => Attempt::Committed,
+                DropOutcome::Refused(answer) => Attempt::Refused(Mismatch::Undroppable(answer)),
+            });
+        }
+
         let expected = state.next_marker().map_or(state.checkpoint, |marker| marker.checkpoint);
-        if state.drops() {
-            return Ok(self.catalog.drop_table(table).await?.map(|()| true));
+        if found.checkpoint != expected && !state.has_rows_of(found.checkpoint) {
+            let cause = format!("it holds checkpoint {}, and the state expects {expected}", found.checkpoint);
+            return Ok(Attempt::Refused(Mismatch::Changed(cause)));
         }
-        if found != expected && !state.has_rows_of(found) {
-            return Ok(Err(Mismatch::Changed(format!(
-                "it holds checkpoint {found}, and the state expects {expected}"
-            ))));
+        if history::is_rolled_back(table)? {
+            return Ok(Attempt::Refused(Mismatch::RolledBack));
         }
-        if identity::is_rolled_back(table)? {
-            return Ok(Err(Mismatch::rolled_back()));
-        }
-        let Some(marker) = state.next_marker().filter(|_| found != expected) else { return Ok(Ok(true)) };
-        if self.is_recovering
+        let Some(marker) = state.next_marker().filter(|_| found.checkpoint != expected) else {
+            tracing::debug!("Iceberg table {} holds checkpoint {} already", table.id, found.checkpoint);
+            return Ok(Attempt::Committed);
+        };
+
+        if prepared == PreparedIn::EarlierSession
             && let Some(path) = find_lost_file(table, state).await?
         {
-            return Ok(Err(Mismatch::Damaged(format!("{path} has been lost before it was committed"))));
+            return Ok(Attempt::Refused(Mismatch::Damaged(format!("{path} has been lost before it was committed"))));
         }
-        self.attempt(table, state, marker).await.map(Ok)
+        self.commit_pending(table, state, marker).await
     }
 
-    /// Returns `false` if another writer came first.
-    async fn attempt(&mut self, table: &Table, state: &TableState, marker: &Marker) -> Result<bool> {
-        let metadata = table.metadata();
-        if metadata.format_version() == FormatVersion::V1 {
-            return Err(Error::fatal("it has format version 1, which has no deletes"));
+    async fn commit_pending(&mut self, table: &Table, state: &TableState, marker: &Marker) -> Result<Attempt> {
+        if table.metadata().format_version() == FormatVersion::V1 {
+            return Err(Error::new(Code::UnsupportedTable, "it has format version 1, which has no deletes"));
         }
-        let mut properties = HashMap::from([(MARKER_PROPERTY.to_owned(), marker.encode())]);
-        let mut ended = Vec::new();
-        let mut works = Vec::new();
-        let mut revision = Revision::default();
-        for (share, pending) in state.pending() {
-            let tag = state.tag(share);
-            let effects = pending.effects;
-            let property = recopy_property(tag.as_deref());
-            let recopy_after = match effects.starts_recopy {
-                true => Some(metadata.last_sequence_number()),
-                false if effects.empties => None,
-                false => table.property(&property).and_then(|sequence| sequence.parse().ok()),
-            };
-            match recopy_after
-                .filter(|_| !effects.ends_recopy && state.shares().nth(share).is_some_and(|share| share.is_recopied))
-            {
-                Some(sequence) => drop(properties.insert(property, sequence.to_string())),
-                None => ended.push(property),
-            }
-            let obsolete = if effects.truncates || effects.empties {
-                Some(i64::MAX)
-            } else {
-                recopy_after.filter(|_| effects.ends_recopy)
-            };
-            let files = added_files(metadata, pending)?;
-            let added = files.iter().map(|file| ListedFile::new(file, pending.spec, 0, &pending.identity)).collect();
-            revision.add(files.into_iter().map(|file| (pending.spec, file)));
-            works.push(Work { share, tag, pending, added, obsolete });
-        }
+        let started = Instant::now();
+        let draft = draft(&mut self.cache, table, state, marker).await?;
+        let purpose = Purpose::Checkpoint(marker.checkpoint);
+        let is_swapped = self.publish(table, draft.manifests, &draft.revision, purpose, draft.edit).await?;
 
-        let owners = Owners((1..=state.others.len()).filter_map(|share| Some((state.tag(share)?, share))).collect());
-        let manifests = listing::manifests(table).await?;
-        let mut live = Vec::new();
-        let mut shares = Vec::new();
-        let empties = works.iter().any(|work| work.pending.effects.empties);
-        let mut is_stale = self.is_stale && !empties;
-        for work in works.iter().filter(|work| work.pending.removals.is_some() || work.obsolete.is_some()) {
-            live = self.listing.live_files(table, &manifests, Some(&work.pending.identity)).await?;
-            if empties {
-                revision.removed.extend(live.drain(..).map(|file| file.id()));
-            }
-            let obsolete = obsolete_files(&live, &owners, work);
-            let mut positions = self.resolve(table, &live, &owners, work).await?;
-            let is_foreign =
-                |file: &&ListedFile| file.is_data() && !files::is_own(&file.path) && !obsolete.contains(&file.path);
-            let foreign: Vec<ListedFile> = live.iter().filter(is_foreign).cloned().collect();
-            if work.obsolete.is_some() && !foreign.is_empty() {
-                self.deletes.load(table, &live).await?;
-                match self.find_uncopied_rows(table, state, work, foreign).await? {
-                    Some(uncopied) => deletes::unite(&mut positions, &uncopied),
-                    None => is_stale = true,
-                }
-            }
-            revision.removed.extend(obsolete);
-            shares.push((work.tag.clone(), positions));
+        self.is_stale = draft.is_stale;
+        if draft.sweeps {
+            self.cache.deletes = Deletes::default();
         }
-        live.extend(works.iter().flat_map(|work| work.added.iter().cloned()));
-        self.deletes.write(table, &live, shares, &mut revision).await?;
-        if is_stale {
-            properties.insert(STALE_PROPERTY.to_owned(), "true".to_owned());
-        } else {
-            ended.push(STALE_PROPERTY.to_owned());
+        if !is_swapped {
+            return Ok(Attempt::Overtaken);
         }
-        if !revision.added.is_empty() || !revision.removed.is_empty() {
-            properties.insert(LAST_CHANGE_PROPERTY.to_owned(), metadata.next_sequence_number().to_string());
-        }
-        if works.iter().any(|work| work.obsolete.is_some()) && state.shares().all(|share| !share.is_recopied) {
-            properties.extend(hourly::resume_tags(table));
-        }
-        ended.retain(|property| table.property(property).is_some());
-        let edit =
-            table.edit().remove_properties(&ended).and_then(|edit| edit.set_properties(properties)).or_fatal()?;
-        let is_swapped = self.publish(table, manifests, &revision, Some(marker.checkpoint), edit).await?;
-        self.is_stale = is_stale;
-        if works.iter().any(|work| work.obsolete.is_some()) {
-            self.deletes = Deletes::default();
-        }
-        Ok(is_swapped)
+        tracing::debug!(
+            "committed checkpoint {} to Iceberg table {} in {:?}, with {} files added and {} removed",
+            marker.checkpoint,
+            table.id,
+            started.elapsed(),
+            draft.revision.added.len(),
+            draft.revision.removed.len(),
+        );
+        Ok(Attempt::Committed)
     }
 
-    /// Commits a revision together with `edit`. Returns `false` if another writer came first.
+    /// Lists the files of these manifests, and brings the cache of deleted rows up to date with them.
+    pub async fn load_files(&mut self, table: &Table, manifests: &[ManifestFile]) -> Result<Vec<ListedFile>> {
+        let live = self.cache.listing.live_files(table, manifests).await?;
+        self.cache.deletes.load(table, &live).await?;
+        Ok(live)
+    }
+
+    /// Commits a revision together with `edit`. An empty revision makes no snapshot. `manifests` are those of the
+    /// table's current snapshot. Returns `false` if another writer came first.
     pub async fn publish(
         &mut self,
         table: &Table,
         manifests: Vec<ManifestFile>,
         revision: &Revision,
-        checkpoint: Option<u64>,
+        purpose: Purpose,
         mut edit: TableMetadataBuilder,
     ) -> Result<bool> {
-        if let Some(snapshot) = snapshot::write(table, manifests, &self.listing, revision, checkpoint).await? {
+        if !revision.is_empty() {
+            let snapshot = write_snapshot(table, manifests, &self.cache.listing, revision, purpose).await?;
             self.sequence = snapshot.sequence_number();
-            edit = edit.set_branch_snapshot(snapshot, MAIN_BRANCH).or_fatal()?;
+            edit = edit.set_branch_snapshot(snapshot, MAIN_BRANCH).or_code(Code::Internal)?;
         }
+
         let is_swapped = self.catalog.swap(table, edit).await?;
         if is_swapped {
-            self.deletes.committed(revision);
+            self.cache.deletes.apply(revision);
         }
         Ok(is_swapped)
     }
-
-    /// The live rows of another engine's files whose keys the copy that ends here has not written. `None` if that is not known.
-    async fn find_uncopied_rows(
-        &mut self,
-        table: &Table,
-        state: &TableState,
-        work: &Work<'_>,
-        foreign: Vec<ListedFile>,
-    ) -> Result<Option<Positions>> {
-        let Some(recopied_keys) = state.first.recopied_keys.as_ref().filter(|_| state.others.is_empty()) else {
-            return Ok(None);
-        };
-        let mut resolver = Resolver::new(work.pending.identity.clone(), self.cache.clone());
-        let mut kept = self.deletes.positions.clone();
-        for removals in recopied_keys {
-            if !is_intact(table, &removals.path, removals.bytes).await? {
-                return Ok(None);
-            }
-            let written = resolver.resolve(table, (foreign.clone(), &kept), &[], removals, false).await?;
-            deletes::unite(&mut kept, &written);
-        }
-        let mut uncopied = Positions::new();
-        for file in foreign {
-            let mut rows = RoaringTreemap::new();
-            rows.insert_range(0..file.rows);
-            rows -= kept.remove(&file.path).unwrap_or_default();
-            if !rows.is_empty() {
-                uncopied.insert(file.path, rows);
-            }
-        }
-        Ok(Some(uncopied))
-    }
-
-    /// The rows that a share's removals delete.
-    async fn resolve(
-        &mut self,
-        table: &Table,
-        live: &[ListedFile],
-        owners: &Owners,
-        work: &Work<'_>,
-    ) -> Result<Positions> {
-        let Work { share, pending, added, obsolete, .. } = work;
-        let Some(removals) = &pending.removals else { return Ok(Positions::new()) };
-        self.deletes.load(table, live).await?;
-        let is_candidate = |file: &&ListedFile| {
-            file.is_data()
-                && owners.of(&file.path).is_none_or(|owner| owner == *share && Some(file.sequence) > *obsolete)
-        };
-        self.resolvers.retain(|other, resolver| other != share || resolver.identity == pending.identity);
-        let resolver =
-            self.resolvers.entry(*share).or_insert_with(|| Resolver::new(pending.identity.clone(), self.cache.clone()));
-        resolver
-            .resolve(
-                table,
-                (live.iter().filter(is_candidate).cloned().collect(), &self.deletes.positions),
-                added,
-                removals,
-                !owners.0.is_empty(),
-            )
-            .await
-    }
 }
 
-/// The entries that a TRUNCATE or the end of a copy takes out of a share. A deletion vector goes with its data file.
-fn obsolete_files(live: &[ListedFile], owners: &Owners, work: &Work) -> HashSet<String> {
-    let is_obsolete = |file: &&ListedFile| {
-        file.vector.is_none() && owners.of(&file.path) == Some(work.share) && Some(file.sequence) <= work.obsolete
-    };
-    let mut gone: HashSet<String> = live.iter().filter(is_obsolete).map(ListedFile::id).collect();
-    let vectors = live.iter().filter(|file| file.vector.as_ref().is_some_and(|(path, _)| gone.contains(path)));
-    gone.extend(vectors.map(ListedFile::id).collect::<Vec<_>>());
-    if work.obsolete.is_some()
-        && live.iter().any(|file| file.is_data() && !files::is_own(&file.path) && !gone.contains(&file.path))
-    {
-        // They may hold what the share has deleted in such a file.
-        live.iter().filter(|file| !file.is_data() && file.vector.is_none()).for_each(|file| {
-            gone.remove(&file.path);
-        });
+/// Finds a file of the pending commit that is gone or cut short. Another program may have taken it for an orphan. And
+/// removals are deleted once their commit is done, so that commit cannot be done again on a table that has been
+/// restored.
+async fn find_lost_file(table: &Table, state: &TableState) -> Result<Option<String>> {
+    for pending in state.pending() {
+        for file in pending.data_files(table)? {
+            if !is_intact(table, file.file_path(), file.file_size_in_bytes()).await? {
+                return Ok(Some(file.file_path().to_owned()));
+            }
+        }
+        if let Some(removals) = &pending.removals
+            && !is_intact(table, &removals.path, removals.bytes).await?
+        {
+            return Ok(Some(removals.path.clone()));
+        }
     }
-    gone
-}
-
-fn added_files(metadata: &TableMetadata, pending: &Pending) -> Result<Vec<DataFile>> {
-    let schema = metadata.current_schema();
-    let spec = crate::snapshot::spec(metadata, pending.spec)?;
-    if let Some(encoded) = &pending.partitioned_files {
-        let partition = crate::avro_names::safe_spec(spec)?.partition_type(schema).or_fatal()?;
-        let avro = BASE64_STANDARD.decode(encoded).or_fatal()?;
-        return read_data_files_from_avro(&mut &avro[..], schema, pending.spec, &partition, FormatVersion::V2)
-            .or_fatal();
-    }
-    let partition = spec.partition_type(schema).or_fatal()?;
-    pending
-        .files
-        .iter()
-        .map(|file| deserialize_data_file_from_json(file, pending.spec, &partition, schema).or_fatal())
-        .collect()
+    Ok(None)
 }

@@ -1,27 +1,37 @@
 //! Where each key is in one data file.
 //!
-//! A data file never changes, so its index is never out of date. It is built when a removal first falls within the file's
-//! bounds, and lies in the cache folder: sorted runs of digests with their positions, read a block at a time.
+//! A data file never changes, so its index is never out of date. It is built when a removal first falls within the
+//! file's bounds, and lies in the cache folder. It has sorted runs of digests with their positions, and is read a block
+//! at a time.
 
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use arrow_schema::DataType;
 use futures::StreamExt;
-use iceberg::io::FileIO;
-use pipeline_api::{Error, Result};
+use iceberg::arrow::type_to_arrow_type;
+use pipeline_api::{Code, Error, Result};
+use pipeline_tables::Digest;
 use tempfile::TempPath;
 
-use crate::keys::{Digest, Identity};
+use crate::error::OrCode;
+use crate::format::{RowIdentity, WantedField, read_fields};
+use crate::table::Table;
 
 const ENTRY_BYTES: usize = Digest::BYTES + 4;
 const BLOCK_ENTRIES: usize = 512;
-/// A run is sorted in memory.
+/// A run is sorted in memory, so it ends once it has this many rows.
 const RUN_ROWS: usize = 512 << 10;
 
-/// Consecutive rows of the data file.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Entry {
+    digest: Digest,
+    /// The row's number within its run.
+    row: u32,
+}
+
+/// The sorted entries of consecutive rows of the data file.
 struct Run {
     first_row: u64,
     rows: usize,
@@ -36,44 +46,39 @@ pub struct FileIndex {
 }
 
 impl FileIndex {
-    /// `types` has one for each field of `identity`.
-    pub async fn build(
-        file_io: &FileIO,
-        data_file: &str,
-        identity: &Identity,
-        types: &[DataType],
-        cache: &Path,
-    ) -> Result<Self> {
+    pub async fn build(table: &Table, data_file: &str, identity: &RowIdentity, cache: &Path) -> Result<Self> {
+        tracing::debug!("indexing {data_file}");
+        let fields = identity.fields.iter().map(|id| wanted_field(table, *id)).collect::<Result<_>>()?;
         let failed = |cause| Error::io("write an index in", cache, cause);
         let (mut file, path) = tempfile::NamedTempFile::new_in(cache).map_err(failed)?.into_parts();
-        let fields = identity.fields.iter().copied().zip(types.iter().cloned()).collect();
-        let mut batches = crate::parquet_reader::read_fields(file_io, data_file, fields).await?;
-        let mut runs = Vec::<Run>::new();
-        let mut entries = Vec::<(Digest, u32)>::new();
-        let mut is_read = false;
-        while !is_read {
-            match batches.next().await.transpose()? {
-                Some(columns) => {
-                    let first = entries.len() as u32;
-                    entries.extend(identity.digests(&columns)?.into_iter().zip(first..));
-                }
-                None => is_read = true,
-            }
-            if entries.len() >= RUN_ROWS || (is_read && !entries.is_empty()) {
-                let first_row = runs.last().map_or(0, |run| run.first_row + run.rows as u64);
+
+        let mut batches = read_fields(table.io(), data_file, fields).await?;
+        let mut runs = Vec::new();
+        let mut entries = Vec::new();
+        let mut first_row = 0;
+        while let Some(columns) = batches.next().await.transpose()? {
+            let rows = entries.len() as u32..;
+            entries
+                .extend(identity.digests(&columns)?.into_iter().zip(rows).map(|(digest, row)| Entry { digest, row }));
+            if entries.len() >= RUN_ROWS {
                 runs.push(write_run(&mut file, &mut entries, first_row).map_err(failed)?);
+                first_row += entries.len() as u64;
                 entries.clear();
             }
+        }
+        if !entries.is_empty() {
+            runs.push(write_run(&mut file, &mut entries, first_row).map_err(failed)?);
         }
         Ok(Self { path, runs })
     }
 
-    /// Calls `found` with the index in `wanted`, which is sorted, and the position of each row that has one of its digests.
-    /// The rows of one digest come in order.
+    /// Searches for the digests in `wanted`, which must be sorted. For each row that has one, it calls `found` with the
+    /// digest's index in `wanted` and the row's position. The rows of one digest come in order.
     pub fn find(&self, wanted: &[Digest], mut found: impl FnMut(usize, u64)) -> Result<()> {
         let failed = |cause| Error::io("read", &self.path, cause);
         let file = File::open(&self.path).map_err(failed)?;
-        let mut bytes = vec![0; BLOCK_ENTRIES * ENTRY_BYTES];
+        let mut buffer = vec![0; BLOCK_ENTRIES * ENTRY_BYTES];
+
         for run in &self.runs {
             let mut next = wanted.partition_point(|digest| *digest < run.first);
             let mut block = 0;
@@ -82,18 +87,13 @@ impl FileIndex {
                 if block == run.block_ends.len() {
                     break;
                 }
-                let bytes = &mut bytes[..(run.rows - block * BLOCK_ENTRIES).min(BLOCK_ENTRIES) * ENTRY_BYTES];
-                file.read_exact_at(bytes, (run.first_row + (block * BLOCK_ENTRIES) as u64) * ENTRY_BYTES as u64)
-                    .map_err(failed)?;
-                for entry in bytes.as_chunks::<ENTRY_BYTES>().0 {
-                    let (Some(digest), Some(row)) = (entry.first_chunk().map(Digest::read), entry.last_chunk()) else {
-                        continue;
-                    };
-                    while wanted.get(next).is_some_and(|wanted| *wanted < digest) {
+
+                for entry in run.read_block(&file, block, &mut buffer).map_err(failed)? {
+                    while wanted.get(next).is_some_and(|wanted| *wanted < entry.digest) {
                         next += 1;
                     }
-                    if wanted.get(next) == Some(&digest) {
-                        found(next, run.first_row + u64::from(u32::from_le_bytes(*row)));
+                    if wanted.get(next) == Some(&entry.digest) {
+                        found(next, run.first_row + u64::from(entry.row));
                     }
                 }
                 block += 1;
@@ -103,24 +103,45 @@ impl FileIndex {
     }
 }
 
-fn write_run(file: &mut File, entries: &mut [(Digest, u32)], first_row: u64) -> std::io::Result<Run> {
+impl Run {
+    fn read_block(&self, file: &File, block: usize, buffer: &mut [u8]) -> std::io::Result<impl Iterator<Item = Entry>> {
+        let first_entry = block * BLOCK_ENTRIES;
+        let bytes = &mut buffer[..(self.rows - first_entry).min(BLOCK_ENTRIES) * ENTRY_BYTES];
+        file.read_exact_at(bytes, (self.first_row + first_entry as u64) * ENTRY_BYTES as u64)?;
+
+        let (entries, _) = bytes.as_chunks();
+        Ok(entries.iter().filter_map(parse_entry))
+    }
+}
+
+#[inline]
+fn parse_entry(bytes: &[u8; ENTRY_BYTES]) -> Option<Entry> {
+    Some(Entry { digest: Digest::read(bytes.first_chunk()?), row: u32::from_le_bytes(*bytes.last_chunk()?) })
+}
+
+fn wanted_field(table: &Table, id: i32) -> Result<WantedField> {
+    let Some(field) = table.metadata().current_schema().field_by_id(id) else {
+        return Err(Error::new(Code::DestinationChanged, format!("field {id} has been dropped")));
+    };
+    Ok(WantedField { id, ty: type_to_arrow_type(&field.field_type).or_code(Code::UnsupportedTable)? })
+}
+
+fn write_run(file: &mut File, entries: &mut [Entry], first_row: u64) -> std::io::Result<Run> {
     // The stable sort is quick on what is mostly in order already, as a snapshot's rows are.
     entries.sort();
+
     let mut block_ends = Vec::new();
     let mut bytes = Vec::new();
     for block in entries.chunks(BLOCK_ENTRIES) {
         bytes.clear();
-        for (digest, row) in block {
-            digest.write(&mut bytes);
-            bytes.extend_from_slice(&row.to_le_bytes());
+        for entry in block {
+            entry.digest.write(&mut bytes);
+            bytes.extend_from_slice(&entry.row.to_le_bytes());
         }
         file.write_all(&bytes)?;
-        block_ends.extend(block.last().map(|(digest, _)| *digest));
+        block_ends.push(block[block.len() - 1].digest);
     }
-    Ok(Run {
-        first_row,
-        rows: entries.len(),
-        first: entries.first().map(|(digest, _)| *digest).unwrap_or_default(),
-        block_ends,
-    })
+
+    let first = entries.first().map(|entry| entry.digest).unwrap_or_default();
+    Ok(Run { first_row, rows: entries.len(), first, block_ends })
 }

@@ -1,162 +1,291 @@
-//! The sink's part of a checkpoint.
+//! The sink's part of a checkpoint. Every later release must be able to read it, so the stored names never change.
 
-use pipeline_api::{Marker, TableId};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use iceberg::spec::{
+    DataFile, FormatVersion, PartitionSpec, Schema, StructType, deserialize_data_file_from_json,
+    read_data_files_from_avro, serialize_data_file_to_json, write_data_files_to_avro,
+};
+use pipeline_api::{Code, Marker, Result, TableId};
+use pipeline_tables::SweepState;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::keys::Identity;
-use crate::removals::RemovalsFile;
+use crate::error::OrCode;
+use crate::format::{RemovalsFile, RowIdentity};
+use crate::storage::avro_names;
+use crate::table::Table;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TableState {
     pub table: TableId,
     pub uuid: Uuid,
-    /// The marker that the table has before the pending commit.
+    /// The checkpoint in the table's marker before the pending commit.
     pub checkpoint: u64,
-    /// The earliest marker with the same rows, if later commits have only moved the marker.
+    /// The earliest checkpoint with the same rows, if later commits have only moved the marker.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unchanged_since: Option<u64>,
-    /// It owns every file that has no tag of one of the others.
+    /// The origin with index zero. It owns every file that does not have the label of another.
     #[serde(flatten)]
-    pub first: Share,
-    /// Of the further tables that have been merged into it.
+    pub first: OriginState,
+    /// The further origins that have been merged into the table.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub others: Vec<Share>,
+    others: Vec<OriginState>,
 }
 
-/// The rows that came from one source table. They have files of their own, so its changes touch no other's.
+/// The rows that came from one source table. They have files of their own, so that its changes touch no other's rows.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Share {
-    /// `None` where it has the table's own id.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub origin: Option<TableId>,
-    /// A copy of all its rows is under way, so reads and inserts replace the row with their key.
-    pub is_recopied: bool,
-    /// Inserts may bring a key that it holds, and replace that row: it has kept rows through a TRUNCATE, or taken upserts.
-    pub has_truncated_rows: bool,
-    /// Its source table has been dropped, and its rows with it.
+pub struct OriginState {
+    /// This is `None` if the source table has the same id as the Iceberg table.
+    #[serde(rename = "origin", default, skip_serializing_if = "Option::is_none")]
+    id: Option<TableId>,
+    #[serde(flatten)]
+    pub sweep: SweepState,
+    /// The source table has been dropped, and its rows with it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_dropped: bool,
-    /// The removals of every commit since the copy began, which name each key that it has written. They tell new rows from
-    /// old ones in the files that another engine rewrites meanwhile. A merged table has none.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub recopied_keys: Option<Vec<RemovalsFile>>,
-    pub pending: Option<Pending>,
+    /// The removals of every commit since a re-snapshot began, which name each key that it has written. They tell new
+    /// rows from old ones in the files that another engine rewrites meanwhile. A merged table has none.
+    #[serde(rename = "recopied_keys", default, skip_serializing_if = "Option::is_none")]
+    pub resnapshot_keys: Option<Vec<RemovalsFile>>,
+    pub pending: Option<PendingCommit>,
 }
 
-/// A commit, in a form that can be finished by any later run.
+/// One origin's part of a commit, in a form that any later run can finish.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Pending {
+pub struct PendingCommit {
     pub marker: Marker,
     pub effects: Effects,
     /// Iceberg's JSON for each data file, in the order of their rows.
-    pub files: Vec<String>,
-    /// In place of `files`, as Avro in base64. JSON cannot hold every partition value, such as bytes and NaN.
+    files: Vec<String>,
+    /// A partitioned table has this in place of `files`, as Avro in base64. JSON cannot hold every partition value,
+    /// such as bytes and NaN.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub partitioned_files: Option<String>,
-    /// The id of their partition spec.
-    #[serde(default, skip_serializing_if = "is_zero")]
-    pub spec: i32,
+    partitioned_files: Option<String>,
+    /// The id of the files' partition spec.
+    #[serde(rename = "spec", default, skip_serializing_if = "is_zero")]
+    pub spec_id: i32,
     pub removals: Option<RemovalsFile>,
-    pub identity: Identity,
+    pub identity: RowIdentity,
 }
 
 fn is_zero(number: &i32) -> bool {
     *number == 0
 }
 
-/// What a commit does beside adding and removing rows.
+/// What a commit does beside adding and removing single rows.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Effects {
-    /// Every earlier row goes.
+    /// Every earlier row of the origin goes.
     pub truncates: bool,
-    /// Every earlier row is to go when the copy that starts here ends.
-    pub starts_recopy: bool,
-    pub ends_recopy: bool,
-    pub drops: bool,
-    /// Every earlier row of every share goes.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub empties: bool,
+    /// A re-snapshot starts here. The origin's earlier rows are to go when it ends.
+    #[serde(rename = "starts_recopy")]
+    pub marks_old_rows: bool,
+    /// A re-snapshot ends here.
+    #[serde(rename = "ends_recopy")]
+    pub sweeps_old_rows: bool,
+    #[serde(rename = "drops")]
+    pub drops_table: bool,
+    /// Every earlier row of every origin goes.
+    #[serde(rename = "empties", default, skip_serializing_if = "std::ops::Not::not")]
+    pub empties_table: bool,
+}
+
+impl PendingCommit {
+    /// A commit that adds no file so far.
+    pub fn new(marker: &Marker, effects: Effects, removals: Option<RemovalsFile>, identity: &RowIdentity) -> Self {
+        Self {
+            marker: marker.clone(),
+            effects,
+            files: Vec::new(),
+            partitioned_files: None,
+            spec_id: 0,
+            removals,
+            identity: identity.clone(),
+        }
+    }
+
+    pub fn with_data_files(mut self, files: Vec<DataFile>, spec: &PartitionSpec, schema: &Schema) -> Result<Self> {
+        self.spec_id = spec.spec_id();
+        let partition_type = avro_partition_type(spec, schema)?;
+        if spec.fields().is_empty() {
+            for file in files {
+                let json = serialize_data_file_to_json(file, &partition_type, FormatVersion::V2);
+                self.files.push(json.or_code(Code::Internal)?);
+            }
+        } else if !files.is_empty() {
+            let mut avro = Vec::new();
+            write_data_files_to_avro(&mut avro, files, &partition_type, FormatVersion::V2).or_code(Code::Internal)?;
+            self.partitioned_files = Some(BASE64_STANDARD.encode(avro));
+        }
+        Ok(self)
+    }
+
+    /// The files that the commit adds, in the order of their rows.
+    pub fn data_files(&self, table: &Table) -> Result<Vec<DataFile>> {
+        let schema = table.metadata().current_schema();
+        let spec = table.partition_spec(self.spec_id)?;
+        if let Some(encoded) = &self.partitioned_files {
+            let partition_type = avro_partition_type(spec, schema)?;
+            let avro = BASE64_STANDARD.decode(encoded).or_code(Code::StateDamaged)?;
+            return read_data_files_from_avro(&mut &avro[..], schema, self.spec_id, &partition_type, FormatVersion::V2)
+                .or_code(Code::StateDamaged);
+        }
+
+        let partition_type = spec.partition_type(schema).or_code(Code::UnsupportedTable)?;
+        let parse = |json: &String| deserialize_data_file_from_json(json, self.spec_id, &partition_type, schema);
+        self.files.iter().map(|json| parse(json).or_code(Code::StateDamaged)).collect()
+    }
+
+    fn only_moves_marker(&self) -> bool {
+        self.files.is_empty()
+            && self.partitioned_files.is_none()
+            && self.removals.is_none()
+            && self.effects == Effects::default()
+    }
+}
+
+fn avro_partition_type(spec: &PartitionSpec, schema: &Schema) -> Result<StructType> {
+    avro_names::safe_spec(spec)?.partition_type(schema).or_code(Code::UnsupportedTable)
 }
 
 impl TableState {
     pub fn new(table: &TableId, uuid: Uuid, checkpoint: u64, first_origin: &TableId) -> Self {
-        let first = Share { origin: Some(first_origin.clone()).filter(|origin| origin != table), ..Share::default() };
+        let id = if first_origin == table { None } else { Some(first_origin.clone()) };
+        let first = OriginState { id, ..OriginState::default() };
         Self { table: table.clone(), uuid, checkpoint, unchanged_since: None, first, others: Vec::new() }
     }
 
-    pub fn shares(&self) -> impl Iterator<Item = &Share> {
-        [&self.first].into_iter().chain(&self.others)
+    /// Reads the sink's part of a checkpoint. Null stands for no table.
+    pub fn read_all(saved: &serde_json::Value) -> Result<Vec<Self>> {
+        Ok(Option::<Vec<Self>>::deserialize(saved)?.unwrap_or_default())
     }
 
-    pub fn share_mut(&mut self, index: usize) -> &mut Share {
-        index.checked_sub(1).map_or(&mut self.first, |other| &mut self.others[other])
+    pub fn is_merged(&self) -> bool {
+        !self.others.is_empty()
     }
 
-    /// The index of the origin's share, which is added if it has none.
-    pub fn claim(&mut self, origin: &TableId) -> usize {
-        let found = self.shares().position(|share| share.origin.as_ref().unwrap_or(&self.table) == origin);
-        found.unwrap_or_else(|| {
-            self.others.push(Share { origin: Some(origin.clone()), ..Share::default() });
-            self.others.len()
-        })
+    /// The other methods name an origin by its index here.
+    pub fn origins(&self) -> impl Iterator<Item = &OriginState> {
+        std::iter::once(&self.first).chain(&self.others)
     }
 
-    /// What stands in the names of a share's files. Stored files and properties have it, so it never changes.
-    pub fn tag(&self, share: usize) -> Option<String> {
-        let origin = self.others.get(share.checked_sub(1)?)?.origin.as_ref()?;
-        Some(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(origin.parts().join("\0").as_bytes())))
+    pub fn origins_mut(&mut self) -> impl Iterator<Item = &mut OriginState> {
+        std::iter::once(&mut self.first).chain(&mut self.others)
     }
 
-    pub fn pending(&self) -> impl Iterator<Item = (usize, &Pending)> {
-        self.shares().enumerate().filter_map(|(index, share)| Some((index, share.pending.as_ref()?)))
+    pub fn origin_mut(&mut self, index: usize) -> &mut OriginState {
+        if index == 0 { &mut self.first } else { &mut self.others[index - 1] }
     }
 
+    pub fn id_of<'a>(&'a self, origin: &'a OriginState) -> &'a TableId {
+        origin.id.as_ref().unwrap_or(&self.table)
+    }
+
+    pub fn index_of(&self, id: &TableId) -> Option<usize> {
+        self.origins().position(|origin| self.id_of(origin) == id)
+    }
+
+    /// Returns the new origin's index.
+    pub fn add_origin(&mut self, id: &TableId) -> usize {
+        self.others.push(OriginState { id: Some(id.clone()), ..OriginState::default() });
+        self.others.len()
+    }
+
+    /// What stands for an origin in the names of files and properties, so it never changes. The first origin has none.
+    pub fn label(&self, index: usize) -> Option<String> {
+        let id = self.others.get(index.checked_sub(1)?)?.id.as_ref()?;
+        Some(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(id.parts().join("\0").as_bytes())))
+    }
+
+    pub fn is_resnapshotting(&self) -> bool {
+        self.origins().any(|origin| origin.sweep.is_resnapshotting)
+    }
+
+    pub fn pending(&self) -> impl Iterator<Item = &PendingCommit> {
+        self.origins().filter_map(|origin| origin.pending.as_ref())
+    }
+
+    /// The marker of the pending commit, if there is one.
     pub fn next_marker(&self) -> Option<&Marker> {
-        self.pending().next().map(|(_, pending)| &pending.marker)
+        self.pending().next().map(|pending| &pending.marker)
     }
 
-    /// Whether a table with this marker is as it must be before the pending commit.
-    pub fn has_rows_of(&self, marker: u64) -> bool {
-        (self.unchanged_since.unwrap_or(self.checkpoint)..=self.checkpoint).contains(&marker)
+    /// Whether a table whose marker has this checkpoint is as it must be before the pending commit.
+    pub fn has_rows_of(&self, checkpoint: u64) -> bool {
+        (self.unchanged_since.unwrap_or(self.checkpoint)..=self.checkpoint).contains(&checkpoint)
     }
 
     /// The removals that are of no more use once the pending commit is done.
     pub fn spent_removals(&self) -> Vec<&RemovalsFile> {
         let mut spent = Vec::new();
-        for share in self.shares() {
-            match &share.recopied_keys {
-                Some(_) if share.is_recopied => {}
+        for origin in self.origins() {
+            match &origin.resnapshot_keys {
+                Some(_) if origin.sweep.is_resnapshotting => {}
                 Some(all) => spent.extend(all),
-                None => spent.extend(share.pending.iter().filter_map(|pending| pending.removals.as_ref())),
+                None => spent.extend(origin.pending.as_ref().and_then(|pending| pending.removals.as_ref())),
             }
         }
         spent
     }
 
-    pub fn drops(&self) -> bool {
-        self.pending().any(|(_, pending)| pending.effects.drops)
+    pub fn drops_table(&self) -> bool {
+        self.pending().any(|pending| pending.effects.drops_table)
     }
 
-    /// Moves on to how the table is after its pending commit. Returns whether it still exists then.
-    pub fn settle(&mut self) -> bool {
-        let drops = self.drops();
-        let is_idle = |(_, pending): (usize, &Pending)| {
-            pending.files.is_empty()
-                && pending.partitioned_files.is_none()
-                && pending.removals.is_none()
-                && pending.effects == Effects::default()
-        };
-        if self.next_marker().is_some() {
-            let is_unchanged = self.pending().all(is_idle);
-            self.unchanged_since = is_unchanged.then_some(self.unchanged_since.unwrap_or(self.checkpoint));
+    /// Moves on to how the table is after its pending commit. Returns whether the table still exists then.
+    pub fn advance(&mut self) -> bool {
+        let is_dropped = self.drops_table();
+        if let Some(next) = self.next_marker().map(|marker| marker.checkpoint) {
+            self.unchanged_since = if self.pending().all(PendingCommit::only_moves_marker) {
+                Some(self.unchanged_since.unwrap_or(self.checkpoint))
+            } else {
+                None
+            };
+            self.checkpoint = next;
         }
-        self.checkpoint = self.next_marker().map_or(self.checkpoint, |marker| marker.checkpoint);
-        for index in 0..=self.others.len() {
-            let share = self.share_mut(index);
-            share.pending = None;
-            share.recopied_keys.take_if(|_| !share.is_recopied);
+
+        for origin in self.origins_mut() {
+            origin.pending = None;
+            if !origin.sweep.is_resnapshotting {
+                origin.resnapshot_keys = None;
+            }
         }
-        !drops
+        !is_dropped
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_released_state_is_stored_again_as_it_was() {
+        let uuid = "6b1e0c1e-52b0-4bd6-9c0e-3f1d7a9b2c44";
+        let removals = json!({"path": "file:///lake/pending/a.removals", "bytes": 32, "checksum": u64::MAX});
+        let pending = json!({
+            "marker": {"version": 1, "pipeline": "shop", "lineage": uuid, "checkpoint": 8, "position": null},
+            "effects": {
+                "truncates": false, "starts_recopy": true, "ends_recopy": false, "drops": false, "empties": true,
+            },
+            "files": [],
+            "spec": 1,
+            "removals": removals,
+            "identity": {"fields": [1], "is_key": true, "seed": u64::MAX},
+        });
+        let other = json!({"origin": ["b"], "is_recopied": false, "has_truncated_rows": true, "pending": null});
+        let saved = json!([{
+            "table": ["orders"],
+            "uuid": uuid,
+            "checkpoint": 7,
+            "origin": ["a"],
+            "is_recopied": true,
+            "has_truncated_rows": false,
+            "recopied_keys": [removals],
+            "pending": pending,
+            "others": [other],
+        }]);
+        assert_eq!(serde_json::to_value(TableState::read_all(&saved).unwrap()).unwrap(), saved);
     }
 }

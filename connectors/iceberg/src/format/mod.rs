@@ -1,6 +1,23 @@
+//! Single files of a table.
+//!
+//! - `file_factory` names new files, and tells from a name who wrote a file.
+//! - `parquet_writer` and `parquet_reader` handle data files and position-delete files.
+//! - `deletion_vectors` handles the Puffin files of format version 3.
+//! - `removals` keeps the rows that a commit must delete, until that commit is done.
+//! - `row_identity` says which fields tell rows apart, and what a file's bounds say about their digests.
+//! - `partition` says to which partition a file belongs.
+
 pub mod deletion_vectors;
-pub mod file_factory;
-pub mod parquet_reader;
-pub mod parquet_writer;
-pub mod removals;
-pub mod row_identity;
+mod file_factory;
+mod parquet_reader;
+mod parquet_writer;
+mod partition;
+mod removals;
+mod row_identity;
+
+pub use file_factory::{FileFactory, is_own_file, origin_label, own_prefix};
+pub use parquet_reader::{WantedField, read_fields};
+pub use parquet_writer::ParquetFile;
+pub use partition::Partition;
+pub use removals::{RemovalsFile, RemovalsReader, RemovalsWriter};
+pub use row_identity::{OrderRange, RowIdentity};

@@ -1,7 +1,7 @@
 //! Reads a Parquet file in batches that are small once decoded.
 //!
-//! A dictionary stores a value once however many rows have it, so a file's size says little of its rows'. Text and bytes
-//! are therefore read as views, which share the dictionary, and are copied out a few rows at a time.
+//! A dictionary stores a value once however many rows have it, so a file's size says little of its rows'. Text and
+//! bytes are therefore read as views, which share the dictionary, and are copied out a few rows at a time.
 
 use std::sync::Arc;
 
@@ -13,47 +13,67 @@ use iceberg::arrow::ArrowFileReader;
 use iceberg::io::FileIO;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, ParquetRecordBatchStreamBuilder, ProjectionMask};
-use pipeline_api::{Error, Result};
+use parquet::file::metadata::RowGroupMetaData;
+use pipeline_api::{Code, Error, Result};
 
-use crate::OrFatal;
+use crate::error::OrCode;
 
 const BATCH_BYTES: usize = 1 << 20;
 const MOST_BATCH_ROWS: i64 = 8192;
 
-/// These fields of every row of a Parquet file, in these types. A field that is newer than the file is NULL.
-pub async fn read_fields(
-    file_io: &FileIO,
-    path: &str,
-    fields: Vec<(i32, DataType)>,
-) -> Result<impl Stream<Item = Result<Vec<ArrayRef>>> + Unpin + use<>> {
-    let input = file_io.new_input(path).or_fatal()?;
-    let mut reader = ArrowFileReader::new(input.metadata().await.or_fatal()?, input.reader().await.or_fatal()?);
-    let plain = ArrowReaderMetadata::load_async(&mut reader, ArrowReaderOptions::new()).await.or_fatal()?;
-    if !plain.schema().fields().iter().any(|field| field.metadata().contains_key(PARQUET_FIELD_ID_META_KEY)) {
-        return Err(Error::fatal(format!("{path} has no field ids. Rewrite it with the engine that added it")));
-    }
-    let views = Schema::new(plain.schema().fields().iter().map(with_views).collect::<Vec<_>>());
-    let options = ArrowReaderOptions::new().with_schema(views.into());
-    let metadata = ArrowReaderMetadata::try_new(plain.metadata().clone(), options).or_fatal()?;
-    let builder = ParquetRecordBatchStreamBuilder::new_with_metadata(reader, metadata);
+/// An Iceberg field to read, and the type in which it is wanted.
+#[derive(Clone)]
+pub struct WantedField {
+    pub id: i32,
+    pub ty: DataType,
+}
 
-    let wanted = fields.iter().filter_map(|(id, _)| index_of(builder.schema(), *id));
-    let mask = ProjectionMask::roots(builder.parquet_schema(), wanted);
-    let rows_per_batch = |group: &parquet::file::metadata::RowGroupMetaData| {
-        group.num_rows().saturating_mul(BATCH_BYTES as i64) / group.total_byte_size().max(1)
-    };
+/// Reads these fields of every row of a file. A field that is newer than the file reads as NULL.
+pub async fn read_fields(
+    io: &FileIO,
+    path: &str,
+    fields: Vec<WantedField>,
+) -> Result<impl Stream<Item = Result<Vec<ArrayRef>>> + Unpin + use<>> {
+    let builder = open(io, path).await?;
+    let columns = fields.iter().filter_map(|field| index_of(builder.schema(), field.id));
+    let mask = ProjectionMask::roots(builder.parquet_schema(), columns);
     let batch_rows = builder.metadata().row_groups().iter().map(rows_per_batch).min().unwrap_or(1);
     let builder = builder.with_projection(mask).with_batch_size(batch_rows.clamp(1, MOST_BATCH_ROWS) as usize);
+    let batches = builder.build().or_code(Code::DestinationDamaged)?;
 
     let fields = Arc::new(fields);
-    Ok(builder.build().or_fatal()?.flat_map(move |batch| {
+    Ok(batches.flat_map(move |batch| {
         let fields = fields.clone();
-        let pieces = match batch.or_fatal() {
+        let pieces = match batch.or_code(Code::DestinationDamaged) {
             Ok(batch) => split(&batch).into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],
         };
         stream::iter(pieces).map(move |piece| decode(&piece?, &fields))
     }))
+}
+
+/// Reads the footer, and asks for text and bytes as views.
+async fn open(io: &FileIO, path: &str) -> Result<ParquetRecordBatchStreamBuilder<ArrowFileReader>> {
+    let input = io.new_input(path).or_code(Code::Io)?;
+    let size = input.metadata().await.or_code(Code::Io)?;
+    let mut reader = ArrowFileReader::new(size, input.reader().await.or_code(Code::Io)?);
+
+    let footer = ArrowReaderMetadata::load_async(&mut reader, ArrowReaderOptions::new()).await;
+    let footer = footer.or_code(Code::DestinationDamaged)?;
+    if !footer.schema().fields().iter().any(|field| field.metadata().contains_key(PARQUET_FIELD_ID_META_KEY)) {
+        let message = format!("{path} has no field ids. Rewrite it with the engine that added it");
+        return Err(Error::new(Code::DestinationDamaged, message));
+    }
+
+    let views = Schema::new(footer.schema().fields().iter().map(with_views).collect::<Vec<_>>());
+    let options = ArrowReaderOptions::new().with_schema(views.into());
+    let metadata =
+        ArrowReaderMetadata::try_new(footer.metadata().clone(), options).or_code(Code::DestinationDamaged)?;
+    Ok(ParquetRecordBatchStreamBuilder::new_with_metadata(reader, metadata))
+}
+
+fn rows_per_batch(group: &RowGroupMetaData) -> i64 {
+    group.num_rows().saturating_mul(BATCH_BYTES as i64) / group.total_byte_size().max(1)
 }
 
 fn index_of(schema: &Schema, id: i32) -> Option<usize> {
@@ -75,6 +95,7 @@ fn with_views(field: &FieldRef) -> FieldRef {
 /// The bytes that one row's text and bytes take once they are copied.
 fn decoded_bytes(array: &dyn Array, row: usize) -> usize {
     match array.data_type() {
+        // The low 32 bits of a view are the value's length.
         DataType::Utf8View => array.as_string_view().views()[row] as u32 as usize,
         DataType::BinaryView => array.as_binary_view().views()[row] as u32 as usize,
         DataType::List(_) => {
@@ -86,6 +107,7 @@ fn decoded_bytes(array: &dyn Array, row: usize) -> usize {
     }
 }
 
+/// Cuts a batch into pieces that each take about [`BATCH_BYTES`] once they are decoded.
 fn split(batch: &RecordBatch) -> Vec<RecordBatch> {
     let varying: Vec<&ArrayRef> = batch.columns().iter().filter(|column| !column.data_type().is_primitive()).collect();
     let mut pieces = Vec::new();
@@ -102,15 +124,19 @@ fn split(batch: &RecordBatch) -> Vec<RecordBatch> {
     pieces
 }
 
-fn decode(piece: &RecordBatch, fields: &[(i32, DataType)]) -> Result<Vec<ArrayRef>> {
-    let column = |(id, ty): &(i32, DataType)| {
-        let Some(index) = index_of(piece.schema_ref(), *id) else { return Ok(new_null_array(ty, piece.num_rows())) };
-        let mut values = piece.column(index).clone();
-        if matches!(values.data_type(), DataType::List(_)) {
-            // A slice of a list still has every row's elements, which the cast would all copy.
-            values = arrow_select::take::take(&values, &UInt32Array::from_iter_values(0..values.len() as u32), None)?;
-        }
-        Ok(arrow_cast::cast(&values, ty)?)
+fn decode(piece: &RecordBatch, fields: &[WantedField]) -> Result<Vec<ArrayRef>> {
+    fields.iter().map(|field| decode_column(piece, field)).collect()
+}
+
+fn decode_column(piece: &RecordBatch, field: &WantedField) -> Result<ArrayRef> {
+    let Some(index) = index_of(piece.schema_ref(), field.id) else {
+        return Ok(new_null_array(&field.ty, piece.num_rows()));
     };
-    fields.iter().map(column).collect()
+
+    let mut values = piece.column(index).clone();
+    if matches!(values.data_type(), DataType::List(_)) {
+        // A slice of a list still has every row's elements, which the cast would all copy.
+        values = arrow_select::take::take(&values, &UInt32Array::from_iter_values(0..values.len() as u32), None)?;
+    }
+    Ok(arrow_cast::cast(&values, &field.ty)?)
 }

@@ -10,15 +10,18 @@ use iceberg::writer::CurrentFileStatus;
 use iceberg::writer::file_writer::{FileWriter, FileWriterBuilder, ParquetWriter, ParquetWriterBuilder};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
-use pipeline_api::Result;
+use pipeline_api::{Code, Result};
 
-use crate::OrFatal;
-use crate::files::{Home, sync_with_folders};
-use crate::listing::Partition;
+use super::file_factory::FileFactory;
+use super::partition::Partition;
+use crate::error::OrCode;
+use crate::storage::sync_with_folders;
 
 /// A writer holds one row group in memory.
 const ROW_GROUP_BYTES: usize = 16 << 20;
-/// Longer values are shortened in the footer. It is more than a path takes, which a delete file's bounds must hold whole.
+const DICTIONARY_PAGE_BYTES: usize = 256 << 10;
+/// Longer values are shortened in the footer. This is more than a path takes, which a delete file's bounds must hold
+/// whole.
 const LONGEST_STATISTIC: usize = 2048;
 /// A longer bound of a data file's column is not stored in the manifest.
 const LONGEST_BOUND: usize = 64;
@@ -27,32 +30,38 @@ const LONGEST_BOUND: usize = 64;
 const LONGEST_COPIED_VALUE: usize = 4 << 20;
 
 pub struct ParquetFile {
-    home: Home,
+    factory: FileFactory,
     path: String,
-    /// It is made for the first rows.
-    writer: Option<ParquetWriter>,
-    /// Those rows' columns with a value over [`LONGEST_COPIED_VALUE`].
-    large_columns: Vec<usize>,
     schema: SchemaRef,
-    /// The fields that have had a value too long for the footer. The crate leaves a row group with shortened statistics out
-    /// of the file's bounds, which makes them wrong.
-    unbounded: HashSet<i32>,
+    /// The writer is made when the first rows come.
+    writer: Option<ParquetWriter>,
+    /// The columns in which those first rows had a value over [`LONGEST_COPIED_VALUE`].
+    large_columns: Vec<usize>,
+    /// The fields that have had a value too long for the footer. The Iceberg crate leaves a row group with shortened
+    /// statistics out of the file's bounds, which makes those bounds wrong.
+    unbounded_fields: HashSet<i32>,
 }
 
 impl ParquetFile {
-    pub fn new(home: &Home, path: &str, schema: SchemaRef) -> Self {
-        let home = home.clone();
-        let path = path.to_owned();
-        Self { home, path, writer: None, large_columns: Vec::new(), schema, unbounded: HashSet::new() }
+    pub fn new(factory: &FileFactory, path: String, schema: SchemaRef) -> Self {
+        Self {
+            factory: factory.clone(),
+            path,
+            schema,
+            writer: None,
+            large_columns: Vec::new(),
+            unbounded_fields: HashSet::new(),
+        }
     }
 
     async fn open(&mut self, rows: &RecordBatch) -> Result<ParquetWriter> {
         let mut properties = WriterProperties::builder()
-            .set_compression(self.home.compression)
+            .set_compression(self.factory.compression)
             .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
-            .set_dictionary_page_size_limit(256 << 10)
+            .set_dictionary_page_size_limit(DICTIONARY_PAGE_BYTES)
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_statistics_truncate_length(Some(LONGEST_STATISTIC));
+
         self.large_columns = large_columns(rows).collect();
         for &index in &self.large_columns {
             let column = ColumnPath::new(vec![rows.schema().field(index).name().clone()]);
@@ -60,55 +69,63 @@ impl ParquetFile {
                 .set_column_dictionary_enabled(column.clone(), false)
                 .set_column_statistics_enabled(column, EnabledStatistics::None);
         }
-        let output = self.home.io.new_output(&self.path).or_fatal()?;
-        ParquetWriterBuilder::new(properties.build(), self.schema.clone()).build(output).await.or_fatal()
+
+        let output = self.factory.io.new_output(&self.path).or_code(Code::Io)?;
+        ParquetWriterBuilder::new(properties.build(), self.schema.clone()).build(output).await.or_code(Code::Io)
     }
 
-    /// Whether it can take these rows without copying large values.
-    pub fn suits(&self, rows: &RecordBatch) -> bool {
+    /// Whether the file can take these rows without copying large values.
+    pub fn can_take(&self, rows: &RecordBatch) -> bool {
         large_columns(rows).all(|index| self.large_columns.contains(&index))
     }
 
     pub async fn write(&mut self, rows: &RecordBatch) -> Result<()> {
         for (field, column) in self.schema.as_struct().fields().iter().zip(rows.columns()) {
             if has_value_over(column, LONGEST_STATISTIC) {
-                self.unbounded.insert(leaf_id(field));
+                self.unbounded_fields.insert(leaf_id(field));
             }
         }
+
         let writer = match self.writer.take() {
             Some(writer) => writer,
             None => self.open(rows).await?,
         };
-        self.writer.insert(writer).write(rows).await.or_fatal()
+        self.writer.insert(writer).write(rows).await.or_code(Code::Io)
     }
 
     pub fn written_bytes(&self) -> u64 {
         self.writer.as_ref().map_or(0, |writer| writer.current_written_size() as u64)
     }
 
-    /// `None` if no row was written.
-    pub async fn close(self, content: DataContentType, partition: Partition) -> Result<Option<DataFile>> {
-        let Some(writer) = self.writer else { return Ok(None) };
-        let Some(mut builder) = writer.close().await.or_fatal()?.pop() else { return Ok(None) };
-        let file = builder
-            .content(content)
-            .partition_spec_id(partition.spec)
-            .partition(partition.values)
-            .build()
-            .or_fatal()?;
+    /// Makes the file durable, and returns its entry for a manifest. Returns `None` if no row was written.
+    pub async fn close(mut self, content: DataContentType, partition: Partition) -> Result<Option<DataFile>> {
+        let Some(writer) = self.writer.take() else {
+            return Ok(None);
+        };
+        let Some(mut builder) = writer.close().await.or_code(Code::Io)?.pop() else {
+            return Ok(None);
+        };
+        builder.content(content).partition_spec_id(partition.spec_id).partition(partition.values);
+        let file = builder.build().or_code(Code::Internal)?;
         sync_with_folders(file.file_path(), 2)?;
-        let is_kept = |field: i32, bound: &Datum| {
-            !self.unbounded.contains(&field) && (content != DataContentType::Data || is_short(bound))
-        };
-        let kept = |bounds: &HashMap<i32, Datum>| {
-            let kept = bounds.iter().filter(|(field, bound)| is_kept(**field, bound));
-            kept.map(|(field, bound)| (*field, bound.clone())).collect()
-        };
-        builder.lower_bounds(kept(file.lower_bounds())).upper_bounds(kept(file.upper_bounds()));
-        builder.build().map(Some).or_fatal()
+
+        builder.lower_bounds(self.usable_bounds(file.lower_bounds(), content));
+        builder.upper_bounds(self.usable_bounds(file.upper_bounds(), content));
+        builder.build().map(Some).or_code(Code::Internal)
+    }
+
+    fn usable_bounds(&self, bounds: &HashMap<i32, Datum>, content: DataContentType) -> HashMap<i32, Datum> {
+        let mut usable = HashMap::new();
+        for (field, bound) in bounds {
+            if !self.unbounded_fields.contains(field) && (content != DataContentType::Data || is_short(bound)) {
+                usable.insert(*field, bound.clone());
+            }
+        }
+        usable
     }
 }
 
+/// The id under which a field's bounds are stored. For a list, that is its element's.
 fn leaf_id(field: &NestedField) -> i32 {
     if let Type::List(list) = &*field.field_type { leaf_id(&list.element_field) } else { field.id }
 }

@@ -1,29 +1,25 @@
 //! The rows that a commit must delete, kept in a file beside the table until that commit is done.
 //!
-//! Format, versioned by the checkpoint that names the file: for each removal a digest, then how many rows the commit had
-//! added before it (64 bits, little endian).
+//! For each removal the file has a digest, and then how many rows the commit had added before it (64 bits, little
+//! endian). The version of this format is that of the checkpoint which names the file.
 
 use bytes::Bytes;
 use iceberg::io::{FileIO, FileRead, FileWrite};
-use pipeline_api::{Error, Result};
+use pipeline_api::{Code, Error, Result};
+use pipeline_tables::{Digest, Removal};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::files::Home;
-use crate::keys::Digest;
-use crate::{OrFatal, files};
+use super::file_factory::FileFactory;
+use crate::error::OrCode;
+use crate::storage::sync_with_folders;
 
 const RECORD_BYTES: usize = Digest::BYTES + 8;
 const BUFFER_BYTES: usize = 256 << 10;
+/// A reader takes this much at a time. It is a whole number of records.
 const PART_BYTES: u64 = 16 << 20;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Removal {
-    pub digest: Digest,
-    /// It applies to the table's older rows, and to this many of the commit's own.
-    pub rows_before: u64,
-}
-
+/// A finished file, as a checkpoint names it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RemovalsFile {
     pub path: String,
@@ -34,13 +30,19 @@ pub struct RemovalsFile {
 #[derive(Default)]
 pub struct RemovalsWriter {
     buffer: Vec<u8>,
-    file: Option<(Box<dyn FileWrite>, RemovalsFile)>,
+    open: Option<OpenFile>,
     checksum: Xxh3Default,
 }
 
+struct OpenFile {
+    writer: Box<dyn FileWrite>,
+    path: String,
+    bytes: u64,
+}
+
 impl RemovalsWriter {
-    pub fn push(&mut self, removal: Removal) {
-        removal.digest.write(&mut self.buffer);
+    pub fn push(&mut self, removal: Removal<Digest>) {
+        removal.key.write(&mut self.buffer);
         self.buffer.extend_from_slice(&removal.rows_before.to_le_bytes());
     }
 
@@ -49,32 +51,37 @@ impl RemovalsWriter {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.buffer.is_empty() && self.file.is_none()
+        self.buffer.is_empty() && self.open.is_none()
     }
 
-    pub async fn flush(&mut self, home: &Home) -> Result<()> {
+    /// Moves the buffer to the file, which is created the first time.
+    pub async fn flush(&mut self, factory: &FileFactory) -> Result<()> {
         if self.buffer.is_empty() {
             return Ok(());
         }
-        let (writer, file) = match &mut self.file {
-            Some(open) => open,
-            closed => {
-                let path = home.new_path("pending", "removals");
-                let writer = home.io.new_output(&path).or_fatal()?.writer().await.or_fatal()?;
-                closed.insert((writer, RemovalsFile { path, bytes: 0, checksum: 0 }))
+        let file = match &mut self.open {
+            Some(file) => file,
+            None => {
+                let path = factory.new_path("pending", "removals");
+                let writer = factory.open_writer(&path).await?;
+                self.open.insert(OpenFile { writer, path, bytes: 0 })
             }
         };
+
         self.checksum.update(&self.buffer);
         file.bytes += self.buffer.len() as u64;
-        writer.write(Bytes::from(std::mem::take(&mut self.buffer))).await.or_fatal()
+        file.writer.write(Bytes::from(std::mem::take(&mut self.buffer))).await.or_code(Code::Io)
     }
 
-    pub async fn finish(mut self, home: &Home) -> Result<Option<RemovalsFile>> {
-        self.flush(home).await?;
-        let Some((mut writer, file)) = self.file else { return Ok(None) };
-        writer.close().await.or_fatal()?;
-        files::sync_with_folders(&file.path, 2)?;
-        Ok(Some(RemovalsFile { checksum: self.checksum.digest(), ..file }))
+    /// Makes the file durable. Returns `None` if there was no removal.
+    pub async fn finish(mut self, factory: &FileFactory) -> Result<Option<RemovalsFile>> {
+        self.flush(factory).await?;
+        let Some(OpenFile { mut writer, path, bytes }) = self.open else {
+            return Ok(None);
+        };
+        writer.close().await.or_code(Code::Io)?;
+        sync_with_folders(&path, 2)?;
+        Ok(Some(RemovalsFile { path, bytes, checksum: self.checksum.digest() }))
     }
 }
 
@@ -87,26 +94,30 @@ pub struct RemovalsReader<'a> {
 }
 
 impl<'a> RemovalsReader<'a> {
-    pub async fn open(file_io: &FileIO, file: &'a RemovalsFile) -> Result<Self> {
-        let reader = file_io.new_input(&file.path).or_fatal()?.reader().await.or_fatal()?;
+    pub async fn open(io: &FileIO, file: &'a RemovalsFile) -> Result<Self> {
+        let reader = io.new_input(&file.path).or_code(Code::Io)?.reader().await.or_code(Code::Io)?;
         Ok(Self { file, reader, offset: 0, checksum: Xxh3Default::new() })
     }
 
-    pub async fn next(&mut self) -> Result<Option<Vec<Removal>>> {
+    /// The checksum is compared at the end, so no part may take effect until this has returned `None`.
+    pub async fn next_part(&mut self) -> Result<Option<Vec<Removal<Digest>>>> {
         if self.offset == self.file.bytes {
-            let is_intact = self.checksum.digest() == self.file.checksum;
-            return if is_intact { Ok(None) } else { Err(Error::fatal(format!("{} is damaged", self.file.path))) };
+            if self.checksum.digest() != self.file.checksum {
+                return Err(Error::new(Code::DestinationDamaged, format!("{} is damaged", self.file.path)));
+            }
+            return Ok(None);
         }
+
         let end = self.file.bytes.min(self.offset + PART_BYTES);
-        let bytes = self.reader.read(self.offset..end).await.or_fatal()?;
+        let bytes = self.reader.read(self.offset..end).await.or_code(Code::Io)?;
         self.checksum.update(&bytes);
         self.offset = end;
-        let parse = |record: &[u8; RECORD_BYTES]| {
-            Some(Removal {
-                digest: Digest::read(record.first_chunk()?),
-                rows_before: u64::from_le_bytes(*record.last_chunk()?),
-            })
-        };
-        Ok(Some(bytes.as_chunks().0.iter().filter_map(parse).collect()))
+
+        let (records, _) = bytes.as_chunks();
+        Ok(Some(records.iter().filter_map(parse_record).collect()))
     }
+}
+
+fn parse_record(record: &[u8; RECORD_BYTES]) -> Option<Removal<Digest>> {
+    Some(Removal { key: Digest::read(record.first_chunk()?), rows_before: u64::from_le_bytes(*record.last_chunk()?) })
 }

@@ -1,4 +1,11 @@
-pub mod connection;
-pub mod writer;
+//! The running sink.
+//!
+//! - `connection` takes the engine's calls, and bounds the memory of all tables together.
+//! - `destination` applies the events to one table.
+//! - `writer` writes the files of one of that table's origins.
 
-pub use connection::*;
+mod connection;
+mod destination;
+mod writer;
+
+pub use connection::IcebergSink;

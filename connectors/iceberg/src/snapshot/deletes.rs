@@ -1,7 +1,9 @@
 //! The rows that a table's delete files take out of its data files.
 //!
-//! **Invariant.** What is kept here is a cache of files that never change. It is dropped when one of them has gone from
-//! the table in a way that it was not told of.
+//! **Invariant.** What is kept here is a cache of files that never change. The cache is dropped when one of those files
+//! has left the table in a way that it was not told of.
+//!
+//! **Crashes.** The cache is read again from the table.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -12,75 +14,65 @@ use arrow_array::{Int64Array, RecordBatch, StringArray};
 use arrow_schema::DataType;
 use futures::StreamExt;
 use iceberg::arrow::schema_to_arrow_schema;
+use iceberg::io::FileIO;
 use iceberg::metadata_columns::{delete_file_path_field, delete_file_pos_field};
-use iceberg::spec::{DataContentType, DataFile, FormatVersion, Schema};
-use pipeline_api::{Error, Result};
+use iceberg::spec::{DataContentType, FormatVersion, Schema};
+use pipeline_api::{Code, Error, Result};
 use roaring::RoaringTreemap;
 
-use crate::catalog::Table;
-use crate::files::Home;
-use crate::listing::{ListedFile, entry_id};
-use crate::parquet_writer::ParquetFile;
-use crate::snapshot::Revision;
-use crate::{OrFatal, vectors};
+use super::listing::{ListedFile, entry_id};
+use super::revision::{Positions, Revision, unite};
+use crate::error::OrCode;
+use crate::format::deletion_vectors::{self, DeletionVector};
+use crate::format::{FileFactory, ParquetFile, Partition, WantedField, read_fields};
+use crate::table::Table;
 
-/// Row positions by data file.
-pub type Positions = BTreeMap<String, RoaringTreemap>;
+/// Positions are written in batches of this many.
+const BATCH_ROWS: usize = 8192;
 
 #[derive(Default)]
 pub struct Deletes {
     pub positions: Positions,
-    /// The entries that they came from.
+    /// The ids of the entries that the positions came from.
     entries: HashSet<String>,
 }
 
-pub fn unite(all: &mut Positions, more: &Positions) {
-    more.iter().for_each(|(path, rows)| *all.entry(path.clone()).or_default() |= rows);
-}
-
-/// Adds what one delete file holds.
-pub async fn read(home: &Home, file: &ListedFile, positions: &mut Positions) -> Result<()> {
-    if let Some((data_file, span)) = &file.vector {
-        *positions.entry(data_file.clone()).or_default() |= vectors::read(home, &file.path, span.clone()).await?;
-        return Ok(());
-    }
-    let fields = vec![(delete_file_path_field().id, DataType::Utf8), (delete_file_pos_field().id, DataType::Int64)];
-    let mut batches = crate::parquet_reader::read_fields(&home.io, &file.path, fields).await?;
-    while let Some(columns) = batches.next().await.transpose()? {
-        let rows: Vec<_> =
-            columns[0].as_string::<i32>().iter().zip(columns[1].as_primitive::<Int64Type>().values()).collect();
-        for same_file in rows.chunk_by(|a, b| a.0 == b.0) {
-            let deleted = positions.entry(same_file[0].0.unwrap_or_default().to_owned()).or_default();
-            deleted.extend(same_file.iter().map(|(_, position)| **position as u64));
-        }
-    }
-    Ok(())
+/// Rows to delete that belong to one origin.
+pub struct OriginDeletes {
+    /// The origin's label in the names of files.
+    pub label: Option<String>,
+    pub positions: Positions,
 }
 
 impl Deletes {
-    /// `live` are all the table's files.
+    /// Reads the delete files that are not known yet. `live` has all the table's files.
     pub async fn load(&mut self, table: &Table, live: &[ListedFile]) -> Result<()> {
         if live.iter().any(|file| file.content == DataContentType::EqualityDeletes) {
-            return Err(Error::fatal("another writer has added equality deletes. Compact the table, then run again"));
+            let message = "another writer has added equality deletes. Compact the table, then run again";
+            return Err(Error::new(Code::DestinationChanged, message).of_table(&table.id));
         }
-        let (home, deletes): (_, Vec<_>) =
-            (table.home(), live.iter().filter(|file| !file.is_data()).map(|file| (file.id(), file)).collect());
-        if deletes.iter().filter(|(id, _)| self.entries.contains(id)).count() < self.entries.len() {
+
+        let delete_files: Vec<&ListedFile> = live.iter().filter(|file| !file.is_data()).collect();
+        let still_live = delete_files.iter().filter(|file| self.entries.contains(&file.id())).count();
+        if still_live < self.entries.len() {
             *self = Self::default();
         }
-        for (id, file) in deletes {
+
+        for file in delete_files {
+            let id = file.id();
             if !self.entries.contains(&id) {
-                read(&home, file, &mut self.positions).await?;
+                read_into(&mut self.positions, table.io(), file).await?;
                 self.entries.insert(id);
             }
         }
         Ok(())
     }
 
-    /// Takes in a revision that brought no deleted row back, so that its files need not be read.
-    pub fn committed(&mut self, revision: &Revision) {
-        let added = revision.added.iter().filter(|added| added.file.content_type() != DataContentType::Data);
-        self.entries.extend(added.map(|added| entry_id(&added.file)));
+    /// Takes in a committed revision, so that its files need not be read. It must not have brought a deleted row back.
+    pub fn apply(&mut self, revision: &Revision) {
+        for added in revision.added.iter().filter(|added| !added.is_data()) {
+            self.entries.insert(entry_id(&added.file));
+        }
         unite(&mut self.positions, &revision.deleted);
         for id in &revision.removed {
             self.entries.remove(id);
@@ -88,68 +80,109 @@ impl Deletes {
         }
     }
 
-    /// Adds the files that delete these rows, by the tag of their share. `live` has their data files, and the vectors that
-    /// those have so far.
+    /// Writes the files that delete these rows, and adds them to `revision`. `live` has the rows' data files, and the
+    /// deletion vectors that those have so far.
     pub async fn write(
         &self,
         table: &Table,
         live: &[ListedFile],
-        shares: Vec<(Option<String>, Positions)>,
+        deletes: &[OriginDeletes],
         revision: &mut Revision,
     ) -> Result<()> {
-        let home = table.home();
-        for (tag, positions) in &shares {
-            unite(&mut revision.deleted, positions);
-            if table.metadata().format_version() == FormatVersion::V2 {
-                revision.add(write_positions(&home, tag.as_deref(), live, positions).await?);
+        let factory = table.file_factory();
+        let version = table.metadata().format_version();
+        for origin in deletes {
+            unite(&mut revision.deleted, &origin.positions);
+            if version == FormatVersion::V2 {
+                write_position_deletes(&factory, live, origin, revision).await?;
             }
         }
-        if table.metadata().format_version() == FormatVersion::V3 && !revision.deleted.is_empty() {
-            // A data file has one vector, which holds all its deletes.
-            let whole = |path: &String| {
-                Some(revision.deleted.get(path)? | self.positions.get(path).unwrap_or(&RoaringTreemap::new()))
-            };
-            let wholes: Vec<_> = live.iter().filter_map(|file| Some((file, whole(&file.path)?))).collect();
-            let replaced = live
-                .iter()
-                .filter(|file| file.vector.as_ref().is_some_and(|(path, _)| revision.deleted.contains_key(path)));
-            revision.removed.extend(replaced.map(ListedFile::id).collect::<Vec<_>>());
-            revision.add(vectors::write(&home, &wholes).await?);
+        if version == FormatVersion::V3 && !revision.deleted.is_empty() {
+            self.write_vectors(&factory, live, revision).await?;
+        }
+        Ok(())
+    }
+
+    /// A data file has only one vector, so a new one takes in the old one's rows and replaces it.
+    async fn write_vectors(&self, factory: &FileFactory, live: &[ListedFile], revision: &mut Revision) -> Result<()> {
+        let mut vectors = Vec::new();
+        for file in live {
+            if let Some(new_rows) = revision.deleted.get(&file.path) {
+                let rows = new_rows | self.positions.get(&file.path).unwrap_or(&RoaringTreemap::new());
+                vectors.push(DeletionVector { data_file: &file.path, partition: &file.partition, rows });
+            }
+            if file.vector.as_ref().is_some_and(|old| revision.deleted.contains_key(&old.data_file)) {
+                revision.removed.insert(file.id());
+            }
+        }
+
+        let entries = deletion_vectors::write(factory, &vectors).await?;
+        for (vector, entry) in vectors.iter().zip(entries) {
+            revision.add(vector.partition.spec_id, entry);
         }
         Ok(())
     }
 }
 
-/// Writes a position-delete file for each partition that has any, since one applies to no other. Each comes with its spec.
-async fn write_positions(
-    home: &Home,
-    tag: Option<&str>,
-    files: &[ListedFile],
-    positions: &Positions,
-) -> Result<Vec<(i32, DataFile)>> {
+/// Adds what one delete file or deletion vector holds.
+pub async fn read_into(positions: &mut Positions, io: &FileIO, file: &ListedFile) -> Result<()> {
+    if let Some(vector) = &file.vector {
+        let rows = deletion_vectors::read(io, &file.path, vector.span.clone()).await?;
+        *positions.entry(vector.data_file.clone()).or_default() |= rows;
+        return Ok(());
+    }
+
+    let fields = vec![
+        WantedField { id: delete_file_path_field().id, ty: DataType::Utf8 },
+        WantedField { id: delete_file_pos_field().id, ty: DataType::Int64 },
+    ];
+    let mut batches = read_fields(io, &file.path, fields).await?;
+    while let Some(columns) = batches.next().await.transpose()? {
+        let paths = columns[0].as_string::<i32>();
+        let numbers = columns[1].as_primitive::<Int64Type>().values();
+        let rows: Vec<_> = paths.iter().zip(numbers).collect();
+        for same_file in rows.chunk_by(|(left, _), (right, _)| left == right) {
+            let (path, _) = same_file[0];
+            let deleted = positions.entry(path.unwrap_or_default().to_owned()).or_default();
+            deleted.extend(same_file.iter().map(|(_, position)| **position as u64));
+        }
+    }
+    Ok(())
+}
+
+/// Writes a position-delete file for each partition that loses rows, since such a file applies to one partition only.
+async fn write_position_deletes(
+    factory: &FileFactory,
+    live: &[ListedFile],
+    deletes: &OriginDeletes,
+    revision: &mut Revision,
+) -> Result<()> {
     let fields = [delete_file_path_field().clone(), delete_file_pos_field().clone()];
-    let schema = Arc::new(Schema::builder().with_fields(fields).build().or_fatal()?);
-    let arrow = Arc::new(schema_to_arrow_schema(&schema).or_fatal()?);
-    let mut partitions = HashMap::<_, BTreeMap<_, _>>::new();
-    for file in files {
-        if let Some(rows) = positions.get(&file.path) {
+    let schema = Arc::new(Schema::builder().with_fields(fields).build().or_code(Code::Internal)?);
+    let arrow_schema = Arc::new(schema_to_arrow_schema(&schema).or_code(Code::Internal)?);
+
+    let mut partitions = HashMap::<&Partition, BTreeMap<&String, &RoaringTreemap>>::new();
+    for file in live {
+        if let Some(rows) = deletes.positions.get(&file.path) {
             partitions.entry(&file.partition).or_default().insert(&file.path, rows);
         }
     }
-    let mut written = Vec::new();
-    for (partition, positions) in partitions {
-        let path = home.new_data_path(tag, "deletes.parquet");
-        let mut writer = ParquetFile::new(home, &path, schema.clone());
-        for (path, rows) in positions {
+
+    for (partition, by_data_file) in partitions {
+        let path = factory.new_data_path(deletes.label.as_deref(), "deletes.parquet");
+        let mut writer = ParquetFile::new(factory, path, schema.clone());
+        for (data_file, rows) in by_data_file {
             let mut rows = rows.iter().map(|row| row as i64).peekable();
             while rows.peek().is_some() {
-                let rows = Int64Array::from(rows.by_ref().take(8192).collect::<Vec<_>>());
-                let paths = StringArray::from_iter_values(std::iter::repeat_n(path, rows.len()));
-                writer.write(&RecordBatch::try_new(arrow.clone(), vec![Arc::new(paths), Arc::new(rows)])?).await?;
+                let numbers = Int64Array::from(rows.by_ref().take(BATCH_ROWS).collect::<Vec<_>>());
+                let paths = StringArray::from_iter_values(std::iter::repeat_n(data_file, numbers.len()));
+                let batch = RecordBatch::try_new(arrow_schema.clone(), vec![Arc::new(paths), Arc::new(numbers)])?;
+                writer.write(&batch).await?;
             }
         }
-        let file = writer.close(DataContentType::PositionDeletes, partition.clone()).await?;
-        written.extend(file.map(|file| (partition.spec, file)));
+        if let Some(file) = writer.close(DataContentType::PositionDeletes, partition.clone()).await? {
+            revision.add(partition.spec_id, file);
+        }
     }
-    Ok(written)
+    Ok(())
 }

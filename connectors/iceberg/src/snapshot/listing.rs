@@ -1,36 +1,20 @@
-//! The files of a table's snapshot. Manifests never change, so each is read once.
+//! Lists the files of a table's Iceberg snapshot.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use iceberg::spec::{
-    DataContentType, DataFile, DataFileFormat, FormatVersion, Literal, ManifestEntry, ManifestFile, PrimitiveLiteral,
-    SnapshotRef, Struct, deserialize_data_file_from_json, serialize_data_file_to_json,
+    DataContentType, DataFile, DataFileFormat, FormatVersion, Manifest, ManifestEntry, ManifestFile, SnapshotRef,
+    deserialize_data_file_from_json, serialize_data_file_to_json,
 };
-use pipeline_api::Result;
+use pipeline_api::{Code, Result};
 
-use crate::OrFatal;
-use crate::catalog::Table;
-use crate::keys::Identity;
+use crate::error::OrCode;
+use crate::format::{OrderRange, Partition, RowIdentity, is_own_file};
+use crate::storage::avro_names;
+use crate::table::Table;
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Partition {
-    pub spec: i32,
-    pub values: Struct,
-    /// Readers take -0.0 and 0.0 for two partitions, while the crate's values are equal.
-    signs: Vec<bool>,
-}
-
-impl Partition {
-    pub fn new(spec: i32, values: Struct) -> Self {
-        let sign = |value: Option<&Literal>| match value? {
-            Literal::Primitive(PrimitiveLiteral::Float(number)) => Some(number.is_sign_negative()),
-            Literal::Primitive(PrimitiveLiteral::Double(number)) => Some(number.is_sign_negative()),
-            _ => None,
-        };
-        Self { spec, signs: values.iter().filter_map(sign).collect(), values }
-    }
-}
-
+/// What the sink needs to know of one entry of a manifest.
 #[derive(Debug, Clone)]
 pub struct ListedFile {
     pub path: String,
@@ -40,24 +24,37 @@ pub struct ListedFile {
     pub rows: u64,
     pub bytes: u64,
     pub partition: Partition,
-    /// The least and greatest order of a digest in it.
-    pub orders: (u64, u64),
-    /// For a deletion vector: its data file, and where it is in its own.
-    pub vector: Option<(String, std::ops::Range<u64>)>,
+    pub orders: OrderRange,
+    /// This is set if the entry is a deletion vector.
+    pub vector: Option<VectorPlace>,
 }
 
-/// Tells a manifest's entries apart. Several deletion vectors share a path.
+#[derive(Debug, Clone)]
+pub struct VectorPlace {
+    /// The file whose rows the vector deletes.
+    pub data_file: String,
+    /// The vector's bytes in its own file.
+    pub span: Range<u64>,
+}
+
+/// The [`ListedFile::id`] that a file has once it is listed.
 pub fn entry_id(file: &DataFile) -> String {
-    file.content_offset().map_or_else(|| file.file_path().to_owned(), |offset| format!("{}#{offset}", file.file_path()))
+    match file.content_offset() {
+        Some(offset) => format!("{}#{offset}", file.file_path()),
+        None => file.file_path().to_owned(),
+    }
+}
+
+impl VectorPlace {
+    fn of(file: &DataFile) -> Option<Self> {
+        let start = file.content_offset()?;
+        let end = start.saturating_add(file.content_size_in_bytes()?);
+        Some(Self { data_file: file.referenced_data_file()?, span: start as u64..end as u64 })
+    }
 }
 
 impl ListedFile {
-    pub fn new(file: &DataFile, spec: i32, sequence: i64, identity: &Identity) -> Self {
-        let first = identity.fields.first().unwrap_or(&-1);
-        let span = file
-            .content_offset()
-            .zip(file.content_size_in_bytes())
-            .map(|(start, size)| start as u64..start.saturating_add(size) as u64);
+    pub fn new(file: &DataFile, spec_id: i32, sequence: i64, identity: &RowIdentity) -> Self {
         Self {
             path: file.file_path().to_owned(),
             content: file.content_type(),
@@ -65,100 +62,121 @@ impl ListedFile {
             sequence,
             rows: file.record_count(),
             bytes: file.file_size_in_bytes(),
-            partition: Partition::new(spec, file.partition().clone()),
-            orders: identity.order_range(file.lower_bounds().get(first), file.upper_bounds().get(first)),
-            vector: file.referenced_data_file().zip(span),
+            partition: Partition::new(spec_id, file.partition().clone()),
+            orders: identity.orders_in(file),
+            vector: VectorPlace::of(file),
         }
     }
 
-    /// See [`entry_id`].
+    /// Tells entries apart. The path alone does not, since several deletion vectors share a file.
     pub fn id(&self) -> String {
-        self.vector.as_ref().map_or_else(|| self.path.clone(), |(_, span)| format!("{}#{}", self.path, span.start))
+        match &self.vector {
+            Some(vector) => format!("{}#{}", self.path, vector.span.start),
+            None => self.path.clone(),
+        }
     }
 
     pub fn is_data(&self) -> bool {
         self.content == DataContentType::Data
     }
+
+    /// Whether this is a data file that another engine wrote.
+    pub fn is_foreign_data(&self) -> bool {
+        self.is_data() && !is_own_file(&self.path)
+    }
 }
 
+pub async fn current_manifests(table: &Table) -> Result<Vec<ManifestFile>> {
+    match table.metadata().current_snapshot() {
+        Some(snapshot) => manifests_of(table, snapshot).await,
+        None => Ok(Vec::new()),
+    }
+}
+
+pub async fn manifests_of(table: &Table, snapshot: &SnapshotRef) -> Result<Vec<ManifestFile>> {
+    let list = table.inner.manifest_list_reader(snapshot).load().await.or_code(Code::DestinationDamaged)?;
+    Ok(list.consume_entries().into_iter().collect())
+}
+
+pub async fn read_manifest(table: &Table, manifest: &ManifestFile) -> Result<Manifest> {
+    table.inner.manifest_reader().read(manifest).await.or_code(Code::DestinationDamaged)
+}
+
+/// Reads a manifest's live entries. Their partitions get today's types, since a column may have been widened.
+pub async fn live_entries(table: &Table, manifest: &ManifestFile) -> Result<Vec<ManifestEntry>> {
+    let contents = read_manifest(table, manifest).await?;
+    let written = contents.metadata();
+    let written_type = written.partition_spec().partition_type(written.schema()).or_code(Code::DestinationDamaged)?;
+
+    let schema = table.metadata().current_schema();
+    let spec_id = manifest.partition_spec_id;
+    let spec = avro_names::safe_spec(table.partition_spec(spec_id)?)?;
+    let current_type = spec.partition_type(schema).or_code(Code::UnsupportedTable)?;
+
+    let mut entries = Vec::new();
+    for entry in contents.entries().iter().filter(|entry| entry.is_alive()) {
+        let mut entry = (**entry).clone();
+        if written_type != current_type {
+            let json = serialize_data_file_to_json(entry.data_file, &written_type, FormatVersion::V3);
+            let promoted = json.and_then(|json| deserialize_data_file_from_json(&json, spec_id, &current_type, schema));
+            entry.data_file = promoted.or_code(Code::UnsupportedTable)?;
+        }
+        entries.push(entry);
+    }
+    Ok(entries)
+}
+
+/// The files of the manifests that were listed last. Manifests never change, so each is read only once.
 #[derive(Default)]
 pub struct Listing {
-    /// What the files' orders are of.
-    identity: Identity,
+    /// The files' orders are those of this identity.
+    identity: RowIdentity,
+    /// The files' partitions have the types of this schema.
     schema_id: i32,
     by_manifest: HashMap<String, Vec<ListedFile>>,
 }
 
-pub async fn manifests_of(table: &Table, snapshot: &SnapshotRef) -> Result<Vec<ManifestFile>> {
-    Ok(table.inner.manifest_list_reader(snapshot).load().await.or_fatal()?.consume_entries().into_iter().collect())
-}
-
-pub async fn manifests(table: &Table) -> Result<Vec<ManifestFile>> {
-    let Some(snapshot) = table.metadata().current_snapshot() else { return Ok(Vec::new()) };
-    manifests_of(table, snapshot).await
-}
-
-/// Its live entries. Their partitions have today's types, although a column may have been widened since.
-pub async fn live_entries(table: &Table, manifest: &ManifestFile) -> Result<Vec<ManifestEntry>> {
-    let read = table.inner.manifest_reader().read(manifest).await.or_fatal()?;
-    let schema = table.metadata().current_schema();
-    let id = manifest.partition_spec_id;
-    let then = read.metadata().partition_spec().partition_type(read.metadata().schema()).or_fatal()?;
-    let now = crate::avro_names::safe_spec(crate::snapshot::spec(table.metadata(), id)?)?
-        .partition_type(schema)
-        .or_fatal()?;
-    let promote = |mut entry: ManifestEntry| {
-        if then != now {
-            let json = serialize_data_file_to_json(entry.data_file, &then, FormatVersion::V3).or_fatal()?;
-            entry.data_file = deserialize_data_file_from_json(&json, id, &now, schema).or_fatal()?;
-        }
-        Ok(entry)
-    };
-    read.entries().iter().filter(|entry| entry.is_alive()).map(|entry| promote((**entry).clone())).collect()
-}
-
 impl Listing {
-    /// With no `identity`, the orders are of the last one.
-    pub async fn live_files(
-        &mut self,
-        table: &Table,
-        manifests: &[ManifestFile],
-        identity: Option<&Identity>,
-    ) -> Result<Vec<ListedFile>> {
-        let mut known = std::mem::take(&mut self.by_manifest);
-        if let Some(identity) = identity.filter(|identity| **identity != self.identity) {
+    /// Makes the orders of the files that are listed from now on those of this identity.
+    pub fn use_identity(&mut self, identity: &RowIdentity) {
+        if self.identity != *identity {
             self.identity = identity.clone();
+            self.by_manifest.clear();
+        }
+    }
+
+    pub async fn live_files(&mut self, table: &Table, manifests: &[ManifestFile]) -> Result<Vec<ListedFile>> {
+        let mut known = std::mem::take(&mut self.by_manifest);
+        let schema_id = table.metadata().current_schema_id();
+        if self.schema_id != schema_id {
+            self.schema_id = schema_id;
             known.clear();
         }
-        if std::mem::replace(&mut self.schema_id, table.metadata().current_schema_id()) != self.schema_id {
-            known.clear();
-        }
+
         for manifest in manifests {
             let files = match known.remove(&manifest.manifest_path) {
                 Some(files) => files,
-                None => live_entries(table, manifest)
-                    .await?
-                    .iter()
-                    .map(|entry| {
-                        ListedFile::new(
-                            entry.data_file(),
-                            manifest.partition_spec_id,
-                            entry.sequence_number().unwrap_or(0),
-                            &self.identity,
-                        )
-                    })
-                    .collect(),
+                None => self.read(table, manifest).await?,
             };
             self.by_manifest.insert(manifest.manifest_path.clone(), files);
         }
         Ok(self.by_manifest.values().flatten().cloned().collect())
     }
 
-    /// The manifests of the last listing that hold one of these entries.
-    pub fn holders(&self, ids: &HashSet<String>) -> HashSet<String> {
-        let holds = |(_, files): &(&String, &Vec<ListedFile>)| {
-            !ids.is_empty() && files.iter().any(|file| ids.contains(&file.id()))
+    async fn read(&self, table: &Table, manifest: &ManifestFile) -> Result<Vec<ListedFile>> {
+        let mut files = Vec::new();
+        for entry in live_entries(table, manifest).await? {
+            let sequence = entry.sequence_number().unwrap_or(0);
+            files.push(ListedFile::new(entry.data_file(), manifest.partition_spec_id, sequence, &self.identity));
+        }
+        Ok(files)
+    }
+
+    /// Whether a manifest of the last listing has one of these entries.
+    pub fn has_any(&self, manifest: &ManifestFile, ids: &HashSet<String>) -> bool {
+        let Some(files) = self.by_manifest.get(&manifest.manifest_path) else {
+            return false;
         };
-        self.by_manifest.iter().filter(holds).map(|(path, _)| path.clone()).collect()
+        !ids.is_empty() && files.iter().any(|file| ids.contains(&file.id()))
     }
 }

@@ -1,7 +1,8 @@
 //! Partition fields whose names Avro does not allow, such as `Order Date`.
 //!
-//! A manifest has those names twice: in its Avro schema, and in the partition spec in its header. Java rewrites only the
-//! first. The Iceberg crate rewrites neither, and matches the two by name. So it is only ever shown names that Avro allows.
+//! A manifest has those names twice: in its Avro schema, and in the partition spec in its header. Java rewrites only
+//! the first. The Iceberg crate rewrites neither, and matches the two by name. So it is only ever shown names that Avro
+//! allows.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -14,12 +15,12 @@ use pipeline_api::Result;
 use serde_json::Value;
 
 const MAGIC: &[u8] = b"Obj\x01";
-/// Of a manifest entry's `partition`.
+/// The id of the `partition` field of a manifest entry.
 const PARTITION_FIELD_ID: i64 = 102;
 
 static HEADER: LazyLock<Schema> = LazyLock::new(|| Schema::map(Schema::Bytes));
 
-/// As Java does it, except that letters beyond ASCII are rewritten too, which only Java's Avro accepts.
+/// Rewrites a name as Java does. Letters beyond ASCII are rewritten too, since only Java's Avro accepts them.
 fn sanitize(name: &str) -> String {
     let mut safe = String::new();
     for (index, character) in name.chars().enumerate() {
@@ -43,28 +44,32 @@ fn sanitize_fields(fields: &mut Value) -> bool {
     has_changed
 }
 
-/// The same spec, for writing manifests and comparing with those that were read.
+/// The same spec with safe names. Manifests are written with it, and those that were read are compared with it.
 pub fn safe_spec(spec: &PartitionSpec) -> Result<PartitionSpec> {
     let mut json = serde_json::to_value(spec)?;
-    json.get_mut("fields").map(sanitize_fields);
+    if let Some(fields) = json.get_mut("fields") {
+        sanitize_fields(fields);
+    }
     Ok(serde_json::from_value(json)?)
 }
 
-/// A manifest with safe names in both places. `None` if it has them already, or is no manifest.
+/// Gives a manifest safe names in both places. Returns `None` if the file has them already, or is not a manifest.
 pub fn repair_manifest(file: &[u8]) -> Option<Bytes> {
     let mut rest = file.strip_prefix(MAGIC)?;
-    let Avro::Map(mut header) = from_avro_datum(&HEADER, &mut rest, None).ok()? else { return None };
-    let json = |header: &HashMap<String, Avro>, key: &str| match header.get(key) {
-        Some(Avro::Bytes(bytes)) => serde_json::from_slice::<Value>(bytes).ok(),
-        _ => None,
+    let Avro::Map(mut header) = from_avro_datum(&HEADER, &mut rest, None).ok()? else {
+        return None;
     };
-    let mut spec = json(&header, "partition-spec")?;
-    let mut schema = json(&header, "avro.schema")?;
-    let data_file = find_field(&mut schema, |field| field["name"] == "data_file")?;
-    let partition = find_field(data_file, |field| field["field-id"] == PARTITION_FIELD_ID)?.get_mut("fields")?;
-    if [sanitize_fields(&mut spec), sanitize_fields(partition)] == [false, false] {
+    let mut spec = header_json(&header, "partition-spec")?;
+    let mut schema = header_json(&header, "avro.schema")?;
+    let data_file = field_type(&mut schema, |field| field["name"] == "data_file")?;
+    let partition = field_type(data_file, |field| field["field-id"] == PARTITION_FIELD_ID)?.get_mut("fields")?;
+
+    let has_spec_changed = sanitize_fields(&mut spec);
+    let has_schema_changed = sanitize_fields(partition);
+    if !has_spec_changed && !has_schema_changed {
         return None;
     }
+
     for (field, named) in partition.as_array_mut()?.iter_mut().zip(spec.as_array()?) {
         field.as_object_mut()?.insert("name".to_owned(), named["name"].clone());
     }
@@ -73,7 +78,14 @@ pub fn repair_manifest(file: &[u8]) -> Option<Bytes> {
     Some([MAGIC, &to_avro_datum(&HEADER, Avro::Map(header)).ok()?, rest].concat().into())
 }
 
-/// The type of a record's field.
-fn find_field(record: &mut Value, is_wanted: impl Fn(&Value) -> bool) -> Option<&mut Value> {
+fn header_json(header: &HashMap<String, Avro>, key: &str) -> Option<Value> {
+    match header.get(key) {
+        Some(Avro::Bytes(bytes)) => serde_json::from_slice(bytes).ok(),
+        _ => None,
+    }
+}
+
+/// Finds a field of an Avro record, and returns its type.
+fn field_type(record: &mut Value, is_wanted: impl Fn(&Value) -> bool) -> Option<&mut Value> {
     record.get_mut("fields")?.as_array_mut()?.iter_mut().find(|field| is_wanted(field))?.get_mut("type")
 }

@@ -1,4 +1,14 @@
-pub mod avro_names;
-pub mod table_storage;
+//! A table's files, on the local disk or on S3.
+//!
+//! - `table_storage` is what the Iceberg crate calls. It sends each call to one of the next two.
+//! - `local` has the operations on the local disk that the Iceberg crate lacks.
+//! - `s3_object` has the requests for one object on S3.
+//! - `avro_names` repairs the manifests that the Iceberg crate could not read as they are.
 
-pub use table_storage::*;
+pub mod avro_names;
+mod local;
+mod s3_object;
+mod table_storage;
+
+pub use local::{local_path, sync_with_folders};
+pub use table_storage::{TableStorage, discard};

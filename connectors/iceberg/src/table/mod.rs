@@ -1,7 +1,27 @@
+//! What a table's metadata says, and how it must change. Nothing here commits.
+//!
+//! - `loaded` is a table as a catalog has given it, and `properties` names the properties that it may have.
+//! - `settings` has what the pipeline file says about the tables.
+//! - `schema` maps columns to Iceberg fields, and `values` maps rows to Iceberg's types.
+//! - `partition_spec` reads partition terms, `partitioner` splits rows by them, and `partition_values` computes them.
+//! - `changelog` turns changes into the appended rows of `sink.mode: changelog`.
+//! - `alteration` compares a table with the plan.
+//! - `history` tells whether a table has been rolled back, and which Iceberg snapshot it had at a checkpoint.
+//! - `hourly_tags` keeps one Iceberg snapshot an hour.
+
+pub mod alteration;
 pub mod changelog;
 pub mod history;
 pub mod hourly_tags;
-pub mod partition_values;
-pub mod partitioner;
+mod loaded;
+pub mod partition_spec;
+mod partition_values;
+mod partitioner;
+pub mod properties;
 pub mod schema;
-pub mod settings;
+mod settings;
+pub mod values;
+
+pub use loaded::{Table, identifier};
+pub use partitioner::Partitioner;
+pub use settings::Settings;

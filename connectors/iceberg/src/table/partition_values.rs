@@ -1,5 +1,5 @@
-//! Iceberg's partition transforms. The crate's own go through a calendar with a narrower range than a column has, round
-//! some times before 1970 the wrong way, and overflow at the least integers.
+//! Iceberg's partition transforms. Those of the Iceberg crate go through a calendar with a narrower range than a column
+//! has, round some times before 1970 the wrong way, and overflow at the least integers.
 
 use std::sync::Arc;
 
@@ -9,18 +9,14 @@ use arrow_array::{Array, ArrayRef, Date32Array, LargeBinaryArray};
 use arrow_schema::DataType;
 use iceberg::spec::Transform;
 use iceberg::transform::create_transform_function;
-use pipeline_api::Result;
 use pipeline_api::calendar::{MICROS_PER_DAY, civil_from_days};
+use pipeline_api::{Code, Result};
 
-use crate::OrFatal;
+use crate::error::OrCode;
 
 const MICROS_PER_HOUR: i64 = MICROS_PER_DAY / 24;
 
 pub fn transform(transform: Transform, values: &ArrayRef) -> Result<ArrayRef> {
-    let months = |day: i32| {
-        let (year, month, _) = civil_from_days(day.into());
-        ((year - 1970) * 12 + month - 1) as i32
-    };
     Ok(match (transform, values.data_type()) {
         (Transform::Year, _) => Arc::new(days(values)?.unary::<_, Int32Type>(|day| months(day).div_euclid(12))),
         (Transform::Month, _) => Arc::new(days(values)?.unary::<_, Int32Type>(months)),
@@ -35,19 +31,24 @@ pub fn transform(transform: Transform, values: &ArrayRef) -> Result<ArrayRef> {
             Arc::new(values.as_primitive::<Int64Type>().unary::<_, Int64Type>(truncate))
         }
         (Transform::Truncate(width), DataType::LargeBinary) => {
-            let prefixes = values
-                .as_binary::<i64>()
-                .iter()
-                .map(|bytes| bytes.map(|bytes| &bytes[..bytes.len().min(width as usize)]));
+            let whole = values.as_binary::<i64>().iter();
+            let prefixes = whole.map(|bytes| bytes.map(|bytes| &bytes[..bytes.len().min(width as usize)]));
             Arc::new(prefixes.collect::<LargeBinaryArray>())
         }
         (Transform::Hour, _) if let Some(times) = values.as_primitive_opt::<TimestampMicrosecondType>() => {
             Arc::new(times.unary::<_, Int32Type>(|micros| micros.div_euclid(MICROS_PER_HOUR) as i32))
         }
         _ => {
-            create_transform_function(&transform).and_then(|function| function.transform(values.clone())).or_fatal()?
+            let function = create_transform_function(&transform).or_code(Code::UnsupportedTable)?;
+            function.transform(values.clone()).or_code(Code::UnsupportedTable)?
         }
     })
+}
+
+/// The months from January 1970 to this day.
+fn months(day: i32) -> i32 {
+    let (year, month, _) = civil_from_days(day.into());
+    ((year - 1970) * 12 + month - 1) as i32
 }
 
 fn days(values: &ArrayRef) -> Result<Date32Array> {

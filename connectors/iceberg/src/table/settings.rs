@@ -1,4 +1,4 @@
-//! What the file says of the tables, whatever their catalog.
+//! What the pipeline file says about the tables, whatever their catalog.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,90 +6,109 @@ use std::sync::Arc;
 use iceberg::spec::FormatVersion;
 use pipeline_api::{KeyKind, Options, Problem, SinkTable};
 
-use crate::{changelog, files};
+use super::{changelog, properties};
 
-const PREFIX: &str = "table.properties.";
-pub const TARGET_SIZE: &str = "write.target-file-size-bytes";
-pub const CODEC: &str = "write.parquet.compression-codec";
-pub const DELETES_METADATA: &str = "write.metadata.delete-after-commit.enabled";
-pub const OLDEST_SNAPSHOT: &str = "history.expire.max-snapshot-age-ms";
-pub const KEPT_SNAPSHOTS: &str = "history.expire.min-snapshots-to-keep";
-const NUMBERS: [&str; 4] = [TARGET_SIZE, OLDEST_SNAPSHOT, KEPT_SNAPSHOTS, "write.metadata.previous-versions-max"];
+const PROPERTY_PREFIX: &str = "table.properties.";
+const FORMAT_VERSION: &str = "table.properties.format-version";
+const CODECS: [&str; 4] = ["zstd", "snappy", "gzip", "uncompressed"];
+const NUMBER_PROPERTIES: [&str; 4] = [
+    properties::TARGET_FILE_SIZE,
+    properties::MOST_SNAPSHOT_AGE,
+    properties::LEAST_KEPT_SNAPSHOTS,
+    properties::MOST_OLD_METADATA,
+];
 
 #[derive(Debug, Clone)]
 pub struct Settings {
+    /// The pipeline's name, for markers.
     pub pipeline: String,
+    /// The properties that every table is to have.
     pub properties: BTreeMap<String, String>,
     pub format_version: FormatVersion,
-    /// By the table's id. They win over a transform's.
-    partitions: BTreeMap<String, Vec<String>>,
+    /// The partition terms for each table id. They win over those of a transform.
+    partition_keys: BTreeMap<String, Vec<String>>,
     pub is_changelog: bool,
     pub compacts: bool,
-    /// How many commits lie between two looks at a table, and how many small files make a partition worth compacting.
+    /// How many commits lie between two rounds of upkeep, and how many small files make a partition worth compacting.
     pub upkeep_interval: usize,
 }
 
 impl Settings {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
-        let version = "table.properties.format-version";
-        let mut properties = BTreeMap::new();
-        for key in options.keys_with_prefix(PREFIX).into_iter().filter(|key| *key != version) {
-            let name = &key[PREFIX.len()..];
-            let value = match name {
-                _ if NUMBERS.contains(&name) => {
-                    options.number(key, 1..=i64::MAX as u64).map(|number| number.to_string())
-                }
-                CODEC => options.choice(key, &files::CODECS.map(|codec| (codec, codec))).map(str::to_owned),
-                DELETES_METADATA | "gc.enabled" => options.flag(key).map(|flag| flag.to_string()),
-                _ => options.text(key),
-            };
-            if name.starts_with("pipeline.")
-                || name.starts_with("encryption.")
-                || name == "write.metadata.compression-codec"
-            {
-                options
-                    .report(key, Problem::error(format!("`{key}` is not supported in this release")).fix("remove it"));
-            } else if name.starts_with("write.")
-                && !NUMBERS.contains(&name)
-                && name != CODEC
-                && name != DELETES_METADATA
-            {
-                options.report(key, Problem::note(format!("`{key}` is set for other engines, and has no effect here")));
-            }
-            properties.extend(value.map(|value| (name.to_owned(), value)));
-        }
+        let versions = [("2", FormatVersion::V2), ("3", FormatVersion::V3)];
         Self {
             pipeline: pipeline.to_owned(),
-            properties,
-            format_version: options
-                .choice(version, &[("2", FormatVersion::V2), ("3", FormatVersion::V3)])
-                .unwrap_or(FormatVersion::V2),
-            partitions: options.parsed("partition.key", KeyKind::Text, parse_partitions).unwrap_or_default(),
+            properties: read_properties(options),
+            format_version: options.choice(FORMAT_VERSION, &versions).unwrap_or(FormatVersion::V2),
+            partition_keys: options.parsed("partition.key", KeyKind::Text, parse_partition_keys).unwrap_or_default(),
             is_changelog: options.choice("sink.mode", &[("upsert", false), ("changelog", true)]).unwrap_or(false),
             compacts: options.flag("sink.compaction.enabled").unwrap_or(true),
             upkeep_interval: options.number("sink.compaction.commit.interval", 1..=10_000).unwrap_or(10) as usize,
         }
     }
 
-    /// The table as Iceberg is to have it.
-    pub fn shape(&self, planned: &SinkTable) -> SinkTable {
-        let partition_keys =
-            self.partitions.get(&planned.schema.id.to_string()).unwrap_or(&planned.partition_keys).clone();
-        let schema =
-            if self.is_changelog { Arc::new(changelog::schema(&planned.schema)) } else { planned.schema.clone() };
-        SinkTable { schema, partition_keys, ..planned.clone() }
+    /// The table as Iceberg is to have it, with this sink's partition terms and a changelog's own columns.
+    pub fn apply_to(&self, planned: &SinkTable) -> SinkTable {
+        let mut table = planned.clone();
+        if let Some(terms) = self.partition_keys.get(&planned.schema.id.to_string()) {
+            table.partition_keys = terms.clone();
+        }
+        if self.is_changelog {
+            table.schema = Arc::new(changelog::schema(&planned.schema));
+        }
+        table
     }
 
-    /// The ids in `partition.key` that none of these tables has.
-    pub fn unused_partitions<'a>(&'a self, tables: &'a [SinkTable]) -> impl Iterator<Item = &'a String> {
-        self.partitions.keys().filter(|id| tables.iter().all(|table| table.schema.id.to_string() != **id))
+    /// The table ids in `partition.key` that none of these tables has.
+    pub fn unknown_partitioned_tables<'a>(&'a self, tables: &'a [SinkTable]) -> impl Iterator<Item = &'a String> {
+        self.partition_keys.keys().filter(|id| tables.iter().all(|table| table.schema.id.to_string() != **id))
     }
 }
 
-fn parse_partitions(text: &str) -> Result<BTreeMap<String, Vec<String>>, String> {
-    let entry = |entry: &str| {
+fn read_properties(options: &mut Options) -> BTreeMap<String, String> {
+    let mut values = BTreeMap::new();
+    for key in options.keys_with_prefix(PROPERTY_PREFIX) {
+        if key == FORMAT_VERSION {
+            continue;
+        }
+        let name = &key[PROPERTY_PREFIX.len()..];
+        let value = match name {
+            _ if NUMBER_PROPERTIES.contains(&name) => {
+                options.number(key, 1..=i64::MAX as u64).map(|number| number.to_string())
+            }
+            properties::CODEC => options.choice(key, &CODECS.map(|codec| (codec, codec))).map(str::to_owned),
+            properties::DELETES_OLD_METADATA | properties::GC_ENABLED => options.flag(key).map(|flag| flag.to_string()),
+            _ => options.text(key),
+        };
+
+        if is_unsupported(name) {
+            options.report(key, Problem::error(format!("`{key}` is not supported in this release")).fix("remove it"));
+        } else if is_for_other_writers(name) {
+            options.report(key, Problem::note(format!("`{key}` is set for other engines, and has no effect here")));
+        }
+        if let Some(value) = value {
+            values.insert(name.to_owned(), value);
+        }
+    }
+    values
+}
+
+fn is_unsupported(name: &str) -> bool {
+    name.starts_with("pipeline.") || name.starts_with("encryption.") || name == "write.metadata.compression-codec"
+}
+
+fn is_for_other_writers(name: &str) -> bool {
+    let is_honoured =
+        NUMBER_PROPERTIES.contains(&name) || name == properties::CODEC || name == properties::DELETES_OLD_METADATA;
+    name.starts_with("write.") && !is_honoured
+}
+
+fn parse_partition_keys(text: &str) -> Result<BTreeMap<String, Vec<String>>, String> {
+    let mut partition_keys = BTreeMap::new();
+    for entry in text.split(';').filter(|entry| !entry.trim().is_empty()) {
         let (id, terms) = entry.split_once(':').ok_or("write TABLE:TERM,TERM;TABLE:TERM")?;
-        Ok((id.trim().to_owned(), terms.split(',').map(|term| term.trim().to_owned()).collect()))
-    };
-    text.split(';').filter(|entry| !entry.trim().is_empty()).map(entry).collect()
+        let terms = terms.split(',').map(|term| term.trim().to_owned()).collect();
+        partition_keys.insert(id.trim().to_owned(), terms);
+    }
+    Ok(partition_keys)
 }

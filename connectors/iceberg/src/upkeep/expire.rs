@@ -1,166 +1,117 @@
-//! Expires old snapshots and deletes the files that only they had. Once a day it also deletes our own orphans.
+//! Expires old Iceberg snapshots, and has the files deleted that only they had. Once a day our own orphans go too.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
-use futures::{StreamExt, stream};
-use iceberg::spec::{ManifestFile, SnapshotRef, TableMetadataBuilder};
-use pipeline_api::{Result, fault, now_micros};
+use iceberg::spec::{SnapshotRef, TableMetadataBuilder};
+use pipeline_api::{Code, Result, fault, now_micros};
 
-use super::{Chore, hourly};
-use crate::catalog::Table;
-use crate::commit::recopy_property;
-use crate::settings::{KEPT_SNAPSHOTS, OLDEST_SNAPSHOT};
-use crate::{OrFatal, files, listing};
+use super::target::Target;
+use super::unused_files::{delete_expired_files, delete_orphans};
+use crate::error::OrCode;
+use crate::table::{Table, hourly_tags, properties};
 
-/// Where the table's properties say nothing.
-const USUALLY_KEPT: u64 = 500;
-/// Iceberg's default, where they give a count and no age.
-const STANDARD_AGE_MS: u64 = 5 * 24 * 3_600_000;
-/// So that a table with a long past catches up in steps.
+/// This many snapshots are kept where the table's properties say nothing.
+const DEFAULT_KEPT: u64 = 500;
+/// This is Iceberg's default age, for a table whose properties give a count and no age.
+const DEFAULT_AGE_MS: u64 = 5 * 24 * 3_600_000;
+/// One commit expires at most this many, so that a table with a long past catches up in steps.
 const MOST_EXPIRED: usize = 1000;
-/// A younger file may be about to be committed.
+/// A younger file is not taken for an orphan, since it may be about to be committed.
 const ORPHAN_AGE: Duration = Duration::from_secs(24 * 3600);
-/// In milliseconds since 1970.
-const SWEPT_PROPERTY: &str = "pipeline.swept-at";
 
-/// The snapshots that are too old, oldest first, whether or not a tag keeps them.
-fn outdated(table: &Table, now: i64) -> Vec<SnapshotRef> {
-    let age = table.number(OLDEST_SNAPSHOT).or(table.number(KEPT_SNAPSHOTS).map(|_| STANDARD_AGE_MS));
-    let kept = table.number(KEPT_SNAPSHOTS).unwrap_or(if age.is_some() { 1 } else { USUALLY_KEPT }) as usize;
-    let mut snapshots: Vec<SnapshotRef> = table.metadata().snapshots().cloned().collect();
-    snapshots.sort_by_key(|snapshot| snapshot.sequence_number());
-    let count = snapshots.len();
-    let is_old =
-        |snapshot: &&SnapshotRef| age.is_none_or(|age| now.saturating_sub(snapshot.timestamp_ms()) > age as i64);
-    snapshots.truncate(snapshots.iter().take(count.saturating_sub(kept)).take_while(is_old).count());
-    snapshots
+struct Expiry {
+    snapshots: Vec<SnapshotRef>,
+    /// The edit that removes them.
+    edit: TableMetadataBuilder,
 }
 
-/// The snapshots to expire, and the edit that does it. `None` until there are enough to be worth a commit.
-fn plan(table: &Table, now: i64) -> Result<Option<(Vec<SnapshotRef>, TableMetadataBuilder)>> {
-    let mut expired = outdated(table, now);
-    let threshold = table.metadata().snapshots().count().div_ceil(20).clamp(1, MOST_EXPIRED);
-    if expired.len() < threshold {
-        return Ok(None);
-    }
-    let mut references = hourly::references(table)?;
-    // A table's own settings say all that it is to keep.
-    let is_by_default = table.property(OLDEST_SNAPSHOT).is_none() && table.property(KEPT_SNAPSHOTS).is_none();
-    let edit = hourly::retag(table, if is_by_default { &expired } else { &[] }, now, &mut references, table.edit())?;
-    let referenced: HashSet<i64> = references.into_values().chain(table.metadata().current_snapshot_id()).collect();
-    expired.retain(|snapshot| !referenced.contains(&snapshot.snapshot_id()));
-    expired.truncate(MOST_EXPIRED);
-    let ids: Vec<i64> = expired.iter().map(|snapshot| snapshot.snapshot_id()).collect();
-    Ok((expired.len() >= threshold).then(|| (expired, edit.remove_snapshots(&ids))))
-}
-
-pub async fn expire(chore: &Chore, prepared_at: SystemTime) -> Result<()> {
-    let committer = chore.committer.lock().await;
-    let now = now_micros() / 1000;
-    let Some(before) = chore.load(&committer).await?.filter(|table| table.property("gc.enabled") != Some("false"))
-    else {
+/// Every file that was written before `prepared_at` must have been committed, or never will be.
+pub async fn expire(target: &Target, prepared_at: SystemTime) -> Result<()> {
+    let committer = target.committer.lock().await;
+    let now_ms = now_micros() / 1000;
+    let Some(before) = target.load(&committer).await? else {
         return Ok(());
     };
-    let Some((mut expired, edit)) = plan(&before, now)? else { return Ok(()) };
-    // A copy that is under way still needs its old removals.
-    let is_copied = before.property(&recopy_property(None)).is_some();
-    let is_sweep_due =
-        before.number(SWEPT_PROPERTY).is_none_or(|last| now - last as i64 > ORPHAN_AGE.as_millis() as i64);
-    let sweeps = is_sweep_due && !is_copied;
-    let edit = edit
-        .set_properties(sweeps.then(|| (SWEPT_PROPERTY.to_owned(), now.to_string())).into_iter().collect())
-        .or_fatal()?;
+    if before.property(properties::GC_ENABLED) == Some("false") {
+        return Ok(());
+    }
+    let Some(Expiry { mut snapshots, mut edit }) = plan(&before, now_ms)? else {
+        return Ok(());
+    };
+
+    let deletes_orphans = are_orphans_due(&before, now_ms);
+    if deletes_orphans {
+        let time = [(properties::ORPHANS_DELETED_AT.to_owned(), now_ms.to_string())];
+        edit = edit.set_properties(time.into()).or_code(Code::Internal)?;
+    }
     if !committer.catalog.swap(&before, edit).await? {
         return Ok(());
     }
     fault::point("expired");
-    let Some(table) = chore.load(&committer).await? else { return Ok(()) };
-    drop(committer);
-    expired.retain(|snapshot| table.metadata().snapshot_by_id(snapshot.snapshot_id()).is_none());
 
-    let unused = find_unused(&table, expired).await?;
-    let home = format!("{}/", table.home().location);
-    delete(&table, unused.into_keys().filter(|path| path.starts_with(&home)).collect()).await;
-    if sweeps { sweep(&table, prepared_at - ORPHAN_AGE).await } else { Ok(()) }
-}
-
-/// Paths, each with the sequence number of the snapshot that added it. No earlier snapshot can have it.
-type Contents = HashMap<String, i64>;
-
-/// What only the `expired` snapshots had.
-async fn find_unused(table: &Table, expired: Vec<SnapshotRef>) -> Result<Contents> {
-    let metadata = table.metadata();
-    let (hourly_tags, others): (Vec<_>, Vec<_>) =
-        hourly::references(table)?.into_iter().partition(|(name, _)| hourly::is_hourly(name));
-    let is_among = |references: &[(String, i64)], id: i64| references.iter().any(|(_, referenced)| *referenced == id);
-    let is_hourly_alone = |id: i64| is_among(&hourly_tags, id) && !is_among(&others, id);
-    // A file is never added twice. So one that an expired snapshot shares with a kept one is also in a kept one that
-    // follows an expired one, or that has a name.
-    let is_edge = |snapshot: &&SnapshotRef| {
-        let follows_gap = snapshot.parent_snapshot_id().and_then(|id| metadata.snapshot_by_id(id)).is_none();
-        is_among(&others, snapshot.snapshot_id()) || (follows_gap && !is_hourly_alone(snapshot.snapshot_id()))
+    let Some(table) = target.load(&committer).await? else {
+        return Ok(());
     };
-    let needed = contents(table, metadata.snapshots().filter(is_edge).cloned().collect(), &Contents::new()).await?;
-    let mut unused = contents(table, expired, &needed).await?;
+    drop(committer);
+    snapshots.retain(|snapshot| table.metadata().snapshot_by_id(snapshot.snapshot_id()).is_none());
+    tracing::debug!("expired {} snapshots of Iceberg table {}", snapshots.len(), table.id);
 
-    // There are many hourly tags, and as a rule only the latest is as young as an unused file.
-    let mut tagged: Vec<&SnapshotRef> = hourly_tags.iter().filter_map(|(_, id)| metadata.snapshot_by_id(*id)).collect();
-    tagged.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.sequence_number()));
-    for snapshot in tagged {
-        if unused.values().any(|added| *added <= snapshot.sequence_number()) {
-            let kept = contents(table, vec![snapshot.clone()], &needed).await?;
-            unused.retain(|path, _| !kept.contains_key(path));
-        }
-    }
-    Ok(unused)
-}
-
-/// These snapshots' lists, manifests and live files, apart from the `known` ones.
-async fn contents(table: &Table, snapshots: Vec<SnapshotRef>, known: &Contents) -> Result<Contents> {
-    let mut paths = Contents::new();
-    let mut manifests = HashMap::<String, ManifestFile>::new();
-    for snapshot in snapshots {
-        paths.insert(snapshot.manifest_list().to_owned(), snapshot.sequence_number());
-        let listed = listing::manifests_of(table, &snapshot).await?;
-        manifests.extend(listed.into_iter().map(|manifest| (manifest.manifest_path.clone(), manifest)));
-    }
-    manifests.retain(|path, _| !known.contains_key(path));
-    for (path, manifest) in manifests {
-        let read = table.inner.manifest_reader().read(&manifest).await.or_fatal()?;
-        for entry in read.entries().iter().filter(|entry| entry.is_alive()) {
-            paths.insert(entry.file_path().to_owned(), entry.file_sequence_number.unwrap_or(0));
-        }
-        paths.insert(path, manifest.sequence_number);
-    }
-    paths.retain(|path, _| !known.contains_key(path));
-    Ok(paths)
-}
-
-async fn delete(table: &Table, paths: Vec<String>) {
-    stream::iter(paths)
-        .for_each_concurrent(8, |path| async move { files::discard(table.inner.file_io(), &path).await })
-        .await;
-}
-
-async fn sweep(table: &Table, written_before: SystemTime) -> Result<()> {
-    let home = table.home();
-    let mut old = Vec::new();
-    for folder in ["data", "metadata", "pending"].map(|folder| format!("{}/{folder}", home.location)) {
-        let names = table.files.list(&folder, &home.prefix).await.or_fatal()?.into_iter();
-        old.extend(
-            names.filter(|(_, time)| *time < written_before).map(|(name, _)| (format!("{folder}/{name}"), name)),
-        );
-    }
-    if !old.is_empty() {
-        // By name, since another engine may have spelt the folder in another way.
-        let needed = contents(table, table.metadata().snapshots().cloned().collect(), &Contents::new()).await?;
-        let needed: HashSet<&str> = needed.keys().filter_map(|path| path.rsplit('/').next()).collect();
-        delete(
-            table,
-            old.into_iter().filter(|(_, name)| !needed.contains(name.as_str())).map(|(path, _)| path).collect(),
-        )
-        .await;
+    delete_expired_files(&table, snapshots).await?;
+    if deletes_orphans {
+        delete_orphans(&table, prepared_at - ORPHAN_AGE).await?;
     }
     Ok(())
+}
+
+fn are_orphans_due(table: &Table, now_ms: i64) -> bool {
+    // A re-snapshot that is under way still needs its old removals.
+    if table.has_property(&properties::resnapshot_after(None)) {
+        return false;
+    }
+    let last_time = table.number(properties::ORPHANS_DELETED_AT);
+    last_time.is_none_or(|last_ms| now_ms - last_ms as i64 > ORPHAN_AGE.as_millis() as i64)
+}
+
+/// Returns `None` until there are enough snapshots to be worth a commit, which is a twentieth of all.
+fn plan(table: &Table, now_ms: i64) -> Result<Option<Expiry>> {
+    let enough = table.metadata().snapshots().count().div_ceil(20).clamp(1, MOST_EXPIRED);
+    let mut snapshots = outdated(table, now_ms);
+    if snapshots.len() < enough {
+        return Ok(None);
+    }
+
+    // A table's own settings say all that it is to keep, so it gets no hourly tags.
+    let has_own_settings =
+        table.has_property(properties::MOST_SNAPSHOT_AGE) || table.has_property(properties::LEAST_KEPT_SNAPSHOTS);
+    let taggable: &[SnapshotRef] = if has_own_settings { &[] } else { &snapshots };
+    let mut references = hourly_tags::references(table)?;
+    let edit = hourly_tags::retag(table, taggable, now_ms, &mut references)?;
+
+    let referenced: HashSet<i64> = references.into_values().chain(table.metadata().current_snapshot_id()).collect();
+    snapshots.retain(|snapshot| !referenced.contains(&snapshot.snapshot_id()));
+    snapshots.truncate(MOST_EXPIRED);
+    if snapshots.len() < enough {
+        return Ok(None);
+    }
+
+    let ids: Vec<i64> = snapshots.iter().map(|snapshot| snapshot.snapshot_id()).collect();
+    Ok(Some(Expiry { snapshots, edit: edit.remove_snapshots(&ids) }))
+}
+
+/// The snapshots that are too old, oldest first, whether or not a tag keeps them.
+fn outdated(table: &Table, now_ms: i64) -> Vec<SnapshotRef> {
+    let given_age = table.number(properties::MOST_SNAPSHOT_AGE);
+    let given_count = table.number(properties::LEAST_KEPT_SNAPSHOTS);
+    let most_age_ms = if given_count.is_some() { given_age.or(Some(DEFAULT_AGE_MS)) } else { given_age };
+    let least_kept = given_count.unwrap_or(if given_age.is_some() { 1 } else { DEFAULT_KEPT });
+
+    let mut snapshots: Vec<SnapshotRef> = table.metadata().snapshots().cloned().collect();
+    snapshots.sort_by_key(|snapshot| snapshot.sequence_number());
+    snapshots.truncate(snapshots.len().saturating_sub(least_kept as usize));
+
+    let is_old = |snapshot: &SnapshotRef| {
+        most_age_ms.is_none_or(|age| now_ms.saturating_sub(snapshot.timestamp_ms()) > age as i64)
+    };
+    snapshots.into_iter().take_while(is_old).collect()
 }

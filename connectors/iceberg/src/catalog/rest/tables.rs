@@ -1,352 +1,250 @@
-//! Iceberg's REST catalog.
+//! The requests about tables in a REST catalog.
 //!
-//! A commit can assert the table's snapshot and schema, but no property. One that only sets the marker may therefore land
-//! after a later one of its kind, which `TableState::has_rows_of` allows for.
+//! A commit can assert the table's snapshot and schema, but no property. A commit that only sets the marker may
+//! therefore land after a later one of its kind, which `TableState::has_rows_of` allows for.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use iceberg::spec::{MAIN_BRANCH, TableMetadata, TableMetadataBuildResult};
 use iceberg::{TableCreation, TableIdent, TableRequirement, TableUpdate};
-use pipeline_api::{Error, Options, Result, Secret, TableId, lock};
+use pipeline_api::{Code, Result, Secret, TableId, lock};
 use pipeline_s3::{Encryption, S3Settings, is_web_address};
-use reqwest::{Client, Method, RequestBuilder, StatusCode};
+use reqwest::StatusCode;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::OrFatal;
-use crate::catalog::{Catalog, Table, identifier};
-use crate::commit::Mismatch;
-use crate::storage::Files;
+use super::client::RestClient;
+use super::config::RestConfig;
+use crate::catalog::contract::{Catalog, DropOutcome, namespaces};
+use crate::error::OrCode;
+use crate::storage::TableStorage;
+use crate::table::{Table, identifier};
 
-const TIMEOUT: Duration = Duration::from_secs(60);
-const HEADER_PREFIX: &str = "catalog.properties.header.";
-const DELEGATION: &str = "X-Iceberg-Access-Delegation";
+/// This stands between the parts of a namespace in a URL.
+const NAMESPACE_SEPARATOR: &str = "\u{1f}";
 
-#[derive(Debug, Clone, Default)]
-pub struct RestConfig {
-    pub uri: String,
-    pub warehouse: Option<String>,
-    pub prefix: Option<String>,
-    pub token: Option<Secret>,
-    /// `ID:SECRET`, or a secret alone.
-    pub credential: Option<Secret>,
-    pub scope: Option<String>,
-    pub token_server: Option<String>,
-    pub headers: Vec<(String, Secret)>,
-}
+type Properties = HashMap<String, String>;
 
-impl RestConfig {
-    pub const KEYS: [&str; 5] = [
-        "catalog.properties.prefix",
-        "catalog.properties.token",
-        "catalog.properties.credential",
-        "catalog.properties.scope",
-        "catalog.properties.oauth2-server-uri",
-    ];
-
-    pub fn read(options: &mut Options) -> Self {
-        let [prefix, token, credential, scope, token_server] = Self::KEYS;
-        let headers = options.keys_with_prefix(HEADER_PREFIX).into_iter();
-        Self {
-            headers: headers
-                .filter_map(|key| Some((key[HEADER_PREFIX.len()..].to_owned(), options.secret(key)?)))
-                .collect(),
-            prefix: options.text(prefix),
-            token: options.secret(token),
-            credential: options.secret(credential),
-            scope: options.text(scope),
-            token_server: options.text_where(
-                token_server,
-                is_web_address,
-                "write an http or https address, with no login in it",
-            ),
-            ..Self::default()
-        }
-    }
-}
-
-pub struct Rest {
-    config: RestConfig,
-    client: Client,
-    /// With when to renew it.
-    token: tokio::sync::Mutex<Option<(Secret, Instant)>>,
+pub struct RestCatalog {
+    client: RestClient,
+    /// What the pipeline file says about S3.
     s3: S3Settings,
-    /// What the catalog says of S3, for all its tables.
-    properties: HashMap<String, String>,
-    shared_files: Files,
-    /// Of the tables that come with keys of their own.
-    vended: Mutex<HashMap<TableId, Files>>,
+    /// What the catalog says for all its tables.
+    properties: Properties,
+    shared_storage: TableStorage,
+    /// The storage of each table that comes with S3 settings of its own.
+    own_storage: Mutex<HashMap<TableId, TableStorage>>,
 }
 
 #[derive(Deserialize)]
-struct Settings {
+struct ConfigReply {
     #[serde(default)]
-    defaults: HashMap<String, String>,
+    defaults: Properties,
     #[serde(default)]
-    overrides: HashMap<String, String>,
+    overrides: Properties,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct Loaded {
+struct LoadReply {
     metadata_location: Option<String>,
     metadata: TableMetadata,
-    config: Option<HashMap<String, String>>,
-    storage_credentials: Option<Vec<Credential>>,
+    config: Option<Properties>,
+    storage_credentials: Option<Vec<StorageCredential>>,
 }
 
 #[derive(Deserialize)]
-struct Credential {
+struct StorageCredential {
     prefix: String,
-    config: HashMap<String, String>,
+    config: Properties,
 }
 
-struct Reply {
-    status: StatusCode,
-    body: bytes::Bytes,
+impl LoadReply {
+    /// The table's own settings, with the credential whose prefix fits its folder most closely.
+    fn properties(&self) -> Properties {
+        let mut properties = self.config.clone().unwrap_or_default();
+        let folder = format!("{}/", self.metadata.location());
+        let fitting = self.storage_credentials.iter().flatten().filter(|given| folder.starts_with(&given.prefix));
+        if let Some(credential) = fitting.max_by_key(|given| given.prefix.len()) {
+            properties.extend(credential.config.clone());
+        }
+        properties
+    }
 }
 
 /// Keys from the catalog win over the file's, and the file's address wins over the catalog's.
-fn with_properties(own: &S3Settings, properties: &HashMap<String, String>) -> Result<S3Settings> {
+fn merge_s3_settings(from_file: &S3Settings, properties: &Properties) -> Result<S3Settings> {
     let text = |name: &str| properties.get(name).cloned();
-    let mut settings = own.clone();
+    let mut settings = from_file.clone();
     settings.endpoint = settings.endpoint.or(text("s3.endpoint").filter(|address| is_web_address(address)));
     settings.region = settings.region.or(text("client.region")).or(text("s3.region"));
-    if properties.contains_key("s3.access-key-id") {
-        [settings.access_key, settings.secret_key, settings.session_token] =
-            ["s3.access-key-id", "s3.secret-access-key", "s3.session-token"].map(|name| text(name).map(Secret::from));
+    if let Some(access_key) = text("s3.access-key-id") {
+        settings.access_key = Some(access_key.into());
+        settings.secret_key = text("s3.secret-access-key").map(Secret::from);
+        settings.session_token = text("s3.session-token").map(Secret::from);
     }
     settings.encryption = Encryption::from_iceberg(text("s3.sse.type").as_deref(), text("s3.sse.key"))?;
     Ok(settings)
 }
 
-impl Rest {
+impl RestCatalog {
     pub async fn connect(config: &RestConfig, s3: &S3Settings) -> Result<Self> {
-        // A redirect could take the secrets in a header or a body to another host.
-        let client =
-            Client::builder().timeout(TIMEOUT).redirect(reqwest::redirect::Policy::none()).build().or_fatal()?;
-        let mut catalog = Self {
-            config: RestConfig { prefix: None, ..config.clone() },
-            client,
-            token: tokio::sync::Mutex::default(),
-            s3: s3.clone(),
-            properties: HashMap::new(),
-            shared_files: Files::default(),
-            vended: Mutex::default(),
-        };
-        let mut url = catalog.url(&["config"])?;
+        let mut client = RestClient::new(config, s3)?;
+        let mut url = client.url(&["config"])?;
         if let Some(name) = &config.warehouse {
             url.query_pairs_mut().append_pair("warehouse", name);
         }
-        let Settings { mut defaults, overrides } =
-            catalog.parse("give its settings", catalog.call(Method::GET, url, None).await?)?;
-        defaults.extend(config.prefix.clone().map(|prefix| ("prefix".to_owned(), prefix)).into_iter().chain(overrides));
-        catalog.shared_files.use_settings(&with_properties(s3, &defaults)?);
-        (catalog.config.prefix, catalog.properties) = (defaults.remove("prefix"), defaults);
-        Ok(catalog)
-    }
+        let reply: ConfigReply = client.parse("give its settings", &client.get(url).await?)?;
 
-    fn url(&self, segments: &[&str]) -> Result<Url> {
-        let prefix = self.config.prefix.as_deref().unwrap_or_default().trim_matches('/');
-        let mut url = Url::parse(&format!("{}/v1/{prefix}", self.config.uri)).or_fatal()?;
-        url.path_segments_mut()
-            .map_err(|()| Error::fatal("the catalog's `uri` has no path"))?
-            .pop_if_empty()
-            .extend(segments);
-        Ok(url)
+        // The file's prefix wins over the catalog's default, and loses to its override.
+        let mut properties = reply.defaults;
+        if let Some(prefix) = &config.prefix {
+            properties.insert("prefix".to_owned(), prefix.clone());
+        }
+        properties.extend(reply.overrides);
+        client.prefix = properties.remove("prefix").unwrap_or_default();
+
+        let shared_storage = TableStorage::new(&merge_s3_settings(s3, &properties)?);
+        Ok(Self { client, s3: s3.clone(), properties, shared_storage, own_storage: Mutex::default() })
     }
 
     fn table_url(&self, id: &TableId) -> Result<Url> {
         let TableIdent { namespace, name } = identifier(id);
-        self.url(&["namespaces", &namespace.to_url_string(), "tables", &name])
+        self.client.url(&["namespaces", &namespace.to_url_string(), "tables", &name])
     }
 
-    async fn send(&self, request: RequestBuilder) -> Result<Reply> {
-        let reply = async {
-            let response = request.send().await?;
-            Ok(Reply { status: response.status(), body: response.bytes().await? })
-        };
-        reply.await.map_err(|cause: reqwest::Error| {
-            let message = format!("the catalog at {}: {}", self.config.uri, pipeline_api::root_cause(&cause));
-            if cause.is_builder() || message.contains("certificate") {
-                Error::fatal(message)
-            } else {
-                Error::transient(message)
-            }
-        })
-    }
-
-    async fn bearer(&self, renews: bool) -> Result<Option<Secret>> {
-        let Some(credential) = self.config.credential.as_ref().map(Secret::expose) else {
-            return Ok(self.config.token.clone());
-        };
-        let mut token = self.token.lock().await;
-        if renews || token.as_ref().is_none_or(|(_, due)| Instant::now() >= *due) {
-            let (id, secret) = credential.split_once(':').unwrap_or(("", credential));
-            let scope = self.config.scope.as_deref().unwrap_or("catalog");
-            let form =
-                [("grant_type", "client_credentials"), ("client_id", id), ("client_secret", secret), ("scope", scope)];
-            let server =
-                self.config.token_server.clone().unwrap_or_else(|| format!("{}/v1/oauth/tokens", self.config.uri));
-            let form: Vec<_> = form.into_iter().filter(|(_, value)| !value.is_empty()).collect();
-            let Reply { status, body } = self.send(self.client.post(&server).form(&form)).await?;
-            let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
-            let Some(granted) = answer["access_token"].as_str().filter(|_| status.is_success()) else {
-                let message =
-                    format!("{server} gave no token: {status}. Check `catalog.properties.credential` and `scope`");
-                return Err(if may_pass(status) { Error::transient(message) } else { Error::fatal(message) });
-            };
-            let life = Duration::from_secs(answer["expires_in"].as_u64().unwrap_or(3600).min(86_400));
-            *token = Some((granted.to_owned().into(), Instant::now() + life.mul_f32(0.8)));
+    /// A table with settings of its own keeps one storage, so that files which are open get its new keys too.
+    fn storage_for(&self, id: &TableId, own: Properties) -> Result<TableStorage> {
+        if !own.keys().any(|name| name.starts_with("s3.") || name == "client.region") {
+            return Ok(self.shared_storage.clone());
         }
-        Ok(token.as_ref().map(|(token, _)| token.clone()))
+
+        let mut properties = self.properties.clone();
+        properties.extend(own);
+        let storage = lock(&self.own_storage).entry(id.clone()).or_default().clone();
+        storage.use_settings(&merge_s3_settings(&self.s3, &properties)?);
+        Ok(storage)
     }
 
-    async fn call(&self, method: Method, url: Url, body: Option<&Value>) -> Result<Reply> {
-        let mut renews = false;
-        loop {
-            let mut request = self.client.request(method.clone(), url.clone());
-            if self.s3.access_key.is_none()
-                && !self.config.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case(DELEGATION))
-            {
-                request = request.header(DELEGATION, "vended-credentials");
-            }
-            request =
-                self.config.headers.iter().fold(request, |request, (name, value)| request.header(name, value.expose()));
-            request =
-                self.bearer(renews).await?.iter().fold(request, |request, token| request.bearer_auth(token.expose()));
-            let reply = self.send(body.into_iter().fold(request, RequestBuilder::json)).await?;
-            if !matches!(reply.status.as_u16(), 401 | 419)
-                || self.config.credential.is_none()
-                || std::mem::replace(&mut renews, true)
-            {
-                return Ok(reply);
+    /// The levels of a namespace that do not exist, the outermost first.
+    async fn missing_namespaces<'a>(&self, namespace: &'a [String]) -> Result<Vec<&'a [String]>> {
+        let mut missing = Vec::new();
+        for depth in 1..=namespace.len() {
+            let level = &namespace[..depth];
+            let url = self.client.url(&["namespaces", &level.join(NAMESPACE_SEPARATOR)])?;
+            if self.client.get(url).await?.status == StatusCode::NOT_FOUND {
+                missing.push(level);
             }
         }
+        Ok(missing)
     }
 
-    fn parse<T: DeserializeOwned>(&self, action: &str, Reply { status, body }: Reply) -> Result<T> {
-        let start = format!("the catalog at {} cannot {action}", self.config.uri);
-        if status.is_success() {
-            // The parser's own message could repeat a key from the reply.
-            let foreign = |cause: serde_json::Error| {
-                Error::fatal(format!("{start}: its reply is not understood, at column {}", cause.column()))
-            };
-            return serde_json::from_slice(if body.is_empty() { b"null" } else { &body }).map_err(foreign);
+    /// Creates a table, or a namespace for it, unless someone else has done so meanwhile.
+    async fn post_creation(&self, id: &TableId, segments: &[&str], body: &Value) -> Result<()> {
+        let reply = self.client.post(self.client.url(segments)?, body).await?;
+        if reply.status != StatusCode::CONFLICT {
+            self.client.parse::<Value>(&format!("create {id}"), &reply)?;
         }
-        let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let message = match status.as_u16() {
-            401 | 419 => format!("{start}: {status}. Check `catalog.properties.token` or `credential`"),
-            _ => format!("{start}: {status} {:.300}", answer["error"]["message"].as_str().unwrap_or_default()),
-        };
-        Err(if may_pass(status) { Error::transient(message) } else { Error::fatal(message) })
+        Ok(())
     }
-}
-
-fn may_pass(status: StatusCode) -> bool {
-    (status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED) || matches!(status.as_u16(), 408 | 429)
 }
 
 #[async_trait]
-impl Catalog for Rest {
+impl Catalog for RestCatalog {
     async fn load(&self, id: &TableId) -> Result<Option<Table>> {
-        let reply = self.call(Method::GET, self.table_url(id)?, None).await?;
+        let reply = self.client.get(self.table_url(id)?).await?;
         if reply.status == StatusCode::NOT_FOUND {
             return Ok(None);
         }
-        let Loaded { metadata_location, metadata, config, storage_credentials } =
-            self.parse(&format!("load {id}"), reply)?;
-        let fitting = storage_credentials
-            .into_iter()
-            .flatten()
-            .filter(|given| format!("{}/", metadata.location()).starts_with(&given.prefix));
-        let mut own = config.unwrap_or_default();
-        own.extend(fitting.max_by_key(|given| given.prefix.len()).into_iter().flat_map(|given| given.config));
-        let mut files = self.shared_files.clone();
-        if own.keys().any(|name| name.starts_with("s3.") || name == "client.region") {
-            files = lock(&self.vended).entry(id.clone()).or_default().clone();
-            files.use_settings(&with_properties(&self.s3, &self.properties.clone().into_iter().chain(own).collect())?);
-        }
-        Table::new(id, metadata, metadata_location, &files).map(Some)
+        let loaded: LoadReply = self.client.parse(&format!("load {id}"), &reply)?;
+        let storage = self.storage_for(id, loaded.properties())?;
+        Table::new(id, loaded.metadata, loaded.metadata_location, &storage).map(Some)
     }
 
     async fn list(&self, beside: &[TableId]) -> Result<Vec<TableId>> {
         let mut ids = Vec::new();
-        for namespace in crate::catalog::namespaces(beside) {
-            let url = self.url(&["namespaces", &namespace.join("\u{1f}"), "tables"])?;
-            let listed: Value = self.parse("list tables", self.call(Method::GET, url, None).await?)?;
-            let names =
-                listed["identifiers"].as_array().into_iter().flatten().filter_map(|table| table["name"].as_str());
-            ids.extend(names.map(|name| TableId::new(namespace.iter().map(String::as_str).chain([name]))));
+        for namespace in namespaces(beside) {
+            let url = self.client.url(&["namespaces", &namespace.join(NAMESPACE_SEPARATOR), "tables"])?;
+            let listed: Value = self.client.parse("list tables", &self.client.get(url).await?)?;
+            for table in listed["identifiers"].as_array().into_iter().flatten() {
+                if let Some(name) = table["name"].as_str() {
+                    ids.push(TableId::new(namespace.iter().map(String::as_str).chain([name])));
+                }
+            }
         }
         Ok(ids)
     }
 
     async fn create(&self, id: &TableId, creation: TableCreation) -> Result<()> {
-        let (namespace, TableCreation { name, schema, partition_spec, mut properties, format_version, .. }) =
-            (identifier(id).namespace, creation);
+        let TableCreation { name, schema, partition_spec, mut properties, format_version, .. } = creation;
         properties.insert("format-version".to_owned(), (format_version as u8).to_string());
-        let spec = partition_spec.map(|spec| spec.bind(schema.clone())).transpose().or_fatal()?;
-        let table = json!({"name": name, "schema": schema, "partition-spec": spec, "properties": properties, "stage-create": false});
-        let mut requests = Vec::new();
-        for depth in 1..=namespace.len() {
-            let found =
-                self.call(Method::GET, self.url(&["namespaces", &namespace[..depth].join("\u{1f}")])?, None).await?;
-            if found.status == StatusCode::NOT_FOUND {
-                requests.push((self.url(&["namespaces"])?, json!({"namespace": namespace[..depth], "properties": {}})));
-            }
+        let spec = partition_spec.map(|spec| spec.bind(schema.clone())).transpose().or_code(Code::UnsupportedTable)?;
+        let table = json!({
+            "name": name,
+            "schema": schema,
+            "partition-spec": spec,
+            "properties": properties,
+            "stage-create": false,
+        });
+
+        let namespace = identifier(id).namespace;
+        for level in self.missing_namespaces(&namespace).await? {
+            self.post_creation(id, &["namespaces"], &json!({"namespace": level, "properties": {}})).await?;
         }
-        requests.push((self.url(&["namespaces", &namespace.to_url_string(), "tables"])?, table));
-        for (url, body) in requests {
-            let reply = self.call(Method::POST, url, Some(&body)).await?;
-            if reply.status != StatusCode::CONFLICT {
-                self.parse::<Value>(&format!("create {id}"), reply)?;
-            }
-        }
-        Ok(())
+        self.post_creation(id, &["namespaces", &namespace.to_url_string(), "tables"], &table).await
     }
 
-    async fn drop_table(&self, table: &Table) -> Result<Result<(), Mismatch>> {
-        // The protocol's default, which some catalogs do not follow.
+    async fn drop_table(&self, table: &Table) -> Result<DropOutcome> {
         let mut url = self.table_url(&table.id)?;
+        // This is the protocol's default, which some catalogs do not follow.
         url.query_pairs_mut().append_pair("purgeRequested", "false");
-        let reply = self.call(Method::DELETE, url, None).await?;
+        let reply = self.client.delete(url).await?;
+
         let is_refused = matches!(reply.status.as_u16(), 400 | 403 | 405 | 406 | 501);
-        match self.parse::<Value>(&format!("drop {} without a purge", table.id), reply) {
-            Err(refusal) if is_refused => Ok(Err(Mismatch::Undroppable(refusal.to_string()))),
-            dropped => dropped.map(|_| Ok(())),
+        match self.client.parse::<Value>(&format!("drop {} without a purge", table.id), &reply) {
+            Ok(_) => Ok(DropOutcome::Dropped),
+            Err(error) if is_refused => Ok(DropOutcome::Refused(error.to_string())),
+            Err(error) => Err(error),
         }
     }
 
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {
-        let base = table.metadata();
-        let requirements = [
-            TableRequirement::UuidMatch { uuid: base.uuid() },
-            TableRequirement::RefSnapshotIdMatch {
-                r#ref: MAIN_BRANCH.to_owned(),
-                snapshot_id: base.current_snapshot_id(),
-            },
-            TableRequirement::CurrentSchemaIdMatch { current_schema_id: base.current_schema_id() },
-            TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: base.last_column_id() },
-            TableRequirement::DefaultSpecIdMatch { default_spec_id: base.default_partition_spec_id() },
-        ];
-        let update = |update: &TableUpdate| match update {
-            // With the ids that its fields have been given.
-            TableUpdate::AddSpec { .. } => {
-                json!({"action": "add-spec", "spec": edited.metadata.default_partition_spec()})
-            }
-            other => json!(other),
-        };
-        let body = json!({"identifier": identifier(&table.id), "requirements": requirements, "updates": edited.changes.iter().map(update).collect::<Vec<_>>()});
-        let reply = self.call(Method::POST, self.table_url(&table.id)?, Some(&body)).await?;
+        let body = json!({
+            "identifier": identifier(&table.id),
+            "requirements": requirements(table.metadata()),
+            "updates": updates(&edited),
+        });
+        let reply = self.client.post(self.table_url(&table.id)?, &body).await?;
         if reply.status == StatusCode::CONFLICT {
             return Ok(false);
         }
-        self.parse::<serde::de::IgnoredAny>(&format!("commit to {}", table.id), reply).map(|_| true)
+        self.client.parse::<IgnoredAny>(&format!("commit to {}", table.id), &reply)?;
+        Ok(true)
     }
+}
+
+/// Asserts that the table is still as it was loaded.
+fn requirements(base: &TableMetadata) -> Vec<TableRequirement> {
+    vec![
+        TableRequirement::UuidMatch { uuid: base.uuid() },
+        TableRequirement::RefSnapshotIdMatch { r#ref: MAIN_BRANCH.to_owned(), snapshot_id: base.current_snapshot_id() },
+        TableRequirement::CurrentSchemaIdMatch { current_schema_id: base.current_schema_id() },
+        TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: base.last_column_id() },
+        TableRequirement::DefaultSpecIdMatch { default_spec_id: base.default_partition_spec_id() },
+    ]
+}
+
+fn updates(edited: &TableMetadataBuildResult) -> Vec<Value> {
+    let to_json = |update: &TableUpdate| match update {
+        // The spec is sent with the ids that its fields have been given.
+        TableUpdate::AddSpec { .. } => {
+            json!({"action": "add-spec", "spec": edited.metadata.default_partition_spec()})
+        }
+        other => json!(other),
+    };
+    edited.changes.iter().map(to_json).collect()
 }

@@ -1,160 +1,169 @@
-//! Iceberg's SQL catalog, on SQLite or PostgreSQL: a row for each table, which points at its metadata file.
+//! The statements of Iceberg's SQL catalog. Each table has a row, which points at its metadata file.
+//!
+//! **Invariant.** A row is changed only if it still points at the file that was loaded.
+//!
+//! **Crashes.** A metadata file is durable before a row points at it. A crash in between leaves the file unused.
+
+use std::time::Duration;
 
 use async_trait::async_trait;
 use iceberg::spec::TableMetadataBuildResult;
 use iceberg::{MetadataLocation, TableCreation, TableIdent};
-use pipeline_api::{Error, Result, TableId};
-use sqlx::any::{AnyPoolOptions, AnyRow};
-use sqlx::{AnyPool, FromRow};
+use pipeline_api::{Code, Error, Result, TableId};
 
-use crate::catalog::{Catalog, Table, discard_old_metadata, first_metadata, identifier};
-use crate::commit::Mismatch;
-use crate::storage::Files;
-use crate::{OrFatal, files};
+use super::database::Database;
+use crate::catalog::contract::{Catalog, DropOutcome};
+use crate::catalog::metadata_files::{discard_old_metadata, first_metadata};
+use crate::error::OrCode;
+use crate::storage::{TableStorage, discard, sync_with_folders};
+use crate::table::{Table, identifier};
 
-const TABLES: [&str; 2] = [
-    "iceberg_tables (catalog_name VARCHAR(255) NOT NULL, table_namespace VARCHAR(255) NOT NULL, table_name VARCHAR(255) NOT NULL,
-     metadata_location VARCHAR(1000), previous_metadata_location VARCHAR(1000), iceberg_type VARCHAR(5),
+const CREATE_OWN_TABLES: [&str; 2] = [
+    "CREATE TABLE IF NOT EXISTS iceberg_tables (catalog_name VARCHAR(255) NOT NULL, \
+     table_namespace VARCHAR(255) NOT NULL, table_name VARCHAR(255) NOT NULL, metadata_location VARCHAR(1000), \
+     previous_metadata_location VARCHAR(1000), iceberg_type VARCHAR(5), \
      PRIMARY KEY (catalog_name, table_namespace, table_name))",
-    "iceberg_namespace_properties (catalog_name VARCHAR(255) NOT NULL, namespace VARCHAR(255) NOT NULL, property_key VARCHAR(255),
-     property_value VARCHAR(1000), PRIMARY KEY (catalog_name, namespace, property_key))",
+    "CREATE TABLE IF NOT EXISTS iceberg_namespace_properties (catalog_name VARCHAR(255) NOT NULL, \
+     namespace VARCHAR(255) NOT NULL, property_key VARCHAR(255), property_value VARCHAR(1000), \
+     PRIMARY KEY (catalog_name, namespace, property_key))",
 ];
+/// The condition that finds a table's row. [`SqlCatalog::row_key`] has its parameters.
 const IS_TABLE: &str = "catalog_name = $1 AND table_namespace = $2 AND table_name = $3";
-const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Sql {
-    database: AnyPool,
-    name: String,
-    warehouse: String,
-    files: Files,
+pub struct SqlCatalog {
+    pub database: Box<dyn Database>,
+    /// Several catalogs may share the database, each under its own name.
+    pub name: String,
+    pub warehouse: String,
+    pub storage: TableStorage,
 }
 
-/// A name may hold anything, and two may differ only in case.
+/// What to do about a catalog that does not exist yet.
+#[derive(Clone, Copy, PartialEq)]
+pub enum WhenMissing {
+    Create,
+    Leave,
+}
+
+impl SqlCatalog {
+    /// Looks for the SQL tables in which the catalog lives. Returns whether they exist afterwards.
+    pub async fn find_own_tables(&self, when_missing: WhenMissing) -> Result<bool> {
+        match self.list(&[]).await {
+            Ok(_) => return Ok(true),
+            Err(error) if error.code() == Code::NotFound => {}
+            Err(error) => return Err(error),
+        }
+        if when_missing == WhenMissing::Leave {
+            return Ok(false);
+        }
+
+        for statement in CREATE_OWN_TABLES {
+            self.execute(statement, &[]).await?;
+        }
+        Ok(true)
+    }
+
+    fn row_key(&self, id: &TableId) -> Vec<String> {
+        let TableIdent { namespace, name } = identifier(id);
+        vec![self.name.clone(), namespace.join("."), name]
+    }
+
+    async fn execute(&self, sql: &str, parameters: &[String]) -> Result<u64> {
+        tracing::debug!("sending to the catalog: {sql}");
+        with_timeout(self.database.execute(sql, parameters)).await
+    }
+
+    async fn select(&self, sql: &str, parameters: &[String]) -> Result<Vec<Vec<String>>> {
+        tracing::debug!("sending to the catalog: {sql}");
+        with_timeout(self.database.select(sql, parameters)).await
+    }
+}
+
+async fn with_timeout<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    let timed_out = |_| Error::new(Code::Unreachable, "the catalog's database does not answer");
+    tokio::time::timeout(TIMEOUT, call).await.map_err(timed_out)?
+}
+
+/// A name may hold any character, and two names may differ only in case. So an unusual one gets a hash after it.
 fn folder_name(name: &str) -> String {
     let is_plain = |character: char| matches!(character, 'a'..='z' | '0'..='9' | '_' | '-');
     if name.chars().all(is_plain) {
         return name.to_owned();
     }
-    let plain: String =
-        name.to_lowercase().chars().map(|character| if is_plain(character) { character } else { '_' }).collect();
+    let plain = name.to_lowercase().replace(|character| !is_plain(character), "_");
     format!("{plain}-{:08x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32)
 }
 
-fn failed(cause: sqlx::Error) -> Error {
-    let message = cause.to_string();
-    let code = cause.as_database_error().and_then(|cause| cause.code()).unwrap_or_default();
-    // Another program may hold SQLite's lock for a while. PostgreSQL's classes are of connections and shutdowns.
-    let may_pass =
-        message.contains("database is locked") || ["08", "57P", "53300"].iter().any(|class| code.starts_with(class));
-    let is_lost = matches!(cause, sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) && !message.contains("certificate");
-    if may_pass || is_lost { Error::transient(message) } else { Error::fatal(message) }
-}
-
-async fn within_time<T>(query: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
-    tokio::time::timeout(TIMEOUT, query)
-        .await
-        .map_err(|_| Error::transient("the catalog's database does not answer"))?
-        .map_err(failed)
-}
-
-impl Sql {
-    /// `None` if its tables are missing and it may not create them.
-    pub async fn connect(
-        uri: &str,
-        name: &str,
-        warehouse: String,
-        files: Files,
-        creates: bool,
-    ) -> Result<Option<Self>> {
-        sqlx::any::install_default_drivers();
-        let database =
-            AnyPoolOptions::new().max_connections(1).acquire_timeout(TIMEOUT / 2).connect(uri).await.map_err(failed)?;
-        let catalog = Self { database, name: name.to_owned(), warehouse, files };
-        match catalog.list(&[]).await {
-            Err(error) if ["no such table", "does not exist"].iter().any(|words| error.to_string().contains(words)) => {
-                for table in TABLES.iter().filter(|_| creates) {
-                    catalog.execute(&format!("CREATE TABLE IF NOT EXISTS {table}"), Vec::new()).await?;
-                }
-                Ok(creates.then_some(catalog))
-            }
-            listed => listed.map(|_| Some(catalog)),
-        }
-    }
-
-    /// The values for [`IS_TABLE`], and then these.
-    fn values(&self, id: &TableId, more: &[&str]) -> Vec<String> {
-        let TableIdent { namespace, name } = identifier(id);
-        [self.name.clone(), namespace.join("."), name]
-            .into_iter()
-            .chain(more.iter().map(|value| (*value).to_owned()))
-            .collect()
-    }
-
-    async fn execute(&self, sql: &str, values: Vec<String>) -> Result<u64> {
-        let query = values.into_iter().fold(sqlx::query(sql), |query, value| query.bind(value));
-        Ok(within_time(query.execute(&self.database)).await?.rows_affected())
-    }
-
-    async fn select<T: for<'r> FromRow<'r, AnyRow> + Send + Unpin>(
-        &self,
-        sql: &str,
-        values: Vec<String>,
-    ) -> Result<Vec<T>> {
-        let query = values.into_iter().fold(sqlx::query_as(sql), |query, value| query.bind(value));
-        within_time(query.fetch_all(&self.database)).await
-    }
-}
-
 #[async_trait]
-impl Catalog for Sql {
+impl Catalog for SqlCatalog {
     async fn load(&self, id: &TableId) -> Result<Option<Table>> {
         let query = format!("SELECT metadata_location FROM iceberg_tables WHERE {IS_TABLE}");
-        let Some((location,)) = self.select(&query, self.values(id, &[])).await?.pop() else { return Ok(None) };
-        Table::read(id, location, &self.files).await.map(Some)
+        let rows = self.select(&query, &self.row_key(id)).await?;
+        let Some(location) = rows.into_iter().flatten().next() else {
+            return Ok(None);
+        };
+        Table::read(id, location, &self.storage).await.map(Some)
     }
 
     async fn list(&self, _: &[TableId]) -> Result<Vec<TableId>> {
         let query = "SELECT table_namespace, table_name FROM iceberg_tables WHERE catalog_name = $1";
-        let names: Vec<(String, String)> = self.select(query, vec![self.name.clone()]).await?;
-        Ok(names.iter().map(|(namespace, name)| TableId::new(namespace.split('.').chain([name.as_str()]))).collect())
+        let mut ids = Vec::new();
+        for row in self.select(query, std::slice::from_ref(&self.name)).await? {
+            if let [namespace, name] = &row[..] {
+                ids.push(TableId::new(namespace.split('.').chain([name.as_str()])));
+            }
+        }
+        Ok(ids)
     }
 
     async fn create(&self, id: &TableId, creation: TableCreation) -> Result<()> {
         let TableIdent { namespace, name } = identifier(id);
         let folders: Vec<String> = namespace.iter().chain([&name]).map(|part| folder_name(part)).collect();
         let metadata = first_metadata(format!("{}/{}", self.warehouse, folders.join("/")), creation)?;
-        let location = MetadataLocation::try_new_with_metadata(&metadata).or_fatal()?;
-        metadata.write_to(&self.files.io(), &location).await.or_fatal()?;
-        files::sync_with_folders(&location.to_string(), folders.len() + 2)?;
+        let location = MetadataLocation::try_new_with_metadata(&metadata).or_code(Code::UnsupportedTable)?;
+        metadata.write_to(&self.storage.io(), &location).await.or_code(Code::Io)?;
+        let location = location.to_string();
+        sync_with_folders(&location, folders.len() + 2)?;
+
         let insert =
             "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') ON CONFLICT DO NOTHING";
-        self.execute(insert, vec![self.name.clone(), namespace.join(".")]).await?;
+        self.execute(insert, &[self.name.clone(), namespace.join(".")]).await?;
+
         // A catalog that Java has made may lack the column `iceberg_type`. Every reader takes NULL there for a table.
-        let insert = "INSERT INTO iceberg_tables (catalog_name, table_namespace, table_name, metadata_location)
+        let insert = "INSERT INTO iceberg_tables (catalog_name, table_namespace, table_name, metadata_location) \
                       VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
-        self.execute(insert, self.values(id, &[&location.to_string()])).await.map(drop)
+        let mut parameters = self.row_key(id);
+        parameters.push(location);
+        self.execute(insert, &parameters).await?;
+        Ok(())
     }
 
-    async fn drop_table(&self, table: &Table) -> Result<Result<(), Mismatch>> {
-        self.execute(&format!("DELETE FROM iceberg_tables WHERE {IS_TABLE}"), self.values(&table.id, &[])).await?;
-        Ok(Ok(()))
+    async fn drop_table(&self, table: &Table) -> Result<DropOutcome> {
+        self.execute(&format!("DELETE FROM iceberg_tables WHERE {IS_TABLE}"), &self.row_key(&table.id)).await?;
+        Ok(DropOutcome::Dropped)
     }
 
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {
-        let old = table.inner.metadata_location_result().or_fatal()?;
-        let location = old.parse::<MetadataLocation>().or_fatal()?.with_next_version();
-        let location = location.try_with_new_metadata(&edited.metadata).or_fatal()?;
-        edited.metadata.write_to(table.inner.file_io(), &location).await.or_fatal()?;
-        let new = location.to_string();
-        files::sync_with_folders(&new, 1)?;
+        let old = table.metadata_location()?;
+        let next = old.parse::<MetadataLocation>().or_code(Code::UnsupportedTable)?.with_next_version();
+        let next = next.try_with_new_metadata(&edited.metadata).or_code(Code::UnsupportedTable)?;
+        edited.metadata.write_to(table.io(), &next).await.or_code(Code::Io)?;
+        let new = next.to_string();
+        sync_with_folders(&new, 1)?;
+
         let update = format!(
-            "UPDATE iceberg_tables SET metadata_location = $4, previous_metadata_location = $5 WHERE {IS_TABLE} AND metadata_location = $5"
+            "UPDATE iceberg_tables SET metadata_location = $4, previous_metadata_location = $5 \
+             WHERE {IS_TABLE} AND metadata_location = $5"
         );
-        let is_swapped = self.execute(&update, self.values(&table.id, &[&new, old])).await? == 1;
+        let mut parameters = self.row_key(&table.id);
+        parameters.extend([new.clone(), old.to_owned()]);
+        let is_swapped = self.execute(&update, &parameters).await? == 1;
+
         if is_swapped {
-            discard_old_metadata(table, &edited).await
+            discard_old_metadata(table, &edited).await;
         } else {
-            files::discard(table.inner.file_io(), &new).await
+            discard(table.io(), &new).await;
         }
         Ok(is_swapped)
     }

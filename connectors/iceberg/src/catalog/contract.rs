@@ -1,0 +1,62 @@
+//! What every catalog does.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use async_trait::async_trait;
+use iceberg::TableCreation;
+use iceberg::spec::{TableMetadataBuildResult, TableMetadataBuilder};
+use pipeline_api::{Code, Result, TableId};
+use uuid::Uuid;
+
+use crate::error::OrCode;
+use crate::table::{Table, identifier};
+
+/// A connection to a catalog. Several tasks may call it at once, and other programs may change its tables at any time.
+#[async_trait]
+pub trait Catalog: Send + Sync {
+    /// Gives a table as it is now, or `None` if there is no such table.
+    async fn load(&self, id: &TableId) -> Result<Option<Table>>;
+
+    /// Lists the tables that share a namespace with one of `beside`. It may list others too.
+    async fn list(&self, beside: &[TableId]) -> Result<Vec<TableId>>;
+
+    /// Creates a table, and its namespace if that is missing. It is no error if someone has created the table
+    /// meanwhile.
+    async fn create(&self, id: &TableId, creation: TableCreation) -> Result<()>;
+
+    /// Removes a table from the catalog, and leaves its data files where they are.
+    async fn drop_table(&self, table: &Table) -> Result<DropOutcome>;
+
+    /// Replaces a table's metadata, whole or not at all. Returns `false` if someone else has changed the table since it
+    /// was loaded. After an error the outcome is unknown.
+    async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool>;
+
+    /// Applies an edit that was started with [`Table::edit`], and [commits](Self::commit) the result.
+    async fn swap(&self, table: &Table, edit: TableMetadataBuilder) -> Result<bool> {
+        let started = Instant::now();
+        let is_swapped = self.commit(table, edit.build().or_code(Code::Internal)?).await?;
+        if is_swapped {
+            tracing::debug!("swapped the metadata of Iceberg table {} in {:?}", table.id, started.elapsed());
+        } else {
+            tracing::debug!("another writer has changed Iceberg table {} since it was loaded", table.id);
+        }
+        Ok(is_swapped)
+    }
+
+    /// Loads a table, unless it has been dropped or another has taken its name.
+    async fn load_same(&self, id: &TableId, uuid: Uuid) -> Result<Option<Table>> {
+        Ok(self.load(id).await?.filter(|table| table.uuid() == uuid))
+    }
+}
+
+pub enum DropOutcome {
+    Dropped,
+    /// The catalog will not drop the table and keep its files. This has its answer.
+    Refused(String),
+}
+
+/// The distinct namespaces of these tables, each as its parts.
+pub fn namespaces(ids: &[TableId]) -> BTreeSet<Vec<String>> {
+    ids.iter().map(|id| identifier(id).namespace.inner()).collect()
+}

@@ -1,0 +1,251 @@
+//! Works out the Iceberg snapshot and the properties with which one attempt commits a checkpoint.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use iceberg::spec::{DataFile, ManifestFile, TableMetadataBuilder};
+use pipeline_api::{Code, Marker, Result};
+
+use super::owners::Owners;
+use super::resolver::{Candidate, FileSource, Resolver};
+use super::state::{PendingCommit, TableState};
+use super::sweep::{self, WrittenKeys};
+use crate::error::OrCode;
+use crate::snapshot::deletes::{Deletes, OriginDeletes};
+use crate::snapshot::listing::{self, ListedFile, Listing};
+use crate::snapshot::{Positions, Revision, unite};
+use crate::table::{Table, hourly_tags, properties};
+
+/// What is kept of a table's files from one commit to the next. All of it can be read again.
+pub struct TableCache {
+    pub listing: Listing,
+    pub deletes: Deletes,
+    /// The resolver of each origin, by the origin's index.
+    resolvers: HashMap<usize, Resolver>,
+    /// The folder for the resolvers' indexes.
+    folder: PathBuf,
+}
+
+/// A commit whose delete files have been written.
+pub struct Draft {
+    /// The manifests of the snapshot that the commit replaces.
+    pub manifests: Vec<ManifestFile>,
+    pub revision: Revision,
+    /// The change of the table's properties, which includes the marker.
+    pub edit: TableMetadataBuilder,
+    /// The commit leaves the table with [`properties::STALE`].
+    pub is_stale: bool,
+    /// The commit removes whole files for a TRUNCATE or a re-snapshot.
+    pub sweeps: bool,
+}
+
+/// One origin's part of an attempt.
+struct OriginCommit<'a> {
+    index: usize,
+    label: Option<String>,
+    pending: &'a PendingCommit,
+    data_files: Vec<DataFile>,
+    /// The same files, as the table will list them.
+    added: Vec<ListedFile>,
+    /// The value that [`properties::resnapshot_after`] is to have.
+    resnapshot_after: Option<i64>,
+    /// The origin's files with this sequence number or a lower one go.
+    obsolete_through: Option<i64>,
+}
+
+impl<'a> OriginCommit<'a> {
+    fn all(table: &Table, state: &'a TableState) -> Result<Vec<Self>> {
+        let mut commits = Vec::new();
+        for (index, origin) in state.origins().enumerate() {
+            let Some(pending) = &origin.pending else {
+                continue;
+            };
+            let effects = pending.effects;
+            let label = state.label(index);
+
+            let mark = if effects.marks_old_rows {
+                Some(table.metadata().last_sequence_number())
+            } else if effects.empties_table {
+                None
+            } else {
+                table.property(&properties::resnapshot_after(label.as_deref())).and_then(|text| text.parse().ok())
+            };
+            let obsolete_through = if effects.truncates || effects.empties_table {
+                Some(i64::MAX)
+            } else if effects.sweeps_old_rows {
+                mark
+            } else {
+                None
+            };
+            let goes_on = origin.sweep.is_resnapshotting && !effects.sweeps_old_rows;
+            let resnapshot_after = if goes_on { mark } else { None };
+
+            let data_files = pending.data_files(table)?;
+            let list = |file: &DataFile| ListedFile::new(file, pending.spec_id, 0, &pending.identity);
+            let added = data_files.iter().map(list).collect();
+            commits.push(Self { index, label, pending, data_files, added, resnapshot_after, obsolete_through });
+        }
+        Ok(commits)
+    }
+
+    fn removes_rows(&self) -> bool {
+        self.pending.removals.is_some() || self.obsolete_through.is_some()
+    }
+
+    /// The data files in which this origin's removals may find their rows. Those that go whole need no search.
+    fn candidates<'b>(&'b self, live: &'b [ListedFile], owners: &Owners) -> Vec<Candidate<'b>> {
+        let mut candidates = Vec::new();
+        for file in live.iter().filter(|file| file.is_data()) {
+            let is_obsolete = self.obsolete_through.is_some_and(|sequence| file.sequence <= sequence);
+            if owners.of(&file.path).is_none_or(|owner| owner == self.index && !is_obsolete) {
+                let source = if owners.is_mixed(&file.path) { FileSource::Mixed } else { FileSource::Committed };
+                candidates.push(Candidate { file, source });
+            }
+        }
+
+        let mut rows_before = 0;
+        for file in &self.added {
+            candidates.push(Candidate { file, source: FileSource::Added { rows_before } });
+            rows_before += file.rows;
+        }
+        candidates
+    }
+}
+
+impl TableCache {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { listing: Listing::default(), deletes: Deletes::default(), resolvers: HashMap::new(), folder }
+    }
+}
+
+/// Works out the pending commit of `state`, and writes its delete files.
+pub async fn draft(cache: &mut TableCache, table: &Table, state: &TableState, marker: &Marker) -> Result<Draft> {
+    let mut origins = OriginCommit::all(table, state)?;
+    let mut revision = Revision::default();
+    for origin in &mut origins {
+        for file in origin.data_files.drain(..) {
+            revision.add(origin.pending.spec_id, file);
+        }
+    }
+
+    let empties_table = origins.iter().any(|origin| origin.pending.effects.empties_table);
+    let is_stale = table.has_property(properties::STALE) && !empties_table;
+    let mut drafter = Drafter { cache, table, state, owners: Owners::new(state), revision, is_stale };
+
+    let manifests = listing::current_manifests(table).await?;
+    let mut live = Vec::new();
+    let mut deletes = Vec::new();
+    for origin in origins.iter().filter(|origin| origin.removes_rows()) {
+        drafter.cache.listing.use_identity(&origin.pending.identity);
+        live = drafter.cache.listing.live_files(table, &manifests).await?;
+        if empties_table {
+            drafter.revision.removed.extend(live.drain(..).map(|file| file.id()));
+        }
+
+        let mut positions = drafter.resolve_removals(origin, &live).await?;
+        drafter.sweep(origin, &live, &mut positions).await?;
+        deletes.push(OriginDeletes { label: origin.label.clone(), positions });
+    }
+
+    for origin in &origins {
+        live.extend_from_slice(&origin.added);
+    }
+    drafter.cache.deletes.write(table, &live, &deletes, &mut drafter.revision).await?;
+
+    let edit = drafter.edit_properties(&origins, marker)?;
+    Ok(Draft { manifests, edit, revision: drafter.revision, is_stale: drafter.is_stale, sweeps: sweeps(&origins) })
+}
+
+fn sweeps(origins: &[OriginCommit]) -> bool {
+    origins.iter().any(|origin| origin.obsolete_through.is_some())
+}
+
+struct Drafter<'a> {
+    cache: &'a mut TableCache,
+    table: &'a Table,
+    state: &'a TableState,
+    owners: Owners,
+    revision: Revision,
+    is_stale: bool,
+}
+
+impl Drafter<'_> {
+    /// Finds the rows that an origin's removals delete.
+    async fn resolve_removals(&mut self, origin: &OriginCommit<'_>, live: &[ListedFile]) -> Result<Positions> {
+        let Some(removals) = &origin.pending.removals else {
+            return Ok(Positions::new());
+        };
+        let TableCache { deletes, resolvers, folder, .. } = &mut *self.cache;
+        deletes.load(self.table, live).await?;
+
+        let identity = &origin.pending.identity;
+        let resolver = resolvers.entry(origin.index).or_insert_with(|| Resolver::new(identity, folder));
+        if resolver.identity != *identity {
+            *resolver = Resolver::new(identity, folder);
+        }
+        resolver.resolve(self.table, &origin.candidates(live, &self.owners), &deletes.positions, removals).await
+    }
+
+    /// Removes an origin's obsolete files, and adds its old rows in other engines' files to `positions`.
+    async fn sweep(&mut self, origin: &OriginCommit<'_>, live: &[ListedFile], positions: &mut Positions) -> Result<()> {
+        let Some(sequence) = origin.obsolete_through else {
+            return Ok(());
+        };
+        let obsolete = sweep::obsolete_entries(live, &self.owners, origin.index, sequence);
+        let foreign = sweep::remaining_foreign_files(live, &obsolete);
+        tracing::debug!(
+            "sweeping {} files out of Iceberg table {}, which keeps {} files of other engines",
+            obsolete.len(),
+            self.table.id,
+            foreign.len()
+        );
+        self.revision.removed.extend(obsolete);
+        if foreign.is_empty() {
+            return Ok(());
+        }
+
+        self.cache.deletes.load(self.table, live).await?;
+        let old_rows = match &self.state.first.resnapshot_keys {
+            Some(files) if !self.state.is_merged() => {
+                let written = WrittenKeys { files, identity: &origin.pending.identity };
+                let deleted = &self.cache.deletes.positions;
+                sweep::find_old_rows(self.table, &foreign, deleted, written, &self.cache.folder).await?
+            }
+            _ => None,
+        };
+        match old_rows {
+            Some(old_rows) => unite(positions, &old_rows),
+            None => self.is_stale = true,
+        }
+        Ok(())
+    }
+
+    fn edit_properties(&self, origins: &[OriginCommit], marker: &Marker) -> Result<TableMetadataBuilder> {
+        let mut set = HashMap::from([(properties::MARKER.to_owned(), marker.encode())]);
+        let mut unset = Vec::new();
+        for origin in origins {
+            let name = properties::resnapshot_after(origin.label.as_deref());
+            if let Some(sequence) = origin.resnapshot_after {
+                set.insert(name, sequence.to_string());
+            } else {
+                unset.push(name);
+            }
+        }
+
+        if self.is_stale {
+            set.insert(properties::STALE.to_owned(), "true".to_owned());
+        } else {
+            unset.push(properties::STALE.to_owned());
+        }
+        if !self.revision.is_empty() {
+            set.insert(properties::LAST_CHANGE.to_owned(), self.table.metadata().next_sequence_number().to_string());
+        }
+        if sweeps(origins) && !self.state.is_resnapshotting() {
+            hourly_tags::resume_tags(self.table, &mut set);
+        }
+
+        unset.retain(|name| self.table.has_property(name));
+        let edit = self.table.edit().remove_properties(&unset).or_code(Code::Internal)?;
+        edit.set_properties(set).or_code(Code::Internal)
+    }
+}

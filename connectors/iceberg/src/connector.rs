@@ -1,0 +1,80 @@
+//! Answers the engine's questions about the sink.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use pipeline_api::{
+    ChangeBatch, ColumnType, CommitMode, Contents, Problem, Result, RowError, Sink, SinkConfig, SinkContext,
+    SinkIdentity, SinkInspection, SinkProperties, SinkRewind, SinkSharding, SinkTable, SinkVerify, TableMarkers,
+};
+use uuid::Uuid;
+
+use crate::config::IcebergConfig;
+use crate::inspect;
+use crate::sink::IcebergSink;
+use crate::table::{changelog, schema, values};
+
+/// Each commit adds files and an Iceberg snapshot to every table that has changed.
+const PREFERRED_INTERVAL: Duration = Duration::from_secs(10);
+
+#[async_trait]
+impl SinkConfig for IcebergConfig {
+    fn properties(&self) -> SinkProperties {
+        SinkProperties {
+            commit_mode: CommitMode::PerTable,
+            contents: if self.settings.is_changelog { Contents::History } else { Contents::CurrentRows },
+            reads_hints: false,
+            writes_local_files: self.catalog.has_local_files(),
+            preferred_interval: Some(PREFERRED_INTERVAL),
+        }
+    }
+
+    fn destination(&self) -> String {
+        self.describe()
+    }
+
+    fn check(&self, tables: &[SinkTable]) -> Vec<Problem> {
+        inspect::check(self, tables)
+    }
+
+    fn can_retype(&self, from: &ColumnType, to: &ColumnType) -> bool {
+        schema::can_retype(from, to)
+    }
+
+    fn screen(&self, batch: &ChangeBatch) -> Vec<RowError> {
+        if self.settings.is_changelog {
+            values::rejected_rows(&changelog::as_appended(batch))
+        } else {
+            values::rejected_rows(batch)
+        }
+    }
+
+    async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection {
+        inspect::inspect(self, tables, lineage).await
+    }
+
+    async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(IcebergSink::new(self.catalog.open().await?, self.settings.clone(), context)))
+    }
+
+    /// A changelog has no current rows to compare.
+    fn as_verifiable(&self) -> Option<&dyn SinkVerify> {
+        if self.settings.is_changelog { None } else { Some(self) }
+    }
+
+    fn as_rewindable(&self) -> Option<&dyn SinkRewind> {
+        Some(self)
+    }
+
+    fn as_table_markers(&self) -> Option<&dyn TableMarkers> {
+        Some(self)
+    }
+
+    fn as_shardable(&self) -> Option<&dyn SinkSharding> {
+        Some(self)
+    }
+
+    fn as_identifiable(&self) -> Option<&dyn SinkIdentity> {
+        Some(self)
+    }
+}

@@ -1,0 +1,138 @@
+//! The checks of `validate`, and of the start of a run. They change nothing.
+
+use pipeline_api::{Code, Problem, Result, SinkInspection, SinkTable};
+use uuid::Uuid;
+
+use crate::commit::Mismatch;
+use crate::config::IcebergConfig;
+use crate::error::in_table;
+use crate::table::{Settings, Table, alteration, changelog, history, partition_spec, properties, schema};
+
+/// Finds what is wrong with these tables, as far as can be told without the catalog.
+pub fn check(config: &IcebergConfig, tables: &[SinkTable]) -> Vec<Problem> {
+    let settings = &config.settings;
+    let mut problems = Vec::new();
+    for table in tables {
+        if let Err(problem) = check_table(settings, table) {
+            problems.push(problem.at(config.place));
+        }
+    }
+
+    if !tables.is_empty() {
+        for id in settings.unknown_partitioned_tables(tables) {
+            let message = format!("`partition.key` names {id}, which is none of this sink's tables so far");
+            problems.push(Problem::note(message).at(config.place));
+        }
+    }
+    problems
+}
+
+fn check_table(settings: &Settings, planned: &SinkTable) -> Result<(), Problem> {
+    let id = &planned.schema.id;
+    if settings.is_changelog {
+        for (name, _) in changelog::COLUMNS {
+            if planned.schema.position(name).is_some() {
+                let problem = Problem::error(format!("{id} has a column {name}, and a changelog adds its own"));
+                return Err(problem.fix("rename it in a transform"));
+            }
+        }
+    }
+
+    check_partition_keys(&settings.apply_to(planned)).map_err(|error| {
+        Problem::from(in_table(error, id)).fix("correct the `partition-keys` of its transform, or `partition.key`")
+    })
+}
+
+fn check_partition_keys(planned: &SinkTable) -> Result<()> {
+    if !planned.partition_keys.is_empty() {
+        partition_spec::from_terms(&planned.partition_keys, &schema::create(&planned.schema)?.schema)?;
+    }
+    Ok(())
+}
+
+/// Looks at the warehouse and the catalog.
+pub async fn inspect(config: &IcebergConfig, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection {
+    let mut inspector = Inspector { config, lineage, found: SinkInspection::default() };
+    if let Err(problem) = check_local_warehouse(config) {
+        inspector.found.problems.push(problem);
+    }
+    if let Err(error) = inspector.inspect_catalog(tables).await {
+        inspector.found.problems.push(error.into());
+    }
+
+    for problem in &mut inspector.found.problems {
+        problem.place = Some(config.place);
+    }
+    inspector.found
+}
+
+fn check_local_warehouse(config: &IcebergConfig) -> Result<(), Problem> {
+    let Some(Ok(warehouse)) = config.catalog.local_warehouse().map(std::path::absolute) else {
+        return Ok(());
+    };
+    let name = warehouse.display();
+    if warehouse.to_str().is_none_or(|path| path.contains(['#', '?'])) {
+        let problem = Problem::error(format!("readers take the warehouse's path for a URL, and {name} is not one"));
+        return Err(problem.fix("choose a path without `#` and `?`"));
+    }
+
+    if let Some(existing) = warehouse.ancestors().find(|folder| folder.exists())
+        && let Err(cause) = tempfile::tempfile_in(existing)
+    {
+        let message = format!("warehouse {name} cannot be written: {}: {}", existing.display(), cause.kind());
+        let problem = Problem::error(message).with_code(Code::Io);
+        return Err(problem.fix("name a folder that this user may write to").about_writing());
+    }
+    Ok(())
+}
+
+struct Inspector<'a> {
+    config: &'a IcebergConfig,
+    lineage: Option<Uuid>,
+    found: SinkInspection,
+}
+
+impl Inspector<'_> {
+    async fn inspect_catalog(&mut self, tables: &[SinkTable]) -> Result<()> {
+        let catalog = self.config.catalog.find().await?;
+        if catalog.is_none() {
+            self.found.actions.push(format!("create {}", self.config.describe()));
+        }
+
+        for planned in tables {
+            let id = &planned.schema.id;
+            if let Some(catalog) = &catalog
+                && let Some(table) = catalog.load(id).await?
+            {
+                self.inspect_table(&table, &self.config.settings.apply_to(planned))?;
+            } else {
+                self.found.actions.push(format!("create Iceberg table {id}"));
+            }
+        }
+        Ok(())
+    }
+
+    fn inspect_table(&mut self, table: &Table, planned: &SinkTable) -> Result<()> {
+        let id = &table.id;
+        if !table.has_property(properties::MARKER) {
+            if let Err(problem) = alteration::match_fields(table, planned) {
+                self.found.problems.push(problem);
+            }
+            self.found.actions.push(format!("take over the empty Iceberg table {id}"));
+            return Ok(());
+        }
+
+        if let Err(problem) = table.own_marker(self.lineage) {
+            self.found.problems.push(problem);
+        }
+        // A rewind tells this problem by its code, `DestinationRolledBack`, and goes on to repair it.
+        if !planned.is_renewed && history::is_rolled_back(table)? {
+            self.found.problems.push(in_table(Mismatch::RolledBack.refusal(id), id).into());
+        }
+        // An error is left out here, since the run reports it when the log gets to that change.
+        if let Ok(Some(alteration)) = alteration::plan(table, planned, &self.config.settings) {
+            self.found.actions.push(format!("alter Iceberg table {id}: {}", alteration.steps.join(", ")));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+//! Applies the events to one table.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use pipeline_api::{ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Result, SinkTable, TableId};
+use pipeline_tables::{Digest, TableAction};
+use tokio::sync::Mutex;
+
+use super::writer::OriginWriter;
+use crate::commit::{Committer, Mismatch, SharedCommitter, TableState};
+use crate::format::RowIdentity;
+use crate::snapshot::listing::{self, Listing};
+use crate::table::{Settings, Table, changelog, properties};
+
+/// Parquet is written far more cheaply in large batches, so rows wait for this much even if a file is open.
+const LEAST_WRITTEN_BYTES: usize = 256 << 10;
+
+/// A table that the state knows.
+pub struct Destination {
+    pub state: TableState,
+    pub committer: SharedCommitter,
+    /// What recovery has found wrong with the table. It stops the run only if the table is in the plan.
+    pub mismatch: Option<Mismatch>,
+    /// The table as it was last started, but not renewed. This is `None` while the table is not in the plan.
+    planned: Option<SinkTable>,
+    origins: BTreeMap<TableId, Origin>,
+    /// The origins whose re-snapshot starts from an emptied table, and so has no old rows to remove.
+    emptied: HashSet<TableId>,
+    /// The number of a changelog's last row. Other tables have none.
+    last_sequence: Option<i64>,
+}
+
+struct Origin {
+    /// The origin's index in the state.
+    index: usize,
+    writer: OriginWriter,
+}
+
+pub fn not_planned() -> Error {
+    Error::new(Code::Internal, "it is not in the plan")
+}
+
+impl Destination {
+    pub fn new(state: TableState, committer: Committer) -> Self {
+        Self {
+            state,
+            committer: Arc::new(Mutex::new(committer)),
+            mismatch: None,
+            planned: None,
+            origins: BTreeMap::new(),
+            emptied: HashSet::new(),
+            last_sequence: None,
+        }
+    }
+
+    pub fn is_started_as(&self, planned: &SinkTable) -> bool {
+        self.planned == Some(SinkTable { is_renewed: false, ..planned.clone() })
+    }
+
+    /// Makes a writer for each origin. `table` must have been given the planned schema.
+    pub async fn start(&mut self, table: &Table, planned: &SinkTable, settings: &Settings) -> Result<()> {
+        self.origins.clear();
+        if settings.is_changelog {
+            self.last_sequence = Some(last_changelog_sequence(table).await?);
+        }
+
+        for id in &planned.origins {
+            let index = self.state.index_of(id).unwrap_or_else(|| self.add_origin(id, planned));
+            let origin = self.state.origin_mut(index);
+            origin.sweep.has_kept_rows |= planned.change_mode == ChangeMode::Upserts;
+            origin.is_dropped = false;
+
+            let mut writer = OriginWriter::new(planned, table, self.state.label(index))?;
+            if planned.is_renewed && table.has_property(properties::STALE) {
+                tracing::debug!("Iceberg table {} is stale, so its re-snapshot starts from no rows", table.id);
+                writer.effects.empties_table = true;
+                self.emptied.insert(id.clone());
+            }
+            self.origins.insert(id.clone(), Origin { index, writer });
+        }
+
+        self.planned = Some(SinkTable { is_renewed: false, ..planned.clone() });
+        Ok(())
+    }
+
+    /// Returns the new origin's index in the state.
+    fn add_origin(&mut self, id: &TableId, planned: &SinkTable) -> usize {
+        let state = &self.state;
+        let former = state.origins().map(|origin| state.id_of(origin)).find(|other| !planned.origins.contains(other));
+        if let Some(former) = former {
+            tracing::warn!(
+                "{} keeps the rows that came from {former} beside those of {id}, even where their keys are equal",
+                state.table
+            );
+        }
+        self.state.add_origin(id)
+    }
+
+    /// Takes the table out of the plan. Its state stays, in case it comes back.
+    pub fn stop(&mut self) {
+        self.planned = None;
+        self.origins.clear();
+    }
+
+    pub fn writers(&self) -> impl Iterator<Item = (&TableId, &OriginWriter)> {
+        self.origins.iter().map(|(id, origin)| (id, &origin.writer))
+    }
+
+    pub fn writer_mut(&mut self, origin: &TableId) -> Option<&mut OriginWriter> {
+        Some(&mut self.origins.get_mut(origin)?.writer)
+    }
+
+    pub fn buffered_bytes(&self, origin: &TableId) -> usize {
+        self.origins.get(origin).map_or(0, |origin| origin.writer.buffered_bytes())
+    }
+
+    pub async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()> {
+        let Some(last_sequence) = &mut self.last_sequence else {
+            return self.apply(event, origin).await;
+        };
+        let planned = self.planned.as_ref().ok_or_else(not_planned)?;
+        match changelog::rows(event, &planned.schema, last_sequence)? {
+            Some(rows) => self.apply(&Event::Changes(rows), origin).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn apply(&mut self, event: &Event, id: &TableId) -> Result<()> {
+        let Origin { index, writer } = self.origins.get_mut(id).ok_or_else(not_planned)?;
+        let is_merged = self.state.is_merged();
+        let origin = self.state.origin_mut(*index);
+        let was_emptied = begins_or_ends_snapshot(event) && self.emptied.remove(id);
+
+        match origin.sweep.apply(event) {
+            TableAction::Write { batch, mode } => {
+                tracing::trace!("writing {} changes to Iceberg table {}", batch.len(), batch.schema.id);
+                writer.write(batch, mode).await?;
+            }
+            TableAction::MarkOldRows if was_emptied => {}
+            TableAction::MarkOldRows => {
+                origin.resnapshot_keys = if is_merged { None } else { Some(Vec::new()) };
+                writer.effects.marks_old_rows = true;
+            }
+            TableAction::SweepOldRows => writer.effects.sweeps_old_rows = true,
+            TableAction::Truncate if was_emptied && matches!(event, Event::Reset(_)) => {}
+            action @ (TableAction::Truncate | TableAction::Drop) => {
+                writer.discard().await?;
+                origin.is_dropped = matches!(action, TableAction::Drop);
+                writer.effects.truncates = true;
+                writer.effects.drops_table = origin.is_dropped && !is_merged;
+            }
+            TableAction::Nothing => {}
+        }
+
+        if writer.has_open_file() && writer.buffered_bytes() >= LEAST_WRITTEN_BYTES {
+            writer.flush().await?;
+        }
+        Ok(())
+    }
+
+    /// Puts a pending commit in the state for each origin that has changes.
+    pub async fn prepare(&mut self, marker: &Marker) -> Result<()> {
+        for origin in self.origins.values_mut() {
+            if !origin.writer.is_idle() {
+                origin.prepare(&mut self.state, marker).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a commit in the state that only moves the marker. Returns `false` if the table has no writer to make one.
+    pub async fn prepare_idle(&mut self, marker: &Marker) -> Result<bool> {
+        let Some(origin) = self.origins.values_mut().next() else {
+            return Ok(false);
+        };
+        origin.prepare(&mut self.state, marker).await?;
+        Ok(true)
+    }
+
+    /// The damage that recovery has found, if a re-snapshot would put it right with no loss.
+    pub fn damage(&self) -> Option<Damage> {
+        let Some(Mismatch::Damaged(cause)) = &self.mismatch else {
+            return None;
+        };
+        let state = &self.state;
+        // A re-snapshot would take the rows that are kept on purpose.
+        if state.origins().any(|origin| origin.sweep.has_kept_rows) {
+            return None;
+        }
+
+        let origins = state.origins().filter(|origin| !origin.is_dropped).map(|origin| state.id_of(origin).clone());
+        Some(Damage { origins: origins.collect(), cause: format!("Iceberg table {}: {cause}", state.table) })
+    }
+}
+
+impl Origin {
+    async fn prepare(&mut self, state: &mut TableState, marker: &Marker) -> Result<()> {
+        let pending = self.writer.prepare(marker).await?;
+        let origin = state.origin_mut(self.index);
+        if let (Some(keys), Some(removals)) = (&mut origin.resnapshot_keys, &pending.removals) {
+            keys.push(removals.clone());
+        }
+        origin.pending = Some(pending);
+        Ok(())
+    }
+}
+
+/// Whether the re-snapshot that an emptied table waits for has begun or is over. It need not announce itself: an
+/// initial snapshot does not, and neither does one that a TRUNCATE ends.
+fn begins_or_ends_snapshot(event: &Event) -> bool {
+    match event {
+        Event::Changes(ChangeBatch { changes, .. }) => matches!(changes, Changes::Read { .. }),
+        Event::RecopyStarted(_) | Event::Reset(_) => true,
+        Event::RecopyEnded(_) | Event::Truncate { .. } | Event::TruncateSkipped(_) => true,
+        Event::BackfillStarted(_) | Event::Renamed { .. } | Event::Dropped(_) => false,
+    }
+}
+
+/// The highest `_sequence` in a changelog. The bounds of its files tell it, if the column is taken for a key.
+async fn last_changelog_sequence(table: &Table) -> Result<i64> {
+    let field = table.metadata().current_schema().field_id_by_name(changelog::SEQUENCE_COLUMN);
+    let mut listing = Listing::default();
+    listing.use_identity(&RowIdentity { fields: Vec::from_iter(field), is_key: true, seed: 0 });
+    let files = listing.live_files(table, &listing::current_manifests(table).await?).await?;
+
+    let bounds = files.iter().map(|file| file.orders.greatest).filter(|order| *order != u64::MAX);
+    Ok(bounds.max().map_or(0, Digest::integer_of_order))
+}

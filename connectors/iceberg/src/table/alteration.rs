@@ -1,0 +1,162 @@
+//! Compares a table with the plan.
+
+use std::collections::{BTreeSet, HashMap};
+
+use iceberg::spec::{FormatVersion, Schema, TableMetadataBuilder};
+use pipeline_api::{Code, Error, Problem, Result, SinkTable};
+
+use super::loaded::Table;
+use super::schema::{self, FieldIds, MappedSchema};
+use super::settings::Settings;
+use super::{hourly_tags, partition_spec, properties};
+use crate::error::OrCode;
+
+/// What must change in a table for it to be as planned.
+pub struct Alteration {
+    pub edit: TableMetadataBuilder,
+    /// Each change in words, such as `add note`.
+    pub steps: Vec<String>,
+}
+
+/// Returns `None` if the table is as planned. Where the file names no partitions, the table keeps its own.
+pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<Option<Alteration>> {
+    check_is_writable(table, settings)?;
+    let metadata = table.metadata();
+    let current = MappedSchema {
+        schema: (**metadata.current_schema()).clone(),
+        field_ids: serde_json::from_str(table.property(properties::FIELDS).unwrap_or_default())?,
+    };
+    let wanted = schema::evolve(&current, planned, metadata.last_column_id())?;
+    let spec = partition_spec::from_terms(&planned.partition_keys, &wanted.schema)?;
+    check_partition_columns(table, &wanted.schema)?;
+
+    let mut edit = table.edit();
+    let mut steps = Vec::new();
+    if !is_same_schema(&current, &wanted) {
+        steps.extend(describe_columns(&current.schema, &wanted.schema));
+        let field_ids = HashMap::from([
+            (properties::FIELDS.to_owned(), serde_json::to_string(&wanted.field_ids)?),
+            (properties::former_fields(metadata.current_schema_id()), serde_json::to_string(&current.field_ids)?),
+        ]);
+        edit = edit.add_current_schema(wanted.schema).or_code(Code::SchemaChange)?;
+        edit = edit.set_properties(field_ids).or_code(Code::Internal)?;
+    }
+
+    if !planned.partition_keys.is_empty() && !partition_spec::is_same(&spec, metadata.default_partition_spec()) {
+        steps.push(format!("partition new rows by {}", planned.partition_keys.join(", ")));
+        edit = edit.add_default_partition_spec(spec).or_code(Code::UnsupportedTable)?;
+    }
+
+    if hourly_tags::has_new_masks(table, planned) {
+        steps.push("let its hourly snapshots expire, since its transform has changed".to_owned());
+        edit = hourly_tags::drop_tags(table, planned, edit)?;
+    }
+
+    if settings.format_version > metadata.format_version() {
+        steps.push(format!("upgrade it to format {}", settings.format_version));
+        edit = edit.upgrade_format_version(settings.format_version).or_code(Code::UnsupportedTable)?;
+    }
+
+    for (name, value) in &settings.properties {
+        if table.property(name) != Some(value) {
+            steps.push(format!("set {name}"));
+            edit = edit.set_properties([(name.clone(), value.clone())].into()).or_code(Code::InvalidFile)?;
+        }
+    }
+    Ok(if steps.is_empty() { None } else { Some(Alteration { edit, steps }) })
+}
+
+fn check_is_writable(table: &Table, settings: &Settings) -> Result<()> {
+    if table.has_property(properties::CHANGELOG) != settings.is_changelog {
+        let message = "it was written with another `sink.mode`. Put that back, or route to another name";
+        return Err(Error::new(Code::FileEdited, message).of_table(&table.id));
+    }
+    if table.has_property(properties::ENCRYPTION_KEY) {
+        let message = format!(
+            "it has `{}`, and the pipeline cannot encrypt files itself. Route to another name",
+            properties::ENCRYPTION_KEY
+        );
+        return Err(Error::new(Code::UnsupportedTable, message).of_table(&table.id));
+    }
+    Ok(())
+}
+
+/// Fails if `schema` lacks a column by which the table is or has been partitioned.
+fn check_partition_columns(table: &Table, schema: &Schema) -> Result<()> {
+    let mut fields = table.metadata().partition_specs_iter().flat_map(|spec| spec.fields());
+    let Some(lost) = fields.find(|field| schema.field_by_id(field.source_id).is_none()) else {
+        return Ok(());
+    };
+    let message = format!(
+        "the column behind its partition field {} would be dropped or replaced. Drop the table, then use \
+         `pipeline resnapshot FILE {}`",
+        lost.name, table.id
+    );
+    Err(Error::new(Code::SchemaChange, message).of_table(&table.id))
+}
+
+/// Compares whole schemas, since the order of the fields counts too, and so do fields that someone else has added.
+fn is_same_schema(current: &MappedSchema, wanted: &MappedSchema) -> bool {
+    let identifiers = |schema: &Schema| schema.identifier_field_ids().collect::<BTreeSet<_>>();
+    current.schema.as_struct() == wanted.schema.as_struct()
+        && identifiers(&current.schema) == identifiers(&wanted.schema)
+        && current.field_ids == wanted.field_ids
+}
+
+fn describe_columns(current: &Schema, wanted: &Schema) -> Vec<String> {
+    let old = field_names(current);
+    let new = field_names(wanted);
+    if old == new {
+        return vec!["change its columns".to_owned()];
+    }
+
+    let added = new.difference(&old).map(|name| format!("add {name}"));
+    let dropped = old.difference(&new).map(|name| format!("drop {name}"));
+    added.chain(dropped).collect()
+}
+
+fn field_names(schema: &Schema) -> BTreeSet<&str> {
+    schema.as_struct().fields().iter().map(|field| field.name.as_str()).collect()
+}
+
+/// Maps the planned columns to the fields of a table that someone else has made. The table must be empty, and must have
+/// exactly those columns.
+pub fn match_fields(table: &Table, planned: &SinkTable) -> Result<FieldIds, Problem> {
+    let metadata = table.metadata();
+    let mut obstacles = Vec::new();
+    if let Some(snapshot) = metadata.current_snapshot()
+        && snapshot.summary().additional_properties.get("total-records").is_none_or(|rows| rows != "0")
+    {
+        obstacles.push("it has rows".to_owned());
+    }
+    if metadata.format_version() == FormatVersion::V1 {
+        obstacles.push("it has format version 1".to_owned());
+    }
+
+    let fields = metadata.current_schema().as_struct().fields();
+    let mut field_ids = FieldIds::new();
+    for column in &planned.schema.columns {
+        let name = &column.name;
+        let Some(field) = fields.iter().find(|field| field.name == *name) else {
+            obstacles.push(format!("it lacks column {name}"));
+            continue;
+        };
+        if !schema::holds(&field.field_type, &column.ty) {
+            obstacles.push(format!("column {name} is {}, which cannot hold {}", field.field_type, column.ty));
+        } else if field.required && column.nullable {
+            obstacles.push(format!("column {name} is required, and may be NULL"));
+        }
+        field_ids.insert(column.id, field.id);
+    }
+    for field in fields {
+        if planned.schema.position(&field.name).is_none() {
+            obstacles.push(format!("nothing fills column {}", field.name));
+        }
+    }
+
+    if obstacles.is_empty() {
+        return Ok(field_ids);
+    }
+    let message = format!("Iceberg table {} exists, and no pipeline made it: {}", table.id, obstacles.join("; "));
+    Err(Problem::error(message).with_code(Code::DestinationTaken).fix("drop or correct it, or route to another name"))
+}

@@ -1,0 +1,135 @@
+//! A table as it was when a catalog loaded it.
+
+use iceberg::io::FileIO;
+use iceberg::spec::{PartitionSpecRef, TableMetadata, TableMetadataBuilder};
+use iceberg::{NamespaceIdent, Runtime, TableIdent};
+use parquet::basic::Compression;
+use pipeline_api::{Code, Error, Marker, Problem, Result, TableId};
+use uuid::Uuid;
+
+use super::properties;
+use crate::error::{OrCode, in_table};
+use crate::format::{FileFactory, own_prefix};
+use crate::storage::TableStorage;
+
+const DEFAULT_TARGET_BYTES: u64 = 256 << 20;
+
+pub struct Table {
+    pub id: TableId,
+    pub inner: iceberg::table::Table,
+    pub storage: TableStorage,
+}
+
+/// A table's name in a catalog. The last part of an id is the table, and the rest is its namespace.
+pub fn identifier(id: &TableId) -> TableIdent {
+    let namespace = NamespaceIdent::from_vec(id.namespace().to_vec());
+    let namespace = namespace.unwrap_or_else(|_| NamespaceIdent::new("default".to_owned()));
+    TableIdent::new(namespace, id.name().to_owned())
+}
+
+impl Table {
+    /// `location` is that of the file which holds `metadata`, if the catalog has told it.
+    pub fn new(
+        id: &TableId,
+        metadata: TableMetadata,
+        location: Option<String>,
+        storage: &TableStorage,
+    ) -> Result<Self> {
+        let mut builder = iceberg::table::Table::builder()
+            .identifier(identifier(id))
+            .file_io(storage.io())
+            .runtime(Runtime::current());
+        if let Some(location) = location {
+            builder = builder.metadata_location(location);
+        }
+        let inner = builder.metadata(metadata).disable_cache().build().or_code(Code::UnsupportedTable)?;
+        Ok(Self { id: id.clone(), inner, storage: storage.clone() })
+    }
+
+    /// Loads a table from its metadata file.
+    pub async fn read(id: &TableId, location: String, storage: &TableStorage) -> Result<Self> {
+        let metadata = TableMetadata::read_from(&storage.io(), &location).await;
+        let metadata = metadata.or_code(Code::DestinationDamaged).map_err(|error| in_table(error, id))?;
+        Self::new(id, metadata, Some(location), storage)
+    }
+
+    pub fn metadata(&self) -> &TableMetadata {
+        self.inner.metadata()
+    }
+
+    pub fn metadata_location(&self) -> Result<&str> {
+        self.inner.metadata_location_result().or_code(Code::Internal)
+    }
+
+    pub fn uuid(&self) -> Uuid {
+        self.metadata().uuid()
+    }
+
+    pub fn io(&self) -> &FileIO {
+        self.inner.file_io()
+    }
+
+    pub fn property(&self, name: &str) -> Option<&str> {
+        self.metadata().properties().get(name).map(String::as_str)
+    }
+
+    pub fn has_property(&self, name: &str) -> bool {
+        self.property(name).is_some()
+    }
+
+    /// Returns `None` if the property is missing or is not a number.
+    pub fn number(&self, property: &str) -> Option<u64> {
+        self.property(property)?.trim().parse().ok()
+    }
+
+    pub fn partition_spec(&self, id: i32) -> Result<&PartitionSpecRef> {
+        let removed = || Error::new(Code::DestinationChanged, format!("its partition spec {id} has been removed"));
+        self.metadata().partition_spec_by_id(id).ok_or_else(removed)
+    }
+
+    pub fn file_factory(&self) -> FileFactory {
+        let compression = match self.property(properties::CODEC).unwrap_or_default().to_lowercase().as_str() {
+            "snappy" => Compression::SNAPPY,
+            "gzip" => Compression::GZIP(Default::default()),
+            "uncompressed" => Compression::UNCOMPRESSED,
+            _ => Compression::ZSTD(Default::default()),
+        };
+        FileFactory {
+            io: self.io().clone(),
+            location: self.metadata().location().trim_end_matches('/').to_owned(),
+            prefix: own_prefix(self.uuid()),
+            target_bytes: self.number(properties::TARGET_FILE_SIZE).unwrap_or(DEFAULT_TARGET_BYTES),
+            compression,
+        }
+    }
+
+    /// The marker of a table that is known to be a pipeline's.
+    pub fn marker(&self) -> Result<Marker> {
+        Marker::decode(self.property(properties::MARKER).unwrap_or_default().as_bytes())
+    }
+
+    /// The table's marker, if the pipeline whose state has this lineage wrote it.
+    pub fn own_marker(&self, lineage: Option<Uuid>) -> Result<Marker, Problem> {
+        let name = format!("Iceberg table {}", self.id);
+        if !self.has_property(properties::MARKER) {
+            let problem = Problem::error(format!("{name} exists, and no pipeline made it"));
+            return Err(problem.with_code(Code::DestinationTaken).fix("drop it, or name another warehouse"));
+        }
+
+        let marker = self.marker().map_err(|error| error.within(&name))?;
+        if Some(marker.lineage) != lineage {
+            return Err(marker.foreign(&name, lineage).fix("restore the state; or, to copy it anew, drop the table"));
+        }
+        Ok(marker)
+    }
+
+    /// Starts a change of the metadata, which a catalog can then commit.
+    pub fn edit(&self) -> TableMetadataBuilder {
+        self.metadata().clone().into_builder(self.inner.metadata_location().map(str::to_owned))
+    }
+
+    /// Starts a change of the metadata that sets one property.
+    pub fn edit_property(&self, name: &str, value: String) -> Result<TableMetadataBuilder> {
+        self.edit().set_properties([(name.to_owned(), value)].into()).or_code(Code::Internal)
+    }
+}

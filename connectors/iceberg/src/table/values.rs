@@ -1,0 +1,163 @@
+//! Rows in Iceberg's types, and the values that those types cannot hold.
+
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Date32Type, Decimal128Type, Time64MicrosecondType, TimestampMicrosecondType};
+use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, RecordBatch};
+use arrow_schema::SchemaRef;
+use pipeline_api::calendar::MICROS_PER_DAY;
+use pipeline_api::special::{DateValue, DecimalValue, TimestampValue};
+use pipeline_api::{ChangeBatch, Column, ColumnType, Result, RowError, TableSchema, special, text};
+
+/// This is 0001-01-01, which is before the range that MySQL supports and within that of every reader.
+const STAND_IN_DAY: i32 = -719_162;
+
+/// Casts rows to the types of `target`. They must have passed [`rejected_rows`].
+pub fn convert(table: &TableSchema, rows: &RecordBatch, target: &SchemaRef) -> Result<RecordBatch> {
+    let mut arrays = Vec::new();
+    for ((column, array), field) in table.columns.iter().zip(rows.columns()).zip(target.fields()) {
+        let values: &dyn Array = match column.ty {
+            ColumnType::Array(_) => special::array_parts(array).0,
+            _ => array,
+        };
+        arrays.push(arrow_cast::cast(values, field.data_type())?);
+    }
+    Ok(RecordBatch::try_new(target.clone(), arrays)?)
+}
+
+/// Puts [`STAND_IN_DAY`] in the place of each date that is in no calendar, such as MySQL's zero date.
+pub struct DateReplacer {
+    must_warn: bool,
+}
+
+/// A column in which dates have been replaced.
+struct Replaced {
+    array: ArrayRef,
+    first_row: usize,
+}
+
+impl DateReplacer {
+    /// This one warns of the first date that it replaces.
+    pub fn warning_once() -> Self {
+        Self { must_warn: true }
+    }
+
+    pub fn silent() -> Self {
+        Self { must_warn: false }
+    }
+
+    /// Returns the batch's rows with valid dates.
+    pub fn replace(&mut self, batch: &ChangeBatch) -> Result<RecordBatch> {
+        let mut arrays = batch.rows.columns().to_vec();
+        for (column, array) in batch.schema.columns.iter().zip(&mut arrays) {
+            let replaced = match column.ty {
+                ColumnType::Date => replace_dates(array),
+                ColumnType::Timestamp | ColumnType::TimestampTz => replace_timestamps(array, &column.ty),
+                _ => None,
+            };
+            let Some(replaced) = replaced else { continue };
+
+            if self.must_warn {
+                self.must_warn = false;
+                tracing::warn!(
+                    "{}, column {}: Iceberg has no date {}, and gets 0001-01-01 for this and any like it. \
+                     The source's `text-columns` keeps them as they are",
+                    batch.describe_row(replaced.first_row),
+                    column.name,
+                    text::value(&column.ty, array, replaced.first_row),
+                );
+            }
+            *array = replaced.array;
+        }
+        Ok(RecordBatch::try_new(batch.rows.schema(), arrays)?)
+    }
+}
+
+fn replace_dates(array: &dyn Array) -> Option<Replaced> {
+    let dates = array.as_primitive::<Date32Type>();
+    let is_invalid = |cell: i32| DateValue::from_cell(cell).is_invalid();
+    let first_row = dates.values().iter().position(|cell| is_invalid(*cell))?;
+
+    let valid = dates.unary::<_, Date32Type>(|cell| if is_invalid(cell) { STAND_IN_DAY } else { cell });
+    Some(Replaced { array: Arc::new(valid), first_row })
+}
+
+fn replace_timestamps(array: &dyn Array, ty: &ColumnType) -> Option<Replaced> {
+    let times = array.as_primitive::<TimestampMicrosecondType>();
+    let is_invalid = |cell: i64| TimestampValue::from_cell(cell).is_invalid();
+    let first_row = times.values().iter().position(|cell| is_invalid(*cell))?;
+
+    let stand_in = i64::from(STAND_IN_DAY) * MICROS_PER_DAY;
+    let valid = times.unary::<_, TimestampMicrosecondType>(|cell| if is_invalid(cell) { stand_in } else { cell });
+    Some(Replaced { array: Arc::new(valid.with_data_type(ty.arrow())), first_row })
+}
+
+/// Outside a key, a date that is in no calendar has a stand-in. In a key it cannot, since two keys would become one.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Key,
+    Value,
+}
+
+/// The changes with a value that Iceberg cannot hold. Of an old row, only the key counts.
+pub fn rejected_rows(batch: &ChangeBatch) -> Vec<RowError> {
+    let mut errors = Vec::new();
+    for (index, (column, array)) in batch.schema.columns.iter().zip(batch.rows.columns()).enumerate() {
+        let role = if batch.schema.key.contains(&index) { Role::Key } else { Role::Value };
+        let rejected = rejected_values(&column.ty, array, role);
+        if rejected.is_empty() {
+            continue;
+        }
+
+        for change in batch.iter() {
+            let row = change.key_row();
+            if (role == Role::Key || change.new.is_some()) && rejected.binary_search(&row).is_ok() {
+                errors.push(row_error(&batch.schema, column, array, row));
+            }
+        }
+    }
+    errors
+}
+
+fn row_error(table: &TableSchema, column: &Column, array: &ArrayRef, row: usize) -> RowError {
+    let cause = format!("{:.100} does not fit Iceberg's {}", text::value(&column.ty, array, row), column.ty);
+    let fix =
+        format!("add the column to the source's `text-columns`, then use `pipeline resnapshot FILE {}`", table.id);
+    RowError::new(row, &column.name, cause).fix(fix)
+}
+
+/// The numbers of the rows whose values Iceberg cannot hold, in order.
+fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role) -> Vec<usize> {
+    match ty {
+        ColumnType::Decimal { .. } => {
+            rows_where::<Decimal128Type>(array, |cell| DecimalValue::from_cell(cell).is_nan())
+        }
+        ColumnType::Date if role == Role::Key => {
+            rows_where::<Date32Type>(array, |cell| DateValue::from_cell(cell).is_invalid())
+        }
+        ColumnType::Time => rows_where::<Time64MicrosecondType>(array, |micros| !(0..MICROS_PER_DAY).contains(&micros)),
+        ColumnType::Timestamp | ColumnType::TimestampTz => {
+            rows_where::<TimestampMicrosecondType>(array, |cell| match TimestampValue::from_cell(cell) {
+                TimestampValue::Far { .. } => true,
+                TimestampValue::Invalid { .. } => role == Role::Key,
+                TimestampValue::Micros(_) | TimestampValue::Infinity | TimestampValue::NegativeInfinity => false,
+            })
+        }
+        ColumnType::Array(element) => {
+            // A value that is not a plain list, such as one with two dimensions, comes as text.
+            let (lists, texts) = special::array_parts(array);
+            let has_rejected = |values: &dyn Array| !rejected_values(element, values, Role::Value).is_empty();
+            let has_any = has_rejected(lists.values());
+            (0..lists.len())
+                .filter(|&row| texts.is_valid(row) || (has_any && has_rejected(&lists.value(row))))
+                .collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn rows_where<T: ArrowPrimitiveType>(array: &dyn Array, is_rejected: impl Fn(T::Native) -> bool) -> Vec<usize> {
+    let cells = array.as_primitive::<T>().values();
+    (0..cells.len()).filter(|&row| is_rejected(cells[row]) && array.is_valid(row)).collect()
+}
