@@ -8,12 +8,12 @@ use pipeline_api::{
 };
 
 use crate::client::session::Session;
+use crate::config::{MysqlConfig, Startup};
 use crate::inspect;
 use crate::position::offset as position;
-use crate::settings::{MysqlConfig, Startup};
 use crate::snapshot::sample;
 use crate::source::{inherit, open};
-use crate::source::state::State;
+use crate::state::State;
 
 #[async_trait]
 impl SourceConfig for MysqlConfig {

@@ -5,13 +5,14 @@
 mod binlog;
 mod catalog;
 mod client;
+mod config;
 mod connector;
 mod ddl;
 mod inspect;
 mod position;
-mod settings;
 mod snapshot;
 mod source;
+mod state;
 mod types;
 
-pub use settings::MysqlConfig;
+pub use config::MysqlConfig;

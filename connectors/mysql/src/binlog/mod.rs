@@ -1,5 +1,5 @@
+pub mod changes;
 pub mod events;
 pub mod replica;
-pub mod rows;
 pub mod stream;
 pub mod table_map;

@@ -11,8 +11,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::client::session::{self as connect, Session};
+use crate::config::MysqlConfig;
 use crate::position::offset::Position;
-use crate::settings::MysqlConfig;
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);

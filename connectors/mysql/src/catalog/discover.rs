@@ -8,7 +8,7 @@ use pipeline_api::{Column, ColumnType, Result, TableId, TableSchema};
 use crate::binlog::table_map::{decimal_type, integer_type};
 use crate::catalog::table::{Attribute, Table};
 use crate::client::session::{Session, string};
-use crate::settings::MysqlConfig;
+use crate::config::MysqlConfig;
 use crate::types::declared::Declared;
 
 #[derive(Debug, Clone)]

@@ -1,6 +1,6 @@
 pub mod literal;
-pub mod locks;
+pub mod lock_guard;
 pub mod pool;
-pub mod reads;
+pub mod reader;
 pub mod sample;
 pub mod visibility;

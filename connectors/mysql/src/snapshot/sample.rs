@@ -6,8 +6,8 @@ use pipeline_cdc::RowSink;
 
 use crate::catalog::discover as catalog;
 use crate::client::session::Session;
-use crate::settings::MysqlConfig;
-use crate::snapshot::reads::Reads;
+use crate::config::MysqlConfig;
+use crate::snapshot::reader::Reads;
 
 const MOST_BATCHES: usize = 16;
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableSchema};
 use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts};
 
+use crate::binlog::changes::{Collector, Stamp};
 use crate::binlog::events::Start;
-use crate::binlog::rows::{Collector, Stamp};
 use crate::catalog::table::Table;
 use crate::position::offset::{Partial, Position};
-use crate::snapshot::reads::Reads;
+use crate::snapshot::reader::Reads;
 
 pub type Capture = pipeline_cdc::Capture<Position, Collector>;
 

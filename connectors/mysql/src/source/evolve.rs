@@ -12,8 +12,8 @@ use pipeline_cdc::Purpose;
 use super::conversions::keeps_values;
 use crate::binlog::table_map::Layout;
 use crate::catalog::table::{Attribute, Table};
+use crate::config::MysqlConfig;
 use crate::ddl::parser::{Alteration, Fill};
-use crate::settings::MysqlConfig;
 use crate::types::logical;
 
 const UNLOGGED_ALTER: &str = "it was altered by a statement that is not in the binlog";

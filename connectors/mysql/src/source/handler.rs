@@ -14,13 +14,13 @@ use pipeline_cdc::{Applied, SKIP_LOG};
 use super::capture::{Capture, Transaction};
 use super::review::Reviewer;
 use super::schemas::SchemaTracker;
-use super::state::Details;
 use super::statements::StatementContext;
 use super::table_maps::TableMaps;
+use crate::binlog::changes::Stamp;
 use crate::binlog::events::{self, Parsed, Rows, Start, Statement};
-use crate::binlog::rows::Stamp;
 use crate::binlog::stream::FORMAT_DESCRIPTION;
 use crate::position::offset::{BinlogFile, advance, ordinal};
+use crate::state::Details;
 
 /// The end of the last event. Unlike the position, it also moves inside a transaction.
 #[derive(Default)]

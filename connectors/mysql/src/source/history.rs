@@ -5,11 +5,11 @@
 
 use pipeline_api::{Problem, Result};
 
-use super::state::State;
 use crate::binlog::stream::{self as binlog, gap};
 use crate::client::session::Session;
+use crate::config::MysqlConfig;
 use crate::position::offset::ordinal;
-use crate::settings::MysqlConfig;
+use crate::state::State;
 
 /// Why this is not the binlog in which `state` was reached, if it is not. Another server's binlog tells nothing of that.
 pub async fn find_restore(session: &mut Session, config: &MysqlConfig, state: &State) -> Result<Option<Problem>> {

@@ -3,8 +3,8 @@
 use pipeline_api::{Result, SourceState};
 use pipeline_cdc::unsettled;
 
-use super::state::{Details, State};
-use crate::settings::MysqlConfig;
+use crate::config::MysqlConfig;
+use crate::state::{Details, State};
 
 /// The new shard starts at the earliest of the former positions, and each table skips what its former shard has delivered.
 pub fn inherit(config: &MysqlConfig, former_shards: &[SourceState]) -> Result<SourceState> {

@@ -19,6 +19,5 @@ mod reader;
 mod renames;
 mod review;
 mod schemas;
-pub mod state;
 mod statements;
 mod table_maps;

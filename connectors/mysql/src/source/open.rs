@@ -12,14 +12,14 @@ use super::history;
 use super::reader::BinlogReader;
 use super::review::Reviewer;
 use super::schemas::{self, Dialect, SchemaTracker};
-use super::state::{Details, State};
 use crate::binlog::stream::Binlog;
 use crate::catalog::table::Table;
 use crate::client::session::{Session, string};
+use crate::config::{MysqlConfig, Startup};
 use crate::inspect::{self, Variables};
 use crate::position::offset::Position;
-use crate::settings::{MysqlConfig, Startup};
-use crate::snapshot::reads::Reads;
+use crate::snapshot::reader::Reads;
+use crate::state::{Details, State};
 
 /// The offset of a binlog file's first event.
 const FIRST_OFFSET: u64 = 4;

@@ -8,12 +8,12 @@ use pipeline_cdc::{Applied, LogReader, RunEnd, StoredTables};
 
 use super::capture::Capture;
 use super::handler::EventHandler;
-use super::state::Details;
-use crate::binlog::rows::Collector;
+use crate::binlog::changes::Collector;
 use crate::binlog::stream::Binlog;
 use crate::catalog::table::Table;
+use crate::config::Startup;
 use crate::position::offset::Position;
-use crate::settings::Startup;
+use crate::state::Details;
 
 /// A scan of the catalog that the log calls for waits this long for the log's end, where it is most likely to hold.
 const SCAN_DELAY: Duration = Duration::from_secs(2);

@@ -16,7 +16,7 @@ use crate::catalog::discover::{self as catalog, Found};
 use crate::catalog::table::Table;
 use crate::client::session::{self as connect, Session, table_name};
 use crate::inspect;
-use crate::snapshot::locks;
+use crate::snapshot::lock_guard;
 
 /// The catalog as it was when the binlog ended at `position`.
 pub struct CatalogScan {
@@ -138,7 +138,7 @@ impl Reviewer {
 /// later ALTER, and must not hold up the log.
 async fn await_alter(session: &mut Session, id: &TableId) -> Result<()> {
     match session.query(&format!("SELECT 1 FROM {} LIMIT 0", table_name(id))).await {
-        Err(error) if !connect::is_altered(&error) && connect::code(&error) != Some(locks::WAIT_TIMED_OUT) => {
+        Err(error) if !connect::is_altered(&error) && connect::code(&error) != Some(lock_guard::WAIT_TIMED_OUT) => {
             Err(connect::failed(&session.login, error))
         }
         _ => Ok(()),

@@ -16,8 +16,8 @@ use super::evolve;
 use crate::binlog::table_map::{self, BINARY_COLLATION, Layout, Storage};
 use crate::catalog::discover::{self as catalog, Found};
 use crate::catalog::table::Table;
-use crate::settings::MysqlConfig;
-use crate::snapshot::reads::Reads;
+use crate::config::MysqlConfig;
+use crate::snapshot::reader::Reads;
 use crate::types::charset::{Charset, Charsets};
 
 /// How often one table map may cause a re-snapshot by differing from the catalog.

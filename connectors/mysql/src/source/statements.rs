@@ -9,8 +9,8 @@ use super::capture::Capture;
 use super::evolve;
 use super::renames::{self, NameChange};
 use super::schemas::SchemaTracker;
+use crate::binlog::changes::Stamp;
 use crate::binlog::events::Statement;
-use crate::binlog::rows::Stamp;
 use crate::catalog::table::Table;
 use crate::ddl::parser::{self as ddl, Alteration, RowEffect};
 

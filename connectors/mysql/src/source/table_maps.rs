@@ -5,7 +5,7 @@ use pipeline_api::{Code, Error, Result, TableId};
 
 use super::capture::Capture;
 use crate::binlog::table_map;
-use crate::settings::MysqlConfig;
+use crate::config::MysqlConfig;
 
 #[derive(Default)]
 pub struct TableMaps {

@@ -1,5 +1,5 @@
 use crate::types::bytes::{Reader, big_endian};
-use crate::types::outcome::{DAMAGED, Outcome};
+use crate::types::result::{DAMAGED, Outcome};
 
 /// The bytes that a decimal takes for this many digits, beyond its whole groups of nine.
 const DIGIT_BYTES: [usize; 9] = [0, 1, 1, 2, 2, 3, 3, 4, 4];

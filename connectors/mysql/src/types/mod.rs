@@ -1,8 +1,8 @@
 pub mod bytes;
-pub mod cell;
 pub mod charset;
 pub mod decimal;
 pub mod declared;
+pub mod decode;
 pub mod json;
 pub mod logical;
-pub mod outcome;
+pub mod result;

@@ -8,10 +8,10 @@ use pipeline_api::{FoundTable, Inspection, Problem, Result, SourceState, TableId
 use crate::binlog::stream::gap;
 use crate::catalog::discover::{self as catalog, Found};
 use crate::client::session::{self as connect, Session, identifier, table_name};
+use crate::config::MysqlConfig;
 use crate::ddl::tokens::{Cursor, tokenize};
-use crate::settings::MysqlConfig;
 use crate::snapshot::visibility;
-use crate::source::state::State;
+use crate::state::State;
 
 /// A variable that the server lacks is empty.
 pub struct Variables(HashMap<String, String>);
@@ -104,7 +104,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
                         .fix(format!("GRANT SELECT ON {} TO {account};", table_name(id))),
                 );
             }
-            Err(error) if connect::code(&error) == Some(crate::snapshot::locks::WAIT_TIMED_OUT) => {}
+            Err(error) if connect::code(&error) == Some(crate::snapshot::lock_guard::WAIT_TIMED_OUT) => {}
             Err(error) if !connect::is_altered(&error) => return Err(connect::failed(&session.login, error)),
             Err(_) => {}
             Ok(()) => cascading = cascades(&mut session, id).await?,
@@ -164,7 +164,7 @@ async fn grant_problems(
             );
         }
     }
-    let is_by_offset = !variables.has_gtids() || matches!(config.startup, crate::settings::Startup::File(..));
+    let is_by_offset = !variables.has_gtids() || matches!(config.startup, crate::config::Startup::File(..));
     if config.startup.copies()
         && is_by_offset
         && !session.is_mariadb

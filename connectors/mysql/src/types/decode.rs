@@ -13,7 +13,7 @@ use crate::types::charset::Charset;
 use crate::types::decimal::{decimal_bytes, decimal_groups, decimal_text};
 use crate::types::declared::Declared;
 use crate::types::json;
-use crate::types::outcome::{DAMAGED, Outcome};
+use crate::types::result::{DAMAGED, Outcome};
 
 /// The bytes of the next value in a row.
 #[inline]

@@ -49,7 +49,7 @@ mod tests {
 
     #[test]
     fn a_version_1_state_opens_whole() {
-        let (_, body) = include_str!("../../../../tests/fixtures/v1/mysql.checkpoint").split_once('\n').unwrap();
+        let (_, body) = include_str!("../../../tests/fixtures/v1/mysql.checkpoint").split_once('\n').unwrap();
         let mut checkpoint: serde_json::Value = serde_json::from_str(body).unwrap();
         let saved = serde_json::from_value(checkpoint["source"].take()).unwrap();
         assert_eq!(State::load(&saved).unwrap().unwrap().store().unwrap(), saved);

@@ -14,14 +14,14 @@ use tokio::sync::watch;
 use crate::catalog::discover as catalog;
 use crate::catalog::table::Table;
 use crate::client::session::{self as connect, Session, identifier, table_name};
+use crate::config::MysqlConfig;
 use crate::position::gtid::GtidSet;
-use crate::settings::MysqlConfig;
 use crate::snapshot::literal;
-use crate::snapshot::locks;
+use crate::snapshot::lock_guard;
 use crate::snapshot::pool::SessionPool;
 use crate::snapshot::visibility;
-use crate::types::cell;
 use crate::types::declared::Declared;
+use crate::types::decode;
 
 const BATCH_BYTES: usize = 1 << 20;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -148,15 +148,15 @@ impl Reads {
         let id = &table.schema.id;
         let reader = session.conn.id();
         let mut guard =
-            locks::ReadGuard { login: &self.config.login, server: &self.pool.server, connection: Some(reader) };
+            lock_guard::ReadGuard { login: &self.config.login, server: &self.pool.server, connection: Some(reader) };
         tokio::select! {
             outcome = self.select_unguarded(session, table, clauses, sink) => {
                 guard.connection.take_if(|_| matches!(outcome, Ok(Some(true))));
                 outcome
             }
-            other = locks::await_contention(&self.pool, id) => {
+            other = lock_guard::await_contention(&self.pool, id) => {
                 let mut other = other?;
-                locks::kill(&mut other, reader).await;
+                lock_guard::kill(&mut other, reader).await;
                 guard.connection = None;
                 self.pool.release(other);
                 let mut warned = lock(&self.warned);
@@ -214,7 +214,7 @@ impl Reads {
                     bytes += if let Value::Bytes(bytes) = value { bytes.len() + 4 } else { 8 };
                     if *value == Value::NULL {
                         column.push_null();
-                    } else if let Err(cause) = column.push(|out| cell::push_selected(out, declared[index], value)) {
+                    } else if let Err(cause) = column.push(|out| decode::push_selected(out, declared[index], value)) {
                         let key = table.schema.key.iter().map(|&part| values[part].as_sql(true)).collect();
                         unfit = Some(format!(
                             "{}, column {}: {cause}",
@@ -244,7 +244,7 @@ impl Reads {
         let outcome: mysql_async::Result<Result<bool>> = read.await;
         match (outcome, unfit) {
             (Err(error), _) if connect::is_altered(&error) => Ok(None),
-            (Err(error), _) if connect::code(&error) == Some(locks::WAIT_TIMED_OUT) => Ok(None),
+            (Err(error), _) if connect::code(&error) == Some(lock_guard::WAIT_TIMED_OUT) => Ok(None),
             (Err(error), _) => Err(connect::failed(&session.login, error)),
             (Ok(_), Some(_)) if self.is_altered(table).await? => Ok(None),
             (Ok(_), Some(message)) => Err(Error::new(Code::BadValue, message)),

@@ -8,9 +8,9 @@ use crate::binlog::events::Rows;
 use crate::binlog::table_map::{Layout, Storage};
 use crate::catalog::table::Table;
 use crate::types::bytes::Reader;
-use crate::types::cell;
 use crate::types::charset::Charset;
 use crate::types::declared::Declared;
+use crate::types::decode;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Stamp {
@@ -122,7 +122,7 @@ impl Collector {
         image.clear();
         for (index, field) in self.fields.iter().enumerate() {
             let is_null = nulls[index / 8] >> (index % 8) & 1 == 1;
-            image.push(if is_null { None } else { Some(cell::split(&field.storage, reader)?) });
+            image.push(if is_null { None } else { Some(decode::split(&field.storage, reader)?) });
         }
         Some(())
     }
@@ -180,10 +180,10 @@ impl Collector {
 
 impl Field {
     #[inline]
-    fn push(&self, column: &mut ColumnBuilder, bytes: Option<&[u8]>) -> crate::types::outcome::Outcome {
+    fn push(&self, column: &mut ColumnBuilder, bytes: Option<&[u8]>) -> crate::types::result::Outcome {
         match bytes {
             Some(bytes) => {
-                column.push(|out| cell::push_logged(out, &self.storage, &self.charset, self.declared, bytes))
+                column.push(|out| decode::push_logged(out, &self.storage, &self.charset, self.declared, bytes))
             }
             None => {
                 column.push_null();

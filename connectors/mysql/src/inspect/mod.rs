@@ -1,0 +1,3 @@
+mod run;
+
+pub use run::{Variables, find_gap, inspect, log_status, table_problems};
