@@ -41,6 +41,46 @@ def assert_no_secret_shows(pipeline, tmp_path):
     ]
 
 
+def switch_on_tls(server, pki, rules):
+    """Restarts a PostgreSQL server with its certificate, and with these lines in pg_hba.conf."""
+    data = server.folder / "data"
+    for name in "ca.crt", "server.crt", "server.key":
+        (data / name).write_bytes((pki / name).read_bytes())
+        (data / name).chmod(0o600)
+        server.own(data / name)
+    (data / "pg_hba.conf").write_text("\n".join(rules))
+    server.stop(signal.SIGINT)
+    server.settings |= {"ssl": "on", "ssl_ca_file": "ca.crt"}
+    server.start()
+
+
+def test_a_catalog_on_postgresql_trusts_only_the_authorities_that_its_url_names(
+    new_database, new_pipeline, pki, tmp_path, monkeypatch
+):
+    db = new_database("postgres", {})
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")
+    switch_on_tls(db.server, pki, ["host all all 127.0.0.1/32 scram-sha-256"])
+    pipeline = new_pipeline(db, "iceberg")
+
+    def trust(file):
+        uri = f"jdbc:postgresql://127.0.0.1:{db.server.port}/postgres?sslmode=verify-ca&sslrootcert={file}"
+        login = {"jdbc.user": "postgres", "jdbc.password": "postgres"}
+        pipeline.use_catalog({"type": "jdbc", "uri": uri, "warehouse": "warehouse", **login})
+
+    # The system trusts the server's authority, as it would a public one.
+    monkeypatch.setenv("SSL_CERT_FILE", f"{pki}/ca.crt")
+    trust(pki / "stranger.crt")
+    assert "certificate verify failed" in pipeline.refusal()
+    trust(tmp_path / "missing.crt")
+    assert "missing.crt" in pipeline.refusal()
+
+    monkeypatch.delenv("SSL_CERT_FILE")
+    (tmp_path / "bundle.crt").write_text((pki / "stranger.crt").read_text() + (pki / "ca.crt").read_text())
+    trust(tmp_path / "bundle.crt")
+    pipeline.catch_up()
+    assert pipeline.command("verify").returncode == 0
+
+
 @pytest.mark.parametrize("kind", ["postgres", heavy("mysql")])
 def test_a_database_and_the_pipeline_check_each_others_certificates(new_database, new_pipeline, pki, tmp_path, kind):
     files = {"ca": f"{pki}/ca.crt", "cert": f"{pki}/server.crt", "key": f"{pki}/server.key"}
@@ -53,19 +93,11 @@ def test_a_database_and_the_pipeline_check_each_others_certificates(new_database
             f"CREATE ROLE {db.name} LOGIN REPLICATION PASSWORD 'marked'; CREATE PUBLICATION {db.name} FOR TABLE t"
         )
         db.execute(f"GRANT USAGE ON SCHEMA {db.name} TO {db.name}; GRANT SELECT ON t TO {db.name}")
-        data = db.server.folder / "data"
-        for name in "ca.crt", "server.crt", "server.key":
-            (data / name).write_bytes((pki / name).read_bytes())
-            (data / name).chmod(0o600)
-            db.server.own(data / name)
         rules = [
             "host all postgres 127.0.0.1/32 scram-sha-256",
             "hostssl all all 127.0.0.1/32 scram-sha-256 clientcert=verify-ca",
         ]
-        (data / "pg_hba.conf").write_text("\n".join(rules))
-        db.server.stop(signal.SIGINT)
-        db.server.settings |= {"ssl": "on", "ssl_ca_file": "ca.crt"}
-        db.server.start()
+        switch_on_tls(db.server, pki, rules)
     pipeline = new_pipeline(db, "print")
     right = db.source() | {"username": db.name, "password": "marked", "ssl.ca": files["ca"]}
     right |= {"ssl.cert": f"{pki}/client.crt", "ssl.key": f"{pki}/client.key"}

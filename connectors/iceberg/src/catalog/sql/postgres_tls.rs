@@ -9,6 +9,7 @@ use futures::future::BoxFuture;
 use openssl::pkey::PKey;
 use openssl::ssl::{ConnectConfiguration, SslConnector, SslConnectorBuilder, SslMethod, SslVerifyMode};
 use openssl::x509::X509;
+use openssl::x509::store::X509StoreBuilder;
 use pipeline_api::{Code, Error, Result, SslMode};
 use postgres_openssl::{TlsConnector, TlsStream};
 use tokio_postgres::Socket;
@@ -18,7 +19,7 @@ use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
 #[derive(Clone)]
 pub struct TlsSettings {
     pub mode: SslMode,
-    /// This authority is trusted beside the system's.
+    /// The authorities to trust. Without this, the system's are trusted.
     pub authority: Option<String>,
     pub certificate: Option<String>,
     pub key: Option<String>,
@@ -73,15 +74,12 @@ impl TlsConnect<Socket> for Handshake {
 
 fn configure(settings: &TlsSettings) -> Result<ConnectConfiguration> {
     let mut builder = SslConnector::builder(SslMethod::tls_client()).map_err(tls_failure)?;
-    if settings.mode >= SslMode::VerifyCa {
-        trust_system(&mut builder);
-    } else {
+    if settings.mode < SslMode::VerifyCa {
         builder.set_verify(SslVerifyMode::NONE);
-    }
-
-    if let Some(authority) = &settings.authority {
-        let authority = X509::from_pem(&read_pem(authority)?).map_err(tls_failure)?;
-        builder.cert_store_mut().add_cert(authority).map_err(tls_failure)?;
+    } else if let Some(authorities) = &settings.authority {
+        trust_only(&mut builder, &read_pem(authorities)?)?;
+    } else {
+        trust_system(&mut builder);
     }
     if let (Some(certificate), Some(key)) = (&settings.certificate, &settings.key) {
         identify(&mut builder, &read_pem(certificate)?, &read_pem(key)?)?;
@@ -89,6 +87,16 @@ fn configure(settings: &TlsSettings) -> Result<ConnectConfiguration> {
 
     let configuration = builder.build().configure().map_err(tls_failure)?;
     Ok(configuration.verify_hostname(settings.mode == SslMode::VerifyFull))
+}
+
+/// `verify-ca` checks no name, so with the system's authorities as well it would accept any public certificate.
+fn trust_only(builder: &mut SslConnectorBuilder, authorities: &[u8]) -> Result<()> {
+    let mut store = X509StoreBuilder::new().map_err(tls_failure)?;
+    for authority in X509::stack_from_pem(authorities).map_err(tls_failure)? {
+        store.add_cert(authority).map_err(tls_failure)?;
+    }
+    builder.set_cert_store(store.build());
+    Ok(())
 }
 
 /// OpenSSL is linked statically, so it does not know where this system keeps its authorities.
@@ -124,6 +132,5 @@ fn read_pem(setting: &str) -> Result<Vec<u8>> {
     if setting.trim_start().starts_with("-----BEGIN") {
         return Ok(setting.as_bytes().to_vec());
     }
-    std::fs::read(setting)
-        .map_err(|cause| Error::new(Code::Unreachable, format!("error communicating with database: {cause}")))
+    std::fs::read(setting).map_err(|cause| tls_failure(format!("cannot read {setting}: {cause}")))
 }
