@@ -11,7 +11,7 @@ use pipeline_formats::{DeclaredFormat, DeclaredTable};
 
 use super::KafkaSource;
 use super::bounds::{self, Bound};
-use super::offsets::{self, State};
+use super::resume::{self, State};
 use crate::client::cluster::Cluster;
 use crate::client::{REQUEST_TIMEOUT, blocking};
 use crate::registry::RegistryConfig;
@@ -104,8 +104,8 @@ impl KafkaSourceConfig {
     }
 
     fn problems(&self, saved: Option<State>) -> Result<Vec<Problem>> {
-        let consumer = offsets::consumer(self, 1)?;
-        let counts = offsets::partition_counts(&consumer)?;
+        let consumer = resume::consumer(self, 1)?;
+        let counts = resume::partition_counts(&consumer)?;
         let missing = self.topics.iter().filter(|topic| !counts.contains_key(&topic.name));
         let problem = |topic: &Topic| {
             let known = counts.keys().filter(|name| !name.starts_with("__"));
@@ -115,7 +115,7 @@ impl KafkaSourceConfig {
         };
         let problems: Vec<Problem> = missing.map(problem).collect();
         if problems.is_empty() {
-            offsets::plan(self, &consumer, &counts, saved)?;
+            resume::plan(self, &consumer, &counts, saved)?;
         }
         Ok(problems)
     }
@@ -196,13 +196,13 @@ impl SourceConfig for KafkaSourceConfig {
 impl SourceLag for KafkaSourceConfig {
     async fn log_status(&self, position: &serde_json::Value) -> Result<pipeline_api::LogStatus> {
         let config = self.clone();
-        let nexts = serde_json::from_value::<Option<offsets::Offsets>>(position.clone())?;
+        let nexts = serde_json::from_value::<Option<resume::Offsets>>(position.clone())?;
         let Some(nexts) = nexts else { return Ok(Default::default()) };
         blocking(move || {
-            let consumer = offsets::consumer(&config, 1)?;
+            let consumer = resume::consumer(&config, 1)?;
             let mut behind = 0;
             for (topic, count) in
-                offsets::partition_counts(&consumer)?.iter().filter(|(topic, _)| nexts.contains_key(*topic))
+                resume::partition_counts(&consumer)?.iter().filter(|(topic, _)| nexts.contains_key(*topic))
             {
                 let heads = Bound::Latest.resolve(&consumer, topic, *count, None)?;
                 let nexts = nexts[topic].iter().chain(std::iter::repeat(&0));
@@ -225,11 +225,11 @@ impl SourceSharding for KafkaSourceConfig {
     }
 
     async fn check_inherit(&self, formers: &[SourceState]) -> Result<()> {
-        offsets::inherit(formers).map(drop)
+        resume::inherit(formers).map(drop)
     }
 
     async fn inherit(&self, formers: &[SourceState]) -> Result<SourceState> {
-        offsets::inherit(formers)
+        resume::inherit(formers)
     }
 }
 

@@ -9,7 +9,7 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 
 use super::queue::{Entry, Queue};
-use super::{KafkaSourceConfig, offsets};
+use super::{KafkaSourceConfig, resume};
 use crate::client::QuickConsumer;
 use crate::registry::Registry;
 
@@ -80,7 +80,7 @@ pub struct Turns {
 }
 
 impl Turns {
-    pub fn new(config: Arc<KafkaSourceConfig>, consumer: Arc<QuickConsumer>, nexts: &offsets::Offsets) -> Result<Self> {
+    pub fn new(config: Arc<KafkaSourceConfig>, consumer: Arc<QuickConsumer>, nexts: &resume::Offsets) -> Result<Self> {
         let pinned_counts =
             config.topics.iter().map(|topic| config.is_pinned(topic).then(|| nexts[&topic.name].len() as i32));
         let records = config
@@ -152,7 +152,7 @@ impl Turns {
         let most_bytes = round.bytes + TURN_BYTES;
         let records = &mut self.records[topic.table];
         let mut registry = self.registry.as_mut().filter(|_| self.config.tables[topic.table].is_avro());
-        let lost = |cause: &str| offsets::lost(&topic.name, *partition as usize, cause);
+        let lost = |cause: &str| resume::lost(&topic.name, *partition as usize, cause);
         *looked_at = Instant::now();
         while round.bytes < most_bytes && *next < *end {
             let take = |entry: Entry| {
