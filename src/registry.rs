@@ -34,7 +34,7 @@ pub static CONNECTORS: Connectors = connectors! {
         "file" => |options, _| Box::new(pipeline_local::FileConfig::read(options)),
     }
     sinks {
-        "kafka" if "kafka" => |options, name| Box::new(pipeline_kafka::KafkaConfig::read(options, name)),
+        "kafka" if "kafka" => |options, name| Box::new(pipeline_kafka::KafkaSinkConfig::read(options, name)),
         "iceberg" if "iceberg" => |options, name| Box::new(pipeline_iceberg::IcebergConfig::read(options, name)),
         "print" => |_, _| Box::new(pipeline_local::Print),
     }

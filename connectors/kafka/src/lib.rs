@@ -1,9 +1,12 @@
 //! The Kafka source and the Kafka sink.
+//!
+//! `source` and `sink` do not know each other. Both reach the brokers through `client`, and a schema registry through
+//! `registry`.
 
 mod client;
 mod registry;
 mod sink;
 mod source;
 
-pub use sink::KafkaConfig;
+pub use sink::KafkaSinkConfig;
 pub use source::KafkaSourceConfig;

@@ -2,102 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{FlinkTable, Options, Problem, Secret, Shard};
+use pipeline_api::{FlinkTable, Options, Problem, Secret, Shard, closest};
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaConfRes;
 
+use super::security;
+
+const PREFIX: &str = "properties.";
 const BROKERS: &str = "properties.bootstrap.servers";
-/// Java's names, where librdkafka has another.
-const JAVA_NAMES: &[(&str, &str)] = &[("max.request.size", "message.max.bytes")];
 const JVM_TUNING: &[&str] = &["properties.buffer.memory", "properties.max.block.ms", "properties.max.poll.records"];
-/// Delivery rests on these.
+/// The delivery guarantees rest on these, so the file must not set them.
 const RESERVED: &[&str] =
     &["enable.idempotence", "isolation.level", "delivery.report.only.error", "enable.auto.commit"];
-
-#[derive(Debug, Clone)]
-pub struct Cluster {
-    pipeline: String,
-    pub shard: Option<Shard>,
-    pub brokers: String,
-    /// In librdkafka's names. Any of them may be a secret.
-    pub properties: BTreeMap<String, Secret>,
-}
-
-impl Cluster {
-    /// The caller reads the properties that are its `own`.
-    pub fn read(options: &mut Options, pipeline: &str, own: &[&str]) -> Self {
-        let is_list = |list: &str| !list.trim().is_empty() && !list.contains('@');
-        let brokers =
-            options.require(BROKERS, "localhost:9092").written(BROKERS).filter(|written| !written.is_unresolved);
-        let brokers = brokers.map(|written| written.text.replace(' ', ""));
-        if brokers.as_deref().is_some_and(|brokers| !is_list(brokers)) {
-            options.report(
-                BROKERS,
-                Problem::error(format!("`{BROKERS}` has a value that it cannot take")).fix("write HOST:PORT"),
-            );
-        }
-        options.ignore(JVM_TUNING);
-        Self {
-            pipeline: pipeline.to_owned(),
-            shard: None,
-            brokers: brokers.unwrap_or_default(),
-            properties: read_properties(options, own),
-        }
-    }
-
-    /// Of the pipeline, in any shard. It is also its group.
-    pub fn family(&self) -> String {
-        format!("pipeline.{}", self.pipeline)
-    }
-
-    pub fn flink_table(&self, topic: &str) -> Result<FlinkTable, String> {
-        let table = FlinkTable { left_out: self.properties.keys().cloned().collect(), ..FlinkTable::default() };
-        let brokers = Some(&self.brokers)
-            .filter(|brokers| !brokers.is_empty())
-            .ok_or("brokers whose `${...}` has no value here")?;
-        Ok(table.with("connector", "kafka").with("topic", topic).with(BROKERS, brokers))
-    }
-
-    /// `name` made this shard's own.
-    pub fn own(&self, name: &str) -> String {
-        self.shard.map_or_else(|| name.to_owned(), |shard| format!("{name}.{}", shard.label()))
-    }
-}
-
-fn read_properties(options: &mut Options, own: &[&str]) -> BTreeMap<String, Secret> {
-    let mut properties = BTreeMap::new();
-    let is_read = |key: &&str| {
-        JVM_TUNING.contains(key) || own.contains(key) || *key == BROKERS || crate::client::security::is_read(key)
-    };
-    for key in options.keys_with_prefix("properties.").into_iter().filter(|key| !is_read(key)) {
-        let Some(value) = options.secret(key) else { continue };
-        let name = &key["properties.".len()..];
-        let name = JAVA_NAMES.iter().find(|(java, _)| *java == name).map_or(name, |(_, ours)| ours);
-        // librdkafka's own message repeats the value.
-        let problem = match ClientConfig::new().set(name, value.expose()).create_native_config() {
-            _ if RESERVED.contains(&name) => Problem::error(format!("`{key}` is set by the pipeline")).fix("remove it"),
-            Err(KafkaError::ClientConfig(RDKafkaConfRes::RD_KAFKA_CONF_UNKNOWN, ..)) => {
-                let guess = pipeline_api::closest(name, COMMON_PROPERTIES.iter().copied());
-                let fix = guess.map_or("use librdkafka's name for it".to_owned(), |name| {
-                    format!("did you mean `properties.{name}`?")
-                });
-                Problem::error(format!("unknown Kafka property `{key}`")).fix(fix)
-            }
-            Err(_) => Problem::error(format!("`{key}` has a value that the Kafka client does not take"))
-                .fix("see librdkafka's CONFIGURATION.md for its values"),
-            Ok(_) => {
-                properties.insert(name.to_owned(), value);
-                continue;
-            }
-        };
-        options.report(key, problem);
-    }
-    crate::client::security::read(options, &mut properties);
-    properties
-}
-
-/// For suggestions only.
+/// These are only used to suggest a name in place of a misspelt one.
 const COMMON_PROPERTIES: &[&str] = &[
     "acks",
     "batch.size",
@@ -113,3 +31,109 @@ const COMMON_PROPERTIES: &[&str] = &[
     "ssl.ca.location",
     "transaction.timeout.ms",
 ];
+
+#[derive(Debug, Clone)]
+pub struct Cluster {
+    pipeline: String,
+    pub shard: Option<Shard>,
+    pub brokers: String,
+    /// The file's properties, by librdkafka's names. Any of them may be a secret.
+    pub properties: BTreeMap<String, Secret>,
+}
+
+impl Cluster {
+    /// Reads every key that starts with `properties.`, except for `caller_keys`, which the caller reads.
+    pub fn read(options: &mut Options, pipeline: &str, caller_keys: &[&str]) -> Self {
+        let brokers = read_brokers(options).unwrap_or_default();
+        options.ignore(JVM_TUNING);
+        let mut properties = read_properties(options, caller_keys);
+        security::read(options, &mut properties);
+        Self { pipeline: pipeline.to_owned(), shard: None, brokers, properties }
+    }
+
+    /// The pipeline's name on the cluster, which is the same in every shard. It is also the pipeline's consumer group.
+    pub fn base_name(&self) -> String {
+        format!("pipeline.{}", self.pipeline)
+    }
+
+    /// Makes a name differ from that of the other shards, if there are any.
+    pub fn with_shard_label(&self, name: &str) -> String {
+        match self.shard {
+            Some(shard) => format!("{name}.{}", shard.label()),
+            None => name.to_owned(),
+        }
+    }
+
+    /// The properties are left out, since they may be secrets.
+    pub fn flink_table(&self, topic: &str) -> Result<FlinkTable, String> {
+        if self.brokers.is_empty() {
+            return Err("brokers whose `${...}` has no value here".to_owned());
+        }
+        let table = FlinkTable { left_out: self.properties.keys().cloned().collect(), ..FlinkTable::default() };
+        Ok(table.with("connector", "kafka").with("topic", topic).with(BROKERS, &self.brokers))
+    }
+}
+
+/// Returns `None` if the key is missing, or if its `${...}` has no value here.
+fn read_brokers(options: &mut Options) -> Option<String> {
+    let written = options.require(BROKERS, "localhost:9092").written(BROKERS)?;
+    if written.is_unresolved {
+        return None;
+    }
+
+    let brokers = written.text.replace(' ', "");
+    if brokers.trim().is_empty() || brokers.contains('@') {
+        let problem = Problem::error(format!("`{BROKERS}` has a value that it cannot take"));
+        options.report(BROKERS, problem.fix("write HOST:PORT"));
+    }
+    Some(brokers)
+}
+
+/// Reads the properties that go to librdkafka as they are.
+fn read_properties(options: &mut Options, caller_keys: &[&str]) -> BTreeMap<String, Secret> {
+    let mut properties = BTreeMap::new();
+    for key in options.keys_with_prefix(PREFIX) {
+        if key == BROKERS || JVM_TUNING.contains(&key) || caller_keys.contains(&key) || security::reads(key) {
+            continue;
+        }
+        let Some(value) = options.secret(key) else { continue };
+
+        let name = librdkafka_name(&key[PREFIX.len()..]);
+        if let Some(problem) = property_problem(key, name, &value) {
+            options.report(key, problem);
+        } else {
+            properties.insert(name.to_owned(), value);
+        }
+    }
+    properties
+}
+
+/// The file may use Java's name for a property that librdkafka calls otherwise.
+fn librdkafka_name(name: &str) -> &str {
+    match name {
+        "max.request.size" => "message.max.bytes",
+        name => name,
+    }
+}
+
+/// Asks librdkafka whether it takes a property. Its own message is not shown, because that repeats the value.
+fn property_problem(key: &str, name: &str, value: &Secret) -> Option<Problem> {
+    if RESERVED.contains(&name) {
+        return Some(Problem::error(format!("`{key}` is set by the pipeline")).fix("remove it"));
+    }
+
+    match ClientConfig::new().set(name, value.expose()).create_native_config() {
+        Ok(_) => None,
+        Err(KafkaError::ClientConfig(RDKafkaConfRes::RD_KAFKA_CONF_UNKNOWN, ..)) => {
+            let fix = match closest(name, COMMON_PROPERTIES.iter().copied()) {
+                Some(guess) => format!("did you mean `properties.{guess}`?"),
+                None => "use librdkafka's name for it".to_owned(),
+            };
+            Some(Problem::error(format!("unknown Kafka property `{key}`")).fix(fix))
+        }
+        Err(_) => {
+            let problem = Problem::error(format!("`{key}` has a value that the Kafka client does not take"));
+            Some(problem.fix("see librdkafka's CONFIGURATION.md for its values"))
+        }
+    }
+}

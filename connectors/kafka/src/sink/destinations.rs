@@ -2,19 +2,23 @@
 //!
 //! **Invariant.** A session takes a topic as it finds it only after the checks before it have compared it with the last
 //! checkpoint's. From then on its identity stays as it was noted, so a topic that is replaced shows in every later check.
+//!
+//! **Crashes.** Each checkpoint stores all that has been noted, and the next session notes the topics anew.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Error, Loss, Result, TableId, lock};
+use async_trait::async_trait;
+use pipeline_api::{Code, Error, Loss, Result, SinkIdentity, TableId, lock};
 use rdkafka::consumer::Consumer;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::KafkaConfig;
-use super::markers::Reader;
+use super::config::KafkaSinkConfig;
+use super::markers;
 use super::producer::Producer;
-use crate::client::identity::{self, Identities, TopicIdentity};
+use crate::client::identity::{self, Mismatch, TopicIdentities, TopicIdentity};
 use crate::client::{REQUEST_TIMEOUT, blocking};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -24,26 +28,32 @@ struct Destination {
     identity: TopicIdentity,
 }
 
+impl Destination {
+    fn mismatch(&self, current: &TopicIdentities) -> Option<Mismatch> {
+        self.identity.mismatch(current.get(&self.topic))
+    }
+}
+
+/// A clone shares its contents with the original.
 #[derive(Clone, Default)]
 pub struct Destinations(Arc<Mutex<BTreeMap<TableId, Destination>>>);
 
 impl Destinations {
     /// Notes the topics of the tables that are new, and forgets the tables that are not among these.
-    pub async fn update(&self, producer: &Arc<Producer>, mut topics: BTreeMap<TableId, String>) -> Result<()> {
-        lock(&self.0).retain(|table, _| topics.remove(table).is_some());
+    pub async fn update(&self, producer: &Arc<Producer>, topics: BTreeMap<TableId, String>) -> Result<()> {
+        lock(&self.0).retain(|table, _| topics.contains_key(table));
+        let mut pending = topics;
+        pending.retain(|table, _| !lock(&self.0).contains_key(table));
+
         let started = Instant::now();
-        while !topics.is_empty() {
-            let found = producer.describe(topics.values().cloned().collect()).await?;
-            topics.retain(|table, topic| {
-                let Some(identity) = found.get(topic).cloned() else { return true };
-                lock(&self.0)
-                    .insert(table.clone(), Destination { table: table.clone(), topic: topic.clone(), identity });
-                false
-            });
+        while !pending.is_empty() {
+            let found = producer.describe(pending.values().cloned().collect()).await?;
+            pending = self.note(pending, &found);
+
             // A broker hears of a new topic a moment after it has been created.
-            if let Some(topic) = topics.values().next() {
+            if let Some(topic) = pending.values().next() {
                 if started.elapsed() > REQUEST_TIMEOUT {
-                    return Err(Error::transient(format!("topic {topic} has been created, and is not there")));
+                    return Err(Error::new(Code::Busy, format!("topic {topic} has been created, and is not there")));
                 }
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
@@ -51,58 +61,80 @@ impl Destinations {
         Ok(())
     }
 
-    pub fn store(&self) -> Result<serde_json::Value> {
+    /// Notes those of the topics that have been found, and returns the others.
+    fn note(&self, topics: BTreeMap<TableId, String>, found: &TopicIdentities) -> BTreeMap<TableId, String> {
+        let mut missing = BTreeMap::new();
+        for (table, topic) in topics {
+            if let Some(identity) = found.get(&topic).cloned() {
+                tracing::debug!("{table} is written to topic {topic}");
+                lock(&self.0).insert(table.clone(), Destination { table, topic, identity });
+            } else {
+                missing.insert(table, topic);
+            }
+        }
+        missing
+    }
+
+    pub fn store(&self) -> Result<Value> {
         Ok(serde_json::to_value(lock(&self.0).values().collect::<Vec<_>>())?)
     }
 
-    /// Ends when a topic has been replaced. The next session's checks then say what to do.
+    /// Ends when a topic has been replaced. The error is one that is retried, since the next session's checks say what to do.
     pub async fn watch(self, producer: Weak<Producer>) -> Error {
         loop {
             tokio::time::sleep(identity::CHECK_INTERVAL).await;
             let known: Vec<Destination> = lock(&self.0).values().cloned().collect();
             let Some(producer) = producer.upgrade() else { continue };
             // Whatever keeps this from being answered also keeps records from being sent, which is reported there.
-            let Ok(found) = producer.describe(known.iter().map(|known| known.topic.clone()).collect()).await else {
-                continue;
-            };
-            for Destination { topic, identity, .. } in known {
-                if let Some(fate) = identity.fate(found.get(&topic)) {
-                    return Error::transient(format!("topic {topic} {fate}"));
+            let Ok(current) = producer.describe(topic_names(&known)).await else { continue };
+
+            for destination in known {
+                if let Some(mismatch) = destination.mismatch(&current) {
+                    return Error::new(Code::Conflict, format!("topic {} {mismatch}", destination.topic));
                 }
             }
         }
     }
 }
 
-async fn compare(config: &KafkaConfig, saved: &serde_json::Value) -> Result<(Vec<Destination>, Identities)> {
-    let known = Vec::<Destination>::deserialize(saved)?;
-    let reader = Reader::new(config, "read_committed")?;
-    blocking(move || {
-        let found = identity::describe(reader.consumer.client(), known.iter().map(|known| &known.topic))?;
-        Ok((known, found))
-    })
-    .await
-}
-
-pub async fn recognizes(config: &KafkaConfig, saved: &serde_json::Value) -> Result<bool> {
-    let (known, found) = compare(config, saved).await?;
-    let is_own = |Destination { table, topic, identity }: &Destination| {
-        config.layout.topic(table) == *topic && identity.fate(found.get(topic)).is_none()
-    };
-    Ok(known.iter().any(is_own))
-}
-
-pub async fn losses(config: &KafkaConfig, saved: &serde_json::Value) -> Result<Vec<Loss>> {
-    let (known, found) = compare(config, saved).await?;
-    let loss = |Destination { table, topic, identity }: Destination| {
-        let now = config.layout.topic(&table);
-        let is_edit = now != topic || config.layout.topic_column.is_some();
-        let cause = if is_edit {
-            format!("{table} would go to another topic than {topic}, without its earlier rows")
-        } else {
-            format!("topic {topic} {}, so it lacks the earlier rows of {table}", identity.fate(found.get(&topic))?)
+#[async_trait]
+impl SinkIdentity for KafkaSinkConfig {
+    async fn recognizes(&self, saved: &Value) -> Result<bool> {
+        let known = Vec::<Destination>::deserialize(saved)?;
+        let current = current_identities(self, &known).await?;
+        let is_unchanged = |destination: &Destination| {
+            self.records.topic(&destination.table) == destination.topic && destination.mismatch(&current).is_none()
         };
-        Some(Loss { table, cause, is_edit })
-    };
-    Ok(known.into_iter().filter_map(loss).collect())
+        Ok(known.iter().any(is_unchanged))
+    }
+
+    async fn losses(&self, saved: &Value) -> Result<Vec<Loss>> {
+        let known = Vec::<Destination>::deserialize(saved)?;
+        let current = current_identities(self, &known).await?;
+
+        let mut losses = Vec::new();
+        for destination in known {
+            let mismatch = destination.mismatch(&current);
+            let Destination { table, topic, .. } = destination;
+            if self.records.topic(&table) != topic || self.records.topic_column.is_some() {
+                let cause = format!("{table} would go to another topic than {topic}, without its earlier rows");
+                losses.push(Loss { table, cause, is_edit: true });
+            } else if let Some(mismatch) = mismatch {
+                let cause = format!("topic {topic} {mismatch}, so it lacks the earlier rows of {table}");
+                losses.push(Loss { table, cause, is_edit: false });
+            }
+        }
+        Ok(losses)
+    }
+}
+
+/// This asks through a consumer, because a producer would fence a run.
+async fn current_identities(config: &KafkaSinkConfig, known: &[Destination]) -> Result<TopicIdentities> {
+    let consumer = markers::reader(config)?.consumer;
+    let topics = topic_names(known);
+    blocking(move || identity::describe(consumer.client(), &topics)).await
+}
+
+fn topic_names(destinations: &[Destination]) -> Vec<String> {
+    destinations.iter().map(|destination| destination.topic.clone()).collect()
 }

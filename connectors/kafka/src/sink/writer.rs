@@ -1,3 +1,5 @@
+//! One connection of the sink.
+//!
 //! **Invariant.** A checkpoint's records and its marker are in one transaction, so consumers have both or neither.
 //!
 //! **Crashes.** librdkafka cannot resume a transaction, so one that is open at a crash is aborted by the next producer, and
@@ -8,89 +10,95 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Instant;
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use pipeline_api::{
-    ChangeBatch, Changes, Event, Marker, MemoryBudget, Prepared, Result, Sink, SinkTable, SourceName, TableId,
+    ChangeBatch, Changes, Error, Event, Marker, MemoryBudget, Prepared, Result, Sink, SinkTable, SourceName, TableId,
+    now_micros,
 };
+use pipeline_formats::connect::ConnectEncoder;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use super::buffer::Encoded;
-use super::config::KafkaConfig;
+use super::buffer::{RecordBuffer, ReorderBuffer};
+use super::config::KafkaSinkConfig;
 use super::destinations::Destinations;
 use super::encoder::Encoder;
-use super::producer::{Feeder, Producer, Record};
+use super::producer::{Producer, Record};
+use super::sender::Sender;
 use super::{admin, markers, open_transactions};
 use crate::client::blocking;
 use crate::registry::Registry;
-use rdkafka::message::{Header, OwnedHeaders};
 
-/// Past this, changes of merged tables are sent without waiting for their order.
-const MOST_HELD_BYTES: usize = 32 << 20;
-const SENT_AT_ONCE: usize = 512;
-
-/// Logged changes for a topic that several tables are merged into. A source emits them table by table.
-#[derive(Default)]
-struct Held {
-    records: Encoded,
-    /// The sequence number of each origin's last.
-    latest: HashMap<TableId, u64>,
-}
+/// Past this size, the changes of merged tables are sent without waiting for their order.
+const MAX_REORDER_BYTES: usize = 32 << 20;
 
 enum Transaction {
     None,
     Open,
-    /// Hears when the commit has succeeded.
+    /// The receiver hears when the commit has succeeded.
     Committing(oneshot::Receiver<()>),
 }
 
 pub struct KafkaSink {
-    config: Arc<KafkaConfig>,
+    config: Arc<KafkaSinkConfig>,
     source: SourceName,
     registry: Option<Registry>,
     producer: Arc<Producer>,
-    feeder: Feeder,
+    sender: Sender,
     transaction: Transaction,
     marker_topic_is_new: bool,
-    topics: HashSet<String>,
+    /// The topics that this connection has found or created.
+    ready_topics: HashSet<String>,
     destinations: Destinations,
-    merged: HashSet<TableId>,
-    held: BTreeMap<TableId, Held>,
-    most_held_bytes: usize,
-    encoded: Encoded,
+    /// The tables into which a route merges several.
+    merged_tables: HashSet<TableId>,
+    reorder_buffers: BTreeMap<TableId, ReorderBuffer>,
+    max_reorder_bytes: usize,
+    /// This buffer is reused for each batch that is sent at once.
+    buffer: RecordBuffer,
+    /// How often each table was emptied without a record that says so.
     unsent_truncates: HashMap<TableId, u64>,
 }
 
 impl KafkaSink {
-    pub async fn connect(config: KafkaConfig, budget: MemoryBudget) -> Result<Self> {
+    pub async fn connect(config: KafkaSinkConfig, budget: MemoryBudget) -> Result<Self> {
         let producer = Producer::connect(&config).await?;
-        let marker_topic_is_new = config.is_exactly_once
-            && admin::create_missing(&config, &[config.marker_topic()], 1, markers::TOPIC_SETTINGS).await?.is_empty();
+        let mut marker_topic_is_new = false;
+        if config.is_exactly_once {
+            let topics = [config.marker_topic()];
+            let existing =
+                admin::create_missing(&config, &topics, markers::PARTITION_COUNT, markers::TOPIC_SETTINGS).await?;
+            marker_topic_is_new = existing.is_empty();
+        }
+
         Ok(Self {
-            registry: config.layout.registry.as_ref().map(Registry::new).transpose()?,
-            config: config.into(),
+            registry: config.records.registry.as_ref().map(Registry::new).transpose()?,
+            config: Arc::new(config),
             source: SourceName::default(),
-            feeder: Feeder::new(producer.clone()),
+            sender: Sender::new(producer.clone()),
             producer,
             transaction: Transaction::None,
             marker_topic_is_new,
-            topics: HashSet::new(),
+            ready_topics: HashSet::new(),
             destinations: Destinations::default(),
-            merged: HashSet::new(),
-            held: BTreeMap::new(),
-            most_held_bytes: budget.part(MOST_HELD_BYTES),
-            encoded: Encoded::default(),
+            merged_tables: HashSet::new(),
+            reorder_buffers: BTreeMap::new(),
+            max_reorder_bytes: budget.part(MAX_REORDER_BYTES),
+            buffer: RecordBuffer::default(),
             unsent_truncates: HashMap::new(),
         })
     }
 
+    /// Begins a transaction unless one is open, after the previous one has been committed.
     async fn open_transaction(&mut self) -> Result<()> {
         match std::mem::replace(&mut self.transaction, Transaction::Open) {
             Transaction::Open => return Ok(()),
-            // The commit reports its own failure, and this sink is then dropped.
             Transaction::Committing(committed) => {
                 if committed.await.is_err() {
+                    // The commit reports its own failure, and this sink is then dropped.
                     std::future::pending::<()>().await;
                 }
             }
@@ -99,120 +107,150 @@ impl KafkaSink {
         if self.config.is_exactly_once { self.producer.begin() } else { Ok(()) }
     }
 
+    /// Creates the topics that are missing, and waits for the transactions that others have left open on the rest.
+    async fn prepare_topics(&mut self, topics: BTreeSet<&str>) -> Result<()> {
+        let unchecked: Vec<String> =
+            topics.into_iter().filter(|topic| !self.ready_topics.contains(*topic)).map(str::to_owned).collect();
+        if unchecked.is_empty() {
+            return Ok(());
+        }
+        let mut existing = admin::create_missing(&self.config, &unchecked, self.config.partitions, &[]).await?;
+        existing.retain(|_, partitions| *partitions > 0);
+
+        // With a transaction open, two shards could wait for each other.
+        let can_wait = self.config.is_exactly_once && !matches!(self.transaction, Transaction::Open);
+        if can_wait && !existing.is_empty() {
+            let config = self.config.clone();
+            blocking(move || {
+                open_transactions::wait_until_ended(&config.cluster, &markers::reader(&config)?, &existing)
+            })
+            .await?;
+        }
+        self.ready_topics.extend(unchecked);
+        Ok(())
+    }
+
     async fn write_changes(&mut self, batch: &ChangeBatch, origin: &TableId) -> Result<()> {
-        let id = &batch.schema.id;
+        let table = &batch.schema.id;
         let config = self.config.clone();
         let source = self.source.clone();
-        let mut encoder = Encoder::new(&config.layout, batch, &source, origin);
-        if let (Some(registry), Some(records)) = (&mut self.registry, &mut encoder.connect) {
-            let topic = config.layout.topic(id);
-            if records.has_key() {
-                let id = registry.register(format!("{topic}-key"), records.avro_key_schema()).await?;
-                records.set_key_schema_id(id);
-            }
-            let id = registry.register(format!("{topic}-value"), records.avro_value_schema()).await?;
-            records.set_value_schema_id(id);
+        let mut encoder = Encoder::new(&config.records, batch, &source, origin);
+        if let Some(registry) = &mut self.registry
+            && let Some(connect) = &mut encoder.connect
+        {
+            let topic = config.records.topic(table);
+            register_schemas(registry, &topic, connect).await.map_err(|error| error.of_table(table))?;
         }
-        if self.merged.contains(id) && matches!(batch.changes, Changes::Logged(_)) {
-            let held = self.held.entry(id.clone()).or_default();
-            let latest = held.latest.entry(origin.clone()).or_default();
-            *latest = held.records.add(&encoder, *latest);
-            let bytes: usize = self.held.values().map(|held| held.records.size()).sum();
-            return if bytes > self.most_held_bytes { self.align().await } else { Ok(()) };
+
+        if self.merged_tables.contains(table) && matches!(batch.changes, Changes::Logged(_)) {
+            return self.buffer_for_reordering(&encoder, origin).await;
         }
-        if self.held.contains_key(id) {
+        if self.reorder_buffers.contains_key(table) {
             self.align().await?;
         }
+
         // Encoding comes first, because it can go on while the previous transaction commits.
-        let mut encoded = std::mem::take(&mut self.encoded);
-        encoded.clear();
-        encoded.add(&encoder, 0);
-        self.send(id, &encoded).await?;
-        self.encoded = encoded;
+        let mut buffer = std::mem::take(&mut self.buffer);
+        buffer.fill(&encoder);
+        self.send(table, &buffer).await?;
+        self.buffer = buffer;
         Ok(())
     }
 
-    async fn create_topics(&mut self, topics: BTreeSet<&str>) -> Result<()> {
-        let unchecked: Vec<String> =
-            topics.into_iter().filter(|topic| !self.topics.contains(*topic)).map(str::to_owned).collect();
-        if !unchecked.is_empty() {
-            let config = self.config.clone();
-            let mut older = admin::create_missing(&self.config, &unchecked, self.config.partitions, &[]).await?;
-            // With a transaction open, two shards could wait for each other.
-            let can_wait = config.is_exactly_once && !matches!(self.transaction, Transaction::Open);
-            older.retain(|(_, partitions)| *partitions > 0 && can_wait);
-            if !older.is_empty() {
-                blocking(move || {
-                    open_transactions::await_settled(&config, &markers::Reader::new(&config, "read_committed")?, &older)
-                })
-                .await?;
-            }
-            self.topics.extend(unchecked);
+    async fn buffer_for_reordering(&mut self, encoder: &Encoder<'_>, origin: &TableId) -> Result<()> {
+        self.reorder_buffers.entry(encoder.batch.schema.id.clone()).or_default().add(encoder, origin);
+
+        let bytes: usize = self.reorder_buffers.values().map(ReorderBuffer::bytes).sum();
+        if bytes > self.max_reorder_bytes {
+            tracing::debug!("sending {bytes} bytes of merged tables early, since they are too many to keep in order");
+            self.align().await?;
         }
         Ok(())
     }
 
-    async fn send(&mut self, table: &TableId, records: &Encoded) -> Result<()> {
-        if self.config.layout.topic_column.is_some() {
-            let topics = records.records().filter_map(|(.., address)| address?.topic.as_deref()).collect();
-            self.create_topics(topics).await?;
+    async fn send(&mut self, table: &TableId, buffer: &RecordBuffer) -> Result<()> {
+        if self.config.records.topic_column.is_some() {
+            let topics = buffer.records().filter_map(|record| record.extras?.topic.as_deref()).collect();
+            self.prepare_topics(topics).await?;
         }
         self.open_transaction().await?;
-        let layout = &self.config.layout;
-        let topic = layout.topic(table);
-        let fixed = layout.headers(table);
-        // Without a key, only a single partition keeps the changes in order.
-        let partition_of = |key: Option<&[u8]>| (key.is_none() || layout.is_all_to_zero).then_some(0);
-        if fixed.is_empty() && records.records().all(|(.., address)| address.is_none()) {
-            let pairs: Vec<_> = records.records().map(|(key, value, _)| (key, value)).collect();
-            for alike in
-                pairs.chunk_by(|a, b| a.0.is_some() == b.0.is_some()).flat_map(|alike| alike.chunks(SENT_AT_ONCE))
-            {
-                self.feeder.send_all(&topic, partition_of(alike[0].0), alike).await?;
-            }
-            return self.producer.poll();
-        }
-        for (key, payload, address) in records.records() {
-            let own = address
-                .iter()
-                .flat_map(|address| &address.headers)
-                .map(|(name, value)| (name.as_str(), value.as_deref()));
-            let all = fixed.iter().map(|(name, value)| (*name, Some(value.as_bytes()))).chain(own);
-            let headers =
-                Some(all.fold(OwnedHeaders::new(), |headers, (key, value)| headers.insert(Header { key, value })));
-            let topic = address.and_then(|address| address.topic.as_ref()).unwrap_or(&topic);
-            self.feeder
-                .send(Record { key, payload, partition: partition_of(key), headers, ..Record::to(topic) })
-                .await?;
-        }
-        self.producer.poll()
+        self.sender.send_buffer(&self.config.records, table, buffer).await
     }
 
     async fn write_truncate(&mut self, table: &TableId, origin: &TableId, time: i64) -> Result<()> {
-        if self.merged.contains(table) || self.config.layout.is_shared(table) {
+        if self.merged_tables.contains(table) || self.config.records.shares_topic(table) {
             tracing::warn!(
                 "{origin} was emptied, and consumers of {table} are not told, since a record would empty all of it"
             );
             return Ok(());
         }
-        let Some(value) = self.config.layout.format.truncate(table, time).filter(|_| self.config.sends_truncates)
-        else {
-            let count = self.unsent_truncates.entry(table.clone()).or_default();
-            *count += 1;
-            tracing::warn!(
-                "{table} was emptied ({count} so far in this run), and its Kafka consumers are not told. \
-                 `debezium-json.truncate-records.enabled: true` sends them a record"
-            );
+        let value = if self.config.sends_truncates { self.config.records.format.truncate(table, time) } else { None };
+        let Some(value) = value else {
+            self.warn_of_unsent_truncate(table);
             return Ok(());
         };
+
         self.open_transaction().await?;
-        let topic = self.config.layout.topic(table);
-        // One for each partition, so that it is in order with every key.
-        for partition in 0..self.producer.partitions(&topic).await? {
-            self.feeder.send(Record::to(&topic).partition(partition).payload(&value)).await?;
+        let topic = self.config.records.topic(table);
+        tracing::debug!("sending a TRUNCATE record to topic {topic}");
+        // Each partition gets one, so that it is in order with every key.
+        for partition in 0..self.producer.partition_count(&topic).await? {
+            self.sender.send(Record::to(&topic).partition(partition).payload(&value)).await?;
         }
         Ok(())
     }
+
+    fn warn_of_unsent_truncate(&mut self, table: &TableId) {
+        let count = self.unsent_truncates.entry(table.clone()).or_default();
+        *count += 1;
+        tracing::warn!(
+            "{table} was emptied ({count} so far in this run), and its Kafka consumers are not told. \
+             `debezium-json.truncate-records.enabled: true` sends them a record"
+        );
+    }
+
+    async fn send_marker(&mut self, marker: &Marker) -> Result<()> {
+        self.open_transaction().await?;
+        let topic = self.config.marker_topic();
+        let key = marker.pipeline.as_bytes();
+        let value = marker.encode();
+        self.sender.send(Record::to(&topic).partition(markers::PARTITION).key(key).payload(value.as_bytes())).await
+    }
+
+    async fn flush(&mut self, checkpoint: u64) -> Result<()> {
+        let started = Instant::now();
+        self.sender.flush().await?;
+        tracing::debug!("Kafka acknowledged the last records of checkpoint {checkpoint} in {:?}", started.elapsed());
+        Ok(())
+    }
+
+    /// Returns the commit of the open transaction. The next transaction cannot begin until that has run.
+    fn prepare_commit(&mut self, checkpoint: u64) -> BoxFuture<'static, Result<()>> {
+        let (on_success, committed) = oneshot::channel();
+        self.transaction = Transaction::Committing(committed);
+        let producer = self.producer.clone();
+        Box::pin(async move {
+            let started = Instant::now();
+            if let Err(error) = producer.commit().await {
+                tracing::debug!("the commit of checkpoint {checkpoint} to Kafka failed after {:?}", started.elapsed());
+                return Err(error);
+            }
+            tracing::debug!("committed the Kafka transaction of checkpoint {checkpoint} in {:?}", started.elapsed());
+            let _ = on_success.send(());
+            Ok(())
+        })
+    }
+}
+
+/// The subjects are named after the topic, as Confluent's serializers name them.
+async fn register_schemas(registry: &mut Registry, topic: &str, encoder: &mut ConnectEncoder<'_>) -> Result<()> {
+    if encoder.has_key() {
+        let id = registry.register(format!("{topic}-key"), encoder.avro_key_schema()).await?;
+        encoder.set_key_schema_id(id);
+    }
+    let id = registry.register(format!("{topic}-value"), encoder.avro_value_schema()).await?;
+    encoder.set_value_schema_id(id);
+    Ok(())
 }
 
 #[async_trait]
@@ -221,65 +259,59 @@ impl Sink for KafkaSink {
         if self.marker_topic_is_new { Ok(None) } else { markers::last(&self.config).await }
     }
 
-    async fn recover(&mut self, _: &serde_json::Value) -> Result<()> {
+    /// The checkpoint that counts is the one whose transaction was committed, so nothing is left to finish.
+    async fn recover(&mut self, _saved: &serde_json::Value) -> Result<()> {
         Ok(())
     }
 
-    async fn start(&mut self, tables: &[SinkTable], _: Uuid) -> Result<()> {
+    async fn start(&mut self, tables: &[SinkTable], _lineage: Uuid) -> Result<()> {
         self.source = tables.first().map(|table| table.source.clone()).unwrap_or_default();
-        self.merged.extend(tables.iter().filter(|table| table.origins.len() > 1).map(|table| table.schema.id.clone()));
-        let layout = &self.config.layout;
-        let topics: BTreeMap<TableId, String> = tables
-            .iter()
-            .filter(|_| layout.topic_column.is_none())
-            .map(|table| (table.schema.id.clone(), layout.topic(&table.schema.id)))
-            .collect();
-        self.create_topics(topics.values().map(String::as_str).collect()).await?;
-        self.destinations.update(&self.producer, topics).await
-    }
+        let mut topics = BTreeMap::new();
+        for table in tables {
+            let id = &table.schema.id;
+            if table.origins.len() > 1 {
+                self.merged_tables.insert(id.clone());
+            }
+            if self.config.records.topic_column.is_none() {
+                topics.insert(id.clone(), self.config.records.topic(id));
+            }
+        }
 
-    fn watch(&self) -> futures::future::BoxFuture<'static, pipeline_api::Error> {
-        Box::pin(self.destinations.clone().watch(Arc::downgrade(&self.producer)))
+        self.prepare_topics(topics.values().map(String::as_str).collect()).await?;
+        self.destinations.update(&self.producer, topics).await
     }
 
     async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()> {
         match event {
             Event::Changes(batch) if !batch.is_backfill() => self.write_changes(batch, origin).await,
             Event::Truncate { schema, time } => self.write_truncate(&schema.id, origin, *time).await,
-            Event::Reset(schema) => self.write_truncate(&schema.id, origin, pipeline_api::now_micros()).await,
+            Event::Reset(schema) => self.write_truncate(&schema.id, origin, now_micros()).await,
             // A topic keeps what it has been given.
             _ => Ok(()),
         }
     }
 
     async fn align(&mut self) -> Result<()> {
-        for (table, Held { mut records, .. }) in std::mem::take(&mut self.held) {
-            records.sort();
-            self.send(&table, &records).await?;
+        for (table, buffer) in std::mem::take(&mut self.reorder_buffers) {
+            self.send(&table, &buffer.into_log_order()).await?;
         }
         Ok(())
     }
 
-    async fn prepare(&mut self, marker: &Marker, _: bool) -> Result<Prepared> {
+    async fn prepare(&mut self, marker: &Marker, _mark_idle: bool) -> Result<Prepared> {
         self.align().await?;
         let state = self.destinations.store()?;
         if !self.config.is_exactly_once {
-            return self.feeder.flush().await.map(|()| Prepared { state, ..Prepared::delivered() });
+            self.flush(marker.checkpoint).await?;
+            return Ok(Prepared { state, ..Prepared::delivered() });
         }
-        self.open_transaction().await?;
-        let topic = self.config.marker_topic();
-        let value = marker.encode();
-        let record = Record::to(&topic).partition(0).key(marker.pipeline.as_bytes()).payload(value.as_bytes());
-        self.feeder.send(record).await?;
-        self.feeder.flush().await?;
 
-        let (producer, (tell, committed)) = (self.producer.clone(), oneshot::channel());
-        self.transaction = Transaction::Committing(committed);
-        let commit = async move {
-            producer.commit().await?;
-            let _ = tell.send(());
-            Ok(())
-        };
-        Ok(Prepared { state, commit: Box::pin(commit) })
+        self.send_marker(marker).await?;
+        self.flush(marker.checkpoint).await?;
+        Ok(Prepared { state, commit: self.prepare_commit(marker.checkpoint) })
+    }
+
+    fn watch(&self) -> BoxFuture<'static, Error> {
+        Box::pin(self.destinations.clone().watch(Arc::downgrade(&self.producer)))
     }
 }

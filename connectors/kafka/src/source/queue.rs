@@ -15,8 +15,9 @@ const BATCH_RECORDS: usize = 256;
 
 pub struct Queue {
     queue: NonNull<native::rd_kafka_queue_t>,
-    /// The native queue points to both.
-    _owners: (Arc<QuickConsumer>, Arc<Notify>),
+    // The native queue points to these two, so they must live as long as it does.
+    _consumer: Arc<QuickConsumer>,
+    _arrived: Arc<Notify>,
 }
 
 // SAFETY: librdkafka's queues are locked inside, and belong to no thread.
@@ -40,21 +41,24 @@ impl Queue {
             let queue = NonNull::new(queue)?;
             native::rd_kafka_queue_forward(queue.as_ptr(), ptr::null_mut());
             native::rd_kafka_queue_cb_event_enable(queue.as_ptr(), Some(wake), Arc::as_ptr(arrived).cast_mut().cast());
-            Some(Self { queue, _owners: (consumer.clone(), arrived.clone()) })
+            Some(Self { queue, _consumer: consumer.clone(), _arrived: arrived.clone() })
         }
     }
 
     /// Visits a batch of what has arrived, and returns whether there was any. After an error the rest of it is lost.
     pub fn take<E>(&mut self, mut visit: impl FnMut(Entry) -> Result<(), E>) -> Result<bool, E> {
         let mut batch = [ptr::null_mut(); BATCH_RECORDS];
-        // SAFETY: the array has the room that the call is told of.
+        // SAFETY: the array is as long as the call is told.
         let count =
             unsafe { native::rd_kafka_consume_batch_queue(self.queue.as_ptr(), 0, batch.as_mut_ptr(), batch.len()) };
+
         let mut outcome = Ok(());
         for &message in &batch[..count.max(0) as usize] {
             // SAFETY: the call has given us this message, and no `Entry` outlives its visit.
             unsafe {
-                outcome = outcome.and_then(|()| visit(Entry(&*message)));
+                if outcome.is_ok() {
+                    outcome = visit(Entry(&*message));
+                }
                 native::rd_kafka_message_destroy(message);
             }
         }
@@ -73,12 +77,15 @@ impl Drop for Queue {
 }
 
 impl Entry<'_> {
-    /// `None` for a record.
+    /// Returns `None` for a record.
     pub fn event(&self) -> Option<RDKafkaErrorCode> {
-        (self.0.err != native::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR).then(|| self.0.err.into())
+        match self.0.err {
+            native::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR => None,
+            code => Some(code.into()),
+        }
     }
 
-    /// At the partition's end, the offset that is due next.
+    /// The record's offset. At the partition's end, it is the offset that is due next.
     pub fn offset(&self) -> i64 {
         self.0.offset
     }
@@ -103,9 +110,10 @@ impl Entry<'_> {
         }
     }
 
-    /// In milliseconds since 1970.
+    /// The record's timestamp, in milliseconds since 1970.
     pub fn time(&self) -> Option<i64> {
-        // SAFETY: the message is live, and the kind of its time need not be asked for.
-        Some(unsafe { native::rd_kafka_message_timestamp(self.0, ptr::null_mut()) }).filter(|millis| *millis != -1)
+        // SAFETY: the message is live, and the type of its timestamp need not be asked for.
+        let millis = unsafe { native::rd_kafka_message_timestamp(self.0, ptr::null_mut()) };
+        if millis == -1 { None } else { Some(millis) }
     }
 }

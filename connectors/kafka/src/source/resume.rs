@@ -1,184 +1,161 @@
-//! The source's part of a checkpoint, and how it is reconciled with what the brokers hold.
+//! Compares the saved offsets with what the brokers hold, and so finds where each partition goes on.
+//!
+//! Nothing here changes the cluster, so an inspection runs the same code as a start.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use pipeline_api::{Code, Error, Result};
+use rdkafka::consumer::Consumer;
 
-use pipeline_api::{Error, Result, SourceState, TypedState};
-use rdkafka::consumer::{BaseConsumer, Consumer};
-use serde::{Deserialize, Serialize};
-
-use super::KafkaSourceConfig;
 use super::bounds::Bound;
-use crate::client::identity::{self, Identities};
-use crate::client::{self, Context, QuickConsumer, REQUEST_TIMEOUT};
+use super::config::{KafkaSourceConfig, Topic};
+use super::errors;
+use super::state::{Details, Offsets, State};
+use crate::client::identity::{self, Mismatch, TopicIdentity};
+use crate::client::{PartitionCounts, QuickConsumer};
 
-/// What all partitions together may have fetched ahead.
-const PREFETCH_KILOBYTES: usize = 16 << 10;
-
-/// By topic, one for each partition.
-pub type Offsets = BTreeMap<String, Vec<i64>>;
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Details {
-    /// Where a bounded run ends, as that was when it first started.
-    pub ends: Offsets,
-    /// The user has given up the records that retention took.
-    pub skips_gaps: bool,
-    /// The topics that the offsets are of.
-    #[serde(default, skip_serializing_if = "Identities::is_empty")]
-    pub topics: Identities,
+pub struct Start {
+    /// It has a position for every topic of the file.
+    pub state: State,
+    /// The offsets up to which the topics are committed now.
+    pub heads: Offsets,
 }
 
-/// The position holds each partition's next offset.
-pub type State = TypedState<Offsets, Details>;
-
-pub fn consumer(config: &KafkaSourceConfig, partitions: usize) -> Result<QuickConsumer> {
-    // The group is never joined, but a consumer must have one.
-    let group = config.group.clone().unwrap_or_else(|| config.cluster.family());
-    let kilobytes = (config.budget.part(PREFETCH_KILOBYTES) / partitions.max(1)).max(256);
-    // A fetch counts compressed bytes, and the client adds some 400 to each record.
-    let [kilobytes, fetched_bytes, records] =
-        [kilobytes, (kilobytes << 7).min(1 << 20), 2 * kilobytes].map(|n| n.to_string());
-    let defaults = [
-        ("queued.max.messages.kbytes", kilobytes.as_str()),
-        ("max.partition.fetch.bytes", &fetched_bytes),
-        ("queued.min.messages", &records),
-        ("fetch.queue.backoff.ms", "5"),
-        ("fetch.wait.max.ms", "20"),
-    ];
-    let fixed = [
-        ("group.id", group.as_str()),
-        ("isolation.level", "read_committed"),
-        ("enable.auto.commit", "false"),
-        ("enable.auto.offset.store", "false"),
-        ("enable.partition.eof", "true"),
-        ("auto.offset.reset", "error"),
-        ("allow.auto.create.topics", "false"),
-    ];
-    client::create(&config.cluster, &defaults, &fixed).map(QuickConsumer)
-}
-
-/// Of every topic, since asking for one by name could make the broker create it.
-pub fn partition_counts(consumer: &BaseConsumer<Context>) -> Result<BTreeMap<String, i32>> {
-    let metadata = consumer.fetch_metadata(None, REQUEST_TIMEOUT / 2).map_err(|error| {
-        // Complaints wait in the queue until it is polled.
-        while consumer.poll(Duration::from_millis(1)).is_some_and(|event| event.is_err()) {}
-        consumer.context().failed("reach any broker", &error)
-    })?;
-    Ok(client::partition_counts(&metadata))
-}
-
-/// The state to go on from, and the offsets up to which the topics are committed now.
-pub fn plan(
+/// Fails if the saved offsets no longer fit a topic, unless the user has given up the records in between. It blocks.
+pub fn find_start(
     config: &KafkaSourceConfig,
-    consumer: &BaseConsumer<Context>,
-    counts: &BTreeMap<String, i32>,
+    consumer: &QuickConsumer,
+    counts: &PartitionCounts,
     saved: Option<State>,
-) -> Result<(State, Offsets)> {
-    let State { mut position, details: Details { mut ends, skips_gaps, mut topics } } =
-        saved.unwrap_or(State { position: Offsets::new(), details: Details::default() });
-    let mut heads = Offsets::new();
-    let found = identity::describe(consumer.client(), config.topics.iter().map(|topic| &topic.name))?;
-    for (declared, topic) in config.topics.iter().map(|topic| (topic, &topic.name)) {
-        let count = counts
-            .get(topic)
-            .copied()
-            .filter(|count| *count > 0)
-            .ok_or_else(|| Error::transient(format!("there is no topic {topic}")))?;
-        let fate = topics.get(topic).and_then(|known| known.fate(found.get(topic)));
-        if let Some(fate) = fate.filter(|_| !skips_gaps) {
-            return Err(replaced(topic, fate));
+) -> Result<Start> {
+    let state = saved.unwrap_or(State { position: Offsets::new(), details: Details::default() });
+    let identities = identity::describe(consumer.client(), config.topics.iter().map(|topic| &topic.name))?;
+
+    let mut finder = StartFinder { config, consumer, counts, state, heads: Offsets::new() };
+    for topic in &config.topics {
+        finder.add_topic(topic, identities.get(&topic.name))?;
+    }
+
+    let StartFinder { mut state, heads, .. } = finder;
+    state.details.topics.extend(identities);
+    state.details.skips_gaps = false;
+    Ok(Start { state, heads })
+}
+
+struct StartFinder<'a> {
+    config: &'a KafkaSourceConfig,
+    consumer: &'a QuickConsumer,
+    counts: &'a PartitionCounts,
+    /// The saved state, which is brought up to date topic by topic.
+    state: State,
+    heads: Offsets,
+}
+
+impl StartFinder<'_> {
+    fn add_topic(&mut self, topic: &Topic, identity: Option<&TopicIdentity>) -> Result<()> {
+        let name = &topic.name;
+        let count = self.counts.get(name).copied().unwrap_or(0);
+        if count == 0 {
+            // A broker may have yet to hear of the topic. If it is really missing, the next inspection says so.
+            return Err(Error::new(Code::Busy, format!("there is no topic {name}")));
         }
-        if config.is_pinned(declared) {
-            let twins = config
-                .topics
-                .iter()
-                .filter(|other| other.table == declared.table)
-                .filter_map(|other| counts.get(&other.name));
-            let other =
-                twins.copied().chain(position.get(topic).map(|nexts| nexts.len() as i32)).find(|other| *other != count);
-            other.map_or(Ok(()), |other| Err(repartitioned(topic, count, other)))?;
+
+        let mismatch = self.state.details.topics.get(name).and_then(|known| known.mismatch(identity));
+        if let Some(mismatch) = mismatch
+            && !self.state.details.skips_gaps
+        {
+            return Err(errors::topic_replaced(name, mismatch));
         }
-        let resolve = |bound: &Bound| bound.resolve(consumer, topic, count, config.reset.as_ref());
-        let firsts = resolve(&Bound::Earliest)?;
-        let latest = resolve(&Bound::Latest)?;
-        let mut nexts = match position.remove(topic) {
-            Some(_) if let Some(fate) = fate => {
-                tracing::warn!("topic {topic} {fate}, and is read from its oldest record");
-                ends.remove(topic);
-                firsts.clone()
-            }
-            Some(nexts) if nexts.len() > firsts.len() && !skips_gaps => {
-                return Err(lost(topic, firsts.len(), "that partition is gone"));
-            }
-            Some(nexts) => nexts,
-            None => resolve(&config.start)?,
+        if self.config.needs_fixed_partitions(topic) {
+            self.check_partition_count(topic, count)?;
+        }
+
+        let oldest = self.resolve(&Bound::Earliest, name, count)?;
+        let heads = self.resolve(&Bound::Latest, name, count)?;
+        let mut next_offsets = match self.take_saved_offsets(name, mismatch, &oldest)? {
+            Some(saved) => saved,
+            None => self.resolve(&self.config.start, name, count)?,
         };
         // Every record of a partition that was added since is new.
-        nexts.resize(firsts.len(), 0);
-        for (partition, (next, first)) in
-            nexts.iter_mut().zip(firsts).enumerate().filter(|(partition, _)| config.has_partition(*partition))
-        {
-            if !(first..=latest[partition]).contains(next) && skips_gaps {
+        next_offsets.resize(oldest.len(), 0);
+        self.check_gaps(name, &mut next_offsets, &oldest, &heads)?;
+        self.update_ends(name, count)?;
+
+        tracing::debug!("topic {name} goes on from the offsets {next_offsets:?}");
+        self.state.position.insert(name.clone(), next_offsets);
+        self.heads.insert(name.clone(), heads);
+        Ok(())
+    }
+
+    fn resolve(&self, bound: &Bound, topic: &str, count: i32) -> Result<Vec<i64>> {
+        bound.resolve(self.consumer, topic, count, self.config.reset.as_ref())
+    }
+
+    /// A key stays in one shard only if the topic has as many partitions as before, and as its table's other topics.
+    fn check_partition_count(&self, topic: &Topic, count: i32) -> Result<()> {
+        let mut expected_counts = Vec::new();
+        for other in self.config.topics.iter().filter(|other| other.table == topic.table) {
+            if let Some(count) = self.counts.get(&other.name) {
+                expected_counts.push(*count);
+            }
+        }
+        if let Some(saved) = self.state.position.get(&topic.name) {
+            expected_counts.push(saved.len() as i32);
+        }
+
+        match expected_counts.into_iter().find(|expected| *expected != count) {
+            Some(expected) => {
+                Err(errors::repartitioned(&topic.name, count, expected).of_table(self.config.table_of(topic).id()))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Returns `None` for a topic that has not been read before.
+    fn take_saved_offsets(
+        &mut self,
+        topic: &str,
+        mismatch: Option<Mismatch>,
+        oldest: &[i64],
+    ) -> Result<Option<Vec<i64>>> {
+        let Some(saved) = self.state.position.remove(topic) else { return Ok(None) };
+        if let Some(mismatch) = mismatch {
+            tracing::warn!("topic {topic} {mismatch}, and is read from its oldest record");
+            self.state.details.ends.remove(topic);
+            return Ok(Some(oldest.to_vec()));
+        }
+        if saved.len() > oldest.len() && !self.state.details.skips_gaps {
+            return Err(errors::records_lost(topic, oldest.len(), "that partition is gone"));
+        }
+        Ok(Some(saved))
+    }
+
+    /// Fails for an offset that retention has passed. If the user has given up those records, it moves the offset instead.
+    fn check_gaps(&self, topic: &str, next_offsets: &mut [i64], oldest: &[i64], heads: &[i64]) -> Result<()> {
+        for (partition, next) in next_offsets.iter_mut().enumerate() {
+            if !self.config.has_partition(partition) {
+                continue;
+            }
+            let first = oldest[partition];
+            if self.state.details.skips_gaps && !(first..=heads[partition]).contains(next) {
                 tracing::warn!("topic {topic}, partition {partition} goes on from offset {first} in place of {next}");
                 *next = first;
             } else if *next < first {
-                return Err(lost(topic, partition, &format!("offset {next} is due, and the oldest is {first}")));
+                let cause = format!("offset {next} is due, and the oldest is {first}");
+                return Err(errors::records_lost(topic, partition, &cause));
             }
         }
-        match &config.end {
-            Some(end) if !ends.contains_key(topic) => drop(ends.insert(topic.clone(), resolve(end)?)),
-            Some(_) => {}
-            None => drop(ends.remove(topic)),
-        }
-        position.insert(topic.clone(), nexts);
-        heads.insert(topic.clone(), latest);
+        Ok(())
     }
-    topics.extend(found);
-    Ok((State { position, details: Details { ends, skips_gaps: false, topics } }, heads))
-}
 
-/// Each partition's offsets are those of the former shard that had it.
-pub fn inherit(saved: &[SourceState]) -> Result<SourceState> {
-    let unstarted =
-        || Error::fatal("a shard had not started at its savepoint. Run every shard, and take the savepoints again");
-    let formers = saved.iter().map(|saved| State::load(saved)?.ok_or_else(unstarted)).collect::<Result<Vec<_>>>()?;
-    let merge = |offsets_of: fn(&State) -> &Offsets| {
-        let mut merged = Offsets::new();
-        for (topic, known) in formers.iter().flat_map(offsets_of) {
-            let of_owner = |partition| {
-                let offsets = offsets_of(&formers[partition % formers.len()]).get(topic).ok_or_else(unstarted)?;
-                // The owner had yet to find this partition.
-                Ok(offsets.get(partition).copied().unwrap_or(0))
-            };
-            if merged.get(topic).is_none_or(|longest| longest.len() < known.len()) {
-                merged.insert(topic.clone(), (0..known.len()).map(of_owner).collect::<Result<_>>()?);
-            }
+    /// A bounded run keeps the end that it found at its first start.
+    fn update_ends(&mut self, topic: &str, count: i32) -> Result<()> {
+        let Some(end) = &self.config.end else {
+            self.state.details.ends.remove(topic);
+            return Ok(());
+        };
+        if !self.state.details.ends.contains_key(topic) {
+            let ends = self.resolve(end, topic, count)?;
+            self.state.details.ends.insert(topic.to_owned(), ends);
         }
-        Ok::<_, Error>(merged)
-    };
-    let topics = formers.iter().flat_map(|state| state.details.topics.clone()).collect();
-    let details = Details { ends: merge(|state| &state.details.ends)?, skips_gaps: false, topics };
-    State { position: merge(|state| &state.position)?, details }.store()
-}
-
-pub fn repartitioned(topic: &str, count: i32, expected: i32) -> Error {
-    Error::fatal(format!(
-        "topic {topic} has {count} partitions in place of {expected}, so one key's rows may be in two of them, and its windows \
-         would be counted apart. Start a new pipeline on a topic whose partitions stay as they are"
-    ))
-}
-
-pub fn replaced(topic: &str, fate: &str) -> Error {
-    Error::fatal(format!(
-        "topic {topic} {fate}, so the saved offsets mean nothing there. Point the file at the right cluster; or \
-         `pipeline resnapshot FILE --skip-log` lets the next run read it from its oldest record"
-    ))
-}
-
-pub fn lost(topic: &str, partition: usize, cause: &str) -> Error {
-    Error::fatal(format!(
-        "records of topic {topic}, partition {partition} are lost, to retention or with the topic: {cause}. \
-         `pipeline resnapshot FILE --skip-log` lets the next run go on from the oldest record"
-    ))
+        Ok(())
+    }
 }
