@@ -45,11 +45,20 @@ class Proxy:
                 if target not in self.muted:
                     if is_request and self.stalls(chunk):
                         self.flowing.clear()
-                    target.sendall(chunk)
+                    self.send(chunk, source, target)
                     time.sleep(len(chunk) / self.bytes_per_second)
         with contextlib.suppress(OSError):
             if target not in self.muted:
                 target.shutdown(socket.SHUT_RDWR)
+
+    def send(self, chunk, source, target):
+        try:
+            target.sendall(chunk)
+        except OSError:
+            # Only a close resets the connection, as a real proxy would. Without it, the sender stays blocked for ever.
+            if source not in self.muted:
+                source.close()
+            raise
 
     def forget(self):
         """Cuts every connection, and frees its sockets."""
