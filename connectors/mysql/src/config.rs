@@ -16,7 +16,7 @@ pub enum Startup {
 }
 
 impl Startup {
-    pub fn copies(&self) -> bool {
+    pub fn takes_snapshot(&self) -> bool {
         matches!(self, Self::Initial | Self::Snapshot)
     }
 }

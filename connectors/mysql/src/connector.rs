@@ -20,7 +20,7 @@ impl SourceConfig for MysqlConfig {
     fn properties(&self) -> SourceProperties {
         SourceProperties {
             product: "mysql",
-            rereading: Rereading::Snapshots { is_automatic: self.startup.copies() },
+            rereading: Rereading::Snapshots { is_automatic: self.startup.takes_snapshot() },
             is_bounded: matches!(self.startup, Startup::Snapshot),
         }
     }

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use pipeline_api::{Change, ChangeBatch, Changes, Code, ColumnBuilder, Error, Op, Result, RowsBuilder, text};
 
 use crate::binlog::events::Rows;
-use crate::binlog::table_map::{Layout, Storage};
+use crate::binlog::table_map::{LoggedTable, Storage};
 use crate::catalog::table::Table;
-use crate::types::bytes::Reader;
+use crate::types::bytes::ByteReader;
 use crate::types::charset::Charset;
-use crate::types::declared::Declared;
+use crate::types::declared::DeclaredType;
 use crate::types::decode;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Stamp {
+pub struct ChangeOrigin {
     /// Where the transaction starts, which also serves as its id.
     pub position: u64,
     pub time: i64,
@@ -25,12 +25,12 @@ pub struct Stamp {
 struct Field {
     storage: Storage,
     charset: Arc<Charset>,
-    declared: Option<Declared>,
+    declared: Option<DeclaredType>,
     /// `None` for a column that is hidden.
     column: Option<usize>,
 }
 
-pub struct Collector {
+pub struct ChangeBuffer {
     pub table: Arc<Table>,
     /// The body of the table map that `fields` were made from. Empty if there is none yet.
     pub mapped: Vec<u8>,
@@ -43,7 +43,7 @@ pub struct Collector {
 
 type Image<'a> = Vec<Option<&'a [u8]>>;
 
-impl Collector {
+impl ChangeBuffer {
     pub fn new(table: Arc<Table>) -> Self {
         Self {
             rows: table.builder(),
@@ -60,7 +60,7 @@ impl Collector {
     }
 
     /// The layout must be the table's. `charsets` has one for each of its columns.
-    pub fn map(&mut self, body: &[u8], layout: Layout, charsets: Vec<Arc<Charset>>) {
+    pub fn map(&mut self, body: &[u8], layout: LoggedTable, charsets: Vec<Arc<Charset>>) {
         let field = |(logged, charset): (crate::binlog::table_map::LoggedColumn, _)| {
             let column = self.table.position(&logged.name);
             let is_declared = |column: &usize| self.table.attributes[*column].decoded != logged.storage.column_type();
@@ -80,13 +80,13 @@ impl Collector {
     }
 
     /// Adds the event's rows but for the first `skip`, and returns how many it has.
-    pub fn push(&mut self, event: &Rows, skip: u64, stamp: Stamp) -> Result<u64> {
+    pub fn push(&mut self, event: &Rows, skip: u64, origin: ChangeOrigin) -> Result<u64> {
         let id = self.table.schema.id.clone();
         let damaged = || Error::new(Code::BadReply, format!("a row event of {id} does not fit its table map"));
         if event.columns != self.fields.len() || self.fields.is_empty() {
             return Err(damaged());
         }
-        let mut reader = Reader(event.images);
+        let mut reader = ByteReader(event.images);
         let mut count = 0;
         let mut old = Image::new();
         let mut new = Image::new();
@@ -101,14 +101,14 @@ impl Collector {
                 continue;
             }
             if event.has_old && event.has_new && self.key.iter().all(|&field| old[field] == new[field]) {
-                self.add(Op::Update, Some(&old), Some(&new), stamp)?;
+                self.add(Op::Update, Some(&old), Some(&new), origin)?;
                 continue;
             }
             if event.has_old {
-                self.add(Op::Delete, Some(&old), None, stamp)?;
+                self.add(Op::Delete, Some(&old), None, origin)?;
             }
             if event.has_new {
-                self.add(Op::Insert, None, Some(&new), stamp)?;
+                self.add(Op::Insert, None, Some(&new), origin)?;
             }
             if event.has_old && event.has_new {
                 self.changes.iter_mut().rev().take(2).for_each(|change| change.moves_key = true);
@@ -117,7 +117,7 @@ impl Collector {
         Ok(count)
     }
 
-    fn split<'a>(&self, reader: &mut Reader<'a>, image: &mut Image<'a>) -> Option<()> {
+    fn split<'a>(&self, reader: &mut ByteReader<'a>, image: &mut Image<'a>) -> Option<()> {
         let nulls = reader.take(self.fields.len().div_ceil(8))?;
         image.clear();
         for (index, field) in self.fields.iter().enumerate() {
@@ -132,7 +132,7 @@ impl Collector {
         op: Op,
         old: Option<&Image>,
         new: Option<&Image>,
-        Stamp { position, time, sequence }: Stamp,
+        ChangeOrigin { position, time, sequence }: ChangeOrigin,
     ) -> Result<()> {
         let old = old.map(|image| self.add_row(image)).transpose()?;
         let new = new.map(|image| self.add_row(image)).transpose()?;
@@ -223,16 +223,16 @@ mod tests {
             decoded: column.ty.clone(),
             sql_type: String::new(),
             collation: None,
-            logged_flavor: None,
+            logged_type: None,
         };
         let attributes = columns.iter().map(attribute).collect();
         let schema = Arc::new(TableSchema { id, columns, key: layout.key.clone() });
-        let mut collector =
-            Collector::new(Arc::new(Table { schema, attributes, ..Table::unknown(&TableId::new(["t"])) }));
+        let mut buffer =
+            ChangeBuffer::new(Arc::new(Table { schema, attributes, ..Table::unknown(&TableId::new(["t"])) }));
         let charsets = layout.columns.iter().map(|_| Arc::new(Charset::Utf8)).collect();
-        collector.map(body, layout, charsets);
-        collector.push(&rows, 0, Stamp { position: 0, time: 0, sequence: 0 }).ok()?;
-        let batch = collector.finish().ok()?;
+        buffer.map(body, layout, charsets);
+        buffer.push(&rows, 0, ChangeOrigin { position: 0, time: 0, sequence: 0 }).ok()?;
+        let batch = buffer.finish().ok()?;
         let last = batch.rows.num_rows().checked_sub(1)?;
         Some(
             batch

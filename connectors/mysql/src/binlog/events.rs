@@ -5,7 +5,7 @@ use pipeline_api::{Code, Error, Result};
 use uuid::Uuid;
 
 use crate::position::gtid::Gtid;
-use crate::types::bytes::Reader;
+use crate::types::bytes::ByteReader;
 
 #[derive(Debug)]
 pub enum Parsed<'a> {
@@ -102,7 +102,7 @@ fn start(gtid: Option<Gtid>, micros: u64, seconds: i64) -> Parsed<'static> {
 }
 
 pub fn parse_body(kind: u8, body: &[u8], server: u32, seconds: i64) -> Option<Parsed<'_>> {
-    let mut reader = Reader(body);
+    let mut reader = ByteReader(body);
     Some(match kind {
         2 => Parsed::Statement(statement(reader, 0)?),
         // LOAD DATA, logged as a statement.
@@ -153,7 +153,7 @@ pub fn parse_body(kind: u8, body: &[u8], server: u32, seconds: i64) -> Option<Pa
     })
 }
 
-fn statement(mut reader: Reader<'_>, extra_header: usize) -> Option<Statement<'_>> {
+fn statement(mut reader: ByteReader<'_>, extra_header: usize) -> Option<Statement<'_>> {
     const STRICT_MODES: u64 = 0b11 << 21;
     let _thread_and_time = reader.take(8)?;
     let database_length = reader.byte()?;
@@ -161,7 +161,7 @@ fn statement(mut reader: Reader<'_>, extra_header: usize) -> Option<Statement<'_
     let settings_length = reader.number(2)? as usize;
     reader.take(extra_header)?;
     let mode = match reader.take(settings_length)? {
-        [0, _, _, _, _, 1, mode @ ..] | [1, mode @ ..] => Reader(mode).number(8),
+        [0, _, _, _, _, 1, mode @ ..] | [1, mode @ ..] => ByteReader(mode).number(8),
         _ => None,
     };
     let database = String::from_utf8_lossy(reader.take(database_length.into())?).into_owned();
@@ -169,7 +169,7 @@ fn statement(mut reader: Reader<'_>, extra_header: usize) -> Option<Statement<'_
 }
 
 /// `operation` is 0 for inserts, 1 for updates and 2 for deletes.
-fn rows(mut reader: Reader<'_>, operation: u8, has_extra: bool) -> Option<Rows<'_>> {
+fn rows(mut reader: ByteReader<'_>, operation: u8, has_extra: bool) -> Option<Rows<'_>> {
     let table = reader.number(6)?;
     let _flags = reader.take(2)?;
     if has_extra {

@@ -2,7 +2,7 @@
 
 use pipeline_api::{ColumnType, TableId};
 
-use crate::types::bytes::Reader;
+use crate::types::bytes::ByteReader;
 
 pub const BINARY_COLLATION: usize = 63;
 
@@ -65,7 +65,7 @@ pub struct LoggedColumn {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Layout {
+pub struct LoggedTable {
     pub columns: Vec<LoggedColumn>,
     pub key: Vec<usize>,
 }
@@ -112,7 +112,7 @@ impl Storage {
     }
 
     /// `None` for a type that is not known here.
-    fn read(code: u8, metadata: &mut Reader) -> Option<Self> {
+    fn read(code: u8, metadata: &mut ByteReader) -> Option<Self> {
         let integer = |bytes| Self::Integer { bytes, is_unsigned: false };
         let string = |most: usize, is_fixed: bool| Self::String {
             width: 1 + usize::from(most > 255),
@@ -156,7 +156,7 @@ impl Storage {
 
 /// The table's id, and the rest of the event's body.
 pub fn table_of(body: &[u8]) -> Option<(TableId, &[u8])> {
-    let mut reader = Reader(body);
+    let mut reader = ByteReader(body);
     let mut name =
         || Some(String::from_utf8_lossy(reader.counted(1)?).into_owned()).filter(|_| reader.byte().is_some());
     let id = TableId::new([name()?, name()?]);
@@ -166,12 +166,12 @@ pub fn table_of(body: &[u8]) -> Option<(TableId, &[u8])> {
 const DAMAGED: &str = "its table map is damaged";
 
 /// Reads what follows the table's id.
-pub fn parse(body: &[u8], is_mariadb: bool) -> Result<Layout, String> {
-    let mut reader = Reader(body);
+pub fn parse(body: &[u8], is_mariadb: bool) -> Result<LoggedTable, String> {
+    let mut reader = ByteReader(body);
     let codes = reader.packed_bytes().ok_or(DAMAGED)?;
-    let mut metadata = Reader(reader.packed_bytes().ok_or(DAMAGED)?);
+    let mut metadata = ByteReader(reader.packed_bytes().ok_or(DAMAGED)?);
     let nullable = reader.take(codes.len().div_ceil(8)).ok_or(DAMAGED)?;
-    let mut layout = Layout { columns: Vec::new(), key: Vec::new() };
+    let mut layout = LoggedTable { columns: Vec::new(), key: Vec::new() };
     for (index, &code) in codes.iter().enumerate() {
         let unknown =
             || format!("column {} is stored in a form (type {code}) that this release cannot read", index + 1);
@@ -184,7 +184,7 @@ pub fn parse(body: &[u8], is_mariadb: bool) -> Result<Layout, String> {
     }
     while !reader.is_empty() {
         let (field, value) = reader.byte().zip(reader.packed_bytes()).ok_or(DAMAGED)?;
-        layout.describe(field, Reader(value), is_mariadb).ok_or(DAMAGED)?;
+        layout.describe(field, ByteReader(value), is_mariadb).ok_or(DAMAGED)?;
     }
     if layout.columns.is_empty() || layout.columns.iter().any(|column| column.name.is_empty()) {
         return Err("its rows were logged without column names. Set binlog_row_metadata = FULL".to_owned());
@@ -192,9 +192,9 @@ pub fn parse(body: &[u8], is_mariadb: bool) -> Result<Layout, String> {
     Ok(layout)
 }
 
-impl Layout {
+impl LoggedTable {
     /// Takes one field of the optional metadata. Each lists its values for the columns of some kinds only.
-    fn describe(&mut self, field: u8, mut value: Reader, is_mariadb: bool) -> Option<()> {
+    fn describe(&mut self, field: u8, mut value: ByteReader, is_mariadb: bool) -> Option<()> {
         let count = self.columns.len();
         let storages = self.columns.iter_mut().map(|column| &mut column.storage);
         match field {
@@ -256,7 +256,7 @@ impl Layout {
 }
 
 /// Either one for each column, or a default and then the exceptions.
-fn collations(mut value: Reader, count: usize, has_default: bool) -> Option<Vec<usize>> {
+fn collations(mut value: ByteReader, count: usize, has_default: bool) -> Option<Vec<usize>> {
     if !has_default {
         return (0..count).map(|_| value.packed()).collect();
     }

@@ -9,10 +9,10 @@ use crate::binlog::table_map::{decimal_type, integer_type};
 use crate::catalog::table::{Attribute, Table};
 use crate::client::session::{Session, string};
 use crate::config::MysqlConfig;
-use crate::types::declared::Declared;
+use crate::types::declared::DeclaredType;
 
 #[derive(Debug, Clone)]
-pub struct Found {
+pub struct CatalogTable {
     pub table: Table,
     pub engine: String,
     pub is_versioned: bool,
@@ -21,14 +21,14 @@ pub struct Found {
     pub unreadable: Vec<String>,
 }
 
-impl Found {
+impl CatalogTable {
     pub fn id(&self) -> &TableId {
         &self.table.schema.id
     }
 }
 
 /// The ids of all tables that the user can see, and the facts of those that the file names.
-pub async fn discover(session: &mut Session, config: &MysqlConfig) -> Result<(Vec<TableId>, Vec<Found>)> {
+pub async fn discover(session: &mut Session, config: &MysqlConfig) -> Result<(Vec<TableId>, Vec<CatalogTable>)> {
     let query = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE TABLE_TYPE IN ('BASE TABLE', 'SYSTEM VERSIONED')";
     let ids: Vec<TableId> = session
         .rows::<(String, String)>(query)
@@ -51,7 +51,12 @@ pub async fn discover(session: &mut Session, config: &MysqlConfig) -> Result<(Ve
 type IndexRow = (String, String);
 type ColumnRow = (String, String, String, String, bool, bool, Option<u8>, Option<u8>, Option<String>, Option<String>);
 
-async fn describe(session: &mut Session, config: &MysqlConfig, database: &str, names: &[&str]) -> Result<Vec<Found>> {
+async fn describe(
+    session: &mut Session,
+    config: &MysqlConfig,
+    database: &str,
+    names: &[&str],
+) -> Result<Vec<CatalogTable>> {
     let list = names.iter().map(|name| string(name)).collect::<Vec<_>>().join(", ");
     let chosen = format!("WHERE TABLE_SCHEMA = {} AND TABLE_NAME IN ({list})", string(database));
     // MariaDB's catalog ignores case where its tables do not.
@@ -82,7 +87,7 @@ async fn describe(session: &mut Session, config: &MysqlConfig, database: &str, n
             continue;
         };
         let (table, unreadable) = table_of(TableId::new([database, &name]), columns, indexes, config);
-        found.push(Found { table, engine, is_versioned, estimated_rows, unreadable });
+        found.push(CatalogTable { table, engine, is_versioned, estimated_rows, unreadable });
     }
     found.sort_by(|a, b| a.id().cmp(b.id()));
     Ok(found)
@@ -102,14 +107,14 @@ fn table_of(id: TableId, rows: &[ColumnRow], indexes: &[IndexRow], config: &Mysq
         let plain =
             plain_type(data_type, sql_type, precision.unwrap_or(0), scale.unwrap_or(0)).filter(|_| is_supported);
         unreadable.extend(plain.is_none().then(|| name.clone()));
-        declared.extend(Declared::of(sql_type).map(|kind| (name.to_lowercase(), kind)));
-        let decoded = config.decoded_type(plain.unwrap_or(ColumnType::Bytes), Declared::of(sql_type));
+        declared.extend(DeclaredType::of(sql_type).map(|kind| (name.to_lowercase(), kind)));
+        let decoded = config.decoded_type(plain.unwrap_or(ColumnType::Bytes), DeclaredType::of(sql_type));
         columns.push(Column::new(index as u32 + 1, name, config.capture.column_type(&id, name, &decoded), *nullable));
         attributes.push(Attribute {
             decoded,
             sql_type: sql_type.clone(),
             collation: charset.clone().zip(collation.clone()),
-            logged_flavor: None,
+            logged_type: None,
         });
         key.extend(is_key.then_some(index));
     }
@@ -167,10 +172,12 @@ fn plain_type(data_type: &str, sql_type: &str, precision: u8, scale: u8) -> Opti
 }
 
 impl MysqlConfig {
-    pub(crate) fn decoded_type(&self, plain: ColumnType, declared: Option<Declared>) -> ColumnType {
+    pub(crate) fn decoded_type(&self, plain: ColumnType, declared: Option<DeclaredType>) -> ColumnType {
         match (declared, &plain) {
-            (Some(Declared::Boolean), ColumnType::Int16) if self.has_booleans => ColumnType::Boolean,
-            (Some(Declared::Uuid | Declared::Inet4 | Declared::Inet6), ColumnType::Bytes) => ColumnType::Text,
+            (Some(DeclaredType::Boolean), ColumnType::Int16) if self.has_booleans => ColumnType::Boolean,
+            (Some(DeclaredType::Uuid | DeclaredType::Inet4 | DeclaredType::Inet6), ColumnType::Bytes) => {
+                ColumnType::Text
+            }
             _ => plain,
         }
     }

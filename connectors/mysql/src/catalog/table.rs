@@ -7,7 +7,7 @@ use pipeline_cdc::Purpose;
 use serde::{Deserialize, Serialize};
 
 use crate::ddl::parser::Alteration;
-use crate::types::declared::Declared;
+use crate::types::declared::DeclaredType;
 
 /// A captured table as of the log's position. Checkpoints store it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub struct Table {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renamed_to: Option<TableId>,
     /// By column name in lower case. A column that the log has yet to show may be here already.
-    pub declared: BTreeMap<String, Declared>,
+    pub declared: BTreeMap<String, DeclaredType>,
     /// Earlier events are skipped, and the table's copy holds their rows.
     pub since: u64,
     /// What the log has shown since the catalog was last reviewed. The table is not read until then.
@@ -50,7 +50,8 @@ pub struct Attribute {
     pub collation: Option<(String, String)>,
     /// Where the log has shown another than `sql_type` has. The array keeps "none" apart from "no news" in JSON.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub logged_flavor: Option<[Option<LogicalType>; 1]>,
+    #[serde(rename = "logged_flavor")]
+    pub logged_type: Option<[Option<LogicalType>; 1]>,
 }
 
 fn is_zero(number: &u64) -> bool {
@@ -58,10 +59,10 @@ fn is_zero(number: &u64) -> bool {
 }
 
 impl Table {
-    pub fn flavors(&self) -> Vec<Option<LogicalType>> {
+    pub fn logical_types(&self) -> Vec<Option<LogicalType>> {
         let flavor = |attribute: &Attribute| {
             attribute
-                .logged_flavor
+                .logged_type
                 .clone()
                 .map_or_else(|| crate::types::logical::of_sql(&attribute.sql_type), |[logged]| logged)
         };
@@ -69,12 +70,12 @@ impl Table {
     }
 
     /// For the checks of a file. A run has no use for the collations, since it compares exactly.
-    pub fn flavors_with_collations(&self) -> Vec<Option<LogicalType>> {
+    pub fn logical_types_with_collations(&self) -> Vec<Option<LogicalType>> {
         let flavor = |(attribute, flavor): (&Attribute, Option<LogicalType>)| {
             let ignores_case = attribute.collation.as_ref().is_some_and(|(_, collation)| collation.ends_with("_ci"));
             flavor.or(ignores_case.then_some(LogicalType::CaseInsensitive))
         };
-        self.attributes.iter().zip(self.flavors()).map(flavor).collect()
+        self.attributes.iter().zip(self.logical_types()).map(flavor).collect()
     }
 
     /// One that has no columns until its first table map.
@@ -107,12 +108,12 @@ impl Table {
         self.schema.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase())
     }
 
-    pub fn declared(&self, column: usize) -> Option<Declared> {
+    pub fn declared(&self, column: usize) -> Option<DeclaredType> {
         self.declared.get(&self.schema.columns[column].name.to_lowercase()).copied()
     }
 
     /// Notes that old rows have changed.
-    pub fn needs_copy(&mut self, purpose: Purpose, reason: &str) {
+    pub fn require_resnapshot(&mut self, purpose: Purpose, reason: &str) {
         let copy = &mut self.unreviewed.get_or_insert_default().copy;
         if copy.as_ref().is_none_or(|(known, _)| *known < purpose) {
             *copy = Some((purpose, reason.to_owned()));

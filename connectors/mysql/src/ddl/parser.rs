@@ -5,14 +5,14 @@ use pipeline_api::TableId;
 use serde::{Deserialize, Serialize};
 
 use crate::ddl::tokens::{Cursor, Token, tokenize};
-use crate::types::declared::Declared;
+use crate::types::declared::DeclaredType;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Alteration {
     Add {
         name: String,
-        declared: Option<Declared>,
+        declared: Option<DeclaredType>,
         fill: Fill,
     },
     Drop(String),
@@ -23,7 +23,7 @@ pub enum Alteration {
     /// The column, by its new name, is given a type, which may be the one that it had.
     Retype {
         name: String,
-        declared: Option<Declared>,
+        declared: Option<DeclaredType>,
     },
     AddUniqueKey,
     /// Rows change, come or go.
@@ -207,12 +207,14 @@ impl Parser<'_> {
 }
 
 /// `definition` starts with the type.
-fn declared(definition: Cursor) -> Option<Declared> {
+fn declared(definition: Cursor) -> Option<DeclaredType> {
     let name = definition.0.first()?.name()?.to_lowercase();
     match definition.0.get(1..4) {
         _ if definition.has("UNSIGNED") || definition.has("ZEROFILL") => None,
-        Some([Token::Symbol('('), Token::Word(width), Token::Symbol(')')]) => Declared::of(&format!("{name}({width})")),
-        _ => Declared::of(&name),
+        Some([Token::Symbol('('), Token::Word(width), Token::Symbol(')')]) => {
+            DeclaredType::of(&format!("{name}({width})"))
+        }
+        _ => DeclaredType::of(&name),
     }
 }
 
@@ -245,7 +247,7 @@ mod tests {
         }
     }
 
-    fn add(name: &str, declared: Option<Declared>, fill: Fill) -> Alteration {
+    fn add(name: &str, declared: Option<DeclaredType>, fill: Fill) -> Alteration {
         Alteration::Add { name: name.to_owned(), declared, fill }
     }
 
@@ -257,7 +259,7 @@ mod tests {
             ),
             [
                 add("a", None, Fill::Null),
-                add("b", Some(Declared::Boolean), Fill::Default),
+                add("b", Some(DeclaredType::Boolean), Fill::Default),
                 add("key", None, Fill::Computed)
             ]
         );

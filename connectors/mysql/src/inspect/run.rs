@@ -6,7 +6,7 @@ use mysql_async::prelude::Queryable;
 use pipeline_api::{FoundTable, Inspection, Problem, Result, SourceState, TableId, Warning};
 
 use crate::binlog::stream::gap;
-use crate::catalog::discover::{self as catalog, Found};
+use crate::catalog::discover::{self as catalog, CatalogTable};
 use crate::client::session::{self as connect, Session, identifier, table_name};
 use crate::config::MysqlConfig;
 use crate::ddl::tokens::{Cursor, tokenize};
@@ -122,7 +122,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
         let is_new =
             state.as_ref().is_some_and(|state| !state.details.tables.iter().any(|table| table.schema.id == *id));
         if config.capture.admit(id, is_new && !config.capture.names_outright(id), own, problems) {
-            let schema = found.table.schema.with_logical_types(found.table.flavors_with_collations());
+            let schema = found.table.schema.with_logical_types(found.table.logical_types_with_collations());
             let estimated_rows = Some(found.estimated_rows);
             inspection.tables.push(FoundTable { schema, estimated_rows, old_rows_fix: None });
         }
@@ -165,7 +165,7 @@ async fn grant_problems(
         }
     }
     let is_by_offset = !variables.has_gtids() || matches!(config.startup, crate::config::Startup::File(..));
-    if config.startup.copies()
+    if config.startup.takes_snapshot()
         && is_by_offset
         && !session.is_mariadb
         && visibility::committers(session).await?.is_none()
@@ -179,10 +179,10 @@ async fn grant_problems(
     Ok(problems)
 }
 
-async fn filtered_databases(session: &mut Session, tables: &[Found]) -> Result<Option<Problem>> {
+async fn filtered_databases(session: &mut Session, tables: &[CatalogTable]) -> Result<Option<Problem>> {
     let head = session.head().await?;
-    let lists = |list: &str, found: &Found| list.split(',').any(|database| database == found.id().parts()[0]);
-    let is_left_out = |found: &&Found| {
+    let lists = |list: &str, found: &CatalogTable| list.split(',').any(|database| database == found.id().parts()[0]);
+    let is_left_out = |found: &&CatalogTable| {
         if head.only_databases.is_empty() {
             lists(&head.ignored_databases, found)
         } else {
@@ -208,7 +208,7 @@ async fn cascades(session: &mut Session, id: &TableId) -> Result<Vec<String>> {
     Ok(definition.lines().filter_map(cascading).collect())
 }
 
-pub fn table_problems(found: &Found) -> Vec<Problem> {
+pub fn table_problems(found: &CatalogTable) -> Vec<Problem> {
     let id = found.id();
     let mut problems = Vec::new();
     if found.engine != "InnoDB" {

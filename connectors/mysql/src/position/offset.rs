@@ -14,12 +14,12 @@ pub struct Position {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gtids: Option<GtidSet>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub partial: Option<Partial>,
+    pub partial: Option<PartialTransaction>,
 }
 
 /// A transaction of which the first part has been emitted.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Partial {
+pub struct PartialTransaction {
     /// Its GTID, or else its ordinal.
     pub transaction: String,
     /// How many of its rows, by table. A replica may pack them into other events.

@@ -20,7 +20,7 @@ use crate::snapshot::literal;
 use crate::snapshot::lock_guard;
 use crate::snapshot::pool::SessionPool;
 use crate::snapshot::visibility;
-use crate::types::declared::Declared;
+use crate::types::declared::DeclaredType;
 use crate::types::decode;
 
 const BATCH_BYTES: usize = 1 << 20;
@@ -38,7 +38,7 @@ pub struct Followed {
     pub changes: HashMap<TableId, Vec<u64>>,
 }
 
-pub struct Reads {
+pub struct TableReader {
     follows_log: bool,
     config: MysqlConfig,
     pub pool: SessionPool,
@@ -50,7 +50,7 @@ pub struct Reads {
     warned: Mutex<Option<Instant>>,
 }
 
-impl Reads {
+impl TableReader {
     pub fn new(config: MysqlConfig, server: String, gtids: Option<GtidSet>, budget: Option<MemoryBudget>) -> Self {
         let followed = watch::Sender::new(Followed { gtids, ..Followed::default() });
         Self {
@@ -177,10 +177,12 @@ impl Reads {
         sink: &mut dyn RowSink,
     ) -> Result<Option<bool>> {
         let declared: Vec<_> = (0..table.attributes.len()).map(|column| table.declared(column)).collect();
-        let expression = |(column, declared): (&pipeline_api::Column, &Option<Declared>)| match declared {
+        let expression = |(column, declared): (&pipeline_api::Column, &Option<DeclaredType>)| match declared {
             // The log holds these as bytes, so both phases spell them with the same code.
-            Some(Declared::Uuid | Declared::Inet6) => format!("CAST({} AS BINARY(16))", identifier(&column.name)),
-            Some(Declared::Inet4) => format!("CAST({} AS BINARY(4))", identifier(&column.name)),
+            Some(DeclaredType::Uuid | DeclaredType::Inet6) => {
+                format!("CAST({} AS BINARY(16))", identifier(&column.name))
+            }
+            Some(DeclaredType::Inet4) => format!("CAST({} AS BINARY(4))", identifier(&column.name)),
             _ => identifier(&column.name),
         };
         let columns: Vec<String> = table.schema.columns.iter().zip(&declared).map(expression).collect();
@@ -275,7 +277,7 @@ impl RowSink for LastKey<'_> {
 }
 
 #[async_trait]
-impl Database for Reads {
+impl Database for TableReader {
     /// The binlog holds every table from the start, and each read waits for the commits before it.
     async fn await_writers(&self, _: &TableSchema) -> Result<()> {
         Ok(())

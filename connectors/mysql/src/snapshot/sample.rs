@@ -7,7 +7,7 @@ use pipeline_cdc::RowSink;
 use crate::catalog::discover as catalog;
 use crate::client::session::Session;
 use crate::config::MysqlConfig;
-use crate::snapshot::reader::Reads;
+use crate::snapshot::reader::TableReader;
 
 const MOST_BATCHES: usize = 16;
 
@@ -23,7 +23,7 @@ impl RowSink for Sample {
 pub async fn sample(config: &MysqlConfig, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
     let mut session = Session::connect(&config.login).await?;
     let found = catalog::discover(&mut session, config).await?.1;
-    let reads = Reads::alone(config.clone(), session.server.clone());
+    let reads = TableReader::alone(config.clone(), session.server.clone());
     for found in found.iter().filter(|found| tables.contains(found.id()) && found.unreadable.is_empty()) {
         let mut sample = Sample(Vec::new());
         reads.select(&mut session, &found.table, &format!("true LIMIT {rows}"), &mut sample).await?;
@@ -39,7 +39,7 @@ pub async fn sample(config: &MysqlConfig, tables: &[TableId], rows: usize, outpu
 pub async fn scan(config: &MysqlConfig, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
     let mut session = Session::connect(&config.login).await?;
     let found = catalog::discover(&mut session, config).await?.1;
-    let reads = Reads::alone(config.clone(), session.server.clone());
+    let reads = TableReader::alone(config.clone(), session.server.clone());
     reads.pool.release(session);
     for table in found.iter().filter(|found| tables.contains(found.id())).map(|found| &found.table) {
         reads.register(table.clone().into());

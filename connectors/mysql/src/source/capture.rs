@@ -5,18 +5,18 @@ use std::sync::Arc;
 use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableSchema};
 use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts};
 
-use crate::binlog::changes::{Collector, Stamp};
+use crate::binlog::changes::{ChangeBuffer, ChangeOrigin};
 use crate::binlog::events::Start;
 use crate::catalog::table::Table;
-use crate::position::offset::{Partial, Position};
-use crate::snapshot::reader::Reads;
+use crate::position::offset::{PartialTransaction, Position};
+use crate::snapshot::reader::TableReader;
 
-pub type Capture = pipeline_cdc::Capture<Position, Collector>;
+pub type Capture = pipeline_cdc::Capture<Position, ChangeBuffer>;
 
 /// The transaction that the binlog is in.
 pub struct Transaction {
     pub start: Start,
-    pub stamp: Stamp,
+    pub origin: ChangeOrigin,
     /// It was emitted before a restart, or lies before the startup mode's time.
     pub is_skipped: bool,
     /// The id of an XA transaction, once its `XA END` has come.
@@ -30,7 +30,7 @@ impl Transaction {
     fn name(&self) -> String {
         match &self.start.gtid {
             Some(gtid) => gtid.to_string(),
-            None => self.stamp.position.to_string(),
+            None => self.origin.position.to_string(),
         }
     }
 }
@@ -49,7 +49,7 @@ impl LogPosition for Position {
     }
 
     fn set_partial(&mut self, transaction: &Transaction, rows: RowCounts<TableId>) {
-        self.partial = Some(Partial { transaction: transaction.name(), rows: rows.into_iter().collect() });
+        self.partial = Some(PartialTransaction { transaction: transaction.name(), rows: rows.into_iter().collect() });
     }
 
     fn clear_partial(&mut self) {
@@ -63,7 +63,7 @@ impl CapturedTable for Table {
     }
 
     fn logical_types(&self) -> Vec<Option<LogicalType>> {
-        self.flavors()
+        self.logical_types()
     }
 
     fn identities(&self) -> Vec<u64> {
@@ -75,16 +75,16 @@ impl CapturedTable for Table {
     }
 }
 
-impl RowBuffer for Collector {
+impl RowBuffer for ChangeBuffer {
     type TableKey = TableId;
     type Table = Table;
-    type Database = Reads;
+    type Database = TableReader;
 
     fn key_of(table: &Table) -> TableId {
         table.schema.id.clone()
     }
 
-    fn open(table: Arc<Table>, reads: &Reads) -> Self {
+    fn open(table: Arc<Table>, reads: &TableReader) -> Self {
         reads.register(table.clone());
         Self::new(table)
     }
@@ -94,10 +94,10 @@ impl RowBuffer for Collector {
     }
 
     fn is_empty(&self) -> bool {
-        Collector::is_empty(self)
+        ChangeBuffer::is_empty(self)
     }
 
-    fn take_batch(&mut self, reads: &Reads) -> Result<ChangeBatch> {
+    fn take_batch(&mut self, reads: &TableReader) -> Result<ChangeBatch> {
         let batch = self.finish()?;
         reads.note(&batch);
         Ok(batch)

@@ -10,7 +10,7 @@ use pipeline_api::{Column, TableSchema};
 use pipeline_cdc::Purpose;
 
 use super::conversions::keeps_values;
-use crate::binlog::table_map::Layout;
+use crate::binlog::table_map::LoggedTable;
 use crate::catalog::table::{Attribute, Table};
 use crate::config::MysqlConfig;
 use crate::ddl::parser::{Alteration, Fill};
@@ -36,12 +36,12 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
             Alteration::Drop(name) => dropped.extend(old.position(name)),
             Alteration::Rename { from, to } => rename_column(&mut table, old, from, to),
             Alteration::Add { fill: Fill::Default, .. } => {
-                table.needs_copy(Purpose::Backfill, "a column was added with a default")
+                table.require_resnapshot(Purpose::Backfill, "a column was added with a default")
             }
             Alteration::Add { fill: Fill::Computed, .. } => {
-                table.needs_copy(Purpose::Repair, "a column was added with computed values")
+                table.require_resnapshot(Purpose::Repair, "a column was added with computed values")
             }
-            Alteration::Rewrite => table.needs_copy(Purpose::Repair, "ALTER TABLE changed its rows"),
+            Alteration::Rewrite => table.require_resnapshot(Purpose::Repair, "ALTER TABLE changed its rows"),
             Alteration::Add { fill: Fill::Null, .. } | Alteration::Retype { .. } | Alteration::AddUniqueKey => {}
         }
     }
@@ -74,7 +74,7 @@ fn rename_column(table: &mut Table, old: &Table, from: &str, to: &str) {
 fn drop_columns(table: &mut Table, dropped: &[usize]) {
     if dropped.len() >= table.schema.columns.len() {
         // A table keeps its columns until the log has shown those that replace them.
-        table.needs_copy(Purpose::Repair, "all its columns were replaced");
+        table.require_resnapshot(Purpose::Repair, "all its columns were replaced");
         return;
     }
     let loses_key = table.schema.key.iter().any(|index| dropped.contains(index));
@@ -98,7 +98,7 @@ fn note_new_type(table: &mut Table, name: &str) {
     let is_retyped_again = retyped.contains(&id);
     retyped.push(id);
     if is_retyped_again || is_added_since_review {
-        table.needs_copy(Purpose::Repair, "a column has had several types");
+        table.require_resnapshot(Purpose::Repair, "a column has had several types");
     }
 }
 
@@ -110,7 +110,7 @@ pub fn migrated(old: &Table, statements: &[Vec<Alteration>]) -> Table {
     let may_lose_data =
         |alteration: &Alteration| matches!(alteration, Alteration::Retype { .. } | Alteration::AddUniqueKey);
     if statements.iter().flatten().any(may_lose_data) {
-        table.needs_copy(Purpose::Repair, "an online migration may have changed its rows");
+        table.require_resnapshot(Purpose::Repair, "an online migration may have changed its rows");
     }
     for alterations in statements {
         table = altered(&table, alterations);
@@ -121,16 +121,16 @@ pub fn migrated(old: &Table, statements: &[Vec<Alteration>]) -> Table {
 /// The table after another, with this identity, has been renamed to its name.
 pub fn replaced(old: &Table, identity: u64) -> Table {
     let mut table = Table { migration: None, successor: identity, ..old.clone() };
-    table.needs_copy(Purpose::Repair, "another table has taken its name");
+    table.require_resnapshot(Purpose::Repair, "another table has taken its name");
     table
 }
 
 /// The table with the columns that a table map shows.
-pub fn from_table_map(old: &Table, layout: &Layout, config: &MysqlConfig) -> Table {
+pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlConfig) -> Table {
     let id = &old.schema.id;
     let mut columns = Vec::new();
     let mut attributes = Vec::new();
-    for logged in layout.columns.iter().filter(|column| !column.is_hidden()) {
+    for logged in logged_table.columns.iter().filter(|column| !column.is_hidden()) {
         let declared = old.declared.get(&logged.name.to_lowercase()).copied();
         let decoded = config.decoded_type(logged.storage.column_type(), declared);
         let delivered = config.capture.column_type(id, &logged.name, &decoded);
@@ -139,15 +139,15 @@ pub fn from_table_map(old: &Table, layout: &Layout, config: &MysqlConfig) -> Tab
         let known = old.position(&logged.name).map(|index| &old.attributes[index]);
         let sql_type = known.map(|known| known.sql_type.clone()).unwrap_or_default();
         let collation = known.and_then(|known| known.collation.clone());
-        let logged_flavor = logical::news(&sql_type, &logged.storage).map(|logical_type| [logical_type]);
-        attributes.push(Attribute { decoded, sql_type, collation, logged_flavor });
+        let logged_type = logical::news(&sql_type, &logged.storage).map(|logical_type| [logical_type]);
+        attributes.push(Attribute { decoded, sql_type, collation, logged_type });
     }
-    let key_names = layout.key.iter().map(|&index| &layout.columns[index].name);
+    let key_names = logged_table.key.iter().map(|&index| &logged_table.columns[index].name);
     let key = key_names.filter_map(|name| columns.iter().position(|column| column.name == *name)).collect();
 
     let mut table = with_columns(old, TableSchema { id: id.clone(), columns, key }, attributes);
     if table.schema != old.schema && old.unreviewed.is_none() {
-        table.needs_copy(Purpose::Repair, UNLOGGED_ALTER);
+        table.require_resnapshot(Purpose::Repair, UNLOGGED_ALTER);
     }
     table
 }
@@ -162,10 +162,10 @@ pub fn from_catalog(old: &Table, now: &Table) -> Table {
             .is_some_and(|index| !keeps_values(&old.attributes[index].sql_type, &attribute.sql_type))
     };
     if now.schema.columns.iter().zip(&now.attributes).any(may_have_changed) {
-        table.needs_copy(Purpose::Repair, "a column's new type may have changed its values");
+        table.require_resnapshot(Purpose::Repair, "a column's new type may have changed its values");
     }
     if old.unreviewed.is_none() && table.schema != old.schema {
-        table.needs_copy(Purpose::Repair, UNLOGGED_ALTER);
+        table.require_resnapshot(Purpose::Repair, UNLOGGED_ALTER);
     }
     table
 }

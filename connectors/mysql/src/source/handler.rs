@@ -16,7 +16,7 @@ use super::review::Reviewer;
 use super::schemas::SchemaTracker;
 use super::statements::StatementContext;
 use super::table_maps::TableMaps;
-use crate::binlog::changes::Stamp;
+use crate::binlog::changes::ChangeOrigin;
 use crate::binlog::events::{self, Parsed, Rows, Start, Statement};
 use crate::binlog::stream::FORMAT_DESCRIPTION;
 use crate::position::offset::{BinlogFile, advance, ordinal};
@@ -124,14 +124,14 @@ impl EventHandler {
         if capture.transaction().is_some() {
             return Err(unsupported("the transaction before this has no end, so its rows could not be read"));
         }
-        let stamp = Stamp { position: self.cursor(), time: start.time, sequence: 0 };
+        let origin = ChangeOrigin { position: self.cursor(), time: start.time, sequence: 0 };
         self.details.skip_before.take_if(|time| *time <= start.time);
         let is_too_early = self.details.skip_before.is_some();
-        let is_repeated = capture.position.gtids.is_none() && stamp.position <= capture.position.ordinal();
+        let is_repeated = capture.position.gtids.is_none() && origin.position <= capture.position.ordinal();
         let is_skipped = is_too_early || is_repeated;
 
         let lag = Duration::from_micros(now_micros().saturating_sub(start.time).max(0) as u64);
-        let transaction = Transaction { start, stamp, is_skipped, xid: None, names_captured_table: false };
+        let transaction = Transaction { start, origin, is_skipped, xid: None, names_captured_table: false };
         capture.begin_transaction(transaction, lag);
         Ok(())
     }
@@ -186,8 +186,8 @@ impl EventHandler {
         capture: &mut Capture,
         output: &mut dyn Output,
     ) -> Result<()> {
-        let Some(&Transaction { stamp, is_skipped, .. }) = capture.transaction() else { return Ok(()) };
-        let mut context = StatementContext { tracker: &mut self.tracker, capture, output, stamp };
+        let Some(&Transaction { origin, is_skipped, .. }) = capture.transaction() else { return Ok(()) };
+        let mut context = StatementContext { tracker: &mut self.tracker, capture, output, origin };
         let text = statement.text;
 
         if let Some(xid) = xid_after(b"XA ROLLBACK ", text) {
@@ -225,7 +225,7 @@ impl EventHandler {
         let Some(table) = self.table_maps.wanted(rows.table, capture, &self.tracker.config)? else { return Ok(true) };
         let Some(transaction) = capture.transaction() else { return Ok(true) };
         self.check_rows(rows, table.id, transaction)?;
-        let mut stamp = transaction.stamp;
+        let mut origin = transaction.origin;
 
         if capture.buffer(table.id).is_none_or(|buffer| buffer.mapped != table.columns) {
             // A checkpoint lists every table that the transaction has reached, even with no row yet.
@@ -239,8 +239,8 @@ impl EventHandler {
         let skip = capture.rows_to_skip(table.id);
         if let Some(buffer) = capture.buffer_mut(table.id) {
             self.row_events += 1;
-            stamp.sequence = self.row_events;
-            let count = buffer.push(rows, skip, stamp)?;
+            origin.sequence = self.row_events;
+            let count = buffer.push(rows, skip, origin)?;
             capture.count_rows(table.id, count);
         }
         Ok(true)

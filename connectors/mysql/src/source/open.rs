@@ -18,7 +18,7 @@ use crate::client::session::{Session, string};
 use crate::config::{MysqlConfig, Startup};
 use crate::inspect::{self, Variables};
 use crate::position::offset::Position;
-use crate::snapshot::reader::Reads;
+use crate::snapshot::reader::TableReader;
 use crate::state::{Details, State};
 
 /// The offset of a binlog file's first event.
@@ -62,11 +62,11 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<Bo
         is_mariadb: session.is_mariadb,
         ignores_case_of_tables: variables.get("lower_case_table_names") != "0",
     };
-    let reads = Reads::new(config.clone(), details.server.clone(), position.gtids.clone(), Some(context.budget));
+    let reads = TableReader::new(config.clone(), details.server.clone(), position.gtids.clone(), Some(context.budget));
     let reads = Arc::new(reads);
     reads.pool.release(session);
 
-    let settings = Settings::new(&context, &config.capture, config.startup.copies());
+    let settings = Settings::new(&context, &config.capture, config.startup.takes_snapshot());
     let mut capture = Capture::new(reads.clone(), settings, position, std::mem::take(&mut details.retired));
     restore_tables(config, &mut details, offsets, &mut capture)?;
     if offsets == Offsets::Invalid {
@@ -213,7 +213,7 @@ fn add_new_tables(
     capture: &mut Capture,
 ) -> Result<()> {
     let Some(scan) = handler.reviewer.pending() else { return Ok(()) };
-    let takes_snapshots = config.startup.copies() || start == StartKind::AbandonedLog;
+    let takes_snapshots = config.startup.takes_snapshot() || start == StartKind::AbandonedLog;
     for found in &scan.tables {
         if capture.table(found.id()).is_some() {
             continue;

@@ -8,7 +8,7 @@ use pipeline_cdc::{Applied, LogReader, RunEnd, StoredTables};
 
 use super::capture::Capture;
 use super::handler::EventHandler;
-use crate::binlog::changes::Collector;
+use crate::binlog::changes::ChangeBuffer;
 use crate::binlog::stream::Binlog;
 use crate::catalog::table::Table;
 use crate::config::Startup;
@@ -54,7 +54,7 @@ impl BinlogReader {
 
 impl LogReader for BinlogReader {
     type Position = Position;
-    type Buffer = Collector;
+    type Buffer = ChangeBuffer;
     type Details = Details;
 
     const STEP_BYTES: usize = 512 << 10;

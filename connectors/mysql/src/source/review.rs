@@ -12,7 +12,7 @@ use super::capture::Capture;
 use super::evolve;
 use super::schemas::{self, SchemaTracker};
 use crate::binlog::replica;
-use crate::catalog::discover::{self as catalog, Found};
+use crate::catalog::discover::{self as catalog, CatalogTable};
 use crate::catalog::table::Table;
 use crate::client::session::{self as connect, Session, table_name};
 use crate::inspect;
@@ -20,7 +20,7 @@ use crate::snapshot::lock_guard;
 
 /// The catalog as it was when the binlog ended at `position`.
 pub struct CatalogScan {
-    pub tables: Vec<Found>,
+    pub tables: Vec<CatalogTable>,
     pub position: u64,
 }
 
@@ -92,10 +92,10 @@ impl Reviewer {
     /// Returns the tables that can be captured. It fails if one that cannot is captured already.
     fn hold_back_unsupported(
         &mut self,
-        tables: Vec<Found>,
+        tables: Vec<CatalogTable>,
         tracker: &mut SchemaTracker,
         capture: &Capture,
-    ) -> Result<Vec<Found>> {
+    ) -> Result<Vec<CatalogTable>> {
         self.held_back.clear();
         let mut supported = Vec::new();
         for found in tables {
@@ -121,7 +121,7 @@ impl Reviewer {
                 review_table(&old, found, tracker, capture)?;
             } else {
                 tracing::info!("capturing new table {}", found.id());
-                schemas::add_table(found, tracker.config.startup.copies().then_some(scan.position), capture)?;
+                schemas::add_table(found, tracker.config.startup.takes_snapshot().then_some(scan.position), capture)?;
             }
         }
         for gone in unmatched.values() {
@@ -152,7 +152,7 @@ async fn scan_until_stable(session: &mut Session, tracker: &SchemaTracker) -> Re
         let position = session.head().await?.ordinal();
         // Only a run that takes snapshots depends on this wait.
         if let Err(error) = tracker.reads.await_commits(session).await
-            && tracker.config.startup.copies()
+            && tracker.config.startup.takes_snapshot()
         {
             return Err(error);
         }
@@ -164,7 +164,7 @@ async fn scan_until_stable(session: &mut Session, tracker: &SchemaTracker) -> Re
     }
 }
 
-fn review_table(old: &Table, found: &Found, tracker: &mut SchemaTracker, capture: &mut Capture) -> Result<()> {
+fn review_table(old: &Table, found: &CatalogTable, tracker: &mut SchemaTracker, capture: &mut Capture) -> Result<()> {
     let mut table = evolve::from_catalog(old, &found.table);
     let mut resnapshot = table.unreviewed.take().and_then(|unreviewed| unreviewed.copy);
     if table.schema.key_ids() != old.schema.key_ids() {

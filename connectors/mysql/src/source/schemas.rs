@@ -13,11 +13,11 @@ use pipeline_cdc::{ExistingRows, KeyOrder, Purpose, SKIP_LOG};
 
 use super::capture::Capture;
 use super::evolve;
-use crate::binlog::table_map::{self, BINARY_COLLATION, Layout, Storage};
-use crate::catalog::discover::{self as catalog, Found};
+use crate::binlog::table_map::{self, BINARY_COLLATION, LoggedTable, Storage};
+use crate::catalog::discover::{self as catalog, CatalogTable};
 use crate::catalog::table::Table;
 use crate::config::MysqlConfig;
-use crate::snapshot::reader::Reads;
+use crate::snapshot::reader::TableReader;
 use crate::types::charset::{Charset, Charsets};
 
 /// How often one table map may cause a re-snapshot by differing from the catalog.
@@ -38,7 +38,7 @@ pub struct Dialect {
 
 pub struct SchemaTracker {
     pub config: MysqlConfig,
-    pub reads: Arc<Reads>,
+    pub reads: Arc<TableReader>,
     pub dialect: Dialect,
     /// The log has shown something that the last scan of the catalog may not have seen.
     pub wants_review: bool,
@@ -49,7 +49,7 @@ pub struct SchemaTracker {
 }
 
 impl SchemaTracker {
-    pub fn new(config: MysqlConfig, reads: Arc<Reads>, dialect: Dialect) -> Self {
+    pub fn new(config: MysqlConfig, reads: Arc<TableReader>, dialect: Dialect) -> Self {
         Self {
             config,
             reads,
@@ -72,7 +72,7 @@ impl SchemaTracker {
         if table.unreviewed.is_some() {
             self.wants_review = true;
             if table.schema.key_ids() != old.schema.key_ids() {
-                table.needs_copy(Purpose::Repair, "its key has changed");
+                table.require_resnapshot(Purpose::Repair, "its key has changed");
             }
         }
         let schema = table.schema.clone();
@@ -89,7 +89,7 @@ impl SchemaTracker {
         capture: &mut Capture,
         output: &mut dyn Output,
     ) -> Result<()> {
-        let layout = table_map::parse(columns, self.dialect.is_mariadb).map_err(|cause| {
+        let logged_table = table_map::parse(columns, self.dialect.is_mariadb).map_err(|cause| {
             Error::new(Code::UnsupportedChange, format!("table {id}: {cause}; then {SKIP_LOG}")).of_table(id)
         })?;
         let captured = capture.table(id).cloned();
@@ -98,7 +98,7 @@ impl SchemaTracker {
             None => Arc::new(self.new_table(id, capture).await?),
         };
 
-        let table = evolve::from_table_map(&old, &layout, &self.config);
+        let table = evolve::from_table_map(&old, &logged_table, &self.config);
         if old.unreviewed.is_none() && table.unreviewed.is_some() {
             self.count_mismatch(id, columns)?;
         }
@@ -112,9 +112,9 @@ impl SchemaTracker {
             self.replace_table(&old, table, capture)?;
         }
 
-        let charsets = self.charsets_of(&layout).await.map_err(|error| error.within(format!("table {id}")))?;
+        let charsets = self.charsets_of(&logged_table).await.map_err(|error| error.within(format!("table {id}")))?;
         if let Some(buffer) = capture.buffer_mut(id) {
-            buffer.map(columns, layout, charsets);
+            buffer.map(columns, logged_table, charsets);
         }
         Ok(())
     }
@@ -146,10 +146,10 @@ impl SchemaTracker {
         Ok(table)
     }
 
-    async fn charsets_of(&mut self, layout: &Layout) -> Result<Vec<Arc<Charset>>> {
+    async fn charsets_of(&mut self, logged_table: &LoggedTable) -> Result<Vec<Arc<Charset>>> {
         let mut session = self.reads.pool.session().await?;
         let mut charsets = Vec::new();
-        for column in &layout.columns {
+        for column in &logged_table.columns {
             let collation = match column.storage {
                 Storage::String { collation, .. }
                 | Storage::Enum { collation, .. }
@@ -165,7 +165,7 @@ impl SchemaTracker {
 
 /// Starts to capture a table of the catalog. With `snapshot_since`, a snapshot holds whatever changed before that
 /// position. Without it, there is no snapshot.
-pub fn add_table(found: &Found, snapshot_since: Option<u64>, capture: &mut Capture) -> Result<()> {
+pub fn add_table(found: &CatalogTable, snapshot_since: Option<u64>, capture: &mut Capture) -> Result<()> {
     let since = snapshot_since.unwrap_or(0);
     let mut table = match capture.retired().get(found.id()) {
         Some(retired) => evolve::from_retired(retired, &found.table, since),

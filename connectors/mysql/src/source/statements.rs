@@ -9,7 +9,7 @@ use super::capture::Capture;
 use super::evolve;
 use super::renames::{self, NameChange};
 use super::schemas::SchemaTracker;
-use crate::binlog::changes::Stamp;
+use crate::binlog::changes::ChangeOrigin;
 use crate::binlog::events::Statement;
 use crate::catalog::table::Table;
 use crate::ddl::parser::{self as ddl, Alteration, RowEffect};
@@ -22,7 +22,7 @@ pub struct StatementContext<'a> {
     pub tracker: &'a mut SchemaTracker,
     pub capture: &'a mut Capture,
     pub output: &'a mut dyn Output,
-    pub stamp: Stamp,
+    pub origin: ChangeOrigin,
 }
 
 impl StatementContext<'_> {
@@ -48,7 +48,7 @@ impl StatementContext<'_> {
         let affected: Vec<_> = ids.iter().filter_map(|id| self.affected(id)).collect();
         for old in affected {
             let mut table = (*old).clone();
-            table.needs_copy(Purpose::Repair, reason);
+            table.require_resnapshot(Purpose::Repair, reason);
             self.tracker.replace_table(&old, table, self.capture)?;
         }
         Ok(())
@@ -68,7 +68,7 @@ impl StatementContext<'_> {
             }
             None => return None,
         };
-        (table.since < self.stamp.position).then(|| table.clone())
+        (table.since < self.origin.position).then(|| table.clone())
     }
 
     fn review_if_selected(&mut self, id: &TableId) {
@@ -126,7 +126,7 @@ impl StatementContext<'_> {
 
     async fn truncate_table(&mut self, id: &TableId) -> Result<()> {
         let Some(table) = self.affected(id) else { return Ok(()) };
-        let event = Event::Truncate { schema: table.schema.clone(), time: self.stamp.time };
+        let event = Event::Truncate { schema: table.schema.clone(), time: self.origin.time };
         self.capture.snapshot.absorb(event, self.output).await
     }
 
@@ -170,7 +170,8 @@ impl StatementContext<'_> {
             let table = match &old.migration {
                 Some(statements) if is_working_copy && !statements.is_empty() => evolve::migrated(&old, statements),
                 _ => {
-                    let identity = identity.unwrap_or_else(|| Table::new_identity(&old.schema.id, self.stamp.position));
+                    let identity =
+                        identity.unwrap_or_else(|| Table::new_identity(&old.schema.id, self.origin.position));
                     evolve::replaced(&old, identity)
                 }
             };
@@ -184,7 +185,7 @@ impl StatementContext<'_> {
         let config = &self.tracker.config;
         if let Some(to) = new_name
             && config.capture.selects(&to)
-            && config.startup.copies()
+            && config.startup.takes_snapshot()
         {
             self.output.emit(Event::Renamed { schema: old.schema.clone(), to }).await?;
         }

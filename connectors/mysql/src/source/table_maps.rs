@@ -58,9 +58,9 @@ impl TableMaps {
         let Some(id) = &map.table else { return Ok(None) };
 
         let is_captured = match capture.table(id) {
-            Some(table) => table.since < transaction.stamp.position,
+            Some(table) => table.since < transaction.origin.position,
             // With no snapshot to hold its rows, a new table is captured from its first one.
-            None => !config.startup.copies(),
+            None => !config.startup.takes_snapshot(),
         };
         let is_wanted = is_captured && !transaction.is_skipped;
         Ok(is_wanted.then(|| MappedTable { id, columns: &map.body[map.columns_start..] }))

@@ -1,8 +1,8 @@
 /// Reads the binlog's little-endian numbers and strings. `None` means that the bytes ran out.
 #[derive(Debug, Clone, Copy)]
-pub struct Reader<'a>(pub &'a [u8]);
+pub struct ByteReader<'a>(pub &'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> ByteReader<'a> {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -1,4 +1,4 @@
-use crate::types::bytes::{Reader, big_endian};
+use crate::types::bytes::{ByteReader, big_endian};
 use crate::types::result::{DAMAGED, Outcome};
 
 /// The bytes that a decimal takes for this many digits, beyond its whole groups of nine.
@@ -20,7 +20,7 @@ pub fn decimal_groups(
         [whole % 9].into_iter().chain(std::iter::repeat_n(9, usize::from(whole / 9 + scale / 9))).chain([scale % 9]);
     // The first bit is set in a positive number, and a negative one has every bit flipped.
     let is_negative = bytes.first().ok_or(DAMAGED)? & 0x80 == 0;
-    let mut reader = Reader(bytes);
+    let mut reader = ByteReader(bytes);
     let mut is_first = true;
     for digits in counts.filter(|digits| *digits > 0) {
         let stored = reader.take(decimal_bytes(digits)).ok_or(DAMAGED)?;

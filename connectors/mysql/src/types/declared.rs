@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 /// A type that the binlog does not tell from a plainer one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Declared {
+pub enum DeclaredType {
     /// TINYINT(1).
     Boolean,
     /// These are MariaDB's, and logged as BINARY.
@@ -12,7 +12,7 @@ pub enum Declared {
     Inet6,
 }
 
-impl Declared {
+impl DeclaredType {
     /// From a type as SQL spells it, in lower case.
     pub fn of(sql_type: &str) -> Option<Self> {
         match sql_type {

@@ -8,16 +8,16 @@ use pipeline_api::special::{DateValue, InvalidDate};
 use pipeline_api::{Values, text};
 
 use crate::binlog::table_map::Storage;
-use crate::types::bytes::{Reader, big_endian, little_endian};
+use crate::types::bytes::{ByteReader, big_endian, little_endian};
 use crate::types::charset::Charset;
 use crate::types::decimal::{decimal_bytes, decimal_groups, decimal_text};
-use crate::types::declared::Declared;
+use crate::types::declared::DeclaredType;
 use crate::types::json;
 use crate::types::result::{DAMAGED, Outcome};
 
 /// The bytes of the next value in a row.
 #[inline]
-pub fn split<'a>(storage: &Storage, row: &mut Reader<'a>) -> Option<&'a [u8]> {
+pub fn split<'a>(storage: &Storage, row: &mut ByteReader<'a>) -> Option<&'a [u8]> {
     let length = match *storage {
         Storage::Integer { bytes, .. } | Storage::Enum { bytes, .. } | Storage::Set { bytes, .. } => bytes,
         Storage::Year => 1,
@@ -42,7 +42,7 @@ pub fn push_logged(
     out: &mut Values,
     storage: &Storage,
     charset: &Charset,
-    declared: Option<Declared>,
+    declared: Option<DeclaredType>,
     bytes: &[u8],
 ) -> Outcome {
     match (storage, out) {
@@ -124,7 +124,7 @@ pub fn push_logged(
 
 /// A value as a prepared statement gives it.
 #[inline]
-pub fn push_selected(out: &mut Values, declared: Option<Declared>, value: &Value) -> Outcome {
+pub fn push_selected(out: &mut Values, declared: Option<DeclaredType>, value: &Value) -> Outcome {
     match (value, out) {
         (Value::Int(number), out) => return push_integer(out, (*number).into()),
         (Value::UInt(number), out) => return push_integer(out, (*number).into()),
@@ -174,15 +174,15 @@ fn push_integer(out: &mut Values, number: i128) -> Outcome {
     Ok(())
 }
 
-fn push_bytes(out: &mut Values, declared: Option<Declared>, bytes: &[u8]) -> Outcome {
+fn push_bytes(out: &mut Values, declared: Option<DeclaredType>, bytes: &[u8]) -> Outcome {
     match (out, declared) {
         (Values::Boolean(values), _) => values.push(bytes != [0]),
         (Values::Text(text), Some(declared)) => {
             let shown = match declared {
-                Declared::Uuid => uuid::Uuid::from_slice(bytes).ok().map(|uuid| uuid.to_string()),
-                Declared::Inet6 => <[u8; 16]>::try_from(bytes).ok().map(|bytes| Ipv6Addr::from(bytes).to_string()),
-                Declared::Inet4 => <[u8; 4]>::try_from(bytes).ok().map(|bytes| Ipv4Addr::from(bytes).to_string()),
-                Declared::Boolean => None,
+                DeclaredType::Uuid => uuid::Uuid::from_slice(bytes).ok().map(|uuid| uuid.to_string()),
+                DeclaredType::Inet6 => <[u8; 16]>::try_from(bytes).ok().map(|bytes| Ipv6Addr::from(bytes).to_string()),
+                DeclaredType::Inet4 => <[u8; 4]>::try_from(bytes).ok().map(|bytes| Ipv4Addr::from(bytes).to_string()),
+                DeclaredType::Boolean => None,
             };
             text.extend_from_slice(shown.ok_or(DAMAGED)?.as_bytes());
         }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use base64::Engine;
 
-use crate::types::bytes::{Reader, little_endian};
+use crate::types::bytes::{ByteReader, little_endian};
 use crate::types::decimal;
 
 /// The server allows 100.
@@ -37,7 +37,7 @@ impl Writer<'_> {
     }
 
     fn value(&mut self, kind: u8, body: &[u8], depth: usize) -> Option<()> {
-        let mut reader = Reader(body);
+        let mut reader = ByteReader(body);
         match kind {
             0..=3 if depth < DEEPEST => self.container(body, kind < 2, if kind % 2 == 1 { 4 } else { 2 }, depth),
             4 => self.put([&b"null"[..], b"true", b"false"].get(usize::from(reader.byte()?))?),
@@ -54,12 +54,12 @@ impl Writer<'_> {
 
     /// Counts and offsets take `width` bytes. All keys' entries come first, then all values' entries.
     fn container(&mut self, body: &[u8], is_object: bool, width: usize, depth: usize) -> Option<()> {
-        let mut values = Reader(body);
+        let mut values = ByteReader(body);
         let count = values.number(width)? as usize;
         let size = values.number(width)? as usize;
         self.members_left = self.members_left.checked_sub(count)?;
         let body = body.get(..size)?;
-        let mut keys = Reader(values.take(if is_object { count * (width + 2) } else { 0 })?);
+        let mut keys = ByteReader(values.take(if is_object { count * (width + 2) } else { 0 })?);
         self.put(if is_object { b"{" } else { b"[" })?;
         for index in 0..count {
             self.put(if index > 0 { b", " } else { b"" })?;
@@ -100,7 +100,7 @@ impl Writer<'_> {
 }
 
 /// Bytes that follow their length, which takes seven bits of each of its own bytes.
-fn counted(mut reader: Reader<'_>) -> Option<&[u8]> {
+fn counted(mut reader: ByteReader<'_>) -> Option<&[u8]> {
     let mut length = 0;
     for shift in [0, 7, 14, 21, 28] {
         let byte = reader.byte()?;
