@@ -7,13 +7,11 @@ use pipeline_api::{
     TableProperties, Visitor,
 };
 
-use crate::client::session::Session;
+use crate::client::Session;
 use crate::config::{MysqlConfig, Startup};
-use crate::inspect;
-use crate::position::offset as position;
-use crate::snapshot::sample;
 use crate::source::{inherit, open};
 use crate::state::State;
+use crate::{binlog, inspect, position, snapshot};
 
 #[async_trait]
 impl SourceConfig for MysqlConfig {
@@ -21,7 +19,7 @@ impl SourceConfig for MysqlConfig {
         SourceProperties {
             product: "mysql",
             rereading: Rereading::Snapshots { is_automatic: self.startup.takes_snapshot() },
-            is_bounded: matches!(self.startup, Startup::Snapshot),
+            is_bounded: self.startup == Startup::Snapshot,
         }
     }
 
@@ -53,7 +51,7 @@ impl SourceConfig for MysqlConfig {
     }
 
     async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
-        sample::sample(self, tables, rows, output).await
+        snapshot::sample(self, tables, rows, output).await
     }
 
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
@@ -82,7 +80,7 @@ impl SourceConfig for MysqlConfig {
 #[async_trait]
 impl SourceScan for MysqlConfig {
     async fn scan(&self, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
-        sample::scan(self, tables, visit).await
+        snapshot::scan(self, tables, visit).await
     }
 
     async fn head(&self) -> Result<u64> {
@@ -96,7 +94,7 @@ impl SourceScan for MysqlConfig {
 #[async_trait]
 impl SourceLag for MysqlConfig {
     async fn log_status(&self, position: &serde_json::Value) -> Result<LogStatus> {
-        inspect::log_status(self, position).await
+        binlog::log_status(self, position).await
     }
 }
 

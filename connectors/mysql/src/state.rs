@@ -6,8 +6,8 @@ use pipeline_api::TableId;
 use pipeline_cdc::Progress;
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::table::Table;
-use crate::position::offset::{BinlogFile, Position};
+use crate::catalog::Table;
+use crate::position::{BinlogFile, Position};
 
 /// What a checkpoint stores beside the position.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -34,6 +34,15 @@ pub struct Details {
 }
 
 impl Details {
+    pub fn captures(&self, id: &TableId) -> bool {
+        self.tables.iter().any(|table| table.schema.id == *id)
+    }
+
+    /// The ids of the tables that are captured, or were once.
+    pub fn known_tables(&self) -> impl Iterator<Item = &TableId> {
+        self.tables.iter().chain(&self.retired).map(|table| &table.schema.id)
+    }
+
     /// Retires every table, so that the next run adds it again with a re-snapshot.
     pub fn abandon_log(&mut self) {
         let retired = self.retired.drain(..).chain(self.tables.drain(..)).collect();

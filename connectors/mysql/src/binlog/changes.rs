@@ -1,54 +1,48 @@
-//! Collects one table's row events into a batch.
+//! Decodes one table's row events into a batch of changes.
 
 use std::sync::Arc;
 
 use pipeline_api::{Change, ChangeBatch, Changes, Code, ColumnBuilder, Error, Op, Result, RowsBuilder, text};
 
-use crate::binlog::events::Rows;
-use crate::binlog::table_map::{LoggedTable, Storage};
-use crate::catalog::table::Table;
+use super::events::{Operation, Rows};
+use super::table_map::LoggedTable;
+use crate::catalog::Table;
 use crate::types::bytes::ByteReader;
-use crate::types::charset::Charset;
-use crate::types::declared::DeclaredType;
-use crate::types::decode;
+use crate::types::{Charset, DeclaredType, DecodeResult, Storage, decode, mapping};
 
+/// Where in the log a change comes from.
 #[derive(Debug, Clone, Copy)]
 pub struct ChangeOrigin {
-    /// Where the transaction starts, which also serves as its id.
+    /// The ordinal at which its transaction starts, which also serves as the transaction's id.
     pub position: u64,
+    /// The time of the commit, in microseconds since 1970.
     pub time: i64,
-    /// Of its next row event.
+    /// The number of its row event within this run.
     pub sequence: u64,
 }
 
-/// How to read one logged column.
-struct Field {
-    storage: Storage,
-    charset: Arc<Charset>,
-    declared: Option<DeclaredType>,
-    /// `None` for a column that is hidden.
-    column: Option<usize>,
-}
+/// One version of a row, with the bytes of each field. `None` is NULL.
+type Image<'a> = Vec<Option<&'a [u8]>>;
 
+/// The changes of one table that have not been emitted yet.
 pub struct ChangeBuffer {
     pub table: Arc<Table>,
-    /// The body of the table map that `fields` were made from. Empty if there is none yet.
-    pub mapped: Vec<u8>,
+    /// The columns of the table map that `fields` were made from. This is empty until there has been one.
+    mapped_columns: Vec<u8>,
+    /// This is empty if no row can be decoded with the table map.
     fields: Vec<Field>,
-    /// The fields of the key.
+    /// The indexes of the key's fields.
     key: Vec<usize>,
     rows: RowsBuilder,
     changes: Vec<Change>,
 }
 
-type Image<'a> = Vec<Option<&'a [u8]>>;
-
 impl ChangeBuffer {
     pub fn new(table: Arc<Table>) -> Self {
         Self {
-            rows: table.builder(),
+            rows: table.rows_builder(),
             table,
-            mapped: Vec::new(),
+            mapped_columns: Vec::new(),
             fields: Vec::new(),
             key: Vec::new(),
             changes: Vec::new(),
@@ -59,137 +53,159 @@ impl ChangeBuffer {
         self.changes.is_empty()
     }
 
-    /// The layout must be the table's. `charsets` has one for each of its columns.
-    pub fn map(&mut self, body: &[u8], layout: LoggedTable, charsets: Vec<Arc<Charset>>) {
-        let field = |(logged, charset): (crate::binlog::table_map::LoggedColumn, _)| {
-            let column = self.table.position(&logged.name);
-            let is_declared = |column: &usize| self.table.attributes[*column].decoded != logged.storage.column_type();
-            let declared = column.filter(is_declared).and_then(|column| self.table.declared(column));
-            Field { storage: logged.storage, charset, declared, column }
-        };
-        self.fields = layout.columns.into_iter().zip(charsets).map(field).collect();
+    /// Whether the buffer is ready for the rows of a table map with these columns.
+    pub fn has_table_map(&self, columns: &[u8]) -> bool {
+        self.mapped_columns == columns
+    }
+
+    /// Makes the buffer ready for the rows of a table map, which must fit the buffer's table. `logged` is what `columns`
+    /// parse to, and `charsets` has an entry for each of them.
+    pub fn set_table_map(&mut self, columns: &[u8], logged: LoggedTable, charsets: Vec<Arc<Charset>>) {
+        let table = &self.table;
+        self.mapped_columns = columns.to_vec();
+
+        self.fields.clear();
+        for (logged_column, charset) in logged.columns.into_iter().zip(charsets) {
+            let storage = logged_column.storage;
+            let column = table.position(&logged_column.name);
+            let declared = match column {
+                Some(column) if table.attributes[column].decoded != mapping::of_storage(&storage) => {
+                    table.declared(column)
+                }
+                _ => None,
+            };
+            self.fields.push(Field { storage, charset, declared, column });
+        }
+
         let field_of = |column: &usize| self.fields.iter().position(|field| field.column == Some(*column));
-        self.key = self.table.schema.key.iter().filter_map(field_of).collect();
-        self.mapped = body.to_vec();
+        self.key = table.schema.key.iter().filter_map(field_of).collect();
+
         // With a column that no field fills, or that two do, no row fits.
-        if !self.fields.iter().filter_map(|field| field.column).eq(0..self.table.attributes.len())
-            || self.table.attributes.is_empty()
-        {
+        let fills_each_column = self.fields.iter().filter_map(|field| field.column).eq(0..table.attributes.len());
+        if !fills_each_column || table.attributes.is_empty() {
             self.fields.clear();
         }
     }
 
-    /// Adds the event's rows but for the first `skip`, and returns how many it has.
+    /// Adds the event's rows but for the first `skip`, and returns how many rows the event has.
     pub fn push(&mut self, event: &Rows, skip: u64, origin: ChangeOrigin) -> Result<u64> {
-        let id = self.table.schema.id.clone();
-        let damaged = || Error::new(Code::BadReply, format!("a row event of {id} does not fit its table map"));
         if event.columns != self.fields.len() || self.fields.is_empty() {
-            return Err(damaged());
+            return Err(self.damaged_event());
         }
-        let mut reader = ByteReader(event.images);
+
+        let mut reader = ByteReader::new(event.images);
         let mut count = 0;
         let mut old = Image::new();
         let mut new = Image::new();
         while !reader.is_empty() {
-            for (image, _) in
-                [(&mut old, event.has_old), (&mut new, event.has_new)].into_iter().filter(|(_, is_logged)| *is_logged)
-            {
-                self.split(&mut reader, image).ok_or_else(damaged)?;
+            if event.operation != Operation::Insert {
+                self.read_image(&mut reader, &mut old).ok_or_else(|| self.damaged_event())?;
+            }
+            if event.operation != Operation::Delete {
+                self.read_image(&mut reader, &mut new).ok_or_else(|| self.damaged_event())?;
             }
             count += 1;
-            if count <= skip {
-                continue;
-            }
-            if event.has_old && event.has_new && self.key.iter().all(|&field| old[field] == new[field]) {
-                self.add(Op::Update, Some(&old), Some(&new), origin)?;
-                continue;
-            }
-            if event.has_old {
-                self.add(Op::Delete, Some(&old), None, origin)?;
-            }
-            if event.has_new {
-                self.add(Op::Insert, None, Some(&new), origin)?;
-            }
-            if event.has_old && event.has_new {
-                self.changes.iter_mut().rev().take(2).for_each(|change| change.moves_key = true);
+            if count > skip {
+                self.add_changes(event.operation, &old, &new, origin)?;
             }
         }
         Ok(count)
     }
 
-    fn split<'a>(&self, reader: &mut ByteReader<'a>, image: &mut Image<'a>) -> Option<()> {
-        let nulls = reader.take(self.fields.len().div_ceil(8))?;
+    /// Takes the buffered changes, and leaves the buffer empty.
+    pub fn finish(&mut self) -> Result<ChangeBatch> {
+        let changes = Changes::Logged(std::mem::take(&mut self.changes));
+        let rows = self.table.finish_rows(&mut self.rows)?;
+        Ok(ChangeBatch { schema: self.table.schema.clone(), rows, changes })
+    }
+
+    /// Reads the next image into `image`, whose memory is used again for each row.
+    fn read_image<'a>(&self, reader: &mut ByteReader<'a>, image: &mut Image<'a>) -> Option<()> {
+        let nulls = reader.bitmap(self.fields.len())?;
         image.clear();
         for (index, field) in self.fields.iter().enumerate() {
-            let is_null = nulls[index / 8] >> (index % 8) & 1 == 1;
-            image.push(if is_null { None } else { Some(decode::split(&field.storage, reader)?) });
+            let value = if nulls.is_set(index) { None } else { Some(field.storage.take_value(reader)?) };
+            image.push(value);
         }
         Some(())
     }
 
-    fn add(
-        &mut self,
-        op: Op,
-        old: Option<&Image>,
-        new: Option<&Image>,
-        ChangeOrigin { position, time, sequence }: ChangeOrigin,
-    ) -> Result<()> {
-        let old = old.map(|image| self.add_row(image)).transpose()?;
-        let new = new.map(|image| self.add_row(image)).transpose()?;
-        self.changes.push(Change {
-            op,
-            old,
-            new,
-            position,
-            transaction: position,
-            time,
-            sequence,
-            ..Change::default()
-        });
+    /// Adds the changes of one logged row. An update that changes the key becomes a delete and an insert.
+    fn add_changes(&mut self, operation: Operation, old: &Image, new: &Image, origin: ChangeOrigin) -> Result<()> {
+        let ChangeOrigin { position, time, sequence } = origin;
+        let change = |op| Change { op, position, transaction: position, time, sequence, ..Change::default() };
+        match operation {
+            Operation::Insert => self.add(change(Op::Insert), None, Some(new)),
+            Operation::Delete => self.add(change(Op::Delete), Some(old), None),
+            Operation::Update if self.key.iter().all(|&field| old[field] == new[field]) => {
+                self.add(change(Op::Update), Some(old), Some(new))
+            }
+            Operation::Update => {
+                self.add(Change { moves_key: true, ..change(Op::Delete) }, Some(old), None)?;
+                self.add(Change { moves_key: true, ..change(Op::Insert) }, None, Some(new))
+            }
+        }
+    }
+
+    #[inline]
+    fn add(&mut self, mut change: Change, old: Option<&Image>, new: Option<&Image>) -> Result<()> {
+        change.old = old.map(|image| self.add_row(image)).transpose()?;
+        change.new = new.map(|image| self.add_row(image)).transpose()?;
+        self.changes.push(change);
         Ok(())
     }
 
+    /// Decodes an image, and returns the index of its row in the batch.
     fn add_row(&mut self, image: &Image) -> Result<u32> {
         for (field, bytes) in self.fields.iter().zip(image) {
             let Some(column) = field.column else { continue };
             if let Err(cause) = field.push(&mut self.rows.columns[column], *bytes) {
-                return Err(Error::new(
-                    Code::BadValue,
-                    format!("{}, column {}: {cause}", self.describe(image), self.table.schema.columns[column].name),
-                ));
+                return Err(self.bad_value(image, column, cause));
             }
         }
         Ok(self.rows.rows() as u32 - 1)
     }
 
-    fn describe(&self, image: &Image) -> String {
-        let shown = |(&index, &column): (&usize, &usize)| {
-            let ty = &self.table.attributes[column].decoded;
-            let mut builder = ColumnBuilder::new(ty);
-            let value = self.fields[index].push(&mut builder, image[index]).ok().and_then(|()| builder.finish().ok());
-            value.map_or("?".to_owned(), |value| text::value(ty, &value, 0))
-        };
-        text::describe_row(&self.table.schema, self.key.iter().zip(&self.table.schema.key).map(shown).collect())
+    #[cold]
+    fn damaged_event(&self) -> Error {
+        Error::new(Code::BadReply, format!("a row event of {} does not fit its table map", self.table.schema.id))
     }
 
-    pub fn finish(&mut self) -> Result<ChangeBatch> {
-        let changes = Changes::Logged(std::mem::take(&mut self.changes));
-        Ok(ChangeBatch { schema: self.table.schema.clone(), rows: self.table.finish(&mut self.rows)?, changes })
+    #[cold]
+    fn bad_value(&self, image: &Image, column: usize, cause: &str) -> Error {
+        let schema = &self.table.schema;
+        let mut key = Vec::new();
+        for (&field, attribute) in self.key.iter().zip(self.table.key_attributes()) {
+            let mut builder = ColumnBuilder::new(&attribute.decoded);
+            let array = self.fields[field].push(&mut builder, image[field]).ok().and_then(|()| builder.finish().ok());
+            key.push(match array {
+                Some(array) => text::value(&attribute.decoded, &array, 0),
+                None => "?".to_owned(),
+            });
+        }
+        let message = format!("{}, column {}: {cause}", text::describe_row(schema, key), schema.columns[column].name);
+        Error::new(Code::BadValue, message).of_row(&schema.id)
     }
+}
+
+/// How to decode one column of a table map.
+struct Field {
+    storage: Storage,
+    charset: Arc<Charset>,
+    /// This is set only if it changes the type that the value is decoded to.
+    declared: Option<DeclaredType>,
+    /// The index of the table's column that the field fills. A hidden column has none.
+    column: Option<usize>,
 }
 
 impl Field {
     #[inline]
-    fn push(&self, column: &mut ColumnBuilder, bytes: Option<&[u8]>) -> crate::types::result::Outcome {
-        match bytes {
-            Some(bytes) => {
-                column.push(|out| decode::push_logged(out, &self.storage, &self.charset, self.declared, bytes))
-            }
-            None => {
-                column.push_null();
-                Ok(())
-            }
-        }
+    fn push(&self, column: &mut ColumnBuilder, bytes: Option<&[u8]>) -> DecodeResult {
+        let Some(bytes) = bytes else {
+            column.push_null();
+            return Ok(());
+        };
+        column.push(|out| decode::push_logged(out, &self.storage, &self.charset, self.declared, bytes))
     }
 }
 
@@ -198,51 +214,48 @@ mod tests {
     use pipeline_api::{Column, TableId, TableSchema};
 
     use super::*;
+    use crate::binlog::event_type::{TABLE_MAP, UPDATE_ROWS};
     use crate::binlog::events::{Parsed, parse_body};
-    use crate::binlog::table_map as layout;
-    use crate::catalog::table::Attribute;
+    use crate::binlog::table_map;
+    use crate::catalog::Attribute;
+    use crate::client::Product;
 
     /// A table map's body and an update's, as MySQL 8.4 wrote them for a table with one column of each storage.
     const EVENTS: &str = include_str!("../../events.hex");
 
     /// The last row as text, or `None` for an error.
     fn decode(map: &[u8], rows: &[u8]) -> Option<Vec<String>> {
-        let (Parsed::TableMap { body, .. }, Parsed::Rows(rows)) =
-            (parse_body(19, map, 1, 0)?, parse_body(31, rows, 1, 0)?)
-        else {
-            return None;
-        };
-        let (id, body) = layout::table_of(body)?;
-        let layout = layout::parse(body, false).ok()?;
-        let columns: Vec<_> = layout
-            .columns
-            .iter()
-            .map(|column| Column::new(0, &column.name, column.storage.column_type(), true))
-            .collect();
-        let attribute = |column: &Column| Attribute {
-            decoded: column.ty.clone(),
-            sql_type: String::new(),
-            collation: None,
-            logged_type: None,
-        };
-        let attributes = columns.iter().map(attribute).collect();
-        let schema = Arc::new(TableSchema { id, columns, key: layout.key.clone() });
-        let mut buffer =
-            ChangeBuffer::new(Arc::new(Table { schema, attributes, ..Table::unknown(&TableId::new(["t"])) }));
-        let charsets = layout.columns.iter().map(|_| Arc::new(Charset::Utf8)).collect();
-        buffer.map(body, layout, charsets);
+        let Parsed::TableMap { body, .. } = parse_body(TABLE_MAP, map, 1, 0)? else { return None };
+        let Parsed::Rows(rows) = parse_body(UPDATE_ROWS, rows, 1, 0)? else { return None };
+        let parts = table_map::split(body)?;
+        let logged = table_map::parse(parts.columns, Product::Mysql).ok()?;
+
+        let mut buffer = ChangeBuffer::new(Arc::new(table_of(parts.id, &logged)));
+        let charsets = logged.columns.iter().map(|_| Arc::new(Charset::Utf8)).collect();
+        buffer.set_table_map(parts.columns, logged, charsets);
         buffer.push(&rows, 0, ChangeOrigin { position: 0, time: 0, sequence: 0 }).ok()?;
+
         let batch = buffer.finish().ok()?;
         let last = batch.rows.num_rows().checked_sub(1)?;
-        Some(
-            batch
-                .schema
-                .columns
-                .iter()
-                .zip(batch.rows.columns())
-                .map(|(column, values)| text::value(&column.ty, values, last))
-                .collect(),
-        )
+        let columns = batch.schema.columns.iter().zip(batch.rows.columns());
+        Some(columns.map(|(column, values)| text::value(&column.ty, values, last)).collect())
+    }
+
+    fn table_of(id: TableId, logged: &LoggedTable) -> Table {
+        let mut table = Table::unknown(&id);
+        let mut columns = Vec::new();
+        for column in &logged.columns {
+            let decoded = mapping::of_storage(&column.storage);
+            columns.push(Column::new(0, &column.name, decoded.clone(), true));
+            table.attributes.push(Attribute {
+                decoded,
+                sql_type: String::new(),
+                collation: None,
+                changed_logical_type: None,
+            });
+        }
+        table.schema = Arc::new(TableSchema { id, columns, key: logged.key.clone() });
+        table
     }
 
     fn events() -> Vec<Vec<u8>> {

@@ -1,26 +1,40 @@
-//! The binlog's events, as far as this source needs them. A kind that is not known to be harmless is an error.
+//! Parses the binlog's events, as far as this source needs them. A type that is not known to be harmless is an error.
+//!
+//! In the parsers of bodies, `None` means that the event is damaged or unknown.
 
 use mysql_async::binlog::events::{Event, EventData};
 use pipeline_api::{Code, Error, Result};
 use uuid::Uuid;
 
-use crate::position::gtid::Gtid;
+use super::event_type::*;
+use crate::ddl::SqlMode;
+use crate::position::Gtid;
 use crate::types::bytes::ByteReader;
+
+/// A header has this flag if a reader that does not know the event's type may skip it.
+const IGNORABLE_FLAG: u16 = 0x80;
+/// An event names a table map by a number of this many bytes.
+const TABLE_NUMBER_BYTES: usize = 6;
+const CHECKSUM_BYTES: usize = 4;
+/// LOAD DATA, when it is logged as a statement, has this many more bytes of header than other statements.
+const LOAD_DATA_HEADER_BYTES: usize = 13;
 
 #[derive(Debug)]
 pub enum Parsed<'a> {
+    /// The binlog goes on in this file, at this offset.
     Rotate {
         file: String,
         offset: u64,
     },
     Start(Start),
     Statement(Statement<'a>),
+    /// Describes the table that the row events after it call by this number.
     TableMap {
         table: u64,
         body: &'a [u8],
     },
     Rows(Rows<'a>),
-    /// An event whose rows cannot be read, with the setting that avoids it.
+    /// An event whose rows cannot be read. The cause names the setting that avoids it.
     UnreadableRecord {
         table: Option<u64>,
         cause: &'static str,
@@ -28,159 +42,209 @@ pub enum Parsed<'a> {
     Commit,
     /// The first half of an XA transaction. Its decision comes later, as a statement.
     Prepare,
+    /// An event that changes no row.
     Other,
 }
 
+/// The start of a transaction.
 #[derive(Debug)]
 pub struct Start {
     pub gtid: Option<Gtid>,
-    /// Microseconds since 1970.
+    /// The time of the commit, in microseconds since 1970.
     pub time: i64,
-    /// MariaDB writes no BEGIN.
+    /// The transaction lasts until a commit, rather than for one statement. MySQL says so with a BEGIN that follows this
+    /// event, and MariaDB in the event itself.
     pub has_begun: bool,
     pub is_xa: bool,
 }
 
 #[derive(Debug)]
 pub struct Statement<'a> {
+    /// The session's default database.
     pub database: String,
     pub text: &'a [u8],
-    /// Otherwise an ALTER may have cut values to fit.
-    pub is_strict: bool,
+    pub mode: SqlMode,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Rows<'a> {
+    /// The number of the event's table map.
     pub table: u64,
-    pub has_old: bool,
-    pub has_new: bool,
+    pub operation: Operation,
     pub columns: usize,
-    /// Whether each row has every column.
+    /// Each row has every column.
     pub is_complete: bool,
+    /// The rows, one after another. An update has the old image of each row, and then the new one.
     pub images: &'a [u8],
 }
 
-const IGNORABLE: u16 = 0x80;
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Operation {
+    Insert,
+    Update,
+    Delete,
+}
 
 pub fn parse(event: &Event) -> Result<Parsed<'_>> {
     let header = event.header();
-    let kind = header.event_type_raw();
-    let seconds = i64::from(header.timestamp());
-    let parsed = match kind {
-        33 | 34 | 42 => match event.read_data() {
-            Ok(Some(EventData::GtidEvent(gtid))) => {
-                let tag = gtid.tag().map(ToString::to_string).unwrap_or_default();
-                Some(start(
-                    Some(Gtid::Mysql { server: Uuid::from_bytes(gtid.sid()), tag, number: gtid.gno() }),
-                    gtid.immediate_commit_timestamp(),
-                    seconds,
-                ))
-            }
-            Ok(Some(EventData::AnonymousGtidEvent(anonymous))) => {
-                Some(start(None, anonymous.0.immediate_commit_timestamp(), seconds))
-            }
-            _ => None,
-        },
-        _ => parse_body(kind, event.data(), header.server_id(), seconds),
+    let event_type = header.event_type_raw();
+    let time = i64::from(header.timestamp()) * 1_000_000;
+    let parsed = match event_type {
+        GTID | ANONYMOUS_GTID | TAGGED_GTID => parse_mysql_start(event, time).map(Parsed::Start),
+        _ => parse_body(event_type, event.data(), header.server_id(), time),
     };
-    let parsed = parsed.or((header.flags_raw() & IGNORABLE != 0 && kind > 42).then_some(Parsed::Other));
-    parsed.ok_or_else(|| {
-        Error::new(
-            Code::BadReply,
-            format!("the binlog holds an event of kind {kind} that is damaged or unknown, and may hold rows"),
-        )
-    })
-}
 
-fn start(gtid: Option<Gtid>, micros: u64, seconds: i64) -> Parsed<'static> {
-    Parsed::Start(Start {
-        gtid,
-        time: if micros > 0 { micros as i64 } else { seconds * 1_000_000 },
-        has_begun: false,
-        is_xa: false,
-    })
-}
-
-pub fn parse_body(kind: u8, body: &[u8], server: u32, seconds: i64) -> Option<Parsed<'_>> {
-    let mut reader = ByteReader(body);
-    Some(match kind {
-        2 => Parsed::Statement(statement(reader, 0)?),
-        // LOAD DATA, logged as a statement.
-        18 => Parsed::Statement(statement(reader, 13)?),
-        4 => {
-            let offset = reader.number(8)?;
-            // A file's name ends in its number. What may follow is a checksum that the crate has left in place.
-            let dot =
-                reader.0.windows(7).rposition(|part| part[0] == b'.' && part[1..].iter().all(u8::is_ascii_digit))?;
-            let digits = reader.0[dot + 1..].iter().take_while(|byte| byte.is_ascii_digit()).count();
-            let end =
-                if dot + 1 + digits == reader.0.len() { reader.0.len() } else { reader.0.len().checked_sub(4)? };
-            Parsed::Rotate { file: String::from_utf8_lossy(&reader.0[..end]).into_owned(), offset }
+    let is_ignorable = header.flags_raw() & IGNORABLE_FLAG != 0 && event_type > LAST_KNOWN;
+    match parsed {
+        Some(parsed) => Ok(parsed),
+        None if is_ignorable => Ok(Parsed::Other),
+        None => {
+            let message =
+                format!("the binlog holds an event of kind {event_type} that is damaged or unknown, and may hold rows");
+            Err(Error::new(Code::BadReply, message))
         }
-        38 if reader.byte()? == 0 => Parsed::Prepare,
-        16 | 38 => Parsed::Commit,
-        19 => Parsed::TableMap { table: reader.number(6)?, body: reader.0.get(2..)? },
-        23..=25 => Parsed::Rows(rows(reader, kind - 23, false)?),
-        30..=32 => Parsed::Rows(rows(reader, kind - 30, true)?),
-        26 => Parsed::UnreadableRecord {
+    }
+}
+
+/// Parses any event but MySQL's GTIDs. `server` and `time` come from its header, and `time` is in microseconds.
+pub(super) fn parse_body(event_type: u8, body: &[u8], server: u32, time: i64) -> Option<Parsed<'_>> {
+    let mut reader = ByteReader::new(body);
+    Some(match event_type {
+        ROTATE => parse_rotate(reader)?,
+        MARIADB_GTID => Parsed::Start(parse_mariadb_start(reader, server, time)?),
+        QUERY => Parsed::Statement(parse_statement(reader, 0)?),
+        EXECUTE_LOAD_QUERY => Parsed::Statement(parse_statement(reader, LOAD_DATA_HEADER_BYTES)?),
+        TABLE_MAP => {
+            let table = reader.number(TABLE_NUMBER_BYTES)?;
+            let _flags = reader.take(2)?;
+            Parsed::TableMap { table, body: reader.rest() }
+        }
+        WRITE_ROWS_V1..=DELETE_ROWS_V1 | WRITE_ROWS..=DELETE_ROWS => Parsed::Rows(parse_rows(reader, event_type)?),
+        XID => Parsed::Commit,
+        XA_PREPARE => {
+            let is_one_phase = reader.byte()? != 0;
+            if is_one_phase { Parsed::Commit } else { Parsed::Prepare }
+        }
+
+        INCIDENT => Parsed::UnreadableRecord {
             table: None,
             cause: "the server reports an incident, so changes may be missing from its binlog",
         },
-        39 => Parsed::UnreadableRecord {
-            table: reader.number(6),
+        PARTIAL_UPDATE_ROWS => Parsed::UnreadableRecord {
+            table: reader.number(TABLE_NUMBER_BYTES),
             cause: "a JSON update was logged in part. Set binlog_row_value_options = ''",
         },
-        // Heartbeats, whose offset is all that counts, and a compressed transaction, whose events follow it.
-        27 | 41 | 40 => Parsed::Other,
-        162 => {
-            let sequence = reader.number(8)?;
-            let domain = reader.number(4)? as u32;
-            let flags = reader.byte()?;
-            let gtid = Some(Gtid::Mariadb { domain, server, sequence });
-            Parsed::Start(Start { gtid, time: seconds * 1_000_000, has_begun: flags & 1 == 0, is_xa: flags & 64 != 0 })
-        }
-        165 => Parsed::UnreadableRecord {
+        COMPRESSED_QUERY => Parsed::UnreadableRecord {
             table: None,
             cause: "a statement was logged compressed. Set log_bin_compress = OFF",
         },
-        166..=171 => Parsed::UnreadableRecord {
-            table: reader.number(6),
+        FIRST_COMPRESSED_ROWS..=LAST_COMPRESSED_ROWS => Parsed::UnreadableRecord {
+            table: reader.number(TABLE_NUMBER_BYTES),
             cause: "rows were logged compressed. Set log_bin_compress = OFF",
         },
-        // What goes with a statement, and the bookkeeping of files, GTIDs, groups and encryption.
-        3 | 5 | 9 | 11 | 13 | 14 | 15 | 17 | 28 | 29 | 35 | 36 | 37 | 160 | 161 | 163 | 164 => Parsed::Other,
+
+        // Of a heartbeat, only the offset counts.
+        HEARTBEAT | HEARTBEAT_V2 => Parsed::Other,
+        // The driver inflates a compressed transaction, and its events follow it.
+        TRANSACTION_PAYLOAD => Parsed::Other,
+        // These go with a statement, which has an event of its own.
+        INTVAR | RAND | USER_VAR | BEGIN_LOAD_QUERY | APPEND_BLOCK | DELETE_FILE | ROWS_QUERY | ANNOTATE_ROWS => {
+            Parsed::Other
+        }
+        // These are the bookkeeping of files, GTIDs, groups and encryption.
+        FORMAT_DESCRIPTION | STOP | BINLOG_CHECKPOINT | IGNORABLE | PREVIOUS_GTIDS | GTID_LIST
+        | TRANSACTION_CONTEXT | VIEW_CHANGE | START_ENCRYPTION => Parsed::Other,
         _ => return None,
     })
 }
 
-fn statement(mut reader: ByteReader<'_>, extra_header: usize) -> Option<Statement<'_>> {
-    const STRICT_MODES: u64 = 0b11 << 21;
-    let _thread_and_time = reader.take(8)?;
-    let database_length = reader.byte()?;
-    let _error = reader.take(2)?;
-    let settings_length = reader.number(2)? as usize;
-    reader.take(extra_header)?;
-    let mode = match reader.take(settings_length)? {
-        [0, _, _, _, _, 1, mode @ ..] | [1, mode @ ..] => ByteReader(mode).number(8),
-        _ => None,
+fn parse_mysql_start(event: &Event, header_time: i64) -> Option<Start> {
+    let start = |gtid: Option<Gtid>, commit_time: u64| {
+        let time = if commit_time > 0 { commit_time as i64 } else { header_time };
+        Start { gtid, time, has_begun: false, is_xa: false }
     };
-    let database = String::from_utf8_lossy(reader.take(database_length.into())?).into_owned();
-    Some(Statement { database, text: reader.0.get(1..)?, is_strict: mode.is_some_and(|mode| mode & STRICT_MODES != 0) })
+    match event.read_data().ok()?? {
+        EventData::GtidEvent(data) => {
+            let tag = data.tag().map(ToString::to_string).unwrap_or_default();
+            let gtid = Gtid::Mysql { server: Uuid::from_bytes(data.sid()), tag, number: data.gno() };
+            Some(start(Some(gtid), data.immediate_commit_timestamp()))
+        }
+        EventData::AnonymousGtidEvent(data) => Some(start(None, data.0.immediate_commit_timestamp())),
+        _ => None,
+    }
 }
 
-/// `operation` is 0 for inserts, 1 for updates and 2 for deletes.
-fn rows(mut reader: ByteReader<'_>, operation: u8, has_extra: bool) -> Option<Rows<'_>> {
-    let table = reader.number(6)?;
+fn parse_mariadb_start(mut reader: ByteReader, server: u32, time: i64) -> Option<Start> {
+    const STANDALONE: u8 = 1;
+    const PREPARED_XA: u8 = 64;
+
+    let sequence = reader.number(8)?;
+    let domain = reader.number(4)? as u32;
+    let flags = reader.byte()?;
+    let gtid = Some(Gtid::Mariadb { domain, server, sequence });
+    Some(Start { gtid, time, has_begun: flags & STANDALONE == 0, is_xa: flags & PREPARED_XA != 0 })
+}
+
+fn parse_rotate(mut reader: ByteReader) -> Option<Parsed<'static>> {
+    let offset = reader.number(8)?;
+    let rest = reader.rest();
+
+    // A file's name ends in a dot and six or more digits. What may follow is a checksum that the driver has left in place.
+    let dot = rest.windows(7).rposition(|part| part[0] == b'.' && part[1..].iter().all(u8::is_ascii_digit))?;
+    let has_checksum = !rest[dot + 1..].iter().all(u8::is_ascii_digit);
+    let name = if has_checksum { &rest[..rest.len() - CHECKSUM_BYTES] } else { rest };
+    Some(Parsed::Rotate { file: String::from_utf8_lossy(name).into_owned(), offset })
+}
+
+fn parse_statement(mut reader: ByteReader<'_>, extra_header_bytes: usize) -> Option<Statement<'_>> {
+    let _thread_and_duration = reader.take(8)?;
+    let database_length = reader.byte()?;
+    let _error_number = reader.take(2)?;
+    let settings_length = reader.number(2)? as usize;
+    let _extra_header = reader.take(extra_header_bytes)?;
+
+    let mode = sql_mode(reader.take(settings_length)?);
+    let database = String::from_utf8_lossy(reader.take(database_length.into())?).into_owned();
+    let _terminator = reader.byte()?;
+    Some(Statement { database, text: reader.rest(), mode })
+}
+
+/// Finds `sql_mode` among a statement's settings. Each setting follows its code, and only the flags can come before it.
+fn sql_mode(settings: &[u8]) -> SqlMode {
+    const FLAGS_CODE: u8 = 0;
+    const SQL_MODE_CODE: u8 = 1;
+    /// STRICT_TRANS_TABLES and STRICT_ALL_TABLES.
+    const STRICT_BITS: u64 = 0b11 << 21;
+
+    let bits = match settings {
+        [FLAGS_CODE, _, _, _, _, SQL_MODE_CODE, rest @ ..] | [SQL_MODE_CODE, rest @ ..] => {
+            ByteReader::new(rest).number(8)
+        }
+        _ => None,
+    };
+    if bits.is_some_and(|bits| bits & STRICT_BITS != 0) { SqlMode::Strict } else { SqlMode::Lenient }
+}
+
+fn parse_rows(mut reader: ByteReader<'_>, event_type: u8) -> Option<Rows<'_>> {
+    let operation = match event_type {
+        WRITE_ROWS_V1 | WRITE_ROWS => Operation::Insert,
+        UPDATE_ROWS_V1 | UPDATE_ROWS => Operation::Update,
+        _ => Operation::Delete,
+    };
+    let table = reader.number(TABLE_NUMBER_BYTES)?;
     let _flags = reader.take(2)?;
-    if has_extra {
+    if event_type >= WRITE_ROWS {
+        // The second version has extra data, whose length counts its own two bytes.
         let length = reader.number(2)? as usize;
-        reader.take(length.checked_sub(2)?)?;
+        let _extra_data = reader.take(length.checked_sub(2)?)?;
     }
-    let columns = reader.packed()?;
+
+    let columns = reader.packed_number()?;
+    let images_per_row = if operation == Operation::Update { 2 } else { 1 };
     let mut is_complete = true;
-    for _ in 0..if operation == 1 { 2 } else { 1 } {
-        let present = reader.take(columns.div_ceil(8))?;
-        is_complete &= (0..columns).all(|column| present[column / 8] >> (column % 8) & 1 == 1);
+    for _ in 0..images_per_row {
+        let present = reader.bitmap(columns)?;
+        is_complete &= (0..columns).all(|column| present.is_set(column));
     }
-    Some(Rows { table, has_old: operation > 0, has_new: operation < 2, columns, is_complete, images: reader.0 })
+    Some(Rows { table, operation, columns, is_complete, images: reader.rest() })
 }

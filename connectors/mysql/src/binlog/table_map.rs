@@ -1,60 +1,31 @@
-//! A table's columns as a table map event describes them, with `binlog_row_metadata=FULL`.
+//! Parses a table map event, which describes a table's columns in full with `binlog_row_metadata=FULL`.
 
-use pipeline_api::{ColumnType, TableId};
+use pipeline_api::TableId;
 
+use crate::client::Product;
 use crate::types::bytes::ByteReader;
+use crate::types::{Storage, type_code};
 
-pub const BINARY_COLLATION: usize = 63;
+const DAMAGED: &str = "its table map is damaged";
 
-/// How a value is stored in a row event.
+// The fields of the optional metadata. Each has values for the columns of some types only.
+const SIGNEDNESS: u8 = 1;
+const STRING_DEFAULT_COLLATION: u8 = 2;
+const STRING_COLLATIONS: u8 = 3;
+const COLUMN_NAMES: u8 = 4;
+const SET_LABELS: u8 = 5;
+const ENUM_LABELS: u8 = 6;
+const PRIMARY_KEY: u8 = 8;
+const PRIMARY_KEY_WITH_PREFIXES: u8 = 9;
+const LABEL_DEFAULT_COLLATION: u8 = 10;
+const LABEL_COLLATIONS: u8 = 11;
+
+/// A table as a table map shows it.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Storage {
-    Integer {
-        bytes: usize,
-        is_unsigned: bool,
-    },
-    Year,
-    Float,
-    Double,
-    Decimal {
-        precision: u8,
-        scale: u8,
-    },
-    Bit {
-        bits: usize,
-    },
-    Date,
-    Time {
-        digits: u8,
-    },
-    Datetime {
-        digits: u8,
-    },
-    Timestamp {
-        digits: u8,
-    },
-    /// Its length comes first, in `width` bytes. BINARY(n) has lost its trailing zeros, and `fixed` is that n.
-    String {
-        width: usize,
-        fixed: Option<usize>,
-        collation: usize,
-    },
-    Enum {
-        bytes: usize,
-        labels: Vec<Vec<u8>>,
-        collation: usize,
-    },
-    Set {
-        bytes: usize,
-        labels: Vec<Vec<u8>>,
-        collation: usize,
-    },
-    Json {
-        width: usize,
-    },
-    Geometry {
-        width: usize,
-    },
+pub struct LoggedTable {
+    pub columns: Vec<LoggedColumn>,
+    /// The indexes of the key's columns.
+    pub key: Vec<usize>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -64,206 +35,229 @@ pub struct LoggedColumn {
     pub nullable: bool,
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct LoggedTable {
-    pub columns: Vec<LoggedColumn>,
-    pub key: Vec<usize>,
-}
-
 impl LoggedColumn {
-    /// MariaDB logs the hash behind a UNIQUE index on a long value as a column, which no query shows.
+    /// MariaDB logs the hash behind a UNIQUE index on a long value as a column, which no query shows. MySQL has such
+    /// columns for indexes on expressions.
     pub fn is_hidden(&self) -> bool {
         self.name.starts_with("DB_ROW_HASH_") || self.name.starts_with("!hidden!")
     }
 }
 
-pub fn integer_type(bytes: usize, is_unsigned: bool) -> ColumnType {
-    match (bytes, is_unsigned) {
-        (1, _) | (2, false) => ColumnType::Int16,
-        (2 | 3, _) | (4, false) => ColumnType::Int32,
-        (4, true) | (_, false) => ColumnType::Int64,
-        (_, true) => ColumnType::Decimal { precision: 20, scale: 0 },
+/// The two parts of a table map's body.
+pub struct TableMapParts<'a> {
+    pub id: TableId,
+    /// The description of the columns, for [`parse`].
+    pub columns: &'a [u8],
+}
+
+/// Reads only the table's id, so that the columns of a table that is not captured need never be parsed.
+pub fn split(body: &[u8]) -> Option<TableMapParts<'_>> {
+    let mut reader = ByteReader::new(body);
+    let database = read_name(&mut reader)?;
+    let table = read_name(&mut reader)?;
+    Some(TableMapParts { id: TableId::new([database, table]), columns: reader.rest() })
+}
+
+fn read_name(reader: &mut ByteReader) -> Option<String> {
+    let name = reader.prefixed_bytes(1)?;
+    let _terminator = reader.byte()?;
+    Some(String::from_utf8_lossy(name).into_owned())
+}
+
+/// Parses the description of the columns. The error says why the table's rows cannot be read.
+pub fn parse(columns: &[u8], product: Product) -> Result<LoggedTable, String> {
+    let mut reader = ByteReader::new(columns);
+    let codes = reader.packed_bytes().ok_or(DAMAGED)?;
+    let mut type_metadata = ByteReader::new(reader.packed_bytes().ok_or(DAMAGED)?);
+    let nullable = reader.bitmap(codes.len()).ok_or(DAMAGED)?;
+
+    let mut table = LoggedTable { columns: Vec::new(), key: Vec::new() };
+    for (index, &code) in codes.iter().enumerate() {
+        let Some(storage) = read_storage(code, &mut type_metadata) else {
+            return Err(format!(
+                "column {} is stored in a form (type {code}) that this release cannot read",
+                index + 1
+            ));
+        };
+        table.columns.push(LoggedColumn { name: String::new(), storage, nullable: nullable.is_set(index) });
+    }
+
+    while !reader.is_empty() {
+        let field = reader.byte().ok_or(DAMAGED)?;
+        let value = reader.packed_bytes().ok_or(DAMAGED)?;
+        table.read_field(field, ByteReader::new(value), product).ok_or(DAMAGED)?;
+    }
+
+    if table.columns.is_empty() || table.columns.iter().any(|column| column.name.is_empty()) {
+        return Err("its rows were logged without column names. Set binlog_row_metadata = FULL".to_owned());
+    }
+    Ok(table)
+}
+
+/// Returns `None` for a type that is not known here. Signs, collations and labels come later, with the optional metadata.
+fn read_storage(code: u8, metadata: &mut ByteReader) -> Option<Storage> {
+    let integer = |bytes| Storage::Integer { bytes, is_unsigned: false };
+    let mut byte_up_to = |limit| metadata.byte().filter(|byte| *byte <= limit);
+    Some(match code {
+        type_code::TINYINT => integer(1),
+        type_code::SMALLINT => integer(2),
+        type_code::MEDIUMINT => integer(3),
+        type_code::INT => integer(4),
+        type_code::BIGINT => integer(8),
+        type_code::YEAR => Storage::Year,
+        type_code::FLOAT | type_code::DOUBLE => {
+            let _size = byte_up_to(8)?;
+            if code == type_code::FLOAT { Storage::Float } else { Storage::Double }
+        }
+        type_code::DECIMAL => {
+            let precision = byte_up_to(65).filter(|precision| *precision > 0)?;
+            Storage::Decimal { precision, scale: byte_up_to(precision)? }
+        }
+        type_code::BIT => {
+            let odd_bits = usize::from(byte_up_to(7)?);
+            let whole_bytes = usize::from(byte_up_to(8)?);
+            Storage::Bit { bits: 8 * whole_bytes + odd_bits }
+        }
+        type_code::DATE | type_code::NEW_DATE => Storage::Date,
+        type_code::TIMESTAMP2 => Storage::Timestamp { digits: byte_up_to(6)? },
+        type_code::DATETIME2 => Storage::Datetime { digits: byte_up_to(6)? },
+        type_code::TIME2 => Storage::Time { digits: byte_up_to(6)? },
+        type_code::JSON => Storage::Json { prefix_bytes: byte_up_to(4)?.into() },
+        type_code::GEOMETRY => Storage::Geometry { prefix_bytes: byte_up_to(4)?.into() },
+        type_code::BLOB => Storage::String { prefix_bytes: byte_up_to(4)?.into(), fixed_length: None, collation: 0 },
+        type_code::VARCHAR => {
+            let max_length = metadata.number(2)? as usize;
+            Storage::String { prefix_bytes: prefix_bytes(max_length), fixed_length: None, collation: 0 }
+        }
+        type_code::STRING => read_fixed_storage(metadata)?,
+        _ => return None,
+    })
+}
+
+/// Reads the metadata of a CHAR, a BINARY, an ENUM or a SET, which has the real type's code and then a length.
+fn read_fixed_storage(metadata: &mut ByteReader) -> Option<Storage> {
+    // These two bits of the code hold the high bits of a string's length, inverted.
+    const LENGTH_BITS: u8 = 0x30;
+
+    let code = metadata.byte()?;
+    let bytes = usize::from(metadata.byte()?);
+    match code {
+        type_code::ENUM if (1..=2).contains(&bytes) => Some(Storage::Enum { bytes, labels: Vec::new(), collation: 0 }),
+        type_code::SET if (1..=8).contains(&bytes) => Some(Storage::Set { bytes, labels: Vec::new(), collation: 0 }),
+        _ if code | LENGTH_BITS == type_code::STRING => {
+            let length = (usize::from(!code & LENGTH_BITS) << 4) | bytes;
+            Some(Storage::String { prefix_bytes: prefix_bytes(length), fixed_length: Some(length), collation: 0 })
+        }
+        _ => None,
     }
 }
 
-pub fn decimal_type(precision: u8, scale: u8) -> ColumnType {
-    if precision <= 38 { ColumnType::Decimal { precision, scale } } else { ColumnType::Text }
+/// How many bytes give the length of a string that has at most `max_length` bytes.
+fn prefix_bytes(max_length: usize) -> usize {
+    if max_length > 255 { 2 } else { 1 }
 }
 
-impl Storage {
-    pub fn column_type(&self) -> ColumnType {
-        match self {
-            Self::Integer { bytes, is_unsigned } => integer_type(*bytes, *is_unsigned),
-            Self::Year => ColumnType::Int32,
-            Self::Float => ColumnType::Float32,
-            Self::Double => ColumnType::Float64,
-            Self::Decimal { precision, scale } => decimal_type(*precision, *scale),
-            Self::Bit { bits: 1 } => ColumnType::Boolean,
-            Self::Bit { .. } | Self::Geometry { .. } | Self::String { collation: BINARY_COLLATION, .. } => {
-                ColumnType::Bytes
+/// These methods read the fields of the optional metadata. `None` means that a field is damaged.
+impl LoggedTable {
+    fn read_field(&mut self, field: u8, value: ByteReader, product: Product) -> Option<()> {
+        match field {
+            SIGNEDNESS => self.read_signedness(value.rest()),
+            STRING_DEFAULT_COLLATION | STRING_COLLATIONS => {
+                self.read_collations(field, value, |storage| match storage {
+                    Storage::String { .. } => true,
+                    Storage::Geometry { .. } => product == Product::Mariadb,
+                    _ => false,
+                })
             }
-            Self::Date => ColumnType::Date,
-            Self::Time { .. } => ColumnType::Time,
-            Self::Datetime { .. } => ColumnType::Timestamp,
-            Self::Timestamp { .. } => ColumnType::TimestampTz,
-            Self::String { .. } | Self::Enum { .. } | Self::Json { .. } => ColumnType::Text,
-            Self::Set { .. } => ColumnType::Array(Box::new(ColumnType::Text)),
+            LABEL_DEFAULT_COLLATION | LABEL_COLLATIONS => self
+                .read_collations(field, value, |storage| matches!(storage, Storage::Enum { .. } | Storage::Set { .. })),
+            COLUMN_NAMES => self.read_names(value),
+            SET_LABELS | ENUM_LABELS => self.read_labels(field, value),
+            PRIMARY_KEY | PRIMARY_KEY_WITH_PREFIXES => self.read_key(field, value),
+            _ => Some(()),
         }
     }
 
-    /// `None` for a type that is not known here.
-    fn read(code: u8, metadata: &mut ByteReader) -> Option<Self> {
-        let integer = |bytes| Self::Integer { bytes, is_unsigned: false };
-        let string = |most: usize, is_fixed: bool| Self::String {
-            width: 1 + usize::from(most > 255),
-            fixed: is_fixed.then_some(most),
-            collation: 0,
+    fn storages(&mut self) -> impl Iterator<Item = &mut Storage> {
+        self.columns.iter_mut().map(|column| &mut column.storage)
+    }
+
+    /// The field has one bit for each numeric column, from the highest bit of the first byte on.
+    fn read_signedness(&mut self, bits: &[u8]) -> Option<()> {
+        use Storage::{Decimal, Double, Float, Integer, Year};
+        let numbers = self
+            .storages()
+            .filter(|storage| matches!(storage, Integer { .. } | Year | Float | Double | Decimal { .. }));
+        for (index, storage) in numbers.enumerate() {
+            if let Integer { is_unsigned, .. } = storage {
+                *is_unsigned = bits.get(index / 8)? & (0x80 >> (index % 8)) != 0;
+            }
+        }
+        Some(())
+    }
+
+    /// `is_listed` tells which columns the field has a collation for.
+    fn read_collations(
+        &mut self,
+        field: u8,
+        mut value: ByteReader,
+        is_listed: impl Fn(&Storage) -> bool,
+    ) -> Option<()> {
+        let storages: Vec<&mut Storage> = self.storages().filter(|storage| is_listed(storage)).collect();
+        let collations = match field {
+            STRING_DEFAULT_COLLATION | LABEL_DEFAULT_COLLATION => read_default_and_exceptions(value, storages.len())?,
+            _ => (0..storages.len()).map(|_| value.packed_number()).collect::<Option<_>>()?,
         };
-        let mut small = |most| metadata.byte().filter(|byte| *byte <= most);
-        Some(match code {
-            1 => integer(1),
-            2 => integer(2),
-            9 => integer(3),
-            3 => integer(4),
-            8 => integer(8),
-            13 => Self::Year,
-            4 => small(8).map(|_| Self::Float)?,
-            5 => small(8).map(|_| Self::Double)?,
-            246 => {
-                let precision = small(65).filter(|precision| *precision > 0)?;
-                Self::Decimal { precision, scale: small(precision)? }
-            }
-            16 => Self::Bit { bits: usize::from(small(7)?) + 8 * usize::from(small(8)?) },
-            10 | 14 => Self::Date,
-            17 => Self::Timestamp { digits: small(6)? },
-            18 => Self::Datetime { digits: small(6)? },
-            19 => Self::Time { digits: small(6)? },
-            245 => Self::Json { width: small(4)?.into() },
-            255 => Self::Geometry { width: small(4)?.into() },
-            252 => Self::String { width: small(4)?.into(), fixed: None, collation: 0 },
-            15 => string(metadata.number(2)? as usize, false),
-            254 => match (metadata.byte()?, usize::from(metadata.byte()?)) {
-                (247, bytes @ 1..=2) => Self::Enum { bytes, labels: Vec::new(), collation: 0 },
-                (248, bytes @ 1..=8) => Self::Set { bytes, labels: Vec::new(), collation: 0 },
-                // Two bits of the type's code hold the high bits of the length.
-                (code, low) if code | 0x30 == 254 => string(usize::from(code & 0x30 ^ 0x30) << 4 | low, true),
-                _ => return None,
-            },
-            _ => return None,
-        })
-    }
-}
 
-/// The table's id, and the rest of the event's body.
-pub fn table_of(body: &[u8]) -> Option<(TableId, &[u8])> {
-    let mut reader = ByteReader(body);
-    let mut name =
-        || Some(String::from_utf8_lossy(reader.counted(1)?).into_owned()).filter(|_| reader.byte().is_some());
-    let id = TableId::new([name()?, name()?]);
-    Some((id, reader.0))
-}
-
-const DAMAGED: &str = "its table map is damaged";
-
-/// Reads what follows the table's id.
-pub fn parse(body: &[u8], is_mariadb: bool) -> Result<LoggedTable, String> {
-    let mut reader = ByteReader(body);
-    let codes = reader.packed_bytes().ok_or(DAMAGED)?;
-    let mut metadata = ByteReader(reader.packed_bytes().ok_or(DAMAGED)?);
-    let nullable = reader.take(codes.len().div_ceil(8)).ok_or(DAMAGED)?;
-    let mut layout = LoggedTable { columns: Vec::new(), key: Vec::new() };
-    for (index, &code) in codes.iter().enumerate() {
-        let unknown =
-            || format!("column {} is stored in a form (type {code}) that this release cannot read", index + 1);
-        let storage = Storage::read(code, &mut metadata).ok_or_else(unknown)?;
-        layout.columns.push(LoggedColumn {
-            name: String::new(),
-            storage,
-            nullable: nullable[index / 8] >> (index % 8) & 1 == 1,
-        });
+        for (storage, id) in storages.into_iter().zip(collations) {
+            if let Storage::String { collation, .. }
+            | Storage::Enum { collation, .. }
+            | Storage::Set { collation, .. } = storage
+            {
+                *collation = id;
+            }
+        }
+        Some(())
     }
-    while !reader.is_empty() {
-        let (field, value) = reader.byte().zip(reader.packed_bytes()).ok_or(DAMAGED)?;
-        layout.describe(field, ByteReader(value), is_mariadb).ok_or(DAMAGED)?;
-    }
-    if layout.columns.is_empty() || layout.columns.iter().any(|column| column.name.is_empty()) {
-        return Err("its rows were logged without column names. Set binlog_row_metadata = FULL".to_owned());
-    }
-    Ok(layout)
-}
 
-impl LoggedTable {
-    /// Takes one field of the optional metadata. Each lists its values for the columns of some kinds only.
-    fn describe(&mut self, field: u8, mut value: ByteReader, is_mariadb: bool) -> Option<()> {
-        let count = self.columns.len();
-        let storages = self.columns.iter_mut().map(|column| &mut column.storage);
-        match field {
-            1 => {
-                use Storage::{Decimal, Double, Float, Integer, Year};
-                let numbers = storages
-                    .filter(|storage| matches!(storage, Integer { .. } | Year | Float | Double | Decimal { .. }));
-                for (index, storage) in numbers.enumerate() {
-                    if let Integer { is_unsigned, .. } = storage {
-                        *is_unsigned = value.0.get(index / 8)? << (index % 8) & 0x80 != 0;
-                    }
-                }
+    fn read_names(&mut self, mut value: ByteReader) -> Option<()> {
+        for column in &mut self.columns {
+            column.name = String::from_utf8_lossy(value.packed_bytes()?).into_owned();
+        }
+        Some(())
+    }
+
+    fn read_labels(&mut self, field: u8, mut value: ByteReader) -> Option<()> {
+        for storage in self.storages() {
+            let labels = match storage {
+                Storage::Set { labels, .. } if field == SET_LABELS => labels,
+                Storage::Enum { labels, .. } if field == ENUM_LABELS => labels,
+                _ => continue,
+            };
+            let count = value.packed_number()?;
+            *labels = (0..count).map(|_| value.packed_bytes().map(<[u8]>::to_vec)).collect::<Option<_>>()?;
+        }
+        Some(())
+    }
+
+    fn read_key(&mut self, field: u8, mut value: ByteReader) -> Option<()> {
+        while !value.is_empty() {
+            let column = value.packed_number().filter(|column| *column < self.columns.len())?;
+            self.key.push(column);
+            if field == PRIMARY_KEY_WITH_PREFIXES {
+                let _prefix_length = value.packed_number()?;
             }
-            2 | 3 | 10 | 11 => {
-                let has_collation = |storage: &&mut Storage| match storage {
-                    Storage::String { .. } => field < 10,
-                    Storage::Geometry { .. } => field < 10 && is_mariadb,
-                    Storage::Enum { .. } | Storage::Set { .. } => field >= 10,
-                    _ => false,
-                };
-                let storages: Vec<_> = storages.filter(has_collation).collect();
-                let collations = collations(value, storages.len(), matches!(field, 2 | 10))?;
-                for (storage, own) in storages.into_iter().zip(collations) {
-                    if let Storage::String { collation, .. }
-                    | Storage::Enum { collation, .. }
-                    | Storage::Set { collation, .. } = storage
-                    {
-                        *collation = own;
-                    }
-                }
-            }
-            4 => {
-                for column in &mut self.columns {
-                    column.name = String::from_utf8_lossy(value.packed_bytes()?).into_owned();
-                }
-            }
-            5 | 6 => {
-                for storage in storages {
-                    if let (5, Storage::Set { labels, .. }) | (6, Storage::Enum { labels, .. }) = (field, storage) {
-                        *labels = (0..value.packed()?)
-                            .map(|_| value.packed_bytes().map(<[u8]>::to_vec))
-                            .collect::<Option<_>>()?;
-                    }
-                }
-            }
-            8 | 9 => {
-                while !value.is_empty() {
-                    self.key.push(value.packed().filter(|index| *index < count)?);
-                    // The length of a prefix.
-                    if field == 9 {
-                        value.packed()?;
-                    }
-                }
-            }
-            _ => {}
         }
         Some(())
     }
 }
 
-/// Either one for each column, or a default and then the exceptions.
-fn collations(mut value: ByteReader, count: usize, has_default: bool) -> Option<Vec<usize>> {
-    if !has_default {
-        return (0..count).map(|_| value.packed()).collect();
-    }
-    let mut collations = vec![value.packed()?; count];
+/// Reads the collations of `count` columns, which are given as a default and then the columns that have another.
+fn read_default_and_exceptions(mut value: ByteReader, count: usize) -> Option<Vec<usize>> {
+    let mut collations = vec![value.packed_number()?; count];
     while !value.is_empty() {
-        let index = value.packed()?;
-        let collation = value.packed()?;
+        let index = value.packed_number()?;
+        let collation = value.packed_number()?;
         *collations.get_mut(index)? = collation;
     }
     Some(collations)

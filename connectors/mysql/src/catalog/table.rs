@@ -1,3 +1,5 @@
+//! A captured table as of the log's position. Checkpoints store it, so its serialized form must not change.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -6,52 +8,30 @@ use pipeline_api::{ColumnType, LogicalType, Result, RowsBuilder, TableId, TableS
 use pipeline_cdc::Purpose;
 use serde::{Deserialize, Serialize};
 
-use crate::ddl::parser::Alteration;
-use crate::types::declared::DeclaredType;
+use crate::ddl::Alteration;
+use crate::types::{DeclaredType, logical};
 
-/// A captured table as of the log's position. Checkpoints store it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Table {
     pub schema: Arc<TableSchema>,
-    /// One for each column of `schema`.
+    /// There is one attribute for each column of `schema`, in the same order.
     pub attributes: Vec<Attribute>,
+    /// The highest column id that has been given out.
     pub last_column_id: u32,
-    /// See [`Table::identity`]. It is zero until another table has taken the name.
+    /// The [identity](Table::identity) of the last table that has taken this name. It is zero until one has.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub successor: u64,
-    /// The name that a table which is no longer captured has gone on under.
+    /// The new name of a table that is no longer captured because it was renamed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renamed_to: Option<TableId>,
-    /// By column name in lower case. A column that the log has yet to show may be here already.
+    /// The declared types, by column name in lower case. A column that the log has yet to show may be here already.
     pub declared: BTreeMap<String, DeclaredType>,
-    /// Earlier events are skipped, and the table's copy holds their rows.
+    /// Events before this ordinal are skipped, and the table's snapshot includes their rows.
     pub since: u64,
-    /// What the log has shown since the catalog was last reviewed. The table is not read until then.
+    /// What the log has shown since the last review. The table is not read until the next one.
     pub unreviewed: Option<Unreviewed>,
-    /// Each ALTER of the working copy of an online migration, once its creation has been seen.
+    /// Each ALTER of the working copy of an online migration, once the log has shown that copy's creation.
     pub migration: Option<Vec<Vec<Alteration>>>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Unreviewed {
-    /// Why old rows have changed.
-    pub copy: Option<(Purpose, String)>,
-    /// The ids of the columns that have been given a type.
-    pub retyped: Vec<u32>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Attribute {
-    /// What its values are decoded to. It differs from the column's type where `text-columns` names it.
-    pub decoded: ColumnType,
-    /// As of the last review. Empty if the log brought it since.
-    pub sql_type: String,
-    /// The character set and the collation of text.
-    pub collation: Option<(String, String)>,
-    /// Where the log has shown another than `sql_type` has. The array keeps "none" apart from "no news" in JSON.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[serde(rename = "logged_flavor")]
-    pub logged_type: Option<[Option<LogicalType>; 1]>,
 }
 
 fn is_zero(number: &u64) -> bool {
@@ -59,30 +39,10 @@ fn is_zero(number: &u64) -> bool {
 }
 
 impl Table {
-    pub fn logical_types(&self) -> Vec<Option<LogicalType>> {
-        let flavor = |attribute: &Attribute| {
-            attribute
-                .logged_type
-                .clone()
-                .map_or_else(|| crate::types::logical::of_sql(&attribute.sql_type), |[logged]| logged)
-        };
-        self.attributes.iter().map(flavor).collect()
-    }
-
-    /// For the checks of a file. A run has no use for the collations, since it compares exactly.
-    pub fn logical_types_with_collations(&self) -> Vec<Option<LogicalType>> {
-        let flavor = |(attribute, flavor): (&Attribute, Option<LogicalType>)| {
-            let ignores_case = attribute.collation.as_ref().is_some_and(|(_, collation)| collation.ends_with("_ci"));
-            flavor.or(ignores_case.then_some(LogicalType::CaseInsensitive))
-        };
-        self.attributes.iter().zip(self.logical_types()).map(flavor).collect()
-    }
-
-    /// One that has no columns until its first table map.
+    /// A table that has no columns yet.
     pub fn unknown(id: &TableId) -> Self {
-        let schema = Arc::new(TableSchema { id: id.clone(), columns: Vec::new(), key: Vec::new() });
         Self {
-            schema,
+            schema: Arc::new(TableSchema { id: id.clone(), columns: Vec::new(), key: Vec::new() }),
             attributes: Vec::new(),
             last_column_id: 0,
             successor: 0,
@@ -94,62 +54,164 @@ impl Table {
         }
     }
 
-    /// The server has no lasting number for a table that a reader may see, so this one follows the logged renames.
+    /// Tells this table from others that have had its name. The server has no lasting number for a table that a reader
+    /// may see, so this one follows the logged renames.
     pub fn identity(&self) -> u64 {
         if self.successor == 0 { Self::new_identity(&self.schema.id, 0) } else { self.successor }
     }
 
-    /// For the table that has this name from this position of the binlog on.
+    /// An identity for the table that has this name from this position of the binlog on.
     pub fn new_identity(id: &TableId, position: u64) -> u64 {
         xxhash_rust::xxh3::xxh3_64_with_seed(id.to_string().as_bytes(), position)
     }
 
+    /// The index of the column with this name. Like the server, it ignores case.
     pub fn position(&self, name: &str) -> Option<usize> {
-        self.schema.columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase())
+        let name = name.to_lowercase();
+        self.schema.columns.iter().position(|column| column.name.to_lowercase() == name)
     }
 
     pub fn declared(&self, column: usize) -> Option<DeclaredType> {
         self.declared.get(&self.schema.columns[column].name.to_lowercase()).copied()
     }
 
-    /// Notes that old rows have changed.
+    pub fn logical_types(&self) -> Vec<Option<LogicalType>> {
+        self.attributes.iter().map(Attribute::logical_type).collect()
+    }
+
+    /// Also marks the text that ignores case, for the checks of a file. A run has no use for that, since it compares
+    /// exactly.
+    pub fn logical_types_with_collations(&self) -> Vec<Option<LogicalType>> {
+        let logical_type = |attribute: &Attribute| match attribute.logical_type() {
+            None if attribute.ignores_case() => Some(LogicalType::CaseInsensitive),
+            other => other,
+        };
+        self.attributes.iter().map(logical_type).collect()
+    }
+
+    /// Notes that old rows have changed, so that the next review takes a re-snapshot. The weightiest purpose stays.
     pub fn require_resnapshot(&mut self, purpose: Purpose, reason: &str) {
-        let copy = &mut self.unreviewed.get_or_insert_default().copy;
-        if copy.as_ref().is_none_or(|(known, _)| *known < purpose) {
-            *copy = Some((purpose, reason.to_owned()));
+        let resnapshot = &mut self.unreviewed.get_or_insert_default().resnapshot;
+        if resnapshot.as_ref().is_none_or(|known| known.purpose < purpose) {
+            *resnapshot = Some(Resnapshot { purpose, reason: reason.to_owned() });
         }
     }
 
-    /// Whether ranges of keys mean the same in both.
+    /// The attributes of the key's columns, in the order of the key.
+    pub fn key_attributes(&self) -> impl Iterator<Item = &Attribute> {
+        self.schema.key.iter().map(|&index| &self.attributes[index])
+    }
+
+    /// Whether ranges of keys mean the same in both tables.
     pub fn has_key_order_of(&self, other: &Self) -> bool {
-        let attributes =
-            |table: &Self| table.schema.key.iter().map(|&index| table.attributes[index].clone()).collect::<Vec<_>>();
-        self.schema.key_ids() == other.schema.key_ids() && attributes(self) == attributes(other)
+        self.schema.key_ids() == other.schema.key_ids() && self.key_attributes().eq(other.key_attributes())
     }
 
-    pub fn builder(&self) -> RowsBuilder {
-        let mut decoded = (*self.schema).clone();
-        decoded
-            .columns
-            .iter_mut()
-            .zip(&self.attributes)
-            .for_each(|(column, attribute)| column.ty = attribute.decoded.clone());
-        RowsBuilder::new(&Arc::new(decoded))
+    /// A builder whose columns have the types that values are decoded to.
+    pub fn rows_builder(&self) -> RowsBuilder {
+        let mut schema = (*self.schema).clone();
+        for (column, attribute) in schema.columns.iter_mut().zip(&self.attributes) {
+            column.ty = attribute.decoded.clone();
+        }
+        RowsBuilder::new(&Arc::new(schema))
     }
 
-    /// Takes the rows of a [`Table::builder`].
-    pub fn finish(&self, builder: &mut RowsBuilder) -> Result<RecordBatch> {
+    /// Takes the rows of a [`Table::rows_builder`], and turns the columns that `text-columns` names into text.
+    pub fn finish_rows(&self, builder: &mut RowsBuilder) -> Result<RecordBatch> {
         let rows = builder.finish()?;
+        let columns = || self.schema.columns.iter().zip(&self.attributes);
+        if columns().all(|(column, attribute)| column.ty == attribute.decoded) {
+            return Ok(rows);
+        }
+
         let mut arrays = rows.columns().to_vec();
-        let mut is_converted = false;
-        for ((array, column), Attribute { decoded, .. }) in
-            arrays.iter_mut().zip(&self.schema.columns).zip(&self.attributes)
-        {
-            if column.ty != *decoded {
-                let texts = (0..array.len()).map(|row| array.is_valid(row).then(|| text::value(decoded, array, row)));
-                (*array, is_converted) = (Arc::new(texts.collect::<StringArray>()), true);
+        for (array, (column, attribute)) in arrays.iter_mut().zip(columns()) {
+            if column.ty != attribute.decoded {
+                *array = Arc::new(to_text(&attribute.decoded, array.as_ref()));
             }
         }
-        Ok(if is_converted { RecordBatch::try_new(self.schema.arrow(), arrays)? } else { rows })
+        Ok(RecordBatch::try_new(self.schema.arrow(), arrays)?)
+    }
+}
+
+fn to_text(ty: &ColumnType, array: &dyn Array) -> StringArray {
+    (0..array.len()).map(|row| array.is_valid(row).then(|| text::value(ty, array, row))).collect()
+}
+
+/// What is known of a column beside its entry in the schema.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Attribute {
+    /// The type that values are decoded to. It differs from the column's type where `text-columns` names the column.
+    pub decoded: ColumnType,
+    /// The type as of the last review. It is empty if the log has brought the column since.
+    pub sql_type: String,
+    /// Only text has a collation.
+    pub collation: Option<Collation>,
+    /// The logical type that the log has shown, if that differs from the one of `sql_type`. In JSON, the array keeps a
+    /// change to no logical type apart from no change.
+    #[serde(rename = "logged_flavor", default, skip_serializing_if = "Option::is_none")]
+    pub changed_logical_type: Option<[Option<LogicalType>; 1]>,
+}
+
+impl Attribute {
+    fn logical_type(&self) -> Option<LogicalType> {
+        match &self.changed_logical_type {
+            Some([logged]) => logged.clone(),
+            None => logical::of_sql(&self.sql_type),
+        }
+    }
+
+    fn ignores_case(&self) -> bool {
+        self.collation.as_ref().is_some_and(|collation| collation.name.ends_with("_ci"))
+    }
+}
+
+/// A checkpoint stores this as a pair.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(String, String)", into = "(String, String)")]
+pub struct Collation {
+    pub charset: String,
+    pub name: String,
+}
+
+impl From<(String, String)> for Collation {
+    fn from((charset, name): (String, String)) -> Self {
+        Self { charset, name }
+    }
+}
+
+impl From<Collation> for (String, String) {
+    fn from(collation: Collation) -> Self {
+        (collation.charset, collation.name)
+    }
+}
+
+/// What the next review must know of the statements that the log has shown.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Unreviewed {
+    /// This is set if old rows have changed.
+    #[serde(rename = "copy")]
+    pub resnapshot: Option<Resnapshot>,
+    /// The ids of the columns that have been given a type.
+    pub retyped: Vec<u32>,
+}
+
+/// A re-snapshot that is due. A checkpoint stores this as a pair.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(Purpose, String)", into = "(Purpose, String)")]
+pub struct Resnapshot {
+    pub purpose: Purpose,
+    pub reason: String,
+}
+
+impl From<(Purpose, String)> for Resnapshot {
+    fn from((purpose, reason): (Purpose, String)) -> Self {
+        Self { purpose, reason }
+    }
+}
+
+impl From<Resnapshot> for (Purpose, String) {
+    fn from(resnapshot: Resnapshot) -> Self {
+        (resnapshot.purpose, resnapshot.reason)
     }
 }

@@ -1,214 +1,158 @@
-//! Sessions, their settings, and which errors are worth a retry.
+//! One connection to the server. The driver's connection is private to this file, so no statement goes unlogged.
+//!
+//! A method that returns the driver's error is for callers that expect certain errors. They pass any other to
+//! [`Session::error`].
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mysql_async::prelude::{FromRow, Queryable};
-use mysql_async::{ClientIdentity, Conn, DriverError, OptsBuilder, SslOpts};
-use openssl::pkcs12::Pkcs12;
-use openssl::pkey::PKey;
-use openssl::stack::Stack;
-use openssl::x509::X509;
-use pipeline_api::{Code, Error, Login, Result, SslMode, TableId};
+use mysql_async::{BinaryProtocol, BinlogStream, BinlogStreamRequest, Conn, QueryResult, Row, Value};
+use pipeline_api::{Code, Error, Login, Result};
 
-use crate::position::offset::Head;
+use super::statement::Statement;
+use super::{connection, errors};
 
-/// Fixes how values and literals are spelt, and keeps the server from giving up on a reader whose sinks are stalled.
-const SETTINGS: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES', autocommit = 1, \
-    sql_select_limit = 18446744073709551615, sql_big_selects = 1, net_write_timeout = 31536000, wait_timeout = 2147483, \
-    lock_wait_timeout = 2";
 /// The binlog has a generated invisible primary key whether or not the catalog is set to show it.
 const SHOW_GENERATED_KEYS: &str = "/*!80030 SET show_gipk_in_create_table_and_information_schema = ON */";
-const LONGEST_QUERY: Duration = Duration::from_secs(60);
-const REPEATABLE_READ: &str = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ";
+const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The server's codes for a table that is not as a statement expects: altered, dropped, or its database gone.
-const ALTERED: &[u16] = &[1049, 1054, 1146, 1412, 1615];
-/// No free connection, shutdowns, killed queries, lock waits and lost connections.
-const MAY_PASS: &[u16] = &[1040, 1053, 1158, 1159, 1160, 1161, 1203, 1205, 1213, 1317, 1927, 3169, 4031];
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Product {
+    Mysql,
+    Mariadb,
+}
 
 pub struct Session {
-    pub conn: Conn,
+    connection: Conn,
     pub login: Login,
-    pub is_mariadb: bool,
-    /// Tells this server from any other that its name may lead to.
+    pub product: Product,
+    /// The server's identity, which tells it from any other server that the host name may lead to.
     pub server: String,
-}
-
-pub fn identifier(name: &str) -> String {
-    format!("`{}`", name.replace('`', "``"))
-}
-
-pub fn table_name(id: &TableId) -> String {
-    id.parts().iter().map(|part| identifier(part)).collect::<Vec<_>>().join(".")
-}
-
-/// Text as a literal that no character in it can end.
-pub fn string(text: &str) -> String {
-    format!("_utf8mb4 X'{}'", hex::encode(text))
-}
-
-pub fn code(error: &mysql_async::Error) -> Option<u16> {
-    if let mysql_async::Error::Server(reported) = error { Some(reported.code) } else { None }
-}
-
-pub fn is_altered(error: &mysql_async::Error) -> bool {
-    code(error).is_some_and(|code| ALTERED.contains(&code))
-}
-
-pub fn failed(login: &Login, error: mysql_async::Error) -> Error {
-    use mysql_async::Error::{Driver, Io, Server};
-    match error {
-        Server(reported) if MAY_PASS.contains(&reported.code) => {
-            Error::new(Code::Busy, format!("{login}: {}", reported.message))
-        }
-        Server(reported) if reported.code == 1045 => {
-            Error::new(Code::LoginRefused, format!("{login}: {}. Check `username` and `password`", reported.message))
-        }
-        Server(reported) => Error::new(Code::ServerRefused, format!("{login}: {}", reported.message)),
-        Driver(DriverError::NoClientSslFlagFromServer) => login.lacks_tls(),
-        Io(cause) => login.lost(cause),
-        Driver(DriverError::ConnectionClosed) => {
-            Error::new(Code::Unreachable, format!("{login}: the connection was closed"))
-        }
-        other => Error::new(Code::BadReply, format!("{login}: {other:.200}")),
-    }
-}
-
-/// With no `ssl.ca`, the connection is encrypted and the certificate is not checked.
-fn tls(login: &Login) -> Result<SslOpts> {
-    let read = |path: &std::path::Path| std::fs::read(path).map_err(|cause| Error::io("read", path, cause));
-    let tls = SslOpts::default().with_danger_accept_invalid_certs(login.ca.is_none()).with_disable_built_in_roots(true);
-    let tls = tls.with_danger_skip_domain_validation(login.ssl != SslMode::VerifyFull);
-    let tls = tls.with_root_certs(login.ca.iter().map(|ca| read(ca).map(Into::into)).collect::<Result<_>>()?);
-    let Some((cert, key)) = &login.identity else { return Ok(tls) };
-    // The client takes an identity in no other form.
-    let archive = |certs: &[u8], key: &[u8]| {
-        let mut certs = X509::stack_from_pem(certs).ok()?.into_iter();
-        let mut chain = Stack::new().ok()?;
-        let mut archive = Pkcs12::builder();
-        let own = certs.next()?;
-        let key = PKey::private_key_from_pem_passphrase(key, b"").ok()?;
-        certs.try_for_each(|cert| chain.push(cert)).ok()?;
-        archive.cert(&own).pkey(&key).ca(chain).build2("").and_then(|archive| archive.to_der()).ok()
-    };
-    let unfit = || Error::new(Code::Tls, "`ssl.cert` and `ssl.key` are not a PEM certificate and its unencrypted key");
-    Ok(tls
-        .with_client_identity(Some(ClientIdentity::new(archive(&read(cert)?, &read(key)?).ok_or_else(unfit)?.into()))))
 }
 
 impl Session {
     pub async fn connect(login: &Login) -> Result<Self> {
-        let tls = tls(login)?;
-        let options = |is_encrypted: bool| {
-            (OptsBuilder::default().ip_or_hostname(&login.host).tcp_port(login.port))
-                .user(Some(&login.user))
-                .pass(Some(login.password.expose()))
-                .prefer_socket(false)
-                .tcp_keepalive(Some(Duration::from_secs(10)))
-                .stmt_cache_size(0)
-                // A row event can be larger than the server's own limit.
-                .max_allowed_packet(Some(1 << 30))
-                .ssl_opts(is_encrypted.then(|| tls.clone()))
-                .init(vec![SETTINGS, REPEATABLE_READ])
-        };
-        let connect = async {
-            match Conn::new(options(login.ssl != SslMode::Disable)).await {
-                Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
-                    if login.ssl == SslMode::Prefer =>
-                {
-                    Conn::new(options(false)).await
-                }
-                connected => connected,
-            }
-        };
-        let conn = tokio::time::timeout(login.connect_timeout, connect).await.map_err(|_| login.timed_out())?;
-        let mut session = Self {
-            conn: conn.map_err(|error| failed(login, error))?,
-            login: login.clone(),
-            is_mariadb: false,
-            server: String::new(),
-        };
-        session.is_mariadb = session.value::<String>("SELECT @@version").await?.contains("MariaDB");
-        session
-            .execute(if session.is_mariadb { "SET max_statement_time = 0" } else { "SET max_execution_time = 0" })
-            .await?;
-        if !session.is_mariadb {
+        let started = Instant::now();
+        let connection = connection::open(login).await?;
+        let mut session = Self { connection, login: login.clone(), product: Product::Mysql, server: String::new() };
+
+        let version: String = session.value("SELECT @@version").await?;
+        if version.contains("MariaDB") {
+            session.product = Product::Mariadb;
+            session.execute("SET max_statement_time = 0").await?;
+            session.server = session.value("SELECT CONCAT('server_id ', @@server_id)").await?;
+        } else {
+            session.execute("SET max_execution_time = 0").await?;
             session.execute(SHOW_GENERATED_KEYS).await?;
+            session.server = session.value("SELECT @@server_uuid").await?;
         }
-        let identity =
-            if session.is_mariadb { "SELECT CONCAT('server_id ', @@server_id)" } else { "SELECT @@server_uuid" };
-        session.server = session.value(identity).await?;
+        tracing::debug!("opened a session on {login}, version {version}, in {:?}", started.elapsed());
         Ok(session)
     }
 
-    /// All sessions of a run must be on one server, because they compare offsets.
+    /// Connects, and fails unless it has reached `server`. All sessions of a run must be on one server, because they
+    /// compare offsets.
     pub async fn connect_to(login: &Login, server: &str) -> Result<Self> {
         let session = Self::connect(login).await?;
-        if session.server == server {
-            Ok(session)
-        } else {
-            Err(Error::new(Code::Unreachable, format!("{login} has become another server")))
+        if session.server != server {
+            return Err(Error::new(Code::Unreachable, format!("{login} has become another server")));
+        }
+        Ok(session)
+    }
+
+    pub fn is_mariadb(&self) -> bool {
+        self.product == Product::Mariadb
+    }
+
+    /// Whether the server is MySQL, of this version or a later one.
+    pub fn is_mysql_since(&self, major: u16, minor: u16, patch: u16) -> bool {
+        self.product == Product::Mysql && self.connection.server_version() >= (major, minor, patch)
+    }
+
+    /// The number by which `KILL` names this session.
+    pub fn connection_id(&self) -> u32 {
+        self.connection.id()
+    }
+
+    /// Runs a short statement. Without a deadline, a connection that has gone silent would stall the log for ever.
+    pub async fn query(&mut self, statement: impl Into<Statement>) -> mysql_async::Result<Vec<Row>> {
+        match tokio::time::timeout(QUERY_TIMEOUT, self.query_without_deadline(statement)).await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(std::io::Error::other(format!("no answer for {QUERY_TIMEOUT:?}")).into()),
         }
     }
 
-    /// For short statements. Without a deadline, a connection that has gone silent would hold up the log for ever.
-    pub async fn query(&mut self, sql: &str) -> mysql_async::Result<Vec<mysql_async::Row>> {
-        let silent = |_| std::io::Error::other(format!("no answer for {LONGEST_QUERY:?}"));
-        tokio::time::timeout(LONGEST_QUERY, self.conn.query(sql)).await.map_err(silent)?
+    pub async fn query_without_deadline(&mut self, statement: impl Into<Statement>) -> mysql_async::Result<Vec<Row>> {
+        let sql = statement.into().into_logged_sql();
+        self.connection.query(sql).await
     }
 
-    pub async fn execute(&mut self, sql: &str) -> Result<()> {
-        self.query(sql).await.map(drop).map_err(|error| failed(&self.login, error))
+    pub async fn execute(&mut self, statement: impl Into<Statement>) -> Result<()> {
+        self.query(statement).await.map_err(|error| self.error(error))?;
+        Ok(())
     }
 
-    pub async fn rows<T: FromRow>(&mut self, sql: &str) -> Result<Vec<T>> {
-        let rows = self.query(sql).await.map_err(|error| failed(&self.login, error))?;
-        rows.into_iter().map(|row| T::from_row_opt(row).map_err(|_| self.unexpected())).collect()
+    /// Runs a query, and reads each row into a `T`.
+    pub async fn rows<T: FromRow>(&mut self, statement: impl Into<Statement>) -> Result<Vec<T>> {
+        let rows = self.query(statement).await.map_err(|error| self.error(error))?;
+        self.parse_rows(rows)
     }
 
-    pub async fn value<T: FromRow>(&mut self, sql: &str) -> Result<T> {
-        self.rows(sql).await?.pop().ok_or_else(|| self.unexpected())
+    /// Runs a query, and returns its only row.
+    pub async fn value<T: FromRow>(&mut self, statement: impl Into<Statement>) -> Result<T> {
+        self.rows(statement).await?.pop().ok_or_else(|| self.bad_reply())
     }
 
-    /// Each row as text, with NULL as an empty string, for statements whose columns vary with the version.
-    pub async fn texts(&mut self, sql: &str) -> Result<Vec<Vec<String>>> {
-        let text = |value| {
-            if let mysql_async::Value::Bytes(bytes) = value {
-                String::from_utf8_lossy(&bytes).into_owned()
-            } else {
-                String::new()
-            }
-        };
-        Ok(self
-            .rows::<mysql_async::Row>(sql)
-            .await?
-            .into_iter()
-            .map(|row| row.unwrap().into_iter().map(text).collect())
-            .collect())
+    /// Returns each row as text, with NULL as an empty string. It is for statements whose columns vary with the version.
+    pub async fn texts(&mut self, statement: impl Into<Statement>) -> Result<Vec<Vec<String>>> {
+        let rows: Vec<Row> = self.rows(statement).await?;
+        Ok(rows.into_iter().map(row_to_texts).collect())
     }
 
-    /// The end of the binlog, which lies after every commit that is visible now.
-    pub async fn head(&mut self) -> Result<Head> {
-        let is_renamed = !self.is_mariadb && self.conn.server_version() >= (8, 2, 0);
-        let mut status = self
-            .texts(if is_renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" })
-            .await?
-            .pop()
-            .unwrap_or_default()
-            .into_iter();
-        let mut next = || status.next().unwrap_or_default();
-        let file = next();
-        let offset =
-            next().parse().map_err(|_| Error::new(Code::ServerSetting, format!("{} writes no binlog", self.login)))?;
-        Ok(Head { file, offset, only_databases: next(), ignored_databases: next(), gtids: next() })
+    pub fn parse_rows<T: FromRow>(&self, rows: Vec<Row>) -> Result<Vec<T>> {
+        rows.into_iter().map(|row| T::from_row_opt(row).map_err(|_| self.bad_reply())).collect()
     }
 
-    fn unexpected(&self) -> Error {
+    pub async fn prepare(&mut self, statement: Statement) -> mysql_async::Result<mysql_async::Statement> {
+        self.connection.prep(statement.into_logged_sql()).await
+    }
+
+    /// Runs a prepared query, whose rows then arrive one by one. It has no deadline.
+    pub async fn run_prepared(
+        &mut self,
+        prepared: &mysql_async::Statement,
+    ) -> mysql_async::Result<QueryResult<'_, 'static, BinaryProtocol>> {
+        self.connection.exec_iter(prepared, ()).await
+    }
+
+    pub async fn close_prepared(&mut self, prepared: mysql_async::Statement) -> mysql_async::Result<()> {
+        self.connection.close(prepared).await
+    }
+
+    /// Asks for the binlog. The connection serves nothing else from then on.
+    pub async fn into_binlog_stream(self, request: BinlogStreamRequest<'_>) -> Result<BinlogStream> {
+        self.connection.get_binlog_stream(request).await.map_err(|error| errors::to_error(&self.login, error))
+    }
+
+    /// Says goodbye, since the server would otherwise count an aborted client.
+    pub async fn close(self) {
+        let _ = self.connection.disconnect().await;
+    }
+
+    /// Turns the driver's error into one of ours.
+    pub fn error(&self, error: mysql_async::Error) -> Error {
+        errors::to_error(&self.login, error)
+    }
+
+    fn bad_reply(&self) -> Error {
         Error::new(Code::BadReply, format!("{} gave an unexpected answer", self.login))
     }
+}
 
-    /// Without a goodbye, the server counts an aborted client.
-    pub async fn close(self) {
-        let _ = self.conn.disconnect().await;
-    }
+fn row_to_texts(row: Row) -> Vec<String> {
+    let to_text = |value| match value {
+        Some(Value::Bytes(bytes)) => String::from_utf8_lossy(&bytes).into_owned(),
+        _ => String::new(),
+    };
+    row.unwrap_raw().into_iter().map(to_text).collect()
 }

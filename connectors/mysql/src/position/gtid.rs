@@ -1,4 +1,4 @@
-//! Sets of global transaction ids, kept exactly: a hole stays a hole.
+//! Global transaction ids, and sets of them. A set is kept exactly, so a hole in it stays a hole.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,92 +11,17 @@ use uuid::Uuid;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Gtid {
-    Mysql { server: Uuid, tag: String, number: u64 },
-    Mariadb { domain: u32, server: u32, sequence: u64 },
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct GtidSet {
-    /// By server and tag, in order and apart from each other.
-    mysql: BTreeMap<(Uuid, String), Vec<RangeInclusive<u64>>>,
-    /// MariaDB keeps only the last server and sequence number of each domain.
-    mariadb: BTreeMap<u32, (u32, u64)>,
-}
-
-impl GtidSet {
-    pub fn add(&mut self, gtid: Gtid) {
-        match gtid {
-            Gtid::Mysql { server, tag, number } => self.add_range(server, tag, number..=number),
-            Gtid::Mariadb { domain, server, sequence } => drop(self.mariadb.insert(domain, (server, sequence))),
-        }
-    }
-
-    fn add_range(&mut self, server: Uuid, tag: String, range: RangeInclusive<u64>) {
-        let ranges = self.mysql.entry((server, tag)).or_default();
-        ranges.insert(ranges.partition_point(|other| other.start() < range.start()), range);
-        ranges.dedup_by(|later, earlier| {
-            let touches = *later.start() <= earlier.end().saturating_add(1);
-            if touches {
-                *earlier = *earlier.start()..=*earlier.end().max(later.end());
-            }
-            touches
-        });
-    }
-
-    /// One text for each server and tag, or for each domain.
-    pub fn parts(&self) -> impl Iterator<Item = String> + '_ {
-        let mysql = self.mysql.iter().map(|((server, tag), ranges)| {
-            let ranges: String = ranges.iter().map(|range| format!(":{}-{}", range.start(), range.end())).collect();
-            format!("{server}{}{tag}{ranges}", if tag.is_empty() { "" } else { ":" })
-        });
-        mysql.chain(self.mariadb.iter().map(|(domain, (server, sequence))| format!("{domain}-{server}-{sequence}")))
-    }
-
-    fn add_part(&mut self, part: &str) -> Option<()> {
-        let Some((server, members)) = part.split_once(':') else {
-            let [domain, server, sequence] = part.split('-').collect::<Vec<_>>()[..] else { return None };
-            self.add(Gtid::Mariadb {
-                domain: domain.parse().ok()?,
-                server: server.parse().ok()?,
-                sequence: sequence.parse().ok()?,
-            });
-            return Some(());
-        };
-        let server = server.parse().ok()?;
-        let mut tag = String::new();
-        for member in members.split(':') {
-            if member.starts_with(|first: char| first.is_ascii_digit()) {
-                let (first, last) = member.split_once('-').unwrap_or((member, member));
-                let range = first.parse().ok()?..=last.parse().ok()?;
-                self.add_range(server, tag.clone(), Some(range).filter(|range| !range.is_empty())?);
-            } else {
-                let is_tag = !member.is_empty()
-                    && member.chars().all(|character| character.is_ascii_alphanumeric() || character == '_');
-                tag = is_tag.then(|| member.to_lowercase())?;
-            }
-        }
-        Some(())
-    }
-}
-
-impl FromStr for GtidSet {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let mut set = Self::default();
-        for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
-            set.add_part(part)
-                .ok_or_else(|| Error::new(Code::BadReply, format!("`{part}` is not part of a GTID set")))?;
-        }
-        Ok(set)
-    }
-}
-
-impl fmt::Display for GtidSet {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.parts().collect::<Vec<_>>().join(","))
-    }
+    /// The tag is empty for a transaction that has none.
+    Mysql {
+        server: Uuid,
+        tag: String,
+        number: u64,
+    },
+    Mariadb {
+        domain: u32,
+        server: u32,
+        sequence: u64,
+    },
 }
 
 impl fmt::Display for Gtid {
@@ -106,6 +31,132 @@ impl fmt::Display for Gtid {
             Self::Mysql { server, tag, number } => write!(f, "{server}:{tag}:{number}"),
             Self::Mariadb { domain, server, sequence } => write!(f, "{domain}-{server}-{sequence}"),
         }
+    }
+}
+
+/// Its text has no character that could end a string literal, so it is safe between quotes in SQL.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct GtidSet {
+    /// The ranges of each series are in order, and do not touch each other.
+    mysql: BTreeMap<Series, Vec<RangeInclusive<u64>>>,
+    /// MariaDB keeps only the last transaction of each domain.
+    mariadb: BTreeMap<u32, LastTransaction>,
+}
+
+/// MySQL numbers the transactions of each server and tag apart.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Series {
+    server: Uuid,
+    tag: String,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+struct LastTransaction {
+    server: u32,
+    sequence: u64,
+}
+
+impl GtidSet {
+    pub fn add(&mut self, gtid: Gtid) {
+        match gtid {
+            Gtid::Mysql { server, tag, number } => self.add_range(Series { server, tag }, number..=number),
+            Gtid::Mariadb { domain, server, sequence } => {
+                self.mariadb.insert(domain, LastTransaction { server, sequence });
+            }
+        }
+    }
+
+    /// The set's text in parts, with one for each server and tag, or for each domain.
+    pub fn parts(&self) -> Vec<String> {
+        let mut parts = Vec::new();
+        for (series, ranges) in &self.mysql {
+            let mut part = series.server.to_string();
+            if !series.tag.is_empty() {
+                part += &format!(":{}", series.tag);
+            }
+            for range in ranges {
+                part += &format!(":{}-{}", range.start(), range.end());
+            }
+            parts.push(part);
+        }
+        for (domain, last) in &self.mariadb {
+            parts.push(format!("{domain}-{}-{}", last.server, last.sequence));
+        }
+        parts
+    }
+
+    fn add_range(&mut self, series: Series, range: RangeInclusive<u64>) {
+        let ranges = self.mysql.entry(series).or_default();
+        let index = ranges.partition_point(|other| other.start() < range.start());
+        ranges.insert(index, range);
+
+        // Ranges that touch are merged into the earlier one.
+        ranges.dedup_by(|later, earlier| {
+            let touches = *later.start() <= earlier.end().saturating_add(1);
+            if touches {
+                *earlier = *earlier.start()..=*earlier.end().max(later.end());
+            }
+            touches
+        });
+    }
+
+    /// Adds `UUID:1-3:7:tag:2` or `0-1-100`. Returns `None` if the text is neither.
+    fn add_part(&mut self, part: &str) -> Option<()> {
+        let Some((server, members)) = part.split_once(':') else {
+            self.add(parse_mariadb_gtid(part)?);
+            return Some(());
+        };
+
+        // A tag applies to the ranges that follow it.
+        let mut series = Series { server: server.parse().ok()?, tag: String::new() };
+        for member in members.split(':') {
+            if member.starts_with(|first: char| first.is_ascii_digit()) {
+                self.add_range(series.clone(), parse_range(member)?);
+            } else if is_tag(member) {
+                series.tag = member.to_lowercase();
+            } else {
+                return None;
+            }
+        }
+        Some(())
+    }
+}
+
+fn parse_mariadb_gtid(text: &str) -> Option<Gtid> {
+    let numbers: Vec<&str> = text.split('-').collect();
+    let [domain, server, sequence] = numbers[..] else { return None };
+    Some(Gtid::Mariadb { domain: domain.parse().ok()?, server: server.parse().ok()?, sequence: sequence.parse().ok()? })
+}
+
+fn parse_range(text: &str) -> Option<RangeInclusive<u64>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let first: u64 = first.parse().ok()?;
+    let last: u64 = last.parse().ok()?;
+    (first <= last).then_some(first..=last)
+}
+
+fn is_tag(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|character| character.is_ascii_alphanumeric() || character == '_')
+}
+
+impl FromStr for GtidSet {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let mut set = Self::default();
+        for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+            if set.add_part(part).is_none() {
+                return Err(Error::new(Code::BadReply, format!("`{part}` is not part of a GTID set")));
+            }
+        }
+        Ok(set)
+    }
+}
+
+impl fmt::Display for GtidSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.parts().join(","))
     }
 }
 

@@ -1,170 +1,153 @@
-//! Reads from the tables themselves, each in a short transaction with no lock but that of any SELECT.
+//! Opens views of the tables, and runs queries in them.
+//!
+//! **Invariant.** In a run, a view sees every commit that the source had taken from the log when the view was opened. The
+//! view of a table with no key sees exactly that table's changes up to a known position.
+//!
+//! **Crashes.** Nothing here is stored. A range whose read did not end is read again.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use async_trait::async_trait;
-use mysql_async::Value;
-use mysql_async::prelude::Queryable;
-use pipeline_api::{Change, ChangeBatch, Code, Error, MemoryBudget, Result, TableId, TableSchema, lock, text};
-use pipeline_cdc::{Database, Key, KeyRange, ReadEnd, RowSink};
-use tokio::sync::watch;
+use pipeline_api::{MemoryBudget, Result, TableId, TableSchema, lock};
+use pipeline_cdc::RowSink;
 
-use crate::catalog::discover as catalog;
-use crate::catalog::table::Table;
-use crate::client::session::{self as connect, Session, identifier, table_name};
+use super::lock_guard::{self, LockGuard};
+use super::pool::SessionPool;
+use super::progress::LogProgress;
+use super::select::{self, SelectError, SelectOutcome};
+use super::visibility;
+use crate::catalog::{self, Table};
+use crate::client::{Session, Statement, errors};
 use crate::config::MysqlConfig;
-use crate::position::gtid::GtidSet;
-use crate::snapshot::literal;
-use crate::snapshot::lock_guard;
-use crate::snapshot::pool::SessionPool;
-use crate::snapshot::visibility;
-use crate::types::declared::DeclaredType;
-use crate::types::decode;
+use crate::position::GtidSet;
 
-const BATCH_BYTES: usize = 1 << 20;
+/// Reads that give way are warned of at most this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
-const STALE_PAUSE: Duration = Duration::from_millis(100);
-
-/// What the source has taken from the log, as of its last step.
-#[derive(Default)]
-pub struct Followed {
-    pub position: u64,
-    pub gtids: Option<GtidSet>,
-    /// Where the latest transaction with rows starts. It may still be open.
-    pub latest: u64,
-    /// For each table with no key whose view is being opened, where its transactions since then start.
-    pub changes: HashMap<TableId, Vec<u64>>,
-}
+/// A table with no key is warned of once this many of its views have been disturbed.
+const ATTEMPTS_BEFORE_WARNING: u64 = 1000;
 
 pub struct TableReader {
-    follows_log: bool,
     config: MysqlConfig,
     pub pool: SessionPool,
-    tables: Mutex<HashMap<TableId, Arc<Table>>>,
-    pub followed: watch::Sender<Followed>,
-    /// Limits the size of a row. Only a run has one.
+    pub log: LogProgress,
+    /// This limits the size of a row. Only a run has a budget.
     pub budget: Option<MemoryBudget>,
-    /// When the log last told of a read that had to wait or to give way.
-    warned: Mutex<Option<Instant>>,
+    /// The reads belong to a run, and so must fit a place in its log.
+    follows_log: bool,
+    tables: Mutex<HashMap<TableId, Arc<Table>>>,
+    /// When a warning last told of a read that had to give way.
+    warned_at: Mutex<Option<Instant>>,
 }
 
 impl TableReader {
-    pub fn new(config: MysqlConfig, server: String, gtids: Option<GtidSet>, budget: Option<MemoryBudget>) -> Self {
-        let followed = watch::Sender::new(Followed { gtids, ..Followed::default() });
+    /// A reader for a run on `server`, whose log starts after `gtids`.
+    pub fn new(config: MysqlConfig, server: String, gtids: Option<GtidSet>, budget: MemoryBudget) -> Self {
         Self {
-            pool: SessionPool { login: config.login.clone(), server, idle: Mutex::default() },
-            config,
-            tables: Mutex::default(),
-            followed,
+            log: LogProgress::new(gtids),
+            budget: Some(budget),
             follows_log: true,
-            budget,
-            warned: Mutex::default(),
+            ..Self::without_log(config, server)
         }
     }
 
-    /// For reads that need fit no place in the log.
-    pub fn alone(config: MysqlConfig, server: String) -> Self {
-        Self { follows_log: false, ..Self::new(config, server, None, None) }
+    /// A reader outside a run, whose reads need fit no place in the log.
+    pub(super) fn without_log(config: MysqlConfig, server: String) -> Self {
+        Self {
+            pool: SessionPool::new(config.login.clone(), server),
+            config,
+            log: LogProgress::new(None),
+            budget: None,
+            follows_log: false,
+            tables: Mutex::default(),
+            warned_at: Mutex::default(),
+        }
     }
 
+    /// Makes the table known to reads, in place of an earlier one with its id.
     pub fn register(&self, table: Arc<Table>) {
         lock(&self.tables).insert(table.schema.id.clone(), table);
     }
 
-    /// Called with each logged batch, before the log's position passes it.
-    pub fn note(&self, batch: &ChangeBatch) {
-        self.followed.send_if_modified(|log| {
-            log.latest = batch.iter().map(|change| change.position).fold(log.latest, u64::max);
-            if let Some(starts) = log.changes.get_mut(&batch.schema.id) {
-                starts.extend(batch.iter().map(|change| change.position));
-                starts.dedup();
-            }
-            false
-        });
+    pub(super) fn table_by_id(&self, id: &TableId) -> Option<Arc<Table>> {
+        lock(&self.tables).get(id).cloned()
     }
 
-    /// Waits until every commit that the source has taken from the log is visible.
+    /// Returns `None` if the table has another schema by now, or awaits its review. It also does while the log skips the
+    /// table's changes, since a read waits only for the commits that the log has reached.
+    pub(super) fn readable_table(&self, schema: &TableSchema) -> Option<Arc<Table>> {
+        let position = self.log.position();
+        let table = self.table_by_id(&schema.id)?;
+        let is_readable = *table.schema == *schema && table.unreviewed.is_none() && table.since <= position;
+        is_readable.then_some(table)
+    }
+
+    /// Waits until every commit that the source has taken from the log is visible. If the server can tell, this returns an
+    /// ordinal before which all commits are.
     pub async fn await_commits(&self, session: &mut Session) -> Result<Option<u64>> {
-        let logged = self.followed.borrow().gtids.clone();
-        visibility::await_commits(session, logged.as_ref()).await
+        visibility::await_commits(session, self.log.gtids().as_ref()).await
     }
 
-    /// `None` if the table has another schema by now, or awaits its review. Also while the log skips its changes, since a
-    /// read waits only for the commits that the log has reached.
-    fn table(&self, schema: &TableSchema) -> Option<Arc<Table>> {
-        let position = self.followed.borrow().position;
-        lock(&self.tables)
-            .get(&schema.id)
-            .filter(|table| *table.schema == *schema && table.unreviewed.is_none() && table.since <= position)
-            .cloned()
+    /// Begins a transaction in which to read the table, and returns an ordinal after every commit that it sees.
+    pub(super) async fn begin(&self, session: &mut Session, schema: &TableSchema) -> Result<u64> {
+        if !self.follows_log {
+            return open_view(session).await;
+        }
+        if schema.key.is_empty() {
+            return self.open_exact_view(session, &schema.id).await;
+        }
+        self.await_commits(session).await?;
+        open_view(session).await
     }
 
-    /// Begins a transaction, and returns a position of the binlog after every commit that it sees.
-    async fn open_view(&self, session: &mut Session) -> Result<u64> {
-        session.execute("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await?;
-        if session.is_mariadb { visibility::view_position(session).await } else { Ok(session.head().await?.ordinal()) }
-    }
-
-    /// A view that sees exactly the table's changes before the position that it returns. MariaDB's always do. On MySQL
-    /// that is known only if the table logged nothing while the view opened, so views are opened until one is such.
+    /// Opens a view that sees exactly the table's changes before the ordinal that is returned. MariaDB's views always do.
+    /// On MySQL that is known only if the table logged nothing while the view opened, so views are opened until
+    /// one is such.
     async fn open_exact_view(&self, session: &mut Session, id: &TableId) -> Result<u64> {
-        let mut attempts = 0u64;
+        let mut attempts = 0;
         loop {
-            let mut followed = 0;
-            self.followed.send_modify(|log| {
-                log.changes.insert(id.clone(), vec![log.latest]);
-                followed = log.position;
-            });
-            let visible = self.await_commits(session).await?.unwrap_or(followed);
-            let end = self.open_view(session).await?;
-            let is_disturbed = |log: &Followed| {
-                log.changes.get(id).is_none_or(|starts| starts.iter().any(|start| (visible + 1..=end).contains(start)))
-            };
-            let is_disturbed =
-                self.followed.subscribe().wait_for(|log| log.position >= end).await.is_ok_and(|log| is_disturbed(&log));
-            if session.is_mariadb || !is_disturbed {
-                self.followed.send_modify(|log| drop(log.changes.remove(id)));
+            let watched_from = self.log.watch(id);
+            let visible = self.await_commits(session).await?.unwrap_or(watched_from);
+            let end = open_view(session).await?;
+            let is_disturbed = self.log.may_have_changed(id, visible + 1..=end).await;
+            if session.is_mariadb() || !is_disturbed {
+                self.log.unwatch(id);
                 return Ok(end);
             }
-            session.execute("ROLLBACK").await?;
+
+            tracing::trace!("{id} may have changed while its view was opened, so another view is opened");
+            session.execute(Statement::frequent("ROLLBACK")).await?;
             attempts += 1;
-            if attempts == 1000 {
+            if attempts == ATTEMPTS_BEFORE_WARNING {
                 tracing::warn!("{id} has no key, so its copy waits for a moment in which nothing writes to it");
             }
         }
     }
 
-    /// Returns whether every row was taken. `None` if the table has been altered, or the read has given way to a statement
-    /// that needs its lock; the session must then be dropped.
-    pub async fn select(
+    /// Runs a query for all the columns of `table`, and gives the rows to `sink`. The read gives way as soon as another
+    /// session needs the table's lock.
+    pub(super) async fn select(
         &self,
         session: &mut Session,
         table: &Table,
-        clauses: &str,
+        query: Statement,
         sink: &mut dyn RowSink,
-    ) -> Result<Option<bool>> {
+    ) -> Result<SelectOutcome> {
         let id = &table.schema.id;
-        let reader = session.conn.id();
-        let mut guard =
-            lock_guard::ReadGuard { login: &self.config.login, server: &self.pool.server, connection: Some(reader) };
+        let mut guard = LockGuard::new(&self.pool, session.connection_id());
         tokio::select! {
-            outcome = self.select_unguarded(session, table, clauses, sink) => {
-                guard.connection.take_if(|_| matches!(outcome, Ok(Some(true))));
+            outcome = self.select_unguarded(session, table, query, sink) => {
+                if matches!(outcome, Ok(SelectOutcome::Complete)) {
+                    guard.disarm();
+                }
                 outcome
             }
-            other = lock_guard::await_contention(&self.pool, id) => {
-                let mut other = other?;
-                lock_guard::kill(&mut other, reader).await;
-                guard.connection = None;
-                self.pool.release(other);
-                let mut warned = lock(&self.warned);
-                if warned.is_none_or(|warned| warned.elapsed() >= WARNING_INTERVAL) {
-                    *warned = Some(Instant::now());
-                    tracing::warn!("a read of {id} waits for a session that has locked the table or needs to, and will start again");
-                }
-                Ok(None)
+            prober = lock_guard::await_contention(&self.pool, id) => {
+                let mut prober = prober?;
+                guard.end_read(&mut prober).await;
+                self.pool.release(prober);
+                self.warn_of_contention(id);
+                Ok(SelectOutcome::Abandoned)
             }
         }
     }
@@ -173,194 +156,54 @@ impl TableReader {
         &self,
         session: &mut Session,
         table: &Table,
-        clauses: &str,
+        query: Statement,
         sink: &mut dyn RowSink,
-    ) -> Result<Option<bool>> {
-        let declared: Vec<_> = (0..table.attributes.len()).map(|column| table.declared(column)).collect();
-        let expression = |(column, declared): (&pipeline_api::Column, &Option<DeclaredType>)| match declared {
-            // The log holds these as bytes, so both phases spell them with the same code.
-            Some(DeclaredType::Uuid | DeclaredType::Inet6) => {
-                format!("CAST({} AS BINARY(16))", identifier(&column.name))
+    ) -> Result<SelectOutcome> {
+        let id = &table.schema.id;
+        match select::stream_rows(session, table, query, self.budget, sink).await {
+            Ok(outcome) => Ok(outcome),
+            Err(SelectError::Driver(error)) if errors::is_table_altered_or_locked(&error) => {
+                tracing::debug!("a read of {id} is abandoned, because the table has been altered or is locked");
+                Ok(SelectOutcome::Abandoned)
             }
-            Some(DeclaredType::Inet4) => format!("CAST({} AS BINARY(4))", identifier(&column.name)),
-            _ => identifier(&column.name),
-        };
-        let columns: Vec<String> = table.schema.columns.iter().zip(&declared).map(expression).collect();
-        let order = if table.schema.key.is_empty() {
-            String::new()
-        } else {
-            format!("ORDER BY {}", literal::key_columns(table).join(", "))
-        };
-        let query = format!(
-            "SELECT {} FROM {} WHERE {}",
-            columns.join(", "),
-            table_name(&table.schema.id),
-            clauses.replace("/* order */", &order)
-        );
-
-        let mut builder = table.builder();
-        let mut bytes = 0;
-        let mut unfit = None;
-        // A prepared statement's answer is exact. In a plain one, a FLOAT has only six digits.
-        let read = async {
-            let statement = session.conn.prep(query).await?;
-            let mut rows = session.conn.exec_iter(&statement, ()).await?;
-            while let Some(row) = rows.next().await? {
-                let values = row.unwrap();
-                let size =
-                    values.iter().map(|value| if let Value::Bytes(bytes) = value { bytes.len() } else { 0 }).sum();
-                if let Some(budget) = self.budget.filter(|budget| size > budget.largest_row()) {
-                    return Ok(Err(budget.refuse_row(&table.schema.id, size)));
-                }
-                for (index, (column, value)) in builder.columns.iter_mut().zip(&values).enumerate() {
-                    bytes += if let Value::Bytes(bytes) = value { bytes.len() + 4 } else { 8 };
-                    if *value == Value::NULL {
-                        column.push_null();
-                    } else if let Err(cause) = column.push(|out| decode::push_selected(out, declared[index], value)) {
-                        let key = table.schema.key.iter().map(|&part| values[part].as_sql(true)).collect();
-                        unfit = Some(format!(
-                            "{}, column {}: {cause}",
-                            text::describe_row(&table.schema, key),
-                            table.schema.columns[index].name
-                        ));
-                        return Ok(Ok(false));
-                    }
-                }
-                if bytes >= BATCH_BYTES {
-                    bytes = 0;
-                    // A server that keeps ahead of us would otherwise never let the guard of this read run.
-                    tokio::task::yield_now().await;
-                    match table.finish(&mut builder).and_then(|batch| sink.accept(batch)) {
-                        Ok(true) => {}
-                        stopped => return Ok(stopped),
-                    }
-                }
+            Err(SelectError::Driver(error)) => Err(session.error(error)),
+            // A value may fail to decode only because its column has a new type.
+            Err(SelectError::BadValue(_)) if self.is_altered(table).await? => {
+                tracing::debug!("a read of {id} is abandoned, because its columns have changed");
+                Ok(SelectOutcome::Abandoned)
             }
-            session.conn.close(statement).await?;
-            Ok(if bytes > 0 {
-                table.finish(&mut builder).and_then(|batch| sink.accept(batch)).map(|_| true)
-            } else {
-                Ok(true)
-            })
-        };
-        let outcome: mysql_async::Result<Result<bool>> = read.await;
-        match (outcome, unfit) {
-            (Err(error), _) if connect::is_altered(&error) => Ok(None),
-            (Err(error), _) if connect::code(&error) == Some(lock_guard::WAIT_TIMED_OUT) => Ok(None),
-            (Err(error), _) => Err(connect::failed(&session.login, error)),
-            (Ok(_), Some(_)) if self.is_altered(table).await? => Ok(None),
-            (Ok(_), Some(message)) => Err(Error::new(Code::BadValue, message)),
-            (Ok(complete), None) => complete.map(Some),
+            Err(SelectError::BadValue(error) | SelectError::Other(error)) => Err(error),
         }
     }
 
+    /// Whether the catalog now has other columns for the table, or lacks it.
     async fn is_altered(&self, table: &Table) -> Result<bool> {
         let mut session = self.pool.session().await?;
-        let found = catalog::discover(&mut session, &self.config).await?.1;
+        let discovery = catalog::discover(&mut session, &self.config).await?;
         self.pool.release(session);
-        let types = |table: &Table| {
-            table.schema.columns.iter().map(|column| (column.name.clone(), column.ty.clone())).collect::<Vec<_>>()
-        };
-        let is_same = |now: &Table| now.attributes == table.attributes && types(now) == types(table);
-        Ok(!found.iter().any(|found| found.id() == &table.schema.id && is_same(&found.table)))
+        let is_unchanged = |now: &Table| now.schema.id == table.schema.id && has_same_columns(now, table);
+        Ok(!discovery.tables.iter().any(|found| is_unchanged(&found.table)))
+    }
+
+    fn warn_of_contention(&self, id: &TableId) {
+        let mut warned_at = lock(&self.warned_at);
+        if warned_at.is_none_or(|warned_at| warned_at.elapsed() >= WARNING_INTERVAL) {
+            *warned_at = Some(Instant::now());
+            tracing::warn!(
+                "a read of {id} waits for a session that has locked the table or needs to, and will start again"
+            );
+        }
     }
 }
 
-/// Keeps the key of the last row.
-struct LastKey<'a>(&'a TableSchema, Option<Key>);
-
-impl RowSink for LastKey<'_> {
-    fn accept(&mut self, rows: arrow_array::RecordBatch) -> Result<bool> {
-        self.1 = Some(text::key(self.0, &rows, rows.num_rows() - 1));
-        Ok(true)
-    }
+/// Begins a transaction, and returns an ordinal after every commit that it sees.
+async fn open_view(session: &mut Session) -> Result<u64> {
+    session.execute(Statement::frequent("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")).await?;
+    if session.is_mariadb() { visibility::view_position(session).await } else { Ok(session.head().await?.ordinal()) }
 }
 
-#[async_trait]
-impl Database for TableReader {
-    /// The binlog holds every table from the start, and each read waits for the commits before it.
-    async fn await_writers(&self, _: &TableSchema) -> Result<()> {
-        Ok(())
-    }
-
-    async fn boundary(&self, schema: &TableSchema, range: &KeyRange, rows: u64) -> Result<Option<Key>> {
-        let Some(table) = self.table(schema) else { return Ok(None) };
-        let key = TableSchema {
-            id: schema.id.clone(),
-            columns: schema.key_columns().cloned().collect(),
-            key: (0..schema.key.len()).collect(),
-        };
-        let attributes = schema.key.iter().map(|&index| table.attributes[index].clone()).collect();
-        let keys = Table { schema: Arc::new(key), attributes, ..(*table).clone() };
-        let clauses = format!("{} /* order */ LIMIT 1 OFFSET {}", literal::within(&table, range, "<"), rows - 1);
-        let mut session = self.pool.session().await?;
-        let mut last = LastKey(&keys.schema, None);
-        if self.select(&mut session, &keys, &clauses, &mut last).await?.is_some() {
-            self.pool.release(session);
-        }
-        Ok(last.1)
-    }
-
-    /// An ALTER that the read saw is in the log before the read's end, and makes the snapshot read the range again.
-    async fn read(
-        &self,
-        schema: &TableSchema,
-        range: &KeyRange,
-        _: &[u64],
-        rows: &mut dyn RowSink,
-    ) -> Result<Option<ReadEnd>> {
-        if let Some(table) = self.table(schema) {
-            let mut session = self.pool.session().await?;
-            let position = if !self.follows_log {
-                self.open_view(&mut session).await?
-            } else if schema.key.is_empty() {
-                self.open_exact_view(&mut session, &schema.id).await?
-            } else {
-                self.await_commits(&mut session).await?;
-                self.open_view(&mut session).await?
-            };
-            let clauses = format!("{} /* order */", literal::within(&table, range, "<="));
-            if let Some(is_complete) = self.select(&mut session, &table, &clauses, rows).await? {
-                if is_complete {
-                    session.execute("COMMIT").await?;
-                } else {
-                    session = self.pool.session().await?;
-                }
-                // The statement took its lock after the view had opened, so an ALTER may lie between the two.
-                let end = session.head().await?.ordinal();
-                self.pool.release(session);
-                return Ok(Some(ReadEnd { position: end, view: position.to_string() }));
-            }
-        }
-        tokio::time::sleep(STALE_PAUSE).await;
-        Ok(None)
-    }
-
-    async fn locate(&self, schema: &TableSchema, boundaries: &[&Key], keys: &[Key]) -> Result<Vec<usize>> {
-        let table = lock(&self.tables)
-            .get(&schema.id)
-            .cloned()
-            .ok_or_else(|| Error::new(Code::NotFound, format!("table {} is not captured", schema.id)))?;
-        let boundaries: Vec<_> = boundaries.iter().map(|boundary| literal::literals(&table, boundary)).collect();
-        let place = |key| {
-            let key = literal::literals(&table, key);
-            boundaries.iter().map(|boundary| literal::compare(&key, ">", boundary)).collect::<Vec<_>>().join(" + ")
-        };
-        let mut session = self.pool.session().await?;
-        let mut places = Vec::new();
-        for part in keys.chunks(200) {
-            let query = format!("SELECT {}", part.iter().map(place).collect::<Vec<_>>().join(", "));
-            places.extend(session.texts(&query).await?.concat().iter().filter_map(|place| place.parse::<usize>().ok()));
-        }
-        self.pool.release(session);
-        Ok(places)
-    }
-
-    fn unseen(&self, read: &ReadEnd, changes: &[Change]) -> Result<Vec<bool>> {
-        let cut: u64 = read
-            .view
-            .parse()
-            .map_err(|_| Error::new(Code::StateDamaged, format!("`{}` is not a position of the binlog", read.view)))?;
-        Ok(changes.iter().map(|change| change.position > cut).collect())
-    }
+/// Compares by name and type, since the catalog numbers its columns afresh.
+fn has_same_columns(left: &Table, right: &Table) -> bool {
+    let mut pairs = left.schema.columns.iter().zip(&right.schema.columns);
+    left.attributes == right.attributes && pairs.all(|(left, right)| left.name == right.name && left.ty == right.ty)
 }

@@ -1,50 +1,68 @@
 //! Reads tables outside a run: a few rows for a dry run, or all for `verify`.
 
+use std::sync::Arc;
+
 use arrow_array::RecordBatch;
 use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableId, Visitor, now_micros};
 use pipeline_cdc::RowSink;
 
-use crate::catalog::discover as catalog;
-use crate::client::session::Session;
+use super::range;
+use super::reader::TableReader;
+use crate::catalog;
+use crate::client::Session;
 use crate::config::MysqlConfig;
-use crate::snapshot::reader::TableReader;
 
-const MOST_BATCHES: usize = 16;
+/// A sample of wide rows is cut off at this many batches, to bound its memory.
+const MAX_BATCHES: usize = 16;
 
-struct Sample(Vec<RecordBatch>);
+#[derive(Default)]
+struct Sample {
+    batches: Vec<RecordBatch>,
+}
 
 impl RowSink for Sample {
+    /// This never stops the read, so that its session can serve the next table.
     fn accept(&mut self, rows: RecordBatch) -> Result<bool> {
-        self.0.extend((self.0.len() < MOST_BATCHES).then_some(rows));
+        if self.batches.len() < MAX_BATCHES {
+            self.batches.push(rows);
+        }
         Ok(true)
     }
 }
 
-pub async fn sample(config: &MysqlConfig, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
+/// Emits up to `limit` rows of each table.
+pub async fn sample(config: &MysqlConfig, tables: &[TableId], limit: usize, output: &mut dyn Output) -> Result<()> {
     let mut session = Session::connect(&config.login).await?;
-    let found = catalog::discover(&mut session, config).await?.1;
-    let reads = TableReader::alone(config.clone(), session.server.clone());
-    for found in found.iter().filter(|found| tables.contains(found.id()) && found.unreadable.is_empty()) {
-        let mut sample = Sample(Vec::new());
-        reads.select(&mut session, &found.table, &format!("true LIMIT {rows}"), &mut sample).await?;
-        for rows in sample.0 {
+    let discovery = catalog::discover(&mut session, config).await?;
+    let reader = TableReader::without_log(config.clone(), session.server.clone());
+
+    for found in &discovery.tables {
+        if !tables.contains(found.id()) || !found.unsupported_columns.is_empty() {
+            continue;
+        }
+        let table = &found.table;
+        let mut sample = Sample::default();
+        reader.select(&mut session, table, range::select_sample(table, limit), &mut sample).await?;
+        for rows in sample.batches {
             let changes = Changes::Read { time: now_micros(), backfill: false };
-            output.emit(Event::Changes(ChangeBatch { schema: found.table.schema.clone(), rows, changes })).await?;
+            output.emit(Event::Changes(ChangeBatch { schema: table.schema.clone(), rows, changes })).await?;
         }
     }
     session.close().await;
     Ok(())
 }
 
+/// Visits every row of each table, range by range.
 pub async fn scan(config: &MysqlConfig, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
     let mut session = Session::connect(&config.login).await?;
-    let found = catalog::discover(&mut session, config).await?.1;
-    let reads = TableReader::alone(config.clone(), session.server.clone());
-    reads.pool.release(session);
-    for table in found.iter().filter(|found| tables.contains(found.id())).map(|found| &found.table) {
-        reads.register(table.clone().into());
-        pipeline_cdc::scan(&reads, &table.schema, config.capture.range_rows, visit).await?;
+    let discovery = catalog::discover(&mut session, config).await?;
+    let reader = TableReader::without_log(config.clone(), session.server.clone());
+    reader.pool.release(session);
+
+    for found in discovery.tables.iter().filter(|found| tables.contains(found.id())) {
+        reader.register(Arc::new(found.table.clone()));
+        pipeline_cdc::scan(&reader, &found.table.schema, config.capture.range_rows, visit).await?;
     }
-    reads.pool.close_idle_sessions().await;
+    reader.pool.close_idle_sessions().await;
     Ok(())
 }

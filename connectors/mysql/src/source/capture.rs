@@ -5,11 +5,11 @@ use std::sync::Arc;
 use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableSchema};
 use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts};
 
-use crate::binlog::changes::{ChangeBuffer, ChangeOrigin};
 use crate::binlog::events::Start;
-use crate::catalog::table::Table;
-use crate::position::offset::{PartialTransaction, Position};
-use crate::snapshot::reader::TableReader;
+use crate::binlog::{ChangeBuffer, ChangeOrigin};
+use crate::catalog::Table;
+use crate::position::{PartialTransaction, Position};
+use crate::snapshot::TableReader;
 
 pub type Capture = pipeline_cdc::Capture<Position, ChangeBuffer>;
 
@@ -99,7 +99,7 @@ impl RowBuffer for ChangeBuffer {
 
     fn take_batch(&mut self, reads: &TableReader) -> Result<ChangeBatch> {
         let batch = self.finish()?;
-        reads.note(&batch);
+        reads.log.note_batch(&batch);
         Ok(batch)
     }
 }

@@ -1,26 +1,7 @@
 //! Tells which changes of a column's type leave its values as they are.
 
-use crate::snapshot::literal::labels;
-
-/// A type as the catalog writes it, such as `decimal(5,2) unsigned`.
-struct SqlType<'a> {
-    name: &'a str,
-    /// The text between the parentheses.
-    arguments: &'a str,
-}
-
-impl<'a> SqlType<'a> {
-    fn parse(text: &'a str) -> Self {
-        let (name, rest) = text.split_at(text.find(['(', ' ']).unwrap_or(text.len()));
-        let enclosed = rest.strip_prefix('(').and_then(|rest| rest.rsplit_once(')'));
-        Self { name, arguments: enclosed.map_or("", |(arguments, _)| arguments) }
-    }
-
-    /// The length, scale or precision. It is zero if the type gives none.
-    fn last_argument(&self) -> u32 {
-        self.arguments.rsplit(',').next().and_then(|digits| digits.parse().ok()).unwrap_or(0)
-    }
-}
+use crate::ddl::labels;
+use crate::types::SqlType;
 
 /// Whether, in strict mode, every value is the same after a column has gone from one type to the other. `old` is empty
 /// for a column that no review has seen.

@@ -11,10 +11,10 @@ use pipeline_cdc::Purpose;
 
 use super::conversions::keeps_values;
 use crate::binlog::table_map::LoggedTable;
-use crate::catalog::table::{Attribute, Table};
+use crate::catalog::{Attribute, Table};
 use crate::config::MysqlConfig;
-use crate::ddl::parser::{Alteration, Fill};
-use crate::types::logical;
+use crate::ddl::{Alteration, Fill};
+use crate::types::{logical, mapping};
 
 const UNLOGGED_ALTER: &str = "it was altered by a statement that is not in the binlog";
 
@@ -132,15 +132,16 @@ pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlCon
     let mut attributes = Vec::new();
     for logged in logged_table.columns.iter().filter(|column| !column.is_hidden()) {
         let declared = old.declared.get(&logged.name.to_lowercase()).copied();
-        let decoded = config.decoded_type(logged.storage.column_type(), declared);
+        let decoded = config.decoded_type(mapping::of_storage(&logged.storage), declared);
         let delivered = config.capture.column_type(id, &logged.name, &decoded);
         columns.push(Column::new(0, &logged.name, delivered, logged.nullable));
 
         let known = old.position(&logged.name).map(|index| &old.attributes[index]);
         let sql_type = known.map(|known| known.sql_type.clone()).unwrap_or_default();
         let collation = known.and_then(|known| known.collation.clone());
-        let logged_type = logical::news(&sql_type, &logged.storage).map(|logical_type| [logical_type]);
-        attributes.push(Attribute { decoded, sql_type, collation, logged_type });
+        let has_changed = logical::has_changed(&sql_type, &logged.storage);
+        let changed_logical_type = has_changed.then(|| [logical::of_storage(&logged.storage)]);
+        attributes.push(Attribute { decoded, sql_type, collation, changed_logical_type });
     }
     let key_names = logged_table.key.iter().map(|&index| &logged_table.columns[index].name);
     let key = key_names.filter_map(|name| columns.iter().position(|column| column.name == *name)).collect();

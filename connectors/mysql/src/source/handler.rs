@@ -16,10 +16,10 @@ use super::review::Reviewer;
 use super::schemas::SchemaTracker;
 use super::statements::StatementContext;
 use super::table_maps::TableMaps;
-use crate::binlog::changes::ChangeOrigin;
+use crate::binlog::ChangeOrigin;
+use crate::binlog::event_type::FORMAT_DESCRIPTION;
 use crate::binlog::events::{self, Parsed, Rows, Start, Statement};
-use crate::binlog::stream::FORMAT_DESCRIPTION;
-use crate::position::offset::{BinlogFile, advance, ordinal};
+use crate::position::{BinlogFile, advance, ordinal};
 use crate::state::Details;
 
 /// The end of the last event. Unlike the position, it also moves inside a transaction.
@@ -227,7 +227,7 @@ impl EventHandler {
         self.check_rows(rows, table.id, transaction)?;
         let mut origin = transaction.origin;
 
-        if capture.buffer(table.id).is_none_or(|buffer| buffer.mapped != table.columns) {
+        if capture.buffer(table.id).is_none_or(|buffer| !buffer.has_table_map(table.columns)) {
             // A checkpoint lists every table that the transaction has reached, even with no row yet.
             capture.count_rows(table.id, 0);
             self.tracker.apply_table_map(table.id, table.columns, capture, output).await?;

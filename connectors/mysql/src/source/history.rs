@@ -5,10 +5,10 @@
 
 use pipeline_api::{Problem, Result};
 
-use crate::binlog::stream::{self as binlog, gap};
-use crate::client::session::Session;
+use crate::binlog;
+use crate::client::Session;
 use crate::config::MysqlConfig;
-use crate::position::offset::ordinal;
+use crate::position::ordinal;
 use crate::state::State;
 
 /// Why this is not the binlog in which `state` was reached, if it is not. Another server's binlog tells nothing of that.
@@ -20,21 +20,19 @@ pub async fn find_restore(session: &mut Session, config: &MysqlConfig, state: &S
     let Some(finding) = check_file(session, config, state).await? else { return Ok(None) };
 
     // A server whose binlog was reset, and that was told what it had executed, vouches for our transactions itself.
-    if !session.is_mariadb
+    if !session.is_mariadb()
         && let Some(gtids) = &position.gtids
-        && session.value(&format!("SELECT GTID_SUBSET('{gtids}', @@global.gtid_purged)")).await?
+        && session.value(format!("SELECT GTID_SUBSET('{gtids}', @@global.gtid_purged)")).await?
     {
         return Ok(None);
     }
-    Ok(Some(gap(position, &format!("{} {finding}, as after a restore or a reset", position.file))))
+    Ok(Some(binlog::log_lost(position, &format!("{} {finding}, as after a restore or a reset", position.file))))
 }
 
 /// What is wrong with the position's file, if anything is.
 async fn check_file(session: &mut Session, config: &MysqlConfig, state: &State) -> Result<Option<&'static str>> {
     let position = &state.position;
-    let files = session.texts("SHOW BINARY LOGS").await?;
-    let listed = files.iter().find(|file| file.first() == Some(&position.file));
-    let Some(size) = listed.and_then(|file| file.get(1)?.parse::<u64>().ok()) else {
+    let Some(size) = session.binlog_file_size(&position.file).await? else {
         // A file before the first has been purged, and the GTIDs tell whether that matters.
         let head = session.head().await?;
         let is_ahead = stem(&head.file) == stem(&position.file) && ordinal(&position.file, 0) >= head.ordinal();

@@ -1,6 +1,6 @@
 //! The running source: the binlog's side of the capture loop in `pipeline_cdc`.
 //!
-//! - `open` brings the source up from the checkpoint's `state`. `history` checks that the binlog is the one that was
+//! - `open` brings the source up from the checkpoint's state. `history` checks that the binlog is the one that was
 //!   read, and `inherit` makes the state of a new shard.
 //! - `reader` is what the capture loop drives. It hands each event to `handler`, which finds its table in `table_maps`.
 //! - `schemas` keeps the captured tables in step with the binlog, and `evolve` says what a table becomes.

@@ -12,17 +12,13 @@ use super::history;
 use super::reader::BinlogReader;
 use super::review::Reviewer;
 use super::schemas::{self, Dialect, SchemaTracker};
-use crate::binlog::stream::Binlog;
-use crate::catalog::table::Table;
-use crate::client::session::{Session, string};
+use crate::binlog::{self, Binlog};
+use crate::catalog::Table;
+use crate::client::{Session, Variables, sql};
 use crate::config::{MysqlConfig, Startup};
-use crate::inspect::{self, Variables};
-use crate::position::offset::Position;
-use crate::snapshot::reader::TableReader;
+use crate::position::{FIRST_OFFSET, Position};
+use crate::snapshot::TableReader;
 use crate::state::{Details, State};
-
-/// The offset of a binlog file's first event.
-const FIRST_OFFSET: u64 = 4;
 
 /// What a run starts from.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -58,11 +54,9 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<Bo
     let has_moved = details.server != session.server || session.head().await?.ordinal() < position.ordinal();
     let offsets = if has_moved { Offsets::Invalid } else { Offsets::Valid };
     details.server.clone_from(&session.server);
-    let dialect = Dialect {
-        is_mariadb: session.is_mariadb,
-        ignores_case_of_tables: variables.get("lower_case_table_names") != "0",
-    };
-    let reads = TableReader::new(config.clone(), details.server.clone(), position.gtids.clone(), Some(context.budget));
+    let dialect =
+        Dialect { product: session.product, ignores_case_of_tables: variables.get("lower_case_table_names") != "0" };
+    let reads = TableReader::new(config.clone(), details.server.clone(), position.gtids.clone(), context.budget);
     let reads = Arc::new(reads);
     reads.pool.release(session);
 
@@ -104,7 +98,7 @@ async fn starting_state(
     };
     if let Startup::Since(time) = startup {
         // MariaDB logs whole seconds.
-        let unit = if session.is_mariadb { 1_000_000 } else { 1 };
+        let unit = if session.is_mariadb() { 1_000_000 } else { 1 };
         details.skip_before = Some(time / unit * unit);
     }
     Ok(State { position: first_position(session, variables, startup).await?, details })
@@ -124,11 +118,11 @@ async fn first_position(session: &mut Session, variables: &Variables, startup: &
             let oldest_file = session.texts("SHOW BINARY LOGS").await?.concat().into_iter().next();
             position.file = oldest_file.unwrap_or(head.file);
             position.offset = FIRST_OFFSET;
-            if !session.is_mariadb {
+            if !session.is_mariadb() {
                 mysql_gtids = Some(session.value("SELECT @@global.gtid_purged").await?);
             }
         }
-        Startup::File(file, offset) => {
+        Startup::At { file, offset } => {
             position.file.clone_from(file);
             position.offset = *offset;
         }
@@ -140,8 +134,8 @@ async fn first_position(session: &mut Session, variables: &Variables, startup: &
         }
     }
 
-    let gtids: Option<String> = if session.is_mariadb {
-        session.value(&format!("SELECT BINLOG_GTID_POS({}, {})", string(&position.file), position.offset)).await?
+    let gtids: Option<String> = if session.is_mariadb() {
+        session.value(format!("SELECT BINLOG_GTID_POS({}, {})", sql::literal(&position.file), position.offset)).await?
     } else {
         mysql_gtids.filter(|_| variables.has_gtids())
     };
@@ -155,7 +149,7 @@ async fn ensure_log_continues(
     config: &MysqlConfig,
     state: &State,
 ) -> Result<()> {
-    if let Some(gap) = inspect::find_gap(session, variables, state).await? {
+    if let Some(gap) = binlog::find_gap(session, variables, state).await? {
         return Err(gap.into());
     }
     if let Some(restore) = history::find_restore(session, config, state).await? {

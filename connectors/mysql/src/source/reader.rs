@@ -8,11 +8,10 @@ use pipeline_cdc::{Applied, LogReader, RunEnd, StoredTables};
 
 use super::capture::Capture;
 use super::handler::EventHandler;
-use crate::binlog::changes::ChangeBuffer;
-use crate::binlog::stream::Binlog;
-use crate::catalog::table::Table;
+use crate::binlog::{Binlog, ChangeBuffer};
+use crate::catalog::Table;
 use crate::config::Startup;
-use crate::position::offset::Position;
+use crate::position::Position;
 use crate::state::Details;
 
 /// A scan of the catalog that the log calls for waits this long for the log's end, where it is most likely to hold.
@@ -97,10 +96,7 @@ impl LogReader for BinlogReader {
         let cursor = self.handler.cursor();
         let is_scan_due = self.is_scan_due();
         let EventHandler { tracker, reviewer, .. } = &mut self.handler;
-        tracker.reads.followed.send_modify(|log| {
-            log.position = cursor;
-            log.gtids = capture.position.gtids.clone();
-        });
+        tracker.reads.log.advance(cursor, capture.position.gtids.clone());
 
         if is_scan_due {
             reviewer.scan(tracker, capture).await?;

@@ -11,12 +11,9 @@ use pipeline_cdc::Purpose;
 use super::capture::Capture;
 use super::evolve;
 use super::schemas::{self, SchemaTracker};
-use crate::binlog::replica;
-use crate::catalog::discover::{self as catalog, CatalogTable};
-use crate::catalog::table::Table;
-use crate::client::session::{self as connect, Session, table_name};
-use crate::inspect;
-use crate::snapshot::lock_guard;
+use crate::catalog::{self, CatalogTable, Resnapshot, Table};
+use crate::client::{Session, errors, sql};
+use crate::{binlog, inspect};
 
 /// The catalog as it was when the binlog ended at `position`.
 pub struct CatalogScan {
@@ -74,7 +71,7 @@ impl Reviewer {
         for id in &altered {
             await_alter(&mut session, id).await?;
         }
-        if let Some(problem) = replica::find_unlogged_replication(&mut session).await? {
+        if let Some(problem) = binlog::find_unlogged_replication(&mut session).await? {
             return Err(problem.into());
         }
         let scan = scan_until_stable(&mut session, tracker).await?;
@@ -99,7 +96,7 @@ impl Reviewer {
         self.held_back.clear();
         let mut supported = Vec::new();
         for found in tables {
-            match inspect::table_problems(&found).into_iter().find(Problem::is_error) {
+            match inspect::definition_problems(&found).into_iter().find(Problem::is_error) {
                 None => supported.push(found),
                 Some(refusal) if capture.table(found.id()).is_some() => return Err(refusal.into()),
                 Some(refusal) => {
@@ -137,17 +134,15 @@ impl Reviewer {
 /// An ALTER is in the binlog before it is in the catalog, and locks its table until then. A wait that times out is for a
 /// later ALTER, and must not hold up the log.
 async fn await_alter(session: &mut Session, id: &TableId) -> Result<()> {
-    match session.query(&format!("SELECT 1 FROM {} LIMIT 0", table_name(id))).await {
-        Err(error) if !connect::is_altered(&error) && connect::code(&error) != Some(lock_guard::WAIT_TIMED_OUT) => {
-            Err(connect::failed(&session.login, error))
-        }
+    match session.query(format!("SELECT 1 FROM {} LIMIT 0", sql::table_name(id))).await {
+        Err(error) if !errors::is_table_altered_or_locked(&error) => Err(session.error(error)),
         _ => Ok(()),
     }
 }
 
 /// Reads the catalog before and after the binlog's end, until both readings agree.
 async fn scan_until_stable(session: &mut Session, tracker: &SchemaTracker) -> Result<CatalogScan> {
-    let mut before = catalog::discover(session, &tracker.config).await?.1;
+    let mut before = catalog::discover(session, &tracker.config).await?.tables;
     loop {
         let position = session.head().await?.ordinal();
         // Only a run that takes snapshots depends on this wait.
@@ -156,7 +151,7 @@ async fn scan_until_stable(session: &mut Session, tracker: &SchemaTracker) -> Re
         {
             return Err(error);
         }
-        let after = catalog::discover(session, &tracker.config).await?.1;
+        let after = catalog::discover(session, &tracker.config).await?.tables;
         if after.iter().map(|found| &found.table).eq(before.iter().map(|found| &found.table)) {
             return Ok(CatalogScan { tables: after, position });
         }
@@ -166,16 +161,16 @@ async fn scan_until_stable(session: &mut Session, tracker: &SchemaTracker) -> Re
 
 fn review_table(old: &Table, found: &CatalogTable, tracker: &mut SchemaTracker, capture: &mut Capture) -> Result<()> {
     let mut table = evolve::from_catalog(old, &found.table);
-    let mut resnapshot = table.unreviewed.take().and_then(|unreviewed| unreviewed.copy);
+    let mut resnapshot = table.unreviewed.take().and_then(|unreviewed| unreviewed.resnapshot);
     if table.schema.key_ids() != old.schema.key_ids() {
-        resnapshot = Some((Purpose::Repair, "its key has changed".to_owned()));
+        resnapshot = Some(Resnapshot { purpose: Purpose::Repair, reason: "its key has changed".to_owned() });
     }
 
     let schema = table.schema.clone();
     if table != *old {
         tracker.replace_table(old, table, capture)?;
     }
-    if let Some((purpose, reason)) = resnapshot {
+    if let Some(Resnapshot { purpose, reason }) = resnapshot {
         capture.snapshot.recopy(schema, purpose, &reason)?;
     }
     Ok(())

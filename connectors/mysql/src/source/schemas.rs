@@ -13,12 +13,12 @@ use pipeline_cdc::{ExistingRows, KeyOrder, Purpose, SKIP_LOG};
 
 use super::capture::Capture;
 use super::evolve;
-use crate::binlog::table_map::{self, BINARY_COLLATION, LoggedTable, Storage};
-use crate::catalog::discover::{self as catalog, CatalogTable};
-use crate::catalog::table::Table;
+use crate::binlog::table_map::{self, LoggedTable};
+use crate::catalog::{self, CatalogTable, Table};
+use crate::client::Product;
 use crate::config::MysqlConfig;
-use crate::snapshot::reader::TableReader;
-use crate::types::charset::{Charset, Charsets};
+use crate::snapshot::TableReader;
+use crate::types::{BINARY_COLLATION, Charset, CharsetCache, Storage};
 
 /// How often one table map may cause a re-snapshot by differing from the catalog.
 const MAX_MISMATCHES: u32 = 3;
@@ -32,7 +32,7 @@ struct Mismatch {
 
 /// The two settings of the server that decide how its binlog is read.
 pub struct Dialect {
-    pub is_mariadb: bool,
+    pub product: Product,
     pub ignores_case_of_tables: bool,
 }
 
@@ -42,7 +42,7 @@ pub struct SchemaTracker {
     pub dialect: Dialect,
     /// The log has shown something that the last scan of the catalog may not have seen.
     pub wants_review: bool,
-    charsets: Charsets,
+    charsets: CharsetCache,
     warned: HashSet<String>,
     /// The last mismatch of each table.
     mismatches: HashMap<TableId, Mismatch>,
@@ -55,7 +55,7 @@ impl SchemaTracker {
             reads,
             dialect,
             wants_review: false,
-            charsets: Charsets::default(),
+            charsets: CharsetCache::default(),
             warned: HashSet::new(),
             mismatches: HashMap::new(),
         }
@@ -89,7 +89,7 @@ impl SchemaTracker {
         capture: &mut Capture,
         output: &mut dyn Output,
     ) -> Result<()> {
-        let logged_table = table_map::parse(columns, self.dialect.is_mariadb).map_err(|cause| {
+        let logged_table = table_map::parse(columns, self.dialect.product).map_err(|cause| {
             Error::new(Code::UnsupportedChange, format!("table {id}: {cause}; then {SKIP_LOG}")).of_table(id)
         })?;
         let captured = capture.table(id).cloned();
@@ -114,7 +114,7 @@ impl SchemaTracker {
 
         let charsets = self.charsets_of(&logged_table).await.map_err(|error| error.within(format!("table {id}")))?;
         if let Some(buffer) = capture.buffer_mut(id) {
-            buffer.map(columns, logged_table, charsets);
+            buffer.set_table_map(columns, logged_table, charsets);
         }
         Ok(())
     }
@@ -137,7 +137,8 @@ impl SchemaTracker {
     /// A table that is captured from its first row, as it is before the log has given it columns.
     async fn new_table(&mut self, id: &TableId, capture: &mut Capture) -> Result<Table> {
         let mut session = self.reads.pool.session().await?;
-        let found = catalog::discover(&mut session, &self.config).await?.1.into_iter().find(|found| found.id() == id);
+        let found =
+            catalog::discover(&mut session, &self.config).await?.tables.into_iter().find(|found| found.id() == id);
         self.reads.pool.release(session);
 
         let mut table = capture.take_retired(id).unwrap_or_else(|| Table::unknown(id));

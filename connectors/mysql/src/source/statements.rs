@@ -9,10 +9,10 @@ use super::capture::Capture;
 use super::evolve;
 use super::renames::{self, NameChange};
 use super::schemas::SchemaTracker;
-use crate::binlog::changes::ChangeOrigin;
+use crate::binlog::ChangeOrigin;
 use crate::binlog::events::Statement;
-use crate::catalog::table::Table;
-use crate::ddl::parser::{self as ddl, Alteration, RowEffect};
+use crate::catalog::Table;
+use crate::ddl::{self, Alteration, RowEffect};
 
 const STATEMENT_FORMAT_WARNING: &str = "a session logs statements instead of rows. What they change through views, \
                                         triggers or functions is not captured";
@@ -27,7 +27,7 @@ pub struct StatementContext<'a> {
 
 impl StatementContext<'_> {
     pub async fn apply(&mut self, statement: &Statement<'_>) -> Result<()> {
-        let effects = ddl::effects(&String::from_utf8_lossy(statement.text), &statement.database, statement.is_strict);
+        let effects = ddl::effects(&String::from_utf8_lossy(statement.text), &statement.database, statement.mode);
         if effects.iter().any(|effect| !matches!(effect, RowEffect::Write(_))) {
             self.capture.flush(self.output).await?;
             if std::str::from_utf8(statement.text).is_err() {

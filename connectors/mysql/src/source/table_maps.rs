@@ -4,7 +4,7 @@ use ahash::AHashMap;
 use pipeline_api::{Code, Error, Result, TableId};
 
 use super::capture::Capture;
-use crate::binlog::table_map;
+use crate::binlog::table_map::{self, TableMapParts};
 use crate::config::MysqlConfig;
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl TableMaps {
             return Ok(());
         }
         let damaged = || Error::new(Code::BadReply, "a table map is damaged");
-        let (id, columns) = table_map::table_of(body).ok_or_else(damaged)?;
+        let TableMapParts { id, columns } = table_map::split(body).ok_or_else(damaged)?;
         let table = config.captures(&id).then_some(id);
         let columns_start = body.len() - columns.len();
         self.by_number.insert(number, TableMap { body: body.to_vec(), table, columns_start });

@@ -1,8 +1,35 @@
+//! MySQL's types, and their values.
+//!
+//! The types:
+//!
+//! - `storage` is a type as a table map gives it, where `type_code` names it. `sql_type` is a type as the catalog gives
+//!   it. `declared` has the types that only the catalog can tell apart.
+//! - `mapping` says which column type each becomes, and `logical` which logical type.
+//!
+//! The values:
+//!
+//! - `decode` adds one value to a column, from a row event or from a query's answer. `result` is how that fails.
+//! - `decimal`, `temporal` and `json` each read one binary form, with `bytes` beneath them.
+//! - `charset` converts text to UTF-8, and `charset_cache` asks the server how to.
+
 pub mod bytes;
-pub mod charset;
-pub mod decimal;
-pub mod declared;
+mod charset;
+mod charset_cache;
+mod decimal;
+mod declared;
 pub mod decode;
-pub mod json;
+mod json;
 pub mod logical;
-pub mod result;
+pub mod mapping;
+mod result;
+mod sql_type;
+mod storage;
+mod temporal;
+pub mod type_code;
+
+pub use charset::Charset;
+pub use charset_cache::CharsetCache;
+pub use declared::DeclaredType;
+pub use result::DecodeResult;
+pub use sql_type::SqlType;
+pub use storage::{BINARY_COLLATION, Storage};

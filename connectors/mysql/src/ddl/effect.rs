@@ -1,0 +1,54 @@
+//! The things that a statement can do to a table.
+
+use pipeline_api::TableId;
+use serde::{Deserialize, Serialize};
+
+use crate::types::DeclaredType;
+
+/// One thing that a statement does to tables or their rows.
+#[derive(Debug, Clone, PartialEq)]
+pub enum RowEffect {
+    Create(TableId),
+    Alter(TableId, Vec<Alteration>),
+    /// Each pair is an old name and a new one. The renames happen one after another, as one change.
+    Rename(Vec<(TableId, TableId)>),
+    Truncate(TableId),
+    Drop(TableId),
+    DropDatabase(String),
+    /// Rows were changed, and only the statement was logged.
+    Write(TableId),
+}
+
+/// One thing that an ALTER TABLE does. Checkpoints store those of an online migration.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Alteration {
+    Add {
+        name: String,
+        declared: Option<DeclaredType>,
+        fill: Fill,
+    },
+    Drop(String),
+    Rename {
+        from: String,
+        to: String,
+    },
+    /// The column, by its new name, is given a type, which may be the one that it had.
+    Retype {
+        name: String,
+        declared: Option<DeclaredType>,
+    },
+    AddUniqueKey,
+    /// Rows change, come or go.
+    Rewrite,
+}
+
+/// The value that old rows have in a new column.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fill {
+    Null,
+    Default,
+    /// The value differs from row to row.
+    Computed,
+}
