@@ -1,6 +1,17 @@
 //! Keyed state for operators: in memory while it fits, on disk beyond that, and logged for checkpoints.
+//!
+//! From the bottom up: [`bytes`] writes numbers so that they sort, a [`StateStore`] maps bytes to bytes, and a
+//! [`StateMap`] and [`Timers`] give a part of a store typed keys and values. Operators use the last two.
 
 pub mod bytes;
-pub mod store;
+mod config;
+mod store;
+mod timers;
+mod typed;
 
-pub use store::{StateConfig, StateStore, UnsyncedLog};
+pub use config::StateConfig;
+pub use store::{Extent, KeyRange, SealedLog, StateStore, UnsyncedLog};
+pub use timers::{DueTimers, Timer, Timers};
+pub use typed::{
+    Counted, CountedRef, Entry, FixedKey, GroupKey, KeyPrefix, Marker, PageEntry, StateKey, StateMap, StateValue, TimedId,
+};

@@ -1,155 +1,191 @@
-//! Interval joins. Side 0 is the left.
+//! Runs an interval join.
 //!
-//! **Invariant.** Every pair of held rows that match has gone out, once. A left row is held until no right row that is on
-//! time can match it, and a right row for as long as a held left row could.
+//! **Invariant.** Every pair of stored rows that match has gone out, once. A left row is stored until no right row that is
+//! on time can match it, and a right row for as long as a stored left row could.
+//!
+//! **Crashes.** A row with many matches takes several pieces of work. It is stored, or removed, only in the last of them,
+//! and the checkpoint holds how far its matches have gone out.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use pipeline_api::{Result, TableSchema};
+use pipeline_state::bytes::{Cursor, DIGEST_BYTES, Key, successor};
+use pipeline_state::{Counted, CountedRef, Entry, GroupKey, PageEntry, StateMap, TimedId, Timer};
 
-use pipeline_state::bytes::{self, Cursor, add_count, ordered, split_count, tag};
-use super::cell;
-use super::queue::Image;
-use super::state::{Outcome, State};
-use pipeline_state::store::{Key, successor};
+use crate::cell;
+use crate::operator::{Context, Expiry, InputRow, Operator, OperatorProperties, Outcome};
 
-const IDENTITY_BYTES: usize = 16;
+pub const LEFT: usize = 0;
+pub const RIGHT: usize = 1;
+
+/// The rows of each side. The group is the join key, and the payload is the row.
+const ROWS: [StateMap<TimedId, Counted>; 2] = [StateMap::new(9), StateMap::new(10)];
 
 #[derive(Debug, Clone)]
-pub struct Join {
-    is_left: bool,
-    before: i64,
+pub struct IntervalJoin {
+    pub keeps_unmatched_left: bool,
+    pub before: i64,
     pub after: i64,
-    schemas: [Arc<TableSchema>; 2],
-    /// No row before this key is left of a side that is being cleared.
-    cleared: Key,
+    pub schemas: [Arc<TableSchema>; 2],
+    /// While a side is being cleared, it has no row left before this stored key.
+    pub cleared_until: Key,
 }
 
-/// The key of a held row, in its parts.
+/// All that decides which rows a row matches.
 #[derive(Clone, Copy)]
-struct Held<'a> {
+struct JoinRow<'a> {
     side: usize,
     key: &'a [u8],
     time: i64,
 }
 
-impl<'a> Held<'a> {
-    fn read(stored: &'a [u8]) -> Self {
-        let (key, time) = bytes::split_timed(&stored[..stored.len().saturating_sub(IDENTITY_BYTES)]);
-        Self { side: usize::from(stored.first() != Some(&tag::HELD)), key, time }
-    }
-
-    /// As in SQL, NULL equals nothing.
-    fn can_match(&self) -> bool {
-        let mut cells = Cursor(self.key);
-        std::iter::from_fn(|| Some(cell::next(&mut cells)).filter(|cell| !cell.is_empty()))
-            .all(|cell| cell != [cell::NULL])
+impl<'a> JoinRow<'a> {
+    fn stored_at(side: usize, stored_key: &'a [u8]) -> Self {
+        let GroupKey { group, key } = ROWS[side].split(stored_key);
+        Self { side, key: group, time: key.time }
     }
 }
 
-impl Join {
-    pub fn new(is_left: bool, before: i64, after: i64, schemas: [Arc<TableSchema>; 2]) -> Self {
-        Self { is_left, before, after, schemas, cleared: Key::new() }
+impl Operator for IntervalJoin {
+    fn properties(&self) -> OperatorProperties {
+        // A pair has the time of its left row, which waits this long for right rows.
+        OperatorProperties { hashed_tag: None, result_lag: self.after, expiry: Expiry::Entries }
     }
 
-    pub fn take(&self, state: &mut State, side: usize, image: &Image, sign: i64) -> Result<Outcome> {
-        let expiry = image.time.saturating_add(self.after + if side == 0 { 1 } else { self.before + 1 });
-        if expiry <= state.watermark {
+    fn apply(&mut self, context: &mut Context, row: &InputRow) -> Result<Outcome> {
+        let side = row.input;
+        let lifetime = if side == LEFT { self.after + 1 } else { self.after + self.before + 1 };
+        let expires_at = row.time.saturating_add(lifetime);
+        if expires_at <= context.watermark() {
             return Ok(Outcome::Late);
         }
-        let mut payload = Cursor(image.payload);
-        let stored =
-            bytes::key(&[&[tag::HELD + side as u8], image.key, &ordered(image.time), payload.take(IDENTITY_BYTES)]);
-        if !(Held::read(&stored).can_match() || (side == 0 && self.is_left)) {
+        // As in SQL, NULL equals nothing.
+        if cell::has_null(row.key) && !self.gives_unmatched(side) {
             return Ok(Outcome::Done);
         }
-        if sign < 0 {
-            return self.take_out(state, &stored);
+
+        let mut payload = Cursor::new(row.payload);
+        let id = payload.take(DIGEST_BYTES);
+        let columns = payload.rest();
+        let own = JoinRow { side, key: row.key, time: row.time };
+        let entry = ROWS[side].entry(row.key, TimedId { time: row.time, id });
+        if row.sign < 0 {
+            return self.take_out(context, own, &entry);
         }
-        let outcome = self.pair_up(state, Held::read(&stored), payload.0, 1)?;
+
+        let outcome = self.push_pairs(context, own, columns, 1)?;
         if outcome == Outcome::Done {
-            state.store.update(&stored, |value| add_count(value, 1, payload.0))?;
-            state.set_timer(expiry, side as u8, &stored)?;
+            entry.update(&mut context.store, |stored| stored.add(1, columns))?;
+            context.set_timer(Timer { time: expires_at, action: side as u8, payload: entry.stored_key() })?;
         }
         Ok(outcome)
     }
 
-    fn take_out(&self, state: &mut State, stored: &[u8]) -> Result<Outcome> {
-        let value = state.store.get(stored)?;
-        let (1.., row) = split_count(&value) else { return Ok(Outcome::Late) };
-        let outcome = self.pair_up(state, Held::read(stored), row, -1)?;
-        if outcome == Outcome::Done {
-            state.store.update(stored, |value| add_count(value, -1, row))?;
-        }
-        Ok(outcome)
-    }
+    /// Removes a row that has expired. If it has no match by now, it never will.
+    fn on_timer(&mut self, context: &mut Context, timer: Timer) -> Result<()> {
+        let side = if timer.action == LEFT as u8 { LEFT } else { RIGHT };
+        let own = JoinRow::stored_at(side, timer.payload);
+        let stored = ROWS[side].entry_at(timer.payload).take(&mut context.store)?;
+        let CountedRef { count, payload: columns } = stored.view();
 
-    /// The first key of the other side's rows that match, and their latest time.
-    fn matches(&self, Held { side, key, time }: Held) -> (Key, i64) {
-        let [back, on] = if side == 0 { [self.before, self.after] } else { [self.after, self.before] };
-        (bytes::timed_key(tag::HELD + 1 - side as u8, key, time - back), time + on)
-    }
-
-    /// Inserts, or deletes, the pairs that a row makes.
-    fn pair_up(&self, state: &mut State, own: Held, row: &[u8], sign: i64) -> Result<Outcome> {
-        let ((first, latest), resume) = (self.matches(own), std::mem::take(&mut state.resume));
-        let from = if resume.is_empty() { &first[..] } else { &resume };
-        let stamp = state.stamp(0, self.after);
-        state.store.scan(&first[..first.len() - 8], from, |stored, value| {
-            let (time, (count, other)) = (Held::read(stored).time, split_count(value));
-            if time > latest {
-                return false;
-            }
-            if state.results.is_full() {
-                state.resume = stored.to_vec();
-                return false;
-            }
-            let (pair, time) =
-                if own.side == 0 { (self.pair(row, other), own.time) } else { (self.pair(other, row), time) };
-            let [old, new] = [sign < 0, sign > 0].map(|is_given| is_given.then_some(&pair[..]));
-            (0..count).for_each(|_| state.results.push(old, new, super::Stamp { time, ..stamp }, state.sequence));
-            true
-        })?;
-        Ok(if state.resume.is_empty() { Outcome::Done } else { Outcome::Unfinished })
-    }
-
-    fn pair(&self, left: &[u8], right: &[u8]) -> Vec<u8> {
-        let mut cells = Vec::new();
-        cell::spread_row(left, &self.schemas[0].columns, &mut cells);
-        cell::spread_row(right, &self.schemas[1].columns, &mut cells);
-        cells
-    }
-
-    /// Frees a row. A left row that has no match by now never will.
-    pub fn fire(&self, state: &mut State, stored: &[u8]) -> Result<()> {
-        let own = Held::read(stored);
-        let value = state.store.update(stored, std::mem::take)?;
-        if own.side == 0 && self.is_left && !value.is_empty() {
-            let ((first, latest), (count, row)) = (self.matches(own), split_count(&value));
-            if state
-                .store
-                .page(&first[..first.len() - 8], &first, 1, |other, _| Held::read(other).time <= latest)?
-                .is_empty()
-            {
-                let padded = self.pair(row, &[]);
-                let stamp = state.stamp(own.time, self.after);
-                (0..count).for_each(|_| state.results.push(None, Some(&padded), stamp, state.sequence));
+        if count > 0 && self.gives_unmatched(side) && !self.has_match(context, own)? {
+            let padded = self.pair(columns, &[]);
+            for _ in 0..count {
+                context.results.push(None, Some(&padded), own.time);
             }
         }
         Ok(())
     }
 
-    /// Takes out a side's first row.
-    pub fn clear(&mut self, state: &mut State, side: usize) -> Result<Outcome> {
-        let prefix = [tag::HELD + side as u8];
-        let from = if self.cleared.is_empty() { &prefix[..] } else { &self.cleared };
-        let Some((stored, value)) = state.store.page(&prefix, from, 1, |_, _| true)?.pop() else {
-            self.cleared.clear();
+    /// Takes out the side's first row.
+    fn clear(&mut self, context: &mut Context, side: usize) -> Result<Outcome> {
+        let Some(PageEntry { entry, value }) = ROWS[side].page(&context.store, &self.cleared_until, 1)?.pop() else {
+            self.cleared_until.clear();
             return Ok(Outcome::Done);
         };
-        if self.take_out(state, &stored)? == Outcome::Done && split_count(&value).0 == 1 {
-            self.cleared = successor(&stored);
+        let own = JoinRow::stored_at(side, entry.stored_key());
+        if self.take_out(context, own, &entry)? == Outcome::Done && value.view().count == 1 {
+            self.cleared_until = successor(entry.stored_key());
         }
         Ok(Outcome::Unfinished)
+    }
+}
+
+impl IntervalJoin {
+    /// Whether a row of this side that has no match goes out by itself.
+    fn gives_unmatched(&self, side: usize) -> bool {
+        side == LEFT && self.keeps_unmatched_left
+    }
+
+    fn take_out(&self, context: &mut Context, own: JoinRow, entry: &Entry<Counted>) -> Result<Outcome> {
+        let stored = entry.get(&context.store)?;
+        let CountedRef { count, payload: columns } = stored.view();
+        if count < 1 {
+            return Ok(Outcome::Late);
+        }
+        let outcome = self.push_pairs(context, own, columns, -1)?;
+        if outcome == Outcome::Done {
+            entry.update(&mut context.store, |stored| stored.add(-1, columns))?;
+        }
+        Ok(outcome)
+    }
+
+    /// The times of the other side's rows that match.
+    fn matching_times(&self, own: JoinRow) -> RangeInclusive<i64> {
+        if own.side == LEFT {
+            own.time - self.before..=own.time + self.after
+        } else {
+            own.time - self.after..=own.time + self.before
+        }
+    }
+
+    fn has_match(&self, context: &Context, own: JoinRow) -> Result<bool> {
+        let times = self.matching_times(own);
+        let mut has_match = false;
+        ROWS[1 - own.side].scan(&context.store, own.key, TimedId::start_of(*times.start()), |first, _| {
+            has_match = first.time <= *times.end();
+            false
+        })?;
+        Ok(has_match)
+    }
+
+    /// Inserts the pairs that a row makes or, with a `sign` of -1, deletes them.
+    fn push_pairs(&self, context: &mut Context, own: JoinRow, columns: &[u8], sign: i64) -> Result<Outcome> {
+        let others = &ROWS[1 - own.side];
+        let times = self.matching_times(own);
+        let resume_at = std::mem::take(&mut context.resume_at);
+        let from = if resume_at.is_empty() { TimedId::start_of(*times.start()) } else { others.split(&resume_at).key };
+
+        others.scan(&context.store, own.key, from, |other, stored| {
+            if other.time > *times.end() {
+                return false;
+            }
+            if context.results.is_full() {
+                context.resume_at = others.entry(own.key, other).stored_key().to_vec();
+                return false;
+            }
+
+            let is_left = own.side == LEFT;
+            let pair = if is_left { self.pair(columns, stored.payload) } else { self.pair(stored.payload, columns) };
+            let left_time = if is_left { own.time } else { other.time };
+            for _ in 0..stored.count {
+                if sign > 0 {
+                    context.results.push(None, Some(&pair), left_time);
+                } else {
+                    context.results.push(Some(&pair), None, left_time);
+                }
+            }
+            true
+        })?;
+        Ok(if context.resume_at.is_empty() { Outcome::Done } else { Outcome::Unfinished })
+    }
+
+    /// The cells of a result, from two stored rows.
+    fn pair(&self, left: &[u8], right: &[u8]) -> Vec<u8> {
+        let mut cells = Vec::new();
+        cell::put_row_cells(left, &self.schemas[LEFT].columns, &mut cells);
+        cell::put_row_cells(right, &self.schemas[RIGHT].columns, &mut cells);
+        cells
     }
 }

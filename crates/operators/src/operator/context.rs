@@ -1,113 +1,69 @@
-//! What windows and joins work on: the store, the timers in it, and the results so far.
-
-use std::cell::Cell;
-use std::sync::Arc;
+//! What an operator works on: its state, its timers and its results.
 
 use pipeline_api::Result;
+use pipeline_state::{DueTimers, StateStore, Timer, Timers};
 
-use pipeline_state::bytes::{self, Cursor, ordered, tag};
-use super::results::{Produced, Results, Stamp};
-use pipeline_state::store::{Key, StateStore, successor};
-use super::{BEGINNING, Program};
+use super::results::Results;
+use crate::time::BEGINNING;
 
-const PAGE_TIMERS: usize = 256;
-
-pub struct State {
-    pub program: Arc<Program>,
+/// The store and the results are separate fields, so that an operator can push results while it scans.
+pub struct Context {
     pub store: StateStore,
     pub results: Results,
-    pub produced: Vec<Produced>,
-    pub watermark: i64,
-    /// Every timer up to here has fired.
-    pub settled: i64,
-    /// Of the item that is being worked on.
-    pub sequence: u64,
-    /// Where a scan goes on that was left because the results were full.
-    pub resume: Vec<u8>,
-    /// No timer's key is less, nor is its time.
-    floor: (Key, i64),
+    /// Where work goes on that was left [`super::Outcome::Unfinished`], such as a stored key. Checkpoints hold it. The
+    /// operator empties it when that work is done.
+    pub resume_at: Vec<u8>,
+    timers: Timers,
+    watermark: i64,
 }
 
-/// What has become of a row.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Outcome {
-    Done,
-    Late,
-    /// It must be given again once the results have been taken.
-    Unfinished,
-}
-
-fn timer_key(time: i64, kind: u8, payload: &[u8]) -> Key {
-    bytes::key(&[&[tag::TIMER], &ordered(time), &[kind], payload])
-}
-
-/// Its time, its kind and its payload.
-pub fn split_timer(key: &[u8]) -> (i64, u8, &[u8]) {
-    let mut key = Cursor(key);
-    key.byte();
-    (key.ordered(), key.byte(), key.0)
-}
-
-impl State {
-    pub fn new(program: &Arc<Program>, store: StateStore) -> Self {
-        Self {
-            program: program.clone(),
-            store,
-            results: Results::new(&program.transform.input),
-            produced: Vec::new(),
-            watermark: BEGINNING,
-            settled: BEGINNING,
-            sequence: 0,
-            resume: Vec::new(),
-            floor: (Key::from_slice(&[tag::TIMER]), BEGINNING),
-        }
+impl Context {
+    /// The least watermark of the inputs, before the change that is being applied.
+    #[inline]
+    pub fn watermark(&self) -> i64 {
+        self.watermark
     }
 
-    /// Timers of one time fire in the order of their kinds.
-    pub fn set_timer(&mut self, time: i64, kind: u8, payload: &[u8]) -> Result<()> {
-        let key = timer_key(time, kind, payload);
-        self.store.put(&key, &[1])?;
-        if time <= self.floor.1 && key < self.floor.0 {
-            self.floor = (key, time);
-        }
+    /// The timer fires once the watermark is at or past its time. One at [`crate::time::END`] fires when a bounded
+    /// source ends.
+    pub fn set_timer(&mut self, timer: Timer) -> Result<()> {
+        self.timers.set(&mut self.store, timer)
+    }
+
+    pub fn cancel_timer(&mut self, timer: Timer) -> Result<()> {
+        self.timers.cancel(&mut self.store, timer)
+    }
+
+    /// Makes a batch of the results so far. The runner does this after each piece of work, so only an operator that must
+    /// know which results pass the block's filter needs to call it.
+    ///
+    /// `keeps` is asked, in order, about each result that has passed. It is given the result's number within this batch.
+    pub fn finish_batch(&mut self, mut keeps: impl FnMut(&mut Self, usize) -> Result<bool>) -> Result<()> {
+        let Some(builder) = self.results.take_builder() else { return Ok(()) };
+        let transform = self.results.transform().clone();
+        let batch = builder.finish(Some(&transform), |number| keeps(self, number))?;
+        self.results.batches.push(batch);
         Ok(())
     }
+}
 
-    pub fn cancel_timer(&mut self, time: i64, kind: u8, payload: &[u8]) -> Result<()> {
-        self.store.remove(&timer_key(time, kind, payload))
+/// These are for the runner.
+impl Context {
+    pub(crate) fn new(store: StateStore, results: Results) -> Self {
+        Self { store, results, resume_at: Vec::new(), timers: Timers::default(), watermark: BEGINNING }
     }
 
     #[inline]
-    pub fn may_have_due_timers(&self) -> bool {
-        self.floor.1 <= self.watermark
+    pub(crate) fn set_watermark(&mut self, watermark: i64) {
+        self.watermark = watermark;
     }
 
-    /// Removes some of the earliest timers, if they are due. They have one time.
-    pub fn take_due_timers(&mut self) -> Result<Vec<Key>> {
-        let first = Cell::new(None);
-        let page = self.store.page(&[tag::TIMER], &self.floor.0, PAGE_TIMERS, |key, _| {
-            let time = split_timer(key).0;
-            first.set(first.get().or(Some(time)));
-            time <= self.watermark && first.get() == Some(time)
-        })?;
-        let time = first.get().unwrap_or(i64::MAX);
-        self.floor = (page.last().map_or_else(|| timer_key(time, 0, &[]), |(key, _)| successor(key)), time);
-        page.into_iter().map(|(key, _)| self.store.remove(&key).map(|()| key)).collect()
+    #[inline]
+    pub(crate) fn may_have_due_timers(&self) -> bool {
+        self.timers.may_be_due(self.watermark)
     }
 
-    /// `lag` is how far the operator's results may be behind its watermark.
-    pub fn stamp(&self, time: i64, lag: i64) -> Stamp {
-        Stamp { time, watermark: self.settled.saturating_sub(lag) }
-    }
-
-    /// Makes a batch of the results so far. See [`Results::finish`].
-    pub fn settle(&mut self, mut keeps: impl FnMut(&mut Self, usize) -> Result<bool>) -> Result<()> {
-        if !self.results.is_empty() {
-            let program = self.program.clone();
-            let results = std::mem::replace(&mut self.results, Results::new(&program.transform.input));
-            let produced = results.finish(Some(&program.transform), |index| keeps(self, index))?;
-            self.produced.push(produced);
-        }
-        Ok(())
+    pub(crate) fn take_due_timers(&mut self) -> Result<DueTimers> {
+        self.timers.take_due(&mut self.store, self.watermark)
     }
 }

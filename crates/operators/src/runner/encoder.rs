@@ -1,269 +1,294 @@
 //! Evaluates an operator's expressions on a batch, and queues each change as an item.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::TimestampMicrosecondType;
 use arrow_array::{Array, ArrayRef, TimestampMicrosecondArray};
-use pipeline_api::{Change, ChangeBatch, Op, Result, RowError, TableSchema, now_micros};
-use pipeline_expressions::{Clock, Compiled};
-
-use super::aggregate::Function;
+use pipeline_api::{Change, ChangeBatch, Op, Result, RowError, now_micros};
+use pipeline_expressions::Compiled;
 use pipeline_state::bytes::{digest, ordered, write_sized};
-use super::cell::{self, RowWriter, Writer};
+
+use super::input::InputPlan;
 use super::queue::{Queue, flag};
-use super::rule::Time;
-use super::{BEGINNING, EVENT_TIMES, Stamp};
-use crate::failure::Failure;
+use crate::cell::{self, CellUse, CellWriter, RowWriter};
+use crate::failure::{Failure, missing_old_row, unstable_old_row};
+use crate::operator::{ArgumentUse, InputSpec, Payload};
+use crate::time::{BEGINNING, BatchTime, EVENT_TIMES, TimeDomain};
 
-/// Of a key, and of a value that is part of one. The store's keys are limited.
-const LONGEST_CELLS: usize = 16 << 10;
-/// A longer distinct value is counted by its digest.
-const LONGEST_DISTINCT: usize = 64;
+/// The limit for a key, and for a value that becomes part of one. The store's keys are limited.
+const MAX_KEY_BYTES: usize = 16 << 10;
+/// A longer cell is replaced by its digest, unless its value matters.
+const MAX_UNDIGESTED_BYTES: usize = 64;
 
-#[derive(Debug)]
-pub(super) struct Argument {
-    pub name: String,
-    pub compiled: Compiled,
-    pub function: Function,
+/// Queues a batch's changes, and returns those that fail. `watermark` is the latest one that the queue has been given.
+pub fn enqueue(
+    plan: &InputPlan,
+    batch: &ChangeBatch,
+    time: &BatchTime,
+    watermark: &mut i64,
+    queue: &mut Queue,
+) -> Result<Vec<Failure>> {
+    let time = if plan.spec.time == Some(TimeDomain::Event) { time } else { &BatchTime::NONE };
+    let values = Values::evaluate(&plan.spec, batch)?;
+    Ok(Encoder::new(plan, batch, time, &values).enqueue(watermark, queue))
 }
 
-/// How an operator reads one table.
-#[derive(Debug)]
-pub struct Intake {
-    pub schema: Arc<TableSchema>,
-    pub late: Option<Arc<TableSchema>>,
-    /// It takes old rows out, and so needs them whole.
-    pub retracts: bool,
-    pub(super) time: Option<Time>,
-    pub(super) clock: Clock,
-    pub(super) keys: Vec<(String, Compiled)>,
-    pub(super) arguments: Vec<Argument>,
-    /// The columns that a join keeps.
-    pub(super) held: Option<Vec<usize>>,
-    pub(super) has_unique_key: bool,
-    /// It reads a value that differs in each change, and so cannot take a row out.
-    pub(super) is_unstable: bool,
+/// What the expressions give for a batch.
+struct Values {
+    key: Vec<ArrayRef>,
+    arguments: Vec<ArrayRef>,
+    /// The error of each row for which an expression has failed.
+    errors: BTreeMap<usize, RowError>,
 }
 
-/// Where a batch stands in event time.
-pub struct Timing<'a> {
-    /// The column that has the event time, unless the stamps have it.
-    pub column: Option<usize>,
-    /// One for each change, if the table has an event time.
-    pub stamps: &'a [Stamp],
-    /// The watermark after the batch.
-    pub after: i64,
-    /// A later row is too far ahead of the clock.
-    pub horizon: i64,
-}
-
-impl Timing<'_> {
-    pub const NONE: Self = Self { column: None, stamps: &[], after: BEGINNING, horizon: i64::MAX };
-}
-
-struct Encoder<'a> {
-    intake: &'a Intake,
-    timing: &'a Timing<'a>,
-    times: Option<(&'a str, &'a TimestampMicrosecondArray)>,
-    keys: Vec<Writer<'a>>,
-    arguments: Vec<Writer<'a>>,
-    /// A joined row's identity, and its columns.
-    held: Option<[RowWriter<'a>; 2]>,
-    /// Tells a window's rows apart.
-    key: Option<RowWriter<'a>>,
-    whole: Option<RowWriter<'a>>,
-    faults: BTreeMap<usize, RowError>,
-}
-
-impl Intake {
-    pub fn reads_event_time(&self) -> bool {
-        self.time == Some(Time::Event)
-    }
-
-    pub(super) fn expressions(&self) -> impl Iterator<Item = &Compiled> {
-        let keys = self.keys.iter().map(|(_, compiled)| compiled);
-        keys.chain(self.arguments.iter().map(|argument| &argument.compiled))
-    }
-
-    /// The ids of the columns that a join keeps.
-    pub(super) fn held_ids(&self) -> impl Iterator<Item = u32> {
-        self.held.iter().flatten().map(|&index| self.schema.columns[index].id)
-    }
-
-    /// `reached` is the latest watermark that the queue has been given.
-    pub(super) fn enqueue(
-        &self,
-        batch: &ChangeBatch,
-        timing: &Timing,
-        reached: &mut i64,
-        queue: &mut Queue,
-    ) -> Result<Vec<Failure>> {
-        self.clock.tick();
-        let timing = if self.reads_event_time() { timing } else { &Timing::NONE };
-        let mut faults = BTreeMap::new();
-        let mut evaluate = |name: &str, compiled: &Compiled| {
-            let evaluated = compiled.evaluate(&batch.rows)?;
-            faults.extend(evaluated.failures.into_iter().map(|(row, cause)| (row, RowError::new(row, name, cause))));
+impl Values {
+    fn evaluate(spec: &InputSpec, batch: &ChangeBatch) -> Result<Self> {
+        spec.clock.tick();
+        let mut errors = BTreeMap::new();
+        let mut evaluate = |name: &str, expression: &Compiled| -> Result<ArrayRef> {
+            let evaluated = expression.evaluate(&batch.rows)?;
+            for (row, cause) in evaluated.failures {
+                errors.insert(row, RowError::new(row, name, cause));
+            }
             Ok(evaluated.values)
         };
-        let keys: Vec<ArrayRef> =
-            self.keys.iter().map(|(name, compiled)| evaluate(name, compiled)).collect::<Result<_>>()?;
-        let arguments: Vec<ArrayRef> = self
-            .arguments
-            .iter()
-            .map(|argument| evaluate(&argument.name, &argument.compiled))
-            .collect::<Result<_>>()?;
-        let columns = &self.schema.columns;
-        let arrays = batch.rows.columns();
-        let rows = |chosen: &[usize]| RowWriter::new(columns, arrays, chosen.iter().copied());
-        let encoder = Encoder {
-            intake: self,
-            timing,
-            times: timing
-                .column
-                .map(|index| (columns[index].name.as_str(), arrays[index].as_primitive::<TimestampMicrosecondType>())),
-            keys: self
-                .keys
-                .iter()
-                .zip(&keys)
-                .map(|((_, compiled), array)| Writer::new(&compiled.ty, array, true))
-                .collect(),
-            arguments: (self.arguments.iter().zip(&arguments))
-                .map(|(argument, array)| {
-                    Writer::new(&argument.compiled.ty, array, argument.function == Function::CountDistinct)
-                })
-                .collect(),
-            held: self
-                .held
-                .as_ref()
-                .map(|held| [rows(if self.has_unique_key { &self.schema.key } else { held }), rows(held)]),
-            key: (self.retracts && self.held.is_none()).then(|| rows(&self.schema.key)),
-            whole: self.late.as_ref().map(|_| RowWriter::new(columns, arrays, 0..columns.len())),
-            faults,
-        };
-        Ok(encoder.enqueue(batch, reached, queue))
+
+        let mut key = Vec::new();
+        for part in &spec.key {
+            key.push(evaluate(&part.name, &part.expression)?);
+        }
+        let mut arguments = Vec::new();
+        for argument in spec.arguments() {
+            arguments.push(evaluate(&argument.name, &argument.expression)?);
+        }
+        Ok(Self { key, arguments, errors })
     }
 }
 
-impl Encoder<'_> {
-    fn enqueue(&self, batch: &ChangeBatch, reached: &mut i64, queue: &mut Queue) -> Vec<Failure> {
-        let mut failures = Vec::new();
-        let mut images = Vec::new();
-        let stamps = self.timing.stamps;
-        let now = if self.intake.time == Some(Time::Processing) { now_micros().max(*reached) } else { BEGINNING };
-        let first = stamps.first().map_or(now, |stamp| stamp.watermark);
-        if let Some(change) = batch.iter().next().filter(|_| first > *reached) {
-            *reached = first;
-            queue.push(0, change.sequence, first, &[]);
-        }
-        for (index, change) in batch.iter().enumerate().filter(|(_, change)| !change.precedes_read) {
-            let time = stamps.get(index).map_or(now, |stamp| stamp.time);
-            let before = *reached;
-            *reached = before.max(stamps.get(index + 1).map_or(self.timing.after, |next| next.watermark));
-            if self.intake.retracts && change.lacks_old_row() {
-                failures.push(Failure::new(batch, change, crate::transform::lacks_old_row(change.key_row())));
-                continue;
-            }
-            if self.intake.is_unstable && change.old.is_some() {
-                failures.push(Failure::new(batch, change, crate::transform::unstable_row(change.key_row())));
-                continue;
-            }
-            let mut flags = kind_flags(&change);
-            images.clear();
-            // An old row that fails did so when it was new, and was never counted.
-            if change
-                .old
-                .is_some_and(|row| self.intake.retracts && self.image(row as usize, time, None, &mut images).is_ok())
-            {
-                flags |= flag::HAS_OLD;
-            }
-            if self.held.is_some() && flags & flag::HAS_OLD != 0 && change.new.is_some() {
-                // A join works on one row at a time, which it may leave and take up again.
-                queue.push(flags, change.sequence, before, &images);
-                flags &= !flag::HAS_OLD;
-                images.clear();
-            }
-            match change.new.map(|row| self.image(row as usize, time, Some(before), &mut images)) {
-                Some(Ok(())) => flags |= flag::HAS_NEW,
-                Some(Err(unfit)) => failures.push(Failure::new(batch, change, unfit)),
-                None => {}
-            }
-            queue.push(flags, change.sequence, *reached, &images);
-        }
-        failures
-    }
+struct TimeColumn<'a> {
+    name: &'a str,
+    times: &'a TimestampMicrosecondArray,
+}
 
-    /// A new row comes with the watermark before it. After an error, `out` is as it was.
-    #[inline]
-    fn image(&self, row: usize, time: i64, watermark: Option<i64>, out: &mut Vec<u8>) -> Result<(), RowError> {
-        if let Some(unfit) = self.faults.get(&row) {
-            return Err(unfit.clone());
-        }
-        let time = match self.times {
-            Some((name, times)) if times.is_null(row) => {
-                return Err(RowError::new(row, name, "the event time is NULL")
-                    .fix("give it a value with COALESCE, or filter such rows out, in a transform"));
-            }
-            Some((name, times))
-                if !EVENT_TIMES.contains(&times.value(row)) && times.value(row) <= self.timing.horizon =>
-            {
-                return Err(RowError::new(row, name, "the event time is outside the years 1 to 9999"));
-            }
-            Some((_, times)) => times.value(row),
-            None => time,
-        };
-        let start = out.len();
-        let is_ahead = watermark.is_some() && time > self.timing.horizon;
-        let mut too_long = None;
-        out.extend_from_slice(&ordered(time));
-        out.push(is_ahead.into());
-        if write_sized(out, |out| self.keys.iter().for_each(|writer| writer.write(row, out))) > LONGEST_CELLS {
-            too_long = self.intake.keys.first().map(|(name, _)| name);
-        }
-        write_sized(out, |out| too_long = too_long.or(self.payload(row, out)));
-        let may_be_late = is_ahead || watermark.is_none_or(|watermark| time < watermark);
-        write_sized(out, |out| self.whole.iter().filter(|_| may_be_late).for_each(|whole| whole.write(row, out)));
-        too_long.map_or(Ok(()), |name| {
-            out.truncate(start);
-            Err(RowError::new(row, name, "the value is over 16 KiB, too long to group or rank rows by")
-                .fix("use its MD5"))
-        })
-    }
+/// Writes a [`Payload`].
+enum PayloadWriter<'a> {
+    Arguments { arguments: Vec<CellWriter<'a>>, primary_key: Option<RowWriter<'a>> },
+    Row { identity: RowWriter<'a>, columns: RowWriter<'a> },
+}
 
-    /// Returns the name of an argument that is too long.
-    #[inline]
-    fn payload(&self, row: usize, out: &mut Vec<u8>) -> Option<&String> {
-        if let Some([identity, columns]) = &self.held {
-            let start = out.len();
-            identity.write(row, out);
-            let identity = digest(&out[start..]);
-            out.truncate(start);
-            out.extend_from_slice(&identity);
-            columns.write(row, out);
-        }
-        for (writer, argument) in self.arguments.iter().zip(&self.intake.arguments) {
-            let start = out.len();
-            writer.write(row, out);
-            match argument.function {
-                _ if out.len() - start <= LONGEST_DISTINCT => {}
-                Function::Count | Function::CountDistinct => {
-                    let digest = i128::from_be_bytes(digest(&out[start..]));
-                    out.truncate(start);
-                    cell::put_wide(digest, out);
+impl<'a> PayloadWriter<'a> {
+    fn new(plan: &InputPlan, batch: &'a ChangeBatch, values: &'a Values) -> Self {
+        let schema = &plan.schema;
+        let row_writer = |chosen: &[usize]| RowWriter::new(&schema.columns, batch.rows.columns(), chosen.iter().copied());
+        match &plan.spec.payload {
+            Payload::Arguments(specs) => {
+                let mut arguments = Vec::new();
+                for (argument, array) in specs.iter().zip(&values.arguments) {
+                    let cell_use = if argument.usage == ArgumentUse::Equality { CellUse::Key } else { CellUse::Value };
+                    arguments.push(CellWriter::new(&argument.expression.ty, array, cell_use));
                 }
-                _ if self.intake.retracts && out.len() - start > LONGEST_CELLS => return Some(&argument.name),
-                _ => {}
+                Self::Arguments { arguments, primary_key: plan.spec.retracts.then(|| row_writer(&schema.key)) }
+            }
+            Payload::Row { .. } => Self::Row {
+                identity: row_writer(if plan.has_unique_key { &schema.key } else { &plan.stored_columns }),
+                columns: row_writer(&plan.stored_columns),
+            },
+        }
+    }
+
+    /// Returns the name of an argument that is too long, if there is one.
+    #[inline]
+    fn write<'s>(&self, spec: &'s InputSpec, row: usize, out: &mut Vec<u8>) -> Option<&'s str> {
+        match self {
+            Self::Row { identity, columns } => {
+                let start = out.len();
+                identity.write(row, out);
+                let identity = digest(&out[start..]);
+                out.truncate(start);
+                out.extend_from_slice(&identity);
+                columns.write(row, out);
+            }
+            Self::Arguments { arguments, primary_key } => {
+                for (writer, argument) in arguments.iter().zip(spec.arguments()) {
+                    let start = out.len();
+                    writer.write(row, out);
+                    let length = out.len() - start;
+                    if length > MAX_UNDIGESTED_BYTES && argument.usage != ArgumentUse::Value {
+                        let digest = i128::from_be_bytes(digest(&out[start..]));
+                        out.truncate(start);
+                        cell::put_wide(digest, out);
+                    } else if length > MAX_KEY_BYTES && spec.retracts {
+                        return Some(&argument.name);
+                    }
+                }
+                if let Some(primary_key) = primary_key {
+                    primary_key.write(row, out);
+                }
             }
         }
-        self.key.iter().for_each(|key| key.write(row, out));
         None
     }
 }
 
-fn kind_flags(change: &Change) -> u8 {
-    match change.op {
+#[derive(Clone, Copy)]
+enum RowVersion {
+    Old,
+    New { watermark_before: i64 },
+}
+
+struct Encoder<'a> {
+    plan: &'a InputPlan,
+    batch: &'a ChangeBatch,
+    time: &'a BatchTime<'a>,
+    time_column: Option<TimeColumn<'a>>,
+    errors: &'a BTreeMap<usize, RowError>,
+    key: Vec<CellWriter<'a>>,
+    payload: PayloadWriter<'a>,
+    /// This writes all columns, if there is a late table.
+    whole: Option<RowWriter<'a>>,
+}
+
+impl<'a> Encoder<'a> {
+    fn new(plan: &'a InputPlan, batch: &'a ChangeBatch, time: &'a BatchTime<'a>, values: &'a Values) -> Self {
+        let columns = &plan.schema.columns;
+        let arrays = batch.rows.columns();
+        let time_column = |index: usize| TimeColumn { name: &columns[index].name, times: arrays[index].as_primitive() };
+        let mut key = Vec::new();
+        for (part, array) in plan.spec.key.iter().zip(&values.key) {
+            key.push(CellWriter::new(&part.expression.ty, array, CellUse::Key));
+        }
+        Self {
+            plan,
+            batch,
+            time,
+            time_column: time.column.map(time_column),
+            errors: &values.errors,
+            key,
+            payload: PayloadWriter::new(plan, batch, values),
+            whole: plan.late_table.as_ref().map(|_| RowWriter::new(columns, arrays, 0..columns.len())),
+        }
+    }
+
+    fn enqueue(&self, watermark: &mut i64, queue: &mut Queue) -> Vec<Failure> {
+        let spec = &self.plan.spec;
+        let times = self.time.changes;
+        let now = if spec.time == Some(TimeDomain::Processing) { now_micros().max(*watermark) } else { BEGINNING };
+        let first_watermark = times.first().map_or(now, |first| first.watermark);
+        if first_watermark > *watermark
+            && let Some(change) = self.batch.iter().next()
+        {
+            *watermark = first_watermark;
+            queue.push_watermark(change.sequence, first_watermark);
+        }
+
+        let mut failures = Vec::new();
+        let mut rows = Vec::new();
+        for (index, change) in self.batch.iter().enumerate().filter(|(_, change)| !change.precedes_read) {
+            let time = times.get(index).map_or(now, |own| own.time);
+            let watermark_before = *watermark;
+            let next_watermark = times.get(index + 1).map_or(self.time.watermark_after, |next| next.watermark);
+            *watermark = watermark_before.max(next_watermark);
+            if let Some(error) = self.old_row_error(&change) {
+                failures.push(Failure::new(self.batch, change, error));
+                continue;
+            }
+
+            let mut flags = op_flags(change.op);
+            rows.clear();
+            // An old row that fails did so when it was new, and was never counted.
+            if spec.retracts
+                && let Some(row) = change.old
+                && self.write_row(row as usize, time, RowVersion::Old, &mut rows).is_ok()
+            {
+                if change.new.is_some() && matches!(spec.payload, Payload::Row { .. }) {
+                    // The operator may leave a row unfinished and take it up again, so each row is an item.
+                    queue.push(flags | flag::HAS_OLD, change.sequence, watermark_before, &rows);
+                    rows.clear();
+                } else {
+                    flags |= flag::HAS_OLD;
+                }
+            }
+            if let Some(row) = change.new {
+                match self.write_row(row as usize, time, RowVersion::New { watermark_before }, &mut rows) {
+                    Ok(()) => flags |= flag::HAS_NEW,
+                    Err(error) => failures.push(Failure::new(self.batch, change, error)),
+                }
+            }
+            queue.push(flags, change.sequence, *watermark, &rows);
+        }
+        failures
+    }
+
+    /// Why the change's old row cannot be taken out, if it must be.
+    #[inline]
+    fn old_row_error(&self, change: &Change) -> Option<RowError> {
+        if self.plan.spec.retracts && change.lacks_old_row() {
+            Some(missing_old_row(change.key_row()))
+        } else if self.plan.is_unstable && change.old.is_some() {
+            Some(unstable_old_row(change.key_row()))
+        } else {
+            None
+        }
+    }
+
+    /// Adds a row of a queue item. `change_time` counts if no column has the time. After an error, `out` is as it was.
+    #[inline]
+    fn write_row(&self, row: usize, change_time: i64, version: RowVersion, out: &mut Vec<u8>) -> Result<(), RowError> {
+        if let Some(error) = self.errors.get(&row) {
+            return Err(error.clone());
+        }
+        let time = match &self.time_column {
+            Some(column) => self.event_time(column, row)?,
+            None => change_time,
+        };
+        let is_ahead = matches!(version, RowVersion::New { .. }) && time > self.time.horizon;
+        let may_be_late = match version {
+            RowVersion::Old => true,
+            RowVersion::New { watermark_before } => is_ahead || time < watermark_before,
+        };
+
+        let spec = &self.plan.spec;
+        let start = out.len();
+        out.extend_from_slice(&ordered(time));
+        out.push(is_ahead.into());
+        let key_length = write_sized(out, |out| {
+            for writer in &self.key {
+                writer.write(row, out);
+            }
+        });
+        let mut too_long = None;
+        write_sized(out, |out| too_long = self.payload.write(spec, row, out));
+        write_sized(out, |out| {
+            if may_be_late && let Some(whole) = &self.whole {
+                whole.write(row, out);
+            }
+        });
+
+        if key_length > MAX_KEY_BYTES {
+            too_long = spec.key.first().map(|part| part.name.as_str());
+        }
+        let Some(name) = too_long else { return Ok(()) };
+        out.truncate(start);
+        Err(RowError::new(row, name, "the value is over 16 KiB, too long to group or rank rows by").fix("use its MD5"))
+    }
+
+    #[inline]
+    fn event_time(&self, column: &TimeColumn, row: usize) -> Result<i64, RowError> {
+        if column.times.is_null(row) {
+            let fix = "give it a value with COALESCE, or filter such rows out, in a transform";
+            return Err(RowError::new(row, column.name, "the event time is NULL").fix(fix));
+        }
+        let time = column.times.value(row);
+        // A time past the horizon is no error, since `max-ahead` sets its row aside.
+        if !EVENT_TIMES.contains(&time) && time <= self.time.horizon {
+            return Err(RowError::new(row, column.name, "the event time is outside the years 1 to 9999"));
+        }
+        Ok(time)
+    }
+}
+
+fn op_flags(op: Op) -> u8 {
+    match op {
         Op::Read => flag::IS_READ,
         Op::Update => flag::IS_UPDATE,
         Op::Insert | Op::Delete => 0,

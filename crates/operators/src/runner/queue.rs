@@ -1,8 +1,14 @@
-//! An input's changes between their coming and their turn, as bytes, so that a checkpoint can hold those that wait.
+//! An input's changes between their arrival and their turn. They are bytes, so that a checkpoint can hold those that wait.
+//!
+//! An item is a byte of flags, a sequence number, a watermark, and then the rows that the flags announce, the old one
+//! first. A row is the fields of [`QueuedRow`] in order, the last three each after its length.
 
 use pipeline_state::bytes::{Cursor, ordered};
 
-/// The bits of an item's first byte. One with no row only moves the watermark.
+/// The sequence number of an item that belongs to no change. It waits for the changes of all other inputs.
+pub const NO_SEQUENCE: u64 = u64::MAX;
+
+/// The bits of an item's first byte. An item with none of them only moves the watermark.
 pub mod flag {
     pub const HAS_OLD: u8 = 1;
     pub const HAS_NEW: u8 = 2;
@@ -14,31 +20,51 @@ pub mod flag {
 
 /// An old or a new row, as far as its operator needs it.
 #[derive(Clone, Copy)]
-pub struct Image<'a> {
+pub struct QueuedRow<'a> {
     pub time: i64,
-    /// `max-ahead` sets it aside.
+    /// `max-ahead` sets the row aside.
     pub is_ahead: bool,
-    /// The cells of its group, or of its join key.
     pub key: &'a [u8],
-    /// A window's arguments. For a join, the row's identity and its columns.
     pub payload: &'a [u8],
-    /// For the late table, if the row may be late.
+    /// All columns, for the late table. This is empty if there is no such table, or if the row cannot be late.
     pub whole: &'a [u8],
 }
 
-pub struct Item<'a> {
-    pub flags: u8,
+impl<'a> QueuedRow<'a> {
+    #[inline]
+    fn read(bytes: &mut Cursor<'a>) -> Self {
+        Self {
+            time: bytes.ordered(),
+            is_ahead: bytes.byte() != 0,
+            key: bytes.sized(),
+            payload: bytes.sized(),
+            whole: bytes.sized(),
+        }
+    }
+}
+
+pub struct QueueItem<'a> {
+    flags: u8,
     pub sequence: u64,
-    /// The input's watermark after it.
+    /// The input's watermark after this item.
     pub watermark: i64,
-    pub old: Option<Image<'a>>,
-    pub new: Option<Image<'a>>,
+    pub old: Option<QueuedRow<'a>>,
+    pub new: Option<QueuedRow<'a>>,
+    /// How many bytes of the queue the item takes.
     pub length: usize,
+}
+
+impl QueueItem<'_> {
+    #[inline]
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
 }
 
 #[derive(Default)]
 pub struct Queue {
     bytes: Vec<u8>,
+    /// Where the first item that waits begins.
     start: usize,
 }
 
@@ -51,41 +77,38 @@ impl Queue {
         &self.bytes[self.start..]
     }
 
-    /// The images that `flags` announces must follow, the old one first.
+    /// `rows` has the rows that `flags` announces.
     #[inline]
-    pub fn push(&mut self, flags: u8, sequence: u64, watermark: i64, images: &[u8]) {
+    pub fn push(&mut self, flags: u8, sequence: u64, watermark: i64, rows: &[u8]) {
         self.bytes.push(flags);
         self.bytes.extend_from_slice(&sequence.to_be_bytes());
         self.bytes.extend_from_slice(&ordered(watermark));
-        self.bytes.extend_from_slice(images);
+        self.bytes.extend_from_slice(rows);
     }
 
-    /// The sequence number of the first item.
+    pub fn push_watermark(&mut self, sequence: u64, watermark: i64) {
+        self.push(0, sequence, watermark, &[]);
+    }
+
+    /// The sequence number of the first item, if there is one.
     #[inline]
     pub fn next_sequence(&self) -> Option<u64> {
-        self.waiting().get(1..).map(|rest| u64::from_be_bytes(Cursor(rest).array()))
+        self.waiting().get(1..).map(|rest| u64::from_be_bytes(Cursor::new(rest).array()))
     }
 
+    /// The first item. The queue must not be empty.
     #[inline]
-    pub fn first(&self) -> Item<'_> {
-        let mut bytes = Cursor(self.waiting());
+    pub fn first(&self) -> QueueItem<'_> {
+        let mut bytes = Cursor::new(self.waiting());
         let flags = bytes.byte();
         let sequence = u64::from_be_bytes(bytes.array());
         let watermark = bytes.ordered();
-        let mut image = |flag: u8| {
-            (flags & flag != 0).then(|| Image {
-                time: bytes.ordered(),
-                is_ahead: bytes.byte() != 0,
-                key: bytes.sized(),
-                payload: bytes.sized(),
-                whole: bytes.sized(),
-            })
-        };
-        let old = image(flag::HAS_OLD);
-        let new = image(flag::HAS_NEW);
-        Item { flags, sequence, watermark, old, new, length: self.waiting().len() - bytes.0.len() }
+        let old = (flags & flag::HAS_OLD != 0).then(|| QueuedRow::read(&mut bytes));
+        let new = (flags & flag::HAS_NEW != 0).then(|| QueuedRow::read(&mut bytes));
+        QueueItem { flags, sequence, watermark, old, new, length: self.waiting().len() - bytes.rest().len() }
     }
 
+    /// Removes the first item, which has this length.
     #[inline]
     pub fn pop(&mut self, length: usize) {
         self.start += length;

@@ -1,0 +1,25 @@
+//! An operator's block, compiled for its inputs' columns as they are now.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pipeline_api::ColumnType;
+
+use super::input::InputPlan;
+use super::worker::BoxedOperator;
+use crate::transform::Transform;
+
+/// A program holds no state, so any number of runners can share it.
+#[derive(Debug)]
+pub struct Program {
+    /// Messages call the operator this, as in `window per_card`.
+    pub title: String,
+    pub inputs: Vec<InputPlan>,
+    /// This turns the operator's raw results into its table.
+    pub transform: Arc<Transform>,
+    /// The type of the results' event time, if they have one.
+    pub time: Option<ColumnType>,
+    pub(crate) operator: BoxedOperator,
+    /// What each part of the state is stored as. State with a part that was stored as something else cannot be used.
+    pub(crate) encodings: BTreeMap<String, String>,
+}

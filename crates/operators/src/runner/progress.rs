@@ -1,0 +1,84 @@
+//! What a checkpoint holds of an operator beside its store. The field names are part of the stored format.
+
+use std::collections::BTreeMap;
+
+use pipeline_state::Extent;
+use serde::{Deserialize, Serialize};
+
+use crate::time::BEGINNING;
+
+/// An operator as a checkpoint holds it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StoredOperator {
+    pub log: Option<Extent>,
+    #[serde(flatten)]
+    pub(super) progress: Progress,
+    /// Every timer up to this time has fired.
+    #[serde(rename = "settled")]
+    pub(super) fired_until: i64,
+    /// See [`crate::operator::Context::resume_at`].
+    #[serde(rename = "resume", default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) resume_at: Vec<u8>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    #[serde(rename = "sides")]
+    pub inputs: Vec<InputProgress>,
+    /// How many of the rows that `max-ahead` has set aside may yet be taken out.
+    #[serde(rename = "ahead")]
+    pub rows_ahead: u64,
+    /// See [`crate::operator::StateHistory`] for these two.
+    pub has_missed_rows: bool,
+    #[serde(default)]
+    pub has_wide_sums: bool,
+    /// What each part of the state is stored as. A new program is compared with this.
+    #[serde(rename = "parts")]
+    pub encodings: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct InputProgress {
+    /// The input's watermark after the last item that has been worked on.
+    pub watermark: i64,
+    /// The input's watermark after the last item that has been queued.
+    #[serde(rename = "reached")]
+    pub queued_watermark: i64,
+    pub has_rows: bool,
+    pub late_rows: u64,
+    /// The state has rows of this input that lack a column which is now stored.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_gained_column: bool,
+}
+
+impl Progress {
+    pub fn new(input_count: usize) -> Self {
+        let input = InputProgress {
+            watermark: BEGINNING,
+            queued_watermark: BEGINNING,
+            has_rows: false,
+            late_rows: 0,
+            has_gained_column: false,
+        };
+        Self {
+            inputs: vec![input; input_count],
+            rows_ahead: 0,
+            has_missed_rows: false,
+            has_wide_sums: true,
+            encodings: BTreeMap::new(),
+        }
+    }
+
+    /// The least watermark of the inputs.
+    #[inline]
+    pub fn watermark(&self) -> i64 {
+        self.inputs.iter().map(|input| input.watermark).min().unwrap_or(BEGINNING)
+    }
+}
+
+impl InputProgress {
+    pub fn reset_watermark(&mut self, watermark: i64) {
+        self.watermark = watermark;
+        self.queued_watermark = watermark;
+    }
+}
