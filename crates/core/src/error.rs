@@ -45,14 +45,6 @@ impl Error {
         Self { code, scope: Scope::Pipeline, message: message.into(), fix: None }
     }
 
-    pub fn fatal(message: impl Into<String>) -> Self {
-        Self::new(Code::Internal, message)
-    }
-
-    pub fn transient(message: impl Into<String>) -> Self {
-        Self::new(Code::Unreachable, message)
-    }
-
     /// A failed operation on a local file.
     pub fn io(action: &str, path: &std::path::Path, cause: impl fmt::Display) -> Self {
         Self::new(Code::Io, format!("cannot {action} {}: {cause}", path.display()))

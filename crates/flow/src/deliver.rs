@@ -1,96 +1,109 @@
-//! The last stretch of a table's events: through its routes, and into the shape that each sink has for it.
+//! The last stretch of a table's events: through its routes, and into the schema that each sink has for it.
 
-use pipeline_api::{ChangeBatch, Changes, Error, Event, Result, TableId};
-
-use pipeline_operators::failure::{Failure, sift};
+use pipeline_api::{ChangeBatch, Changes, Code, Error, Event, Result, TableId};
+use pipeline_operators::failure::{Failure, remove_failed_rows};
 use pipeline_plan::config::{Pipeline, SchemaChangeAction, SchemaChangeKind, SinkBlock};
 use pipeline_plan::plan::{Converted, Plan};
 
 /// What one event has become.
 pub struct Delivery {
+    /// The table before its routes.
     pub origin: TableId,
-    /// Each for the sink with that index.
     pub events: Vec<SinkEvent>,
-    /// The memory that they hold, most of which they share.
+    /// The memory that the events hold, most of which they share.
     pub bytes: usize,
 }
 
 pub struct SinkEvent {
+    /// The index of the sink.
     pub sink: usize,
     pub event: Event,
 }
 
-/// No sink is given an empty batch.
-pub fn deliver_changes(
-    pipeline: &Pipeline,
-    plan: &Plan,
-    batch: &ChangeBatch,
-    failures: &mut Vec<Failure>,
-) -> Result<Delivery> {
+/// No sink is given an empty batch. The rows that a route or a sink cannot take are added to `failures`.
+pub fn deliver_changes(pipeline: &Pipeline, plan: &Plan, batch: &ChangeBatch, failures: &mut Vec<Failure>) -> Result<Delivery> {
     let origin = batch.schema.id.clone();
     let mut events = Vec::new();
-    for target in plan.topology.streams[&origin]
-        .targets
-        .iter()
-        .filter(|target| !plan.topology.targets[target].sinks.is_empty() && !batch.is_empty())
-    {
-        let Converted { batch: routed, errors: unfit } = plan.route(batch, target)?;
-        let routed = sift(routed, unfit, failures)?;
-        for &index in &plan.topology.targets[target].sinks {
-            let sink = &pipeline.sinks[index];
-            let Some(shape) = plan.sink_schema(sink, target).filter(|_| sink.config.properties().keeps_rows() || !batch.is_backfill())
-            else {
-                continue;
-            };
-            let Converted { batch: fitted, errors: unfit } = match &routed.changes {
-                // A row stays as it is until a change brings all of its values.
-                Changes::Logged(changes)
-                    if sink.config.properties().keeps_rows() && changes.iter().any(|change| change.unknown_columns != 0) =>
-                {
-                    shape.convert(&routed.filter(|index| changes[index].unknown_columns == 0)?)?
-                }
-                _ => shape.convert(&routed)?,
-            };
-            let fitted = sift(fitted, unfit, failures)?;
-            let unfit = sink.config.screen(&fitted);
-            events.extend(
-                Some(sift(fitted, unfit, failures)?)
-                    .filter(|batch| !batch.is_empty())
-                    .map(|batch| SinkEvent { sink: index, event: Event::Changes(batch) }),
-            );
+    for target in &plan.topology.streams[&origin].targets {
+        let sinks = &plan.topology.targets[target].sinks;
+        if sinks.is_empty() || batch.is_empty() {
+            continue;
+        }
+        let Converted { batch: routed, errors } = plan.route(batch, target)?;
+        let routed = remove_failed_rows(routed, errors, failures)?;
+
+        for &index in sinks {
+            let fitted = fit_to_sink(&pipeline.sinks[index], plan, target, &routed, failures)?;
+            if let Some(batch) = fitted.filter(|batch| !batch.is_empty()) {
+                events.push(SinkEvent { sink: index, event: Event::Changes(batch) });
+            }
         }
     }
     Ok(Delivery { origin, bytes: if events.is_empty() { 0 } else { batch.size() }, events })
 }
 
-/// For any other event, of a table before its routes.
+/// Returns `None` if the sink takes nothing of this batch.
+fn fit_to_sink(
+    sink: &SinkBlock,
+    plan: &Plan,
+    target: &TableId,
+    batch: &ChangeBatch,
+    failures: &mut Vec<Failure>,
+) -> Result<Option<ChangeBatch>> {
+    let keeps_rows = sink.config.properties().keeps_rows();
+    let Some(schema) = plan.sink_schema(sink, target) else { return Ok(None) };
+    // A backfill's rows are no changes. They only give stored rows the value of a new column.
+    if batch.is_backfill() && !keeps_rows {
+        return Ok(None);
+    }
+
+    let Converted { batch: converted, errors } = match &batch.changes {
+        // A stored row stays as it is until a change brings all of its values.
+        Changes::Logged(changes) if keeps_rows && changes.iter().any(|change| change.unknown_columns != 0) => {
+            schema.convert(&batch.filter(|index| changes[index].unknown_columns == 0)?)?
+        }
+        _ => schema.convert(batch)?,
+    };
+    let converted = remove_failed_rows(converted, errors, failures)?;
+    let refused = sink.config.screen(&converted);
+    remove_failed_rows(converted, refused, failures).map(Some)
+}
+
+/// Delivers any event but changes.
 pub fn deliver_notice(pipeline: &Pipeline, plan: &Plan, event: &Event) -> Result<Delivery> {
     let origin = event.schema().id.clone();
     let mut events = Vec::new();
     for target in &plan.topology.streams[&origin].targets {
         for &index in &plan.topology.targets[target].sinks {
             let sink = &pipeline.sinks[index];
-            let Some(shape) = plan.sink_schema(sink, target) else { continue };
-            events.extend(permitted(sink, &origin, event.of(shape.output.clone()))?.map(|event| SinkEvent { sink: index, event }));
+            let Some(schema) = plan.sink_schema(sink, target) else { continue };
+            if let Some(event) = apply_policy(sink, &origin, event.of(schema.output.clone()))? {
+                events.push(SinkEvent { sink: index, event });
+            }
         }
     }
     Ok(Delivery { origin, events, bytes: 0 })
 }
 
-fn permitted(sink: &SinkBlock, id: &TableId, event: Event) -> Result<Option<Event>> {
-    let (kind, done) = match event {
-        Event::Truncate { .. } => (SchemaChangeKind::TruncateTable, "truncated"),
-        Event::Dropped(_) => (SchemaChangeKind::DropTable, "dropped"),
+/// Returns what the sink's `schema.change.behavior` leaves of a truncate or a drop.
+fn apply_policy(sink: &SinkBlock, id: &TableId, event: Event) -> Result<Option<Event>> {
+    let kind = match event {
+        Event::Truncate { .. } => SchemaChangeKind::TruncateTable,
+        Event::Dropped(_) => SchemaChangeKind::DropTable,
         _ => return Ok(Some(event)),
     };
+    let is_truncate = kind == SchemaChangeKind::TruncateTable;
+    let verb = if is_truncate { "truncated" } else { "dropped" };
     match sink.policy.action(kind) {
         SchemaChangeAction::Apply => Ok(Some(event)),
         SchemaChangeAction::Skip => {
-            tracing::warn!("{id} has been {done}, and the {} sink is set to keep its rows", sink.key);
-            Ok((kind == SchemaChangeKind::TruncateTable).then(|| Event::TruncateSkipped(event.schema().clone())))
+            tracing::warn!("{id} has been {verb}, and the {} sink is set to keep its rows", sink.key);
+            Ok(is_truncate.then(|| Event::TruncateSkipped(event.schema().clone())))
         }
-        SchemaChangeAction::Stop => Err(Error::fatal(format!(
-            "{id} has been {done}, and `schema.change.behavior` is exception. Choose another behavior to go on"
-        ))),
+        SchemaChangeAction::Stop => {
+            let message =
+                format!("{id} has been {verb}, and `schema.change.behavior` is exception. Choose another behavior to go on");
+            Err(Error::new(Code::SchemaChange, message).of_table(id))
+        }
     }
 }

@@ -1,51 +1,51 @@
-//! Takes a source's events through a plan, to what each sink is given. `run`, its dry run and `test` all use it.
-
-mod deliver;
-mod operators;
-mod stages;
-#[cfg(test)]
-mod tests;
+//! The flow of one pipeline: events go in, and deliveries collect in its outbox.
+//!
+//! **Invariant.** Every row that goes in is in the outbox, in an operator's queue or state, or filtered out by a rule.
+//! One that fails is a dead letter in the outbox, or the error that stops the run.
+//!
+//! **Crashes.** The flow stores nothing itself. Its owner commits a [`Flow::checkpoint`] together with all deliveries
+//! that came before it.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use arrow_array::cast::AsArray;
-use pipeline_api::{Change, ChangeBatch, Error, Event, Op, Result, TableId, UnreadableRecord};
-
+use pipeline_api::{Change, ChangeBatch, Code, Error, Event, Op, Partition, Result, TableId, UnreadableRecord};
+use pipeline_operators::failure::{DeadLetter, Failure};
+use pipeline_operators::time::{BatchTime, ChangeTime};
+use pipeline_operators::transform::Transformed;
+use pipeline_operators::watermark::Timeline;
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{TablePlan, Origin, Plan, Renewal};
+use pipeline_plan::plan::{Origin, Plan, Renewal, TablePlan};
 use pipeline_state::StateConfig;
-use pipeline_operators::window::{Stamp, Timing};
-pub use deliver::{Delivery, SinkEvent};
-use deliver::{deliver_changes, deliver_notice};
-use pipeline_operators::failure::{self, Failure};
-pub use operators::{OperatorCheckpoint, OperatorSetup, OperatorStatus, Operators, StoredOperators};
-pub use pipeline_operators::watermark::Timeline;
 
-/// Says where a change of the source stands.
+use crate::dead_letters::deliver_dead_letters;
+use crate::deliver::{Delivery, SinkEvent, deliver_changes, deliver_notice};
+use crate::operators::{OperatorCheckpoint, OperatorSetup, OperatorStatus, Operators};
+use crate::stored::StoredOperators;
+
+/// Says where a change stands in its source, as people read it.
 pub type Locate = fn(&Pipeline, &TableId, &Change) -> String;
 
 pub struct Flow {
     pipeline: Arc<Pipeline>,
     pub plan: Arc<Plan>,
-    pub operators: Operators,
-    /// For the owner to take, in order.
+    operators: Operators,
+    /// The owner takes these, in order.
     pub outbox: Vec<Delivery>,
     pub locate: Locate,
+    /// How many rows have gone to the dead-letter table.
     pub dead_letters: u64,
-    /// The changes that each table has had, for the owner to take.
+    /// How many changes each table has had since the owner last took these counts.
     pub counts: HashMap<TableId, u64>,
 }
 
-fn locate_in_source(pipeline: &Pipeline, table: &TableId, change: &Change) -> String {
-    let is_copied = change.op == Op::Read && pipeline.source.properties().can_copy() && !pipeline.source.properties().is_stateless();
-    if is_copied { "the snapshot".to_owned() } else { pipeline.source.locate(table, change) }
-}
-
 impl Flow {
-    pub fn new(pipeline: Arc<Pipeline>, plan: Plan, operators: Operators) -> Self {
-        Self {
+    pub fn open(pipeline: Arc<Pipeline>, plan: Plan, setup: OperatorSetup) -> Result<Self> {
+        let operators = Operators::open(&pipeline, &plan, setup)?;
+        Ok(Self {
             pipeline,
             plan: plan.into(),
             operators,
@@ -53,70 +53,30 @@ impl Flow {
             locate: locate_in_source,
             dead_letters: 0,
             counts: HashMap::new(),
-        }
+        })
     }
 
-    /// For a flow that takes no checkpoint.
+    /// Opens a flow that takes no checkpoint. Its folder is made only if its state outgrows the memory.
     pub fn transient(pipeline: Arc<Pipeline>, plan: Plan, timeline: Timeline) -> Result<Self> {
-        let unused = std::env::temp_dir().join(format!("pipeline-{}", uuid::Uuid::new_v4()));
+        let folder = std::env::temp_dir().join(format!("pipeline-{}", uuid::Uuid::new_v4()));
         let setup = OperatorSetup {
-            state: StateConfig::within(&unused, pipeline.budget),
+            state: StateConfig::within(&folder, pipeline.budget),
             partitions: None,
             timeline,
             saved: &StoredOperators::default(),
             renewal: &Renewal::default(),
         };
-        let operators = Operators::open(&pipeline, &plan, setup)?;
-        Ok(Self::new(pipeline, plan, operators))
+        Self::open(pipeline, plan, setup)
     }
 
-    pub fn has_operators(&self) -> bool {
-        !self.operators.is_empty()
-    }
-
-    pub fn is_busy(&self) -> bool {
-        self.operators.is_busy()
-    }
-
-    pub fn end_input(&mut self) {
-        self.operators.finish();
-    }
-
-    pub fn observe_source(
-        &mut self,
-        partitions: &[pipeline_api::Partition],
-        is_in_snapshot: impl Fn(&TableId) -> bool,
-        now: std::time::Instant,
-    ) -> Vec<u32> {
-        self.operators.look(partitions, is_in_snapshot, now)
-    }
-
-    pub fn checkpoint(&mut self) -> Result<OperatorCheckpoint> {
-        self.operators.checkpoint().map(|(stored, unsynced_logs)| OperatorCheckpoint { stored, unsynced_logs })
-    }
-
-    pub fn confirm_checkpoint(&self) {
-        self.operators.confirm();
-    }
-
-    pub fn operator_status(&self) -> OperatorStatus {
-        let (watermarks, late_rows) = self.operators.figures();
-        OperatorStatus { watermarks, late_rows }
-    }
-
-    pub fn report_late_rows(&mut self) {
-        self.operators.report_late_rows();
-    }
-
+    /// Goes on with the same file, planned for other tables or columns.
     pub fn replan(&mut self, plan: Plan) -> Result<()> {
         // A shard's plan leaves out an operator that has no input there, and does not say so.
-        let runs = |plan: &Plan, index| !plan.topology.inputs(index).is_empty();
-        let mut operators = self.pipeline.operators.iter().enumerate();
-        if let Some((_, operator)) = operators.find(|&(index, _)| runs(&self.plan, index) != runs(&plan, index)) {
-            return Err(Error::fatal(format!(
-                "a table that {} reads has come or gone\n  fix: make the file name a table that is there",
-                operator.title()
-            )));
+        for (index, operator) in self.pipeline.operators.iter().enumerate() {
+            if self.plan.topology.inputs(index).is_empty() != plan.topology.inputs(index).is_empty() {
+                let message = format!("a table that {} reads has come or gone", operator.title());
+                return Err(Error::new(Code::SchemaChange, message).with_fix("make the file name a table that is there"));
+            }
         }
         self.operators.replan(&plan)?;
         self.plan = plan.into();
@@ -126,23 +86,24 @@ impl Flow {
     /// Tells the sinks of the operators that start afresh. Their results come again, all of them or some.
     pub fn announce(&mut self, renewal: &Renewal) -> Result<()> {
         for (id, stream) in &self.plan.topology.streams {
+            let schema = || self.plan.table_plans[id].output.clone();
             let event = match stream.origin {
-                Origin::Results { .. } | Origin::Late { .. } if renewal.tables.contains(id) => Event::Reset,
+                Origin::Results { .. } | Origin::Late { .. } if renewal.tables.contains(id) => Event::Reset(schema()),
                 Origin::Results { .. } if renewal.states.contains(id) || self.operators.is_rewound(id) => {
-                    Event::TruncateSkipped
+                    Event::TruncateSkipped(schema())
                 }
                 _ => continue,
             };
-            self.outbox.push(deliver_notice(&self.pipeline, &self.plan, &event(self.plan.table_plans[id].output.clone()))?);
+            self.outbox.push(deliver_notice(&self.pipeline, &self.plan, &event)?);
         }
         Ok(())
     }
 
     /// Empties every table in the sinks that keep rows, for a source that starts over.
     pub fn start_over(&mut self) -> Result<()> {
-        for lane in self.plan.table_plans.values() {
-            let mut delivery = deliver_notice(&self.pipeline, &self.plan, &Event::Reset(lane.output.clone()))?;
-            delivery.events.retain(|SinkEvent { sink, .. }| self.pipeline.sinks[*sink].config.properties().keeps_rows());
+        for table in self.plan.table_plans.values() {
+            let mut delivery = deliver_notice(&self.pipeline, &self.plan, &Event::Reset(table.output.clone()))?;
+            delivery.events.retain(|event| self.keeps_rows(event));
             self.outbox.push(delivery);
         }
         Ok(())
@@ -150,137 +111,185 @@ impl Flow {
 
     pub fn accept(&mut self, event: &Event) -> Result<()> {
         let plan = self.plan.clone();
-        let Some(lane) = plan.table_plans.get(&event.schema().id) else { return Ok(()) };
-        // The end of a copy would remove the rows that were deleted softly.
-        let is_soft =
-            lane.transform.as_ref().is_some_and(|transform| transform.is_soft_delete) && !lane.output.key.is_empty();
+        let Some(table) = plan.table_plans.get(&event.schema().id) else { return Ok(()) };
+        let is_soft_delete = table.transform.as_ref().is_some_and(|transform| transform.is_soft_delete);
         match event {
-            Event::Changes(batch) => return self.accept_changes(lane, batch),
-            Event::RecopyStarted(_) | Event::BackfillStarted(_) | Event::RecopyEnded(_) if is_soft => {}
-            // Its copy under the new name would double its rows, wherever both names lead to one table.
+            Event::Changes(batch) => return self.accept_changes(table, batch),
+            // The end of a copy would remove the rows that were deleted softly.
+            Event::RecopyStarted(_) | Event::BackfillStarted(_) | Event::RecopyEnded(_)
+                if is_soft_delete && !table.output.key.is_empty() => {}
+            // The table's copy under its new name would double its rows, wherever both names lead to one table.
             Event::Renamed { schema, to } => {
                 let shared = plan.shared_targets(&self.pipeline, &schema.id, to);
                 let mut delivery = deliver_notice(&self.pipeline, &plan, event)?;
-                delivery.events.retain(|SinkEvent { sink, event: reset }| {
-                    self.pipeline.sinks[*sink].config.properties().keeps_rows() && shared.contains(&reset.schema().id)
-                });
+                delivery.events.retain(|reset| self.keeps_rows(reset) && shared.contains(&reset.event.schema().id));
                 self.outbox.push(delivery);
             }
             _ => self.outbox.push(deliver_notice(&self.pipeline, &plan, event)?),
         }
-        self.operators.notice(event)
+        self.operators.accept_notice(event)
     }
 
-    fn accept_changes(&mut self, lane: &TablePlan, input: &ChangeBatch) -> Result<()> {
-        self.count(input);
-        let input = &match &lane.transform {
-            Some(transform) => transform.without_unknown_inputs(input)?,
-            None => Cow::Borrowed(input),
-        };
-        let column = lane.time_column.filter(|_| !input.is_backfill());
-        let (batch, origins, times, mut failures) = match &lane.transform {
-            Some(transform) => transform
-                .apply(input, column)
-                .map(|applied| (applied.batch, Some(applied.origins), applied.watched, applied.failures))?,
-            None => {
-                (ChangeBatch::clone(input), None, column.map(|column| input.rows.column(column).clone()), Vec::new())
-            }
-        };
-        let Some(stages) = self.operators.of(input).filter(|_| !input.is_backfill()) else {
-            return self.deliver(&batch, failures);
-        };
-        let mut timing = Timing::NONE;
-        let mut stamps = Vec::new();
-        if let Some((times, watermark)) = times.zip(stages.watermarks.get_mut(&input.schema.id)) {
-            let horizon = watermark.horizon();
-            let before = watermark.observe(input, times.as_primitive(), horizon);
-            let stamp = |index: usize| Stamp {
-                time: 0,
-                watermark: before[origins.as_ref().map_or(index, |origins| origins[index] as usize)],
-            };
-            stamps.extend((0..batch.len()).map(stamp));
-            timing = Timing { column, stamps: &[], after: watermark.value, horizon };
-        }
-        stages.enqueue(&batch, &Timing { stamps: &stamps, ..timing }, &mut failures)?;
-        self.deliver(&batch, failures)
-    }
-
+    /// Takes a record that the source could not read. Its bytes are shown only if the table's rule hides no column.
     pub fn reject(&mut self, record: UnreadableRecord) -> Result<()> {
         if self.plan.holds_back(&record.table) {
             return Ok(());
         }
-        let table = record.table.clone();
-        let lane = self.plan.table_plans.get(&record.table);
-        let shown = lane.and_then(|lane| match &lane.transform {
+        let id = record.table.clone();
+        let visible = self.plan.table_plans.get(&id).and_then(|table| match &table.transform {
             Some(transform) => (!transform.hides_columns()).then_some(&*transform.input),
-            None => Some(&*lane.output),
+            None => Some(&*table.output),
         });
-        let failure = Failure::unreadable(record, shown);
-        self.fail(&table, vec![failure])
+        let failure = Failure::unreadable(record, visible);
+        self.handle_failures(&id, vec![failure])
     }
 
-    /// Does one piece of what the operators have to do.
-    pub fn work(&mut self) -> Result<()> {
-        self.operators.work()?.into_iter().try_for_each(|produced| {
-            self.count(&produced.batch);
-            self.deliver(&produced.batch, produced.failures)
-        })
+    fn accept_changes(&mut self, table: &TablePlan, input: &ChangeBatch) -> Result<()> {
+        self.count(input);
+        let input = match &table.transform {
+            Some(transform) => transform.without_unknown_inputs(input)?,
+            None => Cow::Borrowed(input),
+        };
+        let time_column = table.time_column.filter(|_| !input.is_backfill());
+        let mut transformed = match &table.transform {
+            Some(transform) => transform.apply(&input, time_column)?,
+            None => Transformed {
+                batch: ChangeBatch::clone(&input),
+                origins: Vec::new(),
+                times: time_column.map(|column| input.rows.column(column).clone()),
+                failures: Vec::new(),
+            },
+        };
+        // The operators have counted a backfill's rows already.
+        if !input.is_backfill() {
+            self.feed_operators(table, &input, &mut transformed)?;
+        }
+        self.deliver(&transformed.batch, transformed.failures)
+    }
+
+    /// The watermark goes by every row of `input`, and the operators get those that the transform has left.
+    fn feed_operators(&mut self, table: &TablePlan, input: &ChangeBatch, transformed: &mut Transformed) -> Result<()> {
+        let Transformed { batch, origins, times, failures } = transformed;
+        let Some(set) = self.operators.set_for(input) else { return Ok(()) };
+        let (Some(times), Some(watermark)) = (times, set.watermarks.get_mut(&input.schema.id)) else {
+            return set.enqueue(batch, &BatchTime::NONE, failures);
+        };
+
+        let horizon = watermark.horizon();
+        let watermarks = watermark.observe_batch(input, times.as_primitive(), horizon);
+        let origin = |index: usize| if table.transform.is_some() { origins[index] as usize } else { index };
+        let changes: Vec<_> = (0..batch.len()).map(|index| ChangeTime { time: 0, watermark: watermarks[origin(index)] }).collect();
+        let time = BatchTime { column: table.time_column, changes: &changes, watermark_after: watermark.value(), horizon };
+        set.enqueue(batch, &time, failures)
+    }
+
+    fn keeps_rows(&self, event: &SinkEvent) -> bool {
+        self.pipeline.sinks[event.sink].config.properties().keeps_rows()
     }
 
     fn count(&mut self, batch: &ChangeBatch) {
         *self.counts.entry(batch.schema.id.clone()).or_default() += batch.len() as u64;
     }
 
+    fn deliver(&mut self, batch: &ChangeBatch, mut failures: Vec<Failure>) -> Result<()> {
+        self.outbox.push(deliver_changes(&self.pipeline, &self.plan, batch, &mut failures)?);
+        self.handle_failures(&batch.schema.id, failures)
+    }
+
+    /// Stops at the first failure, or sends them all to the dead-letter table.
+    fn handle_failures(&mut self, table: &TableId, failures: Vec<Failure>) -> Result<()> {
+        let Some(first) = failures.first() else { return Ok(()) };
+        let first_position = self.position(table, first);
+        let Some(dead_letter_table) = &self.pipeline.dead_letters else { return Err(first.error(&first_position)) };
+
+        // The log tells of the first row, the tenth, the hundredth, and so on.
+        let id = &dead_letter_table.id;
+        let count = self.dead_letters + failures.len() as u64;
+        if self.dead_letters.checked_ilog10() != count.checked_ilog10() {
+            tracing::warn!("{}. Rows sent to {id} in this run: {count}", first.message(&first_position));
+        }
+
+        let letters = failures.into_iter().map(|failure| DeadLetter { position: self.position(table, &failure), failure });
+        let delivery = deliver_dead_letters(&self.pipeline, &self.plan, id, letters.collect())?;
+        self.outbox.push(delivery);
+        self.dead_letters = count;
+        Ok(())
+    }
+
+    fn position(&self, table: &TableId, failure: &Failure) -> String {
+        match self.plan.topology.streams.get(table).map(|stream| stream.origin) {
+            Some(Origin::Results { operator } | Origin::Late { operator, .. }) => self.pipeline.operators[operator].title(),
+            _ => (self.locate)(&self.pipeline, table, &failure.change),
+        }
+    }
+}
+
+/// These drive the operators.
+impl Flow {
+    pub fn has_operators(&self) -> bool {
+        !self.operators.is_empty()
+    }
+
+    /// Takes in how the source stands between two of its steps, and returns the partitions to pause.
+    pub fn observe_source(
+        &mut self,
+        partitions: &[Partition],
+        is_in_snapshot: impl Fn(&TableId) -> bool,
+        now: Instant,
+    ) -> Vec<u32> {
+        self.operators.observe_source(partitions, is_in_snapshot, now)
+    }
+
+    /// The source has ended, so every window closes.
+    pub fn end_input(&mut self) {
+        self.operators.end_input();
+    }
+
+    /// Whether [`Self::work`] has anything to do.
+    pub fn is_busy(&self) -> bool {
+        self.operators.is_busy()
+    }
+
+    /// Does one bounded piece of the operators' work.
+    pub fn work(&mut self) -> Result<()> {
+        for results in self.operators.work()? {
+            self.count(&results.batch);
+            self.deliver(&results.batch, results.failures)?;
+        }
+        Ok(())
+    }
+
     pub fn work_until_idle(&mut self) -> Result<()> {
-        while self.operators.is_busy() {
+        while self.is_busy() {
             self.work()?;
         }
         Ok(())
     }
 
-    fn deliver(&mut self, batch: &ChangeBatch, mut failures: Vec<Failure>) -> Result<()> {
-        self.outbox.push(deliver_changes(&self.pipeline, &self.plan, batch, &mut failures)?);
-        self.fail(&batch.schema.id, failures)
+    pub fn checkpoint(&mut self) -> Result<OperatorCheckpoint> {
+        self.operators.checkpoint()
     }
 
-    /// Stops at the first, or sends them to the dead-letter table.
-    fn fail(&mut self, table: &TableId, failures: Vec<Failure>) -> Result<()> {
-        let pipeline = &self.pipeline;
-        let position = |failure: &Failure| match self.plan.topology.streams.get(table).map(|stream| stream.origin) {
-            Some(Origin::Results { operator: index } | Origin::Late { operator: index, .. }) => pipeline.operators[index].title(),
-            _ => (self.locate)(pipeline, table, &failure.change),
-        };
-        let Some(first) = failures.first() else { return Ok(()) };
-        let Some(pipeline_plan::config::DeadLetterTable { id, .. }) = &pipeline.dead_letters else { return Err(first.error(&position(first))) };
-        let before = self.dead_letters;
-        let count = self.dead_letters + failures.len() as u64;
-        if before.checked_ilog10() != count.checked_ilog10() {
-            tracing::warn!("{}. Rows sent to {id} in this run: {count}", first.message(&position(first)));
-        }
-        let mut letters: Vec<_> = failures
-            .into_iter()
-            .map(|failure| (position(&failure), failure))
-            .map(|(position, failure)| (failure, position))
-            .collect();
-        for is_last_try in [false, true] {
-            let batch = failure::dead_letters(&self.plan.table_plans[id].output, &letters)?;
-            let mut refused = Vec::new();
-            let delivery = deliver_changes(pipeline, &self.plan, &batch, &mut refused)?;
-            if refused.is_empty() {
-                self.outbox.push(delivery);
-                break;
-            }
-            for row in refused.iter().map(|refused| refused.change.key_row()) {
-                if is_last_try {
-                    return Err(Error::fatal(format!(
-                        "{}; and {id} cannot take it either",
-                        letters[row].0.message(&letters[row].1)
-                    )));
-                }
-                letters[row].0.forget_row();
-            }
-        }
-        self.dead_letters = count;
-        Ok(())
+    /// The latest checkpoint has been committed, so the logs of earlier ones can go.
+    pub fn confirm_checkpoint(&self) {
+        self.operators.remove_unused_logs();
+    }
+
+    pub fn operator_status(&self) -> OperatorStatus {
+        self.operators.status()
+    }
+
+    /// Logs the late rows that have not been logged yet.
+    pub fn report_late_rows(&mut self) {
+        self.operators.report_late_rows();
+    }
+}
+
+fn locate_in_source(pipeline: &Pipeline, table: &TableId, change: &Change) -> String {
+    let source = pipeline.source.properties();
+    if change.op == Op::Read && source.can_copy() && !source.is_stateless() {
+        "the snapshot".to_owned()
+    } else {
+        pipeline.source.locate(table, change)
     }
 }

@@ -1,277 +1,311 @@
-//! One set of a pipeline's watermarks, windows and joins.
+//! One set of a pipeline's watermarks and operators.
 //!
-//! **Invariant.** An operator works only while all that read it have nothing to do, so no queue holds more than one step of
-//! the source or one piece of work.
+//! **Invariant.** An operator works only while all that read it have nothing to do, so no queue holds more than one step
+//! of the source or one piece of work.
+//!
+//! **Crashes.** A checkpoint holds every watermark and every operator as of one moment, with what is in their queues.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use pipeline_api::{ChangeBatch, Error, Event, Partition, Result, TableId};
-use serde::{Deserialize, Serialize};
-
+use pipeline_api::{ChangeBatch, Code, Error, Event, Result, TableId};
 use pipeline_operators::failure::Failure;
+use pipeline_operators::operator::ResultBatch;
+use pipeline_operators::runner::{EarlierRows, Runner};
+use pipeline_operators::time::{BEGINNING, BatchTime};
+use pipeline_operators::watermark::{IndexedPartition, Timeline, Watermark, partitions_to_pause, report_stall};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Origin, Plan, Renewal};
-use pipeline_state::StateConfig;
-use pipeline_state::UnsyncedLog;
-use pipeline_operators::watermark::{StoredWatermark, Watermark, hold_back};
-use pipeline_operators::window::{Operator, Produced, StoredOperator, Timing};
+use pipeline_plan::plan::{OperatorNode, Origin, Plan, Renewal};
+use pipeline_state::{StateConfig, UnsyncedLog};
+
+use crate::stored::StoredSet;
 
 const LATE_REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct StoredStages {
-    watermarks: Vec<(TableId, StoredWatermark)>,
-    operators: Vec<(TableId, StoredOperator)>,
+/// What a set is opened with.
+pub struct SetSetup<'a> {
+    pub pipeline: &'a Pipeline,
+    pub plan: &'a Plan,
+    pub state: &'a StateConfig,
+    pub timeline: Timeline,
+    pub saved: &'a StoredSet,
+    pub renewal: &'a Renewal,
 }
 
-struct Stage {
+pub struct OperatorSet {
+    /// Each comes after those that it reads.
+    nodes: Vec<Node>,
+    pub watermarks: BTreeMap<TableId, Watermark>,
+    /// The tables that have watermarks. Those that an operator reads together are in one group.
+    watermark_groups: Vec<BTreeSet<TableId>>,
+    /// Once the source has ended, this is how many operators have been told so.
+    ended_nodes: Option<usize>,
+    late_rows_reported_at: Instant,
+}
+
+struct Node {
     name: TableId,
-    operator: Operator,
+    runner: Runner,
     inputs: Vec<TableId>,
     /// For each input, how many late rows the log has told of.
-    reported: Vec<u64>,
+    reported_late_rows: Vec<u64>,
     /// A later watermark would be too far ahead of the clock.
-    limit: i64,
-    /// It has dropped a stored watermark, and may give results again that it has given before.
+    watermark_limit: i64,
+    /// The operator has dropped a stored watermark, and may give results again that it has given before.
     is_rewound: bool,
 }
 
-pub struct Stages {
-    /// Each after those that it reads.
-    stages: Vec<Stage>,
-    pub watermarks: BTreeMap<TableId, Watermark>,
-    /// The tables with watermarks, those that are joined together.
-    groups: Vec<BTreeSet<TableId>>,
-    /// How many stages have been told that the source has ended, once it has.
-    finished: Option<usize>,
-    reported_at: Instant,
+/// An operator, with the index that a table has among its inputs.
+struct Reader<'a> {
+    runner: &'a mut Runner,
+    input: usize,
 }
 
-impl StoredStages {
-    pub fn logs(&self) -> impl Iterator<Item = &str> {
-        self.operators.iter().filter_map(|(_, stored)| Some(stored.log.as_ref()?.file.as_str()))
-    }
-
-    pub fn take_from(&mut self, other: &Self, takes: impl Fn(&TableId) -> bool) {
-        self.watermarks.extend(other.watermarks.iter().filter(|(id, _)| takes(id)).cloned());
-        self.operators.extend(other.operators.iter().filter(|(id, _)| takes(id)).cloned());
-    }
-}
-
-fn find<'a, T>(stored: &'a [(TableId, T)], id: &TableId) -> Option<&'a T> {
-    stored.iter().find(|(other, _)| other == id).map(|(_, found)| found)
-}
-
-impl Stages {
-    pub fn open(
-        pipeline: &Pipeline,
-        plan: &Plan,
-        (room, has_clock): (StateConfig, bool),
-        saved: &StoredStages,
-        renewal: &Renewal,
-    ) -> Result<Self> {
-        let room = StateConfig { memory: room.memory / plan.topology.operators.len().max(1), ..room };
-        let mut stages = Vec::<Stage>::new();
-        let mut watermarks = BTreeMap::new();
-        let mut groups = Vec::<BTreeSet<_>>::new();
+impl OperatorSet {
+    pub fn open(setup: &SetSetup) -> Result<Self> {
         let now = Instant::now();
-        for pipeline_plan::plan::OperatorNode { index, inputs } in &plan.topology.operators {
-            let name = &pipeline.operators[*index].name;
-            let Some(program) = plan.table_plans.get(name).and_then(|lane| lane.program.as_ref()) else { continue };
-            let mut operator = Operator::open(
-                program,
-                room.clone(),
-                find(&saved.operators, name).filter(|_| !renewal.states.contains(name)),
-                !renewal.tables.contains(name) && (renewal.states.contains(name) || !pipeline.source.properties().starts_whole()),
-            )?;
-            let mut group = BTreeSet::new();
-            for id in inputs.iter().filter(|id| plan.table_plans[id].time_column.is_some()) {
-                if let Origin::Source { watermark: Some(rule), .. } = plan.topology.streams[id].origin {
-                    let saved = find(&saved.watermarks, id).filter(|_| !renewal.tables.contains(id));
-                    let watermark = || Watermark::new(id, &pipeline.watermarks[rule], saved, has_clock, now);
-                    watermarks.entry(id.clone()).or_insert_with(watermark);
-                    group.extend(groups.extract_if(.., |other| other.contains(id)).flatten().chain([id.clone()]));
-                }
-            }
-            groups.push(group);
-            let reported = (0..inputs.len()).map(|side| operator.late_rows(side)).collect();
-            let limit_of = |id: &TableId| {
-                let upstream = || stages.iter().find(|stage| stage.name == *id).map(|stage| stage.limit);
-                watermarks.get(id).map(Watermark::limit).or_else(upstream)
-            };
-            let limit = inputs.iter().filter_map(limit_of).max().unwrap_or(i64::MAX);
-            let is_rewound = operator.drop_watermarks_after(limit)?;
-            stages.push(Stage { name: name.clone(), operator, inputs: inputs.clone(), reported, limit, is_rewound });
+        let mut set = Self {
+            nodes: Vec::new(),
+            watermarks: BTreeMap::new(),
+            watermark_groups: Vec::new(),
+            ended_nodes: None,
+            late_rows_reported_at: now,
+        };
+        for node in &setup.plan.topology.operators {
+            set.add_operator(setup, node, now)?;
         }
-        Ok(Self { stages, watermarks, groups, finished: None, reported_at: now })
+        Ok(set)
+    }
+
+    fn add_operator(&mut self, setup: &SetSetup, node: &OperatorNode, now: Instant) -> Result<()> {
+        let SetSetup { pipeline, plan, renewal, .. } = setup;
+        let name = &pipeline.operators[node.index].name;
+        let Some(program) = plan.table_plans.get(name).and_then(|table| table.program.as_ref()) else { return Ok(()) };
+
+        let starts_afresh = renewal.states.contains(name);
+        let gets_all_rows = renewal.tables.contains(name) || (!starts_afresh && pipeline.source.properties().starts_whole());
+        let mut runner = Runner::open(
+            program,
+            setup.state.divided_by(plan.topology.operators.len()),
+            setup.saved.operator(name).filter(|_| !starts_afresh),
+            if gets_all_rows { EarlierRows::None } else { EarlierRows::Missed },
+        )?;
+
+        self.add_watermarks(setup, &node.inputs, now);
+        let watermark_limit = node.inputs.iter().filter_map(|id| self.watermark_limit(id)).max().unwrap_or(i64::MAX);
+        self.nodes.push(Node {
+            name: name.clone(),
+            inputs: node.inputs.clone(),
+            reported_late_rows: (0..node.inputs.len()).map(|input| runner.late_rows(input)).collect(),
+            watermark_limit,
+            is_rewound: runner.drop_watermarks_after(watermark_limit),
+            runner,
+        });
+        Ok(())
+    }
+
+    /// Opens the watermarks of one operator's inputs, and joins their groups.
+    fn add_watermarks(&mut self, setup: &SetSetup, inputs: &[TableId], now: Instant) {
+        let SetSetup { pipeline, plan, renewal, .. } = setup;
+        let mut group = BTreeSet::new();
+        for id in inputs.iter().filter(|id| plan.table_plans[id].time_column.is_some()) {
+            let Origin::Source { watermark: Some(rule), .. } = plan.topology.streams[id].origin else { continue };
+            let saved = setup.saved.watermark(id).filter(|_| !renewal.tables.contains(id));
+            let open = || Watermark::new(id, &pipeline.watermarks[rule], saved, setup.timeline, now);
+            self.watermarks.entry(id.clone()).or_insert_with(open);
+
+            group.insert(id.clone());
+            group.extend(self.watermark_groups.extract_if(.., |other| other.contains(id)).flatten());
+        }
+        self.watermark_groups.push(group);
+    }
+
+    fn watermark_limit(&self, table: &TableId) -> Option<i64> {
+        match self.watermarks.get(table) {
+            Some(watermark) => Some(watermark.limit()),
+            None => self.nodes.iter().find(|node| node.name == *table).map(|node| node.watermark_limit),
+        }
     }
 
     pub fn replan(&mut self, plan: &Plan) -> Result<()> {
-        let mut stages =
-            self.stages.iter_mut().filter_map(|stage| Some((plan.table_plans.get(&stage.name)?.program.as_ref()?, stage)));
-        stages.try_for_each(|(program, stage)| stage.operator.replan(program))
-    }
-
-    fn readers(&mut self, table: &TableId) -> impl Iterator<Item = (&mut Operator, usize)> {
-        self.stages
-            .iter_mut()
-            .filter_map(move |stage| Some((&mut stage.operator, stage.inputs.iter().position(|input| input == table)?)))
-    }
-
-    pub fn enqueue(&mut self, batch: &ChangeBatch, timing: &Timing, failures: &mut Vec<Failure>) -> Result<()> {
-        self.readers(&batch.schema.id).try_for_each(|(operator, side)| {
-            operator.enqueue(side, batch, timing).map(|failed| failures.extend(failed))
-        })
-    }
-
-    /// Takes any event but changes.
-    pub fn notice(&mut self, event: &Event) -> Result<()> {
-        let id = &event.schema().id;
-        for (operator, side) in self.readers(id) {
-            match event {
-                Event::Truncate { .. } | Event::Reset(_) => operator.clear(side),
-                Event::RecopyStarted(_) if operator.has_rows(side) => {
-                    return Err(Error::fatal(format!(
-                        "{id} must be copied again, and {} would count its rows twice\n  fix: `pipeline resnapshot FILE {id}` resets that state, and computes the results afresh",
-                        operator.program().title
-                    )));
-                }
-                Event::BackfillStarted(_) if operator.has_gained_column(side) => {
-                    return Err(Error::fatal(format!(
-                        "{id} has a new column with a default, which the rows that {} holds do not have\n  fix: `pipeline resnapshot FILE {id}` resets that state, and computes the results afresh",
-                        operator.program().title
-                    )));
-                }
-                _ => {}
+        for node in &mut self.nodes {
+            if let Some(program) = plan.table_plans.get(&node.name).and_then(|table| table.program.as_ref()) {
+                node.runner.replan(program)?;
             }
         }
         Ok(())
     }
 
+    fn readers(&mut self, table: &TableId) -> impl Iterator<Item = Reader<'_>> {
+        self.nodes.iter_mut().filter_map(move |node| {
+            let input = node.inputs.iter().position(|input| input == table)?;
+            Some(Reader { runner: &mut node.runner, input })
+        })
+    }
+
+    /// Queues a batch for each operator that reads its table.
+    pub fn enqueue(&mut self, batch: &ChangeBatch, time: &BatchTime, failures: &mut Vec<Failure>) -> Result<()> {
+        for Reader { runner, input } in self.readers(&batch.schema.id) {
+            failures.extend(runner.enqueue(input, batch, time)?);
+        }
+        Ok(())
+    }
+
+    /// Takes any event but changes.
+    pub fn accept_notice(&mut self, event: &Event) -> Result<()> {
+        let id = &event.schema().id;
+        for Reader { runner, input } in self.readers(id) {
+            let title = &runner.program().title;
+            let message = match event {
+                Event::RecopyStarted(_) if runner.has_rows(input) => {
+                    format!("{id} must be copied again, and {title} would count its rows twice")
+                }
+                Event::BackfillStarted(_) if runner.has_gained_column(input) => {
+                    format!("{id} has a new column with a default, which the rows that {title} holds do not have")
+                }
+                Event::Truncate { .. } | Event::Reset(_) => {
+                    runner.clear(input);
+                    continue;
+                }
+                _ => continue,
+            };
+            let fix = format!("`pipeline resnapshot FILE {id}` resets that state, and computes the results afresh");
+            return Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(id));
+        }
+        Ok(())
+    }
+
     pub fn is_rewound(&self, name: &TableId) -> bool {
-        self.stages.iter().any(|stage| stage.name == *name && stage.is_rewound)
+        self.nodes.iter().any(|node| node.name == *name && node.is_rewound)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.stages.is_empty()
+        self.nodes.is_empty()
     }
 
-    /// Returns the partitions to pause.
-    pub fn look(
+    /// Moves the watermarks, and returns the partitions to pause.
+    pub fn observe_source(
         &mut self,
-        partitions: &[(u32, &Partition)],
-        is_copying: impl Fn(&TableId) -> bool,
+        partitions: &[IndexedPartition],
+        is_in_snapshot: impl Fn(&TableId) -> bool,
         now: Instant,
     ) -> Vec<u32> {
-        self.watermarks
-            .values_mut()
-            .for_each(|watermark| watermark.look(partitions, is_copying(&watermark.table), now));
-        for Stage { operator, inputs, .. } in &mut self.stages {
-            for (side, id) in inputs.iter().enumerate() {
-                operator.advance(
-                    side,
-                    self.watermarks.get(id).map_or(pipeline_operators::window::BEGINNING, |watermark| watermark.value),
-                );
-            }
-            // An idle side of a join follows the other. The table's own watermark stays, for its other readers.
-            if let [_, _] = inputs[..] {
-                for side in [0, 1] {
-                    if self.watermarks.get(&inputs[side]).is_some_and(Watermark::is_idle) {
-                        operator.advance(side, operator.reached(1 - side));
-                    }
-                }
-            }
+        for (id, watermark) in &mut self.watermarks {
+            watermark.observe_source(partitions, is_in_snapshot(id), now);
         }
-        if now >= self.reported_at + LATE_REPORT_INTERVAL {
+        for node in &mut self.nodes {
+            node.advance(&self.watermarks);
+        }
+        if now >= self.late_rows_reported_at + LATE_REPORT_INTERVAL {
             self.report_late_rows();
         }
-        let hold = |group: &BTreeSet<TableId>| {
-            hold_back(
-                &mut self
-                    .watermarks
-                    .values_mut()
-                    .filter(|watermark| group.contains(&watermark.table))
-                    .collect::<Vec<_>>(),
-                now,
-            )
-        };
-        self.groups.iter().flat_map(hold).collect()
+
+        let mut paused = Vec::new();
+        for group in &self.watermark_groups {
+            let members = self.watermarks.iter_mut().filter(|(id, _)| group.contains(id));
+            let mut watermarks: Vec<_> = members.map(|(_, watermark)| watermark).collect();
+            report_stall(&mut watermarks, now);
+            paused.extend(partitions_to_pause(&mut watermarks));
+        }
+        paused
     }
 
+    /// Each operator's name, with the late rows of all its inputs.
     pub fn late_rows(&self) -> impl Iterator<Item = (&TableId, u64)> {
-        self.stages
-            .iter()
-            .map(|stage| (&stage.name, (0..stage.inputs.len()).map(|side| stage.operator.late_rows(side)).sum()))
+        self.nodes.iter().map(|node| (&node.name, (0..node.inputs.len()).map(|input| node.runner.late_rows(input)).sum()))
     }
 
     pub fn report_late_rows(&mut self) {
-        self.reported_at = Instant::now();
-        for Stage { operator, inputs, reported, .. } in &mut self.stages {
-            for (side, (id, reported)) in inputs.iter().zip(reported).enumerate() {
-                let count = operator.late_rows(side);
-                let program = operator.program();
-                let fate = program.inputs[side]
-                    .late
-                    .as_ref()
-                    .map_or("are left out; a late table would keep them".to_owned(), |late| {
-                        format!("go to {}", late.id)
-                    });
-                if count > std::mem::replace(reported, count) {
-                    tracing::warn!("late rows of {id} in {}: {count} so far. They {fate}", program.title);
-                }
-            }
-        }
+        self.late_rows_reported_at = Instant::now();
+        self.nodes.iter_mut().for_each(Node::report_late_rows);
     }
 
     /// The source has ended, so every window closes.
-    pub fn finish(&mut self) {
-        self.finished.get_or_insert(0);
+    pub fn end_input(&mut self) {
+        self.ended_nodes.get_or_insert(0);
     }
 
     pub fn is_busy(&self) -> bool {
-        self.finished.is_some_and(|count| count < self.stages.len())
-            || self.stages.iter().any(|stage| stage.operator.is_busy())
+        self.ended_nodes.is_some_and(|count| count < self.nodes.len()) || self.nodes.iter().any(|node| node.runner.is_busy())
     }
 
-    /// Does one piece of work, and queues what that produced for its readers.
-    pub fn work(&mut self) -> Result<Vec<Produced>> {
-        let Some(stage) = self.stages.iter_mut().rfind(|stage| stage.operator.is_busy()) else {
-            if let Some((count, stage)) = self
-                .finished
-                .as_mut()
-                .and_then(|count| Some((self.stages.get_mut(*count)?, count)))
-                .map(|(stage, count)| (count, stage))
-            {
-                stage.operator.finish();
-                *count += 1;
-            }
+    /// Does one piece of work, and queues its results for their readers.
+    pub fn work(&mut self) -> Result<Vec<ResultBatch>> {
+        let Some(node) = self.nodes.iter_mut().rfind(|node| node.runner.is_busy()) else {
+            self.end_next_input();
             return Ok(Vec::new());
         };
-        let mut produced = stage.operator.work()?;
-        let name = stage.name.clone();
-        let watermark = stage.operator.watermark();
-        for Produced { batch, stamps, failures } in &mut produced {
-            let after = stamps.last().map_or(pipeline_operators::window::BEGINNING, |stamp| stamp.watermark);
-            self.enqueue(batch, &Timing { stamps, after, ..Timing::NONE }, failures)?;
+        let mut results = node.runner.work()?;
+        let name = node.name.clone();
+        let watermark = node.runner.result_watermark();
+
+        for ResultBatch { batch, times, failures } in &mut results {
+            let watermark_after = times.last().map_or(BEGINNING, |time| time.watermark);
+            self.enqueue(batch, &BatchTime { changes: times, watermark_after, ..BatchTime::NONE }, failures)?;
         }
-        self.readers(&name).for_each(|(reader, side)| reader.advance(side, watermark));
-        Ok(produced)
+        for Reader { runner, input } in self.readers(&name) {
+            runner.advance(input, watermark);
+        }
+        Ok(results)
     }
 
-    pub fn checkpoint(&mut self, unsynced: &mut Vec<UnsyncedLog>) -> Result<StoredStages> {
+    /// An operator learns of the source's end only once those before it have given all their results.
+    fn end_next_input(&mut self) {
+        if let Some(count) = &mut self.ended_nodes
+            && let Some(node) = self.nodes.get_mut(*count)
+        {
+            node.runner.end_input();
+            *count += 1;
+        }
+    }
+
+    pub fn checkpoint(&mut self, unsynced_logs: &mut Vec<UnsyncedLog>) -> Result<StoredSet> {
         let mut operators = Vec::new();
-        for Stage { name, operator, .. } in &mut self.stages {
-            let (stored, log) = operator.checkpoint()?;
-            operators.push((name.clone(), stored));
-            unsynced.extend(log);
+        for node in &mut self.nodes {
+            let checkpoint = node.runner.checkpoint()?;
+            operators.push((node.name.clone(), checkpoint.stored));
+            unsynced_logs.extend(checkpoint.unsynced_log);
         }
-        let watermarks = self.watermarks.iter().map(|(id, watermark)| (id.clone(), watermark.store())).collect();
-        Ok(StoredStages { watermarks, operators })
+        let watermarks = self.watermarks.iter().map(|(id, watermark)| (id.clone(), watermark.checkpoint())).collect();
+        Ok(StoredSet { watermarks, operators })
     }
 
-    /// The names of those that are being written.
-    pub fn logs(&self) -> impl Iterator<Item = &str> {
-        self.stages.iter().filter_map(|stage| stage.operator.log_name())
+    /// The names of the state logs that are being written.
+    pub fn open_logs(&self) -> impl Iterator<Item = &str> {
+        self.nodes.iter().filter_map(|node| node.runner.log_name())
+    }
+}
+
+impl Node {
+    /// Gives the operator its inputs' watermarks.
+    fn advance(&mut self, watermarks: &BTreeMap<TableId, Watermark>) {
+        for (input, id) in self.inputs.iter().enumerate() {
+            self.runner.advance(input, watermarks.get(id).map_or(BEGINNING, Watermark::value));
+        }
+        // An idle input follows the slowest of the others. The table's own watermark stays, for its other readers.
+        for (input, id) in self.inputs.iter().enumerate() {
+            let others = (0..self.inputs.len()).filter(|&other| other != input);
+            if watermarks.get(id).is_some_and(Watermark::is_idle)
+                && let Some(slowest) = others.map(|other| self.runner.input_watermark(other)).min()
+            {
+                self.runner.advance(input, slowest);
+            }
+        }
+    }
+
+    fn report_late_rows(&mut self) {
+        let program = self.runner.program();
+        for (input, id) in self.inputs.iter().enumerate() {
+            let count = self.runner.late_rows(input);
+            if count <= self.reported_late_rows[input] {
+                continue;
+            }
+            self.reported_late_rows[input] = count;
+            let fate = match &program.inputs[input].late_table {
+                Some(late_table) => format!("go to {}", late_table.id),
+                None => "are left out; a late table would keep them".to_owned(),
+            };
+            tracing::warn!("late rows of {id} in {}: {count} so far. They {fate}", program.title);
+        }
     }
 }

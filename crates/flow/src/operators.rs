@@ -1,74 +1,25 @@
-//! All of a pipeline's windows and joins. A shard of a Kafka source has a set of them for each of its partitions, with its
-//! own watermarks and state. Its results then do not depend on the number of shards, and a set can move to another.
+//! All of a pipeline's operators. A shard of a Kafka source has a set of them for each of its partitions, with its own
+//! watermarks and state. Its results then do not depend on the number of shards, and a set can move to another shard.
 //!
 //! **Crashes.** A state log is removed only when a committed checkpoint no longer names it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use pipeline_api::{ChangeBatch, Error, Event, Partition, Result, TableId};
-use serde::{Deserialize, Serialize};
-
-use super::stages::{Stages, StoredStages};
+use pipeline_api::{ChangeBatch, Event, Partition, Result, TableId};
+use pipeline_operators::operator::ResultBatch;
+use pipeline_operators::watermark::{IndexedPartition, Timeline, WatermarkStatus};
 use pipeline_plan::config::Pipeline;
-use pipeline_operators::watermark::{Timeline, WatermarkStatus};
-use pipeline_plan::plan::{Topology, Plan, Renewal};
-use pipeline_plan::config::Sharding;
-use pipeline_state::StateConfig;
-use pipeline_state::UnsyncedLog;
-use pipeline_operators::window::{Produced};
+use pipeline_plan::plan::{Plan, Renewal};
+use pipeline_state::{StateConfig, UnsyncedLog};
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct StoredOperators {
-    #[serde(flatten)]
-    whole: StoredStages,
-    /// By the partition's number.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    partitions: Vec<(u32, StoredStages)>,
-}
-
-impl StoredOperators {
-    pub fn is_empty(&self) -> bool {
-        *self == Self::default()
-    }
-
-    /// The names of its state logs.
-    pub fn logs(&self) -> impl Iterator<Item = &str> {
-        self.partitions.iter().map(|(_, stages)| stages).chain([&self.whole]).flat_map(StoredStages::logs)
-    }
-
-    /// What a shard with this topology takes over from former ones.
-    pub fn inherit<'a>(formers: impl Iterator<Item = &'a Self>, sharding: &Sharding, topology: &Topology) -> Result<Self> {
-        let mut own = Self::default();
-        for former in formers {
-            if sharding.is_by_partition && former.whole != StoredStages::default() && !topology.operators.is_empty() {
-                return Err(Error::fatal(
-                    "the savepoint's windows were not kept by partition, so their state cannot be split\n  \
-                     fix: start the shards as a new pipeline. One that may grow later can start with `--shard 0/1`",
-                ));
-            }
-            own.whole.take_from(&former.whole, |id| topology.streams.contains_key(id));
-            own.partitions.extend(
-                former.partitions.iter().filter(|(number, _)| sharding.assignment.shard.has_partition(*number)).cloned(),
-            );
-        }
-        Ok(own)
-    }
-}
-
-pub struct Operators {
-    /// By the partition's number, or one for all.
-    sets: BTreeMap<Option<u32>, Stages>,
-    /// For each [`pipeline_api::Change::partition`], its key in `sets`. Empty if there is one set.
-    keys: Vec<Option<u32>>,
-    logs: PathBuf,
-    /// The logs that the latest checkpoint names.
-    checkpointed: Vec<String>,
-}
+use crate::operator_set::{OperatorSet, SetSetup};
+use crate::stored::{StoredOperators, StoredSet};
 
 pub struct OperatorSetup<'a> {
     pub state: StateConfig,
+    /// The source's partitions, if each is to have a set of its own.
     pub partitions: Option<&'a [Partition]>,
     pub timeline: Timeline,
     pub saved: &'a StoredOperators,
@@ -77,125 +28,153 @@ pub struct OperatorSetup<'a> {
 
 pub struct OperatorCheckpoint {
     pub stored: StoredOperators,
+    /// These must reach the disk before the checkpoint is committed.
     pub unsynced_logs: Vec<UnsyncedLog>,
 }
 
+#[derive(Default)]
 pub struct OperatorStatus {
+    /// The key is the table's name.
     pub watermarks: BTreeMap<String, WatermarkStatus>,
+    /// The key is the operator's name.
     pub late_rows: BTreeMap<String, u64>,
+}
+
+/// Which rows a set takes.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum SetKey {
+    Whole,
+    /// The set takes the partition with this number, of every table.
+    Partition(u32),
+}
+
+pub struct Operators {
+    sets: BTreeMap<SetKey, OperatorSet>,
+    /// For each [`pipeline_api::Change::partition`], its set if an operator reads it. This is empty if there is one set.
+    partition_sets: Vec<Option<SetKey>>,
+    log_folder: PathBuf,
+    /// The logs that the latest checkpoint names.
+    checkpointed_logs: Vec<String>,
 }
 
 impl Operators {
     pub fn open(pipeline: &Pipeline, plan: &Plan, setup: OperatorSetup) -> Result<Self> {
-        let OperatorSetup { state: room, partitions, timeline, saved, renewal } = setup;
-        let has_clock = timeline == Timeline::Live;
-        let is_read = |partition: &Partition| {
-            plan.topology.streams.get(&partition.table).is_some_and(|stream| !stream.readers.is_empty())
+        let OperatorSetup { state, partitions, timeline, saved, renewal } = setup;
+        let set_of = |partition: &Partition| {
+            let is_read = plan.topology.streams.get(&partition.table).is_some_and(|stream| !stream.readers.is_empty());
+            is_read.then_some(SetKey::Partition(partition.number))
         };
-        let key = |partition: &Partition| is_read(partition).then_some(partition.number);
-        let keys: Vec<Option<u32>> = partitions.into_iter().flatten().map(key).collect();
-        let mut wanted: BTreeMap<_, _> = keys.iter().filter(|key| key.is_some()).map(|key| (*key, None)).collect();
-        wanted.extend(partitions.is_none().then_some((None, Some(&saved.whole))));
-        for (number, stages) in &saved.partitions {
-            wanted.entry(Some(*number)).and_modify(|saved| *saved = Some(stages));
+        let partition_sets: Vec<Option<SetKey>> = partitions.unwrap_or_default().iter().map(set_of).collect();
+        let keys: BTreeSet<SetKey> = match partitions {
+            Some(_) => partition_sets.iter().flatten().copied().collect(),
+            None => [SetKey::Whole].into(),
+        };
+
+        let state = state.divided_by(keys.len());
+        let nothing_saved = StoredSet::default();
+        let mut sets = BTreeMap::new();
+        for key in keys {
+            let saved = match key {
+                SetKey::Whole => &saved.whole,
+                SetKey::Partition(number) => saved.partition(number).unwrap_or(&nothing_saved),
+            };
+            sets.insert(key, OperatorSet::open(&SetSetup { pipeline, plan, state: &state, timeline, saved, renewal })?);
         }
-        let room = StateConfig { memory: room.memory / wanted.len().max(1), ..room };
-        let none = StoredStages::default();
-        let open = |(key, saved): (_, Option<_>)| {
-            Ok((key, Stages::open(pipeline, plan, (room.clone(), has_clock), saved.unwrap_or(&none), renewal)?))
-        };
-        Ok(Self {
-            sets: wanted.into_iter().map(open).collect::<Result<_>>()?,
-            keys,
-            logs: room.logs,
-            checkpointed: Vec::new(),
-        })
+        Ok(Self { sets, partition_sets, log_folder: state.logs, checkpointed_logs: Vec::new() })
     }
 
     /// The set that takes a batch. Where there are several, the source gives a batch the changes of one partition.
-    pub fn of(&mut self, batch: &ChangeBatch) -> Option<&mut Stages> {
+    pub fn set_for(&mut self, batch: &ChangeBatch) -> Option<&mut OperatorSet> {
         let partition = batch.iter().next().map_or(0, |change| change.partition);
-        self.sets.get_mut(self.keys.get(partition as usize).unwrap_or(&None))
+        let key = self.partition_sets.get(partition as usize).copied().flatten();
+        self.sets.get_mut(&key.unwrap_or(SetKey::Whole))
     }
 
     pub fn replan(&mut self, plan: &Plan) -> Result<()> {
-        self.sets.values_mut().try_for_each(|stages| stages.replan(plan))
+        self.sets.values_mut().try_for_each(|set| set.replan(plan))
     }
 
     /// Takes any event but changes.
-    pub fn notice(&mut self, event: &Event) -> Result<()> {
-        self.sets.values_mut().try_for_each(|stages| stages.notice(event))
+    pub fn accept_notice(&mut self, event: &Event) -> Result<()> {
+        self.sets.values_mut().try_for_each(|set| set.accept_notice(event))
     }
 
     /// Whether an operator has dropped a stored watermark, and may give results again.
     pub fn is_rewound(&self, name: &TableId) -> bool {
-        self.sets.values().any(|stages| stages.is_rewound(name))
+        self.sets.values().any(|set| set.is_rewound(name))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.sets.values().all(Stages::is_empty)
+        self.sets.values().all(OperatorSet::is_empty)
     }
 
-    /// Takes in how the source stands between two steps, and returns the partitions to pause.
-    pub fn look(&mut self, partitions: &[Partition], is_copying: impl Fn(&TableId) -> bool, now: Instant) -> Vec<u32> {
-        let look = |(key, stages): (&Option<u32>, &mut Stages)| {
-            let own =
-                (0..).zip(partitions).filter(|(_, partition)| key.is_none_or(|number| number == partition.number));
-            stages.look(&own.collect::<Vec<_>>(), &is_copying, now)
-        };
-        self.sets.iter_mut().flat_map(look).collect()
-    }
-
-    /// Each table's least watermark, and each operator's late rows.
-    pub fn figures(&self) -> (BTreeMap<String, WatermarkStatus>, BTreeMap<String, u64>) {
-        let (mut watermarks, mut late_rows) = (BTreeMap::<_, WatermarkStatus>::new(), BTreeMap::new());
-        for stages in self.sets.values() {
-            for (id, own) in stages.watermarks.iter().map(|(id, watermark)| (id.to_string(), watermark.figures())) {
-                let all = watermarks.entry(id).or_insert(WatermarkStatus { time: own.time, partitions: Vec::new() });
-                all.time = all.time.zip(own.time).map(|(a, b)| a.min(b));
-                all.partitions.extend(own.partitions);
-            }
-            stages.late_rows().for_each(|(name, rows)| *late_rows.entry(name.to_string()).or_default() += rows);
+    pub fn observe_source(
+        &mut self,
+        partitions: &[Partition],
+        is_in_snapshot: impl Fn(&TableId) -> bool,
+        now: Instant,
+    ) -> Vec<u32> {
+        let mut paused = Vec::new();
+        for (&key, set) in &mut self.sets {
+            let is_own = |partition: &Partition| key == SetKey::Whole || key == SetKey::Partition(partition.number);
+            let indexed = (0..).zip(partitions).map(|(index, partition)| IndexedPartition { index, partition });
+            let own: Vec<_> = indexed.filter(|indexed| is_own(indexed.partition)).collect();
+            paused.extend(set.observe_source(&own, &is_in_snapshot, now));
         }
-        (watermarks, late_rows)
+        paused
+    }
+
+    pub fn status(&self) -> OperatorStatus {
+        let mut status = OperatorStatus::default();
+        for set in self.sets.values() {
+            for (id, watermark) in &set.watermarks {
+                let entry = status.watermarks.entry(id.to_string());
+                entry.and_modify(|all| all.merge(watermark.status())).or_insert_with(|| watermark.status());
+            }
+            for (name, rows) in set.late_rows() {
+                *status.late_rows.entry(name.to_string()).or_default() += rows;
+            }
+        }
+        status
     }
 
     pub fn report_late_rows(&mut self) {
-        self.sets.values_mut().for_each(Stages::report_late_rows);
+        self.sets.values_mut().for_each(OperatorSet::report_late_rows);
     }
 
-    /// The source has ended, so every window closes.
-    pub fn finish(&mut self) {
-        self.sets.values_mut().for_each(Stages::finish);
+    pub fn end_input(&mut self) {
+        self.sets.values_mut().for_each(OperatorSet::end_input);
     }
 
     pub fn is_busy(&self) -> bool {
-        self.sets.values().any(Stages::is_busy)
+        self.sets.values().any(OperatorSet::is_busy)
     }
 
     /// Does one piece of work.
-    pub fn work(&mut self) -> Result<Vec<Produced>> {
-        self.sets.values_mut().find(|stages| stages.is_busy()).map_or(Ok(Vec::new()), Stages::work)
+    pub fn work(&mut self) -> Result<Vec<ResultBatch>> {
+        self.sets.values_mut().find(|set| set.is_busy()).map_or(Ok(Vec::new()), OperatorSet::work)
     }
 
-    pub fn checkpoint(&mut self) -> Result<(StoredOperators, Vec<UnsyncedLog>)> {
+    pub fn checkpoint(&mut self) -> Result<OperatorCheckpoint> {
         let mut stored = StoredOperators::default();
-        let mut unsynced = Vec::new();
-        for (key, stages) in &mut self.sets {
-            match (key, stages.checkpoint(&mut unsynced)?) {
-                (Some(number), stages) => stored.partitions.push((*number, stages)),
-                (None, stages) => stored.whole = stages,
+        let mut unsynced_logs = Vec::new();
+        for (key, set) in &mut self.sets {
+            let stored_set = set.checkpoint(&mut unsynced_logs)?;
+            match *key {
+                SetKey::Whole => stored.whole = stored_set,
+                SetKey::Partition(number) => stored.partitions.push((number, stored_set)),
             }
         }
-        self.checkpointed = stored.logs().map(str::to_owned).collect();
-        Ok((stored, unsynced))
+        self.checkpointed_logs = stored.logs().map(str::to_owned).collect();
+        Ok(OperatorCheckpoint { stored, unsynced_logs })
     }
 
-    /// The latest checkpoint has been committed. A log that cannot be removed now is tried again after the next.
-    pub fn confirm(&self) {
-        let open = self.sets.values().flat_map(Stages::logs);
-        let needed: Vec<&str> = open.chain(self.checkpointed.iter().map(String::as_str)).collect();
-        for entry in std::fs::read_dir(&self.logs).into_iter().flatten().flatten() {
+    /// A log that cannot be removed now is tried again after the next checkpoint.
+    pub fn remove_unused_logs(&self) {
+        let open_logs = self.sets.values().flat_map(OperatorSet::open_logs);
+        let needed: Vec<&str> = open_logs.chain(self.checkpointed_logs.iter().map(String::as_str)).collect();
+        let Ok(entries) = std::fs::read_dir(&self.log_folder) else { return };
+        for entry in entries.flatten() {
             if !needed.iter().any(|name| entry.file_name() == *name) {
                 let _ = std::fs::remove_file(entry.path());
             }

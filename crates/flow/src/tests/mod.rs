@@ -11,13 +11,13 @@ use std::time::Instant;
 use fastrand::Rng;
 use pipeline_api::{Change, Event, Op, Problem, Severity, text};
 use pipeline_formats::{InputFormat, RecordReader};
-use serde_json::json;
-
-use super::{Flow, OperatorSetup, Operators, SinkEvent, StoredOperators, Timeline};
 use pipeline_plan::check::KnownTables;
 use pipeline_plan::config::{self, Connectors, Pipeline};
 use pipeline_plan::plan::Renewal;
 use pipeline_state::StateConfig;
+use serde_json::json;
+
+use crate::{Flow, OperatorSetup, SinkEvent, StoredOperators, Timeline};
 
 /// Times are seconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -89,49 +89,51 @@ fn nullable(value: Option<i64>) -> String {
     value.map_or("NULL".to_owned(), |value| value.to_string())
 }
 
+/// The operators' state, with how many inputs and outputs came before it.
+#[derive(Default)]
+struct Checkpoint {
+    operators: StoredOperators,
+    inputs: usize,
+    outputs: usize,
+}
+
 struct Run {
     flow: Flow,
     outputs: Vec<Output>,
 }
 
 impl Run {
-    fn open(pipeline: &Arc<Pipeline>, room: &StateConfig, saved: &StoredOperators) -> Flow {
+    fn open(pipeline: &Arc<Pipeline>, state: &StateConfig, saved: &StoredOperators) -> Flow {
         let mut problems = Vec::new();
         let plan = KnownTables::offline(pipeline, Path::new(""), &mut problems).plan(pipeline, &mut problems);
         assert!(!problems.iter().any(Problem::is_error), "{problems:?}");
-        let setup = OperatorSetup { state: room.clone(), partitions: None, timeline: Timeline::Recorded, saved, renewal: &Renewal::default() };
-        let operators = Operators::open(pipeline, &plan, setup).unwrap();
-        let mut flow = Flow::new(pipeline.clone(), plan, operators);
-        flow.operators.look(&[], |_| false, Instant::now());
+        let setup = OperatorSetup { state: state.clone(), partitions: None, timeline: Timeline::Recorded, saved, renewal: &Renewal::default() };
+        let mut flow = Flow::open(pipeline.clone(), plan, setup).unwrap();
+        flow.observe_source(&[], |_| false, Instant::now());
         flow
     }
 
     /// As a source does, it gives one batch for each table.
     fn accept(&mut self, inputs: &[Input], first: usize) {
-        for (table, lane) in self
-            .flow
-            .plan
-            .clone()
-            .history.captured
-            .iter()
-            .map(|id| self.flow.plan.table_plans[id].output.clone())
-            .enumerate()
-            .collect::<Vec<_>>()
-        {
-            let mut reader = RecordReader::new(&lane, InputFormat::DebeziumJson);
+        let plan = self.flow.plan.clone();
+        for (table, id) in plan.history.captured.iter().enumerate() {
+            let mut reader = RecordReader::new(&plan.table_plans[id].output, InputFormat::DebeziumJson);
             for (input, sequence) in inputs.iter().zip(first as u64..).filter(|(input, _)| input.table == table) {
                 let row = |row: Option<Row>| {
                     row.map(|row| json!({ "id": row.id, "k": row.key, "v": row.value, "t": timestamp(row.time) }))
                 };
-                let op = [Op::Insert, Op::Delete, Op::Update]
-                    [usize::from(input.old.is_some()) * (1 + usize::from(input.new.is_some()))];
+                let op = match (input.old, input.new) {
+                    (None, _) => Op::Insert,
+                    (_, None) => Op::Delete,
+                    _ => Op::Update,
+                };
                 let record =
                     json!({ "op": char::from(op.letter()), "before": row(input.old), "after": row(input.new) });
                 reader.push(record.to_string().as_bytes(), Change { sequence, ..Change::default() }).unwrap();
             }
             self.flow.accept(&Event::Changes(reader.finish().unwrap())).unwrap();
         }
-        self.flow.operators.look(&[], |_| false, Instant::now());
+        self.flow.observe_source(&[], |_| false, Instant::now());
     }
 
     fn drain(&mut self) {
@@ -161,9 +163,9 @@ fn run(
     (longest_batch, memory): (usize, usize),
 ) -> Vec<Output> {
     let folder = tempfile::tempdir().unwrap();
-    let room = StateConfig { memory, ..StateConfig::within(folder.path(), Default::default()) };
-    let mut saved = (StoredOperators::default(), 0, 0);
-    let mut run = Run { flow: Run::open(pipeline, &room, &saved.0), outputs: Vec::new() };
+    let state = StateConfig { memory, ..StateConfig::within(folder.path(), Default::default()) };
+    let mut saved = Checkpoint::default();
+    let mut run = Run { flow: Run::open(pipeline, &state, &saved.operators), outputs: Vec::new() };
     let mut next = 0;
     while next < inputs.len() {
         let end = inputs.len().min(next + random.usize(1..=longest_batch));
@@ -171,18 +173,19 @@ fn run(
         next = end;
         match random.usize(..600 / longest_batch) {
             0..3 => {
-                let stored = serde_json::to_string(&run.flow.operators.checkpoint().unwrap().0).unwrap();
-                saved = (serde_json::from_str(&stored).unwrap(), next, run.outputs.len());
+                let stored = serde_json::to_string(&run.flow.checkpoint().unwrap().stored).unwrap();
+                saved = Checkpoint { operators: serde_json::from_str(&stored).unwrap(), inputs: next, outputs: run.outputs.len() };
             }
             3 => {
-                (run.flow, next) = (Run::open(pipeline, &room, &saved.0), saved.1);
-                run.outputs.truncate(saved.2);
+                run.flow = Run::open(pipeline, &state, &saved.operators);
+                next = saved.inputs;
+                run.outputs.truncate(saved.outputs);
             }
             _ => {}
         }
         run.drain();
     }
-    run.flow.operators.finish();
+    run.flow.end_input();
     run.drain();
     run.outputs
 }

@@ -14,17 +14,17 @@ pub fn is_metadata(name: &str) -> bool {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Extra {
+pub enum ExtraColumn {
     Constant(Option<String>),
     /// `+I`, `-U`, `+U` or `-D`.
-    Kind,
-    /// Of the commit, in milliseconds. As in Flink CDC, 0 in a snapshot.
-    Time,
+    RowKind,
+    /// The time is in milliseconds. As in Flink CDC, it is 0 in a snapshot.
+    CommitTime,
     /// A column that the table has now, and did not have at the log's position.
-    Absent(ColumnType),
+    NotYetInLog(ColumnType),
 }
 
-impl Extra {
+impl ExtraColumn {
     pub fn named(name: &str, table: &TableId, database: Option<&String>) -> Option<Self> {
         let part = |back: usize| Self::Constant(table.parts().iter().rev().nth(back).cloned());
         Some(match name {
@@ -32,8 +32,8 @@ impl Extra {
             "__schema_name__" | "schema_name" => part(1),
             "__table_name__" | "table_name" => part(0),
             "database_name" => Self::Constant(database.cloned()),
-            "__data_event_type__" | "row_kind" => Self::Kind,
-            "op_ts" => Self::Time,
+            "__data_event_type__" | "row_kind" => Self::RowKind,
+            "op_ts" => Self::CommitTime,
             _ => return None,
         })
     }
@@ -41,16 +41,16 @@ impl Extra {
     pub fn column(&self, name: &str) -> Column {
         let (ty, nullable) = match self {
             Self::Constant(text) => (ColumnType::Text, text.is_none()),
-            Self::Kind => (ColumnType::Text, false),
-            Self::Time => (ColumnType::Int64, false),
-            Self::Absent(ty) => (ty.clone(), true),
+            Self::RowKind => (ColumnType::Text, false),
+            Self::CommitTime => (ColumnType::Int64, false),
+            Self::NotYetInLog(ty) => (ty.clone(), true),
         };
         Column::new(0, name, ty, nullable)
     }
 
-    /// Whether it tells of the change rather than of the row.
+    /// Whether the column tells of the change rather than of the row.
     pub fn is_unstable(&self) -> bool {
-        matches!(self, Self::Kind | Self::Time)
+        matches!(self, Self::RowKind | Self::CommitTime)
     }
 
     pub fn values(&self, batch: &ChangeBatch) -> ArrayRef {
@@ -63,15 +63,15 @@ impl Extra {
         };
         match self {
             Self::Constant(text) => Arc::new(std::iter::repeat_n(text.as_deref(), rows).collect::<StringArray>()),
-            Self::Kind => {
+            Self::RowKind => {
                 Arc::new(images().map(|(change, _, is_new)| Some(change.op.kind(is_new))).collect::<StringArray>())
             }
-            Self::Time => Arc::new(
+            Self::CommitTime => Arc::new(
                 images()
                     .map(|(change, ..)| if change.op == Op::Read { 0 } else { change.time / 1000 })
                     .collect::<Int64Array>(),
             ),
-            Self::Absent(ty) => new_null_array(&ty.arrow(), rows),
+            Self::NotYetInLog(ty) => new_null_array(&ty.arrow(), rows),
         }
     }
 }

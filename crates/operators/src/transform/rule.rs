@@ -1,10 +1,17 @@
-//! A `transform` block, and the part of it that windows and joins have too.
+//! A `transform` block, and the part of it that operators have too.
 
 use std::collections::BTreeSet;
 
 use pipeline_api::{Options, Place, Problem, Selector};
 use pipeline_expressions::{Item, Scope, Sql, Syntax, Zone, parse_expression, parse_projection};
 
+pub struct TransformRule {
+    pub tables: Selector,
+    pub place: Place,
+    pub rule: Rule,
+}
+
+/// A projection, a filter and keys.
 #[derive(Debug, Clone)]
 pub struct Rule {
     pub projection: Option<Sql<Vec<Item>>>,
@@ -12,16 +19,11 @@ pub struct Rule {
     pub keys: Option<Vec<String>>,
     pub partition_keys: Vec<String>,
     pub is_soft_delete: bool,
-    /// Of `primary-keys`, `partition-keys` and the block.
-    pub places: [Place; 3],
-    /// An option of it could not be read.
+    pub block_place: Place,
+    pub keys_place: Place,
+    pub partition_keys_place: Place,
+    /// One of the options could not be read, and has been reported.
     pub is_broken: bool,
-}
-
-pub struct TransformRule {
-    pub tables: Selector,
-    pub place: Place,
-    pub rule: Rule,
 }
 
 impl TransformRule {
@@ -36,39 +38,33 @@ impl TransformRule {
 }
 
 impl Rule {
-    /// Whatever can be told of its expressions without a table is reported here.
+    /// This reports whatever can be told of the expressions without a table.
     pub fn read(options: &mut Options, filter_key: &'static str, zone: Zone) -> Self {
         let projection = Sql::read(options, "projection", parse_projection);
         let filter = Sql::read(options, filter_key, parse_expression);
-        let scope = Scope::open(zone);
-        let mut problems = Vec::new();
-        for (projection, item) in projection.iter().flat_map(|sql| sql.value.iter().map(move |item| (sql, item))) {
-            if let Item::Named(_, syntax) = item {
-                projection.report(scope.compile(syntax), &mut problems);
-            }
+        for problem in check_without_table(projection.as_ref(), filter.as_ref(), zone) {
+            options.push(problem);
         }
-        if let Some(filter) = &filter {
-            filter.report(scope.compile_condition(&filter.value), &mut problems);
-        }
-        problems.into_iter().for_each(|problem| options.push(problem));
-        let mut names =
-            |key| options.words(key).map(|names| names.iter().map(|name| name.replace('`', "")).collect::<Vec<_>>());
-        let (keys, partition_keys) = (names("primary-keys"), names("partition-keys").unwrap_or_default());
+
+        let keys = read_column_names(options, "primary-keys");
+        let partition_keys = read_column_names(options, "partition-keys").unwrap_or_default();
         if keys.as_ref().is_some_and(Vec::is_empty) {
-            options
-                .report("primary-keys", Problem::error("`primary-keys` names no column").fix("name one, or remove it"));
+            options.report("primary-keys", Problem::error("`primary-keys` names no column").fix("name one, or remove it"));
         }
-        let is_lost = |key, is_read: bool| options.has(key) && !is_read;
+
+        let is_broken = (options.has("projection") && projection.is_none())
+            || (options.has(filter_key) && filter.is_none())
+            || (options.has("primary-keys") && keys.is_none());
         Self {
-            is_broken: is_lost("projection", projection.is_some())
-                || is_lost(filter_key, filter.is_some())
-                || is_lost("primary-keys", keys.is_some()),
             projection,
             filter,
             keys,
             partition_keys,
             is_soft_delete: false,
-            places: ["primary-keys", "partition-keys", ""].map(|key| options.place(key)),
+            block_place: options.place(""),
+            keys_place: options.place("primary-keys"),
+            partition_keys_place: options.place("partition-keys"),
+            is_broken,
         }
     }
 
@@ -76,36 +72,65 @@ impl Rule {
         self.projection.as_ref().map_or(&[Item::All], |projection| &projection.value)
     }
 
-    /// The named items. Of two with one name, the later counts.
+    /// The items of the projection that are not a `*`. Of two with one name, the later counts.
     pub fn named(&self) -> impl Iterator<Item = (&String, &Syntax)> {
-        self.items()
-            .iter()
-            .filter_map(|item| if let Item::Named(name, syntax) = item { Some((name, &**syntax)) } else { None })
+        self.items().iter().filter_map(|item| match item {
+            Item::Named(name, syntax) => Some((name, &**syntax)),
+            Item::All => None,
+        })
     }
 
-    /// All that its rows depend on, as text. It is empty if it changes nothing. Stored digests are made of it.
+    /// All that the output's rows depend on, as text. It is empty for a rule that changes nothing.
+    ///
+    /// Checkpoints hold a digest of it, so the text for a given rule must never change.
     pub fn recipe(&self) -> String {
         let filter = self.filter.as_ref().map(|filter| filter.value.canonical()).unwrap_or_default();
         let keys = self.keys.as_ref().map(|keys| keys.join(",")).unwrap_or_default();
-        let recipe = format!("{};{filter};{keys};{}", canonical_items(self.items().iter(), true), self.is_soft_delete);
+        let recipe = format!("{};{filter};{keys};{}", canonical_items(self.items()), self.is_soft_delete);
         if recipe == "*;;;false" { String::new() } else { recipe }
     }
 
-    /// Every name that its expressions read.
+    /// Every name that the expressions read.
     pub fn names(&self) -> BTreeSet<String> {
-        self.named()
-            .map(|(_, syntax)| syntax)
-            .chain(self.filter.as_ref().map(|filter| &filter.value))
-            .flat_map(Syntax::names)
-            .collect()
+        let condition = self.filter.as_ref().map(|filter| &filter.value);
+        self.named().map(|(_, syntax)| syntax).chain(condition).flat_map(Syntax::names).collect()
     }
 }
 
-pub fn canonical_items<'a>(items: impl Iterator<Item = &'a Item>, with_names: bool) -> String {
+fn check_without_table(projection: Option<&Sql<Vec<Item>>>, filter: Option<&Sql<Syntax>>, zone: Zone) -> Vec<Problem> {
+    let scope = Scope::open(zone);
+    let mut problems = Vec::new();
+    if let Some(projection) = projection {
+        for item in &projection.value {
+            if let Item::Named(_, syntax) = item {
+                projection.report(scope.compile(syntax), &mut problems);
+            }
+        }
+    }
+    if let Some(filter) = filter {
+        filter.report(scope.compile_condition(&filter.value), &mut problems);
+    }
+    problems
+}
+
+fn read_column_names(options: &mut Options, key: &'static str) -> Option<Vec<String>> {
+    Some(options.words(key)?.iter().map(|name| name.replace('`', "")).collect())
+}
+
+/// The items with their names, for a recipe.
+pub fn canonical_items<'a>(items: impl IntoIterator<Item = &'a Item>) -> String {
     let text = |item: &Item| match item {
         Item::All => "*".to_owned(),
-        Item::Named(name, syntax) if with_names => format!("{} AS `{name}`", syntax.canonical()),
+        Item::Named(name, syntax) => format!("{} AS `{name}`", syntax.canonical()),
+    };
+    items.into_iter().map(text).collect::<Vec<_>>().join(",")
+}
+
+/// The items without their names, for a recipe that a rename must not change.
+pub fn canonical_expressions(items: &[Item]) -> String {
+    let text = |item: &Item| match item {
+        Item::All => "*".to_owned(),
         Item::Named(_, syntax) => syntax.canonical(),
     };
-    items.map(text).collect::<Vec<_>>().join(",")
+    items.iter().map(text).collect::<Vec<_>>().join(",")
 }

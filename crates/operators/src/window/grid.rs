@@ -3,22 +3,25 @@
 use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_expressions::Zone;
 
-/// `[start, end)`, in microseconds since 1970.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Span {
-    pub start: i64,
-    pub end: i64,
+use super::span::Span;
+
+/// The lengths that a file gives, in microseconds.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct GridShape {
+    pub size: i64,
+    /// The length from one window's end to the next.
+    pub step: i64,
+    /// The windows grow from one start, rather than slide.
+    pub cumulates: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Grid {
     size: i64,
-    /// From one window's end to the next.
     step: i64,
-    pane: i64,
-    /// Its windows grow from one start, rather than slide.
     cumulates: bool,
-    /// The zone whose clock lengths are measured on.
+    pane_length: i64,
+    /// The zone on whose clock the lengths are measured.
     calendar: Option<Zone>,
 }
 
@@ -31,9 +34,11 @@ fn greatest_common_divisor(a: i64, b: i64) -> i64 {
 }
 
 impl Grid {
-    pub fn new(size: i64, step: i64, cumulates: bool, zone: Option<Zone>) -> Self {
+    /// The zone counts only for windows of whole days.
+    pub fn new(GridShape { size, step, cumulates }: GridShape, zone: Option<Zone>) -> Self {
         let is_in_days = size % MICROS_PER_DAY == 0 && (cumulates || step % MICROS_PER_DAY == 0);
-        Self { size, step, pane: greatest_common_divisor(size, step), cumulates, calendar: zone.filter(|_| is_in_days) }
+        let pane_length = greatest_common_divisor(size, step);
+        Self { size, step, cumulates, pane_length, calendar: zone.filter(|_| is_in_days) }
     }
 
     pub fn has_calendar(&self) -> bool {
@@ -45,18 +50,18 @@ impl Grid {
         self.size == self.step
     }
 
-    fn reading(&self, instant: i64) -> i64 {
+    fn local_time(&self, instant: i64) -> i64 {
         self.calendar.map_or(instant, |zone| zone.local_time_at(instant))
     }
 
-    fn instant(&self, reading: i64) -> i64 {
-        self.calendar.map_or(reading, |zone| zone.instant_of(reading))
+    fn instant(&self, local_time: i64) -> i64 {
+        self.calendar.map_or(local_time, |zone| zone.instant_of(local_time))
     }
 
     /// The span of this length around `time`.
     #[inline]
     fn around(&self, time: i64, length: i64) -> Span {
-        let start = floor(self.reading(time), length);
+        let start = floor(self.local_time(time), length);
         let span = Span { start: self.instant(start), end: self.instant(start + length) };
         // Where clocks go back over midnight, the hour that comes twice belongs to the new day.
         if time < span.end { span } else { Span { start: span.end, end: self.instant(start + 2 * length) } }
@@ -64,8 +69,8 @@ impl Grid {
 
     #[inline]
     pub fn pane(&self, time: i64) -> Span {
-        if self.calendar.is_none() || self.pane % MICROS_PER_DAY == 0 {
-            return self.around(time, self.pane);
+        if self.calendar.is_none() || self.pane_length % MICROS_PER_DAY == 0 {
+            return self.around(time, self.pane_length);
         }
         // Steps within a day are counted from its start, however long it is.
         let whole = self.around(time, self.size);
@@ -73,7 +78,7 @@ impl Grid {
         Span { start, end: whole.end.min(start + self.step) }
     }
 
-    /// The first window that ends after `time`. It holds that time.
+    /// The first window that ends after `time`. That time is in it.
     pub fn window_after(&self, time: i64) -> Span {
         let pane = self.pane(time);
         if self.is_tumbling() {
@@ -81,27 +86,27 @@ impl Grid {
         } else if self.cumulates {
             Span { start: self.around(time, self.size).start, end: pane.end }
         } else {
-            let start = floor(self.reading(pane.start) - self.size, self.step) + self.step;
+            let start = floor(self.local_time(pane.start) - self.size, self.step) + self.step;
             Span { start: self.instant(start), end: self.instant(start + self.size) }
         }
     }
 
     /// The end of the last window that holds this pane.
     #[inline]
-    pub fn last_end(&self, pane: Span) -> i64 {
+    pub fn last_window_end(&self, pane: Span) -> i64 {
         if self.is_tumbling() {
             pane.end
         } else if self.cumulates {
             self.around(pane.start, self.size).end
         } else {
-            self.instant(floor(self.reading(pane.start), self.step) + self.size)
+            self.instant(floor(self.local_time(pane.start), self.step) + self.size)
         }
     }
 
     /// The windows that hold this pane and end after `after`, in order.
     pub fn windows(self, pane: Span, after: i64) -> impl Iterator<Item = Span> {
-        let last_end = self.last_end(pane);
-        let next = move |after: i64| (after < last_end).then(|| self.window_after(after));
+        let last_window_end = self.last_window_end(pane);
+        let next = move |after: i64| (after < last_window_end).then(|| self.window_after(after));
         std::iter::successors(next(after.max(pane.start)), move |window| next(window.end))
     }
 }
@@ -114,33 +119,37 @@ mod tests {
 
     const HOUR: i64 = MICROS_PER_DAY / 24;
 
+    fn grid(size: i64, step: i64, cumulates: bool, zone: Option<Zone>) -> Grid {
+        Grid::new(GridShape { size, step, cumulates }, zone)
+    }
+
     fn windows(grid: Grid, time: i64) -> Vec<(i64, i64)> {
         grid.windows(grid.pane(time), i64::MIN).map(|window| (window.start, window.end)).collect()
     }
 
     #[test]
     fn a_time_lies_in_each_of_its_windows() {
-        assert_eq!(windows(Grid::new(10, 10, false, None), -1), [(-10, 0)]);
-        assert_eq!(windows(Grid::new(10, 4, false, None), 9), [(0, 10), (4, 14), (8, 18)]);
-        assert_eq!(windows(Grid::new(10, 4, false, None), 10), [(4, 14), (8, 18)]);
-        assert_eq!(windows(Grid::new(12, 4, true, None), 17), [(12, 20), (12, 24)]);
+        assert_eq!(windows(grid(10, 10, false, None), -1), [(-10, 0)]);
+        assert_eq!(windows(grid(10, 4, false, None), 9), [(0, 10), (4, 14), (8, 18)]);
+        assert_eq!(windows(grid(10, 4, false, None), 10), [(4, 14), (8, 18)]);
+        assert_eq!(windows(grid(12, 4, true, None), 17), [(12, 20), (12, 24)]);
     }
 
     #[test]
     fn days_follow_the_zones_calendar() {
         let zone = Zone::parse("Europe/Rome");
         let at = |text: &str| parse_timestamp(text.as_bytes()).unwrap().0;
-        let daily = Grid::new(24 * HOUR, 24 * HOUR, false, zone);
+        let daily = grid(24 * HOUR, 24 * HOUR, false, zone);
         assert_eq!(windows(daily, at("2026-03-29 12:00")), [(at("2026-03-28 23:00"), at("2026-03-29 22:00"))]);
         assert_eq!(windows(daily, at("2026-10-25 22:30")), [(at("2026-10-24 22:00"), at("2026-10-25 23:00"))]);
-        assert_eq!(windows(Grid::new(24 * HOUR, HOUR, true, zone), at("2026-10-24 22:00")).len(), 25);
+        assert_eq!(windows(grid(24 * HOUR, HOUR, true, zone), at("2026-10-24 22:00")).len(), 25);
     }
 
     #[test]
     fn panes_leave_no_gap_where_clocks_change_at_midnight() {
         for zone in ["America/Sao_Paulo", "America/Havana", "America/St_Johns", "Pacific/Apia"] {
             for grid in [(1, 24, false), (3, 24, false), (1, 6, true)]
-                .map(|(days, step, cumulates)| Grid::new(days * 24 * HOUR, step * HOUR, cumulates, Zone::parse(zone)))
+                .map(|(days, step, cumulates)| grid(days * 24 * HOUR, step * HOUR, cumulates, Zone::parse(zone)))
             {
                 for time in (350_000 * HOUR..370_000 * HOUR).step_by(HOUR as usize * 5 / 2) {
                     let pane = grid.pane(time);

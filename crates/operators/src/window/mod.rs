@@ -1,31 +1,27 @@
-//! Watermarks, windows and joins. A window or a join is an operator: it reads one or two tables and makes another.
+//! The `window` block: aggregates over tumbling, hopping, cumulating, session and global windows.
+//!
+//! From the file to a running operator: `options` has the block as it is read, `compile` fits it to a table's columns,
+//! and `rule` makes an operator's rule of both.
+//!
+//! At run time, from the top down: `operator` hands each row and timer to `grid_windows`, `sessions` or `global`. Those
+//! change the `state`, and tell the `emitter`, which decides what goes out. `spec` has the settings that all of them
+//! read, `grid` says where windows lie, and `aggregate` computes their values.
 
 mod aggregate;
-mod cell;
 mod compile;
+mod emitter;
+mod global;
 mod grid;
-mod intake;
-mod join;
+mod grid_windows;
 mod operator;
+mod options;
 mod panes;
-mod queue;
-mod results;
 mod rule;
 mod sessions;
+mod span;
+mod spec;
 mod state;
-mod sum;
-mod wide_sum;
-mod windows;
 
-pub use compile::{Feed, Program};
-pub use intake::Timing;
-pub use operator::{Operator, StoredOperator};
-pub use results::{Produced, Stamp};
-pub use rule::{Emit, Form, JoinRule, Kind, OperatorRule, Time, WatermarkRule, WindowRule};
-
-/// The watermark before any row.
-pub const BEGINNING: i64 = i64::MIN;
-/// The watermark at the end of a bounded source.
-const END: i64 = i64::MAX - 1;
-/// The years 1 to 9999. With these and the longest lengths that a file may give, no sum of times overflows.
-pub(crate) const EVENT_TIMES: std::ops::Range<i64> = -62_135_596_800_000_000..253_402_300_800_000_000;
+pub use options::{CalendarZone, WindowRule, WindowType};
+pub use rule::TYPE;
+pub use spec::Emit;

@@ -1,160 +1,179 @@
-//! Session windows. Each is stored under its end, with its start in its accumulator.
+//! Session windows.
 //!
 //! **Invariant.** The stored sessions of a group neither overlap nor touch. Where rows can be taken out, each session's
 //! rows are stored too, because taking one out may split it.
 
 use pipeline_api::Result;
+use pipeline_state::bytes::{Key, digest};
+use pipeline_state::{Counted, Entry, StateStore, TimedId, Timer};
 
-use super::aggregate::{self, Contribution};
-use pipeline_state::bytes::{self, Cursor, add_count, ordered, split_count, tag};
-use super::grid::Span;
-use super::rule::Emit;
-use super::state::{Outcome, State};
-use pipeline_state::store::{Key, StateStore, Value};
-use super::windows::{CLOSE, EXPIRE, Windows};
+use super::aggregate::Accumulator;
+use super::emitter::{Emitter, GroupWindow};
+use super::span::Span;
+use super::spec::{Emit, WindowSpec};
+use super::state::{PANES, SESSION_ROWS, Session, action, sessions_touching};
+use crate::operator::{Context, InputRow, Outcome};
 
-type Session = (Span, Value);
-
-pub fn span_of(key: &[u8], accumulator: &[u8]) -> Span {
-    Span { start: aggregate::time_of(accumulator), end: bytes::split_timed(key).1 }
+#[derive(Debug, Clone)]
+pub struct SessionWindows {
+    gap: i64,
+    /// A session that has had its match, and that the current update has taken its old row out of. The new row goes on
+    /// with that match, even if the session has vanished in between.
+    matched_before_update: Option<GroupWindow>,
 }
 
-/// Those that overlap or touch `span`, in order.
-fn touching(store: &StateStore, group: &[u8], span: Span) -> Result<Vec<Session>> {
-    let from = bytes::timed_key(tag::PANE, group, span.start);
-    let page = store.page(&from[..from.len() - 8], &from, usize::MAX, |_, accumulator| {
-        aggregate::time_of(accumulator) <= span.end
-    })?;
-    Ok(page.into_iter().map(|(key, accumulator)| (span_of(&key, &accumulator), accumulator)).collect())
-}
+impl SessionWindows {
+    pub fn new(gap: i64) -> Self {
+        Self { gap, matched_before_update: None }
+    }
 
-/// Empty unless there is exactly this session.
-pub fn accumulator(store: &StateStore, group: &[u8], session: Span) -> Result<Value> {
-    let found = store.get(&bytes::timed_key(tag::PANE, group, session.end))?;
-    Ok(if aggregate::time_of(&found) == session.start { found } else { Value::new() })
-}
+    pub fn apply(&mut self, emitter: &mut Emitter, context: &mut Context, row: &InputRow) -> Result<Outcome> {
+        if row.sign > 0 { self.add(emitter, context, row) } else { self.take_out(emitter, context, row) }
+    }
 
-/// Marks the session that `earlier` has grown into, and tells whether it was without a mark.
-pub fn claim(store: &mut StateStore, group: &[u8], earlier: Span) -> Result<bool> {
-    let Some((span, accumulator)) = touching(store, group, earlier)?.pop() else { return Ok(false) };
-    store.update(&bytes::timed_key(tag::PANE, group, span.end), |stored| aggregate::set_flag(stored))?;
-    Ok(!aggregate::is_flagged(&accumulator))
-}
+    pub fn end_change(&mut self) {
+        self.matched_before_update = None;
+    }
 
-fn row_key(row: &Contribution) -> Key {
-    bytes::key(&[&[tag::ROW], row.group, &ordered(row.time), &bytes::digest(row.arguments)])
-}
-
-impl Windows {
-    pub fn add_to_session(&mut self, state: &mut State, gap: i64, row: &Contribution) -> Result<Outcome> {
-        let own = Span { start: row.time, end: row.time + gap };
-        let mut old = touching(&state.store, row.group, own)?;
-        if old.len() > 1 && self.emit == Emit::FirstMatch {
-            self.settle_matches(state)?;
-            old = touching(&state.store, row.group, own)?;
+    fn add(&self, emitter: &mut Emitter, context: &mut Context, row: &InputRow) -> Result<Outcome> {
+        let own_span = Span { start: row.time, end: row.time + self.gap };
+        let mut old = sessions_touching(&context.store, row.key, own_span)?;
+        if old.len() > 1 && emitter.spec.emit == Emit::FirstMatch {
+            emitter.decide_matches(context)?;
+            old = sessions_touching(&context.store, row.key, own_span)?;
         }
-        let span = old
-            .iter()
-            .fold(own, |span, (other, _)| Span { start: span.start.min(other.start), end: span.end.max(other.end) });
-        if !self.is_live(state, span.end) {
+        let span = old.iter().fold(own_span, |span, session| span.union(session.span));
+        if !emitter.spec.takes_rows(span.end, context.watermark()) {
             return Ok(Outcome::Late);
         }
-        let mut merged = Value::new();
-        old.iter().for_each(|(_, accumulator)| self.aggregates.merge(&mut merged, accumulator));
-        self.aggregates.apply(&mut merged, row);
-        if self
-            .emptied_match
-            .as_ref()
-            .is_some_and(|(group, was)| group[..] == *row.group && was.start <= own.end && own.start <= was.end)
+
+        let aggregates = &emitter.spec.aggregates;
+        let mut accumulator = Accumulator::default();
+        for session in &old {
+            aggregates.merge(&mut accumulator, session.accumulator.view());
+        }
+        aggregates.apply(&mut accumulator, row);
+        if let Some(matched) = &self.matched_before_update
+            && matched.group[..] == *row.key
+            && matched.span.touches(own_span)
         {
-            aggregate::set_flag(&mut merged);
+            accumulator.set_matched();
         }
-        if self.retracts {
-            state.store.update(&row_key(row), |value| add_count(value, 1, row.arguments))?;
-        }
-        self.replace_sessions(state, row, &old, vec![(span, merged)])
-    }
 
-    pub fn take_out_of_session(&mut self, state: &mut State, gap: i64, row: &Contribution) -> Result<Outcome> {
-        self.settle_matches(state)?;
-        if state.store.update(&row_key(row), |value| add_count(value, -1, row.arguments))? < 0 {
-            return Ok(Outcome::Late);
+        if aggregates.retracts() {
+            row_entry(row).update(&mut context.store, |stored| stored.add(1, row.payload))?;
         }
-        let old = touching(&state.store, row.group, Span { start: row.time, end: row.time })?;
-        let Some((whole, accumulator)) = old.first() else { return Ok(Outcome::Late) };
-        let from = bytes::timed_key(tag::ROW, row.group, whole.start);
-        let mut parts = Vec::<Session>::new();
-        state.store.scan(&from[..from.len() - 8], &from, |key, value| {
-            let (time, (count, arguments)) = (Cursor(&key[from.len() - 8..]).ordered(), split_count(value));
-            if time >= whole.end {
-                return false;
-            }
-            let joined = parts.pop_if(|(span, _)| time <= span.end);
-            let (start, mut part) = joined.map_or((time, Value::new()), |(span, part)| (span.start, part));
-            (0..count)
-                .for_each(|_| self.aggregates.apply(&mut part, &Contribution { time, arguments, sign: 1, ..*row }));
-            if aggregate::is_flagged(accumulator) {
-                aggregate::set_flag(&mut part);
-            }
-            parts.push((Span { start, end: time + gap }, part));
-            true
-        })?;
-        self.emptied_match = aggregate::is_flagged(accumulator).then(|| (Key::from_slice(row.group), *whole));
-        self.replace_sessions(state, row, &old, parts)
-    }
-
-    fn replace_sessions(
-        &mut self,
-        state: &mut State,
-        row: &Contribution,
-        old: &[Session],
-        new: Vec<Session>,
-    ) -> Result<Outcome> {
-        old.iter().chain(&new).try_for_each(|(span, _)| self.note(state, row.group, *span))?;
-        self.aggregates.count_values(&mut state.store, &mut Value::new(), row.time, row)?;
-        for (span, _) in old {
-            let key = bytes::timed_key(tag::PANE, row.group, span.end);
-            state.store.remove(&key)?;
-            state.cancel_timer(span.end, CLOSE, row.group)?;
-            state.cancel_timer(span.end.saturating_add(self.lateness), EXPIRE, &key)?;
-        }
-        for (span, mut accumulator) in new {
-            let key = bytes::timed_key(tag::PANE, row.group, span.end);
-            aggregate::set_time(&mut accumulator, span.start);
-            state.store.put(&key, &accumulator)?;
-            let will_close = self.emit == Emit::OnClose && span.end > state.watermark;
-            if will_close {
-                state.set_timer(span.end, CLOSE, row.group)?;
-            }
-            if !(will_close && self.expires_on_close()) {
-                self.expire_after(state, span.end, EXPIRE, &key)?;
-            }
-        }
+        replace_sessions(emitter, context, row, &old, vec![Session { span, accumulator }])?;
         Ok(Outcome::Done)
     }
 
-    pub fn close_session(&self, state: &mut State, group: &[u8], end: i64) -> Result<()> {
-        let key = bytes::timed_key(tag::PANE, group, end);
-        let accumulator = state.store.get(&key)?;
-        self.give_out(state, group, span_of(&key, &accumulator), &accumulator)?;
-        if self.expires_on_close() { self.remove_session(&mut state.store, group, end) } else { Ok(()) }
+    fn take_out(&mut self, emitter: &mut Emitter, context: &mut Context, row: &InputRow) -> Result<Outcome> {
+        emitter.decide_matches(context)?;
+        let count = row_entry(row).update(&mut context.store, |stored| stored.add(-1, row.payload))?;
+        if count < 0 {
+            return Ok(Outcome::Late);
+        }
+        let old = sessions_touching(&context.store, row.key, Span { start: row.time, end: row.time })?;
+        let Some(session) = old.first() else { return Ok(Outcome::Late) };
+
+        let parts = self.rebuild(&emitter.spec, &context.store, row.key, session)?;
+        let window = || GroupWindow { group: Key::from_slice(row.key), span: session.span };
+        self.matched_before_update = session.accumulator.has_matched().then(window);
+        replace_sessions(emitter, context, row, &old, parts)?;
+        Ok(Outcome::Done)
     }
 
-    pub fn remove_session(&self, store: &mut StateStore, group: &[u8], end: i64) -> Result<()> {
-        let key = bytes::timed_key(tag::PANE, group, end);
-        let accumulator = store.update(&key, std::mem::take)?;
+    /// The sessions that the stored rows of `session` make now.
+    fn rebuild(&self, spec: &WindowSpec, store: &StateStore, group: &[u8], session: &Session) -> Result<Vec<Session>> {
+        let mut parts = Vec::<Session>::new();
+        SESSION_ROWS.scan(store, group, TimedId::start_of(session.span.start), |TimedId { time, .. }, stored| {
+            if time >= session.span.end {
+                return false;
+            }
+            let empty = || Session { span: Span::instant(time), accumulator: Accumulator::default() };
+            let mut part = parts.pop_if(|last| time <= last.span.end).unwrap_or_else(empty);
+            part.span.end = time + self.gap;
+
+            let row = InputRow { input: 0, key: group, time, payload: stored.payload, sign: 1 };
+            for _ in 0..stored.count {
+                spec.aggregates.apply(&mut part.accumulator, &row);
+            }
+            if session.accumulator.has_matched() {
+                part.accumulator.set_matched();
+            }
+            parts.push(part);
+            true
+        })?;
+        Ok(parts)
+    }
+
+    /// Closes the session that ends at `end`.
+    pub fn close(&self, emitter: &Emitter, context: &mut Context, group: &[u8], end: i64) -> Result<()> {
+        let accumulator = PANES.entry(group, end).get(&context.store)?;
+        emitter.push_closed(context, group, Span { start: accumulator.time(), end }, &accumulator)?;
+        if emitter.spec.expires_on_close() {
+            self.remove(&emitter.spec, &mut context.store, group, end)?;
+        }
+        Ok(())
+    }
+
+    /// Removes the session that ends at `end`, with its rows and its counted values.
+    pub fn remove(&self, spec: &WindowSpec, store: &mut StateStore, group: &[u8], end: i64) -> Result<()> {
+        let accumulator = PANES.entry(group, end).take(store)?;
         if accumulator.is_empty() {
             return Ok(());
         }
-        let span = span_of(&key, &accumulator);
-        if self.retracts {
-            let [from, after] = [span.start, span.end].map(|time| bytes::timed_key(tag::ROW, group, time));
-            store.for_each(
-                (&from[..from.len() - 8], &from),
-                |key| *key < after[..],
-                |store, key, _| store.remove(key),
-            )?;
+        let span = Span { start: accumulator.time(), end };
+        if spec.aggregates.retracts() {
+            SESSION_ROWS.remove_range(store, group, TimedId::start_of(span.start)..TimedId::start_of(span.end))?;
         }
-        self.aggregates.forget_values(store, group, span)
+        spec.aggregates.forget_values(store, group, span)
     }
+}
+
+fn row_entry(row: &InputRow) -> Entry<Counted> {
+    SESSION_ROWS.entry(row.key, TimedId { time: row.time, id: &digest(row.payload) })
+}
+
+/// Stores the sessions that `row` has made of `old`, each with its timers.
+fn replace_sessions(
+    emitter: &mut Emitter,
+    context: &mut Context,
+    row: &InputRow,
+    old: &[Session],
+    new: Vec<Session>,
+) -> Result<()> {
+    let group = row.key;
+    for session in old.iter().chain(&new) {
+        emitter.will_change(context, group, session.span)?;
+    }
+    let spec = &emitter.spec;
+    // A session's distinct values are counted by the time of their rows, and not in its accumulator.
+    spec.aggregates.count_values(&mut context.store, &mut Accumulator::default(), row.time, row)?;
+
+    for Session { span, .. } in old {
+        let entry = PANES.entry(group, span.end);
+        entry.remove(&mut context.store)?;
+        context.cancel_timer(Timer { time: span.end, action: action::CLOSE, payload: group })?;
+        if let Some(time) = spec.expiry_time(span.end) {
+            context.cancel_timer(Timer { time, action: action::EXPIRE, payload: entry.stored_key() })?;
+        }
+    }
+
+    for Session { span, mut accumulator } in new {
+        let entry = PANES.entry(group, span.end);
+        accumulator.set_time(span.start);
+        entry.put(&mut context.store, accumulator)?;
+
+        let will_close = spec.emit == Emit::OnClose && span.end > context.watermark();
+        if will_close {
+            context.set_timer(Timer { time: span.end, action: action::CLOSE, payload: group })?;
+        }
+        if !(will_close && spec.expires_on_close())
+            && let Some(time) = spec.expiry_time(span.end)
+        {
+            context.set_timer(Timer { time, action: action::EXPIRE, payload: entry.stored_key() })?;
+        }
+    }
+    Ok(())
 }

@@ -1,267 +1,157 @@
-//! Accumulators: the bytes that hold a pane's aggregates, and the counted values that some need beside them.
+//! Adds rows to an accumulator, takes them out, merges accumulators and reads their results.
 //!
-//! An accumulator has its number of rows, a time and a flag that its owner uses, a slot for each count and sum, and then
-//! each extreme after its length. An extreme is kept as a rank, in which the one that wins sorts first.
-
-use std::ops::Range;
+//! An extreme is kept as a rank: bytes that sort so that the value which wins comes first.
 
 use pipeline_api::Result;
+use pipeline_state::StateStore;
+use pipeline_state::bytes::{Cursor, Key, concat, digest, ordered};
 
-use pipeline_state::bytes::{self, Cursor, add_count, ordered, tag};
-use super::cell;
-use super::grid::Span;
-use pipeline_state::store::{Key, StateStore, Value};
-use super::sum::{ExactSum, FloatSum};
+use super::accumulator::{Accumulator, ExtremePlace, HEADER_BYTES};
+use super::counted_values::{self, PaneValue};
+use super::exact_sum::ExactSum;
+use super::float_sum::FloatSum;
+use super::function::{Extreme, Function};
 use super::wide_sum::WideSum;
+use crate::cell;
+use crate::operator::InputRow;
+use crate::window::span::Span;
 
-const ROWS: usize = 0;
-const TIME: usize = 8;
-const FLAG: usize = 16;
-const HEADER_BYTES: usize = 17;
+/// The rank of an extreme by time starts with that time.
+const TIME_BYTES: usize = 8;
+/// Recorded rows are counted as the values of an aggregate with this index.
+const RECORDED_ROWS: u16 = u16::MAX;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Function {
-    /// `COUNT(*)`. Every other one has an argument, and passes over NULL.
-    Rows,
-    Count,
-    CountDistinct,
-    Sum {
-        is_integer: bool,
-    },
-    Mean {
-        more_digits: u8,
-    },
-    FloatSum {
-        is_mean: bool,
-    },
-    /// Takes the place of a `FloatSum` where rows are taken out again.
-    WideSum {
-        is_mean: bool,
-    },
-    /// MIN and MAX, or by time FIRST_VALUE and LAST_VALUE.
-    Extreme {
-        is_by_time: bool,
-        is_greatest: bool,
-    },
-}
-
-impl Function {
-    fn slot_bytes(self) -> usize {
-        match self {
-            Self::Rows | Self::Extreme { .. } => 0,
-            Self::Count | Self::CountDistinct => 8,
-            Self::Sum { .. } | Self::Mean { .. } => ExactSum::BYTES,
-            Self::FloatSum { .. } => FloatSum::BYTES,
-            Self::WideSum { .. } => WideSum::BYTES,
-        }
-    }
-}
-
-/// A row that is added or, with a `sign` of -1, taken out.
-#[derive(Clone, Copy)]
-pub struct Contribution<'a> {
-    pub group: &'a [u8],
-    pub time: i64,
-    /// A cell for each argument, and then perhaps the row's key.
-    pub arguments: &'a [u8],
-    pub sign: i64,
-}
-
-/// What a window is made of.
+/// How many panes a window is made of.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Panes {
-    /// Its distinct values can be counted as they come.
+    /// Distinct values can be counted as they come.
     One,
     Several,
-    /// A session. Its extremes are found again from its rows.
-    Rows,
+    /// The window is a session, whose extremes are found again from its rows.
+    None,
 }
 
+/// The aggregates of one operator, and the layout of its accumulators.
 #[derive(Debug, Clone)]
 pub struct Aggregates {
-    /// Each with the offset of its slot or, for an extreme, its number among those.
-    slots: Vec<(Function, usize)>,
-    fixed_bytes: usize,
+    aggregates: Vec<Aggregate>,
+    slots_end: usize,
     extremes: usize,
     retracts: bool,
     panes: Panes,
-    /// Some rows were there before the state, or will outlast it. Each is then recorded, so that no other is taken out.
-    pub records_rows: bool,
+    records_rows: bool,
+    counts_distinct: bool,
 }
 
-fn number(accumulator: &[u8], at: usize) -> i64 {
-    i64::from_le_bytes(Cursor(accumulator.get(at..).unwrap_or_default()).array())
-}
-
-#[inline]
-fn add_number(accumulator: &mut [u8], at: usize, change: i64) {
-    let sum = number(accumulator, at) + change;
-    accumulator[at..at + 8].copy_from_slice(&sum.to_le_bytes());
-}
-
-pub fn time_of(accumulator: &[u8]) -> i64 {
-    number(accumulator, TIME)
-}
-
-pub fn set_time(accumulator: &mut [u8], time: i64) {
-    accumulator[TIME..FLAG].copy_from_slice(&time.to_le_bytes());
-}
-
-pub fn is_flagged(accumulator: &[u8]) -> bool {
-    accumulator.get(FLAG) == Some(&1)
-}
-
-pub fn set_flag(accumulator: &mut [u8]) {
-    accumulator[FLAG] = 1;
-}
-
-fn rank(cell: &[u8], time: Option<i64>, is_greatest: bool) -> Key {
-    let mut rank = bytes::key(&[time.map(ordered).as_ref().map_or(&[], |time| time), cell]);
-    rank.iter_mut().filter(|_| is_greatest).for_each(|byte| *byte = !*byte);
-    rank
+#[derive(Debug, Clone, Copy)]
+struct Aggregate {
+    function: Function,
+    index: u16,
+    /// The offset of its slot or, for an extreme, its number among the extremes.
+    at: usize,
 }
 
 impl Aggregates {
     pub fn new(functions: &[Function], retracts: bool, panes: Panes) -> Self {
-        let mut slots = Vec::new();
-        let mut fixed_bytes = HEADER_BYTES;
+        let mut aggregates = Vec::new();
+        let mut slots_end = HEADER_BYTES;
         let mut extremes = 0;
-        for &function in functions {
-            let is_extreme = matches!(function, Function::Extreme { .. });
-            slots.push((function, if is_extreme { extremes } else { fixed_bytes }));
+        for (index, &function) in functions.iter().enumerate() {
+            let is_extreme = matches!(function, Function::Extreme(_));
+            aggregates.push(Aggregate { function, index: index as u16, at: if is_extreme { extremes } else { slots_end } });
             extremes += usize::from(is_extreme);
-            fixed_bytes += function.slot_bytes();
+            slots_end += slot_bytes(function);
         }
-        Self { slots, fixed_bytes, extremes, retracts, panes, records_rows: false }
+        let counts_distinct = functions.contains(&Function::CountDistinct);
+        Self { aggregates, slots_end, extremes, retracts, panes, records_rows: false, counts_distinct }
     }
 
-    /// Makes its sums of doubles exact, if rows can be taken out of them. That changes the accumulators' layout.
+    /// Whether rows can be taken out again.
+    pub fn retracts(&self) -> bool {
+        self.retracts
+    }
+
+    /// Makes sums of doubles exact, if rows can be taken out of them. This changes the layout of the accumulators.
     pub fn widen_sums(&mut self) {
-        let widened = |&(function, _): &(Function, usize)| match function {
+        let widened = |aggregate: &Aggregate| match aggregate.function {
             Function::FloatSum { is_mean } if self.retracts => Function::WideSum { is_mean },
             other => other,
         };
-        *self = Self::new(&self.slots.iter().map(widened).collect::<Vec<_>>(), self.retracts, self.panes);
+        let functions: Vec<Function> = self.aggregates.iter().map(widened).collect();
+        *self = Self { records_rows: self.records_rows, ..Self::new(&functions, self.retracts, self.panes) };
     }
 
-    fn counts_distinct(&self) -> bool {
-        self.slots.iter().any(|(function, _)| *function == Function::CountDistinct)
+    /// Some rows were there before the state, or will outlast it. Each row is then recorded, so that none is taken out
+    /// which was not added.
+    pub fn record_every_row(&mut self) {
+        self.records_rows = self.retracts;
     }
 
-    /// Whether [`Aggregates::count_values`] has anything to do.
+    /// Whether anything is stored beside the accumulators.
+    #[inline]
     pub fn keeps_values(&self) -> bool {
-        self.counts_distinct()
-            || (self.retracts && (self.extremes > 0 || self.records_rows) && self.panes != Panes::Rows)
+        self.counts_distinct || (self.retracts && (self.extremes > 0 || self.records_rows) && self.panes != Panes::None)
     }
 
-    fn extreme(&self, accumulator: &[u8], number: usize) -> Range<usize> {
-        let mut rest = Cursor(&accumulator[self.fixed_bytes..]);
-        let length = (0..=number).fold(0, |_, _| rest.sized().len());
-        let end = accumulator.len() - rest.0.len();
-        end - length..end
-    }
-
-    fn set_extreme(&self, accumulator: &mut Value, number: usize, rank: &[u8]) {
-        let old = self.extreme(accumulator, number);
-        accumulator[old.start - 4..old.start].copy_from_slice(&(rank.len() as u32).to_be_bytes());
-        accumulator.drain(old.clone());
-        accumulator.insert_from_slice(old.start, rank);
-    }
-
-    fn offer_extreme(&self, accumulator: &mut Value, (function, number): (Function, usize), rank: &[u8]) {
-        let held = &accumulator[self.extreme(accumulator, number)];
-        let wins = match function {
-            _ if held.is_empty() || rank.is_empty() => held.is_empty(),
-            // Rows of one instant count in the order of their coming, unless one may be taken out again.
-            Function::Extreme { is_by_time: true, is_greatest } if !self.retracts => {
-                rank[..8] < held[..8] || (is_greatest && rank[..8] == held[..8])
-            }
-            _ => rank < held,
-        };
-        if wins {
-            self.set_extreme(accumulator, number, rank);
-        }
-    }
-
-    /// Each function that has a value in this row, with its index and that value.
+    /// Adds the row or takes it out. An accumulator that loses its last row becomes empty.
     #[inline]
-    fn arguments<'a>(&'a self, row: &Contribution<'a>) -> impl Iterator<Item = (usize, (Function, usize), &'a [u8])> {
-        let mut cells = Cursor(row.arguments);
-        let slots = self.slots.iter().enumerate().filter(|(_, (function, _))| *function != Function::Rows);
-        slots
-            .map(move |(index, slot)| (index, *slot, cell::next(&mut cells)))
-            .filter(|(.., cell)| *cell != [cell::NULL])
-    }
-
-    /// An empty accumulator has no rows, and one that loses its last row becomes empty.
-    #[inline]
-    pub fn apply(&self, accumulator: &mut Value, row: &Contribution) {
+    pub fn apply(&self, accumulator: &mut Accumulator, row: &InputRow) {
         if accumulator.is_empty() {
-            accumulator.resize(self.fixed_bytes + 4 * self.extremes, 0);
+            accumulator.start(self.slots_end, self.extremes);
         }
-        add_number(accumulator, ROWS, row.sign);
-        for (_, slot @ (function, at), cell) in self.arguments(row) {
+        accumulator.add_rows(row.sign);
+        for (Aggregate { function, at, .. }, value) in self.arguments(row) {
             match function {
-                Function::Count => add_number(accumulator, at, row.sign),
+                Function::Count => accumulator.add_to_count(at, row.sign),
                 Function::Sum { .. } | Function::Mean { .. } => {
-                    ExactSum::of(cell::as_exact(cell), row.sign).add_to(&mut accumulator[at..])
+                    ExactSum::of(cell::as_exact(value), row.sign).add_to(accumulator.slot_mut(at));
                 }
-                Function::FloatSum { .. } => {
-                    FloatSum::of(cell::as_float(cell), row.sign).add_to(&mut accumulator[at..])
+                Function::FloatSum { .. } => FloatSum::of(cell::as_float(value), row.sign).add_to(accumulator.slot_mut(at)),
+                Function::WideSum { .. } => WideSum::of(cell::as_float(value), row.sign).add_to(accumulator.slot_mut(at)),
+                Function::Extreme(extreme) if row.sign > 0 => {
+                    self.offer_extreme(accumulator, extreme, at, &rank(extreme, value, row.time));
                 }
-                Function::WideSum { .. } => WideSum::of(cell::as_float(cell), row.sign).add_to(&mut accumulator[at..]),
-                Function::Extreme { is_by_time, is_greatest } if row.sign > 0 => {
-                    self.offer_extreme(accumulator, slot, &rank(cell, is_by_time.then_some(row.time), is_greatest));
-                }
-                _ => {}
+                // `count_values` sees to these.
+                Function::CountRows | Function::CountDistinct | Function::Extreme(_) => {}
             }
         }
-        if number(accumulator, ROWS) <= 0 {
+        if accumulator.rows() <= 0 {
             accumulator.clear();
         }
     }
 
-    /// Comes before [`Aggregates::apply`]. Returns `false` for a row that cannot be taken out, because it was never added.
-    pub fn record_row(&self, store: &mut StateStore, pane: i64, row: &Contribution) -> Result<bool> {
-        if !(self.records_rows && self.retracts) {
+    /// This comes before [`Self::apply`]. It returns false for a row that is to be taken out and was never added.
+    pub fn record_row(&self, store: &mut StateStore, pane: i64, row: &InputRow) -> Result<bool> {
+        if !self.records_rows {
             return Ok(true);
         }
-        let is_timed =
-            self.slots.iter().any(|(function, _)| matches!(function, Function::Extreme { is_by_time: true, .. }));
-        let digest = bytes::digest(&bytes::key(&[&ordered(if is_timed { row.time } else { 0 }), row.arguments]));
-        let key = bytes::key(&[&[tag::PANE_VALUE], row.group, &ordered(pane), &u16::MAX.to_be_bytes(), &digest]);
-        store.update(&key, |value| add_count(value, row.sign, &[]) >= 0)
+        let is_by_time = |aggregate: &Aggregate| matches!(aggregate.function, Function::Extreme(extreme) if extreme.is_by_time);
+        let time = if self.aggregates.iter().any(is_by_time) { row.time } else { 0 };
+        let id = digest(&concat(&[&ordered(time), row.payload]));
+        let value = PaneValue { pane, aggregate: RECORDED_ROWS, value: &id };
+        Ok(counted_values::count_in_pane(store, row.key, value, row.sign)? >= 0)
     }
 
-    /// Follows [`Aggregates::apply`] for the pane that starts at `pane`.
-    pub fn count_values(
-        &self,
-        store: &mut StateStore,
-        accumulator: &mut Value,
-        pane: i64,
-        row: &Contribution,
-    ) -> Result<()> {
-        for (index, (function, at), cell) in self.arguments(row) {
-            let index = (index as u16).to_be_bytes();
-            let prefix = || bytes::key(&[&[tag::PANE_VALUE], row.group, &ordered(pane), &index]);
-            let mut count = |parts: &[&[u8]]| store.update(&bytes::key(parts), |value| add_count(value, row.sign, &[]));
+    /// This follows [`Self::apply`], for the pane that starts at `pane`.
+    pub fn count_values(&self, store: &mut StateStore, accumulator: &mut Accumulator, pane: i64, row: &InputRow) -> Result<()> {
+        for (Aggregate { function, index, at }, value) in self.arguments(row) {
+            let value = PaneValue { pane, aggregate: index, value };
             match function {
                 Function::CountDistinct if self.panes == Panes::One => {
-                    let has_come_or_gone = count(&[&prefix(), cell])? == row.sign.max(0);
-                    if has_come_or_gone && !accumulator.is_empty() {
-                        add_number(accumulator, at, row.sign);
+                    let count = counted_values::count_in_pane(store, row.key, value, row.sign)?;
+                    let is_first_or_last = if row.sign > 0 { count == 1 } else { count == 0 };
+                    if is_first_or_last && !accumulator.is_empty() {
+                        accumulator.add_to_count(at, row.sign);
                     }
                 }
-                Function::CountDistinct => _ = count(&[&[tag::GROUP_VALUE], row.group, &index, cell, &ordered(pane)])?,
-                Function::Extreme { is_by_time, is_greatest } if self.retracts && self.panes != Panes::Rows => {
-                    let prefix = prefix();
-                    let rank = rank(cell, is_by_time.then_some(row.time), is_greatest);
-                    if count(&[&prefix, &rank])? == 0
-                        && !accumulator.is_empty()
-                        && accumulator[self.extreme(accumulator, at)] == rank[..]
-                    {
-                        let next = store.page(&prefix, &bytes::key(&[&prefix, &rank]), 1, |_, _| true)?;
-                        self.set_extreme(accumulator, at, next.first().map_or(&[], |(key, _)| &key[prefix.len()..]));
+                Function::CountDistinct => counted_values::count_across_panes(store, row.key, value, row.sign)?,
+                Function::Extreme(extreme) if self.retracts && self.panes != Panes::None => {
+                    let rank = rank(extreme, value.value, row.time);
+                    let ranked = PaneValue { value: &rank, ..value };
+                    let is_gone = counted_values::count_in_pane(store, row.key, ranked, row.sign)? == 0;
+                    let place = self.extreme_place(at);
+                    if is_gone && !accumulator.is_empty() && *accumulator.extreme(place) == rank[..] {
+                        accumulator.set_extreme(place, &counted_values::next_in_pane(store, row.key, ranked)?);
                     }
                 }
                 _ => {}
@@ -272,40 +162,29 @@ impl Aggregates {
 
     /// Removes the counted values of the panes that start within `span`.
     pub fn forget_values(&self, store: &mut StateStore, group: &[u8], span: Span) -> Result<()> {
-        if !self.keeps_values() {
-            return Ok(());
-        }
-        let (prefix, [from, end]) = (
-            bytes::key(&[&[tag::PANE_VALUE], group]),
-            [span.start, span.end].map(|time| bytes::timed_key(tag::PANE_VALUE, group, time)),
-        );
-        store.for_each((&prefix, &from), |key| *key < end[..], |store, key, _| store.remove(key))?;
-        let prefix = bytes::key(&[&[tag::GROUP_VALUE], group]);
-        let is_within = |key: &[u8]| (span.start..span.end).contains(&bytes::split_timed(key).1);
-        store.for_each(
-            (&prefix, &prefix),
-            |_| true,
-            |store, key, _| if is_within(key) { store.remove(key) } else { Ok(()) },
-        )
+        if self.keeps_values() { counted_values::remove(store, group, span) } else { Ok(()) }
     }
 
-    /// `other` has the later rows. The time stays, and either's flag counts.
-    pub fn merge(&self, accumulator: &mut Value, other: &[u8]) {
+    /// Adds an accumulator with later rows. The time stays, and a match of either counts.
+    pub fn merge(&self, accumulator: &mut Accumulator, later: Accumulator<&[u8]>) {
         if accumulator.is_empty() {
-            return accumulator.extend_from_slice(other);
+            *accumulator = later.to_owned();
+            return;
         }
-        add_number(accumulator, ROWS, number(other, ROWS));
-        accumulator[FLAG] |= other[FLAG];
-        for &slot @ (function, at) in &self.slots {
+        accumulator.add_rows(later.rows());
+        if later.has_matched() {
+            accumulator.set_matched();
+        }
+        for &Aggregate { function, at, .. } in &self.aggregates {
             match function {
-                Function::Rows | Function::CountDistinct => {}
-                Function::Count => add_number(accumulator, at, number(other, at)),
-                Function::Sum { .. } | Function::Mean { .. } => {
-                    ExactSum::read(&other[at..]).add_to(&mut accumulator[at..])
+                Function::CountRows | Function::CountDistinct => {}
+                Function::Count => accumulator.add_to_count(at, later.count_at(at)),
+                Function::Sum { .. } | Function::Mean { .. } => ExactSum::read(later.slot(at)).add_to(accumulator.slot_mut(at)),
+                Function::FloatSum { .. } => FloatSum::read(later.slot(at)).add_to(accumulator.slot_mut(at)),
+                Function::WideSum { .. } => WideSum::read(later.slot(at)).add_to(accumulator.slot_mut(at)),
+                Function::Extreme(extreme) => {
+                    self.offer_extreme(accumulator, extreme, at, later.extreme(self.extreme_place(at)));
                 }
-                Function::FloatSum { .. } => FloatSum::read(&other[at..]).add_to(&mut accumulator[at..]),
-                Function::WideSum { .. } => WideSum::read(&other[at..]).add_to(&mut accumulator[at..]),
-                Function::Extreme { .. } => self.offer_extreme(accumulator, slot, &other[self.extreme(other, at)]),
             }
         }
     }
@@ -314,46 +193,85 @@ impl Aggregates {
     pub fn put_results(
         &self,
         store: &StateStore,
-        accumulator: &[u8],
+        accumulator: &Accumulator,
         group: &[u8],
         window: Span,
         out: &mut Vec<u8>,
     ) -> Result<()> {
-        for (index, &(function, at)) in self.slots.iter().enumerate() {
+        for &Aggregate { function, index, at } in &self.aggregates {
             match function {
-                Function::Rows => cell::put_integer(number(accumulator, ROWS), out),
+                Function::CountRows => cell::put_integer(accumulator.rows(), out),
                 Function::CountDistinct if self.panes != Panes::One => {
-                    cell::put_integer(count_distinct(store, group, index, window)?, out)
+                    cell::put_integer(counted_values::distinct_in_window(store, group, index, window)?, out);
                 }
-                Function::Count | Function::CountDistinct => cell::put_integer(number(accumulator, at), out),
-                Function::Sum { is_integer } => ExactSum::read(&accumulator[at..]).put_total(is_integer, out),
-                Function::Mean { more_digits } => ExactSum::read(&accumulator[at..]).put_mean(more_digits, out),
-                Function::FloatSum { is_mean } => FloatSum::read(&accumulator[at..]).put(is_mean, out),
-                Function::WideSum { is_mean } => WideSum::read(&accumulator[at..]).put(is_mean, out),
-                Function::Extreme { is_by_time, is_greatest } => match &accumulator[self.extreme(accumulator, at)] {
-                    [] => out.push(cell::NULL),
-                    rank => out.extend(
-                        rank.iter()
-                            .skip(if is_by_time { 8 } else { 0 })
-                            .map(|byte| if is_greatest { !byte } else { *byte }),
-                    ),
-                },
+                Function::Count | Function::CountDistinct => cell::put_integer(accumulator.count_at(at), out),
+                Function::Sum { is_integer } => ExactSum::read(accumulator.slot(at)).put_total(is_integer, out),
+                Function::Mean { more_digits } => ExactSum::read(accumulator.slot(at)).put_mean(more_digits, out),
+                Function::FloatSum { is_mean } => FloatSum::read(accumulator.slot(at)).put(is_mean, out),
+                Function::WideSum { is_mean } => WideSum::read(accumulator.slot(at)).put(is_mean, out),
+                Function::Extreme(extreme) => put_ranked_cell(extreme, accumulator.extreme(self.extreme_place(at)), out),
             }
         }
         Ok(())
     }
+
+    /// Each aggregate whose argument is not NULL in this row, with that argument's cell.
+    #[inline]
+    fn arguments<'a>(&'a self, row: &InputRow<'a>) -> impl Iterator<Item = (Aggregate, &'a [u8])> {
+        let mut cells = Cursor::new(row.payload);
+        let with_argument = self.aggregates.iter().filter(|aggregate| aggregate.function != Function::CountRows);
+        with_argument.map(move |aggregate| (*aggregate, cell::next(&mut cells))).filter(|(_, value)| *value != [cell::NULL])
+    }
+
+    fn extreme_place(&self, number: usize) -> ExtremePlace {
+        ExtremePlace { slots_end: self.slots_end, number }
+    }
+
+    /// Keeps `rank` if it wins over the one that the accumulator has. An empty rank stands for no value.
+    fn offer_extreme(&self, accumulator: &mut Accumulator, extreme: Extreme, number: usize, rank: &[u8]) {
+        let place = self.extreme_place(number);
+        let current = accumulator.extreme(place);
+        let wins = if current.is_empty() || rank.is_empty() {
+            current.is_empty()
+        } else if extreme.is_by_time && !self.retracts {
+            // Rows of one instant count in the order of their coming, unless one may be taken out again.
+            let order = rank[..TIME_BYTES].cmp(&current[..TIME_BYTES]);
+            order.is_lt() || (order.is_eq() && extreme.is_greatest)
+        } else {
+            rank < current
+        };
+        if wins {
+            accumulator.set_extreme(place, rank);
+        }
+    }
 }
 
-fn count_distinct(store: &StateStore, group: &[u8], index: usize, window: Span) -> Result<i64> {
-    let prefix = bytes::key(&[&[tag::GROUP_VALUE], group, &(index as u16).to_be_bytes()]);
-    let mut last = Key::new();
-    let mut count = 0;
-    store.scan(&prefix, &prefix, |key, _| {
-        let (value, pane) = bytes::split_timed(key);
-        if (window.start..window.end).contains(&pane) && *value != last[..] {
-            (last, count) = (Key::from_slice(value), count + 1);
+fn slot_bytes(function: Function) -> usize {
+    match function {
+        Function::CountRows | Function::Extreme(_) => 0,
+        Function::Count | Function::CountDistinct => size_of::<i64>(),
+        Function::Sum { .. } | Function::Mean { .. } => ExactSum::BYTES,
+        Function::FloatSum { .. } => FloatSum::BYTES,
+        Function::WideSum { .. } => WideSum::BYTES,
+    }
+}
+
+fn rank(extreme: Extreme, value: &[u8], time: i64) -> Key {
+    let mut rank = if extreme.is_by_time { concat(&[&ordered(time), value]) } else { Key::from_slice(value) };
+    if extreme.is_greatest {
+        for byte in &mut rank {
+            *byte = !*byte;
         }
-        true
-    })?;
-    Ok(count)
+    }
+    rank
+}
+
+/// Adds the cell that [`rank`] was given, or NULL for an empty rank.
+fn put_ranked_cell(extreme: Extreme, rank: &[u8], out: &mut Vec<u8>) {
+    if rank.is_empty() {
+        out.push(cell::NULL);
+        return;
+    }
+    let value = if extreme.is_by_time { &rank[TIME_BYTES..] } else { rank };
+    out.extend(value.iter().map(|&byte| if extreme.is_greatest { !byte } else { byte }));
 }

@@ -1,32 +1,25 @@
 //! A sum of doubles from which values can be taken out again with no trace, however far apart their sizes are.
 
-use super::cell;
+use pipeline_state::bytes::Cursor;
+
+use super::float_sum::FloatCounts;
 
 /// Every finite double is a whole multiple of 2^-1074 below 2^1024. The rest is room for 2^77 of them, and the sign.
 const LIMBS: usize = 34;
 const LEAST_EXPONENT: i32 = -1074;
-const COUNTS: usize = 4;
 
-/// The total is one long number in two's complement, least limb first.
 #[derive(Clone, Copy)]
 pub struct WideSum {
-    /// All values, then those that are NaN, infinite and negatively infinite.
-    counts: [i64; COUNTS],
+    counts: FloatCounts,
+    /// The total is one long number in two's complement, with its least limb first.
     limbs: [u64; LIMBS],
 }
 
-fn negate(limbs: &mut [u64; LIMBS]) {
-    let mut carry = true;
-    for limb in limbs {
-        (*limb, carry) = (!*limb).overflowing_add(carry.into());
-    }
-}
-
 impl WideSum {
-    pub const BYTES: usize = 8 * (COUNTS + LIMBS);
+    pub const BYTES: usize = FloatCounts::BYTES + 8 * LIMBS;
 
+    /// The sum of one number. With a `sign` of -1, adding it takes that number out.
     pub fn of(number: f64, sign: i64) -> Self {
-        let counts = [true, number.is_nan(), number == f64::INFINITY, number == f64::NEG_INFINITY];
         let mut limbs = [0; LIMBS];
         if number.is_finite() {
             let exponent = (number.to_bits() >> 52 & 0x7ff) as usize;
@@ -40,31 +33,30 @@ impl WideSum {
                 negate(&mut limbs);
             }
         }
-        Self { counts: counts.map(|holds| if holds { sign } else { 0 }), limbs }
+        Self { counts: FloatCounts::of(number, sign), limbs }
     }
 
     pub fn read(slot: &[u8]) -> Self {
-        let words = slot.as_chunks::<8>().0;
-        Self {
-            counts: std::array::from_fn(|index| i64::from_le_bytes(words[index])),
-            limbs: std::array::from_fn(|index| u64::from_le_bytes(words[COUNTS + index])),
-        }
+        let mut slot = Cursor::new(slot);
+        Self { counts: FloatCounts::read(&mut slot), limbs: std::array::from_fn(|_| u64::from_le_bytes(slot.array())) }
     }
 
     pub fn add_to(self, slot: &mut [u8]) {
-        let (counts, limbs) = slot.as_chunks_mut::<8>().0.split_at_mut(COUNTS);
-        for (word, count) in counts.iter_mut().zip(self.counts) {
-            *word = (i64::from_le_bytes(*word) + count).to_le_bytes();
-        }
+        self.counts.add_to(slot);
+        let stored_limbs = slot[FloatCounts::BYTES..].as_chunks_mut::<8>().0;
         let mut carry = false;
-        for (word, limb) in limbs.iter_mut().zip(self.limbs) {
-            let sum;
-            (sum, carry) = u64::from_le_bytes(*word).carrying_add(limb, carry);
-            *word = sum.to_le_bytes();
+        for (stored, limb) in stored_limbs.iter_mut().zip(self.limbs) {
+            let (sum, next_carry) = u64::from_le_bytes(*stored).carrying_add(limb, carry);
+            *stored = sum.to_le_bytes();
+            carry = next_carry;
         }
     }
 
-    /// The total divided by `divisor`, which is infinite if no double is that large.
+    pub fn put(self, is_mean: bool, out: &mut Vec<u8>) {
+        self.counts.put(is_mean, |divisor| self.quotient(divisor), out);
+    }
+
+    /// The total divided by `divisor`. It is infinite if no double is that large.
     fn quotient(mut self, divisor: f64) -> f64 {
         let is_negative = self.limbs[LIMBS - 1] >> 63 == 1;
         if is_negative {
@@ -75,22 +67,16 @@ impl WideSum {
         let has_more = self.limbs[..top - 1].iter().any(|limb| *limb != 0);
         let leading = u128::from(self.limbs[top]) << 64 | u128::from(self.limbs[top - 1]) | u128::from(has_more);
         let exponent = LEAST_EXPONENT + 64 * (top as i32 - 1);
-        // In two steps, since the whole power may not be a double.
+        // The power is applied in two steps, since the whole of it may not be a double.
         let size = leading as f64 / divisor * 2f64.powi(exponent / 2) * 2f64.powi(exponent - exponent / 2);
         if is_negative { -size } else { size }
     }
+}
 
-    pub fn put(self, is_mean: bool, out: &mut Vec<u8>) {
-        match self.counts.map(|count| count > 0) {
-            [false, ..] => out.push(cell::NULL),
-            [_, true, _, _] | [_, _, true, true] => cell::put_float(f64::NAN, out),
-            [_, _, true, _] => cell::put_float(f64::INFINITY, out),
-            [_, _, _, true] => cell::put_float(f64::NEG_INFINITY, out),
-            _ => match self.quotient(if is_mean { self.counts[0] as f64 } else { 1.0 }) {
-                result if result.is_finite() => cell::put_float(result, out),
-                _ => out.push(cell::OVERFLOW),
-            },
-        }
+fn negate(limbs: &mut [u64; LIMBS]) {
+    let mut carry = true;
+    for limb in limbs {
+        (*limb, carry) = (!*limb).overflowing_add(carry.into());
     }
 }
 

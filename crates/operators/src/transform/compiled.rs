@@ -1,0 +1,99 @@
+//! A rule that has been compiled for one table, and what can be told of it without any rows.
+
+use std::sync::Arc;
+
+use arrow_array::{RecordBatch, new_null_array};
+use arrow_schema::SchemaRef;
+use pipeline_api::{ChangeMode, TableSchema, text};
+use pipeline_expressions::{Clock, Compiled};
+
+use super::input::ColumnMemory;
+use super::metadata::ExtraColumn;
+
+#[derive(Debug)]
+pub struct Transform {
+    pub input: Arc<TableSchema>,
+    pub output: Arc<TableSchema>,
+    pub change_mode: ChangeMode,
+    pub memory: ColumnMemory,
+    /// Why the transform needs whole old rows, if it does.
+    pub needs_old_rows: Option<&'static str>,
+    /// The output columns whose value in an old row is not the one that was delivered.
+    pub unstable: Vec<usize>,
+    pub is_soft_delete: bool,
+    /// The columns that a `*` leaves out, because the source cannot tell them from masked ones.
+    pub withheld: Vec<String>,
+    /// What the expressions read: the input's columns, and then the extra ones.
+    pub(super) expression_inputs: SchemaRef,
+    pub(super) extra_columns: Vec<ExtraColumn>,
+    pub(super) clock: Clock,
+    /// There is one for each output column.
+    pub(super) columns: Vec<Compiled>,
+    pub(super) filter: Option<Filter>,
+    /// The input's key is all that the filter reads of a row.
+    pub(super) is_filter_by_key: bool,
+    pub(super) key_origin: KeyOrigin,
+    /// The output's key has a column that is [`Self::unstable`], so no later change can find a row.
+    pub(super) has_unstable_key: bool,
+    /// An old row is taken out by its values, so one that was never delivered must not be.
+    pub(super) retracts_by_value: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Filter {
+    /// This is `filter` or `having`, for errors.
+    pub option: &'static str,
+    pub condition: Compiled,
+}
+
+/// How the output's key comes from the input.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum KeyOrigin {
+    SameKey,
+    /// The key is computed from the input's key alone.
+    DerivedFromKey,
+    /// The key reads other columns, so an update may change it.
+    OtherColumns,
+}
+
+impl Transform {
+    /// The output column that passes an input column on.
+    pub fn output_of(&self, input: usize) -> Option<usize> {
+        self.columns.iter().position(|column| column.as_input() == Some(input))
+    }
+
+    /// Whether the projection or the filter reads this input column.
+    pub fn reads(&self, input: usize) -> bool {
+        let condition = self.filter.as_ref().map(|filter| &filter.condition);
+        self.columns.iter().chain(condition).any(|expression| expression.inputs.contains(&input))
+    }
+
+    /// Whether some column of the input does not reach the output as it is.
+    pub fn hides_columns(&self) -> bool {
+        (0..self.input.columns.len()).any(|input| self.output_of(input).is_none())
+    }
+
+    /// The constants and the parts of the table's name that the output's key holds. Tables that differ in these share no
+    /// key.
+    pub fn key_signature(&self) -> Vec<String> {
+        let nulls = self.expression_inputs.fields().iter().map(|field| new_null_array(field.data_type(), 1));
+        let any_row = RecordBatch::try_new(self.expression_inputs.clone(), nulls.collect()).ok();
+
+        let mut signature = Vec::new();
+        for column in self.output.key.iter().map(|&index| &self.columns[index]) {
+            if column.inputs.is_empty()
+                && let Some(row) = &any_row
+                && let Ok(constant) = column.evaluate(row)
+            {
+                signature.push(text::value(&column.ty, &constant.values, 0));
+            }
+            for input in &column.inputs {
+                let extra = input.checked_sub(self.input.columns.len()).and_then(|index| self.extra_columns.get(index));
+                if let Some(ExtraColumn::Constant(Some(text))) = extra {
+                    signature.push(text.clone());
+                }
+            }
+        }
+        signature
+    }
+}

@@ -1,0 +1,17 @@
+//! The aggregates of a window.
+//!
+//! `function` reads a call such as `SUM(amount)`, and picks what computes it. An `accumulator` holds the running values
+//! of one pane, and `aggregates` changes and reads it. Some functions keep `counted_values` in the store beside it.
+//! `exact_sum`, `float_sum` and `wide_sum` are the three ways to add up.
+
+mod accumulator;
+mod aggregates;
+mod counted_values;
+mod exact_sum;
+mod float_sum;
+mod function;
+mod wide_sum;
+
+pub use accumulator::Accumulator;
+pub use aggregates::{Aggregates, Panes};
+pub use function::{AggregateCall, Function, TypedFunction};

@@ -1,0 +1,70 @@
+//! A `window` block as an operator's rule.
+
+use pipeline_api::Options;
+use pipeline_expressions::{Item, Zone};
+
+use super::compile::compile;
+use super::grid::GridShape;
+use super::options::{WindowRule, WindowType};
+use crate::rule::{CompiledRule, EventTimeUse, InputRule, OperatorRule, OperatorType, OwnOptions, RuleContext};
+use crate::time::TimeDomain;
+use crate::transform::{Rule, canonical_expressions, canonical_items};
+
+pub const TYPE: OperatorType = OperatorType { key: "window", filter_key: "having", read };
+
+fn read(options: &mut Options, zone: Zone) -> OwnOptions {
+    let input = InputRule::read(options, "source-table", "late-table");
+    let rule = WindowRule::read(options, zone);
+    OwnOptions { inputs: vec![input], rule: rule.map(|rule| Box::new(rule) as _) }
+}
+
+impl OperatorRule for WindowRule {
+    fn event_time_use(&self) -> EventTimeUse {
+        match self.time {
+            Some(TimeDomain::Event) => EventTimeUse::Required,
+            Some(TimeDomain::Processing) => EventTimeUse::Unused,
+            None if !self.is_global() => EventTimeUse::Required,
+            None if self.reads_time() => EventTimeUse::Optional,
+            None => EventTimeUse::Unused,
+        }
+    }
+
+    fn gives_event_time(&self) -> bool {
+        !self.is_global() && self.time != Some(TimeDomain::Processing)
+    }
+
+    fn groups(&self) -> &[Item] {
+        self.group_by.as_ref().map_or(&[], |sql| &sql.value)
+    }
+
+    fn state_recipe(&self, results: &Rule) -> String {
+        let window_type = match self.window_type {
+            WindowType::Grid(GridShape { size, step, cumulates }) => format!("grid {size} {step} {cumulates}"),
+            WindowType::Session { gap } => format!("session {gap}"),
+            WindowType::Global { ttl } => format!("global {}", ttl.unwrap_or(0)),
+        };
+        let zone = self.zone.map_or(Zone::UTC, |calendar| calendar.zone);
+        let is_processing = self.time == Some(TimeDomain::Processing);
+        let groups = canonical_expressions(self.groups());
+        let aggregates = canonical_expressions(&self.aggregates.value);
+        let emit = self.emit as u8;
+        // A result that has gone out is taken back as the projection and the filter made it, so they must stay.
+        let results = if self.revises() { results.recipe() } else { String::new() };
+        format!("{window_type};{zone};{is_processing};{groups};{aggregates};{emit};{};{results}", self.lateness)
+    }
+
+    fn results_recipe(&self, results: &Rule) -> String {
+        format!("{};{}", canonical_items(self.groups().iter().chain(&self.aggregates.value)), results.recipe())
+    }
+
+    fn compile(&self, context: &mut RuleContext) -> Option<CompiledRule> {
+        let has_event_time = context.inputs.first()?.time.is_some();
+        let time = match self.event_time_use() {
+            EventTimeUse::Required | EventTimeUse::Optional if has_event_time => Some(TimeDomain::Event),
+            EventTimeUse::Required => return None,
+            EventTimeUse::Optional => Some(TimeDomain::Processing),
+            EventTimeUse::Unused => self.time,
+        };
+        compile(self, time, context)
+    }
+}
