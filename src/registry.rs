@@ -1,6 +1,6 @@
 //! The only file that names connectors.
 
-use pipeline_plan::config::{self, Connectors};
+use pipeline_plan::config::Connectors;
 
 /// Each line has a block's `type`, the cargo feature that it needs if any, and the function that reads the block's
 /// options. That function's second argument is the pipeline's name.

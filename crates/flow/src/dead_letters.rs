@@ -8,7 +8,12 @@ use pipeline_plan::plan::Plan;
 use crate::deliver::{Delivery, deliver_changes};
 
 /// A letter that a sink refuses, as when it is too large, is tried once more without its row.
-pub fn deliver_dead_letters(pipeline: &Pipeline, plan: &Plan, table: &TableId, mut letters: Vec<DeadLetter>) -> Result<Delivery> {
+pub fn deliver_dead_letters(
+    pipeline: &Pipeline,
+    plan: &Plan,
+    table: &TableId,
+    mut letters: Vec<DeadLetter>,
+) -> Result<Delivery> {
     let mut has_dropped_rows = false;
     loop {
         let batch = dead_letter_batch(&plan.table_plans[table].output, &letters)?;
@@ -17,7 +22,8 @@ pub fn deliver_dead_letters(pipeline: &Pipeline, plan: &Plan, table: &TableId, m
         let Some(first_refused) = refused.first() else { return Ok(delivery) };
 
         if has_dropped_rows {
-            let message = format!("{}; and {table} cannot take it either", letters[first_refused.change.key_row()].message());
+            let message =
+                format!("{}; and {table} cannot take it either", letters[first_refused.change.key_row()].message());
             return Err(Error::new(Code::BadValue, message));
         }
         for failure in &refused {

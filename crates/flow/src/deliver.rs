@@ -21,7 +21,12 @@ pub struct SinkEvent {
 }
 
 /// No sink is given an empty batch. The rows that a route or a sink cannot take are added to `failures`.
-pub fn deliver_changes(pipeline: &Pipeline, plan: &Plan, batch: &ChangeBatch, failures: &mut Vec<Failure>) -> Result<Delivery> {
+pub fn deliver_changes(
+    pipeline: &Pipeline,
+    plan: &Plan,
+    batch: &ChangeBatch,
+    failures: &mut Vec<Failure>,
+) -> Result<Delivery> {
     let origin = batch.schema.id.clone();
     let mut events = Vec::new();
     for target in &plan.topology.streams[&origin].targets {
@@ -101,8 +106,9 @@ fn apply_policy(sink: &SinkBlock, id: &TableId, event: Event) -> Result<Option<E
             Ok(is_truncate.then(|| Event::TruncateSkipped(event.schema().clone())))
         }
         SchemaChangeAction::Stop => {
-            let message =
-                format!("{id} has been {verb}, and `schema.change.behavior` is exception. Choose another behavior to go on");
+            let message = format!(
+                "{id} has been {verb}, and `schema.change.behavior` is exception. Choose another behavior to go on"
+            );
             Err(Error::new(Code::SchemaChange, message).of_table(id))
         }
     }

@@ -75,7 +75,9 @@ impl Flow {
         for (index, operator) in self.pipeline.operators.iter().enumerate() {
             if self.plan.topology.inputs(index).is_empty() != plan.topology.inputs(index).is_empty() {
                 let message = format!("a table that {} reads has come or gone", operator.title());
-                return Err(Error::new(Code::SchemaChange, message).with_fix("make the file name a table that is there"));
+                return Err(
+                    Error::new(Code::SchemaChange, message).with_fix("make the file name a table that is there")
+                );
             }
         }
         self.operators.replan(&plan)?;
@@ -178,8 +180,10 @@ impl Flow {
         let horizon = watermark.horizon();
         let watermarks = watermark.observe_batch(input, times.as_primitive(), horizon);
         let origin = |index: usize| if table.transform.is_some() { origins[index] as usize } else { index };
-        let changes: Vec<_> = (0..batch.len()).map(|index| ChangeTime { time: 0, watermark: watermarks[origin(index)] }).collect();
-        let time = BatchTime { column: table.time_column, changes: &changes, watermark_after: watermark.value(), horizon };
+        let changes: Vec<_> =
+            (0..batch.len()).map(|index| ChangeTime { time: 0, watermark: watermarks[origin(index)] }).collect();
+        let time =
+            BatchTime { column: table.time_column, changes: &changes, watermark_after: watermark.value(), horizon };
         set.enqueue(batch, &time, failures)
     }
 
@@ -209,7 +213,8 @@ impl Flow {
             tracing::warn!("{}. Rows sent to {id} in this run: {count}", first.message(&first_position));
         }
 
-        let letters = failures.into_iter().map(|failure| DeadLetter { position: self.position(table, &failure), failure });
+        let letters =
+            failures.into_iter().map(|failure| DeadLetter { position: self.position(table, &failure), failure });
         let delivery = deliver_dead_letters(&self.pipeline, &self.plan, id, letters.collect())?;
         self.outbox.push(delivery);
         self.dead_letters = count;
@@ -218,7 +223,9 @@ impl Flow {
 
     fn position(&self, table: &TableId, failure: &Failure) -> String {
         match self.plan.topology.streams.get(table).map(|stream| stream.origin) {
-            Some(Origin::Results { operator } | Origin::Late { operator, .. }) => self.pipeline.operators[operator].title(),
+            Some(Origin::Results { operator } | Origin::Late { operator, .. }) => {
+                self.pipeline.operators[operator].title()
+            }
             _ => (self.locate)(&self.pipeline, table, &failure.change),
         }
     }

@@ -83,7 +83,8 @@ impl OperatorSet {
         let Some(program) = plan.table_plans.get(name).and_then(|table| table.program.as_ref()) else { return Ok(()) };
 
         let starts_afresh = renewal.states.contains(name);
-        let gets_all_rows = renewal.tables.contains(name) || (!starts_afresh && pipeline.source.properties().starts_whole());
+        let gets_all_rows =
+            renewal.tables.contains(name) || (!starts_afresh && pipeline.source.properties().starts_whole());
         let mut runner = Runner::open(
             program,
             setup.state.divided_by(plan.topology.operators.len()),
@@ -212,7 +213,9 @@ impl OperatorSet {
 
     /// Each operator's name, with the late rows of all its inputs.
     pub fn late_rows(&self) -> impl Iterator<Item = (&TableId, u64)> {
-        self.nodes.iter().map(|node| (&node.name, (0..node.inputs.len()).map(|input| node.runner.late_rows(input)).sum()))
+        self.nodes
+            .iter()
+            .map(|node| (&node.name, (0..node.inputs.len()).map(|input| node.runner.late_rows(input)).sum()))
     }
 
     pub fn report_late_rows(&mut self) {
@@ -226,7 +229,8 @@ impl OperatorSet {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.ended_nodes.is_some_and(|count| count < self.nodes.len()) || self.nodes.iter().any(|node| node.runner.is_busy())
+        self.ended_nodes.is_some_and(|count| count < self.nodes.len())
+            || self.nodes.iter().any(|node| node.runner.is_busy())
     }
 
     /// Does one piece of work, and queues its results for their readers.

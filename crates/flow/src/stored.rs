@@ -35,7 +35,11 @@ impl StoredOperators {
     }
 
     /// What a shard with this topology takes over from the former shards.
-    pub fn inherit<'a>(formers: impl Iterator<Item = &'a Self>, sharding: &Sharding, topology: &Topology) -> Result<Self> {
+    pub fn inherit<'a>(
+        formers: impl Iterator<Item = &'a Self>,
+        sharding: &Sharding,
+        topology: &Topology,
+    ) -> Result<Self> {
         let is_own_table = |id: &TableId| topology.streams.contains_key(id);
         let is_own_partition = |number: u32| sharding.assignment.shard.has_partition(number);
 

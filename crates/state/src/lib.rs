@@ -13,5 +13,6 @@ pub use config::StateConfig;
 pub use store::{Extent, KeyRange, SealedLog, StateStore, UnsyncedLog};
 pub use timers::{DueTimers, Timer, Timers};
 pub use typed::{
-    Counted, CountedRef, Entry, FixedKey, GroupKey, KeyPrefix, Marker, PageEntry, StateKey, StateMap, StateValue, TimedId,
+    Counted, CountedRef, Entry, FixedKey, GroupKey, KeyPrefix, Marker, PageEntry, StateKey, StateMap, StateValue,
+    TimedId,
 };

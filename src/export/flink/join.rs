@@ -3,7 +3,7 @@
 use pipeline_api::{Problem, TableSchema};
 use pipeline_expressions::Zone;
 use pipeline_expressions::flink::FlinkWriter;
-use pipeline_operators::window::JoinRule;
+use pipeline_operators::join::{JoinRule, JoinType};
 
 use super::sql::{ROWTIME, column_names, create_view, expression, interval, refusal, view_name, with_names};
 
@@ -39,7 +39,7 @@ pub fn join_view(
 
     let mut columns = with_names([&left_columns[..], &right_columns].concat(), raw);
     columns.push(format!("l.{ROWTIME}"));
-    let join = if rule.is_left { "LEFT JOIN" } else { "JOIN" };
+    let join = if rule.join_type == JoinType::Left { "LEFT JOIN" } else { "JOIN" };
     let from = format!("{} l {join} {} r\nON {}", view_name(&left.id), view_name(&right.id), conditions.join(" AND "));
     Ok(create_view(label, &columns, &from))
 }

@@ -3,8 +3,10 @@
 use pipeline_api::{ChangeMode, Column, ColumnType, Problem, TableId, TableSchema};
 use pipeline_expressions::flink::{FlinkWriter, name};
 use pipeline_expressions::{Scope, Zone};
+use pipeline_operators::join::JoinRule;
+use pipeline_operators::rule::OperatorBlock;
 use pipeline_operators::transform::Rule;
-use pipeline_operators::window::{Kind, OperatorRule};
+use pipeline_operators::window::WindowRule;
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::Plan;
 
@@ -90,7 +92,7 @@ fn joined_columns(tables: [&TableSchema; 2]) -> Vec<JoinedColumn<'_>> {
 pub fn operator_views(
     pipeline: &Pipeline,
     plan: &Plan,
-    operator: &OperatorRule,
+    operator: &OperatorBlock,
     input_ids: &[TableId],
 ) -> Result<Vec<String>, Problem> {
     let Some(results) = plan.table_plans.get(&operator.name) else { return Ok(Vec::new()) };
@@ -112,11 +114,11 @@ pub fn operator_views(
     let raw = &transform.input;
     let mut views = Vec::new();
     let mut joined = Vec::new();
-    match (&operator.kind, &inputs[..]) {
-        (Some(Kind::Window(rule)), [input]) => {
+    match &inputs[..] {
+        [input] if let Some(rule) = operator.rule_as::<WindowRule>() => {
             views.extend(window_views(rule, operator, pipeline.zone, &input.output, &raw_label, raw)?);
         }
-        (Some(Kind::Join(rule)), [left, right]) => {
+        [left, right] if let Some(rule) = operator.rule_as::<JoinRule>() => {
             let tables = [&*left.output, &*right.output];
             joined = joined_columns(tables);
             views.push(join_view(rule, pipeline.zone, tables, &raw_label, raw)?);
@@ -124,7 +126,7 @@ pub fn operator_views(
         _ => return Err(refusal(title)),
     }
 
-    let select = Select::of(&operator.rule, pipeline.zone, raw, &joined, &results.output)?;
+    let select = Select::of(&operator.results, pipeline.zone, raw, &joined, &results.output)?;
     let mut columns = with_names(select.values, &results.output);
     if operator.gives_event_time() {
         columns.push(ROWTIME.to_owned());

@@ -3,14 +3,16 @@
 use pipeline_api::{Column, ColumnType, Problem, TableSchema};
 use pipeline_expressions::flink::{FlinkWriter, cast, name};
 use pipeline_expressions::{Item, Scope, Sql, Syntax, Zone};
-use pipeline_operators::window::{Emit, Form, OperatorRule, Time, WindowRule};
+use pipeline_operators::rule::OperatorBlock;
+use pipeline_operators::time::TimeDomain;
+use pipeline_operators::window::{Emit, GridShape, WindowRule, WindowType};
 
 use super::sql::{ROWTIME, column_names, create_view, expression, interval, refusal, view_name, with_names};
 
 /// The second view is called `label`, and has the columns of `raw`.
 pub fn window_views(
     rule: &WindowRule,
-    operator: &OperatorRule,
+    operator: &OperatorBlock,
     zone: Zone,
     input: &TableSchema,
     label: &str,
@@ -19,7 +21,7 @@ pub fn window_views(
     if let Some(what) = unsupported_option(rule) {
         return Err(refusal(format!("{what} in {}", operator.title())));
     }
-    let is_global = matches!(rule.form, Form::Global { .. });
+    let is_global = rule.is_global();
     let scope = Scope::new(zone, &input.columns);
     let writer = FlinkWriter { scope: &scope, inputs: &column_names(input) };
     let mut first_view = InputView { operator, writer, columns: Vec::new() };
@@ -36,11 +38,9 @@ pub fn window_views(
         }
     }
     values.extend(groups.iter().cloned());
-    if let Some(sql) = &rule.aggregates {
-        for (item, column) in sql.value.iter().zip(raw_columns) {
-            let Item::Named(_, syntax) = item else { continue };
-            values.push(first_view.aggregate(sql, syntax, column)?);
-        }
+    for (item, column) in rule.aggregates.value.iter().zip(raw_columns) {
+        let Item::Named(_, syntax) = item else { continue };
+        values.push(first_view.aggregate(&rule.aggregates, syntax, column)?);
     }
 
     let input_label = name(&format!("{}$input", operator.name));
@@ -62,7 +62,7 @@ pub fn window_views(
 }
 
 fn unsupported_option(rule: &WindowRule) -> Option<&'static str> {
-    let is_global = matches!(rule.form, Form::Global { .. });
+    let is_global = rule.is_global();
     let flinks_emit = if is_global { Emit::OnChange } else { Emit::OnClose };
     if rule.emit != flinks_emit {
         return Some("this `emit`");
@@ -70,15 +70,17 @@ fn unsupported_option(rule: &WindowRule) -> Option<&'static str> {
     if rule.lateness > 0 {
         return Some("`allowed-lateness`");
     }
-    if rule.time == Some(Time::Processing) && !is_global {
+    if rule.time == Some(TimeDomain::Processing) && !is_global {
         return Some("`time: processing`");
     }
-    if rule.zone.is_some_and(|(zone, _)| zone != Zone::UTC) {
+    if rule.zone.is_some_and(|calendar| calendar.zone != Zone::UTC) {
         return Some("`time-zone`");
     }
-    match rule.form {
-        Form::Global { ttl: Some(_) } => Some("`ttl`"),
-        Form::Grid { size, step, .. } if size % step != 0 => Some("a `slide` that does not divide `size`"),
+    match rule.window_type {
+        WindowType::Global { ttl: Some(_) } => Some("`ttl`"),
+        WindowType::Grid(GridShape { size, step, .. }) if size % step != 0 => {
+            Some("a `slide` that does not divide `size`")
+        }
         _ => None,
     }
 }
@@ -86,27 +88,27 @@ fn unsupported_option(rule: &WindowRule) -> Option<&'static str> {
 /// The table-valued function that puts the rows of `input` into windows.
 fn window_function(rule: &WindowRule, input: &str, groups: &[String]) -> Result<String, Problem> {
     let time = format!("DESCRIPTOR({ROWTIME})");
-    Ok(match rule.form {
-        Form::Grid { size, step, .. } if size == step => {
+    Ok(match rule.window_type {
+        WindowType::Grid(GridShape { size, step, .. }) if size == step => {
             format!("TABLE(TUMBLE(TABLE {input}, {time}, {}))", interval(size)?)
         }
-        Form::Grid { size, step, cumulates } => {
+        WindowType::Grid(GridShape { size, step, cumulates }) => {
             let function = if cumulates { "CUMULATE" } else { "HOP" };
             format!("TABLE({function}(TABLE {input}, {time}, {}, {}))", interval(step)?, interval(size)?)
         }
-        Form::Session { gap } if groups.is_empty() => {
+        WindowType::Session { gap } if groups.is_empty() => {
             format!("TABLE(SESSION(TABLE {input}, {time}, {}))", interval(gap)?)
         }
-        Form::Session { gap } => {
+        WindowType::Session { gap } => {
             format!("TABLE(SESSION(TABLE {input} PARTITION BY ({}), {time}, {}))", groups.join(", "), interval(gap)?)
         }
-        Form::Global { .. } => input.to_owned(),
+        WindowType::Global { .. } => input.to_owned(),
     })
 }
 
 /// The first of the two views.
 struct InputView<'a> {
-    operator: &'a OperatorRule,
+    operator: &'a OperatorBlock,
     writer: FlinkWriter<'a>,
     columns: Vec<String>,
 }

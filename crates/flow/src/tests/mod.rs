@@ -107,7 +107,13 @@ impl Run {
         let mut problems = Vec::new();
         let plan = KnownTables::offline(pipeline, Path::new(""), &mut problems).plan(pipeline, &mut problems);
         assert!(!problems.iter().any(Problem::is_error), "{problems:?}");
-        let setup = OperatorSetup { state: state.clone(), partitions: None, timeline: Timeline::Recorded, saved, renewal: &Renewal::default() };
+        let setup = OperatorSetup {
+            state: state.clone(),
+            partitions: None,
+            timeline: Timeline::Recorded,
+            saved,
+            renewal: &Renewal::default(),
+        };
         let mut flow = Flow::open(pipeline.clone(), plan, setup).unwrap();
         flow.observe_source(&[], |_| false, Instant::now());
         flow
@@ -174,7 +180,11 @@ fn run(
         match random.usize(..600 / longest_batch) {
             0..3 => {
                 let stored = serde_json::to_string(&run.flow.checkpoint().unwrap().stored).unwrap();
-                saved = Checkpoint { operators: serde_json::from_str(&stored).unwrap(), inputs: next, outputs: run.outputs.len() };
+                saved = Checkpoint {
+                    operators: serde_json::from_str(&stored).unwrap(),
+                    inputs: next,
+                    outputs: run.outputs.len(),
+                };
             }
             3 => {
                 run.flow = Run::open(pipeline, &state, &saved.operators);

@@ -8,7 +8,9 @@ mod from_arrow;
 mod row;
 mod to_arrow;
 
-pub use format::{NULL, OVERFLOW, as_exact, as_float, class, has_null, next, put_float, put_integer, put_text, put_wide};
+pub use format::{
+    NULL, OVERFLOW, as_exact, as_float, class, has_null, next, put_float, put_integer, put_text, put_wide,
+};
 pub use from_arrow::{CellUse, CellWriter};
 pub use row::{RowWriter, put_row_cells};
 pub use to_arrow::push;
@@ -34,7 +36,10 @@ mod tests {
             (ColumnType::Int32, Arc::new(integers)),
             (ColumnType::Float64, Arc::new(floats)),
             (ColumnType::Text, Arc::new(texts)),
-            (ColumnType::Decimal { precision: 3, scale: 1 }, Arc::new(decimals.with_precision_and_scale(3, 1).unwrap())),
+            (
+                ColumnType::Decimal { precision: 3, scale: 1 },
+                Arc::new(decimals.with_precision_and_scale(3, 1).unwrap()),
+            ),
         ];
 
         for (ty, array) in ascending {

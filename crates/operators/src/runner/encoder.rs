@@ -79,7 +79,8 @@ enum PayloadWriter<'a> {
 impl<'a> PayloadWriter<'a> {
     fn new(plan: &InputPlan, batch: &'a ChangeBatch, values: &'a Values) -> Self {
         let schema = &plan.schema;
-        let row_writer = |chosen: &[usize]| RowWriter::new(&schema.columns, batch.rows.columns(), chosen.iter().copied());
+        let row_writer =
+            |chosen: &[usize]| RowWriter::new(&schema.columns, batch.rows.columns(), chosen.iter().copied());
         match &plan.spec.payload {
             Payload::Arguments(specs) => {
                 let mut arguments = Vec::new();

@@ -53,7 +53,9 @@ impl Transform {
         let mut origins = Vec::new();
         if is_snapshot && projected.errors.is_empty() {
             if times.is_some() {
-                origins.extend((0..).zip(&projected.rows).filter(|(_, row)| row.usage == RowUse::Whole).map(|(index, _)| index));
+                origins.extend(
+                    (0..).zip(&projected.rows).filter(|(_, row)| row.usage == RowUse::Whole).map(|(index, _)| index),
+                );
             }
             return Ok(Transformed { batch: projected.batch, origins, times, failures: Vec::new() });
         }
@@ -61,7 +63,9 @@ impl Transform {
         let mut changes = Vec::with_capacity(batch.len());
         let mut failures = Vec::new();
         for (index, change) in (0..).zip(batch.iter()) {
-            if let Err(error) = (ChangeRewriter { transform: self, projected: &projected, change }).rewrite(&mut changes) {
+            if let Err(error) =
+                (ChangeRewriter { transform: self, projected: &projected, change }).rewrite(&mut changes)
+            {
                 failures.push(Failure::new(&projected.batch, change, error));
             }
             if times.is_some() {
@@ -134,12 +138,17 @@ impl ChangeRewriter<'_> {
             return Err(error);
         }
 
-        let Some(ProjectedRow { usage: RowUse::Whole, row: new }) = change.new.map(|row| self.projected_row(row)) else {
+        let Some(ProjectedRow { usage: RowUse::Whole, row: new }) = change.new.map(|row| self.projected_row(row))
+        else {
             return self.delete(old, out);
         };
         match old {
-            OldRow::Whole(row) if self.has_same_key(row, new) => out.push(Change { old: Some(row), new: Some(new), ..change }),
-            OldRow::KeyOnly(row) if self.has_same_key(row, new) => out.push(Change { old: None, new: Some(new), ..change }),
+            OldRow::Whole(row) if self.has_same_key(row, new) => {
+                out.push(Change { old: Some(row), new: Some(new), ..change })
+            }
+            OldRow::KeyOnly(row) if self.has_same_key(row, new) => {
+                out.push(Change { old: None, new: Some(new), ..change })
+            }
             _ => {
                 self.delete(old, out)?;
                 let op = if change.op == Op::Read { Op::Read } else { Op::Insert };
@@ -173,7 +182,9 @@ impl ChangeRewriter<'_> {
             OldRow::Whole(row) if transform.is_soft_delete => {
                 out.push(Change { op: Op::Insert, old: None, new: Some(row), is_partial: false, ..change });
             }
-            OldRow::Whole(row) => out.push(Change { op: Op::Delete, old: Some(row), new: None, is_partial: false, ..change }),
+            OldRow::Whole(row) => {
+                out.push(Change { op: Op::Delete, old: Some(row), new: None, is_partial: false, ..change })
+            }
             OldRow::KeyOnly(_) if transform.is_soft_delete => {
                 return Err(self.error_in(change.old).unwrap_or_else(|| missing_old_row(self.key_row().row as usize)));
             }

@@ -44,10 +44,12 @@ fn compile(rule: &Rule, input: &TransformInput, problems: &mut Vec<Problem>) -> 
 
     let extra_at = |read: usize| extra_columns.get(read.checked_sub(table.columns.len())?);
     let is_unstable = |expression: &Compiled| {
-        expression.is_volatile || expression.inputs.iter().any(|&read| extra_at(read).is_some_and(ExtraColumn::is_unstable))
+        expression.is_volatile
+            || expression.inputs.iter().any(|&read| extra_at(read).is_some_and(ExtraColumn::is_unstable))
     };
-    let reads_key_alone =
-        |expression: &Compiled| expression.inputs.iter().all(|&read| table.key.contains(&read) || extra_at(read).is_some());
+    let reads_key_alone = |expression: &Compiled| {
+        expression.inputs.iter().all(|&read| table.key.contains(&read) || extra_at(read).is_some())
+    };
     let key_expressions = || key.iter().map(|&index| &outputs[index].expression);
 
     let has_input_key = table.key.is_empty() == key.is_empty()
@@ -99,7 +101,12 @@ fn compile(rule: &Rule, input: &TransformInput, problems: &mut Vec<Problem>) -> 
 }
 
 /// The output columns that `primary-keys` names.
-fn named_key(rule: &Rule, names: &[String], outputs: &[OutputColumn], problems: &mut Vec<Problem>) -> Option<Vec<usize>> {
+fn named_key(
+    rule: &Rule,
+    names: &[String],
+    outputs: &[OutputColumn],
+    problems: &mut Vec<Problem>,
+) -> Option<Vec<usize>> {
     let mut key = Vec::new();
     for name in names {
         let index = position(outputs, name);
@@ -161,7 +168,9 @@ fn output_schema(table: &TableSchema, outputs: &[OutputColumn], key: Vec<usize>,
         let id = own_id.unwrap_or_else(|| Column::id_by_name(Column::FIRST_DERIVED_ID, name, &columns));
         // A row with a NULL in a key that the rule has made fails, and is not delivered.
         let nullable = expression.nullable && (key_origin == KeyOrigin::SameKey || !key.contains(&index));
-        columns.push(Column::new(id, name, expression.ty.clone(), nullable).with_comparison(expression.comparison.as_ref()));
+        columns.push(
+            Column::new(id, name, expression.ty.clone(), nullable).with_comparison(expression.comparison.as_ref()),
+        );
     }
     TableSchema { id: table.id.clone(), columns, key }
 }
@@ -176,8 +185,9 @@ fn unknown_column(name: &str, option: &str, outputs: &[OutputColumn]) -> Problem
 }
 
 fn unstable_identity(rule: &Rule, name: &str) -> Problem {
-    let message =
-        format!("column {name} identifies a row, and differs in each change, so an update or a delete cannot find its row");
+    let message = format!(
+        "column {name} identifies a row, and differs in each change, so an update or a delete cannot find its row"
+    );
     let fix = "set `primary-keys` to columns that stay, or acknowledge this if rows are only inserted";
     Problem::warning(Warning::UnstableRows, message).about(name).at(rule.block_place).fix(fix)
 }

@@ -44,14 +44,16 @@ struct Selection {
 impl Transform {
     /// An upsert counts as such a change, where its key alone can take out the row before it.
     pub(super) fn lacks_old_row(&self, change: &Change) -> bool {
-        let is_key_enough = self.key_origin != KeyOrigin::OtherColumns && !self.retracts_by_value && !self.is_soft_delete;
+        let is_key_enough =
+            self.key_origin != KeyOrigin::OtherColumns && !self.retracts_by_value && !self.is_soft_delete;
         change.lacks_old_row() || (change.may_replace && is_key_enough)
     }
 
     /// `inputs` has the batch's columns, and then the extra ones.
     pub(super) fn project(&self, batch: &ChangeBatch, inputs: &RecordBatch) -> Result<Projected> {
         let mut selection = self.select(batch, inputs)?;
-        let used_rows: Vec<u32> = (0..inputs.num_rows() as u32).filter(|&row| selection.uses[row as usize] != RowUse::None).collect();
+        let used_rows: Vec<u32> =
+            (0..inputs.num_rows() as u32).filter(|&row| selection.uses[row as usize] != RowUse::None).collect();
         let inputs = if used_rows.len() == inputs.num_rows() {
             inputs.clone()
         } else {
@@ -80,7 +82,11 @@ impl Transform {
             Changes::Read { .. } => batch.changes.clone(),
             Changes::Logged(_) => Changes::Logged(Vec::new()),
         };
-        let batch = ChangeBatch { schema: self.output.clone(), rows: RecordBatch::try_new(self.output.arrow(), arrays)?, changes };
+        let batch = ChangeBatch {
+            schema: self.output.clone(),
+            rows: RecordBatch::try_new(self.output.arrow(), arrays)?,
+            changes,
+        };
         Ok(Projected { batch, rows, errors })
     }
 
@@ -107,7 +113,12 @@ impl Transform {
     }
 
     /// `inputs` has the used rows only, and `used_rows` has the number that each had in the batch.
-    fn evaluate_columns(&self, inputs: &RecordBatch, used_rows: &[u32], selection: &mut Selection) -> Result<Vec<ArrayRef>> {
+    fn evaluate_columns(
+        &self,
+        inputs: &RecordBatch,
+        used_rows: &[u32],
+        selection: &mut Selection,
+    ) -> Result<Vec<ArrayRef>> {
         let mut arrays = Vec::new();
         for (index, (expression, column)) in self.columns.iter().zip(&self.output.columns).enumerate() {
             let mut evaluated = expression.evaluate(inputs)?;
@@ -132,7 +143,8 @@ impl Transform {
 fn evaluate_filter(filter: &Filter, inputs: &RecordBatch) -> Result<Selection> {
     let evaluated = filter.condition.evaluate(inputs)?;
     let usage = |passes| if passes == Some(true) { RowUse::Whole } else { RowUse::None };
-    let mut selection = Selection { uses: evaluated.values.as_boolean().iter().map(usage).collect(), errors: BTreeMap::new() };
+    let mut selection =
+        Selection { uses: evaluated.values.as_boolean().iter().map(usage).collect(), errors: BTreeMap::new() };
     for (row, cause) in evaluated.failures {
         selection.uses[row] = RowUse::Key;
         let cause = format!("in `{}`, {cause}", filter.option);

@@ -65,7 +65,9 @@ impl<'a> ProjectionCompiler<'a> {
         if column.name != name {
             let message = format!("column {name} is now named {}, and is still read", column.name);
             let fix = "leave it, and acknowledge this; with its new name, the rule needs a new copy";
-            problems.push(Problem::warning(Warning::MissingColumn, message).at(self.rule.block_place).about(&name).fix(fix));
+            problems.push(
+                Problem::warning(Warning::MissingColumn, message).at(self.rule.block_place).about(&name).fix(fix),
+            );
             self.scope.alias(&name, index);
         }
         self.memory.read.push(Column { name, ..column.clone() });
@@ -124,7 +126,11 @@ impl<'a> ProjectionCompiler<'a> {
                 self.memory.masked.insert(column.id, name.clone());
                 // An item that does not compile is reported in its own turn.
                 if let Ok(expression) = self.scope.compile(syntax) {
-                    outputs.push(OutputColumn { name: name.clone(), expression, is_passed_on: syntax.as_column() == Some(name) });
+                    outputs.push(OutputColumn {
+                        name: name.clone(),
+                        expression,
+                        is_passed_on: syntax.as_column() == Some(name),
+                    });
                 }
                 continue;
             }
@@ -137,7 +143,11 @@ impl<'a> ProjectionCompiler<'a> {
                 continue;
             }
             problems.extend(self.check_letter_case(column, &items));
-            outputs.push(OutputColumn { name: column.name.clone(), expression: self.scope.input(index), is_passed_on: true });
+            outputs.push(OutputColumn {
+                name: column.name.clone(),
+                expression: self.scope.input(index),
+                is_passed_on: true,
+            });
         }
         outputs
     }
@@ -147,7 +157,8 @@ impl<'a> ProjectionCompiler<'a> {
         let (name, syntax) = items.iter().find(|(name, _)| name.to_lowercase() == column.name.to_lowercase())?;
         let message = format!("`{name}` does not replace column `{}`, which passes on as it is", column.name);
         let fix = "write it in the column's letter case; or, to deliver both, acknowledge `unmasked-column`";
-        let problem = Problem::warning(Warning::UnmaskedColumn, message).at(self.rule.block_place).about(*name).fix(fix);
+        let problem =
+            Problem::warning(Warning::UnmaskedColumn, message).at(self.rule.block_place).about(*name).fix(fix);
         Some(Problem { must_be_acknowledged: syntax.as_column() != Some(&column.name), ..problem })
     }
 
@@ -159,7 +170,8 @@ impl<'a> ProjectionCompiler<'a> {
             let definition = if self.scope.compile(syntax).is_ok() { syntax.clone() } else { Syntax::null() };
             scope.define(name, &definition);
         }
-        let compiled = scope.compile_condition(&sql.value).map_err(|error| explain_unlisted_metadata(&sql.value, &scope, error));
+        let compiled =
+            scope.compile_condition(&sql.value).map_err(|error| explain_unlisted_metadata(&sql.value, &scope, error));
         Some(Filter { option: sql.key, condition: sql.report(compiled, problems)? })
     }
 }
@@ -183,7 +195,9 @@ fn table_scope(input: &TransformInput) -> Scope {
 fn explain_unlisted_metadata(syntax: &Syntax, scope: &Scope, error: SqlError) -> SqlError {
     let is_known = |name: &String| scope.inputs().iter().any(|column| column.name == *name);
     match syntax.names().into_iter().find(|name| metadata::LISTED.contains(&name.as_str()) && !is_known(name)) {
-        Some(name) => SqlError::new("unknown column", format!("add `metadata.list: {name}` to a database source")).about(name),
+        Some(name) => {
+            SqlError::new("unknown column", format!("add `metadata.list: {name}` to a database source")).about(name)
+        }
         None => error,
     }
 }

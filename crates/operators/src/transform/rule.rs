@@ -49,7 +49,8 @@ impl Rule {
         let keys = read_column_names(options, "primary-keys");
         let partition_keys = read_column_names(options, "partition-keys").unwrap_or_default();
         if keys.as_ref().is_some_and(Vec::is_empty) {
-            options.report("primary-keys", Problem::error("`primary-keys` names no column").fix("name one, or remove it"));
+            options
+                .report("primary-keys", Problem::error("`primary-keys` names no column").fix("name one, or remove it"));
         }
 
         let is_broken = (options.has("projection") && projection.is_none())

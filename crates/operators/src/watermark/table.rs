@@ -122,7 +122,10 @@ impl Watermark {
             time: seconds(partition.latest.saturating_sub(self.delay)),
             idle: partition.is_idle,
         };
-        WatermarkStatus { time: seconds(self.value), partitions: self.partitions.values().map(partition_status).collect() }
+        WatermarkStatus {
+            time: seconds(self.value),
+            partitions: self.partitions.values().map(partition_status).collect(),
+        }
     }
 
     /// A row with a later time is set aside, as `max-ahead` says.
@@ -243,7 +246,8 @@ impl Watermark {
     /// Says what holds the watermark, if that has kept it behind `leading_time` for a while. It is said again only after
     /// some minutes.
     pub(super) fn explain_stall(&mut self, leading_time: i64, now: Instant) -> Option<String> {
-        let slowest = self.partitions.values().min_by_key(|partition| (!partition.holds_watermark(), partition.latest))?;
+        let slowest =
+            self.partitions.values().min_by_key(|partition| (!partition.holds_watermark(), partition.latest))?;
         let is_held = !self.is_in_snapshot
             && !slowest.has_backlog
             && leading_time.saturating_sub(self.delay) > self.value
@@ -272,7 +276,8 @@ impl Watermark {
             Some(timeout) if has_faster_partition && slowest.holds_watermark() => {
                 format!("It is passed over once it has been silent for its `idle-timeout` of {timeout:?}")
             }
-            _ => "Only a later row of that table moves it, such as a heartbeat row that a transform filters out".to_owned(),
+            _ => "Only a later row of that table moves it, such as a heartbeat row that a transform filters out"
+                .to_owned(),
         };
         Some(format!("results are held back: the watermark waits for {holder}, which has shown {shown}. {advice}"))
     }
@@ -303,11 +308,24 @@ pub(super) mod tests {
             max_ahead: None,
         };
         let latest = [("ahead".to_owned(), ahead), ("behind".to_owned(), 0)].into();
-        Watermark::new(&TableId::new(["t"]), &rule, Some(&StoredWatermark { watermark: 0, latest }), Timeline::Live, start)
+        Watermark::new(
+            &TableId::new(["t"]),
+            &rule,
+            Some(&StoredWatermark { watermark: 0, latest }),
+            Timeline::Live,
+            start,
+        )
     }
 
     pub fn partition(name: &str, has_backlog: bool, looked_at: Option<Instant>) -> Partition {
-        Partition { table: TableId::new(["t"]), number: 0, name: name.to_owned(), has_backlog, has_ended: false, looked_at }
+        Partition {
+            table: TableId::new(["t"]),
+            number: 0,
+            name: name.to_owned(),
+            has_backlog,
+            has_ended: false,
+            looked_at,
+        }
     }
 
     pub fn observe(watermark: &mut Watermark, partitions: [Partition; 2], now: Instant) {

@@ -19,8 +19,7 @@ pub fn compile(rule: &WindowRule, time: Option<TimeDomain>, context: &mut RuleCo
     let has_updates = input.change_mode != ChangeMode::Appends;
     let retracts = has_updates && (rule.is_global() || time == Some(TimeDomain::Event));
     if has_updates && !retracts {
-        let message =
-            "in processing time a window counts each new row as it comes, and takes nothing out for an update or a delete";
+        let message = "in processing time a window counts each new row as it comes, and takes nothing out for an update or a delete";
         context.problems.push(Problem::note(message).at(context.place));
     }
 
@@ -65,7 +64,13 @@ pub fn compile(rule: &WindowRule, time: Option<TimeDomain>, context: &mut RuleCo
     let spec = WindowSpec { layout, aggregates, emit: rule.emit, lateness: rule.lateness };
     Some(CompiledRule {
         operator: BoxedOperator::new(WindowOperator::new(spec)),
-        inputs: vec![InputSpec { retracts, time, clock: scope.clock.clone(), key, payload: Payload::Arguments(arguments) }],
+        inputs: vec![InputSpec {
+            retracts,
+            time,
+            clock: scope.clock.clone(),
+            key,
+            payload: Payload::Arguments(arguments),
+        }],
         schema: TableSchema { id: context.name.clone(), columns, key: key_columns },
         change_mode: change_mode(rule),
         qualified_names: Vec::new(),

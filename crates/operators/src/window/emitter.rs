@@ -89,7 +89,13 @@ impl Emitter {
     }
 
     /// Pushes the result of a window that closes.
-    pub fn push_closed(&self, context: &mut Context, group: &[u8], span: Span, accumulator: &Accumulator) -> Result<()> {
+    pub fn push_closed(
+        &self,
+        context: &mut Context,
+        group: &[u8],
+        span: Span,
+        accumulator: &Accumulator,
+    ) -> Result<()> {
         let result = self.result(&context.store, group, span, accumulator)?;
         context.results.push(None, result.as_deref(), span.end - 1);
         Ok(())
@@ -143,7 +149,13 @@ impl Emitter {
     }
 
     /// The cells of a window's raw result. A window without rows has none.
-    fn result(&self, store: &StateStore, group: &[u8], span: Span, accumulator: &Accumulator) -> Result<Option<Vec<u8>>> {
+    fn result(
+        &self,
+        store: &StateStore,
+        group: &[u8],
+        span: Span,
+        accumulator: &Accumulator,
+    ) -> Result<Option<Vec<u8>>> {
         if accumulator.is_empty() {
             return Ok(None);
         }

@@ -31,7 +31,11 @@ impl GlobalWindow {
         }
 
         if let Some(ttl) = self.ttl {
-            context.set_timer(Timer { time: row.time + ttl, action: action::EXPIRE, payload: pane.entry.stored_key() })?;
+            context.set_timer(Timer {
+                time: row.time + ttl,
+                action: action::EXPIRE,
+                payload: pane.entry.stored_key(),
+            })?;
         } else if emitter.spec.emit == Emit::OnClose {
             context.set_timer(Timer { time: WINDOW.end, action: action::CLOSE, payload: row.key })?;
         }

@@ -22,6 +22,7 @@ mod span;
 mod spec;
 mod state;
 
+pub use grid::GridShape;
 pub use options::{CalendarZone, WindowRule, WindowType};
 pub use rule::TYPE;
 pub use spec::Emit;

@@ -28,8 +28,12 @@ pub struct WindowRule {
 pub enum WindowType {
     /// Tumble, hop and cumulate.
     Grid(GridShape),
-    Session { gap: i64 },
-    Global { ttl: Option<i64> },
+    Session {
+        gap: i64,
+    },
+    Global {
+        ttl: Option<i64>,
+    },
 }
 
 /// The block's `time-zone`, whose calendar windows of whole days follow.
@@ -150,7 +154,8 @@ const TYPE_CHOICES: [TypeChoice; 5] = [
 
 impl WindowType {
     fn read(options: &mut Options) -> Option<Self> {
-        let choice = options.require("type", "tumble").choice("type", &TYPE_CHOICES.map(|choice| (choice.name, choice)));
+        let choice =
+            options.require("type", "tumble").choice("type", &TYPE_CHOICES.map(|choice| (choice.name, choice)));
         let [size, slide, step, gap, ttl] = LENGTH_KEYS.map(|key| read_length(options, key));
         let choice = choice?;
         choice.check_length_keys(options);

@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use pipeline_api::{Entry, Node, Place, Value};
+use pipeline_operators::OPERATOR_TYPES;
 
-/// The blocks that hold rules. Their edits show in the fingerprints, so they are not compared key by key.
-const RULE_BLOCKS: [&str; 5] = ["transform", "route", "watermark", "window", "join"];
+/// The edits of a block that holds rules show in the fingerprints, so it is not compared key by key.
+fn holds_rules(block: &str) -> bool {
+    ["transform", "route", "watermark"].contains(&block) || OPERATOR_TYPES.iter().any(|operator| operator.key == block)
+}
 
 pub struct ChangedKey<'a> {
     pub block: &'a str,
@@ -31,7 +34,7 @@ pub fn changed_keys<'a>(old_root: &'a Node, new_root: &'a Node) -> Vec<ChangedKe
         let old_items = old.map_or(&[][..], Node::items);
         let new_items = new.map_or(&[][..], Node::items);
         let block_place = new.unwrap_or(new_root).place;
-        if RULE_BLOCKS.contains(&block) || (block != "pipeline" && old_items.len() != new_items.len()) {
+        if holds_rules(block) || (block != "pipeline" && old_items.len() != new_items.len()) {
             changed.push(ChangedKey { block, key: None, place: block_place });
             continue;
         }

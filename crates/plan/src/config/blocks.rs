@@ -4,8 +4,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use pipeline_api::{Declared, Node, Options, Problem, SinkConfig, SourceConfig, Value};
+use pipeline_operators::OPERATOR_TYPES;
+use pipeline_operators::rule::OperatorBlock;
 use pipeline_operators::transform::TransformRule;
-use pipeline_operators::window::{OperatorRule, WatermarkRule};
+use pipeline_operators::watermark::WatermarkRule;
 use pipeline_storage::Location;
 
 use super::connectors::{ConnectorBlock, Connectors};
@@ -46,8 +48,11 @@ impl<'a, 'b> FileReader<'a, 'b> {
         let transforms = self.read_list("transform", |options| TransformRule::read(options, zone));
         let watermarks = self.read_list("watermark", WatermarkRule::read);
         let routes = self.read_list("route", Route::read);
-        let mut operators = self.read_list("window", |options| OperatorRule::read_window(options, zone));
-        operators.extend(self.read_list("join", |options| OperatorRule::read_join(options, zone)));
+        let mut operators = Vec::new();
+        for operator_type in OPERATOR_TYPES {
+            operators
+                .extend(self.read_list(operator_type.key, |options| OperatorBlock::read(operator_type, options, zone)));
+        }
         let source = source?;
 
         if let Some(state) = &settings.state

@@ -2,8 +2,10 @@
 
 use pipeline_api::{Key, KeyKind, Options};
 use pipeline_expressions::Zone;
+use pipeline_operators::OPERATOR_TYPES;
+use pipeline_operators::rule::OperatorBlock;
 use pipeline_operators::transform::TransformRule;
-use pipeline_operators::window::{OperatorRule, WatermarkRule};
+use pipeline_operators::watermark::WatermarkRule;
 use serde_json::{Map, Value, json};
 
 use super::connectors::{Connectors, Reader};
@@ -13,14 +15,17 @@ use super::settings::Settings;
 
 pub fn json_schema(connectors: &'static Connectors) -> Value {
     let described = |read: fn(&mut Options)| block_schema(&Options::describe(read));
-    let lists = [
+    let mut lists = vec![
         ("transform", described(|options| drop(TransformRule::read(options, Zone::UTC)))),
         ("watermark", described(|options| drop(WatermarkRule::read(options)))),
-        ("window", described(|options| drop(OperatorRule::read_window(options, Zone::UTC)))),
-        ("join", described(|options| drop(OperatorRule::read_join(options, Zone::UTC)))),
-        ("route", described(|options| drop(Route::read(options)))),
-        ("sink", connector_schema(connectors.sinks, read_common_sink_keys)),
     ];
+    for operator_type in OPERATOR_TYPES {
+        let keys = Options::describe(|options| drop(OperatorBlock::read(operator_type, options, Zone::UTC)));
+        lists.push((operator_type.key, block_schema(&keys)));
+    }
+    lists.push(("route", described(|options| drop(Route::read(options)))));
+    lists.push(("sink", connector_schema(connectors.sinks, read_common_sink_keys)));
+
     let mut schema = json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A pipeline file",

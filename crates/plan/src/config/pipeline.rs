@@ -8,8 +8,9 @@ use pipeline_api::{
     CommitMode, MemoryBudget, Place, Selector, Shard, ShardAssignment, SinkConfig, SourceConfig, TableId, Warning,
 };
 use pipeline_expressions::Zone;
+use pipeline_operators::rule::OperatorBlock;
 use pipeline_operators::transform::TransformRule;
-use pipeline_operators::window::{OperatorRule, WatermarkRule};
+use pipeline_operators::watermark::WatermarkRule;
 use pipeline_storage::{Location, S3Settings};
 
 use super::connectors::Connectors;
@@ -44,7 +45,7 @@ pub struct Pipeline {
     pub transforms: Vec<TransformRule>,
     pub watermarks: Vec<WatermarkRule>,
     /// The windows come first, and then the joins.
-    pub operators: Vec<OperatorRule>,
+    pub operators: Vec<OperatorBlock>,
     pub routes: Vec<Route>,
     /// A table follows only the first route that matches it, and not all of them.
     pub takes_first_route: bool,

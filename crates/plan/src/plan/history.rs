@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pipeline_api::{Code, Column, Error, Result, TableId, TableSchema};
-use pipeline_operators::transform::Memory;
+use pipeline_operators::transform::ColumnMemory;
 use serde::{Deserialize, Serialize};
 
 use super::edits::{Delivery, Fingerprint, Fingerprints};
@@ -39,7 +39,7 @@ pub struct History {
 pub struct StreamRecord {
     /// See [`Fingerprint::rows`].
     pub rows: String,
-    pub memory: Memory,
+    pub memory: ColumnMemory,
     pub targets: Vec<TableId>,
     /// The pipeline makes the table, and the source does not have it.
     #[serde(rename = "is_made")]

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use pipeline_api::{Column, Declared, Identities, TableId, TableSchema};
 use pipeline_expressions::Item;
-use pipeline_operators::transform::{Memory, Rule, TransformRule, is_metadata};
+use pipeline_operators::transform::{ColumnMemory, Rule, TransformRule, is_metadata};
 
 use super::digest::digest;
 use super::history::History;
@@ -37,7 +37,7 @@ impl History {
             return Masks::default();
         }
 
-        let no_memory = Memory::default();
+        let no_memory = ColumnMemory::default();
         let mut candidates = Vec::new();
         for table in inputs.tables {
             let record = if inputs.is_inspection { None } else { self.records.get(&table.id) };
@@ -59,10 +59,10 @@ struct Candidate<'a> {
     table: &'a TableSchema,
     identities: &'a [u64],
     rule: Option<&'a TransformRule>,
-    memory: &'a Memory,
+    memory: &'a ColumnMemory,
 }
 
-fn treatment(rule: &Rule, memory: &Memory, column: &Column) -> Treatment {
+fn treatment(rule: &Rule, memory: &ColumnMemory, column: &Column) -> Treatment {
     // The rule follows a column through a rename, and so may know it by its former name.
     let read_as = memory.read.iter().find(|read| read.id == column.id).map_or(&column.name, |read| &read.name);
     let item_name = memory.masked.get(&column.id).unwrap_or(&column.name);
@@ -337,7 +337,7 @@ fn compare_with_rule(candidate: &Candidate, other: &TransformRule) -> Option<Exp
     if !could_run {
         return None;
     }
-    let is_hidden = |column: &&Column| treatment(&other.rule, &Memory::default(), column) != Treatment::Passed;
+    let is_hidden = |column: &&Column| treatment(&other.rule, &ColumnMemory::default(), column) != Treatment::Passed;
     let columns = candidate.passed_columns().filter(is_hidden).map(|column| column.name.clone()).collect();
     candidate.exposure(columns, format!("it may be a copy of {}", other.tables.patterns().first()?.text))
 }

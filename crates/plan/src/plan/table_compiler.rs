@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use pipeline_api::{ChangeMode, Column, ColumnType, Problem, TableId, TableSchema, Warning, did_you_mean};
 use pipeline_operators::failure::dead_letter_schema;
-use pipeline_operators::transform::{Input, Memory, Transform, TransformRule};
-use pipeline_operators::window::{Program, WatermarkRule};
+use pipeline_operators::rule::BlockInputs;
+use pipeline_operators::runner::Program;
+use pipeline_operators::transform::{ColumnMemory, Transform, TransformInput, TransformRule};
+use pipeline_operators::watermark::WatermarkRule;
 
 use super::history::History;
 use super::inputs::PlanInputs;
@@ -45,37 +47,41 @@ impl TableCompiler<'_> {
     }
 
     fn compile_operator(&mut self, node: &OperatorNode, plans: &BTreeMap<TableId, TablePlan>) -> Option<Program> {
-        let rule = &self.pipeline.operators[node.index];
-        let mut operator_inputs = Vec::new();
+        let block = &self.pipeline.operators[node.index];
+        let mut tables = Vec::new();
         for id in &node.inputs {
-            operator_inputs.push(plans.get(id)?.as_operator_input());
+            tables.push(plans.get(id)?.as_operator_input());
         }
-        let is_read = self.topology.streams[&rule.name].is_read();
-        let memory = self.usable_memory(&rule.name);
-        Program::compile(rule, &operator_inputs, self.pipeline.zone, (memory, is_read), self.problems)
+        let inputs = BlockInputs {
+            tables: &tables,
+            zone: self.pipeline.zone,
+            memory: self.usable_memory(&block.name),
+            feeds_operator: self.topology.streams[&block.name].is_read(),
+        };
+        block.compile(inputs, self.problems)
     }
 
     /// Adds the plans of an operator's results and of its tables of late rows.
     fn add_operator_tables(&self, node: &OperatorNode, program: Program, plans: &mut BTreeMap<TableId, TablePlan>) {
-        for late_table in program.inputs.iter().filter_map(|input| input.late.clone()) {
+        for late_table in program.inputs.iter().filter_map(|input| input.late_table.clone()) {
             plans.insert(late_table.id.clone(), TablePlan::unchanged(late_table, ChangeMode::Appends));
         }
 
-        let rule = &self.pipeline.operators[node.index];
+        let block = &self.pipeline.operators[node.index];
         let mut results = TablePlan::unchanged(program.transform.output.clone(), program.transform.change_mode);
-        results.partition_keys = rule.rule.partition_keys.clone();
+        results.partition_keys = block.results.partition_keys.clone();
         results.program = Some(Arc::new(program));
-        plans.insert(rule.name.clone(), results);
+        plans.insert(block.name.clone(), results);
     }
 
     /// Which columns a table's rule has read and masked so far.
-    fn stored_memory(&self, id: &TableId) -> Memory {
+    fn stored_memory(&self, id: &TableId) -> ColumnMemory {
         self.previous.records.get(id).map(|record| record.memory.clone()).unwrap_or_default()
     }
 
     /// The stored memory goes by column ids, which mean nothing in an inspection.
-    fn usable_memory(&self, id: &TableId) -> Memory {
-        if self.inputs.is_inspection { Memory::default() } else { self.stored_memory(id) }
+    fn usable_memory(&self, id: &TableId) -> ColumnMemory {
+        if self.inputs.is_inspection { ColumnMemory::default() } else { self.stored_memory(id) }
     }
 
     fn compile_source_table(&mut self, table: &Arc<TableSchema>) -> Option<TablePlan> {
@@ -130,16 +136,16 @@ impl TableCompiler<'_> {
             in_catalog.map(|table| table.columns.clone()).unwrap_or_default()
         };
         let properties = self.pipeline.source.table_properties(&table.id);
-        let input = Input {
+        let input = TransformInput {
             schema: table,
             change_mode: properties.change_mode,
             zone: self.pipeline.zone,
-            qualified: &[],
+            qualified_names: &[],
             listed_metadata: &properties.metadata,
             database: properties.database,
             memory: self.usable_memory(&table.id),
-            spare: &catalog_columns,
-            is_spare_current: self.inputs.is_catalog_current,
+            catalog_columns: &catalog_columns,
+            is_catalog_current: self.inputs.is_catalog_current,
             feeds_operator: stream.is_read(),
         };
         tracing::trace!("compiling the transform of {}", table.id);

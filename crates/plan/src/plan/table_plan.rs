@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use pipeline_api::{ChangeMode, TableSchema};
+use pipeline_operators::rule::InputTable;
+use pipeline_operators::runner::Program;
 use pipeline_operators::transform::Transform;
-use pipeline_operators::window::{Feed, Program};
 
 /// What happens to a table between the place where it is made and the routes.
 #[derive(Debug, Clone)]
@@ -38,7 +39,7 @@ impl TablePlan {
 
     /// The transform that gives the table its columns: its own, or that of its operator.
     pub fn last_transform(&self) -> Option<&Transform> {
-        self.transform.as_deref().or(self.program.as_ref().map(|program| &program.transform))
+        self.transform.as_deref().or(self.program.as_ref().map(|program| &*program.transform))
     }
 
     /// The names of the columns in [`Transform::unstable`].
@@ -52,14 +53,14 @@ impl TablePlan {
     }
 
     /// The table as an operator that reads it sees it.
-    pub(super) fn as_operator_input(&self) -> Feed<'_> {
+    pub(super) fn as_operator_input(&self) -> InputTable<'_> {
         let time_column = self.time_column.map(|index| &self.output.columns[index]);
         let result_time = self.program.as_ref().and_then(|program| program.time.as_ref());
         let sources = match &self.transform {
             Some(transform) => transform.memory.read.iter().collect(),
             None => time_column.into_iter().collect(),
         };
-        Feed {
+        InputTable {
             schema: &self.output,
             change_mode: self.change_mode,
             time: time_column.map(|column| &column.ty).or(result_time),

@@ -4,7 +4,7 @@
 //! Stored states rest on it, so the hash must never change.
 
 use pipeline_api::{Problem, Selector, TableId};
-use pipeline_operators::window::OperatorRule;
+use pipeline_operators::rule::OperatorBlock;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::config::{Pipeline, Route};
@@ -39,7 +39,7 @@ impl TableOwners {
     }
 }
 
-fn is_or_feeds_join(operator: &OperatorRule, joined: &[Selector]) -> bool {
+fn is_or_feeds_join(operator: &OperatorBlock, joined: &[Selector]) -> bool {
     let late_tables = operator.inputs.iter().filter_map(|input| input.late_table.as_ref());
     let mut outputs = late_tables.chain([&operator.name]);
     operator.inputs.len() > 1 || outputs.any(|id| joined.iter().any(|input| input.matches(id)))

@@ -37,7 +37,7 @@ pub fn unkeyed_operators(pipeline: &Pipeline, topology: &Topology) -> Vec<Proble
         };
 
         // Another window may read what this one makes.
-        if let Some(result_key) = output_names(operator.rule.items(), &grouped_key) {
+        if let Some(result_key) = output_names(operator.results.items(), &grouped_key) {
             keys.insert(&operator.name, result_key);
         }
         if let Some(late_table) = &operator.inputs[0].late_table {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use pipeline_api::{Code, Error, Problem, Result, Sink, Source, SourceContext, TableId, TableSchema};
-use pipeline_flow::{Flow, OperatorSetup, Operators, Timeline};
+use pipeline_flow::{Flow, OperatorSetup, Timeline};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
 use pipeline_state::StateConfig;
@@ -71,8 +71,7 @@ pub async fn start(
         saved: &checkpoint.operators,
         renewal: &renewal,
     };
-    let operators = Operators::open(pipeline, &plan, setup)?;
-    let mut flow = Flow::new(pipeline.clone(), plan, operators);
+    let mut flow = Flow::open(pipeline.clone(), plan, setup)?;
     if starts_over {
         flow.start_over()?;
     } else {

@@ -3,8 +3,8 @@
 //! The ledger keeps a key only while the two differ. A further round looks at those keys alone.
 
 use pipeline_api::{Result, RowEffect, SinkRow};
-use pipeline_state::StateConfig;
-use pipeline_state::StateStore;
+
+use pipeline_state::{KeyRange, StateConfig, StateStore};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// The hash of a column that a row is older than.
@@ -191,7 +191,7 @@ impl Ledger {
         let prefix = (comparison as u32).to_be_bytes();
         let width = columns.compared.len();
         self.store.for_each(
-            (&prefix, &prefix),
+            KeyRange::with_prefix(&prefix),
             |_| true,
             |store, key, value| {
                 let entry = Entry::decode(value, width);

@@ -170,7 +170,8 @@ impl StateStore {
     ) -> Result<()> {
         let mut from = Key::from_slice(range.from);
         loop {
-            let page = self.page(KeyRange { prefix: range.prefix, from: &from }, PAGE_ENTRIES, |key, _| is_within(key))?;
+            let page =
+                self.page(KeyRange { prefix: range.prefix, from: &from }, PAGE_ENTRIES, |key, _| is_within(key))?;
             let Some((last, _)) = page.last() else { return Ok(()) };
             from = successor(last);
             for (key, value) in &page {

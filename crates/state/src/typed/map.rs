@@ -100,7 +100,10 @@ impl<K: StateKey, V: StateValue> StateMap<K, V> {
         let prefix = [self.tag];
         let range = KeyRange { prefix: &prefix, from: if from.is_empty() { &prefix } else { from } };
         let page = store.page(range, limit, |_, _| true)?;
-        Ok(page.into_iter().map(|(key, value)| PageEntry { entry: Entry::new(key), value: V::from_bytes(value) }).collect())
+        Ok(page
+            .into_iter()
+            .map(|(key, value)| PageEntry { entry: Entry::new(key), value: V::from_bytes(value) })
+            .collect())
     }
 }
 

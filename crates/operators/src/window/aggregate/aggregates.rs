@@ -58,7 +58,11 @@ impl Aggregates {
         let mut extremes = 0;
         for (index, &function) in functions.iter().enumerate() {
             let is_extreme = matches!(function, Function::Extreme(_));
-            aggregates.push(Aggregate { function, index: index as u16, at: if is_extreme { extremes } else { slots_end } });
+            aggregates.push(Aggregate {
+                function,
+                index: index as u16,
+                at: if is_extreme { extremes } else { slots_end },
+            });
             extremes += usize::from(is_extreme);
             slots_end += slot_bytes(function);
         }
@@ -106,8 +110,12 @@ impl Aggregates {
                 Function::Sum { .. } | Function::Mean { .. } => {
                     ExactSum::of(cell::as_exact(value), row.sign).add_to(accumulator.slot_mut(at));
                 }
-                Function::FloatSum { .. } => FloatSum::of(cell::as_float(value), row.sign).add_to(accumulator.slot_mut(at)),
-                Function::WideSum { .. } => WideSum::of(cell::as_float(value), row.sign).add_to(accumulator.slot_mut(at)),
+                Function::FloatSum { .. } => {
+                    FloatSum::of(cell::as_float(value), row.sign).add_to(accumulator.slot_mut(at))
+                }
+                Function::WideSum { .. } => {
+                    WideSum::of(cell::as_float(value), row.sign).add_to(accumulator.slot_mut(at))
+                }
                 Function::Extreme(extreme) if row.sign > 0 => {
                     self.offer_extreme(accumulator, extreme, at, &rank(extreme, value, row.time));
                 }
@@ -125,7 +133,8 @@ impl Aggregates {
         if !self.records_rows {
             return Ok(true);
         }
-        let is_by_time = |aggregate: &Aggregate| matches!(aggregate.function, Function::Extreme(extreme) if extreme.is_by_time);
+        let is_by_time =
+            |aggregate: &Aggregate| matches!(aggregate.function, Function::Extreme(extreme) if extreme.is_by_time);
         let time = if self.aggregates.iter().any(is_by_time) { row.time } else { 0 };
         let id = digest(&concat(&[&ordered(time), row.payload]));
         let value = PaneValue { pane, aggregate: RECORDED_ROWS, value: &id };
@@ -133,7 +142,13 @@ impl Aggregates {
     }
 
     /// This follows [`Self::apply`], for the pane that starts at `pane`.
-    pub fn count_values(&self, store: &mut StateStore, accumulator: &mut Accumulator, pane: i64, row: &InputRow) -> Result<()> {
+    pub fn count_values(
+        &self,
+        store: &mut StateStore,
+        accumulator: &mut Accumulator,
+        pane: i64,
+        row: &InputRow,
+    ) -> Result<()> {
         for (Aggregate { function, index, at }, value) in self.arguments(row) {
             let value = PaneValue { pane, aggregate: index, value };
             match function {
@@ -179,7 +194,9 @@ impl Aggregates {
             match function {
                 Function::CountRows | Function::CountDistinct => {}
                 Function::Count => accumulator.add_to_count(at, later.count_at(at)),
-                Function::Sum { .. } | Function::Mean { .. } => ExactSum::read(later.slot(at)).add_to(accumulator.slot_mut(at)),
+                Function::Sum { .. } | Function::Mean { .. } => {
+                    ExactSum::read(later.slot(at)).add_to(accumulator.slot_mut(at))
+                }
                 Function::FloatSum { .. } => FloatSum::read(later.slot(at)).add_to(accumulator.slot_mut(at)),
                 Function::WideSum { .. } => WideSum::read(later.slot(at)).add_to(accumulator.slot_mut(at)),
                 Function::Extreme(extreme) => {
@@ -209,7 +226,9 @@ impl Aggregates {
                 Function::Mean { more_digits } => ExactSum::read(accumulator.slot(at)).put_mean(more_digits, out),
                 Function::FloatSum { is_mean } => FloatSum::read(accumulator.slot(at)).put(is_mean, out),
                 Function::WideSum { is_mean } => WideSum::read(accumulator.slot(at)).put(is_mean, out),
-                Function::Extreme(extreme) => put_ranked_cell(extreme, accumulator.extreme(self.extreme_place(at)), out),
+                Function::Extreme(extreme) => {
+                    put_ranked_cell(extreme, accumulator.extreme(self.extreme_place(at)), out)
+                }
             }
         }
         Ok(())
@@ -220,7 +239,9 @@ impl Aggregates {
     fn arguments<'a>(&'a self, row: &InputRow<'a>) -> impl Iterator<Item = (Aggregate, &'a [u8])> {
         let mut cells = Cursor::new(row.payload);
         let with_argument = self.aggregates.iter().filter(|aggregate| aggregate.function != Function::CountRows);
-        with_argument.map(move |aggregate| (*aggregate, cell::next(&mut cells))).filter(|(_, value)| *value != [cell::NULL])
+        with_argument
+            .map(move |aggregate| (*aggregate, cell::next(&mut cells)))
+            .filter(|(_, value)| *value != [cell::NULL])
     }
 
     fn extreme_place(&self, number: usize) -> ExtremePlace {

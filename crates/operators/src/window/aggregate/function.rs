@@ -23,11 +23,19 @@ pub enum Function {
     CountRows,
     Count,
     CountDistinct,
-    Sum { is_integer: bool },
-    Mean { more_digits: u8 },
-    FloatSum { is_mean: bool },
+    Sum {
+        is_integer: bool,
+    },
+    Mean {
+        more_digits: u8,
+    },
+    FloatSum {
+        is_mean: bool,
+    },
     /// This takes the place of a `FloatSum` where rows are taken out again.
-    WideSum { is_mean: bool },
+    WideSum {
+        is_mean: bool,
+    },
     Extreme(Extreme),
 }
 
@@ -46,14 +54,16 @@ pub struct TypedFunction {
 impl AggregateCall {
     pub fn read(syntax: &Syntax) -> Result<Self, SqlError> {
         let Some(call) = syntax.as_aggregate() else {
-            let fix = "write one call for each item, such as SUM(amount) AS total; `projection` can compute with the results";
+            let fix =
+                "write one call for each item, such as SUM(amount) AS total; `projection` can compute with the results";
             return Err(SqlError::new("there is no aggregate call in", fix).about(syntax));
         };
         if !NAMES.contains(&call.function.as_str()) {
             return Err(SqlError::new("unknown aggregate", did_you_mean(&call.function, NAMES)).about(&call.function));
         }
         let is_star = call.argument.is_none();
-        let is_valid = if call.function == "COUNT" { !(call.is_distinct && is_star) } else { !(call.is_distinct || is_star) };
+        let is_valid =
+            if call.function == "COUNT" { !(call.is_distinct && is_star) } else { !(call.is_distinct || is_star) };
         if !is_valid {
             let error = SqlError::new("only COUNT takes `*` or DISTINCT, and not both:", "give it a plain argument");
             return Err(error.about(syntax));
@@ -85,12 +95,15 @@ impl AggregateCall {
             ("AVG", Some((_, scale))) => {
                 typed(Function::Mean { more_digits: MEAN_SCALE.saturating_sub(scale) }, decimal(scale.max(MEAN_SCALE)))
             }
-            ("SUM" | "AVG", _) if ty.is_float() => typed(Function::FloatSum { is_mean: name == "AVG" }, ColumnType::Float64),
+            ("SUM" | "AVG", _) if ty.is_float() => {
+                typed(Function::FloatSum { is_mean: name == "AVG" }, ColumnType::Float64)
+            }
             ("SUM" | "AVG", _) => {
                 Err(SqlError::new(format!("{name} needs a number, and is given {ty} by"), "CAST its argument"))
             }
             _ => {
-                let extreme = Extreme { is_by_time: self.is_by_time(), is_greatest: matches!(name, "MAX" | "LAST_VALUE") };
+                let extreme =
+                    Extreme { is_by_time: self.is_by_time(), is_greatest: matches!(name, "MAX" | "LAST_VALUE") };
                 typed(Function::Extreme(extreme), ty.clone())
             }
         }
