@@ -1,6 +1,8 @@
 //! The only file that names connectors.
 
 use pipeline_plan::config::Connectors;
+#[allow(unused_imports, reason = "only a build that lacks a connector uses these")]
+use pipeline_plan::config::{DisabledConnector, Role};
 
 /// Each line has a block's `type`, the cargo feature that it needs if any, and the function that reads the block's
 /// options. That function's second argument is the pipeline's name.
@@ -15,11 +17,11 @@ macro_rules! connectors {
             disabled: &[
                 $($(
                     #[cfg(not(feature = $source_feature))]
-                    config::DisabledConnector { role: config::Role::Source, type_name: $source, feature: $source_feature },
+                    DisabledConnector { role: Role::Source, type_name: $source, feature: $source_feature },
                 )?)*
                 $($(
                     #[cfg(not(feature = $sink_feature))]
-                    config::DisabledConnector { role: config::Role::Sink, type_name: $sink, feature: $sink_feature },
+                    DisabledConnector { role: Role::Sink, type_name: $sink, feature: $sink_feature },
                 )?)*
             ],
         }
