@@ -17,6 +17,7 @@ use tempfile::TempPath;
 
 use crate::error::OrCode;
 use crate::format::{RowIdentity, WantedField, read_fields};
+use crate::storage::log_name;
 use crate::table::Table;
 
 const ENTRY_BYTES: usize = Digest::BYTES + 4;
@@ -47,7 +48,7 @@ pub struct FileIndex {
 
 impl FileIndex {
     pub async fn build(table: &Table, data_file: &str, identity: &RowIdentity, cache: &Path) -> Result<Self> {
-        tracing::debug!("indexing {data_file}");
+        tracing::debug!("indexing {}", log_name(data_file));
         let fields = identity.fields.iter().map(|id| wanted_field(table, *id)).collect::<Result<_>>()?;
         let failed = |cause| Error::io("write an index in", cache, cause);
         let (mut file, path) = tempfile::NamedTempFile::new_in(cache).map_err(failed)?.into_parts();

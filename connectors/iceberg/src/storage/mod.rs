@@ -7,8 +7,10 @@
 
 pub mod avro_names;
 mod local;
+mod log_name;
 mod s3_object;
 mod table_storage;
 
 pub use local::{local_path, sync_with_folders};
+pub use log_name::log_name;
 pub use table_storage::{TableStorage, discard};

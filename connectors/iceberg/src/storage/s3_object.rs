@@ -15,6 +15,7 @@ use pipeline_api::{Code, Error};
 use tokio::io::AsyncWriteExt;
 
 use super::local::FolderEntry;
+use super::log_name::log_name;
 use crate::error::wrap;
 
 /// An upload holds a few parts of this size in memory.
@@ -105,7 +106,7 @@ impl S3Object {
 #[async_trait]
 impl FileRead for S3Object {
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        tracing::trace!("reading bytes {range:?} of {}", self.location);
+        tracing::trace!("reading bytes {range:?} of {}", log_name(&self.location));
         self.client.get_range(&self.key, range).await.map_err(|cause| self.failure(cause))
     }
 }

@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use super::avro_names;
 use super::local::{self, FolderEntry, local_path};
+use super::log_name::log_name;
 use super::s3_object::{S3Object, parse_key};
 use crate::error::{OrCode, wrap};
 
@@ -146,7 +147,7 @@ impl Storage for TableStorage {
     }
 
     async fn read(&self, path: &str) -> Result<Bytes> {
-        tracing::debug!("reading {path}");
+        tracing::debug!("reading {}", log_name(path));
         let bytes = match self.object(path)? {
             Some(object) => object.get().await?,
             None => LocalFsStorage.read(path).await?,
@@ -156,7 +157,7 @@ impl Storage for TableStorage {
     }
 
     async fn reader(&self, path: &str) -> Result<Box<dyn FileRead>> {
-        tracing::debug!("opening {path}");
+        tracing::debug!("opening {}", log_name(path));
         match self.object(path)? {
             Some(object) => Ok(Box::new(object)),
             None => LocalFsStorage.reader(path).await,
@@ -180,7 +181,7 @@ impl Storage for TableStorage {
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
-        tracing::debug!("deleting {path}");
+        tracing::debug!("deleting {}", log_name(path));
         match self.object(path)? {
             Some(object) => object.delete().await,
             None => LocalFsStorage.delete(path).await,
