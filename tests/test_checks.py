@@ -146,7 +146,7 @@ expect:
         return result.returncode, result.stdout
 
     assert run() == (0, "fixture.yaml: ok\n1 passed, 0 failed\n")
-    diff = "fixture.yaml:10:6: error: per_card has other rows (- expected, + found)\n"
+    diff = "fixture.yaml:10:6: error: per_card has other rows (- expected, + found) [check-failed]\n"
     diff += "  - {card: A, total: 8}\n  + {card: A, total: 7}\n"
     assert run("total: 7", "total: 8") == (1, diff + "fixture.yaml: failed\n0 passed, 1 failed\n")
     for old, new, code, words in [
@@ -199,16 +199,9 @@ def test_every_option_of_flink_cdc_is_known_by_name(check):
         assert "unknown key" not in check(text).stdout, block
 
 
-def test_the_examples_and_their_fixtures_and_the_manuals_files_are_right(tmp_path):
-    pages = "".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
-    complete = [
-        text for text in re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL) if re.search("^source:", text, re.MULTILINE)
-    ]
-    assert len(complete) > 4
-    for number, text in enumerate(complete):
-        (tmp_path / f"{number}.yaml").write_text(text)
+def test_the_examples_and_their_fixtures_are_right():
     for arguments in [
-        ["validate", "--strict", *ROOT.glob("pipelines/*.yaml"), *tmp_path.glob("*.yaml")],
+        ["validate", "--strict", *ROOT.glob("pipelines/*.yaml")],
         ["test", *ROOT.glob("pipelines/tests/*.yaml")],
     ]:
         result = command(*arguments)
@@ -217,9 +210,7 @@ def test_the_examples_and_their_fixtures_and_the_manuals_files_are_right(tmp_pat
 
 def test_the_json_schema_is_current_takes_the_examples_and_refuses_an_unknown_key():
     schema = json.loads(command("json-schema").stdout)
-    assert schema == json.loads((ROOT / "docs/pipeline.schema.json").read_text()), (
-        "write it with `pipeline json-schema`"
-    )
+    assert schema == json.loads((ROOT / "docs/pipeline.schema.json").read_text()), "run `make reference`"
     for file in ROOT.glob("pipelines/*.yaml"):
         jsonschema.validate(yaml.safe_load(file.read_text()), schema)
     for old, new in ("size:", "sise:"), ("hostname", "host"), ("{type: kafka,", "{type: kafka, colour: red,"):

@@ -82,7 +82,7 @@ def test_a_mistake_gets_its_place_and_a_way_to_fix_it(check, old, new, place, wo
     result = check(CLEAN.replace(old, new))
     assert result.returncode == 2
     assert f"orders.yaml:{place}" in result.stdout
-    assert words in result.stdout
+    assert words in result.stdout.replace(" [invalid-file]", "")
     assert "hunter2" not in result.stdout + result.stderr
 
 
@@ -117,10 +117,10 @@ def test_what_is_no_pipeline_file_is_refused(check, text, words):
     assert words in result.stdout
 
 
-def test_a_missing_secret_is_a_note_offline_and_an_error_otherwise(check):
+def test_a_missing_secret_passes_offline_and_is_an_error_otherwise(check):
     text = CLEAN.replace("hunter2", "${UNSET_SECRET}").replace("5432", "${file:absent}")
     offline = check(text, "--strict")
-    assert (offline.returncode, offline.stdout.count(": note: ")) == (0, 2)
+    assert (offline.returncode, offline.stdout) == (0, "orders.yaml: ok\n")
     for result in check(text, "--connect"), check(text, name="run"):
         assert result.returncode == 2
         assert "orders.yaml:6:13: error: environment variable UNSET_SECRET is not set" in result.stdout + result.stderr

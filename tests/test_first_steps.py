@@ -1,16 +1,15 @@
-"""`init`, `schema`, the dry run, and the examples on real servers."""
+"""The dry run, and the examples on real servers."""
 
 import json
 import shutil
 from decimal import Decimal
 
 import pytest
-import yaml
 
 from servers import ROOT, Kafka
 from support.kafka import QUICK_JVM, create_topic, produce, read_topic
 from support.kafka import topics as topic_names
-from support.kinds import new_server, on_each_product
+from support.kinds import new_server
 from support.pipeline import command
 from warehouse import read_rows
 
@@ -39,23 +38,6 @@ def test_a_dry_run_needs_only_a_reader_and_leaves_nothing(db, new_pipeline, kafk
     assert (db.slot("slot_name"), db.value("SELECT count(*) FROM pg_publication")) == (None, 0)
     assert [name for name in topic_names(kafka) if db.name in name] == []
     assert list(tmp_path.iterdir()) == [pipeline.file]
-
-
-@on_each_product
-def test_init_writes_a_file_that_runs_and_a_schema_that_catches_mistakes(db, tmp_path):
-    db.execute("CREATE TABLE t (id int PRIMARY KEY, v varchar(9))", "INSERT INTO t VALUES (1, 'one')")
-    login = db.source()
-    password = login.get("password", "")
-    url = f"{login['type']}://{login['username']}:{password}@127.0.0.1:{login['port']}/{db.name}"
-    file, environment = tmp_path / f"{db.name}.yaml", {"PGPASSWORD": password, "MYSQL_PWD": password}
-    assert [command("init", url, cwd=tmp_path).returncode for _ in range(2)] == [0, 2]
-    assert yaml.safe_load(file.read_text())["source"].get("password", "$").startswith("$")
-    assert '{"id":1,"v":"one"}' in command("run", file, "--dry-run", env=environment).stdout
-    assert json.loads(command("run", file, "--until-caught-up", env=environment).stdout)["after"]["v"] == "one"
-    file.write_text(file.read_text() + f"transform: {{source-table: {db.namespace}.t, projection: 'id, w'}}\n")
-    assert "unknown column `w`" in command("validate", file).stdout
-    db.execute("ALTER TABLE t ADD w int")
-    assert command("schema", file, env=environment).returncode == command("validate", file).returncode == 0
 
 
 @pytest.mark.heavy

@@ -151,7 +151,7 @@ def test_a_terminal_gets_a_bar_for_each_table_and_then_a_live_line(db, pipeline)
                 shown += os.read(screen, 4096)
         run.terminate()
     os.close(screen)
-    assert re.search(rf"{db.namespace}\.t .* [\d,]+/3,000 +[\d,]+/s +\d+s left", shown.decode(errors="replace"))
+    assert re.search(rf"{db.namespace}\.t .* [\d,]+/3,000 +[\d,]+/s", shown.decode(errors="replace"))
     assert re.search(rb"streaming: [\d,]+ changes/s, lag \d", shown)
 
 

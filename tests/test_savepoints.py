@@ -170,7 +170,7 @@ def test_a_fatal_error_ends_with_the_position_and_a_command_that_resumes(db, new
     pipeline.settings["schema.change.behavior"] = "exception"
     db.execute("TRUNCATE t")
     *_, position, resumption = pipeline.refusal().splitlines()
-    assert position.startswith('last durable position: {"lsn":')
+    assert position.startswith("last durable position: LSN ")
     status = pipeline.report("status")
     assert (status["phase"], "truncated" in status["error"]) == ("failed", True)
     pipeline.report("savepoint", "--to", saved)

@@ -2,15 +2,12 @@
 
 import contextlib
 import json
-import os
 import re
-import shutil
 import subprocess
 import urllib.request
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from selenium import webdriver
 
 from servers import ROOT, TOOLS, free_port, wait_for
 from support.kinds import on_each_product
@@ -50,6 +47,33 @@ def test_status_follows_a_pipeline_through_its_life(db, new_pipeline):
     assert sum(status["retained"].values()) >= status["lag_bytes"]
     assert re.search(r"last commit +iceberg: [\d.]+s ago", pipeline.command("status").stdout)
     assert pipeline.command("status", "--max-lag", "1ms").returncode == 1
+
+
+def test_status_has_a_line_for_each_table_with_problems_first(db, new_pipeline):
+    db.execute(
+        "CREATE TABLE a (id int PRIMARY KEY)", "CREATE TABLE b (id int PRIMARY KEY, v int)", db.fill("a", "n", 3)
+    )
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.rules["transform"] = {"source-table": f"{db.name}.b", "projection": "id, v * v AS square"}
+
+    def table_lines():
+        text = pipeline.command("status").stdout.replace(f"{db.name}.", "")
+        assert re.search(r"checkpoint +\d+ at LSN \w+/\w+\n", text) or "\n\n" not in text
+        return [" ".join(re.sub(r"[\d.]+s\b", "LAG", line).split()) for line in text.partition("\n\n")[2].splitlines()]
+
+    run = pipeline.start()
+    run.until(lambda: pipeline.report("status")["checkpoint"])
+    run.until(lambda: table_lines()[1:] == ["a streaming 3 LAG", "b streaming 0 LAG"], "both tables to stream")
+    db.execute("CREATE TABLE keyless (v int)")
+    run.until(lambda: table_lines()[1].startswith("keyless held back 0 - "), "the new table to be held back")
+    run.until(lambda: pipeline.command("verify").returncode == 1, "verify to fail")
+    assert f"{db.name}.keyless: held back, since" in pipeline.command("verify").stdout
+    assert f"{db.name}.keyless is held back" in pipeline.command("peek", "keyless").stderr
+    db.execute("DROP TABLE keyless")
+    run.until(lambda: len(table_lines()) == 3, "the dropped table to go")
+    db.execute("INSERT INTO b VALUES (1, 2000000000)")
+    assert run.wait() == 1
+    assert re.match(r"b failed \d LAG .*overflows", table_lines()[1])
 
 
 def test_status_shows_a_slot_that_is_gone_and_why_a_run_did_not_start(db, new_pipeline):
@@ -152,38 +176,3 @@ def test_prometheus_scrapes_the_metrics_and_fires_an_alert(topics, new_pipeline,
             return [alert["labels"]["alertname"] for alert in json.load(reply)["data"]["alerts"]]
 
     assert wait_for(firing, "an alert") == ["PipelineDeadLetters"]
-
-
-@pytest.mark.heavy
-def test_the_page_draws_the_flow_and_live_charts_in_a_browser(watched, cleanup, tmp_path):
-    (pipeline, write), options = watched, webdriver.ChromeOptions()
-    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    for flag in [
-        "--headless",
-        "--no-first-run",
-        f"--user-data-dir={tmp_path}/browser",
-        *(f"--disable-{x}" for x in quiet),
-    ]:
-        options.add_argument(flag)
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.binary_location = shutil.which("chromium")
-    browser = cleanup.enter_context(webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))))
-    run = pipeline.start().until_started()
-    browser.get(run.url)
-
-    def read(selector, value="textContent"):
-        return browser.execute_script(f"return document.querySelector('{selector}').{value}")
-
-    def heights(chart):
-        return {point.split(",")[1] for point in (read(f"#{chart} polyline", "getAttribute('points')") or "").split()}
-
-    wait_for(lambda: write() or min(len(heights("rate")), len(heights("lag"))) > 2, "the charts to move")
-    assert read("#phase") == "streaming"
-    assert f"{ODD_TABLE}→ iceberg as" in read("#tables")
-    assert browser.execute_script("return document.getElementById('odd')") is None
-    assert browser.get_log("browser") == []
-    browser.save_screenshot(tmp_path / "page.png")
-    run.stop()
-    wait_for(lambda: read("#phase") == "unreachable", "the page to notice")

@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use pipeline_api::{Code, Error};
+
 use super::output::{logging, report};
 
 /// The exit codes, from the mildest to the worst.
@@ -19,13 +21,19 @@ pub fn succeed(output: &str) -> Exit {
     Exit::Success
 }
 
-pub fn fail(error: impl Display) -> Exit {
-    logging::print_error(&format!("error: {error}"));
+pub fn fail(error: &Error) -> Exit {
+    logging::print_error(&format!("error: {}", error.report()));
     Exit::Failure
 }
 
-pub fn invalid(error: impl Display) -> Exit {
-    fail(error);
+/// Ends a command that has done its check, and whose answer is no.
+pub fn fail_check(message: impl Into<String>) -> Exit {
+    fail(&Error::new(Code::CheckFailed, message))
+}
+
+/// Ends a command whose arguments are wrong.
+pub fn invalid(message: impl Display) -> Exit {
+    fail(&Error::new(Code::InvalidRequest, message.to_string()));
     Exit::Invalid
 }
 
@@ -38,6 +46,6 @@ pub fn block_on(work: impl Future<Output = Exit>) -> Exit {
             runtime.shutdown_background();
             exit
         }
-        Err(cause) => fail(format!("cannot start threads: {cause}")),
+        Err(cause) => fail(&Error::new(Code::Io, format!("cannot start threads: {cause}"))),
     }
 }

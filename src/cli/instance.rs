@@ -67,7 +67,7 @@ impl Instance {
         block_on(async {
             match work(pipeline).await {
                 Ok(exit) => exit,
-                Err(error) => fail(report::with_file(file, &error.to_string())),
+                Err(error) => fail(&report::error_with_file(file, &error)),
             }
         })
     }

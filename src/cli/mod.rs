@@ -15,7 +15,9 @@ use std::process::ExitCode;
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use pipeline_plan::config;
 
-use self::commands::{export, init, resnapshot, run, savepoint, schema, status, teardown, test, validate, verify};
+use self::commands::{
+    export, init, peek, resnapshot, run, savepoint, schema, status, teardown, test, validate, verify,
+};
 use self::exit::{Exit, succeed};
 use self::output::logging;
 use self::output::report::PlainFormat;
@@ -45,10 +47,12 @@ enum Command {
     Test(test::Arguments),
     /// Write the source's table schemas beside FILE, for `validate` and `test` to use
     Schema(schema::Arguments),
-    /// Write a starter file from a live database
+    /// Write a starter file from a live database, and print the SQL that the database needs
     Init(init::Arguments),
     /// Show the phase, the position, the lag and the retained log of a running or stopped pipeline
     Status(status::Arguments),
+    /// Print a few rows of a table, as a sink holds them
+    Peek(peek::Arguments),
     /// Take a savepoint of a running, stopped or failed pipeline, or inspect one
     Savepoint(savepoint::Arguments),
     /// Compare what the sinks hold with the source
@@ -79,6 +83,7 @@ impl Command {
             Self::Schema(arguments) => schema::execute(&arguments),
             Self::Init(arguments) => init::execute(&arguments),
             Self::Status(arguments) => status::execute(&arguments),
+            Self::Peek(arguments) => peek::execute(&arguments),
             Self::Savepoint(arguments) => savepoint::execute(&arguments),
             Self::Verify(arguments) => verify::execute(&arguments),
             Self::Teardown(arguments) => teardown::execute(&arguments),

@@ -11,6 +11,7 @@
 
 mod capture;
 mod database;
+mod help;
 mod options;
 mod scan;
 mod snapshot;

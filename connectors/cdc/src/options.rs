@@ -5,6 +5,8 @@ use pipeline_api::{
     closest,
 };
 
+use crate::help;
+
 /// The way on when the log cannot be continued.
 pub const SKIP_LOG: &str =
     "`pipeline resnapshot FILE --skip-log` makes the next run copy every table again and go on from the present";
@@ -47,6 +49,7 @@ pub struct CaptureOptions {
 impl CaptureOptions {
     /// A source reads its own `debezium.` options first, because the rest are refused here.
     pub fn read(options: &mut Options, example: &str) -> Self {
+        options.explain(help::CAPTURE);
         let capture = Self {
             tables: options.require("tables", example).selector("tables").unwrap_or_default(),
             place: options.place("tables"),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pipeline_api::{ChangeMode, Column, FoundTable, Options, Problem, TableId, TableSchema, Value, did_you_mean};
 use pipeline_expressions::{Sql, parse_columns};
 
+use crate::help;
 use crate::read::InputFormat;
 
 const KEY_FIELDS: &str = "key.fields";
@@ -36,12 +37,15 @@ pub struct DeclaredTable {
 impl DeclaredTable {
     /// Reads a table whose records are the lines of a file.
     pub fn read_for_file(options: &mut Options) -> Option<Self> {
+        options.explain(help::DECLARED_TABLE);
+        options.explain(help::DECLARED_FILE);
         let format = options.choice("format", FILE_FORMATS).unwrap_or(DeclaredFormat::Json);
         Some(Self { schema: read_schema(options)?, format, key_fields: Vec::new() })
     }
 
     /// Reads a table whose records are in a topic, where they have keys and may be Avro.
     pub fn read_for_topic(options: &mut Options) -> Option<Self> {
+        options.explain(help::DECLARED_TABLE);
         let format = options.choice("format", TOPIC_FORMATS).unwrap_or(DeclaredFormat::Json);
         let schema = read_schema(options);
         let key_words = options.words(KEY_FIELDS);

@@ -7,6 +7,7 @@
 
 pub mod connect;
 mod declared;
+mod help;
 mod json;
 mod read;
 

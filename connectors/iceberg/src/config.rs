@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pipeline_api::{Options, Place};
 
 use crate::catalog::{CatalogConfig, WAREHOUSE};
+use crate::help;
 use crate::table::Settings;
 
 #[derive(Debug, Clone)]
@@ -17,6 +18,7 @@ pub struct IcebergConfig {
 
 impl IcebergConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
+        options.explain(help::SINK);
         let catalog = CatalogConfig::read(options);
         let settings = Arc::new(Settings::read(options, pipeline));
         options.ignore(&["job.id.prefix", "sink.compaction.commit.parallelism"]);

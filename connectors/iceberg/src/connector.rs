@@ -5,7 +5,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use pipeline_api::{
     ChangeBatch, ColumnType, CommitMode, Contents, Problem, Result, RowError, Sink, SinkConfig, SinkContext,
-    SinkIdentity, SinkInspection, SinkProperties, SinkRewind, SinkSharding, SinkTable, SinkVerify, TableMarkers,
+    SinkIdentity, SinkInspection, SinkPeek, SinkProperties, SinkRewind, SinkSharding, SinkTable, SinkVerify,
+    TableMarkers,
 };
 use uuid::Uuid;
 
@@ -55,6 +56,10 @@ impl SinkConfig for IcebergConfig {
 
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
         Ok(Box::new(IcebergSink::new(self.catalog.open().await?, self.settings.clone(), context)))
+    }
+
+    fn as_peekable(&self) -> Option<&dyn SinkPeek> {
+        Some(self)
     }
 
     /// A changelog has no current rows to compare.

@@ -1,6 +1,6 @@
 //! The checks of `validate`, and of the start of a run. They change nothing.
 
-use pipeline_api::{Code, Problem, Result, SinkInspection, SinkTable};
+use pipeline_api::{Code, Problem, Result, SinkInspection, SinkTable, TableId};
 use uuid::Uuid;
 
 use crate::commit::Mismatch;
@@ -86,6 +86,17 @@ fn check_local_warehouse(config: &IcebergConfig) -> Result<(), Problem> {
     Ok(())
 }
 
+/// Two databases often have tables of one name, so the fix is a route for the whole namespace.
+fn taken_by_other_pipeline(id: &TableId, owner: &str, own_name: &str) -> Problem {
+    let pattern: String = id.namespace().iter().map(|part| format!("{part}.")).collect();
+    let namespace = own_name.replace(['.', '-'], "_");
+    let fix = format!(
+        "give this pipeline's tables other names, with `route: {{source-table: '{pattern}\\.*', sink-table: {namespace}.<>, \
+         replace-symbol: <>}}`. If you have only renamed the pipeline, set `pipeline.name: {owner}`"
+    );
+    Problem::error(format!("Iceberg table {id} belongs to pipeline {owner}")).with_code(Code::DestinationTaken).fix(fix)
+}
+
 struct Inspector<'a> {
     config: &'a IcebergConfig,
     lineage: Option<Uuid>,
@@ -123,7 +134,12 @@ impl Inspector<'_> {
         }
 
         if let Err(problem) = table.own_marker(self.lineage) {
-            self.found.problems.push(problem);
+            let owner = table.marker().ok().map(|marker| marker.pipeline);
+            let own_name = &self.config.settings.pipeline;
+            self.found.problems.push(match owner {
+                Some(owner) if owner != *own_name => taken_by_other_pipeline(id, &owner, own_name),
+                _ => problem,
+            });
         }
         // A rewind tells this problem by its code, `DestinationRolledBack`, and goes on to repair it.
         if !planned.is_renewed && history::is_rolled_back(table)? {

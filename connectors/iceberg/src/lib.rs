@@ -22,6 +22,7 @@ mod config;
 mod connector;
 mod error;
 mod format;
+mod help;
 mod inspect;
 mod sink;
 mod snapshot;

@@ -4,6 +4,7 @@
 //! `registry`.
 
 mod client;
+mod help;
 mod registry;
 mod sink;
 mod source;

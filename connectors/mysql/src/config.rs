@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use pipeline_api::{ColumnType, Login, Options, Place, Problem, ShardAssignment, TableId};
 use pipeline_cdc::CaptureOptions;
 
+use crate::help;
 use crate::position::{FIRST_OFFSET, GtidSet};
 use crate::types::DeclaredType;
 
@@ -67,6 +68,7 @@ pub struct MysqlConfig {
 impl MysqlConfig {
     /// Reads the block, and reports its problems to `options`.
     pub fn read(options: &mut Options) -> Self {
+        options.explain(help::SOURCE);
         let server_ids = options
             .text_where(
                 "server-id",

@@ -3,9 +3,10 @@
 use async_trait::async_trait;
 use pipeline_api::{
     Change, ChangeBatch, ChangeMode, Declared, Inspection, LogStatus, Output, Rereading, Result, ShardAssignment,
-    Source, SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSharding, SourceState, TableId,
-    TableProperties, Visitor,
+    Source, SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSetup, SourceSharding,
+    SourceState, TableId, TableProperties, Visitor,
 };
+use serde::Deserialize;
 
 use crate::client::Session;
 use crate::config::{MysqlConfig, Startup};
@@ -64,6 +65,14 @@ impl SourceConfig for MysqlConfig {
         state.store()
     }
 
+    fn describe_position(&self, position: &serde_json::Value) -> String {
+        position::Position::deserialize(position).map_or_else(|_| position.to_string(), |position| position.to_string())
+    }
+
+    fn as_setup(&self) -> Option<&dyn SourceSetup> {
+        Some(self)
+    }
+
     fn as_scannable(&self) -> Option<&dyn SourceScan> {
         Some(self)
     }
@@ -110,5 +119,12 @@ impl SourceSharding for MysqlConfig {
 
     async fn inherit(&self, former_shards: &[SourceState]) -> Result<SourceState> {
         inherit::inherit(self, former_shards)
+    }
+}
+
+#[async_trait]
+impl SourceSetup for MysqlConfig {
+    async fn setup_script(&self, database: &str) -> Result<String> {
+        inspect::setup_script(self, database).await
     }
 }

@@ -27,6 +27,7 @@ mod client;
 mod config;
 mod connector;
 mod ddl;
+mod help;
 mod inspect;
 mod position;
 mod snapshot;

@@ -4,6 +4,7 @@ use pipeline_api::{Login, Options, Place, Problem, Selector, ShardAssignment, Ta
 use pipeline_cdc::CaptureOptions;
 
 use crate::client::Server;
+use crate::help;
 
 /// The most bytes that PostgreSQL allows in a name.
 const MAX_NAME_BYTES: usize = 63;
@@ -46,6 +47,7 @@ pub struct PostgresConfig {
 impl PostgresConfig {
     /// Reads the block, and reports its problems to `options`.
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
+        options.explain(help::SOURCE);
         let named_slot = options.text_where("slot.name", is_slot_name, "use up to 63 of a-z, 0-9 and _");
         let slot = named_slot.clone().unwrap_or_else(|| default_slot_name(pipeline));
         let publication = options.text_where("debezium.publication.name", has_valid_length, "use 1 to 63 bytes");

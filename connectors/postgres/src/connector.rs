@@ -3,16 +3,17 @@
 use async_trait::async_trait;
 use pipeline_api::{
     Change, ChangeBatch, ChangeMode, Declared, Inspection, LogRetention, LogStatus, Output, Rereading, Result,
-    ShardAssignment, Source, SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSharding,
-    SourceState, TableId, TableProperties, Visitor,
+    ShardAssignment, Source, SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSetup,
+    SourceSharding, SourceState, TableId, TableProperties, Visitor,
 };
+use serde::Deserialize;
 
 use crate::client::Session;
 use crate::config::{PostgresConfig, Startup};
 use crate::lsn::Lsn;
 use crate::slot::{self, retention, teardown};
 use crate::source::{self, inherit};
-use crate::state::State;
+use crate::state::{Position, State};
 use crate::{inspect, snapshot};
 
 #[async_trait]
@@ -66,6 +67,15 @@ impl SourceConfig for PostgresConfig {
         let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
         state.details.abandon_log();
         state.store()
+    }
+
+    fn describe_position(&self, position: &serde_json::Value) -> String {
+        Position::deserialize(position)
+            .map_or_else(|_| position.to_string(), |position| format!("LSN {}", position.lsn))
+    }
+
+    fn as_setup(&self) -> Option<&dyn SourceSetup> {
+        Some(self)
     }
 
     fn as_scannable(&self) -> Option<&dyn SourceScan> {
@@ -152,5 +162,13 @@ impl SourceSharding for PostgresConfig {
 
     async fn inherit(&self, former_shards: &[SourceState]) -> Result<SourceState> {
         inherit::inherit(self, former_shards).await
+    }
+}
+
+#[async_trait]
+impl SourceSetup for PostgresConfig {
+    /// The source's patterns name the database.
+    async fn setup_script(&self, _database: &str) -> Result<String> {
+        inspect::setup_script(self).await
     }
 }

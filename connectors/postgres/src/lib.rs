@@ -28,6 +28,7 @@ mod client;
 mod config;
 mod connector;
 mod evolve;
+mod help;
 mod inspect;
 mod log;
 mod lsn;

@@ -63,8 +63,6 @@ codes! {
     BadValue = "bad-value",
     /// A row, record or reply is past a stated limit of size.
     TooLarge = "too-large",
-    /// Two rows have a key that must be unique.
-    DuplicateKey = "duplicate-key",
 
     /// A sink's table or topic belongs to another pipeline, state or sink.
     DestinationTaken = "destination-taken",
@@ -92,6 +90,8 @@ codes! {
     InvalidFile = "invalid-file",
     /// A command was asked for something that cannot be done as things stand.
     InvalidRequest = "invalid-request",
+    /// A command has checked what it was asked to, such as the lag, and the answer is no.
+    CheckFailed = "check-failed",
     /// A connector lacks the ability that a command needs.
     Unsupported = "unsupported",
     /// A local file, folder or port cannot be used.

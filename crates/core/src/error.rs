@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Code, TableId};
+use crate::{Code, TableId, with_code};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -97,6 +97,11 @@ impl Error {
 
     pub fn fix(&self) -> Option<&str> {
         self.fix.as_deref()
+    }
+
+    /// The whole text, with the code at the end of its first line. This is how users are shown an error.
+    pub fn report(&self) -> String {
+        with_code(&self.to_string(), self.code)
     }
 
     /// Decides between retry, pause and stop. Only the codes listed here are ever retried.

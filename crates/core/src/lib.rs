@@ -15,6 +15,7 @@ mod row_error;
 mod schema;
 pub mod special;
 pub mod text;
+mod wording;
 
 pub use budget::MemoryBudget;
 pub use builder::{ColumnBuilder, RowsBuilder, Values};
@@ -24,6 +25,7 @@ pub use error::{Error, Response, Result, Scope, find_cause, root_cause};
 pub use logical_type::{LogicalType, TypeHint};
 pub use row_error::{RowError, UnreadableRecord};
 pub use schema::{Column, ColumnType, TableId, TableSchema};
+pub use wording::{counted, schema_changes, with_code};
 
 /// Locks a mutex and ignores poison. What the pipeline's mutexes guard stays whole whatever panics.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -29,6 +29,7 @@ pub fn describe_row(schema: &TableSchema, key: Vec<String>) -> String {
     format!("table {}, key {}", schema.id, pairs.join(", "))
 }
 
+/// Writes a value for people. NULL is written as that word, which the text `NULL` gives too.
 pub fn value(ty: &ColumnType, array: &dyn Array, row: usize) -> String {
     if array.is_null(row) {
         return "NULL".to_owned();

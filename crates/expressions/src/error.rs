@@ -25,7 +25,10 @@ impl SqlError {
     }
 
     pub(crate) fn unsupported_form() -> Self {
-        Self::new("this form of SQL is not supported:", "docs/expressions.md lists the operators and functions")
+        Self::new(
+            "this form of SQL is not supported:",
+            "docs/reference/expressions.md lists the operators and functions",
+        )
     }
 
     pub(crate) fn into_warning(self, id: Warning) -> Self {

@@ -40,7 +40,8 @@ pub fn cast(sql: &str, ty: &ColumnType) -> String {
 
 fn refusal(expr: &Expr) -> SqlError {
     let message = "Flink SQL would not give the same value for the expression";
-    let fix = "docs/scaling.md lists what is exported. Times with a zone need `pipeline.local-time-zone: UTC`";
+    let fix =
+        "docs/reference/exports.md lists what is exported. Times with a zone need `pipeline.local-time-zone: UTC`";
     SqlError::new(message, fix).about(expr)
 }
 

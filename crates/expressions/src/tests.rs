@@ -116,7 +116,7 @@ fn every_function_and_operator_gives_its_value() {
         assert_eq!(evaluate(sql)[0], expected, "{sql}");
         assert!(Scope::open(Zone::UTC).compile(&parse_expression(sql).unwrap()).is_ok(), "{sql} with no table");
     }
-    let manual = include_str!("../../../docs/expressions.md");
+    let manual = include_str!("../../../docs/reference/expressions.md");
     for name in functions::registry::names() {
         assert!(
             CASES.to_uppercase().contains(name) && manual.contains(name),

@@ -11,6 +11,7 @@
 
 pub mod cell;
 pub mod failure;
+mod help;
 pub mod join;
 pub mod operator;
 pub mod rule;

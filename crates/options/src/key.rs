@@ -7,7 +7,13 @@ pub struct Key {
     pub kind: KeyKind,
     /// A value for it, if it is required.
     pub example: Option<String>,
+    /// See [`KeyHelp`].
+    pub help: Option<&'static str>,
 }
+
+/// Each key of a block, with full sentences on what it does and what its default is. Editors show them, and the
+/// manual's tables of keys are made of them.
+pub type KeyHelp = &'static [(&'static str, &'static str)];
 
 #[derive(Debug, Clone)]
 pub enum KeyKind {

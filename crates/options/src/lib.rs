@@ -12,7 +12,7 @@ mod suggest;
 mod warning;
 
 pub use duration::parse_duration;
-pub use key::{Key, KeyKind};
+pub use key::{Key, KeyHelp, KeyKind};
 pub use login::{Login, SslMode};
 pub use node::{Entry, Node, Value};
 pub use options::{Options, Written};

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use pipeline_core::TableId;
 
-use crate::{Entry, Key, KeyKind, Node, Place, Problem, Secret, Selector, Value, closest, parse_duration};
+use crate::{Entry, Key, KeyHelp, KeyKind, Node, Place, Problem, Secret, Selector, Value, closest, parse_duration};
 
 /// Text of the file that is checked later, such as SQL.
 #[derive(Debug, Clone)]
@@ -28,6 +28,7 @@ pub struct Options<'a> {
     entries: &'a [Entry],
     folder: &'a Path,
     known: Vec<Key>,
+    help: Vec<KeyHelp>,
     problems: &'a mut Vec<Problem>,
 }
 
@@ -37,13 +38,37 @@ impl<'a> Options<'a> {
         let entries = match &node.value {
             Value::Map(entries) => &entries[..],
             Value::Empty => &[],
+            Value::List(_) => {
+                let problem = Problem::error(format!("{block} is a list, and must be a single block"));
+                let fix = match block {
+                    "source" => {
+                        "remove the `-` before its first key. A pipeline has one source, so give each further one a file of its own"
+                    }
+                    _ => "remove the `-` before its first key",
+                };
+                problems.push(problem.at(node.place).fix(fix));
+                &[]
+            }
             _ => {
                 let problem = Problem::error(format!("{block} must be a block of `key: value` lines"));
                 problems.push(problem.at(node.place).fix("put a space after each colon, and indent the lines alike"));
                 &[]
             }
         };
-        Self { block: block.to_owned(), place: node.place, entries, folder, known: Vec::new(), problems }
+        Self {
+            block: block.to_owned(),
+            place: node.place,
+            entries,
+            folder,
+            known: Vec::new(),
+            help: Vec::new(),
+            problems,
+        }
+    }
+
+    /// Explains keys that are asked for, before or after this call. Of two texts for one key, the later counts.
+    pub fn explain(&mut self, help: KeyHelp) {
+        self.help.push(help);
     }
 
     fn entry(&self, key: &str) -> Option<&'a Entry> {
@@ -67,7 +92,7 @@ impl<'a> Options<'a> {
 
     fn known_key(&mut self, name: &str) -> &mut Key {
         let index = self.known.iter().position(|key| key.name == name).unwrap_or_else(|| {
-            self.known.push(Key { name: name.to_owned(), kind: KeyKind::Any, example: None });
+            self.known.push(Key { name: name.to_owned(), kind: KeyKind::Any, example: None, help: None });
             self.known.len() - 1
         });
         &mut self.known[index]
@@ -148,9 +173,7 @@ impl<'a> Options<'a> {
         let folder = self.folder;
         self.parsed(key, KeyKind::Text, |text| {
             match text.strip_prefix("file://").or(text.strip_prefix("file:")).unwrap_or(text) {
-                path if path.contains("://") || path.trim().is_empty() => {
-                    Err("name a local path; this release supports no other storage".to_owned())
-                }
+                path if path.contains("://") || path.trim().is_empty() => Err("name a path on this machine".to_owned()),
                 path => Ok(folder.join(path).components().collect()),
             }
         })
@@ -301,7 +324,7 @@ impl<'a> Options<'a> {
     }
 
     /// Reports the keys that nothing asked for, and returns those that something did.
-    pub fn finish(self) -> Vec<Key> {
+    pub fn finish(mut self) -> Vec<Key> {
         let unknown: Vec<&Entry> = self.entries.iter().filter(|entry| !self.is_known(&entry.key)).collect();
         for entry in unknown {
             // `password:hunter2` in braces is one key, which must not be shown.
@@ -309,10 +332,14 @@ impl<'a> Options<'a> {
             let fix = match closest(key, self.known.iter().map(|key| key.name.as_str())) {
                 _ if key != entry.key => "write it as `key: value`, with a space after the colon".to_owned(),
                 Some(known) => format!("did you mean `{known}`?"),
-                None => "remove it; docs/file.md lists the keys".to_owned(),
+                None => "remove it; docs/reference/file.md lists the keys".to_owned(),
             };
             let problem = Problem::error(format!("unknown key `{key:.80}` in {}", self.block));
             self.problems.push(problem.at(entry.place).about(format!("{key:.80}")).fix(fix));
+        }
+
+        for key in &mut self.known {
+            key.help = self.help.iter().copied().flatten().rfind(|(name, _)| *name == key.name).map(|(_, text)| *text);
         }
         self.known
     }

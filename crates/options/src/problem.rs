@@ -38,7 +38,7 @@ pub struct Problem {
     /// The table for which a rule has it. Many tables may share one rule.
     #[serde(skip)]
     pub table: Option<TableId>,
-    /// The code of the [`Error`] that it becomes.
+    /// The code of the [`Error`] that it becomes. Only an error shows it.
     #[serde(skip)]
     pub code: Code,
     /// It is about a right that a run needs and a dry run does not.

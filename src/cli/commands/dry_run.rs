@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use indicatif::HumanCount;
-use pipeline_api::{Event, FoundTable, Output, Problem, Result, Severity, SinkTable, TableId, UnreadableRecord};
+use pipeline_api::{
+    Event, FoundTable, Output, Problem, Result, Severity, SinkTable, TableId, UnreadableRecord, counted,
+};
 use pipeline_flow::{Flow, SinkEvent, Timeline};
 use pipeline_formats::ObjectWriter;
 use pipeline_plan::config::{Document, Pipeline};
@@ -30,7 +31,15 @@ struct Report {
     sources: Vec<SourceTable>,
     outputs: Vec<OutputTable>,
     actions: Vec<String>,
+    #[serde(skip)]
     problems: Vec<Problem>,
+}
+
+#[derive(Serialize)]
+struct JsonReport {
+    #[serde(flatten)]
+    report: Report,
+    problems: Vec<serde_json::Value>,
 }
 
 #[derive(Serialize)]
@@ -131,7 +140,7 @@ impl SourceTable {
     fn to_line(&self) -> String {
         let mut line = format!("  {}", self.table);
         if let Some(rows) = self.estimated_rows.filter(|rows| *rows > 0) {
-            line += &format!(", about {} rows", HumanCount(rows));
+            line += &format!(", about {}", counted(rows, "row"));
         }
         if !self.read_by.is_empty() {
             line += &format!(", for {}", self.read_by.join(" and "));
@@ -225,8 +234,8 @@ pub async fn execute(
     let exit = if report.problems.iter().any(Problem::is_error) { Exit::Failure } else { Exit::Success };
 
     if format == PlainFormat::Json {
-        report.problems = report::all_with_file(file, &document.review(report.problems));
-        report::print(&serde_json::to_string(&report).unwrap_or_default());
+        let problems = report::to_json(file, &document.review(std::mem::take(&mut report.problems)));
+        report::print(&serde_json::to_string(&JsonReport { report, problems }).unwrap_or_default());
     } else {
         if !report.outputs.is_empty() {
             report::print(&report.to_text());

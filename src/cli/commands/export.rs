@@ -68,9 +68,9 @@ pub fn execute(arguments: &Arguments) -> Exit {
 
     let file = &arguments.file;
     let instance = Instance { shard: arguments.shards.map(|count| Shard { index: 0, count }) };
-    let Loaded { pipeline, mut problems, document, root } = instance.read(file, Severity::Note);
+    let Loaded { pipeline, mut problems, missing_values, document, root } = instance.read(file, Severity::Note);
     if let Some(root) = &root {
-        require_values(arguments.to, root, &mut problems);
+        require_values(arguments.to, root, &missing_values, &mut problems);
     }
     problems.retain(Problem::is_error);
 
@@ -94,15 +94,15 @@ pub fn execute(arguments: &Arguments) -> Exit {
 }
 
 /// Makes an error of each `${...}` that has no value although the export depends on it.
-fn require_values(target: Target, root: &Node, problems: &mut [Problem]) {
+fn require_values(target: Target, root: &Node, missing_values: &[Problem], problems: &mut Vec<Problem>) {
     for (key, text, place) in root.texts("") {
         let is_needed = match target {
             Target::Kubernetes => kubernetes::needs_value(key, text),
             Target::FlinkSql => flink::needs_value(key),
         };
         if is_needed && references(text).next().is_some() {
-            for problem in problems.iter_mut().filter(|problem| problem.place == Some(place)) {
-                problem.severity = Severity::Error;
+            for missing in missing_values.iter().filter(|missing| missing.place == Some(place)) {
+                problems.push(Problem { severity: Severity::Error, ..missing.clone() });
             }
         }
     }

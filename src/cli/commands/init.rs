@@ -1,21 +1,20 @@
-//! `pipeline init`: writes a starter file from a live database.
+//! `pipeline init`: writes a starter file from a live database, and prints the script that prepares that database.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
-use pipeline_api::{Error, FoundTable, Problem, Severity, TableId};
+use pipeline_api::{Code, Error, FoundTable, Problem, Severity};
 use pipeline_plan::config::{self, Document, Pipeline};
 use url::Url;
 
 use super::schema;
 use crate::cli::exit::{Exit, block_on, fail, invalid};
-use crate::cli::output::logging;
+use crate::cli::output::{logging, report};
 use crate::registry::CONNECTORS;
 
-/// With more tables, the file gets a wildcard for each schema.
-const MOST_LISTED: usize = 50;
 const USAGE: &str =
     "write the URL as postgres://USER:PASSWORD@HOST:PORT/DATABASE or mysql://USER:PASSWORD@HOST:PORT/DATABASE";
 
@@ -26,6 +25,29 @@ pub struct Arguments {
     /// The file to write. By default it is named after the database
     #[arg(long, value_name = "FILE")]
     to: Option<PathBuf>,
+    /// Where the file delivers the tables
+    #[arg(long, value_enum, default_value = "print")]
+    sink: StarterSink,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum StarterSink {
+    /// Iceberg tables in the folder ./warehouse
+    Iceberg,
+    /// A Kafka topic for each table
+    Kafka,
+    /// A line of JSON for each change, on standard output
+    Print,
+}
+
+impl StarterSink {
+    fn block(self) -> &'static str {
+        match self {
+            Self::Iceberg => "  type: iceberg\n  catalog.properties.warehouse: ./warehouse\n",
+            Self::Kafka => "  type: kafka\n  properties.bootstrap.servers: ${KAFKA_BROKERS:-localhost:9092}\n",
+            Self::Print => "  type: print\n",
+        }
+    }
 }
 
 /// The database that the URL names.
@@ -102,47 +124,31 @@ impl Database {
         name_pattern(&self.name) + if self.has_schemas() { r".\.*.\.*" } else { r".\.*" }
     }
 
-    /// The pattern for a table's id, or for its first parts.
-    fn pattern(&self, parts: &[String]) -> String {
-        let database = self.has_schemas().then_some(&self.name);
-        database.into_iter().chain(parts).map(|part| name_pattern(part)).collect::<Vec<_>>().join(".")
-    }
-
+    /// A wildcard for each schema that has tables, so that their new tables are captured too.
     fn patterns_for(&self, tables: &[FoundTable]) -> Vec<String> {
-        let mut ids: Vec<&TableId> = tables.iter().map(|table| &table.schema.id).collect();
-        ids.sort();
-
-        let mut patterns = Vec::new();
-        for id in ids {
-            if tables.len() > MOST_LISTED {
-                patterns.push(self.pattern(id.namespace()) + r".\.*");
-            } else {
-                patterns.push(self.pattern(id.parts()));
-            }
+        let database = name_pattern(&self.name);
+        if !self.has_schemas() {
+            return vec![format!(r"{database}.\.*")];
         }
-        patterns.dedup();
-        patterns
+        let schemas: BTreeSet<&String> = tables.iter().filter_map(|table| table.schema.id.namespace().last()).collect();
+        schemas.into_iter().map(|schema| format!(r"{database}.{}.\.*", name_pattern(schema))).collect()
     }
 
-    fn file_text(&self, patterns: &[String]) -> String {
+    fn file_text(&self, patterns: &[String], sink: StarterSink) -> String {
         let Self { source_type, login, password_variable, .. } = self;
         let password =
             if self.password.is_some() { format!("  password: ${{{password_variable}}}\n") } else { String::new() };
         let tables: String = patterns.iter().map(|pattern| format!("    - {}\n", to_yaml(pattern))).collect();
-        format!(
-            "source:\n  type: {source_type}\n{login}{password}  tables:\n{tables}\nsink:\n  type: print\n\
-             # To Kafka:\n#  type: kafka\n#  properties.bootstrap.servers: localhost:9092\n\
-             # To Iceberg:\n#  type: iceberg\n#  catalog.properties.warehouse: ./warehouse\n"
-        )
+        format!("source:\n  type: {source_type}\n{login}{password}  tables:\n{tables}\nsink:\n{}", sink.block())
     }
 
     /// Reads the file that would have these patterns. If it has errors, this shows them and returns `None`.
-    fn read_file(&self, file: &Path, patterns: &[String]) -> Option<(Pipeline, Document)> {
-        let loaded =
-            config::read(&CONNECTORS, self.file_text(patterns), file, &|_| self.password.clone(), Severity::Error);
+    fn read_file(&self, file: &Path, patterns: &[String], sink: StarterSink) -> Option<(Pipeline, Document)> {
+        let variable = |name: &str| self.password.clone().filter(|_| name == self.password_variable);
+        let loaded = config::read(&CONNECTORS, self.file_text(patterns, sink), file, &variable, Severity::Error);
         let errors: Vec<Problem> = loaded.problems.into_iter().filter(Problem::is_error).collect();
         for error in &errors {
-            fail(Error::from(error.clone()));
+            fail(&error.clone().into());
         }
         if errors.is_empty() { Some((loaded.pipeline?, loaded.document)) } else { None }
     }
@@ -157,27 +163,80 @@ pub fn execute(arguments: &Arguments) -> Exit {
     if file.exists() {
         return invalid(format!("{} is there already; name another file with --to", file.display()));
     }
-    block_on(write_files(&database, &file))
+    block_on(write_files(&database, &file, arguments.sink))
 }
 
-async fn write_files(database: &Database, file: &Path) -> Exit {
-    let Some((pipeline, document)) = database.read_file(file, &[database.pattern_for_all()]) else {
+async fn write_files(database: &Database, file: &Path, sink: StarterSink) -> Exit {
+    let Some((pipeline, document)) = database.read_file(file, &[database.pattern_for_all()], sink) else {
         return Exit::Invalid;
     };
-    let Some(tables) = schema::read_tables(file, &document, &pipeline).await else { return Exit::Failure };
+    let found = pipeline.source.inspect(None).await;
+    if found.tables.is_empty() {
+        // MySQL shows no table to an account that may read none, and the script puts that right.
+        let script = setup_script(&pipeline, database).await.unwrap_or_default();
+        report_problems(file, &document, found.problems, &script, "then run `pipeline init` again");
+        return Exit::Failure;
+    }
 
-    let Some((pipeline, document)) = database.read_file(file, &database.patterns_for(&tables)) else {
+    let Some((pipeline, document)) = database.read_file(file, &database.patterns_for(&found.tables), sink) else {
         return Exit::Invalid;
     };
     if let Err(cause) = File::create_new(file).and_then(|mut created| created.write_all(document.text.as_bytes())) {
-        return fail(Error::io("write", file, cause));
+        return fail(&Error::io("write", file, cause));
     }
     logging::print_note(&format!("wrote {}", file.display()));
-    let exit = schema::write(file, &pipeline, &tables);
+    let exit = schema::write(file, &pipeline, &found.tables);
 
-    logging::print_problems(file, &document, pipeline.source.inspect(None).await.problems);
+    let script = match setup_script(&pipeline, database).await {
+        Ok(script) => script,
+        Err(error) => return fail(&error),
+    };
+    let problems = pipeline.source.inspect(None).await.problems;
+    let file_name = report::quoted(&file.to_string_lossy());
+    if problems.iter().any(Problem::is_error) {
+        report_problems(
+            file,
+            &document,
+            problems,
+            &script,
+            &format!("then check it with `pipeline validate --connect {file_name}`"),
+        );
+        return Exit::Failure;
+    }
+
+    logging::print_problems(file, &document, problems);
+    if !script.is_empty() {
+        report::print(&script);
+        logging::print_note(
+            "note: the pipeline can run now. For tables that are created later, run this script as an administrator",
+        );
+    }
+    let is_password_missing = database.password.is_some() && std::env::var_os(database.password_variable).is_none();
     let set_password =
-        if database.password.is_some() { format!("set {} and ", database.password_variable) } else { String::new() };
-    logging::print_note(&format!("next, {set_password}try: pipeline run {} --dry-run", file.display()));
+        if is_password_missing { format!("set {} and ", database.password_variable) } else { String::new() };
+    logging::print_note(&format!("next, {set_password}try: pipeline run {file_name} --dry-run"));
     exit
+}
+
+async fn setup_script(pipeline: &Pipeline, database: &Database) -> Result<String, Error> {
+    match pipeline.source.as_setup() {
+        Some(setup) => setup.setup_script(&database.name).await,
+        None => Ok(String::new()),
+    }
+}
+
+/// Prints the script on standard output, and of the problems only those that it does not solve.
+fn report_problems(file: &Path, document: &Document, mut problems: Vec<Problem>, script: &str, next_step: &str) {
+    if script.is_empty() {
+        return logging::print_problems(file, document, problems);
+    }
+    problems.retain(|problem| {
+        problem.code != Code::PermissionDenied && !problem.fix.as_ref().is_some_and(|fix| script.contains(fix))
+    });
+    logging::print_problems(file, document, problems);
+    report::print(script);
+    let fix = format!(
+        "read the SQL script that this command has printed, run it as an administrator of that database, and {next_step}"
+    );
+    fail(&Error::new(Code::PermissionDenied, "the database is not ready for the pipeline").with_fix(fix));
 }

@@ -3,6 +3,7 @@
 mod dry_run;
 pub mod export;
 pub mod init;
+pub mod peek;
 pub mod resnapshot;
 pub mod run;
 pub mod savepoint;

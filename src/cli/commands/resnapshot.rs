@@ -38,7 +38,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
     };
     let history = match read_history(&pipeline) {
         Ok(history) => history,
-        Err(error) => return fail(error),
+        Err(error) => return fail(&error),
     };
 
     let mut tables = if arguments.skip_log { history.captured.clone() } else { BTreeSet::new() };
@@ -52,7 +52,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
     let names = tables.iter().map(TableId::to_string).collect::<Vec<_>>().join(", ");
     let request = Request { tables, skip_log: arguments.skip_log };
     if let Err(error) = request.leave(&pipeline.state) {
-        return fail(error);
+        return fail(&error);
     }
     let effect = if pipeline.source.properties().can_copy() {
         "be copied again"

@@ -6,8 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use indicatif::HumanCount;
-use pipeline_api::{Code, Error, Problem, Severity, lock};
+use pipeline_api::{Code, Error, Problem, Severity, counted, lock};
 use pipeline_plan::config::{Document, Pipeline};
 use pipeline_runtime::checkpoint;
 use pipeline_runtime::engine::{Reached, Run};
@@ -18,7 +17,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::dry_run;
-use crate::cli::exit::{Exit, block_on, fail, invalid};
+use crate::cli::exit::{Exit, block_on, fail, fail_check, invalid};
 use crate::cli::instance::{Instance, Shown};
 use crate::cli::output::report::{self, PlainFormat};
 use crate::cli::output::{logging, progress};
@@ -112,7 +111,7 @@ impl Arguments {
     }
 
     /// The cause, the last durable position, and the command that resumes.
-    fn describe_failure(&self, run: &Run, error: &Error) -> String {
+    fn describe_failure(&self, run: &Run, error: &Error) -> Error {
         let source = &run.pipeline.source;
         let mut lines = vec![error.to_string()];
         if let Some(retention) = source.as_log_retention()
@@ -124,13 +123,14 @@ impl Arguments {
             lines.push(format!("last durable position: {}", last_durable_position(run)));
             lines.push(format!("once the cause is fixed, resume with: {}", self.resume_command(&run.reached)));
         }
-        report::with_file(&self.file, &lines.join("\n"))
+        Error::new(error.code(), report::with_file(&self.file, &lines.join("\n")))
     }
 }
 
 fn last_durable_position(run: &Run) -> String {
     let describe = |id: u64, position: &serde_json::Value| {
-        (!position.is_null()).then(|| format!("{position}, in checkpoint {id}"))
+        (!position.is_null())
+            .then(|| format!("{}, in checkpoint {id}", run.pipeline.source.describe_position(position)))
     };
     let position = match run.monitor.status().checkpoint {
         Some(last) => describe(last.id, &last.position),
@@ -160,7 +160,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
     // A pipeline that keeps no state has its checkpoints in a folder that goes with the run.
     let scratch = match pipeline.source.properties().is_stateless().then(tempfile::tempdir).transpose() {
         Ok(scratch) => scratch,
-        Err(cause) => return fail(format!("cannot create a temporary folder: {cause}")),
+        Err(cause) => return fail(&Error::io("create a folder in", &std::env::temp_dir(), cause)),
     };
     if let Some(scratch) = &scratch {
         pipeline.state = Location::Local(scratch.path().to_owned());
@@ -194,13 +194,13 @@ fn reporter(file: PathBuf, document: Document) -> Box<Reporter> {
 
 async fn supervise(arguments: &Arguments, run: &Run) -> Exit {
     let (Ok(interrupt), Ok(terminate)) = (signal(SignalKind::interrupt()), signal(SignalKind::terminate())) else {
-        return fail("cannot listen for signals");
+        return fail(&Error::new(Code::Io, "cannot listen for signals"));
     };
     tokio::spawn(stop_on_signal(interrupt, terminate, run.stop.clone()));
     if let Some(address) = run.pipeline.listen
         && let Err(error) = http::listen(address, run.monitor.clone()).await
     {
-        return fail(error);
+        return fail(&error);
     }
 
     let progress = tokio::spawn(progress::show(run.monitor.clone()));
@@ -211,7 +211,7 @@ async fn supervise(arguments: &Arguments, run: &Run) -> Exit {
 
     match outcome {
         Ok(()) => conclude(run, started),
-        Err(error) => fail(arguments.describe_failure(run, &error)),
+        Err(error) => fail(&arguments.describe_failure(run, &error)),
     }
 }
 
@@ -223,13 +223,13 @@ fn conclude(run: &Run, started: Instant) -> Exit {
         && !run.pipeline.accepts_held_back_tables()
         && let Some(cause) = status.incompleteness()
     {
-        return fail(cause);
+        return fail_check(cause);
     }
 
     let ending = if is_stopped { "stopped" } else { "caught up" };
-    let mut line = format!("{ending}: {} changes in {:.1?}", HumanCount(status.changes), started.elapsed());
+    let mut line = format!("{ending}: {} in {:.1?}", counted(status.changes, "change"), started.elapsed());
     if status.dead_letters > 0 {
-        line += &format!(", and {} dead letters so far", HumanCount(status.dead_letters));
+        line += &format!(", and {} so far", counted(status.dead_letters, "dead letter"));
     }
     tracing::info!("{line}");
     Exit::Success
@@ -242,7 +242,8 @@ async fn stop_on_signal(mut interrupt: Signal, mut terminate: Signal, stop: Canc
             _ = terminate.recv() => {}
         }
         if stop.is_cancelled() {
-            let exit = fail("stopped without a last checkpoint; the next run recovers");
+            let exit =
+                fail(&Error::new(Code::InvalidRequest, "stopped without a last checkpoint; the next run recovers"));
             std::process::exit(exit as i32);
         }
         tracing::info!("stopping after a last checkpoint; a second signal stops at once");

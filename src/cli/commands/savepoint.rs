@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::HumanBytes;
-use pipeline_api::{Code, Error, Result, Shard, TableId};
+use pipeline_api::{Code, Error, Result, Shard, SourceConfig, TableId};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::History;
 use pipeline_plan::shard;
@@ -68,7 +68,9 @@ impl Arguments {
 pub fn execute(arguments: &Arguments) -> Exit {
     let Some(file) = &arguments.file else {
         return match arguments.root(&S3Settings::default()) {
-            Ok(root) => show(&root, arguments.instance.shard, arguments.format).unwrap_or_else(fail),
+            Ok(root) => {
+                show(&root, arguments.instance.shard, None, arguments.format).unwrap_or_else(|error| fail(&error))
+            }
             Err(cause) => invalid(cause),
         };
     };
@@ -80,7 +82,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
         if arguments.inspect.is_none() {
             take(&pipeline, &root, arguments).await?;
         }
-        show(&root, pipeline.shard(), arguments.format)
+        show(&root, pipeline.shard(), Some(&*pipeline.source), arguments.format)
     })
 }
 
@@ -179,7 +181,8 @@ async fn stop(state: &Location) -> Result<()> {
     Ok(())
 }
 
-fn show(root: &Location, shard: Option<Shard>, format: PlainFormat) -> Result<Exit> {
+/// Only a `source` can put the position into words, so without one the position is only in the JSON.
+fn show(root: &Location, shard: Option<Shard>, source: Option<&dyn SourceConfig>, format: PlainFormat) -> Result<Exit> {
     let (savepoint, location) = checkpoint::open_savepoint(root, shard)?;
     let checkpoint = savepoint.committed();
     let history = History::restore(&checkpoint.plan);
@@ -195,18 +198,19 @@ fn show(root: &Location, shard: Option<Shard>, format: PlainFormat) -> Result<Ex
         kept_log: savepoint.kept_log.clone(),
     };
     Ok(succeed(&match format {
-        PlainFormat::Text => summary.to_text(),
+        PlainFormat::Text => summary.to_text(source),
         PlainFormat::Json => format!("{:#}", serde_json::json!(summary)),
     }))
 }
 
 impl Summary {
-    fn to_text(&self) -> String {
+    fn to_text(&self, source: Option<&dyn SourceConfig>) -> String {
         let mut lines = LabelledLines::default();
         lines.add("savepoint", &self.path);
         lines.add("pipeline", &self.pipeline);
         lines.add("taken", format!("{} UTC", report::time(self.taken_at)));
-        lines.add("checkpoint", format!("{} at {}", self.checkpoint, self.position));
+        let position = source.map(|source| format!(" at {}", source.describe_position(&self.position)));
+        lines.add("checkpoint", format!("{}{}", self.checkpoint, position.unwrap_or_default()));
         lines.add("tables", self.tables.join(", "));
         if !self.states.is_empty() {
             lines.add("state", format!("{} of {}", HumanBytes(self.state_bytes), self.states.join(", ")));

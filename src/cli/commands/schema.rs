@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use pipeline_api::{Declared, FoundTable, Problem, Severity};
+use pipeline_api::{Declared, FoundTable, Problem, Severity, counted};
 use pipeline_plan::check::SchemaFile;
 use pipeline_plan::config::{self, Document, Loaded, Pipeline};
 
@@ -39,7 +39,7 @@ pub fn execute(Arguments { file }: &Arguments) -> Exit {
 }
 
 /// Asks the source for its tables. If it has none to give, this shows the errors and returns `None`.
-pub async fn read_tables(file: &Path, document: &Document, pipeline: &Pipeline) -> Option<Vec<FoundTable>> {
+async fn read_tables(file: &Path, document: &Document, pipeline: &Pipeline) -> Option<Vec<FoundTable>> {
     let mut inspection = pipeline.source.inspect(None).await;
     if inspection.tables.is_empty() {
         inspection.problems.retain(Problem::is_error);
@@ -53,10 +53,9 @@ pub fn write(file: &Path, pipeline: &Pipeline, found: &[FoundTable]) -> Exit {
     let Declared::Patterns { tables: patterns, .. } = pipeline.source.declared() else { return Exit::Success };
     match SchemaFile::new(patterns, found).write(file) {
         Ok(path) => {
-            let tables = if found.len() == 1 { "table" } else { "tables" };
-            logging::print_note(&format!("wrote {}, with {} {tables}", path.display(), found.len()));
+            logging::print_note(&format!("wrote {}, with {}", path.display(), counted(found.len(), "table")));
             Exit::Success
         }
-        Err(error) => fail(error),
+        Err(error) => fail(&error),
     }
 }

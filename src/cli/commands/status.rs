@@ -1,17 +1,18 @@
 //! `pipeline status`: puts together what the state, a running instance and the source tell.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use indicatif::{HumanBytes, HumanCount};
-use pipeline_api::{LogStatus, Result, parse_duration};
+use pipeline_api::{LogStatus, Result, counted, parse_duration};
 use pipeline_plan::config::Pipeline;
 use pipeline_runtime::checkpoint::{self, ShardCount};
-use pipeline_runtime::monitor::{self, Committed, OWNER_TIMEOUT, Phase, Status, StatusFile};
+use pipeline_runtime::monitor::{self, Committed, OWNER_TIMEOUT, Phase, Status, StatusFile, TablePhase, TableStatus};
 
-use crate::cli::exit::{Exit, fail};
+use crate::cli::exit::{Exit, fail_check};
 use crate::cli::instance::Instance;
-use crate::cli::output::progress::describe_snapshot;
+use crate::cli::output::columns;
 use crate::cli::output::report::{self, LabelledLines, PlainFormat};
 
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(15);
@@ -43,11 +44,11 @@ fn check_lag(pipeline: &Pipeline, status: &Status, max_lag: Duration) -> Exit {
     if !pipeline.accepts_held_back_tables()
         && let Some(cause) = status.incompleteness()
     {
-        return fail(cause);
+        return fail_check(cause);
     }
     match status.lag_seconds {
-        None => fail("the lag is not known, since nothing has been delivered"),
-        Some(lag) if lag > max_lag.as_secs_f64() => fail(format!("the lag of {lag:.1}s is over {max_lag:?}")),
+        None => fail_check("the lag is not known, since nothing has been delivered"),
+        Some(lag) if lag > max_lag.as_secs_f64() => fail_check(format!("the lag of {lag:.1}s is over {max_lag:?}")),
         Some(_) => Exit::Success,
     }
 }
@@ -59,13 +60,13 @@ async fn gather(pipeline: &Pipeline) -> Result<Status> {
     let is_running = StatusFile::is_running(&pipeline.state)?;
     let mut status = StatusFile::read(&pipeline.state)?.map(|file| file.status).unwrap_or_default();
     status.pipeline = pipeline.name.clone();
+    status.source = pipeline.source_type.to_owned();
 
     // The oldest checkpoint has been committed, and the status file may be older than that.
     if let Some(oldest) = checkpoint::stored(&pipeline.state)?.into_iter().next() {
         status.dead_letters = status.dead_letters.max(oldest.dead_letters);
-        if status.checkpoint.as_ref().is_none_or(|shown| shown.id < oldest.id) {
-            status.checkpoint =
-                Some(Committed { id: oldest.id, position: oldest.source.position, ..Committed::default() });
+        if status.checkpoint.as_ref().is_none_or(|shown| shown.id < oldest.id || shown.position_text.is_empty()) {
+            status.checkpoint = Some(Committed::new(oldest.id, oldest.source.position, &*pipeline.source));
         }
     }
 
@@ -75,6 +76,7 @@ async fn gather(pipeline: &Pipeline) -> Result<Status> {
         correct_for_absent_process(&mut status);
     }
     status.measure_lag();
+    status.set_table_phases();
 
     let position = status.checkpoint.as_ref().map(|checkpoint| checkpoint.position.clone()).unwrap_or_default();
     status.log = ask_source(pipeline, &position).await;
@@ -124,13 +126,10 @@ fn describe(status: &Status) -> String {
         lines.add("error", error);
     }
     if let Some(last) = &status.checkpoint {
-        lines.add("checkpoint", format!("{} at {}", last.id, last.position));
+        lines.add("checkpoint", format!("{} at {}", last.id, last.position_text));
     }
     describe_lag(status, &mut lines);
 
-    for snapshot in &status.copies {
-        lines.add("copying", describe_snapshot(snapshot));
-    }
     for held_back in &status.held_back {
         lines.add("held back", format!("{}: {}", held_back.table, held_back.reason));
         lines.add("", format!("  fix: {}", held_back.fix));
@@ -145,18 +144,46 @@ fn describe(status: &Status) -> String {
     for warning in &status.log.warnings {
         lines.add("warning", warning);
     }
-    lines.into_text()
+    if status.tables.is_empty() {
+        lines.into_text()
+    } else {
+        format!("{}\n\n{}", lines.into_text(), describe_tables(status))
+    }
+}
+
+/// A line for each table, with those that need attention first.
+fn describe_tables(status: &Status) -> String {
+    let copies: BTreeMap<&String, _> = status.copies.iter().map(|copy| (&copy.table, copy)).collect();
+    let reasons: BTreeMap<&String, _> = status.held_back.iter().map(|held| (&held.table, &held.reason)).collect();
+    let mut tables: Vec<(&String, &TableStatus)> = status.tables.iter().collect();
+    tables.sort_by_key(|(_, table)| (table.error.is_none() && table.phase != TablePhase::HeldBack, table.phase));
+
+    let mut lines = vec![["table", "phase", "rows", "lag", "last error"].map(str::to_owned).to_vec()];
+    for (id, table) in tables {
+        let copy = copies.get(id);
+        let rows = match copy {
+            Some(copy) => format!("{} of about {}", HumanCount(copy.rows), HumanCount(copy.estimated_rows)),
+            None => HumanCount(table.changes).to_string(),
+        };
+        // All tables share one log, and so one lag. It says nothing of a table whose rows the sinks still lack.
+        let is_whole = copy.is_none() && table.phase != TablePhase::HeldBack;
+        let lag = status.lag_seconds.filter(|_| is_whole).map_or("-".to_owned(), |seconds| format!("{seconds:.1}s"));
+        let error = table.error.as_ref().or(reasons.get(id).copied()).and_then(|error| error.lines().next());
+        lines.push(vec![id.clone(), table.phase.name().to_owned(), rows, lag, error.unwrap_or_default().to_owned()]);
+    }
+    columns::align(&lines)
 }
 
 fn describe_lag(status: &Status, lines: &mut LabelledLines) {
-    let measures = [
-        status.lag_seconds.map(|seconds| format!("{seconds:.1}s")),
-        status.log.lag_bytes.map(|bytes| HumanBytes(bytes).to_string()),
-        status.log.lag_records.map(|records| format!("{} records", HumanCount(records))),
-    ];
-    let known: Vec<String> = measures.into_iter().flatten().collect();
-    if !known.is_empty() {
-        lines.add("lag", known.join(", "));
+    if let Some(seconds) = status.lag_seconds {
+        lines.add("lag", format!("{seconds:.1}s"));
+    }
+    // A server's log also grows by what the pipeline does not capture, so these bytes are no lag.
+    if let Some(bytes) = status.log.lag_bytes {
+        lines.add("new log", format!("{} since the checkpoint, from the whole server", HumanBytes(bytes)));
+    }
+    if let Some(records) = status.log.lag_records {
+        lines.add("new log", format!("{} since the checkpoint", counted(records, "record")));
     }
     for (holder, bytes) in &status.log.retained {
         lines.add("retained log", format!("{} by {holder}", HumanBytes(*bytes)));

@@ -49,7 +49,7 @@ async fn tear_down(pipeline: &Pipeline, arguments: &Arguments) -> Result<Exit> {
     }
     objects.push(format!("the state in {state}"));
     if !arguments.yes && !ask_to_remove(&objects) {
-        return Ok(fail("nothing was removed. Answer yes, or pass `--yes`"));
+        return Ok(fail(&Error::new(Code::InvalidRequest, "nothing was removed. Answer yes, or pass `--yes`")));
     }
 
     // The pipeline may have been started while the question stood.

@@ -56,7 +56,7 @@ impl CheckedFile<'_> {
         let mut entry = json!({
             "file": self.file.to_string_lossy(),
             "ok": self.exit == Exit::Success,
-            "problems": report::all_with_file(self.file, &self.problems),
+            "problems": report::to_json(self.file, &self.problems),
         });
         if let Some(edits) = &self.edits {
             entry["edits"] = json!(edits);
@@ -88,7 +88,7 @@ fn has_error(problems: &[Problem]) -> bool {
 
 fn check_file<'a>(file: &'a Path, arguments: &Arguments) -> CheckedFile<'a> {
     let missing = if arguments.connect { Severity::Error } else { Severity::Note };
-    let Loaded { pipeline, mut problems, document, root } = config::load(&CONNECTORS, file, missing);
+    let Loaded { pipeline, mut problems, document, root, .. } = config::load(&CONNECTORS, file, missing);
     let mut exit = Exit::Success;
     let mut edits = None;
 

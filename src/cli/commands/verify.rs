@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use indicatif::HumanCount;
-use pipeline_api::{Code, Error, Problem, Result};
+use pipeline_api::{Code, Error, Problem, Result, counted};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::History;
 use pipeline_runtime::checkpoint;
@@ -12,7 +12,7 @@ use pipeline_runtime::monitor::StatusFile;
 use pipeline_runtime::recovery::{OnEdit, inspect_as_stored, sink_keys};
 use pipeline_runtime::verify::{Fault, Verdict, verify};
 
-use crate::cli::exit::{Exit, fail};
+use crate::cli::exit::{Exit, fail_check};
 use crate::cli::instance::Instance;
 use crate::cli::output::report::{self, PlainFormat};
 
@@ -42,13 +42,19 @@ async fn compare(pipeline: Pipeline, format: PlainFormat) -> Result<Exit> {
     }
 
     let is_running = StatusFile::is_running(&pipeline.state)?;
+    let status = StatusFile::read(&pipeline.state)?.map(|file| file.status).unwrap_or_default();
+    let incompleteness = status.incompleteness().filter(|_| !pipeline.accepts_held_back_tables());
     let is_idle_shard = pipeline.shard().is_some() && inspected.plan.history.captured.is_empty();
     let verdicts = verify(&Arc::new(pipeline), inspected.plan, &History::restore(&newest.plan)).await?;
     let different: u64 = verdicts.iter().map(|verdict| verdict.different).sum();
+    let held_back = status.held_back.iter().map(|held| format!("{}: held back, since {}", held.table, held.reason));
     report::print(&match format {
         PlainFormat::Text if is_idle_shard => "this shard has no table".to_owned(),
-        PlainFormat::Text => verdicts.iter().map(describe).collect::<Vec<_>>().join("\n"),
-        PlainFormat::Json => format!("{:#}", serde_json::json!({"different": different, "tables": verdicts})),
+        PlainFormat::Text => verdicts.iter().map(describe).chain(held_back).collect::<Vec<_>>().join("\n"),
+        PlainFormat::Json => format!(
+            "{:#}",
+            serde_json::json!({"different": different, "tables": verdicts, "held_back": status.held_back})
+        ),
     });
 
     if different > 0 {
@@ -63,8 +69,11 @@ async fn compare(pipeline: Pipeline, format: PlainFormat) -> Result<Exit> {
         );
         return Err(Error::new(Code::DestinationChanged, message));
     }
+    if let Some(cause) = incompleteness {
+        return Ok(fail_check(cause));
+    }
     if !is_idle_shard && verdicts.iter().all(|verdict| verdict.skipped.is_some()) {
-        return Ok(fail("no table could be compared"));
+        return Ok(fail_check("no table could be compared"));
     }
     Ok(Exit::Success)
 }
@@ -79,9 +88,9 @@ fn describe(verdict: &Verdict) -> String {
     } else {
         format!("{} DIFFERENT", HumanCount(verdict.different))
     };
-    let mut text = format!("{table} in {sink}: {} rows, {outcome}", HumanCount(verdict.rows));
+    let mut text = format!("{table} in {sink}: {}, {outcome}", counted(verdict.rows, "row"));
     if verdict.changed > 0 {
-        text += &format!("; {} were being written, and are left out", HumanCount(verdict.changed));
+        text += &format!("; left out, since they were being written: {}", HumanCount(verdict.changed));
     }
     if !skipped_columns.is_empty() {
         text += &format!("; without {}", skipped_columns.join(", "));

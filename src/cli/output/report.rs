@@ -5,7 +5,8 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use pipeline_api::{Problem, Severity, Shard};
+use pipeline_api::{Error, Problem, Severity, Shard, with_code};
+use serde_json::{Value, json};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -35,6 +36,9 @@ fn with_fix(file: &Path, problem: &Problem) -> String {
         && problem.severity == Severity::Warning
     {
         text += &format!(" [{}]", id.name());
+    }
+    if problem.is_error() {
+        text = with_code(&text, problem.code);
     }
     if let Some(fix) = &problem.fix {
         text += &format!("\n  fix: {fix}");
@@ -66,14 +70,25 @@ fn annotate(file: &Path, problem: &Problem) -> String {
     format!("::{severity} file={name}{place}::{}", escape(&with_fix(file, problem)))
 }
 
-/// The problems with the file's name in the commands that they suggest, for `--format json`.
-pub fn all_with_file(file: &Path, problems: &[Problem]) -> Vec<Problem> {
-    let name = |problem: &Problem| Problem {
-        message: with_file(file, &problem.message),
-        fix: problem.fix.as_ref().map(|fix| with_file(file, fix)),
-        ..problem.clone()
+/// The problems for `--format json`. They have the file's name in the commands that they suggest, and each error its code.
+pub fn to_json(file: &Path, problems: &[Problem]) -> Vec<Value> {
+    let entry = |problem: &Problem| {
+        let mut entry = json!(Problem {
+            message: with_file(file, &problem.message),
+            fix: problem.fix.as_ref().map(|fix| with_file(file, fix)),
+            ..problem.clone()
+        });
+        if problem.is_error() {
+            entry["code"] = json!(problem.code);
+        }
+        entry
     };
-    problems.iter().map(name).collect()
+    problems.iter().map(entry).collect()
+}
+
+/// The error with the file's name in the commands that it suggests.
+pub fn error_with_file(file: &Path, error: &Error) -> Error {
+    Error::new(error.code(), with_file(file, &error.to_string()))
 }
 
 /// The shard that the command was given.

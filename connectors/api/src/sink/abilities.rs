@@ -17,6 +17,23 @@ pub trait SinkVerify: Send + Sync {
     async fn read_back(&self, table: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()>;
 }
 
+/// Lets `peek` show a few rows.
+#[async_trait]
+pub trait SinkPeek: Send + Sync {
+    /// Returns up to `limit` of the rows that were committed last, or `None` if the sink has no such table. `table` is an
+    /// id after the routes. The call changes nothing.
+    async fn peek(&self, table: &TableId, limit: usize) -> Result<Option<PeekedRows>>;
+}
+
+#[derive(Debug)]
+pub struct PeekedRows {
+    /// Where the rows are, such as `Kafka topic public.orders`.
+    pub place: String,
+    pub columns: Vec<String>,
+    /// Each value is text, or `None` for NULL.
+    pub rows: Vec<Vec<Option<String>>>,
+}
+
 /// Lets a run go back to a savepoint that the sink has already passed.
 #[async_trait]
 pub trait SinkRewind: Send + Sync {

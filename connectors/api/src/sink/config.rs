@@ -8,7 +8,9 @@ use async_trait::async_trait;
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::{Claims, Marker, Sink, SinkFlinkExport, SinkIdentity, SinkRewind, SinkTable, SinkVerify, TableMarkers};
+use super::{
+    Claims, Marker, Sink, SinkFlinkExport, SinkIdentity, SinkPeek, SinkRewind, SinkTable, SinkVerify, TableMarkers,
+};
 use crate::{ChangeBatch, ColumnType, MemoryBudget, Problem, Result, RowError, Shard, TableId};
 
 /// A `sink` block that has been read from the file. It holds no connection, and may be called from several tasks at once.
@@ -40,10 +42,18 @@ pub trait SinkConfig: Send + Sync {
     async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection;
 
     /// Connects, and makes sure that no earlier run can commit any more. It creates no table or topic for data.
+    ///
+    /// A sink of local files can hold a file lock until its last commit has ended, and fail with [`crate::Code::Busy`] if
+    /// that lock is taken.
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>>;
 
     /// Without this, `verify` says that it cannot compare this sink.
     fn as_verifiable(&self) -> Option<&dyn SinkVerify> {
+        None
+    }
+
+    /// Without this, `peek` passes this sink over.
+    fn as_peekable(&self) -> Option<&dyn SinkPeek> {
         None
     }
 

@@ -38,7 +38,7 @@ impl Marker {
     /// For a marker that a destination holds although it does not belong to the pipeline's state.
     pub fn foreign(&self, holder: &str, own_lineage: Option<Uuid>) -> Problem {
         let state = if own_lineage.is_some() { "is of another first start" } else { "is missing" };
-        let held = format!("checkpoint {} of pipeline {}, at {}", self.checkpoint, self.pipeline, self.position);
+        let held = format!("checkpoint {} of pipeline {}", self.checkpoint, self.pipeline);
         Problem::error(format!("{holder} holds {held}, but the state in `state.dir` {state}"))
             .with_code(Code::DestinationTaken)
     }

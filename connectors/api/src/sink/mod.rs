@@ -11,7 +11,9 @@ mod rows;
 mod table;
 mod writer;
 
-pub use abilities::{Loss, Redelivery, SinkFlinkExport, SinkIdentity, SinkRewind, SinkVerify, TableMarkers};
+pub use abilities::{
+    Loss, PeekedRows, Redelivery, SinkFlinkExport, SinkIdentity, SinkPeek, SinkRewind, SinkVerify, TableMarkers,
+};
 pub use claims::Claims;
 pub use config::{CommitMode, Contents, SinkConfig, SinkContext, SinkInspection, SinkProperties, SinkSharding};
 pub use marker::{Marker, MarkerBasis};

@@ -38,6 +38,8 @@ pub trait Sink: Send {
     /// Creates or alters whatever these tables need. No commit is under way, and nothing has been written since the last.
     /// A crash may repeat the call, so the sink compares with what the destination holds. Columns are known by their
     /// [id](crate::Column::id), which stays through a rename. A table that is no longer listed is left as it is.
+    ///
+    /// Every row with the former schema has been committed by now, so a dropped column may be erased at once.
     async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()>;
 
     /// Accepts an event, which need not be durable or visible yet. The previous commit may still be running.

@@ -60,6 +60,15 @@ pub trait LogRetention: Send + Sync {
     async fn tear_down(&self, saved: &SourceState) -> Result<()>;
 }
 
+/// Lets `init` print one script for all that the server lacks.
+#[async_trait]
+pub trait SourceSetup: Send + Sync {
+    /// Returns the statements that an administrator must run so that the source can capture the tables of `database`,
+    /// present and future. They remove every problem with [`crate::Code::PermissionDenied`], and may hold the fixes of
+    /// others word for word. The script is empty if nothing is missing. The call changes nothing.
+    async fn setup_script(&self, database: &str) -> Result<String>;
+}
+
 /// Lets `export flink` write the source as a Flink SQL table.
 pub trait SourceFlinkExport: Send + Sync {
     /// An error names the setting that Flink SQL lacks.

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{Identities, LogRetention, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceState};
+use super::{
+    Identities, LogRetention, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceSetup, SourceState,
+};
 use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, ShardAssignment, TableId, TableSchema};
 
 /// A `source` block that has been read from the file. It holds no connection, and may be called from several tasks at once.
@@ -44,6 +46,16 @@ pub trait SourceConfig: Send + Sync {
     /// Turns a state whose log may be lost into one that goes on from the present, and that re-snapshots every table if
     /// the source can. `resnapshot --skip-log` asks for this.
     fn abandon_log(&self, saved: &SourceState) -> Result<SourceState>;
+
+    /// Writes a [`SourceState::position`] for people, such as `LSN 0/1A2B3C8`. Without this, they are shown its JSON.
+    fn describe_position(&self, position: &serde_json::Value) -> String {
+        position.to_string()
+    }
+
+    /// Without this, `init` prints each problem's own fix.
+    fn as_setup(&self) -> Option<&dyn SourceSetup> {
+        None
+    }
 
     /// Without this, `verify` is refused.
     fn as_scannable(&self) -> Option<&dyn SourceScan> {

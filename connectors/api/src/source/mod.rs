@@ -9,7 +9,7 @@ mod held_back;
 mod reader;
 mod state;
 
-pub use abilities::{LogRetention, LogStatus, SourceFlinkExport, SourceLag, SourceScan};
+pub use abilities::{LogRetention, LogStatus, SourceFlinkExport, SourceLag, SourceScan, SourceSetup};
 pub use config::{
     ChangeMode, Declared, FoundTable, Inspection, Rereading, SourceConfig, SourceContext, SourceProperties,
     SourceSharding, TableProperties,

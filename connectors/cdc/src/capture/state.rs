@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pipeline_api::{Code, CopyProgress, Error, Event, HeldBack, Output, Result, TableId, TableSchema};
+use pipeline_api::{Code, CopyProgress, Error, Event, HeldBack, Output, Result, TableId, TableSchema, schema_changes};
 
 use super::position::LogPosition;
 use super::table::{CapturedTable, RowBuffer};
@@ -199,7 +199,11 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         }
         if table.schema() != old.schema() {
             self.needs_replan = true;
-            tracing::info!("the schema of {} has changed", table.schema().id);
+            tracing::info!(
+                "the schema of {} has changed: {}",
+                table.schema().id,
+                schema_changes(old.schema(), table.schema())
+            );
         }
         self.insert_table(table);
     }

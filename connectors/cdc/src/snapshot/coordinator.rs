@@ -12,7 +12,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pipeline_api::{CopyProgress, Event, Output, Result, TableId, TableSchema};
+use pipeline_api::{CopyProgress, Event, Output, Result, TableId, TableSchema, counted};
 
 use super::copy::{Method, Progress, Stage, TableCopy};
 use super::keyed::KeyedCopy;
@@ -284,7 +284,7 @@ impl Snapshot {
 
     async fn finish(&mut self, id: &TableId, output: &mut dyn Output) -> Result<Option<TableCopy>> {
         let Some(copy) = self.copies.remove(id) else { return Ok(None) };
-        tracing::info!("copied {id}: {} rows", copy.table.rows);
+        tracing::info!("copied {id}: {}", counted(copy.table.rows, "row"));
         if copy.table.purpose != Purpose::First && copy.keyed().is_some() {
             output.emit(Event::RecopyEnded(copy.table.schema.clone())).await?;
         }

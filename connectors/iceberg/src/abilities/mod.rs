@@ -1,6 +1,6 @@
 //! The sink's optional abilities.
 //!
-//! - `verify` reads a table back.
+//! - `verify` reads a table back, and `peek` reads its newest rows.
 //! - `rewind` keeps the Iceberg snapshots of a savepoint, and rolls the tables back to them.
 //! - `markers` takes a savepoint's tables as they are now.
 //! - `sharding` hands a savepoint's tables to another shard.
@@ -9,6 +9,7 @@
 
 mod identity;
 mod markers;
+mod peek;
 mod rewind;
 mod savepoint;
 mod sharding;

@@ -11,6 +11,7 @@ use pipeline_api::{
     ChangeBatch, Column, ColumnType, Result, RowEffect, SinkRow, SinkVerify, TableSchema, Visitor, special, text,
 };
 
+use super::peek::arrow_type;
 use crate::config::IcebergConfig;
 use crate::format::{WantedField, read_fields};
 use crate::snapshot::deletes::Deletes;
@@ -74,11 +75,7 @@ async fn read_table(table: &Table, schema: &TableSchema, visit: Visitor<'_, Sink
 
 fn wanted_field(table: &Table, column: &Column) -> WantedField {
     let field = table.metadata().current_schema().field_by_name(&column.name);
-    let ty = match &column.ty {
-        ColumnType::Array(element) => DataType::new_list(element.arrow(), true),
-        other => other.arrow(),
-    };
-    WantedField { id: field.map_or(NO_FIELD, |field| field.id), ty }
+    WantedField { id: field.map_or(NO_FIELD, |field| field.id), ty: arrow_type(&column.ty) }
 }
 
 /// Gives an array column as Arrow's plain lists, which is how the table has it.

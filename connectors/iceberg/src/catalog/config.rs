@@ -119,7 +119,8 @@ impl CatalogConfig {
             Backend::Postgres(url) => Box::new(PostgresDatabase::connect(url).await.map_err(in_catalog)?),
         };
 
-        let catalog = SqlCatalog { database, name: self.name.clone(), warehouse, storage };
+        let repairs_hints = when_missing == WhenMissing::Create;
+        let catalog = SqlCatalog { database, name: self.name.clone(), warehouse, storage, repairs_hints };
         if catalog.find_own_tables(when_missing).await.map_err(in_catalog)? {
             Ok(Some(Arc::new(catalog)))
         } else {
@@ -181,8 +182,17 @@ fn parse_type(text: &str) -> Result<CatalogType, String> {
 fn read_warehouse(options: &mut Options) -> PathBuf {
     if let Some(node) = options.node(WAREHOUSE)
         && let Value::Text { text, .. } = &node.value
-        && pipeline_s3::split(text).is_some()
+        && text.contains("://")
+        && !text.starts_with("file:")
     {
+        if pipeline_s3::split(text).is_none() {
+            let problem = Problem::error("the warehouse is on a kind of storage that this release cannot write");
+            options.report(
+                WAREHOUSE,
+                problem.fix("name a local folder, or s3://BUCKET/PREFIX on S3 or a store with its API"),
+            );
+            return PathBuf::new();
+        }
         return text.trim_end_matches('/').into();
     }
     options.require(WAREHOUSE, "./warehouse").path(WAREHOUSE).unwrap_or_default()

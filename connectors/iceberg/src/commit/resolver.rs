@@ -8,7 +8,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use pipeline_api::{Code, Error, Result};
+use pipeline_api::{Code, Error, Result, counted};
 use pipeline_tables::RemovalMatcher;
 
 use super::file_index::FileIndex;
@@ -78,7 +78,7 @@ impl Resolver {
         }
 
         if unmatched > 0 {
-            tracing::warn!("{unmatched} changes of {} found no old row in Iceberg that was equal to theirs", table.id);
+            tracing::warn!("Iceberg table {} had no equal old row for {}", table.id, counted(unmatched, "change"));
         }
         Ok(taken)
     }

@@ -184,6 +184,31 @@ fn field_type(ty: &ColumnType, last_id: &mut i32) -> Type {
     })
 }
 
+/// The column type that a field's values are read as. It is `None` for a type that [`field_type`] never gives.
+pub fn column_type(field: &Type) -> Option<ColumnType> {
+    if let Type::List(list) = field {
+        let element = column_type(&list.element_field.field_type).filter(|ty| !matches!(ty, ColumnType::Array(_)))?;
+        return Some(ColumnType::Array(Box::new(element)));
+    }
+    Some(match *field.as_primitive_type()? {
+        PrimitiveType::Boolean => ColumnType::Boolean,
+        PrimitiveType::Int => ColumnType::Int32,
+        PrimitiveType::Long => ColumnType::Int64,
+        PrimitiveType::Float => ColumnType::Float32,
+        PrimitiveType::Double => ColumnType::Float64,
+        PrimitiveType::Decimal { precision, scale } => {
+            ColumnType::Decimal { precision: precision.try_into().ok()?, scale: scale.try_into().ok()? }
+        }
+        PrimitiveType::String => ColumnType::Text,
+        PrimitiveType::Binary => ColumnType::Bytes,
+        PrimitiveType::Date => ColumnType::Date,
+        PrimitiveType::Time => ColumnType::Time,
+        PrimitiveType::Timestamp => ColumnType::Timestamp,
+        PrimitiveType::Timestamptz => ColumnType::TimestampTz,
+        _ => return None,
+    })
+}
+
 fn list_type(element_id: i32, element_type: Type) -> Type {
     let is_required = false;
     Type::List(ListType::new(NestedField::list_element(element_id, element_type, is_required).into()))

@@ -7,6 +7,7 @@ use pipeline_formats::ValueFormat;
 
 use super::record_config::RecordConfig;
 use crate::client::Cluster;
+use crate::help;
 
 pub const TRANSACTION_TIMEOUT: &str = "properties.transaction.timeout.ms";
 const TRUNCATE_RECORDS: &str = "debezium-json.truncate-records.enabled";
@@ -39,6 +40,8 @@ pub struct OtherSplit {
 
 impl KafkaSinkConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
+        options.explain(help::CLIENT);
+        options.explain(help::SINK);
         let cluster = Cluster::read(options, pipeline, &[TRANSACTION_TIMEOUT]);
         let max_bytes = cluster.properties.get("message.max.bytes").and_then(|bytes| bytes.expose().parse().ok());
         let records = RecordConfig::read(options, pipeline);

@@ -3,8 +3,8 @@
 use async_trait::async_trait;
 use pipeline_api::{
     ChangeBatch, ColumnType, CommitMode, Contents, Problem, Redelivery, Result, RowError, Sink, SinkConfig,
-    SinkContext, SinkFlinkExport, SinkIdentity, SinkInspection, SinkProperties, SinkRewind, SinkSharding, SinkTable,
-    SinkVerify,
+    SinkContext, SinkFlinkExport, SinkIdentity, SinkInspection, SinkPeek, SinkProperties, SinkRewind, SinkSharding,
+    SinkTable, SinkVerify,
 };
 use uuid::Uuid;
 
@@ -57,6 +57,11 @@ impl SinkConfig for KafkaSinkConfig {
 
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
         Ok(Box::new(KafkaSink::connect(self.clone(), context.budget).await?))
+    }
+
+    /// An outbox's rows name their own topics.
+    fn as_peekable(&self) -> Option<&dyn SinkPeek> {
+        if self.records.is_outbox() { None } else { Some(self) }
     }
 
     /// Records are compared as JSON rows, which those of an outbox and those in Avro are not.

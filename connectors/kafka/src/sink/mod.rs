@@ -2,7 +2,7 @@
 //!
 //! - `config` reads the sink's block, with `format_config` and `record_config` for the form and the place of records.
 //! - `connector` answers the engine's questions about that block. It uses `checks` for tables, `screen` for rows and
-//!   `inspect` for the cluster. `verify`, `sharding` and `flink` add optional abilities.
+//!   `inspect` for the cluster. `verify`, `peek`, `sharding` and `flink` add optional abilities.
 //! - `writer` is one connection, and explains how a checkpoint is committed.
 //! - `encoder` makes records of changes, and `buffer` keeps them until they are sent.
 //! - `sender` puts records into the queue of the `producer`, many at a time with `produce_batch`.
@@ -21,6 +21,7 @@ mod format_config;
 mod inspect;
 mod markers;
 mod open_transactions;
+mod peek;
 mod produce_batch;
 mod producer;
 mod record_config;

@@ -7,6 +7,7 @@ use pipeline_formats::DeclaredTable;
 
 use super::bounds::{self, Bound};
 use crate::client::Cluster;
+use crate::help;
 use crate::registry::{RegistryConfig, RegistryUse};
 
 pub const GROUP: &str = "properties.group.id";
@@ -42,6 +43,8 @@ pub struct KafkaSourceConfig {
 
 impl KafkaSourceConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
+        options.explain(help::CLIENT);
+        options.explain(help::SOURCE);
         let mut topics = Vec::new();
         let tables = read_tables(options, &mut topics);
         options.choice(ISOLATION, &[("read_committed", ())]);

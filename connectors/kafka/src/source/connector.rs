@@ -10,11 +10,12 @@ use pipeline_api::{
     TableProperties, did_you_mean,
 };
 use pipeline_formats::DeclaredTable;
+use serde::Deserialize;
 
 use super::bounds::Bound;
 use super::config::{KafkaSourceConfig, Topic};
 use super::reader::KafkaSource;
-use super::state::State;
+use super::state::{Offsets, State};
 use super::{consumer, decoder, resume};
 use crate::client::{PartitionCounts, REQUEST_TIMEOUT, blocking};
 
@@ -43,6 +44,15 @@ impl SourceConfig for KafkaSourceConfig {
 
     fn locate(&self, _table: &TableId, change: &Change) -> String {
         decoder::locate(self, change)
+    }
+
+    fn describe_position(&self, position: &serde_json::Value) -> String {
+        let Ok(offsets) = Offsets::deserialize(position) else { return position.to_string() };
+        let describe = |(topic, offsets): (&String, &Vec<i64>)| {
+            let numbers: Vec<String> = offsets.iter().map(i64::to_string).collect();
+            format!("{} {} of topic {topic}", if numbers.len() == 1 { "offset" } else { "offsets" }, numbers.join(", "))
+        };
+        offsets.iter().map(describe).collect::<Vec<_>>().join("; ")
     }
 
     async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {

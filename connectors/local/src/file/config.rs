@@ -48,6 +48,7 @@ impl FileTable {
 
 impl FileConfig {
     pub fn read(options: &mut Options) -> Self {
+        options.explain(&[("tables", "A list of the tables to read. Each names its file and declares its columns.")]);
         options.require("tables", "[{name: orders, path: orders.jsonl, columns: id BIGINT}]");
         let tables = options.blocks("tables", FileTable::read);
         DeclaredTable::check_all(tables.iter().map(|table| &table.declared), options);

@@ -55,6 +55,13 @@ pub fn setting_problems(variables: &Variables, product: Product) -> Vec<Problem>
         problems
             .push(wrong_setting("the server writes no binlog").fix("put `log_bin` in its option file, and restart it"));
     }
+    problems.extend(row_format_problems(variables, product));
+    problems
+}
+
+/// The settings that keep whole rows out of the binlog. The fix of each is a statement.
+pub fn row_format_problems(variables: &Variables, product: Product) -> Vec<Problem> {
+    let mut problems = Vec::new();
     for &(name, required) in REQUIRED_SETTINGS {
         let value = variables.get(name);
         if value.is_empty() || value == required {

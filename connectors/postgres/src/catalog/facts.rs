@@ -49,6 +49,8 @@ pub struct TableFacts {
     /// The oid of that index's constraint, which REINDEX keeps.
     pub(super) key_constraint: Option<u32>,
     pub(super) key_index: Option<KeyIndex>,
+    /// The name of a unique index that could be the table's replica identity.
+    pub spare_key_index: Option<String>,
     /// The tables that inherit from this one and are not its partitions.
     pub children: Vec<QualifiedName>,
     /// The publication names the table or a parent, and does not just take all tables of a schema or the database.

@@ -50,6 +50,12 @@ const TABLE_FACTS: &str = r#"
             ORDER BY indisreplident AND relreplident = 'i' DESC LIMIT 1) AS key_constraint,
            (SELECT json_build_object('oid', indexrelid::int8, 'table_version', c.xmin::text::int8) FROM pg_index
             WHERE indrelid = c.oid AND indisreplident AND relreplident = 'i' LIMIT 1) AS key_index,
+           (SELECT i.relname FROM pg_index JOIN pg_class i ON i.oid = indexrelid
+            WHERE indrelid = c.oid AND c.relkind = 'r' AND indisunique AND NOT indisprimary AND indimmediate AND indisvalid
+            AND indpred IS NULL AND indexprs IS NULL
+            AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY (indkey::int2[])
+                            AND (NOT attnotnull OR attgenerated <> ''))
+            ORDER BY indnkeyatts, i.relname LIMIT 1) AS spare_key_index,
            ARRAY(SELECT json_build_object('namespace', s.nspname, 'name', child.relname) FROM pg_inherits
                  JOIN pg_class child ON child.oid = inhrelid JOIN pg_namespace s ON s.oid = child.relnamespace
                  WHERE inhparent = c.oid AND NOT child.relispartition AND child.relpersistence <> 't' ORDER BY child.oid) AS children,

@@ -15,6 +15,7 @@ pub struct ServerFacts {
     wal_level: String,
     is_standby: bool,
     can_replicate: bool,
+    is_rds: bool,
     /// Our role may create a publication in the database.
     pub can_publish: bool,
     max_slots: i64,
@@ -27,6 +28,7 @@ pub struct ServerFacts {
 const SERVER_FACTS: &str = "
     SELECT current_setting('wal_level') AS wal_level, pg_is_in_recovery() AS is_standby,
            rolsuper OR rolreplication OR COALESCE(pg_has_role(to_regrole('rds_replication'), 'MEMBER'), false) AS can_replicate,
+           to_regrole('rds_replication') IS NOT NULL AS is_rds,
            has_database_privilege(current_database(), 'CREATE') AS can_publish,
            current_setting('max_replication_slots')::int AS max_slots, (SELECT count(*) FROM pg_replication_slots) AS slots,
            current_setting('max_wal_senders')::int AS max_senders, (SELECT count(*) FROM pg_stat_replication) AS senders
@@ -42,17 +44,28 @@ impl ServerFacts {
     pub fn problems(&self, config: &PostgresConfig) -> Vec<Problem> {
         let mut problems = Vec::new();
         if self.wal_level != "logical" {
-            let problem = Problem::error(format!("wal_level is {}, and must be logical", self.wal_level))
-                .fix("ALTER SYSTEM SET wal_level = logical; -- then restart the server");
+            let fix = match self.is_rds {
+                true => "-- set rds.logical_replication to 1 in the parameter group, then reboot the instance",
+                false => "ALTER SYSTEM SET wal_level = logical; -- then restart the server",
+            };
+            let problem = Problem::error(format!("wal_level is {}, and must be logical", self.wal_level)).fix(fix);
             problems.push(problem.with_code(Code::ServerSetting));
         }
         if !self.can_replicate {
             let user = sql::identifier(&config.server.login.user);
-            let problem =
-                Problem::error(format!("role {user} may not replicate")).fix(format!("ALTER ROLE {user} REPLICATION;"));
+            let fix = match self.is_rds {
+                true => format!("GRANT rds_replication TO {user};"),
+                false => format!("ALTER ROLE {user} REPLICATION;"),
+            };
+            let problem = Problem::error(format!("role {user} may not replicate")).fix(fix);
             problems.push(problem.about_writing().with_code(Code::PermissionDenied));
         }
         problems
+    }
+
+    /// The statements that remove [`Self::problems`].
+    pub fn fixes(&self, config: &PostgresConfig) -> Vec<String> {
+        self.problems(config).into_iter().filter_map(|problem| problem.fix).collect()
     }
 
     /// An error if no WAL sender is free. It is retried, since a sender is freed when its client disconnects.

@@ -18,13 +18,14 @@ pub struct TableCheck<'a> {
 impl TableCheck<'_> {
     /// All the table's errors and warnings.
     pub fn problems(&self, found: &CatalogTable) -> Vec<Problem> {
-        let mut problems = self.log_gaps(found);
+        // This comes first, since publishing the table before its fix would make the application's updates fail.
+        let mut problems = Vec::from_iter(identity_problem(found));
+        problems.extend(self.log_gaps(found));
         problems.extend(self.missing_rights(found));
         if found.table.attributes.is_empty() {
             let message = format!("table {} has no column to capture", found.id());
             problems.push(unsupported(message).fix("add it to `tables.exclude`"));
         }
-        problems.extend(identity_problem(found));
         for column in found.facts.unpublished_columns() {
             problems.push(self.generated_column_problem(found, column));
         }
@@ -144,7 +145,7 @@ impl TableCheck<'_> {
 }
 
 /// A problem if the log would not tell which row an update or a delete is of.
-fn identity_problem(found: &CatalogTable) -> Option<Problem> {
+pub fn identity_problem(found: &CatalogTable) -> Option<Problem> {
     let id = found.id();
     let table = &found.table;
     let is_keyless = table.schema.key.is_empty();
@@ -164,7 +165,7 @@ fn identity_problem(found: &CatalogTable) -> Option<Problem> {
     }
 
     let lack = if is_keyless {
-        "has no primary key that is checked at once"
+        "has no primary key, or its key is DEFERRABLE"
     } else {
         "has no replica identity that holds its key"
     };
@@ -175,7 +176,13 @@ fn identity_problem(found: &CatalogTable) -> Option<Problem> {
             format!("table {id} {lack} and is published, so its UPDATEs and DELETEs will fail or stop the run");
         Problem::warning(Warning::NoReplicaIdentity, message)
     };
-    Some(problem.fix(set_full_identity(&lacking)))
+    // A unique index gives the table a key, and costs the server less WAL than whole old rows do.
+    Some(problem.fix(match found.facts.spare_key_index.as_ref().filter(|_| is_keyless) {
+        Some(index) => {
+            format!("ALTER TABLE {} REPLICA IDENTITY USING INDEX {};", sql::table_name(id), sql::identifier(index))
+        }
+        None => set_full_identity(&lacking),
+    }))
 }
 
 /// The statements that would make the log carry the table's whole old rows, unless it does already.

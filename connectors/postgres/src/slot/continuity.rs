@@ -49,7 +49,7 @@ pub async fn find_gap(
     let cause = match slot {
         _ if end < position => Some(format!("the server's log ends at {end}, as after a restore or a failover")),
         None => Some(format!("slot {name} no longer exists")),
-        Some(slot) if slot.is_lost() => Some(format!("slot {name} has lost its WAL to `max_slot_wal_keep_size`")),
+        Some(slot) if slot.is_lost() => Some(slot.describe_loss()),
         // If we asked for an earlier position, the server would start at this one and say nothing.
         Some(Slot { confirmed: Some(confirmed), .. }) if confirmed > position => {
             Some(format!("slot {name} has been advanced or made anew, and starts at {confirmed}"))

@@ -26,6 +26,8 @@ pub struct Slot {
     /// The position from which the slot gives the log. It is `None` while the slot is being created.
     pub confirmed: Option<Lsn>,
     wal_status: Option<String>,
+    /// Why the slot is lost. Servers before version 17 do not say.
+    invalidation_reason: Option<String>,
     /// The server process that is reading the slot.
     pub active_pid: Option<i32>,
     /// How many more bytes of WAL may be written before the slot is lost.
@@ -36,6 +38,16 @@ pub struct Slot {
 impl Slot {
     pub fn is_lost(&self) -> bool {
         self.wal_status.as_deref() == Some("lost")
+    }
+
+    /// Says what has happened to a slot that is lost.
+    pub fn describe_loss(&self) -> String {
+        let name = &self.name;
+        match self.invalidation_reason.as_deref() {
+            None | Some("wal_removed") => format!("slot {name} has lost its WAL to `max_slot_wal_keep_size`"),
+            Some("idle_timeout") => format!("slot {name} was unused for longer than `idle_replication_slot_timeout`"),
+            Some(reason) => format!("the server has invalidated slot {name}, for the reason {reason}"),
+        }
     }
 
     /// Why a pipeline with no position cannot start from this slot, if it cannot.
@@ -58,7 +70,7 @@ impl Slot {
     /// What `status` says of a slot that is lost, or soon will be.
     pub fn status_warning(&self) -> Option<String> {
         if self.is_lost() {
-            return Some(format!("slot {} has lost its WAL to `max_slot_wal_keep_size`", self.name));
+            return Some(self.describe_loss());
         }
         self.nearly_lost().map(|warning| warning.message)
     }
@@ -78,8 +90,9 @@ impl Slot {
 pub async fn find(session: &Session, name: &str) -> Result<Option<Slot>> {
     let query = "
         SELECT slot_name AS name, plugin, database, confirmed_flush_lsn AS confirmed, wal_status, active_pid, safe_wal_size,
-               (pg_current_wal_lsn() - restart_lsn)::int8 AS retained_wal_size
-        FROM pg_replication_slots WHERE slot_name = $1";
+               (pg_current_wal_lsn() - restart_lsn)::int8 AS retained_wal_size,
+               to_jsonb(slots) ->> 'invalidation_reason' AS invalidation_reason
+        FROM pg_replication_slots slots WHERE slot_name = $1";
     Ok(session.select(Statement::frequent(query), &[&name]).await?.pop())
 }
 

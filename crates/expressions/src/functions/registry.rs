@@ -29,6 +29,21 @@ const fn function(usage: &'static str, argument_count: RangeInclusive<usize>, bu
 
 const MAX_ARGUMENTS: usize = 100;
 
+const AGGREGATES: [&str; 7] = ["COUNT", "SUM", "AVG", "MIN", "MAX", "FIRST_VALUE", "LAST_VALUE"];
+
+/// Functions of other SQL dialects, each with what does the same here.
+const OTHER_DIALECTS: [(&str, &str); 9] = [
+    ("LCASE", "LOWER(text)"),
+    ("LEFT", "SUBSTR(text, 1, length)"),
+    ("LEN", "CHAR_LENGTH(text)"),
+    ("LENGTH", "CHAR_LENGTH(text)"),
+    ("MOD", "a % b"),
+    ("NVL", "IFNULL(value, otherwise)"),
+    ("SHA2", "SHA256(value)"),
+    ("TO_CHAR", "DATE_FORMAT(time, pattern)"),
+    ("UCASE", "UPPER(text)"),
+];
+
 const FUNCTIONS: &[Function] = &[
     function("ABS(number)", 1..=1, number::abs),
     function("BTRIM(text[, characters])", 1..=2, |_, terms| text::trim(string::btrim(), terms)),
@@ -98,9 +113,20 @@ pub fn find(name: &str) -> Result<&'static Function, SqlError> {
     if let Some(function) = FUNCTIONS.iter().find(|function| function.name().eq_ignore_ascii_case(name)) {
         return Ok(function);
     }
-    let fix = match closest(name, names()) {
-        Some(similar) => format!("did you mean `{similar}`?"),
-        None => "docs/expressions.md lists the functions".to_owned(),
+    let upper = name.to_uppercase();
+    if AGGREGATES.contains(&upper.as_str()) {
+        let fix = "name it in a window's `aggregate`, as in `COUNT(*) AS orders`, and use that name here";
+        return Err(SqlError::new("only a window's `aggregate` can call", fix).about(name));
+    }
+
+    // A typing mistake seldom hits the first letter, and POWER is no misspelling of LOWER.
+    let alike = names().filter(|known| known.chars().next() == upper.chars().next());
+    let fix = if let Some((_, ours)) = OTHER_DIALECTS.iter().find(|(theirs, _)| *theirs == upper) {
+        format!("write {ours}")
+    } else if let Some(similar) = closest(name, alike) {
+        format!("did you mean `{similar}`?")
+    } else {
+        "docs/reference/expressions.md lists the functions".to_owned()
     };
     Err(SqlError::new("unknown function", fix).about(name))
 }

@@ -4,6 +4,7 @@ use pipeline_api::{ChangeMode, Column, LogicalType, Options, Problem, TableSchem
 use pipeline_expressions::{Compiled, Item, Scope, Sql, SqlError, Syntax, Zone, parse_list};
 
 use super::operator::{IntervalJoin, LEFT, RIGHT};
+use crate::help;
 use crate::operator::{InputSpec, KeyPart, Payload};
 use crate::rule::{CompiledRule, EventTimeUse, InputRule, OperatorRule, OperatorType, OwnOptions, RuleContext};
 use crate::runner::BoxedOperator;
@@ -28,6 +29,7 @@ pub enum JoinType {
 }
 
 fn read(options: &mut Options, _: Zone) -> OwnOptions {
+    options.explain(help::JOIN);
     let left = InputRule::read(options, "left", "left-late-table");
     let right = InputRule::read(options, "right", "right-late-table");
     let join_type = options.choice("type", &[("inner", JoinType::Inner), ("left", JoinType::Left)]);

@@ -46,7 +46,8 @@ impl InputRule {
 }
 
 pub struct OperatorBlock {
-    type_key: &'static str,
+    /// See [`OperatorType::key`].
+    pub type_key: &'static str,
     /// The name of the table that the operator makes, and of its state.
     pub name: TableId,
     pub place: Place,

@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use pipeline_api::{Options, Place, Problem, Selector};
 use pipeline_expressions::{Item, Scope, Sql, Syntax, Zone, parse_expression, parse_projection};
 
+use crate::help;
+
 pub struct TransformRule {
     pub tables: Selector,
     pub place: Place,
@@ -28,6 +30,7 @@ pub struct Rule {
 
 impl TransformRule {
     pub fn read(options: &mut Options, zone: Zone) -> Option<Self> {
+        options.explain(help::TRANSFORM);
         let tables = options.require("source-table", "public.orders").selector("source-table");
         let is_soft_delete = options.choice("converter-after-transform", &[("SOFT_DELETE", ())]).is_some();
         let rule = Rule { is_soft_delete, ..Rule::read(options, "filter", zone) };
@@ -40,6 +43,7 @@ impl TransformRule {
 impl Rule {
     /// This reports whatever can be told of the expressions without a table.
     pub fn read(options: &mut Options, filter_key: &'static str, zone: Zone) -> Self {
+        options.explain(help::RULE);
         let projection = Sql::read(options, "projection", parse_projection);
         let filter = Sql::read(options, filter_key, parse_expression);
         for problem in check_without_table(projection.as_ref(), filter.as_ref(), zone) {

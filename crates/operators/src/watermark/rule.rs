@@ -2,6 +2,7 @@
 
 use pipeline_api::{Options, Place, Selector};
 
+use crate::help;
 use crate::time::{read_length, read_length_or_zero};
 
 /// Lengths of time are in microseconds.
@@ -17,6 +18,7 @@ pub struct WatermarkRule {
 
 impl WatermarkRule {
     pub fn read(options: &mut Options) -> Option<Self> {
+        options.explain(help::WATERMARK);
         let tables = options.require("source-table", "orders").selector("source-table");
         let column = options.require("column", "placed_at").text("column");
         options.node("description");

@@ -6,6 +6,7 @@ use pipeline_expressions::{Item, Zone};
 use super::compile::compile;
 use super::grid::GridShape;
 use super::options::{WindowRule, WindowType};
+use crate::help;
 use crate::rule::{CompiledRule, EventTimeUse, InputRule, OperatorRule, OperatorType, OwnOptions, RuleContext};
 use crate::time::TimeDomain;
 use crate::transform::{Rule, canonical_expressions, canonical_items};
@@ -13,6 +14,7 @@ use crate::transform::{Rule, canonical_expressions, canonical_items};
 pub const TYPE: OperatorType = OperatorType { key: "window", filter_key: "having", read };
 
 fn read(options: &mut Options, zone: Zone) -> OwnOptions {
+    options.explain(help::WINDOW);
     let input = InputRule::read(options, "source-table", "late-table");
     let rule = WindowRule::read(options, zone);
     OwnOptions { inputs: vec![input], rule: rule.map(|rule| Box::new(rule) as _) }

@@ -9,6 +9,7 @@ use pipeline_operators::watermark::WatermarkRule;
 use serde_json::{Map, Value, json};
 
 use super::connectors::{Connectors, Reader};
+use super::help;
 use super::policy::{Behavior, Policy};
 use super::route::Route;
 use super::settings::Settings;
@@ -45,6 +46,7 @@ pub fn json_schema(connectors: &'static Connectors) -> Value {
 }
 
 fn read_common_sink_keys(options: &mut Options) {
+    options.explain(help::SINK);
     options.selector("tables");
     Policy::read(options, Behavior::Evolve);
 }
@@ -62,6 +64,7 @@ fn connector_schema<Config: ?Sized>(
     let mut cases = Vec::new();
     for (type_name, read) in readers {
         let keys = Options::describe(|options| {
+            options.explain(help::CONNECTOR);
             options.node("type");
             options.node("name");
             read(options, "name");
@@ -85,8 +88,11 @@ fn block_schema(keys: &[Key]) -> Value {
     let mut properties = Map::new();
     let mut prefixes = Map::new();
     let mut required = Vec::new();
-    for Key { name, kind, example } in keys {
+    for Key { name, kind, example, help } in keys {
         let mut schema = value_schema(kind);
+        if let Some(help) = help {
+            schema["description"] = json!(help);
+        }
         // Only a required key has an example.
         if let Some(example) = example {
             schema["examples"] = json!([example]);
@@ -116,13 +122,13 @@ fn value_schema(kind: &KeyKind) -> Value {
     match kind {
         KeyKind::Any | KeyKind::Prefix | KeyKind::Refused => json!({}),
         KeyKind::Text => json!({ "type": scalar }),
-        KeyKind::Number => json!({ "type": ["integer", "string"] }),
-        KeyKind::Duration => {
-            json!({ "type": ["integer", "string"], "description": "A length of time, such as 500ms, 10s, 5m or 1d" })
-        }
+        KeyKind::Number | KeyKind::Duration => json!({ "type": ["integer", "string"] }),
+
         KeyKind::Choice(choices) => json!({ "anyOf": [{ "enum": choices }, { "type": scalar }] }),
         KeyKind::List => json!({ "type": ["string", "number", "boolean", "array"], "items": { "type": scalar } }),
         KeyKind::Blocks(keys) => one_or_many(block_schema(keys)),
-        KeyKind::Ignored => json!({ "description": "Accepted for Flink CDC's files. It has no effect here" }),
+        KeyKind::Ignored => {
+            json!({ "deprecated": true, "description": "It is accepted for Flink CDC's files, and has no effect here." })
+        }
     }
 }

@@ -17,6 +17,8 @@ pub struct Loaded {
     /// The pipeline can be checked further whatever the problems are. It can be run only if none of them is an error.
     pub pipeline: Option<Pipeline>,
     pub problems: Vec<Problem>,
+    /// A note for each `${...}` with no value, where that is no error. Offline checks do without secrets, and show none.
+    pub missing_values: Vec<Problem>,
     pub document: Document,
     /// The file's tree before any `${...}` is expanded.
     pub root: Option<Node>,
@@ -54,6 +56,7 @@ pub fn read(
     let mut problems = Vec::new();
     let mut expanded = root.clone();
     Expander { folder, variable, missing }.expand(&mut expanded, &mut problems);
+    let missing_values = problems.extract_if(.., |problem| !problem.is_error()).collect();
 
     let mut options = Options::new("the file", &expanded, folder, &mut problems);
     let mut reader = FileReader::new(connectors, &mut options, folder);
@@ -62,5 +65,5 @@ pub fn read(
     let pipeline = reader.read_pipeline(settings);
     options.finish();
 
-    Loaded { pipeline, problems, document, root: Some(root) }
+    Loaded { pipeline, problems, missing_values, document, root: Some(root) }
 }

@@ -2,12 +2,13 @@
 //!
 //! `load` takes the text through `yaml`, `expand` and `blocks`, in that order. `settings`, `route` and `policy` each read
 //! one kind of block, and `connectors` finds the reader of a `source` or `sink` block. `document` prepares problems for
-//! display, and `json_schema` describes the file to editors.
+//! display, and `json_schema` describes the file to editors, with the texts in `help`.
 
 mod blocks;
 mod connectors;
 mod document;
 mod expand;
+mod help;
 mod json_schema;
 mod load;
 mod pipeline;

@@ -110,7 +110,7 @@ impl Pipeline {
     }
 
     /// How many of the routes that match a table apply to it.
-    pub(crate) fn route_limit(&self) -> usize {
+    pub fn route_limit(&self) -> usize {
         if self.takes_first_route { 1 } else { usize::MAX }
     }
 }

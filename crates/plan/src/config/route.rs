@@ -3,6 +3,8 @@
 use pipeline_api::{Options, Place, Problem, TableId};
 use regex::Regex;
 
+use super::help;
+
 /// This character stands for a dot inside a name while the parts of an id are joined into one text.
 const INNER_DOT: &str = "\u{e000}";
 
@@ -23,6 +25,7 @@ pub struct Route {
 
 impl Route {
     pub fn read(options: &mut Options) -> Option<Self> {
+        options.explain(help::ROUTE);
         let source = options.require("source-table", r"public.\.*").written("source-table");
         let target = options.require("sink-table", "shop.orders").text("sink-table");
         let symbol = options.text("replace-symbol");

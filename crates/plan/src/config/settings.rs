@@ -8,6 +8,7 @@ use pipeline_api::{KeyKind, MemoryBudget, Options, Place, Problem, Warning, did_
 use pipeline_expressions::Zone;
 use pipeline_storage::{Location, S3Settings};
 
+use super::help;
 use super::pipeline::DeadLetterTable;
 use super::policy::Behavior;
 
@@ -44,6 +45,7 @@ pub struct Settings {
 impl Settings {
     /// `stem` is the file's name without its extension.
     pub fn read(options: &mut Options, folder: &Path, stem: &str) -> Self {
+        options.explain(help::PIPELINE);
         if !options.has("name") && !is_usable_title(stem) {
             let problem = Problem::error("the file's name cannot be the pipeline's").fix("set `pipeline.name`");
             options.report("name", problem);

@@ -25,7 +25,8 @@ pub fn read_text(path: &Path) -> Result<String, String> {
 
 /// The problem for an error of [`read_text`].
 pub fn unreadable(cause: &str) -> Problem {
-    Problem::error(format!("cannot read the file: {cause}")).fix("name a text file of up to 4 MiB, in UTF-8")
+    Problem::error(format!("cannot read the file: {cause}"))
+        .fix("check its path. It must be a text file of up to 4 MiB, in UTF-8")
 }
 
 pub fn parse(text: &str) -> Result<Node, Problem> {
@@ -64,7 +65,7 @@ fn syntax_problem(error: &serde_saphyr::Error, text: &str) -> Problem {
         let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
         let message = message.split(" at line ").next().unwrap_or_default();
         let fix = "check the indentation, and put a value in single quotes if it holds `: ` or starts with one of \
-                   * & ! % @ [ {";
+                   * & ! % @ [ { \"";
         Problem::error(format!("this is not valid YAML: {message:.200}")).fix(fix)
     };
     problem.at(place)

@@ -4,7 +4,7 @@
 //!
 //! **Crashes.** A change of the count is written before any new shard has a state, and can be repeated.
 
-use pipeline_api::{Code, Error, Result, Shard};
+use pipeline_api::{Code, Error, Result, Shard, counted};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::shard::folder;
 use pipeline_storage::Location;
@@ -29,7 +29,7 @@ pub fn open_savepoint(root: &Location, shard: Option<Shard>) -> Result<(Savepoin
         let error = match shard.filter(|shard| shard.count == count) {
             Some(shard) => Error::new(Code::NotFound, format!("savepoint {root} lacks shard {shard}"))
                 .with_fix("save that shard to the same place"),
-            None => Error::new(Code::InvalidRequest, format!("savepoint {root} is of {count} shards"))
+            None => Error::new(Code::InvalidRequest, format!("savepoint {root} is of {}", counted(count, "shard")))
                 .with_fix(format!("name one with `--shard I/{count}`")),
         };
         return Err(error);

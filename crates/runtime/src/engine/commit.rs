@@ -106,10 +106,9 @@ impl Commit {
         let mut figures = monitor.figures();
         figures.status.dead_letters = self.checkpoint.dead_letters;
         figures.status.checkpoint = Some(Committed {
-            id: self.checkpoint.id,
-            position: self.checkpoint.source.position,
             bytes: Some(bytes),
             seconds: Some(self.started.elapsed().as_secs_f64()),
+            ..Committed::new(self.checkpoint.id, self.checkpoint.source.position, &*pipeline.source)
         });
         for (sink, tables) in pipeline.sinks.iter().zip(self.written) {
             if tables > 0 {

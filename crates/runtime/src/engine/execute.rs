@@ -116,10 +116,10 @@ impl Run {
             Response::Pause(_) | Response::Stop => return Err(error),
         }
 
-        tracing::warn!("{error}; trying again in {}s", backoff.as_secs());
+        tracing::warn!("{}; trying again in {}s", error.report(), backoff.as_secs());
         {
             let status = &mut self.monitor.figures().status;
-            status.error = Some(error.to_string());
+            status.record_error(&error);
             status.recoveries += 1;
         }
         self.stop.run_until_cancelled(tokio::time::sleep(*backoff)).await;

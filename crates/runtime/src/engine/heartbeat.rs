@@ -119,7 +119,10 @@ impl Heartbeat {
         {
             let status = &mut monitor.figures().status;
             status.phase = if error.is_some() { Phase::Failed } else { Phase::Stopped };
-            status.error = error.map(Error::to_string);
+            match error {
+                Some(error) => status.record_error(error),
+                None => status.error = None,
+            }
         }
         if store.lease.check(&store.state).is_ok() {
             // The run has ended either way, and a standby takes over after its timeout.

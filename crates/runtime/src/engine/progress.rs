@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use pipeline_api::{CopyProgress, Step};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::Plan;
+use pipeline_plan::plan::{Origin, Plan};
 
 use super::stream::Stream;
 use crate::monitor::{self, HeldBackTable, LogPoint, Monitor, Phase, SnapshotStatus, TableStatus};
@@ -28,7 +28,7 @@ pub fn log_point(step: &Step) -> LogPoint {
 
 pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
     let tables = &mut monitor.figures().status.tables;
-    let earlier = std::mem::take(tables);
+    let mut earlier = std::mem::take(tables);
     for (id, stream) in &plan.topology.streams {
         let mut sinks = BTreeMap::<String, Vec<String>>::new();
         for target in &stream.targets {
@@ -38,8 +38,18 @@ pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
         }
         let readers =
             stream.readers.iter().map(|reader| pipeline.operators[reader.operator].name.to_string()).collect();
-        let changes = earlier.get(&id.to_string()).map_or(0, |table| table.changes);
-        tables.insert(id.to_string(), TableStatus { changes, readers, sinks });
+        let mut table = TableStatus { readers, sinks, ..earlier.remove(&id.to_string()).unwrap_or_default() };
+        table.origin = match stream.origin {
+            Origin::Source { .. } => "source",
+            Origin::Results { operator } => pipeline.operators[operator].type_key,
+            Origin::Late { operator, .. } => {
+                table.late_in = Some(pipeline.operators[operator].name.to_string());
+                "late rows"
+            }
+            Origin::DeadLetters => "dead letters",
+        }
+        .to_owned();
+        tables.insert(id.to_string(), table);
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use pipeline_api::{Code, Error, Marker, MarkerBasis, Problem, Result, Step};
+use pipeline_api::{Code, Error, Marker, MarkerBasis, Problem, Result, Step, counted};
 use pipeline_flow::OperatorCheckpoint;
 use pipeline_plan::plan::CurrentTables;
 use tokio::task::{JoinError, JoinSet};
@@ -145,12 +145,13 @@ impl<'a> Session<'a> {
 
         let name = &self.run.pipeline.name;
         let count = stream.source.tables().len();
-        let tables = if count == 1 { "table" } else { "tables" };
+        let tables = counted(count, "table");
         match checkpoint.source.position {
-            serde_json::Value::Null => tracing::info!("pipeline {name} has started, with {count} {tables}"),
+            serde_json::Value::Null => tracing::info!("pipeline {name} has started, with {tables}"),
             position => tracing::info!(
-                "pipeline {name} continues from checkpoint {} at {position}, with {count} {tables}",
-                checkpoint.id
+                "pipeline {name} continues from checkpoint {} at {}, with {tables}",
+                checkpoint.id,
+                self.run.pipeline.source.describe_position(&position)
             ),
         }
         Ok(stream)

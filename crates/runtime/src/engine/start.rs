@@ -45,7 +45,7 @@ pub async fn start(
     let RecoveredSinks { checkpoint, sinks } = recover_sinks(pipeline, store, &stored, run.on_edit).await?;
     store.fetch(&checkpoint)?;
     let position = checkpoint.source.position.clone();
-    run.monitor.figures().status.checkpoint = Some(Committed { id: checkpoint.id, position, ..Committed::default() });
+    run.monitor.figures().status.checkpoint = Some(Committed::new(checkpoint.id, position, &*run.pipeline.source));
 
     let mut source = open_source(pipeline, store, &checkpoint, request).await.map_err(Error::of_source)?;
     run.reached.source.store(true, Ordering::Relaxed);

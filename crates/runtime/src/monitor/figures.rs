@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use pipeline_api::lock;
 use pipeline_plan::config::Pipeline;
 
+use super::history::{History, Sample};
 use super::meter::Meter;
 use super::status::{Phase, Status, now};
 
@@ -30,15 +31,27 @@ pub struct Figures {
     pub delivered_offset: u64,
     /// When the run last got work done, or had none.
     pub progressed_at: Instant,
+    pub(super) history: History,
     meters: BTreeMap<String, Arc<Meter>>,
 }
 
 impl Monitor {
     pub fn new(pipeline: &Pipeline) -> Self {
         let last_commits = pipeline.sinks.iter().map(|sink| (sink.key.clone(), None)).collect();
-        let status =
-            Status { pipeline: pipeline.name.clone(), phase: Phase::Connecting, last_commits, ..Status::default() };
-        let figures = Figures { status, delivered_offset: 0, progressed_at: Instant::now(), meters: BTreeMap::new() };
+        let status = Status {
+            pipeline: pipeline.name.clone(),
+            source: pipeline.source_type.to_owned(),
+            phase: Phase::Connecting,
+            last_commits,
+            ..Status::default()
+        };
+        let figures = Figures {
+            status,
+            delivered_offset: 0,
+            progressed_at: Instant::now(),
+            history: History::default(),
+            meters: BTreeMap::new(),
+        };
         Self { figures: Mutex::new(figures), stall_timeout: pipeline.stall_timeout }
     }
 
@@ -63,11 +76,17 @@ impl Monitor {
             figures.meters.iter().map(|(stage, meter)| (stage.clone(), meter.total().as_secs_f64())).collect();
         let mut status = Status { healthy, updated_at: now(), backpressure_seconds, ..figures.status.clone() };
         status.measure_lag();
+        status.set_table_phases();
         status
     }
 }
 
 impl Figures {
+    pub(super) fn record_sample(&mut self) {
+        self.status.measure_lag();
+        self.history.add(Sample { time: now(), changes: self.status.changes, lag_seconds: self.status.lag_seconds });
+    }
+
     /// Records that the sinks have everything up to `point`.
     pub fn delivered(&mut self, point: LogPoint) {
         self.status.error = None;

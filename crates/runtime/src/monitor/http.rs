@@ -14,6 +14,7 @@ use pipeline_api::{Code, Error, Result};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
+use super::history::SAMPLE_INTERVAL;
 use super::{Monitor, metrics};
 
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -29,6 +30,8 @@ pub async fn listen(address: SocketAddr, monitor: Arc<Monitor>) -> Result<()> {
         |cause| Error::new(Code::Io, format!("cannot listen on {address}: {cause}. Choose another `http.listen`"));
     let listener = TcpListener::bind(address).await.map_err(refused)?;
     tracing::info!("the status page is at http://{}/", listener.local_addr().map_err(refused)?);
+    tokio::spawn(record_history(monitor.clone()));
+
     let free_slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     tokio::spawn(async move {
         while let Ok(permit) = free_slots.clone().acquire_owned().await {
@@ -54,12 +57,26 @@ pub async fn listen(address: SocketAddr, monitor: Arc<Monitor>) -> Result<()> {
     Ok(())
 }
 
+async fn record_history(monitor: Arc<Monitor>) {
+    loop {
+        monitor.figures().record_sample();
+        tokio::time::sleep(SAMPLE_INTERVAL).await;
+    }
+}
+
+fn page() -> String {
+    include_str!("page.html").replace("/* page.js */", include_str!("page.js"))
+}
+
 fn answer(method: &Method, path: &str, monitor: &Monitor) -> Response<String> {
     let (code, kind, body) = match path {
         _ if method != Method::GET && method != Method::HEAD => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
         }
-        "/" => (StatusCode::OK, "text/html; charset=utf-8", include_str!("page.html").into()),
+        "/" => (StatusCode::OK, "text/html; charset=utf-8", page()),
+        "/history.json" => {
+            (StatusCode::OK, "application/json", serde_json::json!(monitor.figures().history).to_string())
+        }
         "/status.json" => (StatusCode::OK, "application/json", serde_json::json!(monitor.status()).to_string()),
         "/metrics" => (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics::render(&monitor.status())),
         "/healthz" if monitor.is_healthy() => (StatusCode::OK, TEXT, "ok\n".into()),
@@ -68,7 +85,7 @@ fn answer(method: &Method, path: &str, monitor: &Monitor) -> Response<String> {
                 monitor.figures().status.error.clone().unwrap_or_else(|| "there is work and no progress".into());
             (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{cause}\n"))
         }
-        _ => (StatusCode::NOT_FOUND, TEXT, "there are /, /status.json, /metrics and /healthz\n".into()),
+        _ => (StatusCode::NOT_FOUND, TEXT, "there are /, /status.json, /history.json, /metrics and /healthz\n".into()),
     };
     let headers = [
         (CONTENT_TYPE, kind),

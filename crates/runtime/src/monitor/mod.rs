@@ -1,6 +1,7 @@
 //! A run's figures. The engine keeps them current, and the display, the status file and HTTP show them.
 
 mod figures;
+mod history;
 pub mod http;
 mod meter;
 mod metrics;
@@ -9,5 +10,5 @@ mod status_file;
 
 pub use figures::{Figures, LogPoint, Monitor};
 pub use meter::Meter;
-pub use status::{Committed, HeldBackTable, Phase, SnapshotStatus, Status, TableStatus, now, seconds};
+pub use status::{Committed, HeldBackTable, Phase, SnapshotStatus, Status, TablePhase, TableStatus, now, seconds};
 pub use status_file::{OWNER_TIMEOUT, StatusFile};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{HeldBack, LogStatus, now_micros};
+use pipeline_api::{Error, HeldBack, LogStatus, Scope, SourceConfig, now_micros};
 use pipeline_operators::watermark::WatermarkStatus;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,8 @@ pub enum Phase {
 #[serde(default)]
 pub struct Status {
     pub pipeline: String,
+    /// The `type` of the source.
+    pub source: String,
     pub phase: Phase,
     pub healthy: bool,
     /// The last error, until there has been progress again.
@@ -61,8 +63,19 @@ pub struct Status {
 pub struct Committed {
     pub id: u64,
     pub position: serde_json::Value,
+    /// The position as people read it.
+    #[serde(default)]
+    pub position_text: String,
     pub bytes: Option<u64>,
     pub seconds: Option<f64>,
+}
+
+impl Committed {
+    pub fn new(id: u64, position: serde_json::Value, source: &dyn SourceConfig) -> Self {
+        let position_text =
+            if position.is_null() { "the start".to_owned() } else { source.describe_position(&position) };
+        Self { id, position, position_text, bytes: None, seconds: None }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -73,13 +86,56 @@ pub struct SnapshotStatus {
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct TableStatus {
+    pub phase: TablePhase,
+    /// Where the rows come from: `source`, `window`, `join`, `late rows` or `dead letters`.
+    pub origin: String,
+    /// For a table of late rows, this is the window or the join that they were late for.
+    pub late_in: Option<String>,
+    /// The last error of this run that concerned this table alone.
+    pub error: Option<String>,
     /// The changes that have been read in this run.
     pub changes: u64,
     /// The windows and joins that read it.
     pub readers: Vec<String>,
     /// The table's ids in each sink.
     pub sinks: BTreeMap<String, Vec<String>>,
+}
+
+/// The phases come in the order in which `status` lists the tables.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum TablePhase {
+    /// The table's own error has stopped the run.
+    Failed,
+    HeldBack,
+    Copying,
+    /// The table needs a snapshot, of which no row has come yet.
+    Waiting,
+    Streaming,
+    /// The pipeline is not running, or is connecting.
+    #[default]
+    Stopped,
+}
+
+impl TablePhase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Failed => "failed",
+            Self::HeldBack => "held back",
+            Self::Copying => "copying",
+            Self::Waiting => "waiting",
+            Self::Streaming => "streaming",
+            Self::Stopped => "stopped",
+        }
+    }
+}
+
+impl TableStatus {
+    fn of_source() -> Self {
+        Self { origin: "source".to_owned(), ..Self::default() }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -125,6 +181,44 @@ impl Status {
         let tables: String = self.held_back.iter().map(describe).collect();
         let acknowledge = "to go on without them, add `not-captured` to `pipeline.acknowledge`";
         (!tables.is_empty()).then(|| format!("the sinks lack tables that the file selects\n{tables}{acknowledge}"))
+    }
+
+    /// Shows an error, and gives it to its table if it has one. That table's id may be one after the routes.
+    pub fn record_error(&mut self, error: &Error) {
+        self.error = Some(error.report());
+        let (Scope::Row(id) | Scope::Table(id)) = error.scope() else { return };
+        let id = id.to_string();
+
+        let mut is_known = false;
+        for (origin, table) in &mut self.tables {
+            if *origin == id || table.sinks.values().flatten().any(|target| *target == id) {
+                table.error = self.error.clone();
+                is_known = true;
+            }
+        }
+        if !is_known {
+            self.tables.insert(id, TableStatus { error: self.error.clone(), ..TableStatus::of_source() });
+        }
+    }
+
+    /// Works out each table's phase from the run's, the snapshots and the tables that are held back.
+    pub fn set_table_phases(&mut self) {
+        let is_delivering = matches!(self.phase, Phase::Copying | Phase::Streaming);
+        for table in self.tables.values_mut() {
+            table.phase = match self.phase {
+                _ if is_delivering => TablePhase::Streaming,
+                Phase::Failed if table.error.is_some() && table.error == self.error => TablePhase::Failed,
+                _ => TablePhase::Stopped,
+            };
+        }
+        for copy in self.copies.iter().filter(|_| is_delivering) {
+            let phase = if copy.rows == 0 { TablePhase::Waiting } else { TablePhase::Copying };
+            self.tables.entry(copy.table.clone()).or_insert_with(TableStatus::of_source).phase = phase;
+        }
+        for held_back in &self.held_back {
+            self.tables.entry(held_back.table.clone()).or_insert_with(TableStatus::of_source).phase =
+                TablePhase::HeldBack;
+        }
     }
 
     pub fn measure_lag(&mut self) {

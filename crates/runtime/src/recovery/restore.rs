@@ -96,7 +96,10 @@ impl Restore {
         if let Some(obstacle) = obstacle(base, last, &markers, decider.as_ref())? {
             let message = format!(
                 "savepoint {} is at checkpoint {}, and the sinks are ahead, at checkpoint {} and {}. The run cannot go on from there: {obstacle}",
-                self.location, base.id, last.checkpoint, last.position
+                self.location,
+                base.id,
+                last.checkpoint,
+                pipeline.source.describe_position(&last.position)
             );
             return Err(Error::new(Code::StateMismatch, message).with_fix(
                 "use a later savepoint or the state itself; or go back with `--rewind`, which rolls Iceberg tables back and gives Kafka the changes again",
@@ -128,7 +131,11 @@ impl Restore {
         let markers = marked_tables(pipeline, base).await?.markers;
         let used_ids = markers.iter().chain(&decided).map(|marker| marker.checkpoint);
         store.skip_to(used_ids.fold(savepoint.newest().id, u64::max) + ID_GAP);
-        tracing::info!("going back to savepoint {}, at {}", self.location, base.source.position);
+        tracing::info!(
+            "going back to savepoint {}, at {}",
+            self.location,
+            pipeline.source.describe_position(&base.source.position)
+        );
         Ok(Checkpoint { id: store.next_id(), ..checkpoint })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Code, Error, Event, Result, SinkRow, SourceScan, TableId};
+use pipeline_api::{ChangeBatch, Code, Error, Event, Result, SinkRow, SourceScan, TableId, counted};
 use pipeline_flow::{Flow, SinkEvent, Timeline};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{History, Plan};
@@ -15,6 +15,25 @@ use super::ledger::{Activity, Finding, Ledger, Side};
 use crate::monitor::StatusFile;
 
 const MOST_ROUNDS: usize = 5;
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
+
+/// Lets a long step say now and then how far it is. A short one says nothing.
+struct ProgressLog {
+    logged_at: Instant,
+}
+
+impl ProgressLog {
+    fn start() -> Self {
+        Self { logged_at: Instant::now() }
+    }
+
+    fn log_if_due(&mut self, line: impl FnOnce() -> String) {
+        if self.logged_at.elapsed() >= PROGRESS_INTERVAL {
+            self.logged_at = Instant::now();
+            tracing::info!("{}", line());
+        }
+    }
+}
 
 /// `plan` is for the tables as they are now, and `delivered` is the history of the last checkpoint.
 pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &History) -> Result<Vec<Verdict>> {
@@ -37,6 +56,7 @@ pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &Histor
         flow: Flow::transient(pipeline.clone(), plan, Timeline::of(pipeline.source.properties()))?,
         ledger: Ledger::new(StateConfig::within(scratch.path(), pipeline.budget))?,
         comparisons,
+        progress: ProgressLog::start(),
     };
     let activity = if StatusFile::is_running(&pipeline.state)? { Activity::Running } else { Activity::Stopped };
     for round in 1..=MOST_ROUNDS {
@@ -59,6 +79,7 @@ struct Verifier<'a> {
     flow: Flow,
     ledger: Ledger,
     comparisons: Vec<Comparison>,
+    progress: ProgressLog,
 }
 
 impl Verifier<'_> {
@@ -73,7 +94,11 @@ impl Verifier<'_> {
             }
         }
 
-        let mut visit = |batch| {
+        let mut rows = 0;
+        let mut visit = |batch: ChangeBatch| {
+            rows += batch.len();
+            self.progress
+                .log_if_due(|| format!("reading {} from the source: {} so far", batch.schema.id, counted(rows, "row")));
             self.flow.accept(&Event::Changes(batch))?;
             for SinkEvent { sink, event } in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
                 let Event::Changes(batch) = event else { continue };
@@ -90,7 +115,7 @@ impl Verifier<'_> {
     }
 
     /// Waits until the running pipeline has delivered everything that the read of the source could see.
-    async fn await_delivery(&self) -> Result<()> {
+    async fn await_delivery(&mut self) -> Result<()> {
         let state = &self.pipeline.state;
         let head = self.source.head().await?;
         let mut last_offset = 0;
@@ -110,6 +135,7 @@ impl Verifier<'_> {
                     "the pipeline has stopped delivering, so nothing can be compared. See `pipeline status FILE`",
                 ));
             }
+            self.progress.log_if_due(|| "waiting for the pipeline to deliver what has been read".to_owned());
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }
@@ -124,7 +150,12 @@ impl Verifier<'_> {
                 verdict.skipped = Some("this sink cannot be read".to_owned());
                 continue;
             };
+            let mut rows = 0_u64;
             let mut visit = |row: SinkRow| {
+                rows += 1;
+                self.progress.log_if_due(|| {
+                    format!("reading {} from {}: {} so far", schema.id, verdict.sink, counted(rows, "row"))
+                });
                 if columns.key.iter().any(|&column| row.cells[column].is_none()) {
                     verdict.skipped =
                         Some("it has records from before its key, or with no key its columns, changed".to_owned());

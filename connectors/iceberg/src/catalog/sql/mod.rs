@@ -4,6 +4,7 @@
 //! - `database` is what those statements need of a database. `sqlite` and `postgres` give that.
 //! - `postgres_url` reads a JDBC URL, and `postgres_settings` completes it from the environment and the password file.
 //! - `postgres_tls` sets up TLS as `sslmode` asks.
+//! - `version_hint` lets readers open a local table without the catalog.
 
 mod database;
 mod postgres;
@@ -12,6 +13,7 @@ mod postgres_tls;
 mod postgres_url;
 mod sqlite;
 mod tables;
+mod version_hint;
 
 pub use database::Database;
 pub use postgres::PostgresDatabase;

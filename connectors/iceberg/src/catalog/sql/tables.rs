@@ -12,11 +12,12 @@ use iceberg::{MetadataLocation, TableCreation, TableIdent};
 use pipeline_api::{Code, Error, Result, TableId};
 
 use super::database::Database;
+use super::version_hint;
 use crate::catalog::contract::{Catalog, DropOutcome};
 use crate::catalog::metadata_files::{discard_old_metadata, first_metadata};
 use crate::error::OrCode;
 use crate::storage::{TableStorage, discard, sync_with_folders};
-use crate::table::{Table, identifier};
+use crate::table::{Table, identifier, properties};
 
 const CREATE_OWN_TABLES: [&str; 2] = [
     "CREATE TABLE IF NOT EXISTS iceberg_tables (catalog_name VARCHAR(255) NOT NULL, \
@@ -37,6 +38,8 @@ pub struct SqlCatalog {
     pub name: String,
     pub warehouse: String,
     pub storage: TableStorage,
+    /// This is false for a check or a read, which must change nothing.
+    pub repairs_hints: bool,
 }
 
 /// What to do about a catalog that does not exist yet.
@@ -103,7 +106,12 @@ impl Catalog for SqlCatalog {
         let Some(location) = rows.into_iter().flatten().next() else {
             return Ok(None);
         };
-        Table::read(id, location, &self.storage).await.map(Some)
+        let table = Table::read(id, location.clone(), &self.storage).await?;
+        // A table without a marker may be another program's.
+        if self.repairs_hints && table.has_property(properties::MARKER) {
+            version_hint::advance(&location)?;
+        }
+        Ok(Some(table))
     }
 
     async fn list(&self, _: &[TableId]) -> Result<Vec<TableId>> {
@@ -134,12 +142,16 @@ impl Catalog for SqlCatalog {
         let insert = "INSERT INTO iceberg_tables (catalog_name, table_namespace, table_name, metadata_location) \
                       VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
         let mut parameters = self.row_key(id);
-        parameters.push(location);
-        self.execute(insert, &parameters).await?;
+        parameters.push(location.clone());
+        if self.execute(insert, &parameters).await? == 1 {
+            version_hint::remove(&location)?;
+            version_hint::advance(&location)?;
+        }
         Ok(())
     }
 
     async fn drop_table(&self, table: &Table) -> Result<DropOutcome> {
+        version_hint::remove(table.metadata_location()?)?;
         self.execute(&format!("DELETE FROM iceberg_tables WHERE {IS_TABLE}"), &self.row_key(&table.id)).await?;
         Ok(DropOutcome::Dropped)
     }
@@ -161,6 +173,7 @@ impl Catalog for SqlCatalog {
         let is_swapped = self.execute(&update, &parameters).await? == 1;
 
         if is_swapped {
+            version_hint::advance(&new)?;
             discard_old_metadata(table, &edited).await;
         } else {
             discard(table.io(), &new).await;

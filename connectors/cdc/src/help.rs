@@ -1,0 +1,43 @@
+//! The texts that explain the keys which every database source has.
+
+use pipeline_api::KeyHelp;
+
+pub const CAPTURE: KeyHelp = &[
+    ("hostname", "The server's name or address."),
+    ("username", "The user to log in as."),
+    ("password", "The password of `username`. Write it as `${VARIABLE}` or `${file:PATH}`."),
+    ("connect.timeout", "How long a connection may take to open. The default is `30s`."),
+    (
+        "ssl.mode",
+        "`disable`, `prefer`, `require`, `verify-ca` or `verify-full`. Only the last two check the server's \
+         certificate. The default is `prefer`, which `allow` equals.",
+    ),
+    (
+        "ssl.ca",
+        "A PEM file of the authorities to trust. It makes `verify-full` the default, and `require` act as \
+         `verify-ca`.",
+    ),
+    ("ssl.cert", "The client's certificate, as PEM. Without `ssl.ca`, it makes `require` the default."),
+    ("ssl.key", "The unencrypted key of `ssl.cert`, as PEM."),
+    ("tables.exclude", "Patterns of tables to leave out."),
+    (
+        "text-columns",
+        "Patterns of columns to deliver as text, such as `public.orders.amount`. Text holds values that a column's \
+         usual type cannot.",
+    ),
+    (
+        "metadata.list",
+        "Further columns that transforms may read: `op_ts`, `row_kind`, `database_name`, `schema_name` and \
+         `table_name`.",
+    ),
+    (
+        "scan.incremental.snapshot.chunk.size",
+        "The most rows in one read of a snapshot. Reads of wide rows are smaller. The default is 100000.",
+    ),
+    (
+        "scan.snapshot.rows-per-second",
+        "Slows the snapshot by pauses between its reads. A table with no key is one read, so its pause comes \
+         afterwards. By default there is no limit.",
+    ),
+    ("schema-change.enabled", "It can only be `true`. Use `pipeline.schema.change.behavior` to skip schema changes."),
+];

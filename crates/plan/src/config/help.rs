@@ -1,0 +1,103 @@
+//! The texts that explain the keys of the blocks which this crate reads.
+
+use pipeline_api::KeyHelp;
+
+pub const CONNECTOR: KeyHelp =
+    &[("type", "The connector that reads this block."), ("name", "A label for people. It has no effect.")];
+
+pub const SINK: KeyHelp = &[
+    (
+        "tables",
+        "Patterns of the tables that this sink takes, by their ids after any route. By default it takes every table \
+         that no window or join reads.",
+    ),
+    (
+        "include.schema.changes",
+        "The only kinds of schema change that this sink applies, such as `[add.column, drop.table]`.",
+    ),
+    ("exclude.schema.changes", "Kinds of schema change that this sink skips, such as `[truncate.table]`."),
+];
+
+pub const ROUTE: KeyHelp = &[
+    (
+        "source-table",
+        "Patterns of the tables, windows or joins that get a new id. They match the whole id, and letter case \
+         counts.",
+    ),
+    ("sink-table", "The new id. `$1` and `$2` stand for the pattern's groups."),
+    ("replace-symbol", "Text in `sink-table` that stands for the table's own name, such as `<>`."),
+    ("keys-disjoint", "Set this to `true` to promise that the tables which this route merges share no key."),
+    ("description", "A remark for people. It has no effect."),
+];
+
+pub const PIPELINE: KeyHelp = &[
+    (
+        "name",
+        "The name of the pipeline, and so of its replication slot, its state and its marker topic. Characters other \
+         than letters, digits, `.` and `-` become `_`. The default is the file's name without its ending.",
+    ),
+    (
+        "state.dir",
+        "Where checkpoints are kept: a local folder, or `s3://BUCKET/PREFIX`. The default is `.pipeline/NAME`, \
+         beside the file. Keep it, or a savepoint of it.",
+    ),
+    ("state.s3.endpoint", "The address of the S3 service for the state and for savepoints, if it is not Amazon's."),
+    ("state.s3.region", "The region of the bucket for the state and for savepoints."),
+    (
+        "state.s3.access-key-id",
+        "The access key for the state and for savepoints. Without it, the `AWS_*` variables and then the machine's \
+         role apply.",
+    ),
+    ("state.s3.secret-access-key", "The secret of the S3 access key."),
+    (
+        "checkpoint.interval",
+        "How often the sinks commit. The default is `100ms`, or `1s` with state on S3, or `10s` with an Iceberg \
+         sink. During a snapshot or a long backlog, they commit at most once a second.",
+    ),
+    (
+        "http.listen",
+        "A port on loopback, or `ADDRESS:PORT`, for the status page, the metrics and the health check. By default \
+         there is none.",
+    ),
+    (
+        "http.stall-timeout",
+        "How long there may be work and no progress before the run counts as unhealthy. The default is `1m`, or \
+         three checkpoint intervals if that is longer.",
+    ),
+    (
+        "memory",
+        "The memory that queues, buffers and window state are sized for. It also limits the size of a row. The \
+         default is `512MB`, and the least is `320MB`.",
+    ),
+    ("parallelism", "How many ranges a snapshot reads at once, each on a connection of its own. The default is 2."),
+    (
+        "schema.change.behavior",
+        "What the sinks do with a schema change: `evolve`, `try_evolve`, `lenient`, `ignore` or `exception`. The \
+         default is `evolve`.",
+    ),
+    (
+        "on-error",
+        "What happens to a row that cannot be read, computed or written. The default is `fail`, which stops the run. \
+         `dead-letter` sends the row to the `dead-letter-table`.",
+    ),
+    ("dead-letter-table", "The id of the table that takes failed rows."),
+    (
+        "local-time-zone",
+        "The time zone in which expressions read and show times, such as `Europe/Rome`. The default is the \
+         machine's.",
+    ),
+    (
+        "route-mode",
+        "With `ALL_MATCH`, the default, a table follows every route that matches it. With `FIRST_MATCH`, it follows \
+         only the first.",
+    ),
+    (
+        "execution.runtime-mode",
+        "The default is `STREAMING`. With `BATCH`, the run ends once it has caught up, and closes every window.",
+    ),
+    (
+        "acknowledge",
+        "The ids of warnings that you have read, such as `[merged-keys]`. They are no longer shown, and `--strict` \
+         passes them. `not-captured` also accepts tables that are held back.",
+    ),
+];
