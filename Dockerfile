@@ -1,10 +1,11 @@
+# `--build-context build=FOLDER` replaces this stage with a folder that has the binary already.
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --locked --release && strip target/release/pipeline
+RUN cargo build --locked --release && strip -o /pipeline target/release/pipeline
 
 FROM debian:bookworm-slim
-COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /source/target/release/pipeline /usr/local/bin/
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates && rm -rf /var/lib/apt/lists
+COPY --from=build /pipeline /usr/local/bin/
 USER 65532
 ENTRYPOINT ["pipeline"]
