@@ -1,15 +1,31 @@
 PYTHON := .tools/venv/bin/python
-TEST_PARTS := postgres mysql kafka s3 iceberg python-clients python-test
+TEST_PARTS := postgres mysql kafka s3 iceberg python-clients python-duckdb python-test
 
 # `make bench PROFILE=release` gives figures that can be published.
 PROFILE := quick
 
-.PHONY: demo test test-all simulate conformance faults lint bench release
+.PHONY: demo sandbox sandbox-kafka sandbox-stop test test-all simulate conformance faults lint reference bench release
 
 demo:
 	@scripts/setup postgres
 	cargo build --locked --no-default-features --features postgres,iceberg
 	@scripts/demo target/debug/pipeline
+
+# These start the tutorials' servers, and leave them running. They build the binary only if none is on the PATH.
+sandbox:
+	@SERVERS_ONLY=$$(command -v pipeline) scripts/setup postgres python-duckdb
+	@command -v pipeline >/dev/null || cargo build --locked
+	@scripts/sandbox postgres docs/tutorials/shop.sql
+	@echo "PostgreSQL is running. Next: source .tools/sandbox/env"
+
+sandbox-kafka:
+	@SERVERS_ONLY=$$(command -v pipeline) scripts/setup kafka
+	@command -v pipeline >/dev/null || cargo build --locked
+	@scripts/sandbox kafka
+	@echo "Kafka is running. Next: source .tools/sandbox/env"
+
+sandbox-stop:
+	@scripts/sandbox stop
 
 test:
 	@scripts/setup $(TEST_PARTS)
@@ -19,7 +35,7 @@ test:
 
 # Also PostgreSQL 14, 17 and 18, MariaDB, Debezium, Spark, Flink, Kubernetes, a browser, Prometheus, the Compose file and an upgrade from the release.
 test-all: test
-	@scripts/setup postgres-14 postgres-17 postgres-18 mariadb browser prometheus compose debezium spark flink kubernetes python-spark released
+	@scripts/setup postgres-14 postgres-17 postgres-18 mariadb browser prometheus compose debezium spark flink kubernetes actionlint python-spark released
 	$(PYTHON) -m pytest -q -n 3 -m heavy
 
 # SEED=N replays one schedule, and SCHEDULES=N runs another number of them.
@@ -45,6 +61,11 @@ lint:
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
+
+# Writes the JSON Schema and the manual's tables of keys, after a key has been added or explained anew.
+reference:
+	cargo build --locked
+	python3 scripts/write_reference.py target/debug/pipeline
 
 # WORKLOADS takes the arguments of scripts/bench.py, such as "window --runs 1".
 bench:
