@@ -1,4 +1,4 @@
-"""`connect-json` beside real Debezium, record by record. docs/debezium.md lists what `comparable` leaves out."""
+"""`connect-json` beside real Debezium, record by record. The manual lists what `comparable` leaves out."""
 
 import json
 import re

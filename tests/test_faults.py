@@ -158,7 +158,7 @@ class Campaign:
         self.restart(self.pipeline.database.server)
 
     def restart_broker(self):
-        """A broker that is fenced only after its return drops the ends of transactions. See docs/guarantees.md."""
+        """A broker that is fenced only after its return drops the ends of transactions, as the manual says."""
         fencings = self.kafka.controller.fencings()
         self.kafka.stop()
         wait_for(lambda: self.kafka.controller.fencings() > fencings, "the broker to be fenced")

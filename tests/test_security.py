@@ -119,7 +119,7 @@ def test_a_database_and_the_pipeline_check_each_others_certificates(new_database
 
 
 def grant(kafka, user, pipeline):
-    """What docs/security.md lists."""
+    """What docs/reference/security.md lists."""
     kinds, operations = kafka_admin.ResourceType, kafka_admin.AclOperation
     literal, prefixed = kafka_admin.ResourcePatternType.LITERAL, kafka_admin.ResourcePatternType.PREFIXED
     rights = [

@@ -82,7 +82,7 @@ class SinkDriver(Driver):
     """
 
     guarantee: ClassVar[Guarantee]
-    # Values are given back in the JSON forms of docs/types.md instead, as `parse_json` reads them.
+    # Values are given back in the JSON forms of docs/reference/types.md instead, as `parse_json` reads them.
     gives_json: ClassVar[bool] = False
 
     def await_commits(self, table: Table) -> None:

@@ -88,7 +88,7 @@ def parse_json(text: str | bytes) -> Any:
 
 
 def to_json(value: Any) -> Any:
-    """A value in the JSON form of docs/types.md, as `parse_json` gives it."""
+    """A value in the JSON form of docs/reference/types.md, as `parse_json` gives it."""
     match value:
         case float():
             return Decimal(repr(value))
