@@ -114,12 +114,12 @@ impl Flow {
     pub fn accept(&mut self, event: &Event) -> Result<()> {
         let plan = self.plan.clone();
         let Some(table) = plan.table_plans.get(&event.schema().id) else { return Ok(()) };
-        let is_soft_delete = table.transform.as_ref().is_some_and(|transform| transform.is_soft_delete);
+        let keeps_deleted_rows = table.transform.as_ref().is_some_and(|transform| transform.keeps_deleted_rows);
         match event {
             Event::Changes(batch) => return self.accept_changes(table, batch),
-            // The end of a copy would remove the rows that were deleted softly.
+            // The end of a copy would remove the rows that are kept on purpose.
             Event::RecopyStarted(_) | Event::BackfillStarted(_) | Event::RecopyEnded(_)
-                if is_soft_delete && !table.output.key.is_empty() => {}
+                if keeps_deleted_rows && !table.output.key.is_empty() => {}
             // The table's copy under its new name would double its rows, wherever both names lead to one table.
             Event::Renamed { schema, to } => {
                 let shared = plan.shared_targets(&self.pipeline, &schema.id, to);

@@ -46,6 +46,11 @@ fn check_lag(pipeline: &Pipeline, status: &Status, max_lag: Duration) -> Exit {
     {
         return fail_check(cause);
     }
+    for (id, table) in &status.tables {
+        if let Some(lag) = table.rebuild_lag_seconds.filter(|lag| *lag > max_lag.as_secs_f64()) {
+            return fail_check(format!("the lag of {lag:.1}s is over {max_lag:?}, since {id} is being rebuilt"));
+        }
+    }
     match status.lag_seconds {
         None => fail_check("the lag is not known, since nothing has been delivered"),
         Some(lag) if lag > max_lag.as_secs_f64() => fail_check(format!("the lag of {lag:.1}s is over {max_lag:?}")),
@@ -167,7 +172,8 @@ fn describe_tables(status: &Status) -> String {
         };
         // All tables share one log, and so one lag. It says nothing of a table whose rows the sinks still lack.
         let is_whole = copy.is_none() && table.phase != TablePhase::HeldBack;
-        let lag = status.lag_seconds.filter(|_| is_whole).map_or("-".to_owned(), |seconds| format!("{seconds:.1}s"));
+        let lag = table.rebuild_lag_seconds.or(status.lag_seconds.filter(|_| is_whole));
+        let lag = lag.map_or("-".to_owned(), |seconds| format!("{seconds:.1}s"));
         let error = table.error.as_ref().or(reasons.get(id).copied()).and_then(|error| error.lines().next());
         lines.push(vec![id.clone(), table.phase.name().to_owned(), rows, lag, error.unwrap_or_default().to_owned()]);
     }

@@ -30,7 +30,8 @@ pub trait SinkConfig: Send + Sync {
     /// so does a run before every [`Sink::start`]. An error among the problems stops the run.
     fn check(&self, tables: &[SinkTable]) -> Vec<Problem>;
 
-    /// Whether a column that the sink holds can change its type in this way. [`Sink::start`] gets no other change of type.
+    /// Whether a column that the sink holds can change its type in this way. [`Sink::start`] must refuse any other change of
+    /// type, unless the table is renewed or its rebuild is [restarted](crate::Rebuild::Restarted).
     fn can_retype(&self, from: &ColumnType, to: &ColumnType) -> bool;
 
     /// The rows of a batch that the sink cannot hold exactly. The engine stops at such a row or sends it to the
@@ -111,6 +112,8 @@ pub struct SinkProperties {
     pub contents: Contents,
     /// The sink reads each column's [`crate::TypeHint`], so a change of a hint calls [`Sink::start`] again.
     pub reads_hints: bool,
+    /// The sink can build a table out of its readers' sight. See [`SinkTable::rebuild`].
+    pub can_rebuild: bool,
     /// The sink writes to this machine's disk, which a Kubernetes pod would lose.
     pub writes_local_files: bool,
     /// The checkpoint interval to use if the file sets none and the usual one is too short.

@@ -18,5 +18,5 @@ pub use claims::Claims;
 pub use config::{CommitMode, Contents, SinkConfig, SinkContext, SinkInspection, SinkProperties, SinkSharding};
 pub use marker::{Marker, MarkerBasis};
 pub use rows::{RowEffect, SinkRow};
-pub use table::{SinkTable, SourceName};
+pub use table::{Rebuild, SinkTable, SourceName};
 pub use writer::{Damage, Prepared, Sink};

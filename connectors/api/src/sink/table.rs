@@ -21,6 +21,19 @@ pub struct SinkTable {
     pub masks: String,
     /// The user has asked for a re-snapshot, so the sink may give up rows that it holds and cannot keep.
     pub is_renewed: bool,
+    /// Only a sink that [can rebuild](crate::SinkProperties::can_rebuild) gets this. While it is set, the sink commits
+    /// the table's schema and rows out of its readers' sight. The first [`crate::Sink::start`] without it shows them all
+    /// at once.
+    pub rebuild: Option<Rebuild>,
+}
+
+/// How a table's rebuild stands at one [`crate::Sink::start`].
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Rebuild {
+    /// The new table begins with the rows of the old one, or goes on with those that it has.
+    Continued,
+    /// Every row is about to come again. So the new table may begin with none, and take any change of type.
+    Restarted,
 }
 
 /// Where a pipeline's rows come from, for formats that name it.

@@ -1,6 +1,7 @@
 //! A source that is open.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -80,6 +81,13 @@ pub trait Resnapshot {
 
     /// Takes a snapshot of a table whose events the engine has been dropping. With `is_known`, the sinks hold earlier rows of it.
     fn copy_anew(&mut self, table: &TableId, is_known: bool) -> Result<()>;
+
+    /// Takes a re-snapshot from the first row, of which only the sinks that keep rows need to hear.
+    fn backfill(&mut self, table: &TableId) -> Result<()>;
+
+    /// The tables whose re-snapshot is under way, or is likely to begin once the source has looked at its catalog. A
+    /// step asks for a replan when a re-snapshot begins, and when a table leaves this set.
+    fn unfinished(&self) -> BTreeSet<TableId>;
 
     /// Gives up a table's snapshot, since the engine drops its events.
     fn cancel_copy(&mut self, table: &TableId);

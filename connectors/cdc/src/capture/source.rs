@@ -7,6 +7,7 @@
 //! as many of its rows are skipped as the checkpoint counted. The server is told of no later position than the
 //! confirmed checkpoint's.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -111,17 +112,29 @@ impl<L: LogReader> CaptureLoop<L> {
         self.capture.snapshot.advance(head, output).await
     }
 
+    /// The schema of a table that the engine wants a re-snapshot of.
+    fn schema_to_copy(&self, table: &TableId) -> Result<Arc<TableSchema>> {
+        if self.reader.has_finished_earlier() {
+            let message = "the snapshot has finished; `pipeline resnapshot FILE --skip-log` takes it again";
+            return Err(Error::new(Code::InvalidRequest, message));
+        }
+        tracing::debug!("taking a re-snapshot of {table}, because the engine has asked for one");
+        self.capture.schema(table)
+    }
+
     fn status(&self) -> Result<Step> {
         let capture = &self.capture;
         let server_lag = self.reader.server_lag(&capture.position)?;
+        // A replan may call for a re-snapshot, so the run must not end before the next step.
+        let replan = capture.needs_replan() || capture.snapshot.needs_checkpoint();
         Ok(Step {
             inside_transaction: !self.is_between_transactions(),
             offset: capture.position.offset(),
             lag: capture.lag().max(server_lag),
             copying: !capture.snapshot.is_done(),
-            caught_up: self.is_caught_up(),
-            finished: self.is_finished(),
-            replan: capture.needs_replan() || capture.snapshot.needs_checkpoint(),
+            caught_up: self.is_caught_up() && !replan,
+            finished: self.is_finished() && !replan,
+            replan,
         })
     }
 }
@@ -195,13 +208,18 @@ impl<L: LogReader> Source for CaptureLoop<L> {
 
 impl<L: LogReader> Resnapshot for CaptureLoop<L> {
     fn copy_again(&mut self, table: &TableId) -> Result<()> {
-        if self.reader.has_finished_earlier() {
-            let message = "the snapshot has finished; `pipeline resnapshot FILE --skip-log` takes it again";
-            return Err(Error::new(Code::InvalidRequest, message));
-        }
-        let schema = self.capture.schema(table)?;
-        tracing::debug!("taking a re-snapshot of {table}, because the engine has asked for one");
+        let schema = self.schema_to_copy(table)?;
         self.capture.snapshot.copy_again(schema, Purpose::Repair)
+    }
+
+    fn backfill(&mut self, table: &TableId) -> Result<()> {
+        let schema = self.schema_to_copy(table)?;
+        self.capture.snapshot.backfill(schema)
+    }
+
+    fn unfinished(&self) -> BTreeSet<TableId> {
+        let due = self.capture.tables().filter(|table| table.awaits_resnapshot()).map(|table| &table.schema().id);
+        due.chain(self.capture.snapshot.resnapshots()).cloned().collect()
     }
 
     fn copy_anew(&mut self, table: &TableId, is_known: bool) -> Result<()> {

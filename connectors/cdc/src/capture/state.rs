@@ -197,6 +197,9 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         if table.logical_types() != old.logical_types() || table.identities() != old.identities() {
             self.needs_replan = true;
         }
+        if old.awaits_resnapshot() && !table.awaits_resnapshot() {
+            self.needs_replan = true;
+        }
         if table.schema() != old.schema() {
             self.needs_replan = true;
             tracing::info!(

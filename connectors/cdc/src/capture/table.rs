@@ -17,6 +17,9 @@ pub trait CapturedTable: Clone + Send + Sync + 'static {
     /// The table's entry in [`pipeline_api::Identities`]. A change of it causes a replan.
     fn identities(&self) -> Vec<u64>;
 
+    /// Whether the log has shown a change that will probably call for a re-snapshot, once the catalog has been read.
+    fn awaits_resnapshot(&self) -> bool;
+
     /// The new name of a table that was retired because it has been renamed.
     fn renamed_to(&self) -> Option<&TableId>;
 }

@@ -56,6 +56,8 @@ pub struct Snapshot {
     copies: BTreeMap<TableId, TableCopy>,
     /// The spools that the latest checkpoint names.
     checkpointed_spools: Vec<String>,
+    /// A re-snapshot has ended since the latest checkpoint.
+    has_ended_resnapshot: bool,
 }
 
 /// What a [`crate::LogReader`] may call.
@@ -117,7 +119,7 @@ impl Snapshot {
 impl Snapshot {
     pub(crate) fn new(database: Arc<dyn Database>, settings: Settings) -> Self {
         let tasks = Tasks::new(database, &settings);
-        Self { settings, tasks, copies: BTreeMap::new(), checkpointed_spools: Vec::new() }
+        Self { settings, tasks, copies: BTreeMap::new(), checkpointed_spools: Vec::new(), has_ended_resnapshot: false }
     }
 
     /// Continues a table's snapshot from a checkpoint.
@@ -151,14 +153,28 @@ impl Snapshot {
         self.restart(schema, purpose)
     }
 
+    /// Takes a backfill, even after a first snapshot that has emitted nothing. The engine waits for its end.
+    pub(crate) fn backfill(&mut self, schema: Arc<TableSchema>) -> Result<()> {
+        if let Some(first) = self.copies.get_mut(&schema.id).filter(|copy| copy.table.purpose == Purpose::First) {
+            first.next = first.next.max(Some(Purpose::Backfill));
+            return Ok(());
+        }
+        self.copy_again(schema, Purpose::Backfill)
+    }
+
     /// Gives up a table's snapshot.
     pub(crate) fn cancel(&mut self, id: &TableId) {
         self.copies.remove(id);
     }
 
-    /// Whether a re-snapshot waits for a checkpoint.
+    /// The tables that are being read again, or will be after their first snapshot.
+    pub(crate) fn resnapshots(&self) -> impl Iterator<Item = &TableId> {
+        self.copies.iter().filter(|(_, copy)| copy.is_resnapshot()).map(|(id, _)| id)
+    }
+
+    /// Whether a re-snapshot waits for a checkpoint, or has ended since the last one.
     pub(crate) fn needs_checkpoint(&self) -> bool {
-        self.copies.values().any(|copy| copy.stage == Stage::AwaitingCheckpoint)
+        self.has_ended_resnapshot || self.copies.values().any(|copy| copy.stage == Stage::AwaitingCheckpoint)
     }
 
     /// Tells the sinks of the re-snapshots that the latest checkpoint has stored. Each step begins with this.
@@ -169,7 +185,10 @@ impl Snapshot {
                 Purpose::Backfill => Event::BackfillStarted(schema),
                 Purpose::First | Purpose::Repair => Event::RecopyStarted(schema),
             };
-            output.emit(event).await?;
+            // A table with no key is reset just before its rows instead.
+            if copy.keyed().is_some() {
+                output.emit(event).await?;
+            }
             copy.stage = Stage::Queued;
         }
         Ok(())
@@ -211,6 +230,7 @@ impl Snapshot {
 
     /// The progress of each unfinished table. Whatever it refers to is on disk when this returns.
     pub(crate) fn checkpoint(&mut self) -> Result<BTreeMap<TableId, Progress>> {
+        self.has_ended_resnapshot = false;
         self.checkpointed_spools = self.copies.values().filter_map(TableCopy::spool_name).map(str::to_owned).collect();
         for copy in self.copies.values_mut().filter(|copy| copy.stage == Stage::AwaitingCheckpoint) {
             copy.stage = Stage::Announcing;
@@ -249,8 +269,7 @@ impl Snapshot {
             _ if schema.key.is_empty() => Purpose::Repair,
             _ => purpose,
         };
-        let progress = Progress::at_start(&schema, purpose);
-        self.insert(schema, progress)
+        self.insert(schema, Progress::at_start(purpose))
     }
 
     fn start_reads(&mut self, log: LogHead) -> Result<()> {
@@ -284,6 +303,7 @@ impl Snapshot {
 
     async fn finish(&mut self, id: &TableId, output: &mut dyn Output) -> Result<Option<TableCopy>> {
         let Some(copy) = self.copies.remove(id) else { return Ok(None) };
+        self.has_ended_resnapshot |= copy.is_resnapshot();
         tracing::info!("copied {id}: {}", counted(copy.table.rows, "row"));
         if copy.table.purpose != Purpose::First && copy.keyed().is_some() {
             output.emit(Event::RecopyEnded(copy.table.schema.clone())).await?;

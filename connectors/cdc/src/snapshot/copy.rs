@@ -28,10 +28,8 @@ pub struct Progress {
 
 impl Progress {
     /// The progress of a snapshot that has read nothing yet.
-    pub(super) fn at_start(schema: &TableSchema, purpose: Purpose) -> Self {
-        // A table with no key is reset before its rows instead.
-        let unannounced = !schema.key.is_empty() && purpose != Purpose::First;
-        Self { purpose, unannounced, ..Self::default() }
+    pub(super) fn at_start(purpose: Purpose) -> Self {
+        Self { purpose, unannounced: purpose != Purpose::First, ..Self::default() }
     }
 
     pub(super) fn has_spools(&self) -> bool {
@@ -44,7 +42,7 @@ pub enum Method {
     Keyless(KeylessCopy),
 }
 
-/// The stages in their order. Only the re-snapshot of a table with a key has the first two.
+/// The stages in their order. Only a re-snapshot has the first two.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
     /// A checkpoint must store the re-snapshot before the sinks hear of it.
@@ -104,6 +102,11 @@ impl TableCopy {
             Method::Keyed(_) => None,
             Method::Keyless(keyless) => Some(keyless),
         }
+    }
+
+    /// Whether this is a re-snapshot, or one is to follow it.
+    pub fn is_resnapshot(&self) -> bool {
+        self.table.purpose != Purpose::First || self.next.is_some()
     }
 
     pub fn has_emitted(&self) -> bool {

@@ -19,7 +19,7 @@ use crate::table::{Table, schema};
 impl SinkPeek for IcebergConfig {
     async fn peek(&self, id: &TableId, limit: usize) -> Result<Option<PeekedRows>> {
         let Some(catalog) = self.catalog.find().await? else { return Ok(None) };
-        let Some(table) = catalog.load(id).await? else { return Ok(None) };
+        let Some(table) = catalog.load(id).await?.map(Table::into_published) else { return Ok(None) };
 
         let mut columns = Vec::new();
         let mut types = Vec::new();

@@ -18,6 +18,7 @@ use crate::commit::TableState;
 use crate::config::IcebergConfig;
 use crate::error::OrCode;
 use crate::table::history::{self, Undone};
+use crate::table::rebuild::StoredRebuild;
 use crate::table::{Table, properties};
 
 /// The pipeline goes on committing while a savepoint is taken, so a tag may need many tries.
@@ -111,7 +112,7 @@ impl<'a> Rewind<'a> {
     async fn plan_saved_table(&self, state: &TableState) -> Result<Option<Rollback>> {
         let table = load_table(self.catalog, state).await?;
         let marker = table.marker()?;
-        if marker.checkpoint > state.checkpoint && state.is_resnapshotting() {
+        if marker.checkpoint > state.checkpoint && (state.is_resnapshotting() || state.rebuild.is_some()) {
             let id = &table.id;
             let message = format!(
                 "Iceberg table {id} was being copied again at the savepoint, and cannot be rolled back to that"
@@ -133,7 +134,7 @@ impl<'a> Rewind<'a> {
             && !self.saved_uuids.contains(&table.uuid())
             && let Ok(marker) = table.own_marker(Some(self.lineage))
         {
-            return Rollback::plan(table, marker, 0);
+            return Rollback::plan(table.into_published(), marker, 0);
         }
         Ok(None)
     }
@@ -207,6 +208,6 @@ impl Rollback {
             values.insert(properties::FIELDS.to_owned(), field_ids.to_owned());
             edit = edit.set_current_schema(schema_id).or_code(Code::DestinationChanged)?;
         }
-        edit.set_properties(values).or_code(Code::Internal)
+        StoredRebuild::abandon(table.stored_metadata(), edit)?.set_properties(values).or_code(Code::Internal)
     }
 }

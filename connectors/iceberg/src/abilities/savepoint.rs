@@ -14,11 +14,12 @@ pub fn committed_states(saved: &Value) -> Result<Vec<TableState>> {
     Ok(states)
 }
 
+/// Loads a table as its readers see it.
 pub async fn load_table(catalog: &dyn Catalog, state: &TableState) -> Result<Table> {
     let id = &state.table;
     let Some(table) = catalog.load_same(id, state.uuid).await? else {
         let message = format!("Iceberg table {id} has been dropped or replaced since the savepoint");
         return Err(Error::new(Code::DestinationChanged, message).of_table(id));
     };
-    Ok(table)
+    Ok(table.into_published())
 }

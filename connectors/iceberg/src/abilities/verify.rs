@@ -41,7 +41,7 @@ impl SinkVerify for IcebergConfig {
         let Some(table) = catalog.load(&schema.id).await? else {
             return Ok(());
         };
-        read_table(&table, schema, visit).await
+        read_table(&table.into_published(), schema, visit).await
     }
 }
 

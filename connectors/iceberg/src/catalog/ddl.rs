@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use iceberg::TableCreation;
+use iceberg::spec::TableMetadataBuilder;
 use pipeline_api::{Code, Error, Marker, Result, SinkTable, fault};
 use uuid::Uuid;
 
@@ -42,7 +43,12 @@ pub async fn alter(catalog: &dyn Catalog, table: Table, planned: &SinkTable, set
         return Ok(table);
     };
     tracing::debug!("altering Iceberg table {}: {}", table.id, steps.join(", "));
-    if !catalog.swap(&table, edit).await? {
+    apply(catalog, &table, edit).await
+}
+
+/// Commits an edit, and returns the table as it then is.
+pub async fn apply(catalog: &dyn Catalog, table: &Table, edit: TableMetadataBuilder) -> Result<Table> {
+    if !catalog.swap(table, edit).await? {
         return Err(conflict());
     }
     fault::point("schema-changed");

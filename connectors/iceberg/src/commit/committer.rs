@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use iceberg::spec::{FormatVersion, MAIN_BRANCH, ManifestFile, TableMetadataBuilder};
+use iceberg::spec::{FormatVersion, ManifestFile, TableMetadataBuilder};
 use pipeline_api::{Code, Error, Marker, Result};
 use tokio::sync::Mutex;
 
@@ -208,7 +208,7 @@ impl Committer {
         if !revision.is_empty() {
             let snapshot = write_snapshot(table, manifests, &self.cache.listing, revision, purpose).await?;
             self.sequence = snapshot.sequence_number();
-            edit = edit.set_branch_snapshot(snapshot, MAIN_BRANCH).or_code(Code::Internal)?;
+            edit = edit.set_branch_snapshot(snapshot, table.branch()).or_code(Code::Internal)?;
         }
 
         let is_swapped = self.catalog.swap(table, edit).await?;

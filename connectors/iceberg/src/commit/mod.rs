@@ -17,4 +17,4 @@ mod sweep;
 
 pub use committer::{Committer, Outcome, PreparedIn, SharedCommitter};
 pub use mismatch::Mismatch;
-pub use state::{Effects, PendingCommit, TableState};
+pub use state::{Effects, KnownRebuild, PendingCommit, TableState};

@@ -24,12 +24,21 @@ pub struct TableState {
     /// The earliest checkpoint with the same rows, if later commits have only moved the marker.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unchanged_since: Option<u64>,
+    /// The table's commits go to a rebuild, and not to what its readers see.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rebuild: Option<KnownRebuild>,
     /// The origin with index zero. It owns every file that does not have the label of another.
     #[serde(flatten)]
     pub first: OriginState,
     /// The further origins that have been merged into the table.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     others: Vec<OriginState>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct KnownRebuild {
+    /// See [`crate::table::rebuild::StoredRebuild::emptied_by`].
+    pub emptied_by: Option<i64>,
 }
 
 /// The rows that came from one source table. They have files of their own, so that its changes touch no other's rows.
@@ -152,7 +161,7 @@ impl TableState {
     pub fn new(table: &TableId, uuid: Uuid, checkpoint: u64, first_origin: &TableId) -> Self {
         let id = if first_origin == table { None } else { Some(first_origin.clone()) };
         let first = OriginState { id, ..OriginState::default() };
-        Self { table: table.clone(), uuid, checkpoint, unchanged_since: None, first, others: Vec::new() }
+        Self { table: table.clone(), uuid, checkpoint, unchanged_since: None, rebuild: None, first, others: Vec::new() }
     }
 
     /// Reads the sink's part of a checkpoint. Null stands for no table.

@@ -19,6 +19,7 @@ use pipeline_api::{
 use uuid::Uuid;
 
 use super::destination::{Destination, not_planned};
+use super::rebuild;
 use super::writer::OriginWriter;
 use crate::catalog::{Catalog, ddl};
 use crate::commit::{Committer, Mismatch, Outcome, PreparedIn, SharedCommitter, TableState};
@@ -125,6 +126,9 @@ impl IcebergSink {
 
         let mut table = ddl::load_or_create(&*self.catalog, planned, &self.settings, lineage).await?;
         self.claims.claim(table.uuid(), id)?;
+        if !fits_state || self.tables[id].state.rebuild.is_none() {
+            table = rebuild::abandon_unknown(&*self.catalog, table).await?;
+        }
         if planned.is_renewed && history::is_rolled_back(&table)? {
             table = ddl::accept_rollback(&*self.catalog, &table).await?;
         }
@@ -133,8 +137,9 @@ impl IcebergSink {
             self.add_table(planned, table.uuid(), &marker)?;
         }
 
-        let table = ddl::alter(&*self.catalog, table, planned, &self.settings).await?;
         let destination = self.tables.get_mut(id).ok_or_else(not_planned)?;
+        let table = rebuild::follow_plan(&*self.catalog, table, planned, &mut destination.state).await?;
+        let table = ddl::alter(&*self.catalog, table, planned, &self.settings).await?;
         destination.start(&table, planned, &self.settings).await?;
         // An earlier run may have left small files in the table.
         self.upkeep.notifier().touch(Target::new(&destination.state, &destination.committer));

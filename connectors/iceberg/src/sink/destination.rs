@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Result, SinkTable, TableId};
+use pipeline_api::{
+    ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, Result, SinkTable, TableId,
+};
 use pipeline_tables::{Digest, TableAction};
 use tokio::sync::Mutex;
 
@@ -37,6 +39,11 @@ struct Origin {
     writer: OriginWriter,
 }
 
+/// The table without what holds for one start only.
+fn once_started(planned: &SinkTable) -> SinkTable {
+    SinkTable { is_renewed: false, rebuild: planned.rebuild.map(|_| Rebuild::Continued), ..planned.clone() }
+}
+
 pub fn not_planned() -> Error {
     Error::new(Code::Internal, "it is not in the plan")
 }
@@ -55,7 +62,7 @@ impl Destination {
     }
 
     pub fn is_started_as(&self, planned: &SinkTable) -> bool {
-        self.planned == Some(SinkTable { is_renewed: false, ..planned.clone() })
+        planned.rebuild != Some(Rebuild::Restarted) && self.planned == Some(once_started(planned))
     }
 
     /// Makes a writer for each origin. `table` must have been given the planned schema.
@@ -80,7 +87,7 @@ impl Destination {
             self.origins.insert(id.clone(), Origin { index, writer });
         }
 
-        self.planned = Some(SinkTable { is_renewed: false, ..planned.clone() });
+        self.planned = Some(once_started(planned));
         Ok(())
     }
 

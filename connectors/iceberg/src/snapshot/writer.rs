@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use iceberg::spec::{FormatVersion, ManifestFile, ManifestListWriter, Snapshot, SnapshotRef, Summary};
+use iceberg::spec::{FormatVersion, ManifestFile, ManifestListWriter, Operation, Snapshot, SnapshotRef, Summary};
 use pipeline_api::{Code, Result, now_micros};
 use uuid::Uuid;
 
@@ -10,8 +10,8 @@ use super::listing::Listing;
 use super::manifests::write_manifests;
 use super::revision::{Purpose, Revision};
 use crate::error::OrCode;
-use crate::table::Table;
 use crate::table::history::CHECKPOINT_SUMMARY;
+use crate::table::{Table, rebuild};
 
 /// The name of each total in a summary, and then those of the counts that raise and lower it.
 const TOTALS: [[&str; 3]; 6] = [
@@ -46,6 +46,14 @@ pub async fn write_snapshot(
     write_manifest_list(table, id, written.manifests, summary).await
 }
 
+/// Writes a snapshot that has none of its parent's rows. It counts as the first change of the next checkpoint.
+pub async fn write_empty_snapshot(table: &Table) -> Result<Snapshot> {
+    let mut counts = HashMap::from([(CHECKPOINT_SUMMARY.to_owned(), (table.marker()?.checkpoint + 1).to_string())]);
+    add_totals(&mut counts, None);
+    let summary = Summary { operation: Operation::Overwrite, additional_properties: counts };
+    write_manifest_list(table, new_snapshot_id(), Vec::new(), summary).await
+}
+
 /// A random number that is not negative.
 fn new_snapshot_id() -> i64 {
     let (high, low) = Uuid::new_v4().as_u64_pair();
@@ -72,8 +80,11 @@ async fn write_manifest_list(
     table: &Table,
     id: i64,
     manifests: Vec<ManifestFile>,
-    summary: Summary,
+    mut summary: Summary,
 ) -> Result<Snapshot> {
+    if table.rebuild().is_some() {
+        summary.additional_properties.insert(rebuild::SUMMARY.to_owned(), "true".to_owned());
+    }
     let metadata = table.metadata();
     let parent_id = metadata.current_snapshot_id();
     let sequence = metadata.next_sequence_number();

@@ -6,7 +6,7 @@ use iceberg::spec::{FormatVersion, Schema, TableMetadataBuilder};
 use pipeline_api::{Code, Error, Problem, Result, SinkTable};
 
 use super::loaded::Table;
-use super::schema::{self, FieldIds, MappedSchema};
+use super::schema::{self, FieldIds, MappedSchema, OldRows};
 use super::settings::Settings;
 use super::{hourly_tags, partition_spec, properties};
 use crate::error::OrCode;
@@ -22,11 +22,18 @@ pub struct Alteration {
 pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<Option<Alteration>> {
     check_is_writable(table, settings)?;
     let metadata = table.metadata();
-    let current = MappedSchema {
-        schema: (**metadata.current_schema()).clone(),
-        field_ids: serde_json::from_str(table.property(properties::FIELDS).unwrap_or_default())?,
+    let current = current_schema(table)?;
+    let specs = metadata.partition_specs_iter();
+    let partition_sources = specs.flat_map(|spec| spec.fields()).map(|field| field.source_id).collect();
+    let emptied_by = table.rebuild().and_then(|rebuild| rebuild.emptied_by);
+    let old_rows = if emptied_by.is_some() && emptied_by == metadata.current_snapshot_id() {
+        OldRows::Absent { partition_sources: &partition_sources }
+    } else if planned.is_renewed {
+        OldRows::Replaced
+    } else {
+        OldRows::Kept
     };
-    let wanted = schema::evolve(&current, planned, metadata.last_column_id())?;
+    let wanted = schema::evolve(&current, &planned.schema, old_rows, metadata.last_column_id())?;
     let spec = partition_spec::from_terms(&planned.partition_keys, &wanted.schema)?;
     check_partition_columns(table, &wanted.schema)?;
 
@@ -34,15 +41,21 @@ pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<O
     let mut steps = Vec::new();
     if !is_same_schema(&current, &wanted) {
         steps.extend(describe_columns(&current.schema, &wanted.schema));
-        let field_ids = HashMap::from([
-            (properties::FIELDS.to_owned(), serde_json::to_string(&wanted.field_ids)?),
-            (properties::former_fields(metadata.current_schema_id()), serde_json::to_string(&current.field_ids)?),
-        ]);
-        edit = edit.add_current_schema(wanted.schema).or_code(Code::SchemaChange)?;
-        edit = edit.set_properties(field_ids).or_code(Code::Internal)?;
+        let fields = serde_json::to_string(&wanted.field_ids)?;
+        let former_fields = serde_json::to_string(&current.field_ids)?;
+        let mut values = HashMap::from([(properties::former_fields(metadata.current_schema_id()), former_fields)]);
+        if let Some(rebuild) = table.rebuild() {
+            edit = rebuild.change_schema(wanted.schema, fields, edit)?;
+        } else {
+            edit = edit.add_current_schema(wanted.schema).or_code(Code::SchemaChange)?;
+            values.insert(properties::FIELDS.to_owned(), fields);
+        }
+        edit = edit.set_properties(values).or_code(Code::Internal)?;
     }
 
-    if !planned.partition_keys.is_empty() && !partition_spec::is_same(&spec, metadata.default_partition_spec()) {
+    // A spec must fit the current schema, so a new one waits for the end of a rebuild.
+    let may_repartition = !planned.partition_keys.is_empty() && table.rebuild().is_none();
+    if may_repartition && !partition_spec::is_same(&spec, metadata.default_partition_spec()) {
         steps.push(format!("partition new rows by {}", planned.partition_keys.join(", ")));
         edit = edit.add_default_partition_spec(spec).or_code(Code::UnsupportedTable)?;
     }
@@ -64,6 +77,15 @@ pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<O
         }
     }
     Ok(if steps.is_empty() { None } else { Some(Alteration { edit, steps }) })
+}
+
+pub fn has_impossible_type_change(table: &Table, planned: &SinkTable) -> Result<bool> {
+    Ok(current_schema(table)?.has_impossible_type_change(&planned.schema))
+}
+
+fn current_schema(table: &Table) -> Result<MappedSchema> {
+    let field_ids = serde_json::from_str(table.property(properties::FIELDS).unwrap_or_default())?;
+    Ok(MappedSchema { schema: (**table.metadata().current_schema()).clone(), field_ids })
 }
 
 fn check_is_writable(table: &Table, settings: &Settings) -> Result<()> {

@@ -8,7 +8,7 @@ use iceberg::spec::{SnapshotRef, SnapshotReference, SnapshotRetention, TableMeta
 use pipeline_api::{Code, Result, SinkTable};
 
 use super::loaded::Table;
-use super::properties;
+use super::{properties, rebuild};
 use crate::error::OrCode;
 
 const PREFIX: &str = "pipeline-hourly-";
@@ -22,7 +22,7 @@ pub type References = HashMap<String, i64>;
 
 pub fn references(table: &Table) -> Result<References> {
     // The Iceberg crate can look a reference up, but cannot list them.
-    let metadata = serde_json::to_value(table.metadata())?;
+    let metadata = serde_json::to_value(table.stored_metadata())?;
     let mut references = References::new();
     for (name, reference) in metadata["refs"].as_object().into_iter().flatten() {
         if let Some(id) = reference["snapshot-id"].as_i64() {
@@ -56,7 +56,9 @@ pub fn retag(
     for snapshot in outdated {
         let hour_ms = snapshot.timestamp_ms() / HOUR_MS * HOUR_MS;
         let name = format!("{PREFIX}{}", hour_ms / 1000);
-        if is_recent(snapshot) && snapshot.sequence_number() >= tagged_from && !references.contains_key(&name) {
+        let was_published = !snapshot.summary().additional_properties.contains_key(rebuild::SUMMARY);
+        let may_be_kept = was_published && is_recent(snapshot) && snapshot.sequence_number() >= tagged_from;
+        if may_be_kept && !references.contains_key(&name) {
             let retention = SnapshotRetention::Tag { max_ref_age_ms: Some(KEPT_MS) };
             let tag = SnapshotReference::new(snapshot.snapshot_id(), retention);
             edit = edit.set_ref(&name, tag).or_code(Code::Internal)?;

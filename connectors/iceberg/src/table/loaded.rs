@@ -1,23 +1,28 @@
 //! A table as it was when a catalog loaded it.
 
 use iceberg::io::FileIO;
-use iceberg::spec::{PartitionSpecRef, TableMetadata, TableMetadataBuilder};
+use iceberg::spec::{MAIN_BRANCH, PartitionSpecRef, TableMetadata, TableMetadataBuilder};
 use iceberg::{NamespaceIdent, Runtime, TableIdent};
 use parquet::basic::Compression;
 use pipeline_api::{Code, Error, Marker, Problem, Result, TableId};
 use uuid::Uuid;
 
 use super::properties;
+use super::rebuild::{self, StoredRebuild};
 use crate::error::{OrCode, in_table};
 use crate::format::{FileFactory, own_prefix};
 use crate::storage::TableStorage;
 
 const DEFAULT_TARGET_BYTES: u64 = 256 << 20;
 
+/// During a [rebuild](super::rebuild), this shows the new table. [`Self::into_published`] gives the one that readers see.
 pub struct Table {
     pub id: TableId,
     pub inner: iceberg::table::Table,
     pub storage: TableStorage,
+    /// The table as the catalog has it. This differs from `inner` only during a rebuild.
+    stored: iceberg::table::Table,
+    rebuild: Option<StoredRebuild>,
 }
 
 /// A table's name in a catalog. The last part of an id is the table, and the rest is its namespace.
@@ -35,15 +40,43 @@ impl Table {
         location: Option<String>,
         storage: &TableStorage,
     ) -> Result<Self> {
-        let mut builder = iceberg::table::Table::builder()
-            .identifier(identifier(id))
-            .file_io(storage.io())
-            .runtime(Runtime::current());
-        if let Some(location) = location {
-            builder = builder.metadata_location(location);
-        }
-        let inner = builder.metadata(metadata).disable_cache().build().or_code(Code::UnsupportedTable)?;
-        Ok(Self { id: id.clone(), inner, storage: storage.clone() })
+        let build = |metadata: TableMetadata| {
+            let mut builder = iceberg::table::Table::builder()
+                .identifier(identifier(id))
+                .file_io(storage.io())
+                .runtime(Runtime::current());
+            if let Some(location) = &location {
+                builder = builder.metadata_location(location);
+            }
+            builder.metadata(metadata).disable_cache().build().or_code(Code::UnsupportedTable)
+        };
+
+        let rebuild = StoredRebuild::of(&metadata)?;
+        let stored = build(metadata)?;
+        let inner = match &rebuild {
+            Some(rebuild) => build(rebuild.preview(stored.metadata())?)?,
+            None => stored.clone(),
+        };
+        Ok(Self { id: id.clone(), inner, storage: storage.clone(), stored, rebuild })
+    }
+
+    /// The table as its readers see it.
+    pub fn into_published(self) -> Self {
+        Self { inner: self.stored.clone(), rebuild: None, ..self }
+    }
+
+    pub fn rebuild(&self) -> Option<&StoredRebuild> {
+        self.rebuild.as_ref()
+    }
+
+    /// The branch that takes the sink's commits.
+    pub fn branch(&self) -> &'static str {
+        if self.rebuild.is_some() { rebuild::BRANCH } else { MAIN_BRANCH }
+    }
+
+    /// The metadata that the catalog has, and that [`Self::edit`] starts from.
+    pub fn stored_metadata(&self) -> &TableMetadata {
+        self.stored.metadata()
     }
 
     /// Loads a table from its metadata file.
@@ -125,7 +158,7 @@ impl Table {
 
     /// Starts a change of the metadata, which a catalog can then commit.
     pub fn edit(&self) -> TableMetadataBuilder {
-        self.metadata().clone().into_builder(self.inner.metadata_location().map(str::to_owned))
+        self.stored_metadata().clone().into_builder(self.inner.metadata_location().map(str::to_owned))
     }
 
     /// Starts a change of the metadata that sets one property.

@@ -7,6 +7,7 @@
 //! - `changelog` turns changes into the appended rows of `sink.mode: changelog`.
 //! - `alteration` compares a table with the plan.
 //! - `history` tells whether a table has been rolled back, and which Iceberg snapshot it had at a checkpoint.
+//! - `rebuild` keeps a table's new rows and schema out of its readers' sight, until they are whole.
 //! - `hourly_tags` keeps one Iceberg snapshot an hour.
 
 pub mod alteration;
@@ -18,6 +19,7 @@ pub mod partition_spec;
 mod partition_values;
 mod partitioner;
 pub mod properties;
+pub mod rebuild;
 pub mod schema;
 mod settings;
 pub mod values;

@@ -12,6 +12,8 @@ pub const LAST_CHANGE: &str = "pipeline.last-change";
 pub const UNDONE: &str = "pipeline.undone";
 /// Rows that should go cannot be told from others in another engine's files. A re-snapshot then starts from no rows.
 pub const STALE: &str = "pipeline.stale";
+/// The table is being rebuilt. This holds the schema that it is to have, as JSON.
+pub const REBUILD: &str = "pipeline.rebuild";
 /// When orphan files were last deleted, in milliseconds since 1970.
 pub const ORPHANS_DELETED_AT: &str = "pipeline.swept-at";
 /// The digest of the rules that hide columns of the table.

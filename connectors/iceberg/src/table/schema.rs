@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use iceberg::spec::{ListType, NestedField, PrimitiveType, Schema, Type};
-use pipeline_api::{Code, Column, ColumnType, Error, Result, SinkTable, TableId, TableSchema};
+use pipeline_api::{Code, Column, ColumnType, Error, Result, TableId, TableSchema};
 use pipeline_tables::{SchemaChange, StoredColumn, StoredSchema, schema_changes};
 
 use crate::error::OrCode;
@@ -29,10 +29,25 @@ pub fn create(table: &TableSchema) -> Result<MappedSchema> {
     assemble(table, fields)
 }
 
+/// What stands in the way of a change of type that Iceberg does not allow.
+#[derive(Clone, Copy)]
+pub enum OldRows<'a> {
+    /// They stay, so there can be no such change.
+    Kept,
+    /// A re-snapshot is about to write them again, so a new field can take the old one's place.
+    Replaced,
+    /// There are none. The table has been partitioned by the fields with these ids.
+    Absent { partition_sources: &'a BTreeSet<i32> },
+}
+
 /// The schema that `current` must become to hold the planned columns. `last_id` is the highest field id that the table
 /// has ever used.
-pub fn evolve(current: &MappedSchema, planned: &SinkTable, mut last_id: i32) -> Result<MappedSchema> {
-    let table = &planned.schema;
+pub fn evolve(
+    current: &MappedSchema,
+    table: &TableSchema,
+    old_rows: OldRows,
+    mut last_id: i32,
+) -> Result<MappedSchema> {
     let mut fields = current.fields_by_column();
     let stored = current.stored_schema(&fields);
 
@@ -47,15 +62,22 @@ pub fn evolve(current: &MappedSchema, planned: &SinkTable, mut last_id: i32) -> 
             SchemaChange::Renamed { to, .. } => {
                 fields.entry(to.id).and_modify(|field| field.name.clone_from(&to.name));
             }
-            SchemaChange::Retyped { from, to } => match promoted(&from.ty, &to.ty) {
-                Some(ty) => {
+            SchemaChange::Retyped { from, to } => match (promoted(&from.ty, &to.ty), old_rows) {
+                (Some(ty), _) => {
                     fields.entry(to.id).and_modify(|field| *field.field_type = ty);
                 }
-                // A re-snapshot is about to fill the column again, so a new field can take the old one's place.
-                None if planned.is_renewed => {
+                (None, OldRows::Kept) => return Err(cannot_retype(&table.id, to)),
+                (None, OldRows::Replaced) => {
                     fields.insert(to.id, added_field(to, &mut last_id));
                 }
-                None => return Err(cannot_retype(&table.id, to)),
+                (None, OldRows::Absent { partition_sources }) => {
+                    let mut field = NestedField { required: !to.nullable, ..added_field(to, &mut last_id) };
+                    // Partition specs name the field by its id, so that stays, as it does in Iceberg's REPLACE TABLE.
+                    if let Some(id) = current.field_ids.get(&to.id).filter(|id| partition_sources.contains(id)) {
+                        field.id = *id;
+                    }
+                    fields.insert(to.id, field);
+                }
             },
             SchemaChange::MadeNullable(column) => {
                 fields.entry(column.id).and_modify(|field| field.required = false);
@@ -69,6 +91,15 @@ pub fn evolve(current: &MappedSchema, planned: &SinkTable, mut last_id: i32) -> 
 }
 
 impl MappedSchema {
+    /// Whether a column of `table` has a type that its field can neither hold nor be promoted to.
+    pub fn has_impossible_type_change(&self, table: &TableSchema) -> bool {
+        let fields = self.fields_by_column();
+        table
+            .columns
+            .iter()
+            .any(|column| fields.get(&column.id).is_some_and(|field| promoted(&field.field_type, &column.ty).is_none()))
+    }
+
     /// Leaves out the fields that someone else has added, and the columns whose fields someone else has dropped.
     fn fields_by_column(&self) -> BTreeMap<u32, NestedField> {
         let mut fields = BTreeMap::new();

@@ -33,7 +33,8 @@ pub async fn expire(target: &Target, prepared_at: SystemTime) -> Result<()> {
     let Some(before) = target.load(&committer).await? else {
         return Ok(());
     };
-    if before.property(properties::GC_ENABLED) == Some("false") {
+    // The many commits of a rebuild must not push out the snapshots that readers can travel to, before they have the new table.
+    if before.property(properties::GC_ENABLED) == Some("false") || before.rebuild().is_some() {
         return Ok(());
     }
     let Some(Expiry { mut snapshots, mut edit }) = plan(&before, now_ms)? else {

@@ -70,6 +70,10 @@ impl CapturedTable for Table {
         vec![self.identity()]
     }
 
+    fn awaits_resnapshot(&self) -> bool {
+        self.unreviewed.as_ref().is_some_and(|unreviewed| unreviewed.resnapshot.is_some())
+    }
+
     fn renamed_to(&self) -> Option<&TableId> {
         self.renamed_to.as_ref()
     }

@@ -94,6 +94,7 @@ fn table_of(facts: &TableFacts, types: &Types, config: &PostgresConfig) -> Table
         key_constraint: facts.key_constraint,
         key_index: if facts.key_constraint.is_some() { None } else { facts.key_index },
         is_retyped: false,
+        may_have_new_values: false,
         renamed_to: None,
         is_partitioned: facts.is_partitioned,
         has_whole_old_rows: facts.has_full_identity && facts.leaves.iter().all(|leaf| leaf.has_full_identity),

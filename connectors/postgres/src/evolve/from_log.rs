@@ -28,10 +28,12 @@ pub fn fits(table: &Table, relation: &Relation) -> bool {
 /// the column type for each of the relation's columns, which is used for a column whose type is not known already.
 pub fn from_relation(old: &Table, relation: &Relation, now: Option<&CatalogTable>, types: Vec<ColumnType>) -> Evolved {
     let matches = attnums::match_columns(old, &relation.columns, now.map(|now| &now.facts));
+    let may_have_new_values = old.may_have_new_values || now.is_some_and(|now| shows_new_values(old, now));
     let now = now.map(|now| &now.table);
     let is_certain = matches.iter().all(|found| found.number.is_some() && !found.is_doubtful);
 
-    let mut table = Table { attributes: Vec::new(), unmatched_columns: Default::default(), ..old.clone() };
+    let mut table =
+        Table { attributes: Vec::new(), unmatched_columns: Default::default(), may_have_new_values, ..old.clone() };
     if !is_certain {
         let unmatched = old.numbered_columns().filter(|(number, _)| !is_matched(&matches, *number));
         table.unmatched_columns = unmatched.map(|(number, column)| (number, column.clone())).collect();
@@ -65,6 +67,14 @@ pub fn from_relation(old: &Table, relation: &Relation, now: Option<&CatalogTable
     table.schema = Arc::new(TableSchema { id: old.schema.id.clone(), columns, key });
     let reason = if is_certain { None } else { Some("it was altered several times, and its columns cannot be traced") };
     Evolved::new(old, table, reason)
+}
+
+/// Whether the catalog shows that the table has been rewritten, or that a new column has a value in its old rows.
+fn shows_new_values(old: &Table, now: &CatalogTable) -> bool {
+    let has_new_file =
+        now.facts.leaves.iter().any(|leaf| old.leaves.get(&leaf.oid).is_some_and(|old| old.file != leaf.file));
+    has_new_file
+        || now.facts.columns.iter().any(|column| column.fills_old_rows && old.column_numbered(column.number).is_none())
 }
 
 /// The table with these columns nullable, as a logged row has shown them to be. A key with such a column is no key.

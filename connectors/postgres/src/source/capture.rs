@@ -48,6 +48,10 @@ impl CapturedTable for Table {
         Table::identities(self)
     }
 
+    fn awaits_resnapshot(&self) -> bool {
+        self.is_retyped || self.may_have_new_values
+    }
+
     fn renamed_to(&self) -> Option<&TableId> {
         self.renamed_to.as_ref()
     }

@@ -2,6 +2,7 @@
 //!
 //! **Crashes.** That run may have been killed before it dropped its slot, so closing this source drops the slot too.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -56,6 +57,14 @@ impl Resnapshot for FinishedSource {
 
     fn copy_anew(&mut self, table: &TableId, _is_known: bool) -> Result<()> {
         self.copy_again(table)
+    }
+
+    fn backfill(&mut self, table: &TableId) -> Result<()> {
+        self.copy_again(table)
+    }
+
+    fn unfinished(&self) -> BTreeSet<TableId> {
+        BTreeSet::new()
     }
 
     fn cancel_copy(&mut self, _: &TableId) {}

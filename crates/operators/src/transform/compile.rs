@@ -65,6 +65,9 @@ fn compile(rule: &Rule, input: &TransformInput, problems: &mut Vec<Problem>) -> 
     let condition = filter.as_ref().map(|filter| &filter.condition);
     let is_filter_by_key = condition.is_none_or(reads_key_alone);
     let may_repeat_key = rule.is_soft_delete || !has_input_key || condition.is_some_and(is_unstable);
+    let reads_row_kind =
+        |expression: &Compiled| expression.inputs.iter().any(|&read| extra_at(read) == Some(&ExtraColumn::RowKind));
+    let keeps_deleted_rows = rule.is_soft_delete || condition.is_some_and(reads_row_kind);
     let needs_old_rows = if rule.is_soft_delete {
         Some("soft delete")
     } else if key_origin == KeyOrigin::OtherColumns {
@@ -89,6 +92,7 @@ fn compile(rule: &Rule, input: &TransformInput, problems: &mut Vec<Problem>) -> 
         needs_old_rows,
         unstable,
         is_soft_delete: rule.is_soft_delete,
+        keeps_deleted_rows,
         withheld,
         expression_inputs: scope.arrow(),
         extra_columns,

@@ -21,6 +21,8 @@ pub struct Transform {
     /// The output columns whose value in an old row is not the one that was delivered.
     pub unstable: Vec<usize>,
     pub is_soft_delete: bool,
+    /// The sinks may hold rows on purpose that the source has deleted: softly, or through a filter on the kind of change.
+    pub keeps_deleted_rows: bool,
     /// The columns that a `*` leaves out, because the source cannot tell them from masked ones.
     pub withheld: Vec<String>,
     /// What the expressions read: the input's columns, and then the extra ones.

@@ -81,7 +81,8 @@ impl Compiler<'_> {
             ..History::default()
         };
         let renewed = self.renewed_targets(&topology);
-        let mut plan = Plan { history, topology, table_plans, renewed, source: self.source_name() };
+        let mut plan =
+            Plan { history, topology, table_plans, renewed, restarted: BTreeSet::new(), source: self.source_name() };
 
         self.record_streams(&mut plan);
         for held_back in plan.held_back() {

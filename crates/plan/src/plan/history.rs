@@ -32,6 +32,9 @@ pub struct History {
     pub(super) records: BTreeMap<TableId, StreamRecord>,
     /// See [`Fingerprints::states`].
     pub(super) states: BTreeMap<TableId, String>,
+    /// The targets that are being rebuilt. Each has the time up to which its readers have the source's log, in
+    /// microseconds since 1970.
+    pub rebuilds: BTreeMap<TableId, i64>,
 }
 
 /// How a table was made and routed. A table of the source that passes unchanged, under its own id, has no record.
@@ -135,6 +138,7 @@ impl History {
 
     fn inherit_targets(&mut self, former: &Self, targets: &BTreeSet<TableId>) {
         self.targets.extend(former.targets.clone().into_iter().filter(|(id, _)| targets.contains(id)));
+        self.rebuilds.extend(former.rebuilds.clone().into_iter().filter(|(id, _)| targets.contains(id)));
         self.merged.extend(former.merged.intersection(targets).cloned());
         for (sink, schemas) in former.sink_schemas.clone() {
             let own = schemas.into_iter().filter(|(id, _)| targets.contains(id));

@@ -19,6 +19,7 @@ mod masks;
 mod merge;
 mod old_rows;
 mod program;
+mod rebuilds;
 mod renewal;
 mod screening;
 mod sink_schema;

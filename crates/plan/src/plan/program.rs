@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pipeline_api::{ChangeBatch, ChangeMode, Code, Error, HeldBack, Result, SinkTable, SourceName, TableId};
+use pipeline_api::{ChangeBatch, ChangeMode, Code, Error, HeldBack, Rebuild, Result, SinkTable, SourceName, TableId};
 
 use super::convert::{Converted, TextCasts, convert};
 use super::history::History;
@@ -22,6 +22,8 @@ pub struct Plan {
     pub table_plans: BTreeMap<TableId, TablePlan>,
     /// The targets that are filled afresh.
     pub(super) renewed: BTreeSet<TableId>,
+    /// The targets whose rebuild gets every row again, for a change of type.
+    pub(super) restarted: BTreeSet<TableId>,
     pub(super) source: SourceName,
 }
 
@@ -83,7 +85,11 @@ impl Plan {
             unstable_columns.clear();
         }
 
+        let is_rebuilt = sink.config.properties().can_rebuild && self.history.rebuilds.contains_key(id);
+        let rebuild = if self.restarted.contains(id) { Rebuild::Restarted } else { Rebuild::Continued };
+
         Some(SinkTable {
+            rebuild: is_rebuilt.then_some(rebuild),
             schema,
             origins: target.origins.clone(),
             source: self.source.clone(),

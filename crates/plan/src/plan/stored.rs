@@ -26,6 +26,8 @@ pub struct StoredPlan {
     states: Vec<(TableId, String)>,
     #[serde(default, skip_serializing_if = "Masks::is_empty")]
     masks: Masks,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    rebuilds: Vec<(TableId, i64)>,
 }
 
 impl StoredPlan {
@@ -70,6 +72,7 @@ impl History {
             sink_schemas,
             records: stored.records.iter().cloned().collect(),
             states: stored.states.iter().cloned().collect(),
+            rebuilds: stored.rebuilds.iter().cloned().collect(),
         }
     }
 
@@ -92,6 +95,7 @@ impl History {
             merged: self.merged.clone(),
             states: self.states.clone().into_iter().collect(),
             masks: self.masks.clone(),
+            rebuilds: self.rebuilds.clone().into_iter().collect(),
         }
     }
 }

@@ -1,13 +1,30 @@
 //! Keeps the source's snapshots in step with the plan.
 
-use pipeline_api::{Code, Error, Resnapshot, Result, Source, TableId};
+use pipeline_api::{Code, Error, Resnapshot, Result, Source, TableId, now_micros};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{History, ReplacedInput};
+use pipeline_plan::plan::{History, Plan, ReplacedInput};
+
+use super::run::Run;
 
 /// The source's ability to read a table again, or the error that refuses it.
 pub fn resnapshots<'a>(source: &'a mut dyn Source, table: &TableId) -> Result<&'a mut dyn Resnapshot> {
     let refusal = || Error::new(Code::Unsupported, format!("this source cannot copy {table} again")).of_table(table);
     source.as_resnapshot().ok_or_else(refusal)
+}
+
+/// Starts the re-snapshots that a sink needs for a change of type, and then tells the plan which tables are rebuilt.
+/// Every other re-snapshot must have been asked for.
+pub fn follow_rebuilds(run: &Run, source: &mut dyn Source, previous: &History, plan: &mut Plan) -> Result<()> {
+    let Some(snapshots) = source.as_resnapshot() else { return Ok(()) };
+    for id in plan.restart_retyped(&run.pipeline, previous) {
+        tracing::warn!("copying {id} again, because a sink cannot give its old rows a column's new type");
+        snapshots.backfill(&id)?;
+    }
+
+    let delivered_until = run.monitor.figures().status.delivered_until;
+    let delivered_until = delivered_until.map_or_else(now_micros, |seconds| (seconds * 1e6) as i64);
+    plan.follow_rebuilds(&run.pipeline, previous, &snapshots.unfinished(), delivered_until);
+    Ok(())
 }
 
 /// Stops the snapshots of the tables that `next` holds back, and starts those that the step from `previous` calls for.

@@ -39,6 +39,8 @@ pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
         let readers =
             stream.readers.iter().map(|reader| pipeline.operators[reader.operator].name.to_string()).collect();
         let mut table = TableStatus { readers, sinks, ..earlier.remove(&id.to_string()).unwrap_or_default() };
+        let rebuilds = stream.targets.iter().filter_map(|target| plan.history.rebuilds.get(target));
+        table.rebuilt_since = rebuilds.min().copied().map(monitor::seconds);
         table.origin = match stream.origin {
             Origin::Source { .. } => "source",
             Origin::Results { operator } => pipeline.operators[operator].type_key,

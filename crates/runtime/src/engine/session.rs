@@ -185,6 +185,7 @@ impl<'a> Session<'a> {
         stop_at_errors(problems, &*self.run.report)?;
 
         copies::follow(pipeline, &mut *stream.source, &previous.history, &plan.history)?;
+        copies::follow_rebuilds(self.run, &mut *stream.source, &previous.history, &mut plan)?;
         stream.outlet.flow.replan(plan)?;
         self.start_sinks(stream).await
     }

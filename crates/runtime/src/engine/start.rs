@@ -179,13 +179,14 @@ impl Planner<'_> {
             is_inspection: false,
             masks,
         };
-        let plan = Plan::compile(pipeline, &self.previous, topology, &tables, &inputs, &mut problems);
+        let mut plan = Plan::compile(pipeline, &self.previous, topology, &tables, &inputs, &mut problems);
         stop_at_errors(problems, &*self.run.report)?;
 
         copies::follow(pipeline, source, &self.previous, &plan.history)?;
         if !self.starts_over() {
             self.renew(source, &plan, &inputs.renewal)?;
         }
+        copies::follow_rebuilds(self.run, source, &self.previous, &mut plan)?;
         Ok((plan, inputs.renewal))
     }
 

@@ -78,6 +78,12 @@ pub fn render(status: &Status) -> String {
         "Rows that such a table is thought to have.",
         status.copies.iter().map(|copy| (&copy.table, count(copy.estimated_rows))),
     );
+    out.by(
+        "table",
+        "rebuild_lag_seconds",
+        "How far behind the readers of a table are, while a sink rebuilds it.",
+        status.tables.iter().filter_map(|(id, table)| Some((id, table.rebuild_lag_seconds?))),
+    );
     let held_back: std::collections::BTreeSet<&String> = status.held_back.iter().map(|held| &held.table).collect();
     out.by(
         "table",

@@ -147,7 +147,7 @@ function showFlow(status) {
 function showTables() {
   const copies = new Map(current.copies.map(copy => [copy.table, copy]));
   const heldBack = new Map(current.held_back.map(held => [held.table, `${held.reason}\nfix: ${held.fix}`]));
-  const urgency = table => hasProblem(table) ? 0 : ({ copying: 1, waiting: 2 })[table.phase] ?? 3;
+  const urgency = table => hasProblem(table) ? 0 : ({ rebuilding: 1, copying: 1, waiting: 2 })[table.phase] ?? 3;
   const search = find("search").value.toLowerCase();
   const all = Object.entries(current.tables);
   const found = all.filter(([id]) => id.toLowerCase().includes(search)).sort(([, a], [, b]) => urgency(a) - urgency(b));
@@ -158,7 +158,7 @@ function showTables() {
     const sinks = Object.entries(table.sinks).map(([sink, ids]) => ids.join() === id ? sink : `${sink} (as ${ids.join(", ")})`);
     const made = row("td", [
       id,
-      table.phase.replace("-", " "),
+      table.phase.replace("-", " ") + (table.rebuild_lag_seconds == null ? "" : `, ${number(table.rebuild_lag_seconds)} s behind`),
       copy ? `${number(copy.rows)} of about ${number(copy.estimated_rows)}` : number(table.changes),
       rate == null ? "" : number(rate),
       [...table.readers, ...sinks].join(", "),

@@ -95,6 +95,10 @@ pub struct TableStatus {
     pub late_in: Option<String>,
     /// The last error of this run that concerned this table alone.
     pub error: Option<String>,
+    /// While a sink rebuilds the table, its readers have the source's log only up to this time.
+    pub rebuilt_since: Option<f64>,
+    /// How far behind that is. Any other table has the pipeline's lag.
+    pub rebuild_lag_seconds: Option<f64>,
     /// The changes that have been read in this run.
     pub changes: u64,
     /// The windows and joins that read it.
@@ -110,6 +114,8 @@ pub enum TablePhase {
     /// The table's own error has stopped the run.
     Failed,
     HeldBack,
+    /// A sink builds the table anew, and its readers still see the old one.
+    Rebuilding,
     Copying,
     /// The table needs a snapshot, of which no row has come yet.
     Waiting,
@@ -124,6 +130,7 @@ impl TablePhase {
         match self {
             Self::Failed => "failed",
             Self::HeldBack => "held back",
+            Self::Rebuilding => "rebuilding",
             Self::Copying => "copying",
             Self::Waiting => "waiting",
             Self::Streaming => "streaming",
@@ -215,6 +222,9 @@ impl Status {
             let phase = if copy.rows == 0 { TablePhase::Waiting } else { TablePhase::Copying };
             self.tables.entry(copy.table.clone()).or_insert_with(TableStatus::of_source).phase = phase;
         }
+        for table in self.tables.values_mut().filter(|table| is_delivering && table.rebuilt_since.is_some()) {
+            table.phase = TablePhase::Rebuilding;
+        }
         for held_back in &self.held_back {
             self.tables.entry(held_back.table.clone()).or_insert_with(TableStatus::of_source).phase =
                 TablePhase::HeldBack;
@@ -222,6 +232,10 @@ impl Status {
     }
 
     pub fn measure_lag(&mut self) {
-        self.lag_seconds = self.delivered_until.map(|until| ((now() - until).max(0.0) * 1e3).round() / 1e3);
+        let age = |time: f64| ((now() - time).max(0.0) * 1e3).round() / 1e3;
+        self.lag_seconds = self.delivered_until.map(age);
+        for table in self.tables.values_mut() {
+            table.rebuild_lag_seconds = table.rebuilt_since.map(age);
+        }
     }
 }

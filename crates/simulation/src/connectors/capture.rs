@@ -85,6 +85,10 @@ impl CapturedTable for SourceTable {
         Vec::new()
     }
 
+    fn awaits_resnapshot(&self) -> bool {
+        false
+    }
+
     fn renamed_to(&self) -> Option<&TableId> {
         None
     }

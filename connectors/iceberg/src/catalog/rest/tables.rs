@@ -22,7 +22,7 @@ use super::config::RestConfig;
 use crate::catalog::contract::{Catalog, DropOutcome, namespaces};
 use crate::error::OrCode;
 use crate::storage::TableStorage;
-use crate::table::{Table, identifier};
+use crate::table::{Table, identifier, rebuild};
 
 /// This stands between the parts of a namespace in a URL.
 const NAMESPACE_SEPARATOR: &str = "\u{1f}";
@@ -215,7 +215,7 @@ impl Catalog for RestCatalog {
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {
         let body = json!({
             "identifier": identifier(&table.id),
-            "requirements": requirements(table.metadata()),
+            "requirements": requirements(table.stored_metadata()),
             "updates": updates(&edited),
         });
         let reply = self.client.post(self.table_url(&table.id)?, &body).await?;
@@ -229,9 +229,11 @@ impl Catalog for RestCatalog {
 
 /// Asserts that the table is still as it was loaded.
 fn requirements(base: &TableMetadata) -> Vec<TableRequirement> {
+    let rebuild_head = base.snapshot_for_ref(rebuild::BRANCH).map(|snapshot| snapshot.snapshot_id());
     vec![
         TableRequirement::UuidMatch { uuid: base.uuid() },
         TableRequirement::RefSnapshotIdMatch { r#ref: MAIN_BRANCH.to_owned(), snapshot_id: base.current_snapshot_id() },
+        TableRequirement::RefSnapshotIdMatch { r#ref: rebuild::BRANCH.to_owned(), snapshot_id: rebuild_head },
         TableRequirement::CurrentSchemaIdMatch { current_schema_id: base.current_schema_id() },
         TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: base.last_column_id() },
         TableRequirement::DefaultSpecIdMatch { default_spec_id: base.default_partition_spec_id() },

@@ -1,0 +1,79 @@
+//! Begins, restarts and ends a table's [rebuild](crate::table::rebuild), as the plan says.
+//!
+//! **Invariant.** A branch becomes the table only if it holds all that the checkpoints have given it.
+//!
+//! **Crashes.** The table changes first, and the next checkpoint's state then records that. So a run may find a rebuild
+//! that its state does not know of. No checkpoint has been committed to such a branch since, and:
+//!
+//! - if the state knows of no rebuild, the main branch is as of the checkpoint, and the other one is given up;
+//! - if the branch has been emptied again, only a re-snapshot from the first row can go on with it.
+
+use pipeline_api::{Rebuild, Result, SinkTable};
+
+use crate::catalog::{Catalog, ddl};
+use crate::commit::{KnownRebuild, Mismatch, TableState};
+use crate::snapshot::write_empty_snapshot;
+use crate::table::rebuild::StoredRebuild;
+use crate::table::{Table, alteration};
+
+/// For a table of which the state knows no rebuild.
+pub async fn abandon_unknown(catalog: &dyn Catalog, table: Table) -> Result<Table> {
+    if table.rebuild().is_none() {
+        return Ok(table);
+    }
+    tracing::debug!("giving up a rebuild of Iceberg table {} that no checkpoint knows of", table.id);
+    ddl::apply(catalog, &table, StoredRebuild::abandon(table.stored_metadata(), table.edit())?).await
+}
+
+/// Returns the table as it then is. It has yet to be given the planned schema.
+pub async fn follow_plan(
+    catalog: &dyn Catalog,
+    mut table: Table,
+    planned: &SinkTable,
+    state: &mut TableState,
+) -> Result<Table> {
+    let is_filled_anew = planned.is_renewed || planned.rebuild == Some(Rebuild::Restarted);
+    if let Some(emptied_by) = table.rebuild().and_then(|rebuild| rebuild.emptied_by)
+        && state.rebuild.is_some_and(|known| known.emptied_by != Some(emptied_by))
+        && !is_filled_anew
+    {
+        let cause = "its rebuild was begun again, for a change of type that the file no longer makes";
+        return Err(Mismatch::Damaged(cause.to_owned()).refusal(&table.id));
+    }
+
+    match (table.rebuild(), planned.rebuild) {
+        (None, Some(_)) => {
+            tracing::info!(
+                "rebuilding Iceberg table {}. Its readers see the old one until the new one is whole",
+                table.id
+            );
+            table = ddl::apply(catalog, &table, StoredRebuild::begin(table.stored_metadata(), table.edit())?).await?;
+        }
+        (Some(rebuild), None) if !is_resnapshotting(state, planned) => {
+            table = ddl::apply(catalog, &table, rebuild.publish(table.stored_metadata(), table.edit())?).await?;
+            tracing::info!("Iceberg table {} has been rebuilt, and its readers now see the new one", table.id);
+        }
+        _ => {}
+    }
+
+    if let Some(rebuild) = table.rebuild()
+        && may_give_up_rows(state, planned)
+        && alteration::has_impossible_type_change(&table, planned)?
+    {
+        let snapshot = write_empty_snapshot(&table).await?;
+        table = ddl::apply(catalog, &table, rebuild.empty(snapshot, table.edit())?).await?;
+    }
+
+    state.rebuild = table.rebuild().map(|rebuild| KnownRebuild { emptied_by: rebuild.emptied_by });
+    Ok(table)
+}
+
+fn is_resnapshotting(state: &TableState, planned: &SinkTable) -> bool {
+    state.origins().any(|origin| origin.sweep.is_resnapshotting && planned.origins.contains(state.id_of(origin)))
+}
+
+/// The plan does not know of the rows that the table has kept under an earlier file. Only the user gives those up.
+fn may_give_up_rows(state: &TableState, planned: &SinkTable) -> bool {
+    let has_kept_rows = state.origins().any(|origin| origin.sweep.has_kept_rows);
+    planned.rebuild == Some(Rebuild::Restarted) && !state.is_merged() && (planned.is_renewed || !has_kept_rows)
+}

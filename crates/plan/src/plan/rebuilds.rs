@@ -1,0 +1,121 @@
+//! Which tables a sink builds out of its readers' sight.
+//!
+//! A re-snapshot that only replaces rows by their keys can run in place. One that fills a new or retyped column would
+//! show it half filled, and one of a table with no key would show the table grow. Those are rebuilds: readers keep the
+//! old table until the new one is whole.
+//!
+//! **Invariant.** A target stays in [`History::rebuilds`] until no origin of it has an unfinished re-snapshot.
+//!
+//! **Crashes.** The source's snapshots and the history are in one checkpoint, so a new run comes to the same decision.
+
+use std::collections::BTreeSet;
+
+use pipeline_api::{ChangeMode, Column, TableId, TableSchema};
+
+use super::history::History;
+use super::program::Plan;
+use crate::config::{Pipeline, SchemaChangeAction, SchemaChangeKind, SinkBlock};
+
+/// A target as one sink has had it, and as that sink is to have it.
+struct Evolved<'a> {
+    sink: &'a SinkBlock,
+    old: &'a TableSchema,
+    new: &'a TableSchema,
+}
+
+impl Evolved<'_> {
+    fn has_impossible_type_change(&self) -> bool {
+        self.new.columns.iter().any(|new| {
+            let old = self.old.columns.iter().find(|old| old.id == new.id);
+            old.is_some_and(|old| old.ty != new.ty && !self.sink.config.can_retype(&old.ty, &new.ty))
+        })
+    }
+
+    fn would_show_half_filled(&self) -> bool {
+        let is_unchanged = |new: &Column| self.old.columns.iter().any(|old| old.id == new.id && old.ty == new.ty);
+        self.new.key.is_empty()
+            || self.new.key_ids() != self.old.key_ids()
+            || !self.new.columns.iter().all(is_unchanged)
+    }
+}
+
+impl Plan {
+    /// Lets the sinks start afresh on the targets with a change of type that they cannot make. Returns the source's
+    /// tables that must be read again for that, from their first row.
+    pub fn restart_retyped(&mut self, pipeline: &Pipeline, previous: &History) -> BTreeSet<TableId> {
+        let mut restarted = BTreeSet::new();
+        let mut origins = BTreeSet::new();
+        for (id, target) in &self.topology.targets {
+            let mut retyped = self.evolved(pipeline, previous, id);
+            retyped.retain(Evolved::has_impossible_type_change);
+            let keeps_truncated_rows = retyped
+                .iter()
+                .any(|evolved| evolved.sink.policy.action(SchemaChangeKind::TruncateTable) == SchemaChangeAction::Skip);
+            if !retyped.is_empty() && !keeps_truncated_rows && self.source_has_every_row(pipeline, id) {
+                restarted.insert(id.clone());
+                origins.extend(target.origins.iter().cloned());
+            }
+        }
+        self.restarted = restarted;
+        origins
+    }
+
+    /// Begins and ends rebuilds. `unfinished` are the source's tables whose re-snapshot is due or under way. The sinks
+    /// have the log up to `delivered_until`, in microseconds since 1970.
+    pub fn follow_rebuilds(
+        &mut self,
+        pipeline: &Pipeline,
+        previous: &History,
+        unfinished: &BTreeSet<TableId>,
+        delivered_until: i64,
+    ) {
+        // A target that has left the plan keeps its entry. If it comes back, its rebuild is still not whole.
+        let mut rebuilds = previous.rebuilds.clone();
+        for (id, target) in &self.topology.targets {
+            if !target.origins.iter().any(|origin| unfinished.contains(origin)) {
+                rebuilds.remove(id);
+                continue;
+            }
+            // What a new mask hides must leave the readers' sight as soon as it can.
+            let is_needed = !self.has_new_mask(previous, &target.origins)
+                && self.evolved(pipeline, previous, id).iter().any(Evolved::would_show_half_filled);
+            if is_needed {
+                rebuilds.entry(id.clone()).or_insert(delivered_until);
+            }
+        }
+        self.history.rebuilds = rebuilds;
+    }
+
+    /// The target in each sink that can rebuild it, and that holds it already.
+    fn evolved<'a>(&'a self, pipeline: &'a Pipeline, previous: &'a History, id: &TableId) -> Vec<Evolved<'a>> {
+        let sinks = self.topology.targets[id].sinks.iter().map(|&index| &pipeline.sinks[index]);
+        let evolved = |sink| {
+            Some(Evolved {
+                sink,
+                old: &previous.sink_schema(sink, id)?.output,
+                new: &self.sink_schema(sink, id)?.output,
+            })
+        };
+        sinks.filter(|sink| sink.config.properties().can_rebuild).filter_map(evolved).collect()
+    }
+
+    /// Whether a snapshot gives all that the target should hold. It does not give the rows of a merged table's former
+    /// origins, or those that a transform keeps after their delete.
+    fn source_has_every_row(&self, pipeline: &Pipeline, id: &TableId) -> bool {
+        let [origin] = &self.topology.targets[id].origins[..] else { return false };
+        pipeline.source.properties().starts_whole()
+            && !pipeline.source.properties().is_stateless()
+            && !self.history.merged.contains(id)
+            && self.topology.streams[origin].origin.is_source()
+            && self.table_plans.get(origin).is_some_and(|table| table.change_mode != ChangeMode::Upserts)
+    }
+
+    fn has_new_mask(&self, previous: &History, origins: &[TableId]) -> bool {
+        origins.iter().any(|origin| {
+            let Some(record) = self.history.records.get(origin).filter(|record| record.hides_columns) else {
+                return false;
+            };
+            previous.records.get(origin).is_none_or(|old| old.rows != record.rows)
+        })
+    }
+}

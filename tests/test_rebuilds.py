@@ -1,0 +1,215 @@
+"""An Iceberg table that cannot be altered in place is built anew, and its readers see the old table or the new one."""
+
+import json
+import subprocess
+
+import polars
+import pytest
+
+from servers import TOOLS
+from support.kafka import read_topic
+from support.kinds import heavy, on_each_product
+from support.pipeline import crash_at, in_order
+
+BRANCH = "pipeline-rebuild"
+
+# A column's type, its value as an expression of n, and its new type.
+RETYPED = {
+    "postgres": [
+        ("numeric(10, 2)", "n / 8.0", "numeric(12, 4)"),
+        ("int", "n", "numeric(10, 2)"),
+        ("int", "n", "text"),
+        ("int", "n % 2", "boolean USING v::boolean"),
+        ("date", "date '2026-01-01' + n", "timestamp"),
+        ("timestamp", "timestamp '2026-01-01' + n * interval '1 hour'", "timestamptz"),
+        ("text", "n", "text[] USING ARRAY[v]"),
+    ],
+    "mysql": [
+        ("decimal(10, 2)", "n / 8.0", "decimal(12, 4)"),
+        ("int", "n", "bigint unsigned"),
+        ("int", "n", "varchar(20)"),
+        ("date", "'2026-01-01' + INTERVAL n DAY", "datetime"),
+    ],
+}
+
+
+@on_each_product
+def test_no_change_of_type_stops_the_run(db, new_pipeline):
+    changes = RETYPED[db.source()["type"]]
+    tables = {f"{kind}_{number}": change for number, change in enumerate(changes) for kind in ("keyed", "empty")}
+    tables["keyless"] = changes[2]
+    for table, (old, value, _) in tables.items():
+        db.execute(f"CREATE TABLE {table} (id int {'' if table == 'keyless' else 'PRIMARY KEY'}, v {old})")
+        db.log_whole_old_rows(table)
+        if not table.startswith("empty"):
+            db.execute(db.fill(table, f"n, {value}", 50))
+    pipeline = new_pipeline(db, "iceberg")
+    run = pipeline.start()
+    run.until(lambda: pipeline.report("status")["phase"] == "streaming")
+
+    for table, (_, _, new) in tables.items():
+        db.execute(db.retype(table, "v", new), f"DELETE FROM {table} WHERE id = 7")
+    run.until_logged("has been rebuilt", len(tables))
+    run.stop()
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current(*tables)
+    assert [table for table in tables if BRANCH in pipeline.iceberg(table).refs()] == []
+    assert pipeline.iceberg("empty_2").schema().find_type("v") == pipeline.iceberg("keyless").schema().find_type("v")
+
+
+MIGRATIONS = {
+    "type": "ALTER TABLE t ALTER v TYPE text",
+    "key's type": "ALTER TABLE t ALTER id TYPE text",
+    "default": "ALTER TABLE t ADD w int NOT NULL DEFAULT 5",
+    "computed default": "ALTER TABLE t ADD w float DEFAULT random()",
+    "no key": "ALTER TABLE t DROP CONSTRAINT t_pkey, REPLICA IDENTITY FULL",
+}
+
+
+@pytest.fixture
+def pipeline(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, v int NOT NULL)", db.fill("t", "n, n % 3", 1500))
+    return new_pipeline(db, "iceberg")
+
+
+def stop_in_rebuild(pipeline):
+    """Leaves a rebuild that has committed some rows."""
+    pipeline.source["scan.incremental.snapshot.chunk.size"] = 2
+    run = pipeline.start()
+
+    def has_rows():
+        head = pipeline.iceberg("t").snapshot_by_name(BRANCH)
+        return head and head.summary["pipeline.rebuild"] and int(head.summary["total-records"]) > 20
+
+    run.until(has_rows, "the rebuild to have rows")
+    run.kill()
+    del pipeline.source["scan.incremental.snapshot.chunk.size"]
+
+
+@pytest.mark.parametrize("migration", MIGRATIONS)
+def test_no_version_of_the_table_is_half_filled(db, pipeline, migration):
+    pipeline.catch_up()
+    before, versions = db.rows("t"), len(pipeline.iceberg("t").history())
+    pipeline.source["scan.incremental.snapshot.chunk.size"] = 10
+    run = pipeline.start().until_started()
+    db.execute(MIGRATIONS[migration] + "; UPDATE t SET v = v WHERE id::int = 3")
+    after = db.rows("t")
+
+    def is_rebuilt():
+        is_done = "has been rebuilt" in run.log
+        assert pipeline.iceberg_rows("t") in ([after] if is_done else [before, after])
+        return is_done
+
+    run.until(is_rebuilt, "the rebuild to end")
+    run.stop()
+    table = pipeline.iceberg("t")
+    for entry in table.history()[versions:]:
+        assert in_order(table.scan(snapshot_id=entry.snapshot_id).to_arrow().to_pylist()) in (before, after)
+
+
+def test_meanwhile_every_reader_sees_the_old_table_and_its_lag_is_told(db, pipeline):
+    pipeline.catch_up()
+    before = db.rows("t")
+    db.execute(MIGRATIONS["type"])
+    stop_in_rebuild(pipeline)
+
+    folder = pipeline.warehouse / db.name / "t"
+    extensions = sorted(TOOLS.glob("venv/lib/*/site-packages/duckdb_extension_*/extensions/*/*.duckdb_extension"))
+    query = "".join(f"LOAD '{file}';" for file in extensions) + f"FROM iceberg_scan('{folder}')"
+    assert in_order(json.loads(subprocess.check_output([TOOLS / "venv/bin/duckdb", "-json", "-c", query]))) == before
+    assert in_order(polars.scan_iceberg(str(folder)).collect().to_dicts()) == pipeline.iceberg_rows("t") == before
+    assert len(pipeline.report("peek", "t", "-n", 1000)["tables"][0]["rows"]) == 1000
+
+    # An open transaction that has written to the table keeps its snapshot from going on.
+    with db.connect() as writer, writer.transaction():
+        writer.execute("UPDATE t SET v = v WHERE id = 1")
+        run = pipeline.start("--listen", "0")
+        run.until(lambda: "is being rebuilt" in pipeline.command("status", "--max-lag", "2s").stderr)
+        run.until(lambda: run.status()["tables"].get(f"{db.name}.t", {}).get("phase") == "rebuilding")
+        assert f'pipeline_rebuild_lag_seconds{{pipeline="{db.name}",table="{db.name}.t"}}' in run.get("/metrics")[1]
+    run.until(lambda: pipeline.command("status", "--max-lag", "2s").returncode == 0)
+    pipeline.assert_iceberg_is_current("t")
+
+
+@pytest.mark.parametrize("passes", [1, 2, 3, 4])
+def test_a_crash_after_any_step_of_a_rebuild_loses_nothing(db, pipeline, passes):
+    pipeline.catch_up()
+    before = db.rows("t")
+    db.execute(MIGRATIONS["type"], "DELETE FROM t WHERE id < 100")
+    crash_at(pipeline, "schema-changed", passes)
+    assert pipeline.iceberg_rows("t") in (before, db.rows("t"))
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("t")
+
+
+@pytest.mark.parametrize(("catalog", "version"), [("local", 3), ("rest", 2), heavy("rest", 3)])
+def test_a_partition_column_changes_its_type_twice_in_one_rebuild(db, pipeline, catalog, version, request):
+    if catalog == "rest":
+        pipeline.use_rest_catalog(request.getfixturevalue("rest"))
+    pipeline.sinks[0] |= {"partition.key": f"{db.name}.t:v", "table.properties.format-version": version}
+    pipeline.catch_up()
+    db.execute("ALTER TABLE t ALTER v TYPE numeric(5, 1)")
+    stop_in_rebuild(pipeline)
+    db.execute("ALTER TABLE t ALTER v TYPE text, ADD w int")
+    pipeline.catch_up()
+    db.execute("UPDATE t SET v = 'moved' WHERE id % 100 = 0")
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("t")
+    table = pipeline.iceberg("t")
+    assert (table.scan("v = 'moved'").to_arrow().num_rows, table.schema().identifier_field_names()) == (15, {"id"})
+
+
+def test_a_topic_gets_no_rows_for_a_change_that_only_iceberg_needs_them_for(db, new_pipeline, kafka):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, v numeric(10, 2))", db.fill("t", "n, n", 20))
+    pipeline = new_pipeline(db, "kafka", "iceberg")
+    pipeline.catch_up()
+    db.execute("ALTER TABLE t ALTER v TYPE numeric", "INSERT INTO t VALUES (21, 1.555)")
+    pipeline.catch_up()
+    assert {row["id"]: row["v"] for row in pipeline.iceberg_rows("t")} == {
+        row["id"]: str(row["v"]) for row in db.rows("t")
+    }
+    assert len(read_topic(kafka, f"{db.name}.t")) == 21
+
+
+@pytest.mark.parametrize("is_finished", [False, True], ids=["under way", "finished"])
+def test_a_rewind_undoes_a_rebuild(db, pipeline, tmp_path, is_finished):
+    pipeline.catch_up()
+    pipeline.report("savepoint", "--to", tmp_path / "saved", "--keep-log")
+    db.execute(MIGRATIONS["type"], "DELETE FROM t WHERE id < 100")
+    if is_finished:
+        pipeline.catch_up()
+    else:
+        stop_in_rebuild(pipeline)
+    pipeline.catch_up("--from-savepoint", tmp_path / "saved", "--rewind")
+    pipeline.assert_iceberg_is_current("t")
+
+
+def test_a_branch_that_another_program_removes_is_not_taken_for_the_table(db, pipeline):
+    pipeline.catch_up()
+    before = db.rows("t")
+    db.execute(MIGRATIONS["type"])
+    stop_in_rebuild(pipeline)
+    with pipeline.open_catalog() as catalog:
+        catalog.load_table((db.name, "t")).manage_snapshots().remove_branch(BRANCH).commit()
+    assert ("resnapshot" in pipeline.refusal(), pipeline.iceberg_rows("t")) == (True, before)
+    pipeline.resnapshot(f"{db.name}.t")
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("t")
+
+
+KEEPS_DELETED_ROWS = {"filter": "__data_event_type__ <> '-D'"}
+
+
+def test_rows_that_a_filter_keeps_after_their_delete_outlast_every_copy(db, pipeline):
+    pipeline.rules["transform"] = {"source-table": f"{db.name}.t", **KEEPS_DELETED_ROWS}
+    pipeline.catch_up()
+    db.execute("DELETE FROM t WHERE id > 10", MIGRATIONS["default"])
+    pipeline.catch_up()
+    pipeline.resnapshot(f"{db.name}.t")
+    pipeline.catch_up()
+    assert {row["id"]: row["w"] for row in pipeline.iceberg_rows("t")} == {
+        n: 5 if n <= 10 else None for n in range(1, 1501)
+    }
+
+    db.execute(MIGRATIONS["type"])
+    assert ("Iceberg cannot change column v" in pipeline.refusal(), len(pipeline.iceberg_rows("t"))) == (True, 1500)
