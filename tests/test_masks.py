@@ -1,6 +1,7 @@
 """A masked value stays masked, whatever becomes of its column and its table."""
 
 import hashlib
+import json
 import itertools
 import random
 
@@ -27,6 +28,7 @@ from support.postgres import PostgresDatabase
 
 MARK = "@secret"
 HASHED, OMITTED = r"\*, SHA256(email) AS email", "id, note, age"
+EXCEPTED = r"\* EXCEPT (email)"
 COLUMNS = "id int PRIMARY KEY, email varchar(64), note varchar(64), age int"
 
 on_both = on("postgres", "mysql")
@@ -96,7 +98,7 @@ def masking(db, new_pipeline, projection=HASHED, partitions=("low", "high")):
 
 
 def masked(rows, projection=HASHED):
-    if projection == OMITTED:
+    if projection in (OMITTED, EXCEPTED):
         return in_order({name: value for name, value in row.items() if name != "email"} for row in rows)
     return in_order(row | {"email": hashlib.sha256(row["email"].encode()).hexdigest()} for row in rows)
 
@@ -252,6 +254,7 @@ def release_with_a_rule(pipeline, kafka, table, projection):
         pytest.param(backed_up, HASHED, False, id="backup-stopped"),
         pytest.param(backed_up, HASHED, True, id="backup-running"),
         pytest.param(backed_up, OMITTED, False, id="backup of an omitted column"),
+        pytest.param(backed_up, EXCEPTED, False, id="backup of an excepted column"),
         pytest.param(partly_backed_up, HASHED, False, id="backup of some columns"),
         pytest.param(staged, HASHED, False, id="staging"),
     ],
@@ -450,7 +453,7 @@ class Migrations:
         self.db, self.chance, self.numbers, self.run = db, chance, itertools.count(10), None
         self.column, self.partitions = "email", ["p1", "p2", "p3"]
         # A row with an age of 0 is a dead letter.
-        projection = f"{chance.choice([HASHED, HASHED, OMITTED])}, 100 / age AS share"
+        projection = f"{chance.choice([HASHED, HASHED, OMITTED, EXCEPTED])}, 100 / age AS share"
         self.pipeline = masking(db, new_pipeline, projection, self.partitions)
 
     def name(self, prefix):
@@ -555,3 +558,32 @@ def test_no_clear_value_gets_out_through_random_migrations(new_database, new_pip
         migrations = Migrations(new_database(kind), new_pipeline, chance)
         migrations.play(steps[first : first + 3])
         assert leaks(migrations.pipeline, kafka) == []
+
+
+@on_both
+@running_and_stopped
+def test_an_excepted_column_stays_out_through_renames_and_may_be_dropped(db, new_pipeline, kafka, is_running):
+    pipeline = masking(db, new_pipeline, EXCEPTED, partitions=())
+    run = pipeline.start().until_started() if is_running else None
+    db.execute("ALTER TABLE customers RENAME COLUMN email TO contact", insert("customers", 150, column="contact"))
+    db.execute("ALTER TABLE customers ADD email varchar(64), ADD city varchar(9)", insert("customers", 151))
+    if run:
+        run.until(lambda: 151 in [row["id"] for row in pipeline.iceberg_rows("customers")])
+        run.stop()
+    pipeline.catch_up()
+    db.execute("ALTER TABLE customers DROP email, DROP contact", "UPDATE customers SET city = 'Rome'")
+    pipeline.catch_up()
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("customers")
+    assert leaks(pipeline, kafka) == []
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [("emial", "did you mean `email`?"), ("Email", "did you mean `email`?"), ("id, email", "leaves no column")],
+)
+def test_a_wrong_except_list_is_refused(check, names, words):
+    source = {"type": "file", "tables": [{"name": "t", "path": "t.jsonl", "columns": "id INT, email STRING"}]}
+    transform = {"source-table": "t", "projection": f"* EXCEPT ({names})"}
+    result = check(json.dumps({"source": source, "transform": transform, "sink": {"type": "print"}}))
+    assert (result.returncode, words in result.stdout) == (2, True)

@@ -5,8 +5,8 @@ use pipeline_api::KeyHelp;
 pub const RULE: KeyHelp = &[
     (
         "projection",
-        "The columns to deliver, as expressions with `AS name`. `\\*` stands for every column, and an item with a \
-         column's name replaces that column.",
+        "The columns to deliver, as expressions with `AS name`. `\\*` stands for every column, and \
+         `\\* EXCEPT (a, b)` for all but those. An item with a column's name replaces that column.",
     ),
     ("filter", "A condition that a row must meet. It reads the projection's names first, and then the input's."),
     (

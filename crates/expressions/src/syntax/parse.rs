@@ -1,6 +1,7 @@
 //! Parses text into syntax trees, within limits that keep every later walk of a tree short and shallow.
 
 use std::cell::Cell;
+use std::iter::once;
 use std::ops::ControlFlow;
 
 use pipeline_core::Column;
@@ -41,7 +42,13 @@ pub fn parse_projection(text: &str) -> Result<Vec<Item>, SqlError> {
 
 fn projection_item(item: SelectItem) -> Result<Item, SqlError> {
     match item {
-        SelectItem::Wildcard(_) => Ok(Item::All),
+        SelectItem::Wildcard(options) => {
+            let columns = options
+                .opt_except
+                .into_iter()
+                .flat_map(|list| once(list.first_element).chain(list.additional_elements));
+            Ok(Item::All { except: columns.map(|column| column.value).collect() })
+        }
         SelectItem::ExprWithAlias { expr, alias } => Ok(Item::Named(alias.value, Box::new(within_depth(expr)?))),
         SelectItem::UnnamedExpr(expr) => {
             let syntax = within_depth(expr)?;
@@ -123,6 +130,10 @@ impl Dialect for FlinkDialect {
     }
 
     fn supports_filter_during_aggregation(&self) -> bool {
+        true
+    }
+
+    fn supports_select_wildcard_except(&self) -> bool {
         true
     }
 

@@ -15,17 +15,20 @@ pub struct Syntax(pub(crate) Expr);
 /// An item of a select list.
 #[derive(Debug, Clone)]
 pub enum Item {
-    /// `*`.
-    All,
+    /// `*`, or `* EXCEPT (a, b)`.
+    All { except: Vec<String> },
     /// The name of a result column, and the expression that computes it.
     Named(String, Box<Syntax>),
 }
 
 impl Item {
+    /// The select list of a rule that has none.
+    pub const EVERY_COLUMN: &[Self] = &[Self::All { except: Vec::new() }];
+
     /// Does the same as [`Syntax::may_read_zone`], and takes the item's name into account too.
     pub fn may_read_zone(&self) -> bool {
         match self {
-            Self::All => false,
+            Self::All { .. } => false,
             Self::Named(name, syntax) => zone_use::name_suggests_time(name) || syntax.may_read_zone(),
         }
     }

@@ -40,7 +40,7 @@ pub struct ColumnMemory {
     /// The columns that the rule reads, each under the name that the rule has for it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub read: Vec<Column>,
-    /// By id, the columns that an item has replaced, with that item's name. A `*` never passes these on.
+    /// By id, the columns that an item has replaced or `EXCEPT` has named, with that name. A `*` never passes these on.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub masked: BTreeMap<u32, String>,
 }

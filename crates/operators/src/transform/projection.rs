@@ -1,10 +1,10 @@
 //! Resolves the names of a rule against a table, and compiles its projection and its filter.
 //!
-//! **Invariant.** A column that an item has once replaced never passes through a `*`, whatever it is renamed to.
+//! **Invariant.** A column that an item has once replaced, or that `EXCEPT` has once named, never passes through a `*`, whatever it is renamed to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use pipeline_api::{Column, Problem, Warning};
+use pipeline_api::{Column, Problem, Warning, did_you_mean};
 use pipeline_expressions::{Compiled, Item, Scope, Sql, SqlError, Syntax};
 
 use super::compiled::Filter;
@@ -90,7 +90,7 @@ impl<'a> ProjectionCompiler<'a> {
             None => outputs.push(output),
         };
 
-        let mut has_failed = false;
+        let mut has_failed = !self.check_excepted(problems);
         for item in self.rule.items() {
             let (Item::Named(name, syntax), Some(sql)) = (item, &self.rule.projection) else {
                 self.expand_star(problems).into_iter().for_each(&mut add);
@@ -107,7 +107,30 @@ impl<'a> ProjectionCompiler<'a> {
                 None => has_failed = true,
             }
         }
+        if outputs.is_empty() && !has_failed {
+            let problem = Problem::error(format!("the projection leaves no column of {}", self.input.schema.id));
+            problems.push(problem.at(self.rule.block_place).fix("to leave the table out, put it in `tables.exclude`"));
+            return None;
+        }
         (!has_failed).then_some(outputs)
+    }
+
+    /// Returns whether each name in `EXCEPT` is a column's, or once was. A misspelt one would leave its column in clear.
+    fn check_excepted(&mut self, problems: &mut Vec<Problem>) -> bool {
+        let TransformInput { schema, memory, catalog_columns, .. } = self.input;
+        let mut are_known = true;
+        for name in self.rule.excepted() {
+            // A dropped column stays in the memory, so that its name remains known.
+            let mut remembered = memory.masked.iter().filter(|(_, masked)| *masked == name).peekable();
+            let is_column = schema.columns.iter().chain(*catalog_columns).any(|column| column.name == *name);
+            if !is_column && remembered.peek().is_none() {
+                let problem = Problem::error(format!("`EXCEPT` names `{name}`, which is no column of {}", schema.id));
+                problems.push(problem.at(self.rule.block_place).about(name).fix(did_you_mean(name, schema.names())));
+                are_known = false;
+            }
+            self.memory.masked.extend(remembered.map(|(id, name)| (*id, name.clone())));
+        }
+        are_known
     }
 
     /// The table's columns. One that an item replaces is replaced here already, whichever of the two comes first.
@@ -115,9 +138,14 @@ impl<'a> ProjectionCompiler<'a> {
         let TransformInput { schema, memory, catalog_columns, .. } = self.input;
         let items: BTreeMap<&String, &Syntax> = self.rule.named().collect();
         let is_mask = |name: &String| items.get(name).is_some_and(|syntax| syntax.as_column() != Some(name));
-        let has_masks = memory.masked.values().any(is_mask)
+        let excepted: BTreeSet<&String> = self.rule.excepted().collect();
+        let has_masks = !excepted.is_empty()
+            || memory.masked.values().any(is_mask)
             || schema.columns.iter().chain(*catalog_columns).any(|column| is_mask(&column.name));
-        let is_log_behind_file = self.extra_columns.iter().any(|extra| matches!(extra, ExtraColumn::NotYetInLog(_)));
+        let is_not_yet_in_log =
+            |column: &Column| excepted.contains(&column.name) && schema.position(&column.name).is_none();
+        let is_log_behind_file = catalog_columns.iter().any(is_not_yet_in_log)
+            || self.extra_columns.iter().any(|extra| matches!(extra, ExtraColumn::NotYetInLog(_)));
 
         let mut outputs = Vec::new();
         for (index, column) in schema.columns.iter().enumerate() {
@@ -132,6 +160,11 @@ impl<'a> ProjectionCompiler<'a> {
                         is_passed_on: syntax.as_column() == Some(name),
                     });
                 }
+                continue;
+            }
+            let mut names = memory.masked.get(&column.id).into_iter().chain([&column.name]);
+            if let Some(name) = names.find(|name| excepted.contains(name)) {
+                self.memory.masked.insert(column.id, name.clone());
                 continue;
             }
             if column.is_untraced && has_masks {

@@ -74,14 +74,22 @@ impl Rule {
     }
 
     pub fn items(&self) -> &[Item] {
-        self.projection.as_ref().map_or(&[Item::All], |projection| &projection.value)
+        self.projection.as_ref().map_or(Item::EVERY_COLUMN, |projection| &projection.value)
+    }
+
+    /// The names in the projection's `EXCEPT` lists. No `*` of it passes these on.
+    pub fn excepted(&self) -> impl Iterator<Item = &String> {
+        self.items().iter().flat_map(|item| match item {
+            Item::All { except } => &except[..],
+            Item::Named(..) => &[],
+        })
     }
 
     /// The items of the projection that are not a `*`. Of two with one name, the later counts.
     pub fn named(&self) -> impl Iterator<Item = (&String, &Syntax)> {
         self.items().iter().filter_map(|item| match item {
             Item::Named(name, syntax) => Some((name, &**syntax)),
-            Item::All => None,
+            Item::All { .. } => None,
         })
     }
 
@@ -122,10 +130,15 @@ fn read_column_names(options: &mut Options, key: &'static str) -> Option<Vec<Str
     Some(options.words(key)?.iter().map(|name| name.replace('`', "")).collect())
 }
 
+fn canonical_star(except: &[String]) -> String {
+    let names: BTreeSet<String> = except.iter().map(|name| format!("`{name}`")).collect();
+    if names.is_empty() { "*".to_owned() } else { format!("* EXCEPT ({})", Vec::from_iter(names).join(",")) }
+}
+
 /// The items with their names, for a recipe.
 pub fn canonical_items<'a>(items: impl IntoIterator<Item = &'a Item>) -> String {
     let text = |item: &Item| match item {
-        Item::All => "*".to_owned(),
+        Item::All { except } => canonical_star(except),
         Item::Named(name, syntax) => format!("{} AS `{name}`", syntax.canonical()),
     };
     items.into_iter().map(text).collect::<Vec<_>>().join(",")
@@ -134,7 +147,7 @@ pub fn canonical_items<'a>(items: impl IntoIterator<Item = &'a Item>) -> String 
 /// The items without their names, for a recipe that a rename must not change.
 pub fn canonical_expressions(items: &[Item]) -> String {
     let text = |item: &Item| match item {
-        Item::All => "*".to_owned(),
+        Item::All { except } => canonical_star(except),
         Item::Named(_, syntax) => syntax.canonical(),
     };
     items.iter().map(text).collect::<Vec<_>>().join(",")

@@ -97,7 +97,7 @@ impl WindowRule {
     pub(super) fn reads_time(&self) -> bool {
         let is_by_time = |item: &Item| match item {
             Item::Named(_, syntax) => AggregateCall::read(syntax).is_ok_and(|call| call.is_by_time()),
-            Item::All => false,
+            Item::All { .. } => false,
         };
         self.window_type != (WindowType::Global { ttl: None }) || self.aggregates.value.iter().any(is_by_time)
     }

@@ -67,8 +67,8 @@ fn treatment(rule: &Rule, memory: &ColumnMemory, column: &Column) -> Treatment {
     let read_as = memory.read.iter().find(|read| read.id == column.id).map_or(&column.name, |read| &read.name);
     let item_name = memory.masked.get(&column.id).unwrap_or(&column.name);
 
-    let is_replaced = rule.named().any(|(name, _)| name == item_name);
-    let has_star = rule.items().iter().any(|item| matches!(item, Item::All));
+    let is_replaced = rule.named().any(|(name, _)| name == item_name) || rule.excepted().any(|name| name == item_name);
+    let has_star = rule.items().iter().any(|item| matches!(item, Item::All { .. }));
     if (has_star && !is_replaced) || rule.named().any(|(_, syntax)| syntax.as_column() == Some(read_as)) {
         Treatment::Passed
     } else if is_replaced || rule.named().any(|(_, syntax)| syntax.names().contains(read_as)) {

@@ -170,11 +170,13 @@ impl TableCompiler<'_> {
     fn missing_columns(&mut self, rule: &TransformRule, table: &TableSchema) -> Vec<Column> {
         let memory = self.stored_memory(&table.id);
         let read_names = rule.rule.names();
+        let is_excepted = |name: &String| rule.rule.excepted().any(|excepted| excepted == name);
         let mut columns = memory.read;
         columns.retain(|column| read_names.contains(&column.name));
         for name in memory.masked.values() {
             let is_replaced = rule.rule.named().any(|(item, _)| item == name);
-            if is_replaced && !read_names.contains(name) {
+            let is_listed = columns.iter().any(|column| column.name == *name);
+            if (is_replaced || is_excepted(name)) && !read_names.contains(name) && !is_listed {
                 columns.push(Column::new(0, name, ColumnType::Text, true));
             }
         }
@@ -182,7 +184,11 @@ impl TableCompiler<'_> {
 
         for Column { name, .. } in &columns {
             let message = format!("{} has no column {name} any more", table.id);
-            let fix = "if it was renamed, the run follows it; if it was dropped, the run stops there until the rule is edited";
+            let fix = if is_excepted(name) && !read_names.contains(name) {
+                "if it was renamed, the run still leaves it out; if it was dropped, you can take it out of `EXCEPT`"
+            } else {
+                "if it was renamed, the run follows it; if it was dropped, the run stops there until the rule is edited"
+            };
             self.problems.push(Problem::warning(Warning::MissingColumn, message).at(rule.place).about(name).fix(fix));
         }
         columns

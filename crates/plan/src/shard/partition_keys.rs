@@ -52,7 +52,7 @@ fn source_keys<'a>(pipeline: &Pipeline, topology: &'a Topology) -> PartitionKeys
     let mut keys = PartitionKeys::new();
     for (id, stream) in &topology.streams {
         let Origin::Source { transform, .. } = stream.origin else { continue };
-        let items = transform.map_or(&[Item::All][..], |index| pipeline.transforms[index].rule.items());
+        let items = transform.map_or(Item::EVERY_COLUMN, |index| pipeline.transforms[index].rule.items());
         if let Some(key) = output_names(items, &pipeline.source.table_properties(id).key_fields)
             && !key.is_empty()
         {
@@ -74,7 +74,8 @@ fn output_name(items: &[Item], column: &str) -> Option<String> {
     // Of two items with one name, the later counts.
     let definition = |name: &str| named().rfind(|(other, _)| *other == name).map(|(_, syntax)| syntax);
 
-    let has_star = items.iter().any(|item| matches!(item, Item::All));
+    let has_star =
+        items.iter().any(|item| matches!(item, Item::All { except } if !except.iter().any(|name| name == column)));
     if has_star && definition(column).is_none() {
         return Some(column.to_owned());
     }
