@@ -9,6 +9,7 @@ from confluent_kafka import admin as kafka_admin
 from servers import Kafka, free_port
 from support.kafka import QUICK_JVM, admin, read_topic
 from support.kinds import heavy
+from support.proxy import Proxy
 
 
 @pytest.fixture(scope="module")
@@ -219,3 +220,26 @@ def test_kafka_over_tls_with_sasl_or_a_certificate_and_the_least_acls(db, new_pi
 def test_a_security_option_that_cannot_be_honoured_is_an_error(check, source, sink, words):
     result = check(f"source: {{type: postgres, {source}}}\nsink: {{type: kafka, {sink}}}\n")
     assert (words in result.stdout, "marked" in result.stdout) == (True, False)
+
+
+@pytest.mark.heavy
+def test_a_connection_that_is_lost_during_kafkas_login_is_tried_again(db, new_pipeline, cleanup):
+    port, proxy = free_port(), cleanup.enter_context(Proxy())
+    proxy.target_port, module = port, "org.apache.kafka.common.security.plain.PlainLoginModule required"
+    settings = {
+        "sasl.enabled.mechanisms": "PLAIN",
+        "listener.name.sasl_plaintext.plain.sasl.jaas.config": f'{module} user_cdc="marked";',
+        "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT",
+    }
+    kafka = Kafka(settings, QUICK_JVM)
+    kafka.settings["listeners"] += f",SASL_PLAINTEXT://127.0.0.1:{port}"
+    cleanup.enter_context(kafka)
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")
+    login = {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "PLAIN", "sasl.username": "cdc"}
+    login |= {"sasl.password": "marked", "bootstrap.servers": f"127.0.0.1:{proxy.port}"}
+    pipeline = new_pipeline(db, {"type": "kafka"} | {f"properties.{key}": value for key, value in login.items()})
+
+    proxy.mutes = lambda request: b"PLAIN" in request and proxy.cut()
+    run = pipeline.start("--until-caught-up").until_logged("trying again")
+    proxy.mutes = lambda request: False
+    assert (run.wait(), len(read_topic(kafka, f"{db.name}.t"))) == (0, 1)

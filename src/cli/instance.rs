@@ -44,6 +44,18 @@ impl Instance {
         loaded
     }
 
+    /// Reads a file's earlier text again, with the values that its `${...}` have now. Returns `None` if it has errors.
+    pub fn expand_again(self, file: &Path, text: &str) -> Option<Pipeline> {
+        let variable = |name: &str| std::env::var(name).ok();
+        let Loaded { pipeline, mut problems, .. } =
+            config::read(&CONNECTORS, text.to_owned(), file, &variable, Severity::Error);
+        let mut pipeline = pipeline?;
+        if let Some(shard) = self.shard {
+            problems.extend(shard::narrow(&mut pipeline, shard));
+        }
+        (!problems.iter().any(Problem::is_error)).then_some(pipeline)
+    }
+
     /// Reads the file and shows its problems on standard error. Returns `None` if one of them is an error.
     pub fn load(self, file: &Path, missing: Severity, shown: Shown) -> Option<(Pipeline, Document)> {
         report::remember_shard(self.shard);

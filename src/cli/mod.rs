@@ -8,6 +8,7 @@ mod commands;
 mod exit;
 mod instance;
 mod output;
+mod secret_files;
 
 use std::path::Path;
 use std::process::ExitCode;

@@ -8,7 +8,7 @@ use pipeline_api::{Code, Error, find_cause, root_cause};
 pub fn failure(cause: &object_store::Error) -> Error {
     let Some(reply_code) = reply_code(cause) else { return failure_without_code(cause) };
 
-    let code = classify(reply_code);
+    let code = if is_busy(cause) { Code::Busy } else { classify(reply_code) };
     let message = match reply_code {
         "NoSuchBucket" => "there is no such bucket. Create it".to_owned(),
         "NoSuchKey" => "there is no such object".to_owned(),
@@ -20,7 +20,13 @@ pub fn failure(cause: &object_store::Error) -> Error {
 
 /// Whether S3 has answered with an error that other keys might not get.
 pub fn is_refusal(cause: &object_store::Error) -> bool {
-    reply_code(cause).is_some_and(|reply_code| classify(reply_code) != Code::NotFound)
+    reply_code(cause).is_some_and(|reply_code| classify(reply_code) != Code::NotFound) && !is_busy(cause)
+}
+
+/// Each store has error codes of its own for a fault that passes, but they agree on the HTTP status.
+fn is_busy(cause: &object_store::Error) -> bool {
+    let status = find_cause::<RetryError>(cause).and_then(RetryError::status);
+    status.is_some_and(|status| matches!(status.as_u16(), 408 | 429 | 500 | 502..=599))
 }
 
 /// The error code in the XML body of S3's reply, such as `AccessDenied`.

@@ -106,6 +106,7 @@ impl Instance {
             restore,
             stop: CancellationToken::new(),
             report: Box::new(drop),
+            has_new_secrets: Box::new(|| false),
             reached: Reached::default(),
         });
         let task = tokio::task::spawn_local(run_until_crash(run.clone(), link.crash.clone()));

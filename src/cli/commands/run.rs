@@ -10,7 +10,7 @@ use pipeline_api::{Code, Error, Problem, Severity, counted, lock};
 use pipeline_plan::config::{Document, Pipeline};
 use pipeline_runtime::checkpoint;
 use pipeline_runtime::engine::{Reached, Run};
-use pipeline_runtime::monitor::{Monitor, http};
+use pipeline_runtime::monitor::{Monitor, Phase, http};
 use pipeline_runtime::recovery::{OnEdit, Reporter, Restore};
 use pipeline_storage::Location;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -21,6 +21,7 @@ use crate::cli::exit::{Exit, block_on, fail, fail_check, invalid};
 use crate::cli::instance::{Instance, Shown};
 use crate::cli::output::report::{self, PlainFormat};
 use crate::cli::output::{logging, progress};
+use crate::cli::secret_files::SecretFiles;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -166,7 +167,10 @@ pub fn execute(arguments: &Arguments) -> Exit {
         pipeline.state = Location::Local(scratch.path().to_owned());
     }
 
+    let text = document.text.clone();
+    let secrets = SecretFiles::read(file, &text);
     let run = Run {
+        has_new_secrets: watch(&secrets),
         monitor: Arc::new(Monitor::new(&pipeline)),
         pipeline: Arc::new(pipeline),
         until_caught_up: arguments.until_caught_up,
@@ -177,7 +181,46 @@ pub fn execute(arguments: &Arguments) -> Exit {
         report: reporter(file.clone(), document),
         reached: Reached::default(),
     };
-    block_on(supervise(arguments, &run))
+    block_on(supervise(arguments, run, &text, secrets))
+}
+
+fn watch(secrets: &SecretFiles) -> Box<dyn Fn() -> bool + Send + Sync> {
+    let secrets = secrets.clone();
+    Box::new(move || secrets.have_changed())
+}
+
+/// Executes the run, and again whenever it fails and has new secrets. The file keeps the `text` that it had at the start.
+async fn execute_with_current_secrets(
+    arguments: &Arguments,
+    run: &mut Run,
+    text: &str,
+    mut secrets: SecretFiles,
+) -> Result<(), Error> {
+    loop {
+        let Err(error) = run.execute().await else { return Ok(()) };
+        // A login that has never worked is a mistake, and no rotation.
+        let may_be_rotated = error.code() == Code::LoginRefused && run.reached.source.load(Ordering::Relaxed);
+        if may_be_rotated {
+            tracing::warn!("{}", error.report());
+        }
+        let has_new_secrets = secrets.have_changed() || (may_be_rotated && secrets.await_change(&run.stop).await);
+        if !has_new_secrets || !(may_be_rotated || error.is_transient()) {
+            return Err(error);
+        }
+
+        secrets = SecretFiles::read(&arguments.file, text);
+        let Some(mut pipeline) = arguments.instance.expand_again(&arguments.file, text) else { return Err(error) };
+        tracing::info!("a file that holds a secret has changed, so the run goes on with its new text");
+        if pipeline.source.properties().is_stateless() {
+            pipeline.state = run.pipeline.state.clone();
+        }
+        if run.reached.savepoint.load(Ordering::Relaxed) {
+            run.restore = None;
+        }
+        run.pipeline = Arc::new(pipeline);
+        run.has_new_secrets = watch(&secrets);
+        run.monitor.figures().status.phase = Phase::Connecting;
+    }
 }
 
 /// The checks run again at every recovery, so this shows each finding only the first time.
@@ -192,7 +235,7 @@ fn reporter(file: PathBuf, document: Document) -> Box<Reporter> {
     })
 }
 
-async fn supervise(arguments: &Arguments, run: &Run) -> Exit {
+async fn supervise(arguments: &Arguments, mut run: Run, text: &str, secrets: SecretFiles) -> Exit {
     let (Ok(interrupt), Ok(terminate)) = (signal(SignalKind::interrupt()), signal(SignalKind::terminate())) else {
         return fail(&Error::new(Code::Io, "cannot listen for signals"));
     };
@@ -205,13 +248,13 @@ async fn supervise(arguments: &Arguments, run: &Run) -> Exit {
 
     let progress = tokio::spawn(progress::show(run.monitor.clone()));
     let started = Instant::now();
-    let outcome = run.execute().await;
+    let outcome = execute_with_current_secrets(arguments, &mut run, text, secrets).await;
     progress.abort();
     let _ = progress.await;
 
     match outcome {
-        Ok(()) => conclude(run, started),
-        Err(error) => fail(&arguments.describe_failure(run, &error)),
+        Ok(()) => conclude(&run, started),
+        Err(error) => fail(&arguments.describe_failure(&run, &error)),
     }
 }
 

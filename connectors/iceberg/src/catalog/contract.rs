@@ -6,11 +6,14 @@ use std::time::Instant;
 use async_trait::async_trait;
 use iceberg::TableCreation;
 use iceberg::spec::{TableMetadataBuildResult, TableMetadataBuilder};
-use pipeline_api::{Code, Result, TableId};
+use pipeline_api::{Code, Error, Result, TableId, now_micros};
 use uuid::Uuid;
 
 use crate::error::OrCode;
 use crate::table::{Table, identifier};
+
+/// Iceberg's libraries let the times in a table's metadata go back by this much.
+const MOST_CLOCK_SKEW_MS: i64 = 60_000;
 
 /// A connection to a catalog. Several tasks may call it at once, and other programs may change its tables at any time.
 #[async_trait]
@@ -35,7 +38,16 @@ pub trait Catalog: Send + Sync {
     /// Applies an edit that was started with [`Table::edit`], and [commits](Self::commit) the result.
     async fn swap(&self, table: &Table, edit: TableMetadataBuilder) -> Result<bool> {
         let started = Instant::now();
-        let is_swapped = self.commit(table, edit.build().or_code(Code::Internal)?).await?;
+        let edited = edit.build();
+        // An edit that adds no snapshot takes its time from our clock, and readers refuse metadata whose times go back.
+        let edited_ms = edited.as_ref().map_or(now_micros() / 1000, |edited| edited.metadata.last_updated_ms());
+        let ahead_ms = table.stored_metadata().last_updated_ms() - edited_ms;
+        if ahead_ms > MOST_CLOCK_SKEW_MS {
+            let message = format!("its last change is {} s ahead of this machine's clock", ahead_ms / 1000);
+            return Err(Error::new(Code::Busy, message).with_fix("if this lasts, set the clocks of its writers"));
+        }
+
+        let is_swapped = self.commit(table, edited.or_code(Code::Internal)?).await?;
         if is_swapped {
             tracing::debug!("swapped the metadata of Iceberg table {} in {:?}", table.id, started.elapsed());
         } else {

@@ -18,6 +18,9 @@ pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const REFUSED_CERTIFICATE: [&str; 4] =
     ["certificate verify failed", "alert bad certificate", "alert certificate", "alert unknown ca"];
 
+/// librdkafka reports any failure of SASL's handshake as a failed login. These are its words for a lost connection.
+const INTERRUPTED_LOGIN: [&str; 2] = ["Local: Broker transport failure", "Local: Timed out"];
+
 pub struct Context {
     brokers: String,
     /// A call that times out does not say why. The last background error often does.
@@ -68,7 +71,8 @@ impl Context {
             KafkaError::AdminOp(code) => Some(*code),
             other => other.rdkafka_error_code(),
         };
-        let mut code = kafka_code.and_then(permanent_code);
+        // A consumer's poll gives such an error without its reason, which only the background error has.
+        let mut code = kafka_code.filter(|code| *code != RDKafkaErrorCode::Authentication).and_then(permanent_code);
 
         if let Some(background) = self.recent_background_error() {
             message = format!("{message} ({})", background.reason);
@@ -87,6 +91,9 @@ impl BackgroundError {
     fn permanent_code(&self) -> Option<Code> {
         if REFUSED_CERTIFICATE.iter().any(|words| self.reason.contains(words)) {
             return Some(Code::Tls);
+        }
+        if INTERRUPTED_LOGIN.iter().any(|words| self.reason.contains(words)) {
+            return None;
         }
         permanent_code(self.code?)
     }

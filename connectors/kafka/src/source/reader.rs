@@ -13,7 +13,7 @@ use pipeline_api::{
     Code, Error, Event, Output, Partition, Result, Source, SourceState, Step, TableSchema, lock, now_micros,
 };
 use rdkafka::consumer::{CommitMode, Consumer};
-use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
@@ -178,6 +178,10 @@ impl KafkaSource {
     fn check_consumer(&self) -> Result<()> {
         match self.consumer.poll(Duration::ZERO) {
             None | Some(Err(KafkaError::PartitionEOF(_))) => Ok(()),
+            // One broker is out of reach. The client tries it again, and says so separately if all of them are.
+            Some(Err(KafkaError::MessageConsumption(
+                RDKafkaErrorCode::BrokerTransportFailure | RDKafkaErrorCode::Resolve,
+            ))) => Ok(()),
             // The poll has taken the record, so its partition must be read again from the checkpoint.
             Some(Ok(_)) => Err(Error::new(Code::Conflict, "a record came from Kafka outside its partition's queue")),
             Some(Err(error)) => Err(self.consumer.context().failed("read", &error)),

@@ -16,21 +16,30 @@ pub const BINLOG_READ_FAILED: u16 = 1236;
 pub const MARIADB_STATEMENT_TIMEOUT: u16 = 1969;
 pub const MYSQL_STATEMENT_TIMEOUT: u16 = 3024;
 
+const OUT_OF_MEMORY: u16 = 1037;
 const TOO_MANY_CONNECTIONS: u16 = 1040;
+const OUT_OF_RESOURCES: u16 = 1041;
 const LOGIN_DENIED: u16 = 1045;
 const UNKNOWN_DATABASE: u16 = 1049;
 const SERVER_SHUTDOWN: u16 = 1053;
 const UNKNOWN_COLUMN: u16 = 1054;
+const CANNOT_CREATE_THREAD: u16 = 1135;
+const CONNECTION_ABORTED: u16 = 1152;
 const NETWORK_READ_FAILED: u16 = 1158;
 const NETWORK_READ_TIMEOUT: u16 = 1159;
 const NETWORK_WRITE_FAILED: u16 = 1160;
 const NETWORK_WRITE_TIMEOUT: u16 = 1161;
+const NEW_CONNECTION_ABORTED: u16 = 1184;
 const TOO_MANY_USER_CONNECTIONS: u16 = 1203;
 const DEADLOCK: u16 = 1213;
+/// The account has reached one of its own limits, such as `MAX_USER_CONNECTIONS`.
+const USER_LIMIT_REACHED: u16 = 1226;
 const QUERY_INTERRUPTED: u16 = 1317;
 const TABLE_DEFINITION_CHANGED: u16 = 1412;
 const NEEDS_REPREPARE: u16 = 1615;
 const CONNECTION_KILLED: u16 = 1927;
+const OFFLINE_MODE: u16 = 3032;
+const SERVER_UNAVAILABLE: u16 = 3168;
 const SESSION_KILLED: u16 = 3169;
 const IDLE_TIMEOUT: u16 = 4031;
 
@@ -38,7 +47,15 @@ const IDLE_TIMEOUT: u16 = 4031;
 const TRANSIENT: &[u16] = &[
     TOO_MANY_CONNECTIONS,
     TOO_MANY_USER_CONNECTIONS,
+    USER_LIMIT_REACHED,
+    OUT_OF_MEMORY,
+    OUT_OF_RESOURCES,
+    CANNOT_CREATE_THREAD,
     SERVER_SHUTDOWN,
+    SERVER_UNAVAILABLE,
+    OFFLINE_MODE,
+    CONNECTION_ABORTED,
+    NEW_CONNECTION_ABORTED,
     NETWORK_READ_FAILED,
     NETWORK_READ_TIMEOUT,
     NETWORK_WRITE_FAILED,
@@ -85,6 +102,8 @@ fn server_error(login: &Login, reported: &ServerError) -> Error {
     match reported.code {
         LOGIN_DENIED => Error::new(Code::LoginRefused, format!("{message}. Check `username` and `password`")),
         number if TRANSIENT.contains(&number) => Error::new(Code::Busy, message),
+        // Later releases have further numbers for offline mode, which say who has set it and why.
+        _ if reported.message.contains("in offline mode") => Error::new(Code::Busy, message),
         _ => Error::new(Code::ServerRefused, message),
     }
 }

@@ -71,7 +71,13 @@ impl Connection {
             // The server's decoder locks only the catalog, and it cannot try again after a timeout.
             Mode::Replication => "SET lock_timeout = 0",
         };
-        let setup = [settings::SET_SEARCH_PATH, mode_setting, settings::SET_CLIENT_ENCODING].join("; ");
+        let setup = [
+            settings::SET_NO_TRANSACTION_TIMEOUT,
+            settings::SET_SEARCH_PATH,
+            mode_setting,
+            settings::SET_CLIENT_ENCODING,
+        ]
+        .join("; ");
         connection.encoding = Encoding::of_database(&connection.value(setup)?);
         connection.set_read_timeout(None)?;
         Ok(connection)

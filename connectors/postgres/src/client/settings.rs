@@ -25,6 +25,10 @@ pub const SET_SEARCH_PATH: &str = "\
 pub const SET_CONNECTION_CHECK: &str =
     "SELECT set_config('client_connection_check_interval', '250ms', false) WHERE version() ~* 'linux'";
 
+/// Only servers from version 17 on have this setting, and an older one would refuse it among the startup options.
+pub const SET_NO_TRANSACTION_TIMEOUT: &str = "SELECT set_config('transaction_timeout', '0', false) \
+    WHERE current_setting('server_version_num')::int >= 170000";
+
 /// Makes a SQL_ASCII database send its bytes unchecked, and any other send UTF-8. It returns the encoding that it has set.
 pub const SET_CLIENT_ENCODING: &str = "SELECT set_config('client_encoding', \
     CASE current_setting('server_encoding') WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END, false)";

@@ -13,6 +13,12 @@ const ADMIN_SHUTDOWN: &str = "57P01";
 const CRASH_SHUTDOWN: &str = "57P02";
 const CANNOT_CONNECT_NOW: &str = "57P03";
 const QUERY_CANCELED: &str = "57014";
+const IDLE_SESSION_TIMEOUT: &str = "57P05";
+const IDLE_IN_TRANSACTION_TIMEOUT: &str = "25P03";
+const TRANSACTION_TIMEOUT: &str = "25P04";
+const INSUFFICIENT_RESOURCES: &str = "53000";
+const DISK_FULL: &str = "53100";
+const OUT_OF_MEMORY: &str = "53200";
 const TOO_MANY_CONNECTIONS: &str = "53300";
 /// Another server process still has the slot.
 const OBJECT_IN_USE: &str = "55006";
@@ -35,7 +41,9 @@ pub fn to_error(server: &Server, sqlstate: &str, message: &str) -> Error {
 fn code(sqlstate: &str) -> Code {
     match sqlstate {
         ADMIN_SHUTDOWN | CRASH_SHUTDOWN => Code::Unreachable,
-        CANNOT_CONNECT_NOW | QUERY_CANCELED | TOO_MANY_CONNECTIONS | OBJECT_IN_USE | LOCK_NOT_AVAILABLE => Code::Busy,
+        IDLE_SESSION_TIMEOUT | IDLE_IN_TRANSACTION_TIMEOUT | TRANSACTION_TIMEOUT => Code::Unreachable,
+        CANNOT_CONNECT_NOW | QUERY_CANCELED | OBJECT_IN_USE | LOCK_NOT_AVAILABLE => Code::Busy,
+        INSUFFICIENT_RESOURCES | DISK_FULL | OUT_OF_MEMORY | TOO_MANY_CONNECTIONS => Code::Busy,
         SERIALIZATION_FAILURE | DEADLOCK_DETECTED => Code::Conflict,
         // We name only tables that the catalog has shown, so this one was dropped between two statements.
         UNDEFINED_TABLE | INVALID_SCHEMA_NAME => Code::Conflict,

@@ -111,6 +111,7 @@ impl Run {
     async fn back_off(&self, error: Error, backoff: &mut Duration) -> Result<()> {
         tracing::debug!("error {} in scope {:?}", error.code(), error.scope());
         match error.response() {
+            Response::Retry if (self.has_new_secrets)() => return Err(error),
             Response::Retry => {}
             // One loop serves all tables, so a table that must pause stops the run.
             Response::Pause(_) | Response::Stop => return Err(error),

@@ -22,6 +22,9 @@ pub struct Run {
     pub monitor: Arc<Monitor>,
     /// Shows what the checks before each session find.
     pub report: Box<Reporter>,
+    /// Whether the pipeline would now be given other secrets. If so, an error that may pass ends this run too, so that
+    /// its caller can start the next with them.
+    pub has_new_secrets: Box<dyn Fn() -> bool + Send + Sync>,
     pub reached: Reached,
 }
 

@@ -171,6 +171,14 @@ impl RestClient {
             reply.status,
             started.elapsed()
         );
+
+        // A proxy that has lost the catalog says 404 too, and that must not be taken for a table that is gone.
+        if reply.status == StatusCode::NOT_FOUND && !reply.json()["error"]["type"].is_string() {
+            let message = format!("{} answered 404, and not as a catalog does", self.config.uri);
+            return Err(
+                Error::new(Code::Unreachable, message).with_fix("if this lasts, check `catalog.properties.uri`")
+            );
+        }
         Ok(reply)
     }
 
