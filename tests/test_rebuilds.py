@@ -1,7 +1,10 @@
 """An Iceberg table that cannot be altered in place is built anew, and its readers see the old table or the new one."""
 
 import json
+import random
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import polars
 import pytest
@@ -213,3 +216,48 @@ def test_rows_that_a_filter_keeps_after_their_delete_outlast_every_copy(db, pipe
 
     db.execute(MIGRATIONS["type"])
     assert ("Iceberg cannot change column v" in pipeline.refusal(), len(pipeline.iceberg_rows("t"))) == (True, 1500)
+
+
+@pytest.mark.heavy
+@on_each_product
+@pytest.mark.parametrize("seed", [1, 2])
+def test_under_writes_and_kills_a_reader_only_ever_sees_whole_tables(db, new_pipeline, seed, cleanup):
+    """Every row has a value in every column, and the writer keeps the number of rows as it is."""
+    dice, tables, is_over = random.Random(seed), {"keyed": "PRIMARY KEY", "keyless": ""}, threading.Event()
+    for table, key in tables.items():
+        db.execute(f"CREATE TABLE {table} (id int {key}, n int, v int)", db.fill(table, "n, 0, n", 600))
+        db.log_whole_old_rows(table)
+    pipeline = new_pipeline(db, "iceberg", chunk=10)
+    pipeline.sinks[0]["sink.compaction.commit.interval"] = 3
+    pipeline.catch_up()
+
+    def write(dice):
+        while not is_over.wait(0.02):
+            db.execute(f"UPDATE {dice.choice(list(tables))} SET n = n + 1 WHERE id = {dice.randint(1, 600)}")
+
+    def read():
+        for table in tables:
+            rows = pipeline.iceberg(table).scan().to_arrow()
+            assert (sorted(rows["id"].to_pylist()), sum(column.null_count for column in rows)) == (
+                list(range(1, 601)),
+                0,
+            )
+
+    writer = cleanup.enter_context(ThreadPoolExecutor()).submit(write, random.Random(-seed))
+    cleanup.callback(is_over.set)
+    run = pipeline.start().until_started()
+    for number in range(16):
+        table = dice.choice(list(tables))
+        retype = db.retype(table, "v", dice.choice(["decimal(12, 0)", "decimal(14, 2)", "decimal(16, 4)", "bigint"]))
+        db.execute(dice.choice([retype, retype, f"ALTER TABLE {table} ADD c{number} int DEFAULT {number}"]))
+        for _ in range(dice.randrange(25)):
+            read()
+        if dice.random() < 0.5:
+            run.kill()
+            read()
+            run = pipeline.start().until_started()
+    is_over.set()
+    writer.result()
+    run.stop()
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current(*tables)
