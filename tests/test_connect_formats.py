@@ -10,7 +10,7 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 
 from support import debezium
 from support.kafka import read_topic
-from support.kinds import heavy, on
+from support.kinds import heavy, on, on_each_product
 from support.registry import LOGIN, Registry
 
 STRATEGY = {"subject.name.strategy.type": "TOPIC"}
@@ -122,3 +122,24 @@ def test_a_column_that_gains_digits_loses_none_and_a_value_with_no_form_stops_th
     assert {row["id"]: row["at"] for row in logged} == {1: 1000, 2: 1_000_001}
     db.execute(f"INSERT INTO t VALUES (3, NULL, {value})")
     assert "Debezium's format cannot hold the value" in pipeline.refusal()
+
+
+@on_each_product
+def test_avro_schemas_stay_backward_compatible_through_required_columns(db, new_pipeline, kafka, cleanup):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, a int NOT NULL, b int)", "INSERT INTO t VALUES (0, 0, 0)")
+    pipeline, registry = new_pipeline(db, "kafka"), cleanup.enter_context(Registry())
+    pipeline.sinks[0] |= {"value.format": "avro-confluent", "topic.creation.partitions": 1, **avro_settings(registry)}
+    pipeline.catch_up()
+    require = "ALTER b SET NOT NULL" if db.source()["type"] == "postgres" else "MODIFY b int NOT NULL"
+    for alteration in "ADD flag boolean NOT NULL DEFAULT false", require, "RENAME COLUMN a TO c":
+        db.execute(f"ALTER TABLE t {alteration}")
+        pipeline.catch_up()
+        db.execute("UPDATE t SET b = b + 1")
+        pipeline.catch_up()
+    pipeline.resnapshot(f"{db.namespace}.t")
+    pipeline.catch_up()
+
+    topic = f"{db.namespace}.t"
+    read = AvroDeserializer(SchemaRegistryClient({"url": registry.url, "basic.auth.user.info": LOGIN}), conf=STRATEGY)
+    last = read(read_topic(kafka, topic)[-1].raw, SerializationContext(topic, MessageField.VALUE))
+    assert last["after"] == {"id": 0, "c": 0, "b": 3, "flag": False}

@@ -1,8 +1,8 @@
 """A masked value stays masked, whatever becomes of its column and its table."""
 
 import hashlib
-import json
 import itertools
+import json
 import random
 
 import pyarrow.parquet

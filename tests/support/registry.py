@@ -6,11 +6,19 @@ import re
 import threading
 from http.server import ThreadingHTTPServer
 
+import avro.schema
 import fastavro
+from avro.compatibility import ReaderWriterCompatibilityChecker, SchemaCompatibilityType
 
 from .gateway import Handler
 
 LOGIN = "cdc:marked"
+
+
+def can_read(new, old):
+    """The registry's default rule, BACKWARD, as Apache Avro's own library checks it."""
+    result = ReaderWriterCompatibilityChecker().get_compatibility(avro.schema.parse(new), avro.schema.parse(old))
+    return result.compatibility == SchemaCompatibilityType.compatible
 
 
 class Registry(ThreadingHTTPServer):
@@ -32,11 +40,11 @@ class Registry(ThreadingHTTPServer):
             known = self.schemas[int(found[1]) - 1 :][:1]
             return (200, {"schema": known[0]}) if known else (404, {"error_code": 40403})
         if method == "POST" and (found := re.match(r"/subjects/(.+)/versions", path)):
-            schema, versions = json.loads(body)["schema"], self.subjects.setdefault(found[1], set())
+            schema, versions = json.loads(body)["schema"], self.subjects.setdefault(found[1], [])
             fastavro.parse_schema(json.loads(schema))
-            if self.is_strict and versions and schema not in versions:
+            if versions and schema not in versions and (self.is_strict or not can_read(schema, versions[-1])):
                 return 409, {"error_code": 409, "message": "incompatible"}
-            versions.add(schema)
+            versions += [schema] * (schema not in versions)
             self.schemas += [schema] * (schema not in self.schemas)
             return 200, {"id": self.schemas.index(schema) + 1}
         return 404, {"error_code": 40401, "message": "not found"}

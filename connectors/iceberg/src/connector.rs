@@ -25,6 +25,7 @@ impl SinkConfig for IcebergConfig {
             commit_mode: CommitMode::PerTable,
             contents: if self.settings.is_changelog { Contents::History } else { Contents::CurrentRows },
             reads_hints: false,
+            reads_old_records: false,
             can_rebuild: !self.settings.is_changelog,
             writes_local_files: self.catalog.has_local_files(),
             preferred_interval: Some(PREFERRED_INTERVAL),

@@ -26,6 +26,7 @@ impl SinkConfig for Print {
             commit_mode: CommitMode::AtLeastOnce,
             contents: Contents::Nothing,
             reads_hints: false,
+            reads_old_records: false,
             can_rebuild: false,
             writes_local_files: false,
             preferred_interval: None,

@@ -112,6 +112,9 @@ pub struct SinkProperties {
     pub contents: Contents,
     /// The sink reads each column's [`crate::TypeHint`], so a change of a hint calls [`Sink::start`] again.
     pub reads_hints: bool,
+    /// Each schema must be able to read the records of the one before. So a column that is new or has been nullable is
+    /// always given to the sink as nullable, unless it is in the key.
+    pub reads_old_records: bool,
     /// The sink can build a table out of its readers' sight. See [`SinkTable::rebuild`].
     pub can_rebuild: bool,
     /// The sink writes to this machine's disk, which a Kubernetes pod would lose.

@@ -25,6 +25,7 @@ impl SinkConfig for KafkaSinkConfig {
             commit_mode,
             contents: Contents::History,
             reads_hints: self.records.connect.is_some(),
+            reads_old_records: self.records.registry.is_some(),
             can_rebuild: false,
             writes_local_files: false,
             preferred_interval: None,

@@ -220,11 +220,16 @@ impl Compiler<'_> {
             }
             let Some(table) = plan.history.targets.get(id) else { continue };
             let starts_afresh = self.inputs.is_inspection || plan.renewed.contains(id);
-            let schema = match (self.previous.sink_schema(sink, id), self.previous.targets.get(id)) {
+            let mut schema = match (self.previous.sink_schema(sink, id), self.previous.targets.get(id)) {
                 (Some(schema), Some(old)) if !starts_afresh && old == table => schema.clone(),
                 (Some(schema), Some(old)) if !starts_afresh => schema.evolve(old, table, &evolution)?,
                 _ => SinkSchema::same_as(table),
             };
+            if sink.config.properties().reads_old_records
+                && let Some(earlier) = self.previous.sink_schema(sink, id)
+            {
+                schema.stay_nullable(&earlier.output);
+            }
             schemas.insert(id.clone(), schema);
         }
         plan.history.sink_schemas.insert(sink.key.clone(), schemas);

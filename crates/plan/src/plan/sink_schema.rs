@@ -89,6 +89,18 @@ impl SinkSchema {
         Ok(Self { output: Arc::new(TableSchema { id: source.id.clone(), columns, key }), source_ids })
     }
 
+    /// Makes each column nullable that `earlier` lacks by that name or has as nullable, apart from the key.
+    pub(super) fn stay_nullable(&mut self, earlier: &TableSchema) {
+        let mut output = (*self.output).clone();
+        for (index, column) in output.columns.iter_mut().enumerate() {
+            let was_required = earlier.position(&column.name).is_some_and(|at| !earlier.columns[at].nullable);
+            column.nullable |= !was_required && !self.output.key.contains(&index);
+        }
+        if output != *self.output {
+            self.output = Arc::new(output);
+        }
+    }
+
     /// Gives each column the logical type of the source columns that it comes from unchanged, where those agree.
     /// `target` is the table after the routes.
     pub(super) fn take_hints(&mut self, target: &TableSchema, origins: &[HintOrigin]) {

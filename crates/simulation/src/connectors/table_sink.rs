@@ -51,6 +51,7 @@ impl SinkConfig for TableSinkConfig {
             commit_mode: CommitMode::PerTable,
             contents: Contents::CurrentRows,
             reads_hints: false,
+            reads_old_records: false,
             can_rebuild: false,
             writes_local_files: false,
             preferred_interval: None,

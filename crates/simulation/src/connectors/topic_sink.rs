@@ -39,6 +39,7 @@ impl SinkConfig for TopicSinkConfig {
             commit_mode: CommitMode::Deciding { longest_wait: LONGEST_WAIT },
             contents: Contents::History,
             reads_hints: false,
+            reads_old_records: false,
             can_rebuild: false,
             writes_local_files: false,
             preferred_interval: None,
