@@ -567,7 +567,9 @@ def test_an_excepted_column_stays_out_through_renames_and_may_be_dropped(db, new
     run = pipeline.start().until_started() if is_running else None
     db.execute("ALTER TABLE customers RENAME COLUMN email TO contact", insert("customers", 150, column="contact"))
     db.execute("ALTER TABLE customers ADD email varchar(64), ADD city varchar(9)", insert("customers", 151))
-    if run:
+    if not run:
+        assert MARK not in pipeline.command("run", "--dry-run").stdout
+    else:
         run.until(lambda: 151 in [row["id"] for row in pipeline.iceberg_rows("customers")])
         run.stop()
     pipeline.catch_up()
@@ -575,6 +577,27 @@ def test_an_excepted_column_stays_out_through_renames_and_may_be_dropped(db, new
     pipeline.catch_up()
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("customers")
+    assert leaks(pipeline, kafka) == []
+
+
+@on_both
+def test_other_columns_still_come_and_go_after_an_excepted_one_is_dropped(db, new_pipeline):
+    pipeline = masking(db, new_pipeline, EXCEPTED, partitions=())
+    run = pipeline.start().until_started()
+    for alteration in "DROP email", "RENAME COLUMN note TO remark", "ADD city varchar(9) DEFAULT 'Rome'":
+        db.execute(f"ALTER TABLE customers {alteration}", "UPDATE customers SET age = age + 1")
+        run.until(lambda: pipeline.iceberg_is_current("customers"), alteration)
+
+
+@on_both
+def test_a_table_that_takes_the_name_with_the_excepted_column_renamed_is_held_back(db, new_pipeline, kafka):
+    pipeline = masking(db, new_pipeline, EXCEPTED, partitions=())
+    pipeline.source["tables"] = db.pattern("customers")
+    run = pipeline.start().until_started()
+    db.execute(f"CREATE TABLE staged ({COLUMNS.replace('email', 'contact')})", insert("staged", 1, column="contact"))
+    swap(db, "staged", "replaced")
+    run.until(lambda: run.status()["held_back"], "it to be held back")
+    run.stop()
     assert leaks(pipeline, kafka) == []
 
 

@@ -135,3 +135,20 @@ def test_a_table_whose_metadata_is_ahead_of_our_clock_is_waited_for(db, pipeline
     run.until_started()
     db.execute("INSERT INTO t VALUES (2, 2)")
     run.until(lambda: pipeline.iceberg_is_current("t"))
+
+
+def test_a_run_that_has_been_replaced_while_it_waited_for_a_secret_stays_out(db, pipeline, s3, tmp_path):
+    db.execute(f"CREATE ROLE {db.name} LOGIN SUPERUSER PASSWORD 'secret'")
+    (tmp_path / "password").write_text("secret")
+    pipeline.keep_state_on(s3)
+    pipeline.source |= {"username": db.name, "password": "${file:password}"}
+    waiting = pipeline.start().until_started()
+    db.execute(f"ALTER ROLE {db.name} PASSWORD 'rotated'")
+    db.execute(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{db.name}'")
+    waiting.until_logged("for a new secret")
+
+    pipeline.source["password"] = "rotated"
+    successor = pipeline.start().until_started()
+    (tmp_path / "password").write_text("rotated")
+    assert (waiting.wait(), "[fenced]" in waiting.log) == (1, True)
+    assert_it_goes_on(db, pipeline, successor)

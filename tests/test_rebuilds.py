@@ -200,6 +200,28 @@ def test_a_branch_that_another_program_removes_is_not_taken_for_the_table(db, pi
     pipeline.assert_iceberg_is_current("t")
 
 
+def test_a_rebuild_ends_although_the_table_loses_its_key_meanwhile(db, pipeline):
+    pipeline.catch_up()
+    db.execute(MIGRATIONS["type"])
+    stop_in_rebuild(pipeline)
+    db.execute(MIGRATIONS["no key"], "DELETE FROM t WHERE v = '1'")
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("t")
+
+
+def test_a_half_filled_branch_is_not_shown_when_another_table_is_routed_there(db, pipeline):
+    pipeline.rules["route"] = {"source-table": rf"{db.name}.\.*", "sink-table": f"{db.name}.t"}
+    db.execute("ALTER TABLE t RENAME TO first")
+    pipeline.catch_up()
+    before = db.rows("first")
+    db.execute("ALTER TABLE first ALTER v TYPE text")
+    stop_in_rebuild(pipeline)
+    db.execute("DROP TABLE first; CREATE TABLE second (id int PRIMARY KEY, v text NOT NULL)")
+    assert ("so the new table would lack some" in pipeline.refusal(), pipeline.iceberg_rows("t")) == (True, before)
+    pipeline.resnapshot(f"{db.name}.second")
+    pipeline.catch_up()
+
+
 KEEPS_DELETED_ROWS = {"filter": "__data_event_type__ <> '-D'"}
 
 
@@ -261,3 +283,20 @@ def test_under_writes_and_kills_a_reader_only_ever_sees_whole_tables(db, new_pip
     run.stop()
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current(*tables)
+
+
+@pytest.mark.parametrize("migration", ["no key", "key's type"])
+def test_a_change_of_type_neither_empties_nor_doubles_a_table_that_keeps_deleted_rows(db, pipeline, migration):
+    pipeline.rules["transform"] = {"source-table": f"{db.name}.t", **KEEPS_DELETED_ROWS}
+    if migration == "no key":
+        db.execute(MIGRATIONS[migration])
+    pipeline.catch_up()
+    db.execute("DELETE FROM t WHERE id > 10", MIGRATIONS["key's type"])
+    assert "Iceberg cannot change column id" in pipeline.refusal()
+    if migration == "key's type":
+        pipeline.resnapshot(f"{db.name}.t")
+        assert "route it to another name" in pipeline.refusal()
+        pipeline.rules["route"] = {"source-table": f"{db.name}.t", "sink-table": f"{db.name}.new"}
+        pipeline.catch_up("--on-edit", "copy")
+        assert pipeline.iceberg_rows("new") == db.rows("t")
+    assert len(pipeline.iceberg_rows("t")) == 1500

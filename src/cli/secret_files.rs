@@ -23,9 +23,9 @@ impl SecretFiles {
         let mut files = Vec::new();
         for path in references(text).filter_map(|reference| reference.strip_prefix("file:")) {
             let path = folder.join(path);
-            // A pipe gives its secret only once, and would block a second reader.
-            if !path.is_file() {
-                continue;
+            // A pipe gives its secret only once, so the pipeline file cannot be expanded again.
+            if path.exists() && !path.is_file() {
+                return Self { files: Vec::new() };
             }
             if let Ok(contents) = std::fs::read(&path) {
                 files.push((path, contents));

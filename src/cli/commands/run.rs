@@ -199,12 +199,13 @@ async fn execute_with_current_secrets(
     loop {
         let Err(error) = run.execute().await else { return Ok(()) };
         // A login that has never worked is a mistake, and no rotation.
-        let may_be_rotated = error.code() == Code::LoginRefused && run.reached.source.load(Ordering::Relaxed);
+        let is_refused = error.code() == Code::LoginRefused;
+        let may_be_rotated = is_refused && run.reached.source.load(Ordering::Relaxed);
         if may_be_rotated {
             tracing::warn!("{}", error.report());
         }
         let has_new_secrets = secrets.have_changed() || (may_be_rotated && secrets.await_change(&run.stop).await);
-        if !has_new_secrets || !(may_be_rotated || error.is_transient()) {
+        if !has_new_secrets || !(is_refused || error.is_transient()) {
             return Err(error);
         }
 
@@ -217,6 +218,11 @@ async fn execute_with_current_secrets(
         if run.reached.savepoint.load(Ordering::Relaxed) {
             run.restore = None;
         }
+        // An edit that is found from now on may be that of an instance which has run in between.
+        if run.reached.source.load(Ordering::Relaxed) {
+            run.on_edit = OnEdit::Stop;
+        }
+        pipeline.listen = run.pipeline.listen;
         run.pipeline = Arc::new(pipeline);
         run.has_new_secrets = watch(&secrets);
         run.monitor.figures().status.phase = Phase::Connecting;

@@ -13,6 +13,8 @@ pub struct SinkTable {
     pub origins: Vec<TableId>,
     pub source: SourceName,
     pub change_mode: ChangeMode,
+    /// Rows that the source has deleted stay on purpose, so a re-snapshot removes no old row.
+    pub keeps_deleted_rows: bool,
     /// Terms such as `region` or `day(placed_at)`.
     pub partition_keys: Vec<String>,
     /// The columns whose value in an old row is not the one that was delivered, such as `NOW()`. Never all of them.

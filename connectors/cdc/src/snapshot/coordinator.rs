@@ -269,7 +269,9 @@ impl Snapshot {
             _ if schema.key.is_empty() => Purpose::Repair,
             _ => purpose,
         };
-        self.insert(schema, Progress::at_start(purpose))
+        // The engine may be waiting for the end of the re-snapshot that was to follow a first snapshot.
+        let next = self.copies.get(&schema.id).and_then(|copy| copy.next).filter(|_| purpose == Purpose::First);
+        self.insert(schema, Progress::at_start(purpose, next))
     }
 
     fn start_reads(&mut self, log: LogHead) -> Result<()> {

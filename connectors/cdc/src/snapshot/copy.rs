@@ -28,8 +28,8 @@ pub struct Progress {
 
 impl Progress {
     /// The progress of a snapshot that has read nothing yet.
-    pub(super) fn at_start(purpose: Purpose) -> Self {
-        Self { purpose, unannounced: purpose != Purpose::First, ..Self::default() }
+    pub(super) fn at_start(purpose: Purpose, next: Option<Purpose>) -> Self {
+        Self { purpose, next, unannounced: purpose != Purpose::First, ..Self::default() }
     }
 
     pub(super) fn has_spools(&self) -> bool {

@@ -153,6 +153,9 @@ impl Committer {
             return Ok(Attempt::Committed);
         };
 
+        if prepared == PreparedIn::ThisSession && table.rebuild().is_some() && state.rebuild.is_none() {
+            return Err(Error::new(Code::Conflict, "another writer has begun to rebuild it"));
+        }
         if prepared == PreparedIn::EarlierSession
             && let Some(path) = find_lost_file(table, state).await?
         {

@@ -126,6 +126,11 @@ impl IcebergSink {
 
         let mut table = ddl::load_or_create(&*self.catalog, planned, &self.settings, lineage).await?;
         self.claims.claim(table.uuid(), id)?;
+        // An instance that has been replaced must not begin, end or give up its successor's rebuild.
+        let concerns_rebuild = table.rebuild().is_some() || planned.rebuild.is_some();
+        if concerns_rebuild && fits_state && !self.tables[id].state.has_rows_of(table.marker()?.checkpoint) {
+            return Err(Error::new(Code::Conflict, "another writer has committed to it"));
+        }
         if !fits_state || self.tables[id].state.rebuild.is_none() {
             table = rebuild::abandon_unknown(&*self.catalog, table).await?;
         }

@@ -8,7 +8,7 @@
 //! - if the state knows of no rebuild, the main branch is as of the checkpoint, and the other one is given up;
 //! - if the branch has been emptied again, only a re-snapshot from the first row can go on with it.
 
-use pipeline_api::{Rebuild, Result, SinkTable};
+use pipeline_api::{Code, Error, Rebuild, Result, SinkTable};
 
 use crate::catalog::{Catalog, ddl};
 use crate::commit::{KnownRebuild, Mismatch, TableState};
@@ -49,7 +49,8 @@ pub async fn follow_plan(
             );
             table = ddl::apply(catalog, &table, StoredRebuild::begin(table.stored_metadata(), table.edit())?).await?;
         }
-        (Some(rebuild), None) if !is_resnapshotting(state, planned) => {
+        (Some(rebuild), None) => {
+            check_is_whole(rebuild, state, planned)?;
             table = ddl::apply(catalog, &table, rebuild.publish(table.stored_metadata(), table.edit())?).await?;
             tracing::info!("Iceberg table {} has been rebuilt, and its readers now see the new one", table.id);
         }
@@ -68,8 +69,16 @@ pub async fn follow_plan(
     Ok(table)
 }
 
-fn is_resnapshotting(state: &TableState, planned: &SinkTable) -> bool {
-    state.origins().any(|origin| origin.sweep.is_resnapshotting && planned.origins.contains(state.id_of(origin)))
+/// A branch that has been emptied was to be filled by the first origin, which may have left the plan before it was done.
+fn check_is_whole(rebuild: &StoredRebuild, state: &TableState, planned: &SinkTable) -> Result<()> {
+    let origin = state.id_of(&state.first);
+    if rebuild.emptied_by.is_none() || planned.is_renewed || state.first.is_dropped || planned.origins.contains(origin)
+    {
+        return Ok(());
+    }
+    let message = format!("{origin} has gone while its rows were copied again, so the new table would lack some");
+    let fix = "capture it again; or, to go on without them, `pipeline resnapshot FILE TABLE` the tables that remain";
+    Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(&state.table))
 }
 
 /// The plan does not know of the rows that the table has kept under an earlier file. Only the user gives those up.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use iceberg::spec::{FormatVersion, Schema, TableMetadataBuilder};
-use pipeline_api::{Code, Error, Problem, Result, SinkTable};
+use pipeline_api::{Code, Column, Error, Problem, Result, SinkTable};
 
 use super::loaded::Table;
 use super::schema::{self, FieldIds, MappedSchema, OldRows};
@@ -36,6 +36,7 @@ pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<O
     let wanted = schema::evolve(&current, &planned.schema, old_rows, metadata.last_column_id())?;
     let spec = partition_spec::from_terms(&planned.partition_keys, &wanted.schema)?;
     check_partition_columns(table, &wanted.schema)?;
+    check_kept_rows_have_key(table, planned, &wanted)?;
 
     let mut edit = table.edit();
     let mut steps = Vec::new();
@@ -115,6 +116,19 @@ fn check_partition_columns(table: &Table, schema: &Schema) -> Result<()> {
         lost.name, table.id
     );
     Err(Error::new(Code::SchemaChange, message).of_table(&table.id))
+}
+
+/// Fails if the key would get a new field in a table whose old rows stay. No new row could then replace its old one.
+fn check_kept_rows_have_key(table: &Table, planned: &SinkTable, wanted: &MappedSchema) -> Result<()> {
+    let metadata = table.metadata();
+    let is_new = |column: &&Column| wanted.field_ids.get(&column.id).is_some_and(|id| *id > metadata.last_column_id());
+    let Some(column) = planned.schema.key_columns().find(is_new) else { return Ok(()) };
+    if !planned.keeps_deleted_rows || metadata.current_snapshot().is_none() {
+        return Ok(());
+    }
+    let message = format!("it keeps deleted rows, and those have no value for its new key column {}", column.name);
+    let fix = "route it to another name, and run with `--on-edit copy`. The old table keeps its rows";
+    Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(&table.id))
 }
 
 /// Compares whole schemas, since the order of the fields counts too, and so do fields that someone else has added.

@@ -56,7 +56,7 @@ pub fn retag(
     for snapshot in outdated {
         let hour_ms = snapshot.timestamp_ms() / HOUR_MS * HOUR_MS;
         let name = format!("{PREFIX}{}", hour_ms / 1000);
-        let was_published = !snapshot.summary().additional_properties.contains_key(rebuild::SUMMARY);
+        let was_published = !rebuild::has_made(snapshot);
         let may_be_kept = was_published && is_recent(snapshot) && snapshot.sequence_number() >= tagged_from;
         if may_be_kept && !references.contains_key(&name) {
             let retention = SnapshotRetention::Tag { max_ref_age_ms: Some(KEPT_MS) };

@@ -24,6 +24,11 @@ pub const BRANCH: &str = "pipeline-rebuild";
 /// The summary of each Iceberg snapshot that was made on the branch has this key.
 pub const SUMMARY: &str = "pipeline.rebuild";
 
+/// Whether a snapshot was made on the branch. Readers have seen only the last one of each rebuild.
+pub fn has_made(snapshot: &Snapshot) -> bool {
+    snapshot.summary().additional_properties.contains_key(SUMMARY)
+}
+
 /// What [`properties::REBUILD`] holds, as JSON.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StoredRebuild {

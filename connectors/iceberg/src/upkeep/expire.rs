@@ -9,7 +9,7 @@ use pipeline_api::{Code, Result, fault, now_micros};
 use super::target::Target;
 use super::unused_files::{delete_expired_files, delete_orphans};
 use crate::error::OrCode;
-use crate::table::{Table, hourly_tags, properties};
+use crate::table::{Table, hourly_tags, properties, rebuild};
 
 /// This many snapshots are kept where the table's properties say nothing.
 const DEFAULT_KEPT: u64 = 500;
@@ -109,7 +109,13 @@ fn outdated(table: &Table, now_ms: i64) -> Vec<SnapshotRef> {
 
     let mut snapshots: Vec<SnapshotRef> = table.metadata().snapshots().cloned().collect();
     snapshots.sort_by_key(|snapshot| snapshot.sequence_number());
-    snapshots.truncate(snapshots.len().saturating_sub(least_kept as usize));
+    // A rebuild's snapshots do not count, or they would push out the table that a query may still be reading.
+    let mut kept = 0;
+    while kept < least_kept
+        && let Some(newest) = snapshots.pop()
+    {
+        kept += u64::from(!rebuild::has_made(&newest));
+    }
 
     let is_old = |snapshot: &SnapshotRef| {
         most_age_ms.is_none_or(|age| now_ms.saturating_sub(snapshot.timestamp_ms()) > age as i64)

@@ -192,6 +192,9 @@ pub struct Unreviewed {
     /// This is set if old rows have changed.
     #[serde(rename = "copy")]
     pub resnapshot: Option<Resnapshot>,
+    /// Another table has taken the name, and no statement says how its columns relate to the old ones.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_replaced: bool,
     /// The ids of the columns that have been given a type.
     pub retyped: Vec<u32>,
 }

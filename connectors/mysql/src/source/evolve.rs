@@ -122,6 +122,7 @@ pub fn migrated(old: &Table, statements: &[Vec<Alteration>]) -> Table {
 pub fn replaced(old: &Table, identity: u64) -> Table {
     let mut table = Table { migration: None, successor: identity, ..old.clone() };
     table.require_resnapshot(Purpose::Repair, "another table has taken its name");
+    table.unreviewed.get_or_insert_default().is_replaced = true;
     table
 }
 
@@ -188,7 +189,11 @@ pub fn from_retired(retired: &Table, now: &Table, position: u64) -> Table {
 fn with_columns(old: &Table, mut schema: TableSchema, attributes: Vec<Attribute>) -> Table {
     // With no logged statement to explain it, a new name may be that of an old column.
     let only_adds = old.schema.names().eq(schema.names().take(old.schema.columns.len()));
-    let is_unexplained = old.unreviewed.is_none() && !only_adds;
+    let has_lost_name = old.schema.names().any(|name| schema.position(name).is_none());
+    let is_unexplained = match &old.unreviewed {
+        None => !only_adds,
+        Some(unreviewed) => unreviewed.is_replaced && has_lost_name,
+    };
 
     let mut last_column_id = old.last_column_id;
     for column in &mut schema.columns {

@@ -93,6 +93,7 @@ fn compile(rule: &Rule, input: &TransformInput, problems: &mut Vec<Problem>) -> 
         unstable,
         is_soft_delete: rule.is_soft_delete,
         keeps_deleted_rows,
+        has_unstable_filter: condition.is_some_and(is_unstable),
         withheld,
         expression_inputs: scope.arrow(),
         extra_columns,

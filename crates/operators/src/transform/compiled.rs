@@ -23,6 +23,8 @@ pub struct Transform {
     pub is_soft_delete: bool,
     /// The sinks may hold rows on purpose that the source has deleted: softly, or through a filter on the kind of change.
     pub keeps_deleted_rows: bool,
+    /// The filter reads the clock or the change itself, so a snapshot may not pass the rows that it has passed before.
+    pub has_unstable_filter: bool,
     /// The columns that a `*` leaves out, because the source cannot tell them from masked ones.
     pub withheld: Vec<String>,
     /// What the expressions read: the input's columns, and then the extra ones.

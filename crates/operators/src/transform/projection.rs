@@ -135,15 +135,18 @@ impl<'a> ProjectionCompiler<'a> {
 
     /// The table's columns. One that an item replaces is replaced here already, whichever of the two comes first.
     fn expand_star(&mut self, problems: &mut Vec<Problem>) -> Vec<OutputColumn> {
-        let TransformInput { schema, memory, catalog_columns, .. } = self.input;
+        let TransformInput { schema, memory, catalog_columns, is_catalog_current, .. } = self.input;
         let items: BTreeMap<&String, &Syntax> = self.rule.named().collect();
         let is_mask = |name: &String| items.get(name).is_some_and(|syntax| syntax.as_column() != Some(name));
         let excepted: BTreeSet<&String> = self.rule.excepted().collect();
         let has_masks = !excepted.is_empty()
             || memory.masked.values().any(is_mask)
             || schema.columns.iter().chain(*catalog_columns).any(|column| is_mask(&column.name));
-        let is_not_yet_in_log =
-            |column: &Column| excepted.contains(&column.name) && schema.position(&column.name).is_none();
+        let is_not_yet_in_log = |column: &Column| {
+            // An old reading of the catalog still has a column that the log has dropped or renamed since.
+            let may_be_ahead_of_log = *is_catalog_current || !memory.masked.values().any(|name| *name == column.name);
+            may_be_ahead_of_log && excepted.contains(&column.name) && schema.position(&column.name).is_none()
+        };
         let is_log_behind_file = catalog_columns.iter().any(is_not_yet_in_log)
             || self.extra_columns.iter().any(|extra| matches!(extra, ExtraColumn::NotYetInLog(_)));
 

@@ -148,10 +148,13 @@ impl MaskedTable {
     /// Whether the table has all the columns that this one passes on, or only columns that this one has.
     pub fn resembles(&self, table: &TableSchema) -> bool {
         let names = lowercase_names(table);
-        let is_own = |name: &String| {
+        self.passed_names.is_subset(&names) || self.has_had_all_columns(table)
+    }
+
+    pub fn has_had_all_columns(&self, table: &TableSchema) -> bool {
+        lowercase_names(table).iter().all(|name| {
             self.passed_names.contains(name) || self.masked_names.contains(name) || self.omitted_names.contains(name)
-        };
-        self.passed_names.is_subset(&names) || names.iter().all(is_own)
+        })
     }
 }
 

@@ -94,6 +94,10 @@ impl Plan {
             origins: target.origins.clone(),
             source: self.source.clone(),
             change_mode,
+            keeps_deleted_rows: origins
+                .iter()
+                .flat_map(|origin| &origin.transform)
+                .any(|transform| transform.keeps_deleted_rows),
             partition_keys,
             unstable_columns,
             masks: self.masks_digest(&target.origins),

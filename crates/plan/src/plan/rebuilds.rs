@@ -103,11 +103,14 @@ impl Plan {
     /// origins, or those that a transform keeps after their delete.
     fn source_has_every_row(&self, pipeline: &Pipeline, id: &TableId) -> bool {
         let [origin] = &self.topology.targets[id].origins[..] else { return false };
+        let Some(table) = self.table_plans.get(origin) else { return false };
+        let transform = table.transform.as_ref();
         pipeline.source.properties().starts_whole()
             && !pipeline.source.properties().is_stateless()
             && !self.history.merged.contains(id)
             && self.topology.streams[origin].origin.is_source()
-            && self.table_plans.get(origin).is_some_and(|table| table.change_mode != ChangeMode::Upserts)
+            && table.change_mode != ChangeMode::Upserts
+            && !transform.is_some_and(|transform| transform.keeps_deleted_rows || transform.has_unstable_filter)
     }
 
     fn has_new_mask(&self, previous: &History, origins: &[TableId]) -> bool {

@@ -266,7 +266,10 @@ impl Screening<'_> {
 
         let is_copy = is_same_table || masked.resembles(candidate.table);
         // Where the source cannot follow a table through a rename, a hidden column may have been renamed with it.
-        let may_be_renamed = self.is_gone(&masked.id) && masked.matches_but_for_hidden_names(candidate.table);
+        // So may one in a table that has taken this one's name.
+        let has_taken_name = masked.id == *candidate.id() && !is_same_table;
+        let may_be_renamed =
+            (self.is_gone(&masked.id) || has_taken_name) && masked.matches_but_for_hidden_names(candidate.table);
 
         let mut columns = Vec::new();
         for column in candidate.passed_columns() {

@@ -93,7 +93,7 @@ impl TableCompiler<'_> {
         if let Some(index) = transform {
             let rule = &pipeline.transforms[index];
             let missing = if self.inputs.is_inspection { self.missing_columns(rule, table) } else { Vec::new() };
-            plan.is_provisional = !missing.is_empty();
+            plan.is_provisional = !missing.is_empty() || (self.inputs.is_inspection && self.may_show_masked(table));
 
             let transform = match self.reusable_transform(table) {
                 Some(transform) => transform,
@@ -112,6 +112,19 @@ impl TableCompiler<'_> {
             plan.time_column = Some(self.find_time_column(&pipeline.watermarks[index], &plan.output)?);
         }
         Some(plan)
+    }
+
+    /// Whether a `*` would pass a new name, which only the log can tell from a masked column that has been renamed.
+    fn may_show_masked(&mut self, table: &TableSchema) -> bool {
+        let masked = self.previous.masks.masked_tables.iter().find(|masked| masked.id == table.id);
+        let may_show = !self.stored_memory(&table.id).masked.is_empty()
+            && masked.is_some_and(|masked| !masked.has_had_all_columns(table));
+        if may_show {
+            let message =
+                format!("{} has a mask and a new column, so only a run can tell what its rows show", table.id);
+            self.problems.push(Problem::note(message));
+        }
+        may_show
     }
 
     /// The transform that this run has compiled already, if the table is still the same.

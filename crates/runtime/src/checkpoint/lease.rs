@@ -89,12 +89,14 @@ impl Lease {
     /// Fails if another instance has taken over.
     pub fn check(&self, state: &Location) -> Result<()> {
         match self {
-            Self::Entry(number) if last_owner(state)? != *number => Err(Error::new(
-                Code::Fenced,
-                format!("another instance has taken over the state in {state}, so this one stops"),
-            )),
+            Self::Entry(number) if last_owner(state)? != *number => Err(Self::lost(state)),
             _ => Ok(()),
         }
+    }
+
+    /// The error of an instance that has been replaced.
+    pub fn lost(state: &Location) -> Error {
+        Error::new(Code::Fenced, format!("another instance has taken over the state in {state}, so this one stops"))
     }
 }
 

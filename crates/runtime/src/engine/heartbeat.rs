@@ -26,7 +26,13 @@ const LOG_INTERVAL: Duration = Duration::from_secs(15);
 /// Takes the lease, or with `--standby` waits for it, and carries the previous run's figures over.
 pub async fn acquire(run: &Run) -> Result<Store> {
     let state = &run.pipeline.state;
-    let lease = if run.is_standby { stand_by(state, &run.monitor).await? } else { Lease::take(state)? };
+    let lease = match run.reached.lease.load(Ordering::Relaxed) {
+        0 if run.is_standby => stand_by(state, &run.monitor).await?,
+        0 => Lease::take(state)?,
+        // A run that is executed again must not take the state back from an instance that has replaced it.
+        own => Lease::succeed(state, own)?.ok_or_else(|| Lease::lost(state))?,
+    };
+    run.reached.lease.store(lease.number(), Ordering::Relaxed);
     let store = Store::open(state, lease)?;
     let earlier = StatusFile::read(state)?;
 

@@ -1,7 +1,7 @@
 //! What a run is given.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use pipeline_plan::config::Pipeline;
 use tokio_util::sync::CancellationToken;
@@ -35,4 +35,6 @@ pub struct Reached {
     pub savepoint: AtomicBool,
     /// The source has been opened, and may have created something on its server.
     pub source: AtomicBool,
+    /// The number of the lease that it has held on a state in a bucket, or zero.
+    pub lease: AtomicU64,
 }

@@ -87,7 +87,7 @@ impl Comparison {
         } else if transforms.iter().any(|transform| transform.keeps_deleted_rows) {
             Some("it keeps deleted rows")
         } else if table_plans.iter().any(|table| table.is_provisional) {
-            Some("its rule names a column that is gone")
+            Some("its columns have changed under its rule")
         } else if compared.is_empty() || schema.key.iter().any(|column| others.contains(column)) {
             Some("its key has changed")
         } else {
