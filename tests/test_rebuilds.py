@@ -12,9 +12,7 @@ import pytest
 from servers import TOOLS
 from support.kafka import read_topic
 from support.kinds import heavy, on_each_product
-from support.pipeline import crash_at, in_order
-
-BRANCH = "pipeline-rebuild"
+from support.pipeline import REBUILD_BRANCH, crash_at, in_order, stop_in_rebuild
 
 # A column's type, its value as an expression of n, and its new type.
 RETYPED = {
@@ -56,7 +54,7 @@ def test_no_change_of_type_stops_the_run(db, new_pipeline):
     run.stop()
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current(*tables)
-    assert [table for table in tables if BRANCH in pipeline.iceberg(table).refs()] == []
+    assert [table for table in tables if REBUILD_BRANCH in pipeline.iceberg(table).refs()] == []
     assert pipeline.iceberg("empty_2").schema().find_type("v") == pipeline.iceberg("keyless").schema().find_type("v")
 
 
@@ -73,20 +71,6 @@ MIGRATIONS = {
 def pipeline(db, new_pipeline):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, v int NOT NULL)", db.fill("t", "n, n % 3", 1500))
     return new_pipeline(db, "iceberg")
-
-
-def stop_in_rebuild(pipeline):
-    """Leaves a rebuild that has committed some rows."""
-    pipeline.source["scan.incremental.snapshot.chunk.size"] = 2
-    run = pipeline.start()
-
-    def has_rows():
-        head = pipeline.iceberg("t").snapshot_by_name(BRANCH)
-        return head and head.summary["pipeline.rebuild"] and int(head.summary["total-records"]) > 20
-
-    run.until(has_rows, "the rebuild to have rows")
-    run.kill()
-    del pipeline.source["scan.incremental.snapshot.chunk.size"]
 
 
 @pytest.mark.parametrize("migration", MIGRATIONS)
@@ -193,7 +177,7 @@ def test_a_branch_that_another_program_removes_is_not_taken_for_the_table(db, pi
     db.execute(MIGRATIONS["type"])
     stop_in_rebuild(pipeline)
     with pipeline.open_catalog() as catalog:
-        catalog.load_table((db.name, "t")).manage_snapshots().remove_branch(BRANCH).commit()
+        catalog.load_table((db.name, "t")).manage_snapshots().remove_branch(REBUILD_BRANCH).commit()
     assert ("resnapshot" in pipeline.refusal(), pipeline.iceberg_rows("t")) == (True, before)
     pipeline.resnapshot(f"{db.name}.t")
     pipeline.catch_up()

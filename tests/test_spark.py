@@ -6,7 +6,7 @@ import os
 import pytest
 
 from servers import TOOLS
-from support.pipeline import in_order
+from support.pipeline import in_order, stop_in_rebuild
 from support.workload import Workload
 
 pytestmark = pytest.mark.heavy
@@ -70,3 +70,26 @@ def test_no_deleted_row_returns_after_spark_compacts_and_expires(db, new_pipelin
             assert in_order(
                 row.asDict() for row in spark.table(f"pipeline.{db.namespace}.{table}").collect()
             ) == db.rows(table)
+
+
+def test_spark_reads_and_tends_a_table_during_and_after_its_rebuild(db, new_pipeline, spark):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, region int, v int)", db.fill("t", "n, n % 3, n", 1500))
+    pipeline, name = new_pipeline(db, "iceberg"), f"{db.namespace}.t"
+    pipeline.sinks[0]["partition.key"] = f"{name}:region"
+    pipeline.catch_up()
+
+    def tend_and_read():
+        spark.sql(f"CALL pipeline.system.rewrite_data_files('{name}', options => map('rewrite-all', 'true'))").collect()
+        spark.sql(f"CALL pipeline.system.expire_snapshots('{name}', older_than => TIMESTAMP '2100-01-01')").collect()
+        return in_order(row.asDict() for row in spark.table(f"pipeline.{name}").collect())
+
+    before = db.rows("t")
+    db.execute("ALTER TABLE t ALTER v TYPE text")
+    stop_in_rebuild(pipeline)
+    assert tend_and_read() == before
+    pipeline.catch_up()
+    assert tend_and_read() == db.rows("t")
+
+    db.execute("ALTER TABLE t ALTER region TYPE text")
+    pipeline.catch_up()
+    assert spark.sql(f"SELECT sum(id) FROM pipeline.{name} WHERE region = '1'").first()[0] == sum(range(1, 1501, 3))

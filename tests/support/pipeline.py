@@ -13,6 +13,7 @@ from warehouse import open_catalog, read_rows
 
 # The fault points exist in debug builds only.
 BINARY = os.environ.get("PIPELINE_BINARY", ROOT / "target/debug/pipeline")
+REBUILD_BRANCH = "pipeline-rebuild"
 
 
 def command(*arguments, cwd=None, env=None, answer=""):
@@ -197,6 +198,20 @@ def crash_at(pipeline, point, passes, *arguments):
     run = pipeline.start(*arguments, fault=f"{point}:{passes}")
     run.wait()
     assert f"fault point {point}" in run.log, run.log
+
+
+def stop_in_rebuild(pipeline):
+    """Leaves a rebuild of table `t` that has committed some rows."""
+    pipeline.source["scan.incremental.snapshot.chunk.size"] = 2
+    run = pipeline.start()
+
+    def has_rows():
+        head = pipeline.iceberg("t").snapshot_by_name(REBUILD_BRANCH)
+        return head and head.summary["pipeline.rebuild"] and int(head.summary["total-records"]) > 20
+
+    run.until(has_rows, "the rebuild to have rows")
+    run.kill()
+    del pipeline.source["scan.incremental.snapshot.chunk.size"]
 
 
 def in_order(rows):
