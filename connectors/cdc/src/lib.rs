@@ -7,6 +7,7 @@
 //! - `snapshot` reads tables without locks while their log is being followed.
 //! - `database` has the contract of those reads.
 //! - `scan` reads a table with no regard to its log.
+//! - `statement` keeps row values out of the log of what is sent.
 //! - `options` has the options that every database source has.
 
 mod capture;
@@ -15,6 +16,7 @@ mod help;
 mod options;
 mod scan;
 mod snapshot;
+mod statement;
 
 pub use capture::{
     Applied, Capture, CaptureLoop, CaptureOf, CapturedTable, ExistingRows, LogPosition, LogReader, RowBuffer,
@@ -24,3 +26,4 @@ pub use database::{Database, Key, KeyRange, ReadEnd, RowSink};
 pub use options::{CaptureOptions, SKIP_LOG, unsettled};
 pub use scan::scan;
 pub use snapshot::{KeyOrder, Progress, Purpose, RangeSize, Settings, Snapshot};
+pub use statement::Statement;

@@ -9,7 +9,7 @@ use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{BinaryProtocol, BinlogStream, BinlogStreamRequest, Conn, QueryResult, Row, Value};
 use pipeline_api::{Code, Error, Login, Result};
 
-use super::statement::Statement;
+use super::statement::{Statement, logged_sql};
 use super::{connection, errors};
 
 /// The binlog has a generated invisible primary key whether or not the catalog is set to show it.
@@ -83,7 +83,7 @@ impl Session {
     }
 
     pub async fn query_without_deadline(&mut self, statement: impl Into<Statement>) -> mysql_async::Result<Vec<Row>> {
-        let sql = statement.into().into_logged_sql();
+        let sql = logged_sql(statement.into());
         self.connection.query(sql).await
     }
 
@@ -114,7 +114,7 @@ impl Session {
     }
 
     pub async fn prepare(&mut self, statement: Statement) -> mysql_async::Result<mysql_async::Statement> {
-        self.connection.prep(statement.into_logged_sql()).await
+        self.connection.prep(logged_sql(statement)).await
     }
 
     /// Runs a prepared query, whose rows then arrive one by one. It has no deadline.

@@ -1,46 +1,13 @@
-//! SQL on its way to the server, with how it appears in the debug log.
-//!
-//! No row value may reach the log, so SQL that has values in its text must be [redacted](Statement::redacted).
+//! Logs the statements that are sent. That is done in this crate, so that `RUST_LOG` selects them by its name.
 
-/// Plain text converts to a statement that `-v` shows as it is.
-pub struct Statement {
-    sql: String,
-    /// What the log shows in place of `sql`.
-    redacted: Option<String>,
-    is_frequent: bool,
-}
+pub use pipeline_cdc::Statement;
 
-impl Statement {
-    /// A statement that is sent for each poll or range, so that only `-vv` shows it.
-    pub fn frequent(sql: impl Into<String>) -> Self {
-        Self { sql: sql.into(), redacted: None, is_frequent: true }
+/// Logs the statement, and returns the SQL to send.
+pub(super) fn logged_sql(statement: Statement) -> String {
+    if statement.is_frequent() {
+        tracing::trace!("sending {}", statement.shown());
+    } else {
+        tracing::debug!("sending {}", statement.shown());
     }
-
-    /// A frequent statement with row values in its text. The log has `shown` in its place.
-    pub fn redacted(sql: String, shown: String) -> Self {
-        Self { sql, redacted: Some(shown), is_frequent: true }
-    }
-
-    /// Logs the statement, and returns the SQL to send.
-    pub(super) fn into_logged_sql(self) -> String {
-        let shown = self.redacted.as_ref().unwrap_or(&self.sql);
-        if self.is_frequent {
-            tracing::trace!("sending {shown}");
-        } else {
-            tracing::debug!("sending {shown}");
-        }
-        self.sql
-    }
-}
-
-impl From<String> for Statement {
-    fn from(sql: String) -> Self {
-        Self { sql, redacted: None, is_frequent: false }
-    }
-}
-
-impl From<&str> for Statement {
-    fn from(sql: &str) -> Self {
-        sql.to_owned().into()
-    }
+    statement.into_sql()
 }

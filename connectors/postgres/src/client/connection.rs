@@ -14,7 +14,7 @@ use postgres_protocol::message::{backend, frontend};
 
 use super::server::Server;
 use super::settings::{self, Encoding};
-use super::statement::Statement;
+use super::statement::{Statement, logged_sql};
 use super::transport::{self, DisconnectGuard, Mode, Stream};
 use super::{sqlstate, wire};
 
@@ -218,7 +218,7 @@ impl Connection {
         statement: impl Into<Statement>,
         mut on_row: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<(), QueryError> {
-        let sql = statement.into().into_logged_sql();
+        let sql = logged_sql(statement.into());
         self.send(|out| frontend::query(&sql, out))?;
         loop {
             match self.next_frame()? {

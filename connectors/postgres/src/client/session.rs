@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::server::Server;
 use super::settings::{self, Encoding, KEEPALIVE};
-use super::statement::Statement;
+use super::statement::{Statement, logged_sql};
 use super::{sqlstate, tls};
 use crate::lsn::Lsn;
 
@@ -59,7 +59,7 @@ impl Session {
     }
 
     pub async fn query(&self, statement: impl Into<Statement>, parameters: Parameters<'_>) -> Result<Vec<Row>> {
-        let sql = statement.into().into_logged_sql();
+        let sql = logged_sql(statement.into());
         self.send_query(&sql, parameters).await
     }
 
@@ -69,7 +69,7 @@ impl Session {
         statement: impl Into<Statement>,
         parameters: Parameters<'_>,
     ) -> Result<Vec<T>> {
-        let sql = statement.into().into_logged_sql();
+        let sql = logged_sql(statement.into());
         let rows = self.send_query(&format!("SELECT row_to_json(found)::text FROM ({sql}) found"), parameters).await?;
         let read = |row: &Row| serde_json::from_str(row.try_get(0).unwrap_or_default());
         rows.iter().map(read).collect::<Result<_, _>>().map_err(|cause| self.bad_reply(cause))
@@ -88,13 +88,13 @@ impl Session {
 
     /// Runs one or more statements as one transaction.
     pub async fn execute(&self, statement: impl Into<Statement>) -> Result<()> {
-        let sql = statement.into().into_logged_sql();
+        let sql = logged_sql(statement.into());
         self.client.batch_execute(&sql).await.map_err(|error| client_error(&self.server, &error))
     }
 
     /// Does what [`Session::execute`] does, but returns `false` if the wait for a lock has timed out.
     pub async fn try_execute(&self, statement: impl Into<Statement>) -> Result<bool> {
-        let sql = statement.into().into_logged_sql();
+        let sql = logged_sql(statement.into());
         match self.client.batch_execute(&sql).await {
             Ok(()) => Ok(true),
             Err(error) if error.code().is_some_and(|code| code.code() == sqlstate::LOCK_NOT_AVAILABLE) => Ok(false),
