@@ -70,7 +70,7 @@ async fn read<'a>(pipeline: &Pipeline, sinks: &[&'a SinkBlock], id: TableId, lim
         return Err(error.with_fix("deliver to a sink of type iceberg or kafka"));
     }
 
-    let status = StatusFile::read(&pipeline.state)?.map(|file| file.status).unwrap_or_default();
+    let status = StatusFile::last_status(&pipeline.state)?;
     let known = known_tables(&status);
     let tables = ids_in_sinks(pipeline, &id, &known);
     let mut found = Vec::new();
@@ -127,8 +127,7 @@ fn ids_in_sinks(pipeline: &Pipeline, id: &TableId, known: &BTreeMap<String, BTre
     }
 
     // No run here has told of the table, so the id may be of either kind.
-    let routed = pipeline.routes.iter().filter_map(|route| route.apply(id)?.ok());
-    routed.take(pipeline.route_limit()).chain([id.clone()]).collect()
+    pipeline.routed_ids(id).chain([id.clone()]).collect()
 }
 
 fn not_found<'a>(id: &TableId, known: &'a BTreeSet<String>) -> Error {

@@ -198,8 +198,8 @@ async fn execute_with_current_secrets(
 ) -> Result<(), Error> {
     loop {
         let Err(error) = run.execute().await else { return Ok(()) };
-        // A login that has never worked is a mistake, and no rotation.
         let is_refused = error.code() == Code::LoginRefused;
+        // A login that has never worked is a mistake, and no rotation.
         let may_be_rotated = is_refused && run.reached.source.load(Ordering::Relaxed);
         if may_be_rotated {
             tracing::warn!("{}", error.report());

@@ -63,7 +63,7 @@ async fn gather(pipeline: &Pipeline) -> Result<Status> {
         ShardCount::check(pipeline)?;
     }
     let is_running = StatusFile::is_running(&pipeline.state)?;
-    let mut status = StatusFile::read(&pipeline.state)?.map(|file| file.status).unwrap_or_default();
+    let mut status = StatusFile::last_status(&pipeline.state)?;
     status.pipeline = pipeline.name.clone();
     status.source = pipeline.source_type.to_owned();
 

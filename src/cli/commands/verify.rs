@@ -42,7 +42,7 @@ async fn compare(pipeline: Pipeline, format: PlainFormat) -> Result<Exit> {
     }
 
     let is_running = StatusFile::is_running(&pipeline.state)?;
-    let status = StatusFile::read(&pipeline.state)?.map(|file| file.status).unwrap_or_default();
+    let status = StatusFile::last_status(&pipeline.state)?;
     let incompleteness = status.incompleteness().filter(|_| !pipeline.accepts_held_back_tables());
     let is_idle_shard = pipeline.shard().is_some() && inspected.plan.history.captured.is_empty();
     let verdicts = verify(&Arc::new(pipeline), inspected.plan, &History::restore(&newest.plan)).await?;

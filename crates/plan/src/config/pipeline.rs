@@ -110,8 +110,13 @@ impl Pipeline {
     }
 
     /// How many of the routes that match a table apply to it.
-    pub fn route_limit(&self) -> usize {
+    pub(crate) fn route_limit(&self) -> usize {
         if self.takes_first_route { 1 } else { usize::MAX }
+    }
+
+    /// The ids that the routes give a table. There are none if no route applies to it.
+    pub fn routed_ids(&self, id: &TableId) -> impl Iterator<Item = TableId> {
+        self.routes.iter().filter_map(move |route| route.apply(id)?.ok()).take(self.route_limit())
     }
 }
 

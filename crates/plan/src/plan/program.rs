@@ -120,8 +120,7 @@ impl Plan {
 
     /// The targets of `old` to which the routes also lead a table named `new`.
     pub fn shared_targets(&self, pipeline: &Pipeline, old: &TableId, new: &TableId) -> Vec<TableId> {
-        let routed = pipeline.routes.iter().filter_map(|route| route.apply(new)?.ok());
-        let mut targets: Vec<TableId> = routed.take(pipeline.route_limit()).collect();
+        let mut targets: Vec<TableId> = pipeline.routed_ids(new).collect();
         if targets.is_empty() {
             targets.push(new.clone());
         }

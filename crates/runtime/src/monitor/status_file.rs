@@ -36,6 +36,11 @@ impl StatusFile {
         Ok(state.join(STATUS_FILE).read()?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }
 
+    /// The status that was last written, or an empty one if no run has written any.
+    pub fn last_status(state: &Location) -> Result<Status> {
+        Ok(Self::read(state)?.map(|file| file.status).unwrap_or_default())
+    }
+
     /// Whether an instance is at work on the state.
     pub fn is_running(state: &Location) -> Result<bool> {
         if let Some(folder) = state.local() {

@@ -40,7 +40,7 @@ pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &Histor
     let Some(source) = pipeline.source.as_scannable() else {
         return Err(Error::new(Code::Unsupported, "this source has no current rows to compare the sinks with"));
     };
-    let status = StatusFile::read(&pipeline.state)?.map(|file| file.status).unwrap_or_default();
+    let status = StatusFile::last_status(&pipeline.state)?;
     let rebuilt = status.tables.into_iter().filter(|(_, table)| table.rebuilt_since.is_some()).map(|(id, _)| id);
     let copying: Vec<String> = status.copies.into_iter().map(|copy| copy.table).chain(rebuilt).collect();
     let plans = Plans { current: &plan, delivered, copying: &copying };
