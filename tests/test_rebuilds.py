@@ -284,3 +284,19 @@ def test_a_change_of_type_neither_empties_nor_doubles_a_table_that_keeps_deleted
         pipeline.catch_up("--on-edit", "copy")
         assert pipeline.iceberg_rows("new") == db.rows("t")
     assert len(pipeline.iceberg_rows("t")) == 1500
+
+
+@pytest.mark.parametrize("projection", ["id", "id, SHA256(v) AS v"])
+def test_a_mask_that_is_added_during_a_rebuild_hides_the_column_at_once(db, pipeline, projection):
+    pipeline.catch_up()
+    db.execute(MIGRATIONS["type"])
+    stop_in_rebuild(pipeline)
+    pipeline.rules["transform"] = {"source-table": f"{db.name}.t", "projection": projection}
+
+    # An open transaction that has written to the table keeps its snapshot from going on.
+    with db.connect() as writer, writer.transaction():
+        writer.execute("UPDATE t SET v = v WHERE id = 1")
+        run = pipeline.start("--on-edit", "copy").until_started()
+        assert pipeline.iceberg_rows("t") == in_order({"id": n} for n in range(1, 1501))
+    run.until_logged("has been rebuilt").stop()
+    assert "1,500 rows, equal" in pipeline.command("verify").stdout

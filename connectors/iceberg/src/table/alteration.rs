@@ -8,7 +8,7 @@ use pipeline_api::{Code, Column, Error, Problem, Result, SinkTable};
 use super::loaded::Table;
 use super::schema::{self, FieldIds, MappedSchema, OldRows};
 use super::settings::Settings;
-use super::{hourly_tags, partition_spec, properties};
+use super::{hourly_tags, partition_spec, properties, rebuild};
 use crate::error::OrCode;
 
 /// What must change in a table for it to be as planned.
@@ -40,6 +40,9 @@ pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<O
 
     let mut edit = table.edit();
     let mut steps = Vec::new();
+    if table.rebuild().is_some() && hourly_tags::has_new_masks(table, planned) {
+        edit = rebuild::hide_from_readers(table.stored_metadata(), &planned.schema, edit)?;
+    }
     if !is_same_schema(&current, &wanted) {
         steps.extend(describe_columns(&current.schema, &wanted.schema));
         let fields = serde_json::to_string(&wanted.field_ids)?;

@@ -4,7 +4,7 @@
 //! branch and schema as if they were the table's own, so commits and compaction need not know of rebuilds.
 //!
 //! **Invariant.** The main branch and the current schema do not change from the start of a rebuild until its end, which
-//! changes both in one commit. Meanwhile the marker speaks of the branch.
+//! changes both in one commit. Meanwhile the marker speaks of the branch. Only a new mask drops fields sooner.
 //!
 //! **Crashes.** Each edit here is one commit, and is made between two checkpoints. `crate::sink::rebuild` tells whether
 //! the checkpoint that counts knows of it.
@@ -14,10 +14,11 @@ use std::collections::HashMap;
 use iceberg::spec::{
     MAIN_BRANCH, Schema, Snapshot, SnapshotReference, SnapshotRetention, TableMetadata, TableMetadataBuilder,
 };
-use pipeline_api::{Code, Result};
+use pipeline_api::{Code, Result, TableSchema};
 use serde::{Deserialize, Serialize};
 
 use super::properties;
+use super::schema::FieldIds;
 use crate::error::OrCode;
 
 pub const BRANCH: &str = "pipeline-rebuild";
@@ -110,6 +111,25 @@ impl StoredRebuild {
         let property = (properties::REBUILD.to_owned(), serde_json::to_string(self)?);
         edit.set_properties([property].into()).or_code(Code::Internal)
     }
+}
+
+/// Drops the fields of the current schema whose columns `planned` lacks. What a new mask hides must not wait for the end
+/// of the rebuild.
+pub fn hide_from_readers(
+    stored: &TableMetadata,
+    planned: &TableSchema,
+    edit: TableMetadataBuilder,
+) -> Result<TableMetadataBuilder> {
+    let field_ids: FieldIds = serde_json::from_str(&published_fields(stored))?;
+    let is_kept = |id: &i32| planned.columns.iter().any(|column| field_ids.get(&column.id) == Some(id));
+
+    let current = stored.current_schema();
+    let fields = current.as_struct().fields().iter().filter(|field| is_kept(&field.id)).cloned();
+    let mut schema = Schema::builder().with_fields(fields);
+    if current.identifier_field_ids().all(|id| is_kept(&id)) {
+        schema = schema.with_identifier_field_ids(current.identifier_field_ids());
+    }
+    schema.build().and_then(|schema| edit.add_current_schema(schema)).or_code(Code::SchemaChange)
 }
 
 fn published_fields(stored: &TableMetadata) -> String {
