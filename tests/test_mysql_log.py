@@ -12,6 +12,7 @@ from support.kafka import read_topic, replay
 from support.kinds import heavy, on, on_every_mysql, on_mysql_and_mariadb
 from support.mysql import run
 from support.proxy import Proxy
+from support.ways_on import follow_advice
 
 own_mysql_and_mariadb = pytest.mark.parametrize("kind", ["mysql", pytest.param("mariadb", marks=pytest.mark.heavy)])
 
@@ -154,7 +155,7 @@ def test_a_compressed_transaction_arrives_once(db, pipeline):
             "in part",
         ),
         ("mysql", ["SET binlog_row_image = MINIMAL", "UPDATE t SET n = 5"], "with columns left out"),
-        ("mysql", ["SET binlog_format = STATEMENT", "UPDATE t SET n = 5"], "logged as a statement"),
+        ("mysql", ["SET binlog_format = STATEMENT", "UPDATE t SET n = 5"], "logged as a statement, without its rows"),
         (
             "mysql",
             ["XA START 'q'; UPDATE t SET n = 5; XA END 'q'; XA PREPARE 'q'; XA ROLLBACK 'q'"],
@@ -181,6 +182,7 @@ def test_rows_that_cannot_be_read_stop_the_run_and_only_for_captured_tables(
     db.execute("INSERT INTO j VALUES (1, JSON_OBJECT('k', 1, 'padding', REPEAT('x', 5000)))")
     pipeline, bystander = new_pipeline(db, "iceberg"), new_pipeline(db, "print")
     bystander.source["tables"], bystander.settings["state.dir"] = db.pattern("other"), "bystander"
+    bystander.settings["acknowledge"] = ["statement-logging"]
     pipeline.catch_up()
     bystander.catch_up()
     db.execute(*statements)
@@ -192,6 +194,30 @@ def test_rows_that_cannot_be_read_stop_the_run_and_only_for_captured_tables(
     pipeline.resnapshot("--skip-log")
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("t", "j", "other")
+
+
+@on_mysql_and_mariadb
+@pytest.mark.parametrize(
+    "write",
+    ["UPDATE {0}.v SET n = 5", "INSERT INTO log VALUES (1)", "DO {0}.f()"],
+    ids=["view", "trigger", "function"],
+)
+def test_a_logged_statement_that_may_reach_a_captured_table_stops_the_run(db, new_database, new_pipeline, write):
+    other = new_database("mariadb" if db.server.is_mariadb else "mysql")
+    simple_table(db)
+    db.execute("CREATE VIEW v AS SELECT * FROM t")
+    db.execute("CREATE FUNCTION f() RETURNS int DETERMINISTIC BEGIN UPDATE t SET n = 5; RETURN 1; END")
+    other.execute("CREATE TABLE log (id int)", "CREATE TABLE apart (id int)")
+    other.execute(f"CREATE TRIGGER copies AFTER INSERT ON log FOR EACH ROW UPDATE {db.name}.t SET n = 5")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.catch_up()
+    if not db.server.is_mariadb:
+        other.execute("SET binlog_format = STATEMENT", "INSERT INTO apart VALUES (1)")
+        pipeline.catch_up()
+
+    other.execute("SET binlog_format = STATEMENT", write.format(db.name))
+    follow_advice(pipeline, pipeline.refusal())
+    assert pipeline.iceberg_rows("t") == [{"id": 1, "n": 5}]
 
 
 @on_mysql_and_mariadb

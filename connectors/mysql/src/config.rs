@@ -128,7 +128,7 @@ impl MysqlConfig {
     }
 }
 
-fn is_system_table(id: &TableId) -> bool {
+pub(crate) fn is_system_table(id: &TableId) -> bool {
     matches!(id.namespace(), [database] if SYSTEM_DATABASES.contains(&database.as_str()))
 }
 

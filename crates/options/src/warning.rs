@@ -37,6 +37,7 @@ warnings! {
     NotCaptured = "not-captured",
     SlotInUse = "slot-in-use",
     SlotNearlyLost = "slot-nearly-lost",
+    StatementLogging = "statement-logging",
     UnmaskedColumn = "unmasked-column",
     UnmatchedPattern = "unmatched-pattern",
     UnstableRows = "unstable-rows",

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use super::{
     Identities, LogRetention, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceSetup, SourceState,
 };
-use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, ShardAssignment, TableId, TableSchema};
+use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, ShardAssignment, TableId, TableSchema, Warning};
 
 /// A `source` block that has been read from the file. It holds no connection, and may be called from several tasks at once.
 ///
@@ -227,4 +227,6 @@ pub struct SourceContext<'a> {
     pub budget: MemoryBudget,
     /// A sink or a join holds rows, which would lack a new column's default unless the source reads them again.
     pub backfills: bool,
+    /// The warnings that the file says it knows of.
+    pub acknowledged: &'a [Warning],
 }

@@ -7,6 +7,7 @@ use pipeline_api::{Code, Error, Result};
 use uuid::Uuid;
 
 use super::event_type::*;
+use super::settings;
 use crate::ddl::SqlMode;
 use crate::position::Gtid;
 use crate::types::bytes::ByteReader;
@@ -64,6 +65,9 @@ pub struct Statement<'a> {
     pub database: String,
     pub text: &'a [u8],
     pub mode: SqlMode,
+    /// The databases of all tables that it has used, also through views, triggers and functions. MariaDB does not log
+    /// them, and MySQL does not if there are over 16.
+    pub used_databases: Option<Vec<String>>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -203,26 +207,15 @@ fn parse_statement(mut reader: ByteReader<'_>, extra_header_bytes: usize) -> Opt
     let settings_length = reader.number(2)? as usize;
     let _extra_header = reader.take(extra_header_bytes)?;
 
-    let mode = sql_mode(reader.take(settings_length)?);
+    let settings = reader.take(settings_length)?;
     let database = String::from_utf8_lossy(reader.take(database_length.into())?).into_owned();
     let _terminator = reader.byte()?;
-    Some(Statement { database, text: reader.rest(), mode })
-}
-
-/// Finds `sql_mode` among a statement's settings. Each setting follows its code, and only the flags can come before it.
-fn sql_mode(settings: &[u8]) -> SqlMode {
-    const FLAGS_CODE: u8 = 0;
-    const SQL_MODE_CODE: u8 = 1;
-    /// STRICT_TRANS_TABLES and STRICT_ALL_TABLES.
-    const STRICT_BITS: u64 = 0b11 << 21;
-
-    let bits = match settings {
-        [FLAGS_CODE, _, _, _, _, SQL_MODE_CODE, rest @ ..] | [SQL_MODE_CODE, rest @ ..] => {
-            ByteReader::new(rest).number(8)
-        }
-        _ => None,
-    };
-    if bits.is_some_and(|bits| bits & STRICT_BITS != 0) { SqlMode::Strict } else { SqlMode::Lenient }
+    Some(Statement {
+        database,
+        text: reader.rest(),
+        mode: settings::sql_mode(settings),
+        used_databases: settings::used_databases(settings),
+    })
 }
 
 fn parse_rows(mut reader: ByteReader<'_>, event_type: u8) -> Option<Rows<'_>> {

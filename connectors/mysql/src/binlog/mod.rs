@@ -1,7 +1,8 @@
 //! The replication stream and its events.
 //!
 //! - `stream` asks for the binlog and hands out what arrives. `receiver` is the task behind it.
-//! - `events` parses an event by its `event_type`, and `table_map` parses the columns of a table map.
+//! - `events` parses an event by its `event_type`. `table_map` parses the columns of a table map, and `settings` those
+//!   of a statement's session.
 //! - `changes` decodes row events into a batch.
 //! - `continuity` tells whether the server still has the log from a checkpoint on, and `retention` how much log it has.
 //! - `replica` finds a server whose binlog lacks the changes that it takes from another.
@@ -13,6 +14,7 @@ pub mod events;
 mod receiver;
 mod replica;
 mod retention;
+mod settings;
 mod stream;
 pub mod table_map;
 

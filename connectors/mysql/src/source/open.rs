@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pipeline_api::{Code, ColumnType, Error, Result, Source, SourceContext, TableId};
+use pipeline_api::{Code, ColumnType, Error, Result, Source, SourceContext, TableId, Warning};
 use pipeline_cdc::{CaptureLoop, Progress, Purpose, Settings};
 
 use super::capture::Capture;
@@ -69,7 +69,9 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<Bo
         capture.position.offset = 0;
     }
 
-    let mut handler = EventHandler::new(SchemaTracker::new(config.clone(), reads, dialect), Reviewer::new(), details);
+    let mut tracker = SchemaTracker::new(config.clone(), reads, dialect);
+    tracker.accepts_statements = context.acknowledged.contains(&Warning::StatementLogging);
+    let mut handler = EventHandler::new(tracker, Reviewer::new(), details);
     let binlog = if handler.details.finished {
         tracing::info!("the snapshot was finished by an earlier run; there is nothing to do");
         None

@@ -42,6 +42,8 @@ pub struct SchemaTracker {
     pub dialect: Dialect,
     /// The log has shown something that the last scan of the catalog may not have seen.
     pub wants_review: bool,
+    /// The file vouches that a logged statement which names no captured table changes none.
+    pub accepts_statements: bool,
     charsets: CharsetCache,
     warned: HashSet<String>,
     /// The last mismatch of each table.
@@ -55,6 +57,7 @@ impl SchemaTracker {
             reads,
             dialect,
             wants_review: false,
+            accepts_statements: false,
             charsets: CharsetCache::default(),
             warned: HashSet::new(),
             mismatches: HashMap::new(),

@@ -119,6 +119,7 @@ async fn open_source(
         parallelism: pipeline.parallelism,
         budget: pipeline.budget,
         backfills: sink_keeps_rows || join_keeps_rows,
+        acknowledged: &pipeline.acknowledged,
     };
     pipeline.source.open(context).await
 }
