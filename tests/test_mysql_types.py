@@ -60,8 +60,11 @@ TYPES = {
     "bit(64)": ("binary", [binary("18446744073709551615", b"\xff" * 8)]),
     "date": (
         "date",
-        [("'2024-02-29'", "2024-02-29", 19782), ("'9999-12-31'", "9999-12-31", 2932896)]
-        + [(repr(text), text, FIRST_DAY) for text in ("0000-00-00", "2023-00-09", "2023-02-30")],
+        [
+            ("'2024-02-29'", "2024-02-29", 19782),
+            ("'9999-12-31'", "9999-12-31", 2932896),
+            ("0", "0000-00-00", FIRST_DAY),
+        ],
     ),
     "time": ("time", [("'23:59:59'", "23:59:59", DAY - 1_000_000)]),
     "time(3)": ("time", [("'00:00:00.001'", "00:00:00.001", 1000)]),
@@ -124,6 +127,19 @@ def test_every_type_is_the_same_in_snapshot_and_log(db, new_pipeline, kafka, mon
     pipeline = new_pipeline(db, "kafka", "iceberg")
     assert_every_value_arrived(types, insert, pipeline, kafka)
     assert "Iceberg has no date 0000-00-00" in pipeline.runs[0].log
+
+
+@pytest.mark.parametrize("db", ["mysql"], indirect=True)
+@pytest.mark.parametrize(("kind", "value"), [("date", "2023-00-09"), ("datetime", "2023-02-30 08:00:00")])
+def test_a_date_that_is_in_no_calendar_reaches_iceberg_only_as_text(db, new_pipeline, kind, value):
+    db.execute(f"CREATE TABLE t (id int PRIMARY KEY, v {kind})")
+    db.execute("SET sql_mode = 'ALLOW_INVALID_DATES'", f"INSERT INTO t VALUES (1, '{value}')")
+    pipeline = new_pipeline(db, "iceberg")
+    assert f"{value} does not fit" in pipeline.refusal()
+    pipeline.source["text-columns"] = db.pattern("t.v")
+    pipeline.resnapshot(db.pattern("t"))
+    pipeline.catch_up()
+    assert pipeline.iceberg_rows("t") == [{"id": 1, "v": value}]
 
 
 @on_mysql_and_mariadb

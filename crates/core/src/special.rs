@@ -54,6 +54,9 @@ pub struct InvalidDate {
 }
 
 impl InvalidDate {
+    /// MySQL's way to say that there is no date.
+    pub const ZERO: Self = Self { year: 0, month: 0, day: 0 };
+
     #[inline]
     fn from_days(days: i64) -> Option<Self> {
         let packed = days - FIRST_INVALID_DAY;

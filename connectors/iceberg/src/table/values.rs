@@ -7,7 +7,7 @@ use arrow_array::types::{Date32Type, Decimal128Type, Time64MicrosecondType, Time
 use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, RecordBatch};
 use arrow_schema::SchemaRef;
 use pipeline_api::calendar::MICROS_PER_DAY;
-use pipeline_api::special::{DateValue, DecimalValue, TimestampValue};
+use pipeline_api::special::{DateValue, DecimalValue, InvalidDate, TimestampValue};
 use pipeline_api::{ChangeBatch, Column, ColumnType, Result, RowError, TableSchema, special, text};
 
 /// This is 0001-01-01, which is before the range that MySQL supports and within that of every reader.
@@ -26,7 +26,8 @@ pub fn convert(table: &TableSchema, rows: &RecordBatch, target: &SchemaRef) -> R
     Ok(RecordBatch::try_new(target.clone(), arrays)?)
 }
 
-/// Puts [`STAND_IN_DAY`] in the place of each date that is in no calendar, such as MySQL's zero date.
+/// Puts [`STAND_IN_DAY`] in the place of MySQL's zero date. Any other date that is in no calendar has been rejected,
+/// unless it is in an old row.
 pub struct DateReplacer {
     must_warn: bool,
 }
@@ -61,8 +62,8 @@ impl DateReplacer {
             if self.must_warn {
                 self.must_warn = false;
                 tracing::warn!(
-                    "{}, column {}: Iceberg has no date {}, and gets 0001-01-01 for this and any like it. \
-                     The source's `text-columns` keeps them as they are",
+                    "{}, column {}: Iceberg has no date {}, so it gets 0001-01-01 for that. \
+                     The source's `text-columns` keeps it as it is",
                     batch.describe_row(replaced.first_row),
                     column.name,
                     text::value(&column.ty, array, replaced.first_row),
@@ -93,7 +94,7 @@ fn replace_timestamps(array: &dyn Array, ty: &ColumnType) -> Option<Replaced> {
     Some(Replaced { array: Arc::new(valid.with_data_type(ty.arrow())), first_row })
 }
 
-/// Outside a key, a date that is in no calendar has a stand-in. In a key it cannot, since two keys would become one.
+/// Outside a key, the zero date has a stand-in. In a key it cannot, since two keys might become one.
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Key,
@@ -133,14 +134,17 @@ fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role) -> Vec<usize>
         ColumnType::Decimal { .. } => {
             rows_where::<Decimal128Type>(array, |cell| DecimalValue::from_cell(cell).is_nan())
         }
-        ColumnType::Date if role == Role::Key => {
-            rows_where::<Date32Type>(array, |cell| DateValue::from_cell(cell).is_invalid())
-        }
+        ColumnType::Date => rows_where::<Date32Type>(array, |cell| match DateValue::from_cell(cell) {
+            DateValue::Invalid(date) => role == Role::Key || date != InvalidDate::ZERO,
+            DateValue::Days(_) | DateValue::Infinity | DateValue::NegativeInfinity => false,
+        }),
         ColumnType::Time => rows_where::<Time64MicrosecondType>(array, |micros| !(0..MICROS_PER_DAY).contains(&micros)),
         ColumnType::Timestamp | ColumnType::TimestampTz => {
             rows_where::<TimestampMicrosecondType>(array, |cell| match TimestampValue::from_cell(cell) {
                 TimestampValue::Far { .. } => true,
-                TimestampValue::Invalid { .. } => role == Role::Key,
+                TimestampValue::Invalid { date, micros_of_day } => {
+                    role == Role::Key || date != InvalidDate::ZERO || micros_of_day != 0
+                }
                 TimestampValue::Micros(_) | TimestampValue::Infinity | TimestampValue::NegativeInfinity => false,
             })
         }
