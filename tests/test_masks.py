@@ -610,3 +610,22 @@ def test_a_wrong_except_list_is_refused(check, names, words):
     transform = {"source-table": "t", "projection": f"* EXCEPT ({names})"}
     result = check(json.dumps({"source": source, "transform": transform, "sink": {"type": "print"}}))
     assert (result.returncode, words in result.stdout) == (2, True)
+
+
+@on_both
+def test_a_backup_that_is_there_at_the_first_start_is_held_back(db, new_pipeline):
+    create(db, "customers")
+    db.execute(insert("customers", 1, 2), "CREATE TABLE shops (id int PRIMARY KEY, email varchar(64), city text)")
+    back_up(db, "archive")
+    back_up(db, "customers_emails", "id, email")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.rules["transform"] = [{"source-table": f"{db.namespace}.customers", "projection": HASHED}]
+    assert MARK not in pipeline.command("run", "--dry-run").stdout
+    for _ in "first start", "next start":
+        assert_ends_holding_back(pipeline, "archive")
+        assert [delivered(pipeline, table) for table in ("archive", "customers_emails", "shops")] == [None, None, []]
+
+    pipeline.rules["transform"].insert(0, {"source-table": f"{db.namespace}.archive", "projection": HASHED})
+    pipeline.source["tables.exclude"] = db.pattern("customers_emails")
+    pipeline.catch_up()
+    assert pipeline.iceberg_rows("archive") == masked(db.rows("archive"))

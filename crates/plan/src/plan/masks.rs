@@ -151,11 +151,24 @@ impl MaskedTable {
         self.passed_names.is_subset(&names) || self.has_had_all_columns(table)
     }
 
+    /// Whether the two tables share three in four of their columns, or the other resembles this one and is named after it.
+    pub fn is_probably_copied_by(&self, table: &TableSchema) -> bool {
+        let own_names = &(&self.passed_names | &self.masked_names) | &self.omitted_names;
+        let names = lowercase_names(table);
+        let is_alike = 4 * own_names.intersection(&names).count() >= 3 * own_names.union(&names).count();
+        is_alike || (self.resembles(table) && is_named_after(&table.id, self.id.name()))
+    }
+
     pub fn has_had_all_columns(&self, table: &TableSchema) -> bool {
         lowercase_names(table).iter().all(|name| {
             self.passed_names.contains(name) || self.masked_names.contains(name) || self.omitted_names.contains(name)
         })
     }
+}
+
+/// Whether the table's name holds another's, as `customers_backup` does.
+pub(super) fn is_named_after(table: &TableId, other: &str) -> bool {
+    table.name().to_lowercase().contains(&other.to_lowercase())
 }
 
 fn lowercase_names(table: &TableSchema) -> BTreeSet<String> {

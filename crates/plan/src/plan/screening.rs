@@ -14,7 +14,7 @@ use pipeline_operators::transform::{ColumnMemory, Rule, TransformRule, is_metada
 
 use super::digest::digest;
 use super::history::History;
-use super::masks::{Exposure, MaskedTable, Masks, Treatment};
+use super::masks::{Exposure, MaskedTable, Masks, Treatment, is_named_after};
 use crate::config::Pipeline;
 
 /// The source's tables as they are now, for [`History::screen`].
@@ -23,7 +23,8 @@ pub struct ScreenInputs<'a> {
     pub identities: &'a Identities,
     /// See [`super::PlanInputs::catalog`].
     pub catalog: &'a [Arc<TableSchema>],
-    /// The pipeline has run before. At a first start, the file is taken to be right about every table.
+    /// The pipeline has run before. At a first start the file was written for these very tables, so it takes more than a
+    /// column's name to hold one back.
     pub has_run: bool,
     /// The tables come from the catalog, so their columns' ids cannot be compared with those of the history.
     pub is_inspection: bool,
@@ -136,7 +137,7 @@ struct Screening<'a> {
 impl Screening<'_> {
     fn run(mut self) -> Masks {
         let (known, new): (Vec<_>, Vec<_>) =
-            self.candidates.iter().partition(|candidate| !self.inputs.has_run || self.is_known(candidate));
+            self.candidates.iter().partition(|candidate| self.is_known(candidate) || self.is_vouched_for(candidate));
 
         // The known tables come first, since a new one is compared with what their rules hide now.
         for candidate in known {
@@ -181,6 +182,12 @@ impl Screening<'_> {
         let is_replaced = candidate.identities.first().zip(earlier.first()).is_some_and(|(now, then)| now != then);
         let mut gained = candidate.identities.iter().filter(|identity| !earlier.contains(identity));
         !is_replaced && !gained.any(is_masked_elsewhere)
+    }
+
+    /// Whether the file of a first start shows that its author has thought of this table.
+    fn is_vouched_for(&self, candidate: &Candidate) -> bool {
+        let hides_columns = candidate.passed_columns().count() < candidate.table.columns.len();
+        !self.inputs.has_run && (hides_columns || candidate.has_own_rule() || self.is_added_by_name(candidate.id()))
     }
 
     /// Notes what the table's rule hides.
@@ -264,6 +271,10 @@ impl Screening<'_> {
             return None;
         }
 
+        if !self.inputs.has_run && !masked.is_probably_copied_by(candidate.table) {
+            return None;
+        }
+
         let is_copy = is_same_table || masked.resembles(candidate.table);
         // Where the source cannot follow a table through a rename, a hidden column may have been renamed with it.
         // So may one in a table that has taken this one's name.
@@ -296,7 +307,13 @@ impl Screening<'_> {
         }
 
         let is_unseen = |rule: &&TransformRule| !self.candidates.iter().any(|other| rule.tables.matches(other.id()));
+        let is_namesake = |rule: &&TransformRule| {
+            let mut names =
+                rule.tables.patterns().iter().filter_map(|pattern| pattern.literal(pattern.parts.len() - 1));
+            names.any(|name| is_named_after(candidate.id(), name))
+        };
         let unseen_rules = self.pipeline.transforms.iter().filter(is_unseen);
+        let unseen_rules = unseen_rules.filter(|rule| self.inputs.has_run || is_namesake(rule));
         unseen_rules.filter_map(|rule| compare_with_rule(candidate, rule)).collect()
     }
 
