@@ -22,8 +22,9 @@ DEPLOYED = """\ufeff# "Quotes", $(SIGNS) and: colons\r
 source:
   type: postgres
   hostname: ${PGHOST:-db}
+  port: 5432
   username: cdc
-  password: ${PGPASSWORD}
+  password: ${PGPASSWORD}  # It is hunter2.
   tables: shop.public.\\.*
 sink:
   type: kafka
@@ -52,9 +53,11 @@ def test_the_example_is_exported():
     assert result.stdout.startswith("# Secret deployed-orders gives these keys: PGPASSWORD\n"), result.stderr
 
 
-def test_manifests_hold_the_file_and_name_its_secrets(tmp_path):
+def test_manifests_hold_the_file_and_name_its_secrets(tmp_path, check):
     config, _, workload = yaml.safe_load_all(manifests(tmp_path, "--shards", "3", "--image", "images/pipeline:1"))
-    assert yaml.safe_load(config["data"]["Shop_orders.yaml"]) == yaml.safe_load(DEPLOYED)
+    exported = config["data"]["Shop_orders.yaml"]
+    assert yaml.load(exported, yaml.BaseLoader) == yaml.load(DEPLOYED, yaml.BaseLoader)
+    assert check(exported).returncode == 0
     (container,) = workload["spec"]["template"]["spec"]["containers"]
     keys = [variable["valueFrom"].get("secretKeyRef") for variable in container["env"]]
     assert [(key["key"], key["optional"]) for key in keys if key] == [("PGHOST", True), ("PGPASSWORD", False)]

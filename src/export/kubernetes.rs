@@ -119,13 +119,15 @@ fn file_name(pipeline: &Pipeline) -> String {
     format!("{}.yaml", pipeline.name)
 }
 
-/// `text` and `root` are the file with nothing expanded.
-pub fn write(pipeline: &Pipeline, text: &str, root: &Node, deployment: &Deployment) -> Export {
+/// `root` is the file with nothing expanded.
+pub fn write(pipeline: &Pipeline, root: &Node, deployment: &Deployment) -> Export {
     let mut needs = Needs { problems: local_storage(pipeline, root), ..Needs::default() };
     for (key, text, place) in root.texts("") {
         needs.visit(key, text, place);
     }
 
+    // The file is written anew, since its comments may hold secrets.
+    let text = &to_yaml(root);
     let name = object_name(pipeline);
     let file = file_name(pipeline);
     let labels = json!({ "app.kubernetes.io/name": "pipeline", "app.kubernetes.io/instance": name });
@@ -150,10 +152,13 @@ pub fn write(pipeline: &Pipeline, text: &str, root: &Node, deployment: &Deployme
         },
     });
 
-    let documents = [config, service, set]
-        .map(|document| serde_saphyr::to_string(&document).unwrap_or_else(|_| format!("{document}\n")));
+    let documents = [config, service, set].map(|document| to_yaml(&document));
     let text = format!("{}{}", needs.describe(&name), documents.join("---\n").trim_end());
     Export { text, problems: needs.problems }
+}
+
+fn to_yaml(value: &impl serde::Serialize) -> String {
+    serde_saphyr::to_string(value).unwrap_or_else(|_| format!("{}\n", json!(value)))
 }
 
 fn arguments(pipeline: &Pipeline, deployment: &Deployment) -> Vec<String> {

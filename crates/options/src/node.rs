@@ -1,5 +1,7 @@
 //! A YAML file as a tree in which every key and value knows its place.
 
+use serde::{Serialize, Serializer};
+
 use crate::Place;
 
 #[derive(Debug, Clone)]
@@ -28,6 +30,18 @@ impl Node {
     /// The items of a list. Any other node counts as a list of one.
     pub fn items(&self) -> &[Self] {
         if let Value::List(items) = &self.value { items } else { std::slice::from_ref(self) }
+    }
+}
+
+/// Every scalar is written as a string, which reads back as the same node.
+impl Serialize for Node {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.value {
+            Value::Empty => serializer.serialize_none(),
+            Value::Text { text, .. } | Value::Unresolved(text) => serializer.serialize_str(text),
+            Value::List(items) => serializer.collect_seq(items),
+            Value::Map(entries) => serializer.collect_map(entries.iter().map(|entry| (&entry.key, &entry.node))),
+        }
     }
 }
 

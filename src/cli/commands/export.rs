@@ -81,7 +81,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
         let plan = KnownTables::offline(&pipeline, file, &mut problems).plan(&pipeline, &mut problems);
         problems.retain(Problem::is_error);
         let export = match arguments.to {
-            Target::Kubernetes => kubernetes::write(&pipeline, &document.text, &root, &arguments.deployment()),
+            Target::Kubernetes => kubernetes::write(&pipeline, &root, &arguments.deployment()),
             Target::FlinkSql => flink::write(&pipeline, &root, &plan),
         };
         output = export.text;
