@@ -223,6 +223,7 @@ LOAD = "INSERT INTO t VALUES (3, 0); UPDATE t SET n = 1 WHERE id = 2; DELETE FRO
     [
         ("ALL TABLES", "ALTER TABLE t SET UNLOGGED", "ALTER TABLE t SET LOGGED"),
         ("TABLES IN SCHEMA {0}", "ALTER TABLE t SET UNLOGGED", "ALTER TABLE t SET LOGGED"),
+        ("ALL TABLES", "ALTER TABLE t SET UNLOGGED", "ALTER TABLE t SET LOGGED|VACUUM FULL t"),
         (
             "TABLES IN SCHEMA {0}",
             "ALTER TABLE t SET SCHEMA public; SET search_path = public",
@@ -234,7 +235,7 @@ LOAD = "INSERT INTO t VALUES (3, 0); UPDATE t SET n = 1 WHERE id = 2; DELETE FRO
             "ALTER PUBLICATION theirs SET (publish = 'insert, update, delete, truncate')",
         ),
     ],
-    ids=["unlogged", "unlogged in a schema", "in another schema", "only inserts published"],
+    ids=["unlogged", "unlogged in a schema", "unlogged and vacuumed", "in another schema", "only inserts published"],
 )
 def test_changes_that_were_not_published_for_a_while_are_made_up_for(db, new_pipeline, scope, leave, come_back):
     if "SCHEMA" in scope and db.version() < 150_000:
@@ -244,7 +245,7 @@ def test_changes_that_were_not_published_for_a_while_are_made_up_for(db, new_pip
     pipeline = new_pipeline(db, "iceberg")
     pipeline.source["debezium.publication.name"] = "theirs"
     pipeline.catch_up()
-    db.execute(leave, LOAD, come_back.format(db.namespace))
+    db.execute(leave, LOAD, *come_back.format(db.namespace).split("|"))
     catch_up_as_advised(pipeline)
     pipeline.assert_iceberg_is_current("t")
 

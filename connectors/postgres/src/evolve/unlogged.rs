@@ -5,12 +5,14 @@ use crate::client::{Session, sql};
 
 /// Why the table needs a re-snapshot, if it does. A query that fails counts as a reason.
 ///
-/// `logged` has the transactions that the log has shown for the table since it announced a new partition.
+/// `logged` has the transactions that the log has shown for the table since it announced a new partition. `stopped_at` is
+/// a transaction from before the pipeline was stopped, if the catalog has not been compared since then.
 pub async fn find_changes(
     session: &Session,
     old: &Table,
     found: &CatalogTable,
     logged: &[u32],
+    stopped_at: Option<u32>,
 ) -> Option<&'static str> {
     if found.table.oid != old.oid {
         return None;
@@ -25,7 +27,7 @@ pub async fn find_changes(
 
         let is_rewritten = storage.file != leaf.file && !leaf.was_last_changed_by(old.truncated_by);
         // A table that a publication lists by name cannot be made unlogged.
-        if is_rewritten && !found.facts.is_listed && !has_rows_older_than_its_file(session, leaf).await {
+        if is_rewritten && !found.facts.is_listed && !has_rows_older_than_its_file(session, leaf, stopped_at).await {
             return Some("its rows were written anew, as when it is unlogged for a while");
         }
     }
@@ -54,9 +56,9 @@ async fn may_have_been_attached_with_rows(
 }
 
 /// VACUUM FULL and CLUSTER keep each row's transaction id, while SET LOGGED gives every row its own id. So an older row
-/// shows that the rewrite was harmless.
-async fn has_rows_older_than_its_file(session: &Session, leaf: &Leaf) -> bool {
-    let ages = leaf.versions.iter().map(|version| format!("age('{version}'::xid)"));
+/// shows that the rewrite was harmless. There may have been several during a stop, so the row must be older than that too.
+async fn has_rows_older_than_its_file(session: &Session, leaf: &Leaf, stopped_at: Option<u32>) -> bool {
+    let ages = leaf.versions.iter().chain(&stopped_at).map(|version| format!("age('{version}'::xid)"));
     let query = format!(
         "SELECT EXISTS (SELECT FROM (SELECT xmin FROM ONLY {} LIMIT 10000) first WHERE age(xmin) > greatest({}))",
         leaf.sql_name,

@@ -96,6 +96,12 @@ pub async fn find(session: &Session, name: &str) -> Result<Option<Slot>> {
     Ok(session.select(Statement::frequent(query), &[&name]).await?.pop())
 }
 
+/// A transaction that is no later than any which the slot has yet to give.
+pub async fn oldest_transaction(session: &Session, name: &str) -> Result<Option<u32>> {
+    let query = "SELECT max(catalog_xmin::text::int8) FROM pg_replication_slots WHERE slot_name = $1";
+    Ok(session.value::<Option<i64>>(query, &[&name]).await?.map(|id| id as u32))
+}
+
 /// Creates the pipeline's slot, and returns the position from which it gives the log.
 pub async fn create(session: &Session, config: &PostgresConfig) -> Result<Lsn> {
     let name = &config.slot;

@@ -15,4 +15,6 @@ pub mod retention;
 pub mod teardown;
 
 pub use continuity::{find_gap, origin};
-pub use lifecycle::{Slot, advance, copy, create, drop, evict_predecessor, find, find_prepared_transaction};
+pub use lifecycle::{
+    Slot, advance, copy, create, drop, evict_predecessor, find, find_prepared_transaction, oldest_transaction,
+};

@@ -72,11 +72,13 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
     restore_tables(config, &mut details, &mut capture)?;
     add_new_tables(config, &scan, mode, &mut capture)?;
 
+    let stopped_at = slot::oldest_transaction(&session, &config.slot).await?;
     let watch = CatalogWatch::start(poller, altered.clone());
     let heartbeat = Heartbeat::start(session.clone(), config.clone(), confirmed.clone(), altered.clone());
     let feeds = Feeds { replication, confirmed, watch, heartbeat };
     let rereads = std::mem::take(&mut details.rereads);
-    let tracker = TableTracker { config: config.clone(), session, reads, rereads, after_placeholders: Lsn::default() };
+    let after_placeholders = Lsn::default();
+    let tracker = TableTracker { config: config.clone(), session, reads, rereads, after_placeholders, stopped_at };
     let reader = WalReader::new(MessageHandler::new(tracker, altered), feeds, details, scan, &mut capture);
     Ok(Box::new(CaptureLoop::new(reader, capture)))
 }

@@ -153,7 +153,9 @@ impl WalReader {
                 self.schedule_review(tables).await?;
             }
         }
-        self.start_mark.take_if(|mark| *mark <= position && self.pending_scan.is_none());
+        if self.start_mark.take_if(|mark| *mark <= position && self.pending_scan.is_none()).is_some() {
+            self.handler.tracker.stopped_at = None;
+        }
         Ok(())
     }
 

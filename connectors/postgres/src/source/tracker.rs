@@ -29,6 +29,8 @@ pub struct TableTracker {
     pub rereads: PendingRereads,
     /// The changes that replace the placeholders so far come before this position. Only a run that ends keeps track.
     pub after_placeholders: Lsn,
+    /// The oldest transaction that the slot needed at the start. It is `None` once the start's scan has been applied.
+    pub stopped_at: Option<u32>,
 }
 
 /// The tables that a poll of the catalog has found, and a mark that was written after that poll.
@@ -143,7 +145,7 @@ impl TableTracker {
                 continue;
             };
             let logged = logged_transactions.remove(&old.oid).unwrap_or_default();
-            let unlogged = unlogged::find_changes(&self.session, old, found, &logged).await;
+            let unlogged = unlogged::find_changes(&self.session, old, found, &logged, self.stopped_at).await;
             self.replace(old, evolve::from_catalog(old, found, unlogged), capture)?;
         }
         Ok(Review::Applied)
