@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from support.kafka import read_topic
+from support.kafka import current_rows, read_topic
 from support.kinds import heavy, on_each_product, on_every_database
 from warehouse import open_catalog
 
@@ -87,8 +87,9 @@ def test_a_changed_primary_key(db, table, new_pipeline, kafka):
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("t")
     assert pipeline.iceberg("t").schema().identifier_field_names() == {"b", "id"}
-    keys = {record.key for record in read_topic(kafka, f"{db.namespace}.t") if record.value["op"] == "c"}
-    assert keys == {b'{"b":11,"id":1}'}
+    records = read_topic(kafka, f"{db.namespace}.t")
+    assert b'{"b":11,"id":1}' in {record.key for record in records}
+    assert current_rows(records) == db.rows("t")
 
 
 @on_each_product

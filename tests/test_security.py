@@ -6,8 +6,8 @@ import subprocess
 import pytest
 from confluent_kafka import admin as kafka_admin
 
-from servers import Kafka, free_port
-from support.kafka import QUICK_JVM, admin, read_topic
+from servers import Kafka, free_port, wait_for
+from support.kafka import QUICK_JVM, admin, current_rows, read_topic
 from support.kinds import heavy
 from support.proxy import Proxy
 
@@ -119,7 +119,7 @@ def test_a_database_and_the_pipeline_check_each_others_certificates(new_database
     assert_no_secret_shows(pipeline, tmp_path)
 
 
-def grant(kafka, user, pipeline):
+def grant(kafka, user, pipeline, may_read=False):
     """What docs/reference/security.md lists."""
     kinds, operations = kafka_admin.ResourceType, kafka_admin.AclOperation
     literal, prefixed = kafka_admin.ResourcePatternType.LITERAL, kafka_admin.ResourcePatternType.PREFIXED
@@ -134,6 +134,8 @@ def grant(kafka, user, pipeline):
         (kinds.TRANSACTIONAL_ID, f"pipeline.{pipeline.name}", literal, [operations.WRITE]),
         (kinds.GROUP, f"pipeline.{pipeline.name}", literal, [operations.DESCRIBE]),
     ]
+    if may_read:
+        rights[0][-1].append(operations.READ)
     allow, client = kafka_admin.AclPermissionType.ALLOW, admin(kafka)
     bindings = [
         kafka_admin.AclBinding(*what, f"User:{user}", "*", each, allow) for *what, all_ in rights for each in all_
@@ -202,7 +204,22 @@ def test_kafka_over_tls_with_sasl_or_a_certificate_and_the_least_acls(db, new_pi
         use(protocol, **settings)
         db.execute("INSERT INTO t DEFAULT VALUES")
         pipeline.catch_up()
-    assert len(read_topic(kafka, f"{db.namespace}.t")) == 3
+    topic = f"{db.namespace}.t"
+    assert len(read_topic(kafka, topic)) == 3
+
+    # A user who may only write sends every row of a copy, and is told how to get the deletes.
+    assert "unreadable-topic" in pipeline.command("validate", "--connect", "--format", "json").stdout
+    db.execute("ALTER TABLE t ALTER id TYPE bigint USING id + 1")
+    assert "Grant Read" in pipeline.catch_up().log
+    assert [row["id"] for row in current_rows(read_topic(kafka, topic))] == [1, 2, 3, 4]
+    grant(kafka, "cdc", pipeline, may_read=True)
+    wait_for(
+        lambda: "unreadable-topic" not in pipeline.command("validate", "--connect", "--format", "json").stdout,
+        "the ACL",
+    )
+    pipeline.resnapshot(topic)
+    pipeline.catch_up()
+    assert current_rows(read_topic(kafka, topic)) == db.rows("t")
     assert_no_secret_shows(pipeline, tmp_path)
 
 

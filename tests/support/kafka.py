@@ -120,3 +120,22 @@ def replay(records):
             rows[key] = after
         seen.add(key)
     return in_order([*rows.values(), *map(dict, keyless.elements())])
+
+
+def current_rows(records):
+    """The rows that `debezium-json` records leave, where a copy may have sent a key again. No delete may come twice."""
+    rows, keyless = {}, Counter()
+    for record in records:
+        if not (change := record.value):
+            continue
+        before, after = change["before"], change["after"]
+        if record.key is not None:
+            assert after or rows.get(record.key, True), f"deleted twice: {change}"
+            rows[record.key] = after
+            continue
+        if before:
+            assert keyless[tuple(before.items())] > 0, f"no such row: {change}"
+            keyless[tuple(before.items())] -= 1
+        if after:
+            keyless[tuple(after.items())] += 1
+    return in_order([*filter(None, rows.values()), *map(dict, keyless.elements())])

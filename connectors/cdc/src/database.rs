@@ -2,7 +2,7 @@
 
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use pipeline_api::{Change, Result, TableSchema, UnreadableRecord};
+use pipeline_api::{Change, Result, RowSet, TableSchema, UnreadableRecord};
 use serde::{Deserialize, Serialize};
 
 /// A key as [`pipeline_api::text::key`] writes it: a string for each column.
@@ -13,6 +13,8 @@ pub type Key = Vec<String>;
 pub struct KeyRange {
     pub after: Option<Key>,
     pub through: Option<Key>,
+    /// If this is set, the range has only these rows. The set [fits](RowSet::fits) the table.
+    pub part: Option<RowSet>,
 }
 
 /// Where a read stands in the log. Checkpoints store it for a table with no key.

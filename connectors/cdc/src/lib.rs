@@ -6,6 +6,7 @@
 //! - `capture` has that loop, and the contract of a log.
 //! - `snapshot` reads tables without locks while their log is being followed.
 //! - `database` has the contract of those reads.
+//! - `part_sql` writes the condition for a read of some rows only.
 //! - `scan` reads a table with no regard to its log.
 //! - `statement` keeps row values out of the log of what is sent.
 //! - `options` has the options that every database source has.
@@ -14,6 +15,7 @@ mod capture;
 mod database;
 mod help;
 mod options;
+mod part_sql;
 mod scan;
 mod snapshot;
 mod statement;
@@ -24,6 +26,7 @@ pub use capture::{
 };
 pub use database::{Database, Key, KeyRange, ReadEnd, RowSink};
 pub use options::{CaptureOptions, SKIP_LOG, unsettled};
+pub use part_sql::Quoting;
 pub use scan::scan;
 pub use snapshot::{KeyOrder, Progress, Purpose, RangeSize, Settings, Snapshot};
 pub use statement::Statement;

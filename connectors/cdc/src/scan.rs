@@ -45,7 +45,7 @@ pub async fn scan(
         if range.through.is_none() {
             break;
         }
-        range = KeyRange { after: range.through, through: None };
+        range = KeyRange { after: range.through, ..KeyRange::default() };
     }
     Ok(())
 }

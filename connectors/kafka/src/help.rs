@@ -74,8 +74,13 @@ pub const SINK: KeyHelp = &[
     ),
     (
         "debezium-json.truncate-records.enabled",
-        "With `true`, a TRUNCATE sends a record with the operation `t` to every partition. By default it is only a \
-         warning in the log.",
+        "With `true`, a TRUNCATE sends a record with the operation `t` to every partition. By default it sends a delete \
+         for each row.",
+    ),
+    (
+        "topic.repair.enabled",
+        "With `true`, the default, the sink reads a topic to send only the rows that differ, and deletes for those \
+         that are gone. Set it to `false` if another program writes rows of its own to the same topics.",
     ),
     (
         "topic.prefix",

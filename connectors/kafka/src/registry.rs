@@ -128,6 +128,14 @@ impl Registry {
         Ok(json.ok_or("the record does not fit its Avro schema, or has a time that is finer than microseconds"))
     }
 
+    /// The schema that a record names, if it starts as Confluent's Avro does. The call blocks if the schema is new.
+    pub fn schema_of(&mut self, record: &[u8]) -> Result<Option<Arc<AvroSchema>>> {
+        match record.first_chunk::<5>() {
+            Some([0, id @ ..]) => self.schema(u32::from_be_bytes(*id)),
+            _ => Ok(None),
+        }
+    }
+
     /// This blocks, because the source decodes without awaiting.
     fn schema(&mut self, id: u32) -> Result<Option<Arc<AvroSchema>>> {
         if let Some(schema) = self.schemas.get(&id) {

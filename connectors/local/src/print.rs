@@ -28,6 +28,8 @@ impl SinkConfig for Print {
             reads_hints: false,
             reads_old_records: false,
             can_rebuild: false,
+            keys_by_name: false,
+            can_reset_part: true,
             writes_local_files: false,
             preferred_interval: None,
         }

@@ -1,4 +1,4 @@
-//! The stream that flows from a source to the sinks: batches of changes, and the events between them.
+//! Changes of rows, and the batches in which they flow from a source to the sinks.
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -187,63 +187,6 @@ impl ChangeBatch {
     /// Names a row in an error message.
     pub fn describe_row(&self, row: usize) -> String {
         text::describe_row(&self.schema, text::key(&self.schema, &self.rows, row))
-    }
-}
-
-/// An item of the stream. One table's events keep their order.
-#[derive(Debug, Clone)]
-pub enum Event {
-    Changes(ChangeBatch),
-    Truncate {
-        schema: Arc<TableSchema>,
-        time: i64,
-    },
-    /// This comes in place of a TRUNCATE for a sink that is set to keep its rows. Their keys may now be inserted again.
-    TruncateSkipped(Arc<TableSchema>),
-    /// The source has dropped the table. No event of it follows before a checkpoint.
-    Dropped(Arc<TableSchema>),
-    /// The table has a new name, under which it is copied as a new table. Sinks do not get it.
-    Renamed {
-        schema: Arc<TableSchema>,
-        to: crate::TableId,
-    },
-    /// A re-snapshot of a table that the sinks hold has started. This is its table's first event after a checkpoint. Until
-    /// the re-snapshot ends, reads and inserts replace the row with their key. A table with no key gets [`Event::Reset`] instead.
-    RecopyStarted(Arc<TableSchema>),
-    /// A re-snapshot has started that only fills a new column. Sinks get it as [`Event::RecopyStarted`].
-    BackfillStarted(Arc<TableSchema>),
-    /// Rows that were not written since [`Event::RecopyStarted`] are no longer in the source.
-    RecopyEnded(Arc<TableSchema>),
-    /// Every row so far is void, because the table is about to be delivered again from its start.
-    Reset(Arc<TableSchema>),
-}
-
-impl Event {
-    pub fn schema(&self) -> &Arc<TableSchema> {
-        match self {
-            Self::Changes(batch) => &batch.schema,
-            Self::Truncate { schema, .. }
-            | Self::Renamed { schema, .. }
-            | Self::TruncateSkipped(schema)
-            | Self::Dropped(schema)
-            | Self::Reset(schema)
-            | Self::BackfillStarted(schema)
-            | Self::RecopyStarted(schema)
-            | Self::RecopyEnded(schema) => schema,
-        }
-    }
-
-    /// The event as a sink gets it, for a table that a route leads to. Changes must have that table's columns.
-    pub fn of(&self, schema: Arc<TableSchema>) -> Self {
-        match self {
-            Self::Changes(batch) => Self::Changes(ChangeBatch { schema, ..batch.clone() }),
-            Self::Truncate { time, .. } => Self::Truncate { schema, time: *time },
-            Self::TruncateSkipped(_) => Self::TruncateSkipped(schema),
-            Self::Dropped(_) => Self::Dropped(schema),
-            Self::RecopyStarted(_) | Self::BackfillStarted(_) => Self::RecopyStarted(schema),
-            Self::RecopyEnded(_) => Self::RecopyEnded(schema),
-            Self::Reset(_) | Self::Renamed { .. } => Self::Reset(schema),
-        }
     }
 }
 

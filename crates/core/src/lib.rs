@@ -8,10 +8,12 @@ pub mod calendar;
 mod change;
 mod code;
 mod error;
+mod event;
 pub mod fault;
 mod logical_type;
 pub mod number;
 mod row_error;
+mod row_set;
 mod schema;
 pub mod special;
 pub mod text;
@@ -19,11 +21,13 @@ mod wording;
 
 pub use budget::MemoryBudget;
 pub use builder::{ColumnBuilder, RowsBuilder, Values};
-pub use change::{Change, ChangeBatch, Changes, Event, Op, now_micros};
+pub use change::{Change, ChangeBatch, Changes, Op, now_micros};
 pub use code::Code;
 pub use error::{Error, Response, Result, Scope, find_cause, root_cause};
+pub use event::{Event, Recopy, RecopyCause};
 pub use logical_type::{LogicalType, TypeHint};
 pub use row_error::{RowError, UnreadableRecord};
+pub use row_set::{Condition, Membership, RowSet, Scalar, Span, ValueSet};
 pub use schema::{Column, ColumnType, TableId, TableSchema};
 pub use wording::{counted, schema_changes, with_code};
 

@@ -1,6 +1,10 @@
 //! The last stretch of a table's events: through its routes, and into the schema that each sink has for it.
 
-use pipeline_api::{ChangeBatch, Changes, Code, Error, Event, Result, TableId};
+use std::sync::Arc;
+
+use pipeline_api::{
+    ChangeBatch, Changes, Code, Error, Event, Recopy, RecopyCause, Result, RowSet, TableId, TableSchema,
+};
 use pipeline_operators::failure::{Failure, remove_failed_rows};
 use pipeline_plan::config::{Pipeline, SchemaChangeAction, SchemaChangeKind, SinkBlock};
 use pipeline_plan::plan::{Converted, Plan};
@@ -82,7 +86,9 @@ pub fn deliver_notice(pipeline: &Pipeline, plan: &Plan, event: &Event) -> Result
         for &index in &plan.topology.targets[target].sinks {
             let sink = &pipeline.sinks[index];
             let Some(schema) = plan.sink_schema(sink, target) else { continue };
-            if let Some(event) = apply_policy(sink, &origin, event.of(schema.output.clone()))? {
+            let rows_in_sink = |rows: &RowSet| plan.rows_in_sink(&origin, rows, sink, target);
+            let Some(event) = to_sink_table(event, schema.output.clone(), sink, rows_in_sink)? else { continue };
+            if let Some(event) = apply_policy(sink, &origin, event)? {
                 events.push(SinkEvent { sink: index, event });
             }
         }
@@ -90,11 +96,50 @@ pub fn deliver_notice(pipeline: &Pipeline, plan: &Plan, event: &Event) -> Result
     Ok(Delivery { origin, events, bytes: 0 })
 }
 
+/// The event as it concerns the table that a route leads to, unless it is nothing to this sink.
+fn to_sink_table(
+    event: &Event,
+    schema: Arc<TableSchema>,
+    sink: &SinkBlock,
+    rows_in_sink: impl Fn(&RowSet) -> Option<RowSet>,
+) -> Result<Option<Event>> {
+    let recopy_in_sink = |recopy: &Recopy| {
+        let untold =
+            || Error::new(Code::Internal, format!("a sink cannot tell which rows of {} are read", recopy.schema.id));
+        Ok::<_, Error>(Recopy {
+            schema: schema.clone(),
+            cause: recopy.cause,
+            rows: rows_in_sink(&recopy.rows).ok_or_else(untold)?,
+        })
+    };
+    Ok(Some(match event {
+        Event::Changes(_) => return Ok(None),
+        Event::Truncate { time, .. } => Event::Truncate { schema, time: *time },
+        Event::TruncateSkipped(_) => Event::TruncateSkipped(schema),
+        Event::PartitionsDropped { rows, .. } => {
+            Event::PartitionsDropped { schema, rows: rows_in_sink(rows).unwrap_or_else(RowSet::all) }
+        }
+        Event::Dropped(_) => Event::Dropped(schema),
+        Event::Renamed { to, .. } => Event::Renamed { schema, to: to.clone() },
+        Event::RecopyStarted(Recopy { cause: RecopyCause::Backfill, .. }) if !sink.config.properties().keeps_rows() => {
+            return Ok(None);
+        }
+        Event::RecopyStarted(recopy) => Event::RecopyStarted(recopy_in_sink(recopy)?),
+        Event::Reset(recopy) => Event::Reset(recopy_in_sink(recopy)?),
+        Event::RecopyEnded(_) => Event::RecopyEnded(schema),
+    }))
+}
+
 /// Returns what the sink's `schema.change.behavior` leaves of a truncate or a drop.
 fn apply_policy(sink: &SinkBlock, id: &TableId, event: Event) -> Result<Option<Event>> {
     let kind = match event {
         Event::Truncate { .. } => SchemaChangeKind::TruncateTable,
         Event::Dropped(_) => SchemaChangeKind::DropTable,
+        // The re-snapshot that follows removes the rows of a sink that has not heard of this.
+        Event::PartitionsDropped { .. } => {
+            let is_kept = sink.policy.action(SchemaChangeKind::DropPartition) == SchemaChangeAction::Skip;
+            return Ok(is_kept.then_some(event));
+        }
         _ => return Ok(Some(event)),
     };
     let is_truncate = kind == SchemaChangeKind::TruncateTable;

@@ -12,7 +12,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow_array::cast::AsArray;
-use pipeline_api::{Change, ChangeBatch, Code, Error, Event, Op, Partition, Result, TableId, UnreadableRecord};
+use pipeline_api::{
+    Change, ChangeBatch, Code, Error, Event, Op, Partition, Recopy, RecopyCause, Result, TableId, TableSchema,
+    UnreadableRecord,
+};
 use pipeline_operators::failure::{DeadLetter, Failure};
 use pipeline_operators::time::{BatchTime, ChangeTime};
 use pipeline_operators::transform::Transformed;
@@ -90,7 +93,7 @@ impl Flow {
         for (id, stream) in &self.plan.topology.streams {
             let schema = || self.plan.table_plans[id].output.clone();
             let event = match stream.origin {
-                Origin::Results { .. } | Origin::Late { .. } if renewal.tables.contains(id) => Event::Reset(schema()),
+                Origin::Results { .. } | Origin::Late { .. } if renewal.tables.contains(id) => reset(schema()),
                 Origin::Results { .. } if renewal.states.contains(id) || self.operators.is_rewound(id) => {
                     Event::TruncateSkipped(schema())
                 }
@@ -104,7 +107,7 @@ impl Flow {
     /// Empties every table in the sinks that keep rows, for a source that starts over.
     pub fn start_over(&mut self) -> Result<()> {
         for table in self.plan.table_plans.values() {
-            let mut delivery = deliver_notice(&self.pipeline, &self.plan, &Event::Reset(table.output.clone()))?;
+            let mut delivery = deliver_notice(&self.pipeline, &self.plan, &reset(table.output.clone()))?;
             delivery.events.retain(|event| self.keeps_rows(event));
             self.outbox.push(delivery);
         }
@@ -118,7 +121,7 @@ impl Flow {
         match event {
             Event::Changes(batch) => return self.accept_changes(table, batch),
             // The end of a copy would remove the rows that are kept on purpose.
-            Event::RecopyStarted(_) | Event::BackfillStarted(_) | Event::RecopyEnded(_)
+            Event::RecopyStarted(_) | Event::Reset(_) | Event::RecopyEnded(_)
                 if keeps_deleted_rows && !table.output.key.is_empty() => {}
             // The table's copy under its new name would double its rows, wherever both names lead to one table.
             Event::Renamed { schema, to } => {
@@ -290,6 +293,10 @@ impl Flow {
     pub fn report_late_rows(&mut self) {
         self.operators.report_late_rows();
     }
+}
+
+fn reset(schema: Arc<TableSchema>) -> Event {
+    Event::Reset(Recopy::whole(schema, RecopyCause::Request))
 }
 
 fn locate_in_source(pipeline: &Pipeline, table: &TableId, change: &Change) -> String {

@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use pipeline_api::{ChangeBatch, Code, Error, Event, Result, TableId};
+use pipeline_api::{ChangeBatch, Code, Error, Event, Recopy, RecopyCause, Result, TableId};
 use pipeline_operators::failure::Failure;
 use pipeline_operators::operator::ResultBatch;
 use pipeline_operators::runner::{EarlierRows, Runner};
@@ -158,11 +158,16 @@ impl OperatorSet {
         for Reader { runner, input } in self.readers(id) {
             let title = &runner.program().title;
             let message = match event {
+                Event::RecopyStarted(Recopy { cause: RecopyCause::Backfill, .. })
+                    if !runner.has_gained_column(input) =>
+                {
+                    continue;
+                }
+                Event::RecopyStarted(Recopy { cause: RecopyCause::Backfill, .. }) => {
+                    format!("{id} has a new column with a default, which the rows that {title} holds do not have")
+                }
                 Event::RecopyStarted(_) if runner.has_rows(input) => {
                     format!("{id} must be copied again, and {title} would count its rows twice")
-                }
-                Event::BackfillStarted(_) if runner.has_gained_column(input) => {
-                    format!("{id} has a new column with a default, which the rows that {title} holds do not have")
                 }
                 Event::Truncate { .. } | Event::Reset(_) => {
                     runner.clear(input);

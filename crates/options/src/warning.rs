@@ -40,6 +40,7 @@ warnings! {
     StatementLogging = "statement-logging",
     UnmaskedColumn = "unmasked-column",
     UnmatchedPattern = "unmatched-pattern",
+    UnreadableTopic = "unreadable-topic",
     UnstableRows = "unstable-rows",
 }
 

@@ -144,7 +144,7 @@ impl Operator {
         let newest = checkpoint::newest(&state).expect("the operator meets no faults");
         if newest.as_ref().is_some_and(Checkpoint::has_run) {
             let first_table = lock(&self.world).database.tables()["t0"].definition.table_id();
-            let request = Request { tables: [first_table].into(), skip_log: false };
+            let request = Request { tables: [first_table].into(), skip_log: false, ..Request::default() };
             request.leave(&state).expect("the operator meets no faults");
         }
     }

@@ -24,6 +24,11 @@ impl StateConfig {
         }
     }
 
+    /// The configuration for a store that no checkpoint names.
+    pub fn scratch(folder: &Path, memory: usize) -> Self {
+        Self { logs: folder.to_owned(), cache: folder.to_owned(), memory }
+    }
+
     /// The configuration for one of `count` users that share the memory equally.
     pub fn divided_by(&self, count: usize) -> Self {
         Self { memory: self.memory / count.max(1), ..self.clone() }

@@ -50,7 +50,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
     }
 
     let names = tables.iter().map(TableId::to_string).collect::<Vec<_>>().join(", ");
-    let request = Request { tables, skip_log: arguments.skip_log };
+    let request = Request { tables, skip_log: arguments.skip_log, ..Request::default() };
     if let Err(error) = request.leave(&pipeline.state) {
         return fail(&error);
     }

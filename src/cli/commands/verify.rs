@@ -1,19 +1,20 @@
 //! `pipeline verify`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use indicatif::HumanCount;
-use pipeline_api::{Code, Error, Problem, Result, counted};
+use pipeline_api::{Code, Error, Problem, Result, RowSet, TableId, counted};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::History;
-use pipeline_runtime::checkpoint;
+use pipeline_runtime::checkpoint::{self, Request};
 use pipeline_runtime::monitor::StatusFile;
 use pipeline_runtime::recovery::{OnEdit, inspect_as_stored, sink_keys};
-use pipeline_runtime::verify::{Fault, Verdict, verify};
+use pipeline_runtime::verify::{Fault, Verdict, Verification, verify};
 
 use crate::cli::exit::{Exit, fail_check};
 use crate::cli::instance::Instance;
+use crate::cli::output::logging;
 use crate::cli::output::report::{self, PlainFormat};
 
 #[derive(clap::Args)]
@@ -23,13 +24,16 @@ pub struct Arguments {
     instance: Instance,
     #[arg(long, value_enum, default_value = "text")]
     format: PlainFormat,
+    /// Make the running pipeline, or its next run, deliver the differences
+    #[arg(long)]
+    repair: bool,
 }
 
 pub fn execute(arguments: &Arguments) -> Exit {
-    arguments.instance.operate(&arguments.file, async |pipeline| compare(pipeline, arguments.format).await)
+    arguments.instance.operate(&arguments.file, async |pipeline| compare(pipeline, arguments).await)
 }
 
-async fn compare(pipeline: Pipeline, format: PlainFormat) -> Result<Exit> {
+async fn compare(pipeline: Pipeline, arguments: &Arguments) -> Result<Exit> {
     let Some(mut newest) = checkpoint::newest(&pipeline.state)? else {
         let message = format!("there is no checkpoint in {}, so nothing has been delivered", pipeline.state);
         return Err(Error::new(Code::InvalidRequest, message));
@@ -45,10 +49,11 @@ async fn compare(pipeline: Pipeline, format: PlainFormat) -> Result<Exit> {
     let status = StatusFile::last_status(&pipeline.state)?;
     let incompleteness = status.incompleteness().filter(|_| !pipeline.accepts_held_back_tables());
     let is_idle_shard = pipeline.shard().is_some() && inspected.plan.history.captured.is_empty();
-    let verdicts = verify(&Arc::new(pipeline), inspected.plan, &History::restore(&newest.plan)).await?;
+    let pipeline = Arc::new(pipeline);
+    let Verification { verdicts, repairs } = verify(&pipeline, inspected.plan, &newest).await?;
     let different: u64 = verdicts.iter().map(|verdict| verdict.different).sum();
     let held_back = status.held_back.iter().map(|held| format!("{}: held back, since {}", held.table, held.reason));
-    report::print(&match format {
+    report::print(&match arguments.format {
         PlainFormat::Text if is_idle_shard => "this shard has no table".to_owned(),
         PlainFormat::Text => verdicts.iter().map(describe).chain(held_back).collect::<Vec<_>>().join("\n"),
         PlainFormat::Json => format!(
@@ -57,14 +62,16 @@ async fn compare(pipeline: Pipeline, format: PlainFormat) -> Result<Exit> {
         ),
     });
 
-    if different > 0 {
+    if different > 0 && arguments.repair {
+        request_repairs(&pipeline, repairs)?;
+    } else if different > 0 {
         let caveat = if is_running {
             ""
         } else {
             "The pipeline is not running, so this includes what has changed since it stopped. "
         };
         let message = format!(
-            "keys that differ: {}. {caveat}`pipeline resnapshot FILE TABLE` copies a table again",
+            "keys that differ: {}. {caveat}`pipeline verify --repair FILE` delivers the differences",
             HumanCount(different)
         );
         return Err(Error::new(Code::DestinationChanged, message));
@@ -76,6 +83,13 @@ async fn compare(pipeline: Pipeline, format: PlainFormat) -> Result<Exit> {
         return Ok(fail_check("no table could be compared"));
     }
     Ok(Exit::Success)
+}
+
+fn request_repairs(pipeline: &Pipeline, repairs: BTreeMap<TableId, RowSet>) -> Result<()> {
+    let names = repairs.keys().map(TableId::to_string).collect::<Vec<_>>().join(", ");
+    Request { repairs: repairs.into_iter().collect(), ..Request::default() }.leave(&pipeline.state)?;
+    logging::print_note(&format!("{names} will be repaired: now if the pipeline is running, or else by its next run"));
+    Ok(())
 }
 
 fn describe(verdict: &Verdict) -> String {
@@ -91,6 +105,9 @@ fn describe(verdict: &Verdict) -> String {
     let mut text = format!("{table} in {sink}: {}, {outcome}", counted(verdict.rows, "row"));
     if verdict.changed > 0 {
         text += &format!("; left out, since they were being written: {}", HumanCount(verdict.changed));
+    }
+    if verdict.kept > 0 {
+        text += &format!("; kept on purpose: {}", HumanCount(verdict.kept));
     }
     if !skipped_columns.is_empty() {
         text += &format!("; without {}", skipped_columns.join(", "));

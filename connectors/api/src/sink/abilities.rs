@@ -5,7 +5,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::{Marker, SinkRow, SinkTable};
-use crate::{ChangeBatch, FlinkTable, Result, TableId, TableSchema, Visitor};
+use crate::{ChangeBatch, FlinkTable, Result, TableId, Visitor};
 
 /// Lets `verify` compare the sink with the source.
 #[async_trait]
@@ -14,7 +14,8 @@ pub trait SinkVerify: Send + Sync {
     fn render(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()>;
 
     /// Gives what is committed of a table, in order and in bounded memory. A table that does not exist has no rows.
-    async fn read_back(&self, table: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()>;
+    /// `saved` tells which rows the sink keeps on purpose.
+    async fn read_back(&self, table: &SinkTable, saved: &Value, visit: Visitor<'_, SinkRow>) -> Result<()>;
 }
 
 /// Lets `peek` show a few rows.

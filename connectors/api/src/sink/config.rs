@@ -117,6 +117,10 @@ pub struct SinkProperties {
     pub reads_old_records: bool,
     /// The sink can build a table out of its readers' sight. See [`SinkTable::rebuild`].
     pub can_rebuild: bool,
+    /// A row's key has the names of its columns, so every row needs a new key when one of those is renamed.
+    pub keys_by_name: bool,
+    /// The sink can void a part of a table's rows. Otherwise a table with no key is always read again whole.
+    pub can_reset_part: bool,
     /// The sink writes to this machine's disk, which a Kubernetes pod would lose.
     pub writes_local_files: bool,
     /// The checkpoint interval to use if the file sets none and the usual one is too short.
@@ -178,6 +182,8 @@ pub struct SinkInspection {
 pub struct SinkContext<'a> {
     /// An empty folder for files that can be made again. It is emptied at every start.
     pub cache: &'a Path,
+    /// A folder for the [files](crate::Prepared::files) that go with checkpoints. All sinks share it.
+    pub folder: &'a Path,
     /// Every buffer takes its size from this.
     pub budget: MemoryBudget,
     pub claims: Claims,

@@ -6,6 +6,7 @@
 mod abilities;
 mod claims;
 mod config;
+mod kept;
 mod marker;
 mod rows;
 mod table;
@@ -16,7 +17,8 @@ pub use abilities::{
 };
 pub use claims::Claims;
 pub use config::{CommitMode, Contents, SinkConfig, SinkContext, SinkInspection, SinkProperties, SinkSharding};
+pub use kept::{KeptRows, Retention, Sweep};
 pub use marker::{Marker, MarkerBasis};
 pub use rows::{RowEffect, SinkRow};
 pub use table::{Rebuild, SinkTable, SourceName};
-pub use writer::{Damage, Prepared, Sink};
+pub use writer::{Backlog, Damage, Prepared, Sink, SinkFiles};

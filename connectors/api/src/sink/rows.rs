@@ -21,4 +21,6 @@ pub struct SinkRow {
     /// It differs whenever the row has been written anew, even with the same values. Of two rows that replace or remove one
     /// key, the one with the higher version counts.
     pub version: u64,
+    /// The sink may hold the row on purpose although the source lacks it.
+    pub may_be_kept: bool,
 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::{ChangeMode, TableId, TableSchema};
+use std::collections::BTreeMap;
+
+use super::Retention;
+use crate::{ChangeMode, Condition, TableId, TableSchema};
 
 /// One table that a sink must hold, after transforms and routes.
 #[derive(Debug, Clone, PartialEq)]
@@ -11,10 +14,14 @@ pub struct SinkTable {
     pub schema: Arc<TableSchema>,
     /// The tables that are routed to it. There are several if a route merges them.
     pub origins: Vec<TableId>,
+    /// What tells each origin's rows from all others in the table. An origin has no entry if nothing does, or if the
+    /// source cannot read it again.
+    pub origin_rows: BTreeMap<TableId, Vec<Condition>>,
     pub source: SourceName,
     pub change_mode: ChangeMode,
     /// Rows that the source has deleted stay on purpose, so a re-snapshot removes no old row.
     pub keeps_deleted_rows: bool,
+    pub retention: Retention,
     /// Terms such as `region` or `day(placed_at)`.
     pub partition_keys: Vec<String>,
     /// The columns whose value in an old row is not the one that was delivered, such as `NOW()`. Never all of them.

@@ -12,7 +12,7 @@ use crate::{Error, Event, Result, TableId};
 /// The engine calls one method at a time, in this order:
 ///
 /// 1. [`Self::committed_marker`], if the sink decides.
-/// 2. [`Self::recover`], if the checkpoint that counts has a state of this sink.
+/// 2. [`Self::recover`], if the sink had a part in the checkpoint that counts.
 /// 3. [`Self::start`].
 /// 4. [`Self::write`] any number of times, and then [`Self::prepare`]. This repeats. After a schema change it goes
 ///    back to step 3.
@@ -52,6 +52,17 @@ pub trait Sink: Send {
         Ok(())
     }
 
+    /// The tables of which the sink has accepted more than it can commit yet, as when it must first read its destination.
+    /// A table stays in the list until a [`Self::prepare`] has covered all of it. This is asked after every other call.
+    fn backlogs(&self) -> Vec<Backlog> {
+        Vec::new()
+    }
+
+    /// Works on the [backlogs](Self::backlogs) for a moment. It is called wherever [`Self::write`] may be.
+    async fn work(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes everything written so far ready to commit, together with `marker`. The previous commit has ended.
     /// With `mark_idle`, the sink stores the marker even if nothing was written.
     async fn prepare(&mut self, marker: &Marker, mark_idle: bool) -> Result<Prepared>;
@@ -70,6 +81,9 @@ pub struct Prepared {
     /// The checkpoint stores this, unless it is null. It must hold everything that [`Sink::recover`] needs, and no
     /// secret. Every later release must be able to read it.
     pub state: serde_json::Value,
+    /// The sink has nothing under way that a later marker would not tell of, such as a backlog.
+    pub is_settled: bool,
+    pub files: SinkFiles,
     /// The engine runs this once the checkpoint is stored, while [`Sink::write`] goes on. An error from it means that
     /// the outcome is unknown.
     pub commit: BoxFuture<'static, Result<()>>,
@@ -78,8 +92,35 @@ pub struct Prepared {
 impl Prepared {
     /// For a sink that has delivered everything already.
     pub fn delivered() -> Self {
-        Self { state: serde_json::Value::Null, commit: Box::pin(async { Ok(()) }) }
+        Self::new(serde_json::Value::Null, Box::pin(async { Ok(()) }))
     }
+
+    /// For a sink whose commit holds all that has been written.
+    pub fn new(state: serde_json::Value, commit: BoxFuture<'static, Result<()>>) -> Self {
+        Self { state, is_settled: true, files: SinkFiles::default(), commit }
+    }
+}
+
+/// The names of a sink's files in [`crate::SinkContext::folder`]. A file may only grow.
+#[derive(Debug, Default)]
+pub struct SinkFiles {
+    /// The state needs these, and the sink has made them durable. They go into savepoints, and to a state on S3.
+    pub needed: Vec<String>,
+    /// The engine removes these once the checkpoint is committed.
+    pub spent: Vec<String>,
+}
+
+/// The changes of one table that wait inside a sink.
+#[derive(Debug, Clone)]
+pub struct Backlog {
+    /// The table before its routes.
+    pub origin: TableId,
+    /// Readers have the source's log up to this time, in microseconds since 1970.
+    pub since: i64,
+    /// So much is waiting that the table's snapshot should pause.
+    pub is_full: bool,
+    /// Nothing more can happen before a checkpoint.
+    pub needs_checkpoint: bool,
 }
 
 /// A table that an accident has left with wrong rows, and that a re-snapshot of its origins puts right with no loss.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 
 use super::{HeldBack, SourceState};
-use crate::{Event, Result, TableId, TableSchema, UnreadableRecord};
+use crate::{Event, Result, RowSet, TableId, TableSchema, UnreadableRecord};
 
 /// For each table, a number that stays through a rename and differs once another table has its name. The numbers of its
 /// partitions follow.
@@ -76,8 +76,17 @@ pub trait Source: Send {
 
 /// Starts and stops snapshots beside the log. A checkpoint follows each call before the next step.
 pub trait Resnapshot {
-    /// Takes a re-snapshot of a table that the sinks hold.
+    /// Takes a re-snapshot of a table that the sinks hold, since the user wants every row again.
     fn copy_again(&mut self, table: &TableId) -> Result<()>;
+
+    /// Takes a re-snapshot of at least these rows, of which the sinks need only those that differ.
+    fn repair(&mut self, table: &TableId, rows: &RowSet) -> Result<()>;
+
+    /// The re-snapshots that read only a part of their table, each with that part.
+    fn parts(&self) -> Vec<(TableId, RowSet)>;
+
+    /// Starts no further read of these tables, until the next call. This may be called between any two steps.
+    fn hold(&mut self, tables: BTreeSet<TableId>);
 
     /// Takes a snapshot of a table whose events the engine has been dropping. With `is_known`, the sinks hold earlier rows of it.
     fn copy_anew(&mut self, table: &TableId, is_known: bool) -> Result<()>;

@@ -13,15 +13,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Code, CopyProgress, Error, HeldBack, Identities, Output, Resnapshot, Result, Source, SourceState, Step, TableId,
-    TableSchema,
+    Code, CopyProgress, Error, HeldBack, Identities, Output, Resnapshot, Result, RowSet, Source, SourceState, Step,
+    TableId, TableSchema,
 };
 use tokio::time::Instant;
 
 use super::position::LogPosition;
 use super::reader::{Applied, CaptureOf, LogReader, RunEnd, StoredTables};
 use super::table::CapturedTable;
-use crate::snapshot::{LogHead, Purpose, SinkRows};
+use crate::snapshot::{Job, LogHead, Purpose, SinkRows};
 
 /// The rest of a transaction is waited for this long, whatever the step's deadline.
 const TRANSACTION_TIMEOUT: Duration = Duration::from_millis(200);
@@ -209,7 +209,20 @@ impl<L: LogReader> Source for CaptureLoop<L> {
 impl<L: LogReader> Resnapshot for CaptureLoop<L> {
     fn copy_again(&mut self, table: &TableId) -> Result<()> {
         let schema = self.schema_to_copy(table)?;
-        self.capture.snapshot.copy_again(schema, Purpose::Repair)
+        self.capture.snapshot.copy_again(schema, Job::whole(Purpose::Request))
+    }
+
+    fn repair(&mut self, table: &TableId, rows: &RowSet) -> Result<()> {
+        let schema = self.schema_to_copy(table)?;
+        self.capture.snapshot.repair(schema, rows)
+    }
+
+    fn parts(&self) -> Vec<(TableId, RowSet)> {
+        self.capture.snapshot.parts()
+    }
+
+    fn hold(&mut self, tables: BTreeSet<TableId>) {
+        self.capture.snapshot.hold(tables);
     }
 
     fn backfill(&mut self, table: &TableId) -> Result<()> {

@@ -9,17 +9,17 @@
 //! **Crashes.** [`Snapshot::checkpoint`] records only what has been emitted. Reads under way are forgotten, and the
 //! changes that were dropped or buffered for them are in the next read, because each start waits for the table's writers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{CopyProgress, Event, Output, Result, TableId, TableSchema, counted};
+use pipeline_api::{CopyProgress, Event, Output, Result, RowSet, TableId, TableSchema, counted};
 
 use super::copy::{Method, Progress, Stage, TableCopy};
 use super::keyed::KeyedCopy;
 use super::keyless::KeylessCopy;
 use super::settings::Settings;
 use super::spool;
-use super::table::Purpose;
+use super::table::{Job, Purpose};
 use super::tasks::Tasks;
 use crate::database::Database;
 
@@ -54,6 +54,8 @@ pub struct Snapshot {
     settings: Settings,
     tasks: Tasks,
     copies: BTreeMap<TableId, TableCopy>,
+    /// No read of these tables starts, since a sink is behind with them.
+    held: BTreeSet<TableId>,
     /// The spools that the latest checkpoint names.
     checkpointed_spools: Vec<String>,
     /// A re-snapshot has ended since the latest checkpoint.
@@ -82,20 +84,29 @@ impl Snapshot {
     pub fn change_schema(&mut self, schema: Arc<TableSchema>, key_order: KeyOrder) -> Result<()> {
         let Some(copy) = self.copies.get(&schema.id) else { return Ok(()) };
         let progress = copy.progress()?;
-        if key_order == KeyOrder::Same && !progress.has_spools() {
+        if key_order == KeyOrder::Same && !progress.has_spools() && copy.table.job.fits(&schema) {
             tracing::debug!("reading the open ranges of {} again, because it has been altered", schema.id);
             self.insert(schema, progress)
         } else {
             tracing::debug!("starting the snapshot of {} again, because what was read no longer fits it", schema.id);
-            self.restart(schema, Purpose::Repair)
+            self.restart(schema, Job::whole(Purpose::Repair))
         }
     }
 
     /// Takes a re-snapshot because old rows have changed in a way that the log does not show, if the settings allow one.
     /// The user is told either way, in a sentence that ends in "because" and the `reason`.
     pub fn recopy(&mut self, schema: Arc<TableSchema>, purpose: Purpose, reason: &str) -> Result<()> {
+        self.recopy_if_allowed(schema, Job::whole(purpose), reason)
+    }
+
+    /// Does as [`Self::recopy`] for a repair of only these rows.
+    pub fn recopy_rows(&mut self, schema: Arc<TableSchema>, rows: &RowSet, reason: &str) -> Result<()> {
+        self.recopy_if_allowed(schema, Job::repair(rows), reason)
+    }
+
+    fn recopy_if_allowed(&mut self, schema: Arc<TableSchema>, job: Job, reason: &str) -> Result<()> {
         let id = &schema.id;
-        if purpose == Purpose::Backfill && !self.settings.backfills {
+        if job.purpose == Purpose::Backfill && !self.settings.backfills {
             tracing::debug!("{id} needs no re-snapshot although {reason}, since no sink keeps its rows");
             return Ok(());
         }
@@ -105,8 +116,12 @@ impl Snapshot {
             );
             return Ok(());
         }
-        tracing::warn!("copying {id} again, because {reason}");
-        self.copy_again(schema, purpose)
+        if job.part.is_some() && job.fits(&schema) {
+            tracing::info!("reading a part of {id} again, because {reason}");
+        } else {
+            tracing::warn!("copying {id} again, because {reason}");
+        }
+        self.copy_again(schema, job)
     }
 
     /// Whether no table is being read or waits to be.
@@ -119,7 +134,14 @@ impl Snapshot {
 impl Snapshot {
     pub(crate) fn new(database: Arc<dyn Database>, settings: Settings) -> Self {
         let tasks = Tasks::new(database, &settings);
-        Self { settings, tasks, copies: BTreeMap::new(), checkpointed_spools: Vec::new(), has_ended_resnapshot: false }
+        Self {
+            settings,
+            tasks,
+            copies: BTreeMap::new(),
+            held: BTreeSet::new(),
+            checkpointed_spools: Vec::new(),
+            has_ended_resnapshot: false,
+        }
     }
 
     /// Continues a table's snapshot from a checkpoint.
@@ -137,29 +159,44 @@ impl Snapshot {
             }
             SinkRows::Present => {
                 tracing::debug!("taking a re-snapshot of {}, because the sinks have missed changes of it", schema.id);
-                self.restart(schema, Purpose::Repair)
+                self.restart(schema, Job::whole(Purpose::Repair))
             }
         }
     }
 
-    /// Takes a re-snapshot. A first snapshot that has emitted rows ends before that.
-    pub(crate) fn copy_again(&mut self, schema: Arc<TableSchema>, purpose: Purpose) -> Result<()> {
-        let Some(running) = self.copies.get_mut(&schema.id) else { return self.restart(schema, purpose) };
-        if running.table.purpose == Purpose::First && running.has_emitted() {
-            running.next = running.next.max(Some(purpose));
+    /// Takes a re-snapshot. A first snapshot that has emitted rows ends before that. So does any that would otherwise
+    /// start again for the sake of a part, since a partition a day could keep a long one from ever ending.
+    pub(crate) fn copy_again(&mut self, schema: Arc<TableSchema>, job: Job) -> Result<()> {
+        if let Some(running) = self.copies.get_mut(&schema.id)
+            && running.has_emitted()
+            && (running.table.job.purpose == Purpose::First || job.part.is_some())
+        {
+            running.next = Some(job.and(running.next.as_ref()));
             return Ok(());
         }
-        let purpose = purpose.max(running.table.purpose);
-        self.restart(schema, purpose)
+        self.restart(schema, job)
+    }
+
+    pub(crate) fn repair(&mut self, schema: Arc<TableSchema>, rows: &RowSet) -> Result<()> {
+        self.copy_again(schema, Job::repair(rows))
+    }
+
+    /// The re-snapshots under way that read only a part of their table.
+    pub(crate) fn parts(&self) -> Vec<(TableId, RowSet)> {
+        self.copies.iter().filter_map(|(id, copy)| Some((id.clone(), copy.table.job.part.clone()?))).collect()
+    }
+
+    pub(crate) fn hold(&mut self, tables: BTreeSet<TableId>) {
+        self.held = tables;
     }
 
     /// Takes a backfill, even after a first snapshot that has emitted nothing. The engine waits for its end.
     pub(crate) fn backfill(&mut self, schema: Arc<TableSchema>) -> Result<()> {
-        if let Some(first) = self.copies.get_mut(&schema.id).filter(|copy| copy.table.purpose == Purpose::First) {
-            first.next = first.next.max(Some(Purpose::Backfill));
+        if let Some(first) = self.copies.get_mut(&schema.id).filter(|copy| copy.table.job.purpose == Purpose::First) {
+            first.next = Some(Job::whole(Purpose::Backfill).and(first.next.as_ref()));
             return Ok(());
         }
-        self.copy_again(schema, Purpose::Backfill)
+        self.copy_again(schema, Job::whole(Purpose::Backfill))
     }
 
     /// Gives up a table's snapshot.
@@ -180,14 +217,9 @@ impl Snapshot {
     /// Tells the sinks of the re-snapshots that the latest checkpoint has stored. Each step begins with this.
     pub(crate) async fn announce(&mut self, output: &mut dyn Output) -> Result<()> {
         for copy in self.copies.values_mut().filter(|copy| copy.stage == Stage::Announcing) {
-            let schema = copy.table.schema.clone();
-            let event = match copy.table.purpose {
-                Purpose::Backfill => Event::BackfillStarted(schema),
-                Purpose::First | Purpose::Repair => Event::RecopyStarted(schema),
-            };
             // A table with no key is reset just before its rows instead.
             if copy.keyed().is_some() {
-                output.emit(event).await?;
+                output.emit(Event::RecopyStarted(copy.table.recopy())).await?;
             }
             copy.stage = Stage::Queued;
         }
@@ -196,7 +228,8 @@ impl Snapshot {
 
     /// Returns when [`Self::advance`] has something to do although the log has not moved. It is safe to cancel.
     pub(crate) async fn wakeup(&mut self) {
-        let has_spooled_rows = self.copies.values().filter_map(TableCopy::keyless).any(KeylessCopy::is_emitting);
+        let free = self.copies.iter().filter(|(id, _)| !self.held.contains(id));
+        let has_spooled_rows = free.filter_map(|(_, copy)| copy.keyless()).any(KeylessCopy::is_emitting);
         if !has_spooled_rows {
             self.tasks.wait().await;
         }
@@ -214,15 +247,16 @@ impl Snapshot {
         self.start_reads(log)?;
         let mut done = Vec::new();
         for (id, copy) in &mut self.copies {
-            if copy.emit(log.position, self.tasks.database(), output).await? {
+            let is_held = copy.keyless().is_some() && self.held.contains(id);
+            if !is_held && copy.emit(log.position, self.tasks.database(), output).await? {
                 done.push(id.clone());
             }
         }
 
         for id in done {
-            if let Some(TableCopy { table, next: Some(purpose), .. }) = self.finish(&id, output).await? {
-                tracing::debug!("starting the re-snapshot of {id} that has waited for its first snapshot");
-                self.restart(table.schema, purpose)?;
+            if let Some(TableCopy { table, next: Some(job), .. }) = self.finish(&id, output).await? {
+                tracing::debug!("starting the re-snapshot of {id} that has waited for the snapshot before it");
+                self.restart(table.schema, job)?;
             }
         }
         self.start_reads(log)
@@ -261,22 +295,29 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Reads a table again from its first row.
-    fn restart(&mut self, schema: Arc<TableSchema>, purpose: Purpose) -> Result<()> {
-        let purpose = match self.copies.get(&schema.id) {
-            Some(copy) if copy.table.purpose == Purpose::First && !copy.has_emitted() => Purpose::First,
+    /// Reads a table again from its first row. The job takes in whatever was under way or waiting.
+    fn restart(&mut self, schema: Arc<TableSchema>, mut job: Job) -> Result<()> {
+        if let Some(running) = self.copies.get(&schema.id) {
+            if running.table.job.purpose == Purpose::First && !running.has_emitted() {
+                // The engine may be waiting for the end of the re-snapshot that was to follow a first snapshot.
+                return self.insert(schema, Progress::at_start(Job::default(), running.next.clone()));
+            }
+            job = job.and(Some(&running.table.job)).and(running.next.as_ref());
+        }
+        if schema.key.is_empty() {
             // Without a key, changes are dropped until the read, so every sink needs its rows.
-            _ if schema.key.is_empty() => Purpose::Repair,
-            _ => purpose,
-        };
-        // The engine may be waiting for the end of the re-snapshot that was to follow a first snapshot.
-        let next = self.copies.get(&schema.id).and_then(|copy| copy.next).filter(|_| purpose == Purpose::First);
-        self.insert(schema, Progress::at_start(purpose, next))
+            job.purpose = job.purpose.max(Purpose::Repair);
+        }
+        if !job.fits(&schema) {
+            job.part = None;
+        }
+        self.insert(schema, Progress::at_start(job, None))
     }
 
     fn start_reads(&mut self, log: LogHead) -> Result<()> {
         let mut ranges_left = self.ranges_to_open(log);
-        for copy in self.copies.values_mut().take(MAX_STARTED_TABLES) {
+        let started = self.copies.iter_mut().take(MAX_STARTED_TABLES);
+        for (_, copy) in started.filter(|(id, _)| !self.held.contains(id)) {
             match (copy.stage, &mut copy.method) {
                 (Stage::AwaitingCheckpoint | Stage::Announcing | Stage::AwaitingWriters(_), _) => {}
                 (Stage::Queued, _) => {
@@ -307,7 +348,7 @@ impl Snapshot {
         let Some(copy) = self.copies.remove(id) else { return Ok(None) };
         self.has_ended_resnapshot |= copy.is_resnapshot();
         tracing::info!("copied {id}: {}", counted(copy.table.rows, "row"));
-        if copy.table.purpose != Purpose::First && copy.keyed().is_some() {
+        if copy.table.job.purpose != Purpose::First {
             output.emit(Event::RecopyEnded(copy.table.schema.clone())).await?;
         }
         Ok(Some(copy))

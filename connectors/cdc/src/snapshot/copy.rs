@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, Output, Result, TableSchema};
+use pipeline_api::{ChangeBatch, Event, Output, Result, RowSet, TableSchema};
 use serde::{Deserialize, Serialize};
 
 use super::keyed::KeyedCopy;
 use super::keyless::{KeylessCopy, StoredSpools};
+use super::part::{SortedChanges, sort_changes};
 use super::ranges::StoredRange;
 use super::settings::Settings;
-use super::table::{Purpose, Table, UnverifiedTransactions};
+use super::table::{Job, Purpose, Table, UnverifiedTransactions};
 use super::tasks::{Outcome, TaskId};
 use crate::database::Database;
 
@@ -17,10 +18,14 @@ use crate::database::Database;
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Progress {
     purpose: Purpose,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    part: Option<RowSet>,
     /// The sinks have yet to be told that a re-snapshot has started.
     unannounced: bool,
     /// A re-snapshot to start when this one ends.
     next: Option<Purpose>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    next_part: Option<RowSet>,
     rows: u64,
     emitted: Vec<StoredRange>,
     spooled: Option<StoredSpools>,
@@ -28,8 +33,15 @@ pub struct Progress {
 
 impl Progress {
     /// The progress of a snapshot that has read nothing yet.
-    pub(super) fn at_start(purpose: Purpose, next: Option<Purpose>) -> Self {
-        Self { purpose, next, unannounced: purpose != Purpose::First, ..Self::default() }
+    pub(super) fn at_start(job: Job, next: Option<Job>) -> Self {
+        Self {
+            unannounced: job.purpose != Purpose::First,
+            purpose: job.purpose,
+            part: job.part,
+            next: next.as_ref().map(|next| next.purpose),
+            next_part: next.and_then(|next| next.part),
+            ..Self::default()
+        }
     }
 
     pub(super) fn has_spools(&self) -> bool {
@@ -57,7 +69,7 @@ pub enum Stage {
 pub struct TableCopy {
     pub table: Table,
     /// A re-snapshot to start when this one ends.
-    pub next: Option<Purpose>,
+    pub next: Option<Job>,
     pub stage: Stage,
     pub method: Method,
 }
@@ -71,17 +83,16 @@ impl TableCopy {
         };
         let stage = if progress.unannounced { Stage::AwaitingCheckpoint } else { Stage::Queued };
         let unverified = UnverifiedTransactions::default();
-        let table = Table { schema, purpose: progress.purpose, rows: progress.rows, unverified };
-        Ok(Self { table, next: progress.next, stage, method })
+        let job = Job { purpose: progress.purpose, part: progress.part };
+        let next = progress.next.map(|purpose| Job { purpose, part: progress.next_part });
+        Ok(Self { table: Table { schema, job, rows: progress.rows, unverified }, next, stage, method })
     }
 
     pub fn progress(&self) -> Result<Progress> {
         let mut progress = Progress {
-            purpose: self.table.purpose,
             unannounced: matches!(self.stage, Stage::AwaitingCheckpoint | Stage::Announcing),
-            next: self.next,
             rows: self.table.rows,
-            ..Progress::default()
+            ..Progress::at_start(self.table.job.clone(), self.next.clone())
         };
         match &self.method {
             Method::Keyed(keyed) => progress.emitted = keyed.checkpoint(),
@@ -106,7 +117,7 @@ impl TableCopy {
 
     /// Whether this is a re-snapshot, or one is to follow it.
     pub fn is_resnapshot(&self) -> bool {
-        self.table.purpose != Purpose::First || self.next.is_some()
+        self.table.job.purpose != Purpose::First || self.next.is_some()
     }
 
     pub fn has_emitted(&self) -> bool {
@@ -121,7 +132,23 @@ impl TableCopy {
     }
 
     /// Takes a batch of the table's logged changes.
-    pub async fn absorb(&mut self, batch: ChangeBatch, database: &dyn Database, output: &mut dyn Output) -> Result<()> {
+    pub async fn absorb(
+        &mut self,
+        mut batch: ChangeBatch,
+        database: &dyn Database,
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        if let Some(part) = &self.table.job.part {
+            let SortedChanges { inside, outside } = sort_changes(&batch, part)?;
+            if !outside.is_empty() {
+                output.emit(Event::Changes(outside)).await?;
+            }
+            if inside.is_empty() {
+                return Ok(());
+            }
+            batch = inside;
+        }
+
         // The wait for the writers takes care of the transactions before it.
         if matches!(self.stage, Stage::AwaitingWriters(_) | Stage::Reading) {
             self.table.unverified.extend(batch.iter().map(|change| change.transaction));

@@ -69,7 +69,7 @@ impl KeyedCopy {
         output: &mut dyn Output,
     ) -> Result<()> {
         let range_indexes = ranges::locate(database, &self.ranges.boundaries(), &batch).await?;
-        let to_emit = self.changes_to_emit(table.purpose, &batch, &range_indexes)?;
+        let to_emit = self.changes_to_emit(table.job.purpose, &batch, &range_indexes)?;
         self.buffer_changes(&batch, &range_indexes)?;
         self.drop_overfull_ranges(table);
 
@@ -82,7 +82,7 @@ impl KeyedCopy {
     fn changes_to_emit(&self, purpose: Purpose, batch: &ChangeBatch, range_indexes: &[usize]) -> Result<ChangeBatch> {
         let follows_read = |change: usize| self.ranges.state(range_indexes[change]).is_emitted();
         let mut to_emit = batch.filter(|change| purpose != Purpose::First || follows_read(change))?;
-        if purpose == Purpose::Repair
+        if purpose >= Purpose::Repair
             && let Changes::Logged(changes) = &mut to_emit.changes
         {
             for (index, change) in changes.iter_mut().enumerate() {
@@ -262,7 +262,7 @@ async fn emit_range(
     for row in read.rejected {
         output.reject(row).await?;
     }
-    let as_read = Changes::Read { time: now_micros(), backfill: table.purpose == Purpose::Backfill };
+    let as_read = Changes::Read { time: now_micros(), backfill: table.job.purpose == Purpose::Backfill };
     for rows in fold(&table.schema, read.batches, &changes)? {
         table.rows += rows.num_rows() as u64;
         let batch = ChangeBatch { schema: table.schema.clone(), rows, changes: as_read.clone() };

@@ -116,9 +116,9 @@ impl KeylessCopy {
 
         if !*is_emitting {
             *is_emitting = true;
-            if table.purpose != Purpose::First {
+            if table.job.purpose != Purpose::First {
                 // With no key to match the old rows by, they all go.
-                output.emit(Event::Reset(table.schema.clone())).await?;
+                output.emit(Event::Reset(table.recopy())).await?;
             }
         }
         for row in std::mem::take(&mut read.rejected) {

@@ -4,6 +4,7 @@
 //! - `copy` has one table's snapshot and its stored [`Progress`], and `table` what all parts know of that table.
 //! - `keyed` reads a table that has a key, with `ranges` for its key space and `fold` to bring rows up to date.
 //! - `keyless` reads a table that has none, through the files of `spool`.
+//! - `part` lets a re-snapshot read only some rows, such as those of one partition.
 //! - `tasks` runs the queries beside the log, and `throttle` limits their rate.
 //! - `settings` has the sizes and limits.
 
@@ -12,6 +13,7 @@ mod copy;
 mod fold;
 mod keyed;
 mod keyless;
+mod part;
 mod ranges;
 mod settings;
 mod spool;
@@ -22,4 +24,5 @@ mod throttle;
 pub use coordinator::{KeyOrder, LogHead, SinkRows, Snapshot};
 pub use copy::Progress;
 pub use settings::{RangeSize, Settings};
+pub(crate) use table::Job;
 pub use table::Purpose;

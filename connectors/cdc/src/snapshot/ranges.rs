@@ -98,7 +98,7 @@ impl Ranges {
 
     pub fn bounds(&self, index: usize) -> KeyRange {
         let after = index.checked_sub(1).and_then(|previous| self.0[previous].through.clone());
-        KeyRange { after, through: self.0[index].through.clone() }
+        KeyRange { after, through: self.0[index].through.clone(), part: None }
     }
 
     /// The last key of every range but the last.

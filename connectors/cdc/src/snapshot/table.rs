@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use pipeline_api::TableSchema;
+use pipeline_api::{Recopy, RecopyCause, RowSet, TableSchema};
 use serde::{Deserialize, Serialize};
 
 /// Why a table is read. A later one in this list does the work of an earlier one too.
@@ -17,14 +17,62 @@ pub enum Purpose {
     Backfill,
     /// Rows have changed in a way that the log does not show.
     Repair,
+    /// The user has asked for every row.
+    Request,
+}
+
+/// Which rows of a table are read, and why.
+#[derive(Debug, Clone, Default)]
+pub struct Job {
+    pub purpose: Purpose,
+    /// Only a repair may read less than the whole table.
+    pub part: Option<RowSet>,
+}
+
+impl Job {
+    pub fn whole(purpose: Purpose) -> Self {
+        Self { purpose, part: None }
+    }
+
+    pub fn repair(rows: &RowSet) -> Self {
+        Self { purpose: Purpose::Repair, part: (!rows.is_all()).then(|| rows.clone()) }
+    }
+
+    /// A job that does the work of both.
+    pub fn and(mut self, other: Option<&Self>) -> Self {
+        let Some(other) = other else { return self };
+        self.purpose = self.purpose.max(other.purpose);
+        match (&mut self.part, &other.part) {
+            (Some(part), Some(other)) => part.add(other),
+            _ => self.part = None,
+        }
+        self
+    }
+
+    /// Whether the reads and the logged changes of this table can be kept to the job's part.
+    pub fn fits(&self, schema: &TableSchema) -> bool {
+        self.part.as_ref().is_none_or(|part| part.fits(schema) && (schema.key.is_empty() || part.goes_by_key(schema)))
+    }
 }
 
 pub struct Table {
     pub schema: Arc<TableSchema>,
-    pub purpose: Purpose,
+    pub job: Job,
     /// How many rows have been read and emitted.
     pub rows: u64,
     pub unverified: UnverifiedTransactions,
+}
+
+impl Table {
+    /// What the sinks are told of a re-snapshot.
+    pub fn recopy(&self) -> Recopy {
+        let cause = match self.job.purpose {
+            Purpose::Backfill => RecopyCause::Backfill,
+            Purpose::Repair => RecopyCause::Repair,
+            Purpose::First | Purpose::Request => RecopyCause::Request,
+        };
+        Recopy { schema: self.schema.clone(), cause, rows: self.job.part.clone().unwrap_or_else(RowSet::all) }
+    }
 }
 
 /// The transactions that the log has shown for a table and that no read is known to have seen.

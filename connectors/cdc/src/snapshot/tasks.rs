@@ -173,6 +173,7 @@ impl Tasks {
     pub fn find_boundary(&mut self, table: &Table, range: KeyRange, rows: u64) -> TaskId {
         let database = self.database.clone();
         let schema = table.schema.clone();
+        let range = KeyRange { part: table.job.part.clone(), ..range };
         self.spawn_query(table, async move { database.boundary(&schema, &range, rows).await.map(Outcome::Boundary) })
     }
 
@@ -209,7 +210,7 @@ impl Tasks {
         ReadQuery {
             database: self.database.clone(),
             schema: table.schema.clone(),
-            range,
+            range: KeyRange { part: table.job.part.clone(), ..range },
             logged: table.unverified.to_vec(),
             throttle: self.throttle.clone(),
         }

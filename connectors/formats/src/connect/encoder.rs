@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_api::{Change, ChangeBatch, RowError, TableSchema, now_micros};
 
 use super::convert::{self, Converter};
@@ -128,6 +129,22 @@ impl<'a> ConnectEncoder<'a> {
     /// Takes the id that a registry has given to [`Self::avro_value_schema`].
     pub fn set_value_schema_id(&mut self, id: u32) {
         self.value.prefix = avro_prefix(id);
+    }
+
+    /// What each key has before its fields: its schema, the id of that, or nothing.
+    pub fn key_head(&self) -> &[u8] {
+        &self.key.prefix
+    }
+
+    /// How many nanoseconds a unit of this column stands for, if it holds dates or timestamps as numbers.
+    pub fn nanos_per_unit(&self, column: usize) -> Option<i64> {
+        match self.columns[column].schema.name.as_deref()?.rsplit('.').next()? {
+            "Date" => Some(MICROS_PER_DAY * 1000),
+            "Timestamp" => Some(1_000_000),
+            "MicroTimestamp" => Some(1000),
+            "NanoTimestamp" => Some(1),
+            _ => None,
+        }
     }
 
     /// An upper bound of the bytes that a record takes beside its rows.

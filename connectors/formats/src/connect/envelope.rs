@@ -77,12 +77,14 @@ impl<'a> SourceInfo<'a> {
     }
 
     fn postgres_fields(&self, change: &Change) -> [SourceField<'a>; 7] {
-        let unless_snapshot = |value| if change.op == Op::Read { Datum::Null } else { Datum::Integer(value as i64) };
+        // A change that a repair has found is in no log either.
+        let is_logged = change.op != Op::Read && change.position != 0;
+        let if_logged = |value| if is_logged { Datum::Integer(value as i64) } else { Datum::Null };
         [
             required("schema", Type::String, text(self.namespace())),
             required("table", Type::String, text(self.table.name())),
-            optional("txId", Type::Int64, unless_snapshot(change.transaction)),
-            optional("lsn", Type::Int64, unless_snapshot(change.position)),
+            optional("txId", Type::Int64, if_logged(change.transaction)),
+            optional("lsn", Type::Int64, if_logged(change.position)),
             optional("xmin", Type::Int64, Datum::Null),
             optional("origin", Type::String, Datum::Null),
             optional("origin_lsn", Type::Int64, Datum::Null),

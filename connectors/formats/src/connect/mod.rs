@@ -15,6 +15,7 @@ mod format;
 mod json;
 mod schema;
 
+pub use avro::adjust_name as avro_name;
 pub(crate) use convert::{INFINITY_MILLIS, NEGATIVE_INFINITY_MILLIS};
 pub use encoder::{ConnectEncoder, TopicUse, clashing_avro_names};
 pub use envelope::SourceInfo;

@@ -20,7 +20,7 @@ impl TableMarkers for IcebergConfig {
                 state.unchanged_since = None;
             }
             for origin in state.origins_mut() {
-                origin.sweep.has_kept_rows |= may_keep_rows;
+                origin.sweep.kept.truncated |= may_keep_rows;
             }
             markers.push(marker);
         }

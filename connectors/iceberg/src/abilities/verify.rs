@@ -8,10 +8,12 @@ use arrow_schema::DataType;
 use async_trait::async_trait;
 use futures::StreamExt;
 use pipeline_api::{
-    ChangeBatch, Column, ColumnType, Result, RowEffect, SinkRow, SinkVerify, TableSchema, Visitor, special, text,
+    ChangeBatch, Column, ColumnType, Membership, Result, RowEffect, RowSet, Scalar, SinkRow, SinkTable, SinkVerify,
+    TableSchema, Visitor, special, text,
 };
 
 use super::peek::arrow_type;
+use crate::commit::TableState;
 use crate::config::IcebergConfig;
 use crate::format::{WantedField, read_fields};
 use crate::snapshot::deletes::Deletes;
@@ -29,23 +31,34 @@ impl SinkVerify for IcebergConfig {
         let arrays: Vec<ArrayRef> = rows.columns().iter().map(with_plain_lists).collect();
         for change in batch.iter() {
             let cells = cells(&batch.schema, &arrays, change.key_row());
-            visit(SinkRow { cells, effect: RowEffect::Add, version: 0 })?;
+            visit(SinkRow { cells, effect: RowEffect::Add, version: 0, may_be_kept: false })?;
         }
         Ok(())
     }
 
-    async fn read_back(&self, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()> {
+    async fn read_back(
+        &self,
+        planned: &SinkTable,
+        saved: &serde_json::Value,
+        visit: Visitor<'_, SinkRow>,
+    ) -> Result<()> {
+        let schema = &planned.schema;
+        let mut kept = RowSet::default();
+        for state in TableState::read_all(saved)?.iter().filter(|state| state.table == schema.id) {
+            state.origins().for_each(|origin| kept.add(&origin.sweep.kept.rows(planned.retention)));
+        }
+
         let Some(catalog) = self.catalog.find().await? else {
             return Ok(());
         };
         let Some(table) = catalog.load(&schema.id).await? else {
             return Ok(());
         };
-        read_table(&table.into_published(), schema, visit).await
+        read_table(&table.into_published(), schema, &kept, visit).await
     }
 }
 
-async fn read_table(table: &Table, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()> {
+async fn read_table(table: &Table, schema: &TableSchema, kept: &RowSet, visit: Visitor<'_, SinkRow>) -> Result<()> {
     let live = Listing::default().live_files(table, &listing::current_manifests(table).await?).await?;
     let mut deletes = Deletes::default();
     deletes.load(table, &live).await?;
@@ -61,7 +74,12 @@ async fn read_table(table: &Table, schema: &TableSchema, visit: Visitor<'_, Sink
         while let Some(arrays) = batches.next().await.transpose()? {
             for row in 0..arrays[0].len() {
                 let is_deleted = deleted.is_some_and(|deleted| deleted.contains(position));
+                let value_of = |id| match schema.columns.iter().position(|column| column.id == id) {
+                    Some(index) => Scalar::of(&arrays[index], row),
+                    None => Scalar::Unknown,
+                };
                 visit(SinkRow {
+                    may_be_kept: kept.membership(value_of) != Membership::Outside,
                     cells: cells(schema, &arrays, row),
                     effect: if is_deleted { RowEffect::Trace } else { RowEffect::Add },
                     version: first_version.wrapping_add(position),

@@ -1,12 +1,14 @@
 //! Works out the Iceberg snapshot and the properties with which one attempt commits a checkpoint.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
 use iceberg::spec::{DataFile, ManifestFile, TableMetadataBuilder};
-use pipeline_api::{Code, Marker, Result};
+use pipeline_api::{Code, Marker, Result, Sweep};
 
 use super::owners::Owners;
+use super::part;
 use super::resolver::{Candidate, FileSource, Resolver};
 use super::state::{PendingCommit, TableState};
 use super::sweep::{self, WrittenKeys};
@@ -49,7 +51,7 @@ struct OriginCommit<'a> {
     added: Vec<ListedFile>,
     /// The value that [`properties::resnapshot_after`] is to have.
     resnapshot_after: Option<i64>,
-    /// The origin's files with this sequence number or a lower one go.
+    /// The origin's files with this sequence number or a lower one go, or lose the rows of [`Self::part`].
     obsolete_through: Option<i64>,
 }
 
@@ -60,7 +62,7 @@ impl<'a> OriginCommit<'a> {
             let Some(pending) = &origin.pending else {
                 continue;
             };
-            let effects = pending.effects;
+            let effects = &pending.effects;
             let label = state.label(index);
 
             let mark = if effects.marks_old_rows {
@@ -88,6 +90,10 @@ impl<'a> OriginCommit<'a> {
         Ok(commits)
     }
 
+    fn part(&self) -> Option<&Sweep> {
+        self.pending.effects.part.as_ref().filter(|_| !self.pending.effects.empties_table)
+    }
+
     fn removes_rows(&self) -> bool {
         self.pending.removals.is_some() || self.obsolete_through.is_some()
     }
@@ -96,7 +102,8 @@ impl<'a> OriginCommit<'a> {
     fn candidates<'b>(&'b self, live: &'b [ListedFile], owners: &Owners) -> Vec<Candidate<'b>> {
         let mut candidates = Vec::new();
         for file in live.iter().filter(|file| file.is_data()) {
-            let is_obsolete = self.obsolete_through.is_some_and(|sequence| file.sequence <= sequence);
+            let is_obsolete =
+                self.part().is_none() && self.obsolete_through.is_some_and(|sequence| file.sequence <= sequence);
             if owners.of(&file.path).is_none_or(|owner| owner == self.index && !is_obsolete) {
                 let source = if owners.is_mixed(&file.path) { FileSource::Mixed } else { FileSource::Committed };
                 candidates.push(Candidate { file, source });
@@ -142,7 +149,10 @@ pub async fn draft(cache: &mut TableCache, table: &Table, state: &TableState, ma
             drafter.revision.removed.extend(live.drain(..).map(|file| file.id()));
         }
 
-        let mut positions = drafter.resolve_removals(origin, &live).await?;
+        // A row with no key that the sweep takes must not also be the one that a later change removes.
+        let mut positions = drafter.sweep_part(origin, &manifests, &live).await?;
+        let removed = drafter.resolve_removals(origin, &live, &positions).await?;
+        unite(&mut positions, &removed);
         drafter.sweep(origin, &live, &mut positions).await?;
         deletes.push(OriginDeletes { label: origin.label.clone(), positions });
     }
@@ -157,7 +167,7 @@ pub async fn draft(cache: &mut TableCache, table: &Table, state: &TableState, ma
 }
 
 fn sweeps(origins: &[OriginCommit]) -> bool {
-    origins.iter().any(|origin| origin.obsolete_through.is_some())
+    origins.iter().any(|origin| origin.obsolete_through.is_some() && origin.part().is_none())
 }
 
 struct Drafter<'a> {
@@ -170,8 +180,13 @@ struct Drafter<'a> {
 }
 
 impl Drafter<'_> {
-    /// Finds the rows that an origin's removals delete.
-    async fn resolve_removals(&mut self, origin: &OriginCommit<'_>, live: &[ListedFile]) -> Result<Positions> {
+    /// Finds the rows that an origin's removals delete, apart from those that are `swept`.
+    async fn resolve_removals(
+        &mut self,
+        origin: &OriginCommit<'_>,
+        live: &[ListedFile],
+        swept: &Positions,
+    ) -> Result<Positions> {
         let Some(removals) = &origin.pending.removals else {
             return Ok(Positions::new());
         };
@@ -183,12 +198,51 @@ impl Drafter<'_> {
         if resolver.identity != *identity {
             *resolver = Resolver::new(identity, folder);
         }
-        resolver.resolve(self.table, &origin.candidates(live, &self.owners), &deletes.positions, removals).await
+        let mut deleted = Cow::Borrowed(&deletes.positions);
+        if !swept.is_empty() {
+            unite(deleted.to_mut(), swept);
+        }
+        resolver.resolve(self.table, &origin.candidates(live, &self.owners), &deleted, removals).await
+    }
+
+    /// Finds the live old rows that a sweep of a part takes.
+    async fn sweep_part(
+        &mut self,
+        origin: &OriginCommit<'_>,
+        manifests: &[ManifestFile],
+        live: &[ListedFile],
+    ) -> Result<Positions> {
+        let (Some(sequence), Some(sweep)) = (origin.obsolete_through, origin.part()) else {
+            return Ok(Positions::new());
+        };
+        self.cache.deletes.load(self.table, live).await?;
+
+        let is_old = |file: &ListedFile| self.owners.of(&file.path) == Some(origin.index) && file.sequence <= sequence;
+        let files: Vec<&ListedFile> =
+            live.iter().filter(|file| file.is_foreign_data() || (file.is_data() && is_old(file))).collect();
+        let mut positions = part::find_rows(self.table, manifests, &files, sweep).await?;
+
+        let doubtful: Vec<&ListedFile> =
+            files.into_iter().filter(|file| !is_old(file) && positions.contains_key(&file.path)).collect();
+        if !doubtful.is_empty() {
+            let mut old_rows = self.old_rows_in_foreign_files(origin, &doubtful).await?;
+            for file in doubtful {
+                let old = old_rows.remove(&file.path).unwrap_or_default();
+                positions.entry(file.path.clone()).and_modify(|rows| *rows &= old);
+            }
+        }
+        positions.retain(|path, rows| {
+            if let Some(deleted) = self.cache.deletes.positions.get(path) {
+                *rows -= deleted;
+            }
+            !rows.is_empty()
+        });
+        Ok(positions)
     }
 
     /// Removes an origin's obsolete files, and adds its old rows in other engines' files to `positions`.
     async fn sweep(&mut self, origin: &OriginCommit<'_>, live: &[ListedFile], positions: &mut Positions) -> Result<()> {
-        let Some(sequence) = origin.obsolete_through else {
+        let Some(sequence) = origin.obsolete_through.filter(|_| origin.part().is_none()) else {
             return Ok(());
         };
         let obsolete = sweep::obsolete_entries(live, &self.owners, origin.index, sequence);
@@ -205,19 +259,26 @@ impl Drafter<'_> {
         }
 
         self.cache.deletes.load(self.table, live).await?;
+        unite(positions, &self.old_rows_in_foreign_files(origin, &foreign).await?);
+        Ok(())
+    }
+
+    /// Where the old rows cannot be told from the others, this finds none and makes the table stale.
+    async fn old_rows_in_foreign_files(
+        &mut self,
+        origin: &OriginCommit<'_>,
+        foreign: &[&ListedFile],
+    ) -> Result<Positions> {
         let old_rows = match &self.state.first.resnapshot_keys {
             Some(files) if !self.state.is_merged() => {
                 let written = WrittenKeys { files, identity: &origin.pending.identity };
                 let deleted = &self.cache.deletes.positions;
-                sweep::find_old_rows(self.table, &foreign, deleted, written, &self.cache.folder).await?
+                sweep::find_old_rows(self.table, foreign, deleted, written, &self.cache.folder).await?
             }
             _ => None,
         };
-        match old_rows {
-            Some(old_rows) => unite(positions, &old_rows),
-            None => self.is_stale = true,
-        }
-        Ok(())
+        self.is_stale |= old_rows.is_none();
+        Ok(old_rows.unwrap_or_default())
     }
 
     fn edit_properties(&self, origins: &[OriginCommit], marker: &Marker) -> Result<TableMetadataBuilder> {

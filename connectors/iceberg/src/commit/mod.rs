@@ -11,6 +11,7 @@ mod draft;
 mod file_index;
 mod mismatch;
 mod owners;
+mod part;
 mod resolver;
 mod state;
 mod sweep;

@@ -5,7 +5,7 @@ use iceberg::spec::{
     DataFile, FormatVersion, PartitionSpec, Schema, StructType, deserialize_data_file_from_json,
     read_data_files_from_avro, serialize_data_file_to_json, write_data_files_to_avro,
 };
-use pipeline_api::{Code, Marker, Result, TableId};
+use pipeline_api::{Code, Marker, Result, Sweep, TableId};
 use pipeline_tables::SweepState;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -82,7 +82,7 @@ fn is_zero(number: &i32) -> bool {
 }
 
 /// What a commit does beside adding and removing single rows.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Effects {
     /// Every earlier row of the origin goes.
     pub truncates: bool,
@@ -92,6 +92,9 @@ pub struct Effects {
     /// A re-snapshot ends here.
     #[serde(rename = "ends_recopy")]
     pub sweeps_old_rows: bool,
+    /// If this is set, the TRUNCATE or the end of the re-snapshot takes only these rows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<Sweep>,
     #[serde(rename = "drops")]
     pub drops_table: bool,
     /// Every earlier row of every origin goes.

@@ -28,6 +28,12 @@ pub struct WantedField {
     pub ty: DataType,
 }
 
+impl WantedField {
+    pub fn new(id: i32, ty: DataType) -> Self {
+        Self { id, ty }
+    }
+}
+
 /// Reads these fields of every row of a file. A field that is newer than the file reads as NULL.
 pub async fn read_fields(
     io: &FileIO,

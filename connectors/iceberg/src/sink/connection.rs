@@ -336,7 +336,7 @@ impl Sink for IcebergSink {
             }
             Ok(())
         };
-        Ok(Prepared { state, commit: Box::pin(commit) })
+        Ok(Prepared::new(state, Box::pin(commit)))
     }
 
     async fn finish(self: Box<Self>) {

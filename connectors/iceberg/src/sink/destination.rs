@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use pipeline_api::{
-    ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, Result, SinkTable, TableId,
+    ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, Result, Retention, SinkTable, Sweep,
+    TableId,
 };
-use pipeline_tables::{Digest, TableAction};
+use pipeline_tables::{Digest, SweepState, TableAction};
 use tokio::sync::Mutex;
 
 use super::writer::OriginWriter;
-use crate::commit::{Committer, Mismatch, SharedCommitter, TableState};
+use crate::commit::{Committer, Effects, Mismatch, SharedCommitter, TableState};
 use crate::format::RowIdentity;
 use crate::snapshot::listing::{self, Listing};
 use crate::table::{Settings, Table, changelog, properties};
@@ -75,7 +76,7 @@ impl Destination {
         for id in &planned.origins {
             let index = self.state.index_of(id).unwrap_or_else(|| self.add_origin(id, planned));
             let origin = self.state.origin_mut(index);
-            origin.sweep.has_kept_rows |= planned.change_mode == ChangeMode::Upserts;
+            origin.sweep.has_had_upserts |= planned.change_mode == ChangeMode::Upserts;
             origin.is_dropped = false;
 
             let mut writer = OriginWriter::new(planned, table, self.state.label(index))?;
@@ -139,7 +140,12 @@ impl Destination {
         let origin = self.state.origin_mut(*index);
         let was_emptied = begins_or_ends_snapshot(event) && self.emptied.remove(id);
 
-        match origin.sweep.apply(event) {
+        let retention = self.planned.as_ref().ok_or_else(not_planned)?.retention;
+        if self.last_sequence.is_none() {
+            check_adds_no_kept_row(event, &origin.sweep, retention)?;
+        }
+
+        match origin.sweep.apply(event, retention) {
             TableAction::Write { batch, mode } => {
                 tracing::trace!("writing {} changes to Iceberg table {}", batch.len(), batch.schema.id);
                 writer.write(batch, mode).await?;
@@ -149,13 +155,26 @@ impl Destination {
                 origin.resnapshot_keys = if is_merged { None } else { Some(Vec::new()) };
                 writer.effects.marks_old_rows = true;
             }
-            TableAction::SweepOldRows => writer.effects.sweeps_old_rows = true,
-            TableAction::Truncate if was_emptied && matches!(event, Event::Reset(_)) => {}
-            action @ (TableAction::Truncate | TableAction::Drop) => {
+            TableAction::SweepOldRows(_) if writer.effects.truncates => writer.effects.sweeps_old_rows = true,
+            TableAction::SweepOldRows(sweep) => {
+                writer.effects.sweeps_old_rows = true;
+                writer.effects.part = unless_all(sweep);
+            }
+            TableAction::Truncate(_) if was_emptied && matches!(event, Event::Reset(_)) => {}
+            TableAction::Truncate(sweep) => {
                 writer.discard().await?;
-                origin.is_dropped = matches!(action, TableAction::Drop);
+                origin.is_dropped = false;
+                writer.effects =
+                    Effects { truncates: true, part: unless_all(sweep), drops_table: false, ..writer.effects };
+            }
+            TableAction::Remove(sweep) => {
                 writer.effects.truncates = true;
-                writer.effects.drops_table = origin.is_dropped && !is_merged;
+                writer.effects.part = Some(sweep);
+            }
+            TableAction::Drop => {
+                writer.discard().await?;
+                origin.is_dropped = true;
+                writer.effects = Effects { truncates: true, part: None, drops_table: !is_merged, ..writer.effects };
             }
             TableAction::Nothing => {}
         }
@@ -192,7 +211,7 @@ impl Destination {
         };
         let state = &self.state;
         // A re-snapshot would take the rows that are kept on purpose.
-        if state.origins().any(|origin| origin.sweep.has_kept_rows) {
+        if state.origins().any(|origin| origin.sweep.has_kept_rows()) {
             return None;
         }
 
@@ -213,6 +232,28 @@ impl Origin {
     }
 }
 
+fn unless_all(sweep: Sweep) -> Option<Sweep> {
+    (!sweep.takes_all()).then_some(sweep)
+}
+
+/// With no key, nothing tells whether a row that is read again is among those that the table keeps.
+fn check_adds_no_kept_row(event: &Event, state: &SweepState, retention: Retention) -> Result<()> {
+    let Event::Changes(batch @ ChangeBatch { changes: Changes::Read { .. }, schema, .. }) = event else {
+        return Ok(());
+    };
+    if !schema.key.is_empty() || !state.is_reset {
+        return Ok(());
+    }
+    let kept = state.kept.rows(retention);
+    if kept.is_empty() || !(0..batch.len()).any(|row| kept.may_contain(schema, &batch.rows, row)) {
+        return Ok(());
+    }
+    let message =
+        "it has no key and keeps rows that the source has lost, so a new copy would either double rows or lose those";
+    let fix = "route it to another name, and run with `--on-edit copy`. The old table keeps its rows";
+    Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(&schema.id))
+}
+
 /// Whether the re-snapshot that an emptied table waits for has begun or is over. It need not announce itself: an
 /// initial snapshot does not, and neither does one that a TRUNCATE ends.
 fn begins_or_ends_snapshot(event: &Event) -> bool {
@@ -220,7 +261,7 @@ fn begins_or_ends_snapshot(event: &Event) -> bool {
         Event::Changes(ChangeBatch { changes, .. }) => matches!(changes, Changes::Read { .. }),
         Event::RecopyStarted(_) | Event::Reset(_) => true,
         Event::RecopyEnded(_) | Event::Truncate { .. } | Event::TruncateSkipped(_) => true,
-        Event::BackfillStarted(_) | Event::Renamed { .. } | Event::Dropped(_) => false,
+        Event::PartitionsDropped { .. } | Event::Renamed { .. } | Event::Dropped(_) => false,
     }
 }
 

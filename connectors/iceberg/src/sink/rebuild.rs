@@ -83,6 +83,6 @@ fn check_is_whole(rebuild: &StoredRebuild, state: &TableState, planned: &SinkTab
 
 /// The plan does not know of the rows that the table has kept under an earlier file. Only the user gives those up.
 fn may_give_up_rows(state: &TableState, planned: &SinkTable) -> bool {
-    let has_kept_rows = state.origins().any(|origin| origin.sweep.has_kept_rows);
+    let has_kept_rows = state.origins().any(|origin| origin.sweep.has_kept_rows());
     planned.rebuild == Some(Rebuild::Restarted) && !state.is_merged() && (planned.is_renewed || !has_kept_rows)
 }

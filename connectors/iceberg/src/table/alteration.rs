@@ -88,8 +88,7 @@ pub fn has_impossible_type_change(table: &Table, planned: &SinkTable) -> Result<
 }
 
 fn current_schema(table: &Table) -> Result<MappedSchema> {
-    let field_ids = serde_json::from_str(table.property(properties::FIELDS).unwrap_or_default())?;
-    Ok(MappedSchema { schema: (**table.metadata().current_schema()).clone(), field_ids })
+    Ok(MappedSchema { schema: (**table.metadata().current_schema()).clone(), field_ids: table.field_ids()? })
 }
 
 fn check_is_writable(table: &Table, settings: &Settings) -> Result<()> {

@@ -46,7 +46,7 @@ pub fn rows(event: &Event, schema: &Arc<TableSchema>, last_sequence: &mut i64) -
     let Entries { mut values, changes } = match event {
         Event::Changes(batch) => Entries::of_batch(batch)?,
         Event::Truncate { schema, time } => Entries::of_truncate(schema, *time),
-        Event::Reset(schema) => Entries::of_truncate(schema, now_micros()),
+        Event::Reset(recopy) => Entries::of_truncate(&recopy.schema, now_micros()),
         _ => return Ok(None),
     };
     let first_sequence = *last_sequence + 1;

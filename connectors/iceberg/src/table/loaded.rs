@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use super::properties;
 use super::rebuild::{self, StoredRebuild};
+use super::schema::FieldIds;
 use crate::error::{OrCode, in_table};
 use crate::format::{FileFactory, own_prefix};
 use crate::storage::TableStorage;
@@ -113,6 +114,10 @@ impl Table {
     /// Returns `None` if the property is missing or is not a number.
     pub fn number(&self, property: &str) -> Option<u64> {
         self.property(property)?.trim().parse().ok()
+    }
+
+    pub fn field_ids(&self) -> Result<FieldIds> {
+        Ok(serde_json::from_str(self.property(properties::FIELDS).unwrap_or_default())?)
     }
 
     pub fn partition_spec(&self, id: i32) -> Result<&PartitionSpecRef> {

@@ -77,6 +77,22 @@ impl RecordBuffer {
         sequence
     }
 
+    pub fn push(&mut self, record: KeyValue, extras: Option<Extras>) {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(record.key.unwrap_or_default());
+        let key_end = self.bytes.len();
+        self.bytes.extend_from_slice(record.value.unwrap_or_default());
+        self.spans.push(Span {
+            start,
+            key_end,
+            end: self.bytes.len(),
+            sequence: 0,
+            has_key: record.key.is_some(),
+            has_value: record.value.is_some(),
+            extras: extras.map(Box::new),
+        });
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes.len()
     }

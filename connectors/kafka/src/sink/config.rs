@@ -10,6 +10,7 @@ use crate::client::Cluster;
 use crate::help;
 
 pub const TRANSACTION_TIMEOUT: &str = "properties.transaction.timeout.ms";
+pub const REPAIR: &str = "topic.repair.enabled";
 const TRUNCATE_RECORDS: &str = "debezium-json.truncate-records.enabled";
 /// As a number of partitions or of replicas, this leaves the choice to the broker.
 pub const BROKER_DEFAULT: i32 = -1;
@@ -30,6 +31,8 @@ pub struct KafkaSinkConfig {
     pub(super) is_exactly_once: bool,
     pub(super) transaction_timeout: Duration,
     pub(super) sends_truncates: bool,
+    /// A topic is read to find the rows that differ or are gone.
+    pub(super) repairs_topics: bool,
 }
 
 /// An instance of this pipeline that has run with another number of shards.
@@ -52,6 +55,7 @@ impl KafkaSinkConfig {
         let replication = options.number("topic.creation.replication-factor", 1..=100);
         let guarantees = [("exactly-once", true), ("at-least-once", false), ("none", false)];
         let is_exactly_once = options.choice("sink.delivery-guarantee", &guarantees).unwrap_or(true);
+        let repairs_topics = options.flag(REPAIR).unwrap_or(true);
         options.refuse(&["debezium-json.", "canal-json.", "json."]);
 
         Self {
@@ -64,6 +68,7 @@ impl KafkaSinkConfig {
             is_exactly_once,
             transaction_timeout: Duration::from_millis(timeout_millis.unwrap_or(DEFAULT_TRANSACTION_TIMEOUT_MS)),
             sends_truncates,
+            repairs_topics,
         }
     }
 

@@ -27,6 +27,8 @@ impl SinkConfig for KafkaSinkConfig {
             reads_hints: self.records.connect.is_some(),
             reads_old_records: self.records.registry.is_some(),
             can_rebuild: false,
+            keys_by_name: self.repairs_topics && !self.records.is_outbox(),
+            can_reset_part: self.repairs_topics,
             writes_local_files: false,
             preferred_interval: None,
         }
@@ -58,7 +60,7 @@ impl SinkConfig for KafkaSinkConfig {
     }
 
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(KafkaSink::connect(self.clone(), context.budget).await?))
+        Ok(Box::new(KafkaSink::connect(self.clone(), context).await?))
     }
 
     /// An outbox's rows name their own topics.

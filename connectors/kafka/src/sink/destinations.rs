@@ -1,4 +1,4 @@
-//! The topic that each table has been written to. It is the sink's part of a checkpoint.
+//! The topic that each table has been written to.
 //!
 //! **Invariant.** A session takes a topic as it finds it only after the checks before it have compared it with the last
 //! checkpoint's. From then on its identity stays as it was noted, so a topic that is replaced shows in every later check.
@@ -18,11 +18,12 @@ use serde_json::Value;
 use super::config::KafkaSinkConfig;
 use super::markers;
 use super::producer::Producer;
+use super::state::State;
 use crate::client::identity::{self, Mismatch, TopicIdentities, TopicIdentity};
 use crate::client::{REQUEST_TIMEOUT, blocking};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Destination {
+pub struct Destination {
     table: TableId,
     topic: String,
     identity: TopicIdentity,
@@ -75,8 +76,12 @@ impl Destinations {
         missing
     }
 
-    pub fn store(&self) -> Result<Value> {
-        Ok(serde_json::to_value(lock(&self.0).values().collect::<Vec<_>>())?)
+    pub fn store(&self) -> Vec<Destination> {
+        lock(&self.0).values().cloned().collect()
+    }
+
+    pub fn identity(&self, table: &TableId) -> Option<TopicIdentity> {
+        lock(&self.0).get(table).map(|destination| destination.identity.clone())
     }
 
     /// Ends when a topic has been replaced. The error is one that is retried, since the next session's checks say what to do.
@@ -100,7 +105,7 @@ impl Destinations {
 #[async_trait]
 impl SinkIdentity for KafkaSinkConfig {
     async fn recognizes(&self, saved: &Value) -> Result<bool> {
-        let known = Vec::<Destination>::deserialize(saved)?;
+        let known = State::read(saved)?.destinations;
         let current = current_identities(self, &known).await?;
         let is_unchanged = |destination: &Destination| {
             self.records.topic(&destination.table) == destination.topic && destination.mismatch(&current).is_none()
@@ -109,7 +114,7 @@ impl SinkIdentity for KafkaSinkConfig {
     }
 
     async fn losses(&self, saved: &Value) -> Result<Vec<Loss>> {
-        let known = Vec::<Destination>::deserialize(saved)?;
+        let known = State::read(saved)?.destinations;
         let current = current_identities(self, &known).await?;
 
         let mut losses = Vec::new();

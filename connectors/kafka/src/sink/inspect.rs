@@ -6,9 +6,13 @@ use pipeline_api::{Code, Problem, Result, SinkInspection, SinkTable, Warning};
 use uuid::Uuid;
 
 use super::config::KafkaSinkConfig;
+use super::topic_reader::{Isolation, TopicReader};
 use super::{admin, markers};
-use crate::client::PartitionCounts;
+use crate::client::{PartitionCounts, REQUEST_TIMEOUT, blocking};
 use crate::registry::Registry;
+
+/// Each try costs a request, and ACLs are usually granted by prefix.
+const MOST_TOPICS_TRIED: usize = 5;
 
 /// `lineage` is that of the pipeline's state, if it has any.
 pub async fn inspect_cluster(
@@ -44,6 +48,13 @@ pub async fn inspect_cluster(
         inspection.unmarked = Some(format!("topic {marker_topic}"));
     }
 
+    if config.repairs_topics && !config.records.is_outbox() {
+        let repaired = tables.iter().filter(|table| !table.origin_rows.is_empty());
+        let topics = repaired.map(|table| config.records.topic(&table.schema.id));
+        let existing = topics.filter(|topic| found.topics.contains_key(topic));
+        inspection.problems.extend(unreadable_warning(config, existing.take(MOST_TOPICS_TRIED).collect()).await);
+    }
+
     for topic in needed_topics(config, tables) {
         if !found.topics.contains_key(&topic) {
             inspection.actions.push(format!("create topic {topic}"));
@@ -71,6 +82,26 @@ async fn retention_warning(config: &KafkaSinkConfig, topic: &str) -> Option<Prob
     );
     let fix = format!("kafka-configs.sh --alter --topic {topic} --add-config cleanup.policy=compact");
     Some(Problem::warning(Warning::MarkerRetention, message).fix(fix))
+}
+
+/// Names the first of the topics that the user may not read.
+async fn unreadable_warning(config: &KafkaSinkConfig, topics: Vec<String>) -> Option<Problem> {
+    let mut reader = TopicReader::new(&config.cluster, topics.first()?.clone(), Isolation::ReadUncommitted).ok()?;
+    let find = move || {
+        Ok(topics.into_iter().find(|topic| {
+            reader.topic.clone_from(topic);
+            let read = reader
+                .offsets(0)
+                .and_then(|offsets| reader.read(0, offsets.end..offsets.end, REQUEST_TIMEOUT, |_| Ok(())));
+            read.is_err_and(|error| error.code() == Code::PermissionDenied)
+        }))
+    };
+    let topic = blocking(find).await.ok()??;
+    let message = format!(
+        "topic {topic} may not be read, so after a TRUNCATE, a dropped partition or a new copy it gets no deletes for \
+         the rows that are gone"
+    );
+    Some(Problem::warning(Warning::UnreadableTopic, message).fix("grant Read on the pipeline's topics"))
 }
 
 /// The topics that rows name with `topic-column` are not known before the rows are.

@@ -4,6 +4,7 @@
 //! - `connector` answers the engine's questions about that block. It uses `checks` for tables, `screen` for rows and
 //!   `inspect` for the cluster. `verify`, `peek`, `sharding` and `flink` add optional abilities.
 //! - `writer` is one connection, and explains how a checkpoint is committed.
+//! - `repair` makes a topic equal its table again, and `state` is what a checkpoint stores.
 //! - `encoder` makes records of changes, and `buffer` keeps them until they are sent.
 //! - `sender` puts records into the queue of the `producer`, many at a time with `produce_batch`.
 //! - `admin` creates topics, and `destinations` remembers which topic each table has been written to.
@@ -25,9 +26,11 @@ mod peek;
 mod produce_batch;
 mod producer;
 mod record_config;
+mod repair;
 mod screen;
 mod sender;
 mod sharding;
+mod state;
 mod topic_reader;
 mod verify;
 mod writer;

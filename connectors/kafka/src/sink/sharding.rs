@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use async_trait::async_trait;
-use pipeline_api::{Marker, Result, Shard, SinkConfig, SinkSharding, TableId};
+use pipeline_api::{Code, Error, Marker, Result, Shard, SinkConfig, SinkSharding, TableId};
 use serde_json::Value;
 use uuid::Uuid;
 
 use super::config::{KafkaSinkConfig, OtherSplit};
 use super::markers;
+use super::state::State;
 
 #[async_trait]
 impl SinkSharding for KafkaSinkConfig {
@@ -33,8 +34,17 @@ impl SinkSharding for KafkaSinkConfig {
         Ok(found)
     }
 
-    /// A transaction is either committed or aborted, so the former shards leave nothing to finish.
-    async fn inherit(&self, _: &[&Value], _: &BTreeSet<TableId>, _: Uuid, _: &Path) -> Result<Value> {
-        Ok(Value::Null)
+    /// A transaction is either committed or aborted, so the former shards leave no commit to finish.
+    async fn inherit(&self, formers: &[&Value], tables: &BTreeSet<TableId>, _: Uuid, _: &Path) -> Result<Value> {
+        let mut own = State::default();
+        for former in formers {
+            let former = State::read(former)?;
+            if former.has_repairs() {
+                return Err(Error::new(Code::InvalidRequest, "a shard was still repairing a topic at its savepoint")
+                    .with_fix("let every shard catch up, and take the savepoints again"));
+            }
+            own.origins.extend(former.origins.into_iter().filter(|origin| tables.contains(&origin.stream.table)));
+        }
+        Ok(if own.origins.is_empty() { Value::Null } else { serde_json::to_value(own)? })
     }
 }

@@ -11,6 +11,9 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 
 use crate::client::{Cluster, QuickConsumer, REQUEST_TIMEOUT};
 
+/// How long a read of a whole topic waits for a record.
+pub const READ_TIMEOUT: Duration = REQUEST_TIMEOUT.saturating_mul(3);
+
 #[derive(Debug, Clone, Copy)]
 pub enum Isolation {
     /// A partition ends at the first offset of any transaction that is still open, and aborted records are left out.
@@ -40,7 +43,16 @@ impl TopicReader {
             ("fetch.wait.max.ms", "10"),
             ("fetch.queue.backoff.ms", "5"),
         ];
-        Ok(Self { consumer: QuickConsumer::new(cluster, &[], &fixed)?, topic })
+        Ok(Self { consumer: QuickConsumer::new(cluster, &[("queued.max.messages.kbytes", "8192")], &fixed)?, topic })
+    }
+
+    pub fn partition_count(&self) -> Result<i32> {
+        let metadata = self.consumer.fetch_metadata(Some(&self.topic), REQUEST_TIMEOUT);
+        let metadata = metadata.map_err(|error| self.failed(&error))?;
+        match metadata.topics().first() {
+            Some(topic) if topic.error().is_none() => Ok(topic.partitions().len() as i32),
+            _ => Err(Error::new(Code::Busy, format!("topic {} cannot be described just now", self.topic))),
+        }
     }
 
     /// The offsets that a partition has, as far as this reader's isolation shows them.

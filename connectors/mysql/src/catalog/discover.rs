@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use pipeline_api::{Column, ColumnType, Result, TableId, TableSchema};
 
+use super::partitions::Partitions;
 use super::queries::{self, ColumnFacts, TableFacts};
 use super::table::{Attribute, Collation, Table};
 use crate::client::Session;
@@ -81,6 +82,7 @@ fn describe(database: &str, facts: TableFacts, config: &MysqlConfig) -> CatalogT
     }
 
     table.schema = Arc::new(TableSchema { id, columns, key: key(&facts) });
+    table.partitions = Partitions::new(&facts.partitions, &table.schema);
     let TableFacts { engine, is_versioned, estimated_rows, .. } = facts;
     CatalogTable { table, engine, is_versioned, estimated_rows, unsupported_columns }
 }

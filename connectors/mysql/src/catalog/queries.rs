@@ -18,6 +18,16 @@ pub struct TableFacts {
     pub columns: Vec<ColumnFacts>,
     /// The primary key comes first.
     pub unique_indexes: Vec<UniqueIndex>,
+    pub partitions: Vec<PartitionFacts>,
+}
+
+pub struct PartitionFacts {
+    pub name: String,
+    /// `RANGE`, `LIST COLUMNS` and so on.
+    pub method: String,
+    pub expression: String,
+    /// The upper bound of a range, or the values of a list.
+    pub description: String,
 }
 
 pub struct ColumnFacts {
@@ -75,9 +85,20 @@ pub async fn table_facts(session: &mut Session, database: &str, names: &[&str]) 
         }
     }
 
-    let rows: Vec<(String, String, bool, u64)> = session.rows(select_tables(&filter)).await?;
+    let rows: Vec<(String, String, bool, u64, bool)> = session.rows(select_tables(&filter)).await?;
+    let partitioned: Vec<&str> =
+        rows.iter().filter(|(.., is_partitioned)| *is_partitioned).map(|(name, ..)| name.as_str()).collect();
+    if !partitioned.is_empty() {
+        let query = select_partitions(&self::filter(database, &partitioned));
+        for (table, name, method, expression, description) in session.rows::<(String, _, _, _, _)>(query).await? {
+            if let Some(facts) = by_name.get_mut(&table) {
+                facts.partitions.push(PartitionFacts { name, method, expression, description });
+            }
+        }
+    }
+
     let mut tables = Vec::new();
-    for (name, engine, is_versioned, estimated_rows) in rows {
+    for (name, engine, is_versioned, estimated_rows, _) in rows {
         // The filter may also match a name that differs only in case.
         if names.contains(&name.as_str())
             && let Some(facts) = by_name.remove(&name)
@@ -113,9 +134,18 @@ fn select_unique_indexes(filter: &str) -> String {
     )
 }
 
+fn select_partitions(filter: &str) -> String {
+    format!(
+        "SELECT TABLE_NAME, PARTITION_NAME, PARTITION_METHOD, COALESCE(PARTITION_EXPRESSION, ''), \
+         COALESCE(PARTITION_DESCRIPTION, '') FROM information_schema.PARTITIONS {filter} \
+         AND PARTITION_NAME IS NOT NULL AND COALESCE(SUBPARTITION_ORDINAL_POSITION, 1) = 1 \
+         ORDER BY PARTITION_ORDINAL_POSITION"
+    )
+}
+
 fn select_tables(filter: &str) -> String {
     format!(
-        "SELECT TABLE_NAME, COALESCE(ENGINE, ''), TABLE_TYPE <> 'BASE TABLE', COALESCE(TABLE_ROWS, 0) \
-         FROM information_schema.TABLES {filter}"
+        "SELECT TABLE_NAME, COALESCE(ENGINE, ''), TABLE_TYPE <> 'BASE TABLE', COALESCE(TABLE_ROWS, 0), \
+         COALESCE(CREATE_OPTIONS, '') LIKE '%partitioned%' FROM information_schema.TABLES {filter}"
     )
 }

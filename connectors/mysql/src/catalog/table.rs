@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatch, StringArray};
-use pipeline_api::{ColumnType, LogicalType, Result, RowsBuilder, TableId, TableSchema, text};
+use pipeline_api::{ColumnType, LogicalType, Result, RowSet, RowsBuilder, TableId, TableSchema, text};
 use pipeline_cdc::Purpose;
 use serde::{Deserialize, Serialize};
 
+use super::partitions::Partitions;
 use crate::ddl::Alteration;
 use crate::types::{DeclaredType, logical};
 
@@ -26,6 +27,8 @@ pub struct Table {
     pub renamed_to: Option<TableId>,
     /// The declared types, by column name in lower case. A column that the log has yet to show may be here already.
     pub declared: BTreeMap<String, DeclaredType>,
+    #[serde(default, skip_serializing_if = "Partitions::is_default")]
+    pub partitions: Partitions,
     /// Events before this ordinal are skipped, and the table's snapshot includes their rows.
     pub since: u64,
     /// What the log has shown since the last review. The table is not read until the next one.
@@ -48,6 +51,7 @@ impl Table {
             successor: 0,
             renamed_to: None,
             declared: BTreeMap::new(),
+            partitions: Partitions::default(),
             since: 0,
             unreviewed: None,
             migration: None,
@@ -95,6 +99,12 @@ impl Table {
         if resnapshot.as_ref().is_none_or(|known| known.purpose < purpose) {
             *resnapshot = Some(Resnapshot { purpose, reason: reason.to_owned() });
         }
+    }
+
+    /// Notes that the rows of these partitions have changed, so that the next review reads them again.
+    pub fn require_read_of(&mut self, partitions: &[String]) {
+        let rows = self.partitions.rows(partitions, &self.schema);
+        self.unreviewed.get_or_insert_default().changed_partitions.add(&rows);
     }
 
     /// The attributes of the key's columns, in the order of the key.
@@ -195,6 +205,9 @@ pub struct Unreviewed {
     /// Another table has taken the name, and no statement says how its columns relate to the old ones.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_replaced: bool,
+    /// The rows of the partitions that have been dropped, truncated or exchanged.
+    #[serde(default, skip_serializing_if = "RowSet::is_empty")]
+    pub changed_partitions: RowSet,
     /// The ids of the columns that have been given a type.
     pub retyped: Vec<u32>,
 }

@@ -12,8 +12,7 @@ const NOT_COLUMNS: &[&str] =
     &["INDEX", "KEY", "PRIMARY", "UNIQUE", "FULLTEXT", "SPATIAL", "CONSTRAINT", "FOREIGN", "CHECK", "PARTITION"];
 
 /// These clauses add or remove rows, and the log does not show which.
-const REWRITING_CLAUSES: &[&str] =
-    &["DROP PARTITION", "TRUNCATE PARTITION", "CONVERT PARTITION", "CONVERT TABLE", "IMPORT", "DISCARD"];
+const REWRITING_CLAUSES: &[&str] = &["CONVERT TABLE", "IMPORT", "DISCARD"];
 
 /// What a session does with a value that does not fit a column's new type.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -41,8 +40,12 @@ impl AlterTable {
         cursor.skip(&["NOWAIT"]);
 
         let mut alter = Self { table, alterations: Vec::new(), later_effects: Vec::new() };
-        for clause in cursor.split_list() {
-            alter.add_clause(clause, database, mode);
+        let clauses = cursor.split_list();
+        for (index, clause) in clauses.iter().enumerate() {
+            if alter.add_partition_clause(*clause, &clauses[index + 1..], database) {
+                break;
+            }
+            alter.add_clause(*clause, database, mode);
         }
         Some(alter)
     }
@@ -51,6 +54,33 @@ impl AlterTable {
         let mut effects = vec![RowEffect::Alter(self.table, self.alterations)];
         effects.extend(self.later_effects);
         effects
+    }
+
+    /// Reads a clause that names partitions, and returns whether it is one. Such a clause comes last, so what follows
+    /// its commas is further names.
+    fn add_partition_clause(&mut self, mut clause: Cursor, further_names: &[Cursor], database: &str) -> bool {
+        let is_exchange = clause.eat("EXCHANGE PARTITION");
+        let alteration = if is_exchange || clause.eat("TRUNCATE PARTITION") {
+            Alteration::EmptyPartitions
+        } else if clause.eat("DROP PARTITION") || clause.eat("CONVERT PARTITION") {
+            Alteration::DropPartitions
+        } else if clause.eat("REORGANIZE PARTITION") {
+            Alteration::ReorganizePartitions
+        } else {
+            return false;
+        };
+        clause.skip(&["IF EXISTS", "NO_WRITE_TO_BINLOG", "LOCAL"]);
+        let names = [clause].into_iter().chain(further_names.iter().copied());
+        self.alterations.push(alteration(names.filter_map(|mut name| name.take_name().map(str::to_owned)).collect()));
+
+        if is_exchange && let Some(other) = clause.after("WITH TABLE").and_then(|mut rest| rest.take_table(database)) {
+            self.later_effects.push(RowEffect::Alter(other, vec![Alteration::Rewrite]));
+        }
+        // The rows that have come in may then lie outside the partition's bounds.
+        if clause.contains("WITHOUT VALIDATION") {
+            self.alterations.push(Alteration::Rewrite);
+        }
+        true
     }
 
     fn add_clause(&mut self, clause: Cursor, database: &str, mode: SqlMode) {
@@ -63,15 +93,9 @@ impl AlterTable {
             return;
         }
 
-        if let Some(mut exchange) = clause.after("WITH TABLE") {
-            // A partition has changed places with that table.
-            self.alterations.push(Alteration::Rewrite);
-            if let Some(other) = exchange.take_table(database) {
-                self.later_effects.push(RowEffect::Alter(other, vec![Alteration::Rewrite]));
-            }
-            return;
+        if ["PARTITION BY", "REMOVE PARTITIONING", "CONVERT TABLE"].iter().any(|phrase| clause.contains(phrase)) {
+            self.alterations.push(Alteration::Repartition);
         }
-
         if may_change_rows(clause, mode) {
             self.alterations.push(Alteration::Rewrite);
         }

@@ -39,6 +39,12 @@ pub enum Alteration {
         declared: Option<DeclaredType>,
     },
     AddUniqueKey,
+    DropPartitions(Vec<String>),
+    /// These partitions lose their rows, by a TRUNCATE or in exchange for those of another table.
+    EmptyPartitions(Vec<String>),
+    ReorganizePartitions(Vec<String>),
+    /// The table is partitioned in another way, or no longer at all.
+    Repartition,
     /// Rows change, come or go.
     Rewrite,
 }

@@ -105,7 +105,10 @@ mod tests {
                 Alteration::Drop("d".into())
             ]
         );
-        assert_eq!(alterations("/*!50100 TRUNCATE PARTITION p0 */"), [Alteration::Rewrite]);
+        assert_eq!(
+            alterations("/*!50100 TRUNCATE PARTITION p0, `drop` */"),
+            [Alteration::EmptyPartitions(vec!["p0".into(), "drop".into()])]
+        );
     }
 
     #[test]

@@ -1,11 +1,13 @@
 //! The SQL for ranges of keys. The bounds of a range are row values, so a statement that has them is redacted for the log.
 
-use pipeline_cdc::{Key, KeyRange};
+use pipeline_cdc::{Key, KeyRange, Quoting};
 
 use super::literal::key_literals;
 use crate::catalog::Table;
 use crate::client::{Statement, sql};
 use crate::types::DeclaredType;
+
+const QUOTING: Quoting = Quoting { identifier: sql::identifier, literal: sql::literal };
 
 #[derive(Clone, Copy)]
 enum Comparison {
@@ -100,7 +102,9 @@ fn condition(table: &Table, range: &KeyRange, upper: Comparison) -> String {
         Some(key) => compare(&key_columns(table), comparison, &key_literals(table, key)),
         None => "TRUE".to_owned(),
     };
-    format!("{} AND {}", bound(Comparison::Above, &range.after), bound(upper, &range.through))
+    let mut conditions = vec![bound(Comparison::Above, &range.after), bound(upper, &range.through)];
+    conditions.extend(range.part.iter().map(|part| QUOTING.condition(&table.schema, part)));
+    conditions.join(" AND ")
 }
 
 /// Compares two keys column by column, because the optimizer finds no range in a comparison of rows.

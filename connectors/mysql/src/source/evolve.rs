@@ -27,6 +27,9 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
     for alteration in alterations {
         if let Alteration::Drop(name) | Alteration::Rename { from: name, .. } = alteration {
             table.declared.remove(&name.to_lowercase());
+            if table.partitions.goes_by(name) {
+                table.partitions.forget_all();
+            }
         }
     }
 
@@ -42,6 +45,18 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
                 table.require_resnapshot(Purpose::Repair, "a column was added with computed values")
             }
             Alteration::Rewrite => table.require_resnapshot(Purpose::Repair, "ALTER TABLE changed its rows"),
+            Alteration::EmptyPartitions(names) => table.require_read_of(names),
+            Alteration::DropPartitions(names) => {
+                table.require_read_of(names);
+                table.partitions.forget(names);
+            }
+            Alteration::ReorganizePartitions(names) => {
+                if table.partitions.is_by_list {
+                    table.require_read_of(names);
+                }
+                table.partitions.forget(names);
+            }
+            Alteration::Repartition => table.partitions.forget_all(),
             Alteration::Add { fill: Fill::Null, .. } | Alteration::Retype { .. } | Alteration::AddUniqueKey => {}
         }
     }
@@ -121,6 +136,7 @@ pub fn migrated(old: &Table, statements: &[Vec<Alteration>]) -> Table {
 /// The table after another, with this identity, has been renamed to its name.
 pub fn replaced(old: &Table, identity: u64) -> Table {
     let mut table = Table { migration: None, successor: identity, ..old.clone() };
+    table.partitions.forget_all();
     table.require_resnapshot(Purpose::Repair, "another table has taken its name");
     table.unreviewed.get_or_insert_default().is_replaced = true;
     table
@@ -158,6 +174,7 @@ pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlCon
 pub fn from_catalog(old: &Table, now: &Table) -> Table {
     let mut table = with_columns(old, (*now.schema).clone(), now.attributes.clone());
     table.declared.clone_from(&now.declared);
+    table.partitions.clone_from(&now.partitions);
 
     let may_have_changed = |(column, attribute): (&Column, &Attribute)| {
         old.position(&column.name)

@@ -11,7 +11,7 @@ use pipeline_cdc::Purpose;
 use super::capture::Capture;
 use super::evolve;
 use super::schemas::{self, SchemaTracker};
-use crate::catalog::{self, CatalogTable, Resnapshot, Table};
+use crate::catalog::{self, CatalogTable, Resnapshot, Table, Unreviewed};
 use crate::client::{Session, errors, sql};
 use crate::{binlog, inspect};
 
@@ -161,7 +161,7 @@ async fn scan_until_stable(session: &mut Session, tracker: &SchemaTracker) -> Re
 
 fn review_table(old: &Table, found: &CatalogTable, tracker: &mut SchemaTracker, capture: &mut Capture) -> Result<()> {
     let mut table = evolve::from_catalog(old, &found.table);
-    let mut resnapshot = table.unreviewed.take().and_then(|unreviewed| unreviewed.resnapshot);
+    let Unreviewed { mut resnapshot, changed_partitions, .. } = table.unreviewed.take().unwrap_or_default();
     if table.schema.key_ids() != old.schema.key_ids() {
         resnapshot = Some(Resnapshot { purpose: Purpose::Repair, reason: "its key has changed".to_owned() });
     }
@@ -170,8 +170,11 @@ fn review_table(old: &Table, found: &CatalogTable, tracker: &mut SchemaTracker, 
     if table != *old {
         tracker.replace_table(old, table, capture)?;
     }
-    if let Some(Resnapshot { purpose, reason }) = resnapshot {
-        capture.snapshot.recopy(schema, purpose, &reason)?;
+    if let Some(Resnapshot { purpose, reason }) = &resnapshot {
+        capture.snapshot.recopy(schema.clone(), *purpose, reason)?;
+    }
+    if !changed_partitions.is_empty() && resnapshot.is_none_or(|whole| whole.purpose < Purpose::Repair) {
+        capture.snapshot.recopy_rows(schema, &changed_partitions, "a partition was dropped, truncated or exchanged")?;
     }
     Ok(())
 }

@@ -79,7 +79,7 @@ impl StatementContext<'_> {
     async fn apply_effect(&mut self, effect: RowEffect) -> Result<()> {
         match effect {
             RowEffect::Create(id) => self.create_table(&id),
-            RowEffect::Alter(id, alterations) => self.alter_table(&id, alterations)?,
+            RowEffect::Alter(id, alterations) => self.alter_table(&id, alterations).await?,
             RowEffect::Rename(pairs) => self.rename_tables(renames::net_changes(pairs)).await?,
             RowEffect::Truncate(id) => self.truncate_table(&id).await?,
             RowEffect::Drop(id) => self.drop_table(&id).await?,
@@ -103,9 +103,15 @@ impl StatementContext<'_> {
         }
     }
 
-    fn alter_table(&mut self, id: &TableId, alterations: Vec<Alteration>) -> Result<()> {
+    async fn alter_table(&mut self, id: &TableId, alterations: Vec<Alteration>) -> Result<()> {
         if let Some(old) = self.affected(id) {
             tracing::debug!("the binlog shows an ALTER of {id}");
+            for alteration in &alterations {
+                if let Alteration::DropPartitions(names) | Alteration::EmptyPartitions(names) = alteration {
+                    let rows = old.partitions.rows(names, &old.schema);
+                    self.output.emit(Event::PartitionsDropped { schema: old.schema.clone(), rows }).await?;
+                }
+            }
             return self.tracker.replace_table(&old, evolve::altered(&old, &alterations), self.capture);
         }
         self.review_if_selected(id);

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use pipeline_api::{Column, ColumnType, Result, TableId, TableSchema};
+use pipeline_api::{Column, ColumnType, Condition, Result, RowSet, TableId, TableSchema};
 use serde::Deserialize;
 
-use super::facts::{CatalogTable, ColumnFacts, TableFacts};
-use super::queries;
+use super::facts::{Bound, CatalogTable, ColumnFacts, Leaf, TableFacts};
 use super::table::{Attribute, Storage, Table};
+use super::{bounds, queries};
 use crate::client::{Session, Statement};
 use crate::config::PostgresConfig;
 use crate::lsn::Lsn;
@@ -99,6 +99,7 @@ fn table_of(facts: &TableFacts, types: &Types, config: &PostgresConfig) -> Table
         is_partitioned: facts.is_partitioned,
         has_whole_old_rows: facts.has_full_identity && facts.leaves.iter().all(|leaf| leaf.has_full_identity),
         leaves: leaves.collect(),
+        bounds: facts.leaves.iter().filter_map(|leaf| Some((leaf.oid, rows_of(leaf, &published)?))).collect(),
         new_leaves: BTreeSet::new(),
         unpublished: facts.unpublished_columns().map(|column| column.number).collect(),
         truncated_by: None,
@@ -106,6 +107,16 @@ fn table_of(facts: &TableFacts, types: &Types, config: &PostgresConfig) -> Table
         membership_versions: facts.membership_versions,
         since: Lsn::default(),
     }
+}
+
+/// Returns `None` if no column tells which rows the leaf takes.
+fn rows_of(leaf: &Leaf, columns: &[&ColumnFacts]) -> Option<RowSet> {
+    let condition = |bound: &Bound| {
+        let column = columns.iter().find(|column| column.name == bound.column)?;
+        Some(Condition { column: column.number as u32, values: bounds::values(&bound.text, bound.key_type)? })
+    };
+    let rows = RowSet::meeting(leaf.bounds.iter().filter_map(condition).collect());
+    (!rows.is_all()).then_some(rows)
 }
 
 fn column_of(table: &TableId, column: &ColumnFacts, types: &Types, config: &PostgresConfig) -> Column {

@@ -5,6 +5,7 @@
 use pipeline_api::TableId;
 use serde::Deserialize;
 
+use super::bounds::KeyType;
 use super::table::{KeyIndex, MembershipVersions, Table};
 
 /// A table as the catalog has it now, which may be later than the log's position.
@@ -106,7 +107,9 @@ pub struct Leaf {
     /// The number of the file that stores its rows, which is its `relfilenode`.
     pub file: u32,
     /// The sum of the ids of the transactions that attached the leaf and its parents.
-    pub(super) attachment: u64,
+    pub attachment: u64,
+    /// The bounds of the leaf and its parents, where these go by a single column of a simple type.
+    pub(super) bounds: Vec<Bound>,
     /// The versions of the `pg_class` rows of the leaf and its indexes. A new file changes them all.
     pub versions: Vec<u32>,
     /// The names of the columns of its replica identity index.
@@ -119,6 +122,14 @@ pub struct Leaf {
     /// The leaf was created with PARTITION OF, and so has never had a row outside its parent.
     pub is_created_as_partition: bool,
     estimated_rows: u64,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub(super) struct Bound {
+    pub column: String,
+    pub key_type: KeyType,
+    /// The `FOR VALUES` clause.
+    pub text: String,
 }
 
 impl Leaf {

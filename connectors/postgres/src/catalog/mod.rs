@@ -3,7 +3,9 @@
 //! - `table` is a captured table as of the log's position.
 //! - `facts` is what the catalog says of a table now, and `queries` is the SQL that asks.
 //! - `discover` finds the tables that the file selects, and describes them.
+//! - `bounds` reads which values a partition takes.
 
+mod bounds;
 mod discover;
 mod facts;
 mod queries;

@@ -14,12 +14,26 @@ pub const TABLE_NAMES: &str = "
 ///
 /// A deferrable key does not count as a key, since two rows may share it for a while.
 const TABLE_FACTS: &str = r#"
-    WITH RECURSIVE tree(root, oid, attachment) AS (
-        SELECT oid, oid, 0::int8 FROM unnest($1::oid[]) oid
-        UNION ALL SELECT root, inhrelid, attachment + i.xmin::text::int8 FROM tree JOIN pg_inherits i ON inhparent = tree.oid
-                  JOIN pg_class child ON child.oid = inhrelid AND relispartition),
+    WITH RECURSIVE partition_keys AS (
+        SELECT partrelid, attname, key_type FROM pg_partitioned_table
+        JOIN pg_attribute ON (attrelid, attnum, attcollation) = (partrelid, partattrs[0], partcollation[0])
+        JOIN pg_opclass o ON o.oid = partclass[0] AND opcdefault
+        LEFT JOIN pg_collation k ON k.oid = attcollation,
+        LATERAL (SELECT CASE WHEN atttypid = ANY ('{int2,int4,int8}'::regtype[]) THEN 'integer'
+                             WHEN atttypid = ANY ('{date,timestamp,timestamptz}'::regtype[]) THEN 'time'
+                             WHEN atttypid = ANY ('{text,varchar}'::regtype[]) AND collisdeterministic
+                                  AND current_setting('server_encoding') <> 'SQL_ASCII' THEN 'text' END AS key_type) t
+        WHERE partnatts = 1 AND key_type IS NOT NULL),
+    tree(root, oid, attachment, bounds) AS (
+        SELECT oid, oid, 0::int8, '[]'::jsonb FROM unnest($1::oid[]) oid
+        UNION ALL SELECT root, inhrelid, attachment + i.xmin::text::int8,
+                         CASE WHEN key_type IS NULL THEN bounds ELSE bounds || jsonb_build_object(
+                             'column', attname, 'key_type', key_type, 'text', pg_get_expr(relpartbound, 0)) END
+                  FROM tree JOIN pg_inherits i ON inhparent = tree.oid AND NOT inhdetachpending
+                  JOIN pg_class child ON child.oid = inhrelid AND relispartition
+                  LEFT JOIN partition_keys ON partrelid = inhparent),
     leaves AS (
-        SELECT root, l.oid::int8, l.oid::regclass::text AS sql_name, relfilenode::int8 AS file, attachment,
+        SELECT root, l.oid::int8, l.oid::regclass::text AS sql_name, relfilenode::int8 AS file, attachment, bounds,
                ARRAY(SELECT r.xmin::text::int8 FROM pg_class r
                      WHERE r.oid = ANY (ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = l.oid) || l.oid)) AS versions,
                relreplident = 'f' AS has_full_identity,

@@ -6,9 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{Column, LogicalType, TableId, TableSchema};
+use pipeline_api::{Column, LogicalType, RowSet, TableId, TableSchema};
 use serde::{Deserialize, Serialize};
 
+use super::facts::Leaf;
 use crate::client::sql;
 use crate::lsn::Lsn;
 use crate::types;
@@ -50,6 +51,9 @@ pub struct Table {
     pub has_whole_old_rows: bool,
     /// Each partition, or else the table itself, by oid.
     pub leaves: BTreeMap<u32, Storage>,
+    /// The rows that each partition may take, by oid. One that has no entry may take any.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub bounds: BTreeMap<u32, RowSet>,
     /// The partitions that the log has shown rows of, and that `leaves` lacks. They may be gone by the next comparison.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub new_leaves: BTreeSet<u32>,
@@ -111,6 +115,17 @@ impl Table {
     /// The oids of the leaves and of the table itself. Another session may lock any one of them alone.
     pub fn lockable_oids(&self) -> Vec<u32> {
         self.leaves.keys().copied().chain([self.oid]).collect()
+    }
+
+    pub fn rows_of_leaf(&self, oid: u32) -> RowSet {
+        self.bounds.get(&oid).filter(|rows| rows.fits(&self.schema)).cloned().unwrap_or_else(RowSet::all)
+    }
+
+    /// Whether a leaf has a new file that the transaction `truncation` did not make.
+    pub fn has_unexplained_file(&self, leaf: &Leaf, truncation: Option<u32>) -> bool {
+        // The first file of a new leaf has the number of its oid.
+        let old_file = self.leaves.get(&leaf.oid).map_or(leaf.oid, |storage| storage.file);
+        old_file != leaf.file && !leaf.was_last_changed_by(truncation)
     }
 
     /// The table's oid, followed by those of its partitions. See [`pipeline_api::Identities`].

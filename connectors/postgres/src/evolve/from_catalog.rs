@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Column, TableSchema};
+use pipeline_api::{Column, Condition, TableSchema};
 use pipeline_cdc::Purpose;
 
 use super::evolved::{Evolved, ResnapshotCause};
@@ -11,7 +11,7 @@ use crate::catalog::{Attribute, CatalogTable, Table, TableColumn};
 
 /// The table as the catalog has it. The log must have passed the moment at which the catalog was read.
 ///
-/// `unlogged` is what [`super::unlogged::find_changes`] has found.
+/// `unlogged` is what [`super::RowProbe::find_changes`] has found.
 pub fn from_catalog(old: &Table, found: &CatalogTable, unlogged: Option<&'static str>) -> Evolved {
     let now = &found.table;
     let columns: Vec<ColumnPair> = (0..now.attributes.len())
@@ -24,6 +24,11 @@ pub fn from_catalog(old: &Table, found: &CatalogTable, unlogged: Option<&'static
     let mut schema = (*now.schema).clone();
     schema.columns = assign_ids(old, &mut table, &columns);
     keep_key_order(&old.schema, &mut schema);
+    let new_id = |condition: &Condition| {
+        let index = now.schema.columns.iter().position(|column| column.id == condition.column)?;
+        Some(schema.columns[index].id)
+    };
+    table.bounds = now.bounds.iter().filter_map(|(oid, rows)| Some((*oid, rows.with_columns(new_id)?))).collect();
     table.schema = Arc::new(schema);
 
     let comparison = Comparison { old, found, columns: &columns, unlogged };

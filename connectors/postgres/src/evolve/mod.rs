@@ -6,6 +6,7 @@
 //!
 //! - `from_log` follows the log, with `attnums` to tell which column is which.
 //! - `from_catalog` follows the catalog, with `reasons` to decide on a re-snapshot.
+//! - `partitions` finds the partitions that have come or gone, so that only their rows are read.
 //! - `unlogged` looks at the rows themselves where the catalog cannot decide.
 //! - `evolved` is the result of either.
 
@@ -13,9 +14,12 @@ mod attnums;
 mod evolved;
 mod from_catalog;
 mod from_log;
+mod partitions;
 mod reasons;
-pub mod unlogged;
+mod unlogged;
 
 pub use evolved::Evolved;
 pub use from_catalog::from_catalog;
 pub use from_log::{fits, from_relation, with_nullable_columns};
+pub use partitions::PartitionChanges;
+pub use unlogged::RowProbe;

@@ -60,12 +60,8 @@ impl Comparison<'_> {
             "it was out of the publication for a while"
         } else if old.membership_versions.is_some() && now.membership_versions != old.membership_versions {
             "its publication was altered, or it was out of its published schema for a while"
-        } else if self.has_lost_leaf() {
-            "a partition was detached or dropped"
         } else if is_rewritten && self.columns.iter().any(ColumnPair::is_new_or_altered) {
             "ALTER TABLE rewrote its rows"
-        } else if is_rewritten && now.is_partitioned {
-            "a partition was truncated or rewritten"
         } else if let Some(reason) = self.unlogged {
             reason
         } else if old.is_retyped || self.columns.iter().any(ColumnPair::is_retyped) {
@@ -95,29 +91,16 @@ impl Comparison<'_> {
         facts.is_some_and(|facts| facts.fills_old_rows || self.old.unpublished.contains(&facts.number))
     }
 
-    /// Whether a leaf has a new file that no logged TRUNCATE explains.
+    /// Whether a leaf that the table had before has a new file that no logged TRUNCATE explains. A new leaf is read anyway
+    /// if it has such a file.
     fn has_unexplained_new_file(&self) -> bool {
         // If one transaction has both truncated the table and altered a column, either may have made the file.
         let truncated_by = self.old.truncated_by;
         let has_also_altered = self.found.table.attributes.iter().any(|attribute| attribute.version == truncated_by);
         let truncation = if has_also_altered { None } else { truncated_by };
 
-        self.found.facts.leaves.iter().any(|leaf| {
-            // The first file of a new leaf has the number of its oid.
-            let old_file = self.old.leaves.get(&leaf.oid).map_or(leaf.oid, |storage| storage.file);
-            old_file != leaf.file && !leaf.was_last_changed_by(truncation)
-        })
-    }
-
-    /// Whether a partition has gone, or has been detached for a while.
-    fn has_lost_leaf(&self) -> bool {
-        let leaves = &self.found.table.leaves;
-        for (oid, before) in &self.old.leaves {
-            if leaves.get(oid).is_none_or(|now| now.attachment != before.attachment) {
-                return true;
-            }
-        }
-        self.old.new_leaves.iter().any(|oid| !leaves.contains_key(oid))
+        let mut old_leaves = self.found.facts.leaves.iter().filter(|leaf| self.old.leaves.contains_key(&leaf.oid));
+        old_leaves.any(|leaf| self.old.has_unexplained_file(leaf, truncation))
     }
 
     fn has_new_key_constraint(&self) -> bool {

@@ -69,7 +69,7 @@ impl Database for TableReader {
         rows: &mut dyn RowSink,
     ) -> Result<Option<ReadEnd>> {
         let Some(table) = self.table_with_schema(schema) else { return Ok(None) };
-        let Some(transaction) = self.begin(&table, &table.all_columns(), logged).await? else {
+        let Some(transaction) = self.begin_range(&table, logged).await? else {
             tokio::time::sleep(MAX_PAUSE).await;
             return Ok(None);
         };

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use pipeline_cdc::{Key, KeyRange};
+use pipeline_cdc::{Key, KeyRange, Quoting};
 
 use crate::catalog::Table;
 use crate::client::{Statement, sql};
+
+const QUOTING: Quoting = Quoting { identifier: sql::identifier, literal: sql::literal };
 
 /// Whether a condition admits the last key of its range.
 #[derive(Clone, Copy)]
@@ -65,6 +67,7 @@ fn select_in_key_order(table: &Table, columns: &[usize], condition: &str) -> Sta
 fn condition(table: &Table, range: &KeyRange, upper_bound: UpperBound) -> String {
     let key_length = table.schema.key.len();
     let mut conditions = vec!["true".to_owned()];
+    conditions.extend(range.part.iter().map(|part| QUOTING.condition(&table.schema, part)));
 
     // An index scan stops on the first column of a row comparison alone. So the leading columns in which both bounds are
     // equal get a condition of their own.

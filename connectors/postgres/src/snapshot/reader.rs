@@ -27,6 +27,8 @@ pub struct TableReader {
     tables: Mutex<HashMap<TableId, Arc<Table>>>,
     /// This is notified when a table turns out to have been altered.
     altered: Arc<Notify>,
+    /// Whether a table will be registered again once its partitions have changed.
+    follows_partitions: bool,
 }
 
 /// How an attempt to begin a read has ended. Unless the read is open or the table altered, the transaction has ended.
@@ -42,8 +44,11 @@ enum Attempt {
 }
 
 impl TableReader {
-    pub fn new(server: Server, session: Arc<Session>, altered: Arc<Notify>) -> Self {
-        Self { server, session, pool: Pool::default(), tables: Mutex::default(), altered }
+    /// A reader beside the log has `altered`. Notifying that must lead to the table being registered as it is now.
+    pub fn new(server: Server, session: Arc<Session>, altered: Option<Arc<Notify>>) -> Self {
+        let follows_partitions = altered.is_some();
+        let altered = altered.unwrap_or_default();
+        Self { server, session, pool: Pool::default(), tables: Mutex::default(), altered, follows_partitions }
     }
 
     /// Adds a table, or replaces the one with its id.
@@ -72,8 +77,19 @@ impl TableReader {
     /// Waits for a transaction that has the table's lock and sees the `logged` transactions. Returns `None` if the catalog
     /// no longer has the table, or one of these columns, as `table` describes it.
     pub async fn begin(&self, table: &Table, columns: &[usize], logged: &[u64]) -> Result<Option<ReadTransaction>> {
+        self.begin_with(table, begin_sql(table, columns, "true"), logged).await
+    }
+
+    /// Does as [`Self::begin`] for all columns, and also returns `None` if a partition has lost its rows. The sinks must
+    /// hear of that before a read finds the rows gone, since they may be set to keep them.
+    pub(super) async fn begin_range(&self, table: &Table, logged: &[u64]) -> Result<Option<ReadTransaction>> {
+        let check =
+            if self.follows_partitions && table.is_partitioned { has_leaves_sql(table) } else { "true".to_owned() };
+        self.begin_with(table, begin_sql(table, &table.all_columns(), &check), logged).await
+    }
+
+    async fn begin_with(&self, table: &Table, begin_sql: String, logged: &[u64]) -> Result<Option<ReadTransaction>> {
         let id = &table.schema.id;
-        let begin_sql = begin_sql(table, columns);
         let mut connection = self.take_connection().await?;
         // If this call is cancelled, the guard ends the thread that is waiting for the server.
         let disconnect = connection.disconnect_guard()?;
@@ -128,9 +144,22 @@ impl TableReader {
     }
 }
 
+/// A condition that every known partition is still attached, and has the same file.
+fn has_leaves_sql(table: &Table) -> String {
+    format!(
+        "(SELECT count(*) = {count} FROM unnest('{{{oids}}}'::oid[], '{{{files}}}'::oid[]) known(oid, file) \
+         JOIN pg_class c ON (c.oid, relfilenode) = (known.oid, file) \
+         WHERE {root} IN (SELECT relid::oid FROM pg_partition_ancestors(c.oid)))",
+        count = table.leaves.len(),
+        oids = sql::list(table.leaves.keys()),
+        files = sql::list(table.leaves.values().map(|storage| storage.file)),
+        root = table.oid,
+    )
+}
+
 /// Begins a transaction and locks the table. It selects the MVCC snapshot, the server process, and whether the catalog
-/// still has these columns as `table` describes them.
-fn begin_sql(table: &Table, columns: &[usize]) -> String {
+/// still has these columns as `table` describes them and meets the condition `check`.
+fn begin_sql(table: &Table, columns: &[usize], check: &str) -> String {
     let expected_columns = columns.iter().map(|&index| {
         let attribute = &table.attributes[index];
         let number = attribute.number.unwrap_or(-1);
@@ -141,7 +170,7 @@ fn begin_sql(table: &Table, columns: &[usize]) -> String {
     // The lock comes before the MVCC snapshot. To an older one, a table that ALTER has rewritten looks empty.
     format!(
         "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK TABLE {table} IN ACCESS SHARE MODE; \
-         SELECT pg_current_snapshot()::text, pg_backend_pid(), count(*) = {count} FROM pg_attribute \
+         SELECT pg_current_snapshot()::text, pg_backend_pid(), count(*) = {count} AND {check} FROM pg_attribute \
          WHERE attrelid = {oid} AND attrelid = to_regclass({name}) \
          AND (attnum, attname::text, atttypid::int8, {cast}) IN (VALUES {expected_columns})",
         table = table.sql_name(),

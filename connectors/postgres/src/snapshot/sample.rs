@@ -14,7 +14,7 @@ use crate::config::PostgresConfig;
 pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
     let session = Arc::new(Session::connect(&config.server).await?);
     let discovery = catalog::discover(&session, config).await?;
-    let reader = TableReader::new(config.server.clone(), session, Arc::default());
+    let reader = TableReader::new(config.server.clone(), session, None);
     for found in &discovery.tables {
         if tables.contains(found.id()) && found.facts.can_select {
             sample_table(&reader, &found.table, rows, output).await?;
@@ -45,7 +45,7 @@ async fn sample_table(reader: &TableReader, table: &Table, limit: usize, output:
 pub async fn scan(config: &PostgresConfig, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
     let session = Arc::new(Session::connect(&config.server).await?);
     let discovery = catalog::discover(&session, config).await?;
-    let reader = TableReader::new(config.server.clone(), session, Arc::default());
+    let reader = TableReader::new(config.server.clone(), session, None);
     for found in discovery.tables.iter().filter(|found| tables.contains(found.id())) {
         reader.register(Arc::new(found.table.clone()));
         pipeline_cdc::scan(&reader, &found.table.schema, config.capture.range_rows, visit).await?;

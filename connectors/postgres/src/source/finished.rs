@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use pipeline_api::{Code, Error, Output, Resnapshot, Result, Source, SourceState, Step, TableId, TableSchema};
+use pipeline_api::{Code, Error, Output, Resnapshot, Result, RowSet, Source, SourceState, Step, TableId, TableSchema};
 
 use crate::config::PostgresConfig;
 use crate::slot::teardown;
@@ -54,6 +54,16 @@ impl Resnapshot for FinishedSource {
         let message = "the snapshot has finished; `pipeline resnapshot FILE --skip-log` takes it again";
         Err(Error::new(Code::InvalidRequest, message))
     }
+
+    fn repair(&mut self, table: &TableId, _: &RowSet) -> Result<()> {
+        self.copy_again(table)
+    }
+
+    fn parts(&self) -> Vec<(TableId, RowSet)> {
+        Vec::new()
+    }
+
+    fn hold(&mut self, _: BTreeSet<TableId>) {}
 
     fn copy_anew(&mut self, table: &TableId, _is_known: bool) -> Result<()> {
         self.copy_again(table)

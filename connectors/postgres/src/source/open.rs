@@ -66,7 +66,7 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
     let scan = CatalogScan { tables, mark: session.mark_log().await? };
 
     let altered = Arc::new(Notify::new());
-    let reads = Arc::new(TableReader::new(config.server.clone(), session.clone(), altered.clone()));
+    let reads = Arc::new(TableReader::new(config.server.clone(), session.clone(), Some(altered.clone())));
     let settings = Settings::new(&context, &config.capture, config.startup.takes_snapshot());
     let mut capture = Capture::new(reads.clone(), settings, position, std::mem::take(&mut details.retired));
     restore_tables(config, &mut details, &mut capture)?;

@@ -14,7 +14,7 @@ use super::changes::BufferedChanges;
 use crate::catalog::{self, CatalogTable, Table};
 use crate::client::Session;
 use crate::config::{PostgresConfig, Startup};
-use crate::evolve::{self, Evolved, unlogged};
+use crate::evolve::{self, Evolved, PartitionChanges, RowProbe};
 use crate::log::pgoutput::Relation;
 use crate::lsn::Lsn;
 use crate::snapshot::TableReader;
@@ -145,10 +145,34 @@ impl TableTracker {
                 continue;
             };
             let logged = logged_transactions.remove(&old.oid).unwrap_or_default();
-            let unlogged = unlogged::find_changes(&self.session, old, found, &logged, self.stopped_at).await;
-            self.replace(old, evolve::from_catalog(old, found, unlogged), capture)?;
+            self.follow_catalog(old, found, &logged, capture, output).await?;
         }
         Ok(Review::Applied)
+    }
+
+    /// Makes a table what the catalog shows. See [`RowProbe`] for `logged`.
+    async fn follow_catalog(
+        &mut self,
+        old: &Table,
+        found: &CatalogTable,
+        logged: &[u32],
+        capture: &mut Capture,
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        let probe = RowProbe { session: &self.session, logged, stopped_at: self.stopped_at };
+        let evolved = evolve::from_catalog(old, found, probe.find_changes(old, found).await);
+        let partitions = PartitionChanges::find(&probe, old, found, &evolved.table).await;
+        if !partitions.dropped.is_empty() {
+            output.emit(Event::PartitionsDropped { schema: old.schema.clone(), rows: partitions.dropped }).await?;
+        }
+
+        let schema = evolved.table.schema.clone();
+        let is_read_whole = evolved.resnapshot.as_ref().is_some_and(|cause| cause.purpose == Purpose::Repair);
+        self.replace(old, evolved, capture)?;
+        match partitions.reason {
+            Some(reason) if !is_read_whole => capture.snapshot.recopy_rows(schema, &partitions.to_read, reason),
+            _ => Ok(()),
+        }
     }
 
     /// Stops capturing a table that is no longer there under its name, and tells the engine where it has gone.

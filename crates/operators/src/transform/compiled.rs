@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow_array::{RecordBatch, new_null_array};
+use arrow_array::{Array, ArrayRef, RecordBatch, StringArray, new_null_array};
 use arrow_schema::SchemaRef;
-use pipeline_api::{ChangeMode, TableSchema, text};
+use pipeline_api::{ChangeMode, Column, TableSchema, text};
 use pipeline_expressions::{Clock, Compiled};
 
 use super::input::ColumnMemory;
@@ -77,6 +77,45 @@ impl Transform {
         (0..self.input.columns.len()).any(|input| self.output_of(input).is_none())
     }
 
+    /// Whether two rows of the output have the same key only if their input rows do.
+    pub fn keeps_key(&self) -> bool {
+        let is_in_key = |input: &usize| self.output_of(*input).is_some_and(|output| self.output.key.contains(&output));
+        self.input.key.is_empty() == self.output.key.is_empty() && self.input.key.iter().all(is_in_key)
+    }
+
+    /// The columns of the output's key that have one value in all rows, each with that value's text. With no key, any
+    /// column counts.
+    pub fn identifying_constants(&self) -> Vec<(&Column, String)> {
+        let mut arrays = Vec::new();
+        for (index, field) in self.expression_inputs.fields().iter().enumerate() {
+            arrays.push(match self.extra_column(index) {
+                Some(ExtraColumn::Constant(text)) => Arc::new(StringArray::from(vec![text.as_deref()])) as ArrayRef,
+                _ => new_null_array(field.data_type(), 1),
+            });
+        }
+        let Ok(any_row) = RecordBatch::try_new(self.expression_inputs.clone(), arrays) else { return Vec::new() };
+
+        let mut constants = Vec::new();
+        for (index, (expression, column)) in self.columns.iter().zip(&self.output.columns).enumerate() {
+            let is_fixed = |input: &usize| matches!(self.extra_column(*input), Some(ExtraColumn::Constant(_)));
+            let identifies = self.output.key.is_empty() || self.output.key.contains(&index);
+            if identifies
+                && expression.inputs.iter().all(is_fixed)
+                && !self.unstable.contains(&index)
+                && let Ok(constant) = expression.evaluate(&any_row)
+                && constant.values.is_valid(0)
+            {
+                constants.push((column, text::value(&column.ty, &constant.values, 0)));
+            }
+        }
+        constants
+    }
+
+    /// The extra column that an expression reads by this index, if it is one.
+    fn extra_column(&self, input: usize) -> Option<&ExtraColumn> {
+        self.extra_columns.get(input.checked_sub(self.input.columns.len())?)
+    }
+
     /// The constants and the parts of the table's name that the output's key holds. Tables that differ in these share no
     /// key.
     pub fn key_signature(&self) -> Vec<String> {
@@ -92,8 +131,7 @@ impl Transform {
                 signature.push(text::value(&column.ty, &constant.values, 0));
             }
             for input in &column.inputs {
-                let extra = input.checked_sub(self.input.columns.len()).and_then(|index| self.extra_columns.get(index));
-                if let Some(ExtraColumn::Constant(Some(text))) = extra {
+                if let Some(ExtraColumn::Constant(Some(text))) = self.extra_column(*input) {
                     signature.push(text.clone());
                 }
             }

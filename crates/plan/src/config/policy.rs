@@ -35,9 +35,12 @@ pub enum SchemaChangeKind {
     RenameColumn,
     TruncateTable,
     DropTable,
+    /// A partition has been dropped, detached or truncated.
+    DropPartition,
 }
 
 /// Flink CDC's names for the kinds and their families. Tables are always created, and comments are never carried.
+/// Flink CDC has no `drop.partition`, so it is in no family.
 const NAMES: &[(&str, &[SchemaChangeKind])] = {
     use SchemaChangeKind::*;
     &[
@@ -47,6 +50,7 @@ const NAMES: &[(&str, &[SchemaChangeKind])] = {
         ("rename.column", &[RenameColumn]),
         ("truncate.table", &[TruncateTable]),
         ("drop.table", &[DropTable]),
+        ("drop.partition", &[DropPartition]),
         ("create.table", &[]),
         ("alter.table.comment", &[]),
         ("all", &[AddColumn, AlterColumnType, DropColumn, RenameColumn, TruncateTable, DropTable]),
@@ -105,6 +109,12 @@ impl Policy {
     }
 
     pub fn action(&self, kind: SchemaChangeKind) -> SchemaChangeAction {
+        if kind == SchemaChangeKind::DropPartition {
+            let is_kept =
+                matches!(self.behavior, Behavior::Lenient | Behavior::Ignore) || self.excluded.contains(&kind);
+            return if is_kept { SchemaChangeAction::Skip } else { SchemaChangeAction::Apply };
+        }
+
         let is_included =
             self.included.as_ref().map_or(kind != SchemaChangeKind::DropTable, |included| included.contains(&kind));
         if !is_included || self.excluded.contains(&kind) {

@@ -16,7 +16,7 @@ use super::edits::{Delivery, Fingerprint, Fingerprints};
 use super::masks::Masks;
 use super::sink_schema::SinkSchema;
 use super::topology::{Knowledge, Topology};
-use crate::config::SinkBlock;
+use crate::config::{Pipeline, SinkBlock};
 
 #[derive(Debug, Clone, Default)]
 pub struct History {
@@ -116,6 +116,24 @@ impl History {
             let replaced = old.memory.read.iter().find(|column| !is_still_read(column))?;
             Some(ReplacedInput { table, column: &replaced.name })
         })
+    }
+
+    /// The tables of the source whose key has other names than in `previous`, in a sink that goes by those names.
+    pub fn renamed_keys(&self, pipeline: &Pipeline, previous: &Self) -> Vec<&TableId> {
+        let is_renamed_in = |sink: &SinkBlock, target: &TableId| {
+            let Some((old, new)) = previous.sink_schema(sink, target).zip(self.sink_schema(sink, target)) else {
+                return false;
+            };
+            let names =
+                |schema: &TableSchema| schema.key_columns().map(|column| column.name.clone()).collect::<Vec<_>>();
+            old.output.key_ids() == new.output.key_ids() && names(&old.output) != names(&new.output)
+        };
+        let sinks = || pipeline.sinks.iter().filter(|sink| sink.config.properties().keys_by_name);
+
+        let captured = self.streams().filter(|(id, _)| previous.captured.contains(id));
+        let renamed =
+            captured.filter(|(_, targets)| targets.iter().any(|id| sinks().any(|sink| is_renamed_in(sink, id))));
+        renamed.map(|(id, _)| id).collect()
     }
 
     /// What a shard with this topology takes over from the histories of the former shards.

@@ -18,6 +18,7 @@ mod inputs;
 mod masks;
 mod merge;
 mod old_rows;
+mod parts;
 mod program;
 mod rebuilds;
 mod renewal;

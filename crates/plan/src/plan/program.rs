@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pipeline_api::{ChangeBatch, ChangeMode, Code, Error, HeldBack, Rebuild, Result, SinkTable, SourceName, TableId};
+use pipeline_api::{
+    ChangeBatch, ChangeMode, Code, Error, HeldBack, Rebuild, Result, Retention, SinkTable, SourceName, TableId,
+};
 
 use super::convert::{Converted, TextCasts, convert};
 use super::history::History;
@@ -10,7 +12,7 @@ use super::sink_schema::SinkSchema;
 use super::stored::StoredPlan;
 use super::table_plan::TablePlan;
 use super::topology::{Target, Topology};
-use crate::config::{Pipeline, SinkBlock};
+use crate::config::{Pipeline, SchemaChangeAction, SchemaChangeKind, SinkBlock};
 
 /// What happens to each table while the source's tables stay as they are. Only its history is stored.
 #[derive(Debug, Clone, Default)]
@@ -64,7 +66,8 @@ impl Plan {
         self.topology.targets.iter().filter_map(|(id, target)| self.sink_table(sink, id, target)).collect()
     }
 
-    fn sink_table(&self, sink: &SinkBlock, id: &TableId, target: &Target) -> Option<SinkTable> {
+    /// Returns `None` if the sink does not get the table.
+    pub fn sink_table(&self, sink: &SinkBlock, id: &TableId, target: &Target) -> Option<SinkTable> {
         let schema = self.sink_schema(sink, id)?.output.clone();
         let origins = self.origin_plans(target);
 
@@ -88,21 +91,35 @@ impl Plan {
         let is_rebuilt = sink.config.properties().can_rebuild && self.history.rebuilds.contains_key(id);
         let rebuild = if self.restarted.contains(id) { Rebuild::Restarted } else { Rebuild::Continued };
 
+        let keeps_deleted_rows =
+            origins.iter().flat_map(|origin| &origin.transform).any(|transform| transform.keeps_deleted_rows);
+        // What a window or a stateless source gives again is all that its table is to have.
+        let is_read_again = self.is_of_database(target);
+        let skips = |kind| is_read_again && sink.policy.action(kind) == SchemaChangeAction::Skip;
+        let retention = Retention {
+            truncated_rows: skips(SchemaChangeKind::TruncateTable),
+            dropped_partitions: skips(SchemaChangeKind::DropPartition),
+            deleted_rows: is_read_again && keeps_deleted_rows && schema.key.is_empty(),
+        };
+
         Some(SinkTable {
             rebuild: is_rebuilt.then_some(rebuild),
             schema,
             origins: target.origins.clone(),
+            origin_rows: self.origin_rows(sink, id, target),
             source: self.source.clone(),
             change_mode,
-            keeps_deleted_rows: origins
-                .iter()
-                .flat_map(|origin| &origin.transform)
-                .any(|transform| transform.keeps_deleted_rows),
+            keeps_deleted_rows,
+            retention,
             partition_keys,
             unstable_columns,
             masks: self.masks_digest(&target.origins),
             is_renewed: self.renewed.contains(id),
         })
+    }
+
+    fn is_of_database(&self, target: &Target) -> bool {
+        !self.source.product.is_empty() && target.origins.iter().all(|id| self.topology.streams[id].origin.is_source())
     }
 
     /// The plans of the tables that are routed to a target.

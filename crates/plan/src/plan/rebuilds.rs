@@ -51,6 +51,7 @@ impl Plan {
             let keeps_truncated_rows = retyped
                 .iter()
                 .any(|evolved| evolved.sink.policy.action(SchemaChangeKind::TruncateTable) == SchemaChangeAction::Skip);
+
             if !retyped.is_empty() && !keeps_truncated_rows && self.source_has_every_row(pipeline, id) {
                 restarted.insert(id.clone());
                 origins.extend(target.origins.iter().cloned());
@@ -84,6 +85,18 @@ impl Plan {
             }
         }
         self.history.rebuilds = rebuilds;
+    }
+
+    /// Up to when the readers of a table's targets have the source's log, if one of those is being rebuilt.
+    pub fn rebuilt_since(&self, id: &TableId) -> Option<i64> {
+        self.topology
+            .streams
+            .get(id)?
+            .targets
+            .iter()
+            .filter_map(|target| self.history.rebuilds.get(target))
+            .min()
+            .copied()
     }
 
     /// The target in each sink that can rebuild it, and that holds it already.

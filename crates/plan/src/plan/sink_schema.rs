@@ -89,6 +89,11 @@ impl SinkSchema {
         Ok(Self { output: Arc::new(TableSchema { id: source.id.clone(), columns, key }), source_ids })
     }
 
+    /// The sink's column that has the values of the routed table's column with this id.
+    pub(super) fn column_filled_by(&self, source_id: u32) -> Option<&Column> {
+        self.source_ids.iter().position(|id| *id == Some(source_id)).map(|index| &self.output.columns[index])
+    }
+
     /// Makes each column nullable that `earlier` lacks by that name or has as nullable, apart from the key.
     pub(super) fn stay_nullable(&mut self, earlier: &TableSchema) {
         let mut output = (*self.output).clone();

@@ -37,6 +37,12 @@ pub struct Checkpoint {
     /// Where the spools and state logs are, if not in the state's own folder.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<Attachment>,
+    /// The names of the sinks' own files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sink_files: Vec<String>,
+    /// A sink had accepted changes that it could not commit yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_backlogs: bool,
     /// The source and the sinks have yet to be brought back to this checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rewind: Option<Rewind>,
@@ -70,6 +76,8 @@ impl Checkpoint {
             follows: None,
             dead_letters: 0,
             files: Vec::new(),
+            sink_files: Vec::new(),
+            has_backlogs: false,
             rewind: None,
             elsewhere: BTreeSet::new(),
         }

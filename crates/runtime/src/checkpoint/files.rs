@@ -14,7 +14,8 @@ use pipeline_storage::{Location, create_folder, sync_name, unless_missing};
 use serde::{Deserialize, Serialize};
 
 pub const PIECES: &str = "files";
-pub const FOLDERS: [&str; 2] = ["spools", "windows"];
+pub const SINK_FILES: &str = "backlogs";
+pub const FOLDERS: [&str; 3] = ["spools", "windows", SINK_FILES];
 const LARGEST_PIECE: u64 = 16 << 20;
 
 /// The stored copy of one file.

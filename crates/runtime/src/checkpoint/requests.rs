@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use pipeline_api::{Error, Result, TableId};
+use pipeline_api::{Error, Result, RowSet, TableId};
 use pipeline_storage::Location;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -21,6 +21,9 @@ pub struct Request {
     pub tables: BTreeSet<TableId>,
     /// Give up the log that has not been read, and go on from the present.
     pub skip_log: bool,
+    /// The rows to read again, of which the sinks are to get only those that differ.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub repairs: Vec<(TableId, RowSet)>,
 }
 
 impl Request {
@@ -57,6 +60,7 @@ impl Requests {
                     serde_json::from_slice(&bytes).map_err(|cause| Error::from(cause).within(&file))?;
                 requests.merged.tables.extend(request.tables);
                 requests.merged.skip_log |= request.skip_log;
+                requests.merged.repairs.extend(request.repairs);
                 requests.files.push(file);
             }
         }

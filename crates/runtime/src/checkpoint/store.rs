@@ -14,7 +14,7 @@ use std::sync::{Mutex, MutexGuard};
 use pipeline_api::{Code, Error, Result, lock};
 use pipeline_storage::{Location, PARTIAL, create_folder};
 
-use super::files::{self, Attachment, KnownPieces, OpenFile, PIECES};
+use super::files::{self, Attachment, KnownPieces, OpenFile, PIECES, SINK_FILES};
 use super::{Checkpoint, ID_GAP, Lease, lease, requests};
 
 const FOLDER: &str = "checkpoints";
@@ -22,8 +22,8 @@ const EXTENSION: &str = ".checkpoint";
 const CACHE: &str = "cache";
 pub const STATUS_FILE: &str = "status.json";
 /// All the folders that a pipeline writes in, and removes from.
-pub const OWN_FOLDERS: [&str; 7] =
-    [files::FOLDERS[0], files::FOLDERS[1], CACHE, PIECES, requests::FOLDER, FOLDER, lease::OWNERS];
+pub const OWN_FOLDERS: [&str; 8] =
+    [files::FOLDERS[0], files::FOLDERS[1], SINK_FILES, CACHE, PIECES, requests::FOLDER, FOLDER, lease::OWNERS];
 
 pub struct Store {
     pub state: Location,
@@ -79,6 +79,14 @@ impl Store {
         self.subfolder(CACHE)
     }
 
+    pub fn sink_folder(&self) -> Result<PathBuf> {
+        self.subfolder(SINK_FILES)
+    }
+
+    pub fn remove_sink_files(&self, names: &[String]) -> Result<()> {
+        names.iter().try_for_each(|name| Location::Local(self.work.join(SINK_FILES).join(name)).remove())
+    }
+
     /// All checkpoints, oldest first.
     pub fn load(&self) -> Result<Vec<Checkpoint>> {
         self.check_ownership()?;
@@ -90,6 +98,10 @@ impl Store {
     /// Brings the files of the checkpoint that the run continues from to the working folder.
     pub fn fetch(&self, checkpoint: &Checkpoint) -> Result<()> {
         checkpoint.files.iter().try_for_each(|file| file.fetch(&self.state, &self.work))?;
+        let mut unused = Location::Local(self.work.join(SINK_FILES)).list()?;
+        unused.retain(|name| !checkpoint.sink_files.contains(name));
+        self.remove_sink_files(&unused)?;
+
         let mut mirror = self.mirror();
         mirror.latest = checkpoint.files.clone();
         mirror.trust = KnownPieces::Unchecked;

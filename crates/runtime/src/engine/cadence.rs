@@ -19,6 +19,8 @@ pub struct Cadence {
     next_idle: Instant,
     /// When the first event since the last checkpoint was written.
     written_since: Option<Instant>,
+    /// A sink can do nothing for one of its tables before the next checkpoint.
+    pub is_awaited: bool,
 }
 
 impl Cadence {
@@ -30,6 +32,7 @@ impl Cadence {
             last_offset: 0,
             next_idle: now + FIRST_IDLE_INTERVAL,
             written_since: None,
+            is_awaited: false,
         }
     }
 
@@ -51,7 +54,12 @@ impl Cadence {
             return overdue;
         }
         let is_behind = step.copying || step.lag > BEHIND_INTERVAL;
-        let regular = self.last_checkpoint + if is_behind { self.interval.max(BEHIND_INTERVAL) } else { self.interval };
+        let interval = match (self.is_awaited, is_behind) {
+            (true, _) => self.interval.min(BEHIND_INTERVAL),
+            (false, true) => self.interval.max(BEHIND_INTERVAL),
+            (false, false) => self.interval,
+        };
+        let regular = self.last_checkpoint + interval;
         Some(overdue.map_or(regular, |overdue| overdue.min(regular)))
     }
 

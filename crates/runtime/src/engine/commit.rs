@@ -23,7 +23,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::sinks::reply_of;
-use crate::checkpoint::{Checkpoint, OpenFile, Store};
+use crate::checkpoint::{Checkpoint, Store};
 use crate::monitor::{self, Committed, LogPoint, Monitor};
 
 pub struct Commit {
@@ -34,7 +34,6 @@ pub struct Commit {
     /// For each sink, how many of its tables have changes.
     pub written: Vec<usize>,
     pub logs: Vec<UnsyncedLog>,
-    pub files: Vec<OpenFile>,
     /// How far the sinks have the log once this is committed. It is absent if that is no progress.
     pub reached: Option<LogPoint>,
     pub started: Instant,
@@ -46,8 +45,12 @@ impl Commit {
         let id = self.checkpoint.id;
         let mut decision = None;
         let mut followers = Vec::new();
+        let mut spent_files = Vec::new();
         for (sink, prepared) in pipeline.sinks.iter().zip(std::mem::take(&mut self.prepared)) {
-            let Prepared { state, commit } = reply_of(prepared).await;
+            let Prepared { state, is_settled, files, commit } = reply_of(prepared).await;
+            self.checkpoint.has_backlogs |= !is_settled;
+            self.checkpoint.sink_files.extend(files.needed);
+            spent_files.extend(files.spent);
             if !state.is_null() {
                 self.checkpoint.sinks.insert(sink.key.clone(), state);
             }
@@ -79,6 +82,7 @@ impl Commit {
         fault::point("committed");
 
         store.remove_before(id)?;
+        store.remove_sink_files(&spent_files)?;
         fault::point("cleaned");
 
         tracing::debug!(
@@ -99,7 +103,7 @@ impl Commit {
                 bytes += log.sync()?;
             }
         }
-        Ok(bytes + store.store(&mut self.checkpoint, &self.files)?)
+        Ok(bytes + store.store(&mut self.checkpoint, &store.open_files()?)?)
     }
 
     fn show(self, pipeline: &Pipeline, monitor: &Monitor, bytes: u64) {

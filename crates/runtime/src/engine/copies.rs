@@ -1,6 +1,6 @@
 //! Keeps the source's snapshots in step with the plan.
 
-use pipeline_api::{Code, Error, Resnapshot, Result, Source, TableId, now_micros};
+use pipeline_api::{Code, Error, Resnapshot, Result, RowSet, Source, TableId, now_micros};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{History, Plan, ReplacedInput};
 
@@ -16,6 +16,12 @@ pub fn resnapshots<'a>(source: &'a mut dyn Source, table: &TableId) -> Result<&'
 /// Every other re-snapshot must have been asked for.
 pub fn follow_rebuilds(run: &Run, source: &mut dyn Source, previous: &History, plan: &mut Plan) -> Result<()> {
     let Some(snapshots) = source.as_resnapshot() else { return Ok(()) };
+    for (id, rows) in snapshots.parts() {
+        if !plan.can_take_part(&run.pipeline, &id, &rows) {
+            tracing::warn!("copying all of {id} again, because its rules or sinks cannot tell that part from the rest");
+            snapshots.repair(&id, &RowSet::all())?;
+        }
+    }
     for id in plan.restart_retyped(&run.pipeline, previous) {
         tracing::warn!("copying {id} again, because a sink cannot give its old rows a column's new type");
         snapshots.backfill(&id)?;
@@ -44,11 +50,16 @@ pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &History, 
     if !properties.can_copy() || properties.is_stateless() {
         return Ok(());
     }
-    for ReplacedInput { table: id, column } in next.replaced_inputs(previous) {
-        let cause = format!("its transform reads {column}, and another column has taken that name");
+    let replaced = next.replaced_inputs(previous).map(|ReplacedInput { table, column }| {
+        (table, format!("its transform reads {column}, and another column has taken that name"))
+    });
+    let renamed = next.renamed_keys(pipeline, previous).into_iter();
+    let renamed = renamed
+        .map(|table| (table, "a column of its key has been renamed, and records are known by their keys".to_owned()));
+    for (id, cause) in replaced.chain(renamed) {
         if properties.starts_whole() {
             tracing::warn!("copying {id} again, because {cause}");
-            resnapshots(source, id)?.copy_again(id)?;
+            resnapshots(source, id)?.repair(id, &RowSet::all())?;
         } else {
             tracing::warn!(
                 "old rows of {id} may differ from the source, because {cause}. `pipeline resnapshot FILE {id}` copies it"

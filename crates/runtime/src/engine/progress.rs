@@ -39,8 +39,7 @@ pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
         let readers =
             stream.readers.iter().map(|reader| pipeline.operators[reader.operator].name.to_string()).collect();
         let mut table = TableStatus { readers, sinks, ..earlier.remove(&id.to_string()).unwrap_or_default() };
-        let rebuilds = stream.targets.iter().filter_map(|target| plan.history.rebuilds.get(target));
-        table.rebuilt_since = rebuilds.min().copied().map(monitor::seconds);
+        table.rebuilt_since = plan.rebuilt_since(id).map(monitor::seconds);
         table.origin = match stream.origin {
             Origin::Source { .. } => "source",
             Origin::Results { operator } => pipeline.operators[operator].type_key,
@@ -64,6 +63,14 @@ pub fn show(monitor: &Monitor, stream: &mut Stream, step: &Step, backlog: Backlo
     status.phase = if status.copies.is_empty() { Phase::Streaming } else { Phase::Copying };
     let held_back = stream.source.held_back().into_iter().chain(flow.plan.held_back());
     status.held_back = held_back.map(HeldBackTable::from).collect();
+    let backlogs = stream.outlet.sinks.backlogs();
+    for id in stream.shown_backlogs.iter().chain(backlogs.iter().map(|backlog| &backlog.origin)) {
+        let waiting = backlogs.iter().filter(|backlog| backlog.origin == *id).map(|backlog| backlog.since);
+        if let Some(table) = status.tables.get_mut(&id.to_string()) {
+            table.rebuilt_since = waiting.chain(flow.plan.rebuilt_since(id)).min().map(monitor::seconds);
+        }
+    }
+    stream.shown_backlogs = backlogs.into_iter().map(|backlog| backlog.origin).collect();
     let operators = flow.operator_status();
     status.watermarks = operators.watermarks;
     status.late_rows = operators.late_rows;

@@ -29,6 +29,8 @@ use crate::recovery::stop_at_errors;
 const TICK: Duration = Duration::from_millis(100);
 /// How long a step may wait while a checkpoint is due and the last one is still being committed.
 const SHORT_TICK: Duration = Duration::from_millis(2);
+/// How long a step may wait while a sink has a backlog to work on.
+const BACKLOG_TICK: Duration = Duration::from_millis(10);
 /// How long a stop waits for the source's transaction to end, before the last checkpoint splits it.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a stop waits for a step that is stuck on a lock or a sink.
@@ -200,9 +202,11 @@ impl<'a> Session<'a> {
         progress::show(monitor, stream, &step, Backlog::Uncommitted);
         loop {
             let started = Instant::now();
-            let latest = started + TICK;
-            let deadline = cadence.due(&step).map_or(latest, |due| due.clamp(started + SHORT_TICK, latest));
             let events_before = stream.outlet.events;
+            let backlogs = stream.tend_backlogs();
+            cadence.is_awaited = backlogs.iter().any(|backlog| backlog.needs_checkpoint);
+            let latest = started + if backlogs.is_empty() { TICK } else { BACKLOG_TICK };
+            let deadline = cadence.due(&step).map_or(latest, |due| due.clamp(started + SHORT_TICK, latest));
             match self.step_unless_stuck(stream, deadline).await? {
                 Some(next) => step = next,
                 None => return Ok(Ending::Abandoned),
@@ -228,13 +232,20 @@ impl<'a> Session<'a> {
                 self.replan(stream).await?;
             }
 
-            stopping = self.stopping(stopping, &step, now)?;
+            let is_complete = backlogs.is_empty() && (step.finished || (self.run.until_caught_up && step.caught_up));
+            stopping = self.stopping(stopping, is_complete, now)?;
             if let Some(Stopping { ending, since }) = stopping
                 && (!step.inside_transaction || now >= since + STOP_PATIENCE)
             {
                 self.checkpoint_and_wait(stream).await?;
+                cadence.taken(&step, now);
                 progress::show(monitor, stream, &step, Backlog::Empty);
-                return Ok(ending);
+                // Only that checkpoint tells whether the last events have left a sink with more to do.
+                let has_more_to_do = ending == Ending::Done && !stream.outlet.sinks.backlogs().is_empty();
+                if !has_more_to_do || self.run.stop.is_cancelled() {
+                    return Ok(ending);
+                }
+                stopping = None;
             }
             if self.committing.is_empty() && cadence.due(&step).is_some_and(|due| due <= now) {
                 self.begin_checkpoint(stream, if cadence.is_idle() { Purpose::Position } else { Purpose::Changes })?;
@@ -244,8 +255,8 @@ impl<'a> Session<'a> {
     }
 
     /// Whether the session is to end after this step, given whether it was to end before.
-    fn stopping(&self, earlier: Option<Stopping>, step: &Step, now: Instant) -> Result<Option<Stopping>> {
-        if step.finished || (self.run.until_caught_up && step.caught_up) || self.run.stop.is_cancelled() {
+    fn stopping(&self, earlier: Option<Stopping>, is_complete: bool, now: Instant) -> Result<Option<Stopping>> {
+        if is_complete || self.run.stop.is_cancelled() {
             return Ok(Some(Stopping { ending: Ending::Done, since: earlier.map_or(now, |earlier| earlier.since) }));
         }
         if earlier.is_none()
@@ -330,7 +341,6 @@ impl<'a> Session<'a> {
 
         let commit = Commit {
             prepared: stream.outlet.sinks.prepare(&Marker { basis, ..checkpoint.marker() }, mark_idle),
-            files: self.store.open_files()?,
             // The checkpoint that a session starts with is no progress.
             reached: (self.commits > 0).then(|| progress::log_point(&stream.last_step)),
             checkpoint,

@@ -1,9 +1,9 @@
 //! Runs each sink on a task of its own, behind queues that share one bound in bytes.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use pipeline_api::{Code, Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId};
+use pipeline_api::{Backlog, Code, Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId, lock};
 use pipeline_flow::{Delivery, SinkEvent};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::Plan;
@@ -20,6 +20,7 @@ enum Call {
     Start { tables: Vec<SinkTable>, lineage: Uuid, reply: oneshot::Sender<()> },
     Write { event: Event, queued: Arc<Queued> },
     Align,
+    Work,
     Prepare { marker: Marker, mark_idle: bool, reply: oneshot::Sender<Prepared> },
 }
 
@@ -30,6 +31,13 @@ struct Queued {
     _permit: OwnedSemaphorePermit,
 }
 
+#[derive(Default)]
+struct Progress {
+    backlogs: Vec<Backlog>,
+    /// A [`Call::Work`] is in the queue.
+    is_working: bool,
+}
+
 /// The engine's end of the sinks' queues.
 ///
 /// A task that fails ends with its error, and whoever waits for its reply goes on waiting. The session watches the tasks,
@@ -38,6 +46,8 @@ pub struct SinkQueues {
     pipeline: Arc<Pipeline>,
     /// One queue for each of the pipeline's sinks.
     queues: Vec<mpsc::UnboundedSender<Call>>,
+    /// For each sink, what it last said of its backlogs.
+    progress: Vec<Arc<Mutex<Progress>>>,
     capacity: usize,
     free_bytes: Arc<Semaphore>,
     /// For each sink, the tables that it has been given events of since the last checkpoint.
@@ -60,11 +70,14 @@ impl SinkQueues {
         tasks: &mut JoinSet<Result<()>>,
     ) -> Self {
         let mut queues = Vec::new();
+        let mut progress = Vec::new();
         for (sink, block) in sinks.into_iter().zip(&pipeline.sinks) {
             let (queue, calls) = mpsc::unbounded_channel();
             let key = block.key.clone();
             let failure = sink.watch();
-            let serving = serve(sink, calls, monitor.meter(&key));
+            let own_progress = Arc::new(Mutex::default());
+            let serving = serve(sink, calls, own_progress.clone(), monitor.meter(&key));
+            progress.push(own_progress);
             tasks.spawn(async move {
                 let outcome = tokio::select! {
                     biased;
@@ -78,7 +91,7 @@ impl SinkQueues {
 
         let capacity = pipeline.budget.part(QUEUE_BYTES);
         let written = vec![HashSet::new(); queues.len()];
-        Self { pipeline, queues, capacity, free_bytes: Arc::new(Semaphore::new(capacity)), written }
+        Self { pipeline, queues, progress, capacity, free_bytes: Arc::new(Semaphore::new(capacity)), written }
     }
 
     /// Gives every sink its tables of `plan`. No commit may be under way.
@@ -118,6 +131,21 @@ impl SinkQueues {
         Ok(())
     }
 
+    /// The sinks' backlogs. They are current once a checkpoint has been prepared, until the next event.
+    pub fn backlogs(&self) -> Vec<Backlog> {
+        self.progress.iter().flat_map(|progress| lock(progress).backlogs.clone()).collect()
+    }
+
+    /// Lets each sink that has a backlog work on it.
+    pub fn work(&self) {
+        for (queue, progress) in self.queues.iter().zip(&self.progress) {
+            let mut progress = lock(progress);
+            if !progress.backlogs.is_empty() && !std::mem::replace(&mut progress.is_working, true) {
+                let _ = queue.send(Call::Work);
+            }
+        }
+    }
+
     pub fn align(&self) {
         for queue in &self.queues {
             let _ = queue.send(Call::Align);
@@ -125,18 +153,32 @@ impl SinkQueues {
     }
 }
 
-async fn serve(mut sink: Box<dyn Sink>, mut calls: mpsc::UnboundedReceiver<Call>, meter: Arc<Meter>) -> Result<()> {
+async fn serve(
+    mut sink: Box<dyn Sink>,
+    mut calls: mpsc::UnboundedReceiver<Call>,
+    progress: Arc<Mutex<Progress>>,
+    meter: Arc<Meter>,
+) -> Result<()> {
     while let Some(call) = calls.recv().await {
         let _working = meter.start();
         match call {
             Call::Start { tables, lineage, reply } => {
                 sink.start(&tables, lineage).await?;
+                lock(&progress).backlogs = sink.backlogs();
                 let _ = reply.send(());
             }
-            Call::Write { event, queued } => sink.write(&event, &queued.origin).await?,
+            Call::Write { event, queued } => {
+                sink.write(&event, &queued.origin).await?;
+                lock(&progress).backlogs = sink.backlogs();
+            }
+            Call::Work => {
+                sink.work().await?;
+                *lock(&progress) = Progress { backlogs: sink.backlogs(), is_working: false };
+            }
             Call::Align => sink.align().await?,
             Call::Prepare { marker, mark_idle, reply } => {
                 let prepared = sink.prepare(&marker, mark_idle).await?;
+                lock(&progress).backlogs = sink.backlogs();
                 let _ = reply.send(prepared);
             }
         }

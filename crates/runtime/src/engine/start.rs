@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use pipeline_api::{Code, Error, Problem, Result, Sink, Source, SourceContext, TableId, TableSchema};
+use pipeline_api::{Code, Error, Problem, Result, RowSet, Sink, Source, SourceContext, TableId, TableSchema};
 use pipeline_flow::{Flow, OperatorSetup, Timeline};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
@@ -17,7 +17,7 @@ use super::stream::{Outlet, Stream};
 use crate::checkpoint::{Checkpoint, Request, ShardCount, Store};
 use crate::monitor::Committed;
 use crate::recovery::{
-    Consent, RecoveredSinks, find_losses, inspect, recover_sinks, renewal, rewind, sink_keys, source_state,
+    Consent, OnEdit, RecoveredSinks, find_losses, inspect, recover_sinks, renewal, rewind, sink_keys, source_state,
     stop_at_errors,
 };
 
@@ -88,6 +88,7 @@ pub async fn start(
         is_batch: pipeline.is_batch,
         last_step: Default::default(),
         shown_offset: 0,
+        shown_backlogs: Vec::new(),
     };
     Ok(Started { stream, checkpoint })
 }
@@ -167,7 +168,9 @@ impl Planner<'_> {
         }
 
         let mut request = self.request.clone();
-        request.tables.extend(repairs(pipeline, &topology, sinks));
+        let mut damaged = repairs(pipeline, &topology, sinks);
+        damaged.retain(|id| !request.tables.contains(id));
+        request.tables.extend(damaged.iter().cloned());
         let losses = match self.losses.take() {
             Some(losses) => losses,
             None => find_losses(pipeline, self.checkpoint, &topology).await?,
@@ -185,20 +188,26 @@ impl Planner<'_> {
 
         copies::follow(pipeline, source, &self.previous, &plan.history)?;
         if !self.starts_over() {
-            self.renew(source, &plan, &inputs.renewal)?;
+            self.renew(source, &plan, &inputs.renewal, &damaged)?;
         }
         copies::follow_rebuilds(self.run, source, &self.previous, &mut plan)?;
         Ok((plan, inputs.renewal))
     }
 
-    fn renew(&self, source: &mut dyn Source, plan: &Plan, renewal: &Renewal) -> Result<()> {
-        for id in renewal.resnapshots(&plan.topology) {
-            // A source that skips its log copies every table, and so does the end of a table's time as held back.
-            let is_copied_anyway = self.request.skip_log || self.previous.masks.holds_back(id);
-            if !is_copied_anyway {
+    fn renew(&self, source: &mut dyn Source, plan: &Plan, renewal: &Renewal, damaged: &[TableId]) -> Result<()> {
+        // The end of a table's time as held back copies it anyway.
+        for id in renewal.resnapshots(&plan.topology).filter(|id| !self.previous.masks.holds_back(id)) {
+            let snapshots = copies::resnapshots(source, id)?;
+            if damaged.contains(id) && self.run.on_edit != OnEdit::Copy {
+                snapshots.repair(id, &RowSet::all())?;
+            } else {
                 tracing::info!("copying {id} again, as requested");
-                copies::resnapshots(source, id)?.copy_again(id)?;
+                snapshots.copy_again(id)?;
             }
+        }
+        for (id, rows) in self.request.repairs.iter().filter(|(id, _)| plan.history.captured.contains(id)) {
+            tracing::info!("repairing {id}, as requested");
+            copies::resnapshots(source, id)?.repair(id, rows)?;
         }
         for name in &renewal.states {
             tracing::info!("the state of {name} starts afresh, as requested");

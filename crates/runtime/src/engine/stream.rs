@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use pipeline_api::{Error, Event, Output, Result, Source, Step, TableId, TableSchema, UnreadableRecord};
+use pipeline_api::{Backlog, Error, Event, Output, Result, Source, Step, TableId, TableSchema, UnreadableRecord};
 use pipeline_flow::Flow;
 use pipeline_plan::plan::Plan;
 use tokio::time::Instant;
@@ -26,6 +26,8 @@ pub struct Stream {
     pub last_step: Step,
     /// The offset that the monitor last heard of.
     pub shown_offset: u64,
+    /// The tables of which the monitor last heard that a sink has a backlog.
+    pub shown_backlogs: Vec<TableId>,
 }
 
 /// Takes the source's events through the flow, and on to the sinks.
@@ -100,11 +102,28 @@ impl Stream {
         self.source.pause(&paused);
     }
 
+    /// Lets the sinks work on their backlogs, and holds the snapshots that would add to a full one. Returns the backlogs.
+    pub fn tend_backlogs(&mut self) -> Vec<Backlog> {
+        let backlogs = self.outlet.sinks.backlogs();
+        if let Some(snapshots) = self.source.as_resnapshot() {
+            snapshots.hold(backlogs.iter().filter(|backlog| backlog.is_full).map(|full| full.origin.clone()).collect());
+        }
+        if !backlogs.is_empty() {
+            self.outlet.sinks.work();
+            self.outlet.events += 1;
+        }
+        backlogs
+    }
+
     /// Takes a step of the source, and lets the operators work it off. While they have more to do than fits before
     /// `deadline`, the source waits, and counts as inside a transaction.
     pub async fn step(&mut self, deadline: Instant) -> Result<Step> {
         let events_before = self.outlet.events;
-        if !self.flow().is_busy() && !self.last_step.replan && !self.last_step.finished {
+        if self.flow().is_busy() || self.last_step.replan {
+            // The source waits for the operators, or for the replan.
+        } else if self.last_step.finished {
+            tokio::time::sleep_until(deadline).await;
+        } else {
             self.step_source(deadline).await?;
         }
 

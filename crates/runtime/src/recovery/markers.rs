@@ -15,7 +15,12 @@ pub struct MarkedTables {
 /// Fences every earlier run at the deciding sink, so that the marker which is returned is its last.
 pub async fn fence<'a>(pipeline: &'a Pipeline, store: &Store) -> Result<Option<Decider<'a>>> {
     let Some(block) = pipeline.sinks.iter().find(|sink| sink.config.properties().decides()) else { return Ok(None) };
-    let context = SinkContext { cache: &store.empty_cache()?, budget: pipeline.budget, claims: Claims::default() };
+    let context = SinkContext {
+        cache: &store.empty_cache()?,
+        folder: &store.sink_folder()?,
+        budget: pipeline.budget,
+        claims: Claims::default(),
+    };
     let mut sink = block.config.connect(context).await?;
     Ok(Some(Decider { key: &block.key, marker: sink.committed_marker().await? }))
 }

@@ -162,6 +162,9 @@ fn obstacle(
     if !base.operators.is_empty() {
         return Ok(Some("the state of its windows and joins at that point is lost"));
     }
+    if base.has_backlogs {
+        return Ok(Some("a topic was being repaired at the savepoint"));
+    }
     let Some(basis) = &last.basis else {
         return Ok(Some("a snapshot was under way at that point, or it had windows or joins"));
     };

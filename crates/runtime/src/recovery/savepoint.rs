@@ -91,7 +91,7 @@ impl Restore {
             return Ok(None);
         }
         if self.may_drop_state {
-            return Ok(Some(Request { tables: orphans.into_iter().collect(), skip_log: false }));
+            return Ok(Some(Request { tables: orphans.into_iter().collect(), ..Request::default() }));
         }
 
         let names: Vec<String> = orphans.iter().map(TableId::to_string).collect();

@@ -34,11 +34,17 @@ pub async fn recover_sinks(
     on_edit: OnEdit,
 ) -> Result<RecoveredSinks> {
     let cache = store.empty_cache()?;
+    let folder = store.sink_folder()?;
     let claims = Claims::default();
     let mut sinks = Vec::new();
     let mut decider = None;
     for block in &pipeline.sinks {
-        let context = SinkContext { cache: &cache, budget: pipeline.budget, claims: claims.for_sink(&block.key) };
+        let context = SinkContext {
+            cache: &cache,
+            folder: &folder,
+            budget: pipeline.budget,
+            claims: claims.for_sink(&block.key),
+        };
         let mut sink = block.config.connect(context).await.map_err(|error| error.of_sink(&block.key))?;
         if block.config.properties().decides() {
             let marker = sink.committed_marker().await.map_err(|error| error.of_sink(&block.key))?;
@@ -63,7 +69,8 @@ pub async fn recover_sinks(
 
     tracing::debug!("of {} stored checkpoints, checkpoint {} counts", stored.len(), checkpoint.id);
     for (block, sink) in pipeline.sinks.iter().zip(&mut sinks) {
-        if let Some(saved) = checkpoint.sinks.get(&block.key) {
+        if checkpoint.plan.sink_keys().any(|key| *key == block.key) || checkpoint.sinks.contains_key(&block.key) {
+            let saved = checkpoint.sinks.get(&block.key).unwrap_or(&serde_json::Value::Null);
             sink.recover(saved).await.map_err(|error| error.of_sink(&block.key))?;
         }
     }

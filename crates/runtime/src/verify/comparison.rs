@@ -1,8 +1,6 @@
 //! One table in one sink: what of it can be compared, and what has been found.
 
-use std::sync::Arc;
-
-use pipeline_api::{TableId, TableSchema};
+use pipeline_api::{SinkTable, TableId};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{History, Plan};
 use serde::Serialize;
@@ -25,6 +23,8 @@ pub struct Verdict {
     pub different: u64,
     /// How many keys were written while they were compared.
     pub changed: u64,
+    /// How many keys the source has lost, and the sink keeps because the file says so.
+    pub kept: u64,
     pub differences: Vec<Difference>,
 }
 
@@ -38,8 +38,7 @@ pub struct Difference {
 pub struct Comparison {
     /// The sink's index in the pipeline.
     pub sink: usize,
-    pub schema: Arc<TableSchema>,
-    pub origins: Vec<TableId>,
+    pub table: SinkTable,
     pub columns: Columns,
     pub verdict: Verdict,
     /// How many keys a further round must look at.
@@ -61,8 +60,8 @@ impl Comparison {
     pub fn new(pipeline: &Pipeline, plans: &Plans, sink: usize, id: &TableId) -> Option<Self> {
         let block = &pipeline.sinks[sink];
         let topology = &plans.current.topology;
-        let origins = topology.targets[id].origins.clone();
-        let schema = plans.current.sink_schema(block, id)?.output.clone();
+        let table = plans.current.sink_table(block, id, &topology.targets[id])?;
+        let SinkTable { origins, schema, .. } = &table;
         let delivered = plans.delivered.sink_schema(block, id).map(|schema| &schema.output);
         let table_plans: Vec<_> = origins.iter().filter_map(|origin| plans.current.table_plans.get(origin)).collect();
         let transforms: Vec<_> = table_plans.iter().filter_map(|table| table.transform.as_ref()).collect();
@@ -103,7 +102,7 @@ impl Comparison {
         };
         let key = if schema.key.is_empty() { compared.clone() } else { schema.key.clone() };
         let columns = Columns { names: schema.names().map(str::to_owned).collect(), key, compared };
-        Some(Self { sink, schema, origins, columns, verdict, suspects: skipped.is_none().into() })
+        Some(Self { sink, table, columns, verdict, suspects: skipped.is_none().into() })
     }
 
     /// Whether the next round must read this table.
@@ -117,6 +116,7 @@ impl Verdict {
     pub(super) fn count(&mut self, finding: Finding) {
         match finding {
             Finding::Suspect | Finding::Changed => self.changed += 1,
+            Finding::Kept => self.kept += 1,
             Finding::Differs { key, fault } => {
                 self.different += 1;
                 if self.differences.len() < MOST_NAMED {

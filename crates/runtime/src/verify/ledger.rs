@@ -21,12 +21,13 @@ struct Rows {
 }
 
 /// What the ledger keeps for a key: both sides in this round, both in the round before, and how many rounds have found
-/// them just so. It is stored as 64-bit words in that order.
+/// them just so. It is stored as 64-bit words in the order of its fields.
 #[derive(Debug)]
 struct Entry {
     now: [Rows; 2],
     before: [Rows; 2],
     sightings: u64,
+    may_be_kept: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -69,6 +70,8 @@ pub enum Finding {
         key: String,
         fault: Fault,
     },
+    /// The source has lost the row, and the sink keeps it on purpose.
+    Kept,
     /// The key was written while it was compared, so nothing can be said.
     Changed,
     /// The two sides differ, and a further round must tell why.
@@ -110,7 +113,12 @@ impl Entry {
             version: word(),
             hashes: (0..width).map(|_| word()).collect(),
         });
-        Self { now: [source, sink], before: [earlier_source, earlier_sink], sightings: word() }
+        Self {
+            now: [source, sink],
+            before: [earlier_source, earlier_sink],
+            sightings: word(),
+            may_be_kept: word() != 0,
+        }
     }
 
     /// The encoding leaves out the zeros at its end, which most entries have for the round before.
@@ -118,7 +126,7 @@ impl Entry {
         let sides = self.now.iter().chain(&self.before);
         let words =
             sides.flat_map(|rows| [rows.count as u64, rows.version].into_iter().chain(rows.hashes.iter().copied()));
-        let mut words: Vec<u64> = words.chain([self.sightings]).collect();
+        let mut words: Vec<u64> = words.chain([self.sightings, self.may_be_kept.into()]).collect();
         while words.pop_if(|word| *word == 0).is_some() {}
         words.into_iter().flat_map(u64::to_le_bytes).collect()
     }
@@ -126,6 +134,11 @@ impl Entry {
     /// Whether both sides have the values of the round before. A compaction writes a row anew with the same values.
     fn has_same_values(&self) -> bool {
         self.now.iter().zip(&self.before).all(|(now, before)| now.count == before.count && now.hashes == before.hashes)
+    }
+
+    /// A table with no key may have a row any number of times.
+    fn has_no_repeated_key(&self, columns: &Columns) -> bool {
+        self.now[Side::Sink as usize].count <= 1 || columns.key == columns.compared
     }
 
     fn fault(&self, columns: &Columns) -> Option<Fault> {
@@ -170,6 +183,7 @@ impl Ledger {
             if is_first_round || !value.is_empty() {
                 let mut entry = Entry::decode(value, columns.compared.len());
                 entry.now[side as usize].apply(row, &columns.compared);
+                entry.may_be_kept |= row.may_be_kept;
                 *value = entry.encode().into();
             }
         })
@@ -200,13 +214,15 @@ impl Ledger {
                 };
                 let sightings = if entry.now == entry.before { entry.sightings + 1 } else { 1 };
                 let needed_sightings = if entry.now[Side::Sink as usize].version == 0 { 3 } else { 2 };
-                if !is_running || sightings >= needed_sightings {
+                if fault == Fault::Extra && entry.may_be_kept && entry.has_no_repeated_key(columns) {
+                    found(Finding::Kept);
+                } else if !is_running || sightings >= needed_sightings {
                     let shown = String::from_utf8_lossy(key.get(4..key.len() - 8).unwrap_or_default());
                     found(Finding::Differs { key: shown.into_owned(), fault });
                 } else if is_first_round || entry.has_same_values() {
                     found(Finding::Suspect);
                     let now = [Rows::none(width), Rows::none(width)];
-                    return store.put(key, &Entry { now, before: entry.now, sightings }.encode());
+                    return store.put(key, &Entry { now, before: entry.now, sightings, may_be_kept: false }.encode());
                 } else {
                     found(Finding::Changed);
                 }
@@ -239,14 +255,15 @@ mod tests {
                 .into_iter()
                 .filter_map(|(side, row)| Some((side, row?)))
             {
-                let row =
-                    SinkRow { cells: vec![Some("7".into()), Some(value.into())], effect: RowEffect::Add, version };
+                let cells = vec![Some("7".into()), Some(value.into())];
+                let row = SinkRow { cells, effect: RowEffect::Add, version, may_be_kept: value == "kept" };
                 ledger.enter(0, &columns, side, &row).unwrap();
             }
             last = "equal".to_owned();
             let note = |finding| {
                 last = match finding {
                     Finding::Differs { key, fault } => format!("{key} {fault:?}"),
+                    Finding::Kept => "kept".to_owned(),
                     Finding::Changed => "changed".to_owned(),
                     Finding::Suspect => "suspect".to_owned(),
                 }
@@ -262,6 +279,8 @@ mod tests {
         assert_eq!(verdict(&[(Some("a"), Some(("a", 1)))]), "equal");
         assert_eq!(verdict(&[(Some("a"), Some(("b", 1))); 2]), r#"id=7 Altered(["v"])"#);
         assert_eq!(verdict(&[(None, Some(("b", 1))); 2]), "id=7 Extra");
+        assert_eq!(verdict(&[(None, Some(("kept", 1)))]), "kept");
+        assert_eq!(verdict(&[(Some("a"), Some(("kept", 1))); 2]), r#"id=7 Altered(["v"])"#);
         assert_eq!(verdict(&[(Some("a"), None); 2]), "suspect");
         assert_eq!(verdict(&[(Some("a"), None); 3]), "id=7 Missing");
         assert_eq!(verdict(&[(Some("a"), Some(("b", 1))), (Some("b"), Some(("b", 1)))]), "equal");

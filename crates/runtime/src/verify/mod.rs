@@ -5,8 +5,9 @@
 
 mod comparison;
 mod ledger;
+mod repair;
 mod rounds;
 
 pub use comparison::{Difference, Verdict};
 pub use ledger::Fault;
-pub use rounds::verify;
+pub use rounds::{Verification, verify};

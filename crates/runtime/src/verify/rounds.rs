@@ -1,10 +1,10 @@
 //! Reads the source and the sinks, round after round, until no key is in doubt.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pipeline_api::{ChangeBatch, Code, Error, Event, Result, SinkRow, SourceScan, TableId, counted};
+use pipeline_api::{ChangeBatch, Code, Error, Event, Result, RowSet, SinkRow, SourceScan, TableId, counted};
 use pipeline_flow::{Flow, SinkEvent, Timeline};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{History, Plan};
@@ -12,6 +12,8 @@ use pipeline_state::StateConfig;
 
 use super::comparison::{Comparison, Plans, Verdict};
 use super::ledger::{Activity, Finding, Ledger, Side};
+use super::repair::rows_to_repair;
+use crate::checkpoint::Checkpoint;
 use crate::monitor::StatusFile;
 
 const MOST_ROUNDS: usize = 5;
@@ -35,8 +37,15 @@ impl ProgressLog {
     }
 }
 
-/// `plan` is for the tables as they are now, and `delivered` is the history of the last checkpoint.
-pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &History) -> Result<Vec<Verdict>> {
+pub struct Verification {
+    pub verdicts: Vec<Verdict>,
+    /// For each table of the source, a set that has every row which differs in a sink.
+    pub repairs: BTreeMap<TableId, RowSet>,
+}
+
+/// `plan` is for the tables as they are now.
+pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, newest: &Checkpoint) -> Result<Verification> {
+    let delivered = &History::restore(&newest.plan);
     let Some(source) = pipeline.source.as_scannable() else {
         return Err(Error::new(Code::Unsupported, "this source has no current rows to compare the sinks with"));
     };
@@ -54,6 +63,7 @@ pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &Histor
     let mut verifier = Verifier {
         pipeline,
         source,
+        newest,
         flow: Flow::transient(pipeline.clone(), plan, Timeline::of(pipeline.source.properties()))?,
         ledger: Ledger::new(StateConfig::within(scratch.path(), pipeline.budget))?,
         comparisons,
@@ -71,12 +81,15 @@ pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, delivered: &Histor
             suspects => tracing::info!("keys that differ or were being written: {suspects}. Looking at them again"),
         }
     }
-    Ok(verifier.comparisons.into_iter().map(|comparison| comparison.verdict).collect())
+    let repairs = rows_to_repair(pipeline, &verifier.flow.plan, &verifier.comparisons);
+    let verdicts = verifier.comparisons.into_iter().map(|comparison| comparison.verdict).collect();
+    Ok(Verification { verdicts, repairs })
 }
 
 struct Verifier<'a> {
     pipeline: &'a Pipeline,
     source: &'a dyn SourceScan,
+    newest: &'a Checkpoint,
     flow: Flow,
     ledger: Ledger,
     comparisons: Vec<Comparison>,
@@ -90,8 +103,8 @@ impl Verifier<'_> {
         for (index, comparison) in self.comparisons.iter_mut().enumerate() {
             if comparison.is_open() {
                 comparison.verdict.rows = 0;
-                tables.extend(comparison.origins.iter().cloned());
-                open.insert((comparison.sink, comparison.schema.id.clone()), index);
+                tables.extend(comparison.table.origins.iter().cloned());
+                open.insert((comparison.sink, comparison.table.schema.id.clone()), index);
             }
         }
 
@@ -146,16 +159,17 @@ impl Verifier<'_> {
             if !comparison.is_open() {
                 continue;
             }
-            let Comparison { sink, schema, columns, verdict, .. } = comparison;
+            let Comparison { sink, table, columns, verdict, .. } = comparison;
             let Some(sink) = self.pipeline.sinks[*sink].config.as_verifiable() else {
                 verdict.skipped = Some("this sink cannot be read".to_owned());
                 continue;
             };
+            let saved = self.newest.sinks.get(&verdict.sink).unwrap_or(&serde_json::Value::Null);
             let mut rows = 0_u64;
             let mut visit = |row: SinkRow| {
                 rows += 1;
                 self.progress.log_if_due(|| {
-                    format!("reading {} from {}: {} so far", schema.id, verdict.sink, counted(rows, "row"))
+                    format!("reading {} from {}: {} so far", table.schema.id, verdict.sink, counted(rows, "row"))
                 });
                 if columns.key.iter().any(|&column| row.cells[column].is_none()) {
                     verdict.skipped =
@@ -163,7 +177,7 @@ impl Verifier<'_> {
                 }
                 self.ledger.enter(index, columns, Side::Sink, &row)
             };
-            sink.read_back(schema, &mut visit).await?;
+            sink.read_back(table, saved, &mut visit).await?;
         }
         Ok(())
     }

@@ -53,6 +53,8 @@ impl SinkConfig for TableSinkConfig {
             reads_hints: false,
             reads_old_records: false,
             can_rebuild: false,
+            keys_by_name: false,
+            can_reset_part: false,
             writes_local_files: false,
             preferred_interval: None,
         }
@@ -175,7 +177,7 @@ impl Sink for TableSink {
     }
 
     async fn recover(&mut self, saved: &Value) -> Result<()> {
-        self.state = State::deserialize(saved)?;
+        self.state = Option::<State>::deserialize(saved)?.unwrap_or_default();
         if self.link.world().defect == Some(Defect::NoRecovery) {
             return Ok(());
         }
@@ -196,14 +198,18 @@ impl Sink for TableSink {
         let table = table.expect("an event has the schema that the sink was started with");
         let name = origin.name().to_owned();
         let edits = self.edits.entry(name.clone()).or_default();
-        match self.state.entry(name).or_default().sweep.apply(event) {
+        match self.state.entry(name).or_default().sweep.apply(event, table.retention) {
             TableAction::Write { batch, mode } => edits.extend(to_edits(table, batch, mode)?),
             TableAction::MarkOldRows => {
                 assert!(edits.is_empty(), "a re-snapshot is announced as its table's first event after a checkpoint");
                 edits.push(Edit::MarkOldRows);
             }
-            TableAction::SweepOldRows => edits.push(Edit::SweepOldRows),
-            TableAction::Truncate | TableAction::Drop => edits.push(Edit::Truncate),
+            TableAction::SweepOldRows(sweep) if sweep.takes_all() => edits.push(Edit::SweepOldRows),
+            TableAction::Truncate(sweep) if sweep.takes_all() => edits.push(Edit::Truncate),
+            TableAction::Drop => edits.push(Edit::Truncate),
+            TableAction::SweepOldRows(_) | TableAction::Truncate(_) | TableAction::Remove(_) => {
+                panic!("no schedule reads a part of a table, or keeps rows")
+            }
             TableAction::Nothing => {}
         }
         Ok(())
@@ -226,6 +232,6 @@ impl Sink for TableSink {
             files.push(number);
         }
         let state = serde_json::to_value(&self.state)?;
-        Ok(Prepared { state, commit: Box::pin(commit_files(self.link.clone(), files)) })
+        Ok(Prepared::new(state, Box::pin(commit_files(self.link.clone(), files))))
     }
 }

@@ -41,6 +41,8 @@ impl SinkConfig for TopicSinkConfig {
             reads_hints: false,
             reads_old_records: false,
             can_rebuild: false,
+            keys_by_name: false,
+            can_reset_part: false,
             writes_local_files: false,
             preferred_interval: None,
         }
@@ -146,6 +148,6 @@ impl Sink for TopicSink {
             });
             commit.await
         };
-        Ok(Prepared { state: marker.checkpoint.into(), commit: Box::pin(commit) })
+        Ok(Prepared::new(marker.checkpoint.into(), Box::pin(commit)))
     }
 }

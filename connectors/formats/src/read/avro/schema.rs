@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::transcoder::{NamedTypes, Transcoder};
+use super::transcoder::{AvroField, NamedTypes, Transcoder};
 
 pub struct AvroSchema {
     root: Value,
@@ -29,6 +29,22 @@ impl AvroSchema {
         let mut json = Transcoder::append_record(&self.root, &self.named_types, record, start)?;
         json.push(b'}');
         Some(json)
+    }
+
+    /// Gives any record as JSON. Returns `None` if it does not fit the schema.
+    pub fn to_json(&self, record: &[u8]) -> Option<Vec<u8>> {
+        Transcoder::append_record(&self.root, &self.named_types, record, Vec::new())
+    }
+
+    /// Gives `before` and `after`, if the record starts with those two as Debezium's envelope does.
+    pub fn envelope_rows(&self, record: &[u8]) -> Option<[AvroField; 2]> {
+        let field = |index: usize, name: &str, bytes: &[u8]| {
+            let field = self.root["fields"].get(index).filter(|field| field["name"] == name)?;
+            Transcoder::first_value(&field["type"], &self.named_types, bytes)
+        };
+        let before = field(0, "before", record)?;
+        let after = field(1, "after", &record[before.encoded_bytes..])?;
+        Some([before, after])
     }
 
     fn has_field(&self, name: &str) -> bool {

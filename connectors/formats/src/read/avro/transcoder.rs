@@ -23,6 +23,13 @@ const MAX_DECIMAL_LENGTH: usize = 4096;
 /// The definitions of a schema's named types, by their full names.
 pub type NamedTypes = HashMap<String, Value>;
 
+/// One value of a record.
+pub struct AvroField {
+    pub json: Vec<u8>,
+    /// How many bytes it takes in Avro.
+    pub encoded_bytes: usize,
+}
+
 pub struct Transcoder<'a> {
     named_types: &'a NamedTypes,
     unread: &'a [u8],
@@ -40,6 +47,13 @@ impl<'a> Transcoder<'a> {
         let mut transcoder = Self { named_types, unread: record, out };
         transcoder.value(schema, 0)?;
         transcoder.unread.is_empty().then_some(transcoder.out)
+    }
+
+    /// Reads the value that `bytes` start with.
+    pub fn first_value(schema: &Value, named_types: &'a NamedTypes, bytes: &'a [u8]) -> Option<AvroField> {
+        let mut transcoder = Self { named_types, unread: bytes, out: Vec::new() };
+        transcoder.value(schema, 0)?;
+        Some(AvroField { encoded_bytes: bytes.len() - transcoder.unread.len(), json: transcoder.out })
     }
 
     fn value(&mut self, schema: &Value, depth: usize) -> Option<()> {

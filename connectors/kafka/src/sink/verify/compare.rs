@@ -4,22 +4,21 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use pipeline_api::{ChangeBatch, Result, RowEffect, SinkRow, SinkVerify, TableSchema, Visitor};
+use pipeline_api::{ChangeBatch, Result, RowEffect, RowSet, SinkRow, SinkTable, SinkVerify, Visitor};
 use pipeline_formats::ObjectWriter;
 use rdkafka::Message;
 use rdkafka::consumer::Consumer;
 
-use super::parse;
+use super::parse::{self, after_last_truncate};
 use super::rows::RowReader;
 use crate::client::{REQUEST_TIMEOUT, list_topics};
 use crate::sink::config::KafkaSinkConfig;
 use crate::sink::encoder::Encoder;
-use crate::sink::record_config::RecordConfig;
-use crate::sink::topic_reader::{Isolation, TopicReader};
+use crate::sink::state::State;
+use crate::sink::topic_reader::{Isolation, READ_TIMEOUT, TopicReader};
 
 /// A row's version is its record's time in milliseconds, with this many bits below to count the records of that time.
 const VERSION_COUNTER_BITS: u32 = 20;
-const READ_TIMEOUT: Duration = REQUEST_TIMEOUT.saturating_mul(3);
 
 #[async_trait]
 impl SinkVerify for KafkaSinkConfig {
@@ -34,17 +33,22 @@ impl SinkVerify for KafkaSinkConfig {
                 None => writer.write(change.new, &mut json),
             }
             let cells = parse::cells(&batch.schema, &serde_json::from_slice(&json)?);
-            visit(SinkRow { cells, effect: RowEffect::Add, version: 0 })?;
+            visit(SinkRow { cells, effect: RowEffect::Add, version: 0, may_be_kept: false })?;
         }
         Ok(())
     }
 
-    async fn read_back(&self, table: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()> {
-        tokio::task::block_in_place(|| read_topic(self, table, visit))
+    async fn read_back(&self, table: &SinkTable, saved: &serde_json::Value, visit: Visitor<'_, SinkRow>) -> Result<()> {
+        let mut kept = RowSet::default();
+        for origin in State::read(saved)?.origins.iter().filter(|origin| origin.stream.table == table.schema.id) {
+            kept.add(&origin.kept.rows(table.retention));
+        }
+        tokio::task::block_in_place(|| read_topic(self, table, kept, visit))
     }
 }
 
-fn read_topic(config: &KafkaSinkConfig, schema: &TableSchema, visit: Visitor<'_, SinkRow>) -> Result<()> {
+fn read_topic(config: &KafkaSinkConfig, table: &SinkTable, kept: RowSet, visit: Visitor<'_, SinkRow>) -> Result<()> {
+    let schema = &table.schema;
     let topic = config.records.topic(&schema.id);
     let committed = TopicReader::new(&config.cluster, topic.clone(), Isolation::ReadCommitted)?;
     let uncommitted = TopicReader::new(&config.cluster, topic.clone(), Isolation::ReadUncommitted)?;
@@ -56,7 +60,7 @@ fn read_topic(config: &KafkaSinkConfig, schema: &TableSchema, visit: Visitor<'_,
         partitions.push(uncommitted.offsets(partition)?);
     }
 
-    let mut rows = RowReader::new(&config.records, schema);
+    let mut rows = RowReader::new(&config.records, table, kept);
     for (partition, mut offsets) in (0..).zip(partitions) {
         // A commit returns before readers see it. A transaction that stays open is no part of what is committed.
         while committed.offsets(partition)?.end < offsets.end && Instant::now() < deadline {
@@ -78,22 +82,6 @@ fn read_topic(config: &KafkaSinkConfig, schema: &TableSchema, visit: Visitor<'_,
         tracing::warn!("records in topic {topic} that are no changes of {}: {}", schema.id, rows.foreign_records);
     }
     Ok(())
-}
-
-fn after_last_truncate(
-    config: &RecordConfig,
-    reader: &TopicReader,
-    partition: i32,
-    offsets: Range<i64>,
-) -> Result<Range<i64>> {
-    let mut start = offsets.start;
-    reader.read(partition, offsets.clone(), READ_TIMEOUT, |record| {
-        if parse::envelope(config, record).is_some_and(|envelope| envelope.is_truncate()) {
-            start = record.offset() + 1;
-        }
-        Ok(())
-    })?;
-    Ok(start..offsets.end)
 }
 
 fn read_partition(

@@ -4,5 +4,5 @@
 //! taken it apart.
 
 mod compare;
-mod parse;
+pub mod parse;
 mod rows;

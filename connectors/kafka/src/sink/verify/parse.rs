@@ -1,8 +1,9 @@
 //! Takes apart a record in any of the JSON formats.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use pipeline_api::{Column, TableSchema};
+use pipeline_api::{Column, Result, TableSchema};
 use pipeline_formats::ValueFormat;
 use pipeline_formats::connect::Encoding;
 use rdkafka::Message;
@@ -11,6 +12,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::sink::record_config::RecordConfig;
+use crate::sink::topic_reader::{READ_TIMEOUT, TopicReader};
 
 /// A row or a key, with the JSON of each field.
 pub type Object<'a> = HashMap<String, &'a RawValue>;
@@ -69,6 +71,23 @@ pub fn envelope<'a>(config: &RecordConfig, record: &'a BorrowedMessage) -> Optio
     }
 }
 
+/// The part of `offsets` that no record for a TRUNCATE has made void. It blocks.
+pub fn after_last_truncate(
+    config: &RecordConfig,
+    reader: &TopicReader,
+    partition: i32,
+    offsets: Range<i64>,
+) -> Result<Range<i64>> {
+    let mut start = offsets.start;
+    reader.read(partition, offsets.clone(), READ_TIMEOUT, |record| {
+        if envelope(config, record).is_some_and(|envelope| envelope.is_truncate()) {
+            start = record.offset() + 1;
+        }
+        Ok(())
+    })?;
+    Ok(start..offsets.end)
+}
+
 /// Returns `None` unless the record's key is a JSON object.
 pub fn key<'a>(config: &RecordConfig, record: &'a BorrowedMessage) -> Option<Object<'a>> {
     serde_json::from_slice(without_schema(config, record.key()?)).ok()
@@ -80,7 +99,7 @@ pub fn table_in_key(config: &RecordConfig, record: &BorrowedMessage) -> Option<S
     serde_json::from_str(key.get("TableId")?.get()).ok()
 }
 
-fn without_schema<'a>(config: &RecordConfig, json: &'a [u8]) -> &'a [u8] {
+pub fn without_schema<'a>(config: &RecordConfig, json: &'a [u8]) -> &'a [u8] {
     let has_schemas = config.connect.is_some_and(|format| format.encoding == Encoding::JsonWithSchemas);
     if has_schemas && let Ok(whole) = serde_json::from_slice::<WithSchema>(json) {
         return whole.payload.get().as_bytes();
@@ -99,8 +118,12 @@ fn normalize<'a>(column: &Column, json: &'a str) -> &'a str {
         // The text `null` keeps its quotes, to differ from NULL.
         return if text == "null" { json } else { text };
     }
-    if column.ty.is_number() && json.contains('.') && !json.contains(['e', 'E']) {
-        return json.trim_end_matches('0').trim_end_matches('.');
+    if column.ty.is_number() { without_trailing_zeros(json) } else { json }
+}
+
+pub fn without_trailing_zeros(number: &str) -> &str {
+    if number.contains('.') && !number.contains(['e', 'E']) {
+        return number.trim_end_matches('0').trim_end_matches('.');
     }
-    json
+    number
 }

@@ -8,18 +8,20 @@
 //! With `at-least-once` there is neither transaction nor marker. Records are acknowledged before their checkpoint is
 //! stored, so a crash between the two repeats them.
 
+mod notices;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use pipeline_api::{
-    ChangeBatch, Changes, Error, Event, Marker, MemoryBudget, Prepared, Result, Sink, SinkTable, SourceName, TableId,
-    now_micros,
+    Backlog, ChangeBatch, Changes, Error, Event, Marker, Prepared, Result, Sink, SinkContext, SinkFiles, SinkTable,
+    SourceName, TableId,
 };
-use pipeline_formats::connect::ConnectEncoder;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use uuid::Uuid;
 
 use super::buffer::{RecordBuffer, ReorderBuffer};
@@ -27,13 +29,20 @@ use super::config::KafkaSinkConfig;
 use super::destinations::Destinations;
 use super::encoder::Encoder;
 use super::producer::{Producer, Record};
+use super::repair::{Item, Kind, Outgoing, Repairs, Stream, Workshop};
 use super::sender::Sender;
+use super::state::State;
 use super::{admin, markers, open_transactions};
 use crate::client::blocking;
 use crate::registry::Registry;
 
 /// Past this size, the changes of merged tables are sent without waiting for their order.
 const MAX_REORDER_BYTES: usize = 32 << 20;
+/// Each repair's index has this much in memory, and the rest on disk.
+const INDEX_BYTES: usize = 8 << 20;
+const MAX_TOPIC_READERS: usize = 2;
+/// The repairs get this long at a time, and then the other tables have their turn.
+const WORK_TIME: Duration = Duration::from_millis(50);
 
 enum Transaction {
     None,
@@ -59,12 +68,15 @@ pub struct KafkaSink {
     max_reorder_bytes: usize,
     /// This buffer is reused for each batch that is sent at once.
     buffer: RecordBuffer,
-    /// How often each table was emptied without a record that says so.
-    unsent_truncates: HashMap<TableId, u64>,
+    tables: HashMap<TableId, Arc<SinkTable>>,
+    repairs: Repairs,
+    /// The checkpoint of the marker that was committed before this connection.
+    marked_checkpoint: Option<u64>,
 }
 
 impl KafkaSink {
-    pub async fn connect(config: KafkaSinkConfig, budget: MemoryBudget) -> Result<Self> {
+    pub async fn connect(config: KafkaSinkConfig, context: SinkContext<'_>) -> Result<Self> {
+        let config = Arc::new(config);
         let producer = Producer::connect(&config).await?;
         let mut marker_topic_is_new = false;
         if config.is_exactly_once {
@@ -74,9 +86,17 @@ impl KafkaSink {
             marker_topic_is_new = existing.is_empty();
         }
 
+        let workshop = Workshop {
+            config: config.clone(),
+            source: SourceName::default(),
+            folder: context.folder.to_owned(),
+            cache: context.cache.to_owned(),
+            index_memory: context.budget.part(INDEX_BYTES),
+            readers: Arc::new(Semaphore::new(MAX_TOPIC_READERS)),
+        };
         Ok(Self {
             registry: config.records.registry.as_ref().map(Registry::new).transpose()?,
-            config: Arc::new(config),
+            config,
             source: SourceName::default(),
             sender: Sender::new(producer.clone()),
             producer,
@@ -86,9 +106,11 @@ impl KafkaSink {
             destinations: Destinations::default(),
             merged_tables: HashSet::new(),
             reorder_buffers: BTreeMap::new(),
-            max_reorder_bytes: budget.part(MAX_REORDER_BYTES),
+            max_reorder_bytes: context.budget.part(MAX_REORDER_BYTES),
             buffer: RecordBuffer::default(),
-            unsent_truncates: HashMap::new(),
+            tables: HashMap::new(),
+            repairs: Repairs::new(workshop),
+            marked_checkpoint: None,
         })
     }
 
@@ -130,23 +152,80 @@ impl KafkaSink {
         Ok(())
     }
 
+    /// The subjects are named after the topic, as Confluent's serializers name them.
+    async fn register_schemas(&mut self, encoder: &mut Encoder<'_>) -> Result<()> {
+        let (Some(registry), Some(connect)) = (&mut self.registry, &mut encoder.connect) else { return Ok(()) };
+        let table = &encoder.batch.schema.id;
+        let topic = self.config.records.topic(table);
+        let refused = |error: Error| error.of_table(table);
+        if connect.has_key() {
+            let id = registry.register(format!("{topic}-key"), connect.avro_key_schema()).await.map_err(refused)?;
+            connect.set_key_schema_id(id);
+        }
+        let id = registry.register(format!("{topic}-value"), connect.avro_value_schema()).await.map_err(refused)?;
+        connect.set_value_schema_id(id);
+        Ok(())
+    }
+
     async fn write_changes(&mut self, batch: &ChangeBatch, origin: &TableId) -> Result<()> {
+        let Some(queue) = self.repairs.queue(&batch.schema.id, origin) else {
+            return self.send_changes(batch, origin).await;
+        };
+        let (Some(part), Changes::Logged(changes)) = (queue.part(), &batch.changes) else {
+            return self.queue_changes(batch, origin).await;
+        };
+        let is_inside = |index: usize| part.may_contain(&batch.schema, &batch.rows, changes[index].key_row());
+        let inside = batch.filter(is_inside)?;
+        let outside = batch.filter(|index| !is_inside(index))?;
+        if !outside.is_empty() {
+            self.send_changes(&outside, origin).await?;
+        }
+        if !inside.is_empty() {
+            self.queue_changes(&inside, origin).await?;
+        }
+        Ok(())
+    }
+
+    async fn queue_changes(&mut self, batch: &ChangeBatch, origin: &TableId) -> Result<()> {
+        let config = self.config.clone();
+        let source = self.source.clone();
+        let mut encoder = Encoder::new(&config.records, batch, &source, origin);
+        self.register_schemas(&mut encoder).await?;
+
+        let mut item = Item::notice(match batch.changes {
+            Changes::Read { .. } => Kind::Reads { columns: batch.schema.names().map(str::to_owned).collect() },
+            Changes::Logged(_) => Kind::Changes,
+        });
+        item.records.fill(&encoder);
+        self.enqueue(&Stream { table: batch.schema.id.clone(), origin: origin.clone() }, item).await
+    }
+
+    async fn enqueue(&mut self, stream: &Stream, item: Item) -> Result<()> {
+        match self.repairs.push(stream, item)? {
+            Some(outgoing) => self.send_outgoing(&stream.table, outgoing).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn send_outgoing(&mut self, table: &TableId, outgoing: Outgoing) -> Result<()> {
+        match outgoing {
+            Outgoing::Records(records) => self.send(table, &records).await,
+            Outgoing::TruncateRecord { time } => self.send_truncate(table, time).await,
+        }
+    }
+
+    async fn send_changes(&mut self, batch: &ChangeBatch, origin: &TableId) -> Result<()> {
         let table = &batch.schema.id;
         let config = self.config.clone();
         let source = self.source.clone();
         let mut encoder = Encoder::new(&config.records, batch, &source, origin);
-        if let Some(registry) = &mut self.registry
-            && let Some(connect) = &mut encoder.connect
-        {
-            let topic = config.records.topic(table);
-            register_schemas(registry, &topic, connect).await.map_err(|error| error.of_table(table))?;
-        }
+        self.register_schemas(&mut encoder).await?;
 
         if self.merged_tables.contains(table) && matches!(batch.changes, Changes::Logged(_)) {
             return self.buffer_for_reordering(&encoder, origin).await;
         }
         if self.reorder_buffers.contains_key(table) {
-            self.align().await?;
+            self.send_reordered().await?;
         }
 
         // Encoding comes first, because it can go on while the previous transaction commits.
@@ -163,7 +242,14 @@ impl KafkaSink {
         let bytes: usize = self.reorder_buffers.values().map(ReorderBuffer::bytes).sum();
         if bytes > self.max_reorder_bytes {
             tracing::debug!("sending {bytes} bytes of merged tables early, since they are too many to keep in order");
-            self.align().await?;
+            self.send_reordered().await?;
+        }
+        Ok(())
+    }
+
+    async fn send_reordered(&mut self) -> Result<()> {
+        for (table, buffer) in std::mem::take(&mut self.reorder_buffers) {
+            self.send(&table, &buffer.into_log_order()).await?;
         }
         Ok(())
     }
@@ -175,38 +261,6 @@ impl KafkaSink {
         }
         self.open_transaction().await?;
         self.sender.send_buffer(&self.config.records, table, buffer).await
-    }
-
-    async fn write_truncate(&mut self, table: &TableId, origin: &TableId, time: i64) -> Result<()> {
-        if self.merged_tables.contains(table) || self.config.records.shares_topic(table) {
-            tracing::warn!(
-                "{origin} was emptied, and consumers of {table} are not told, since a record would empty all of it"
-            );
-            return Ok(());
-        }
-        let value = if self.config.sends_truncates { self.config.records.format.truncate(table, time) } else { None };
-        let Some(value) = value else {
-            self.warn_of_unsent_truncate(table);
-            return Ok(());
-        };
-
-        self.open_transaction().await?;
-        let topic = self.config.records.topic(table);
-        tracing::debug!("sending a TRUNCATE record to topic {topic}");
-        // Each partition gets one, so that it is in order with every key.
-        for partition in 0..self.producer.partition_count(&topic).await? {
-            self.sender.send(Record::to(&topic).partition(partition).payload(&value)).await?;
-        }
-        Ok(())
-    }
-
-    fn warn_of_unsent_truncate(&mut self, table: &TableId) {
-        let count = self.unsent_truncates.entry(table.clone()).or_default();
-        *count += 1;
-        tracing::warn!(
-            "{table} was emptied ({count} so far in this run), and its Kafka consumers are not told. \
-             `debezium-json.truncate-records.enabled: true` sends them a record"
-        );
     }
 
     async fn send_marker(&mut self, marker: &Marker) -> Result<()> {
@@ -242,30 +296,26 @@ impl KafkaSink {
     }
 }
 
-/// The subjects are named after the topic, as Confluent's serializers name them.
-async fn register_schemas(registry: &mut Registry, topic: &str, encoder: &mut ConnectEncoder<'_>) -> Result<()> {
-    if encoder.has_key() {
-        let id = registry.register(format!("{topic}-key"), encoder.avro_key_schema()).await?;
-        encoder.set_key_schema_id(id);
-    }
-    let id = registry.register(format!("{topic}-value"), encoder.avro_value_schema()).await?;
-    encoder.set_value_schema_id(id);
-    Ok(())
-}
-
 #[async_trait]
 impl Sink for KafkaSink {
     async fn committed_marker(&mut self) -> Result<Option<Marker>> {
-        if self.marker_topic_is_new { Ok(None) } else { markers::last(&self.config).await }
+        let marker = if self.marker_topic_is_new { None } else { markers::last(&self.config).await? };
+        self.marked_checkpoint = marker.as_ref().map(|marker| marker.checkpoint);
+        Ok(marker)
     }
 
-    /// The checkpoint that counts is the one whose transaction was committed, so nothing is left to finish.
-    async fn recover(&mut self, _saved: &serde_json::Value) -> Result<()> {
+    /// The checkpoint that counts is the one whose transaction was committed, so only repairs are left to finish.
+    async fn recover(&mut self, saved: &serde_json::Value) -> Result<()> {
+        let state = State::read(saved)?;
+        self.repairs.has_unknown_past = state.checkpoint.is_none() || state.checkpoint < self.marked_checkpoint;
+        self.repairs.recover(state.origins);
         Ok(())
     }
 
     async fn start(&mut self, tables: &[SinkTable], _lineage: Uuid) -> Result<()> {
         self.source = tables.first().map(|table| table.source.clone()).unwrap_or_default();
+        self.tables = tables.iter().map(|table| (table.schema.id.clone(), Arc::new(table.clone()))).collect();
+        self.repairs.start(tables)?;
         let mut topics = BTreeMap::new();
         for table in tables {
             let id = &table.schema.id;
@@ -283,32 +333,60 @@ impl Sink for KafkaSink {
 
     async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()> {
         match event {
-            Event::Changes(batch) if !batch.is_backfill() => self.write_changes(batch, origin).await,
-            Event::Truncate { schema, time } => self.write_truncate(&schema.id, origin, *time).await,
-            Event::Reset(schema) => self.write_truncate(&schema.id, origin, now_micros()).await,
-            // A topic keeps what it has been given.
-            _ => Ok(()),
+            Event::Changes(batch) => self.write_changes(batch, origin).await,
+            notice => self.write_notice(notice, origin).await,
         }
     }
 
     async fn align(&mut self) -> Result<()> {
-        for (table, buffer) in std::mem::take(&mut self.reorder_buffers) {
-            self.send(&table, &buffer.into_log_order()).await?;
+        self.send_reordered().await
+    }
+
+    fn backlogs(&self) -> Vec<Backlog> {
+        self.repairs.backlogs()
+    }
+
+    async fn work(&mut self) -> Result<()> {
+        let deadline = Instant::now() + WORK_TIME;
+        let mut streams = self.repairs.waiting();
+        while !streams.is_empty() && Instant::now() < deadline {
+            for stream in std::mem::take(&mut streams) {
+                if let Some(outgoing) = self.repairs.advance(&stream, &self.destinations)? {
+                    self.send_outgoing(&stream.table, outgoing).await?;
+                    streams.push(stream);
+                }
+            }
         }
         Ok(())
     }
 
     async fn prepare(&mut self, marker: &Marker, _mark_idle: bool) -> Result<Prepared> {
-        self.align().await?;
-        let state = self.destinations.store()?;
-        if !self.config.is_exactly_once {
-            self.flush(marker.checkpoint).await?;
-            return Ok(Prepared { state, ..Prepared::delivered() });
-        }
+        self.send_reordered().await?;
+        let (on_success, committed) = oneshot::channel();
+        let mut files = SinkFiles::default();
+        let origins = self.repairs.checkpoint(&committed.shared(), &self.destinations, &mut files)?;
+        let state = State { checkpoint: Some(marker.checkpoint), destinations: self.destinations.store(), origins };
 
-        self.send_marker(marker).await?;
+        let mut commit = Prepared::delivered().commit;
+        if self.config.is_exactly_once {
+            // No run can go on from the marker alone while a repair is under way.
+            let basis = marker.basis.clone().filter(|_| !state.has_repairs());
+            self.send_marker(&Marker { basis, ..marker.clone() }).await?;
+            commit = self.prepare_commit(marker.checkpoint);
+        }
         self.flush(marker.checkpoint).await?;
-        Ok(Prepared { state, commit: self.prepare_commit(marker.checkpoint) })
+
+        let commit = async move {
+            commit.await?;
+            let _ = on_success.send(());
+            Ok(())
+        };
+        Ok(Prepared {
+            is_settled: !state.has_repairs(),
+            state: serde_json::to_value(state)?,
+            files,
+            commit: Box::pin(commit),
+        })
     }
 
     fn watch(&self) -> BoxFuture<'static, Error> {
