@@ -1,8 +1,10 @@
 //! The options that every database source has, and the checks that go with them.
 
+use std::collections::BTreeSet;
+
 use pipeline_api::{
-    Code, ColumnType, Declared, Error, HeldBack, Options, Place, Problem, Selector, ShardAssignment, TableId, Warning,
-    closest,
+    Code, ColumnType, Declared, Error, HeldBack, Options, Place, Problem, Selector, ShardAssignment, SourceState,
+    TableId, Warning, closest,
 };
 
 use crate::help;
@@ -37,6 +39,7 @@ pub struct CaptureOptions {
     /// Where `tables` stands.
     pub place: Place,
     excluded: Selector,
+    paused: BTreeSet<TableId>,
     pub split: Option<ShardAssignment>,
     /// Matches the last two parts of a table's id, and a column.
     text_columns: Selector,
@@ -54,6 +57,7 @@ impl CaptureOptions {
             tables: options.require("tables", example).selector("tables").unwrap_or_default(),
             place: options.place("tables"),
             excluded: options.selector("tables.exclude").unwrap_or_default(),
+            paused: BTreeSet::new(),
             split: None,
             text_columns: options.selector("text-columns").unwrap_or_default(),
             range_rows: options.number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX.into()).unwrap_or(100_000),
@@ -82,13 +86,18 @@ impl CaptureOptions {
         Declared::Patterns { tables: &self.tables, excluded: &self.excluded, parts, place: self.place }
     }
 
+    /// Excludes the tables that are paused.
+    pub fn leave_out_paused(&mut self, saved: Option<&SourceState>) {
+        self.paused = saved.map(|saved| saved.paused.clone()).unwrap_or_default();
+    }
+
     pub fn excludes(&self, id: &TableId) -> bool {
-        self.excluded.matches(id)
+        self.excluded.matches(id) || self.paused.contains(id)
     }
 
     /// Whether the file names it, for this shard or another.
     pub fn selects(&self, id: &TableId) -> bool {
-        self.tables.matches(id) && !self.excluded.matches(id)
+        self.tables.matches(id) && !self.excludes(id)
     }
 
     pub fn takes(&self, id: &TableId) -> bool {
@@ -144,7 +153,7 @@ impl CaptureOptions {
     /// from resuming, so one that `may_wait` is only held back for its errors.
     pub fn admit(&self, id: &TableId, may_wait: bool, problems: Vec<Problem>, all: &mut Vec<Problem>) -> bool {
         if !may_wait || !problems.iter().any(Problem::is_error) {
-            all.extend(problems.into_iter().map(|problem| problem.at(self.place)));
+            all.extend(problems.into_iter().map(|problem| problem.at(self.place).of_table(id)));
             return true;
         }
         let errors = problems.into_iter().filter(Problem::is_error);

@@ -28,6 +28,7 @@ impl SinkConfig for IcebergConfig {
             reads_old_records: false,
             can_rebuild: !self.settings.is_changelog,
             keys_by_name: false,
+            needs_every_change: self.settings.is_changelog,
             can_reset_part: !self.settings.is_changelog,
             writes_local_files: self.catalog.has_local_files(),
             preferred_interval: Some(PREFERRED_INTERVAL),

@@ -14,7 +14,7 @@ pub fn check(config: &IcebergConfig, tables: &[SinkTable]) -> Vec<Problem> {
     let mut problems = Vec::new();
     for table in tables {
         if let Err(problem) = check_table(settings, table) {
-            problems.push(problem.at(config.place));
+            problems.push(problem.at(config.place).of_table(&table.schema.id));
         }
     }
 

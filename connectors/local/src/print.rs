@@ -29,6 +29,7 @@ impl SinkConfig for Print {
             reads_old_records: false,
             can_rebuild: false,
             keys_by_name: false,
+            needs_every_change: false,
             can_reset_part: true,
             writes_local_files: false,
             preferred_interval: None,

@@ -47,7 +47,9 @@ impl SourceConfig for MysqlConfig {
 
     async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {
         let mut inspection = Inspection::default();
-        let outcome = inspect::inspect(self, saved, &mut inspection).await;
+        let mut config = self.clone();
+        config.capture.leave_out_paused(saved);
+        let outcome = inspect::inspect(&config, saved, &mut inspection).await;
         inspection.conclude(outcome, self.place)
     }
 
@@ -56,7 +58,9 @@ impl SourceConfig for MysqlConfig {
     }
 
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
-        open::open(self, context).await
+        let mut config = self.clone();
+        config.capture.leave_out_paused(Some(context.saved));
+        open::open(&config, context).await
     }
 
     fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {

@@ -49,7 +49,9 @@ impl SourceConfig for PostgresConfig {
 
     async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {
         let mut inspection = Inspection::default();
-        let outcome = inspect::inspect(self, saved, &mut inspection).await;
+        let mut config = self.clone();
+        config.capture.leave_out_paused(saved);
+        let outcome = inspect::inspect(&config, saved, &mut inspection).await;
         inspection.conclude(outcome, self.place)
     }
 
@@ -60,6 +62,7 @@ impl SourceConfig for PostgresConfig {
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
         let mut config = self.clone();
         config.server.budget = Some(context.budget);
+        config.capture.leave_out_paused(Some(context.saved));
         source::open(&config, context).await
     }
 

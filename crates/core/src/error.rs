@@ -22,6 +22,8 @@ pub enum Scope {
     Row(TableId),
     /// This table alone: its schema, its grants, or its table or topic in a sink.
     Table(TableId),
+    /// The state of the window or the join with this name.
+    State(TableId),
     /// The sink with this key.
     Sink(String),
     Source,
@@ -35,6 +37,8 @@ pub enum Response {
     Retry,
     /// The error would come back on every try, but only for this table.
     Pause(TableId),
+    /// The error is gone if this window or join starts afresh. Otherwise it is an error of that table.
+    Renew(TableId),
     /// The error would come back on every try, and nothing can go on beside it.
     Stop,
 }
@@ -67,6 +71,10 @@ impl Error {
 
     pub fn of_table(self, table: &TableId) -> Self {
         self.narrowed_to(Scope::Table(table.clone()))
+    }
+
+    pub fn of_state(self, operator: &TableId) -> Self {
+        self.narrowed_to(Scope::State(operator.clone()))
     }
 
     pub fn of_sink(self, key: &str) -> Self {
@@ -111,6 +119,7 @@ impl Error {
             // These put the state or the process in doubt, whichever table met them first.
             (Code::Fenced | Code::StateDamaged | Code::Io | Code::Internal, _) => Response::Stop,
             (_, Scope::Row(table) | Scope::Table(table)) => Response::Pause(table.clone()),
+            (_, Scope::State(operator)) => Response::Renew(operator.clone()),
             (_, Scope::Sink(_) | Scope::Source | Scope::Pipeline) => Response::Stop,
         }
     }

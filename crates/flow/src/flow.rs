@@ -14,7 +14,7 @@ use std::time::Instant;
 use arrow_array::cast::AsArray;
 use pipeline_api::{
     Change, ChangeBatch, Code, Error, Event, Op, Partition, Recopy, RecopyCause, Result, TableId, TableSchema,
-    UnreadableRecord,
+    UnreadableRecord, now_micros,
 };
 use pipeline_operators::failure::{DeadLetter, Failure};
 use pipeline_operators::time::{BatchTime, ChangeTime};
@@ -63,7 +63,7 @@ impl Flow {
     pub fn transient(pipeline: Arc<Pipeline>, plan: Plan, timeline: Timeline) -> Result<Self> {
         let folder = std::env::temp_dir().join(format!("pipeline-{}", uuid::Uuid::new_v4()));
         let setup = OperatorSetup {
-            state: StateConfig::within(&folder, pipeline.budget),
+            state: StateConfig::within(&folder, pipeline.budget).without_checkpoints(),
             partitions: None,
             timeline,
             saved: &StoredOperators::default(),
@@ -99,7 +99,16 @@ impl Flow {
                 }
                 _ => continue,
             };
-            self.outbox.push(deliver_notice(&self.pipeline, &self.plan, &event)?);
+            let mut delivery = deliver_notice(&self.pipeline, &self.plan, &event)?;
+            // The results come again as changes and not as reads, so a topic cannot compare them with what it has.
+            for sink_event in &mut delivery.events {
+                if let Event::Reset(Recopy { schema, .. }) = &sink_event.event
+                    && self.pipeline.sinks[sink_event.sink].config.properties().keys_by_name
+                {
+                    sink_event.event = Event::Truncate { schema: schema.clone(), time: now_micros() };
+                }
+            }
+            self.outbox.push(delivery);
         }
         Ok(())
     }
@@ -240,6 +249,11 @@ impl Flow {
         !self.operators.is_empty()
     }
 
+    /// Whether an operator holds rows of this table that lack a column which it now stores.
+    pub fn lacks_column_of(&self, table: &TableId) -> bool {
+        self.operators.lacks_column_of(table)
+    }
+
     /// Takes in how the source stands between two of its steps, and returns the partitions to pause.
     pub fn observe_source(
         &mut self,
@@ -280,9 +294,9 @@ impl Flow {
         self.operators.checkpoint()
     }
 
-    /// The latest checkpoint has been committed, so the logs of earlier ones can go.
+    /// The latest checkpoint has been committed, so the files of earlier ones can go.
     pub fn confirm_checkpoint(&self) {
-        self.operators.remove_unused_logs();
+        self.operators.remove_unused_files();
     }
 
     pub fn operator_status(&self) -> OperatorStatus {

@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use pipeline_api::{ChangeBatch, Code, Error, Event, Recopy, RecopyCause, Result, TableId};
+use pipeline_api::{ChangeBatch, Event, Recopy, RecopyCause, Result, TableId};
 use pipeline_operators::failure::Failure;
 use pipeline_operators::operator::ResultBatch;
 use pipeline_operators::runner::{EarlierRows, Runner};
@@ -16,7 +16,7 @@ use pipeline_operators::time::{BEGINNING, BatchTime};
 use pipeline_operators::watermark::{IndexedPartition, Timeline, Watermark, partitions_to_pause, report_stall};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{OperatorNode, Origin, Plan, Renewal};
-use pipeline_state::{StateConfig, UnsyncedLog};
+use pipeline_state::{StateConfig, UnsyncedFile};
 
 use crate::stored::StoredSet;
 
@@ -156,29 +156,23 @@ impl OperatorSet {
     pub fn accept_notice(&mut self, event: &Event) -> Result<()> {
         let id = &event.schema().id;
         for Reader { runner, input } in self.readers(id) {
-            let title = &runner.program().title;
-            let message = match event {
-                Event::RecopyStarted(Recopy { cause: RecopyCause::Backfill, .. })
-                    if !runner.has_gained_column(input) =>
-                {
-                    continue;
-                }
-                Event::RecopyStarted(Recopy { cause: RecopyCause::Backfill, .. }) => {
-                    format!("{id} has a new column with a default, which the rows that {title} holds do not have")
-                }
-                Event::RecopyStarted(_) if runner.has_rows(input) => {
-                    format!("{id} must be copied again, and {title} would count its rows twice")
-                }
-                Event::Truncate { .. } | Event::Reset(_) => {
-                    runner.clear(input);
-                    continue;
-                }
-                _ => continue,
-            };
-            let fix = format!("`pipeline resnapshot FILE {id}` resets that state, and computes the results afresh");
-            return Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(id));
+            match event {
+                Event::RecopyStarted(Recopy { cause: RecopyCause::Backfill, .. }) => {}
+                Event::RecopyStarted(_) | Event::Reset(_) => runner.start_recount(input)?,
+                Event::RecopyEnded(_) => runner.end_recount(input),
+                Event::Truncate { .. } => runner.clear(input),
+                _ => {}
+            }
         }
         Ok(())
+    }
+
+    /// Whether an operator holds rows of this table that lack a column which it now stores.
+    pub fn lacks_column_of(&self, table: &TableId) -> bool {
+        let lacks = |node: &Node| {
+            (0..node.inputs.len()).any(|input| node.inputs[input] == *table && node.runner.has_gained_column(input))
+        };
+        self.nodes.iter().any(lacks)
     }
 
     pub fn is_rewound(&self, name: &TableId) -> bool {
@@ -268,20 +262,20 @@ impl OperatorSet {
         }
     }
 
-    pub fn checkpoint(&mut self, unsynced_logs: &mut Vec<UnsyncedLog>) -> Result<StoredSet> {
+    pub fn checkpoint(&mut self, unsynced: &mut Vec<UnsyncedFile>) -> Result<StoredSet> {
         let mut operators = Vec::new();
         for node in &mut self.nodes {
             let checkpoint = node.runner.checkpoint()?;
             operators.push((node.name.clone(), checkpoint.stored));
-            unsynced_logs.extend(checkpoint.unsynced_log);
+            unsynced.extend(checkpoint.unsynced);
         }
         let watermarks = self.watermarks.iter().map(|(id, watermark)| (id.clone(), watermark.checkpoint())).collect();
         Ok(StoredSet { watermarks, operators })
     }
 
-    /// The names of the state logs that are being written.
-    pub fn open_logs(&self) -> impl Iterator<Item = &str> {
-        self.nodes.iter().filter_map(|node| node.runner.log_name())
+    /// The names of the states' files that are in use.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.nodes.iter().flat_map(|node| node.runner.files())
     }
 }
 

@@ -1,7 +1,7 @@
 //! All of a pipeline's operators. A shard of a Kafka source has a set of them for each of its partitions, with its own
 //! watermarks and state. Its results then do not depend on the number of shards, and a set can move to another shard.
 //!
-//! **Crashes.** A state log is removed only when a committed checkpoint no longer names it.
+//! **Crashes.** A state's file is removed only when a committed checkpoint no longer names it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use pipeline_operators::operator::ResultBatch;
 use pipeline_operators::watermark::{IndexedPartition, Timeline, WatermarkStatus};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Plan, Renewal};
-use pipeline_state::{StateConfig, UnsyncedLog};
+use pipeline_state::{StateConfig, UnsyncedFile};
 
 use crate::operator_set::{OperatorSet, SetSetup};
 use crate::stored::{StoredOperators, StoredSet};
@@ -29,7 +29,7 @@ pub struct OperatorSetup<'a> {
 pub struct OperatorCheckpoint {
     pub stored: StoredOperators,
     /// These must reach the disk before the checkpoint is committed.
-    pub unsynced_logs: Vec<UnsyncedLog>,
+    pub unsynced: Vec<UnsyncedFile>,
 }
 
 #[derive(Default)]
@@ -52,9 +52,9 @@ pub struct Operators {
     sets: BTreeMap<SetKey, OperatorSet>,
     /// For each [`pipeline_api::Change::partition`], its set if an operator reads it. This is empty if there is one set.
     partition_sets: Vec<Option<SetKey>>,
-    log_folder: PathBuf,
-    /// The logs that the latest checkpoint names.
-    checkpointed_logs: Vec<String>,
+    folder: PathBuf,
+    /// The files that the latest checkpoint names.
+    checkpointed_files: Vec<String>,
 }
 
 impl Operators {
@@ -80,7 +80,7 @@ impl Operators {
             };
             sets.insert(key, OperatorSet::open(&SetSetup { pipeline, plan, state: &state, timeline, saved, renewal })?);
         }
-        Ok(Self { sets, partition_sets, log_folder: state.logs, checkpointed_logs: Vec::new() })
+        Ok(Self { sets, partition_sets, folder: state.folder, checkpointed_files: Vec::new() })
     }
 
     /// The set that takes a batch. Where there are several, the source gives a batch the changes of one partition.
@@ -97,6 +97,10 @@ impl Operators {
     /// Takes any event but changes.
     pub fn accept_notice(&mut self, event: &Event) -> Result<()> {
         self.sets.values_mut().try_for_each(|set| set.accept_notice(event))
+    }
+
+    pub fn lacks_column_of(&self, table: &TableId) -> bool {
+        self.sets.values().any(|set| set.lacks_column_of(table))
     }
 
     /// Whether an operator has dropped a stored watermark, and may give results again.
@@ -157,27 +161,21 @@ impl Operators {
 
     pub fn checkpoint(&mut self) -> Result<OperatorCheckpoint> {
         let mut stored = StoredOperators::default();
-        let mut unsynced_logs = Vec::new();
+        let mut unsynced = Vec::new();
         for (key, set) in &mut self.sets {
-            let stored_set = set.checkpoint(&mut unsynced_logs)?;
+            let stored_set = set.checkpoint(&mut unsynced)?;
             match *key {
                 SetKey::Whole => stored.whole = stored_set,
                 SetKey::Partition(number) => stored.partitions.push((number, stored_set)),
             }
         }
-        self.checkpointed_logs = stored.logs().map(str::to_owned).collect();
-        Ok(OperatorCheckpoint { stored, unsynced_logs })
+        self.checkpointed_files = stored.files().map(str::to_owned).collect();
+        Ok(OperatorCheckpoint { stored, unsynced })
     }
 
-    /// A log that cannot be removed now is tried again after the next checkpoint.
-    pub fn remove_unused_logs(&self) {
-        let open_logs = self.sets.values().flat_map(OperatorSet::open_logs);
-        let needed: Vec<&str> = open_logs.chain(self.checkpointed_logs.iter().map(String::as_str)).collect();
-        let Ok(entries) = std::fs::read_dir(&self.log_folder) else { return };
-        for entry in entries.flatten() {
-            if !needed.iter().any(|name| entry.file_name() == *name) {
-                let _ = std::fs::remove_file(entry.path());
-            }
-        }
+    pub fn remove_unused_files(&self) {
+        let in_use = self.sets.values().flat_map(OperatorSet::files);
+        let needed: Vec<&str> = in_use.chain(self.checkpointed_files.iter().map(String::as_str)).collect();
+        pipeline_state::remove_unused_files(&self.folder, &needed);
     }
 }

@@ -28,10 +28,10 @@ impl StoredOperators {
         *self == Self::default()
     }
 
-    /// The names of the state logs.
-    pub fn logs(&self) -> impl Iterator<Item = &str> {
+    /// The names of the states' files.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
         let sets = self.partitions.iter().map(|(_, set)| set).chain([&self.whole]);
-        sets.flat_map(|set| &set.operators).filter_map(|(_, operator)| Some(operator.log.as_ref()?.file.as_str()))
+        sets.flat_map(|set| &set.operators).flat_map(|(_, operator)| operator.state.files())
     }
 
     /// What a shard with this topology takes over from the former shards.

@@ -1,6 +1,6 @@
 //! What the checks of a file and its servers find.
 
-use pipeline_core::{Code, Error, TableId};
+use pipeline_core::{Code, Error, Scope, TableId};
 use serde::Serialize;
 
 use crate::Warning;
@@ -38,6 +38,9 @@ pub struct Problem {
     /// The table for which a rule has it. Many tables may share one rule.
     #[serde(skip)]
     pub table: Option<TableId>,
+    /// The one table that it concerns, if its message names that itself.
+    #[serde(skip)]
+    pub concerns: Option<TableId>,
     /// The code of the [`Error`] that it becomes. Only an error shows it.
     #[serde(skip)]
     pub code: Code,
@@ -59,6 +62,7 @@ impl Problem {
             text: None,
             fix: None,
             table: None,
+            concerns: None,
             code: Code::InvalidFile,
             is_about_writing: false,
             must_be_acknowledged: false,
@@ -81,6 +85,16 @@ impl Problem {
     /// A finding about a server or the state needs a code. Without one, it is taken to be about the file.
     pub fn with_code(self, code: Code) -> Self {
         Self { code, ..self }
+    }
+
+    /// Says that the other tables could flow without this one.
+    pub fn of_table(self, table: &TableId) -> Self {
+        Self { concerns: Some(table.clone()), ..self }
+    }
+
+    /// The one table that it concerns, if there is one.
+    pub fn scope(&self) -> Option<&TableId> {
+        self.concerns.as_ref().or(self.table.as_ref())
     }
 
     pub fn is_transient(&self) -> bool {
@@ -117,17 +131,19 @@ impl Problem {
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
-        Self { code: error.code(), ..Self::error(error.to_string()) }
+        let concerns = if let Scope::Row(id) | Scope::Table(id) = error.scope() { Some(id.clone()) } else { None };
+        Self { code: error.code(), concerns, ..Self::error(error.to_string()) }
     }
 }
 
 impl From<Problem> for Error {
     fn from(problem: Problem) -> Self {
+        let table = problem.scope().cloned();
         let mut error = Error::new(problem.code, problem.message);
         if let Some(fix) = problem.fix {
             error = error.with_fix(fix);
         }
-        if let Some(table) = &problem.table {
+        if let Some(table) = &table {
             error = error.of_table(table);
         }
         error

@@ -6,27 +6,27 @@ use pipeline_api::MemoryBudget;
 
 #[derive(Debug, Clone)]
 pub struct StateConfig {
-    /// The folder of the logs that checkpoints name.
-    pub logs: PathBuf,
-    /// The folder for entries that do not fit in memory. Nothing in it outlasts the process.
-    pub cache: PathBuf,
-    /// How many bytes of entries stay in memory.
+    pub folder: PathBuf,
+    /// Checkpoints name the store's files, so its owner removes them. Otherwise the store does, and it keeps no log.
+    pub is_checkpointed: bool,
+    /// How many bytes the store may take in memory.
     pub memory: usize,
 }
 
 impl StateConfig {
     /// The configuration for all operators of a pipeline together.
     pub fn within(state_dir: &Path, budget: MemoryBudget) -> Self {
-        Self {
-            logs: state_dir.join("windows"),
-            cache: state_dir.join("cache"),
-            memory: budget.part(160 << 20) + budget.surplus() / 2,
-        }
+        let memory = budget.part(160 << 20) + budget.surplus() / 2;
+        Self { folder: state_dir.join("windows"), is_checkpointed: true, memory }
     }
 
     /// The configuration for a store that no checkpoint names.
     pub fn scratch(folder: &Path, memory: usize) -> Self {
-        Self { logs: folder.to_owned(), cache: folder.to_owned(), memory }
+        Self { folder: folder.to_owned(), is_checkpointed: false, memory }
+    }
+
+    pub fn without_checkpoints(self) -> Self {
+        Self { is_checkpointed: false, ..self }
     }
 
     /// The configuration for one of `count` users that share the memory equally.

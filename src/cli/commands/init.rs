@@ -139,7 +139,8 @@ impl Database {
         let password =
             if self.password.is_some() { format!("  password: ${{{password_variable}}}\n") } else { String::new() };
         let tables: String = patterns.iter().map(|pattern| format!("    - {}\n", to_yaml(pattern))).collect();
-        format!("source:\n  type: {source_type}\n{login}{password}  tables:\n{tables}\nsink:\n{}", sink.block())
+        let source = format!("source:\n  type: {source_type}\n{login}{password}  tables:\n{tables}");
+        format!("{source}\nsink:\n{}\npipeline:\n  on-table-error: pause\n", sink.block())
     }
 
     /// Reads the file that would have these patterns. If it has errors, this shows them and returns `None`.

@@ -82,6 +82,7 @@ fn find_tables(text: &str, pipeline: &Pipeline, history: &History) -> Result<Vec
         own_ids.push(Alias { name: table, table });
         routed_ids.extend(targets.iter().map(|name| Alias { name, table }));
     }
+    own_ids.extend(history.paused.iter().flat_map(|pause| &pause.tables).map(|table| Alias { name: table, table }));
     // An operator that is new to the file is not in the history yet.
     own_ids.extend(pipeline.operators.iter().map(|operator| Alias { name: &operator.name, table: &operator.name }));
 

@@ -264,14 +264,11 @@ async fn supervise(arguments: &Arguments, mut run: Run, text: &str, secrets: Sec
     }
 }
 
-/// Ends a run that has met no error. One that was to catch up still fails if a table is held back.
+/// Ends a run that has met no error. One that was to catch up still fails if a table is held back or paused.
 fn conclude(run: &Run, started: Instant) -> Exit {
     let status = run.monitor.status();
     let is_stopped = run.stop.is_cancelled();
-    if !is_stopped
-        && !run.pipeline.accepts_held_back_tables()
-        && let Some(cause) = status.incompleteness()
-    {
+    if !is_stopped && let Some(cause) = status.incompleteness(&run.pipeline) {
         return fail_check(cause);
     }
 

@@ -41,9 +41,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
 }
 
 fn check_lag(pipeline: &Pipeline, status: &Status, max_lag: Duration) -> Exit {
-    if !pipeline.accepts_held_back_tables()
-        && let Some(cause) = status.incompleteness()
-    {
+    if let Some(cause) = status.incompleteness(pipeline) {
         return fail_check(cause);
     }
     for (id, table) in &status.tables {
@@ -135,9 +133,11 @@ fn describe(status: &Status) -> String {
     }
     describe_lag(status, &mut lines);
 
-    for held_back in &status.held_back {
-        lines.add("held back", format!("{}: {}", held_back.table, held_back.reason));
-        lines.add("", format!("  fix: {}", held_back.fix));
+    for (label, tables) in [("paused", &status.paused), ("held back", &status.held_back)] {
+        for absent in tables {
+            lines.add(label, format!("{}: {}", absent.table, absent.reason));
+            lines.add("", format!("  fix: {}", absent.fix));
+        }
     }
     describe_watermarks(status, &mut lines);
 
@@ -171,7 +171,7 @@ fn describe_tables(status: &Status) -> String {
             None => HumanCount(table.changes).to_string(),
         };
         // All tables share one log, and so one lag. It says nothing of a table whose rows the sinks still lack.
-        let is_whole = copy.is_none() && table.phase != TablePhase::HeldBack;
+        let is_whole = copy.is_none() && !matches!(table.phase, TablePhase::HeldBack | TablePhase::Paused);
         let lag = table.rebuild_lag_seconds.or(status.lag_seconds.filter(|_| is_whole));
         let lag = lag.map_or("-".to_owned(), |seconds| format!("{seconds:.1}s"));
         let error = table.error.as_ref().or(reasons.get(id).copied()).and_then(|error| error.lines().next());

@@ -47,18 +47,20 @@ async fn compare(pipeline: Pipeline, arguments: &Arguments) -> Result<Exit> {
 
     let is_running = StatusFile::is_running(&pipeline.state)?;
     let status = StatusFile::last_status(&pipeline.state)?;
-    let incompleteness = status.incompleteness().filter(|_| !pipeline.accepts_held_back_tables());
+    let incompleteness = status.incompleteness(&pipeline);
     let is_idle_shard = pipeline.shard().is_some() && inspected.plan.history.captured.is_empty();
     let pipeline = Arc::new(pipeline);
     let Verification { verdicts, repairs } = verify(&pipeline, inspected.plan, &newest).await?;
     let different: u64 = verdicts.iter().map(|verdict| verdict.different).sum();
     let held_back = status.held_back.iter().map(|held| format!("{}: held back, since {}", held.table, held.reason));
+    let held_back = held_back
+        .chain(status.paused.iter().map(|paused| format!("{}: paused, since {}", paused.table, paused.reason)));
     report::print(&match arguments.format {
         PlainFormat::Text if is_idle_shard => "this shard has no table".to_owned(),
         PlainFormat::Text => verdicts.iter().map(describe).chain(held_back).collect::<Vec<_>>().join("\n"),
         PlainFormat::Json => format!(
             "{:#}",
-            serde_json::json!({"different": different, "tables": verdicts, "held_back": status.held_back})
+            serde_json::json!({"different": different, "tables": verdicts, "held_back": status.held_back, "paused": status.paused})
         ),
     });
 

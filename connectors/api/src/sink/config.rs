@@ -121,6 +121,8 @@ pub struct SinkProperties {
     pub keys_by_name: bool,
     /// The sink can void a part of a table's rows. Otherwise a table with no key is always read again whole.
     pub can_reset_part: bool,
+    /// A re-snapshot does not make up for changes that the sink has missed.
+    pub needs_every_change: bool,
     /// The sink writes to this machine's disk, which a Kubernetes pod would lose.
     pub writes_local_files: bool,
     /// The checkpoint interval to use if the file sets none and the usual one is too short.

@@ -14,8 +14,7 @@ pub struct SinkTable {
     pub schema: Arc<TableSchema>,
     /// The tables that are routed to it. There are several if a route merges them.
     pub origins: Vec<TableId>,
-    /// What tells each origin's rows from all others in the table. An origin has no entry if nothing does, or if the
-    /// source cannot read it again.
+    /// What tells each origin's rows from all others in the table. An origin has no entry if nothing does.
     pub origin_rows: BTreeMap<TableId, Vec<Condition>>,
     pub source: SourceName,
     pub change_mode: ChangeMode,

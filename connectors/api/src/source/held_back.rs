@@ -18,7 +18,7 @@ impl HeldBack {
     }
 
     pub fn warning(&self) -> Problem {
-        Problem::warning(Warning::NotCaptured, self.to_string()).fix(&self.fix)
+        Problem::warning(Warning::NotCaptured, self.to_string()).fix(&self.fix).of_table(&self.table)
     }
 }
 

@@ -85,6 +85,9 @@ pub trait Resnapshot {
     /// The re-snapshots that read only a part of their table, each with that part.
     fn parts(&self) -> Vec<(TableId, RowSet)>;
 
+    /// The tables whose re-snapshot only fills a column.
+    fn backfills(&self) -> Vec<TableId>;
+
     /// Starts no further read of these tables, until the next call. This may be called between any two steps.
     fn hold(&mut self, tables: BTreeSet<TableId>);
 

@@ -1,9 +1,11 @@
 //! What a source stores in each checkpoint.
 
+use std::collections::BTreeSet;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
+use crate::{Result, TableId};
 
 /// A source's part of a checkpoint. Both values are null until it has been opened.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -12,6 +14,9 @@ pub struct SourceState {
     pub position: serde_json::Value,
     /// Schemas, snapshot progress and the like.
     pub details: serde_json::Value,
+    /// The source must treat these tables as if the file excluded them. The engine sets this each time.
+    #[serde(skip)]
+    pub paused: BTreeSet<TableId>,
 }
 
 /// A [`SourceState`] in a source's own types.
@@ -37,6 +42,7 @@ impl<Position: Serialize + DeserializeOwned, Details: Serialize + DeserializeOwn
         Ok(SourceState {
             position: serde_json::to_value(&self.position)?,
             details: serde_json::to_value(&self.details)?,
+            paused: BTreeSet::new(),
         })
     }
 }

@@ -172,7 +172,8 @@ impl<L: LogReader> Source for CaptureLoop<L> {
         };
         let details = self.reader.details(tables);
         self.checkpointed = self.capture.checkpoint();
-        Ok(SourceState { position: serde_json::to_value(&self.checkpointed)?, details: serde_json::to_value(details)? })
+        let position = serde_json::to_value(&self.checkpointed)?;
+        Ok(SourceState { position, details: serde_json::to_value(details)?, ..SourceState::default() })
     }
 
     fn confirm(&mut self) -> Result<()> {
@@ -219,6 +220,10 @@ impl<L: LogReader> Resnapshot for CaptureLoop<L> {
 
     fn parts(&self) -> Vec<(TableId, RowSet)> {
         self.capture.snapshot.parts()
+    }
+
+    fn backfills(&self) -> Vec<TableId> {
+        self.capture.snapshot.backfills()
     }
 
     fn hold(&mut self, tables: BTreeSet<TableId>) {

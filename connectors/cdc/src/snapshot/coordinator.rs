@@ -186,6 +186,11 @@ impl Snapshot {
         self.copies.iter().filter_map(|(id, copy)| Some((id.clone(), copy.table.job.part.clone()?))).collect()
     }
 
+    pub(crate) fn backfills(&self) -> Vec<TableId> {
+        let backfills = self.copies.iter().filter(|(_, copy)| copy.table.job.purpose == Purpose::Backfill);
+        backfills.map(|(id, _)| id.clone()).collect()
+    }
+
     pub(crate) fn hold(&mut self, tables: BTreeSet<TableId>) {
         self.held = tables;
     }

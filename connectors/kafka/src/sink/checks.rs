@@ -39,7 +39,7 @@ fn check_avro(records: &RecordConfig, schema: &TableSchema, topic: &str, problem
     let id = &schema.id;
     for name in clashing_avro_names(schema) {
         let problem = Problem::error(format!("Avro would give column `{name}` of {id} the name of another"));
-        problems.push(problem.fix("rename it in a transform"));
+        problems.push(problem.fix("rename it in a transform").of_table(id));
     }
     if records.shares_topic(id) {
         let problem = Problem::error(format!("{id} would share topic {topic}, and so its subjects in the registry"));
@@ -52,11 +52,11 @@ fn check_columns(records: &RecordConfig, table: &SinkTable, problems: &mut Vec<P
     let id = &schema.id;
     for name in records.missing_columns(schema) {
         let problem = Problem::error(format!("table {id} has no column `{name}`"));
-        problems.push(problem.fix(did_you_mean(name, schema.names())));
+        problems.push(problem.fix(did_you_mean(name, schema.names())).of_table(id));
     }
     if schema.key.is_empty() && table.change_mode != ChangeMode::Appends && records.is_plain_json() {
         let problem =
             Problem::error(format!("table {id} has no key, so `json` cannot express its updates and deletes"));
-        problems.push(problem.fix("use `value.format: debezium-json`, or give the table a primary key"));
+        problems.push(problem.fix("use `value.format: debezium-json`, or give the table a primary key").of_table(id));
     }
 }

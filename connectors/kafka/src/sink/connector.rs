@@ -24,6 +24,7 @@ impl SinkConfig for KafkaSinkConfig {
         SinkProperties {
             commit_mode,
             contents: Contents::History,
+            needs_every_change: self.records.is_outbox(),
             reads_hints: self.records.connect.is_some(),
             reads_old_records: self.records.registry.is_some(),
             can_rebuild: false,

@@ -98,7 +98,9 @@ impl Reviewer {
         for found in tables {
             match inspect::definition_problems(&found).into_iter().find(Problem::is_error) {
                 None => supported.push(found),
-                Some(refusal) if capture.table(found.id()).is_some() => return Err(refusal.into()),
+                Some(refusal) if capture.table(found.id()).is_some() => {
+                    return Err(refusal.of_table(found.id()).into());
+                }
                 Some(refusal) => {
                     let held_back = HeldBack::because_of(found.id(), refusal);
                     tracker.warn_once(Error::from(held_back.warning()).to_string());

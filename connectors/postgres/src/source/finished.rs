@@ -63,6 +63,10 @@ impl Resnapshot for FinishedSource {
         Vec::new()
     }
 
+    fn backfills(&self) -> Vec<TableId> {
+        Vec::new()
+    }
+
     fn hold(&mut self, _: BTreeSet<TableId>) {}
 
     fn copy_anew(&mut self, table: &TableId, _is_known: bool) -> Result<()> {

@@ -14,7 +14,7 @@ use pipeline_state::bytes::{Cursor, DIGEST_BYTES, Key, successor};
 use pipeline_state::{Counted, CountedRef, Entry, GroupKey, PageEntry, StateMap, TimedId, Timer};
 
 use crate::cell;
-use crate::operator::{Context, Expiry, InputRow, Operator, OperatorProperties, Outcome};
+use crate::operator::{Context, Expiry, InputRow, Operator, OperatorProperties, Outcome, Recounting};
 
 pub const LEFT: usize = 0;
 pub const RIGHT: usize = 1;
@@ -50,7 +50,12 @@ impl<'a> JoinRow<'a> {
 impl Operator for IntervalJoin {
     fn properties(&self) -> OperatorProperties {
         // A pair has the time of its left row, which waits this long for right rows.
-        OperatorProperties { hashed_tag: None, result_lag: self.after, expiry: Expiry::Entries }
+        OperatorProperties {
+            hashed_tag: None,
+            result_lag: self.after,
+            expiry: Expiry::Entries,
+            recounting: Recounting::AnyOrder,
+        }
     }
 
     fn apply(&mut self, context: &mut Context, row: &InputRow) -> Result<Outcome> {

@@ -16,7 +16,7 @@ use super::input::InputRow;
 /// calls [`Self::flush`].
 ///
 /// **State.** Whatever must outlast a flush belongs in the [`Context`], whose store the operator reads and writes through
-/// [`pipeline_state::StateMap`]s. The store is the operator's own, but the tags 6, 7 and 8 are the runner's. The
+/// [`pipeline_state::StateMap`]s. The store is the operator's own, but the tags 6, 7, 8 and 11 are the runner's. The
 /// operator's fields hold its settings and caches only: after a restart, and whenever the columns of an input change, it
 /// is replaced by a fresh clone of the value that its rule compiled to.
 ///
@@ -65,6 +65,18 @@ pub struct OperatorProperties {
     /// How far the event time of a result may be behind the watermark. The results' own watermark is that far behind.
     pub result_lag: i64,
     pub expiry: Expiry,
+    pub recounting: Recounting,
+}
+
+/// How the operator takes an input's rows again after [`Operator::clear`], when that input gets a re-snapshot.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Recounting {
+    /// Whether a row is late depends on that row alone.
+    AnyOrder,
+    /// A late row may be on time once a later one is there. The runner offers such rows again, the latest first.
+    LatestFirst,
+    /// It would give a result twice.
+    Impossible,
 }
 
 /// What the watermark removes from the state. The runner goes by this when it finds a stored watermark far ahead of the

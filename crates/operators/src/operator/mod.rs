@@ -9,7 +9,7 @@ mod input;
 mod results;
 
 pub use context::Context;
-pub use contract::{ChangeEnd, Expiry, Operator, OperatorProperties, Outcome, StateHistory};
+pub use contract::{ChangeEnd, Expiry, Operator, OperatorProperties, Outcome, Recounting, StateHistory};
 pub use input::{Argument, ArgumentUse, InputRow, InputSpec, KeyPart, Payload};
 pub(crate) use results::BatchBuilder;
 pub use results::{ResultBatch, Results};

@@ -105,6 +105,11 @@ impl OperatorBlock {
         self.event_time_use() != EventTimeUse::Unused
     }
 
+    /// See [`OperatorRule::is_recomputable`].
+    pub fn is_recomputable(&self) -> bool {
+        self.rule.as_ref().is_some_and(|rule| rule.is_recomputable())
+    }
+
     /// See [`OperatorRule::gives_event_time`].
     pub fn gives_event_time(&self) -> bool {
         self.rule.as_ref().is_none_or(|rule| rule.gives_event_time())

@@ -21,6 +21,11 @@ pub trait OperatorRule: Any + Send + Sync {
     /// input's event time.
     fn gives_event_time(&self) -> bool;
 
+    /// Whether the results follow from the inputs' current rows alone. Only then may a run compute them afresh unasked.
+    fn is_recomputable(&self) -> bool {
+        false
+    }
+
     /// The expressions whose values divide the rows of a single input into groups that never meet, each under the name
     /// that it has in the raw results. Shards are allowed only if these include the key of the source's partitions.
     fn groups(&self) -> &[Item];

@@ -9,6 +9,7 @@ mod input;
 mod program;
 mod progress;
 mod queue;
+mod recount;
 mod running;
 mod worker;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_state::Extent;
+use pipeline_state::StoredState;
 use serde::{Deserialize, Serialize};
 
 use crate::time::BEGINNING;
@@ -10,7 +10,8 @@ use crate::time::BEGINNING;
 /// An operator as a checkpoint holds it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct StoredOperator {
-    pub log: Option<Extent>,
+    #[serde(flatten)]
+    pub state: StoredState,
     #[serde(flatten)]
     pub(super) progress: Progress,
     /// Every timer up to this time has fired.
@@ -32,6 +33,9 @@ pub struct Progress {
     pub has_missed_rows: bool,
     #[serde(default)]
     pub has_wide_sums: bool,
+    /// The operator's watermark while an input is being recounted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_watermark: Option<i64>,
     /// What each part of the state is stored as. A new program is compared with this.
     #[serde(rename = "parts")]
     pub encodings: BTreeMap<String, String>,
@@ -49,6 +53,12 @@ pub struct InputProgress {
     /// The state has rows of this input that lack a column which is now stored.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_gained_column: bool,
+    /// The last item that has been worked on is part of a [recount](super::recount).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_recounted: bool,
+    /// So is the last item that has been queued.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub queues_recount: bool,
 }
 
 impl Progress {
@@ -59,20 +69,23 @@ impl Progress {
             has_rows: false,
             late_rows: 0,
             has_gained_column: false,
+            is_recounted: false,
+            queues_recount: false,
         };
         Self {
             inputs: vec![input; input_count],
             rows_ahead: 0,
             has_missed_rows: false,
             has_wide_sums: true,
+            held_watermark: None,
             encodings: BTreeMap::new(),
         }
     }
 
-    /// The least watermark of the inputs.
+    /// The least watermark of the inputs, unless a recount holds it.
     #[inline]
     pub fn watermark(&self) -> i64 {
-        self.inputs.iter().map(|input| input.watermark).min().unwrap_or(BEGINNING)
+        self.held_watermark.or_else(|| self.inputs.iter().map(|input| input.watermark).min()).unwrap_or(BEGINNING)
     }
 }
 

@@ -16,6 +16,9 @@ pub mod flag {
     pub const IS_UPDATE: u8 = 8;
     /// Every row of the input is gone.
     pub const CLEARS: u8 = 16;
+    /// With [`CLEARS`], the rows of a re-snapshot follow.
+    pub const STARTS_RECOUNT: u8 = 32;
+    pub const ENDS_RECOUNT: u8 = 64;
 }
 
 /// An old or a new row, as far as its operator needs it.

@@ -6,9 +6,9 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, Code, Error, Result, now_micros};
+use pipeline_api::{Change, ChangeBatch, Code, Error, Op, Result, now_micros};
 use pipeline_state::bytes::Value;
-use pipeline_state::{StateConfig, StateMap, StateStore, UnsyncedLog};
+use pipeline_state::{SealedState, StateConfig, StateMap, StateStore, UnsyncedFile};
 
 use super::encoder;
 use super::program::Program;
@@ -16,7 +16,7 @@ use super::progress::{Progress, StoredOperator};
 use super::queue::{NO_SEQUENCE, Queue, flag};
 use super::worker::{BoxedOperator, WorkState};
 use crate::failure::Failure;
-use crate::operator::{BatchBuilder, Context, Expiry, ResultBatch, Results, StateHistory};
+use crate::operator::{BatchBuilder, Context, Expiry, Recounting, ResultBatch, Results, StateHistory};
 use crate::time::{BEGINNING, BatchTime, END, TimeDomain};
 
 /// The items that were waiting at the last checkpoint. The group is the input's index.
@@ -31,7 +31,7 @@ pub enum EarlierRows {
 
 pub struct RunnerCheckpoint {
     pub stored: StoredOperator,
-    pub unsynced_log: Option<UnsyncedLog>,
+    pub unsynced: Vec<UnsyncedFile>,
 }
 
 /// Its methods name an input by its index in [`Program::inputs`].
@@ -50,7 +50,7 @@ impl Runner {
         earlier_rows: EarlierRows,
     ) -> Result<Self> {
         let properties = program.operator.properties;
-        let store = StateStore::open(config, properties.hashed_tag, saved.and_then(|saved| saved.log.as_ref()))?;
+        let store = StateStore::open(config, properties.hashed_tag, saved.map(|saved| &saved.state))?;
         let mut queues = Vec::new();
         for input in 0..program.inputs.len() {
             queues.push(Queue::restore(&QUEUES.entry(&[input as u8], ()).get(&store)?));
@@ -91,10 +91,6 @@ impl Runner {
 
     pub fn program(&self) -> &Program {
         &self.program
-    }
-
-    pub fn has_rows(&self, input: usize) -> bool {
-        self.state.progress.inputs[input].has_rows
     }
 
     /// Whether the state has rows of this input that lack a column which is now stored.
@@ -139,6 +135,12 @@ impl Runner {
     /// Queues a batch of an input, and returns the changes that the operator cannot take.
     pub fn enqueue(&mut self, input: usize, batch: &ChangeBatch, time: &BatchTime) -> Result<Vec<Failure>> {
         let progress = &mut self.state.progress.inputs[input];
+        let events;
+        let mut batch = batch;
+        if progress.queues_recount && !self.program.inputs[input].spec.retracts {
+            events = logged_events(batch)?;
+            batch = &events;
+        }
         progress.has_rows |= batch.iter().any(|change| !change.precedes_read);
         let queue = &mut self.state.queues[input];
         encoder::enqueue(&self.program.inputs[input], batch, time, &mut progress.queued_watermark, queue)
@@ -147,9 +149,37 @@ impl Runner {
     /// Every row of this input so far is gone.
     pub fn clear(&mut self, input: usize) {
         let progress = &mut self.state.progress.inputs[input];
-        if self.program.inputs[input].spec.retracts && progress.has_rows {
+        if self.program.inputs[input].spec.retracts && (progress.has_rows || progress.queues_recount) {
             progress.has_rows = false;
             self.state.queues[input].push(flag::CLEARS, 0, progress.queued_watermark, &[]);
+        }
+    }
+
+    /// A re-snapshot of this input begins. See [`super::recount`].
+    pub fn start_recount(&mut self, input: usize) -> Result<()> {
+        let progress = &mut self.state.progress.inputs[input];
+        if !progress.has_rows && !progress.queues_recount && progress.queued_watermark == BEGINNING {
+            return Ok(());
+        }
+        if self.program.inputs[input].spec.retracts {
+            if self.operator.properties.recounting == Recounting::Impossible {
+                let id = &self.program.inputs[input].schema.id;
+                let message =
+                    format!("{id} must be copied again, and {} would match its sessions twice", self.program.title);
+                return Err(lost_state(&self.program, message));
+            }
+            self.state.queues[input].push(flag::CLEARS | flag::STARTS_RECOUNT, 0, progress.queued_watermark, &[]);
+            progress.has_rows = false;
+            progress.has_gained_column = false;
+        }
+        progress.queues_recount = true;
+        Ok(())
+    }
+
+    pub fn end_recount(&mut self, input: usize) {
+        let progress = &mut self.state.progress.inputs[input];
+        if std::mem::take(&mut progress.queues_recount) && self.program.inputs[input].spec.retracts {
+            self.state.queues[input].push(flag::ENDS_RECOUNT, 0, progress.queued_watermark, &[]);
         }
     }
 
@@ -196,20 +226,32 @@ impl Runner {
             }
         }
 
-        let log = context.store.checkpoint()?;
+        let SealedState { stored: state, unsynced } = context.store.checkpoint()?;
         let stored = StoredOperator {
-            log: log.extent,
+            state,
             progress: progress.clone(),
             fired_until: context.results.fired_until,
             resume_at: context.resume_at.clone(),
         };
-        Ok(RunnerCheckpoint { stored, unsynced_log: log.unsynced })
+        Ok(RunnerCheckpoint { stored, unsynced })
     }
 
-    /// The name of the state log that is being written.
-    pub fn log_name(&self) -> Option<&str> {
-        self.state.context.store.log_name()
+    /// The names of the state's files that are in use.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.state.context.store.files()
     }
+}
+
+/// What an operator that never takes a row out counts during a re-snapshot: every change, and none of the reads.
+fn logged_events(batch: &ChangeBatch) -> Result<ChangeBatch> {
+    let changes = batch.iter().filter(|change| change.op != Op::Read);
+    ChangeBatch::gather(&batch.schema, &batch.rows, changes.map(|change| Change { precedes_read: false, ..change }))
+}
+
+fn lost_state(program: &Program, message: String) -> Error {
+    let table = &program.transform.output.id;
+    let fix = format!("`pipeline resnapshot FILE {table}` starts it afresh");
+    Error::new(Code::SchemaChange, message).with_fix(fix).of_state(table)
 }
 
 fn start_operator(program: &Program, progress: &Progress) -> BoxedOperator {
@@ -227,10 +269,8 @@ fn record_encodings(program: &Program, progress: &mut Progress) -> Result<()> {
     for (part, new) in &program.encodings {
         let Some(old) = progress.encodings.insert(part.clone(), new.clone()) else { continue };
         if has_rows && old != *new {
-            let table = &program.transform.output.id;
             let message = format!("{} cannot go on with its state: {part} was {old}, and is now {new}", program.title);
-            let fix = format!("`pipeline resnapshot FILE {table}` starts it afresh");
-            return Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(table));
+            return Err(lost_state(program, message));
         }
     }
     Ok(())

@@ -14,9 +14,11 @@ use pipeline_state::{Counted, StateMap, TimedId};
 use super::input::InputPlan;
 use super::progress::Progress;
 use super::queue::{NO_SEQUENCE, Queue, QueueItem, QueuedRow, flag};
+use super::recount;
 use crate::cell;
 use crate::operator::{
-    BatchBuilder, ChangeEnd, Context, InputRow, Operator, OperatorProperties, Outcome, ResultBatch, StateHistory,
+    BatchBuilder, ChangeEnd, Context, InputRow, Operator, OperatorProperties, Outcome, Recounting, ResultBatch,
+    StateHistory,
 };
 use crate::time::{BEGINNING, ChangeTime, END, EVENT_TIMES};
 
@@ -142,13 +144,19 @@ impl<O: Operator> Worker<'_, O> {
             self.context.results.sequence = item.sequence;
         }
         if item.has(flag::CLEARS) {
-            return self.operator.clear(self.context, input);
+            return self.clear(input, item);
+        }
+        if item.has(flag::ENDS_RECOUNT) {
+            return self.end_recount(input);
         }
 
         for (row, sign) in [(&item.old, -1), (&item.new, 1)] {
             let Some(row) = row else { continue };
             match self.apply(input, row, sign)? {
                 Outcome::Done => {}
+                Outcome::Late if self.progress.inputs[input].is_recounted => {
+                    self.recount_late_row(input, item, row, sign)?
+                }
                 Outcome::Late => self.add_late_row(input, item, row, sign),
                 Outcome::Unfinished => return Ok(Outcome::Unfinished),
             }
@@ -162,6 +170,41 @@ impl<O: Operator> Worker<'_, O> {
             self.context.set_watermark(self.progress.watermark());
         }
         Ok(Outcome::Done)
+    }
+
+    fn clear(&mut self, input: usize, item: &QueueItem) -> Result<Outcome> {
+        if item.has(flag::STARTS_RECOUNT) {
+            self.progress.held_watermark = Some(self.context.watermark());
+            self.progress.inputs[input].is_recounted = true;
+        }
+        let outcome = self.operator.clear(self.context, input)?;
+        if outcome == Outcome::Done {
+            ROWS_AHEAD.remove_if(&mut self.context.store, &[input as u8], |_| true)?;
+            recount::forget_parked(self.context, input)?;
+        }
+        Ok(outcome)
+    }
+
+    fn recount_late_row(&mut self, input: usize, item: &QueueItem, row: &QueuedRow, sign: i64) -> Result<()> {
+        let parks_rows = self.operator.properties().recounting == Recounting::LatestFirst;
+        let is_parked = parks_rows && !row.is_ahead && recount::park(self.context, input, row, sign)?;
+        if !is_parked && !item.has(flag::IS_READ) {
+            self.add_late_row(input, item, row, sign);
+        }
+        Ok(())
+    }
+
+    fn end_recount(&mut self, input: usize) -> Result<Outcome> {
+        let outcome = recount::replay_parked(self.operator, self.context)?;
+        if outcome == Outcome::Done {
+            self.progress.inputs[input].is_recounted = false;
+            if self.progress.inputs.iter().all(|input| !input.is_recounted) {
+                self.operator.flush(self.context)?;
+                self.progress.held_watermark = None;
+                self.context.set_watermark(self.progress.watermark());
+            }
+        }
+        Ok(outcome)
     }
 
     #[inline]

@@ -12,7 +12,9 @@ use super::sessions::SessionWindows;
 use super::span::Span;
 use super::spec::{Emit, FOREVER, Layout, WindowSpec};
 use super::state::{MATCHED, PANES, action};
-use crate::operator::{ChangeEnd, Context, Expiry, InputRow, Operator, OperatorProperties, Outcome, StateHistory};
+use crate::operator::{
+    ChangeEnd, Context, Expiry, InputRow, Operator, OperatorProperties, Outcome, Recounting, StateHistory,
+};
 
 /// A snapshot's rows revise a result once, and not once each, up to this many results.
 const MAX_PENDING_REVISIONS: usize = 4096;
@@ -59,7 +61,14 @@ impl Operator for WindowOperator {
             _ if spec.lateness == FOREVER => Expiry::Never,
             _ => Expiry::Windows,
         };
-        OperatorProperties { hashed_tag: spec.has_single_panes().then_some(PANES.tag()), result_lag: 0, expiry }
+        let recounting = match spec.layout {
+            // Only the session itself records that it has had its match.
+            Layout::Sessions { .. } if spec.emit == Emit::FirstMatch => Recounting::Impossible,
+            Layout::Sessions { .. } => Recounting::LatestFirst,
+            Layout::Grid(_) | Layout::Global { .. } => Recounting::AnyOrder,
+        };
+        let hashed_tag = spec.has_single_panes().then_some(PANES.tag());
+        OperatorProperties { hashed_tag, result_lag: 0, expiry, recounting }
     }
 
     fn start(&mut self, history: StateHistory) {
@@ -110,7 +119,7 @@ impl Operator for WindowOperator {
     /// Removes some panes. The results that can still be revised go with them, and a first match stays.
     fn clear(&mut self, context: &mut Context, _input: usize) -> Result<Outcome> {
         self.emitter.decide_matches(context)?;
-        context.store.stop_hashing();
+        context.store.stop_hashing()?;
         let page = PANES.page(&context.store, &context.resume_at, PANES_CLEARED_AT_ONCE)?;
 
         for PageEntry { entry, value: accumulator } in &page {

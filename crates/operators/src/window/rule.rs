@@ -6,6 +6,7 @@ use pipeline_expressions::{Item, Zone};
 use super::compile::compile;
 use super::grid::GridShape;
 use super::options::{WindowRule, WindowType};
+use super::spec::{Emit, FOREVER};
 use crate::help;
 use crate::rule::{CompiledRule, EventTimeUse, InputRule, OperatorRule, OperatorType, OwnOptions, RuleContext};
 use crate::time::TimeDomain;
@@ -33,6 +34,14 @@ impl OperatorRule for WindowRule {
 
     fn gives_event_time(&self) -> bool {
         !self.is_global() && self.time != Some(TimeDomain::Processing)
+    }
+
+    fn is_recomputable(&self) -> bool {
+        let keeps_every_row = match self.window_type {
+            WindowType::Global { ttl } => ttl.is_none(),
+            _ => self.lateness == FOREVER && self.time != Some(TimeDomain::Processing),
+        };
+        keeps_every_row && self.emit != Emit::FirstMatch
     }
 
     fn groups(&self) -> &[Item] {

@@ -86,6 +86,7 @@ impl<'a, 'b> FileReader<'a, 'b> {
             budget: settings.budget,
             zone,
             is_batch: settings.is_batch,
+            pauses_tables: settings.pauses_tables,
             acknowledged: settings.acknowledged,
             source_type: source.type_name,
             source: source.config,

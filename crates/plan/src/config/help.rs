@@ -76,6 +76,11 @@ pub const PIPELINE: KeyHelp = &[
          default is `evolve`.",
     ),
     (
+        "on-table-error",
+        "What happens after an error that belongs to one table. The default is `fail`, which stops the run. With `pause`, \
+         the other tables go on without it.",
+    ),
+    (
         "on-error",
         "What happens to a row that cannot be read, computed or written. The default is `fail`, which stops the run. \
          `dead-letter` sends the row to the `dead-letter-table`.",

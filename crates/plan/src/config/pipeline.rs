@@ -37,6 +37,8 @@ pub struct Pipeline {
     pub zone: Zone,
     /// The run ends once it has caught up, as if the source had ended.
     pub is_batch: bool,
+    /// An error of one table pauses that table, and does not stop the run.
+    pub pauses_tables: bool,
     /// The warnings that the file says it knows of.
     pub acknowledged: Vec<Warning>,
     /// The `type` of the `source` block, such as `postgres`.

@@ -38,6 +38,7 @@ pub struct Settings {
     pub zone: Zone,
     pub is_batch: bool,
     pub takes_first_route: bool,
+    pub pauses_tables: bool,
     pub dead_letters: Option<DeadLetterTable>,
     pub acknowledged: Vec<Warning>,
 }
@@ -73,6 +74,7 @@ impl Settings {
             zone: options.parsed("local-time-zone", KeyKind::Text, parse_zone).unwrap_or_else(Zone::system),
             is_batch: options.choice("execution.runtime-mode", RUNTIME_MODES).unwrap_or(false),
             takes_first_route: options.choice("route-mode", ROUTE_MODES).unwrap_or(false),
+            pauses_tables: options.choice("on-table-error", &[("fail", false), ("pause", true)]).unwrap_or(false),
             dead_letters: read_dead_letters(options),
             acknowledged: read_acknowledged(options),
         };

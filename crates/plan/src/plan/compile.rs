@@ -51,9 +51,11 @@ impl Plan {
 
         let tables = masks.admitted(tables);
         let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
-        let topology = Topology::new(pipeline, &ids, Knowledge::Running, problems);
+        let paused = self.history.paused.clone();
+        let knowledge = if paused.is_empty() { Knowledge::Running } else { Knowledge::Partial };
+        let topology = Topology::new(pipeline, &ids, knowledge, problems);
 
-        let inputs = PlanInputs { catalog, is_catalog_current, masks, ..PlanInputs::default() };
+        let inputs = PlanInputs { catalog, is_catalog_current, masks, paused, ..PlanInputs::default() };
         self.recompile(pipeline, topology, &tables, &inputs, problems)
     }
 }
@@ -76,6 +78,7 @@ impl Compiler<'_> {
         let history = History {
             captured: tables.iter().map(|table| table.id.clone()).collect(),
             masks: inputs.masks.clone(),
+            paused: inputs.paused.clone(),
             targets: previous.targets.clone(),
             merged: previous.merged.clone(),
             ..History::default()
@@ -186,7 +189,7 @@ impl Compiler<'_> {
         let schema = match merge::merge(id, earlier.map(AsRef::as_ref), &origins) {
             Ok(schema) => schema,
             Err(problem) => {
-                problems.push(Problem { place: target.overlapping_route, ..problem });
+                problems.push(Problem { place: target.overlapping_route, ..problem.of_table(id) });
                 return;
             }
         };

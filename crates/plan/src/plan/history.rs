@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::edits::{Delivery, Fingerprint, Fingerprints};
 use super::masks::Masks;
+use super::pause::Pause;
 use super::sink_schema::SinkSchema;
 use super::topology::{Knowledge, Topology};
 use crate::config::{Pipeline, SinkBlock};
@@ -23,6 +24,7 @@ pub struct History {
     /// The source's tables.
     pub captured: BTreeSet<TableId>,
     pub masks: Masks,
+    pub paused: Vec<Pause>,
     /// Every table that the routes have ever led to, as it last was.
     pub(super) targets: BTreeMap<TableId, Arc<TableSchema>>,
     /// The targets that have had several origins.

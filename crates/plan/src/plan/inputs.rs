@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pipeline_api::{Identities, TableSchema};
 
 use super::masks::Masks;
+use super::pause::Pause;
 use super::renewal::Renewal;
 
 /// The inputs of [`super::Plan::compile`].
@@ -19,6 +20,8 @@ pub struct PlanInputs<'a> {
     pub is_inspection: bool,
     /// The result of [`super::History::screen`]. The caller leaves out the tables that these masks hold back.
     pub masks: Masks,
+    /// The source leaves these tables out.
+    pub paused: Vec<Pause>,
 }
 
 /// The source's tables at this point of a run, for [`super::Plan::advance`].

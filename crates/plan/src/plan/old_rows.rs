@@ -23,7 +23,7 @@ impl Plan {
                 && let Some(OldRowUse { subject, place }) = self.find_old_row_use(pipeline, id)
             {
                 let problem = Problem::error(format!("{subject} needs whole old rows, and {id} does not send them"));
-                problems.push(problem.at(place).fix(fix));
+                problems.push(problem.at(place).fix(fix).of_table(id));
             }
         }
         problems

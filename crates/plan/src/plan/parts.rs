@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pipeline_api::{Column, Condition, RowSet, TableId, ValueSet};
 
 use super::program::Plan;
-use super::topology::Target;
+use super::topology::{Origin, Target};
 use crate::config::{Pipeline, SinkBlock};
 
 impl Plan {
@@ -54,7 +54,7 @@ impl Plan {
         for (index, (origin, own)) in target.origins.iter().zip(&constants).enumerate() {
             let mut others = constants.iter().enumerate().filter(|(other, _)| *other != index);
             let is_told_apart = !own.is_empty() && others.all(|(_, other)| exclude_each_other(own, other));
-            if self.topology.streams[origin].origin.is_source() && (!is_merged || is_told_apart) {
+            if self.topology.streams[origin].origin != Origin::DeadLetters && (!is_merged || is_told_apart) {
                 origin_rows.insert(origin.clone(), own.clone());
             }
         }

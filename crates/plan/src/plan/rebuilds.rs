@@ -72,19 +72,35 @@ impl Plan {
     ) {
         // A target that has left the plan keeps its entry. If it comes back, its rebuild is still not whole.
         let mut rebuilds = previous.rebuilds.clone();
+        let recounted = self.results_of(pipeline, unfinished);
         for (id, target) in &self.topology.targets {
-            if !target.origins.iter().any(|origin| unfinished.contains(origin)) {
+            let is_recounted = target.origins.iter().any(|origin| recounted.contains(origin));
+            if !is_recounted && !target.origins.iter().any(|origin| unfinished.contains(origin)) {
                 rebuilds.remove(id);
                 continue;
             }
             // What a new mask hides must leave the readers' sight as soon as it can.
             let is_needed = !self.has_new_mask(previous, &target.origins)
-                && self.evolved(pipeline, previous, id).iter().any(Evolved::would_show_half_filled);
+                && self
+                    .evolved(pipeline, previous, id)
+                    .iter()
+                    .any(|evolved| is_recounted || evolved.would_show_half_filled());
             if is_needed {
                 rebuilds.entry(id.clone()).or_insert(delivered_until);
             }
         }
         self.history.rebuilds = rebuilds;
+    }
+
+    /// The tables of results that depend on any of these tables.
+    fn results_of(&self, pipeline: &Pipeline, tables: &BTreeSet<TableId>) -> BTreeSet<TableId> {
+        let mut results = BTreeSet::new();
+        for node in &self.topology.operators {
+            if node.inputs.iter().any(|input| tables.contains(input) || results.contains(input)) {
+                results.insert(pipeline.operators[node.index].name.clone());
+            }
+        }
+        results
     }
 
     /// Up to when the readers of a table's targets have the source's log, if one of those is being rebuilt.

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::history::{History, StreamRecord};
 use super::masks::Masks;
+use super::pause::Pause;
 use super::sink_schema::SinkSchema;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -28,9 +29,15 @@ pub struct StoredPlan {
     masks: Masks,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     rebuilds: Vec<(TableId, i64)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    paused: Vec<Pause>,
 }
 
 impl StoredPlan {
+    pub fn paused(&self) -> &[Pause] {
+        &self.paused
+    }
+
     pub fn sink_keys(&self) -> impl Iterator<Item = &String> {
         self.sinks.keys()
     }
@@ -67,6 +74,7 @@ impl History {
         Self {
             captured: stored.captured.clone(),
             masks: stored.masks.clone(),
+            paused: stored.paused.clone(),
             targets,
             merged: stored.merged.clone(),
             sink_schemas,
@@ -95,6 +103,7 @@ impl History {
             merged: self.merged.clone(),
             states: self.states.clone().into_iter().collect(),
             masks: self.masks.clone(),
+            paused: self.paused.clone(),
             rebuilds: self.rebuilds.clone().into_iter().collect(),
         }
     }

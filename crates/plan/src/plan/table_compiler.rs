@@ -58,7 +58,10 @@ impl TableCompiler<'_> {
             memory: self.usable_memory(&block.name),
             feeds_operator: self.topology.streams[&block.name].is_read(),
         };
-        block.compile(inputs, self.problems)
+        let mut problems = Vec::new();
+        let program = block.compile(inputs, &mut problems);
+        self.problems.extend(problems.into_iter().map(|problem| problem.of_table(&block.name)));
+        program
     }
 
     /// Adds the plans of an operator's results and of its tables of late rows.
@@ -218,7 +221,7 @@ impl TableCompiler<'_> {
             None => Problem::error(format!("unknown column `{name}` in the watermark of {id}"))
                 .fix(did_you_mean(name, table.names())),
         };
-        self.problems.push(problem.at(rule.column_place).about(name));
+        self.problems.push(problem.at(rule.column_place).about(name).of_table(id));
         None
     }
 }

@@ -25,6 +25,8 @@ pub enum Knowledge {
     Running,
     /// Only the tables that the file names without wildcards are known.
     Literals,
+    /// Some tables are paused, and the operators that read them are left out.
+    Partial,
     /// The file has errors, which may be why something is missing.
     Doubtful,
 }

@@ -11,9 +11,15 @@ impl Topology {
     /// The topology of this instance. A shard that has only some of the tables leaves out the operators that read
     /// others, and cannot tell whether a rule matches nothing.
     pub fn new(pipeline: &Pipeline, tables: &[TableId], knowledge: Knowledge, problems: &mut Vec<Problem>) -> Self {
-        if !pipeline.is_sharded_by_table() {
-            return Self::whole(pipeline, tables, knowledge, problems);
+        if pipeline.is_sharded_by_table() || knowledge == Knowledge::Partial {
+            Self::partial(pipeline, tables, problems)
+        } else {
+            Self::whole(pipeline, tables, knowledge, problems)
         }
+    }
+
+    /// The topology of only some of the tables that the file names.
+    pub fn partial(pipeline: &Pipeline, tables: &[TableId], problems: &mut Vec<Problem>) -> Self {
         let mut builder = Builder::start(pipeline, tables, Knowledge::Doubtful, problems);
         builder.drop_operators_without_inputs();
         builder.finish()
@@ -77,7 +83,7 @@ impl<'a> Builder<'a> {
             Knowledge::Complete => self.problems.push(problem),
             Knowledge::Running => self.problems.push(problem.softened(Warning::UnmatchedPattern)),
             Knowledge::Literals if needs == Needs::LiteralTables => self.problems.push(problem),
-            Knowledge::Literals | Knowledge::Doubtful => {}
+            Knowledge::Literals | Knowledge::Partial | Knowledge::Doubtful => {}
         }
     }
 
@@ -159,7 +165,7 @@ impl<'a> Builder<'a> {
         for input in &operator.inputs {
             let pattern = input.tables.patterns().first()?;
             let may_be_unknown = match self.knowledge {
-                Knowledge::Doubtful => true,
+                Knowledge::Partial | Knowledge::Doubtful => true,
                 Knowledge::Literals => !pattern.is_literal(),
                 Knowledge::Complete | Knowledge::Running => false,
             };

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use pipeline_api::{Error, Result, RowSet, TableId};
+use pipeline_plan::plan::{History, Pause};
 use pipeline_storage::Location;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -24,9 +25,29 @@ pub struct Request {
     /// The rows to read again, of which the sinks are to get only those that differ.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub repairs: Vec<(TableId, RowSet)>,
+    /// The operators that a run wants computed afresh.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub renewals: BTreeSet<TableId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pauses: Vec<Pause>,
+    /// The paused tables whose checks pass again.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub resumed: BTreeSet<TableId>,
 }
 
 impl Request {
+    /// The pauses that hold once this request has been taken up. A new pause outlasts a request to end an earlier one.
+    pub fn pauses_after(&self, history: &History) -> Vec<Pause> {
+        let is_ended = |pause: &Pause| self.skip_log || self.tables.iter().chain(&self.resumed).any(|id| pause.has(id));
+        let mut pauses: Vec<Pause> = history.paused.iter().filter(|pause| !is_ended(pause)).cloned().collect();
+        for pause in &self.pauses {
+            if !pauses.contains(pause) {
+                pauses.push(pause.clone());
+            }
+        }
+        pauses
+    }
+
     pub fn leave(&self, state: &Location) -> Result<()> {
         let file = state.join(FOLDER).join(&format!("{}{COPY}", Uuid::new_v4()));
         file.create(&serde_json::to_vec(self)?).map(drop)
@@ -61,6 +82,9 @@ impl Requests {
                 requests.merged.tables.extend(request.tables);
                 requests.merged.skip_log |= request.skip_log;
                 requests.merged.repairs.extend(request.repairs);
+                requests.merged.renewals.extend(request.renewals);
+                requests.merged.pauses.extend(request.pauses);
+                requests.merged.resumed.extend(request.resumed);
                 requests.files.push(file);
             }
         }

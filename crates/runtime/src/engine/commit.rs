@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use pipeline_api::{Prepared, Result, fault};
 use pipeline_plan::config::Pipeline;
-use pipeline_state::UnsyncedLog;
+use pipeline_state::UnsyncedFile;
 use pipeline_storage::blocking;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -33,7 +33,7 @@ pub struct Commit {
     pub prepared: Vec<oneshot::Receiver<Prepared>>,
     /// For each sink, how many of its tables have changes.
     pub written: Vec<usize>,
-    pub logs: Vec<UnsyncedLog>,
+    pub unsynced: Vec<UnsyncedFile>,
     /// How far the sinks have the log once this is committed. It is absent if that is no progress.
     pub reached: Option<LogPoint>,
     pub started: Instant,
@@ -97,10 +97,10 @@ impl Commit {
     /// Returns the bytes that were written.
     fn store(&mut self, store: &Store) -> Result<u64> {
         let mut bytes = 0;
-        // A state in a bucket gets copies of the logs, so their local files need not be durable.
+        // A state in a bucket gets copies of the files, so the local ones need not be durable.
         if store.state.local().is_some() {
-            for log in &self.logs {
-                bytes += log.sync()?;
+            for file in &self.unsynced {
+                bytes += file.sync()?;
             }
         }
         Ok(bytes + store.store(&mut self.checkpoint, &store.open_files()?)?)

@@ -1,6 +1,7 @@
 //! Keeps the source's snapshots in step with the plan.
 
 use pipeline_api::{Code, Error, Resnapshot, Result, RowSet, Source, TableId, now_micros};
+use pipeline_flow::Flow;
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{History, Plan, ReplacedInput};
 
@@ -30,6 +31,15 @@ pub fn follow_rebuilds(run: &Run, source: &mut dyn Source, previous: &History, p
     let delivered_until = run.monitor.figures().status.delivered_until;
     let delivered_until = delivered_until.map_or_else(now_micros, |seconds| (seconds * 1e6) as i64);
     plan.follow_rebuilds(&run.pipeline, previous, &snapshots.unfinished(), delivered_until);
+    Ok(())
+}
+
+/// A backfill's rows reach no operator. So it becomes a repair where a join holds rows that lack the new column.
+pub fn follow_joins(source: &mut dyn Source, flow: &Flow) -> Result<()> {
+    let Some(snapshots) = source.as_resnapshot() else { return Ok(()) };
+    for id in snapshots.backfills().iter().filter(|id| flow.lacks_column_of(id)) {
+        snapshots.repair(id, &RowSet::all())?;
+    }
     Ok(())
 }
 

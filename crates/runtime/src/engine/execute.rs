@@ -9,6 +9,7 @@ use pipeline_api::{Error, Response, Result};
 use super::heartbeat::{self, Heartbeat};
 use super::run::Run;
 use super::session::{Ending, Session};
+use super::table_errors;
 use crate::checkpoint::{ShardCount, Store};
 use crate::monitor::Phase;
 use crate::recovery::renamed;
@@ -53,6 +54,8 @@ impl Run {
             self.reached.savepoint.store(true, Ordering::Relaxed);
         }
 
+        self.retrying(async || table_errors::resume_cured(&self.pipeline).await).await?;
+
         let mut backoff = FIRST_BACKOFF;
         loop {
             let mut session = Session::new(self, store.clone(), &has_requests);
@@ -86,12 +89,24 @@ impl Run {
                     return Ok(());
                 }
                 Err(error) => {
-                    self.back_off(error, &mut backoff).await?;
+                    match self.retrying(async || self.contain(store, &error).await).await? {
+                        Some(true) => {}
+                        _ => self.back_off(error, &mut backoff).await?,
+                    }
                     if self.stop.is_cancelled() {
                         return Ok(());
                     }
                 }
             }
+        }
+    }
+
+    /// Deals with an error of one table so that the next session can go on, and returns whether it has.
+    async fn contain(&self, store: &Store, error: &Error) -> Result<bool> {
+        match error.response() {
+            Response::Renew(id) if table_errors::renew(&self.pipeline, store, &id, error).await? => Ok(true),
+            Response::Renew(id) | Response::Pause(id) => table_errors::pause(&self.pipeline, store, &id, error).await,
+            Response::Retry | Response::Stop => Ok(false),
         }
     }
 
@@ -113,8 +128,7 @@ impl Run {
         match error.response() {
             Response::Retry if (self.has_new_secrets)() => return Err(error),
             Response::Retry => {}
-            // One loop serves all tables, so a table that must pause stops the run.
-            Response::Pause(_) | Response::Stop => return Err(error),
+            Response::Pause(_) | Response::Renew(_) | Response::Stop => return Err(error),
         }
 
         tracing::warn!("{}; trying again in {}s", error.report(), backoff.as_secs());

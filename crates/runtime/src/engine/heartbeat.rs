@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::run::Run;
+use super::table_errors::watch_pauses;
 use crate::checkpoint::{Lease, Requests, Store, last_owner};
 use crate::monitor::{Monitor, OWNER_TIMEOUT, Phase, StatusFile};
 
@@ -106,6 +107,9 @@ impl Heartbeat {
         tasks.spawn(owner.clone().beat(has_requests.clone()));
         if run.pipeline.listen.is_some() {
             tasks.spawn(watch_log(run.pipeline.clone(), run.monitor.clone()));
+        }
+        if run.pipeline.source.properties().starts_whole() {
+            tasks.spawn(watch_pauses(run.pipeline.clone(), run.monitor.clone()));
         }
         Self { owner, tasks, has_requests }
     }

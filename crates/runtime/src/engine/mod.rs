@@ -1,7 +1,8 @@
 //! Runs a pipeline: one session after another, each recovering from the last checkpoint.
 //!
 //! From the top down: `execute` retries sessions, `session` is the loop of one, `start` opens its `stream` of source,
-//! flow and `sinks`, and `commit` finishes each checkpoint beside the loop. `heartbeat` keeps the state's lease.
+//! flow and `sinks`, and `commit` finishes each checkpoint beside the loop. `heartbeat` keeps the state's lease, and
+//! `table_errors` keeps one table's error from stopping the others.
 
 mod cadence;
 mod commit;
@@ -14,5 +15,6 @@ mod session;
 mod sinks;
 mod start;
 mod stream;
+mod table_errors;
 
 pub use run::{Reached, Run};

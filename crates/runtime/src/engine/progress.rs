@@ -27,7 +27,9 @@ pub fn log_point(step: &Step) -> LogPoint {
 }
 
 pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
-    let tables = &mut monitor.figures().status.tables;
+    let status = &mut monitor.figures().status;
+    status.paused = HeldBackTable::of_pauses(&plan.history.paused);
+    let tables = &mut status.tables;
     let mut earlier = std::mem::take(tables);
     for (id, stream) in &plan.topology.streams {
         let mut sinks = BTreeMap::<String, Vec<String>>::new();

@@ -160,6 +160,7 @@ impl<'a> Session<'a> {
     }
 
     async fn start_sinks(&mut self, stream: &mut Stream) -> Result<()> {
+        copies::follow_joins(&mut *stream.source, &stream.outlet.flow)?;
         stream.update_watermarks();
         progress::show_plan(&self.run.monitor, &self.run.pipeline, stream.plan());
         watching(&mut self.sink_tasks, stream.start_sinks()).await
@@ -310,7 +311,7 @@ impl<'a> Session<'a> {
         let Run { pipeline, monitor, .. } = self.run;
         let started = Instant::now();
         let id = self.store.next_id();
-        let OperatorCheckpoint { stored: operators, unsynced_logs: logs } = stream.flow().checkpoint()?;
+        let OperatorCheckpoint { stored: operators, unsynced } = stream.flow().checkpoint()?;
         let checkpoint = Checkpoint {
             operators,
             lineage: stream.lineage,
@@ -344,7 +345,7 @@ impl<'a> Session<'a> {
             // The checkpoint that a session starts with is no progress.
             reached: (self.commits > 0).then(|| progress::log_point(&stream.last_step)),
             checkpoint,
-            logs,
+            unsynced,
             written,
             started,
         };

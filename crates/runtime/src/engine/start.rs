@@ -157,7 +157,12 @@ impl Planner<'_> {
         let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
 
         let held_back = source.held_back();
-        let knowledge = if held_back.is_empty() { self.previous.knowledge() } else { Knowledge::Running };
+        let paused = self.request.pauses_after(&self.previous);
+        let knowledge = match (&paused[..], &held_back[..]) {
+            ([], []) => self.previous.knowledge(),
+            ([], _) => Knowledge::Running,
+            _ => Knowledge::Partial,
+        };
         let mut problems = Vec::new();
         let topology = Topology::new(pipeline, &ids, knowledge, &mut problems);
         if let Some(table) = held_back.first()
@@ -168,9 +173,7 @@ impl Planner<'_> {
         }
 
         let mut request = self.request.clone();
-        let mut damaged = repairs(pipeline, &topology, sinks);
-        damaged.retain(|id| !request.tables.contains(id));
-        request.tables.extend(damaged.iter().cloned());
+        request.renewals.extend(repairs(pipeline, &topology, sinks));
         let losses = match self.losses.take() {
             Some(losses) => losses,
             None => find_losses(pipeline, self.checkpoint, &topology).await?,
@@ -182,23 +185,25 @@ impl Planner<'_> {
             is_catalog_current: true,
             is_inspection: false,
             masks,
+            paused,
         };
         let mut plan = Plan::compile(pipeline, &self.previous, topology, &tables, &inputs, &mut problems);
         stop_at_errors(problems, &*self.run.report)?;
 
         copies::follow(pipeline, source, &self.previous, &plan.history)?;
         if !self.starts_over() {
-            self.renew(source, &plan, &inputs.renewal, &damaged)?;
+            self.renew(source, &plan, &inputs.renewal)?;
         }
         copies::follow_rebuilds(self.run, source, &self.previous, &mut plan)?;
         Ok((plan, inputs.renewal))
     }
 
-    fn renew(&self, source: &mut dyn Source, plan: &Plan, renewal: &Renewal, damaged: &[TableId]) -> Result<()> {
+    fn renew(&self, source: &mut dyn Source, plan: &Plan, renewal: &Renewal) -> Result<()> {
+        let requested = Renewal::of(&self.run.pipeline, &plan.topology, self.request.tables.iter().cloned());
         // The end of a table's time as held back copies it anyway.
         for id in renewal.resnapshots(&plan.topology).filter(|id| !self.previous.masks.holds_back(id)) {
             let snapshots = copies::resnapshots(source, id)?;
-            if damaged.contains(id) && self.run.on_edit != OnEdit::Copy {
+            if !requested.tables.contains(id) && self.run.on_edit != OnEdit::Copy {
                 snapshots.repair(id, &RowSet::all())?;
             } else {
                 tracing::info!("copying {id} again, as requested");
@@ -210,7 +215,12 @@ impl Planner<'_> {
             copies::resnapshots(source, id)?.repair(id, rows)?;
         }
         for name in &renewal.states {
-            tracing::info!("the state of {name} starts afresh, as requested");
+            tracing::info!("the state of {name} starts afresh");
+        }
+        for pause in &plan.history.paused {
+            let names =
+                pause.tables.iter().chain(&pause.derived).map(TableId::to_string).collect::<Vec<_>>().join(", ");
+            tracing::warn!("{names}: paused, since {}\n  fix: {}", pause.cause, pause.advice());
         }
         Ok(())
     }

@@ -79,7 +79,9 @@ fn answer(method: &Method, path: &str, monitor: &Monitor) -> Response<String> {
         }
         "/status.json" => (StatusCode::OK, "application/json", serde_json::json!(monitor.status()).to_string()),
         "/metrics" => (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics::render(&monitor.status())),
-        "/healthz" if monitor.is_healthy() => (StatusCode::OK, TEXT, "ok\n".into()),
+        "/healthz" if monitor.is_healthy() => {
+            (StatusCode::OK, TEXT, format!("ok\n{}", monitor.figures().status.describe_pauses()))
+        }
         "/healthz" => {
             let cause =
                 monitor.figures().status.error.clone().unwrap_or_else(|| "there is work and no progress".into());

@@ -91,6 +91,12 @@ pub fn render(status: &Status) -> String {
         "1 for a table that the file selects and the sinks do not get.",
         held_back.into_iter().map(|table| (table, 1.0)),
     );
+    out.by(
+        "table",
+        "table_paused",
+        "1 for a table that an error has taken out of the pipeline.",
+        status.paused.iter().map(|paused| (&paused.table, 1.0)),
+    );
     out.single("dead_letters_total", "Rows sent to the dead-letter table.", Some(count(status.dead_letters)));
     out.by(
         "operator",

@@ -146,7 +146,7 @@ function showFlow(status) {
 
 function showTables() {
   const copies = new Map(current.copies.map(copy => [copy.table, copy]));
-  const heldBack = new Map(current.held_back.map(held => [held.table, `${held.reason}\nfix: ${held.fix}`]));
+  const heldBack = new Map([...current.held_back, ...current.paused].map(held => [held.table, `${held.reason}\nfix: ${held.fix}`]));
   const urgency = table => hasProblem(table) ? 0 : ({ rebuilding: 1, copying: 1, waiting: 2 })[table.phase] ?? 3;
   const search = find("search").value.toLowerCase();
   const all = Object.entries(current.tables);
@@ -208,7 +208,7 @@ function show(status, samples) {
   document.title = status.pipeline;
   find("name").textContent = status.pipeline;
 
-  const heldBack = Object.values(status.tables).filter(table => table.phase === "held-back").length;
+  const heldBack = Object.values(status.tables).filter(table => ["held-back", "paused"].includes(table.phase)).length;
   const missing = heldBack > 0 && `The sinks lack ${counted(heldBack, "table")} that the file selects. See the list below.`;
   showPhase(status.phase, status.healthy, [status.error, missing, ...status.warnings]);
   showCharts(samples);

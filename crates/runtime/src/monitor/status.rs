@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use pipeline_api::{Error, HeldBack, LogStatus, Scope, SourceConfig, now_micros};
 use pipeline_operators::watermark::WatermarkStatus;
+use pipeline_plan::config::Pipeline;
+use pipeline_plan::plan::Pause;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -47,6 +49,8 @@ pub struct Status {
     pub copies: Vec<SnapshotStatus>,
     /// Tables that the file selects and the sinks do not get.
     pub held_back: Vec<HeldBackTable>,
+    /// Tables that an error has taken out of the pipeline.
+    pub paused: Vec<HeldBackTable>,
     /// The tables by their ids before the routes.
     pub tables: BTreeMap<String, TableStatus>,
     /// The watermark of each table that has one.
@@ -113,6 +117,7 @@ pub struct TableStatus {
 pub enum TablePhase {
     /// The table's own error has stopped the run.
     Failed,
+    Paused,
     HeldBack,
     /// A sink builds the table anew, and its readers still see the old one.
     Rebuilding,
@@ -129,6 +134,7 @@ impl TablePhase {
     pub fn name(self) -> &'static str {
         match self {
             Self::Failed => "failed",
+            Self::Paused => "paused",
             Self::HeldBack => "held back",
             Self::Rebuilding => "rebuilding",
             Self::Copying => "copying",
@@ -150,6 +156,18 @@ pub struct HeldBackTable {
     pub table: String,
     pub reason: String,
     pub fix: String,
+}
+
+impl HeldBackTable {
+    pub fn of_pauses(pauses: &[Pause]) -> Vec<Self> {
+        let mut tables = Vec::new();
+        for pause in pauses {
+            for id in pause.tables.iter().chain(&pause.derived) {
+                tables.push(Self { table: id.to_string(), reason: pause.cause.clone(), fix: pause.advice() });
+            }
+        }
+        tables
+    }
 }
 
 impl From<HeldBack> for HeldBackTable {
@@ -181,7 +199,16 @@ impl Phase {
 
 impl Status {
     /// Why the sinks lack something however small the lag is, if they do.
-    pub fn incompleteness(&self) -> Option<String> {
+    pub fn incompleteness(&self, pipeline: &Pipeline) -> Option<String> {
+        if !self.paused.is_empty() {
+            return Some(format!(
+                "the sinks lack the changes of tables that are paused\n{}",
+                self.describe_pauses().trim_end()
+            ));
+        }
+        if pipeline.accepts_held_back_tables() {
+            return None;
+        }
         let describe = |HeldBackTable { table, reason, fix }: &HeldBackTable| {
             format!("{table} is held back: {reason}\n  fix: {fix}\n")
         };
@@ -190,10 +217,18 @@ impl Status {
         (!tables.is_empty()).then(|| format!("the sinks lack tables that the file selects\n{tables}{acknowledge}"))
     }
 
+    /// Two lines for each table that is paused.
+    pub fn describe_pauses(&self) -> String {
+        let describe = |HeldBackTable { table, reason, fix }: &HeldBackTable| {
+            format!("{table} is paused: {reason}\n  fix: {fix}\n")
+        };
+        self.paused.iter().map(describe).collect()
+    }
+
     /// Shows an error, and gives it to its table if it has one. That table's id may be one after the routes.
     pub fn record_error(&mut self, error: &Error) {
         self.error = Some(error.report());
-        let (Scope::Row(id) | Scope::Table(id)) = error.scope() else { return };
+        let (Scope::Row(id) | Scope::Table(id) | Scope::State(id)) = error.scope() else { return };
         let id = id.to_string();
 
         let mut is_known = false;
@@ -228,6 +263,11 @@ impl Status {
         for held_back in &self.held_back {
             self.tables.entry(held_back.table.clone()).or_insert_with(TableStatus::of_source).phase =
                 TablePhase::HeldBack;
+        }
+        for paused in &self.paused {
+            let table = self.tables.entry(paused.table.clone()).or_insert_with(TableStatus::of_source);
+            table.phase = TablePhase::Paused;
+            table.error = Some(paused.reason.clone());
         }
     }
 

@@ -1,5 +1,7 @@
 //! Decides what starts afresh after an edit of the file, and refuses the edits that the user has not agreed to.
 
+use std::collections::BTreeSet;
+
 use pipeline_api::{Code, Problem, Result, Severity, TableId};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Renewal, Topology};
@@ -46,7 +48,12 @@ pub fn renewal(
         }
     }
 
-    let mut tables = consent.request.tables.clone();
+    let mut tables: BTreeSet<TableId> = consent.request.tables.union(&consent.request.renewals).cloned().collect();
+    let paused = consent.request.pauses_after(previous);
+    tables.retain(|id| !paused.iter().any(|pause| pause.has(id)));
+    // The windows and joins of a table that comes back have lost their state.
+    let ended = previous.paused.iter().filter(|pause| !paused.contains(pause));
+    tables.extend(ended.flat_map(|pause| &pause.derived).filter(|id| topology.streams.contains_key(id)).cloned());
     if consent.on_edit == OnEdit::Copy {
         tables.extend(edits.iter().map(|edit| edit.table.clone()));
     }

@@ -68,7 +68,10 @@ impl Inspected {
 
 /// The state that the source is to be opened with.
 pub fn source_state(pipeline: &Pipeline, checkpoint: &Checkpoint, request: &Request) -> Result<SourceState> {
-    if request.skip_log { pipeline.source.abandon_log(&checkpoint.source) } else { Ok(checkpoint.source.clone()) }
+    let state =
+        if request.skip_log { pipeline.source.abandon_log(&checkpoint.source)? } else { checkpoint.source.clone() };
+    let pauses = request.pauses_after(&History::restore(&checkpoint.plan));
+    Ok(SourceState { paused: pauses.into_iter().flat_map(|pause| pause.tables).collect(), ..state })
 }
 
 /// Inspects with the state as it is stored. The pipeline may be running.
@@ -130,7 +133,8 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
 
     let tables = inspected.tables();
     let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
-    let knowledge = inspected.knowledge(newest, &previous);
+    let paused = consent.request.pauses_after(&previous);
+    let knowledge = if paused.is_empty() { inspected.knowledge(newest, &previous) } else { Knowledge::Partial };
     if pipeline.is_sharded_by_table() {
         inspected.problems.extend(shard::check_tables(pipeline, &ids, &inspected.elsewhere, knowledge));
         inspected.refuse_moves(&ids, newest, &previous);
@@ -149,6 +153,7 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
         is_catalog_current: false,
         is_inspection: true,
         masks,
+        paused,
     };
     inspected.plan = Plan::compile(pipeline, &previous, topology, &tables, &inputs, &mut inspected.problems);
     inspected.renewal = inputs.renewal;

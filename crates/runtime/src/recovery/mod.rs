@@ -20,6 +20,6 @@ pub(crate) use edits::{Consent, find_losses, renewal};
 pub use inspect::{Inspected, inspect_as_stored};
 pub(crate) use inspect::{inspect, source_state};
 pub use problems::Reporter;
-pub(crate) use problems::stop_at_errors;
+pub(crate) use problems::{CANNOT_GO_ON, stop_at_errors};
 pub use savepoint::Restore;
 pub(crate) use sinks::{RecoveredSinks, recover_sinks};

@@ -2,6 +2,9 @@
 
 use pipeline_api::{Error, Problem, Result};
 
+/// The start of the message of an error that stands for the problems which have been reported.
+pub const CANNOT_GO_ON: &str = "the run cannot go on: ";
+
 /// Shows problems to the user.
 pub type Reporter = dyn Fn(Vec<Problem>) + Send + Sync;
 
@@ -17,11 +20,14 @@ pub fn stop_at_errors(problems: Vec<Problem>, report: &Reporter) -> Result<()> {
     };
 
     // `status` shows only this error, so it repeats a cause.
-    let mut message = format!("the run cannot go on: {}", first.message);
+    let mut message = format!("{CANNOT_GO_ON}{}", first.message);
     if errors.len() > 1 {
         message += &format!("; and {} more in the log", errors.len() - 1);
     }
-    let error = Error::new(lasting.code, message);
+    let mut error = Error::new(lasting.code, message);
+    if let Some(table) = first.scope().filter(|_| errors.iter().all(|error| error.scope().is_some())) {
+        error = error.of_table(table);
+    }
     report(problems);
     Err(error)
 }

@@ -68,7 +68,7 @@ pub async fn install(restore: &Restore, formers: &[FormerShard], pipeline: &Pipe
     }
     for (former, base) in formers.iter().zip(&bases) {
         for file in &base.files {
-            if checkpoint.operators.logs().any(|name| file.is_named(name)) {
+            if checkpoint.operators.files().any(|name| file.is_named(name)) {
                 file.fetch(&former.part.location, &store.work)?;
             }
         }

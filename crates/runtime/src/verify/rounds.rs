@@ -65,7 +65,7 @@ pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, newest: &Checkpoin
         source,
         newest,
         flow: Flow::transient(pipeline.clone(), plan, Timeline::of(pipeline.source.properties()))?,
-        ledger: Ledger::new(StateConfig::within(scratch.path(), pipeline.budget))?,
+        ledger: Ledger::new(StateConfig::within(scratch.path(), pipeline.budget).without_checkpoints())?,
         comparisons,
         progress: ProgressLog::start(),
     };

@@ -54,6 +54,7 @@ impl SinkConfig for TableSinkConfig {
             reads_old_records: false,
             can_rebuild: false,
             keys_by_name: false,
+            needs_every_change: false,
             can_reset_part: false,
             writes_local_files: false,
             preferred_interval: None,

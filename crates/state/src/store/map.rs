@@ -1,21 +1,29 @@
 //! The store as one map, over its memory, its disk and its log.
 //!
-//! **Invariant.** The log, followed by the entries that are marked dirty, gives the whole map. Memory shadows the disk,
-//! and an empty value is no value.
+//! **Invariant.** Memory shadows the disk, and an empty value is no value. The log, followed by the entries that are
+//! marked dirty, gives all that is in memory. The frozen log does so for the entries that are on their way to a run.
 //!
-//! **Crashes.** A checkpoint holds the log's length. Recovery replays that much and cuts off the rest. What was spilled to
-//! disk is a cache, and is made again.
+//! **Crashes.** A checkpoint names the runs, and holds the logs' lengths. Recovery opens the runs, replays that much of
+//! the logs, and cuts off the rest. So its work is bounded by the store's memory, and not by its size.
 
 use std::time::Instant;
 
 use pipeline_api::Result;
+use serde::{Deserialize, Serialize};
 
 use super::disk::Disk;
-use super::log::{Extent, Log, SealedLog};
+use super::frames::UnsyncedFile;
+use super::log::{Extent, Log};
 use super::memory::{Memory, Slot};
+use super::merge::{Layer, merge};
+use super::run::StoredRun;
 use crate::bytes::{Key, Value, successor};
 use crate::config::StateConfig;
 
+/// A log may be this much longer than its entries are in memory.
+const LOG_SLACK_BYTES: u64 = 16 << 20;
+/// Up to this many bytes in memory, a long log is replaced by a new one, and no run is written.
+const SMALL_MEMORY_BYTES: usize = 32 << 20;
 const PAGE_ENTRIES: usize = 1024;
 /// A page ends once its keys and values are this large.
 const PAGE_BYTES: usize = 1 << 20;
@@ -40,12 +48,38 @@ enum OldValue {
     Ignored,
 }
 
+/// A store as a checkpoint holds it. The field names are part of the stored format.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct StoredState {
+    /// Release 0.1.0 had all entries in this log.
+    log: Option<Extent>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    frozen_log: Option<Extent>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    runs: Vec<StoredRun>,
+}
+
+impl StoredState {
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        let logs = self.log.iter().chain(&self.frozen_log).map(|extent| extent.file.as_str());
+        logs.chain(self.runs.iter().map(|run| run.file.as_str()))
+    }
+}
+
+pub struct SealedState {
+    pub stored: StoredState,
+    /// These must reach the disk before the checkpoint does.
+    pub unsynced: Vec<UnsyncedFile>,
+}
+
 pub struct StateStore {
     config: StateConfig,
     memory: Memory,
-    /// There is no disk before the first spill.
-    disk: Option<Disk>,
+    /// Memory is frozen once it is this large. The rest of the budget is for the entries that were frozen before.
+    memory_limit: usize,
+    disk: Disk,
     log: Log,
+    frozen_log: Option<Log>,
 }
 
 impl StateStore {
@@ -53,39 +87,66 @@ impl StateStore {
     ///
     /// The keys that start with `hashed_tag` are quicker to look up, and must not be scanned before
     /// [`Self::stop_hashing`].
-    pub fn open(config: StateConfig, hashed_tag: Option<u8>, saved: Option<&Extent>) -> Result<Self> {
-        let folder = config.logs.clone();
-        let mut store = Self { config, memory: Memory::new(hashed_tag), disk: None, log: Log::new(&folder) };
-        if let Some(extent) = saved {
-            let started = Instant::now();
-            store.log = Log::replay(&folder, extent, |key, value| store.restore(key, value))?;
-            tracing::debug!("replayed {} bytes of state log {} in {:?}", extent.length, extent.file, started.elapsed());
+    pub fn open(config: StateConfig, hashed_tag: Option<u8>, saved: Option<&StoredState>) -> Result<Self> {
+        let started = Instant::now();
+        let saved = saved.cloned().unwrap_or_default();
+        let mut store = Self {
+            memory: Memory::new(hashed_tag),
+            memory_limit: config.memory / 2,
+            disk: Disk::open(&config, &saved.runs)?,
+            log: Log::new(&config),
+            frozen_log: None,
+            config: config.clone(),
+        };
+
+        let mut has_overflowed = false;
+        for extent in saved.frozen_log.iter().chain(&saved.log) {
+            store.log = Log::replay(&config, extent, |key, value| {
+                has_overflowed |= store.restore(key, value)?;
+                Ok(())
+            })?;
+        }
+        if has_overflowed || saved.frozen_log.is_some() {
+            // No single log has just the entries that are in memory now.
+            store.disk.freeze(store.memory.take())?;
+            store.disk.finish_frozen()?;
+            store.log = Log::new(&config);
+        }
+        if saved != StoredState::default() {
+            tracing::debug!("opened a state of {} files in {:?}", saved.files().count(), started.elapsed());
         }
         Ok(store)
     }
 
-    fn restore(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+    /// Takes an entry of a log, and returns whether memory has been frozen for it.
+    fn restore(&mut self, key: &[u8], value: &[u8]) -> Result<bool> {
         let slot = Slot {
             value: Value::from_slice(value),
             is_dirty: false,
             is_logged: !value.is_empty(),
-            is_on_disk: self.disk.is_some(),
+            is_on_disk: !self.disk.is_empty(),
         };
         self.memory.restore(key, slot);
-        self.spill_if_full()
+        // What has fitted in memory before may take a little more now, since fewer keys are known to be new.
+        let is_full = self.memory.bytes() > self.config.memory;
+        if is_full {
+            self.disk.freeze(self.memory.take())?;
+            self.disk.finish_frozen()?;
+        }
+        Ok(is_full)
     }
 
     /// From now on every key can be scanned.
-    pub fn stop_hashing(&mut self) {
-        self.memory.stop_hashing();
+    pub fn stop_hashing(&mut self) -> Result<()> {
+        if self.memory.stop_hashing() { self.disk.finish_frozen() } else { Ok(()) }
     }
 
     /// Returns a copy of the key's value, which is empty if it has none.
     pub fn get(&self, key: &[u8]) -> Result<Value> {
-        match (self.memory.get(key), &self.disk) {
-            (Some(value), _) => Ok(Value::from_slice(value)),
-            (None, Some(disk)) => disk.get(key),
-            (None, None) => Ok(Value::new()),
+        match self.memory.get(key) {
+            Some(value) => Ok(Value::from_slice(value)),
+            None if self.disk.is_empty() => Ok(Value::new()),
+            None => self.disk.get(key),
         }
     }
 
@@ -105,38 +166,28 @@ impl StateStore {
 
     #[inline]
     fn write<T>(&mut self, key: &[u8], old: OldValue, change: impl FnOnce(&mut Value) -> T) -> Result<T> {
-        let load = || load_slot(self.disk.as_ref(), key, old);
+        let load = || load_slot(&self.disk, key, old);
         let outcome = self.memory.write(key, &mut self.log, load, change)?;
-        self.spill_if_full()?;
+        if self.memory.bytes() > self.memory_limit {
+            self.freeze()?;
+        }
         Ok(outcome)
     }
 
     /// Visits the keys and values of a range in order, for as long as `visit` returns true.
     pub fn scan(&self, range: KeyRange, mut visit: impl FnMut(&[u8], &[u8]) -> bool) -> Result<()> {
         let KeyRange { prefix, from } = range;
-        let mut in_memory = self.memory.sorted_from(from).take_while(|(key, _)| key.starts_with(prefix)).peekable();
-        let mut goes_on_after = |key: &[u8], value: &[u8]| value.is_empty() || visit(key, value);
-
-        for spilled in self.disk.iter().flat_map(|disk| disk.range(prefix, from)) {
-            let (spilled_key, spilled_value) = spilled?;
-            let mut is_shadowed = false;
-            while let Some((key, value)) = in_memory.next_if(|(key, _)| **key <= spilled_key[..]) {
-                is_shadowed = *key == spilled_key[..];
-                if !goes_on_after(key, value) {
-                    return Ok(());
-                }
-            }
-            if !is_shadowed && !goes_on_after(&spilled_key, &spilled_value) {
-                return Ok(());
-            }
+        let mut goes_on_after =
+            |key: &[u8], value: &[u8]| key.starts_with(prefix) && (value.is_empty() || visit(key, value));
+        let mut in_memory = self.memory.sorted_from(from);
+        if self.disk.is_empty() {
+            in_memory.all(|(key, value)| goes_on_after(key, value));
+            return Ok(());
         }
 
-        for (key, value) in in_memory {
-            if !goes_on_after(key, value) {
-                break;
-            }
-        }
-        Ok(())
+        let mut layers = vec![Layer::of_memory(in_memory)];
+        self.disk.add_layers(prefix, from, &mut layers)?;
+        merge(&mut layers, |key, value| Ok(goes_on_after(key, value)))
     }
 
     /// Copies the first keys and values of a range, for a caller that writes as it goes. The page ends before the first
@@ -180,71 +231,76 @@ impl StateStore {
         }
     }
 
-    #[inline]
-    fn spill_if_full(&mut self) -> Result<()> {
-        if self.memory.bytes() > self.config.memory { self.spill() } else { Ok(()) }
-    }
-
-    /// Moves all entries from memory to disk.
-    fn spill(&mut self) -> Result<()> {
-        let started = Instant::now();
-        self.memory.log_dirty(&mut self.log)?;
-        let disk = match &mut self.disk {
-            Some(disk) => disk,
-            absent => absent.insert(Disk::create(&self.config)?),
-        };
-
-        let mut entries: Vec<_> = self.memory.hashed().chain(self.memory.sorted_from(&[])).collect();
-        entries.sort_by_key(|(key, _)| *key);
-        disk.ingest(&entries)?;
-        tracing::debug!("spilled {} entries of state to disk in {:?}", entries.len(), started.elapsed());
-        self.memory.clear();
+    /// Hands all entries in memory to the disk, which writes them beside the caller's work.
+    #[cold]
+    fn freeze(&mut self) -> Result<()> {
+        if self.config.is_checkpointed {
+            self.memory.log_dirty(&mut self.log)?;
+        }
+        self.disk.freeze(self.memory.take())?;
+        self.frozen_log = Some(std::mem::replace(&mut self.log, Log::new(&self.config)));
         Ok(())
     }
 
-    /// Logs what has changed. Once most of the log is outdated it starts a new one, at a cost that those changes cover.
-    pub fn checkpoint(&mut self) -> Result<SealedLog> {
+    /// Logs what has changed, and returns what a checkpoint needs to cover it.
+    pub fn checkpoint(&mut self) -> Result<SealedState> {
         self.memory.log_dirty(&mut self.log)?;
-        if self.log.needs_compaction() {
-            let started = Instant::now();
-            self.log = self.compacted_log()?;
-            tracing::debug!("compacted a state log in {:?}", started.elapsed());
+        self.shorten_log()?;
+        self.disk.take_finished()?;
+        if !self.disk.has_frozen() {
+            self.frozen_log = None;
         }
-        self.log.seal()
+
+        let mut unsynced = Vec::new();
+        for log in self.frozen_log.iter_mut().chain([&mut self.log]) {
+            unsynced.extend(log.seal()?);
+        }
+        let stored = StoredState {
+            log: self.log.extent().cloned(),
+            frozen_log: self.frozen_log.as_ref().and_then(Log::extent).cloned(),
+            runs: self.disk.seal(&mut unsynced),
+        };
+        Ok(SealedState { stored, unsynced })
     }
 
-    /// Writes the whole map to a new log.
-    fn compacted_log(&self) -> Result<Log> {
-        let mut log = Log::new(&self.config.logs);
-        let mut outcome = Ok(());
-        self.scan(KeyRange::with_prefix(&[]), |key, value| {
-            outcome = log.append(key, value);
-            outcome.is_ok()
-        })?;
-        outcome?;
-
-        // The scan gave the disk's values of hashed keys. Later entries win, so memory's values and removals follow.
-        for (key, value) in self.memory.hashed() {
-            log.append(key, value)?;
+    /// Starts a new log once most of this one is outdated, at a cost that those changes cover. No entry may be dirty.
+    fn shorten_log(&mut self) -> Result<()> {
+        let length = self.log.extent().map_or(0, |extent| extent.length);
+        if length <= 2 * self.memory.bytes() as u64 + LOG_SLACK_BYTES {
+            return Ok(());
         }
-        log.mark_compacted()?;
-        Ok(log)
+        if self.memory.bytes() > SMALL_MEMORY_BYTES {
+            return self.freeze();
+        }
+        self.log = Log::new(&self.config);
+        self.memory.entries().try_for_each(|(key, value)| self.log.append(key, value))
     }
 
-    /// The name of the log file that is being written.
-    pub fn log_name(&self) -> Option<&str> {
-        self.log.name()
+    /// The names of the files that are in use, whether a checkpoint has named them yet or not.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        let logs = self.frozen_log.iter().chain([&self.log]).filter_map(Log::extent);
+        logs.map(|extent| extent.file.as_str()).chain(self.disk.files())
+    }
+}
+
+/// Removes every file of `folder` but those that are `needed`. One that cannot be removed is left for the next call.
+pub fn remove_unused_files(folder: &std::path::Path, needed: &[&str]) {
+    let Ok(entries) = std::fs::read_dir(folder) else { return };
+    for entry in entries.flatten() {
+        if !needed.iter().any(|name| entry.file_name() == *name) {
+            let _ = std::fs::remove_file(entry.path());
+        }
     }
 }
 
 /// Makes the slot for a key that is not in memory.
 #[inline]
-fn load_slot(disk: Option<&Disk>, key: &[u8], old: OldValue) -> Result<Slot> {
+fn load_slot(disk: &Disk, key: &[u8], old: OldValue) -> Result<Slot> {
     let mut value = Value::new();
-    let is_on_disk = match (disk, old) {
-        (None, _) => false,
-        (Some(_), OldValue::Ignored) => true,
-        (Some(disk), OldValue::Read) => {
+    let is_on_disk = match old {
+        _ if disk.is_empty() => false,
+        OldValue::Ignored => disk.may_have(key)?,
+        OldValue::Read => {
             value = disk.get(key)?;
             !value.is_empty()
         }
@@ -258,15 +314,86 @@ mod tests {
 
     use super::*;
 
+    fn config(folder: &tempfile::TempDir, memory: usize) -> StateConfig {
+        StateConfig { folder: folder.path().to_owned(), is_checkpointed: true, memory }
+    }
+
+    fn fill(store: &mut StateStore, keys: std::ops::Range<u32>) {
+        keys.for_each(|key| store.put(&key.to_be_bytes(), &key.to_le_bytes().repeat(9)).unwrap());
+    }
+
+    fn assert_filled(store: &StateStore, count: u32) {
+        let mut next = 0_u32;
+        let check = |key: &[u8], value: &[u8]| {
+            assert_eq!((key, value), (&next.to_be_bytes()[..], &next.to_le_bytes().repeat(9)[..]));
+            next += 1;
+            true
+        };
+        store.scan(KeyRange::with_prefix(&[]), check).unwrap();
+        assert_eq!(next, count);
+        assert!(
+            (0..count + 50).step_by(7).all(|key| store.get(&key.to_be_bytes()).unwrap().is_empty() == (key >= count))
+        );
+    }
+
+    #[test]
+    fn a_large_state_is_opened_with_a_short_replay_and_a_damaged_run_is_noticed() {
+        let folder = tempfile::tempdir().unwrap();
+        let config = config(&folder, 4 << 20);
+        let mut store = StateStore::open(config.clone(), None, None).unwrap();
+        fill(&mut store, 0..100_000);
+        let saved = store.checkpoint().unwrap().stored;
+        drop(store);
+        assert!(saved.log.iter().chain(&saved.frozen_log).map(|log| log.length).sum::<u64>() < 1 << 20);
+        assert_filled(&StateStore::open(config.clone(), None, Some(&saved)).unwrap(), 100_000);
+
+        let path = folder.path().join(&saved.runs[0].file);
+        let mut bytes = std::fs::read(&path).unwrap();
+        bytes[1000] ^= 1;
+        std::fs::write(&path, bytes).unwrap();
+        let store = StateStore::open(config, None, Some(&saved)).unwrap();
+        assert!(store.get(&[0; 4]).unwrap_err().to_string().contains("damaged"));
+    }
+
+    #[test]
+    fn a_state_that_is_all_in_its_log_moves_to_runs() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut store = StateStore::open(config(&folder, 64 << 20), None, None).unwrap();
+        fill(&mut store, 0..20_000);
+        let released = store.checkpoint().unwrap().stored;
+
+        let mut store = StateStore::open(config(&folder, 1 << 20), None, Some(&released)).unwrap();
+        let moved = store.checkpoint().unwrap().stored;
+        assert_eq!((released.runs.len(), &moved.log), (0, &None));
+        assert_filled(&StateStore::open(config(&folder, 1 << 20), None, Some(&moved)).unwrap(), 20_000);
+    }
+
+    #[test]
+    fn a_long_log_of_few_keys_is_replaced_with_its_removals() {
+        let folder = tempfile::tempdir().unwrap();
+        let config = config(&folder, 1 << 20);
+        let mut store = StateStore::open(config.clone(), None, None).unwrap();
+        fill(&mut store, 0..5001);
+        store.freeze().unwrap();
+        store.remove(&5000_u32.to_be_bytes()).unwrap();
+        for _ in 0..200 {
+            store.put(&[0; 4], &[7; 100_000]).unwrap();
+            store.checkpoint().unwrap();
+        }
+        fill(&mut store, 0..1);
+        let saved = store.checkpoint().unwrap().stored;
+        assert!(saved.log.as_ref().unwrap().length < LOG_SLACK_BYTES);
+        assert_filled(&StateStore::open(config, None, Some(&saved)).unwrap(), 5000);
+    }
+
     #[test]
     fn it_equals_a_plain_map_through_spills_compactions_and_crashes() {
         let folder = tempfile::tempdir().unwrap();
-        let config =
-            StateConfig { logs: folder.path().join("logs"), cache: folder.path().join("cache"), memory: 200_000 };
+        let config = config(&folder, 200_000);
         let mut random = fastrand::Rng::with_seed(1);
         let mut store = StateStore::open(config.clone(), Some(0), None).unwrap();
         let mut model = BTreeMap::<[u8; 3], Vec<u8>>::new();
-        let mut saved_extent = None;
+        let mut saved = StoredState::default();
         let mut saved_model = BTreeMap::new();
         let mut files = BTreeSet::new();
 
@@ -274,13 +401,14 @@ mod tests {
             let key = [random.u8(0..2), random.u8(0..4), random.u8(..)];
             match random.u32(0..3000) {
                 0 => {
-                    store = StateStore::open(config.clone(), Some(0), saved_extent.as_ref()).unwrap();
+                    store = StateStore::open(config.clone(), Some(0), Some(&saved)).unwrap();
                     model = saved_model.clone();
                 }
                 1..10 => {
-                    saved_extent = store.checkpoint().unwrap().extent;
+                    saved = store.checkpoint().unwrap().stored;
                     saved_model = model.clone();
-                    files.extend(store.log_name().map(str::to_owned));
+                    files.extend(saved.runs.iter().map(|run| run.file.clone()));
+                    remove_unused_files(folder.path(), &store.files().collect::<Vec<_>>());
                 }
                 10..100 => {
                     let range = KeyRange { prefix: &[1, key[1]], from: &[1, key[1], key[2]] };
@@ -305,27 +433,27 @@ mod tests {
             }
             assert_eq!(store.get(&key).unwrap()[..], model.get(&key).cloned().unwrap_or_default());
         }
-        assert!(store.disk.is_some() && files.len() > 1);
+        assert!(files.len() > 10 * saved.runs.len());
     }
 
     #[test]
     fn a_checkpoint_writes_what_changed_and_damage_is_noticed() {
         let folder = tempfile::tempdir().unwrap();
-        let config =
-            StateConfig { logs: folder.path().to_owned(), cache: folder.path().join("cache"), memory: 64 << 20 };
+        let config = config(&folder, 64 << 20);
         let mut store = StateStore::open(config.clone(), None, None).unwrap();
         for key in 0..50_000u32 {
             store.put(&key.to_be_bytes(), b"value").unwrap();
         }
-        let before = store.checkpoint().unwrap().extent.unwrap();
+        let before = store.checkpoint().unwrap().stored.log.unwrap();
         store.put(&[0; 4], b"other").unwrap();
-        let after = store.checkpoint().unwrap().extent.unwrap();
+        let saved = store.checkpoint().unwrap().stored;
+        let after = saved.log.as_ref().unwrap();
         assert!(after.length - before.length < 50);
 
         let path = folder.path().join(&after.file);
         let mut bytes = std::fs::read(&path).unwrap();
         bytes[1000] ^= 1;
         std::fs::write(&path, bytes).unwrap();
-        assert!(StateStore::open(config, None, Some(&after)).err().unwrap().to_string().contains("damaged"));
+        assert!(StateStore::open(config, None, Some(&saved)).err().unwrap().to_string().contains("damaged"));
     }
 }

@@ -3,7 +3,7 @@
 //! **Invariant.** A slot with an empty value stays only to hide a value on disk. A removal is logged at once, so it needs
 //! no slot until the next checkpoint.
 
-use std::collections::btree_map::{BTreeMap, Entry};
+use std::collections::btree_map::{self, BTreeMap, Entry};
 use std::ops::Bound;
 
 use ahash::HashMap;
@@ -68,6 +68,18 @@ pub struct Memory {
     bytes: usize,
 }
 
+/// The keys and values of a range of [`Memory`], in order.
+pub struct SortedSlots<'a>(btree_map::Range<'a, Key, Slot>);
+
+impl<'a> Iterator for SortedSlots<'a> {
+    type Item = (&'a [u8], &'a [u8]);
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.0.next().map(|(key, slot)| (&key[..], &slot.value[..]))
+    }
+}
+
 /// One write, with what must be kept up to date beside its slot.
 struct SlotWrite<'a> {
     key: &'a [u8],
@@ -128,9 +140,10 @@ impl Memory {
         key.first() == self.hashed_tag.as_ref()
     }
 
-    pub fn stop_hashing(&mut self) {
-        self.hashed_tag = None;
+    /// Returns whether it has been hashing.
+    pub fn stop_hashing(&mut self) -> bool {
         self.sorted.extend(std::mem::take(&mut self.hashed));
+        self.hashed_tag.take().is_some()
     }
 
     /// Returns `None` if memory knows nothing of the key. An empty value means that the key has been removed.
@@ -178,14 +191,13 @@ impl Memory {
     }
 
     /// The keys and values that are not hashed, in order, starting at `from`.
-    pub fn sorted_from(&self, from: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
-        let slots = self.sorted.range::<[u8], _>((Bound::Included(from), Bound::Unbounded));
-        slots.map(|(key, slot)| (&key[..], &slot.value[..]))
+    pub fn sorted_from(&self, from: &[u8]) -> SortedSlots<'_> {
+        SortedSlots(self.sorted.range::<[u8], _>((Bound::Included(from), Bound::Unbounded)))
     }
 
-    /// The keys and values that are hashed, in no order.
-    pub fn hashed(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.hashed.iter().map(|(key, slot)| (&key[..], &slot.value[..]))
+    /// All keys and values, in no order.
+    pub fn entries(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.hashed.iter().chain(&self.sorted).map(|(key, slot)| (&key[..], &slot.value[..]))
     }
 
     /// Appends each value that has changed since the log last took it.
@@ -208,11 +220,9 @@ impl Memory {
         Ok(())
     }
 
-    /// Drops all slots. None of them may be dirty.
-    pub fn clear(&mut self) {
-        self.hashed.clear();
-        self.sorted.clear();
-        self.bytes = 0;
+    /// Returns all slots, and leaves none.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.hashed_tag))
     }
 }
 

@@ -1,12 +1,18 @@
-//! One operator's state: a map of bytes, in memory as far as its budget goes and on disk beyond that.
+//! One operator's state: a map of bytes, in memory as far as its budget goes and in sorted files beyond that.
 //!
-//! `map` has the [`StateStore`], which joins three parts: the entries in `memory`, those that have been spilled to
-//! `disk`, and the `log` of changes that checkpoints name.
+//! `map` has the [`StateStore`], which joins the latest entries in `memory`, the `log` of their changes, and the older
+//! entries on `disk`. There each `run` is a sorted file that never changes, with a `filter` of its keys. `merge` reads
+//! several as one, and `frames` is what all files are made of.
 
 mod disk;
+mod filter;
+mod frames;
 mod log;
 mod map;
 mod memory;
+mod merge;
+mod run;
+mod run_writer;
 
-pub use log::{Extent, SealedLog, UnsyncedLog};
-pub use map::{KeyRange, StateStore};
+pub use frames::UnsyncedFile;
+pub use map::{KeyRange, SealedState, StateStore, StoredState, remove_unused_files};

@@ -1,0 +1,81 @@
+//! Tables that an error of their own has taken out of the pipeline.
+//!
+//! The source treats a paused table as if the file had excluded it. So its log is released, and it comes back through a
+//! re-snapshot.
+
+use std::collections::BTreeSet;
+
+use pipeline_api::TableId;
+use serde::{Deserialize, Serialize};
+
+use super::renewal::Renewal;
+use super::topology::{Origin, Topology};
+use crate::config::Pipeline;
+
+/// Checkpoints and requests store this.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Pause {
+    /// The source's tables, which go and come back together.
+    pub tables: BTreeSet<TableId>,
+    /// The tables that windows and joins make of them.
+    pub derived: BTreeSet<TableId>,
+    pub cause: String,
+    pub fix: Option<String>,
+    /// The checks of a start show the cause, and so can tell when it is gone.
+    pub is_checked: bool,
+}
+
+impl Pause {
+    /// The pause for an error of the table `id`, which may be one before or after the routes. An error says why the
+    /// tables cannot be paused.
+    pub fn of(pipeline: &Pipeline, topology: &Topology, id: &TableId) -> Result<Self, &'static str> {
+        if !pipeline.source.properties().starts_whole() || pipeline.source.properties().is_stateless() {
+            return Err("no snapshot would bring back the changes that it misses");
+        }
+        let origins = topology.targets.get(id).map(|target| target.origins.clone()).unwrap_or_default();
+        let own = topology.streams.contains_key(id).then(|| id.clone());
+        let group = Renewal::of(pipeline, topology, origins.into_iter().chain(own)).tables;
+
+        for stream in group.iter().map(|id| &topology.streams[id]) {
+            let rule = stream.origin.transform().map(|index| &pipeline.transforms[index].rule);
+            let mut sinks = stream.targets.iter().flat_map(|target| &topology.targets[target].sinks);
+            if stream.origin == Origin::DeadLetters {
+                return Err("it takes the failed rows of every table");
+            }
+            if rule.is_some_and(|rule| rule.is_soft_delete)
+                || sinks.any(|&sink| pipeline.sinks[sink].config.properties().needs_every_change)
+            {
+                return Err("it is delivered as a history of changes, which no snapshot would bring back");
+            }
+        }
+
+        let (mut tables, derived): (BTreeSet<_>, _) =
+            group.into_iter().partition(|id| topology.streams[id].origin.is_source());
+        if tables.is_empty() {
+            // The source has met the error before the table got into a plan.
+            tables.insert(id.clone());
+        }
+        Ok(Self { tables, derived, cause: String::new(), fix: None, is_checked: false })
+    }
+
+    pub fn has(&self, id: &TableId) -> bool {
+        self.tables.contains(id) || self.derived.contains(id)
+    }
+
+    /// Coming back resets the windows and joins, and so is left to the user if there are any.
+    pub fn ends_by_itself(&self) -> bool {
+        self.is_checked && self.derived.is_empty()
+    }
+
+    /// The fix for the cause, and the way back.
+    pub fn advice(&self) -> String {
+        let way_back = match self.tables.first() {
+            Some(table) if !self.ends_by_itself() => format!("`pipeline resnapshot FILE {table}` brings it back"),
+            _ => "it comes back by itself".to_owned(),
+        };
+        match &self.fix {
+            Some(fix) => format!("{fix}\nThen {way_back}"),
+            None => format!("once the cause is gone, {way_back}"),
+        }
+    }
+}

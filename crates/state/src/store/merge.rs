@@ -1,0 +1,57 @@
+//! Reads several sorted layers of a store as one.
+
+use pipeline_api::Result;
+
+use super::memory::SortedSlots;
+use super::run::RunCursor;
+
+type EntryRef<'a> = (&'a [u8], &'a [u8]);
+
+/// A place in one layer.
+pub enum Layer<'a> {
+    Memory { current: Option<EntryRef<'a>>, rest: SortedSlots<'a> },
+    Run(RunCursor<'a>),
+}
+
+impl<'a> Layer<'a> {
+    pub fn of_memory(mut entries: SortedSlots<'a>) -> Self {
+        Self::Memory { current: entries.next(), rest: entries }
+    }
+
+    #[inline]
+    fn entry(&self) -> Option<EntryRef<'_>> {
+        match self {
+            Self::Memory { current, .. } => *current,
+            Self::Run(cursor) => cursor.entry(),
+        }
+    }
+
+    #[inline]
+    fn advance(&mut self) -> Result<()> {
+        match self {
+            Self::Memory { current, rest } => *current = rest.next(),
+            Self::Run(cursor) => cursor.advance()?,
+        }
+        Ok(())
+    }
+}
+
+/// Visits each key in order, for as long as `visit` returns true. Its value is that of the first layer which has the
+/// key, and is empty for a removal.
+pub fn merge(layers: &mut [Layer], mut visit: impl FnMut(&[u8], &[u8]) -> Result<bool>) -> Result<()> {
+    loop {
+        let keys = layers.iter().enumerate().filter_map(|(place, layer)| Some((layer.entry()?.0, place)));
+        let Some((_, place)) = keys.min() else { return Ok(()) };
+        let Some((first, older)) = layers[place..].split_first_mut() else { return Ok(()) };
+        let Some((key, value)) = first.entry() else { return Ok(()) };
+        if !visit(key, value)? {
+            return Ok(());
+        }
+        for layer in older {
+            if layer.entry().is_some_and(|(other, _)| other == key) {
+                layer.advance()?;
+            }
+        }
+        first.advance()?;
+    }
+}
