@@ -149,28 +149,13 @@ def test_a_compressed_transaction_arrives_once(db, pipeline):
 @pytest.mark.parametrize(
     ("db", "statements", "words"),
     [
-        (
-            "mysql",
-            ["SET binlog_row_value_options = PARTIAL_JSON", "UPDATE j SET doc = JSON_SET(doc, '$.k', 2)"],
-            "in part",
-        ),
         ("mysql", ["SET binlog_row_image = MINIMAL", "UPDATE t SET n = 5"], "with columns left out"),
         ("mysql", ["SET binlog_format = STATEMENT", "UPDATE t SET n = 5"], "logged as a statement, without its rows"),
-        (
-            "mysql",
-            ["XA START 'q'; UPDATE t SET n = 5; XA END 'q'; XA PREPARE 'q'; XA ROLLBACK 'q'"],
-            "an XA transaction",
+        heavy(
+            "mariadb",
+            ["SET GLOBAL log_bin_compress = ON", "UPDATE j SET id = 2", "SET GLOBAL log_bin_compress = OFF"],
+            "compressed",
         ),
-        *[
-            pytest.param("mariadb", statements, words, marks=pytest.mark.heavy)
-            for statements, words in [
-                (["XA START 'q'; UPDATE t SET n = 5; XA END 'q'; XA PREPARE 'q'; XA COMMIT 'q'"], "an XA transaction"),
-                (
-                    ["SET GLOBAL log_bin_compress = ON", "UPDATE j SET id = 2", "SET GLOBAL log_bin_compress = OFF"],
-                    "compressed",
-                ),
-            ]
-        ],
     ],
     indirect=["db"],
 )
@@ -401,8 +386,10 @@ def test_validate_prints_the_statements_that_fix_the_server(new_database, new_pi
     assert len(fixes) == 6
     assert any("binlog_row_metadata = 'FULL'" in fix for fix in fixes)
     db.execute(*fixes)
+    assert problems() == []
+    pipeline.source["scan.cascades.enabled"] = False
     [warning] = problems()
-    assert f"foreign key up of {db.name}.child cascades" in warning["message"]
+    assert f"such as {db.name}.child" in warning["message"]
 
 
 @on("mysql")

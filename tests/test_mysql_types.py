@@ -198,19 +198,6 @@ def test_enum_labels_are_those_of_the_rows_time(db, new_pipeline):
 
 
 @on_mysql_and_mariadb
-def test_a_tinyint_1_that_is_no_boolean_stops_the_run_until_the_option_is_off(db, new_pipeline):
-    db.execute("CREATE TABLE t (id int PRIMARY KEY)")
-    pipeline = new_pipeline(db, "print")
-    pipeline.catch_up()
-    db.execute("ALTER TABLE t ADD flag boolean", "INSERT INTO t VALUES (1, 1)")
-    assert [change["after"] for change in pipeline.printed()] == [{"id": 1, "flag": True}]
-    db.execute("INSERT INTO t VALUES (2, 5)")
-    assert "key id=2, column flag: a TINYINT(1) holds neither 0 nor 1" in pipeline.refusal()
-    pipeline.source["treat-tinyint1-as-boolean.enabled"] = False
-    assert [change["after"] for change in pipeline.printed()] == [{"id": 2, "flag": 5}]
-
-
-@on_mysql_and_mariadb
 @pytest.mark.parametrize(
     ("key", "values"),
     [

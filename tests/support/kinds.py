@@ -16,7 +16,7 @@ WITHOUT_GTIDS = {"gtid-mode": "OFF", "enforce-gtid-consistency": "OFF"}
 def new_server(kind, settings):
     if kind.startswith("postgres"):
         return Postgres(POSTGRES | settings, kind)
-    return Mysql(MYSQL | (WITHOUT_GTIDS if kind == "mysql-no-gtids" else {}) | settings, kind.split("-")[0])
+    return Mysql(MYSQL | (WITHOUT_GTIDS if kind == "mysql-no-gtids" else {}) | settings, kind.removesuffix("-no-gtids"))
 
 
 def database_on(server, name):
@@ -30,7 +30,7 @@ def heavy(*values):
 
 def on(*kinds):
     """Runs a test on these kinds of database. Those that `make test` does not install are always heavy."""
-    kinds = [heavy(kind) if kind in EVERY_POSTGRES[1:] + EVERY_MYSQL[1:] else kind for kind in kinds]
+    kinds = [heavy(kind) if kind not in ("postgres", "mysql") else kind for kind in kinds]
     return pytest.mark.parametrize("db", kinds, indirect=True)
 
 

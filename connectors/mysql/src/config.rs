@@ -63,6 +63,7 @@ pub struct MysqlConfig {
     /// The ids that `server-id` gives, of which each shard takes one.
     server_ids: Option<RangeInclusive<u32>>,
     treats_tinyint1_as_boolean: bool,
+    pub(crate) follows_cascades: bool,
 }
 
 impl MysqlConfig {
@@ -84,6 +85,7 @@ impl MysqlConfig {
             server_id: server_ids.as_ref().map_or_else(random_server_id, |ids| *ids.start()),
             server_ids,
             treats_tinyint1_as_boolean: options.flag("treat-tinyint1-as-boolean.enabled").unwrap_or(true),
+            follows_cascades: options.flag("scan.cascades.enabled").unwrap_or(true),
         };
 
         if let Some(short) = config.capture.tables.patterns().iter().find(|pattern| pattern.parts.len() < 2) {
@@ -119,10 +121,11 @@ impl MysqlConfig {
 
     /// The type that a column's values are decoded to, if a table map shows the column as `logged`.
     pub(crate) fn decoded_type(&self, logged: ColumnType, declared: Option<DeclaredType>) -> ColumnType {
-        use DeclaredType::{Boolean, Inet4, Inet6, Uuid};
+        use DeclaredType::{Boolean, Inet4, Inet6, Uuid, Vector};
         match (declared, &logged) {
             (Some(Boolean), ColumnType::Int16) if self.treats_tinyint1_as_boolean => ColumnType::Boolean,
             (Some(Uuid | Inet4 | Inet6), ColumnType::Bytes) => ColumnType::Text,
+            (Some(Vector), ColumnType::Bytes) => ColumnType::Array(Box::new(ColumnType::Float32)),
             _ => logged,
         }
     }

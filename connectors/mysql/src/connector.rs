@@ -92,8 +92,9 @@ impl SourceConfig for MysqlConfig {
 
 #[async_trait]
 impl SourceScan for MysqlConfig {
-    async fn scan(&self, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
-        snapshot::scan(self, tables, visit).await
+    async fn scan(&self, tables: &[TableId], saved: &SourceState, visit: Visitor<'_, ChangeBatch>) -> Result<()> {
+        let captured = State::load(saved)?.map(|state| state.details.tables).unwrap_or_default();
+        snapshot::scan(self, tables, &captured, visit).await
     }
 
     async fn head(&self) -> Result<u64> {

@@ -12,7 +12,12 @@ pub const SOURCE: KeyHelp = &[
     ),
     (
         "treat-tinyint1-as-boolean.enabled",
-        "With `true`, the default, a `TINYINT(1)` is a boolean, and a value other than 0 or 1 stops the run.",
+        "With `true`, the default, a `TINYINT(1)` is a boolean until it holds a value other than 0 or 1. From then on it is an integer.",
+    ),
+    (
+        "scan.cascades.enabled",
+        "With `true`, the default, the rows that a foreign key's `CASCADE` or `SET NULL` changes reach the sinks. \
+         With `false`, they stay there as they were.",
     ),
     (
         "scan.startup.mode",

@@ -10,9 +10,11 @@
 //! - `config`: the `source` block of the file.
 //! - `ddl`: what a logged statement does to tables.
 //! - `catalog`: the tables, as the catalog has them now and as a checkpoint stores them.
-//! - `state`: the source's part of a checkpoint.
+//! - `store`: the source's own keyed state.
 //! - `binlog`: the replication stream and its events.
 //! - `snapshot`: reads from the tables themselves.
+//! - `cascade`: the rows that foreign keys change, and that the binlog lacks.
+//! - `state`: the source's part of a checkpoint.
 //! - `inspect`: the checks that come before a run.
 //! - `source`: the running source.
 //! - `connector`: the source contract, which hands each call to one of the above.
@@ -22,6 +24,7 @@
 //! the position at which the catalog was read.
 
 mod binlog;
+mod cascade;
 mod catalog;
 mod client;
 mod config;
@@ -33,6 +36,7 @@ mod position;
 mod snapshot;
 mod source;
 mod state;
+mod store;
 mod types;
 
 pub use config::MysqlConfig;

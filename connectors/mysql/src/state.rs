@@ -1,13 +1,15 @@
 //! The source's part of a checkpoint.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pipeline_api::TableId;
 use pipeline_cdc::Progress;
 use serde::{Deserialize, Serialize};
 
+use crate::cascade::SavedCascades;
 use crate::catalog::Table;
 use crate::position::{BinlogFile, Position};
+use crate::store::{KeptEvents, SavedStore};
 
 /// What a checkpoint stores beside the position.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -23,9 +25,16 @@ pub struct Details {
     pub abandoned: bool,
     /// Transactions are skipped until one has this time or a later one.
     pub skip_before: Option<i64>,
-    /// The XA transactions that are prepared, and known to hold no row of a captured table.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub harmless_xids: BTreeSet<String>,
+    /// The XA transactions that are prepared, and whose rows that matter are all in `prepared`.
+    #[serde(rename = "harmless_xids", default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub known_xids: BTreeSet<String>,
+    /// The events of those prepared transactions that have any.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub prepared: BTreeMap<String, KeptEvents>,
+    #[serde(default, skip_serializing_if = "SavedCascades::is_empty")]
+    pub cascades: SavedCascades,
+    #[serde(default, skip_serializing_if = "SavedStore::is_unused")]
+    pub store: SavedStore,
     pub tables: Vec<Table>,
     /// Tables that were captured once. The sinks still hold their rows.
     pub retired: Vec<Table>,

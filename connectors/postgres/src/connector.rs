@@ -100,7 +100,7 @@ impl SourceConfig for PostgresConfig {
 
 #[async_trait]
 impl SourceScan for PostgresConfig {
-    async fn scan(&self, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
+    async fn scan(&self, tables: &[TableId], _: &SourceState, visit: Visitor<'_, ChangeBatch>) -> Result<()> {
         snapshot::scan(self, tables, visit).await
     }
 

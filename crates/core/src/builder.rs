@@ -138,6 +138,11 @@ impl ColumnBuilder {
         Self { data_type: ty.arrow(), values, ends: vec![0], nulls: NullBufferBuilder::new(0) }
     }
 
+    /// The values so far, for a caller that takes each out again and never finishes the builder.
+    pub fn values_mut(&mut self) -> &mut Values {
+        &mut self.values
+    }
+
     /// Adds a row, whose value `write` appends. After an error that follows a write, the builder must be dropped.
     #[inline(always)]
     pub fn push(&mut self, write: impl FnOnce(&mut Values) -> Result<(), &'static str>) -> Result<(), &'static str> {

@@ -12,7 +12,8 @@ use crate::{ChangeBatch, FlinkTable, Result, TableId, Visitor};
 #[async_trait]
 pub trait SourceScan: Send + Sync {
     /// Gives every current row of these tables, in short reads that hold up no writer.
-    async fn scan(&self, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()>;
+    /// `saved` is the state of the latest checkpoint, whose types the rows have.
+    async fn scan(&self, tables: &[TableId], saved: &SourceState, visit: Visitor<'_, ChangeBatch>) -> Result<()>;
 
     /// A [`crate::Step::offset`] that lies after everything that readers can see now, and that the log will reach.
     async fn head(&self) -> Result<u64>;

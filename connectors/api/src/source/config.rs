@@ -221,6 +221,8 @@ pub struct SourceContext<'a> {
     pub saved: &'a SourceState,
     /// A folder whose files last as long as the checkpoints do.
     pub folder: &'a Path,
+    /// Another such folder, for the source's own keyed state.
+    pub store_folder: &'a Path,
     /// How many snapshot reads may run at once.
     pub parallelism: usize,
     /// Every buffer takes its size from this.

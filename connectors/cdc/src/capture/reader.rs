@@ -119,6 +119,16 @@ pub trait LogReader: Send + Sized + 'static {
         false
     }
 
+    /// Whether [`Self::between_transactions`] has work that does not depend on the log, so that a step must not wait.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
+    /// Makes the reader's own files durable. [`Self::details`] follows at once.
+    fn prepare_checkpoint(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// What a checkpoint stores beside the position. It must hold all of `tables`, and no secret.
     fn details(&self, tables: StoredTables<<Self::Buffer as RowBuffer>::Table>) -> Self::Details;
 

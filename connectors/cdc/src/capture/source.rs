@@ -88,7 +88,13 @@ impl<L: LogReader> CaptureLoop<L> {
     /// Returns `false` if the time is up, or the snapshot has work to do, before any record has come.
     async fn wait_for_records(&mut self, deadline: Instant) -> Result<bool> {
         let is_between = self.is_between_transactions();
-        let deadline = if is_between { deadline } else { Instant::now() + TRANSACTION_TIMEOUT };
+        let deadline = if !is_between {
+            Instant::now() + TRANSACTION_TIMEOUT
+        } else if self.reader.is_busy() {
+            Instant::now()
+        } else {
+            deadline
+        };
         tokio::select! {
             biased;
             received = self.reader.receive() => received.map(|()| true),
@@ -170,6 +176,7 @@ impl<L: LogReader> Source for CaptureLoop<L> {
             copies: self.capture.snapshot.checkpoint()?.into_iter().collect(),
             finished: self.is_finished(),
         };
+        self.reader.prepare_checkpoint()?;
         let details = self.reader.details(tables);
         self.checkpointed = self.capture.checkpoint();
         let position = serde_json::to_value(&self.checkpointed)?;

@@ -56,6 +56,8 @@ pub struct Snapshot {
     copies: BTreeMap<TableId, TableCopy>,
     /// No read of these tables starts, since a sink is behind with them.
     held: BTreeSet<TableId>,
+    /// No read of these tables starts, since the reader could not yet tell all their changes.
+    postponed: BTreeSet<TableId>,
     /// The spools that the latest checkpoint names.
     checkpointed_spools: Vec<String>,
     /// A re-snapshot has ended since the latest checkpoint.
@@ -104,6 +106,23 @@ impl Snapshot {
         self.recopy_if_allowed(schema, Job::repair(rows), reason)
     }
 
+    /// Does as [`Self::recopy`] for a repair, unless a snapshot that has emitted nothing will deliver every row anyway.
+    pub fn repair_unless_unread(&mut self, schema: Arc<TableSchema>, reason: &str) -> Result<()> {
+        let is_whole = |job: &Job| job.part.is_none() && job.purpose != Purpose::Backfill;
+        match self.copies.get(&schema.id) {
+            Some(copy) if is_whole(&copy.table.job) && !copy.has_emitted() => {
+                let job = copy.table.job.clone();
+                self.restart(schema, job)
+            }
+            _ => self.recopy(schema, Purpose::Repair, reason),
+        }
+    }
+
+    /// Starts no further read of these tables, until the next call.
+    pub fn postpone(&mut self, tables: BTreeSet<TableId>) {
+        self.postponed = tables;
+    }
+
     fn recopy_if_allowed(&mut self, schema: Arc<TableSchema>, job: Job, reason: &str) -> Result<()> {
         let id = &schema.id;
         if job.purpose == Purpose::Backfill && !self.settings.backfills {
@@ -139,6 +158,7 @@ impl Snapshot {
             tasks,
             copies: BTreeMap::new(),
             held: BTreeSet::new(),
+            postponed: BTreeSet::new(),
             checkpointed_spools: Vec::new(),
             has_ended_resnapshot: false,
         }
@@ -321,7 +341,7 @@ impl Snapshot {
 
     fn start_reads(&mut self, log: LogHead) -> Result<()> {
         let mut ranges_left = self.ranges_to_open(log);
-        let started = self.copies.iter_mut().take(MAX_STARTED_TABLES);
+        let started = self.copies.iter_mut().filter(|(id, _)| !self.postponed.contains(id)).take(MAX_STARTED_TABLES);
         for (_, copy) in started.filter(|(id, _)| !self.held.contains(id)) {
             match (copy.stage, &mut copy.method) {
                 (Stage::AwaitingCheckpoint | Stage::Announcing | Stage::AwaitingWriters(_), _) => {}

@@ -2,27 +2,36 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Change, ChangeBatch, Changes, Code, ColumnBuilder, Error, Op, Result, RowsBuilder, text};
+use pipeline_api::{
+    Change, ChangeBatch, Changes, Code, ColumnBuilder, ColumnType, Error, Op, Result, RowsBuilder, text,
+};
 
 use super::events::{Operation, Rows};
+use super::image::{Image, Images};
 use super::table_map::LoggedTable;
 use crate::catalog::Table;
 use crate::types::bytes::ByteReader;
+use crate::types::cell::{self, Row};
 use crate::types::{Charset, DeclaredType, DecodeResult, Storage, decode, mapping};
 
 /// Where in the log a change comes from.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct ChangeOrigin {
     /// The ordinal at which its transaction starts, which also serves as the transaction's id.
     pub position: u64,
     /// The time of the commit, in microseconds since 1970.
     pub time: i64,
-    /// The number of its row event within this run.
+    /// A number that rises with each row event of this run.
     pub sequence: u64,
 }
 
-/// One version of a row, with the bytes of each field. `None` is NULL.
-type Image<'a> = Vec<Option<&'a [u8]>>;
+/// How much of a row event has been taken.
+pub struct Pushed {
+    pub rows: u64,
+    pub bytes: usize,
+    /// The next row has a number other than 0 or 1 in this boolean column.
+    pub not_boolean: Option<usize>,
+}
 
 /// The changes of one table that have not been emitted yet.
 pub struct ChangeBuffer {
@@ -31,6 +40,9 @@ pub struct ChangeBuffer {
     mapped_columns: Vec<u8>,
     /// This is empty if no row can be decoded with the table map.
     fields: Vec<Field>,
+    storages: Vec<Storage>,
+    /// The indexes of the fields that are declared booleans.
+    booleans: Vec<usize>,
     /// The indexes of the key's fields.
     key: Vec<usize>,
     rows: RowsBuilder,
@@ -44,6 +56,8 @@ impl ChangeBuffer {
             table,
             mapped_columns: Vec::new(),
             fields: Vec::new(),
+            storages: Vec::new(),
+            booleans: Vec::new(),
             key: Vec::new(),
             changes: Vec::new(),
         }
@@ -77,6 +91,10 @@ impl ChangeBuffer {
             self.fields.push(Field { storage, charset, declared, column });
         }
 
+        self.storages = self.fields.iter().map(|field| field.storage.clone()).collect();
+        let is_boolean = |index: &usize| self.fields[*index].declared == Some(DeclaredType::Boolean);
+        self.booleans = (0..self.fields.len()).filter(is_boolean).collect();
+
         let field_of = |column: &usize| self.fields.iter().position(|field| field.column == Some(*column));
         self.key = table.schema.key.iter().filter_map(field_of).collect();
 
@@ -87,29 +105,93 @@ impl ChangeBuffer {
         }
     }
 
-    /// Adds the event's rows but for the first `skip`, and returns how many rows the event has.
-    pub fn push(&mut self, event: &Rows, skip: u64, origin: ChangeOrigin) -> Result<u64> {
+    /// Adds the event's rows but for the first `skip`.
+    pub fn push(&mut self, event: &Rows, skip: u64, origin: ChangeOrigin) -> Result<Pushed> {
         if event.columns != self.fields.len() || self.fields.is_empty() {
             return Err(self.damaged_event());
         }
 
         let mut reader = ByteReader::new(event.images);
-        let mut count = 0;
-        let mut old = Image::new();
-        let mut new = Image::new();
+        let mut pushed = Pushed { rows: 0, bytes: 0, not_boolean: None };
+        let mut images = Images::default();
         while !reader.is_empty() {
-            if event.operation != Operation::Insert {
-                self.read_image(&mut reader, &mut old).ok_or_else(|| self.damaged_event())?;
+            images.read(&mut reader, event.operation, &self.storages).ok_or_else(|| self.damaged_event())?;
+            if pushed.rows >= skip {
+                pushed.not_boolean = self.find_not_boolean(&images);
+                if pushed.not_boolean.is_some() {
+                    break;
+                }
+                self.add_changes(event.operation, &images.old, &images.new, origin)?;
             }
-            if event.operation != Operation::Delete {
-                self.read_image(&mut reader, &mut new).ok_or_else(|| self.damaged_event())?;
-            }
-            count += 1;
-            if count > skip {
-                self.add_changes(event.operation, &old, &new, origin)?;
-            }
+            pushed.rows += 1;
+            pushed.bytes = event.images.len() - reader.rest().len();
         }
-        Ok(count)
+        Ok(pushed)
+    }
+
+    #[inline]
+    fn find_not_boolean(&self, images: &Images) -> Option<usize> {
+        let is_other_number = |image: &Image, field: usize| matches!(image.get(field), Some(Some([2..=u8::MAX])));
+        let field = self
+            .booleans
+            .iter()
+            .find(|&&field| is_other_number(&images.old, field) || is_other_number(&images.new, field))?;
+        self.fields[*field].column
+    }
+
+    /// Adds the update or the delete of a row that the log does not show. If a boolean column has another number than 0
+    /// or 1, this adds nothing and returns that column.
+    pub fn push_cells(&mut self, old: &Row, new: Option<&Row>, origin: ChangeOrigin) -> Result<Option<usize>> {
+        let is_other_number = |column: &usize| {
+            let mut cells = [Some(old), new].into_iter().flatten().filter_map(|row| row[*column].as_deref());
+            self.table.attributes[*column].decoded == ColumnType::Boolean
+                && cells.any(|cell| !matches!(cell::to_integer(cell), 0 | 1))
+        };
+        if let Some(column) = (0..old.len()).find(is_other_number) {
+            return Ok(Some(column));
+        }
+
+        let ChangeOrigin { position, time, sequence } = origin;
+        let change = |op, old, new| Change {
+            op,
+            old,
+            new,
+            position,
+            transaction: position,
+            time,
+            sequence,
+            ..Change::default()
+        };
+        let moves_key = new.is_some_and(|new| self.table.schema.key.iter().any(|&column| old[column] != new[column]));
+        let old = Some(self.add_cells(old)?);
+        let new = new.map(|new| self.add_cells(new)).transpose()?;
+        if moves_key {
+            self.changes.push(Change { moves_key, ..change(Op::Delete, old, None) });
+            self.changes.push(Change { moves_key, ..change(Op::Insert, None, new) });
+        } else {
+            self.changes.push(change(if new.is_some() { Op::Update } else { Op::Delete }, old, new));
+        }
+        Ok(None)
+    }
+
+    /// Returns the index of the row in the batch.
+    fn add_cells(&mut self, row: &Row) -> Result<u32> {
+        for (index, (column, value)) in self.rows.columns.iter_mut().zip(row).enumerate() {
+            let Some(value) = value else {
+                column.push_null();
+                continue;
+            };
+            let declared = if self.table.declared.is_empty() { None } else { self.table.declared(index) };
+            column.push(|out| cell::push(out, declared, value)).map_err(|cause| {
+                let schema = &self.table.schema;
+                let message = format!(
+                    "a row of {} that a cascade changes, column {}: {cause}",
+                    schema.id, schema.columns[index].name
+                );
+                Error::new(Code::BadValue, message).of_row(&schema.id)
+            })?;
+        }
+        Ok(self.rows.rows() as u32 - 1)
     }
 
     /// Takes the buffered changes, and leaves the buffer empty.
@@ -117,17 +199,6 @@ impl ChangeBuffer {
         let changes = Changes::Logged(std::mem::take(&mut self.changes));
         let rows = self.table.finish_rows(&mut self.rows)?;
         Ok(ChangeBatch { schema: self.table.schema.clone(), rows, changes })
-    }
-
-    /// Reads the next image into `image`, whose memory is used again for each row.
-    fn read_image<'a>(&self, reader: &mut ByteReader<'a>, image: &mut Image<'a>) -> Option<()> {
-        let nulls = reader.bitmap(self.fields.len())?;
-        image.clear();
-        for (index, field) in self.fields.iter().enumerate() {
-            let value = if nulls.is_set(index) { None } else { Some(field.storage.take_value(reader)?) };
-            image.push(value);
-        }
-        Some(())
     }
 
     /// Adds the changes of one logged row. An update that changes the key becomes a delete and an insert.

@@ -14,6 +14,8 @@ use crate::types::bytes::ByteReader;
 
 /// A header has this flag if a reader that does not know the event's type may skip it.
 const IGNORABLE_FLAG: u16 = 0x80;
+/// A row event has this flag if its session had `foreign_key_checks = 0`.
+const NO_FOREIGN_KEY_CHECKS: u64 = 2;
 /// An event names a table map by a number of this many bytes.
 const TABLE_NUMBER_BYTES: usize = 6;
 const CHECKSUM_BYTES: usize = 4;
@@ -78,6 +80,10 @@ pub struct Rows<'a> {
     pub columns: usize,
     /// Each row has every column.
     pub is_complete: bool,
+    /// A new image may have differences in place of a JSON document.
+    pub has_json_differences: bool,
+    /// Foreign keys act only if the session checks them.
+    pub checks_foreign_keys: bool,
     /// The rows, one after another. An update has the old image of each row, and then the new one.
     pub images: &'a [u8],
 }
@@ -111,7 +117,7 @@ pub fn parse(event: &Event) -> Result<Parsed<'_>> {
 }
 
 /// Parses any event but MySQL's GTIDs. `server` and `time` come from its header, and `time` is in microseconds.
-pub(super) fn parse_body(event_type: u8, body: &[u8], server: u32, time: i64) -> Option<Parsed<'_>> {
+pub fn parse_body(event_type: u8, body: &[u8], server: u32, time: i64) -> Option<Parsed<'_>> {
     let mut reader = ByteReader::new(body);
     Some(match event_type {
         ROTATE => parse_rotate(reader)?,
@@ -123,7 +129,9 @@ pub(super) fn parse_body(event_type: u8, body: &[u8], server: u32, time: i64) ->
             let _flags = reader.take(2)?;
             Parsed::TableMap { table, body: reader.rest() }
         }
-        WRITE_ROWS_V1..=DELETE_ROWS_V1 | WRITE_ROWS..=DELETE_ROWS => Parsed::Rows(parse_rows(reader, event_type)?),
+        WRITE_ROWS_V1..=DELETE_ROWS_V1 | WRITE_ROWS..=DELETE_ROWS | PARTIAL_UPDATE_ROWS => {
+            Parsed::Rows(parse_rows(reader, event_type)?)
+        }
         XID => Parsed::Commit,
         XA_PREPARE => {
             let is_one_phase = reader.byte()? != 0;
@@ -133,10 +141,6 @@ pub(super) fn parse_body(event_type: u8, body: &[u8], server: u32, time: i64) ->
         INCIDENT => Parsed::UnreadableRecord {
             table: None,
             cause: "the server reports an incident, so changes may be missing from its binlog",
-        },
-        PARTIAL_UPDATE_ROWS => Parsed::UnreadableRecord {
-            table: reader.number(TABLE_NUMBER_BYTES),
-            cause: "a JSON update was logged in part. Set binlog_row_value_options = ''",
         },
         COMPRESSED_QUERY => Parsed::UnreadableRecord {
             table: None,
@@ -221,11 +225,11 @@ fn parse_statement(mut reader: ByteReader<'_>, extra_header_bytes: usize) -> Opt
 fn parse_rows(mut reader: ByteReader<'_>, event_type: u8) -> Option<Rows<'_>> {
     let operation = match event_type {
         WRITE_ROWS_V1 | WRITE_ROWS => Operation::Insert,
-        UPDATE_ROWS_V1 | UPDATE_ROWS => Operation::Update,
+        UPDATE_ROWS_V1 | UPDATE_ROWS | PARTIAL_UPDATE_ROWS => Operation::Update,
         _ => Operation::Delete,
     };
     let table = reader.number(TABLE_NUMBER_BYTES)?;
-    let _flags = reader.take(2)?;
+    let checks_foreign_keys = reader.number(2)? & NO_FOREIGN_KEY_CHECKS == 0;
     if event_type >= WRITE_ROWS {
         // The second version has extra data, whose length counts its own two bytes.
         let length = reader.number(2)? as usize;
@@ -239,5 +243,14 @@ fn parse_rows(mut reader: ByteReader<'_>, event_type: u8) -> Option<Rows<'_>> {
         let present = reader.bitmap(columns)?;
         is_complete &= (0..columns).all(|column| present.is_set(column));
     }
-    Some(Rows { table, operation, columns, is_complete, images: reader.rest() })
+    let has_json_differences = event_type == PARTIAL_UPDATE_ROWS;
+    Some(Rows {
+        table,
+        operation,
+        columns,
+        is_complete,
+        has_json_differences,
+        checks_foreign_keys,
+        images: reader.rest(),
+    })
 }

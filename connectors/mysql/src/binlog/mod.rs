@@ -3,7 +3,7 @@
 //! - `stream` asks for the binlog and hands out what arrives. `receiver` is the task behind it.
 //! - `events` parses an event by its `event_type`. `table_map` parses the columns of a table map, and `settings` those
 //!   of a statement's session.
-//! - `changes` decodes row events into a batch.
+//! - `image` cuts a row event into fields, and `changes` decodes those into a batch.
 //! - `continuity` tells whether the server still has the log from a checkpoint on, and `retention` how much log it has.
 //! - `replica` finds a server whose binlog lacks the changes that it takes from another.
 
@@ -11,6 +11,7 @@ mod changes;
 mod continuity;
 pub mod event_type;
 pub mod events;
+pub mod image;
 mod receiver;
 mod replica;
 mod retention;

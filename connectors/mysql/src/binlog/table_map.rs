@@ -124,7 +124,9 @@ fn read_storage(code: u8, metadata: &mut ByteReader) -> Option<Storage> {
         type_code::TIME2 => Storage::Time { digits: byte_up_to(6)? },
         type_code::JSON => Storage::Json { prefix_bytes: byte_up_to(4)?.into() },
         type_code::GEOMETRY => Storage::Geometry { prefix_bytes: byte_up_to(4)?.into() },
-        type_code::BLOB => Storage::String { prefix_bytes: byte_up_to(4)?.into(), fixed_length: None, collation: 0 },
+        type_code::BLOB | type_code::VECTOR => {
+            Storage::String { prefix_bytes: byte_up_to(4)?.into(), fixed_length: None, collation: 0 }
+        }
         type_code::VARCHAR => {
             let max_length = metadata.number(2)? as usize;
             Storage::String { prefix_bytes: prefix_bytes(max_length), fixed_length: None, collation: 0 }

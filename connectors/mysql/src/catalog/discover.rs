@@ -20,6 +20,17 @@ pub struct Discovery {
     pub tables: Vec<CatalogTable>,
 }
 
+impl Discovery {
+    /// Makes integers of the booleans that a run has turned into such. `captured` has its tables.
+    pub fn adopt_integers(&mut self, captured: &[Table]) {
+        for table in captured.iter().filter(|table| !table.integers.is_empty()) {
+            if let Some(found) = self.tables.iter_mut().find(|found| *found.id() == table.schema.id) {
+                found.table.adopt_integers(table);
+            }
+        }
+    }
+}
+
 /// A table as the catalog has it now, with the facts that a checkpoint does not store.
 #[derive(Debug, Clone)]
 pub struct CatalogTable {
@@ -39,8 +50,14 @@ impl CatalogTable {
 
 pub async fn discover(session: &mut Session, config: &MysqlConfig) -> Result<Discovery> {
     let ids = queries::table_ids(session).await?;
+    let captured: Vec<TableId> = ids.iter().filter(|id| config.captures(id)).cloned().collect();
+    Ok(Discovery { ids, tables: describe_all(session, &captured, config).await? })
+}
+
+/// Those of these tables that exist, in the order of their ids.
+pub async fn describe_all(session: &mut Session, ids: &[TableId], config: &MysqlConfig) -> Result<Vec<CatalogTable>> {
     let mut names_by_database: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    for id in ids.iter().filter(|id| config.captures(id)) {
+    for id in ids {
         names_by_database.entry(&id.parts()[0]).or_default().push(id.name());
     }
 
@@ -50,7 +67,7 @@ pub async fn discover(session: &mut Session, config: &MysqlConfig) -> Result<Dis
         facts.sort_by(|a, b| a.name.cmp(&b.name));
         tables.extend(facts.into_iter().map(|facts| describe(database, facts, config)));
     }
-    Ok(Discovery { ids, tables })
+    Ok(tables)
 }
 
 fn describe(database: &str, facts: TableFacts, config: &MysqlConfig) -> CatalogTable {

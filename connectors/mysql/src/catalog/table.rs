@@ -1,6 +1,6 @@
 //! A captured table as of the log's position. Checkpoints store it, so its serialized form must not change.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatch, StringArray};
@@ -27,6 +27,9 @@ pub struct Table {
     pub renamed_to: Option<TableId>,
     /// The declared types, by column name in lower case. A column that the log has yet to show may be here already.
     pub declared: BTreeMap<String, DeclaredType>,
+    /// The ids of the declared booleans that have held another number, and are integers since.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub integers: BTreeSet<u32>,
     #[serde(default, skip_serializing_if = "Partitions::is_default")]
     pub partitions: Partitions,
     /// Events before this ordinal are skipped, and the table's snapshot includes their rows.
@@ -51,6 +54,7 @@ impl Table {
             successor: 0,
             renamed_to: None,
             declared: BTreeMap::new(),
+            integers: BTreeSet::new(),
             partitions: Partitions::default(),
             since: 0,
             unreviewed: None,
@@ -77,6 +81,38 @@ impl Table {
 
     pub fn declared(&self, column: usize) -> Option<DeclaredType> {
         self.declared.get(&self.schema.columns[column].name.to_lowercase()).copied()
+    }
+
+    /// The type that a table map gives the column.
+    pub fn logged_type(&self, column: usize) -> ColumnType {
+        match (self.declared(column), &self.attributes[column].decoded) {
+            (Some(DeclaredType::Boolean), ColumnType::Boolean) => ColumnType::Int16,
+            (Some(DeclaredType::Uuid | DeclaredType::Inet4 | DeclaredType::Inet6), ColumnType::Text)
+            | (Some(DeclaredType::Vector), ColumnType::Array(_)) => ColumnType::Bytes,
+            (_, decoded) => decoded.clone(),
+        }
+    }
+
+    /// Gives the columns in `integers` that type.
+    pub fn apply_integers(&mut self) {
+        for index in 0..self.attributes.len() {
+            let is_boolean = self.attributes[index].decoded == ColumnType::Boolean && self.declared(index).is_some();
+            if is_boolean && self.integers.contains(&self.schema.columns[index].id) {
+                self.attributes[index].decoded = ColumnType::Int16;
+                let column = &mut Arc::make_mut(&mut self.schema).columns[index];
+                if column.ty == ColumnType::Boolean {
+                    column.ty = ColumnType::Int16;
+                }
+            }
+        }
+    }
+
+    /// Makes integers of the columns that `captured` has as such. The catalog alone would give booleans.
+    pub fn adopt_integers(&mut self, captured: &Self) {
+        let integers = captured.schema.columns.iter().filter(|column| captured.integers.contains(&column.id));
+        let indexes: Vec<usize> = integers.filter_map(|column| self.position(&column.name)).collect();
+        self.integers = indexes.into_iter().map(|index| self.schema.columns[index].id).collect();
+        self.apply_integers();
     }
 
     pub fn logical_types(&self) -> Vec<Option<LogicalType>> {

@@ -6,8 +6,7 @@ use pipeline_api::Result;
 
 use super::session::Session;
 
-const QUERY: &str =
-    "SHOW GLOBAL VARIABLES WHERE Variable_name REGEXP '^(binlog_|log_bin|gtid_mode|lower_case|version$)'";
+const QUERY: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name REGEXP '^(binlog_|log_bin|gtid_mode|innodb_native_f|lower_case|version$)'";
 
 pub struct Variables(HashMap<String, String>);
 

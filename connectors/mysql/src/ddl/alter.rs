@@ -102,6 +102,12 @@ impl AlterTable {
         if clause.contains("UNIQUE") || clause.contains("PRIMARY KEY") {
             self.alterations.push(Alteration::AddUniqueKey);
         }
+        if clause.after("REFERENCES").is_some_and(|key| key.contains("CASCADE") || key.contains("SET NULL")) {
+            self.alterations.push(Alteration::AddCascade);
+        }
+        if clause.starts_with_any(&["DROP FOREIGN KEY", "DROP CONSTRAINT"]) {
+            self.alterations.push(Alteration::DropConstraint);
+        }
         let is_understood = self.add_column_changes(clause).is_some();
         if !is_understood {
             self.alterations.push(Alteration::Rewrite);

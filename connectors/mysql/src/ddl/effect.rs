@@ -39,6 +39,10 @@ pub enum Alteration {
         declared: Option<DeclaredType>,
     },
     AddUniqueKey,
+    /// The table gains a foreign key that changes its rows.
+    AddCascade,
+    /// The table may lose such a key.
+    DropConstraint,
     DropPartitions(Vec<String>),
     /// These partitions lose their rows, by a TRUNCATE or in exchange for those of another table.
     EmptyPartitions(Vec<String>),

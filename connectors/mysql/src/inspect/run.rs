@@ -3,11 +3,11 @@
 use pipeline_api::{FoundTable, Inspection, Problem, Result, SourceState, TableId};
 
 use super::{server, table};
-use crate::binlog;
 use crate::catalog::{self, CatalogTable};
 use crate::client::{Session, Variables};
 use crate::config::MysqlConfig;
 use crate::state::State;
+use crate::{binlog, cascade};
 
 /// Adds its findings to `inspection`, so that they are kept if an error ends it early. It changes nothing on the server.
 pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspection: &mut Inspection) -> Result<()> {
@@ -24,7 +24,8 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
     inspection.problems.extend(server::setting_problems(&variables, session.product));
     inspection.problems.extend(server::grant_problems(&mut session, config, &variables, &account).await?);
 
-    let discovery = catalog::discover(&mut session, config).await?;
+    let mut discovery = catalog::discover(&mut session, config).await?;
+    discovery.adopt_integers(state.map_or(&[], |state| &state.details.tables));
     inspection.elsewhere =
         discovery.ids.iter().filter(|id| config.selects(id) && !config.captures(id)).cloned().collect();
 
@@ -42,6 +43,9 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
         let mut problems = table::definition_problems(found);
         problems.extend(table::access_problems(&mut session, found.id(), &account).await?);
         add_table(config, found, problems, state, inspection);
+    }
+    if !cascade::is_logged_by_server(&variables) {
+        inspection.problems.extend(table::cascade_warnings(&mut session, config, &discovery.tables, &account).await?);
     }
     session.close().await;
     Ok(())

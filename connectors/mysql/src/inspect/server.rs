@@ -15,7 +15,6 @@ const REQUIRED_SETTINGS: &[(&str, &str)] = &[
     ("binlog_format", "ROW"),
     ("binlog_row_image", "FULL"),
     ("binlog_row_metadata", "FULL"),
-    ("binlog_row_value_options", ""),
     ("log_bin_compress", "OFF"),
     ("binlog_alter_two_phase", "OFF"),
 ];

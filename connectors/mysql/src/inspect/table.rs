@@ -1,11 +1,12 @@
 //! Checks that a table can be read, and that all its changes reach the binlog.
 
-use pipeline_api::{Code, Problem, Result, TableId, Warning};
+use pipeline_api::{Code, Problem, Result, TableId, Warning, counted};
 
+use crate::cascade::Graph;
 use crate::catalog::CatalogTable;
 use crate::client::errors::{self, COLUMN_ACCESS_DENIED, TABLE_ACCESS_DENIED};
 use crate::client::{Session, sql};
-use crate::ddl::{Cursor, tokenize};
+use crate::config::MysqlConfig;
 
 /// The errors that the catalog's facts show alone. This sends nothing to the server.
 pub fn definition_problems(found: &CatalogTable) -> Vec<Problem> {
@@ -28,11 +29,11 @@ pub fn definition_problems(found: &CatalogTable) -> Vec<Problem> {
     problems
 }
 
-/// Tries to read the table. Returns an error if the account may not, and otherwise the warnings about its foreign keys.
+/// Tries to read the table. Returns an error if the account may not.
 pub async fn access_problems(session: &mut Session, id: &TableId, account: &str) -> Result<Vec<Problem>> {
     let table = sql::table_name(id);
     match session.query_without_deadline(format!("SELECT * FROM {table} LIMIT 0")).await {
-        Ok(_) => cascade_warnings(session, id).await,
+        Ok(_) => Ok(Vec::new()),
         Err(error) if errors::is_any(&error, &[TABLE_ACCESS_DENIED, COLUMN_ACCESS_DENIED]) => {
             let problem = Problem::error(format!("{account} may not read all of {id}"))
                 .fix(format!("GRANT SELECT ON {table} TO {account};"))
@@ -44,28 +45,32 @@ pub async fn access_problems(session: &mut Session, id: &TableId, account: &str)
     }
 }
 
-/// This reads the table's definition, since MariaDB's catalog hides foreign keys from a user who may only read.
-async fn cascade_warnings(session: &mut Session, id: &TableId) -> Result<Vec<Problem>> {
-    let answer = session.texts(format!("SHOW CREATE TABLE {}", sql::table_name(id))).await?;
-    let definition = answer.concat().pop().unwrap_or_default();
+/// The warnings about cascades that would not reach the sinks.
+pub async fn cascade_warnings(
+    session: &mut Session,
+    config: &MysqlConfig,
+    captured: &[CatalogTable],
+    account: &str,
+) -> Result<Vec<Problem>> {
+    let graph = Graph::read(session, captured, &mut Default::default()).await?;
+    let warning =
+        |message: String, fix: String| Problem::warning(Warning::CascadingKey, message).fix(fix).at(config.place);
 
-    let mut warnings = Vec::new();
-    for constraint in definition.lines().filter_map(cascading_constraint) {
-        let message =
-            format!("foreign key {constraint} of {id} cascades, and the binlog leaves out the rows that it changes");
-        let fix = format!("change those rows in the application, or `pipeline resnapshot FILE {id}` now and then");
-        warnings.push(Problem::warning(Warning::CascadingKey, message).fix(fix));
+    if config.follows_cascades {
+        let of_hidden = |(parent, child): (&TableId, &TableId)| {
+            let message =
+                format!("{account} may not see the foreign keys of {parent}, whose cascades would reach {child}");
+            warning(message, format!("GRANT SELECT ON {} TO {account};", sql::table_name(parent)))
+        };
+        return Ok(graph.hidden.iter().map(of_hidden).collect());
     }
-    Ok(warnings)
-}
 
-/// The name of the foreign key that this line of a definition declares, if that key changes the table's rows.
-fn cascading_constraint(line: &str) -> Option<String> {
-    let tokens = tokenize(line);
-    let mut cursor = Cursor::new(&tokens);
-    let cascades = cursor.eat("CONSTRAINT") && (cursor.contains("CASCADE") || cursor.contains("SET NULL"));
-    if !cascades {
-        return None;
-    }
-    cursor.take_name().map(str::to_owned)
+    let children: Vec<&TableId> =
+        captured.iter().map(CatalogTable::id).filter(|id| graph.keys.contains_key(id)).collect();
+    let Some(first) = children.first() else { return Ok(Vec::new()) };
+    let message = format!(
+        "foreign keys change the rows of {}, such as {first}, and the binlog leaves those changes out",
+        counted(children.len() as u64, "table")
+    );
+    Ok(vec![warning(message, "remove `scan.cascades.enabled: false`".to_owned())])
 }

@@ -70,7 +70,8 @@ fn select_redacted(table: &Table, condition: &str, suffix: &str) -> Statement {
     Statement::redacted(query(condition), query("<key range>"))
 }
 
-fn select_columns(table: &Table) -> String {
+/// Selects every row.
+pub fn select_columns(table: &Table) -> String {
     let mut expressions = Vec::new();
     for (index, column) in table.schema.columns.iter().enumerate() {
         let name = sql::identifier(&column.name);
@@ -78,6 +79,7 @@ fn select_columns(table: &Table) -> String {
         expressions.push(match table.declared(index) {
             Some(DeclaredType::Uuid | DeclaredType::Inet6) => format!("CAST({name} AS BINARY(16))"),
             Some(DeclaredType::Inet4) => format!("CAST({name} AS BINARY(4))"),
+            Some(DeclaredType::Vector) => format!("CAST({name} AS BINARY)"),
             Some(DeclaredType::Boolean) | None => name,
         });
     }

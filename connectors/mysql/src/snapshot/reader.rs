@@ -5,7 +5,7 @@
 //!
 //! **Crashes.** Nothing here is stored. A range whose read did not end is read again.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -36,6 +36,8 @@ pub struct TableReader {
     /// The reads belong to a run, and so must fit a place in its log.
     follows_log: bool,
     tables: Mutex<HashMap<TableId, Arc<Table>>>,
+    /// The boolean columns in which reads have met another number, each with its table.
+    not_booleans: Mutex<BTreeSet<(TableId, u32)>>,
     /// When a warning last told of a read that had to give way.
     warned_at: Mutex<Option<Instant>>,
 }
@@ -60,6 +62,7 @@ impl TableReader {
             budget: None,
             follows_log: false,
             tables: Mutex::default(),
+            not_booleans: Mutex::default(),
             warned_at: Mutex::default(),
         }
     }
@@ -67,6 +70,11 @@ impl TableReader {
     /// Makes the table known to reads, in place of an earlier one with its id.
     pub fn register(&self, table: Arc<Table>) {
         lock(&self.tables).insert(table.schema.id.clone(), table);
+    }
+
+    /// Takes the tables and the column ids of the booleans that must become integers before they can be read.
+    pub fn take_not_booleans(&self) -> BTreeSet<(TableId, u32)> {
+        std::mem::take(&mut lock(&self.not_booleans))
     }
 
     pub(super) fn table_by_id(&self, id: &TableId) -> Option<Arc<Table>> {
@@ -133,10 +141,20 @@ impl TableReader {
         query: Statement,
         sink: &mut dyn RowSink,
     ) -> Result<SelectOutcome> {
-        let id = &table.schema.id;
-        let mut guard = LockGuard::new(&self.pool, session.connection_id());
+        let connection = session.connection_id();
+        self.guarded(&table.schema.id, connection, self.select_unguarded(session, table, query, sink)).await
+    }
+
+    /// Runs a read of the table on this connection, until it ends or another session needs the table's lock.
+    pub(super) async fn guarded(
+        &self,
+        id: &TableId,
+        connection: u32,
+        read: impl Future<Output = Result<SelectOutcome>>,
+    ) -> Result<SelectOutcome> {
+        let mut guard = LockGuard::new(&self.pool, connection);
         tokio::select! {
-            outcome = self.select_unguarded(session, table, query, sink) => {
+            outcome = read => {
                 if matches!(outcome, Ok(SelectOutcome::Complete)) {
                     guard.disarm();
                 }
@@ -167,12 +185,18 @@ impl TableReader {
                 Ok(SelectOutcome::Abandoned)
             }
             Err(SelectError::Driver(error)) => Err(session.error(error)),
+            Err(SelectError::NotBoolean(column, _)) if self.follows_log => {
+                lock(&self.not_booleans).insert((id.clone(), table.schema.columns[column].id));
+                Ok(SelectOutcome::Abandoned)
+            }
             // A value may fail to decode only because its column has a new type.
             Err(SelectError::BadValue(_)) if self.is_altered(table).await? => {
                 tracing::debug!("a read of {id} is abandoned, because its columns have changed");
                 Ok(SelectOutcome::Abandoned)
             }
-            Err(SelectError::BadValue(error) | SelectError::Other(error)) => Err(error),
+            Err(SelectError::BadValue(error) | SelectError::NotBoolean(_, error) | SelectError::Other(error)) => {
+                Err(error)
+            }
         }
     }
 
@@ -181,8 +205,11 @@ impl TableReader {
         let mut session = self.pool.session().await?;
         let discovery = catalog::discover(&mut session, &self.config).await?;
         self.pool.release(session);
-        let is_unchanged = |now: &Table| now.schema.id == table.schema.id && has_same_columns(now, table);
-        Ok(!discovery.tables.iter().any(|found| is_unchanged(&found.table)))
+        let Some(mut now) = discovery.tables.into_iter().find(|found| *found.id() == table.schema.id) else {
+            return Ok(true);
+        };
+        now.table.adopt_integers(table);
+        Ok(!has_same_columns(&now.table, table))
     }
 
     fn warn_of_contention(&self, id: &TableId) {
@@ -197,7 +224,7 @@ impl TableReader {
 }
 
 /// Begins a transaction, and returns an ordinal after every commit that it sees.
-async fn open_view(session: &mut Session) -> Result<u64> {
+pub(super) async fn open_view(session: &mut Session) -> Result<u64> {
     session.execute(Statement::frequent("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")).await?;
     if session.is_mariadb() { visibility::view_position(session).await } else { Ok(session.head().await?.ordinal()) }
 }

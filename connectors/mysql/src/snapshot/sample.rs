@@ -8,7 +8,7 @@ use pipeline_cdc::RowSink;
 
 use super::range;
 use super::reader::TableReader;
-use crate::catalog;
+use crate::catalog::{self, Table};
 use crate::client::Session;
 use crate::config::MysqlConfig;
 
@@ -52,13 +52,19 @@ pub async fn sample(config: &MysqlConfig, tables: &[TableId], limit: usize, outp
     Ok(())
 }
 
-/// Visits every row of each table, range by range.
-pub async fn scan(config: &MysqlConfig, tables: &[TableId], visit: Visitor<'_, ChangeBatch>) -> Result<()> {
+/// Visits every row of each table, range by range. `captured` has the tables as a run knows them.
+pub async fn scan(
+    config: &MysqlConfig,
+    tables: &[TableId],
+    captured: &[Table],
+    visit: Visitor<'_, ChangeBatch>,
+) -> Result<()> {
     let mut session = Session::connect(&config.login).await?;
-    let discovery = catalog::discover(&mut session, config).await?;
+    let mut discovery = catalog::discover(&mut session, config).await?;
     let reader = TableReader::without_log(config.clone(), session.server.clone());
     reader.pool.release(session);
 
+    discovery.adopt_integers(captured);
     for found in discovery.tables.iter().filter(|found| tables.contains(found.id())) {
         reader.register(Arc::new(found.table.clone()));
         pipeline_cdc::scan(&reader, &found.table.schema, config.capture.range_rows, visit).await?;

@@ -25,6 +25,8 @@ pub enum SelectOutcome {
 pub enum SelectError {
     Driver(mysql_async::Error),
     BadValue(Error),
+    /// The boolean column with this index holds another number.
+    NotBoolean(usize, Error),
     Other(Error),
 }
 
@@ -103,7 +105,13 @@ impl<'a> BatchBuilder<'a> {
             if *value == Value::NULL {
                 column.push_null();
             } else if let Err(cause) = column.push(|out| decode::push_selected(out, self.declared[index], value)) {
-                return Err(SelectError::BadValue(bad_value(self.table, values, index, cause)));
+                let error = bad_value(self.table, values, index, cause);
+                let is_not_boolean = cause == decode::NOT_A_BOOLEAN;
+                return Err(if is_not_boolean {
+                    SelectError::NotBoolean(index, error)
+                } else {
+                    SelectError::BadValue(error)
+                });
             }
         }
         Ok(())

@@ -10,6 +10,7 @@ use crate::binlog::{ChangeBuffer, ChangeOrigin};
 use crate::catalog::Table;
 use crate::position::{PartialTransaction, Position};
 use crate::snapshot::TableReader;
+use crate::store::KeptEvents;
 
 pub type Capture = pipeline_cdc::Capture<Position, ChangeBuffer>;
 
@@ -21,8 +22,10 @@ pub struct Transaction {
     pub is_skipped: bool,
     /// The id of an XA transaction, once its `XA END` has come.
     pub xid: Option<String>,
-    /// It is an XA transaction, and has shown a table map of a table that the file selects.
-    pub names_captured_table: bool,
+    /// The events of an XA transaction so far.
+    pub kept: Option<KeptEvents>,
+    /// Some of its logged rows do not count, and the log does not tell which.
+    pub has_rolled_back_rows: bool,
 }
 
 impl Transaction {

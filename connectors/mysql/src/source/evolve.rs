@@ -57,7 +57,11 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
                 table.partitions.forget(names);
             }
             Alteration::Repartition => table.partitions.forget_all(),
-            Alteration::Add { fill: Fill::Null, .. } | Alteration::Retype { .. } | Alteration::AddUniqueKey => {}
+            Alteration::Add { fill: Fill::Null, .. }
+            | Alteration::Retype { .. }
+            | Alteration::AddUniqueKey
+            | Alteration::AddCascade
+            | Alteration::DropConstraint => {}
         }
     }
     drop_columns(&mut table, &dropped);
@@ -223,5 +227,7 @@ fn with_columns(old: &Table, mut schema: TableSchema, attributes: Vec<Attribute>
             column.is_untraced = is_unexplained;
         }
     }
-    Table { schema: Arc::new(schema), attributes, last_column_id, ..old.clone() }
+    let mut table = Table { schema: Arc::new(schema), attributes, last_column_id, ..old.clone() };
+    table.apply_integers();
+    table
 }

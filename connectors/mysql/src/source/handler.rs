@@ -13,12 +13,14 @@ use pipeline_cdc::{Applied, SKIP_LOG};
 
 use super::capture::{Capture, Transaction};
 use super::review::Reviewer;
+use super::rows::Progress;
 use super::schemas::SchemaTracker;
 use super::statements::StatementContext;
 use super::table_maps::TableMaps;
 use crate::binlog::ChangeOrigin;
 use crate::binlog::event_type::FORMAT_DESCRIPTION;
-use crate::binlog::events::{self, Parsed, Rows, Start, Statement};
+use crate::binlog::events::{self, Parsed, Start, Statement};
+use crate::cascade::{Cascades, Workspace};
 use crate::position::{BinlogFile, advance, ordinal};
 use crate::state::Details;
 
@@ -37,21 +39,34 @@ pub struct EventHandler {
     cursor: Cursor,
     /// The cursor's file, once its format description has come.
     file: Option<BinlogFile>,
-    table_maps: TableMaps,
-    /// How many rows events this run has buffered.
-    row_events: u64,
+    pub(super) table_maps: TableMaps,
+    pub cascades: Cascades,
+    pub work: Workspace,
+    /// The last [`ChangeOrigin::sequence`] that was given out.
+    pub(super) sequence: u64,
+    /// How much of a row event's rows has been applied, if that event has paused.
+    pub(super) applied_bytes: usize,
+    /// How many of an XA transaction's events have been replayed, if its commit has paused.
+    pub(super) replayed_events: u64,
+    /// The size of the rows that the present event has led to, beside its own.
+    pub(super) extra_bytes: usize,
 }
 
 impl EventHandler {
-    pub fn new(tracker: SchemaTracker, reviewer: Reviewer, details: Details) -> Self {
+    pub fn new(tracker: SchemaTracker, mut details: Details, work: Workspace) -> Self {
         Self {
+            cascades: Cascades::restore(std::mem::take(&mut details.cascades)),
+            work,
             tracker,
-            reviewer,
+            reviewer: Reviewer::new(),
             details,
             cursor: Cursor::default(),
             file: None,
             table_maps: TableMaps::default(),
-            row_events: 0,
+            sequence: 0,
+            applied_bytes: 0,
+            replayed_events: 0,
+            extra_bytes: 0,
         }
     }
 
@@ -98,25 +113,40 @@ impl EventHandler {
     }
 
     async fn dispatch(&mut self, event: &Event, capture: &mut Capture, output: &mut dyn Output) -> Result<Applied> {
+        self.extra_bytes = 0;
+        if self.follow_triggers(capture, output).await? == Progress::Paused {
+            return Ok(Applied::Deferred);
+        }
+
+        let mut progress = Progress::Done;
         match events::parse(event)? {
             Parsed::Rotate { file, offset } => {
                 self.cursor = Cursor { file, offset };
                 self.table_maps.clear();
             }
             Parsed::Start(start) => self.begin_transaction(start, capture)?,
-            Parsed::Commit => end_transaction(capture),
-            Parsed::Prepare => self.prepare_xa_transaction(capture),
-            Parsed::Statement(statement) => self.apply_statement(&statement, capture, output).await?,
-            Parsed::TableMap { table, body } => self.note_table_map(table, body, capture)?,
+            Parsed::Commit => progress = self.commit(capture, output).await?,
+            Parsed::Prepare => {
+                self.prepare(capture);
+                end_transaction(capture);
+            }
+            Parsed::Statement(statement) => progress = self.apply_statement(&statement, capture, output).await?,
+            Parsed::TableMap { table, body } => {
+                self.table_maps.insert(table, body, &self.tracker.config)?;
+                self.keep_if_undecided(event, table, capture)?;
+            }
             Parsed::Rows(rows) => {
-                if !self.buffer_rows(&rows, capture, output).await? {
-                    return Ok(Applied::Deferred);
+                if !self.keep_if_undecided(event, rows.table, capture)? {
+                    progress = self.apply_rows(&rows, capture, output).await?;
                 }
             }
             Parsed::UnreadableRecord { table, cause } => self.refuse_if_wanted(table, cause, capture)?,
             Parsed::Other => {}
         }
-        Ok(Applied::Done { bytes: event.data().len() + 1 })
+        Ok(match progress {
+            Progress::Done => Applied::Done { bytes: event.data().len() + self.extra_bytes + 1 },
+            Progress::Paused => Applied::Deferred,
+        })
     }
 
     fn begin_transaction(&mut self, start: Start, capture: &mut Capture) -> Result<()> {
@@ -131,19 +161,21 @@ impl EventHandler {
         let is_skipped = is_too_early || is_repeated;
 
         let lag = Duration::from_micros(now_micros().saturating_sub(start.time).max(0) as u64);
-        let transaction = Transaction { start, origin, is_skipped, xid: None, names_captured_table: false };
+        let transaction = Transaction { start, origin, is_skipped, xid: None, kept: None, has_rolled_back_rows: false };
         capture.begin_transaction(transaction, lag);
         Ok(())
     }
 
-    fn prepare_xa_transaction(&mut self, capture: &mut Capture) {
-        if let Some(transaction) = capture.transaction_mut()
-            && !transaction.names_captured_table
-            && let Some(xid) = transaction.xid.take()
-        {
-            self.details.harmless_xids.insert(xid);
+    /// Only an XA transaction that commits in one phase has kept events here.
+    async fn commit(&mut self, capture: &mut Capture, output: &mut dyn Output) -> Result<Progress> {
+        if let Some(kept) = capture.transaction().and_then(|transaction| transaction.kept) {
+            if self.replay(kept, capture, output).await? == Progress::Paused {
+                return Ok(Progress::Paused);
+            }
+            self.work.store.discard(kept.space);
         }
         end_transaction(capture);
+        Ok(Progress::Done)
     }
 
     async fn apply_statement(
@@ -151,7 +183,13 @@ impl EventHandler {
         statement: &Statement<'_>,
         capture: &mut Capture,
         output: &mut dyn Output,
-    ) -> Result<()> {
+    ) -> Result<Progress> {
+        if let Some(xid) = xid_after(b"XA COMMIT ", statement.text)
+            && let Some(kept) = self.details.prepared.get(&xid).copied()
+            && self.replay(kept, capture, output).await? == Progress::Paused
+        {
+            return Ok(Progress::Paused);
+        }
         let Some(transaction) = capture.transaction_mut() else {
             let message = "a statement stands outside any transaction. Start at an offset between two of them";
             return Err(Error::new(Code::InvalidFile, message));
@@ -160,8 +198,9 @@ impl EventHandler {
         if text == b"BEGIN" || text.starts_with(b"XA START") {
             transaction.start.has_begun = true;
             transaction.start.is_xa = text != b"BEGIN";
-            return Ok(());
+            return Ok(Progress::Done);
         }
+        transaction.has_rolled_back_rows |= text.starts_with(b"ROLLBACK");
 
         let is_last = !transaction.start.has_begun || text == b"COMMIT" || text == b"ROLLBACK";
         if let Some(xid) = xid_after(b"XA END ", text) {
@@ -177,7 +216,7 @@ impl EventHandler {
         if self.tracker.wants_review {
             self.reviewer.discard_pending();
         }
-        Ok(())
+        Ok(Progress::Done)
     }
 
     async fn apply_to_tables(
@@ -187,92 +226,83 @@ impl EventHandler {
         output: &mut dyn Output,
     ) -> Result<()> {
         let Some(&Transaction { origin, is_skipped, .. }) = capture.transaction() else { return Ok(()) };
-        let mut context = StatementContext { tracker: &mut self.tracker, capture, output, origin };
         let text = statement.text;
-
+        let mut doubt = None;
         if let Some(xid) = xid_after(b"XA ROLLBACK ", text) {
-            self.details.harmless_xids.remove(&xid);
+            self.forget_prepared(&xid);
         } else if let Some(xid) = xid_after(b"XA COMMIT ", text) {
-            let is_harmless = self.details.harmless_xids.remove(&xid);
-            if !is_harmless && !is_skipped {
-                let ids = context.captured_ids();
+            if !self.forget_prepared(&xid) && !is_skipped {
+                let mut ids = self.cascades.tracked();
+                ids.extend(capture.tables().map(|table| table.schema.id.clone()));
                 let reason = "an XA transaction has committed whose rows were logged before it was captured";
-                context.require_resnapshots(&ids, reason).await?;
+                doubt = Some((Vec::from_iter(ids), reason));
             }
         } else if text.starts_with(b"ROLLBACK") {
             // The server logs this only where it could not take the rows before it out of the log.
-            let ids = context.capture.counted_tables();
-            context.require_resnapshots(&ids, "logged rows of it were rolled back").await?;
-        } else if !is_skipped {
-            context.apply(statement).await?;
-        }
-        Ok(())
-    }
-
-    fn note_table_map(&mut self, number: u64, body: &[u8], capture: &mut Capture) -> Result<()> {
-        self.table_maps.insert(number, body, &self.tracker.config)?;
-        if let Some(transaction) = capture.transaction_mut()
-            && transaction.start.is_xa
-            && self.table_maps.is_selected(number)
-        {
-            transaction.names_captured_table = true;
-        }
-        Ok(())
-    }
-
-    /// Returns `false` if the rows have changed their table's schema, and so must wait for a checkpoint.
-    async fn buffer_rows(&mut self, rows: &Rows<'_>, capture: &mut Capture, output: &mut dyn Output) -> Result<bool> {
-        let Some(table) = self.table_maps.wanted(rows.table, capture, &self.tracker.config)? else { return Ok(true) };
-        let Some(transaction) = capture.transaction() else { return Ok(true) };
-        self.check_rows(rows, table.id, transaction)?;
-        let mut origin = transaction.origin;
-
-        if capture.buffer(table.id).is_none_or(|buffer| !buffer.has_table_map(table.columns)) {
-            // A checkpoint lists every table that the transaction has reached, even with no row yet.
-            capture.count_rows(table.id, 0);
-            self.tracker.apply_table_map(table.id, table.columns, capture, output).await?;
-            if capture.needs_replan() {
-                return Ok(false);
-            }
+            doubt = Some((capture.counted_tables(), "logged rows of it were rolled back"));
         }
 
-        let skip = capture.rows_to_skip(table.id);
-        if let Some(buffer) = capture.buffer_mut(table.id) {
-            self.row_events += 1;
-            origin.sequence = self.row_events;
-            let count = buffer.push(rows, skip, origin)?;
-            capture.count_rows(table.id, count);
+        let Self { tracker, cascades, work, .. } = self;
+        let mut context = StatementContext { tracker, cascades, store: &mut work.store, capture, output, origin };
+        match doubt {
+            Some((ids, reason)) => context.require_resnapshots(&ids, reason).await,
+            None if is_skipped => Ok(()),
+            None => context.apply(statement).await,
         }
-        Ok(true)
-    }
-
-    fn check_rows(&self, rows: &Rows<'_>, id: &TableId, transaction: &Transaction) -> Result<()> {
-        if let Some(budget) = self.tracker.reads.budget
-            && rows.images.len() > budget.largest_row()
-        {
-            return Err(budget.refuse_row(id, rows.images.len()));
-        }
-        if !rows.is_complete {
-            let cause = "rows were logged with columns left out. Set binlog_row_image = FULL in every session";
-            return Err(unsupported_in(id, cause));
-        }
-        if transaction.start.is_xa {
-            let cause = "an XA transaction logs its rows before it is decided, which is not supported";
-            return Err(unsupported_in(id, cause));
-        }
-        Ok(())
     }
 
     /// Fails for an event that cannot be read, unless it is certain that none of its rows would be emitted.
-    fn refuse_if_wanted(&self, table_number: Option<u64>, cause: &str, capture: &Capture) -> Result<()> {
-        match table_number {
-            Some(number) => match self.table_maps.wanted(number, capture, &self.tracker.config)? {
-                Some(table) => Err(unsupported_in(table.id, cause)),
-                None => Ok(()),
-            },
-            None if capture.transaction().is_some_and(|transaction| transaction.is_skipped) => Ok(()),
-            None => Err(unsupported(cause)),
+    fn refuse_if_wanted(&mut self, table_number: Option<u64>, cause: &str, capture: &Capture) -> Result<()> {
+        let is_skipped = capture.transaction().is_some_and(|transaction| transaction.is_skipped);
+        let Some(number) = table_number else { return if is_skipped { Ok(()) } else { Err(unsupported(cause)) } };
+        let table = self.table_maps.get(number, capture)?;
+        if table.is_wanted(capture, &self.tracker.config) {
+            return Err(unsupported_in(&table.id, cause));
         }
+        if !is_skipped {
+            self.cascades.distrust(&mut self.work.store, &table.id);
+        }
+        Ok(())
+    }
+
+    /// Scans the catalog, for a review once the log has got there.
+    pub async fn scan(&mut self, capture: &mut Capture) -> Result<()> {
+        self.reviewer.scan(&mut self.tracker, capture).await?;
+        let Some(scan) = self.reviewer.pending().filter(|_| self.tracker.dialect.leaves_out_cascades) else {
+            self.cascades.scan_nothing();
+            return Ok(());
+        };
+
+        let tracked = self.cascades.tracked();
+        self.cascades.scan(&mut self.work, &scan.tables, &self.tracker.config).await?;
+        if !self.cascades.tracked().is_subset(&tracked) {
+            // A prepared XA transaction may hold rows of the new tables.
+            self.details.known_xids.clear();
+        }
+        Ok(())
+    }
+
+    /// Does a bounded part of the work that the log does not drive. No transaction is open, and no row is buffered.
+    pub async fn catch_up_on_work(&mut self, capture: &mut Capture, output: &mut dyn Output) -> Result<()> {
+        for (id, column_id) in self.tracker.reads.take_not_booleans() {
+            let columns = capture.table(&id).map_or(&[][..], |table| &table.schema.columns);
+            if let Some(column) = columns.iter().position(|column| column.id == column_id) {
+                self.tracker.make_integer(&id, column, capture, output).await?;
+            }
+        }
+
+        self.work.store.sweep()?;
+        let cursor = self.cursor();
+        self.cascades.advance(&mut self.work, cursor).await?;
+        for id in self.cascades.take_missed() {
+            if let Some(schema) = capture.table(&id).map(|table| table.schema.clone()) {
+                capture
+                    .snapshot
+                    .repair_unless_unread(schema, "a cascade may have changed its rows before they were indexed")?;
+            }
+        }
+        capture.snapshot.postpone(self.cascades.unindexed().cloned().collect());
+        Ok(())
     }
 }
 
@@ -295,6 +325,6 @@ fn unsupported(cause: &str) -> Error {
     Error::new(Code::UnsupportedChange, format!("{cause}; then {SKIP_LOG}"))
 }
 
-fn unsupported_in(table: &TableId, cause: &str) -> Error {
+pub(super) fn unsupported_in(table: &TableId, cause: &str) -> Error {
     unsupported(cause).within(format!("table {table}")).of_table(table)
 }

@@ -3,22 +3,23 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pipeline_api::{Code, ColumnType, Error, Result, Source, SourceContext, TableId, Warning};
+use pipeline_api::{Code, Error, Result, Source, SourceContext, TableId, Warning};
 use pipeline_cdc::{CaptureLoop, Progress, Purpose, Settings};
 
 use super::capture::Capture;
 use super::handler::EventHandler;
 use super::history;
 use super::reader::BinlogReader;
-use super::review::Reviewer;
 use super::schemas::{self, Dialect, SchemaTracker};
 use crate::binlog::{self, Binlog};
+use crate::cascade::{self, Workspace};
 use crate::catalog::Table;
 use crate::client::{Session, Variables, sql};
 use crate::config::{MysqlConfig, Startup};
 use crate::position::{FIRST_OFFSET, Position};
 use crate::snapshot::TableReader;
 use crate::state::{Details, State};
+use crate::store::{Space, Store};
 
 /// What a run starts from.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -54,8 +55,11 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<Bo
     let has_moved = details.server != session.server || session.head().await?.ordinal() < position.ordinal();
     let offsets = if has_moved { Offsets::Invalid } else { Offsets::Valid };
     details.server.clone_from(&session.server);
-    let dialect =
-        Dialect { product: session.product, ignores_case_of_tables: variables.get("lower_case_table_names") != "0" };
+    let dialect = Dialect {
+        product: session.product,
+        ignores_case_of_tables: variables.get("lower_case_table_names") != "0",
+        leaves_out_cascades: config.follows_cascades && !cascade::is_logged_by_server(&variables),
+    };
     let reads = TableReader::new(config.clone(), details.server.clone(), position.gtids.clone(), context.budget);
     let reads = Arc::new(reads);
     reads.pool.release(session);
@@ -69,14 +73,19 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<Bo
         capture.position.offset = 0;
     }
 
+    if !config.follows_cascades {
+        details.cascades = Default::default();
+    }
+    let used: Vec<Space> = details.cascades.spaces().chain(details.prepared.values().map(|kept| kept.space)).collect();
+    let work = Workspace::new(Store::open(&context, details.store.clone(), &used)?, reads.clone());
     let mut tracker = SchemaTracker::new(config.clone(), reads, dialect);
     tracker.accepts_statements = context.acknowledged.contains(&Warning::StatementLogging);
-    let mut handler = EventHandler::new(tracker, Reviewer::new(), details);
+    let mut handler = EventHandler::new(tracker, details, work);
     let binlog = if handler.details.finished {
         tracing::info!("the snapshot was finished by an earlier run; there is nothing to do");
         None
     } else {
-        handler.reviewer.scan(&mut handler.tracker, &mut capture).await?;
+        handler.scan(&mut capture).await?;
         add_new_tables(config, start, &mut handler, &mut capture)?;
         Some(Binlog::start(config, &handler.details.server, &capture.position).await?)
     };
@@ -190,15 +199,14 @@ fn apply_type_options(config: &MysqlConfig, table: &mut Table) {
     let id = table.schema.id.clone();
     for index in 0..table.attributes.len() {
         let declared = table.declared(index);
+        let logged = table.logged_type(index);
         let attribute = &mut table.attributes[index];
-        // The log holds a declared boolean as a small integer.
-        let is_declared_boolean = declared.is_some() && attribute.decoded == ColumnType::Boolean;
-        let logged = if is_declared_boolean { ColumnType::Int16 } else { attribute.decoded.clone() };
         attribute.decoded = config.decoded_type(logged, declared);
 
         let column = &mut Arc::make_mut(&mut table.schema).columns[index];
         column.ty = config.capture.column_type(&id, &column.name, &attribute.decoded);
     }
+    table.apply_integers();
 }
 
 /// Adds the tables that the start's scan of the catalog has found and that the checkpoint lacks.
@@ -215,7 +223,7 @@ fn add_new_tables(
             continue;
         }
         // A prepared XA transaction may hold rows of this table.
-        handler.details.harmless_xids.clear();
+        handler.details.known_xids.clear();
         schemas::add_table(found, takes_snapshots.then_some(scan.position), capture)?;
         if !takes_snapshots && start != StartKind::First && config.capture.names_outright(found.id()) {
             capture.snapshot.recopy(found.table.schema.clone(), Purpose::Repair, "it was not captured until now")?;

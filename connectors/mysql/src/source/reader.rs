@@ -89,25 +89,29 @@ impl LogReader for BinlogReader {
         self.handler.is_review_due()
     }
 
-    async fn between_transactions(&mut self, capture: &mut Capture, _: &mut dyn Output) -> Result<()> {
+    async fn between_transactions(&mut self, capture: &mut Capture, output: &mut dyn Output) -> Result<()> {
         if self.is_drained() {
             capture.note_idle();
         }
         let cursor = self.handler.cursor();
-        let is_scan_due = self.is_scan_due();
-        let EventHandler { tracker, reviewer, .. } = &mut self.handler;
-        tracker.reads.log.advance(cursor, capture.position.gtids.clone());
-
-        if is_scan_due {
-            reviewer.scan(tracker, capture).await?;
+        self.handler.tracker.reads.log.advance(cursor, capture.position.gtids.clone());
+        if self.is_scan_due() {
+            self.handler.scan(capture).await?;
         }
+
+        let EventHandler { tracker, reviewer, cascades, work, .. } = &mut self.handler;
         if reviewer.is_due(cursor) {
             reviewer.review(tracker, capture)?;
+            cascades.review(&mut work.store);
             if capture.snapshot.is_done() {
                 tracker.reads.pool.close_idle_sessions().await;
             }
         }
-        Ok(())
+        self.handler.catch_up_on_work(capture, output).await
+    }
+
+    fn is_busy(&self) -> bool {
+        self.handler.cascades.is_building() || self.handler.work.store.has_discarded_keys()
     }
 
     /// The position may have no offset yet, while the cursor always has one.
@@ -122,7 +126,7 @@ impl LogReader for BinlogReader {
 
     /// The first review is at the position where the binlog ended when the source was opened, or later.
     fn has_caught_up(&self) -> bool {
-        self.has_finished_earlier() || self.handler.reviewer.has_reviewed()
+        self.has_finished_earlier() || (self.handler.reviewer.has_reviewed() && self.handler.cascades.is_settled())
     }
 
     fn may_finish(&self, _: &Position) -> bool {
@@ -133,13 +137,27 @@ impl LogReader for BinlogReader {
         self.binlog.is_none()
     }
 
+    fn prepare_checkpoint(&mut self) -> Result<()> {
+        self.handler.details.store = self.handler.work.store.checkpoint()?;
+        Ok(())
+    }
+
     fn details(&self, stored: StoredTables<Table>) -> Details {
         let StoredTables { tables, retired, copies, finished } = stored;
-        Details { tables, retired, copies, finished, ..self.handler.details.clone() }
+        Details {
+            tables,
+            retired,
+            copies,
+            finished,
+            cascades: self.handler.cascades.save(),
+            ..self.handler.details.clone()
+        }
     }
 
     /// The server keeps its binlog by its own rules, so it is told nothing.
-    fn confirm(&mut self, _: &Position) {}
+    fn confirm(&mut self, _: &Position) {
+        self.handler.work.store.confirm();
+    }
 
     fn held_back(&self, capture: &Capture) -> Vec<HeldBack> {
         let mut held_back = self.handler.reviewer.held_back().to_vec();

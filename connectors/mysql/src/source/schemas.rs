@@ -30,10 +30,12 @@ struct Mismatch {
     count: u32,
 }
 
-/// The two settings of the server that decide how its binlog is read.
+/// The settings of the server that decide how its binlog is read.
 pub struct Dialect {
     pub product: Product,
     pub ignores_case_of_tables: bool,
+    /// The binlog lacks the rows that foreign keys change, and the file wants them.
+    pub leaves_out_cascades: bool,
 }
 
 pub struct SchemaTracker {
@@ -92,9 +94,7 @@ impl SchemaTracker {
         capture: &mut Capture,
         output: &mut dyn Output,
     ) -> Result<()> {
-        let logged_table = table_map::parse(columns, self.dialect.product).map_err(|cause| {
-            Error::new(Code::UnsupportedChange, format!("table {id}: {cause}; then {SKIP_LOG}")).of_table(id)
-        })?;
+        let logged_table = self.parse_table_map(id, columns)?;
         let captured = capture.table(id).cloned();
         let old = match &captured {
             Some(captured) => captured.clone(),
@@ -115,11 +115,39 @@ impl SchemaTracker {
             self.replace_table(&old, table, capture)?;
         }
 
-        let charsets = self.charsets_of(&logged_table).await.map_err(|error| error.within(format!("table {id}")))?;
+        let charsets = self.charsets_of(id, &logged_table).await?;
         if let Some(buffer) = capture.buffer_mut(id) {
             buffer.set_table_map(columns, logged_table, charsets);
         }
         Ok(())
+    }
+
+    pub fn parse_table_map(&self, id: &TableId, columns: &[u8]) -> Result<LoggedTable> {
+        table_map::parse(columns, self.dialect.product).map_err(|cause| {
+            Error::new(Code::UnsupportedChange, format!("table {id}: {cause}; then {SKIP_LOG}")).of_table(id)
+        })
+    }
+
+    /// Makes an integer of a boolean column that has met another number than 0 or 1. A replan is then needed.
+    pub async fn make_integer(
+        &mut self,
+        id: &TableId,
+        column: usize,
+        capture: &mut Capture,
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        let Some(old) = capture.table(id).cloned() else { return Ok(()) };
+        let mut table = (*old).clone();
+        if !table.integers.insert(old.schema.columns[column].id) {
+            return Ok(());
+        }
+        table.apply_integers();
+        let reason =
+            format!("{} holds a number other than 0 or 1, and becomes an integer", old.schema.columns[column].name);
+        table.require_resnapshot(Purpose::Repair, &reason);
+        capture.flush(output).await?;
+        capture.request_replan();
+        self.replace_table(&old, table, capture)
     }
 
     /// Fails if the catalog keeps undoing what the log shows, since each write would then cause a re-snapshot.
@@ -150,7 +178,7 @@ impl SchemaTracker {
         Ok(table)
     }
 
-    async fn charsets_of(&mut self, logged_table: &LoggedTable) -> Result<Vec<Arc<Charset>>> {
+    pub async fn charsets_of(&mut self, id: &TableId, logged_table: &LoggedTable) -> Result<Vec<Arc<Charset>>> {
         let mut session = self.reads.pool.session().await?;
         let mut charsets = Vec::new();
         for column in &logged_table.columns {
@@ -160,7 +188,8 @@ impl SchemaTracker {
                 | Storage::Set { collation, .. } => collation,
                 _ => BINARY_COLLATION,
             };
-            charsets.push(self.charsets.of_collation(&mut session, collation).await?);
+            let charset = self.charsets.of_collation(&mut session, collation).await;
+            charsets.push(charset.map_err(|error| error.within(format!("table {id}")))?);
         }
         self.reads.pool.release(session);
         Ok(charsets)

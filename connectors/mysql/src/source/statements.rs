@@ -11,13 +11,17 @@ use super::renames::{self, NameChange};
 use super::schemas::SchemaTracker;
 use crate::binlog::ChangeOrigin;
 use crate::binlog::events::Statement;
+use crate::cascade::Cascades;
 use crate::catalog::Table;
 use crate::config::is_system_table;
 use crate::ddl::{self, Alteration, RowEffect};
+use crate::store::Store;
 
 /// The tables as the statements of one transaction find them.
 pub struct StatementContext<'a> {
     pub tracker: &'a mut SchemaTracker,
+    pub cascades: &'a mut Cascades,
+    pub store: &'a mut Store,
     pub capture: &'a mut Capture,
     pub output: &'a mut dyn Output,
     pub origin: ChangeOrigin,
@@ -36,6 +40,7 @@ impl StatementContext<'_> {
         }
         let may_write_indirectly = may_write_indirectly(&effects, statement);
         for effect in effects {
+            self.tracker.wants_review |= self.cascades.note_statement(self.store, &effect);
             self.apply_effect(effect).await?;
         }
         if may_write_indirectly { self.refuse_indirect_write(statement) } else { Ok(()) }
@@ -44,6 +49,7 @@ impl StatementContext<'_> {
     /// Makes the next review take a re-snapshot of each of these tables.
     pub async fn require_resnapshots(&mut self, ids: &[TableId], reason: &str) -> Result<()> {
         self.capture.flush(self.output).await?;
+        ids.iter().for_each(|id| self.cascades.distrust(self.store, id));
         let affected: Vec<_> = ids.iter().filter_map(|id| self.affected(id)).collect();
         for old in affected {
             let mut table = (*old).clone();
@@ -53,7 +59,7 @@ impl StatementContext<'_> {
         Ok(())
     }
 
-    pub fn captured_ids(&self) -> Vec<TableId> {
+    fn captured_ids(&self) -> Vec<TableId> {
         self.capture.tables().map(|table| table.schema.id.clone()).collect()
     }
 

@@ -12,6 +12,8 @@ pub enum DeclaredType {
     Uuid,
     Inet4,
     Inet6,
+    /// It is logged as the bytes of its floats.
+    Vector,
 }
 
 impl DeclaredType {
@@ -22,6 +24,7 @@ impl DeclaredType {
             "uuid" => Some(Self::Uuid),
             "inet4" => Some(Self::Inet4),
             "inet6" => Some(Self::Inet6),
+            _ if sql_type == "vector" || sql_type.starts_with("vector(") => Some(Self::Vector),
             _ => None,
         }
     }

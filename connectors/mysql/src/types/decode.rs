@@ -16,8 +16,8 @@ use super::storage::Storage;
 use super::temporal::{self, clock_micros, day_number};
 use super::{decimal, json};
 
-const NOT_A_BOOLEAN: &str =
-    "a TINYINT(1) holds neither 0 nor 1. Set `treat-tinyint1-as-boolean.enabled: false`, and resnapshot the table";
+/// Only a dry run shows this.
+pub const NOT_A_BOOLEAN: &str = "a TINYINT(1) holds neither 0 nor 1. A run then delivers that column as an integer";
 
 /// Adds a value of a row event. `bytes` must come from [`Storage::take_value`].
 #[inline]
@@ -55,6 +55,7 @@ pub fn push_logged(
             push_bytes(out, declared, &padded)?;
         }
         (Storage::String { .. }, Values::Bytes(values)) => values.extend_from_slice(bytes),
+        (Storage::String { .. }, out @ Values::Array { .. }) => push_bytes(out, declared, bytes)?,
         (Storage::String { .. }, Values::Text(text)) => charset.decode(bytes, text)?,
         (Storage::Enum { labels, .. }, Values::Text(text)) => push_enum(text, labels, charset, little_endian(bytes))?,
         (Storage::Set { labels, .. }, Values::Array { elements, .. }) => {
@@ -77,6 +78,8 @@ pub fn push_selected(out: &mut Values, declared: Option<DeclaredType>, value: &V
         (Value::Bytes(digits), Values::Decimal { unscaled, scale }) => {
             unscaled.push(text::parse_decimal(digits, *scale).ok_or(DAMAGED)?);
         }
+
+        (Value::Bytes(bytes), out) if declared == Some(DeclaredType::Vector) => push_bytes(out, declared, bytes)?,
 
         // A SET comes as its labels, with commas between them.
         (Value::Bytes(list), Values::Array { .. }) if list.is_empty() => {}
@@ -133,9 +136,14 @@ fn push_integer(out: &mut Values, number: i128) -> DecodeResult {
     Ok(())
 }
 
-fn push_bytes(out: &mut Values, declared: Option<DeclaredType>, bytes: &[u8]) -> DecodeResult {
+pub(super) fn push_bytes(out: &mut Values, declared: Option<DeclaredType>, bytes: &[u8]) -> DecodeResult {
     match (out, declared) {
         (Values::Boolean(values), _) => values.push(bytes != [0]),
+        (Values::Array { elements, .. }, Some(DeclaredType::Vector)) => {
+            for float in bytes.as_chunks().0 {
+                elements.push(|out| push_logged(out, &Storage::Float, &Charset::Utf8, None, float as &[u8; 4]))?;
+            }
+        }
         (Values::Text(text), Some(declared)) => {
             text.extend_from_slice(declared_to_text(declared, bytes).ok_or(DAMAGED)?.as_bytes());
         }
@@ -151,7 +159,7 @@ fn declared_to_text(declared: DeclaredType, bytes: &[u8]) -> Option<String> {
         DeclaredType::Uuid => Some(uuid::Uuid::from_slice(bytes).ok()?.to_string()),
         DeclaredType::Inet6 => Some(Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_string()),
         DeclaredType::Inet4 => Some(Ipv4Addr::from(<[u8; 4]>::try_from(bytes).ok()?).to_string()),
-        DeclaredType::Boolean => None,
+        DeclaredType::Boolean | DeclaredType::Vector => None,
     }
 }
 

@@ -29,6 +29,8 @@ const UINT64: u8 = 10;
 const DOUBLE: u8 = 11;
 const STRING: u8 = 12;
 const OPAQUE: u8 = 15;
+/// This tag is not the server's. It marks a document that a partial update has turned into text already.
+pub(super) const TEXT: u8 = 0xff;
 
 /// Appends the document's text.
 pub fn write(document: &[u8], out: &mut Vec<u8>) -> Option<()> {
@@ -37,6 +39,9 @@ pub fn write(document: &[u8], out: &mut Vec<u8>) -> Option<()> {
         out.extend_from_slice(b"null");
         return Some(());
     };
+    if *tag == TEXT {
+        return out.write_all(body).ok();
+    }
     Writer { out, members_left: document.len() }.value(*tag, body, 0)
 }
 

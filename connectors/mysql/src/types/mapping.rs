@@ -37,7 +37,7 @@ pub fn of_catalog(catalog_type: &CatalogType) -> Option<ColumnType> {
         "char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext" | "enum" | "json" => ColumnType::Text,
         "set" => ColumnType::Array(Box::new(ColumnType::Text)),
         "binary" | "varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob" => ColumnType::Bytes,
-        "uuid" | "inet4" | "inet6" => ColumnType::Bytes,
+        "uuid" | "inet4" | "inet6" | "vector" => ColumnType::Bytes,
         "geometry" | "point" | "linestring" | "polygon" | "multipoint" | "multilinestring" | "multipolygon"
         | "geomcollection" | "geometrycollection" => ColumnType::Bytes,
         _ => return None,

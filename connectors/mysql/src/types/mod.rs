@@ -9,16 +9,20 @@
 //! The values:
 //!
 //! - `decode` adds one value to a column, from a row event or from a query's answer. `result` is how that fails.
-//! - `decimal`, `temporal` and `json` each read one binary form, with `bytes` beneath them.
+//! - `decimal`, `temporal` and `json` each read one binary form, with `bytes` beneath them. `json_diff` applies a partial
+//!   update of a document.
+//! - `cell` is a value as the source keeps it.
 //! - `charset` converts text to UTF-8, and `charset_cache` asks the server how to.
 
 pub mod bytes;
+pub mod cell;
 mod charset;
 mod charset_cache;
 mod decimal;
 mod declared;
 pub mod decode;
 mod json;
+pub mod json_diff;
 pub mod logical;
 pub mod mapping;
 mod result;

@@ -19,6 +19,7 @@ pub const BIT: u8 = 16;
 pub const TIMESTAMP2: u8 = 17;
 pub const DATETIME2: u8 = 18;
 pub const TIME2: u8 = 19;
+pub const VECTOR: u8 = 242;
 pub const JSON: u8 = 245;
 pub const DECIMAL: u8 = 246;
 pub const ENUM: u8 = 247;

@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 pub const PIECES: &str = "files";
 pub const SINK_FILES: &str = "backlogs";
-pub const FOLDERS: [&str; 3] = ["spools", "windows", SINK_FILES];
+pub const SOURCE_STORE: &str = "source";
+pub const FOLDERS: [&str; 4] = ["spools", "windows", SINK_FILES, SOURCE_STORE];
 const LARGEST_PIECE: u64 = 16 << 20;
 
 /// The stored copy of one file.

@@ -13,6 +13,7 @@ mod store;
 pub use contents::{Checkpoint, ID_GAP, Rewind};
 pub use decide::{Decider, decide, lost_markers};
 pub use files::OpenFile;
+pub use files::SOURCE_STORE;
 pub use lease::{Lease, is_locked, last_owner};
 pub use requests::{Request, Requests};
 pub use savepoint::Savepoint;

@@ -22,8 +22,17 @@ const EXTENSION: &str = ".checkpoint";
 const CACHE: &str = "cache";
 pub const STATUS_FILE: &str = "status.json";
 /// All the folders that a pipeline writes in, and removes from.
-pub const OWN_FOLDERS: [&str; 8] =
-    [files::FOLDERS[0], files::FOLDERS[1], SINK_FILES, CACHE, PIECES, requests::FOLDER, FOLDER, lease::OWNERS];
+pub const OWN_FOLDERS: [&str; 9] = [
+    files::FOLDERS[0],
+    files::FOLDERS[1],
+    SINK_FILES,
+    files::SOURCE_STORE,
+    CACHE,
+    PIECES,
+    requests::FOLDER,
+    FOLDER,
+    lease::OWNERS,
+];
 
 pub struct Store {
     pub state: Location,

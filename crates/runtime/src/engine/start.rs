@@ -14,7 +14,7 @@ use super::copies;
 use super::run::Run;
 use super::sinks::SinkQueues;
 use super::stream::{Outlet, Stream};
-use crate::checkpoint::{Checkpoint, Request, ShardCount, Store};
+use crate::checkpoint::{Checkpoint, Request, SOURCE_STORE, ShardCount, Store};
 use crate::monitor::Committed;
 use crate::recovery::{
     Consent, OnEdit, RecoveredSinks, find_losses, inspect, recover_sinks, renewal, rewind, sink_keys, source_state,
@@ -117,6 +117,7 @@ async fn open_source(
     let context = SourceContext {
         saved: &source_state(pipeline, checkpoint, request)?,
         folder: &store.subfolder("spools")?,
+        store_folder: &store.subfolder(SOURCE_STORE)?,
         parallelism: pipeline.parallelism,
         budget: pipeline.budget,
         backfills: sink_keeps_rows || join_keeps_rows,

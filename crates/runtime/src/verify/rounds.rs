@@ -125,7 +125,7 @@ impl Verifier<'_> {
             }
             Ok(())
         };
-        self.source.scan(&Vec::from_iter(tables), &mut visit).await
+        self.source.scan(&Vec::from_iter(tables), &self.newest.source, &mut visit).await
     }
 
     /// Waits until the running pipeline has delivered everything that the read of the source could see.
