@@ -1,11 +1,13 @@
-"""A PostgreSQL 17 standby is promoted."""
+"""A PostgreSQL 17 standby is promoted, or is the source."""
 
+import json
 import shutil
 
 import pytest
 
-from servers import Postgres, wait_for
+from servers import Postgres, free_port, wait_for
 from support.kinds import POSTGRES
+from support.outcomes import delivered, until_current
 from support.workload import Workload
 
 pytestmark = pytest.mark.heavy
@@ -79,3 +81,67 @@ def test_a_standby_that_lacks_delivered_changes_is_refused(cluster):
     db.execute("CREATE TABLE filler AS SELECT generate_series(1, 200000) n")
     pipeline.source["tables.exclude"] = db.pattern("filler")
     assert "lacks changes that the sinks have" in pipeline.refusal()
+
+
+def test_a_standby_is_read_with_no_write_and_through_its_promotion(cluster, kafka):
+    db, workload, standby, pipeline = cluster
+    db.execute("CREATE TABLE bag (n int)", "CREATE TABLE late (id int PRIMARY KEY)", db.fill("bag", "n", 100))
+    db.log_whole_old_rows("bag")
+    pipeline.source["port"] = standby.port
+    pipeline.settings["http.listen"] = f"127.0.0.1:{free_port()}"
+
+    def await_replay():
+        end = db.value("SELECT pg_current_wal_lsn()::text")
+        wait_for(lambda: standby.value(f"SELECT pg_last_wal_replay_lsn() >= '{end}'"), "the standby to catch up")
+
+    await_replay()
+    problems = json.loads(pipeline.command("validate", "--connect", "--format", "json").stdout)["files"][0]["problems"]
+    [missing] = [problem for problem in problems if problem["severity"] == "error"]
+    assert "only on the primary" in missing["message"]
+    db.execute(missing["fix"])
+    await_replay()
+    run = pipeline.start()
+    run.until_logged("pg_log_standby_snapshot")
+    db.execute("SELECT pg_log_standby_snapshot()")
+    run.until(lambda: delivered(pipeline, "bag"))
+    run.stop()
+
+    # A table is added while the standby has received a row of it that it has not replayed.
+    db.execute("CREATE TABLE added (id int PRIMARY KEY)", f"ALTER PUBLICATION {db.name} ADD TABLE added")
+    await_replay()
+    standby.value("SELECT pg_wal_replay_pause()")
+    db.execute("INSERT INTO added VALUES (1)")
+    run = pipeline.start().until_logged("waits for the standby to replay")
+    standby.value("SELECT pg_wal_replay_resume()")
+    until_current(run, pipeline, "added")
+
+    # The standby's snapshots do not list this transaction, which ends after a later one and after the read.
+    with db.connect() as old, db.connect() as overtaken:
+        old.execute("BEGIN; INSERT INTO late VALUES (1)")
+        db.execute("INSERT INTO late VALUES (2)")
+        await_replay()
+        pipeline.resnapshot(f"{db.namespace}.bag")
+        run.until_logged("waits for the transactions that are open on the primary")
+        overtaken.execute("BEGIN; INSERT INTO bag VALUES (-1)")
+        db.execute("INSERT INTO late VALUES (3)")
+        old.execute("COMMIT")
+        run.until_logged(f"copied {db.namespace}.bag")
+        overtaken.execute("COMMIT")
+    until_current(run, pipeline, "bag", "late")
+
+    with workload.running():
+        run.kill()
+        run = pipeline.start().until_started()
+    await_replay()
+    assert db.value("SELECT count(*) FROM pg_replication_slots WHERE slot_type = 'logical'") == 0
+
+    db.server.stop()
+    run.until(lambda: run.status()["lag_seconds"] > 3, "the lag to grow")
+    assert standby.value("SELECT pg_promote()")
+    db.server = standby
+    db.execute("INSERT INTO bag VALUES (-2)")
+    run.until_logged("has been promoted")
+    until_current(run, pipeline, "bag")
+    run.stop()
+    pipeline.catch_up()
+    assert pipeline.command("verify").returncode == 0

@@ -9,6 +9,7 @@ import pytest
 from support.kafka import read_topic, replay
 from support.kinds import on, on_every_mysql, on_mysql_and_mariadb
 from support.mysql import run
+from support.outcomes import until_current
 from support.pipeline import crash_at, in_order
 
 BOTH = "ON DELETE CASCADE ON UPDATE CASCADE"
@@ -164,6 +165,23 @@ def test_keys_that_come_go_or_are_renamed_are_followed(db, new_pipeline, kafka):
         pipeline.catch_up()
         pipeline.assert_iceberg_is_current("c")
     assert pipeline.command("verify").returncode == 0
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("drop", ["ALTER TABLE CHILD", "SET sql_log_bin = 0; ALTER TABLE child"])
+def test_a_key_that_is_dropped_in_another_case_or_unlogged_removes_no_live_row(new_database, new_pipeline, drop):
+    db = new_database("mariadb", settings={"lower-case-table-names": "1"})
+    db.execute(
+        "CREATE TABLE p (id int PRIMARY KEY); INSERT INTO p VALUES (1)",
+        f"CREATE TABLE child (id int PRIMARY KEY, p int, CONSTRAINT up FOREIGN KEY (p) REFERENCES p (id) {BOTH})",
+        "INSERT INTO child VALUES (1, 1)",
+    )
+    pipeline = new_pipeline(db, "iceberg")
+    live = pipeline.start().until_logged(f"copied {db.name}.child")
+    db.execute(f"{drop} DROP FOREIGN KEY up")
+    # A new table brings the next scan forward.
+    db.execute("DELETE FROM p", "CREATE TABLE later (id int PRIMARY KEY); INSERT INTO later VALUES (1)")
+    until_current(live, pipeline, "later", "p", "child")
 
 
 @on("mysql")

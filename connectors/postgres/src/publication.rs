@@ -96,7 +96,8 @@ impl Publication {
 
 pub async fn find(session: &Session, config: &PostgresConfig) -> Result<Option<Publication>> {
     let query = "
-        SELECT COALESCE(obj_description(p.oid, 'pg_publication') = $2, false) AND pg_has_role(pubowner, 'USAGE') AS is_ours,
+        SELECT COALESCE(obj_description(p.oid, 'pg_publication') = $2, false) AND pg_has_role(pubowner, 'USAGE')
+               AND NOT pg_is_in_recovery() AS is_ours,
                pubinsert AND pubupdate AND pubdelete AND pubtruncate AS publishes_all_operations,
                pubviaroot AS publishes_via_root,
                ARRAY(SELECT json_build_object('oid', prrelid::int8, 'sql_name', prrelid::regclass::text)

@@ -176,21 +176,21 @@ impl Cascades {
     ) -> Result<Followed> {
         let Some((id, mut trigger)) = self.triggers.pop() else { return Ok(Followed::Bytes(0)) };
         let Some(child) = self.children.get(&id) else { return Ok(Followed::Bytes(0)) };
-        let is_predictable = trigger.new.is_none() || !child.keys[trigger.key].feeds_generated_column;
-        let is_usable =
-            |index: &&Index| is_predictable && buffer.as_ref().is_none_or(|buffer| index.layout.fits(&buffer.table));
-
-        let Some(index) = child.index.as_ref().filter(is_usable) else {
-            match self.build.as_mut().filter(|build| build.id == id && is_predictable) {
-                Some(build) => {
-                    build.note_trigger(work, origin.position, &trigger)?;
-                    self.miss_in_build(&mut work.store, &id);
-                }
-                None => self.miss(&mut work.store, &id),
+        let fits = |index: &&Index| buffer.as_ref().is_none_or(|buffer| index.layout.fits(&buffer.table));
+        let Some(index) = child.index.as_ref().filter(fits) else {
+            match self.build.as_mut().filter(|build| build.id == id) {
+                Some(build) => build.note_trigger(work, origin.position, &trigger)?,
+                None => self.drop_index(&mut work.store, &id),
             }
+            self.miss_trigger(&mut work.store, &id, &trigger);
             return Ok(Followed::Bytes(1));
         };
+
         let Some((old, new)) = index.next_change(work, &mut trigger).await? else { return Ok(Followed::Bytes(1)) };
+        if !trigger.is_predictable(&child.keys) {
+            self.miss(&mut work.store, &id);
+            return Ok(Followed::Bytes(1));
+        }
         self.triggers.push((id.clone(), trigger));
 
         if let Some(buffer) = buffer

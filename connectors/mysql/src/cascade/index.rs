@@ -100,6 +100,11 @@ impl Trigger {
         };
         Some(Self { key: number, old, new, from: Vec::new() })
     }
+
+    /// Whether the index can tell what the rows become. `keys` are the child's.
+    pub fn is_predictable(&self, keys: &[ForeignKey]) -> bool {
+        self.new.is_none() || !keys[self.key].feeds_generated_column
+    }
 }
 
 /// Checkpoints store this.

@@ -16,10 +16,15 @@ use super::apply::RowDecoder;
 use super::build::{Build, BuildStatus};
 use super::graph::Graph;
 use super::index::{Index, Layout, Trigger, Workspace};
-use crate::catalog::{CatalogTable, ForeignKey, Table};
+use crate::catalog::{Action, CatalogTable, ForeignKey, Table};
 use crate::config::MysqlConfig;
 use crate::ddl::{Alteration, RowEffect};
 use crate::store::{Space, Store};
+
+/// After this many builds in a row, a table's snapshot no longer waits for its index.
+const MAX_AWAITED_BUILDS: u32 = 10;
+/// Each scan asks about the keys of the children. Only one in this many asks about those of every table.
+const SCANS_PER_FULL_SCAN: u64 = 10;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Child {
@@ -33,11 +38,17 @@ pub struct SavedCascades {
     children: Vec<(TableId, Child)>,
     missed: BTreeSet<TableId>,
     triggers: Vec<(TableId, Trigger)>,
+    has_scanned: bool,
 }
 
 impl SavedCascades {
     pub fn is_empty(&self) -> bool {
-        self.children.is_empty() && self.missed.is_empty()
+        !self.has_scanned && self.children.is_empty() && self.missed.is_empty()
+    }
+
+    /// Whether a re-snapshot is due that has not been started.
+    pub fn has_missed(&self) -> bool {
+        !self.missed.is_empty()
     }
 
     pub fn spaces(&self) -> impl Iterator<Item = Space> {
@@ -65,13 +76,18 @@ pub struct Cascades {
     reviewed: Option<BTreeMap<TableId, Table>>,
     /// The parents whose keys cannot be seen. The checks of a start warn of those that the first scan finds.
     hidden: BTreeSet<TableId>,
+    /// This run or an earlier one has looked for children, so one that is new may have missed a trigger.
     has_scanned: bool,
+    scans: u64,
+    /// How many builds of each table have been started since it last had an index.
+    attempts: HashMap<TableId, u32>,
 }
 
 impl Cascades {
     pub fn restore(saved: SavedCascades) -> Self {
-        let SavedCascades { children, missed, triggers } = saved;
-        let mut cascades = Self { children: children.into_iter().collect(), missed, triggers, ..Self::default() };
+        let SavedCascades { children, missed, triggers, has_scanned } = saved;
+        let mut cascades =
+            Self { children: children.into_iter().collect(), missed, triggers, has_scanned, ..Self::default() };
         cascades.link();
         cascades
     }
@@ -81,6 +97,7 @@ impl Cascades {
             children: self.children.clone().into_iter().collect(),
             missed: self.missed.clone(),
             triggers: self.triggers.clone(),
+            has_scanned: self.has_scanned,
         }
     }
 
@@ -93,8 +110,14 @@ impl Cascades {
         self.children.keys().chain(self.children_of.keys()).cloned().collect()
     }
 
+    /// The children whose snapshot must wait for their index.
+    pub fn awaited(&self) -> BTreeSet<TableId> {
+        let is_hopeful = |id: &&TableId| self.attempts.get(id).is_none_or(|attempts| *attempts < MAX_AWAITED_BUILDS);
+        self.unindexed().filter(is_hopeful).cloned().collect()
+    }
+
     /// The children that have no index.
-    pub fn unindexed(&self) -> impl Iterator<Item = &TableId> {
+    fn unindexed(&self) -> impl Iterator<Item = &TableId> {
         self.children.iter().filter(|(_, child)| child.index.is_none()).map(|(id, _)| id)
     }
 
@@ -119,7 +142,7 @@ impl Cascades {
 
     // Indexes that can no longer be trusted.
 
-    fn drop_index(&mut self, store: &mut Store, id: &TableId) {
+    pub(super) fn drop_index(&mut self, store: &mut Store, id: &TableId) {
         let finished = self.children.get_mut(id).and_then(|child| child.index.take());
         let unfinished = self.build.take_if(|build| build.id == *id).map(|build| build.index);
         for index in finished.into_iter().chain(unfinished) {
@@ -131,24 +154,37 @@ impl Cascades {
     /// Notes that rows of this table may have changed unseen.
     pub(super) fn miss(&mut self, store: &mut Store, id: &TableId) {
         self.drop_index(store, id);
-        self.miss_in_build(store, id);
-    }
-
-    /// Does as [`Self::miss`], but lets the table's own build go on, since that has journaled the trigger.
-    pub(super) fn miss_in_build(&mut self, store: &mut Store, id: &TableId) {
         self.missed.insert(id.clone());
-        self.miss_descendants(store, id);
+        self.miss_descendants(store, id, None);
     }
 
-    fn miss_descendants(&mut self, store: &mut Store, id: &TableId) {
-        let mut seen = BTreeSet::from([id.clone()]);
-        let mut waiting = vec![id.clone()];
-        while let Some(parent) = waiting.pop() {
-            for (child, _) in self.children_of.get(&parent).cloned().unwrap_or_default() {
-                if seen.insert(child.clone()) {
+    /// Notes that the sinks will not get what a trigger does. The caller sees to the child's own index.
+    pub(super) fn miss_trigger(&mut self, store: &mut Store, id: &TableId, trigger: &Trigger) {
+        self.missed.insert(id.clone());
+        let columns = trigger.new.is_some().then(|| self.children[id].keys[trigger.key].columns.clone());
+        self.miss_descendants(store, id, columns);
+    }
+
+    /// With `updated`, the table's rows have changed only in those columns, and none has been deleted. That keeps a
+    /// `SET NULL` in a cycle of keys from costing the other tables their indexes.
+    fn miss_descendants(&mut self, store: &mut Store, id: &TableId, updated: Option<Vec<String>>) {
+        let mut seen = BTreeSet::new();
+        let mut waiting = vec![(id.clone(), updated)];
+        while let Some((parent, updated)) = waiting.pop() {
+            for (child, number) in self.children_of.get(&parent).cloned().unwrap_or_default() {
+                let key = &self.children[&child].keys[number];
+                let is_updated = |columns: &Vec<String>| key.referenced.iter().any(|name| columns.contains(name));
+                if updated.as_ref().is_some_and(|columns| key.on_update.is_none() || !is_updated(columns)) {
+                    continue;
+                }
+                let may_delete = updated.is_none() && key.on_delete == Some(Action::Cascade);
+                let change = (child.clone(), (!may_delete).then(|| key.columns.clone()));
+                if seen.insert(change.clone()) {
+                    waiting.push(change);
+                }
+                if child != *id {
                     self.drop_index(store, &child);
-                    self.missed.insert(child.clone());
-                    waiting.push(child);
+                    self.missed.insert(child);
                 }
             }
         }
@@ -157,24 +193,28 @@ impl Cascades {
     /// Notes that the log has changed rows of this table, and does not tell how.
     pub fn distrust(&mut self, store: &mut Store, id: &TableId) {
         self.drop_index(store, id);
-        self.miss_descendants(store, id);
+        self.miss_descendants(store, id, None);
     }
 
-    /// Takes a logged statement, and returns whether the catalog must be scanned for it.
-    pub fn note_statement(&mut self, store: &mut Store, effect: &RowEffect) -> bool {
-        let named: Vec<TableId> = match effect {
-            RowEffect::Write(id) => {
-                self.distrust(store, id);
-                return false;
-            }
-            RowEffect::Create(id) | RowEffect::Alter(id, _) | RowEffect::Truncate(id) | RowEffect::Drop(id) => {
-                vec![id.clone()]
-            }
+    /// Takes a logged statement, and returns whether the catalog must be scanned for it. `ignores_case` tells how the
+    /// server compares the names of tables.
+    pub fn note_statement(&mut self, store: &mut Store, effect: &RowEffect, ignores_case: bool) -> bool {
+        let mut named: Vec<TableId> = match effect {
+            RowEffect::Create(id) | RowEffect::Alter(id, _) | RowEffect::Truncate(id) => vec![id.clone()],
+            RowEffect::Drop(id) | RowEffect::Write(id) => vec![id.clone()],
             RowEffect::Rename(pairs) => pairs.iter().flat_map(|(from, to)| [from.clone(), to.clone()]).collect(),
             RowEffect::DropDatabase(database) => {
                 self.known_keys.keys().filter(|id| id.parts()[0] == *database).cloned().collect()
             }
         };
+
+        if ignores_case {
+            named = named.into_iter().map(|id| self.stored_spelling(id)).collect();
+        }
+        if let RowEffect::Write(_) = effect {
+            named.iter().for_each(|id| self.distrust(store, id));
+            return false;
+        }
 
         let mut matters = false;
         for id in &named {
@@ -193,6 +233,12 @@ impl Cascades {
             self.reviewed = None;
         }
         matters
+    }
+
+    fn stored_spelling(&self, id: TableId) -> TableId {
+        let name = id.to_string().to_lowercase();
+        let mut stored = self.children.keys().chain(self.children_of.keys()).chain(self.known_keys.keys());
+        stored.find(|stored| stored.to_string().to_lowercase() == name).cloned().unwrap_or(id)
     }
 
     fn note_alter(&mut self, store: &mut Store, id: &TableId, alterations: &[Alteration]) {
@@ -221,13 +267,17 @@ impl Cascades {
     /// The children's keys now have other names for their parent, so its triggers go unseen until the next scan.
     fn unlink_children(&mut self, store: &mut Store, parent: &TableId) {
         self.known_keys.retain(|_, keys| keys.iter().all(|key| key.parent != *parent));
-        self.miss_descendants(store, parent);
+        self.miss_descendants(store, parent, None);
     }
 
     // The catalog.
 
     /// Finds the children of the captured tables. A new one has no index yet, and so its triggers are missed from now on.
     pub async fn scan(&mut self, work: &mut Workspace, captured: &[CatalogTable], config: &MysqlConfig) -> Result<()> {
+        // A key may have been dropped or added with the binlog switched off.
+        self.scans += 1;
+        self.known_keys.retain(|_, keys| keys.is_empty() && !self.scans.is_multiple_of(SCANS_PER_FULL_SCAN));
+
         let mut session = work.reads.pool.session().await?;
         let graph = Graph::read(&mut session, captured, &mut self.known_keys).await?;
         let tables = graph.indexed_tables(&mut session, captured, config).await?;
@@ -238,13 +288,12 @@ impl Cascades {
             self.children.insert((*id).clone(), Child { keys: (*keys).clone(), index: None });
         }
         self.link();
-        // The first scan comes before the log is read.
         if self.has_scanned {
             new.into_iter().for_each(|(id, _)| self.miss(&mut work.store, id));
         }
 
         for (parent, child) in graph.hidden.iter().filter(|(parent, _)| self.hidden.insert((*parent).clone())) {
-            if self.has_scanned {
+            if self.scans > 1 {
                 tracing::warn!(
                     "cascades into {parent} would not reach {child}, since SELECT on {parent} is not granted"
                 );
@@ -257,6 +306,7 @@ impl Cascades {
 
     /// Takes the place of a scan where cascades need not be worked out.
     pub fn scan_nothing(&mut self) {
+        self.has_scanned = false;
         self.scanned = Some(Default::default());
     }
 
@@ -297,14 +347,27 @@ impl Cascades {
             let id = build.id.clone();
             match build.advance(work, &child.keys, cursor).await? {
                 BuildStatus::Running => return Ok(()),
-                BuildStatus::Exact => child.index = self.build.take().map(|build| build.index),
+                BuildStatus::Exact => {
+                    child.index = self.build.take().map(|build| build.index);
+                    self.attempts.remove(&id);
+                }
                 BuildStatus::Failed => self.drop_index(&mut work.store, &id),
             }
         }
 
         if let Some((table, layout)) = self.next_to_build() {
-            self.decoders.remove(&table.schema.id);
-            self.build = Some(Build::start(work, table, layout));
+            let id = &table.schema.id;
+            let attempts = self.attempts.entry(id.clone()).or_default();
+            *attempts += 1;
+            match *attempts {
+                1 => tracing::info!("reading {id} for the index of its cascades"),
+                MAX_AWAITED_BUILDS => tracing::warn!(
+                    "writes or locks keep the index of {id} from being filled. Until it is, the sinks lack what cascades do to that table"
+                ),
+                _ => tracing::debug!("reading {id} for the index of its cascades again"),
+            }
+            self.decoders.remove(id);
+            self.build = Some(Build::start(work, &self.children[id].keys, table.clone(), layout));
         }
         Ok(())
     }

@@ -28,9 +28,16 @@ pub struct View {
     pub end: u64,
 }
 
+impl View {
+    pub fn leaves_in_doubt(&self, position: u64) -> bool {
+        self.sees_through < position && position <= self.end
+    }
+}
+
 pub enum Piece {
+    Start(View),
     Rows(Vec<Row>),
-    End(View),
+    End,
     /// The table has been altered, or the read has given way to another session. Its rows do not count.
     Abandoned,
 }
@@ -65,6 +72,7 @@ async fn read(reads: &TableReader, table: &Table, sender: &mpsc::Sender<Result<P
     let sees_through = reads.await_commits(&mut session).await?.unwrap_or(applied);
     let end = open_view(&mut session).await?;
     let sees_through = if session.is_mariadb() { end } else { sees_through };
+    let _ = sender.send(Ok(Piece::Start(View { sees_through, end }))).await;
 
     let connection = session.connection_id();
     let select = async {
@@ -80,7 +88,7 @@ async fn read(reads: &TableReader, table: &Table, sender: &mpsc::Sender<Result<P
     }
     session.execute(Statement::frequent("COMMIT")).await?;
     reads.pool.release(session);
-    Ok(Piece::End(View { sees_through, end }))
+    Ok(Piece::End)
 }
 
 async fn send_rows(

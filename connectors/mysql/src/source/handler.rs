@@ -301,7 +301,7 @@ impl EventHandler {
                     .repair_unless_unread(schema, "a cascade may have changed its rows before they were indexed")?;
             }
         }
-        capture.snapshot.postpone(self.cascades.unindexed().cloned().collect());
+        capture.snapshot.postpone(self.cascades.awaited());
         Ok(())
     }
 }

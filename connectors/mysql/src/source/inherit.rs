@@ -37,6 +37,7 @@ fn can_be_inherited(state: &State) -> bool {
     state.position.partial.is_none()
         && state.position.ordinal() > 0
         && state.details.copies.is_empty()
+        && !state.details.cascades.has_missed()
         && !state.details.abandoned
         && !state.details.finished
 }

@@ -40,7 +40,8 @@ impl StatementContext<'_> {
         }
         let may_write_indirectly = may_write_indirectly(&effects, statement);
         for effect in effects {
-            self.tracker.wants_review |= self.cascades.note_statement(self.store, &effect);
+            let ignores_case = self.tracker.dialect.ignores_case_of_tables;
+            self.tracker.wants_review |= self.cascades.note_statement(self.store, &effect, ignores_case);
             self.apply_effect(effect).await?;
         }
         if may_write_indirectly { self.refuse_indirect_write(statement) } else { Ok(()) }

@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::server::Server;
 use super::settings::{self, Encoding, KEEPALIVE};
 use super::statement::{Statement, logged_sql};
-use super::{sqlstate, tls};
+use super::{sql, sqlstate, tls};
 use crate::lsn::Lsn;
 
 type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
@@ -26,6 +26,8 @@ pub struct Session {
     client: Client,
     /// The server's version, as in `server_version_num`.
     pub version: i32,
+    /// The server was in recovery when the session began.
+    pub is_standby: bool,
     /// The encoding in which this database's rows come through the log.
     pub encoding: Encoding,
     _connection: AbortOnDropHandle<Result<(), tokio_postgres::Error>>,
@@ -47,11 +49,13 @@ impl Session {
             server: server.clone(),
             client,
             version: 0,
+            is_standby: false,
             encoding: Encoding::Utf8,
             _connection: AbortOnDropHandle::new(tokio::spawn(connection)),
         };
         session.execute(settings::SET_SEARCH_PATH).await?;
         session.version = session.value("SELECT current_setting('server_version_num')::int4", &[]).await?;
+        session.is_standby = session.value("SELECT pg_is_in_recovery()", &[]).await?;
         let encoding: String = session.value("SELECT current_setting('server_encoding')", &[]).await?;
         session.encoding = Encoding::of_database(&encoding);
         session.execute(settings::SET_CONNECTION_CHECK).await?;
@@ -104,16 +108,19 @@ impl Session {
 
     /// Writes a mark to the WAL and returns its position, which lies after every commit that is visible now.
     ///
-    /// Only a write gives such a position. `pg_current_wal_lsn()` can trail those commits, and an idle log would never
-    /// reach `pg_current_wal_insert_lsn()`.
+    /// On a primary, only a write gives such a position. `pg_current_wal_lsn()` can trail those commits, and an idle log
+    /// would never reach `pg_current_wal_insert_lsn()`. On a standby, the end of its log does, and nothing is written.
     pub async fn mark_log(&self) -> Result<Lsn> {
-        let statement = Statement::frequent("SELECT pg_logical_emit_message(true, 'pipeline', '')::text");
+        let mark = sql::log_end("pg_logical_emit_message(true, 'pipeline', '')");
+        let statement = Statement::frequent(format!("SELECT {mark}::text"));
         self.value::<String>(statement, &[]).await?.parse()
     }
 
     /// The position at which the server will write its next WAL record.
     pub async fn log_end(&self) -> Result<Lsn> {
-        self.value::<String>("SELECT pg_current_wal_insert_lsn()::text", &[]).await?.parse()
+        self.value::<String>(format!("SELECT {}::text", sql::log_end("pg_current_wal_insert_lsn()")), &[])
+            .await?
+            .parse()
     }
 
     async fn send_query(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>> {

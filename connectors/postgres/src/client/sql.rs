@@ -22,3 +22,11 @@ pub fn table_name(id: &TableId) -> String {
 pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
+
+/// An expression for the end of the server's log, which is `on_primary` unless the server is a standby.
+///
+/// A standby's commit is visible a moment before it counts as replayed, so what the standby has received counts too.
+pub fn log_end(on_primary: &str) -> String {
+    let on_standby = "greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn())";
+    format!("(CASE WHEN pg_is_in_recovery() THEN {on_standby} ELSE {on_primary} END)")
+}

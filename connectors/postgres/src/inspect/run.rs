@@ -21,10 +21,11 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     }
 
     let session = &Session::connect(&config.server).await?;
-    let Some(server) = ServerFacts::of_supported_primary(session).await? else {
+    let Some(server) = ServerFacts::of_supported(session).await? else {
         // The server of a pipeline that has run may be about to be promoted, so that case is retried.
         let code = if state.is_some() { Code::Busy } else { Code::ServerSetting };
-        let problem = Problem::error(format!("{} must be a primary, of version 14 or later", config.server));
+        let problem =
+            Problem::error(format!("{} must be of version 14 or later, or of 16 or later as a standby", config.server));
         inspection.problems.push(problem.with_code(code));
         return Ok(());
     };
@@ -92,10 +93,11 @@ fn inspect_table(check: &TableCheck, found: &CatalogTable, state: Option<&State>
 fn cannot_create_publication(session: &Session, config: &PostgresConfig, tables: &[CatalogTable]) -> Problem {
     let user = sql::identifier(&config.server.login.user);
     let database = sql::identifier(&config.server.database);
-    let message = format!(
-        "publication {} is missing, and to create it {user} must own the tables and have CREATE on database {database}",
-        config.publication
-    );
+    let obstacle = match session.is_standby {
+        true => "it can be created only on the primary".to_owned(),
+        false => format!("to create it {user} must own the tables and have CREATE on database {database}"),
+    };
+    let message = format!("publication {} is missing, and {obstacle}", config.publication);
     Problem::error(message)
         .fix(publication::create_statement(session, config, tables))
         .about_writing()

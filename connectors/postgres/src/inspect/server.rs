@@ -7,13 +7,16 @@ use crate::client::{Session, sql};
 use crate::config::PostgresConfig;
 
 const MIN_VERSION: i32 = 140_000;
+/// The first release that decodes its log on a standby.
+const MIN_STANDBY_VERSION: i32 = 160_000;
 /// A fix that raises a limit raises it by this much.
 const LIMIT_INCREASE: i64 = 4;
 
 #[derive(Deserialize)]
 pub struct ServerFacts {
     wal_level: String,
-    is_standby: bool,
+    /// The server is a standby whose primary may remove the rows that our slot needs.
+    lacks_feedback: bool,
     can_replicate: bool,
     is_rds: bool,
     /// Our role may create a publication in the database.
@@ -26,19 +29,21 @@ pub struct ServerFacts {
 
 /// Amazon RDS grants replication through the role `rds_replication`.
 const SERVER_FACTS: &str = "
-    SELECT current_setting('wal_level') AS wal_level, pg_is_in_recovery() AS is_standby,
+    SELECT current_setting('wal_level') AS wal_level,
+           pg_is_in_recovery() AND NOT current_setting('hot_standby_feedback')::bool AS lacks_feedback,
            rolsuper OR rolreplication OR COALESCE(pg_has_role(to_regrole('rds_replication'), 'MEMBER'), false) AS can_replicate,
            to_regrole('rds_replication') IS NOT NULL AS is_rds,
-           has_database_privilege(current_database(), 'CREATE') AS can_publish,
+           has_database_privilege(current_database(), 'CREATE') AND NOT pg_is_in_recovery() AS can_publish,
            current_setting('max_replication_slots')::int AS max_slots, (SELECT count(*) FROM pg_replication_slots) AS slots,
            current_setting('max_wal_senders')::int AS max_senders, (SELECT count(*) FROM pg_stat_replication) AS senders
     FROM pg_roles WHERE rolname = current_user";
 
 impl ServerFacts {
-    /// Returns `None` if the server is a standby, or is too old.
-    pub async fn of_supported_primary(session: &Session) -> Result<Option<Self>> {
+    /// Returns `None` if the server is too old.
+    pub async fn of_supported(session: &Session) -> Result<Option<Self>> {
+        let min_version = if session.is_standby { MIN_STANDBY_VERSION } else { MIN_VERSION };
         let facts: Option<Self> = session.select(SERVER_FACTS, &[]).await?.pop();
-        Ok(facts.filter(|facts| !facts.is_standby && session.version >= MIN_VERSION))
+        Ok(facts.filter(|_| session.version >= min_version))
     }
 
     pub fn problems(&self, config: &PostgresConfig) -> Vec<Problem> {
@@ -49,6 +54,11 @@ impl ServerFacts {
                 false => "ALTER SYSTEM SET wal_level = logical; -- then restart the server",
             };
             let problem = Problem::error(format!("wal_level is {}, and must be logical", self.wal_level)).fix(fix);
+            problems.push(problem.with_code(Code::ServerSetting));
+        }
+        if self.lacks_feedback {
+            let problem = Problem::error("hot_standby_feedback is off, so the primary's VACUUM would ruin the slot")
+                .fix("ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf();");
             problems.push(problem.with_code(Code::ServerSetting));
         }
         if !self.can_replicate {

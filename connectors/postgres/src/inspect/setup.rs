@@ -81,7 +81,7 @@ struct Owner {
 /// The script is empty if nothing is missing. No name goes into a comment, since a name may hold a line break.
 pub async fn setup_script(config: &PostgresConfig) -> Result<String> {
     let session = &Session::connect(&config.server).await?;
-    let Some(server) = ServerFacts::of_supported_primary(session).await? else { return Ok(String::new()) };
+    let Some(server) = ServerFacts::of_supported(session).await? else { return Ok(String::new()) };
     let tables = catalog::discover(session, config).await?.tables;
     let schemas: BTreeSet<&str> =
         tables.iter().filter_map(|found| found.id().namespace().last()).map(String::as_str).collect();

@@ -46,6 +46,11 @@ pub async fn find_gap(
         return Ok(Some(Problem::error(message).fix(fix).with_code(Code::StateMismatch)));
     }
 
+    if session.is_standby && end < position && slot.is_some() {
+        let message = format!("the standby has replayed its log only up to {end}, and the checkpoint is at {position}");
+        return Ok(Some(Problem::error(message).fix("let it catch up").with_code(Code::Busy)));
+    }
+
     let cause = match slot {
         _ if end < position => Some(format!("the server's log ends at {end}, as after a restore or a failover")),
         None => Some(format!("slot {name} no longer exists")),

@@ -12,7 +12,7 @@ const FAILOVER_SLOTS_VERSION: i32 = 170_000;
 
 /// Makes the standbys keep a copy of the slot, if the server can.
 pub async fn enable(session: &Session, config: &PostgresConfig) -> Result<()> {
-    if session.version < FAILOVER_SLOTS_VERSION {
+    if session.version < FAILOVER_SLOTS_VERSION || session.is_standby {
         return Ok(());
     }
     let query = "SELECT count(*) > 0 FROM pg_replication_slots WHERE slot_name = $1 AND NOT failover";
@@ -24,18 +24,22 @@ pub async fn enable(session: &Session, config: &PostgresConfig) -> Result<()> {
     Ok(())
 }
 
-/// The server's timeline, which is a number that each promotion raises.
-pub async fn timeline(session: &Session) -> Result<u32> {
+/// The server's timeline, which is a number that each promotion raises. It is `None` on a standby, whose slot is
+/// its own, and so never meets another server's history.
+pub async fn timeline(session: &Session) -> Result<Option<u32>> {
+    if session.is_standby {
+        return Ok(None);
+    }
     // The name of a WAL file starts with its timeline, in hexadecimal.
     let query = "SELECT ('x' || left(pg_walfile_name(pg_current_wal_insert_lsn()), 8))::bit(32)::int8";
     let timeline: i64 = session.value(query, &[]).await?;
-    Ok(timeline as u32)
+    Ok(Some(timeline as u32))
 }
 
 /// Why the state's position is not in this server's history, if it is not. The LSN alone cannot tell, because the
 /// server's log may have grown past that number since.
 pub async fn find_divergence(session: &Session, config: &PostgresConfig, state: &State) -> Result<Option<String>> {
-    let current = timeline(session).await?;
+    let Some(current) = timeline(session).await? else { return Ok(None) };
     let Some(stored) = state.details.timeline.filter(|stored| *stored != current) else { return Ok(None) };
 
     let Some(switch) = find_switch(config, stored, current).await? else {
@@ -69,7 +73,7 @@ async fn find_switch(config: &PostgresConfig, earlier: u32, current: u32) -> Res
 
 /// An error if the server will not send us its log until a standby has received it, and that standby is not there.
 pub async fn absent_standby(session: &Session, config: &PostgresConfig) -> Result<Option<Problem>> {
-    if session.version < FAILOVER_SLOTS_VERSION {
+    if session.version < FAILOVER_SLOTS_VERSION || session.is_standby {
         return Ok(None);
     }
     let query = "
@@ -89,7 +93,8 @@ pub async fn absent_standby(session: &Session, config: &PostgresConfig) -> Resul
 /// A warning if there is a standby that the pipeline may get ahead of.
 pub async fn unsynchronized_standby(session: &Session) -> Result<Option<Problem>> {
     let query = "SELECT min(slot_name::text) FROM pg_replication_slots
-                 WHERE slot_type = 'physical' AND active AND current_setting('synchronized_standby_slots', true) = ''";
+                 WHERE slot_type = 'physical' AND active AND NOT pg_is_in_recovery()
+                 AND current_setting('synchronized_standby_slots', true) = ''";
     let standby_slot: Option<String> = session.value(query, &[]).await?;
     let Some(name) = standby_slot else { return Ok(None) };
 

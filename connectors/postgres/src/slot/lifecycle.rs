@@ -88,11 +88,12 @@ impl Slot {
 }
 
 pub async fn find(session: &Session, name: &str) -> Result<Option<Slot>> {
-    let query = "
+    let end = sql::log_end("pg_current_wal_lsn()");
+    let query = format!("
         SELECT slot_name AS name, plugin, database, confirmed_flush_lsn AS confirmed, wal_status, active_pid, safe_wal_size,
-               (pg_current_wal_lsn() - restart_lsn)::int8 AS retained_wal_size,
+               ({end} - restart_lsn)::int8 AS retained_wal_size,
                to_jsonb(slots) ->> 'invalidation_reason' AS invalidation_reason
-        FROM pg_replication_slots slots WHERE slot_name = $1";
+        FROM pg_replication_slots slots WHERE slot_name = $1");
     Ok(session.select(Statement::frequent(query), &[&name]).await?.pop())
 }
 
@@ -121,7 +122,14 @@ pub async fn create(session: &Session, config: &PostgresConfig) -> Result<Lsn> {
             tracing::debug!("created slot {name} at {start} in {:?}", started.elapsed());
             return Ok(start);
         }
-        tracing::warn!("the creation of slot {name} waits for {}", locks::open_transactions(session).await?);
+        let awaited = match session.is_standby {
+            true => {
+                "the primary to log its open transactions. If it is idle, run there: SELECT pg_log_standby_snapshot();"
+                    .to_owned()
+            }
+            false => locks::open_transactions(session).await?,
+        };
+        tracing::warn!("the creation of slot {name} waits for {awaited}");
         until_warning = WARNING_INTERVAL;
     }
 }

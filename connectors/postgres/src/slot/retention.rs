@@ -7,7 +7,7 @@ use pipeline_api::{Error, LogStatus, Result, SourceState, now_micros};
 use serde::Deserialize;
 
 use super::{continuity, failover, lifecycle};
-use crate::client::Session;
+use crate::client::{Session, sql};
 use crate::config::{PostgresConfig, Startup};
 use crate::state::{Position, State};
 
@@ -24,9 +24,12 @@ fn savepoint_slot_prefix(config: &PostgresConfig) -> String {
 
 /// Lists the pipeline's own slot, and those of its savepoints.
 pub async fn list_slots(session: &Session, config: &PostgresConfig) -> Result<Vec<RetainedWal>> {
-    let query = "
-        SELECT slot_name AS slot, GREATEST(pg_current_wal_lsn() - restart_lsn, 0)::int8 AS bytes FROM pg_replication_slots
-        WHERE database = current_database() AND (slot_name = $1 OR starts_with(slot_name, $2)) ORDER BY 1";
+    let end = sql::log_end("pg_current_wal_lsn()");
+    let query = format!(
+        "
+        SELECT slot_name AS slot, GREATEST({end} - restart_lsn, 0)::int8 AS bytes FROM pg_replication_slots
+        WHERE database = current_database() AND (slot_name = $1 OR starts_with(slot_name, $2)) ORDER BY 1"
+    );
     session.select(query, &[&config.slot, &savepoint_slot_prefix(config)]).await
 }
 

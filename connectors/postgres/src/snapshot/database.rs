@@ -8,11 +8,12 @@ use pipeline_cdc::{Database, Key, KeyRange, ReadEnd, RowSink};
 use tokio_postgres::types::ToSql;
 
 use super::backoff::{Backoff, MAX_PAUSE};
-use super::range;
 use super::reader::TableReader;
 use super::transaction::ReadItem;
 use super::visibility::Visibility;
+use super::{range, standby};
 use crate::client::Statement;
+use crate::lsn::Lsn;
 
 /// Finds the transactions that are writing to the relations in `$1`. Unless `$2` is NULL, only those that it lists count.
 ///
@@ -27,6 +28,10 @@ const FIND_WRITERS: &str = "
 impl Database for TableReader {
     async fn await_writers(&self, schema: &TableSchema) -> Result<()> {
         let Some(table) = self.table_by_id(&schema.id) else { return Ok(()) };
+        if self.session.is_standby {
+            standby::await_replay(&self.session, &schema.id, table.since).await?;
+            return standby::await_open_transactions(&self.session, &schema.id).await;
+        }
         let oids = table.lockable_oids();
 
         // The first poll finds the writers. Later polls ask only for those, so that new writers cannot prolong the wait.
@@ -69,12 +74,23 @@ impl Database for TableReader {
         rows: &mut dyn RowSink,
     ) -> Result<Option<ReadEnd>> {
         let Some(table) = self.table_with_schema(schema) else { return Ok(None) };
+        let needs_place = self.session.is_standby && schema.key.is_empty();
+        let replayed = if needs_place { Some(standby::replayed(&self.session).await?) } else { None };
         let Some(transaction) = self.begin_range(&table, logged).await? else {
             tokio::time::sleep(MAX_PAUSE).await;
             return Ok(None);
         };
 
-        let view = transaction.mvcc_snapshot.clone();
+        let mut view = transaction.mvcc_snapshot.clone();
+        if let Some(replayed) = replayed {
+            let Some(exact) = standby::exact_view(&self.session, view, replayed).await? else {
+                tracing::debug!("the standby has replayed while a view of {} was opened, so another is", schema.id);
+                drop(transaction);
+                tokio::time::sleep(standby::RETRY_PAUSE).await;
+                return Ok(None);
+            };
+            view = exact;
+        }
         let mut stream = transaction.select(range::select_rows(&table, range), table.schema.clone())?;
         // The mark only has to follow the MVCC snapshot. Written now, it passes through the log while the rows are read.
         let mark = self.mark_log().await?;
@@ -111,6 +127,9 @@ impl Database for TableReader {
     }
 
     fn unseen(&self, read: &ReadEnd, changes: &[Change]) -> Result<Vec<bool>> {
+        if let Ok(replayed) = read.view.parse::<Lsn>() {
+            return Ok(changes.iter().map(|change| change.position >= replayed.0).collect());
+        }
         let visibility = Visibility::parse(&read.view)?;
         let is_unseen = |change: &Change| change.position > read.position || !visibility.sees(change.transaction);
         Ok(changes.iter().map(is_unseen).collect())

@@ -4,6 +4,7 @@
 //! - `database` is what the shared snapshot algorithm needs of PostgreSQL, and `range` is its SQL.
 //! - `visibility` tells which transactions a read has seen.
 //! - `lock_guard` ends a read that is in another session's way, and `backoff` paces a wait.
+//! - `standby` has what a read needs where the server shows neither locks nor open transactions.
 //! - `sample` reads tables outside a run.
 
 mod backoff;
@@ -12,6 +13,7 @@ mod lock_guard;
 mod range;
 mod reader;
 mod sample;
+mod standby;
 mod transaction;
 mod visibility;
 

@@ -11,12 +11,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Error, Result, lock};
+use pipeline_api::{Code, Error, Result, lock};
 use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::client::{Session, Statement};
+use crate::client::{Session, Statement, sql};
 use crate::config::PostgresConfig;
 use crate::lsn::Lsn;
 use crate::slot::failover;
@@ -32,6 +32,9 @@ const WAL_PAGE_BYTES: u64 = 8192;
 struct Reply {
     /// The end of the WAL that the server has flushed.
     flushed: Lsn,
+    is_standby: bool,
+    /// The server is a standby that is not connected to its primary, and so cannot tell what it lacks.
+    is_cut_off: bool,
     /// `synchronous_standby_names` has a `*`.
     takes_any_standby: bool,
     /// The sum of the oids of the published tables that have no replica identity. It is `None` if the log has not moved,
@@ -41,9 +44,10 @@ struct Reply {
 
 /// `$1` is the publication, and `$2` is the end of the log at the last poll.
 const POLL: &str = "
-    SELECT pg_current_wal_flush_lsn() AS flushed,
+    SELECT /* end */ AS flushed, pg_is_in_recovery() AS is_standby,
+           pg_is_in_recovery() AND NOT EXISTS (SELECT FROM pg_stat_wal_receiver) AS is_cut_off,
            strpos(current_setting('synchronous_standby_names'), '*') > 0 AS takes_any_standby,
-           CASE WHEN pg_current_wal_flush_lsn() <> $2::text::pg_lsn THEN (
+           CASE WHEN /* end */ <> $2::text::pg_lsn THEN (
             SELECT COALESCE(sum(c.oid::int8), 0)::int8
             FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
             WHERE pubname = $1 AND relreplident <> 'f' AND NOT EXISTS (
@@ -187,20 +191,27 @@ impl Poller {
         let last_end = lock(&self.status).flushed.to_string();
         let is_behind = lock(&self.status).lag() > NOTABLE_DELAY;
 
+        let query = POLL.replace("/* end */", &sql::log_end("pg_current_wal_flush_lsn()"));
         let mut replies: Vec<Reply> =
-            self.session.select(Statement::frequent(POLL), &[&self.config.publication, &last_end]).await?;
+            self.session.select(Statement::frequent(query), &[&self.config.publication, &last_end]).await?;
         let Some(reply) = replies.pop() else { return Ok(()) };
+        if reply.is_standby != self.session.is_standby {
+            return Err(Error::new(Code::Conflict, format!("{} has been promoted", self.config.server)));
+        }
         self.confirmed.store(if reply.takes_any_standby { 0 } else { durable.0 }, Ordering::Release);
 
         let problem = if is_behind { failover::absent_standby(&self.session, &self.config).await? } else { None };
-        self.record(&reply, problem.map(|problem| Error::from(problem).to_string()));
+        let cut_off = (reply.is_cut_off && is_behind).then(|| "the standby is not connected to its primary".to_owned());
+        self.record(&reply, cut_off.or(problem.map(|problem| Error::from(problem).to_string())));
         Ok(())
     }
 
     /// Updates the status, and acts on what differs from the last poll.
     fn record(&self, reply: &Reply, obstacle: Option<String>) {
         let mut status = lock(&self.status);
-        status.record_log_end(reply.flushed);
+        if !reply.is_cut_off {
+            status.record_log_end(reply.flushed);
+        }
 
         if reply.takes_any_standby && !status.takes_any_standby {
             tracing::warn!(

@@ -58,7 +58,7 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
     let confirmed = Arc::new(AtomicU64::new(0));
     let replication = start_replication(&session, config, &state, mode, confirmed.clone()).await?;
     let State { position, mut details } = state;
-    details.timeline = Some(failover::timeline(&session).await?);
+    details.timeline = failover::timeline(&session).await?;
 
     let captured = details.tables.iter().map(|table| table.schema.id.clone()).collect();
     let mut poller = CatalogPoller::new(config, captured).await?;

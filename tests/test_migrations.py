@@ -1,0 +1,278 @@
+"""An application's everyday migrations, one after another, under writes and kills. None may stop the run."""
+
+import re
+import threading
+import uuid
+from contextlib import contextmanager, suppress
+
+import psycopg
+import pymysql
+import pytest
+
+from support.kafka import current_rows, read_topic
+from support.kinds import on
+
+pytestmark = pytest.mark.heavy
+
+ROWS = 300
+MONTH = "FOR VALUES FROM ('2026-{0:02}-01') TO ('2026-{1:02}-01')"
+
+
+def postgres_schema(db):
+    db.execute(
+        "CREATE EXTENSION citext SCHEMA public",
+        "CREATE TYPE shelf AS ENUM ('new', 'old', 'rare')",
+        "CREATE TABLE book (id int PRIMARY KEY, hits int, price numeric(4, 2), fine numeric(5, 2), pages smallint, shelf shelf)",
+        "CREATE TABLE member (id int PRIMARY KEY, hits int, email text, joined date, active int, phone text, fax text)",
+        "CREATE TABLE loan (id int PRIMARY KEY, hits int, book int NOT NULL)",
+        "CREATE TABLE author (id int PRIMARY KEY, hits int, name text)",
+        "CREATE TABLE wrote (author int, book int, hits int, PRIMARY KEY (author, book))",
+        "CREATE TABLE topic (id int PRIMARY KEY, name text); CREATE TABLE tongue (id int PRIMARY KEY)",
+        "CREATE TABLE fee (id int, day date, hits int, PRIMARY KEY (id, day)) PARTITION BY RANGE (day)",
+        *(f"CREATE TABLE fee_{month} PARTITION OF fee {MONTH.format(month, month + 1)}" for month in (1, 2, 3)),
+        db.fill("book", "n, 0, 9.99, 1.5, n, 'old'", ROWS),
+        db.fill("member", "n, 0, 'A' || n, date '2026-01-01', n % 2, '1', '2'", ROWS),
+        db.fill("loan", "n, 0, n", ROWS),
+        db.fill("author", "n, 0, 'a'", ROWS),
+        db.fill("wrote", "n, n, 0", ROWS),
+        db.fill("topic", "n, 't'", 5),
+        db.fill("tongue", "n", 5),
+        db.fill("fee", "n, date '2026-01-01' + n % 89, 0", ROWS),
+    )
+
+
+# Each list has the transactions of one migration.
+POSTGRES = {
+    "longer key": ["ALTER TABLE loan ALTER id TYPE bigint"],
+    "nullable column": ["ALTER TABLE member ADD nick varchar", "UPDATE member SET nick = 'n' WHERE id < 5"],
+    "constant default": ["ALTER TABLE loan ADD late boolean NOT NULL DEFAULT false"],
+    "later default": ["ALTER TABLE loan ADD via text", "ALTER TABLE loan ALTER via SET DEFAULT 'web'"],
+    "dropped default": [
+        "ALTER TABLE member ADD tier text NOT NULL DEFAULT 'a'; ALTER TABLE member ALTER tier DROP DEFAULT"
+    ],
+    "volatile default": ["ALTER TABLE member ADD token uuid NOT NULL DEFAULT gen_random_uuid()"],
+    "varchar to text": ["ALTER TABLE member ALTER nick TYPE text"],
+    "text to varchar": ["ALTER TABLE author ALTER name TYPE varchar(50)"],
+    "more digits": ["ALTER TABLE book ALTER price TYPE numeric(10, 2)", "UPDATE book SET price = 12345.5 WHERE id = 1"],
+    "more scale": ["ALTER TABLE book ALTER fine TYPE numeric(12, 4)", "UPDATE book SET fine = 1.2345 WHERE id = 1"],
+    "integer to decimal": ["ALTER TABLE book ALTER pages TYPE numeric(10, 2)"],
+    "unbounded decimal": ["ALTER TABLE book ALTER price TYPE numeric", "UPDATE book SET price = 1.555 WHERE id = 1"],
+    "date to timestamp": ["ALTER TABLE member ALTER joined TYPE timestamp"],
+    "timestamp to timestamptz": ["SET timezone = 'UTC'; ALTER TABLE member ALTER joined TYPE timestamptz"],
+    "integer to boolean": ["ALTER TABLE member ALTER active TYPE boolean USING active::boolean"],
+    "shorter key": ["ALTER TABLE loan ALTER id TYPE int"],
+    "text to jsonb": [
+        "ALTER TABLE author ADD facts text",
+        """UPDATE author SET facts = '{"b":1,   "a":2}'""",
+        "ALTER TABLE author ALTER facts TYPE jsonb USING facts::jsonb",
+    ],
+    "text to uuid": [
+        "ALTER TABLE author ADD code text",
+        "UPDATE author SET code = upper(md5(id::text))",
+        "ALTER TABLE author ALTER code TYPE uuid USING code::uuid",
+    ],
+    "text to citext": ["ALTER TABLE member ALTER email TYPE public.citext"],
+    "new label": ["ALTER TYPE shelf ADD VALUE 'lost'", "UPDATE book SET shelf = 'lost' WHERE id < 5"],
+    "renamed label": ["ALTER TYPE shelf RENAME VALUE 'old' TO 'used'"],
+    "new enum": [
+        """ALTER TYPE shelf RENAME TO former; CREATE TYPE shelf AS ENUM ('used', 'lost');
+           ALTER TABLE book ALTER shelf TYPE shelf USING shelf::text::shelf; DROP TYPE former"""
+    ],
+    "renamed column": ["ALTER TABLE author RENAME name TO title"],
+    "dropped column": ["ALTER TABLE member DROP fax"],
+    "column of another type": ["ALTER TABLE member DROP phone; ALTER TABLE member ADD phone bigint"],
+    "swapped columns": [
+        "ALTER TABLE loan ADD wide bigint NOT NULL DEFAULT 0",
+        "UPDATE loan SET wide = book",
+        "ALTER TABLE loan RENAME book TO t; ALTER TABLE loan RENAME wide TO book; ALTER TABLE loan RENAME t TO wide",
+        "ALTER TABLE loan DROP wide",
+    ],
+    "not null": [
+        "UPDATE loan SET via = 'x'",
+        "ALTER TABLE loan ALTER via SET NOT NULL",
+        "CREATE INDEX CONCURRENTLY ON loan (via)",
+    ],
+    "vacuum full": ["VACUUM FULL loan"],
+    "cluster": ["CLUSTER loan USING loan_pkey"],
+    "reindex": ["REINDEX TABLE CONCURRENTLY loan"],
+    "renamed table": ["ALTER TABLE topic RENAME TO genre", "UPDATE genre SET name = 'g' WHERE id = 1"],
+    "new partition": [
+        f"CREATE TABLE fee_4 PARTITION OF fee {MONTH.format(4, 5)}",
+        "INSERT INTO fee VALUES (0, '2026-04-02', 0)",
+    ],
+    "attached partition": [
+        "CREATE TABLE fee_5 (LIKE fee INCLUDING ALL)",
+        f"ALTER TABLE fee ATTACH PARTITION fee_5 {MONTH.format(5, 6)}",
+    ],
+    "dropped partition": ["DROP TABLE fee_1"],
+    "detached partition": ["ALTER TABLE fee DETACH PARTITION fee_2 CONCURRENTLY"],
+    "rewritten partition": ["VACUUM FULL fee_3"],
+    "dropped empty partition": ["DROP TABLE fee_5"],
+    "generated column": ["ALTER TABLE genre ADD twice int GENERATED ALWAYS AS (id * 2) STORED"],
+    "key of another type": [
+        """ALTER TABLE author ADD uuid uuid NOT NULL DEFAULT gen_random_uuid(); ALTER TABLE author DROP id;
+           ALTER TABLE author RENAME uuid TO id; ALTER TABLE author ADD PRIMARY KEY (id)"""
+    ],
+    "text to array": ["ALTER TABLE author ALTER title TYPE text[] USING ARRAY[title]"],
+    "truncate": ["TRUNCATE tongue", "INSERT INTO tongue VALUES (9)"],
+    "moved table": ["CREATE SCHEMA archive", "ALTER TABLE tongue SET SCHEMA archive"],
+}
+# After its first transaction, each of these has a table with no key, which is held back.
+POSTGRES_WITH_A_GAP = {
+    "new key": ["ALTER TABLE wrote DROP CONSTRAINT wrote_pkey", "ALTER TABLE wrote ADD id bigserial PRIMARY KEY"],
+    "restored table": [
+        "DROP TABLE loan; CREATE TABLE loan (id int, hits int); INSERT INTO loan VALUES (1, 0), (-1, 0)",
+        "ALTER TABLE loan ADD PRIMARY KEY (id)",
+    ],
+    "backup": ["CREATE TABLE book_backup AS SELECT * FROM book", "DROP TABLE book_backup"],
+    "link table": [
+        "CREATE TABLE tagged (book int NOT NULL, tag int NOT NULL, UNIQUE (book, tag)); INSERT INTO tagged VALUES (1, 1)",
+        "ALTER TABLE tagged REPLICA IDENTITY USING INDEX tagged_book_tag_key",
+    ],
+}
+
+
+def mysql_schema(db):
+    partitions = ", ".join(f"PARTITION p{month} VALUES LESS THAN ('2026-{month + 1:02}-01')" for month in (1, 2, 3))
+    db.execute(
+        """CREATE TABLE book (id int PRIMARY KEY, hits int, price decimal(4, 2), fine decimal(5, 2), pages smallint,
+           shelf enum('new', 'old'))""",
+        "CREATE TABLE member (id int PRIMARY KEY, hits int, email varchar(20), joined date, active int, phone text, fax text)",
+        """CREATE TABLE loan (id int PRIMARY KEY, hits int, book int NOT NULL,
+           CONSTRAINT lent FOREIGN KEY (book) REFERENCES book (id) ON DELETE CASCADE)""",
+        "CREATE TABLE author (id int PRIMARY KEY, hits int, name varchar(20)) CHARACTER SET latin1",
+        "CREATE TABLE wrote (author int, book int, hits int, PRIMARY KEY (author, book))",
+        "CREATE TABLE topic (id int PRIMARY KEY, name text); CREATE TABLE tongue (id int PRIMARY KEY)",
+        f"CREATE TABLE fee (id int, day date, hits int, PRIMARY KEY (id, day)) PARTITION BY RANGE COLUMNS (day) ({partitions})",
+        db.fill("book", "n, 0, 9.99, 1.5, n, 'old'", ROWS),
+        db.fill("member", "n, 0, CONCAT('A', n), '2026-01-01', n % 2, '1', '2'", ROWS),
+        db.fill("loan", "n, 0, n", ROWS),
+        db.fill("author", "n, 0, 'é'", ROWS),
+        db.fill("wrote", "n, n, 0", ROWS),
+        db.fill("topic", "n, 't'", 5),
+        db.fill("tongue", "n", 5),
+        db.fill("fee", "n, '2026-01-01' + INTERVAL n % 89 DAY, 0", ROWS),
+    )
+
+
+MYSQL = {
+    "longer key": ["ALTER TABLE loan MODIFY id bigint", "DELETE FROM book WHERE id = 300"],
+    "unsigned key": ["ALTER TABLE loan MODIFY id bigint unsigned"],
+    "nullable column": ["ALTER TABLE member ADD nick varchar(9) AFTER id", "UPDATE member SET nick = 'n' WHERE id < 5"],
+    "constant default": ["ALTER TABLE loan ADD late boolean NOT NULL DEFAULT false"],
+    "boolean with a 2": ["UPDATE loan SET late = 2 WHERE id = 7"],
+    "later default": ["ALTER TABLE loan ADD via varchar(9)", "ALTER TABLE loan ALTER via SET DEFAULT 'web'"],
+    "varchar to text": ["ALTER TABLE member MODIFY nick text"],
+    "longer varchar": ["ALTER TABLE member MODIFY email varchar(300)"],
+    "character set": ["ALTER TABLE author CONVERT TO CHARACTER SET utf8mb4"],
+    "more digits": ["ALTER TABLE book MODIFY price decimal(10, 2)"],
+    "more scale": ["ALTER TABLE book MODIFY fine decimal(12, 4)", "UPDATE book SET fine = 1.2345 WHERE id = 1"],
+    "integer to decimal": ["ALTER TABLE book MODIFY pages decimal(10, 2)"],
+    "date to datetime": ["ALTER TABLE member MODIFY joined datetime"],
+    "datetime to timestamp": ["ALTER TABLE member MODIFY joined timestamp(3) NULL"],
+    "integer to boolean": ["ALTER TABLE member MODIFY active boolean"],
+    "shorter key": ["ALTER TABLE loan MODIFY id int"],
+    "text to json": [
+        "ALTER TABLE author ADD facts text",
+        """UPDATE author SET facts = '{"b":1}'""",
+        "ALTER TABLE author MODIFY facts json",
+    ],
+    "new label": [
+        "ALTER TABLE book MODIFY shelf enum('new', 'old', 'lost')",
+        "UPDATE book SET shelf = 'lost' WHERE id < 5",
+    ],
+    "renamed column": ["ALTER TABLE author RENAME COLUMN name TO title"],
+    "dropped column": ["ALTER TABLE member DROP fax"],
+    "column of another type": ["ALTER TABLE member DROP phone, ADD phone bigint"],
+    "not null": [
+        "UPDATE loan SET via = 'x'",
+        "ALTER TABLE loan MODIFY via varchar(9) NOT NULL",
+        "CREATE INDEX via ON loan (via)",
+    ],
+    "optimize": ["OPTIMIZE TABLE loan", "DELETE FROM book WHERE id = 299"],
+    "renamed table": ["RENAME TABLE topic TO genre", "UPDATE genre SET name = 'g' WHERE id = 1"],
+    "new partition": ["ALTER TABLE fee ADD PARTITION (PARTITION p4 VALUES LESS THAN ('2026-05-01'))"],
+    "dropped partition": ["ALTER TABLE fee DROP PARTITION p1"],
+    "truncated partition": ["ALTER TABLE fee TRUNCATE PARTITION p2"],
+    "dropped empty partition": ["ALTER TABLE fee DROP PARTITION p4"],
+    "generated column": ["ALTER TABLE genre ADD twice int AS (id * 2) STORED"],
+    "new key": ["ALTER TABLE wrote DROP PRIMARY KEY", "ALTER TABLE wrote ADD id bigint AUTO_INCREMENT PRIMARY KEY"],
+    "online migration": [
+        "CREATE TABLE _author_new LIKE author; ALTER TABLE _author_new ADD born date",
+        "INSERT INTO _author_new SELECT *, NULL FROM author",
+        "RENAME TABLE author TO _author_old, _author_new TO author; DROP TABLE _author_old",
+    ],
+    "dropped foreign key": ["ALTER TABLE loan DROP FOREIGN KEY lent", "DELETE FROM book WHERE id = 298"],
+    "backup": ["CREATE TABLE tongue_backup LIKE tongue", "INSERT INTO tongue_backup SELECT * FROM tongue"],
+    "truncate": ["TRUNCATE tongue", "INSERT INTO tongue VALUES (9)"],
+}
+
+
+@contextmanager
+def writing(db, tables):
+    """Counts hits all the while. A write that a migration gets in the way of is given up."""
+    is_over = threading.Event()
+
+    def write():
+        with db.connect() as connection, connection.cursor() as cursor:
+            while not is_over.wait(0.03):
+                for table in tables:
+                    with suppress(psycopg.Error, pymysql.Error):
+                        cursor.execute(count_hit(db, table))
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        writer.join()
+
+
+def count_hit(db, table):
+    if is_mysql(db):
+        return f"UPDATE {table} SET hits = hits + 1 ORDER BY hits LIMIT 1"
+    return f"UPDATE {table} SET hits = hits + 1 WHERE ctid = (SELECT ctid FROM {table} ORDER BY hits LIMIT 1)"
+
+
+def is_mysql(db):
+    return db.source()["type"] == "mysql"
+
+
+def ids_and_hits(rows):
+    return sorted((str(row["id"]) if isinstance(row["id"], uuid.UUID) else row["id"], row["hits"]) for row in rows)
+
+
+@on("postgres", "mysql")
+def test_no_migration_stops_the_run(db, new_pipeline, kafka):
+    migrations = MYSQL if is_mysql(db) else POSTGRES | POSTGRES_WITH_A_GAP
+    (mysql_schema if is_mysql(db) else postgres_schema)(db)
+    pipeline = new_pipeline(db, "kafka", "iceberg")
+    pipeline.catch_up()
+
+    read_whole = []
+    tables = ["book", "member", "loan", "author", "wrote", "fee"]
+    # An online migration's own triggers would carry the writes to `author`.
+    with writing(db, [table for table in tables if table != "author" or not is_mysql(db)]):
+        for name, transactions in migrations.items():
+            runs_before = len(pipeline.runs)
+            live = pipeline.start().until_started()
+            db.execute(transactions[0])
+            if name in POSTGRES_WITH_A_GAP and not is_mysql(db):
+                live.until_logged("is not captured")
+            db.execute(*transactions[1:])
+            assert live.process.poll() is None, f"{name}: {live.log}"
+            live.kill()
+            last = pipeline.start("--until-caught-up")
+            assert last.wait() == 0, f"{name}: {last.log}"
+            if any(re.search(r"copying \S+ again", run.log) for run in pipeline.runs[runs_before:]):
+                read_whole.append(name)
+
+    pipeline.catch_up()
+    print(f"{len(read_whole)} of {len(migrations)} migrations have read a whole table again: {read_whole}")
+    verified = pipeline.command("verify")
+    assert verified.returncode == 0, verified.stdout
+    for table in tables:
+        expected = ids_and_hits(db.rows(table))
+        assert ids_and_hits(pipeline.iceberg_rows(table)) == expected, table
+        assert ids_and_hits(current_rows(read_topic(kafka, f"{db.namespace}.{table}"))) == expected, table
