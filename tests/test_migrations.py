@@ -11,8 +11,7 @@ import pytest
 
 from support.kafka import current_rows, read_topic
 from support.kinds import on
-
-pytestmark = pytest.mark.heavy
+from support.outcomes import assert_ends_holding_back, until_current
 
 ROWS = 300
 MONTH = "FOR VALUES FROM ('2026-{0:02}-01') TO ('2026-{1:02}-01')"
@@ -22,7 +21,8 @@ def postgres_schema(db):
     db.execute(
         "CREATE EXTENSION citext SCHEMA public",
         "CREATE TYPE shelf AS ENUM ('new', 'old', 'rare')",
-        "CREATE TABLE book (id int PRIMARY KEY, hits int, price numeric(4, 2), fine numeric(5, 2), pages smallint, shelf shelf)",
+        """CREATE TABLE book (id int PRIMARY KEY, hits int, price numeric(4, 2), fine numeric(5, 2),
+           pages smallint, shelf shelf)""",
         "CREATE TABLE member (id int PRIMARY KEY, hits int, email text, joined date, active int, phone text, fax text)",
         "CREATE TABLE loan (id int PRIMARY KEY, hits int, book int NOT NULL)",
         "CREATE TABLE author (id int PRIMARY KEY, hits int, name text)",
@@ -126,7 +126,8 @@ POSTGRES_WITH_A_GAP = {
     ],
     "backup": ["CREATE TABLE book_backup AS SELECT * FROM book", "DROP TABLE book_backup"],
     "link table": [
-        "CREATE TABLE tagged (book int NOT NULL, tag int NOT NULL, UNIQUE (book, tag)); INSERT INTO tagged VALUES (1, 1)",
+        """CREATE TABLE tagged (book int NOT NULL, tag int NOT NULL, UNIQUE (book,
+           tag)); INSERT INTO tagged VALUES (1, 1)""",
         "ALTER TABLE tagged REPLICA IDENTITY USING INDEX tagged_book_tag_key",
     ],
 }
@@ -137,13 +138,15 @@ def mysql_schema(db):
     db.execute(
         """CREATE TABLE book (id int PRIMARY KEY, hits int, price decimal(4, 2), fine decimal(5, 2), pages smallint,
            shelf enum('new', 'old'))""",
-        "CREATE TABLE member (id int PRIMARY KEY, hits int, email varchar(20), joined date, active int, phone text, fax text)",
+        """CREATE TABLE member (id int PRIMARY KEY, hits int, email varchar(20), joined date, active int,
+           phone text, fax text)""",
         """CREATE TABLE loan (id int PRIMARY KEY, hits int, book int NOT NULL,
            CONSTRAINT lent FOREIGN KEY (book) REFERENCES book (id) ON DELETE CASCADE)""",
         "CREATE TABLE author (id int PRIMARY KEY, hits int, name varchar(20)) CHARACTER SET latin1",
         "CREATE TABLE wrote (author int, book int, hits int, PRIMARY KEY (author, book))",
         "CREATE TABLE topic (id int PRIMARY KEY, name text); CREATE TABLE tongue (id int PRIMARY KEY)",
-        f"CREATE TABLE fee (id int, day date, hits int, PRIMARY KEY (id, day)) PARTITION BY RANGE COLUMNS (day) ({partitions})",
+        f"""CREATE TABLE fee (id int, day date, hits int, PRIMARY KEY (id,
+           day)) PARTITION BY RANGE COLUMNS (day) ({partitions})""",
         db.fill("book", "n, 0, 9.99, 1.5, n, 'old'", ROWS),
         db.fill("member", "n, 0, CONCAT('A', n), '2026-01-01', n % 2, '1', '2'", ROWS),
         db.fill("loan", "n, 0, n", ROWS),
@@ -243,6 +246,7 @@ def ids_and_hits(rows):
     return sorted((str(row["id"]) if isinstance(row["id"], uuid.UUID) else row["id"], row["hits"]) for row in rows)
 
 
+@pytest.mark.heavy
 @on("postgres", "mysql")
 def test_no_migration_stops_the_run(db, new_pipeline, kafka):
     migrations = MYSQL if is_mysql(db) else POSTGRES | POSTGRES_WITH_A_GAP
@@ -275,4 +279,26 @@ def test_no_migration_stops_the_run(db, new_pipeline, kafka):
     for table in tables:
         expected = ids_and_hits(db.rows(table))
         assert ids_and_hits(pipeline.iceberg_rows(table)) == expected, table
-        assert ids_and_hits(current_rows(read_topic(kafka, f"{db.namespace}.{table}"))) == expected, table
+        # A change between the loss of a key and the next one is a record with no key.
+        keyed = [record for record in read_topic(kafka, f"{db.namespace}.{table}") if record.key is not None]
+        assert ids_and_hits(current_rows(keyed)) == expected, table
+
+
+def test_a_table_that_is_made_again_waits_for_an_administrators_publication(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE other (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    db.execute(f"CREATE PUBLICATION {db.name} FOR TABLE t, other")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.source["tables"] = db.pattern("t", "other")
+    pipeline.catch_up()
+    live = pipeline.start().until_started()
+    db.execute("DROP TABLE t; CREATE TABLE t (id int); INSERT INTO t VALUES (2)")
+    live.until_logged("is not captured yet")
+    db.execute("INSERT INTO other VALUES (1)")
+    until_current(live, pipeline, "other")
+    live.stop()
+
+    db.execute("ALTER TABLE t ADD PRIMARY KEY (id)")
+    assert_ends_holding_back(pipeline, "t")
+    db.execute(f"ALTER PUBLICATION {db.name} ADD TABLE t")
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("t")

@@ -77,7 +77,9 @@ fn inspect_table(check: &TableCheck, found: &CatalogTable, state: Option<&State>
     }
 
     let is_new = state.is_some_and(|state| !state.details.captures(id));
-    let may_be_held_back = is_new && !options.names_outright(id);
+    let mut earlier = state.iter().flat_map(|state| state.details.tables.iter().chain(&state.details.retired));
+    let is_replaced = earlier.any(|table| table.schema.id == *id && table.oid != found.table.oid);
+    let may_be_held_back = is_replaced || (is_new && !options.names_outright(id));
     if !options.admit(id, may_be_held_back, check.problems(found), &mut inspection.problems) {
         return;
     }

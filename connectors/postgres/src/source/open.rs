@@ -60,7 +60,7 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
     let State { position, mut details } = state;
     details.timeline = failover::timeline(&session).await?;
 
-    let captured = details.tables.iter().map(|table| table.schema.id.clone()).collect();
+    let captured = details.tables.iter().map(|table| table.oid).collect();
     let mut poller = CatalogPoller::new(config, captured).await?;
     let tables = poller.poll().await?;
     let scan = CatalogScan { tables, mark: session.mark_log().await? };

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pipeline_api::{Code, Error, HeldBack, Problem, Result, TableId, lock};
+use pipeline_api::{Code, Error, HeldBack, Problem, Result, lock};
 use pipeline_cdc::SKIP_LOG;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
@@ -26,8 +26,8 @@ pub struct CatalogPoller {
     config: PostgresConfig,
     /// The poller has a session of its own, because altering a publication can wait for a lock.
     session: Session,
-    /// The tables that the last poll accepted.
-    accepted: HashSet<TableId>,
+    /// The oids of the tables that the last poll accepted.
+    accepted: HashSet<u32>,
     /// The selected tables that the last poll did not accept.
     held_back: Vec<HeldBack>,
     /// The warnings that have been logged, so that none is logged twice.
@@ -42,8 +42,8 @@ struct Selection {
 }
 
 impl CatalogPoller {
-    /// `accepted` has the tables that are being captured already.
-    pub async fn new(config: &PostgresConfig, accepted: HashSet<TableId>) -> Result<Self> {
+    /// `accepted` has the oids of the tables that are being captured already.
+    pub async fn new(config: &PostgresConfig, accepted: HashSet<u32>) -> Result<Self> {
         Ok(Self {
             config: config.clone(),
             session: Session::connect(&config.server).await?,
@@ -72,7 +72,7 @@ impl CatalogPoller {
             self.warn_once(warning);
         }
 
-        self.accepted = selection.accepted.iter().map(|found| found.id().clone()).collect();
+        self.accepted = selection.accepted.iter().map(|found| found.table.oid).collect();
         self.held_back = selection.held_back;
         Ok(selection.accepted)
     }
@@ -98,8 +98,9 @@ impl CatalogPoller {
                 continue;
             }
 
-            // A table that has taken a captured table's name must not be left out quietly, nor be published unchecked.
-            let is_captured = self.accepted.contains(found.id());
+            // A table that has taken a captured table's name counts as new, since a restore gives it its key and its
+            // grants only after its rows.
+            let is_captured = self.accepted.contains(&found.table.oid);
             let problem = if is_captured && found.table.membership.is_some() {
                 check.log_gaps(&found).into_iter().next()
             } else {
