@@ -374,10 +374,21 @@ def test_a_column_that_came_and_was_renamed_while_its_table_had_another_name_is_
 
 def test_a_partition_that_moves_to_a_table_with_no_rule_is_not_unmasked(db, new_pipeline, kafka):
     db.execute(f"CREATE TABLE archive ({COLUMNS}) PARTITION BY RANGE (id)")
+    # With the same columns, the table would be held back from the start.
+    db.execute("ALTER TABLE archive RENAME email TO contact")
     pipeline = masking(db, new_pipeline)
+    db.execute("ALTER TABLE archive RENAME contact TO email")
     detach(db, "low")
     db.execute("ALTER TABLE archive ATTACH PARTITION low FOR VALUES FROM (0) TO (100)", "UPDATE archive SET age = 9")
     assert_ends_holding_back(pipeline, "archive")
+    assert leaks(pipeline, kafka) == []
+
+
+def test_a_detached_partition_whose_masked_column_is_renamed_is_held_back(db, new_pipeline, kafka):
+    pipeline = masking(db, new_pipeline)
+    detach(db, "low")
+    db.execute("ALTER TABLE low RENAME email TO contact")
+    assert_ends_holding_back(pipeline, "low")
     assert leaks(pipeline, kafka) == []
 
 

@@ -203,6 +203,24 @@ def test_a_state_with_no_index_builds_one(db, new_pipeline, kafka):
 
 
 @pytest.mark.heavy
+@on("mysql")
+def test_an_index_comes_back_from_a_bucket_and_from_a_savepoint(db, new_pipeline, kafka, s3, tmp_path):
+    shop(db)
+    pipeline = new_pipeline(db, "kafka", "iceberg")
+    pipeline.keep_state_on(s3)
+    pipeline.catch_up()
+    db.execute("DELETE FROM shop WHERE id = 1")
+    pipeline.catch_up()
+    assert pipeline.command("savepoint", "--to", tmp_path / "saved").returncode == 0
+
+    pipeline.settings = {"name": db.name, "state.dir": "elsewhere"}
+    db.execute("DELETE FROM shop WHERE id = 2")
+    pipeline.catch_up("--from-savepoint", tmp_path / "saved")
+    assert_equal(pipeline, kafka, *TABLES)
+    assert not any("index of its cascades" in past.log for past in pipeline.runs[1:])
+
+
+@pytest.mark.heavy
 @on_every_mysql
 def test_indexes_that_are_built_under_writes_and_kills_end_exact(db, new_pipeline, kafka):
     shop(db, 9000)

@@ -131,7 +131,7 @@ def test_partitions_arrive_under_their_parents_name(db, new_pipeline):
         (
             "ALTER TABLE p DETACH PARTITION low; UPDATE low SET n = 0;"
             "ALTER TABLE p ATTACH PARTITION low FOR VALUES FROM (0) TO (100)",
-            "a partition was detached or dropped",
+            "a partition was detached",
         ),
         (
             "CREATE TABLE high PARTITION OF p DEFAULT; INSERT INTO p VALUES (200, 1); DROP TABLE high",
@@ -191,11 +191,13 @@ def test_truncate_empties_iceberg_and_kafka_is_told_on_request(db, new_pipeline,
     pipeline.sinks[0]["debezium-json.truncate-records.enabled"] = has_record
     pipeline.catch_up()
     db.execute("INSERT INTO t SELECT generate_series(1, 5); TRUNCATE t; INSERT INTO t VALUES (1), (6)")
-    log = pipeline.catch_up().log
+    pipeline.catch_up()
     assert pipeline.iceberg_rows("t") == [{"id": 1}, {"id": 6}]
-    truncates = [record.partition for record in read_topic(kafka, f"{db.namespace}.t") if record.value["op"] == "t"]
+    records = [record for record in read_topic(kafka, f"{db.namespace}.t") if record.value]
+    truncates = [record.partition for record in records if record.value["op"] == "t"]
     assert sorted(truncates) == ([0, 1, 2] if has_record else [])
-    assert ("was emptied (1 so far" in log) != has_record
+    deleted = [record.value["before"]["id"] for record in records if record.value["op"] == "d"]
+    assert sorted(deleted) == ([] if has_record else [0, 1, 2, 3, 4, 5])
 
 
 def test_ids_can_hold_the_database(db, new_pipeline):

@@ -144,5 +144,8 @@ def test_a_re_snapshot_gives_each_row_again_and_makes_up_for_a_skipped_log(trial
     trial.assert_tables_hold(table, current)
     for sink in trial.history_sinks:
         history = trial.history(sink, table)
-        assert {change.op for change in history} == {"r"}, sink.name
-        assert in_order(change.row for change in history) == in_order([ONE, TWO, ONE, TWO, *current]), sink.name
+        reads = [change.row for change in history if change.op == "r"]
+        assert in_order(reads) == in_order([ONE, TWO, ONE, TWO, *current]), sink.name
+        # A sink that can read its history also deletes the key that is gone.
+        others = [(change.op, change.row["id"]) for change in history if change.op != "r"]
+        assert others in ([], [("d", TWO["id"])]), sink.name

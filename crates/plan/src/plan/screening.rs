@@ -279,8 +279,13 @@ impl Screening<'_> {
         // Where the source cannot follow a table through a rename, a hidden column may have been renamed with it.
         // So may one in a table that has taken this one's name.
         let has_taken_name = masked.id == *candidate.id() && !is_same_table;
-        let may_be_renamed =
-            (self.is_gone(&masked.id) || has_taken_name) && masked.matches_but_for_hidden_names(candidate.table);
+        let has_its_rows = is_same_table && masked.id != *candidate.id();
+        // A table that has gained a partition may still show its columns by the names that they had before.
+        let has_its_partition =
+            has_its_rows && candidate.identities.first().is_some_and(|own| !masked.identities.contains(own));
+        let may_be_renamed = has_its_partition
+            || ((self.is_gone(&masked.id) || has_taken_name || has_its_rows)
+                && masked.matches_but_for_hidden_names(candidate.table));
 
         let mut columns = Vec::new();
         for column in candidate.passed_columns() {
