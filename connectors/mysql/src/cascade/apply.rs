@@ -85,7 +85,7 @@ impl Cascades {
         self.decoders.insert(id.clone(), decoder);
     }
 
-    fn index_in_any_state(&self, id: &TableId) -> Option<&Index> {
+    pub(super) fn index_in_any_state(&self, id: &TableId) -> Option<&Index> {
         let building = self.build.as_ref().filter(|build| build.id == *id).map(|build| &build.index);
         building.or(self.children.get(id)?.index.as_ref())
     }

@@ -2,7 +2,7 @@
 //!
 //! **Invariant.** An index is exact at the log's position, or there is none. A trigger that finds none is *missed*: the
 //! child and its descendants lose their indexes, and each gets a re-snapshot once it has one again. A child with no index
-//! is not read by the snapshot, so the first snapshot misses nothing.
+//! is not read by the snapshot unless its builds keep failing, so the first snapshot usually misses nothing.
 //!
 //! **Crashes.** A checkpoint holds the indexes, the tables that await a re-snapshot, and the triggers that are being
 //! followed. It may therefore fall in the middle of a cascade.
@@ -153,9 +153,8 @@ impl Cascades {
 
     /// Notes that rows of this table may have changed unseen.
     pub(super) fn miss(&mut self, store: &mut Store, id: &TableId) {
-        self.drop_index(store, id);
         self.missed.insert(id.clone());
-        self.miss_descendants(store, id, None);
+        self.distrust(store, id);
     }
 
     /// Notes that the sinks will not get what a trigger does. The caller sees to the child's own index.
@@ -200,8 +199,11 @@ impl Cascades {
     /// server compares the names of tables.
     pub fn note_statement(&mut self, store: &mut Store, effect: &RowEffect, ignores_case: bool) -> bool {
         let mut named: Vec<TableId> = match effect {
-            RowEffect::Create(id) | RowEffect::Alter(id, _) | RowEffect::Truncate(id) => vec![id.clone()],
-            RowEffect::Drop(id) | RowEffect::Write(id) => vec![id.clone()],
+            RowEffect::Create(id)
+            | RowEffect::Alter(id, _)
+            | RowEffect::Truncate(id)
+            | RowEffect::Drop(id)
+            | RowEffect::Write(id) => vec![id.clone()],
             RowEffect::Rename(pairs) => pairs.iter().flat_map(|(from, to)| [from.clone(), to.clone()]).collect(),
             RowEffect::DropDatabase(database) => {
                 self.known_keys.keys().filter(|id| id.parts()[0] == *database).cloned().collect()
@@ -318,8 +320,7 @@ impl Cascades {
             let child = &self.children[id];
             let keys = graph.keys.get(id).cloned().unwrap_or_default();
             let layout = tables.get(id).and_then(|table| Layout::new(table, &keys));
-            let building = self.build.as_ref().filter(|build| build.id == *id).map(|build| &build.index);
-            let index = child.index.as_ref().or(building);
+            let index = self.index_in_any_state(id);
 
             // The statement that has dropped a key may lie after the scan's position, with triggers before it.
             let has_lost_key_unseen = self.has_scanned && keys != child.keys && child.index.is_some();

@@ -22,7 +22,7 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
 
     let session = &Session::connect(&config.server).await?;
     let Some(server) = ServerFacts::of_supported(session).await? else {
-        // The server of a pipeline that has run may be about to be promoted, so that case is retried.
+        // The server of a pipeline that has run may be an old standby that is about to be promoted, so that case is retried.
         let code = if state.is_some() { Code::Busy } else { Code::ServerSetting };
         let problem =
             Problem::error(format!("{} must be of version 14 or later, or of 16 or later as a standby", config.server));
