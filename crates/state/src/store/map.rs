@@ -351,8 +351,10 @@ mod tests {
         let mut bytes = std::fs::read(&path).unwrap();
         bytes[1000] ^= 1;
         std::fs::write(&path, bytes).unwrap();
-        let store = StateStore::open(config, None, Some(&saved)).unwrap();
-        assert!(store.get(&[0; 4]).unwrap_err().to_string().contains("damaged"));
+        // Opening reads the runs too, if the checkpoint has caught a frozen log on its way to one.
+        let scanned = StateStore::open(config, None, Some(&saved))
+            .and_then(|store| store.scan(KeyRange::with_prefix(&[]), |_, _| true));
+        assert!(scanned.unwrap_err().to_string().contains("damaged"));
     }
 
     #[test]
