@@ -21,6 +21,11 @@ pub const CAPTURE: KeyHelp = &[
     ("ssl.key", "The unencrypted key of `ssl.cert`, as PEM."),
     ("tables.exclude", "Patterns of tables to leave out."),
     (
+        "columns.exclude",
+        "Patterns of columns that are never read, such as `public.users.password`. They need no grant, and stay \
+         excluded when they are renamed.",
+    ),
+    (
         "text-columns",
         "Patterns of columns to deliver as text, such as `public.orders.amount`. Text holds values that a column's \
          usual type cannot.",

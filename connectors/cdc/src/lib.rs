@@ -25,7 +25,7 @@ pub use capture::{
     RowCounts, RunEnd, StoredTables,
 };
 pub use database::{Database, Key, KeyRange, ReadEnd, RowSink};
-pub use options::{CaptureOptions, SKIP_LOG, unsettled};
+pub use options::{CaptureOptions, SKIP_LOG, excluded_key_column, unsettled};
 pub use part_sql::Quoting;
 pub use scan::scan;
 pub use snapshot::{KeyOrder, Progress, Purpose, RangeSize, Settings, Snapshot};

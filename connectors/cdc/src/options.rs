@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use pipeline_api::{
-    Code, ColumnType, Declared, Error, HeldBack, Options, Place, Problem, Selector, ShardAssignment, SourceState,
-    TableId, Warning, closest,
+    Code, ColumnType, Declared, Error, ExcludedColumn, HeldBack, Inspection, Options, Place, Problem, Selector,
+    ShardAssignment, SourceState, TableId, Warning, closest, did_you_mean,
 };
 
 use crate::help;
@@ -41,8 +41,9 @@ pub struct CaptureOptions {
     excluded: Selector,
     paused: BTreeSet<TableId>,
     pub split: Option<ShardAssignment>,
-    /// Matches the last two parts of a table's id, and a column.
+    /// These two match a [`column_path`].
     text_columns: Selector,
+    pub excluded_columns: Selector,
     /// The most rows in a range. Ranges of wide rows have fewer.
     pub range_rows: u64,
     pub rows_per_second: Option<u64>,
@@ -59,23 +60,17 @@ impl CaptureOptions {
             excluded: options.selector("tables.exclude").unwrap_or_default(),
             paused: BTreeSet::new(),
             split: None,
-            text_columns: options.selector("text-columns").unwrap_or_default(),
+            text_columns: read_column_patterns(options, "text-columns"),
+            excluded_columns: read_column_patterns(options, "columns.exclude"),
             range_rows: options.number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX.into()).unwrap_or(100_000),
             rows_per_second: options.number("scan.snapshot.rows-per-second", 1..=u32::MAX.into()),
             metadata: options.words("metadata.list").unwrap_or_default(),
         };
-        if let Some(short) = capture.text_columns.patterns().iter().find(|pattern| pattern.parts.len() != 3) {
-            options.report(
-                "text-columns",
-                Problem::error(format!("`{}` must be a table's id and a column", short.text))
-                    .fix("write it as `public.orders.amount`"),
-            );
-        }
         options.choice("schema-change.enabled", &[("true", ())]);
         options.ignore(IGNORED);
         for name in capture.metadata.iter().filter(|name| !METADATA.contains(&name.as_str())) {
             let problem = Problem::error(format!("unknown metadata column `{name:.80}` in `metadata.list`"));
-            options.report("metadata.list", problem.about(name).fix(pipeline_api::did_you_mean(name, METADATA)));
+            options.report("metadata.list", problem.about(name).fix(did_you_mean(name, METADATA)));
         }
         options.refuse(&["debezium.", "jdbc.properties."]);
         capture
@@ -120,12 +115,43 @@ impl CaptureOptions {
 
     /// The type that a column is delivered in.
     pub fn column_type(&self, table: &TableId, column: &str, own: &ColumnType) -> ColumnType {
-        let namespace = table.namespace().last().map_or("", String::as_str);
-        if self.text_columns.matches(&TableId::new([namespace, table.name(), column])) {
-            ColumnType::Text
-        } else {
-            own.clone()
+        if self.text_columns.matches(&column_path(table, column)) { ColumnType::Text } else { own.clone() }
+    }
+
+    /// Returns the column if `columns.exclude` matches it by these names.
+    pub fn excluded_column(&self, table: &TableId, column: &str) -> Option<ExcludedColumn> {
+        let matched_as = column_path(table, column);
+        self.still_excludes(&matched_as).then(|| ExcludedColumn { name: column.to_owned(), matched_as })
+    }
+
+    /// Whether a pattern of `columns.exclude` is for this table, whatever its columns.
+    pub fn may_exclude_columns_of(&self, table: &TableId) -> bool {
+        self.excluded_columns.patterns().iter().any(|pattern| pattern.matches_all_but_last(&column_path(table, "")))
+    }
+
+    /// Whether the file excludes a column with this [`ExcludedColumn::matched_as`].
+    pub fn still_excludes(&self, matched_as: &TableId) -> bool {
+        self.excluded_columns.matches(matched_as)
+    }
+
+    /// A problem for each pattern of `columns.exclude` that matches no column. A misspelt one would hide nothing, so a name
+    /// is an error at a first start, unless the server may be hiding the column or another shard may have it.
+    pub fn unmatched_exclusions(&self, found: &Inspection, sees_all: bool) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        for pattern in self.excluded_columns.patterns() {
+            let mut excluded = found.notes.values().flat_map(|notes| &notes.excluded);
+            if excluded.any(|column| pattern.matches(&column.matched_as)) {
+                continue;
+            }
+            let schemas = found.tables.iter().map(|table| &table.schema);
+            let paths = schemas.flat_map(|table| table.names().map(|name| column_path(&table.id, name).to_string()));
+            let message = format!("`{}` in `columns.exclude` matches no column", pattern.text);
+            let is_mistake = sees_all && self.split.is_none() && pattern.is_literal();
+            let problem =
+                if is_mistake { Problem::error(message) } else { Problem::warning(Warning::UnmatchedPattern, message) };
+            problems.push(problem.at(self.place).fix(did_you_mean(&pattern.text, paths)));
         }
+        problems
     }
 
     /// Patterns that match none of the server's tables. `prefix` makes an id into a pattern. `known` are the tables that
@@ -160,6 +186,28 @@ impl CaptureOptions {
         all.extend(errors.map(|error| HeldBack::because_of(id, error).warning().at(self.place)));
         false
     }
+}
+
+fn read_column_patterns(options: &mut Options, key: &'static str) -> Selector {
+    let selector = options.selector(key).unwrap_or_default();
+    if let Some(short) = selector.patterns().iter().find(|pattern| pattern.parts.len() != 3) {
+        let problem = Problem::error(format!("`{}` must be a table's id and a column", short.text));
+        options.report(key, problem.fix("write it as `public.orders.amount`"));
+    }
+    selector
+}
+
+/// The last two parts of a table's id, and a column.
+fn column_path(table: &TableId, column: &str) -> TableId {
+    TableId::new([table.namespace().last().map_or("", String::as_str), table.name(), column])
+}
+
+/// The error for a table whose key has a column that `columns.exclude` matches.
+pub fn excluded_key_column(table: &TableId, column: &str) -> Problem {
+    Problem::error(format!("column {column} is in the key of {table}, and `columns.exclude` matches it"))
+        .with_code(Code::UnsupportedTable)
+        .fix("take it out of `columns.exclude`, and mask it in a transform")
+        .of_table(table)
 }
 
 /// The error for a savepoint whose tables cannot be handed to other shards.

@@ -107,6 +107,13 @@ impl MysqlConfig {
         config
     }
 
+    /// This is for the tables that are not captured, of which only the columns of foreign keys are read.
+    pub(crate) fn without_exclusions(&self) -> Self {
+        let mut config = self.clone();
+        config.capture.excluded_columns = Default::default();
+        config
+    }
+
     /// Whether the file selects the table, for this shard or another. System tables and the working tables of online
     /// migrations count only if the file names them outright.
     pub(crate) fn selects(&self, id: &TableId) -> bool {

@@ -8,6 +8,7 @@ use pipeline_api::{
 };
 use serde::Deserialize;
 
+use crate::catalog::Table;
 use crate::client::Session;
 use crate::config::{MysqlConfig, Startup};
 use crate::source::{inherit, open};
@@ -53,8 +54,14 @@ impl SourceConfig for MysqlConfig {
         inspection.conclude(outcome, self.place)
     }
 
-    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
-        snapshot::sample(self, tables, rows, output).await
+    async fn sample(
+        &self,
+        tables: &[TableId],
+        saved: Option<&SourceState>,
+        rows: usize,
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        snapshot::sample(self, tables, &captured_tables(saved)?, rows, output).await
     }
 
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
@@ -90,11 +97,15 @@ impl SourceConfig for MysqlConfig {
     }
 }
 
+fn captured_tables(saved: Option<&SourceState>) -> Result<Vec<Table>> {
+    let state = saved.map(State::load).transpose()?.flatten();
+    Ok(state.map(|state| state.details.tables).unwrap_or_default())
+}
+
 #[async_trait]
 impl SourceScan for MysqlConfig {
     async fn scan(&self, tables: &[TableId], saved: &SourceState, visit: Visitor<'_, ChangeBatch>) -> Result<()> {
-        let captured = State::load(saved)?.map(|state| state.details.tables).unwrap_or_default();
-        snapshot::scan(self, tables, &captured, visit).await
+        snapshot::scan(self, tables, &captured_tables(Some(saved))?, visit).await
     }
 
     async fn head(&self) -> Result<u64> {

@@ -1,10 +1,14 @@
 //! The options of a `source` block with `type: postgres`.
 
-use pipeline_api::{Login, Options, Place, Problem, Selector, ShardAssignment, TableId};
+use pipeline_api::{
+    ExcludedColumn, Login, Options, Place, Problem, Result, Selector, ShardAssignment, SourceState, TableId,
+};
 use pipeline_cdc::CaptureOptions;
 
+use crate::catalog::{ColumnAddress, Exclusions};
 use crate::client::Server;
 use crate::help;
+use crate::state::State;
 
 /// The most bytes that PostgreSQL allows in a name.
 const MAX_NAME_BYTES: usize = 63;
@@ -35,6 +39,7 @@ pub struct PostgresConfig {
     pub(crate) server: Server,
     pub(crate) place: Place,
     pub(crate) capture: CaptureOptions,
+    pub(crate) exclusions: Exclusions,
     /// Table ids begin with the name of the database.
     pub(crate) ids_have_database: bool,
     pub(crate) slot: String,
@@ -73,6 +78,7 @@ impl PostgresConfig {
             },
             place: options.place("type"),
             capture,
+            exclusions: Exclusions::default(),
             ids_have_database: options.flag("table-id.include-database").unwrap_or(false),
             publication: publication.unwrap_or_else(|| slot.clone()),
             slot,
@@ -91,6 +97,29 @@ impl PostgresConfig {
         config.server.application = format!("pipeline {}", config.pipeline);
         config.capture.split = Some(assignment.clone());
         config
+    }
+
+    /// The same source, without the tables that `saved` has paused and the columns that it has excluded.
+    pub(crate) fn with_state(&self, saved: Option<&SourceState>) -> Result<Self> {
+        let mut config = self.clone();
+        config.capture.leave_out_paused(saved);
+        let stored = saved.map(State::load).transpose()?.flatten().map(|state| state.details.exclusions);
+        config.exclusions = Exclusions::restore(&stored.unwrap_or_default(), &self.capture);
+        Ok(config)
+    }
+
+    /// Returns the column if it is excluded. Without its `attnum`, only its name tells.
+    pub(crate) fn excluded_column(
+        &self,
+        oid: u32,
+        table: &TableId,
+        number: Option<i16>,
+        name: &str,
+    ) -> Option<ExcludedColumn> {
+        match number {
+            Some(number) => self.exclusions.find(&self.capture, ColumnAddress { table: oid, number }, table, name),
+            None => self.capture.excluded_column(table, name),
+        }
     }
 
     pub(crate) fn table_id(&self, namespace: &str, name: &str) -> TableId {

@@ -49,20 +49,23 @@ impl SourceConfig for PostgresConfig {
 
     async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {
         let mut inspection = Inspection::default();
-        let mut config = self.clone();
-        config.capture.leave_out_paused(saved);
-        let outcome = inspect::inspect(&config, saved, &mut inspection).await;
+        let outcome = async { inspect::inspect(&self.with_state(saved)?, saved, &mut inspection).await }.await;
         inspection.conclude(outcome, self.place)
     }
 
-    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
-        snapshot::sample(self, tables, rows, output).await
+    async fn sample(
+        &self,
+        tables: &[TableId],
+        saved: Option<&SourceState>,
+        rows: usize,
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        snapshot::sample(&self.with_state(saved)?, tables, rows, output).await
     }
 
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
-        let mut config = self.clone();
+        let mut config = self.with_state(Some(context.saved))?;
         config.server.budget = Some(context.budget);
-        config.capture.leave_out_paused(Some(context.saved));
         source::open(&config, context).await
     }
 
@@ -100,8 +103,8 @@ impl SourceConfig for PostgresConfig {
 
 #[async_trait]
 impl SourceScan for PostgresConfig {
-    async fn scan(&self, tables: &[TableId], _: &SourceState, visit: Visitor<'_, ChangeBatch>) -> Result<()> {
-        snapshot::scan(self, tables, visit).await
+    async fn scan(&self, tables: &[TableId], saved: &SourceState, visit: Visitor<'_, ChangeBatch>) -> Result<()> {
+        snapshot::scan(&self.with_state(Some(saved))?, tables, visit).await
     }
 
     async fn head(&self) -> Result<u64> {

@@ -6,7 +6,7 @@ use pipeline_api::{TableId, TypedState};
 use pipeline_cdc::{Key, Progress};
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::Table;
+use crate::catalog::{StoredExclusions, Table};
 use crate::lsn::Lsn;
 
 /// A table with more pending re-reads gets a re-snapshot instead, since each checkpoint has to store them all.
@@ -64,6 +64,8 @@ pub struct Details {
     pub inherited_spans: Vec<InheritedSpan>,
     #[serde(rename = "unproven", default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rereads: PendingRereads,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exclusions: StoredExclusions,
 }
 
 impl Details {

@@ -52,6 +52,11 @@ impl Pattern {
             && self.regexes.iter().rev().zip(id.parts().iter().rev()).all(|(regex, part)| regex.is_match(part))
     }
 
+    /// Compares an id of as many parts from the left, and leaves out its last part.
+    pub fn matches_all_but_last(&self, id: &TableId) -> bool {
+        self.regexes.iter().zip(id.namespace()).all(|(regex, part)| regex.is_match(part))
+    }
+
     /// The id of this many parts that it names, if it has no wildcard.
     pub fn literal_id(&self, parts: usize) -> Option<TableId> {
         let parts = (self.parts.len().checked_sub(parts)?..self.parts.len()).map(|part| self.literal(part));

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Event, FoundTable, Output, Problem, Result, Severity, SinkTable, TableId, UnreadableRecord, counted,
+    Event, FoundTable, Output, Problem, Result, Severity, SinkTable, SourceState, TableId, UnreadableRecord, counted,
 };
 use pipeline_flow::{Flow, SinkEvent, Timeline};
 use pipeline_formats::ObjectWriter;
@@ -69,14 +69,14 @@ struct Sampler {
 }
 
 impl Sampler {
-    async fn sample(&mut self, pipeline: &Pipeline) -> Result<()> {
+    async fn sample(&mut self, pipeline: &Pipeline, saved: Option<&SourceState>) -> Result<()> {
         let plan = &self.flow.plan;
         let can_run = |id: &&TableId| plan.table_plans.get(id).is_some_and(|table| !table.is_provisional);
         let tables: Vec<TableId> = plan.history.captured.iter().filter(can_run).cloned().collect();
 
         // As in a snapshot, the watermarks stand still.
         self.flow.observe_source(&[], |_| true, Instant::now());
-        pipeline.source.sample(&tables, ROWS_READ, self).await?;
+        pipeline.source.sample(&tables, saved, ROWS_READ, self).await?;
         self.flow.end_input();
         self.flow.work_until_idle()?;
         self.collect_rows()
@@ -168,7 +168,8 @@ impl OutputTable {
 impl Report {
     /// Fills the report as far as it can, even if this ends in an error.
     async fn fill(&mut self, pipeline: &Arc<Pipeline>, on_edit: OnEdit) -> Result<()> {
-        let Inspected { problems, found, plan, renewal, actions, .. } = inspect_as_stored(pipeline, on_edit).await?;
+        let Inspected { problems, found, plan, renewal, actions, saved, .. } =
+            inspect_as_stored(pipeline, on_edit).await?;
         self.problems = problems.into_iter().map(soften_if_about_writing).collect();
         self.actions = actions;
         if self.problems.iter().any(Problem::is_error) {
@@ -183,7 +184,7 @@ impl Report {
 
         let flow = Flow::transient(pipeline.clone(), plan, Timeline::of(source))?;
         let mut sampler = Sampler { flow, rows: BTreeMap::new() };
-        let outcome = sampler.sample(pipeline).await;
+        let outcome = sampler.sample(pipeline, saved.as_ref()).await;
         self.outputs = sampler.into_outputs(pipeline);
         outcome
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::{
-    Identities, LogRetention, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceSetup, SourceState,
+    Identities, LogRetention, Notes, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceSetup, SourceState,
 };
 use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, ShardAssignment, TableId, TableSchema, Warning};
 
@@ -37,7 +37,14 @@ pub trait SourceConfig: Send + Sync {
     async fn inspect(&self, saved: Option<&SourceState>) -> Inspection;
 
     /// Emits up to `rows` rows of each of these tables, for a dry run. It changes nothing, and needs no right but to read.
-    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()>;
+    /// The rows have the columns that [`Self::inspect`] finds with the same `saved` state.
+    async fn sample(
+        &self,
+        tables: &[TableId],
+        saved: Option<&SourceState>,
+        rows: usize,
+        output: &mut dyn Output,
+    ) -> Result<()>;
 
     /// Creates what is missing on the server, and continues from `context.saved`. It must fail if the log no longer
     /// reaches back that far.
@@ -196,6 +203,7 @@ pub struct Inspection {
     pub tables: Vec<FoundTable>,
     /// The identities that the server's catalog tells. There may be none.
     pub identities: Identities,
+    pub notes: Notes,
     /// The tables that the file names and that other shards have.
     pub elsewhere: BTreeSet<TableId>,
     pub problems: Vec<Problem>,

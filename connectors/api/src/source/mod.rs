@@ -6,6 +6,7 @@
 mod abilities;
 mod config;
 mod held_back;
+mod notes;
 mod reader;
 mod state;
 
@@ -15,5 +16,6 @@ pub use config::{
     SourceSharding, TableProperties,
 };
 pub use held_back::HeldBack;
+pub use notes::{ExcludedColumn, Notes, TableNotes};
 pub use reader::{CopyProgress, Identities, Output, Partition, Resnapshot, Source, Step};
 pub use state::{SourceState, TypedState};

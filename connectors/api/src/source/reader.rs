@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 
-use super::{HeldBack, SourceState};
+use super::{HeldBack, Notes, SourceState};
 use crate::{Event, Result, RowSet, TableId, TableSchema, UnreadableRecord};
 
 /// For each table, a number that stays through a rename and differs once another table has its name. The numbers of its
@@ -53,6 +53,11 @@ pub trait Source: Send {
     /// When an identity changes, a step asks for a replan before that table's next event.
     fn identities(&self) -> Identities {
         Identities::new()
+    }
+
+    /// When a note changes, a step asks for a replan.
+    fn notes(&self) -> Notes {
+        Notes::new()
     }
 
     /// The tables that the file selects and that cannot be captured just now.

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Code, CopyProgress, Error, HeldBack, Identities, Output, Resnapshot, Result, RowSet, Source, SourceState, Step,
-    TableId, TableSchema,
+    Code, CopyProgress, Error, HeldBack, Identities, Notes, Output, Resnapshot, Result, RowSet, Source, SourceState,
+    Step, TableId, TableSchema,
 };
 use tokio::time::Instant;
 
@@ -203,6 +203,10 @@ impl<L: LogReader> Source for CaptureLoop<L> {
 
     fn identities(&self) -> Identities {
         self.capture.tables().map(|table| (table.schema().id.clone(), table.identities())).collect()
+    }
+
+    fn notes(&self) -> Notes {
+        self.capture.tables().map(|table| (table.schema().id.clone(), table.notes())).collect()
     }
 
     fn held_back(&self) -> Vec<HeldBack> {

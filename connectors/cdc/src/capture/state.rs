@@ -194,7 +194,10 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     /// Replaces a table whose rows have been flushed, and asks for a replan if the engine can tell the two apart. The
     /// reader must also call [`Snapshot::change_schema`] if reads under way no longer fit.
     pub fn replace_table(&mut self, old: &B::Table, table: B::Table) {
-        if table.logical_types() != old.logical_types() || table.identities() != old.identities() {
+        if table.logical_types() != old.logical_types()
+            || table.identities() != old.identities()
+            || table.notes() != old.notes()
+        {
             self.needs_replan = true;
         }
         if old.awaits_resnapshot() && !table.awaits_resnapshot() {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableSchema};
+use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableNotes, TableSchema};
 
 use crate::database::Database;
 
@@ -16,6 +16,11 @@ pub trait CapturedTable: Clone + Send + Sync + 'static {
 
     /// The table's entry in [`pipeline_api::Identities`]. A change of it causes a replan.
     fn identities(&self) -> Vec<u64>;
+
+    /// A change of these causes a replan.
+    fn notes(&self) -> TableNotes {
+        TableNotes::default()
+    }
 
     /// Whether the log has shown a change that will probably call for a re-snapshot, once the catalog has been read.
     fn awaits_resnapshot(&self) -> bool;

@@ -68,7 +68,13 @@ impl SourceConfig for KafkaSourceConfig {
         }
     }
 
-    async fn sample(&self, _tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
+    async fn sample(
+        &self,
+        _tables: &[TableId],
+        _: Option<&SourceState>,
+        rows: usize,
+        output: &mut dyn Output,
+    ) -> Result<()> {
         let config = Arc::new(Self { start: Bound::Earliest, end: Some(Bound::Latest), group: None, ..self.clone() });
         let mut source = blocking(move || KafkaSource::open(config, None)).await?;
         source.limit_to(rows);

@@ -92,7 +92,13 @@ impl SourceConfig for FileConfig {
         }
     }
 
-    async fn sample(&self, tables: &[TableId], rows: usize, output: &mut dyn Output) -> Result<()> {
+    async fn sample(
+        &self,
+        tables: &[TableId],
+        _: Option<&SourceState>,
+        rows: usize,
+        output: &mut dyn Output,
+    ) -> Result<()> {
         for table in tables.iter().filter_map(|id| self.table(id)) {
             let mut sequence = 0;
             table.open(Position::default())?.emit(rows, &mut sequence, output).await?;

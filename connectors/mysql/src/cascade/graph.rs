@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use pipeline_api::{Result, TableId, TableSchema};
+use pipeline_api::{Code, Problem, Result, TableId, TableSchema};
 
 use crate::catalog::{self, CatalogTable, ForeignKey, Table};
-use crate::client::{Session, Variables};
+use crate::client::{Session, Variables, sql};
 use crate::config::MysqlConfig;
 
 /// From version 9.6 on, MySQL logs the rows that its foreign keys change, unless it is told to leave those to InnoDB.
@@ -20,6 +20,8 @@ pub struct Graph {
     pub keys: BTreeMap<TableId, Vec<ForeignKey>>,
     /// The parents whose own keys the user may not see, each with one of its children.
     pub hidden: BTreeMap<TableId, TableId>,
+    /// The captured tables whose keys the user may not see, since the grants are on their columns.
+    pub hidden_captured: BTreeSet<TableId>,
 }
 
 impl Graph {
@@ -35,7 +37,10 @@ impl Graph {
         while let Some((id, child)) = waiting.pop() {
             if !known.contains_key(&id) {
                 let Some(keys) = catalog::cascading_keys(session, &id).await? else {
-                    graph.hidden.extend(child.map(|child| (id, child)));
+                    match child {
+                        Some(child) => drop(graph.hidden.insert(id, child)),
+                        None => drop(graph.hidden_captured.insert(id)),
+                    }
                     continue;
                 };
                 known.insert(id.clone(), keys);
@@ -48,6 +53,30 @@ impl Graph {
             }
         }
         Ok(graph)
+    }
+
+    /// An error for each captured table whose cascades cannot be worked out because of `columns.exclude`.
+    pub fn exclusion_problems(&self, captured: &[CatalogTable], config: &MysqlConfig, account: &str) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        for found in captured.iter().filter(|found| found.has_exclusions(config)) {
+            let id = found.id();
+            let mut key_columns = self.keys.get(id).into_iter().flatten().flat_map(|key| &key.columns);
+            let problem = if self.hidden_captured.contains(id) {
+                Problem::error(format!(
+                    "{account} may not see the foreign keys of {id}, whose cascades the binlog lacks"
+                ))
+                .fix(format!("GRANT SHOW VIEW ON {} TO {account};", sql::table_name(id)))
+                .with_code(Code::PermissionDenied)
+            } else if let Some(name) = key_columns.find(|name| found.table.position(name).is_none()) {
+                Problem::error(format!("cascades reach {id} through column {name}, which `columns.exclude` matches"))
+                    .fix("take it out of `columns.exclude`, and leave it out in a transform")
+                    .with_code(Code::UnsupportedTable)
+            } else {
+                continue;
+            };
+            problems.push(problem.of_table(id));
+        }
+        problems
     }
 
     /// Each child with the columns that its index needs, in the types that a table map gives them. A child that is not
@@ -64,7 +93,7 @@ impl Graph {
         }
 
         let others: Vec<TableId> = self.keys.keys().filter(|id| !tables.contains_key(id)).cloned().collect();
-        for CatalogTable { table, .. } in catalog::describe_all(session, &others, config).await? {
+        for CatalogTable { table, .. } in catalog::describe_all(session, &others, &config.without_exclusions()).await? {
             let id = &table.schema.id;
             let own = self.keys.get(id).into_iter().flatten().flat_map(|key| &key.columns);
             let referenced =

@@ -17,6 +17,7 @@ use super::build::{Build, BuildStatus};
 use super::graph::Graph;
 use super::index::{Index, Layout, Trigger, Workspace};
 use crate::catalog::{Action, CatalogTable, ForeignKey, Table};
+use crate::client::sql;
 use crate::config::MysqlConfig;
 use crate::ddl::{Alteration, RowEffect};
 use crate::store::{Space, Store};
@@ -282,6 +283,9 @@ impl Cascades {
 
         let mut session = work.reads.pool.session().await?;
         let graph = Graph::read(&mut session, captured, &mut self.known_keys).await?;
+        if let Some(problem) = graph.exclusion_problems(captured, config, &sql::identifier(&config.login.user)).pop() {
+            return Err(problem.into());
+        }
         let tables = graph.indexed_tables(&mut session, captured, config).await?;
         work.reads.pool.release(session);
 

@@ -21,11 +21,14 @@ pub struct Discovery {
 }
 
 impl Discovery {
-    /// Makes integers of the booleans that a run has turned into such. `captured` has its tables.
-    pub fn adopt_integers(&mut self, captured: &[Table]) {
-        for table in captured.iter().filter(|table| !table.integers.is_empty()) {
+    /// Applies [`Table::adopt`] with a run's tables.
+    pub fn adopt<'a>(&mut self, captured: impl IntoIterator<Item = &'a Table>, config: &MysqlConfig) {
+        for table in captured.into_iter().filter(|table| !table.integers.is_empty() || !table.excluded.is_empty()) {
             if let Some(found) = self.tables.iter_mut().find(|found| *found.id() == table.schema.id) {
-                found.table.adopt_integers(table);
+                let mut table = table.clone();
+                table.apply_exclusions(&config.capture);
+                found.table.adopt(&table);
+                found.unsupported_columns.retain(|name| found.table.position(name).is_some());
             }
         }
     }
@@ -40,11 +43,18 @@ pub struct CatalogTable {
     pub estimated_rows: u64,
     /// The names of the columns whose type or character set is not supported.
     pub unsupported_columns: Vec<String>,
+    /// The names of the key's columns, excluded or not.
+    pub key_names: Vec<String>,
 }
 
 impl CatalogTable {
     pub fn id(&self) -> &TableId {
         &self.table.schema.id
+    }
+
+    /// The catalog may hide the excluded columns, so a pattern for the table counts too.
+    pub fn has_exclusions(&self, config: &MysqlConfig) -> bool {
+        !self.table.excluded.is_empty() || config.capture.may_exclude_columns_of(self.id())
     }
 }
 
@@ -89,6 +99,9 @@ fn describe(database: &str, facts: TableFacts, config: &MysqlConfig) -> CatalogT
         let decoded = config.decoded_type(logged.unwrap_or(ColumnType::Bytes), declared);
         let delivered = config.capture.column_type(&id, &column.name, &decoded);
         table.last_column_id += 1;
+        if !column.comment.is_empty() {
+            table.comments.insert(table.last_column_id, column.comment.clone());
+        }
         columns.push(Column::new(table.last_column_id, &column.name, delivered, column.nullable));
         table.attributes.push(Attribute {
             decoded,
@@ -99,9 +112,16 @@ fn describe(database: &str, facts: TableFacts, config: &MysqlConfig) -> CatalogT
     }
 
     table.schema = Arc::new(TableSchema { id, columns, key: key(&facts) });
+    // The list of columns lacks those on which the user has no grant, and the index does not.
+    let key_names = match facts.unique_indexes.first().filter(|index| index.name == "PRIMARY") {
+        Some(primary) if config.capture.may_exclude_columns_of(&table.schema.id) => primary.columns.clone(),
+        _ => table.schema.key_columns().map(|column| column.name.clone()).collect(),
+    };
+    table.apply_exclusions(&config.capture);
+    unsupported_columns.retain(|name| table.position(name).is_some());
     table.partitions = Partitions::new(&facts.partitions, &table.schema);
     let TableFacts { engine, is_versioned, estimated_rows, .. } = facts;
-    CatalogTable { table, engine, is_versioned, estimated_rows, unsupported_columns }
+    CatalogTable { table, engine, is_versioned, estimated_rows, unsupported_columns, key_names }
 }
 
 /// The type that the column's table map will give, or `None` if the column is not supported.

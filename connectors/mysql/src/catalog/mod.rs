@@ -7,6 +7,7 @@
 //! - `partitions` tells which rows each partition takes.
 
 mod discover;
+mod exclusions;
 mod foreign_keys;
 mod partitions;
 mod queries;

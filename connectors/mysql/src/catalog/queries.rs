@@ -43,18 +43,20 @@ pub struct ColumnFacts {
     pub scale: Option<u8>,
     pub charset: Option<String>,
     pub collation: Option<String>,
+    /// It is empty if the column has none.
+    pub comment: String,
 }
 
 impl FromRow for ColumnFacts {
     fn from_row_opt(row: Row) -> Result<Self, FromRowError> {
-        let (table, name, type_name, sql_type, nullable, is_key, precision, scale, charset, collation) =
+        let (table, name, type_name, sql_type, nullable, is_key, precision, scale, charset, collation, comment) =
             mysql_async::from_row_opt(row)?;
-        Ok(Self { table, name, type_name, sql_type, nullable, is_key, precision, scale, charset, collation })
+        Ok(Self { table, name, type_name, sql_type, nullable, is_key, precision, scale, charset, collation, comment })
     }
 }
 
 pub struct UniqueIndex {
-    name: String,
+    pub name: String,
     /// The names of its columns, in the order of the index. An expression has an empty name.
     pub columns: Vec<String>,
 }
@@ -122,7 +124,7 @@ fn filter(database: &str, names: &[&str]) -> String {
 fn select_columns(filter: &str) -> String {
     format!(
         "SELECT TABLE_NAME, COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE = 'YES', COLUMN_KEY = 'PRI', \
-         NUMERIC_PRECISION, NUMERIC_SCALE, CHARACTER_SET_NAME, COLLATION_NAME \
+         NUMERIC_PRECISION, NUMERIC_SCALE, CHARACTER_SET_NAME, COLLATION_NAME, COLUMN_COMMENT \
          FROM information_schema.COLUMNS {filter} ORDER BY ORDINAL_POSITION"
     )
 }

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow_array::{Array, RecordBatch, StringArray};
-use pipeline_api::{ColumnType, LogicalType, Result, RowSet, RowsBuilder, TableId, TableSchema, text};
+use pipeline_api::{
+    ColumnType, ExcludedColumn, LogicalType, Result, RowSet, RowsBuilder, TableId, TableNotes, TableSchema, text,
+};
 use pipeline_cdc::Purpose;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +32,12 @@ pub struct Table {
     /// The ids of the declared booleans that have held another number, and are integers since.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub integers: BTreeSet<u32>,
+    /// The columns that the file excludes, in the order of their names. `schema` lacks them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub excluded: Vec<ExcludedColumn>,
+    /// The columns' comments as of the last review, by column id.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub comments: BTreeMap<u32, String>,
     #[serde(default, skip_serializing_if = "Partitions::is_default")]
     pub partitions: Partitions,
     /// Events before this ordinal are skipped, and the table's snapshot includes their rows.
@@ -55,6 +63,8 @@ impl Table {
             renamed_to: None,
             declared: BTreeMap::new(),
             integers: BTreeSet::new(),
+            excluded: Vec::new(),
+            comments: BTreeMap::new(),
             partitions: Partitions::default(),
             since: 0,
             unreviewed: None,
@@ -107,12 +117,17 @@ impl Table {
         }
     }
 
-    /// Makes integers of the columns that `captured` has as such. The catalog alone would give booleans.
-    pub fn adopt_integers(&mut self, captured: &Self) {
+    /// Takes over what the catalog cannot tell: which booleans are integers, and which excluded columns have new names.
+    pub fn adopt(&mut self, captured: &Self) {
+        self.adopt_exclusions(captured);
         let integers = captured.schema.columns.iter().filter(|column| captured.integers.contains(&column.id));
         let indexes: Vec<usize> = integers.filter_map(|column| self.position(&column.name)).collect();
         self.integers = indexes.into_iter().map(|index| self.schema.columns[index].id).collect();
         self.apply_integers();
+    }
+
+    pub fn notes(&self) -> TableNotes {
+        TableNotes { excluded: self.excluded.clone(), comments: self.comments.clone() }
     }
 
     pub fn logical_types(&self) -> Vec<Option<LogicalType>> {

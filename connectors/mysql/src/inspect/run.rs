@@ -25,7 +25,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
     inspection.problems.extend(server::grant_problems(&mut session, config, &variables, &account).await?);
 
     let mut discovery = catalog::discover(&mut session, config).await?;
-    discovery.adopt_integers(state.map_or(&[], |state| &state.details.tables));
+    discovery.adopt(state.iter().flat_map(|state| &state.details.tables), config);
     inspection.elsewhere =
         discovery.ids.iter().filter(|id| config.selects(id) && !config.captures(id)).cloned().collect();
 
@@ -41,11 +41,13 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
     inspection.problems.extend(unmatched_patterns(config, &discovery.ids, state, &account));
     for found in &discovery.tables {
         let mut problems = table::definition_problems(found);
-        problems.extend(table::access_problems(&mut session, found.id(), &account).await?);
+        problems.extend(table::access_problems(&mut session, config, found, &account).await?);
         add_table(config, found, problems, state, inspection);
     }
+    // The catalog hides a column on which the account has no grant.
+    inspection.problems.extend(config.capture.unmatched_exclusions(inspection, false));
     if !cascade::is_logged_by_server(&variables) {
-        inspection.problems.extend(table::cascade_warnings(&mut session, config, &discovery.tables, &account).await?);
+        inspection.problems.extend(table::cascade_problems(&mut session, config, &discovery.tables, &account).await?);
     }
     session.close().await;
     Ok(())
@@ -78,6 +80,7 @@ fn add_table(
     inspection: &mut Inspection,
 ) {
     let id = found.id();
+    inspection.notes.insert(id.clone(), found.table.notes());
     let is_new = state.is_some_and(|state| !state.details.captures(id));
     let may_be_held_back = is_new && !config.capture.names_outright(id);
     if !config.capture.admit(id, may_be_held_back, problems, &mut inspection.problems) {

@@ -1,6 +1,7 @@
 //! Checks that a table can be read, and that all its changes reach the binlog.
 
 use pipeline_api::{Code, Problem, Result, TableId, Warning, counted};
+use pipeline_cdc::excluded_key_column;
 
 use crate::cascade::Graph;
 use crate::catalog::CatalogTable;
@@ -22,6 +23,8 @@ pub fn definition_problems(found: &CatalogTable) -> Vec<Problem> {
         let message = format!("table {id} is system-versioned, which is not supported");
         problems.push(unsupported(message).fix("add it to `tables.exclude`"));
     }
+    let excluded_key_names = found.key_names.iter().filter(|name| found.table.position(name).is_none());
+    problems.extend(excluded_key_names.map(|name| excluded_key_column(id, name)));
     for name in &found.unsupported_columns {
         let message = format!("column {name} of {id} has a type or a character set that is not supported");
         problems.push(unsupported(message).fix("change the column, or add the table to `tables.exclude`"));
@@ -30,13 +33,22 @@ pub fn definition_problems(found: &CatalogTable) -> Vec<Problem> {
 }
 
 /// Tries to read the table. Returns an error if the account may not.
-pub async fn access_problems(session: &mut Session, id: &TableId, account: &str) -> Result<Vec<Problem>> {
+pub async fn access_problems(
+    session: &mut Session,
+    config: &MysqlConfig,
+    found: &CatalogTable,
+    account: &str,
+) -> Result<Vec<Problem>> {
+    let id = found.id();
     let table = sql::table_name(id);
-    match session.query_without_deadline(format!("SELECT * FROM {table} LIMIT 0")).await {
+    let names = sql::list(found.table.schema.names().map(sql::identifier));
+    let (selected, granted) =
+        if found.has_exclusions(config) { (&*names, format!(" ({names})")) } else { ("*", String::new()) };
+    match session.query_without_deadline(format!("SELECT {selected} FROM {table} LIMIT 0")).await {
         Ok(_) => Ok(Vec::new()),
         Err(error) if errors::is_any(&error, &[TABLE_ACCESS_DENIED, COLUMN_ACCESS_DENIED]) => {
             let problem = Problem::error(format!("{account} may not read all of {id}"))
-                .fix(format!("GRANT SELECT ON {table} TO {account};"))
+                .fix(format!("GRANT SELECT{granted} ON {table} TO {account};"))
                 .with_code(Code::PermissionDenied);
             Ok(vec![problem])
         }
@@ -45,8 +57,8 @@ pub async fn access_problems(session: &mut Session, id: &TableId, account: &str)
     }
 }
 
-/// The warnings about cascades that would not reach the sinks.
-pub async fn cascade_warnings(
+/// The problems with cascades that would not reach the sinks.
+pub async fn cascade_problems(
     session: &mut Session,
     config: &MysqlConfig,
     captured: &[CatalogTable],
@@ -62,7 +74,9 @@ pub async fn cascade_warnings(
                 format!("{account} may not see the foreign keys of {parent}, whose cascades would reach {child}");
             warning(message, format!("GRANT SELECT ON {} TO {account};", sql::table_name(parent)))
         };
-        return Ok(graph.hidden.iter().map(of_hidden).collect());
+        let mut problems = graph.exclusion_problems(captured, config, account);
+        problems.extend(graph.hidden.iter().map(of_hidden));
+        return Ok(problems);
     }
 
     let children: Vec<&TableId> =

@@ -208,7 +208,7 @@ impl TableReader {
         let Some(mut now) = discovery.tables.into_iter().find(|found| *found.id() == table.schema.id) else {
             return Ok(true);
         };
-        now.table.adopt_integers(table);
+        now.table.adopt(table);
         Ok(!has_same_columns(&now.table, table))
     }
 

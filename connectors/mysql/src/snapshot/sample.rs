@@ -30,10 +30,17 @@ impl RowSink for Sample {
     }
 }
 
-/// Emits up to `limit` rows of each table.
-pub async fn sample(config: &MysqlConfig, tables: &[TableId], limit: usize, output: &mut dyn Output) -> Result<()> {
+/// Emits up to `limit` rows of each table. `captured` has the tables as a run knows them.
+pub async fn sample(
+    config: &MysqlConfig,
+    tables: &[TableId],
+    captured: &[Table],
+    limit: usize,
+    output: &mut dyn Output,
+) -> Result<()> {
     let mut session = Session::connect(&config.login).await?;
-    let discovery = catalog::discover(&mut session, config).await?;
+    let mut discovery = catalog::discover(&mut session, config).await?;
+    discovery.adopt(captured, config);
     let reader = TableReader::without_log(config.clone(), session.server.clone());
 
     for found in &discovery.tables {
@@ -64,7 +71,7 @@ pub async fn scan(
     let reader = TableReader::without_log(config.clone(), session.server.clone());
     reader.pool.release(session);
 
-    discovery.adopt_integers(captured);
+    discovery.adopt(captured, config);
     for found in discovery.tables.iter().filter(|found| tables.contains(found.id())) {
         reader.register(Arc::new(found.table.clone()));
         pipeline_cdc::scan(&reader, &found.table.schema, config.capture.range_rows, visit).await?;

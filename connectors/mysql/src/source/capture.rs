@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableSchema};
+use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableNotes, TableSchema};
 use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts};
 
 use crate::binlog::events::Start;
@@ -71,6 +71,10 @@ impl CapturedTable for Table {
 
     fn identities(&self) -> Vec<u64> {
         vec![self.identity()]
+    }
+
+    fn notes(&self) -> TableNotes {
+        self.notes()
     }
 
     fn awaits_resnapshot(&self) -> bool {

@@ -6,8 +6,8 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Column, TableSchema};
-use pipeline_cdc::Purpose;
+use pipeline_api::{Column, ExcludedColumn, Result, TableSchema};
+use pipeline_cdc::{Purpose, excluded_key_column};
 
 use super::conversions::keeps_values;
 use crate::binlog::table_map::LoggedTable;
@@ -65,6 +65,7 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
         }
     }
     drop_columns(&mut table, &dropped);
+    table.excluded = old.excluded.iter().filter_map(|column| follow_excluded(column, alterations)).collect();
 
     for alteration in alterations {
         if let Alteration::Add { name, declared, .. } | Alteration::Retype { name, declared } = alteration {
@@ -80,6 +81,21 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
     table
 }
 
+/// An excluded column after an ALTER, unless that has dropped it.
+fn follow_excluded(column: &ExcludedColumn, alterations: &[Alteration]) -> Option<ExcludedColumn> {
+    let is_named = |name: &str| name.to_lowercase() == column.name.to_lowercase();
+    for alteration in alterations {
+        match alteration {
+            Alteration::Drop(name) if is_named(name) => return None,
+            Alteration::Rename { from, to } if is_named(from) => {
+                return Some(ExcludedColumn { name: to.clone(), ..column.clone() });
+            }
+            _ => {}
+        }
+    }
+    Some(column.clone())
+}
+
 fn rename_column(table: &mut Table, old: &Table, from: &str, to: &str) {
     if let Some(declared) = old.declared.get(&from.to_lowercase()) {
         table.declared.insert(to.to_lowercase(), *declared);
@@ -89,22 +105,14 @@ fn rename_column(table: &mut Table, old: &Table, from: &str, to: &str) {
     }
 }
 
-/// Removes the columns with these indexes. The key goes with any of its columns.
+/// Removes the columns with these indexes.
 fn drop_columns(table: &mut Table, dropped: &[usize]) {
     if dropped.len() >= table.schema.columns.len() {
         // A table keeps its columns until the log has shown those that replace them.
         table.require_resnapshot(Purpose::Repair, "all its columns were replaced");
         return;
     }
-    let loses_key = table.schema.key.iter().any(|index| dropped.contains(index));
-    let key_ids = if loses_key { Vec::new() } else { table.schema.key_ids() };
-
-    let schema = Arc::make_mut(&mut table.schema);
-    for index in (0..schema.columns.len()).rev().filter(|index| dropped.contains(index)) {
-        schema.columns.remove(index);
-        table.attributes.remove(index);
-    }
-    schema.key = key_ids.iter().filter_map(|id| schema.columns.iter().position(|column| column.id == *id)).collect();
+    table.remove_columns(dropped);
 }
 
 /// A review sees only a column's last type. It cannot tell what an earlier one has done to the values.
@@ -147,11 +155,17 @@ pub fn replaced(old: &Table, identity: u64) -> Table {
 }
 
 /// The table with the columns that a table map shows.
-pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlConfig) -> Table {
+pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlConfig) -> Result<Table> {
     let id = &old.schema.id;
+    let mut excluded = Vec::new();
     let mut columns = Vec::new();
     let mut attributes = Vec::new();
     for logged in logged_table.columns.iter().filter(|column| !column.is_hidden()) {
+        let matched = || config.capture.excluded_column(id, &logged.name);
+        if let Some(column) = old.excluded_column(&logged.name).cloned().or_else(matched) {
+            excluded.push(column);
+            continue;
+        }
         let declared = old.declared.get(&logged.name.to_lowercase()).copied();
         let decoded = config.decoded_type(mapping::of_storage(&logged.storage), declared);
         let delivered = config.capture.column_type(id, &logged.name, &decoded);
@@ -165,18 +179,30 @@ pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlCon
         attributes.push(Attribute { decoded, sql_type, collation, changed_logical_type });
     }
     let key_names = logged_table.key.iter().map(|&index| &logged_table.columns[index].name);
+    if let Some(name) = key_names.clone().find(|name| excluded.iter().any(|column| column.name == **name)) {
+        return Err(excluded_key_column(id, name).into());
+    }
     let key = key_names.filter_map(|name| columns.iter().position(|column| column.name == *name)).collect();
 
-    let mut table = with_columns(old, TableSchema { id: id.clone(), columns, key }, attributes);
+    let mut table = with_columns(old, TableSchema { id: id.clone(), columns, key }, attributes, &excluded);
+    table.exclude(excluded);
     if table.schema != old.schema && old.unreviewed.is_none() {
         table.require_resnapshot(Purpose::Repair, UNLOGGED_ALTER);
     }
-    table
+    Ok(table)
 }
 
 /// The table as the catalog has it. It stays unreviewed, so that the caller sees whether it needs a re-snapshot.
 pub fn from_catalog(old: &Table, now: &Table) -> Table {
-    let mut table = with_columns(old, (*now.schema).clone(), now.attributes.clone());
+    let renamed = old.excluded.iter().filter(|column| now.position(&column.name).is_some());
+    let excluded: Vec<ExcludedColumn> = now.excluded.iter().chain(renamed).cloned().collect();
+    let mut now = now.clone();
+    now.adopt_exclusions(old);
+
+    let mut table = with_columns(old, (*now.schema).clone(), now.attributes.clone(), &excluded);
+    table.adopt_exclusions(&now);
+    let ids = now.schema.columns.iter().zip(&table.schema.columns).map(|(found, own)| (found.id, own.id));
+    table.comments = ids.filter_map(|(found, own)| Some((own, now.comments.get(&found)?.clone()))).collect();
     table.declared.clone_from(&now.declared);
     table.partitions.clone_from(&now.partitions);
 
@@ -206,14 +232,20 @@ pub fn from_retired(retired: &Table, now: &Table, position: u64) -> Table {
     table
 }
 
-/// Gives each column the id of the old one with its name, or a new id.
-fn with_columns(old: &Table, mut schema: TableSchema, attributes: Vec<Attribute>) -> Table {
+/// Gives each column the id of the old one with its name, or a new id. `excluded` has the excluded columns that were found.
+fn with_columns(
+    old: &Table,
+    mut schema: TableSchema,
+    attributes: Vec<Attribute>,
+    excluded: &[ExcludedColumn],
+) -> Table {
+    let has_lost_excluded = old.excluded.iter().any(|known| excluded.iter().all(|found| found.name != known.name));
     // With no logged statement to explain it, a new name may be that of an old column.
     let only_adds = old.schema.names().eq(schema.names().take(old.schema.columns.len()));
     let has_lost_name = old.schema.names().any(|name| schema.position(name).is_none());
     let is_unexplained = match &old.unreviewed {
-        None => !only_adds,
-        Some(unreviewed) => unreviewed.is_replaced && has_lost_name,
+        None => !only_adds || has_lost_excluded,
+        Some(unreviewed) => unreviewed.is_replaced && (has_lost_name || has_lost_excluded),
     };
 
     let mut last_column_id = old.last_column_id;

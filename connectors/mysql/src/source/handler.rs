@@ -274,7 +274,13 @@ impl EventHandler {
         };
 
         let tracked = self.cascades.tracked();
-        self.cascades.scan(&mut self.work, &scan.tables, &self.tracker.config).await?;
+        let mut tables = scan.tables.clone();
+        for found in &mut tables {
+            if let Some(captured) = capture.table(found.id()) {
+                found.table.adopt_exclusions(captured);
+            }
+        }
+        self.cascades.scan(&mut self.work, &tables, &self.tracker.config).await?;
         if !self.cascades.tracked().is_subset(&tracked) {
             // A prepared XA transaction may hold rows of the new tables.
             self.details.known_xids.clear();

@@ -188,6 +188,9 @@ fn restore_tables(config: &MysqlConfig, details: &mut Details, offsets: Offsets,
             table.since = 0;
         }
         let stored = table.schema.clone();
+        if table.apply_exclusions(&config.capture) {
+            table.require_resnapshot(Purpose::Backfill, "a column is no longer excluded");
+        }
         apply_type_options(config, &mut table);
         capture.restore_table(table, &stored, progress)?;
     }

@@ -74,6 +74,7 @@ impl SchemaTracker {
 
     /// Replaces a table whose buffered rows have been emitted. Its reads under way start again.
     pub fn replace_table(&mut self, old: &Table, mut table: Table, capture: &mut Capture) -> Result<()> {
+        table.apply_exclusions(&self.config.capture);
         if table.unreviewed.is_some() {
             self.wants_review = true;
             if table.schema.key_ids() != old.schema.key_ids() {
@@ -101,7 +102,7 @@ impl SchemaTracker {
             None => Arc::new(self.new_table(id, capture).await?),
         };
 
-        let table = evolve::from_table_map(&old, &logged_table, &self.config);
+        let table = evolve::from_table_map(&old, &logged_table, &self.config)?;
         if old.unreviewed.is_none() && table.unreviewed.is_some() {
             self.count_mismatch(id, columns)?;
         }

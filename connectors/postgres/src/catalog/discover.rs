@@ -7,7 +7,7 @@ use pipeline_api::{Column, ColumnType, Condition, Result, RowSet, TableId, Table
 use serde::Deserialize;
 
 use super::facts::{Bound, CatalogTable, ColumnFacts, Leaf, TableFacts};
-use super::table::{Attribute, Storage, Table};
+use super::table::{Attribute, Excluded, Storage, Table};
 use super::{bounds, queries};
 use crate::client::{Session, Statement};
 use crate::config::PostgresConfig;
@@ -64,8 +64,14 @@ pub async fn discover(session: &Session, config: &PostgresConfig) -> Result<Disc
 pub async fn describe(session: &Session, config: &PostgresConfig, oids: &[u32]) -> Result<Vec<CatalogTable>> {
     let query = Statement::frequent(queries::table_facts(session.version));
     let would_publish_generated = session.version >= GENERATED_COLUMNS_VERSION;
-    let tables: Vec<TableFacts> =
+    let mut tables: Vec<TableFacts> =
         session.select(query, &[&oids, &config.publication, &would_publish_generated]).await?;
+    for facts in &mut tables {
+        let id = config.table_id(&facts.namespace, &facts.name);
+        for column in &mut facts.columns {
+            column.excluded = config.excluded_column(facts.oid, &id, Some(column.number), &column.name);
+        }
+    }
 
     let type_oids: HashSet<u32> =
         tables.iter().flat_map(|table| &table.columns).map(|column| column.type_oid).collect();
@@ -76,7 +82,7 @@ pub async fn describe(session: &Session, config: &PostgresConfig, oids: &[u32]) 
 
 fn table_of(facts: &TableFacts, types: &Types, config: &PostgresConfig) -> Table {
     let id = config.table_id(&facts.namespace, &facts.name);
-    let published: Vec<&ColumnFacts> = facts.columns.iter().filter(|column| !column.is_unpublished).collect();
+    let published: Vec<&ColumnFacts> = facts.captured_columns().collect();
     let columns = published.iter().map(|column| column_of(&id, column, types, config)).collect();
 
     // A key with a column that the log leaves out counts as no key.
@@ -101,12 +107,26 @@ fn table_of(facts: &TableFacts, types: &Types, config: &PostgresConfig) -> Table
         leaves: leaves.collect(),
         bounds: facts.leaves.iter().filter_map(|leaf| Some((leaf.oid, rows_of(leaf, &published)?))).collect(),
         new_leaves: BTreeSet::new(),
+        excluded: excluded_of(facts),
+        comments: published.iter().filter_map(|column| Some((column.number as u32, column.comment.clone()?))).collect(),
         unpublished: facts.unpublished_columns().map(|column| column.number).collect(),
         truncated_by: None,
         membership: facts.membership,
         membership_versions: facts.membership_versions,
         since: Lsn::default(),
     }
+}
+
+fn excluded_of(facts: &TableFacts) -> Vec<Excluded> {
+    let logged = || facts.columns.iter().filter(|column| facts.is_logged(column));
+    let excluded = |column: &ColumnFacts| {
+        Some(Excluded {
+            column: column.excluded.clone()?,
+            number: Some(column.number),
+            field: logged().position(|other| other.number == column.number),
+        })
+    };
+    facts.columns.iter().filter_map(excluded).collect()
 }
 
 /// Returns `None` if no column tells which rows the leaf takes.

@@ -2,7 +2,7 @@
 //!
 //! A *version* here is the `xmin` of a catalog row: the id of the transaction that last changed that row.
 
-use pipeline_api::TableId;
+use pipeline_api::{ExcludedColumn, TableId};
 use serde::Deserialize;
 
 use super::bounds::KeyType;
@@ -25,6 +25,17 @@ impl CatalogTable {
         self.facts.leaves.iter().map(|leaf| leaf.estimated_rows).sum()
     }
 
+    /// Whether our role may read all that a snapshot does.
+    pub fn can_select(&self) -> bool {
+        let facts = &self.facts;
+        let has_column_grants = facts.can_select_xmin && facts.captured_columns().all(|column| column.can_select);
+        facts.can_select || (!self.table.excluded.is_empty() && has_column_grants)
+    }
+
+    pub fn excluded_key_column(&self) -> Option<&ColumnFacts> {
+        self.facts.columns.iter().find(|column| column.excluded.is_some() && self.facts.key.contains(&column.number))
+    }
+
     /// A key column that the log leaves out, if there is one.
     pub fn unpublished_key_column(&self) -> Option<&ColumnFacts> {
         self.facts.unpublished_columns().find(|column| self.facts.key.contains(&column.number))
@@ -39,7 +50,9 @@ pub struct TableFacts {
     pub(super) is_partitioned: bool,
     /// The table itself has `REPLICA IDENTITY FULL`. Its partitions may not.
     pub(super) has_full_identity: bool,
-    pub can_select: bool,
+    pub(super) can_select: bool,
+    /// A TOAST value is read together with the id of the transaction that wrote its row.
+    pub(super) can_select_xmin: bool,
     pub can_use_schema: bool,
     /// Our role has the rights of the table's owner.
     pub is_owned: bool,
@@ -64,14 +77,25 @@ pub struct TableFacts {
     pub leaves: Vec<Leaf>,
     pub(super) membership: Option<u32>,
     pub(super) membership_versions: Option<MembershipVersions>,
-    /// The publication has a row filter or a column list for the table.
-    pub is_filtered: bool,
+    /// The publication has a row filter for the table.
+    pub has_row_filter: bool,
+    /// The `attnum`s in the publication's column list, if it has one for the table.
+    pub column_list: Option<Vec<i16>>,
 }
 
 impl TableFacts {
     /// The generated columns that the log leaves out.
     pub fn unpublished_columns(&self) -> impl Iterator<Item = &ColumnFacts> {
         self.columns.iter().filter(|column| column.is_unpublished)
+    }
+
+    /// The columns that the sinks get.
+    pub fn captured_columns(&self) -> impl Iterator<Item = &ColumnFacts> {
+        self.columns.iter().filter(|column| !column.is_unpublished && column.excluded.is_none())
+    }
+
+    pub fn is_logged(&self, column: &ColumnFacts) -> bool {
+        !column.is_unpublished && self.column_list.as_ref().is_none_or(|list| list.contains(&column.number))
     }
 }
 
@@ -95,6 +119,11 @@ pub struct ColumnFacts {
     pub(super) version: u32,
     /// The column is generated, and the log leaves it out.
     pub is_unpublished: bool,
+    pub(super) can_select: bool,
+    pub(super) comment: Option<String>,
+    /// This is set if the file excludes the column.
+    #[serde(skip)]
+    pub excluded: Option<ExcludedColumn>,
     /// The column was added with a default, which the older rows now show.
     pub fills_old_rows: bool,
 }

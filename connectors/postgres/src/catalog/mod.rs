@@ -7,10 +7,12 @@
 
 mod bounds;
 mod discover;
+mod exclusions;
 mod facts;
 mod queries;
 mod table;
 
 pub use discover::{GENERATED_COLUMNS_VERSION, describe, discover};
+pub use exclusions::{ColumnAddress, Exclusions, StoredExclusions};
 pub use facts::{CatalogTable, ColumnFacts, Leaf, TableFacts};
-pub use table::{Attribute, Table, TableColumn};
+pub use table::{Attribute, Excluded, Table, TableColumn};

@@ -53,6 +53,7 @@ const TABLE_FACTS: &str = r#"
         SELECT root, json_agg(leaves ORDER BY oid) AS leaves, array_agg(oid::oid) AS oids FROM leaves GROUP BY root)
     SELECT c.oid::int8, nspname AS namespace, relname AS name, relkind = 'p' AS is_partitioned,
            relreplident = 'f' AS has_full_identity, has_table_privilege(c.oid, 'SELECT') AS can_select,
+           has_column_privilege(c.oid, 'xmin', 'SELECT') AS can_select_xmin,
            has_schema_privilege(n.oid, 'USAGE') AS can_use_schema, pg_has_role(relowner, 'USAGE') AS is_owned,
            row_security_active(c.oid) AS hides_rows, relnatts AS last_number, COALESCE(families.leaves, '[]') AS leaves,
            COALESCE((SELECT (indkey::int2[])[0:indnkeyatts - 1] FROM pg_index
@@ -79,8 +80,11 @@ const TABLE_FACTS: &str = r#"
                 SELECT attnum AS number, attname AS name, atttypid::int8 AS type_oid, atttypmod AS typmod,
                        attndims AS dimensions, NOT attnotnull AS nullable, a.xmin::text::int8 AS version,
                        /* cast */ AS "cast",
-                       attgenerated = 'v' OR attgenerated = 's' AND NOT COALESCE(to_jsonb(p) ->> 'pubgencols' = 's', $3)
-                           AS is_unpublished,
+                       COALESCE(has_column_privilege(c.oid, attnum, 'SELECT'), false) AS can_select,
+                       (SELECT description FROM pg_description
+                        WHERE (objoid, classoid, objsubid) = (c.oid, 'pg_class'::regclass, attnum::int)) AS comment,
+                       attgenerated = 'v' OR attgenerated = 's' AND NOT COALESCE(
+                           attnum = ANY (member.column_list), to_jsonb(p) ->> 'pubgencols' = 's', $3) AS is_unpublished,
                        EXISTS (SELECT FROM pg_attribute m WHERE m.attrelid = ANY (oids) AND m.attname = a.attname
                                AND m.atthasmissing) AS fills_old_rows
                 FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) a) AS columns,
@@ -88,15 +92,17 @@ const TABLE_FACTS: &str = r#"
                 SELECT max(d.xmin::text::int8) FROM pg_depend d WHERE member.is_by_schema
                 AND (classid, objid, objsubid, refclassid) = ('pg_class'::regclass, c.oid, 0, 'pg_namespace'::regclass)))
            END AS membership_versions,
-           member.oid::int8 AS membership, COALESCE(member.is_filtered, false) AS is_filtered
+           member.oid::int8 AS membership, COALESCE(member.has_row_filter, false) AS has_row_filter, member.column_list
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     LEFT JOIN families ON root = c.oid
     LEFT JOIN pg_publication p ON pubname = $2
     LEFT JOIN LATERAL (
-        SELECT entry.oid, is_filtered, is_by_schema, relid = c.oid AS is_direct
+        SELECT entry.oid, has_row_filter, column_list, is_by_schema, relid = c.oid AS is_direct
         FROM (SELECT c.oid AS relid UNION SELECT relid::oid FROM pg_partition_ancestors(c.oid)) line,
-        LATERAL (SELECT p.oid, false AS is_filtered, false AS is_by_schema WHERE puballtables
-                 UNION ALL SELECT r.oid, COALESCE(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL, false
+        LATERAL (SELECT p.oid, false AS has_row_filter, NULL::int2[] AS column_list, false AS is_by_schema
+                 WHERE puballtables
+                 UNION ALL SELECT r.oid, to_jsonb(r) ->> 'prqual' IS NOT NULL,
+                                  translate(to_jsonb(r) ->> 'prattrs', '[]', '{}')::int2[], false
                            FROM pg_publication_rel r WHERE prpubid = p.oid AND prrelid = relid
                  /* schemas */) entry
         ORDER BY is_direct, entry.oid LIMIT 1
@@ -104,7 +110,7 @@ const TABLE_FACTS: &str = r#"
     WHERE c.oid = ANY ($1::oid[]) ORDER BY nspname, relname"#;
 
 /// From PostgreSQL 15 on, a publication can take a whole schema.
-const PUBLISHED_SCHEMAS: &str = "UNION ALL SELECT s.oid, false, true FROM pg_publication_namespace s
+const PUBLISHED_SCHEMAS: &str = "UNION ALL SELECT s.oid, false, NULL, true FROM pg_publication_namespace s
     WHERE pnpubid = p.oid AND pnnspid = (SELECT relnamespace FROM pg_class WHERE oid = relid)";
 
 const PUBLISHED_SCHEMAS_VERSION: i32 = 150_000;

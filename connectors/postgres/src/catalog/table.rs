@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{Column, LogicalType, RowSet, TableId, TableSchema};
+use pipeline_api::{Column, ExcludedColumn, LogicalType, RowSet, TableId, TableNotes, TableSchema};
 use serde::{Deserialize, Serialize};
 
 use super::facts::Leaf;
@@ -57,7 +57,13 @@ pub struct Table {
     /// The partitions that the log has shown rows of, and that `leaves` lacks. They may be gone by the next comparison.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub new_leaves: BTreeSet<u32>,
-    /// The `attnum`s of the generated columns that the log leaves out.
+    /// The columns that the file excludes, in their order. `schema` lacks them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub excluded: Vec<Excluded>,
+    /// The columns' comments as of the last comparison, by column id.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub comments: BTreeMap<u32, String>,
+    /// The `attnum`s of the columns that the log leaves out, or that were excluded until the last start.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unpublished: Vec<i16>,
     /// The transaction of the last logged TRUNCATE, which explains the new files that it made.
@@ -97,8 +103,27 @@ impl Table {
         numbered.chain(self.unmatched_columns.iter().map(|(number, column)| (*number, column)))
     }
 
+    /// The `attnum` and the name of each column that the log has, excluded or not, where that number is known.
+    pub fn logged_names(&self) -> impl Iterator<Item = (i16, &str)> {
+        let excluded = self.excluded.iter().filter(|excluded| excluded.field.is_some());
+        let excluded = excluded.filter_map(|excluded| Some((excluded.number?, excluded.column.name.as_str())));
+        self.numbered_columns().map(|(number, column)| (number, column.name.as_str())).chain(excluded)
+    }
+
     pub fn has_unnumbered_column(&self) -> bool {
         self.attributes.iter().any(|attribute| attribute.number.is_none())
+            || self.excluded.iter().any(|excluded| excluded.number.is_none())
+    }
+
+    /// The places of the excluded columns in a logged row, in order.
+    #[inline]
+    pub fn excluded_fields(&self) -> Vec<usize> {
+        self.excluded.iter().filter_map(|excluded| excluded.field).collect()
+    }
+
+    pub fn notes(&self) -> TableNotes {
+        let excluded = self.excluded.iter().map(|excluded| excluded.column.clone()).collect();
+        TableNotes { excluded, comments: self.comments.clone() }
     }
 
     /// Gives out the id for a new column.
@@ -165,6 +190,16 @@ impl Table {
     fn key_casts(&self) -> impl Iterator<Item = &String> {
         self.schema.key.iter().map(|&index| &self.attributes[index].cast)
     }
+}
+
+/// A column that the file excludes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Excluded {
+    pub column: ExcludedColumn,
+    /// See [`Attribute::number`].
+    pub number: Option<i16>,
+    /// Its place in a logged row, unless the publication leaves it out.
+    pub field: Option<usize>,
 }
 
 /// Both halves of what a [`Table`] has on one column.

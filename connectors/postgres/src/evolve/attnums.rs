@@ -59,16 +59,16 @@ pub fn match_columns(old: &Table, logged: &[RelationColumn], now: Option<&TableF
 
 fn list_candidates<'a>(old: &'a Table, now: &'a TableFacts) -> Vec<Candidate<'a>> {
     let has_unnumbered = old.has_unnumbered_column();
-    let last_known = old.numbered_columns().map(|(number, _)| number).max().unwrap_or(0).max(old.last_number);
+    let last_known = old.logged_names().map(|(number, _)| number).max().unwrap_or(0).max(old.last_number);
 
     let mut candidates = Vec::new();
     for number in 1..=now.last_number {
-        let earlier_name = old.numbered_columns().find(|(known, _)| *known == number).map(|(_, column)| &*column.name);
+        let earlier_name = old.logged_names().find(|(known, _)| *known == number).map(|(_, name)| name);
         let present = now.columns.iter().find(|column| column.number == number);
         let was_unpublished = old.unpublished.contains(&number);
         let presence = match present {
-            Some(column) if column.is_unpublished && earlier_name.is_none() => continue,
-            Some(column) if column.is_unpublished || was_unpublished => Presence::Possible,
+            Some(column) if !now.is_logged(column) && earlier_name.is_none() => continue,
+            Some(column) if !now.is_logged(column) || was_unpublished => Presence::Possible,
             Some(_) if number <= last_known => Presence::Certain,
             Some(_) => Presence::UnlessAddedLater,
             None if earlier_name.is_some() || number > last_known || has_unnumbered => Presence::Possible,

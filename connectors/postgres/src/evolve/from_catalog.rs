@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Column, Condition, TableSchema};
+use pipeline_api::{Column, RowSet, TableSchema};
 use pipeline_cdc::Purpose;
 
 use super::evolved::{Evolved, ResnapshotCause};
@@ -24,11 +24,10 @@ pub fn from_catalog(old: &Table, found: &CatalogTable, unlogged: Option<&'static
     let mut schema = (*now.schema).clone();
     schema.columns = assign_ids(old, &mut table, &columns);
     keep_key_order(&old.schema, &mut schema);
-    let new_id = |condition: &Condition| {
-        let index = now.schema.columns.iter().position(|column| column.id == condition.column)?;
-        Some(schema.columns[index].id)
-    };
-    table.bounds = now.bounds.iter().filter_map(|(oid, rows)| Some((*oid, rows.with_columns(new_id)?))).collect();
+    let new_id = |id: u32| Some(schema.columns[now.schema.columns.iter().position(|column| column.id == id)?].id);
+    let with_new_ids = |rows: &RowSet| rows.with_columns(|condition| new_id(condition.column));
+    table.bounds = now.bounds.iter().filter_map(|(oid, rows)| Some((*oid, with_new_ids(rows)?))).collect();
+    table.comments = now.comments.iter().filter_map(|(id, comment)| Some((new_id(*id)?, comment.clone()))).collect();
     table.schema = Arc::new(schema);
 
     let comparison = Comparison { old, found, columns: &columns, unlogged };

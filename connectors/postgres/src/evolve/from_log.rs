@@ -2,17 +2,25 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Column, ColumnType, TableSchema};
+use pipeline_api::{Column, ColumnType, Result, TableSchema};
 
 use super::attnums::{self, AttnumMatch};
 use super::evolved::Evolved;
-use crate::catalog::{Attribute, CatalogTable, Table, TableColumn};
+use super::exclusions;
+use crate::catalog::{Attribute, CatalogTable, Excluded, Table, TableColumn};
+use crate::config::PostgresConfig;
 use crate::log::pgoutput::{Relation, RelationColumn};
-use crate::types::keeps_text_form;
+use crate::types::{Types, keeps_text_form};
 
 /// Whether rows with the relation's columns can be read with the table as it is.
 pub fn fits(table: &Table, relation: &Relation) -> bool {
-    if relation.columns.len() != table.attributes.len() {
+    let is_in_place = |excluded: &Excluded| {
+        excluded
+            .field
+            .is_none_or(|field| relation.columns.get(field).is_some_and(|logged| logged.name == excluded.column.name))
+    };
+    let relation = &relation.without(&table.excluded_fields());
+    if !table.excluded.iter().all(is_in_place) || relation.columns.len() != table.attributes.len() {
         return false;
     }
     // With `REPLICA IDENTITY FULL` every column is flagged, which says nothing of the key.
@@ -24,23 +32,43 @@ pub fn fits(table: &Table, relation: &Relation) -> bool {
     })
 }
 
-/// The table with the relation's columns. `now` is the same table in the catalog, unless it has been dropped. `types` has
-/// the column type for each of the relation's columns, which is used for a column whose type is not known already.
-pub fn from_relation(old: &Table, relation: &Relation, now: Option<&CatalogTable>, types: Vec<ColumnType>) -> Evolved {
-    let matches = attnums::match_columns(old, &relation.columns, now.map(|now| &now.facts));
+/// The table with the relation's columns. `now` is the same table in the catalog, unless it has been dropped. `types`
+/// must define those of the relation's columns.
+pub fn from_relation(
+    old: &Table,
+    relation: &Relation,
+    now: Option<&CatalogTable>,
+    types: &Types,
+    config: &PostgresConfig,
+) -> Result<Evolved> {
+    let mut matches = attnums::match_columns(old, &relation.columns, now.map(|now| &now.facts));
+    let excluded = exclusions::find_in_relation(old, relation, &matches, config)?;
+    let excluded_fields: Vec<usize> = excluded.iter().filter_map(|excluded| excluded.field).collect();
+    let relation = &relation.without(&excluded_fields);
+    for &field in excluded_fields.iter().rev() {
+        matches.remove(field);
+    }
+
     let may_have_new_values = old.may_have_new_values || now.is_some_and(|now| shows_new_values(old, now));
     let now = now.map(|now| &now.table);
     let is_certain = matches.iter().all(|found| found.number.is_some() && !found.is_doubtful);
 
-    let mut table =
-        Table { attributes: Vec::new(), unmatched_columns: Default::default(), may_have_new_values, ..old.clone() };
+    let mut table = Table {
+        attributes: Vec::new(),
+        unmatched_columns: Default::default(),
+        may_have_new_values,
+        excluded,
+        ..old.clone()
+    };
     if !is_certain {
         let unmatched = old.numbered_columns().filter(|(number, _)| !is_matched(&matches, *number));
         table.unmatched_columns = unmatched.map(|(number, column)| (number, column.clone())).collect();
     }
 
     let mut columns = Vec::new();
-    for ((logged, matched), ty) in relation.columns.iter().zip(&matches).zip(types) {
+    for (logged, matched) in relation.columns.iter().zip(&matches) {
+        let ty =
+            config.capture.column_type(&old.schema.id, &logged.name, &types.resolve(logged.type_oid, logged.typmod));
         let unmatched = matched.number.and_then(|number| old.unmatched_columns.get(&number));
         let by_number = matched.number.and_then(|number| old.column_numbered(number));
         // The name decides only where no `attnum` speaks against it.
@@ -66,7 +94,7 @@ pub fn from_relation(old: &Table, relation: &Relation, now: Option<&CatalogTable
     let key = choose_key(old, relation, &columns, now);
     table.schema = Arc::new(TableSchema { id: old.schema.id.clone(), columns, key });
     let reason = if is_certain { None } else { Some("it was altered several times, and its columns cannot be traced") };
-    Evolved::new(old, table, reason)
+    Ok(Evolved::new(old, table, reason))
 }
 
 /// Whether the catalog shows that the table has been rewritten, or that a new column has a value in its old rows.
@@ -74,7 +102,10 @@ fn shows_new_values(old: &Table, now: &CatalogTable) -> bool {
     let has_new_file =
         now.facts.leaves.iter().any(|leaf| old.leaves.get(&leaf.oid).is_some_and(|old| old.file != leaf.file));
     has_new_file
-        || now.facts.columns.iter().any(|column| column.fills_old_rows && old.column_numbered(column.number).is_none())
+        || now
+            .facts
+            .captured_columns()
+            .any(|column| column.fills_old_rows && old.column_numbered(column.number).is_none())
 }
 
 /// The table with these columns nullable, as a logged row has shown them to be. A key with such a column is no key.

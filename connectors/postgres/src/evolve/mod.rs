@@ -6,12 +6,14 @@
 //!
 //! - `from_log` follows the log, with `attnums` to tell which column is which.
 //! - `from_catalog` follows the catalog, with `reasons` to decide on a re-snapshot.
+//! - `exclusions` keeps the columns that the file excludes out of the table.
 //! - `partitions` finds the partitions that have come or gone, so that only their rows are read.
 //! - `unlogged` looks at the rows themselves where the catalog cannot decide.
 //! - `evolved` is the result of either.
 
 mod attnums;
 mod evolved;
+mod exclusions;
 mod from_catalog;
 mod from_log;
 mod partitions;
@@ -19,6 +21,7 @@ mod reasons;
 mod unlogged;
 
 pub use evolved::Evolved;
+pub use exclusions::apply_exclusions;
 pub use from_catalog::from_catalog;
 pub use from_log::{fits, from_relation, with_nullable_columns};
 pub use partitions::PartitionChanges;

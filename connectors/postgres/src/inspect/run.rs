@@ -50,6 +50,8 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     for found in tables {
         inspect_table(&table_check, found, state, inspection);
     }
+    let sees_all = state.is_none() && !inspection.problems.iter().any(Problem::is_error);
+    inspection.problems.extend(config.capture.unmatched_exclusions(inspection, sees_all));
 
     // This comes after the tables' own problems, which the statement in its fix would run into.
     let can_create_publication = server.can_publish && tables.iter().all(|found| found.facts.is_owned);
@@ -69,6 +71,7 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
 fn inspect_table(check: &TableCheck, found: &CatalogTable, state: Option<&State>, inspection: &mut Inspection) {
     let id = found.id();
     let options = &check.config.capture;
+    inspection.notes.insert(id.clone(), found.table.notes());
 
     let is_known = state.is_some_and(|state| state.details.known_tables().any(|known| known == id));
     if is_known && let Some(problem) = check.breaks_writes(found) {

@@ -143,7 +143,7 @@ fn grants(config: &PostgresConfig, tables: &[CatalogTable], owners: &[Owner]) ->
     let user = sql::identifier(&config.server.login.user);
     let mut statements = Vec::new();
 
-    let unreadable = tables.iter().filter(|found| !found.facts.can_use_schema || !found.facts.can_select);
+    let unreadable = tables.iter().filter(|found| !found.facts.can_use_schema || !found.can_select());
     for schema in unreadable.map(|found| sql::schema_name(found.id())).collect::<BTreeSet<_>>() {
         statements.push(format!("GRANT USAGE ON SCHEMA {schema} TO {user};"));
         statements.push(format!("GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {user};"));

@@ -1,6 +1,7 @@
 //! Checks that a table can be read, that all its changes reach the log, and that publishing it harms no application.
 
 use pipeline_api::{Code, Problem, TableId, Warning};
+use pipeline_cdc::excluded_key_column;
 
 use crate::catalog::{CatalogTable, ColumnFacts, GENERATED_COLUMNS_VERSION, Leaf};
 use crate::client::{Session, sql};
@@ -19,7 +20,7 @@ impl TableCheck<'_> {
     /// All the table's errors and warnings.
     pub fn problems(&self, found: &CatalogTable) -> Vec<Problem> {
         // This comes first, since publishing the table before its fix would make the application's updates fail.
-        let mut problems = Vec::from_iter(identity_problem(found));
+        let mut problems = Vec::from_iter(identity_problem(found).filter(|_| found.excluded_key_column().is_none()));
         problems.extend(self.log_gaps(found));
         problems.extend(self.missing_rights(found));
         if found.table.attributes.is_empty() {
@@ -27,7 +28,10 @@ impl TableCheck<'_> {
             problems.push(unsupported(message).fix("add it to `tables.exclude`"));
         }
         for column in found.facts.unpublished_columns() {
-            problems.push(self.generated_column_problem(found, column));
+            let problem = self.generated_column_problem(found, column);
+            if problem.is_error() || column.excluded.is_none() {
+                problems.push(problem);
+            }
         }
         problems
     }
@@ -35,6 +39,7 @@ impl TableCheck<'_> {
     /// The reasons for which some of the table's changes would not reach us.
     pub fn log_gaps(&self, found: &CatalogTable) -> Vec<Problem> {
         let mut problems = Vec::new();
+        problems.extend(found.excluded_key_column().map(|column| excluded_key_column(found.id(), &column.name)));
         problems.extend(self.publication_problem(found));
         for leaf in found.facts.leaves.iter().filter(|leaf| !leaf.is_logged) {
             let problem = unsupported(format!("changes to {} are not in the WAL", leaf.sql_name));
@@ -67,8 +72,13 @@ impl TableCheck<'_> {
             let fix = format!("GRANT USAGE ON SCHEMA {} TO {user};", sql::schema_name(id));
             problems.push(denied(format!("role {user} may not use the schema of {id}")).fix(fix));
         }
-        if !found.facts.can_select {
-            let fix = format!("GRANT SELECT ON {} TO {user};", sql::table_name(id));
+        if !found.can_select() {
+            let columns = if found.table.excluded.is_empty() {
+                String::new()
+            } else {
+                format!(" ({}, xmin)", column_list(found))
+            };
+            let fix = format!("GRANT SELECT{columns} ON {} TO {user};", sql::table_name(id));
             problems.push(denied(format!("role {user} may not read {id}")).fix(fix));
         }
         if found.facts.hides_rows {
@@ -87,8 +97,14 @@ impl TableCheck<'_> {
         let add = publication::add_statement(self.config, found);
         let is_published = found.table.membership.is_some();
         let can_publish = publication.is_ours && found.facts.is_owned;
+        let omits_columns = found.facts.captured_columns().any(|column| !found.facts.is_logged(column));
 
-        let problem = if found.facts.is_filtered {
+        let problem = if found.facts.has_row_filter || omits_columns {
+            let add = if found.facts.column_list.is_some() && !found.table.excluded.is_empty() {
+                format!("{} ({});", add.trim_end_matches(';'), column_list(found))
+            } else {
+                add
+            };
             unsupported(format!("publication {name} has a row filter or a column list for table {id}"))
                 .fix(format!("ALTER PUBLICATION {quoted_name} DROP TABLE {}; {add}", found.table.sql_name()))
         } else if found.table.is_partitioned && !publication.publishes_via_root {
@@ -198,7 +214,17 @@ pub fn old_rows_fix(found: &CatalogTable) -> Option<String> {
         let partitions = found.facts.leaves.iter().filter(|leaf| !leaf.has_full_identity);
         names.extend(partitions.map(|leaf| leaf.sql_name.clone()));
     }
-    Some(set_full_identity(&names))
+    let fix = set_full_identity(&names);
+    // The server refuses the updates of a table whose replica identity has a column that its publication leaves out.
+    Some(match found.facts.column_list {
+        Some(_) => format!("first publish the table without its column list, and only then: {fix}"),
+        None => fix,
+    })
+}
+
+/// The quoted names of the columns that the sinks get.
+fn column_list(found: &CatalogTable) -> String {
+    found.table.column_names(&found.table.all_columns())
 }
 
 fn set_full_identity(sql_names: &[String]) -> String {

@@ -61,6 +61,14 @@ pub struct Relation {
     pub columns: Vec<RelationColumn>,
 }
 
+impl Relation {
+    /// The relation without the columns at these places.
+    pub fn without(&self, skipped: &[usize]) -> Self {
+        let kept = self.columns.iter().enumerate().filter(|(index, _)| !skipped.contains(index));
+        Self { columns: kept.map(|(_, column)| column.clone()).collect(), ..*self }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct RelationColumn {
     pub name: String,
@@ -80,6 +88,15 @@ pub struct Row<'a> {
     pub old_is_whole: bool,
     pub new: Option<Tuple<'a>>,
     pub is_update: bool,
+}
+
+impl<'a> Row<'a> {
+    /// The row without the fields at these places, which must be in order.
+    #[inline]
+    pub fn without(&self, skipped: &'a [usize]) -> Self {
+        let narrow = |tuple: Tuple<'a>| Tuple { len: tuple.len.saturating_sub(skipped.len()), skipped, ..tuple };
+        Self { old: self.old.map(narrow), new: self.new.map(narrow), ..*self }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -102,12 +119,16 @@ pub struct Tuple<'a> {
     /// How many fields the tuple has.
     pub len: usize,
     bytes: &'a [u8],
+    /// The places of the fields in `bytes` that do not count, in order.
+    skipped: &'a [usize],
 }
 
 impl<'a> Tuple<'a> {
     pub fn fields(self) -> impl Iterator<Item = Field<'a>> {
         let mut parser = Parser { rest: self.bytes };
-        std::iter::from_fn(move || parser.field())
+        let mut skipped = self.skipped.iter().peekable();
+        let fields = std::iter::from_fn(move || parser.field()).enumerate();
+        fields.filter(move |(index, _)| skipped.next_if_eq(&index).is_none()).map(|(_, field)| field)
     }
 
     /// The text of each field, with `None` for one that is NULL or left out.
@@ -209,7 +230,7 @@ impl<'a> Parser<'a> {
         for _ in 0..len {
             self.field()?;
         }
-        Some(Tuple { len, bytes: &start[..start.len() - self.rest.len()] })
+        Some(Tuple { len, bytes: &start[..start.len() - self.rest.len()], skipped: &[] })
     }
 
     fn field(&mut self) -> Option<Field<'a>> {

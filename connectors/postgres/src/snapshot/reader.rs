@@ -168,17 +168,32 @@ fn begin_sql(table: &Table, columns: &[usize], check: &str) -> String {
     });
 
     // The lock comes before the MVCC snapshot. To an older one, a table that ALTER has rewritten looks empty.
+    // LOCK TABLE needs a grant on the whole table. A query locks it only afterwards, so what came between is looked for.
+    let (lock, is_as_in_snapshot) = if table.excluded.is_empty() {
+        (format!("LOCK TABLE {} IN ACCESS SHARE MODE", table.sql_name()), "true".to_owned())
+    } else {
+        (format!("SELECT FROM {} LIMIT 0", table.sql_name()), is_as_in_snapshot_sql(table))
+    };
     format!(
-        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; LOCK TABLE {table} IN ACCESS SHARE MODE; \
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {lock}; \
          SELECT pg_current_snapshot()::text, pg_backend_pid(), count(*) = {count} AND {check} FROM pg_attribute \
-         WHERE attrelid = {oid} AND attrelid = to_regclass({name}) \
+         WHERE attrelid = {oid} AND attrelid = to_regclass({name}) AND {is_as_in_snapshot} \
          AND (attnum, attname::text, atttypid::int8, {cast}) IN (VALUES {expected_columns})",
-        table = table.sql_name(),
         count = columns.len(),
         oid = table.oid,
         name = sql::literal(&sql::table_name(&table.schema.id)),
         cast = sql::CAST,
         expected_columns = sql::list(expected_columns),
+    )
+}
+
+/// A condition on a row of `pg_attribute`: the column's name and the table's files are those that the MVCC snapshot shows.
+/// The two functions go by the present catalog.
+fn is_as_in_snapshot_sql(table: &Table) -> String {
+    format!(
+        "(pg_identify_object_as_address('pg_class'::regclass, attrelid, attnum)).object_names[3] = attname::text \
+         AND NOT EXISTS (SELECT FROM pg_class c WHERE c.oid IN ({}) AND pg_relation_filenode(c.oid) <> relfilenode)",
+        sql::list(table.lockable_oids())
     )
 }
 

@@ -16,7 +16,7 @@ pub async fn sample(config: &PostgresConfig, tables: &[TableId], rows: usize, ou
     let discovery = catalog::discover(&session, config).await?;
     let reader = TableReader::new(config.server.clone(), session, None);
     for found in &discovery.tables {
-        if tables.contains(found.id()) && found.facts.can_select {
+        if tables.contains(found.id()) && found.can_select() {
             sample_table(&reader, &found.table, rows, output).await?;
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, Code, Error, LogicalType, Result, TableId, TableSchema};
+use pipeline_api::{ChangeBatch, Code, Error, LogicalType, Result, TableId, TableNotes, TableSchema};
 use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts};
 
 use super::changes::{BufferedChanges, ChangeBuffer, Transaction};
@@ -46,6 +46,10 @@ impl CapturedTable for Table {
 
     fn identities(&self) -> Vec<u64> {
         Table::identities(self)
+    }
+
+    fn notes(&self) -> TableNotes {
+        Table::notes(self)
     }
 
     fn awaits_resnapshot(&self) -> bool {

@@ -24,6 +24,9 @@ pub async fn create_state(session: &Session, config: &PostgresConfig, abandoned:
     let origin = slot::origin(session, config).await?;
     if let Some(abandoned) = &abandoned {
         drop_abandoned_slot(session, &abandoned.details, &origin).await?;
+        if abandoned.details.origin.system != origin.system {
+            config.exclusions.clear();
+        }
     }
 
     // The publication comes before the slot, because the server decodes each change with the catalog of its time.
@@ -44,6 +47,7 @@ pub async fn create_state(session: &Session, config: &PostgresConfig, abandoned:
         copies: Vec::new(),
         inherited_spans: Vec::new(),
         rereads: Default::default(),
+        exclusions: config.exclusions.store(),
     };
     Ok(State { position: Position { lsn: start.lsn, ..Position::default() }, details })
 }

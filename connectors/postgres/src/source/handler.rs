@@ -122,6 +122,8 @@ impl MessageHandler {
         if let Some(transaction) = transaction_if_wanted(oid, capture)?
             && let Some(buffer) = capture.buffer_mut(&oid)
         {
+            let excluded_fields = buffer.table.excluded_fields();
+            let row = &row.without(&excluded_fields);
             let new_relation = self.relations.remove(&oid).filter(|relation| !evolve::fits(&buffer.table, relation));
             let nulls = buffer.unexpected_nulls(row);
             if new_relation.is_some() || !nulls.is_empty() {

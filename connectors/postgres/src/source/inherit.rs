@@ -10,7 +10,7 @@ use pipeline_api::{Error, Result, SourceState};
 use pipeline_cdc::unsettled;
 
 use super::first_start;
-use crate::catalog::{self, CatalogTable, Table};
+use crate::catalog::{self, CatalogTable, Exclusions, Table};
 use crate::client::Session;
 use crate::config::PostgresConfig;
 use crate::slot;
@@ -27,6 +27,8 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState]) -> Result<S
     let formers = load_formers(config, saved)?;
     let session = Session::connect(&config.server).await?;
     ensure_former_slots(&session, config, &formers).await?;
+    let excluded = formers.iter().flat_map(|former| former.details.exclusions.clone()).collect();
+    let config = &PostgresConfig { exclusions: Exclusions::restore(&excluded, &config.capture), ..config.clone() };
 
     // This first slot only gives a position from which the new publication can be read: making a slot waits for every
     // transaction that began before the publication had its tables.

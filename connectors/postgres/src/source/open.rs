@@ -21,6 +21,7 @@ use super::tracker::{self, CatalogScan, TableTracker};
 use super::watch::{CatalogPoller, CatalogWatch};
 use crate::client::Session;
 use crate::config::PostgresConfig;
+use crate::evolve;
 use crate::log::Replication;
 use crate::lsn::Lsn;
 use crate::slot::{self, failover, history};
@@ -122,6 +123,7 @@ fn restore_tables(config: &PostgresConfig, details: &mut Details, capture: &mut 
             capture.retire_table(&table);
             continue;
         }
+        evolve::apply_exclusions(&mut table, config);
         for column in &mut Arc::make_mut(&mut table.schema).columns {
             column.ty = config.capture.column_type(&stored.id, &column.name, &column.ty);
         }

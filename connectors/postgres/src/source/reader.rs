@@ -247,7 +247,8 @@ impl LogReader for WalReader {
     fn details(&self, stored: StoredTables<Table>) -> Details {
         let StoredTables { tables, retired, copies, finished } = stored;
         let rereads = self.handler.tracker.rereads.clone();
-        Details { tables, retired, copies, finished, rereads, ..self.details.clone() }
+        let exclusions = self.handler.tracker.config.exclusions.store();
+        Details { tables, retired, copies, finished, rereads, exclusions, ..self.details.clone() }
     }
 
     fn confirm(&mut self, position: &Position) {

@@ -104,12 +104,7 @@ impl TableTracker {
     pub async fn follow_relation(&mut self, old: &Table, relation: &Relation, capture: &mut Capture) -> Result<()> {
         let in_catalog = catalog::describe(&self.session, &self.config, &[old.oid]).await?.pop();
         let types = Types::load(&self.session, relation.columns.iter().map(|column| column.type_oid)).await?;
-        let mut column_types = Vec::new();
-        for column in &relation.columns {
-            let own_type = types.resolve(column.type_oid, column.typmod);
-            column_types.push(self.config.capture.column_type(&old.schema.id, &column.name, &own_type));
-        }
-        self.replace(old, evolve::from_relation(old, relation, in_catalog.as_ref(), column_types), capture)
+        self.replace(old, evolve::from_relation(old, relation, in_catalog.as_ref(), &types, &self.config)?, capture)
     }
 
     /// Takes over what a scan has found, now that the log has passed its mark.

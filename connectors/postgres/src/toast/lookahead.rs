@@ -107,7 +107,7 @@ impl Scan<'_> {
                 }
                 return ControlFlow::Break(());
             }
-            Message::Row(row) if row.table == table.oid => self.visit_row(&row),
+            Message::Row(row) if row.table == table.oid => self.visit_row(&row.without(&table.excluded_fields())),
             _ => {}
         }
         ControlFlow::Continue(())

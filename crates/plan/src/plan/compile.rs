@@ -45,8 +45,8 @@ impl Plan {
 
     /// The plan that follows this one in a run that is under way. Only errors among the problems matter there.
     pub fn advance(&self, pipeline: &Pipeline, current: &CurrentTables, problems: &mut Vec<Problem>) -> Self {
-        let CurrentTables { tables, identities, catalog, is_catalog_current } = *current;
-        let screen_inputs = ScreenInputs { tables, identities, catalog, has_run: true, is_inspection: false };
+        let CurrentTables { tables, identities, notes, catalog, is_catalog_current } = *current;
+        let screen_inputs = ScreenInputs { tables, identities, notes, catalog, has_run: true, is_inspection: false };
         let masks = self.history.screen(pipeline, &screen_inputs);
 
         let tables = masks.admitted(tables);
@@ -55,7 +55,8 @@ impl Plan {
         let knowledge = if paused.is_empty() { Knowledge::Running } else { Knowledge::Partial };
         let topology = Topology::new(pipeline, &ids, knowledge, problems);
 
-        let inputs = PlanInputs { catalog, is_catalog_current, masks, paused, ..PlanInputs::default() };
+        let inputs =
+            PlanInputs { catalog, is_catalog_current, notes: notes.clone(), masks, paused, ..PlanInputs::default() };
         self.recompile(pipeline, topology, &tables, &inputs, problems)
     }
 }

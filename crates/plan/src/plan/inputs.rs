@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Identities, TableSchema};
+use pipeline_api::{Identities, Notes, TableSchema};
 
 use super::masks::Masks;
 use super::pause::Pause;
@@ -18,6 +18,7 @@ pub struct PlanInputs<'a> {
     pub is_catalog_current: bool,
     /// The tables themselves come from the catalog, so their columns cannot be traced to those of the history.
     pub is_inspection: bool,
+    pub notes: Notes,
     /// The result of [`super::History::screen`]. The caller leaves out the tables that these masks hold back.
     pub masks: Masks,
     /// The source leaves these tables out.
@@ -28,6 +29,7 @@ pub struct PlanInputs<'a> {
 pub struct CurrentTables<'a> {
     pub tables: &'a [Arc<TableSchema>],
     pub identities: &'a Identities,
+    pub notes: &'a Notes,
     /// See [`PlanInputs::catalog`].
     pub catalog: &'a [Arc<TableSchema>],
     /// See [`PlanInputs::is_catalog_current`].

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{Column, HeldBack, TableId, TableSchema};
+use pipeline_api::{Column, ExcludedColumn, HeldBack, TableId, TableSchema};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -30,6 +30,9 @@ pub(super) struct MaskedTable {
     pub masked_names: BTreeSet<String>,
     /// Every name that a column has had while the projection left it out.
     pub omitted_names: BTreeSet<String>,
+    /// The name by which each column was first matched that the source has excluded. `omitted_names` has all their names.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub excluded_names: BTreeSet<String>,
     /// The names of the columns that the rule passes on now.
     pub passed_names: BTreeSet<String>,
     /// By column id, the name that each masked or omitted column had at first.
@@ -101,7 +104,8 @@ impl Exposure {
         let masked: Vec<String> = columns.iter().map(|column| format!("SHA256({column}) AS {column}")).collect();
         let fix = format!(
             "put a transform with `source-table: {table}` first. `projection: \\*, {}` masks, and \
-             `projection: \\*, {}` delivers in clear. Or add the table to `tables.exclude`",
+             `projection: \\*, {}` delivers in clear. Or add the table to `tables.exclude`, or those columns to \
+             `columns.exclude`",
             masked.join(", "),
             columns.join(", ")
         );
@@ -117,6 +121,7 @@ impl MaskedTable {
             identities: BTreeSet::new(),
             masked_names: BTreeSet::new(),
             omitted_names: BTreeSet::new(),
+            excluded_names: BTreeSet::new(),
             passed_names: BTreeSet::new(),
             hidden_columns: BTreeMap::new(),
         }
@@ -135,6 +140,13 @@ impl MaskedTable {
         }
     }
 
+    pub fn record_excluded(&mut self, columns: &[ExcludedColumn]) {
+        for column in columns {
+            self.omitted_names.insert(column.name.to_lowercase());
+            self.excluded_names.insert(column.matched_as.name().to_lowercase());
+        }
+    }
+
     pub fn hides_anything(&self) -> bool {
         !self.masked_names.is_empty() || !self.omitted_names.is_empty()
     }
@@ -142,7 +154,9 @@ impl MaskedTable {
     /// Whether the table has all the columns that this one passes on, and one more for each hidden column.
     pub fn matches_but_for_hidden_names(&self, table: &TableSchema) -> bool {
         let names = lowercase_names(table);
-        self.passed_names.is_subset(&names) && names.len() == self.passed_names.len() + self.hidden_columns.len()
+        // The source may leave the excluded columns out of that table too.
+        let least = self.passed_names.len() + self.hidden_columns.len();
+        self.passed_names.is_subset(&names) && (least..=least + self.excluded_names.len()).contains(&names.len())
     }
 
     /// Whether the table has all the columns that this one passes on, or only columns that this one has.

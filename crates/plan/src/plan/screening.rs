@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Column, Declared, Identities, TableId, TableSchema};
+use pipeline_api::{Column, Declared, ExcludedColumn, Identities, Notes, TableId, TableSchema};
 use pipeline_expressions::Item;
 use pipeline_operators::transform::{ColumnMemory, Rule, TransformRule, is_metadata};
 
@@ -21,6 +21,7 @@ use crate::config::Pipeline;
 pub struct ScreenInputs<'a> {
     pub tables: &'a [Arc<TableSchema>],
     pub identities: &'a Identities,
+    pub notes: &'a Notes,
     /// See [`super::PlanInputs::catalog`].
     pub catalog: &'a [Arc<TableSchema>],
     /// The pipeline has run before. At a first start the file was written for these very tables, so it takes more than a
@@ -45,6 +46,7 @@ impl History {
             candidates.push(Candidate {
                 table,
                 identities: inputs.identities.get(&table.id).map_or(&[], Vec::as_slice),
+                excluded: inputs.notes.get(&table.id).map_or(&[], |notes| &notes.excluded),
                 rule: pipeline.transforms.iter().find(|rule| rule.tables.matches(&table.id)),
                 memory: record.map_or(&no_memory, |record| &record.memory),
             });
@@ -59,6 +61,7 @@ impl History {
 struct Candidate<'a> {
     table: &'a TableSchema,
     identities: &'a [u64],
+    excluded: &'a [ExcludedColumn],
     rule: Option<&'a TransformRule>,
     memory: &'a ColumnMemory,
 }
@@ -92,6 +95,10 @@ impl Candidate<'_> {
         self.table.columns.iter().filter(|column| self.treatment(column) == Treatment::Passed)
     }
 
+    fn hides_columns(&self) -> bool {
+        !self.excluded.is_empty() || self.passed_columns().count() < self.table.columns.len()
+    }
+
     fn rule_digest(&self) -> String {
         let Some(rule) = self.rule else { return String::new() };
         let patterns: Vec<&str> = rule.tables.patterns().iter().map(|pattern| pattern.text.as_str()).collect();
@@ -122,6 +129,7 @@ impl Candidate<'_> {
         for column in &self.table.columns {
             masked.record_column(column, self.treatment(column));
         }
+        masked.record_excluded(self.excluded);
     }
 }
 
@@ -141,12 +149,12 @@ impl Screening<'_> {
 
         // The known tables come first, since a new one is compared with what their rules hide now.
         for candidate in known {
-            let exposure = self.find_exposed_rename(candidate);
+            let exposure = self.find_exposed_rename(candidate).or_else(|| self.find_untraced(candidate));
             self.decide(candidate, exposure);
         }
         for candidate in new {
-            let exposure = self.find_exposed_rename(candidate).or_else(|| self.find_lookalike(candidate));
-            self.decide(candidate, exposure);
+            let exposure = self.find_exposed_rename(candidate).or_else(|| self.find_untraced(candidate));
+            self.decide(candidate, exposure.or_else(|| self.find_lookalike(candidate)));
         }
 
         if self.masks.masked_tables.is_empty() {
@@ -186,8 +194,8 @@ impl Screening<'_> {
 
     /// Whether the file of a first start shows that its author has thought of this table.
     fn is_vouched_for(&self, candidate: &Candidate) -> bool {
-        let hides_columns = candidate.passed_columns().count() < candidate.table.columns.len();
-        !self.inputs.has_run && (hides_columns || candidate.has_own_rule() || self.is_added_by_name(candidate.id()))
+        !self.inputs.has_run
+            && (candidate.hides_columns() || candidate.has_own_rule() || self.is_added_by_name(candidate.id()))
     }
 
     /// Notes what the table's rule hides.
@@ -195,7 +203,7 @@ impl Screening<'_> {
         let tables = &mut self.masks.masked_tables;
         let rule = candidate.rule_digest();
         let Some(masked) = tables.iter_mut().find(|masked| masked.id == *candidate.id()) else {
-            if candidate.passed_columns().count() < candidate.table.columns.len() {
+            if candidate.hides_columns() {
                 let mut masked = MaskedTable::new(candidate.id(), rule);
                 candidate.record_in(&mut masked);
                 tables.push(masked);
@@ -236,6 +244,21 @@ impl Screening<'_> {
         None
     }
 
+    /// Finds the new columns that the source cannot tell from one that it has excluded.
+    fn find_untraced(&self, candidate: &Candidate) -> Option<Exposure> {
+        let masked = self.masks.masked_tables.iter().find(|masked| masked.id == *candidate.id())?;
+        let excluded = masked.excluded_names.first()?;
+        let is_suspect = |column: &&Column| {
+            let is_new = !masked.passed_names.contains(&column.name.to_lowercase());
+            column.is_untraced && is_new && !candidate.passes_by_name(&column.name)
+        };
+        let columns: Vec<String> =
+            candidate.passed_columns().filter(is_suspect).map(|column| column.name.clone()).collect();
+        let reason =
+            format!("{} may be an excluded column, such as {excluded}, under a new name", columns.join(" or "));
+        candidate.exposure(columns, reason)
+    }
+
     /// Finds the columns that the table would pass on, and that may contain what a rule hides.
     fn find_lookalike(&self, candidate: &Candidate) -> Option<Exposure> {
         let masked_tables = self.masks.masked_tables.iter();
@@ -259,8 +282,7 @@ impl Screening<'_> {
 
         // The reason names the first of the tables that have the most columns in common with this one.
         let closest = exposures.into_iter().rev().max_by_key(|exposure| exposure.columns.len())?;
-        let reason =
-            format!("{}, whose transform hides what may be in {}", closest.reason, closest.columns.join(" and "));
+        let reason = format!("{} hides what may be in {}", closest.reason, closest.columns.join(" and "));
         let rule = earlier.map_or(closest.rule, |earlier| earlier.rule.clone());
         Some(Exposure { table: closest.table, columns, reason, rule })
     }
@@ -299,7 +321,8 @@ impl Screening<'_> {
             }
         }
         let relation = if is_same_table { "holds rows" } else { "may be a copy" };
-        candidate.exposure(columns, format!("it {relation} of {}", masked.id))
+        let rule = if masked.excluded_names.is_empty() { "transform" } else { "transform or `columns.exclude`" };
+        candidate.exposure(columns, format!("it {relation} of {}, whose {rule}", masked.id))
     }
 
     /// Compares the table with the rules that match no table here. Their masked tables may be another shard's, or may
@@ -364,5 +387,6 @@ fn compare_with_rule(candidate: &Candidate, other: &TransformRule) -> Option<Exp
     }
     let is_hidden = |column: &&Column| treatment(&other.rule, &ColumnMemory::default(), column) != Treatment::Passed;
     let columns = candidate.passed_columns().filter(is_hidden).map(|column| column.name.clone()).collect();
-    candidate.exposure(columns, format!("it may be a copy of {}", other.tables.patterns().first()?.text))
+    candidate
+        .exposure(columns, format!("it may be a copy of {}, whose transform", other.tables.patterns().first()?.text))
 }

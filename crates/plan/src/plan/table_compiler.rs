@@ -92,11 +92,12 @@ impl TableCompiler<'_> {
         let stream = self.topology.streams.get(&table.id)?;
         let Origin::Source { transform, watermark } = stream.origin else { return None };
         let mut plan = TablePlan::unchanged(table.clone(), pipeline.source.table_properties(&table.id).change_mode);
+        plan.is_provisional = self.inputs.is_inspection && self.may_show_masked(table);
 
         if let Some(index) = transform {
             let rule = &pipeline.transforms[index];
             let missing = if self.inputs.is_inspection { self.missing_columns(rule, table) } else { Vec::new() };
-            plan.is_provisional = !missing.is_empty() || (self.inputs.is_inspection && self.may_show_masked(table));
+            plan.is_provisional |= !missing.is_empty();
 
             let transform = match self.reusable_transform(table) {
                 Some(transform) => transform,
@@ -117,11 +118,14 @@ impl TableCompiler<'_> {
         Some(plan)
     }
 
-    /// Whether a `*` would pass a new name, which only the log can tell from a masked column that has been renamed.
+    /// Whether a `*` would pass a new name, which only the log can tell from a masked or excluded column that has been renamed.
     fn may_show_masked(&mut self, table: &TableSchema) -> bool {
         let masked = self.previous.masks.masked_tables.iter().find(|masked| masked.id == table.id);
-        let may_show = !self.stored_memory(&table.id).masked.is_empty()
-            && masked.is_some_and(|masked| !masked.has_had_all_columns(table));
+        let has_mask = !self.stored_memory(&table.id).masked.is_empty()
+            && self.topology.streams[&table.id].origin.transform().is_some();
+        let may_show = masked.is_some_and(|masked| {
+            (has_mask || !masked.excluded_names.is_empty()) && !masked.has_had_all_columns(table)
+        });
         if may_show {
             let message =
                 format!("{} has a mask and a new column, so only a run can tell what its rows show", table.id);

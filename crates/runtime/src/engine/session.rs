@@ -172,9 +172,15 @@ impl<'a> Session<'a> {
         let previous = &stream.outlet.flow.plan;
         let tables = stream.source.tables();
         let identities = stream.source.identities();
+        let notes = stream.source.notes();
         let mut problems = Vec::new();
-        let current =
-            CurrentTables { tables: &tables, identities: &identities, catalog: &[], is_catalog_current: false };
+        let current = CurrentTables {
+            tables: &tables,
+            identities: &identities,
+            notes: &notes,
+            catalog: &[],
+            is_catalog_current: false,
+        };
         let mut plan =
             previous.advance(pipeline, &CurrentTables { catalog: &stream.catalog, ..current }, &mut problems);
         if problems.iter().any(Problem::is_error) {

@@ -146,7 +146,9 @@ impl Planner<'_> {
     /// Returns the plan and what starts afresh in it, and starts the snapshots that they call for.
     async fn plan(mut self, source: &mut dyn Source, sinks: &[Box<dyn Sink>]) -> Result<(Plan, Renewal)> {
         let pipeline = &*self.run.pipeline;
+        let notes = source.notes();
         let screen_inputs = ScreenInputs {
+            notes: &notes,
             tables: &source.tables(),
             identities: &source.identities(),
             catalog: self.catalog,
@@ -185,6 +187,7 @@ impl Planner<'_> {
             catalog: self.catalog,
             is_catalog_current: true,
             is_inspection: false,
+            notes,
             masks,
             paused,
         };

@@ -16,6 +16,8 @@ use crate::checkpoint::{self, Checkpoint, Request, Requests, ShardCount};
 /// What the source and the sinks have shown, and the plan that follows from it.
 #[derive(Default)]
 pub struct Inspected {
+    /// The state that the source was inspected with.
+    pub saved: Option<SourceState>,
     pub problems: Vec<Problem>,
     pub found: Vec<FoundTable>,
     /// The tables that other shards have.
@@ -111,6 +113,7 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
     let saved = newest.map(|checkpoint| source_state(pipeline, checkpoint, consent.request)).transpose()?;
     let source = pipeline.source.inspect(saved.as_ref()).await;
     let mut inspected = Inspected {
+        saved,
         problems: source.problems,
         found: source.tables,
         actions: source.actions,
@@ -124,6 +127,7 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
     let screen_inputs = ScreenInputs {
         tables: &catalog,
         identities: &source.identities,
+        notes: &source.notes,
         catalog: &catalog,
         has_run,
         is_inspection: true,
@@ -152,6 +156,7 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
         catalog: &[],
         is_catalog_current: false,
         is_inspection: true,
+        notes: source.notes,
         masks,
         paused,
     };

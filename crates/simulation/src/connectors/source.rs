@@ -81,7 +81,7 @@ impl SourceConfig for DatabaseSource {
         inspection.conclude(outcome, self.options.place)
     }
 
-    async fn sample(&self, _: &[TableId], _: usize, _: &mut dyn Output) -> Result<()> {
+    async fn sample(&self, _: &[TableId], _: Option<&SourceState>, _: usize, _: &mut dyn Output) -> Result<()> {
         Err(unsupported())
     }
 
