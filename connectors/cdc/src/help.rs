@@ -21,6 +21,16 @@ pub const CAPTURE: KeyHelp = &[
     ("ssl.key", "The unencrypted key of `ssl.cert`, as PEM."),
     ("tables.exclude", "Patterns of tables to leave out."),
     (
+        "append-only-tables",
+        "Patterns of tables of which only the inserts are captured. They need no key, and the sinks keep the rows that \
+         the source deletes.",
+    ),
+    (
+        "type-mapping",
+        "A block that maps the server's types to ours, such as `numeric: DECIMAL(38, 9)`. A value that does not fit \
+         fails its row.",
+    ),
+    (
         "columns.exclude",
         "Patterns of columns that are never read, such as `public.users.password`. They need no grant, and stay \
          excluded when they are renamed.",

@@ -9,7 +9,7 @@
 //! - `part_sql` writes the condition for a read of some rows only.
 //! - `scan` reads a table with no regard to its log.
 //! - `statement` keeps row values out of the log of what is sent.
-//! - `options` has the options that every database source has.
+//! - `options` has the options that every database source has, with `type_mapping`.
 
 mod capture;
 mod database;
@@ -19,6 +19,7 @@ mod part_sql;
 mod scan;
 mod snapshot;
 mod statement;
+mod type_mapping;
 
 pub use capture::{
     Applied, Capture, CaptureLoop, CaptureOf, CapturedTable, ExistingRows, LogPosition, LogReader, RowBuffer,
@@ -30,3 +31,4 @@ pub use part_sql::Quoting;
 pub use scan::scan;
 pub use snapshot::{KeyOrder, Progress, Purpose, RangeSize, Settings, Snapshot};
 pub use statement::Statement;
+pub use type_mapping::{SourceTypes, TypeMapping};

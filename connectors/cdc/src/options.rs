@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use pipeline_api::{
-    Code, ColumnType, Declared, Error, ExcludedColumn, HeldBack, Inspection, Options, Place, Problem, Selector,
-    ShardAssignment, SourceState, TableId, Warning, closest, did_you_mean,
+    ChangeMode, Code, ColumnType, Declared, Error, ExcludedColumn, HeldBack, Inspection, Options, Place, Problem,
+    Selector, ShardAssignment, SourceState, TableId, TableProperties, Warning, closest, did_you_mean,
 };
 
 use crate::help;
+use crate::type_mapping::TypeMapping;
 
 /// The way on when the log cannot be continued.
 pub const SKIP_LOG: &str =
@@ -39,11 +40,13 @@ pub struct CaptureOptions {
     /// Where `tables` stands.
     pub place: Place,
     excluded: Selector,
+    append_only: Selector,
     paused: BTreeSet<TableId>,
     pub split: Option<ShardAssignment>,
     /// These two match a [`column_path`].
     text_columns: Selector,
     pub excluded_columns: Selector,
+    pub type_mapping: TypeMapping,
     /// The most rows in a range. Ranges of wide rows have fewer.
     pub range_rows: u64,
     pub rows_per_second: Option<u64>,
@@ -58,6 +61,8 @@ impl CaptureOptions {
             tables: options.require("tables", example).selector("tables").unwrap_or_default(),
             place: options.place("tables"),
             excluded: options.selector("tables.exclude").unwrap_or_default(),
+            append_only: options.selector("append-only-tables").unwrap_or_default(),
+            type_mapping: TypeMapping::read(options),
             paused: BTreeSet::new(),
             split: None,
             text_columns: read_column_patterns(options, "text-columns"),
@@ -79,6 +84,25 @@ impl CaptureOptions {
     /// `parts` is how many an id has.
     pub fn declared(&self, parts: usize) -> Declared<'_> {
         Declared::Patterns { tables: &self.tables, excluded: &self.excluded, parts, place: self.place }
+    }
+
+    pub fn table_properties(&self, id: &TableId, database: Option<String>) -> TableProperties {
+        let is_append_only = self.is_append_only(id);
+        let change_mode = if is_append_only { ChangeMode::Appends } else { ChangeMode::Changes };
+        TableProperties {
+            is_append_only,
+            database,
+            metadata: self.metadata.clone(),
+            ..TableProperties::of(change_mode)
+        }
+    }
+
+    pub fn is_append_only(&self, id: &TableId) -> bool {
+        self.append_only.matches(id)
+    }
+
+    pub fn has_append_only_tables(&self) -> bool {
+        !self.append_only.patterns().is_empty()
     }
 
     /// Excludes the tables that are paused.
@@ -168,6 +192,15 @@ impl CaptureOptions {
             problem.fix =
                 closest(&pattern.text, names.iter().map(String::as_str)).map(|name| format!("did you mean `{name}`?"));
             problems.push(problem.at(self.place));
+        }
+        for pattern in
+            self.append_only.patterns().iter().filter(|pattern| !existing.iter().any(|id| pattern.matches(id)))
+        {
+            let message = format!("`{}` in `append-only-tables` matches no table", pattern.text);
+            let is_mistake = known.is_empty() && pattern.is_literal();
+            let problem =
+                if is_mistake { Problem::error(message) } else { Problem::warning(Warning::UnmatchedPattern, message) };
+            problems.push(problem.at(self.place).fix(did_you_mean(&pattern.text, &names)));
         }
         if takes_none && problems.is_empty() && known.is_empty() {
             problems.push(Problem::error("`tables.exclude` leaves no table to capture").at(self.place));

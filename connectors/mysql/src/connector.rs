@@ -2,9 +2,9 @@
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Change, ChangeBatch, ChangeMode, Declared, Inspection, LogStatus, Output, Rereading, Result, ShardAssignment,
-    Source, SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSetup, SourceSharding,
-    SourceState, TableId, TableProperties, Visitor,
+    Change, ChangeBatch, Declared, Inspection, LogStatus, Output, Rereading, Result, ShardAssignment, Source,
+    SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSetup, SourceSharding, SourceState,
+    TableId, TableProperties, Visitor,
 };
 use serde::Deserialize;
 
@@ -35,11 +35,7 @@ impl SourceConfig for MysqlConfig {
     }
 
     fn table_properties(&self, table: &TableId) -> TableProperties {
-        TableProperties {
-            database: table.namespace().last().cloned(),
-            metadata: self.capture.metadata.clone(),
-            ..TableProperties::of(ChangeMode::Changes)
-        }
+        self.capture.table_properties(table, table.namespace().last().cloned())
     }
 
     fn locate(&self, _: &TableId, change: &Change) -> String {

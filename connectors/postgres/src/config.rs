@@ -32,6 +32,18 @@ impl Startup {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PublicationKind {
+    AllChanges,
+    /// This one has the append-only tables. The server asks no replica identity of a table whose updates no
+    /// publication takes.
+    Inserts,
+}
+
+impl PublicationKind {
+    pub const ALL: [Self; 2] = [Self::AllChanges, Self::Inserts];
+}
+
 /// A PostgreSQL `source` block that has been read from the file.
 #[derive(Debug, Clone)]
 pub struct PostgresConfig {
@@ -97,6 +109,24 @@ impl PostgresConfig {
         config.server.application = format!("pipeline {}", config.pipeline);
         config.capture.split = Some(assignment.clone());
         config
+    }
+
+    /// The name of the publication of this kind.
+    pub(crate) fn publication_name(&self, kind: PublicationKind) -> String {
+        match kind {
+            PublicationKind::AllChanges => self.publication.clone(),
+            PublicationKind::Inserts => with_suffix(&self.publication, "_inserts"),
+        }
+    }
+
+    /// The kind of publication that is to hold a table.
+    pub(crate) fn publication_kind(&self, id: &TableId) -> PublicationKind {
+        if self.capture.is_append_only(id) { PublicationKind::Inserts } else { PublicationKind::AllChanges }
+    }
+
+    /// The kinds of publication that the file needs.
+    pub(crate) fn publication_kinds(&self) -> &'static [PublicationKind] {
+        if self.capture.has_append_only_tables() { &PublicationKind::ALL } else { &[PublicationKind::AllChanges] }
     }
 
     /// The same source, without the tables that `saved` has paused and the columns that it has excluded.

@@ -2,9 +2,9 @@
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Change, ChangeBatch, ChangeMode, Declared, Inspection, LogRetention, LogStatus, Output, Rereading, Result,
-    ShardAssignment, Source, SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSetup,
-    SourceSharding, SourceState, TableId, TableProperties, Visitor,
+    Change, ChangeBatch, Declared, Inspection, LogRetention, LogStatus, Output, Rereading, Result, ShardAssignment,
+    Source, SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSetup, SourceSharding,
+    SourceState, TableId, TableProperties, Visitor,
 };
 use serde::Deserialize;
 
@@ -35,12 +35,8 @@ impl SourceConfig for PostgresConfig {
         self.capture.declared(id_parts)
     }
 
-    fn table_properties(&self, _: &TableId) -> TableProperties {
-        TableProperties {
-            database: Some(self.server.database.clone()),
-            metadata: self.capture.metadata.clone(),
-            ..TableProperties::of(ChangeMode::Changes)
-        }
+    fn table_properties(&self, table: &TableId) -> TableProperties {
+        self.capture.table_properties(table, Some(self.server.database.clone()))
     }
 
     fn locate(&self, _: &TableId, change: &Change) -> String {

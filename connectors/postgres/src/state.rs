@@ -7,6 +7,7 @@ use pipeline_cdc::{Key, Progress};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{StoredExclusions, Table};
+use crate::config::{PostgresConfig, PublicationKind};
 use crate::lsn::Lsn;
 
 /// A table with more pending re-reads gets a re-snapshot instead, since each checkpoint has to store them all.
@@ -59,9 +60,12 @@ pub struct Details {
     pub retired: Vec<Table>,
     /// The progress of each snapshot that has not ended.
     pub copies: Vec<(TableId, Progress)>,
-    /// What is left to read through the publications of former shards, in order. See [`crate::source::inherit`].
+    /// What is left to read through the publications of former shards or of an earlier file, in order.
     #[serde(rename = "legs", default, skip_serializing_if = "Vec::is_empty")]
     pub inherited_spans: Vec<InheritedSpan>,
+    /// After those spans, the log is also read through the publication of inserts.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reads_inserts: bool,
     #[serde(rename = "unproven", default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rereads: PendingRereads,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -79,6 +83,13 @@ impl Details {
     /// The tables that are captured now, or were earlier.
     pub fn known_tables(&self) -> impl Iterator<Item = &TableId> {
         self.tables.iter().chain(&self.retired).map(|table| &table.schema.id)
+    }
+
+    /// The names of the pipeline's own publications.
+    pub fn publications(&self, config: &PostgresConfig) -> Vec<String> {
+        let kinds =
+            PublicationKind::ALL.into_iter().filter(|kind| *kind != PublicationKind::Inserts || self.reads_inserts);
+        kinds.map(|kind| config.publication_name(kind)).collect()
     }
 
     pub fn captures(&self, id: &TableId) -> bool {

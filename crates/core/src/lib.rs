@@ -5,6 +5,7 @@
 mod budget;
 mod builder;
 pub mod calendar;
+pub mod cast;
 mod change;
 mod code;
 mod error;

@@ -13,15 +13,15 @@ use std::time::Instant;
 
 use arrow_array::cast::AsArray;
 use pipeline_api::{
-    Change, ChangeBatch, Code, Error, Event, Op, Partition, Recopy, RecopyCause, Result, TableId, TableSchema,
+    Change, ChangeBatch, Changes, Code, Error, Event, Op, Partition, Recopy, RecopyCause, Result, TableId, TableSchema,
     UnreadableRecord, now_micros,
 };
-use pipeline_operators::failure::{DeadLetter, Failure};
+use pipeline_operators::failure::{DeadLetter, Failure, remove_failed_rows};
 use pipeline_operators::time::{BatchTime, ChangeTime};
 use pipeline_operators::transform::Transformed;
 use pipeline_operators::watermark::Timeline;
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Origin, Plan, Renewal, TablePlan};
+use pipeline_plan::plan::{Converted, Origin, Plan, Renewal, TablePlan};
 use pipeline_state::StateConfig;
 
 use crate::dead_letters::deliver_dead_letters;
@@ -126,12 +126,12 @@ impl Flow {
     pub fn accept(&mut self, event: &Event) -> Result<()> {
         let plan = self.plan.clone();
         let Some(table) = plan.table_plans.get(&event.schema().id) else { return Ok(()) };
-        let keeps_deleted_rows = table.transform.as_ref().is_some_and(|transform| transform.keeps_deleted_rows);
         match event {
             Event::Changes(batch) => return self.accept_changes(table, batch),
+            Event::Truncate { .. } if table.is_append_only => return Ok(()),
             // The end of a copy would remove the rows that are kept on purpose.
             Event::RecopyStarted(_) | Event::Reset(_) | Event::RecopyEnded(_)
-                if keeps_deleted_rows && !table.output.key.is_empty() => {}
+                if table.keeps_deleted_rows() && !table.output.key.is_empty() => {}
             // The table's copy under its new name would double its rows, wherever both names lead to one table.
             Event::Renamed { schema, to } => {
                 let shared = plan.shared_targets(&self.pipeline, &schema.id, to);
@@ -159,10 +159,11 @@ impl Flow {
     }
 
     fn accept_changes(&mut self, table: &TablePlan, input: &ChangeBatch) -> Result<()> {
-        self.count(input);
+        let captured = self.as_declared(table, input)?;
+        self.count(&captured);
         let input = match &table.transform {
-            Some(transform) => transform.without_unknown_inputs(input)?,
-            None => Cow::Borrowed(input),
+            Some(transform) => transform.without_unknown_inputs(&captured)?,
+            None => Cow::Borrowed(&*captured),
         };
         let time_column = table.time_column.filter(|_| !input.is_backfill());
         let mut transformed = match &table.transform {
@@ -179,6 +180,25 @@ impl Flow {
             self.feed_operators(table, &input, &mut transformed)?;
         }
         self.deliver(&transformed.batch, transformed.failures)
+    }
+
+    /// Leaves a batch the changes and the types that its source has declared.
+    fn as_declared<'a>(&mut self, table: &TablePlan, batch: &'a ChangeBatch) -> Result<Cow<'a, ChangeBatch>> {
+        let mut batch = Cow::Borrowed(batch);
+        if table.is_append_only
+            && let Changes::Logged(changes) = &batch.changes
+        {
+            batch = Cow::Owned(batch.filter(|index| changes[index].op == Op::Insert && !changes[index].moves_key)?);
+        }
+        let Some(Converted { batch: converted, errors }) = table.conform(&batch)? else { return Ok(batch) };
+
+        let mut failures = Vec::new();
+        let converted = remove_failed_rows(converted, errors, &mut failures)?;
+        if table.transform.as_ref().is_some_and(|transform| transform.hides_columns()) {
+            failures.iter_mut().for_each(Failure::forget_row_and_key);
+        }
+        self.handle_failures(&converted.schema.id, failures)?;
+        Ok(Cow::Owned(converted))
     }
 
     /// The watermark goes by every row of `input`, and the operators get those that the transform has left.

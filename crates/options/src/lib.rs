@@ -1,5 +1,6 @@
 //! Reads the blocks of a pipeline file as typed options, and collects what is wrong with them as [`Problem`]s.
 
+mod column_type;
 mod duration;
 mod key;
 mod login;
@@ -11,6 +12,7 @@ mod selector;
 mod suggest;
 mod warning;
 
+pub use column_type::{TypeError, parse_type};
 pub use duration::parse_duration;
 pub use key::{Key, KeyHelp, KeyKind};
 pub use login::{Login, SslMode};

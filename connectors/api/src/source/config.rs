@@ -162,6 +162,8 @@ pub enum Declared<'a> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct TableProperties {
     pub change_mode: ChangeMode,
+    /// The table has updates and deletes, and the file wants only its inserts. The engine drops any other change.
+    pub is_append_only: bool,
     /// The database that holds the table.
     pub database: Option<String>,
     /// The metadata columns that the file lists for transforms.
@@ -173,7 +175,7 @@ pub struct TableProperties {
 impl TableProperties {
     /// For a table of which nothing else is known.
     pub fn of(change_mode: ChangeMode) -> Self {
-        Self { change_mode, database: None, metadata: Vec::new(), key_fields: Vec::new() }
+        Self { change_mode, is_append_only: false, database: None, metadata: Vec::new(), key_fields: Vec::new() }
     }
 }
 

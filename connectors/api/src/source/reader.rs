@@ -25,6 +25,7 @@ pub type Identities = BTreeMap<TableId, Vec<u64>>;
 #[async_trait]
 pub trait Source: Send {
     /// The tables that events are about. They change only after a step that has asked for a [replan](Step::replan).
+    /// The engine converts a batch whose columns have other types than these.
     fn tables(&self) -> Vec<Arc<TableSchema>>;
 
     /// Emits a bounded amount of what is ready. If nothing is, it waits until `deadline` at most.

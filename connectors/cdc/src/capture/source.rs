@@ -149,7 +149,7 @@ impl<L: LogReader> CaptureLoop<L> {
 impl<L: LogReader> Source for CaptureLoop<L> {
     fn tables(&self) -> Vec<Arc<TableSchema>> {
         let tables = self.capture.tables_by_id();
-        tables.values().map(|table| table.schema().with_logical_types(table.logical_types())).collect()
+        tables.values().map(|table| table.declared_schema(&self.capture.type_mapping)).collect()
     }
 
     async fn step(&mut self, output: &mut dyn Output, deadline: std::time::Instant) -> Result<Step> {

@@ -16,6 +16,7 @@ use super::table::{CapturedTable, RowBuffer};
 use super::transaction::TransactionTracker;
 use crate::options::CaptureOptions;
 use crate::snapshot::{KeyOrder, Progress, Settings, SinkRows, Snapshot};
+use crate::type_mapping::TypeMapping;
 
 /// What becomes of the rows that a table has when it is added.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,6 +33,7 @@ pub struct Capture<P: LogPosition, B: RowBuffer> {
     pub position: P,
     /// A reader tells this of changed schemas and of re-snapshots, and gives it the events that are not buffered.
     pub snapshot: Snapshot,
+    pub(super) type_mapping: TypeMapping,
     database: Arc<B::Database>,
     buffers: BTreeMap<P::TableKey, B>,
     /// The tables that were captured once. The sinks still hold their rows.
@@ -48,6 +50,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     pub fn new(database: Arc<B::Database>, settings: Settings, position: P, retired: Vec<B::Table>) -> Self {
         Self {
             position,
+            type_mapping: settings.type_mapping.clone(),
             snapshot: Snapshot::new(database.clone(), settings),
             database,
             buffers: BTreeMap::new(),
@@ -198,6 +201,9 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
             || table.identities() != old.identities()
             || table.notes() != old.notes()
         {
+            self.needs_replan = true;
+        }
+        if table.source_types().names != old.source_types().names {
             self.needs_replan = true;
         }
         if old.awaits_resnapshot() && !table.awaits_resnapshot() {

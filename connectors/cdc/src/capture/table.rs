@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableNotes, TableSchema};
 
 use crate::database::Database;
+use crate::type_mapping::{SourceTypes, TypeMapping};
 
 /// What a source knows of one table as of the log's position. Checkpoints store it.
 pub trait CapturedTable: Clone + Send + Sync + 'static {
@@ -13,6 +14,16 @@ pub trait CapturedTable: Clone + Send + Sync + 'static {
 
     /// The logical type of each column, in the schema's order. A change of these causes a replan.
     fn logical_types(&self) -> Vec<Option<LogicalType>>;
+
+    /// What `type-mapping` goes by. A change of the names causes a replan.
+    fn source_types(&self) -> SourceTypes {
+        SourceTypes::default()
+    }
+
+    /// The schema that the engine is told of.
+    fn declared_schema(&self, mapping: &TypeMapping) -> Arc<TableSchema> {
+        mapping.apply(self.schema().with_logical_types(self.logical_types()), &self.source_types())
+    }
 
     /// The table's entry in [`pipeline_api::Identities`]. A change of it causes a replan.
     fn identities(&self) -> Vec<u64>;

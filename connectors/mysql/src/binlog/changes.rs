@@ -319,6 +319,7 @@ mod tests {
             let decoded = mapping::of_storage(&column.storage);
             columns.push(Column::new(0, &column.name, decoded.clone(), true));
             table.attributes.push(Attribute {
+                changed_type: None,
                 decoded,
                 sql_type: String::new(),
                 collation: None,

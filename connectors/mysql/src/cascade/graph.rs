@@ -29,10 +29,13 @@ impl Graph {
     pub async fn read(
         session: &mut Session,
         captured: &[CatalogTable],
+        config: &MysqlConfig,
         known: &mut HashMap<TableId, Vec<ForeignKey>>,
     ) -> Result<Self> {
         let mut graph = Self::default();
-        let mut seen: BTreeSet<TableId> = captured.iter().map(|found| found.id().clone()).collect();
+        let wants_cascades = |id: &&TableId| !config.capture.is_append_only(id);
+        let mut seen: BTreeSet<TableId> =
+            captured.iter().map(CatalogTable::id).filter(wants_cascades).cloned().collect();
         let mut waiting: Vec<(TableId, Option<TableId>)> = seen.iter().map(|id| (id.clone(), None)).collect();
         while let Some((id, child)) = waiting.pop() {
             if !known.contains_key(&id) {

@@ -282,7 +282,7 @@ impl Cascades {
         self.known_keys.retain(|_, keys| keys.is_empty() && !self.scans.is_multiple_of(SCANS_PER_FULL_SCAN));
 
         let mut session = work.reads.pool.session().await?;
-        let graph = Graph::read(&mut session, captured, &mut self.known_keys).await?;
+        let graph = Graph::read(&mut session, captured, config, &mut self.known_keys).await?;
         if let Some(problem) = graph.exclusion_problems(captured, config, &sql::identifier(&config.login.user)).pop() {
             return Err(problem.into());
         }

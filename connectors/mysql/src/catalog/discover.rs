@@ -107,6 +107,7 @@ fn describe(database: &str, facts: TableFacts, config: &MysqlConfig) -> CatalogT
             decoded,
             sql_type: column.sql_type.clone(),
             collation: collation(column),
+            changed_type: None,
             changed_logical_type: None,
         });
     }

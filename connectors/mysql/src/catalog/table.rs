@@ -7,7 +7,7 @@ use arrow_array::{Array, RecordBatch, StringArray};
 use pipeline_api::{
     ColumnType, ExcludedColumn, LogicalType, Result, RowSet, RowsBuilder, TableId, TableNotes, TableSchema, text,
 };
-use pipeline_cdc::Purpose;
+use pipeline_cdc::{Purpose, SourceTypes};
 use serde::{Deserialize, Serialize};
 
 use super::partitions::Partitions;
@@ -130,6 +130,11 @@ impl Table {
         TableNotes { excluded: self.excluded.clone(), comments: self.comments.clone() }
     }
 
+    pub fn source_types(&self) -> SourceTypes {
+        let name = |attribute: &Attribute| attribute.changed_type.as_ref().unwrap_or(&attribute.sql_type).clone();
+        SourceTypes { names: self.attributes.iter().map(name).collect(), has_unsized_numeric: false }
+    }
+
     pub fn logical_types(&self) -> Vec<Option<LogicalType>> {
         self.attributes.iter().map(Attribute::logical_type).collect()
     }
@@ -206,6 +211,9 @@ pub struct Attribute {
     pub decoded: ColumnType,
     /// The type as of the last review. It is empty if the log has brought the column since.
     pub sql_type: String,
+    /// The type that the log has shown, if that is a number or a time and differs from `sql_type`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changed_type: Option<String>,
     /// Only text has a collation.
     pub collation: Option<Collation>,
     /// The logical type that the log has shown, if that differs from the one of `sql_type`. In JSON, the array keeps a

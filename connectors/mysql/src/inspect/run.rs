@@ -41,9 +41,12 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
     inspection.problems.extend(unmatched_patterns(config, &discovery.ids, state, &account));
     for found in &discovery.tables {
         let mut problems = table::definition_problems(found);
+        problems.extend(config.capture.type_mapping.problems(&found.table.schema, &found.table.source_types()));
         problems.extend(table::access_problems(&mut session, config, found, &account).await?);
         add_table(config, found, problems, state, inspection);
     }
+    let source_types = discovery.tables.iter().map(|found| found.table.source_types());
+    inspection.problems.extend(config.capture.type_mapping.unused(source_types));
     // The catalog hides a column on which the account has no grant.
     inspection.problems.extend(config.capture.unmatched_exclusions(inspection, false));
     if !cascade::is_logged_by_server(&variables) {
@@ -87,8 +90,9 @@ fn add_table(
         return;
     }
 
+    let schema = found.table.schema.with_logical_types(found.table.logical_types_with_collations());
     inspection.tables.push(FoundTable {
-        schema: found.table.schema.with_logical_types(found.table.logical_types_with_collations()),
+        schema: config.capture.type_mapping.apply(schema, &found.table.source_types()),
         estimated_rows: Some(found.estimated_rows),
         old_rows_fix: None,
     });

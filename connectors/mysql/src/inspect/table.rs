@@ -64,7 +64,7 @@ pub async fn cascade_problems(
     captured: &[CatalogTable],
     account: &str,
 ) -> Result<Vec<Problem>> {
-    let graph = Graph::read(session, captured, &mut Default::default()).await?;
+    let graph = Graph::read(session, captured, config, &mut Default::default()).await?;
     let warning =
         |message: String, fix: String| Problem::warning(Warning::CascadingKey, message).fix(fix).at(config.place);
 

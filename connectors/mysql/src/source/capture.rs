@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableNotes, TableSchema};
-use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts};
+use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts, SourceTypes};
 
 use crate::binlog::events::Start;
 use crate::binlog::{ChangeBuffer, ChangeOrigin};
@@ -67,6 +67,10 @@ impl CapturedTable for Table {
 
     fn logical_types(&self) -> Vec<Option<LogicalType>> {
         self.logical_types()
+    }
+
+    fn source_types(&self) -> SourceTypes {
+        self.source_types()
     }
 
     fn identities(&self) -> Vec<u64> {

@@ -176,7 +176,8 @@ pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlCon
         let collation = known.and_then(|known| known.collation.clone());
         let has_changed = logical::has_changed(&sql_type, &logged.storage);
         let changed_logical_type = has_changed.then(|| [logical::of_storage(&logged.storage)]);
-        attributes.push(Attribute { decoded, sql_type, collation, changed_logical_type });
+        let changed_type = mapping::changed_sql_type(&sql_type, &logged.storage);
+        attributes.push(Attribute { decoded, sql_type, changed_type, collation, changed_logical_type });
     }
     let key_names = logged_table.key.iter().map(|&index| &logged_table.columns[index].name);
     if let Some(name) = key_names.clone().find(|name| excluded.iter().any(|column| column.name == **name)) {

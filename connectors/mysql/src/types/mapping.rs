@@ -2,6 +2,7 @@
 
 use pipeline_api::ColumnType;
 
+use super::sql_type::SqlType;
 use super::storage::{BINARY_COLLATION, Storage};
 
 /// A decimal with more digits than this is delivered as text.
@@ -69,4 +70,33 @@ pub fn of_storage(storage: &Storage) -> ColumnType {
         Storage::String { .. } | Storage::Enum { .. } | Storage::Json { .. } => ColumnType::Text,
         Storage::Set { .. } => ColumnType::Array(Box::new(ColumnType::Text)),
     }
+}
+
+/// How the catalog will write the type of a number or a time in a table map, unless `known` is that type.
+pub fn changed_sql_type(known: &str, storage: &Storage) -> Option<String> {
+    let with_digits = |name: &str, digits: u8| if digits == 0 { name.to_owned() } else { format!("{name}({digits})") };
+    let logged = match *storage {
+        Storage::Integer { bytes, is_unsigned } => {
+            let name = ["tinyint", "smallint", "mediumint", "int"].get(bytes - 1).unwrap_or(&"bigint");
+            format!("{name}{}", if is_unsigned { " unsigned" } else { "" })
+        }
+        Storage::Year => "year".to_owned(),
+        Storage::Float => "float".to_owned(),
+        Storage::Double => "double".to_owned(),
+        Storage::Decimal { precision, scale } => format!("decimal({precision},{scale})"),
+        Storage::Date => "date".to_owned(),
+        Storage::Time { digits } => with_digits("time", digits),
+        Storage::Datetime { digits } => with_digits("datetime", digits),
+        Storage::Timestamp { digits } => with_digits("timestamp", digits),
+        _ => return None,
+    };
+
+    let [known, now] = [known, &logged].map(SqlType::parse);
+    let is_same = match storage {
+        // Their arguments only say how a client should show them.
+        Storage::Integer { .. } => known.is_unsigned == now.is_unsigned,
+        Storage::Year | Storage::Float | Storage::Double => true,
+        _ => known.arguments == now.arguments,
+    };
+    (known.name != now.name || !is_same).then(|| logged.clone())
 }

@@ -10,7 +10,7 @@ use super::facts::{Bound, CatalogTable, ColumnFacts, Leaf, TableFacts};
 use super::table::{Attribute, Excluded, Storage, Table};
 use super::{bounds, queries};
 use crate::client::{Session, Statement};
-use crate::config::PostgresConfig;
+use crate::config::{PostgresConfig, PublicationKind};
 use crate::lsn::Lsn;
 use crate::types::Types;
 
@@ -62,10 +62,15 @@ pub async fn discover(session: &Session, config: &PostgresConfig) -> Result<Disc
 
 /// Describes the tables with these oids, in the order of their names. A table that has been dropped is left out.
 pub async fn describe(session: &Session, config: &PostgresConfig, oids: &[u32]) -> Result<Vec<CatalogTable>> {
-    let query = Statement::frequent(queries::table_facts(session.version));
-    let would_publish_generated = session.version >= GENERATED_COLUMNS_VERSION;
-    let mut tables: Vec<TableFacts> =
-        session.select(query, &[&oids, &config.publication, &would_publish_generated]).await?;
+    let mut tables = read_facts(session, config, PublicationKind::AllChanges, oids).await?;
+    let is_append_only =
+        |facts: &TableFacts| config.capture.is_append_only(&config.table_id(&facts.namespace, &facts.name));
+    let append_only: Vec<u32> = tables.extract_if(.., |facts| is_append_only(facts)).map(|facts| facts.oid).collect();
+    if !append_only.is_empty() {
+        tables.extend(read_facts(session, config, PublicationKind::Inserts, &append_only).await?);
+        tables.sort_by(|left, right| (&left.namespace, &left.name).cmp(&(&right.namespace, &right.name)));
+    }
+
     for facts in &mut tables {
         let id = config.table_id(&facts.namespace, &facts.name);
         for column in &mut facts.columns {
@@ -78,6 +83,17 @@ pub async fn describe(session: &Session, config: &PostgresConfig, oids: &[u32]) 
     let types = Types::load(session, type_oids.into_iter()).await?;
 
     Ok(tables.into_iter().map(|facts| CatalogTable { table: table_of(&facts, &types, config), facts }).collect())
+}
+
+async fn read_facts(
+    session: &Session,
+    config: &PostgresConfig,
+    kind: PublicationKind,
+    oids: &[u32],
+) -> Result<Vec<TableFacts>> {
+    let query = Statement::frequent(queries::table_facts(session.version));
+    let would_publish_generated = session.version >= GENERATED_COLUMNS_VERSION;
+    session.select(query, &[&oids, &config.publication_name(kind), &would_publish_generated]).await
 }
 
 fn table_of(facts: &TableFacts, types: &Types, config: &PostgresConfig) -> Table {

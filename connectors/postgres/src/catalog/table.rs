@@ -233,6 +233,12 @@ pub struct Attribute {
 }
 
 impl Attribute {
+    /// The type as SQL writes it. The log's own numbers come first, since `cast` may be that of another type.
+    pub fn type_name(&self) -> String {
+        let written = || self.cast.trim_start_matches(':').split(" COLLATE ").next().unwrap_or_default().to_owned();
+        types::builtin_name(self.type_oid, self.typmod).unwrap_or_else(written)
+    }
+
     fn logical_type(&self) -> Option<LogicalType> {
         if self.comparison.is_some() {
             self.comparison.clone()

@@ -14,6 +14,8 @@ pub struct ResnapshotCause {
     pub purpose: Purpose,
     /// Users see this after the word "because".
     pub reason: &'static str,
+    /// Old rows have other values, and the log has missed no insert. An append-only table needs no re-snapshot for that.
+    pub only_changes_values: bool,
 }
 
 impl Evolved {
@@ -22,6 +24,7 @@ impl Evolved {
         if reason.is_none() && old.schema.key_ids() != table.schema.key_ids() {
             reason = Some("its key has changed");
         }
-        Self { table, resnapshot: reason.map(|reason| ResnapshotCause { purpose: Purpose::Repair, reason }) }
+        let cause = |reason| ResnapshotCause { purpose: Purpose::Repair, reason, only_changes_values: false };
+        Self { table, resnapshot: reason.map(cause) }
     }
 }

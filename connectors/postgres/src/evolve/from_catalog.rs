@@ -31,11 +31,13 @@ pub fn from_catalog(old: &Table, found: &CatalogTable, unlogged: Option<&'static
     table.schema = Arc::new(schema);
 
     let comparison = Comparison { old, found, columns: &columns, unlogged };
-    let reason = comparison.repair_reason(&table.schema);
-    let mut evolved = Evolved::new(old, table, reason);
-    if evolved.resnapshot.is_none() && comparison.needs_backfill() {
-        let reason = "a column was added with a default";
-        evolved.resnapshot = Some(ResnapshotCause { purpose: Purpose::Backfill, reason });
+    let repair = comparison.repair_reason(&table.schema).map(|reason| (Purpose::Repair, reason));
+    let backfill = comparison.needs_backfill().then_some((Purpose::Backfill, "a column was added with a default"));
+    let mut evolved = Evolved::new(old, table, comparison.gap_reason());
+    if evolved.resnapshot.is_none()
+        && let Some((purpose, reason)) = repair.or(backfill)
+    {
+        evolved.resnapshot = Some(ResnapshotCause { purpose, reason, only_changes_values: true });
     }
     evolved
 }

@@ -55,6 +55,24 @@ impl PartitionChanges {
         changes
     }
 
+    /// Does as [`Self::find`] for a table of which only inserts count. Those are the rows that have come with a partition.
+    pub async fn find_added(probe: &RowProbe<'_>, old: &Table, found: &CatalogTable, new: &Table) -> Self {
+        let mut changes = Self::default();
+        if !old.is_partitioned || new.oid != old.oid {
+            return changes;
+        }
+        for leaf in &found.facts.leaves {
+            let may_have_gained_rows = match old.leaves.get(&leaf.oid) {
+                Some(before) => before.attachment != leaf.attachment,
+                None => probe.may_have_been_attached_with_rows(found, leaf).await,
+            };
+            if may_have_gained_rows {
+                changes.read(new.rows_of_leaf(leaf.oid), "a partition was attached that may have held rows");
+            }
+        }
+        changes
+    }
+
     fn read(&mut self, rows: RowSet, reason: &'static str) {
         self.to_read.add(&rows);
         self.reason.get_or_insert(reason);

@@ -48,22 +48,26 @@ pub struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    /// The first reason for which every sink needs a re-snapshot. `schema` is the one that the table has from now on.
-    pub fn repair_reason(&self, schema: &TableSchema) -> Option<&'static str> {
+    /// The first reason for which the log may have missed changes of any kind.
+    pub fn gap_reason(&self) -> Option<&'static str> {
         let old = self.old;
         let now = &self.found.table;
-        let is_rewritten = self.has_unexplained_new_file();
-
-        let reason = if now.oid != old.oid {
-            "another table has taken its name"
+        if now.oid != old.oid {
+            Some("another table has taken its name")
         } else if now.membership != old.membership {
-            "it was out of the publication for a while"
+            Some("it was out of the publication for a while")
         } else if old.membership_versions.is_some() && now.membership_versions != old.membership_versions {
-            "its publication was altered, or it was out of its published schema for a while"
-        } else if is_rewritten && self.columns.iter().any(ColumnPair::is_new_or_altered) {
+            Some("its publication was altered, or it was out of its published schema for a while")
+        } else {
+            self.unlogged.filter(|_| !self.is_rewritten_by_alter())
+        }
+    }
+
+    /// The first other reason for which every sink needs a re-snapshot. `schema` is the one that the table has from now on.
+    pub fn repair_reason(&self, schema: &TableSchema) -> Option<&'static str> {
+        let old = self.old;
+        let reason = if self.is_rewritten_by_alter() {
             "ALTER TABLE rewrote its rows"
-        } else if let Some(reason) = self.unlogged {
-            reason
         } else if old.is_retyped || self.columns.iter().any(ColumnPair::is_retyped) {
             "a column's new type may spell its values differently"
         } else if self.columns.iter().any(ColumnPair::has_lost_type_member) {
@@ -78,6 +82,10 @@ impl Comparison<'_> {
             return None;
         };
         Some(reason)
+    }
+
+    fn is_rewritten_by_alter(&self) -> bool {
+        self.has_unexplained_new_file() && self.columns.iter().any(ColumnPair::is_new_or_altered)
     }
 
     /// Whether a new column has values in the rows that were there before it.

@@ -1,14 +1,15 @@
 //! Runs all the checks in the order in which their fixes must be applied, and lists what a run would create.
 
 use pipeline_api::{Code, FoundTable, HeldBack, Inspection, Problem, Result, SourceState, TableId};
+use pipeline_cdc::CapturedTable;
 
 use super::server::ServerFacts;
 use super::slot::SlotCheck;
 use super::table::{TableCheck, old_rows_fix};
 use crate::catalog::{self, CatalogTable};
 use crate::client::{Session, sql};
-use crate::config::PostgresConfig;
-use crate::publication::{self, Publication};
+use crate::config::{PostgresConfig, PublicationKind};
+use crate::publication::{self, Publication, Publications};
 use crate::slot::{self, failover};
 use crate::state::State;
 
@@ -37,29 +38,36 @@ pub async fn inspect(config: &PostgresConfig, saved: Option<&SourceState>, inspe
     inspection.elsewhere = discovery.elsewhere;
     let tables = &discovery.tables;
 
-    let publication = publication::find(session, config).await?;
-    let publication = publication.as_ref();
-    inspection.problems.extend(publication.and_then(|publication| publication.problem(config)));
+    let publications = &Publications::find(session, config).await?;
+    inspection.problems.extend(publications.problem());
 
+    let publication = publications.get(PublicationKind::AllChanges);
     let slot_check = SlotCheck { session, config, server: &server, publication, saved, state };
     inspection.problems.extend(slot_check.problems().await?);
 
     let known: Vec<&TableId> = state.iter().flat_map(|state| state.details.known_tables()).collect();
     inspection.problems.extend(config.capture.unmatched_patterns(&discovery.ids, &config.pattern_prefix(), &known));
-    let table_check = TableCheck { session, config, publication };
+    let table_check = TableCheck { session, config, publications };
     for found in tables {
         inspect_table(&table_check, found, state, inspection);
     }
     let sees_all = state.is_none() && !inspection.problems.iter().any(Problem::is_error);
     inspection.problems.extend(config.capture.unmatched_exclusions(inspection, sees_all));
 
+    inspection
+        .problems
+        .extend(config.capture.type_mapping.unused(tables.iter().map(|found| found.table.source_types())));
+
     // This comes after the tables' own problems, which the statement in its fix would run into.
-    let can_create_publication = server.can_publish && tables.iter().all(|found| found.facts.is_owned);
-    if publication.is_none() && !can_create_publication {
-        inspection.problems.push(cannot_create_publication(session, config, tables));
+    for &kind in config.publication_kinds() {
+        let tables = publication::of_kind(config, kind, tables);
+        let can_create = server.can_publish && tables.iter().all(|found| found.facts.is_owned);
+        if publications.get(kind).is_none() && !can_create {
+            inspection.problems.push(cannot_create_publication(session, config, kind, &tables));
+        }
+        inspection.actions.extend(publication_action(&config.publication_name(kind), publications.get(kind), &tables));
     }
 
-    inspection.actions.extend(publication_action(config, publication, tables));
     if slot::find(session, &config.slot).await?.is_none() {
         inspection.actions.push(format!("create replication slot {}", config.slot));
         inspection.problems.extend(slot::find_prepared_transaction(session, &config.slot).await?);
@@ -89,36 +97,37 @@ fn inspect_table(check: &TableCheck, found: &CatalogTable, state: Option<&State>
 
     inspection.identities.insert(id.clone(), found.table.identities());
     inspection.tables.push(FoundTable {
-        schema: found.table.schema.with_logical_types(found.table.logical_types()),
+        schema: found.table.declared_schema(&options.type_mapping),
         estimated_rows: Some(found.estimated_rows()),
-        old_rows_fix: old_rows_fix(found),
+        old_rows_fix: old_rows_fix(found).filter(|_| !options.is_append_only(id)),
     });
 }
 
-fn cannot_create_publication(session: &Session, config: &PostgresConfig, tables: &[CatalogTable]) -> Problem {
+fn cannot_create_publication(
+    session: &Session,
+    config: &PostgresConfig,
+    kind: PublicationKind,
+    tables: &[&CatalogTable],
+) -> Problem {
     let user = sql::identifier(&config.server.login.user);
     let database = sql::identifier(&config.server.database);
     let obstacle = match session.is_standby {
         true => "it can be created only on the primary".to_owned(),
         false => format!("to create it {user} must own the tables and have CREATE on database {database}"),
     };
-    let message = format!("publication {} is missing, and {obstacle}", config.publication);
+    let message = format!("publication {} is missing, and {obstacle}", config.publication_name(kind));
     Problem::error(message)
-        .fix(publication::create_statement(session, config, tables))
+        .fix(publication::create_statement(session, config, kind, tables))
         .about_writing()
         .with_code(Code::PermissionDenied)
         .at(config.capture.place)
 }
 
 /// What a run would do to the publication, if anything.
-fn publication_action(
-    config: &PostgresConfig,
-    publication: Option<&Publication>,
-    tables: &[CatalogTable],
-) -> Option<String> {
-    let name = &config.publication;
-    let unpublished = sql::list(tables.iter().filter(|found| found.table.membership.is_none()).map(CatalogTable::id));
+fn publication_action(name: &str, publication: Option<&Publication>, tables: &[&CatalogTable]) -> Option<String> {
+    let unpublished = sql::list(tables.iter().filter(|found| found.table.membership.is_none()).map(|found| found.id()));
     match publication {
+        None if tables.is_empty() => Some(format!("create publication {name}")),
         None => Some(format!("create publication {name} for {unpublished}")),
         Some(publication) if publication.is_ours && !unpublished.is_empty() => {
             Some(format!("add {unpublished} to publication {name}"))

@@ -9,7 +9,7 @@ use super::server::ServerFacts;
 use super::table::identity_problem;
 use crate::catalog::{self, CatalogTable, GENERATED_COLUMNS_VERSION};
 use crate::client::{Session, sql};
-use crate::config::PostgresConfig;
+use crate::config::{PostgresConfig, PublicationKind};
 use crate::publication;
 
 /// The roles that own tables in the schemas of `$1`. They are the ones that will create more.
@@ -104,15 +104,16 @@ pub async fn setup_script(config: &PostgresConfig) -> Result<String> {
         let cannot_log_whole_rows = minds_generated && !found.table.unpublished.is_empty();
         match identity_problem(found).and_then(|problem| problem.fix) {
             None if has_full_identity && cannot_log_whole_rows => {}
-            None => publishable.push(found.clone()),
+            None => publishable.push(found),
             Some(_) if cannot_log_whole_rows && found.facts.spare_key_index.is_none() => {}
             Some(fix) => identity_fixes.push(format!("BEGIN; SET LOCAL lock_timeout = '2s'; {fix} COMMIT;")),
         }
     }
 
     let can_create_publication = server.can_publish && tables.iter().all(|found| found.facts.is_owned);
-    if !tables.is_empty() && !can_create_publication && publication::find(session, config).await?.is_none() {
-        let create = publication::create_statement(session, config, &publishable);
+    let kind = PublicationKind::AllChanges;
+    if !tables.is_empty() && !can_create_publication && publication::find(session, config, kind).await?.is_none() {
+        let create = publication::create_statement(session, config, kind, &publishable);
         script.add("The publication lists the tables whose changes the server sends.", vec![create]);
         script.add(
             "This trigger publishes each new table once it has a key. To remove it, DROP its function with CASCADE.",

@@ -1,28 +1,38 @@
 //! Checks that a table can be read, that all its changes reach the log, and that publishing it harms no application.
 
 use pipeline_api::{Code, Problem, TableId, Warning};
-use pipeline_cdc::excluded_key_column;
+use pipeline_cdc::{CapturedTable, excluded_key_column};
 
 use crate::catalog::{CatalogTable, ColumnFacts, GENERATED_COLUMNS_VERSION, Leaf};
 use crate::client::{Session, sql};
 use crate::config::PostgresConfig;
-use crate::publication::{self, Publication};
+use crate::publication::{self, Publication, Publications};
 
 /// The checks go by the catalog's facts alone, and send nothing to the server.
 pub struct TableCheck<'a> {
     pub session: &'a Session,
     pub config: &'a PostgresConfig,
-    /// This is `None` if the publication has yet to be created.
-    pub publication: Option<&'a Publication>,
+    pub publications: &'a Publications,
 }
 
 impl TableCheck<'_> {
+    /// This is `None` if the table's publication has yet to be created.
+    fn publication(&self, found: &CatalogTable) -> Option<&Publication> {
+        self.publications.get(self.config.publication_kind(found.id()))
+    }
+
+    fn needs_identity(&self, found: &CatalogTable) -> bool {
+        !self.config.capture.is_append_only(found.id())
+    }
+
     /// All the table's errors and warnings.
     pub fn problems(&self, found: &CatalogTable) -> Vec<Problem> {
         // This comes first, since publishing the table before its fix would make the application's updates fail.
-        let mut problems = Vec::from_iter(identity_problem(found).filter(|_| found.excluded_key_column().is_none()));
+        let minds_identity = self.needs_identity(found) && found.excluded_key_column().is_none();
+        let mut problems = Vec::from_iter(identity_problem(found).filter(|_| minds_identity));
         problems.extend(self.log_gaps(found));
         problems.extend(self.missing_rights(found));
+        problems.extend(self.config.capture.type_mapping.problems(&found.table.schema, &found.table.source_types()));
         if found.table.attributes.is_empty() {
             let message = format!("table {} has no column to capture", found.id());
             problems.push(unsupported(message).fix("add it to `tables.exclude`"));
@@ -52,7 +62,10 @@ impl TableCheck<'_> {
     /// Why having the table in our own publication would make the application's updates and deletes fail, if it would.
     pub fn breaks_writes(&self, found: &CatalogTable) -> Option<Problem> {
         let lacks_identity = |leaf: &Leaf| !leaf.has_full_identity && leaf.identity.is_empty();
-        if !self.publication?.is_ours || !found.facts.leaves.iter().any(lacks_identity) {
+        if !self.publication(found)?.is_ours
+            || !self.needs_identity(found)
+            || !found.facts.leaves.iter().any(lacks_identity)
+        {
             return None;
         }
         let message =
@@ -90,9 +103,9 @@ impl TableCheck<'_> {
 
     /// An error if the publication does not give the table whole and under its own name, and we cannot make it do so.
     fn publication_problem(&self, found: &CatalogTable) -> Option<Problem> {
-        let publication = self.publication?;
+        let publication = self.publication(found)?;
         let id = found.id();
-        let name = &self.config.publication;
+        let name = &publication.name;
         let quoted_name = sql::identifier(name);
         let add = publication::add_statement(self.config, found);
         let is_published = found.table.membership.is_some();
@@ -145,7 +158,8 @@ impl TableCheck<'_> {
         let is_in_key = found.unpublished_key_column().is_some_and(|key_column| key_column.name == *name);
         // A server that can publish generated columns refuses updates if the replica identity has an unpublished one.
         let has_full_identity = found.facts.leaves.iter().any(|leaf| leaf.has_full_identity);
-        let breaks_updates = has_full_identity && self.session.version >= GENERATED_COLUMNS_VERSION;
+        let breaks_updates =
+            has_full_identity && self.needs_identity(found) && self.session.version >= GENERATED_COLUMNS_VERSION;
 
         if is_in_key {
             unsupported(format!("the key of {id} has generated column {name}, which the log leaves out"))

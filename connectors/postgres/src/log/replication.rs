@@ -99,8 +99,8 @@ impl Replication {
 
 fn start_command(config: &PostgresConfig, details: &Details, from: Lsn) -> String {
     let names = match details.inherited_spans.first() {
-        Some(span) => &span.publications[..],
-        None => std::slice::from_ref(&config.publication),
+        Some(span) => span.publications.clone(),
+        None => details.publications(config),
     };
     // The list of identifiers goes inside a string, whose quotes are doubled.
     let publications = sql::list(names.iter().map(|name| sql::identifier(name))).replace('\'', "''");

@@ -34,8 +34,8 @@ pub async fn owned_objects(config: &PostgresConfig, saved: &SourceState) -> Resu
 
     if slots.has_adopted {
         tracing::warn!("slot {} was not made by this pipeline. It stays, and makes the server keep WAL", config.slot);
-    } else if publication::find(&session, config).await?.is_some_and(|publication| publication.is_ours) {
-        objects.push(format!("publication {}", config.publication));
+    } else {
+        objects.extend(publication::owned(&session, config).await?.iter().map(|name| format!("publication {name}")));
     }
     Ok(objects)
 }
@@ -47,7 +47,7 @@ pub async fn tear_down(config: &PostgresConfig, saved: &SourceState) -> Result<(
         lifecycle::drop(&session, name).await?;
     }
     if !slots.has_adopted {
-        publication::drop_if_ours(&session, config).await?;
+        publication::drop_owned(&session, config).await?;
     }
     Ok(())
 }
@@ -56,7 +56,7 @@ pub async fn tear_down(config: &PostgresConfig, saved: &SourceState) -> Result<(
 pub async fn drop_after_snapshot(config: &PostgresConfig) -> Result<()> {
     let session = Session::connect(&config.server).await?;
     lifecycle::drop(&session, &config.slot).await?;
-    publication::drop_if_ours(&session, config).await
+    publication::drop_owned(&session, config).await
 }
 
 /// Fails if the file names another server, slot or publication than the state does.

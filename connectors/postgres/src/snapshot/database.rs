@@ -30,7 +30,8 @@ impl Database for TableReader {
         let Some(table) = self.table_by_id(&schema.id) else { return Ok(()) };
         if self.session.is_standby {
             standby::await_replay(&self.session, &schema.id, table.since).await?;
-            return standby::await_open_transactions(&self.session, &schema.id).await;
+            // Any open transaction may have written to the table.
+            return standby::await_open_transactions(&self.session, &format!("the copy of {}", schema.id)).await;
         }
         let oids = table.lockable_oids();
 

@@ -19,4 +19,5 @@ mod visibility;
 
 pub use reader::TableReader;
 pub use sample::{sample, scan};
+pub use standby::await_open_transactions;
 pub use transaction::ReadItem;

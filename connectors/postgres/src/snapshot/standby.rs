@@ -24,12 +24,12 @@ pub async fn await_replay(session: &Session, table: &TableId, position: Lsn) -> 
     Ok(())
 }
 
-/// Waits until every transaction that is open now has ended, since any of them may have written to the table.
-pub async fn await_open_transactions(session: &Session, table: &TableId) -> Result<()> {
+/// Waits until every transaction that is open on the primary now has ended. `waiter` names who waits, for the log.
+pub async fn await_open_transactions(session: &Session, waiter: &str) -> Result<()> {
     let next: i64 = session.value(Statement::frequent(NEXT_TRANSACTION), &[]).await?;
     let mut backoff = Backoff::start();
     while !session.value::<bool>(Statement::frequent(HAVE_ENDED_BEFORE), &[&next]).await? {
-        backoff.pause(&format!("the copy of {table} waits for the transactions that are open on the primary")).await;
+        backoff.pause(&format!("{waiter} waits for the transactions that are open on the primary")).await;
     }
     Ok(())
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use pipeline_api::{ChangeBatch, Code, Error, LogicalType, Result, TableId, TableNotes, TableSchema};
-use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts};
+use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts, SourceTypes};
 
 use super::changes::{BufferedChanges, ChangeBuffer, Transaction};
-use crate::catalog::Table;
+use crate::catalog::{Attribute, Table};
 use crate::snapshot::TableReader;
 use crate::state::{PartialTransaction, Position};
 
@@ -42,6 +42,10 @@ impl CapturedTable for Table {
 
     fn logical_types(&self) -> Vec<Option<LogicalType>> {
         Table::logical_types(self)
+    }
+
+    fn source_types(&self) -> SourceTypes {
+        SourceTypes { names: self.attributes.iter().map(Attribute::type_name).collect(), has_unsized_numeric: true }
     }
 
     fn identities(&self) -> Vec<u64> {

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use pipeline_api::{Code, Error, Output, Resnapshot, Result, RowSet, Source, SourceState, Step, TableId, TableSchema};
+use pipeline_cdc::CapturedTable;
 
 use crate::config::PostgresConfig;
 use crate::slot::teardown;
@@ -21,7 +22,7 @@ pub struct FinishedSource {
 #[async_trait]
 impl Source for FinishedSource {
     fn tables(&self) -> Vec<Arc<TableSchema>> {
-        self.state.details.tables.iter().map(|table| table.schema.clone()).collect()
+        self.state.details.tables.iter().map(|table| table.declared_schema(&self.config.capture.type_mapping)).collect()
     }
 
     async fn step(&mut self, _: &mut dyn Output, _: Instant) -> Result<Step> {

@@ -1,4 +1,5 @@
-//! Creates the publication and the slot, for a pipeline that has no position or has abandoned its log.
+//! Creates the publication and the slot, for a pipeline that has no position or has abandoned its log. It also
+//! creates the publication of inserts once an edit calls for that.
 //!
 //! **Crashes.** No checkpoint names these objects yet, so the next start finds them again by their names.
 
@@ -8,9 +9,10 @@ use pipeline_api::{Code, Error, Result};
 
 use super::watch::CatalogPoller;
 use crate::client::Session;
-use crate::config::{PostgresConfig, Startup};
+use crate::config::{PostgresConfig, PublicationKind, Startup};
 use crate::lsn::Lsn;
-use crate::state::{Details, Origin, Position, State};
+use crate::snapshot::await_open_transactions;
+use crate::state::{Details, InheritedSpan, Origin, Position, State};
 use crate::{publication, slot};
 
 struct Start {
@@ -30,9 +32,7 @@ pub async fn create_state(session: &Session, config: &PostgresConfig, abandoned:
     }
 
     // The publication comes before the slot, because the server decodes each change with the catalog of its time.
-    if publication::find(session, config).await?.is_none() {
-        publication::create(session, config).await?;
-    }
+    publication::create_missing(session, config).await?;
     let start = find_or_create_slot(session, config).await?;
     pipeline_api::fault::point("slot-created");
 
@@ -46,10 +46,34 @@ pub async fn create_state(session: &Session, config: &PostgresConfig, abandoned:
         retired: abandoned.map(|state| state.details.retired).unwrap_or_default(),
         copies: Vec::new(),
         inherited_spans: Vec::new(),
+        reads_inserts: config.capture.has_append_only_tables(),
         rereads: Default::default(),
         exclusions: config.exclusions.store(),
     };
     Ok(State { position: Position { lsn: start.lsn, ..Position::default() }, details })
+}
+
+/// Follows an edit that has brought the first pattern of `append-only-tables`, or taken the last away.
+///
+/// The server decodes each change with the catalog of its time, and fails if that lacks a publication which the stream
+/// names. So the new one is named only after every transaction that is older than it has ended.
+pub async fn follow_append_only_edit(session: &Session, config: &PostgresConfig, state: &mut State) -> Result<()> {
+    let reads_inserts = config.capture.has_append_only_tables();
+    if state.details.reads_inserts == reads_inserts {
+        return Ok(());
+    }
+    state.details.reads_inserts = reads_inserts;
+    // Other publications make the server send other transactions.
+    state.position.last_commit = None;
+
+    if reads_inserts {
+        publication::create_missing(session, config).await?;
+        let waiter = format!("publication {}", config.publication_name(PublicationKind::Inserts));
+        await_open_transactions(session, &waiter).await?;
+        let span = InheritedSpan { until: session.mark_log().await?, publications: vec![config.publication.clone()] };
+        state.details.inherited_spans.push(span);
+    }
+    Ok(())
 }
 
 async fn drop_abandoned_slot(session: &Session, abandoned: &Details, current: &Origin) -> Result<()> {

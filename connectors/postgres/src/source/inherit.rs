@@ -45,7 +45,7 @@ pub async fn inherit(config: &PostgresConfig, saved: &[SourceState]) -> Result<S
 
     let mut publications = Vec::new();
     for (index, former) in formers.iter().enumerate() {
-        publications.push(former.details.origin.publication.clone());
+        publications.extend(former.details.publications(&former_config(config, former)));
         let until = formers.get(index + 1).map_or(own_start, |next| next.position.lsn);
         state.details.inherited_spans.push(InheritedSpan { until, publications: publications.clone() });
         state.details.tables.extend(inherit_tables(&session, config, former).await?);

@@ -52,7 +52,10 @@ pub async fn open(config: &PostgresConfig, context: SourceContext<'_>) -> Result
         Some(_) => StartMode::Resume,
     };
     let state = match saved {
-        Some(state) if mode == StartMode::Resume => state,
+        Some(mut state) if mode == StartMode::Resume => {
+            first_start::follow_append_only_edit(&session, config, &mut state).await?;
+            state
+        }
         abandoned => first_start::create_state(&session, config, abandoned).await?,
     };
 

@@ -155,8 +155,13 @@ impl TableTracker {
         output: &mut dyn Output,
     ) -> Result<()> {
         let probe = RowProbe { session: &self.session, logged, stopped_at: self.stopped_at };
-        let evolved = evolve::from_catalog(old, found, probe.find_changes(old, found).await);
-        let partitions = PartitionChanges::find(&probe, old, found, &evolved.table).await;
+        let mut evolved = evolve::from_catalog(old, found, probe.find_changes(old, found).await);
+        let partitions = if self.config.capture.is_append_only(found.id()) {
+            evolved.resnapshot.take_if(|cause| cause.only_changes_values);
+            PartitionChanges::find_added(&probe, old, found, &evolved.table).await
+        } else {
+            PartitionChanges::find(&probe, old, found, &evolved.table).await
+        };
         if !partitions.dropped.is_empty() {
             output.emit(Event::PartitionsDropped { schema: old.schema.clone(), rows: partitions.dropped }).await?;
         }

@@ -16,7 +16,7 @@ use crate::catalog::{self, CatalogTable};
 use crate::client::Session;
 use crate::config::PostgresConfig;
 use crate::inspect::TableCheck;
-use crate::publication::{self, Publication};
+use crate::publication::Publications;
 use crate::slot;
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -55,9 +55,9 @@ impl CatalogPoller {
 
     /// Returns the tables to capture, all of which are published by then.
     pub async fn poll(&mut self) -> Result<Vec<CatalogTable>> {
-        let publication = self.find_publication().await?;
-        let mut selection = self.check_tables(&publication).await?;
-        self.publish(&publication, &mut selection).await?;
+        let publications = self.find_publications().await?;
+        let mut selection = self.check_tables(&publications).await?;
+        self.publish(&publications, &mut selection).await?;
         tracing::trace!(
             "polled the catalog: {} tables to capture, {} held back",
             selection.accepted.len(),
@@ -77,20 +77,21 @@ impl CatalogPoller {
         Ok(selection.accepted)
     }
 
-    async fn find_publication(&self) -> Result<Publication> {
-        let Some(publication) = publication::find(&self.session, &self.config).await? else {
-            let message = format!("publication {} has been dropped", self.config.publication);
+    async fn find_publications(&self) -> Result<Publications> {
+        let publications = Publications::find(&self.session, &self.config).await?;
+        if let Some(&kind) = self.config.publication_kinds().iter().find(|kind| publications.get(**kind).is_none()) {
+            let message = format!("publication {} has been dropped", self.config.publication_name(kind));
             return Err(Error::new(Code::NotFound, message).with_fix(SKIP_LOG));
-        };
-        match publication.problem(&self.config) {
+        }
+        match publications.problem() {
             Some(problem) => Err(problem.into()),
-            None => Ok(publication),
+            None => Ok(publications),
         }
     }
 
     /// Holds back the new tables that fail their checks. A captured table that fails them is an error.
-    async fn check_tables(&self, publication: &Publication) -> Result<Selection> {
-        let check = TableCheck { session: &self.session, config: &self.config, publication: Some(publication) };
+    async fn check_tables(&self, publications: &Publications) -> Result<Selection> {
+        let check = TableCheck { session: &self.session, config: &self.config, publications };
         let mut selection = Selection::default();
         for found in catalog::discover(&self.session, &self.config).await?.tables {
             if let Some(problem) = check.breaks_writes(&found) {
@@ -116,8 +117,8 @@ impl CatalogPoller {
     }
 
     /// Makes the publication have the accepted tables, and holds back those that are locked.
-    async fn publish(&self, publication: &Publication, selection: &mut Selection) -> Result<()> {
-        let update = publication.set_tables(&self.session, &self.config, &selection.accepted).await?;
+    async fn publish(&self, publications: &Publications, selection: &mut Selection) -> Result<()> {
+        let update = publications.set_tables(&self.session, &self.config, &selection.accepted).await?;
         if update.has_added || !update.locked.is_empty() {
             // The tables are described again, since publishing one gives it a new membership.
             let is_locked = |found: &CatalogTable| update.locked.iter().any(|locked| locked.table == *found.id());

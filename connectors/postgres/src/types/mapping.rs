@@ -53,6 +53,17 @@ pub fn logical_type(oid: u32, typmod: i32) -> Option<LogicalType> {
     })
 }
 
+/// The name of a built-in type that is not an array, with the size of a number or a time.
+pub fn builtin_name(oid: u32, typmod: i32) -> Option<String> {
+    let ty = Type::from_oid(oid).filter(|ty| *ty.kind() == Kind::Simple)?;
+    Some(match (&ty, NumericSize::of(typmod)) {
+        (&Type::NUMERIC, Some(size)) => format!("numeric({},{})", size.precision, size.scale),
+        (&(Type::TIME | Type::TIMESTAMP | Type::TIMESTAMPTZ), _) if typmod >= 0 => format!("{}({typmod})", ty.name()),
+        (&Type::BPCHAR, _) => "character".to_owned(),
+        _ => ty.name().to_owned(),
+    })
+}
+
 /// The logical type of a `char(n)`.
 pub fn padded_type(typmod: i32) -> LogicalType {
     LogicalType::Padded(u32::try_from(typmod - TYPMOD_OFFSET).ok())

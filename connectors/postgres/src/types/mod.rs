@@ -11,4 +11,4 @@ pub mod encoding;
 mod mapping;
 
 pub use definitions::{Types, enum_type};
-pub use mapping::{keeps_text_form, logical_type};
+pub use mapping::{builtin_name, keeps_text_form, logical_type};

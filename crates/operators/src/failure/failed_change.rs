@@ -76,6 +76,13 @@ impl Failure {
         self.row = None;
     }
 
+    /// This is for a row that has not been through its masks.
+    pub fn forget_row_and_key(&mut self) {
+        self.forget_row();
+        self.key = None;
+        self.description = format!("table {}", self.table);
+    }
+
     /// `position` says where the change stands in its source.
     pub fn message(&self, position: &str) -> String {
         let column = self.column.as_ref().map(|name| format!(", column {name}")).unwrap_or_default();

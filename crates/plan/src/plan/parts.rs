@@ -26,7 +26,7 @@ impl Plan {
     pub fn can_take_part(&self, pipeline: &Pipeline, origin: &TableId, rows: &RowSet) -> bool {
         let Some(stream) = self.topology.streams.get(origin) else { return true };
         let Some(table) = self.table_plans.get(origin) else { return true };
-        let input = table.transform.as_ref().map_or(&table.output, |transform| &transform.input);
+        let input = table.input();
         // With a key of other columns, a row of the part may have taken the place of one outside it.
         let keeps_key = table.transform.as_ref().is_none_or(|transform| transform.keeps_key());
 

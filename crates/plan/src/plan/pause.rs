@@ -36,13 +36,15 @@ impl Pause {
         let own = topology.streams.contains_key(id).then(|| id.clone());
         let group = Renewal::of(pipeline, topology, origins.into_iter().chain(own)).tables;
 
-        for stream in group.iter().map(|id| &topology.streams[id]) {
+        for (id, stream) in group.iter().map(|id| (id, &topology.streams[id])) {
+            let is_append_only = stream.origin.is_source() && pipeline.source.table_properties(id).is_append_only;
             let rule = stream.origin.transform().map(|index| &pipeline.transforms[index].rule);
             let mut sinks = stream.targets.iter().flat_map(|target| &topology.targets[target].sinks);
             if stream.origin == Origin::DeadLetters {
                 return Err("it takes the failed rows of every table");
             }
-            if rule.is_some_and(|rule| rule.is_soft_delete)
+            if is_append_only
+                || rule.is_some_and(|rule| rule.is_soft_delete)
                 || sinks.any(|&sink| pipeline.sinks[sink].config.properties().needs_every_change)
             {
                 return Err("it is delivered as a history of changes, which no snapshot would bring back");

@@ -6,7 +6,7 @@ use pipeline_api::{
     ChangeBatch, ChangeMode, Code, Error, HeldBack, Rebuild, Result, Retention, SinkTable, SourceName, TableId,
 };
 
-use super::convert::{Converted, TextCasts, convert};
+use super::convert::{Casts, Converted, convert};
 use super::history::History;
 use super::sink_schema::SinkSchema;
 use super::stored::StoredPlan;
@@ -72,7 +72,9 @@ impl Plan {
         let origins = self.origin_plans(target);
 
         let has_mode = |mode: ChangeMode| origins.iter().any(|origin| origin.change_mode == mode);
-        let change_mode = if has_mode(ChangeMode::Upserts) {
+        // A key whose delete was not captured may be inserted again.
+        let may_repeat_keys = !schema.key.is_empty() && origins.iter().any(|origin| origin.is_append_only);
+        let change_mode = if may_repeat_keys || has_mode(ChangeMode::Upserts) {
             ChangeMode::Upserts
         } else if has_mode(ChangeMode::Changes) {
             ChangeMode::Changes
@@ -91,8 +93,7 @@ impl Plan {
         let is_rebuilt = sink.config.properties().can_rebuild && self.history.rebuilds.contains_key(id);
         let rebuild = if self.restarted.contains(id) { Rebuild::Restarted } else { Rebuild::Continued };
 
-        let keeps_deleted_rows =
-            origins.iter().flat_map(|origin| &origin.transform).any(|transform| transform.keeps_deleted_rows);
+        let keeps_deleted_rows = origins.iter().any(|origin| origin.keeps_deleted_rows());
         // What a window or a stateless source gives again is all that its table is to have.
         let is_read_again = self.is_of_database(target);
         let skips = |kind| is_read_again && sink.policy.action(kind) == SchemaChangeAction::Skip;
@@ -159,6 +160,6 @@ impl Plan {
             return Ok(Converted::unchanged(batch, schema));
         }
         let positions = schema.names().map(|name| batch.schema.position(name));
-        convert(batch, schema, positions, TextCasts::AnyValue)
+        convert(batch, schema, positions, Casts::AnyToText)
     }
 }

@@ -139,7 +139,8 @@ impl Plan {
             && !self.history.merged.contains(id)
             && self.topology.streams[origin].origin.is_source()
             && table.change_mode != ChangeMode::Upserts
-            && !transform.is_some_and(|transform| transform.keeps_deleted_rows || transform.has_unstable_filter)
+            && !table.keeps_deleted_rows()
+            && !transform.is_some_and(|transform| transform.has_unstable_filter)
     }
 
     fn has_new_mask(&self, previous: &History, origins: &[TableId]) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pipeline_api::{ChangeBatch, Code, Column, ColumnType, Error, LogicalType, Result, TableSchema};
 use serde::{Deserialize, Serialize};
 
-use super::convert::{Converted, TextCasts, convert};
+use super::convert::{Casts, Converted, convert};
 use crate::config::{Behavior, Policy, SchemaChangeAction, SchemaChangeKind};
 
 /// Ids from here on are for columns that only a sink has.
@@ -124,7 +124,7 @@ impl SinkSchema {
         }
 
         let position_of = |id: &Option<u32>| batch.schema.columns.iter().position(|column| Some(column.id) == *id);
-        let mut converted = convert(batch, &self.output, self.source_ids.iter().map(position_of), TextCasts::Exact)?;
+        let mut converted = convert(batch, &self.output, self.source_ids.iter().map(position_of), Casts::Exact)?;
         for error in &mut converted.errors {
             error.cause.push_str(", which the sink kept when the column's type changed");
             error.fix =

@@ -91,7 +91,9 @@ impl TableCompiler<'_> {
         let pipeline = self.pipeline;
         let stream = self.topology.streams.get(&table.id)?;
         let Origin::Source { transform, watermark } = stream.origin else { return None };
-        let mut plan = TablePlan::unchanged(table.clone(), pipeline.source.table_properties(&table.id).change_mode);
+        let properties = pipeline.source.table_properties(&table.id);
+        let mut plan = TablePlan::unchanged(table.clone(), properties.change_mode);
+        plan.is_append_only = properties.is_append_only;
         plan.is_provisional = self.inputs.is_inspection && self.may_show_masked(table);
 
         if let Some(index) = transform {

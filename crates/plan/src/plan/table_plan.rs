@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeMode, TableSchema};
+use pipeline_api::{ChangeBatch, ChangeMode, Result, RowError, TableSchema};
 use pipeline_operators::rule::InputTable;
 use pipeline_operators::runner::Program;
 use pipeline_operators::transform::Transform;
+
+use super::convert::{Casts, Converted, convert};
 
 /// What happens to a table between the place where it is made and the routes.
 #[derive(Debug, Clone)]
@@ -16,6 +18,8 @@ pub struct TablePlan {
     pub program: Option<Arc<Program>>,
     pub output: Arc<TableSchema>,
     pub change_mode: ChangeMode,
+    /// See [`pipeline_api::TableProperties::is_append_only`].
+    pub is_append_only: bool,
     pub partition_keys: Vec<String>,
     /// The column of `output` that has the event time, if a watermark goes by one.
     pub time_column: Option<usize>,
@@ -31,10 +35,41 @@ impl TablePlan {
             program: None,
             output,
             change_mode,
+            is_append_only: false,
             partition_keys: Vec::new(),
             time_column: None,
             is_provisional: false,
         }
+    }
+
+    /// The table as its source declares it.
+    pub fn input(&self) -> &Arc<TableSchema> {
+        self.transform.as_ref().map_or(&self.output, |transform| &transform.input)
+    }
+
+    /// Gives a batch the columns that its source has declared. Returns `None` if it has them.
+    pub fn conform(&self, batch: &ChangeBatch) -> Result<Option<Converted>> {
+        let input = self.input();
+        if input.columns.iter().map(|column| &column.ty).eq(batch.schema.columns.iter().map(|column| &column.ty)) {
+            return Ok(None);
+        }
+        let positions = input.names().map(|name| batch.schema.position(name));
+        let mut converted = convert(batch, input, positions, Casts::Requested)?;
+
+        let is_used = |error: &RowError| {
+            let column = error.column.as_ref().and_then(|name| input.position(name));
+            self.transform.as_ref().zip(column).is_none_or(|(transform, column)| transform.reads(column))
+        };
+        converted.errors.retain(is_used);
+        for error in &mut converted.errors {
+            error.fix = Some("give its type a wider one in `type-mapping`".to_owned());
+        }
+        Ok(Some(converted))
+    }
+
+    /// Whether the sinks may hold rows on purpose that the source has deleted.
+    pub fn keeps_deleted_rows(&self) -> bool {
+        self.is_append_only || self.transform.as_ref().is_some_and(|transform| transform.keeps_deleted_rows)
     }
 
     /// The transform that gives the table its columns: its own, or that of its operator.

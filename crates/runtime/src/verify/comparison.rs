@@ -83,7 +83,7 @@ impl Comparison {
             Some("it has not been delivered yet")
         } else if origins.iter().any(|origin| plans.copying.contains(&origin.to_string())) {
             Some("it is still being copied")
-        } else if transforms.iter().any(|transform| transform.keeps_deleted_rows) {
+        } else if table_plans.iter().any(|table| table.keeps_deleted_rows()) {
             Some("it keeps deleted rows")
         } else if table_plans.iter().any(|table| table.is_provisional) {
             Some("its columns have changed under its rule")

@@ -1,0 +1,95 @@
+"""`append-only-tables`: only inserts are captured, so the table needs neither a key nor a replica identity."""
+
+import re
+
+from support.kinds import on
+from support.outcomes import until_current
+
+
+def append_only(db, new_pipeline, *tables):
+    pipeline = new_pipeline(db, "print", "iceberg")
+    pipeline.source["append-only-tables"] = db.pattern(*tables)
+    return pipeline
+
+
+def numbers(pipeline, table):
+    return sorted(row["n"] for row in pipeline.iceberg_rows(table))
+
+
+def test_a_keyless_table_keeps_every_inserted_row_and_the_application_writes_as_before(db, new_pipeline):
+    db.execute("CREATE TABLE events (n int)", "INSERT INTO events VALUES (1), (1)")
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", "INSERT INTO t VALUES (1, 1), (2, 2)")
+    pipeline = append_only(db, new_pipeline, "events")
+    pipeline.catch_up()
+
+    db.execute("INSERT INTO events VALUES (2)", "UPDATE events SET n = 9 WHERE n = 2", "DELETE FROM events WHERE n = 1")
+    db.execute("TRUNCATE events", "INSERT INTO events VALUES (3)", "DELETE FROM t WHERE id = 1")
+    pipeline.catch_up()
+    assert numbers(pipeline, "events") == [1, 1, 2, 3]
+    pipeline.assert_iceberg_is_current("t")
+
+    db.execute("ALTER TABLE events ADD note text", "INSERT INTO events VALUES (4, 'x')")
+    db.retype("events", "n", "bigint")
+    db.execute("INSERT INTO events VALUES (5, NULL)")
+    pipeline.catch_up()
+    assert numbers(pipeline, "events") == [1, 1, 2, 3, 4, 5]
+    assert pipeline.command("verify").returncode == 0
+
+
+@on("postgres")
+def test_a_partition_that_is_dropped_stays(db, new_pipeline):
+    db.execute(
+        "CREATE TABLE events (n int) PARTITION BY LIST (n)",
+        "CREATE TABLE events_1 PARTITION OF events FOR VALUES IN (1); INSERT INTO events VALUES (1)",
+    )
+    pipeline = append_only(db, new_pipeline, "events")
+    pipeline.source["tables"] = db.pattern("events")
+    pipeline.catch_up()
+
+    db.execute("CREATE TABLE events_2 PARTITION OF events FOR VALUES IN (2)", "INSERT INTO events VALUES (2)")
+    db.execute("DROP TABLE events_1")
+    pipeline.catch_up()
+    db.execute("INSERT INTO events VALUES (2)")
+    pipeline.catch_up()
+
+    assert numbers(pipeline, "events") == [1, 2, 2]
+
+
+@on("postgres")
+def test_the_option_is_added_to_a_pipeline_that_is_behind_and_teardown_leaves_nothing(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1)")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.catch_up()
+
+    db.execute("INSERT INTO t VALUES (2, 2)", "CREATE TABLE events (n int); INSERT INTO events VALUES (1)")
+    pipeline.source["append-only-tables"] = db.pattern("events")
+    run = pipeline.start()
+    until_current(run, pipeline, "t", "events")
+    db.execute("INSERT INTO events VALUES (2); UPDATE t SET n = 5")
+    until_current(run, pipeline, "t", "events")
+    run.stop()
+
+    assert pipeline.command("teardown", "--yes").returncode == 0
+    assert db.value(f"SELECT count(*) FROM pg_publication WHERE pubname LIKE '%{pipeline.name}%'") == 0
+
+
+@on("postgres")
+def test_a_reader_with_no_rights_to_publish_is_told_both_statements(db, new_pipeline):
+    db.execute("CREATE TABLE events (n int); CREATE TABLE t (id int PRIMARY KEY)")
+    db.execute(
+        f"CREATE ROLE {db.name} LOGIN REPLICATION PASSWORD 'x'",
+        f"GRANT USAGE ON SCHEMA {db.name} TO {db.name}; GRANT SELECT ON events, t TO {db.name}",
+    )
+    pipeline = append_only(db, new_pipeline, "events")
+    pipeline.source |= {"username": db.name, "password": "x"}
+
+    result = pipeline.command("validate", "--connect")
+    statements = re.findall(r"CREATE PUBLICATION .*;", result.stdout + result.stderr)
+    assert len(statements) == 2, result.stdout + result.stderr
+    db.execute(*statements)
+    pipeline.catch_up()
+    db.execute("INSERT INTO events VALUES (1); UPDATE events SET n = 2; INSERT INTO t VALUES (1)")
+    pipeline.catch_up()
+
+    assert numbers(pipeline, "events") == [1]
+    pipeline.assert_iceberg_is_current("t")
