@@ -16,6 +16,7 @@ def numbers(pipeline, table):
     return sorted(row["n"] for row in pipeline.iceberg_rows(table))
 
 
+@on("postgres", "mysql")
 def test_a_keyless_table_keeps_every_inserted_row_and_the_application_writes_as_before(db, new_pipeline):
     db.execute("CREATE TABLE events (n int)", "INSERT INTO events VALUES (1), (1)")
     db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", "INSERT INTO t VALUES (1, 1), (2, 2)")
@@ -29,7 +30,7 @@ def test_a_keyless_table_keeps_every_inserted_row_and_the_application_writes_as_
     pipeline.assert_iceberg_is_current("t")
 
     db.execute("ALTER TABLE events ADD note text", "INSERT INTO events VALUES (4, 'x')")
-    db.retype("events", "n", "bigint")
+    db.execute(db.retype("events", "n", "bigint"))
     db.execute("INSERT INTO events VALUES (5, NULL)")
     pipeline.catch_up()
     assert numbers(pipeline, "events") == [1, 1, 2, 3, 4, 5]

@@ -3,6 +3,7 @@
 import re
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psycopg
@@ -232,6 +233,52 @@ def writing(db, tables):
         writer.join()
 
 
+def shape(rows):
+    """How many rows there are, and how many values and distinct values each column has. `hits` changes all the time."""
+    columns = (
+        {name: [str(row[name]) for row in rows if row[name] is not None] for name in rows[0] if name != "hits"}
+        if rows
+        else {}
+    )
+    return frozenset({len(rows)} | {(name, len(values), len(set(values))) for name, values in columns.items()})
+
+
+class Reader:
+    """Polls the Iceberg tables, and notes each state that they show and that the source's tables have had."""
+
+    def __init__(self, pipeline, tables):
+        self.pipeline, self.tables = pipeline, tables
+        self.had = {table: set() for table in tables}
+        self.seen = {table: {} for table in tables}
+        self.migration = None
+        self.is_over = threading.Event()
+        self.thread = ThreadPoolExecutor(1)
+
+    def __enter__(self):
+        self.note_source()
+        self.polling = self.thread.submit(self.poll)
+        return self
+
+    def __exit__(self, *_):
+        self.is_over.set()
+        self.polling.result()
+        self.thread.shutdown()
+
+    def poll(self):
+        while not self.is_over.wait(0.05):
+            for table in self.tables:
+                self.seen[table].setdefault(shape(self.pipeline.iceberg_rows(table)), self.migration)
+
+    def note_source(self):
+        for table in self.tables:
+            self.had[table].add(shape(self.pipeline.database.rows(table)))
+
+    def false_states(self):
+        """A table may keep a column that the source has lost."""
+        seen = [(table, state, name) for table in self.tables for state, name in self.seen[table].items()]
+        return [(name, table, state) for table, state, name in seen if not any(had <= state for had in self.had[table])]
+
+
 def count_hit(db, table):
     if is_mysql(db):
         return f"UPDATE {table} SET hits = hits + 1 ORDER BY hits LIMIT 1"
@@ -257,14 +304,17 @@ def test_no_migration_stops_the_run(db, new_pipeline, kafka):
     read_whole = []
     tables = ["book", "member", "loan", "author", "wrote", "fee"]
     # An online migration's own triggers would carry the writes to `author`.
-    with writing(db, [table for table in tables if table != "author" or not is_mysql(db)]):
+    written = [table for table in tables if table != "author" or not is_mysql(db)]
+    with writing(db, written), Reader(pipeline, tables) as reader:
         for name, transactions in migrations.items():
+            reader.migration = name
             runs_before = len(pipeline.runs)
             live = pipeline.start().until_started()
-            db.execute(transactions[0])
-            if name in POSTGRES_WITH_A_GAP and not is_mysql(db):
-                live.until_logged("is not captured")
-            db.execute(*transactions[1:])
+            for transaction in transactions:
+                db.execute(transaction)
+                reader.note_source()
+                if name in POSTGRES_WITH_A_GAP and not is_mysql(db):
+                    live.until_logged("is not captured")
             assert live.process.poll() is None, f"{name}: {live.log}"
             live.kill()
             last = pipeline.start("--until-caught-up")
@@ -274,6 +324,8 @@ def test_no_migration_stops_the_run(db, new_pipeline, kafka):
 
     pipeline.catch_up()
     print(f"{len(read_whole)} of {len(migrations)} migrations have read a whole table again: {read_whole}")
+    print(f"the reader has seen {sum(map(len, reader.seen.values()))} states")
+    assert reader.false_states() == []
     verified = pipeline.command("verify")
     assert verified.returncode == 0, verified.stdout
     for table in tables:

@@ -6,7 +6,7 @@ use pipeline_api::{Options, Place};
 
 use crate::catalog::{CatalogConfig, WAREHOUSE};
 use crate::help;
-use crate::table::Settings;
+use crate::table::{Mode, Settings};
 
 #[derive(Debug, Clone)]
 pub struct IcebergConfig {
@@ -28,7 +28,11 @@ impl IcebergConfig {
 
     /// Where the sink writes, in words. Checkpoints store this text.
     pub(crate) fn describe(&self) -> String {
-        let mode = if self.settings.is_changelog { ", as changelogs" } else { "" };
+        let mode = match self.settings.mode {
+            Mode::Upsert => "",
+            Mode::Changelog => ", as changelogs",
+            Mode::SoftDelete => ", with soft deletes",
+        };
         format!("{}{mode}", self.catalog.destination)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use pipeline_api::{
     ChangeBatch, ColumnType, CommitMode, Contents, Problem, Result, RowError, Sink, SinkConfig, SinkContext,
@@ -13,7 +14,7 @@ use uuid::Uuid;
 use crate::config::IcebergConfig;
 use crate::inspect;
 use crate::sink::IcebergSink;
-use crate::table::{changelog, schema, values};
+use crate::table::{Mode, changelog, defaults, schema, values};
 
 /// Each commit adds files and an Iceberg snapshot to every table that has changed.
 const PREFERRED_INTERVAL: Duration = Duration::from_secs(10);
@@ -21,15 +22,16 @@ const PREFERRED_INTERVAL: Duration = Duration::from_secs(10);
 #[async_trait]
 impl SinkConfig for IcebergConfig {
     fn properties(&self) -> SinkProperties {
+        let is_changelog = self.settings.mode == Mode::Changelog;
         SinkProperties {
             commit_mode: CommitMode::PerTable,
-            contents: if self.settings.is_changelog { Contents::History } else { Contents::CurrentRows },
+            contents: if is_changelog { Contents::History } else { Contents::CurrentRows },
             reads_hints: false,
             reads_old_records: false,
-            can_rebuild: !self.settings.is_changelog,
+            can_rebuild: !is_changelog,
             keys_by_name: false,
-            needs_every_change: self.settings.is_changelog,
-            can_reset_part: !self.settings.is_changelog,
+            needs_every_change: is_changelog,
+            can_reset_part: !is_changelog,
             writes_local_files: self.catalog.has_local_files(),
             preferred_interval: Some(PREFERRED_INTERVAL),
         }
@@ -47,8 +49,12 @@ impl SinkConfig for IcebergConfig {
         schema::can_retype(from, to)
     }
 
+    fn can_fill(&self, ty: &ColumnType, value: &ArrayRef) -> bool {
+        defaults::to_literal(ty, value).is_some()
+    }
+
     fn screen(&self, batch: &ChangeBatch) -> Vec<RowError> {
-        if self.settings.is_changelog {
+        if self.settings.mode == Mode::Changelog {
             values::rejected_rows(&changelog::as_appended(batch))
         } else {
             values::rejected_rows(batch)
@@ -69,7 +75,7 @@ impl SinkConfig for IcebergConfig {
 
     /// A changelog has no current rows to compare.
     fn as_verifiable(&self) -> Option<&dyn SinkVerify> {
-        if self.settings.is_changelog { None } else { Some(self) }
+        if self.settings.mode == Mode::Changelog { None } else { Some(self) }
     }
 
     fn as_rewindable(&self) -> Option<&dyn SinkRewind> {

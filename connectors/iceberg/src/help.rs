@@ -44,7 +44,11 @@ pub const SINK: KeyHelp = &[
         "Partitions by table, such as `shop.orders:region,day(at);shop.users:bucket[8](id)`. It wins over a \
          transform's `partition-keys`.",
     ),
-    ("sink.mode", "`upsert`, the default, keeps each table's current rows. `changelog` adds a row for every change."),
+    (
+        "sink.mode",
+        "`upsert`, the default, keeps each table's current rows. `soft-delete` also keeps deleted ones, and marks \
+         them. `changelog` adds a row for every change.",
+    ),
     ("sink.compaction.enabled", "Whether the sink compacts its own tables. The default is `true`."),
     ("sink.compaction.commit.interval", "After how many commits compaction looks at a table. The default is 10."),
     (

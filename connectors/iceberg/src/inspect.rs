@@ -6,7 +6,7 @@ use uuid::Uuid;
 use crate::commit::Mismatch;
 use crate::config::IcebergConfig;
 use crate::error::in_table;
-use crate::table::{Settings, Table, alteration, changelog, history, partition_spec, properties, schema};
+use crate::table::{Mode, Settings, Table, alteration, history, partition_spec, properties, schema};
 
 /// Finds what is wrong with these tables, as far as can be told without the catalog.
 pub fn check(config: &IcebergConfig, tables: &[SinkTable]) -> Vec<Problem> {
@@ -29,16 +29,17 @@ pub fn check(config: &IcebergConfig, tables: &[SinkTable]) -> Vec<Problem> {
 
 fn check_table(settings: &Settings, planned: &SinkTable) -> Result<(), Problem> {
     let id = &planned.schema.id;
-    if settings.is_changelog {
-        for (name, _) in changelog::COLUMNS {
-            if planned.schema.position(name).is_some() {
-                let problem = Problem::error(format!("{id} has a column {name}, and a changelog adds its own"));
-                return Err(problem.fix("rename it in a transform"));
-            }
-        }
+    if let Some((name, _)) = settings.mode.columns().iter().find(|(name, _)| planned.schema.position(name).is_some()) {
+        let problem = Problem::error(format!("{id} has a column {name}, and its `sink.mode` adds its own"));
+        return Err(problem.fix("rename it in a transform"));
     }
 
-    check_partition_keys(&settings.apply_to(planned)).map_err(|error| {
+    let mut table = settings.apply_to(planned);
+    if settings.mode == Mode::SoftDelete {
+        // A row that is marked stays in its partition, so no partition can go by the marks.
+        table.schema = planned.schema.clone();
+    }
+    check_partition_keys(&table).map_err(|error| {
         Problem::from(in_table(error, id)).fix("correct the `partition-keys` of its transform, or `partition.key`")
     })
 }

@@ -31,6 +31,8 @@ pub struct RemovedRow {
     pub row: usize,
     /// How many of the batch's [`new_rows`] come before the removal.
     pub rows_before: u64,
+    /// No new row takes its place.
+    pub is_delete: bool,
 }
 
 /// The indexes of the columns that tell a table's rows apart. They are its key, in the key's order. In a table without
@@ -72,7 +74,7 @@ pub fn removed_rows(batch: &ChangeBatch, mode: InsertMode) -> Vec<RemovedRow> {
         if mode == InsertMode::Upsert || matches!(change.op, Op::Update | Op::Delete) {
             // An update without its old row has the same key as its new row.
             let row = change.old.map_or(change.key_row(), |old| old as usize);
-            removed.push(RemovedRow { row, rows_before });
+            removed.push(RemovedRow { row, rows_before, is_delete: change.new.is_none() });
         }
         rows_before += u64::from(change.new.is_some());
     }
@@ -101,7 +103,10 @@ mod tests {
         let batch = ChangeBatch { schema, rows: rows.clone(), changes: Changes::Logged(changes) };
 
         assert_eq!(new_rows(&batch, rows.clone()).unwrap(), rows.slice(0, 2));
-        let expected = [RemovedRow { row: 1, rows_before: 1 }, RemovedRow { row: 2, rows_before: 2 }];
+        let expected = [
+            RemovedRow { row: 1, rows_before: 1, is_delete: false },
+            RemovedRow { row: 2, rows_before: 2, is_delete: true },
+        ];
         assert_eq!(removed_rows(&batch, InsertMode::Append), expected);
         assert_eq!(removed_rows(&batch, InsertMode::Upsert).len(), 3);
     }

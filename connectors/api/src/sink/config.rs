@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
+use arrow_array::ArrayRef;
 use async_trait::async_trait;
 use serde_json::Value;
 use uuid::Uuid;
@@ -30,8 +31,8 @@ pub trait SinkConfig: Send + Sync {
     /// so does a run before every [`Sink::start`]. An error among the problems stops the run.
     fn check(&self, tables: &[SinkTable]) -> Vec<Problem>;
 
-    /// Whether a column that the sink holds can change its type in this way. [`Sink::start`] must refuse any other change of
-    /// type, unless the table is renewed or its rebuild is [restarted](crate::Rebuild::Restarted).
+    /// Whether a column that the sink holds can change its type in this way. For any other change the sink must convert
+    /// its rows or fail, unless the table is renewed or its rebuild is [restarted](crate::Rebuild::Restarted).
     fn can_retype(&self, from: &ColumnType, to: &ColumnType) -> bool;
 
     /// The rows of a batch that the sink cannot hold exactly. The engine stops at such a row or sends it to the
@@ -47,6 +48,12 @@ pub trait SinkConfig: Send + Sync {
     /// A sink of local files can hold a file lock until its last commit has ended, and fail with [`crate::Code::Busy`] if
     /// that lock is taken.
     async fn connect(&self, context: SinkContext<'_>) -> Result<Box<dyn Sink>>;
+
+    /// Whether the sink can give all its rows this one value in a new column. See [`SinkTable::defaults`]. Otherwise a
+    /// sink that keeps rows gets them all again.
+    fn can_fill(&self, _ty: &ColumnType, _value: &ArrayRef) -> bool {
+        false
+    }
 
     /// Without this, `verify` says that it cannot compare this sink.
     fn as_verifiable(&self) -> Option<&dyn SinkVerify> {

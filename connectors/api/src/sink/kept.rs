@@ -62,6 +62,10 @@ pub struct Sweep {
 }
 
 impl Sweep {
+    pub fn all() -> Self {
+        Self { read: RowSet::all(), kept: RowSet::default() }
+    }
+
     pub fn takes_all(&self) -> bool {
         self.read.is_all() && self.kept.is_empty()
     }

@@ -1,8 +1,9 @@
 //! A table as the plan hands it to a sink.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use std::collections::BTreeMap;
+use arrow_array::ArrayRef;
 
 use super::Retention;
 use crate::{ChangeMode, Condition, TableId, TableSchema};
@@ -25,6 +26,11 @@ pub struct SinkTable {
     pub partition_keys: Vec<String>,
     /// The columns whose value in an old row is not the one that was delivered, such as `NOW()`. Never all of them.
     pub unstable_columns: Vec<String>,
+    /// The source's comments, by column id.
+    pub comments: BTreeMap<u32, String>,
+    /// By column id, the one value that every row so far has in a column which this [`crate::Sink::start`] adds. The
+    /// source does not send those rows again. Only a sink that [can fill](crate::SinkConfig::can_fill) a column gets this.
+    pub defaults: BTreeMap<u32, ArrayRef>,
     /// A digest of the rules that hide columns of its origins. It is empty if no rule does.
     pub masks: String,
     /// The user has asked for a re-snapshot, so the sink may give up rows that it holds and cannot keep.

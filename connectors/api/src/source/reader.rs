@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use arrow_array::ArrayRef;
 use async_trait::async_trait;
 
 use super::{HeldBack, Notes, SourceState};
@@ -109,6 +110,22 @@ pub trait Resnapshot {
 
     /// Gives up a table's snapshot, since the engine drops its events.
     fn cancel_copy(&mut self, table: &TableId);
+
+    /// The columns that have been added with a constant default since the last call. The source reads nothing for them,
+    /// unless [`Self::read_default`] is called.
+    fn take_defaults(&mut self) -> Vec<ConstantDefault>;
+
+    /// Does as [`Self::backfill`] for a default that cannot be given to every sink, if the source's settings allow that.
+    fn read_default(&mut self, table: &TableId) -> Result<()>;
+}
+
+/// A new column in which every older row has the same value.
+#[derive(Debug, Clone)]
+pub struct ConstantDefault {
+    pub table: TableId,
+    pub column: u32,
+    /// An array of that one value. It is `None` if the source cannot be sure of it.
+    pub value: Option<ArrayRef>,
 }
 
 /// Where a source sends its events. A call waits while the sinks are behind.

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Code, CopyProgress, Error, HeldBack, Identities, Notes, Output, Resnapshot, Result, RowSet, Source, SourceState,
-    Step, TableId, TableSchema,
+    Code, ConstantDefault, CopyProgress, Error, HeldBack, Identities, Notes, Output, Resnapshot, Result, RowSet,
+    Source, SourceState, Step, TableId, TableSchema,
 };
 use tokio::time::Instant;
 
@@ -259,5 +259,14 @@ impl<L: LogReader> Resnapshot for CaptureLoop<L> {
 
     fn cancel_copy(&mut self, table: &TableId) {
         self.capture.snapshot.cancel(table);
+    }
+
+    fn take_defaults(&mut self) -> Vec<ConstantDefault> {
+        self.capture.take_defaults()
+    }
+
+    fn read_default(&mut self, table: &TableId) -> Result<()> {
+        let schema = self.capture.schema(table)?;
+        self.capture.snapshot.recopy(schema, Purpose::Backfill, "a column was added with a default")
     }
 }

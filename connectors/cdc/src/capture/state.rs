@@ -9,7 +9,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pipeline_api::{Code, CopyProgress, Error, Event, HeldBack, Output, Result, TableId, TableSchema, schema_changes};
+use pipeline_api::{
+    Code, ConstantDefault, CopyProgress, Error, Event, HeldBack, Output, Result, TableId, TableSchema, schema_changes,
+};
 
 use super::position::LogPosition;
 use super::table::{CapturedTable, RowBuffer};
@@ -160,6 +162,10 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     pub(super) fn schema(&self, id: &TableId) -> Result<Arc<TableSchema>> {
         let schema = self.tables().map(|table| table.schema()).find(|schema| schema.id == *id);
         schema.cloned().ok_or_else(|| Error::new(Code::NotFound, format!("table {id} is not captured")).of_table(id))
+    }
+
+    pub(super) fn take_defaults(&mut self) -> Vec<ConstantDefault> {
+        self.buffers.values_mut().flat_map(B::take_defaults).collect()
     }
 
     /// Takes a table from a checkpoint, with the progress of its snapshot if that has not ended. `stored` is the schema

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableNotes, TableSchema};
+use pipeline_api::{ChangeBatch, ConstantDefault, LogicalType, Result, TableId, TableNotes, TableSchema};
 
 use crate::database::Database;
 use crate::type_mapping::{SourceTypes, TypeMapping};
@@ -58,6 +58,11 @@ pub trait RowBuffer: Send + 'static {
     fn table(&self) -> &Arc<Self::Table>;
 
     fn is_empty(&self) -> bool;
+
+    /// Takes the table's part of [`pipeline_api::Resnapshot::take_defaults`], which checkpoints store until then.
+    fn take_defaults(&mut self) -> Vec<ConstantDefault> {
+        Vec::new()
+    }
 
     /// Takes all rows, as [`pipeline_api::Changes::Logged`] in the log's order. An update that changes the key must be a
     /// delete and an insert. It is never called on an empty buffer, and the batch goes to the snapshot next.

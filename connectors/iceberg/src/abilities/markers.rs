@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::savepoint::{committed_states, load_table};
 use crate::config::IcebergConfig;
+use crate::table::Mode;
 
 #[async_trait]
 impl TableMarkers for IcebergConfig {
@@ -21,6 +22,7 @@ impl TableMarkers for IcebergConfig {
             }
             for origin in state.origins_mut() {
                 origin.sweep.kept.truncated |= may_keep_rows;
+                origin.sweep.has_had_upserts |= self.settings.mode == Mode::SoftDelete;
             }
             markers.push(marker);
         }

@@ -8,7 +8,7 @@ use arrow_schema::DataType;
 use async_trait::async_trait;
 use futures::StreamExt;
 use pipeline_api::{
-    ChangeBatch, Column, ColumnType, Membership, Result, RowEffect, RowSet, Scalar, SinkRow, SinkTable, SinkVerify,
+    ChangeBatch, ColumnType, Membership, Result, RowEffect, RowSet, Scalar, SinkRow, SinkTable, SinkVerify,
     TableSchema, Visitor, special, text,
 };
 
@@ -18,8 +18,9 @@ use crate::config::IcebergConfig;
 use crate::format::{WantedField, read_fields};
 use crate::snapshot::deletes::Deletes;
 use crate::snapshot::listing::{self, Listing};
-use crate::table::Table;
+use crate::table::fills::{self, Misfits};
 use crate::table::values::DateReplacer;
+use crate::table::{Mode, Table, soft_delete};
 
 /// No file has a field with this id, so a column that the table lacks reads as NULL.
 const NO_FIELD: i32 = -1;
@@ -62,7 +63,12 @@ async fn read_table(table: &Table, schema: &TableSchema, kept: &RowSet, visit: V
     let live = Listing::default().live_files(table, &listing::current_manifests(table).await?).await?;
     let mut deletes = Deletes::default();
     deletes.load(table, &live).await?;
-    let fields: Vec<WantedField> = schema.columns.iter().map(|column| wanted_field(table, column)).collect();
+    let mut fields: Vec<WantedField> =
+        schema.columns.iter().map(|column| wanted_field(table, &column.name, &column.ty)).collect::<Result<_>>()?;
+    let has_marks = Mode::of(table) == Mode::SoftDelete;
+    if has_marks {
+        fields.push(wanted_field(table, soft_delete::DELETED, &ColumnType::Boolean)?);
+    }
 
     for file in live.iter().filter(|file| file.is_data()) {
         let deleted = deletes.positions.get(&file.path);
@@ -73,7 +79,8 @@ async fn read_table(table: &Table, schema: &TableSchema, kept: &RowSet, visit: V
         let mut position = 0;
         while let Some(arrays) = batches.next().await.transpose()? {
             for row in 0..arrays[0].len() {
-                let is_deleted = deleted.is_some_and(|deleted| deleted.contains(position));
+                let is_marked = has_marks && arrays[schema.columns.len()].as_boolean().value(row);
+                let is_deleted = is_marked || deleted.is_some_and(|deleted| deleted.contains(position));
                 let value_of = |id| match schema.columns.iter().position(|column| column.id == id) {
                     Some(index) => Scalar::of(&arrays[index], row),
                     None => Scalar::Unknown,
@@ -91,9 +98,12 @@ async fn read_table(table: &Table, schema: &TableSchema, kept: &RowSet, visit: V
     Ok(())
 }
 
-fn wanted_field(table: &Table, column: &Column) -> WantedField {
-    let field = table.metadata().current_schema().field_by_name(&column.name);
-    WantedField { id: field.map_or(NO_FIELD, |field| field.id), ty: arrow_type(&column.ty) }
+fn wanted_field(table: &Table, name: &str, ty: &ColumnType) -> Result<WantedField> {
+    let ty = arrow_type(ty);
+    Ok(match table.metadata().current_schema().field_by_name(name) {
+        Some(field) => WantedField { ty, ..fills::wanted_field(table, field, Misfits::Fail)? },
+        None => WantedField::new(NO_FIELD, ty),
+    })
 }
 
 /// Gives an array column as Arrow's plain lists, which is how the table has it.

@@ -98,9 +98,7 @@ fn own_properties(settings: &Settings, lineage: Uuid, field_ids: &FieldIds) -> R
     let mut values = HashMap::new();
     values.insert(properties::MARKER.to_owned(), marker.encode());
     values.insert(properties::FIELDS.to_owned(), serde_json::to_string(field_ids)?);
-    if settings.is_changelog {
-        values.insert(properties::CHANGELOG.to_owned(), "true".to_owned());
-    }
+    values.extend(settings.mode.property().map(|name| (name.to_owned(), "true".to_owned())));
     Ok(values)
 }
 

@@ -232,10 +232,10 @@ async fn find_lost_file(table: &Table, state: &TableState) -> Result<Option<Stri
                 return Ok(Some(file.file_path().to_owned()));
             }
         }
-        if let Some(removals) = &pending.removals
-            && !is_intact(table, &removals.path, removals.bytes).await?
-        {
-            return Ok(Some(removals.path.clone()));
+        for removals in pending.removals.iter().chain(&pending.deletions) {
+            if !is_intact(table, &removals.path, removals.bytes).await? {
+                return Ok(Some(removals.path.clone()));
+            }
         }
     }
     Ok(None)

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use iceberg::spec::{DataFile, ManifestFile, TableMetadataBuilder};
@@ -9,14 +10,15 @@ use pipeline_api::{Code, Marker, Result, Sweep};
 
 use super::owners::Owners;
 use super::part;
-use super::resolver::{Candidate, FileSource, Resolver};
+use super::resolver::{ALL_REMOVALS, Candidate, FileSource, Resolver};
 use super::state::{PendingCommit, TableState};
 use super::sweep::{self, WrittenKeys};
 use crate::error::OrCode;
+use crate::format::RemovalsFile;
 use crate::snapshot::deletes::{Deletes, OriginDeletes};
 use crate::snapshot::listing::{self, ListedFile, Listing};
 use crate::snapshot::{Positions, Revision, unite};
-use crate::table::{Table, hourly_tags, properties};
+use crate::table::{Mode, Table, hourly_tags, properties};
 
 /// What is kept of a table's files from one commit to the next. All of it can be read again.
 pub struct TableCache {
@@ -42,17 +44,19 @@ pub struct Draft {
 }
 
 /// One origin's part of an attempt.
-struct OriginCommit<'a> {
+pub(super) struct OriginCommit<'a> {
     index: usize,
-    label: Option<String>,
-    pending: &'a PendingCommit,
+    pub label: Option<String>,
+    pub pending: &'a PendingCommit,
     data_files: Vec<DataFile>,
     /// The same files, as the table will list them.
-    added: Vec<ListedFile>,
+    pub added: Vec<ListedFile>,
     /// The value that [`properties::resnapshot_after`] is to have.
     resnapshot_after: Option<i64>,
     /// The origin's files with this sequence number or a lower one go, or lose the rows of [`Self::part`].
-    obsolete_through: Option<i64>,
+    pub obsolete_through: Option<i64>,
+    /// This is `None` if those files go whole.
+    pub part: Option<Sweep>,
 }
 
 impl<'a> OriginCommit<'a> {
@@ -85,17 +89,17 @@ impl<'a> OriginCommit<'a> {
             let data_files = pending.data_files(table)?;
             let list = |file: &DataFile| ListedFile::new(file, pending.spec_id, 0, &pending.identity);
             let added = data_files.iter().map(list).collect();
-            commits.push(Self { index, label, pending, data_files, added, resnapshot_after, obsolete_through });
+            // A file may hold marked rows, which stay.
+            let part = effects.part.clone().or((Mode::of(table) == Mode::SoftDelete).then(Sweep::all));
+            let part = part.filter(|_| !effects.empties_table);
+            commits.push(Self { index, label, pending, data_files, added, resnapshot_after, obsolete_through, part });
         }
         Ok(commits)
     }
 
-    fn part(&self) -> Option<&Sweep> {
-        self.pending.effects.part.as_ref().filter(|_| !self.pending.effects.empties_table)
-    }
-
     fn removes_rows(&self) -> bool {
-        self.pending.removals.is_some() || self.obsolete_through.is_some()
+        let PendingCommit { removals, deletions, effects, .. } = self.pending;
+        removals.is_some() || deletions.is_some() || self.obsolete_through.is_some() || !effects.cuts.is_empty()
     }
 
     /// The data files in which this origin's removals may find their rows. Those that go whole need no search.
@@ -103,7 +107,7 @@ impl<'a> OriginCommit<'a> {
         let mut candidates = Vec::new();
         for file in live.iter().filter(|file| file.is_data()) {
             let is_obsolete =
-                self.part().is_none() && self.obsolete_through.is_some_and(|sequence| file.sequence <= sequence);
+                self.part.is_none() && self.obsolete_through.is_some_and(|sequence| file.sequence <= sequence);
             if owners.of(&file.path).is_none_or(|owner| owner == self.index && !is_obsolete) {
                 let source = if owners.is_mixed(&file.path) { FileSource::Mixed } else { FileSource::Committed };
                 candidates.push(Candidate { file, source });
@@ -149,11 +153,10 @@ pub async fn draft(cache: &mut TableCache, table: &Table, state: &TableState, ma
             drafter.revision.removed.extend(live.drain(..).map(|file| file.id()));
         }
 
-        // A row with no key that the sweep takes must not also be the one that a later change removes.
-        let mut positions = drafter.sweep_part(origin, &manifests, &live).await?;
-        let removed = drafter.resolve_removals(origin, &live, &positions).await?;
-        unite(&mut positions, &removed);
-        drafter.sweep(origin, &live, &mut positions).await?;
+        let positions = match Mode::of(table) {
+            Mode::SoftDelete => drafter.mark_rows(origin, &manifests, &live).await?,
+            Mode::Upsert | Mode::Changelog => drafter.remove_rows(origin, &manifests, &live).await?,
+        };
         deletes.push(OriginDeletes { label: origin.label.clone(), positions });
     }
 
@@ -167,27 +170,47 @@ pub async fn draft(cache: &mut TableCache, table: &Table, state: &TableState, ma
 }
 
 fn sweeps(origins: &[OriginCommit]) -> bool {
-    origins.iter().any(|origin| origin.obsolete_through.is_some() && origin.part().is_none())
+    origins.iter().any(|origin| origin.obsolete_through.is_some() && origin.part.is_none())
 }
 
-struct Drafter<'a> {
-    cache: &'a mut TableCache,
-    table: &'a Table,
+pub(super) struct Drafter<'a> {
+    pub cache: &'a mut TableCache,
+    pub table: &'a Table,
     state: &'a TableState,
     owners: Owners,
-    revision: Revision,
+    pub revision: Revision,
     is_stale: bool,
 }
 
 impl Drafter<'_> {
-    /// Finds the rows that an origin's removals delete, apart from those that are `swept`.
-    async fn resolve_removals(
+    /// Removes an origin's obsolete files, and returns the rows that it deletes in the others.
+    async fn remove_rows(
+        &mut self,
+        origin: &OriginCommit<'_>,
+        manifests: &[ManifestFile],
+        live: &[ListedFile],
+    ) -> Result<Positions> {
+        // A row with no key that the sweep takes must not also be the one that a later change removes.
+        let mut positions = match origin.obsolete_through.zip(origin.part.as_ref()) {
+            Some((sequence, sweep)) => self.sweep_part(origin, manifests, live, sequence, sweep).await?,
+            None => Positions::new(),
+        };
+        let removed = self.resolve(origin, live, &positions, &origin.pending.removals, ALL_REMOVALS).await?;
+        unite(&mut positions, &removed);
+        self.sweep(origin, live, &mut positions).await?;
+        Ok(positions)
+    }
+
+    /// Finds the rows that an origin's removals within `rows_before` delete, apart from those that are `swept`.
+    pub async fn resolve(
         &mut self,
         origin: &OriginCommit<'_>,
         live: &[ListedFile],
         swept: &Positions,
+        removals: &Option<RemovalsFile>,
+        rows_before: RangeInclusive<u64>,
     ) -> Result<Positions> {
-        let Some(removals) = &origin.pending.removals else {
+        let Some(removals) = removals else {
             return Ok(Positions::new());
         };
         let TableCache { deletes, resolvers, folder, .. } = &mut *self.cache;
@@ -202,19 +225,18 @@ impl Drafter<'_> {
         if !swept.is_empty() {
             unite(deleted.to_mut(), swept);
         }
-        resolver.resolve(self.table, &origin.candidates(live, &self.owners), &deleted, removals).await
+        resolver.resolve(self.table, &origin.candidates(live, &self.owners), &deleted, removals, rows_before).await
     }
 
-    /// Finds the live old rows that a sweep of a part takes.
-    async fn sweep_part(
+    /// Finds the live rows with this sequence number or a lower one that a sweep takes.
+    pub async fn sweep_part(
         &mut self,
         origin: &OriginCommit<'_>,
         manifests: &[ManifestFile],
         live: &[ListedFile],
+        sequence: i64,
+        sweep: &Sweep,
     ) -> Result<Positions> {
-        let (Some(sequence), Some(sweep)) = (origin.obsolete_through, origin.part()) else {
-            return Ok(Positions::new());
-        };
         self.cache.deletes.load(self.table, live).await?;
 
         let is_old = |file: &ListedFile| self.owners.of(&file.path) == Some(origin.index) && file.sequence <= sequence;
@@ -242,7 +264,7 @@ impl Drafter<'_> {
 
     /// Removes an origin's obsolete files, and adds its old rows in other engines' files to `positions`.
     async fn sweep(&mut self, origin: &OriginCommit<'_>, live: &[ListedFile], positions: &mut Positions) -> Result<()> {
-        let Some(sequence) = origin.obsolete_through.filter(|_| origin.part().is_none()) else {
+        let Some(sequence) = origin.obsolete_through.filter(|_| origin.part.is_none()) else {
             return Ok(());
         };
         let obsolete = sweep::obsolete_entries(live, &self.owners, origin.index, sequence);
@@ -301,7 +323,9 @@ impl Drafter<'_> {
         if !self.revision.is_empty() {
             set.insert(properties::LAST_CHANGE.to_owned(), self.table.metadata().next_sequence_number().to_string());
         }
-        if sweeps(origins) && !self.state.is_resnapshotting() {
+        let sweeps_all =
+            |origin: &OriginCommit| origin.obsolete_through.is_some() && origin.pending.effects.part.is_none();
+        if (sweeps(origins) || origins.iter().any(sweeps_all)) && !self.state.is_resnapshotting() {
             hourly_tags::resume_tags(self.table, &mut set);
         }
 

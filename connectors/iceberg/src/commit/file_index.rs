@@ -10,15 +10,14 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use futures::StreamExt;
-use iceberg::arrow::type_to_arrow_type;
 use pipeline_api::{Code, Error, Result};
 use pipeline_tables::Digest;
 use tempfile::TempPath;
 
-use crate::error::OrCode;
 use crate::format::{RowIdentity, WantedField, read_fields};
 use crate::storage::log_name;
 use crate::table::Table;
+use crate::table::fills::{self, Misfits};
 
 const ENTRY_BYTES: usize = Digest::BYTES + 4;
 const BLOCK_ENTRIES: usize = 512;
@@ -124,7 +123,7 @@ fn wanted_field(table: &Table, id: i32) -> Result<WantedField> {
     let Some(field) = table.metadata().current_schema().field_by_id(id) else {
         return Err(Error::new(Code::DestinationChanged, format!("field {id} has been dropped")));
     };
-    Ok(WantedField { id, ty: type_to_arrow_type(&field.field_type).or_code(Code::UnsupportedTable)? })
+    fills::wanted_field(table, field, Misfits::ReadAsNull)
 }
 
 fn write_run(file: &mut File, entries: &mut [Entry], first_row: u64) -> std::io::Result<Run> {

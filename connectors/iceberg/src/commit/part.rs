@@ -3,18 +3,17 @@
 use std::collections::HashSet;
 
 use futures::StreamExt;
-use iceberg::arrow::type_to_arrow_type;
 use iceberg::spec::{ManifestFile, PrimitiveType, Type};
 use pipeline_api::calendar::MICROS_PER_DAY;
-use pipeline_api::{Code, Condition, Result, Scalar, Span, Sweep, ValueSet};
+use pipeline_api::{Condition, Result, Scalar, Span, Sweep, ValueSet};
 use pipeline_tables::Digest;
 use roaring::RoaringTreemap;
 
-use crate::error::OrCode;
-use crate::format::{OrderRange, RowIdentity, WantedField, read_fields};
+use crate::format::{OrderRange, RowIdentity, read_fields};
 use crate::snapshot::Positions;
 use crate::snapshot::listing::{ListedFile, Listing};
 use crate::table::Table;
+use crate::table::fills::{self, Misfits};
 use crate::table::schema::FieldIds;
 
 /// Finds the rows of `files` that the sweep takes, whether or not they have been deleted.
@@ -37,10 +36,7 @@ pub async fn find_rows(
         let field = field_ids.get(column).and_then(|id| table.metadata().current_schema().field_by_id(*id));
         if let Some(field) = field.filter(|_| !columns.contains(column)) {
             columns.push(*column);
-            fields.push(WantedField::new(
-                field.id,
-                type_to_arrow_type(&field.field_type).or_code(Code::UnsupportedTable)?,
-            ));
+            fields.push(fills::wanted_field(table, field, Misfits::ReadAsNull)?);
         }
     }
 

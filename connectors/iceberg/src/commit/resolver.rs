@@ -6,6 +6,7 @@
 //! **Crashes.** The indexes are built again.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use pipeline_api::{Code, Error, Result, counted};
@@ -16,6 +17,9 @@ use crate::format::{RemovalsFile, RemovalsReader, RowIdentity};
 use crate::snapshot::Positions;
 use crate::snapshot::listing::ListedFile;
 use crate::table::Table;
+
+/// The range for [`Resolver::resolve`] that leaves no removal out.
+pub const ALL_REMOVALS: RangeInclusive<u64> = 0..=u64::MAX;
 
 pub struct Resolver {
     pub identity: RowIdentity,
@@ -53,13 +57,14 @@ impl Resolver {
     }
 
     /// Finds the rows that `removals` take, among those that are not yet `deleted`. The files that the commit adds must
-    /// come last among `candidates`, in the order of their rows.
+    /// come last among `candidates`, in the order of their rows. Only the removals within `rows_before` count.
     pub async fn resolve(
         &mut self,
         table: &Table,
         candidates: &[Candidate<'_>],
         deleted: &Positions,
         removals: &RemovalsFile,
+        rows_before: RangeInclusive<u64>,
     ) -> Result<Positions> {
         let paths: HashSet<&String> = candidates.iter().map(|candidate| &candidate.file.path).collect();
         self.indexes.retain(|path, _| paths.contains(path));
@@ -67,7 +72,8 @@ impl Resolver {
         let mut taken = Positions::new();
         let mut unmatched = 0;
         let mut reader = RemovalsReader::open(table.io(), removals).await?;
-        while let Some(part) = reader.next_part().await? {
+        while let Some(mut part) = reader.next_part().await? {
+            part.retain(|removal| rows_before.contains(&removal.rows_before));
             let matcher = RemovalMatcher::new(part, self.identity.matching());
             let mut search = Search { matcher, keys_in_mixed_files: Vec::new() };
             for candidate in candidates {

@@ -74,6 +74,9 @@ pub struct PendingCommit {
     #[serde(rename = "spec", default, skip_serializing_if = "is_zero")]
     pub spec_id: i32,
     pub removals: Option<RemovalsFile>,
+    /// The removals whose rows come back marked as deleted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deletions: Option<RemovalsFile>,
     pub identity: RowIdentity,
 }
 
@@ -100,6 +103,19 @@ pub struct Effects {
     /// Every earlier row of every origin goes.
     #[serde(rename = "empties", default, skip_serializing_if = "std::ops::Not::not")]
     pub empties_table: bool,
+    /// A table with soft deletes has these in place of `truncates`, in their order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cuts: Vec<Cut>,
+}
+
+/// Takes the rows that are not marked as deleted out of a table, as of one point in a commit.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Cut {
+    /// How many of the commit's own rows came before it.
+    pub rows_before: u64,
+    pub sweep: Sweep,
+    /// The rows come back marked as deleted.
+    pub marks: bool,
 }
 
 impl PendingCommit {
@@ -112,6 +128,7 @@ impl PendingCommit {
             partitioned_files: None,
             spec_id: 0,
             removals,
+            deletions: None,
             identity: identity.clone(),
         }
     }
@@ -152,6 +169,7 @@ impl PendingCommit {
         self.files.is_empty()
             && self.partitioned_files.is_none()
             && self.removals.is_none()
+            && self.deletions.is_none()
             && self.effects == Effects::default()
     }
 }
@@ -229,7 +247,7 @@ impl TableState {
 
     /// The removals that are of no more use once the pending commit is done.
     pub fn spent_removals(&self) -> Vec<&RemovalsFile> {
-        let mut spent = Vec::new();
+        let mut spent: Vec<&RemovalsFile> = self.pending().filter_map(|pending| pending.deletions.as_ref()).collect();
         for origin in self.origins() {
             match &origin.resnapshot_keys {
                 Some(_) if origin.sweep.is_resnapshotting => {}

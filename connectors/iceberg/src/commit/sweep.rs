@@ -10,7 +10,7 @@ use pipeline_api::{Code, Result};
 use roaring::RoaringTreemap;
 
 use super::owners::Owners;
-use super::resolver::{Candidate, FileSource, Resolver};
+use super::resolver::{ALL_REMOVALS, Candidate, FileSource, Resolver};
 use crate::error::OrCode;
 use crate::format::{RemovalsFile, RowIdentity};
 use crate::snapshot::listing::ListedFile;
@@ -66,7 +66,7 @@ pub async fn find_old_rows(
         if !is_intact(table, &keys.path, keys.bytes).await? {
             return Ok(None);
         }
-        let new_rows = resolver.resolve(table, &candidates, &left_alone, keys).await?;
+        let new_rows = resolver.resolve(table, &candidates, &left_alone, keys, ALL_REMOVALS).await?;
         unite(&mut left_alone, &new_rows);
     }
 

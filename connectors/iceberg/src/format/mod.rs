@@ -1,7 +1,7 @@
 //! Single files of a table.
 //!
 //! - `file_factory` names new files, and tells from a name who wrote a file.
-//! - `parquet_writer` and `parquet_reader` handle data files and position-delete files.
+//! - `parquet_writer` and `parquet_reader` handle data files and position-delete files. `wanted_field` says what to read.
 //! - `deletion_vectors` handles the Puffin files of format version 3.
 //! - `removals` keeps the rows that a commit must delete, until that commit is done.
 //! - `row_identity` says which fields tell rows apart, and what a file's bounds say about their digests.
@@ -14,10 +14,12 @@ mod parquet_writer;
 mod partition;
 mod removals;
 mod row_identity;
+mod wanted_field;
 
 pub use file_factory::{FileFactory, is_own_file, origin_label, own_prefix};
-pub use parquet_reader::{WantedField, read_fields};
+pub use parquet_reader::{has_fields, read_fields, read_rows};
 pub use parquet_writer::ParquetFile;
 pub use partition::Partition;
 pub use removals::{RemovalsFile, RemovalsReader, RemovalsWriter};
 pub use row_identity::{OrderRange, RowIdentity};
+pub use wanted_field::{FormerField, WantedField};

@@ -6,44 +6,48 @@
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, RecordBatch, UInt32Array, new_null_array};
+use arrow_array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow_schema::{DataType, FieldRef, Schema};
 use futures::{Stream, StreamExt, stream};
 use iceberg::arrow::ArrowFileReader;
 use iceberg::io::FileIO;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelection};
 use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, ParquetRecordBatchStreamBuilder, ProjectionMask};
 use parquet::file::metadata::RowGroupMetaData;
 use pipeline_api::{Code, Error, Result};
+use roaring::RoaringTreemap;
 
+use super::wanted_field::WantedField;
 use crate::error::OrCode;
 
 const BATCH_BYTES: usize = 1 << 20;
 const MOST_BATCH_ROWS: i64 = 8192;
 
-/// An Iceberg field to read, and the type in which it is wanted.
-#[derive(Clone)]
-pub struct WantedField {
-    pub id: i32,
-    pub ty: DataType,
-}
-
-impl WantedField {
-    pub fn new(id: i32, ty: DataType) -> Self {
-        Self { id, ty }
-    }
-}
-
-/// Reads these fields of every row of a file. A field that is newer than the file reads as NULL.
+/// Reads these fields of every row of a file.
 pub async fn read_fields(
     io: &FileIO,
     path: &str,
     fields: Vec<WantedField>,
 ) -> Result<impl Stream<Item = Result<Vec<ArrayRef>>> + Unpin + use<>> {
-    let builder = open(io, path).await?;
-    let columns = fields.iter().filter_map(|field| index_of(builder.schema(), field.id));
-    let mask = ProjectionMask::roots(builder.parquet_schema(), columns);
+    read_rows(io, path, fields, None).await
+}
+
+/// Reads these fields of the rows at `positions`, in order. With no positions, it reads every row.
+pub async fn read_rows(
+    io: &FileIO,
+    path: &str,
+    fields: Vec<WantedField>,
+    positions: Option<&RoaringTreemap>,
+) -> Result<impl Stream<Item = Result<Vec<ArrayRef>>> + Unpin + use<>> {
+    let mut builder = open(io, path).await?;
+    let columns = fields.iter().filter_map(|field| field.find(|id| index_of(builder.schema(), id)));
+    let mask = ProjectionMask::roots(builder.parquet_schema(), columns.map(|(index, _)| index));
     let batch_rows = builder.metadata().row_groups().iter().map(rows_per_batch).min().unwrap_or(1);
+    let file_rows = builder.metadata().file_metadata().num_rows() as u64;
+    if let Some(positions) = positions.filter(|positions| positions.len() < file_rows) {
+        let ranges = positions.iter().map(|row| row as usize..row as usize + 1);
+        builder = builder.with_row_selection(RowSelection::from_consecutive_ranges(ranges, file_rows as usize));
+    }
     let builder = builder.with_projection(mask).with_batch_size(batch_rows.clamp(1, MOST_BATCH_ROWS) as usize);
     let batches = builder.build().or_code(Code::DestinationDamaged)?;
 
@@ -56,6 +60,12 @@ pub async fn read_fields(
         };
         stream::iter(pieces).map(move |piece| decode(&piece?, &fields))
     }))
+}
+
+/// Whether the file itself has each of these fields.
+pub async fn has_fields(io: &FileIO, path: &str, ids: &[i32]) -> Result<bool> {
+    let builder = open(io, path).await?;
+    Ok(ids.iter().all(|id| index_of(builder.schema(), *id).is_some()))
 }
 
 /// Reads the footer, and asks for text and bytes as views.
@@ -135,8 +145,8 @@ fn decode(piece: &RecordBatch, fields: &[WantedField]) -> Result<Vec<ArrayRef>> 
 }
 
 fn decode_column(piece: &RecordBatch, field: &WantedField) -> Result<ArrayRef> {
-    let Some(index) = index_of(piece.schema_ref(), field.id) else {
-        return Ok(new_null_array(&field.ty, piece.num_rows()));
+    let Some((index, former)) = field.find(|id| index_of(piece.schema_ref(), id)) else {
+        return field.absent(piece.num_rows());
     };
 
     let mut values = piece.column(index).clone();
@@ -144,5 +154,8 @@ fn decode_column(piece: &RecordBatch, field: &WantedField) -> Result<ArrayRef> {
         // A slice of a list still has every row's elements, which the cast would all copy.
         values = arrow_select::take::take(&values, &UInt32Array::from_iter_values(0..values.len() as u32), None)?;
     }
-    Ok(arrow_cast::cast(&values, &field.ty)?)
+    match former {
+        Some(former) => field.convert(former, &values),
+        None => Ok(arrow_cast::cast(&values, &field.ty)?),
+    }
 }

@@ -13,8 +13,8 @@ use std::time::SystemTime;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Claims, Code, Damage, Error, Event, Marker, MemoryBudget, Prepared, Result, Sink, SinkContext, SinkTable, TableId,
-    fault,
+    Backlog, Claims, Code, Damage, Error, Event, Marker, MemoryBudget, Prepared, Result, Sink, SinkContext, SinkTable,
+    TableId, fault,
 };
 use uuid::Uuid;
 
@@ -24,8 +24,8 @@ use super::writer::OriginWriter;
 use crate::catalog::{Catalog, ddl};
 use crate::commit::{Committer, Mismatch, Outcome, PreparedIn, SharedCommitter, TableState};
 use crate::error::in_table;
-use crate::table::{Settings, history};
-use crate::upkeep::{Notifier, Target, Upkeep};
+use crate::table::{Mode, Settings, history};
+use crate::upkeep::{Notifier, Refill, Target, Upkeep};
 
 /// These two bound the sink's memory, however many tables it has.
 const MOST_BUFFERED_BYTES: usize = 16 << 20;
@@ -39,6 +39,8 @@ pub struct IcebergSink {
     budget: MemoryBudget,
     claims: Claims,
     tables: BTreeMap<TableId, Destination>,
+    /// The tables that had a refill under way after the last start.
+    refilled: Vec<TableId>,
     /// What all writers have buffered.
     buffered_bytes: usize,
     /// The writers that may have an open file. The one that has gone longest without being flushed here is in front.
@@ -70,6 +72,7 @@ impl IcebergSink {
             budget: context.budget,
             claims: context.claims,
             tables: BTreeMap::new(),
+            refilled: Vec::new(),
             buffered_bytes: 0,
             open_files: VecDeque::new(),
         }
@@ -123,6 +126,9 @@ impl IcebergSink {
             Some(committer) => Some(committer.lock().await),
             None => None,
         };
+        if let Some(known) = self.tables.get_mut(id) {
+            known.refill = None;
+        }
 
         let mut table = ddl::load_or_create(&*self.catalog, planned, &self.settings, lineage).await?;
         self.claims.claim(table.uuid(), id)?;
@@ -146,6 +152,10 @@ impl IcebergSink {
         let table = rebuild::follow_plan(&*self.catalog, table, planned, &mut destination.state).await?;
         let table = ddl::alter(&*self.catalog, table, planned, &self.settings).await?;
         destination.start(&table, planned, &self.settings).await?;
+        // A re-snapshot replaces rows, so fewer are left to convert once it has ended.
+        if planned.rebuild.is_none() {
+            destination.refill = Refill::start(Target::new(&destination.state, &destination.committer), &table);
+        }
         // An earlier run may have left small files in the table.
         self.upkeep.notifier().touch(Target::new(&destination.state, &destination.committer));
         Ok(())
@@ -281,8 +291,8 @@ impl Sink for IcebergSink {
     }
 
     fn damage(&self) -> Vec<Damage> {
-        // A re-snapshot would add rows to a changelog that no change stands for.
-        if self.settings.is_changelog {
+        // A re-snapshot would add rows to a changelog that no change stands for, and cannot bring deleted rows back.
+        if self.settings.mode != Mode::Upsert {
             return Vec::new();
         }
         self.tables.values().filter_map(Destination::damage).collect()
@@ -304,6 +314,8 @@ impl Sink for IcebergSink {
             let table = self.settings.apply_to(table);
             self.start_table(&table, lineage).await.map_err(|error| in_table(error, &table.schema.id))?;
         }
+        self.refilled =
+            self.tables.iter().filter(|(_, table)| table.refill.is_some()).map(|(id, _)| id.clone()).collect();
         Ok(())
     }
 
@@ -311,6 +323,19 @@ impl Sink for IcebergSink {
         self.write_event(event, origin).await.map_err(|error| error.within("Iceberg"))?;
         while self.buffered_bytes > self.budget.part(MOST_BUFFERED_BYTES) {
             self.flush_fullest().await?;
+        }
+        Ok(())
+    }
+
+    fn backlogs(&self) -> Vec<Backlog> {
+        self.refilled.iter().filter_map(|id| self.tables.get(id)).flat_map(Destination::backlogs).collect()
+    }
+
+    async fn work(&mut self) -> Result<()> {
+        for id in &self.refilled {
+            if let Some(destination) = self.tables.get_mut(id) {
+                destination.end_refill().await.map_err(|error| in_table(error, id))?;
+            }
         }
         Ok(())
     }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use pipeline_api::{
-    ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, Result, Retention, SinkTable, Sweep,
-    TableId,
+    Backlog, ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, Result, Retention,
+    SinkTable, Sweep, TableId,
 };
 use pipeline_tables::{Digest, SweepState, TableAction};
 use tokio::sync::Mutex;
@@ -14,7 +14,8 @@ use super::writer::OriginWriter;
 use crate::commit::{Committer, Effects, Mismatch, SharedCommitter, TableState};
 use crate::format::RowIdentity;
 use crate::snapshot::listing::{self, Listing};
-use crate::table::{Settings, Table, changelog, properties};
+use crate::table::{Mode, Settings, Table, changelog, properties, soft_delete};
+use crate::upkeep::Refill;
 
 /// Parquet is written far more cheaply in large batches, so rows wait for this much even if a file is open.
 const LEAST_WRITTEN_BYTES: usize = 256 << 10;
@@ -25,6 +26,8 @@ pub struct Destination {
     pub committer: SharedCommitter,
     /// What recovery has found wrong with the table. It stops the run only if the table is in the plan.
     pub mismatch: Option<Mismatch>,
+    /// This goes on when the table leaves the plan, so that its readers get its last changes.
+    pub refill: Option<Refill>,
     /// The table as it was last started, but not renewed. This is `None` while the table is not in the plan.
     planned: Option<SinkTable>,
     origins: BTreeMap<TableId, Origin>,
@@ -42,7 +45,12 @@ struct Origin {
 
 /// The table without what holds for one start only.
 fn once_started(planned: &SinkTable) -> SinkTable {
-    SinkTable { is_renewed: false, rebuild: planned.rebuild.map(|_| Rebuild::Continued), ..planned.clone() }
+    SinkTable {
+        is_renewed: false,
+        rebuild: planned.rebuild.map(|_| Rebuild::Continued),
+        defaults: BTreeMap::new(),
+        ..planned.clone()
+    }
 }
 
 pub fn not_planned() -> Error {
@@ -55,6 +63,7 @@ impl Destination {
             state,
             committer: Arc::new(Mutex::new(committer)),
             mismatch: None,
+            refill: None,
             planned: None,
             origins: BTreeMap::new(),
             emptied: HashSet::new(),
@@ -69,7 +78,7 @@ impl Destination {
     /// Makes a writer for each origin. `table` must have been given the planned schema.
     pub async fn start(&mut self, table: &Table, planned: &SinkTable, settings: &Settings) -> Result<()> {
         self.origins.clear();
-        if settings.is_changelog {
+        if settings.mode == Mode::Changelog {
             self.last_sequence = Some(last_changelog_sequence(table).await?);
         }
 
@@ -111,6 +120,28 @@ impl Destination {
         self.origins.clear();
     }
 
+    pub fn backlogs(&self) -> Vec<Backlog> {
+        let Some(Refill { since, .. }) = self.refill else { return Vec::new() };
+        let backlog = |origin| Backlog {
+            origin: self.state.id_of(origin).clone(),
+            since,
+            is_full: false,
+            needs_checkpoint: false,
+        };
+        self.state.origins().map(backlog).collect()
+    }
+
+    /// Takes the outcome of the refill, if that has ended.
+    pub async fn end_refill(&mut self) -> Result<()> {
+        let Some(refill) = self.refill.take_if(|refill| refill.has_ended()) else { return Ok(()) };
+        match refill.outcome().await {
+            Ok(()) => self.state.rebuild = None,
+            Err(error) if self.planned.is_some() => return Err(error),
+            Err(error) => tracing::warn!("the rebuild of Iceberg table {} has not ended: {error}", self.state.table),
+        }
+        Ok(())
+    }
+
     pub fn writers(&self) -> impl Iterator<Item = (&TableId, &OriginWriter)> {
         self.origins.iter().map(|(id, origin)| (id, &origin.writer))
     }
@@ -145,6 +176,11 @@ impl Destination {
             check_adds_no_kept_row(event, &origin.sweep, retention)?;
         }
 
+        let marks_deletes = writer.marks_deletes();
+        // An insert must take the place of a marked row with its key.
+        origin.sweep.has_had_upserts |=
+            marks_deletes && !matches!(event, Event::Changes(batch) if !soft_delete::has_delete(batch));
+
         match origin.sweep.apply(event, retention) {
             TableAction::Write { batch, mode } => {
                 tracing::trace!("writing {} changes to Iceberg table {}", batch.len(), batch.schema.id);
@@ -161,11 +197,21 @@ impl Destination {
                 writer.effects.part = unless_all(sweep);
             }
             TableAction::Truncate(_) if was_emptied && matches!(event, Event::Reset(_)) => {}
+            TableAction::Truncate(sweep) | TableAction::Remove(sweep) if marks_deletes => {
+                // Rows that are about to come again have not been deleted. A part is read again when it has lost its rows.
+                let marks = matches!(event, Event::Truncate { .. }) || !sweep.read.is_all();
+                origin.is_dropped = false;
+                writer.cut(sweep, marks).await?;
+            }
+            TableAction::Drop if marks_deletes => {
+                origin.is_dropped = true;
+                writer.cut(Sweep::all(), true).await?;
+            }
             TableAction::Truncate(sweep) => {
                 writer.discard().await?;
                 origin.is_dropped = false;
                 writer.effects =
-                    Effects { truncates: true, part: unless_all(sweep), drops_table: false, ..writer.effects };
+                    Effects { truncates: true, part: unless_all(sweep), drops_table: false, ..writer.effects.clone() };
             }
             TableAction::Remove(sweep) => {
                 writer.effects.truncates = true;
@@ -174,7 +220,8 @@ impl Destination {
             TableAction::Drop => {
                 writer.discard().await?;
                 origin.is_dropped = true;
-                writer.effects = Effects { truncates: true, part: None, drops_table: !is_merged, ..writer.effects };
+                writer.effects =
+                    Effects { truncates: true, part: None, drops_table: !is_merged, ..writer.effects.clone() };
             }
             TableAction::Nothing => {}
         }

@@ -1,4 +1,4 @@
-//! Begins, restarts and ends a table's [rebuild](crate::table::rebuild), as the plan says.
+//! Begins, restarts and ends a table's [rebuild](crate::table::rebuild), as the plan and its fills call for.
 //!
 //! **Invariant.** A branch becomes the table only if it holds all that the checkpoints have given it.
 //!
@@ -14,7 +14,7 @@ use crate::catalog::{Catalog, ddl};
 use crate::commit::{KnownRebuild, Mismatch, TableState};
 use crate::snapshot::write_empty_snapshot;
 use crate::table::rebuild::StoredRebuild;
-use crate::table::{Table, alteration};
+use crate::table::{Mode, Table, alteration};
 
 /// For a table of which the state knows no rebuild.
 pub async fn abandon_unknown(catalog: &dyn Catalog, table: Table) -> Result<Table> {
@@ -41,14 +41,17 @@ pub async fn follow_plan(
         return Err(Mismatch::Damaged(cause.to_owned()).refusal(&table.id));
     }
 
+    let needs_fills = alteration::needs_fills(&table, planned)?;
     match (table.rebuild(), planned.rebuild) {
-        (None, Some(_)) => {
+        (None, wanted) if wanted.is_some() || needs_fills => {
             tracing::info!(
                 "rebuilding Iceberg table {}. Its readers see the old one until the new one is whole",
                 table.id
             );
             table = ddl::apply(catalog, &table, StoredRebuild::begin(table.stored_metadata(), table.edit())?).await?;
         }
+        // The end of its refill ends the rebuild.
+        (Some(rebuild), None) if needs_fills => check_is_whole(rebuild, state, planned)?,
         (Some(rebuild), None) => {
             check_is_whole(rebuild, state, planned)?;
             table = ddl::apply(catalog, &table, rebuild.publish(table.stored_metadata(), table.edit())?).await?;
@@ -58,6 +61,7 @@ pub async fn follow_plan(
     }
 
     if let Some(rebuild) = table.rebuild()
+        && Mode::of(&table) != Mode::SoftDelete
         && may_give_up_rows(state, planned)
         && alteration::has_impossible_type_change(&table, planned)?
     {

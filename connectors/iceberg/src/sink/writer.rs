@@ -6,20 +6,21 @@
 //! **Crashes.** No checkpoint names the files until [`OriginWriter::prepare`] has returned, so they are left as
 //! orphans.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::spec::{DataContentType, DataFile, PartitionSpecRef, SchemaRef, Struct};
-use pipeline_api::{ChangeBatch, Code, Marker, Result, SinkTable, TableSchema};
+use pipeline_api::{ChangeBatch, Code, Marker, Result, SinkTable, Sweep, TableSchema};
 use pipeline_tables::{Digest, InsertMode, Removal, identity_columns, new_rows, reduce, removed_rows};
 
-use crate::commit::{Effects, PendingCommit};
+use crate::commit::{Cut, Effects, PendingCommit};
 use crate::error::OrCode;
 use crate::format::{FileFactory, ParquetFile, Partition, RemovalsWriter, RowIdentity};
 use crate::storage::discard;
 use crate::table::values::{self, DateReplacer};
-use crate::table::{Partitioner, Table};
+use crate::table::{Mode, Partitioner, Table, soft_delete};
 
 pub struct OriginWriter {
     planned_schema: Arc<TableSchema>,
@@ -43,6 +44,8 @@ pub struct OriginWriter {
     /// How many rows those files have.
     written_rows: u64,
     removals: RemovalsWriter,
+    /// The removals whose rows come back marked as deleted. Only a table with soft deletes has this.
+    deletions: Option<RemovalsWriter>,
     pub effects: Effects,
 }
 
@@ -52,6 +55,7 @@ struct Buffer {
     batches: Vec<RecordBatch>,
     /// Only the removals of a partitioned table wait here. They count among the buffer's rows.
     removals: Vec<Removal<Digest>>,
+    deletions: Vec<Removal<Digest>>,
     rows: u64,
     bytes: usize,
 }
@@ -88,6 +92,7 @@ impl OriginWriter {
             closed_files: Vec::new(),
             written_rows: 0,
             removals: RemovalsWriter::default(),
+            deletions: (Mode::of(table) == Mode::SoftDelete).then(RemovalsWriter::default),
             effects: Effects::default(),
         })
     }
@@ -100,19 +105,26 @@ impl OriginWriter {
         self.open_file.is_some()
     }
 
+    pub fn marks_deletes(&self) -> bool {
+        self.deletions.is_some()
+    }
+
     /// Whether there is nothing to commit.
     pub fn is_idle(&self) -> bool {
         self.written_rows == 0
             && self.buffer.bytes == 0
             && self.removals.is_empty()
+            && self.deletions.as_ref().is_none_or(RemovalsWriter::is_empty)
             && self.effects == Effects::default()
     }
 
     pub async fn write(&mut self, batch: &ChangeBatch, mode: InsertMode) -> Result<()> {
+        let marked = self.marks_deletes().then(|| soft_delete::with_marks(batch, &self.planned_schema)).transpose()?;
+        let batch = marked.as_ref().unwrap_or(batch);
         let rows = self.dates.replace(batch)?;
         self.add_removals(batch, &rows, mode)?;
-        if self.removals.is_full() {
-            self.removals.flush(&self.factory).await?;
+        for removals in self.deletions.iter_mut().chain([&mut self.removals]).filter(|removals| removals.is_full()) {
+            removals.flush(&self.factory).await?;
         }
 
         let added = new_rows(batch, rows)?;
@@ -136,11 +148,15 @@ impl OriginWriter {
         for old in removed {
             let key = digests[old.row];
             let rows_before = self.buffer.rows + old.rows_before;
+            let (buffered, file) = match &mut self.deletions {
+                Some(deletions) if old.is_delete => (&mut self.buffer.deletions, deletions),
+                _ => (&mut self.buffer.removals, &mut self.removals),
+            };
             if self.partitioner.is_some() {
-                self.buffer.removals.push(Removal { key, rows_before });
+                buffered.push(Removal { key, rows_before });
                 self.buffer.bytes += size_of::<Removal<Digest>>();
             } else {
-                self.removals.push(Removal { key, rows_before: self.written_rows + rows_before });
+                file.push(Removal { key, rows_before: self.written_rows + rows_before });
             }
         }
         Ok(())
@@ -186,7 +202,7 @@ impl OriginWriter {
 
         // Splitting the rows loses their order, so the removals that were buffered with them are applied first.
         let mut digests = Vec::new();
-        if !buffer.removals.is_empty() {
+        if !buffer.removals.is_empty() || !buffer.deletions.is_empty() {
             for rows in &buffer.batches {
                 digests.extend(self.digests(rows)?);
             }
@@ -204,6 +220,23 @@ impl OriginWriter {
             self.closed_files.extend(file.close(DataContentType::Data, part.partition).await?);
             self.written_rows += part.rows.num_rows() as u64;
         }
+
+        let Some(deletions) = self.deletions.as_mut().filter(|_| !buffer.deletions.is_empty()) else { return Ok(()) };
+        // A deletion concerns the last row with its key, unless that has come after it.
+        let last_rows: HashMap<&Digest, u64> = digests.iter().zip(0..).collect();
+        for Removal { key, rows_before } in &buffer.deletions {
+            if last_rows.get(key).is_none_or(|row| row < rows_before) {
+                deletions.push(Removal { key: *key, rows_before: self.written_rows });
+            }
+        }
+        deletions.flush(&self.factory).await
+    }
+
+    /// Lets the commit take the rows so far out of a table with soft deletes.
+    pub async fn cut(&mut self, sweep: Sweep, marks: bool) -> Result<()> {
+        self.flush().await?;
+        self.effects.cuts.pop_if(|last| last.sweep == sweep && last.marks == marks);
+        self.effects.cuts.push(Cut { rows_before: self.written_rows, sweep, marks });
         Ok(())
     }
 
@@ -245,7 +278,10 @@ impl OriginWriter {
         let removals = std::mem::take(&mut self.removals).finish(&self.factory).await?;
         let effects = std::mem::take(&mut self.effects);
         let files = std::mem::take(&mut self.closed_files);
-        let pending = PendingCommit::new(marker, effects, removals, &self.identity);
+        let mut pending = PendingCommit::new(marker, effects, removals, &self.identity);
+        if let Some(deletions) = &mut self.deletions {
+            pending.deletions = std::mem::take(deletions).finish(&self.factory).await?;
+        }
         pending.with_data_files(files, &self.spec, &self.iceberg_schema)
     }
 }

@@ -133,8 +133,8 @@ pub async fn read_into(positions: &mut Positions, io: &FileIO, file: &ListedFile
     }
 
     let fields = vec![
-        WantedField { id: delete_file_path_field().id, ty: DataType::Utf8 },
-        WantedField { id: delete_file_pos_field().id, ty: DataType::Int64 },
+        WantedField::new(delete_file_path_field().id, DataType::Utf8),
+        WantedField::new(delete_file_pos_field().id, DataType::Int64),
     ];
     let mut batches = read_fields(io, &file.path, fields).await?;
     while let Some(columns) = batches.next().await.transpose()? {

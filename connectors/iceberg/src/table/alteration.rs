@@ -5,9 +5,11 @@ use std::collections::{BTreeSet, HashMap};
 use iceberg::spec::{FormatVersion, Schema, TableMetadataBuilder};
 use pipeline_api::{Code, Column, Error, Problem, Result, SinkTable};
 
+use super::fills::{self, Fills};
 use super::loaded::Table;
+use super::rebuild::StoredRebuild;
 use super::schema::{self, FieldIds, MappedSchema, OldRows};
-use super::settings::Settings;
+use super::settings::{Mode, Settings};
 use super::{hourly_tags, partition_spec, properties, rebuild};
 use crate::error::OrCode;
 
@@ -22,18 +24,7 @@ pub struct Alteration {
 pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<Option<Alteration>> {
     check_is_writable(table, settings)?;
     let metadata = table.metadata();
-    let current = current_schema(table)?;
-    let specs = metadata.partition_specs_iter();
-    let partition_sources = specs.flat_map(|spec| spec.fields()).map(|field| field.source_id).collect();
-    let emptied_by = table.rebuild().and_then(|rebuild| rebuild.emptied_by);
-    let old_rows = if emptied_by.is_some() && emptied_by == metadata.current_snapshot_id() {
-        OldRows::Absent { partition_sources: &partition_sources }
-    } else if planned.is_renewed {
-        OldRows::Replaced
-    } else {
-        OldRows::Kept
-    };
-    let wanted = schema::evolve(&current, &planned.schema, old_rows, metadata.last_column_id())?;
+    let Evolution { current, wanted, fills } = evolve(table, planned)?;
     let spec = partition_spec::from_terms(&planned.partition_keys, &wanted.schema)?;
     check_partition_columns(table, &wanted.schema)?;
     check_kept_rows_have_key(table, planned, &wanted)?;
@@ -43,12 +34,19 @@ pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<O
     if table.rebuild().is_some() && hourly_tags::has_new_masks(table, planned) {
         edit = rebuild::hide_from_readers(table.stored_metadata(), &planned.schema, edit)?;
     }
+    let rebuild = table.rebuild().map(|rebuild| StoredRebuild { fills: fills.clone(), ..rebuild.clone() });
+    if let Some(rebuild) = &rebuild
+        && table.fills().is_some_and(|stored| *stored != fills)
+    {
+        steps.push("change how its old rows are filled".to_owned());
+        edit = rebuild.store(edit)?;
+    }
     if !is_same_schema(&current, &wanted) {
         steps.extend(describe_columns(&current.schema, &wanted.schema));
         let fields = serde_json::to_string(&wanted.field_ids)?;
         let former_fields = serde_json::to_string(&current.field_ids)?;
         let mut values = HashMap::from([(properties::former_fields(metadata.current_schema_id()), former_fields)]);
-        if let Some(rebuild) = table.rebuild() {
+        if let Some(rebuild) = &rebuild {
             edit = rebuild.change_schema(wanted.schema, fields, edit)?;
         } else {
             edit = edit.add_current_schema(wanted.schema).or_code(Code::SchemaChange)?;
@@ -83,6 +81,41 @@ pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<O
     Ok(if steps.is_empty() { None } else { Some(Alteration { edit, steps }) })
 }
 
+struct Evolution {
+    current: MappedSchema,
+    wanted: MappedSchema,
+    fills: Fills,
+}
+
+fn evolve(table: &Table, planned: &SinkTable) -> Result<Evolution> {
+    let metadata = table.metadata();
+    let current = current_schema(table)?;
+    let specs = metadata.partition_specs_iter();
+    let partition_sources = specs.flat_map(|spec| spec.fields()).map(|field| field.source_id).collect();
+    let emptied_by = table.rebuild().and_then(|rebuild| rebuild.emptied_by);
+    let is_emptied = emptied_by.is_some() && emptied_by == metadata.current_snapshot_id();
+    let old_rows =
+        if is_emptied { OldRows::Absent { partition_sources: &partition_sources } } else { OldRows::Present };
+
+    let wanted = schema::evolve(&current, &planned.schema, old_rows, metadata.last_column_id())?;
+    let wanted = wanted.with_fields(&planned.schema, |column, field| {
+        // Someone may have described a column in the catalog, so a doc is never removed.
+        field.doc = planned.comments.get(&column.id).cloned().or(field.doc.take());
+        if current.field_of(column.id).is_none() && fills::has_initial_defaults(table) {
+            field.initial_default = fills::planned_default(planned, column);
+        }
+    })?;
+
+    let has_rows = !is_emptied && metadata.current_snapshot().is_some();
+    let fills = if has_rows { fills::plan(table, planned, &current, &wanted)? } else { Fills::new() };
+    Ok(Evolution { current, wanted, fills })
+}
+
+/// Whether the planned schema has a field that the table's files must be written again for. That takes a rebuild.
+pub fn needs_fills(table: &Table, planned: &SinkTable) -> Result<bool> {
+    Ok(!evolve(table, planned)?.fills.is_empty())
+}
+
 pub fn has_impossible_type_change(table: &Table, planned: &SinkTable) -> Result<bool> {
     Ok(current_schema(table)?.has_impossible_type_change(&planned.schema))
 }
@@ -92,7 +125,7 @@ fn current_schema(table: &Table) -> Result<MappedSchema> {
 }
 
 fn check_is_writable(table: &Table, settings: &Settings) -> Result<()> {
-    if table.has_property(properties::CHANGELOG) != settings.is_changelog {
+    if Mode::of(table) != settings.mode {
         let message = "it was written with another `sink.mode`. Put that back, or route to another name";
         return Err(Error::new(Code::FileEdited, message).of_table(&table.id));
     }

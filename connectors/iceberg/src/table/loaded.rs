@@ -7,6 +7,7 @@ use parquet::basic::Compression;
 use pipeline_api::{Code, Error, Marker, Problem, Result, TableId};
 use uuid::Uuid;
 
+use super::fills::Fills;
 use super::properties;
 use super::rebuild::{self, StoredRebuild};
 use super::schema::FieldIds;
@@ -68,6 +69,11 @@ impl Table {
 
     pub fn rebuild(&self) -> Option<&StoredRebuild> {
         self.rebuild.as_ref()
+    }
+
+    /// Returns `None` unless some of the table's files may have to be written again before readers see them.
+    pub fn fills(&self) -> Option<&Fills> {
+        Some(&self.rebuild.as_ref()?.fills).filter(|fills| !fills.is_empty())
     }
 
     /// The branch that takes the sink's commits.

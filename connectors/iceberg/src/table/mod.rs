@@ -5,6 +5,8 @@
 //! - `schema` maps columns to Iceberg fields, and `values` maps rows to Iceberg's types.
 //! - `partition_spec` reads partition terms, `partitioner` splits rows by them, and `partition_values` computes them.
 //! - `changelog` turns changes into the appended rows of `sink.mode: changelog`.
+//! - `soft_delete` has the columns of `sink.mode: soft-delete`.
+//! - `fills` says what old rows have in a new field, and `defaults` converts such a value.
 //! - `alteration` compares a table with the plan.
 //! - `history` tells whether a table has been rolled back, and which Iceberg snapshot it had at a checkpoint.
 //! - `rebuild` keeps a table's new rows and schema out of its readers' sight, until they are whole.
@@ -12,6 +14,8 @@
 
 pub mod alteration;
 pub mod changelog;
+pub mod defaults;
+pub mod fills;
 pub mod history;
 pub mod hourly_tags;
 mod loaded;
@@ -22,8 +26,9 @@ pub mod properties;
 pub mod rebuild;
 pub mod schema;
 mod settings;
+pub mod soft_delete;
 pub mod values;
 
 pub use loaded::{Table, identifier};
 pub use partitioner::Partitioner;
-pub use settings::Settings;
+pub use settings::{Mode, Settings};

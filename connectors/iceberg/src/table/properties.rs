@@ -6,6 +6,8 @@ pub const MARKER: &str = "pipeline.marker";
 pub const FIELDS: &str = "pipeline.fields";
 /// The table is written with `sink.mode: changelog`.
 pub const CHANGELOG: &str = "pipeline.changelog";
+/// The table is written with `sink.mode: soft-delete`.
+pub const SOFT_DELETE: &str = "pipeline.soft-delete";
 /// The sequence number of the last Iceberg snapshot in which the pipeline changed rows, or zero.
 pub const LAST_CHANGE: &str = "pipeline.last-change";
 /// The checkpoints that rewinds have taken out of the table, as JSON pairs: those after the first, up to the second.

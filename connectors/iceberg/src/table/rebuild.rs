@@ -14,9 +14,10 @@ use std::collections::HashMap;
 use iceberg::spec::{
     MAIN_BRANCH, Schema, Snapshot, SnapshotReference, SnapshotRetention, TableMetadata, TableMetadataBuilder,
 };
-use pipeline_api::{Code, Result, TableSchema};
+use pipeline_api::{Code, Result, TableSchema, now_micros};
 use serde::{Deserialize, Serialize};
 
+use super::fills::Fills;
 use super::properties;
 use super::schema::FieldIds;
 use crate::error::OrCode;
@@ -38,6 +39,11 @@ pub struct StoredRebuild {
     pub fields: String,
     /// The id of the Iceberg snapshot with which the branch last gave up all its rows.
     pub emptied_by: Option<i64>,
+    #[serde(default, skip_serializing_if = "Fills::is_empty")]
+    pub fills: Fills,
+    /// In microseconds since 1970.
+    #[serde(default)]
+    pub began_at: Option<i64>,
 }
 
 impl StoredRebuild {
@@ -54,12 +60,19 @@ impl StoredRebuild {
             Some(id) => edit.set_ref(BRANCH, branch_at(id)).or_code(Code::Internal)?,
             None => remove_branch(stored, edit),
         };
-        Self { schema_id: stored.current_schema_id(), fields: published_fields(stored), emptied_by: None }.store(edit)
+        Self {
+            schema_id: stored.current_schema_id(),
+            fields: published_fields(stored),
+            emptied_by: None,
+            fills: Fills::new(),
+            began_at: Some(now_micros()),
+        }
+        .store(edit)
     }
 
     /// Moves the branch to a snapshot that has no rows.
     pub fn empty(&self, snapshot: Snapshot, edit: TableMetadataBuilder) -> Result<TableMetadataBuilder> {
-        let rebuild = Self { emptied_by: Some(snapshot.snapshot_id()), ..self.clone() };
+        let rebuild = Self { emptied_by: Some(snapshot.snapshot_id()), fills: Fills::new(), ..self.clone() };
         rebuild.store(edit.set_branch_snapshot(snapshot, BRANCH).or_code(Code::Internal)?)
     }
 
@@ -107,7 +120,7 @@ impl StoredRebuild {
         edit.set_current_schema(self.schema_id).and_then(|edit| edit.set_properties(fields)).or_code(Code::Internal)
     }
 
-    fn store(&self, edit: TableMetadataBuilder) -> Result<TableMetadataBuilder> {
+    pub fn store(&self, edit: TableMetadataBuilder) -> Result<TableMetadataBuilder> {
         let property = (properties::REBUILD.to_owned(), serde_json::to_string(self)?);
         edit.set_properties([property].into()).or_code(Code::Internal)
     }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use iceberg::spec::{ListType, NestedField, PrimitiveType, Schema, Type};
-use pipeline_api::{Code, Column, ColumnType, Error, Result, TableId, TableSchema};
+use iceberg::spec::{ListType, Literal, NestedField, PrimitiveLiteral, PrimitiveType, Schema, Type};
+use pipeline_api::{Code, Column, ColumnType, Result, TableSchema};
 use pipeline_tables::{SchemaChange, StoredColumn, StoredSchema, schema_changes};
 
 use crate::error::OrCode;
@@ -29,15 +29,14 @@ pub fn create(table: &TableSchema) -> Result<MappedSchema> {
     assemble(table, fields)
 }
 
-/// What stands in the way of a change of type that Iceberg does not allow.
+/// A change of type that Iceberg does not allow gives the column a new field. This says what that field may be like.
 #[derive(Clone, Copy)]
 pub enum OldRows<'a> {
-    /// They stay, so there can be no such change.
-    Kept,
-    /// A re-snapshot is about to write them again, so a new field can take the old one's place.
-    Replaced,
+    Present,
     /// There are none. The table has been partitioned by the fields with these ids.
-    Absent { partition_sources: &'a BTreeSet<i32> },
+    Absent {
+        partition_sources: &'a BTreeSet<i32>,
+    },
 }
 
 /// The schema that `current` must become to hold the planned columns. `last_id` is the highest field id that the table
@@ -64,10 +63,9 @@ pub fn evolve(
             }
             SchemaChange::Retyped { from, to } => match (promoted(&from.ty, &to.ty), old_rows) {
                 (Some(ty), _) => {
-                    fields.entry(to.id).and_modify(|field| *field.field_type = ty);
+                    fields.entry(to.id).and_modify(|field| promote(field, ty));
                 }
-                (None, OldRows::Kept) => return Err(cannot_retype(&table.id, to)),
-                (None, OldRows::Replaced) => {
+                (None, OldRows::Present) => {
                     fields.insert(to.id, added_field(to, &mut last_id));
                 }
                 (None, OldRows::Absent { partition_sources }) => {
@@ -91,6 +89,18 @@ pub fn evolve(
 }
 
 impl MappedSchema {
+    pub fn field_of(&self, column: u32) -> Option<&NestedField> {
+        self.schema.field_by_id(*self.field_ids.get(&column)?).map(AsRef::as_ref)
+    }
+
+    /// Changes the field of each of `table`'s columns, for which this schema was made.
+    pub fn with_fields(&self, table: &TableSchema, change: impl Fn(&Column, &mut NestedField)) -> Result<Self> {
+        let mut fields: Vec<NestedField> =
+            self.schema.as_struct().fields().iter().map(|field| (**field).clone()).collect();
+        table.columns.iter().zip(&mut fields).for_each(|(column, field)| change(column, field));
+        assemble(table, fields)
+    }
+
     /// Whether a column of `table` has a type that its field can neither hold nor be promoted to.
     pub fn has_impossible_type_change(&self, table: &TableSchema) -> bool {
         let fields = self.fields_by_column();
@@ -149,13 +159,19 @@ fn added_field(column: &Column, last_id: &mut i32) -> NestedField {
     NestedField::optional(id, &column.name, field_type(&column.ty, last_id))
 }
 
-fn cannot_retype(id: &TableId, column: &Column) -> Error {
-    let message = format!(
-        "Iceberg cannot change column {} to {}. `pipeline resnapshot FILE {id}` lets the next run replace the column \
-         and fill it again",
-        column.name, column.ty
-    );
-    Error::new(Code::SchemaChange, message).of_table(id)
+fn promote(field: &mut NestedField, ty: Type) {
+    *field.field_type = ty;
+    for default in [&mut field.initial_default, &mut field.write_default].into_iter().flatten() {
+        match (&*default, &*field.field_type) {
+            (Literal::Primitive(PrimitiveLiteral::Int(number)), Type::Primitive(PrimitiveType::Long)) => {
+                *default = Literal::long(*number);
+            }
+            (Literal::Primitive(PrimitiveLiteral::Float(number)), Type::Primitive(PrimitiveType::Double)) => {
+                *default = Literal::double(number.0);
+            }
+            _ => {}
+        }
+    }
 }
 
 /// Whether a field of this type can take a column's values as it is.
@@ -191,7 +207,7 @@ fn promoted(old: &Type, ty: &ColumnType) -> Option<Type> {
 }
 
 /// The Iceberg type of a column. The element of a list takes the id after `last_id`.
-fn field_type(ty: &ColumnType, last_id: &mut i32) -> Type {
+pub fn field_type(ty: &ColumnType, last_id: &mut i32) -> Type {
     Type::Primitive(match ty {
         ColumnType::Boolean => PrimitiveType::Boolean,
         ColumnType::Int16 | ColumnType::Int32 => PrimitiveType::Int,

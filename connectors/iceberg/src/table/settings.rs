@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use iceberg::spec::FormatVersion;
-use pipeline_api::{KeyKind, Options, Problem, SinkTable};
+use pipeline_api::{ColumnType, KeyKind, Options, Problem, SinkTable};
 
-use super::{changelog, properties};
+use super::{Table, changelog, properties, soft_delete};
 
 const PROPERTY_PREFIX: &str = "table.properties.";
 const FORMAT_VERSION: &str = "table.properties.format-version";
@@ -18,6 +18,40 @@ const NUMBER_PROPERTIES: [&str; 4] = [
     properties::MOST_OLD_METADATA,
 ];
 
+/// What `sink.mode` says.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Mode {
+    Upsert,
+    Changelog,
+    SoftDelete,
+}
+
+impl Mode {
+    /// The mode with which a table has been written.
+    pub fn of(table: &Table) -> Self {
+        let is_own = |mode: &Self| mode.property().is_some_and(|name| table.has_property(name));
+        [Self::Changelog, Self::SoftDelete].into_iter().find(is_own).unwrap_or(Self::Upsert)
+    }
+
+    /// The property that a table of this mode has.
+    pub fn property(self) -> Option<&'static str> {
+        match self {
+            Self::Upsert => None,
+            Self::Changelog => Some(properties::CHANGELOG),
+            Self::SoftDelete => Some(properties::SOFT_DELETE),
+        }
+    }
+
+    /// The columns that a table has after the source's.
+    pub fn columns(self) -> &'static [(&'static str, ColumnType)] {
+        match self {
+            Self::Upsert => &[],
+            Self::Changelog => &changelog::COLUMNS,
+            Self::SoftDelete => &soft_delete::COLUMNS,
+        }
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Settings {
     /// The pipeline's name, for markers.
@@ -27,7 +61,7 @@ pub struct Settings {
     pub format_version: FormatVersion,
     /// The partition terms for each table id. They win over those of a transform.
     partition_keys: BTreeMap<String, Vec<String>>,
-    pub is_changelog: bool,
+    pub mode: Mode,
     pub compacts: bool,
     /// How many commits lie between two rounds of upkeep, and how many small files make a partition worth compacting.
     pub upkeep_interval: usize,
@@ -36,25 +70,31 @@ pub struct Settings {
 impl Settings {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
         let versions = [("2", FormatVersion::V2), ("3", FormatVersion::V3)];
+        let modes = [("upsert", Mode::Upsert), ("changelog", Mode::Changelog), ("soft-delete", Mode::SoftDelete)];
         Self {
             pipeline: pipeline.to_owned(),
             properties: read_properties(options),
             format_version: options.choice(FORMAT_VERSION, &versions).unwrap_or(FormatVersion::V2),
             partition_keys: options.parsed("partition.key", KeyKind::Text, parse_partition_keys).unwrap_or_default(),
-            is_changelog: options.choice("sink.mode", &[("upsert", false), ("changelog", true)]).unwrap_or(false),
+            mode: options.choice("sink.mode", &modes).unwrap_or(Mode::Upsert),
             compacts: options.flag("sink.compaction.enabled").unwrap_or(true),
             upkeep_interval: options.number("sink.compaction.commit.interval", 1..=10_000).unwrap_or(10) as usize,
         }
     }
 
-    /// The table as Iceberg is to have it, with this sink's partition terms and a changelog's own columns.
+    /// The table as Iceberg is to have it, with this sink's partition terms and its mode's own columns.
     pub fn apply_to(&self, planned: &SinkTable) -> SinkTable {
         let mut table = planned.clone();
         if let Some(terms) = self.partition_keys.get(&planned.schema.id.to_string()) {
             table.partition_keys = terms.clone();
         }
-        if self.is_changelog {
-            table.schema = Arc::new(changelog::schema(&planned.schema));
+        match self.mode {
+            Mode::Upsert => {}
+            Mode::Changelog => table.schema = Arc::new(changelog::schema(&planned.schema)),
+            Mode::SoftDelete => {
+                table.schema = Arc::new(soft_delete::schema(&planned.schema));
+                table.unstable_columns.push(soft_delete::SYNCED_AT.to_owned());
+            }
         }
         table
     }

@@ -7,8 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use arrow_array::{BooleanArray, RecordBatch};
-use arrow_select::filter::filter_record_batch;
+use arrow_array::RecordBatch;
 use futures::StreamExt;
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::spec::{DataContentType, DataFile};
@@ -18,11 +17,12 @@ use roaring::RoaringTreemap;
 use super::compaction_plan::{Group, Input, Occasion, Plan, Planner, Rewrite};
 use super::target::Target;
 use crate::error::OrCode;
-use crate::format::{ParquetFile, RowIdentity, WantedField, read_fields};
+use crate::format::{ParquetFile, RowIdentity, read_rows};
 use crate::snapshot::deletes::{self, Deletes, OriginDeletes};
 use crate::snapshot::listing::{self, ListedFile};
 use crate::snapshot::{AddedFile, Positions, Purpose, Revision, worth_merging};
 use crate::storage::discard;
+use crate::table::fills::{self, Misfits};
 use crate::table::{Settings, Table};
 
 /// Delete files with up to this many rows in all are merged for any reason.
@@ -46,13 +46,16 @@ pub async fn compact(target: &Target, settings: &Settings, occasion: Occasion) -
     if !settings.compacts {
         return Ok(());
     }
-    let started = Instant::now();
     let mut committer = target.committer.lock().await;
     let Some(table) = target.load(&committer).await? else {
         return Ok(());
     };
     // Even a quiet table is left alone until it is old enough for its first round.
     if table.metadata().last_sequence_number() < settings.upkeep_interval as i64 {
+        return Ok(());
+    }
+    // Such a table's files are about to be written again, and some of its old rows may not be readable yet.
+    if table.fills().is_some() {
         return Ok(());
     }
 
@@ -64,13 +67,18 @@ pub async fn compact(target: &Target, settings: &Settings, occasion: Occasion) -
     if plan.groups.is_empty() {
         return Ok(());
     }
+    carry_out(target, &table, &mut plan).await
+}
 
+/// Writes the plan's outputs, and commits them unless their inputs have left the table meanwhile.
+pub async fn carry_out(target: &Target, table: &Table, plan: &mut Plan) -> Result<()> {
+    let started = Instant::now();
     for rewrite in &mut plan.rewrites {
-        rewrite.output = copy_rows(&table, rewrite).await?;
+        rewrite.output = copy_rows(table, rewrite).await?;
     }
     fault::point("rewritten");
 
-    let outcome = commit(target, &plan).await?;
+    let outcome = commit(target, plan).await?;
     tracing::debug!(
         "the compaction of Iceberg table {}, with {} rewrites, has ended after {:?}: {outcome:?}",
         target.id,
@@ -91,26 +99,21 @@ pub async fn compact(target: &Target, settings: &Settings, occasion: Occasion) -
 async fn copy_rows(table: &Table, rewrite: &Rewrite) -> Result<Option<DataFile>> {
     let schema = table.metadata().current_schema();
     let arrow_schema = Arc::new(schema_to_arrow_schema(schema).or_code(Code::UnsupportedTable)?);
-    let mut fields = Vec::new();
-    for (field, arrow_field) in schema.as_struct().fields().iter().zip(arrow_schema.fields()) {
-        fields.push(WantedField { id: field.id, ty: arrow_field.data_type().clone() });
-    }
+    let fields = fills::wanted_fields(table, Misfits::Fail)?;
 
     let factory = table.file_factory();
     let path = factory.new_data_path(rewrite.group.label.as_deref(), "parquet");
     let mut writer = ParquetFile::new(&factory, path, schema.clone());
     for Input { file, deleted } in &rewrite.inputs {
-        if deleted.len() >= file.rows {
+        let mut kept = RoaringTreemap::new();
+        kept.insert_range(0..file.rows);
+        kept -= deleted;
+        if kept.is_empty() {
             continue;
         }
-        let mut batches = read_fields(table.io(), &file.path, fields.clone()).await?;
-        let mut start = 0;
+        let mut batches = read_rows(table.io(), &file.path, fields.clone(), Some(&kept)).await?;
         while let Some(columns) = batches.next().await.transpose()? {
-            let rows = RecordBatch::try_new(arrow_schema.clone(), columns)?;
-            let end = start + rows.num_rows() as u64;
-            let is_kept: Vec<bool> = (start..end).map(|row| !deleted.contains(row)).collect();
-            writer.write(&filter_record_batch(&rows, &BooleanArray::from(is_kept))?).await?;
-            start = end;
+            writer.write(&RecordBatch::try_new(arrow_schema.clone(), columns)?).await?;
             // Local files never make this task wait, so it gives the stream a turn here.
             tokio::task::yield_now().await;
         }

@@ -7,14 +7,17 @@
 //!
 //! - `worker` is the task that decides when each `target` table has its turn.
 //! - `compaction_plan` chooses the files to rewrite, and `compact` rewrites them.
+//! - `refill` rewrites the files that lack a new field, and then ends the table's rebuild.
 //! - `expire` expires old snapshots, and `unused_files` deletes the files that no snapshot needs.
 
 mod compact;
 mod compaction_plan;
 mod expire;
+mod refill;
 mod target;
 mod unused_files;
 mod worker;
 
+pub use refill::Refill;
 pub use target::Target;
 pub use worker::{Notifier, Upkeep};

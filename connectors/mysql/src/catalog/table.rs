@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use arrow_array::{Array, RecordBatch, StringArray};
+use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch, StringArray};
 use pipeline_api::{
-    ColumnType, ExcludedColumn, LogicalType, Result, RowSet, RowsBuilder, TableId, TableNotes, TableSchema, text,
+    ColumnType, ConstantDefault, ExcludedColumn, LogicalType, Result, RowSet, RowsBuilder, TableId, TableNotes,
+    TableSchema, cast, text,
 };
 use pipeline_cdc::{Purpose, SourceTypes};
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,9 @@ pub struct Table {
     /// The columns' comments as of the last review, by column id.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub comments: BTreeMap<u32, String>,
+    /// By column id, the text of each constant default that the engine has yet to be told of.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub defaults: BTreeMap<u32, String>,
     #[serde(default, skip_serializing_if = "Partitions::is_default")]
     pub partitions: Partitions,
     /// Events before this ordinal are skipped, and the table's snapshot includes their rows.
@@ -65,6 +69,7 @@ impl Table {
             integers: BTreeSet::new(),
             excluded: Vec::new(),
             comments: BTreeMap::new(),
+            defaults: BTreeMap::new(),
             partitions: Partitions::default(),
             since: 0,
             unreviewed: None,
@@ -128,6 +133,17 @@ impl Table {
 
     pub fn notes(&self) -> TableNotes {
         TableNotes { excluded: self.excluded.clone(), comments: self.comments.clone() }
+    }
+
+    pub fn take_defaults(&mut self) -> Vec<ConstantDefault> {
+        let texts = std::mem::take(&mut self.defaults);
+        let mut defaults = Vec::new();
+        for (column, attribute) in self.schema.columns.iter().zip(&self.attributes) {
+            let Some(text) = texts.get(&column.id) else { continue };
+            let value = parse_default(text, &column.ty).filter(|_| column.ty == attribute.decoded);
+            defaults.push(ConstantDefault { table: self.schema.id.clone(), column: column.id, value });
+        }
+        defaults
     }
 
     pub fn source_types(&self) -> SourceTypes {
@@ -200,6 +216,16 @@ impl Table {
     }
 }
 
+fn parse_default(text: &str, ty: &ColumnType) -> Option<ArrayRef> {
+    match (ty, text) {
+        (ColumnType::Boolean, "0" | "1") => Some(Arc::new(BooleanArray::from(vec![text == "1"]))),
+        _ if *ty == ColumnType::Text || ty.is_number() => {
+            cast::convert(&(Arc::new(StringArray::from(vec![text])) as ArrayRef), &ColumnType::Text, ty)
+        }
+        _ => None,
+    }
+}
+
 fn to_text(ty: &ColumnType, array: &dyn Array) -> StringArray {
     (0..array.len()).map(|row| array.is_valid(row).then(|| text::value(ty, array, row))).collect()
 }
@@ -269,6 +295,9 @@ pub struct Unreviewed {
     pub changed_partitions: RowSet,
     /// The ids of the columns that have been given a type.
     pub retyped: Vec<u32>,
+    /// The constant defaults of the new columns that the table lacks so far, by their names in lower case.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub defaults: BTreeMap<String, String>,
 }
 
 /// A re-snapshot that is due. A checkpoint stores this as a pair.

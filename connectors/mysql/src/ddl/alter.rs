@@ -2,6 +2,7 @@
 
 use pipeline_api::TableId;
 
+use super::constants;
 use super::cursor::Cursor;
 use super::effect::{Alteration, Fill, RowEffect};
 use super::tokens::Token;
@@ -46,6 +47,12 @@ impl AlterTable {
                 break;
             }
             alter.add_clause(*clause, database, mode);
+        }
+        // An added column may be given another default, or may be there already.
+        if clauses.iter().any(|clause| {
+            clause.contains("SET DEFAULT") || clause.contains("DROP DEFAULT") || clause.contains("IF NOT EXISTS")
+        }) {
+            constants::forget(&mut alter.alterations);
         }
         Some(alter)
     }
@@ -160,6 +167,7 @@ impl AlterTable {
                 name,
                 declared: declared_type(definition),
                 fill: fill(definition),
+                constant: constants::of_definition(definition),
             });
         }
         Some(())

@@ -27,6 +27,9 @@ pub enum Alteration {
         name: String,
         declared: Option<DeclaredType>,
         fill: Fill,
+        /// The text of a [`Fill::Default`], where the statement leaves no doubt of it.
+        #[serde(skip)]
+        constant: Option<String>,
     },
     Drop(String),
     Rename {

@@ -3,10 +3,11 @@
 //! The results are hints. Each row's columns come from its table map, so a statement that is not understood is no error.
 //!
 //! - `tokens` splits a statement into words, and `cursor` moves through them.
-//! - `parser` reads a statement, and leaves the clauses of an ALTER TABLE to `alter`.
+//! - `parser` reads a statement, and leaves the clauses of an ALTER TABLE to `alter`, and defaults to `constants`.
 //! - `effect` is what they find.
 
 mod alter;
+pub mod constants;
 mod cursor;
 mod effect;
 mod parser;

@@ -3,6 +3,7 @@
 use pipeline_api::TableId;
 
 use super::alter::{AlterTable, SqlMode};
+use super::constants;
 use super::cursor::Cursor;
 use super::effect::{Alteration, RowEffect};
 use super::tokens::tokenize;
@@ -10,7 +11,14 @@ use super::tokens::tokenize;
 /// What the statement does to tables. `database` and `mode` are those of the session that ran it.
 pub fn effects(text: &str, database: &str, mode: SqlMode) -> Vec<RowEffect> {
     let tokens = tokenize(text);
-    parse_statement(Cursor::new(&tokens), database, mode).unwrap_or_default()
+    let mut effects = parse_statement(Cursor::new(&tokens), database, mode).unwrap_or_default();
+    // What a backslash means in a literal depends on the session.
+    for effect in effects.iter_mut().filter(|_| text.contains('\\')) {
+        if let RowEffect::Alter(_, alterations) = effect {
+            constants::forget(alterations);
+        }
+    }
+    effects
 }
 
 /// Returns `None` for a statement that is not understood.
@@ -80,7 +88,7 @@ mod tests {
     }
 
     fn add(name: &str, declared: Option<DeclaredType>, fill: Fill) -> Alteration {
-        Alteration::Add { name: name.to_owned(), declared, fill }
+        Alteration::Add { name: name.to_owned(), declared, fill, constant: None }
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, LogicalType, Result, TableId, TableNotes, TableSchema};
+use pipeline_api::{ChangeBatch, ConstantDefault, LogicalType, Result, TableId, TableNotes, TableSchema};
 use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts, SourceTypes};
 
 use crate::binlog::events::Start;
@@ -110,6 +110,10 @@ impl RowBuffer for ChangeBuffer {
 
     fn is_empty(&self) -> bool {
         ChangeBuffer::is_empty(self)
+    }
+
+    fn take_defaults(&mut self) -> Vec<ConstantDefault> {
+        if self.table.defaults.is_empty() { Vec::new() } else { Arc::make_mut(&mut self.table).take_defaults() }
     }
 
     fn take_batch(&mut self, reads: &TableReader) -> Result<ChangeBatch> {

@@ -13,9 +13,10 @@ use super::conversions::keeps_values;
 use crate::binlog::table_map::LoggedTable;
 use crate::catalog::{Attribute, Table};
 use crate::config::MysqlConfig;
-use crate::ddl::{Alteration, Fill};
+use crate::ddl::{Alteration, Fill, constants};
 use crate::types::{logical, mapping};
 
+const ADDED_DEFAULT: &str = "a column was added with a default";
 const UNLOGGED_ALTER: &str = "it was altered by a statement that is not in the binlog";
 
 /// The table after an ALTER. Drops and renames apply at once; new columns and types come with the next table map.
@@ -27,6 +28,7 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
     for alteration in alterations {
         if let Alteration::Drop(name) | Alteration::Rename { from: name, .. } = alteration {
             table.declared.remove(&name.to_lowercase());
+            doubt_default(&mut table, name);
             if table.partitions.goes_by(name) {
                 table.partitions.forget_all();
             }
@@ -38,9 +40,10 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
         match alteration {
             Alteration::Drop(name) => dropped.extend(old.position(name)),
             Alteration::Rename { from, to } => rename_column(&mut table, old, from, to),
-            Alteration::Add { fill: Fill::Default, .. } => {
-                table.require_resnapshot(Purpose::Backfill, "a column was added with a default")
+            Alteration::Add { fill: Fill::Default, name, constant: Some(text), .. } => {
+                table.unreviewed.get_or_insert_default().defaults.insert(name.to_lowercase(), text.clone());
             }
+            Alteration::Add { fill: Fill::Default, .. } => table.require_resnapshot(Purpose::Backfill, ADDED_DEFAULT),
             Alteration::Add { fill: Fill::Computed, .. } => {
                 table.require_resnapshot(Purpose::Repair, "a column was added with computed values")
             }
@@ -76,9 +79,17 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
         }
         if let Alteration::Retype { name, .. } = alteration {
             note_new_type(&mut table, name);
+            doubt_default(&mut table, name);
         }
     }
     table
+}
+
+/// A column that is altered before the log has shown it is read, rather than traced.
+fn doubt_default(table: &mut Table, name: &str) {
+    if table.unreviewed.get_or_insert_default().defaults.remove(&name.to_lowercase()).is_some() {
+        table.require_resnapshot(Purpose::Backfill, ADDED_DEFAULT);
+    }
 }
 
 /// An excluded column after an ALTER, unless that has dropped it.
@@ -139,8 +150,10 @@ pub fn migrated(old: &Table, statements: &[Vec<Alteration>]) -> Table {
     if statements.iter().flatten().any(may_lose_data) {
         table.require_resnapshot(Purpose::Repair, "an online migration may have changed its rows");
     }
-    for alterations in statements {
-        table = altered(&table, alterations);
+    for mut alterations in statements.iter().cloned() {
+        // The rows get the default that the working copy has in the end.
+        constants::forget(&mut alterations);
+        table = altered(&table, &alterations);
     }
     table
 }
@@ -249,18 +262,20 @@ fn with_columns(
         Some(unreviewed) => unreviewed.is_replaced && (has_lost_name || has_lost_excluded),
     };
 
-    let mut last_column_id = old.last_column_id;
+    let mut table = Table { attributes, ..old.clone() };
     for column in &mut schema.columns {
         if let Some(index) = old.position(&column.name) {
             column.id = old.schema.columns[index].id;
             column.is_untraced = old.schema.columns[index].is_untraced;
         } else {
-            last_column_id += 1;
-            column.id = last_column_id;
+            table.last_column_id += 1;
+            column.id = table.last_column_id;
             column.is_untraced = is_unexplained;
+            let default = table.unreviewed.as_mut().and_then(|due| due.defaults.remove(&column.name.to_lowercase()));
+            table.defaults.extend(default.map(|text| (column.id, text)));
         }
     }
-    let mut table = Table { schema: Arc::new(schema), attributes, last_column_id, ..old.clone() };
+    table.schema = Arc::new(schema);
     table.apply_integers();
     table
 }

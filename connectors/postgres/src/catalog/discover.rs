@@ -125,6 +125,8 @@ fn table_of(facts: &TableFacts, types: &Types, config: &PostgresConfig) -> Table
         new_leaves: BTreeSet::new(),
         excluded: excluded_of(facts),
         comments: published.iter().filter_map(|column| Some((column.number as u32, column.comment.clone()?))).collect(),
+        defaults: BTreeMap::new(),
+        defaulted: Vec::new(),
         unpublished: facts.unpublished_columns().map(|column| column.number).collect(),
         truncated_by: None,
         membership: facts.membership,

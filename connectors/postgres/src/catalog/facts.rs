@@ -126,6 +126,8 @@ pub struct ColumnFacts {
     pub excluded: Option<ExcludedColumn>,
     /// The column was added with a default, which the older rows now show.
     pub fills_old_rows: bool,
+    /// The text of that default, if it is short and every leaf has the same.
+    pub constant_default: Option<String>,
 }
 
 /// A relation that stores rows: a partition, or a table that has none.

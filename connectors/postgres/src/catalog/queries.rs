@@ -82,11 +82,19 @@ const TABLE_FACTS: &str = r#"
                        /* cast */ AS "cast",
                        COALESCE(has_column_privilege(c.oid, attnum, 'SELECT'), false) AS can_select,
                        (SELECT description FROM pg_description
-                        WHERE (objoid, classoid, objsubid) = (c.oid, 'pg_class'::regclass, attnum::int)) AS comment,
+                        WHERE (objoid, classoid, objsubid) = (c.oid, 'pg_class'::regclass, attnum::int)
+                        AND (getdatabaseencoding() <> 'SQL_ASCII' OR description !~ '[^ -~]')) AS comment,
                        attgenerated = 'v' OR attgenerated = 's' AND NOT COALESCE(
                            attnum = ANY (member.column_list), to_jsonb(p) ->> 'pubgencols' = 's', $3) AS is_unpublished,
                        EXISTS (SELECT FROM pg_attribute m WHERE m.attrelid = ANY (oids) AND m.attname = a.attname
-                               AND m.atthasmissing) AS fills_old_rows
+                               AND m.atthasmissing) AS fills_old_rows,
+                       (SELECT min(missing[1]) FROM (
+                            SELECT CASE WHEN m.atthasmissing THEN m.attmissingval::text::text[] END AS missing
+                            FROM pg_attribute m JOIN pg_class leaf ON leaf.oid = m.attrelid AND leaf.relkind = 'r'
+                            WHERE m.attrelid = ANY (oids) AND m.attname = a.attname) leaves
+                        HAVING count(DISTINCT missing) = 1 AND bool_and(COALESCE(cardinality(missing), 0) = 1)
+                        AND length(min(missing[1])) <= 1000
+                        AND (getdatabaseencoding() <> 'SQL_ASCII' OR min(missing[1]) !~ '[^ -~]')) AS constant_default
                 FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) a) AS columns,
            CASE WHEN member.oid IS NOT NULL THEN json_build_array(p.xmin::text::int8, (
                 SELECT max(d.xmin::text::int8) FROM pg_depend d WHERE member.is_by_schema

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use pipeline_api::{Column, ExcludedColumn, LogicalType, RowSet, TableId, TableNotes, TableSchema};
 use serde::{Deserialize, Serialize};
 
-use super::facts::Leaf;
+use super::facts::{ColumnFacts, Leaf};
 use crate::client::sql;
 use crate::lsn::Lsn;
 use crate::types;
@@ -63,6 +63,12 @@ pub struct Table {
     /// The columns' comments as of the last comparison, by column id.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub comments: BTreeMap<u32, String>,
+    /// By column id, the text of each constant default that the engine has yet to be told of.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub defaults: BTreeMap<u32, String>,
+    /// The `attnum`s of the columns that have been in `defaults` since the last comparison.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub defaulted: Vec<i16>,
     /// The `attnum`s of the columns that the log leaves out, or that were excluded until the last start.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unpublished: Vec<i16>,
@@ -124,6 +130,12 @@ impl Table {
     pub fn notes(&self) -> TableNotes {
         let excluded = self.excluded.iter().map(|excluded| excluded.column.clone()).collect();
         TableNotes { excluded, comments: self.comments.clone() }
+    }
+
+    /// The value of every row so far in a column of the catalog, if that column is newer than all of them.
+    pub fn constant_default<'a>(&self, column: &'a ColumnFacts) -> Option<&'a String> {
+        let is_new = column.number > self.last_number && !self.unpublished.contains(&column.number);
+        column.constant_default.as_ref().filter(|_| is_new)
     }
 
     /// Gives out the id for a new column.

@@ -31,6 +31,10 @@ pub fn from_catalog(old: &Table, found: &CatalogTable, unlogged: Option<&'static
     table.schema = Arc::new(schema);
 
     let comparison = Comparison { old, found, columns: &columns, unlogged };
+    table.defaults.clone_from(&old.defaults);
+    for (pair, column) in columns.iter().zip(&table.schema.columns) {
+        table.defaults.extend(comparison.constant_default(pair).map(|text| (column.id, text.clone())));
+    }
     let repair = comparison.repair_reason(&table.schema).map(|reason| (Purpose::Repair, reason));
     let backfill = comparison.needs_backfill().then_some((Purpose::Backfill, "a column was added with a default"));
     let mut evolved = Evolved::new(old, table, comparison.gap_reason());

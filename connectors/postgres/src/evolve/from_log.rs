@@ -7,7 +7,7 @@ use pipeline_api::{Column, ColumnType, Result, TableSchema};
 use super::attnums::{self, AttnumMatch};
 use super::evolved::Evolved;
 use super::exclusions;
-use crate::catalog::{Attribute, CatalogTable, Excluded, Table, TableColumn};
+use crate::catalog::{Attribute, CatalogTable, ColumnFacts, Excluded, Table, TableColumn};
 use crate::config::PostgresConfig;
 use crate::log::pgoutput::{Relation, RelationColumn};
 use crate::types::{Types, keeps_text_form};
@@ -50,6 +50,7 @@ pub fn from_relation(
     }
 
     let may_have_new_values = old.may_have_new_values || now.is_some_and(|now| shows_new_values(old, now));
+    let catalog_columns = now.map_or(&[][..], |now| &now.facts.columns);
     let now = now.map(|now| &now.table);
     let is_certain = matches.iter().all(|found| found.number.is_some() && !found.is_doubtful);
 
@@ -89,6 +90,17 @@ pub fn from_relation(
         columns.push(history.to_column(id, ty));
         table.attributes.push(history.to_attribute());
         table.is_retyped |= history.is_retyped();
+
+        let facts = catalog_columns.iter().find(|facts| Some(facts.number) == matched.number);
+        if let Some(facts) = facts.filter(|facts| facts.fills_old_rows && history.earlier_column().is_none()) {
+            match old.constant_default(facts).filter(|_| is_certain && history.with_same_type().is_some()) {
+                Some(text) => {
+                    table.defaults.insert(id, text.clone());
+                    table.defaulted.push(facts.number);
+                }
+                None => table.may_have_new_values = true,
+            }
+        }
     }
 
     let key = choose_key(old, relation, &columns, now);
@@ -97,15 +109,14 @@ pub fn from_relation(
     Ok(Evolved::new(old, table, reason))
 }
 
-/// Whether the catalog shows that the table has been rewritten, or that a new column has a value in its old rows.
+/// Whether the catalog shows that the table has been rewritten, or that a new column has values which must be read.
 fn shows_new_values(old: &Table, now: &CatalogTable) -> bool {
     let has_new_file =
         now.facts.leaves.iter().any(|leaf| old.leaves.get(&leaf.oid).is_some_and(|old| old.file != leaf.file));
-    has_new_file
-        || now
-            .facts
-            .captured_columns()
-            .any(|column| column.fills_old_rows && old.column_numbered(column.number).is_none())
+    let must_be_read = |column: &ColumnFacts| {
+        column.fills_old_rows && old.column_numbered(column.number).is_none() && old.constant_default(column).is_none()
+    };
+    has_new_file || now.facts.captured_columns().any(must_be_read)
 }
 
 /// The table with these columns nullable, as a logged row has shown them to be. A key with such a column is no key.

@@ -2,7 +2,7 @@
 
 use pipeline_api::TableSchema;
 
-use crate::catalog::{CatalogTable, Table, TableColumn};
+use crate::catalog::{CatalogTable, ColumnFacts, Table, TableColumn};
 use crate::types::keeps_text_form;
 
 /// A column in the catalog, with the column of the old table that it continues.
@@ -88,15 +88,29 @@ impl Comparison<'_> {
         self.has_unexplained_new_file() && self.columns.iter().any(ColumnPair::is_new_or_altered)
     }
 
-    /// Whether a new column has values in the rows that were there before it.
+    /// Whether a new column has values in the rows that were there before it, and only a read can tell them.
     pub fn needs_backfill(&self) -> bool {
-        self.columns.iter().any(|pair| pair.is_new_to_catalog() && self.has_values_in_old_rows(pair.now))
+        self.columns.iter().any(|pair| {
+            pair.is_new_to_catalog() && self.has_values_in_old_rows(pair.now) && self.constant_default(pair).is_none()
+        })
+    }
+
+    /// The value of every row in a column that the log has not shown, if there is one such value.
+    pub fn constant_default(&self, pair: &ColumnPair) -> Option<&String> {
+        let is_unseen = pair.before.is_none() && self.old.unmatched_columns.is_empty();
+        self.old
+            .constant_default(self.facts_of(pair.now)?)
+            .filter(|_| is_unseen && self.found.table.oid == self.old.oid)
     }
 
     /// A column has such values if it was added with a default, or if it is generated and has only now been published.
     fn has_values_in_old_rows(&self, column: TableColumn) -> bool {
-        let facts = self.found.facts.columns.iter().find(|facts| Some(facts.number) == column.attribute.number);
+        let facts = self.facts_of(column).filter(|facts| !self.old.defaulted.contains(&facts.number));
         facts.is_some_and(|facts| facts.fills_old_rows || self.old.unpublished.contains(&facts.number))
+    }
+
+    fn facts_of(&self, column: TableColumn) -> Option<&ColumnFacts> {
+        self.found.facts.columns.iter().find(|facts| Some(facts.number) == column.attribute.number)
     }
 
     /// Whether a leaf that the table had before has a new file that no logged TRUNCATE explains. A new leaf is read anyway

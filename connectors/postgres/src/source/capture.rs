@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, Code, Error, LogicalType, Result, TableId, TableNotes, TableSchema};
+use pipeline_api::{
+    ChangeBatch, Code, ColumnBuilder, ConstantDefault, Error, LogicalType, Result, TableId, TableNotes, TableSchema,
+};
 use pipeline_cdc::{CapturedTable, LogPosition, RowBuffer, RowCounts, SourceTypes};
 
 use super::changes::{BufferedChanges, ChangeBuffer, Transaction};
 use crate::catalog::{Attribute, Table};
 use crate::snapshot::TableReader;
 use crate::state::{PartialTransaction, Position};
+use crate::types::decode;
 
 pub type Capture = pipeline_cdc::Capture<Position, ChangeBuffer>;
 
@@ -85,6 +88,23 @@ impl RowBuffer for ChangeBuffer {
 
     fn is_empty(&self) -> bool {
         ChangeBuffer::is_empty(self)
+    }
+
+    fn take_defaults(&mut self) -> Vec<ConstantDefault> {
+        if self.table.defaults.is_empty() {
+            return Vec::new();
+        }
+        let table = Arc::make_mut(&mut self.table);
+        let texts = std::mem::take(&mut table.defaults);
+
+        let mut defaults = Vec::new();
+        for column in &table.schema.columns {
+            let Some(text) = texts.get(&column.id) else { continue };
+            let mut builder = ColumnBuilder::new(&column.ty);
+            let value = decode::push(&mut builder, Some(text.as_bytes())).ok().and_then(|()| builder.finish().ok());
+            defaults.push(ConstantDefault { table: table.schema.id.clone(), column: column.id, value });
+        }
+        defaults
     }
 
     /// Rows that lack a TOAST value must go through the tracker's flush, which fills it in.

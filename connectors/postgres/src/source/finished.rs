@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use pipeline_api::{Code, Error, Output, Resnapshot, Result, RowSet, Source, SourceState, Step, TableId, TableSchema};
+use pipeline_api::{
+    Code, ConstantDefault, Error, Output, Resnapshot, Result, RowSet, Source, SourceState, Step, TableId, TableSchema,
+};
 use pipeline_cdc::CapturedTable;
 
 use crate::config::PostgresConfig;
@@ -83,4 +85,12 @@ impl Resnapshot for FinishedSource {
     }
 
     fn cancel_copy(&mut self, _: &TableId) {}
+
+    fn take_defaults(&mut self) -> Vec<ConstantDefault> {
+        Vec::new()
+    }
+
+    fn read_default(&mut self, table: &TableId) -> Result<()> {
+        self.copy_again(table)
+    }
 }

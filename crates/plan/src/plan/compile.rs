@@ -85,8 +85,15 @@ impl Compiler<'_> {
             ..History::default()
         };
         let renewed = self.renewed_targets(&topology);
-        let mut plan =
-            Plan { history, topology, table_plans, renewed, restarted: BTreeSet::new(), source: self.source_name() };
+        let mut plan = Plan {
+            history,
+            topology,
+            table_plans,
+            renewed,
+            source: self.source_name(),
+            notes: inputs.notes.clone(),
+            ..Plan::default()
+        };
 
         self.record_streams(&mut plan);
         for held_back in plan.held_back() {

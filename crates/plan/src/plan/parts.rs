@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{Column, Condition, RowSet, TableId, ValueSet};
+use pipeline_api::{Condition, RowSet, TableId, ValueSet};
 
 use super::program::Plan;
 use super::topology::{Origin, Target};
@@ -11,14 +11,10 @@ use crate::config::{Pipeline, SinkBlock};
 impl Plan {
     /// The same rows as a sink tells them. Returns `None` if a column of the set does not reach the sink unchanged.
     pub fn rows_in_sink(&self, origin: &TableId, rows: &RowSet, sink: &SinkBlock, target: &TableId) -> Option<RowSet> {
-        let table = self.table_plans.get(origin)?;
+        self.table_plans.get(origin)?;
         rows.with_columns(|condition| {
-            let has_id = |column: &Column| column.id == condition.column;
-            let output = match &table.transform {
-                Some(transform) => transform.output_of(transform.input.columns.iter().position(has_id)?)?,
-                None => table.output.columns.iter().position(has_id)?,
-            };
-            self.id_in_sink(&table.output.columns[output].name, &condition.values, sink, target)
+            let column = self.passed_column(origin, condition.column, sink, target)?;
+            condition.values.fits(&column.ty).then_some(column.id)
         })
     }
 
@@ -72,18 +68,11 @@ impl Plan {
                 Ok(number) if column.ty.is_integer() => ValueSet::integers(vec![number]),
                 _ => ValueSet::Texts(vec![text]),
             };
-            if let Some(column) = self.id_in_sink(&column.name, &values, sink, target) {
-                conditions.push(Condition { column, values });
+            if let Some(column) = self.column_in_sink(&column.name, sink, target).filter(|own| values.fits(&own.ty)) {
+                conditions.push(Condition { column: column.id, values });
             }
         }
         conditions
-    }
-
-    /// The id in a sink of the column that has this name after the transform, if `values` can tell its values there.
-    fn id_in_sink(&self, name: &str, values: &ValueSet, sink: &SinkBlock, target: &TableId) -> Option<u32> {
-        let routed = self.history.targets.get(target)?;
-        let column = self.sink_schema(sink, target)?.column_filled_by(routed.columns[routed.position(name)?].id)?;
-        values.fits(&column.ty).then_some(column.id)
     }
 }
 

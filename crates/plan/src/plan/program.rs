@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use arrow_array::ArrayRef;
 use pipeline_api::{
-    ChangeBatch, ChangeMode, Code, Error, HeldBack, Rebuild, Result, Retention, SinkTable, SourceName, TableId,
+    ChangeBatch, ChangeMode, Code, Error, HeldBack, Notes, Rebuild, Result, Retention, SinkTable, SourceName, TableId,
 };
 
 use super::convert::{Casts, Converted, convert};
@@ -27,6 +28,9 @@ pub struct Plan {
     /// The targets whose rebuild gets every row again, for a change of type.
     pub(super) restarted: BTreeSet<TableId>,
     pub(super) source: SourceName,
+    pub(super) notes: Notes,
+    /// The defaults that the sinks give their rows themselves, by the source's table and column id.
+    pub(super) defaults: BTreeMap<TableId, BTreeMap<u32, ArrayRef>>,
 }
 
 impl Plan {
@@ -114,6 +118,8 @@ impl Plan {
             retention,
             partition_keys,
             unstable_columns,
+            comments: self.sink_comments(sink, id, target),
+            defaults: self.sink_defaults(sink, id, target),
             masks: self.masks_digest(&target.origins),
             is_renewed: self.renewed.contains(id),
         })

@@ -1,5 +1,7 @@
 //! Keeps the source's snapshots in step with the plan.
 
+use std::collections::BTreeSet;
+
 use pipeline_api::{Code, Error, Resnapshot, Result, RowSet, Source, TableId, now_micros};
 use pipeline_flow::Flow;
 use pipeline_plan::config::Pipeline;
@@ -13,7 +15,7 @@ pub fn resnapshots<'a>(source: &'a mut dyn Source, table: &TableId) -> Result<&'
     source.as_resnapshot().ok_or_else(refusal)
 }
 
-/// Starts the re-snapshots that a sink needs for a change of type, and then tells the plan which tables are rebuilt.
+/// Starts the re-snapshots that a sink needs for a new default or a change of type, and then tells the plan which tables are rebuilt.
 /// Every other re-snapshot must have been asked for.
 pub fn follow_rebuilds(run: &Run, source: &mut dyn Source, previous: &History, plan: &mut Plan) -> Result<()> {
     let Some(snapshots) = source.as_resnapshot() else { return Ok(()) };
@@ -22,6 +24,16 @@ pub fn follow_rebuilds(run: &Run, source: &mut dyn Source, previous: &History, p
             tracing::warn!("copying all of {id} again, because its rules or sinks cannot tell that part from the rest");
             snapshots.repair(&id, &RowSet::all())?;
         }
+    }
+    let mut unfilled = BTreeSet::new();
+    for default in snapshots.take_defaults() {
+        let id = default.table.clone();
+        if !plan.fill(&run.pipeline, previous, default) && !run.pipeline.source.table_properties(&id).is_append_only {
+            unfilled.insert(id);
+        }
+    }
+    for id in &unfilled {
+        snapshots.read_default(id)?;
     }
     for id in plan.restart_retyped(&run.pipeline, previous) {
         tracing::warn!("copying {id} again, because a sink cannot give its old rows a column's new type");

@@ -1,0 +1,174 @@
+//! Works out one origin's part of a commit to a table with [soft deletes](crate::table::soft_delete).
+//!
+//! A row is marked by deleting it where it is, and adding a copy of it that has `_deleted`. A marked row goes only when
+//! a new row has its key.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
+use futures::StreamExt;
+use iceberg::arrow::schema_to_arrow_schema;
+use iceberg::spec::{DataContentType, ManifestFile};
+use pipeline_api::{Code, Error, Result};
+use roaring::RoaringTreemap;
+
+use super::draft::{Drafter, OriginCommit};
+use super::part;
+use super::resolver::ALL_REMOVALS;
+use super::state::{Cut, PendingCommit};
+use crate::error::OrCode;
+use crate::format::{ParquetFile, Partition, read_rows};
+use crate::snapshot::listing::ListedFile;
+use crate::snapshot::{Positions, unite};
+use crate::table::fills::{self, Misfits};
+use crate::table::{Table, soft_delete};
+
+/// The rows that a commit takes out of their files so far.
+#[derive(Default)]
+struct Taken {
+    all: Positions,
+    /// Those among them that come back marked.
+    marked: Positions,
+}
+
+impl Taken {
+    /// Takes those of `rows` that are neither taken nor marked already.
+    async fn add_unmarked(&mut self, table: &Table, rows: Positions, marks: bool) -> Result<()> {
+        let field = table.metadata().current_schema().field_by_name(soft_delete::DELETED);
+        let dropped =
+            || Error::new(Code::DestinationChanged, format!("its column {} has been dropped", soft_delete::DELETED));
+        let field = fills::wanted_field(table, field.ok_or_else(dropped)?, Misfits::ReadAsNull)?;
+
+        for (path, mut rows) in rows {
+            rows -= self.all.get(&path).unwrap_or(&RoaringTreemap::new());
+            let mut unmarked = RoaringTreemap::new();
+            let mut positions = rows.iter();
+            let mut batches = read_rows(table.io(), &path, vec![field.clone()], Some(&rows)).await?;
+            while let Some(columns) = batches.next().await.transpose()? {
+                let flags = columns[0].as_boolean().iter().zip(positions.by_ref());
+                unmarked.extend(flags.filter(|(is_marked, _)| *is_marked != Some(true)).map(|(_, row)| row));
+            }
+
+            if !unmarked.is_empty() {
+                let unmarked = Positions::from([(path, unmarked)]);
+                unite(&mut self.all, &unmarked);
+                if marks {
+                    unite(&mut self.marked, &unmarked);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drafter<'_> {
+    /// Adds the marked copies to the revision, and returns the rows that the origin deletes.
+    pub async fn mark_rows(
+        &mut self,
+        origin: &OriginCommit<'_>,
+        manifests: &[ManifestFile],
+        live: &[ListedFile],
+    ) -> Result<Positions> {
+        let PendingCommit { removals, deletions, effects, identity, .. } = origin.pending;
+        let mut taken = Taken::default();
+
+        // With a key, a new row replaces its old one even across a cut. With none, a removal must not take an equal row
+        // from the other side of a cut.
+        let mut unresolved = Some(0);
+        for cut in &effects.cuts {
+            let last = if identity.is_key { u64::MAX } else { cut.rows_before };
+            if let Some(first) = std::mem::replace(&mut unresolved, last.checked_add(1)) {
+                let removed = self.resolve(origin, live, &taken.all, removals, first..=last).await?;
+                unite(&mut taken.all, &removed);
+            }
+            let rows = self.rows_before_cut(origin, manifests, live, cut).await?;
+            taken.add_unmarked(self.table, rows, cut.marks).await?;
+        }
+        if let Some(first) = unresolved {
+            let removed = self.resolve(origin, live, &taken.all, removals, first..=u64::MAX).await?;
+            unite(&mut taken.all, &removed);
+        }
+
+        let deleted = self.resolve(origin, live, &taken.all, deletions, ALL_REMOVALS).await?;
+        taken.add_unmarked(self.table, deleted, true).await?;
+        if let Some((sequence, sweep)) = origin.obsolete_through.zip(origin.part.as_ref()) {
+            let swept = self.sweep_part(origin, manifests, live, sequence, sweep).await?;
+            taken.add_unmarked(self.table, swept, true).await?;
+        }
+
+        let mut by_partition = HashMap::<&Partition, Vec<(&String, &RoaringTreemap)>>::new();
+        for file in live.iter().chain(&origin.added) {
+            if let Some(rows) = taken.marked.get(&file.path) {
+                by_partition.entry(&file.partition).or_default().push((&file.path, rows));
+            }
+        }
+        for (partition, rows) in by_partition {
+            self.write_marked(origin, partition, &rows).await?;
+        }
+        Ok(taken.all)
+    }
+
+    async fn rows_before_cut(
+        &mut self,
+        origin: &OriginCommit<'_>,
+        manifests: &[ManifestFile],
+        live: &[ListedFile],
+        cut: &Cut,
+    ) -> Result<Positions> {
+        let mut rows = self.sweep_part(origin, manifests, live, i64::MAX, &cut.sweep).await?;
+        let added: Vec<&ListedFile> = origin.added.iter().collect();
+        let mut added_rows = part::find_rows(self.table, &[], &added, &cut.sweep).await?;
+
+        let mut rows_left = cut.rows_before;
+        for file in added {
+            if let Some(mut own) = added_rows.remove(&file.path) {
+                own.remove_range(rows_left..);
+                rows.insert(file.path.clone(), own);
+            }
+            rows_left = rows_left.saturating_sub(file.rows);
+        }
+        Ok(rows)
+    }
+
+    /// Copies these rows of one partition's files, as deleted ones.
+    async fn write_marked(
+        &mut self,
+        origin: &OriginCommit<'_>,
+        partition: &Partition,
+        rows: &[(&String, &RoaringTreemap)],
+    ) -> Result<()> {
+        let table = self.table;
+        let schema = table.metadata().current_schema();
+        let arrow_schema = Arc::new(schema_to_arrow_schema(schema).or_code(Code::UnsupportedTable)?);
+        let fields = fills::wanted_fields(table, Misfits::ReadAsNull)?;
+        let factory = table.file_factory();
+        let new_file =
+            || ParquetFile::new(&factory, factory.new_data_path(origin.label.as_deref(), "parquet"), schema.clone());
+
+        let mut closed = Vec::new();
+        let mut file = new_file();
+        for (path, positions) in rows {
+            let mut batches = read_rows(table.io(), path, fields.clone(), Some(positions)).await?;
+            while let Some(mut columns) = batches.next().await.transpose()? {
+                let marks = soft_delete::marks(vec![true; columns[0].len()]);
+                for ((name, _), values) in soft_delete::COLUMNS.iter().zip(marks) {
+                    let (index, field) = (arrow_schema.index_of(name)?, arrow_schema.field_with_name(name)?);
+                    columns[index] = arrow_cast::cast(&values, field.data_type())?;
+                }
+                file.write(&RecordBatch::try_new(arrow_schema.clone(), columns)?).await?;
+                if file.written_bytes() >= factory.target_bytes {
+                    closed.extend(
+                        std::mem::replace(&mut file, new_file())
+                            .close(DataContentType::Data, partition.clone())
+                            .await?,
+                    );
+                }
+            }
+        }
+        closed.extend(file.close(DataContentType::Data, partition.clone()).await?);
+        closed.into_iter().for_each(|file| self.revision.add(partition.spec_id, file));
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! A field to read, and what stands in for it in a file that is older than the field.
+
+use arrow_array::{Array, ArrayRef, UInt32Array, new_null_array};
+use arrow_schema::DataType;
+use pipeline_api::{Code, ColumnType, Error, Result, TableId, cast};
+
+#[derive(Clone)]
+pub struct WantedField {
+    pub id: i32,
+    /// The type in which the field is wanted.
+    pub ty: DataType,
+    /// The fields that held the column under its earlier types, newest first.
+    pub formers: Vec<FormerField>,
+    /// The one value of a file that has none of those either, in the last former field's type. Without it, that is NULL.
+    pub default: Option<ArrayRef>,
+}
+
+#[derive(Clone)]
+pub struct FormerField {
+    pub id: i32,
+    pub from: ColumnType,
+    pub to: ColumnType,
+    pub table: TableId,
+    pub column: String,
+    /// A value that does not fit is an error. Otherwise it reads as NULL.
+    pub is_strict: bool,
+}
+
+impl WantedField {
+    pub fn new(id: i32, ty: DataType) -> Self {
+        Self { id, ty, formers: Vec::new(), default: None }
+    }
+
+    /// The index of a file's column for this field, and the former field that it is, if it is one.
+    pub(super) fn find(&self, index_of: impl Fn(i32) -> Option<usize>) -> Option<(usize, Option<&FormerField>)> {
+        let former = || self.formers.iter().find_map(|former| Some((index_of(former.id)?, Some(former))));
+        index_of(self.id).map(|index| (index, None)).or_else(former)
+    }
+
+    /// The values of a file that has no column for this field.
+    pub(super) fn absent(&self, rows: usize) -> Result<ArrayRef> {
+        let value = match (&self.default, self.formers.last()) {
+            (None, _) => return Ok(new_null_array(&self.ty, rows)),
+            (Some(value), Some(former)) => self.convert(former, value)?,
+            (Some(value), None) => arrow_cast::cast(value, &self.ty)?,
+        };
+        Ok(arrow_select::take::take(&value, &UInt32Array::from(vec![0; rows]), None)?)
+    }
+
+    pub(super) fn convert(&self, former: &FormerField, values: &ArrayRef) -> Result<ArrayRef> {
+        if let Some(converted) = self.convert_all(former, values) {
+            return Ok(converted);
+        }
+        let FormerField { from, to, table, column, .. } = former;
+        if former.is_strict {
+            let message =
+                format!("column {column} has changed from {from} to {to}, and a row that it keeps does not fit");
+            let fix = format!(
+                "add the column to the source's `text-columns`; or `pipeline resnapshot FILE {table}` lets such values become NULL"
+            );
+            return Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(table));
+        }
+
+        tracing::warn!("old values in column {column} of Iceberg table {table} do not fit {to}, and become NULL");
+        let convert_row =
+            |row| self.convert_all(former, &values.slice(row, 1)).unwrap_or_else(|| new_null_array(&self.ty, 1));
+        let rows: Vec<ArrayRef> = (0..values.len()).map(convert_row).collect();
+        Ok(arrow_select::concat::concat(&rows.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
+    }
+
+    fn convert_all(&self, former: &FormerField, values: &ArrayRef) -> Option<ArrayRef> {
+        if values.null_count() == values.len() {
+            return Some(new_null_array(&self.ty, values.len()));
+        }
+        if [&former.from, &former.to].iter().any(|ty| matches!(ty, ColumnType::Array(_))) {
+            return None;
+        }
+        let values = arrow_cast::cast(values, &former.from.arrow()).ok()?;
+        arrow_cast::cast(&cast::convert(&values, &former.from, &former.to)?, &self.ty).ok()
+    }
+}

@@ -1,0 +1,155 @@
+"""`sink.mode: soft-delete`: a row that the source loses stays in Iceberg, marked, with the values that it last had."""
+
+import random
+
+import pytest
+
+from support.kinds import on
+from support.pipeline import crash_at, in_order
+
+ALL_EVENTS = {"include.schema.changes": ["create.table", "column", "truncate.table", "drop.table", "drop.partition"]}
+
+
+def soft(db, new_pipeline, **sink):
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.sinks[0] |= {"sink.mode": "soft-delete"} | sink
+    return pipeline
+
+
+def rows_of(pipeline, is_deleted, table="t"):
+    rows = pipeline.iceberg_rows(table)
+    assert all(row.pop("_synced_at") for row in rows)
+    return in_order(row for row in rows if row.pop("_deleted") == is_deleted)
+
+
+def assert_holds(pipeline, deleted):
+    assert rows_of(pipeline, False) == pipeline.database.rows("t")
+    assert rows_of(pipeline, True) == in_order(deleted)
+
+
+@pytest.mark.parametrize("key", ["PRIMARY KEY", ""])
+@pytest.mark.parametrize(("version", "is_partitioned"), [(2, False), (3, True)])
+def test_random_changes_leave_each_deleted_row_with_its_last_values(db, new_pipeline, key, version, is_partitioned):
+    db.execute(f"CREATE TABLE t (id int {key}, v int)", db.fill("t", "n, 0", 6))
+    if not key:
+        db.log_whole_old_rows("t")
+    pipeline = soft(db, new_pipeline, **ALL_EVENTS, **{"table.properties.format-version": version})
+    pipeline.sinks[0]["sink.compaction.commit.interval"] = 2
+    if is_partitioned:
+        pipeline.sinks[0]["partition.key"] = f"{db.namespace}.t:v"
+    pipeline.catch_up()
+
+    chance = random.Random(version)
+    live, deleted = dict.fromkeys(range(1, 7), 0), []
+    for _ in range(4):
+        statements = []
+        for _ in range(40):
+            id_, v, choice = chance.randint(1, 6), chance.randint(0, 2), chance.random()
+            if choice < 0.05:
+                statements.append("TRUNCATE t")
+                deleted += [{"id": gone, "v": live.pop(gone)} for gone in list(live)]
+            elif id_ not in live:
+                statements.append(f"INSERT INTO t VALUES ({id_}, {v})")
+                live[id_] = v
+                deleted = [row for row in deleted if not key or row["id"] != id_]
+            elif choice < 0.5:
+                statements.append(f"DELETE FROM t WHERE id = {id_}")
+                deleted.append({"id": id_, "v": live.pop(id_)})
+            else:
+                statements.append(f"UPDATE t SET v = {v} WHERE id = {id_}")
+                live[id_] = v
+        db.execute(*statements)
+        pipeline.catch_up()
+        assert_holds(pipeline, deleted)
+    assert pipeline.command("verify").returncode == 0
+
+
+@on("postgres", "mysql")
+def test_marked_rows_stay_through_a_crash_a_copy_a_default_and_a_new_type(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, v int)", db.fill("t", "n, 10 * n", 5))
+    pipeline = soft(db, new_pipeline)
+    pipeline.catch_up()
+
+    db.execute("DELETE FROM t WHERE id = 1")
+    crash_at(pipeline, "stored", 2)
+    pipeline.catch_up()
+    assert_holds(pipeline, [{"id": 1, "v": 10}])
+    [marked] = [row for row in pipeline.iceberg_rows("t") if row["_deleted"]]
+
+    db.execute("DELETE FROM t WHERE id = 2")
+    pipeline.resnapshot("--skip-log")
+    pipeline.catch_up()
+    assert_holds(pipeline, [{"id": 1, "v": 10}, {"id": 2, "v": 20}])
+    assert marked in pipeline.iceberg_rows("t")
+
+    db.execute("ALTER TABLE t ADD n int DEFAULT 5")
+    pipeline.catch_up()
+    db.execute(db.retype("t", "v", "text"))
+    db.execute("INSERT INTO t VALUES (2, 'back', 6)")
+    pipeline.catch_up()
+    assert_holds(pipeline, [{"id": 1, "v": "10", "n": 5}])
+    assert pipeline.command("verify").returncode == 0
+
+
+@pytest.mark.parametrize("way", ["text-columns", "resnapshot"])
+@on("postgres")
+def test_a_kept_value_that_does_not_fit_a_new_type_is_never_lost_unasked(db, new_pipeline, way):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, '7'), (2, 'many'), (3, 'few')")
+    pipeline = soft(db, new_pipeline)
+    pipeline.catch_up()
+    db.execute("DELETE FROM t WHERE id < 3", "ALTER TABLE t ALTER v TYPE int USING length(v)")
+
+    log = pipeline.refusal()
+    assert all(word in log for word in ("column v", "text-columns", "pipeline resnapshot")), log
+    assert "many" not in log
+    assert rows_of(pipeline, True) == [{"id": 1, "v": "7"}, {"id": 2, "v": "many"}]
+
+    if way == "resnapshot":
+        pipeline.resnapshot(f"{db.namespace}.t")
+        expected = [7, None, 3]
+    else:
+        pipeline.source["text-columns"] = [f"{db.namespace}.t.v"]
+        expected = ["7", "many", "3"]
+    pipeline.catch_up()
+    assert [row["v"] for row in rows_of(pipeline, True) + rows_of(pipeline, False)] == expected
+
+
+@on("postgres")
+def test_the_rows_of_a_dropped_partition_and_of_a_dropped_table_are_marked(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY) PARTITION BY LIST (id)")
+    db.execute(*(f"CREATE TABLE t{n} PARTITION OF t FOR VALUES IN ({n}); INSERT INTO t VALUES ({n})" for n in (1, 2)))
+    db.execute("CREATE TABLE other (id int PRIMARY KEY)")
+    pipeline = soft(db, new_pipeline, **ALL_EVENTS)
+    pipeline.catch_up()
+
+    db.execute("DROP TABLE t1")
+    pipeline.catch_up()
+    assert_holds(pipeline, [{"id": 1}])
+
+    db.execute("DROP TABLE t")
+    pipeline.catch_up()
+    assert (rows_of(pipeline, False), rows_of(pipeline, True)) == ([], [{"id": 1}, {"id": 2}])
+
+
+def test_a_new_mask_hides_the_values_of_marked_rows_too(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, card text)", "INSERT INTO t VALUES (1, 'hunter2'), (2, 'hunter2')")
+    pipeline = soft(db, new_pipeline)
+    pipeline.catch_up()
+    db.execute("DELETE FROM t WHERE id = 1")
+    pipeline.catch_up()
+
+    pipeline.rules["transform"] = [{"source-table": f"{db.namespace}.t", "projection": "id, MD5(card) AS card"}]
+    pipeline.catch_up("--on-edit", "copy")
+
+    assert rows_of(pipeline, True) == [{"id": 1, "card": None}]
+    assert "hunter2" not in str(pipeline.iceberg_rows("t"))
+
+
+def test_a_check_refuses_a_column_or_a_partition_with_the_name_of_a_mark(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    result = soft(db, new_pipeline, **{"partition.key": f"{db.namespace}.t:_deleted"}).command("validate", "--connect")
+    assert (result.returncode != 0, "_deleted" in result.stdout + result.stderr) == (True, True)
+
+    db.execute("ALTER TABLE t ADD _synced_at int")
+    result = soft(db, new_pipeline).command("validate", "--connect")
+    assert "rename it in a transform" in result.stdout + result.stderr
