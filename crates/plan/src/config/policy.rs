@@ -39,7 +39,7 @@ pub enum SchemaChangeKind {
     DropPartition,
 }
 
-/// Flink CDC's names for the kinds and their families. Tables are always created, and comments are never carried.
+/// Flink CDC's names for the kinds and their families. Tables are always created, and a table's own comment is never carried.
 /// Flink CDC has no `drop.partition`, so it is in no family.
 const NAMES: &[(&str, &[SchemaChangeKind])] = {
     use SchemaChangeKind::*;
