@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmark import comparison, growth, latency, rules, throughput, window
+from benchmark import cascades, comparison, growth, latency, partitions, rules, throughput, window
 from benchmark.bench import Bench, Plan
 from benchmark.measure import HEADING, Row
 from benchmark.mysql import MysqlBench
@@ -27,6 +27,8 @@ WORKLOADS: dict[str, Callable[[Bench], None]] = {
     "growth": growth.measure,
     "idle": growth.measure_idle,
     "upkeep": measure_upkeep,
+    "partitions": partitions.measure,
+    "cascades": cascades.measure,
 }
 
 
@@ -35,15 +37,16 @@ def main() -> None:
     parser.add_argument("binary", type=Path)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
     parser.add_argument("--rows", type=int, default=5_000_000)
+    parser.add_argument("--child-rows", type=int, default=400_000, help="for cascades; half of them are changed")
     parser.add_argument("--runs", type=int, default=3, help="of which the median counts")
     parser.add_argument("--peer-runs", type=int, help="if other than --runs; 0 leaves the peers out")
     parser.add_argument("--chart", action="store_true", help="draw docs/benchmarks.svg")
     given = parser.parse_args()
     peer_runs = given.runs if given.peer_runs is None else given.peer_runs
-    plan, rows = Plan(given.binary.resolve(), given.rows, given.runs, peer_runs), list[Row]()
+    plan, rows = Plan(given.binary.resolve(), given.rows, given.child_rows, given.runs, peer_runs), list[Row]()
     print(HEADING)
     for name in given.workloads or WORKLOADS:
-        database = MysqlBench() if name == "mysql" else PostgresBench()
+        database = MysqlBench() if name in ("mysql", "cascades") else PostgresBench()
         with database.server, Kafka(java_options=["-Xmx1g"]) as kafka, tempfile.TemporaryDirectory() as folder:
             database.create()
             WORKLOADS[name](Bench(plan, database, kafka, Path(folder), rows))

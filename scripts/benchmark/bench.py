@@ -4,10 +4,13 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import pyarrow.compute
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Message, TopicPartition
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
+from pyiceberg.table import Table
 
 from servers import Kafka
 from warehouse import open_catalog
@@ -23,6 +26,7 @@ Block = dict[str, object]
 class Plan:
     binary: Path
     rows: int
+    child_rows: int
     runs: int
     peer_runs: int
 
@@ -30,6 +34,12 @@ class Plan:
 def expect(found: object, expected: object) -> None:
     if found != expected:
         raise RuntimeError(f"the sink holds {found}, not {expected}")
+
+
+def totals(orders: Table) -> tuple[Any, ...]:
+    """The same figures as a database's `totals`."""
+    rows = orders.scan(selected_fields=("id", "amount")).to_arrow()
+    return (len(rows), *(pyarrow.compute.sum(rows[column]).as_py() for column in ("id", "amount")))
 
 
 @dataclass
@@ -96,6 +106,11 @@ class Bench:
         end = consumer.get_watermark_offsets(TopicPartition(topic, 0), timeout=30)[1]
         consumer.close()
         return int(end)
+
+    def expect_orders(self, warehouse: str) -> None:
+        with open_catalog(self.folder / warehouse) as catalog:
+            table = catalog.load_table((self.database.namespace, "orders"))
+        expect(totals(table), self.database.totals())
 
     def count_rows(self, warehouse: str, *table: str) -> int:
         with open_catalog(self.folder / warehouse) as catalog:

@@ -48,3 +48,15 @@ BEGIN
         SET k = k + 1;
     END WHILE;
 END;
+
+-- Runs t transactions of m updates each, scattered over distinct rows of the n. Needs t * m <= n.
+CREATE PROCEDURE amend(n bigint, t bigint, m bigint)
+BEGIN
+    DECLARE k bigint DEFAULT 0;
+    WHILE k < t * m DO
+        IF k % m = 0 THEN START TRANSACTION; END IF;
+        UPDATE orders SET status = 'refunded', amount = amount + 1 WHERE id = 1 + k * 7368787 % n;
+        SET k = k + 1;
+        IF k % m = 0 THEN COMMIT; END IF;
+    END WHILE;
+END;

@@ -6,10 +6,6 @@ from contextlib import ExitStack
 from itertools import zip_longest
 from typing import Protocol
 
-import pyarrow.compute
-
-from warehouse import open_catalog
-
 from . import peers
 from .bench import Bench, expect
 from .measure import Usage
@@ -36,11 +32,7 @@ class PipelineRun:
             expect(bench.count_records(bench.topic(name), start=self.offset), records)
             self.offset = bench.end_offset(bench.topic(name))
             return usage
-        with open_catalog(bench.folder / name) as catalog:
-            table = catalog.load_table((bench.database.namespace, "orders"))
-        rows = table.scan(selected_fields=("id", "amount")).to_arrow()
-        sums = (pyarrow.compute.sum(rows[column]).as_py() for column in ("id", "amount"))
-        expect((len(rows), *sums), bench.database.totals())
+        bench.expect_orders(name)
         return usage
 
     def snapshot(self) -> Usage:
