@@ -1,6 +1,7 @@
 """A seeded campaign of faults under constant writes. `make faults` runs a long one.
 
 The seed fixes the order of the faults and their pauses. Where in the work each one lands is up to the scheduler.
+With upheavals, each fault comes just after a migration, a cascade, or the start or the end of a table's pause.
 """
 
 import os
@@ -18,6 +19,7 @@ from servers import S3, Controller, Kafka, wait_for
 from support.kafka import QUICK_JVM
 from support.kinds import heavy
 from support.proxy import Proxy
+from support.upheavals import Upheavals
 from support.workload import Workload
 
 END_TRANSACTION = (26).to_bytes(2, "big")
@@ -168,20 +170,26 @@ class Campaign:
         self.restart(self.s3)
 
 
-LONG = [
-    ("postgres", "kafka", "s3"),
-    ("mysql", "iceberg", "s3"),
-    ("postgres", "iceberg", "local"),
-    ("mysql", "kafka", "local"),
+BOTH_SINKS = [
+    heavy("postgres", "kafka+iceberg", "local", "upheavals"),
+    heavy("mysql", "kafka+iceberg", "s3", "upheavals"),
 ]
-SHORT = [heavy("postgres", "kafka+iceberg", "local"), ("mysql", "kafka+iceberg", "s3")]
+LONG = [
+    ("postgres", "kafka", "s3", "upheavals"),
+    ("mysql", "iceberg", "s3", "upheavals"),
+    ("postgres", "iceberg", "local", "upheavals"),
+    ("mysql", "kafka", "local", "upheavals"),
+]
+SHORT = [("mysql", "kafka+iceberg", "s3", "writes")]
 
 
 @pytest.mark.timeout(0 if "FAULTS" in os.environ else 600)
-@pytest.mark.parametrize(("kind", "sinks", "state"), SHORT + (LONG if "FAULTS" in os.environ else []))
-def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup, kind, sinks, state):
-    db, dice = new_database(kind, {}), random.Random(f"{os.environ.get('SEED', 1)} {kind} {sinks} {state}")
-    workload, proxies, blocks, kafka, s3 = Workload(db), {"database": Proxy(db.server.port)}, [], None, None
+@pytest.mark.parametrize(("kind", "sinks", "state", "work"), BOTH_SINKS + (LONG if "FAULTS" in os.environ else SHORT))
+def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup, kind, sinks, state, work):
+    seed, has_upheavals = f"{os.environ.get('SEED', 1)} {kind} {sinks} {state}", work == "upheavals"
+    db, dice = new_database(kind, {}), random.Random(seed)
+    workload = Upheavals(db, random.Random(f"{seed} {work}")) if has_upheavals else Workload(db)
+    proxies, blocks, kafka, s3 = {"database": Proxy(db.server.port)}, [], None, None
     workload.outlasts_restarts, workload.longest_pause = True, 0.1
     if "kafka" in sinks:
         proxies["kafka"] = Proxy()
@@ -206,20 +214,27 @@ def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup,
         pipeline.settings["state.s3.endpoint"] = f"http://127.0.0.1:{proxies['s3'].port}"
     for proxy in proxies.values():
         cleanup.enter_context(proxy)
+    if has_upheavals:
+        workload.configure(pipeline)
 
     with workload.running():
         campaign = Campaign(pipeline, dice, proxies, kafka, s3)
         faults = dice.sample(campaign.kinds(), len(campaign.kinds()))
-        faults += dice.choices(
-            faults, [WEIGHTS[fault] for fault in faults], k=int(os.environ.get("FAULTS", 0)) - len(faults)
-        )
+        wanted = max(int(os.environ.get("FAULTS", 0)), 2 * len(workload.kinds) if has_upheavals else 0)
+        faults += dice.choices(faults, [WEIGHTS[fault] for fault in faults], k=wanted - len(faults))
         for fault in faults:
             campaign.await_progress()
+            if has_upheavals:
+                workload.upheave()
             campaign.pause(0.3)
             getattr(campaign, fault)()
         campaign.await_progress()
+        if has_upheavals and workload.has_bad_row:
+            workload.resume_table()
     campaign.run.stop()
     pipeline.catch_up()
     workload.assert_delivered(pipeline, kafka)
     assert pipeline.report("verify")["different"] == 0
     print(f"campaign: {len(faults)} faults, {workload.commits} transactions: {dict(Counter(faults))}")
+    if has_upheavals:
+        print(f"upheavals: {dict(Counter(workload.done))}")
