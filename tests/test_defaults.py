@@ -151,3 +151,21 @@ def test_comments_become_the_docs_of_the_fields_that_pass_unchanged(db, new_pipe
 
     comment("v", "In €")
     assert docs() == {"price": "In €"}
+
+
+@on("mariadb")
+def test_a_default_that_names_a_column_is_read(db, new_pipeline):
+    pipeline = started(db, new_pipeline)
+    db.execute("ALTER TABLE t ADD copied varchar(9) DEFAULT `v`")
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("t")
+
+
+def test_an_initial_default_stays_through_a_rewind(db, new_pipeline, tmp_path):
+    pipeline = started(db, new_pipeline, version=3)
+    db.execute("ALTER TABLE t ADD n int DEFAULT 5")
+    pipeline.catch_up()
+    pipeline.report("savepoint", "--to", tmp_path / "saved", "--keep-log")
+    db.execute("DELETE FROM t WHERE id = 1")
+    pipeline.catch_up()
+    assert_current_with_no_read(pipeline, pipeline.catch_up("-s", tmp_path / "saved", "--rewind"))

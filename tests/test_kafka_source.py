@@ -125,6 +125,24 @@ def test_a_record_that_does_not_parse_is_named_and_follows_on_error(topics, new_
     assert rows["dead"][0]["row"] == "{not json"
 
 
+def test_the_records_of_a_paused_topic_wait_while_the_others_flow(topics, new_pipeline):
+    topics.declare("good", "id INT")
+    topics.declare("bad", "id INT")
+    pipeline = new_pipeline(topics, "print")
+    pipeline.settings["on-table-error"] = "pause"
+    pipeline.catch_up()
+
+    topics.send("bad", b"{not json", {"id": 1}, {"id": 2})
+    topics.send("good", {"id": 3})
+    run = pipeline.start("--until-caught-up")
+    assert (run.wait(), set(ids(run.printed()))) == (1, {3}), run.log
+
+    topics.send("bad", {"id": 4})
+    pipeline.settings |= {"on-error": "dead-letter", "dead-letter-table": "dead"}
+    dead, *rows = pipeline.printed()
+    assert (dead["after"]["row"], ids(rows)) == ("{not json", [1, 2, 4])
+
+
 def test_debezium_json_and_tombstones_keep_iceberg_tables_current(topics, new_pipeline, kafka):
     topics.declare("changes", "id INT, v STRING", format="debezium-json", **{"primary-keys": "id"})
     topics.declare("upserts", "id INT, v STRING", **{"primary-keys": "id"})

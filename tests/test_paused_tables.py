@@ -131,8 +131,69 @@ def test_a_window_is_paused_with_its_input_and_comes_back_with_it(db, pipeline):
     assert pipeline.iceberg_rows("w") == db.rows("bad")
 
 
-def test_a_changelog_is_never_paused_since_it_would_miss_changes(db, pipeline):
+def paused_changelog(db, pipeline):
     pipeline.sinks[1]["sink.mode"] = "changelog"
+    pipeline.catch_up()
+    db.execute("INSERT INTO bad VALUES (6, 0)", "INSERT INTO good VALUES (6, 6)")
+    assert (run_to_the_present(pipeline)[0], set(paused_in(pipeline))) == (1, {"bad"})
+    assert len(pipeline.iceberg_rows("good")) == 6
+
+
+def logged(pipeline):
+    rows = sorted(pipeline.iceberg_rows("bad"), key=lambda row: row["_sequence"])
+    return [(row["_op"], row["id"], row.get("note")) for row in rows if row["_op"] != "r"]
+
+
+@on("postgres", heavy("mysql"))
+def test_the_changes_of_a_paused_changelog_wait_through_crashes_and_migrations(db, pipeline, kafka, s3):
+    pipeline.keep_state_on(s3)
+    pipeline.rules["transform"]["projection"] = "\\*, n + 0 * (1 / n) AS n"
+    paused_changelog(db, pipeline)
+    db.execute("UPDATE bad SET n = 7 WHERE id = 6", "ALTER TABLE bad ADD note text", "TRUNCATE bad")
+    db.execute("INSERT INTO bad VALUES (8, 8, 'x')")
+    assert (run_to_the_present(pipeline)[0], logged(pipeline)) == (1, [])
+    assert "start the pipeline again" in paused_in(pipeline)["bad"]["fix"]
+
+    db.execute("DELETE FROM bad")
+    pipeline.rules["transform"]["projection"] = "\\*, n + 0 AS n"
+    assert "--on-edit" in pipeline.refusal()
+    crash_at(pipeline, "stored", 3, "--on-edit", "continue")
+    pipeline.catch_up("--on-edit", "continue")
+
+    expected = [("c", 6, None), ("u", 6, None), ("t", None, None), ("c", 8, "x")]
+    assert (logged(pipeline)[:4], [op for op, _, _ in logged(pipeline)[4:]]) == (expected, ["d"])
+    assert current_rows(read_topic(kafka, f"{db.namespace}.bad")) == []
+    assert not paused_in(pipeline)
+
+
+def test_the_run_stops_when_the_waiting_changes_reach_their_size_and_loses_none(db, pipeline):
+    pipeline.settings["pause.max-size"] = "1MB"
+    paused_changelog(db, pipeline)
+    db.execute(db.fill("bad", "n + 10, n", 20_000))
+    assert "pause.max-size" in pipeline.refusal()
+
+    pipeline.settings |= {"on-error": "dead-letter", "dead-letter-table": f"{db.namespace}.dead"}
+    pipeline.catch_up()
+    assert len(logged(pipeline)) == 20_000
+    assert not list((pipeline.state / "backlogs").iterdir())
+
+
+def test_a_merged_changelog_is_not_paused_since_its_order_would_be_lost(db, pipeline):
+    pipeline.sinks[1]["sink.mode"] = "changelog"
+    route = {"source-table": f"{db.namespace}.\\.*", "sink-table": f"{db.namespace}.all", "keys-disjoint": True}
+    pipeline.rules["route"] = route
     pipeline.catch_up()
     db.execute("INSERT INTO bad VALUES (6, 0)")
     assert "cannot be paused" in pipeline.refusal()
+
+
+def test_a_new_copy_ends_a_pause_that_a_crash_has_left_as_a_request(db, pipeline):
+    del pipeline.sinks[0]
+    pipeline.settings["checkpoint.interval"] = "1h"
+    pipeline.catch_up()
+    db.execute("INSERT INTO bad VALUES (6, 0)")
+    crash_at(pipeline, "stored", 2)
+    db.execute("DELETE FROM bad WHERE id = 6")
+    pipeline.resnapshot(f"{db.namespace}.bad")
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("bad")

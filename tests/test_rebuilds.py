@@ -216,12 +216,12 @@ def test_rows_that_a_filter_keeps_after_their_delete_outlast_every_copy(db, pipe
     pipeline.catch_up()
     pipeline.resnapshot(f"{db.name}.t")
     pipeline.catch_up()
-    assert {row["id"]: row["w"] for row in pipeline.iceberg_rows("t")} == {
-        n: 5 if n <= 10 else None for n in range(1, 1501)
-    }
+    assert {row["id"]: row["w"] for row in pipeline.iceberg_rows("t")} == dict.fromkeys(range(1, 1501), 5)
 
     db.execute(MIGRATIONS["type"])
-    assert ("Iceberg cannot change column v" in pipeline.refusal(), len(pipeline.iceberg_rows("t"))) == (True, 1500)
+    pipeline.catch_up()
+    rows = pipeline.iceberg_rows("t")
+    assert (len(rows), {type(row["v"]) for row in rows}) == (1500, {type(db.rows("t")[0]["v"])})
 
 
 @pytest.mark.heavy
@@ -276,10 +276,8 @@ def test_a_change_of_type_neither_empties_nor_doubles_a_table_that_keeps_deleted
         db.execute(MIGRATIONS[migration])
     pipeline.catch_up()
     db.execute("DELETE FROM t WHERE id > 10", MIGRATIONS["key's type"])
-    assert "Iceberg cannot change column id" in pipeline.refusal()
+    assert "route it to another name" in pipeline.refusal()
     if migration == "key's type":
-        pipeline.resnapshot(f"{db.name}.t")
-        assert "route it to another name" in pipeline.refusal()
         pipeline.rules["route"] = {"source-table": f"{db.name}.t", "sink-table": f"{db.name}.new"}
         pipeline.catch_up("--on-edit", "copy")
         assert pipeline.iceberg_rows("new") == db.rows("t")

@@ -62,3 +62,20 @@ def test_wrong_keys_and_a_missing_bucket_are_named(db, new_pipeline, s3):
     assert ("SignatureDoesNotMatch" in log, "marked" in log) == (True, False)
     assert pipeline.command("validate", "--connect").returncode == 1
     assert db.slot("slot_name") is None
+
+
+def test_a_run_that_fails_at_each_start_leaves_no_file_behind(db, new_pipeline, s3, tmp_path, monkeypatch):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, v text, n numeric(5, 2))")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.keep_state_on(s3)
+    pipeline.settings["checkpoint.interval"] = "10min"
+    pipeline.catch_up()
+
+    # These are more rows than the sink buffers, so it has opened a file by the time of the bad one.
+    db.execute(db.fill("t", "n, repeat(md5(n::text), 40), 1", 50_000) + "; INSERT INTO t VALUES (0, '', 'NaN')")
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    assert "flushing" in pipeline.refusal("-vv")
+
+    assert list((tmp_path / "temporary").iterdir()) == []
+    assert list(pipeline.warehouse.rglob("*.parquet")) == []

@@ -118,19 +118,11 @@ def test_tables_are_created_renamed_swapped_and_dropped_while_it_runs(db, pipeli
 
 
 @on_each_product
-def test_a_type_that_iceberg_cannot_take_stops_the_run_where_a_rebuild_could_lose_rows(db, pipeline):
+def test_a_type_that_iceberg_cannot_take_is_converted_where_a_rebuild_could_lose_rows(db, pipeline):
     pipeline.sinks[0]["exclude.schema.changes"] = ["truncate.table"]
     db.execute(
         "INSERT INTO t VALUES (3, NULL, 30)", db.retype("t", "b", "varchar(9)"), "UPDATE t SET b = 'x' WHERE id = 1"
     )
-    for _ in range(2):
-        assert (
-            f"cannot change column b to STRING. `pipeline resnapshot {pipeline.file} {db.namespace}.t`"
-            in pipeline.refusal()
-        )
-        assert len(pipeline.iceberg_rows("t")) == 3
-        db.await_free_slot()
-    pipeline.resnapshot(f"{db.namespace}.t")
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("t")
 

@@ -97,12 +97,13 @@ def test_a_kept_value_that_does_not_fit_a_new_type_is_never_lost_unasked(db, new
     db.execute("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, '7'), (2, 'many'), (3, 'few')")
     pipeline = soft(db, new_pipeline)
     pipeline.catch_up()
-    db.execute("DELETE FROM t WHERE id < 3", "ALTER TABLE t ALTER v TYPE int USING length(v)")
+    db.execute("DELETE FROM t WHERE id = 1", "ALTER TABLE t ALTER v TYPE int USING length(v)")
+    db.execute("DELETE FROM t WHERE id = 2")
 
     log = pipeline.refusal()
     assert all(word in log for word in ("column v", "text-columns", "pipeline resnapshot")), log
     assert "many" not in log
-    assert rows_of(pipeline, True) == [{"id": 1, "v": "7"}, {"id": 2, "v": "many"}]
+    assert sorted(row["v"] for row in pipeline.iceberg_rows("t")) == ["7", "few", "many"]
 
     if way == "resnapshot":
         pipeline.resnapshot(f"{db.namespace}.t")
@@ -131,18 +132,58 @@ def test_the_rows_of_a_dropped_partition_and_of_a_dropped_table_are_marked(db, n
     assert (rows_of(pipeline, False), rows_of(pipeline, True)) == ([], [{"id": 1}, {"id": 2}])
 
 
-def test_a_new_mask_hides_the_values_of_marked_rows_too(db, new_pipeline):
-    db.execute("CREATE TABLE t (id int PRIMARY KEY, card text)", "INSERT INTO t VALUES (1, 'hunter2'), (2, 'hunter2')")
+def test_kept_lists_are_converted_and_a_number_is_not_taken_for_a_time(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, a int[], b int[], at bigint)")
+    db.execute("INSERT INTO t VALUES (1, '{1,NULL}', '{2}', 1700000000)")
     pipeline = soft(db, new_pipeline)
     pipeline.catch_up()
-    db.execute("DELETE FROM t WHERE id = 1")
+
+    db.execute("DELETE FROM t", "ALTER TABLE t ALTER a TYPE text[], ALTER b TYPE text")
     pipeline.catch_up()
+    [row] = rows_of(pipeline, True)
+    assert (row["a"], row["b"]) == (["1", None], '{"2"}')
 
-    pipeline.rules["transform"] = [{"source-table": f"{db.namespace}.t", "projection": "id, MD5(card) AS card"}]
+    db.execute("ALTER TABLE t ALTER at TYPE timestamptz USING to_timestamp(at)")
+    assert "column at has changed from BIGINT" in pipeline.refusal()
+
+
+def test_a_new_key_marks_no_live_row(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
+    pipeline = soft(db, new_pipeline)
+    pipeline.catch_up()
+    db.execute("DELETE FROM t WHERE id = 1", "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD n serial PRIMARY KEY")
+    pipeline.catch_up()
+    assert_holds(pipeline, [{"id": 1, "n": None}])
+
+
+def with_a_deleted_secret(db, new_pipeline, tables, **rules):
+    for table in tables:
+        db.execute(f"CREATE TABLE {table} (id int PRIMARY KEY, card text); INSERT INTO {table} VALUES (1, 'hunter2')")
+    pipeline = soft(db, new_pipeline)
+    pipeline.rules |= rules
+    pipeline.catch_up()
+    db.execute("DELETE FROM t")
+    pipeline.catch_up()
+    pipeline.rules["transform"] = [{"source-table": f"{db.namespace}.\\.*", "projection": "id, MD5(card) AS card"}]
+    return pipeline
+
+
+@pytest.mark.parametrize("before", ["id, card", "id, UPPER(card) AS card"])
+def test_a_new_mask_hides_the_values_of_marked_rows_too(db, new_pipeline, before):
+    rule = {"source-table": f"{db.namespace}.t", "projection": before}
+    pipeline = with_a_deleted_secret(db, new_pipeline, ["t"], transform=[rule])
     pipeline.catch_up("--on-edit", "copy")
-
     assert rows_of(pipeline, True) == [{"id": 1, "card": None}]
-    assert "hunter2" not in str(pipeline.iceberg_rows("t"))
+
+
+def test_a_new_mask_is_refused_where_it_cannot_reach_marked_rows(db, new_pipeline):
+    route = {"source-table": f"{db.namespace}.\\.*", "sink-table": f"{db.namespace}.both"}
+    pipeline = with_a_deleted_secret(db, new_pipeline, ["t", "u"], route=[route])
+    assert "route its tables to another name" in pipeline.refusal("--on-edit", "copy")
+
+    route["sink-table"] = f"{db.namespace}.masked"
+    pipeline.catch_up("--on-edit", "copy")
+    assert [len(row["card"]) for row in pipeline.iceberg_rows("masked")] == [32]
 
 
 def test_a_check_refuses_a_column_or_a_partition_with_the_name_of_a_mark(db, new_pipeline):

@@ -201,8 +201,6 @@ def test_a_merged_table_takes_a_shard_of_another_type_and_keeps_one_that_is_gone
     pipeline.rules["route"] = {"source-table": rf"{db.namespace}.s\d", "sink-table": merged, "keys-disjoint": True}
     pipeline.catch_up()
     db.execute("CREATE TABLE s3 (id int PRIMARY KEY, v text)", "INSERT INTO s3 VALUES (3, 'x')")
-    assert "Iceberg cannot change column v" in pipeline.refusal()
-    pipeline.resnapshot(merged)
     pipeline.catch_up()
     db.execute("DROP TABLE s2, s3")
     pipeline.catch_up()

@@ -30,7 +30,7 @@ impl SinkConfig for IcebergConfig {
             reads_old_records: false,
             can_rebuild: !is_changelog,
             keys_by_name: false,
-            needs_every_change: is_changelog,
+            needs_every_change: self.settings.mode != Mode::Upsert,
             can_reset_part: !is_changelog,
             writes_local_files: self.catalog.has_local_files(),
             preferred_interval: Some(PREFERRED_INTERVAL),
@@ -51,6 +51,10 @@ impl SinkConfig for IcebergConfig {
 
     fn can_fill(&self, ty: &ColumnType, value: &ArrayRef) -> bool {
         defaults::to_literal(ty, value).is_some()
+    }
+
+    fn can_rename(&self) -> bool {
+        true
     }
 
     fn screen(&self, batch: &ChangeBatch) -> Vec<RowError> {

@@ -22,15 +22,7 @@ impl Default for MemoryBudget {
 impl MemoryBudget {
     /// `512MB`, `2 gb` or `1Gi`. The units are powers of 1024, as in Flink.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let text = text.trim().to_lowercase();
-        let (number, unit) = text.split_at(text.find(|character: char| !character.is_ascii_digit()).unwrap_or(0));
-        let unit = match unit.trim() {
-            "m" | "mb" | "mi" | "mib" => Some(1 << 20),
-            "g" | "gb" | "gi" | "gib" => Some(1 << 30),
-            _ => None,
-        };
-        let bytes = number.parse::<usize>().ok().zip(unit).and_then(|(number, unit)| number.checked_mul(unit));
-        let bytes = bytes.filter(|bytes| (LEAST_BYTES..=MOST_BYTES).contains(bytes));
+        let bytes = parse_size(text).filter(|bytes| (LEAST_BYTES..=MOST_BYTES).contains(bytes));
         bytes.map(Self).ok_or_else(|| "write a whole number of MB or GB, from 320MB to 1024GB".to_owned())
     }
 
@@ -63,6 +55,18 @@ impl MemoryBudget {
     pub fn surplus(self) -> usize {
         self.0.saturating_sub(DEFAULT_BYTES)
     }
+}
+
+/// The bytes in a whole number of MB or GB.
+pub fn parse_size(text: &str) -> Option<usize> {
+    let text = text.trim().to_lowercase();
+    let (number, unit) = text.split_at(text.find(|character: char| !character.is_ascii_digit()).unwrap_or(0));
+    let unit = match unit.trim() {
+        "m" | "mb" | "mi" | "mib" => Some(1 << 20),
+        "g" | "gb" | "gi" | "gib" => Some(1 << 30),
+        _ => None,
+    };
+    number.parse::<usize>().ok().zip(unit).and_then(|(number, unit)| number.checked_mul(unit))
 }
 
 #[cfg(test)]

@@ -58,17 +58,17 @@ pub struct Change {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_partial: bool,
     /// An insert that replaces the row with its key, if there is one.
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_replace: bool,
     /// It is the delete or the insert that an update of a key has become.
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub moves_key: bool,
     /// Its table is being copied again, and a later read holds what it did. Whoever counts rows leaves it out.
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub precedes_read: bool,
     /// The [`Change::column_bit`] of each column whose value the source cannot know, and has put a placeholder for. A later
     /// change of its key has the whole row.
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub unknown_columns: u64,
     /// This number rises through the log, across tables. It means nothing after a restart.
     #[serde(skip)]
@@ -76,6 +76,10 @@ pub struct Change {
     /// Which log the change comes from, if its source has several for one table.
     #[serde(skip)]
     pub partition: u32,
+}
+
+fn is_zero(bits: &u64) -> bool {
+    *bits == 0
 }
 
 impl Change {

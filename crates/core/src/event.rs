@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{ChangeBatch, RowSet, TableId, TableSchema};
 
 /// An item of the stream. One table's events keep their order.
@@ -46,7 +48,8 @@ pub struct Recopy {
     pub rows: RowSet,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum RecopyCause {
     /// It only fills a column. A sink that keeps changes, and not rows, hears nothing of it.
     Backfill,

@@ -11,6 +11,7 @@ mod code;
 mod error;
 mod event;
 pub mod fault;
+pub mod journal;
 mod logical_type;
 pub mod number;
 mod row_error;
@@ -20,7 +21,7 @@ pub mod special;
 pub mod text;
 mod wording;
 
-pub use budget::MemoryBudget;
+pub use budget::{MemoryBudget, parse_size};
 pub use builder::{ColumnBuilder, RowsBuilder, Values};
 pub use change::{Change, ChangeBatch, Changes, Op, now_micros};
 pub use code::Code;

@@ -1,5 +1,7 @@
 //! Rows that cannot be delivered. The engine stops at one, or sends it to the dead-letter table.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Change, TableId};
 
 /// What is wrong with one row of a batch.
@@ -24,7 +26,7 @@ impl RowError {
 }
 
 /// A record that a source could not make a row of.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UnreadableRecord {
     pub table: TableId,
     /// Where the record stands in the log. The change refers to no row.

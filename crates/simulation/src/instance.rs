@@ -74,7 +74,8 @@ impl PipelineFile {
         let text = format!(
             "source: {{type: database, tables: 'shop.\\.*', scan.incremental.snapshot.chunk.size: {range_rows}}}\n\
              sink: [{sinks}]\n\
-             pipeline: {{name: shop, parallelism: {parallelism}, checkpoint.interval: {interval}ms, local-time-zone: UTC}}"
+             pipeline: {{name: shop, parallelism: {parallelism}, checkpoint.interval: {interval}ms, local-time-zone: UTC, \
+             on-table-error: pause}}"
         );
         Self { has_topic: sinks.contains("topic"), has_tables: sinks.contains("tables"), text }
     }
@@ -138,7 +139,9 @@ async fn run_until_crash(run: Arc<Run>, crash: CancellationToken) -> Exit {
         Some(outcome) if !crash.is_cancelled() => {
             // The end of a process also ends the tasks that it has left behind.
             crash.cancel();
-            Exit::Ended(outcome)
+            // A run that is being stopped pauses no table, and ends with that table's error.
+            let is_rejection = outcome.as_ref().is_err_and(|error| error.code() == Code::BadValue);
+            if is_rejection && run.stop.is_cancelled() { Exit::Crashed } else { Exit::Ended(outcome) }
         }
         _ => Exit::Crashed,
     }

@@ -91,6 +91,12 @@ impl Operator {
     }
 
     async fn play_round(&mut self) -> Result<(), String> {
+        let rejects_rows = lock(&self.world).one_in(6);
+        if rejects_rows {
+            self.record("let the sinks reject a table's rows");
+        }
+        lock(&self.world).rejects_rows = rejects_rows;
+
         let duration = lock(&self.world).random_delay(50..1500);
         self.supervise(duration).await?;
 
@@ -147,6 +153,12 @@ impl Operator {
             let request = Request { tables: [first_table].into(), skip_log: false, ..Request::default() };
             request.leave(&state).expect("the operator meets no faults");
         }
+    }
+
+    fn has_paused_table(&self) -> bool {
+        let newest =
+            checkpoint::newest(&location(&self.link, &self.state_folder)).expect("the operator meets no faults");
+        newest.is_some_and(|newest| !newest.plan.paused().is_empty())
     }
 
     /// Takes a savepoint of the running pipeline, as `savepoint --keep-log` does.
@@ -223,11 +235,14 @@ impl Operator {
         if lock(&self.world).faults == Faults::Random {
             lock(&self.world).faults = Faults::None;
         }
+        lock(&self.world).rejects_rows = false;
         self.instance.stop();
         check_exit(self.instance.exit().await).map_err(unexpected)?;
         loop {
             self.start_instance(&Flags { until_caught_up: true, ..Flags::default() });
             match self.instance.exit().await {
+                // The next start delivers the changes that have waited.
+                Exit::Ended(Ok(())) if self.has_paused_table() => self.record("a table is paused"),
                 Exit::Ended(Ok(())) => break,
                 exit => check_exit(exit).map_err(unexpected)?,
             }

@@ -23,6 +23,8 @@ pub struct World {
     pub table_store: TableStore,
     /// The objects of the bucket that holds the state and the savepoints.
     pub objects: BTreeMap<String, Vec<u8>>,
+    /// The sinks reject every row of the first table.
+    pub rejects_rows: bool,
     /// How many calls instances have made.
     pub calls: u64,
     pub trace: Vec<TraceEntry>,
@@ -48,6 +50,7 @@ impl World {
             topic: Topic::default(),
             table_store: TableStore::default(),
             objects: BTreeMap::new(),
+            rejects_rows: false,
             calls: 0,
             trace: Vec::new(),
             started: Instant::now(),

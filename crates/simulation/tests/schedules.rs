@@ -98,6 +98,7 @@ fn every_key_keeps_its_history_through_random_faults() {
         "the savepoint is restored",
         "the savepoint is refused",
         "rewind the tables",
+        "a table is paused",
     ] {
         assert!(happened.contains(expected), "in no schedule: {expected}");
     }

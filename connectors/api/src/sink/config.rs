@@ -55,6 +55,11 @@ pub trait SinkConfig: Send + Sync {
         false
     }
 
+    /// Whether the sink may be able to give a table another name. See [`SinkTable::renamed_from`].
+    fn can_rename(&self) -> bool {
+        false
+    }
+
     /// Without this, `verify` says that it cannot compare this sink.
     fn as_verifiable(&self) -> Option<&dyn SinkVerify> {
         None

@@ -31,6 +31,9 @@ pub struct SinkTable {
     /// By column id, the one value that every row so far has in a column which this [`crate::Sink::start`] adds. The
     /// source does not send those rows again. Only a sink that [can fill](crate::SinkConfig::can_fill) a column gets this.
     pub defaults: BTreeMap<u32, ArrayRef>,
+    /// The table of the sink that has this one's rows so far, since their only origin has been renamed. Only a sink that
+    /// [can rename](crate::SinkConfig::can_rename) gets this, at one [`crate::Sink::start`].
+    pub renamed_from: Option<TableId>,
     /// A digest of the rules that hide columns of its origins. It is empty if no rule does.
     pub masks: String,
     /// The user has asked for a re-snapshot, so the sink may give up rows that it holds and cannot keep.

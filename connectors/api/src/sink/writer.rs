@@ -42,6 +42,11 @@ pub trait Sink: Send {
     /// Every row with the former schema has been committed by now, so a dropped column may be erased at once.
     async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()>;
 
+    /// Whether the last start has [renamed](SinkTable::renamed_from) a table to this id. If not, the table is a new one.
+    fn has_renamed(&self, _table: &TableId) -> bool {
+        false
+    }
+
     /// Accepts an event, which need not be durable or visible yet. The previous commit may still be running.
     /// One table's events come in order. Where a route merges tables, the event concerns only the rows from `origin`.
     async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()>;

@@ -17,5 +17,5 @@ pub use config::{
 };
 pub use held_back::HeldBack;
 pub use notes::{ExcludedColumn, Notes, TableNotes};
-pub use reader::{ConstantDefault, CopyProgress, Identities, Output, Partition, Resnapshot, Source, Step};
+pub use reader::{ConstantDefault, CopyProgress, Identities, Output, Partition, Rename, Resnapshot, Source, Step};
 pub use state::{SourceState, TypedState};

@@ -115,8 +115,18 @@ pub trait Resnapshot {
     /// unless [`Self::read_default`] is called.
     fn take_defaults(&mut self) -> Vec<ConstantDefault>;
 
+    /// The tables that have gone on under a new name since the last call, with the same column ids and no gap in their
+    /// changes. Each has a snapshot as a new table, which a sink that keeps its earlier rows does not need.
+    fn take_renames(&mut self) -> Vec<Rename>;
+
     /// Does as [`Self::backfill`] for a default that cannot be given to every sink, if the source's settings allow that.
     fn read_default(&mut self, table: &TableId) -> Result<()>;
+}
+
+#[derive(Debug, Clone)]
+pub struct Rename {
+    pub from: TableId,
+    pub to: TableId,
 }
 
 /// A new column in which every older row has the same value.

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Code, ConstantDefault, CopyProgress, Error, HeldBack, Identities, Notes, Output, Resnapshot, Result, RowSet,
-    Source, SourceState, Step, TableId, TableSchema,
+    Code, ConstantDefault, CopyProgress, Error, HeldBack, Identities, Notes, Output, Rename, Resnapshot, Result,
+    RowSet, Source, SourceState, Step, TableId, TableSchema,
 };
 use tokio::time::Instant;
 
@@ -263,6 +263,10 @@ impl<L: LogReader> Resnapshot for CaptureLoop<L> {
 
     fn take_defaults(&mut self) -> Vec<ConstantDefault> {
         self.capture.take_defaults()
+    }
+
+    fn take_renames(&mut self) -> Vec<Rename> {
+        self.capture.take_renames()
     }
 
     fn read_default(&mut self, table: &TableId) -> Result<()> {

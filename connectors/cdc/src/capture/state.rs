@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pipeline_api::{
-    Code, ConstantDefault, CopyProgress, Error, Event, HeldBack, Output, Result, TableId, TableSchema, schema_changes,
+    Code, ConstantDefault, CopyProgress, Error, Event, HeldBack, Output, Rename, Result, TableId, TableSchema,
+    schema_changes,
 };
 
 use super::position::LogPosition;
@@ -168,6 +169,21 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         self.buffers.values_mut().flat_map(B::take_defaults).collect()
     }
 
+    pub(super) fn take_renames(&mut self) -> Vec<Rename> {
+        let rename = |(id, table): (&TableId, &mut B::Table)| {
+            let is_continued = table.take_is_continued();
+            Some(Rename { from: id.clone(), to: table.renamed_to().filter(|_| is_continued)?.clone() })
+        };
+        self.retired.iter_mut().filter_map(rename).collect()
+    }
+
+    /// Whether the sinks have every row of this table, and none of a table named `to`.
+    pub fn can_continue(&self, from: &TableId, to: &TableId) -> bool {
+        self.copies().iter().all(|copy| copy.table != *from)
+            && !self.retired.contains_key(to)
+            && self.schema(to).is_err()
+    }
+
     /// Takes a table from a checkpoint, with the progress of its snapshot if that has not ended. `stored` is the schema
     /// that the checkpoint had, from which an edit of the file may have made the table's own differ.
     pub fn restore_table(
@@ -240,7 +256,10 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     /// Stops capturing a table whose rows have been flushed.
     pub fn retire_table(&mut self, table: &B::Table) {
         let id = &table.schema().id;
-        tracing::warn!("{id} is no longer captured. What the sinks hold of it stays");
+        match table.renamed_to() {
+            Some(to) => tracing::warn!("{id} is no longer captured under that name, since it has been renamed to {to}"),
+            None => tracing::warn!("{id} is no longer captured. What the sinks hold of it stays"),
+        }
         self.needs_replan = true;
         self.snapshot.cancel(id);
         self.buffers.remove(&B::key_of(table));

@@ -38,6 +38,11 @@ pub trait CapturedTable: Clone + Send + Sync + 'static {
 
     /// The new name of a table that was retired because it has been renamed.
     fn renamed_to(&self) -> Option<&TableId>;
+
+    /// Whether that name is due for [`pipeline_api::Resnapshot::take_renames`]. It returns `true` only once.
+    fn take_is_continued(&mut self) -> bool {
+        false
+    }
 }
 
 /// Gathers one table's logged rows into a batch. The reader adds rows by the type's own methods, and the loop decides

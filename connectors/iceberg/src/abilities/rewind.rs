@@ -12,7 +12,7 @@ use pipeline_api::{Code, Error, Marker, Result, SinkRewind, TableId};
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::savepoint::{committed_states, load_table};
+use super::savepoint::{committed_states, find_renamed, load_table};
 use crate::catalog::Catalog;
 use crate::commit::TableState;
 use crate::config::IcebergConfig;
@@ -54,6 +54,12 @@ impl SinkRewind for IcebergConfig {
         for state in &rewind.states {
             if let Some(rollback) = rewind.plan_saved_table(state).await? {
                 rollback.apply(&*catalog).await?;
+            }
+            if let Some(table) = find_renamed(&*catalog, state).await?
+                && !catalog.rename(&table, &state.table).await?
+            {
+                let message = format!("Iceberg table {} cannot be given its former name {}", table.id, state.table);
+                return Err(Error::new(Code::ServerRefused, message).with_fix("rename it yourself, and run again"));
             }
         }
         for id in rewind.neighbours().await? {
@@ -119,7 +125,8 @@ impl<'a> Rewind<'a> {
             );
             return Err(Error::new(Code::InvalidRequest, message).of_table(id));
         }
-        Rollback::plan(table, marker, state.checkpoint)
+        Ok(Rollback::plan(table, marker, state.checkpoint)?
+            .map(|rollback| Rollback { schema_id: state.schema_id, ..rollback }))
     }
 
     /// The tables among which the pipeline may have created some since the savepoint.
@@ -148,6 +155,8 @@ struct Rollback {
     checkpoint: u64,
     /// The snapshot that the table had at `checkpoint`, if it had one.
     snapshot: Option<SnapshotRef>,
+    /// The schema that it had then, if the savepoint tells.
+    schema_id: Option<i32>,
 }
 
 impl Rollback {
@@ -165,7 +174,7 @@ impl Rollback {
         }
 
         let snapshot = history::snapshot_at(&table, checkpoint)?.cloned();
-        Ok(Some(Self { table, marker, checkpoint, snapshot }))
+        Ok(Some(Self { table, marker, checkpoint, snapshot, schema_id: None }))
     }
 
     async fn apply(self, catalog: &dyn Catalog) -> Result<()> {
@@ -200,7 +209,7 @@ impl Rollback {
         };
 
         // A table with no snapshot goes back to the schema with which it was created.
-        let schema_id = self.snapshot.as_ref().map_or(Some(0), |snapshot| snapshot.schema_id());
+        let schema_id = self.schema_id.or(self.snapshot.as_ref().map_or(Some(0), |snapshot| snapshot.schema_id()));
         if let Some(schema_id) = schema_id
             && schema_id != table.metadata().current_schema_id()
             && let Some(field_ids) = table.property(&properties::former_fields(schema_id))

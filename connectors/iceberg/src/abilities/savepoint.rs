@@ -17,9 +17,23 @@ pub fn committed_states(saved: &Value) -> Result<Vec<TableState>> {
 /// Loads a table as its readers see it.
 pub async fn load_table(catalog: &dyn Catalog, state: &TableState) -> Result<Table> {
     let id = &state.table;
-    let Some(table) = catalog.load_same(id, state.uuid).await? else {
-        let message = format!("Iceberg table {id} has been dropped or replaced since the savepoint");
-        return Err(Error::new(Code::DestinationChanged, message).of_table(id));
+    let table = match catalog.load_same(id, state.uuid).await? {
+        Some(table) => Some(table),
+        None => find_renamed(catalog, state).await?,
     };
-    Ok(table.into_published())
+    let message = format!("Iceberg table {id} has been dropped or replaced since the savepoint");
+    table.map(Table::into_published).ok_or_else(|| Error::new(Code::DestinationChanged, message).of_table(id))
+}
+
+/// The table under its new name, if it has been renamed since the savepoint and its former name is free.
+pub async fn find_renamed(catalog: &dyn Catalog, state: &TableState) -> Result<Option<Table>> {
+    if catalog.load(&state.table).await?.is_some() {
+        return Ok(None);
+    }
+    for id in catalog.list(std::slice::from_ref(&state.table)).await? {
+        if let Some(table) = catalog.load_same(&id, state.uuid).await? {
+            return Ok(Some(table));
+        }
+    }
+    Ok(None)
 }

@@ -31,6 +31,12 @@ pub trait Catalog: Send + Sync {
     /// Removes a table from the catalog, and leaves its data files where they are.
     async fn drop_table(&self, table: &Table) -> Result<DropOutcome>;
 
+    /// Gives a table another name, and leaves its files where they are. Returns `false` if the catalog cannot or will
+    /// not. After an error the outcome is unknown.
+    async fn rename(&self, _table: &Table, _to: &TableId) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Replaces a table's metadata, whole or not at all. Returns `false` if someone else has changed the table since it
     /// was loaded. After an error the outcome is unknown.
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool>;

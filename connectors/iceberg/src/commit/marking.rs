@@ -10,7 +10,7 @@ use arrow_array::RecordBatch;
 use arrow_array::cast::AsArray;
 use futures::StreamExt;
 use iceberg::arrow::schema_to_arrow_schema;
-use iceberg::spec::{DataContentType, ManifestFile};
+use iceberg::spec::{DataContentType, ManifestFile, SchemaRef};
 use pipeline_api::{Code, Error, Result};
 use roaring::RoaringTreemap;
 
@@ -19,43 +19,53 @@ use super::part;
 use super::resolver::ALL_REMOVALS;
 use super::state::{Cut, PendingCommit};
 use crate::error::OrCode;
-use crate::format::{ParquetFile, Partition, read_rows};
+use crate::format::{ParquetFile, Partition, RowIdentity, WantedField, read_rows};
 use crate::snapshot::listing::ListedFile;
 use crate::snapshot::{Positions, unite};
 use crate::table::fills::{self, Misfits};
 use crate::table::{Table, soft_delete};
 
 /// The rows that a commit takes out of their files so far.
-#[derive(Default)]
 struct Taken {
     all: Positions,
     /// Those among them that come back marked.
     marked: Positions,
+    /// The field `_deleted`, and then those of the key.
+    fields: Vec<WantedField>,
 }
 
 impl Taken {
+    fn new(table: &Table, identity: &RowIdentity) -> Result<Self> {
+        let schema = table.metadata().current_schema();
+        let key = identity.fields.iter().filter(|_| identity.is_key).map(|id| schema.field_by_id(*id));
+        let mut fields = Vec::new();
+        for field in [schema.field_by_name(soft_delete::DELETED)].into_iter().chain(key) {
+            let dropped = || Error::new(Code::DestinationChanged, "its key or its column `_deleted` has been dropped");
+            fields.push(fills::wanted_field(table, field.ok_or_else(dropped)?, Misfits::ReadAsNull)?);
+        }
+        Ok(Self { all: Positions::new(), marked: Positions::new(), fields })
+    }
+
     /// Takes those of `rows` that are neither taken nor marked already.
     async fn add_unmarked(&mut self, table: &Table, rows: Positions, marks: bool) -> Result<()> {
-        let field = table.metadata().current_schema().field_by_name(soft_delete::DELETED);
-        let dropped =
-            || Error::new(Code::DestinationChanged, format!("its column {} has been dropped", soft_delete::DELETED));
-        let field = fills::wanted_field(table, field.ok_or_else(dropped)?, Misfits::ReadAsNull)?;
-
         for (path, mut rows) in rows {
             rows -= self.all.get(&path).unwrap_or(&RoaringTreemap::new());
-            let mut unmarked = RoaringTreemap::new();
             let mut positions = rows.iter();
-            let mut batches = read_rows(table.io(), &path, vec![field.clone()], Some(&rows)).await?;
+            let mut batches = read_rows(table.io(), &path, self.fields.clone(), Some(&rows)).await?;
             while let Some(columns) = batches.next().await.transpose()? {
-                let flags = columns[0].as_boolean().iter().zip(positions.by_ref());
-                unmarked.extend(flags.filter(|(is_marked, _)| *is_marked != Some(true)).map(|(_, row)| row));
-            }
+                let rows = (0..columns[0].len()).zip(positions.by_ref());
+                let (unmarked, keyed): (RoaringTreemap, Vec<bool>) = rows
+                    .filter(|(row, _)| !columns[0].as_boolean().value(*row))
+                    .map(|(row, position)| (position, columns[1..].iter().all(|key| key.is_valid(row))))
+                    .unzip();
+                // A row from before a new key has not been deleted. It has come again with that key.
+                let marked: RoaringTreemap =
+                    unmarked.iter().zip(keyed).filter(|(_, has_key)| marks && *has_key).map(|(row, _)| row).collect();
 
-            if !unmarked.is_empty() {
-                let unmarked = Positions::from([(path, unmarked)]);
-                unite(&mut self.all, &unmarked);
-                if marks {
-                    unite(&mut self.marked, &unmarked);
+                for (positions, rows) in [(&mut self.all, unmarked), (&mut self.marked, marked)] {
+                    if !rows.is_empty() {
+                        *positions.entry(path.clone()).or_default() |= rows;
+                    }
                 }
             }
         }
@@ -72,7 +82,7 @@ impl Drafter<'_> {
         live: &[ListedFile],
     ) -> Result<Positions> {
         let PendingCommit { removals, deletions, effects, identity, .. } = origin.pending;
-        let mut taken = Taken::default();
+        let mut taken = Taken::new(self.table, identity)?;
 
         // With a key, a new row replaces its old one even across a cut. With none, a removal must not take an equal row
         // from the other side of a cut.
@@ -82,6 +92,10 @@ impl Drafter<'_> {
             if let Some(first) = std::mem::replace(&mut unresolved, last.checked_add(1)) {
                 let removed = self.resolve(origin, live, &taken.all, removals, first..=last).await?;
                 unite(&mut taken.all, &removed);
+            }
+            if !cut.marks {
+                let deleted = self.resolve(origin, live, &taken.all, deletions, 0..=cut.rows_before).await?;
+                taken.add_unmarked(self.table, deleted, true).await?;
             }
             let rows = self.rows_before_cut(origin, manifests, live, cut).await?;
             taken.add_unmarked(self.table, rows, cut.marks).await?;
@@ -98,14 +112,16 @@ impl Drafter<'_> {
             taken.add_unmarked(self.table, swept, true).await?;
         }
 
-        let mut by_partition = HashMap::<&Partition, Vec<(&String, &RoaringTreemap)>>::new();
+        let mut groups = HashMap::<(&Partition, Vec<i32>), (SchemaRef, Vec<_>)>::new();
         for file in live.iter().chain(&origin.added) {
             if let Some(rows) = taken.marked.get(&file.path) {
-                by_partition.entry(&file.partition).or_default().push((&file.path, rows));
+                let schema = fills::schema_of_file(self.table, &file.path).await?;
+                let ids = schema.as_struct().fields().iter().map(|field| field.id).collect();
+                groups.entry((&file.partition, ids)).or_insert((schema, Vec::new())).1.push((&file.path, rows));
             }
         }
-        for (partition, rows) in by_partition {
-            self.write_marked(origin, partition, &rows).await?;
+        for ((partition, _), (schema, rows)) in groups {
+            self.write_marked(origin, partition, &schema, &rows).await?;
         }
         Ok(taken.all)
     }
@@ -137,12 +153,12 @@ impl Drafter<'_> {
         &mut self,
         origin: &OriginCommit<'_>,
         partition: &Partition,
+        schema: &SchemaRef,
         rows: &[(&String, &RoaringTreemap)],
     ) -> Result<()> {
         let table = self.table;
-        let schema = table.metadata().current_schema();
         let arrow_schema = Arc::new(schema_to_arrow_schema(schema).or_code(Code::UnsupportedTable)?);
-        let fields = fills::wanted_fields(table, Misfits::ReadAsNull)?;
+        let fields = fills::wanted_fields(table, schema, Misfits::ReadAsNull)?;
         let factory = table.file_factory();
         let new_file =
             || ParquetFile::new(&factory, factory.new_data_path(origin.label.as_deref(), "parquet"), schema.clone());

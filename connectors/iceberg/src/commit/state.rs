@@ -27,6 +27,9 @@ pub struct TableState {
     /// The table's commits go to a rebuild, and not to what its readers see.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rebuild: Option<KnownRebuild>,
+    /// The id of the table's schema. Its current snapshot may have been made under an earlier one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schema_id: Option<i32>,
     /// The origin with index zero. It owns every file that does not have the label of another.
     #[serde(flatten)]
     pub first: OriginState,
@@ -182,12 +185,27 @@ impl TableState {
     pub fn new(table: &TableId, uuid: Uuid, checkpoint: u64, first_origin: &TableId) -> Self {
         let id = if first_origin == table { None } else { Some(first_origin.clone()) };
         let first = OriginState { id, ..OriginState::default() };
-        Self { table: table.clone(), uuid, checkpoint, unchanged_since: None, rebuild: None, first, others: Vec::new() }
+        Self {
+            table: table.clone(),
+            uuid,
+            checkpoint,
+            unchanged_since: None,
+            rebuild: None,
+            schema_id: None,
+            first,
+            others: Vec::new(),
+        }
     }
 
     /// Reads the sink's part of a checkpoint. Null stands for no table.
     pub fn read_all(saved: &serde_json::Value) -> Result<Vec<Self>> {
         Ok(Option::<Vec<Self>>::deserialize(saved)?.unwrap_or_default())
+    }
+
+    /// Follows the rename of a table and of its only origin.
+    pub fn rename(&mut self, table: &TableId, origin: &TableId) {
+        self.table = table.clone();
+        self.first.id = (origin != table).then(|| origin.clone());
     }
 
     pub fn is_merged(&self) -> bool {

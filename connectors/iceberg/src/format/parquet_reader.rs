@@ -62,10 +62,10 @@ pub async fn read_rows(
     }))
 }
 
-/// Whether the file itself has each of these fields.
-pub async fn has_fields(io: &FileIO, path: &str, ids: &[i32]) -> Result<bool> {
-    let builder = open(io, path).await?;
-    Ok(ids.iter().all(|id| index_of(builder.schema(), *id).is_some()))
+/// The ids of the fields that a file has.
+pub async fn field_ids(io: &FileIO, path: &str) -> Result<Vec<i32>> {
+    let id_of = |field: &FieldRef| field.metadata().get(PARQUET_FIELD_ID_META_KEY)?.parse().ok();
+    Ok(open(io, path).await?.schema().fields().iter().filter_map(id_of).collect())
 }
 
 /// Reads the footer, and asks for text and bytes as views.

@@ -15,7 +15,7 @@ use pipeline_api::{Code, Result};
 use super::file_factory::FileFactory;
 use super::partition::Partition;
 use crate::error::OrCode;
-use crate::storage::sync_with_folders;
+use crate::storage::{discard_on_drop, sync_with_folders};
 
 /// A writer holds one row group in memory.
 const ROW_GROUP_BYTES: usize = 16 << 20;
@@ -122,6 +122,15 @@ impl ParquetFile {
             }
         }
         usable
+    }
+}
+
+/// A run that fails at each start would otherwise leave a file each time.
+impl Drop for ParquetFile {
+    fn drop(&mut self) {
+        if self.writer.take().is_some() {
+            discard_on_drop(&self.factory.io, &self.path);
+        }
     }
 }
 

@@ -41,6 +41,11 @@ struct OpenFile {
 }
 
 impl RemovalsWriter {
+    /// The file's path, once it has been created.
+    pub fn path(&self) -> Option<&str> {
+        Some(&self.open.as_ref()?.path)
+    }
+
     pub fn push(&mut self, removal: Removal<Digest>) {
         removal.key.write(&mut self.buffer);
         self.buffer.extend_from_slice(&removal.rows_before.to_le_bytes());

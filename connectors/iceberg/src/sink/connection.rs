@@ -24,7 +24,7 @@ use super::writer::OriginWriter;
 use crate::catalog::{Catalog, ddl};
 use crate::commit::{Committer, Mismatch, Outcome, PreparedIn, SharedCommitter, TableState};
 use crate::error::in_table;
-use crate::table::{Mode, Settings, history};
+use crate::table::{Mode, Settings, Table, history};
 use crate::upkeep::{Notifier, Refill, Target, Upkeep};
 
 /// These two bound the sink's memory, however many tables it has.
@@ -41,6 +41,8 @@ pub struct IcebergSink {
     tables: BTreeMap<TableId, Destination>,
     /// The tables that had a refill under way after the last start.
     refilled: Vec<TableId>,
+    /// The new ids of the tables that the last start has renamed.
+    renamed: HashSet<TableId>,
     /// What all writers have buffered.
     buffered_bytes: usize,
     /// The writers that may have an open file. The one that has gone longest without being flushed here is in front.
@@ -73,6 +75,7 @@ impl IcebergSink {
             claims: context.claims,
             tables: BTreeMap::new(),
             refilled: Vec::new(),
+            renamed: HashSet::new(),
             buffered_bytes: 0,
             open_files: VecDeque::new(),
         }
@@ -104,6 +107,38 @@ impl IcebergSink {
             self.tables.insert(destination.state.table.clone(), destination);
         }
         Ok(())
+    }
+
+    /// Gives the table `from` the planned name, and returns whether it has that name then.
+    async fn rename_table(&mut self, from: &TableId, planned: &SinkTable) -> Result<bool> {
+        let to = &planned.schema.id;
+        let Some((known, origin)) = self.tables.get(from).zip(planned.origins.first()) else { return Ok(false) };
+        let (state, committer, fits_state) = (known.state.clone(), known.committer.clone(), known.mismatch.is_none());
+        if self.tables.contains_key(to) || state.is_merged() || state.rebuild.is_some() {
+            return Ok(false);
+        }
+
+        let is_current = |table: &Table| table.marker().is_ok_and(|marker| state.has_rows_of(marker.checkpoint));
+        let lock = committer.lock().await;
+        if fits_state
+            && self.catalog.load(to).await?.is_none()
+            && let Some(table) = self.catalog.load_same(from, state.uuid).await?.filter(is_current)
+            && self.catalog.rename(&table, to).await?
+        {
+            fault::point("table-renamed");
+        }
+        drop(lock);
+        // An earlier run may have renamed it, and a proxy may have sent the request twice.
+        if self.catalog.load_same(to, state.uuid).await?.filter(is_current).is_none() {
+            return Ok(false);
+        }
+
+        tracing::info!("renamed Iceberg table {from} to {to}");
+        let mut destination = self.tables.remove(from).ok_or_else(not_planned)?;
+        destination.state.rename(to, origin);
+        destination.mismatch = None;
+        self.tables.insert(to.clone(), destination);
+        Ok(true)
     }
 
     async fn start_table(&mut self, planned: &SinkTable, lineage: Uuid) -> Result<()> {
@@ -299,6 +334,15 @@ impl Sink for IcebergSink {
     }
 
     async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()> {
+        self.renamed.clear();
+        for table in tables {
+            if let Some(from) = &table.renamed_from
+                && self.rename_table(from, table).await.map_err(|error| in_table(error, from))?
+            {
+                self.renamed.insert(table.schema.id.clone());
+            }
+        }
+
         let planned: HashSet<&TableId> = tables.iter().map(|table| &table.schema.id).collect();
         self.claims.release_all();
         // The known tables are claimed first, so that a new one which is really one of them alters nothing.
@@ -325,6 +369,10 @@ impl Sink for IcebergSink {
             self.flush_fullest().await?;
         }
         Ok(())
+    }
+
+    fn has_renamed(&self, table: &TableId) -> bool {
+        self.renamed.contains(table)
     }
 
     fn backlogs(&self) -> Vec<Backlog> {

@@ -49,6 +49,7 @@ fn once_started(planned: &SinkTable) -> SinkTable {
         is_renewed: false,
         rebuild: planned.rebuild.map(|_| Rebuild::Continued),
         defaults: BTreeMap::new(),
+        renamed_from: None,
         ..planned.clone()
     }
 }
@@ -78,6 +79,7 @@ impl Destination {
     /// Makes a writer for each origin. `table` must have been given the planned schema.
     pub async fn start(&mut self, table: &Table, planned: &SinkTable, settings: &Settings) -> Result<()> {
         self.origins.clear();
+        self.state.schema_id = Some(table.metadata().current_schema_id());
         if settings.mode == Mode::Changelog {
             self.last_sequence = Some(last_changelog_sequence(table).await?);
         }
@@ -116,6 +118,12 @@ impl Destination {
 
     /// Takes the table out of the plan. Its state stays, in case it comes back.
     pub fn stop(&mut self) {
+        if self.planned.as_ref().is_some_and(|planned| planned.rebuild.is_some()) {
+            let id = &self.state.table;
+            tracing::warn!(
+                "Iceberg table {id} has lost its source during a rebuild, so its readers keep the table from before that"
+            );
+        }
         self.planned = None;
         self.origins.clear();
     }

@@ -14,7 +14,7 @@ use crate::catalog::{Catalog, ddl};
 use crate::commit::{KnownRebuild, Mismatch, TableState};
 use crate::snapshot::write_empty_snapshot;
 use crate::table::rebuild::StoredRebuild;
-use crate::table::{Mode, Table, alteration};
+use crate::table::{Mode, Table, alteration, hourly_tags};
 
 /// For a table of which the state knows no rebuild.
 pub async fn abandon_unknown(catalog: &dyn Catalog, table: Table) -> Result<Table> {
@@ -41,6 +41,7 @@ pub async fn follow_plan(
         return Err(Mismatch::Damaged(cause.to_owned()).refusal(&table.id));
     }
 
+    check_masks_reach_marked_rows(&table, planned, state)?;
     let needs_fills = alteration::needs_fills(&table, planned)?;
     match (table.rebuild(), planned.rebuild) {
         (None, wanted) if wanted.is_some() || needs_fills => {
@@ -71,6 +72,18 @@ pub async fn follow_plan(
 
     state.rebuild = table.rebuild().map(|rebuild| KnownRebuild { emptied_by: rebuild.emptied_by });
     Ok(table)
+}
+
+/// A merged table knows its columns by name, so nothing tells which of them a new mask hides.
+fn check_masks_reach_marked_rows(table: &Table, planned: &SinkTable, state: &TableState) -> Result<()> {
+    let has_marked_rows =
+        Mode::of(table) == Mode::SoftDelete && state.origins().any(|origin| origin.sweep.has_kept_rows());
+    if !has_marked_rows || !state.is_merged() || !planned.is_renewed || !hourly_tags::has_new_masks(table, planned) {
+        return Ok(());
+    }
+    let message = "it is merged and may have deleted rows, which a new mask would leave in clear";
+    let fix = "route its tables to another name, run with `--on-edit copy`, and drop this one";
+    Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(&table.id))
 }
 
 /// A branch that has been emptied was to be filled by the first origin, which may have left the plan before it was done.

@@ -3,8 +3,8 @@
 //!
 //! **Invariant.** A removal says how many of the commit's own rows came before it, counted in the order of the files.
 //!
-//! **Crashes.** No checkpoint names the files until [`OriginWriter::prepare`] has returned, so they are left as
-//! orphans.
+//! **Crashes.** No checkpoint names the files until [`OriginWriter::prepare`] has returned. So they are deleted after
+//! an error, and a crash leaves them as orphans.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use pipeline_tables::{Digest, InsertMode, Removal, identity_columns, new_rows, r
 use crate::commit::{Cut, Effects, PendingCommit};
 use crate::error::OrCode;
 use crate::format::{FileFactory, ParquetFile, Partition, RemovalsWriter, RowIdentity};
-use crate::storage::discard;
+use crate::storage::{discard, discard_on_drop};
 use crate::table::values::{self, DateReplacer};
 use crate::table::{Mode, Partitioner, Table, soft_delete};
 
@@ -283,5 +283,14 @@ impl OriginWriter {
             pending.deletions = std::mem::take(deletions).finish(&self.factory).await?;
         }
         pending.with_data_files(files, &self.spec, &self.iceberg_schema)
+    }
+}
+
+impl Drop for OriginWriter {
+    fn drop(&mut self) {
+        let removals = self.deletions.iter().chain([&self.removals]).filter_map(RemovalsWriter::path);
+        for path in self.closed_files.iter().map(DataFile::file_path).chain(removals) {
+            discard_on_drop(&self.factory.io, path);
+        }
     }
 }

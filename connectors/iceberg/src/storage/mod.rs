@@ -13,4 +13,4 @@ mod table_storage;
 
 pub use local::{local_path, sync_with_folders};
 pub use log_name::log_name;
-pub use table_storage::{TableStorage, discard};
+pub use table_storage::{TableStorage, discard, discard_on_drop};

@@ -122,6 +122,16 @@ pub async fn discard(io: &FileIO, path: &str) {
     }
 }
 
+/// Does as [`discard`] where nothing can be awaited. On S3, the process may end first.
+pub fn discard_on_drop(io: &FileIO, path: &str) {
+    if pipeline_s3::split(path).is_none() {
+        let _ = std::fs::remove_file(super::local_path(path));
+    } else if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+        let (io, path) = (io.clone(), path.to_owned());
+        runtime.spawn(async move { discard(&io, &path).await });
+    }
+}
+
 #[typetag::serde]
 impl StorageFactory for TableStorage {
     fn build(&self, _: &StorageConfig) -> Result<Arc<dyn Storage>> {

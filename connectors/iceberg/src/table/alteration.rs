@@ -10,7 +10,7 @@ use super::loaded::Table;
 use super::rebuild::StoredRebuild;
 use super::schema::{self, FieldIds, MappedSchema, OldRows};
 use super::settings::{Mode, Settings};
-use super::{hourly_tags, partition_spec, properties, rebuild};
+use super::{hourly_tags, partition_spec, properties, rebuild, soft_delete};
 use crate::error::OrCode;
 
 /// What must change in a table for it to be as planned.
@@ -97,7 +97,8 @@ fn evolve(table: &Table, planned: &SinkTable) -> Result<Evolution> {
     let old_rows =
         if is_emptied { OldRows::Absent { partition_sources: &partition_sources } } else { OldRows::Present };
 
-    let wanted = schema::evolve(&current, &planned.schema, old_rows, metadata.last_column_id())?;
+    let kept = without_unmasked_fields(table, planned, current.clone());
+    let wanted = schema::evolve(&kept, &planned.schema, old_rows, metadata.last_column_id())?;
     let wanted = wanted.with_fields(&planned.schema, |column, field| {
         // Someone may have described a column in the catalog, so a doc is never removed.
         field.doc = planned.comments.get(&column.id).cloned().or(field.doc.take());
@@ -107,8 +108,21 @@ fn evolve(table: &Table, planned: &SinkTable) -> Result<Evolution> {
     })?;
 
     let has_rows = !is_emptied && metadata.current_snapshot().is_some();
-    let fills = if has_rows { fills::plan(table, planned, &current, &wanted)? } else { Fills::new() };
+    let fills = if has_rows { fills::plan(table, planned, &kept, &wanted)? } else { Fills::new() };
     Ok(Evolution { current, wanted, fills })
+}
+
+/// No re-snapshot reaches a marked row, so under a new mask each computed column starts afresh with a new field.
+fn without_unmasked_fields(table: &Table, planned: &SinkTable, mut schema: MappedSchema) -> MappedSchema {
+    if Mode::of(table) == Mode::SoftDelete && planned.is_renewed && hourly_tags::has_new_masks(table, planned) {
+        let is_mark = |column: &Column| soft_delete::COLUMNS.iter().any(|(name, _)| *name == column.name);
+        for column in
+            planned.schema.columns.iter().filter(|column| column.id >= Column::FIRST_DERIVED_ID && !is_mark(column))
+        {
+            schema.field_ids.remove(&column.id);
+        }
+    }
+    schema
 }
 
 /// Whether the planned schema has a field that the table's files must be written again for. That takes a rebuild.

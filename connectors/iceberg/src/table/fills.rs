@@ -8,18 +8,19 @@
 //! **Crashes.** A fill is stored in the same commit as its field, and ends in the commit that ends the rebuild.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use iceberg::arrow::type_to_arrow_type;
-use iceberg::spec::{FormatVersion, Literal, NestedField};
+use iceberg::spec::{FormatVersion, Literal, NestedField, Schema, SchemaRef};
 use pipeline_api::{Code, Column, ColumnType, Error, Result, SinkTable};
 use serde::{Deserialize, Serialize};
 
 use super::loaded::Table;
 use super::schema::{self, MappedSchema};
-use super::{defaults, properties};
+use super::{defaults, hourly_tags};
 use crate::error::OrCode;
-use crate::format::{FormerField, WantedField};
+use crate::format::{FormerField, WantedField, field_ids};
 
 /// By field id. A field that has been replaced keeps its entry, since its successor's may lead to it.
 pub type Fills = BTreeMap<i32, Fill>;
@@ -45,7 +46,7 @@ pub fn plan(table: &Table, planned: &SinkTable, current: &MappedSchema, wanted: 
     for (column, field) in planned.schema.columns.iter().zip(wanted.schema.as_struct().fields()) {
         match current.field_of(column.id) {
             Some(old) if old.id != field.id && keeps_old_values(table, planned, column) => {
-                fills.insert(field.id, Fill::Converted { from: old.id, may_lose: false });
+                fills.insert(field.id, Fill::Converted { from: old.id, may_lose: planned.is_renewed });
             }
             None if !has_initial_defaults(table) => {
                 if let Some(literal) = planned_default(planned, column) {
@@ -59,9 +60,9 @@ pub fn plan(table: &Table, planned: &SinkTable, current: &MappedSchema, wanted: 
     Ok(fills)
 }
 
-/// A re-snapshot that the user has asked for replaces every value, and may be there to mask a computed one.
+/// A computed column's former values may be what a new mask is there to hide.
 fn keeps_old_values(table: &Table, planned: &SinkTable, column: &Column) -> bool {
-    !planned.is_renewed || (table.has_property(properties::SOFT_DELETE) && column.id < Column::FIRST_DERIVED_ID)
+    column.id < Column::FIRST_DERIVED_ID || !hourly_tags::has_new_masks(table, planned)
 }
 
 pub fn has_initial_defaults(table: &Table) -> bool {
@@ -111,10 +112,32 @@ pub fn wanted_field(table: &Table, field: &NestedField, misfits: Misfits) -> Res
     Ok(wanted)
 }
 
-/// How to read each field of the current schema.
-pub fn wanted_fields(table: &Table, misfits: Misfits) -> Result<Vec<WantedField>> {
-    let fields = table.metadata().current_schema().as_struct().fields();
-    fields.iter().map(|field| wanted_field(table, field, misfits)).collect()
+/// How to read each field of a schema.
+pub fn wanted_fields(table: &Table, schema: &Schema, misfits: Misfits) -> Result<Vec<WantedField>> {
+    schema.as_struct().fields().iter().map(|field| wanted_field(table, field, misfits)).collect()
+}
+
+/// The current schema, but with the former fields that this file has in place of new ones. A copy of its rows under that
+/// schema converts nothing, and so cannot fail.
+pub async fn schema_of_file(table: &Table, path: &str) -> Result<SchemaRef> {
+    let current = table.metadata().current_schema();
+    if table.fills().is_none() {
+        return Ok(current.clone());
+    }
+    let in_file = field_ids(table.io(), path).await?;
+    let mut fields = Vec::new();
+    for field in current.as_struct().fields() {
+        let formers = wanted_field(table, field, Misfits::Fail)?.formers;
+        fields.push(match formers.iter().find(|former| in_file.contains(&former.id) && !in_file.contains(&field.id)) {
+            Some(former) => Arc::new(NestedField {
+                name: field.name.clone(),
+                required: false,
+                ..former_field(table, former.id)?.clone()
+            }),
+            None => field.clone(),
+        });
+    }
+    Ok(Arc::new(Schema::builder().with_fields(fields).build().or_code(Code::Internal)?))
 }
 
 /// A field as the last schema that had it did.

@@ -13,6 +13,7 @@ use crate::error::OrCode;
 pub type FieldIds = BTreeMap<u32, i32>;
 
 /// An Iceberg schema, and which of its fields holds each column.
+#[derive(Clone)]
 pub struct MappedSchema {
     pub schema: Schema,
     pub field_ids: FieldIds,

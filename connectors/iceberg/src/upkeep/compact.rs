@@ -99,7 +99,7 @@ pub async fn carry_out(target: &Target, table: &Table, plan: &mut Plan) -> Resul
 async fn copy_rows(table: &Table, rewrite: &Rewrite) -> Result<Option<DataFile>> {
     let schema = table.metadata().current_schema();
     let arrow_schema = Arc::new(schema_to_arrow_schema(schema).or_code(Code::UnsupportedTable)?);
-    let fields = fills::wanted_fields(table, Misfits::Fail)?;
+    let fields = fills::wanted_fields(table, schema, Misfits::Fail)?;
 
     let factory = table.file_factory();
     let path = factory.new_data_path(rewrite.group.label.as_deref(), "parquet");

@@ -13,9 +13,9 @@ use super::compact::carry_out;
 use super::compaction_plan::{Group, Input, Plan, Rewrite};
 use super::target::Target;
 use crate::catalog::ddl;
-use crate::format::has_fields;
+use crate::format::field_ids;
 use crate::snapshot::listing;
-use crate::table::Table;
+use crate::table::{Mode, Table};
 
 /// One commit takes on about this much, which is what a crash may waste.
 const MOST_FILES: usize = 200;
@@ -33,7 +33,10 @@ impl Refill {
     pub fn start(target: Target, table: &Table) -> Option<Self> {
         let schema = table.metadata().current_schema();
         let fields = table.fills()?.keys().copied().filter(|id| schema.field_by_id(*id).is_some()).collect();
-        let task = tokio::spawn(refill(target, fields, table.metadata().last_sequence_number()));
+        // The copy of a row that is marked as deleted keeps the row's former fields.
+        let last_sequence =
+            if Mode::of(table) == Mode::SoftDelete { i64::MAX } else { table.metadata().last_sequence_number() };
+        let task = tokio::spawn(refill(target, fields, last_sequence));
         let since = table.rebuild()?.began_at.unwrap_or_else(now_micros);
         Some(Self { since, task: AbortOnDropHandle::new(task) })
     }
@@ -71,7 +74,8 @@ async fn refill(target: Target, fields: Vec<i32>, last_sequence: i64) -> Result<
         let mut plan = Plan::default();
         let mut bytes = 0;
         for input in inputs {
-            if has_fields(table.io(), &input.file.path, &fields).await? {
+            let in_file = field_ids(table.io(), &input.file.path).await?;
+            if fields.iter().all(|id| in_file.contains(id)) {
                 whole_files.insert(input.file.path);
             } else if bytes < MOST_BYTES {
                 bytes += input.file.bytes;

@@ -9,7 +9,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use pipeline_api::{Result, TableId};
+use pipeline_api::{HeldBack, Result, TableId};
 use serde::{Deserialize, Serialize};
 
 use super::apply::RowDecoder;
@@ -115,6 +115,18 @@ impl Cascades {
     pub fn awaited(&self) -> BTreeSet<TableId> {
         let is_hopeful = |id: &&TableId| self.attempts.get(id).is_none_or(|attempts| *attempts < MAX_AWAITED_BUILDS);
         self.unindexed().filter(is_hopeful).cloned().collect()
+    }
+
+    /// The children whose index has been tried too often. Their cascades do not reach the sinks until it is filled.
+    pub fn held_back(&self) -> Vec<HeldBack> {
+        let awaited = self.awaited();
+        let held_back = |id: &TableId| HeldBack {
+            table: id.clone(),
+            reason: "writes or locks keep the index of its cascades from being filled".to_owned(),
+            fix: "pause the writes to it and to its parents for a moment, or set `scan.cascades.enabled: false`"
+                .to_owned(),
+        };
+        self.unindexed().filter(|id| !awaited.contains(id)).map(held_back).collect()
     }
 
     /// The children that have no index.

@@ -28,6 +28,9 @@ pub struct Table {
     /// The new name of a table that is no longer captured because it was renamed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renamed_to: Option<TableId>,
+    /// The table has gone on under that name with no gap, and the engine has yet to be told so.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_continued: bool,
     /// The declared types, by column name in lower case. A column that the log has yet to show may be here already.
     pub declared: BTreeMap<String, DeclaredType>,
     /// The ids of the declared booleans that have held another number, and are integers since.
@@ -65,6 +68,7 @@ impl Table {
             last_column_id: 0,
             successor: 0,
             renamed_to: None,
+            is_continued: false,
             declared: BTreeMap::new(),
             integers: BTreeSet::new(),
             excluded: Vec::new(),

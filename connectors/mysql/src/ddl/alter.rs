@@ -222,6 +222,7 @@ fn fill(definition: Cursor) -> Fill {
     let may_have_implicit_default =
         definition.contains("NOT NULL") || definition.contains("KEY") || definition.starts_with_any(&["TIMESTAMP"]);
     match definition.after("DEFAULT").map(|default| default.rest()) {
+        Some(_) if constants::of_definition(definition).is_some() => Fill::Default,
         // The default is an expression, or the call of a function.
         Some([Token::Symbol('('), ..] | [Token::Word(_), Token::Symbol('('), ..]) => Fill::Computed,
         Some([value, ..]) if !value.is("NULL") => Fill::Default,

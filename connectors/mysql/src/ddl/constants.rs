@@ -9,14 +9,15 @@ use super::tokens::Token;
 
 const NUMBER_TYPES: &[&str] =
     &["TINYINT", "SMALLINT", "MEDIUMINT", "INT", "INTEGER", "BIGINT", "BOOL", "BOOLEAN", "DECIMAL", "NUMERIC"];
-const TEXT_TYPES: &[&str] = &["VARCHAR", "CHAR", "TINYTEXT", "TEXT", "MEDIUMTEXT", "LONGTEXT"];
+const TEXT_TYPES: &[&str] = &["VARCHAR", "CHAR", "TINYTEXT"];
+const LONG_TEXT_TYPES: &[&str] = &["TEXT", "MEDIUMTEXT", "LONGTEXT"];
 /// After any other token, a default may go on as an expression.
 const NEXT_ATTRIBUTES: &[&str] = &["NOT NULL", "NULL", "COMMENT", "AFTER", "FIRST", "COLLATE", "CHECK"];
 
 /// `definition` starts with the column's type.
 pub fn of_definition(definition: Cursor) -> Option<String> {
     let is_number = definition.starts_with_any(NUMBER_TYPES);
-    let is_text = definition.starts_with_any(TEXT_TYPES);
+    let is_text = definition.starts_with_any(TEXT_TYPES) || definition.starts_with_any(LONG_TEXT_TYPES);
     let is_required = definition.contains("NOT NULL");
     if definition.contains("CHECK") && !definition.contains("DEFAULT") {
         // NOT NULL may be a part of the check.
@@ -37,6 +38,11 @@ pub fn of_definition(definition: Cursor) -> Option<String> {
         return number(literal);
     }
 
+    // MySQL takes the default of a TEXT column only in parentheses.
+    let literal = match literal {
+        [Token::Symbol('('), inner @ .., Token::Symbol(')')] if definition.starts_with_any(LONG_TEXT_TYPES) => inner,
+        _ => literal,
+    };
     let [quoted @ Token::Quoted(text)] = literal else { return None };
     let mut labels = definition.rest().iter().take_while(|token| **token != Token::Symbol(')'));
     let is_label = definition.starts_with_any(&["ENUM"]) && labels.any(|label| label == quoted);
@@ -75,6 +81,19 @@ pub fn forget(alterations: &mut [Alteration]) {
     }
 }
 
+/// Does the same where the tokens have lost what the `statement` had. A session decides what a backslash means, and
+/// MariaDB takes a default in other quotes than single ones for the name of a column.
+pub fn forget_doubtful(alterations: &mut [Alteration], statement: &str) {
+    let may_be_name = |text: &str| {
+        ['`', '"'].iter().any(|quote| text.contains(*quote) || statement.contains(&format!("{quote}{text}{quote}")))
+    };
+    for alteration in alterations {
+        if let Alteration::Add { constant, .. } = alteration {
+            constant.take_if(|text| statement.contains('\\') || may_be_name(text));
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -89,6 +108,7 @@ mod tests {
         for (definition, expected) in [
             ("int NOT NULL", "0"),
             ("longtext NOT NULL AFTER id", ""),
+            ("longtext DEFAULT ('x') NOT NULL", "x"),
             ("bool DEFAULT b'1' NOT NULL", "1"),
             ("BOOLEAN NOT NULL DEFAULT false", "0"),
             ("decimal(5, 2) DEFAULT -1.50 COMMENT 'x'", "-1.50"),

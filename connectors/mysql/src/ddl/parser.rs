@@ -12,10 +12,9 @@ use super::tokens::tokenize;
 pub fn effects(text: &str, database: &str, mode: SqlMode) -> Vec<RowEffect> {
     let tokens = tokenize(text);
     let mut effects = parse_statement(Cursor::new(&tokens), database, mode).unwrap_or_default();
-    // What a backslash means in a literal depends on the session.
-    for effect in effects.iter_mut().filter(|_| text.contains('\\')) {
+    for effect in &mut effects {
         if let RowEffect::Alter(_, alterations) = effect {
-            constants::forget(alterations);
+            constants::forget_doubtful(alterations, text);
         }
     }
     effects

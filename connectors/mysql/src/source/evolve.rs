@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Column, ExcludedColumn, Result, TableSchema};
+use pipeline_api::{Column, ExcludedColumn, Result, TableId, TableSchema};
 use pipeline_cdc::{Purpose, excluded_key_column};
 
 use super::conversions::keeps_values;
@@ -156,6 +156,18 @@ pub fn migrated(old: &Table, statements: &[Vec<Alteration>]) -> Table {
         table = altered(&table, &alterations);
     }
     table
+}
+
+/// The same table under a new name. It is not read until the catalog has confirmed that name.
+pub fn renamed(old: &Table, to: &TableId) -> Table {
+    let schema = Arc::new(TableSchema { id: to.clone(), ..(*old.schema).clone() });
+    Table {
+        schema,
+        successor: old.identity(),
+        migration: None,
+        unreviewed: Some(old.unreviewed.clone().unwrap_or_default()),
+        ..old.clone()
+    }
 }
 
 /// The table after another, with this identity, has been renamed to its name.

@@ -221,8 +221,11 @@ fn add_new_tables(
 ) -> Result<()> {
     let Some(scan) = handler.reviewer.pending() else { return Ok(()) };
     let takes_snapshots = config.startup.takes_snapshot() || start == StartKind::AbandonedLog;
+    // A new name may be that of a table which has gone from the catalog. The log tells, and the review adds the others.
+    let has_lost_table = capture.tables().any(|table| scan.tables.iter().all(|found| *found.id() != table.schema.id));
+    let may_be_renamed = has_lost_table && takes_snapshots && start != StartKind::AbandonedLog;
     for found in &scan.tables {
-        if capture.table(found.id()).is_some() {
+        if capture.table(found.id()).is_some() || (may_be_renamed && !config.capture.names_outright(found.id())) {
             continue;
         }
         // A prepared XA transaction may hold rows of this table.

@@ -161,6 +161,7 @@ impl LogReader for BinlogReader {
 
     fn held_back(&self, capture: &Capture) -> Vec<HeldBack> {
         let mut held_back = self.handler.reviewer.held_back().to_vec();
+        held_back.extend(self.handler.cascades.held_back());
         held_back.extend(capture.lost_by_rename(&self.handler.tracker.config.capture));
         held_back
     }

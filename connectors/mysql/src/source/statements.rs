@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pipeline_api::{Code, Error, Event, Output, Result, TableId};
-use pipeline_cdc::{Purpose, SKIP_LOG};
+use pipeline_cdc::{ExistingRows, Purpose, SKIP_LOG};
 
 use super::capture::Capture;
 use super::evolve;
@@ -210,8 +210,28 @@ impl StatementContext<'_> {
     }
 
     async fn retire_renamed(&mut self, old: &Table, new_name: Option<TableId>) -> Result<()> {
-        self.capture.retire_table(&Table { migration: None, renamed_to: new_name.clone(), ..old.clone() });
         let config = &self.tracker.config;
+        // The index of cascades is by name, and only a snapshot makes up for the time that it takes to fill it again.
+        let is_plain = !self.cascades.tracks(&old.schema.id);
+        let continued = new_name
+            .as_ref()
+            .filter(|to| is_plain && config.captures(to) && self.capture.can_continue(&old.schema.id, to));
+
+        let is_continued = continued.is_some();
+        self.capture.retire_table(&Table {
+            migration: None,
+            renamed_to: new_name.clone(),
+            is_continued,
+            ..old.clone()
+        });
+        if let Some(to) = continued {
+            // The statement itself must not count as one that has replaced the table.
+            let mut table = Table { since: self.origin.position, ..evolve::renamed(old, to) };
+            table.apply_exclusions(&config.capture);
+            let existing_rows =
+                if config.startup.takes_snapshot() { ExistingRows::Snapshot } else { ExistingRows::Skip };
+            self.capture.add_table(table, existing_rows)?;
+        }
         if let Some(to) = new_name
             && config.capture.selects(&to)
             && config.startup.takes_snapshot()

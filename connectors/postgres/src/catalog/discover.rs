@@ -118,6 +118,7 @@ fn table_of(facts: &TableFacts, types: &Types, config: &PostgresConfig) -> Table
         is_retyped: false,
         may_have_new_values: false,
         renamed_to: None,
+        is_continued: false,
         is_partitioned: facts.is_partitioned,
         has_whole_old_rows: facts.has_full_identity && facts.leaves.iter().all(|leaf| leaf.has_full_identity),
         leaves: leaves.collect(),

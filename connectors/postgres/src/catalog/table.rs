@@ -46,6 +46,9 @@ pub struct Table {
     /// The new name of a table that is no longer captured because it was renamed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renamed_to: Option<TableId>,
+    /// The table has gone on under that name with no gap, and the engine has yet to be told so.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_continued: bool,
     pub is_partitioned: bool,
     /// The table and all its partitions have `REPLICA IDENTITY FULL`.
     pub has_whole_old_rows: bool,

@@ -66,6 +66,10 @@ impl CapturedTable for Table {
     fn renamed_to(&self) -> Option<&TableId> {
         self.renamed_to.as_ref()
     }
+
+    fn take_is_continued(&mut self) -> bool {
+        std::mem::take(&mut self.is_continued)
+    }
 }
 
 impl RowBuffer for ChangeBuffer {

@@ -8,7 +8,8 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Code, ConstantDefault, Error, Output, Resnapshot, Result, RowSet, Source, SourceState, Step, TableId, TableSchema,
+    Code, ConstantDefault, Error, Output, Rename, Resnapshot, Result, RowSet, Source, SourceState, Step, TableId,
+    TableSchema,
 };
 use pipeline_cdc::CapturedTable;
 
@@ -87,6 +88,10 @@ impl Resnapshot for FinishedSource {
     fn cancel_copy(&mut self, _: &TableId) {}
 
     fn take_defaults(&mut self) -> Vec<ConstantDefault> {
+        Vec::new()
+    }
+
+    fn take_renames(&mut self) -> Vec<Rename> {
         Vec::new()
     }
 

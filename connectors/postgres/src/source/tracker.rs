@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pipeline_api::{Event, Output, Result, TableId};
+use pipeline_api::{Event, Output, Result, TableId, TableSchema};
 use pipeline_cdc::{ExistingRows, KeyOrder, Purpose};
 
 use super::capture::Capture;
@@ -125,15 +125,25 @@ impl TableTracker {
 
         // All go before any comes back, because two tables may have swapped their names.
         let mut logged_transactions = HashMap::new();
+        let mut continued = HashMap::new();
         for old in different.iter().filter_map(|id| known.get(id)) {
             if find(&scan.tables, &old.schema.id).is_none() {
-                self.retire(old, capture, output).await?;
+                let renamed = scan.tables.iter().find_map(|found| only_renamed(old, found));
+                let renamed = renamed.filter(|table| !known.contains_key(&table.schema.id));
+                let renamed = renamed.filter(|table| capture.can_continue(&old.schema.id, &table.schema.id));
+                self.retire(old, renamed.as_ref(), capture, output).await?;
+                continued.extend(renamed.map(|table| (table.schema.id.clone(), table)));
             } else if let Some(buffer) = capture.remove_buffer(&old.oid) {
                 logged_transactions.insert(old.oid, buffer.transactions_since_new_leaf);
             }
         }
 
         for found in scan.tables.iter().filter(|found| different.contains(found.id())) {
+            if let Some(table) = continued.remove(found.id()) {
+                tracing::info!("capturing renamed table {}", found.id());
+                capture.add_table(table, ExistingRows::Snapshot)?;
+                continue;
+            }
             let Some(old) = known.get(found.id()) else {
                 tracing::info!("capturing new table {}", found.id());
                 add_table(found, Some(scan.mark), capture)?;
@@ -176,10 +186,18 @@ impl TableTracker {
     }
 
     /// Stops capturing a table that is no longer there under its name, and tells the engine where it has gone.
-    async fn retire(&self, old: &Table, capture: &mut Capture, output: &mut dyn Output) -> Result<()> {
+    /// `continued` is the table under its new name, if it goes on as it is.
+    async fn retire(
+        &self,
+        old: &Table,
+        continued: Option<&Table>,
+        capture: &mut Capture,
+        output: &mut dyn Output,
+    ) -> Result<()> {
         let in_catalog = catalog::describe(&self.session, &self.config, &[old.oid]).await?.pop();
         let renamed_to = in_catalog.as_ref().map(CatalogTable::id).filter(|id| **id != old.schema.id).cloned();
-        capture.retire_table(&Table { renamed_to: renamed_to.clone(), ..old.clone() });
+        let is_continued = continued.is_some_and(|table| renamed_to.as_ref() == Some(&table.schema.id));
+        capture.retire_table(&Table { renamed_to: renamed_to.clone(), is_continued, ..old.clone() });
 
         if in_catalog.is_none() {
             output.emit(Event::Dropped(old.schema.clone())).await?;
@@ -188,6 +206,16 @@ impl TableTracker {
         }
         Ok(())
     }
+}
+
+/// `old` under the name of `found`, if that is the same table and nothing else of it has changed.
+fn only_renamed(old: &Table, found: &CatalogTable) -> Option<Table> {
+    if found.table.oid != old.oid {
+        return None;
+    }
+    let table =
+        Table { schema: Arc::new(TableSchema { id: found.id().clone(), ..(*old.schema).clone() }), ..old.clone() };
+    (evolve::from_catalog(&table, found, None).table == table).then_some(table)
 }
 
 fn find<'a>(tables: &'a [CatalogTable], id: &TableId) -> Option<&'a Table> {

@@ -72,6 +72,14 @@ impl Transform {
         self.columns.iter().chain(condition).any(|expression| expression.inputs.contains(&input))
     }
 
+    /// Whether the projection or the filter reads a constant of the table, such as its name.
+    pub fn reads_constants(&self) -> bool {
+        let inputs = 0..self.expression_inputs.fields().len();
+        inputs
+            .filter(|input| self.reads(*input))
+            .any(|input| matches!(self.extra_column(input), Some(ExtraColumn::Constant(_))))
+    }
+
     /// Whether some column of the input does not reach the output as it is.
     pub fn hides_columns(&self) -> bool {
         (0..self.input.columns.len()).any(|input| self.output_of(input).is_none())

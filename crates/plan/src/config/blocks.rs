@@ -87,6 +87,7 @@ impl<'a, 'b> FileReader<'a, 'b> {
             zone,
             is_batch: settings.is_batch,
             pauses_tables: settings.pauses_tables,
+            most_spooled_bytes: settings.most_spooled_bytes,
             acknowledged: settings.acknowledged,
             source_type: source.type_name,
             source: source.config,

@@ -81,6 +81,11 @@ pub const PIPELINE: KeyHelp = &[
          the other tables go on without it.",
     ),
     (
+        "pause.max-size",
+        "How much of the state the changes of paused tables may take, where no snapshot could bring them back. The \
+         default is `1GB`.",
+    ),
+    (
         "on-error",
         "What happens to a row that cannot be read, computed or written. The default is `fail`, which stops the run. \
          `dead-letter` sends the row to the `dead-letter-table`.",

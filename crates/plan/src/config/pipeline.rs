@@ -39,6 +39,8 @@ pub struct Pipeline {
     pub is_batch: bool,
     /// An error of one table pauses that table, and does not stop the run.
     pub pauses_tables: bool,
+    /// The most bytes that the changes of paused tables may take in the state.
+    pub most_spooled_bytes: u64,
     /// The warnings that the file says it knows of.
     pub acknowledged: Vec<Warning>,
     /// The `type` of the `source` block, such as `postgres`.

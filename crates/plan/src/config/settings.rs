@@ -39,6 +39,7 @@ pub struct Settings {
     pub is_batch: bool,
     pub takes_first_route: bool,
     pub pauses_tables: bool,
+    pub most_spooled_bytes: u64,
     pub dead_letters: Option<DeadLetterTable>,
     pub acknowledged: Vec<Warning>,
 }
@@ -75,6 +76,7 @@ impl Settings {
             is_batch: options.choice("execution.runtime-mode", RUNTIME_MODES).unwrap_or(false),
             takes_first_route: options.choice("route-mode", ROUTE_MODES).unwrap_or(false),
             pauses_tables: options.choice("on-table-error", &[("fail", false), ("pause", true)]).unwrap_or(false),
+            most_spooled_bytes: options.parsed("pause.max-size", KeyKind::Text, parse_spool_size).unwrap_or(1 << 30),
             dead_letters: read_dead_letters(options),
             acknowledged: read_acknowledged(options),
         };
@@ -106,6 +108,12 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     }
     text.parse()
         .map_err(|_| "write a port, which listens on loopback, or ADDRESS:PORT, such as 0.0.0.0:9100".to_owned())
+}
+
+fn parse_spool_size(text: &str) -> Result<u64, String> {
+    pipeline_api::parse_size(text)
+        .map(|bytes| bytes as u64)
+        .ok_or_else(|| "write a whole number of MB or GB".to_owned())
 }
 
 fn read_dead_letters(options: &mut Options) -> Option<DeadLetterTable> {

@@ -83,15 +83,19 @@ impl History {
     /// Each table that is delivered or read, paired with its ids after the routes.
     pub fn streams(&self) -> impl Iterator<Item = (&TableId, &[TableId])> {
         let derived = self.records.iter().filter(|(_, record)| record.is_derived).map(|(id, _)| id);
-        self.captured.iter().chain(derived).map(|id| {
-            let targets = self.records.get(id).map_or(std::slice::from_ref(id), |record| &record.targets);
-            (id, targets)
-        })
+        self.captured.iter().chain(derived).map(|id| self.stream(id))
+    }
+
+    fn stream<'a>(&'a self, id: &'a TableId) -> (&'a TableId, &'a [TableId]) {
+        (id, self.records.get(id).map_or(std::slice::from_ref(id), |record| &record.targets))
     }
 
     pub fn fingerprints(&self) -> Fingerprints {
         let mut tables = BTreeMap::new();
-        for (id, targets) in self.streams() {
+        // No re-snapshot follows a pause with a spool, so an edit during it counts as it would have before.
+        let spooled = Pause::spooled(&self.paused);
+        let spooled = spooled.iter().filter(|id| self.has_delivered(id)).map(|id| self.stream(id));
+        for (id, targets) in self.streams().chain(spooled) {
             let mut deliveries = BTreeSet::new();
             for (sink, schemas) in &self.sink_schemas {
                 for target in targets.iter().filter(|target| schemas.contains_key(target)) {

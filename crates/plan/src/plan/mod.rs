@@ -23,6 +23,7 @@ mod parts;
 mod pause;
 mod program;
 mod rebuilds;
+mod renames;
 mod renewal;
 mod screening;
 mod sink_schema;

@@ -1,7 +1,7 @@
 //! Tables that an error of their own has taken out of the pipeline.
 //!
 //! The source treats a paused table as if the file had excluded it. So its log is released, and it comes back through a
-//! re-snapshot.
+//! re-snapshot. Where that would not bring back what it has missed, the source goes on, and the engine spools its events.
 
 use std::collections::BTreeSet;
 
@@ -23,15 +23,19 @@ pub struct Pause {
     pub fix: Option<String>,
     /// The checks of a start show the cause, and so can tell when it is gone.
     pub is_checked: bool,
+    /// The events of its one table wait in the state.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_spooled: bool,
 }
 
 impl Pause {
     /// The pause for an error of the table `id`, which may be one before or after the routes. An error says why the
     /// tables cannot be paused.
     pub fn of(pipeline: &Pipeline, topology: &Topology, id: &TableId) -> Result<Self, &'static str> {
-        if !pipeline.source.properties().starts_whole() || pipeline.source.properties().is_stateless() {
-            return Err("no snapshot would bring back the changes that it misses");
+        if pipeline.source.properties().is_stateless() {
+            return Err("its source keeps no state");
         }
+        let mut is_spooled = !pipeline.source.properties().starts_whole();
         let origins = topology.targets.get(id).map(|target| target.origins.clone()).unwrap_or_default();
         let own = topology.streams.contains_key(id).then(|| id.clone());
         let group = Renewal::of(pipeline, topology, origins.into_iter().chain(own)).tables;
@@ -43,12 +47,15 @@ impl Pause {
             if stream.origin == Origin::DeadLetters {
                 return Err("it takes the failed rows of every table");
             }
-            if is_append_only
+            is_spooled |= is_append_only
                 || rule.is_some_and(|rule| rule.is_soft_delete)
-                || sinks.any(|&sink| pipeline.sinks[sink].config.properties().needs_every_change)
-            {
-                return Err("it is delivered as a history of changes, which no snapshot would bring back");
-            }
+                || sinks.any(|&sink| pipeline.sinks[sink].config.properties().needs_every_change);
+        }
+        let mut targets = group.iter().flat_map(|id| &topology.streams[id].targets);
+        if is_spooled && (group.len() > 1 || targets.any(|target| topology.targets[target].origins.len() > 1)) {
+            return Err(
+                "no snapshot would bring back its changes, and they must stay in order with those of other tables",
+            );
         }
 
         let (mut tables, derived): (BTreeSet<_>, _) =
@@ -57,7 +64,12 @@ impl Pause {
             // The source has met the error before the table got into a plan.
             tables.insert(id.clone());
         }
-        Ok(Self { tables, derived, cause: String::new(), fix: None, is_checked: false })
+        Ok(Self { tables, derived, cause: String::new(), fix: None, is_checked: false, is_spooled })
+    }
+
+    /// The source's tables whose events these pauses spool.
+    pub fn spooled(pauses: &[Self]) -> BTreeSet<TableId> {
+        pauses.iter().filter(|pause| pause.is_spooled).flat_map(|pause| &pause.tables).cloned().collect()
     }
 
     pub fn has(&self, id: &TableId) -> bool {
@@ -72,6 +84,9 @@ impl Pause {
     /// The fix for the cause, and the way back.
     pub fn advice(&self) -> String {
         let way_back = match self.tables.first() {
+            Some(_) if self.is_spooled && !self.ends_by_itself() => {
+                "start the pipeline again. Its changes wait until then".to_owned()
+            }
             Some(table) if !self.ends_by_itself() => format!("`pipeline resnapshot FILE {table}` brings it back"),
             _ => "it comes back by itself".to_owned(),
         };

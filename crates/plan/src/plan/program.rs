@@ -9,6 +9,7 @@ use pipeline_api::{
 
 use super::convert::{Casts, Converted, convert};
 use super::history::History;
+use super::renames::RenamedTarget;
 use super::sink_schema::SinkSchema;
 use super::stored::StoredPlan;
 use super::table_plan::TablePlan;
@@ -29,6 +30,7 @@ pub struct Plan {
     pub(super) restarted: BTreeSet<TableId>,
     pub(super) source: SourceName,
     pub(super) notes: Notes,
+    pub(super) renames: BTreeMap<TableId, RenamedTarget>,
     /// The defaults that the sinks give their rows themselves, by the source's table and column id.
     pub(super) defaults: BTreeMap<TableId, BTreeMap<u32, ArrayRef>>,
 }
@@ -118,6 +120,7 @@ impl Plan {
             retention,
             partition_keys,
             unstable_columns,
+            renamed_from: self.renamed_from(sink, id),
             comments: self.sink_comments(sink, id, target),
             defaults: self.sink_defaults(sink, id, target),
             masks: self.masks_digest(&target.origins),

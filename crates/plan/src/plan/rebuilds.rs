@@ -85,7 +85,8 @@ impl Plan {
                     .evolved(pipeline, previous, id)
                     .iter()
                     .any(|evolved| is_recounted || evolved.would_show_half_filled());
-            if is_needed {
+            let is_keyless = self.history.targets.get(id).is_some_and(|schema| schema.key.is_empty());
+            if is_needed || (is_keyless && self.is_renamed_and_read(id)) {
                 rebuilds.entry(id.clone()).or_insert(delivered_until);
             }
         }

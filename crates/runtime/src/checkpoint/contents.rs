@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use pipeline_api::journal::Extent;
 use pipeline_api::{Marker, Result, SourceState, TableId};
 use pipeline_flow::StoredOperators;
 use pipeline_plan::plan::StoredPlan;
@@ -40,6 +41,9 @@ pub struct Checkpoint {
     /// The names of the sinks' own files.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sink_files: Vec<String>,
+    /// The events of paused tables, in files beside those of the sinks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spools: Vec<(TableId, Extent)>,
     /// A sink had accepted changes that it could not commit yet.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_backlogs: bool,
@@ -77,6 +81,7 @@ impl Checkpoint {
             dead_letters: 0,
             files: Vec::new(),
             sink_files: Vec::new(),
+            spools: Vec::new(),
             has_backlogs: false,
             rewind: None,
             elsewhere: BTreeSet::new(),

@@ -35,11 +35,24 @@ pub struct Request {
     pub resumed: BTreeSet<TableId>,
 }
 
+/// A request as its file has it.
+#[derive(Serialize, Deserialize)]
+struct Numbered {
+    /// This is higher than that of each request which was waiting when this one was left.
+    #[serde(default)]
+    number: u64,
+    #[serde(flatten)]
+    request: Request,
+}
+
 impl Request {
+    fn ends(&self, pause: &Pause) -> bool {
+        self.skip_log || self.tables.iter().chain(&self.resumed).any(|id| pause.has(id))
+    }
+
     /// The pauses that hold once this request has been taken up. A new pause outlasts a request to end an earlier one.
     pub fn pauses_after(&self, history: &History) -> Vec<Pause> {
-        let is_ended = |pause: &Pause| self.skip_log || self.tables.iter().chain(&self.resumed).any(|id| pause.has(id));
-        let mut pauses: Vec<Pause> = history.paused.iter().filter(|pause| !is_ended(pause)).cloned().collect();
+        let mut pauses: Vec<Pause> = history.paused.iter().filter(|pause| !self.ends(pause)).cloned().collect();
         for pause in &self.pauses {
             if !pauses.contains(pause) {
                 pauses.push(pause.clone());
@@ -50,7 +63,18 @@ impl Request {
 
     pub fn leave(&self, state: &Location) -> Result<()> {
         let file = state.join(FOLDER).join(&format!("{}{COPY}", Uuid::new_v4()));
-        file.create(&serde_json::to_vec(self)?).map(drop)
+        let numbered = Numbered { number: Requests::read(state)?.last_number + 1, request: self.clone() };
+        file.create(&serde_json::to_vec(&numbered)?).map(drop)
+    }
+
+    fn add_later(&mut self, later: Self) {
+        self.pauses.retain(|pause| !later.ends(pause));
+        self.tables.extend(later.tables);
+        self.skip_log |= later.skip_log;
+        self.repairs.extend(later.repairs);
+        self.renewals.extend(later.renewals);
+        self.pauses.extend(later.pauses);
+        self.resumed.extend(later.resumed);
     }
 
     pub fn leave_stop(state: &Location, run: Uuid) -> Result<()> {
@@ -62,6 +86,7 @@ impl Request {
 #[derive(Default)]
 pub struct Requests {
     pub merged: Request,
+    last_number: u64,
     files: Vec<Location>,
     stops: Vec<String>,
 }
@@ -70,6 +95,7 @@ impl Requests {
     pub fn read(state: &Location) -> Result<Self> {
         let folder = state.join(FOLDER);
         let mut requests = Self::default();
+        let mut waiting: Vec<Numbered> = Vec::new();
         for name in folder.list()? {
             let file = folder.join(&name);
             if name.ends_with(STOP) {
@@ -77,16 +103,15 @@ impl Requests {
             } else if name.ends_with(COPY)
                 && let Some(bytes) = file.read()?
             {
-                let request: Request =
-                    serde_json::from_slice(&bytes).map_err(|cause| Error::from(cause).within(&file))?;
-                requests.merged.tables.extend(request.tables);
-                requests.merged.skip_log |= request.skip_log;
-                requests.merged.repairs.extend(request.repairs);
-                requests.merged.renewals.extend(request.renewals);
-                requests.merged.pauses.extend(request.pauses);
-                requests.merged.resumed.extend(request.resumed);
+                waiting.push(serde_json::from_slice(&bytes).map_err(|cause| Error::from(cause).within(&file))?);
                 requests.files.push(file);
             }
+        }
+
+        waiting.sort_by_key(|numbered| numbered.number);
+        for Numbered { number, request } in waiting {
+            requests.last_number = number;
+            requests.merged.add_later(request);
         }
         Ok(requests)
     }

@@ -34,6 +34,8 @@ pub struct Commit {
     /// For each sink, how many of its tables have changes.
     pub written: Vec<usize>,
     pub unsynced: Vec<UnsyncedFile>,
+    /// The files to remove once this is committed. The sinks add theirs.
+    pub spent_files: Vec<String>,
     /// How far the sinks have the log once this is committed. It is absent if that is no progress.
     pub reached: Option<LogPoint>,
     pub started: Instant,
@@ -45,12 +47,11 @@ impl Commit {
         let id = self.checkpoint.id;
         let mut decision = None;
         let mut followers = Vec::new();
-        let mut spent_files = Vec::new();
         for (sink, prepared) in pipeline.sinks.iter().zip(std::mem::take(&mut self.prepared)) {
             let Prepared { state, is_settled, files, commit } = reply_of(prepared).await;
             self.checkpoint.has_backlogs |= !is_settled;
             self.checkpoint.sink_files.extend(files.needed);
-            spent_files.extend(files.spent);
+            self.spent_files.extend(files.spent);
             if !state.is_null() {
                 self.checkpoint.sinks.insert(sink.key.clone(), state);
             }
@@ -82,7 +83,7 @@ impl Commit {
         fault::point("committed");
 
         store.remove_before(id)?;
-        store.remove_sink_files(&spent_files)?;
+        store.remove_sink_files(&self.spent_files)?;
         fault::point("cleaned");
 
         tracing::debug!(

@@ -1,6 +1,6 @@
 //! Keeps the source's snapshots in step with the plan.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use pipeline_api::{Code, Error, Resnapshot, Result, RowSet, Source, TableId, now_micros};
 use pipeline_flow::Flow;
@@ -8,6 +8,7 @@ use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{History, Plan, ReplacedInput};
 
 use super::run::Run;
+use super::spools::Spools;
 
 /// The source's ability to read a table again, or the error that refuses it.
 pub fn resnapshots<'a>(source: &'a mut dyn Source, table: &TableId) -> Result<&'a mut dyn Resnapshot> {
@@ -17,10 +18,24 @@ pub fn resnapshots<'a>(source: &'a mut dyn Source, table: &TableId) -> Result<&'
 
 /// Starts the re-snapshots that a sink needs for a new default or a change of type, and then tells the plan which tables are rebuilt.
 /// Every other re-snapshot must have been asked for.
-pub fn follow_rebuilds(run: &Run, source: &mut dyn Source, previous: &History, plan: &mut Plan) -> Result<()> {
+pub fn follow_rebuilds(
+    run: &Run,
+    source: &mut dyn Source,
+    spools: &Spools,
+    previous: &History,
+    plan: &mut Plan,
+) -> Result<()> {
+    let copies = source.copies();
     let Some(snapshots) = source.as_resnapshot() else { return Ok(()) };
+    for rename in snapshots.take_renames() {
+        // A sink that renames its table has the rows already, so a first snapshot would double them.
+        if plan.rename(&run.pipeline, previous, &rename) && copies.iter().any(|copy| copy.table == rename.to) {
+            snapshots.cancel_copy(&rename.to);
+            snapshots.copy_again(&rename.to)?;
+        }
+    }
     for (id, rows) in snapshots.parts() {
-        if !plan.can_take_part(&run.pipeline, &id, &rows) {
+        if spools.delays(&id) || !plan.can_take_part(&run.pipeline, &id, &rows) {
             tracing::warn!("copying all of {id} again, because its rules or sinks cannot tell that part from the rest");
             snapshots.repair(&id, &RowSet::all())?;
         }
@@ -28,7 +43,8 @@ pub fn follow_rebuilds(run: &Run, source: &mut dyn Source, previous: &History, p
     let mut unfilled = BTreeSet::new();
     for default in snapshots.take_defaults() {
         let id = default.table.clone();
-        if !plan.fill(&run.pipeline, previous, default) && !run.pipeline.source.table_properties(&id).is_append_only {
+        let is_filled = !spools.delays(&id) && plan.fill(&run.pipeline, previous, default);
+        if !is_filled && !run.pipeline.source.table_properties(&id).is_append_only {
             unfilled.insert(id);
         }
     }
@@ -44,6 +60,14 @@ pub fn follow_rebuilds(run: &Run, source: &mut dyn Source, previous: &History, p
     let delivered_until = delivered_until.map_or_else(now_micros, |seconds| (seconds * 1e6) as i64);
     plan.follow_rebuilds(&run.pipeline, previous, &snapshots.unfinished(), delivered_until);
     Ok(())
+}
+
+/// Gives up the snapshots of renamed tables that no sink needs. `refused` are the targets that some sink has not renamed.
+pub fn follow_renames(source: &mut dyn Source, plan: &Plan, refused: &HashSet<TableId>) {
+    let Some(snapshots) = source.as_resnapshot() else { return };
+    for (_, target) in plan.renamed_everywhere().filter(|(id, _)| !refused.contains(id)) {
+        target.origins.iter().for_each(|origin| snapshots.cancel_copy(origin));
+    }
 }
 
 /// A backfill's rows reach no operator. So it becomes a repair where a join holds rows that lack the new column.

@@ -9,8 +9,8 @@ use pipeline_api::{Error, Response, Result};
 use super::heartbeat::{self, Heartbeat};
 use super::run::Run;
 use super::session::{Ending, Session};
-use super::table_errors;
-use crate::checkpoint::{ShardCount, Store};
+use super::table_errors::{self, Occasion};
+use crate::checkpoint::{Request, ShardCount, Store};
 use crate::monitor::Phase;
 use crate::recovery::renamed;
 
@@ -54,7 +54,7 @@ impl Run {
             self.reached.savepoint.store(true, Ordering::Relaxed);
         }
 
-        self.retrying(async || table_errors::resume_cured(&self.pipeline).await).await?;
+        self.retrying(async || table_errors::resume_cured(&self.pipeline, Occasion::Start).await).await?;
 
         let mut backoff = FIRST_BACKOFF;
         loop {
@@ -71,6 +71,7 @@ impl Run {
             if session.has_made_progress() {
                 backoff = FIRST_BACKOFF;
             }
+            let request = std::mem::take(&mut session.request);
             if matches!(outcome, Ok(Ending::Abandoned)) {
                 // A sink that is stuck in a system call cannot be cancelled, and ends with the process.
                 let _ = tokio::time::timeout(FIRST_BACKOFF, session.shut_down()).await;
@@ -89,7 +90,7 @@ impl Run {
                     return Ok(());
                 }
                 Err(error) => {
-                    match self.retrying(async || self.contain(store, &error).await).await? {
+                    match self.retrying(async || self.contain(store, &request, &error).await).await? {
                         Some(true) => {}
                         _ => self.back_off(error, &mut backoff).await?,
                     }
@@ -101,11 +102,14 @@ impl Run {
         }
     }
 
-    /// Deals with an error of one table so that the next session can go on, and returns whether it has.
-    async fn contain(&self, store: &Store, error: &Error) -> Result<bool> {
+    /// Deals with an error of one table so that the next session can go on, and returns whether it has. The session
+    /// that has failed began with `taken`.
+    async fn contain(&self, store: &Store, taken: &Request, error: &Error) -> Result<bool> {
         match error.response() {
-            Response::Renew(id) if table_errors::renew(&self.pipeline, store, &id, error).await? => Ok(true),
-            Response::Renew(id) | Response::Pause(id) => table_errors::pause(&self.pipeline, store, &id, error).await,
+            Response::Renew(id) if table_errors::renew(&self.pipeline, store, taken, &id, error).await? => Ok(true),
+            Response::Renew(id) | Response::Pause(id) => {
+                table_errors::pause(&self.pipeline, store, taken, &id, error).await
+            }
             Response::Retry | Response::Stop => Ok(false),
         }
     }

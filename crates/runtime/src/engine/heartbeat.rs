@@ -108,7 +108,7 @@ impl Heartbeat {
         if run.pipeline.listen.is_some() {
             tasks.spawn(watch_log(run.pipeline.clone(), run.monitor.clone()));
         }
-        if run.pipeline.source.properties().starts_whole() {
+        if !run.pipeline.source.properties().is_stateless() {
             tasks.spawn(watch_pauses(run.pipeline.clone(), run.monitor.clone()));
         }
         Self { owner, tasks, has_requests }

@@ -13,6 +13,8 @@ mod progress;
 mod run;
 mod session;
 mod sinks;
+mod spooled_event;
+mod spools;
 mod start;
 mod stream;
 mod table_errors;

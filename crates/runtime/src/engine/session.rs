@@ -20,9 +20,10 @@ use super::commit::Commit;
 use super::copies;
 use super::progress::{self, Backlog};
 use super::run::Run;
+use super::spools::Sealed;
 use super::start::{Started, start};
 use super::stream::Stream;
-use crate::checkpoint::{Checkpoint, Requests, Store};
+use crate::checkpoint::{Checkpoint, Request, Requests, Store};
 use crate::recovery::stop_at_errors;
 
 /// The longest that a step may wait, and so how soon a stop or a finished commit is noticed.
@@ -68,6 +69,8 @@ pub struct Session<'a> {
     /// This is empty, or holds the checkpoint that is being committed.
     committing: JoinSet<Result<()>>,
     has_requests: &'a AtomicBool,
+    /// The requests that the session has begun with.
+    pub request: Request,
     /// The id of the last checkpoint that was begun or recovered.
     last_id: u64,
     earlier_dead_letters: u64,
@@ -98,6 +101,7 @@ impl<'a> Session<'a> {
             sink_tasks: JoinSet::new(),
             committing: JoinSet::new(),
             has_requests,
+            request: Request::default(),
             last_id: 0,
             earlier_dead_letters: 0,
             commits: 0,
@@ -136,6 +140,7 @@ impl<'a> Session<'a> {
 
     async fn begin(&mut self) -> Result<Stream> {
         let requests = Requests::read(&self.store.state)?;
+        self.request = requests.merged.clone();
         let Started { mut stream, checkpoint } =
             start(self.run, &self.store, &requests.merged, &mut self.sink_tasks).await?;
         self.last_id = checkpoint.id;
@@ -169,8 +174,8 @@ impl<'a> Session<'a> {
     async fn replan(&mut self, stream: &mut Stream) -> Result<()> {
         tracing::debug!("the source's tables may have changed, so the plan is made again");
         let pipeline = &self.run.pipeline;
+        let tables = stream.outlet.spools.plan(stream.source.tables())?;
         let previous = &stream.outlet.flow.plan;
-        let tables = stream.source.tables();
         let identities = stream.source.identities();
         let notes = stream.source.notes();
         let mut problems = Vec::new();
@@ -194,7 +199,7 @@ impl<'a> Session<'a> {
         stop_at_errors(problems, &*self.run.report)?;
 
         copies::follow(pipeline, &mut *stream.source, &previous.history, &plan.history)?;
-        copies::follow_rebuilds(self.run, &mut *stream.source, &previous.history, &mut plan)?;
+        copies::follow_rebuilds(self.run, &mut *stream.source, &stream.outlet.spools, &previous.history, &mut plan)?;
         stream.outlet.flow.replan(plan)?;
         self.start_sinks(stream).await
     }
@@ -318,7 +323,10 @@ impl<'a> Session<'a> {
         let started = Instant::now();
         let id = self.store.next_id();
         let OperatorCheckpoint { stored: operators, unsynced } = stream.flow().checkpoint()?;
+        let Sealed { extents: spools, spent_files } = stream.outlet.spools.seal()?;
         let checkpoint = Checkpoint {
+            sink_files: spools.iter().map(|(_, extent)| extent.file.clone()).collect(),
+            spools,
             operators,
             lineage: stream.lineage,
             elsewhere: stream.elsewhere.clone(),
@@ -337,9 +345,9 @@ impl<'a> Session<'a> {
                 marked_tables += tables;
             }
         }
-        // A run can go on from a marker alone only if no operator's state and no snapshot's progress goes with it.
+        // A run can go on from a marker alone only if no operator's state, spool or snapshot's progress goes with it.
         let mut basis = None;
-        if checkpoint.operators.is_empty() && stream.source.copies().is_empty() {
+        if checkpoint.operators.is_empty() && checkpoint.spools.is_empty() && stream.source.copies().is_empty() {
             basis = Some(MarkerBasis { plan: checkpoint.digest()?, tables: marked_tables });
         }
         // Some sink must hold a position before the source lets go of the log up to it.
@@ -352,6 +360,7 @@ impl<'a> Session<'a> {
             reached: (self.commits > 0).then(|| progress::log_point(&stream.last_step)),
             checkpoint,
             unsynced,
+            spent_files,
             written,
             started,
         };

@@ -17,7 +17,7 @@ const QUEUE_BYTES: usize = 24 << 20;
 
 /// A call of one of [`Sink`]'s methods.
 enum Call {
-    Start { tables: Vec<SinkTable>, lineage: Uuid, reply: oneshot::Sender<()> },
+    Start { tables: Vec<SinkTable>, lineage: Uuid, reply: oneshot::Sender<Vec<TableId>> },
     Write { event: Event, queued: Arc<Queued> },
     Align,
     Work,
@@ -94,13 +94,16 @@ impl SinkQueues {
         Self { pipeline, queues, progress, capacity, free_bytes: Arc::new(Semaphore::new(capacity)), written }
     }
 
-    /// Gives every sink its tables of `plan`. No commit may be under way.
-    pub async fn start(&self, plan: &Plan, lineage: Uuid) {
+    /// Gives every sink its tables of `plan`. No commit may be under way. Returns the tables that a sink was to rename,
+    /// and has not.
+    pub async fn start(&self, plan: &Plan, lineage: Uuid) -> HashSet<TableId> {
+        let mut refused_renames = HashSet::new();
         for (sink, queue) in self.pipeline.sinks.iter().zip(&self.queues) {
             let (reply, started) = oneshot::channel();
             let _ = queue.send(Call::Start { tables: plan.sink_tables(sink), lineage, reply });
-            reply_of(started).await;
+            refused_renames.extend(reply_of(started).await);
         }
+        refused_renames
     }
 
     /// For each sink, how many tables it has been given events of since the last call.
@@ -165,7 +168,8 @@ async fn serve(
             Call::Start { tables, lineage, reply } => {
                 sink.start(&tables, lineage).await?;
                 lock(&progress).backlogs = sink.backlogs();
-                let _ = reply.send(());
+                let renamed = tables.iter().filter(|table| table.renamed_from.is_some()).map(|table| &table.schema.id);
+                let _ = reply.send(renamed.filter(|id| !sink.has_renamed(id)).cloned().collect());
             }
             Call::Write { event, queued } => {
                 sink.write(&event, &queued.origin).await?;

@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering;
 use pipeline_api::{Code, Error, Problem, Result, RowSet, Sink, Source, SourceContext, TableId, TableSchema};
 use pipeline_flow::{Flow, OperatorSetup, Timeline};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Edit, History, Knowledge, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
+use pipeline_plan::plan::{Edit, History, Knowledge, Pause, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
 use pipeline_state::StateConfig;
 use tokio::task::JoinSet;
 
 use super::copies;
 use super::run::Run;
 use super::sinks::SinkQueues;
+use super::spools::Spools;
 use super::stream::{Outlet, Stream};
 use crate::checkpoint::{Checkpoint, Request, SOURCE_STORE, ShardCount, Store};
 use crate::monitor::Committed;
@@ -61,7 +62,9 @@ pub async fn start(
         losses: is_newest.then_some(inspected.losses),
     };
     let starts_over = planner.starts_over();
-    let (plan, renewal) = planner.plan(&mut *source, &sinks).await?;
+    let spooled = Pause::spooled(&request.pauses_after(&planner.previous));
+    let mut spools = Spools::open(pipeline, store.sink_folder()?, &checkpoint.spools, spooled)?;
+    let (plan, renewal) = planner.plan(&mut *source, &mut spools, &sinks).await?;
 
     let is_by_partition = pipeline.sharding.as_ref().is_some_and(|sharding| sharding.is_by_partition);
     let setup = OperatorSetup {
@@ -81,7 +84,7 @@ pub async fn start(
     let sinks = SinkQueues::spawn(pipeline.clone(), sinks, &run.monitor, sink_tasks);
     let stream = Stream {
         source,
-        outlet: Outlet::new(flow, sinks, &run.monitor),
+        outlet: Outlet::new(flow, sinks, spools, &run.monitor),
         lineage: checkpoint.lineage,
         catalog,
         elsewhere: inspected.elsewhere,
@@ -144,19 +147,25 @@ impl Planner<'_> {
     }
 
     /// Returns the plan and what starts afresh in it, and starts the snapshots that they call for.
-    async fn plan(mut self, source: &mut dyn Source, sinks: &[Box<dyn Sink>]) -> Result<(Plan, Renewal)> {
+    async fn plan(
+        mut self,
+        source: &mut dyn Source,
+        spools: &mut Spools,
+        sinks: &[Box<dyn Sink>],
+    ) -> Result<(Plan, Renewal)> {
         let pipeline = &*self.run.pipeline;
         let notes = source.notes();
+        let tables = spools.plan(source.tables())?;
         let screen_inputs = ScreenInputs {
             notes: &notes,
-            tables: &source.tables(),
+            tables: &tables,
             identities: &source.identities(),
             catalog: self.catalog,
             has_run: self.checkpoint.has_run(),
             is_inspection: false,
         };
         let masks = self.previous.screen(pipeline, &screen_inputs);
-        let tables = masks.admitted(&source.tables());
+        let tables = masks.admitted(&tables);
         let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
 
         let held_back = source.held_back();
@@ -198,7 +207,7 @@ impl Planner<'_> {
         if !self.starts_over() {
             self.renew(source, &plan, &inputs.renewal)?;
         }
-        copies::follow_rebuilds(self.run, source, &self.previous, &mut plan)?;
+        copies::follow_rebuilds(self.run, source, spools, &self.previous, &mut plan)?;
         Ok((plan, inputs.renewal))
     }
 

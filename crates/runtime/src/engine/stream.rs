@@ -4,13 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use pipeline_api::{Backlog, Error, Event, Output, Result, Source, Step, TableId, TableSchema, UnreadableRecord};
+use pipeline_api::{Backlog, Code, Error, Event, Output, Result, Source, Step, TableId, TableSchema, UnreadableRecord};
 use pipeline_flow::Flow;
 use pipeline_plan::plan::Plan;
 use tokio::time::Instant;
 use uuid::Uuid;
 
+use super::copies;
 use super::sinks::SinkQueues;
+use super::spooled_event::Spooled;
+use super::spools::{Replay, Spools};
 use crate::monitor::{Meter, Monitor};
 
 pub struct Stream {
@@ -34,6 +37,7 @@ pub struct Stream {
 pub struct Outlet {
     pub flow: Flow,
     pub sinks: SinkQueues,
+    pub spools: Spools,
     /// This count rises with everything that a checkpoint should soon cover.
     pub events: u64,
     transform_meter: Arc<Meter>,
@@ -41,10 +45,10 @@ pub struct Outlet {
 }
 
 impl Outlet {
-    pub fn new(flow: Flow, sinks: SinkQueues, monitor: &Monitor) -> Self {
+    pub fn new(flow: Flow, sinks: SinkQueues, spools: Spools, monitor: &Monitor) -> Self {
         let transform_meter = monitor.meter("transform");
         let operator_meter = monitor.meter("window");
-        Self { flow, sinks, events: 0, transform_meter, operator_meter }
+        Self { flow, sinks, spools, events: 0, transform_meter, operator_meter }
     }
 
     /// Hands what the flow has produced to the sinks.
@@ -62,14 +66,21 @@ impl Outlet {
 #[async_trait]
 impl Output for Outlet {
     async fn emit(&mut self, event: Event) -> Result<()> {
+        self.events += 1;
+        if self.spools.takes(&event.schema().id) {
+            return self.spools.append(&event.schema().id.clone(), Spooled::Event(event));
+        }
         let working = self.transform_meter.start();
         self.flow.accept(&event)?;
         drop(working);
-        self.events += 1;
         self.send().await
     }
 
     async fn reject(&mut self, record: UnreadableRecord) -> Result<()> {
+        if self.spools.takes(&record.table) {
+            self.events += 1;
+            return self.spools.append(&record.table.clone(), Spooled::Unreadable(record));
+        }
         self.flow.reject(record)?;
         self.send().await
     }
@@ -86,7 +97,9 @@ impl Stream {
 
     /// Gives the sinks their tables, and then what the flow has kept for them. No commit may be under way.
     pub async fn start_sinks(&mut self) -> Result<()> {
-        self.outlet.sinks.start(&self.outlet.flow.plan, self.lineage).await;
+        let plan = &self.outlet.flow.plan;
+        let refused_renames = self.outlet.sinks.start(plan, self.lineage).await;
+        copies::follow_renames(&mut *self.source, plan, &refused_renames);
         self.outlet.send().await
     }
 
@@ -121,6 +134,8 @@ impl Stream {
         let events_before = self.outlet.events;
         if self.flow().is_busy() || self.last_step.replan {
             // The source waits for the operators, or for the replan.
+        } else if let Some(id) = self.outlet.spools.replayed().cloned() {
+            self.step_spool(&id).await?;
         } else if self.last_step.finished {
             tokio::time::sleep_until(deadline).await;
         } else {
@@ -145,6 +160,25 @@ impl Stream {
         let step = self.last_step;
         self.last_step.replan = false;
         Ok(step)
+    }
+
+    async fn step_spool(&mut self, id: &TableId) -> Result<()> {
+        if let Some(held_back) = self.plan().held_back().into_iter().find(|held_back| held_back.table == *id)
+            && self.plan().holds_back(id)
+        {
+            // The flow would drop its events.
+            return Err(Error::new(Code::UnsupportedTable, held_back.reason).with_fix(held_back.fix).of_table(id));
+        }
+        self.last_step = Step { offset: self.last_step.offset, ..Step::default() };
+        match self.outlet.spools.replay(id)? {
+            Replay::Replan => self.last_step.replan = true,
+            Replay::Item(Spooled::Unreadable(record)) => self.outlet.reject(record).await?,
+            Replay::Item(Spooled::Event(event)) => {
+                self.last_step.replan = matches!(event, Event::Dropped(_) | Event::Renamed { .. });
+                self.outlet.emit(event).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn step_source(&mut self, deadline: Instant) -> Result<()> {

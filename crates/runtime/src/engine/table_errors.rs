@@ -70,13 +70,19 @@ impl Standing {
 }
 
 /// Has the windows and joins around `operator` computed afresh, if that loses no result. Returns whether it has.
-pub async fn renew(pipeline: &Pipeline, store: &Store, operator: &TableId, error: &Error) -> Result<bool> {
+pub async fn renew(
+    pipeline: &Pipeline,
+    store: &Store,
+    taken: &Request,
+    operator: &TableId,
+    error: &Error,
+) -> Result<bool> {
     let Some(standing) = Standing::read(pipeline).await? else { return Ok(false) };
     let renewal = Renewal::of(pipeline, &standing.topology(pipeline).await, [operator.clone()]);
     let mut renewed = pipeline.operators.iter().filter(|block| renewal.states.contains(&block.name));
     let source = pipeline.source.properties();
     if !source.starts_whole()
-        || standing.request.renewals.contains(operator)
+        || (taken.renewals.contains(operator) && standing.request.renewals.contains(operator))
         || !renewed.all(|block| block.is_recomputable())
     {
         return Ok(false);
@@ -89,7 +95,13 @@ pub async fn renew(pipeline: &Pipeline, store: &Store, operator: &TableId, error
 }
 
 /// Pauses the table that `error` is of, if the file allows that and nothing is lost by it. Returns whether it has.
-pub async fn pause(pipeline: &Pipeline, store: &Store, table: &TableId, error: &Error) -> Result<bool> {
+pub async fn pause(
+    pipeline: &Pipeline,
+    store: &Store,
+    taken: &Request,
+    table: &TableId,
+    error: &Error,
+) -> Result<bool> {
     if !pipeline.pauses_tables {
         return Ok(false);
     }
@@ -101,7 +113,9 @@ pub async fn pause(pipeline: &Pipeline, store: &Store, table: &TableId, error: &
             return Ok(false);
         }
     };
-    let paused = standing.request.pauses_after(&standing.history);
+    // A pause that has been asked for since, as by an attempt whose reply was lost, has not been tried yet.
+    let mut paused = standing.request.pauses_after(&standing.history);
+    paused.retain(|pause| taken.pauses.contains(pause) || !standing.request.pauses.contains(pause));
     pause.tables.retain(|id| !paused.iter().any(|earlier| earlier.has(id)));
     if pause.tables.is_empty() {
         return Ok(false);
@@ -121,19 +135,28 @@ pub async fn pause(pipeline: &Pipeline, store: &Store, table: &TableId, error: &
     Ok(true)
 }
 
+/// When the pauses are looked at.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    /// The file may have been edited, and a table with a spool has nothing to lose by another try.
+    Start,
+    Check,
+}
+
 /// Ends each pause whose cause is gone.
-pub async fn resume_cured(pipeline: &Pipeline) -> Result<()> {
+pub async fn resume_cured(pipeline: &Pipeline, occasion: Occasion) -> Result<()> {
     let has_pauses = checkpoint::newest(&pipeline.state)?.is_some_and(|newest| !newest.plan.paused().is_empty());
     if !has_pauses {
         return Ok(());
     }
     let Some(standing) = Standing::read(pipeline).await? else { return Ok(()) };
     for pause in standing.request.pauses_after(&standing.history) {
-        let is_over = match standing.check(pipeline, &pause).await? {
-            Finding::Fails(_) => false,
-            Finding::Passes => pause.ends_by_itself(),
-            Finding::Gone => true,
-        };
+        let is_over = (pause.is_spooled && occasion == Occasion::Start)
+            || match standing.check(pipeline, &pause).await? {
+                Finding::Fails(_) => false,
+                Finding::Passes => pause.ends_by_itself(),
+                Finding::Gone => !pause.is_spooled,
+            };
         if is_over {
             Request { resumed: pause.tables, ..Request::default() }.leave(&pipeline.state)?;
         }
@@ -150,7 +173,7 @@ pub async fn watch_pauses(pipeline: Arc<Pipeline>, monitor: Arc<Monitor>) -> Err
             delay = FIRST_CHECK_DELAY;
             continue;
         }
-        if let Err(error) = resume_cured(&pipeline).await {
+        if let Err(error) = resume_cured(&pipeline, Occasion::Check).await {
             tracing::debug!("the paused tables could not be checked: {error}");
         }
         delay = LONGEST_CHECK_DELAY.min(delay + FIRST_CHECK_DELAY);

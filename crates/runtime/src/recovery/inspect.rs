@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pipeline_api::{Code, FoundTable, Problem, Result, SourceState, TableId, TableSchema};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Edit, History, Knowledge, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
+use pipeline_plan::plan::{Edit, History, Knowledge, Pause, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
 use pipeline_plan::shard;
 
 use super::edits::{Consent, OnEdit, find_losses, renewal};
@@ -73,7 +73,8 @@ pub fn source_state(pipeline: &Pipeline, checkpoint: &Checkpoint, request: &Requ
     let state =
         if request.skip_log { pipeline.source.abandon_log(&checkpoint.source)? } else { checkpoint.source.clone() };
     let pauses = request.pauses_after(&History::restore(&checkpoint.plan));
-    Ok(SourceState { paused: pauses.into_iter().flat_map(|pause| pause.tables).collect(), ..state })
+    let left_out = pauses.into_iter().filter(|pause| !pause.is_spooled).flat_map(|pause| pause.tables);
+    Ok(SourceState { paused: left_out.collect(), ..state })
 }
 
 /// Inspects with the state as it is stored. The pipeline may be running.
@@ -123,6 +124,9 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
 
     let previous = newest.map(|checkpoint| History::restore(&checkpoint.plan)).unwrap_or_default();
     let has_run = newest.is_some_and(Checkpoint::has_run);
+    let paused = consent.request.pauses_after(&previous);
+    let spooled = Pause::spooled(&paused);
+    inspected.found.retain(|table| !spooled.contains(&table.schema.id));
     let catalog = inspected.tables();
     let screen_inputs = ScreenInputs {
         tables: &catalog,
@@ -137,7 +141,6 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
 
     let tables = inspected.tables();
     let ids: Vec<TableId> = tables.iter().map(|table| table.id.clone()).collect();
-    let paused = consent.request.pauses_after(&previous);
     let knowledge = if paused.is_empty() { inspected.knowledge(newest, &previous) } else { Knowledge::Partial };
     if pipeline.is_sharded_by_table() {
         inspected.problems.extend(shard::check_tables(pipeline, &ids, &inspected.elsewhere, knowledge));

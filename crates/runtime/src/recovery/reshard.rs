@@ -39,6 +39,11 @@ pub async fn install(restore: &Restore, formers: &[FormerShard], pipeline: &Pipe
     for former in formers {
         let base = last_checkpoint(former, store, lineage).await?;
         restore.orphans(pipeline, base)?;
+        if let Some((id, _)) = base.spools.first() {
+            let message = format!("the changes of {id} were waiting at the savepoint, since it was paused");
+            let fix = "let it catch up with the former number of shards, and take another savepoint";
+            return Err(Error::new(Code::InvalidRequest, message).with_fix(fix));
+        }
         bases.push(base);
     }
     let share = Share::of(pipeline, sharding, &bases)?;

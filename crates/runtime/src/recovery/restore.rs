@@ -165,6 +165,9 @@ fn obstacle(
     if base.has_backlogs {
         return Ok(Some("a topic was being repaired at the savepoint"));
     }
+    if !base.spools.is_empty() {
+        return Ok(Some("the changes of a paused table were waiting at the savepoint"));
+    }
     let Some(basis) = &last.basis else {
         return Ok(Some("a snapshot was under way at that point, or it had windows or joins"));
     };

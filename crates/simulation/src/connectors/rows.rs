@@ -5,8 +5,9 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
 use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray};
-use pipeline_api::{Result, TableSchema};
+use pipeline_api::{ChangeBatch, Result, RowError, TableSchema};
 
+use crate::link::Link;
 use crate::servers::{Cells, Definition, KeyType, Row};
 
 pub fn to_batch(definition: &Definition, schema: &TableSchema, rows: &[Row]) -> Result<RecordBatch> {
@@ -38,4 +39,11 @@ pub fn to_cells(schema: &TableSchema, rows: &RecordBatch, row: usize) -> Cells {
 
 pub fn parse_id(text: &str) -> i64 {
     text.parse().expect("every key is a number")
+}
+
+/// The first change of a batch of the first table, while the sinks reject that table's rows.
+pub fn rejected_rows(link: &Link, batch: &ChangeBatch) -> Vec<RowError> {
+    let is_rejected = link.world().rejects_rows && batch.schema.id.name() == "t0";
+    let first = batch.iter().next().filter(|_| is_rejected);
+    Vec::from_iter(first.map(|change| RowError::new(change.key_row(), "id", "the sinks reject it")))
 }

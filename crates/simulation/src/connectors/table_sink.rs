@@ -54,7 +54,8 @@ impl SinkConfig for TableSinkConfig {
             reads_old_records: false,
             can_rebuild: false,
             keys_by_name: false,
-            needs_every_change: false,
+            // The fake database cannot leave a paused table out, so its changes must wait.
+            needs_every_change: true,
             can_reset_part: false,
             writes_local_files: false,
             preferred_interval: None,
@@ -73,8 +74,8 @@ impl SinkConfig for TableSinkConfig {
         false
     }
 
-    fn screen(&self, _: &ChangeBatch) -> Vec<RowError> {
-        Vec::new()
+    fn screen(&self, batch: &ChangeBatch) -> Vec<RowError> {
+        super::rows::rejected_rows(&self.link, batch)
     }
 
     async fn inspect(&self, _: &[SinkTable], _: Option<Uuid>) -> SinkInspection {

@@ -42,7 +42,7 @@ impl SinkConfig for TopicSinkConfig {
             reads_old_records: false,
             can_rebuild: false,
             keys_by_name: false,
-            needs_every_change: false,
+            needs_every_change: true,
             can_reset_part: false,
             writes_local_files: false,
             preferred_interval: None,
@@ -61,8 +61,8 @@ impl SinkConfig for TopicSinkConfig {
         true
     }
 
-    fn screen(&self, _: &ChangeBatch) -> Vec<RowError> {
-        Vec::new()
+    fn screen(&self, batch: &ChangeBatch) -> Vec<RowError> {
+        super::rows::rejected_rows(&self.link, batch)
     }
 
     async fn inspect(&self, _: &[SinkTable], _: Option<Uuid>) -> SinkInspection {

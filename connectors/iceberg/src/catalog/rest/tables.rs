@@ -143,6 +143,13 @@ impl RestCatalog {
         Ok(missing)
     }
 
+    async fn create_namespaces(&self, table: &TableId) -> Result<()> {
+        for level in self.missing_namespaces(&identifier(table).namespace).await? {
+            self.post_creation(table, &["namespaces"], &json!({"namespace": level, "properties": {}})).await?;
+        }
+        Ok(())
+    }
+
     /// Creates a table, or a namespace for it, unless someone else has done so meanwhile.
     async fn post_creation(&self, id: &TableId, segments: &[&str], body: &Value) -> Result<()> {
         let reply = self.client.post(self.client.url(segments)?, body).await?;
@@ -191,11 +198,19 @@ impl Catalog for RestCatalog {
             "stage-create": false,
         });
 
-        let namespace = identifier(id).namespace;
-        for level in self.missing_namespaces(&namespace).await? {
-            self.post_creation(id, &["namespaces"], &json!({"namespace": level, "properties": {}})).await?;
+        self.create_namespaces(id).await?;
+        self.post_creation(id, &["namespaces", &identifier(id).namespace.to_url_string(), "tables"], &table).await
+    }
+
+    async fn rename(&self, table: &Table, to: &TableId) -> Result<bool> {
+        self.create_namespaces(to).await?;
+        let body = json!({"source": identifier(&table.id), "destination": identifier(to)});
+        let reply = self.client.post(self.client.url(&["tables", "rename"])?, &body).await?;
+        if matches!(reply.status.as_u16(), 400 | 403 | 404 | 405 | 406 | 409 | 501) {
+            tracing::debug!("the catalog has not renamed {}: {}", table.id, reply.status);
+            return Ok(false);
         }
-        self.post_creation(id, &["namespaces", &namespace.to_url_string(), "tables"], &table).await
+        self.client.parse::<IgnoredAny>(&format!("rename {}", table.id), &reply).map(|_| true)
     }
 
     async fn drop_table(&self, table: &Table) -> Result<DropOutcome> {

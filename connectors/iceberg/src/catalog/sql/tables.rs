@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use iceberg::spec::TableMetadataBuildResult;
 use iceberg::{MetadataLocation, TableCreation, TableIdent};
 use pipeline_api::{Code, Error, Result, TableId};
+use uuid::Uuid;
 
 use super::database::Database;
 use super::version_hint;
@@ -72,6 +73,12 @@ impl SqlCatalog {
         vec![self.name.clone(), namespace.join("."), name]
     }
 
+    async fn create_namespace(&self, table: &TableId) -> Result<()> {
+        let insert =
+            "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') ON CONFLICT DO NOTHING";
+        self.execute(insert, &[self.name.clone(), identifier(table).namespace.join(".")]).await.map(drop)
+    }
+
     async fn execute(&self, sql: &str, parameters: &[String]) -> Result<u64> {
         tracing::debug!("sending to the catalog: {sql}");
         with_timeout(self.database.execute(sql, parameters)).await
@@ -128,16 +135,19 @@ impl Catalog for SqlCatalog {
     async fn create(&self, id: &TableId, creation: TableCreation) -> Result<()> {
         let TableIdent { namespace, name } = identifier(id);
         let folders: Vec<String> = namespace.iter().chain([&name]).map(|part| folder_name(part)).collect();
-        let metadata = first_metadata(format!("{}/{}", self.warehouse, folders.join("/")), creation)?;
+        let mut folder = format!("{}/{}", self.warehouse, folders.join("/"));
+        // A table that has been renamed keeps its folder, and readers that go by the folder can find only one table there.
+        let users = "SELECT table_name FROM iceberg_tables WHERE substr(metadata_location, 1, length($1)) = $1";
+        if !self.select(users, &[format!("{folder}/metadata/")]).await?.is_empty() {
+            folder = format!("{folder}-{}", Uuid::new_v4().simple());
+        }
+        let metadata = first_metadata(folder, creation)?;
         let location = MetadataLocation::try_new_with_metadata(&metadata).or_code(Code::UnsupportedTable)?;
         metadata.write_to(&self.storage.io(), &location).await.or_code(Code::Io)?;
         let location = location.to_string();
         sync_with_folders(&location, folders.len() + 2)?;
 
-        let insert =
-            "INSERT INTO iceberg_namespace_properties VALUES ($1, $2, 'exists', 'true') ON CONFLICT DO NOTHING";
-        self.execute(insert, &[self.name.clone(), namespace.join(".")]).await?;
-
+        self.create_namespace(id).await?;
         // A catalog that Java has made may lack the column `iceberg_type`. Every reader takes NULL there for a table.
         let insert = "INSERT INTO iceberg_tables (catalog_name, table_namespace, table_name, metadata_location) \
                       VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
@@ -154,6 +164,17 @@ impl Catalog for SqlCatalog {
         version_hint::remove(table.metadata_location()?)?;
         self.execute(&format!("DELETE FROM iceberg_tables WHERE {IS_TABLE}"), &self.row_key(&table.id)).await?;
         Ok(DropOutcome::Dropped)
+    }
+
+    async fn rename(&self, table: &Table, to: &TableId) -> Result<bool> {
+        self.create_namespace(to).await?;
+        let update = format!(
+            "UPDATE iceberg_tables SET table_namespace = $4, table_name = $5 WHERE {IS_TABLE} AND metadata_location = $6"
+        );
+        let TableIdent { namespace, name } = identifier(to);
+        let mut parameters = self.row_key(&table.id);
+        parameters.extend([namespace.join("."), name, table.metadata_location()?.to_owned()]);
+        Ok(self.execute(&update, &parameters).await? == 1)
     }
 
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
+use pipeline_api::journal::Journal;
 use pipeline_api::{Code, Error, Result, SourceName};
 use pipeline_state::bytes::digest;
 use rdkafka::Message;
@@ -15,7 +16,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::index::{Claim, Entry, Index, Place};
 use super::job::{Goal, Job};
-use super::journal::Journal;
 use super::record::{RecordParser, Value};
 use crate::client::PartitionCounts;
 use crate::sink::config::KafkaSinkConfig;

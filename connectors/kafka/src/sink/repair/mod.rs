@@ -4,7 +4,7 @@
 //! for each row that is gone. The table's later changes wait meanwhile, and every other table flows.
 //!
 //! - `origins` has [`Repairs`], which the writer talks to, and what a checkpoint stores of it.
-//! - `queue` takes one origin's changes and repairs in order. Each is an `item`, which may wait in a `journal`.
+//! - `queue` takes one origin's changes and repairs in order. Each is an `item`, which may wait in a journal.
 //! - `job` says which rows a repair concerns and how they are compared, and `run` takes it through its stages.
 //! - `baseline` reads the topic into an `index`, and `compare` sifts the source's rows with that.
 //! - `deletes` reads the topic again, for the rows that are gone.
@@ -16,7 +16,6 @@ mod deletes;
 mod index;
 mod item;
 mod job;
-mod journal;
 mod origins;
 mod queue;
 mod record;

@@ -7,13 +7,13 @@
 
 use std::sync::Arc;
 
+use pipeline_api::journal::{Extent, Journal};
 use pipeline_api::{Backlog, Result, RowSet, SinkFiles, TableId, now_micros};
 use serde::{Deserialize, Serialize};
 
 use super::baseline::{Offsets, Workshop};
 use super::item::{Item, Kind};
 use super::job::Goal;
-use super::journal::{Extent, Journal};
 use super::run::{Committed, Run, StoredRun};
 use crate::sink::buffer::RecordBuffer;
 

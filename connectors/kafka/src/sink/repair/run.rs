@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::Shared;
+use pipeline_api::journal::{Extent, Journal};
 use pipeline_api::{Code, Error, Result, RowSet, Sweep, TableId, counted, now_micros};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
@@ -21,7 +22,6 @@ use super::compare::Comparer;
 use super::deletes::{Deleter, Gone};
 use super::index::Claim;
 use super::job::{Goal, Job};
-use super::journal::{Extent, Journal};
 use super::record::{Composer, RecordParser};
 use crate::client::blocking;
 use crate::sink::buffer::RecordBuffer;

@@ -9,8 +9,9 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use pipeline_api::{Code, Error, Result};
 use serde::{Deserialize, Serialize};
+
+use crate::{Code, Error, Result};
 
 const HEADER_BYTES: u64 = 8;
 

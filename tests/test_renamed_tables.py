@@ -1,0 +1,105 @@
+"""A renamed table is renamed in the catalog, and is read again only for a sink that cannot follow."""
+
+import pytest
+from pyiceberg.exceptions import NoSuchTableError
+
+from support.kafka import current_rows, read_topic
+from support.kinds import heavy, on
+from support.pipeline import crash_at, in_order
+
+RENAME = ["INSERT INTO t VALUES (11, 0)", "ALTER TABLE t RENAME TO u", "UPDATE u SET v = 1 WHERE id = 1"]
+
+
+def create(db, key="PRIMARY KEY"):
+    db.execute(f"CREATE TABLE t (id int {key}, v int)", db.fill("t", "n, 0", 10))
+    db.log_whole_old_rows("t")
+
+
+def started(pipeline):
+    """Returns the UUID of the Iceberg table."""
+    pipeline.catch_up()
+    return pipeline.iceberg("t").metadata.table_uuid
+
+
+def assert_renamed(pipeline, uuid):
+    assert pipeline.iceberg("u").metadata.table_uuid == uuid
+    pipeline.assert_iceberg_is_current("u")
+    with pytest.raises(NoSuchTableError):
+        pipeline.iceberg("t")
+
+
+@on("postgres", "mysql")
+@pytest.mark.parametrize("key", ["PRIMARY KEY", heavy("")])
+def test_the_table_keeps_its_rows_through_a_crash_and_its_old_name_is_free(db, new_pipeline, key):
+    create(db, key)
+    pipeline = new_pipeline(db, "print", "iceberg")
+    uuid = started(pipeline)
+
+    db.execute(*RENAME)
+    crash_at(pipeline, "table-renamed", 1)
+    db.execute("DELETE FROM u WHERE id = 2")
+    printed = pipeline.printed()
+    assert_renamed(pipeline, uuid)
+    assert [record["op"] for record in printed if record["op"] == "r"] == []
+
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, w text)", "INSERT INTO t VALUES (1, 'x')", "UPDATE u SET v = 2")
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("t", "u")
+    assert pipeline.iceberg("t").location() != pipeline.iceberg("u").location()
+
+
+@pytest.mark.parametrize("key", ["PRIMARY KEY", ""])
+def test_a_topic_beside_the_table_gets_every_row_under_the_new_name(db, new_pipeline, kafka, key):
+    create(db, key)
+    pipeline = new_pipeline(db, "kafka", "iceberg")
+    uuid = started(pipeline)
+
+    db.execute(*RENAME)
+    pipeline.catch_up()
+
+    assert_renamed(pipeline, uuid)
+    assert in_order(current_rows(read_topic(kafka, f"{db.namespace}.u"))) == db.rows("u")
+
+
+def test_a_rest_catalog_renames_the_table(db, new_pipeline, rest):
+    create(db)
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.use_rest_catalog(rest)
+    uuid = started(pipeline)
+    db.execute(*RENAME)
+    pipeline.catch_up()
+    assert_renamed(pipeline, uuid)
+
+
+def test_a_catalog_that_cannot_rename_gets_a_new_table(db, new_pipeline):
+    create(db)
+    pipeline = new_pipeline(db, "print", "iceberg")
+    pipeline.use_catalog({"type": "hadoop", "warehouse": str(pipeline.warehouse)})
+    pipeline.catch_up()
+    db.execute(*RENAME)
+
+    assert sum(record["op"] == "r" for record in pipeline.printed()) == 11
+    assert pipeline.command("verify").returncode == 0
+
+
+def test_rows_that_hold_the_name_of_their_table_are_made_again(db, new_pipeline):
+    create(db)
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.rules["transform"] = [{"source-table": f"{db.namespace}.\\.*", "projection": "id, __table_name__ AS name"}]
+    pipeline.catch_up()
+    db.execute(*RENAME)
+    pipeline.catch_up()
+    assert {row["name"] for row in pipeline.iceberg_rows("u")} == {"u"}
+
+
+def test_a_rewind_gives_the_table_its_former_name_and_follows_the_rename_again(db, new_pipeline, tmp_path):
+    create(db)
+    pipeline = new_pipeline(db, "iceberg")
+    uuid = started(pipeline)
+    pipeline.report("savepoint", "--to", tmp_path / "before", "--keep-log")
+    db.execute(*RENAME)
+    pipeline.catch_up()
+
+    pipeline.catch_up("-s", tmp_path / "before", "--rewind")
+
+    assert_renamed(pipeline, uuid)
