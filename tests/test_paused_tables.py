@@ -197,3 +197,18 @@ def test_a_new_copy_ends_a_pause_that_a_crash_has_left_as_a_request(db, pipeline
     pipeline.resnapshot(f"{db.namespace}.bad")
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("bad")
+
+
+def test_a_column_that_is_excluded_during_a_pause_leaves_the_changes_that_have_waited(db, pipeline, kafka):
+    db.execute("ALTER TABLE bad ADD note text")
+    pipeline.rules["transform"]["projection"] = "\\*, n + 0 * (1 / n) AS n"
+    paused_changelog(db, pipeline)
+    db.execute("INSERT INTO bad VALUES (7, 7, 'hunter2')")
+    run_to_the_present(pipeline)
+
+    pipeline.source["columns.exclude"] = [f"{db.namespace}.bad.note"]
+    pipeline.settings |= {"on-error": "dead-letter", "dead-letter-table": f"{db.namespace}.dead"}
+    pipeline.catch_up()
+
+    assert logged(pipeline) == [("c", 7, None)]
+    assert "hunter2" not in str(current_rows(read_topic(kafka, f"{db.namespace}.bad")))

@@ -103,3 +103,27 @@ def test_a_rewind_gives_the_table_its_former_name_and_follows_the_rename_again(d
     pipeline.catch_up("-s", tmp_path / "before", "--rewind")
 
     assert_renamed(pipeline, uuid)
+
+
+def test_a_rename_and_back_keeps_the_deleted_rows_under_the_present_name(db, new_pipeline):
+    create(db)
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.sinks[0]["sink.mode"] = "soft-delete"
+    uuid = started(pipeline)
+    for statement in "DELETE FROM t WHERE id = 1; ALTER TABLE t RENAME TO u", "ALTER TABLE u RENAME TO t":
+        db.execute(statement)
+        pipeline.catch_up()
+    assert (pipeline.iceberg("t").metadata.table_uuid, len(pipeline.iceberg_rows("t"))) == (uuid, 10)
+
+
+def test_a_log_that_is_skipped_in_the_middle_of_a_rename_is_made_up_for(db, new_pipeline):
+    create(db)
+    pipeline = new_pipeline(db, "iceberg")
+    uuid = started(pipeline)
+    db.execute(*RENAME)
+    crash_at(pipeline, "table-renamed", 1)
+    db.execute("DELETE FROM u WHERE id = 2")
+    db.await_free_slot()
+    pipeline.resnapshot("--skip-log")
+    pipeline.catch_up()
+    assert_renamed(pipeline, uuid)

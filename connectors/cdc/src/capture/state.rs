@@ -177,11 +177,10 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         self.retired.iter_mut().filter_map(rename).collect()
     }
 
-    /// Whether the sinks have every row of this table, and none of a table named `to`.
+    /// Whether the sinks have every row of this table, and none of another table named `to`.
     pub fn can_continue(&self, from: &TableId, to: &TableId) -> bool {
-        self.copies().iter().all(|copy| copy.table != *from)
-            && !self.retired.contains_key(to)
-            && self.schema(to).is_err()
+        let is_free = self.retired.get(to).is_none_or(|former| former.renamed_to() == Some(from));
+        is_free && self.schema(to).is_err() && self.copies().iter().all(|copy| copy.table != *from)
     }
 
     /// Takes a table from a checkpoint, with the progress of its snapshot if that has not ended. `stored` is the schema

@@ -8,7 +8,7 @@
 //! - if the state knows of no rebuild, the main branch is as of the checkpoint, and the other one is given up;
 //! - if the branch has been emptied again, only a re-snapshot from the first row can go on with it.
 
-use pipeline_api::{Code, Error, Rebuild, Result, SinkTable};
+use pipeline_api::{Code, Column, Error, Rebuild, Result, SinkTable};
 
 use crate::catalog::{Catalog, ddl};
 use crate::commit::{KnownRebuild, Mismatch, TableState};
@@ -74,14 +74,24 @@ pub async fn follow_plan(
     Ok(table)
 }
 
-/// A merged table knows its columns by name, so nothing tells which of them a new mask hides.
+/// A new mask makes the computed columns of marked rows NULL. That would take every value of a merged table, which
+/// knows its columns only by name, and a computed key is all that tells such a row.
 fn check_masks_reach_marked_rows(table: &Table, planned: &SinkTable, state: &TableState) -> Result<()> {
     let has_marked_rows =
         Mode::of(table) == Mode::SoftDelete && state.origins().any(|origin| origin.sweep.has_kept_rows());
-    if !has_marked_rows || !state.is_merged() || !planned.is_renewed || !hourly_tags::has_new_masks(table, planned) {
+    if !has_marked_rows || !planned.is_renewed || !hourly_tags::has_new_masks(table, planned) {
         return Ok(());
     }
-    let message = "it is merged and may have deleted rows, which a new mask would leave in clear";
+    let has_computed_key = planned.schema.key_columns().any(|column| column.id >= Column::FIRST_DERIVED_ID);
+    if !state.is_merged() && !has_computed_key {
+        tracing::warn!(
+            "the computed columns of {} become NULL in its deleted rows, since its mask has changed",
+            table.id
+        );
+        return Ok(());
+    }
+    let message =
+        "it may have deleted rows, and is merged or has a computed key, so a new mask cannot be applied to them";
     let fix = "route its tables to another name, run with `--on-edit copy`, and drop this one";
     Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(&table.id))
 }

@@ -9,6 +9,7 @@ use super::edits::Fingerprints;
 use super::history::{History, StreamRecord};
 use super::inputs::{CurrentTables, PlanInputs};
 use super::merge;
+use super::pause::Pause;
 use super::program::Plan;
 use super::screening::ScreenInputs;
 use super::sink_schema::{Evolution, HintOrigin, SinkSchema};
@@ -115,6 +116,7 @@ impl Compiler<'_> {
             problems.extend(sink.config.check(&plan.sink_tables(sink)));
         }
 
+        self.refuse_overtaking(&plan, problems);
         self.require_acknowledgements(problems);
         tracing::debug!(
             tables = tables.len(),
@@ -261,6 +263,19 @@ impl Compiler<'_> {
                 }
             }
             schema.take_hints(table, &origins);
+        }
+    }
+
+    /// Adds an error if a table's changes would reach a target before the older ones that wait in a spool.
+    fn refuse_overtaking(&self, plan: &Plan, problems: &mut Vec<Problem>) {
+        for id in &Pause::spooled(&self.inputs.paused) {
+            let (_, targets) = self.previous.stream(id);
+            if let Some(target) = targets.iter().find(|target| plan.topology.targets.contains_key(target)) {
+                let message =
+                    format!("{id} is paused, and another table's changes would reach {target} before its own");
+                problems
+                    .push(Problem::error(message).fix("remove the cause of the pause, and start the pipeline again"));
+            }
         }
     }
 

@@ -86,7 +86,7 @@ impl History {
         self.captured.iter().chain(derived).map(|id| self.stream(id))
     }
 
-    fn stream<'a>(&'a self, id: &'a TableId) -> (&'a TableId, &'a [TableId]) {
+    pub(super) fn stream<'a>(&'a self, id: &'a TableId) -> (&'a TableId, &'a [TableId]) {
         (id, self.records.get(id).map_or(std::slice::from_ref(id), |record| &record.targets))
     }
 

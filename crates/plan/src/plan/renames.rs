@@ -20,19 +20,23 @@ pub(super) struct RenamedTarget {
     from: TableId,
     /// The keys of the sinks that are to rename it.
     sinks: BTreeSet<String>,
-    /// No other sink needs its rows.
-    is_everywhere: bool,
+    /// Its rows are read even if those sinks do rename it.
+    is_read: bool,
 }
 
 impl Plan {
-    /// Returns whether any sink is to rename a table.
-    pub fn rename(&mut self, pipeline: &Pipeline, previous: &History, rename: &Rename) -> bool {
+    /// Returns whether any sink is to rename a table. With `needs_read`, its re-snapshot has a cause of its own.
+    pub fn rename(&mut self, pipeline: &Pipeline, previous: &History, rename: &Rename, needs_read: bool) -> bool {
         let Some((from, to)) = self.renamed_target(pipeline, previous, rename) else { return false };
         let sinks = self.topology.targets[&to].sinks.iter().map(|&index| &pipeline.sinks[index]);
         let lasting: Vec<&SinkBlock> =
             sinks.filter(|sink| sink.config.properties().contents != Contents::Nothing).collect();
 
-        let can_rename = |sink: &&SinkBlock| sink.config.can_rename() && previous.sink_schema(sink, &from).is_some();
+        let can_rename = |sink: &&SinkBlock| {
+            sink.config.can_rename()
+                && previous.sink_schema(sink, &from).is_some()
+                && previous.sink_schema(sink, &to).is_none()
+        };
         let is_everywhere = lasting.iter().all(can_rename);
         // Another sink's snapshot would add its rows to a history a second time.
         let renaming = lasting.into_iter().filter(can_rename);
@@ -50,7 +54,7 @@ impl Plan {
                 schemas.insert(to.clone(), schema);
             }
         }
-        self.renames.insert(to, RenamedTarget { from, sinks, is_everywhere });
+        self.renames.insert(to, RenamedTarget { from, sinks, is_read: needs_read || !is_everywhere });
         true
     }
 
@@ -67,7 +71,7 @@ impl Plan {
             && table.transform.as_ref().is_none_or(|transform| !transform.reads_constants())
             && table.is_append_only == pipeline.source.table_properties(&rename.from).is_append_only;
         let old_schema = TableSchema { id: to.clone(), ..(**previous.targets.get(from)?).clone() };
-        let is_free = !self.topology.targets.contains_key(from) && !previous.targets.contains_key(to);
+        let is_free = !self.topology.targets.contains_key(from);
         let is_whole = !previous.merged.contains(from)
             && !self.history.merged.contains(to)
             && !previous.rebuilds.contains_key(from);
@@ -81,14 +85,18 @@ impl Plan {
         self.renames.get(id).filter(|renamed| renamed.sinks.contains(&sink.key)).map(|renamed| renamed.from.clone())
     }
 
+    pub fn has_renames(&self) -> bool {
+        !self.renames.is_empty()
+    }
+
     /// The targets that need no snapshot if every sink that is asked to does rename them.
     pub fn renamed_everywhere(&self) -> impl Iterator<Item = (&TableId, &Target)> {
-        let ids = self.renames.iter().filter(|(_, renamed)| renamed.is_everywhere).map(|(id, _)| id);
+        let ids = self.renames.iter().filter(|(_, renamed)| !renamed.is_read).map(|(id, _)| id);
         ids.map(|id| (id, &self.topology.targets[id]))
     }
 
-    /// Whether a sink that renames this target gets a re-snapshot of it too, for the sake of another sink.
+    /// Whether a sink that renames this target gets a re-snapshot of it too.
     pub(super) fn is_renamed_and_read(&self, id: &TableId) -> bool {
-        self.renames.get(id).is_some_and(|renamed| !renamed.is_everywhere)
+        self.renames.get(id).is_some_and(|renamed| renamed.is_read)
     }
 }

@@ -28,8 +28,11 @@ pub fn follow_rebuilds(
     let copies = source.copies();
     let Some(snapshots) = source.as_resnapshot() else { return Ok(()) };
     for rename in snapshots.take_renames() {
+        let needs_read = snapshots.unfinished().contains(&rename.to);
         // A sink that renames its table has the rows already, so a first snapshot would double them.
-        if plan.rename(&run.pipeline, previous, &rename) && copies.iter().any(|copy| copy.table == rename.to) {
+        if plan.rename(&run.pipeline, previous, &rename, needs_read)
+            && copies.iter().any(|copy| copy.table == rename.to)
+        {
             snapshots.cancel_copy(&rename.to);
             snapshots.copy_again(&rename.to)?;
         }
@@ -58,7 +61,9 @@ pub fn follow_rebuilds(
 
     let delivered_until = run.monitor.figures().status.delivered_until;
     let delivered_until = delivered_until.map_or_else(now_micros, |seconds| (seconds * 1e6) as i64);
-    plan.follow_rebuilds(&run.pipeline, previous, &snapshots.unfinished(), delivered_until);
+    let mut unfinished = snapshots.unfinished();
+    unfinished.extend(spools.unfinished().cloned());
+    plan.follow_rebuilds(&run.pipeline, previous, &unfinished, delivered_until);
     Ok(())
 }
 

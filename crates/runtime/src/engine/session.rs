@@ -174,9 +174,8 @@ impl<'a> Session<'a> {
     async fn replan(&mut self, stream: &mut Stream) -> Result<()> {
         tracing::debug!("the source's tables may have changed, so the plan is made again");
         let pipeline = &self.run.pipeline;
-        let tables = stream.outlet.spools.plan(stream.source.tables())?;
+        let (tables, identities) = stream.outlet.spools.plan(&*stream.source)?;
         let previous = &stream.outlet.flow.plan;
-        let identities = stream.source.identities();
         let notes = stream.source.notes();
         let mut problems = Vec::new();
         let current = CurrentTables {
@@ -201,7 +200,12 @@ impl<'a> Session<'a> {
         copies::follow(pipeline, &mut *stream.source, &previous.history, &plan.history)?;
         copies::follow_rebuilds(self.run, &mut *stream.source, &stream.outlet.spools, &previous.history, &mut plan)?;
         stream.outlet.flow.replan(plan)?;
-        self.start_sinks(stream).await
+        self.start_sinks(stream).await?;
+        // A pause of the renamed table would otherwise go back to a state that has its former name.
+        if stream.plan().has_renames() {
+            self.checkpoint_and_wait(stream).await?;
+        }
+        Ok(())
     }
 
     /// The session's loop: it steps the source, and takes a checkpoint whenever one is due.

@@ -11,7 +11,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pipeline_api::journal::{Extent, Journal};
-use pipeline_api::{Code, Column, Declared, Error, Event, Result, TableId, TableSchema, cast};
+use pipeline_api::{
+    Code, Column, Declared, Error, Event, ExcludedColumn, Identities, Result, Source, TableId, TableSchema, cast,
+};
 use pipeline_plan::config::Pipeline;
 
 use super::spooled_event::Spooled;
@@ -83,8 +85,10 @@ impl Spools {
         }
     }
 
-    /// The tables that the plan must have in place of the source's own.
-    pub fn plan(&mut self, mut tables: Vec<Arc<TableSchema>>) -> Result<Vec<Arc<TableSchema>>> {
+    /// The tables that the plan must have in place of the source's own, with their identities.
+    pub fn plan(&mut self, source: &dyn Source) -> Result<(Vec<Arc<TableSchema>>, Identities)> {
+        let mut tables = source.tables();
+        let mut identities = source.identities();
         tables.retain(|table| !self.paused.contains(&table.id));
         self.planned.clear();
         for (id, journal) in self.journals.iter().filter(|(id, _)| !self.paused.contains(id)) {
@@ -92,16 +96,25 @@ impl Spools {
                 continue;
             };
             let declared = tables.iter().position(|table| table.id == *id).map(|index| tables.remove(index));
-            tables.push(as_declared(event.schema(), declared.as_deref()));
+            let excluded = source.notes().remove(id).unwrap_or_default().excluded;
+            tables.push(as_declared(event.schema(), declared.as_deref(), &excluded));
+            // Another table may have taken the name at any point, so the masks must take each schema for a new table's.
+            let stand_in = xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(event.schema())?);
+            identities.entry(id.clone()).or_default().insert(0, stand_in);
             self.planned.insert(id.clone(), event.schema().clone());
         }
         tables.sort_by(|left, right| left.id.cmp(&right.id));
-        Ok(tables)
+        Ok((tables, identities))
     }
 
     /// The table whose spool is being replayed, if there is one.
     pub fn replayed(&self) -> Option<&TableId> {
-        self.journals.keys().find(|id| !self.paused.contains(id))
+        self.unfinished().next()
+    }
+
+    /// The tables whose spools are to be replayed. A re-snapshot that the source has ended may still be in them.
+    pub fn unfinished(&self) -> impl Iterator<Item = &TableId> {
+        self.journals.keys().filter(|id| !self.paused.contains(id))
     }
 
     /// Whether the source's snapshots of this table reach the sinks only later, under another plan.
@@ -146,10 +159,14 @@ fn is_selected(pipeline: &Pipeline, id: &TableId) -> bool {
     }
 }
 
-/// A spooled schema with the types that the source declares now, where the rows can be converted to those. An edit
-/// that has cured the pause, such as one of `text-columns`, then applies to the rows that have waited.
-fn as_declared(spooled: &TableSchema, declared: Option<&TableSchema>) -> Arc<TableSchema> {
+/// A spooled schema without the excluded columns, and with the types that the source declares now where the rows can be
+/// converted to those. An edit that has cured the pause then applies to the rows that have waited.
+fn as_declared(spooled: &TableSchema, declared: Option<&TableSchema>, excluded: &[ExcludedColumn]) -> Arc<TableSchema> {
+    let is_excluded =
+        |column: &Column| excluded.iter().any(|own| own.name == column.name || own.matched_as.name() == column.name);
     let mut schema = spooled.clone();
+    schema.columns.retain(|column| !is_excluded(column));
+    schema.key = spooled.key_columns().filter_map(|key| schema.position(&key.name)).collect();
     for column in &mut schema.columns {
         let is_same = |now: &&Column| now.id == column.id && cast::is_convertible(&column.ty, &now.ty);
         if let Some(now) = declared.and_then(|declared| declared.columns.iter().find(is_same)) {

@@ -155,11 +155,11 @@ impl Planner<'_> {
     ) -> Result<(Plan, Renewal)> {
         let pipeline = &*self.run.pipeline;
         let notes = source.notes();
-        let tables = spools.plan(source.tables())?;
+        let (tables, identities) = spools.plan(source)?;
         let screen_inputs = ScreenInputs {
             notes: &notes,
             tables: &tables,
-            identities: &source.identities(),
+            identities: &identities,
             catalog: self.catalog,
             has_run: self.checkpoint.has_run(),
             is_inspection: false,
