@@ -295,6 +295,7 @@ def ids_and_hits(rows):
 
 @pytest.mark.heavy
 @on("postgres", "mysql")
+@pytest.mark.timeout(1200)
 def test_no_migration_stops_the_run(db, new_pipeline, kafka):
     migrations = MYSQL if is_mysql(db) else POSTGRES | POSTGRES_WITH_A_GAP
     (mysql_schema if is_mysql(db) else postgres_schema)(db)

@@ -108,6 +108,10 @@ pub trait Resnapshot {
     /// step asks for a replan when a re-snapshot begins, and when a table leaves this set.
     fn unfinished(&self) -> BTreeSet<TableId>;
 
+    /// Those of the [unfinished](Self::unfinished) tables whose old rows DDL has changed all at once. Readers should never
+    /// see some of those rows changed and others not. A table may be told of only once.
+    fn take_altered(&mut self) -> BTreeSet<TableId>;
+
     /// Gives up a table's snapshot, since the engine drops its events.
     fn cancel_copy(&mut self, table: &TableId);
 

@@ -265,6 +265,10 @@ impl<L: LogReader> Resnapshot for CaptureLoop<L> {
         self.capture.take_defaults()
     }
 
+    fn take_altered(&mut self) -> BTreeSet<TableId> {
+        self.capture.take_altered()
+    }
+
     fn take_renames(&mut self) -> Vec<Rename> {
         self.capture.take_renames()
     }

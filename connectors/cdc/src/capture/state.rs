@@ -5,7 +5,7 @@
 //!
 //! **Crashes.** On either side of that checkpoint, a new run finds a position and a schema that belong together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,6 +41,8 @@ pub struct Capture<P: LogPosition, B: RowBuffer> {
     buffers: BTreeMap<P::TableKey, B>,
     /// The tables that were captured once. The sinks still hold their rows.
     retired: BTreeMap<TableId, B::Table>,
+    /// See [`Self::note_new_values`].
+    with_new_values: BTreeSet<TableId>,
     estimated_rows: BTreeMap<TableId, u64>,
     transactions: TransactionTracker<P>,
     /// A schema or the set of tables has changed since the last checkpoint.
@@ -58,6 +60,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
             database,
             buffers: BTreeMap::new(),
             retired: retired.into_iter().map(|table| (table.schema().id.clone(), table)).collect(),
+            with_new_values: BTreeSet::new(),
             estimated_rows: BTreeMap::new(),
             transactions: TransactionTracker::new(),
             needs_replan: false,
@@ -169,6 +172,18 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         self.buffers.values_mut().flat_map(B::take_defaults).collect()
     }
 
+    /// Notes that a table's re-snapshot begins because DDL has given its old rows other values. No checkpoint stores this,
+    /// so a crash before the replan makes that re-snapshot run in place.
+    pub fn note_new_values(&mut self, id: &TableId) {
+        self.with_new_values.insert(id.clone());
+    }
+
+    pub(super) fn take_altered(&mut self) -> BTreeSet<TableId> {
+        let mut altered = std::mem::take(&mut self.with_new_values);
+        altered.extend(self.tables().filter(|table| table.awaits_resnapshot()).map(|table| table.schema().id.clone()));
+        altered
+    }
+
     pub(super) fn take_renames(&mut self) -> Vec<Rename> {
         let rename = |(id, table): (&TableId, &mut B::Table)| {
             let is_continued = table.take_is_continued();
@@ -227,7 +242,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         if table.source_types().names != old.source_types().names {
             self.needs_replan = true;
         }
-        if old.awaits_resnapshot() && !table.awaits_resnapshot() {
+        if old.awaits_resnapshot() != table.awaits_resnapshot() {
             self.needs_replan = true;
         }
         if table.schema() != old.schema() {

@@ -39,8 +39,8 @@ pub struct Table {
     /// Since the last comparison, the log has shown a column with a new type that may give its old values another text.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_retyped: bool,
-    /// Since the last comparison, the log has shown other columns, and the catalog suggests that old rows have changed
-    /// with them.
+    /// Since the last comparison, the log has shown other columns or a new label, and old rows may have changed with
+    /// them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_have_new_values: bool,
     /// The new name of a table that is no longer captured because it was renamed.

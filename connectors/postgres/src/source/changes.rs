@@ -91,6 +91,20 @@ impl ChangeBuffer {
         nulls
     }
 
+    /// Whether the row is the first sign that an enum has a new label. If that is a renamed one, the old rows have it too.
+    pub fn shows_new_label(&self, row: &Row) -> bool {
+        let attributes = &self.table.attributes;
+        if self.table.may_have_new_values || attributes.iter().all(|attribute| attribute.labels.is_empty()) {
+            return false;
+        }
+        row.new.iter().flat_map(|new| new.fields().zip(attributes)).any(|(field, attribute)| {
+            let Field::Text(text) = field else { return false };
+            // An array or a range of an enum has the same labels.
+            let is_label = !attribute.labels.is_empty() && !matches!(text.first(), Some(b'{' | b'[' | b'('));
+            is_label && attribute.labels.iter().all(|label| label.as_bytes() != text)
+        })
+    }
+
     /// Adds a logged row. If its new values are not UTF-8, they are returned as a dead letter instead.
     pub fn push(
         &mut self,

@@ -91,6 +91,10 @@ impl Resnapshot for FinishedSource {
         Vec::new()
     }
 
+    fn take_altered(&mut self) -> BTreeSet<TableId> {
+        BTreeSet::new()
+    }
+
     fn take_renames(&mut self) -> Vec<Rename> {
         Vec::new()
     }

@@ -126,11 +126,14 @@ impl MessageHandler {
             let row = &row.without(&excluded_fields);
             let new_relation = self.relations.remove(&oid).filter(|relation| !evolve::fits(&buffer.table, relation));
             let nulls = buffer.unexpected_nulls(row);
-            if new_relation.is_some() || !nulls.is_empty() {
+            if new_relation.is_some() || !nulls.is_empty() || buffer.shows_new_label(row) {
                 let old = buffer.table.clone();
                 self.tracker.flush(oid, None, capture, output).await?;
                 match new_relation {
                     Some(relation) => self.tracker.follow_relation(&old, &relation, capture).await?,
+                    None if nulls.is_empty() => {
+                        capture.replace_table(&old, Table { may_have_new_values: true, ..(*old).clone() })
+                    }
                     None => self.tracker.replace(&old, evolve::with_nullable_columns(&old, &nulls), capture)?,
                 }
                 self.altered.notify_one();

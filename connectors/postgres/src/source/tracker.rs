@@ -95,6 +95,9 @@ impl TableTracker {
             capture.snapshot.recopy(schema.clone(), Purpose::Repair, reason)?;
         }
         if let Some(cause) = resnapshot {
+            if cause.only_changes_values {
+                capture.note_new_values(&schema.id);
+            }
             capture.snapshot.recopy(schema, cause.purpose, cause.reason)?;
         }
         Ok(())

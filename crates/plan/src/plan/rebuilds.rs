@@ -1,6 +1,6 @@
 //! Which tables a sink builds out of its readers' sight.
 //!
-//! A re-snapshot that only replaces rows by their keys can run in place. One that fills a new or retyped column would
+//! A re-snapshot that only replaces rows by their keys can run in place. One that gives a column new values would
 //! show it half filled, and one of a table with no key would show the table grow. Those are rebuilds: readers keep the
 //! old table until the new one is whole.
 //!
@@ -61,13 +61,14 @@ impl Plan {
         origins
     }
 
-    /// Begins and ends rebuilds. `unfinished` are the source's tables whose re-snapshot is due or under way. The sinks
-    /// have the log up to `delivered_until`, in microseconds since 1970.
+    /// Begins and ends rebuilds. `unfinished` are the source's tables whose re-snapshot is due or under way, and `altered`
+    /// those among them whose old rows DDL has changed. The sinks have the log up to `delivered_until`, in microseconds since 1970.
     pub fn follow_rebuilds(
         &mut self,
         pipeline: &Pipeline,
         previous: &History,
         unfinished: &BTreeSet<TableId>,
+        altered: &BTreeSet<TableId>,
         delivered_until: i64,
     ) {
         // A target that has left the plan keeps its entry. If it comes back, its rebuild is still not whole.
@@ -79,12 +80,13 @@ impl Plan {
                 rebuilds.remove(id);
                 continue;
             }
+            let is_altered = target.origins.iter().any(|origin| altered.contains(origin));
             // What a new mask hides must leave the readers' sight as soon as it can.
             let is_needed = !self.has_new_mask(previous, &target.origins)
                 && self
                     .evolved(pipeline, previous, id)
                     .iter()
-                    .any(|evolved| is_recounted || evolved.would_show_half_filled());
+                    .any(|evolved| is_recounted || is_altered || evolved.would_show_half_filled());
             let is_keyless = self.history.targets.get(id).is_some_and(|schema| schema.key.is_empty());
             if is_needed || (is_keyless && self.is_renamed_and_read(id)) {
                 rebuilds.entry(id.clone()).or_insert(delivered_until);

@@ -63,7 +63,7 @@ pub fn follow_rebuilds(
     let delivered_until = delivered_until.map_or_else(now_micros, |seconds| (seconds * 1e6) as i64);
     let mut unfinished = snapshots.unfinished();
     unfinished.extend(spools.unfinished().cloned());
-    plan.follow_rebuilds(&run.pipeline, previous, &unfinished, delivered_until);
+    plan.follow_rebuilds(&run.pipeline, previous, &unfinished, &snapshots.take_altered(), delivered_until);
     Ok(())
 }
 
