@@ -172,7 +172,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         self.buffers.values_mut().flat_map(B::take_defaults).collect()
     }
 
-    /// Notes that a table's re-snapshot begins because DDL has given its old rows other values. No checkpoint stores this,
+    /// Notes that a table's re-snapshot begins because DDL has given it other rows or values. No checkpoint stores this,
     /// so a crash before the replan makes that re-snapshot run in place.
     pub fn note_new_values(&mut self, id: &TableId) {
         self.with_new_values.insert(id.clone());
@@ -219,7 +219,11 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     /// Starts to capture a table. If a retired table has its id, its snapshot is a re-snapshot.
     pub fn add_table(&mut self, table: B::Table, existing_rows: ExistingRows) -> Result<()> {
         self.needs_replan = true;
-        let sink_rows = match self.retired.remove(&table.schema().id) {
+        let retired = self.retired.remove(&table.schema().id);
+        if retired.as_ref().is_some_and(|retired| retired.identities().first() != table.identities().first()) {
+            self.note_new_values(&table.schema().id);
+        }
+        let sink_rows = match retired {
             Some(_) => SinkRows::Present,
             None => SinkRows::Absent,
         };

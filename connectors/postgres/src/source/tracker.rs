@@ -85,6 +85,7 @@ impl TableTracker {
         let Evolved { table, resnapshot } = evolved;
         let schema = table.schema.clone();
         let key_order = if table.has_key_order_of(old) { KeyOrder::Same } else { KeyOrder::Changed };
+        let is_replaced = table.oid != old.oid;
         capture.replace_table(old, table);
 
         if schema != old.schema || key_order == KeyOrder::Changed {
@@ -95,7 +96,7 @@ impl TableTracker {
             capture.snapshot.recopy(schema.clone(), Purpose::Repair, reason)?;
         }
         if let Some(cause) = resnapshot {
-            if cause.only_changes_values {
+            if cause.only_changes_values || is_replaced {
                 capture.note_new_values(&schema.id);
             }
             capture.snapshot.recopy(schema, cause.purpose, cause.reason)?;
