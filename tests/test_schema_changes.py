@@ -98,7 +98,8 @@ def test_tables_are_created_renamed_swapped_and_dropped_while_it_runs(db, pipeli
     db.execute("CREATE TABLE u (id int PRIMARY KEY, x int)", "INSERT INTO u VALUES (7, 7)")
     run.until_logged(f"copied {db.namespace}.u")
     db.execute("ALTER TABLE t RENAME TO v", "ALTER TABLE u RENAME TO t", "INSERT INTO t VALUES (8, 8)")
-    run.until_logged(f"copied {db.namespace}.v").stop()
+    until_current(run, pipeline, "v")
+    run.stop()
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("t", "v")
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.kinds import on
+from support.kinds import heavy, on
 from support.pipeline import crash_at, in_order
 
 ALL_EVENTS = {"include.schema.changes": ["create.table", "column", "truncate.table", "drop.table", "drop.partition"]}
@@ -27,8 +27,10 @@ def assert_holds(pipeline, deleted):
     assert rows_of(pipeline, True) == in_order(deleted)
 
 
-@pytest.mark.parametrize("key", ["PRIMARY KEY", ""])
-@pytest.mark.parametrize(("version", "is_partitioned"), [(2, False), (3, True)])
+@pytest.mark.parametrize(
+    ("key", "version", "is_partitioned"),
+    [("PRIMARY KEY", 3, True), ("", 2, False), heavy("PRIMARY KEY", 2, False), heavy("", 3, True)],
+)
 def test_random_changes_leave_each_deleted_row_with_its_last_values(db, new_pipeline, key, version, is_partitioned):
     db.execute(f"CREATE TABLE t (id int {key}, v int)", db.fill("t", "n, 0", 6))
     if not key:
