@@ -8,6 +8,7 @@ import pytest
 
 from support.kafka import current_rows, read_topic
 from support.kinds import heavy, on_each_product, on_every_database
+from support.outcomes import until_current
 from warehouse import open_catalog
 
 
