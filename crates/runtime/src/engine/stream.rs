@@ -163,8 +163,8 @@ impl Stream {
     }
 
     async fn step_spool(&mut self, id: &TableId) -> Result<()> {
-        if let Some(held_back) = self.plan().held_back().into_iter().find(|held_back| held_back.table == *id)
-            && self.plan().holds_back(id)
+        if self.plan().holds_back(id)
+            && let Some(held_back) = self.plan().held_back().into_iter().find(|held_back| held_back.table == *id)
         {
             // The flow would drop its events.
             return Err(Error::new(Code::UnsupportedTable, held_back.reason).with_fix(held_back.fix).of_table(id));
