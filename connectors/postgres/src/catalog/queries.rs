@@ -121,7 +121,7 @@ const TABLE_FACTS: &str = r#"
 const PUBLISHED_SCHEMAS: &str = "UNION ALL SELECT s.oid, false, NULL, true FROM pg_publication_namespace s
     WHERE pnpubid = p.oid AND pnnspid = (SELECT relnamespace FROM pg_class WHERE oid = relid)";
 
-const PUBLISHED_SCHEMAS_VERSION: i32 = 150_000;
+pub const PUBLISHED_SCHEMAS_VERSION: i32 = 150_000;
 
 /// Completes [`TABLE_FACTS`] for a server of this version.
 pub fn table_facts(version: i32) -> String {

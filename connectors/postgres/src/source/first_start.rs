@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use pipeline_api::{Code, Error, Result};
 
-use super::watch::CatalogPoller;
+use super::poller::CatalogPoller;
 use crate::client::Session;
 use crate::config::{PostgresConfig, PublicationKind, Startup};
 use crate::lsn::Lsn;

@@ -37,6 +37,8 @@ pub struct MessageHandler {
     pub tracker: TableTracker,
     /// Notifying this brings the next poll of the catalog forward.
     pub altered: Arc<Notify>,
+    /// A Relation message has come since this was last reset.
+    pub has_seen_relation: bool,
     /// The Relation messages that have yet to be compared with their tables. That is done when a first row is due.
     relations: AHashMap<u32, Relation>,
     /// The partitioned table that the last message announced. Its partition's message comes next.
@@ -48,7 +50,15 @@ pub struct MessageHandler {
 
 impl MessageHandler {
     pub fn new(tracker: TableTracker, altered: Arc<Notify>) -> Self {
-        Self { tracker, altered, relations: AHashMap::new(), announced_root: None, attachment: None, rows_taken: 0 }
+        Self {
+            tracker,
+            altered,
+            has_seen_relation: false,
+            relations: AHashMap::new(),
+            announced_root: None,
+            attachment: None,
+            rows_taken: 0,
+        }
     }
 
     pub async fn apply(
@@ -85,6 +95,7 @@ impl MessageHandler {
     }
 
     fn note_relation(&mut self, relation: Relation, capture: &mut Capture) {
+        self.has_seen_relation = true;
         let oid = relation.oid;
         let root = self.announced_root.take();
         self.attachment = root

@@ -5,7 +5,7 @@
 //! - `handler` applies each message, and `tracker` keeps the captured tables in step with the log and the catalog.
 //! - `changes` collects a table's logged rows into a batch.
 //! - `reread` replaces the placeholders of TOAST values.
-//! - `heartbeat` and `watch` poll the server for what the log does not tell.
+//! - `heartbeat` and `poller` ask the server for what the log does not tell, and `watch` decides when the poller does.
 //! - `finished` stands in for a source whose snapshot has ended in an earlier run.
 
 mod capture;
@@ -16,6 +16,7 @@ mod handler;
 mod heartbeat;
 pub mod inherit;
 mod open;
+mod poller;
 mod reader;
 mod reread;
 mod tracker;

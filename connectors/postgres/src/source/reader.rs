@@ -31,6 +31,7 @@ use crate::toast::Lookahead;
 
 /// The time between two reconnections that advance the slot, while the stream may not confirm it.
 const ADVANCE_INTERVAL: Duration = Duration::from_secs(30);
+const IDLE_CONNECTION_LIFE: Duration = Duration::from_secs(5);
 /// How long the end of a run tries to confirm its last position.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -53,6 +54,10 @@ pub struct WalReader {
     /// How far the slot has been advanced by SQL.
     advanced_to: Lsn,
     advanced_at: Instant,
+    /// When the idle connections of reads were last closed.
+    tidied_at: Instant,
+    /// The position that the catalog's watch has last been told of.
+    watched_to: Lsn,
     /// A scan that differs from the captured tables. It applies once the log has passed its mark.
     pending_scan: Option<CatalogScan>,
     /// The mark of the start. It is `None` once the log has passed it, and the scan of that moment has been applied.
@@ -76,6 +81,8 @@ impl WalReader {
             unread: Bytes::new(),
             advanced_to: Lsn::default(),
             advanced_at: Instant::now(),
+            tidied_at: Instant::now(),
+            watched_to: Lsn::default(),
             start_mark: Some(scan.mark),
             pending_scan: has_differences.then_some(scan),
         }
@@ -131,18 +138,21 @@ impl WalReader {
 
     /// Takes the catalog's latest poll, and applies a scan once the log has passed its mark.
     async fn follow_catalog(&mut self, capture: &mut Capture, output: &mut dyn Output) -> Result<()> {
+        let position = capture.position.lsn;
+        if std::mem::replace(&mut self.watched_to, position) < position {
+            self.feeds.watch.note_log_moved();
+        }
+        if std::mem::take(&mut self.handler.has_seen_relation) || self.pending_scan.is_some() {
+            self.feeds.watch.doubt();
+        }
         if self.pending_scan.is_none()
             && let Some(tables) = self.feeds.watch.take()?
+            && !compare_with_catalog(&tables, capture).is_empty()
         {
-            if capture.snapshot.is_done() {
-                self.handler.tracker.reads.close_idle_connections();
-            }
-            if !compare_with_catalog(&tables, capture).is_empty() {
-                self.schedule_review(tables).await?;
-            }
+            self.feeds.watch.doubt();
+            self.schedule_review(tables).await?;
         }
 
-        let position = capture.position.lsn;
         if let Some(scan) = self.pending_scan.take_if(|scan| scan.mark <= position)
             && self.handler.tracker.review(&scan, capture, output).await? == Review::Outdated
         {
@@ -226,6 +236,10 @@ impl LogReader for WalReader {
         self.leave_ended_span(&mut capture.position).await?;
         if self.is_advance_due() {
             self.reconnect(capture.position.lsn).await?;
+        }
+        if self.tidied_at.elapsed() >= IDLE_CONNECTION_LIFE && capture.snapshot.is_done() {
+            self.tidied_at = Instant::now();
+            self.handler.tracker.reads.close_idle_connections();
         }
         self.handler.tracker.repair_placeholders(capture, output).await?;
         self.follow_catalog(capture, output).await

@@ -1,147 +1,33 @@
-//! Polls the catalog for what the log does not tell: new tables, defaults, rewrites and partitions.
+//! Decides when the catalog is polled, and keeps the latest result.
 //!
-//! **Invariant.** A table is added to our publication only after it has passed its checks, and it is dropped from it once
-//! it would make the application's writes fail. For that reason the polling goes on while the sinks are stalled.
+//! **Invariant.** The digests are read before the poll that they stand for, so a change during a poll leads to another.
 
-use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pipeline_api::{Code, Error, HeldBack, Problem, Result, lock};
-use pipeline_cdc::SKIP_LOG;
+use pipeline_api::{HeldBack, Result, lock};
 use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::catalog::{self, CatalogTable};
-use crate::client::Session;
-use crate::config::PostgresConfig;
-use crate::inspect::TableCheck;
-use crate::publication::Publications;
-use crate::slot;
+use super::poller::CatalogPoller;
+use crate::catalog::{CatalogTable, catalog_digest, partitions_digest};
 
+/// The time between two looks at the catalog's digest.
 const INTERVAL: Duration = Duration::from_secs(5);
-
-/// Finds the tables to capture, and keeps the publication in step with them.
-pub struct CatalogPoller {
-    config: PostgresConfig,
-    /// The poller has a session of its own, because altering a publication can wait for a lock.
-    session: Session,
-    /// The oids of the tables that the last poll accepted.
-    accepted: HashSet<u32>,
-    /// The selected tables that the last poll did not accept.
-    held_back: Vec<HeldBack>,
-    /// The warnings that have been logged, so that none is logged twice.
-    warned: HashSet<String>,
-}
-
-/// The selected tables, sorted by whether they can be captured.
-#[derive(Default)]
-struct Selection {
-    accepted: Vec<CatalogTable>,
-    held_back: Vec<HeldBack>,
-}
-
-impl CatalogPoller {
-    /// `accepted` has the oids of the tables that are being captured already.
-    pub async fn new(config: &PostgresConfig, accepted: HashSet<u32>) -> Result<Self> {
-        Ok(Self {
-            config: config.clone(),
-            session: Session::connect(&config.server).await?,
-            accepted,
-            held_back: Vec::new(),
-            warned: HashSet::new(),
-        })
-    }
-
-    /// Returns the tables to capture, all of which are published by then.
-    pub async fn poll(&mut self) -> Result<Vec<CatalogTable>> {
-        let publications = self.find_publications().await?;
-        let mut selection = self.check_tables(&publications).await?;
-        self.publish(&publications, &mut selection).await?;
-        tracing::trace!(
-            "polled the catalog: {} tables to capture, {} held back",
-            selection.accepted.len(),
-            selection.held_back.len()
-        );
-
-        let slot = slot::find(&self.session, &self.config.slot).await?;
-        for held_back in &selection.held_back {
-            self.warn_once(held_back.warning());
-        }
-        if let Some(warning) = slot.and_then(|slot| slot.nearly_lost()) {
-            self.warn_once(warning);
-        }
-
-        self.accepted = selection.accepted.iter().map(|found| found.table.oid).collect();
-        self.held_back = selection.held_back;
-        Ok(selection.accepted)
-    }
-
-    async fn find_publications(&self) -> Result<Publications> {
-        let publications = Publications::find(&self.session, &self.config).await?;
-        if let Some(&kind) = self.config.publication_kinds().iter().find(|kind| publications.get(**kind).is_none()) {
-            let message = format!("publication {} has been dropped", self.config.publication_name(kind));
-            return Err(Error::new(Code::NotFound, message).with_fix(SKIP_LOG));
-        }
-        match publications.problem() {
-            Some(problem) => Err(problem.into()),
-            None => Ok(publications),
-        }
-    }
-
-    /// Holds back the new tables that fail their checks. A captured table that fails them is an error.
-    async fn check_tables(&self, publications: &Publications) -> Result<Selection> {
-        let check = TableCheck { session: &self.session, config: &self.config, publications };
-        let mut selection = Selection::default();
-        for found in catalog::discover(&self.session, &self.config).await?.tables {
-            if let Some(problem) = check.breaks_writes(&found) {
-                selection.held_back.push(HeldBack::because_of(found.id(), problem));
-                continue;
-            }
-
-            // A table that has taken a captured table's name counts as new, since a restore gives it its key and its
-            // grants only after its rows.
-            let is_captured = self.accepted.contains(&found.table.oid);
-            let problem = if is_captured && found.table.membership.is_some() {
-                check.log_gaps(&found).into_iter().next()
-            } else {
-                check.problems(&found).into_iter().find(Problem::is_error)
-            };
-            match problem {
-                Some(problem) if is_captured => return Err(Error::from(problem).of_table(found.id())),
-                Some(problem) => selection.held_back.push(HeldBack::because_of(found.id(), problem)),
-                None => selection.accepted.push(found),
-            }
-        }
-        Ok(selection)
-    }
-
-    /// Makes the publication have the accepted tables, and holds back those that are locked.
-    async fn publish(&self, publications: &Publications, selection: &mut Selection) -> Result<()> {
-        let update = publications.set_tables(&self.session, &self.config, &selection.accepted).await?;
-        if update.has_added || !update.locked.is_empty() {
-            // The tables are described again, since publishing one gives it a new membership.
-            let is_locked = |found: &CatalogTable| update.locked.iter().any(|locked| locked.table == *found.id());
-            let oids: Vec<u32> =
-                selection.accepted.iter().filter(|found| !is_locked(found)).map(|found| found.table.oid).collect();
-            selection.accepted = catalog::describe(&self.session, &self.config, &oids).await?;
-        }
-        selection.held_back.extend(update.locked);
-        Ok(())
-    }
-
-    fn warn_once(&mut self, warning: Problem) {
-        if self.warned.insert(warning.message.clone()) {
-            tracing::warn!("{}", Error::from(warning));
-        }
-    }
-}
+/// The longest time between two polls, for whatever the digest does not cover.
+const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
+/// A look at the partitions is followed by a rest this many times as long, which bounds its share of the server's time.
+const REST_FACTOR: u32 = 200;
+const SHORTEST_REST: Duration = Duration::from_millis(50);
 
 /// Runs a [`CatalogPoller`] in the background until it is dropped, and keeps its latest result.
 pub struct CatalogWatch {
     latest: Arc<Mutex<LatestPoll>>,
     /// This is notified after each poll.
     polled: Arc<Notify>,
+    hints: Arc<Hints>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -156,8 +42,19 @@ impl CatalogWatch {
     pub fn start(poller: CatalogPoller, altered: Arc<Notify>) -> Self {
         let latest = Arc::new(Mutex::new(LatestPoll { tables: None, held_back: poller.held_back.clone() }));
         let polled = Arc::new(Notify::new());
-        let task = tokio::spawn(poll_until_error(poller, altered, latest.clone(), polled.clone()));
-        Self { latest, polled, _task: AbortOnDropHandle::new(task) }
+        let hints = Arc::new(Hints { altered, log_moved: Notify::new(), is_doubted: AtomicBool::new(true) });
+        let watcher = Watcher { poller, hints: hints.clone(), catalog: String::new(), partitions: String::new() };
+        let task = tokio::spawn(watcher.poll_until_error(latest.clone(), polled.clone()));
+        Self { latest, polled, hints, _task: AbortOnDropHandle::new(task) }
+    }
+
+    pub fn note_log_moved(&self) {
+        self.hints.log_moved.notify_one();
+    }
+
+    /// Makes the next look a poll even if the catalog is unchanged, since the captured tables may differ from it now.
+    pub fn doubt(&self) {
+        self.hints.is_doubted.store(true, Ordering::Relaxed);
     }
 
     /// Waits for a result that has not been taken, and takes it.
@@ -180,20 +77,82 @@ impl CatalogWatch {
     }
 }
 
-async fn poll_until_error(
-    mut poller: CatalogPoller,
+/// What the source tells the watcher.
+struct Hints {
     altered: Arc<Notify>,
-    latest: Arc<Mutex<LatestPoll>>,
-    polled: Arc<Notify>,
-) {
-    loop {
-        let _ = tokio::time::timeout(INTERVAL, altered.notified()).await;
-        let tables = poller.poll().await;
-        let has_failed = tables.is_err();
-        *lock(&latest) = LatestPoll { tables: Some(tables), held_back: poller.held_back.clone() };
-        polled.notify_one();
-        if has_failed {
-            return;
+    log_moved: Notify,
+    is_doubted: AtomicBool,
+}
+
+struct Watcher {
+    poller: CatalogPoller,
+    hints: Arc<Hints>,
+    /// The digests as of the last poll.
+    catalog: String,
+    partitions: String,
+}
+
+impl Watcher {
+    async fn poll_until_error(mut self, latest: Arc<Mutex<LatestPoll>>, polled: Arc<Notify>) {
+        loop {
+            let tables = self.next_poll().await;
+            let has_failed = tables.is_err();
+            *lock(&latest) = LatestPoll { tables: Some(tables), held_back: self.poller.held_back.clone() };
+            polled.notify_one();
+            if has_failed {
+                return;
+            }
         }
+    }
+
+    async fn next_poll(&mut self) -> Result<Vec<CatalogTable>> {
+        self.await_cause().await?;
+        self.hints.is_doubted.store(false, Ordering::Relaxed);
+        self.catalog = catalog_digest(&self.poller.session).await?;
+        self.partitions = partitions_digest(&self.poller.session).await?;
+        self.poller.poll().await
+    }
+
+    /// Returns once a poll may find something new.
+    async fn await_cause(&mut self) -> Result<()> {
+        let hints = self.hints.clone();
+        let polled_at = Instant::now();
+        let mut next_look = polled_at + INTERVAL;
+        let mut rested_at = polled_at;
+        loop {
+            let log_moved = async {
+                sleep_until(rested_at).await;
+                hints.log_moved.notified().await;
+            };
+            tokio::select! {
+                biased;
+                () = hints.altered.notified() => return Ok(()),
+                () = sleep_until(next_look) => {
+                    if polled_at.elapsed() >= LONGEST_INTERVAL || self.may_have_changed().await? {
+                        return Ok(());
+                    }
+                    self.poller.check_slot().await?;
+                    next_look = Instant::now() + INTERVAL;
+                }
+                () = log_moved, if self.poller.has_partitions => {
+                    let started = Instant::now();
+                    if self.have_partitions_changed().await? {
+                        return Ok(());
+                    }
+                    rested_at = Instant::now() + SHORTEST_REST.max(REST_FACTOR * started.elapsed());
+                }
+            }
+        }
+    }
+
+    async fn may_have_changed(&self) -> Result<bool> {
+        if self.poller.has_met_lock || self.hints.is_doubted.load(Ordering::Relaxed) {
+            return Ok(true);
+        }
+        Ok(catalog_digest(&self.poller.session).await? != self.catalog)
+    }
+
+    async fn have_partitions_changed(&self) -> Result<bool> {
+        Ok(partitions_digest(&self.poller.session).await? != self.partitions)
     }
 }
