@@ -94,3 +94,22 @@ def test_a_reader_with_no_rights_to_publish_is_told_both_statements(db, new_pipe
 
     assert numbers(pipeline, "events") == [1]
     pipeline.assert_iceberg_is_current("t")
+
+
+@on("mysql")
+def test_the_rows_that_an_exchange_brings_in_are_added(db, new_pipeline):
+    db.execute(
+        "CREATE TABLE events (n int PRIMARY KEY) PARTITION BY RANGE (n)"
+        " (PARTITION early VALUES LESS THAN (10), PARTITION late VALUES LESS THAN (20))",
+        "CREATE TABLE spare (n int PRIMARY KEY)",
+        "INSERT INTO events VALUES (1), (11)",
+        "INSERT INTO spare VALUES (2)",
+    )
+    pipeline = append_only(db, new_pipeline, "events", "spare")
+    pipeline.catch_up()
+
+    db.execute("ALTER TABLE events EXCHANGE PARTITION early WITH TABLE spare")
+    pipeline.catch_up()
+
+    assert numbers(pipeline, "events") == [1, 2, 11]
+    assert numbers(pipeline, "spare") == [1, 2]

@@ -297,6 +297,9 @@ pub struct Unreviewed {
     /// The rows of the partitions that have been dropped, truncated or exchanged.
     #[serde(default, skip_serializing_if = "RowSet::is_empty")]
     pub changed_partitions: RowSet,
+    /// Where rows have come in that the log has not shown. Even an append-only table needs those.
+    #[serde(default, skip_serializing_if = "RowSet::is_empty")]
+    pub new_rows: RowSet,
     /// The ids of the columns that have been given a type.
     pub retyped: Vec<u32>,
     /// The constant defaults of the new columns that the table lacks so far, by their names in lower case.

@@ -78,14 +78,19 @@ impl AlterTable {
         };
         clause.skip(&["IF EXISTS", "NO_WRITE_TO_BINLOG", "LOCAL"]);
         let names = [clause].into_iter().chain(further_names.iter().copied());
-        self.alterations.push(alteration(names.filter_map(|mut name| name.take_name().map(str::to_owned)).collect()));
+        let names: Vec<String> = names.filter_map(|mut name| name.take_name().map(str::to_owned)).collect();
+        self.alterations.push(alteration(names.clone()));
+        if is_exchange {
+            self.alterations.push(Alteration::TakeInRows(names));
+        }
 
         if is_exchange && let Some(other) = clause.after("WITH TABLE").and_then(|mut rest| rest.take_table(database)) {
-            self.later_effects.push(RowEffect::Alter(other, vec![Alteration::Rewrite]));
+            self.later_effects
+                .push(RowEffect::Alter(other, vec![Alteration::TakeInRows(Vec::new()), Alteration::Rewrite]));
         }
         // The rows that have come in may then lie outside the partition's bounds.
         if clause.contains("WITHOUT VALIDATION") {
-            self.alterations.push(Alteration::Rewrite);
+            self.alterations.extend([Alteration::TakeInRows(Vec::new()), Alteration::Rewrite]);
         }
         true
     }
@@ -102,6 +107,9 @@ impl AlterTable {
 
         if ["PARTITION BY", "REMOVE PARTITIONING", "CONVERT TABLE"].iter().any(|phrase| clause.contains(phrase)) {
             self.alterations.push(Alteration::Repartition);
+        }
+        if clause.starts_with_any(&["CONVERT TABLE", "IMPORT"]) {
+            self.alterations.push(Alteration::TakeInRows(Vec::new()));
         }
         if may_change_rows(clause, mode) {
             self.alterations.push(Alteration::Rewrite);

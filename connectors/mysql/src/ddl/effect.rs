@@ -49,6 +49,8 @@ pub enum Alteration {
     DropPartitions(Vec<String>),
     /// These partitions lose their rows, by a TRUNCATE or in exchange for those of another table.
     EmptyPartitions(Vec<String>),
+    /// Rows that the log has not shown come into these partitions. With no name, they may lie anywhere in the table.
+    TakeInRows(Vec<String>),
     ReorganizePartitions(Vec<String>),
     /// The table is partitioned in another way, or no longer at all.
     Repartition,

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Column, ExcludedColumn, Result, TableId, TableSchema};
+use pipeline_api::{Column, ExcludedColumn, Result, RowSet, TableId, TableSchema};
 use pipeline_cdc::{Purpose, excluded_key_column};
 
 use super::conversions::keeps_values;
@@ -49,6 +49,10 @@ pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
             }
             Alteration::Rewrite => table.require_resnapshot(Purpose::Repair, "ALTER TABLE changed its rows"),
             Alteration::EmptyPartitions(names) => table.require_read_of(names),
+            Alteration::TakeInRows(names) => {
+                let rows = if names.is_empty() { RowSet::all() } else { old.partitions.rows(names, &old.schema) };
+                table.unreviewed.get_or_insert_default().new_rows.add(&rows);
+            }
             Alteration::DropPartitions(names) => {
                 table.require_read_of(names);
                 table.partitions.forget(names);

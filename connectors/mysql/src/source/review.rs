@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Error, HeldBack, Problem, Result, RowSet, TableId};
+use pipeline_api::{Error, HeldBack, Problem, Result, TableId};
 use pipeline_cdc::Purpose;
 
 use super::capture::Capture;
@@ -163,12 +163,12 @@ async fn scan_until_stable(session: &mut Session, tracker: &SchemaTracker) -> Re
 
 fn review_table(old: &Table, found: &CatalogTable, tracker: &mut SchemaTracker, capture: &mut Capture) -> Result<()> {
     let mut table = evolve::from_catalog(old, &found.table);
-    let Unreviewed { mut resnapshot, mut changed_partitions, is_replaced, .. } =
+    let Unreviewed { mut resnapshot, mut changed_partitions, new_rows, is_replaced, .. } =
         table.unreviewed.take().unwrap_or_default();
     if tracker.config.capture.is_append_only(found.id()) && !is_replaced {
         // The sinks keep such rows as they were inserted.
         resnapshot = None;
-        changed_partitions = RowSet::default();
+        changed_partitions = new_rows;
     }
     if table.schema.key_ids() != old.schema.key_ids() {
         resnapshot = Some(Resnapshot { purpose: Purpose::Repair, reason: "its key has changed".to_owned() });
