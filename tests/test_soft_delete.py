@@ -178,6 +178,14 @@ def test_a_new_mask_hides_the_values_of_marked_rows_too(db, new_pipeline, before
     assert rows_of(pipeline, True) == [{"id": 1, "card": None}]
 
 
+def test_a_new_filter_leaves_the_masked_values_of_marked_rows(db, new_pipeline):
+    rule = {"source-table": f"{db.namespace}.t", "projection": "id, MD5(card) AS card"}
+    pipeline = with_a_deleted_secret(db, new_pipeline, ["t"], transform=[rule])
+    pipeline.rules["transform"] = [rule | {"filter": "id > 0"}]
+    pipeline.catch_up("--on-edit", "copy")
+    assert [len(row["card"]) for row in rows_of(pipeline, True)] == [32]
+
+
 def test_a_new_mask_is_refused_where_it_cannot_reach_marked_rows(db, new_pipeline):
     route = {"source-table": f"{db.namespace}.\\.*", "sink-table": f"{db.namespace}.both"}
     pipeline = with_a_deleted_secret(db, new_pipeline, ["t", "u"], route=[route])

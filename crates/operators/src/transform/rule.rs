@@ -103,6 +103,11 @@ impl Rule {
         if recipe == "*;;;false" { String::new() } else { recipe }
     }
 
+    /// The part of the recipe that decides what a row shows.
+    pub fn projection_recipe(&self) -> String {
+        canonical_items(self.items())
+    }
+
     /// Every name that the expressions read.
     pub fn names(&self) -> BTreeSet<String> {
         let condition = self.filter.as_ref().map(|filter| &filter.value);

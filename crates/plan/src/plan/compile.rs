@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use pipeline_api::{Problem, Result, Severity, SourceName, TableId, TableSchema};
 
+use super::digest::digest;
 use super::edits::Fingerprints;
 use super::history::{History, StreamRecord};
 use super::inputs::{CurrentTables, PlanInputs};
@@ -15,7 +16,7 @@ use super::screening::ScreenInputs;
 use super::sink_schema::{Evolution, HintOrigin, SinkSchema};
 use super::table_compiler::TableCompiler;
 use super::table_plan::TablePlan;
-use super::topology::{Knowledge, Topology};
+use super::topology::{Knowledge, Origin, Topology};
 use crate::config::{Pipeline, SinkBlock};
 
 impl Plan {
@@ -171,6 +172,15 @@ impl Compiler<'_> {
                 is_derived: !plan.history.captured.contains(&id),
                 hides_columns: table_plan.is_some_and(TablePlan::hides_columns),
             };
+            if record.hides_columns {
+                let shown = match plan.topology.streams[&id].origin {
+                    Origin::Source { transform: Some(index), .. } => {
+                        digest(&self.pipeline.transforms[index].rule.projection_recipe())
+                    }
+                    _ => record.rows.clone(),
+                };
+                plan.mask_digests.insert(id.clone(), shown);
+            }
             let passes_unchanged = !record.is_derived && record.rows.is_empty() && record.targets == [id.clone()];
             if !passes_unchanged {
                 plan.history.records.insert(id, record);

@@ -30,6 +30,8 @@ pub struct Plan {
     pub(super) restarted: BTreeSet<TableId>,
     pub(super) source: SourceName,
     pub(super) notes: Notes,
+    /// For each table whose rule hides columns, a digest of what that rule shows.
+    pub(super) mask_digests: BTreeMap<TableId, String>,
     pub(super) renames: BTreeMap<TableId, RenamedTarget>,
     /// The defaults that the sinks give their rows themselves, by the source's table and column id.
     pub(super) defaults: BTreeMap<TableId, BTreeMap<u32, ArrayRef>>,
@@ -139,9 +141,8 @@ impl Plan {
 
     /// See [`SinkTable::masks`].
     fn masks_digest(&self, origins: &[TableId]) -> String {
-        let records = origins.iter().filter_map(|origin| self.history.records.get(origin));
         let digests: BTreeSet<&str> =
-            records.filter(|record| record.hides_columns).map(|record| record.rows.as_str()).collect();
+            origins.iter().filter_map(|origin| self.mask_digests.get(origin)).map(String::as_str).collect();
         Vec::from_iter(digests).join(",")
     }
 
