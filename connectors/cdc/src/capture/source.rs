@@ -153,9 +153,11 @@ impl<L: LogReader> Source for CaptureLoop<L> {
     }
 
     async fn step(&mut self, output: &mut dyn Output, deadline: std::time::Instant) -> Result<Step> {
-        self.capture.snapshot.announce(output).await?;
+        // The reads of a new re-snapshot start after the log has been read, so an idle log must not be waited for.
+        let has_announced = self.capture.snapshot.announce(output).await?;
+        let deadline = if has_announced { Instant::now() } else { Instant::from_std(deadline) };
         if !self.reader.has_finished_earlier() {
-            self.read_log(output, Instant::from_std(deadline)).await?;
+            self.read_log(output, deadline).await?;
             self.flush(output).await?;
         }
 

@@ -240,15 +240,18 @@ impl Snapshot {
     }
 
     /// Tells the sinks of the re-snapshots that the latest checkpoint has stored. Each step begins with this.
-    pub(crate) async fn announce(&mut self, output: &mut dyn Output) -> Result<()> {
+    /// Returns whether there was one.
+    pub(crate) async fn announce(&mut self, output: &mut dyn Output) -> Result<bool> {
+        let mut has_announced = false;
         for copy in self.copies.values_mut().filter(|copy| copy.stage == Stage::Announcing) {
             // A table with no key is reset just before its rows instead.
             if copy.keyed().is_some() {
                 output.emit(Event::RecopyStarted(copy.table.recopy())).await?;
             }
             copy.stage = Stage::Queued;
+            has_announced = true;
         }
-        Ok(())
+        Ok(has_announced)
     }
 
     /// Returns when [`Self::advance`] has something to do although the log has not moved. It is safe to cancel.

@@ -56,7 +56,7 @@ async fn newest_rows(
     let mut rows = Vec::new();
     for file in &live {
         let deleted = deletes.positions.get(&file.path);
-        let mut batches = read_fields(table.io(), &file.path, fields.to_vec()).await?;
+        let mut batches = read_fields(table.io(), file.sized_path(), fields.to_vec()).await?;
         let mut position = 0;
         while let Some(arrays) = batches.next().await.transpose()? {
             for row in 0..arrays[0].len() {

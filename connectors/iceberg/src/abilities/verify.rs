@@ -75,7 +75,7 @@ async fn read_table(table: &Table, schema: &TableSchema, kept: &RowSet, visit: V
         // A row that is written anew lands in another place, so its file and its position make its version.
         let first_version = xxhash_rust::xxh3::xxh3_64(file.path.as_bytes());
 
-        let mut batches = read_fields(table.io(), &file.path, fields.clone()).await?;
+        let mut batches = read_fields(table.io(), file.sized_path(), fields.clone()).await?;
         let mut position = 0;
         while let Some(arrays) = batches.next().await.transpose()? {
             for row in 0..arrays[0].len() {

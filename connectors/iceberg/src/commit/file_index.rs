@@ -14,7 +14,7 @@ use pipeline_api::{Code, Error, Result};
 use pipeline_tables::Digest;
 use tempfile::TempPath;
 
-use crate::format::{RowIdentity, WantedField, read_fields};
+use crate::format::{RowIdentity, SizedPath, WantedField, read_fields};
 use crate::storage::log_name;
 use crate::table::Table;
 use crate::table::fills::{self, Misfits};
@@ -46,8 +46,8 @@ pub struct FileIndex {
 }
 
 impl FileIndex {
-    pub async fn build(table: &Table, data_file: &str, identity: &RowIdentity, cache: &Path) -> Result<Self> {
-        tracing::debug!("indexing {}", log_name(data_file));
+    pub async fn build(table: &Table, data_file: SizedPath<'_>, identity: &RowIdentity, cache: &Path) -> Result<Self> {
+        tracing::debug!("indexing {}", log_name(data_file.path));
         let fields = identity.fields.iter().map(|id| wanted_field(table, *id)).collect::<Result<_>>()?;
         let failed = |cause| Error::io("write an index in", cache, cause);
         let (mut file, path) = tempfile::NamedTempFile::new_in(cache).map_err(failed)?.into_parts();

@@ -19,7 +19,7 @@ use super::part;
 use super::resolver::ALL_REMOVALS;
 use super::state::{Cut, PendingCommit};
 use crate::error::OrCode;
-use crate::format::{ParquetFile, Partition, RowIdentity, WantedField, read_rows};
+use crate::format::{ParquetFile, Partition, RowIdentity, SizedPath, WantedField, read_rows};
 use crate::snapshot::listing::ListedFile;
 use crate::snapshot::{Positions, unite};
 use crate::table::fills::{self, Misfits};
@@ -32,10 +32,12 @@ struct Taken {
     marked: Positions,
     /// The field `_deleted`, and then those of the key.
     fields: Vec<WantedField>,
+    /// The size of each file that has rows of the table, by its path.
+    sizes: HashMap<String, u64>,
 }
 
 impl Taken {
-    fn new(table: &Table, identity: &RowIdentity) -> Result<Self> {
+    fn new<'a>(table: &Table, identity: &RowIdentity, files: impl Iterator<Item = &'a ListedFile>) -> Result<Self> {
         let schema = table.metadata().current_schema();
         let key = identity.fields.iter().filter(|_| identity.is_key).map(|id| schema.field_by_id(*id));
         let mut fields = Vec::new();
@@ -43,7 +45,8 @@ impl Taken {
             let dropped = || Error::new(Code::DestinationChanged, "its key or its column `_deleted` has been dropped");
             fields.push(fills::wanted_field(table, field.ok_or_else(dropped)?, Misfits::ReadAsNull)?);
         }
-        Ok(Self { all: Positions::new(), marked: Positions::new(), fields })
+        let sizes = files.map(|file| (file.path.clone(), file.bytes)).collect();
+        Ok(Self { all: Positions::new(), marked: Positions::new(), fields, sizes })
     }
 
     /// Takes those of `rows` that are neither taken nor marked already.
@@ -51,7 +54,9 @@ impl Taken {
         for (path, mut rows) in rows {
             rows -= self.all.get(&path).unwrap_or(&RoaringTreemap::new());
             let mut positions = rows.iter();
-            let mut batches = read_rows(table.io(), &path, self.fields.clone(), Some(&rows)).await?;
+            let unlisted = || Error::new(Code::Internal, "rows are taken from a file that is not listed");
+            let file = SizedPath { path: &path, bytes: *self.sizes.get(&path).ok_or_else(unlisted)? };
+            let mut batches = read_rows(table.io(), file, self.fields.clone(), Some(&rows)).await?;
             while let Some(columns) = batches.next().await.transpose()? {
                 let rows = (0..columns[0].len()).zip(positions.by_ref());
                 let (unmarked, keyed): (RoaringTreemap, Vec<bool>) = rows
@@ -82,7 +87,7 @@ impl Drafter<'_> {
         live: &[ListedFile],
     ) -> Result<Positions> {
         let PendingCommit { removals, deletions, effects, identity, .. } = origin.pending;
-        let mut taken = Taken::new(self.table, identity)?;
+        let mut taken = Taken::new(self.table, identity, live.iter().chain(&origin.added))?;
 
         // With a key, a new row replaces its old one even across a cut. With none, a removal must not take an equal row
         // from the other side of a cut.
@@ -115,9 +120,9 @@ impl Drafter<'_> {
         let mut groups = HashMap::<(&Partition, Vec<i32>), (SchemaRef, Vec<_>)>::new();
         for file in live.iter().chain(&origin.added) {
             if let Some(rows) = taken.marked.get(&file.path) {
-                let schema = fills::schema_of_file(self.table, &file.path).await?;
+                let schema = fills::schema_of_file(self.table, file.sized_path()).await?;
                 let ids = schema.as_struct().fields().iter().map(|field| field.id).collect();
-                groups.entry((&file.partition, ids)).or_insert((schema, Vec::new())).1.push((&file.path, rows));
+                groups.entry((&file.partition, ids)).or_insert((schema, Vec::new())).1.push((file.sized_path(), rows));
             }
         }
         for ((partition, _), (schema, rows)) in groups {
@@ -154,7 +159,7 @@ impl Drafter<'_> {
         origin: &OriginCommit<'_>,
         partition: &Partition,
         schema: &SchemaRef,
-        rows: &[(&String, &RoaringTreemap)],
+        rows: &[(SizedPath<'_>, &RoaringTreemap)],
     ) -> Result<()> {
         let table = self.table;
         let arrow_schema = Arc::new(schema_to_arrow_schema(schema).or_code(Code::UnsupportedTable)?);
@@ -166,7 +171,7 @@ impl Drafter<'_> {
         let mut closed = Vec::new();
         let mut file = new_file();
         for (path, positions) in rows {
-            let mut batches = read_rows(table.io(), path, fields.clone(), Some(positions)).await?;
+            let mut batches = read_rows(table.io(), *path, fields.clone(), Some(positions)).await?;
             while let Some(mut columns) = batches.next().await.transpose()? {
                 let marks = soft_delete::marks(vec![true; columns[0].len()]);
                 for ((name, _), values) in soft_delete::COLUMNS.iter().zip(marks) {

@@ -106,7 +106,7 @@ impl Resolver {
             return Ok(());
         }
         if !self.indexes.contains_key(path) {
-            let index = FileIndex::build(table, path, &self.identity, &self.cache).await?;
+            let index = FileIndex::build(table, candidate.file.sized_path(), &self.identity, &self.cache).await?;
             self.indexes.insert(path.clone(), index);
         }
 

@@ -3,17 +3,22 @@
 //! A dictionary stores a value once however many rows have it, so a file's size says little of its rows'. Text and
 //! bytes are therefore read as views, which share the dictionary, and are copied out a few rows at a time.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow_schema::{DataType, FieldRef, Schema};
+use async_trait::async_trait;
+use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use iceberg::arrow::ArrowFileReader;
-use iceberg::io::FileIO;
+use iceberg::io::{FileIO, FileMetadata, FileRead};
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelection};
 use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, ParquetRecordBatchStreamBuilder, ProjectionMask};
 use parquet::file::metadata::RowGroupMetaData;
+use parquet::file::statistics::Statistics;
+use parquet::schema::types::ColumnDescPtr;
 use pipeline_api::{Code, Error, Result};
 use roaring::RoaringTreemap;
 
@@ -23,23 +28,39 @@ use crate::error::OrCode;
 const BATCH_BYTES: usize = 1 << 20;
 const MOST_BATCH_ROWS: i64 = 8192;
 
+/// A file up to this size is fetched in one request, and not its footer and each column by themselves.
+const SMALL_FILE_BYTES: u64 = 256 << 10;
+
+/// A file as a manifest names it.
+#[derive(Clone, Copy)]
+pub struct SizedPath<'a> {
+    pub path: &'a str,
+    pub bytes: u64,
+}
+
+/// Some rows of a file, with the least and the greatest value that an integer field has in them, if those are known.
+pub struct RowGroup {
+    pub rows: Range<u64>,
+    pub bounds: Option<(i64, i64)>,
+}
+
 /// Reads these fields of every row of a file.
 pub async fn read_fields(
     io: &FileIO,
-    path: &str,
+    file: SizedPath<'_>,
     fields: Vec<WantedField>,
 ) -> Result<impl Stream<Item = Result<Vec<ArrayRef>>> + Unpin + use<>> {
-    read_rows(io, path, fields, None).await
+    read_rows(io, file, fields, None).await
 }
 
 /// Reads these fields of the rows at `positions`, in order. With no positions, it reads every row.
 pub async fn read_rows(
     io: &FileIO,
-    path: &str,
+    file: SizedPath<'_>,
     fields: Vec<WantedField>,
     positions: Option<&RoaringTreemap>,
 ) -> Result<impl Stream<Item = Result<Vec<ArrayRef>>> + Unpin + use<>> {
-    let mut builder = open(io, path).await?;
+    let mut builder = open(io, file).await?;
     let columns = fields.iter().filter_map(|field| field.find(|id| index_of(builder.schema(), id)));
     let mask = ProjectionMask::roots(builder.parquet_schema(), columns.map(|(index, _)| index));
     let batch_rows = builder.metadata().row_groups().iter().map(rows_per_batch).min().unwrap_or(1);
@@ -63,16 +84,55 @@ pub async fn read_rows(
 }
 
 /// The ids of the fields that a file has.
-pub async fn field_ids(io: &FileIO, path: &str) -> Result<Vec<i32>> {
+pub async fn field_ids(io: &FileIO, file: SizedPath<'_>) -> Result<Vec<i32>> {
     let id_of = |field: &FieldRef| field.metadata().get(PARQUET_FIELD_ID_META_KEY)?.parse().ok();
-    Ok(open(io, path).await?.schema().fields().iter().filter_map(id_of).collect())
+    Ok(open(io, file).await?.schema().fields().iter().filter_map(id_of).collect())
+}
+
+pub async fn row_groups(io: &FileIO, file: SizedPath<'_>, field: i32) -> Result<Vec<RowGroup>> {
+    let builder = open(io, file).await?;
+    let is_field = |column: &ColumnDescPtr| {
+        let info = column.self_type().get_basic_info();
+        info.has_id() && info.id() == field
+    };
+    let column = builder.parquet_schema().columns().iter().position(is_field);
+
+    let mut groups = Vec::new();
+    let mut start = 0;
+    for group in builder.metadata().row_groups() {
+        let bounds = match column.and_then(|column| group.column(column).statistics()) {
+            Some(Statistics::Int32(values)) => {
+                values.min_opt().zip(values.max_opt()).map(|(least, most)| (i64::from(*least), i64::from(*most)))
+            }
+            Some(Statistics::Int64(values)) => values.min_opt().copied().zip(values.max_opt().copied()),
+            _ => None,
+        };
+        let end = start + group.num_rows() as u64;
+        groups.push(RowGroup { rows: start..end, bounds });
+        start = end;
+    }
+    Ok(groups)
+}
+
+struct WholeFile(Bytes);
+
+#[async_trait]
+impl FileRead for WholeFile {
+    async fn read(&self, range: Range<u64>) -> iceberg::Result<Bytes> {
+        let part = self.0.get(range.start as usize..range.end as usize);
+        let cut_short = || iceberg::Error::new(iceberg::ErrorKind::DataInvalid, "a Parquet file has been cut short");
+        Ok(self.0.slice_ref(part.ok_or_else(cut_short)?))
+    }
 }
 
 /// Reads the footer, and asks for text and bytes as views.
-async fn open(io: &FileIO, path: &str) -> Result<ParquetRecordBatchStreamBuilder<ArrowFileReader>> {
-    let input = io.new_input(path).or_code(Code::Io)?;
-    let size = input.metadata().await.or_code(Code::Io)?;
-    let mut reader = ArrowFileReader::new(size, input.reader().await.or_code(Code::Io)?);
+async fn open(io: &FileIO, file: SizedPath<'_>) -> Result<ParquetRecordBatchStreamBuilder<ArrowFileReader>> {
+    let SizedPath { path, bytes } = file;
+    let mut input = io.new_input(path).or_code(Code::Io)?.reader().await.or_code(Code::Io)?;
+    if bytes <= SMALL_FILE_BYTES {
+        input = Box::new(WholeFile(input.read(0..bytes).await.or_code(Code::DestinationDamaged)?));
+    }
+    let mut reader = ArrowFileReader::new(FileMetadata { size: bytes }, input);
 
     let footer = ArrowReaderMetadata::load_async(&mut reader, ArrowReaderOptions::new()).await;
     let footer = footer.or_code(Code::DestinationDamaged)?;

@@ -136,7 +136,7 @@ pub async fn read_into(positions: &mut Positions, io: &FileIO, file: &ListedFile
         WantedField::new(delete_file_path_field().id, DataType::Utf8),
         WantedField::new(delete_file_pos_field().id, DataType::Int64),
     ];
-    let mut batches = read_fields(io, &file.path, fields).await?;
+    let mut batches = read_fields(io, file.sized_path(), fields).await?;
     while let Some(columns) = batches.next().await.transpose()? {
         let paths = columns[0].as_string::<i32>();
         let numbers = columns[1].as_primitive::<Int64Type>().values();

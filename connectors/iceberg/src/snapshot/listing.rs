@@ -10,7 +10,7 @@ use iceberg::spec::{
 use pipeline_api::{Code, Result};
 
 use crate::error::OrCode;
-use crate::format::{OrderRange, Partition, RowIdentity, is_own_file};
+use crate::format::{OrderRange, Partition, RowIdentity, SizedPath, is_own_file};
 use crate::storage::avro_names;
 use crate::table::Table;
 
@@ -74,6 +74,10 @@ impl ListedFile {
             Some(vector) => format!("{}#{}", self.path, vector.span.start),
             None => self.path.clone(),
         }
+    }
+
+    pub fn sized_path(&self) -> SizedPath<'_> {
+        SizedPath { path: &self.path, bytes: self.bytes }
     }
 
     pub fn is_data(&self) -> bool {

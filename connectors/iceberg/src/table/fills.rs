@@ -20,7 +20,7 @@ use super::loaded::Table;
 use super::schema::{self, MappedSchema};
 use super::{defaults, hourly_tags};
 use crate::error::OrCode;
-use crate::format::{FormerField, WantedField, field_ids};
+use crate::format::{FormerField, SizedPath, WantedField, field_ids};
 
 /// By field id. A field that has been replaced keeps its entry, since its successor's may lead to it.
 pub type Fills = BTreeMap<i32, Fill>;
@@ -119,12 +119,12 @@ pub fn wanted_fields(table: &Table, schema: &Schema, misfits: Misfits) -> Result
 
 /// The current schema, but with the former fields that this file has in place of new ones. A copy of its rows under that
 /// schema converts nothing, and so cannot fail.
-pub async fn schema_of_file(table: &Table, path: &str) -> Result<SchemaRef> {
+pub async fn schema_of_file(table: &Table, file: SizedPath<'_>) -> Result<SchemaRef> {
     let current = table.metadata().current_schema();
     if table.fills().is_none() {
         return Ok(current.clone());
     }
-    let in_file = field_ids(table.io(), path).await?;
+    let in_file = field_ids(table.io(), file).await?;
     let mut fields = Vec::new();
     for field in current.as_struct().fields() {
         let formers = wanted_field(table, field, Misfits::Fail)?.formers;

@@ -111,7 +111,7 @@ async fn copy_rows(table: &Table, rewrite: &Rewrite) -> Result<Option<DataFile>>
         if kept.is_empty() {
             continue;
         }
-        let mut batches = read_rows(table.io(), &file.path, fields.clone(), Some(&kept)).await?;
+        let mut batches = read_rows(table.io(), file.sized_path(), fields.clone(), Some(&kept)).await?;
         while let Some(columns) = batches.next().await.transpose()? {
             writer.write(&RecordBatch::try_new(arrow_schema.clone(), columns)?).await?;
             // Local files never make this task wait, so it gives the stream a turn here.

@@ -74,7 +74,7 @@ async fn refill(target: Target, fields: Vec<i32>, last_sequence: i64) -> Result<
         let mut plan = Plan::default();
         let mut bytes = 0;
         for input in inputs {
-            let in_file = field_ids(table.io(), &input.file.path).await?;
+            let in_file = field_ids(table.io(), input.file.sized_path()).await?;
             if fields.iter().all(|id| in_file.contains(id)) {
                 whole_files.insert(input.file.path);
             } else if bytes < MOST_BYTES {
