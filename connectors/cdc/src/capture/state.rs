@@ -55,7 +55,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     pub fn new(database: Arc<B::Database>, settings: Settings, position: P, retired: Vec<B::Table>) -> Self {
         Self {
             position,
-            type_mapping: settings.type_mapping.clone(),
+            type_mapping: settings.options.type_mapping.clone(),
             snapshot: Snapshot::new(database.clone(), settings),
             database,
             buffers: BTreeMap::new(),

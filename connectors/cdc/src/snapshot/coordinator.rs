@@ -84,7 +84,7 @@ impl Snapshot {
     /// Starts a table's reads under way again, with this schema. If the key order has changed, or spooled rows have been
     /// emitted, its whole snapshot starts again. It does nothing for a table whose snapshot has ended.
     pub fn change_schema(&mut self, schema: Arc<TableSchema>, key_order: KeyOrder) -> Result<()> {
-        let Some(copy) = self.copies.get(&schema.id) else { return Ok(()) };
+        let Some(copy) = self.copies.get_mut(&schema.id) else { return Ok(()) };
         let progress = copy.progress()?;
         if key_order == KeyOrder::Same && !progress.has_spools() && copy.table.job.fits(&schema) {
             tracing::debug!("reading the open ranges of {} again, because it has been altered", schema.id);
@@ -297,7 +297,7 @@ impl Snapshot {
         for copy in self.copies.values_mut().filter(|copy| copy.stage == Stage::AwaitingCheckpoint) {
             copy.stage = Stage::Announcing;
         }
-        self.copies.iter().map(|(id, copy)| Ok((id.clone(), copy.progress()?))).collect()
+        self.copies.iter_mut().map(|(id, copy)| Ok((id.clone(), copy.progress()?))).collect()
     }
 
     /// Removes the spools that neither a running snapshot nor the latest checkpoint needs, now that it is committed.

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use pipeline_api::journal::Extent;
 use pipeline_api::{ChangeBatch, Event, Output, Result, RowSet, TableSchema};
 use serde::{Deserialize, Serialize};
 
+use super::inserted::InsertedKeys;
 use super::keyed::KeyedCopy;
 use super::keyless::{KeylessCopy, StoredSpools};
 use super::part::{SortedChanges, sort_changes};
@@ -29,6 +31,8 @@ pub struct Progress {
     rows: u64,
     emitted: Vec<StoredRange>,
     spooled: Option<StoredSpools>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    inserted: Option<Extent>,
 }
 
 impl Progress {
@@ -79,7 +83,10 @@ impl TableCopy {
         let method = if schema.key.is_empty() {
             Method::Keyless(KeylessCopy::resume(&settings.folder, progress.spooled)?)
         } else {
-            Method::Keyed(KeyedCopy::resume(progress.emitted, settings.range_size))
+            let keeps_inserts = progress.purpose == Purpose::First && settings.options.is_append_only(&schema.id);
+            let inserted =
+                keeps_inserts.then(|| InsertedKeys::resume(&settings.folder, progress.inserted)).transpose()?;
+            Method::Keyed(KeyedCopy::resume(progress.emitted, settings.range_size, inserted))
         };
         let stage = if progress.unannounced { Stage::AwaitingCheckpoint } else { Stage::Queued };
         let unverified = UnverifiedTransactions::default();
@@ -88,14 +95,17 @@ impl TableCopy {
         Ok(Self { table: Table { schema, job, rows: progress.rows, unverified }, next, stage, method })
     }
 
-    pub fn progress(&self) -> Result<Progress> {
+    pub fn progress(&mut self) -> Result<Progress> {
         let mut progress = Progress {
             unannounced: matches!(self.stage, Stage::AwaitingCheckpoint | Stage::Announcing),
             rows: self.table.rows,
             ..Progress::at_start(self.table.job.clone(), self.next.clone())
         };
-        match &self.method {
-            Method::Keyed(keyed) => progress.emitted = keyed.checkpoint(),
+        match &mut self.method {
+            Method::Keyed(keyed) => {
+                progress.emitted = keyed.checkpoint();
+                progress.inserted = keyed.inserted.as_mut().map(InsertedKeys::checkpoint).transpose()?.flatten();
+            }
             Method::Keyless(keyless) => progress.spooled = keyless.checkpoint()?,
         }
         Ok(progress)
@@ -128,7 +138,10 @@ impl TableCopy {
     }
 
     pub fn spool_name(&self) -> Option<&str> {
-        self.keyless()?.spool_name()
+        match &self.method {
+            Method::Keyed(keyed) => keyed.file_name(),
+            Method::Keyless(keyless) => keyless.spool_name(),
+        }
     }
 
     /// Takes a batch of the table's logged changes.

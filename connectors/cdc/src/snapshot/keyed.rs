@@ -10,9 +10,10 @@
 //!
 //! **Crashes.** An open range can go back to not started at any time, which is what a crash does to it.
 
-use pipeline_api::{ChangeBatch, Changes, Event, Output, Result, TableSchema, now_micros, text};
+use pipeline_api::{ChangeBatch, Changes, Event, Op, Output, Result, TableSchema, now_micros, text};
 
 use super::fold::fold;
+use super::inserted::InsertedKeys;
 use super::ranges::{self, OpenRange, RangeState, Ranges, StoredRange};
 use super::settings::RangeSize;
 use super::table::{Purpose, Table};
@@ -31,16 +32,19 @@ pub struct KeyedCopy {
     is_dense: bool,
     /// One of the table's rows takes more than a whole range should.
     has_large_rows: bool,
+    /// Only the first snapshot of an append-only table has this.
+    pub inserted: Option<InsertedKeys>,
 }
 
 impl KeyedCopy {
-    pub fn resume(stored: Vec<StoredRange>, max_size: RangeSize) -> Self {
+    pub fn resume(stored: Vec<StoredRange>, max_size: RangeSize, inserted: Option<InsertedKeys>) -> Self {
         Self {
             ranges: Ranges::restore(stored),
             range_rows: max_size.rows.min(FIRST_RANGE_ROWS),
             max_size,
             is_dense: false,
             has_large_rows: false,
+            inserted,
         }
     }
 
@@ -49,7 +53,11 @@ impl KeyedCopy {
     }
 
     pub fn has_emitted(&self) -> bool {
-        self.ranges.states().any(RangeState::is_emitted)
+        self.ranges.states().any(RangeState::is_emitted) || self.file_name().is_some()
+    }
+
+    pub fn file_name(&self) -> Option<&str> {
+        self.inserted.as_ref()?.file_name()
     }
 
     pub fn has_large_rows(&self) -> bool {
@@ -69,9 +77,18 @@ impl KeyedCopy {
         output: &mut dyn Output,
     ) -> Result<()> {
         let range_indexes = ranges::locate(database, &self.ranges.boundaries(), &batch).await?;
-        let to_emit = self.changes_to_emit(table.job.purpose, &batch, &range_indexes)?;
-        self.buffer_changes(&batch, &range_indexes)?;
-        self.drop_overfull_ranges(table);
+        let to_emit = if let Some(inserted) = self.inserted.as_mut().filter(|inserted| !inserted.is_full()) {
+            let is_insert: Vec<bool> =
+                batch.iter().map(|change| change.op == Op::Insert && !change.moves_key).collect();
+            let is_ahead = |change: usize| !self.ranges.state(range_indexes[change]).is_emitted();
+            inserted.add(&batch.filter(|change| is_insert[change] && is_ahead(change))?)?;
+            batch
+        } else {
+            let to_emit = self.changes_to_emit(table.job.purpose, &batch, &range_indexes)?;
+            self.buffer_changes(&batch, &range_indexes)?;
+            self.drop_overfull_ranges(table);
+            to_emit
+        };
 
         if !to_emit.is_empty() {
             output.emit(Event::Changes(to_emit)).await?;
@@ -232,7 +249,7 @@ impl KeyedCopy {
             let state = std::mem::replace(self.ranges.state_mut(index), RangeState::Pending);
             let RangeState::Open(OpenRange { task, changes, read: Some(read), .. }) = state else { break };
             tracing::trace!("emitting range {task} of {}", table.schema.id);
-            let last_key = emit_range(table, read, changes, database, output).await?;
+            let last_key = emit_range(table, read, changes, self.inserted.as_ref(), database, output).await?;
             self.ranges.set_through(index, RangeState::Emitted, last_key);
         }
         Ok(self.ranges.states().all(RangeState::is_emitted))
@@ -244,6 +261,7 @@ async fn emit_range(
     table: &mut Table,
     read: RangeRead,
     mut changes: Vec<ChangeBatch>,
+    inserted: Option<&InsertedKeys>,
     database: &dyn Database,
     output: &mut dyn Output,
 ) -> Result<Option<Key>> {
@@ -263,7 +281,13 @@ async fn emit_range(
         output.reject(row).await?;
     }
     let as_read = Changes::Read { time: now_micros(), backfill: table.job.purpose == Purpose::Backfill };
-    for rows in fold(&table.schema, read.batches, &changes)? {
+    for mut rows in fold(&table.schema, read.batches, &changes)? {
+        if let Some(inserted) = inserted {
+            rows = inserted.leave_out(&table.schema, rows)?;
+        }
+        if rows.num_rows() == 0 {
+            continue;
+        }
         table.rows += rows.num_rows() as u64;
         let batch = ChangeBatch { schema: table.schema.clone(), rows, changes: as_read.clone() };
         output.emit(Event::Changes(batch)).await?;

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use pipeline_api::SourceContext;
 
 use crate::options::CaptureOptions;
-use crate::type_mapping::TypeMapping;
 
 const MAX_RANGE_BYTES: usize = 10 << 20;
 /// The size that all open ranges together aim at. Each may take twice its part for rows, and as much for changes.
@@ -29,7 +28,7 @@ pub struct Settings {
     pub copies: bool,
     /// Whether a sink holds rows that would lack a new column's default.
     pub backfills: bool,
-    pub type_mapping: TypeMapping,
+    pub options: CaptureOptions,
 }
 
 impl Settings {
@@ -50,7 +49,7 @@ impl Settings {
             rows_per_second: options.rows_per_second,
             copies,
             backfills: context.backfills,
-            type_mapping: options.type_mapping.clone(),
+            options: options.clone(),
         }
     }
 }
