@@ -6,7 +6,7 @@ import pytest
 
 from support.kinds import on
 from support.mysql import run
-from support.outcomes import assert_ends_holding_back, delivered
+from support.outcomes import assert_ends_holding_back, delivered, run_to_the_present
 from support.pipeline import in_order
 
 SECRET = "hunter2"
@@ -207,3 +207,18 @@ def test_cascades_reach_a_table_with_an_excluded_column(db, new_pipeline):
     assert "again" not in pipeline.catch_up().log
     assert pipeline.iceberg_rows("users") == [{"id": 2, "team": 2}]
     assert_kept_secret(pipeline)
+
+
+@on("postgres", "mysql")
+def test_an_excluded_column_that_is_added_again_and_renamed_stays_excluded(db, new_pipeline):
+    db.execute("CREATE TABLE users (id int PRIMARY KEY, pass text)")
+    pipeline = new_pipeline(db, "print", "iceberg")
+    pipeline.source["columns.exclude"] = f"{db.namespace}.users.pass"
+    pipeline.catch_up()
+
+    db.execute("ALTER TABLE users DROP pass", "ALTER TABLE users ADD pass text")
+    db.execute(f"INSERT INTO users VALUES (1, '{SECRET}')", "ALTER TABLE users RENAME COLUMN pass TO word")
+    db.execute(f"INSERT INTO users VALUES (2, '{SECRET}')")
+    run_to_the_present(pipeline)
+
+    assert SECRET not in pipeline.runs[-1].out_path.read_text() + str(delivered(pipeline, "users"))

@@ -66,6 +66,11 @@ pub fn from_relation(
         table.unmatched_columns = unmatched.map(|(number, column)| (number, column.clone())).collect();
     }
 
+    // An excluded column may have been dropped, added again and renamed, with only that last step showing in the log.
+    let is_logged = |known: &&Excluded| known.field.is_some();
+    let has_lost_excluded =
+        table.excluded.iter().filter(is_logged).count() < old.excluded.iter().filter(is_logged).count();
+
     let mut columns = Vec::new();
     for (logged, matched) in relation.columns.iter().zip(&matches) {
         let ty =
@@ -87,7 +92,9 @@ pub fn from_relation(
 
         let kept_id = history.earlier_column().map(|earlier| earlier.id).filter(|id| !is_id_taken(&columns, *id));
         let id = kept_id.unwrap_or_else(|| table.next_column_id());
-        columns.push(history.to_column(id, ty));
+        let mut column = history.to_column(id, ty);
+        column.is_untraced |= has_lost_excluded && history.earlier_column().is_none();
+        columns.push(column);
         table.attributes.push(history.to_attribute());
         table.is_retyped |= history.is_retyped();
 
