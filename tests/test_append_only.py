@@ -113,3 +113,52 @@ def test_the_rows_that_an_exchange_brings_in_are_added(db, new_pipeline):
 
     assert numbers(pipeline, "events") == [1, 2, 11]
     assert numbers(pipeline, "spare") == [1, 2]
+
+
+@on("postgres", "mysql")
+def test_a_keyless_append_only_table_goes_on_under_the_name_that_it_is_routed_to(db, new_pipeline):
+    db.execute("CREATE TABLE events (n int)", "INSERT INTO events VALUES (1)")
+    pipeline = append_only(db, new_pipeline, "events")
+    pipeline.catch_up()
+    db.execute("DROP TABLE events", "CREATE TABLE events (n int)", "INSERT INTO events VALUES (2)")
+    assert "route it to another name" in pipeline.refusal()
+
+    pipeline.rules["route"] = [{"source-table": f"{db.namespace}.events", "sink-table": f"{db.namespace}.later"}]
+    pipeline.catch_up("--on-edit", "copy")
+    db.execute("INSERT INTO events VALUES (3)")
+    pipeline.catch_up()
+
+    assert (numbers(pipeline, "events"), numbers(pipeline, "later")) == ([1], [2, 3])
+
+
+@on("postgres", "mysql")
+def test_an_insert_during_the_first_snapshot_stays_when_the_source_deletes_it(db, new_pipeline):
+    db.execute("CREATE TABLE events (n int PRIMARY KEY)", db.fill("events", "n", 1000))
+    db.execute(*(f"INSERT INTO events SELECT n + {step} FROM events" for step in (1000, 2000, 4000)))
+    pipeline = append_only(db, new_pipeline, "events")
+    pipeline.source["scan.incremental.snapshot.chunk.size"] = 2
+    run = pipeline.start()
+    run.until(run.printed, "the first rows")
+    run.stop()
+    assert "copied" not in run.log
+
+    db.execute("INSERT INTO events VALUES (9000), (9001)", "DELETE FROM events WHERE n = 9000")
+    del pipeline.source["scan.incremental.snapshot.chunk.size"]
+    pipeline.catch_up()
+
+    assert numbers(pipeline, "events") == [*range(1, 8001), 9000, 9001]
+    assert [line["op"] for line in pipeline.runs[-1].printed() if line["after"]["n"] >= 9000] == ["c", "c"]
+
+
+@on("postgres", "mysql")
+def test_a_table_that_is_no_longer_append_only_is_read_again(db, new_pipeline):
+    db.execute("CREATE TABLE events (id int PRIMARY KEY, n int)", "INSERT INTO events VALUES (1, 1), (2, 2)")
+    pipeline = append_only(db, new_pipeline, "events")
+    pipeline.catch_up()
+    db.execute("DELETE FROM events WHERE id = 1", "UPDATE events SET n = 5")
+    pipeline.catch_up()
+
+    del pipeline.source["append-only-tables"]
+    pipeline.catch_up()
+
+    pipeline.assert_iceberg_is_current("events")

@@ -176,10 +176,12 @@ impl Destination {
     async fn apply(&mut self, event: &Event, id: &TableId) -> Result<()> {
         let Origin { index, writer } = self.origins.get_mut(id).ok_or_else(not_planned)?;
         let is_merged = self.state.is_merged();
+        let has_had_no_row = self.state.has_rows_of(0) && writer.is_idle();
         let origin = self.state.origin_mut(*index);
         let was_emptied = begins_or_ends_snapshot(event) && self.emptied.remove(id);
 
-        let retention = self.planned.as_ref().ok_or_else(not_planned)?.retention;
+        let mut retention = self.planned.as_ref().ok_or_else(not_planned)?.retention;
+        retention.deleted_rows &= !(has_had_no_row && matches!(event, Event::Reset(_)));
         if self.last_sequence.is_none() {
             check_adds_no_kept_row(event, &origin.sweep, retention)?;
         }

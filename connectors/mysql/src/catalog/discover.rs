@@ -82,7 +82,7 @@ pub async fn describe_all(session: &mut Session, ids: &[TableId], config: &Mysql
 
 fn describe(database: &str, facts: TableFacts, config: &MysqlConfig) -> CatalogTable {
     let id = TableId::new([database, &facts.name]);
-    let mut table = Table::unknown(&id);
+    let mut table = Table { is_append_only: config.capture.is_append_only(&id), ..Table::unknown(&id) };
     let mut columns = Vec::new();
     let mut unsupported_columns = Vec::new();
 

@@ -31,6 +31,9 @@ pub struct Table {
     /// The table has gone on under that name with no gap, and the engine has yet to be told so.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_continued: bool,
+    /// Only its inserts have been captured.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_append_only: bool,
     /// The declared types, by column name in lower case. A column that the log has yet to show may be here already.
     pub declared: BTreeMap<String, DeclaredType>,
     /// The ids of the declared booleans that have held another number, and are integers since.
@@ -69,6 +72,7 @@ impl Table {
             successor: 0,
             renamed_to: None,
             is_continued: false,
+            is_append_only: false,
             declared: BTreeMap::new(),
             integers: BTreeSet::new(),
             excluded: Vec::new(),

@@ -191,6 +191,10 @@ fn restore_tables(config: &MysqlConfig, details: &mut Details, offsets: Offsets,
         if table.apply_exclusions(&config.capture) {
             table.require_resnapshot(Purpose::Backfill, "a column is no longer excluded");
         }
+        if table.is_append_only && !config.capture.is_append_only(&stored.id) {
+            table.require_resnapshot(Purpose::Repair, "it is no longer append-only");
+        }
+        table.is_append_only = config.capture.is_append_only(&stored.id);
         apply_type_options(config, &mut table);
         capture.restore_table(table, &stored, progress)?;
     }

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use pipeline_api::{Error, HeldBack, Problem, Result, TableId};
-use pipeline_cdc::Purpose;
+use pipeline_cdc::{CapturedTable, Purpose};
 
 use super::capture::Capture;
 use super::evolve;
@@ -96,7 +96,10 @@ impl Reviewer {
         self.held_back.clear();
         let mut supported = Vec::new();
         for found in tables {
-            match inspect::definition_problems(&found).into_iter().find(Problem::is_error) {
+            let mut problems = inspect::definition_problems(&found);
+            let mapping = &tracker.config.capture.type_mapping;
+            problems.extend(mapping.problems(&found.table.schema, &found.table.source_types()));
+            match problems.into_iter().find(Problem::is_error) {
                 None => supported.push(found),
                 Some(refusal) if capture.table(found.id()).is_some() => {
                     return Err(refusal.of_table(found.id()).into());
@@ -165,7 +168,8 @@ fn review_table(old: &Table, found: &CatalogTable, tracker: &mut SchemaTracker, 
     let mut table = evolve::from_catalog(old, &found.table);
     let Unreviewed { mut resnapshot, mut changed_partitions, new_rows, is_replaced, .. } =
         table.unreviewed.take().unwrap_or_default();
-    if tracker.config.capture.is_append_only(found.id()) && !is_replaced {
+    table.is_append_only = found.table.is_append_only;
+    if table.is_append_only && !is_replaced {
         // The sinks keep such rows as they were inserted.
         resnapshot = None;
         changed_partitions = new_rows;

@@ -208,6 +208,7 @@ pub fn add_table(found: &CatalogTable, snapshot_since: Option<u64>, capture: &mu
     table.since = since;
     table.migration = None;
     table.renamed_to = None;
+    table.is_append_only = found.table.is_append_only;
 
     let existing_rows = if snapshot_since.is_some() { ExistingRows::Snapshot } else { ExistingRows::Skip };
     capture.add_table(table, existing_rows)
