@@ -2,7 +2,9 @@
 
 from decimal import Decimal
 
+from support.kafka import current_rows, read_topic
 from support.kinds import on
+from support.outcomes import delivered, end, held_back_by, until_current
 from support.pipeline import in_order
 
 
@@ -98,3 +100,41 @@ def test_a_mapping_that_cannot_work_is_refused_by_a_check(db, new_pipeline):
         assert (result.returncode, words in result.stdout + result.stderr) == (code, True), (
             result.stdout + result.stderr
         )
+
+
+@on("postgres", "mysql")
+def test_a_mapping_of_the_key_leaves_no_old_key_in_a_topic(db, new_pipeline, kafka):
+    db.execute("CREATE TABLE t (id bigint PRIMARY KEY, n int)", "INSERT INTO t VALUES (1, 1), (2, 2)")
+    pipeline = new_pipeline(db, "kafka")
+    pipeline.catch_up()
+
+    pipeline.source["type-mapping"] = {"bigint": "STRING"}
+    pipeline.catch_up()
+    db.execute("DELETE FROM t WHERE id = 1", "UPDATE t SET n = 5")
+    pipeline.catch_up()
+
+    assert current_rows(read_topic(kafka, f"{db.namespace}.t")) == [{"id": "2", "n": 5}]
+
+
+@on("postgres", "mysql")
+def test_a_text_key_cannot_be_mapped_to_a_number(db, new_pipeline):
+    db.execute("CREATE TABLE t (id varchar(3) PRIMARY KEY, n int)", "INSERT INTO t VALUES ('007', 1), ('7', 2)")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.source["type-mapping"] = {"varchar": "INT"}
+
+    assert "two keys could become one" in pipeline.refusal()
+
+
+@on("postgres", "mysql")
+def test_a_new_table_whose_key_would_be_rounded_is_held_back(db, new_pipeline):
+    db.execute("CREATE TABLE other (id int PRIMARY KEY, n decimal(20, 0))")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.source["type-mapping"] = {"decimal(20, 0)": "DOUBLE"}
+    run = pipeline.start("--listen", "127.0.0.1:0").until_started()
+    until_current(run, pipeline, "other")
+
+    db.execute("CREATE TABLE t (id decimal(20, 0) PRIMARY KEY)", f"INSERT INTO t VALUES ({2**60}), ({2**60 + 1})")
+    run.until(lambda: "t" in held_back_by(run) or delivered(pipeline, "t"), "a verdict on the table")
+    end(run)
+
+    assert delivered(pipeline, "t") is None

@@ -110,9 +110,12 @@ impl TypeMapping {
         for (index, ty) in self.mapped_columns(source_types) {
             let column = &schema.columns[index];
             let may_round = ty.is_float() && column.ty != *ty;
+            // Two texts may spell one number. Those that a database has written for its own numbers never do.
+            let is_number = SourceType::parse(&source_types.names[index]).name == "numeric";
+            let parses_text = column.ty == ColumnType::Text && *ty != ColumnType::Text && !is_number;
             let obstacle = if !cast::is_convertible(&column.ty, ty) {
                 format!("it is read as {}", column.ty)
-            } else if may_round && schema.key.contains(&index) {
+            } else if (may_round || parses_text) && schema.key.contains(&index) {
                 "it is in the key, and two keys could become one".to_owned()
             } else {
                 continue;

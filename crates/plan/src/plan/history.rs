@@ -124,22 +124,24 @@ impl History {
         })
     }
 
-    /// The tables of the source whose key has other names than in `previous`, in a sink that goes by those names.
-    pub fn renamed_keys(&self, pipeline: &Pipeline, previous: &Self) -> Vec<&TableId> {
-        let is_renamed_in = |sink: &SinkBlock, target: &TableId| {
+    /// The tables of the source whose key is spelt otherwise than in `previous`, in a sink that goes by that spelling.
+    pub fn respelt_keys(&self, pipeline: &Pipeline, previous: &Self) -> Vec<&TableId> {
+        let is_respelt_in = |sink: &SinkBlock, target: &TableId| {
             let Some((old, new)) = previous.sink_schema(sink, target).zip(self.sink_schema(sink, target)) else {
                 return false;
             };
-            let names =
-                |schema: &TableSchema| schema.key_columns().map(|column| column.name.clone()).collect::<Vec<_>>();
-            old.output.key_ids() == new.output.key_ids() && names(&old.output) != names(&new.output)
+            let is_same = |(old, new): (&Column, &Column)| {
+                old.name == new.name && (old.ty == new.ty || (old.ty.is_integer() && new.ty.is_integer()))
+            };
+            old.output.key_ids() == new.output.key_ids()
+                && !old.output.key_columns().zip(new.output.key_columns()).all(is_same)
         };
         let sinks = || pipeline.sinks.iter().filter(|sink| sink.config.properties().keys_by_name);
 
         let captured = self.streams().filter(|(id, _)| previous.captured.contains(id));
-        let renamed =
-            captured.filter(|(_, targets)| targets.iter().any(|id| sinks().any(|sink| is_renamed_in(sink, id))));
-        renamed.map(|(id, _)| id).collect()
+        let respelt =
+            captured.filter(|(_, targets)| targets.iter().any(|id| sinks().any(|sink| is_respelt_in(sink, id))));
+        respelt.map(|(id, _)| id).collect()
     }
 
     /// What a shard with this topology takes over from the histories of the former shards.

@@ -104,10 +104,9 @@ pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &History, 
     let replaced = next.replaced_inputs(previous).map(|ReplacedInput { table, column }| {
         (table, format!("its transform reads {column}, and another column has taken that name"))
     });
-    let renamed = next.renamed_keys(pipeline, previous).into_iter();
-    let renamed = renamed
-        .map(|table| (table, "a column of its key has been renamed, and records are known by their keys".to_owned()));
-    for (id, cause) in replaced.chain(renamed) {
+    let cause = "a column of its key has a new name or type, and records are known by their keys";
+    let respelt = next.respelt_keys(pipeline, previous).into_iter().map(|table| (table, cause.to_owned()));
+    for (id, cause) in replaced.chain(respelt) {
         if properties.starts_whole() {
             tracing::warn!("copying {id} again, because {cause}");
             resnapshots(source, id)?.repair(id, &RowSet::all())?;
