@@ -44,6 +44,7 @@ pub const SINK: KeyHelp = &[
         "Partitions by table, such as `shop.orders:region,day(at);shop.users:bucket[8](id)`. It wins over a \
          transform's `partition-keys`.",
     ),
+    ("sort.key", "Sorts the rows of each new file, by table and with the terms of `partition.key`."),
     (
         "sink.mode",
         "`upsert`, the default, keeps each table's current rows. `soft-delete` also keeps deleted ones, and marks \

@@ -1,9 +1,11 @@
 //! The checks of `validate`, and of the start of a run. They change nothing.
 
+use futures::TryStreamExt;
 use pipeline_api::{Code, Problem, Result, SinkInspection, SinkTable, TableId};
 use uuid::Uuid;
 
 use crate::commit::Mismatch;
+use crate::concurrency::{CONCURRENT_TABLES, concurrently};
 use crate::config::IcebergConfig;
 use crate::error::in_table;
 use crate::table::{Mode, Settings, Table, alteration, history, partition_spec, properties, schema};
@@ -16,11 +18,16 @@ pub fn check(config: &IcebergConfig, tables: &[SinkTable]) -> Vec<Problem> {
         if let Err(problem) = check_table(settings, table) {
             problems.push(problem.at(config.place).of_table(&table.schema.id));
         }
+        // A migration may drop such a column, and the order of rows is not worth a stop.
+        if let Err(error) = check_terms(settings.sort_key(&table.schema.id), &settings.apply_to(table)) {
+            let message = format!("the rows of {} are not sorted: {}", table.schema.id, error.message());
+            problems.push(Problem::note(message).fix("correct `sort.key`").at(config.place));
+        }
     }
 
     if !tables.is_empty() {
-        for id in settings.unknown_partitioned_tables(tables) {
-            let message = format!("`partition.key` names {id}, which is none of this sink's tables so far");
+        for (key, id) in settings.unknown_tables(tables) {
+            let message = format!("`{key}` names {id}, which is none of this sink's tables so far");
             problems.push(Problem::note(message).at(config.place));
         }
     }
@@ -39,14 +46,14 @@ fn check_table(settings: &Settings, planned: &SinkTable) -> Result<(), Problem> 
         // A row that is marked stays in its partition, so no partition can go by the marks.
         table.schema = planned.schema.clone();
     }
-    check_partition_keys(&table).map_err(|error| {
+    check_terms(&table.partition_keys, &table).map_err(|error| {
         Problem::from(in_table(error, id)).fix("correct the `partition-keys` of its transform, or `partition.key`")
     })
 }
 
-fn check_partition_keys(planned: &SinkTable) -> Result<()> {
-    if !planned.partition_keys.is_empty() {
-        partition_spec::from_terms(&planned.partition_keys, &schema::create(&planned.schema)?.schema)?;
+fn check_terms(terms: &[String], planned: &SinkTable) -> Result<()> {
+    if !terms.is_empty() {
+        partition_spec::from_terms(terms, &schema::create(&planned.schema)?.schema)?;
     }
     Ok(())
 }
@@ -111,14 +118,19 @@ impl Inspector<'_> {
             self.found.actions.push(format!("create {}", self.config.describe()));
         }
 
-        for planned in tables {
-            let id = &planned.schema.id;
-            if let Some(catalog) = &catalog
-                && let Some(table) = catalog.load(id).await?
-            {
-                self.inspect_table(&table, &self.config.settings.apply_to(planned))?;
-            } else {
-                self.found.actions.push(format!("create Iceberg table {id}"));
+        let catalog = catalog.as_deref();
+        let loads = tables.iter().map(|planned| async move {
+            let table = match catalog {
+                Some(catalog) => catalog.load(&planned.schema.id).await?,
+                None => None,
+            };
+            Ok((planned, table))
+        });
+        let mut loaded = concurrently(loads, CONCURRENT_TABLES);
+        while let Some((planned, table)) = loaded.try_next().await? {
+            match table {
+                Some(table) => self.inspect_table(&table, &self.config.settings.apply_to(planned))?,
+                None => self.found.actions.push(format!("create Iceberg table {}", planned.schema.id)),
             }
         }
         Ok(())

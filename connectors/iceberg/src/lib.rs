@@ -18,6 +18,7 @@
 mod abilities;
 mod catalog;
 mod commit;
+mod concurrency;
 mod config;
 mod connector;
 mod error;

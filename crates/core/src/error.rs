@@ -81,6 +81,11 @@ impl Error {
         self.narrowed_to(Scope::Sink(key.to_owned()))
     }
 
+    /// For a task that has panicked or been cancelled.
+    pub fn task_failed(cause: impl fmt::Display) -> Self {
+        Self::new(Code::Internal, format!("a task failed: {cause}"))
+    }
+
     pub fn of_source(self) -> Self {
         self.narrowed_to(Scope::Source)
     }

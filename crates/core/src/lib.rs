@@ -17,6 +17,7 @@ pub mod number;
 mod row_error;
 mod row_set;
 mod schema;
+pub mod section;
 pub mod special;
 pub mod text;
 mod wording;

@@ -44,6 +44,19 @@ pub struct SinkTable {
     pub rebuild: Option<Rebuild>,
 }
 
+impl SinkTable {
+    /// The table without what holds for one start only.
+    pub fn once_started(&self) -> Self {
+        Self {
+            is_renewed: false,
+            rebuild: self.rebuild.map(|_| Rebuild::Continued),
+            defaults: BTreeMap::new(),
+            renamed_from: None,
+            ..self.clone()
+        }
+    }
+}
+
 /// How a table's rebuild stands at one [`crate::Sink::start`].
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Rebuild {

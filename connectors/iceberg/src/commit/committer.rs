@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures::TryStreamExt;
 use iceberg::spec::{FormatVersion, ManifestFile, TableMetadataBuilder};
 use pipeline_api::{Code, Error, Marker, Result};
 use tokio::sync::Mutex;
@@ -19,7 +20,9 @@ use super::mismatch::Mismatch;
 use super::state::TableState;
 use super::sweep::is_intact;
 use crate::catalog::{Catalog, DropOutcome};
+use crate::concurrency::{CONCURRENT_FILES, concurrently};
 use crate::error::OrCode;
+use crate::format::Removals;
 use crate::snapshot::deletes::Deletes;
 use crate::snapshot::listing::ListedFile;
 use crate::snapshot::{Purpose, Revision, write_snapshot};
@@ -40,6 +43,9 @@ pub struct Committer {
     sequence_at_upkeep: i64,
     /// The table has [`properties::STALE`], as of its last commit here.
     is_stale: bool,
+    /// How many snapshots the table had when it was last loaded here, and its last sequence number then.
+    snapshots: usize,
+    loaded_sequence: i64,
 }
 
 /// When the files of a pending commit were written.
@@ -73,11 +79,29 @@ enum Attempt {
 impl Committer {
     /// `folder` takes files that can be made again.
     pub fn new(catalog: Arc<dyn Catalog>, folder: PathBuf) -> Self {
-        Self { catalog, cache: TableCache::new(folder), sequence: 0, sequence_at_upkeep: 0, is_stale: false }
+        Self {
+            catalog,
+            cache: TableCache::new(folder),
+            sequence: 0,
+            sequence_at_upkeep: 0,
+            is_stale: false,
+            snapshots: 0,
+            loaded_sequence: 0,
+        }
     }
 
     pub fn is_stale(&self) -> bool {
         self.is_stale
+    }
+
+    /// About how much memory the commit of `state` takes.
+    pub fn memory_for(&self, state: &TableState) -> u64 {
+        (512 << 10) + self.snapshots as u64 * (3 << 10) + state.memory()
+    }
+
+    /// The table's last sequence number, as far as it is known without a request.
+    pub fn known_sequence(&self) -> i64 {
+        self.sequence.max(self.loaded_sequence)
     }
 
     /// Whether the table has had `interval` snapshots since this last returned `true`.
@@ -99,6 +123,8 @@ impl Committer {
                 return Ok(Outcome::Refused(Mismatch::Changed("it has been dropped or replaced".to_owned())));
             };
             self.is_stale = found.table.has_property(properties::STALE);
+            self.snapshots = found.table.metadata().snapshots().len();
+            self.loaded_sequence = found.table.metadata().last_sequence_number();
 
             match self.attempt(&found, state, prepared).await {
                 Ok(Attempt::Committed) => {
@@ -226,17 +252,18 @@ impl Committer {
 /// removals are deleted once their commit is done, so that commit cannot be done again on a table that has been
 /// restored.
 async fn find_lost_file(table: &Table, state: &TableState) -> Result<Option<String>> {
+    let mut files = Vec::new();
     for pending in state.pending() {
-        for file in pending.data_files(table)? {
-            if !is_intact(table, file.file_path(), file.file_size_in_bytes()).await? {
-                return Ok(Some(file.file_path().to_owned()));
-            }
-        }
-        for removals in pending.removals.iter().chain(&pending.deletions) {
-            if !is_intact(table, &removals.path, removals.bytes).await? {
-                return Ok(Some(removals.path.clone()));
-            }
-        }
+        files.extend(
+            pending.data_files(table)?.iter().map(|file| (file.file_path().to_owned(), file.file_size_in_bytes())),
+        );
+        let removals = pending.removals.iter().chain(&pending.deletions).filter_map(Removals::file);
+        files.extend(removals.map(|file| (file.path.clone(), file.bytes)));
     }
-    Ok(None)
+
+    let checks = files
+        .into_iter()
+        .map(|(path, bytes)| async move { Ok((!is_intact(table, &path, bytes).await?).then_some(path)) });
+    let lost: Vec<Option<String>> = concurrently(checks, CONCURRENT_FILES).try_collect().await?;
+    Ok(lost.into_iter().flatten().next())
 }

@@ -14,7 +14,7 @@ use super::resolver::{ALL_REMOVALS, Candidate, FileSource, Resolver};
 use super::state::{PendingCommit, TableState};
 use super::sweep::{self, WrittenKeys};
 use crate::error::OrCode;
-use crate::format::RemovalsFile;
+use crate::format::Removals;
 use crate::snapshot::deletes::{Deletes, OriginDeletes};
 use crate::snapshot::listing::{self, ListedFile, Listing};
 use crate::snapshot::{Positions, Revision, unite};
@@ -207,7 +207,7 @@ impl Drafter<'_> {
         origin: &OriginCommit<'_>,
         live: &[ListedFile],
         swept: &Positions,
-        removals: &Option<RemovalsFile>,
+        removals: &Option<Removals>,
         rows_before: RangeInclusive<u64>,
     ) -> Result<Positions> {
         let Some(removals) = removals else {

@@ -15,6 +15,7 @@ use pipeline_tables::Digest;
 use tempfile::TempPath;
 
 use crate::format::{RowIdentity, SizedPath, WantedField, read_fields};
+use crate::snapshot::listing::ListedFile;
 use crate::storage::log_name;
 use crate::table::Table;
 use crate::table::fills::{self, Misfits};
@@ -46,6 +47,11 @@ pub struct FileIndex {
 }
 
 impl FileIndex {
+    /// About how much memory it takes to build a file's index.
+    pub fn memory_for(file: &ListedFile) -> u64 {
+        (128 << 10) + file.bytes.min(8 << 20) + file.rows.min(RUN_ROWS as u64) * 2 * ENTRY_BYTES as u64
+    }
+
     pub async fn build(table: &Table, data_file: SizedPath<'_>, identity: &RowIdentity, cache: &Path) -> Result<Self> {
         tracing::debug!("indexing {}", log_name(data_file.path));
         let fields = identity.fields.iter().map(|id| wanted_field(table, *id)).collect::<Result<_>>()?;

@@ -6,20 +6,25 @@
 //! **Crashes.** The indexes are built again.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 
+use futures::TryStreamExt;
 use pipeline_api::{Code, Error, Result, counted};
-use pipeline_tables::RemovalMatcher;
+use pipeline_tables::{Digest, RemovalMatcher};
 
 use super::file_index::FileIndex;
-use crate::format::{RemovalsFile, RemovalsReader, RowIdentity};
+use crate::concurrency::{Allowance, CONCURRENT_FILES, concurrently};
+use crate::format::{OrderRange, Removals, RemovalsReader, RowIdentity};
 use crate::snapshot::Positions;
 use crate::snapshot::listing::ListedFile;
 use crate::table::Table;
 
 /// The range for [`Resolver::resolve`] that leaves no removal out.
 pub const ALL_REMOVALS: RangeInclusive<u64> = 0..=u64::MAX;
+
+/// All tables share this for the indexes that are being built.
+static INDEXING: Allowance = Allowance::new(24 << 20);
 
 pub struct Resolver {
     pub identity: RowIdentity,
@@ -63,7 +68,7 @@ impl Resolver {
         table: &Table,
         candidates: &[Candidate<'_>],
         deleted: &Positions,
-        removals: &RemovalsFile,
+        removals: &Removals,
         rows_before: RangeInclusive<u64>,
     ) -> Result<Positions> {
         let paths: HashSet<&String> = candidates.iter().map(|candidate| &candidate.file.path).collect();
@@ -71,13 +76,21 @@ impl Resolver {
 
         let mut taken = Positions::new();
         let mut unmatched = 0;
-        let mut reader = RemovalsReader::open(table.io(), removals).await?;
+        let mut reader = RemovalsReader::new(table.io(), removals);
         while let Some(mut part) = reader.next_part().await? {
             part.retain(|removal| rows_before.contains(&removal.rows_before));
+            let reach = part.iter().map(|removal| removal.rows_before).max().unwrap_or(0);
             let matcher = RemovalMatcher::new(part, self.identity.matching());
+            let keys = matcher.keys();
+            let searched: Vec<&Candidate> = candidates
+                .iter()
+                .filter(|candidate| candidate.starts_before(reach) && !candidate.keys_within(&keys).is_empty())
+                .collect();
+            self.build_indexes(table, &searched).await?;
+
             let mut search = Search { matcher, keys_in_mixed_files: Vec::new() };
-            for candidate in candidates {
-                self.search_file(table, candidate, deleted, &mut search, &mut taken).await?;
+            for candidate in searched {
+                self.search_file(candidate, deleted, &mut search, &mut taken)?;
             }
             search.check_origins()?;
             unmatched += search.matcher.unmatched();
@@ -89,26 +102,30 @@ impl Resolver {
         Ok(taken)
     }
 
-    /// Offers a file's live rows to the removals, and adds those that they take to `taken`.
-    async fn search_file(
-        &mut self,
-        table: &Table,
+    async fn build_indexes(&mut self, table: &Table, candidates: &[&Candidate<'_>]) -> Result<()> {
+        let Self { identity, cache, indexes } = self;
+        let (identity, cache) = (&*identity, &*cache);
+        let files = candidates.iter().map(|candidate| candidate.file).filter(|file| !indexes.contains_key(&file.path));
+        let builds = files.map(|file| async move {
+            let _memory = INDEXING.take(FileIndex::memory_for(file)).await;
+            Ok((file.path.clone(), FileIndex::build(table, file.sized_path(), identity, cache).await?))
+        });
+        let built: Vec<_> = concurrently(builds, CONCURRENT_FILES).try_collect().await?;
+        indexes.extend(built);
+        Ok(())
+    }
+
+    /// Offers the live rows of a file that has an index to the removals, and adds those that they take to `taken`.
+    fn search_file(
+        &self,
         candidate: &Candidate<'_>,
         deleted: &Positions,
         search: &mut Search,
         taken: &mut Positions,
     ) -> Result<()> {
-        let ListedFile { path, orders, .. } = candidate.file;
+        let path = &candidate.file.path;
         let keys = search.matcher.keys();
-        let start = keys.partition_point(|key| key.order < orders.least);
-        let end = keys.partition_point(|key| key.order <= orders.greatest);
-        if start >= end {
-            return Ok(());
-        }
-        if !self.indexes.contains_key(path) {
-            let index = FileIndex::build(table, candidate.file.sized_path(), &self.identity, &self.cache).await?;
-            self.indexes.insert(path.clone(), index);
-        }
+        let Range { start, end } = candidate.keys_within(&keys);
 
         let gone = [deleted.get(path), taken.get(path)];
         let mut positions = Vec::new();
@@ -124,6 +141,19 @@ impl Resolver {
             taken.entry(path.clone()).or_default().extend(positions);
         }
         Ok(())
+    }
+}
+
+impl Candidate<'_> {
+    /// Whether the file has a row that is older than the commit's row with this number.
+    fn starts_before(&self, row: u64) -> bool {
+        !matches!(self.source, FileSource::Added { rows_before } if rows_before >= row)
+    }
+
+    /// Those of the sorted keys that lie within the file's bounds.
+    fn keys_within(&self, keys: &[Digest]) -> Range<usize> {
+        let OrderRange { least, greatest } = self.file.orders;
+        keys.partition_point(|key| key.order < least)..keys.partition_point(|key| key.order <= greatest)
     }
 }
 

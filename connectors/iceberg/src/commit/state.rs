@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::error::OrCode;
-use crate::format::{RemovalsFile, RowIdentity};
+use crate::format::{Removals, RemovalsFile, RowIdentity};
 use crate::storage::avro_names;
 use crate::table::Table;
 
@@ -58,7 +58,7 @@ pub struct OriginState {
     /// The removals of every commit since a re-snapshot began, which name each key that it has written. They tell new
     /// rows from old ones in the files that another engine rewrites meanwhile. A merged table has none.
     #[serde(rename = "recopied_keys", default, skip_serializing_if = "Option::is_none")]
-    pub resnapshot_keys: Option<Vec<RemovalsFile>>,
+    pub resnapshot_keys: Option<Vec<Removals>>,
     pub pending: Option<PendingCommit>,
 }
 
@@ -76,10 +76,10 @@ pub struct PendingCommit {
     /// The id of the files' partition spec.
     #[serde(rename = "spec", default, skip_serializing_if = "is_zero")]
     pub spec_id: i32,
-    pub removals: Option<RemovalsFile>,
+    pub removals: Option<Removals>,
     /// The removals whose rows come back marked as deleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub deletions: Option<RemovalsFile>,
+    pub deletions: Option<Removals>,
     pub identity: RowIdentity,
 }
 
@@ -123,7 +123,7 @@ pub struct Cut {
 
 impl PendingCommit {
     /// A commit that adds no file so far.
-    pub fn new(marker: &Marker, effects: Effects, removals: Option<RemovalsFile>, identity: &RowIdentity) -> Self {
+    pub fn new(marker: &Marker, effects: Effects, removals: Option<Removals>, identity: &RowIdentity) -> Self {
         Self {
             marker: marker.clone(),
             effects,
@@ -166,6 +166,15 @@ impl PendingCommit {
         let partition_type = spec.partition_type(schema).or_code(Code::UnsupportedTable)?;
         let parse = |json: &String| deserialize_data_file_from_json(json, self.spec_id, &partition_type, schema);
         self.files.iter().map(|json| parse(json).or_code(Code::StateDamaged)).collect()
+    }
+
+    /// About how much memory the commit's own part takes.
+    fn memory(&self) -> u64 {
+        // Such a commit reads the table's own rows, a row group at a time.
+        let reads_rows = self.deletions.is_some() || self.effects != Effects::default();
+        let removals = self.removals.as_ref().and_then(Removals::file).map_or(0, |file| file.bytes);
+        let files = self.partitioned_files.as_ref().map_or(0, String::len) as u64;
+        3 * removals + 8 * files + if reads_rows { 12 << 20 } else { 0 }
     }
 
     fn only_moves_marker(&self) -> bool {
@@ -265,7 +274,7 @@ impl TableState {
 
     /// The removals that are of no more use once the pending commit is done.
     pub fn spent_removals(&self) -> Vec<&RemovalsFile> {
-        let mut spent: Vec<&RemovalsFile> = self.pending().filter_map(|pending| pending.deletions.as_ref()).collect();
+        let mut spent: Vec<&Removals> = self.pending().filter_map(|pending| pending.deletions.as_ref()).collect();
         for origin in self.origins() {
             match &origin.resnapshot_keys {
                 Some(_) if origin.sweep.is_resnapshotting => {}
@@ -273,11 +282,25 @@ impl TableState {
                 None => spent.extend(origin.pending.as_ref().and_then(|pending| pending.removals.as_ref())),
             }
         }
-        spent
+        spent.into_iter().filter_map(Removals::file).collect()
     }
 
     pub fn drops_table(&self) -> bool {
         self.pending().any(|pending| pending.effects.drops_table)
+    }
+
+    /// About how much memory the pending commit takes, beside the table's metadata.
+    pub fn memory(&self) -> u64 {
+        self.pending().map(PendingCommit::memory).sum()
+    }
+
+    pub fn is_costly(&self) -> bool {
+        self.memory() > 1 << 20
+    }
+
+    /// Whether [`Self::advance`] may change anything.
+    pub fn can_advance(&self) -> bool {
+        self.origins().any(|origin| origin.pending.is_some() || origin.resnapshot_keys.is_some())
     }
 
     /// Moves on to how the table is after its pending commit. Returns whether the table still exists then.

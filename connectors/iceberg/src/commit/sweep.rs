@@ -12,7 +12,7 @@ use roaring::RoaringTreemap;
 use super::owners::Owners;
 use super::resolver::{ALL_REMOVALS, Candidate, FileSource, Resolver};
 use crate::error::OrCode;
-use crate::format::{RemovalsFile, RowIdentity};
+use crate::format::{Removals, RowIdentity};
 use crate::snapshot::listing::ListedFile;
 use crate::snapshot::{Positions, unite};
 use crate::table::Table;
@@ -46,7 +46,7 @@ pub fn remaining_foreign_files<'a>(live: &'a [ListedFile], obsolete: &HashSet<St
 
 /// The keys that a re-snapshot has written.
 pub struct WrittenKeys<'a> {
-    pub files: &'a [RemovalsFile],
+    pub files: &'a [Removals],
     pub identity: &'a RowIdentity,
 }
 
@@ -63,7 +63,9 @@ pub async fn find_old_rows(
     let mut resolver = Resolver::new(written.identity, cache);
     let mut left_alone = deleted.clone();
     for keys in written.files {
-        if !is_intact(table, &keys.path, keys.bytes).await? {
+        if let Some(file) = keys.file()
+            && !is_intact(table, &file.path, file.bytes).await?
+        {
             return Ok(None);
         }
         let new_rows = resolver.resolve(table, &candidates, &left_alone, keys, ALL_REMOVALS).await?;

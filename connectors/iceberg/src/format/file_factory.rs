@@ -17,6 +17,9 @@ pub struct FileFactory {
     pub io: FileIO,
     /// The table's folder, with no slash at the end.
     pub location: String,
+    /// The folders for data and for metadata, which the table's properties may put elsewhere.
+    pub data_folder: String,
+    pub metadata_folder: String,
     /// The [`own_prefix`] of the table.
     pub prefix: String,
     /// A data file is closed once it has reached this size.
@@ -25,16 +28,39 @@ pub struct FileFactory {
 }
 
 impl FileFactory {
-    pub fn new_path(&self, folder: &str, extension: &str) -> String {
-        format!("{}/{folder}/{}{}.{extension}", self.location, self.prefix, Uuid::new_v4())
+    fn new_path(&self, folder: &str, extension: &str) -> String {
+        format!("{folder}/{}{}.{extension}", self.prefix, Uuid::new_v4())
     }
 
     /// Names a file of rows or of deletes. In a merged table, `label` tells which origin it belongs to.
     pub fn new_data_path(&self, label: Option<&str>, extension: &str) -> String {
         match label {
-            Some(label) => self.new_path("data", &format!("{LABEL_PREFIX}{label}.{extension}")),
-            None => self.new_path("data", extension),
+            Some(label) => self.new_path(&self.data_folder, &format!("{LABEL_PREFIX}{label}.{extension}")),
+            None => self.new_path(&self.data_folder, extension),
         }
+    }
+
+    pub fn new_manifest_path(&self) -> String {
+        self.new_path(&self.metadata_folder, "avro")
+    }
+
+    pub fn new_manifest_list_path(&self) -> String {
+        self.new_path(&self.metadata_folder, "list.avro")
+    }
+
+    pub fn new_removals_path(&self) -> String {
+        self.new_path(&format!("{}/pending", self.location), "removals")
+    }
+
+    /// Every folder that new files go to.
+    pub fn folders(&self) -> [String; 3] {
+        [self.data_folder.clone(), self.metadata_folder.clone(), format!("{}/pending", self.location)]
+    }
+
+    /// Whether a file belongs to this table alone, by its place or by its name.
+    pub fn owns(&self, path: &str) -> bool {
+        path.starts_with(&format!("{}/", self.location))
+            || path.rsplit('/').next().is_some_and(|name| name.starts_with(&self.prefix))
     }
 
     pub async fn open_writer(&self, path: &str) -> Result<Box<dyn FileWrite>> {

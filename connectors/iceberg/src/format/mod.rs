@@ -20,6 +20,6 @@ pub use file_factory::{FileFactory, is_own_file, origin_label, own_prefix};
 pub use parquet_reader::{SizedPath, field_ids, read_fields, read_rows, row_groups};
 pub use parquet_writer::ParquetFile;
 pub use partition::Partition;
-pub use removals::{RemovalsFile, RemovalsReader, RemovalsWriter};
+pub use removals::{Removals, RemovalsFile, RemovalsReader, RemovalsWriter};
 pub use row_identity::{OrderRange, RowIdentity};
 pub use wanted_field::{FormerField, WantedField};

@@ -1,6 +1,7 @@
 //! Applies the events to one table.
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use pipeline_api::{
@@ -10,7 +11,7 @@ use pipeline_api::{
 use pipeline_tables::{Digest, SweepState, TableAction};
 use tokio::sync::Mutex;
 
-use super::writer::OriginWriter;
+use super::writer::{OriginWriter, WriterOptions};
 use crate::commit::{Committer, Effects, Mismatch, SharedCommitter, TableState};
 use crate::format::RowIdentity;
 use crate::snapshot::listing::{self, Listing};
@@ -28,6 +29,8 @@ pub struct Destination {
     pub mismatch: Option<Mismatch>,
     /// This goes on when the table leaves the plan, so that its readers get its last changes.
     pub refill: Option<Refill>,
+    /// The last checkpoint has `state` as it is.
+    pub is_stored: bool,
     /// The table as it was last started, but not renewed. This is `None` while the table is not in the plan.
     planned: Option<SinkTable>,
     origins: BTreeMap<TableId, Origin>,
@@ -43,17 +46,6 @@ struct Origin {
     writer: OriginWriter,
 }
 
-/// The table without what holds for one start only.
-fn once_started(planned: &SinkTable) -> SinkTable {
-    SinkTable {
-        is_renewed: false,
-        rebuild: planned.rebuild.map(|_| Rebuild::Continued),
-        defaults: BTreeMap::new(),
-        renamed_from: None,
-        ..planned.clone()
-    }
-}
-
 pub fn not_planned() -> Error {
     Error::new(Code::Internal, "it is not in the plan")
 }
@@ -65,6 +57,7 @@ impl Destination {
             committer: Arc::new(Mutex::new(committer)),
             mismatch: None,
             refill: None,
+            is_stored: false,
             planned: None,
             origins: BTreeMap::new(),
             emptied: HashSet::new(),
@@ -73,11 +66,11 @@ impl Destination {
     }
 
     pub fn is_started_as(&self, planned: &SinkTable) -> bool {
-        planned.rebuild != Some(Rebuild::Restarted) && self.planned == Some(once_started(planned))
+        planned.rebuild != Some(Rebuild::Restarted) && self.planned == Some(planned.once_started())
     }
 
     /// Makes a writer for each origin. `table` must have been given the planned schema.
-    pub async fn start(&mut self, table: &Table, planned: &SinkTable, settings: &Settings) -> Result<()> {
+    pub async fn start(&mut self, table: &Table, planned: &SinkTable, settings: &Settings, cache: &Path) -> Result<()> {
         self.origins.clear();
         self.state.schema_id = Some(table.metadata().current_schema_id());
         if settings.mode == Mode::Changelog {
@@ -90,7 +83,9 @@ impl Destination {
             origin.sweep.has_had_upserts |= planned.change_mode == ChangeMode::Upserts;
             origin.is_dropped = false;
 
-            let mut writer = OriginWriter::new(planned, table, self.state.label(index))?;
+            let options =
+                WriterOptions { label: self.state.label(index), sort_key: settings.sort_key(&table.id), cache };
+            let mut writer = OriginWriter::new(planned, table, options)?;
             if planned.is_renewed && table.has_property(properties::STALE) {
                 tracing::debug!("Iceberg table {} is stale, so its re-snapshot starts from no rows", table.id);
                 writer.effects.empties_table = true;
@@ -99,7 +94,7 @@ impl Destination {
             self.origins.insert(id.clone(), Origin { index, writer });
         }
 
-        self.planned = Some(once_started(planned));
+        self.planned = Some(planned.once_started());
         Ok(())
     }
 
@@ -142,6 +137,7 @@ impl Destination {
     /// Takes the outcome of the refill, if that has ended.
     pub async fn end_refill(&mut self) -> Result<()> {
         let Some(refill) = self.refill.take_if(|refill| refill.has_ended()) else { return Ok(()) };
+        self.is_stored = false;
         match refill.outcome().await {
             Ok(()) => self.state.rebuild = None,
             Err(error) if self.planned.is_some() => return Err(error),
@@ -162,7 +158,12 @@ impl Destination {
         self.origins.get(origin).map_or(0, |origin| origin.writer.buffered_bytes())
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.writers().all(|(_, writer)| writer.is_idle())
+    }
+
     pub async fn write(&mut self, event: &Event, origin: &TableId) -> Result<()> {
+        self.is_stored = false;
         let Some(last_sequence) = &mut self.last_sequence else {
             return self.apply(event, origin).await;
         };

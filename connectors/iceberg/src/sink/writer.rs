@@ -6,43 +6,44 @@
 //! **Crashes.** No checkpoint names the files until [`OriginWriter::prepare`] has returned. So they are deleted after
 //! an error, and a crash leaves them as orphans.
 
-use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, RecordBatch};
+use arrow_array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow_select::filter::filter_record_batch;
 use iceberg::arrow::schema_to_arrow_schema;
-use iceberg::spec::{DataContentType, DataFile, PartitionSpecRef, SchemaRef, Struct};
+use iceberg::spec::{PartitionSpecRef, SchemaRef, Struct};
 use pipeline_api::{ChangeBatch, Code, Marker, Result, SinkTable, Sweep, TableSchema};
-use pipeline_tables::{Digest, InsertMode, Removal, identity_columns, new_rows, reduce, removed_rows};
+use pipeline_tables::{Digest, InsertMode, Removal, identity_columns, new_rows, removed_rows};
 
+use super::data_files::DataFiles;
+use super::netting::{Netting, Remainder};
+use super::sorter::{Piece, Sorter};
 use crate::commit::{Cut, Effects, PendingCommit};
 use crate::error::OrCode;
-use crate::format::{FileFactory, ParquetFile, Partition, RemovalsWriter, RowIdentity};
+use crate::format::{FileFactory, Partition, Removals, RemovalsWriter, RowIdentity};
 use crate::storage::{discard, discard_on_drop};
 use crate::table::values::{self, DateReplacer};
 use crate::table::{Mode, Partitioner, Table, soft_delete};
+
+/// What a buffered removal takes while it is netted.
+const REMOVAL_BYTES: usize = 2 * size_of::<Removal<Digest>>();
 
 pub struct OriginWriter {
     planned_schema: Arc<TableSchema>,
     iceberg_schema: SchemaRef,
     arrow_schema: arrow_schema::SchemaRef,
     spec: PartitionSpecRef,
-    /// A table without partitions has none.
-    partitioner: Option<Partitioner>,
+    /// A table that has neither partitions nor a sort key has none.
+    sorter: Option<Sorter>,
     factory: FileFactory,
-    /// The origin's label in the names of files.
-    label: Option<String>,
     identity: RowIdentity,
     /// The column of each of the identity's fields.
     identity_columns: Vec<usize>,
     dates: DateReplacer,
 
     buffer: Buffer,
-    /// A partitioned table never has an open file.
-    open_file: Option<ParquetFile>,
-    closed_files: Vec<DataFile>,
-    /// How many rows those files have.
-    written_rows: u64,
+    files: DataFiles,
     removals: RemovalsWriter,
     /// The removals whose rows come back marked as deleted. Only a table with soft deletes has this.
     deletions: Option<RemovalsWriter>,
@@ -53,20 +54,38 @@ pub struct OriginWriter {
 #[derive(Default)]
 struct Buffer {
     batches: Vec<RecordBatch>,
-    /// Only the removals of a partitioned table wait here. They count among the buffer's rows.
+    batch_bytes: usize,
+    /// This also counts the rows that the sorter has moved to the disk.
+    rows: u64,
+    /// Removals wait here only if the rows are sorted. They count among the buffer's rows.
     removals: Vec<Removal<Digest>>,
     deletions: Vec<Removal<Digest>>,
-    rows: u64,
-    bytes: usize,
+}
+
+impl Buffer {
+    fn removal_bytes(&self) -> usize {
+        (self.removals.len() + self.deletions.len()) * REMOVAL_BYTES
+    }
+}
+
+/// What a writer is made with, beside its table.
+pub struct WriterOptions<'a> {
+    /// The origin's label in the names of files.
+    pub label: Option<String>,
+    pub sort_key: &'a [String],
+    pub cache: &'a Path,
 }
 
 impl OriginWriter {
     /// The table must have been given the planned schema.
-    pub fn new(planned: &SinkTable, table: &Table, label: Option<String>) -> Result<Self> {
+    pub fn new(planned: &SinkTable, table: &Table, options: WriterOptions) -> Result<Self> {
         let schema = table.metadata().current_schema().clone();
         let arrow_schema = Arc::new(schema_to_arrow_schema(&schema).or_code(Code::UnsupportedTable)?);
         let spec = table.metadata().default_partition_spec().clone();
-        let partitioner = if spec.fields().is_empty() { None } else { Some(Partitioner::new(&schema, &spec)?) };
+        let partitioner = Partitioner::new(&schema, &spec)?;
+        let order = Partitioner::for_sorting(&schema, options.sort_key)?;
+        let sorter = (!partitioner.is_empty() || !order.is_empty())
+            .then(|| Sorter::new(partitioner, order, arrow_schema.clone(), options.cache.to_owned()));
 
         let identity_columns = identity_columns(planned);
         let (_, seed) = table.uuid().as_u64_pair();
@@ -76,21 +95,19 @@ impl OriginWriter {
             seed,
         };
 
+        let whole_table = Partition::new(spec.spec_id(), Struct::empty());
         Ok(Self {
+            files: DataFiles::new(table.file_factory(), options.label, schema.clone(), whole_table),
             planned_schema: planned.schema.clone(),
             iceberg_schema: schema,
             arrow_schema,
             spec,
-            partitioner,
+            sorter,
             factory: table.file_factory(),
-            label,
             identity,
             identity_columns,
             dates: DateReplacer::warning_once(),
             buffer: Buffer::default(),
-            open_file: None,
-            closed_files: Vec::new(),
-            written_rows: 0,
             removals: RemovalsWriter::default(),
             deletions: (Mode::of(table) == Mode::SoftDelete).then(RemovalsWriter::default),
             effects: Effects::default(),
@@ -98,11 +115,16 @@ impl OriginWriter {
     }
 
     pub fn buffered_bytes(&self) -> usize {
-        self.buffer.bytes
+        self.buffer.batch_bytes + self.buffer.removal_bytes()
     }
 
     pub fn has_open_file(&self) -> bool {
-        self.open_file.is_some()
+        self.files.has_open_file()
+    }
+
+    /// Whether [`Self::prepare`] takes much more memory than has been buffered.
+    pub fn is_costly(&self) -> bool {
+        self.has_open_file() || self.sorter.as_ref().is_some_and(Sorter::has_runs)
     }
 
     pub fn marks_deletes(&self) -> bool {
@@ -111,8 +133,9 @@ impl OriginWriter {
 
     /// Whether there is nothing to commit.
     pub fn is_idle(&self) -> bool {
-        self.written_rows == 0
-            && self.buffer.bytes == 0
+        self.files.rows == 0
+            && self.buffer.rows == 0
+            && self.buffer.removal_bytes() == 0
             && self.removals.is_empty()
             && self.deletions.as_ref().is_none_or(RemovalsWriter::is_empty)
             && self.effects == Effects::default()
@@ -123,15 +146,13 @@ impl OriginWriter {
         let batch = marked.as_ref().unwrap_or(batch);
         let rows = self.dates.replace(batch)?;
         self.add_removals(batch, &rows, mode)?;
-        for removals in self.deletions.iter_mut().chain([&mut self.removals]).filter(|removals| removals.is_full()) {
-            removals.flush(&self.factory).await?;
-        }
+        self.flush_full_removals().await?;
 
         let added = new_rows(batch, rows)?;
         if added.num_rows() > 0 {
             let added = values::convert(&self.planned_schema, &added, &self.arrow_schema)?;
             self.buffer.rows += added.num_rows() as u64;
-            self.buffer.bytes += added.get_array_memory_size();
+            self.buffer.batch_bytes += added.get_array_memory_size();
             self.buffer.batches.push(added);
         }
         Ok(())
@@ -152,11 +173,10 @@ impl OriginWriter {
                 Some(deletions) if old.is_delete => (&mut self.buffer.deletions, deletions),
                 _ => (&mut self.buffer.removals, &mut self.removals),
             };
-            if self.partitioner.is_some() {
+            if self.sorter.is_some() {
                 buffered.push(Removal { key, rows_before });
-                self.buffer.bytes += size_of::<Removal<Digest>>();
             } else {
-                file.push(Removal { key, rows_before: self.written_rows + rows_before });
+                file.push(Removal { key, rows_before: self.files.rows + rows_before });
             }
         }
         Ok(())
@@ -167,129 +187,108 @@ impl OriginWriter {
         self.identity.digests(&columns)
     }
 
-    /// Moves the buffered rows to files. A table without partitions keeps its last file open.
+    async fn flush_full_removals(&mut self) -> Result<()> {
+        for removals in self.deletions.iter_mut().chain([&mut self.removals]).filter(|removals| removals.is_full()) {
+            removals.flush(&self.factory).await?;
+        }
+        Ok(())
+    }
+
+    /// Frees at least a quarter of the buffer. Sorted rows wait on the disk if they can, so that each partition gets one
+    /// file and not one for each buffer.
+    pub async fn relieve(&mut self) -> Result<()> {
+        let is_worthwhile = 3 * self.buffer.batch_bytes >= self.buffer.removal_bytes();
+        let Some(sorter) = self.sorter.as_mut().filter(|sorter| is_worthwhile && sorter.can_spill()) else {
+            return self.flush().await;
+        };
+        self.buffer.batch_bytes = 0;
+        sorter.spill(std::mem::take(&mut self.buffer.batches))
+    }
+
+    /// Moves the buffered rows to files. Unless they are sorted, the last file stays open.
     pub async fn flush(&mut self) -> Result<()> {
         let buffer = std::mem::take(&mut self.buffer);
-        if self.partitioner.is_some() {
-            return self.write_partitions(&buffer).await;
+        if self.sorter.is_some() {
+            return self.write_sorted(buffer).await;
         }
         for rows in buffer.batches {
-            self.append(&rows).await?;
+            self.files.append(&rows).await?;
         }
         Ok(())
     }
 
-    async fn append(&mut self, rows: &RecordBatch) -> Result<()> {
-        if self.open_file.as_ref().is_some_and(|file| !file.can_take(rows)) {
-            self.close_file().await?;
-        }
-        let file = self.open_file.take().unwrap_or_else(|| self.new_file());
-        let file = self.open_file.insert(file);
+    /// Sorting loses the order of the rows, so the removals that were buffered with them are applied on the way.
+    async fn write_sorted(&mut self, buffer: Buffer) -> Result<()> {
+        let Some(sorter) = &mut self.sorter else { return Ok(()) };
+        let mut merge = sorter.merge(buffer.batches)?;
+        let mut netting = Netting::new(buffer.removals, buffer.deletions, self.identity.matching());
+        let rows_before = self.files.rows;
 
-        self.written_rows += rows.num_rows() as u64;
-        file.write(rows).await?;
-        if file.written_bytes() >= self.factory.target_bytes {
-            self.close_file().await?;
-        }
-        Ok(())
-    }
-
-    /// Gives each partition a file, one at a time, so that memory does not grow with the number of partitions.
-    async fn write_partitions(&mut self, buffer: &Buffer) -> Result<()> {
-        let Some(partitioner) = &self.partitioner else {
-            return Ok(());
-        };
-
-        // Splitting the rows loses their order, so the removals that were buffered with them are applied first.
-        let mut digests = Vec::new();
-        if !buffer.removals.is_empty() || !buffer.deletions.is_empty() {
-            for rows in &buffer.batches {
-                digests.extend(self.digests(rows)?);
+        while let Some(Piece { mut rows, numbers, starts_partition }) = merge.next_piece()? {
+            if let Some(sorter) = self.sorter.as_ref().filter(|_| starts_partition) {
+                self.files.begin_partition(sorter.partitioner.partition_of_first(&rows)?).await?;
+            }
+            if !netting.is_empty() {
+                let keyed = self.digests(&rows)?.into_iter().zip(numbers.values());
+                let is_kept: Vec<bool> = keyed.map(|(key, number)| netting.keeps(key, *number)).collect();
+                rows = filter_record_batch(&rows, &BooleanArray::from(is_kept))?;
+            }
+            if rows.num_rows() > 0 {
+                self.files.append(&rows).await?;
             }
         }
-        let reduction = reduce(&digests, &buffer.removals, self.identity.matching());
-        for &key in &reduction.removed {
-            self.removals.push(Removal { key, rows_before: self.written_rows });
-        }
-        self.removals.flush(&self.factory).await?;
+        self.files.close().await?;
 
-        for part in partitioner.split(&buffer.batches, |row| reduction.is_kept(row))? {
-            let part = part?;
-            let mut file = self.new_file();
-            file.write(&part.rows).await?;
-            self.closed_files.extend(file.close(DataContentType::Data, part.partition).await?);
-            self.written_rows += part.rows.num_rows() as u64;
+        let Remainder { removed, deleted } = netting.finish();
+        removed.into_iter().for_each(|key| self.removals.push(Removal { key, rows_before }));
+        if let Some(deletions) = &mut self.deletions {
+            deleted.into_iter().for_each(|key| deletions.push(Removal { key, rows_before: self.files.rows }));
         }
-
-        let Some(deletions) = self.deletions.as_mut().filter(|_| !buffer.deletions.is_empty()) else { return Ok(()) };
-        // A deletion concerns the last row with its key, unless that has come after it.
-        let last_rows: HashMap<&Digest, u64> = digests.iter().zip(0..).collect();
-        for Removal { key, rows_before } in &buffer.deletions {
-            if last_rows.get(key).is_none_or(|row| row < rows_before) {
-                deletions.push(Removal { key: *key, rows_before: self.written_rows });
-            }
-        }
-        deletions.flush(&self.factory).await
+        self.flush_full_removals().await
     }
 
     /// Lets the commit take the rows so far out of a table with soft deletes.
     pub async fn cut(&mut self, sweep: Sweep, marks: bool) -> Result<()> {
         self.flush().await?;
         self.effects.cuts.pop_if(|last| last.sweep == sweep && last.marks == marks);
-        self.effects.cuts.push(Cut { rows_before: self.written_rows, sweep, marks });
+        self.effects.cuts.push(Cut { rows_before: self.files.rows, sweep, marks });
         Ok(())
-    }
-
-    fn new_file(&self) -> ParquetFile {
-        let path = self.factory.new_data_path(self.label.as_deref(), "parquet");
-        ParquetFile::new(&self.factory, path, self.iceberg_schema.clone())
     }
 
     pub async fn close_file(&mut self) -> Result<()> {
-        if let Some(file) = self.open_file.take() {
-            let partition = Partition::new(self.spec.spec_id(), Struct::empty());
-            self.closed_files.extend(file.close(DataContentType::Data, partition).await?);
-        }
-        Ok(())
+        self.files.close().await
     }
 
     /// Forgets the changes so far. No checkpoint names their files yet, so those can go.
     pub async fn discard(&mut self) -> Result<()> {
-        self.close_file().await?;
-        let removals = std::mem::take(&mut self.removals).finish(&self.factory).await?;
-        for file in std::mem::take(&mut self.closed_files) {
+        for file in self.files.finish().await? {
             discard(&self.factory.io, file.file_path()).await;
         }
-        if let Some(removals) = removals {
-            discard(&self.factory.io, &removals.path).await;
+        if let Some(Removals::File(file)) = std::mem::take(&mut self.removals).finish(&self.factory).await? {
+            discard(&self.factory.io, &file.path).await;
         }
-
         self.buffer = Buffer::default();
-        self.written_rows = 0;
+        self.sorter.iter_mut().for_each(Sorter::clear);
         Ok(())
     }
 
     /// Makes the changes so far durable, and starts afresh.
     pub async fn prepare(&mut self, marker: &Marker) -> Result<PendingCommit> {
         self.flush().await?;
-        self.close_file().await?;
-        self.written_rows = 0;
+        self.files.close().await?;
 
         let removals = std::mem::take(&mut self.removals).finish(&self.factory).await?;
-        let effects = std::mem::take(&mut self.effects);
-        let files = std::mem::take(&mut self.closed_files);
-        let mut pending = PendingCommit::new(marker, effects, removals, &self.identity);
+        let mut pending = PendingCommit::new(marker, std::mem::take(&mut self.effects), removals, &self.identity);
         if let Some(deletions) = &mut self.deletions {
             pending.deletions = std::mem::take(deletions).finish(&self.factory).await?;
         }
-        pending.with_data_files(files, &self.spec, &self.iceberg_schema)
+        pending.with_data_files(self.files.finish().await?, &self.spec, &self.iceberg_schema)
     }
 }
 
 impl Drop for OriginWriter {
     fn drop(&mut self) {
-        let removals = self.deletions.iter().chain([&self.removals]).filter_map(RemovalsWriter::path);
-        for path in self.closed_files.iter().map(DataFile::file_path).chain(removals) {
+        for path in self.deletions.iter().chain([&self.removals]).filter_map(RemovalsWriter::path) {
             discard_on_drop(&self.factory.io, path);
         }
     }

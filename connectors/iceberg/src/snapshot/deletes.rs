@@ -12,7 +12,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
 use arrow_array::{Int64Array, RecordBatch, StringArray};
 use arrow_schema::DataType;
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::io::FileIO;
 use iceberg::metadata_columns::{delete_file_path_field, delete_file_pos_field};
@@ -22,6 +22,7 @@ use roaring::RoaringTreemap;
 
 use super::listing::{ListedFile, entry_id};
 use super::revision::{Positions, Revision, unite};
+use crate::concurrency::{CONCURRENT_FILES, concurrently};
 use crate::error::OrCode;
 use crate::format::deletion_vectors::{self, DeletionVector};
 use crate::format::{FileFactory, ParquetFile, Partition, WantedField, read_fields};
@@ -29,6 +30,7 @@ use crate::table::Table;
 
 /// Positions are written in batches of this many.
 const BATCH_ROWS: usize = 8192;
+const CONCURRENT_DELETE_FILES: usize = 8;
 
 #[derive(Default)]
 pub struct Deletes {
@@ -58,12 +60,16 @@ impl Deletes {
             *self = Self::default();
         }
 
-        for file in delete_files {
-            let id = file.id();
-            if !self.entries.contains(&id) {
-                read_into(&mut self.positions, table.io(), file).await?;
-                self.entries.insert(id);
-            }
+        let unread = delete_files.into_iter().filter(|file| !self.entries.contains(&file.id()));
+        let reads = unread.map(|file| async move {
+            let mut positions = Positions::new();
+            read_into(&mut positions, table.io(), file).await?;
+            Ok((file.id(), positions))
+        });
+        let mut read = concurrently(reads, CONCURRENT_DELETE_FILES);
+        while let Some((id, positions)) = read.try_next().await? {
+            unite(&mut self.positions, &positions);
+            self.entries.insert(id);
         }
         Ok(())
     }
@@ -168,7 +174,8 @@ async fn write_position_deletes(
         }
     }
 
-    for (partition, by_data_file) in partitions {
+    let (schema, arrow_schema) = (&schema, &arrow_schema);
+    let writes = partitions.into_iter().map(|(partition, by_data_file)| async move {
         let path = factory.new_data_path(deletes.label.as_deref(), "deletes.parquet");
         let mut writer = ParquetFile::new(factory, path, schema.clone());
         for (data_file, rows) in by_data_file {
@@ -180,9 +187,11 @@ async fn write_position_deletes(
                 writer.write(&batch).await?;
             }
         }
-        if let Some(file) = writer.close(DataContentType::PositionDeletes, partition.clone()).await? {
-            revision.add(partition.spec_id, file);
-        }
+        Ok((partition.spec_id, writer.close(DataContentType::PositionDeletes, partition.clone()).await?))
+    });
+    let mut written = concurrently(writes, CONCURRENT_FILES);
+    while let Some((spec_id, file)) = written.try_next().await? {
+        file.into_iter().for_each(|file| revision.add(spec_id, file));
     }
     Ok(())
 }

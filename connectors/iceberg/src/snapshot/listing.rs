@@ -3,16 +3,20 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use futures::TryStreamExt;
 use iceberg::spec::{
     DataContentType, DataFile, DataFileFormat, FormatVersion, Manifest, ManifestEntry, ManifestFile, SnapshotRef,
     deserialize_data_file_from_json, serialize_data_file_to_json,
 };
 use pipeline_api::{Code, Result};
 
+use crate::concurrency::concurrently;
 use crate::error::OrCode;
 use crate::format::{OrderRange, Partition, RowIdentity, SizedPath, is_own_file};
 use crate::storage::avro_names;
 use crate::table::Table;
+
+const CONCURRENT_MANIFESTS: usize = 8;
 
 /// What the sink needs to know of one entry of a manifest.
 #[derive(Debug, Clone)]
@@ -157,13 +161,20 @@ impl Listing {
             known.clear();
         }
 
+        let mut unread = Vec::new();
         for manifest in manifests {
-            let files = match known.remove(&manifest.manifest_path) {
-                Some(files) => files,
-                None => self.read(table, manifest).await?,
-            };
-            self.by_manifest.insert(manifest.manifest_path.clone(), files);
+            match known.remove_entry(&manifest.manifest_path) {
+                Some((path, files)) => drop(self.by_manifest.insert(path, files)),
+                None => unread.push(manifest),
+            }
         }
+
+        let listing = &*self;
+        let reads = unread
+            .into_iter()
+            .map(|manifest| async move { Ok((manifest.manifest_path.clone(), listing.read(table, manifest).await?)) });
+        let read: Vec<_> = concurrently(reads, CONCURRENT_MANIFESTS).try_collect().await?;
+        self.by_manifest.extend(read);
         Ok(self.by_manifest.values().flatten().cloned().collect())
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use futures::future::try_join_all;
 use iceberg::spec::{
     FormatVersion, ManifestContentType, ManifestFile, ManifestWriter, ManifestWriterBuilder, PartitionSpec,
     PartitionSpecRef, SnapshotSummaryCollector, UNASSIGNED_SEQUENCE_NUMBER,
@@ -36,6 +37,7 @@ struct Group<'a> {
     added: Vec<&'a AddedFile>,
 }
 
+#[derive(Default)]
 pub struct WrittenManifests {
     /// Every manifest of the new snapshot, including those that it takes over unchanged.
     pub manifests: Vec<ManifestFile>,
@@ -52,27 +54,18 @@ pub async fn write_manifests(
     revision: &Revision,
     purpose: Purpose,
 ) -> Result<WrittenManifests> {
-    let mut written = WrittenManifests { manifests: Vec::new(), summary: SnapshotSummaryCollector::default() };
-    for (key, group) in into_groups(manifests, revision) {
+    let writes = into_groups(manifests, revision).into_iter().map(|(key, group)| async move {
         let spec = table.partition_spec(key.spec_id)?;
-        let mut writer = GroupWriter { table, snapshot_id, key, spec, open: None, closed: Vec::new() };
-        for added in group.added {
-            writer.add(added, &mut written.summary).await?;
-        }
+        let writer = GroupWriter { table, snapshot_id, key, spec, open: None, closed: Vec::new() };
+        writer.write(group, listing, revision, purpose).await
+    });
 
-        let merged = manifests_to_merge(&group.manifests, purpose);
-        for manifest in &group.manifests {
-            if listing.has_any(manifest, &revision.removed) || merged.contains(&manifest) {
-                writer.carry_over(manifest, &revision.removed, &mut written.summary).await?;
-            } else {
-                written.manifests.push(manifest.clone());
-            }
-        }
-
-        writer.close().await?;
-        written.manifests.extend(writer.closed);
+    let mut all = WrittenManifests::default();
+    for written in try_join_all(Vec::from_iter(writes)).await? {
+        all.manifests.extend(written.manifests);
+        all.summary.merge(written.summary);
     }
-    Ok(written)
+    Ok(all)
 }
 
 /// Manifests with no live entry are left out.
@@ -124,6 +117,32 @@ struct OpenManifest {
 }
 
 impl GroupWriter<'_> {
+    async fn write(
+        mut self,
+        group: Group<'_>,
+        listing: &Listing,
+        revision: &Revision,
+        purpose: Purpose,
+    ) -> Result<WrittenManifests> {
+        let mut written = WrittenManifests::default();
+        for added in group.added {
+            self.add(added, &mut written.summary).await?;
+        }
+
+        let merged = manifests_to_merge(&group.manifests, purpose);
+        for manifest in &group.manifests {
+            if listing.has_any(manifest, &revision.removed) || merged.contains(&manifest) {
+                self.carry_over(manifest, &revision.removed, &mut written.summary).await?;
+            } else {
+                written.manifests.push(manifest.clone());
+            }
+        }
+
+        self.close().await?;
+        written.manifests.extend(self.closed);
+        Ok(written)
+    }
+
     async fn add(&mut self, added: &AddedFile, summary: &mut SnapshotSummaryCollector) -> Result<()> {
         summary.add_file(&added.file, self.table.metadata().current_schema().clone(), no_partitions());
         let sequence = added.sequence.unwrap_or(UNASSIGNED_SEQUENCE_NUMBER);
@@ -173,7 +192,7 @@ impl GroupWriter<'_> {
         let factory = self.table.file_factory();
         let metadata = self.table.metadata();
         let builder = ManifestWriterBuilder::new(
-            factory.io.new_output(factory.new_path("metadata", "avro")).or_code(Code::Io)?,
+            factory.io.new_output(factory.new_manifest_path()).or_code(Code::Io)?,
             Some(self.snapshot_id),
             metadata.current_schema().clone(),
             avro_names::safe_spec(self.spec)?,

@@ -91,7 +91,7 @@ async fn write_manifest_list(
     let first_row = metadata.next_row_id();
 
     let factory = table.file_factory();
-    let path = factory.new_path("metadata", "list.avro");
+    let path = factory.new_manifest_list_path();
     let output = factory.open_writer(&path).await?;
     let mut list = match metadata.format_version() {
         FormatVersion::V3 => ManifestListWriter::v3(output, id, parent_id, sequence, Some(first_row)),

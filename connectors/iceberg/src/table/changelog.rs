@@ -45,7 +45,7 @@ pub fn schema(source: &TableSchema) -> TableSchema {
 pub fn rows(event: &Event, schema: &Arc<TableSchema>, last_sequence: &mut i64) -> Result<Option<ChangeBatch>> {
     let Entries { mut values, changes } = match event {
         Event::Changes(batch) => Entries::of_batch(batch)?,
-        Event::Truncate { schema, time } => Entries::of_truncate(schema, *time),
+        Event::Truncate { schema, time, .. } => Entries::of_truncate(schema, *time),
         Event::Reset(recopy) => Entries::of_truncate(&recopy.schema, now_micros()),
         _ => return Ok(None),
     };

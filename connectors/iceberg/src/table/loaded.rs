@@ -138,9 +138,16 @@ impl Table {
             "uncompressed" => Compression::UNCOMPRESSED,
             _ => Compression::ZSTD(Default::default()),
         };
+        let location = self.metadata().location().trim_end_matches('/');
+        let folder = |property, usual| match self.property(property) {
+            Some(folder) => folder.trim_end_matches('/').to_owned(),
+            None => format!("{location}/{usual}"),
+        };
         FileFactory {
             io: self.io().clone(),
-            location: self.metadata().location().trim_end_matches('/').to_owned(),
+            location: location.to_owned(),
+            data_folder: folder(properties::DATA_FOLDER, "data"),
+            metadata_folder: folder(properties::METADATA_FOLDER, "metadata"),
             prefix: own_prefix(self.uuid()),
             target_bytes: self.number(properties::TARGET_FILE_SIZE).unwrap_or(DEFAULT_TARGET_BYTES),
             compression,

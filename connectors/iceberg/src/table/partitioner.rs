@@ -1,15 +1,12 @@
-//! Splits the rows of a partitioned table among its partitions.
+//! Computes the terms that rows are partitioned or sorted by.
 
-use std::collections::HashMap;
-
-use arrow_array::{Array, ArrayRef, RecordBatch};
+use arrow_array::{Array, ArrayRef, BinaryArray, RecordBatch};
 use arrow_row::{RowConverter, SortField};
-use arrow_select::interleave::interleave_record_batch;
 use iceberg::arrow::arrow_primitive_to_literal;
 use iceberg::spec::{PartitionSpec, Schema, Transform, Type};
 use pipeline_api::{Code, Error, Result};
 
-use super::partition_values;
+use super::{partition_spec, partition_values};
 use crate::error::OrCode;
 use crate::format::Partition;
 
@@ -23,11 +20,6 @@ struct PartitionField {
     transform: Transform,
     /// The type of the transform's results.
     result_type: Type,
-}
-
-pub struct PartitionRows {
-    pub partition: Partition,
-    pub rows: RecordBatch,
 }
 
 impl Partitioner {
@@ -51,41 +43,24 @@ impl Partitioner {
         Ok(Self { spec_id: spec.spec_id(), fields })
     }
 
-    /// Gives the rows of one partition at a time. `is_kept` gets each row's number among all, and may leave the row
-    /// out.
-    pub fn split<'a>(
-        &'a self,
-        batches: &'a [RecordBatch],
-        is_kept: impl Fn(usize) -> bool,
-    ) -> Result<impl Iterator<Item = Result<PartitionRows>> + 'a> {
-        // For each partition's encoded values, this has the batch and the row of each member, as `interleave` takes
-        // them.
-        let mut partitions = HashMap::<Vec<u8>, Vec<(usize, usize)>>::new();
-        let mut rows_before = 0;
-        for (index, batch) in batches.iter().enumerate() {
-            let values = self.values(batch)?;
-            let types = values.iter().map(|values| SortField::new(values.data_type().clone())).collect();
-            let keys = RowConverter::new(types)?.convert_columns(&values)?;
+    /// For a sort key. Terms that do not fit the schema sort nothing.
+    pub fn for_sorting(schema: &Schema, terms: &[String]) -> Result<Self> {
+        let spec = partition_spec::from_terms(terms, schema).ok().and_then(|spec| spec.bind(schema.clone()).ok());
+        Self::new(schema, &spec.unwrap_or_else(PartitionSpec::unpartition_spec))
+    }
 
-            for (row, key) in keys.iter().enumerate() {
-                if !is_kept(rows_before + row) {
-                    continue;
-                }
-                // The lookup comes first so that a key is copied only once for each partition.
-                if let Some(members) = partitions.get_mut(key.data()) {
-                    members.push((index, row));
-                } else {
-                    partitions.insert(key.data().to_vec(), vec![(index, row)]);
-                }
-            }
-            rows_before += batch.num_rows();
+    pub fn is_empty(&self) -> bool {
+        self.fields.is_empty()
+    }
+
+    /// Each row's terms, as bytes that compare as those terms do.
+    pub fn keys(&self, rows: &RecordBatch) -> Result<BinaryArray> {
+        if self.is_empty() {
+            return Ok(BinaryArray::from_iter_values(std::iter::repeat_n([], rows.num_rows())));
         }
-
-        let batches: Vec<&RecordBatch> = batches.iter().collect();
-        Ok(partitions.into_values().map(move |members| {
-            let rows = interleave_record_batch(&batches, &members)?;
-            Ok(PartitionRows { partition: self.partition_of_first(&rows)?, rows })
-        }))
+        let values = self.values(rows)?;
+        let types = values.iter().map(|values| SortField::new(values.data_type().clone())).collect();
+        Ok(RowConverter::new(types)?.convert_columns(&values)?.try_into_binary()?)
     }
 
     fn values(&self, rows: &RecordBatch) -> Result<Vec<ArrayRef>> {
@@ -94,7 +69,7 @@ impl Partitioner {
         self.fields.iter().map(transform).collect()
     }
 
-    fn partition_of_first(&self, rows: &RecordBatch) -> Result<Partition> {
+    pub fn partition_of_first(&self, rows: &RecordBatch) -> Result<Partition> {
         let mut literals = Vec::new();
         for (field, values) in self.fields.iter().zip(self.values(&rows.slice(0, 1))?) {
             let mut converted =

@@ -25,6 +25,8 @@ pub const TAGGED_FROM: &str = "pipeline.tagged-from";
 
 // The following are Iceberg's own.
 pub const TARGET_FILE_SIZE: &str = "write.target-file-size-bytes";
+pub const DATA_FOLDER: &str = "write.data.path";
+pub const METADATA_FOLDER: &str = "write.metadata.path";
 pub const CODEC: &str = "write.parquet.compression-codec";
 pub const DELETES_OLD_METADATA: &str = "write.metadata.delete-after-commit.enabled";
 pub const MOST_OLD_METADATA: &str = "write.metadata.previous-versions-max";

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use iceberg::spec::FormatVersion;
-use pipeline_api::{ColumnType, KeyKind, Options, Problem, SinkTable};
+use pipeline_api::{ColumnType, KeyKind, Options, Problem, SinkTable, TableId};
 
 use super::{Table, changelog, properties, soft_delete};
 
@@ -61,6 +61,8 @@ pub struct Settings {
     pub format_version: FormatVersion,
     /// The partition terms for each table id. They win over those of a transform.
     partition_keys: BTreeMap<String, Vec<String>>,
+    /// For each table id, the terms by which the rows of its new files are sorted.
+    sort_keys: BTreeMap<String, Vec<String>>,
     pub mode: Mode,
     pub compacts: bool,
     /// How many commits lie between two rounds of upkeep, and how many small files make a partition worth compacting.
@@ -75,7 +77,8 @@ impl Settings {
             pipeline: pipeline.to_owned(),
             properties: read_properties(options),
             format_version: options.choice(FORMAT_VERSION, &versions).unwrap_or(FormatVersion::V2),
-            partition_keys: options.parsed("partition.key", KeyKind::Text, parse_partition_keys).unwrap_or_default(),
+            partition_keys: options.parsed("partition.key", KeyKind::Text, parse_terms).unwrap_or_default(),
+            sort_keys: options.parsed("sort.key", KeyKind::Text, parse_terms).unwrap_or_default(),
             mode: options.choice("sink.mode", &modes).unwrap_or(Mode::Upsert),
             compacts: options.flag("sink.compaction.enabled").unwrap_or(true),
             upkeep_interval: options.number("sink.compaction.commit.interval", 1..=10_000).unwrap_or(10) as usize,
@@ -99,9 +102,15 @@ impl Settings {
         table
     }
 
-    /// The table ids in `partition.key` that none of these tables has.
-    pub fn unknown_partitioned_tables<'a>(&'a self, tables: &'a [SinkTable]) -> impl Iterator<Item = &'a String> {
-        self.partition_keys.keys().filter(|id| tables.iter().all(|table| table.schema.id.to_string() != **id))
+    pub fn sort_key(&self, id: &TableId) -> &[String] {
+        self.sort_keys.get(&id.to_string()).map_or(&[], Vec::as_slice)
+    }
+
+    /// The table ids that none of these tables has, each after the key that names it.
+    pub fn unknown_tables<'a>(&'a self, tables: &'a [SinkTable]) -> impl Iterator<Item = (&'static str, &'a String)> {
+        let partitioned = self.partition_keys.keys().map(|id| ("partition.key", id));
+        let named = partitioned.chain(self.sort_keys.keys().map(|id| ("sort.key", id)));
+        named.filter(|(_, id)| tables.iter().all(|table| table.schema.id.to_string() != **id))
     }
 }
 
@@ -138,17 +147,18 @@ fn is_unsupported(name: &str) -> bool {
 }
 
 fn is_for_other_writers(name: &str) -> bool {
-    let is_honoured =
-        NUMBER_PROPERTIES.contains(&name) || name == properties::CODEC || name == properties::DELETES_OLD_METADATA;
+    let others =
+        [properties::CODEC, properties::DELETES_OLD_METADATA, properties::DATA_FOLDER, properties::METADATA_FOLDER];
+    let is_honoured = NUMBER_PROPERTIES.contains(&name) || others.contains(&name);
     name.starts_with("write.") && !is_honoured
 }
 
-fn parse_partition_keys(text: &str) -> Result<BTreeMap<String, Vec<String>>, String> {
-    let mut partition_keys = BTreeMap::new();
+fn parse_terms(text: &str) -> Result<BTreeMap<String, Vec<String>>, String> {
+    let mut by_table = BTreeMap::new();
     for entry in text.split(';').filter(|entry| !entry.trim().is_empty()) {
         let (id, terms) = entry.split_once(':').ok_or("write TABLE:TERM,TERM;TABLE:TERM")?;
         let terms = terms.split(',').map(|term| term.trim().to_owned()).collect();
-        partition_keys.insert(id.trim().to_owned(), terms);
+        by_table.insert(id.trim().to_owned(), terms);
     }
-    Ok(partition_keys)
+    Ok(by_table)
 }

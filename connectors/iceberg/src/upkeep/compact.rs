@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow_array::RecordBatch;
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::spec::{DataContentType, DataFile};
 use pipeline_api::{Code, Result, fault};
@@ -16,6 +16,7 @@ use roaring::RoaringTreemap;
 
 use super::compaction_plan::{Group, Input, Occasion, Plan, Planner, Rewrite};
 use super::target::Target;
+use crate::concurrency::{Allowance, CONCURRENT_FILES, concurrently};
 use crate::error::OrCode;
 use crate::format::{ParquetFile, RowIdentity, read_rows};
 use crate::snapshot::deletes::{self, Deletes, OriginDeletes};
@@ -28,6 +29,9 @@ use crate::table::{Settings, Table};
 /// Delete files with up to this many rows in all are merged for any reason.
 const CHEAP_DELETES: u64 = 200_000;
 const MOST_ATTEMPTS: usize = 5;
+
+/// A large rewrite takes all of this, and so runs alone.
+static COPYING: Allowance = Allowance::new(16 << 20);
 
 /// Rows to delete, by the label of their origin.
 type PositionsByLabel = HashMap<Option<String>, Positions>;
@@ -47,13 +51,13 @@ pub async fn compact(target: &Target, settings: &Settings, occasion: Occasion) -
         return Ok(());
     }
     let mut committer = target.committer.lock().await;
+    // Even a quiet table is left alone until it is old enough for its first round.
+    if committer.known_sequence() < settings.upkeep_interval as i64 {
+        return Ok(());
+    }
     let Some(table) = target.load(&committer).await? else {
         return Ok(());
     };
-    // Even a quiet table is left alone until it is old enough for its first round.
-    if table.metadata().last_sequence_number() < settings.upkeep_interval as i64 {
-        return Ok(());
-    }
     // Such a table's files are about to be written again, and some of its old rows may not be readable yet.
     if table.fills().is_some() {
         return Ok(());
@@ -73,9 +77,13 @@ pub async fn compact(target: &Target, settings: &Settings, occasion: Occasion) -
 /// Writes the plan's outputs, and commits them unless their inputs have left the table meanwhile.
 pub async fn carry_out(target: &Target, table: &Table, plan: &mut Plan) -> Result<()> {
     let started = Instant::now();
-    for rewrite in &mut plan.rewrites {
+    let copies = plan.rewrites.iter_mut().map(|rewrite| async move {
+        let bytes: u64 = rewrite.inputs.iter().map(|input| input.file.bytes).sum();
+        let _memory = COPYING.take((2 << 20) + 4 * bytes).await;
         rewrite.output = copy_rows(table, rewrite).await?;
-    }
+        Ok(())
+    });
+    concurrently(copies, CONCURRENT_FILES).try_collect::<()>().await?;
     fault::point("rewritten");
 
     let outcome = commit(target, plan).await?;

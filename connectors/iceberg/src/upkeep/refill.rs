@@ -46,7 +46,7 @@ impl Refill {
     }
 
     pub async fn outcome(self) -> Result<()> {
-        self.task.await.map_err(|cause| Error::new(Code::Internal, format!("a task failed: {cause}")))?
+        self.task.await.map_err(Error::task_failed)?
     }
 }
 

@@ -18,11 +18,11 @@ const MOST_CONCURRENT_DELETES: usize = 8;
 /// Paths, each with the sequence number of the snapshot that added it. No earlier snapshot can have the file.
 type Contents = HashMap<String, i64>;
 
-/// Deletes what only the `expired` snapshots had, as far as it lies in the table's own folder.
+/// Deletes what only the `expired` snapshots had, as far as no other table may have it.
 pub async fn delete_expired_files(table: &Table, expired: Vec<SnapshotRef>) -> Result<()> {
     let unused = find_unused(table, expired).await?;
-    let folder = format!("{}/", table.file_factory().location);
-    delete(table, unused.into_keys().filter(|path| path.starts_with(&folder)).collect()).await;
+    let factory = table.file_factory();
+    delete(table, unused.into_keys().filter(|path| factory.owns(path)).collect()).await;
     Ok(())
 }
 
@@ -30,8 +30,7 @@ pub async fn delete_expired_files(table: &Table, expired: Vec<SnapshotRef>) -> R
 pub async fn delete_orphans(table: &Table, written_before: SystemTime) -> Result<()> {
     let factory = table.file_factory();
     let mut old = Vec::new();
-    for folder in ["data", "metadata", "pending"] {
-        let folder = format!("{}/{folder}", factory.location);
+    for folder in factory.folders() {
         for entry in table.storage.list(&folder, &factory.prefix).await.or_code(Code::Io)? {
             if entry.written_at < written_before {
                 old.push(format!("{folder}/{}", entry.name));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures::{StreamExt, stream};
 use pipeline_api::{Result, TableId};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
@@ -18,6 +19,7 @@ use crate::table::Settings;
 /// A table that has had no commit for this long is quiet. What is cheap to rewrite then becomes one file without
 /// deletes.
 const QUIET_AFTER: Duration = Duration::from_secs(300);
+const MOST_CONCURRENT_TABLES: usize = 8;
 
 /// The task ends when this is dropped.
 pub struct Upkeep {
@@ -87,19 +89,26 @@ async fn work(settings: Arc<Settings>, mut receiver: mpsc::UnboundedReceiver<Not
             active.insert(target.id.clone(), Active { target, quiet_at: Instant::now() + QUIET_AFTER });
         }
 
-        for (id, prepared_at) in rounds {
-            let target = &active[&id].target;
-            let compacted = compact(target, &settings, Occasion::Round).await;
-            let expired = expire(target, prepared_at).await;
-            warn_of_failure(target, compacted.and(expired));
-        }
+        let settings = &settings;
+        let due: Vec<_> =
+            rounds.into_iter().map(|(id, prepared_at)| round(&active[&id].target, settings, prepared_at)).collect();
+        stream::iter(due).buffer_unordered(MOST_CONCURRENT_TABLES).collect::<()>().await;
 
         let now = Instant::now();
-        let quiet: Vec<_> = active.extract_if(.., |_, table| is_closed || table.quiet_at <= now).collect();
-        for (_, Active { target, .. }) in quiet {
-            warn_of_failure(&target, compact(&target, &settings, Occasion::Quiet).await);
-        }
+        let quiet = active.extract_if(.., |_, table| is_closed || table.quiet_at <= now);
+        let quiet: Vec<_> = quiet.map(|(_, table)| tidy(table.target, settings)).collect();
+        stream::iter(quiet).buffer_unordered(MOST_CONCURRENT_TABLES).collect::<()>().await;
     }
+}
+
+async fn round(target: &Target, settings: &Settings, prepared_at: SystemTime) {
+    let compacted = compact(target, settings, Occasion::Round).await;
+    let expired = expire(target, prepared_at).await;
+    warn_of_failure(target, compacted.and(expired));
+}
+
+async fn tidy(target: Target, settings: &Settings) {
+    warn_of_failure(&target, compact(&target, settings, Occasion::Quiet).await);
 }
 
 fn warn_of_failure(target: &Target, outcome: Result<()>) {
