@@ -23,7 +23,7 @@ mod type_mapping;
 
 pub use capture::{
     Applied, Capture, CaptureLoop, CaptureOf, CapturedTable, ExistingRows, LogPosition, LogReader, RowBuffer,
-    RowCounts, RunEnd, StoredTables,
+    RowCounts, RunEnd, StoredProgress,
 };
 pub use database::{Database, Key, KeyRange, ReadEnd, RowSink};
 pub use options::{CaptureOptions, SKIP_LOG, excluded_key_column, unsettled};

@@ -60,6 +60,11 @@ pub const SOURCE: KeyHelp = &[
 
 pub const SINK: KeyHelp = &[
     (
+        "marker.id",
+        "A word that sets this sink's marker topic and transactional id apart from those of another exactly-once sink \
+         on the same cluster. It must stay the same from the sink's first start on.",
+    ),
+    (
         "properties.",
         "Any other setting of librdkafka, or Java's `max.request.size`. Here `compression.type` defaults to `lz4`. \
          `linger.ms` defaults to 1000, which every checkpoint cuts short, or to 20 with `at-least-once`.",

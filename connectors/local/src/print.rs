@@ -136,7 +136,7 @@ fn to_lines(event: &Event) -> Vec<u8> {
                 lines.push(b'\n');
             }
         }
-        Event::Truncate { schema, time } => {
+        Event::Truncate { schema, time, .. } => {
             lines = ValueFormat::Print.truncate(&schema.id, *time).unwrap_or_default();
             lines.push(b'\n');
         }

@@ -21,6 +21,7 @@ impl SourceConfig for MysqlConfig {
         SourceProperties {
             product: "mysql",
             rereading: Rereading::Snapshots { is_automatic: self.startup.takes_snapshot() },
+            has_one_log: true,
             is_bounded: self.startup == Startup::Snapshot,
         }
     }

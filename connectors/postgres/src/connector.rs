@@ -22,6 +22,7 @@ impl SourceConfig for PostgresConfig {
         SourceProperties {
             product: "postgresql",
             rereading: Rereading::Snapshots { is_automatic: self.startup.takes_snapshot() },
+            has_one_log: true,
             is_bounded: self.startup == Startup::Snapshot,
         }
     }

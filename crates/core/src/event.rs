@@ -13,6 +13,8 @@ pub enum Event {
     Truncate {
         schema: Arc<TableSchema>,
         time: i64,
+        /// See [`crate::Change::position`]. It is zero if the log has no such record.
+        position: u64,
     },
     /// This comes in place of a TRUNCATE for a sink that is set to keep its rows. Their keys may now be inserted again.
     TruncateSkipped(Arc<TableSchema>),

@@ -23,6 +23,13 @@ pub struct Extent {
     length: u64,
 }
 
+impl Extent {
+    /// The file's length, with the frames that have been taken.
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+}
+
 pub struct Journal {
     path: PathBuf,
     file: File,
@@ -46,6 +53,13 @@ impl Journal {
         let file = File::options().read(true).write(true).open(&path).map_err(failed)?;
         file.set_len(extent.length).map_err(failed)?;
         Ok(Self { path, file, extent: extent.clone(), synced_length: extent.length })
+    }
+
+    /// A reader from the frame at byte `next` on. Another journal may go on appending to the file.
+    pub fn read_from(folder: &Path, extent: &Extent, next: u64) -> Result<Self> {
+        let path = folder.join(&extent.file);
+        let file = File::open(&path).map_err(|cause| Error::io("open", &path, cause))?;
+        Ok(Self { path, file, extent: Extent { next, ..extent.clone() }, synced_length: extent.length })
     }
 
     /// A reader of the frames so far, which takes none of them from this journal.

@@ -114,7 +114,7 @@ fn to_sink_table(
     };
     Ok(Some(match event {
         Event::Changes(_) => return Ok(None),
-        Event::Truncate { time, .. } => Event::Truncate { schema, time: *time },
+        Event::Truncate { time, position, .. } => Event::Truncate { schema, time: *time, position: *position },
         Event::TruncateSkipped(_) => Event::TruncateSkipped(schema),
         Event::PartitionsDropped { rows, .. } => {
             Event::PartitionsDropped { schema, rows: rows_in_sink(rows).unwrap_or_else(RowSet::all) }

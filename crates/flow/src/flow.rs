@@ -105,7 +105,7 @@ impl Flow {
                 if let Event::Reset(Recopy { schema, .. }) = &sink_event.event
                     && self.pipeline.sinks[sink_event.sink].config.properties().keys_by_name
                 {
-                    sink_event.event = Event::Truncate { schema: schema.clone(), time: now_micros() };
+                    sink_event.event = Event::Truncate { schema: schema.clone(), time: now_micros(), position: 0 };
                 }
             }
             self.outbox.push(delivery);

@@ -6,6 +6,8 @@
 
 pub mod checkpoint;
 pub mod engine;
+mod follower;
 pub mod monitor;
 pub mod recovery;
+mod stored_event;
 pub mod verify;

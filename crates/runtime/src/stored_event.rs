@@ -1,4 +1,5 @@
-//! How a spool holds an event: a line of JSON, and then any rows as an Arrow IPC stream.
+//! How a file holds an event: a line of JSON, and then any rows as an Arrow IPC stream. Checkpoints give the version of
+//! this format.
 
 use std::sync::Arc;
 
@@ -7,29 +8,20 @@ use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use pipeline_api::{
     ChangeBatch, Changes, Code, Error, Event, Recopy, RecopyCause, Result, RowSet, TableId, TableSchema,
-    UnreadableRecord,
 };
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// What a source has handed to the engine.
-pub enum Spooled {
-    Event(Event),
-    Unreadable(UnreadableRecord),
-}
-
-/// Checkpoints give the version of this format.
+/// An event without its schema and its rows.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Line {
-    Event { schema: Arc<TableSchema>, kind: Kind },
-    Unreadable(UnreadableRecord),
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Kind {
+pub enum Kind {
     Changes(Changes),
-    Truncate { time: i64 },
+    Truncate {
+        time: i64,
+        #[serde(default)]
+        position: u64,
+    },
     TruncateSkipped,
     PartitionsDropped(RowSet),
     Dropped,
@@ -39,59 +31,61 @@ enum Kind {
     RecopyEnded,
 }
 
-impl Spooled {
-    pub fn encode(self) -> Result<Vec<u8>> {
-        let (line, rows) = match self {
-            Self::Unreadable(record) => (Line::Unreadable(record), None),
-            Self::Event(event) => {
-                let schema = event.schema().clone();
-                let (kind, rows) = match event {
-                    Event::Changes(batch) => (Kind::Changes(batch.changes), Some(batch.rows)),
-                    Event::Truncate { time, .. } => (Kind::Truncate { time }, None),
-                    Event::TruncateSkipped(_) => (Kind::TruncateSkipped, None),
-                    Event::PartitionsDropped { rows, .. } => (Kind::PartitionsDropped(rows), None),
-                    Event::Dropped(_) => (Kind::Dropped, None),
-                    Event::Renamed { to, .. } => (Kind::Renamed(to), None),
-                    Event::RecopyStarted(recopy) => (Kind::RecopyStarted(recopy.cause, recopy.rows), None),
-                    Event::Reset(recopy) => (Kind::Reset(recopy.cause, recopy.rows), None),
-                    Event::RecopyEnded(_) => (Kind::RecopyEnded, None),
-                };
-                (Line::Event { schema, kind }, rows)
-            }
-        };
-
-        let mut bytes = serde_json::to_vec(&line)?;
-        bytes.push(b'\n');
-        if let Some(rows) = rows {
-            let mut writer = StreamWriter::try_new(&mut bytes, &rows.schema())?;
-            writer.write(&rows)?;
-            writer.finish()?;
+impl Kind {
+    pub fn of(event: Event) -> (Self, Option<RecordBatch>) {
+        match event {
+            Event::Changes(batch) => (Self::Changes(batch.changes), Some(batch.rows)),
+            Event::Truncate { time, position, .. } => (Self::Truncate { time, position }, None),
+            Event::TruncateSkipped(_) => (Self::TruncateSkipped, None),
+            Event::PartitionsDropped { rows, .. } => (Self::PartitionsDropped(rows), None),
+            Event::Dropped(_) => (Self::Dropped, None),
+            Event::Renamed { to, .. } => (Self::Renamed(to), None),
+            Event::RecopyStarted(recopy) => (Self::RecopyStarted(recopy.cause, recopy.rows), None),
+            Event::Reset(recopy) => (Self::Reset(recopy.cause, recopy.rows), None),
+            Event::RecopyEnded(_) => (Self::RecopyEnded, None),
         }
-        Ok(bytes)
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let damaged = || Error::new(Code::StateDamaged, "the spool of a paused table is damaged");
-        let end = bytes.iter().position(|byte| *byte == b'\n').ok_or_else(damaged)?;
-        let (schema, kind) = match serde_json::from_slice(&bytes[..end])? {
-            Line::Event { schema, kind } => (schema, kind),
-            Line::Unreadable(record) => return Ok(Self::Unreadable(record)),
-        };
-
-        Ok(Self::Event(match kind {
-            Kind::Changes(changes) => {
-                let rows = StreamReader::try_new(&bytes[end + 1..], None)?.next().ok_or_else(damaged)??;
+    /// `rows` are the bytes that [`write_rows`] has written.
+    pub fn into_event(self, schema: Arc<TableSchema>, rows: &[u8]) -> Result<Event> {
+        Ok(match self {
+            Self::Changes(changes) => {
+                let rows = StreamReader::try_new(rows, None)?.next().ok_or_else(damaged)??;
                 let rows = RecordBatch::try_new(schema.arrow(), rows.columns().to_vec())?;
                 Event::Changes(ChangeBatch { schema, rows, changes })
             }
-            Kind::Truncate { time } => Event::Truncate { schema, time },
-            Kind::TruncateSkipped => Event::TruncateSkipped(schema),
-            Kind::PartitionsDropped(rows) => Event::PartitionsDropped { schema, rows },
-            Kind::Dropped => Event::Dropped(schema),
-            Kind::Renamed(to) => Event::Renamed { schema, to },
-            Kind::RecopyStarted(cause, rows) => Event::RecopyStarted(Recopy { schema, cause, rows }),
-            Kind::Reset(cause, rows) => Event::Reset(Recopy { schema, cause, rows }),
-            Kind::RecopyEnded => Event::RecopyEnded(schema),
-        }))
+            Self::Truncate { time, position } => Event::Truncate { schema, time, position },
+            Self::TruncateSkipped => Event::TruncateSkipped(schema),
+            Self::PartitionsDropped(rows) => Event::PartitionsDropped { schema, rows },
+            Self::Dropped => Event::Dropped(schema),
+            Self::Renamed(to) => Event::Renamed { schema, to },
+            Self::RecopyStarted(cause, rows) => Event::RecopyStarted(Recopy { schema, cause, rows }),
+            Self::Reset(cause, rows) => Event::Reset(Recopy { schema, cause, rows }),
+            Self::RecopyEnded => Event::RecopyEnded(schema),
+        })
     }
+}
+
+pub fn damaged() -> Error {
+    Error::new(Code::StateDamaged, "a file of changes that wait in the state is damaged")
+        .with_fix("restore the state from a backup, or run with `--from-savepoint`")
+}
+
+pub fn write_line(line: &impl Serialize) -> Result<Vec<u8>> {
+    let mut bytes = serde_json::to_vec(line)?;
+    bytes.push(b'\n');
+    Ok(bytes)
+}
+
+/// Returns the line, and the bytes after it.
+pub fn read_line<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8])> {
+    let end = bytes.iter().position(|byte| *byte == b'\n').ok_or_else(damaged)?;
+    Ok((serde_json::from_slice(&bytes[..end])?, &bytes[end + 1..]))
+}
+
+pub fn write_rows(bytes: &mut Vec<u8>, rows: Option<RecordBatch>) -> Result<()> {
+    let Some(rows) = rows else { return Ok(()) };
+    let mut writer = StreamWriter::try_new(bytes, &rows.schema())?;
+    writer.write(&rows)?;
+    Ok(writer.finish()?)
 }

@@ -29,16 +29,20 @@ fn reading_link() -> Link {
 static CONNECTORS: Connectors = Connectors {
     sources: &[("database", |options, _| Box::new(DatabaseSource::read(reading_link(), options)))],
     sinks: &[
-        ("topic", |_, _| Box::new(TopicSinkConfig { link: reading_link() })),
-        ("tables", |_, _| Box::new(TableSinkConfig { link: reading_link() })),
+        ("topic", |_, _| Box::new(TopicSinkConfig { link: reading_link(), index: 0 })),
+        ("audit", |_, _| Box::new(TopicSinkConfig { link: reading_link().with_outages(), index: 1 })),
+        ("tables", |_, _| Box::new(TableSinkConfig { link: reading_link().with_outages() })),
     ],
     disabled: &[],
 };
 
 /// What a schedule's pipeline file says.
 pub struct PipelineFile {
-    pub has_topic: bool,
-    pub has_tables: bool,
+    sinks: &'static [&'static str],
+    /// The `commit.interval` of each sink, in milliseconds.
+    intervals: Vec<u32>,
+    most_queued_bytes: u64,
+    /// The blocks other than `sink`.
     text: String,
 }
 
@@ -65,27 +69,56 @@ pub struct Instance {
 
 impl PipelineFile {
     pub fn random(random: &mut Rng) -> Self {
-        let sinks =
-            ["{type: topic}", "{type: tables}", "{type: topic}, {type: tables}", "{type: tables}, {type: topic}"];
-        let sinks = sinks[random.usize(..sinks.len())];
+        let choices: [&[&str]; 6] = [
+            &["topic"],
+            &["tables"],
+            &["topic", "tables"],
+            &["tables", "topic"],
+            &["topic", "audit"],
+            &["tables", "audit", "topic"],
+        ];
+        let sinks = choices[random.usize(..choices.len())];
         let range_rows = random.u8(2..6);
         let parallelism = random.u8(1..=3);
-        let interval = random.u32(100..=250);
         let text = format!(
             "source: {{type: database, tables: 'shop.\\.*', scan.incremental.snapshot.chunk.size: {range_rows}}}\n\
-             sink: [{sinks}]\n\
-             pipeline: {{name: shop, parallelism: {parallelism}, checkpoint.interval: {interval}ms, local-time-zone: UTC, \
-             on-table-error: pause}}"
+             pipeline: {{name: shop, parallelism: {parallelism}, local-time-zone: UTC, on-table-error: pause}}"
         );
-        Self { has_topic: sinks.contains("topic"), has_tables: sinks.contains("tables"), text }
+        let most_queued_bytes = if random.bool() { 4 << 10 } else { 1 << 30 };
+        let mut file = Self { sinks, intervals: Vec::new(), most_queued_bytes, text };
+        file.draw_intervals(random);
+        file
+    }
+
+    /// This may let another sink lead.
+    pub fn draw_intervals(&mut self, random: &mut Rng) {
+        let is_alone = self.sinks.len() == 1;
+        let mut draw = |sink: &&str| match random.u8(..3) {
+            0 if *sink == "tables" && !is_alone => 2000,
+            1 if !is_alone => random.u32(300..=600),
+            _ => random.u32(100..=250),
+        };
+        self.intervals = self.sinks.iter().map(&mut draw).collect();
+    }
+
+    pub fn has(&self, sink: &str) -> bool {
+        self.sinks.contains(&sink)
     }
 
     fn read(&self, link: &Link, state_folder: &str) -> Pipeline {
+        let block = |(sink, interval)| format!("{{type: {sink}, commit.interval: {interval}ms}}");
+        let sinks: Vec<String> = self.sinks.iter().zip(&self.intervals).map(block).collect();
+        let text = format!("{}\nsink: [{}]", self.text, sinks.join(", "));
         READING_LINK.set(Some(link.clone()));
-        let loaded = config::read(&CONNECTORS, self.text.clone(), Path::new("shop.yaml"), &|_| None, Severity::Error);
+        let loaded = config::read(&CONNECTORS, text, Path::new("shop.yaml"), &|_| None, Severity::Error);
         READING_LINK.set(None);
         assert!(!loaded.problems.iter().any(Problem::is_error), "{:?}", loaded.problems);
-        Pipeline { state: location(link, state_folder), ..loaded.pipeline.expect("the file has no error") }
+        let most_queued_bytes = self.most_queued_bytes;
+        Pipeline {
+            state: location(link, state_folder),
+            most_queued_bytes,
+            ..loaded.pipeline.expect("the file has no error")
+        }
     }
 }
 
@@ -107,7 +140,7 @@ impl Instance {
             restore,
             stop: CancellationToken::new(),
             report: Box::new(drop),
-            has_new_secrets: Box::new(|| false),
+            has_new_secrets: Arc::new(|| false),
             reached: Reached::default(),
         });
         let task = tokio::task::spawn_local(run_until_crash(run.clone(), link.crash.clone()));

@@ -3,7 +3,7 @@
 //! One thread runs everything, on a clock that jumps whenever all tasks wait. So a schedule takes milliseconds, and its
 //! seed replays it exactly.
 //!
-//! - `servers` has a database, a topic and a table store, and `world` puts them together with a bucket for the state.
+//! - `servers` has a database, two topics and a table store, and `world` puts them together with a bucket for the state.
 //! - `link` is the only way from an instance to those servers. It is where crashes, errors and delays strike.
 //! - `connectors` has the source, the two sinks and the bucket, which implement the real contracts over a link.
 //! - `instance` runs one process of the pipeline, and `workload` writes to the database.

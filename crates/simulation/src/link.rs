@@ -36,11 +36,23 @@ pub struct Link {
     /// This is cancelled once the instance has crashed.
     pub crash: CancellationToken,
     is_bucket_unreachable: Arc<AtomicBool>,
+    /// The server at its end is one that an outage takes down.
+    suffers_outages: bool,
 }
 
 impl Link {
     pub fn new(world: &SharedWorld, instance: usize) -> Self {
-        Self { world: world.clone(), instance, crash: CancellationToken::new(), is_bucket_unreachable: Arc::default() }
+        Self {
+            world: world.clone(),
+            instance,
+            crash: CancellationToken::new(),
+            is_bucket_unreachable: Arc::default(),
+            suffers_outages: false,
+        }
+    }
+
+    pub fn with_outages(self) -> Self {
+        Self { suffers_outages: true, ..self }
     }
 
     /// The world itself, to draw random numbers or to look at it. This is no call, so nothing may be changed there.
@@ -67,7 +79,8 @@ impl Link {
             return effect(&mut world);
         }
 
-        let fault = next_fault(&mut world);
+        let is_down = self.suffers_outages && world.has_outage;
+        let fault = next_fault(&mut world).or(is_down.then_some(Fault::Refusal));
         world.record(self.instance, action, fault.map_or("", Fault::name));
         match fault {
             None => effect(&mut world),

@@ -49,10 +49,12 @@ async fn play(world: &SharedWorld) -> Result<(), String> {
     operator.catch_up().await?;
 
     let world = lock(world);
-    if operator.file.has_topic {
-        check::topic(&world.topic, &world.database)?;
+    for (sink, topic) in ["topic", "audit"].into_iter().zip(&world.topics) {
+        if operator.file.has(sink) {
+            check::topic(topic, &world.database)?;
+        }
     }
-    if operator.file.has_tables {
+    if operator.file.has("tables") {
         check::tables(&world.table_store, &world.database)?;
     }
     Ok(())
@@ -97,8 +99,19 @@ impl Operator {
         }
         lock(&self.world).rejects_rows = rejects_rows;
 
+        let has_outage = lock(&self.world).one_in(6);
+        if has_outage {
+            self.record("take some sinks down");
+        }
+        if lock(&self.world).one_in(5) {
+            self.record("edit the intervals");
+            self.file.draw_intervals(&mut lock(&self.world).random);
+        }
+
+        lock(&self.world).has_outage = has_outage;
         let duration = lock(&self.world).random_delay(50..1500);
         self.supervise(duration).await?;
+        lock(&self.world).has_outage = false;
 
         let action = lock(&self.world).random.u8(..12);
         match action {
@@ -155,10 +168,16 @@ impl Operator {
         }
     }
 
+    fn newest_checkpoint(&self) -> Option<Checkpoint> {
+        checkpoint::newest(&location(&self.link, &self.state_folder)).expect("the operator meets no faults")
+    }
+
     fn has_paused_table(&self) -> bool {
-        let newest =
-            checkpoint::newest(&location(&self.link, &self.state_folder)).expect("the operator meets no faults");
-        newest.is_some_and(|newest| !newest.plan.paused().is_empty())
+        self.newest_checkpoint().is_some_and(|newest| !newest.plan.paused().is_empty())
+    }
+
+    fn has_sink_ahead(&self) -> bool {
+        self.newest_checkpoint().is_some_and(|newest| !newest.ahead.is_empty())
     }
 
     /// Takes a savepoint of the running pipeline, as `savepoint --keep-log` does.
@@ -187,6 +206,7 @@ impl Operator {
         let old_state = std::mem::replace(&mut self.state_folder, format!("state-{}", self.instances_started));
         let flags = Flags { savepoint: self.savepoint.take(), ..Flags::default() };
         match self.run_until_restored(&flags).await {
+            Ok(()) if self.has_sink_ahead() => self.record("the savepoint is restored with a sink ahead"),
             Ok(()) => self.record("the savepoint is restored"),
             Err(error) if error.code() == Code::StateMismatch && error.message().contains("the sinks are ahead") => {
                 self.record("the savepoint is refused");

@@ -19,12 +19,14 @@ pub struct World {
     pub faults: Faults,
     pub defect: Option<Defect>,
     pub database: Database,
-    pub topic: Topic,
+    pub topics: [Topic; 2],
     pub table_store: TableStore,
     /// The objects of the bucket that holds the state and the savepoints.
     pub objects: BTreeMap<String, Vec<u8>>,
     /// The sinks reject every row of the first table.
     pub rejects_rows: bool,
+    /// The table store and the second topic refuse every call.
+    pub has_outage: bool,
     /// How many calls instances have made.
     pub calls: u64,
     pub trace: Vec<TraceEntry>,
@@ -47,10 +49,11 @@ impl World {
             faults: schedule.faults,
             defect: schedule.defect,
             database: Database::default(),
-            topic: Topic::default(),
+            topics: Default::default(),
             table_store: TableStore::default(),
             objects: BTreeMap::new(),
             rejects_rows: false,
+            has_outage: false,
             calls: 0,
             trace: Vec::new(),
             started: Instant::now(),

@@ -9,7 +9,7 @@ use std::time::Instant;
 use pipeline_api::{Code, Error, Problem, Severity, counted, lock};
 use pipeline_plan::config::{Document, Pipeline};
 use pipeline_runtime::checkpoint;
-use pipeline_runtime::engine::{Reached, Run};
+use pipeline_runtime::engine::{NewSecrets, Reached, Run};
 use pipeline_runtime::monitor::{Monitor, Phase, http};
 use pipeline_runtime::recovery::{OnEdit, Reporter, Restore};
 use pipeline_storage::Location;
@@ -184,9 +184,9 @@ pub fn execute(arguments: &Arguments) -> Exit {
     block_on(supervise(arguments, run, &text, secrets))
 }
 
-fn watch(secrets: &SecretFiles) -> Box<dyn Fn() -> bool + Send + Sync> {
+fn watch(secrets: &SecretFiles) -> NewSecrets {
     let secrets = secrets.clone();
-    Box::new(move || secrets.have_changed())
+    Arc::new(move || secrets.have_changed())
 }
 
 /// Executes the run, and again whenever it fails and has new secrets. The file keeps the `text` that it had at the start.

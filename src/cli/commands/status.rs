@@ -146,6 +146,11 @@ fn describe(status: &Status) -> String {
         let age = committed_at.map_or("none yet".to_owned(), |time| format!("{:.1}s ago", monitor::now() - time));
         lines.add("last commit", format!("{sink}: {age}"));
     }
+    for (key, sink) in status.sinks.iter().filter(|_| status.sinks.len() > 1) {
+        let lag = sink.lag_seconds.map_or("unknown".to_owned(), |seconds| format!("{seconds:.1}s"));
+        let queued = sink.queued_bytes.map(|bytes| format!(", with {} in its queue", HumanBytes(bytes)));
+        lines.add("sink lag", format!("{key}: {lag}{}", queued.unwrap_or_default()));
+    }
     for warning in &status.log.warnings {
         lines.add("warning", warning);
     }

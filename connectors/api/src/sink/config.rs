@@ -55,6 +55,11 @@ pub trait SinkConfig: Send + Sync {
         false
     }
 
+    /// Where a deciding sink keeps its markers, in words. Two sinks of a file must not have the same place.
+    fn marker_place(&self) -> Option<String> {
+        None
+    }
+
     /// Whether the sink may be able to give a table another name. See [`SinkTable::renamed_from`].
     fn can_rename(&self) -> bool {
         false
@@ -137,7 +142,7 @@ pub struct SinkProperties {
     pub needs_every_change: bool,
     /// The sink writes to this machine's disk, which a Kubernetes pod would lose.
     pub writes_local_files: bool,
-    /// The checkpoint interval to use if the file sets none and the usual one is too short.
+    /// The time between two commits if the file sets none and the usual one is too short.
     pub preferred_interval: Option<Duration>,
 }
 
@@ -145,7 +150,7 @@ pub struct SinkProperties {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum CommitMode {
     /// One transaction holds all rows and the marker, and is lost with the process. Its commit therefore decides whether
-    /// the checkpoint happened, and a pipeline has at most one such sink.
+    /// the checkpoint happened, or for a follower whether its own commit did.
     Deciding {
         /// How long written events may wait for their checkpoint before the server aborts the transaction.
         longest_wait: Duration,
@@ -171,6 +176,14 @@ pub enum Contents {
 impl SinkProperties {
     pub fn decides(&self) -> bool {
         matches!(self.commit_mode, CommitMode::Deciding { .. })
+    }
+
+    /// How long written events may wait for their commit, if there is a limit.
+    pub fn longest_wait(&self) -> Option<Duration> {
+        match self.commit_mode {
+            CommitMode::Deciding { longest_wait } => Some(longest_wait),
+            CommitMode::PerTable | CommitMode::AtLeastOnce => None,
+        }
     }
 
     pub fn marks_tables(&self) -> bool {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Event, Membership, RowSet, Scalar};
 
 /// Which rows the file tells a sink to keep.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Retention {
     pub truncated_rows: bool,
     pub dropped_partitions: bool,

@@ -12,6 +12,7 @@ pub struct Marker {
     pub pipeline: String,
     /// Chosen at a pipeline's first start. It tells this state's commits from those of any other with the same name.
     pub lineage: Uuid,
+    /// This rises with every commit of the pipeline. A follower's commit has an id of its own.
     pub checkpoint: u64,
     pub position: serde_json::Value,
     /// Absent if more than the position would be needed to go on from here.
@@ -26,6 +27,10 @@ pub struct MarkerBasis {
     pub plan: String,
     /// How many tables, of sinks that mark them, get changes in this commit.
     pub tables: usize,
+    /// The position's [`crate::Step::offset`]. It is there only if the sinks commit apart, and `tables` then counts this
+    /// sink's alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u64>,
 }
 
 impl Marker {

@@ -5,6 +5,7 @@ use futures::future::BoxFuture;
 use uuid::Uuid;
 
 use super::{Marker, SinkTable};
+use crate::section::Section;
 use crate::{Error, Event, Result, TableId};
 
 /// Takes a pipeline's events, and commits them checkpoint by checkpoint.
@@ -16,6 +17,8 @@ use crate::{Error, Event, Result, TableId};
 /// 3. [`Self::start`].
 /// 4. [`Self::write`] any number of times, and then [`Self::prepare`]. This repeats. After a schema change it goes
 ///    back to step 3.
+///
+/// A sink that follows a queue gets the same calls, and a checkpoint is then one of its own commits.
 ///
 /// After any error the sink is dropped, and the engine connects anew and begins at step 1. The process may also be killed
 /// at any moment. Either way the source then repeats every event after the checkpoint that counts, possibly in other
@@ -86,6 +89,8 @@ pub struct Prepared {
     /// The checkpoint stores this, unless it is null. It must hold everything that [`Sink::recover`] needs, and no
     /// secret. Every later release must be able to read it.
     pub state: serde_json::Value,
+    /// The sections that `state` refers to. A sink with many tables keeps those that have not changed.
+    pub sections: Vec<Section>,
     /// The sink has nothing under way that a later marker would not tell of, such as a backlog.
     pub is_settled: bool,
     pub files: SinkFiles,
@@ -102,7 +107,7 @@ impl Prepared {
 
     /// For a sink whose commit holds all that has been written.
     pub fn new(state: serde_json::Value, commit: BoxFuture<'static, Result<()>>) -> Self {
-        Self { state, is_settled: true, files: SinkFiles::default(), commit }
+        Self { state, sections: Vec::new(), is_settled: true, files: SinkFiles::default(), commit }
     }
 }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
 use super::{
     Identities, LogRetention, Notes, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceSetup, SourceState,
@@ -111,6 +112,9 @@ pub struct SourceProperties {
     /// A database's name for itself in Debezium's records. It is empty for any other source.
     pub product: &'static str,
     pub rereading: Rereading,
+    /// All tables share one log. A change has been emitted by a step that ends between transactions exactly if its
+    /// [position](Change::position) lies below that step's [offset](crate::Step::offset).
+    pub has_one_log: bool,
     /// The source ends by itself.
     pub is_bounded: bool,
 }
@@ -180,7 +184,8 @@ impl TableProperties {
 }
 
 /// What a table's changes can be.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ChangeMode {
     /// The table has inserts alone.
     Appends,

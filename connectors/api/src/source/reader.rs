@@ -36,8 +36,16 @@ pub trait Source: Send {
     /// no secret, and every later release must be able to read it.
     fn checkpoint(&mut self) -> Result<SourceState>;
 
-    /// Every sink has committed the latest [`Self::checkpoint`], so the log before it may go.
-    fn confirm(&mut self) -> Result<()>;
+    /// The latest [`Self::checkpoint`] counts, so the source's own files need serve no earlier one.
+    fn confirm(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Every sink has committed the checkpoint with this [position](SourceState::position), so the log before it may go.
+    /// With a slow sink it lies before the checkpoint that was last confirmed, and may be of an earlier run.
+    fn release(&mut self, _position: &serde_json::Value) -> Result<()> {
+        Ok(())
+    }
 
     /// Ends a run whose last checkpoint has been confirmed.
     async fn close(self: Box<Self>) -> Result<()>;
@@ -156,6 +164,8 @@ pub trait Output: Send {
 pub struct Step {
     /// Only part of a transaction has been emitted. A checkpoint here is safe, but shows readers that part.
     pub inside_transaction: bool,
+    /// An earlier run has emitted part of a transaction, which has yet to come again.
+    pub is_resuming: bool,
     /// The position in the log, as a number that never falls.
     pub offset: u64,
     /// How far the log has been read behind the present. It is zero only on evidence that the source has nothing more.

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::section::Section;
 use crate::{Result, TableId};
 
 /// A source's part of a checkpoint. Both values are null until it has been opened.
@@ -14,6 +15,9 @@ pub struct SourceState {
     pub position: serde_json::Value,
     /// Schemas, snapshot progress and the like.
     pub details: serde_json::Value,
+    /// The sections that `details` refers to. A source with many tables keeps those that have not changed.
+    #[serde(skip)]
+    pub sections: Vec<Section>,
     /// The source must treat these tables as if the file excluded them. The engine sets this each time.
     #[serde(skip)]
     pub paused: BTreeSet<TableId>,
@@ -42,7 +46,7 @@ impl<Position: Serialize + DeserializeOwned, Details: Serialize + DeserializeOwn
         Ok(SourceState {
             position: serde_json::to_value(&self.position)?,
             details: serde_json::to_value(&self.details)?,
-            paused: BTreeSet::new(),
+            ..SourceState::default()
         })
     }
 }

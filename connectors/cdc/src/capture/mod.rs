@@ -14,7 +14,7 @@ mod table;
 mod transaction;
 
 pub use position::{LogPosition, RowCounts};
-pub use reader::{Applied, CaptureOf, LogReader, RunEnd, StoredTables};
+pub use reader::{Applied, CaptureOf, LogReader, RunEnd, StoredProgress};
 pub use source::CaptureLoop;
 pub use state::{Capture, ExistingRows};
 pub use table::{CapturedTable, RowBuffer};

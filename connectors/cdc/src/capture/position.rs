@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::Hash;
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// A number of rows for each table.
 pub type RowCounts<TableKey> = BTreeMap<TableKey, u64>;
@@ -14,7 +15,7 @@ pub type RowCounts<TableKey> = BTreeMap<TableKey, u64>;
 /// A position lies between two transactions, since a server sends only whole ones. It may also name one *partial*
 /// transaction after it, with how many rows of each table have been emitted. The reader moves the position, and the
 /// loop keeps the partial transaction.
-pub trait LogPosition: Clone + Serialize + Send + 'static {
+pub trait LogPosition: Clone + Serialize + DeserializeOwned + Send + 'static {
     /// What the reader knows of an open transaction. It must identify the transaction also after a restart.
     type Transaction: Send;
 
@@ -30,6 +31,8 @@ pub trait LogPosition: Clone + Serialize + Send + 'static {
 
     /// Records that the first `rows` of this transaction have been emitted. It replaces any earlier such record.
     fn set_partial(&mut self, transaction: &Self::Transaction, rows: RowCounts<Self::TableKey>);
+
+    fn has_partial(&self) -> bool;
 
     /// Forgets the partial transaction, since it has ended.
     fn clear_partial(&mut self);

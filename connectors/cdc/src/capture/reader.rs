@@ -27,7 +27,7 @@ pub type CaptureOf<L> = Capture<<L as LogReader>::Position, <L as LogReader>::Bu
 /// 3. [`Self::between_transactions`], unless a transaction is open or a replan is needed.
 /// 4. The methods that tell how the source stands.
 ///
-/// [`Self::details`] and [`Self::confirm`] come between steps, also inside a transaction. After any error the reader is
+/// [`Self::details`], [`Self::confirm`] and [`Self::release`] come between steps, also inside a transaction. After any error the reader is
 /// dropped, and the source is opened again from a checkpoint.
 ///
 /// Implement the methods that return futures as `async fn`. No future is boxed, so a call for each row costs nothing.
@@ -129,11 +129,15 @@ pub trait LogReader: Send + Sized + 'static {
         Ok(())
     }
 
-    /// What a checkpoint stores beside the position. It must hold all of `tables`, and no secret.
-    fn details(&self, tables: StoredTables<<Self::Buffer as RowBuffer>::Table>) -> Self::Details;
+    /// What a checkpoint stores beside the position. It must hold all of `progress`, and no secret. The loop sets its
+    /// fields `tables` and `retired`, to the tables that are captured and to those that once were, in the order of their ids.
+    fn details(&self, progress: StoredProgress) -> Self::Details;
+
+    /// See [`pipeline_api::Source::confirm`].
+    fn confirm(&mut self) {}
 
     /// Every sink has committed the checkpoint at `position`, so the server may drop the log before it.
-    fn confirm(&mut self, position: &Self::Position);
+    fn release(&mut self, _position: &Self::Position) {}
 
     /// The tables that the file selects and that cannot be captured just now. See [`Capture::lost_by_rename`].
     fn held_back(&self, capture: &CaptureOf<Self>) -> Vec<HeldBack>;
@@ -166,11 +170,7 @@ pub enum RunEnd {
 }
 
 /// The loop's part of a checkpoint's details.
-pub struct StoredTables<Table> {
-    /// The captured tables, in the order of their ids.
-    pub tables: Vec<Table>,
-    /// The tables that were captured once, in the order of their ids.
-    pub retired: Vec<Table>,
+pub struct StoredProgress {
     /// The progress of each snapshot that has not ended.
     pub copies: Vec<(TableId, Progress)>,
     /// A bounded source has emitted everything.

@@ -5,7 +5,7 @@
 //!
 //! **Crashes.** The server sends whole transactions from the checkpoint's position on. If the checkpoint fell inside one,
 //! as many of its rows are skipped as the checkpoint counted. The server is told of no later position than the
-//! confirmed checkpoint's.
+//! one that every sink holds.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use pipeline_api::{
 use tokio::time::Instant;
 
 use super::position::LogPosition;
-use super::reader::{Applied, CaptureOf, LogReader, RunEnd, StoredTables};
+use super::reader::{Applied, CaptureOf, LogReader, RunEnd, StoredProgress};
 use super::table::CapturedTable;
 use crate::snapshot::{Job, LogHead, Purpose, SinkRows};
 
@@ -30,14 +30,12 @@ const TRANSACTION_TIMEOUT: Duration = Duration::from_millis(200);
 pub struct CaptureLoop<L: LogReader> {
     reader: L,
     capture: CaptureOf<L>,
-    /// The position of the latest checkpoint.
-    checkpointed: L::Position,
 }
 
 impl<L: LogReader> CaptureLoop<L> {
     /// The reader's log must continue at the position of `capture`.
     pub fn new(reader: L, capture: CaptureOf<L>) -> Self {
-        Self { reader, checkpointed: capture.position.clone(), capture }
+        Self { reader, capture }
     }
 
     fn is_between_transactions(&self) -> bool {
@@ -135,6 +133,7 @@ impl<L: LogReader> CaptureLoop<L> {
         let replan = capture.needs_replan() || capture.snapshot.needs_checkpoint();
         Ok(Step {
             inside_transaction: !self.is_between_transactions(),
+            is_resuming: capture.position.has_partial(),
             offset: capture.position.offset(),
             lag: capture.lag().max(server_lag),
             copying: !capture.snapshot.is_done(),
@@ -172,22 +171,27 @@ impl<L: LogReader> Source for CaptureLoop<L> {
     }
 
     fn checkpoint(&mut self) -> Result<SourceState> {
-        let tables = StoredTables {
-            tables: self.capture.tables_by_id().into_values().map(Arc::unwrap_or_clone).collect(),
-            retired: self.capture.retired().values().cloned().collect(),
-            copies: self.capture.snapshot.checkpoint()?.into_iter().collect(),
-            finished: self.is_finished(),
-        };
+        let copies = self.capture.snapshot.checkpoint()?.into_iter().collect();
+        let progress = StoredProgress { copies, finished: self.is_finished() };
         self.reader.prepare_checkpoint()?;
-        let details = self.reader.details(tables);
-        self.checkpointed = self.capture.checkpoint();
-        let position = serde_json::to_value(&self.checkpointed)?;
-        Ok(SourceState { position, details: serde_json::to_value(details)?, ..SourceState::default() })
+        let mut details = serde_json::to_value(self.reader.details(progress))?;
+        let [tables, retired] = self.capture.sections()?;
+        details["tables"] = tables.reference();
+        if !self.capture.retired().is_empty() {
+            details["retired"] = retired.reference();
+        }
+        let position = serde_json::to_value(self.capture.checkpoint())?;
+        Ok(SourceState { position, details, sections: vec![tables, retired], ..SourceState::default() })
     }
 
     fn confirm(&mut self) -> Result<()> {
-        self.reader.confirm(&self.checkpointed);
+        self.reader.confirm();
         self.capture.snapshot.confirm()
+    }
+
+    fn release(&mut self, position: &serde_json::Value) -> Result<()> {
+        self.reader.release(&serde_json::from_value(position.clone())?);
+        Ok(())
     }
 
     async fn close(self: Box<Self>) -> Result<()> {

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use pipeline_api::section::Section;
 use pipeline_api::{
     Code, ConstantDefault, CopyProgress, Error, Event, HeldBack, Output, Rename, Result, TableId, TableSchema,
     schema_changes,
@@ -48,10 +49,14 @@ pub struct Capture<P: LogPosition, B: RowBuffer> {
     /// A schema or the set of tables has changed since the last checkpoint.
     needs_replan: bool,
     lag: Duration,
+    /// The captured tables as a checkpoint last stored them. Holding them makes any change of one a new allocation.
+    stored_tables: Option<(Vec<Arc<B::Table>>, Section)>,
+    /// The retired tables as a checkpoint last stored them, unless they have changed since.
+    stored_retired: Option<Section>,
 }
 
 impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
-    /// Starts at `position` with no captured table. `retired` is a checkpoint's [`crate::StoredTables::retired`].
+    /// Starts at `position` with no captured table. `retired` is the field of that name in a checkpoint's details.
     pub fn new(database: Arc<B::Database>, settings: Settings, position: P, retired: Vec<B::Table>) -> Self {
         Self {
             position,
@@ -65,6 +70,8 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
             transactions: TransactionTracker::new(),
             needs_replan: false,
             lag: Duration::ZERO,
+            stored_tables: None,
+            stored_retired: None,
         }
     }
 
@@ -189,7 +196,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
             let is_continued = table.take_is_continued();
             Some(Rename { from: id.clone(), to: table.renamed_to().filter(|_| is_continued)?.clone() })
         };
-        self.retired.iter_mut().filter_map(rename).collect()
+        self.retired_mut().iter_mut().filter_map(rename).collect()
     }
 
     /// Whether the sinks have every row of this table, and none of another table named `to`.
@@ -219,7 +226,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     /// Starts to capture a table. If a retired table has its id, its snapshot is a re-snapshot.
     pub fn add_table(&mut self, table: B::Table, existing_rows: ExistingRows) -> Result<()> {
         self.needs_replan = true;
-        let retired = self.retired.remove(&table.schema().id);
+        let retired = self.retired_mut().remove(&table.schema().id);
         if retired.as_ref().is_some_and(|retired| retired.identities().first() != table.identities().first()) {
             self.note_new_values(&table.schema().id);
         }
@@ -281,7 +288,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         self.needs_replan = true;
         self.snapshot.cancel(id);
         self.buffers.remove(&B::key_of(table));
-        self.retired.insert(id.clone(), table.clone());
+        self.retired_mut().insert(id.clone(), table.clone());
     }
 
     /// The tables that were captured once. The sinks still hold their rows.
@@ -289,8 +296,13 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         &self.retired
     }
 
+    fn retired_mut(&mut self) -> &mut BTreeMap<TableId, B::Table> {
+        self.stored_retired = None;
+        &mut self.retired
+    }
+
     pub fn take_retired(&mut self, id: &TableId) -> Option<B::Table> {
-        self.retired.remove(id)
+        self.retired_mut().remove(id)
     }
 
     /// The tables that the file asks for by name, and that have gone on under a name which it does not select.
@@ -317,6 +329,19 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     /// Ends the step after this record, and makes the engine take a checkpoint and look at the tables again.
     pub fn request_replan(&mut self) {
         self.needs_replan = true;
+    }
+
+    /// The captured tables and the retired ones, as a checkpoint stores them.
+    pub(super) fn sections(&mut self) -> Result<[Section; 2]> {
+        let tables = match self.stored_tables.take() {
+            Some(stored) if stored.0.iter().map(Arc::as_ptr).eq(self.tables().map(Arc::as_ptr)) => stored,
+            _ => (self.tables().cloned().collect(), Section::new(&Vec::from_iter(self.tables_by_id().values()))?),
+        };
+        let retired = match self.stored_retired.take() {
+            Some(stored) => stored,
+            None => Section::new(&Vec::from_iter(self.retired.values()))?,
+        };
+        Ok([self.stored_tables.insert(tables).1.clone(), self.stored_retired.insert(retired).clone()])
     }
 
     /// Returns the position that a checkpoint stores. That checkpoint also answers a request for a replan.

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use pipeline_api::{ChangeBatch, ConstantDefault, LogicalType, Result, TableId, TableNotes, TableSchema};
+use serde::Serialize;
 
 use crate::database::Database;
 use crate::type_mapping::{SourceTypes, TypeMapping};
 
 /// What a source knows of one table as of the log's position. Checkpoints store it.
-pub trait CapturedTable: Clone + Send + Sync + 'static {
+pub trait CapturedTable: Clone + Serialize + Send + Sync + 'static {
     /// The schema that the table's batches have.
     fn schema(&self) -> &Arc<TableSchema>;
 

@@ -45,7 +45,13 @@ impl KafkaSinkConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
         options.explain(help::CLIENT);
         options.explain(help::SINK);
-        let cluster = Cluster::read(options, pipeline, &[TRANSACTION_TIMEOUT]);
+        let is_word =
+            |id: &str| (1..=40).contains(&id.len()) && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let name = match options.text_where("marker.id", is_word, "use up to 40 letters, digits and `_`") {
+            Some(id) => format!("{pipeline}-{id}"),
+            None => pipeline.to_owned(),
+        };
+        let cluster = Cluster::read(options, &name, &[TRANSACTION_TIMEOUT]);
         let max_bytes = cluster.properties.get("message.max.bytes").and_then(|bytes| bytes.expose().parse().ok());
         let records = RecordConfig::read(options, pipeline);
         let timeout_millis = options.number(TRANSACTION_TIMEOUT, 1000..=i32::MAX as u64);

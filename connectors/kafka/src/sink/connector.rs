@@ -64,6 +64,10 @@ impl SinkConfig for KafkaSinkConfig {
         Ok(Box::new(KafkaSink::connect(self.clone(), context).await?))
     }
 
+    fn marker_place(&self) -> Option<String> {
+        self.is_exactly_once.then(|| format!("topic {} at {}", self.marker_topic(), self.cluster.brokers))
+    }
+
     /// An outbox's rows name their own topics.
     fn as_peekable(&self) -> Option<&dyn SinkPeek> {
         if self.records.is_outbox() { None } else { Some(self) }

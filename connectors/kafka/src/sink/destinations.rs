@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use pipeline_api::section::Section;
 use pipeline_api::{Code, Error, Loss, Result, SinkIdentity, TableId, lock};
 use rdkafka::consumer::Consumer;
 use serde::{Deserialize, Serialize};
@@ -35,16 +36,21 @@ impl Destination {
     }
 }
 
-/// A clone shares its contents with the original.
+/// A clone shares the known topics with the original.
 #[derive(Clone, Default)]
-pub struct Destinations(Arc<Mutex<BTreeMap<TableId, Destination>>>);
+pub struct Destinations {
+    known: Arc<Mutex<BTreeMap<TableId, Destination>>>,
+    /// What a checkpoint last stored, unless there has been an update since.
+    stored: Option<Section>,
+}
 
 impl Destinations {
     /// Notes the topics of the tables that are new, and forgets the tables that are not among these.
-    pub async fn update(&self, producer: &Arc<Producer>, topics: BTreeMap<TableId, String>) -> Result<()> {
-        lock(&self.0).retain(|table, _| topics.contains_key(table));
+    pub async fn update(&mut self, producer: &Arc<Producer>, topics: BTreeMap<TableId, String>) -> Result<()> {
+        self.stored = None;
+        lock(&self.known).retain(|table, _| topics.contains_key(table));
         let mut pending = topics;
-        pending.retain(|table, _| !lock(&self.0).contains_key(table));
+        pending.retain(|table, _| !lock(&self.known).contains_key(table));
 
         let started = Instant::now();
         while !pending.is_empty() {
@@ -68,7 +74,7 @@ impl Destinations {
         for (table, topic) in topics {
             if let Some(identity) = found.get(&topic).cloned() {
                 tracing::debug!("{table} is written to topic {topic}");
-                lock(&self.0).insert(table.clone(), Destination { table, topic, identity });
+                lock(&self.known).insert(table.clone(), Destination { table, topic, identity });
             } else {
                 missing.insert(table, topic);
             }
@@ -76,19 +82,23 @@ impl Destinations {
         missing
     }
 
-    pub fn store(&self) -> Vec<Destination> {
-        lock(&self.0).values().cloned().collect()
+    pub fn section(&mut self) -> Result<Section> {
+        let section = match self.stored.take() {
+            Some(section) => section,
+            None => Section::new(&Vec::from_iter(lock(&self.known).values()))?,
+        };
+        Ok(self.stored.insert(section).clone())
     }
 
     pub fn identity(&self, table: &TableId) -> Option<TopicIdentity> {
-        lock(&self.0).get(table).map(|destination| destination.identity.clone())
+        lock(&self.known).get(table).map(|destination| destination.identity.clone())
     }
 
     /// Ends when a topic has been replaced. The error is one that is retried, since the next session's checks say what to do.
     pub async fn watch(self, producer: Weak<Producer>) -> Error {
         loop {
             tokio::time::sleep(identity::CHECK_INTERVAL).await;
-            let known: Vec<Destination> = lock(&self.0).values().cloned().collect();
+            let known: Vec<Destination> = lock(&self.known).values().cloned().collect();
             let Some(producer) = producer.upgrade() else { continue };
             // Whatever keeps this from being answered also keeps records from being sent, which is reported there.
             let Ok(current) = producer.describe(topic_names(&known)).await else { continue };

@@ -22,7 +22,12 @@ use crate::client::{PartitionCounts, REQUEST_TIMEOUT, blocking};
 #[async_trait]
 impl SourceConfig for KafkaSourceConfig {
     fn properties(&self) -> SourceProperties {
-        SourceProperties { product: "", rereading: Rereading::Never, is_bounded: self.end.is_some() }
+        SourceProperties {
+            product: "",
+            rereading: Rereading::Never,
+            has_one_log: false,
+            is_bounded: self.end.is_some(),
+        }
     }
 
     fn identity(&self) -> String {

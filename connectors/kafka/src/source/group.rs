@@ -1,6 +1,6 @@
 //! Commits offsets to the consumer group, for the tools that show a group's lag.
 //!
-//! **Invariant.** The group gets only offsets of a checkpoint that has been confirmed.
+//! **Invariant.** The group gets only offsets of a checkpoint that every sink has committed.
 //!
 //! **Crashes.** A run resumes from its checkpoint and never from these, so a lost commit costs nothing but what lag
 //! tools show.
@@ -18,8 +18,6 @@ use crate::client::QuickConsumer;
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct GroupOffsets {
-    /// The offsets of the latest checkpoint.
-    checkpointed: Offsets,
     /// Confirmed offsets that the group has yet to be told.
     uncommitted: Option<Offsets>,
     committed_at: Instant,
@@ -27,15 +25,11 @@ pub struct GroupOffsets {
 
 impl GroupOffsets {
     pub fn new() -> Self {
-        Self { checkpointed: Offsets::new(), uncommitted: None, committed_at: Instant::now() }
+        Self { uncommitted: None, committed_at: Instant::now() }
     }
 
-    pub fn checkpoint(&mut self, position: &Offsets) {
-        self.checkpointed.clone_from(position);
-    }
-
-    pub fn confirm(&mut self) {
-        self.uncommitted = Some(self.checkpointed.clone());
+    pub fn release(&mut self, position: Offsets) {
+        self.uncommitted = Some(position);
     }
 
     pub fn is_due(&self) -> bool {

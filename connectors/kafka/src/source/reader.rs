@@ -312,14 +312,13 @@ impl Source for KafkaSource {
                 *next = progress.next;
             }
         }
-        self.group.checkpoint(&self.state.position);
         self.state.store()
     }
 
-    fn confirm(&mut self) -> Result<()> {
+    fn release(&mut self, position: &serde_json::Value) -> Result<()> {
         // A shard with no partition has nothing to commit.
         if self.config.group.is_some() && !self.partitions.is_empty() {
-            self.group.confirm();
+            self.group.release(serde_json::from_value(position.clone())?);
         }
         Ok(())
     }

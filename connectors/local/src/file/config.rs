@@ -63,7 +63,7 @@ impl FileConfig {
 #[async_trait]
 impl SourceConfig for FileConfig {
     fn properties(&self) -> SourceProperties {
-        SourceProperties { product: "", rereading: Rereading::EveryRun, is_bounded: true }
+        SourceProperties { product: "", rereading: Rereading::EveryRun, has_one_log: false, is_bounded: true }
     }
 
     fn identity(&self) -> String {

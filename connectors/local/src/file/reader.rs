@@ -52,10 +52,6 @@ impl Source for FileSource {
         State { position, details: () }.store()
     }
 
-    fn confirm(&mut self) -> Result<()> {
-        Ok(())
-    }
-
     async fn close(self: Box<Self>) -> Result<()> {
         Ok(())
     }

@@ -55,6 +55,10 @@ impl LogPosition for Position {
         self.partial = Some(PartialTransaction { transaction: transaction.name(), rows: rows.into_iter().collect() });
     }
 
+    fn has_partial(&self) -> bool {
+        self.partial.is_some()
+    }
+
     fn clear_partial(&mut self) {
         self.partial = None;
     }

@@ -4,12 +4,11 @@ use std::time::{Duration, Instant};
 
 use mysql_async::binlog::events::Event;
 use pipeline_api::{HeldBack, Output, Result};
-use pipeline_cdc::{Applied, LogReader, RunEnd, StoredTables};
+use pipeline_cdc::{Applied, LogReader, RunEnd, StoredProgress};
 
 use super::capture::Capture;
 use super::handler::EventHandler;
 use crate::binlog::{Binlog, ChangeBuffer};
-use crate::catalog::Table;
 use crate::config::Startup;
 use crate::position::Position;
 use crate::state::Details;
@@ -142,20 +141,11 @@ impl LogReader for BinlogReader {
         Ok(())
     }
 
-    fn details(&self, stored: StoredTables<Table>) -> Details {
-        let StoredTables { tables, retired, copies, finished } = stored;
-        Details {
-            tables,
-            retired,
-            copies,
-            finished,
-            cascades: self.handler.cascades.save(),
-            ..self.handler.details.clone()
-        }
+    fn details(&self, StoredProgress { copies, finished }: StoredProgress) -> Details {
+        Details { copies, finished, cascades: self.handler.cascades.save(), ..self.handler.details.clone() }
     }
 
-    /// The server keeps its binlog by its own rules, so it is told nothing.
-    fn confirm(&mut self, _: &Position) {
+    fn confirm(&mut self) {
         self.handler.work.store.confirm();
     }
 

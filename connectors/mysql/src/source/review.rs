@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use pipeline_api::{Error, HeldBack, Problem, Result, TableId};
-use pipeline_cdc::{CapturedTable, Purpose};
+use pipeline_cdc::Purpose;
 
 use super::capture::Capture;
 use super::evolve;

@@ -138,7 +138,8 @@ impl StatementContext<'_> {
 
     async fn truncate_table(&mut self, id: &TableId) -> Result<()> {
         let Some(table) = self.affected(id) else { return Ok(()) };
-        let event = Event::Truncate { schema: table.schema.clone(), time: self.origin.time };
+        let event =
+            Event::Truncate { schema: table.schema.clone(), time: self.origin.time, position: self.origin.position };
         self.capture.snapshot.absorb(event, self.output).await
     }
 

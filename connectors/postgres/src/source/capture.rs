@@ -33,6 +33,10 @@ impl LogPosition for Position {
         self.partial = Some(PartialTransaction { commit: transaction.commit, changes: rows });
     }
 
+    fn has_partial(&self) -> bool {
+        self.partial.is_some()
+    }
+
     fn clear_partial(&mut self) {
         self.partial = None;
     }

@@ -36,10 +36,6 @@ impl Source for FinishedSource {
         self.state.store()
     }
 
-    fn confirm(&mut self) -> Result<()> {
-        Ok(())
-    }
-
     async fn close(self: Box<Self>) -> Result<()> {
         if self.state.details.made_slot {
             teardown::drop_after_snapshot(&self.config).await?;

@@ -171,7 +171,8 @@ impl MessageHandler {
             if let Some(transaction) = transaction_if_wanted(oid, capture)?
                 && let Some(table) = capture.table(&oid)
             {
-                let event = Event::Truncate { schema: table.schema.clone(), time: transaction.time };
+                let position = transaction.commit.0;
+                let event = Event::Truncate { schema: table.schema.clone(), time: transaction.time, position };
                 self.tracker.flush(oid, None, capture, output).await?;
                 self.tracker.rereads.remove(&oid);
                 amend_table(oid, capture, |table| table.truncated_by = Some(transaction.id));

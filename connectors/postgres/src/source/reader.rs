@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 use pipeline_api::{Code, Error, HeldBack, Output, Result};
-use pipeline_cdc::{Applied, LogReader, RunEnd, StoredTables};
+use pipeline_cdc::{Applied, LogReader, RunEnd, StoredProgress};
 
 use super::capture::Capture;
 use super::changes::ChangeBuffer;
@@ -18,7 +18,7 @@ use super::handler::{Handled, MessageHandler};
 use super::heartbeat::Heartbeat;
 use super::tracker::{CatalogScan, Review, compare_with_catalog};
 use super::watch::CatalogWatch;
-use crate::catalog::{CatalogTable, Table};
+use crate::catalog::CatalogTable;
 use crate::client::wire::{self, Frame};
 use crate::config::Startup;
 use crate::log::Replication;
@@ -258,14 +258,13 @@ impl LogReader for WalReader {
         tracker.config.startup == Startup::Snapshot && tracker.after_placeholders <= position.lsn
     }
 
-    fn details(&self, stored: StoredTables<Table>) -> Details {
-        let StoredTables { tables, retired, copies, finished } = stored;
+    fn details(&self, StoredProgress { copies, finished }: StoredProgress) -> Details {
         let rereads = self.handler.tracker.rereads.clone();
         let exclusions = self.handler.tracker.config.exclusions.store();
-        Details { tables, retired, copies, finished, rereads, exclusions, ..self.details.clone() }
+        Details { copies, finished, rereads, exclusions, ..self.details.clone() }
     }
 
-    fn confirm(&mut self, position: &Position) {
+    fn release(&mut self, position: &Position) {
         self.feeds.heartbeat.confirm(position.lsn);
     }
 

@@ -11,13 +11,12 @@ use pipeline_operators::watermark::WatermarkRule;
 use pipeline_storage::Location;
 
 use super::connectors::{ConnectorBlock, Connectors};
-use super::pipeline::{Pipeline, SinkBlock, longest_wait};
+use super::pace::Pace;
+use super::pipeline::{Pipeline, SinkBlock};
 use super::policy::Policy;
 use super::route::Route;
-use super::settings::{Placed, Settings};
+use super::settings::Settings;
 
-const LOCAL_CHECKPOINT_INTERVAL: Duration = Duration::from_millis(100);
-const S3_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct FileReader<'a, 'b> {
@@ -40,11 +39,12 @@ impl<'a, 'b> FileReader<'a, 'b> {
     }
 
     /// Reads all other blocks. There is no pipeline without a source, but the other blocks are checked even then.
-    pub fn read_pipeline(&mut self, settings: Settings) -> Option<Pipeline> {
+    pub fn read_pipeline(&mut self, mut settings: Settings) -> Option<Pipeline> {
         self.options.require("source", "{type: postgres, ...}").require("sink", "{type: print}");
         let zone = settings.zone;
         let source = self.read_source(&settings.name);
-        let sinks = self.read_sinks(&settings);
+        let pace = Pace::new(settings.interval.take(), settings.state.as_ref().map(|state| &state.value));
+        let mut sinks = self.read_sinks(&settings, &pace);
         let transforms = self.read_list("transform", |options| TransformRule::read(options, zone));
         let watermarks = self.read_list("watermark", WatermarkRule::read);
         let routes = self.read_list("route", Route::read);
@@ -67,10 +67,7 @@ impl<'a, 'b> FileReader<'a, 'b> {
             None => Location::Local(self.folder.join(".pipeline").join(&settings.name)),
         };
 
-        let checkpoint_interval = match settings.interval {
-            Some(interval) => self.check_interval(interval, &sinks),
-            None => default_interval(&state, &sinks),
-        };
+        let checkpoint_interval = pace.choose_leader(&mut sinks);
         let default_stall_timeout = STALL_TIMEOUT.max(checkpoint_interval.saturating_mul(3));
 
         Some(Pipeline {
@@ -88,6 +85,7 @@ impl<'a, 'b> FileReader<'a, 'b> {
             is_batch: settings.is_batch,
             pauses_tables: settings.pauses_tables,
             most_spooled_bytes: settings.most_spooled_bytes,
+            most_queued_bytes: settings.most_queued_bytes,
             acknowledged: settings.acknowledged,
             source_type: source.type_name,
             source: source.config,
@@ -146,7 +144,7 @@ impl<'a, 'b> FileReader<'a, 'b> {
         Some(source)
     }
 
-    fn read_sinks(&mut self, settings: &Settings) -> Vec<SinkBlock> {
+    fn read_sinks(&mut self, settings: &Settings, pace: &Pace) -> Vec<SinkBlock> {
         if self.options.node("sink").is_some_and(|node| count_blocks(node) == 0) {
             self.options.report("sink", Problem::error("`sink` is empty").fix("add a sink, such as `type: print`"));
         }
@@ -158,20 +156,10 @@ impl<'a, 'b> FileReader<'a, 'b> {
             let key = earlier.add(&sink, options);
             let tables = options.selector("tables");
             let policy = Policy::read(options, settings.behavior);
-            Some(SinkBlock { key, place: options.place("tables"), tables, policy, config: sink.config })
+            let interval = pace.read_interval(options, sink.config.properties());
+            let place = options.place("tables");
+            Some(SinkBlock { key, place, tables, policy, interval, is_follower: false, config: sink.config })
         })
-    }
-
-    /// Returns the interval that the file sets, and reports it if a sink cannot wait that long.
-    fn check_interval(&mut self, interval: Placed<Duration>, sinks: &[SinkBlock]) -> Duration {
-        if longest_wait(sinks).is_some_and(|longest| interval.value > longest) {
-            let timeout = 3 * interval.value.as_millis();
-            let problem = Problem::error("`checkpoint.interval` is over a third of the transaction timeout")
-                .at(interval.place)
-                .fix(format!("shorten it, or set `properties.transaction.timeout.ms: {timeout}` on the sink"));
-            self.options.push(problem);
-        }
-        interval.value
     }
 }
 
@@ -179,20 +167,21 @@ impl<'a, 'b> FileReader<'a, 'b> {
 #[derive(Default)]
 struct EarlierSinks {
     type_names: Vec<&'static str>,
-    has_deciding_sink: bool,
+    marker_places: Vec<String>,
 }
 
 impl EarlierSinks {
-    /// Returns the sink's [key](SinkBlock::key), and reports a second sink whose commit would decide checkpoints.
+    /// Returns the sink's [key](SinkBlock::key), and reports a sink whose markers would replace an earlier one's.
     fn add(&mut self, sink: &ConnectorBlock<dyn SinkConfig>, options: &mut Options) -> String {
         let type_name = sink.type_name;
-        let decides = sink.config.properties().decides();
-        if decides && self.has_deciding_sink {
-            let problem = Problem::error(format!("a pipeline can have only one exactly-once {type_name} sink"))
-                .fix("give this one a pipeline of its own, or `sink.delivery-guarantee: at-least-once`");
-            options.report("type", problem);
+        if let Some(place) = sink.config.marker_place() {
+            if self.marker_places.contains(&place) {
+                let problem = Problem::error(format!("an earlier sink also keeps its markers in {place}"))
+                    .fix("give the sink that is new a `marker.id`, such as `audit`");
+                options.report("type", problem);
+            }
+            self.marker_places.push(place);
         }
-        self.has_deciding_sink |= decides;
 
         self.type_names.push(type_name);
         match self.type_names.iter().filter(|other| **other == type_name).count() {
@@ -204,12 +193,4 @@ impl EarlierSinks {
 
 fn count_blocks(node: &Node) -> usize {
     if matches!(node.value, Value::Empty) { 0 } else { node.items().len() }
-}
-
-/// The longest interval that the state's store or a sink prefers, within what every sink can wait.
-fn default_interval(state: &Location, sinks: &[SinkBlock]) -> Duration {
-    let for_state = if state.local().is_some() { LOCAL_CHECKPOINT_INTERVAL } else { S3_CHECKPOINT_INTERVAL };
-    let for_sinks = sinks.iter().filter_map(|sink| sink.config.properties().preferred_interval);
-    let preferred = for_sinks.fold(for_state, Duration::max);
-    preferred.min(longest_wait(sinks).unwrap_or(Duration::MAX))
 }

@@ -12,6 +12,11 @@ pub const SINK: KeyHelp = &[
          that no window or join reads.",
     ),
     (
+        "commit.interval",
+        "How often this sink commits. The default is `pipeline.checkpoint.interval` if the file sets that. Otherwise it is \
+         `10s` for Iceberg, and for any other sink `100ms`, or `1s` with state in a bucket.",
+    ),
+    (
         "include.schema.changes",
         "The only kinds of schema change that this sink applies, such as `[add.column, drop.table]`.",
     ),
@@ -51,8 +56,13 @@ pub const PIPELINE: KeyHelp = &[
     ("state.s3.secret-access-key", "The secret of the S3 access key."),
     (
         "checkpoint.interval",
-        "How often the sinks commit. The default is `100ms`, or `1s` with state on S3, or `10s` with an Iceberg \
-         sink. During a snapshot or a long backlog, they commit at most once a second.",
+        "How often the sinks commit, unless one has its own `commit.interval`. During a snapshot or a long backlog, they \
+         commit at most once a second.",
+    ),
+    (
+        "queue.max-size",
+        "How much of the state the changes that wait for one slow sink may take, before the source waits too. The default \
+         is `1GB`.",
     ),
     (
         "http.listen",

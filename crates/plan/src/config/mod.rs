@@ -1,7 +1,7 @@
 //! Reads a pipeline file into a [`Pipeline`], and finds all of its problems at once.
 //!
 //! `load` takes the text through `yaml`, `expand` and `blocks`, in that order. `settings`, `route` and `policy` each read
-//! one kind of block, and `connectors` finds the reader of a `source` or `sink` block. `document` prepares problems for
+//! one kind of block, `pace` sets the sinks' intervals, and `connectors` finds the reader of a `source` or `sink` block. `document` prepares problems for
 //! display, and `json_schema` describes the file to editors, with the texts in `help`.
 
 mod blocks;
@@ -11,6 +11,7 @@ mod expand;
 mod help;
 mod json_schema;
 mod load;
+mod pace;
 mod pipeline;
 mod policy;
 mod route;

@@ -4,9 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use pipeline_api::{
-    CommitMode, MemoryBudget, Place, Selector, Shard, ShardAssignment, SinkConfig, SourceConfig, TableId, Warning,
-};
+use pipeline_api::{MemoryBudget, Place, Selector, Shard, ShardAssignment, SinkConfig, SourceConfig, TableId, Warning};
 use pipeline_expressions::Zone;
 use pipeline_operators::rule::OperatorBlock;
 use pipeline_operators::transform::TransformRule;
@@ -30,6 +28,7 @@ pub struct Pipeline {
     pub listen: Option<SocketAddr>,
     /// How long there may be work and no progress before the run counts as unhealthy.
     pub stall_timeout: Duration,
+    /// The interval of the sink that leads.
     pub checkpoint_interval: Duration,
     pub parallelism: usize,
     pub budget: MemoryBudget,
@@ -41,6 +40,8 @@ pub struct Pipeline {
     pub pauses_tables: bool,
     /// The most bytes that the changes of paused tables may take in the state.
     pub most_spooled_bytes: u64,
+    /// The source waits while a follower's queue has this many bytes.
+    pub most_queued_bytes: u64,
     /// The warnings that the file says it knows of.
     pub acknowledged: Vec<Warning>,
     /// The `type` of the `source` block, such as `postgres`.
@@ -69,6 +70,10 @@ pub struct SinkBlock {
     /// The tables that the sink takes, by their ids after the routes.
     pub tables: Option<Selector>,
     pub policy: Policy,
+    /// The time between two of its commits.
+    pub interval: Duration,
+    /// It takes its events from a queue in the state, and commits them at its own pace.
+    pub is_follower: bool,
     pub config: Box<dyn SinkConfig>,
 }
 
@@ -110,7 +115,7 @@ impl Pipeline {
 
     /// How long written events may wait for their checkpoint, if a sink sets a limit.
     pub fn longest_wait(&self) -> Option<Duration> {
-        longest_wait(&self.sinks)
+        self.sinks.iter().filter_map(|sink| sink.config.properties().longest_wait()).min()
     }
 
     /// How many of the routes that match a table apply to it.
@@ -122,12 +127,4 @@ impl Pipeline {
     pub fn routed_ids(&self, id: &TableId) -> impl Iterator<Item = TableId> {
         self.routes.iter().filter_map(move |route| route.apply(id)?.ok()).take(self.route_limit())
     }
-}
-
-pub(super) fn longest_wait(sinks: &[SinkBlock]) -> Option<Duration> {
-    let limit = |sink: &SinkBlock| match sink.config.properties().commit_mode {
-        CommitMode::Deciding { longest_wait } => Some(longest_wait),
-        CommitMode::PerTable | CommitMode::AtLeastOnce => None,
-    };
-    sinks.iter().filter_map(limit).min()
 }

@@ -40,6 +40,7 @@ pub struct Settings {
     pub takes_first_route: bool,
     pub pauses_tables: bool,
     pub most_spooled_bytes: u64,
+    pub most_queued_bytes: u64,
     pub dead_letters: Option<DeadLetterTable>,
     pub acknowledged: Vec<Warning>,
 }
@@ -77,6 +78,7 @@ impl Settings {
             takes_first_route: options.choice("route-mode", ROUTE_MODES).unwrap_or(false),
             pauses_tables: options.choice("on-table-error", &[("fail", false), ("pause", true)]).unwrap_or(false),
             most_spooled_bytes: options.parsed("pause.max-size", KeyKind::Text, parse_spool_size).unwrap_or(1 << 30),
+            most_queued_bytes: options.parsed("queue.max-size", KeyKind::Text, parse_spool_size).unwrap_or(1 << 30),
             dead_letters: read_dead_letters(options),
             acknowledged: read_acknowledged(options),
         };

@@ -4,10 +4,18 @@ use pipeline_api::{Code, Error, Marker, Problem, Result};
 
 use super::Checkpoint;
 
-/// The sink in the file whose commit decides, with the last marker that it committed.
+/// A sink in the file whose commit can decide, with the last marker that it committed.
 pub struct Decider<'a> {
     pub key: &'a str,
     pub marker: Option<Marker>,
+}
+
+impl Decider<'_> {
+    /// The one of several that knows about the newest of these checkpoints.
+    pub fn of<'a>(deciders: &'a [Self], stored: &[Checkpoint]) -> Option<&'a Self> {
+        let key = stored.iter().rev().find_map(|checkpoint| checkpoint.decided_by.as_deref());
+        deciders.iter().find(|decider| Some(decider.key) == key).or(deciders.first())
+    }
 }
 
 /// The problem of a state whose deciding sink has no marker, although it has committed some.
@@ -28,14 +36,19 @@ pub fn decide<'a>(stored: &'a [Checkpoint], decider: Option<&Decider>) -> Result
     let Some(newest) = stored.last() else { return Ok(None) };
     let counts = |checkpoint: &&Checkpoint| {
         // A copy of the state that was run elsewhere may have used the same id.
-        let names_it =
-            |marker: &Marker| marker.checkpoint == checkpoint.id && marker.position == checkpoint.source.position;
-        checkpoint.decided_by.is_none() || marker.is_some_and(names_it)
+        let id = checkpoint.amends.unwrap_or(checkpoint.id);
+        let names_it = |marker: &Marker| marker.checkpoint == id && marker.position == checkpoint.source.position;
+        let Some(key) = &checkpoint.decided_by else { return true };
+        // An edit may have let another sink decide, whose first checkpoint was built on this one.
+        let is_handed_over = |next: &Checkpoint| {
+            next.follows == Some(checkpoint.id) && next.decided_by.as_ref().is_some_and(|other| other != key)
+        };
+        marker.is_some_and(names_it) || stored.iter().any(is_handed_over)
     };
     let Some(decider) = decider else {
         // Older checkpoints are removed only after a commit, so one that is alone was committed.
         return match &newest.decided_by {
-            Some(key) if stored.len() > 1 => Err(Error::new(
+            Some(key) if stored.len() > 1 && newest.amends.is_none() => Err(Error::new(
                 Code::StateMismatch,
                 format!(
                     "only the {key} sink knows whether checkpoint {} was committed. Run once more with that sink as it was",

@@ -96,6 +96,10 @@ impl Piece {
 }
 
 impl OpenFile {
+    pub fn is_of_sinks(&self) -> bool {
+        self.name.starts_with(SINK_FILES)
+    }
+
     /// Stores the part of the file that the `known` pieces lack.
     pub fn attach(&self, root: &Location, known: &[Attachment], trust: KnownPieces) -> Result<Attachment> {
         let mut pieces = Vec::<Piece>::new();
@@ -129,6 +133,10 @@ impl OpenFile {
 }
 
 impl Attachment {
+    pub fn is_of_sinks(&self) -> bool {
+        self.name.starts_with(SINK_FILES)
+    }
+
     /// Whether the file has this name within its folder.
     pub fn is_named(&self, name: &str) -> bool {
         self.name.split_once('/').is_some_and(|(_, own)| own == name)

@@ -136,6 +136,9 @@ impl Savepoint {
 
     /// The last checkpoint that every sink is known to have been given.
     pub fn committed(&self) -> &Checkpoint {
+        if self.newest().amends.is_some() {
+            return self.newest();
+        }
         let Some(id) = self.newest().follows else { return &self.checkpoints[0] };
         self.checkpoints.iter().find(|checkpoint| checkpoint.id == id).unwrap_or(self.newest())
     }

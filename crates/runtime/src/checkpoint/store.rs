@@ -14,15 +14,18 @@ use std::sync::{Mutex, MutexGuard};
 use pipeline_api::{Code, Error, Result, lock};
 use pipeline_storage::{Location, PARTIAL, create_folder};
 
+use super::contents::REMEDY;
 use super::files::{self, Attachment, KnownPieces, OpenFile, PIECES, SINK_FILES};
-use super::{Checkpoint, ID_GAP, Lease, lease, requests};
+use super::sections::{self, SectionFiles};
+use super::{Checkpoint, ID_GAP, Lease, lease, requests, sealed};
 
+const KIND: &str = "checkpoint";
 const FOLDER: &str = "checkpoints";
 const EXTENSION: &str = ".checkpoint";
 const CACHE: &str = "cache";
 pub const STATUS_FILE: &str = "status.json";
 /// All the folders that a pipeline writes in, and removes from.
-pub const OWN_FOLDERS: [&str; 9] = [
+pub const OWN_FOLDERS: [&str; 10] = [
     files::FOLDERS[0],
     files::FOLDERS[1],
     SINK_FILES,
@@ -31,6 +34,7 @@ pub const OWN_FOLDERS: [&str; 9] = [
     PIECES,
     requests::FOLDER,
     FOLDER,
+    sections::FOLDER,
     lease::OWNERS,
 ];
 
@@ -43,6 +47,7 @@ pub struct Store {
     /// The highest id that is stored or has been handed out.
     last_id: AtomicU64,
     mirror: Mutex<Mirror>,
+    sections: Mutex<SectionFiles>,
 }
 
 /// What S3 has of the working folder.
@@ -66,7 +71,8 @@ impl Store {
             pieces: if scratch.is_some() { state.join(PIECES).list()?.into_iter().collect() } else { HashSet::new() },
             ..Mirror::default()
         });
-        Ok(Self { state: state.clone(), work, scratch, lease, last_id, mirror })
+        let sections = Mutex::new(SectionFiles::open(state)?);
+        Ok(Self { state: state.clone(), work, scratch, lease, last_id, mirror, sections })
     }
 
     fn mirror(&self) -> MutexGuard<'_, Mirror> {
@@ -86,6 +92,13 @@ impl Store {
     pub fn empty_cache(&self) -> Result<PathBuf> {
         Location::Local(self.work.join(CACHE)).remove_folder()?;
         self.subfolder(CACHE)
+    }
+
+    /// An empty part of that folder.
+    pub fn empty_cache_of(&self, sink: &str) -> Result<PathBuf> {
+        let name = format!("{CACHE}/{sink}");
+        Location::Local(self.work.join(&name)).remove_folder()?;
+        self.subfolder(&name)
     }
 
     pub fn sink_folder(&self) -> Result<PathBuf> {
@@ -108,13 +121,18 @@ impl Store {
     pub fn fetch(&self, checkpoint: &Checkpoint) -> Result<()> {
         checkpoint.files.iter().try_for_each(|file| file.fetch(&self.state, &self.work))?;
         let mut unused = Location::Local(self.work.join(SINK_FILES)).list()?;
-        unused.retain(|name| !checkpoint.sink_files.contains(name));
+        unused.retain(|name| checkpoint.files_of_sinks().all(|needed| needed != name));
         self.remove_sink_files(&unused)?;
 
         let mut mirror = self.mirror();
         mirror.latest = checkpoint.files.clone();
         mirror.trust = KnownPieces::Unchecked;
         Ok(())
+    }
+
+    /// Notes that a sink's recovery may have cut its files short.
+    pub fn distrust_copies(&self) {
+        self.mirror().trust = KnownPieces::Unchecked;
     }
 
     /// No id up to this one is handed out.
@@ -134,10 +152,27 @@ impl Store {
     /// Stores a checkpoint after its files, and then fails if another instance has taken over. Returns the bytes written.
     pub fn store(&self, checkpoint: &mut Checkpoint, files: &[OpenFile]) -> Result<u64> {
         let mut mirror = self.mirror();
-        let attach = |file: &OpenFile| file.attach(&self.state, &mirror.latest, mirror.trust);
-        checkpoint.files = files.iter().map(attach).collect::<Result<_>>()?;
-        mirror.latest = checkpoint.files.clone();
+        checkpoint.files = self.attach(&mirror, files)?;
         mirror.trust = KnownPieces::Current;
+        self.store_attached(checkpoint, &mut mirror)
+    }
+
+    /// Stores a copy of the last checkpoint. Only the sinks' files can differ from that one's.
+    pub(super) fn amend(&self, checkpoint: &mut Checkpoint) -> Result<u64> {
+        let mut files = self.open_files()?;
+        files.retain(OpenFile::is_of_sinks);
+        let mut mirror = self.mirror();
+        checkpoint.files.retain(|file| !file.is_of_sinks());
+        checkpoint.files.extend(self.attach(&mirror, &files)?);
+        self.store_attached(checkpoint, &mut mirror)
+    }
+
+    fn attach(&self, mirror: &Mirror, files: &[OpenFile]) -> Result<Vec<Attachment>> {
+        files.iter().map(|file| file.attach(&self.state, &mirror.latest, mirror.trust)).collect()
+    }
+
+    fn store_attached(&self, checkpoint: &Checkpoint, mirror: &mut Mirror) -> Result<u64> {
+        mirror.latest = checkpoint.files.clone();
         let mut attached = 0;
         for piece in checkpoint.files.iter().flat_map(|file| &file.pieces) {
             if mirror.pieces.insert(piece.id.to_string()) {
@@ -145,7 +180,9 @@ impl Store {
             }
         }
 
-        let bytes = checkpoint.encode()?;
+        let (mut json, sections) = checkpoint.to_json()?;
+        attached += lock(&self.sections).lay_out(&mut json, &sections)?;
+        let bytes = sealed::encode(KIND, &json)?;
         let is_created = file(&self.state, checkpoint.id).create(&bytes)?;
         self.check_ownership()?;
         match (is_created, &self.scratch) {
@@ -164,7 +201,7 @@ impl Store {
         let needed = mirror.latest.iter().flat_map(|file| &file.pieces).map(|piece| piece.id.to_string()).collect();
         mirror.pieces.difference(&needed).try_for_each(|name| self.state.join(PIECES).join(name).remove())?;
         mirror.pieces = needed;
-        Ok(())
+        lock(&self.sections).remove_unused()
     }
 
     /// Leaves whatever else is in the state's folder, such as savepoints.
@@ -198,18 +235,35 @@ impl Store {
 
 /// All checkpoints of one moment, oldest first. The pipeline may be running.
 pub fn stored(state: &Location) -> Result<Vec<Checkpoint>> {
-    let read = |id: u64| {
-        let file = file(state, id);
-        file.read()?
-            .map(|bytes| Checkpoint::decode(&bytes).map_err(|error| error.within(format!("checkpoint {file}"))))
-            .transpose()
-    };
-    for _ in 0..100 {
-        if let Some(stored) = ids(state)?.into_iter().map(read).collect::<Result<Option<Vec<_>>>>()? {
-            return Ok(stored);
+    'attempts: for _ in 0..100 {
+        let listed = ids(state)?;
+        let mut stored = Vec::new();
+        for &id in &listed {
+            match read(state, id).map_err(|error| error.within(format!("checkpoint {}", file(state, id))))? {
+                Some(checkpoint) => stored.push(checkpoint),
+                None if !ids(state)?.contains(&id) => continue 'attempts,
+                // An owner that had been replaced has stored it, and its successor has removed the sections.
+                None if Some(&id) < listed.last() => {}
+                None => {
+                    let folder = state.join(sections::FOLDER);
+                    let message = format!("checkpoint {id} needs a file that is missing from {folder}. {REMEDY}");
+                    return Err(Error::new(Code::StateDamaged, message));
+                }
+            }
         }
+        return Ok(stored);
     }
     Err(Error::new(Code::Busy, format!("the checkpoints in {state} are replaced faster than they can be read")))
+}
+
+/// Returns `None` if the checkpoint or one of its sections is missing.
+fn read(state: &Location, id: u64) -> Result<Option<Checkpoint>> {
+    let Some(bytes) = file(state, id).read()? else { return Ok(None) };
+    let mut json = sealed::decode(KIND, &bytes, REMEDY)?;
+    if !sections::fill(&mut json, state)? {
+        return Ok(None);
+    }
+    Ok(Some(serde_json::from_value(json)?))
 }
 
 pub fn newest(state: &Location) -> Result<Option<Checkpoint>> {

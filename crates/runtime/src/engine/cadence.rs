@@ -11,6 +11,10 @@ const BEHIND_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
 const FIRST_IDLE_INTERVAL: Duration = Duration::from_secs(5);
 
+pub fn is_behind(step: &Step) -> bool {
+    step.copying || step.lag > BEHIND_INTERVAL
+}
+
 pub struct Cadence {
     interval: Duration,
     longest_wait: Option<Duration>,
@@ -53,8 +57,7 @@ impl Cadence {
         if step.inside_transaction {
             return overdue;
         }
-        let is_behind = step.copying || step.lag > BEHIND_INTERVAL;
-        let interval = match (self.is_awaited, is_behind) {
+        let interval = match (self.is_awaited, is_behind(step)) {
             (true, _) => self.interval.min(BEHIND_INTERVAL),
             (false, true) => self.interval.max(BEHIND_INTERVAL),
             (false, false) => self.interval,

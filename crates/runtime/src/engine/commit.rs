@@ -1,7 +1,7 @@
 //! Commits one checkpoint, while the source and the sinks go on with the next.
 //!
 //! **Invariant.** There is one moment at which a checkpoint comes to count: the deciding sink's commit if there is such a
-//! sink, and otherwise the storing of the checkpoint. Nothing is visible anywhere before it, and everything else can be
+//! sink and it is no follower, and otherwise the storing of the checkpoint. Nothing is visible anywhere before it, and everything else can be
 //! finished from the stored checkpoint after it.
 //!
 //! | A crash at | leaves | and recovery |
@@ -23,12 +23,15 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::sinks::reply_of;
-use crate::checkpoint::{Checkpoint, Store};
+use crate::checkpoint::{Checkpoint, Store, Turn};
+use crate::follower::Followers;
 use crate::monitor::{self, Committed, LogPoint, Monitor};
 
 pub struct Commit {
     /// The sinks' states have yet to be added to it.
     pub checkpoint: Checkpoint,
+    pub turn: Turn,
+    pub followers: Followers,
     /// One reply for each of the pipeline's sinks.
     pub prepared: Vec<oneshot::Receiver<Prepared>>,
     /// For each sink, how many of its tables have changes.
@@ -46,9 +49,13 @@ impl Commit {
         let meter = monitor.meter("checkpoint");
         let id = self.checkpoint.id;
         let mut decision = None;
-        let mut followers = Vec::new();
+        let mut others = Vec::new();
         for (sink, prepared) in pipeline.sinks.iter().zip(std::mem::take(&mut self.prepared)) {
-            let Prepared { state, is_settled, files, commit } = reply_of(prepared).await;
+            let Prepared { state, sections, is_settled, files, commit } = reply_of(prepared).await;
+            if self.followers.has(&sink.key) {
+                continue;
+            }
+            self.checkpoint.sections.extend(sections);
             self.checkpoint.has_backlogs |= !is_settled;
             self.checkpoint.sink_files.extend(files.needed);
             self.spent_files.extend(files.spent);
@@ -59,9 +66,10 @@ impl Commit {
                 self.checkpoint.decided_by = Some(sink.key.clone());
                 decision = Some((&sink.key, commit));
             } else {
-                followers.push((&sink.key, commit));
+                others.push((&sink.key, commit));
             }
         }
+        self.spent_files.extend(self.followers.add_to(&mut self.checkpoint));
         let prepared_after = self.started.elapsed();
         fault::point("prepared");
 
@@ -77,7 +85,7 @@ impl Commit {
         let decided_after = self.started.elapsed();
         fault::point("decided");
 
-        for (key, commit) in followers {
+        for (key, commit) in others {
             commit.await.map_err(|error| error.of_sink(key))?;
         }
         fault::point("committed");
@@ -91,7 +99,9 @@ impl Commit {
              decided after {decided_after:.1?}, committed after {:.1?}",
             self.started.elapsed()
         );
+        self.followers.publish();
         self.show(&pipeline, &monitor, bytes);
+        self.turn.end(self.checkpoint);
         Ok(())
     }
 
@@ -107,16 +117,16 @@ impl Commit {
         Ok(bytes + store.store(&mut self.checkpoint, &store.open_files()?)?)
     }
 
-    fn show(self, pipeline: &Pipeline, monitor: &Monitor, bytes: u64) {
+    fn show(&self, pipeline: &Pipeline, monitor: &Monitor, bytes: u64) {
         let mut figures = monitor.figures();
         figures.status.dead_letters = self.checkpoint.dead_letters;
         figures.status.checkpoint = Some(Committed {
             bytes: Some(bytes),
             seconds: Some(self.started.elapsed().as_secs_f64()),
-            ..Committed::new(self.checkpoint.id, self.checkpoint.source.position, &*pipeline.source)
+            ..Committed::new(self.checkpoint.id, self.checkpoint.source.position.clone(), &*pipeline.source)
         });
-        for (sink, tables) in pipeline.sinks.iter().zip(self.written) {
-            if tables > 0 {
+        for (sink, tables) in pipeline.sinks.iter().zip(&self.written) {
+            if *tables > 0 && !self.followers.has(&sink.key) {
                 figures.status.last_commits.insert(sink.key.clone(), Some(monitor::now()));
             }
         }

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use pipeline_api::{Error, Response, Result};
+use pipeline_api::{Code, Error, Response, Result};
 
+use super::backoff::Backoff;
 use super::heartbeat::{self, Heartbeat};
 use super::run::Run;
 use super::session::{Ending, Session};
+use super::start::Attendance;
 use super::table_errors::{self, Occasion};
 use crate::checkpoint::{Request, ShardCount, Store};
 use crate::monitor::Phase;
@@ -16,8 +18,7 @@ use crate::recovery::renamed;
 
 /// How long a stop waits for its last checkpoint. Kubernetes kills a process 30 s after it has asked it to stop.
 const LONGEST_STOP: Duration = Duration::from_secs(20);
-const FIRST_BACKOFF: Duration = Duration::from_secs(1);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+const LONGEST_SHUTDOWN: Duration = Duration::from_secs(1);
 
 impl Run {
     pub async fn execute(&self) -> Result<()> {
@@ -56,9 +57,10 @@ impl Run {
 
         self.retrying(async || table_errors::resume_cured(&self.pipeline, Occasion::Start).await).await?;
 
-        let mut backoff = FIRST_BACKOFF;
+        let mut backoff = Backoff::default();
+        let mut attendance = Attendance::Reachable;
         loop {
-            let mut session = Session::new(self, store.clone(), &has_requests);
+            let mut session = Session::new(self, store.clone(), &has_requests, attendance);
             let overdue = async {
                 self.stop.cancelled().await;
                 tokio::time::sleep(LONGEST_STOP).await;
@@ -69,16 +71,20 @@ impl Run {
                 () = overdue => Ok(Ending::Abandoned),
             };
             if session.has_made_progress() {
-                backoff = FIRST_BACKOFF;
+                backoff = Backoff::default();
             }
             let request = std::mem::take(&mut session.request);
             if matches!(outcome, Ok(Ending::Abandoned)) {
                 // A sink that is stuck in a system call cannot be cancelled, and ends with the process.
-                let _ = tokio::time::timeout(FIRST_BACKOFF, session.shut_down()).await;
+                let _ = tokio::time::timeout(LONGEST_SHUTDOWN, session.shut_down()).await;
             } else {
                 session.shut_down().await;
             }
             self.monitor.figures().status.phase = Phase::Connecting;
+
+            // A sink that has changed under a session must go through the next one's checks, however slow it is.
+            let has_conflict = outcome.as_ref().is_err_and(|error| error.code() == Code::Conflict);
+            attendance = if has_conflict { Attendance::All } else { Attendance::Reachable };
 
             match outcome {
                 Ok(Ending::Requested) => {}
@@ -116,7 +122,7 @@ impl Run {
 
     /// Repeats an attempt while its error may pass. Returns `None` if the run is stopped first.
     async fn retrying<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> Result<Option<T>> {
-        let mut backoff = FIRST_BACKOFF;
+        let mut backoff = Backoff::default();
         while let Some(outcome) = self.stop.run_until_cancelled(attempt()).await {
             match outcome {
                 Ok(value) => return Ok(Some(value)),
@@ -127,7 +133,7 @@ impl Run {
     }
 
     /// Waits after an error that may pass, unless the run is stopped. Any other error is returned.
-    async fn back_off(&self, error: Error, backoff: &mut Duration) -> Result<()> {
+    async fn back_off(&self, error: Error, backoff: &mut Backoff) -> Result<()> {
         tracing::debug!("error {} in scope {:?}", error.code(), error.scope());
         match error.response() {
             Response::Retry if (self.has_new_secrets)() => return Err(error),
@@ -135,14 +141,14 @@ impl Run {
             Response::Pause(_) | Response::Renew(_) | Response::Stop => return Err(error),
         }
 
-        tracing::warn!("{}; trying again in {}s", error.report(), backoff.as_secs());
+        let wait = backoff.next();
+        tracing::warn!("{}; trying again in {}s", error.report(), wait.as_secs());
         {
             let status = &mut self.monitor.figures().status;
             status.record_error(&error);
             status.recoveries += 1;
         }
-        self.stop.run_until_cancelled(tokio::time::sleep(*backoff)).await;
-        *backoff = LONGEST_BACKOFF.min(2 * *backoff);
+        self.stop.run_until_cancelled(tokio::time::sleep(wait)).await;
         Ok(())
     }
 }

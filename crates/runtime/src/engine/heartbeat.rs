@@ -41,7 +41,7 @@ pub async fn acquire(run: &Run) -> Result<Store> {
     figures.status.phase = Phase::Connecting;
     figures.progressed_at = std::time::Instant::now();
     if let Some(StatusFile { status: earlier, .. }) = earlier {
-        figures.status.delivered_until = earlier.delivered_until;
+        figures.carry_over(earlier.delivered_until);
         for (sink, time) in &mut figures.status.last_commits {
             *time = earlier.last_commits.get(sink).copied().flatten();
         }

@@ -1,10 +1,14 @@
 //! Runs a pipeline: one session after another, each recovering from the last checkpoint.
 //!
 //! From the top down: `execute` retries sessions, `session` is the loop of one, `start` opens its `stream` of source,
-//! flow and `sinks`, and `commit` finishes each checkpoint beside the loop. `heartbeat` keeps the state's lease, and
+//! flow and `sinks`, `checkpoints` begins each checkpoint, and `commit` finishes it beside the loop.
+//! `heartbeat` keeps the state's lease, and
 //! `table_errors` keeps one table's error from stopping the others.
 
+mod ahead;
+mod backoff;
 mod cadence;
+mod checkpoints;
 mod commit;
 mod copies;
 mod execute;
@@ -19,4 +23,7 @@ mod start;
 mod stream;
 mod table_errors;
 
-pub use run::{Reached, Run};
+pub(crate) use backoff::Backoff;
+pub(crate) use cadence::Cadence;
+pub use run::{NewSecrets, Reached, Run};
+pub(crate) use sinks::{Progress, refused_renames, reply_of};

@@ -9,6 +9,10 @@ use tokio_util::sync::CancellationToken;
 use crate::monitor::Monitor;
 use crate::recovery::{OnEdit, Reporter, Restore};
 
+/// Whether the pipeline would now be given other secrets. If so, an error that may pass ends the run too, so that its
+/// caller can start the next with them.
+pub type NewSecrets = Arc<dyn Fn() -> bool + Send + Sync>;
+
 pub struct Run {
     pub pipeline: Arc<Pipeline>,
     /// The run ends once it has delivered all that the source held at its start.
@@ -22,9 +26,7 @@ pub struct Run {
     pub monitor: Arc<Monitor>,
     /// Shows what the checks before each session find.
     pub report: Box<Reporter>,
-    /// Whether the pipeline would now be given other secrets. If so, an error that may pass ends this run too, so that
-    /// its caller can start the next with them.
-    pub has_new_secrets: Box<dyn Fn() -> bool + Send + Sync>,
+    pub has_new_secrets: NewSecrets,
     pub reached: Reached,
 }
 

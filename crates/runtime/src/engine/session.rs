@@ -1,6 +1,7 @@
 //! One stretch of a run, from recovery to the first error.
 //!
-//! **Invariant.** At most one checkpoint is being committed, and the source is told of it only when every sink has it.
+//! **Invariant.** At most one checkpoint is being committed, and the source lets go of the log before one only when
+//! every sink has it.
 //!
 //! **Crashes and errors** are the same thing here. Nothing of a session is used again, because a failed commit may have
 //! happened or not. The next session fences this one, finds out, and finishes what counts before it applies any edit.
@@ -9,8 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use pipeline_api::{Code, Error, Marker, MarkerBasis, Problem, Result, Step, counted};
-use pipeline_flow::OperatorCheckpoint;
+use pipeline_api::{Code, Error, Problem, Result, Step, counted};
 use pipeline_plan::plan::CurrentTables;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::Instant;
@@ -20,10 +20,9 @@ use super::commit::Commit;
 use super::copies;
 use super::progress::{self, Backlog};
 use super::run::Run;
-use super::spools::Sealed;
-use super::start::{Started, start};
+use super::start::{Attendance, Started, start};
 use super::stream::Stream;
-use crate::checkpoint::{Checkpoint, Request, Requests, Store};
+use crate::checkpoint::{Purpose, Request, Requests, Store};
 use crate::recovery::stop_at_errors;
 
 /// The longest that a step may wait, and so how soon a stop or a finished commit is noticed.
@@ -36,6 +35,8 @@ const BACKLOG_TICK: Duration = Duration::from_millis(10);
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a stop waits for a step that is stuck on a lock or a sink.
 const STUCK_STEP_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a stop waits for the followers. What they have not committed by then stays in their queues.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
@@ -53,15 +54,6 @@ struct Stopping {
     since: Instant,
 }
 
-/// What a checkpoint is taken for.
-#[derive(Clone, Copy, PartialEq)]
-enum Purpose {
-    /// It covers events, a new plan, or the start or end of the session.
-    Changes,
-    /// Nothing has been written. It only moves the position, so that the source can let go of its log.
-    Position,
-}
-
 pub struct Session<'a> {
     run: &'a Run,
     store: Arc<Store>,
@@ -71,14 +63,14 @@ pub struct Session<'a> {
     has_requests: &'a AtomicBool,
     /// The requests that the session has begun with.
     pub request: Request,
-    /// The id of the last checkpoint that was begun or recovered.
-    last_id: u64,
-    earlier_dead_letters: u64,
+    attendance: Attendance,
+    /// The id of the last checkpoint before which the source may let go of its log.
+    released: u64,
     commits: u64,
 }
 
 fn flatten(joined: Result<Result<()>, JoinError>) -> Result<()> {
-    joined.map_err(|cause| Error::new(Code::Internal, format!("a task failed: {cause}")))?
+    joined.map_err(Error::task_failed)?
 }
 
 /// Runs `work`, unless a sink fails first. A sink's task ends in no other way while it has a queue.
@@ -94,7 +86,7 @@ async fn watching<T>(sink_tasks: &mut JoinSet<Result<()>>, work: impl Future<Out
 }
 
 impl<'a> Session<'a> {
-    pub fn new(run: &'a Run, store: Arc<Store>, has_requests: &'a AtomicBool) -> Self {
+    pub fn new(run: &'a Run, store: Arc<Store>, has_requests: &'a AtomicBool, attendance: Attendance) -> Self {
         Self {
             run,
             store,
@@ -102,8 +94,8 @@ impl<'a> Session<'a> {
             committing: JoinSet::new(),
             has_requests,
             request: Request::default(),
-            last_id: 0,
-            earlier_dead_letters: 0,
+            attendance,
+            released: 0,
             commits: 0,
         }
     }
@@ -141,10 +133,8 @@ impl<'a> Session<'a> {
     async fn begin(&mut self) -> Result<Stream> {
         let requests = Requests::read(&self.store.state)?;
         self.request = requests.merged.clone();
-        let Started { mut stream, checkpoint } =
-            start(self.run, &self.store, &requests.merged, &mut self.sink_tasks).await?;
-        self.last_id = checkpoint.id;
-        self.earlier_dead_letters = checkpoint.dead_letters;
+        let Started { mut stream, checkpoint, position } =
+            start(self.run, &self.store, &requests.merged, self.attendance, &mut self.sink_tasks).await?;
         self.start_sinks(&mut stream).await?;
         // This records the takeover, and a new slot's position before anything is confirmed.
         self.checkpoint_and_wait(&mut stream).await?;
@@ -153,11 +143,10 @@ impl<'a> Session<'a> {
         let name = &self.run.pipeline.name;
         let count = stream.source.tables().len();
         let tables = counted(count, "table");
-        match checkpoint.source.position {
+        match position {
             serde_json::Value::Null => tracing::info!("pipeline {name} has started, with {tables}"),
             position => tracing::info!(
-                "pipeline {name} continues from checkpoint {} at {}, with {tables}",
-                checkpoint.id,
+                "pipeline {name} continues from checkpoint {checkpoint} at {}, with {tables}",
                 self.run.pipeline.source.describe_position(&position)
             ),
         }
@@ -167,6 +156,7 @@ impl<'a> Session<'a> {
     async fn start_sinks(&mut self, stream: &mut Stream) -> Result<()> {
         copies::follow_joins(&mut *stream.source, &stream.outlet.flow)?;
         stream.update_watermarks();
+        stream.checkpoints.set_plan(&stream.outlet.flow.plan)?;
         progress::show_plan(&self.run.monitor, &self.run.pipeline, stream.plan());
         watching(&mut self.sink_tasks, stream.start_sinks()).await
     }
@@ -202,7 +192,7 @@ impl<'a> Session<'a> {
         stream.outlet.flow.replan(plan)?;
         self.start_sinks(stream).await?;
         // A pause of the renamed table would otherwise go back to a state that has its former name.
-        if stream.plan().has_renames() {
+        if stream.plan().has_renames() || stream.outlet.sinks.followers.await_checkpoint() {
             self.checkpoint_and_wait(stream).await?;
         }
         Ok(())
@@ -220,6 +210,7 @@ impl<'a> Session<'a> {
             let started = Instant::now();
             let events_before = stream.outlet.events;
             let backlogs = stream.tend_backlogs();
+            stream.watch_queues(pipeline.most_queued_bytes);
             cadence.is_awaited = backlogs.iter().any(|backlog| backlog.needs_checkpoint);
             let latest = started + if backlogs.is_empty() { TICK } else { BACKLOG_TICK };
             let deadline = cadence.due(&step).map_or(latest, |due| due.clamp(started + SHORT_TICK, latest));
@@ -234,6 +225,7 @@ impl<'a> Session<'a> {
             let now = Instant::now();
             if now >= shown_at + TICK {
                 shown_at = now;
+                self.release_to_followers(stream)?;
                 let is_committed = cadence.is_idle() && self.committing.is_empty();
                 progress::show(
                     monitor,
@@ -255,6 +247,9 @@ impl<'a> Session<'a> {
             {
                 self.checkpoint_and_wait(stream).await?;
                 cadence.taken(&step, now);
+                if ending == Ending::Done {
+                    self.drain(stream).await?;
+                }
                 progress::show(monitor, stream, &step, Backlog::Empty);
                 // Only that checkpoint tells whether the last events have left a sink with more to do.
                 let has_more_to_do = ending == Ending::Done && !stream.outlet.sinks.backlogs().is_empty();
@@ -263,8 +258,12 @@ impl<'a> Session<'a> {
                 }
                 stopping = None;
             }
-            if self.committing.is_empty() && cadence.due(&step).is_some_and(|due| due <= now) {
-                self.begin_checkpoint(stream, if cadence.is_idle() { Purpose::Position } else { Purpose::Changes })?;
+            if self.committing.is_empty()
+                && cadence.due(&step).is_some_and(|due| due <= now)
+                && let Some(turn) = stream.checkpoints.ledger.turn_if_free()
+            {
+                let purpose = if cadence.is_idle() { Purpose::Position } else { Purpose::Changes };
+                self.spawn(stream.begin_checkpoint(pipeline, purpose, turn)?);
                 cadence.taken(&step, now);
             }
         }
@@ -322,59 +321,15 @@ impl<'a> Session<'a> {
         Ok(step)
     }
 
-    fn begin_checkpoint(&mut self, stream: &mut Stream, purpose: Purpose) -> Result<()> {
-        let Run { pipeline, monitor, .. } = self.run;
-        let started = Instant::now();
-        let id = self.store.next_id();
-        let OperatorCheckpoint { stored: operators, unsynced } = stream.flow().checkpoint()?;
-        let Sealed { extents: spools, spent_files } = stream.outlet.spools.seal()?;
-        let checkpoint = Checkpoint {
-            sink_files: spools.iter().map(|(_, extent)| extent.file.clone()).collect(),
-            spools,
-            operators,
-            lineage: stream.lineage,
-            elsewhere: stream.elsewhere.clone(),
-            source: stream.source.checkpoint()?,
-            plan: stream.plan().store(),
-            follows: Some(self.last_id),
-            dead_letters: self.earlier_dead_letters + stream.outlet.flow.dead_letters,
-            ..Checkpoint::first(id, &pipeline.name)
-        };
-        self.last_id = id;
-
-        let written = stream.outlet.sinks.take_written();
-        let mut marked_tables = 0;
-        for (sink, tables) in pipeline.sinks.iter().zip(&written) {
-            if sink.config.properties().marks_tables() {
-                marked_tables += tables;
-            }
-        }
-        // A run can go on from a marker alone only if no operator's state, spool or snapshot's progress goes with it.
-        let mut basis = None;
-        if checkpoint.operators.is_empty() && checkpoint.spools.is_empty() && stream.source.copies().is_empty() {
-            basis = Some(MarkerBasis { plan: checkpoint.digest()?, tables: marked_tables });
-        }
-        // Some sink must hold a position before the source lets go of the log up to it.
-        let has_decider = pipeline.sinks.iter().any(|sink| sink.config.properties().decides());
-        let mark_idle = purpose == Purpose::Position || (marked_tables == 0 && !has_decider);
-
-        let commit = Commit {
-            prepared: stream.outlet.sinks.prepare(&Marker { basis, ..checkpoint.marker() }, mark_idle),
-            // The checkpoint that a session starts with is no progress.
-            reached: (self.commits > 0).then(|| progress::log_point(&stream.last_step)),
-            checkpoint,
-            unsynced,
-            spent_files,
-            written,
-            started,
-        };
-        self.committing.spawn(commit.run(pipeline.clone(), self.store.clone(), monitor.clone()));
-        Ok(())
+    fn spawn(&mut self, commit: Commit) {
+        self.committing.spawn(commit.run(self.run.pipeline.clone(), self.store.clone(), self.run.monitor.clone()));
     }
 
     async fn checkpoint_and_wait(&mut self, stream: &mut Stream) -> Result<()> {
         self.await_commit(stream).await?;
-        self.begin_checkpoint(stream, Purpose::Changes)?;
+        let ledger = stream.checkpoints.ledger.clone();
+        let turn = watching(&mut self.sink_tasks, async { Ok(ledger.turn().await) }).await?;
+        self.spawn(stream.begin_checkpoint(&self.run.pipeline, Purpose::Barrier, turn)?);
         self.await_commit(stream).await
     }
 
@@ -390,6 +345,36 @@ impl<'a> Session<'a> {
     fn confirm(&mut self, stream: &mut Stream) -> Result<()> {
         self.commits += 1;
         stream.flow().confirm_checkpoint();
-        stream.source.confirm()
+        stream.source.confirm()?;
+        if stream.outlet.sinks.followers.is_empty()
+            && let Some(position) = &stream.checkpoints.position
+        {
+            stream.source.release(position)?;
+        }
+        Ok(())
+    }
+
+    /// Lets the source drop the log that the slowest follower has passed.
+    fn release_to_followers(&mut self, stream: &mut Stream) -> Result<()> {
+        let slowest = stream.outlet.sinks.followers.slowest();
+        let Some(slowest) = slowest.filter(|slowest| slowest.checkpoint > self.released) else { return Ok(()) };
+        self.released = slowest.checkpoint;
+        stream.source.release(&slowest.position)
+    }
+
+    /// Waits until the followers have committed the last checkpoint, and for a short while only if the run is stopped.
+    async fn drain(&mut self, stream: &mut Stream) -> Result<()> {
+        let stop = &self.run.stop;
+        let (followers, ledger) = (stream.outlet.sinks.followers.clone(), stream.checkpoints.ledger.clone());
+        let overdue = async {
+            stop.cancelled().await;
+            tokio::time::sleep(DRAIN_PATIENCE).await;
+        };
+        tokio::select! {
+            biased;
+            drained = watching(&mut self.sink_tasks, followers.drain(&ledger)) => drained?,
+            () = overdue => tracing::warn!("stopping while a sink is behind; the next run delivers what waits in its queue"),
+        }
+        self.release_to_followers(stream)
     }
 }

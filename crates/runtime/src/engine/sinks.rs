@@ -1,6 +1,6 @@
-//! Runs each sink on a task of its own, behind queues that share one bound in bytes.
+//! Runs each sink, or each follower's intake, on a task of its own, behind queues that share one bound in bytes.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use pipeline_api::{Backlog, Code, Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId, lock};
@@ -11,7 +11,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
+use super::ahead;
+use crate::checkpoint::Boundary;
+use crate::follower::{Followers, Intake, Surroundings};
 use crate::monitor::{Meter, Monitor};
+use crate::recovery::Recovered;
 
 const QUEUE_BYTES: usize = 24 << 20;
 
@@ -21,7 +25,7 @@ enum Call {
     Write { event: Event, queued: Arc<Queued> },
     Align,
     Work,
-    Prepare { marker: Marker, mark_idle: bool, reply: oneshot::Sender<Prepared> },
+    Prepare { marker: Marker, mark_idle: bool, boundary: Box<Boundary>, reply: oneshot::Sender<Prepared> },
 }
 
 /// What the events of one delivery share.
@@ -32,8 +36,8 @@ struct Queued {
 }
 
 #[derive(Default)]
-struct Progress {
-    backlogs: Vec<Backlog>,
+pub struct Progress {
+    pub backlogs: Vec<Backlog>,
     /// A [`Call::Work`] is in the queue.
     is_working: bool,
 }
@@ -52,6 +56,9 @@ pub struct SinkQueues {
     free_bytes: Arc<Semaphore>,
     /// For each sink, the tables that it has been given events of since the last checkpoint.
     written: Vec<HashSet<TableId>>,
+    pub followers: Followers,
+    /// See [`crate::checkpoint::Checkpoint::ahead`].
+    pub ahead: BTreeMap<String, u64>,
 }
 
 /// Waits for a sink's reply, and for ever if its task has failed.
@@ -64,34 +71,47 @@ pub async fn reply_of<T>(reply: oneshot::Receiver<T>) -> T {
 
 impl SinkQueues {
     pub fn spawn(
-        pipeline: Arc<Pipeline>,
-        sinks: Vec<Box<dyn Sink>>,
-        monitor: &Monitor,
+        around: &Surroundings,
+        sinks: Vec<Recovered>,
+        monitor: &Arc<Monitor>,
         tasks: &mut JoinSet<Result<()>>,
-    ) -> Self {
+    ) -> Result<Self> {
+        let pipeline = around.pipeline.clone();
         let mut queues = Vec::new();
         let mut progress = Vec::new();
-        for (sink, block) in sinks.into_iter().zip(&pipeline.sinks) {
+        let mut followers = Followers::default();
+        for (index, sink) in sinks.into_iter().enumerate() {
             let (queue, calls) = mpsc::unbounded_channel();
-            let key = block.key.clone();
-            let failure = sink.watch();
+            let key = pipeline.sinks[index].key.clone();
             let own_progress = Arc::new(Mutex::default());
-            let serving = serve(sink, calls, own_progress.clone(), monitor.meter(&key));
-            progress.push(own_progress);
-            tasks.spawn(async move {
-                let outcome = tokio::select! {
-                    biased;
-                    error = failure => Err(error),
-                    served = serving => served,
-                };
-                outcome.map_err(|error| error.of_sink(&key))
-            });
             queues.push(queue);
+            progress.push(own_progress.clone());
+            match sink {
+                Recovered::Direct(sink) => {
+                    monitor.figures().lead(&key);
+                    let failure = sink.watch();
+                    let serving = serve(sink, calls, own_progress, monitor.meter(&key));
+                    tasks.spawn(async move {
+                        let outcome = tokio::select! {
+                            biased;
+                            error = failure => Err(error),
+                            served = serving => served,
+                        };
+                        outcome.map_err(|error| error.of_sink(&key))
+                    });
+                }
+                Recovered::Follower(queue, sink) => {
+                    let intake =
+                        followers.spawn(around, index, (*queue, sink), own_progress, monitor.clone(), tasks)?;
+                    tasks.spawn(take_in(intake, calls));
+                }
+            }
         }
 
         let capacity = pipeline.budget.part(QUEUE_BYTES);
+        let free_bytes = Arc::new(Semaphore::new(capacity));
         let written = vec![HashSet::new(); queues.len()];
-        Self { pipeline, queues, progress, capacity, free_bytes: Arc::new(Semaphore::new(capacity)), written }
+        Ok(Self { pipeline, queues, progress, capacity, free_bytes, written, followers, ahead: BTreeMap::new() })
     }
 
     /// Gives every sink its tables of `plan`. No commit may be under way. Returns the tables that a sink was to rename,
@@ -112,10 +132,11 @@ impl SinkQueues {
     }
 
     /// Asks each sink to prepare everything that has been written so far.
-    pub fn prepare(&self, marker: &Marker, mark_idle: bool) -> Vec<oneshot::Receiver<Prepared>> {
+    pub fn prepare(&self, marker: &Marker, mark_idle: bool, boundary: &Boundary) -> Vec<oneshot::Receiver<Prepared>> {
         let prepare = |queue: &mpsc::UnboundedSender<Call>| {
             let (reply, prepared) = oneshot::channel();
-            let _ = queue.send(Call::Prepare { marker: marker.clone(), mark_idle, reply });
+            let boundary = Box::new(boundary.clone());
+            let _ = queue.send(Call::Prepare { marker: marker.clone(), mark_idle, boundary, reply });
             prepared
         };
         self.queues.iter().map(prepare).collect()
@@ -128,6 +149,11 @@ impl SinkQueues {
         let permit = permit.map_err(|closed| Error::new(Code::Internal, closed.to_string()))?;
         let queued = Arc::new(Queued { origin: delivery.origin, _permit: permit });
         for SinkEvent { sink, event } in delivery.events {
+            let event = match self.ahead.get(&self.pipeline.sinks[sink].key) {
+                Some(until) => ahead::unseen(event, *until)?,
+                None => Some(event),
+            };
+            let Some(event) = event else { continue };
             self.written[sink].insert(event.schema().id.clone());
             let _ = self.queues[sink].send(Call::Write { event, queued: queued.clone() });
         }
@@ -156,6 +182,31 @@ impl SinkQueues {
     }
 }
 
+/// The tables that a sink was to rename at its start with `tables`, and has not.
+pub fn refused_renames(sink: &dyn Sink, tables: &[SinkTable]) -> Vec<TableId> {
+    let renamed = tables.iter().filter(|table| table.renamed_from.is_some()).map(|table| &table.schema.id);
+    renamed.filter(|id| !sink.has_renamed(id)).cloned().collect()
+}
+
+async fn take_in(mut intake: Intake, mut calls: mpsc::UnboundedReceiver<Call>) -> Result<()> {
+    while let Some(call) = calls.recv().await {
+        match call {
+            Call::Start { tables, reply, .. } => {
+                let _ = reply.send(intake.start(tables).await?);
+            }
+            Call::Write { event, queued } => intake.write(event, queued.origin.clone())?,
+            Call::Align => intake.align()?,
+            // A follower's worker tends its backlogs unasked.
+            Call::Work => {}
+            Call::Prepare { boundary, reply, .. } => {
+                intake.seal(*boundary)?;
+                let _ = reply.send(Prepared::delivered());
+            }
+        }
+    }
+    Ok(())
+}
+
 async fn serve(
     mut sink: Box<dyn Sink>,
     mut calls: mpsc::UnboundedReceiver<Call>,
@@ -168,8 +219,7 @@ async fn serve(
             Call::Start { tables, lineage, reply } => {
                 sink.start(&tables, lineage).await?;
                 lock(&progress).backlogs = sink.backlogs();
-                let renamed = tables.iter().filter(|table| table.renamed_from.is_some()).map(|table| &table.schema.id);
-                let _ = reply.send(renamed.filter(|id| !sink.has_renamed(id)).cloned().collect());
+                let _ = reply.send(refused_renames(&*sink, &tables));
             }
             Call::Write { event, queued } => {
                 sink.write(&event, &queued.origin).await?;
@@ -180,7 +230,7 @@ async fn serve(
                 *lock(&progress) = Progress { backlogs: sink.backlogs(), is_working: false };
             }
             Call::Align => sink.align().await?,
-            Call::Prepare { marker, mark_idle, reply } => {
+            Call::Prepare { marker, mark_idle, reply, .. } => {
                 let prepared = sink.prepare(&marker, mark_idle).await?;
                 lock(&progress).backlogs = sink.backlogs();
                 let _ = reply.send(prepared);

@@ -25,7 +25,7 @@ pub struct Spools {
     journals: BTreeMap<TableId, Journal>,
     /// The schemas with which the tables that are being replayed are in the plan.
     planned: BTreeMap<TableId, Arc<TableSchema>>,
-    /// A checkpoint has been taken since the last event was replayed.
+    /// A plan has been made since the last event was replayed. Every sink commits at the checkpoint before a plan.
     is_checkpointed: bool,
     spent_files: Vec<String>,
 }
@@ -91,6 +91,7 @@ impl Spools {
         let mut identities = source.identities();
         tables.retain(|table| !self.paused.contains(&table.id));
         self.planned.clear();
+        self.is_checkpointed = true;
         for (id, journal) in self.journals.iter().filter(|(id, _)| !self.paused.contains(id)) {
             let Some(Spooled::Event(event)) = journal.peek()?.as_deref().map(Spooled::decode).transpose()? else {
                 continue;
@@ -146,7 +147,6 @@ impl Spools {
 
     /// Makes the spools durable.
     pub fn seal(&mut self) -> Result<Sealed> {
-        self.is_checkpointed = true;
         let extents = self.journals.iter_mut().map(|(id, journal)| Ok((id.clone(), journal.seal()?)));
         Ok(Sealed { extents: extents.collect::<Result<_>>()?, spent_files: std::mem::take(&mut self.spent_files) })
     }

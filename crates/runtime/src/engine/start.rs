@@ -1,52 +1,72 @@
 //! The start of a session: it finds the checkpoint that counts, finishes it, and only then applies the file's edits.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use pipeline_api::{Code, Error, Problem, Result, RowSet, Sink, Source, SourceContext, TableId, TableSchema};
+use pipeline_api::{Code, Error, Problem, Result, RowSet, Source, SourceContext, TableId, TableSchema};
 use pipeline_flow::{Flow, OperatorSetup, Timeline};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Pause, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
 use pipeline_state::StateConfig;
 use tokio::task::JoinSet;
 
+use super::checkpoints::Checkpoints;
 use super::copies;
 use super::run::Run;
 use super::sinks::SinkQueues;
 use super::spools::Spools;
 use super::stream::{Outlet, Stream};
-use crate::checkpoint::{Checkpoint, Request, SOURCE_STORE, ShardCount, Store};
+use crate::checkpoint::{Checkpoint, Ledger, Request, SOURCE_STORE, ShardCount, Store};
+use crate::follower::{self, Surroundings};
 use crate::monitor::Committed;
 use crate::recovery::{
-    Consent, OnEdit, RecoveredSinks, find_losses, inspect, recover_sinks, renewal, rewind, sink_keys, source_state,
-    stop_at_errors,
+    Consent, OnEdit, Recovered, RecoveredSinks, find_losses, inspect, recover_sinks, renewal, rewind, sink_keys,
+    source_state, stop_at_errors,
 };
 
 pub struct Started {
     /// Its sinks have yet to be given their tables.
     pub stream: Stream,
-    /// The checkpoint that the stream continues from.
-    pub checkpoint: Checkpoint,
+    /// The id of the checkpoint that the stream continues from, and its position.
+    pub checkpoint: u64,
+    pub position: serde_json::Value,
+}
+
+/// Which followers a session waits for before it starts.
+#[derive(Clone, Copy)]
+pub enum Attendance {
+    Reachable,
+    All,
 }
 
 /// Recovers the sinks and opens the source. Each sink's task goes into `sink_tasks`.
 pub async fn start(
     run: &Run,
-    store: &Store,
+    store: &Arc<Store>,
     request: &Request,
+    attendance: Attendance,
     sink_tasks: &mut JoinSet<Result<()>>,
 ) -> Result<Started> {
     let pipeline = &run.pipeline;
-    let stored = load_checkpoints(pipeline, store).await?;
-    let inspected = inspect(pipeline, stored.last(), Consent { request, on_edit: run.on_edit }).await?;
+    let mut stored = store.load()?;
+    ShardCount::register(pipeline)?;
+    let absent = match attendance {
+        Attendance::Reachable => follower::absent(pipeline, &stored).await,
+        Attendance::All => BTreeSet::new(),
+    };
+    update_checkpoints(pipeline, &mut stored, &absent).await?;
+    let inspected = inspect(pipeline, stored.last(), Consent { request, on_edit: run.on_edit }, &absent).await?;
     let catalog = inspected.tables();
     stop_at_errors(inspected.problems, &*run.report)?;
     drop(inspected.plan);
 
-    let RecoveredSinks { checkpoint, sinks } = recover_sinks(pipeline, store, &stored, run.on_edit).await?;
+    let RecoveredSinks { checkpoint, sinks, claims } =
+        recover_sinks(pipeline, store, &stored, run.on_edit, &absent).await?;
     store.fetch(&checkpoint)?;
     let position = checkpoint.source.position.clone();
-    run.monitor.figures().status.checkpoint = Some(Committed::new(checkpoint.id, position, &*run.pipeline.source));
+    run.monitor.figures().status.checkpoint =
+        Some(Committed::new(checkpoint.id, position.clone(), &*run.pipeline.source));
 
     let mut source = open_source(pipeline, store, &checkpoint, request).await.map_err(Error::of_source)?;
     run.reached.source.store(true, Ordering::Relaxed);
@@ -59,11 +79,12 @@ pub async fn start(
         checkpoint: &checkpoint,
         previous: History::restore(&checkpoint.plan),
         catalog: &catalog,
+        absent: &absent,
         losses: is_newest.then_some(inspected.losses),
     };
     let starts_over = planner.starts_over();
     let spooled = Pause::spooled(&request.pauses_after(&planner.previous));
-    let mut spools = Spools::open(pipeline, store.sink_folder()?, &checkpoint.spools, spooled)?;
+    let mut spools = Spools::open(pipeline, store.sink_folder()?, &checkpoint.spools, spooled.clone())?;
     let (plan, renewal) = planner.plan(&mut *source, &mut spools, &sinks).await?;
 
     let is_by_partition = pipeline.sharding.as_ref().is_some_and(|sharding| sharding.is_by_partition);
@@ -81,32 +102,43 @@ pub async fn start(
         flow.announce(&renewal)?;
     }
 
-    let sinks = SinkQueues::spawn(pipeline.clone(), sinks, &run.monitor, sink_tasks);
+    let around = Surroundings {
+        pipeline: pipeline.clone(),
+        ledger: Ledger::new(store.clone(), checkpoint.clone()),
+        lineage: checkpoint.lineage,
+        claims,
+        on_edit: run.on_edit,
+        has_new_secrets: run.has_new_secrets.clone(),
+        spooled,
+    };
+    let mut sinks = SinkQueues::spawn(&around, sinks, &run.monitor, sink_tasks)?;
+    sinks.ahead.clone_from(&checkpoint.ahead);
     let stream = Stream {
         source,
         outlet: Outlet::new(flow, sinks, spools, &run.monitor),
+        checkpoints: Checkpoints::new(around.ledger, &checkpoint),
         lineage: checkpoint.lineage,
         catalog,
         elsewhere: inspected.elsewhere,
         is_batch: pipeline.is_batch,
         last_step: Default::default(),
+        has_stepped: false,
+        is_held: false,
         shown_offset: 0,
         shown_backlogs: Vec::new(),
     };
-    Ok(Started { stream, checkpoint })
+    Ok(Started { stream, checkpoint: checkpoint.id, position })
 }
 
-/// The stored checkpoints, with the keys that the sinks have today, after any rewind that the newest asks for.
-async fn load_checkpoints(pipeline: &Pipeline, store: &Store) -> Result<Vec<Checkpoint>> {
-    let mut stored = store.load()?;
-    ShardCount::register(pipeline)?;
-    for checkpoint in &mut stored {
-        sink_keys::rekey(pipeline, checkpoint).await?;
+/// Gives the stored checkpoints the keys that the sinks have today, and does any rewind that the newest asks for.
+async fn update_checkpoints(pipeline: &Pipeline, stored: &mut [Checkpoint], absent: &BTreeSet<String>) -> Result<()> {
+    for checkpoint in &mut *stored {
+        sink_keys::rekey_without(pipeline, checkpoint, absent).await?;
     }
-    if let Some(newest) = stored.last_mut() {
-        rewind::apply(pipeline, newest).await?;
+    match stored.last_mut() {
+        Some(newest) => rewind::apply(pipeline, newest).await,
+        None => Ok(()),
     }
-    Ok(stored)
 }
 
 async fn open_source(
@@ -136,6 +168,8 @@ struct Planner<'a> {
     checkpoint: &'a Checkpoint,
     previous: History,
     catalog: &'a [Arc<TableSchema>],
+    /// The keys of the followers that the session starts without.
+    absent: &'a BTreeSet<String>,
     /// What the sinks lack, if that is known already.
     losses: Option<Vec<Edit>>,
 }
@@ -151,7 +185,7 @@ impl Planner<'_> {
         mut self,
         source: &mut dyn Source,
         spools: &mut Spools,
-        sinks: &[Box<dyn Sink>],
+        sinks: &[Recovered],
     ) -> Result<(Plan, Renewal)> {
         let pipeline = &*self.run.pipeline;
         let notes = source.notes();
@@ -188,7 +222,7 @@ impl Planner<'_> {
         request.renewals.extend(repairs(pipeline, &topology, sinks));
         let losses = match self.losses.take() {
             Some(losses) => losses,
-            None => find_losses(pipeline, self.checkpoint, &topology).await?,
+            None => find_losses(pipeline, self.checkpoint, &topology, self.absent).await?,
         };
         let consent = Consent { request: &request, on_edit: self.run.on_edit };
         let inputs = PlanInputs {
@@ -241,13 +275,13 @@ impl Planner<'_> {
 
 /// The tables to copy again because a sink has found them damaged. Where that would also reset a window or a join, or
 /// leave out a table that is gone, the sink refuses to start and the user decides.
-fn repairs(pipeline: &Pipeline, topology: &Topology, sinks: &[Box<dyn Sink>]) -> Vec<TableId> {
+fn repairs(pipeline: &Pipeline, topology: &Topology, sinks: &[Recovered]) -> Vec<TableId> {
     let feeds_sinks_only = |id: &TableId| {
         let stream = topology.streams.get(id);
         stream.is_some_and(|stream| stream.origin.is_source() && !stream.is_read())
     };
     let mut tables = Vec::new();
-    for damage in sinks.iter().flat_map(|sink| sink.damage()) {
+    for damage in sinks.iter().flat_map(Recovered::damage) {
         if pipeline.source.properties().starts_whole() && damage.origins.iter().all(feeds_sinks_only) {
             tracing::warn!("{}. It is copied again", damage.cause);
             tables.extend(damage.origins);

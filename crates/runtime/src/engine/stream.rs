@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{Backlog, Code, Error, Event, Output, Result, Source, Step, TableId, TableSchema, UnreadableRecord};
@@ -10,6 +11,7 @@ use pipeline_plan::plan::Plan;
 use tokio::time::Instant;
 use uuid::Uuid;
 
+use super::checkpoints::Checkpoints;
 use super::copies;
 use super::sinks::SinkQueues;
 use super::spooled_event::Spooled;
@@ -19,6 +21,7 @@ use crate::monitor::{Meter, Monitor};
 pub struct Stream {
     pub source: Box<dyn Source>,
     pub outlet: Outlet,
+    pub checkpoints: Checkpoints,
     pub lineage: Uuid,
     /// The tables as the source's catalog last had them, which may be ahead of its log.
     pub catalog: Vec<Arc<TableSchema>>,
@@ -27,6 +30,10 @@ pub struct Stream {
     /// The stream ends once it has caught up.
     pub is_batch: bool,
     pub last_step: Step,
+    /// The source has taken a step, so `last_step` tells its offset.
+    pub has_stepped: bool,
+    /// The source waits, since a follower's queue is full.
+    pub is_held: bool,
     /// The offset that the monitor last heard of.
     pub shown_offset: u64,
     /// The tables of which the monitor last heard that a sink has a backlog.
@@ -128,12 +135,26 @@ impl Stream {
         backlogs
     }
 
+    /// Holds the source while a follower's queue has `most_bytes`. A transaction is still read to its end, since the
+    /// follower would not commit a part of it.
+    pub fn watch_queues(&mut self, most_bytes: u64) {
+        let full = self.outlet.sinks.followers.with_queue_of(most_bytes);
+        if let Some(key) = full.filter(|_| !self.is_held) {
+            tracing::warn!("the {key} sink's queue has reached `pipeline.queue.max-size`, so every sink waits for it");
+        }
+        self.is_held = full.is_some();
+    }
+
     /// Takes a step of the source, and lets the operators work it off. While they have more to do than fits before
     /// `deadline`, the source waits, and counts as inside a transaction.
     pub async fn step(&mut self, deadline: Instant) -> Result<Step> {
         let events_before = self.outlet.events;
         if self.flow().is_busy() || self.last_step.replan {
             // The source waits for the operators, or for the replan.
+        } else if self.is_held && !self.last_step.inside_transaction {
+            // Such a step tells nothing of how far the log has been read.
+            self.last_step = Step { caught_up: false, copying: false, lag: Duration::ZERO, ..self.last_step };
+            tokio::time::sleep_until(deadline).await;
         } else if let Some(id) = self.outlet.spools.replayed().cloned() {
             self.step_spool(&id).await?;
         } else if self.last_step.finished {
@@ -185,6 +206,7 @@ impl Stream {
         let mut step = self.source.step(&mut self.outlet, deadline.into_std()).await.map_err(Error::of_source)?;
         step.finished |= self.is_batch && step.caught_up && !step.replan;
         self.last_step = step;
+        self.has_stepped = true;
         self.update_watermarks();
         if step.finished {
             self.flow().end_input();

@@ -55,7 +55,7 @@ impl Standing {
     async fn check(&self, pipeline: &Pipeline, pause: &Pause) -> Result<Finding> {
         let request = Request { resumed: pause.tables.clone(), ..self.request.clone() };
         let consent = Consent { request: &request, on_edit: OnEdit::Stop };
-        let inspected = inspect(pipeline, Some(&self.checkpoint), consent).await?;
+        let inspected = inspect(pipeline, Some(&self.checkpoint), consent, &BTreeSet::new()).await?;
 
         let is_held_back = |problem: &Problem| {
             problem.id == Some(Warning::NotCaptured) && problem.scope().is_some_and(|id| pause.has(id))

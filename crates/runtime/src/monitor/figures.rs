@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use pipeline_api::lock;
+use pipeline_api::{Error, lock};
 use pipeline_plan::config::Pipeline;
 
 use super::history::{History, Sample};
 use super::meter::Meter;
-use super::status::{Phase, Status, now};
+use super::status::{Phase, SinkStatus, Status, now};
 
 /// How far the source's log has been read.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct LogPoint {
     /// See [`pipeline_api::Step::offset`].
     pub offset: u64,
@@ -31,6 +31,10 @@ pub struct Figures {
     pub delivered_offset: u64,
     /// When the run last got work done, or had none.
     pub progressed_at: Instant,
+    /// How far the last checkpoint has the log.
+    reached: LogPoint,
+    /// How far each follower has the log, while events wait in its queue.
+    behind: BTreeMap<String, LogPoint>,
     pub(super) history: History,
     meters: BTreeMap<String, Arc<Meter>>,
 }
@@ -43,12 +47,15 @@ impl Monitor {
             source: pipeline.source_type.to_owned(),
             phase: Phase::Connecting,
             last_commits,
+            sinks: pipeline.sinks.iter().map(|sink| (sink.key.clone(), SinkStatus::default())).collect(),
             ..Status::default()
         };
         let figures = Figures {
             status,
             delivered_offset: 0,
             progressed_at: Instant::now(),
+            reached: LogPoint::default(),
+            behind: BTreeMap::new(),
             history: History::default(),
             meters: BTreeMap::new(),
         };
@@ -75,6 +82,7 @@ impl Monitor {
         let backpressure_seconds =
             figures.meters.iter().map(|(stage, meter)| (stage.clone(), meter.total().as_secs_f64())).collect();
         let mut status = Status { healthy, updated_at: now(), backpressure_seconds, ..figures.status.clone() };
+        status.error = status.error.take().or_else(|| status.sinks.values().find_map(|sink| sink.error.clone()));
         status.measure_lag();
         status.set_table_phases();
         status
@@ -87,11 +95,74 @@ impl Figures {
         self.history.add(Sample { time: now(), changes: self.status.changes, lag_seconds: self.status.lag_seconds });
     }
 
-    /// Records that the sinks have everything up to `point`.
+    /// Takes over what the previous run had delivered.
+    pub fn carry_over(&mut self, delivered_until: Option<f64>) {
+        self.reached.time = delivered_until;
+        self.combine();
+    }
+
+    /// Records that everything up to `point` is in the sinks, or in their queues.
     pub fn delivered(&mut self, point: LogPoint) {
         self.status.error = None;
         self.progressed_at = Instant::now();
-        self.delivered_offset = self.delivered_offset.max(point.offset);
-        self.status.delivered_until = point.time.or(self.status.delivered_until);
+        self.reached =
+            LogPoint { offset: self.reached.offset.max(point.offset), time: point.time.or(self.reached.time) };
+        self.combine();
+    }
+
+    /// Records that a sink commits each checkpoint itself.
+    pub fn lead(&mut self, key: &str) {
+        self.behind.remove(key);
+        *self.sink(key) = SinkStatus::default();
+        self.combine();
+    }
+
+    /// Records the size of a follower's queue, before the checkpoint that has added to it counts as delivered.
+    pub fn queued(&mut self, key: &str, bytes: u64) {
+        self.sink(key).queued_bytes = Some(bytes);
+        if bytes > 0 {
+            self.behind.entry(key.to_owned()).or_insert(self.reached);
+        }
+    }
+
+    /// Records that a follower has everything up to `point`, and that `bytes` are left in its queue.
+    pub fn followed(&mut self, key: &str, point: LogPoint, bytes: u64) {
+        self.sink(key).queued_bytes = Some(bytes);
+        let earlier = self.behind.remove(key).unwrap_or_default();
+        if bytes > 0 {
+            let time = point.time.into_iter().chain(earlier.time).reduce(f64::max);
+            self.behind.insert(key.to_owned(), LogPoint { offset: point.offset.max(earlier.offset), time });
+        }
+        self.combine();
+    }
+
+    pub fn follower_committed(&mut self, key: &str, has_changes: bool) {
+        self.sink(key).error = None;
+        if has_changes {
+            self.progressed_at = Instant::now();
+            self.status.last_commits.insert(key.to_owned(), Some(now()));
+        }
+    }
+
+    pub fn follower_failed(&mut self, key: &str, error: &Error) {
+        self.sink(key).error = Some(error.report());
+        self.status.recoveries += 1;
+    }
+
+    fn sink(&mut self, key: &str) -> &mut SinkStatus {
+        self.status.sinks.entry(key.to_owned()).or_default()
+    }
+
+    /// The pipeline has delivered what its slowest sink has.
+    fn combine(&mut self) {
+        let mut slowest = self.reached;
+        for (key, sink) in &mut self.status.sinks {
+            let point = self.behind.get(key).unwrap_or(&self.reached);
+            sink.delivered_until = point.time;
+            slowest.offset = slowest.offset.min(point.offset);
+            slowest.time = slowest.time.zip(point.time).map(|(left, right)| left.min(right));
+        }
+        self.delivered_offset = slowest.offset;
+        self.status.delivered_until = slowest.time;
     }
 }

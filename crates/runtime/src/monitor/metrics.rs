@@ -133,6 +133,18 @@ pub fn render(status: &Status) -> String {
         status.last_commits.iter().filter_map(|(sink, time)| Some((sink, (*time)?))),
     );
     out.by(
+        "sink",
+        "sink_lag_seconds",
+        "How far one sink is behind the source's log.",
+        status.sinks.iter().filter_map(|(key, sink)| Some((key, sink.lag_seconds?))),
+    );
+    out.by(
+        "sink",
+        "sink_queue_bytes",
+        "What waits in the state for a sink that commits at its own pace.",
+        status.sinks.iter().filter_map(|(key, sink)| Some((key, count(sink.queued_bytes?)))),
+    );
+    out.by(
         "stage",
         "backpressure_seconds_total",
         "Time that a stage was at work, and took nothing further.",

@@ -57,10 +57,24 @@ pub struct Status {
     pub watermarks: BTreeMap<String, WatermarkStatus>,
     /// How many rows have come too late for each window or join, since its state began.
     pub late_rows: BTreeMap<String, u64>,
+    /// How each sink stands, by its key.
+    pub sinks: BTreeMap<String, SinkStatus>,
     /// When each sink last committed changes.
     pub last_commits: BTreeMap<String, Option<f64>>,
     /// How long each stage has been at work in this run, and so has taken nothing further.
     pub backpressure_seconds: BTreeMap<String, f64>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SinkStatus {
+    /// The sink has all that the source's log held at this time.
+    pub delivered_until: Option<f64>,
+    pub lag_seconds: Option<f64>,
+    /// What waits in its queue. It is absent for a sink that commits each checkpoint itself.
+    pub queued_bytes: Option<u64>,
+    /// The error after which a follower is trying again, while the other sinks go on.
+    pub error: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -274,6 +288,9 @@ impl Status {
     pub fn measure_lag(&mut self) {
         let age = |time: f64| ((now() - time).max(0.0) * 1e3).round() / 1e3;
         self.lag_seconds = self.delivered_until.map(age);
+        for sink in self.sinks.values_mut() {
+            sink.lag_seconds = sink.delivered_until.map(age);
+        }
         for table in self.tables.values_mut() {
             table.rebuild_lag_seconds = table.rebuilt_since.map(age);
         }

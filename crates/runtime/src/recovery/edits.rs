@@ -93,9 +93,14 @@ fn resnapshot_advice(pipeline: &Pipeline, previous: &History, topology: &Topolog
 }
 
 /// What the sinks lack of the tables that they are still to be given. Each counts like an edit that needs a re-snapshot.
-pub async fn find_losses(pipeline: &Pipeline, checkpoint: &Checkpoint, topology: &Topology) -> Result<Vec<Edit>> {
+pub async fn find_losses(
+    pipeline: &Pipeline,
+    checkpoint: &Checkpoint,
+    topology: &Topology,
+    absent: &BTreeSet<String>,
+) -> Result<Vec<Edit>> {
     let mut edits = Vec::new();
-    for (index, sink) in pipeline.sinks.iter().enumerate() {
+    for (index, sink) in pipeline.sinks.iter().enumerate().filter(|(_, sink)| !absent.contains(&sink.key)) {
         let Some(saved) = checkpoint.sinks.get(&sink.key) else { continue };
         let Some(identity) = sink.config.as_identifiable() else { continue };
         for loss in identity.losses(saved).await? {

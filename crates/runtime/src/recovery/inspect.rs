@@ -55,13 +55,13 @@ impl Inspected {
         self.problems.extend(arrivals.chain(departures).map(shard::moved));
     }
 
-    async fn inspect_sinks(&mut self, pipeline: &Pipeline, newest: Option<&Checkpoint>) {
+    async fn inspect_sinks(&mut self, pipeline: &Pipeline, newest: Option<&Checkpoint>, absent: &BTreeSet<String>) {
         let lineage = newest.map(|checkpoint| checkpoint.lineage).or(stateless_lineage(pipeline));
-        for sink in &pipeline.sinks {
+        for sink in pipeline.sinks.iter().filter(|sink| !absent.contains(&sink.key)) {
             let found = sink.config.inspect(&self.plan.sink_tables(sink), lineage).await;
             self.problems.extend(found.problems);
             self.actions.extend(found.actions);
-            if self.unmarked.is_none() {
+            if newest.is_some_and(|newest| newest.decided_by.as_ref() == Some(&sink.key)) {
                 self.unmarked = found.unmarked;
             }
         }
@@ -80,7 +80,7 @@ pub fn source_state(pipeline: &Pipeline, checkpoint: &Checkpoint, request: &Requ
 /// Inspects with the state as it is stored. The pipeline may be running.
 pub async fn inspect_as_stored(pipeline: &Pipeline, on_edit: OnEdit) -> Result<Inspected> {
     if pipeline.source.properties().is_stateless() {
-        return inspect(pipeline, None, Consent { request: &Request::default(), on_edit }).await;
+        return inspect(pipeline, None, Consent { request: &Request::default(), on_edit }, &BTreeSet::new()).await;
     }
     ShardCount::check(pipeline)?;
     renamed::check(pipeline)?;
@@ -92,7 +92,8 @@ pub async fn inspect_as_stored(pipeline: &Pipeline, on_edit: OnEdit) -> Result<I
     }
 
     let requests = Requests::read(&pipeline.state)?;
-    let mut inspected = inspect(pipeline, stored.last(), Consent { request: &requests.merged, on_edit }).await?;
+    let mut inspected =
+        inspect(pipeline, stored.last(), Consent { request: &requests.merged, on_edit }, &BTreeSet::new()).await?;
     if let Some(holder) = &inspected.unmarked
         && has_committed_markers
         && on_edit == OnEdit::Stop
@@ -102,8 +103,14 @@ pub async fn inspect_as_stored(pipeline: &Pipeline, on_edit: OnEdit) -> Result<I
     Ok(inspected)
 }
 
-/// Looks at the source and the sinks, and plans from what they show. It changes nothing anywhere.
-pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: Consent<'_>) -> Result<Inspected> {
+/// Looks at the source and the sinks, and plans from what they show. It changes nothing anywhere. The sinks whose keys
+/// are `absent` are not asked.
+pub async fn inspect(
+    pipeline: &Pipeline,
+    newest: Option<&Checkpoint>,
+    consent: Consent<'_>,
+    absent: &BTreeSet<String>,
+) -> Result<Inspected> {
     if let Some(other) = newest.map(|checkpoint| &checkpoint.pipeline).filter(|name| **name != pipeline.name) {
         let problem = Problem::error(format!("the state in {} belongs to pipeline {other}", pipeline.state))
             .with_code(Code::StateMismatch)
@@ -148,7 +155,7 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
     }
     let topology = Topology::new(pipeline, &ids, knowledge, &mut inspected.problems);
     if let Some(newest) = newest {
-        match find_losses(pipeline, newest, &topology).await {
+        match find_losses(pipeline, newest, &topology, absent).await {
             Ok(losses) => inspected.losses = losses,
             Err(error) => inspected.problems.push(error.into()),
         }
@@ -166,6 +173,6 @@ pub async fn inspect(pipeline: &Pipeline, newest: Option<&Checkpoint>, consent: 
     inspected.plan = Plan::compile(pipeline, &previous, topology, &tables, &inputs, &mut inspected.problems);
     inspected.renewal = inputs.renewal;
     inspected.problems.extend(inspected.plan.check_old_rows(pipeline, &inspected.found));
-    inspected.inspect_sinks(pipeline, newest).await;
+    inspected.inspect_sinks(pipeline, newest, absent).await;
     Ok(inspected)
 }

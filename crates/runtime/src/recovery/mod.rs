@@ -1,8 +1,9 @@
 //! Finds out where a run must continue, and brings the state and the sinks there.
 //!
 //! [`inspect`] and `edits` change nothing. `sinks` recovers from the state's own checkpoints. `restore`, `rewind` and
-//! `reshard` first put a savepoint into the state.
+//! `reshard` first put a savepoint into the state, with `apart` for sinks that stand at different markers.
 
+mod apart;
 mod edits;
 mod inspect;
 mod markers;
@@ -22,4 +23,4 @@ pub(crate) use inspect::{inspect, source_state};
 pub use problems::Reporter;
 pub(crate) use problems::{CANNOT_GO_ON, stop_at_errors};
 pub use savepoint::Restore;
-pub(crate) use sinks::{RecoveredSinks, recover_sinks};
+pub(crate) use sinks::{Recovered, RecoveredSinks, recover_sinks};

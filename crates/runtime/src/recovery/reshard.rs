@@ -17,9 +17,9 @@ use pipeline_storage::Location;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::markers::{fence, marked_tables};
+use super::markers::{decided, fence, marked_tables};
 use super::savepoint::{FormerShard, Part, Restore};
-use crate::checkpoint::{self, Checkpoint, ID_GAP, ShardCount, Store, decide};
+use crate::checkpoint::{self, Checkpoint, Decider, ID_GAP, ShardCount, Store, decide};
 use crate::monitor::StatusFile;
 
 const STOP_ALL: &str = "take a savepoint of every shard with `--stop`";
@@ -44,6 +44,12 @@ pub async fn install(restore: &Restore, formers: &[FormerShard], pipeline: &Pipe
             let fix = "let it catch up with the former number of shards, and take another savepoint";
             return Err(Error::new(Code::InvalidRequest, message).with_fix(fix));
         }
+        let mut behind = base.queues.iter().filter(|(_, queue)| !queue.is_empty()).map(|(key, _)| key);
+        if let Some(key) = behind.next().or(base.ahead.keys().next()) {
+            let message = format!("the {key} sink was not level with the others at the savepoint");
+            let fix = "let it catch up with the former number of shards, and take another savepoint with `--stop`";
+            return Err(Error::new(Code::InvalidRequest, message).with_fix(fix));
+        }
         bases.push(base);
     }
     let share = Share::of(pipeline, sharding, &bases)?;
@@ -57,7 +63,7 @@ pub async fn install(restore: &Restore, formers: &[FormerShard], pipeline: &Pipe
     let counted = bases.iter().skip(shard.index as usize).step_by(shard.count as usize);
     let mut checkpoint = Checkpoint {
         lineage,
-        plan: share.history.store(),
+        plan: share.history.store().into(),
         elsewhere: share.elsewhere,
         operators: share.operators,
         dead_letters: counted.map(|base| base.dead_letters).sum(),
@@ -139,7 +145,8 @@ fn already_started(location: &Location) -> Error {
 
 /// Fails if this shard, which has no state, has a marker.
 async fn refuse_earlier_start(pipeline: &Pipeline, store: &Store, lineage: Uuid, location: &Location) -> Result<()> {
-    let Some(marker) = fence(pipeline, store).await?.and_then(|decider| decider.marker) else { return Ok(()) };
+    let deciders = fence(pipeline, store).await?;
+    let Some(marker) = decided(&deciders).next() else { return Ok(()) };
     if marker.lineage == lineage {
         return Err(already_started(location));
     }
@@ -193,16 +200,16 @@ async fn last_checkpoint<'a>(former: &'a FormerShard, store: &Store, successor: 
 
     let sinks_are_ahead =
         || Error::new(Code::StateMismatch, format!("the sinks are ahead of savepoint {location}")).with_fix(STOP_ALL);
-    let decider = fence(pipeline, store).await?;
+    let deciders = fence(pipeline, store).await?;
     let newest = savepoint.newest();
-    if decider.iter().flat_map(|decider| &decider.marker).any(|marker| marker.checkpoint > newest.id) {
+    if decided(&deciders).any(|marker| marker.checkpoint > newest.id) {
         return Err(sinks_are_ahead());
     }
 
-    let base = decide(&savepoint.checkpoints, decider.as_ref())?.unwrap_or(newest);
-    let markers = marked_tables(pipeline, base).await?.markers;
+    let base = decide(&savepoint.checkpoints, Decider::of(&deciders, &savepoint.checkpoints))?.unwrap_or(newest);
+    let tables = marked_tables(pipeline, base).await?;
     // A later marker of any other lineage means that another of the new shards has taken that table.
-    for marker in markers.iter().filter(|marker| marker.checkpoint > base.id) {
+    for marker in tables.all().filter(|marker| marker.checkpoint > base.id) {
         if marker.lineage == base.lineage {
             return Err(sinks_are_ahead());
         }

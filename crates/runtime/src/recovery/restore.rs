@@ -5,12 +5,15 @@
 //! **Crashes.** Its files come first and the checkpoint last, so a restore that is cut short is simply repeated. A rewind
 //! changes the source and the sinks only once its checkpoint is stored, and is finished by any later run.
 
+use std::collections::BTreeSet;
+
 use pipeline_api::{Code, Error, Marker, Result};
 use pipeline_plan::config::Pipeline;
 
+use super::apart::{NO_BASIS, OTHER_PLAN, PART_OF_COMMIT, SinkMarkers};
 use super::edits::{Consent, OnEdit};
 use super::inspect::inspect;
-use super::markers::{MarkedTables, fence, marked_tables};
+use super::markers::{MarkedTables, decided, fence, marked_tables};
 use super::problems::{Reporter, stop_at_errors};
 use super::savepoint::{Opened, Part, Restore};
 use super::{reshard, rewind, sink_keys};
@@ -51,15 +54,14 @@ impl Restore {
 
         let orphans = self.orphans(pipeline, saved)?;
         savepoint.check_files(&location)?;
-        let decider = fence(pipeline, store).await?;
+        let deciders = fence(pipeline, store).await?;
         let mut checkpoint = if self.rewinds {
-            let marker = decider.and_then(|decider| decider.marker);
-            let checkpoint = self.rewound(pipeline, store, &savepoint, marker).await?;
+            let checkpoint = self.rewound(pipeline, store, &savepoint, &deciders).await?;
             let request = orphans.clone().unwrap_or_default();
             check_file(pipeline, &checkpoint, Consent { request: &request, on_edit }, report).await?;
             checkpoint
         } else {
-            self.continued(pipeline, &savepoint, decider).await?
+            self.continued(pipeline, &savepoint, &deciders).await?
         };
 
         for file in &checkpoint.files {
@@ -79,21 +81,26 @@ impl Restore {
         &self,
         pipeline: &Pipeline,
         savepoint: &Savepoint,
-        decider: Option<Decider<'_>>,
+        deciders: &[Decider<'_>],
     ) -> Result<Checkpoint> {
         let saved = savepoint.newest();
-        let decided = decider.as_ref().and_then(|decider| decider.marker.as_ref());
-        let is_ahead = decided.is_some_and(|marker| marker.lineage == saved.lineage && marker.checkpoint > saved.id);
-        let base = if is_ahead { saved } else { decide(&savepoint.checkpoints, decider.as_ref())?.unwrap_or(saved) };
+        let decider = Decider::of(deciders, &savepoint.checkpoints);
+        let is_ahead = decided(deciders).any(|marker| marker.lineage == saved.lineage && marker.checkpoint > saved.id);
+        let base = if is_ahead { saved } else { decide(&savepoint.checkpoints, decider)?.unwrap_or(saved) };
 
-        let MarkedTables { markers, mut adopted } = marked_tables(pipeline, base).await?;
-        let last = markers.iter().chain(decided).max_by_key(|marker| marker.checkpoint);
-        let Some(last) = last.filter(|last| last.checkpoint > base.id) else {
+        let tables = marked_tables(pipeline, base).await?;
+        let markers = SinkMarkers::new(deciders, &tables);
+        let Some(last) = markers.last_after(base) else {
             tracing::info!("the sinks are at savepoint {}, and the run continues from it", self.location);
             return Ok(Checkpoint { follows: None, ..base.clone() });
         };
 
-        if let Some(obstacle) = obstacle(base, last, &markers, decider.as_ref())? {
+        let continued = match lost_with_state(base) {
+            Some(obstacle) => Err(obstacle),
+            None if markers.are_apart(base) => markers.continued(pipeline, base, &tables.adopted)?,
+            None => together(base, last, &tables, decider)?,
+        };
+        let checkpoint = continued.map_err(|obstacle| {
             let message = format!(
                 "savepoint {} is at checkpoint {}, and the sinks are ahead, at checkpoint {} and {}. The run cannot go on from there: {obstacle}",
                 self.location,
@@ -101,14 +108,13 @@ impl Restore {
                 last.checkpoint,
                 pipeline.source.describe_position(&last.position)
             );
-            return Err(Error::new(Code::StateMismatch, message).with_fix(
+            Error::new(Code::StateMismatch, message).with_fix(
                 "use a later savepoint or the state itself; or go back with `--rewind`, which rolls Iceberg tables back and gives Kafka the changes again",
-            ));
-        }
+            )
+        })?;
         tracing::info!("the sinks are ahead of savepoint {}, and the run continues from their markers", self.location);
-        adopted.source.position = last.position.clone();
-        let decided_by = decider.as_ref().map(|decider| decider.key.to_owned());
-        Ok(Checkpoint { id: last.checkpoint, decided_by, follows: None, files: Vec::new(), ..adopted })
+        let id = last.checkpoint.max(base.id + 1);
+        Ok(Checkpoint { id, follows: None, amends: None, files: Vec::new(), ..checkpoint })
     }
 
     /// A checkpoint that asks for a rewind. This checks that everything can go back, and changes nothing.
@@ -117,26 +123,33 @@ impl Restore {
         pipeline: &Pipeline,
         store: &Store,
         savepoint: &Savepoint,
-        decided: Option<Marker>,
+        deciders: &[Decider<'_>],
     ) -> Result<Checkpoint> {
         let base = savepoint.committed();
-        if let Some(marker) = decided.as_ref().filter(|marker| marker.lineage != base.lineage) {
+        if let Some(marker) = decided(deciders).find(|marker| marker.lineage != base.lineage) {
             return Err(marker.foreign("the marker topic", Some(base.lineage)).into());
         }
         let rewind = Some(Rewind { kept_log: savepoint.kept_log.clone() });
-        let checkpoint = Checkpoint { decided_by: None, follows: None, rewind, ..base.clone() };
+        let mut checkpoint = Checkpoint { decided_by: None, follows: None, amends: None, rewind, ..base.clone() };
         rewind::check(pipeline, &checkpoint).await?;
 
         // The new checkpoint must come after every marker that a sink holds.
-        let markers = marked_tables(pipeline, base).await?.markers;
-        let used_ids = markers.iter().chain(&decided).map(|marker| marker.checkpoint);
+        let tables = marked_tables(pipeline, base).await?;
+        let used_ids = tables.all().chain(decided(deciders)).map(|marker| marker.checkpoint);
         store.skip_to(used_ids.fold(savepoint.newest().id, u64::max) + ID_GAP);
         tracing::info!(
             "going back to savepoint {}, at {}",
             self.location,
             pipeline.source.describe_position(&base.source.position)
         );
-        Ok(Checkpoint { id: store.next_id(), ..checkpoint })
+        checkpoint.id = store.next_id();
+        // A follower goes back to its settled commit, and gets the rest from its queue.
+        for queue in checkpoint.queues.values_mut() {
+            queue.pending = None;
+            queue.settled.marker = None;
+            queue.contents.head.checkpoint = checkpoint.id;
+        }
+        Ok(checkpoint)
     }
 }
 
@@ -146,38 +159,44 @@ fn leave(request: Option<Request>, store: &Store) -> Result<()> {
 
 /// Runs the checks of a session's start ahead of a rewind, so that a wrong file stops the run before anything goes back.
 async fn check_file(pipeline: &Pipeline, rewound: &Checkpoint, consent: Consent<'_>, report: &Reporter) -> Result<()> {
-    let mut problems = inspect(pipeline, Some(rewound), consent).await?.problems;
+    let mut problems = inspect(pipeline, Some(rewound), consent, &BTreeSet::new()).await?.problems;
     // These are what the rewind repairs, and the source and the sinks have said that they can.
     problems.retain(|problem| !matches!(problem.code, Code::LogLost | Code::DestinationRolledBack));
     stop_at_errors(problems, report)
 }
 
-/// Why a run that has only `base` cannot go on from the `last` marker, if it cannot.
-fn obstacle(
+/// What a run that has only `base` would need beside the sinks' later markers, if anything.
+fn lost_with_state(base: &Checkpoint) -> Option<&'static str> {
+    let mut stands = base.queues.values().flat_map(|queue| queue.stands());
+    if !base.operators.is_empty() {
+        Some("the state of its windows and joins at that point is lost")
+    } else if base.has_backlogs || stands.any(|stand| stand.has_backlogs) {
+        Some("a topic was being repaired at the savepoint")
+    } else if !base.spools.is_empty() {
+        Some("the changes of a paused table were waiting at the savepoint")
+    } else {
+        None
+    }
+}
+
+/// The checkpoint of the `last` marker, for sinks that commit together. The inner error says why a run that has only
+/// `base` cannot go on from there.
+fn together(
     base: &Checkpoint,
     last: &Marker,
-    table_markers: &[Marker],
+    tables: &MarkedTables,
     decider: Option<&Decider>,
-) -> Result<Option<&'static str>> {
-    if !base.operators.is_empty() {
-        return Ok(Some("the state of its windows and joins at that point is lost"));
-    }
-    if base.has_backlogs {
-        return Ok(Some("a topic was being repaired at the savepoint"));
-    }
-    if !base.spools.is_empty() {
-        return Ok(Some("the changes of a paused table were waiting at the savepoint"));
-    }
-    let Some(basis) = &last.basis else {
-        return Ok(Some("a snapshot was under way at that point, or it had windows or joins"));
-    };
+) -> Result<Result<Checkpoint, &'static str>> {
+    let Some(basis) = &last.basis else { return Ok(Err(NO_BASIS)) };
     if basis.plan != base.digest()? {
-        return Ok(Some("a snapshot has ended, or tables or rules have changed, since the savepoint"));
+        return Ok(Err(OTHER_PLAN));
     }
-    let tables_at_last = table_markers.iter().filter(|marker| marker.checkpoint == last.checkpoint).count();
-    let is_decider_behind = decider.is_some_and(|decider| decider.marker.as_ref() != Some(last));
-    if tables_at_last < basis.tables || is_decider_behind {
-        return Ok(Some("that checkpoint has reached only some of them"));
+    let tables_at_last = tables.all().filter(|marker| marker.checkpoint == last.checkpoint).count();
+    if tables_at_last < basis.tables || decider.is_some_and(|decider| decider.marker.as_ref() != Some(last)) {
+        return Ok(Err(PART_OF_COMMIT));
     }
-    Ok(None)
+    let decided_by = decider.map(|decider| decider.key.to_owned());
+    let mut checkpoint = Checkpoint { decided_by, ahead: Default::default(), ..tables.adopted.clone() };
+    checkpoint.source.position = last.position.clone();
+    Ok(Ok(checkpoint))
 }

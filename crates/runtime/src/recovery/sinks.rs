@@ -4,19 +4,39 @@
 //!
 //! **Crashes.** Every step can be repeated. A first start stores its checkpoint before it creates anything.
 
-use pipeline_api::{Claims, Result, Sink, SinkContext, now_micros};
-use pipeline_plan::config::Pipeline;
+use std::collections::BTreeSet;
+
+use pipeline_api::{Claims, Damage, Result, Sink, now_micros};
+use pipeline_plan::config::{Pipeline, SinkBlock};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::edits::OnEdit;
-use crate::checkpoint::{Checkpoint, Decider, Store, decide};
+use crate::checkpoint::{Boundary, Checkpoint, Decider, Queue, Store, decide};
+use crate::follower::Connection;
 
 pub struct RecoveredSinks {
     /// The checkpoint that the run continues from.
     pub checkpoint: Checkpoint,
-    /// One connection for each of the pipeline's sinks. None has been started.
-    pub sinks: Vec<Box<dyn Sink>>,
+    /// One for each of the pipeline's sinks. None has been started.
+    pub sinks: Vec<Recovered>,
+    pub claims: Claims,
+}
+
+pub enum Recovered {
+    /// The sink commits each checkpoint itself.
+    Direct(Box<dyn Sink>),
+    /// The connection is absent if the session starts without the sink.
+    Follower(Box<Queue>, Option<Box<dyn Sink>>),
+}
+
+impl Recovered {
+    pub fn damage(&self) -> Vec<Damage> {
+        match self {
+            Self::Direct(sink) | Self::Follower(_, Some(sink)) => sink.damage(),
+            Self::Follower(_, None) => Vec::new(),
+        }
+    }
 }
 
 /// The lineage of a pipeline that keeps no state, and so owns what any earlier run of its name has written.
@@ -27,54 +47,97 @@ pub fn stateless_lineage(pipeline: &Pipeline) -> Option<Uuid> {
     Uuid::from_slice(&Sha256::digest(&pipeline.name)[..16]).ok()
 }
 
+/// The followers whose keys are `absent` are left to their workers.
 pub async fn recover_sinks(
     pipeline: &Pipeline,
     store: &Store,
     stored: &[Checkpoint],
     on_edit: OnEdit,
+    absent: &BTreeSet<String>,
 ) -> Result<RecoveredSinks> {
-    let cache = store.empty_cache()?;
-    let folder = store.sink_folder()?;
+    store.empty_cache()?;
     let claims = Claims::default();
-    let mut sinks = Vec::new();
-    let mut decider = None;
+    let mut connections = Vec::new();
+    let mut deciders = Vec::new();
     for block in &pipeline.sinks {
-        let context = SinkContext {
-            cache: &cache,
-            folder: &folder,
-            budget: pipeline.budget,
-            claims: claims.for_sink(&block.key),
-        };
-        let mut sink = block.config.connect(context).await.map_err(|error| error.of_sink(&block.key))?;
+        if absent.contains(&block.key) {
+            connections.push(None);
+            continue;
+        }
+        let connection = Connection::open(pipeline, block, store, &claims).await?;
         if block.config.properties().decides() {
-            let marker = sink.committed_marker().await.map_err(|error| error.of_sink(&block.key))?;
-            decider = Some(Decider { key: &block.key, marker });
+            deciders.push(Decider { key: &block.key, marker: connection.marker.clone() });
         }
-        sinks.push(sink);
+        connections.push(Some(connection));
     }
 
-    if let Some(lineage) = stateless_lineage(pipeline).filter(|_| stored.is_empty()) {
-        // With the clock for its ids, this run comes after the markers that earlier ones have left.
-        store.skip_to(now_micros() as u64);
-        let mut checkpoint = Checkpoint { lineage, ..Checkpoint::first(store.next_id(), &pipeline.name) };
-        decide(std::slice::from_ref(&checkpoint), decider.as_ref())?;
-        store.store(&mut checkpoint, &[])?;
-        return Ok(RecoveredSinks { checkpoint, sinks });
-    }
-    let Some(checkpoint) = choose(stored, decider.as_ref(), on_edit)? else {
-        let mut checkpoint = Checkpoint::first(store.next_id(), &pipeline.name);
-        store.store(&mut checkpoint, &[])?;
-        return Ok(RecoveredSinks { checkpoint, sinks });
+    let mut checkpoint = match first_or_chosen(pipeline, store, stored, &deciders, on_edit)? {
+        Some(checkpoint) => checkpoint,
+        None => store_first(store, Checkpoint::first(store.next_id(), &pipeline.name))?,
     };
-
     tracing::debug!("of {} stored checkpoints, checkpoint {} counts", stored.len(), checkpoint.id);
-    for (block, sink) in pipeline.sinks.iter().zip(&mut sinks) {
-        if checkpoint.plan.sink_keys().any(|key| *key == block.key) || checkpoint.sinks.contains_key(&block.key) {
-            let saved = checkpoint.sinks.get(&block.key).unwrap_or(&serde_json::Value::Null);
-            sink.recover(saved).await.map_err(|error| error.of_sink(&block.key))?;
-        }
+    let mut sinks = Vec::new();
+    for (block, connection) in pipeline.sinks.iter().zip(connections) {
+        sinks.push(recover(block, connection, &mut checkpoint, on_edit).await?);
     }
-    Ok(RecoveredSinks { checkpoint: checkpoint.clone(), sinks })
+    Ok(RecoveredSinks { checkpoint, sinks, claims })
+}
+
+fn store_first(store: &Store, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
+    store.store(&mut checkpoint, &[])?;
+    Ok(checkpoint)
+}
+
+/// Returns `None` at the first start of a pipeline that keeps a state.
+fn first_or_chosen(
+    pipeline: &Pipeline,
+    store: &Store,
+    stored: &[Checkpoint],
+    deciders: &[Decider],
+    on_edit: OnEdit,
+) -> Result<Option<Checkpoint>> {
+    let decider = Decider::of(deciders, stored);
+    let Some(lineage) = stateless_lineage(pipeline).filter(|_| stored.is_empty()) else {
+        return Ok(choose(stored, decider, on_edit)?.cloned());
+    };
+    // With the clock for its ids, this run comes after the markers that earlier ones have left.
+    store.skip_to(now_micros() as u64);
+    let checkpoint = Checkpoint { lineage, ..Checkpoint::first(store.next_id(), &pipeline.name) };
+    decide(std::slice::from_ref(&checkpoint), decider)?;
+    store_first(store, checkpoint).map(Some)
+}
+
+/// Brings one sink to the checkpoint. A sink that the file no longer lets follow does so until its queue is empty.
+async fn recover(
+    block: &SinkBlock,
+    connection: Option<Connection>,
+    checkpoint: &mut Checkpoint,
+    on_edit: OnEdit,
+) -> Result<Recovered> {
+    let key = &block.key;
+    let had_part = checkpoint.plan.sink_keys().any(|known| known == key) || checkpoint.sinks.contains_key(key);
+    let mut queue = checkpoint.queue(key).unwrap_or_else(|| {
+        let position = checkpoint.source.position.clone();
+        let boundary = Boundary { checkpoint: checkpoint.id, position, ..Boundary::default() };
+        Queue::new(boundary, checkpoint.sinks.get(key).cloned().unwrap_or_default())
+    });
+    let Some(mut connection) = connection else { return Ok(Recovered::Follower(queue.into(), None)) };
+
+    if had_part {
+        queue.settled = connection.recover(block, queue.clone(), checkpoint.lineage, on_edit).await?;
+        queue.pending = None;
+    } else if let Some(marker) = connection.marker.as_ref().filter(|marker| marker.lineage != checkpoint.lineage) {
+        let foreign = marker.foreign(&format!("the {key} sink"), Some(checkpoint.lineage));
+        return Err(foreign.fix("restore the state that belongs to it").into());
+    }
+    if checkpoint.queues.contains_key(key) {
+        checkpoint.set_queue(key, queue.clone());
+    }
+    if block.is_follower || !queue.is_empty() {
+        Ok(Recovered::Follower(queue.into(), Some(connection.sink)))
+    } else {
+        Ok(Recovered::Direct(connection.sink))
+    }
 }
 
 /// The checkpoint that counts, or the oldest if the markers are lost and the user accepts repeats.

@@ -55,6 +55,10 @@ impl LogPosition for Position {
         self.partial = Some(rows);
     }
 
+    fn has_partial(&self) -> bool {
+        self.partial.is_some()
+    }
+
     fn clear_partial(&mut self) {
         self.partial = None;
     }
@@ -108,7 +112,7 @@ impl ChangeBuffer {
             op,
             old,
             new,
-            position: transaction,
+            position: transaction - 1,
             transaction,
             time: serial,
             ..Change::default()

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use pipeline_api::{Event, HeldBack, Output, Result};
-use pipeline_cdc::{Applied, ExistingRows, KeyOrder, LogReader, Purpose, RunEnd, StoredTables};
+use pipeline_cdc::{Applied, ExistingRows, KeyOrder, LogReader, Purpose, RunEnd, StoredProgress};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::capture::{Capture, ChangeBuffer, Details, Position, SourceTable};
@@ -71,7 +71,10 @@ async fn apply_record(record: Record, capture: &mut Capture, output: &mut dyn Ou
     let schema = table.schema.clone();
     match operation {
         Operation::Alter(definition) => alter(&table, definition, capture),
-        Operation::Truncate => capture.snapshot.absorb(Event::Truncate { schema, time: serial }, output).await,
+        Operation::Truncate => {
+            let position = transaction - 1;
+            capture.snapshot.absorb(Event::Truncate { schema, time: serial, position }, output).await
+        }
         _ => capture.snapshot.recopy(schema, Purpose::Repair, "it was rewritten"),
     }
 }
@@ -159,11 +162,11 @@ impl LogReader for FakeLogReader {
         false
     }
 
-    fn details(&self, stored: StoredTables<SourceTable>) -> Details {
-        Details { tables: stored.tables, copies: stored.copies }
+    fn details(&self, progress: StoredProgress) -> Details {
+        Details { tables: Vec::new(), copies: progress.copies }
     }
 
-    fn confirm(&mut self, position: &Position) {
+    fn release(&mut self, position: &Position) {
         // A confirmation that is lost only makes the server keep more log.
         let _ = self.link.call("confirm the log", |world| {
             world.database.confirmed = world.database.confirmed.max(position.offset);

@@ -49,7 +49,12 @@ fn unsupported() -> Error {
 #[async_trait]
 impl SourceConfig for DatabaseSource {
     fn properties(&self) -> SourceProperties {
-        SourceProperties { product: "fake", rereading: Rereading::Snapshots { is_automatic: true }, is_bounded: false }
+        SourceProperties {
+            product: "fake",
+            rereading: Rereading::Snapshots { is_automatic: true },
+            has_one_log: true,
+            is_bounded: false,
+        }
     }
 
     fn identity(&self) -> String {

@@ -1,4 +1,4 @@
-//! The sink for the fake topic. Its commit decides the checkpoint.
+//! The sink for the fake topic. Its commit decides the checkpoint, unless it follows another sink.
 //!
 //! **Invariant.** A checkpoint's records and its marker are committed together, and only by the latest connection.
 //!
@@ -24,10 +24,13 @@ const LONGEST_WAIT: Duration = Duration::from_millis(600);
 
 pub struct TopicSinkConfig {
     pub link: Link,
+    /// Which of the world's topics it writes to.
+    pub index: usize,
 }
 
 struct TopicSink {
     link: Link,
+    index: usize,
     epoch: u64,
     records: Vec<TopicRecord>,
 }
@@ -50,7 +53,7 @@ impl SinkConfig for TopicSinkConfig {
     }
 
     fn destination(&self) -> String {
-        "the fake topic".to_owned()
+        format!("fake topic {}", self.index)
     }
 
     fn check(&self, _: &[SinkTable]) -> Vec<Problem> {
@@ -70,11 +73,12 @@ impl SinkConfig for TopicSinkConfig {
     }
 
     async fn connect(&self, _: SinkContext<'_>) -> Result<Box<dyn Sink>> {
+        let index = self.index;
         let fence = self.link.request("fence the topic", |world| {
-            world.topic.epoch += 1;
-            Ok(world.topic.epoch)
+            world.topics[index].epoch += 1;
+            Ok(world.topics[index].epoch)
         });
-        Ok(Box::new(TopicSink { link: self.link.clone(), epoch: fence.await?, records: Vec::new() }))
+        Ok(Box::new(TopicSink { link: self.link.clone(), index, epoch: fence.await?, records: Vec::new() }))
     }
 
     fn as_rewindable(&self) -> Option<&dyn SinkRewind> {
@@ -95,8 +99,9 @@ impl SinkRewind for TopicSinkConfig {
 
     async fn rewind(&self, saved: &Value, _: &[Value], _: Uuid) -> Result<Value> {
         let checkpoint: u64 = serde_json::from_value(saved.clone())?;
+        let index = self.index;
         let rewind = self.link.request("rewind the topic", |world| {
-            world.topic.transactions.retain(|transaction| transaction.marker.checkpoint <= checkpoint);
+            world.topics[index].transactions.retain(|transaction| transaction.marker.checkpoint <= checkpoint);
             Ok(saved.clone())
         });
         rewind.await
@@ -106,7 +111,8 @@ impl SinkRewind for TopicSinkConfig {
 #[async_trait]
 impl Sink for TopicSink {
     async fn committed_marker(&mut self) -> Result<Option<Marker>> {
-        self.link.request("read the topic's marker", |world| Ok(world.topic.marker().cloned())).await
+        let index = self.index;
+        self.link.request("read the topic's marker", |world| Ok(world.topics[index].marker().cloned())).await
     }
 
     async fn recover(&mut self, _: &Value) -> Result<()> {
@@ -138,13 +144,13 @@ impl Sink for TopicSink {
     async fn prepare(&mut self, marker: &Marker, _: bool) -> Result<Prepared> {
         let transaction = TopicTransaction { marker: marker.clone(), records: std::mem::take(&mut self.records) };
         let link = self.link.clone();
-        let epoch = self.epoch;
+        let Self { epoch, index, .. } = *self;
         let commit = async move {
             let commit = link.commit("commit to the topic", move |world| {
-                if world.topic.epoch != epoch && world.defect != Some(Defect::NoFencing) {
+                if world.topics[index].epoch != epoch && world.defect != Some(Defect::NoFencing) {
                     return Err(Error::new(Code::Fenced, "another instance has connected to the topic"));
                 }
-                world.topic.transactions.push(transaction);
+                world.topics[index].transactions.push(transaction);
                 Ok(())
             });
             commit.await

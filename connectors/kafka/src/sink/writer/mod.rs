@@ -365,7 +365,7 @@ impl Sink for KafkaSink {
         let (on_success, committed) = oneshot::channel();
         let mut files = SinkFiles::default();
         let origins = self.repairs.checkpoint(&committed.shared(), &self.destinations, &mut files)?;
-        let state = State { checkpoint: Some(marker.checkpoint), destinations: self.destinations.store(), origins };
+        let state = State { checkpoint: Some(marker.checkpoint), destinations: Vec::new(), origins };
 
         let mut commit = Prepared::delivered().commit;
         if self.config.is_exactly_once {
@@ -381,12 +381,11 @@ impl Sink for KafkaSink {
             let _ = on_success.send(());
             Ok(())
         };
-        Ok(Prepared {
-            is_settled: !state.has_repairs(),
-            state: serde_json::to_value(state)?,
-            files,
-            commit: Box::pin(commit),
-        })
+        let is_settled = !state.has_repairs();
+        let destinations = self.destinations.section()?;
+        let mut state = serde_json::to_value(state)?;
+        state["destinations"] = destinations.reference();
+        Ok(Prepared { state, sections: vec![destinations], is_settled, files, commit: Box::pin(commit) })
     }
 
     fn watch(&self) -> BoxFuture<'static, Error> {
