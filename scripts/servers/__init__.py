@@ -2,6 +2,7 @@
 
 from .common import ROOT, TOOLS, free_port, wait_for
 from .connect import Connect
+from .delay import DelayProxy
 from .flink import FlinkJob
 from .iceberg import RestCatalog, lake
 from .kafka import Controller, Kafka
@@ -16,6 +17,7 @@ __all__ = [
     "TOOLS",
     "Connect",
     "Controller",
+    "DelayProxy",
     "Etcd",
     "FlinkJob",
     "Kafka",
