@@ -29,6 +29,9 @@ class Plan:
     child_rows: int
     runs: int
     peer_runs: int
+    is_small: bool
+    # The seconds after which a step of a workload with goals is given up.
+    time_limit: float
 
 
 def expect(found: object, expected: object) -> None:

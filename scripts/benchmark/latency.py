@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator
+from itertools import islice
 
 from confluent_kafka import TopicPartition
 
@@ -14,7 +15,8 @@ from servers import wait_for
 from .bench import Bench, expect
 from .peers import Debezium
 
-TRANSACTIONS = 12_000
+TRANSACTIONS_A_SECOND = 200
+TRANSACTIONS = 60 * TRANSACTIONS_A_SECOND
 
 
 def insert_steadily(bench: Bench, transactions: int) -> threading.Thread:
@@ -22,7 +24,7 @@ def insert_steadily(bench: Bench, transactions: int) -> threading.Thread:
         started, first = time.monotonic(), bench.database.totals()[0]
         with bench.database.server.connect() as connection, connection.cursor() as cursor:
             for number in range(transactions):
-                time.sleep(max(0, started + number * 0.005 - time.monotonic()))
+                time.sleep(max(0, started + number / TRANSACTIONS_A_SECOND - time.monotonic()))
                 cursor.execute("SELECT add_orders(%s, %s)", [first + 10 * number + 1, first + 10 * number + 10])
 
     writer = threading.Thread(target=insert, daemon=True)
@@ -30,24 +32,30 @@ def insert_steadily(bench: Bench, transactions: int) -> threading.Thread:
     return writer
 
 
-def commit_times(bench: Bench, topic: str) -> Iterator[float]:
-    """Of each change as it arrives, in seconds since 1970."""
+def commit_times(bench: Bench, topic: str, transactions: int) -> Iterator[float]:
+    """Of each change as it arrives, in seconds since 1970. The number of transactions sets the deadline."""
+    seconds = transactions / TRANSACTIONS_A_SECOND + bench.plan.time_limit
+    deadline = time.monotonic() + seconds
     consumer = bench.consumer()
     consumer.assign([TopicPartition(topic, 0, 0)])
     try:
-        while message := consumer.poll(60):
-            if not message.error():
+        while time.monotonic() < deadline:
+            message = consumer.poll(1)
+            if message is not None and not message.error():
                 yield json.loads(message.value() or b"")["source"]["ts_ms"] / 1000
     finally:
         consumer.close()
-    raise RuntimeError("changes have stopped arriving")
+    raise TimeoutError(f"waited {seconds:.0f} s for the changes to arrive")
 
 
-def percentiles(bench: Bench, name: str) -> tuple[float, float]:
-    """The median and the 99th, in milliseconds, over the last 40 s of a minute."""
-    writer, times = insert_steadily(bench, TRANSACTIONS), commit_times(bench, bench.topic(name))
-    delays = [time.time() - committed for _, committed in zip(range(10 * TRANSACTIONS), times, strict=False)]
-    writer.join()
+def percentiles(bench: Bench, name: str, transactions: int = TRANSACTIONS) -> tuple[float, float]:
+    """The median and the 99th, in milliseconds, over the last two thirds of the transactions."""
+    writer = insert_steadily(bench, transactions)
+    times = commit_times(bench, bench.topic(name), transactions)
+    try:
+        delays = [time.time() - committed for committed in islice(times, 10 * transactions)]
+    finally:
+        writer.join()
     cuts = statistics.quantiles(delays[len(delays) // 3 :], n=100)
     return 1000 * cuts[49], 1000 * cuts[98]
 
@@ -86,7 +94,7 @@ def measure_restart(bench: Bench) -> None:
     """From the start of a run that follows a SIGKILL under load, until a consumer has a row from after it."""
     sink, delays = bench.sink("Kafka", "restart"), []
     bench.catch_up("restart", sink=sink)
-    writer, times = insert_steadily(bench, 5000), commit_times(bench, bench.topic("restart"))
+    writer, times = insert_steadily(bench, 5000), commit_times(bench, bench.topic("restart"), 5000)
     for _ in range(6):
         started = time.time()
         with subprocess.Popen(bench.command("restart", sink=sink), stderr=subprocess.DEVNULL) as run:

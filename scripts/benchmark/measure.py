@@ -1,3 +1,5 @@
+import contextlib
+import math
 import os
 import re
 import statistics
@@ -34,6 +36,17 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+def family_cpu_seconds(pid: int) -> float:
+    """Of a process and its children, including those that have ended."""
+    ticks = 0
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            fields = file.read_text().rpartition(")")[2].split()
+            if pid in (int(file.parent.name), int(fields[1])):
+                ticks += sum(map(int, fields[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def measure(command: Sequence[str | Path], log: Path) -> Usage:
     """Runs a command, from its start to its exit."""
     started = time.monotonic()
@@ -41,9 +54,11 @@ def measure(command: Sequence[str | Path], log: Path) -> Usage:
         return measure_process(subprocess.Popen(command, stdout=output, stderr=output), started, log)
 
 
-def measure_process(process: subprocess.Popen[bytes], started: float, log: Path) -> Usage:
+def measure_process(process: subprocess.Popen[bytes], started: float, log: Path, time_limit: float = math.inf) -> Usage:
     megabytes = 0.0
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        if time.monotonic() > started + time_limit:
+            raise TimeoutError(f"waited {time_limit:.0f} s for a run to end")
         megabytes = max(megabytes, peak_megabytes(process.pid))
         time.sleep(0.05)
     _, process.returncode, usage = ended

@@ -22,10 +22,10 @@ COLUMNS = """id BIGINT, customer_id INT, card STRING, status STRING, country STR
 Progress = Callable[[], tuple[int, int]]
 
 
-def watch(peer: Server, progress: Progress, goal: int, before: int = 0) -> Usage:
+def watch(peer: Server, progress: Progress, goal: int, before: int = 0, time_limit: float = 1800) -> Usage:
     """Until `goal` is committed and nothing more has been for a while. Offsets also count the ends of transactions."""
     assert peer.process
-    first, last, seen, deadline = None, (0.0, 0.0), before, time.monotonic() + 1800
+    first, last, seen, deadline = None, (0.0, 0.0), before, time.monotonic() + time_limit
     while seen < goal or time.monotonic() < last[0] + 4:
         if peer.process.poll() is not None or time.monotonic() > deadline:
             raise peer.failure()
@@ -113,8 +113,10 @@ def flink_topic(bench: Bench, name: str, topic: str) -> Block:
     return options | {f"properties.{key}": value for key, value in client.items()}
 
 
-def flink_copy(bench: Bench, name: str, sink: str, start: Block | None) -> FlinkJob:
-    """A snapshot, or with `start` the log from there."""
+def flink_copy(
+    bench: Bench, name: str, sink: str, start: Block | None, catalog: Mapping[str, str] | None = None
+) -> FlinkJob:
+    """A snapshot, or with `start` the log from there. Iceberg's catalog is a local folder, unless one is given."""
     database, given = bench.database, bench.database.source()
     source: Block = {key: given.get(key, "") for key in ("hostname", "port", "username", "password")}
     source |= {"table-name": "orders", "scan.incremental.snapshot.chunk.size": 50_000}
@@ -129,6 +131,9 @@ def flink_copy(bench: Bench, name: str, sink: str, start: Block | None) -> Flink
         source |= {"jdbc.properties.useSSL": "false", "debezium.database.ssl.mode": "disabled"}
     target: Block = {"connector": "iceberg", "catalog-name": name, "catalog-type": "hadoop", "format-version": 2}
     target |= {"warehouse": f"file://{bench.folder}/{name}", "catalog-database": "db", "catalog-table": "orders"}
+    if catalog:
+        del target["warehouse"]
+        target |= catalog
     if sink == "Kafka":
         target = flink_topic(bench, name, bench.topic(name))
         target |= {"connector": "upsert-kafka", "key.format": "json", "value.format": "json"}
