@@ -8,7 +8,22 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmark import cascades, comparison, growth, latency, partitions, rules, throughput, window
+from benchmark import (
+    cascades,
+    cloud_latency,
+    cloud_partitions,
+    cloud_snapshot,
+    cloud_tables,
+    comparison,
+    growth,
+    latency,
+    many_tables,
+    partitions,
+    rules,
+    throttled_snapshot,
+    throughput,
+    window,
+)
 from benchmark.bench import Bench, Plan
 from benchmark.measure import HEADING, Row
 from benchmark.mysql import MysqlBench
@@ -29,6 +44,12 @@ WORKLOADS: dict[str, Callable[[Bench], None]] = {
     "upkeep": measure_upkeep,
     "partitions": partitions.measure,
     "cascades": cascades.measure,
+    "cloud-tables": cloud_tables.measure,
+    "cloud-partitions": cloud_partitions.measure,
+    "cloud-latency": cloud_latency.measure,
+    "cloud-snapshot": cloud_snapshot.measure,
+    "many-tables": many_tables.measure,
+    "throttled-snapshot": throttled_snapshot.measure,
 }
 
 
@@ -41,9 +62,24 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="of which the median counts")
     parser.add_argument("--peer-runs", type=int, help="if other than --runs; 0 leaves the peers out")
     parser.add_argument("--chart", action="store_true", help="draw docs/benchmarks.svg")
+    parser.add_argument(
+        "--small", action="store_true", help="one run with few rows and tables and no peers, to try a workload"
+    )
+    parser.add_argument(
+        "--time-limit",
+        type=float,
+        default=300,
+        metavar="SECONDS",
+        help="for each step of cloud-*, many-tables and throttled-snapshot",
+    )
+    if parser.parse_args().small:
+        parser.set_defaults(rows=50_000, child_rows=4_000, runs=1, peer_runs=0)
     given = parser.parse_args()
     peer_runs = given.runs if given.peer_runs is None else given.peer_runs
-    plan, rows = Plan(given.binary.resolve(), given.rows, given.child_rows, given.runs, peer_runs), list[Row]()
+    plan = Plan(
+        given.binary.resolve(), given.rows, given.child_rows, given.runs, peer_runs, given.small, given.time_limit
+    )
+    rows: list[Row] = []
     print(HEADING)
     for name in given.workloads or WORKLOADS:
         database = MysqlBench() if name in ("mysql", "cascades") else PostgresBench()
