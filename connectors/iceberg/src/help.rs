@@ -10,12 +10,14 @@ pub const SINK: KeyHelp = &[
     ),
     (
         "catalog.properties.type",
-        "`rest`, `jdbc` or `hadoop`. Without it, a local warehouse has a SQLite catalog in its file `catalog.db`.",
+        "`rest`, `jdbc`, `hadoop`, `hive` or `glue`. Without it, a local warehouse has a SQLite catalog in its file \
+         `catalog.db`.",
     ),
-    ("catalog.properties.catalog-impl", "The Java class of a REST, JDBC or Hadoop catalog, in place of `type`."),
+    ("catalog.properties.catalog-impl", "The Java class of one of those catalogs, in place of `type`."),
     (
         "catalog.properties.uri",
-        "The address of a REST catalog. For `jdbc`, it is `jdbc:sqlite:FILE` or `jdbc:postgresql://HOST/DATABASE`.",
+        "The address of a REST catalog. For `jdbc`, it is `jdbc:sqlite:FILE` or `jdbc:postgresql://HOST/DATABASE`. \
+         For `hive`, it is `thrift://HOST:PORT`, or several with commas between them.",
     ),
     (
         "catalog.properties.name",
@@ -29,8 +31,39 @@ pub const SINK: KeyHelp = &[
     ("catalog.properties.credential", "An OAuth client's `ID:SECRET`, with which tokens are fetched and renewed."),
     ("catalog.properties.scope", "The OAuth scope to request with `credential`."),
     ("catalog.properties.oauth2-server-uri", "The OAuth token endpoint for `credential`, if it is not the catalog's."),
+    (
+        "catalog.properties.rest.sigv4-enabled",
+        "Whether requests to a REST catalog are signed for AWS. The default is `false`.",
+    ),
+    (
+        "catalog.properties.rest.signing-name",
+        "The AWS service to sign for, such as `glue` or `s3tables`. The default is `execute-api`.",
+    ),
+    ("catalog.properties.rest.signing-region", "The region to sign for, if it is not `client.region`."),
+    (
+        "catalog.properties.rest.access-key-id",
+        "The access key that signs for a REST catalog, if it is not the one for S3.",
+    ),
+    ("catalog.properties.rest.secret-access-key", "The secret of `rest.access-key-id`."),
+    ("catalog.properties.rest.session-token", "The session token of `rest.access-key-id`."),
+    (
+        "catalog.properties.s3.remote-signing-enabled",
+        "Whether a REST catalog signs each request to S3. By default it does if it offers to and there are no keys.",
+    ),
+    ("catalog.properties.glue.endpoint", "The address of Glue, if it is not the region's own."),
+    ("catalog.properties.glue.id", "The AWS account whose Glue catalog it is, if that is not the login's."),
+    ("catalog.properties.glue.skip-archive", "Whether Glue forgets a table's earlier versions. The default is `true`."),
+    (
+        "catalog.properties.glue.skip-name-validation",
+        "Whether names in Glue may have more than letters, digits and `_`. The default is `false`.",
+    ),
+    ("catalog.properties.client.profile", "The profile in AWS's shared files to log in with."),
+    ("catalog.properties.client.assume-role.arn", "The AWS role to assume."),
+    ("catalog.properties.client.assume-role.external-id", "The external id that the role asks for."),
+    ("catalog.properties.client.assume-role.region", "The region, if `client.region` is not set."),
+    ("catalog.properties.client.assume-role.session-name", "The name under which AWS logs the use of the role."),
     ("catalog.properties.s3.endpoint", "The address of the S3 service, if it is not Amazon's."),
-    ("catalog.properties.client.region", "The bucket's region."),
+    ("catalog.properties.client.region", "The region of the bucket, and of a catalog on AWS."),
     (
         "catalog.properties.s3.access-key-id",
         "The access key for S3. Without it, a REST catalog is asked for one. Then the `AWS_*` variables and the \

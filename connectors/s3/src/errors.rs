@@ -6,6 +6,10 @@ use pipeline_api::{Code, Error, find_cause, root_cause};
 /// Turns the client's error into the pipeline's. The message keeps only the error code of a reply's body, since the rest
 /// may repeat keys and tokens.
 pub fn failure(cause: &object_store::Error) -> Error {
+    // The request was never sent, since its keys or its signature could not be had.
+    if let Some(own) = find_cause::<Error>(cause) {
+        return own.clone();
+    }
     let Some(reply_code) = reply_code(cause) else { return failure_without_code(cause) };
 
     let code = if is_busy(cause) { Code::Busy } else { classify(reply_code) };

@@ -53,8 +53,18 @@ impl S3Settings {
 
     /// Builds a client for one bucket. The client connects when it is first used.
     pub fn client(&self, bucket: &str) -> Result<AmazonS3> {
+        self.client_with(bucket, |builder| builder)
+    }
+
+    /// Does as [`Self::client`], and lets `adjust` have the last word.
+    pub fn client_with(
+        &self,
+        bucket: &str,
+        adjust: impl FnOnce(AmazonS3Builder) -> AmazonS3Builder,
+    ) -> Result<AmazonS3> {
         let retry = RetryConfig { max_retries: MOST_RETRIES, retry_timeout: RETRY_TIMEOUT, ..RetryConfig::default() };
         let builder = self.apply(self.builder_from_environment())?.with_bucket_name(bucket).with_retry(retry);
+        let builder = adjust(builder);
         tracing::debug!(
             "using S3 bucket {bucket} at {}, with keys from the {}",
             self.endpoint.as_deref().unwrap_or("the default endpoint"),

@@ -6,8 +6,12 @@ use std::sync::Arc;
 use pipeline_api::{Code, Error, KeyKind, Options, Problem, Result, Secret, Value};
 use pipeline_s3::S3Settings;
 
+use super::aws::read_login;
 use super::contract::Catalog;
+use super::glue::{GlueConfig, GlueMetastore};
 use super::hadoop::HadoopCatalog;
+use super::hive::{HiveConfig, HiveMetastore};
+use super::metastore::MetastoreCatalog;
 use super::rest::{RestCatalog, RestConfig};
 use super::sql::{Database, JdbcLogin, PostgresDatabase, PostgresUrl, SqlCatalog, SqliteDatabase, WhenMissing};
 use crate::storage::TableStorage;
@@ -15,6 +19,7 @@ use crate::storage::TableStorage;
 pub const WAREHOUSE: &str = "catalog.properties.warehouse";
 const TYPE: &str = "catalog.properties.type";
 const CLASS: &str = "catalog.properties.catalog-impl";
+const TYPE_NAMES: &str = "rest, jdbc, hadoop, hive and glue";
 const URI: &str = "catalog.properties.uri";
 /// The SQLite file of a local warehouse for which the pipeline file names no catalog.
 const EMBEDDED_FILE: &str = "catalog.db";
@@ -36,7 +41,9 @@ enum Backend {
     Sqlite(PathBuf),
     Postgres(PostgresUrl),
     Hadoop,
-    Rest(RestConfig),
+    Hive(HiveConfig),
+    Glue(Box<GlueConfig>),
+    Rest(Box<RestConfig>),
 }
 
 /// This stands in where the options are wrong. That has been reported, so nothing connects to it.
@@ -47,13 +54,17 @@ enum CatalogType {
     Rest,
     Jdbc,
     Hadoop,
+    Hive,
+    Glue,
 }
 
 impl CatalogConfig {
     pub fn read(options: &mut Options) -> Self {
         let s3 = read_s3(options);
         let catalog_type = read_type(options);
-        let rest = RestConfig::read(options);
+        let aws_login = read_login(options);
+        let rest = RestConfig::read(options, &aws_login);
+        let glue = GlueConfig::read(options, &aws_login);
         let login = JdbcLogin {
             user: options.secret("catalog.properties.jdbc.user"),
             password: options.secret("catalog.properties.jdbc.password"),
@@ -62,14 +73,23 @@ impl CatalogConfig {
 
         let config = if catalog_type == Some(CatalogType::Rest) {
             let rest = rest.with_address(options, URI, WAREHOUSE);
-            Self { destination: rest.describe(), backend: Backend::Rest(rest), name, warehouse: PathBuf::new(), s3 }
+            Self {
+                destination: rest.describe(),
+                backend: Backend::Rest(Box::new(rest)),
+                name,
+                warehouse: PathBuf::new(),
+                s3,
+            }
         } else {
             let warehouse = read_warehouse(options);
             let destination = format!("the Iceberg warehouse {}", options.as_written(&warehouse));
-            let backend = read_backend(options, catalog_type, &warehouse, login);
-            refuse_rest_keys(options);
+            let backend = read_backend(options, catalog_type, &warehouse, login, glue);
+            refuse_keys(options, &RestConfig::KEYS, "REST");
             Self { backend, name, warehouse, s3, destination }
         };
+        if catalog_type != Some(CatalogType::Glue) {
+            refuse_keys(options, &GlueConfig::KEYS, "Glue");
+        }
         options.refuse(&["catalog.properties."]);
         config
     }
@@ -112,6 +132,12 @@ impl CatalogConfig {
                 return Ok(Some(Arc::new(RestCatalog::connect(config, &self.s3).await?)));
             }
             Backend::Hadoop => return Ok(Some(Arc::new(HadoopCatalog { warehouse, storage }))),
+            Backend::Hive(config) => {
+                return Ok(Some(Arc::new(MetastoreCatalog::new(HiveMetastore::new(config), warehouse, storage))));
+            }
+            Backend::Glue(config) => {
+                return Ok(Some(Arc::new(MetastoreCatalog::new(GlueMetastore::new(config)?, warehouse, storage))));
+            }
             Backend::Sqlite(file) if when_missing == WhenMissing::Leave && !file.exists() => {
                 return Ok(None);
             }
@@ -162,7 +188,7 @@ fn read_s3(options: &mut Options) -> S3Settings {
 }
 
 fn read_type(options: &mut Options) -> Option<CatalogType> {
-    let names = KeyKind::Choice(["rest", "jdbc", "sql", "hadoop"].map(str::to_owned).into());
+    let names = KeyKind::Choice(["rest", "jdbc", "sql", "hadoop", "hive", "glue"].map(str::to_owned).into());
     let by_name = options.parsed(TYPE, names, parse_type);
     let by_class = options.parsed(CLASS, KeyKind::Text, parse_type);
     by_name.or(by_class)
@@ -173,9 +199,9 @@ fn parse_type(text: &str) -> Result<CatalogType, String> {
         "rest" | "org.apache.iceberg.rest.restcatalog" => Ok(CatalogType::Rest),
         "jdbc" | "sql" | "org.apache.iceberg.jdbc.jdbccatalog" => Ok(CatalogType::Jdbc),
         "hadoop" | "org.apache.iceberg.hadoop.hadoopcatalog" => Ok(CatalogType::Hadoop),
-        other => {
-            Err(format!("a {other:.80} catalog is not supported in this release, which has rest, jdbc and hadoop"))
-        }
+        "hive" | "org.apache.iceberg.hive.hivecatalog" => Ok(CatalogType::Hive),
+        "glue" | "org.apache.iceberg.aws.glue.gluecatalog" => Ok(CatalogType::Glue),
+        other => Err(format!("a {other:.80} catalog is not supported in this release, which has {TYPE_NAMES}")),
     }
 }
 
@@ -204,16 +230,21 @@ fn read_backend(
     catalog_type: Option<CatalogType>,
     warehouse: &Path,
     login: JdbcLogin,
+    glue: GlueConfig,
 ) -> Backend {
+    if catalog_type == Some(CatalogType::Hive) {
+        return Backend::Hive(HiveConfig::read(options, URI));
+    }
     let uri = options.secret(URI);
     match catalog_type {
         Some(CatalogType::Jdbc) => read_database(options, uri, login),
+        Some(CatalogType::Glue) => Backend::Glue(Box::new(glue)),
         Some(_) => Backend::Hadoop,
         None if options.has(TYPE) || options.has(CLASS) => INVALID_BACKEND,
         None => {
             if is_on_s3(warehouse) || uri.is_some() {
                 let problem = Problem::error("only a local warehouse with no `uri` has an embedded catalog");
-                options.report(WAREHOUSE, problem.fix(format!("set `{TYPE}` to rest, jdbc or hadoop")));
+                options.report(WAREHOUSE, problem.fix(format!("set `{TYPE}` to rest, jdbc, hadoop, hive or glue")));
             }
             Backend::Sqlite(warehouse.join(EMBEDDED_FILE))
         }
@@ -244,9 +275,10 @@ fn read_database(options: &mut Options, uri: Option<Secret>, login: JdbcLogin) -
     Backend::Postgres(url)
 }
 
-fn refuse_rest_keys(options: &mut Options) {
-    if let Some(key) = RestConfig::KEYS.into_iter().find(|key| options.has(key)) {
-        let problem = Problem::error(format!("`{key}` is for a REST catalog"));
-        options.report(key, problem.fix(format!("set `{TYPE}: rest`")));
+/// Reports the first of these keys that the file has. They are for another type of catalog than the file's.
+fn refuse_keys(options: &mut Options, keys: &[&str], type_name: &str) {
+    if let Some(key) = keys.iter().copied().find(|key| options.has(key)) {
+        let problem = Problem::error(format!("`{key}` is for a {type_name} catalog"));
+        options.report(key, problem.fix(format!("set `{TYPE}: {}`", type_name.to_lowercase())));
     }
 }

@@ -79,10 +79,12 @@ impl HadoopCatalog {
         if self.metadata_files(id).await?.last().is_some_and(|last| last.version > version) {
             return Err(Error::new(Code::OutcomeUnknown, "another writer has committed at the same time"));
         }
-
-        let hint = self.storage.io().new_output(format!("{folder}/{HINT}")).or_code(Code::Io)?;
-        hint.write(version.to_string().into()).await.or_code(Code::Io)?;
         Ok(true)
+    }
+
+    async fn write_hint(&self, id: &TableId, version: u64) -> Result<()> {
+        let hint = self.storage.io().new_output(format!("{}/{HINT}", self.metadata_folder(id)?)).or_code(Code::Io)?;
+        hint.write(version.to_string().into()).await.or_code(Code::Io)
     }
 }
 
@@ -116,7 +118,9 @@ impl Catalog for HadoopCatalog {
 
     async fn create(&self, id: &TableId, creation: TableCreation) -> Result<()> {
         let metadata = first_metadata(self.table_folder(id)?, creation)?;
-        self.write(id, 1, &metadata).await?;
+        if self.write(id, 1, &metadata).await? {
+            self.write_hint(id, 1).await?;
+        }
         Ok(())
     }
 
@@ -135,7 +139,8 @@ impl Catalog for HadoopCatalog {
         let version = parse_version(table.metadata_location()?).unwrap_or(0) + 1;
         let is_written = self.write(&table.id, version, &edited.metadata).await?;
         if is_written {
-            discard_old_metadata(table, &edited).await;
+            let (hinted, ()) = tokio::join!(self.write_hint(&table.id, version), discard_old_metadata(table, &edited));
+            hinted?;
         }
         Ok(is_written)
     }

@@ -2,16 +2,23 @@
 //! that has deletes.
 //!
 //! - `contract` is what every catalog does.
-//! - `rest`, `sql` and `hadoop` are the catalogs. `metadata_files` serves the last two, which write those files
-//!   themselves.
+//! - `rest`, `sql`, `hadoop` and `metastore` are the catalogs. `hive` and `glue` are the two metastores.
+//! - `metadata_files` serves the catalogs that write those files themselves, which is all but `rest`.
+//! - `http`, `aws` and `pages` serve `rest` and `glue`. They send requests, sign them, and follow listings.
 //! - `config` reads the options, and connects to the catalog that they name.
 //! - `ddl` creates and alters tables in any catalog.
 
+mod aws;
 mod config;
 mod contract;
 pub mod ddl;
+mod glue;
 mod hadoop;
+mod hive;
+mod http;
 mod metadata_files;
+mod metastore;
+mod pages;
 mod rest;
 mod sql;
 

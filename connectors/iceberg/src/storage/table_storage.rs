@@ -20,6 +20,7 @@ use pipeline_s3::S3Settings;
 use serde::{Deserialize, Serialize};
 
 use super::avro_names;
+use super::delegation::Delegation;
 use super::local::{self, FolderEntry, local_path};
 use super::log_name::log_name;
 use super::s3_object::{S3Object, parse_key};
@@ -35,6 +36,7 @@ pub struct TableStorage {
 #[derive(Default)]
 struct Buckets {
     settings: S3Settings,
+    delegation: Option<Arc<dyn Delegation>>,
     /// The client of each bucket that has been used with these settings.
     clients: HashMap<String, Arc<dyn ObjectStore>>,
 }
@@ -49,7 +51,13 @@ impl Buckets {
     fn client(&mut self, bucket: &str) -> pipeline_api::Result<Arc<dyn ObjectStore>> {
         let client = match self.clients.entry(bucket.to_owned()) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Arc::new(self.settings.client(bucket)?)),
+            Entry::Vacant(entry) => {
+                let client = self.settings.client_with(bucket, |builder| match &self.delegation {
+                    Some(delegation) => delegation.apply(builder),
+                    None => builder,
+                })?;
+                entry.insert(Arc::new(client))
+            }
         };
         Ok(client.clone())
     }
@@ -66,8 +74,16 @@ impl TableStorage {
     pub fn use_settings(&self, settings: &S3Settings) {
         let mut buckets = lock(&self.buckets);
         if buckets.settings != *settings {
-            *buckets = Buckets { settings: settings.clone(), clients: HashMap::new() };
+            buckets.settings = settings.clone();
+            buckets.clients.clear();
         }
+    }
+
+    /// Lets a catalog take over the login to S3, or with `None` gives it back to the settings.
+    pub fn delegate(&self, delegation: Option<Arc<dyn Delegation>>) {
+        let mut buckets = lock(&self.buckets);
+        buckets.delegation = delegation;
+        buckets.clients.clear();
     }
 
     pub fn io(&self) -> FileIO {
@@ -106,7 +122,8 @@ impl TableStorage {
             client: buckets.client(bucket).map_err(|error| wrap(path, error))?,
             key: parse_key(path, key)?,
             location: path.to_owned(),
-            has_expiring_keys: buckets.settings.session_token.is_some(),
+            has_expiring_keys: buckets.settings.session_token.is_some()
+                || buckets.delegation.as_ref().is_some_and(|delegation| delegation.has_expiring_keys()),
         }))
     }
 }

@@ -1,94 +1,43 @@
 //! The requests about tables in a REST catalog.
-//!
-//! A commit can assert the table's snapshot and schema, but no property. A commit that only sets the marker may
-//! therefore land after a later one of its kind, which `TableState::has_rows_of` allows for.
 
-use std::collections::HashMap;
-use std::sync::Mutex;
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
-use iceberg::spec::{MAIN_BRANCH, TableMetadata, TableMetadataBuildResult};
-use iceberg::{TableCreation, TableIdent, TableRequirement, TableUpdate};
-use pipeline_api::{Code, Result, Secret, TableId, lock};
-use pipeline_s3::{Encryption, S3Settings, is_web_address};
+use iceberg::spec::{TableMetadataBuildResult, TableMetadataBuilder};
+use iceberg::{TableCreation, TableIdent};
+use pipeline_api::{Code, Error, Result, TableId};
+use pipeline_s3::S3Settings;
 use reqwest::StatusCode;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 use url::Url;
 
 use super::client::RestClient;
+use super::commit_request::commit_request;
 use super::config::RestConfig;
-use crate::catalog::contract::{Catalog, DropOutcome, namespaces};
-use crate::error::OrCode;
-use crate::storage::TableStorage;
-use crate::table::{Table, identifier, rebuild};
+use super::replies::{ConfigReply, LoadReply};
+use super::storages::Storages;
+use crate::catalog::contract::{Catalog, DropOutcome, finish_edit, name_taken, namespaces, no_swap_of_several};
+use crate::catalog::http::Reply;
+use crate::catalog::pages::Pages;
+use crate::error::{OrCode, in_table};
+use crate::table::{Table, identifier};
 
 /// This stands between the parts of a namespace in a URL.
 const NAMESPACE_SEPARATOR: &str = "\u{1f}";
-
-type Properties = HashMap<String, String>;
+/// A catalog may write the metadata files of a transaction one after another, and must be done before the timeout.
+const MOST_TABLES_PER_TRANSACTION: usize = 25;
 
 pub struct RestCatalog {
-    client: RestClient,
-    /// What the pipeline file says about S3.
-    s3: S3Settings,
-    /// What the catalog says for all its tables.
-    properties: Properties,
-    shared_storage: TableStorage,
-    /// The storage of each table that comes with S3 settings of its own.
-    own_storage: Mutex<HashMap<TableId, TableStorage>>,
-}
-
-#[derive(Deserialize)]
-struct ConfigReply {
-    #[serde(default)]
-    defaults: Properties,
-    #[serde(default)]
-    overrides: Properties,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-struct LoadReply {
-    metadata_location: Option<String>,
-    metadata: TableMetadata,
-    config: Option<Properties>,
-    storage_credentials: Option<Vec<StorageCredential>>,
-}
-
-#[derive(Deserialize)]
-struct StorageCredential {
-    prefix: String,
-    config: Properties,
-}
-
-impl LoadReply {
-    /// The table's own settings, with the credential whose prefix fits its folder most closely.
-    fn properties(&self) -> Properties {
-        let mut properties = self.config.clone().unwrap_or_default();
-        let folder = format!("{}/", self.metadata.location());
-        let fitting = self.storage_credentials.iter().flatten().filter(|given| folder.starts_with(&given.prefix));
-        if let Some(credential) = fitting.max_by_key(|given| given.prefix.len()) {
-            properties.extend(credential.config.clone());
-        }
-        properties
-    }
-}
-
-/// Keys from the catalog win over the file's, and the file's address wins over the catalog's.
-fn merge_s3_settings(from_file: &S3Settings, properties: &Properties) -> Result<S3Settings> {
-    let text = |name: &str| properties.get(name).cloned();
-    let mut settings = from_file.clone();
-    settings.endpoint = settings.endpoint.or(text("s3.endpoint").filter(|address| is_web_address(address)));
-    settings.region = settings.region.or(text("client.region")).or(text("s3.region"));
-    if let Some(access_key) = text("s3.access-key-id") {
-        settings.access_key = Some(access_key.into());
-        settings.secret_key = text("s3.secret-access-key").map(Secret::from);
-        settings.session_token = text("s3.session-token").map(Secret::from);
-    }
-    settings.encryption = Encryption::from_iceberg(text("s3.sse.type").as_deref(), text("s3.sse.key"))?;
-    Ok(settings)
+    client: Arc<RestClient>,
+    storages: Storages,
+    /// The catalog lists the commit of several tables among its requests, and has not refused one.
+    has_transactions: AtomicBool,
+    /// The namespaces that have been seen to exist. Its lock keeps two tables from creating one at once.
+    known_namespaces: Mutex<HashSet<Vec<String>>>,
 }
 
 impl RestCatalog {
@@ -99,6 +48,10 @@ impl RestCatalog {
             url.query_pairs_mut().append_pair("warehouse", name);
         }
         let reply: ConfigReply = client.parse("give its settings", &client.get(url).await?)?;
+        let has_transactions = AtomicBool::new(reply.offers_post("/transactions/commit"));
+        if let Some(address) = reply.overrides.get("uri") {
+            client.move_to(address);
+        }
 
         // The file's prefix wins over the catalog's default, and loses to its override.
         let mut properties = reply.defaults;
@@ -108,26 +61,14 @@ impl RestCatalog {
         properties.extend(reply.overrides);
         client.prefix = properties.remove("prefix").unwrap_or_default();
 
-        let shared_storage = TableStorage::new(&merge_s3_settings(s3, &properties)?);
-        Ok(Self { client, s3: s3.clone(), properties, shared_storage, own_storage: Mutex::default() })
+        let client = Arc::new(client);
+        let storages = Storages::new(client.clone(), s3, config.wants_remote_signing, properties)?;
+        Ok(Self { client, storages, has_transactions, known_namespaces: Mutex::default() })
     }
 
     fn table_url(&self, id: &TableId) -> Result<Url> {
         let TableIdent { namespace, name } = identifier(id);
         self.client.url(&["namespaces", &namespace.to_url_string(), "tables", &name])
-    }
-
-    /// A table with settings of its own keeps one storage, so that files which are open get its new keys too.
-    fn storage_for(&self, id: &TableId, own: Properties) -> Result<TableStorage> {
-        if !own.keys().any(|name| name.starts_with("s3.") || name == "client.region") {
-            return Ok(self.shared_storage.clone());
-        }
-
-        let mut properties = self.properties.clone();
-        properties.extend(own);
-        let storage = lock(&self.own_storage).entry(id.clone()).or_default().clone();
-        storage.use_settings(&merge_s3_settings(&self.s3, &properties)?);
-        Ok(storage)
     }
 
     /// The levels of a namespace that do not exist, the outermost first.
@@ -144,44 +85,81 @@ impl RestCatalog {
     }
 
     async fn create_namespaces(&self, table: &TableId) -> Result<()> {
-        for level in self.missing_namespaces(&identifier(table).namespace).await? {
-            self.post_creation(table, &["namespaces"], &json!({"namespace": level, "properties": {}})).await?;
+        let namespace = identifier(table).namespace.inner();
+        let mut known = self.known_namespaces.lock().await;
+        if known.contains(&namespace) {
+            return Ok(());
         }
+
+        for level in self.missing_namespaces(&namespace).await? {
+            let body = json!({"namespace": level, "properties": {}});
+            let reply = self.client.post(self.client.url(&["namespaces"])?, &body).await?;
+            // Someone else may have created it meanwhile.
+            if reply.status != StatusCode::CONFLICT {
+                self.client.parse::<IgnoredAny>(&format!("create {table}"), &reply)?;
+            }
+        }
+        known.insert(namespace);
         Ok(())
     }
 
-    /// Creates a table, or a namespace for it, unless someone else has done so meanwhile.
-    async fn post_creation(&self, id: &TableId, segments: &[&str], body: &Value) -> Result<()> {
-        let reply = self.client.post(self.client.url(segments)?, body).await?;
-        if reply.status != StatusCode::CONFLICT {
-            self.client.parse::<Value>(&format!("create {id}"), &reply)?;
+    async fn post_table(&self, id: &TableId, table: &Value) -> Result<Reply> {
+        self.create_namespaces(id).await?;
+        let url = self.client.url(&["namespaces", &identifier(id).namespace.to_url_string(), "tables"])?;
+        self.client.post(url, table).await
+    }
+
+    /// Tells what a 409 to the creation of a table means. It is no error if someone else has created the table.
+    async fn explain_conflict(&self, id: &TableId, conflict: &Reply) -> Result<()> {
+        if self.client.get(self.table_url(id)?).await?.status != StatusCode::NOT_FOUND {
+            return Ok(());
         }
-        Ok(())
+        let answer = conflict.json();
+        if answer["error"]["type"].as_str().is_some_and(|kind| kind.contains("AlreadyExists")) {
+            return Err(name_taken(id));
+        }
+        let reason = answer["error"]["message"].as_str().unwrap_or_default();
+        Err(Error::new(Code::Conflict, format!("the catalog has not created {id}: {reason:.300}")))
+    }
+
+    async fn list_namespace(&self, namespace: &[String]) -> Result<Vec<TableId>> {
+        let mut ids = Vec::new();
+        let mut pages = Pages::default();
+        loop {
+            let mut url = self.client.url(&["namespaces", &namespace.join(NAMESPACE_SEPARATOR), "tables"])?;
+            if let Some(token) = pages.token() {
+                url.query_pairs_mut().append_pair("pageToken", token);
+            }
+            let page: Value = self.client.parse("list tables", &self.client.get(url).await?)?;
+            for table in page["identifiers"].as_array().into_iter().flatten() {
+                if let Some(name) = table["name"].as_str() {
+                    ids.push(TableId::new(namespace.iter().map(String::as_str).chain([name])));
+                }
+            }
+            if !pages.advance(page["next-page-token"].as_str())? {
+                return Ok(ids);
+            }
+        }
     }
 }
 
 #[async_trait]
 impl Catalog for RestCatalog {
     async fn load(&self, id: &TableId) -> Result<Option<Table>> {
-        let reply = self.client.get(self.table_url(id)?).await?;
+        let url = self.table_url(id)?;
+        let reply = self.client.get(url.clone()).await?;
         if reply.status == StatusCode::NOT_FOUND {
             return Ok(None);
         }
         let loaded: LoadReply = self.client.parse(&format!("load {id}"), &reply)?;
-        let storage = self.storage_for(id, loaded.properties())?;
+        let storage = self.storages.for_table(id, url, &loaded)?;
         Table::new(id, loaded.metadata, loaded.metadata_location, &storage).map(Some)
     }
 
     async fn list(&self, beside: &[TableId]) -> Result<Vec<TableId>> {
         let mut ids = Vec::new();
         for namespace in namespaces(beside) {
-            let url = self.client.url(&["namespaces", &namespace.join(NAMESPACE_SEPARATOR), "tables"])?;
-            let listed: Value = self.client.parse("list tables", &self.client.get(url).await?)?;
-            for table in listed["identifiers"].as_array().into_iter().flatten() {
-                if let Some(name) = table["name"].as_str() {
-                    ids.push(TableId::new(namespace.iter().map(String::as_str).chain([name])));
-                }
-            }
+            ids.extend(self.list_namespace(&namespace).await?);
         }
         Ok(ids)
     }
@@ -198,8 +176,16 @@ impl Catalog for RestCatalog {
             "stage-create": false,
         });
 
-        self.create_namespaces(id).await?;
-        self.post_creation(id, &["namespaces", &identifier(id).namespace.to_url_string(), "tables"], &table).await
+        let mut reply = self.post_table(id, &table).await?;
+        if reply.status == StatusCode::NOT_FOUND {
+            // The namespace has been dropped since it was seen.
+            self.known_namespaces.lock().await.clear();
+            reply = self.post_table(id, &table).await?;
+        }
+        if reply.status == StatusCode::CONFLICT {
+            return self.explain_conflict(id, &reply).await;
+        }
+        self.client.parse::<IgnoredAny>(&format!("create {id}"), &reply).map(|_| ())
     }
 
     async fn rename(&self, table: &Table, to: &TableId) -> Result<bool> {
@@ -228,11 +214,7 @@ impl Catalog for RestCatalog {
     }
 
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {
-        let body = json!({
-            "identifier": identifier(&table.id),
-            "requirements": requirements(table.stored_metadata()),
-            "updates": updates(&edited),
-        });
+        let body = commit_request(table, &edited);
         let reply = self.client.post(self.table_url(&table.id)?, &body).await?;
         if reply.status == StatusCode::CONFLICT {
             return Ok(false);
@@ -240,28 +222,33 @@ impl Catalog for RestCatalog {
         self.client.parse::<IgnoredAny>(&format!("commit to {}", table.id), &reply)?;
         Ok(true)
     }
-}
 
-/// Asserts that the table is still as it was loaded.
-fn requirements(base: &TableMetadata) -> Vec<TableRequirement> {
-    let rebuild_head = base.snapshot_for_ref(rebuild::BRANCH).map(|snapshot| snapshot.snapshot_id());
-    vec![
-        TableRequirement::UuidMatch { uuid: base.uuid() },
-        TableRequirement::RefSnapshotIdMatch { r#ref: MAIN_BRANCH.to_owned(), snapshot_id: base.current_snapshot_id() },
-        TableRequirement::RefSnapshotIdMatch { r#ref: rebuild::BRANCH.to_owned(), snapshot_id: rebuild_head },
-        TableRequirement::CurrentSchemaIdMatch { current_schema_id: base.current_schema_id() },
-        TableRequirement::LastAssignedFieldIdMatch { last_assigned_field_id: base.last_column_id() },
-        TableRequirement::DefaultSpecIdMatch { default_spec_id: base.default_partition_spec_id() },
-    ]
-}
+    fn most_tables_per_swap(&self) -> usize {
+        if self.has_transactions.load(Ordering::Relaxed) { MOST_TABLES_PER_TRANSACTION } else { 1 }
+    }
 
-fn updates(edited: &TableMetadataBuildResult) -> Vec<Value> {
-    let to_json = |update: &TableUpdate| match update {
-        // The spec is sent with the ids that its fields have been given.
-        TableUpdate::AddSpec { .. } => {
-            json!({"action": "add-spec", "spec": edited.metadata.default_partition_spec()})
+    async fn swap_all(&self, edits: Vec<(&Table, TableMetadataBuilder)>) -> Result<bool> {
+        if !self.has_transactions.load(Ordering::Relaxed) {
+            return Err(no_swap_of_several());
         }
-        other => json!(other),
-    };
-    edited.changes.iter().map(to_json).collect()
+        let mut changes = Vec::new();
+        for (table, edit) in edits {
+            let edited = finish_edit(table, edit).map_err(|error| in_table(error, &table.id))?;
+            changes.push(commit_request(table, &edited));
+        }
+
+        let action = format!("commit to {} tables at once", changes.len());
+        let body = json!({"table-changes": changes});
+        let reply = self.client.post(self.client.url(&["transactions", "commit"])?, &body).await?;
+        match reply.status.as_u16() {
+            409 => Ok(false),
+            // A table has been dropped or renamed since it was loaded.
+            404 if reply.json()["error"]["type"].as_str().is_some_and(|kind| kind.contains("NoSuch")) => Ok(false),
+            404 | 405 | 406 | 501 => {
+                self.has_transactions.store(false, Ordering::Relaxed);
+                Err(no_swap_of_several())
+            }
+            _ => self.client.parse::<IgnoredAny>(&action, &reply).map(|_| true),
+        }
+    }
 }

@@ -15,9 +15,11 @@ use uuid::Uuid;
 use super::database::Database;
 use super::version_hint;
 use crate::catalog::contract::{Catalog, DropOutcome};
-use crate::catalog::metadata_files::{discard_old_metadata, first_metadata};
+use crate::catalog::metadata_files::{
+    discard_old_metadata, first_metadata, folder_name, next_location, write_metadata,
+};
 use crate::error::OrCode;
-use crate::storage::{TableStorage, discard, sync_with_folders};
+use crate::storage::{TableStorage, discard};
 use crate::table::{Table, identifier, properties};
 
 const CREATE_OWN_TABLES: [&str; 2] = [
@@ -95,16 +97,6 @@ async fn with_timeout<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(TIMEOUT, call).await.map_err(timed_out)?
 }
 
-/// A name may hold any character, and two names may differ only in case. So an unusual one gets a hash after it.
-fn folder_name(name: &str) -> String {
-    let is_plain = |character: char| matches!(character, 'a'..='z' | '0'..='9' | '_' | '-');
-    if name.chars().all(is_plain) {
-        return name.to_owned();
-    }
-    let plain = name.to_lowercase().replace(|character| !is_plain(character), "_");
-    format!("{plain}-{:08x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32)
-}
-
 #[async_trait]
 impl Catalog for SqlCatalog {
     async fn load(&self, id: &TableId) -> Result<Option<Table>> {
@@ -143,9 +135,8 @@ impl Catalog for SqlCatalog {
         }
         let metadata = first_metadata(folder, creation)?;
         let location = MetadataLocation::try_new_with_metadata(&metadata).or_code(Code::UnsupportedTable)?;
-        metadata.write_to(&self.storage.io(), &location).await.or_code(Code::Io)?;
+        write_metadata(&self.storage.io(), &metadata, &location, folders.len() + 2).await?;
         let location = location.to_string();
-        sync_with_folders(&location, folders.len() + 2)?;
 
         self.create_namespace(id).await?;
         // A catalog that Java has made may lack the column `iceberg_type`. Every reader takes NULL there for a table.
@@ -179,11 +170,9 @@ impl Catalog for SqlCatalog {
 
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {
         let old = table.metadata_location()?;
-        let next = old.parse::<MetadataLocation>().or_code(Code::UnsupportedTable)?.with_next_version();
-        let next = next.try_with_new_metadata(&edited.metadata).or_code(Code::UnsupportedTable)?;
-        edited.metadata.write_to(table.io(), &next).await.or_code(Code::Io)?;
+        let next = next_location(table, &edited.metadata)?;
+        write_metadata(table.io(), &edited.metadata, &next, 1).await?;
         let new = next.to_string();
-        sync_with_folders(&new, 1)?;
 
         let update = format!(
             "UPDATE iceberg_tables SET metadata_location = $4, previous_metadata_location = $5 \
