@@ -169,7 +169,7 @@ def test_an_empty_table_that_fits_the_plan_is_taken_over(db, pipeline):
     pipeline.assert_iceberg_is_current("t")
 
 
-@pytest.mark.parametrize("kind", ["hive", "glue"])
+@pytest.mark.parametrize("kind", ["nessie", "bigquery"])
 def test_a_catalog_that_is_lacking_is_refused_by_name(check, kind):
     sink = f"{{type: iceberg, catalog.properties.type: {kind}, catalog.properties.warehouse: w}}"
     assert f"a {kind} catalog is not supported" in check(f"source: {{type: mysql}}\nsink: {sink}\n").stdout

@@ -3,12 +3,15 @@
 from .common import ROOT, TOOLS, free_port, wait_for
 from .connect import Connect
 from .flink import FlinkJob
+from .glue import Glue
+from .hive import Metastore
 from .iceberg import RestCatalog, lake
 from .kafka import Controller, Kafka
 from .kubernetes import Etcd, KubeApi
 from .mysql import Mysql
 from .postgres import Postgres
 from .s3 import S3
+from .seaweed_catalog import SeaweedCatalog
 
 __all__ = [
     "ROOT",
@@ -18,11 +21,14 @@ __all__ = [
     "Controller",
     "Etcd",
     "FlinkJob",
+    "Glue",
     "Kafka",
     "KubeApi",
+    "Metastore",
     "Mysql",
     "Postgres",
     "RestCatalog",
+    "SeaweedCatalog",
     "free_port",
     "lake",
     "wait_for",

@@ -23,9 +23,7 @@ class RestCatalog(Server):
         """It makes its database itself."""
 
     def storage(self) -> dict[str, str]:
-        settings = self.s3.settings()
-        del settings["s3.region"]
-        return settings | {"client.region": self.s3.region, "s3.path-style-access": "true"}
+        return self.s3.catalog_keys()
 
     def command(self) -> Sequence[str | Path]:
         own = {"uri": "jdbc:sqlite:catalog.db", "jdbc.schema-version": "V1", "clients": "1"}

@@ -16,7 +16,7 @@ class S3(Server):
     def __init__(self) -> None:
         super().__init__()
         self.endpoint = f"http://127.0.0.1:{self.port}"
-        self.ports = {"s3.port": self.port, "s3.port.grpc": free_port()}
+        self.ports = {"s3.port": self.port, "s3.port.grpc": free_port(), "s3.port.iceberg": 0}
         self.ports |= {
             f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer") for kind in ("", ".grpc")
         }
@@ -27,7 +27,7 @@ class S3(Server):
         (self.folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
 
     def command(self) -> Sequence[str | Path]:
-        loopback = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
+        loopback = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
         sizes = ["-master.volumeSizeLimitMB=512", "-volume.max=50", "-master.electionTimeout=1s"]
         ports = [f"-{name}={port}" for name, port in self.ports.items()]
         return [
@@ -76,3 +76,9 @@ class S3(Server):
             "s3.access-key-id": self.access_key,
             "s3.secret-access-key": self.secret_key,
         }
+
+    def catalog_keys(self) -> dict[str, str]:
+        """The same for an Iceberg catalog, where the region has another name."""
+        settings = self.settings()
+        del settings["s3.region"]
+        return settings | {"client.region": self.region, "s3.path-style-access": "true"}

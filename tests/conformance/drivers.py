@@ -58,6 +58,8 @@ class Driver(ABC):
     # The names that the connector's own code gives to `fault::point`. A sink's must be passed in each commit that holds
     # rows, and a source's at the first start.
     crash_points: ClassVar[tuple[str, ...]] = ()
+    # The driver runs a connector on another version or product than the usual one. Its cases are all heavy.
+    is_variant: ClassVar[bool] = False
     # The pipeline under test. It is set once `block` has been called.
     pipeline: Pipeline
 
@@ -125,9 +127,6 @@ class HistorySinkDriver(SinkDriver):
 
 class SourceDriver(Driver):
     """For a source. A method that changes something returns once that is committed."""
-
-    # The driver runs a connector on another version or product than the usual one. Its cases are all heavy.
-    is_variant: ClassVar[bool] = False
 
     def __init__(self, request: pytest.FixtureRequest) -> None:
         super().__init__(request)

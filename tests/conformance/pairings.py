@@ -62,6 +62,10 @@ class Pairing:
         return self.sinks == REFERENCE_SINKS or self.sinks[0] not in REFERENCE_SINKS
 
     @property
+    def has_variant(self) -> bool:
+        return self.source.is_variant or any(sink.is_variant for sink in self.sinks)
+
+    @property
     def guarantee(self) -> Guarantee:
         """The weakest of its sinks' guarantees."""
         is_exact = all(sink.guarantee is Guarantee.EXACTLY_ONCE for sink in self.sinks)
@@ -94,7 +98,7 @@ def cases(
         if not pairing.has(needs):
             continue
         marks = [pytest.mark.connector(name=name) for name in pairing.subjects]
-        if pairing.source.is_variant or not is_quick(pairing):
+        if pairing.has_variant or not is_quick(pairing):
             marks.append(pytest.mark.heavy)
         parameters.append(pytest.param(pairing, id=pairing.id, marks=marks))
     return pytest.mark.parametrize("trial", parameters, indirect=True)

@@ -12,9 +12,14 @@ ENCRYPTION = "x-amz-server-side-encryption"
 
 
 class Front(ThreadingHTTPServer):
-    def __init__(self, target):
+    request_queue_size = 128
+
+    def __init__(self, target, tls=None):
+        """With an `ssl.SSLContext` for `tls`, it serves HTTPS."""
         super().__init__(("127.0.0.1", 0), Handler)
-        self.target, self.uri = target, f"http://127.0.0.1:{self.server_port}"
+        self.target, self.uri = target, f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def __exit__(self, *_):
@@ -113,6 +118,9 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in headers.items():
             if name.lower() not in ("transfer-encoding", "connection"):
                 self.send_header(name, value)
+        # Over TLS, a client takes a body that ends with its connection for one that was cut short.
+        if self.command != "HEAD" and "content-length" not in map(str.lower, headers):
+            self.send_header("Content-Length", len(reply))
         self.end_headers()
         self.wfile.write(reply)
 

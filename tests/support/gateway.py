@@ -44,7 +44,7 @@ class Gateway(ThreadingHTTPServer):
         if b"add-snapshot" in body and self.replies_to_lose:
             self.replies_to_lose -= 1
             return 503, {}
-        if "metadata" in answer and headers.get("X-Iceberg-Access-Delegation") == "vended-credentials":
+        if "metadata" in answer and "vended-credentials" in headers.get("X-Iceberg-Access-Delegation", ""):
             answer["storage-credentials"] = [{"prefix": answer["metadata"]["location"], "config": self.rest.storage()}]
         return reply.status, answer
 

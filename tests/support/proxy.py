@@ -88,3 +88,27 @@ class Proxy:
         self.listener.shutdown(socket.SHUT_RDWR)
         for open_socket in [self.listener, *self.sockets]:
             open_socket.close()
+
+
+class ReplyLoser(Proxy):
+    """While it is `losing`, the first request with these bytes reaches the server, and then nothing gets through."""
+
+    def __init__(self, target_port, words):
+        self.words, self.is_losing, self.is_down, self.doomed = words, False, False, set()
+        super().__init__(target_port)
+
+    def send(self, chunk, source, target):
+        if source in self.doomed:
+            self.is_down = True
+        if self.is_down:
+            self.cut([source, target])
+            raise ConnectionResetError
+        if self.is_losing and self.words in chunk:
+            self.doomed.add(target)
+        super().send(chunk, source, target)
+
+    @contextlib.contextmanager
+    def losing(self):
+        self.is_losing = True
+        yield
+        self.is_losing, self.is_down, self.doomed = False, False, set()
