@@ -32,7 +32,7 @@ sink: {type: iceberg, catalog.properties.warehouse: ./warehouse}
         ("total > 5", "LENGTH(card) > 5", "write CHAR_LENGTH(text)"),
         ("total > 5", "RUOND(total) > 5", "did you mean `ROUND`?"),
         ("  type: file\n  tables", "- type: file\n  tables", "A pipeline has one source"),
-        ("./warehouse", "gs://lake/warehouse", "or s3://BUCKET/PREFIX"),
+        ("./warehouse", "hdfs://lake/warehouse", "or s3://BUCKET/PREFIX"),
     ],
 )
 def test_a_mistake_gets_advice_that_fits_it(check, old, new, advice):

@@ -78,19 +78,20 @@ impl Needs {
 /// Whether the manifests depend on this key's value. Others may be left to the Secret.
 pub fn needs_value(key: &str, text: &str) -> bool {
     matches!(key, "name" | "memory" | "catalog.properties.warehouse")
-        || (key == "state.dir" && !text.starts_with("s3://"))
+        || (key == "state.dir" && pipeline_s3::split(text).is_none())
 }
 
 /// What would be lost with a pod's disk.
 fn local_storage(pipeline: &Pipeline, root: &Node) -> Vec<Problem> {
     let state = root.get("pipeline").and_then(|block| block.get("state.dir"));
-    let is_on_s3 = matches!(state.map(|node| &node.value), Some(Value::Text { text, .. }) if text.starts_with("s3://"));
+    let is_in_bucket =
+        matches!(state.map(|node| &node.value), Some(Value::Text { text, .. }) if pipeline_s3::split(text).is_some());
     let mut problems = Vec::new();
     if pipeline.source.properties().is_bounded || pipeline.is_batch {
         problems.push(
             Problem::error("this pipeline ends, and a StatefulSet would run it again and again").fix("use a Job"),
         );
-    } else if pipeline.state.local().is_some() && !is_on_s3 {
+    } else if pipeline.state.local().is_some() && !is_in_bucket {
         let problem =
             Problem::error("the state would be lost with its pod").fix("set `pipeline.state.dir: s3://BUCKET/PREFIX`");
         problems.push(Problem { place: state.map(|node| node.place), ..problem });

@@ -9,7 +9,9 @@ static REFERENCE: LazyLock<Regex> = LazyLock::new(|| pattern(r"\$\{[^}]*?(?::-([
 
 /// Matches the keys whose whole value is a secret.
 static SECRET_KEY: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"(?i)password|secret|token|credential|user[-.]info|api-?key|header\.authorization|ssl\.key\.pem")
+    pattern(
+        r"(?i)password|secret|token|credential|user[-.]info|api-?key|header\.authorization|ssl\.key\.pem|account\.key|connection-string|sse\.key",
+    )
 });
 
 /// Matches a secret in JAAS and JDBC settings, in a URL, in a header, and as the key of a mask. A `\0` stands for a reference.

@@ -5,8 +5,8 @@ use pipeline_api::KeyHelp;
 pub const SINK: KeyHelp = &[
     (
         "catalog.properties.warehouse",
-        "A local folder or `s3://BUCKET/PREFIX`. For a REST catalog it is optional, and is that catalog's name for a \
-         warehouse.",
+        "A local folder, or a location that starts with `s3://`, `gs://` or `abfss://`. For a REST catalog it is \
+         optional, and is that catalog's name for a warehouse.",
     ),
     (
         "catalog.properties.type",
@@ -33,12 +33,46 @@ pub const SINK: KeyHelp = &[
     ("catalog.properties.client.region", "The bucket's region."),
     (
         "catalog.properties.s3.access-key-id",
-        "The access key for S3. Without it, a REST catalog is asked for one. Then the `AWS_*` variables and the \
-         machine's role apply.",
+        "The access key for S3. Without it, a REST catalog is asked for one. Then the `AWS_*` variables, the AWS \
+         profile and the machine's role apply.",
     ),
     ("catalog.properties.s3.secret-access-key", "The secret of the S3 access key."),
     ("catalog.properties.s3.session-token", "The session token of a temporary access key."),
     ("catalog.properties.s3.path-style-access", "Buckets are always addressed by path, so `false` only draws a note."),
+    ("catalog.properties.s3.sse.type", "How S3 is to encrypt the files. The default is the bucket's own setting."),
+    (
+        "catalog.properties.s3.sse.key",
+        "The KMS key for `kms` and `dsse-kms`, or for `custom` an AES-256 key in Base64.",
+    ),
+    ("catalog.properties.client.profile", "The AWS profile, in place of `AWS_PROFILE`."),
+    ("catalog.properties.client.assume-role.arn", "An AWS role to assume. Its keys are renewed before they expire."),
+    ("catalog.properties.client.assume-role.external-id", "The external id that the role's trust policy asks for."),
+    (
+        "catalog.properties.client.assume-role.session-name",
+        "The name of the role's session. The default is `pipeline`.",
+    ),
+    ("catalog.properties.client.assume-role.region", "The region, if `client.region` is not set."),
+    ("catalog.properties.adls.auth.shared-key.account.name", "The Azure storage account that the shared key is for."),
+    (
+        "catalog.properties.adls.auth.shared-key.account.key",
+        "That account's shared key. With no login from the file or a REST catalog, the `AZURE_*` variables and then \
+         the machine's managed identity apply.",
+    ),
+    ("catalog.properties.adls.token", "A fixed OAuth token for Azure Storage."),
+    (
+        "catalog.properties.adls.sas-token.",
+        "A shared access signature, after the name or the host of its Azure account.",
+    ),
+    (
+        "catalog.properties.adls.connection-string.",
+        "An endpoint or a connection string, after the name or the host of its Azure account.",
+    ),
+    ("catalog.properties.gcs.service.host", "The address of Google Cloud Storage, if it is not the usual one."),
+    (
+        "catalog.properties.gcs.oauth2.token",
+        "A fixed OAuth token for Google Cloud Storage. With none from the file or a REST catalog, Google's \
+         application default credentials apply.",
+    ),
     (
         "partition.key",
         "Partitions by table, such as `shop.orders:region,day(at);shop.users:bucket[8](id)`. It wins over a \

@@ -12,7 +12,7 @@
 //! - `catalog` finds tables and swaps their metadata.
 //! - `table` has a table's properties, schema and partitions.
 //! - `format` reads and writes single files.
-//! - `storage` reaches the local disk and S3.
+//! - `storage` reaches the local disk and the object stores.
 //! - `error` turns the errors of other crates into ours.
 
 mod abilities;

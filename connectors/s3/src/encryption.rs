@@ -1,7 +1,7 @@
 //! Server-side encryption of the objects that are uploaded.
 
 use object_store::aws::AmazonS3Builder;
-use pipeline_api::{Code, Error, Result, Secret};
+use pipeline_api::{Code, Error, Options, Problem, Result, Secret};
 
 /// The server manages the key.
 const SERVER_KEY: &str = "AES256";
@@ -17,6 +17,23 @@ pub struct Encryption {
 }
 
 impl Encryption {
+    /// `type_name` and `key_name` are the names that the file uses for `s3.sse.type` and `s3.sse.key`.
+    pub fn read(options: &mut Options, type_name: &'static str, key_name: &'static str) -> Option<Self> {
+        let types = ["none", "s3", "kms", "dsse-kms", "custom"].map(|name| (name, name));
+        let sse_type = options.choice(type_name, &types);
+        let key = options.secret(key_name).map(|key| key.expose().to_owned());
+        if key.is_some() && !options.has(type_name) {
+            let problem = Problem::error(format!("`{key_name}` encrypts nothing without `{type_name}`"));
+            options.report(key_name, problem.fix("set that to kms, dsse-kms or custom"));
+        }
+
+        Self::from_iceberg(sse_type, key).unwrap_or_else(|_| {
+            let problem = Problem::error("custom encryption needs a key");
+            options.report(type_name, problem.fix(format!("set `{key_name}` to an AES-256 key in Base64")));
+            None
+        })
+    }
+
     /// Reads the values of Iceberg's `s3.sse.type` and `s3.sse.key`. Returns `None` if they ask for no encryption.
     pub fn from_iceberg(sse_type: Option<&str>, key: Option<String>) -> Result<Option<Self>> {
         let method = match sse_type.unwrap_or("none").to_lowercase().as_str() {

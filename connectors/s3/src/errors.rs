@@ -1,59 +1,117 @@
-//! Tells what a failed request to S3 means.
+//! Tells what a failed request to an object store means.
 
 use object_store::RetryError;
+use object_store::client::HttpError;
 use pipeline_api::{Code, Error, find_cause, root_cause};
 
-/// Turns the client's error into the pipeline's. The message keeps only the error code of a reply's body, since the rest
-/// may repeat keys and tokens.
-pub fn failure(cause: &object_store::Error) -> Error {
-    let Some(reply_code) = reply_code(cause) else { return failure_without_code(cause) };
+use crate::address::Store;
 
-    let code = if is_busy(cause) { Code::Busy } else { classify(reply_code) };
+/// Turns the client's error into the pipeline's. The message keeps only the status or the error code of a reply, since
+/// the rest may repeat keys and tokens.
+pub fn failure(store: Store, cause: &object_store::Error) -> Error {
+    // Our own error comes back through the client if a login has failed, for example.
+    if let Some(own) = find_cause::<Error>(cause) {
+        return own.clone();
+    }
+    if store == Store::S3 && is_wrong_region(cause) {
+        return wrong_region(cause);
+    }
+
+    let Some(status) = status(cause) else { return failure_without_reply(store, cause) };
+    let reply_code = element(cause, "Code");
+    let answer = match reply_code {
+        Some(reply_code) => format!("{} answered {reply_code}", store.name()),
+        None => format!("{} answered with status {status}", store.name()),
+    };
+    let code = classify(status, reply_code);
     let message = match reply_code {
-        "NoSuchBucket" => "there is no such bucket. Create it".to_owned(),
-        "NoSuchKey" => "there is no such object".to_owned(),
-        _ if code == Code::Busy => format!("S3 answered {reply_code}"),
-        _ => format!("S3 answered {reply_code}. Check the endpoint, the region, the keys and their rights"),
+        Some("NoSuchBucket") => "there is no such bucket. Create it".to_owned(),
+        Some("ContainerNotFound") => "there is no such container. Create it".to_owned(),
+        _ if code == Code::NotFound => "there is no such object".to_owned(),
+        _ if code == Code::Busy => answer,
+        _ if store == Store::S3 => format!("{answer}. Check the endpoint, the region, the keys and their rights"),
+        _ => format!("{answer}. Check the endpoint, the login and its rights"),
     };
     Error::new(code, message)
 }
 
-/// Whether S3 has answered with an error that other keys might not get.
+/// Whether the store has answered with an error that other keys might not get.
 pub fn is_refusal(cause: &object_store::Error) -> bool {
-    reply_code(cause).is_some_and(|reply_code| classify(reply_code) != Code::NotFound) && !is_busy(cause)
+    let Some(status) = status(cause) else { return false };
+    let code = classify(status, element(cause, "Code"));
+    matches!(status, 400 | 401 | 403) && !matches!(code, Code::Busy | Code::NotFound) && !is_wrong_region(cause)
 }
 
-/// Each store has error codes of its own for a fault that passes, but they agree on the HTTP status.
-fn is_busy(cause: &object_store::Error) -> bool {
-    let status = find_cause::<RetryError>(cause).and_then(RetryError::status);
-    status.is_some_and(|status| matches!(status.as_u16(), 408 | 429 | 500 | 502..=599))
+/// The HTTP status of the reply, if there was one.
+pub fn status(cause: &object_store::Error) -> Option<u16> {
+    find_cause::<RetryError>(cause)?.status().map(|status| status.as_u16())
 }
 
-/// The error code in the XML body of S3's reply, such as `AccessDenied`.
-fn reply_code(cause: &object_store::Error) -> Option<&str> {
+/// The word in an element of the reply's XML body, such as `AccessDenied` in `Code`.
+fn element<'a>(cause: &'a object_store::Error, name: &str) -> Option<&'a str> {
     let body = find_cause::<RetryError>(cause)?.body()?;
-    let (_, rest) = body.split_once("<Code>")?;
-    let (code, _) = rest.split_once("</Code>")?;
-    Some(code)
+    let (_, rest) = body.split_once(format!("<{name}>").as_str())?;
+    let (word, _) = rest.split_once('<')?;
+    let is_word = word.chars().all(|character| character.is_ascii_alphanumeric() || ".-_".contains(character));
+    is_word.then_some(word)
 }
 
-fn classify(reply_code: &str) -> Code {
-    match reply_code {
+fn classify(status: u16, reply_code: Option<&str>) -> Code {
+    // Each store has error codes of its own for a fault that passes, but they agree on the HTTP status.
+    if matches!(status, 408 | 429 | 500 | 502..=599) {
+        return Code::Busy;
+    }
+    match reply_code.unwrap_or_default() {
         "InternalError" | "ServiceUnavailable" | "SlowDown" | "RequestTimeout" | "OperationAborted" => Code::Busy,
         // The next try gets a new token.
         "ExpiredToken" => Code::Busy,
-        "NoSuchBucket" | "NoSuchKey" => Code::NotFound,
-        "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "InvalidToken" => Code::LoginRefused,
+        "NoSuchBucket" | "NoSuchKey" | "ContainerNotFound" | "BlobNotFound" => Code::NotFound,
+        "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "InvalidToken" | "AuthenticationFailed" => Code::LoginRefused,
         "AccessDenied" => Code::PermissionDenied,
+        "" if status == 404 => Code::NotFound,
+        _ if status == 401 => Code::LoginRefused,
+        _ if status == 403 => Code::PermissionDenied,
         _ => Code::ServerRefused,
     }
 }
 
-/// Handles a request that got no reply, or a reply with no body, as that to a HEAD request is.
-fn failure_without_code(cause: &object_store::Error) -> Error {
+/// S3 redirects to nowhere if it is asked in another region than the bucket's, and refuses a signature that was made
+/// for another region than its own.
+fn is_wrong_region(cause: &object_store::Error) -> bool {
+    // The client keeps no status for such a redirect, and its only other error without one is that of the connection.
+    let is_bare_redirect = find_cause::<RetryError>(cause).is_some()
+        && status(cause).is_none()
+        && find_cause::<HttpError>(cause).is_none();
+    match element(cause, "Code") {
+        Some("PermanentRedirect" | "IllegalLocationConstraintException" | "InvalidRegion") => true,
+        Some("AuthorizationHeaderMalformed") => element(cause, "Region").is_some(),
+        _ => is_bare_redirect,
+    }
+}
+
+fn wrong_region(cause: &object_store::Error) -> Error {
+    let region = element(cause, "Region").map_or("another region".to_owned(), |name| format!("region {name:.40}"));
+    let message = format!(
+        "the bucket is in {region}. Set its region in `catalog.properties.client.region` for tables, in \
+         `state.s3.region` for the state, or in AWS_REGION"
+    );
+    Error::new(Code::ServerSetting, message)
+}
+
+fn failure_without_reply(store: Store, cause: &object_store::Error) -> Error {
+    let name = store.name();
+    let reason = root_cause(cause);
+    // The HTTP client has no kind of error for this, and its TLS library differs between systems.
+    if reason.contains("certificate verify failed") {
+        let message = format!(
+            "the certificate of {name} is not trusted, or is for another host. Name its authority in SSL_CERT_FILE"
+        );
+        return Error::new(Code::Tls, message);
+    }
+
     let code = match cause {
         object_store::Error::Generic { .. } => {
-            return Error::new(Code::Unreachable, format!("S3 did not answer: {}", root_cause(cause)));
+            return Error::new(Code::Unreachable, format!("{name} did not answer: {reason}"));
         }
         object_store::Error::NotFound { .. } => Code::NotFound,
         object_store::Error::PermissionDenied { .. } => Code::PermissionDenied,

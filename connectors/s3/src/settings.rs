@@ -1,17 +1,17 @@
-//! The options that say how to reach S3, and the client that is built from them.
+//! The options that say how to reach S3 and the other stores, and the clients that are built from them.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::{ClientConfigKey, RetryConfig};
-use pipeline_api::{Code, Error, Options, Problem, Result, Secret};
+use object_store::{ClientConfigKey, ObjectStore};
+use pipeline_api::{Options, Problem, Result, Secret};
+use pipeline_aws::AwsLogin;
 
-use crate::address::is_web_address;
+use crate::address::{BucketAddress, Store, is_web_address};
+use crate::azure::AzureSettings;
+use crate::client::{Properties, check_characters, retries, unusable};
 use crate::encryption::Encryption;
-
-/// The client gives up soon, because recovery tries again for as long as it takes and tells the user that it does.
-const MOST_RETRIES: usize = 3;
-const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
+use crate::google::GoogleSettings;
 
 /// The client's settings that say where the server is.
 const ADDRESS_KEYS: [AmazonS3ConfigKey; 4] = [
@@ -21,7 +21,11 @@ const ADDRESS_KEYS: [AmazonS3ConfigKey; 4] = [
     AmazonS3ConfigKey::DefaultRegion,
 ];
 
-/// A setting that is absent comes from the `AWS_*` variables. Keys that are absent there too come from the machine's role.
+/// The client's settings that say how the server is to encrypt. object_store exports no type that names them.
+const ENCRYPTION_KEYS: [&str; 4] =
+    ["aws_server_side_encryption", "aws_sse_kms_key_id", "aws_sse_bucket_key_enabled", "aws_sse_customer_key_base64"];
+
+/// A setting for S3 that is absent comes from the `AWS_*` variables. [`AwsLogin`] finds keys that are absent.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct S3Settings {
     pub endpoint: Option<String>,
@@ -29,7 +33,13 @@ pub struct S3Settings {
     pub access_key: Option<Secret>,
     pub secret_key: Option<Secret>,
     pub session_token: Option<Secret>,
+    pub profile: Option<String>,
+    pub role_arn: Option<String>,
+    pub role_session_name: Option<String>,
+    pub external_id: Option<String>,
     pub encryption: Option<Encryption>,
+    pub azure: AzureSettings,
+    pub google: GoogleSettings,
 }
 
 impl S3Settings {
@@ -51,10 +61,64 @@ impl S3Settings {
         }
     }
 
-    /// Builds a client for one bucket. The client connects when it is first used.
+    /// Whether a property from a catalog can change these settings.
+    pub fn is_storage_property(name: &str) -> bool {
+        name == "client.region" || ["s3.", "adls.", "gcs."].iter().any(|prefix| name.starts_with(*prefix))
+    }
+
+    /// Adds what a catalog says about encryption, Azure and Google. Encryption that it asks for wins over the file's.
+    pub fn add_catalog_properties(&mut self, properties: &Properties) -> Result<()> {
+        // Keys from a catalog are for S3 itself, and not for assuming the file's role.
+        if properties.contains_key("s3.access-key-id") {
+            self.role_arn = None;
+        }
+        let sse_type = properties.get("s3.sse.type").map(String::as_str);
+        if let Some(encryption) = Encryption::from_iceberg(sse_type, properties.get("s3.sse.key").cloned())? {
+            self.encryption = Some(encryption);
+        }
+        self.azure.add_catalog_properties(properties);
+        self.google.add_catalog_properties(properties);
+        Ok(())
+    }
+
+    /// Whether the keys for a store were issued for a while only, so that a refusal may mean that they have expired.
+    pub fn has_expiring_keys(&self, store: Store) -> bool {
+        match store {
+            Store::S3 => self.session_token.is_some(),
+            Store::Azure => self.azure.has_vended_token,
+            Store::Google => self.google.has_vended_token,
+        }
+    }
+
+    /// Who these settings say to be on AWS.
+    pub fn login(&self) -> AwsLogin {
+        let text = |secret: &Option<Secret>| secret.as_ref().map(|secret| secret.expose().to_owned());
+        AwsLogin {
+            access_key_id: text(&self.access_key),
+            secret_access_key: text(&self.secret_key),
+            session_token: text(&self.session_token),
+            profile: self.profile.clone(),
+            role_arn: self.role_arn.clone(),
+            role_session_name: self.role_session_name.clone(),
+            external_id: self.external_id.clone(),
+            region: self.region.clone(),
+            sts_endpoint: None,
+        }
+    }
+
+    /// Builds a client for one bucket, in any store. The client connects when it is first used.
+    pub fn open(&self, bucket: &BucketAddress) -> Result<Arc<dyn ObjectStore>> {
+        let client: Arc<dyn ObjectStore> = match bucket.store {
+            Store::S3 => Arc::new(self.client(&bucket.name)?),
+            Store::Azure => self.azure.client(&bucket.name)?,
+            Store::Google => Arc::new(self.google.client(&bucket.name)?),
+        };
+        Ok(client)
+    }
+
+    /// Builds a client for one bucket on S3.
     pub fn client(&self, bucket: &str) -> Result<AmazonS3> {
-        let retry = RetryConfig { max_retries: MOST_RETRIES, retry_timeout: RETRY_TIMEOUT, ..RetryConfig::default() };
-        let builder = self.apply(self.builder_from_environment())?.with_bucket_name(bucket).with_retry(retry);
+        let builder = self.apply(self.builder_from_environment())?.with_bucket_name(bucket).with_retry(retries());
         tracing::debug!(
             "using S3 bucket {bucket} at {}, with keys from the {}",
             self.endpoint.as_deref().unwrap_or("the default endpoint"),
@@ -65,9 +129,7 @@ impl S3Settings {
             Some(encryption) => encryption.apply(builder).and_then(AmazonS3Builder::build),
             None => builder.build(),
         };
-        client.map_err(|cause| {
-            Error::new(Code::InvalidFile, format!("the settings for bucket {bucket} do not work: {cause}"))
-        })
+        client.map_err(|cause| unusable(bucket, cause))
     }
 
     fn builder_from_environment(&self) -> AmazonS3Builder {
@@ -76,9 +138,13 @@ impl S3Settings {
             return environment;
         }
 
-        // A token in the environment belongs to other keys, so only the address is taken from there.
+        // A token in the environment belongs to other keys, so only the address and encryption are taken from there.
+        let mut keys = ADDRESS_KEYS.to_vec();
+        if self.encryption.is_none() {
+            keys.extend(ENCRYPTION_KEYS.iter().filter_map(|name| name.parse::<AmazonS3ConfigKey>().ok()));
+        }
         let mut builder = AmazonS3Builder::new();
-        for key in ADDRESS_KEYS {
+        for key in keys {
             if let Some(value) = environment.get_config_value(&key) {
                 builder = builder.with_config(key, value);
             }
@@ -103,19 +169,19 @@ impl S3Settings {
             }
         }
 
+        // Keys in the file have nothing to do with the default profile, so its region does not apply to them.
+        if self.access_key.is_none() || self.profile.is_some() || self.role_arn.is_some() {
+            let login = self.login();
+            builder = builder.with_credentials(login.credentials()?);
+            if let Some(region) = login.region() {
+                builder = builder.with_region(region);
+            }
+        }
+
         for (key, _) in settings {
-            check_characters(&builder, key)?;
+            let value = builder.get_config_value(&key).unwrap_or_default();
+            check_characters(&format!("the S3 setting {}", key.as_ref()), &value)?;
         }
         Ok(builder)
     }
-}
-
-/// The settings go into HTTP headers, where the client would panic on a character that is not printable ASCII.
-fn check_characters(builder: &AmazonS3Builder, key: AmazonS3ConfigKey) -> Result<()> {
-    let value = builder.get_config_value(&key).unwrap_or_default();
-    if value.chars().all(|character| character.is_ascii_graphic()) {
-        return Ok(());
-    }
-    let message = format!("the S3 setting {} has a space, a line break or an unusual character in it", key.as_ref());
-    Err(Error::new(Code::InvalidFile, message))
 }

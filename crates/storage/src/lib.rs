@@ -3,9 +3,11 @@
 mod bucket;
 mod local;
 mod location;
-mod s3;
+mod options;
+mod remote;
 
 pub use bucket::Bucket;
 pub use local::{PARTIAL, blocking, create_folder, sync_name, unless_missing};
 pub use location::Location;
+pub use options::read_bucket_options;
 pub use pipeline_s3::S3Settings;

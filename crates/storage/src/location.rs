@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pipeline_core::{Error, Result};
-use pipeline_s3::S3Settings;
+use pipeline_s3::{BucketAddress, LOCATION_FORMS, S3Settings};
 
 use crate::bucket::Bucket;
 use crate::local::{PARTIAL, create_durably, unless_missing};
-use crate::s3::S3Bucket;
+use crate::remote::RemoteBucket;
 
 #[derive(Clone)]
 pub enum Location {
@@ -22,17 +22,16 @@ pub enum Location {
 impl Location {
     /// `folder` is where a relative path starts.
     pub fn parse(text: &str, folder: &Path, settings: &S3Settings) -> Result<Self, String> {
-        let advice = || "name a local path, or s3://BUCKET/PREFIX".to_owned();
-        let Some((name, prefix)) = pipeline_s3::split(text) else {
+        let advice = || format!("name a local path, or {LOCATION_FORMS}");
+        let Some((address, prefix)) = BucketAddress::parse(text) else {
             let path = text.strip_prefix("file://").or(text.strip_prefix("file:")).unwrap_or(text);
             let is_path = !path.contains("://") && !path.trim().is_empty();
             return is_path.then(|| Self::Local(folder.join(path).components().collect())).ok_or_else(advice);
         };
-        let is_plain = |character: char| character.is_ascii_alphanumeric() || ".-_".contains(character);
-        if name.is_empty() || !name.chars().all(is_plain) || object_store::path::Path::parse(prefix).is_err() {
+        if !address.is_valid() || object_store::path::Path::parse(prefix).is_err() {
             return Err(advice());
         }
-        let root = Self::Remote { bucket: Arc::new(S3Bucket::new(name, settings)), key: String::new() };
+        let root = Self::Remote { bucket: Arc::new(RemoteBucket::new(address, settings)), key: String::new() };
         Ok(prefix.split('/').filter(|part| !part.is_empty()).fold(root, |parent, part| parent.join(part)))
     }
 
@@ -140,7 +139,9 @@ mod tests {
         assert_eq!(shown("./state").as_deref(), Some("here/state"));
         assert_eq!(shown("file:///state").as_deref(), Some("/state"));
         assert_eq!(shown("s3a://lake/a/b/").as_deref(), Some("s3://lake/a/b"));
-        for wrong in ["", "gs://lake/a", "s3://", "s3://key:secret@lake/a", "s3://lake/../a"] {
+        assert_eq!(shown("gs://lake/a").as_deref(), Some("gs://lake/a"));
+        assert_eq!(shown("abfs://lake@shop.example/a").as_deref(), Some("abfss://lake@shop.example/a"));
+        for wrong in ["", "ftp://lake/a", "abfss://lake/a", "s3://", "s3://key:secret@lake/a", "s3://lake/../a"] {
             assert_eq!(shown(wrong), None, "{wrong}");
         }
     }

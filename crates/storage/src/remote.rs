@@ -1,12 +1,11 @@
-//! An S3 bucket behind blocking calls.
+//! A bucket in an object store, behind blocking calls.
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
-use object_store::aws::AmazonS3;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
 use pipeline_core::{Code, Error, Result};
-use pipeline_s3::S3Settings;
+use pipeline_s3::{BucketAddress, S3Settings};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::bucket::Bucket;
@@ -16,36 +15,38 @@ use crate::local::blocking;
 static RUNTIME: LazyLock<std::io::Result<Runtime>> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build());
 
-pub struct S3Bucket {
-    name: String,
+pub struct RemoteBucket {
+    address: BucketAddress,
     settings: S3Settings,
-    client: OnceLock<Result<AmazonS3>>,
+    client: OnceLock<Result<Arc<dyn ObjectStore>>>,
 }
 
-impl S3Bucket {
+impl RemoteBucket {
     /// The client connects when it is first used.
-    pub fn new(name: &str, settings: &S3Settings) -> Self {
-        Self { name: name.to_owned(), settings: settings.clone(), client: OnceLock::new() }
+    pub fn new(address: BucketAddress, settings: &S3Settings) -> Self {
+        Self { address, settings: settings.clone(), client: OnceLock::new() }
     }
 
     fn call<T>(
         &self,
         action: &str,
         key: &str,
-        call: impl AsyncFnOnce(&AmazonS3, &Path) -> object_store::Result<T>,
+        call: impl AsyncFnOnce(&Arc<dyn ObjectStore>, &Path) -> object_store::Result<T>,
     ) -> Result<T> {
         let runtime =
             RUNTIME.as_ref().map_err(|cause| Error::new(Code::Io, format!("cannot start threads: {cause}")))?;
-        let client = self.client.get_or_init(|| self.settings.client(&self.name)).as_ref().map_err(Error::clone)?;
+        let client = self.client.get_or_init(|| self.settings.open(&self.address)).as_ref().map_err(Error::clone)?;
         tracing::trace!("{action} {}{key}", self.url());
         let outcome = blocking(|| runtime.block_on(async { call(client, &Path::parse(key)?).await }));
-        outcome.map_err(|cause| pipeline_s3::failure(&cause).within(format!("cannot {action} {}{key}", self.url())))
+        outcome.map_err(|cause| {
+            pipeline_s3::failure(self.address.store, &cause).within(format!("cannot {action} {}{key}", self.url()))
+        })
     }
 }
 
-impl Bucket for S3Bucket {
+impl Bucket for RemoteBucket {
     fn url(&self) -> String {
-        format!("s3://{}", self.name)
+        self.address.url()
     }
 
     fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
@@ -56,7 +57,7 @@ impl Bucket for S3Bucket {
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<bool> {
-        self.call("write", key, async |client, path| pipeline_s3::create(client, path, bytes).await)
+        self.call("write", key, async |client, path| pipeline_s3::create(&**client, path, bytes).await)
     }
 
     fn replace(&self, key: &str, bytes: &[u8]) -> Result<()> {

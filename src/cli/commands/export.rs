@@ -33,7 +33,7 @@ pub struct Arguments {
     /// For Kubernetes: how many pods the work is split among
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(Shard::MOST)))]
     shards: Option<u32>,
-    /// For Kubernetes: the savepoint on S3 that the pods start from
+    /// For Kubernetes: the savepoint in a bucket that the pods start from
     #[arg(long, short = 's', value_name = "PATH")]
     from_savepoint: Option<String>,
 }
@@ -45,9 +45,9 @@ impl Arguments {
         {
             return Err("`--image`, `--shards` and `--from-savepoint` go with `--to kubernetes`");
         }
-        let is_on_s3 = |path: &str| pipeline_s3::split(path).is_some_and(|(bucket, _)| !bucket.is_empty());
-        if self.from_savepoint.as_ref().is_some_and(|path| !is_on_s3(path)) {
-            return Err("a pod can only read a savepoint at s3://BUCKET/PREFIX");
+        let is_in_bucket = |path: &str| pipeline_s3::split(path).is_some_and(|(bucket, _)| !bucket.is_empty());
+        if self.from_savepoint.as_ref().is_some_and(|path| !is_in_bucket(path)) {
+            return Err("a pod can only read a savepoint in a bucket, such as s3://BUCKET/PREFIX");
         }
         if self.image.as_ref().is_some_and(|image| image.is_empty() || image.contains(char::is_whitespace)) {
             return Err("`--image` takes a name such as images.example.com/pipeline:1");

@@ -10,7 +10,7 @@ use super::contract::Catalog;
 use super::hadoop::HadoopCatalog;
 use super::rest::{RestCatalog, RestConfig};
 use super::sql::{Database, JdbcLogin, PostgresDatabase, PostgresUrl, SqlCatalog, SqliteDatabase, WhenMissing};
-use crate::storage::TableStorage;
+use crate::storage::{TableStorage, read_cloud_options};
 
 pub const WAREHOUSE: &str = "catalog.properties.warehouse";
 const TYPE: &str = "catalog.properties.type";
@@ -146,6 +146,7 @@ fn read_s3(options: &mut Options) -> S3Settings {
         "catalog.properties.s3.secret-access-key",
     ];
     let settings = S3Settings { session_token, ..S3Settings::read(options, keys) };
+    let settings = read_cloud_options(options, settings);
 
     // These tune the Java library, and mean nothing here.
     options.ignore(&[
@@ -185,12 +186,9 @@ fn read_warehouse(options: &mut Options) -> PathBuf {
         && text.contains("://")
         && !text.starts_with("file:")
     {
-        if pipeline_s3::split(text).is_none() {
-            let problem = Problem::error("the warehouse is on a kind of storage that this release cannot write");
-            options.report(
-                WAREHOUSE,
-                problem.fix("name a local folder, or s3://BUCKET/PREFIX on S3 or a store with its API"),
-            );
+        if !pipeline_s3::BucketAddress::parse(text).is_some_and(|(bucket, _)| bucket.is_valid()) {
+            let problem = Problem::error("the warehouse is not a location that this release can write");
+            options.report(WAREHOUSE, problem.fix(format!("name a local folder, or {}", pipeline_s3::LOCATION_FORMS)));
             return PathBuf::new();
         }
         return text.trim_end_matches('/').into();

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use pipeline_api::{Error, Result};
 
-/// A file in a folder, whether on the disk or on S3.
+/// A file in a folder, whether on the disk or in a bucket.
 pub struct FolderEntry {
     pub name: String,
     pub written_at: SystemTime,
@@ -19,7 +19,7 @@ pub fn local_path(location: &str) -> &Path {
     Path::new(location.strip_prefix("file://").or(location.strip_prefix("file:")).unwrap_or(location))
 }
 
-/// Makes a file outlast a power cut, together with its name in this many folders above it. A file on S3 needs nothing.
+/// Makes a file outlast a power cut, together with its name in this many folders above it. An object needs nothing.
 pub fn sync_with_folders(location: &str, folders: usize) -> Result<()> {
     if pipeline_s3::split(location).is_some() {
         return Ok(());

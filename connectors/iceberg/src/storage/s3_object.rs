@@ -1,4 +1,4 @@
-//! The requests for one object on S3.
+//! The requests for one object in a bucket, in any store.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use object_store::buffered::BufWriter;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use pipeline_api::{Code, Error};
+use pipeline_s3::Store;
 use tokio::io::AsyncWriteExt;
 
 use super::local::FolderEntry;
@@ -23,11 +24,12 @@ const PART_BYTES: usize = 8 << 20;
 const MOST_CONCURRENT_PARTS: usize = 2;
 
 pub struct S3Object {
+    pub store: Store,
     pub client: Arc<dyn ObjectStore>,
     pub key: Path,
     /// The whole URL, for messages.
     pub location: String,
-    /// The client's keys come with a session token, so they expire.
+    /// The client's keys were issued for a while only.
     pub has_expiring_keys: bool,
 }
 
@@ -37,7 +39,7 @@ pub fn parse_key(location: &str, key: &str) -> Result<Path> {
 
 impl S3Object {
     pub async fn exists(&self) -> Result<bool> {
-        match self.client.head(&self.key).await {
+        match pipeline_s3::head(&*self.client, &self.key).await {
             Ok(_) => Ok(true),
             Err(object_store::Error::NotFound { .. }) => Ok(false),
             Err(cause) => Err(self.failure(cause)),
@@ -45,7 +47,7 @@ impl S3Object {
     }
 
     pub async fn metadata(&self) -> Result<FileMetadata> {
-        let found = self.client.head(&self.key).await.map_err(|cause| self.failure(cause))?;
+        let found = pipeline_s3::head(&*self.client, &self.key).await.map_err(|cause| self.failure(cause))?;
         Ok(FileMetadata { size: found.size })
     }
 
@@ -94,7 +96,7 @@ impl S3Object {
     }
 
     fn failure(&self, cause: object_store::Error) -> iceberg::Error {
-        let mut error = pipeline_s3::failure(&cause);
+        let mut error = pipeline_s3::failure(self.store, &cause);
         // The keys may have expired, and recovery gets new ones.
         if self.has_expiring_keys && pipeline_s3::is_refusal(&cause) {
             error = Error::new(Code::Busy, error.message());

@@ -1,4 +1,4 @@
-//! The storage that the Iceberg crate calls. A location decides whether a call goes to the local disk or to S3.
+//! The storage that the Iceberg crate calls. A location decides whether a call goes to the disk or to a bucket.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -16,7 +16,7 @@ use iceberg::io::{
 };
 use object_store::ObjectStore;
 use pipeline_api::{Code, Error, lock};
-use pipeline_s3::S3Settings;
+use pipeline_s3::{BucketAddress, S3Settings};
 use serde::{Deserialize, Serialize};
 
 use super::avro_names;
@@ -25,7 +25,7 @@ use super::log_name::log_name;
 use super::s3_object::{S3Object, parse_key};
 use crate::error::{OrCode, wrap};
 
-/// Clones share their S3 settings. The Iceberg crate demands that this be serializable, but nothing serializes it.
+/// Clones share their settings. The Iceberg crate demands that this be serializable, but nothing serializes it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct TableStorage {
     #[serde(skip)]
@@ -36,7 +36,7 @@ pub struct TableStorage {
 struct Buckets {
     settings: S3Settings,
     /// The client of each bucket that has been used with these settings.
-    clients: HashMap<String, Arc<dyn ObjectStore>>,
+    clients: HashMap<BucketAddress, Arc<dyn ObjectStore>>,
 }
 
 impl fmt::Debug for Buckets {
@@ -46,10 +46,10 @@ impl fmt::Debug for Buckets {
 }
 
 impl Buckets {
-    fn client(&mut self, bucket: &str) -> pipeline_api::Result<Arc<dyn ObjectStore>> {
-        let client = match self.clients.entry(bucket.to_owned()) {
+    fn client(&mut self, bucket: &BucketAddress) -> pipeline_api::Result<Arc<dyn ObjectStore>> {
+        let client = match self.clients.entry(bucket.clone()) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Arc::new(self.settings.client(bucket)?)),
+            Entry::Vacant(entry) => entry.insert(self.settings.open(bucket)?),
         };
         Ok(client.clone())
     }
@@ -94,19 +94,21 @@ impl TableStorage {
 
     /// Returns `None` for a local path.
     fn object(&self, path: &str) -> Result<Option<S3Object>> {
-        let Some((bucket, key)) = pipeline_s3::split(path) else {
+        let Some((bucket, key)) = BucketAddress::parse(path) else {
             if local_path(path).is_absolute() {
                 return Ok(None);
             }
-            return Err(wrap(path, Error::new(Code::UnsupportedTable, "only local files and S3 are supported")));
+            let message = "only local files, S3, Azure Storage and Google Cloud Storage are supported";
+            return Err(wrap(path, Error::new(Code::UnsupportedTable, message)));
         };
 
         let mut buckets = lock(&self.buckets);
         Ok(Some(S3Object {
-            client: buckets.client(bucket).map_err(|error| wrap(path, error))?,
+            store: bucket.store,
+            client: buckets.client(&bucket).map_err(|error| wrap(path, error))?,
             key: parse_key(path, key)?,
             location: path.to_owned(),
-            has_expiring_keys: buckets.settings.session_token.is_some(),
+            has_expiring_keys: buckets.settings.has_expiring_keys(bucket.store),
         }))
     }
 }
@@ -122,7 +124,7 @@ pub async fn discard(io: &FileIO, path: &str) {
     }
 }
 
-/// Does as [`discard`] where nothing can be awaited. On S3, the process may end first.
+/// Does as [`discard`] where nothing can be awaited. In a bucket, the process may end first.
 pub fn discard_on_drop(io: &FileIO, path: &str) {
     if pipeline_s3::split(path).is_none() {
         let _ = std::fs::remove_file(super::local_path(path));

@@ -38,20 +38,38 @@ pub const PIPELINE: KeyHelp = &[
     ),
     (
         "state.dir",
-        "Where checkpoints are kept: a local folder, or `s3://BUCKET/PREFIX`. The default is `.pipeline/NAME`, \
+        "Where checkpoints are kept: a local folder, `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX` or \
+         `abfss://CONTAINER@ACCOUNT.dfs.core.windows.net/PREFIX`. The default is `.pipeline/NAME`, \
          beside the file. Keep it, or a savepoint of it.",
     ),
     ("state.s3.endpoint", "The address of the S3 service for the state and for savepoints, if it is not Amazon's."),
     ("state.s3.region", "The region of the bucket for the state and for savepoints."),
     (
         "state.s3.access-key-id",
-        "The access key for the state and for savepoints. Without it, the `AWS_*` variables and then the machine's \
-         role apply.",
+        "The access key for the state and for savepoints. Without it, the `AWS_*` variables, the AWS profile \
+         and then the machine's role apply.",
     ),
     ("state.s3.secret-access-key", "The secret of the S3 access key."),
+    ("state.s3.profile", "The AWS profile for the state and for savepoints, in place of `AWS_PROFILE`."),
+    ("state.s3.assume-role.arn", "An AWS role to assume for the state and for savepoints."),
+    ("state.s3.assume-role.external-id", "The external id that the role's trust policy asks for."),
+    ("state.adls.auth.shared-key.account.name", "The Azure storage account that the shared key is for."),
+    (
+        "state.adls.auth.shared-key.account.key",
+        "That account's shared key. With no login in the file, the `AZURE_*` variables and then the machine's \
+         managed identity apply.",
+    ),
+    ("state.adls.token", "A fixed OAuth token for Azure Storage."),
+    ("state.adls.sas-token.", "A shared access signature, after the name or the host of its Azure account."),
+    ("state.adls.connection-string.", "An endpoint or a connection string, after the name or the host of its account."),
+    ("state.gcs.service.host", "The address of Google Cloud Storage, if it is not the usual one."),
+    (
+        "state.gcs.oauth2.token",
+        "A fixed OAuth token for Google Cloud Storage. Without it, Google's application default credentials apply.",
+    ),
     (
         "checkpoint.interval",
-        "How often the sinks commit. The default is `100ms`, or `1s` with state on S3, or `10s` with an Iceberg \
+        "How often the sinks commit. The default is `100ms`, or `1s` with state in a bucket, or `10s` with an Iceberg \
          sink. During a snapshot or a long backlog, they commit at most once a second.",
     ),
     (

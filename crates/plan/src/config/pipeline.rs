@@ -25,7 +25,7 @@ pub struct Pipeline {
     pub state: Location,
     /// The file's folder, if both the name and the state follow from the file's own name.
     pub unnamed_in: Option<PathBuf>,
-    /// How to reach S3, for the state and for savepoints.
+    /// How to reach a bucket, for the state and for savepoints.
     pub s3: S3Settings,
     pub listen: Option<SocketAddr>,
     /// How long there may be work and no progress before the run counts as unhealthy.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pipeline_api::{KeyKind, MemoryBudget, Options, Place, Problem, Warning, did_you_mean};
 use pipeline_expressions::Zone;
-use pipeline_storage::{Location, S3Settings};
+use pipeline_storage::{Location, S3Settings, read_bucket_options};
 
 use super::help;
 use super::pipeline::DeadLetterTable;
@@ -53,8 +53,7 @@ impl Settings {
             options.report("name", problem);
         }
 
-        let s3_keys = ["state.s3.endpoint", "state.s3.region", "state.s3.access-key-id", "state.s3.secret-access-key"];
-        let s3 = S3Settings::read(options, s3_keys);
+        let s3 = read_bucket_options(options);
         let state = options.parsed("state.dir", KeyKind::Text, |text| Location::parse(text, folder, &s3));
         let title = options.text_where("name", is_usable_title, NAME_RULE);
         let listen = options.parsed("http.listen", KeyKind::Text, parse_address);

@@ -50,7 +50,9 @@ fn syntax_problem(error: &serde_saphyr::Error, text: &str) -> Problem {
     }
 
     let line = text.lines().nth(place.line as usize - 1).unwrap_or_default();
-    let may_hold_secret = ["password", "secret", "token", "jaas"].iter().any(|word| line.to_lowercase().contains(word));
+    let may_hold_secret = ["password", "secret", "token", "jaas", "adls.", "sse.key"]
+        .iter()
+        .any(|word| line.to_lowercase().contains(word));
     let problem = if matches!(error, serde_saphyr::Error::DuplicateMappingKey { .. }) {
         let key = line.trim_start_matches([' ', '-']).split(':').next().unwrap_or_default();
         Problem::error(format!("`{key}` is given twice")).fix("remove one of them")
