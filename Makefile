@@ -33,9 +33,9 @@ test:
 	cargo test --locked --workspace
 	$(PYTHON) -m pytest -q -n 3
 
-# Also PostgreSQL 14, 17 and 18, MariaDB, Debezium, Spark, Flink, Kubernetes, a browser, Prometheus, the Compose file, Wagtail and an upgrade from the release.
+# Also PostgreSQL 14, 17 and 18, MariaDB, Azurite, Debezium, Spark, Flink, Kubernetes, a browser, Prometheus, the Compose file, Wagtail and an upgrade from the release.
 test-all: test
-	@scripts/setup postgres-14 postgres-17 postgres-18 mysql-9.6 mariadb browser prometheus compose debezium spark flink kubernetes actionlint python-spark released wagtail
+	@scripts/setup postgres-14 postgres-17 postgres-18 mysql-9.6 mariadb azure browser prometheus compose debezium spark flink kubernetes actionlint python-spark released wagtail
 	$(PYTHON) -m pytest -q -n 3 -m heavy
 
 # SEED=N replays one schedule, and SCHEDULES=N runs another number of them.

@@ -1,5 +1,6 @@
 """Throwaway servers on loopback, run from the programs that scripts/setup has put under .tools/."""
 
+from .azure import Azure
 from .common import ROOT, TOOLS, free_port, wait_for
 from .connect import Connect
 from .flink import FlinkJob
@@ -14,6 +15,7 @@ __all__ = [
     "ROOT",
     "S3",
     "TOOLS",
+    "Azure",
     "Connect",
     "Controller",
     "Etcd",
