@@ -67,9 +67,9 @@ def route_to(pipeline, name):
 @on_each_metastore
 def test_names_are_put_in_lower_case_and_those_that_cannot_be_held_are_refused(db, pipeline, metastore):
     route_to(pipeline, f"{db.namespace}.order-lines")
-    assert "letters, digits and `_`" in pipeline.refusal()
+    assert "letters, digits and `_`" in pipeline.command("validate", "--connect").stdout
     route_to(pipeline, f"eu.{db.namespace}.orders")
-    assert "one level of namespaces" in pipeline.refusal()
+    assert "one level of namespaces" in pipeline.command("validate", "--connect").stdout
     route_to(pipeline, f"{db.namespace.upper()}.Orders")
     pipeline.catch_up()
     assert pipeline.iceberg_rows("orders") == db.rows("t")

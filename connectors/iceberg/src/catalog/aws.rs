@@ -1,52 +1,19 @@
 //! Signs the requests to a catalog on AWS, by Signature Version 4.
 
-use std::collections::HashMap;
-use std::fmt;
-
 use object_store::aws::{AwsAuthorizer, AwsCredentialProvider};
 use object_store::client::{HttpRequest, HttpRequestBody};
-use pipeline_api::{Code, Error, Options, Result};
+use pipeline_api::{Code, Error, Result};
 use pipeline_aws::AwsLogin;
 
 use crate::error::OrCode;
 
-const PREFIX: &str = "catalog.properties.";
-const LOGIN_KEYS: [&str; 9] = [
-    "catalog.properties.client.region",
-    "catalog.properties.client.profile",
-    "catalog.properties.client.assume-role.arn",
-    "catalog.properties.client.assume-role.external-id",
-    "catalog.properties.client.assume-role.region",
-    "catalog.properties.client.assume-role.session-name",
-    "catalog.properties.s3.access-key-id",
-    "catalog.properties.s3.secret-access-key",
-    "catalog.properties.s3.session-token",
-];
-
-/// Who the pipeline is to a catalog on AWS. Unless the catalog has keys of its own, that is who it is to S3.
-pub fn read_login(options: &mut Options) -> AwsLogin {
-    let mut properties = HashMap::new();
-    for key in LOGIN_KEYS {
-        if let Some(value) = options.secret(key) {
-            properties.insert(key[PREFIX.len()..].to_owned(), value.expose().to_owned());
-        }
-    }
-    AwsLogin::from_iceberg_properties(&properties)
-}
-
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct SigningConfig {
     pub login: AwsLogin,
     /// The service's name in signatures, such as `glue`.
     pub service: String,
     /// Without it, the login's region applies.
     pub region: Option<String>,
-}
-
-impl fmt::Debug for SigningConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "signatures for {}", self.service)
-    }
 }
 
 pub struct AwsSigner {

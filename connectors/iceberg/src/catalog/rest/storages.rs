@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use pipeline_api::{Code, Error, Result, Secret, TableId, lock};
-use pipeline_s3::{Encryption, S3Settings, is_web_address};
+use pipeline_s3::{S3Settings, is_web_address};
 use url::Url;
 
 use super::client::RestClient;
@@ -68,7 +68,7 @@ impl Storages {
     /// The storage of a table that has just been loaded from `table_url`.
     pub fn for_table(&self, id: &TableId, table_url: Url, loaded: &LoadReply) -> Result<TableStorage> {
         let given = loaded.properties();
-        let has_own_settings = given.keys().any(|name| name.starts_with("s3.") || name == "client.region");
+        let has_own_settings = given.keys().any(|name| S3Settings::is_storage_property(name));
         let temporary_keys = TemporaryKeys::read(&given);
         let mut properties = self.properties.clone();
         properties.extend(given);
@@ -127,7 +127,11 @@ impl Storages {
     ) -> Result<Option<SigningService>> {
         let is_offered = loaded.remote_signing_config.is_some()
             || properties.get("s3.remote-signing-enabled").is_some_and(|text| text.eq_ignore_ascii_case("true"));
-        let has_keys = self.from_file.access_key.is_some() || properties.contains_key("s3.access-key-id");
+        let file = &self.from_file;
+        let has_keys = file.access_key.is_some()
+            || file.profile.is_some()
+            || file.role_arn.is_some()
+            || properties.contains_key("s3.access-key-id");
         if !self.wants_remote_signing.unwrap_or(is_offered && !has_keys) {
             return Ok(None);
         }
@@ -167,6 +171,6 @@ fn merge_s3_settings(from_file: &S3Settings, properties: &Properties) -> Result<
         settings.secret_key = text("s3.secret-access-key").map(Secret::from);
         settings.session_token = text("s3.session-token").map(Secret::from);
     }
-    settings.encryption = Encryption::from_iceberg(text("s3.sse.type").as_deref(), text("s3.sse.key"))?;
+    settings.add_catalog_properties(properties)?;
     Ok(settings)
 }
