@@ -1,30 +1,38 @@
 """Throwaway servers on loopback, run from the programs that scripts/setup has put under .tools/."""
 
+from .azure import Azure
 from .common import ROOT, TOOLS, free_port, wait_for
 from .connect import Connect
 from .delay import DelayProxy
 from .flink import FlinkJob
+from .glue import Glue
+from .hive import Metastore
 from .iceberg import RestCatalog, lake
 from .kafka import Controller, Kafka
 from .kubernetes import Etcd, KubeApi
 from .mysql import Mysql
 from .postgres import Postgres
 from .s3 import S3
+from .seaweed_catalog import SeaweedCatalog
 
 __all__ = [
     "ROOT",
     "S3",
     "TOOLS",
+    "Azure",
     "Connect",
     "Controller",
     "DelayProxy",
     "Etcd",
     "FlinkJob",
+    "Glue",
     "Kafka",
     "KubeApi",
+    "Metastore",
     "Mysql",
     "Postgres",
     "RestCatalog",
+    "SeaweedCatalog",
     "free_port",
     "lake",
     "wait_for",
