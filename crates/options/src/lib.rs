@@ -15,7 +15,7 @@ mod warning;
 pub use column_type::{TypeError, parse_type};
 pub use duration::parse_duration;
 pub use key::{Key, KeyHelp, KeyKind};
-pub use login::{Login, SslMode};
+pub use login::{Login, SslMode, TokenSource};
 pub use node::{Entry, Node, Value};
 pub use options::{Options, Written};
 pub use problem::{Place, Problem, Severity};

@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use pipeline_core::{Code, Error};
+use async_trait::async_trait;
+use pipeline_core::{Code, Error, Result};
 
 use crate::{Options, Problem, Secret};
 
@@ -22,6 +24,15 @@ pub enum SslMode {
     VerifyFull,
 }
 
+/// Makes the short-lived tokens that a hosted server takes in place of a password.
+#[async_trait]
+pub trait TokenSource: fmt::Debug + Send + Sync {
+    async fn token(&self) -> Result<Secret>;
+
+    /// What to do if the server refuses a token.
+    fn advice(&self) -> &'static str;
+}
+
 /// How to reach a database server. It displays as `PostgreSQL at HOST:PORT`.
 #[derive(Debug, Clone)]
 pub struct Login {
@@ -29,7 +40,9 @@ pub struct Login {
     pub host: String,
     pub port: u16,
     pub user: String,
-    pub password: Secret,
+    password: Secret,
+    /// If there are tokens, `ssl` is at least [`SslMode::Require`], since the server asks for them in clear.
+    pub tokens: Option<Arc<dyn TokenSource>>,
     pub ssl: SslMode,
     /// The PEM file of the authorities to trust, if the mode verifies.
     pub ca: Option<PathBuf>,
@@ -52,10 +65,27 @@ impl Login {
             port: options.number("port", 1..=65535).map_or(default_port, |port| port as u16),
             user: options.text("username").unwrap_or_default(),
             password: options.secret("password").unwrap_or_default(),
+            tokens: None,
             ssl: read_ssl_mode(options),
             ca,
             identity: cert.zip(key),
             connect_timeout: options.duration("connect.timeout").unwrap_or(Duration::from_secs(30)),
+        }
+    }
+
+    /// The password for one connection, which may be a new token.
+    pub async fn password(&self) -> Result<Secret> {
+        match &self.tokens {
+            Some(tokens) => tokens.token().await.map_err(|error| error.within(self)),
+            None => Ok(self.password.clone()),
+        }
+    }
+
+    /// What to do if the server refuses the login.
+    pub fn advice(&self) -> &'static str {
+        match &self.tokens {
+            Some(tokens) => tokens.advice(),
+            None => "Check `username` and `password`",
         }
     }
 

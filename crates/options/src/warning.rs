@@ -22,6 +22,7 @@ macro_rules! warnings {
 }
 
 warnings! {
+    BinlogRetention = "binlog-retention",
     CascadingKey = "cascading-key",
     Collation = "collation",
     FailoverGap = "failover-gap",
@@ -29,6 +30,7 @@ warnings! {
     FlinkLike = "flink-like",
     FlinkNull = "flink-null",
     GeneratedColumn = "generated-column",
+    MarkerReplication = "marker-replication",
     MarkerRetention = "marker-retention",
     MergedKeys = "merged-keys",
     MissingColumn = "missing-column",
