@@ -75,7 +75,8 @@ impl PostgresConfig {
             ("committed-offset", Startup::CommittedOffset),
         ];
 
-        let login = Login::read(options, "PostgreSQL", 5432);
+        let mut login = Login::read(options, "PostgreSQL", 5432);
+        pipeline_iam::rds::read(options, &mut login);
         let capture = CaptureOptions::read(options, "shop.public.orders");
         options.choice("decoding.plugin.name", &[("pgoutput", ())]);
         options.ignore(&["scan.lsn-commit.checkpoints-num-delay"]);

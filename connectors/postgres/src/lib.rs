@@ -6,6 +6,7 @@
 //!
 //! - `lsn`: positions in the WAL.
 //! - `client`: connections, and helpers for SQL.
+//! - `hosting`: which service runs the server, and how a fix is worded for it.
 //! - `config`: the `source` block of the file.
 //! - `types`: PostgreSQL's types, and the decoder of their text.
 //! - `catalog`: the tables, as the catalog has them now and as a checkpoint stores them.
@@ -29,6 +30,7 @@ mod config;
 mod connector;
 mod evolve;
 mod help;
+mod hosting;
 mod inspect;
 mod log;
 mod lsn;

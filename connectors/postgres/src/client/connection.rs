@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
-use pipeline_api::{Code, Error, Result};
+use pipeline_api::{Code, Error, Result, Secret};
 use postgres_protocol::authentication::{md5_hash, sasl};
 use postgres_protocol::message::{backend, frontend};
+use tokio::runtime::Handle;
 
 use super::server::Server;
 use super::settings::{self, Encoding};
@@ -40,9 +41,12 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// It must be called through [`blocking`].
     pub fn open(server: &Server, mode: Mode) -> Result<Self> {
         let started = Instant::now();
         let login = &server.login;
+        let runtime = Handle::try_current().map_err(|cause| Error::new(Code::Internal, cause.to_string()))?;
+        let password = runtime.block_on(login.password())?;
         let socket = transport::connect(login, mode).map_err(|cause| login.lost(cause))?;
         let stream = transport::negotiate_tls(login, socket.try_clone().map_err(|cause| login.lost(cause))?)?;
         let mut connection = Self {
@@ -63,7 +67,7 @@ impl Connection {
             ("replication", if mode == Mode::Replication { "database" } else { "false" }),
         ];
         connection.send(|out| frontend::startup_message(parameters, out))?;
-        connection.authenticate()?;
+        connection.authenticate(&password)?;
         tracing::debug!("opened a connection to {server} in mode {mode:?}, in {:?}", started.elapsed());
 
         let mode_setting = match mode {
@@ -84,9 +88,9 @@ impl Connection {
     }
 
     /// Answers the server's challenges until it is ready for a query.
-    fn authenticate(&mut self) -> Result<()> {
+    fn authenticate(&mut self, password: &Secret) -> Result<()> {
         let server = self.server.clone();
-        let password = server.login.password.expose().as_bytes();
+        let password = password.expose().as_bytes();
         let refused =
             |cause: io::Error| Error::new(Code::LoginRefused, format!("{server}: authentication failed: {cause}"));
         let mut scram = sasl::ScramSha256::new(password, sasl::ChannelBinding::unsupported());

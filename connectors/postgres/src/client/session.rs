@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use pipeline_api::{Code, Error, Result, SslMode, find_cause};
+use pipeline_api::{Code, Error, Result, Secret, SslMode, find_cause};
 use serde::de::DeserializeOwned;
 use tokio_postgres::types::{FromSqlOwned, ToSql};
 use tokio_postgres::{Client, Row};
@@ -36,7 +36,8 @@ pub struct Session {
 impl Session {
     pub async fn connect(server: &Server) -> Result<Self> {
         let started = Instant::now();
-        let config = client_config(server);
+        let password = server.login.password().await?;
+        let config = client_config(server, &password);
         let has_begun_tls = Arc::new(AtomicBool::new(false));
         let connector = tls::session_connector(&server.login, has_begun_tls.clone())?;
         let (client, connection) = tokio::time::timeout(server.login.connect_timeout, config.connect(connector))
@@ -132,7 +133,7 @@ impl Session {
     }
 }
 
-fn client_config(server: &Server) -> tokio_postgres::Config {
+fn client_config(server: &Server, password: &Secret) -> tokio_postgres::Config {
     let login = &server.login;
     let ssl_mode = match login.ssl {
         SslMode::Disable => tokio_postgres::config::SslMode::Disable,
@@ -142,7 +143,7 @@ fn client_config(server: &Server) -> tokio_postgres::Config {
 
     let mut config = tokio_postgres::Config::new();
     config.host(&login.host).port(login.port).ssl_mode(ssl_mode);
-    config.user(&login.user).password(login.password.expose());
+    config.user(&login.user).password(password.expose());
     config.dbname(&server.database).application_name(&server.application).options(settings::STARTUP_OPTIONS);
     config.keepalives_idle(KEEPALIVE).keepalives_interval(KEEPALIVE).tcp_user_timeout(6 * KEEPALIVE);
     config

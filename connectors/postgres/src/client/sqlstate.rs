@@ -35,7 +35,16 @@ const CONNECTION_EXCEPTION_CLASS: &str = "08";
 
 /// The error for a failure that the server has reported.
 pub fn to_error(server: &Server, sqlstate: &str, message: &str) -> Error {
-    Error::new(code(sqlstate), format!("{server}: {message}{}", advice(sqlstate)))
+    let code = code(sqlstate);
+    if code == Code::LoginRefused && server.login.tokens.is_some() {
+        return Error::new(code, format!("{server}: {message}. {}", server.login.advice()));
+    }
+    // RDS checks IAM tokens through PAM, and takes no password from a role that has `rds_iam`.
+    if code == Code::LoginRefused && message.starts_with("PAM ") {
+        let advice = "Check `username` and `password`. On RDS, a member of rds_iam needs `authentication: rds-iam`";
+        return Error::new(code, format!("{server}: {message}. {advice}"));
+    }
+    Error::new(code, format!("{server}: {message}{}", advice(sqlstate)))
 }
 
 fn code(sqlstate: &str) -> Code {

@@ -4,6 +4,7 @@ use pipeline_api::{Code, Problem, Result, Warning};
 
 use crate::client::{Connection, Mode, Session, Statement, blocking, sql};
 use crate::config::PostgresConfig;
+use crate::hosting::{AppliesAt, Hosting};
 use crate::lsn::Lsn;
 use crate::state::State;
 
@@ -99,8 +100,7 @@ pub async fn unsynchronized_standby(session: &Session) -> Result<Option<Problem>
     let Some(name) = standby_slot else { return Ok(None) };
 
     let message = "the pipeline may get ahead of the standbys, and could then not go on after a failover";
-    let fix =
-        format!("ALTER SYSTEM SET synchronized_standby_slots = {}; SELECT pg_reload_conf();", sql::literal(&name));
+    let fix = Hosting::find(session).await?.set("synchronized_standby_slots", &sql::literal(&name), AppliesAt::Reload);
     Ok(Some(Problem::warning(Warning::FailoverGap, message).fix(fix)))
 }
 
