@@ -14,7 +14,8 @@ use pipeline_api::{Code, Error, Login, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::continuity::log_lost;
-use super::event_type::FORMAT_DESCRIPTION;
+use super::event_type::{DELETE_ROWS_V1, FORMAT_DESCRIPTION, QUERY, TABLE_MAP, UPDATE_ROWS_V1, WRITE_ROWS_V1};
+use crate::client::Product;
 use crate::client::errors::{self, BINLOG_READ_FAILED};
 use crate::position::Position;
 
@@ -37,6 +38,7 @@ pub struct Chunk {
 pub struct Receiver {
     stream: BinlogStream,
     login: Login,
+    product: Product,
     /// The position that the stream was asked for.
     from: Position,
     /// The server makes up the events before the first format description, and their checksums are not split off.
@@ -44,8 +46,8 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    pub fn new(stream: BinlogStream, login: Login, from: Position) -> Self {
-        Self { stream, login, from, has_format: false }
+    pub fn new(stream: BinlogStream, login: Login, product: Product, from: Position) -> Self {
+        Self { stream, login, product, from, has_format: false }
     }
 
     /// Runs until the stream fails, or nobody takes from the queue any more.
@@ -122,7 +124,7 @@ impl Receiver {
 
         if event.header().event_type_raw() == FORMAT_DESCRIPTION {
             self.has_format = true;
-        } else if self.has_format && has_wrong_checksum(&event) {
+        } else if self.has_format && has_wrong_checksum(&event, self.product) {
             let message = format!("the binlog event that ends at offset {} is damaged", event.header().log_pos());
             return Err(Error::new(Code::BadReply, message));
         }
@@ -135,9 +137,14 @@ fn is_log_lost(reported: &ServerError) -> bool {
     reported.code == BINLOG_READ_FAILED && !reported.message.contains("same server_")
 }
 
-/// An event with no offset is not one of the file's own, and is not checked.
-fn has_wrong_checksum(event: &Event) -> bool {
+/// An event with no offset is not one of the file's own, and is not checked. The exception is MariaDB, which from
+/// version 11.4 on gives no offset to the events inside a transaction.
+fn has_wrong_checksum(event: &Event, product: Product) -> bool {
     let Some(stored) = event.checksum() else { return false };
     let Ok(Some(algorithm)) = event.footer().get_checksum_alg() else { return false };
-    event.header().log_pos() != 0 && u32::from_le_bytes(stored) != event.calc_checksum(algorithm)
+    let header = event.header();
+    let is_change =
+        matches!(header.event_type_raw(), QUERY | TABLE_MAP | WRITE_ROWS_V1 | UPDATE_ROWS_V1 | DELETE_ROWS_V1);
+    let is_from_file = header.log_pos() != 0 || (product == Product::Mariadb && is_change);
+    is_from_file && u32::from_le_bytes(stored) != event.calc_checksum(algorithm)
 }

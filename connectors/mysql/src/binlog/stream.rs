@@ -48,10 +48,11 @@ impl Binlog {
             }
         };
         tracing::debug!("asking for the binlog after {from}, as server id {}", config.server_id);
+        let product = session.product;
         let stream = session.into_binlog_stream(request).await?;
 
         let (sender, chunks) = mpsc::channel(MAX_QUEUED_CHUNKS);
-        let receiver = Receiver::new(stream, config.login.clone(), from.clone());
+        let receiver = Receiver::new(stream, config.login.clone(), product, from.clone());
         Ok(Self { chunks, _receiver: AbortOnDropHandle::new(tokio::spawn(receiver.run(sender))) })
     }
 
