@@ -77,8 +77,10 @@ impl MysqlConfig {
                 "write a number, or a range such as 5400-5404",
             )
             .and_then(|text| parse_id_range(&text));
+        let mut login = Login::read(options, "MySQL", 3306);
+        pipeline_iam::rds::read(options, &mut login);
         let config = Self {
-            login: Login::read(options, "MySQL", 3306),
+            login,
             place: options.place("type"),
             capture: CaptureOptions::read(options, "shop.orders"),
             startup: read_startup(options),

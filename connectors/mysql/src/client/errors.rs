@@ -90,6 +90,11 @@ pub fn to_error(login: &Login, error: mysql_async::Error) -> Error {
         Server(reported) => server_error(login, &reported),
         Io(cause) => login.lost(cause),
         Driver(DriverError::NoClientSslFlagFromServer) => login.lacks_tls(),
+        Driver(DriverError::CleartextPluginDisabled) => {
+            let message = format!("{login} asks for this user's password in clear, which is not supported");
+            Error::new(Code::LoginRefused, message)
+                .with_fix("for an IAM user of RDS, set `authentication: rds-iam` in place of `password`")
+        }
         Driver(DriverError::ConnectionClosed) => {
             Error::new(Code::Unreachable, format!("{login}: the connection was closed"))
         }
@@ -100,7 +105,7 @@ pub fn to_error(login: &Login, error: mysql_async::Error) -> Error {
 fn server_error(login: &Login, reported: &ServerError) -> Error {
     let message = format!("{login}: {}", reported.message);
     match reported.code {
-        LOGIN_DENIED => Error::new(Code::LoginRefused, format!("{message}. Check `username` and `password`")),
+        LOGIN_DENIED => Error::new(Code::LoginRefused, format!("{message}. {}", login.advice())),
         number if TRANSIENT.contains(&number) => Error::new(Code::Busy, message),
         // Later releases have further numbers for offline mode, which say who has set it and why.
         _ if reported.message.contains("in offline mode") => Error::new(Code::Busy, message),

@@ -1,4 +1,4 @@
-//! The server's global settings that bear on its binlog.
+//! The server's global settings that bear on its binlog, or that tell which service runs it.
 
 use std::collections::HashMap;
 
@@ -6,7 +6,8 @@ use pipeline_api::Result;
 
 use super::session::Session;
 
-const QUERY: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name REGEXP '^(binlog_|log_bin|gtid_mode|innodb_native_f|lower_case|version$)'";
+const QUERY: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name REGEXP \
+    '^(aurora_version$|basedir$|binlog_|log_bin|gtid_mode|innodb_native_f|lower_case|version$)'";
 
 pub struct Variables(HashMap<String, String>);
 

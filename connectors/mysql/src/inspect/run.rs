@@ -2,7 +2,7 @@
 
 use pipeline_api::{FoundTable, Inspection, Problem, Result, SourceState, TableId};
 
-use super::{server, table};
+use super::{retention, server, table};
 use crate::catalog::{self, CatalogTable};
 use crate::client::{Session, Variables};
 use crate::config::MysqlConfig;
@@ -23,6 +23,7 @@ pub async fn inspect(config: &MysqlConfig, saved: Option<&SourceState>, inspecti
     let account = server::current_account(&mut session).await?;
     inspection.problems.extend(server::setting_problems(&variables, session.product));
     inspection.problems.extend(server::grant_problems(&mut session, config, &variables, &account).await?);
+    inspection.problems.extend(retention::find_short_retention(&mut session, config, &variables, &account).await?);
 
     let mut discovery = catalog::discover(&mut session, config).await?;
     discovery.adopt(state.iter().flat_map(|state| &state.details.tables), config);

@@ -2,6 +2,7 @@
 
 use pipeline_api::{Code, Problem, Result};
 
+use super::hosting::Hosting;
 use crate::catalog::CatalogTable;
 use crate::client::{Head, Product, Session, Variables, sql};
 use crate::config::{MysqlConfig, Startup};
@@ -51,8 +52,8 @@ pub async fn current_account(session: &mut Session) -> Result<String> {
 pub fn setting_problems(variables: &Variables, product: Product) -> Vec<Problem> {
     let mut problems = Vec::new();
     if variables.get("log_bin") != "ON" {
-        problems
-            .push(wrong_setting("the server writes no binlog").fix("put `log_bin` in its option file, and restart it"));
+        let fix = Hosting::of(variables, product).write_binlog();
+        problems.push(wrong_setting("the server writes no binlog").fix(fix));
     }
     problems.extend(row_format_problems(variables, product));
     problems
@@ -66,12 +67,7 @@ pub fn row_format_problems(variables: &Variables, product: Product) -> Vec<Probl
         if value.is_empty() || value == required {
             continue;
         }
-        let fix = match product {
-            Product::Mysql => format!("SET PERSIST {name} = '{required}';"),
-            Product::Mariadb => {
-                format!("SET GLOBAL {name} = '{required}'; -- and in the server's option file")
-            }
-        };
+        let fix = Hosting::of(variables, product).set(name, required);
         problems.push(wrong_setting(format!("{name} is {value}, and must be '{required}'")).fix(fix));
     }
     problems

@@ -2,7 +2,7 @@
 
 use pipeline_api::Result;
 
-use super::server;
+use super::{retention, server};
 use crate::client::{Session, Variables, sql};
 use crate::config::MysqlConfig;
 
@@ -14,6 +14,7 @@ pub async fn setup_script(config: &MysqlConfig, database: &str) -> Result<String
 
     let mut problems = server::row_format_problems(&variables, session.product);
     problems.extend(server::grant_problems(&mut session, config, &variables, &account).await?);
+    problems.extend(retention::find_short_retention(&mut session, config, &variables, &account).await?);
     let mut statements: Vec<String> = problems.into_iter().filter_map(|problem| problem.fix).collect();
 
     // In a grant on a database, `_` and `%` are wildcards unless the server has partial revokes.
