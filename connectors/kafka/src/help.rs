@@ -18,7 +18,35 @@ pub const CLIENT: KeyHelp = &[
     ("properties.ssl.keystore.type", "The type of the keystore. JKS is not supported."),
     (
         "properties.sasl.jaas.config",
-        "Java's login line for PLAIN or SCRAM. It is translated into a user name and a password.",
+        "Java's login line for PLAIN, SCRAM, OAUTHBEARER or MSK's IAM. Its options are translated.",
+    ),
+    (
+        "properties.sasl.login.callback.handler.class",
+        "Java's handler for OAuth or for MSK's IAM. It only tells which of the two is meant.",
+    ),
+    ("properties.sasl.client.callback.handler.class", "The same as `sasl.login.callback.handler.class`."),
+    ("properties.sasl.oauthbearer.token.endpoint.url", "For OAUTHBEARER: the address that gives out tokens."),
+    ("properties.sasl.oauthbearer.client.id", "The client's id at the token endpoint."),
+    ("properties.sasl.oauthbearer.client.secret", "The client's secret at the token endpoint."),
+    ("properties.sasl.oauthbearer.client.credentials.client.id", "Java's name for `sasl.oauthbearer.client.id`."),
+    (
+        "properties.sasl.oauthbearer.client.credentials.client.secret",
+        "Java's name for `sasl.oauthbearer.client.secret`.",
+    ),
+    ("properties.sasl.oauthbearer.scope", "The scope to ask the token endpoint for. The default is none."),
+    (
+        "properties.sasl.oauthbearer.extensions",
+        "What the brokers get with each token, as `NAME=VALUE,NAME=VALUE`, such as Confluent Cloud's `logicalCluster`.",
+    ),
+    (
+        "properties.sasl.oauthbearer.header.urlencode",
+        "With `true`, the client's id and secret are URL-encoded, as some token endpoints expect. The default is `false`.",
+    ),
+    ("properties.sasl.oauthbearer.method", "librdkafka needs `oidc` here. Either value uses the token endpoint."),
+    ("properties.sasl.oauthbearer.grant.type", "It can only be `client_credentials`."),
+    (
+        "properties.https.ca.location",
+        "A PEM file of the authorities to trust for the token endpoint. The default is the system's.",
     ),
     ("avro-confluent.url", "The address of the schema registry, for Avro."),
     ("avro-confluent.basic-auth.user-info", "The registry's login, as `USER:PASSWORD`."),
@@ -93,7 +121,11 @@ pub const SINK: KeyHelp = &[
         "Topics for some tables, as `PATTERN:TOPIC;PATTERN:TOPIC`. The first match counts.",
     ),
     ("topic.creation.partitions", "How many partitions a new topic gets. The default is the broker's."),
-    ("topic.creation.replication-factor", "How many replicas a new topic gets. The default is the broker's."),
+    (
+        "topic.creation.replication-factor",
+        "How many replicas a new topic gets. The default is the broker's, but at least 3 for the marker topic if there \
+         are three brokers.",
+    ),
     (
         "partition.strategy",
         "`hash-by-key`, the default, partitions by murmur2, as Java's client does. `all-to-zero` sends everything to partition \

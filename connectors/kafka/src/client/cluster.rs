@@ -1,13 +1,16 @@
 //! How to reach the brokers, for a source or a sink.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use pipeline_api::{FlinkTable, Options, Problem, Secret, Shard, closest};
 use rdkafka::ClientConfig;
 use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaConfRes;
 
+use super::jaas::Jaas;
 use super::security;
+use super::token::{self, Tokens};
 
 const PREFIX: &str = "properties.";
 const BROKERS: &str = "properties.bootstrap.servers";
@@ -39,6 +42,8 @@ pub struct Cluster {
     pub brokers: String,
     /// The file's properties, by librdkafka's names. Any of them may be a secret.
     pub properties: BTreeMap<String, Secret>,
+    /// It is `None` unless the brokers take tokens.
+    pub tokens: Option<Arc<Tokens>>,
 }
 
 impl Cluster {
@@ -47,8 +52,10 @@ impl Cluster {
         let brokers = read_brokers(options).unwrap_or_default();
         options.ignore(JVM_TUNING);
         let mut properties = read_properties(options, caller_keys);
-        security::read(options, &mut properties);
-        Self { pipeline: pipeline.to_owned(), shard: None, brokers, properties }
+        let jaas = Jaas::read(options);
+        security::read(options, &mut properties, jaas.as_ref());
+        let tokens = token::read(options, &mut properties, jaas.as_ref(), &brokers).map(Arc::new);
+        Self { pipeline: pipeline.to_owned(), shard: None, brokers, properties, tokens }
     }
 
     /// The pipeline's name on the cluster, which is the same in every shard. It is also the pipeline's consumer group.
@@ -93,7 +100,8 @@ fn read_brokers(options: &mut Options) -> Option<String> {
 fn read_properties(options: &mut Options, caller_keys: &[&str]) -> BTreeMap<String, Secret> {
     let mut properties = BTreeMap::new();
     for key in options.keys_with_prefix(PREFIX) {
-        if key == BROKERS || JVM_TUNING.contains(&key) || caller_keys.contains(&key) || security::reads(key) {
+        let is_read_elsewhere = caller_keys.contains(&key) || security::reads(key) || token::reads(key);
+        if key == BROKERS || JVM_TUNING.contains(&key) || is_read_elsewhere {
             continue;
         }
         let Some(value) = options.secret(key) else { continue };

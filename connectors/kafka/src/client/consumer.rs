@@ -9,11 +9,11 @@ use rdkafka::error::KafkaError;
 
 use super::cluster::Cluster;
 use super::context::{Context, REQUEST_TIMEOUT};
-use super::create::{Setting, create};
+use super::create::{LoggedIn, Setting, create};
 use super::metadata::{PartitionCounts, list_topics};
 
 /// The crate's own consumer takes 100 ms to close, and a run starts with half a dozen short-lived ones.
-pub struct QuickConsumer(BaseConsumer<Context>);
+pub struct QuickConsumer(LoggedIn<BaseConsumer<Context>>);
 
 impl QuickConsumer {
     /// The file's properties override `defaults`, and `fixed` overrides both.

@@ -1,6 +1,6 @@
 //! Collects what librdkafka reports from its own threads, and turns its errors into the pipeline's.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use pipeline_api::{Code, Error, lock};
@@ -9,6 +9,8 @@ use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientContext, Message};
+
+use super::token::Tokens;
 
 /// How long a request that is not part of a transaction may take.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -21,8 +23,14 @@ const REFUSED_CERTIFICATE: [&str; 4] =
 /// librdkafka reports any failure of SASL's handshake as a failed login. These are its words for a lost connection.
 const INTERRUPTED_LOGIN: [&str; 2] = ["Local: Broker transport failure", "Local: Timed out"];
 
+/// A broker answers so if a session logs in again too soon, as one does whose token is about to expire. It answers the
+/// same on a listener without SASL, but that shows on the first connection, which librdkafka names after the bootstrap.
+const REPEATED_LOGIN: &str = "not valid in current SASL state";
+const FIRST_CONNECTION: &str = "/bootstrap:";
+
 pub struct Context {
     brokers: String,
+    tokens: Option<Arc<Tokens>>,
     /// A call that times out does not say why. The last background error often does.
     background_error: Mutex<Option<BackgroundError>>,
     /// Of the records that were not delivered, this is the one that best explains the failure.
@@ -43,8 +51,13 @@ struct DeliveryFailure {
 }
 
 impl Context {
-    pub fn new(brokers: &str) -> Self {
-        Self { brokers: brokers.to_owned(), background_error: Mutex::default(), delivery_failure: Mutex::default() }
+    pub fn new(brokers: &str, tokens: Option<Arc<Tokens>>) -> Self {
+        Self {
+            brokers: brokers.to_owned(),
+            tokens,
+            background_error: Mutex::default(),
+            delivery_failure: Mutex::default(),
+        }
     }
 
     /// Why a record that was queued has not been delivered, if any has failed.
@@ -78,7 +91,14 @@ impl Context {
             message = format!("{message} ({})", background.reason);
             code = code.or(background.permanent_code());
         }
-        Error::new(code.unwrap_or(transient_code(kafka_code)), message)
+        let error = Error::new(code.unwrap_or(transient_code(kafka_code)), message);
+        match &self.tokens {
+            // A token that could not be renewed is refused too, but that passes when its issuer is back.
+            Some(tokens) if error.code() == Code::LoginRefused => {
+                tokens.recent_failure().unwrap_or_else(|| error.with_fix(tokens.advice()))
+            }
+            _ => error,
+        }
     }
 
     fn recent_background_error(&self) -> Option<BackgroundError> {
@@ -93,6 +113,9 @@ impl BackgroundError {
             return Some(Code::Tls);
         }
         if INTERRUPTED_LOGIN.iter().any(|words| self.reason.contains(words)) {
+            return None;
+        }
+        if self.reason.contains(REPEATED_LOGIN) && !self.reason.contains(FIRST_CONNECTION) {
             return None;
         }
         permanent_code(self.code?)

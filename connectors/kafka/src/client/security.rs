@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use pipeline_api::{Options, Problem, Secret};
 
-const JAAS: &str = "properties.sasl.jaas.config";
+use super::jaas::{JAAS, Jaas, Module};
+
 const HOST_CHECK: &str = "properties.ssl.endpoint.identification.algorithm";
 const TRUSTSTORE: &str = "properties.ssl.truststore.location";
 const TRUSTSTORE_TYPE: &str = "properties.ssl.truststore.type";
@@ -30,9 +31,12 @@ pub fn reads(key: &str) -> bool {
 }
 
 /// Adds to `properties`, which must hold all the others already.
-pub fn read(options: &mut Options, properties: &mut Properties) {
+pub fn read(options: &mut Options, properties: &mut Properties, jaas: Option<&Jaas>) {
     read_files(options, properties);
-    read_jaas(options, properties);
+    if let Some(jaas) = jaas.filter(|jaas| jaas.module == Module::Password) {
+        set(properties, "sasl.username", &jaas.get("username").unwrap_or_default());
+        set(properties, "sasl.password", &jaas.get("password").unwrap_or_default());
+    }
     if let Some(check) = options.choice(HOST_CHECK, &[("https", "https"), ("none", "none"), ("", "none")]) {
         set(properties, "ssl.endpoint.identification.algorithm", check);
     }
@@ -58,17 +62,6 @@ fn read_files(options: &mut Options, properties: &mut Properties) {
         } else {
             set(properties, name, &path.to_string_lossy());
         }
-    }
-}
-
-fn read_jaas(options: &mut Options, properties: &mut Properties) {
-    let Some(line) = options.secret(JAAS) else { return };
-    match parse_jaas(line.expose()) {
-        Ok(login) => {
-            set(properties, "sasl.username", &login.user);
-            set(properties, "sasl.password", &login.password);
-        }
-        Err(fix) => options.report(JAAS, Problem::error(format!("`{JAAS}` cannot be translated")).fix(fix)),
     }
 }
 
@@ -98,41 +91,5 @@ fn check_protocol(options: &mut Options, protocol: &str) {
             let problem = Problem::error(format!("`{key}` would not be used"));
             options.report(key, problem.fix(format!("set `properties.security.protocol` to {protocols}")));
         }
-    }
-}
-
-struct Login {
-    user: String,
-    password: String,
-}
-
-/// Parses `MODULE required username="..." password="...";`. The error is a fix, and repeats nothing of the text.
-fn parse_jaas(text: &str) -> Result<Login, &'static str> {
-    const FIX: &str = "write PlainLoginModule or ScramLoginModule, `required`, and username=\"...\" password=\"...\";";
-
-    let words = shlex::split(text.trim().trim_end_matches(';')).ok_or(FIX)?;
-    let [module, _flag, first, second] = &words[..] else { return Err(FIX) };
-    if !module.ends_with("PlainLoginModule") && !module.ends_with("ScramLoginModule") {
-        return Err(FIX);
-    }
-
-    let value = |name: &str| first.strip_prefix(name).or(second.strip_prefix(name)).map(str::to_owned).ok_or(FIX);
-    Ok(Login { user: value("username=")?, password: value("password=")? })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_jaas_line_gives_its_login_as_java_reads_it() {
-        let line = |options: &str| {
-            parse_jaas(&format!("org.apache.kafka.common.security.scram.ScramLoginModule required\n {options};"))
-                .map(|login| [login.user, login.password])
-        };
-        assert_eq!(line(r#"username="a b" password="p\"w;$#""#), Ok(["a b".to_owned(), "p\"w;$#".to_owned()]));
-        assert_eq!(line("password='x' username='y' "), Ok(["y".to_owned(), "x".to_owned()]));
-        assert!(line(r#"username="a" password="b" tokenauth="true""#).is_err());
-        assert!(parse_jaas("com.sun.security.auth.module.Krb5LoginModule required useKeyTab=true a=b;").is_err());
     }
 }

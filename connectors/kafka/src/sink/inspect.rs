@@ -44,6 +44,9 @@ pub async fn inspect_cluster(
     {
         inspection.problems.push(warning);
     }
+    if found.lacks_replicas && config.replication != 1 {
+        inspection.problems.push(replication_warning(&marker_topic));
+    }
     if config.is_exactly_once && found.marker.is_none() {
         inspection.unmarked = Some(format!("topic {marker_topic}"));
     }
@@ -82,6 +85,12 @@ async fn retention_warning(config: &KafkaSinkConfig, topic: &str) -> Option<Prob
     );
     let fix = format!("kafka-configs.sh --alter --topic {topic} --add-config cleanup.policy=compact");
     Some(Problem::warning(Warning::MarkerRetention, message).fix(fix))
+}
+
+fn replication_warning(topic: &str) -> Problem {
+    let message = format!("topic {topic} has one replica, so the pipeline stops whenever that broker does");
+    let fix = format!("give it {} replicas with kafka-reassign-partitions.sh", markers::REPLICAS);
+    Problem::warning(Warning::MarkerReplication, message).fix(fix)
 }
 
 /// Names the first of the topics that the user may not read.

@@ -2,22 +2,32 @@
 
 use pipeline_api::{Marker, Result};
 use rdkafka::Message;
+use rdkafka::consumer::Consumer;
 
+use super::admin::TopicLayout;
 use super::config::KafkaSinkConfig;
 use super::open_transactions;
 use super::topic_reader::{Isolation, TopicReader};
-use crate::client::{PartitionCounts, REQUEST_TIMEOUT, Setting, blocking};
+use crate::client::{PartitionCounts, REQUEST_TIMEOUT, blocking};
 
 pub const PARTITION: i32 = 0;
 pub const PARTITION_COUNT: i32 = 1;
-/// Compaction leaves the active segment alone, so it is rolled hourly.
-pub const TOPIC_SETTINGS: &[Setting] = &[("cleanup.policy", "compact"), ("segment.ms", "3600000")];
+/// No run can start without its marker, so it should outlive a broker, as Kafka's own record of transactions does.
+pub const REPLICAS: usize = 3;
+pub const TOPIC_LAYOUT: TopicLayout = TopicLayout {
+    partitions: PARTITION_COUNT,
+    // Compaction leaves the active segment alone, so it is rolled hourly.
+    settings: &[("cleanup.policy", "compact"), ("segment.ms", "3600000")],
+    min_replicas: Some(REPLICAS as i32),
+};
 
 /// What the cluster holds, as far as can be seen without fencing a run.
 pub struct Peek {
     pub topics: PartitionCounts,
     /// A later marker may be about to become visible.
     pub marker: Option<Marker>,
+    /// The marker topic has one replica, although the cluster has enough brokers for [`REPLICAS`].
+    pub lacks_replicas: bool,
 }
 
 /// A reader of what is committed to the marker topic.
@@ -30,10 +40,21 @@ pub async fn peek(config: &KafkaSinkConfig) -> Result<Peek> {
     let uses_markers = config.is_exactly_once;
     blocking(move || {
         let topics = reader.consumer.reach_brokers()?;
-        let marker = if uses_markers && topics.contains_key(&reader.topic) { last_visible(&reader)? } else { None };
-        Ok(Peek { topics, marker })
+        if !uses_markers || !topics.contains_key(&reader.topic) {
+            return Ok(Peek { topics, marker: None, lacks_replicas: false });
+        }
+        Ok(Peek { topics, marker: last_visible(&reader)?, lacks_replicas: lacks_replicas(&reader) })
     })
     .await
+}
+
+/// It only leads to a warning, so a request that fails counts as a no.
+fn lacks_replicas(reader: &TopicReader) -> bool {
+    let Ok(metadata) = reader.consumer.fetch_metadata(Some(reader.topic.as_str()), REQUEST_TIMEOUT) else {
+        return false;
+    };
+    let partition = metadata.topics().first().and_then(|topic| topic.partitions().first());
+    metadata.brokers().len() >= REPLICAS && partition.is_some_and(|partition| partition.replicas().len() == 1)
 }
 
 /// The very last marker. The earlier producer must have been fenced.

@@ -17,7 +17,7 @@ use rdkafka::types::RDKafkaRespErr;
 
 use super::config::KafkaSinkConfig;
 use crate::client::identity::{self, TopicIdentities};
-use crate::client::{self, Cluster, Context, REQUEST_TIMEOUT, Setting, blocking};
+use crate::client::{self, Cluster, Context, LoggedIn, REQUEST_TIMEOUT, Setting, blocking};
 
 const DEFAULTS: &[Setting] = &[
     ("compression.type", "lz4"),
@@ -32,7 +32,7 @@ const MIN_QUEUE_KILOBYTES: usize = 8 << 10;
 pub type Record<'a> = BaseRecord<'a, [u8], [u8]>;
 
 pub struct Producer {
-    pub inner: BaseProducer<Context>,
+    pub inner: LoggedIn<BaseProducer<Context>>,
     is_transactional: bool,
     /// How long a flush, a commit or a wait for space in the queue may take.
     pub timeout: Duration,
@@ -174,7 +174,7 @@ impl Drop for Producer {
     }
 }
 
-fn create_client(config: &KafkaSinkConfig) -> Result<BaseProducer<Context>> {
+fn create_client(config: &KafkaSinkConfig) -> Result<LoggedIn<BaseProducer<Context>>> {
     // The queue has space for two records of the largest size.
     let queue_kilobytes = (config.max_record_bytes / 512).max(MIN_QUEUE_KILOBYTES).to_string();
     let transactional_id = transactional_id(&config.cluster);

@@ -81,8 +81,7 @@ impl KafkaSink {
         let mut marker_topic_is_new = false;
         if config.is_exactly_once {
             let topics = [config.marker_topic()];
-            let existing =
-                admin::create_missing(&config, &topics, markers::PARTITION_COUNT, markers::TOPIC_SETTINGS).await?;
+            let existing = admin::create_missing(&config, &topics, &markers::TOPIC_LAYOUT).await?;
             marker_topic_is_new = existing.is_empty();
         }
 
@@ -136,7 +135,8 @@ impl KafkaSink {
         if unchecked.is_empty() {
             return Ok(());
         }
-        let mut existing = admin::create_missing(&self.config, &unchecked, self.config.partitions, &[]).await?;
+        let layout = admin::TopicLayout { partitions: self.config.partitions, settings: &[], min_replicas: None };
+        let mut existing = admin::create_missing(&self.config, &unchecked, &layout).await?;
         existing.retain(|_, partitions| *partitions > 0);
 
         // With a transaction open, two shards could wait for each other.
