@@ -7,6 +7,7 @@ from servers import S3, Kafka, RestCatalog
 from support.kafka import QUICK_JVM
 from support.kinds import database_on, new_server
 from support.pipeline import Pipeline, command
+from support.pki import make_certificates
 from support.topics import Topics
 
 
@@ -46,6 +47,11 @@ def s3(servers):
 @pytest.fixture
 def rest(servers, s3):
     return servers("rest", lambda: RestCatalog(s3))
+
+
+@pytest.fixture(scope="session")
+def pki(tmp_path_factory):
+    return make_certificates(tmp_path_factory.mktemp("pki"))
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Verified TLS, client certificates, SASL, and the least rights. Every secret here has the word `marked` in it."""
 
 import signal
-import subprocess
 
 import pytest
 from confluent_kafka import admin as kafka_admin
@@ -10,23 +9,6 @@ from servers import Kafka, free_port, wait_for
 from support.kafka import QUICK_JVM, admin, current_rows, read_topic
 from support.kinds import heavy
 from support.proxy import Proxy
-
-
-@pytest.fixture(scope="module")
-def pki(tmp_path_factory):
-    """`ca` has signed `server`, for 127.0.0.1 alone, and `client`. `stranger` has signed only itself."""
-    folder = tmp_path_factory.mktemp("pki")
-    signed = ["-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:false"]
-    for name, more in {
-        "ca": [],
-        "stranger": [],
-        "client": signed,
-        "server": [*signed, "-addext", "subjectAltName=IP:127.0.0.1"],
-    }.items():
-        request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={name}", "-keyout", f"{name}.key"]
-        subprocess.run(["openssl", *request, "-out", f"{name}.crt", *more], cwd=folder, check=True, capture_output=True)
-    (folder / "server.pem").write_text((folder / "server.key").read_text() + (folder / "server.crt").read_text())
-    return folder
 
 
 def assert_no_secret_shows(pipeline, tmp_path):
