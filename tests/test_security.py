@@ -8,13 +8,7 @@ from confluent_kafka import admin as kafka_admin
 from servers import Kafka, free_port, wait_for
 from support.kafka import QUICK_JVM, admin, current_rows, read_topic
 from support.kinds import heavy
-from support.pki import make_pki
 from support.proxy import Proxy
-
-
-@pytest.fixture(scope="module")
-def pki(tmp_path_factory):
-    return make_pki(tmp_path_factory.mktemp("pki"))
 
 
 def assert_no_secret_shows(pipeline, tmp_path):
