@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 
 from support.pipeline import history, keeping
-from support.pki import make_pki
+from support.pki import make_certificates
 
 pytestmark = pytest.mark.heavy
 
@@ -148,7 +148,7 @@ def test_snapshots_expire_in_a_catalog_that_takes_one_id_at_a_time(db, pipeline,
 def test_https_needs_the_catalogs_authority_and_is_never_given_up(
     db, pipeline, front, new_front, tmp_path, monkeypatch
 ):
-    pki = make_pki(tmp_path)
+    pki = make_certificates(tmp_path)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(pki / "server.pem")
     secure = new_front(tls)
