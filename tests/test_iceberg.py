@@ -41,7 +41,7 @@ def test_deletes_are_by_position_and_no_commit_is_empty(db, pipeline):
     contents = table.inspect.files(history(table)[2].snapshot_id)["content"].to_pylist()
     assert sorted(contents) == [DataFileContent.DATA] * 2 + [DataFileContent.POSITION_DELETES] * 2
     assert (table.format_version, table.schema().identifier_field_names()) == (2, {"id"})
-    assert not list(pipeline.warehouse.glob("**/*.removals"))
+    assert not list(pipeline.warehouse.glob("**/*.removals.stats"))
 
 
 def test_equal_rows_without_a_key_are_deleted_one_for_one(db, new_pipeline):

@@ -157,8 +157,9 @@ def test_a_pending_commit_that_has_lost_a_file_is_not_made_and_the_table_is_copi
     pipeline.catch_up()
     folder = pipeline.warehouse / db.namespace / "t"
     committed = set(folder.rglob("*.*"))
-    stop_before_a_commit(pipeline, "UPDATE t SET n = id WHERE id < 4; DELETE FROM t WHERE id = 9")
-    ending = ".removals" if accident == "removals removed" else ".parquet"
+    # A few removals would be stored in the checkpoint itself.
+    stop_before_a_commit(pipeline, "UPDATE t SET n = id WHERE id < 4; DELETE FROM t WHERE id > 50")
+    ending = ".removals.stats" if accident == "removals removed" else ".parquet"
     lost = max(set(folder.rglob(f"*{ending}")) - committed)
     if accident == "rows cut short":
         lost.write_bytes(lost.read_bytes()[:100])

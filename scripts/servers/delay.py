@@ -29,7 +29,7 @@ KINDS = {
     r"(list|/snap-[^/]*)\.avro$": "manifest list",
     r"\.avro$": "manifest",
     r"\.metadata\.json$": "metadata file",
-    r"\.removals$": "pending removals",
+    r"\.removals(\.stats)?$": "pending removals",
     r"^/[^/]+/?$": "bucket",
 }
 

@@ -15,7 +15,7 @@ use iceberg::spec::{FormatVersion, ManifestFile, TableMetadataBuilder};
 use pipeline_api::{Code, Error, Marker, Result};
 use tokio::sync::Mutex;
 
-use super::draft::{TableCache, draft};
+use super::draft::{Draft, TableCache, draft};
 use super::mismatch::Mismatch;
 use super::state::TableState;
 use super::sweep::is_intact;
@@ -67,6 +67,19 @@ pub enum Outcome {
 struct MarkedTable {
     table: Table,
     checkpoint: u64,
+}
+
+/// A commit whose files are all written, and which only waits for its swap.
+pub struct Staged {
+    pub table: Table,
+    effect: Effect,
+}
+
+/// What a swap means for the committer.
+struct Effect {
+    revision: Revision,
+    is_stale: bool,
+    sweeps: bool,
 }
 
 enum Attempt {
@@ -122,15 +135,11 @@ impl Committer {
                 }
                 return Ok(Outcome::Refused(Mismatch::Changed("it has been dropped or replaced".to_owned())));
             };
-            self.is_stale = found.table.has_property(properties::STALE);
-            self.snapshots = found.table.metadata().snapshots().len();
-            self.loaded_sequence = found.table.metadata().last_sequence_number();
+            self.note(&found.table);
 
             match self.attempt(&found, state, prepared).await {
                 Ok(Attempt::Committed) => {
-                    for removals in state.spent_removals() {
-                        discard(found.table.io(), &removals.path).await;
-                    }
+                    discard_removals(&found.table, state).await;
                     return Ok(Outcome::Committed);
                 }
                 Ok(Attempt::Overtaken) => {}
@@ -143,6 +152,31 @@ impl Committer {
             }
         }
         Err(Error::new(Code::Conflict, format!("another writer committed first, {MOST_ATTEMPTS} times in a row")))
+    }
+
+    /// Does all of this session's commit but the swap, and returns the edit for that. Returns `None` unless the table is
+    /// just as the commit expects, so that [`Self::commit`] must deal with it.
+    pub async fn stage(&mut self, state: &TableState) -> Result<Option<(Staged, TableMetadataBuilder)>> {
+        let Some(marker) = state.next_marker().filter(|_| !state.drops_table()) else { return Ok(None) };
+        let Some(found) = self.load(state).await? else { return Ok(None) };
+        self.note(&found.table);
+        if obstacle(&found, state, PreparedIn::ThisSession).await?.is_some() {
+            return Ok(None);
+        }
+        let (effect, edit) = self.write_files(&found.table, state, marker).await?;
+        Ok(Some((Staged { table: found.table, effect }, edit)))
+    }
+
+    /// Ends a commit whose swap has happened.
+    pub async fn complete(&mut self, staged: Staged, state: &TableState) {
+        self.apply(&staged.effect, true);
+        discard_removals(&staged.table, state).await;
+    }
+
+    fn note(&mut self, loaded: &Table) {
+        self.is_stale = loaded.has_property(properties::STALE);
+        self.snapshots = loaded.metadata().snapshots().len();
+        self.loaded_sequence = loaded.metadata().last_sequence_number();
     }
 
     async fn load(&self, state: &TableState) -> Result<Option<MarkedTable>> {
@@ -166,43 +200,15 @@ impl Committer {
             });
         }
 
-        let expected = state.next_marker().map_or(state.checkpoint, |marker| marker.checkpoint);
-        if found.checkpoint != expected && !state.has_rows_of(found.checkpoint) {
-            let cause = format!("it holds checkpoint {}, and the state expects {expected}", found.checkpoint);
-            return Ok(Attempt::Refused(Mismatch::Changed(cause)));
+        if let Some(outcome) = obstacle(found, state, prepared).await? {
+            return Ok(outcome);
         }
-        if history::is_rolled_back(table)? {
-            return Ok(Attempt::Refused(Mismatch::RolledBack));
-        }
-        let Some(marker) = state.next_marker().filter(|_| found.checkpoint != expected) else {
-            tracing::debug!("Iceberg table {} holds checkpoint {} already", table.id, found.checkpoint);
-            return Ok(Attempt::Committed);
-        };
+        let Some(marker) = state.next_marker() else { return Ok(Attempt::Committed) };
 
-        if prepared == PreparedIn::ThisSession && table.rebuild().is_some() && state.rebuild.is_none() {
-            return Err(Error::new(Code::Conflict, "another writer has begun to rebuild it"));
-        }
-        if prepared == PreparedIn::EarlierSession
-            && let Some(path) = find_lost_file(table, state).await?
-        {
-            return Ok(Attempt::Refused(Mismatch::Damaged(format!("{path} has been lost before it was committed"))));
-        }
-        self.commit_pending(table, state, marker).await
-    }
-
-    async fn commit_pending(&mut self, table: &Table, state: &TableState, marker: &Marker) -> Result<Attempt> {
-        if table.metadata().format_version() == FormatVersion::V1 {
-            return Err(Error::new(Code::UnsupportedTable, "it has format version 1, which has no deletes"));
-        }
         let started = Instant::now();
-        let draft = draft(&mut self.cache, table, state, marker).await?;
-        let purpose = Purpose::Checkpoint(marker.checkpoint);
-        let is_swapped = self.publish(table, draft.manifests, &draft.revision, purpose, draft.edit).await?;
-
-        self.is_stale = draft.is_stale;
-        if draft.sweeps {
-            self.cache.deletes = Deletes::default();
-        }
+        let (effect, edit) = self.write_files(table, state, marker).await?;
+        let is_swapped = self.catalog.swap(table, edit).await?;
+        self.apply(&effect, is_swapped);
         if !is_swapped {
             return Ok(Attempt::Overtaken);
         }
@@ -211,10 +217,35 @@ impl Committer {
             marker.checkpoint,
             table.id,
             started.elapsed(),
-            draft.revision.added.len(),
-            draft.revision.removed.len(),
+            effect.revision.added.len(),
+            effect.revision.removed.len(),
         );
         Ok(Attempt::Committed)
+    }
+
+    /// Writes the delete files and the manifests of a pending commit.
+    async fn write_files(
+        &mut self,
+        table: &Table,
+        state: &TableState,
+        marker: &Marker,
+    ) -> Result<(Effect, TableMetadataBuilder)> {
+        if table.metadata().format_version() == FormatVersion::V1 {
+            return Err(Error::new(Code::UnsupportedTable, "it has format version 1, which has no deletes"));
+        }
+        let Draft { manifests, revision, edit, is_stale, sweeps } =
+            draft(&mut self.cache, table, state, marker).await?;
+        let edit = self.add_snapshot(table, manifests, &revision, Purpose::Checkpoint(marker.checkpoint), edit).await?;
+        Ok((Effect { revision, is_stale, sweeps }, edit))
+    }
+
+    fn apply(&mut self, effect: &Effect, is_swapped: bool) {
+        self.is_stale = effect.is_stale;
+        if effect.sweeps {
+            self.cache.deletes = Deletes::default();
+        } else if is_swapped {
+            self.cache.deletes.apply(&effect.revision);
+        }
     }
 
     /// Lists the files of these manifests, and brings the cache of deleted rows up to date with them.
@@ -232,19 +263,63 @@ impl Committer {
         manifests: Vec<ManifestFile>,
         revision: &Revision,
         purpose: Purpose,
-        mut edit: TableMetadataBuilder,
+        edit: TableMetadataBuilder,
     ) -> Result<bool> {
-        if !revision.is_empty() {
-            let snapshot = write_snapshot(table, manifests, &self.cache.listing, revision, purpose).await?;
-            self.sequence = snapshot.sequence_number();
-            edit = edit.set_branch_snapshot(snapshot, table.branch()).or_code(Code::Internal)?;
-        }
-
+        let edit = self.add_snapshot(table, manifests, revision, purpose, edit).await?;
         let is_swapped = self.catalog.swap(table, edit).await?;
         if is_swapped {
             self.cache.deletes.apply(revision);
         }
         Ok(is_swapped)
+    }
+
+    async fn add_snapshot(
+        &mut self,
+        table: &Table,
+        manifests: Vec<ManifestFile>,
+        revision: &Revision,
+        purpose: Purpose,
+        edit: TableMetadataBuilder,
+    ) -> Result<TableMetadataBuilder> {
+        if revision.is_empty() {
+            return Ok(edit);
+        }
+        let snapshot = write_snapshot(table, manifests, &self.cache.listing, revision, purpose).await?;
+        self.sequence = snapshot.sequence_number();
+        edit.set_branch_snapshot(snapshot, table.branch()).or_code(Code::Internal)
+    }
+}
+
+/// How an attempt ends without a swap, if the table needs none or cannot take this one.
+async fn obstacle(found: &MarkedTable, state: &TableState, prepared: PreparedIn) -> Result<Option<Attempt>> {
+    let table = &found.table;
+    let expected = state.next_marker().map_or(state.checkpoint, |marker| marker.checkpoint);
+    if found.checkpoint != expected && !state.has_rows_of(found.checkpoint) {
+        let cause = format!("it holds checkpoint {}, and the state expects {expected}", found.checkpoint);
+        return Ok(Some(Attempt::Refused(Mismatch::Changed(cause))));
+    }
+    if history::is_rolled_back(table)? {
+        return Ok(Some(Attempt::Refused(Mismatch::RolledBack)));
+    }
+    if state.next_marker().is_none() || found.checkpoint == expected {
+        tracing::debug!("Iceberg table {} holds checkpoint {} already", table.id, found.checkpoint);
+        return Ok(Some(Attempt::Committed));
+    }
+
+    if prepared == PreparedIn::ThisSession && table.rebuild().is_some() && state.rebuild.is_none() {
+        return Err(Error::new(Code::Conflict, "another writer has begun to rebuild it"));
+    }
+    if prepared == PreparedIn::EarlierSession
+        && let Some(path) = find_lost_file(table, state).await?
+    {
+        return Ok(Some(Attempt::Refused(Mismatch::Damaged(format!("{path} has been lost before it was committed")))));
+    }
+    Ok(None)
+}
+
+async fn discard_removals(table: &Table, state: &TableState) {
+    for removals in state.spent_removals() {
+        discard(table.io(), &removals.path).await;
     }
 }
 

@@ -16,7 +16,7 @@ mod removals;
 mod row_identity;
 mod wanted_field;
 
-pub use file_factory::{FileFactory, is_own_file, origin_label, own_prefix};
+pub use file_factory::{FileFactory, is_own_file, origin_label};
 pub use parquet_reader::{SizedPath, field_ids, read_fields, read_rows, row_groups};
 pub use parquet_writer::ParquetFile;
 pub use partition::Partition;

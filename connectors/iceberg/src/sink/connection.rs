@@ -178,6 +178,7 @@ impl IcebergSink {
         let commit =
             |table: &Destination| TableCommit { state: table.state.clone(), committer: table.committer.clone() };
         Commits {
+            catalog: self.starter.catalog.clone(),
             tables: pending.map(commit).collect(),
             upkeep: self.starter.upkeep.clone(),
             upkeep_interval: self.starter.settings.upkeep_interval,

@@ -12,7 +12,7 @@ use super::properties;
 use super::rebuild::{self, StoredRebuild};
 use super::schema::FieldIds;
 use crate::error::{OrCode, in_table};
-use crate::format::{FileFactory, own_prefix};
+use crate::format::FileFactory;
 use crate::storage::TableStorage;
 
 const DEFAULT_TARGET_BYTES: u64 = 256 << 20;
@@ -148,7 +148,7 @@ impl Table {
             location: location.to_owned(),
             data_folder: folder(properties::DATA_FOLDER, "data"),
             metadata_folder: folder(properties::METADATA_FOLDER, "metadata"),
-            prefix: own_prefix(self.uuid()),
+            table: self.uuid(),
             target_bytes: self.number(properties::TARGET_FILE_SIZE).unwrap_or(DEFAULT_TARGET_BYTES),
             compression,
         }

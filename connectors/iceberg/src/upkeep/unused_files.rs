@@ -31,8 +31,8 @@ pub async fn delete_orphans(table: &Table, written_before: SystemTime) -> Result
     let factory = table.file_factory();
     let mut old = Vec::new();
     for folder in factory.folders() {
-        for entry in table.storage.list(&folder, &factory.prefix).await.or_code(Code::Io)? {
-            if entry.written_at < written_before {
+        for entry in table.storage.list(folder, "").await.or_code(Code::Io)? {
+            if entry.written_at < written_before && factory.has_named(&entry.name) {
                 old.push(format!("{folder}/{}", entry.name));
             }
         }
