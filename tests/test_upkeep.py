@@ -4,11 +4,17 @@ import os
 import time
 from pathlib import Path
 
+import fastavro
+import pyarrow.parquet as pq
 import pytest
+from pyiceberg.manifest import DataFileContent, ManifestEntryStatus
 
 from support.kinds import heavy
 from support.pipeline import history, keeping
 from support.workload import Workload
+
+ROW_ID_FIELD = 2147483540
+LAST_UPDATED_FIELD = 2147483539
 
 
 def needed_files(table):
@@ -21,6 +27,41 @@ def needed_files(table):
                 *(entry.data_file.file_path for entry in manifest.fetch_manifest_entry(table.io)),
             }
     return {Path(path.removeprefix("file://")) for path in paths}
+
+
+def avro_records(location):
+    with open(location.removeprefix("file://"), "rb") as file:
+        return list(fastavro.reader(file))
+
+
+def data_files(table):
+    """The live data files, with the first row id and the sequence number that each has or inherits."""
+    for manifest in avro_records(table.current_snapshot().manifest_list):
+        next_row_id = manifest["first_row_id"]
+        for entry in avro_records(manifest["manifest_path"]):
+            file = entry["data_file"]
+            if entry["status"] == ManifestEntryStatus.DELETED or file["content"] != DataFileContent.DATA:
+                continue
+            if file["first_row_id"] is None:
+                file["first_row_id"] = next_row_id
+                next_row_id += file["record_count"]
+            yield file | {"sequence": entry["sequence_number"] or manifest["sequence_number"]}
+
+
+def row_lineage(pipeline):
+    """The `_row_id` and `_last_updated_sequence_number` of each key of `t`. An update must give `n` a new value."""
+    versions = {}
+    for file in data_files(pipeline.iceberg("t")):
+        rows = pq.ParquetFile(file["file_path"].removeprefix("file://")).read()
+        names = {int(field.metadata[b"PARQUET:field_id"]): field.name for field in rows.schema}
+        for position, row in enumerate(rows.to_pylist()):
+            row_id = row.get(names.get(ROW_ID_FIELD))
+            sequence = row.get(names.get(LAST_UPDATED_FIELD))
+            versions[row["id"], row["n"]] = (
+                file["first_row_id"] + position if row_id is None else row_id,
+                file["sequence"] if sequence is None else sequence,
+            )
+    return {row["id"]: versions[row["id"], row["n"]] for row in pipeline.iceberg_rows("t")}
 
 
 @pytest.mark.parametrize("version", [2, heavy(3)])
@@ -43,6 +84,36 @@ def test_compaction_beside_writes_a_new_copy_and_kills_loses_nothing(db, new_pip
     pipeline.catch_up()
     workload.assert_delivered(pipeline, None)
     assert len(pipeline.iceberg("named").snapshots()) < 10
+
+
+def test_compaction_keeps_the_row_ids_of_a_version_3_table(db, new_pipeline):
+    # Partition 1 never changes, so its file stays while its manifest is written again.
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, part int, n int)", db.fill("t", "n, n % 2, 0", 100))
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.sinks[0] |= {
+        "table.properties.format-version": 3,
+        "partition.key": f"{db.namespace}.t:part",
+        "sink.compaction.commit.interval": 2,
+        "sink.compaction.enabled": False,
+    }
+    pipeline.catch_up()
+
+    # The second compaction reads a file that stores its rows' ids, beside one whose rows inherit them.
+    for step in 1, 2:
+        pipeline.sinks[0]["sink.compaction.enabled"] = False
+        db.execute(f"UPDATE t SET n = {step} WHERE id % 10 = {2 * step}", f"DELETE FROM t WHERE id = {10 * step}")
+        pipeline.catch_up()
+        before = row_lineage(pipeline)
+        assert len({row_id for row_id, _ in before.values()}) == len(before)
+        assert len(list(data_files(pipeline.iceberg("t")))) > 2
+
+        pipeline.sinks[0]["sink.compaction.enabled"] = True
+        db.execute(f"DELETE FROM t WHERE id = {50 + 10 * step}")
+        del before[50 + 10 * step]
+        assert "upkeep" not in pipeline.catch_up().log
+        assert len(list(data_files(pipeline.iceberg("t")))) == 2
+        assert row_lineage(pipeline) == before
+    pipeline.assert_iceberg_is_current("t")
 
 
 def test_files_level_off_and_only_our_own_old_orphans_go(db, new_pipeline, tmp_path):

@@ -5,6 +5,7 @@
 //! - `deletion_vectors` handles the Puffin files of format version 3.
 //! - `removals` keeps the rows that a commit must delete, until that commit is done.
 //! - `row_identity` says which fields tell rows apart, and what a file's bounds say about their digests.
+//! - `row_lineage` keeps the ids of rows that move to another file.
 //! - `partition` says to which partition a file belongs.
 
 pub mod deletion_vectors;
@@ -14,6 +15,7 @@ mod parquet_writer;
 mod partition;
 mod removals;
 mod row_identity;
+mod row_lineage;
 mod wanted_field;
 
 pub use file_factory::{FileFactory, is_own_file, origin_label, own_prefix};
@@ -22,4 +24,5 @@ pub use parquet_writer::ParquetFile;
 pub use partition::Partition;
 pub use removals::{Removals, RemovalsFile, RemovalsReader, RemovalsWriter};
 pub use row_identity::{OrderRange, RowIdentity};
+pub use row_lineage::{InheritedLineage, schema_with_lineage};
 pub use wanted_field::{FormerField, WantedField};

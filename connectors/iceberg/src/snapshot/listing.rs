@@ -25,6 +25,8 @@ pub struct ListedFile {
     pub content: DataContentType,
     pub format: DataFileFormat,
     pub sequence: i64,
+    /// The id that the file's first row inherits, in format version 3.
+    pub first_row_id: Option<i64>,
     pub rows: u64,
     pub bytes: u64,
     pub partition: Partition,
@@ -64,6 +66,7 @@ impl ListedFile {
             content: file.content_type(),
             format: file.file_format(),
             sequence,
+            first_row_id: file.first_row_id(),
             rows: file.record_count(),
             bytes: file.file_size_in_bytes(),
             partition: Partition::new(spec_id, file.partition().clone()),
@@ -134,6 +137,20 @@ pub async fn live_entries(table: &Table, manifest: &ManifestFile) -> Result<Vec<
     Ok(entries)
 }
 
+/// A manifest, with the row id that its files count from. One from before its table's upgrade to format version 3 gets
+/// that id in the next commit, and keeps its path.
+#[derive(PartialEq, Eq, Hash)]
+struct ManifestKey {
+    path: String,
+    first_row_id: Option<u64>,
+}
+
+impl ManifestKey {
+    fn of(manifest: &ManifestFile) -> Self {
+        Self { path: manifest.manifest_path.clone(), first_row_id: manifest.first_row_id }
+    }
+}
+
 /// The files of the manifests that were listed last. Manifests never change, so each is read only once.
 #[derive(Default)]
 pub struct Listing {
@@ -141,7 +158,7 @@ pub struct Listing {
     identity: RowIdentity,
     /// The files' partitions have the types of this schema.
     schema_id: i32,
-    by_manifest: HashMap<String, Vec<ListedFile>>,
+    by_manifest: HashMap<ManifestKey, Vec<ListedFile>>,
 }
 
 impl Listing {
@@ -163,8 +180,8 @@ impl Listing {
 
         let mut unread = Vec::new();
         for manifest in manifests {
-            match known.remove_entry(&manifest.manifest_path) {
-                Some((path, files)) => drop(self.by_manifest.insert(path, files)),
+            match known.remove_entry(&ManifestKey::of(manifest)) {
+                Some((key, files)) => drop(self.by_manifest.insert(key, files)),
                 None => unread.push(manifest),
             }
         }
@@ -172,7 +189,7 @@ impl Listing {
         let listing = &*self;
         let reads = unread
             .into_iter()
-            .map(|manifest| async move { Ok((manifest.manifest_path.clone(), listing.read(table, manifest).await?)) });
+            .map(|manifest| async move { Ok((ManifestKey::of(manifest), listing.read(table, manifest).await?)) });
         let read: Vec<_> = concurrently(reads, CONCURRENT_MANIFESTS).try_collect().await?;
         self.by_manifest.extend(read);
         Ok(self.by_manifest.values().flatten().cloned().collect())
@@ -189,7 +206,7 @@ impl Listing {
 
     /// Whether a manifest of the last listing has one of these entries.
     pub fn has_any(&self, manifest: &ManifestFile, ids: &HashSet<String>) -> bool {
-        let Some(files) = self.by_manifest.get(&manifest.manifest_path) else {
+        let Some(files) = self.by_manifest.get(&ManifestKey::of(manifest)) else {
             return false;
         };
         !ids.is_empty() && files.iter().any(|file| ids.contains(&file.id()))

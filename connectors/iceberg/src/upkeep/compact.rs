@@ -18,7 +18,7 @@ use super::compaction_plan::{Group, Input, Occasion, Plan, Planner, Rewrite};
 use super::target::Target;
 use crate::concurrency::{Allowance, CONCURRENT_FILES, concurrently};
 use crate::error::OrCode;
-use crate::format::{ParquetFile, RowIdentity, read_rows};
+use crate::format::{InheritedLineage, ParquetFile, RowIdentity, read_rows, schema_with_lineage};
 use crate::snapshot::deletes::{self, Deletes, OriginDeletes};
 use crate::snapshot::listing::{self, ListedFile};
 use crate::snapshot::{AddedFile, Positions, Purpose, Revision, worth_merging};
@@ -105,7 +105,8 @@ pub async fn carry_out(target: &Target, table: &Table, plan: &mut Plan) -> Resul
 
 /// Writes the rows that the inputs still had to a new file. Returns `None` if there are none.
 async fn copy_rows(table: &Table, rewrite: &Rewrite) -> Result<Option<DataFile>> {
-    let schema = table.metadata().current_schema();
+    let with_lineage = schema_with_lineage(table.metadata())?;
+    let schema = with_lineage.as_ref().unwrap_or(table.metadata().current_schema());
     let arrow_schema = Arc::new(schema_to_arrow_schema(schema).or_code(Code::UnsupportedTable)?);
     let fields = fills::wanted_fields(table, schema, Misfits::Fail)?;
 
@@ -120,7 +121,11 @@ async fn copy_rows(table: &Table, rewrite: &Rewrite) -> Result<Option<DataFile>>
             continue;
         }
         let mut batches = read_rows(table.io(), file.sized_path(), fields.clone(), Some(&kept)).await?;
-        while let Some(columns) = batches.next().await.transpose()? {
+        let mut lineage = InheritedLineage::new(file.first_row_id, file.sequence, kept);
+        while let Some(mut columns) = batches.next().await.transpose()? {
+            if with_lineage.is_some() {
+                lineage.fill(&mut columns);
+            }
             writer.write(&RecordBatch::try_new(arrow_schema.clone(), columns)?).await?;
             // Local files never make this task wait, so it gives the stream a turn here.
             tokio::task::yield_now().await;
@@ -195,17 +200,19 @@ async fn revise(
 }
 
 /// Takes the inputs and their deletion vectors out of `live`, and returns their ids. Returns `None` if an input has
-/// left the table.
+/// left the table, or if its rows have got ids that their copies lack, as after an upgrade to format version 3.
 fn take_inputs(live: &mut Vec<ListedFile>, plan: &Plan) -> Option<HashSet<String>> {
-    let inputs: HashSet<&String> =
-        plan.rewrites.iter().flat_map(|rewrite| &rewrite.inputs).map(|input| &input.file.path).collect();
+    let inputs: HashMap<&String, &ListedFile> =
+        plan.rewrites.iter().flat_map(|rewrite| &rewrite.inputs).map(|input| (&input.file.path, &input.file)).collect();
     let is_replaced = |file: &mut ListedFile| match &file.vector {
-        Some(vector) => inputs.contains(&vector.data_file),
-        None => inputs.contains(&file.path),
+        Some(vector) => inputs.contains_key(&vector.data_file),
+        None => inputs.contains_key(&file.path),
     };
 
     let replaced: Vec<ListedFile> = live.extract_if(.., is_replaced).collect();
-    if replaced.iter().filter(|file| file.is_data()).count() < inputs.len() {
+    let is_as_planned =
+        |file: &ListedFile| inputs.get(&file.path).is_some_and(|input| input.first_row_id == file.first_row_id);
+    if replaced.iter().filter(|file| file.is_data() && is_as_planned(file)).count() < inputs.len() {
         return None;
     }
     Some(replaced.iter().map(ListedFile::id).collect())
