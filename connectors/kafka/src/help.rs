@@ -97,14 +97,10 @@ pub const SINK: KeyHelp = &[
         "Any other setting of librdkafka, or Java's `max.request.size`. Here `compression.type` defaults to `lz4`. \
          `linger.ms` defaults to 1000, which every checkpoint cuts short, or to 20 with `at-least-once`.",
     ),
-    ("properties.transaction.timeout.ms", "It must be at least three checkpoint intervals. The default is 60000."),
+    ("properties.transaction.timeout.ms", "It must be at least three commit intervals. The default is 60000."),
     ("value.format", "`debezium-json`, the default, `json`, `canal-json`, `connect-json` or `avro-confluent`."),
     ("key.format", "It can only be `json`."),
-    (
-        "sink.delivery-guarantee",
-        "`exactly-once`, the default, or `at-least-once`, which uses no transactions. Only one Kafka sink of a \
-         pipeline can be exactly-once.",
-    ),
+    ("sink.delivery-guarantee", "`exactly-once`, the default, or `at-least-once`, which uses no transactions."),
     (
         "debezium-json.truncate-records.enabled",
         "With `true`, a TRUNCATE sends a record with the operation `t` to every partition. By default it sends a delete \

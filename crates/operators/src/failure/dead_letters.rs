@@ -48,10 +48,13 @@ pub fn dead_letter_batch(schema: &Arc<TableSchema>, letters: &[DeadLetter]) -> R
     }
     arrays.push(Arc::new(TimestampMicrosecondArray::from_value(time, rows.len()).with_timezone("+00:00")));
 
-    let insert = |row| Change { op: Op::Insert, new: Some(row), time, ..Change::default() };
+    let insert = |(letter, row): (&DeadLetter, u32)| {
+        let position = letter.failure.change.position;
+        Change { op: Op::Insert, new: Some(row), time, position, ..Change::default() }
+    };
     Ok(ChangeBatch {
         schema: schema.clone(),
         rows: RecordBatch::try_new(schema.arrow(), arrays)?,
-        changes: Changes::Logged((0..rows.len() as u32).map(insert).collect()),
+        changes: Changes::Logged(letters.iter().zip(0..).map(insert).collect()),
     })
 }

@@ -150,13 +150,14 @@ impl<'a, 'b> FileReader<'a, 'b> {
         }
 
         let connectors = self.connectors;
+        let is_alone = self.options.node("sink").map_or(0, count_blocks) == 1;
         let mut earlier = EarlierSinks::default();
         self.read_list("sink", |options| {
             let sink = connectors.read_sink(options, &settings.name)?;
             let key = earlier.add(&sink, options);
             let tables = options.selector("tables");
             let policy = Policy::read(options, settings.behavior);
-            let interval = pace.read_interval(options, sink.config.properties());
+            let interval = pace.read_interval(options, sink.config.properties(), is_alone);
             let place = options.place("tables");
             Some(SinkBlock { key, place, tables, policy, interval, is_follower: false, config: sink.config })
         })

@@ -26,7 +26,13 @@ impl Pace {
     }
 
     /// Reads a sink's interval, and reports one that the sink cannot wait for.
-    pub fn read_interval(&self, options: &mut Options, sink: SinkProperties) -> Duration {
+    pub fn read_interval(&self, options: &mut Options, sink: SinkProperties, is_alone: bool) -> Duration {
+        if sink.contents == Contents::Nothing && !is_alone && options.has(KEY) {
+            options.report(
+                KEY,
+                Problem::note("`commit.interval` has no effect here: this sink goes with the fastest other"),
+            );
+        }
         let longest = sink.longest_wait().unwrap_or(Duration::MAX);
         let (key, interval, place) = match (options.duration(KEY), &self.common) {
             (Some(own), _) => (KEY, own, options.place(KEY)),

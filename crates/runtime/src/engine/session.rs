@@ -131,10 +131,14 @@ impl<'a> Session<'a> {
     }
 
     async fn begin(&mut self) -> Result<Stream> {
-        let requests = Requests::read(&self.store.state)?;
-        self.request = requests.merged.clone();
-        let Started { mut stream, checkpoint, position } =
-            start(self.run, &self.store, &requests.merged, self.attendance, &mut self.sink_tasks).await?;
+        let (requests, Started { mut stream, checkpoint, position }) = loop {
+            let requests = Requests::read(&self.store.state)?;
+            self.request = requests.merged.clone();
+            let started = start(self.run, &self.store, &self.request, self.attendance, &mut self.sink_tasks).await?;
+            if let Some(started) = started {
+                break (requests, started);
+            }
+        };
         self.start_sinks(&mut stream).await?;
         // This records the takeover, and a new slot's position before anything is confirmed.
         self.checkpoint_and_wait(&mut stream).await?;

@@ -17,7 +17,7 @@ use super::run::Run;
 use super::sinks::SinkQueues;
 use super::spools::Spools;
 use super::stream::{Outlet, Stream};
-use crate::checkpoint::{Checkpoint, Ledger, Request, SOURCE_STORE, ShardCount, Store};
+use crate::checkpoint::{Checkpoint, Ledger, Queue, Request, SOURCE_STORE, ShardCount, Store};
 use crate::follower::{self, Surroundings};
 use crate::monitor::Committed;
 use crate::recovery::{
@@ -40,14 +40,15 @@ pub enum Attendance {
     All,
 }
 
-/// Recovers the sinks and opens the source. Each sink's task goes into `sink_tasks`.
+/// Recovers the sinks and opens the source. Each sink's task goes into `sink_tasks`. Returns `None` if it has left a
+/// request, with which the start must be repeated.
 pub async fn start(
     run: &Run,
     store: &Arc<Store>,
     request: &Request,
     attendance: Attendance,
     sink_tasks: &mut JoinSet<Result<()>>,
-) -> Result<Started> {
+) -> Result<Option<Started>> {
     let pipeline = &run.pipeline;
     let mut stored = store.load()?;
     ShardCount::register(pipeline)?;
@@ -85,7 +86,14 @@ pub async fn start(
     let starts_over = planner.starts_over();
     let spooled = Pause::spooled(&request.pauses_after(&planner.previous));
     let mut spools = Spools::open(pipeline, store.sink_folder()?, &checkpoint.spools, spooled.clone())?;
-    let (plan, renewal) = planner.plan(&mut *source, &mut spools, &sinks).await?;
+    let Planned { plan, renewal, owed } = planner.plan(&mut *source, &mut spools, &sinks).await?;
+    // A follower stores its state while it delivers its queue, and a later start would no longer find what it had lost.
+    if checkpoint.queues.values().any(|queue| !queue.is_empty())
+        && !(owed.tables.is_empty() && owed.renewals.is_empty())
+    {
+        owed.leave(&store.state)?;
+        return Ok(None);
+    }
 
     let is_by_partition = pipeline.sharding.as_ref().is_some_and(|sharding| sharding.is_by_partition);
     let setup = OperatorSetup {
@@ -127,13 +135,21 @@ pub async fn start(
         shown_offset: 0,
         shown_backlogs: Vec::new(),
     };
-    Ok(Started { stream, checkpoint: checkpoint.id, position })
+    Ok(Some(Started { stream, checkpoint: checkpoint.id, position }))
 }
 
 /// Gives the stored checkpoints the keys that the sinks have today, and does any rewind that the newest asks for.
 async fn update_checkpoints(pipeline: &Pipeline, stored: &mut [Checkpoint], absent: &BTreeSet<String>) -> Result<()> {
+    let queued = |stored: &[Checkpoint]| {
+        stored.last().into_iter().flat_map(|newest| newest.queues.values()).map(Queue::bytes).sum::<u64>()
+    };
+    let queued_before = queued(stored);
     for checkpoint in &mut *stored {
         sink_keys::rekey_without(pipeline, checkpoint, absent).await?;
+        checkpoint.queues.retain(|key, _| pipeline.sinks.iter().any(|sink| sink.key == *key));
+    }
+    if queued(stored) < queued_before {
+        tracing::warn!("a sink has been taken out of the file, so the changes that waited in its queue are dropped");
     }
     match stored.last_mut() {
         Some(newest) => rewind::apply(pipeline, newest).await,
@@ -174,19 +190,22 @@ struct Planner<'a> {
     losses: Option<Vec<Edit>>,
 }
 
+struct Planned {
+    plan: Plan,
+    /// What starts afresh in it.
+    renewal: Renewal,
+    /// The re-snapshots that a sink's loss calls for, and that no request has asked for.
+    owed: Request,
+}
+
 impl Planner<'_> {
     /// Whether the source gives everything again by itself, as a file does on every run.
     fn starts_over(&self) -> bool {
         self.run.pipeline.source.properties().is_stateless() && self.previous.knowledge() == Knowledge::Complete
     }
 
-    /// Returns the plan and what starts afresh in it, and starts the snapshots that they call for.
-    async fn plan(
-        mut self,
-        source: &mut dyn Source,
-        spools: &mut Spools,
-        sinks: &[Recovered],
-    ) -> Result<(Plan, Renewal)> {
+    /// Makes the plan, and starts the snapshots that it calls for.
+    async fn plan(mut self, source: &mut dyn Source, spools: &mut Spools, sinks: &[Recovered]) -> Result<Planned> {
         let pipeline = &*self.run.pipeline;
         let notes = source.notes();
         let (tables, identities) = spools.plan(source)?;
@@ -224,6 +243,12 @@ impl Planner<'_> {
             Some(losses) => losses,
             None => find_losses(pipeline, self.checkpoint, &topology, self.absent).await?,
         };
+        let lost = losses.iter().map(|loss| &loss.table).filter(|_| self.run.on_edit == OnEdit::Copy);
+        let owed = Request {
+            tables: lost.filter(|id| !request.tables.contains(id)).cloned().collect(),
+            renewals: &request.renewals - &self.request.renewals,
+            ..Request::default()
+        };
         let consent = Consent { request: &request, on_edit: self.run.on_edit };
         let inputs = PlanInputs {
             renewal: renewal(pipeline, &self.previous, &topology, consent, &losses, &mut problems),
@@ -242,7 +267,7 @@ impl Planner<'_> {
             self.renew(source, &plan, &inputs.renewal)?;
         }
         copies::follow_rebuilds(self.run, source, spools, &self.previous, &mut plan)?;
-        Ok((plan, inputs.renewal))
+        Ok(Planned { plan, renewal: inputs.renewal, owed })
     }
 
     fn renew(&self, source: &mut dyn Source, plan: &Plan, renewal: &Renewal) -> Result<()> {

@@ -6,6 +6,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pipeline_api::journal::{Extent, Journal};
 use pipeline_api::{Event, Result, SinkTable, TableId};
@@ -21,6 +22,7 @@ use crate::engine::reply_of;
 
 /// A segment is removed whole, so this is about how much of the queue outlasts its delivery.
 const SEGMENT_BYTES: u64 = 16 << 20;
+const NOTABLE_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Intake {
     follower: Arc<Follower>,
@@ -70,7 +72,17 @@ impl Intake {
         self.tables = Arc::new(Tables::of(&tables));
         let (reply, restarted) = oneshot::channel();
         let _ = self.orders.send(Order::Restart(Restart { tables, once_started: self.tables.clone(), reply }));
-        let refused_renames = reply_of(restarted).await;
+        let mut restarted = std::pin::pin!(reply_of(restarted));
+        let refused_renames = match tokio::time::timeout(NOTABLE_WAIT, &mut restarted).await {
+            Ok(refused) => refused,
+            Err(_) => {
+                tracing::warn!(
+                    "every sink waits until the {} sink has taken a change of its tables",
+                    self.follower.key
+                );
+                restarted.await
+            }
+        };
 
         let replaced = self.tables_file.replace(blocking(|| self.tables.write(&self.folder))?);
         self.follower.standing.send_modify(|standing| standing.spent_files.extend(replaced.map(|extent| extent.file)));

@@ -39,12 +39,6 @@ pub fn decided<'a>(deciders: &'a [Decider]) -> impl Iterator<Item = &'a Marker> 
 /// Reads the markers of the tables that `base` knows. It changes nothing.
 pub async fn marked_tables(pipeline: &Pipeline, base: &Checkpoint) -> Result<MarkedTables> {
     let mut marked = MarkedTables { markers: BTreeMap::new(), adopted: base.clone() };
-    // A follower's pending commit may know of a table that its settled state lacks.
-    for (key, queue) in &base.queues {
-        if let Some(pending) = queue.pending.as_ref().filter(|pending| !pending.state.is_null()) {
-            marked.adopted.sinks.insert(key.clone(), pending.state.clone());
-        }
-    }
     for sink in pipeline.sinks.iter().filter(|sink| sink.config.properties().marks_tables()) {
         let Some(saved) = marked.adopted.sinks.get_mut(&sink.key) else { continue };
         let Some(tables) = sink.config.as_table_markers() else {

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pipeline_api::Result;
+use pipeline_api::{Code, Error, Result};
 use pipeline_plan::config::{Pipeline, SinkBlock};
 
 use crate::checkpoint::{Checkpoint, Savepoint};
@@ -87,6 +87,10 @@ pub async fn rekey_without(pipeline: &Pipeline, checkpoint: &mut Checkpoint, abs
         if !renamed.contains_key(old) && !renamed.values().any(|taken| taken == new) {
             renamed.insert(old.clone(), new.clone());
         }
+    }
+    if !absent.is_empty() && !stored.iter().all(|key| renamed.get(key) == Some(key)) {
+        let message = "sinks have been moved or removed in the file, so each must be asked which state is its own";
+        return Err(Error::new(Code::Conflict, message));
     }
     checkpoint.rename_sinks(&renamed);
     Ok(())

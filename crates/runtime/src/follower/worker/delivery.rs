@@ -13,7 +13,7 @@ use pipeline_api::{Marker, MarkerBasis, Prepared, Result, Sink, SinkTable, Step,
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::{Failure, Restart, Worker};
+use super::{Failure, Worker};
 use crate::checkpoint::{Boundary, Purpose, QueueContents, Stand};
 use crate::engine::{Backoff, Cadence, refused_renames};
 use crate::follower::frame::{Frame, FrameReader};
@@ -89,8 +89,13 @@ async fn run_commits(follower: &Follower, mut commits: mpsc::UnboundedReceiver<C
 impl Delivery<'_> {
     async fn run(mut self) -> Result<(), Failure> {
         let mut standing = self.worker.follower.standing.subscribe();
+        while let Ok(order) = self.worker.orders.try_recv() {
+            self.worker.take(order);
+        }
         // A crash may have cut a restart short, after which the sink cannot take the former tables any more.
-        if self.worker.restart.is_none() || standing.borrow().queue.bytes() > 0 {
+        if self.worker.restart.is_some() && standing.borrow().queue.bytes() == 0 {
+            self.restart().await?;
+        } else {
             self.start().await?;
         }
         loop {
@@ -110,8 +115,8 @@ impl Delivery<'_> {
                 self.commit().await?;
             } else if !is_level {
                 continue;
-            } else if let Some(restart) = self.worker.restart.take() {
-                self.restart(restart).await?;
+            } else if self.worker.restart.is_some() {
+                self.restart().await?;
             } else {
                 let wakeup = if has_backlogs { Some(Instant::now() + BACKLOG_TICK) } else { due };
                 tokio::select! {
@@ -141,15 +146,19 @@ impl Delivery<'_> {
     }
 
     /// Gives the sink its new tables. The queue is empty, and the engine waits.
-    async fn restart(&mut self, restart: Restart) -> Result<(), Failure> {
+    /// The order stays until it is carried out, since an error of the last commit may cancel this at any point.
+    async fn restart(&mut self) -> Result<(), Failure> {
         let follower = self.worker.follower.clone();
+        let Some(tables) = self.worker.restart.as_ref().map(|restart| restart.tables.clone()) else { return Ok(()) };
         let outcome = async {
             follower.wait_until(|standing| standing.queue.pending.is_none()).await;
-            self.sink.start(&restart.tables, self.worker.around.lineage).await?;
+            self.sink.start(&tables, self.worker.around.lineage).await?;
             self.prepare(false).await
         };
         // The source and the plan have moved on in memory only, and a new session repeats that with the start.
         let commit = outcome.await.map_err(Failure::OfSession)?;
+        let Some(restart) = self.worker.restart.take() else { return Ok(()) };
+        self.worker.around.ledger.store.distrust_copies();
 
         follower.standing.send_modify(|standing| {
             // Nothing has been written, so the new state holds whether or not its marker is committed.
