@@ -61,21 +61,25 @@ def test_kafka_goes_on_while_iceberg_waits_for_its_interval_and_the_slot_waits_w
     assert db.slot(f"confirmed_flush_lsn >= '{after}'")
 
 
-def test_a_catalog_that_is_down_delays_no_other_sink_even_across_a_restart(db, pipeline, kafka, catalog):
+def test_a_catalog_that_is_down_delays_no_other_sink_through_a_migration_and_a_restart(db, pipeline, kafka, catalog):
     pipeline.catch_up()
     run = pipeline.start().until_started()
     catalog.refuse()
     insert_and_await_topic(db, kafka, run, 11)
     run.until(lambda: run.status()["sinks"]["iceberg"]["error"], "the outage to show")
-    insert_and_await_topic(db, kafka, run, 12)
-    assert run.status()["phase"] == "streaming"
+    db.execute("CREATE TABLE u (id int PRIMARY KEY)", "INSERT INTO u VALUES (1)", "ALTER TABLE t ADD n int DEFAULT 7")
+    db.execute("INSERT INTO t VALUES (12, 'later')")
+    run.until(lambda: len(topic_rows(db, kafka)) == 12, "a row after the migration")
+    run.until(lambda: read_topic(kafka, f"{db.namespace}.u", settled=False), "the new table's row")
 
     run.kill()
     run = pipeline.start().until_logged("going on without the iceberg sink")
-    insert_and_await_topic(db, kafka, run, 13)
+    db.execute("INSERT INTO t VALUES (13, 'later')")
+    run.until(lambda: len(topic_rows(db, kafka)) == 13, "a row after the restart")
     catalog.accept()
     run.until(lambda: pipeline.iceberg_is_current("t"), "the table to catch up")
     run.until(lambda: not run.status()["error"], "the error to go")
+    pipeline.assert_iceberg_is_current("u")
 
 
 def test_a_full_queue_holds_the_source_until_its_sink_is_back(db, pipeline, kafka, catalog):

@@ -16,7 +16,7 @@ use crate::{Code, Error, Result};
 const HEADER_BYTES: u64 = 8;
 
 /// The part of a journal that has yet to be taken.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Extent {
     pub file: String,
     next: u64,

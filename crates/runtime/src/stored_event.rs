@@ -50,8 +50,7 @@ impl Kind {
     pub fn into_event(self, schema: Arc<TableSchema>, rows: &[u8]) -> Result<Event> {
         Ok(match self {
             Self::Changes(changes) => {
-                let rows = StreamReader::try_new(rows, None)?.next().ok_or_else(damaged)??;
-                let rows = RecordBatch::try_new(schema.arrow(), rows.columns().to_vec())?;
+                let rows = RecordBatch::try_new(schema.arrow(), read_rows(rows)?.columns().to_vec())?;
                 Event::Changes(ChangeBatch { schema, rows, changes })
             }
             Self::Truncate { time, position } => Event::Truncate { schema, time, position },
@@ -88,4 +87,8 @@ pub fn write_rows(bytes: &mut Vec<u8>, rows: Option<RecordBatch>) -> Result<()> 
     let mut writer = StreamWriter::try_new(bytes, &rows.schema())?;
     writer.write(&rows)?;
     Ok(writer.finish()?)
+}
+
+pub fn read_rows(bytes: &[u8]) -> Result<RecordBatch> {
+    Ok(StreamReader::try_new(bytes, None)?.next().ok_or_else(damaged)??)
 }

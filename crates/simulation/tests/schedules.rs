@@ -98,6 +98,7 @@ fn every_key_keeps_its_history_through_random_faults() {
         "the savepoint is restored",
         "the savepoint is restored with a sink ahead",
         "take some sinks down",
+        "look for the sink fails",
         "edit the intervals",
         "the savepoint is refused",
         "rewind the tables",

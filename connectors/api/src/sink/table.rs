@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow_array::ArrayRef;
+use serde::{Deserialize, Serialize};
 
 use super::Retention;
 use crate::{ChangeMode, Condition, TableId, TableSchema};
@@ -58,7 +59,8 @@ impl SinkTable {
 }
 
 /// How a table's rebuild stands at one [`crate::Sink::start`].
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Rebuild {
     /// The new table begins with the rows of the old one, or goes on with those that it has.
     Continued,

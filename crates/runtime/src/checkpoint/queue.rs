@@ -24,8 +24,8 @@ pub struct QueueContents {
     pub end: u64,
     /// The latest checkpoint. No event lies between the last frame and this.
     pub head: Boundary,
-    /// The file with the tables that the events are of. There is none before the sink's first start as a follower.
-    pub tables: Option<Extent>,
+    /// The files with the sink's tables, from those of its settled commit to those of the latest plan.
+    pub tables: Vec<Extent>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -70,6 +70,8 @@ pub struct Stand {
     /// The commit holds the events before this place.
     pub place: u64,
     pub boundary: Boundary,
+    /// The file with the tables that the sink has there. There is none before its first start as a follower.
+    pub tables: Option<Extent>,
     /// The id in its marker. It is absent where the sink's marker is not known, as after a rewind.
     pub marker: Option<u64>,
     /// See [`pipeline_api::Prepared`] for these.
@@ -99,7 +101,7 @@ impl Segment {
 impl Queue {
     /// The queue of a sink that has committed everything up to `boundary`.
     pub fn new(boundary: Boundary, state: Value) -> Self {
-        let contents = QueueContents { segments: Vec::new(), end: 0, head: boundary.clone(), tables: None };
+        let contents = QueueContents { segments: Vec::new(), end: 0, head: boundary.clone(), tables: Vec::new() };
         Self { contents, settled: Stand { boundary, state, ..Stand::default() }, pending: None }
     }
 

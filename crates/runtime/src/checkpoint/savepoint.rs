@@ -1,6 +1,6 @@
 //! A copy of a state that needs nothing else, taken from outside whether or not the pipeline is running.
 //!
-//! **Invariant.** It has every checkpoint that the state held at one moment, with their files. Which of them counts is
+//! **Invariant.** It has every checkpoint that could count at one moment, with their files. Which of them counts is
 //! decided when it is restored, as after a crash.
 //!
 //! **Crashes.** Its manifest is written last, so a folder that lacks one is no savepoint.
@@ -25,6 +25,15 @@ pub struct Savepoint {
     pub kept_log: Option<String>,
     /// The oldest checkpoint comes first, and there is at least one.
     pub checkpoints: Vec<Checkpoint>,
+}
+
+/// The stored checkpoints that may count. An owner that had been replaced may have left another, whose files are gone.
+fn candidates(state: &Location) -> Result<Vec<Checkpoint>> {
+    let mut stored = store::stored(state)?;
+    if let Some(&Checkpoint { id, follows: Some(previous), .. }) = stored.last() {
+        stored.retain(|checkpoint| [previous, id].contains(&checkpoint.id));
+    }
+    Ok(stored)
 }
 
 impl Savepoint {
@@ -52,7 +61,7 @@ impl Savepoint {
         let mut copied = HashSet::new();
         for _ in 0..ATTEMPTS {
             let mut savepoint =
-                Self { taken_at: now_micros(), kept_log: kept_log.clone(), checkpoints: store::stored(state)? };
+                Self { taken_at: now_micros(), kept_log: kept_log.clone(), checkpoints: candidates(state)? };
             if savepoint.checkpoints.is_empty() || !savepoint.copy_files(state, target, &mut copied)? {
                 continue;
             }

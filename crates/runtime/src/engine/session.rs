@@ -195,8 +195,9 @@ impl<'a> Session<'a> {
         copies::follow_rebuilds(self.run, &mut *stream.source, &stream.outlet.spools, &previous.history, &mut plan)?;
         stream.outlet.flow.replan(plan)?;
         self.start_sinks(stream).await?;
-        // A pause of the renamed table would otherwise go back to a state that has its former name.
-        if stream.plan().has_renames() || stream.outlet.sinks.followers.await_checkpoint() {
+        // A pause of the renamed table would otherwise go back to a state that has its former name. And a follower
+        // gets its new tables only with a checkpoint.
+        if stream.plan().has_renames() || !stream.outlet.sinks.followers.is_empty() {
             self.checkpoint_and_wait(stream).await?;
         }
         Ok(())

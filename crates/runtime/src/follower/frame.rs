@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use pipeline_api::journal::Journal;
+use pipeline_api::journal::{Extent, Journal};
 use pipeline_api::{Change, Changes, Event, Op, Result, TableId, TableSchema};
 use serde::{Deserialize, Serialize};
 
@@ -17,9 +17,14 @@ const CHANGE_WORDS: usize = 7;
 const NO_ROW: u32 = u32::MAX;
 
 pub enum Frame {
-    Event { event: Event, origin: TableId },
+    Event {
+        event: Event,
+        origin: TableId,
+    },
     Align,
     Boundary(Boundary),
+    /// The sink is to start with the tables in this file. It has committed every event before.
+    Tables(Extent),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -34,6 +39,7 @@ enum Line {
     },
     Align,
     Boundary(Boundary),
+    Tables(Extent),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,6 +55,7 @@ impl Frame {
         let (event, origin) = match self {
             Self::Align => return write_line(&Line::Align),
             Self::Boundary(boundary) => return write_line(&Line::Boundary(boundary)),
+            Self::Tables(file) => return write_line(&Line::Tables(file)),
             Self::Event { event, origin } => (event, origin),
         };
         let schema = match event.schema() {
@@ -71,6 +78,7 @@ impl Frame {
         let (schema, origin, mut kind, count) = match line {
             Line::Align => return Ok(Self::Align),
             Line::Boundary(boundary) => return Ok(Self::Boundary(boundary)),
+            Line::Tables(file) => return Ok(Self::Tables(file)),
             Line::Event { schema, origin, kind, logged } => (schema, origin, kind, logged),
         };
         let schema = match schema {
@@ -143,6 +151,11 @@ pub struct FrameReader {
 impl FrameReader {
     pub fn new(folder: PathBuf, place: u64) -> Self {
         Self { folder, place, segment: None }
+    }
+
+    /// Another reader at the same place.
+    pub fn fork(&self) -> Self {
+        Self::new(self.folder.clone(), self.place)
     }
 
     /// Returns `None` at the end of `contents`.

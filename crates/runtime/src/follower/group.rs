@@ -6,9 +6,9 @@ use pipeline_api::{Result, Sink};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::intake::Intake;
+use super::intake::{Intake, Phase};
 use super::standing::{Follower, Standing};
-use super::tables::Tables;
+use super::tables::{self, Tables};
 use super::worker::{Surroundings, Worker};
 use crate::checkpoint::{Boundary, Checkpoint, Ledger, Queue};
 use crate::engine::Progress;
@@ -31,17 +31,18 @@ impl Followers {
     ) -> Result<Intake> {
         let key = around.pipeline.sinks[index].key.clone();
         let folder = around.ledger.store.sink_folder()?;
-        let tables = Arc::new(match &queue.contents.tables {
-            Some(file) => Tables::read(&folder, file, around.pipeline.source.properties().product)?,
-            None => Tables::default(),
-        });
+        let product = around.pipeline.source.properties().product;
+        let latest = queue.contents.tables.last();
+        let tables = latest.map(|file| tables::read(Some(file), &folder, product)).transpose()?;
+        let tables = tables.as_deref().map(Tables::of);
         let follower = Arc::new(Follower::new(&key, queue, monitor));
         self.0.push(follower.clone());
 
+        let phase = if recovered.is_some() { Phase::Starting } else { Phase::StartingWithoutSink };
         let (orders, received) = mpsc::unbounded_channel();
-        let worker = Worker::new(follower.clone(), around.clone(), index, progress, received, tables.clone());
+        let worker = Worker::new(follower.clone(), around.clone(), index, progress, received);
         tasks.spawn(async move { worker.run(recovered).await.map_err(|error| error.of_sink(&key)) });
-        Ok(Intake::new(follower, folder, tables, orders))
+        Ok(Intake::new(follower, folder, tables, phase, orders))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -56,11 +57,6 @@ impl Followers {
     pub fn with_queue_of(&self, bytes: u64) -> Option<&str> {
         let full = self.0.iter().find(|follower| follower.standing.borrow().queue.bytes() >= bytes);
         full.map(|follower| follower.key.as_str())
-    }
-
-    /// Whether one has been given new tables, and can commit nothing before the next checkpoint.
-    pub fn await_checkpoint(&self) -> bool {
-        self.0.iter().any(|follower| follower.standing.borrow().awaits_checkpoint)
     }
 
     /// The earliest of the boundaries that they have marked, once each has marked one in this session.

@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::frame::Frame;
 use super::standing::Follower;
-use super::tables::Tables;
+use super::tables::{self, Tables};
 use super::worker::{Order, Restart};
 use crate::checkpoint::{Boundary, Purpose, Segment};
 use crate::engine::reply_of;
@@ -24,13 +24,23 @@ use crate::engine::reply_of;
 const SEGMENT_BYTES: u64 = 16 << 20;
 const NOTABLE_WAIT: Duration = Duration::from_secs(30);
 
+#[derive(Clone, Copy)]
+pub enum Phase {
+    /// The session's first plan is still to come. It is stored only if the sink takes it, so that an edit can be undone.
+    Starting,
+    StartingWithoutSink,
+    Running,
+}
+
 pub struct Intake {
     follower: Arc<Follower>,
     folder: PathBuf,
     orders: mpsc::UnboundedSender<Order>,
-    /// The tables and their file. There are none before the sink's first start as a follower.
-    tables: Arc<Tables>,
-    tables_file: Option<Extent>,
+    /// The tables of the latest plan. There are none before the sink's first start as a follower.
+    tables: Option<Tables>,
+    /// The files of tables that have been written since the last checkpoint.
+    new_tables: Vec<Extent>,
+    phase: Phase,
     /// The segments that have been filled since the last checkpoint.
     filled: Vec<Segment>,
     /// The segment that is being written, with the place of its first frame.
@@ -44,7 +54,8 @@ impl Intake {
     pub(super) fn new(
         follower: Arc<Follower>,
         folder: PathBuf,
-        tables: Arc<Tables>,
+        tables: Option<Tables>,
+        phase: Phase,
         orders: mpsc::UnboundedSender<Order>,
     ) -> Self {
         let queue = follower.standing.borrow().queue.clone();
@@ -55,38 +66,66 @@ impl Intake {
             tables,
             end: queue.contents.end,
             has_events_since_barrier: queue.bytes() > 0,
-            tables_file: queue.contents.tables,
+            new_tables: Vec::new(),
+            phase,
             filled: Vec::new(),
             current: None,
             has_events_since_boundary: false,
         }
     }
 
-    /// If the tables have changed, this waits until the sink has committed its queue and has taken the new ones. Returns
-    /// the tables that it was to rename, and has not.
+    /// Returns the tables that the sink was to rename, and has not.
+    ///
+    /// A change of the tables goes into the queue, unless the engine must wait until the sink has taken it.
     pub async fn start(&mut self, tables: Vec<SinkTable>) -> Result<Vec<TableId>> {
-        if self.tables_file.is_some() && self.tables.are(&tables) {
+        let is_changed = !self.tables.as_ref().is_some_and(|known| known.are(&tables));
+        let must_wait = is_changed && self.must_wait_for(&tables);
+        self.phase = Phase::Running;
+        if !must_wait {
             let _ = self.orders.send(Order::Continue);
+        }
+        if !is_changed {
             return Ok(Vec::new());
         }
-        self.tables = Arc::new(Tables::of(&tables));
-        let (reply, restarted) = oneshot::channel();
-        let _ = self.orders.send(Order::Restart(Restart { tables, once_started: self.tables.clone(), reply }));
-        let mut restarted = std::pin::pin!(reply_of(restarted));
-        let refused_renames = match tokio::time::timeout(NOTABLE_WAIT, &mut restarted).await {
-            Ok(refused) => refused,
-            Err(_) => {
-                tracing::warn!(
-                    "every sink waits until the {} sink has taken a change of its tables",
-                    self.follower.key
-                );
-                restarted.await
-            }
-        };
+        let file = blocking(|| tables::write(&tables, &self.folder))?;
+        self.new_tables.push(file.clone());
+        self.tables = Some(Tables::of(&tables));
+        if !must_wait {
+            return self.append_tables(file).map(|()| Vec::new());
+        }
 
-        let replaced = self.tables_file.replace(blocking(|| self.tables.write(&self.folder))?);
-        self.follower.standing.send_modify(|standing| standing.spent_files.extend(replaced.map(|extent| extent.file)));
-        Ok(refused_renames)
+        let (reply, restarted) = oneshot::channel();
+        let _ = self.orders.send(Order::Restart(Restart { tables, file, reply }));
+        let mut restarted = std::pin::pin!(reply_of(restarted));
+        if let Ok(refused_renames) = tokio::time::timeout(NOTABLE_WAIT, &mut restarted).await {
+            return Ok(refused_renames);
+        }
+        tracing::warn!("every sink waits until the {} sink has taken a change of its tables", self.follower.key);
+        Ok(restarted.await)
+    }
+
+    fn must_wait_for(&self, tables: &[SinkTable]) -> bool {
+        let Some(known) = &self.tables else { return true };
+        // An edit or a request that renews or removes a table may cure what the sink refuses of its queue.
+        let next = Tables::of(tables);
+        let may_cure = tables.iter().any(|table| table.is_renewed)
+            || known.iter().any(|table| next.get(&table.schema.id).is_none());
+        // The engine copies a renamed table unless every sink says that it has renamed its own.
+        tables.iter().any(|table| table.renamed_from.is_some())
+            || match self.phase {
+                Phase::Starting => true,
+                Phase::StartingWithoutSink => may_cure,
+                Phase::Running => false,
+            }
+    }
+
+    fn append_tables(&mut self, file: Extent) -> Result<()> {
+        if std::mem::take(&mut self.has_events_since_barrier) {
+            let head = self.follower.standing.borrow().queue.contents.head.clone();
+            self.append(Frame::Boundary(Boundary { purpose: Purpose::Barrier, ..head }))?;
+        }
+        self.has_events_since_boundary = true;
+        self.append(Frame::Tables(file))
     }
 
     pub fn write(&mut self, event: Event, origin: TableId) -> Result<()> {
@@ -116,7 +155,7 @@ impl Intake {
             contents.segments.extend(written);
             contents.end = self.end;
             contents.head = boundary;
-            contents.tables.clone_from(&self.tables_file);
+            contents.tables.append(&mut self.new_tables);
             standing.sealed = Some(contents);
         });
         Ok(())
@@ -131,7 +170,7 @@ impl Intake {
             None => (self.end, blocking(|| Journal::create(&self.folder))?),
         };
         let (start, journal) = self.current.insert(current);
-        journal.append(&frame.encode(&self.tables)?)?;
+        journal.append(&frame.encode(self.tables.get_or_insert_default())?)?;
         self.end = *start + journal.bytes();
         Ok(())
     }

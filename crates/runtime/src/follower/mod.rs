@@ -5,8 +5,8 @@
 //! is what those two share, `connection` recovers the sink, and `group` is the engine's handle on all its followers.
 //!
 //! **Invariant.** Every event of a checkpoint that counts is in the follower's sink or in its queue, and never in both. A
-//! commit is made only after a stored checkpoint has it as pending. All events in a queue are of the same tables, so the
-//! queue is emptied before they change. The source lets go of no log that a follower's marker has yet to pass.
+//! commit is made only after a stored checkpoint has it as pending. The queue has each change of the sink's tables in its
+//! place among the events. The source lets go of no log that a follower's marker has yet to pass.
 //!
 //! | A crash at | leaves | and recovery |
 //! |---|---|---|

@@ -62,12 +62,10 @@ impl Follower {
             if let Some(sealed) = &standing.sealed {
                 queue.contents = sealed.clone();
             }
-            let passed = queue.contents.segments.iter().filter(|segment| segment.end() <= queue.settled.place).count();
-            // The intake may still append to the last segment.
-            let passed = passed.min(queue.contents.segments.len().saturating_sub(1));
-            let passed: Vec<_> = queue.contents.segments.drain(..passed).map(|segment| segment.extent.file).collect();
-            for contents in standing.sealed.iter_mut().chain([&mut standing.queue.contents]) {
+            let passed = passed_files(&queue);
+            for contents in standing.sealed.iter_mut().chain([&mut standing.queue.contents, &mut queue.contents]) {
                 contents.segments.retain(|segment| !passed.contains(&segment.extent.file));
+                contents.tables.retain(|extent| !passed.contains(&extent.file));
             }
             spent_files = [std::mem::take(&mut standing.spent_files), passed].concat();
             checkpoint.set_queue(&self.key, queue);
@@ -102,6 +100,16 @@ impl Follower {
         let Boundary { offset, time, .. } = queue.settled.boundary;
         self.monitor.figures().followed(&self.key, LogPoint { offset, time }, queue.bytes());
     }
+}
+
+/// The files that the settled commit has left behind.
+fn passed_files(queue: &Queue) -> Vec<String> {
+    let Queue { contents, settled, .. } = queue;
+    // The intake may still append to the last segment.
+    let closed = contents.segments.iter().rev().skip(1);
+    let segments = closed.filter(|segment| segment.end() <= settled.place).map(|segment| &segment.extent);
+    let current = contents.tables.iter().position(|extent| Some(extent) == settled.tables.as_ref());
+    segments.chain(&contents.tables[..current.unwrap_or(0)]).map(|extent| extent.file.clone()).collect()
 }
 
 impl Standing {

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use arrow_array::RecordBatch;
 use pipeline_api::journal::{Extent, Journal};
 use pipeline_api::{
     ChangeMode, Condition, LogicalType, Rebuild, Result, Retention, SinkTable, SourceName, TableId, TableSchema,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::stored_event::damaged;
+use crate::stored_event::{damaged, read_rows, write_rows};
 
 /// Each table is as it is [once started](SinkTable::once_started).
 #[derive(Default)]
@@ -33,25 +34,15 @@ struct StoredTable {
     unstable_columns: Vec<String>,
     comments: BTreeMap<u32, String>,
     masks: String,
-    is_rebuilt: bool,
+    /// The ids of the columns with a default. Each value is a further frame of the file.
+    defaults: Vec<u32>,
+    is_renewed: bool,
+    rebuild: Option<Rebuild>,
 }
 
 impl Tables {
     pub fn of(tables: &[SinkTable]) -> Self {
         Self(tables.iter().map(|table| (table.schema.id.clone(), table.once_started())).collect())
-    }
-
-    pub fn read(folder: &Path, file: &Extent, product: &'static str) -> Result<Self> {
-        let bytes = Journal::read_from(folder, file, 0)?.peek()?.ok_or_else(damaged)?;
-        let stored: Vec<StoredTable> = serde_json::from_slice(&bytes)?;
-        Ok(Self(stored.into_iter().map(|table| (table.schema.id.clone(), table.restore(product))).collect()))
-    }
-
-    /// Makes a durable file.
-    pub fn write(&self, folder: &Path) -> Result<Extent> {
-        let mut journal = Journal::create(folder)?;
-        journal.append(&serde_json::to_vec(&Vec::from_iter(self.iter().map(StoredTable::of)))?)?;
-        journal.seal()
     }
 
     /// Whether a start with `tables` would change nothing.
@@ -76,6 +67,39 @@ impl Tables {
     }
 }
 
+/// Makes a durable file of what a start is given. It holds no rename, since the engine must hear the outcome of that.
+pub fn write(tables: &[SinkTable], folder: &Path) -> Result<Extent> {
+    let mut journal = Journal::create(folder)?;
+    journal.append(&serde_json::to_vec(&Vec::from_iter(tables.iter().map(StoredTable::of)))?)?;
+    for value in tables.iter().flat_map(|table| table.defaults.values()) {
+        let mut bytes = Vec::new();
+        write_rows(&mut bytes, Some(RecordBatch::try_from_iter([("default", value.clone())])?))?;
+        journal.append(&bytes)?;
+    }
+    journal.seal()
+}
+
+/// There are no tables without a file.
+pub fn read(file: Option<&Extent>, folder: &Path, product: &'static str) -> Result<Vec<SinkTable>> {
+    let Some(file) = file else { return Ok(Vec::new()) };
+    let mut journal = Journal::read_from(folder, file, 0)?;
+    let mut next_frame = || -> Result<Vec<u8>> {
+        let frame = journal.peek()?.ok_or_else(damaged)?;
+        journal.pass(&frame);
+        Ok(frame)
+    };
+
+    let mut tables = Vec::new();
+    for stored in serde_json::from_slice::<Vec<StoredTable>>(&next_frame()?)? {
+        let mut defaults = BTreeMap::new();
+        for column in &stored.defaults {
+            defaults.insert(*column, read_rows(&next_frame()?)?.columns().first().ok_or_else(damaged)?.clone());
+        }
+        tables.push(SinkTable { defaults, ..stored.restore(product) });
+    }
+    Ok(tables)
+}
+
 fn logical_types(schema: &TableSchema) -> Vec<Option<LogicalType>> {
     schema.columns.iter().map(|column| column.hint.0.as_deref().cloned()).collect()
 }
@@ -96,7 +120,9 @@ impl StoredTable {
             unstable_columns: table.unstable_columns,
             comments: table.comments,
             masks: table.masks,
-            is_rebuilt: table.rebuild.is_some(),
+            defaults: table.defaults.into_keys().collect(),
+            is_renewed: table.is_renewed,
+            rebuild: table.rebuild,
         }
     }
 
@@ -115,8 +141,8 @@ impl StoredTable {
             defaults: BTreeMap::new(),
             renamed_from: None,
             masks: self.masks,
-            is_renewed: false,
-            rebuild: self.is_rebuilt.then_some(Rebuild::Continued),
+            is_renewed: self.is_renewed,
+            rebuild: self.rebuild,
         }
     }
 }

@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use pipeline_api::{
     ChangeBatch, ColumnType, CommitMode, Contents, Event, Marker, Prepared, Problem, Result, RowError, Sink,
-    SinkConfig, SinkContext, SinkInspection, SinkProperties, SinkRewind, SinkTable, TableId, TableMarkers,
+    SinkConfig, SinkContext, SinkIdentity, SinkInspection, SinkProperties, SinkRewind, SinkTable, TableId,
+    TableMarkers,
 };
 use pipeline_tables::{
     InsertMode, Matching, Removal, SweepState, TableAction, identity_columns, new_rows, reduce, removed_rows,
@@ -85,6 +86,10 @@ impl SinkConfig for TableSinkConfig {
     async fn connect(&self, _: SinkContext<'_>) -> Result<Box<dyn Sink>> {
         let link = self.link.clone();
         Ok(Box::new(TableSink { link, tables: Vec::new(), state: State::new(), edits: BTreeMap::new() }))
+    }
+
+    fn as_identifiable(&self) -> Option<&dyn SinkIdentity> {
+        Some(&self.link)
     }
 
     fn as_rewindable(&self) -> Option<&dyn SinkRewind> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use pipeline_api::{
     ChangeBatch, Code, ColumnType, CommitMode, Contents, Error, Event, Marker, Prepared, Problem, Result, RowError,
-    Sink, SinkConfig, SinkContext, SinkInspection, SinkProperties, SinkRewind, SinkTable, TableId,
+    Sink, SinkConfig, SinkContext, SinkIdentity, SinkInspection, SinkProperties, SinkRewind, SinkTable, TableId,
 };
 use serde_json::Value;
 use uuid::Uuid;
@@ -79,6 +79,10 @@ impl SinkConfig for TopicSinkConfig {
             Ok(world.topics[index].epoch)
         });
         Ok(Box::new(TopicSink { link: self.link.clone(), index, epoch: fence.await?, records: Vec::new() }))
+    }
+
+    fn as_identifiable(&self) -> Option<&dyn SinkIdentity> {
+        Some(&self.link)
     }
 
     fn as_rewindable(&self) -> Option<&dyn SinkRewind> {

@@ -28,7 +28,7 @@ impl Name {
         let [database] = namespace.as_slice() else {
             return Err(refusal("which has only one level of namespaces"));
         };
-        if !takes_any_name && !(is_plain(database) && is_plain(id.name())) {
+        if !(takes_any_name || (is_plain(database) && is_plain(id.name()))) {
             return Err(refusal(&format!("which takes up to {MOST_NAME_BYTES} letters, digits and `_` in each part")));
         }
         Ok(Self { database: database.to_lowercase(), table: id.name().to_lowercase() })

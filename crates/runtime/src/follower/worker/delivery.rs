@@ -3,21 +3,24 @@
 //! **Invariant.** A commit ends at a boundary. It runs once a checkpoint has it as pending, and the next one is prepared
 //! only after it has ended. Writing goes on meanwhile.
 //!
-//! **Crashes.** The sink's state after a change of its tables is stored by the same checkpoint as the plan that has them.
+//! **Crashes.** A start with new tables is repeated, from the frame that asks for it. After a restart, which no frame asks
+//! for, the sink's state is stored by the same checkpoint as the plan that has those tables.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use pipeline_api::journal::Extent;
 use pipeline_api::{Marker, MarkerBasis, Prepared, Result, Sink, SinkTable, Step, TableId, fault, lock};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::{Failure, Worker};
+use super::{Failure, Restart, Worker};
 use crate::checkpoint::{Boundary, Purpose, QueueContents, Stand};
 use crate::engine::{Backoff, Cadence, refused_renames};
 use crate::follower::frame::{Frame, FrameReader};
 use crate::follower::standing::Follower;
+use crate::follower::tables::Tables;
 
 /// How long the worker rests while its sink has a backlog to work on.
 const BACKLOG_TICK: Duration = Duration::from_millis(10);
@@ -38,6 +41,8 @@ struct Delivery<'a> {
     reader: FrameReader,
     /// The boundary at the reader's place, once the frames before it have been written.
     boundary: Boundary,
+    /// The file with the tables at the reader's place.
+    tables_file: Option<Extent>,
     /// The place and the boundary of the last commit that was prepared.
     prepared: (u64, Boundary),
     /// The tables that have had events since then.
@@ -48,13 +53,15 @@ struct Delivery<'a> {
 impl Worker {
     pub(super) async fn deliver(&mut self, sink: Box<dyn Sink>) -> Result<(), Failure> {
         let follower = self.follower.clone();
-        let Stand { place, boundary, .. } = follower.standing.borrow().queue.settled.clone();
+        let Stand { place, boundary, tables, .. } = follower.standing.borrow().queue.settled.clone();
+        self.tables = Tables::of(&self.read_tables(tables.as_ref())?);
         let (commits, prepared) = mpsc::unbounded_channel();
         let failure = sink.watch();
         let delivery = Delivery {
             reader: FrameReader::new(self.around.ledger.store.sink_folder().map_err(Failure::OfSession)?, place),
             prepared: (place, boundary.clone()),
             boundary,
+            tables_file: tables,
             written: HashSet::new(),
             cadence: Cadence::new(
                 self.block().interval,
@@ -92,11 +99,13 @@ impl Delivery<'_> {
         while let Ok(order) = self.worker.orders.try_recv() {
             self.worker.take(order);
         }
-        // A crash may have cut a restart short, after which the sink cannot take the former tables any more.
-        if self.worker.restart.is_some() && standing.borrow().queue.bytes() == 0 {
-            self.restart().await?;
-        } else {
-            self.start().await?;
+        // A crash may have cut a start with new tables short, after which the sink cannot take the former ones any more.
+        let contents = standing.borrow().queue.contents.clone();
+        let mut ahead = self.reader.fork();
+        match ahead.next(&contents, &self.worker.tables).map_err(Failure::OfSession)? {
+            Some(Frame::Tables(_)) => {}
+            None if self.worker.restart.is_some() => self.restart().await?,
+            _ => self.start(self.worker.tables.iter().cloned().collect()).await?,
         }
         loop {
             let (contents, is_draining) = {
@@ -134,11 +143,11 @@ impl Delivery<'_> {
         Ok(())
     }
 
-    /// Gives the sink the queue's tables, and stores what that has made of its state.
-    async fn start(&mut self) -> Result<(), Failure> {
-        let Worker { tables, given_up, around, .. } = &*self.worker;
-        let tables: Vec<SinkTable> =
-            tables.iter().filter(|table| !given_up.contains(&table.schema.id)).cloned().collect();
+    /// Gives the sink its tables, and stores what that has made of its state.
+    async fn start(&mut self, mut tables: Vec<SinkTable>) -> Result<(), Failure> {
+        let Worker { follower, given_up, around, .. } = &*self.worker;
+        tables.retain(|table| !given_up.contains(&table.schema.id));
+        follower.wait_until(|standing| standing.queue.pending.is_none()).await;
         self.sink.start(&tables, around.lineage).await?;
         around.ledger.store.distrust_copies();
         let commit = self.prepare(false).await?;
@@ -149,7 +158,9 @@ impl Delivery<'_> {
     /// The order stays until it is carried out, since an error of the last commit may cancel this at any point.
     async fn restart(&mut self) -> Result<(), Failure> {
         let follower = self.worker.follower.clone();
-        let Some(tables) = self.worker.restart.as_ref().map(|restart| restart.tables.clone()) else { return Ok(()) };
+        let Some(Restart { tables, file, .. }) = &self.worker.restart else { return Ok(()) };
+        let tables = tables.clone();
+        self.tables_file = Some(file.clone());
         let outcome = async {
             follower.wait_until(|standing| standing.queue.pending.is_none()).await;
             self.sink.start(&tables, self.worker.around.lineage).await?;
@@ -169,7 +180,7 @@ impl Delivery<'_> {
             standing.is_started = true;
         });
         let _ = self.commits.send(commit);
-        self.worker.tables = restart.once_started;
+        self.worker.tables = Tables::of(&tables);
         self.worker.given_up.clear();
         self.worker.is_first_order = false;
         let _ = restart.reply.send(refused_renames(&*self.sink, &restart.tables));
@@ -179,19 +190,25 @@ impl Delivery<'_> {
     /// Writes the events up to the next boundary, and returns whether that is a barrier.
     async fn write_to_boundary(&mut self, contents: &QueueContents) -> Result<bool, Failure> {
         let meter = self.worker.follower.monitor.meter(&self.worker.follower.key);
-        let _working = meter.start();
         while let Some(frame) = self.reader.next(contents, &self.worker.tables).map_err(Failure::OfSession)? {
             match frame {
                 Frame::Event { event, .. } if self.worker.given_up.contains(&event.schema().id) => {}
                 Frame::Event { event, origin } => {
                     self.cadence.written(Instant::now());
                     self.written.insert(event.schema().id.clone());
+                    let _working = meter.start();
                     self.sink.write(&event, &origin).await?;
                     self.show_backlogs();
                     // A sink may never wait, and the commit that runs beside it needs its turns.
                     tokio::task::yield_now().await;
                 }
                 Frame::Align => self.sink.align().await?,
+                Frame::Tables(file) => {
+                    let tables = self.worker.read_tables(Some(&file))?;
+                    self.worker.tables = Tables::of(&tables);
+                    self.tables_file = Some(file);
+                    self.start(tables).await?;
+                }
                 Frame::Boundary(boundary) => {
                     self.boundary = boundary;
                     return Ok(self.boundary.purpose == Purpose::Barrier);
@@ -267,6 +284,7 @@ impl Delivery<'_> {
         let stand = Stand {
             place: self.reader.place,
             boundary,
+            tables: self.tables_file.clone(),
             marker: Some(marker.checkpoint),
             state,
             sections,

@@ -9,6 +9,7 @@ mod delivery;
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
+use pipeline_api::journal::Extent;
 use pipeline_api::{Claims, Code, Error, Response, Result, Scope, Sink, SinkTable, TableId};
 use pipeline_plan::config::{Pipeline, SinkBlock};
 use tokio::sync::{mpsc, oneshot};
@@ -16,7 +17,7 @@ use uuid::Uuid;
 
 use super::connection::{Connection, whole_state};
 use super::standing::Follower;
-use super::tables::Tables;
+use super::tables::{self, Tables};
 use crate::checkpoint::Ledger;
 use crate::engine::{Backoff, NewSecrets, Progress};
 use crate::recovery::OnEdit;
@@ -35,7 +36,7 @@ pub struct Surroundings {
 }
 
 pub enum Order {
-    /// The tables are those of the queue.
+    /// The queue says what the tables are.
     Continue,
     Restart(Restart),
 }
@@ -43,7 +44,7 @@ pub enum Order {
 /// The tables that the sink is to have once its queue is empty.
 pub struct Restart {
     pub tables: Vec<SinkTable>,
-    pub once_started: Arc<Tables>,
+    pub file: Extent,
     /// It gets the tables that the sink was to rename, and has not.
     pub reply: oneshot::Sender<Vec<TableId>>,
 }
@@ -68,7 +69,8 @@ pub struct Worker {
     index: usize,
     progress: Arc<Mutex<Progress>>,
     orders: mpsc::UnboundedReceiver<Order>,
-    tables: Arc<Tables>,
+    /// The tables at the place that the sink has come to.
+    tables: Tables,
     restart: Option<Restart>,
     /// The tables whose queued events the sink refuses, and which the session's first plan no longer needs.
     given_up: BTreeSet<TableId>,
@@ -84,8 +86,8 @@ impl Worker {
         index: usize,
         progress: Arc<Mutex<Progress>>,
         orders: mpsc::UnboundedReceiver<Order>,
-        tables: Arc<Tables>,
     ) -> Self {
+        let tables = Tables::default();
         let backoff = Backoff::default();
         let given_up = BTreeSet::new();
         Self {
@@ -104,6 +106,12 @@ impl Worker {
 
     fn block(&self) -> &SinkBlock {
         &self.around.pipeline.sinks[self.index]
+    }
+
+    fn read_tables(&self, file: Option<&Extent>) -> Result<Vec<SinkTable>, Failure> {
+        let Surroundings { pipeline, ledger, .. } = &self.around;
+        let product = pipeline.source.properties().product;
+        ledger.store.sink_folder().and_then(|folder| tables::read(file, &folder, product)).map_err(Failure::OfSession)
     }
 
     /// `recovered` is absent if the session has started without the sink. This ends well only after the intake has gone.
@@ -155,8 +163,9 @@ impl Worker {
         let start_over = |cause: &str| Failure::OfSession(Error::new(Code::Conflict, cause));
         let queue = self.follower.standing.borrow().queue.clone();
         if let Some(identity) = block.config.as_identifiable().filter(|_| self.given_up.is_empty()) {
+            let tables = Tables::of(&self.read_tables(queue.contents.tables.last())?);
             let mut losses = identity.losses(&whole_state(&queue.settled)?).await?;
-            losses.retain(|loss| self.tables.get(&loss.table).is_some() && !(loss.is_edit && is_inspected));
+            losses.retain(|loss| tables.get(&loss.table).is_some() && !(loss.is_edit && is_inspected));
             if let Some(loss) = losses.first() {
                 return Err(start_over(&loss.cause));
             }
