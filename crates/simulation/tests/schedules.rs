@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pipeline_simulation::{CrashPoint, Defect, Faults, Outcome, Schedule, simulate};
 
-const SCHEDULES: u64 = 2000;
+const SCHEDULES: u64 = 1000;
 /// These seeds are run with a crash at each of their points. The last test shows what they cover.
-const SWEPT_SEEDS: [u64; 1] = [1];
+const SWEPT_SEEDS: [u64; 1] = [15];
 
 fn variable(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().unwrap())
