@@ -40,8 +40,9 @@ def test_a_transaction_longer_than_kafkas_timeout_is_split_and_resumed_by_count(
     proxy.bytes_per_second = 200_000
     run = pipeline.start()
     run.until(lambda: "partial" in pipeline.checkpoint()["source"]["position"], "a checkpoint inside the transaction")
-    run.until(lambda: pipeline.iceberg_rows("t"), "its commit")
+    run.until(lambda: read_topic(kafka, f"{db.namespace}.t", settled=False), "its commit")
     run.kill()
+    assert not pipeline.iceberg_rows("t"), "a follower shows only whole transactions"
     proxy.bytes_per_second = float("inf")
     partial = pipeline.checkpoint()["source"]["position"]["partial"]
     counts = partial["changes"].values() if is_postgres else [rows for _, rows in partial["rows"]]

@@ -101,7 +101,7 @@ def test_a_full_queue_holds_the_source_until_its_sink_is_back(db, pipeline, kafk
 
 def test_a_second_exactly_once_sink_on_one_cluster_needs_markers_of_its_own(db, pipeline, kafka):
     pipeline.sinks[1] = pipeline.sinks[0] | {"topic": f"{db.namespace}-audit", "commit.interval": "1s"}
-    assert "give the sink that is new a `marker.id`" in pipeline.command("validate").stderr
+    assert "give the sink that is new a `marker.id`" in pipeline.command("validate").stdout
     pipeline.sinks[1]["marker.id"] = "audit"
     pipeline.catch_up()
 

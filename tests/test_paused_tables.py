@@ -175,7 +175,8 @@ def test_the_run_stops_when_the_waiting_changes_reach_their_size_and_loses_none(
     pipeline.settings |= {"on-error": "dead-letter", "dead-letter-table": f"{db.namespace}.dead"}
     pipeline.catch_up()
     assert len(logged(pipeline)) == 20_000
-    assert not list((pipeline.state / "backlogs").iterdir())
+    [follower] = pipeline.checkpoint()["queues"].values()
+    assert [file.name for file in pipeline.state.glob("backlogs/*")] == [follower["settled"]["tables"]["file"]]
 
 
 def test_a_merged_changelog_is_not_paused_since_its_order_would_be_lost(db, pipeline):

@@ -24,7 +24,9 @@ def test_a_new_instance_fences_the_old_one_in_the_middle_of_a_copy(db, new_pipel
     # The last checkpoint of a copy still names its spools.
     pipeline.catch_up()
     names = s3.names(f"state/{pipeline.name}")
-    assert [name.split("/")[2] for name in names] == ["checkpoints", "owners", "status.json"]
+    # The one file lists the tables of the sink that follows.
+    folders = [name.split("/")[2] for name in names if "/sections/" not in name]
+    assert folders == ["checkpoints", "files", "owners", "status.json"]
     assert not any(b"marked" in s3.read(name) for name in names)
     db.await_free_slot()
     assert pipeline.command("teardown", "--yes").returncode == 0

@@ -33,6 +33,9 @@ pub struct Segment {
     /// The place of its first frame.
     pub start: u64,
     pub extent: Extent,
+    /// The intake may still append to it.
+    #[serde(skip)]
+    pub is_open: bool,
 }
 
 /// A checkpoint as a follower sees it: a point of the stream at which it may commit.

@@ -144,10 +144,13 @@ impl Intake {
         if std::mem::take(&mut self.has_events_since_boundary) || is_barrier {
             self.append(Frame::Boundary(boundary.clone()))?;
         }
+        // Only a closed segment is removed, and a queue that has gone quiet should keep no rows.
+        let is_open = boundary.purpose == Purpose::Changes;
         let mut written = std::mem::take(&mut self.filled);
         if let Some((start, journal)) = &mut self.current {
-            written.push(Segment { start: *start, extent: blocking(|| journal.seal())? });
+            written.push(Segment { start: *start, extent: blocking(|| journal.seal())?, is_open });
         }
+        self.current.take_if(|_| !is_open);
 
         self.follower.standing.send_modify(|standing| {
             let mut contents = standing.queue.contents.clone();
@@ -163,7 +166,7 @@ impl Intake {
 
     fn append(&mut self, frame: Frame) -> Result<()> {
         if let Some((start, mut full)) = self.current.take_if(|(_, journal)| journal.bytes() >= SEGMENT_BYTES) {
-            self.filled.push(Segment { start, extent: blocking(|| full.seal())? });
+            self.filled.push(Segment { start, extent: blocking(|| full.seal())?, is_open: false });
         }
         let current = match self.current.take() {
             Some(current) => current,

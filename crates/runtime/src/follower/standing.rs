@@ -105,8 +105,7 @@ impl Follower {
 /// The files that the settled commit has left behind.
 fn passed_files(queue: &Queue) -> Vec<String> {
     let Queue { contents, settled, .. } = queue;
-    // The intake may still append to the last segment.
-    let closed = contents.segments.iter().rev().skip(1);
+    let closed = contents.segments.iter().filter(|segment| !segment.is_open);
     let segments = closed.filter(|segment| segment.end() <= settled.place).map(|segment| &segment.extent);
     let current = contents.tables.iter().position(|extent| Some(extent) == settled.tables.as_ref());
     segments.chain(&contents.tables[..current.unwrap_or(0)]).map(|extent| extent.file.clone()).collect()
