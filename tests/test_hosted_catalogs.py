@@ -83,6 +83,7 @@ def test_the_catalog_signs_the_requests_to_s3(db, pipeline, front, without_keys,
     front.signs = protocol
     # The file of these rows is uploaded in parts.
     db.execute("CREATE TABLE big AS SELECT id, gen_random_uuid()::text AS a FROM generate_series(1, 600000) id")
+    db.execute("ALTER TABLE big ADD PRIMARY KEY (id)")
     deliver_a_change(db, pipeline)
     assert pipeline.iceberg("big").scan().to_arrow().num_rows == 600_000
 

@@ -17,7 +17,9 @@ from .measure import cpu_seconds, family_cpu_seconds
 ROWS = 10
 BUSY_TABLE = "t0"
 BUSY_ROWS_A_SECOND = 20
-CHECKPOINTS = 20
+CHECKPOINTS = 6
+# A run stores every table at its start, and in the next checkpoint moves them to files of their own.
+STARTING_CHECKPOINTS = 2
 
 
 @dataclass
@@ -69,17 +71,17 @@ def database_cpu_seconds(bench: Bench) -> float:
 
 
 def checkpoint_kilobytes(run: Running, count: int) -> float:
-    """The mean of those that the status shows, so that a large one now and then counts."""
+    """The mean of those that the status shows after the start, so that a large one now and then counts."""
     sizes: dict[int, int] = {}
 
     def has_enough() -> bool:
         checkpoint = run.status().get("checkpoint")
         if checkpoint and checkpoint.get("bytes") is not None:
             sizes[checkpoint["id"]] = checkpoint["bytes"]
-        return len(sizes) >= count
+        return len(sizes) >= STARTING_CHECKPOINTS + count
 
     run.wait_for(has_enough, f"{count} checkpoints")
-    return statistics.mean(sizes.values()) / 1000
+    return statistics.mean(list(sizes.values())[STARTING_CHECKPOINTS:]) / 1000
 
 
 def expect_tables(bench: Bench, sink: str, name: str, tables: list[str]) -> None:

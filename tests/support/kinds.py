@@ -30,7 +30,7 @@ def heavy(*values):
 
 def on(*kinds):
     """Runs a test on these kinds of database. Those that `make test` does not install are always heavy."""
-    kinds = [heavy(kind) if kind not in ("postgres", "mysql") else kind for kind in kinds]
+    kinds = [heavy(kind) if isinstance(kind, str) and kind not in ("postgres", "mysql") else kind for kind in kinds]
     return pytest.mark.parametrize("db", kinds, indirect=True)
 
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
+use arrow_select::concat::concat_batches;
 use pipeline_api::{
     ChangeBatch, Changes, Code, Error, Event, Recopy, RecopyCause, Result, RowSet, TableId, TableSchema,
 };
@@ -90,5 +91,7 @@ pub fn write_rows(bytes: &mut Vec<u8>, rows: Option<RecordBatch>) -> Result<()> 
 }
 
 pub fn read_rows(bytes: &[u8]) -> Result<RecordBatch> {
-    Ok(StreamReader::try_new(bytes, None)?.next().ok_or_else(damaged)??)
+    let rows = StreamReader::try_new(bytes, None)?.next().ok_or_else(damaged)??;
+    // The columns share one allocation, which each would count as its own size. So they are copied.
+    Ok(concat_batches(&rows.schema(), [&rows, &rows.slice(0, 0)])?)
 }

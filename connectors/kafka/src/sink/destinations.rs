@@ -23,6 +23,9 @@ use super::state::State;
 use crate::client::identity::{self, Mismatch, TopicIdentities, TopicIdentity};
 use crate::client::{REQUEST_TIMEOUT, blocking};
 
+/// More topics than this are checked less often, so that an idle pipeline costs the same however many it has.
+const TOPICS_PER_INTERVAL: usize = 500;
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Destination {
     table: TableId,
@@ -97,7 +100,8 @@ impl Destinations {
     /// Ends when a topic has been replaced. The error is one that is retried, since the next session's checks say what to do.
     pub async fn watch(self, producer: Weak<Producer>) -> Error {
         loop {
-            tokio::time::sleep(identity::CHECK_INTERVAL).await;
+            let intervals = 1 + lock(&self.known).len() / TOPICS_PER_INTERVAL;
+            tokio::time::sleep(identity::CHECK_INTERVAL * intervals as u32).await;
             let known: Vec<Destination> = lock(&self.known).values().cloned().collect();
             let Some(producer) = producer.upgrade() else { continue };
             // Whatever keeps this from being answered also keeps records from being sent, which is reported there.

@@ -7,6 +7,9 @@ use tokio::time::Instant;
 
 /// While far behind, a commit's pause costs more than its freshness is worth.
 const BEHIND_INTERVAL: Duration = Duration::from_secs(1);
+/// A snapshot spends about one part in this many on commits that are slow, such as those of a file for each partition.
+const SNAPSHOT_SHARE: u32 = 10;
+const LONGEST_SNAPSHOT_INTERVAL: Duration = Duration::from_secs(120);
 /// The time between two checkpoints that only move the position.
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
 const FIRST_IDLE_INTERVAL: Duration = Duration::from_secs(5);
@@ -25,6 +28,8 @@ pub struct Cadence {
     written_since: Option<Instant>,
     /// A sink can do nothing for one of its tables before the next checkpoint.
     pub is_awaited: bool,
+    /// How long the sink took to prepare the last one.
+    pub last_cost: Duration,
 }
 
 impl Cadence {
@@ -37,6 +42,7 @@ impl Cadence {
             next_idle: now + FIRST_IDLE_INTERVAL,
             written_since: None,
             is_awaited: false,
+            last_cost: Duration::ZERO,
         }
     }
 
@@ -59,6 +65,9 @@ impl Cadence {
         }
         let interval = match (self.is_awaited, is_behind(step)) {
             (true, _) => self.interval.min(BEHIND_INTERVAL),
+            (false, true) if step.copying && self.last_cost > BEHIND_INTERVAL => {
+                self.interval.max(LONGEST_SNAPSHOT_INTERVAL.min(SNAPSHOT_SHARE * self.last_cost))
+            }
             (false, true) => self.interval.max(BEHIND_INTERVAL),
             (false, false) => self.interval,
         };
@@ -94,6 +103,16 @@ mod tests {
             assert_eq!(cadence.due(&Step::default()), Some(start + INTERVAL));
             assert_eq!(cadence.due(&Step { copying: true, ..Step::default() }), Some(start + BEHIND_INTERVAL));
         }
+    }
+
+    #[test]
+    fn a_snapshot_commits_less_often_after_a_slow_commit() {
+        let start = Instant::now();
+        let mut cadence = Cadence::new(INTERVAL, None, start);
+        cadence.written(start);
+        cadence.last_cost = Duration::from_secs(3);
+        assert_eq!(cadence.due(&Step { copying: true, ..Step::default() }), Some(start + Duration::from_secs(30)));
+        assert_eq!(cadence.due(&Step::default()), Some(start + INTERVAL));
     }
 
     #[test]

@@ -216,6 +216,7 @@ impl<'a> Session<'a> {
             let events_before = stream.outlet.events;
             let backlogs = stream.tend_backlogs();
             stream.watch_queues(pipeline.most_queued_bytes);
+            cadence.last_cost = stream.outlet.sinks.preparation();
             cadence.is_awaited = backlogs.iter().any(|backlog| backlog.needs_checkpoint);
             let latest = started + if backlogs.is_empty() { TICK } else { BACKLOG_TICK };
             let deadline = cadence.due(&step).map_or(latest, |due| due.clamp(started + SHORT_TICK, latest));

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use pipeline_api::{Backlog, Code, Error, Event, Marker, Prepared, Result, Sink, SinkTable, TableId, lock};
 use pipeline_flow::{Delivery, SinkEvent};
@@ -9,6 +10,7 @@ use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::Plan;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::ahead;
@@ -40,6 +42,8 @@ pub struct Progress {
     pub backlogs: Vec<Backlog>,
     /// A [`Call::Work`] is in the queue.
     is_working: bool,
+    /// How long a sink that commits each checkpoint took to prepare the last.
+    preparation: Duration,
 }
 
 /// The engine's end of the sinks' queues.
@@ -165,6 +169,11 @@ impl SinkQueues {
         self.progress.iter().flat_map(|progress| lock(progress).backlogs.clone()).collect()
     }
 
+    /// How long the slowest sink took to prepare the last checkpoint.
+    pub fn preparation(&self) -> Duration {
+        self.progress.iter().map(|progress| lock(progress).preparation).max().unwrap_or_default()
+    }
+
     /// Lets each sink that has a backlog work on it.
     pub fn work(&self) {
         for (queue, progress) in self.queues.iter().zip(&self.progress) {
@@ -227,12 +236,17 @@ async fn serve(
             }
             Call::Work => {
                 sink.work().await?;
-                *lock(&progress) = Progress { backlogs: sink.backlogs(), is_working: false };
+                let mut progress = lock(&progress);
+                progress.backlogs = sink.backlogs();
+                progress.is_working = false;
             }
             Call::Align => sink.align().await?,
             Call::Prepare { marker, mark_idle, reply, .. } => {
+                let started = Instant::now();
                 let prepared = sink.prepare(&marker, mark_idle).await?;
-                lock(&progress).backlogs = sink.backlogs();
+                let mut progress = lock(&progress);
+                progress.backlogs = sink.backlogs();
+                progress.preparation = started.elapsed();
                 let _ = reply.send(prepared);
             }
         }

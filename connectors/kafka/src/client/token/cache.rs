@@ -48,6 +48,8 @@ pub struct Token {
     pub value: Secret,
     pub expires_at: SystemTime,
     pub renew_at: SystemTime,
+    /// An attempt to replace it has failed.
+    is_overdue: bool,
 }
 
 #[derive(Debug)]
@@ -82,7 +84,7 @@ impl Tokens {
             Ok(token) => return Ok(current.insert(token).clone()),
             Err(error) => error,
         };
-        if current.is_some() && self.recent_failure().is_none() {
+        if current.as_mut().is_some_and(|token| !std::mem::replace(&mut token.is_overdue, true)) {
             tracing::warn!("the token for Kafka could not be renewed: {}", error.message());
         }
         *lock(&self.last_failure) = Some(Failure { error: error.clone(), at: Instant::now() });
@@ -110,7 +112,12 @@ impl Tokens {
             }
         };
         tracing::debug!("got a token for Kafka that lasts for {:?}", grant.lifetime);
-        Ok(Token { value: grant.token, expires_at: asked_at + grant.lifetime, renew_at: asked_at + renew_after })
+        Ok(Token {
+            value: grant.token,
+            expires_at: asked_at + grant.lifetime,
+            renew_at: asked_at + renew_after,
+            is_overdue: false,
+        })
     }
 
     /// Why no token could be had, if that has happened lately.

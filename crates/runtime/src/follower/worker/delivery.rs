@@ -255,8 +255,10 @@ impl Delivery<'_> {
         if self.worker.follower.standing.borrow().marked.is_some() {
             self.worker.backoff = Backoff::default();
         }
-        self.cadence.taken(&self.step(), Instant::now());
+        let started = Instant::now();
+        self.cadence.taken(&self.step(), started);
         let commit = self.prepare(true).await?;
+        self.cadence.last_cost = started.elapsed();
         self.store_and_run(commit).await
     }
 
