@@ -1,5 +1,6 @@
 """A workload whose tables are also migrated, paused and, on MySQL, changed by cascades."""
 
+import time
 from decimal import Decimal
 
 from servers import wait_for
@@ -170,6 +171,9 @@ class Upheavals(Workload):
 
     def resume_table(self):
         self.await_paused(self.fragile)
+        # Until the run has passed the bad row, a re-snapshot would meet it again.
+        paused_at = time.time()
+        self.await_status(lambda status: (status["delivered_until"] or 0) > paused_at, "the run to pass the bad row")
         self.execute("DELETE FROM fragile WHERE id = -1")
         self.pipeline.resnapshot(self.fragile)
         self.has_bad_row = False

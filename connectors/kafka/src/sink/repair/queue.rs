@@ -1,7 +1,7 @@
 //! One origin's changes and repairs, in order.
 //!
 //! **Invariant.** Each item has been sent, or waits in the backlog behind all earlier ones. Only the changes of keys that
-//! no waiting repair concerns may pass it by.
+//! no waiting repair concerns may pass it by, and only while it can hold no earlier change of such a key.
 //!
 //! **Crashes.** A checkpoint holds the backlog's extent and the repair, as of the records that it commits.
 
@@ -31,6 +31,8 @@ pub struct StoredQueue {
     backlog: Option<Extent>,
     run: Option<StoredRun>,
     waiting_starts: u64,
+    #[serde(default)]
+    holds_only_part: bool,
     behind_since: Option<i64>,
 }
 
@@ -41,6 +43,8 @@ pub struct Queue {
     run: Option<Run>,
     /// How many items of the backlog are [new starts](Item::is_new_start).
     waiting_starts: u64,
+    /// No change of the backlog has come while there was no [part](Self::part), and so none is of a key outside it.
+    holds_only_part: bool,
     /// When items began to wait. It is reset by the first checkpoint that covers them all.
     behind_since: Option<i64>,
     spent_files: Vec<String>,
@@ -56,6 +60,7 @@ impl Queue {
             backlog: None,
             run: None,
             waiting_starts: 0,
+            holds_only_part: true,
             behind_since: None,
             spent_files: Vec::new(),
             emptied_at: None,
@@ -67,6 +72,7 @@ impl Queue {
             backlog: stored.backlog.map(|extent| Journal::open(&workshop.folder, &extent)).transpose()?,
             run: stored.run.map(|run| Run::restore(workshop.clone(), origin, run)).transpose()?,
             waiting_starts: stored.waiting_starts,
+            holds_only_part: stored.holds_only_part,
             behind_since: stored.behind_since,
             ..Self::new(workshop, origin)
         })
@@ -84,7 +90,8 @@ impl Queue {
     /// The only rows whose changes must come here, if those are not all.
     pub fn part(&self) -> Option<&RowSet> {
         let job = &self.run.as_ref()?.job;
-        (self.waiting_starts == 0 && !job.rows.is_all() && job.rows.goes_by_key(&job.schema)).then_some(&job.rows)
+        let may_pass_backlog = self.backlog.is_none() || (self.waiting_starts == 0 && self.holds_only_part);
+        (may_pass_backlog && !job.rows.is_all() && job.rows.goes_by_key(&job.schema)).then_some(&job.rows)
     }
 
     pub fn report(&self) -> Option<Backlog> {
@@ -101,6 +108,8 @@ impl Queue {
         if self.backlog.is_none() && self.can_take(&item) {
             outgoing = self.take(item)?;
         } else {
+            self.holds_only_part |= self.backlog.is_none();
+            self.holds_only_part &= !matches!(item.kind, Kind::Changes) || self.part().is_some();
             let backlog = match &mut self.backlog {
                 Some(backlog) => backlog,
                 absent => absent.insert(Journal::create(&self.workshop.folder)?),
@@ -205,6 +214,7 @@ impl Queue {
             backlog: self.backlog.as_mut().map(Journal::seal).transpose()?,
             run: self.run.as_mut().map(Run::store).transpose()?,
             waiting_starts: self.waiting_starts,
+            holds_only_part: self.holds_only_part,
             behind_since: self.behind_since,
         }))
     }

@@ -108,9 +108,9 @@ impl Delivery<'_> {
             _ => self.start(self.worker.tables.iter().cloned().collect()).await?,
         }
         loop {
-            let (contents, is_draining) = {
+            let (contents, is_draining, is_committing) = {
                 let standing = standing.borrow_and_update();
-                (standing.queue.contents.clone(), standing.is_draining)
+                (standing.queue.contents.clone(), standing.is_draining, standing.queue.pending.is_some())
             };
             let is_barrier = self.write_to_boundary(&contents).await?;
             let has_backlogs = self.tend_backlogs().await?;
@@ -119,7 +119,9 @@ impl Delivery<'_> {
                 self.boundary = contents.head;
             }
 
-            let due = self.cadence.due(&self.step());
+            // A sink whose commits are slower than its interval catches up only if each takes all that has come meanwhile.
+            let step = self.step();
+            let due = self.cadence.due(&Step { copying: step.copying || !is_level, ..step }).filter(|_| !is_committing);
             if is_barrier || due.is_some_and(|due| due <= Instant::now()) || self.is_urgent(is_level, is_draining) {
                 self.commit().await?;
             } else if !is_level {
