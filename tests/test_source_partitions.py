@@ -177,3 +177,28 @@ def test_a_partition_that_goes_during_a_copy_is_kept_too(db, new_pipeline):
     run.until_logged("copied ").stop()
     pipeline.catch_up()
     assert pipeline.iceberg_rows("t") == in_order(rows)
+
+
+def test_a_keys_changes_stay_in_order_while_one_partitions_repair_waits_for_anothers(db, new_pipeline, kafka):
+    by_days(db)
+    pipeline = new_pipeline(db, "kafka")
+    pipeline.catch_up()
+    run = pipeline.start().until_started()
+
+    def update_until(text, times):
+        def has_logged():
+            db.execute("UPDATE t SET n = n + 1 WHERE id = 25")
+            return run.log.count(text) >= times
+
+        run.until(has_logged, text)
+
+    for number in 1, 2:
+        db.execute(drop(db, f"p{number}"))
+        update_until("copied", number)
+    update_until("sending deletes", 2)
+    run.stop()
+    pipeline.catch_up()
+
+    rows = [record.value["after"] for record in read_topic(kafka, f"{db.namespace}.t") if record.value]
+    counts = [row["n"] for row in rows if row and row["id"] == 25]
+    assert counts == list(range(db.value("SELECT n FROM t WHERE id = 25") + 1))
