@@ -122,15 +122,18 @@ def replay(records):
     return in_order([*rows.values(), *map(dict, keyless.elements())])
 
 
-def current_rows(records):
-    """The rows that `debezium-json` records leave, where a copy may have sent a key again. No delete may come twice."""
+def current_rows(records, has_gaps=False):
+    """The rows that `debezium-json` records leave, where a copy may have sent a key again.
+
+    No delete may come twice, unless the topic has missed changes: one of those may have been the key's insert.
+    """
     rows, keyless = {}, Counter()
     for record in records:
         if not (change := record.value):
             continue
         before, after = change["before"], change["after"]
         if record.key is not None:
-            assert after or rows.get(record.key, True), f"deleted twice: {change}"
+            assert after or has_gaps or rows.get(record.key, True), f"deleted twice: {change}"
             rows[record.key] = after
             continue
         if before:

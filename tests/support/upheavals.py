@@ -189,8 +189,8 @@ class Upheavals(Workload):
         for table in TABLES + FAMILY * self.is_mysql:
             if "kafka" in kinds:
                 # A repair may send a key again, or several changes as one. Cascades need no repair.
-                rows_of = replay if table in FAMILY else current_rows
-                rows = rows_of(read_topic(kafka, f"{self.database.namespace}.{table}"))
+                records = read_topic(kafka, f"{self.database.namespace}.{table}")
+                rows = replay(records) if table in FAMILY else current_rows(records, has_gaps=table == "fragile")
                 assert self.by_id(table, rows) == self.by_id(table, self.database.rows(table)), table
             if "iceberg" in kinds:
                 pipeline.assert_iceberg_is_current(table)
