@@ -71,9 +71,11 @@ def test_validate_finds_every_problem_at_once_and_its_statements_fix_them(new_da
 
 def test_validate_checks_tables_broker_and_warehouse_and_creates_nothing(db, pipeline, new_pipeline, kafka, tmp_path):
     pipeline = new_pipeline(db, "kafka", "iceberg")
-    before = topics(kafka)
+    # A broker makes this topic by itself, when its first consumer comes.
+    before = topics(kafka) | {"__consumer_offsets"}
     assert problems(pipeline) == []
-    assert (topics(kafka), db.slot("slot_name"), db.value("SELECT pubname FROM pg_publication")) == (before, None, None)
+    after = topics(kafka) | {"__consumer_offsets"}
+    assert (after, db.slot("slot_name"), db.value("SELECT pubname FROM pg_publication")) == (before, None, None)
     assert list(tmp_path.iterdir()) == [pipeline.file]
 
     pipeline.source["tables"] = db.pattern("tt")
