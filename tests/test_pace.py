@@ -133,6 +133,9 @@ def test_a_crash_at_each_step_of_a_followers_commit_loses_and_repeats_nothing(
 def test_sinks_at_different_markers_go_on_from_a_savepoint_when_the_state_is_lost(db, pipeline, kafka, tmp_path):
     pipeline.sinks[1]["commit.interval"] = "1h"
     pipeline.catch_up()
+    # MySQL's source completes what it stores of a table from the first logged row.
+    db.execute("UPDATE t SET note = 'logged' WHERE id = 1")
+    pipeline.catch_up()
     pipeline.report("savepoint", "--to", tmp_path / "savepoint")
     run = pipeline.start().until_started()
     for key in 11, 12:
