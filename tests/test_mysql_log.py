@@ -11,6 +11,7 @@ from servers import wait_for
 from support.kafka import read_topic, replay
 from support.kinds import heavy, on, on_every_mysql, on_mysql_and_mariadb
 from support.mysql import run
+from support.pipeline import crash_at
 from support.proxy import Proxy
 from support.ways_on import follow_advice
 
@@ -406,3 +407,28 @@ def test_logins(db, pipeline):
     log = pipeline.refusal()
     assert "Access denied" in log
     assert "hunter2" not in log
+
+
+@on("mysql")
+@pytest.mark.parametrize(
+    "statements",
+    [
+        ["ALTER TABLE u DROP a, ADD c bigint DEFAULT 5"],
+        ["ALTER TABLE u ADD c bigint DEFAULT 5", "ALTER TABLE u DROP a"],
+        ["ALTER TABLE u RENAME COLUMN a TO c, ADD a bigint"],
+    ],
+    ids=["one statement", "two statements", "rename"],
+)
+def test_a_column_that_comes_as_another_goes_is_one_change_even_across_a_crash(db, new_pipeline, statements):
+    db.execute("CREATE TABLE u (id int PRIMARY KEY, a text, b text)", "INSERT INTO u VALUES (1, 'a', 'b')")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.settings["schema.change.behavior"] = "evolve"
+    pipeline.catch_up()
+    db.execute(*statements)
+    crash_at(pipeline, "committed", 2)
+    pipeline.catch_up()
+
+    pipeline.assert_iceberg_is_current("u")
+    shown = {frozenset(schema.column_names) for schema in pipeline.iceberg("u").schemas().values()}
+    assert shown == {frozenset(["id", "a", "b"]), frozenset(db.rows("u")[0])}
+    assert not any(" again" in run.log for run in pipeline.runs)

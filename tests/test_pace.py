@@ -8,7 +8,7 @@ import pytest
 from servers.delay import DelayProxy
 from support.kafka import read_topic, replay
 from support.kinds import heavy, on
-from support.pipeline import crash_at, history, in_order
+from support.pipeline import command, crash_at, history, in_order
 from support.workload import Workload
 
 
@@ -133,10 +133,9 @@ def test_a_crash_at_each_step_of_a_followers_commit_loses_and_repeats_nothing(
 def test_sinks_at_different_markers_go_on_from_a_savepoint_when_the_state_is_lost(db, pipeline, kafka, tmp_path):
     pipeline.sinks[1]["commit.interval"] = "1h"
     pipeline.catch_up()
-    # MySQL's source completes what it stores of a table from the first logged row.
-    db.execute("UPDATE t SET note = 'logged' WHERE id = 1")
-    pipeline.catch_up()
     pipeline.report("savepoint", "--to", tmp_path / "savepoint")
+    if db.source()["type"] == "mysql":
+        db.execute("FLUSH BINARY LOGS")
     run = pipeline.start().until_started()
     for key in 11, 12:
         insert_and_await_topic(db, kafka, run, key)
@@ -178,3 +177,13 @@ def test_a_table_that_is_dropped_beneath_its_queue_is_copied_again_as_the_error_
     pipeline.resnapshot(f"{db.namespace}.t")
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("t")
+
+
+def test_teardown_names_the_changes_that_still_wait_for_a_sink(db, pipeline, kafka):
+    pipeline.sinks[1]["commit.interval"] = "1h"
+    pipeline.catch_up()
+    run = pipeline.start().until_started()
+    insert_and_await_topic(db, kafka, run, 11)
+    run.kill()
+    asked = command("teardown", pipeline.file, answer="no\n")
+    assert asked.returncode == 1 and "of changes that the iceberg sink has yet to commit" in asked.stderr

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cascade::SavedCascades;
 use crate::catalog::Table;
-use crate::position::{BinlogFile, Position};
+use crate::position::Position;
 use crate::store::{KeptEvents, SavedStore};
 
 /// What a checkpoint stores beside the position.
@@ -16,9 +16,6 @@ use crate::store::{KeptEvents, SavedStore};
 pub struct Details {
     /// The server whose binlog the position is in. Files and offsets mean nothing on any other.
     pub server: String,
-    /// The position's file, by which a restored server is told.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub file: Option<BinlogFile>,
     /// A run with `scan.startup.mode: snapshot` has ended.
     pub finished: bool,
     /// The position counts for nothing, and every table needs a re-snapshot.

@@ -4,6 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
+use indicatif::HumanBytes;
 use pipeline_api::{Code, Error, Result, Severity, Shard};
 use pipeline_plan::config::Pipeline;
 use pipeline_runtime::checkpoint::{self, Lease, ShardCount, Store};
@@ -46,6 +47,9 @@ async fn tear_down(pipeline: &Pipeline, arguments: &Arguments) -> Result<Exit> {
     if let Some(retention) = retention {
         refuse_if_new_shards_wait(&arguments.file, pipeline).await?;
         objects = retention.owned_objects(&newest.source).await?;
+    }
+    for (key, queue) in newest.queues.iter().filter(|(_, queue)| queue.bytes() > 0) {
+        objects.push(format!("{} of changes that the {key} sink has yet to commit", HumanBytes(queue.bytes())));
     }
     objects.push(format!("the state in {state}"));
     if !arguments.yes && !ask_to_remove(&objects) {

@@ -309,6 +309,12 @@ pub struct Unreviewed {
     /// The constant defaults of the new columns that the table lacks so far, by their names in lower case.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub defaults: BTreeMap<String, String>,
+    /// A statement has added a column that no table map has shown yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_columns: bool,
+    /// The statements that apply together with that table map, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub postponed: Vec<Vec<Alteration>>,
 }
 
 /// A re-snapshot that is due. A checkpoint stores this as a pair.

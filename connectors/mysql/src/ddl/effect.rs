@@ -19,7 +19,7 @@ pub enum RowEffect {
     Write(TableId),
 }
 
-/// One thing that an ALTER TABLE does. Checkpoints store those of an online migration.
+/// One thing that an ALTER TABLE does. Checkpoints store those of an online migration, and those that are postponed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Alteration {
@@ -28,7 +28,7 @@ pub enum Alteration {
         declared: Option<DeclaredType>,
         fill: Fill,
         /// The text of a [`Fill::Default`], where the statement leaves no doubt of it.
-        #[serde(skip)]
+        #[serde(default, skip_serializing_if = "Option::is_none")]
         constant: Option<String>,
     },
     Drop(String),

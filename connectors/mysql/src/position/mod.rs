@@ -7,4 +7,4 @@ mod gtid;
 mod offset;
 
 pub use gtid::{Gtid, GtidSet};
-pub use offset::{BinlogFile, FIRST_OFFSET, PartialTransaction, Position, advance, describe, ordinal};
+pub use offset::{FIRST_OFFSET, PartialTransaction, Position, advance, describe, ordinal};

@@ -18,6 +18,9 @@ const OFFSET_BITS: u32 = 40;
 pub struct Position {
     pub file: String,
     pub offset: u64,
+    /// When the server began the file, in seconds since 1970. It tells the file from a later one with the same name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file_created: Option<u32>,
     /// If there is a set, it counts instead of the offset. It is valid on every server that has those transactions.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gtids: Option<GtidSet>,
@@ -48,14 +51,6 @@ pub struct PartialTransaction {
     /// How many rows of each table have been emitted. Events are not counted, since a replica may pack the rows into
     /// other events.
     pub rows: Vec<(TableId, u64)>,
-}
-
-/// One of the binlog's files. Its time of creation tells it from a later file with the same name.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct BinlogFile {
-    pub name: String,
-    /// When the server began the file, in seconds since 1970.
-    pub created: u32,
 }
 
 /// A place in one server's binlog as a number that rises: the file's number, and then the offset.

@@ -11,7 +11,7 @@ use pipeline_cdc::{Purpose, excluded_key_column};
 
 use super::conversions::keeps_values;
 use crate::binlog::table_map::LoggedTable;
-use crate::catalog::{Attribute, Table};
+use crate::catalog::{Attribute, Table, Unreviewed};
 use crate::config::MysqlConfig;
 use crate::ddl::{Alteration, Fill, constants};
 use crate::types::{logical, mapping};
@@ -19,12 +19,35 @@ use crate::types::{logical, mapping};
 const ADDED_DEFAULT: &str = "a column was added with a default";
 const UNLOGGED_ALTER: &str = "it was altered by a statement that is not in the binlog";
 
-/// The table after an ALTER. Drops and renames apply at once; new columns and types come with the next table map.
+/// The table after an ALTER. New columns and types come with the next table map or review.
 ///
-/// All clauses of one statement speak of the columns as they were before it.
+/// While a new column is still to come, drops and renames are postponed until it does. The sinks' readers would otherwise
+/// see columns that the table has never had together.
 pub fn altered(old: &Table, alterations: &[Alteration]) -> Table {
+    let next = apply(&with_postponed(old), alterations);
+    let Unreviewed { lacks_columns, resnapshot, .. } = next.unreviewed.clone().unwrap_or_default();
+    if !lacks_columns || next.schema == old.schema {
+        return next;
+    }
     let mut table = old.clone();
-    table.unreviewed.get_or_insert_default();
+    let unreviewed = table.unreviewed.get_or_insert_default();
+    unreviewed.postponed.push(alterations.to_vec());
+    unreviewed.resnapshot = resnapshot;
+    table
+}
+
+/// The table after the statements that [`altered`] has postponed.
+pub fn with_postponed(old: &Table) -> Table {
+    let mut table = old.clone();
+    let statements = table.unreviewed.as_mut().map(|unreviewed| std::mem::take(&mut unreviewed.postponed));
+    statements.iter().flatten().fold(table, |table, alterations| apply(&table, alterations))
+}
+
+/// All clauses of one statement speak of the columns as they were before it.
+fn apply(old: &Table, alterations: &[Alteration]) -> Table {
+    let mut table = old.clone();
+    let adds_columns = alterations.iter().any(|alteration| matches!(alteration, Alteration::Add { .. }));
+    table.unreviewed.get_or_insert_default().lacks_columns |= adds_columns;
     for alteration in alterations {
         if let Alteration::Drop(name) | Alteration::Rename { from: name, .. } = alteration {
             table.declared.remove(&name.to_lowercase());
@@ -176,7 +199,7 @@ pub fn renamed(old: &Table, to: &TableId) -> Table {
 
 /// The table after another, with this identity, has been renamed to its name.
 pub fn replaced(old: &Table, identity: u64) -> Table {
-    let mut table = Table { migration: None, successor: identity, ..old.clone() };
+    let mut table = Table { migration: None, successor: identity, ..with_postponed(old) };
     table.partitions.forget_all();
     table.require_resnapshot(Purpose::Repair, "another table has taken its name");
     table.unreviewed.get_or_insert_default().is_replaced = true;
@@ -185,6 +208,7 @@ pub fn replaced(old: &Table, identity: u64) -> Table {
 
 /// The table with the columns that a table map shows.
 pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlConfig) -> Result<Table> {
+    let old = &with_postponed(old);
     let id = &old.schema.id;
     let mut excluded = Vec::new();
     let mut columns = Vec::new();
@@ -224,6 +248,7 @@ pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlCon
 
 /// The table as the catalog has it. It stays unreviewed, so that the caller sees whether it needs a re-snapshot.
 pub fn from_catalog(old: &Table, now: &Table) -> Table {
+    let old = &with_postponed(old);
     let renamed = old.excluded.iter().filter(|column| now.position(&column.name).is_some());
     let excluded: Vec<ExcludedColumn> = now.excluded.iter().chain(renamed).cloned().collect();
     let mut now = now.clone();
@@ -279,6 +304,9 @@ fn with_columns(
     };
 
     let mut table = Table { attributes, ..old.clone() };
+    if let Some(unreviewed) = &mut table.unreviewed {
+        unreviewed.lacks_columns = false;
+    }
     for column in &mut schema.columns {
         if let Some(index) = old.position(&column.name) {
             column.id = old.schema.columns[index].id;

@@ -12,6 +12,7 @@ use pipeline_api::{Code, Error, Output, Result, TableId, now_micros};
 use pipeline_cdc::{Applied, SKIP_LOG};
 
 use super::capture::{Capture, Transaction};
+use super::evolve;
 use super::review::Reviewer;
 use super::rows::Progress;
 use super::schemas::SchemaTracker;
@@ -21,7 +22,7 @@ use crate::binlog::ChangeOrigin;
 use crate::binlog::event_type::FORMAT_DESCRIPTION;
 use crate::binlog::events::{self, Parsed, Start, Statement};
 use crate::cascade::{Cascades, Workspace};
-use crate::position::{BinlogFile, advance, ordinal};
+use crate::position::{advance, ordinal};
 use crate::state::Details;
 
 /// The end of the last event. Unlike the position, it also moves inside a transaction.
@@ -29,6 +30,8 @@ use crate::state::Details;
 struct Cursor {
     file: String,
     offset: u64,
+    /// When the server began the file, once its format description has come.
+    file_created: Option<u32>,
 }
 
 pub struct EventHandler {
@@ -37,8 +40,6 @@ pub struct EventHandler {
     /// What a checkpoint stores beside the tables and their snapshots, which the capture loop has.
     pub details: Details,
     cursor: Cursor,
-    /// The cursor's file, once its format description has come.
-    file: Option<BinlogFile>,
     pub(super) table_maps: TableMaps,
     pub cascades: Cascades,
     pub work: Workspace,
@@ -61,7 +62,6 @@ impl EventHandler {
             reviewer: Reviewer::new(),
             details,
             cursor: Cursor::default(),
-            file: None,
             table_maps: TableMaps::default(),
             sequence: 0,
             applied_bytes: 0,
@@ -85,7 +85,7 @@ impl EventHandler {
         self.cursor.offset = advance(self.cursor.offset, header.log_pos());
         if header.event_type_raw() == FORMAT_DESCRIPTION {
             tracing::debug!("reading binlog file {}", self.cursor.file);
-            self.file = Some(BinlogFile { name: self.cursor.file.clone(), created: header.timestamp() });
+            self.cursor.file_created = Some(header.timestamp());
         }
 
         let outcome = self.dispatch(event, capture, output).await;
@@ -104,12 +104,10 @@ impl EventHandler {
         Ok(applied)
     }
 
-    fn move_position_to_cursor(&mut self, capture: &mut Capture) {
+    fn move_position_to_cursor(&self, capture: &mut Capture) {
         capture.position.file.clone_from(&self.cursor.file);
         capture.position.offset = self.cursor.offset;
-        if self.details.file != self.file {
-            self.details.file.clone_from(&self.file);
-        }
+        capture.position.file_created = self.cursor.file_created;
     }
 
     async fn dispatch(&mut self, event: &Event, capture: &mut Capture, output: &mut dyn Output) -> Result<Applied> {
@@ -121,7 +119,7 @@ impl EventHandler {
         let mut progress = Progress::Done;
         match events::parse(event)? {
             Parsed::Rotate { file, offset } => {
-                self.cursor = Cursor { file, offset };
+                self.cursor = Cursor { file, offset, file_created: None };
                 self.table_maps.clear();
             }
             Parsed::Start(start) => self.begin_transaction(start, capture)?,
@@ -277,7 +275,7 @@ impl EventHandler {
         let mut tables = scan.tables.clone();
         for found in &mut tables {
             if let Some(captured) = capture.table(found.id()) {
-                found.table.adopt_exclusions(captured);
+                found.table.adopt_exclusions(&evolve::with_postponed(captured));
             }
         }
         self.cascades.scan(&mut self.work, &tables, &self.tracker.config).await?;

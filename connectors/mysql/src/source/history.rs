@@ -42,9 +42,8 @@ async fn check_file(session: &mut Session, config: &MysqlConfig, state: &State) 
     if position.offset > size {
         return Ok(Some("is shorter than it was"));
     }
-    if let Some(read) = &state.details.file
-        && read.name == position.file
-        && binlog::creation_time(config, &session.server, &read.name).await? != read.created
+    if let Some(created) = position.file_created
+        && binlog::creation_time(config, &session.server, &position.file).await? != created
     {
         return Ok(Some("is not the file that was read"));
     }

@@ -71,6 +71,7 @@ pub async fn open(config: &MysqlConfig, context: SourceContext<'_>) -> Result<Bo
         tracing::info!("continuing by GTID in another binlog, that of {}", details.server);
         capture.position.file.clear();
         capture.position.offset = 0;
+        capture.position.file_created = None;
     }
 
     if !config.follows_cascades {
@@ -184,7 +185,7 @@ fn restore_tables(config: &MysqlConfig, details: &mut Details, offsets: Offsets,
             continue;
         }
 
-        if !skips_log {
+        if offsets == Offsets::Invalid {
             table.since = 0;
         }
         let stored = table.schema.clone();

@@ -173,7 +173,8 @@ impl SchemaTracker {
             catalog::discover(&mut session, &self.config).await?.tables.into_iter().find(|found| found.id() == id);
         self.reads.pool.release(session);
 
-        let mut table = capture.take_retired(id).unwrap_or_else(|| Table::unknown(id));
+        let retired = capture.take_retired(id);
+        let mut table = retired.as_ref().map_or_else(|| Table::unknown(id), evolve::with_postponed);
         table.declared = found.map(|found| found.table.declared).unwrap_or_default();
         table.unreviewed = Some(Default::default());
         Ok(table)

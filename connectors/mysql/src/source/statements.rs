@@ -115,7 +115,7 @@ impl StatementContext<'_> {
             tracing::debug!("the binlog shows an ALTER of {id}");
             for alteration in &alterations {
                 if let Alteration::DropPartitions(names) | Alteration::EmptyPartitions(names) = alteration {
-                    let rows = old.partitions.rows(names, &old.schema);
+                    let rows = evolve::with_postponed(&old).partitions.rows(names, &old.schema);
                     self.output.emit(Event::PartitionsDropped { schema: old.schema.clone(), rows }).await?;
                 }
             }
