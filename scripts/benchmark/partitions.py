@@ -18,6 +18,7 @@ from .measure import Usage, median
 from .postgres import PostgresBench
 
 PARTITIONS = 100
+POLL_SECONDS = 0.01
 # Entries of an index are counted, and not the rows fetched through it, so that a scan of the index alone counts too.
 ROWS_READ = """
     SELECT t.relname, t.seq_tup_read + coalesce(sum(i.idx_tup_read), 0)
@@ -94,6 +95,9 @@ def swap(bench: Bench, database: PostgresBench, name: str, number: int, size: in
             live = int(head.summary["total-records"] or 0) - int(head.summary["total-position-deletes"] or 0)
             return table if live == PARTITIONS * size else None
 
+        def has_noticed() -> bool:
+            return " again, because" in log.read_text() or run.poll() is not None
+
         try:
             copied = catalog.load_table((database.namespace, "orders")).metadata.current_snapshot_id
             wait_for(lambda: is_streaming(port), "the run to follow the log")
@@ -102,9 +106,9 @@ def swap(bench: Bench, database: PostgresBench, name: str, number: int, size: in
                 started = time.monotonic()
                 connection.execute(f"DROP TABLE part{number}".encode())
                 connection.execute(f"ALTER TABLE orders ATTACH PARTITION part{new} {bounds(new, size)}".encode())
-            wait_for(lambda: " again, because" in log.read_text() or run.poll() is not None, "the run to notice")
+            wait_for(has_noticed, "the run to notice", interval=POLL_SECONDS)
             noticed = time.monotonic() - started
-            table = wait_for(changed_table, "Iceberg to follow the partitions", 600)
+            table = wait_for(changed_table, "Iceberg to follow the partitions", 600, POLL_SECONDS)
             seconds = time.monotonic() - started
         finally:
             run.terminate()

@@ -31,13 +31,13 @@ def free_port() -> int:
             return int(probe.getsockname()[1])
 
 
-def wait_for(condition: Callable[[], T], what: str, timeout: float = 90) -> T:
+def wait_for(condition: Callable[[], T], what: str, timeout: float = 90, interval: float = 0.05) -> T:
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout:.0f} s for {what}")
-        time.sleep(0.05)
+        time.sleep(interval)
     return value
 
 

@@ -40,3 +40,8 @@ pub async fn catalog_digest(session: &Session) -> Result<String> {
 pub async fn partitions_digest(session: &Session) -> Result<String> {
     session.value(Statement::frequent(format!("SELECT {}::text", versions("pg_inherits"))), &[]).await
 }
+
+/// This stays the same as long as no transaction that has written anything ends, on any database of the server.
+pub async fn transactions_digest(session: &Session) -> Result<String> {
+    session.value(Statement::frequent("SELECT pg_current_snapshot()::text".to_owned()), &[]).await
+}

@@ -14,7 +14,7 @@ mod facts;
 mod queries;
 mod table;
 
-pub use digest::{catalog_digest, partitions_digest};
+pub use digest::{catalog_digest, partitions_digest, transactions_digest};
 pub use discover::{GENERATED_COLUMNS_VERSION, describe, discover};
 pub use exclusions::{ColumnAddress, Exclusions, StoredExclusions};
 pub use facts::{CatalogTable, ColumnFacts, Leaf, TableFacts};

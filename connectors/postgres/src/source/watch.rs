@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::poller::CatalogPoller;
-use crate::catalog::{CatalogTable, catalog_digest, partitions_digest};
+use crate::catalog::{CatalogTable, catalog_digest, partitions_digest, transactions_digest};
 
 /// The time between two looks at the catalog's digest.
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -20,7 +20,9 @@ const INTERVAL: Duration = Duration::from_secs(5);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(300);
 /// A look at the partitions is followed by a rest this many times as long, which bounds its share of the server's time.
 const REST_FACTOR: u32 = 200;
-const SHORTEST_REST: Duration = Duration::from_millis(50);
+const SHORTEST_REST: Duration = Duration::from_millis(20);
+/// A quiet time counts as rest, up to this much. The statements of one migration are then each looked at promptly.
+const MOST_SAVED_REST: Duration = Duration::from_secs(3);
 
 /// Runs a [`CatalogPoller`] in the background until it is dropped, and keeps its latest result.
 pub struct CatalogWatch {
@@ -43,7 +45,15 @@ impl CatalogWatch {
         let latest = Arc::new(Mutex::new(LatestPoll { tables: None, held_back: poller.held_back.clone() }));
         let polled = Arc::new(Notify::new());
         let hints = Arc::new(Hints { altered, log_moved: Notify::new(), is_doubted: AtomicBool::new(true) });
-        let watcher = Watcher { poller, hints: hints.clone(), catalog: String::new(), partitions: String::new() };
+        let watcher = Watcher {
+            poller,
+            hints: hints.clone(),
+            catalog: String::new(),
+            partitions: String::new(),
+            transactions: String::new(),
+            saved_rest: MOST_SAVED_REST,
+            saving_since: Instant::now(),
+        };
         let task = tokio::spawn(watcher.poll_until_error(latest.clone(), polled.clone()));
         Self { latest, polled, hints, _task: AbortOnDropHandle::new(task) }
     }
@@ -90,6 +100,11 @@ struct Watcher {
     /// The digests as of the last poll.
     catalog: String,
     partitions: String,
+    /// The digest of transactions as of the last look at the catalog.
+    transactions: String,
+    /// The rest that was left over at the last look at the partitions, and from when on more is saved.
+    saved_rest: Duration,
+    saving_since: Instant,
 }
 
 impl Watcher {
@@ -139,15 +154,29 @@ impl Watcher {
                     if self.have_partitions_changed().await? {
                         return Ok(());
                     }
-                    rested_at = Instant::now() + SHORTEST_REST.max(REST_FACTOR * started.elapsed());
+                    rested_at = self.rest_after_look(started);
                 }
             }
         }
     }
 
-    async fn may_have_changed(&self) -> Result<bool> {
+    /// When the next look at the partitions may start, after one that has just ended.
+    fn rest_after_look(&mut self, started: Instant) -> Instant {
+        let saved = MOST_SAVED_REST.min(self.saved_rest + started.saturating_duration_since(self.saving_since));
+        let owed = REST_FACTOR * started.elapsed();
+        self.saved_rest = saved.saturating_sub(owed);
+        self.saving_since = Instant::now() + owed.saturating_sub(saved);
+        self.saving_since.max(Instant::now() + SHORTEST_REST)
+    }
+
+    async fn may_have_changed(&mut self) -> Result<bool> {
         if self.poller.has_met_lock || self.hints.is_doubted.load(Ordering::Relaxed) {
             return Ok(true);
+        }
+        // The catalog's digest costs more with each table, so an idle server is spared it.
+        let transactions = transactions_digest(&self.poller.session).await?;
+        if std::mem::replace(&mut self.transactions, transactions) == self.transactions {
+            return Ok(false);
         }
         Ok(catalog_digest(&self.poller.session).await? != self.catalog)
     }
