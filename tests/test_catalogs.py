@@ -101,6 +101,7 @@ def test_oauth_a_prefix_vended_keys_and_a_commit_whose_reply_is_lost(db, pipelin
         "type": "rest",
         "uri": gateway.uri,
         "warehouse": "main lake",
+        "header.Realm": "main",
         **rest.storage(),
         "s3.secret-access-key": "x",
     }

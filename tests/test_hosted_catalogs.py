@@ -161,3 +161,33 @@ def test_https_needs_the_catalogs_authority_and_is_never_given_up(
     secure.overrides["uri"] = front.uri
     deliver_a_change(db, pipeline)
     assert front.requests == []
+
+
+def test_a_catalog_that_chooses_no_folder_is_given_one_in_the_namespace(db, pipeline, front, rest):
+    from support.aws_fronts import refusal
+
+    def refuse_without_location(method, path, body):
+        if method == "POST" and path.endswith("/tables") and "location" not in json.loads(body):
+            return refusal(400, "InvalidInputException", "Location information cannot be null")
+
+    front.intercept = refuse_without_location
+    post(rest, "/v1/namespaces", {"namespace": [db.namespace], "properties": {"location": "s3://lake/given"}})
+    deliver_a_change(db, pipeline)
+    assert pipeline.iceberg("t").location().startswith("s3://lake/given/t-")
+
+
+def test_a_throttled_look_at_a_namespace_and_an_outrun_commit_are_repeated(db, pipeline, front):
+    from support.aws_fronts import refusal
+
+    throttled = [refusal(429, "Throttled", "slow down")] * 2
+    outrun = [refusal(400, "ValidationException", "Cannot add snapshot with 1 older than last sequence number 1")]
+
+    def intercept(method, path, body):
+        if (method, path) == ("GET", f"/v1/namespaces/{db.namespace}") and throttled:
+            return throttled.pop()
+        if b"add-snapshot" in body and outrun:
+            return outrun.pop()
+
+    front.intercept = intercept
+    deliver_a_change(db, pipeline)
+    assert throttled == outrun == []

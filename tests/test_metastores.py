@@ -212,3 +212,33 @@ def test_wrong_keys_for_glue_stop_the_run_and_show_no_token(pipeline, metastore)
     pipeline.sinks[0]["catalog.properties.s3.session-token"] = "marked-token"
     log = pipeline.refusal()
     assert "InvalidSignatureException" in log and "marked" not in log
+
+
+@on_glue
+def test_an_update_that_reaches_glue_twice_keeps_its_metadata_file(db, pipeline, metastore):
+    pipeline.catch_up()
+    metastore.updates_to_repeat = 1
+    db.execute("UPDATE t SET n = 1")
+    pipeline.catch_up()
+    assert metastore.conflicts == 1
+    pipeline.assert_iceberg_is_current("t")
+
+
+@on_hive
+def test_an_address_that_takes_connections_and_serves_none_is_left_for_the_next(pipeline, metastore, cleanup):
+    dead = cleanup.enter_context(Proxy(free_port()))
+    pipeline.sinks[0]["catalog.properties.uri"] = f"thrift://127.0.0.1:{dead.port},{metastore.uri}"
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("t")
+
+
+@on_hive
+def test_a_new_table_gets_no_folder_that_has_another_tables_data(db, pipeline, metastore, tmp_path):
+    pipeline.sinks[0]["table.properties.write.metadata.path"] = f"file://{tmp_path}/metadata"
+    pipeline.settings["schema.change.behavior"] = "evolve"
+    pipeline.catch_up()
+    db.execute("ALTER TABLE t RENAME TO u")
+    pipeline.catch_up()
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")
+    pipeline.catch_up()
+    assert pipeline.iceberg("t").location() != pipeline.iceberg("u").location()

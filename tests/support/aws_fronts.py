@@ -53,6 +53,8 @@ class GlueFront(Front):
         self.updates, self.conflicts, self.requests_to_throttle = [], 0, 0
         # Called once, between the pipeline's look at a table and its update.
         self.interloper = None
+        # These reach Glue twice, as through a gateway that has lost the first reply.
+        self.updates_to_repeat = 0
 
     def answer(self, method, path, headers, body):
         if not is_signed(method, path, headers, body, self.s3, "glue"):
@@ -63,6 +65,9 @@ class GlueFront(Front):
             if self.requests_to_throttle:
                 self.requests_to_throttle -= 1
                 return in_json(400, {"__type": "ThrottlingException", "Message": "Rate exceeded"})
+            if action == "UpdateTable" and self.updates_to_repeat:
+                self.updates_to_repeat -= 1
+                self.call(headers, action, request)
             if action == "UpdateTable" and self.is_stale(headers, request):
                 self.conflicts += 1
                 return in_json(400, {"__type": "ConcurrentModificationException", "Message": "Update table failed"})
@@ -113,9 +118,13 @@ class HostedFront(Front):
         self.vends = None
         # As Iceberg's Java library before 1.10 does, it takes one id in each `remove-snapshots`.
         self.is_old = False
+        # Called with each request's method, path and body. A reply that it returns is given in the catalog's place.
+        self.intercept = lambda *_: None
 
     def answer(self, method, path, headers, body):
         self.requests.append((method, path))
+        if reply := self.intercept(method, path, body):
+            return reply
         if self.service and not is_signed(method, path, headers, body, self.target.s3, self.service):
             token = headers["X-Amz-Security-Token"]
             return in_json(403, {"message": f"The signature does not match.\n\nThe canonical string has {token}"})

@@ -1,4 +1,4 @@
-"""What stands before a REST catalog in production: tokens, a prefix and vended keys. It can lose a reply."""
+"""What stands before a REST catalog in production: a realm, tokens, a prefix and vended keys. It can lose a reply."""
 
 import json
 import threading
@@ -23,6 +23,8 @@ class Gateway(ThreadingHTTPServer):
         self.server_close()
 
     def answer(self, method, path, headers, body):
+        if headers.get("Realm") != "main":
+            return 401, {"error": {"message": "no realm"}}
         if path == "/v1/oauth/tokens":
             if dict(urllib.parse.parse_qsl(body.decode())).get("client_secret") != SECRET:
                 return 401, {"error": "invalid_client"}

@@ -3,7 +3,8 @@
 //! **Invariant.** A connection is used again only after its last reply has been read whole, and no call is sent twice.
 
 use std::io::ErrorKind;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use pipeline_api::{Code, Error, Result, lock};
@@ -34,6 +35,9 @@ const PROTOCOL_FIX: &str =
 
 pub struct HiveClient {
     addresses: Vec<String>,
+    /// See [`HiveConfig::first`].
+    own_first: usize,
+    next_first: Arc<AtomicUsize>,
     idle: Mutex<Vec<IdleConnection>>,
     turns: Semaphore,
 }
@@ -102,7 +106,11 @@ fn refusal(method: &str, complaint: &str) -> Error {
 impl HiveClient {
     /// The client connects when it is first used.
     pub fn new(config: &HiveConfig) -> Self {
-        Self { addresses: config.addresses.clone(), idle: Mutex::default(), turns: Semaphore::new(MOST_CONNECTIONS) }
+        let mut addresses = config.addresses.clone();
+        let own_first = config.first.load(Ordering::Relaxed) % addresses.len().max(1);
+        addresses.rotate_left(own_first);
+        let turns = Semaphore::new(MOST_CONNECTIONS);
+        Self { addresses, own_first, next_first: config.first.clone(), idle: Mutex::default(), turns }
     }
 
     /// After an error, the call may have taken effect, or may yet do so.
@@ -193,6 +201,7 @@ impl HiveClient {
     }
 
     fn no_reply(&self, cause: impl std::fmt::Display) -> Error {
+        self.next_first.store(self.own_first + 1, Ordering::Relaxed);
         Error::new(Code::Unreachable, format!("the Hive metastore at {}: {cause}", self.addresses.join(", ")))
     }
 }

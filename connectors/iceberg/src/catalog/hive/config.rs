@@ -1,5 +1,8 @@
 //! The address of a Hive metastore.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
 use pipeline_api::{KeyKind, Options};
 use url::Url;
 
@@ -9,12 +12,16 @@ const DEFAULT_PORT: u16 = 9083;
 pub struct HiveConfig {
     /// Each is `HOST:PORT`. They serve the same metastore, and are tried in this order.
     pub addresses: Vec<String>,
+    /// The index of the address with which the next client begins. One that takes connections and serves none is so
+    /// left behind by a recovery.
+    pub first: Arc<AtomicUsize>,
 }
 
 impl HiveConfig {
     pub fn read(options: &mut Options, uri_key: &'static str) -> Self {
         options.require(uri_key, "thrift://HOST:9083");
-        Self { addresses: options.parsed(uri_key, KeyKind::Text, parse_addresses).unwrap_or_default() }
+        let addresses = options.parsed(uri_key, KeyKind::Text, parse_addresses).unwrap_or_default();
+        Self { addresses, first: Arc::default() }
     }
 }
 

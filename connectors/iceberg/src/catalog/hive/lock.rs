@@ -8,9 +8,9 @@
 //! any pipeline's lock whose last sign of life is that old, by the metastore's own clock. Other programs' locks are
 //! left alone.
 //!
-//! **What remains.** A change that is held up for the rest of that time, in a frozen process or on its way, lands
-//! without the lock. A metastore that has the conditional change refuses it. In another it may replace a later commit,
-//! which the table's marker then shows.
+//! **What remains.** A change that is held up for the rest of that time, in a frozen process, on its way or in the
+//! metastore, lands without the lock. A metastore that has the conditional change refuses it. In another it may replace a
+//! later commit. The table's marker shows that only if the commit was a pipeline's.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -28,6 +28,7 @@ const AGENT: &str = "pipeline-iceberg-commit";
 
 const SEND_WINDOW: Duration = Duration::from_secs(10);
 const ABANDONED_AFTER_MS: i64 = 30_000;
+const MOST_SILENCE: Duration = Duration::from_secs(25);
 const MOST_WAIT: Duration = Duration::from_secs(45);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -88,10 +89,20 @@ impl TableLock {
             pause = LONGEST_PAUSE.min(pause * 2);
 
             // A check counts as a sign of life.
-            lock.confirmed_at = Instant::now();
+            let asked_at = Instant::now();
             response = client.call("check_lock", naming_lock(id)).await?.returned().map_err(lost)?;
+            lock.confirm(asked_at)?;
         }
         Ok(lock)
+    }
+
+    /// A lock that has been silent for too long is given up, since a waiter may be about to release it.
+    fn confirm(&mut self, asked_at: Instant) -> Result<()> {
+        if self.confirmed_at.elapsed() > MOST_SILENCE {
+            return Err(Error::new(Code::Busy, "the Hive metastore was too slow to keep a lock"));
+        }
+        self.confirmed_at = asked_at;
+        Ok(())
     }
 
     /// Releases the locks that pipelines have abandoned on the table. Returns who else is first in line, in words.
@@ -120,7 +131,7 @@ impl TableLock {
         if self.confirmed_at.elapsed() > SEND_WINDOW / 2 {
             let asked_at = Instant::now();
             self.client.call("heartbeat", naming_lock(self.id)).await?.checked().map_err(lost)?;
-            self.confirmed_at = asked_at;
+            self.confirm(asked_at)?;
         }
 
         self.releases_on_drop = false;

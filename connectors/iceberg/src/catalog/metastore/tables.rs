@@ -52,7 +52,7 @@ impl MetastoreCatalog {
     /// share would delete one table's. So a folder is used only once.
     async fn free_folder(&self, name: &Name) -> Result<String> {
         let folder = format!("{}/{}", self.database_folder(name), folder_name(&name.table));
-        let files = self.storage.list(&format!("{folder}/metadata"), "").await.or_code(Code::Io)?;
+        let files = self.storage.list(&folder, "").await.or_code(Code::Io)?;
         Ok(if files.is_empty() { folder } else { format!("{folder}-{}", Uuid::new_v4().simple()) })
     }
 
@@ -126,7 +126,19 @@ impl Catalog for MetastoreCatalog {
 
         let from = table.metadata_location()?;
         let writing = write_metadata(table.io(), &edited.metadata, &next, 1).boxed();
-        let is_swapped = self.metastore.swap(&name, from, &entry, writing).await?;
+        let mut is_swapped = self.metastore.swap(&name, from, &entry, writing).await?;
+        if !is_swapped {
+            // A request that was repeated on its way is refused because of its own first copy.
+            let Some(now) = self.load_same(&table.id, table.uuid()).await? else { return Ok(false) };
+            let current = now.metadata_location()?;
+            let ours = entry.metadata_location.as_str();
+            // That copy may yet land, so the file stays.
+            if current == from {
+                return Ok(false);
+            }
+            let log = now.stored_metadata().metadata_log();
+            is_swapped = current == ours || log.iter().any(|old| old.metadata_file == ours);
+        }
 
         if is_swapped {
             discard_old_metadata(table, &edited).await;

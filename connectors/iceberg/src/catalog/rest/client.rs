@@ -247,12 +247,25 @@ impl RestClient {
 
         let server = self.config.token_server.clone().unwrap_or_else(|| format!("{}/v1/oauth/tokens", self.config.uri));
         tracing::debug!("asking for a token for the catalog at {}", self.config.uri);
-        let request = self.build(self.http.post(&server).form(&form))?;
+        let mut builder = self.http.post(&server).form(&form);
+        let origin = |address: &str| Url::parse(address).ok().map(|url| url.origin());
+        if origin(&server) == origin(&self.config.uri) {
+            for header in self.config.headers.iter().filter(|header| !header.name.eq_ignore_ascii_case("content-type"))
+            {
+                builder = builder.header(&header.name, header.value.expose());
+            }
+        }
+        let request = self.build(builder)?;
         let reply = http::send(&self.http, request, &self.config.uri).await?;
 
         let answer = reply.json();
         let Some(granted) = answer["access_token"].as_str().filter(|_| reply.status.is_success()) else {
-            let code = if failure_code(&reply) == Code::Busy { Code::Busy } else { Code::LoginRefused };
+            let code = match failure_code(&reply) {
+                Code::Busy => Code::Busy,
+                // A proxy that has lost the server says 404 too.
+                Code::NotFound if answer["error"].is_null() => Code::Unreachable,
+                _ => Code::LoginRefused,
+            };
             let status = reply.status;
             let message =
                 format!("{server} gave no token: {status}. Check `catalog.properties.credential` and `scope`");

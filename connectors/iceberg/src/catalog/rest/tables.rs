@@ -14,6 +14,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use url::Url;
+use uuid::Uuid;
 
 use super::client::RestClient;
 use super::commit_request::commit_request;
@@ -22,6 +23,7 @@ use super::replies::{ConfigReply, LoadReply};
 use super::storages::Storages;
 use crate::catalog::contract::{Catalog, DropOutcome, finish_edit, name_taken, namespaces, no_swap_of_several};
 use crate::catalog::http::Reply;
+use crate::catalog::metadata_files::folder_name;
 use crate::catalog::pages::Pages;
 use crate::error::{OrCode, in_table};
 use crate::table::{Table, identifier};
@@ -77,8 +79,13 @@ impl RestCatalog {
         for depth in 1..=namespace.len() {
             let level = &namespace[..depth];
             let url = self.client.url(&["namespaces", &level.join(NAMESPACE_SEPARATOR)])?;
-            if self.client.get(url).await?.status == StatusCode::NOT_FOUND {
+            let reply = self.client.get(url).await?;
+            if reply.status == StatusCode::NOT_FOUND {
                 missing.push(level);
+            } else if let Err(error) = self.client.parse::<IgnoredAny>("look for a namespace", &reply)
+                && error.is_transient()
+            {
+                return Err(error);
             }
         }
         Ok(missing)
@@ -101,6 +108,16 @@ impl RestCatalog {
         }
         known.insert(namespace);
         Ok(())
+    }
+
+    /// A new folder for a table, unless its namespace has no location.
+    async fn folder_in_namespace(&self, id: &TableId) -> Result<Option<String>> {
+        let url = self.client.url(&["namespaces", &identifier(id).namespace.to_url_string()])?;
+        let namespace: Value = self.client.parse(&format!("create {id}"), &self.client.get(url).await?)?;
+        let name = format!("{}-{}", folder_name(id.name()), Uuid::new_v4().simple());
+        Ok(namespace["properties"]["location"]
+            .as_str()
+            .map(|folder| format!("{}/{name}", folder.trim_end_matches('/'))))
     }
 
     async fn post_table(&self, id: &TableId, table: &Value) -> Result<Reply> {
@@ -168,7 +185,7 @@ impl Catalog for RestCatalog {
         let TableCreation { name, schema, partition_spec, mut properties, format_version, .. } = creation;
         properties.insert("format-version".to_owned(), (format_version as u8).to_string());
         let spec = partition_spec.map(|spec| spec.bind(schema.clone())).transpose().or_code(Code::UnsupportedTable)?;
-        let table = json!({
+        let mut table = json!({
             "name": name,
             "schema": schema,
             "partition-spec": spec,
@@ -180,6 +197,13 @@ impl Catalog for RestCatalog {
         if reply.status == StatusCode::NOT_FOUND {
             // The namespace has been dropped since it was seen.
             self.known_namespaces.lock().await.clear();
+            reply = self.post_table(id, &table).await?;
+        }
+        // Glue chooses no folder itself.
+        if is_refused_for(&reply, "location")
+            && let Some(folder) = self.folder_in_namespace(id).await?
+        {
+            table["location"] = folder.into();
             reply = self.post_table(id, &table).await?;
         }
         if reply.status == StatusCode::CONFLICT {
@@ -216,7 +240,8 @@ impl Catalog for RestCatalog {
     async fn commit(&self, table: &Table, edited: TableMetadataBuildResult) -> Result<bool> {
         let body = commit_request(table, &edited);
         let reply = self.client.post(self.table_url(&table.id)?, &body).await?;
-        if reply.status == StatusCode::CONFLICT {
+        // Older catalogs answer so if a commit to another branch has taken the sequence number.
+        if reply.status == StatusCode::CONFLICT || is_refused_for(&reply, "older than last sequence number") {
             return Ok(false);
         }
         self.client.parse::<IgnoredAny>(&format!("commit to {}", table.id), &reply)?;
@@ -251,4 +276,10 @@ impl Catalog for RestCatalog {
             _ => self.client.parse::<IgnoredAny>(&action, &reply).map(|_| true),
         }
     }
+}
+
+/// Whether the catalog has called the request bad, in a message with these words in lower case.
+fn is_refused_for(reply: &Reply, words: &str) -> bool {
+    let has_words = |message: &str| message.to_lowercase().contains(words);
+    reply.status == StatusCode::BAD_REQUEST && reply.json()["error"]["message"].as_str().is_some_and(has_words)
 }
