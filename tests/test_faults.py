@@ -1,6 +1,7 @@
 """A seeded campaign of faults under constant writes. `make faults` runs a long one.
 
 The seed fixes the order of the faults and their pauses. Where in the work each one lands is up to the scheduler.
+In a long campaign, S3 and Iceberg's catalog are as far away as a cloud's.
 With upheavals, each fault comes just after a migration, a cascade, or the start or the end of a table's pause.
 """
 
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from servers import S3, Controller, Kafka, wait_for
+from servers import S3, Controller, DelayProxy, Kafka, wait_for
 from support.kafka import QUICK_JVM
 from support.kinds import heavy
 from support.proxy import Proxy
@@ -25,11 +26,16 @@ from support.workload import Workload
 END_TRANSACTION = (26).to_bytes(2, "big")
 # How often each comes in a long campaign. Those that restart a server are slow.
 WEIGHTS = {"kill": 8, "freeze": 4, "cut": 5, "stall": 3, "half_open": 3, "lose_reply": 4, "delay_reply": 3}
+WEIGHTS |= {"cut_off_lake": 2}
 WEIGHTS |= {"fill_disk": 2, "damage_checkpoint": 2, "restart_database": 1, "restart_broker": 1, "restart_s3": 1}
+IS_LONG = "FAULTS" in os.environ
+S3_DELAY = 0.03
+CATALOG_DELAY = 0.1
 
 
 class Campaign:
-    def __init__(self, pipeline, dice, proxies, kafka, s3):
+    def __init__(self, pipeline, dice, proxies, kafka, s3, lake):
+        self.lake = lake
         self.pipeline, self.dice, self.proxies, self.kafka, self.s3 = pipeline, dice, proxies, kafka, s3
         self.run = pipeline.start()
 
@@ -37,6 +43,7 @@ class Campaign:
         has_commit = self.kafka or self.s3
         can = {"lose_reply": has_commit, "delay_reply": has_commit, "restart_broker": self.kafka, "restart_s3": self.s3}
         can["fill_disk"] = not self.s3 and hasattr(resource, "prlimit")
+        can["cut_off_lake"] = self.lake
         return [kind for kind in WEIGHTS if can.get(kind, True)]
 
     def pause(self, longest):
@@ -81,6 +88,12 @@ class Campaign:
 
     def cut(self):
         self.dice.choice(list(self.proxies.values())).forget()
+
+    def cut_off_lake(self):
+        proxy = self.dice.choice(self.lake)
+        proxy.refuse()
+        self.pause(3)
+        proxy.accept()
 
     def stall(self):
         proxy = self.dice.choice(list(self.proxies.values()))
@@ -170,6 +183,15 @@ class Campaign:
         self.restart(self.s3)
 
 
+def use_distant_lake(pipeline, rest, cleanup):
+    """Returns the proxies in front of the catalog and the tables' bucket."""
+    catalog = cleanup.enter_context(DelayProxy(rest.port, CATALOG_DELAY))
+    bucket = cleanup.enter_context(DelayProxy(rest.s3.port, S3_DELAY))
+    pipeline.use_rest_catalog(rest)
+    pipeline.sinks[-1] |= {"catalog.properties.uri": catalog.uri, "catalog.properties.s3.endpoint": bucket.uri}
+    return [catalog, bucket]
+
+
 BOTH_SINKS = [
     heavy("postgres", "kafka+iceberg", "local", "upheavals"),
     heavy("mysql", "kafka+iceberg", "s3", "upheavals"),
@@ -183,9 +205,9 @@ LONG = [
 SHORT = [("mysql", "kafka+iceberg", "s3", "writes")]
 
 
-@pytest.mark.timeout(0 if "FAULTS" in os.environ else 600)
-@pytest.mark.parametrize(("kind", "sinks", "state", "work"), BOTH_SINKS + (LONG if "FAULTS" in os.environ else SHORT))
-def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup, kind, sinks, state, work):
+@pytest.mark.timeout(0 if IS_LONG else 600)
+@pytest.mark.parametrize(("kind", "sinks", "state", "work"), BOTH_SINKS + (LONG if IS_LONG else SHORT))
+def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup, request, kind, sinks, state, work):
     seed, has_upheavals = f"{os.environ.get('SEED', 1)} {kind} {sinks} {state}", work == "upheavals"
     db, dice = new_database(kind, {}), random.Random(seed)
     workload = Upheavals(db, random.Random(f"{seed} {work}")) if has_upheavals else Workload(db)
@@ -207,9 +229,12 @@ def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup,
         )
     pipeline = new_pipeline(db, *blocks, *["iceberg"] * ("iceberg" in sinks), chunk=20)
     pipeline.source["port"], pipeline.settings["http.listen"] = proxies["database"].port, 0
+    lake = []
+    if IS_LONG and "iceberg" in sinks:
+        lake = use_distant_lake(pipeline, request.getfixturevalue("rest"), cleanup)
     if state == "s3":
         s3 = cleanup.enter_context(S3())
-        proxies["s3"] = Proxy(s3.port)
+        proxies["s3"] = Proxy(cleanup.enter_context(DelayProxy(s3.port, S3_DELAY)).port if IS_LONG else s3.port)
         pipeline.keep_state_on(s3)
         pipeline.settings["state.s3.endpoint"] = f"http://127.0.0.1:{proxies['s3'].port}"
     for proxy in proxies.values():
@@ -218,7 +243,7 @@ def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup,
         workload.configure(pipeline)
 
     with workload.running():
-        campaign = Campaign(pipeline, dice, proxies, kafka, s3)
+        campaign = Campaign(pipeline, dice, proxies, kafka, s3, lake)
         faults = dice.sample(campaign.kinds(), len(campaign.kinds()))
         wanted = max(int(os.environ.get("FAULTS", 0)), 2 * len(workload.kinds) if has_upheavals else 0)
         faults += dice.choices(faults, [WEIGHTS[fault] for fault in faults], k=wanted - len(faults))
