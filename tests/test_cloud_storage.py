@@ -254,6 +254,35 @@ def test_a_profile_assumes_its_role(db, pipeline, s3, sts, aws, cleanup, monkeyp
     assert 0 < len(sts.issued) < 8
 
 
+@pytest.mark.parametrize("fault", ["Throttling", "IDPCommunicationError"])
+def test_a_passing_fault_of_sts_is_tried_again(pipeline, s3, sts, cleanup, fault):
+    assume_role_in_file(pipeline, s3, cleanup.enter_context(RoleFront(s3, sts)), sts.external_id)
+    sts.fault = fault
+    run = pipeline.start().until_logged("trying again")
+    sts.fault = None
+    run.until_started()
+
+
+def test_a_containers_login_that_cannot_be_used_is_not_passed_over(pipeline, s3, monkeypatch):
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"http://127.0.0.1:{free_port()}")
+    keep_all_on_s3(pipeline, s3, s3.endpoint, {}, {})
+    assert "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE" in pipeline.refusal()
+
+
+def test_a_key_in_place_of_its_path_is_not_shown(pipeline, cleanup, monkeypatch):
+    keep_state_in(pipeline, cleanup.enter_context(GoogleStorage()))
+    del pipeline.settings["state.gcs.oauth2.token"]
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", '{"private_key": "marked"}')
+    log = pipeline.refusal()
+    assert ("and not its text" in log, "marked" in log) == (True, False)
+
+
+def test_the_endpoint_of_another_azure_account_is_not_used(pipeline, monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", f"http://127.0.0.1:{free_port()}/logs")
+    pipeline.settings |= {"state.dir": "abfss://lake@shop.example/state", "state.adls.sas-token.shop": "sig=marked"}
+    assert "is not an account on Azure" in pipeline.refusal()
+
+
 def test_a_role_that_is_refused_is_named(pipeline, s3, sts, cleanup):
     assume_role_in_file(pipeline, s3, cleanup.enter_context(RoleFront(s3, sts)), "another")
     log = pipeline.refusal()

@@ -108,6 +108,20 @@ def test_a_run_outlives_its_tokens(copy, broker, tokens, states_lifetime):
 
 
 @pytest.mark.heavy
+def test_a_run_outlives_a_new_name_in_its_tokens(copy, broker, tokens):
+    """On EKS, each renewal of a pod's keys has another session name."""
+    tokens.lifetime = 8
+    log_in(copy, by_oauth(broker, tokens))
+    run = copy.start().until_started()
+    tokens.subject = "renamed"
+    for number in range(20):
+        copy.database.send("t", {"id": number})
+        time.sleep(1)
+    run.until(lambda: copied(copy) == list(range(20)))
+    run.stop()
+
+
+@pytest.mark.heavy
 def test_a_run_waits_for_a_token_endpoint_that_is_down(copy, broker, tokens):
     tokens.lifetime, tokens.is_down = 6, True
     log_in(copy, by_oauth(broker, tokens))

@@ -88,3 +88,24 @@ def test_files_go_to_the_folders_that_a_tables_properties_name(db, new_pipeline,
     pipeline.assert_iceberg_is_current("t0")
     assert list(tmp_path.glob("other-data/*.parquet")) and list(tmp_path.glob("other-metadata/*.avro"))
     assert not list(pipeline.warehouse.rglob("*.parquet")) + list(pipeline.warehouse.rglob("*.avro"))
+
+
+def test_the_status_file_holds_only_the_tables_that_change_and_status_shows_them_all(db, new_pipeline):
+    create_tables(db, 150)
+    pipeline = new_pipeline(db, "print")
+    pipeline.catch_up()
+    run = pipeline.start().until_started()
+
+    def changes():
+        return {name: table["changes"] for name, table in pipeline.report("status")["tables"].items()}
+
+    expected = {f"{db.namespace}.t{n}": 0 for n in range(150)}
+    run.until(lambda: changes() == expected, "every table to show")
+    db.execute("INSERT INTO t7 VALUES (2)")
+    expected[f"{db.namespace}.t7"] = 1
+    run.until(lambda: changes() == expected, "the change to show")
+    assert (pipeline.state / "status.json").stat().st_size < 3000
+
+    db.execute("DROP TABLE t9")
+    del expected[f"{db.namespace}.t9"]
+    run.until(lambda: changes() == expected, "the dropped table to go")

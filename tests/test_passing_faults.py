@@ -1,6 +1,7 @@
 """A fault that passes by itself does not end the run, and the pipeline is right once it has passed."""
 
 import json
+import re
 import time
 from pathlib import Path
 
@@ -29,13 +30,16 @@ class Outage(Front):
     reply = None
 
     def answer(self, method, path, headers, body):
+        if path == "/v1/oauth/tokens":
+            return self.reply or (200, {}, b'{"access_token": "any"}')
         return self.reply or self.forward(method, path, dict(headers), body)
 
 
-def test_a_404_from_a_proxy_is_not_taken_for_a_dropped_table(db, pipeline, rest, cleanup):
+@pytest.mark.parametrize("login", [{}, {"catalog.properties.credential": "me:secret"}], ids=["no login", "oauth"])
+def test_a_404_from_a_proxy_is_not_taken_for_a_dropped_table(db, pipeline, rest, cleanup, login):
     front = cleanup.enter_context(Outage(rest))
     pipeline.use_rest_catalog(rest)
-    pipeline.sinks[0]["catalog.properties.uri"] = front.uri
+    pipeline.sinks[0] |= {"catalog.properties.uri": front.uri, **login}
     run = pipeline.start().until_started()
     for times, body in enumerate([b"<h1>Not Found</h1>", b'{"message": "no route"}'], start=1):
         front.reply = 404, {}, body
@@ -53,6 +57,49 @@ def test_a_busy_object_store_is_tried_again(db, pipeline, s3, cleanup, status, c
     front.reply = status, {}, f"<Error><Code>{code}</Code></Error>".encode()
     run = pipeline.start().until_logged(f"S3 answered {code}")
     front.reply = None
+    assert_it_goes_on(db, pipeline, run.until_started())
+
+
+class RefusingStore(Front):
+    """Gives what `refuse` returns for a request, if that is anything."""
+
+    def answer(self, method, path, headers, body):
+        return self.refuse(method, path, body) or self.forward(method, path, dict(headers), body)
+
+
+def keep_state_behind(pipeline, s3, cleanup, refuse):
+    front = cleanup.enter_context(RefusingStore(s3))
+    front.refuse = refuse
+    pipeline.keep_state_on(s3)
+    pipeline.settings["state.s3.endpoint"] = front.uri
+
+
+def test_a_delete_that_is_refused_inside_its_batch_is_not_tried_again(pipeline, s3, cleanup):
+    def refuse(method, path, body):
+        if "?delete" in path:
+            key = re.search(rb"<Key>.*?</Key>", body)[0]
+            error = b"<Error>%s<Code>AccessDenied</Code><Message>no</Message></Error>" % key
+            return 200, {}, b"<DeleteResult>%s</DeleteResult>" % error
+
+    keep_state_behind(pipeline, s3, cleanup, refuse)
+    assert "Check that the login may delete" in pipeline.refusal()
+
+
+def test_a_run_that_takes_its_lease_again_is_not_fenced_by_its_own_attempt(db, pipeline, s3, cleanup):
+    requests = []
+    failing = ["checkpoints", "?delete"]
+
+    def refuse(method, path, body):
+        requests.append((method, path))
+        has_lease = any(method == "PUT" and "owners" in path for method, path in requests)
+        if has_lease and failing and failing[0] in path:
+            return 503, {}, b""
+
+    keep_state_behind(pipeline, s3, cleanup, refuse)
+    run = pipeline.start()
+    for times in 1, 2:
+        run.until_logged("trying again", times)
+        failing.pop(0)
     assert_it_goes_on(db, pipeline, run.until_started())
 
 

@@ -35,9 +35,14 @@ class Sts(Front):
         self.life = timedelta(hours=1)
         # The token of each key that it has issued, and when that ends.
         self.issued = {}
+        # The code of an error that it gives to every request, while that is set.
+        self.fault = None
         super().__init__(None)
 
     def answer(self, method, path, headers, body):
+        if self.fault:
+            fault = f"<Error><Code>{self.fault}</Code><Message>Try again</Message></Error>"
+            return 400, {}, f"<ErrorResponse>{fault}</ErrorResponse>".encode()
         asked = dict(urllib.parse.parse_qsl(body.decode() or path.partition("?")[2]))
         is_trusted = key_of(headers) == self.trusted_key and asked.get("ExternalId") == self.external_id
         if asked["RoleArn"] != self.role or not (is_trusted or asked.get("WebIdentityToken") == self.trusted_token):

@@ -36,6 +36,7 @@ class TokenServer(ThreadingHTTPServer):
 
     def reset(self):
         self.lifetime, self.audience, self.states_lifetime, self.is_down = 3600, "brokers", True, False
+        self.subject = CLIENT
         self.granted = []
 
     def answer(self, method, path, headers, body):
@@ -61,7 +62,7 @@ class TokenServer(ThreadingHTTPServer):
 
     def new_token(self):
         now = int(time.time())
-        claims = {"sub": CLIENT, "aud": self.audience, "scope": SCOPE, "iss": "tests"}
+        claims = {"sub": self.subject, "aud": self.audience, "scope": SCOPE, "iss": "tests"}
         claims |= {"iat": now, "exp": now + self.lifetime}
         text = ".".join(encode(json.dumps(part).encode()) for part in ({"alg": "RS256", "kid": "1"}, claims))
         return f"{text}.{encode(self.openssl('dgst', '-sha256', '-sign', self.key, given=text.encode()))}"

@@ -14,8 +14,7 @@ use crate::azure_sas::SignedContainer;
 use crate::client::{Properties, check_characters, retries, unusable};
 
 /// A location can come from a catalog, so a login is sent to another host only if a setting names that host.
-const AZURE_DOMAINS: [&str; 4] =
-    ["core.windows.net", "core.usgovcloudapi.net", "core.chinacloudapi.cn", "fabric.microsoft.com"];
+const AZURE_DOMAINS: [&str; 3] = ["core.windows.net", "core.usgovcloudapi.net", "core.chinacloudapi.cn"];
 
 /// The names that the file uses for the options.
 pub struct AzureOptionNames {
@@ -92,6 +91,9 @@ impl AzureSettings {
         }
         if self.connection_strings.is_empty() {
             self.connection_strings = by_account(properties, "adls.connection-string.");
+            // The pipeline's own login goes only to Azure, or where the file says.
+            let has_login = self.has_vended_token || properties.contains_key("adls.auth.shared-key.account.key");
+            self.connection_strings.retain(|_, text| has_login || !Connection::parse(text.expose()).diverts_login());
         }
     }
 
@@ -105,7 +107,10 @@ impl AzureSettings {
             for_host(&self.connection_strings, host).map(|text| Connection::parse(text.expose())).unwrap_or_default();
 
         let environment = MicrosoftAzureBuilder::from_env();
-        let given_endpoint = connection.endpoint.clone().or(environment.get_config_value(&AzureConfigKey::Endpoint));
+        // The environment's endpoint is that of one account, which it names in its host or its path.
+        let names_account = |address: &String| address.split(['/', '.']).any(|part| part == account);
+        let from_environment = environment.get_config_value(&AzureConfigKey::Endpoint).filter(names_account);
+        let given_endpoint = connection.endpoint.clone().or(from_environment);
         let endpoint = match given_endpoint.as_deref() {
             Some(address) if is_web_address(address) => address.trim_end_matches('/').replacen(".dfs.", ".blob.", 1),
             Some(_) => return Err(unusable(bucket, "the endpoint must be an http or https address with no login")),
@@ -128,6 +133,11 @@ impl AzureSettings {
 
         let has_key = builder.get_config_value(&AzureConfigKey::AccessKey).is_some() || !token.is_empty();
         let signature = builder.get_config_value(&AzureConfigKey::SasKey).filter(|_| !has_key);
+        // The client would prefer an identity in the environment, while deletes would go with the signature.
+        let builder = match &signature {
+            Some(signature) => MicrosoftAzureBuilder::new().with_config(AzureConfigKey::SasKey, signature),
+            None => builder,
+        };
         let allows_http = endpoint.starts_with("http://");
         let blobs = builder
             .with_account(account)
@@ -166,6 +176,14 @@ impl AzureSettings {
 }
 
 impl Connection {
+    /// Whether it names a host outside Azure, and brings no login for it.
+    fn diverts_login(&self) -> bool {
+        let is_azures = |address: &str| {
+            address.strip_prefix("https://").is_some_and(|host| blob_endpoint(host.trim_end_matches('/')).is_some())
+        };
+        self.account_key.is_none() && self.sas_token.is_none() && !self.endpoint.as_deref().is_none_or(is_azures)
+    }
+
     fn parse(text: &str) -> Self {
         if text.starts_with("http://") || text.starts_with("https://") {
             let (address, query) = text.split_once('?').unwrap_or((text, ""));
@@ -246,6 +264,20 @@ mod tests {
         let none = Connection::default();
         assert_eq!(settings.login(HOST, &none), Some((AzureConfigKey::SasKey, "sig=1".to_owned())));
         assert_eq!(settings.login("other.dfs.core.windows.net", &none), None);
+    }
+
+    #[test]
+    fn a_catalog_names_a_host_outside_azure_only_with_a_login() {
+        for (address, is_taken) in [
+            ("http://127.0.0.1:1", false),
+            ("http://127.0.0.1:1?sig=1", true),
+            ("https://shop.blob.core.windows.net/", true),
+        ] {
+            let mut settings = AzureSettings::default();
+            let property = ("adls.connection-string.shop".to_owned(), address.to_owned());
+            settings.add_catalog_properties(&Properties::from([property]));
+            assert_eq!(settings.connection_strings.contains_key("shop"), is_taken, "{address}");
+        }
     }
 
     #[test]

@@ -18,6 +18,12 @@ pub fn failure(store: Store, cause: &object_store::Error) -> Error {
     }
 
     let Some(status) = status(cause) else { return failure_without_reply(store, cause) };
+    if cause.to_string().contains("Error performing token request") {
+        // Azure's metadata service answers 404 and 410 while it is being updated.
+        let passes = classify(status, None) == Code::Busy || (store == Store::Azure && matches!(status, 404 | 410));
+        let message = format!("cannot get a token for {}: its issuer answered with status {status}", store.name());
+        return Error::new(if passes { Code::Busy } else { Code::LoginRefused }, message);
+    }
     let reply_code = element(cause, "Code");
     let answer = match reply_code {
         Some(reply_code) => format!("{} answered {reply_code}", store.name()),
@@ -107,6 +113,19 @@ fn failure_without_reply(store: Store, cause: &object_store::Error) -> Error {
             "the certificate of {name} is not trusted, or is for another host. Name its authority in SSL_CERT_FILE"
         );
         return Error::new(Code::Tls, message);
+    }
+
+    // A delete goes in a batch, which succeeds. Only the client's words have the answer: Azure's status, or S3's code.
+    if reason.contains(" request failed for key ")
+        && let Some((_, answer)) = reason.trim_end_matches(')').rsplit_once("(code: ")
+    {
+        let code = match answer.parse() {
+            Ok(status) => classify(status, None),
+            Err(_) => classify(200, Some(answer)),
+        };
+        let advice =
+            if code == Code::Busy { "" } else { ". Check that the login may delete, and that nothing locks it" };
+        return Error::new(code, format!("{name} answered {answer:.60}{advice}"));
     }
 
     let code = match cause {

@@ -30,7 +30,8 @@ impl GoogleSettings {
 
     /// A token from the catalog wins over the file's, and the file's address wins over the catalog's.
     pub(crate) fn add_catalog_properties(&mut self, properties: &Properties) {
-        if self.endpoint.is_none() {
+        // The pipeline's own token goes only where the file says.
+        if self.endpoint.is_none() && properties.contains_key("gcs.oauth2.token") {
             self.endpoint = properties.get("gcs.service.host").filter(|address| is_web_address(address)).cloned();
         }
         if let Some(token) = properties.get("gcs.oauth2.token") {
@@ -67,6 +68,14 @@ impl GoogleSettings {
         }
         // Objects are deleted one at a time, so a batch would only wrap each request in another.
         let builder = builder.with_bucket_name(bucket).with_disable_bulk_delete(true).with_retry(retries());
-        builder.build().map_err(|cause| unusable(bucket, cause))
+        builder.build().map_err(|cause| {
+            // The client's words repeat the variable, which may hold a key in place of its path.
+            if !cause.to_string().contains("service account file") {
+                return unusable(bucket, cause);
+            }
+            let why = "Google's key file cannot be read or understood. GOOGLE_APPLICATION_CREDENTIALS must be the path \
+                       of a service account's key, and not its text";
+            unusable(bucket, why)
+        })
     }
 }

@@ -66,6 +66,12 @@ impl Chain {
     }
 
     async fn keys_of_surroundings(&self) -> Result<Credential> {
+        let names_container = variable("AWS_CONTAINER_CREDENTIALS_FULL_URI").is_some();
+        if names_container && !has_container_role() && !has_login_in_environment() {
+            let message = "AWS_CONTAINER_CREDENTIALS_FULL_URI works only with AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE. \
+                           Put the token in a file, and name it there";
+            return Err(Error::new(Code::LoginRefused, message));
+        }
         let may_ask_machine =
             !variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
         if !may_ask_machine && !has_login_in_environment() && !has_container_role() {

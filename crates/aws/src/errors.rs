@@ -5,6 +5,9 @@ use pipeline_core::{Code, Error, Result, find_cause, root_cause};
 use reqsign_aws_v4::Credential;
 use reqsign_core::ErrorKind;
 
+/// STS sends these with status 400, although they pass.
+const PASSING: [&str; 3] = ["Throttling", "RequestLimitExceeded", "IDPCommunicationError"];
+
 /// Turns the error of a provider of keys into the pipeline's.
 pub fn failure(cause: &object_store::Error) -> Error {
     if let Some(own) = find_cause::<Error>(cause) {
@@ -16,7 +19,8 @@ pub fn failure(cause: &object_store::Error) -> Error {
         return Error::new(Code::Unreachable, format!("{what}: {}", root_cause(cause)));
     };
     let status = status.as_u16();
-    if matches!(status, 408 | 429 | 500..=599) {
+    let body = find_cause::<RetryError>(cause).and_then(RetryError::body).unwrap_or_default();
+    if matches!(status, 408 | 429 | 500..=599) || PASSING.iter().any(|code| body.contains(&format!("<Code>{code}"))) {
         return Error::new(Code::Busy, format!("{what}: the server answered {status}"));
     }
     let message = format!("{what}: the server answered {status}. Check the role, or set keys or a profile");
@@ -41,7 +45,7 @@ pub fn keys_or_error(
         (None, ErrorKind::Unexpected) => "AWS did not answer, or not as expected".to_owned(),
         (None, kind) => kind.to_string(),
     };
-    if cause.is_retryable() {
+    if cause.is_retryable() || reply_code.is_some_and(|code| PASSING.contains(&code)) {
         Err(Error::new(Code::Unreachable, format!("{what}: {reason}")))
     } else {
         Err(Error::new(Code::LoginRefused, format!("{what}: {reason}. {advice}")))

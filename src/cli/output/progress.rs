@@ -59,7 +59,7 @@ async fn log_progress(monitor: &Monitor) {
     let mut rate = Rate::starting_at(0);
     loop {
         tokio::time::sleep(LOG_INTERVAL).await;
-        let status = monitor.status();
+        let status = monitor.status_without_tables();
         let has_moved = status.changes > rate.changes;
         let measured = rate.measure(status.changes);
         if !has_moved {
@@ -155,7 +155,7 @@ async fn draw_progress(monitor: &Monitor) {
     let mut shown_rate = HumanCount(0);
     loop {
         tokio::time::sleep(REDRAW_INTERVAL).await;
-        let status = monitor.status();
+        let status = monitor.status_without_tables();
         bars.update(&status.copies);
         if rate.measured_at.elapsed() >= Duration::from_secs(1) {
             shown_rate = rate.measure(status.changes);

@@ -101,7 +101,7 @@ impl S3Object {
         if self.has_expiring_keys && pipeline_s3::is_refusal(&cause) {
             error = Error::new(Code::Busy, error.message());
         }
-        wrap(&self.location, error)
+        wrap(&log_name(&self.location), error)
     }
 }
 

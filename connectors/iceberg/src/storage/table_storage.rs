@@ -139,7 +139,8 @@ fn disk_failure(path: &str, cause: std::io::Error) -> iceberg::Error {
 /// Deletes a file that nothing refers to. A failure is only logged, since the file does no harm.
 pub async fn discard(io: &FileIO, path: &str) {
     if let Err(error) = io.delete(path).await.or_code(Code::Io) {
-        tracing::warn!("cannot delete the unused file {path}: {error}");
+        let name = log_name(path);
+        tracing::warn!("cannot delete the unused file {name}: {}", error.to_string().replace(path, &name));
     }
 }
 

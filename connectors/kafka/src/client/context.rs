@@ -23,6 +23,9 @@ const REFUSED_CERTIFICATE: [&str; 4] =
 /// librdkafka reports any failure of SASL's handshake as a failed login. These are its words for a lost connection.
 const INTERRUPTED_LOGIN: [&str; 2] = ["Local: Broker transport failure", "Local: Timed out"];
 
+/// A broker refuses a good identity with these words, and takes it on a later connection. The last two are MSK's own.
+const PASSING_REFUSAL: [&str; 3] = ["Cannot change principals", "Too many connects", "Session too short"];
+
 /// A broker answers so if a session logs in again too soon, as one does whose token is about to expire. It answers the
 /// same on a listener without SASL, but that shows on the first connection, which librdkafka names after the bootstrap.
 const REPEATED_LOGIN: &str = "not valid in current SASL state";
@@ -112,7 +115,7 @@ impl BackgroundError {
         if REFUSED_CERTIFICATE.iter().any(|words| self.reason.contains(words)) {
             return Some(Code::Tls);
         }
-        if INTERRUPTED_LOGIN.iter().any(|words| self.reason.contains(words)) {
+        if INTERRUPTED_LOGIN.iter().chain(&PASSING_REFUSAL).any(|words| self.reason.contains(words)) {
             return None;
         }
         if self.reason.contains(REPEATED_LOGIN) && !self.reason.contains(FIRST_CONNECTION) {

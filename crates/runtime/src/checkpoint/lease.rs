@@ -63,11 +63,16 @@ impl Lease {
 
     /// Returns `None` if the folder is locked, or if another instance has come after `predecessor`.
     pub fn succeed(state: &Location, predecessor: u64) -> Result<Option<Self>> {
+        Self::succeed_as(state, predecessor, uuid::Uuid::new_v4())
+    }
+
+    /// Does as [`Self::succeed`]. A later try with the same `claim` takes the entry of an earlier one for its own.
+    pub fn succeed_as(state: &Location, predecessor: u64, claim: uuid::Uuid) -> Result<Option<Self>> {
         if let Some(folder) = state.local() {
             return lock(folder).map_err(|cause| Error::io("lock", folder, cause));
         }
         let number = predecessor + 1;
-        let is_created = entry(state, number).create(uuid::Uuid::new_v4().to_string().as_bytes())?;
+        let is_created = entry(state, number).create(claim.to_string().as_bytes())?;
         if !is_created || last_owner(state)? != number {
             return Ok(None);
         }

@@ -23,4 +23,4 @@ pub use queue::{Boundary, Purpose, Queue, QueueContents, Segment, Stand};
 pub use requests::{Request, Requests};
 pub use savepoint::Savepoint;
 pub use shards::{ShardCount, open_savepoint};
-pub use store::{STATUS_FILE, Store, newest, stored};
+pub use store::{STATUS_FILE, Store, TABLE_LIST_FILE, newest, stored};

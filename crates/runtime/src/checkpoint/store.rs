@@ -24,6 +24,7 @@ const FOLDER: &str = "checkpoints";
 const EXTENSION: &str = ".checkpoint";
 const CACHE: &str = "cache";
 pub const STATUS_FILE: &str = "status.json";
+pub const TABLE_LIST_FILE: &str = "status-tables.json";
 /// All the folders that a pipeline writes in, and removes from.
 pub const OWN_FOLDERS: [&str; 10] = [
     files::FOLDERS[0],
@@ -213,6 +214,7 @@ impl Store {
             }
         }
         self.state.join(STATUS_FILE).remove()?;
+        self.state.join(TABLE_LIST_FILE).remove()?;
         self.state.join(lease::LOCK).remove()?;
         let _ = self.state.local().map(std::fs::remove_dir);
         Ok(())

@@ -18,7 +18,7 @@ use uuid::Uuid;
 use super::run::Run;
 use super::table_errors::watch_pauses;
 use crate::checkpoint::{Lease, Requests, Store, last_owner};
-use crate::monitor::{Monitor, OWNER_TIMEOUT, Phase, StatusFile};
+use crate::monitor::{Monitor, OWNER_TIMEOUT, Phase, StatusFile, StatusWriter};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const STANDBY_INTERVAL: Duration = Duration::from_millis(500);
@@ -31,7 +31,10 @@ pub async fn acquire(run: &Run) -> Result<Store> {
         0 if run.is_standby => stand_by(state, &run.monitor).await?,
         0 => Lease::take(state)?,
         // A run that is executed again must not take the state back from an instance that has replaced it.
-        own => Lease::succeed(state, own)?.ok_or_else(|| Lease::lost(state))?,
+        own => {
+            let claim = *run.reached.claim.get_or_init(Uuid::new_v4);
+            Lease::succeed_as(state, own, claim)?.ok_or_else(|| Lease::lost(state))?
+        }
     };
     run.reached.lease.store(lease.number(), Ordering::Relaxed);
     let store = Store::open(state, lease)?;
@@ -136,16 +139,17 @@ impl Heartbeat {
         }
         if store.lease.check(&store.state).is_ok() {
             // The run has ended either way, and a standby takes over after its timeout.
-            let _ = StatusFile::renew(store, *run, monitor);
+            let _ = StatusWriter::default().renew(store, *run, monitor);
         }
     }
 }
 
 impl Owner {
     async fn beat(self: Arc<Self>, has_requests: Arc<AtomicBool>) -> Error {
+        let mut writer = StatusWriter::default();
         loop {
             match self.store.lease.check(&self.store.state) {
-                Ok(()) => self.renew_and_read_requests(&has_requests),
+                Ok(()) => self.renew_and_read_requests(&mut writer, &has_requests),
                 // Whatever fails here also fails a checkpoint, which reports it.
                 Err(error) if error.is_transient() => {}
                 Err(error) => return error,
@@ -154,9 +158,9 @@ impl Owner {
         }
     }
 
-    fn renew_and_read_requests(&self, has_requests: &AtomicBool) {
+    fn renew_and_read_requests(&self, writer: &mut StatusWriter, has_requests: &AtomicBool) {
         let state = &self.store.state;
-        let _ = StatusFile::renew(&self.store, self.run, &self.monitor);
+        let _ = writer.renew(&self.store, self.run, &self.monitor);
 
         // Requests that cannot be read count as waiting, so that the session reads them and reports why not.
         let requests = Requests::read(state);

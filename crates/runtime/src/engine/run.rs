@@ -39,4 +39,6 @@ pub struct Reached {
     pub source: AtomicBool,
     /// The number of the lease that it has held on a state in a bucket, or zero.
     pub lease: AtomicU64,
+    /// What it writes in each later entry of that lease.
+    pub claim: std::sync::OnceLock<uuid::Uuid>,
 }

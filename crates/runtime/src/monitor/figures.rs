@@ -71,20 +71,40 @@ impl Monitor {
     }
 
     pub fn is_healthy(&self) -> bool {
-        let figures = self.figures();
+        self.shows_health(&self.figures())
+    }
+
+    fn shows_health(&self, figures: &Figures) -> bool {
         let phase = figures.status.phase;
         phase == Phase::Standby || (phase.is_running() && figures.progressed_at.elapsed() <= self.stall_timeout)
     }
 
     pub fn status(&self) -> Status {
-        let healthy = self.is_healthy();
-        let figures = self.figures();
-        let backpressure_seconds =
-            figures.meters.iter().map(|(stage, meter)| (stage.clone(), meter.total().as_secs_f64())).collect();
-        let mut status = Status { healthy, updated_at: now(), backpressure_seconds, ..figures.status.clone() };
-        status.error = status.error.take().or_else(|| status.sinks.values().find_map(|sink| sink.error.clone()));
+        let mut figures = self.figures();
+        let mut status = Status { tables: figures.status.tables.clone(), ..self.summary(&mut figures) };
+        drop(figures);
         status.measure_lag();
         status.set_table_phases();
+        status
+    }
+
+    /// This costs the same however many tables there are.
+    pub fn status_without_tables(&self) -> Status {
+        let mut status = self.summary(&mut self.figures());
+        status.measure_lag();
+        status
+    }
+
+    fn summary(&self, figures: &mut Figures) -> Status {
+        let tables = std::mem::take(&mut figures.status.tables);
+        let mut status = figures.status.clone();
+        figures.status.tables = tables;
+
+        status.healthy = self.shows_health(figures);
+        status.updated_at = now();
+        status.backpressure_seconds =
+            figures.meters.iter().map(|(stage, meter)| (stage.clone(), meter.total().as_secs_f64())).collect();
+        status.error = status.error.take().or_else(|| status.sinks.values().find_map(|sink| sink.error.clone()));
         status
     }
 }

@@ -13,4 +13,4 @@ pub use meter::Meter;
 pub use status::{
     Committed, HeldBackTable, Phase, SinkStatus, SnapshotStatus, Status, TablePhase, TableStatus, now, seconds,
 };
-pub use status_file::{OWNER_TIMEOUT, StatusFile};
+pub use status_file::{OWNER_TIMEOUT, StatusFile, StatusWriter};

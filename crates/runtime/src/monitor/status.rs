@@ -103,7 +103,7 @@ pub struct SnapshotStatus {
     pub estimated_rows: u64,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TableStatus {
     pub phase: TablePhase,

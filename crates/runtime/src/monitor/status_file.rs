@@ -1,16 +1,22 @@
 //! The file that a run keeps rewriting in its state, to show that it lives and what it does. Nothing is recovered from it.
+//!
+//! A run with many tables lists them in a second file, and the status file then has only those that differ from that list.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pipeline_api::Result;
 use pipeline_storage::Location;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::figures::Monitor;
-use super::status::{Status, now};
-use crate::checkpoint::{STATUS_FILE, Store, is_locked};
+use super::status::{Status, TableStatus, now};
+use crate::checkpoint::{STATUS_FILE, Store, TABLE_LIST_FILE, is_locked};
 
+/// The list is written anew once more tables than this differ from it.
+const MOST_DIFFERING_TABLES: usize = 100;
 /// On S3, an owner that has not renewed the file for this long counts as gone.
 pub const OWNER_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -21,24 +27,77 @@ pub struct StatusFile {
     /// See [`crate::checkpoint::Lease::number`].
     pub owner: u64,
     pub delivered_offset: u64,
+    /// Its tables' phases are not set.
     pub status: Status,
+    /// The tables that `status` lacks are in the list.
+    #[serde(default)]
+    has_table_list: bool,
 }
 
-impl StatusFile {
-    pub fn renew(store: &Store, run: Uuid, monitor: &Monitor) -> Result<()> {
+/// Writes the files of one run.
+#[derive(Default)]
+pub struct StatusWriter {
+    /// What the list holds.
+    listed: BTreeMap<String, TableStatus>,
+}
+
+impl StatusWriter {
+    pub fn renew(&mut self, store: &Store, run: Uuid, monitor: &Monitor) -> Result<()> {
         let delivered_offset = monitor.figures().delivered_offset;
-        let file = Self { version: 1, run, owner: store.lease.number(), delivered_offset, status: monitor.status() };
+        let mut status = monitor.status_without_tables();
+        let differing = self.differing(&monitor.figures().status.tables);
+        match differing {
+            Some(tables) => status.tables = tables,
+            None => {
+                let tables = monitor.figures().status.tables.clone();
+                store.state.join(TABLE_LIST_FILE).replace(&serde_json::to_vec(&tables)?)?;
+                self.listed = tables;
+            }
+        }
+
+        let has_table_list = !self.listed.is_empty();
+        let owner = store.lease.number();
+        let file = StatusFile { version: 1, run, owner, delivered_offset, status, has_table_list };
         store.state.join(STATUS_FILE).replace(&serde_json::to_vec(&file)?)
     }
 
-    /// Returns `None` if the file is missing, or if a loss of power has torn it.
+    /// The tables that differ from the list. Returns `None` if those are too many, or if a listed table is gone.
+    fn differing(&self, tables: &BTreeMap<String, TableStatus>) -> Option<BTreeMap<String, TableStatus>> {
+        let mut listed = self.listed.iter().peekable();
+        let mut differing = BTreeMap::new();
+        for (id, table) in tables {
+            if listed.next_if(|(listed_id, _)| *listed_id == id).is_none_or(|(_, listed)| listed != table) {
+                differing.insert(id.clone(), table.clone());
+            }
+            if differing.len() > MOST_DIFFERING_TABLES {
+                return None;
+            }
+        }
+        listed.next().is_none().then_some(differing)
+    }
+}
+
+/// Returns `None` if the file is missing, or if a loss of power has torn it.
+fn read_json<T: DeserializeOwned>(file: &Location) -> Result<Option<T>> {
+    Ok(file.read()?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+}
+
+impl StatusFile {
     pub fn read(state: &Location) -> Result<Option<Self>> {
-        Ok(state.join(STATUS_FILE).read()?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+        read_json(&state.join(STATUS_FILE))
     }
 
     /// The status that was last written, or an empty one if no run has written any.
     pub fn last_status(state: &Location) -> Result<Status> {
-        Ok(Self::read(state)?.map(|file| file.status).unwrap_or_default())
+        let Some(Self { mut status, has_table_list, .. }) = Self::read(state)? else { return Ok(Status::default()) };
+        if has_table_list {
+            let mut tables: BTreeMap<_, _> = read_json(&state.join(TABLE_LIST_FILE))?.unwrap_or_default();
+            tables.append(&mut status.tables);
+            status.tables = tables;
+        }
+        status.measure_lag();
+        status.set_table_phases();
+        Ok(status)
     }
 
     /// Whether an instance is at work on the state.

@@ -38,7 +38,7 @@ impl Bucket for FakeBucket {
     fn create(&self, key: &str, bytes: &[u8]) -> Result<bool> {
         let action = if key.ends_with(".checkpoint") { "store a checkpoint" } else { "create an object" };
         self.call(action, |objects| {
-            let is_free = !objects.contains_key(key);
+            let is_free = objects.get(key).is_none_or(|stored| stored == bytes);
             if is_free {
                 objects.insert(key.to_owned(), bytes.to_vec());
             }
