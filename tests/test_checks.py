@@ -213,6 +213,7 @@ def test_the_json_schema_is_current_takes_the_examples_and_refuses_an_unknown_ke
     assert schema == json.loads((ROOT / "docs/pipeline.schema.json").read_text()), "run `make reference`"
     for file in ROOT.glob("pipelines/*.yaml"):
         jsonschema.validate(yaml.safe_load(file.read_text()), schema)
+    jsonschema.validate(yaml.safe_load(FILE.replace("{type: kafka,", "{type: kafka, commit.interval: 1s,")), schema)
     for old, new in ("size:", "sise:"), ("hostname", "host"), ("{type: kafka,", "{type: kafka, colour: red,"):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(yaml.safe_load(FILE.replace(old, new)), schema)

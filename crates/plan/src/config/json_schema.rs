@@ -48,6 +48,7 @@ pub fn json_schema(connectors: &'static Connectors) -> Value {
 fn read_common_sink_keys(options: &mut Options) {
     options.explain(help::SINK);
     options.selector("tables");
+    options.duration(super::pace::KEY);
     Policy::read(options, Behavior::Evolve);
 }
 

@@ -10,7 +10,7 @@ use super::settings::Placed;
 
 const LOCAL_INTERVAL: Duration = Duration::from_millis(100);
 const BUCKET_INTERVAL: Duration = Duration::from_secs(1);
-const KEY: &str = "commit.interval";
+pub const KEY: &str = "commit.interval";
 
 /// What the `pipeline` block means for each sink's interval.
 pub struct Pace {
