@@ -179,8 +179,10 @@ pub fn timestamp(cell: i64, is_instant: bool, out: &mut Vec<u8>) {
     out.extend_from_slice(era);
 }
 
+#[inline]
 fn two_digits(number: i64) -> [u8; 2] {
-    [b'0' + (number / 10 % 10) as u8, b'0' + (number % 10) as u8]
+    let rest = (number.unsigned_abs() % 100) as u8;
+    [b'0' + rest / 10, b'0' + rest % 10]
 }
 
 /// Writes `2031-05-09`, and returns the era to put at the value's end.

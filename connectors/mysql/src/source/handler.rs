@@ -79,6 +79,7 @@ impl EventHandler {
         self.reviewer.pending().is_some() && self.reviewer.is_due(self.cursor())
     }
 
+    /// This future is made and moved for each event. What it rarely awaits is boxed, to keep it small.
     pub async fn apply(&mut self, event: &Event, capture: &mut Capture, output: &mut dyn Output) -> Result<Applied> {
         let was_in_transaction = capture.transaction().is_some();
         let header = event.header();
@@ -167,7 +168,7 @@ impl EventHandler {
     /// Only an XA transaction that commits in one phase has kept events here.
     async fn commit(&mut self, capture: &mut Capture, output: &mut dyn Output) -> Result<Progress> {
         if let Some(kept) = capture.transaction().and_then(|transaction| transaction.kept) {
-            if self.replay(kept, capture, output).await? == Progress::Paused {
+            if Box::pin(self.replay(kept, capture, output)).await? == Progress::Paused {
                 return Ok(Progress::Paused);
             }
             self.work.store.discard(kept.space);
@@ -184,7 +185,7 @@ impl EventHandler {
     ) -> Result<Progress> {
         if let Some(xid) = xid_after(b"XA COMMIT ", statement.text)
             && let Some(kept) = self.details.prepared.get(&xid).copied()
-            && self.replay(kept, capture, output).await? == Progress::Paused
+            && Box::pin(self.replay(kept, capture, output)).await? == Progress::Paused
         {
             return Ok(Progress::Paused);
         }
@@ -204,7 +205,7 @@ impl EventHandler {
         if let Some(xid) = xid_after(b"XA END ", text) {
             transaction.xid = Some(xid);
         } else {
-            self.apply_to_tables(statement, capture, output).await?;
+            Box::pin(self.apply_to_tables(statement, capture, output)).await?;
         }
         if is_last {
             end_transaction(capture);

@@ -52,7 +52,7 @@ impl EventHandler {
         while self.applied_bytes < images.len() {
             let rest = Rows { images: &images[self.applied_bytes..], ..*rows };
             let progress = if is_tracked {
-                self.apply_first_row(&table, &rest, is_wanted, capture, output).await?
+                Box::pin(self.apply_first_row(&table, &rest, is_wanted, capture, output)).await?
             } else {
                 self.buffer_rows(&table.id, &rest, capture, output).await?
             };
@@ -86,7 +86,7 @@ impl EventHandler {
         if capture.buffer(id).is_none_or(|buffer| !buffer.has_table_map(table.columns())) {
             // A checkpoint lists every table that the transaction has reached, even with no row yet.
             capture.count_rows(id, 0);
-            self.tracker.apply_table_map(id, table.columns(), capture, output).await?;
+            Box::pin(self.tracker.apply_table_map(id, table.columns(), capture, output)).await?;
         }
         Ok(if capture.needs_replan() { Progress::Paused } else { Progress::Done })
     }
@@ -117,7 +117,7 @@ impl EventHandler {
         self.applied_bytes += pushed.bytes;
 
         let Some(column) = pushed.not_boolean else { return Ok(Progress::Done) };
-        self.tracker.make_integer(id, column, capture, output).await?;
+        Box::pin(self.tracker.make_integer(id, column, capture, output)).await?;
         Ok(Progress::Paused)
     }
 
@@ -132,7 +132,7 @@ impl EventHandler {
         let id = &table.id;
         if !self.cascades.has_table_map(id, table.columns()) {
             let logged = self.tracker.parse_table_map(id, table.columns())?;
-            let charsets = self.tracker.charsets_of(id, &logged).await?;
+            let charsets = Box::pin(self.tracker.charsets_of(id, &logged)).await?;
             self.cascades.set_table_map(&mut self.work, id, table.columns(), (logged, charsets));
         }
         let row = Rows { images: &rows.images[..self.cascades.first_row_length(id, rows)?], ..*rows };
@@ -161,10 +161,10 @@ impl EventHandler {
             }
             let origin = self.next_origin(capture);
             let buffer = capture.buffer_mut(&child).filter(|buffer| buffer.table.since < origin.position);
-            match self.cascades.follow(&mut self.work, buffer, origin).await? {
+            match Box::pin(self.cascades.follow(&mut self.work, buffer, origin)).await? {
                 Followed::Bytes(bytes) => self.extra_bytes += bytes,
                 Followed::NotBoolean(id, column) => {
-                    self.tracker.make_integer(&id, column, capture, output).await?;
+                    Box::pin(self.tracker.make_integer(&id, column, capture, output)).await?;
                     return Ok(Progress::Paused);
                 }
             }

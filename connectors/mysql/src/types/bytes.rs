@@ -74,8 +74,13 @@ impl Bitmap<'_> {
     }
 }
 
+#[inline]
 pub fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |number, &byte| (number << 8) | u64::from(byte))
+    match *bytes {
+        [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),
+        [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]),
+        _ => bytes.iter().rev().fold(0, |number, &byte| (number << 8) | u64::from(byte)),
+    }
 }
 
 pub fn big_endian(bytes: &[u8]) -> u64 {

@@ -1,4 +1,6 @@
 //! Applies one message of the log to the captured tables.
+//!
+//! The future of `apply` is made and moved for each message. What it rarely awaits is boxed, to keep it small.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -76,7 +78,7 @@ impl MessageHandler {
             }
             Message::Commit { end } => commit(end, capture),
             Message::Relation(relation) => self.note_relation(relation, capture),
-            Message::Truncate { tables } => self.truncate(tables, capture, output).await?,
+            Message::Truncate { tables } => Box::pin(self.truncate(tables, capture, output)).await?,
             Message::Keepalive { position } if capture.transaction().is_none() => {
                 capture.position.lsn = capture.position.lsn.max(position);
                 capture.note_idle();
@@ -122,7 +124,7 @@ impl MessageHandler {
             && attachment.root == oid
         {
             // The rows of a table with rules of its own now come under its parent's name, which calls for a new plan.
-            self.tracker.flush(oid, None, capture, output).await?;
+            Box::pin(self.tracker.flush(oid, None, capture, output)).await?;
             amend_table(oid, capture, |table| {
                 table.new_leaves.insert(attachment.partition);
             });
@@ -139,9 +141,9 @@ impl MessageHandler {
             let nulls = buffer.unexpected_nulls(row);
             if new_relation.is_some() || !nulls.is_empty() || buffer.shows_new_label(row) {
                 let old = buffer.table.clone();
-                self.tracker.flush(oid, None, capture, output).await?;
+                Box::pin(self.tracker.flush(oid, None, capture, output)).await?;
                 match new_relation {
-                    Some(relation) => self.tracker.follow_relation(&old, &relation, capture).await?,
+                    Some(relation) => Box::pin(self.tracker.follow_relation(&old, &relation, capture)).await?,
                     None if nulls.is_empty() => {
                         capture.replace_table(&old, Table { may_have_new_values: true, ..(*old).clone() })
                     }
