@@ -1,14 +1,15 @@
 """What it costs when a partitioned table loses one partition and gains another, beside the cost of its full copy."""
 
 import json
+import sqlite3
 import statistics
 import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import closing
 from dataclasses import dataclass
-
-from pyiceberg.table import Table
+from pathlib import Path
 
 from servers import free_port, wait_for
 from warehouse import open_catalog
@@ -80,20 +81,20 @@ def swap(bench: Bench, database: PostgresBench, name: str, number: int, size: in
     before = rows_read(database)
     with (
         open_catalog(bench.folder / name) as catalog,
+        closing(sqlite3.connect(bench.folder / name / "catalog.db")) as pointers,
         log.open("w") as output,
         subprocess.Popen(command, stdout=output, stderr=output) as run,
     ):
 
-        def changed_table() -> Table | None:
-            """Only the metadata is read while the clock runs, since a scan would take longer than what is timed."""
+        def has_changed() -> bool:
+            """Only the metadata file is read while the clock runs. pyiceberg would take a core from the pipeline."""
             if run.poll() is not None:
                 raise RuntimeError(f"a run failed:\n{log.read_text()[-3000:]}")
-            table = catalog.load_table((database.namespace, "orders"))
-            head = table.current_snapshot()
-            if not head or not head.summary or head.snapshot_id == copied:
-                return None
-            live = int(head.summary["total-records"] or 0) - int(head.summary["total-position-deletes"] or 0)
-            return table if live == PARTITIONS * size else None
+            [(location,)] = pointers.execute("SELECT metadata_location FROM iceberg_tables").fetchall()
+            metadata = json.loads(Path(location.removeprefix("file://")).read_bytes())
+            [head] = (each for each in metadata["snapshots"] if each["snapshot-id"] == metadata["current-snapshot-id"])
+            live = int(head["summary"]["total-records"]) - int(head["summary"]["total-position-deletes"])
+            return bool(head["snapshot-id"] != copied and live == PARTITIONS * size)
 
         def has_noticed() -> bool:
             return " again, because" in log.read_text() or run.poll() is not None
@@ -108,15 +109,15 @@ def swap(bench: Bench, database: PostgresBench, name: str, number: int, size: in
                 connection.execute(f"ALTER TABLE orders ATTACH PARTITION part{new} {bounds(new, size)}".encode())
             wait_for(has_noticed, "the run to notice", interval=POLL_SECONDS)
             noticed = time.monotonic() - started
-            table = wait_for(changed_table, "Iceberg to follow the partitions", 600, POLL_SECONDS)
+            wait_for(has_changed, "Iceberg to follow the partitions", 600, POLL_SECONDS)
             seconds = time.monotonic() - started
+            table = catalog.load_table((database.namespace, "orders"))
         finally:
             run.terminate()
     expect(run.returncode, 0)
     read = sum(count - before[part] for part, count in rows_read(database).items())
     if read < size:
         raise RuntimeError(f"the server's statistics show {read} rows read, but the new partition has {size}")
-    assert table
     expect(totals(table), database.totals())
     return Swap(noticed, seconds, read)
 

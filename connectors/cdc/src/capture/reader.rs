@@ -50,7 +50,8 @@ pub trait LogReader: Send + Sized + 'static {
     /// Whether there is no such record, and [`Self::receive`] would have to wait for the server.
     fn is_drained(&self) -> bool;
 
-    /// Waits for more records. It is called only while there is none. The loop cancels it, which must lose nothing.
+    /// Waits for more records, and may return early. It is called only while there is none. The loop cancels it,
+    /// which must lose nothing.
     fn receive(&mut self) -> impl Future<Output = Result<()>> + Send;
 
     /// Applies the next record, of which there is one.

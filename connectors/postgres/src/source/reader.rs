@@ -193,8 +193,16 @@ impl LogReader for WalReader {
     }
 
     async fn receive(&mut self) -> Result<()> {
-        self.unread = self.feeds.replication.next().await?;
+        tokio::select! {
+            biased;
+            chunk = self.feeds.replication.next() => self.unread = chunk?,
+            () = self.feeds.watch.polled() => {}
+        }
         Ok(())
+    }
+
+    fn wants_pause(&self) -> bool {
+        self.pending_scan.is_none() && self.feeds.watch.has_poll()
     }
 
     async fn apply_next(&mut self, capture: &mut Capture, output: &mut dyn Output) -> Result<Applied> {

@@ -62,6 +62,16 @@ impl CatalogWatch {
         self.hints.log_moved.notify_one();
     }
 
+    /// Returns after a poll, and may return early. The call is safe to cancel.
+    pub async fn polled(&self) {
+        self.polled.notified().await;
+    }
+
+    /// Whether [`Self::take`] has something to give.
+    pub fn has_poll(&self) -> bool {
+        lock(&self.latest).tables.is_some()
+    }
+
     /// Makes the next look a poll even if the catalog is unchanged, since the captured tables may differ from it now.
     pub fn doubt(&self) {
         self.hints.is_doubted.store(true, Ordering::Relaxed);
