@@ -40,6 +40,8 @@ pub struct Capture<P: LogPosition, B: RowBuffer> {
     pub(super) type_mapping: TypeMapping,
     database: Arc<B::Database>,
     buffers: BTreeMap<P::TableKey, B>,
+    /// The buffers that have been lent since the last checkpoint. No other can have rows, or an amended table.
+    lent: BTreeSet<P::TableKey>,
     /// The tables that were captured once. The sinks still hold their rows.
     retired: BTreeMap<TableId, B::Table>,
     /// See [`Self::note_new_values`].
@@ -49,10 +51,16 @@ pub struct Capture<P: LogPosition, B: RowBuffer> {
     /// A schema or the set of tables has changed since the last checkpoint.
     needs_replan: bool,
     lag: Duration,
-    /// The captured tables as a checkpoint last stored them. Holding them makes any change of one a new allocation.
-    stored_tables: Option<(Vec<Arc<B::Table>>, Section)>,
+    /// The captured tables as a checkpoint last stored them, unless one has come or gone since.
+    stored_tables: Option<StoredTables<P::TableKey, B::Table>>,
     /// The retired tables as a checkpoint last stored them, unless they have changed since.
     stored_retired: Option<Section>,
+}
+
+struct StoredTables<K, T> {
+    /// Holding them makes any change of one a new allocation.
+    tables: BTreeMap<K, Arc<T>>,
+    section: Section,
 }
 
 impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
@@ -64,6 +72,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
             snapshot: Snapshot::new(database.clone(), settings),
             database,
             buffers: BTreeMap::new(),
+            lent: BTreeSet::new(),
             retired: retired.into_iter().map(|table| (table.schema().id.clone(), table)).collect(),
             with_new_values: BTreeSet::new(),
             estimated_rows: BTreeMap::new(),
@@ -128,11 +137,14 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     }
 
     pub fn buffer_mut(&mut self, table: &P::TableKey) -> Option<&mut B> {
+        if !self.lent.contains(table) {
+            self.lent.insert(table.clone());
+        }
         self.buffers.get_mut(table)
     }
 
     pub(super) fn tables_with_rows(&self) -> Vec<P::TableKey> {
-        self.buffers.iter().filter(|(_, buffer)| !buffer.is_empty()).map(|(key, _)| key.clone()).collect()
+        self.lent.iter().filter(|key| self.buffer(key).is_some_and(|buffer| !buffer.is_empty())).cloned().collect()
     }
 
     /// Passes a table's buffered rows through the snapshot to the output.
@@ -176,6 +188,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     }
 
     pub(super) fn take_defaults(&mut self) -> Vec<ConstantDefault> {
+        self.lent.extend(self.buffers.keys().cloned());
         self.buffers.values_mut().flat_map(B::take_defaults).collect()
     }
 
@@ -270,11 +283,13 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     /// Gives a table a new, empty buffer, and does nothing else. Its rows must have been flushed.
     pub fn insert_table(&mut self, table: B::Table) {
         let key = B::key_of(&table);
+        self.stored_tables = None;
         self.buffers.insert(key, B::open(Arc::new(table), &self.database));
     }
 
     /// Takes a table's buffer out, and does nothing else. It is for a table that comes back at once under another key.
     pub fn remove_buffer(&mut self, table: &P::TableKey) -> Option<B> {
+        self.stored_tables = None;
         self.buffers.remove(table)
     }
 
@@ -287,7 +302,7 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         }
         self.needs_replan = true;
         self.snapshot.cancel(id);
-        self.buffers.remove(&B::key_of(table));
+        self.remove_buffer(&B::key_of(table));
         self.retired_mut().insert(id.clone(), table.clone());
     }
 
@@ -334,14 +349,22 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
     /// The captured tables and the retired ones, as a checkpoint stores them.
     pub(super) fn sections(&mut self) -> Result<[Section; 2]> {
         let tables = match self.stored_tables.take() {
-            Some(stored) if stored.0.iter().map(Arc::as_ptr).eq(self.tables().map(Arc::as_ptr)) => stored,
-            _ => (self.tables().cloned().collect(), Section::new(&Vec::from_iter(self.tables_by_id().values()))?),
+            Some(stored) if !self.has_amended_table(&stored) => stored,
+            _ => StoredTables {
+                tables: self.buffers.iter().map(|(key, buffer)| (key.clone(), buffer.table().clone())).collect(),
+                section: Section::new(&Vec::from_iter(self.tables_by_id().values()))?,
+            },
         };
+        self.lent = self.tables_with_rows().into_iter().collect();
         let retired = match self.stored_retired.take() {
             Some(stored) => stored,
             None => Section::new(&Vec::from_iter(self.retired.values()))?,
         };
-        Ok([self.stored_tables.insert(tables).1.clone(), self.stored_retired.insert(retired).clone()])
+        Ok([self.stored_tables.insert(tables).section.clone(), self.stored_retired.insert(retired).clone()])
+    }
+
+    fn has_amended_table(&self, stored: &StoredTables<P::TableKey, B::Table>) -> bool {
+        self.lent.iter().any(|key| self.table(key).map(Arc::as_ptr) != stored.tables.get(key).map(Arc::as_ptr))
     }
 
     /// Returns the position that a checkpoint stores. That checkpoint also answers a request for a replan.

@@ -158,7 +158,8 @@ impl Plan {
 
     /// Whether some sink gets the changes of several tables as those of one.
     pub fn merges(&self) -> bool {
-        self.topology.targets.values().any(|target| target.origins.len() > 1)
+        let mut merged = self.history.merged.iter().filter_map(|id| self.topology.targets.get(id));
+        merged.any(|target| target.origins.len() > 1)
     }
 
     /// Turns a table's batch into a batch of one of its targets.

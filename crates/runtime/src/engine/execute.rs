@@ -144,9 +144,9 @@ impl Run {
         let wait = backoff.next();
         tracing::warn!("{}; trying again in {}s", error.report(), wait.as_secs());
         {
-            let status = &mut self.monitor.figures().status;
-            status.record_error(&error);
-            status.recoveries += 1;
+            let mut figures = self.monitor.figures();
+            figures.record_error(&error);
+            figures.status.recoveries += 1;
         }
         self.stop.run_until_cancelled(tokio::time::sleep(wait)).await;
         Ok(())

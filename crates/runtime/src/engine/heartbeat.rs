@@ -130,11 +130,11 @@ impl Heartbeat {
         self.tasks.shutdown().await;
         let Owner { run, store, monitor, .. } = &*self.owner;
         {
-            let status = &mut monitor.figures().status;
-            status.phase = if error.is_some() { Phase::Failed } else { Phase::Stopped };
+            let mut figures = monitor.figures();
+            figures.status.phase = if error.is_some() { Phase::Failed } else { Phase::Stopped };
             match error {
-                Some(error) => status.record_error(error),
-                None => status.error = None,
+                Some(error) => figures.record_error(error),
+                None => figures.status.error = None,
             }
         }
         if store.lease.check(&store.state).is_ok() {

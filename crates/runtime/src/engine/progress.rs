@@ -27,9 +27,10 @@ pub fn log_point(step: &Step) -> LogPoint {
 }
 
 pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
-    let status = &mut monitor.figures().status;
-    status.paused = HeldBackTable::of_pauses(&plan.history.paused);
-    let tables = &mut status.tables;
+    let mut figures = monitor.figures();
+    figures.status.paused = HeldBackTable::of_pauses(&plan.history.paused);
+    figures.held_back_by_plan = plan.held_back();
+    let tables = figures.tables_mut();
     let mut earlier = std::mem::take(tables);
     for (id, stream) in &plan.topology.streams {
         let mut sinks = BTreeMap::<String, Vec<String>>::new();
@@ -58,32 +59,32 @@ pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
 
 pub fn show(monitor: &Monitor, stream: &mut Stream, step: &Step, backlog: Backlog) {
     let mut figures = monitor.figures();
-    let status = &mut figures.status;
     let flow = &mut stream.outlet.flow;
 
-    status.copies = stream.source.copies().into_iter().map(snapshot_status).collect();
-    status.phase = if status.copies.is_empty() { Phase::Streaming } else { Phase::Copying };
-    let held_back = stream.source.held_back().into_iter().chain(flow.plan.held_back());
-    status.held_back = held_back.map(HeldBackTable::from).collect();
+    figures.status.copies = stream.source.copies().into_iter().map(snapshot_status).collect();
+    figures.status.phase = if figures.status.copies.is_empty() { Phase::Streaming } else { Phase::Copying };
+    let held_back = stream.source.held_back().into_iter().chain(figures.held_back_by_plan.clone());
+    figures.status.held_back = held_back.map(HeldBackTable::from).collect();
     let backlogs = stream.outlet.sinks.backlogs();
     for id in stream.shown_backlogs.iter().chain(backlogs.iter().map(|backlog| &backlog.origin)) {
         let waiting = backlogs.iter().filter(|backlog| backlog.origin == *id).map(|backlog| backlog.since);
-        if let Some(table) = status.tables.get_mut(&id.to_string()) {
-            table.rebuilt_since = waiting.chain(flow.plan.rebuilt_since(id)).min().map(monitor::seconds);
+        if figures.status.tables.contains_key(&id.to_string()) {
+            figures.table_mut(id).rebuilt_since =
+                waiting.chain(flow.plan.rebuilt_since(id)).min().map(monitor::seconds);
         }
     }
     stream.shown_backlogs = backlogs.into_iter().map(|backlog| backlog.origin).collect();
     let operators = flow.operator_status();
-    status.watermarks = operators.watermarks;
-    status.late_rows = operators.late_rows;
+    figures.status.watermarks = operators.watermarks;
+    figures.status.late_rows = operators.late_rows;
 
     let has_moved = !flow.counts.is_empty() || step.offset > stream.shown_offset;
     stream.shown_offset = step.offset;
     for (id, count) in std::mem::take(&mut flow.counts) {
         if flow.plan.history.captured.contains(&id) {
-            status.changes += count;
+            figures.status.changes += count;
         }
-        status.tables.entry(id.to_string()).or_default().changes += count;
+        figures.table_mut(&id).changes += count;
     }
 
     let is_current = step.caught_up && !step.inside_transaction && (has_moved || step.lag < IDLE_LAG);

@@ -1,15 +1,15 @@
 //! The figures of one run, shared between the engine and whatever shows them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Error, lock};
+use pipeline_api::{Error, HeldBack, TableId, lock};
 use pipeline_plan::config::Pipeline;
 
 use super::history::{History, Sample};
 use super::meter::Meter;
-use super::status::{Phase, SinkStatus, Status, now};
+use super::status::{Phase, SinkStatus, Status, TableStatus, age, now};
 
 /// How far the source's log has been read.
 #[derive(Debug, Clone, Copy, Default)]
@@ -26,7 +26,11 @@ pub struct Monitor {
 }
 
 pub struct Figures {
+    /// Its tables change only through the methods here, which note that for the status file.
     pub status: Status,
+    /// The tables that have changed since the status file's list was written. With `None`, any may have.
+    pub(super) changed_tables: Option<BTreeSet<String>>,
+    pub held_back_by_plan: Vec<HeldBack>,
     /// The sinks have everything up to this [`pipeline_api::Step::offset`].
     pub delivered_offset: u64,
     /// When the run last got work done, or had none.
@@ -52,6 +56,8 @@ impl Monitor {
         };
         let figures = Figures {
             status,
+            changed_tables: None,
+            held_back_by_plan: Vec::new(),
             delivered_offset: 0,
             progressed_at: Instant::now(),
             reached: LogPoint::default(),
@@ -111,8 +117,25 @@ impl Monitor {
 
 impl Figures {
     pub(super) fn record_sample(&mut self) {
-        self.status.measure_lag();
-        self.history.add(Sample { time: now(), changes: self.status.changes, lag_seconds: self.status.lag_seconds });
+        let lag_seconds = self.status.delivered_until.map(age);
+        self.history.add(Sample { time: now(), changes: self.status.changes, lag_seconds });
+    }
+
+    pub fn table_mut(&mut self, id: &TableId) -> &mut TableStatus {
+        if let Some(changed) = &mut self.changed_tables {
+            changed.insert(id.to_string());
+        }
+        self.status.tables.entry(id.to_string()).or_default()
+    }
+
+    pub fn tables_mut(&mut self) -> &mut BTreeMap<String, TableStatus> {
+        self.changed_tables = None;
+        &mut self.status.tables
+    }
+
+    pub fn record_error(&mut self, error: &Error) {
+        self.changed_tables = None;
+        self.status.record_error(error);
     }
 
     /// Takes over what the previous run had delivered.

@@ -103,7 +103,7 @@ pub struct SnapshotStatus {
     pub estimated_rows: u64,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TableStatus {
     pub phase: TablePhase,
@@ -115,7 +115,7 @@ pub struct TableStatus {
     pub error: Option<String>,
     /// While a sink rebuilds the table, its readers have the source's log only up to this time.
     pub rebuilt_since: Option<f64>,
-    /// How far behind that is. Any other table has the pipeline's lag.
+    /// How far behind that is, or the pipeline's lag if that is greater. Any other table has the pipeline's lag.
     pub rebuild_lag_seconds: Option<f64>,
     /// The changes that have been read in this run.
     pub changes: u64,
@@ -198,6 +198,11 @@ pub fn now() -> f64 {
     seconds(now_micros())
 }
 
+/// The seconds since `time`, to the millisecond.
+pub(super) fn age(time: f64) -> f64 {
+    ((now() - time).max(0.0) * 1e3).round() / 1e3
+}
+
 impl Phase {
     pub const ALL: [Self; 7] =
         [Self::New, Self::Standby, Self::Connecting, Self::Copying, Self::Streaming, Self::Stopped, Self::Failed];
@@ -240,7 +245,7 @@ impl Status {
     }
 
     /// Shows an error, and gives it to its table if it has one. That table's id may be one after the routes.
-    pub fn record_error(&mut self, error: &Error) {
+    pub(super) fn record_error(&mut self, error: &Error) {
         self.error = Some(error.report());
         let (Scope::Row(id) | Scope::Table(id) | Scope::State(id)) = error.scope() else { return };
         let id = id.to_string();
@@ -286,13 +291,14 @@ impl Status {
     }
 
     pub fn measure_lag(&mut self) {
-        let age = |time: f64| ((now() - time).max(0.0) * 1e3).round() / 1e3;
         self.lag_seconds = self.delivered_until.map(age);
         for sink in self.sinks.values_mut() {
             sink.lag_seconds = sink.delivered_until.map(age);
         }
         for table in self.tables.values_mut() {
-            table.rebuild_lag_seconds = table.rebuilt_since.map(age);
+            // A sink that is behind has not even come to where the rebuild began.
+            let lag = |since: f64| age(since).max(self.lag_seconds.unwrap_or_default());
+            table.rebuild_lag_seconds = table.rebuilt_since.map(lag);
         }
     }
 }

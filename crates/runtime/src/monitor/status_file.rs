@@ -2,7 +2,7 @@
 //!
 //! A run with many tables lists them in a second file, and the status file then has only those that differ from that list.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use pipeline_api::Result;
@@ -37,43 +37,40 @@ pub struct StatusFile {
 /// Writes the files of one run.
 #[derive(Default)]
 pub struct StatusWriter {
-    /// What the list holds.
-    listed: BTreeMap<String, TableStatus>,
+    /// The list is there, and only the monitor's changed tables differ from it.
+    has_list: bool,
 }
 
 impl StatusWriter {
     pub fn renew(&mut self, store: &Store, run: Uuid, monitor: &Monitor) -> Result<()> {
         let delivered_offset = monitor.figures().delivered_offset;
         let mut status = monitor.status_without_tables();
-        let differing = self.differing(&monitor.figures().status.tables);
-        match differing {
-            Some(tables) => status.tables = tables,
-            None => {
-                let tables = monitor.figures().status.tables.clone();
-                store.state.join(TABLE_LIST_FILE).replace(&serde_json::to_vec(&tables)?)?;
-                self.listed = tables;
-            }
-        }
-
-        let has_table_list = !self.listed.is_empty();
+        status.tables = self.renew_list(store, monitor)?;
         let owner = store.lease.number();
-        let file = StatusFile { version: 1, run, owner, delivered_offset, status, has_table_list };
+        let file = StatusFile { version: 1, run, owner, delivered_offset, status, has_table_list: self.has_list };
         store.state.join(STATUS_FILE).replace(&serde_json::to_vec(&file)?)
     }
 
-    /// The tables that differ from the list. Returns `None` if those are too many, or if a listed table is gone.
-    fn differing(&self, tables: &BTreeMap<String, TableStatus>) -> Option<BTreeMap<String, TableStatus>> {
-        let mut listed = self.listed.iter().peekable();
-        let mut differing = BTreeMap::new();
-        for (id, table) in tables {
-            if listed.next_if(|(listed_id, _)| *listed_id == id).is_none_or(|(_, listed)| listed != table) {
-                differing.insert(id.clone(), table.clone());
-            }
-            if differing.len() > MOST_DIFFERING_TABLES {
-                return None;
-            }
+    /// Writes the list if too many tables differ from it, and returns those that still do.
+    fn renew_list(&mut self, store: &Store, monitor: &Monitor) -> Result<BTreeMap<String, TableStatus>> {
+        let mut figures = monitor.figures();
+        let tables = &figures.status.tables;
+        if self.has_list
+            && let Some(changed) = figures.changed_tables.as_ref().filter(|ids| ids.len() <= MOST_DIFFERING_TABLES)
+        {
+            return Ok(changed.iter().filter_map(|id| Some((id.clone(), tables.get(id)?.clone()))).collect());
         }
-        listed.next().is_none().then_some(differing)
+
+        self.has_list = false;
+        let tables = tables.clone();
+        if tables.len() <= MOST_DIFFERING_TABLES {
+            return Ok(tables);
+        }
+        figures.changed_tables = Some(BTreeSet::new());
+        drop(figures);
+        store.state.join(TABLE_LIST_FILE).replace(&serde_json::to_vec(&tables)?)?;
+        self.has_list = true;
+        Ok(BTreeMap::new())
     }
 }
 

@@ -172,8 +172,7 @@ impl Verifier<'_> {
                     format!("reading {} from {}: {} so far", table.schema.id, verdict.sink, counted(rows, "row"))
                 });
                 if columns.key.iter().any(|&column| row.cells[column].is_none()) {
-                    verdict.skipped =
-                        Some("it has records from before its key, or with no key its columns, changed".to_owned());
+                    verdict.skipped = Some("its older records have other key columns than it has now".to_owned());
                 }
                 self.ledger.enter(index, columns, Side::Sink, &row)
             };

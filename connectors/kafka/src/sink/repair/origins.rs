@@ -1,6 +1,6 @@
 //! The repairs of all of a sink's tables, and what it remembers of each origin from one repair to the next.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pipeline_api::{Backlog, Event, KeptRows, Result, Retention, RowSet, SinkFiles, SinkTable, TableId};
@@ -49,6 +49,8 @@ struct Origin {
 pub struct Repairs {
     pub workshop: Arc<Workshop>,
     origins: BTreeMap<Stream, Origin>,
+    /// The origins of which there may be something to remember. A checkpoint looks at no other.
+    noted: BTreeSet<Stream>,
     queues: BTreeMap<Stream, Queue>,
     /// The queues of the checkpoint, until the sink has been started.
     stored_queues: Vec<(Stream, StoredQueue)>,
@@ -61,6 +63,7 @@ impl Repairs {
         Self {
             workshop: Arc::new(workshop),
             origins: BTreeMap::new(),
+            noted: BTreeSet::new(),
             queues: BTreeMap::new(),
             stored_queues: Vec::new(),
             has_unknown_past: false,
@@ -70,6 +73,7 @@ impl Repairs {
     pub fn recover(&mut self, stored: Vec<StoredOrigin>) {
         for StoredOrigin { stream, kept, emptied, queue } in stored {
             self.stored_queues.extend(queue.map(|queue| (stream.clone(), queue)));
+            self.noted.insert(stream.clone());
             self.origins.insert(stream, Origin { kept, emptied, ..Origin::default() });
         }
     }
@@ -87,6 +91,7 @@ impl Repairs {
         for table in tables {
             for origin in &table.origins {
                 let stream = Stream { table: table.schema.id.clone(), origin: origin.clone() };
+                self.noted.insert(stream.clone());
                 let origin = self.origins.entry(stream).or_default();
                 origin.retention = table.retention;
                 origin.kept.truncated |= self.has_unknown_past && table.retention.truncated_rows;
@@ -105,6 +110,7 @@ impl Repairs {
     pub fn note(&mut self, stream: &Stream, event: &Event) {
         if let Some(origin) = self.origins.get_mut(stream) {
             origin.kept.note(event);
+            self.noted.insert(stream.clone());
         }
     }
 
@@ -132,6 +138,7 @@ impl Repairs {
         if let (Some(offsets), Some(topic)) = (queue.emptied_at.take(), destinations.identity(&stream.table)) {
             let emptied = Emptied { topic, offsets: offsets.into_iter().collect() };
             self.origins.entry(stream.clone()).or_default().emptied = Some(emptied);
+            self.noted.insert(stream.clone());
         }
         Ok(outgoing)
     }
@@ -155,20 +162,18 @@ impl Repairs {
             let starts: Offsets = emptied.into_iter().flat_map(|emptied| emptied.offsets.clone()).collect();
             if let Some(stored) = queue.checkpoint(committed, &starts, files)? {
                 queues.insert(stream.clone(), stored);
+                self.noted.insert(stream.clone());
             }
         }
         self.queues.retain(|stream, _| queues.contains_key(stream));
 
         let mut stored = Vec::new();
-        for (stream, Origin { kept, emptied, .. }) in &self.origins {
-            let queue = queues.remove(stream);
+        for stream in std::mem::take(&mut self.noted) {
+            let Some(Origin { kept, emptied, .. }) = self.origins.get(&stream) else { continue };
+            let queue = queues.remove(&stream);
             if queue.is_some() || emptied.is_some() || !kept.is_empty() {
-                stored.push(StoredOrigin {
-                    stream: stream.clone(),
-                    kept: kept.clone(),
-                    emptied: emptied.clone(),
-                    queue,
-                });
+                self.noted.insert(stream.clone());
+                stored.push(StoredOrigin { stream, kept: kept.clone(), emptied: emptied.clone(), queue });
             }
         }
         Ok(stored)
