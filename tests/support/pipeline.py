@@ -202,7 +202,8 @@ def crash_at(pipeline, point, passes, *arguments):
 
 def stop_in_rebuild(pipeline):
     """Leaves a rebuild of table `t` that has committed some rows."""
-    pipeline.source["scan.incremental.snapshot.chunk.size"] = 2
+    source = pipeline.source
+    pipeline.source = source | {"scan.incremental.snapshot.chunk.size": 2, "scan.snapshot.rows-per-second": 100}
     run = pipeline.start()
 
     def has_rows():
@@ -211,7 +212,7 @@ def stop_in_rebuild(pipeline):
 
     run.until(has_rows, "the rebuild to have rows")
     run.kill()
-    del pipeline.source["scan.incremental.snapshot.chunk.size"]
+    pipeline.source = source
 
 
 def in_order(rows):
