@@ -38,6 +38,14 @@ def insert_and_await_topic(db, kafka, run, key):
     run.until(lambda: topic_rows(db, kafka) == db.rows("t"), f"row {key} in the topic")
 
 
+def leave_a_row_in_icebergs_queue(db, pipeline, kafka):
+    pipeline.sinks[1]["commit.interval"] = "1h"
+    pipeline.catch_up()
+    run = pipeline.start().until_started()
+    insert_and_await_topic(db, kafka, run, 11)
+    run.kill()
+
+
 def test_kafka_goes_on_while_iceberg_waits_for_its_interval_and_the_slot_waits_with_it(db, pipeline, kafka):
     pipeline.sinks[1]["commit.interval"] = "1h"
     pipeline.catch_up()
@@ -150,11 +158,7 @@ def test_sinks_at_different_markers_go_on_from_a_savepoint_when_the_state_is_los
 
 
 def test_a_sink_that_comes_to_lead_first_delivers_its_queue(db, pipeline, kafka):
-    pipeline.sinks[1]["commit.interval"] = "1h"
-    pipeline.catch_up()
-    run = pipeline.start().until_started()
-    insert_and_await_topic(db, kafka, run, 11)
-    run.kill()
+    leave_a_row_in_icebergs_queue(db, pipeline, kafka)
 
     pipeline.sinks[0]["commit.interval"], pipeline.sinks[1]["commit.interval"] = "2s", "100ms"
     for key in 12, 13:
@@ -165,11 +169,7 @@ def test_a_sink_that_comes_to_lead_first_delivers_its_queue(db, pipeline, kafka)
 
 
 def test_a_table_that_is_dropped_beneath_its_queue_is_copied_again_as_the_error_advises(db, pipeline, kafka):
-    pipeline.sinks[1]["commit.interval"] = "1h"
-    pipeline.catch_up()
-    run = pipeline.start().until_started()
-    insert_and_await_topic(db, kafka, run, 11)
-    run.kill()
+    leave_a_row_in_icebergs_queue(db, pipeline, kafka)
     with pipeline.open_catalog() as catalog:
         catalog.drop_table((db.namespace, "t"))
 
@@ -180,10 +180,6 @@ def test_a_table_that_is_dropped_beneath_its_queue_is_copied_again_as_the_error_
 
 
 def test_teardown_names_the_changes_that_still_wait_for_a_sink(db, pipeline, kafka):
-    pipeline.sinks[1]["commit.interval"] = "1h"
-    pipeline.catch_up()
-    run = pipeline.start().until_started()
-    insert_and_await_topic(db, kafka, run, 11)
-    run.kill()
+    leave_a_row_in_icebergs_queue(db, pipeline, kafka)
     asked = command("teardown", pipeline.file, answer="no\n")
     assert asked.returncode == 1 and "of changes that the iceberg sink has yet to commit" in asked.stderr
