@@ -5,6 +5,7 @@ import random
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import polars
 import pytest
@@ -269,19 +270,60 @@ def test_under_writes_and_kills_a_reader_only_ever_sees_whole_tables(db, new_pip
     pipeline.assert_iceberg_is_current(*tables)
 
 
-@pytest.mark.parametrize("migration", ["no key", "key's type"])
-def test_a_change_of_type_neither_empties_nor_doubles_a_table_that_keeps_deleted_rows(db, pipeline, migration):
+def test_kept_rows_follow_a_new_type_of_their_key(db, pipeline):
     pipeline.rules["transform"] = {"source-table": f"{db.name}.t", **KEEPS_DELETED_ROWS}
-    if migration == "no key":
-        db.execute(MIGRATIONS[migration])
     pipeline.catch_up()
-    db.execute("DELETE FROM t WHERE id > 10", MIGRATIONS["key's type"])
+    db.execute("DELETE FROM t WHERE id > 10", MIGRATIONS["key's type"], "UPDATE t SET v = 9 WHERE id = '2'")
+    pipeline.catch_up()
+    expected = [{"id": str(n), "v": 9 if n == 2 else n % 3} for n in range(1, 1501)]
+    assert pipeline.iceberg_rows("t") == in_order(expected)
+
+
+@pytest.mark.parametrize("has_key", [False, True])
+def test_kept_rows_that_no_new_row_can_be_matched_with_are_neither_lost_nor_doubled(db, pipeline, has_key):
+    pipeline.rules["transform"] = {"source-table": f"{db.name}.t", **KEEPS_DELETED_ROWS}
+    if not has_key:
+        db.execute(MIGRATIONS["no key"])
+    pipeline.catch_up()
+    new_key = "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD n serial PRIMARY KEY"
+    db.execute("DELETE FROM t WHERE id > 10", new_key if has_key else MIGRATIONS["type"])
     assert "route it to another name" in pipeline.refusal()
-    if migration == "key's type":
+    if has_key:
         pipeline.rules["route"] = {"source-table": f"{db.name}.t", "sink-table": f"{db.name}.new"}
         pipeline.catch_up("--on-edit", "copy")
         assert pipeline.iceberg_rows("new") == db.rows("t")
     assert len(pipeline.iceberg_rows("t")) == 1500
+
+
+@pytest.mark.parametrize(
+    ("mode", "catalog", "version"), [("soft-delete", "local", 3), ("changelog", "rest", 2), heavy("upsert", "rest", 3)]
+)
+def test_kept_rows_follow_a_new_type_of_their_partition_columns(db, new_pipeline, mode, catalog, version, request):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, at timestamp NOT NULL, v int)")
+    db.execute(db.fill("t", "n, timestamp '2026-01-01' + n * interval '1 hour', n", 100))
+    pipeline = new_pipeline(db, "iceberg")
+    if catalog == "rest":
+        pipeline.use_rest_catalog(request.getfixturevalue("rest"))
+    if mode == "upsert":
+        pipeline.rules["transform"] = {"source-table": f"{db.name}.t", **KEEPS_DELETED_ROWS}
+    terms = f"{db.name}.t:day(at),bucket[2](id)"
+    pipeline.sinks[0] |= {"sink.mode": mode, "partition.key": terms, "table.properties.format-version": version}
+    pipeline.catch_up()
+
+    db.execute("ALTER TABLE t REPLICA IDENTITY FULL", "DELETE FROM t WHERE id > 10")
+    db.execute("SET timezone = 'UTC'; ALTER TABLE t ALTER at TYPE timestamptz, ALTER id TYPE text, ALTER v TYPE text")
+    db.execute("UPDATE t SET v = 'new' WHERE id = '2'")
+    crash_at(pipeline, "schema-changed", 2)
+    pipeline.catch_up()
+
+    table = pipeline.iceberg("t")
+    assert REBUILD_BRANCH not in table.refs()
+    for n in (2, 3, 99):
+        at = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=n)
+        found = table.scan(f"id = '{n}' AND at = '{at.isoformat()}'").to_arrow().to_pylist()
+        found.sort(key=lambda row: row.get("_sequence", 0))
+        assert found[-1]["v"] == ("new" if n == 2 else str(n))
+    assert mode == "changelog" or len(pipeline.iceberg_rows("t")) == 100
 
 
 @pytest.mark.parametrize("projection", ["id", "id, SHA256(v) AS v"])

@@ -93,28 +93,28 @@ def test_marked_rows_stay_through_a_crash_a_copy_a_default_and_a_new_type(db, ne
     assert pipeline.command("verify").returncode == 0
 
 
-@pytest.mark.parametrize("way", ["text-columns", "resnapshot"])
-@on("postgres")
-def test_a_kept_value_that_does_not_fit_a_new_type_is_never_lost_unasked(db, new_pipeline, way):
+@pytest.mark.parametrize("is_partitioned", [False, True], ids=["plain", "partitioned"])
+def test_a_kept_value_that_does_not_fit_a_new_type_stays_beside_its_column(db, new_pipeline, is_partitioned, tmp_path):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, '7'), (2, 'many'), (3, 'few')")
-    pipeline = soft(db, new_pipeline)
+    pipeline = soft(db, new_pipeline, **({"partition.key": f"{db.namespace}.t:v"} if is_partitioned else {}))
     pipeline.catch_up()
-    db.execute("DELETE FROM t WHERE id = 1", "ALTER TABLE t ALTER v TYPE int USING length(v)")
-    db.execute("DELETE FROM t WHERE id = 2")
+    db.execute("DELETE FROM t WHERE id < 3", "ALTER TABLE t ALTER v TYPE int USING length(v)")
+    run = pipeline.start().until_logged("has been rebuilt")
+    run.stop()
+    assert ("column v_unconverted keeps the old values" in run.log, "many" in run.log) == (True, False)
 
-    log = pipeline.refusal()
-    assert all(word in log for word in ("column v", "text-columns", "pipeline resnapshot")), log
-    assert "many" not in log
-    assert sorted(row["v"] for row in pipeline.iceberg_rows("t")) == ["7", "few", "many"]
-
-    if way == "resnapshot":
-        pipeline.resnapshot(f"{db.namespace}.t")
-        expected = [7, None, 3]
-    else:
-        pipeline.source["text-columns"] = [f"{db.namespace}.t.v"]
-        expected = ["7", "many", "3"]
+    pipeline.report("savepoint", "--to", tmp_path / "saved", "--keep-log")
+    db.execute("INSERT INTO t VALUES (4, 4)", "ALTER TABLE t ADD v_unconverted int")
     pipeline.catch_up()
-    assert [row["v"] for row in rows_of(pipeline, True) + rows_of(pipeline, False)] == expected
+    pipeline.catch_up("--from-savepoint", tmp_path / "saved", "--rewind")
+    rows = sorted((row["id"], row["v"], row["v_unconverted_2"]) for row in pipeline.iceberg_rows("t"))
+    assert rows == [(1, 7, "7"), (2, None, "many"), (3, 3, None), (4, 4, None)]
+    assert pipeline.command("verify").returncode == 0
+
+    pipeline.rules["transform"] = [{"source-table": f"{db.namespace}.t", "projection": "id"}]
+    if not is_partitioned:
+        pipeline.catch_up("--on-edit", "copy")
+        assert pipeline.iceberg("t").schema().column_names == ["id", "_deleted", "_synced_at"]
 
 
 @on("postgres")
@@ -146,7 +146,9 @@ def test_kept_lists_are_converted_and_a_number_is_not_taken_for_a_time(db, new_p
     assert (row["a"], row["b"]) == (["1", None], '{"2"}')
 
     db.execute("ALTER TABLE t ALTER at TYPE timestamptz USING to_timestamp(at)")
-    assert "column at has changed from BIGINT" in pipeline.refusal()
+    pipeline.catch_up()
+    [row] = rows_of(pipeline, True)
+    assert (row["at"], row["at_unconverted"]) == (None, 1700000000)
 
 
 def test_a_new_key_marks_no_live_row(db, new_pipeline):

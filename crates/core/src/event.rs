@@ -59,6 +59,8 @@ pub enum RecopyCause {
     Repair,
     /// The user has asked for every row.
     Request,
+    /// The rows come again as changes, and not as reads. So do a window's results, and the records of a topic.
+    Restart,
 }
 
 impl Recopy {

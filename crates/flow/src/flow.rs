@@ -330,7 +330,7 @@ impl Flow {
 }
 
 fn reset(schema: Arc<TableSchema>) -> Event {
-    Event::Reset(Recopy::whole(schema, RecopyCause::Request))
+    Event::Reset(Recopy::whole(schema, RecopyCause::Restart))
 }
 
 fn locate_in_source(pipeline: &Pipeline, table: &TableId, change: &Change) -> String {

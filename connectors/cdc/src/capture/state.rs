@@ -212,10 +212,23 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         self.retired_mut().iter_mut().filter_map(rename).collect()
     }
 
-    /// Whether the sinks have every row of this table, and none of another table named `to`.
+    /// Whether the sinks have had a whole snapshot of this table, and no row of another table named `to`.
     pub fn can_continue(&self, from: &TableId, to: &TableId) -> bool {
         let is_free = self.retired.get(to).is_none_or(|former| former.renamed_to() == Some(from));
-        is_free && self.schema(to).is_err() && self.copies().iter().all(|copy| copy.table != *from)
+        is_free && self.schema(to).is_err() && !self.snapshot.is_first(from)
+    }
+
+    /// Puts `new` in the place of `old`, which is the same table under its former name. The sinks that cannot rename
+    /// theirs get `existing_rows`.
+    pub fn continue_table(&mut self, old: &B::Table, new: B::Table, existing_rows: ExistingRows) -> Result<()> {
+        let is_read_again = self.snapshot.resnapshots().any(|id| *id == old.schema().id);
+        let schema = new.schema().clone();
+        self.retire_table(old);
+        self.add_table(new, existing_rows)?;
+        if is_read_again {
+            self.snapshot.copy_again(schema, Job::whole(Purpose::Request))?;
+        }
+        Ok(())
     }
 
     /// Takes a table from a checkpoint, with the progress of its snapshot if that has not ended. `stored` is the schema

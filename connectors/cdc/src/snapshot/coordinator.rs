@@ -229,6 +229,11 @@ impl Snapshot {
         self.copies.remove(id);
     }
 
+    /// Whether the table's first snapshot is under way.
+    pub(crate) fn is_first(&self, id: &TableId) -> bool {
+        self.copies.get(id).is_some_and(|copy| copy.table.job.purpose == Purpose::First)
+    }
+
     /// The tables that are being read again, or will be after their first snapshot.
     pub(crate) fn resnapshots(&self) -> impl Iterator<Item = &TableId> {
         self.copies.iter().filter(|(_, copy)| copy.is_resnapshot()).map(|(id, _)| id)

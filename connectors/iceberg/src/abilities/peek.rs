@@ -13,7 +13,7 @@ use crate::config::IcebergConfig;
 use crate::format::{WantedField, read_fields};
 use crate::snapshot::deletes::Deletes;
 use crate::snapshot::listing::{self, Listing};
-use crate::table::fills::{self, Misfits};
+use crate::table::fills;
 use crate::table::{Table, schema};
 
 #[async_trait]
@@ -32,7 +32,7 @@ impl SinkPeek for IcebergConfig {
                 return Err(Error::new(Code::UnsupportedTable, message).with_fix("read it with a query engine"));
             };
             columns.push(field.name.clone());
-            fields.push(WantedField { ty: arrow_type(&ty), ..fills::wanted_field(&table, field, Misfits::Fail)? });
+            fields.push(WantedField { ty: arrow_type(&ty), ..fills::wanted_field(&table, field)? });
             types.push(ty);
         }
 

@@ -18,7 +18,7 @@ use crate::config::IcebergConfig;
 use crate::format::{WantedField, read_fields};
 use crate::snapshot::deletes::Deletes;
 use crate::snapshot::listing::{self, Listing};
-use crate::table::fills::{self, Misfits};
+use crate::table::fills;
 use crate::table::values::DateReplacer;
 use crate::table::{Mode, Table, soft_delete};
 
@@ -101,7 +101,7 @@ async fn read_table(table: &Table, schema: &TableSchema, kept: &RowSet, visit: V
 fn wanted_field(table: &Table, name: &str, ty: &ColumnType) -> Result<WantedField> {
     let ty = arrow_type(ty);
     Ok(match table.metadata().current_schema().field_by_name(name) {
-        Some(field) => WantedField { ty, ..fills::wanted_field(table, field, Misfits::Fail)? },
+        Some(field) => WantedField { ty, ..fills::wanted_field(table, field)? },
         None => WantedField::new(NO_FIELD, ty),
     })
 }

@@ -332,7 +332,7 @@ async fn find_lost_file(table: &Table, state: &TableState) -> Result<Option<Stri
         files.extend(
             pending.data_files(table)?.iter().map(|file| (file.file_path().to_owned(), file.file_size_in_bytes())),
         );
-        let removals = pending.removals.iter().chain(&pending.deletions).filter_map(Removals::file);
+        let removals = pending.removals.iter().chain(pending.soft_removals()).filter_map(Removals::file);
         files.extend(removals.map(|file| (file.path.clone(), file.bytes)));
     }
 

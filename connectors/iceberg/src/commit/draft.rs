@@ -6,15 +6,15 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use iceberg::spec::{DataFile, ManifestFile, TableMetadataBuilder};
-use pipeline_api::{Code, Marker, Result, Sweep};
+use pipeline_api::{Code, Marker, Result, Sweep, counted};
 
 use super::owners::Owners;
 use super::part;
 use super::resolver::{ALL_REMOVALS, Candidate, FileSource, Resolver};
-use super::state::{PendingCommit, TableState};
+use super::state::{FoundAgain, PendingCommit, TableState};
 use super::sweep::{self, WrittenKeys};
 use crate::error::OrCode;
-use crate::format::Removals;
+use crate::format::{Removals, RowIdentity};
 use crate::snapshot::deletes::{Deletes, OriginDeletes};
 use crate::snapshot::listing::{self, ListedFile, Listing};
 use crate::snapshot::{Positions, Revision, unite};
@@ -26,6 +26,8 @@ pub struct TableCache {
     pub deletes: Deletes,
     /// The resolver of each origin, by the origin's index.
     resolvers: HashMap<usize, Resolver>,
+    /// The same for [`FoundAgain`], which goes by other fields.
+    finders: HashMap<usize, Resolver>,
     /// The folder for the resolvers' indexes.
     folder: PathBuf,
 }
@@ -98,8 +100,8 @@ impl<'a> OriginCommit<'a> {
     }
 
     fn removes_rows(&self) -> bool {
-        let PendingCommit { removals, deletions, effects, .. } = self.pending;
-        removals.is_some() || deletions.is_some() || self.obsolete_through.is_some() || !effects.cuts.is_empty()
+        let has_removals = self.pending.removals.is_some() || self.pending.soft_removals().next().is_some();
+        has_removals || self.obsolete_through.is_some() || !self.pending.effects.cuts.is_empty()
     }
 
     /// The data files in which this origin's removals may find their rows. Those that go whole need no search.
@@ -125,7 +127,8 @@ impl<'a> OriginCommit<'a> {
 
 impl TableCache {
     pub fn new(folder: PathBuf) -> Self {
-        Self { listing: Listing::default(), deletes: Deletes::default(), resolvers: HashMap::new(), folder }
+        let (resolvers, finders) = Default::default();
+        Self { listing: Listing::default(), deletes: Deletes::default(), resolvers, finders, folder }
     }
 }
 
@@ -160,9 +163,8 @@ pub async fn draft(cache: &mut TableCache, table: &Table, state: &TableState, ma
         deletes.push(OriginDeletes { label: origin.label.clone(), positions });
     }
 
-    for origin in &origins {
-        live.extend_from_slice(&origin.added);
-    }
+    let added = drafter.revision.added.iter();
+    live.extend(added.map(|added| ListedFile::new(&added.file, added.spec_id, 0, &RowIdentity::default())));
     drafter.cache.deletes.write(table, &live, &deletes, &mut drafter.revision).await?;
 
     let edit = drafter.edit_properties(&origins, marker)?;
@@ -216,16 +218,38 @@ impl Drafter<'_> {
         let TableCache { deletes, resolvers, folder, .. } = &mut *self.cache;
         deletes.load(self.table, live).await?;
 
-        let identity = &origin.pending.identity;
-        let resolver = resolvers.entry(origin.index).or_insert_with(|| Resolver::new(identity, folder));
-        if resolver.identity != *identity {
-            *resolver = Resolver::new(identity, folder);
-        }
+        let resolver = Resolver::cached(resolvers.entry(origin.index), &origin.pending.identity, folder);
         let mut deleted = Cow::Borrowed(&deletes.positions);
         if !swept.is_empty() {
             unite(deleted.to_mut(), swept);
         }
-        resolver.resolve(self.table, &origin.candidates(live, &self.owners), &deleted, removals, rows_before).await
+        let candidates = origin.candidates(live, &self.owners);
+        let found = resolver.resolve(self.table, &candidates, &deleted, removals, rows_before).await?;
+        if found.unmatched > 0 {
+            let changes = counted(found.unmatched, "change");
+            tracing::warn!("Iceberg table {} had no equal old row for {changes}", self.table.id);
+        }
+        Ok(found.rows)
+    }
+
+    /// Finds the marked rows that a re-snapshot has read again. `copies` are the files of those that this commit marks.
+    pub async fn resolve_found_again(
+        &mut self,
+        origin: &OriginCommit<'_>,
+        live: &[ListedFile],
+        copies: &[ListedFile],
+    ) -> Result<Positions> {
+        let TableCache { deletes, finders, folder, .. } = &mut *self.cache;
+        let Some(FoundAgain { removals, identity }) = &origin.pending.found_again else {
+            finders.remove(&origin.index);
+            return Ok(Positions::new());
+        };
+        deletes.load(self.table, live).await?;
+
+        let mut candidates = origin.candidates(live, &self.owners);
+        candidates.extend(copies.iter().map(|file| Candidate { file, source: FileSource::Committed }));
+        let finder = Resolver::cached(finders.entry(origin.index), identity, folder);
+        Ok(finder.resolve(self.table, &candidates, &deletes.positions, removals, ALL_REMOVALS).await?.rows)
     }
 
     /// Finds the live rows with this sequence number or a lower one that a sweep takes.

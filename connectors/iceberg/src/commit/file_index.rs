@@ -18,7 +18,7 @@ use crate::format::{RowIdentity, SizedPath, WantedField, read_fields};
 use crate::snapshot::listing::ListedFile;
 use crate::storage::log_name;
 use crate::table::Table;
-use crate::table::fills::{self, Misfits};
+use crate::table::fills;
 
 const ENTRY_BYTES: usize = Digest::BYTES + 4;
 const BLOCK_ENTRIES: usize = 512;
@@ -129,7 +129,7 @@ fn wanted_field(table: &Table, id: i32) -> Result<WantedField> {
     let Some(field) = table.metadata().current_schema().field_by_id(id) else {
         return Err(Error::new(Code::DestinationChanged, format!("field {id} has been dropped")));
     };
-    fills::wanted_field(table, field, Misfits::ReadAsNull)
+    fills::wanted_field(table, field)
 }
 
 fn write_run(file: &mut File, entries: &mut [Entry], first_row: u64) -> std::io::Result<Run> {

@@ -1,7 +1,7 @@
 //! Works out one origin's part of a commit to a table with [soft deletes](crate::table::soft_delete).
 //!
 //! A row is marked by deleting it where it is, and adding a copy of it that has `_deleted`. A marked row goes only when
-//! a new row has its key.
+//! a new row has its key, or when the re-snapshot that has marked it finds it again.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use arrow_array::RecordBatch;
 use arrow_array::cast::AsArray;
 use futures::StreamExt;
 use iceberg::arrow::schema_to_arrow_schema;
-use iceberg::spec::{DataContentType, ManifestFile, SchemaRef};
-use pipeline_api::{Code, Error, Result};
+use iceberg::spec::{DataContentType, DataFile, ManifestFile, SchemaRef};
+use pipeline_api::{Code, Error, Result, now_micros};
 use roaring::RoaringTreemap;
 
 use super::draft::{Drafter, OriginCommit};
@@ -22,7 +22,7 @@ use crate::error::OrCode;
 use crate::format::{ParquetFile, Partition, RowIdentity, SizedPath, WantedField, read_rows};
 use crate::snapshot::listing::ListedFile;
 use crate::snapshot::{Positions, unite};
-use crate::table::fills::{self, Misfits};
+use crate::table::fills;
 use crate::table::{Table, soft_delete};
 
 /// The rows that a commit takes out of their files so far.
@@ -43,7 +43,7 @@ impl Taken {
         let mut fields = Vec::new();
         for field in [schema.field_by_name(soft_delete::DELETED)].into_iter().chain(key) {
             let dropped = || Error::new(Code::DestinationChanged, "its key or its column `_deleted` has been dropped");
-            fields.push(fills::wanted_field(table, field.ok_or_else(dropped)?, Misfits::ReadAsNull)?);
+            fields.push(fills::wanted_field(table, field.ok_or_else(dropped)?)?);
         }
         let sizes = files.map(|file| (file.path.clone(), file.bytes)).collect();
         Ok(Self { all: Positions::new(), marked: Positions::new(), fields, sizes })
@@ -92,6 +92,7 @@ impl Drafter<'_> {
         // With a key, a new row replaces its old one even across a cut. With none, a removal must not take an equal row
         // from the other side of a cut.
         let mut unresolved = Some(0);
+        let mut copies = Vec::new();
         for cut in &effects.cuts {
             let last = if identity.is_key { u64::MAX } else { cut.rows_before };
             if let Some(first) = std::mem::replace(&mut unresolved, last.checked_add(1)) {
@@ -103,7 +104,12 @@ impl Drafter<'_> {
                 taken.add_unmarked(self.table, deleted, true).await?;
             }
             let rows = self.rows_before_cut(origin, manifests, live, cut).await?;
+            let marked_before = std::mem::take(&mut taken.marked);
             taken.add_unmarked(self.table, rows, cut.marks).await?;
+            if let Some(time) = cut.reset_at {
+                copies.extend(self.write_copies(origin, live, &std::mem::take(&mut taken.marked), time).await?);
+            }
+            unite(&mut taken.marked, &marked_before);
         }
         if let Some(first) = unresolved {
             let removed = self.resolve(origin, live, &taken.all, removals, first..=u64::MAX).await?;
@@ -117,18 +123,36 @@ impl Drafter<'_> {
             taken.add_unmarked(self.table, swept, true).await?;
         }
 
+        self.write_copies(origin, live, &taken.marked, now_micros()).await?;
+        unite(&mut taken.all, &self.resolve_found_again(origin, live, &copies).await?);
+        Ok(taken.all)
+    }
+
+    /// Adds a copy of each of these rows to the revision, marked as deleted at `time`. Returns the new files.
+    async fn write_copies(
+        &mut self,
+        origin: &OriginCommit<'_>,
+        live: &[ListedFile],
+        marked: &Positions,
+        time: i64,
+    ) -> Result<Vec<ListedFile>> {
         let mut groups = HashMap::<(&Partition, Vec<i32>), (SchemaRef, Vec<_>)>::new();
         for file in live.iter().chain(&origin.added) {
-            if let Some(rows) = taken.marked.get(&file.path) {
+            if let Some(rows) = marked.get(&file.path) {
                 let schema = fills::schema_of_file(self.table, file.sized_path()).await?;
                 let ids = schema.as_struct().fields().iter().map(|field| field.id).collect();
                 groups.entry((&file.partition, ids)).or_insert((schema, Vec::new())).1.push((file.sized_path(), rows));
             }
         }
+
+        let mut copies = Vec::new();
         for ((partition, _), (schema, rows)) in groups {
-            self.write_marked(origin, partition, &schema, &rows).await?;
+            for file in self.write_marked(origin, partition, &schema, &rows, time).await? {
+                copies.push(ListedFile::new(&file, partition.spec_id, 0, &origin.pending.identity));
+                self.revision.add(partition.spec_id, file);
+            }
         }
-        Ok(taken.all)
+        Ok(copies)
     }
 
     async fn rows_before_cut(
@@ -155,15 +179,16 @@ impl Drafter<'_> {
 
     /// Copies these rows of one partition's files, as deleted ones.
     async fn write_marked(
-        &mut self,
+        &self,
         origin: &OriginCommit<'_>,
         partition: &Partition,
         schema: &SchemaRef,
         rows: &[(SizedPath<'_>, &RoaringTreemap)],
-    ) -> Result<()> {
+        time: i64,
+    ) -> Result<Vec<DataFile>> {
         let table = self.table;
         let arrow_schema = Arc::new(schema_to_arrow_schema(schema).or_code(Code::UnsupportedTable)?);
-        let fields = fills::wanted_fields(table, schema, Misfits::ReadAsNull)?;
+        let fields = fills::wanted_fields(table, schema)?;
         let factory = table.file_factory();
         let new_file =
             || ParquetFile::new(&factory, factory.new_data_path(origin.label.as_deref(), "parquet"), schema.clone());
@@ -173,7 +198,7 @@ impl Drafter<'_> {
         for (path, positions) in rows {
             let mut batches = read_rows(table.io(), *path, fields.clone(), Some(positions)).await?;
             while let Some(mut columns) = batches.next().await.transpose()? {
-                let marks = soft_delete::marks(vec![true; columns[0].len()]);
+                let marks = soft_delete::marks(vec![true; columns[0].len()], time);
                 for ((name, _), values) in soft_delete::COLUMNS.iter().zip(marks) {
                     let (index, field) = (arrow_schema.index_of(name)?, arrow_schema.field_with_name(name)?);
                     columns[index] = arrow_cast::cast(&values, field.data_type())?;
@@ -189,7 +214,6 @@ impl Drafter<'_> {
             }
         }
         closed.extend(file.close(DataContentType::Data, partition.clone()).await?);
-        closed.into_iter().for_each(|file| self.revision.add(partition.spec_id, file));
-        Ok(())
+        Ok(closed)
     }
 }

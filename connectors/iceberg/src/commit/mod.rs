@@ -20,4 +20,4 @@ mod sweep;
 
 pub use committer::{Committer, Outcome, PreparedIn, SharedCommitter};
 pub use mismatch::Mismatch;
-pub use state::{Cut, Effects, KnownRebuild, PendingCommit, TableState};
+pub use state::{Cut, Effects, FoundAgain, KnownRebuild, PendingCommit, TableState};

@@ -18,7 +18,7 @@ use crate::format::{RowIdentity, read_rows, row_groups};
 use crate::snapshot::Positions;
 use crate::snapshot::listing::{ListedFile, Listing};
 use crate::table::Table;
-use crate::table::fills::{self, Misfits};
+use crate::table::fills;
 use crate::table::schema::FieldIds;
 
 /// Finds the rows of `files` that the sweep takes, whether or not they have been deleted.
@@ -45,7 +45,7 @@ pub async fn find_rows(
         let field = field_ids.get(column).and_then(|id| table.metadata().current_schema().field_by_id(*id));
         if let Some(field) = field.filter(|_| !columns.contains(column)) {
             columns.push(*column);
-            fields.push(fills::wanted_field(table, field, Misfits::ReadAsNull)?);
+            fields.push(fills::wanted_field(table, field)?);
         }
     }
 

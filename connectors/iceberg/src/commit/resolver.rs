@@ -5,12 +5,13 @@
 //!
 //! **Crashes.** The indexes are built again.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::ops::{Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 
 use futures::TryStreamExt;
-use pipeline_api::{Code, Error, Result, counted};
+use pipeline_api::{Code, Error, Result};
 use pipeline_tables::{Digest, RemovalMatcher};
 
 use super::file_index::FileIndex;
@@ -27,7 +28,7 @@ pub const ALL_REMOVALS: RangeInclusive<u64> = 0..=u64::MAX;
 static INDEXING: Allowance = Allowance::new(24 << 20);
 
 pub struct Resolver {
-    pub identity: RowIdentity,
+    identity: RowIdentity,
     cache: PathBuf,
     /// The index of each data file that has been searched, by the file's path.
     indexes: HashMap<String, FileIndex>,
@@ -49,6 +50,12 @@ pub enum FileSource {
     Added { rows_before: u64 },
 }
 
+pub struct Resolved {
+    pub rows: Positions,
+    /// See [`RemovalMatcher::unmatched`].
+    pub unmatched: i32,
+}
+
 /// The search for one part of the removals.
 struct Search {
     matcher: RemovalMatcher,
@@ -61,6 +68,15 @@ impl Resolver {
         Self { identity: identity.clone(), cache: cache.to_owned(), indexes: HashMap::new() }
     }
 
+    /// The entry's resolver, or a new one in its place if it has another identity.
+    pub fn cached<'a>(entry: Entry<'a, usize, Self>, identity: &RowIdentity, cache: &Path) -> &'a mut Self {
+        let resolver = entry.or_insert_with(|| Self::new(identity, cache));
+        if resolver.identity != *identity {
+            *resolver = Self::new(identity, cache);
+        }
+        resolver
+    }
+
     /// Finds the rows that `removals` take, among those that are not yet `deleted`. The files that the commit adds must
     /// come last among `candidates`, in the order of their rows. Only the removals within `rows_before` count.
     pub async fn resolve(
@@ -70,7 +86,7 @@ impl Resolver {
         deleted: &Positions,
         removals: &Removals,
         rows_before: RangeInclusive<u64>,
-    ) -> Result<Positions> {
+    ) -> Result<Resolved> {
         let paths: HashSet<&String> = candidates.iter().map(|candidate| &candidate.file.path).collect();
         self.indexes.retain(|path, _| paths.contains(path));
 
@@ -95,11 +111,7 @@ impl Resolver {
             search.check_origins()?;
             unmatched += search.matcher.unmatched();
         }
-
-        if unmatched > 0 {
-            tracing::warn!("Iceberg table {} had no equal old row for {}", table.id, counted(unmatched, "change"));
-        }
-        Ok(taken)
+        Ok(Resolved { rows: taken, unmatched })
     }
 
     async fn build_indexes(&mut self, table: &Table, candidates: &[&Candidate<'_>]) -> Result<()> {

@@ -59,6 +59,9 @@ pub struct OriginState {
     /// rows from old ones in the files that another engine rewrites meanwhile. A merged table has none.
     #[serde(rename = "recopied_keys", default, skip_serializing_if = "Option::is_none")]
     pub resnapshot_keys: Option<Vec<Removals>>,
+    /// A re-snapshot of a table with soft deletes and no key is under way. It has marked the old rows with this time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reset_at: Option<i64>,
     pub pending: Option<PendingCommit>,
 }
 
@@ -80,6 +83,15 @@ pub struct PendingCommit {
     /// The removals whose rows come back marked as deleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deletions: Option<Removals>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub found_again: Option<FoundAgain>,
+    pub identity: RowIdentity,
+}
+
+/// Removes the rows that a re-snapshot has marked as deleted at its start, and has then read.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FoundAgain {
+    pub removals: Removals,
     pub identity: RowIdentity,
 }
 
@@ -119,6 +131,9 @@ pub struct Cut {
     pub sweep: Sweep,
     /// The rows come back marked as deleted.
     pub marks: bool,
+    /// See [`OriginState::reset_at`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reset_at: Option<i64>,
 }
 
 impl PendingCommit {
@@ -132,6 +147,7 @@ impl PendingCommit {
             spec_id: 0,
             removals,
             deletions: None,
+            found_again: None,
             identity: identity.clone(),
         }
     }
@@ -168,10 +184,15 @@ impl PendingCommit {
         self.files.iter().map(|json| parse(json).or_code(Code::StateDamaged)).collect()
     }
 
+    /// The removals that only a table with soft deletes has.
+    pub fn soft_removals(&self) -> impl Iterator<Item = &Removals> {
+        self.deletions.iter().chain(self.found_again.as_ref().map(|found| &found.removals))
+    }
+
     /// About how much memory the commit's own part takes.
     fn memory(&self) -> u64 {
         // Such a commit reads the table's own rows, a row group at a time.
-        let reads_rows = self.deletions.is_some() || self.effects != Effects::default();
+        let reads_rows = self.soft_removals().next().is_some() || self.effects != Effects::default();
         let removals = self.removals.as_ref().and_then(Removals::file).map_or(0, |file| file.bytes);
         let files = self.partitioned_files.as_ref().map_or(0, String::len) as u64;
         3 * removals + 8 * files + if reads_rows { 12 << 20 } else { 0 }
@@ -181,7 +202,7 @@ impl PendingCommit {
         self.files.is_empty()
             && self.partitioned_files.is_none()
             && self.removals.is_none()
-            && self.deletions.is_none()
+            && self.soft_removals().next().is_none()
             && self.effects == Effects::default()
     }
 }
@@ -274,7 +295,7 @@ impl TableState {
 
     /// The removals that are of no more use once the pending commit is done.
     pub fn spent_removals(&self) -> Vec<&RemovalsFile> {
-        let mut spent: Vec<&Removals> = self.pending().filter_map(|pending| pending.deletions.as_ref()).collect();
+        let mut spent: Vec<&Removals> = self.pending().flat_map(PendingCommit::soft_removals).collect();
         for origin in self.origins() {
             match &origin.resnapshot_keys {
                 Some(_) if origin.sweep.is_resnapshotting => {}

@@ -68,7 +68,7 @@ pub async fn find_old_rows(
         {
             return Ok(None);
         }
-        let new_rows = resolver.resolve(table, &candidates, &left_alone, keys, ALL_REMOVALS).await?;
+        let new_rows = resolver.resolve(table, &candidates, &left_alone, keys, ALL_REMOVALS).await?.rows;
         unite(&mut left_alone, &new_rows);
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, ListArray, StructArray, UInt32Array, new_null_array};
 use arrow_schema::{DataType, Field};
-use pipeline_api::{Code, ColumnType, Error, Result, TableId, cast};
+use pipeline_api::{ColumnType, Result, cast};
 
 #[derive(Clone)]
 pub struct WantedField {
@@ -23,10 +23,6 @@ pub struct FormerField {
     pub id: i32,
     pub from: ColumnType,
     pub to: ColumnType,
-    pub table: TableId,
-    pub column: String,
-    /// A value that does not fit is an error. Otherwise it reads as NULL.
-    pub is_strict: bool,
 }
 
 impl WantedField {
@@ -50,21 +46,11 @@ impl WantedField {
         Ok(arrow_select::take::take(&value, &UInt32Array::from(vec![0; rows]), None)?)
     }
 
-    pub(super) fn convert(&self, former: &FormerField, values: &ArrayRef) -> Result<ArrayRef> {
+    /// A value that does not fit becomes NULL. See [`crate::table::unconverted`] for where it is kept.
+    pub fn convert(&self, former: &FormerField, values: &ArrayRef) -> Result<ArrayRef> {
         if let Some(converted) = self.convert_all(former, values) {
             return Ok(converted);
         }
-        let FormerField { from, to, table, column, .. } = former;
-        if former.is_strict {
-            let message =
-                format!("column {column} has changed from {from} to {to}, and a row that it keeps does not fit");
-            let fix = format!(
-                "add the column to the source's `text-columns`; or `pipeline resnapshot FILE {table}` lets such values become NULL"
-            );
-            return Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(table));
-        }
-
-        tracing::warn!("old values in column {column} of Iceberg table {table} do not fit {to}, and become NULL");
         let convert_row =
             |row| self.convert_all(former, &values.slice(row, 1)).unwrap_or_else(|| new_null_array(&self.ty, 1));
         let rows: Vec<ArrayRef> = (0..values.len()).map(convert_row).collect();
@@ -82,6 +68,7 @@ impl WantedField {
 /// `values` are as a file has them, and so an array is a plain list.
 fn convert_exactly(values: &ArrayRef, from: &ColumnType, to: &ColumnType) -> Option<ArrayRef> {
     match (from, to) {
+        _ if from == to => Some(values.clone()),
         (ColumnType::Array(from), ColumnType::Array(to)) => {
             let lists = values.as_list_opt::<i32>()?;
             let items = convert_exactly(lists.values(), from, to)?;

@@ -258,7 +258,7 @@ impl Sink for IcebergSink {
             if planned.contains(id) {
                 self.starter.claims.claim(destination.state.uuid, id).map_err(|error| in_table(error, id))?;
             } else {
-                destination.stop();
+                self.starter.stop(destination).await.map_err(|error| in_table(error, id))?;
             }
         }
 

@@ -42,8 +42,10 @@ impl DataFiles {
     }
 
     pub async fn begin_partition(&mut self, partition: Partition) -> Result<()> {
-        self.begin_closing().await?;
-        self.partition = partition;
+        if partition != self.partition {
+            self.begin_closing().await?;
+            self.partition = partition;
+        }
         Ok(())
     }
 

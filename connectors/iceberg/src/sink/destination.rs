@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pipeline_api::{
-    Backlog, ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, Result, Retention,
-    SinkTable, Sweep, TableId,
+    Backlog, ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, RecopyCause, Result, Retention,
+    SinkTable, Sweep, TableId, now_micros,
 };
 use pipeline_tables::{Digest, SweepState, TableAction};
 use tokio::sync::Mutex;
@@ -111,14 +111,12 @@ impl Destination {
         self.state.add_origin(id)
     }
 
+    pub fn is_planned(&self) -> bool {
+        self.planned.is_some()
+    }
+
     /// Takes the table out of the plan. Its state stays, in case it comes back.
     pub fn stop(&mut self) {
-        if self.planned.as_ref().is_some_and(|planned| planned.rebuild.is_some()) {
-            let id = &self.state.table;
-            tracing::warn!(
-                "Iceberg table {id} has lost its source during a rebuild, so its readers keep the table from before that"
-            );
-        }
         self.planned = None;
         self.origins.clear();
     }
@@ -139,7 +137,10 @@ impl Destination {
         let Some(refill) = self.refill.take_if(|refill| refill.has_ended()) else { return Ok(()) };
         self.is_stored = false;
         match refill.outcome().await {
-            Ok(()) => self.state.rebuild = None,
+            Ok(schema_id) => {
+                self.state.rebuild = None;
+                self.state.schema_id = schema_id.or(self.state.schema_id);
+            }
             Err(error) if self.planned.is_some() => return Err(error),
             Err(error) => tracing::warn!("the rebuild of Iceberg table {} has not ended: {error}", self.state.table),
         }
@@ -192,10 +193,14 @@ impl Destination {
         origin.sweep.has_had_upserts |=
             marks_deletes && !matches!(event, Event::Changes(batch) if !soft_delete::has_delete(batch));
 
+        if matches!(event, Event::RecopyStarted(_) | Event::RecopyEnded(_) | Event::Dropped(_)) {
+            origin.reset_at = None;
+        }
+
         match origin.sweep.apply(event, retention) {
             TableAction::Write { batch, mode } => {
                 tracing::trace!("writing {} changes to Iceberg table {}", batch.len(), batch.schema.id);
-                writer.write(batch, mode).await?;
+                writer.write(batch, mode, origin.reset_at).await?;
             }
             TableAction::MarkOldRows if was_emptied => {}
             TableAction::MarkOldRows => {
@@ -209,14 +214,17 @@ impl Destination {
             }
             TableAction::Truncate(_) if was_emptied && matches!(event, Event::Reset(_)) => {}
             TableAction::Truncate(sweep) | TableAction::Remove(sweep) if marks_deletes => {
-                // Rows that are about to come again have not been deleted. A part is read again when it has lost its rows.
-                let marks = matches!(event, Event::Truncate { .. }) || !sweep.read.is_all();
+                let is_read_again = matches!(event, Event::Reset(recopy) if recopy.cause != RecopyCause::Restart);
+                // A re-snapshot that starts again must still find the rows that it has marked the first time.
+                origin.reset_at = is_read_again.then(|| origin.reset_at.unwrap_or_else(now_micros));
+                // Rows that are about to come again as changes, or under another name, have not been deleted.
+                let marks = is_read_again || matches!(event, Event::Truncate { .. });
                 origin.is_dropped = false;
-                writer.cut(sweep, marks).await?;
+                writer.cut(sweep, marks, origin.reset_at).await?;
             }
             TableAction::Drop if marks_deletes => {
                 origin.is_dropped = true;
-                writer.cut(Sweep::all(), true).await?;
+                writer.cut(Sweep::all(), true, None).await?;
             }
             TableAction::Truncate(sweep) => {
                 writer.discard().await?;

@@ -10,11 +10,13 @@
 
 use pipeline_api::{Code, Column, Error, Rebuild, Result, SinkTable};
 
+use super::repartition;
 use crate::catalog::{Catalog, ddl};
 use crate::commit::{KnownRebuild, Mismatch, TableState};
-use crate::snapshot::write_empty_snapshot;
+use crate::snapshot::{Revision, write_afresh};
 use crate::table::rebuild::StoredRebuild;
 use crate::table::{Mode, Table, alteration, hourly_tags};
+use crate::upkeep::Target;
 
 /// For a table of which the state knows no rebuild.
 pub async fn abandon_unknown(catalog: &dyn Catalog, table: Table) -> Result<Table> {
@@ -31,6 +33,7 @@ pub async fn follow_plan(
     mut table: Table,
     planned: &SinkTable,
     state: &mut TableState,
+    target: &Target,
 ) -> Result<Table> {
     let is_filled_anew = planned.is_renewed || planned.rebuild == Some(Rebuild::Restarted);
     if let Some(emptied_by) = table.rebuild().and_then(|rebuild| rebuild.emptied_by)
@@ -42,9 +45,10 @@ pub async fn follow_plan(
     }
 
     check_masks_reach_marked_rows(&table, planned, state)?;
-    let needs_fills = alteration::needs_fills(&table, planned)?;
+    let retyped = alteration::retyped_partition_fields(&table, planned)?;
+    let needs_files = !retyped.is_empty() || alteration::needs_fills(&table, planned)?;
     match (table.rebuild(), planned.rebuild) {
-        (None, wanted) if wanted.is_some() || needs_fills => {
+        (None, wanted) if wanted.is_some() || needs_files => {
             tracing::info!(
                 "rebuilding Iceberg table {}. Its readers see the old one until the new one is whole",
                 table.id
@@ -52,7 +56,7 @@ pub async fn follow_plan(
             table = ddl::apply(catalog, &table, StoredRebuild::begin(table.stored_metadata(), table.edit())?).await?;
         }
         // The end of its refill ends the rebuild.
-        (Some(rebuild), None) if needs_fills => check_is_whole(rebuild, state, planned)?,
+        (Some(rebuild), None) if needs_files => check_is_whole(rebuild, state, planned)?,
         (Some(rebuild), None) => {
             check_is_whole(rebuild, state, planned)?;
             table = ddl::apply(catalog, &table, rebuild.publish(table.stored_metadata(), table.edit())?).await?;
@@ -66,8 +70,12 @@ pub async fn follow_plan(
         && may_give_up_rows(state, planned)
         && alteration::has_impossible_type_change(&table, planned)?
     {
-        let snapshot = write_empty_snapshot(&table).await?;
+        let snapshot = write_afresh(&table, &Revision::default()).await?;
         table = ddl::apply(catalog, &table, rebuild.empty(snapshot, table.edit())?).await?;
+    }
+    if !retyped.is_empty() && !table.is_emptied() {
+        let edit = repartition::retype(&table, retyped, target).await?;
+        table = ddl::apply(catalog, &table, edit).await?;
     }
 
     state.rebuild = table.rebuild().map(|rebuild| KnownRebuild { emptied_by: rebuild.emptied_by });

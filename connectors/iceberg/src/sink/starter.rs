@@ -63,7 +63,7 @@ impl Starter {
         let to = &planned.schema.id;
         let Some((known, origin)) = tables.get(from).zip(planned.origins.first()) else { return Ok(false) };
         let (state, committer, fits_state) = (known.state.clone(), known.committer.clone(), known.mismatch.is_none());
-        if tables.contains_key(to) || state.is_merged() || state.rebuild.is_some() {
+        if tables.contains_key(to) || state.is_merged() {
             return Ok(false);
         }
 
@@ -131,16 +131,40 @@ impl Starter {
             None => self.new_destination(planned, &table, &marker)?,
         };
 
-        let table = rebuild::follow_plan(catalog, table, planned, &mut destination.state).await?;
+        let target = Target::new(&destination.state, &destination.committer);
+        let table = rebuild::follow_plan(catalog, table, planned, &mut destination.state, &target).await?;
         let table = ddl::alter(catalog, table, planned, &self.settings).await?;
         destination.start(&table, planned, &self.settings, &self.cache).await?;
         // A re-snapshot replaces rows, so fewer are left to convert once it has ended.
         if planned.rebuild.is_none() {
-            destination.refill = Refill::start(Target::new(&destination.state, &destination.committer), &table);
+            destination.refill = Refill::start(Target::new(&destination.state, &destination.committer), &table)?;
         }
         // An earlier run may have left small files in the table.
         self.upkeep.touch(Target::new(&destination.state, &destination.committer));
         Ok(destination)
+    }
+
+    /// Takes a table out of the plan. Its rebuild, if it has one, gets no more rows.
+    pub async fn stop(&self, destination: &mut Destination) -> Result<()> {
+        let was_planned = destination.is_planned();
+        destination.stop();
+        let state = &destination.state;
+        if state.rebuild.is_none() || destination.refill.is_some() || destination.mismatch.is_some() {
+            return Ok(());
+        }
+        let Some(table) = self.catalog.load_same(&state.table, state.uuid).await? else { return Ok(()) };
+
+        // A re-snapshot of a dropped table would find no row, so the branch is whole once it has had the drop.
+        if state.origins().all(|origin| origin.is_dropped) {
+            destination.refill = Refill::start(Target::new(state, &destination.committer), &table)?;
+        } else if let Some(snapshot) = table.metadata().current_snapshot_id().filter(|_| was_planned) {
+            tracing::warn!(
+                "the rebuild of Iceberg table {} gets no more rows, so its readers keep the last whole table. Its later \
+                 changes stay in Iceberg snapshot {snapshot}",
+                table.id
+            );
+        }
+        Ok(())
     }
 
     /// Starts a new state for a table. One that has had commits is accepted only if a re-snapshot is to fill it again.

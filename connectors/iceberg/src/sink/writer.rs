@@ -13,10 +13,11 @@ use arrow_array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow_select::filter::filter_record_batch;
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::spec::{PartitionSpecRef, SchemaRef, Struct};
-use pipeline_api::{ChangeBatch, Code, Marker, Result, SinkTable, Sweep, TableSchema};
+use pipeline_api::{ChangeBatch, Changes, Code, Marker, Result, SinkTable, Sweep, TableSchema};
 use pipeline_tables::{Digest, InsertMode, Removal, identity_columns, new_rows, removed_rows};
 
 use super::data_files::DataFiles;
+use super::found_again::Finder;
 use super::netting::{Netting, Remainder};
 use super::sorter::{Piece, Sorter};
 use crate::commit::{Cut, Effects, PendingCommit};
@@ -24,7 +25,7 @@ use crate::error::OrCode;
 use crate::format::{FileFactory, Partition, Removals, RemovalsWriter, RowIdentity};
 use crate::storage::{discard, discard_on_drop};
 use crate::table::values::{self, DateReplacer};
-use crate::table::{Mode, Partitioner, Table, soft_delete};
+use crate::table::{Mode, Partitioner, Table, schema, soft_delete};
 
 /// What a buffered removal takes while it is netted.
 const REMOVAL_BYTES: usize = 2 * size_of::<Removal<Digest>>();
@@ -47,6 +48,8 @@ pub struct OriginWriter {
     removals: RemovalsWriter,
     /// The removals whose rows come back marked as deleted. Only a table with soft deletes has this.
     deletions: Option<RemovalsWriter>,
+    /// Only a table with soft deletes and no key has this.
+    finder: Option<Finder>,
     pub effects: Effects,
 }
 
@@ -79,7 +82,7 @@ pub struct WriterOptions<'a> {
 impl OriginWriter {
     /// The table must have been given the planned schema.
     pub fn new(planned: &SinkTable, table: &Table, options: WriterOptions) -> Result<Self> {
-        let schema = table.metadata().current_schema().clone();
+        let schema = Arc::new(schema::planned_fields(table.metadata().current_schema(), &planned.schema)?);
         let arrow_schema = Arc::new(schema_to_arrow_schema(&schema).or_code(Code::UnsupportedTable)?);
         let spec = table.metadata().default_partition_spec().clone();
         let partitioner = Partitioner::new(&schema, &spec)?;
@@ -95,6 +98,9 @@ impl OriginWriter {
             seed,
         };
 
+        let marks_deletes = Mode::of(table) == Mode::SoftDelete;
+        let finder = (marks_deletes && !identity.is_key).then(|| Finder::new(planned, table, &schema, seed));
+
         let whole_table = Partition::new(spec.spec_id(), Struct::empty());
         Ok(Self {
             files: DataFiles::new(table.file_factory(), options.label, schema.clone(), whole_table),
@@ -109,7 +115,8 @@ impl OriginWriter {
             dates: DateReplacer::warning_once(),
             buffer: Buffer::default(),
             removals: RemovalsWriter::default(),
-            deletions: (Mode::of(table) == Mode::SoftDelete).then(RemovalsWriter::default),
+            deletions: marks_deletes.then(RemovalsWriter::default),
+            finder,
             effects: Effects::default(),
         })
     }
@@ -141,11 +148,15 @@ impl OriginWriter {
             && self.effects == Effects::default()
     }
 
-    pub async fn write(&mut self, batch: &ChangeBatch, mode: InsertMode) -> Result<()> {
+    /// `reset_at` is the origin's.
+    pub async fn write(&mut self, batch: &ChangeBatch, mode: InsertMode, reset_at: Option<i64>) -> Result<()> {
         let marked = self.marks_deletes().then(|| soft_delete::with_marks(batch, &self.planned_schema)).transpose()?;
         let batch = marked.as_ref().unwrap_or(batch);
         let rows = self.dates.replace(batch)?;
         self.add_removals(batch, &rows, mode)?;
+        if let (Some(finder), Some(reset_at), Changes::Read { .. }) = (&mut self.finder, reset_at, &batch.changes) {
+            finder.add(&rows, reset_at)?;
+        }
         self.flush_full_removals().await?;
 
         let added = new_rows(batch, rows)?;
@@ -188,7 +199,8 @@ impl OriginWriter {
     }
 
     async fn flush_full_removals(&mut self) -> Result<()> {
-        for removals in self.deletions.iter_mut().chain([&mut self.removals]).filter(|removals| removals.is_full()) {
+        let found = self.finder.as_mut().map(|finder| &mut finder.removals);
+        for removals in self.deletions.iter_mut().chain(found).chain([&mut self.removals]).filter(|removals| removals.is_full()) {
             removals.flush(&self.factory).await?;
         }
         Ok(())
@@ -248,10 +260,10 @@ impl OriginWriter {
     }
 
     /// Lets the commit take the rows so far out of a table with soft deletes.
-    pub async fn cut(&mut self, sweep: Sweep, marks: bool) -> Result<()> {
+    pub async fn cut(&mut self, sweep: Sweep, marks: bool, reset_at: Option<i64>) -> Result<()> {
         self.flush().await?;
-        self.effects.cuts.pop_if(|last| last.sweep == sweep && last.marks == marks);
-        self.effects.cuts.push(Cut { rows_before: self.files.rows, sweep, marks });
+        self.effects.cuts.pop_if(|last| last.sweep == sweep && last.marks == marks && last.reset_at == reset_at);
+        self.effects.cuts.push(Cut { rows_before: self.files.rows, sweep, marks, reset_at });
         Ok(())
     }
 
@@ -282,13 +294,17 @@ impl OriginWriter {
         if let Some(deletions) = &mut self.deletions {
             pending.deletions = std::mem::take(deletions).finish(&self.factory).await?;
         }
+        if let Some(finder) = &mut self.finder {
+            pending.found_again = finder.finish(&self.factory).await?;
+        }
         pending.with_data_files(self.files.finish().await?, &self.spec, &self.iceberg_schema)
     }
 }
 
 impl Drop for OriginWriter {
     fn drop(&mut self) {
-        for path in self.deletions.iter().chain([&self.removals]).filter_map(RemovalsWriter::path) {
+        let found = self.finder.as_ref().map(|finder| &finder.removals);
+        for path in self.deletions.iter().chain(found).chain([&self.removals]).filter_map(RemovalsWriter::path) {
             discard_on_drop(&self.factory.io, path);
         }
     }

@@ -15,4 +15,4 @@ mod writer;
 
 pub use merging::worth_merging;
 pub use revision::{AddedFile, Positions, Purpose, Revision, unite};
-pub use writer::{write_empty_snapshot, write_snapshot};
+pub use writer::{write_afresh, write_snapshot};

@@ -46,12 +46,19 @@ pub async fn write_snapshot(
     write_manifest_list(table, id, written.manifests, summary).await
 }
 
-/// Writes a snapshot that has none of its parent's rows. It counts as the first change of the next checkpoint.
-pub async fn write_empty_snapshot(table: &Table) -> Result<Snapshot> {
-    let mut counts = HashMap::from([(CHECKPOINT_SUMMARY.to_owned(), (table.marker()?.checkpoint + 1).to_string())]);
+/// Writes a snapshot that has none of its parent's files, and those that `revision` adds. It counts as the first change of
+/// the next checkpoint.
+pub async fn write_afresh(table: &Table, revision: &Revision) -> Result<Snapshot> {
+    let id = new_snapshot_id();
+    let written = write_manifests(table, id, Vec::new(), &Listing::default(), revision, Purpose::Compaction).await?;
+
+    let mut counts = written.summary.build();
+    counts.remove("changed-partition-count");
     add_totals(&mut counts, None);
-    let summary = Summary { operation: Operation::Overwrite, additional_properties: counts };
-    write_manifest_list(table, new_snapshot_id(), Vec::new(), summary).await
+    counts.insert(CHECKPOINT_SUMMARY.to_owned(), (table.marker()?.checkpoint + 1).to_string());
+
+    let operation = if revision.is_empty() { Operation::Overwrite } else { Operation::Replace };
+    write_manifest_list(table, id, written.manifests, Summary { operation, additional_properties: counts }).await
 }
 
 /// A random number that is not negative.

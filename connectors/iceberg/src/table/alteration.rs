@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use iceberg::spec::{FormatVersion, Schema, TableMetadataBuilder};
+use iceberg::spec::{FormatVersion, NestedField, Schema, TableMetadataBuilder};
 use pipeline_api::{Code, Column, Error, Problem, Result, SinkTable};
 
 use super::fills::{self, Fills};
@@ -10,7 +10,7 @@ use super::loaded::Table;
 use super::rebuild::StoredRebuild;
 use super::schema::{self, FieldIds, MappedSchema, OldRows};
 use super::settings::{Mode, Settings};
-use super::{hourly_tags, partition_spec, properties, rebuild, soft_delete};
+use super::{hourly_tags, partition_spec, properties, rebuild, soft_delete, unconverted};
 use crate::error::OrCode;
 
 /// What must change in a table for it to be as planned.
@@ -27,7 +27,7 @@ pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<O
     let Evolution { current, wanted, fills } = evolve(table, planned)?;
     let spec = partition_spec::from_terms(&planned.partition_keys, &wanted.schema)?;
     check_partition_columns(table, &wanted.schema)?;
-    check_kept_rows_have_key(table, planned, &wanted)?;
+    check_kept_rows_have_key(table, planned, &wanted, &fills)?;
 
     let mut edit = table.edit();
     let mut steps = Vec::new();
@@ -90,10 +90,8 @@ struct Evolution {
 fn evolve(table: &Table, planned: &SinkTable) -> Result<Evolution> {
     let metadata = table.metadata();
     let current = current_schema(table)?;
-    let specs = metadata.partition_specs_iter();
-    let partition_sources = specs.flat_map(|spec| spec.fields()).map(|field| field.source_id).collect();
-    let emptied_by = table.rebuild().and_then(|rebuild| rebuild.emptied_by);
-    let is_emptied = emptied_by.is_some() && emptied_by == metadata.current_snapshot_id();
+    let partition_sources = table.partition_sources();
+    let is_emptied = table.is_emptied();
     let old_rows =
         if is_emptied { OldRows::Absent { partition_sources: &partition_sources } } else { OldRows::Present };
 
@@ -106,6 +104,7 @@ fn evolve(table: &Table, planned: &SinkTable) -> Result<Evolution> {
             field.initial_default = fills::planned_default(planned, column);
         }
     })?;
+    let wanted = unconverted::carry_over(table, planned, wanted)?;
 
     let has_rows = !is_emptied && metadata.current_snapshot().is_some();
     let fills = if has_rows { fills::plan(table, planned, &kept, &wanted)? } else { Fills::new() };
@@ -132,6 +131,24 @@ pub fn needs_fills(table: &Table, planned: &SinkTable) -> Result<bool> {
 
 pub fn has_impossible_type_change(table: &Table, planned: &SinkTable) -> Result<bool> {
     Ok(current_schema(table)?.has_impossible_type_change(&planned.schema))
+}
+
+/// The fields that partition the table and cannot take their column's new type, each as it is and as it is to be. A
+/// partition spec names a field by its id, so that stays.
+pub fn retyped_partition_fields(table: &Table, planned: &SinkTable) -> Result<Vec<(NestedField, NestedField)>> {
+    let current = without_unmasked_fields(table, planned, current_schema(table)?);
+    let sources = table.partition_sources();
+    let mut retyped = Vec::new();
+    for column in planned.schema.columns.iter().filter(|column| fills::keeps_old_values(table, planned, column)) {
+        if let Some(old) = current.field_of(column.id).filter(|field| sources.contains(&field.id))
+            && !schema::can_retype(&fills::column_type(old)?, &column.ty)
+        {
+            let field_type = Box::new(schema::field_type(&column.ty, &mut table.metadata().last_column_id()));
+            let new = NestedField { field_type, initial_default: None, write_default: None, ..old.clone() };
+            retyped.push((old.clone(), new));
+        }
+    }
+    Ok(retyped)
 }
 
 fn current_schema(table: &Table) -> Result<MappedSchema> {
@@ -167,10 +184,12 @@ fn check_partition_columns(table: &Table, schema: &Schema) -> Result<()> {
     Err(Error::new(Code::SchemaChange, message).of_table(&table.id))
 }
 
-/// Fails if the key would get a new field in a table whose old rows stay. No new row could then replace its old one.
-fn check_kept_rows_have_key(table: &Table, planned: &SinkTable, wanted: &MappedSchema) -> Result<()> {
+/// Fails if the key would get a column that the old rows lack, in a table where those stay. No new row could then replace
+/// its old one.
+fn check_kept_rows_have_key(table: &Table, planned: &SinkTable, wanted: &MappedSchema, fills: &Fills) -> Result<()> {
     let metadata = table.metadata();
-    let is_new = |column: &&Column| wanted.field_ids.get(&column.id).is_some_and(|id| *id > metadata.last_column_id());
+    let is_unfilled = |id: &i32| *id > metadata.last_column_id() && !fills.contains_key(id);
+    let is_new = |column: &&Column| wanted.field_ids.get(&column.id).is_some_and(is_unfilled);
     let Some(column) = planned.schema.key_columns().find(is_new) else { return Ok(()) };
     if !planned.keeps_deleted_rows || metadata.current_snapshot().is_none() {
         return Ok(());

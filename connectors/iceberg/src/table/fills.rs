@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::loaded::Table;
 use super::schema::{self, MappedSchema};
-use super::{defaults, hourly_tags};
+use super::{defaults, hourly_tags, unconverted};
 use crate::error::OrCode;
 use crate::format::{FormerField, SizedPath, WantedField, field_ids};
 
@@ -30,23 +30,17 @@ pub type Fills = BTreeMap<i32, Fill>;
 pub enum Fill {
     /// Iceberg's JSON for the one value.
     Default(serde_json::Value),
-    /// The column had this field under its former type. With `may_lose`, a value that does not fit becomes NULL.
-    Converted { from: i32, may_lose: bool },
+    /// The column had this field under its former type.
+    Converted { from: i32 },
 }
 
 /// The fills that a table with rows needs once its schema has gone from `current` to `wanted`.
 pub fn plan(table: &Table, planned: &SinkTable, current: &MappedSchema, wanted: &MappedSchema) -> Result<Fills> {
     let mut fills = table.fills().cloned().unwrap_or_default();
-    for fill in fills.values_mut() {
-        if let Fill::Converted { may_lose, .. } = fill {
-            *may_lose |= planned.is_renewed;
-        }
-    }
-
     for (column, field) in planned.schema.columns.iter().zip(wanted.schema.as_struct().fields()) {
         match current.field_of(column.id) {
             Some(old) if old.id != field.id && keeps_old_values(table, planned, column) => {
-                fills.insert(field.id, Fill::Converted { from: old.id, may_lose: planned.is_renewed });
+                fills.insert(field.id, Fill::Converted { from: old.id });
             }
             None if !has_initial_defaults(table) => {
                 if let Some(literal) = planned_default(planned, column) {
@@ -61,7 +55,7 @@ pub fn plan(table: &Table, planned: &SinkTable, current: &MappedSchema, wanted: 
 }
 
 /// A computed column's former values may be what a new mask is there to hide.
-fn keeps_old_values(table: &Table, planned: &SinkTable, column: &Column) -> bool {
+pub fn keeps_old_values(table: &Table, planned: &SinkTable, column: &Column) -> bool {
     column.id < Column::FIRST_DERIVED_ID || !hourly_tags::has_new_masks(table, planned)
 }
 
@@ -73,33 +67,17 @@ pub fn planned_default(planned: &SinkTable, column: &Column) -> Option<Literal> 
     defaults::to_literal(&column.ty, planned.defaults.get(&column.id)?)
 }
 
-/// What a read does with an old value that does not fit its column's new type.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Misfits {
-    /// It fails, unless the user has given such values up.
-    Fail,
-    /// A commit must be able to end, since no edit of the file takes effect before it has.
-    ReadAsNull,
-}
-
 /// How to read a field of the current schema from any of the table's files.
-pub fn wanted_field(table: &Table, field: &NestedField, misfits: Misfits) -> Result<WantedField> {
+pub fn wanted_field(table: &Table, field: &NestedField) -> Result<WantedField> {
     let mut wanted = WantedField::new(field.id, type_to_arrow_type(&field.field_type).or_code(Code::UnsupportedTable)?);
     let fill_of = |field: &NestedField| table.fills()?.get(&field.id);
 
     let mut oldest = field;
-    while let Some(&Fill::Converted { from, may_lose }) = fill_of(oldest)
+    while let Some(&Fill::Converted { from }) = fill_of(oldest)
         && from < oldest.id
     {
         oldest = former_field(table, from)?;
-        wanted.formers.push(FormerField {
-            id: from,
-            from: column_type(oldest)?,
-            to: column_type(field)?,
-            table: table.id.clone(),
-            column: field.name.clone(),
-            is_strict: misfits == Misfits::Fail && !may_lose,
-        });
+        wanted.formers.push(conversion(oldest, field)?);
     }
 
     let literal = match fill_of(oldest) {
@@ -112,28 +90,39 @@ pub fn wanted_field(table: &Table, field: &NestedField, misfits: Misfits) -> Res
     Ok(wanted)
 }
 
+pub fn conversion(former: &NestedField, field: &NestedField) -> Result<FormerField> {
+    Ok(FormerField { id: former.id, from: column_type(former)?, to: column_type(field)? })
+}
+
 /// How to read each field of a schema.
-pub fn wanted_fields(table: &Table, schema: &Schema, misfits: Misfits) -> Result<Vec<WantedField>> {
-    schema.as_struct().fields().iter().map(|field| wanted_field(table, field, misfits)).collect()
+pub fn wanted_fields(table: &Table, schema: &Schema) -> Result<Vec<WantedField>> {
+    schema.as_struct().fields().iter().map(|field| wanted_field(table, field)).collect()
+}
+
+/// The former field from which a file with the fields `in_file` gets its values of `field`, if those must be converted.
+pub fn former_in_file<'a>(table: &'a Table, field: &NestedField, in_file: &[i32]) -> Result<Option<&'a NestedField>> {
+    if in_file.contains(&field.id) {
+        return Ok(None);
+    }
+    let formers = wanted_field(table, field)?.formers;
+    let former = formers.iter().find(|former| in_file.contains(&former.id)).or(formers.last());
+    former.map(|former| former_field(table, former.id)).transpose()
 }
 
 /// The current schema, but with the former fields that this file has in place of new ones. A copy of its rows under that
-/// schema converts nothing, and so cannot fail.
+/// schema converts nothing, and so loses no value.
 pub async fn schema_of_file(table: &Table, file: SizedPath<'_>) -> Result<SchemaRef> {
     let current = table.metadata().current_schema();
     if table.fills().is_none() {
         return Ok(current.clone());
     }
     let in_file = field_ids(table.io(), file).await?;
+    let unconverted = unconverted::stored(table)?;
     let mut fields = Vec::new();
     for field in current.as_struct().fields() {
-        let formers = wanted_field(table, field, Misfits::Fail)?.formers;
-        fields.push(match formers.iter().find(|former| in_file.contains(&former.id) && !in_file.contains(&field.id)) {
-            Some(former) => Arc::new(NestedField {
-                name: field.name.clone(),
-                required: false,
-                ..former_field(table, former.id)?.clone()
-            }),
+        let former = former_in_file(table, field, &in_file)?.filter(|_| !unconverted.contains_key(&field.id));
+        fields.push(match former {
+            Some(former) => Arc::new(NestedField { name: field.name.clone(), required: false, ..former.clone() }),
             None => field.clone(),
         });
     }
@@ -149,7 +138,7 @@ fn former_field(table: &Table, id: i32) -> Result<&NestedField> {
     field.map(AsRef::as_ref).ok_or_else(removed)
 }
 
-fn column_type(field: &NestedField) -> Result<ColumnType> {
+pub fn column_type(field: &NestedField) -> Result<ColumnType> {
     let unknown =
         || Error::new(Code::UnsupportedTable, format!("column {} has a type that this sink never writes", field.name));
     schema::column_type(&field.field_type).ok_or_else(unknown)

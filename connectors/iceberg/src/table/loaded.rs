@@ -1,5 +1,7 @@
 //! A table as it was when a catalog loaded it.
 
+use std::collections::BTreeSet;
+
 use iceberg::io::FileIO;
 use iceberg::spec::{MAIN_BRANCH, PartitionSpecRef, TableMetadata, TableMetadataBuilder};
 use iceberg::{NamespaceIdent, Runtime, TableIdent};
@@ -74,6 +76,18 @@ impl Table {
     /// Returns `None` unless some of the table's files may have to be written again before readers see them.
     pub fn fills(&self) -> Option<&Fills> {
         Some(&self.rebuild.as_ref()?.fills).filter(|fills| !fills.is_empty())
+    }
+
+    /// Whether the rebuild has given up all rows, and has had no commit since.
+    pub fn is_emptied(&self) -> bool {
+        let emptied_by = self.rebuild().and_then(|rebuild| rebuild.emptied_by);
+        emptied_by.is_some() && emptied_by == self.metadata().current_snapshot_id()
+    }
+
+    /// The ids of the fields by which the table is or has been partitioned.
+    pub fn partition_sources(&self) -> BTreeSet<i32> {
+        let fields = self.metadata().partition_specs_iter().flat_map(|spec| spec.fields());
+        fields.map(|field| field.source_id).collect()
     }
 
     /// The branch that takes the sink's commits.
@@ -177,6 +191,11 @@ impl Table {
     /// Starts a change of the metadata, which a catalog can then commit.
     pub fn edit(&self) -> TableMetadataBuilder {
         self.stored_metadata().clone().into_builder(self.inner.metadata_location().map(str::to_owned))
+    }
+
+    /// The table as it would be after `edit`. It serves to write files that the same commit adds.
+    pub fn after(&self, edit: &TableMetadataBuilder) -> Result<Self> {
+        Self::new(&self.id, edit.clone().build().or_code(Code::SchemaChange)?.metadata, None, &self.storage)
     }
 
     /// Starts a change of the metadata that sets one property.

@@ -7,6 +7,7 @@
 //! - `changelog` turns changes into the appended rows of `sink.mode: changelog`.
 //! - `soft_delete` has the columns of `sink.mode: soft-delete`.
 //! - `fills` says what old rows have in a new field, and `defaults` converts such a value.
+//! - `unconverted` keeps the old values of a column whose new type cannot hold them all.
 //! - `alteration` compares a table with the plan.
 //! - `history` tells whether a table has been rolled back, and which Iceberg snapshot it had at a checkpoint.
 //! - `rebuild` keeps a table's new rows and schema out of its readers' sight, until they are whole.
@@ -27,6 +28,7 @@ pub mod rebuild;
 pub mod schema;
 mod settings;
 pub mod soft_delete;
+pub mod unconverted;
 pub mod values;
 
 pub use loaded::{Table, identifier};

@@ -16,6 +16,8 @@ pub const UNDONE: &str = "pipeline.undone";
 pub const STALE: &str = "pipeline.stale";
 /// The table is being rebuilt. This holds the schema that it is to have, as JSON.
 pub const REBUILD: &str = "pipeline.rebuild";
+/// The id of the column for each field with [unconverted values](super::unconverted), as JSON.
+pub const UNCONVERTED: &str = "pipeline.unconverted";
 /// When orphan files were last deleted, in milliseconds since 1970.
 pub const ORPHANS_DELETED_AT: &str = "pipeline.swept-at";
 /// The digest of the rules that hide columns of the table.

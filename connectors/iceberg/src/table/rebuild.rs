@@ -89,6 +89,12 @@ impl StoredRebuild {
         Self { schema_id, fields, ..self.clone() }.store(edit.add_schema(schema).or_code(Code::SchemaChange)?)
     }
 
+    /// Gives the branch another schema in which each column keeps its field.
+    pub fn change_fields(&self, schema: Schema, edit: TableMetadataBuilder) -> Result<TableMetadataBuilder> {
+        let former = (properties::former_fields(self.schema_id), self.fields.clone());
+        self.change_schema(schema, self.fields.clone(), edit.set_properties([former].into()).or_code(Code::Internal)?)
+    }
+
     /// Ends the rebuild, and shows readers its rows and its schema.
     pub fn publish(&self, stored: &TableMetadata, edit: TableMetadataBuilder) -> Result<TableMetadataBuilder> {
         let former = (properties::former_fields(stored.current_schema_id()), published_fields(stored));

@@ -1,4 +1,5 @@
-//! A table's columns as Iceberg fields. A schema has one field for each column, in the order of the columns.
+//! A table's columns as Iceberg fields. A schema has one field for each column, in the order of the columns. After
+//! those it may have some for [unconverted values](super::unconverted).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -149,7 +150,13 @@ fn assemble(table: &TableSchema, fields: Vec<NestedField>) -> Result<MappedSchem
     Ok(MappedSchema { schema: builder.build().or_code(Code::UnsupportedTable)?, field_ids })
 }
 
-fn can_identify(field: &NestedField) -> bool {
+/// The schema with only the fields of `table`'s columns.
+pub fn planned_fields(schema: &Schema, table: &TableSchema) -> Result<Schema> {
+    let fields = schema.as_struct().fields().iter().take(table.columns.len()).map(|field| (**field).clone());
+    Ok(assemble(table, fields.collect())?.schema)
+}
+
+pub fn can_identify(field: &NestedField) -> bool {
     field.required && field.field_type.is_primitive() && !field.field_type.is_floating_type()
 }
 

@@ -22,9 +22,9 @@ pub fn schema(source: &TableSchema) -> TableSchema {
     schema
 }
 
-/// The values of [`COLUMNS`] for rows that are written now.
-pub fn marks(is_deleted: Vec<bool>) -> [ArrayRef; 2] {
-    let times = TimestampMicrosecondArray::from_value(now_micros(), is_deleted.len());
+/// The values of [`COLUMNS`] for rows that are written at `time`.
+pub fn marks(is_deleted: Vec<bool>, time: i64) -> [ArrayRef; 2] {
+    let times = TimestampMicrosecondArray::from_value(time, is_deleted.len());
     [Arc::new(BooleanArray::from(is_deleted)), Arc::new(times.with_data_type(ColumnType::TimestampTz.arrow()))]
 }
 
@@ -46,7 +46,7 @@ pub fn with_marks(batch: &ChangeBatch, schema: &Arc<TableSchema>) -> Result<Chan
         values = arrow_select::take::take_arrays(&values, &UInt32Array::from(rows), None)?;
     }
 
-    values.extend(marks(is_deleted));
+    values.extend(marks(is_deleted, now_micros()));
     Ok(ChangeBatch { schema: schema.clone(), rows: RecordBatch::try_new(schema.arrow(), values)?, changes })
 }
 

@@ -23,7 +23,7 @@ use crate::snapshot::deletes::{self, Deletes, OriginDeletes};
 use crate::snapshot::listing::{self, ListedFile};
 use crate::snapshot::{AddedFile, Positions, Purpose, Revision, worth_merging};
 use crate::storage::discard;
-use crate::table::fills::{self, Misfits};
+use crate::table::fills;
 use crate::table::{Settings, Table};
 
 /// Delete files with up to this many rows in all are merged for any reason.
@@ -31,7 +31,7 @@ const CHEAP_DELETES: u64 = 200_000;
 const MOST_ATTEMPTS: usize = 5;
 
 /// A large rewrite takes all of this, and so runs alone.
-static COPYING: Allowance = Allowance::new(16 << 20);
+pub static COPYING: Allowance = Allowance::new(16 << 20);
 
 /// Rows to delete, by the label of their origin.
 type PositionsByLabel = HashMap<Option<String>, Positions>;
@@ -108,15 +108,14 @@ async fn copy_rows(table: &Table, rewrite: &Rewrite) -> Result<Option<DataFile>>
     let with_lineage = schema_with_lineage(table.metadata())?;
     let schema = with_lineage.as_ref().unwrap_or(table.metadata().current_schema());
     let arrow_schema = Arc::new(schema_to_arrow_schema(schema).or_code(Code::UnsupportedTable)?);
-    let fields = fills::wanted_fields(table, schema, Misfits::Fail)?;
+    let fields = fills::wanted_fields(table, schema)?;
 
     let factory = table.file_factory();
     let path = factory.new_data_path(rewrite.group.label.as_deref(), "parquet");
     let mut writer = ParquetFile::new(&factory, path, schema.clone());
-    for Input { file, deleted } in &rewrite.inputs {
-        let mut kept = RoaringTreemap::new();
-        kept.insert_range(0..file.rows);
-        kept -= deleted;
+    for input in &rewrite.inputs {
+        let Input { file, .. } = input;
+        let kept = input.kept_rows();
         if kept.is_empty() {
             continue;
         }

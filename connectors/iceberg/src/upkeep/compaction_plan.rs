@@ -65,6 +65,23 @@ pub struct Input {
     pub deleted: RoaringTreemap,
 }
 
+impl Input {
+    pub fn new(file: ListedFile, deleted: &Positions) -> Self {
+        Self { deleted: deleted.get(&file.path).cloned().unwrap_or_default(), file }
+    }
+
+    pub fn kept_rows(&self) -> RoaringTreemap {
+        let mut rows = RoaringTreemap::new();
+        rows.insert_range(0..self.file.rows);
+        rows - &self.deleted
+    }
+
+    /// About how much memory it takes to copy the file.
+    pub fn memory(&self) -> u64 {
+        (2 << 20) + 4 * self.file.bytes
+    }
+}
+
 /// What the choice depends on.
 pub struct Planner<'a> {
     pub table: &'a Table,

@@ -18,6 +18,8 @@ mod target;
 mod unused_files;
 mod worker;
 
-pub use refill::Refill;
+pub use compact::COPYING;
+pub use compaction_plan::{Group, Input};
+pub use refill::{Refill, mixed_file};
 pub use target::Target;
 pub use worker::{Notifier, Upkeep};

@@ -219,19 +219,16 @@ impl StatementContext<'_> {
             .filter(|to| is_plain && config.captures(to) && self.capture.can_continue(&old.schema.id, to));
 
         let is_continued = continued.is_some();
-        self.capture.retire_table(&Table {
-            migration: None,
-            renamed_to: new_name.clone(),
-            is_continued,
-            ..old.clone()
-        });
+        let retired = Table { migration: None, renamed_to: new_name.clone(), is_continued, ..old.clone() };
         if let Some(to) = continued {
             // The statement itself must not count as one that has replaced the table.
             let mut table = Table { since: self.origin.position, ..evolve::renamed(old, to) };
             table.apply_exclusions(&config.capture);
             let existing_rows =
                 if config.startup.takes_snapshot() { ExistingRows::Snapshot } else { ExistingRows::Skip };
-            self.capture.add_table(table, existing_rows)?;
+            self.capture.continue_table(&retired, table, existing_rows)?;
+        } else {
+            self.capture.retire_table(&retired);
         }
         if let Some(to) = new_name
             && config.capture.selects(&to)

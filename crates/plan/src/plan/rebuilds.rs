@@ -73,6 +73,7 @@ impl Plan {
     ) {
         // A target that has left the plan keeps its entry. If it comes back, its rebuild is still not whole.
         let mut rebuilds = previous.rebuilds.clone();
+        rebuilds.extend(self.renamed_rebuilds(previous));
         let recounted = self.results_of(pipeline, unfinished);
         for (id, target) in &self.topology.targets {
             let is_recounted = target.origins.iter().any(|origin| recounted.contains(origin));

@@ -73,8 +73,7 @@ impl Plan {
         let old_schema = TableSchema { id: to.clone(), ..(**previous.targets.get(from)?).clone() };
         let is_free = !self.topology.targets.contains_key(from);
         let is_whole = !previous.merged.contains(from)
-            && !self.history.merged.contains(to)
-            && !previous.rebuilds.contains_key(from);
+            && !self.history.merged.contains(to);
 
         let is_same = is_made_alike && old_schema == **self.history.targets.get(to)?;
         (is_same && is_free && is_whole).then(|| (from.clone(), to.clone()))
@@ -93,6 +92,12 @@ impl Plan {
     pub fn renamed_everywhere(&self) -> impl Iterator<Item = (&TableId, &Target)> {
         let ids = self.renames.iter().filter(|(_, renamed)| !renamed.is_read).map(|(id, _)| id);
         ids.map(|id| (id, &self.topology.targets[id]))
+    }
+
+    /// The rebuilds that go on under a new name, each with its entry for [`History::rebuilds`].
+    pub(super) fn renamed_rebuilds(&self, previous: &History) -> Vec<(TableId, i64)> {
+        let rebuild = |(to, renamed): (&TableId, &RenamedTarget)| Some((to.clone(), *previous.rebuilds.get(&renamed.from)?));
+        self.renames.iter().filter_map(rebuild).collect()
     }
 
     /// Whether a sink that renames this target gets a re-snapshot of it too.

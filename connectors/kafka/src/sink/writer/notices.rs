@@ -20,7 +20,10 @@ impl KafkaSink {
                 Some(Kind::TruncateRecord { time: now_micros() })
             }
             Event::RecopyStarted(recopy) | Event::Reset(recopy) => {
-                let goal = if recopy.cause == RecopyCause::Request { Goal::EveryRow } else { Goal::Differences };
+                let goal = match recopy.cause {
+                    RecopyCause::Request | RecopyCause::Restart => Goal::EveryRow,
+                    RecopyCause::Backfill | RecopyCause::Repair => Goal::Differences,
+                };
                 self.repair(&table, origin, goal, &recopy.rows, now_micros()).await?
             }
             Event::RecopyEnded(_) if is_queued => Some(Kind::End),
