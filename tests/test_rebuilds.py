@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -205,6 +206,29 @@ def test_a_half_filled_branch_is_not_shown_when_another_table_is_routed_there(db
     assert ("so the new table would lack some" in pipeline.refusal(), pipeline.iceberg_rows("t")) == (True, before)
     pipeline.resnapshot(f"{db.name}.second")
     pipeline.catch_up()
+
+
+def drop_during_rebuild(db, pipeline):
+    """Returns the log of the run that follows the drop."""
+    pipeline.catch_up()
+    db.execute(MIGRATIONS["type"], "CREATE TABLE other (id int PRIMARY KEY)")
+    stop_in_rebuild(pipeline)
+    db.execute("INSERT INTO t VALUES (0, 'last')", "DROP TABLE t")
+    return pipeline.catch_up().log
+
+
+def test_the_last_changes_of_a_table_that_is_dropped_during_its_rebuild_can_be_read(db, pipeline):
+    before = db.rows("t")
+    [snapshot] = re.findall(r"changes stay in Iceberg snapshot (\d+)", drop_during_rebuild(db, pipeline))
+    assert pipeline.iceberg_rows("t") == before
+    assert {"id": 0, "v": "last"} in pipeline.iceberg("t").scan(snapshot_id=int(snapshot)).to_arrow().to_pylist()
+
+
+def test_a_drop_that_marks_every_row_ends_the_rebuild(db, pipeline):
+    pipeline.sinks[0] |= {"sink.mode": "soft-delete", "include.schema.changes": ["all"]}
+    drop_during_rebuild(db, pipeline)
+    rows = {row["id"]: (row["v"], row["_deleted"]) for row in pipeline.iceberg_rows("t")}
+    assert rows == {0: ("last", True)} | {n: (str(n % 3), True) for n in range(1, 1501)}
 
 
 KEEPS_DELETED_ROWS = {"filter": "__data_event_type__ <> '-D'"}

@@ -151,6 +151,33 @@ def test_kept_lists_are_converted_and_a_number_is_not_taken_for_a_time(db, new_p
     assert (row["at"], row["at_unconverted"]) == (None, 1700000000)
 
 
+@pytest.mark.parametrize("rows", [6, heavy(300_000)])
+def test_with_no_key_a_resnapshot_marks_just_the_rows_that_it_does_not_find(db, new_pipeline, rows):
+    db.execute("CREATE TABLE t (a int, v int, note text)", db.fill("t", "n / 2, 0, repeat('x', 100)", rows))
+    db.log_whole_old_rows("t")
+    pipeline = soft(db, new_pipeline)
+    pipeline.catch_up()
+    db.execute("DELETE FROM t WHERE a = 0")
+    pipeline.catch_up()
+
+    def marked():
+        table = pipeline.iceberg("t").scan("_deleted = true").to_arrow()
+        return sorted(zip(table["a"].to_pylist(), table["v"].to_pylist(), strict=True))
+
+    # One of two equal rows goes, and a row comes that equals a marked one.
+    db.execute("DELETE FROM t WHERE ctid = (SELECT max(ctid) FROM t WHERE a = 1)")
+    db.execute("INSERT INTO t VALUES (0, 0, repeat('x', 100))")
+    pipeline.resnapshot("--skip-log")
+    crash_at(pipeline, "stored", 2)
+    pipeline.catch_up()
+    assert marked() == [(0, 0), (1, 0)]
+
+    db.execute("ALTER TABLE t ALTER v TYPE text USING v + 5, ADD w float DEFAULT random()", "DELETE FROM t WHERE a = 2")
+    pipeline.catch_up()
+    assert [a for a, _ in marked()] == [0, 1, 2, 2]
+    assert f"{rows - 3:,} rows, equal" in pipeline.command("verify").stdout
+
+
 def test_a_new_key_marks_no_live_row(db, new_pipeline):
     db.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
     pipeline = soft(db, new_pipeline)

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pipeline_api::{
-    Backlog, ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, RecopyCause, Result, Retention,
-    SinkTable, Sweep, TableId, now_micros,
+    Backlog, ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, RecopyCause, Result,
+    Retention, SinkTable, Sweep, TableId, now_micros,
 };
 use pipeline_tables::{Digest, SweepState, TableAction};
 use tokio::sync::Mutex;

@@ -200,7 +200,9 @@ impl OriginWriter {
 
     async fn flush_full_removals(&mut self) -> Result<()> {
         let found = self.finder.as_mut().map(|finder| &mut finder.removals);
-        for removals in self.deletions.iter_mut().chain(found).chain([&mut self.removals]).filter(|removals| removals.is_full()) {
+        for removals in
+            self.deletions.iter_mut().chain(found).chain([&mut self.removals]).filter(|removals| removals.is_full())
+        {
             removals.flush(&self.factory).await?;
         }
         Ok(())
