@@ -159,6 +159,12 @@ impl MaskedTable {
         self.passed_names.is_subset(&names) && (least..=least + self.excluded_names.len()).contains(&names.len())
     }
 
+    /// Whether the table lacks the name of a hidden column, which may therefore have another one there.
+    pub fn has_hidden_name_not_in(&self, table: &TableSchema) -> bool {
+        let names = lowercase_names(table);
+        self.hidden_columns.values().any(|name| !names.contains(&name.to_lowercase()))
+    }
+
     /// Whether the table has all the columns that this one passes on, or only columns that this one has.
     pub fn resembles(&self, table: &TableSchema) -> bool {
         let names = lowercase_names(table);

@@ -305,7 +305,10 @@ impl Screening<'_> {
         // A table that has gained a partition may still show its columns by the names that they had before.
         let has_its_partition =
             has_its_rows && candidate.identities.first().is_some_and(|own| !masked.identities.contains(own));
+        // No rule has followed the columns of a table that is held back, so any new name may be a hidden column's.
+        let is_unfollowed = self.was_held_back(candidate.id()) || masked.has_hidden_name_not_in(candidate.table);
         let may_be_renamed = has_its_partition
+            || (has_its_rows && is_unfollowed)
             || ((self.is_gone(&masked.id) || has_taken_name || has_its_rows)
                 && masked.matches_but_for_hidden_names(candidate.table));
 
