@@ -357,7 +357,10 @@ def test_old_rows_follow_when_another_column_takes_the_name_that_a_rule_reads(
 
 
 @on_both
-def test_a_column_that_came_and_was_renamed_while_its_table_had_another_name_is_left_out(db, new_pipeline, kafka):
+@pytest.mark.parametrize("is_followed", [False, True], ids=["at once", "step by step"])
+def test_a_column_that_came_and_was_renamed_while_its_table_had_another_name_is_left_out(
+    db, new_pipeline, kafka, is_followed
+):
     pipeline = masking(db, new_pipeline, partitions=())
     db.execute("ALTER TABLE customers RENAME TO clients")
     run_to_the_present(pipeline)
@@ -367,8 +370,19 @@ def test_a_column_that_came_and_was_renamed_while_its_table_had_another_name_is_
             "ALTER TABLE clients ADD email varchar(64)",
             f"UPDATE clients SET email = {former}_email",
         )
+    if is_followed:
+        run_to_the_present(pipeline)
     db.execute("ALTER TABLE clients RENAME TO customers")
     assert_ends_holding_back(pipeline, "customers")
+    assert leaks(pipeline, kafka) == []
+
+
+@on_both
+def test_a_renamed_table_stays_held_back_when_it_gains_a_column_and_its_masked_one_is_renamed(db, new_pipeline, kafka):
+    pipeline = masking(db, new_pipeline, partitions=())
+    db.execute("ALTER TABLE customers RENAME TO clients", "ALTER TABLE clients ADD remark text")
+    db.execute("ALTER TABLE clients RENAME COLUMN email TO contact")
+    assert_ends_holding_back(pipeline, "clients")
     assert leaks(pipeline, kafka) == []
 
 

@@ -5,7 +5,7 @@ from pyiceberg.exceptions import NoSuchTableError
 
 from support.kafka import current_rows, read_topic
 from support.kinds import heavy, on
-from support.pipeline import crash_at, in_order
+from support.pipeline import REBUILD_BRANCH, crash_at, in_order, stop_in_rebuild
 
 RENAME = ["INSERT INTO t VALUES (11, 0)", "ALTER TABLE t RENAME TO u", "UPDATE u SET v = 1 WHERE id = 1"]
 
@@ -114,6 +114,48 @@ def test_a_rename_and_back_keeps_the_deleted_rows_under_the_present_name(db, new
         db.execute(statement)
         pipeline.catch_up()
     assert (pipeline.iceberg("t").metadata.table_uuid, len(pipeline.iceberg_rows("t"))) == (uuid, 10)
+
+
+@pytest.mark.parametrize(
+    ("db", "key", "mode"),
+    [("postgres", "PRIMARY KEY", "upsert"), ("mysql", "PRIMARY KEY", "soft-delete"), heavy("postgres", "", "soft-delete")],
+    indirect=["db"],
+)
+def test_a_rebuild_goes_on_under_the_new_name(db, new_pipeline, key, mode):
+    db.execute(f"CREATE TABLE t (id int {key}, v int)", db.fill("t", "n, n", 1000))
+    db.log_whole_old_rows("t")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.sinks[0]["sink.mode"] = mode
+    uuid = started(pipeline)
+    db.execute(db.retype("t", "v", "text"), "DELETE FROM t WHERE id = 1")
+    if key:
+        stop_in_rebuild(pipeline)
+    else:
+        crash_at(pipeline, "schema-changed", 2)
+
+    db.execute("DELETE FROM t WHERE id = 2", "ALTER TABLE t RENAME TO u", "UPDATE u SET v = 'new' WHERE id = 3")
+    pipeline.catch_up()
+
+    table = pipeline.iceberg("u")
+    assert (table.metadata.table_uuid, REBUILD_BRANCH in table.refs()) == (uuid, False)
+    assert "998 rows, equal" in pipeline.command("verify").stdout
+    marked = sorted(row["v"] for row in pipeline.iceberg_rows("u") if row.get("_deleted"))
+    assert marked[:2] == (["1", "2"] if mode == "soft-delete" else [])
+
+
+@on("postgres", "mysql")
+def test_a_table_that_one_migration_alters_and_renames_keeps_its_deleted_rows(db, new_pipeline, kafka):
+    create(db)
+    pipeline = new_pipeline(db, "kafka", "iceberg")
+    pipeline.sinks[1]["sink.mode"] = "soft-delete"
+    uuid = started(pipeline)
+    db.execute("DELETE FROM t WHERE id = 1", "ALTER TABLE t DROP v, ADD w int DEFAULT 3", "ALTER TABLE t RENAME TO u")
+    db.execute(db.retype("u", "w", "text"))
+    pipeline.catch_up()
+
+    assert pipeline.iceberg("u").metadata.table_uuid == uuid
+    assert [row["id"] for row in pipeline.iceberg_rows("u") if row["_deleted"]] == [1]
+    assert pipeline.command("verify").returncode == 0
 
 
 def test_a_log_that_is_skipped_in_the_middle_of_a_rename_is_made_up_for(db, new_pipeline):

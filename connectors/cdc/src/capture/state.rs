@@ -19,7 +19,7 @@ use super::position::LogPosition;
 use super::table::{CapturedTable, RowBuffer};
 use super::transaction::TransactionTracker;
 use crate::options::CaptureOptions;
-use crate::snapshot::{KeyOrder, Progress, Settings, SinkRows, Snapshot};
+use crate::snapshot::{Job, KeyOrder, Progress, Purpose, Settings, SinkRows, Snapshot};
 use crate::type_mapping::TypeMapping;
 
 /// What becomes of the rows that a table has when it is added.
@@ -27,6 +27,8 @@ use crate::type_mapping::TypeMapping;
 pub enum ExistingRows {
     /// A snapshot reads them.
     Snapshot,
+    /// The table has been renamed during a re-snapshot, which a sink that renames its own still needs.
+    Resnapshot,
     /// They are not read, so only logged changes are emitted.
     Skip,
 }
@@ -218,17 +220,19 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
         is_free && self.schema(to).is_err() && !self.snapshot.is_first(from)
     }
 
-    /// Puts `new` in the place of `old`, which is the same table under its former name. The sinks that cannot rename
-    /// theirs get `existing_rows`.
-    pub fn continue_table(&mut self, old: &B::Table, new: B::Table, existing_rows: ExistingRows) -> Result<()> {
-        let is_read_again = self.snapshot.resnapshots().any(|id| *id == old.schema().id);
-        let schema = new.schema().clone();
-        self.retire_table(old);
-        self.add_table(new, existing_rows)?;
-        if is_read_again {
-            self.snapshot.copy_again(schema, Job::whole(Purpose::Request))?;
+    /// A table's schema under a new name. If it has had that name before, the rules for that name have not followed the
+    /// columns that it has gained since.
+    pub fn renamed_schema(&self, schema: &TableSchema, to: &TableId) -> Arc<TableSchema> {
+        let renamed = TableSchema { id: to.clone(), ..schema.clone() };
+        match self.retired.get(to) {
+            Some(former) => renamed.with_untraced_additions(former.schema()),
+            None => Arc::new(renamed),
         }
-        Ok(())
+    }
+
+    /// Whether a re-snapshot of this table is under way or waits.
+    pub fn is_read_again(&self, id: &TableId) -> bool {
+        self.snapshot.resnapshots().any(|own| own == id)
     }
 
     /// Takes a table from a checkpoint, with the progress of its snapshot if that has not ended. `stored` is the schema
@@ -260,8 +264,11 @@ impl<P: LogPosition, B: RowBuffer<TableKey = P::TableKey>> Capture<P, B> {
             Some(_) => SinkRows::Present,
             None => SinkRows::Absent,
         };
-        if existing_rows == ExistingRows::Snapshot {
-            self.snapshot.start(table.schema().clone(), sink_rows)?;
+        let schema = table.schema().clone();
+        match existing_rows {
+            ExistingRows::Snapshot => self.snapshot.start(schema, sink_rows)?,
+            ExistingRows::Resnapshot => self.snapshot.copy_again(schema, Job::whole(Purpose::Request))?,
+            ExistingRows::Skip => {}
         }
         self.insert_table(table);
         Ok(())

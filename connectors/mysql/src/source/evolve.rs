@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Column, ExcludedColumn, Result, RowSet, TableId, TableSchema};
+use pipeline_api::{Column, ExcludedColumn, Result, RowSet, TableSchema};
 use pipeline_cdc::{Purpose, excluded_key_column};
 
 use super::conversions::keeps_values;
@@ -186,8 +186,7 @@ pub fn migrated(old: &Table, statements: &[Vec<Alteration>]) -> Table {
 }
 
 /// The same table under a new name. It is not read until the catalog has confirmed that name.
-pub fn renamed(old: &Table, to: &TableId) -> Table {
-    let schema = Arc::new(TableSchema { id: to.clone(), ..(*old.schema).clone() });
+pub fn renamed(old: &Table, schema: Arc<TableSchema>) -> Table {
     Table {
         schema,
         successor: old.identity(),

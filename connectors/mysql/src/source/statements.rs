@@ -219,16 +219,25 @@ impl StatementContext<'_> {
             .filter(|to| is_plain && config.captures(to) && self.capture.can_continue(&old.schema.id, to));
 
         let is_continued = continued.is_some();
-        let retired = Table { migration: None, renamed_to: new_name.clone(), is_continued, ..old.clone() };
+        let existing_rows = if self.capture.is_read_again(&old.schema.id) {
+            ExistingRows::Resnapshot
+        } else if config.startup.takes_snapshot() {
+            ExistingRows::Snapshot
+        } else {
+            ExistingRows::Skip
+        };
+        self.capture.retire_table(&Table {
+            migration: None,
+            renamed_to: new_name.clone(),
+            is_continued,
+            ..old.clone()
+        });
         if let Some(to) = continued {
             // The statement itself must not count as one that has replaced the table.
-            let mut table = Table { since: self.origin.position, ..evolve::renamed(old, to) };
+            let schema = self.capture.renamed_schema(&old.schema, to);
+            let mut table = Table { since: self.origin.position, ..evolve::renamed(old, schema) };
             table.apply_exclusions(&config.capture);
-            let existing_rows =
-                if config.startup.takes_snapshot() { ExistingRows::Snapshot } else { ExistingRows::Skip };
-            self.capture.continue_table(&retired, table, existing_rows)?;
-        } else {
-            self.capture.retire_table(&retired);
+            self.capture.add_table(table, existing_rows)?;
         }
         if let Some(to) = new_name
             && config.capture.selects(&to)

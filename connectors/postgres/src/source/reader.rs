@@ -154,7 +154,7 @@ impl WalReader {
         }
 
         if let Some(scan) = self.pending_scan.take_if(|scan| scan.mark <= position)
-            && self.handler.tracker.review(&scan, capture, output).await? == Review::Outdated
+            && self.handler.tracker.review(&scan, capture, output).await? == Review::Incomplete
         {
             self.handler.altered.notify_one();
             if self.start_mark.is_some() {

@@ -6,12 +6,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pipeline_api::{Event, Output, Result, TableId, TableSchema};
+use pipeline_api::{Event, Output, Result, TableId};
 use pipeline_cdc::{ExistingRows, KeyOrder, Purpose};
 
 use super::capture::Capture;
 use super::changes::BufferedChanges;
-use crate::catalog::{self, CatalogTable, Table};
+use crate::catalog::{self, CatalogTable, Excluded, Table};
 use crate::client::Session;
 use crate::config::{PostgresConfig, Startup};
 use crate::evolve::{self, Evolved, PartitionChanges, RowProbe};
@@ -43,8 +43,8 @@ pub struct CatalogScan {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Review {
     Applied,
-    /// Its tables have been altered again since, so nothing was changed.
-    Outdated,
+    /// It takes another scan. Its tables have been altered again since, or one has been both renamed and altered.
+    Incomplete,
 }
 
 impl TableTracker {
@@ -124,7 +124,7 @@ impl TableTracker {
         // A table that the scan lacks may be in the catalog all the same, and held back.
         let is_altered_again = |id| find(&scan.tables, id).is_some_and(|scanned| Some(scanned) != find(&current, id));
         if different.iter().any(is_altered_again) {
-            return Ok(Review::Outdated);
+            return Ok(Review::Incomplete);
         }
 
         // All go before any comes back, because two tables may have swapped their names.
@@ -132,20 +132,26 @@ impl TableTracker {
         let mut continued = HashMap::new();
         for old in different.iter().filter_map(|id| known.get(id)) {
             if find(&scan.tables, &old.schema.id).is_none() {
-                let renamed = scan.tables.iter().find_map(|found| only_renamed(old, found));
+                let renamed = scan.tables.iter().find_map(|found| renamed(old, found, capture));
                 let renamed = renamed.filter(|table| !known.contains_key(&table.schema.id));
                 let renamed = renamed.filter(|table| capture.can_continue(&old.schema.id, &table.schema.id));
+                let is_read_again = capture.is_read_again(&old.schema.id);
+                let existing_rows = if is_read_again { ExistingRows::Resnapshot } else { ExistingRows::Snapshot };
                 self.retire(old, renamed.as_ref(), capture, output).await?;
-                continued.extend(renamed.map(|table| (table.schema.id.clone(), table)));
+                continued.extend(renamed.map(|table| (table.schema.id.clone(), (table, existing_rows))));
             } else if let Some(buffer) = capture.remove_buffer(&old.oid) {
                 logged_transactions.insert(old.oid, buffer.transactions_since_new_leaf);
             }
         }
 
+        let mut review = Review::Applied;
         for found in scan.tables.iter().filter(|found| different.contains(found.id())) {
-            if let Some(table) = continued.remove(found.id()) {
+            if let Some((table, existing_rows)) = continued.remove(found.id()) {
                 tracing::info!("capturing renamed table {}", found.id());
-                capture.add_table(table, ExistingRows::Snapshot)?;
+                if evolve::from_catalog(&table, found, None).table != table {
+                    review = Review::Incomplete;
+                }
+                capture.add_table(table, existing_rows)?;
                 continue;
             }
             let Some(old) = known.get(found.id()) else {
@@ -156,7 +162,7 @@ impl TableTracker {
             let logged = logged_transactions.remove(&old.oid).unwrap_or_default();
             self.follow_catalog(old, found, &logged, capture, output).await?;
         }
-        Ok(Review::Applied)
+        Ok(review)
     }
 
     /// Makes a table what the catalog shows. See [`RowProbe`] for `logged`.
@@ -212,14 +218,15 @@ impl TableTracker {
     }
 }
 
-/// `old` under the name of `found`, if that is the same table and nothing else of it has changed.
-fn only_renamed(old: &Table, found: &CatalogTable) -> Option<Table> {
-    if found.table.oid != old.oid {
+/// `old` under the name of `found`, if that is the same table. Its other changes follow as if they had come later, so the
+/// new name must exclude no further column.
+fn renamed(old: &Table, found: &CatalogTable, capture: &Capture) -> Option<Table> {
+    let is_same_table = found.table.oid == old.oid;
+    let was_excluded = |now: &Excluded| old.excluded.iter().any(|before| before.column.name == now.column.name);
+    if !is_same_table || !found.table.excluded.iter().all(was_excluded) {
         return None;
     }
-    let table =
-        Table { schema: Arc::new(TableSchema { id: found.id().clone(), ..(*old.schema).clone() }), ..old.clone() };
-    (evolve::from_catalog(&table, found, None).table == table).then_some(table)
+    Some(Table { schema: capture.renamed_schema(&old.schema, found.id()), ..old.clone() })
 }
 
 fn find<'a>(tables: &'a [CatalogTable], id: &TableId) -> Option<&'a Table> {

@@ -72,8 +72,7 @@ impl Plan {
             && table.is_append_only == pipeline.source.table_properties(&rename.from).is_append_only;
         let old_schema = TableSchema { id: to.clone(), ..(**previous.targets.get(from)?).clone() };
         let is_free = !self.topology.targets.contains_key(from);
-        let is_whole = !previous.merged.contains(from)
-            && !self.history.merged.contains(to);
+        let is_whole = !previous.merged.contains(from) && !self.history.merged.contains(to);
 
         let is_same = is_made_alike && old_schema == **self.history.targets.get(to)?;
         (is_same && is_free && is_whole).then(|| (from.clone(), to.clone()))
@@ -96,7 +95,8 @@ impl Plan {
 
     /// The rebuilds that go on under a new name, each with its entry for [`History::rebuilds`].
     pub(super) fn renamed_rebuilds(&self, previous: &History) -> Vec<(TableId, i64)> {
-        let rebuild = |(to, renamed): (&TableId, &RenamedTarget)| Some((to.clone(), *previous.rebuilds.get(&renamed.from)?));
+        let rebuild =
+            |(to, renamed): (&TableId, &RenamedTarget)| Some((to.clone(), *previous.rebuilds.get(&renamed.from)?));
         self.renames.iter().filter_map(rebuild).collect()
     }
 
