@@ -348,6 +348,8 @@ def test_kept_rows_follow_a_new_type_of_their_partition_columns(db, new_pipeline
         found.sort(key=lambda row: row.get("_sequence", 0))
         assert found[-1]["v"] == ("new" if n == 2 else str(n))
     assert mode == "changelog" or len(pipeline.iceberg_rows("t")) == 100
+    # Five days have two buckets each, and the first of them has had changes since.
+    assert len(table.scan("at >= '2026-01-02T00:00:00+00:00'").plan_files()) == 8
 
 
 @pytest.mark.parametrize("projection", ["id", "id, SHA256(v) AS v"])

@@ -118,7 +118,11 @@ def test_a_rename_and_back_keeps_the_deleted_rows_under_the_present_name(db, new
 
 @pytest.mark.parametrize(
     ("db", "key", "mode"),
-    [("postgres", "PRIMARY KEY", "upsert"), ("mysql", "PRIMARY KEY", "soft-delete"), heavy("postgres", "", "soft-delete")],
+    [
+        ("postgres", "PRIMARY KEY", "upsert"),
+        ("mysql", "PRIMARY KEY", "soft-delete"),
+        heavy("postgres", "", "soft-delete"),
+    ],
     indirect=["db"],
 )
 def test_a_rebuild_goes_on_under_the_new_name(db, new_pipeline, key, mode):

@@ -178,6 +178,29 @@ def test_with_no_key_a_resnapshot_marks_just_the_rows_that_it_does_not_find(db, 
     assert f"{rows - 3:,} rows, equal" in pipeline.command("verify").stdout
 
 
+@pytest.mark.parametrize("new_type", ["bigint", "text"])
+def test_with_no_key_a_row_that_only_a_retyped_column_tells_apart_is_the_one_that_is_marked(db, new_pipeline, new_type):
+    db.execute("CREATE TABLE t (id int, status text)", db.fill("t", "n, 'ok'", 100))
+    db.log_whole_old_rows("t")
+    pipeline = soft(db, new_pipeline)
+    pipeline.catch_up()
+    db.execute(f"ALTER TABLE t ALTER id TYPE {new_type}", "DELETE FROM t WHERE id::int = 3")
+    pipeline.resnapshot("--skip-log")
+    pipeline.catch_up()
+    assert_holds(pipeline, [{"id": 3 if new_type == "bigint" else "3", "status": "ok"}])
+
+
+def test_a_list_that_does_not_fit_takes_no_other_with_it(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, a text[]); INSERT INTO t VALUES (1, '{1}'), (2, '{many}')")
+    pipeline = soft(db, new_pipeline)
+    pipeline.catch_up()
+    db.execute("DELETE FROM t", "ALTER TABLE t ALTER a TYPE int[] USING a::int[]")
+    pipeline.catch_up()
+    assert_holds(
+        pipeline, [{"id": 1, "a": [1], "a_unconverted": ["1"]}, {"id": 2, "a": None, "a_unconverted": ["many"]}]
+    )
+
+
 def test_a_new_key_marks_no_live_row(db, new_pipeline):
     db.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
     pipeline = soft(db, new_pipeline)

@@ -10,7 +10,7 @@ use pipeline_api::{Code, Marker, Result, Sweep, counted};
 
 use super::owners::Owners;
 use super::part;
-use super::resolver::{ALL_REMOVALS, Candidate, FileSource, Resolver};
+use super::resolver::{ALL_REMOVALS, Candidate, FileSource, Resolver, Rows};
 use super::state::{FoundAgain, PendingCommit, TableState};
 use super::sweep::{self, WrittenKeys};
 use crate::error::OrCode;
@@ -26,8 +26,8 @@ pub struct TableCache {
     pub deletes: Deletes,
     /// The resolver of each origin, by the origin's index.
     resolvers: HashMap<usize, Resolver>,
-    /// The same for [`FoundAgain`], which goes by other fields.
-    finders: HashMap<usize, Resolver>,
+    /// The same for each [`FoundAgain`] of an origin.
+    finders: HashMap<usize, HashMap<usize, Resolver>>,
     /// The folder for the resolvers' indexes.
     folder: PathBuf,
 }
@@ -224,7 +224,8 @@ impl Drafter<'_> {
             unite(deleted.to_mut(), swept);
         }
         let candidates = origin.candidates(live, &self.owners);
-        let found = resolver.resolve(self.table, &candidates, &deleted, removals, rows_before).await?;
+        let rows = Rows { candidates: &candidates, deleted: &deleted, preferred: None };
+        let found = resolver.resolve(self.table, rows, removals, rows_before).await?;
         if found.unmatched > 0 {
             let changes = counted(found.unmatched, "change");
             tracing::warn!("Iceberg table {} had no equal old row for {changes}", self.table.id);
@@ -240,16 +241,21 @@ impl Drafter<'_> {
         copies: &[ListedFile],
     ) -> Result<Positions> {
         let TableCache { deletes, finders, folder, .. } = &mut *self.cache;
-        let Some(FoundAgain { removals, identity }) = &origin.pending.found_again else {
+        if origin.pending.found_again.is_empty() {
             finders.remove(&origin.index);
             return Ok(Positions::new());
-        };
+        }
         deletes.load(self.table, live).await?;
 
         let mut candidates = origin.candidates(live, &self.owners);
         candidates.extend(copies.iter().map(|file| Candidate { file, source: FileSource::Committed }));
-        let finder = Resolver::cached(finders.entry(origin.index), identity, folder);
-        Ok(finder.resolve(self.table, &candidates, &deletes.positions, removals, ALL_REMOVALS).await?.rows)
+        let mut found = Positions::new();
+        for (index, FoundAgain { removals, identity }) in origin.pending.found_again.iter().enumerate() {
+            let finder = Resolver::cached(finders.entry(origin.index).or_default().entry(index), identity, folder);
+            let rows = Rows { candidates: &candidates, deleted: &deletes.positions, preferred: Some(&found) };
+            found = finder.resolve(self.table, rows, removals, ALL_REMOVALS).await?.rows;
+        }
+        Ok(found)
     }
 
     /// Finds the live rows with this sequence number or a lower one that a sweep takes.

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use futures::TryStreamExt;
 use pipeline_api::{Code, Error, Result};
 use pipeline_tables::{Digest, RemovalMatcher};
+use roaring::RoaringTreemap;
 
 use super::file_index::FileIndex;
 use crate::concurrency::{Allowance, CONCURRENT_FILES, concurrently};
@@ -50,6 +51,15 @@ pub enum FileSource {
     Added { rows_before: u64 },
 }
 
+/// The rows that removals may take.
+pub struct Rows<'a> {
+    /// The files that the commit adds must come last, in the order of their rows.
+    pub candidates: &'a [Candidate<'a>],
+    pub deleted: &'a Positions,
+    /// These are taken before any equal row.
+    pub preferred: Option<&'a Positions>,
+}
+
 pub struct Resolved {
     pub rows: Positions,
     /// See [`RemovalMatcher::unmatched`].
@@ -77,13 +87,11 @@ impl Resolver {
         resolver
     }
 
-    /// Finds the rows that `removals` take, among those that are not yet `deleted`. The files that the commit adds must
-    /// come last among `candidates`, in the order of their rows. Only the removals within `rows_before` count.
+    /// Finds the rows that `removals` take. Only the removals within `rows_before` count.
     pub async fn resolve(
         &mut self,
         table: &Table,
-        candidates: &[Candidate<'_>],
-        deleted: &Positions,
+        Rows { candidates, deleted, preferred }: Rows<'_>,
         removals: &Removals,
         rows_before: RangeInclusive<u64>,
     ) -> Result<Resolved> {
@@ -105,8 +113,13 @@ impl Resolver {
             self.build_indexes(table, &searched).await?;
 
             let mut search = Search { matcher, keys_in_mixed_files: Vec::new() };
+            for candidate in &searched {
+                if let Some(only) = preferred.and_then(|preferred| preferred.get(&candidate.file.path)) {
+                    self.search_file(candidate, Some(only), deleted, &mut search, &mut taken)?;
+                }
+            }
             for candidate in searched {
-                self.search_file(candidate, deleted, &mut search, &mut taken)?;
+                self.search_file(candidate, None, deleted, &mut search, &mut taken)?;
             }
             search.check_origins()?;
             unmatched += search.matcher.unmatched();
@@ -131,6 +144,7 @@ impl Resolver {
     fn search_file(
         &self,
         candidate: &Candidate<'_>,
+        only: Option<&RoaringTreemap>,
         deleted: &Positions,
         search: &mut Search,
         taken: &mut Positions,
@@ -143,7 +157,10 @@ impl Resolver {
         let mut positions = Vec::new();
         self.indexes[path].find(&keys[start..end], |index, position| {
             let is_live = !gone.iter().flatten().any(|rows| rows.contains(position));
-            if is_live && search.offer(start + index, candidate.source, position) {
+            if is_live
+                && only.is_none_or(|only| only.contains(position))
+                && search.offer(start + index, candidate.source, position)
+            {
                 positions.push(position);
             }
         })?;

@@ -83,8 +83,9 @@ pub struct PendingCommit {
     /// The removals whose rows come back marked as deleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deletions: Option<Removals>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub found_again: Option<FoundAgain>,
+    /// Each stands for the same reads. The last decides, and takes first the rows that the one before it has found.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub found_again: Vec<FoundAgain>,
     pub identity: RowIdentity,
 }
 
@@ -147,7 +148,7 @@ impl PendingCommit {
             spec_id: 0,
             removals,
             deletions: None,
-            found_again: None,
+            found_again: Vec::new(),
             identity: identity.clone(),
         }
     }
@@ -186,7 +187,7 @@ impl PendingCommit {
 
     /// The removals that only a table with soft deletes has.
     pub fn soft_removals(&self) -> impl Iterator<Item = &Removals> {
-        self.deletions.iter().chain(self.found_again.as_ref().map(|found| &found.removals))
+        self.deletions.iter().chain(self.found_again.iter().map(|found| &found.removals))
     }
 
     /// About how much memory the commit's own part takes.

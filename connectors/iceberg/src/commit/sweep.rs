@@ -10,7 +10,7 @@ use pipeline_api::{Code, Result};
 use roaring::RoaringTreemap;
 
 use super::owners::Owners;
-use super::resolver::{ALL_REMOVALS, Candidate, FileSource, Resolver};
+use super::resolver::{ALL_REMOVALS, Candidate, FileSource, Resolver, Rows};
 use crate::error::OrCode;
 use crate::format::{Removals, RowIdentity};
 use crate::snapshot::listing::ListedFile;
@@ -68,7 +68,8 @@ pub async fn find_old_rows(
         {
             return Ok(None);
         }
-        let new_rows = resolver.resolve(table, &candidates, &left_alone, keys, ALL_REMOVALS).await?.rows;
+        let rows = Rows { candidates: &candidates, deleted: &left_alone, preferred: None };
+        let new_rows = resolver.resolve(table, rows, keys, ALL_REMOVALS).await?.rows;
         unite(&mut left_alone, &new_rows);
     }
 

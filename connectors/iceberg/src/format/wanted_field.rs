@@ -51,9 +51,12 @@ impl WantedField {
         if let Some(converted) = self.convert_all(former, values) {
             return Ok(converted);
         }
-        let convert_row =
-            |row| self.convert_all(former, &values.slice(row, 1)).unwrap_or_else(|| new_null_array(&self.ty, 1));
-        let rows: Vec<ArrayRef> = (0..values.len()).map(convert_row).collect();
+        let mut rows = Vec::new();
+        for row in 0..values.len() as u32 {
+            // A slice of a list would still have every row's elements.
+            let value = arrow_select::take::take(values, &UInt32Array::from(vec![row]), None)?;
+            rows.push(self.convert_all(former, &value).unwrap_or_else(|| new_null_array(&self.ty, 1)));
+        }
         Ok(arrow_select::concat::concat(&rows.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
     }
 

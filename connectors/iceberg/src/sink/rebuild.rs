@@ -8,6 +8,8 @@
 //! - if the state knows of no rebuild, the main branch is as of the checkpoint, and the other one is given up;
 //! - if the branch has been emptied again, only a re-snapshot from the first row can go on with it.
 
+use std::path::Path;
+
 use pipeline_api::{Code, Column, Error, Rebuild, Result, SinkTable};
 
 use super::repartition;
@@ -34,6 +36,7 @@ pub async fn follow_plan(
     planned: &SinkTable,
     state: &mut TableState,
     target: &Target,
+    cache: &Path,
 ) -> Result<Table> {
     let is_filled_anew = planned.is_renewed || planned.rebuild == Some(Rebuild::Restarted);
     if let Some(emptied_by) = table.rebuild().and_then(|rebuild| rebuild.emptied_by)
@@ -74,7 +77,7 @@ pub async fn follow_plan(
         table = ddl::apply(catalog, &table, rebuild.empty(snapshot, table.edit())?).await?;
     }
     if !retyped.is_empty() && !table.is_emptied() {
-        let edit = repartition::retype(&table, retyped, target).await?;
+        let edit = repartition::retype(&table, retyped, target, cache).await?;
         table = ddl::apply(catalog, &table, edit).await?;
     }
 

@@ -3,18 +3,19 @@
 //! The field keeps its id, so no snapshot may have files of both types. Every file is therefore written again at once,
 //! and the sink waits for that.
 //!
-//! **Invariant.** One commit gives the rebuild's branch the new type and the new files. Each file keeps its origin and its
-//! sequence number, by which a re-snapshot knows old rows.
+//! **Invariant.** One commit gives the rebuild's branch the new type and the new files. Each row keeps its origin, and stays
+//! old or new to a re-snapshot.
 //!
 //! **Crashes.** The files so far are orphans, and the next run starts again.
 
-use std::path::PathBuf;
+use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
 use futures::{StreamExt, TryStreamExt};
 use iceberg::arrow::schema_to_arrow_schema;
-use iceberg::spec::{NestedField, Schema, SchemaRef, Struct, TableMetadataBuilder};
+use iceberg::spec::{Literal, NestedField, PartitionField, Schema, SchemaRef, Struct, TableMetadataBuilder, Transform};
 use pipeline_api::{Code, Error, Result};
 
 use super::data_files::DataFiles;
@@ -26,10 +27,10 @@ use crate::snapshot::deletes::Deletes;
 use crate::snapshot::listing::{self, Listing};
 use crate::snapshot::{AddedFile, Revision, write_afresh};
 use crate::table::unconverted::{self, Additions};
-use crate::table::{Partitioner, Table, fills, rebuild, schema};
+use crate::table::{Partitioner, Table, fills, properties, rebuild, schema};
 use crate::upkeep::{COPYING, Group, Input, Target, mixed_file};
 
-/// A file's rows are sorted into their new partitions in parts of this size.
+/// Rows are sorted into their new partitions in runs of this size.
 const SORTED_BYTES: usize = 8 << 20;
 
 struct Retyped {
@@ -44,6 +45,7 @@ pub async fn retype(
     table: &Table,
     fields: Vec<(NestedField, NestedField)>,
     target: &Target,
+    cache: &Path,
 ) -> Result<TableMetadataBuilder> {
     let rebuild = table.rebuild().ok_or_else(|| Error::new(Code::Internal, "it has no rebuild"))?;
     let mut retyped = Vec::from_iter(fields.into_iter().map(|(old, new)| Retyped { old, new, unconverted: None }));
@@ -66,8 +68,9 @@ pub async fn retype(
     let edit = additions.store(table.edit())?;
     let edit = rebuild.change_fields(additions.schema, edit)?;
 
-    let copier = Copier { old: table, new: &table.after(&edit)?, retyped: &retyped, target };
-    let copies = concurrently(inputs.iter().map(|input| copier.copy(input)), CONCURRENT_FILES);
+    let copier = Copier { old: table, new: &table.after(&edit)?, retyped: &retyped, target, cache };
+    let groups = copier.group(inputs).await?;
+    let copies = concurrently(groups.iter().map(|group| copier.copy(group)), CONCURRENT_FILES);
     let added: Vec<Vec<AddedFile>> = copies.try_collect().await?;
     let revision = Revision { added: added.into_iter().flatten().collect(), ..Revision::default() };
     edit.set_branch_snapshot(write_afresh(copier.new, &revision).await?, rebuild::BRANCH).or_code(Code::Internal)
@@ -123,34 +126,91 @@ struct Copier<'a> {
     new: &'a Table,
     retyped: &'a [Retyped],
     target: &'a Target,
+    cache: &'a Path,
+}
+
+/// What files must agree in for their rows to be sorted together.
+#[derive(PartialEq, Eq, Hash)]
+struct GroupKey {
+    label: Option<String>,
+    /// A re-snapshot that is under way takes the rows for old ones.
+    is_old: bool,
+    fields: Vec<i32>,
+    /// The partition, without the buckets of retyped columns, over which the new type scatters the rows afresh.
+    spec_id: i32,
+    values: Vec<Option<Literal>>,
+}
+
+struct InputGroup {
+    label: Option<String>,
+    /// The schema that the inputs are read with.
+    schema: SchemaRef,
+    inputs: Vec<Input>,
 }
 
 impl Copier<'_> {
-    async fn copy(&self, input: &Input) -> Result<Vec<AddedFile>> {
-        let _memory = COPYING.take(input.memory()).await;
-        let group = Group::of(&input.file, self.target).ok_or_else(|| mixed_file(self.old))?;
-        let read_schema = fills::schema_of_file(self.old, input.file.sized_path()).await?;
-        let schema = self.written_schema(&read_schema)?;
+    async fn group(&self, inputs: Vec<Input>) -> Result<Vec<InputGroup>> {
+        let schemas = inputs.iter().map(|input| fills::schema_of_file(self.old, input.file.sized_path()));
+        let schemas: Vec<SchemaRef> = concurrently(schemas, CONCURRENT_FILES).try_collect().await?;
+        let mut groups = HashMap::new();
+        for (input, schema) in inputs.into_iter().zip(schemas) {
+            let key = self.key_of(&input, &schema)?;
+            let label = key.label.clone();
+            groups.entry(key).or_insert(InputGroup { label, schema, inputs: Vec::new() }).inputs.push(input);
+        }
+        Ok(groups.into_values().collect())
+    }
+
+    fn key_of(&self, Input { file, .. }: &Input, schema: &Schema) -> Result<GroupKey> {
+        let Group { partition, label } = Group::of(file, self.target).ok_or_else(|| mixed_file(self.old))?;
+        let mark = self.old.number(&properties::resnapshot_after(label.as_deref()));
+        let is_scattered = |term: &PartitionField| {
+            matches!(term.transform, Transform::Bucket(_))
+                && self.retyped.iter().any(|own| own.old.id == term.source_id)
+        };
+        let terms = self.old.partition_spec(partition.spec_id)?.fields().iter().zip(partition.values);
+        Ok(GroupKey {
+            label,
+            is_old: mark.is_some_and(|mark| file.sequence <= mark as i64),
+            fields: schema.as_struct().fields().iter().map(|field| field.id).collect(),
+            spec_id: partition.spec_id,
+            values: terms.filter(|(term, _)| !is_scattered(term)).map(|(_, value)| value).collect(),
+        })
+    }
+
+    async fn copy(&self, group: &InputGroup) -> Result<Vec<AddedFile>> {
+        let _memory =
+            COPYING.take((2 << 20) + 4 * group.inputs.iter().map(|input| input.file.bytes).sum::<u64>()).await;
+        let schema = self.written_schema(&group.schema)?;
         let arrow_schema = Arc::new(schema_to_arrow_schema(&schema).or_code(Code::UnsupportedTable)?);
 
         let spec = self.new.metadata().default_partition_spec();
-        let unsorted = Partitioner::for_sorting(&schema, &[])?;
-        let mut sorter = Sorter::new(Partitioner::new(&schema, spec)?, unsorted, arrow_schema.clone(), PathBuf::new());
+        let (partitioner, unsorted) = (Partitioner::new(&schema, spec)?, Partitioner::for_sorting(&schema, &[])?);
+        let mut sorter = Sorter::new(partitioner, unsorted, arrow_schema.clone(), self.cache.to_owned());
         let whole_table = Partition::new(spec.spec_id(), Struct::empty());
-        let mut files = DataFiles::new(self.new.file_factory(), group.label, schema, whole_table);
+        let mut files = DataFiles::new(self.new.file_factory(), group.label.clone(), schema, whole_table);
 
-        let fields = fills::wanted_fields(self.old, &read_schema)?;
-        let mut batches = read_rows(self.old.io(), input.file.sized_path(), fields, Some(&input.kept_rows())).await?;
+        let fields = fills::wanted_fields(self.old, &group.schema)?;
         let mut buffer = Vec::new();
-        while let Some(columns) = batches.next().await.transpose()? {
-            buffer.push(RecordBatch::try_new(arrow_schema.clone(), self.convert(&read_schema, columns)?)?);
-            if buffer.iter().map(RecordBatch::get_array_memory_size).sum::<usize>() >= SORTED_BYTES {
-                write_partitioned(&mut sorter, std::mem::take(&mut buffer), &mut files).await?;
+        for input in &group.inputs {
+            let file = input.file.sized_path();
+            let mut batches = read_rows(self.old.io(), file, fields.clone(), Some(&input.kept_rows())).await?;
+            while let Some(columns) = batches.next().await.transpose()? {
+                buffer.push(RecordBatch::try_new(arrow_schema.clone(), self.convert(&group.schema, columns)?)?);
+                if buffer.iter().map(RecordBatch::get_array_memory_size).sum::<usize>() < SORTED_BYTES {
+                    continue;
+                }
+                if sorter.can_spill() {
+                    sorter.spill(std::mem::take(&mut buffer))?;
+                } else {
+                    write_partitioned(&mut sorter, std::mem::take(&mut buffer), &mut files).await?;
+                }
             }
         }
         write_partitioned(&mut sorter, buffer, &mut files).await?;
 
-        let added = |file| AddedFile { spec_id: spec.spec_id(), file, sequence: Some(input.file.sequence) };
+        let sequence = group.inputs.iter().map(|input| input.file.sequence).max();
+        let added = |file| AddedFile { spec_id: spec.spec_id(), file, sequence };
         Ok(files.finish().await?.into_iter().map(added).collect())
     }
 

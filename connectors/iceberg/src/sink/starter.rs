@@ -132,7 +132,7 @@ impl Starter {
         };
 
         let target = Target::new(&destination.state, &destination.committer);
-        let table = rebuild::follow_plan(catalog, table, planned, &mut destination.state, &target).await?;
+        let table = rebuild::follow_plan(catalog, table, planned, &mut destination.state, &target, &self.cache).await?;
         let table = ddl::alter(catalog, table, planned, &self.settings).await?;
         destination.start(&table, planned, &self.settings, &self.cache).await?;
         // A re-snapshot replaces rows, so fewer are left to convert once it has ended.

@@ -199,11 +199,13 @@ impl OriginWriter {
     }
 
     async fn flush_full_removals(&mut self) -> Result<()> {
-        let found = self.finder.as_mut().map(|finder| &mut finder.removals);
-        for removals in
-            self.deletions.iter_mut().chain(found).chain([&mut self.removals]).filter(|removals| removals.is_full())
-        {
-            removals.flush(&self.factory).await?;
+        let mut writers = vec![&mut self.removals];
+        writers.extend(&mut self.deletions);
+        writers.extend(self.finder.iter_mut().flat_map(Finder::writers));
+        for removals in writers {
+            if removals.is_full() {
+                removals.flush(&self.factory).await?;
+            }
         }
         Ok(())
     }
@@ -305,8 +307,8 @@ impl OriginWriter {
 
 impl Drop for OriginWriter {
     fn drop(&mut self) {
-        let found = self.finder.as_ref().map(|finder| &finder.removals);
-        for path in self.deletions.iter().chain(found).chain([&self.removals]).filter_map(RemovalsWriter::path) {
+        let found = self.finder.iter_mut().flat_map(Finder::writers).map(|writer| &*writer);
+        for path in found.chain(&self.deletions).chain([&self.removals]).filter_map(RemovalsWriter::path) {
             discard_on_drop(&self.factory.io, path);
         }
     }

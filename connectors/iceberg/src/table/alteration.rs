@@ -104,7 +104,7 @@ fn evolve(table: &Table, planned: &SinkTable) -> Result<Evolution> {
             field.initial_default = fills::planned_default(planned, column);
         }
     })?;
-    let wanted = unconverted::carry_over(table, planned, wanted)?;
+    let wanted = unconverted::carry_over(table, planned, &kept, wanted)?;
 
     let has_rows = !is_emptied && metadata.current_snapshot().is_some();
     let fills = if has_rows { fills::plan(table, planned, &kept, &wanted)? } else { Fills::new() };

@@ -2,7 +2,7 @@
 //!
 //! The source no longer has those values, so without that field they would be lost. New rows are NULL in it.
 //!
-//! **Invariant.** The field lasts as long as its column does, so whatever hides or drops the column takes it too.
+//! **Invariant.** The field lasts as long as its column's old values do, so whatever drops or hides those takes it too.
 
 use std::collections::BTreeMap;
 
@@ -24,11 +24,19 @@ pub fn stored(table: &Table) -> Result<Unconverted> {
     Ok(serde_json::from_str(table.property(properties::UNCONVERTED).unwrap_or("{}"))?)
 }
 
-/// Adds to `wanted` the table's fields of old values whose columns are still planned.
-pub fn carry_over(table: &Table, planned: &SinkTable, mut wanted: MappedSchema) -> Result<MappedSchema> {
-    for (id, column) in stored(table)? {
-        let column = planned.schema.columns.iter().find(|own| own.id == column);
-        if let Some(column) = column.filter(|column| fills::keeps_old_values(table, planned, column))
+/// Adds to `wanted` the table's fields of old values, where the column keeps its own old values. `kept` has the fields that
+/// the table's columns go on from.
+pub fn carry_over(
+    table: &Table,
+    planned: &SinkTable,
+    kept: &MappedSchema,
+    mut wanted: MappedSchema,
+) -> Result<MappedSchema> {
+    for (id, column_id) in stored(table)? {
+        let Some(column) = planned.schema.columns.iter().find(|column| column.id == column_id) else { continue };
+        let Some(field_id) = kept.field_ids.get(&column_id) else { continue };
+        let has_same_field = wanted.field_ids.get(&column_id) == Some(field_id);
+        if (has_same_field || fills::keeps_old_values(table, planned, column))
             && let Some(field) = table.metadata().current_schema().field_by_id(id)
         {
             wanted.schema = append(&wanted.schema, &column.name, (**field).clone())?;

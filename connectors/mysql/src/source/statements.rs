@@ -241,7 +241,7 @@ impl StatementContext<'_> {
         }
         if let Some(to) = new_name
             && config.capture.selects(&to)
-            && config.startup.takes_snapshot()
+            && (config.startup.takes_snapshot() || (is_continued && existing_rows == ExistingRows::Resnapshot))
         {
             self.output.emit(Event::Renamed { schema: old.schema.clone(), to }).await?;
         }

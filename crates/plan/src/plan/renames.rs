@@ -38,10 +38,11 @@ impl Plan {
                 && previous.sink_schema(sink, &to).is_none()
         };
         let is_everywhere = lasting.iter().all(can_rename);
-        // Another sink's snapshot would add its rows to a history a second time.
+        let is_read = needs_read || !is_everywhere;
+        // A snapshot would add its rows to a history a second time.
         let renaming = lasting.into_iter().filter(can_rename);
         let sinks: BTreeSet<String> = renaming
-            .filter(|sink| is_everywhere || sink.config.properties().keeps_rows())
+            .filter(|sink| !is_read || sink.config.properties().keeps_rows())
             .map(|sink| sink.key.clone())
             .collect();
         if sinks.is_empty() {
@@ -54,7 +55,7 @@ impl Plan {
                 schemas.insert(to.clone(), schema);
             }
         }
-        self.renames.insert(to, RenamedTarget { from, sinks, is_read: needs_read || !is_everywhere });
+        self.renames.insert(to, RenamedTarget { from, sinks, is_read });
         true
     }
 
