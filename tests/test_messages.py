@@ -28,7 +28,7 @@ sink: {type: iceberg, catalog.properties.warehouse: ./warehouse}
     ("old", "new", "advice"),
     [
         ("total > 5", "COUNT(*) > 5", "name it in a window's `aggregate`"),
-        ("total > 5", '"POWER(total, 2) > 5"', "expressions.md lists the functions"),
+        ("total > 5", '"TANH(total) > 5"', "expressions.md lists the functions"),
         ("total > 5", "LENGTH(card) > 5", "write CHAR_LENGTH(text)"),
         ("total > 5", "RUOND(total) > 5", "did you mean `ROUND`?"),
         ("  type: file\n  tables", "- type: file\n  tables", "A pipeline has one source"),

@@ -154,8 +154,8 @@ impl FlinkWriter<'_> {
                 }
                 format!("SUBSTRING({}{bounds})", self.write_as(text, &Text)?)
             }
-            Expr::Ceil { expr, .. } => cast(&format!("CEIL({})", self.write_uncast(expr)?), ty),
-            Expr::Floor { expr, .. } => cast(&format!("FLOOR({})", self.write_uncast(expr)?), ty),
+            Expr::Ceil { expr, .. } if ty.is_number() => cast(&format!("CEIL({})", self.write_uncast(expr)?), ty),
+            Expr::Floor { expr, .. } if ty.is_number() => cast(&format!("FLOOR({})", self.write_uncast(expr)?), ty),
             Expr::Function(call) => self.write_call(call, ty)?.ok_or_else(|| refusal(expr))?,
             _ => self.write_predicate(expr)?,
         })

@@ -105,6 +105,30 @@ const CASES: &str = r#"
     TRY_PARSE_JSON('{"a": 1, "a": 2}') => NULL
     JSON_VALUE('{"a b": [{"c": 12345678901234567890.10}]}', '$."a b"[0].c') => 12345678901234567890.10
     COALESCE(JSON_VALUE('{"a": {}}', '$.a'), JSON_VALUE(s, '$.a'), JSON_VALUE('{"a": null}', '$.a')) => NULL
+    MOD(-n, 4) || ' ' || MOD(d, 5) || ' ' || POWER(n, 2) || ' ' || SQRT(6.25) || ' ' || LN(EXP(0)) || ' ' || LOG10(1000) => -3 -2.50 49.0 2.5 0.0 3.0
+    GREATEST(n, 2.5, d) || ' ' || LEAST(n, 2.5, d) || GREATEST(s, 'B') || LEAST(CAST(t AS DATE), '2030-01-01') => 7.00 -12.50B2026-03-29
+    COALESCE(GREATEST(n, NULL), LEAST(NULL, n)) => NULL
+    CONCAT_WS('-', s, NULL, n, '') || LEFT(s, 2) || RIGHT(s, 2) || LEFT(s, -1) || REPEAT(s, 2) || REPEAT(s, -1) => Añb-7-AññbAñbAñb
+    LPAD(s, 8, 'ñx') || RPAD(s, 4, '.') || LPAD(s, 2, '.') || LPAD(s, 4) => ñxñxñAñbAñb.Añ Añb
+    COALESCE(LPAD(s, -1, '.'), RPAD(s, 5, '')) => NULL
+    POSITION('b' IN s) || INSTR(s, 'x') || LOCATE('ñ', s) || LOCATE('b', s || s, 4) || LOCATE('A', s, 9) => 30260
+    STARTSWITH(s, 'Añ') AND ENDSWITH(s, 'b') AND NOT STARTSWITH(s, '%') => true
+    SPLIT_INDEX('a,,c', ',', 0) || SPLIT_INDEX('a,,c', ',', 1) || SPLIT_INDEX('a, c', ', ', 1) => ac
+    COALESCE(SPLIT_INDEX(s, ',', 1), SPLIT_INDEX(s, ',', -1), SPLIT_INDEX('', ',', 0)) => NULL
+    REGEXP_EXTRACT('id=12;x=3', '(\w+)=(\d+)') || REGEXP_EXTRACT('id=12;x=3', '(\w+)=(\d+)', 2) => id=1212
+    COALESCE(REGEXP_EXTRACT(s, 'x'), REGEXP_EXTRACT(s, 'A(x)?', 1)) => NULL
+    TO_BASE64(s) || FROM_BASE64('QcOxYg') || TO_BASE64(FROM_BASE64_BINARY('/w==')) => QcOxYg==Añb/w==
+    CONCAT_WS(' ', YEAR(t), QUARTER(t), MONTH(t), WEEK(t), DAYOFYEAR(t), DAYOFMONTH(t), DAYOFWEEK(t), HOUR(t), MINUTE(t), SECOND(t)) => 2026 1 3 13 88 29 1 1 0 0
+    EXTRACT(WEEK FROM DATE '2027-01-01') || EXTRACT(MINUTE FROM TIME '13:05:09') || EXTRACT(DOW FROM DATE '1969-12-31') => 5354
+    t + INTERVAL '1' DAY - INTERVAL '30' MINUTE => 2026-03-29 22:30:00.25Z
+    INTERVAL 1 MONTH + DATE '2024-01-31' => 2024-02-29
+    FLOOR(t TO DAY) => 2026-03-28 23:00:00Z
+    CEIL(t TO DAY) => 2026-03-29 22:00:00Z
+    CEIL(t TO HOUR) => 2026-03-29 01:00:00Z
+    FLOOR(TO_TIMESTAMP_LTZ('2026-10-25T02:30+01:00', 'yyyy-MM-dd''T''HH:mmXXX') TO HOUR) => 2026-10-25 01:00:00Z
+    CONCAT_WS(' ', FLOOR(DATE '2026-03-29' TO WEEK), FLOOR(DATE '2026-05-09' TO QUARTER), CEIL(DATE '2026-01-01' TO YEAR), CEIL(DATE '2026-12-02' TO MONTH)) => 2026-03-23 2026-04-01 2026-01-01 2027-01-01
+    FLOOR(TIMESTAMP '1969-12-31 23:59:59.5' TO MINUTE) => 1969-12-31 23:59:00
+    JSON_QUERY('{"a": {"b": [1.10, 2]}}', '$.a.b') || COALESCE(JSON_QUERY('{"a": 1}', '$.a'), '-') => [1.10, 2]-
     MD5('abc') => 900150983cd24fb0d6963f7d28e17f72
     SHA256('abc') => ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad
     HMAC_SHA256('what do ya want for nothing?', 'Jefe') => 5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843
@@ -136,6 +160,14 @@ fn null_gives_null_and_a_bad_row_fails_alone_without_showing_its_value() {
         ("d * 0", "0.00", "!a decimal is NaN"),
         ("DATE_FORMAT(t, 'yyyy')", "2026", "!the date is not within the years 1 to 9999"),
         ("n < 100 AND n + 1 > 0", "true", "false"),
+        ("LPAD(s, n, '0')", "0000Añb", "!the text would become over 16 MiB longer"),
+        ("REPEAT('a', n)", "aaaaaaa", "!the text would become over 16 MiB longer"),
+        ("FROM_BASE64(s)", "!the text is not base64", "!the text is not base64"),
+        ("SQRT(-n)", "NaN", "NaN"),
+        ("POWER(n - 7, -1)", "!the result overflows its type", "4.656612890424627e-10"),
+        ("LN(n - n)", "-Infinity", "-Infinity"),
+        ("YEAR(t)", "2026", "!the date is not within the years 1 to 9999"),
+        ("GREATEST(n, 9)", "9", "2147483647"),
         ("s || '!'", "Añb!", "secret!"),
     ] {
         assert_eq!(evaluate(sql), [first, "NULL", last], "{sql}");
@@ -160,6 +192,14 @@ fn an_error_is_named_with_a_way_to_fix_it() {
         ("n > 1 -- large AND n < 9\n", "comment runs to the end"),
         ("n >", "ends too early"),
         ("s = 'a", "a quote is not closed"),
+        ("t + INTERVAL '1 day'", "write INTERVAL '90' MINUTE"),
+        ("n + INTERVAL '1' DAY", "a date or a timestamp is needed"),
+        ("INTERVAL '1' DAY", "write t + INTERVAL '3' DAY"),
+        ("EXTRACT(YEAR FROM TIME '10:00:00')", "a date or a timestamp is needed"),
+        ("EXTRACT(CENTURY FROM t)", "unknown part of a time `CENTURY`"),
+        ("DATE_TRUNC('day', t)", "write FLOOR(time TO unit)"),
+        ("REGEXP_EXTRACT(s, '(a)', 2)", "no such group"),
+        ("SQRT(s)", "a number is needed"),
         ("n IN (SELECT 1)", "not supported"),
     ] {
         assert!(refusal(sql).contains(words), "{}", refusal(sql));

@@ -5,13 +5,13 @@
 use std::collections::BTreeSet;
 
 use arrow_array::RecordBatch;
-use arrow_schema::SchemaRef;
 use datafusion_expr::Operator;
 use pipeline_core::{Column, ColumnType};
 use pipeline_options::{Warning, did_you_mean};
 use sqlparser::ast::{
-    AccessExpr, BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, Expr, Function,
-    FunctionArg, FunctionArgExpr, FunctionArguments, Ident, Subscript, TrimWhereField, UnaryOperator, Value,
+    AccessExpr, BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, Expr, ExtractSyntax,
+    Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, Interval, Subscript, TrimWhereField,
+    UnaryOperator, Value,
 };
 
 use super::literal::{literal, number_literal};
@@ -23,8 +23,9 @@ use crate::eval::kernel::per_column;
 use crate::eval::operators;
 use crate::eval::term::{Term, TermResult};
 use crate::functions::context::Context;
-use crate::functions::{json, number, registry, text};
-use crate::syntax::{Syntax, parse_type, type_text};
+use crate::functions::interval::{self, Rounding};
+use crate::functions::{extract, json, number, registry, text};
+use crate::syntax::{Syntax, interval_parts, parse_type, type_text, unit_text};
 use crate::time::Zone;
 
 /// Each subscript nests the term once more, which the depth of the syntax tree does not show.
@@ -53,7 +54,6 @@ impl Scope {
 
 struct Binder<'a> {
     scope: &'a Scope,
-    input_schema: SchemaRef,
     context: Context,
     inputs_read: BTreeSet<usize>,
     /// Within a definition, names mean inputs and never other definitions.
@@ -69,8 +69,13 @@ impl<'a> Binder<'a> {
     ) -> Result<Compiled, SqlError> {
         let mut binder = Self {
             scope,
-            input_schema: scope.arrow(),
-            context: Context { zone: scope.zone, clock: scope.clock.clone(), is_volatile: false, warnings: Vec::new() },
+            context: Context {
+                zone: scope.zone,
+                clock: scope.clock.clone(),
+                inputs: scope.arrow(),
+                is_volatile: false,
+                warnings: Vec::new(),
+            },
             inputs_read: BTreeSet::new(),
             is_in_definition: false,
         };
@@ -147,6 +152,17 @@ impl<'a> Binder<'a> {
             Expr::Floor { expr, field: CeilFloorKind::DateTimeField(DateTimeField::NoDateTime) } => {
                 self.call("FLOOR", [&**expr])
             }
+            Expr::Ceil { expr, field: CeilFloorKind::DateTimeField(unit) } => {
+                interval::round(self.bind(expr)?, &unit_text(unit), Rounding::Up, self.scope.zone)
+            }
+            Expr::Floor { expr, field: CeilFloorKind::DateTimeField(unit) } => {
+                interval::round(self.bind(expr)?, &unit_text(unit), Rounding::Down, self.scope.zone)
+            }
+            Expr::Extract { field, expr, syntax: ExtractSyntax::From } => {
+                extract::extract(&unit_text(field), self.bind(expr)?, self.scope.zone)
+            }
+            Expr::Position { expr, r#in } => self.call("LOCATE", [&**expr, &**r#in]),
+            Expr::Interval(_) => Err(SqlError::new("an INTERVAL has no time:", "write t + INTERVAL '3' DAY")),
             Expr::Trim { trim_where, trim_what, expr, trim_characters: None } => {
                 self.trim(*trim_where, trim_what.as_deref(), expr)
             }
@@ -171,7 +187,7 @@ impl<'a> Binder<'a> {
             Expr::IsNotDistinctFrom(a, b) | Expr::IsDistinctFrom(a, b) => is_same(self.bind(a)?, self.bind(b)?),
             Expr::InList { expr, list, .. } => {
                 let terms = self.bind_all([&**expr].into_iter().chain(list))?;
-                operators::is_in(terms, &self.input_schema, zone)
+                operators::is_in(terms, &self.context.inputs, zone)
             }
             Expr::Between { expr, low, high, .. } => {
                 let value = self.bind(expr)?;
@@ -270,11 +286,18 @@ impl<'a> Binder<'a> {
         let term = self.bind(operand)?;
         let Some(ty) = term.ty.clone() else { return Ok(term) };
         let sign = Term::literal(sign, ColumnType::Int16);
-        let product = operators::arithmetic(term, Operator::Multiply, sign, zone, &self.input_schema)?;
+        let product = operators::arithmetic(term, Operator::Multiply, sign, zone, &self.context.inputs)?;
         cast(product, &ty, zone)
     }
 
     fn binary(&mut self, left: &Expr, operator: &BinaryOperator, right: &Expr) -> TermResult {
+        match (left, operator, right) {
+            (time, BinaryOperator::Plus, Expr::Interval(by)) | (Expr::Interval(by), BinaryOperator::Plus, time) => {
+                return self.shift(time, 1, by);
+            }
+            (time, BinaryOperator::Minus, Expr::Interval(by)) => return self.shift(time, -1, by),
+            _ => {}
+        }
         let left = self.bind(left)?;
         let right = self.bind(right)?;
         let zone = self.scope.zone;
@@ -297,12 +320,21 @@ impl<'a> Binder<'a> {
         }
     }
 
+    /// Adds an interval to a time, or with a `sign` of -1 takes it away.
+    fn shift(&mut self, time: &Expr, sign: i64, by: &Interval) -> TermResult {
+        let Some((count, unit)) = interval_parts(by) else {
+            return Err(SqlError::new("an INTERVAL is a whole number and one unit:", "write INTERVAL '90' MINUTE"));
+        };
+        let terms = vec![Term::text(&unit), Term::integer(sign * i64::from(count)), self.bind(time)?];
+        interval::timestamp_add(&mut self.context, terms)
+    }
+
     fn arithmetic(&mut self, left: Term, operator: Operator, right: Term) -> TermResult {
         if operator == Operator::Divide && left.is(|ty| matches!(ty, ColumnType::Decimal { .. })) {
             let message = "this has four more digits after the point than in Flink CDC";
             self.context.warn(Warning::FlinkFunction, message, "ROUND it to the digits that you want");
         }
-        operators::arithmetic(left, operator, right, self.scope.zone, &self.input_schema)
+        operators::arithmetic(left, operator, right, self.scope.zone, &self.context.inputs)
     }
 
     fn like(&mut self, text: &Expr, pattern: &Expr, escape: Option<&Value>) -> TermResult {

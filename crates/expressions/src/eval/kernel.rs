@@ -233,6 +233,10 @@ impl<T> ParsedArgument<T> {
         Ok(Self { argument, parse, constant, cache: Mutex::new(None) })
     }
 
+    pub fn constant(&self) -> Option<&T> {
+        self.constant.as_ref()
+    }
+
     /// Calls `apply` with the parsed argument of `row`.
     pub fn with<R>(&self, row: Row, apply: impl FnOnce(&T) -> Result<R, Cause>) -> Result<R, Cause> {
         if let Some(constant) = &self.constant {

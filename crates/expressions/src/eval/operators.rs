@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow_schema::{DataType, Schema};
-use datafusion_expr::Operator;
+use datafusion_expr::{Operator, ScalarUDF};
 use datafusion_physical_expr::PhysicalExpr;
 use datafusion_physical_expr::expressions::{BinaryExpr, CaseExpr, InListExpr, IsNullExpr, LikeExpr, NotExpr};
 use pipeline_core::ColumnType::{self, Boolean, Date, Decimal, Text, Time, Timestamp, TimestampTz};
@@ -86,6 +86,17 @@ pub fn without_padding(term: Term) -> TermResult {
 pub fn compare(left: Term, operator: Operator, right: Term, zone: Zone) -> TermResult {
     let terms = comparable(vec![left, right], zone)?;
     Term::derive(binary(&terms[0], operator, &terms[1]), Boolean, &[&terms[0], &terms[1]])
+}
+
+/// Builds GREATEST or LEAST. As in Flink, any NULL makes the result NULL, where DataFusion's `function` passes over it.
+pub fn extreme(function: Arc<ScalarUDF>, terms: Vec<Term>, zone: Zone) -> TermResult {
+    if terms.iter().all(|term| term.ty.is_none()) {
+        return Ok(Term::unknown());
+    }
+    let terms = comparable(terms, zone)?;
+    let nulls = terms.iter().map(|term| is_null(term.clone())).collect::<Result<Vec<_>, _>>()?;
+    let extreme = Term::call(function, &terms, terms[0].ty.clone().unwrap_or(Text))?;
+    case(nulls, vec![Term::null(); terms.len()], extreme, zone)
 }
 
 /// Tests whether the first term equals one of the others.

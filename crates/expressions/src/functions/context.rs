@@ -1,5 +1,6 @@
 //! What a function may use and report while its call is compiled.
 
+use arrow_schema::SchemaRef;
 use pipeline_options::Warning;
 
 use crate::error::SqlError;
@@ -10,6 +11,8 @@ pub struct Context {
     /// The time zone in which expressions read and show times.
     pub zone: Zone,
     pub clock: Clock,
+    /// The columns that the expression may read.
+    pub inputs: SchemaRef,
     /// A function sets this if it may give another value for the same row.
     pub is_volatile: bool,
     pub warnings: Vec<SqlError>,

@@ -1,4 +1,4 @@
-//! Functions that add intervals to times, and that measure the interval between two times.
+//! Functions that add units to times, round times to them, and count them between two times.
 
 use pipeline_core::ColumnType::{Date, Int32, Timestamp, TimestampTz};
 use pipeline_core::calendar::{MICROS_PER_DAY, MICROS_PER_SECOND, civil_from_days, days_from_civil};
@@ -11,6 +11,7 @@ use crate::eval::cast::cast;
 use crate::eval::failure::OVERFLOW;
 use crate::eval::kernel::per_row;
 use crate::eval::term::{Term, TermResult};
+use crate::time::Zone;
 use crate::time::local::{in_range, push_local_time};
 
 /// Days and months follow the wall clock, so a day has 23 or 25 hours when the clocks change.
@@ -33,7 +34,10 @@ const UNITS: &[(&str, Unit)] = &[
 ];
 
 fn unit_argument(term: &Term) -> Result<Unit, SqlError> {
-    let written = term.constant_text().unwrap_or_default();
+    parse_unit(term.constant_text().unwrap_or_default())
+}
+
+fn parse_unit(written: &str) -> Result<Unit, SqlError> {
     if let Some((_, unit)) = UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(written)) {
         return Ok(*unit);
     }
@@ -64,6 +68,49 @@ pub fn timestamp_add(context: &mut Context, terms: Vec<Term>) -> TermResult {
                 push_local_time(shifted.ok_or(OVERFLOW)?, &ty, zone, out)
             }
         }
+    })
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rounding {
+    Down,
+    Up,
+}
+
+/// Builds `FLOOR(time TO unit)` or `CEIL(time TO unit)`. A week starts on Monday.
+pub fn round(time: Term, unit: &str, rounding: Rounding, zone: Zone) -> TermResult {
+    const A_MONDAY: i64 = 4;
+
+    let unit = parse_unit(unit)?;
+    if time.ty.is_none() {
+        return Ok(time);
+    }
+    let time = as_date_or_timestamp(time, zone)?;
+    let ty = time.ty.clone().unwrap_or(Timestamp);
+    per_row(&[time], ty.clone(), move |row, out| {
+        let time = row.local_time(0, zone)?;
+        let choose = |start: i64, next: i64| if rounding == Rounding::Up && start < time.micros { next } else { start };
+        let local = match unit {
+            Unit::ElapsedMicros(micros) => {
+                let start = time.micros - time.micros.rem_euclid(micros);
+                let local = choose(start, start + micros);
+                // An hour that the clocks repeat is told from its twin only by the offset.
+                if ty == TimestampTz {
+                    return out.push_integer(in_range(local - time.offset)?);
+                }
+                local
+            }
+            Unit::Days(days) => {
+                let day = time.micros.div_euclid(MICROS_PER_DAY);
+                let start = day - (day - A_MONDAY).rem_euclid(days);
+                choose(start * MICROS_PER_DAY, (start + days) * MICROS_PER_DAY)
+            }
+            Unit::Months(months) => {
+                let start = MonthAndOffset::of(time.micros).month / months * months;
+                choose(first_day(start) * MICROS_PER_DAY, first_day(start + months) * MICROS_PER_DAY)
+            }
+        };
+        push_local_time(local, &ty, zone, out)
     })
 }
 
@@ -115,13 +162,16 @@ impl MonthAndOffset {
     }
 }
 
+fn first_day(month: i64) -> i64 {
+    days_from_civil(month / 12, month % 12 + 1, 1)
+}
+
 /// A day that the new month lacks becomes that month's last day.
 fn add_months(local: i64, count: i64) -> Option<i64> {
     const MONTHS_UP_TO_YEAR_10000: i64 = 10_001 * 12;
 
     let start = MonthAndOffset::of(local);
     let month = start.month.checked_add(count).filter(|month| (0..MONTHS_UP_TO_YEAR_10000).contains(month))?;
-    let first_day = |month: i64| days_from_civil(month / 12, month % 12 + 1, 1);
     let last_day = first_day(month + 1) - 1;
     let day = (first_day(month) + start.micros_into_month / MICROS_PER_DAY).min(last_day);
     Some(day * MICROS_PER_DAY + start.micros_into_month % MICROS_PER_DAY)

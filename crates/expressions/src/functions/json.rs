@@ -64,8 +64,8 @@ fn take_step(path: &mut &str) -> Option<Step> {
     if matches!(name, "" | "*") { None } else { Some(Step::Member(name.to_owned())) }
 }
 
-/// Returns the JSON text of the scalar that `path` leads to.
-fn scalar_at<'a>(mut json: &'a str, path: &[Step]) -> Option<&'a str> {
+/// Returns the JSON text that `path` leads to.
+fn value_at<'a>(mut json: &'a str, path: &[Step]) -> Option<&'a str> {
     if path.is_empty() {
         // No step will parse the text, so it is checked here.
         json = serde_json::from_str::<&RawValue>(json).ok()?.get();
@@ -76,17 +76,35 @@ fn scalar_at<'a>(mut json: &'a str, path: &[Step]) -> Option<&'a str> {
             Step::Element(index) => element(json, *index)?,
         };
     }
-    if json.starts_with(['{', '[']) { None } else { Some(json) }
+    Some(json)
+}
+
+fn is_scalar(json: &str) -> bool {
+    !json.starts_with(['{', '['])
+}
+
+fn path_argument(terms: &[Term]) -> Result<ParsedArgument<Vec<Step>>, SqlError> {
+    let fix = "write one such as '$.items[0].sku'";
+    ParsedArgument::new(terms, 1, |path| parse_path(path).ok_or("this is not a JSON path"), fix)
 }
 
 /// As in standard SQL, the result is NULL where the text is not JSON, or the path leads to nothing, an object or an array.
 pub fn json_value(_: &mut Context, terms: Vec<Term>) -> TermResult {
     let terms = expect_texts(terms)?;
-    let fix = "write one such as '$.items[0].sku'";
-    let path = ParsedArgument::new(&terms, 1, |path| parse_path(path).ok_or("this is not a JSON path"), fix)?;
+    let path = path_argument(&terms)?;
     per_row(&terms, Text, move |row, out| {
-        let scalar = path.with(row, |path| scalar_at(row.text(0), path).ok_or(NULL))?;
-        push_json_as_text(scalar, out)
+        let found = path.with(row, |path| value_at(row.text(0), path).filter(|json| is_scalar(json)).ok_or(NULL))?;
+        push_json_as_text(found, out)
+    })
+}
+
+/// Gives an object or an array as JSON text. The result is NULL for a scalar, as it is where there is nothing.
+pub fn json_query(_: &mut Context, terms: Vec<Term>) -> TermResult {
+    let terms = expect_texts(terms)?;
+    let path = path_argument(&terms)?;
+    per_row(&terms, Text, move |row, out| {
+        let found = path.with(row, |path| value_at(row.text(0), path).filter(|json| !is_scalar(json)).ok_or(NULL))?;
+        out.push_bytes(found)
     })
 }
 

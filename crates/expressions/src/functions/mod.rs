@@ -5,10 +5,14 @@
 
 mod arguments;
 pub mod context;
+mod encoding;
+pub mod extract;
 mod hash;
-mod interval;
+pub mod interval;
 pub mod json;
 pub mod number;
+mod padding;
 pub mod registry;
+mod search;
 pub mod text;
 mod time;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int16Type;
-use datafusion_expr::ScalarUDF;
+use datafusion_expr::{Operator, ScalarUDF};
 use datafusion_functions::math;
-use pipeline_core::ColumnType::{self, Decimal, Int16, Text};
+use pipeline_core::ColumnType::{self, Decimal, Float64, Int16, Text};
 use pipeline_core::number::parse_scaled;
 
 use super::arguments::constant_integer;
@@ -15,6 +15,7 @@ use crate::error::SqlError;
 use crate::eval::cast::{cast, within_precision};
 use crate::eval::failure::OVERFLOW;
 use crate::eval::kernel::{per_column, per_row};
+use crate::eval::operators;
 use crate::eval::term::{Term, TermResult};
 use crate::time::Zone;
 
@@ -38,6 +39,19 @@ pub fn abs(_: &mut Context, terms: Vec<Term>) -> TermResult {
         Some(Number { term, ty }) => Term::call(math::abs(), &[term], ty),
         None => Ok(Term::unknown()),
     }
+}
+
+pub fn modulo(context: &mut Context, terms: Vec<Term>) -> TermResult {
+    operators::arithmetic(terms[0].clone(), Operator::Modulo, terms[1].clone(), context.zone, &context.inputs)
+}
+
+/// Calls a function such as SQRT, which takes any numbers and gives a DOUBLE.
+pub fn of_doubles(function: Arc<ScalarUDF>, terms: Vec<Term>) -> TermResult {
+    let as_double = |term: Term| match expect_number(&term)? {
+        Some(number) => cast(number.term, &Float64, Zone::UTC),
+        None => term.or_type(&Float64),
+    };
+    Term::call(function, &terms.into_iter().map(as_double).collect::<Result<Vec<_>, _>>()?, Float64)
 }
 
 pub fn ceil(_: &mut Context, terms: Vec<Term>) -> TermResult {

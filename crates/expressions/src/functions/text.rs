@@ -17,8 +17,14 @@ use crate::eval::kernel::{ParsedArgument, Row, per_row};
 use crate::eval::operators;
 use crate::eval::term::{Term, TermResult};
 
-/// How many bytes the replacements may add to one value.
-const MAX_GROWTH: usize = 16 << 20;
+/// How many bytes one call may add to a value.
+pub const MAX_GROWTH: usize = 16 << 20;
+
+#[derive(Clone, Copy)]
+pub enum Side {
+    Left,
+    Right,
+}
 
 fn call_on_texts(function: Arc<ScalarUDF>, terms: Vec<Term>) -> TermResult {
     Term::call(function, &expect_texts(terms)?, Text)
@@ -54,6 +60,27 @@ pub fn concat(context: &mut Context, terms: Vec<Term>) -> TermResult {
     Ok(joined)
 }
 
+/// Joins the parts that are not NULL with the first argument.
+pub fn concat_ws(context: &mut Context, terms: Vec<Term>) -> TermResult {
+    let texts: Vec<Term> = terms.into_iter().map(|term| cast(term, &Text, context.zone)).collect::<Result<_, _>>()?;
+    let mut joined = Term::call(datafusion_functions::string::concat_ws(), &texts, Text)?;
+    joined.reads_nulls = texts[0].reads_nulls;
+    Ok(joined)
+}
+
+/// Builds LEFT or RIGHT. As in Flink, a negative length gives an empty text.
+pub fn end(side: Side, terms: Vec<Term>) -> TermResult {
+    per_row(&[terms[0].clone().expect(&Text)?, as_bigint(terms[1].clone())?], Text, move |row, out| {
+        let text = row.text(0);
+        let length = usize::try_from(row.integer(1)).unwrap_or(0);
+        let skipped = match side {
+            Side::Left => 0,
+            Side::Right => text.chars().count().saturating_sub(length),
+        };
+        out.push_bytes(substring(text, skipped as i64 + 1, length))
+    })
+}
+
 /// Characters count from 1. A start of 0 acts as 1, and a negative start counts from the end.
 pub fn substr(_: &mut Context, mut terms: Vec<Term>) -> TermResult {
     terms.resize(3, Term::integer(i64::MAX));
@@ -64,7 +91,7 @@ pub fn substr(_: &mut Context, mut terms: Vec<Term>) -> TermResult {
     })
 }
 
-fn substring(text: &str, start: i64, length: usize) -> &str {
+pub fn substring(text: &str, start: i64, length: usize) -> &str {
     let mut characters = text.char_indices();
     let skipped = start.unsigned_abs().saturating_sub(1) as usize;
     let first = if start < 0 { characters.nth_back(skipped) } else { characters.nth(skipped) };
@@ -77,7 +104,7 @@ fn substring(text: &str, start: i64, length: usize) -> &str {
     rest.char_indices().nth(length).map_or(rest, |(offset, _)| &rest[..offset])
 }
 
-fn regex_argument(terms: &[Term]) -> Result<ParsedArgument<Regex>, SqlError> {
+pub fn regex_argument(terms: &[Term]) -> Result<ParsedArgument<Regex>, SqlError> {
     let fix = "correct it; look-around and back-references are not supported";
     ParsedArgument::new(terms, 1, |text| Regex::new(text).map_err(|_| "this is not a regular expression"), fix)
 }

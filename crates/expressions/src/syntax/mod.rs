@@ -9,7 +9,7 @@ mod tree;
 mod types;
 mod zone_use;
 
-pub(crate) use canonical::type_text;
+pub(crate) use canonical::{interval_parts, type_text, unit_text};
 pub use parse::{parse_columns, parse_expression, parse_list, parse_projection};
 pub use tree::{Aggregate, Item, Syntax};
 pub use types::parse_type;

@@ -7,11 +7,14 @@
 use std::ops::ControlFlow;
 
 use pipeline_core::calendar::parse_timestamp;
-use sqlparser::ast::{self, CastKind, Expr, Value};
+use sqlparser::ast::{self, CastKind, CeilFloorKind, DateTimeField, Expr, Value};
 
 use super::canonical::{function_name, type_text};
 
 const TIME_WORDS: [&str; 4] = ["DATE", "TIME", "CAST", "NOW"];
+/// The short forms of EXTRACT.
+const TIME_PARTS: [&str; 10] =
+    ["YEAR", "QUARTER", "MONTH", "WEEK", "DAYOFYEAR", "DAYOFMONTH", "DAYOFWEEK", "HOUR", "MINUTE", "SECOND"];
 
 /// Tells whether the name of a column, a function or a type counts as one that has to do with time. Letter case counts.
 pub fn name_suggests_time(name: &str) -> bool {
@@ -28,7 +31,14 @@ pub fn may_read_zone(expr: &Expr) -> bool {
 /// Looks at one node, and not at its operands.
 fn node_may_read_zone(node: &Expr) -> bool {
     match node {
-        Expr::Function(call) => name_suggests_time(&function_name(call)),
+        Expr::Function(call) => {
+            let name = function_name(call);
+            name_suggests_time(&name) || TIME_PARTS.contains(&name.as_str())
+        }
+        Expr::Extract { .. } | Expr::Interval(_) => true,
+        Expr::Ceil { field, .. } | Expr::Floor { field, .. } => {
+            *field != CeilFloorKind::DateTimeField(DateTimeField::NoDateTime)
+        }
         Expr::Cast { kind: CastKind::DoubleColon, data_type, .. } => name_suggests_time(&type_text(data_type)),
         Expr::Cast { .. } => true,
         Expr::TypedString(typed) => {
@@ -67,6 +77,10 @@ mod tests {
             "cast(n as int)",
             "try_cast(n as int)",
             "t::date",
+            "hour(t)",
+            "extract(day from t)",
+            "floor(t to day)",
+            "t + interval '1' day",
             "t > timestamp '2024-01-01 00:00:00'",
             "t in ('2024-01-01')",
             "MAX(n) FILTER (WHERE t > '2024-01-01T08:00')",
@@ -84,7 +98,7 @@ mod tests {
 
     #[test]
     fn other_expressions_do_not() {
-        for sql in ["order_date", "upper(s) || 'date'", "n::int", "n > 20240101", "flag IS NULL"] {
+        for sql in ["order_date", "upper(s) || 'date'", "n::int", "floor(n)", "n > 20240101", "flag IS NULL"] {
             assert!(!may_read_zone(sql), "{sql}");
         }
     }

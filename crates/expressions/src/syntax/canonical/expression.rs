@@ -6,6 +6,7 @@ use sqlparser::ast::{
     TypedString, UnaryOperator,
 };
 
+use super::time_unit::{interval_parts, unit_text};
 use super::token::{name_text, object_name_text, quoted, value_text};
 use super::type_name::type_text;
 
@@ -39,6 +40,17 @@ pub fn expression_text(expr: &Expr) -> String {
         }
         Expr::Floor { expr, field: CeilFloorKind::DateTimeField(DateTimeField::NoDateTime) } => {
             format!("FLOOR({})", text(expr))
+        }
+        Expr::Ceil { expr, field: CeilFloorKind::DateTimeField(unit) } => {
+            format!("CEIL({} TO {})", text(expr), unit_text(unit))
+        }
+        Expr::Floor { expr, field: CeilFloorKind::DateTimeField(unit) } => {
+            format!("FLOOR({} TO {})", text(expr), unit_text(unit))
+        }
+        Expr::Extract { field, expr, .. } => format!("EXTRACT({} FROM {})", unit_text(field), text(expr)),
+        Expr::Position { expr, r#in } => format!("POSITION({} IN {})", text(expr), text(r#in)),
+        Expr::Interval(interval) if let Some((count, unit)) = interval_parts(interval) => {
+            format!("INTERVAL '{count}' {unit}")
         }
         Expr::Substring { expr, substring_from, substring_for, special: has_commas, shorthand } => {
             let name = if *shorthand { "SUBSTR" } else { "SUBSTRING" };

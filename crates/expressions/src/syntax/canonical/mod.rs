@@ -10,8 +10,10 @@
 mod expression;
 #[cfg(test)]
 mod tests;
+mod time_unit;
 mod token;
 mod type_name;
 
 pub use expression::{expression_text, function_name};
+pub use time_unit::{interval_parts, unit_text};
 pub use type_name::type_text;

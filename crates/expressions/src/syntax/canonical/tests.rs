@@ -32,6 +32,11 @@ const EXPRESSIONS: &str = r#"
     {t '13:05:00'} => {t '13:05:00'}
     {ts '2024-02-29 13:05:00'} => {ts '2024-02-29 13:05:00'}
 
+    extract( dayofyear from t ) => EXTRACT(DOY FROM `t`)
+    floor(t to hour) < ceil(t to week) => FLOOR(`t` TO HOUR) < CEIL(`t` TO WEEK)
+    t + interval 3 days - interval '+2' hour(2) => `t` + INTERVAL '3' DAY - INTERVAL '2' HOUR
+    position('a' in s) => POSITION('a' IN `s`)
+
     - n + + n - - 1 => -`n` + +`n` - -1
     a*b/c%d||e => `a` * `b` / `c` % `d` || `e`
     not a and b or c => NOT `a` AND `b` OR `c`
