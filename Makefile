@@ -52,7 +52,7 @@ conformance:
 faults:
 	@scripts/setup $(TEST_PARTS)
 	cargo build --locked --profile $(PROFILE)
-	PIPELINE_BINARY=target/$(PROFILE)/pipeline FAULTS=$(or $(FAULTS),170) $(PYTHON) -m pytest -q -n 6 -m "" -rP --timeout=0 tests/test_faults.py
+	PIPELINE_BINARY=target/$(PROFILE)/pipeline FAULTS=$(or $(FAULTS),170) $(PYTHON) -m pytest -q -n 3 -m "" -rP --timeout=0 tests/test_faults.py
 
 lint:
 	@scripts/setup python-clients python-test
