@@ -60,6 +60,14 @@ def test_no_change_of_type_stops_the_run(db, new_pipeline):
     assert pipeline.iceberg("empty_2").schema().find_type("v") == pipeline.iceberg("keyless").schema().find_type("v")
 
 
+def test_rows_with_known_labels_of_an_enum_start_no_rebuild(db, new_pipeline):
+    db.execute("CREATE TYPE mood AS ENUM ('sad', 'so: so'); CREATE TABLE t (id int PRIMARY KEY, v mood, vs mood[])")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.catch_up()
+    db.execute("INSERT INTO t VALUES (1, 'sad', '{sad}'), (2, 'so: so', NULL)")
+    assert ("rebuil" in pipeline.catch_up().log, len(pipeline.iceberg_rows("t"))) == (False, 2)
+
+
 MIGRATIONS = {
     "type": "ALTER TABLE t ALTER v TYPE text",
     "key's type": "ALTER TABLE t ALTER id TYPE text",

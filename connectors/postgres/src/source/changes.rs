@@ -11,7 +11,7 @@ use crate::log::pgoutput::{Field, Row, Tuple};
 use crate::log::values_key_digest;
 use crate::lsn::Lsn;
 use crate::toast::IncompleteRow;
-use crate::types::{decode, encoding};
+use crate::types::{self, decode, encoding};
 
 /// The most transactions that are remembered for a new partition. With more, the table gets a re-snapshot.
 const MAX_REMEMBERED_TRANSACTIONS: usize = 100_000;
@@ -101,7 +101,7 @@ impl ChangeBuffer {
             let Field::Text(text) = field else { return false };
             // An array or a range of an enum has the same labels.
             let is_label = !attribute.labels.is_empty() && !matches!(text.first(), Some(b'{' | b'[' | b'('));
-            is_label && attribute.labels.iter().all(|label| label.as_bytes() != text)
+            is_label && types::label_names(&attribute.labels).all(|name| name.as_bytes() != text)
         })
     }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 use pipeline_api::{Code, Error, HeldBack, Output, Result};
-use pipeline_cdc::{Applied, LogReader, RunEnd, StoredProgress};
+use pipeline_cdc::{Applied, CapturedTable, LogReader, RunEnd, StoredProgress};
 
 use super::capture::Capture;
 use super::changes::ChangeBuffer;
@@ -163,7 +163,10 @@ impl WalReader {
                 self.schedule_review(tables).await?;
             }
         }
-        if self.start_mark.take_if(|mark| *mark <= position && self.pending_scan.is_none()).is_some() {
+        // A table that awaits its review may be in a rebuild, and its readers then lack the changes so far.
+        let is_reviewed = || self.pending_scan.is_none() && !capture.tables().any(|table| table.awaits_resnapshot());
+        if self.start_mark.is_some_and(|mark| mark <= position && is_reviewed()) {
+            self.start_mark = None;
             self.handler.tracker.stopped_at = None;
         }
         Ok(())

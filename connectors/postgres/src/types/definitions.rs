@@ -114,8 +114,13 @@ impl Types {
     }
 }
 
+/// The [`Types::labels`] as rows spell them.
+pub fn label_names(labels: &[String]) -> impl Iterator<Item = &str> {
+    labels.iter().filter_map(|label| label.split_once(':')).map(|(_oid, name)| name)
+}
+
 /// The logical type of an enum that has these [`Types::labels`].
 pub fn enum_type(labels: &[String]) -> LogicalType {
-    let names: Vec<&str> = labels.iter().filter_map(|label| label.split_once(':')).map(|(_oid, name)| name).collect();
+    let names: Vec<&str> = label_names(labels).collect();
     LogicalType::Enum(names.join(","))
 }

@@ -10,5 +10,5 @@ mod definitions;
 pub mod encoding;
 mod mapping;
 
-pub use definitions::{Types, enum_type};
+pub use definitions::{Types, enum_type, label_names};
 pub use mapping::{builtin_name, keeps_text_form, logical_type};
