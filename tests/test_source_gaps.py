@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -171,6 +172,9 @@ def test_a_database_restored_from_a_cold_copy_is_refused_until_the_log_is_skippe
     pipeline.catch_up()
     before = pipeline.iceberg_rows("t")
     assert len(before) == 202
+    # A binlog file has its creation time in whole seconds, and MariaDB restarts faster than that.
+    second = int(time.time())
+    wait_for(lambda: int(time.time()) > second, "the next second")
     restart(db.server, restore)
     if not writes_first:
         assert "--skip-log" in refusal(pipeline)

@@ -66,7 +66,8 @@ class Iceberg(IcebergDriver):
             return {"warehouse": "warehouse"}
         rest = self.fixture("rest")
         uri = f"http://{self.address(self.cleanup.enter_context(Gateway(rest)).server_port)}"
-        return {"type": "rest", "uri": uri, "warehouse": "main lake", "credential": f"me:{SECRET}", **rest.storage()}
+        login = {"credential": f"me:{SECRET}", "header.Realm": "main"}
+        return {"type": "rest", "uri": uri, "warehouse": "main lake", **login, **rest.storage()}
 
     def open_catalog(self) -> Catalog:
         if not self.uses_proxy:
