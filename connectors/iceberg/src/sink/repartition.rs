@@ -28,7 +28,7 @@ use crate::snapshot::listing::{self, Listing};
 use crate::snapshot::{AddedFile, Revision, write_afresh};
 use crate::table::unconverted::{self, Additions};
 use crate::table::{Partitioner, Table, fills, properties, rebuild, schema};
-use crate::upkeep::{COPYING, Group, Input, Target, mixed_file};
+use crate::upkeep::{COPYING, Group, Input, Target, memory_to_copy, mixed_file};
 
 /// Rows are sorted into their new partitions in runs of this size.
 const SORTED_BYTES: usize = 8 << 20;
@@ -103,7 +103,7 @@ async fn live_inputs(table: &Table) -> Result<Vec<Input>> {
 
 async fn has_misfit(table: &Table, inputs: &[Input], field: &Retyped) -> Result<bool> {
     let searches = inputs.iter().map(|input| async move {
-        let _memory = COPYING.take(input.memory()).await;
+        let _memory = COPYING.take(memory_to_copy([input])).await;
         unconverted::has_misfit(table, input.file.sized_path(), &input.kept_rows(), &field.old, &field.new).await
     });
     concurrently(searches, CONCURRENT_FILES).try_any(|found| async move { found }).await
@@ -179,8 +179,7 @@ impl Copier<'_> {
     }
 
     async fn copy(&self, group: &InputGroup) -> Result<Vec<AddedFile>> {
-        let _memory =
-            COPYING.take((2 << 20) + 4 * group.inputs.iter().map(|input| input.file.bytes).sum::<u64>()).await;
+        let _memory = COPYING.take(memory_to_copy(&group.inputs)).await;
         let schema = self.written_schema(&group.schema)?;
         let arrow_schema = Arc::new(schema_to_arrow_schema(&schema).or_code(Code::UnsupportedTable)?);
 

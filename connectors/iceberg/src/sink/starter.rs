@@ -140,7 +140,7 @@ impl Starter {
             destination.refill = Refill::start(Target::new(&destination.state, &destination.committer), &table)?;
         }
         // An earlier run may have left small files in the table.
-        self.upkeep.touch(Target::new(&destination.state, &destination.committer));
+        self.upkeep.touch(target);
         Ok(destination)
     }
 

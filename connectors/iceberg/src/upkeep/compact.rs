@@ -14,7 +14,7 @@ use iceberg::spec::{DataContentType, DataFile};
 use pipeline_api::{Code, Result, fault};
 use roaring::RoaringTreemap;
 
-use super::compaction_plan::{Group, Input, Occasion, Plan, Planner, Rewrite};
+use super::compaction_plan::{Group, Input, Occasion, Plan, Planner, Rewrite, memory_to_copy};
 use super::target::Target;
 use crate::concurrency::{Allowance, CONCURRENT_FILES, concurrently};
 use crate::error::OrCode;
@@ -78,8 +78,7 @@ pub async fn compact(target: &Target, settings: &Settings, occasion: Occasion) -
 pub async fn carry_out(target: &Target, table: &Table, plan: &mut Plan) -> Result<()> {
     let started = Instant::now();
     let copies = plan.rewrites.iter_mut().map(|rewrite| async move {
-        let bytes: u64 = rewrite.inputs.iter().map(|input| input.file.bytes).sum();
-        let _memory = COPYING.take((2 << 20) + 4 * bytes).await;
+        let _memory = COPYING.take(memory_to_copy(&rewrite.inputs)).await;
         rewrite.output = copy_rows(table, rewrite).await?;
         Ok(())
     });

@@ -75,11 +75,11 @@ impl Input {
         rows.insert_range(0..self.file.rows);
         rows - &self.deleted
     }
+}
 
-    /// About how much memory it takes to copy the file.
-    pub fn memory(&self) -> u64 {
-        (2 << 20) + 4 * self.file.bytes
-    }
+/// About how much memory it takes to copy these files into one.
+pub fn memory_to_copy<'a>(inputs: impl IntoIterator<Item = &'a Input>) -> u64 {
+    (2 << 20) + 4 * inputs.into_iter().map(|input| input.file.bytes).sum::<u64>()
 }
 
 /// What the choice depends on.
@@ -206,6 +206,6 @@ impl Planner<'_> {
     }
 
     fn input(&self, file: &ListedFile) -> Input {
-        Input { file: file.clone(), deleted: self.deleted.get(&file.path).cloned().unwrap_or_default() }
+        Input::new(file.clone(), self.deleted)
     }
 }

@@ -19,7 +19,7 @@ mod unused_files;
 mod worker;
 
 pub use compact::COPYING;
-pub use compaction_plan::{Group, Input};
+pub use compaction_plan::{Group, Input, memory_to_copy};
 pub use refill::{Refill, mixed_file};
 pub use target::Target;
 pub use worker::{Notifier, Upkeep};

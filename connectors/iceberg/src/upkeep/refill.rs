@@ -12,7 +12,7 @@ use pipeline_api::{Code, Error, Result, now_micros};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::compact::{COPYING, carry_out};
-use super::compaction_plan::{Group, Input, Plan, Rewrite};
+use super::compaction_plan::{Group, Input, Plan, Rewrite, memory_to_copy};
 use super::target::Target;
 use crate::catalog::ddl;
 use crate::commit::Committer;
@@ -165,7 +165,7 @@ impl Job {
         table: &'a Table,
         input: &Input,
     ) -> Result<Vec<(&'a NestedField, &'a NestedField)>> {
-        let _memory = COPYING.take(input.memory()).await;
+        let _memory = COPYING.take(memory_to_copy([input])).await;
         let file = input.file.sized_path();
         let in_file = field_ids(table.io(), file).await?;
         let mut misfits = Vec::new();
