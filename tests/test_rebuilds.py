@@ -302,13 +302,15 @@ def test_under_writes_and_kills_a_reader_only_ever_sees_whole_tables(db, new_pip
     pipeline.assert_iceberg_is_current(*tables)
 
 
-def test_kept_rows_follow_a_new_type_of_their_key(db, pipeline):
+@pytest.mark.parametrize("is_partitioned", [False, heavy(True)])
+def test_a_new_type_of_the_key_does_not_double_a_table_that_keeps_deleted_rows(db, pipeline, is_partitioned):
     pipeline.rules["transform"] = {"source-table": f"{db.name}.t", **KEEPS_DELETED_ROWS}
+    if is_partitioned:
+        pipeline.sinks[0]["partition.key"] = f"{db.name}.t:bucket[2](id)"
     pipeline.catch_up()
-    db.execute("DELETE FROM t WHERE id > 10", MIGRATIONS["key's type"], "UPDATE t SET v = 9 WHERE id = '2'")
-    pipeline.catch_up()
-    expected = [{"id": str(n), "v": 9 if n == 2 else n % 3} for n in range(1, 1501)]
-    assert pipeline.iceberg_rows("t") == in_order(expected)
+    db.execute("DELETE FROM t WHERE id > 10", "ALTER TABLE t ALTER id TYPE text USING 'n' || id")
+    assert "route it to another name" in pipeline.refusal()
+    assert len(pipeline.iceberg_rows("t")) == 1500
 
 
 @pytest.mark.parametrize("has_key", [False, True])
@@ -328,7 +330,8 @@ def test_kept_rows_that_no_new_row_can_be_matched_with_are_neither_lost_nor_doub
 
 
 @pytest.mark.parametrize(
-    ("mode", "catalog", "version"), [("soft-delete", "local", 3), ("changelog", "rest", 2), heavy("upsert", "rest", 3)]
+    ("mode", "catalog", "version"),
+    [("soft-delete", "local", 3), ("changelog", "rest", 2), heavy("soft-delete", "rest", 3)],
 )
 def test_kept_rows_follow_a_new_type_of_their_partition_columns(db, new_pipeline, mode, catalog, version, request):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, at timestamp NOT NULL, v int)")
@@ -336,8 +339,6 @@ def test_kept_rows_follow_a_new_type_of_their_partition_columns(db, new_pipeline
     pipeline = new_pipeline(db, "iceberg")
     if catalog == "rest":
         pipeline.use_rest_catalog(request.getfixturevalue("rest"))
-    if mode == "upsert":
-        pipeline.rules["transform"] = {"source-table": f"{db.name}.t", **KEEPS_DELETED_ROWS}
     terms = f"{db.name}.t:day(at),bucket[2](id)"
     pipeline.sinks[0] |= {"sink.mode": mode, "partition.key": terms, "table.properties.format-version": version}
     pipeline.catch_up()

@@ -26,8 +26,8 @@ pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<O
     let metadata = table.metadata();
     let Evolution { current, wanted, fills } = evolve(table, planned)?;
     let spec = partition_spec::from_terms(&planned.partition_keys, &wanted.schema)?;
+    check_kept_rows_have_key(table, planned, &wanted)?;
     check_partition_columns(table, &wanted.schema)?;
-    check_kept_rows_have_key(table, planned, &wanted, &fills)?;
 
     let mut edit = table.edit();
     let mut steps = Vec::new();
@@ -138,8 +138,14 @@ pub fn has_impossible_type_change(table: &Table, planned: &SinkTable) -> Result<
 pub fn retyped_partition_fields(table: &Table, planned: &SinkTable) -> Result<Vec<(NestedField, NestedField)>> {
     let current = without_unmasked_fields(table, planned, current_schema(table)?);
     let sources = table.partition_sources();
+    // `check_kept_rows_have_key` refuses such a key.
+    let keeps_rows = planned.keeps_deleted_rows && table.metadata().current_snapshot().is_some();
+    let is_convertible = |column: &&Column| {
+        let is_refused = keeps_rows && planned.schema.key_columns().any(|key| key.id == column.id);
+        !is_refused && fills::keeps_old_values(table, planned, column)
+    };
     let mut retyped = Vec::new();
-    for column in planned.schema.columns.iter().filter(|column| fills::keeps_old_values(table, planned, column)) {
+    for column in planned.schema.columns.iter().filter(is_convertible) {
         if let Some(old) = current.field_of(column.id).filter(|field| sources.contains(&field.id))
             && !schema::can_retype(&fills::column_type(old)?, &column.ty)
         {
@@ -184,12 +190,11 @@ fn check_partition_columns(table: &Table, schema: &Schema) -> Result<()> {
     Err(Error::new(Code::SchemaChange, message).of_table(&table.id))
 }
 
-/// Fails if the key would get a column that the old rows lack, in a table where those stay. No new row could then replace
-/// its old one.
-fn check_kept_rows_have_key(table: &Table, planned: &SinkTable, wanted: &MappedSchema, fills: &Fills) -> Result<()> {
+/// Fails if the key would get a new field in a table whose old rows stay. A new row might then not replace its old one,
+/// since a `USING` clause can give a retyped key any value.
+fn check_kept_rows_have_key(table: &Table, planned: &SinkTable, wanted: &MappedSchema) -> Result<()> {
     let metadata = table.metadata();
-    let is_unfilled = |id: &i32| *id > metadata.last_column_id() && !fills.contains_key(id);
-    let is_new = |column: &&Column| wanted.field_ids.get(&column.id).is_some_and(is_unfilled);
+    let is_new = |column: &&Column| wanted.field_ids.get(&column.id).is_some_and(|id| *id > metadata.last_column_id());
     let Some(column) = planned.schema.key_columns().find(is_new) else { return Ok(()) };
     if !planned.keeps_deleted_rows || metadata.current_snapshot().is_none() {
         return Ok(());
