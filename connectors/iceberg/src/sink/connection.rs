@@ -294,6 +294,8 @@ impl Sink for IcebergSink {
     }
 
     async fn prepare(&mut self, marker: &Marker, mark_idle: bool) -> Result<Prepared> {
+        // A savepoint that still knew of a finished rebuild could not be rewound to.
+        self.work().await?;
         if mark_idle && self.tables.values().all(Destination::is_idle) {
             self.prepare_idle(marker).await?;
         }

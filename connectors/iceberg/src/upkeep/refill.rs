@@ -83,7 +83,6 @@ impl Job {
             if files.is_empty() {
                 let edit = rebuild.publish(table.stored_metadata(), table.edit())?;
                 ddl::apply(&*committer.catalog, &table, edit).await?;
-                tracing::info!("Iceberg table {} has been rebuilt, and its readers now see the new one", table.id);
                 return Ok(Some(schema_id));
             }
             let deleted = &committer.cache.deletes.positions;
