@@ -168,16 +168,17 @@ impl KeyedCopy {
 
     fn split_range(&mut self, index: usize, table: &Table, tasks: &mut Tasks) {
         let bounds = self.ranges.bounds(index);
-        if let Some(boundary) = self.dense_boundary(&table.schema, &bounds) {
+        let rows = self.range_rows.min(tasks.most_range_rows());
+        if let Some(boundary) = self.dense_boundary(&table.schema, &bounds, rows) {
             self.ranges.set_through(index, RangeState::Ready, Some(boundary));
         } else {
-            let task = tasks.find_boundary(table, bounds, self.range_rows);
+            let task = tasks.find_boundary(table, bounds, rows);
             self.ranges.set(index, RangeState::Splitting(task));
         }
     }
 
     /// The key at which to split a range of dense integers, if that lies inside it.
-    fn dense_boundary(&self, schema: &TableSchema, bounds: &KeyRange) -> Option<Key> {
+    fn dense_boundary(&self, schema: &TableSchema, bounds: &KeyRange, rows: u64) -> Option<Key> {
         if !self.is_dense {
             return None;
         }
@@ -187,7 +188,7 @@ impl KeyedCopy {
             None => i64::MAX >> (64 - 8 * key_bytes),
         };
         let start = parse_integer(bounds.after.as_ref()?)?;
-        let boundary = start.checked_add_unsigned(self.range_rows)?;
+        let boundary = start.checked_add_unsigned(rows)?;
         (boundary < end).then(|| vec![boundary.to_string()])
     }
 

@@ -34,18 +34,13 @@ pub struct Settings {
 impl Settings {
     /// `copies` becomes [`Self::copies`].
     pub fn new(context: &SourceContext, options: &CaptureOptions, copies: bool) -> Self {
-        let rows = match options.rows_per_second {
-            // A range of a quarter of a second's worth keeps the rate even.
-            Some(rate) => rate.div_ceil(4).min(options.range_rows),
-            None => options.range_rows,
-        };
         let open_ranges_bytes = context.budget.part(OPEN_RANGES_BYTES) + context.budget.surplus() / 16;
         let bytes = (open_ranges_bytes / (context.parallelism + 1)).min(MAX_RANGE_BYTES);
 
         Self {
             folder: context.folder.to_owned(),
             parallelism: context.parallelism,
-            range_size: RangeSize { rows, bytes },
+            range_size: RangeSize { rows: options.range_rows, bytes },
             rows_per_second: options.rows_per_second,
             copies,
             backfills: context.backfills,

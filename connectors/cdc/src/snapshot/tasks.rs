@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
+use futures::future::OptionFuture;
 use pipeline_api::{ChangeBatch, Changes, Code, Error, Result, TableId, TableSchema, UnreadableRecord, now_micros};
 use tokio::task::{JoinError, JoinSet};
 
@@ -136,19 +137,29 @@ impl Tasks {
     }
 
     pub fn may_start_query(&self) -> bool {
-        self.queries.len() < self.parallelism && self.throttle.as_ref().is_none_or(|throttle| throttle.allows_read())
+        let Some(throttle) = &self.throttle else { return self.queries.len() < self.parallelism };
+        let most_queries = if throttle.is_behind() { self.parallelism } else { 1 };
+        self.queries.len() < most_queries && throttle.allows_read()
     }
 
-    /// Returns when a task has finished. It is safe to cancel.
+    /// The most rows that the next range should have.
+    pub fn most_range_rows(&self) -> u64 {
+        self.throttle.as_ref().map_or(u64::MAX, |throttle| throttle.rows_to_read())
+    }
+
+    /// Returns when a task has finished, or the throttle allows a read again. It is safe to cancel.
     pub async fn wait(&mut self) {
         if !self.finished.is_empty() {
             return;
         }
+        let opens_at = self.throttle.as_ref().and_then(|throttle| throttle.opens_at());
+        let opening = OptionFuture::from(opens_at.map(tokio::time::sleep_until));
         tokio::select! {
             // A fixed order lets a simulation replay a run.
             biased;
             Some(task) = self.queries.join_next() => self.finished.push_back(task),
             Some(task) = self.waits.join_next() => self.finished.push_back(task),
+            Some(()) = opening => {}
             else => std::future::pending().await,
         }
     }
