@@ -2,8 +2,11 @@
 
 import re
 
+import pytest
+
 from support.kinds import on
 from support.outcomes import until_current
+from support.postgres import PostgresDatabase
 
 
 def append_only(db, new_pipeline, *tables):
@@ -162,3 +165,25 @@ def test_a_table_that_is_no_longer_append_only_is_read_again(db, new_pipeline):
     pipeline.catch_up()
 
     pipeline.assert_iceberg_is_current("events")
+
+
+@on("postgres", "mysql")
+@pytest.mark.parametrize("migration", ["retyped", "added", "dropped"])
+def test_a_change_of_the_key_neither_stops_the_table_nor_doubles_it(db, new_pipeline, migration):
+    key = "" if migration == "added" else "PRIMARY KEY"
+    db.execute(f"CREATE TABLE events (id int {key}, n int)", db.fill("events", "n, n", 3))
+    pipeline = append_only(db, new_pipeline, "events")
+    pipeline.catch_up()
+    primary_key = "CONSTRAINT events_pkey" if isinstance(db, PostgresDatabase) else "PRIMARY KEY"
+    statements = {
+        "retyped": db.retype("events", "id", "varchar(9)"),
+        "added": "ALTER TABLE events ADD serial_id serial PRIMARY KEY",
+        "dropped": f"ALTER TABLE events DROP {primary_key}",
+    }
+    db.execute("DELETE FROM events WHERE n = 1", statements[migration], "INSERT INTO events (id, n) VALUES (4, 4)")
+    pipeline.catch_up()
+    assert numbers(pipeline, "events") == [1, 2, 3, 4]
+
+    pipeline.resnapshot(f"{db.namespace}.events")
+    assert "route it to another name" in pipeline.refusal()
+    assert numbers(pipeline, "events") == [1, 2, 3, 4]

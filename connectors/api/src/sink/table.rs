@@ -22,6 +22,8 @@ pub struct SinkTable {
     pub change_mode: ChangeMode,
     /// Rows that the source has deleted stay on purpose, so a re-snapshot removes no old row.
     pub keeps_deleted_rows: bool,
+    /// Only the inserts of its origins are captured, so no change looks for an old row by a key that the row lacks.
+    pub is_append_only: bool,
     pub retention: Retention,
     /// Terms such as `region` or `day(placed_at)`.
     pub partition_keys: Vec<String>,

@@ -38,6 +38,8 @@ pub struct Destination {
     emptied: HashSet<TableId>,
     /// The number of a changelog's last row. Other tables have none.
     last_sequence: Option<i64>,
+    /// See [`properties::FORMER_KEYS`].
+    has_former_keys: bool,
 }
 
 struct Origin {
@@ -62,6 +64,7 @@ impl Destination {
             origins: BTreeMap::new(),
             emptied: HashSet::new(),
             last_sequence: None,
+            has_former_keys: false,
         }
     }
 
@@ -73,6 +76,7 @@ impl Destination {
     pub async fn start(&mut self, table: &Table, planned: &SinkTable, settings: &Settings, cache: &Path) -> Result<()> {
         self.origins.clear();
         self.state.schema_id = Some(table.metadata().current_schema_id());
+        self.has_former_keys = planned.keeps_deleted_rows && table.has_property(properties::FORMER_KEYS);
         if settings.mode == Mode::Changelog {
             self.last_sequence = Some(last_changelog_sequence(table).await?);
         }
@@ -188,6 +192,9 @@ impl Destination {
 
         let mut retention = self.planned.as_ref().ok_or_else(not_planned)?.retention;
         retention.deleted_rows &= !(has_had_no_row && matches!(event, Event::Reset(_)));
+        if self.has_former_keys {
+            check_is_no_read(event)?;
+        }
         if self.last_sequence.is_none() {
             check_adds_no_kept_row(event, &origin.sweep, retention)?;
         }
@@ -320,6 +327,13 @@ fn check_adds_no_kept_row(event: &Event, state: &SweepState, retention: Retentio
     }
     let message =
         "it has no key and keeps rows that the source has lost, so a new copy would either double rows or lose those";
+    let fix = "route it to another name, and run with `--on-edit copy`. The old table keeps its rows";
+    Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(&schema.id))
+}
+
+fn check_is_no_read(event: &Event) -> Result<()> {
+    let Event::Changes(ChangeBatch { changes: Changes::Read { .. }, schema, .. }) = event else { return Ok(()) };
+    let message = "it keeps rows from before its key changed, so a new copy would double them";
     let fix = "route it to another name, and run with `--on-edit copy`. The old table keeps its rows";
     Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(&schema.id))
 }

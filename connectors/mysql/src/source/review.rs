@@ -173,8 +173,7 @@ fn review_table(old: &Table, found: &CatalogTable, tracker: &mut SchemaTracker, 
         // The sinks keep such rows as they were inserted.
         resnapshot = None;
         changed_partitions = new_rows;
-    }
-    if table.schema.key_ids() != old.schema.key_ids() {
+    } else if table.schema.key_ids() != old.schema.key_ids() {
         resnapshot = Some(Resnapshot { purpose: Purpose::Repair, reason: "its key has changed".to_owned() });
     }
 

@@ -119,6 +119,7 @@ impl Plan {
             source: self.source.clone(),
             change_mode,
             keeps_deleted_rows,
+            is_append_only: origins.iter().all(|origin| origin.is_append_only),
             retention,
             partition_keys,
             unstable_columns,

@@ -105,7 +105,10 @@ pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &History, 
         (table, format!("its transform reads {column}, and another column has taken that name"))
     });
     let cause = "a column of its key has a new name or type, and records are known by their keys";
-    let respelt = next.respelt_keys(pipeline, previous).into_iter().map(|table| (table, cause.to_owned()));
+    // No later record of an append-only table takes an earlier one back.
+    let is_updated = |table: &&TableId| !pipeline.source.table_properties(table).is_append_only;
+    let respelt =
+        next.respelt_keys(pipeline, previous).into_iter().filter(is_updated).map(|table| (table, cause.to_owned()));
     for (id, cause) in replaced.chain(respelt) {
         if properties.starts_whole() {
             tracing::warn!("copying {id} again, because {cause}");
