@@ -178,6 +178,43 @@ def test_with_no_key_a_resnapshot_marks_just_the_rows_that_it_does_not_find(db, 
     assert f"{rows - 3:,} rows, equal" in pipeline.command("verify").stdout
 
 
+@on("postgres", "mysql")
+def test_with_no_key_the_changes_before_a_resnapshot_reads_count_one_by_one(db, new_pipeline):
+    db.execute("CREATE TABLE t (a int, v int)", db.fill("t", "n, 0", 3))
+    db.log_whole_old_rows("t")
+    pipeline = soft(db, new_pipeline)
+    pipeline.catch_up()
+    pipeline.resnapshot(f"{db.namespace}.t")
+    db.execute("INSERT INTO t VALUES (4, 0)", "DELETE FROM t WHERE a IN (1, 4)", "UPDATE t SET v = 1 WHERE a = 2")
+    pipeline.catch_up()
+    assert_holds(pipeline, [{"a": 1, "v": 0}, {"a": 4, "v": 0}])
+
+
+@pytest.mark.parametrize("interruption", ["none", "kill", "alter"])
+def test_with_no_key_a_row_that_comes_and_goes_beside_a_resnapshot_is_marked_once(db, new_pipeline, interruption):
+    db.execute("CREATE TABLE t (a int)", db.fill("t", "n", 30_000))
+    db.log_whole_old_rows("t")
+    pipeline = soft(db, new_pipeline)
+    pipeline.catch_up()
+    pipeline.resnapshot(f"{db.namespace}.t")
+    run = pipeline.start()
+    gone = []
+    while "copied" not in run.log or len(gone) < 10:
+        gone.append(-len(gone))
+        db.execute(f"INSERT INTO t VALUES ({gone[-1]})", f"DELETE FROM t WHERE a = {gone[-1]}")
+        if interruption != "none" and "rebuilding" in run.log:
+            if interruption == "kill":
+                run.kill()
+                run = pipeline.start()
+            else:
+                db.execute("ALTER TABLE t ADD b int")
+            interruption = "none"
+    run.stop()
+    pipeline.catch_up()
+    assert sorted(row["a"] for row in rows_of(pipeline, True)) == sorted(gone)
+    assert len(rows_of(pipeline, False)) == 30_000
+
+
 @pytest.mark.parametrize("new_type", ["bigint", "text"])
 def test_with_no_key_a_row_that_only_a_retyped_column_tells_apart_is_the_one_that_is_marked(db, new_pipeline, new_type):
     db.execute("CREATE TABLE t (id int, status text)", db.fill("t", "n, 'ok'", 100))

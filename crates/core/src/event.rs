@@ -35,7 +35,8 @@ pub enum Event {
     /// the re-snapshot ends, reads and inserts replace the row with their key.
     RecopyStarted(Recopy),
     /// This comes in place of [`Event::RecopyStarted`] for a table with no key, just before the first read. The rows so far
-    /// are void, since no read can replace them. Since the last checkpoint, none of them has had a change.
+    /// are void, since no read can replace them. Since the last checkpoint, none of them has had a change, unless the
+    /// sink needs every change.
     Reset(Recopy),
     /// The re-snapshot's rows that were not written since its start are no longer in the source.
     RecopyEnded(Arc<TableSchema>),

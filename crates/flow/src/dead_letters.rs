@@ -5,7 +5,7 @@ use pipeline_operators::failure::{DeadLetter, dead_letter_batch};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::Plan;
 
-use crate::deliver::{Delivery, deliver_changes};
+use crate::deliver::{Audience, Delivery, deliver_changes};
 
 /// A letter that a sink refuses, as when it is too large, is tried once more without its row.
 pub fn deliver_dead_letters(
@@ -18,7 +18,7 @@ pub fn deliver_dead_letters(
     loop {
         let batch = dead_letter_batch(&plan.table_plans[table].output, &letters)?;
         let mut refused = Vec::new();
-        let delivery = deliver_changes(pipeline, plan, &batch, &mut refused)?;
+        let delivery = deliver_changes(pipeline, plan, &batch, Audience::All, &mut refused)?;
         let Some(first_refused) = refused.first() else { return Ok(delivery) };
 
         if has_dropped_rows {

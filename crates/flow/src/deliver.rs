@@ -7,7 +7,7 @@ use pipeline_api::{
 };
 use pipeline_operators::failure::{Failure, remove_failed_rows};
 use pipeline_plan::config::{Pipeline, SchemaChangeAction, SchemaChangeKind, SinkBlock};
-use pipeline_plan::plan::{Converted, Plan};
+use pipeline_plan::plan::{Converted, Plan, TablePlan};
 
 /// What one event has become.
 pub struct Delivery {
@@ -24,11 +24,31 @@ pub struct SinkEvent {
     pub event: Event,
 }
 
+/// The sinks that a batch is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Audience {
+    All,
+    NeedsEveryChange,
+}
+
+impl Audience {
+    /// A table with no key is reset before it is read again, so most sinks have no use for the changes before that.
+    pub fn of(table: &TablePlan, batch: &ChangeBatch) -> Self {
+        let precedes_reset = batch.schema.key.is_empty() && batch.iter().take(1).any(|change| change.precedes_read);
+        if precedes_reset && !table.keeps_deleted_rows_by_key() { Self::NeedsEveryChange } else { Self::All }
+    }
+
+    pub fn has(self, sink: &SinkBlock) -> bool {
+        self == Self::All || sink.config.properties().needs_every_change
+    }
+}
+
 /// No sink is given an empty batch. The rows that a route or a sink cannot take are added to `failures`.
 pub fn deliver_changes(
     pipeline: &Pipeline,
     plan: &Plan,
     batch: &ChangeBatch,
+    audience: Audience,
     failures: &mut Vec<Failure>,
 ) -> Result<Delivery> {
     let origin = batch.schema.id.clone();
@@ -41,7 +61,7 @@ pub fn deliver_changes(
         let Converted { batch: routed, errors } = plan.route(batch, target)?;
         let routed = remove_failed_rows(routed, errors, failures)?;
 
-        for &index in sinks {
+        for &index in sinks.iter().filter(|&&index| audience.has(&pipeline.sinks[index])) {
             let fitted = fit_to_sink(&pipeline.sinks[index], plan, target, &routed, failures)?;
             if let Some(batch) = fitted.filter(|batch| !batch.is_empty()) {
                 events.push(SinkEvent { sink: index, event: Event::Changes(batch) });

@@ -25,7 +25,7 @@ use pipeline_plan::plan::{Converted, Origin, Plan, Renewal, TablePlan};
 use pipeline_state::StateConfig;
 
 use crate::dead_letters::deliver_dead_letters;
-use crate::deliver::{Delivery, SinkEvent, deliver_changes, deliver_notice};
+use crate::deliver::{Audience, Delivery, SinkEvent, deliver_changes, deliver_notice};
 use crate::operators::{OperatorCheckpoint, OperatorSetup, OperatorStatus, Operators};
 use crate::stored::StoredOperators;
 
@@ -130,8 +130,7 @@ impl Flow {
             Event::Changes(batch) => return self.accept_changes(table, batch),
             Event::Truncate { .. } if table.is_append_only => return Ok(()),
             // The end of a copy would remove the rows that are kept on purpose.
-            Event::RecopyStarted(_) | Event::Reset(_) | Event::RecopyEnded(_)
-                if table.keeps_deleted_rows() && !table.output.key.is_empty() => {}
+            Event::RecopyStarted(_) | Event::Reset(_) | Event::RecopyEnded(_) if table.keeps_deleted_rows_by_key() => {}
             // The table's copy under its new name would double its rows, wherever both names lead to one table.
             Event::Renamed { schema, to } => {
                 let shared = plan.shared_targets(&self.pipeline, &schema.id, to);
@@ -159,6 +158,10 @@ impl Flow {
     }
 
     fn accept_changes(&mut self, table: &TablePlan, input: &ChangeBatch) -> Result<()> {
+        let audience = Audience::of(table, input);
+        if audience != Audience::All && !self.pipeline.sinks.iter().any(|sink| audience.has(sink)) {
+            return Ok(());
+        }
         let captured = self.as_declared(table, input)?;
         self.count(&captured);
         let input = match &table.transform {
@@ -179,7 +182,7 @@ impl Flow {
         if !input.is_backfill() {
             self.feed_operators(table, &input, &mut transformed)?;
         }
-        self.deliver(&transformed.batch, transformed.failures)
+        self.deliver(&transformed.batch, audience, transformed.failures)
     }
 
     /// Leaves a batch the changes and the types that its source has declared.
@@ -227,8 +230,8 @@ impl Flow {
         *self.counts.entry(batch.schema.id.clone()).or_default() += batch.len() as u64;
     }
 
-    fn deliver(&mut self, batch: &ChangeBatch, mut failures: Vec<Failure>) -> Result<()> {
-        self.outbox.push(deliver_changes(&self.pipeline, &self.plan, batch, &mut failures)?);
+    fn deliver(&mut self, batch: &ChangeBatch, audience: Audience, mut failures: Vec<Failure>) -> Result<()> {
+        self.outbox.push(deliver_changes(&self.pipeline, &self.plan, batch, audience, &mut failures)?);
         self.handle_failures(&batch.schema.id, failures)
     }
 
@@ -298,7 +301,7 @@ impl Flow {
     pub fn work(&mut self) -> Result<()> {
         for results in self.operators.work()? {
             self.count(&results.batch);
-            self.deliver(&results.batch, results.failures)?;
+            self.deliver(&results.batch, Audience::All, results.failures)?;
         }
         Ok(())
     }

@@ -167,6 +167,7 @@ impl<L: LogReader> Source for CaptureLoop<L> {
                 self.advance_snapshot(output).await?;
             }
         }
+        self.capture.snapshot.emit_leftovers(output).await?;
         self.status()
     }
 

@@ -17,6 +17,7 @@ use pipeline_api::{CopyProgress, Event, Output, Result, RowSet, TableId, TableSc
 use super::copy::{Method, Progress, Stage, TableCopy};
 use super::keyed::KeyedCopy;
 use super::keyless::KeylessCopy;
+use super::leftover::Leftover;
 use super::settings::Settings;
 use super::spool;
 use super::table::{Job, Purpose};
@@ -54,6 +55,8 @@ pub struct Snapshot {
     settings: Settings,
     tasks: Tasks,
     copies: BTreeMap<TableId, TableCopy>,
+    /// These are emitted before any other event.
+    leftovers: Vec<Leftover>,
     /// No read of these tables starts, since a sink is behind with them.
     held: BTreeSet<TableId>,
     /// No read of these tables starts, since the reader could not yet tell all their changes.
@@ -67,17 +70,23 @@ pub struct Snapshot {
 /// What a [`crate::LogReader`] may call.
 impl Snapshot {
     /// Takes the next logged event, and emits what is neither dropped nor buffered for a read. The event is a batch of
-    /// changes or a truncation.
+    /// changes, a truncation, or the drop or rename of a table that has been retired.
     pub async fn absorb(&mut self, event: Event, output: &mut dyn Output) -> Result<()> {
         let id = event.schema().id.clone();
-        let Some(copy) = self.copies.get_mut(&id) else { return output.emit(event).await };
-        if let Event::Changes(batch) = event {
-            return copy.absorb(batch, self.tasks.database(), output).await;
+        let is_truncate = matches!(event, Event::Truncate { .. });
+        if is_truncate {
+            self.give_up_spools(&id);
         }
+        self.emit_leftovers(output).await?;
 
+        match (event, self.copies.get_mut(&id)) {
+            (Event::Changes(batch), Some(copy)) => copy.absorb(batch, self.tasks.database(), output).await?,
+            (event, _) => output.emit(event).await?,
+        }
         // After a TRUNCATE every row comes through the log, so there is nothing left to read.
-        output.emit(event).await?;
-        self.finish(&id, output).await?;
+        if is_truncate {
+            self.finish(&id, output).await?;
+        }
         Ok(())
     }
 
@@ -157,6 +166,7 @@ impl Snapshot {
             settings,
             tasks,
             copies: BTreeMap::new(),
+            leftovers: Vec::new(),
             held: BTreeSet::new(),
             postponed: BTreeSet::new(),
             checkpointed_spools: Vec::new(),
@@ -165,8 +175,11 @@ impl Snapshot {
     }
 
     /// Continues a table's snapshot from a checkpoint.
-    pub(crate) fn resume(&mut self, schema: Arc<TableSchema>, progress: Progress) -> Result<()> {
+    pub(crate) fn resume(&mut self, schema: Arc<TableSchema>, mut progress: Progress) -> Result<()> {
         tracing::debug!("continuing the snapshot of {}, because an earlier run has not finished it", schema.id);
+        for stored in std::mem::take(&mut progress.leftovers) {
+            self.leftovers.push(Leftover::resume(&self.settings.folder, schema.clone(), stored)?);
+        }
         self.insert(schema, progress)
     }
 
@@ -226,7 +239,16 @@ impl Snapshot {
 
     /// Gives up a table's snapshot.
     pub(crate) fn cancel(&mut self, id: &TableId) {
+        self.give_up_spools(id);
         self.copies.remove(id);
+    }
+
+    /// Each step must call this after it has read the log, since only that step's plan has a changed table's old schema.
+    pub(crate) async fn emit_leftovers(&mut self, output: &mut dyn Output) -> Result<()> {
+        for leftover in std::mem::take(&mut self.leftovers) {
+            leftover.emit(self.tasks.database(), output).await?;
+        }
+        Ok(())
     }
 
     /// Whether the table's first snapshot is under way.
@@ -272,9 +294,10 @@ impl Snapshot {
     pub(crate) async fn advance(&mut self, log: LogHead, output: &mut dyn Output) -> Result<()> {
         while let Some(task) = self.tasks.take_finished()? {
             if let Some(copy) = self.copies.get_mut(&task.table) {
-                copy.on_task_finished(task.id, task.outcome?);
+                self.leftovers.extend(copy.on_task_finished(task.id, task.outcome?));
             }
         }
+        self.emit_leftovers(output).await?;
 
         // Reads start first, so that the database works while the sinks take what is emitted.
         self.start_reads(log)?;
@@ -298,16 +321,39 @@ impl Snapshot {
     /// The progress of each unfinished table. Whatever it refers to is on disk when this returns.
     pub(crate) fn checkpoint(&mut self) -> Result<BTreeMap<TableId, Progress>> {
         self.has_ended_resnapshot = false;
-        self.checkpointed_spools = self.copies.values().filter_map(TableCopy::spool_name).map(str::to_owned).collect();
-        for copy in self.copies.values_mut().filter(|copy| copy.stage == Stage::AwaitingCheckpoint) {
-            copy.stage = Stage::Announcing;
+        self.drop_undeliverable_leftovers();
+        self.checkpointed_spools = self.spool_names().map(str::to_owned).collect();
+
+        let mut stored = BTreeMap::new();
+        for (id, copy) in &mut self.copies {
+            if copy.stage == Stage::AwaitingCheckpoint {
+                copy.stage = Stage::Announcing;
+            }
+            let mut progress = copy.progress()?;
+            for leftover in self.leftovers.iter().filter(|leftover| leftover.schema.id == *id) {
+                progress.leftovers.push(leftover.checkpoint()?);
+            }
+            progress.leftovers.extend(copy.keyless().map(KeylessCopy::checkpoint_leftover).transpose()?.flatten());
+            stored.insert(id.clone(), progress);
         }
-        self.copies.iter_mut().map(|(id, copy)| Ok((id.clone(), copy.progress()?))).collect()
+        Ok(stored)
+    }
+
+    /// An edit of the file can change a table or take it out between two steps. No plan then takes its earlier changes.
+    fn drop_undeliverable_leftovers(&mut self) {
+        self.leftovers.retain(|Leftover { schema, .. }| {
+            self.copies.get(&schema.id).is_some_and(|copy| copy.table.schema == *schema)
+        });
+    }
+
+    fn spool_names(&self) -> impl Iterator<Item = &str> {
+        let leftovers = self.leftovers.iter().map(|leftover| leftover.name.as_str());
+        self.copies.values().filter_map(TableCopy::spool_name).chain(leftovers)
     }
 
     /// Removes the spools that neither a running snapshot nor the latest checkpoint needs, now that it is committed.
     pub(crate) fn confirm(&self) -> Result<()> {
-        let mut needed: Vec<&str> = self.copies.values().filter_map(TableCopy::spool_name).collect();
+        let mut needed: Vec<&str> = self.spool_names().collect();
         needed.extend(self.checkpointed_spools.iter().map(String::as_str));
         spool::remove_others(&self.settings.folder, &needed)
     }
@@ -324,8 +370,13 @@ impl Snapshot {
     /// Replaces whatever is under way for the table.
     fn insert(&mut self, schema: Arc<TableSchema>, progress: Progress) -> Result<()> {
         let id = schema.id.clone();
+        self.give_up_spools(&id);
         self.copies.insert(id, TableCopy::resume(schema, progress, &self.settings)?);
         Ok(())
+    }
+
+    fn give_up_spools(&mut self, id: &TableId) {
+        self.leftovers.extend(self.copies.get_mut(id).and_then(TableCopy::give_up_spools));
     }
 
     /// Reads a table again from its first row. The job takes in whatever was under way or waiting.
@@ -338,7 +389,7 @@ impl Snapshot {
             job = job.and(Some(&running.table.job)).and(running.next.as_ref());
         }
         if schema.key.is_empty() {
-            // Without a key, changes are dropped until the read, so every sink needs its rows.
+            // Without a key, most sinks get no change until the read, so every sink needs its rows.
             job.purpose = job.purpose.max(Purpose::Repair);
         }
         if !job.fits(&schema) {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::inserted::InsertedKeys;
 use super::keyed::KeyedCopy;
 use super::keyless::{KeylessCopy, StoredSpools};
+use super::leftover::{Leftover, StoredLeftover};
 use super::part::{SortedChanges, sort_changes};
 use super::ranges::StoredRange;
 use super::settings::Settings;
@@ -33,6 +34,8 @@ pub struct Progress {
     spooled: Option<StoredSpools>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     inserted: Option<Extent>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) leftovers: Vec<StoredLeftover>,
 }
 
 impl Progress {
@@ -168,12 +171,12 @@ impl TableCopy {
         }
         match &mut self.method {
             Method::Keyed(keyed) => keyed.absorb(&self.table, batch, database, output).await,
-            Method::Keyless(keyless) => keyless.absorb(&batch),
+            Method::Keyless(keyless) => keyless.absorb(&self.table, batch, output).await,
         }
     }
 
     /// Takes the result of a task, unless that belongs to an earlier snapshot of the table.
-    pub fn on_task_finished(&mut self, task: TaskId, outcome: Outcome) {
+    pub fn on_task_finished(&mut self, task: TaskId, outcome: Outcome) -> Option<Leftover> {
         if matches!(outcome, Outcome::Stale) {
             tracing::trace!("range {task} of {} could not be read now", self.table.schema.id);
         }
@@ -183,8 +186,16 @@ impl TableCopy {
             (Outcome::Range(read), Method::Keyed(keyed)) => keyed.on_read(&mut self.table, task, read),
             (Outcome::Stale, Method::Keyed(keyed)) => keyed.on_stale_read(task),
             (Outcome::Spooled(read), Method::Keyless(keyless)) => keyless.on_read(task, read),
-            (Outcome::Stale, Method::Keyless(keyless)) => keyless.on_stale_read(task),
+            (Outcome::Stale, Method::Keyless(keyless)) if keyless.is_read_by(task) => return self.give_up_spools(),
             _ => {}
+        }
+        None
+    }
+
+    pub fn give_up_spools(&mut self) -> Option<Leftover> {
+        match &mut self.method {
+            Method::Keyed(_) => None,
+            Method::Keyless(keyless) => keyless.give_up(&self.table),
         }
     }
 

@@ -17,6 +17,9 @@ use arrow_ipc::writer::StreamWriter;
 use pipeline_api::{ChangeBatch, Code, Error, Result, TableSchema};
 use serde::{Deserialize, Serialize};
 
+pub const ROWS_EXTENSION: &str = "rows";
+pub const CHANGES_EXTENSION: &str = "changes";
+
 const HEADER_BYTES: usize = 12;
 const CHECKSUM: Range<usize> = 0..4;
 const BODY_LENGTH: Range<usize> = 4..8;
@@ -31,9 +34,10 @@ pub struct Extent {
     length: u64,
 }
 
-/// A batch, and the bytes that it took in the file.
+/// A batch, and where it lies in the file.
 pub struct Frame {
     pub batch: ChangeBatch,
+    pub start: u64,
     pub bytes: usize,
 }
 
@@ -65,10 +69,6 @@ impl Spool {
         self.extent
     }
 
-    pub fn is_used_up(&self) -> bool {
-        self.extent.next >= self.extent.length
-    }
-
     pub fn sync(&self) -> Result<()> {
         self.file.sync_data().map_err(|cause| Error::io("write", &self.path, cause))
     }
@@ -94,11 +94,18 @@ impl Spool {
 
     /// Takes the next batch, or returns `None` if the spool is used up.
     pub fn next(&mut self, schema: &Arc<TableSchema>) -> Result<Option<Frame>> {
-        if self.is_used_up() {
+        let frame = self.frame_at(self.extent.next, schema)?;
+        self.extent.next += frame.as_ref().map_or(0, |frame| frame.bytes as u64);
+        Ok(frame)
+    }
+
+    /// Reads a batch, and leaves it in the spool. Returns `None` at the spool's end.
+    pub fn frame_at(&self, start: u64, schema: &Arc<TableSchema>) -> Result<Option<Frame>> {
+        if start >= self.extent.length {
             return Ok(None);
         }
-        let header = self.peek(HEADER_BYTES)?;
-        let frame = self.peek(HEADER_BYTES + header_word(&header, BODY_LENGTH) as usize)?;
+        let header = self.read(start, HEADER_BYTES)?;
+        let frame = self.read(start, HEADER_BYTES + header_word(&header, BODY_LENGTH) as usize)?;
         if crc32fast::hash(&frame[CHECKSUM.end..]) != header_word(&header, CHECKSUM) {
             return Err(self.damaged());
         }
@@ -108,18 +115,15 @@ impl Spool {
         let rows = StreamReader::try_new(rows, None)?.next().ok_or_else(|| self.damaged())??;
         let rows = RecordBatch::try_new(schema.arrow(), rows.columns().to_vec())?;
         let batch = ChangeBatch { schema: schema.clone(), rows, changes: serde_json::from_slice(changes)? };
-
-        self.extent.next += frame.len() as u64;
-        Ok(Some(Frame { batch, bytes: frame.len() }))
+        Ok(Some(Frame { batch, start, bytes: frame.len() }))
     }
 
-    /// The first `length` bytes from the start of the next frame on.
-    fn peek(&self, length: usize) -> Result<Vec<u8>> {
-        if self.extent.next + length as u64 > self.extent.length {
+    fn read(&self, start: u64, length: usize) -> Result<Vec<u8>> {
+        if start + length as u64 > self.extent.length {
             return Err(self.damaged());
         }
         let mut bytes = vec![0; length];
-        self.file.read_exact_at(&mut bytes, self.extent.next).map_err(|cause| Error::io("read", &self.path, cause))?;
+        self.file.read_exact_at(&mut bytes, start).map_err(|cause| Error::io("read", &self.path, cause))?;
         Ok(bytes)
     }
 

@@ -226,7 +226,8 @@ impl Drafter<'_> {
         let candidates = origin.candidates(live, &self.owners);
         let rows = Rows { candidates: &candidates, deleted: &deleted, preferred: None };
         let found = resolver.resolve(self.table, rows, removals, rows_before).await?;
-        if found.unmatched > 0 {
+        // The rows of a rebuild may have values from before the DDL, until the re-snapshot replaces them.
+        if found.unmatched > 0 && self.table.rebuild().is_none() {
             let changes = counted(found.unmatched, "change");
             tracing::warn!("Iceberg table {} had no equal old row for {changes}", self.table.id);
         }

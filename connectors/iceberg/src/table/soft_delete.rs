@@ -1,7 +1,8 @@
 //! The soft-delete mode keeps each table's current rows, and marks a deleted row instead of removing it.
 //!
 //! A delete need hold only its key, so the commit takes the row's values from the table's own files. In a table with no
-//! key it holds the whole row, and becomes an update here.
+//! key it holds the whole row, and becomes an update here. Before a re-snapshot it stays a delete: DDL may have given
+//! the row other values, and its old form is then marked by the reset.
 
 use std::sync::Arc;
 
@@ -37,7 +38,9 @@ pub fn with_marks(batch: &ChangeBatch, schema: &Arc<TableSchema>) -> Result<Chan
     if schema.key.is_empty() && has_delete(batch) {
         let mut rows: Vec<u32> = (0..is_deleted.len() as u32).collect();
         let as_update = |change: Change| {
-            let Some(old) = change.old.filter(|_| change.op == Op::Delete) else { return change };
+            let Some(old) = change.old.filter(|_| change.op == Op::Delete && !change.precedes_read) else {
+                return change;
+            };
             rows.push(old);
             Change { op: Op::Update, new: Some(rows.len() as u32 - 1), ..change }
         };

@@ -147,7 +147,7 @@ impl StatementContext<'_> {
         self.review_if_selected(id);
         let Some(table) = self.affected(id) else { return Ok(()) };
         self.capture.retire_table(&table);
-        self.output.emit(Event::Dropped(table.schema.clone())).await
+        self.capture.snapshot.absorb(Event::Dropped(table.schema.clone()), self.output).await
     }
 
     /// A write that was logged as a statement has no rows, so it stops the run if its table is captured.
@@ -243,7 +243,7 @@ impl StatementContext<'_> {
             && config.capture.selects(&to)
             && (config.startup.takes_snapshot() || (is_continued && existing_rows == ExistingRows::Resnapshot))
         {
-            self.output.emit(Event::Renamed { schema: old.schema.clone(), to }).await?;
+            self.capture.snapshot.absorb(Event::Renamed { schema: old.schema.clone(), to }, self.output).await?;
         }
         Ok(())
     }

@@ -95,7 +95,8 @@ impl TableTracker {
             let reason = "its key was altered before some large values were read";
             capture.snapshot.recopy(schema.clone(), Purpose::Repair, reason)?;
         }
-        if let Some(cause) = resnapshot {
+        let is_append_only = self.config.capture.is_append_only(&schema.id);
+        if let Some(cause) = resnapshot.filter(|cause| !(is_append_only && cause.only_changes_values)) {
             if cause.only_changes_values || is_replaced {
                 capture.note_new_values(&schema.id);
             }
@@ -210,9 +211,9 @@ impl TableTracker {
         capture.retire_table(&Table { renamed_to: renamed_to.clone(), is_continued, ..old.clone() });
 
         if in_catalog.is_none() {
-            output.emit(Event::Dropped(old.schema.clone())).await?;
+            capture.snapshot.absorb(Event::Dropped(old.schema.clone()), output).await?;
         } else if let Some(to) = renamed_to.filter(|to| self.config.capture.selects(to)) {
-            output.emit(Event::Renamed { schema: old.schema.clone(), to }).await?;
+            capture.snapshot.absorb(Event::Renamed { schema: old.schema.clone(), to }, output).await?;
         }
         Ok(())
     }

@@ -72,6 +72,11 @@ impl TablePlan {
         self.is_append_only || self.transform.as_ref().is_some_and(|transform| transform.keeps_deleted_rows)
     }
 
+    /// Whether it keeps such rows, and a re-snapshot can replace the others by their keys.
+    pub fn keeps_deleted_rows_by_key(&self) -> bool {
+        self.keeps_deleted_rows() && !self.output.key.is_empty()
+    }
+
     /// The transform that gives the table its columns: its own, or that of its operator.
     pub fn last_transform(&self) -> Option<&Transform> {
         self.transform.as_deref().or(self.program.as_ref().map(|program| &*program.transform))

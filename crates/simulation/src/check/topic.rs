@@ -31,15 +31,12 @@ fn check_table(topic: &Topic, database: &Database, table: &Table) -> Result<(), 
         }
     }
 
-    // A re-snapshot of a table with no key replaces its changes with its rows.
-    if table.definition.has_key() {
-        let (created_in, _) = log[0];
-        let first_whole = first_whole_transaction(topic, created_in).ok_or("its snapshot never ends")?;
-        for (transaction, record) in &log {
-            let is_delivered = matches!(record.operation, Operation::Change { .. } | Operation::Truncate);
-            if is_delivered && *transaction >= first_whole && !reader.serials.contains(&record.serial) {
-                return Err(format!("{record:?} is missing"));
-            }
+    let (created_in, _) = log[0];
+    let first_whole = first_whole_transaction(topic, created_in).ok_or("its snapshot never ends")?;
+    for (transaction, record) in &log {
+        let is_delivered = matches!(record.operation, Operation::Change { .. } | Operation::Truncate);
+        if is_delivered && *transaction >= first_whole && !reader.serials.contains(&record.serial) {
+            return Err(format!("{record:?} is missing"));
         }
     }
 
@@ -94,6 +91,7 @@ impl TopicReader {
     fn read(&mut self, message: &Message) -> Result<(), String> {
         match message {
             Message::Reset => self.versions.clear(),
+            Message::BeforeReset { serial } => self.note_serial(*serial)?,
             Message::Truncate { serial } => {
                 self.note_serial(*serial)?;
                 self.versions.values_mut().for_each(|version| *version = None);

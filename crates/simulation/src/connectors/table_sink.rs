@@ -206,6 +206,9 @@ impl Sink for TableSink {
         let name = origin.name().to_owned();
         let edits = self.edits.entry(name.clone()).or_default();
         match self.state.entry(name).or_default().sweep.apply(event, table.retention) {
+            // This store cannot rebuild a table out of sight, and has no use for what a reset takes back.
+            TableAction::Write { batch, .. }
+                if batch.schema.key.is_empty() && batch.iter().any(|change| change.precedes_read) => {}
             TableAction::Write { batch, mode } => edits.extend(to_edits(table, batch, mode)?),
             TableAction::MarkOldRows => {
                 assert!(edits.is_empty(), "a re-snapshot is announced as its table's first event after a checkpoint");

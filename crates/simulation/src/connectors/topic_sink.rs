@@ -133,6 +133,10 @@ impl Sink for TopicSink {
             Event::Changes(batch) => {
                 let cells = |row: u32| to_cells(&batch.schema, &batch.rows, row as usize);
                 for change in batch.iter() {
+                    if change.precedes_read && batch.schema.key.is_empty() {
+                        push(Message::BeforeReset { serial: change.time });
+                        continue;
+                    }
                     let old = change.old.map(cells);
                     let new = change.new.map(cells);
                     push(Message::Change { op: change.op, serial: change.time, old, new });

@@ -31,6 +31,10 @@ pub enum Message {
         old: Option<Cells>,
         new: Option<Cells>,
     },
+    /// A change of a table with no key, which the next reset takes back.
+    BeforeReset {
+        serial: i64,
+    },
     Truncate {
         serial: i64,
     },
