@@ -168,9 +168,9 @@ def test_a_table_that_is_no_longer_append_only_is_read_again(db, new_pipeline):
 
 
 @on("postgres", "mysql")
-@pytest.mark.parametrize("migration", ["retyped", "added", "dropped"])
+@pytest.mark.parametrize("migration", ["retyped", "added", "promoted", "dropped"])
 def test_a_change_of_the_key_neither_stops_the_table_nor_doubles_it(db, new_pipeline, migration):
-    key = "" if migration == "added" else "PRIMARY KEY"
+    key = "" if migration in ("added", "promoted") else "PRIMARY KEY"
     db.execute(f"CREATE TABLE events (id int {key}, n int)", db.fill("events", "n, n", 3))
     pipeline = append_only(db, new_pipeline, "events")
     pipeline.catch_up()
@@ -178,6 +178,7 @@ def test_a_change_of_the_key_neither_stops_the_table_nor_doubles_it(db, new_pipe
     statements = {
         "retyped": db.retype("events", "id", "varchar(9)"),
         "added": "ALTER TABLE events ADD serial_id serial PRIMARY KEY",
+        "promoted": "ALTER TABLE events ADD PRIMARY KEY (id)",
         "dropped": f"ALTER TABLE events DROP {primary_key}",
     }
     db.execute("DELETE FROM events WHERE n = 1", statements[migration], "INSERT INTO events (id, n) VALUES (4, 4)")
@@ -187,3 +188,12 @@ def test_a_change_of_the_key_neither_stops_the_table_nor_doubles_it(db, new_pipe
     pipeline.resnapshot(f"{db.namespace}.events")
     assert "route it to another name" in pipeline.refusal()
     assert numbers(pipeline, "events") == [1, 2, 3, 4]
+
+
+def test_an_insert_does_not_replace_a_row_whose_key_was_renumbered(db, new_pipeline):
+    db.execute("CREATE TABLE events (id int PRIMARY KEY, n int); INSERT INTO events VALUES (1, 1)")
+    pipeline = append_only(db, new_pipeline, "events")
+    pipeline.catch_up()
+    db.execute("ALTER TABLE events ALTER id TYPE text USING id + 1000", "INSERT INTO events VALUES ('1', 2)")
+    pipeline.catch_up()
+    assert numbers(pipeline, "events") == [1, 2]

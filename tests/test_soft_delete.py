@@ -190,9 +190,9 @@ def test_with_no_key_the_changes_before_a_resnapshot_reads_count_one_by_one(db, 
     assert_holds(pipeline, [{"a": 1, "v": 0}, {"a": 4, "v": 0}])
 
 
-@pytest.mark.parametrize("interruption", ["none", "kill", "alter"])
+@pytest.mark.parametrize("interruption", ["none", "kill", "edit", "alter"])
 def test_with_no_key_a_row_that_comes_and_goes_beside_a_resnapshot_is_marked_once(db, new_pipeline, interruption):
-    db.execute("CREATE TABLE t (a int)", db.fill("t", "n", 30_000))
+    db.execute("CREATE TABLE t (a int, note text)", db.fill("t", "n, ''", 30_000))
     db.log_whole_old_rows("t")
     pipeline = soft(db, new_pipeline)
     pipeline.catch_up()
@@ -203,11 +203,15 @@ def test_with_no_key_a_row_that_comes_and_goes_beside_a_resnapshot_is_marked_onc
         gone.append(-len(gone))
         db.execute(f"INSERT INTO t VALUES ({gone[-1]})", f"DELETE FROM t WHERE a = {gone[-1]}")
         if interruption != "none" and "rebuilding" in run.log:
-            if interruption == "kill":
+            if interruption == "alter":
+                db.execute("ALTER TABLE t ADD b int")
+            elif interruption == "kill":
                 run.kill()
                 run = pipeline.start()
             else:
-                db.execute("ALTER TABLE t ADD b int")
+                run.stop()
+                pipeline.source["columns.exclude"] = f"{db.namespace}.t.note"
+                run = pipeline.start()
             interruption = "none"
     run.stop()
     pipeline.catch_up()

@@ -321,7 +321,8 @@ impl Snapshot {
     /// The progress of each unfinished table. Whatever it refers to is on disk when this returns.
     pub(crate) fn checkpoint(&mut self) -> Result<BTreeMap<TableId, Progress>> {
         self.has_ended_resnapshot = false;
-        self.drop_undeliverable_leftovers();
+        // The engine drops the events of a table whose snapshot it has cancelled.
+        self.leftovers.retain(|leftover| self.copies.contains_key(&leftover.schema.id));
         self.checkpointed_spools = self.spool_names().map(str::to_owned).collect();
 
         let mut stored = BTreeMap::new();
@@ -330,20 +331,14 @@ impl Snapshot {
                 copy.stage = Stage::Announcing;
             }
             let mut progress = copy.progress()?;
-            for leftover in self.leftovers.iter().filter(|leftover| leftover.schema.id == *id) {
+            for leftover in self.leftovers.iter_mut().filter(|leftover| leftover.schema.id == *id) {
+                leftover.follow_edit(&copy.table.schema);
                 progress.leftovers.push(leftover.checkpoint()?);
             }
             progress.leftovers.extend(copy.keyless().map(KeylessCopy::checkpoint_leftover).transpose()?.flatten());
             stored.insert(id.clone(), progress);
         }
         Ok(stored)
-    }
-
-    /// An edit of the file can change a table or take it out between two steps. No plan then takes its earlier changes.
-    fn drop_undeliverable_leftovers(&mut self) {
-        self.leftovers.retain(|Leftover { schema, .. }| {
-            self.copies.get(&schema.id).is_some_and(|copy| copy.table.schema == *schema)
-        });
     }
 
     fn spool_names(&self) -> impl Iterator<Item = &str> {

@@ -51,6 +51,11 @@ impl Progress {
         }
     }
 
+    /// Whether it holds the view of a read, which means nothing on a server with other offsets.
+    pub fn has_view(&self) -> bool {
+        self.has_spools() || self.leftovers.iter().any(|leftover| leftover.emitted.is_some())
+    }
+
     pub(super) fn has_spools(&self) -> bool {
         self.spooled.is_some()
     }

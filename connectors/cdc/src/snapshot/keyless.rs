@@ -108,7 +108,7 @@ impl KeylessCopy {
             return None;
         }
         let emitted = read.map(|read| Emitted { read: read.end, until: seen_until.unwrap_or(u64::MAX) });
-        Some(Leftover { schema: table.schema.clone(), name, changes, emitted })
+        Some(Leftover { schema: table.schema.clone(), spooled_as: None, name, changes, emitted })
     }
 
     pub fn on_read(&mut self, task: TaskId, read: SpooledRead) {
@@ -185,7 +185,7 @@ impl KeylessCopy {
             return Ok(None);
         };
         changes.sync()?;
-        Ok(Some(StoredLeftover { name: name.clone(), changes: changes.extent(), emitted: None }))
+        Ok(Some(StoredLeftover { name: name.clone(), changes: changes.extent(), emitted: None, spooled_as: None }))
     }
 }
 

@@ -5,7 +5,7 @@ use iceberg::spec::{
     DataFile, FormatVersion, PartitionSpec, Schema, StructType, deserialize_data_file_from_json,
     read_data_files_from_avro, serialize_data_file_to_json, write_data_files_to_avro,
 };
-use pipeline_api::{Code, Marker, Result, Sweep, TableId};
+use pipeline_api::{Code, Marker, Result, SinkTable, Sweep, TableId};
 use pipeline_tables::SweepState;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -62,7 +62,29 @@ pub struct OriginState {
     /// A re-snapshot of a table with soft deletes and no key is under way. It has marked the old rows with this time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reset_at: Option<i64>,
+    /// The fields of the key, if the source table is append-only.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    key_fields: Option<Vec<i32>>,
+    /// The source table is append-only, and some rows are from before its key, whose values they may lack. No later row
+    /// can be told to be one of those.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_former_keys: bool,
     pub pending: Option<PendingCommit>,
+}
+
+impl OriginState {
+    /// Notes the key that the rows have from now on. `table` must have been given the planned schema.
+    pub fn follow_key(&mut self, table: &Table, planned: &SinkTable) {
+        let fields = table.metadata().current_schema().as_struct().fields();
+        let key = || planned.schema.key.iter().filter_map(|&index| fields.get(index));
+        let ids: Vec<i32> = key().map(|field| field.id).collect();
+
+        let is_new = self.key_fields.as_ref().is_some_and(|former| *former != ids);
+        let has_rows = table.metadata().current_snapshot().is_some();
+        self.has_former_keys |= is_new && has_rows && key().any(|field| !field.required);
+        self.has_former_keys &= planned.is_append_only;
+        self.key_fields = planned.is_append_only.then_some(ids);
+    }
 }
 
 /// One origin's part of a commit, in a form that any later run can finish.

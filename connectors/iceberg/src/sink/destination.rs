@@ -8,7 +8,7 @@ use pipeline_api::{
     Backlog, ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, RecopyCause, Result,
     Retention, SinkTable, Sweep, TableId, now_micros,
 };
-use pipeline_tables::{Digest, SweepState, TableAction};
+use pipeline_tables::{Digest, InsertMode, SweepState, TableAction};
 use tokio::sync::Mutex;
 
 use super::writer::{OriginWriter, WriterOptions};
@@ -38,8 +38,6 @@ pub struct Destination {
     emptied: HashSet<TableId>,
     /// The number of a changelog's last row. Other tables have none.
     last_sequence: Option<i64>,
-    /// See [`properties::FORMER_KEYS`].
-    has_former_keys: bool,
 }
 
 struct Origin {
@@ -64,7 +62,6 @@ impl Destination {
             origins: BTreeMap::new(),
             emptied: HashSet::new(),
             last_sequence: None,
-            has_former_keys: false,
         }
     }
 
@@ -76,7 +73,6 @@ impl Destination {
     pub async fn start(&mut self, table: &Table, planned: &SinkTable, settings: &Settings, cache: &Path) -> Result<()> {
         self.origins.clear();
         self.state.schema_id = Some(table.metadata().current_schema_id());
-        self.has_former_keys = planned.keeps_deleted_rows && table.has_property(properties::FORMER_KEYS);
         if settings.mode == Mode::Changelog {
             self.last_sequence = Some(last_changelog_sequence(table).await?);
         }
@@ -86,6 +82,7 @@ impl Destination {
             let origin = self.state.origin_mut(index);
             origin.sweep.has_had_upserts |= planned.change_mode == ChangeMode::Upserts;
             origin.is_dropped = false;
+            origin.follow_key(table, planned);
 
             let options =
                 WriterOptions { label: self.state.label(index), sort_key: settings.sort_key(&table.id), cache };
@@ -192,7 +189,7 @@ impl Destination {
 
         let mut retention = self.planned.as_ref().ok_or_else(not_planned)?.retention;
         retention.deleted_rows &= !(has_had_no_row && matches!(event, Event::Reset(_)));
-        if self.has_former_keys {
+        if origin.has_former_keys {
             check_is_no_read(event)?;
         }
         if self.last_sequence.is_none() {
@@ -211,6 +208,8 @@ impl Destination {
         match origin.sweep.apply(event, retention) {
             TableAction::Write { batch, mode } => {
                 tracing::trace!("writing {} changes to Iceberg table {}", batch.len(), batch.schema.id);
+                // An old row with an equal key may be another one.
+                let mode = if origin.has_former_keys { InsertMode::Append } else { mode };
                 writer.write(batch, mode, origin.reset_at).await?;
             }
             TableAction::MarkOldRows if was_emptied => {}

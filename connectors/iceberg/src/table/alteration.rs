@@ -26,7 +26,7 @@ pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<O
     let metadata = table.metadata();
     let Evolution { current, wanted, fills } = evolve(table, planned)?;
     let spec = partition_spec::from_terms(&planned.partition_keys, &wanted.schema)?;
-    let has_former_keys = leaves_former_keys(table, planned, &wanted)?;
+    check_kept_rows_have_key(table, planned, &wanted)?;
     check_partition_columns(table, &wanted.schema)?;
 
     let mut edit = table.edit();
@@ -46,9 +46,6 @@ pub fn plan(table: &Table, planned: &SinkTable, settings: &Settings) -> Result<O
         let fields = serde_json::to_string(&wanted.field_ids)?;
         let former_fields = serde_json::to_string(&current.field_ids)?;
         let mut values = HashMap::from([(properties::former_fields(metadata.current_schema_id()), former_fields)]);
-        if has_former_keys {
-            values.insert(properties::FORMER_KEYS.to_owned(), "true".to_owned());
-        }
         if let Some(rebuild) = &rebuild {
             edit = rebuild.change_schema(wanted.schema, fields, edit)?;
         } else {
@@ -141,7 +138,7 @@ pub fn has_impossible_type_change(table: &Table, planned: &SinkTable) -> Result<
 pub fn retyped_partition_fields(table: &Table, planned: &SinkTable) -> Result<Vec<(NestedField, NestedField)>> {
     let current = without_unmasked_fields(table, planned, current_schema(table)?);
     let sources = table.partition_sources();
-    // `leaves_former_keys` refuses such a key.
+    // `check_kept_rows_have_key` refuses such a key.
     let keeps_rows = planned.keeps_deleted_rows && table.metadata().current_snapshot().is_some();
     let is_convertible = |column: &&Column| {
         let is_refused = keeps_rows && planned.schema.key_columns().any(|key| key.id == column.id);
@@ -193,18 +190,16 @@ fn check_partition_columns(table: &Table, schema: &Schema) -> Result<()> {
     Err(Error::new(Code::SchemaChange, message).of_table(&table.id))
 }
 
-/// Whether the key gets a new field in a table whose old rows stay. A new row might then not replace its old one, since a
-/// `USING` clause can give a retyped key any value. So this fails unless the table only gets inserts.
-fn leaves_former_keys(table: &Table, planned: &SinkTable, wanted: &MappedSchema) -> Result<bool> {
+/// Fails if the key would get a new field in a table whose old rows stay and get changes. A new row might then not replace
+/// its old one, since a `USING` clause can give a retyped key any value.
+fn check_kept_rows_have_key(table: &Table, planned: &SinkTable, wanted: &MappedSchema) -> Result<()> {
     let metadata = table.metadata();
     let is_new = |column: &&Column| wanted.field_ids.get(&column.id).is_some_and(|id| *id > metadata.last_column_id());
-    let Some(column) = planned.schema.key_columns().find(is_new) else { return Ok(false) };
-    if !planned.keeps_deleted_rows || metadata.current_snapshot().is_none() {
-        return Ok(false);
-    }
+    let Some(column) = planned.schema.key_columns().find(is_new) else { return Ok(()) };
     let keeps_partitions = table.partition_sources().iter().all(|id| wanted.schema.field_by_id(*id).is_some());
-    if planned.is_append_only && keeps_partitions {
-        return Ok(true);
+    let only_gets_inserts = planned.is_append_only && keeps_partitions;
+    if !planned.keeps_deleted_rows || only_gets_inserts || metadata.current_snapshot().is_none() {
+        return Ok(());
     }
     let message = format!("it keeps deleted rows, and those have no value for its new key column {}", column.name);
     let fix = "route it to another name, and run with `--on-edit copy`. The old table keeps its rows";

@@ -14,8 +14,6 @@ pub const LAST_CHANGE: &str = "pipeline.last-change";
 pub const UNDONE: &str = "pipeline.undone";
 /// Rows that should go cannot be told from others in another engine's files. A re-snapshot then starts from no rows.
 pub const STALE: &str = "pipeline.stale";
-/// The table is append-only, and has rows from before its key got a new column or type. No read can replace those.
-pub const FORMER_KEYS: &str = "pipeline.former-keys";
 /// The table is being rebuilt. This holds the schema that it is to have, as JSON.
 pub const REBUILD: &str = "pipeline.rebuild";
 /// The id of the column for each field with [unconverted values](super::unconverted), as JSON.

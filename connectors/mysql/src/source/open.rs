@@ -176,7 +176,7 @@ fn restore_tables(config: &MysqlConfig, details: &mut Details, offsets: Offsets,
     for mut table in details.tables.drain(..) {
         let progress = copies.remove(&table.schema.id);
         let skips_log = table.since > capture.position.ordinal();
-        let is_spooling = progress.is_some() && table.schema.key.is_empty();
+        let is_spooling = progress.as_ref().is_some_and(Progress::has_view);
 
         // An offset tells which changes such a table skips. Without one, it is added again, with a re-snapshot.
         let has_lost_offset = offsets == Offsets::Invalid && (skips_log || is_spooling);
