@@ -14,7 +14,7 @@ use uuid::Uuid;
 use crate::config::IcebergConfig;
 use crate::inspect;
 use crate::sink::IcebergSink;
-use crate::table::{Mode, changelog, defaults, schema, values};
+use crate::table::{Mode, changelog, defaults, types, values};
 
 /// Each commit adds files and an Iceberg snapshot to every table that has changed.
 const PREFERRED_INTERVAL: Duration = Duration::from_secs(10);
@@ -46,7 +46,7 @@ impl SinkConfig for IcebergConfig {
     }
 
     fn can_retype(&self, from: &ColumnType, to: &ColumnType) -> bool {
-        schema::can_retype(from, to)
+        types::can_retype(from, to)
     }
 
     fn can_fill(&self, ty: &ColumnType, value: &ArrayRef) -> bool {

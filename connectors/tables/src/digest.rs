@@ -4,9 +4,9 @@
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Decimal128Type, Float64Type, Int64Type};
-use arrow_array::{Array, ArrayRef, Int64Array, ListArray};
+use arrow_array::{Array, ArrayRef, Int64Array, ListArray, MapArray, StructArray};
 use arrow_schema::DataType;
-use pipeline_api::{Result, special};
+use pipeline_api::{Result, nested, special};
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use crate::changes::Matching;
@@ -103,13 +103,34 @@ impl Digester {
                 let doubles = arrow_cast::cast(array, &DataType::Float64)?;
                 hash_each(doubles.as_primitive::<Float64Type>().iter(), |number| hash(&number.to_le_bytes()))
             }
-            DataType::Struct(_) => {
-                let (lists, _) = special::array_parts(array);
-                self.list_hashes(lists)?
-            }
+            ty if nested::is_wrapped_list(ty) => self.list_hashes(special::array_parts(array).0)?,
+            DataType::Struct(_) => self.row_hashes(array.as_struct())?,
+            DataType::Map(..) => self.map_hashes(array.as_map())?,
             DataType::List(_) => self.list_hashes(array.as_list())?,
             _ => hash_each(to_integers(array)?.iter(), |number| hash(&number.to_le_bytes())),
         })
+    }
+
+    /// A field that is NULL adds nothing, so a row keeps its hash when its type gains a field.
+    fn row_hashes(&self, rows: &StructArray) -> Result<Vec<u128>> {
+        let mut sums = vec![1u128; rows.len()];
+        for (field, values) in rows.fields().iter().zip(rows.columns()) {
+            let name = xxh3_128(field.name().as_bytes());
+            for (sum, hash) in sums.iter_mut().zip(self.hashes(values)?).filter(|(_, hash)| *hash != 0) {
+                *sum = sum.wrapping_add(chain(name, hash));
+            }
+        }
+        Ok(hash_each((0..rows.len()).map(|row| rows.is_valid(row).then_some(row)), |row| sums[row]))
+    }
+
+    /// The order of the entries does not count.
+    fn map_hashes(&self, maps: &MapArray) -> Result<Vec<u128>> {
+        let keys = self.hashes(maps.keys())?;
+        let values = self.hashes(maps.values())?;
+        let offsets = maps.offsets();
+        let ranges =
+            (0..maps.len()).map(|row| maps.is_valid(row).then(|| offsets[row] as usize..offsets[row + 1] as usize));
+        Ok(hash_each(ranges, |range| range.map(|entry| chain(keys[entry], values[entry])).fold(1, u128::wrapping_add)))
     }
 
     fn list_hashes(&self, lists: &ListArray) -> Result<Vec<u128>> {

@@ -13,9 +13,9 @@ use arrow_array::{
 use arrow_buffer::{NullBuffer, NullBufferBuilder, OffsetBuffer};
 use arrow_schema::{DataType, Field, SchemaRef};
 
-use crate::{ColumnType, Error, Result, TableSchema};
+use crate::{ColumnType, Error, Result, TableSchema, nested};
 
-/// A column's values so far. For `Text`, `Bytes` and `Array` these are the contents of all rows, end to end.
+/// A column's values so far. For `Text`, `Bytes`, `Array` and `Map` these are the contents of all rows, end to end.
 pub enum Values {
     Boolean(Vec<bool>),
     Int16(Vec<i16>),
@@ -40,6 +40,13 @@ pub enum Values {
         elements: Box<ColumnBuilder>,
         server_texts: Box<ColumnBuilder>,
     },
+    /// A row adds as many keys as values.
+    Map {
+        keys: Box<ColumnBuilder>,
+        values: Box<ColumnBuilder>,
+    },
+    /// A row adds one value to each field.
+    Row(Vec<ColumnBuilder>),
 }
 
 impl Values {
@@ -125,7 +132,7 @@ impl ColumnBuilder {
             ColumnType::Float32 => Values::Float32(Vec::new()),
             ColumnType::Float64 => Values::Float64(Vec::new()),
             ColumnType::Decimal { scale, .. } => Values::Decimal { unscaled: Vec::new(), scale: *scale },
-            ColumnType::Text => Values::Text(Vec::new()),
+            ColumnType::Text | ColumnType::Json => Values::Text(Vec::new()),
             ColumnType::Bytes => Values::Bytes(Vec::new()),
             ColumnType::Date => Values::Date(Vec::new()),
             ColumnType::Time => Values::Time(Vec::new()),
@@ -134,6 +141,10 @@ impl ColumnBuilder {
                 elements: Box::new(Self::new(element)),
                 server_texts: Box::new(Self::new(&ColumnType::Text)),
             },
+            ColumnType::Map { key, value } => {
+                Values::Map { keys: Box::new(Self::new(key)), values: Box::new(Self::new(value)) }
+            }
+            ColumnType::Row(fields) => Values::Row(fields.iter().map(|field| Self::new(&field.ty)).collect()),
         };
         Self { data_type: ty.arrow(), values, ends: vec![0], nulls: NullBufferBuilder::new(0) }
     }
@@ -143,10 +154,13 @@ impl ColumnBuilder {
         &mut self.values
     }
 
-    /// Adds a row, whose value `write` appends. After an error that follows a write, the builder must be dropped.
+    /// Adds a row, whose value `write` appends. After an error the column is as it was.
     #[inline(always)]
     pub fn push(&mut self, write: impl FnOnce(&mut Values) -> Result<(), &'static str>) -> Result<(), &'static str> {
-        write(&mut self.values)?;
+        if let Err(cause) = write(&mut self.values) {
+            self.truncate(self.nulls.len());
+            return Err(cause);
+        }
         let end = match &mut self.values {
             Values::Text(bytes) | Values::Bytes(bytes) => Some(bytes.len()),
             Values::Array { elements, server_texts } => {
@@ -155,6 +169,7 @@ impl ColumnBuilder {
                 }
                 Some(elements.nulls.len())
             }
+            Values::Map { keys, .. } => Some(keys.nulls.len()),
             _ => None,
         };
         if let Some(end) = end {
@@ -174,13 +189,41 @@ impl ColumnBuilder {
             Values::Float32(values) => values.push(0.0),
             Values::Float64(values) => values.push(0.0),
             Values::Decimal { unscaled, .. } => unscaled.push(0),
-            Values::Text(_) | Values::Bytes(_) => self.ends.extend(self.ends.last().copied()),
+            Values::Text(_) | Values::Bytes(_) | Values::Map { .. } => self.ends.extend(self.ends.last().copied()),
             Values::Array { server_texts, .. } => {
                 server_texts.push_null();
                 self.ends.extend(self.ends.last().copied());
             }
+            Values::Row(fields) => fields.iter_mut().for_each(Self::push_null),
         }
         self.nulls.append_null();
+    }
+
+    /// Keeps the first `rows` rows, and nothing of a row that was begun after them.
+    #[cold]
+    fn truncate(&mut self, rows: usize) {
+        self.nulls.truncate(rows);
+        self.ends.truncate(rows + 1);
+        let end = self.ends.last().map_or(0, |end| *end as usize);
+        match &mut self.values {
+            Values::Boolean(values) => values.truncate(rows),
+            Values::Int16(values) => values.truncate(rows),
+            Values::Int32(values) | Values::Date(values) => values.truncate(rows),
+            Values::Int64(values) | Values::Time(values) | Values::Timestamp(values) => values.truncate(rows),
+            Values::Float32(values) => values.truncate(rows),
+            Values::Float64(values) => values.truncate(rows),
+            Values::Decimal { unscaled, .. } => unscaled.truncate(rows),
+            Values::Text(bytes) | Values::Bytes(bytes) => bytes.truncate(end),
+            Values::Array { elements, server_texts } => {
+                elements.truncate(end);
+                server_texts.truncate(rows);
+            }
+            Values::Map { keys, values } => {
+                keys.truncate(end);
+                values.truncate(end);
+            }
+            Values::Row(fields) => fields.iter_mut().for_each(|field| field.truncate(rows)),
+        }
     }
 
     /// Takes the rows so far.
@@ -207,6 +250,10 @@ impl ColumnBuilder {
                 let items = Arc::new(ListArray::try_new(Arc::new(field), offsets, elements.finish()?, nulls.clone())?);
                 let DataType::Struct(fields) = ty else { return Ok(items) };
                 Arc::new(StructArray::try_new(fields, vec![items, server_texts.finish()?], nulls)?)
+            }
+            Values::Map { keys, values } => nested::map_array(&ty, offsets, keys.finish()?, values.finish()?, nulls)?,
+            Values::Row(fields) => {
+                nested::struct_array(&ty, fields.iter_mut().map(Self::finish).collect::<Result<_>>()?, nulls)?
             }
         })
     }

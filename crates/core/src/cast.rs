@@ -1,5 +1,6 @@
 //! Gives values another type. A value that does not fit is refused, and never becomes NULL or another value.
 
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -7,8 +8,9 @@ use arrow_array::{Array, ArrayRef, Decimal128Array, Float32Array, Float64Array, 
 use arrow_cast::CastOptions;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use crate::json::ValueWriter;
 use crate::special::DecimalValue;
-use crate::{ColumnType, text};
+use crate::{ColumnType, nested, text};
 
 /// Whether [`convert`] can succeed for a value that is not NULL.
 pub fn is_convertible(from: &ColumnType, to: &ColumnType) -> bool {
@@ -29,6 +31,11 @@ pub fn convert(values: &ArrayRef, from: &ColumnType, to: &ColumnType) -> Option<
     match to {
         _ if from == to => Some(values.clone()),
         ColumnType::Text => Some(to_text(from, values)),
+        ColumnType::Json => Some(to_json(from, values)),
+        _ if from.is_nested() || to.is_nested() => {
+            let is_same_kind = discriminant(from) == discriminant(to);
+            is_same_kind.then(|| nested::convert(values, from, to, &convert))?
+        }
         ColumnType::Float32 if *from != ColumnType::Boolean => {
             Some(Arc::new(Float32Array::from(parse_each(values, from, parse_float)?)))
         }
@@ -52,6 +59,18 @@ pub fn to_text(ty: &ColumnType, values: &ArrayRef) -> ArrayRef {
         ty => text::value(ty, values, row),
     };
     let texts: StringArray = (0..values.len()).map(|row| values.is_valid(row).then(|| text_of(row))).collect();
+    Arc::new(texts)
+}
+
+/// NULL stays NULL, and text becomes a JSON string.
+pub fn to_json(ty: &ColumnType, values: &ArrayRef) -> ArrayRef {
+    let writer = ValueWriter::new(ty, values);
+    let json_of = |row| {
+        let mut out = Vec::new();
+        writer.write(row, &mut out);
+        String::from_utf8_lossy(&out).into_owned()
+    };
+    let texts: StringArray = (0..values.len()).map(|row| values.is_valid(row).then(|| json_of(row))).collect();
     Arc::new(texts)
 }
 

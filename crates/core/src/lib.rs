@@ -12,7 +12,9 @@ mod error;
 mod event;
 pub mod fault;
 pub mod journal;
+pub mod json;
 mod logical_type;
+pub mod nested;
 pub mod number;
 mod row_error;
 mod row_set;
@@ -31,7 +33,7 @@ pub use event::{Event, Recopy, RecopyCause};
 pub use logical_type::{LogicalType, TypeHint};
 pub use row_error::{RowError, UnreadableRecord};
 pub use row_set::{Condition, Membership, RowSet, Scalar, Span, ValueSet};
-pub use schema::{Column, ColumnType, TableId, TableSchema};
+pub use schema::{Column, ColumnType, RowField, TableId, TableSchema};
 pub use wording::{counted, schema_changes, with_code};
 
 /// Locks a mutex and ignores poison. What the pipeline's mutexes guard stays whole whatever panics.

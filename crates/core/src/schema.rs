@@ -63,11 +63,45 @@ pub enum ColumnType {
     Time,
     Timestamp,
     TimestampTz,
-    /// The elements are never arrays themselves. [`crate::special::array_parts`] says how Arrow holds one.
+    /// Any JSON value, as its text without white space between its tokens.
+    Json,
+    /// [`crate::special::array_parts`] says how Arrow holds one.
     Array(Box<ColumnType>),
+    /// Keys are never NULL, nested or JSON, and no key comes twice in one value.
+    Map {
+        key: Box<ColumnType>,
+        value: Box<ColumnType>,
+    },
+    /// It has at least one field.
+    Row(Vec<RowField>),
+}
+
+/// A field of a ROW. It is known by its name, and may always be NULL.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RowField {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub ty: ColumnType,
+}
+
+impl RowField {
+    pub fn new(name: &str, ty: ColumnType) -> Self {
+        Self { name: name.to_owned(), ty }
+    }
 }
 
 impl ColumnType {
+    /// How many levels of ROW, MAP and ARRAY a type may have.
+    pub const MAX_DEPTH: usize = 16;
+
+    pub fn array(element: Self) -> Self {
+        Self::Array(Box::new(element))
+    }
+
+    pub fn map(key: Self, value: Self) -> Self {
+        Self::Map { key: Box::new(key), value: Box::new(value) }
+    }
+
     pub fn arrow(&self) -> DataType {
         match self {
             Self::Boolean => DataType::Boolean,
@@ -77,7 +111,7 @@ impl ColumnType {
             Self::Float32 => DataType::Float32,
             Self::Float64 => DataType::Float64,
             Self::Decimal { precision, scale } => DataType::Decimal128(*precision, *scale as i8),
-            Self::Text => DataType::Utf8,
+            Self::Text | Self::Json => DataType::Utf8,
             Self::Bytes => DataType::Binary,
             Self::Date => DataType::Date32,
             Self::Time => DataType::Time64(TimeUnit::Microsecond),
@@ -87,6 +121,27 @@ impl ColumnType {
                 let items = Field::new("items", DataType::new_list(element.arrow(), true), true);
                 DataType::Struct([items, Field::new("spelling", DataType::Utf8, true)].into_iter().collect())
             }
+            Self::Map { key, value } => {
+                let parts = vec![Field::new("key", key.arrow(), false), Field::new("value", value.arrow(), true)];
+                DataType::Map(Arc::new(Field::new_struct("entries", parts, false)), false)
+            }
+            Self::Row(fields) => {
+                DataType::Struct(fields.iter().map(|field| Field::new(&field.name, field.ty.arrow(), true)).collect())
+            }
+        }
+    }
+
+    /// Whether its values have parts, which is so for JSON too.
+    pub fn is_nested(&self) -> bool {
+        matches!(self, Self::Json | Self::Array(_) | Self::Map { .. } | Self::Row(_))
+    }
+
+    /// How many levels of ROW, MAP and ARRAY it has.
+    pub fn depth(&self) -> usize {
+        match self {
+            Self::Array(inner) | Self::Map { value: inner, .. } => 1 + inner.depth(),
+            Self::Row(fields) => 1 + fields.iter().map(|field| field.ty.depth()).max().unwrap_or(0),
+            _ => 0,
         }
     }
 
@@ -123,6 +178,20 @@ impl ColumnType {
             (a, b) if a.is_number() && b.is_number() && (a.is_float() || b.is_float()) => Float64,
             (Date | Timestamp, TimestampTz) | (TimestampTz, Date | Timestamp) => TimestampTz,
             (Date, Timestamp) | (Timestamp, Date) => Timestamp,
+            (Self::Array(a), Self::Array(b)) if a.is_nested() => Self::array(a.widened(b)?),
+            (Self::Map { key, value }, Self::Map { key: other_key, value: other_value }) if key == other_key => {
+                Self::map((**key).clone(), value.widened(other_value)?)
+            }
+            (Self::Row(fields), Self::Row(others)) => {
+                let mut fields = fields.clone();
+                for other in others {
+                    match fields.iter_mut().find(|field| field.name == other.name) {
+                        Some(field) => field.ty = field.ty.widened(&other.ty)?,
+                        None => fields.push(other.clone()),
+                    }
+                }
+                Self::Row(fields)
+            }
             (a, b) => {
                 let (a_whole, a_scale) = a.digits()?;
                 let (b_whole, b_scale) = b.digits()?;
@@ -150,8 +219,27 @@ impl fmt::Display for ColumnType {
             Self::Time => "TIME",
             Self::Timestamp => "TIMESTAMP",
             Self::TimestampTz => "TIMESTAMP_LTZ",
+            Self::Json => "JSON",
             Self::Array(element) => return write!(f, "ARRAY<{element}>"),
+            Self::Map { key, value } => return write!(f, "MAP<{key}, {value}>"),
+            Self::Row(fields) => {
+                let fields: Vec<String> = fields.iter().map(RowField::to_string).collect();
+                return write!(f, "ROW<{}>", fields.join(", "));
+            }
         })
+    }
+}
+
+/// Writes the field as `columns` would declare it.
+impl fmt::Display for RowField {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_plain = self.name.starts_with(|first: char| first.is_alphabetic() || first == '_')
+            && self.name.chars().all(|character| character.is_alphanumeric() || character == '_');
+        if is_plain {
+            write!(f, "{} {}", self.name, self.ty)
+        } else {
+            write!(f, "`{}` {}", self.name.replace('`', "``"), self.ty)
+        }
     }
 }
 

@@ -8,8 +8,9 @@ use arrow_array::types::{
 use arrow_array::{Array, RecordBatch};
 
 use crate::calendar::{MICROS_PER_DAY, civil_from_days};
+use crate::json::ValueWriter;
 use crate::special::{self, DateValue, DecimalValue, InvalidDate, TimestampValue};
-use crate::{ColumnType, TableSchema};
+use crate::{ColumnType, TableSchema, nested};
 
 const LONGEST_KEY_SHOWN: usize = 200;
 
@@ -40,8 +41,10 @@ pub fn value(ty: &ColumnType, array: &dyn Array, row: usize) -> String {
         ColumnType::Int16 => return array.as_primitive::<Int16Type>().value(row).to_string(),
         ColumnType::Int32 => return array.as_primitive::<Int32Type>().value(row).to_string(),
         ColumnType::Int64 => return array.as_primitive::<Int64Type>().value(row).to_string(),
-        ColumnType::Text => return array.as_string::<i32>().value(row).to_owned(),
+        ColumnType::Text | ColumnType::Json => return array.as_string::<i32>().value(row).to_owned(),
         ColumnType::Bytes => return format!("\\x{}", hex::encode(array.as_binary::<i32>().value(row))),
+        ColumnType::Array(element) if element.is_nested() => return json(ty, array, row),
+        ColumnType::Map { .. } | ColumnType::Row(_) => return json(ty, array, row),
         ColumnType::Array(element) => {
             let (lists, server_texts) = special::array_parts(array);
             return if server_texts.is_valid(row) {
@@ -61,6 +64,17 @@ pub fn value(ty: &ColumnType, array: &dyn Array, row: usize) -> String {
             let micros = array.as_primitive::<TimestampMicrosecondType>().value(row);
             timestamp(micros, *ty == ColumnType::TimestampTz, &mut out);
         }
+    }
+    String::from_utf8_lossy(&out).into_owned()
+}
+
+/// Writes one value as JSON. A [`ValueWriter`] is quicker for many.
+pub fn json(ty: &ColumnType, array: &dyn Array, row: usize) -> String {
+    let mut out = Vec::new();
+    // The writer looks through a whole column before its first row.
+    match nested::compact(&array.slice(row, 1)) {
+        Ok(single) => ValueWriter::new(ty, &single).write(0, &mut out),
+        Err(_) => ValueWriter::new(ty, array).write(row, &mut out),
     }
     String::from_utf8_lossy(&out).into_owned()
 }

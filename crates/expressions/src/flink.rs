@@ -30,6 +30,11 @@ pub fn type_name(ty: &ColumnType) -> String {
         Timestamp | TimestampTz => format!("{ty}(6)"),
         ColumnType::Time => format!("{ty}(3)"),
         ColumnType::Array(element) => format!("ARRAY<{}>", type_name(element)),
+        ColumnType::Map { key, value } => format!("MAP<{}, {}>", type_name(key), type_name(value)),
+        ColumnType::Row(fields) => {
+            let fields = fields.iter().map(|field| format!("{} {}", name(&field.name), type_name(&field.ty)));
+            format!("ROW<{}>", Vec::from_iter(fields).join(", "))
+        }
         _ => ty.to_string(),
     }
 }

@@ -33,7 +33,7 @@ pub use error::SqlError;
 pub use eval::compiled::{Compiled, Evaluated, isolate};
 pub use option::Sql;
 pub use syntax::{
-    Aggregate, Item, Syntax, name_suggests_time, parse_columns, parse_expression, parse_list, parse_projection,
-    parse_type,
+    Aggregate, ColumnDefinition, Item, Syntax, name_suggests_time, parse_columns, parse_definitions, parse_expression,
+    parse_list, parse_projection, parse_type,
 };
 pub use time::{Clock, Zone};

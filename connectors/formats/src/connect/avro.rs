@@ -35,6 +35,7 @@ fn translate_required(schema: &Schema, defined: &mut HashSet<String>) -> Value {
         Type::Int64 => json!({"type": "long"}),
         Type::Boolean | Type::Float | Type::Double | Type::String | Type::Bytes => json!({"type": schema.ty.name()}),
         Type::Array(item) => json!({"type": "array", "items": translate(item, defined)}),
+        Type::Map(value) => json!({"type": "map", "values": translate(value, defined)}),
         Type::Struct(fields) => {
             full_name = full_name.split('.').map(adjust_name).collect::<Vec<_>>().join(".");
             if !defined.insert(full_name.clone()) {
@@ -114,7 +115,17 @@ pub fn write_value(schema: &Schema, datum: &Datum, out: &mut Vec<u8>) {
                 write_value(&field.schema, value, out);
             }
         }
-        (Datum::Null | Datum::List(_), _) => {}
+        (Datum::Map(entries), Type::Map(value_schema)) => {
+            if !entries.is_empty() {
+                write_long(entries.len() as i64, out);
+                for (key, value) in entries {
+                    write_bytes(key.as_bytes(), out);
+                    write_value(value_schema, value, out);
+                }
+            }
+            write_long(0, out);
+        }
+        (Datum::Null | Datum::List(_) | Datum::Map(_), _) => {}
     }
 }
 

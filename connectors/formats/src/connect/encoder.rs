@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use pipeline_api::calendar::MICROS_PER_DAY;
-use pipeline_api::{Change, ChangeBatch, RowError, TableSchema, now_micros};
+use pipeline_api::{Change, ChangeBatch, Column, ColumnType, RowError, TableSchema, now_micros};
 
 use super::convert::{self, Converter};
 use super::envelope::{self, SourceInfo};
@@ -63,10 +63,22 @@ fn avro_prefix(schema_id: u32) -> Vec<u8> {
     prefix
 }
 
-/// The columns to which Avro would give the name of an earlier column.
+/// The columns to which Avro would give the name of an earlier column, or within which it would give two fields one name.
 pub fn clashing_avro_names(schema: &TableSchema) -> impl Iterator<Item = &str> {
     let mut seen = HashSet::new();
-    schema.names().filter(move |name| !seen.insert(avro::adjust_name(name)))
+    let clashes = move |column: &&Column| !seen.insert(avro::adjust_name(&column.name)) || has_clash(&column.ty);
+    schema.columns.iter().filter(clashes).map(|column| column.name.as_str())
+}
+
+fn has_clash(ty: &ColumnType) -> bool {
+    let mut seen = HashSet::new();
+    match ty {
+        ColumnType::Array(inner) | ColumnType::Map { value: inner, .. } => has_clash(inner),
+        ColumnType::Row(fields) => {
+            fields.iter().any(|field| !seen.insert(avro::adjust_name(&field.name)) || has_clash(&field.ty))
+        }
+        _ => false,
+    }
 }
 
 pub struct ConnectEncoder<'a> {
@@ -92,7 +104,8 @@ impl<'a> ConnectEncoder<'a> {
         let mut columns = Vec::new();
         let mut row_fields = Vec::new();
         for (column, array) in batch.schema.columns.iter().zip(batch.rows.columns()) {
-            let converter = convert::for_column(column, array.as_ref(), format.modes);
+            let mut converter = convert::for_column(column, array.as_ref(), format.modes);
+            converter.schema.name_structs(&format!("{name}.Value.{}", avro::adjust_name(&column.name)));
             row_fields.push(Field::new(&column.name, converter.schema.clone()));
             columns.push(converter);
         }

@@ -2,10 +2,10 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use pipeline_api::json::token;
 use pipeline_api::text;
 
 use super::schema::{Datum, Schema, Type};
-use crate::json::token;
 
 /// Writes a schema, with the name of the field that has it, if any does.
 ///
@@ -18,10 +18,13 @@ pub fn write_schema(schema: &Schema, field_name: Option<&str>, out: &mut Vec<u8>
             out.extend_from_slice(br#","items":"#);
             write_schema(item, None, out);
         }
+        Type::Map(value) => {
+            out.extend_from_slice(br#","keys":{"type":"string","optional":false},"values":"#);
+            write_schema(value, None, out);
+        }
         Type::Struct(fields) => {
-            out.extend_from_slice(br#","fields":["#);
-            write_separated(fields, out, |field, out| write_schema(&field.schema, Some(&field.name), out));
-            out.push(b']');
+            out.extend_from_slice(br#","fields":"#);
+            token::array(fields, out, |field, out| write_schema(&field.schema, Some(&field.name), out));
         }
         _ => {}
     }
@@ -37,12 +40,11 @@ pub fn write_schema(schema: &Schema, field_name: Option<&str>, out: &mut Vec<u8>
         token::integer(version, out);
     }
     if !schema.parameters.is_empty() {
-        out.extend_from_slice(br#","parameters":{"#);
-        write_separated(&schema.parameters, out, |parameter, out| {
+        out.extend_from_slice(br#","parameters":"#);
+        token::object(&schema.parameters, out, |parameter, out| {
             token::label(parameter.name, out);
             token::string(&parameter.value, out);
         });
-        out.push(b'}');
     }
     if let Some(field_name) = field_name {
         out.extend_from_slice(br#","field":"#);
@@ -62,29 +64,19 @@ pub fn write_value(schema: &Schema, datum: &Datum, out: &mut Vec<u8>) {
         (Datum::Text(text), _) => token::string(text, out),
         (Datum::Bytes(bytes), _) => token::string(&STANDARD.encode(bytes), out),
         (Datum::List(items), Type::Array(item_schema)) => {
-            out.push(b'[');
-            write_separated(items, out, |item, out| write_value(item_schema, item, out));
-            out.push(b']');
+            token::array(items, out, |item, out| write_value(item_schema, item, out));
         }
         (Datum::List(values), Type::Struct(fields)) => {
-            out.push(b'{');
-            write_separated(fields.iter().zip(values), out, |(field, value), out| {
+            token::object(fields.iter().zip(values), out, |(field, value), out| {
                 token::label(&field.name, out);
                 write_value(&field.schema, value, out);
-            });
-            out.push(b'}');
+            })
         }
-        (Datum::Null | Datum::List(_), _) => token::null(out),
-    }
-}
-
-/// Writes items with commas between them.
-fn write_separated<T>(items: impl IntoIterator<Item = T>, out: &mut Vec<u8>, write: impl Fn(T, &mut Vec<u8>)) {
-    for (index, item) in items.into_iter().enumerate() {
-        if index > 0 {
-            out.push(b',');
-        }
-        write(item, out);
+        (Datum::Map(entries), Type::Map(value_schema)) => token::object(entries, out, |(key, value), out| {
+            token::label(key, out);
+            write_value(value_schema, value, out);
+        }),
+        (Datum::Null | Datum::List(_) | Datum::Map(_), _) => token::null(out),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 pub const DECIMAL: &str = "org.apache.kafka.connect.data.Decimal";
+pub const VARIABLE_SCALE_DECIMAL: &str = "io.debezium.data.VariableScaleDecimal";
 pub const ZONED_TIMESTAMP: &str = "io.debezium.time.ZonedTimestamp";
 
 #[derive(Debug, Clone)]
@@ -26,6 +27,8 @@ pub enum Type {
     String,
     Bytes,
     Array(Box<Schema>),
+    /// It has the schema of its values. Its keys are strings.
+    Map(Box<Schema>),
     Struct(Vec<Field>),
 }
 
@@ -53,6 +56,7 @@ pub enum Datum<'a> {
     Bytes(Cow<'a, [u8]>),
     /// An array's items, or a struct's fields.
     List(Vec<Datum<'a>>),
+    Map(Vec<(String, Datum<'a>)>),
 }
 
 impl Type {
@@ -69,6 +73,7 @@ impl Type {
             Self::String => "string",
             Self::Bytes => "bytes",
             Self::Array(_) => "array",
+            Self::Map(_) => "map",
             Self::Struct(_) => "struct",
         }
     }
@@ -110,6 +115,20 @@ impl Schema {
         Some(&parameter.value)
     }
 
+    /// Names each struct within that has no name, after its path from `name`. Avro needs a name for each.
+    pub fn name_structs(&mut self, name: &str) {
+        match &mut self.ty {
+            Type::Array(inner) | Type::Map(inner) => inner.name_structs(name),
+            Type::Struct(fields) => {
+                self.name.get_or_insert_with(|| name.to_owned());
+                for field in fields {
+                    field.schema.name_structs(&format!("{name}.{}", super::avro::adjust_name(&field.name)));
+                }
+            }
+            _ => {}
+        }
+    }
+
     /// The value that fills a required field where an old row holds its key alone.
     pub fn placeholder(&self) -> Datum<'static> {
         let name = self.name.as_deref();
@@ -123,8 +142,11 @@ impl Schema {
             Type::Bytes if name == Some(DECIMAL) => Datum::Bytes(Cow::Borrowed(&[0])),
             Type::Bytes => Datum::Bytes(Cow::Borrowed(&[])),
             Type::Array(_) => Datum::List(Vec::new()),
-            // The only struct that a column can be is Debezium's `VariableScaleDecimal`.
-            Type::Struct(_) => Datum::List(vec![Datum::Integer(0), Datum::Bytes(Cow::Borrowed(&[0]))]),
+            Type::Map(_) => Datum::Map(Vec::new()),
+            Type::Struct(_) if name == Some(VARIABLE_SCALE_DECIMAL) => {
+                Datum::List(vec![Datum::Integer(0), Datum::Bytes(Cow::Borrowed(&[0]))])
+            }
+            Type::Struct(fields) => Datum::List(vec![Datum::Null; fields.len()]),
         }
     }
 }

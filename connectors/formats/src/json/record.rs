@@ -1,9 +1,9 @@
 //! A change as the key and the value of a record.
 
+use pipeline_api::json::token;
 use pipeline_api::{Change, ChangeBatch, Op, TableId, now_micros};
 
 use super::object::ObjectWriter;
-use super::token;
 
 /// Debezium's `op` for a TRUNCATE.
 const TRUNCATE: u8 = b't';

@@ -3,7 +3,6 @@
 //! serde_json decides what is JSON. But it takes three times as long as [`FieldFinder::scan`], a fast path that knows
 //! only the usual records and gives up on any other.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -12,6 +11,8 @@ use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use smallvec::{SmallVec, smallvec};
+
+use super::members::Name;
 
 /// What is wrong with a record. It quotes nothing of the record.
 #[derive(Debug, PartialEq)]
@@ -204,10 +205,6 @@ fn value_end(object: &str, start: usize) -> Option<usize> {
         Some(start + value.get().len())
     })
 }
-
-/// A field's name, which is borrowed unless it has an escape.
-#[derive(Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// The slow path, which takes any object.
 impl<'de> Visitor<'de> for &FieldFinder {

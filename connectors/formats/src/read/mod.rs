@@ -7,6 +7,7 @@
 mod avro;
 mod fields;
 mod key_fields;
+mod members;
 mod records;
 mod value;
 

@@ -4,13 +4,16 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use pipeline_api::json::token;
 use pipeline_api::number::{parse_scaled, parse_short};
-use pipeline_api::special::{DateValue, TimestampValue};
+use pipeline_api::special::{DateValue, DecimalValue, TimestampValue};
 use pipeline_api::{ColumnBuilder, ColumnType, Values, calendar};
 use serde_json::value::RawValue;
 
+use super::members::Members;
+
 /// Why a value does not fit its column. It never quotes the value.
-type Cause = &'static str;
+pub type Cause = &'static str;
 
 /// Returns a string without its quotes and escapes, or any other value as it is written.
 #[inline]
@@ -61,24 +64,39 @@ pub fn push(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(
 /// Handles every type in every form that is accepted.
 fn push_any(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(), Cause> {
     column.push(|out| match (ty, out) {
-        (ColumnType::Array(element), Values::Array { elements, .. }) => push_elements(elements, element, json),
+        (ColumnType::Array(element), Values::Array { elements, .. }) => {
+            let items: Vec<&RawValue> = serde_json::from_str(json).map_err(|_| "it is not an array")?;
+            items.iter().try_for_each(|item| push(elements, element, item.get()))
+        }
+        (ColumnType::Map { key, value }, Values::Map { keys, values }) => {
+            let members = Members::parse(json)?;
+            if members.has_repeated_name() {
+                return Err("it has a key twice");
+            }
+            members.0.iter().try_for_each(|(name, json)| {
+                keys.push(|out| {
+                    if **key == ColumnType::Text { out.push_bytes(&*name.0) } else { push_scalar(out, key, &name.0) }
+                })?;
+                push(values, value, json.get())
+            })
+        }
+        (ColumnType::Row(fields), Values::Row(builders)) => {
+            let members = Members::parse(json)?;
+            let mut parts = fields.iter().zip(builders);
+            parts.try_for_each(|(field, builder)| push(builder, &field.ty, members.get(&field.name)?.unwrap_or("null")))
+        }
+        (ColumnType::Json, out) => out.buffer().map(|buffer| token::compact(json, buffer)),
         (_, out) => push_scalar(out, ty, unquote(json)?.trim()),
     })
-}
-
-fn push_elements(elements: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(), Cause> {
-    let items: Vec<&RawValue> = serde_json::from_str(json).map_err(|_| "it is not an array")?;
-    let push_all = |column: &mut ColumnBuilder| items.iter().try_for_each(|item| push(column, ty, item.get()));
-
-    // A trial in a scratch column comes first, so that a bad element leaves none of the others behind.
-    push_all(&mut ColumnBuilder::new(ty))?;
-    push_all(elements)
 }
 
 fn push_scalar(out: &mut Values, ty: &ColumnType, text: &str) -> Result<(), Cause> {
     match ty {
         ColumnType::Boolean => out.push_boolean(parse_boolean(text)?),
         ColumnType::Float32 | ColumnType::Float64 => out.push_float(text),
+        ColumnType::Decimal { .. } if text.eq_ignore_ascii_case("NaN") => {
+            out.push_decimal(DecimalValue::NaN.to_cell(), u8::MAX)
+        }
         ColumnType::Decimal { precision, scale } => out.push_decimal(parse_exactly(text, *scale)?, *precision),
         ColumnType::Bytes => out.push_bytes(STANDARD.decode(text).map_err(|_| "it is not base64")?),
         ColumnType::Date => out.push_integer(parse_date(text)?.into()),

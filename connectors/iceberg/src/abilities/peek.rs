@@ -2,9 +2,7 @@
 
 use std::cmp::Reverse;
 
-use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef};
-use arrow_schema::DataType;
 use async_trait::async_trait;
 use futures::StreamExt;
 use pipeline_api::{Code, ColumnType, Error, PeekedRows, Result, SinkPeek, TableId, text};
@@ -14,7 +12,7 @@ use crate::format::{WantedField, read_fields};
 use crate::snapshot::deletes::Deletes;
 use crate::snapshot::listing::{self, Listing};
 use crate::table::fills;
-use crate::table::{Table, schema};
+use crate::table::{Table, types, values};
 
 #[async_trait]
 impl SinkPeek for IcebergConfig {
@@ -26,13 +24,13 @@ impl SinkPeek for IcebergConfig {
         let mut types = Vec::new();
         let mut fields = Vec::new();
         for field in table.metadata().current_schema().as_struct().fields() {
-            let Some(ty) = schema::column_type(&field.field_type) else {
+            let Some(ty) = types::column_type(&field.field_type) else {
                 let message =
                     format!("column {} of Iceberg table {id} has a type that this sink never writes", field.name);
                 return Err(Error::new(Code::UnsupportedTable, message).with_fix("read it with a query engine"));
             };
             columns.push(field.name.clone());
-            fields.push(WantedField { ty: arrow_type(&ty), ..fills::wanted_field(&table, field)? });
+            fields.push(fills::wanted_field(&table, field)?);
             types.push(ty);
         }
 
@@ -59,6 +57,7 @@ async fn newest_rows(
         let mut batches = read_fields(table.io(), file.sized_path(), fields.to_vec()).await?;
         let mut position = 0;
         while let Some(arrays) = batches.next().await.transpose()? {
+            let arrays = values::from_file(&arrays, types)?;
             for row in 0..arrays[0].len() {
                 if !deleted.is_some_and(|deleted| deleted.contains(position)) {
                     rows.push(types.iter().zip(&arrays).map(|(ty, array)| value(ty, array, row)).collect());
@@ -73,20 +72,6 @@ async fn newest_rows(
     Ok(rows)
 }
 
-/// The type in which a table's files give a column. They have an array as a plain list.
-pub(super) fn arrow_type(ty: &ColumnType) -> DataType {
-    match ty {
-        ColumnType::Array(element) => DataType::new_list(element.arrow(), true),
-        other => other.arrow(),
-    }
-}
-
 fn value(ty: &ColumnType, array: &ArrayRef, row: usize) -> Option<String> {
-    if array.is_null(row) {
-        return None;
-    }
-    let ColumnType::Array(element) = ty else { return Some(text::value(ty, array, row)) };
-    let items = array.as_list::<i32>().value(row);
-    let items: Vec<Option<String>> = (0..items.len()).map(|item| value(element, &items, item)).collect();
-    Some(serde_json::json!(items).to_string())
+    array.is_valid(row).then(|| if ty.is_nested() { text::json(ty, array, row) } else { text::value(ty, array, row) })
 }

@@ -1,25 +1,21 @@
 //! Reads a table back, for `verify`. Values are compared as text.
 
-use std::sync::Arc;
-
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef};
-use arrow_schema::DataType;
 use async_trait::async_trait;
 use futures::StreamExt;
 use pipeline_api::{
     ChangeBatch, ColumnType, Membership, Result, RowEffect, RowSet, Scalar, SinkRow, SinkTable, SinkVerify,
-    TableSchema, Visitor, special, text,
+    TableSchema, Visitor, text,
 };
 
-use super::peek::arrow_type;
 use crate::commit::TableState;
 use crate::config::IcebergConfig;
 use crate::format::{WantedField, read_fields};
 use crate::snapshot::deletes::Deletes;
 use crate::snapshot::listing::{self, Listing};
 use crate::table::fills;
-use crate::table::values::DateReplacer;
+use crate::table::values::{self, DateReplacer};
 use crate::table::{Mode, Table, soft_delete};
 
 /// No file has a field with this id, so a column that the table lacks reads as NULL.
@@ -29,9 +25,8 @@ const NO_FIELD: i32 = -1;
 impl SinkVerify for IcebergConfig {
     fn render(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
         let rows = DateReplacer::silent().replace(batch)?;
-        let arrays: Vec<ArrayRef> = rows.columns().iter().map(with_plain_lists).collect();
         for change in batch.iter() {
-            let cells = cells(&batch.schema, &arrays, change.key_row());
+            let cells = cells(&batch.schema, rows.columns(), change.key_row());
             visit(SinkRow { cells, effect: RowEffect::Add, version: 0, may_be_kept: false })?;
         }
         Ok(())
@@ -66,7 +61,9 @@ async fn read_table(table: &Table, schema: &TableSchema, kept: &RowSet, visit: V
     let mut fields: Vec<WantedField> =
         schema.columns.iter().map(|column| wanted_field(table, &column.name, &column.ty)).collect::<Result<_>>()?;
     let has_marks = Mode::of(table) == Mode::SoftDelete;
+    let mut types: Vec<ColumnType> = schema.columns.iter().map(|column| column.ty.clone()).collect();
     if has_marks {
+        types.push(ColumnType::Boolean);
         fields.push(wanted_field(table, soft_delete::DELETED, &ColumnType::Boolean)?);
     }
 
@@ -78,6 +75,7 @@ async fn read_table(table: &Table, schema: &TableSchema, kept: &RowSet, visit: V
         let mut batches = read_fields(table.io(), file.sized_path(), fields.clone()).await?;
         let mut position = 0;
         while let Some(arrays) = batches.next().await.transpose()? {
+            let arrays = values::from_file(&arrays, &types)?;
             for row in 0..arrays[0].len() {
                 let is_marked = has_marks && arrays[schema.columns.len()].as_boolean().value(row);
                 let is_deleted = is_marked || deleted.is_some_and(|deleted| deleted.contains(position));
@@ -99,20 +97,10 @@ async fn read_table(table: &Table, schema: &TableSchema, kept: &RowSet, visit: V
 }
 
 fn wanted_field(table: &Table, name: &str, ty: &ColumnType) -> Result<WantedField> {
-    let ty = arrow_type(ty);
-    Ok(match table.metadata().current_schema().field_by_name(name) {
-        Some(field) => WantedField { ty, ..fills::wanted_field(table, field)? },
-        None => WantedField::new(NO_FIELD, ty),
-    })
-}
-
-/// Gives an array column as Arrow's plain lists, which is how the table has it.
-fn with_plain_lists(array: &ArrayRef) -> ArrayRef {
-    if !matches!(array.data_type(), DataType::Struct(_)) {
-        return array.clone();
+    match table.metadata().current_schema().field_by_name(name) {
+        Some(field) => fills::wanted_field(table, field),
+        None => Ok(WantedField::new(NO_FIELD, ty.arrow())),
     }
-    let (lists, _) = special::array_parts(array);
-    Arc::new(lists.clone())
 }
 
 fn cells(schema: &TableSchema, arrays: &[ArrayRef], row: usize) -> Vec<Option<String>> {
@@ -122,11 +110,6 @@ fn cells(schema: &TableSchema, arrays: &[ArrayRef], row: usize) -> Vec<Option<St
 fn cell(ty: &ColumnType, array: &ArrayRef, row: usize) -> String {
     if array.is_null(row) {
         return "null".to_owned();
-    }
-    if let ColumnType::Array(element) = ty {
-        let items = array.as_list::<i32>().value(row);
-        let items: Vec<String> = (0..items.len()).map(|item| cell(element, &items, item)).collect();
-        return format!("{items:?}");
     }
 
     // The text "null" must differ from NULL.

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, RecordBatch, UInt32Array};
+use arrow_array::{Array, ArrayRef, RecordBatch};
 use arrow_schema::{DataType, FieldRef, Schema};
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -19,7 +19,7 @@ use parquet::arrow::{PARQUET_FIELD_ID_META_KEY, ParquetRecordBatchStreamBuilder,
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::statistics::Statistics;
 use parquet::schema::types::ColumnDescPtr;
-use pipeline_api::{Code, Error, Result};
+use pipeline_api::{Code, Error, Result, nested};
 use roaring::RoaringTreemap;
 
 use super::wanted_field::WantedField;
@@ -163,6 +163,8 @@ fn with_views(field: &FieldRef) -> FieldRef {
         DataType::Binary | DataType::LargeBinary => DataType::BinaryView,
         DataType::List(element) => DataType::List(with_views(element)),
         DataType::LargeList(element) => DataType::List(with_views(element)),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(with_views).collect()),
+        DataType::Map(entries, is_sorted) => DataType::Map(with_views(entries), *is_sorted),
         other => other.clone(),
     };
     Arc::new((**field).clone().with_data_type(data_type))
@@ -179,6 +181,12 @@ fn decoded_bytes(array: &dyn Array, row: usize) -> usize {
             let elements = list.value_offsets()[row] as usize..list.value_offsets()[row + 1] as usize;
             elements.map(|element| 8 + decoded_bytes(list.values(), element)).sum()
         }
+        DataType::Map(..) => {
+            let map = array.as_map();
+            let entries = map.value_offsets()[row] as usize..map.value_offsets()[row + 1] as usize;
+            entries.map(|entry| decoded_bytes(map.entries(), entry)).sum()
+        }
+        DataType::Struct(_) => array.as_struct().columns().iter().map(|field| 8 + decoded_bytes(field, row)).sum(),
         _ => 0,
     }
 }
@@ -210,12 +218,11 @@ fn decode_column(piece: &RecordBatch, field: &WantedField) -> Result<ArrayRef> {
     };
 
     let mut values = piece.column(index).clone();
-    if matches!(values.data_type(), DataType::List(_)) {
-        // A slice of a list still has every row's elements, which the cast would all copy.
-        values = arrow_select::take::take(&values, &UInt32Array::from_iter_values(0..values.len() as u32), None)?;
+    if values.data_type().is_nested() {
+        values = nested::compact(&values)?;
     }
     match former {
         Some(former) => field.convert(former, &values),
-        None => Ok(arrow_cast::cast(&values, &field.ty)?),
+        None => nested::reshape(&values, &field.ty),
     }
 }

@@ -82,7 +82,7 @@ impl ParquetFile {
     pub async fn write(&mut self, rows: &RecordBatch) -> Result<()> {
         for (field, column) in self.schema.as_struct().fields().iter().zip(rows.columns()) {
             if has_value_over(column, LONGEST_STATISTIC) {
-                self.unbounded_fields.insert(leaf_id(field));
+                self.unbounded_fields.extend(leaf_ids(field));
             }
         }
 
@@ -134,9 +134,14 @@ impl Drop for ParquetFile {
     }
 }
 
-/// The id under which a field's bounds are stored. For a list, that is its element's.
-fn leaf_id(field: &NestedField) -> i32 {
-    if let Type::List(list) = &*field.field_type { leaf_id(&list.element_field) } else { field.id }
+/// The ids under which a field's bounds are stored. For a nested field, those are of the fields within it.
+fn leaf_ids(field: &NestedField) -> Vec<i32> {
+    match &*field.field_type {
+        Type::List(list) => leaf_ids(&list.element_field),
+        Type::Map(map) => [leaf_ids(&map.key_field), leaf_ids(&map.value_field)].concat(),
+        Type::Struct(fields) => fields.fields().iter().flat_map(|field| leaf_ids(field)).collect(),
+        _ => vec![field.id],
+    }
 }
 
 fn large_columns(rows: &RecordBatch) -> impl Iterator<Item = usize> {
@@ -153,6 +158,8 @@ fn has_value_over(array: &dyn Array, bytes: usize) -> bool {
         DataType::Binary => array.as_binary::<i32>().offsets().lengths().any(is_long),
         DataType::LargeBinary => array.as_binary::<i64>().offsets().lengths().any(is_long),
         DataType::List(_) => has_value_over(array.as_list::<i32>().values(), bytes),
+        DataType::Map(..) => has_value_over(array.as_map().entries(), bytes),
+        DataType::Struct(_) => array.as_struct().columns().iter().any(|field| has_value_over(field, bytes)),
         _ => false,
     }
 }

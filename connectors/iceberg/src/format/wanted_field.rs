@@ -1,11 +1,8 @@
 //! A field to read, and what stands in for it in a file that is older than the field.
 
-use std::sync::Arc;
-
-use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, ListArray, StructArray, UInt32Array, new_null_array};
-use arrow_schema::{DataType, Field};
-use pipeline_api::{ColumnType, Result, cast};
+use arrow_array::{Array, ArrayRef, UInt32Array, new_null_array};
+use arrow_schema::DataType;
+use pipeline_api::{ColumnType, Result, cast, nested};
 
 #[derive(Clone)]
 pub struct WantedField {
@@ -64,32 +61,12 @@ impl WantedField {
         if values.null_count() == values.len() {
             return Some(new_null_array(&self.ty, values.len()));
         }
-        arrow_cast::cast(&convert_exactly(values, &former.from, &former.to)?, &self.ty).ok()
+        let values = nested::reshape(values, &former.from.arrow()).ok()?;
+        nested::reshape(&nested::convert(&values, &former.from, &former.to, &convert_exactly)?, &self.ty).ok()
     }
 }
 
-/// `values` are as a file has them, and so an array is a plain list.
+/// Text fits any type that spells it the same again. Arrow would also take a number for a time, which is a guess.
 fn convert_exactly(values: &ArrayRef, from: &ColumnType, to: &ColumnType) -> Option<ArrayRef> {
-    match (from, to) {
-        _ if from == to => Some(values.clone()),
-        (ColumnType::Array(from), ColumnType::Array(to)) => {
-            let lists = values.as_list_opt::<i32>()?;
-            let items = convert_exactly(lists.values(), from, to)?;
-            let field = Arc::new(Field::new_list_field(items.data_type().clone(), true));
-            Some(Arc::new(ListArray::try_new(field, lists.offsets().clone(), items, lists.nulls().cloned()).ok()?))
-        }
-        (ColumnType::Array(_), ColumnType::Text) => {
-            let DataType::Struct(parts) = from.arrow() else { return None };
-            let lists = arrow_cast::cast(values, parts[0].data_type()).ok()?;
-            let columns = vec![lists, new_null_array(&DataType::Utf8, values.len())];
-            let arrays: ArrayRef = Arc::new(StructArray::try_new(parts, columns, values.nulls().cloned()).ok()?);
-            Some(cast::to_text(from, &arrays))
-        }
-        (_, ColumnType::Array(_)) => None,
-        // Text fits any type that spells it the same again. Arrow would also take a number for a time, which is a guess.
-        _ if *from == ColumnType::Text || cast::is_convertible(from, to) => {
-            cast::convert(&arrow_cast::cast(values, &from.arrow()).ok()?, from, to)
-        }
-        _ => None,
-    }
+    (*from == ColumnType::Text || cast::is_convertible(from, to)).then(|| cast::convert(values, from, to))?
 }

@@ -161,7 +161,7 @@ impl OriginWriter {
 
         let added = new_rows(batch, rows)?;
         if added.num_rows() > 0 {
-            let added = values::convert(&self.planned_schema, &added, &self.arrow_schema)?;
+            let added = values::convert(&added, &self.arrow_schema)?;
             self.buffer.rows += added.num_rows() as u64;
             self.buffer.batch_bytes += added.get_array_memory_size();
             self.buffer.batches.push(added);

@@ -10,6 +10,7 @@ use super::loaded::Table;
 use super::rebuild::StoredRebuild;
 use super::schema::{self, FieldIds, MappedSchema, OldRows};
 use super::settings::{Mode, Settings};
+use super::types;
 use super::{hourly_tags, partition_spec, properties, rebuild, soft_delete, unconverted};
 use crate::error::OrCode;
 
@@ -147,9 +148,9 @@ pub fn retyped_partition_fields(table: &Table, planned: &SinkTable) -> Result<Ve
     let mut retyped = Vec::new();
     for column in planned.schema.columns.iter().filter(is_convertible) {
         if let Some(old) = current.field_of(column.id).filter(|field| sources.contains(&field.id))
-            && !schema::can_retype(&fills::column_type(old)?, &column.ty)
+            && !types::can_retype(&fills::column_type(old)?, &column.ty)
         {
-            let field_type = Box::new(schema::field_type(&column.ty, &mut table.metadata().last_column_id()));
+            let field_type = Box::new(types::field_type(&column.ty, &mut table.metadata().last_column_id()));
             let new = NestedField { field_type, initial_default: None, write_default: None, ..old.clone() };
             retyped.push((old.clone(), new));
         }
@@ -252,7 +253,7 @@ pub fn match_fields(table: &Table, planned: &SinkTable) -> Result<FieldIds, Prob
             obstacles.push(format!("it lacks column {name}"));
             continue;
         };
-        if !schema::holds(&field.field_type, &column.ty) {
+        if !types::holds(&field.field_type, &column.ty) {
             obstacles.push(format!("column {name} is {}, which cannot hold {}", field.field_type, column.ty));
         } else if field.required && column.nullable {
             obstacles.push(format!("column {name} is required, and may be NULL"));

@@ -11,7 +11,7 @@ use pipeline_api::ColumnType;
 use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_api::special::DecimalValue;
 
-use super::schema;
+use super::types;
 
 /// The days from 0001-01-01 to 9999-12-31, which every reader can parse. Special values such as infinity lie outside.
 const DAYS: std::ops::Range<i64> = -719_162..2_932_897;
@@ -35,10 +35,11 @@ pub fn to_literal(ty: &ColumnType, values: &ArrayRef) -> Option<Literal> {
         ColumnType::Date => Literal::date(integer().filter(|day| DAYS.contains(day))? as i32),
         ColumnType::Timestamp => Literal::timestamp(micros()?),
         ColumnType::TimestampTz => Literal::timestamptz(micros()?),
-        ColumnType::Float32 | ColumnType::Bytes | ColumnType::Time | ColumnType::Array(_) => return None,
+        ColumnType::Float32 | ColumnType::Bytes | ColumnType::Time => return None,
+        ColumnType::Json | ColumnType::Array(_) | ColumnType::Map { .. } | ColumnType::Row(_) => return None,
     };
 
-    let field_type = schema::field_type(ty, &mut 0);
+    let field_type = types::field_type(ty, &mut 0);
     let stored = literal.clone().try_into_json(&field_type).ok()?.to_string();
     Literal::try_from_json(serde_json::from_str(&stored).ok()?, &field_type).ok()?.filter(|read| *read == literal)
 }

@@ -17,7 +17,8 @@ use pipeline_api::{Code, Column, ColumnType, Error, Result, SinkTable};
 use serde::{Deserialize, Serialize};
 
 use super::loaded::Table;
-use super::schema::{self, MappedSchema};
+use super::schema::MappedSchema;
+use super::types;
 use super::{defaults, hourly_tags, unconverted};
 use crate::error::OrCode;
 use crate::format::{FormerField, SizedPath, WantedField, field_ids};
@@ -141,7 +142,7 @@ fn former_field(table: &Table, id: i32) -> Result<&NestedField> {
 pub fn column_type(field: &NestedField) -> Result<ColumnType> {
     let unknown =
         || Error::new(Code::UnsupportedTable, format!("column {} has a type that this sink never writes", field.name));
-    schema::column_type(&field.field_type).ok_or_else(unknown)
+    types::column_type(&field.field_type).ok_or_else(unknown)
 }
 
 fn default_value(field: &NestedField, literal: &Literal) -> Result<ArrayRef> {

@@ -2,7 +2,7 @@
 //!
 //! - `loaded` is a table as a catalog has given it, and `properties` names the properties that it may have.
 //! - `settings` has what the pipeline file says about the tables.
-//! - `schema` maps columns to Iceberg fields, and `values` maps rows to Iceberg's types.
+//! - `schema` maps columns to Iceberg fields, `types` their types, and `values` their rows.
 //! - `partition_spec` reads partition terms, `partitioner` splits rows by them, and `partition_values` computes them.
 //! - `changelog` turns changes into the appended rows of `sink.mode: changelog`.
 //! - `soft_delete` has the columns of `sink.mode: soft-delete`.
@@ -28,6 +28,7 @@ pub mod rebuild;
 pub mod schema;
 mod settings;
 pub mod soft_delete;
+pub mod types;
 pub mod unconverted;
 pub mod values;
 

@@ -4,10 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use iceberg::spec::{ListType, Literal, NestedField, PrimitiveLiteral, PrimitiveType, Schema, Type};
-use pipeline_api::{Code, Column, ColumnType, Result, TableSchema};
+use iceberg::spec::{Literal, NestedField, PrimitiveLiteral, PrimitiveType, Schema, Type};
+use pipeline_api::{Code, Column, Result, TableSchema};
 use pipeline_tables::{SchemaChange, StoredColumn, StoredSchema, schema_changes};
 
+use super::types::{field_type, holds, next_id, promoted};
 use crate::error::OrCode;
 
 /// The field id of each column id.
@@ -22,7 +23,7 @@ pub struct MappedSchema {
 
 /// The schema for a new table.
 pub fn create(table: &TableSchema) -> Result<MappedSchema> {
-    // The fields are numbered as the catalog will number them: the columns first, and then the elements of lists.
+    // The fields are numbered as the catalog will number them: the columns first, and then what is nested in them.
     let mut last_id = table.columns.len() as i32;
     let mut fields = Vec::new();
     for (id, column) in (1..).zip(&table.columns) {
@@ -63,7 +64,7 @@ pub fn evolve(
             SchemaChange::Renamed { to, .. } => {
                 fields.entry(to.id).and_modify(|field| field.name.clone_from(&to.name));
             }
-            SchemaChange::Retyped { from, to } => match (promoted(&from.ty, &to.ty), old_rows) {
+            SchemaChange::Retyped { from, to } => match (promoted(&from.ty, &to.ty, &mut last_id), old_rows) {
                 (Some(ty), _) => {
                     fields.entry(to.id).and_modify(|field| promote(field, ty));
                 }
@@ -106,10 +107,9 @@ impl MappedSchema {
     /// Whether a column of `table` has a type that its field can neither hold nor be promoted to.
     pub fn has_impossible_type_change(&self, table: &TableSchema) -> bool {
         let fields = self.fields_by_column();
-        table
-            .columns
-            .iter()
-            .any(|column| fields.get(&column.id).is_some_and(|field| promoted(&field.field_type, &column.ty).is_none()))
+        table.columns.iter().any(|column| {
+            fields.get(&column.id).is_some_and(|field| promoted(&field.field_type, &column.ty, &mut 0).is_none())
+        })
     }
 
     /// Leaves out the fields that someone else has added, and the columns whose fields someone else has dropped.
@@ -162,9 +162,7 @@ pub fn can_identify(field: &NestedField) -> bool {
 
 /// The field is optional, since the rows so far have no value for it.
 fn added_field(column: &Column, last_id: &mut i32) -> NestedField {
-    *last_id += 1;
-    let id = *last_id;
-    NestedField::optional(id, &column.name, field_type(&column.ty, last_id))
+    NestedField::optional(next_id(last_id), &column.name, field_type(&column.ty, last_id))
 }
 
 fn promote(field: &mut NestedField, ty: Type) {
@@ -180,91 +178,4 @@ fn promote(field: &mut NestedField, ty: Type) {
             _ => {}
         }
     }
-}
-
-/// Whether a field of this type can take a column's values as it is.
-pub fn holds(field: &Type, ty: &ColumnType) -> bool {
-    promoted(field, ty).as_ref() == Some(field)
-}
-
-pub fn can_retype(from: &ColumnType, to: &ColumnType) -> bool {
-    promoted(&field_type(from, &mut 0), to).is_some()
-}
-
-/// The type that a field must have to hold `ty` too, if Iceberg allows that change.
-fn promoted(old: &Type, ty: &ColumnType) -> Option<Type> {
-    use PrimitiveType::{Decimal, Double, Float, Int, Long};
-
-    if let (Type::List(list), ColumnType::Array(element)) = (old, ty) {
-        let element_type = promoted(&list.element_field.field_type, element)?;
-        return Some(list_type(list.element_field.id, element_type));
-    }
-
-    let new = field_type(ty, &mut 0);
-    match (old.as_primitive_type()?, new.as_primitive_type()?) {
-        (Int, Long) | (Float, Double) => Some(new),
-        (Long, Int) => Some(old.clone()),
-        (Decimal { precision: old_precision, scale: old_scale }, Decimal { precision, scale })
-            if scale == old_scale =>
-        {
-            Some(if precision > old_precision { new } else { old.clone() })
-        }
-        (from, to) if from == to => Some(new),
-        _ => None,
-    }
-}
-
-/// The Iceberg type of a column. The element of a list takes the id after `last_id`.
-pub fn field_type(ty: &ColumnType, last_id: &mut i32) -> Type {
-    Type::Primitive(match ty {
-        ColumnType::Boolean => PrimitiveType::Boolean,
-        ColumnType::Int16 | ColumnType::Int32 => PrimitiveType::Int,
-        ColumnType::Int64 => PrimitiveType::Long,
-        ColumnType::Float32 => PrimitiveType::Float,
-        ColumnType::Float64 => PrimitiveType::Double,
-        ColumnType::Decimal { precision, scale } => {
-            PrimitiveType::Decimal { precision: (*precision).into(), scale: (*scale).into() }
-        }
-        ColumnType::Text => PrimitiveType::String,
-        ColumnType::Bytes => PrimitiveType::Binary,
-        ColumnType::Date => PrimitiveType::Date,
-        ColumnType::Time => PrimitiveType::Time,
-        ColumnType::Timestamp => PrimitiveType::Timestamp,
-        ColumnType::TimestampTz => PrimitiveType::Timestamptz,
-        ColumnType::Array(element) => {
-            *last_id += 1;
-            let element_id = *last_id;
-            return list_type(element_id, field_type(element, last_id));
-        }
-    })
-}
-
-/// The column type that a field's values are read as. It is `None` for a type that [`field_type`] never gives.
-pub fn column_type(field: &Type) -> Option<ColumnType> {
-    if let Type::List(list) = field {
-        let element = column_type(&list.element_field.field_type).filter(|ty| !matches!(ty, ColumnType::Array(_)))?;
-        return Some(ColumnType::Array(Box::new(element)));
-    }
-    Some(match *field.as_primitive_type()? {
-        PrimitiveType::Boolean => ColumnType::Boolean,
-        PrimitiveType::Int => ColumnType::Int32,
-        PrimitiveType::Long => ColumnType::Int64,
-        PrimitiveType::Float => ColumnType::Float32,
-        PrimitiveType::Double => ColumnType::Float64,
-        PrimitiveType::Decimal { precision, scale } => {
-            ColumnType::Decimal { precision: precision.try_into().ok()?, scale: scale.try_into().ok()? }
-        }
-        PrimitiveType::String => ColumnType::Text,
-        PrimitiveType::Binary => ColumnType::Bytes,
-        PrimitiveType::Date => ColumnType::Date,
-        PrimitiveType::Time => ColumnType::Time,
-        PrimitiveType::Timestamp => ColumnType::Timestamp,
-        PrimitiveType::Timestamptz => ColumnType::TimestampTz,
-        _ => return None,
-    })
-}
-
-fn list_type(element_id: i32, element_type: Type) -> Type {
-    let is_required = false;
-    Type::List(ListType::new(NestedField::list_element(element_id, element_type, is_required).into()))
 }

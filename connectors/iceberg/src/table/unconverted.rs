@@ -12,7 +12,8 @@ use pipeline_api::{Code, Error, Result, SinkTable};
 use roaring::RoaringTreemap;
 
 use super::loaded::Table;
-use super::schema::{self, MappedSchema};
+use super::schema::MappedSchema;
+use super::types;
 use super::{fills, properties};
 use crate::error::OrCode;
 use crate::format::{SizedPath, read_rows};
@@ -83,7 +84,7 @@ impl Additions {
 
         self.last_id += 1;
         let id = self.last_id;
-        let ty = schema::field_type(&fills::column_type(former)?, &mut self.last_id);
+        let ty = types::field_type(&fills::column_type(former)?, &mut self.last_id);
         self.schema = append(&self.schema, &field.name, NestedField::optional(id, "", ty))?;
         self.unconverted.insert(id, column);
         tracing::warn!(

@@ -1,5 +1,6 @@
 //! Rows in Iceberg's types, and the values that those types cannot hold.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -8,22 +9,21 @@ use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, RecordBatch};
 use arrow_schema::SchemaRef;
 use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_api::special::{DateValue, DecimalValue, InvalidDate, TimestampValue};
-use pipeline_api::{ChangeBatch, Column, ColumnType, Result, RowError, TableSchema, special, text};
+use pipeline_api::{ChangeBatch, Column, ColumnType, Result, RowError, TableSchema, nested, special, text};
 
 /// This is 0001-01-01, which is before the range that MySQL supports and within that of every reader.
 const STAND_IN_DAY: i32 = -719_162;
 
 /// Casts rows to the types of `target`. They must have passed [`rejected_rows`].
-pub fn convert(table: &TableSchema, rows: &RecordBatch, target: &SchemaRef) -> Result<RecordBatch> {
-    let mut arrays = Vec::new();
-    for ((column, array), field) in table.columns.iter().zip(rows.columns()).zip(target.fields()) {
-        let values: &dyn Array = match column.ty {
-            ColumnType::Array(_) => special::array_parts(array).0,
-            _ => array,
-        };
-        arrays.push(arrow_cast::cast(values, field.data_type())?);
-    }
+pub fn convert(rows: &RecordBatch, target: &SchemaRef) -> Result<RecordBatch> {
+    let columns = rows.columns().iter().zip(target.fields());
+    let arrays = columns.map(|(array, field)| nested::reshape(array, field.data_type())).collect::<Result<_>>()?;
     Ok(RecordBatch::try_new(target.clone(), arrays)?)
+}
+
+/// The reverse of [`convert`], for arrays that have been read from a file.
+pub fn from_file(arrays: &[ArrayRef], types: &[ColumnType]) -> Result<Vec<ArrayRef>> {
+    arrays.iter().zip(types).map(|(array, ty)| nested::reshape(array, &ty.arrow())).collect()
 }
 
 /// Puts [`STAND_IN_DAY`] in the place of MySQL's zero date. Any other date that is in no calendar has been rejected,
@@ -156,6 +156,22 @@ fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role) -> Vec<usize>
             (0..lists.len())
                 .filter(|&row| texts.is_valid(row) || (has_any && has_rejected(&lists.value(row))))
                 .collect()
+        }
+        ColumnType::Map { key, value } => {
+            let maps = array.as_map();
+            let mut entries = rejected_values(key, maps.keys(), Role::Key);
+            entries.extend(rejected_values(value, maps.values(), Role::Key));
+            let has_rejected = |row: &usize| {
+                let own = maps.value_offsets()[*row] as usize..maps.value_offsets()[row + 1] as usize;
+                entries.iter().any(|entry| own.contains(entry))
+            };
+            (0..maps.len()).filter(has_rejected).collect()
+        }
+        ColumnType::Row(fields) => {
+            // No stand-in is put within a row, so the zero date is refused as in a key.
+            let parts = fields.iter().zip(array.as_struct().columns());
+            let rows = parts.flat_map(|(field, values)| rejected_values(&field.ty, values, Role::Key));
+            BTreeSet::from_iter(rows.filter(|&row| array.is_valid(row))).into_iter().collect()
         }
         _ => Vec::new(),
     }

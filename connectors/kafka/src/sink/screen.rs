@@ -69,14 +69,30 @@ fn max_row_bytes(batch: &ChangeBatch) -> usize {
 fn max_variable_bytes(ty: &ColumnType, array: &dyn Array) -> usize {
     let longest = |offsets: &[i32]| offsets.windows(2).map(|ends| ends[1] - ends[0]).max().unwrap_or(0) as usize;
     match ty {
-        ColumnType::Text => longest(array.as_string::<i32>().value_offsets()),
+        ColumnType::Text | ColumnType::Json => longest(array.as_string::<i32>().value_offsets()),
         ColumnType::Bytes => longest(array.as_binary::<i32>().value_offsets()),
-        ColumnType::Array(_) => {
-            let (lists, _) = special::array_parts(array);
-            array.get_array_memory_size() + lists.values().len() * 8
+        ColumnType::Array(element) => {
+            let (lists, server_texts) = special::array_parts(array);
+            let items = longest(lists.value_offsets()).saturating_mul(max_part_bytes(element, lists.values()));
+            items.max(longest(server_texts.value_offsets()))
+        }
+        ColumnType::Map { key, value } => {
+            let maps = array.as_map();
+            let entry = max_part_bytes(key, maps.keys()) + max_part_bytes(value, maps.values());
+            longest(maps.value_offsets()).saturating_mul(entry)
+        }
+        ColumnType::Row(fields) => {
+            let parts = fields.iter().zip(array.as_struct().columns());
+            parts.map(|(field, values)| field.name.len() + max_part_bytes(&field.ty, values)).sum()
         }
         _ => 0,
     }
+}
+
+/// The same for a part of a nested value, with room for a fixed width. The cap is above any record's limit, and keeps the
+/// sums of such bounds from overflowing.
+fn max_part_bytes(ty: &ColumnType, array: &dyn Array) -> usize {
+    (max_variable_bytes(ty, array) + FIXED_VALUE_BYTES / MAX_ESCAPE_BYTES).min(1 << 30)
 }
 
 /// Encodes changes to find those whose record is over the limit.

@@ -45,6 +45,7 @@ impl CellWriter {
                 self.scratch = ColumnBuilder::new(&self.ty);
                 labels
             }
+            Values::Map { .. } | Values::Row(_) => None,
         };
         cell.ok_or(DAMAGED)
     }

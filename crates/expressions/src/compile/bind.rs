@@ -24,7 +24,7 @@ use crate::eval::operators;
 use crate::eval::term::{Term, TermResult};
 use crate::functions::context::Context;
 use crate::functions::interval::{self, Rounding};
-use crate::functions::{extract, json, number, registry, text};
+use crate::functions::{access, extract, number, registry, text};
 use crate::syntax::{Syntax, interval_parts, parse_type, type_text, unit_text};
 use crate::time::Zone;
 
@@ -126,9 +126,7 @@ impl<'a> Binder<'a> {
     fn bind_form(&mut self, expr: &Expr) -> TermResult {
         match expr {
             Expr::Identifier(name) => self.name(name),
-            Expr::CompoundIdentifier(names) if let [.., qualifier, name] = &names[..] => {
-                self.column(Some(qualifier), name)
-            }
+            Expr::CompoundIdentifier(names) => self.path(&Vec::from_iter(names)),
             Expr::Nested(inner) => self.bind(inner),
             Expr::Value(value) => literal(&value.value),
             Expr::TypedString(typed) => {
@@ -166,6 +164,7 @@ impl<'a> Binder<'a> {
             Expr::Trim { trim_where, trim_what, expr, trim_characters: None } => {
                 self.trim(*trim_where, trim_what.as_deref(), expr)
             }
+            Expr::Array(array) => self.call("ARRAY", &array.elem),
             Expr::CompoundFieldAccess { root, access_chain } => self.subscripts(root, access_chain),
             _ => {
                 let term = self.positive_predicate(expr)?;
@@ -224,6 +223,30 @@ impl<'a> Binder<'a> {
         // The warnings of a definition are reported where it is written, and not at each use.
         self.context.warnings.truncate(earlier_warnings);
         term
+    }
+
+    /// Binds names with dots between them: a column, perhaps after its table, and then any fields of it.
+    fn path(&mut self, names: &[&Ident]) -> TermResult {
+        let scope = self.scope;
+        let is_qualified = |pair: &[&Ident]| {
+            let has_names =
+                |input: &InputName| input.qualifier.as_ref() == Some(&pair[0].value) && input.name == pair[1].value;
+            scope.names.iter().any(has_names)
+        };
+        let is_column = |name: &Ident| {
+            scope.definitions.contains_key(&name.value) || scope.names.iter().any(|input| input.name == name.value)
+        };
+        let (mut term, fields) = match (names.windows(2).position(is_qualified), names) {
+            (Some(at), _) => (self.column(Some(names[at]), names[at + 1])?, &names[at + 2..]),
+            (None, [.., qualifier, name]) if !is_column(names[0]) => return self.column(Some(qualifier), name),
+            (None, [first, fields @ ..]) => (self.name(first)?, fields),
+            (None, []) => return Err(SqlError::unsupported_form()),
+        };
+        check_path_length(fields.len())?;
+        for field in fields {
+            term = access::field(term, &field.value)?;
+        }
+        Ok(term)
     }
 
     fn column(&mut self, qualifier: Option<&Ident>, name: &Ident) -> TermResult {
@@ -394,25 +417,28 @@ impl<'a> Binder<'a> {
         self.call(name, [text].into_iter().chain(characters))
     }
 
-    fn subscripts(&mut self, root: &Expr, mut chain: &[AccessExpr]) -> TermResult {
-        // The parser reads `orders.tags[1]` as a field `tags` of a column `orders`.
-        let mut term = match (root, chain) {
-            (Expr::Identifier(table), [AccessExpr::Dot(Expr::Identifier(name)), rest @ ..]) => {
-                chain = rest;
-                self.column(Some(table), name)?
-            }
-            _ => self.bind(root)?,
-        };
-        if chain.len() > MAX_SUBSCRIPTS {
-            let message = format!("there are over {MAX_SUBSCRIPTS} subscripts in a row:");
-            return Err(SqlError::new(message, "use JSON_VALUE with a path"));
+    fn subscripts(&mut self, root: &Expr, chain: &[AccessExpr]) -> TermResult {
+        check_path_length(chain.len())?;
+        fn dotted_name(step: &AccessExpr) -> Option<&Ident> {
+            if let AccessExpr::Dot(Expr::Identifier(name)) = step { Some(name) } else { None }
         }
+        // The parser reads `orders.tags[1]` as a field `tags` of a column `orders`.
+        let (mut term, rest) = match root {
+            Expr::Identifier(first) => {
+                let names: Vec<&Ident> = [first].into_iter().chain(chain.iter().map_while(dotted_name)).collect();
+                (self.path(&names)?, &chain[names.len() - 1..])
+            }
+            _ => (self.bind(root)?, chain),
+        };
 
-        for access in chain {
-            let AccessExpr::Subscript(Subscript::Index { index }) = access else {
-                return Err(SqlError::unsupported_form());
+        for step in rest {
+            term = match (step, dotted_name(step)) {
+                (_, Some(name)) => access::field(term, &name.value)?,
+                (AccessExpr::Subscript(Subscript::Index { index }), _) => {
+                    access::subscript(term, self.bind(index)?, self.scope.zone)?
+                }
+                _ => return Err(SqlError::unsupported_form()),
             };
-            term = json::subscript(term, self.bind(index)?, self.scope.zone)?;
         }
         Ok(term)
     }
@@ -450,8 +476,31 @@ impl<'a> Binder<'a> {
             };
             arguments.push(term);
         }
+        // As in a projection, a field takes the name of the column that it is made of.
+        if name.eq_ignore_ascii_case("ROW") {
+            let names = written.iter().enumerate().map(|(index, argument)| Term::text(&field_name(argument, index)));
+            arguments = names.zip(arguments).flat_map(<[Term; 2]>::from).collect();
+        }
         function.call(&mut self.context, arguments)
     }
+}
+
+fn field_name(argument: &FunctionArg, index: usize) -> String {
+    match argument {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::Identifier(name))) => name.value.clone(),
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::CompoundIdentifier(names))) if let [.., name] = &names[..] => {
+            name.value.clone()
+        }
+        _ => format!("f{index}"),
+    }
+}
+
+fn check_path_length(steps: usize) -> Result<(), SqlError> {
+    if steps > MAX_SUBSCRIPTS {
+        let message = format!("there are over {MAX_SUBSCRIPTS} subscripts in a row:");
+        return Err(SqlError::new(message, "use JSON_VALUE with a path"));
+    }
+    Ok(())
 }
 
 fn is_negated_predicate(expr: &Expr) -> bool {

@@ -1,5 +1,6 @@
 //! CAST. A value that does not fit fails its row.
 
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -7,12 +8,14 @@ use arrow_array::types::{Decimal128Type, Float32Type, Float64Type};
 use arrow_cast::CastOptions;
 use datafusion_physical_expr::expressions::CastExpr;
 use pipeline_core::ColumnType::{
-    self, Boolean, Bytes, Date, Decimal, Float32, Float64, Int64, Text, Time, Timestamp, TimestampTz,
+    self, Boolean, Bytes, Date, Decimal, Float32, Float64, Int64, Json, Text, Time, Timestamp, TimestampTz,
 };
 use pipeline_core::calendar::{self, MICROS_PER_DAY};
+use pipeline_core::json::token;
 use pipeline_core::number::{has_precision, parse_scaled};
 use pipeline_core::special::DecimalValue;
 use pipeline_core::{Values, text};
+use serde_json::value::RawValue;
 
 use super::failure::{NULL, OVERFLOW};
 use super::kernel::{Row, per_column, per_row};
@@ -23,8 +26,11 @@ use crate::time::local::push_local_time;
 
 /// Casts between instants and local times take place in `zone`.
 pub fn cast(term: Term, to: &ColumnType, zone: Zone) -> TermResult {
-    let term =
-        if term.is_variant { per_row(&[term], Text, |row, out| push_json_as_text(row.text(0), out))? } else { term };
+    if *to == Json {
+        return to_json(term);
+    }
+    let is_json = term.is_variant || term.ty == Some(Json);
+    let term = if is_json { per_row(&[term], Text, |row, out| push_json_as_text(row.text(0), out))? } else { term };
     let from = match &term.ty {
         Some(from) if from != to => from.clone(),
         _ => return term.or_type(to),
@@ -41,7 +47,13 @@ pub fn cast(term: Term, to: &ColumnType, zone: Zone) -> TermResult {
             let cell = row.cell(0);
             out.push_bytes(text::value(&from, cell.array, cell.index))
         }),
-        (Text, ColumnType::Array(_)) => Err(impossible(&from, to)),
+        _ if from.is_nested() && discriminant(&from) == discriminant(to) => {
+            per_column(&[term], to.clone(), move |arguments| {
+                pipeline_core::cast::convert(arguments.array(0), &from, &target)
+                    .ok_or("a part does not fit its new type")
+            })
+        }
+        _ if to.is_nested() => Err(impossible(&from, to)),
         (Text, _) => per_row(&[term], to.clone(), move |row, out| push_parsed(row.text(0).trim(), &target, zone, out)),
         (Date | Timestamp | TimestampTz, Date | Timestamp | TimestampTz) | (Timestamp | TimestampTz, Time) => {
             per_row(&[term], to.clone(), move |row, out| {
@@ -56,6 +68,23 @@ pub fn cast(term: Term, to: &ColumnType, zone: Zone) -> TermResult {
         }
         _ if is_numeric(&from) && is_numeric(to) => cast_with_arrow(term, to),
         _ => Err(impossible(&from, to)),
+    }
+}
+
+/// Text is parsed, and any other value is written as a sink would write it.
+fn to_json(term: Term) -> TermResult {
+    match term.ty.clone() {
+        None | Some(Json) => term.or_type(&Json),
+        Some(Text) => per_row(&[term], Json, |row, out| {
+            let json = serde_json::from_str::<&RawValue>(row.text(0)).map_err(|_| "the text is not JSON")?;
+            if json.get() == "null" {
+                return Err(NULL);
+            }
+            out.buffer().map(|buffer| token::compact(json.get(), buffer))
+        }),
+        Some(from) => {
+            per_column(&[term], Json, move |arguments| Ok(pipeline_core::cast::to_json(&from, arguments.array(0))))
+        }
     }
 }
 
@@ -92,6 +121,8 @@ fn impossible(from: &ColumnType, to: &ColumnType) -> SqlError {
     let is_epoch = from.is_number() && matches!(to, Timestamp | TimestampTz);
     let fix = if is_epoch {
         "use TO_TIMESTAMP_LTZ(number, 3) for milliseconds, or 0 for seconds"
+    } else if to.is_nested() {
+        "build it from its parts, with ROW, ARRAY or MAP"
     } else {
         "go by way of STRING"
     };

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Date32Type, Decimal128Type, Int64Type, Time64MicrosecondType, TimestampMicrosecondType};
-use arrow_array::{Array, ArrayRef};
+use arrow_array::{Array, ArrayRef, UInt32Array};
 use arrow_schema::DataType;
 use datafusion_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
 use pipeline_core::calendar::MICROS_PER_DAY;
@@ -33,6 +33,15 @@ struct Argument {
 impl Arguments {
     pub fn array(&self, argument: usize) -> &ArrayRef {
         &self.values[argument].array
+    }
+
+    /// The argument's value for each row, even if it is a constant.
+    pub fn expanded(&self, argument: usize) -> Result<ArrayRef, Cause> {
+        let Argument { array, is_constant } = &self.values[argument];
+        if !is_constant {
+            return Ok(array.clone());
+        }
+        arrow_select::take::take(array, &UInt32Array::from(vec![0; self.rows]), None).map_err(|_| "it is too large")
     }
 
     pub fn row(&self, index: usize) -> Row<'_> {

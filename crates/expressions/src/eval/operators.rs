@@ -55,8 +55,16 @@ fn cast_all(terms: Vec<Term>, ty: &ColumnType, zone: Zone) -> Result<Vec<Term>, 
     terms.into_iter().map(|term| cast(term, ty, zone)).collect()
 }
 
+/// Casts the terms to the type that holds them all, and returns that too. Returns `None` if no term has a type.
+pub fn with_common_type(terms: Vec<Term>, zone: Zone) -> Result<Option<(ColumnType, Vec<Term>)>, SqlError> {
+    let Some(ty) = common_type(&terms, zone)? else { return Ok(None) };
+    let terms = cast_all(terms, &ty, zone)?;
+    Ok(Some((ty, terms)))
+}
+
 fn mismatch(a: &ColumnType, b: &ColumnType) -> SqlError {
     let fix = match (a, b) {
+        (ColumnType::Json, _) | (_, ColumnType::Json) => "CAST the JSON to the other's type",
         (Boolean, _) | (_, Boolean) => "compare a BOOLEAN with TRUE or FALSE",
         _ => "give both one type: a string in single quotes, a number without, or CAST(value AS type)",
     };
@@ -73,6 +81,10 @@ fn comparable(terms: Vec<Term>, zone: Zone) -> Result<Vec<Term>, SqlError> {
         Some(Text) if has_padding => terms.into_iter().map(without_padding).collect(),
         Some(ColumnType::Array(_)) => {
             Err(SqlError::new("arrays cannot be compared:", "compare an element, such as tags[1]"))
+        }
+        Some(ty) if ty.is_nested() => {
+            let fix = "compare a part of it, such as buyer.id; a part of JSON needs a CAST";
+            Err(SqlError::new(format!("{ty} cannot be compared:"), fix))
         }
         _ => terms.into_iter().map(normalize_floats).collect(),
     }
@@ -198,8 +210,7 @@ pub fn case(conditions: Vec<Term>, mut results: Vec<Term>, otherwise: Term, zone
             result.is_variant = false;
         }
     }
-    let Some(ty) = common_type(&results, zone)? else { return Ok(Term::unknown()) };
-    let results = cast_all(results, &ty, zone)?;
+    let Some((ty, results)) = with_common_type(results, zone)? else { return Ok(Term::unknown()) };
 
     let branches = conditions.iter().zip(&results).map(|(when, then)| (when.expr.clone(), then.expr.clone())).collect();
     let otherwise = results.last().map(|last| last.expr.clone());

@@ -153,8 +153,11 @@ impl Term {
         self.ty.as_ref().is_some_and(accepts)
     }
 
-    /// Fails if the term has a type other than `ty`. It does not cast.
+    /// Fails if the term has a type other than `ty`. It does not cast, but JSON passes for its text.
     pub fn expect(self, ty: &ColumnType) -> TermResult {
+        if self.ty == Some(ColumnType::Json) && *ty == ColumnType::Text {
+            return Ok(Self { ty: Some(ColumnType::Text), ..self });
+        }
         if self.is(|own| own != ty) { Err(self.wrong_type(&ty.to_string())) } else { self.or_type(ty) }
     }
 

@@ -1,21 +1,21 @@
-//! JSON in text, and subscripts. Values are cut out of the text as they stand, so no number loses a digit.
+//! JSON in text. Values are cut out of the text as they stand, so no number loses a digit.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use arrow_array::{Array, ArrayRef, UInt32Array};
 use datafusion_common::ScalarValue;
 use pipeline_core::ColumnType::{self, Text};
-use pipeline_core::special;
+use pipeline_core::Values;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::arguments::{as_bigint, expect_texts};
+use super::constructors;
 use super::context::Context;
 use crate::error::{Cause, SqlError};
 use crate::eval::cast::{cast, push_json_as_text};
 use crate::eval::failure::NULL;
-use crate::eval::kernel::{Arguments, ParsedArgument, per_column, per_row};
+use crate::eval::kernel::{ParsedArgument, per_row};
 use crate::eval::term::{Term, TermResult};
 use crate::time::Zone;
 
@@ -139,49 +139,33 @@ fn parse_variant(terms: &[Term], on_invalid: Cause) -> TermResult {
     Ok(into_variant(checked))
 }
 
-/// Builds `term[index]` for an array or a variant. Elements count from 1, and one that is missing is NULL.
-pub fn subscript(term: Term, index: Term, zone: Zone) -> TermResult {
-    match term.ty.clone() {
-        None => Ok(term),
-        Some(Text) if term.is_variant => variant_subscript(term, index, zone).map(into_variant),
-        Some(ColumnType::Array(element)) => per_column(&[term, as_bigint(index)?], *element, array_elements),
-        Some(ty) => {
-            Err(SqlError::new(format!("{ty} has no elements:"), "use a subscript on an array, or on PARSE_JSON(text)"))
-        }
-    }
-}
-
-fn variant_subscript(variant: Term, index: Term, zone: Zone) -> TermResult {
-    if index.is(|ty| *ty == Text) {
-        return per_row(&[variant, cast(index, &Text, zone)?], Text, |row, out| {
-            out.push_bytes(member(row.text(0), row.text(1)).ok_or(NULL)?)
-        });
-    }
-    per_row(&[variant, as_bigint(index)?], Text, |row, out| {
-        let index = usize::try_from(row.integer(1).saturating_sub(1)).map_err(|_| NULL)?;
-        out.push_bytes(element(row.text(0), index).ok_or(NULL)?)
-    })
-}
-
-/// Takes a column of arrays and a column of subscripts.
-fn array_elements(arguments: &Arguments) -> Result<ArrayRef, Cause> {
-    // An array that is no plain list is kept as text.
-    let (lists, irregular) = special::array_parts(arguments.array(0));
-    let element_offset = |index| {
-        let row = arguments.row(index);
-        let list = row.cell(0).index;
-        if irregular.is_valid(list) {
-            return Err("the array has several dimensions, or does not start at 1");
-        }
-        if lists.is_null(list) || row.cell(1).is_null() {
-            return Ok(None);
-        }
-        let subscript = row.integer(1);
-        let exists = (1..=lists.value_length(list).into()).contains(&subscript);
-        Ok(exists.then(|| lists.value_offsets()[list] as u32 + subscript as u32 - 1))
+/// A member of JSON by its name, or an element by its place, which counts from 1. The result has the type of `json`.
+pub fn subscript(json: Term, index: Term, zone: Zone) -> TermResult {
+    let is_variant = json.is_variant;
+    let ty = json.ty.clone().unwrap_or(Text);
+    // A JSON column has no `null` at its top, so neither has a part that is taken out of it.
+    let push = move |found: Option<&str>, out: &mut Values| {
+        out.push_bytes(found.filter(|json| is_variant || *json != "null").ok_or(NULL)?)
     };
-    let offsets: UInt32Array = (0..arguments.rows).map(element_offset).collect::<Result<_, _>>()?;
-    arrow_select::take::take(lists.values(), &offsets, None).map_err(|_| "the element cannot be read")
+    let mut term = if index.is(|ty| *ty == Text) {
+        per_row(&[json, cast(index, &Text, zone)?], ty, move |row, out| push(member(row.text(0), row.text(1)), out))?
+    } else {
+        per_row(&[json, as_bigint(index)?], ty, move |row, out| {
+            let index = usize::try_from(row.integer(1).saturating_sub(1)).map_err(|_| NULL)?;
+            push(element(row.text(0), index), out)
+        })?
+    };
+    term.is_variant = is_variant;
+    Ok(term)
+}
+
+/// Takes names and values in turn, and gives a JSON object. A NULL value is written as `null`.
+pub fn json_object(_: &mut Context, terms: Vec<Term>) -> TermResult {
+    let mut values = terms;
+    for value in values.iter_mut().filter(|value| value.is_variant) {
+        *value = cast(value.clone(), &ColumnType::Json, Zone::UTC)?;
+    }
+    cast(constructors::named_struct(values)?, &ColumnType::Json, Zone::UTC)
 }
 
 /// Checks JSON without building a value.

@@ -7,10 +7,11 @@ use datafusion_functions::{core, math, string};
 use pipeline_core::ColumnType;
 use pipeline_options::closest;
 
+use super::collections::{self, MapPart, Search};
 use super::context::Context;
 use super::extract::extract;
 use super::text::Side;
-use super::{encoding, hash, interval, json, number, padding, search, text, time};
+use super::{constructors, encoding, hash, interval, json, number, padding, search, text, time};
 use crate::error::SqlError;
 use crate::eval::operators;
 use crate::eval::term::{Term, TermResult};
@@ -50,7 +51,20 @@ const OTHER_DIALECTS: [(&str, &str); 11] = [
 
 const FUNCTIONS: &[Function] = &[
     function("ABS(number)", 1..=1, number::abs),
+    function("ARRAY[value, ...]", 1..=MAX_ARGUMENTS, constructors::array),
+    function("ARRAY_CONTAINS(array, value)", 2..=2, |context, terms| {
+        collections::search(context, Search::Presence, terms)
+    }),
+    function("ARRAY_DISTINCT(array)", 1..=1, collections::distinct),
+    function("ARRAY_JOIN(array, separator)", 2..=2, collections::join),
+    function("ARRAY_POSITION(array, value)", 2..=2, |context, terms| {
+        collections::search(context, Search::Position, terms)
+    }),
+    function("ARRAY_REVERSE(array)", 1..=1, collections::reverse),
+    function("ARRAY_SLICE(array, start[, end])", 2..=3, collections::slice),
+    function("ARRAY_SORT(array)", 1..=1, collections::sort),
     function("BTRIM(text[, characters])", 1..=2, |_, terms| text::trim(string::btrim(), terms)),
+    function("CARDINALITY(array or map)", 1..=1, collections::cardinality),
     function("CEIL(number)", 1..=1, number::ceil),
     function("CEILING(number)", 1..=1, number::ceil),
     function("CHAR_LENGTH(text)", 1..=1, text::length),
@@ -78,6 +92,7 @@ const FUNCTIONS: &[Function] = &[
     function("IF(condition, value, otherwise)", 3..=3, if_else),
     function("IFNULL(value, otherwise)", 2..=2, coalesce),
     function("INSTR(text, part)", 2..=2, search::instr),
+    function("JSON_OBJECT('name', value, ...)", 2..=MAX_ARGUMENTS, json::json_object),
     function("JSON_QUERY(text, path)", 2..=2, json::json_query),
     function("JSON_VALUE(text, path)", 2..=2, json::json_value),
     function("LEAST(value, ...)", 1..=MAX_ARGUMENTS, least),
@@ -90,10 +105,15 @@ const FUNCTIONS: &[Function] = &[
     function("LOWER(text)", 1..=1, |_, terms| text::change_case(string::lower(), terms)),
     function("LPAD(text, length[, padding])", 2..=3, |_, terms| padding::pad(Side::Left, terms)),
     function("LTRIM(text[, characters])", 1..=2, |_, terms| text::trim(string::ltrim(), terms)),
+    function("MAP('key', value, ...)", 2..=MAX_ARGUMENTS, constructors::map),
+    function("MAP_ENTRIES(map)", 1..=1, |_, terms| collections::map_part(MapPart::Entries, terms)),
+    function("MAP_KEYS(map)", 1..=1, |_, terms| collections::map_part(MapPart::Keys, terms)),
+    function("MAP_VALUES(map)", 1..=1, |_, terms| collections::map_part(MapPart::Values, terms)),
     function("MD5(value)", 1..=1, hash::digest::<md5::Md5>),
     function("MINUTE(time)", 1..=1, |context, terms| extract("MINUTE", terms[0].clone(), context.zone)),
     function("MOD(number, divisor)", 2..=2, number::modulo),
     function("MONTH(time)", 1..=1, |context, terms| extract("MONTH", terms[0].clone(), context.zone)),
+    function("NAMED_STRUCT('name', value, ...)", 2..=MAX_ARGUMENTS, |_, terms| constructors::named_struct(terms)),
     function("NOW()", 0..=0, |context, _| time::now(context, ColumnType::TimestampTz)),
     function("NULLIF(value, other)", 2..=2, null_if),
     function("PARSE_JSON(text[, allow_duplicate_keys])", 1..=2, json::parse_json),
@@ -106,10 +126,12 @@ const FUNCTIONS: &[Function] = &[
     function("REPLACE(text, old, new)", 3..=3, text::replace),
     function("RIGHT(text, length)", 2..=2, |_, terms| text::end(Side::Right, terms)),
     function("ROUND(number[, digits])", 1..=2, number::round),
+    function("ROW(value, ...)", 2..=MAX_ARGUMENTS, |_, terms| constructors::named_struct(terms)),
     function("RPAD(text, length[, padding])", 2..=3, |_, terms| padding::pad(Side::Right, terms)),
     function("RTRIM(text[, characters])", 1..=2, |_, terms| text::trim(string::rtrim(), terms)),
     function("SECOND(time)", 1..=1, |context, terms| extract("SECOND", terms[0].clone(), context.zone)),
     function("SHA256(value)", 1..=1, hash::digest::<sha2::Sha256>),
+    function("SPLIT(text, separator)", 2..=2, collections::split),
     function("SPLIT_INDEX(text, separator, index)", 3..=3, search::split_index),
     function("SQRT(number)", 1..=1, |_, terms| number::of_doubles(math::sqrt(), terms)),
     function("STARTSWITH(text, part)", 2..=2, |_, terms| search::has_at_end(string::starts_with(), terms)),
@@ -131,7 +153,7 @@ const FUNCTIONS: &[Function] = &[
 
 impl Function {
     fn name(&self) -> &'static str {
-        self.usage.split_once('(').map_or(self.usage, |(name, _)| name)
+        self.usage.split_once(['(', '[']).map_or(self.usage, |(name, _)| name)
     }
 
     pub fn call(&self, context: &mut Context, arguments: Vec<Term>) -> TermResult {

@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::iter::once;
 use std::ops::ControlFlow;
 
-use pipeline_core::Column;
 use sqlparser::ast::{Expr, SelectItem, Visit, Visitor};
 use sqlparser::dialect::Dialect;
 use sqlparser::keywords::Keyword;
@@ -12,7 +11,6 @@ use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, Whitespace};
 
 use super::tree::{Item, Syntax};
-use super::types::parse_type;
 use crate::error::SqlError;
 
 const MAX_TOKENS: usize = 20_000;
@@ -61,53 +59,6 @@ fn projection_item(item: SelectItem) -> Result<Item, SqlError> {
     }
 }
 
-/// Parses column definitions, such as `id BIGINT NOT NULL, card STRING`. Their ids count from 1.
-pub fn parse_columns(text: &str) -> Result<Vec<Column>, SqlError> {
-    let definitions = parse_comma_separated(text, ColumnDefinition::parse)?;
-    let mut columns = Vec::<Column>::new();
-    for (ColumnDefinition { name, type_text }, id) in definitions.into_iter().zip(1..) {
-        if columns.iter().any(|column| column.name == name) {
-            return Err(SqlError::new("there are two columns named", "remove one").about(name));
-        }
-        if type_text.is_empty() {
-            return Err(SqlError::new("no type is given to", "add one after the name, such as STRING").about(name));
-        }
-
-        let upper = type_text.to_uppercase();
-        let required_type = upper.strip_suffix(" NOT NULL");
-        let ty = parse_type(required_type.unwrap_or(&type_text))?;
-        columns.push(Column::new(id, &name, ty, required_type.is_none()));
-    }
-    Ok(columns)
-}
-
-struct ColumnDefinition {
-    name: String,
-    /// Everything after the name, NOT NULL included.
-    type_text: String,
-}
-
-impl ColumnDefinition {
-    /// Takes the type as text, since the parser's own types lack some of Flink's.
-    fn parse(parser: &mut Parser) -> Result<Self, ParserError> {
-        let name = parser.parse_identifier()?.value;
-        let mut type_text = String::new();
-        let mut depth = 0;
-        loop {
-            match parser.peek_token_ref().token {
-                Token::EOF => break,
-                Token::Comma if depth <= 0 => break,
-                Token::LParen => depth += 1,
-                Token::RParen => depth -= 1,
-                Token::Word(_) if !type_text.ends_with('<') => type_text.push(' '),
-                _ => {}
-            }
-            type_text += &parser.next_token().token.to_string();
-        }
-        Ok(Self { name, type_text: type_text.trim().to_owned() })
-    }
-}
-
 #[derive(Debug, Default)]
 struct FlinkDialect {
     /// Backtracking can take exponential time, so the parser has a budget.
@@ -143,7 +94,7 @@ impl Dialect for FlinkDialect {
 }
 
 /// Parses all of `text` as items with commas between them.
-fn parse_comma_separated<T>(
+pub(super) fn parse_comma_separated<T>(
     text: &str,
     parse_item: impl FnMut(&mut Parser) -> Result<T, ParserError>,
 ) -> Result<Vec<T>, SqlError> {

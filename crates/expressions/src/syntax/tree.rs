@@ -94,12 +94,14 @@ impl Syntax {
         }
     }
 
-    /// Returns every unqualified name in the expression.
+    /// Returns every name in the expression that no dot precedes. One before a dot may be a table's.
     pub fn names(&self) -> BTreeSet<String> {
         let mut names = BTreeSet::new();
         let _ = ast::visit_expressions(&self.0, |expr| {
-            if let Expr::Identifier(name) = expr {
-                names.insert(name.value.clone());
+            match expr {
+                Expr::Identifier(name) => names.extend([name.value.clone()]),
+                Expr::CompoundIdentifier(path) => names.extend(path.first().map(|name| name.value.clone())),
+                _ => {}
             }
             ControlFlow::<()>::Continue(())
         });

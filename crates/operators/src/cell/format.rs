@@ -5,13 +5,14 @@
 use pipeline_api::ColumnType;
 use pipeline_state::bytes::{Cursor, ordered};
 
-pub(super) const END_OF_LIST: u8 = 0;
+pub const END_OF_LIST: u8 = 0;
 pub const NULL: u8 = 1;
 const EIGHT_BYTES: u8 = 2;
 const SIXTEEN_BYTES: u8 = 3;
 /// Within a text, each zero byte is followed by a one. Two zeros end it.
 pub(super) const TEXT: u8 = 4;
-pub(super) const LIST: u8 = 5;
+/// The cells of an array's elements, a row's fields, or a map's keys and values follow, and then [`END_OF_LIST`].
+pub const LIST: u8 = 5;
 /// This stands for a result that does not fit its type.
 pub const OVERFLOW: u8 = 6;
 
@@ -22,6 +23,11 @@ pub fn class(ty: &ColumnType) -> String {
         ty if ty.is_float() => "a floating-point number".to_owned(),
         ColumnType::Decimal { scale, .. } => format!("a decimal of scale {scale}"),
         ColumnType::Array(element) => format!("an array of {}", class(element)),
+        ColumnType::Map { key, value } => format!("a map from {} to {}", class(key), class(value)),
+        ColumnType::Row(fields) => {
+            let fields = fields.iter().map(|field| format!("{}: {}", field.name, class(&field.ty)));
+            format!("a row of ({})", Vec::from_iter(fields).join(", "))
+        }
         ty => ty.to_string(),
     }
 }
@@ -107,6 +113,12 @@ fn list_length(cells: &[u8]) -> usize {
     let mut items = Cursor::new(&cells[1..]);
     while !matches!(next(&mut items), [] | [END_OF_LIST]) {}
     cells.len() - items.rest().len()
+}
+
+/// The cells within a list's cell.
+pub fn items(list: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut items = Cursor::new(list.get(1..).unwrap_or_default());
+    std::iter::from_fn(move || Some(next(&mut items)).filter(|item| !matches!(item, [] | [END_OF_LIST])))
 }
 
 /// Whether one of these cells is NULL.

@@ -7,7 +7,7 @@ use arrow_array::types::{
 };
 use arrow_array::{Array, ArrayRef};
 use arrow_buffer::NullBuffer;
-use pipeline_api::{ColumnType, special};
+use pipeline_api::{ColumnType, RowField, special};
 
 use super::format::{END_OF_LIST, LIST, NULL, put_float, put_integer, put_text, put_wide};
 
@@ -45,12 +45,14 @@ impl<'a> CellWriter<'a> {
                 let values: &[i128] = array.as_primitive::<Decimal128Type>().values();
                 Box::new(move |row, out| put_wide(values[row], out))
             }
-            ColumnType::Text => {
+            ColumnType::Text | ColumnType::Json => {
                 let texts = array.as_string::<i32>();
                 Box::new(|row, out| put_text(texts.value(row).as_bytes(), out))
             }
             ColumnType::Bytes => Box::new(|row, out| put_text(array.as_binary::<i32>().value(row), out)),
             ColumnType::Array(element) => lists(element, array, cell_use),
+            ColumnType::Map { key, value } => maps(key, value, array, cell_use),
+            ColumnType::Row(fields) => rows(fields, array, cell_use),
         };
         Self { nulls: array.nulls(), put }
     }
@@ -90,6 +92,38 @@ fn lists<'a>(element: &ColumnType, array: &'a ArrayRef, cell_use: CellUse) -> Pu
         for item in lists.offsets()[row]..lists.offsets()[row + 1] {
             elements.write(item as usize, out);
         }
+        out.push(END_OF_LIST);
+    })
+}
+
+fn maps<'a>(key: &ColumnType, value: &ColumnType, array: &'a ArrayRef, cell_use: CellUse) -> PutCell<'a> {
+    let maps = array.as_map();
+    let keys = CellWriter::new(key, maps.keys(), cell_use);
+    let values = CellWriter::new(value, maps.values(), cell_use);
+    Box::new(move |row, out| {
+        let cells = |entry: i32| {
+            let mut cells = Vec::new();
+            keys.write(entry as usize, &mut cells);
+            values.write(entry as usize, &mut cells);
+            cells
+        };
+        let mut entries: Vec<Vec<u8>> = (maps.offsets()[row]..maps.offsets()[row + 1]).map(cells).collect();
+        if cell_use == CellUse::Key {
+            // Maps are equal whatever the order of their entries.
+            entries.sort();
+        }
+        out.push(LIST);
+        out.extend(entries.into_iter().flatten());
+        out.push(END_OF_LIST);
+    })
+}
+
+fn rows<'a>(fields: &[RowField], array: &'a ArrayRef, cell_use: CellUse) -> PutCell<'a> {
+    let arrays = fields.iter().zip(array.as_struct().columns());
+    let writers: Vec<_> = arrays.map(|(field, values)| CellWriter::new(&field.ty, values, cell_use)).collect();
+    Box::new(move |row, out| {
+        out.push(LIST);
+        writers.iter().for_each(|field| field.write(row, out));
         out.push(END_OF_LIST);
     })
 }

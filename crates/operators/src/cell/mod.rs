@@ -9,7 +9,8 @@ mod row;
 mod to_arrow;
 
 pub use format::{
-    NULL, OVERFLOW, as_exact, as_float, class, has_null, next, put_float, put_integer, put_text, put_wide,
+    END_OF_LIST, LIST, NULL, OVERFLOW, as_exact, as_float, class, has_null, items, next, put_float, put_integer,
+    put_text, put_wide,
 };
 pub use from_arrow::{CellUse, CellWriter};
 pub use row::{RowWriter, put_row_cells};

@@ -2,9 +2,8 @@
 
 use pipeline_api::special::DecimalValue;
 use pipeline_api::{ColumnBuilder, ColumnType, Values};
-use pipeline_state::bytes::Cursor;
 
-use super::format::{NULL, OVERFLOW, TEXT, as_exact, as_float, next, unescape_text};
+use super::format::{NULL, OVERFLOW, TEXT, as_exact, as_float, items, unescape_text};
 
 /// Adds a row to a column. After an error, which is its cause, that row is NULL.
 pub fn push(builder: &mut ColumnBuilder, ty: &ColumnType, cell: &[u8]) -> Result<(), &'static str> {
@@ -34,10 +33,19 @@ fn append(values: &mut Values, ty: &ColumnType, cell: &[u8]) -> Result<(), &'sta
         (Values::Text(bytes) | Values::Bytes(bytes), _) => unescape_text(cell, bytes),
         (Values::Array { server_texts, .. }, _) if cell[0] == TEXT => push(server_texts, &ColumnType::Text, cell)?,
         (Values::Array { elements, .. }, ColumnType::Array(element)) => {
-            let mut items = Cursor::new(&cell[1..]);
-            // The last byte ends the list.
-            while items.rest().len() > 1 {
-                push(elements, element, next(&mut items))?;
+            items(cell).try_for_each(|item| push(elements, element, item))?;
+        }
+        (Values::Map { keys, values }, ColumnType::Map { key, value }) => {
+            let mut items = items(cell);
+            while let Some((key_cell, value_cell)) = items.next().zip(items.next()) {
+                push(keys, key, key_cell)?;
+                push(values, value, value_cell)?;
+            }
+        }
+        (Values::Row(builders), ColumnType::Row(fields)) => {
+            let mut items = items(cell);
+            for (builder, field) in builders.iter_mut().zip(fields) {
+                push(builder, &field.ty, items.next().unwrap_or_default())?;
             }
         }
         (values, _) => values.push_integer(as_exact(cell) as i64)?,

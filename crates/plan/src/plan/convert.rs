@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef, RecordBatch, new_null_array};
-use pipeline_api::{ChangeBatch, Column, ColumnType, Result, RowError, TableSchema, cast};
+use pipeline_api::{ChangeBatch, Column, ColumnType, Result, RowError, TableSchema, cast, nested};
 use pipeline_expressions::isolate;
 
 /// A batch in another schema.
@@ -55,7 +55,17 @@ pub fn convert(
         } else if casts == Casts::Requested {
             cast_column(values, column, |values| cast::convert(values, ty, &column.ty), &mut errors)?
         } else {
-            cast_column(values, column, |values| cast::exactly(values, &column.ty), &mut errors)?
+            let exactly = |part: &ArrayRef, _: &ColumnType, to: &ColumnType| match to {
+                ColumnType::Json | ColumnType::Map { .. } | ColumnType::Row(_) => None,
+                _ => cast::exactly(part, to),
+            };
+            let is_plain_array = matches!(&column.ty, ColumnType::Array(element) if !element.is_nested());
+            let cast = |values: &ArrayRef| match is_plain_array {
+                // Arrow's own cast keeps the server's text of an array that is no plain list.
+                true => cast::exactly(values, &column.ty),
+                false => nested::convert(values, ty, &column.ty, &exactly),
+            };
+            cast_column(values, column, cast, &mut errors)?
         };
         arrays.push(array);
     }

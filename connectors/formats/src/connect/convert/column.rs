@@ -5,12 +5,12 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::{ArrowPrimitiveType, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE};
-use pipeline_api::{Column, ColumnType, LogicalType, special};
+use pipeline_api::{Column, ColumnType, LogicalType, RowField, cast, special};
 
 use super::converter::{Converter, debezium_data, debezium_time};
 use super::{decimal, server_text, temporal};
 use crate::connect::format::{BinaryMode, DecimalMode, HandlingModes, UnsignedMode};
-use crate::connect::schema::{Datum, Schema, Type};
+use crate::connect::schema::{Datum, Field, Schema, Type};
 
 pub fn for_column<'a>(column: &Column, array: &'a dyn Array, modes: HandlingModes) -> Converter<'a> {
     let mut converter = for_type(&column.ty, column.hint.0.as_deref(), array, modes);
@@ -75,6 +75,9 @@ fn for_type<'a>(
             Converter::infallible(array, schema, move |row| Datum::Text(join_set(array, row).into()))
         }
         (ColumnType::Array(element), _) => list(element, hint, array, modes),
+        (ColumnType::Json, _) => from_text(Some(&LogicalType::Json), array, modes),
+        (ColumnType::Map { key, value }, _) => map(key, value, array, modes),
+        (ColumnType::Row(fields), _) => structure(fields, array, modes),
     }
 }
 
@@ -162,5 +165,31 @@ fn list<'a>(
         let end = lists.value_offsets()[row + 1] as usize;
         let values = (start..end).map(|item| items.value(item)).collect::<Result<_, _>>()?;
         Ok(Datum::List(values))
+    })
+}
+
+/// Avro's maps have only strings for keys, so any other key is written as its text.
+fn map<'a>(key: &ColumnType, value: &ColumnType, array: &'a dyn Array, modes: HandlingModes) -> Converter<'a> {
+    let maps = array.as_map();
+    let keys = cast::to_text(key, maps.keys());
+    let values = for_type(value, None, maps.values(), modes);
+    let schema = Schema::of(Type::Map(Box::new(values.schema.clone().optional())));
+    Converter::fallible(array, schema, move |row| {
+        let entry = |index: usize| Ok((keys.as_string::<i32>().value(index).to_owned(), values.value(index)?));
+        let indexes = maps.value_offsets()[row] as usize..maps.value_offsets()[row + 1] as usize;
+        indexes.map(entry).collect::<Result<_, _>>().map(Datum::Map)
+    })
+}
+
+fn structure<'a>(fields: &[RowField], array: &'a dyn Array, modes: HandlingModes) -> Converter<'a> {
+    let mut converters = Vec::new();
+    let mut schemas = Vec::new();
+    for (field, values) in fields.iter().zip(array.as_struct().columns()) {
+        let converter = for_type(&field.ty, None, values, modes);
+        schemas.push(Field::new(&field.name, converter.schema.clone().optional()));
+        converters.push(converter);
+    }
+    Converter::fallible(array, Schema::of(Type::Struct(schemas)), move |row| {
+        converters.iter().map(|field| field.value(row)).collect::<Result<_, _>>().map(Datum::List)
     })
 }

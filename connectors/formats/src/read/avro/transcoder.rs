@@ -8,11 +8,11 @@ use std::collections::HashMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use num_bigint::BigInt;
+use pipeline_api::json::token;
 use pipeline_api::text;
 use serde_json::Value;
 
 use crate::connect::{INFINITY_MILLIS, NEGATIVE_INFINITY_MILLIS};
-use crate::json::token;
 
 const MAX_DEPTH: usize = 64;
 /// An array of nulls takes no bytes, so a short record could ask for any amount of JSON.

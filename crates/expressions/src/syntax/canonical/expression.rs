@@ -19,6 +19,7 @@ pub fn expression_text(expr: &Expr) -> String {
         Expr::CompoundFieldAccess { root, access_chain } => {
             text(root) + &access_chain.iter().map(access_text).collect::<String>()
         }
+        Expr::Array(array) => format!("ARRAY[{}]", comma_separated(&array.elem, text)),
         Expr::Value(value) => value_text(&value.value),
         Expr::TypedString(typed) => typed_string_text(typed),
         Expr::Nested(inner) => format!("({})", text(inner)),

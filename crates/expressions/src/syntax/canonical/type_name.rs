@@ -34,6 +34,7 @@ pub fn type_text(ty: &DataType) -> String {
         DataType::Varbinary(Some(BinaryLength::Max)) => "VARBINARY(MAX)".to_owned(),
         DataType::Varbinary(Some(BinaryLength::IntegerLength { length })) => format!("VARBINARY({length})"),
 
+        DataType::JSON => "JSON".to_owned(),
         DataType::Date => "DATE".to_owned(),
         DataType::Time(precision, TimezoneInfo::None) => with_size("TIME", *precision),
         DataType::Timestamp(precision, zone) => match zone {
