@@ -1,7 +1,7 @@
 //! Record formats, for the connectors that read or write records.
 //!
 //! - `declared` reads a table's columns and format from the pipeline file.
-//! - `read` turns JSON and Avro records into batches of changes.
+//! - `read` turns records into batches of changes.
 //! - `json` writes changes in the JSON formats that have no schema.
 //! - [`connect`] writes changes as Debezium does, with Kafka Connect's schemas.
 
@@ -13,4 +13,6 @@ mod read;
 
 pub use declared::{DeclaredFormat, DeclaredTable, read_schema};
 pub use json::{ObjectWriter, RecordEncoder, ValueFormat};
-pub use read::{AvroSchema, InputFormat, RecordReader};
+pub use read::{
+    AvroSchema, CsvFormat, Inference, ProtobufSchema, Record, RecordReader, Rejection, SchemaText, WriterSchema,
+};

@@ -1,12 +1,12 @@
 //! A schema registry, by Confluent's REST API. Its answers are cached, since an id never changes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pipeline_api::{Code, Error, KeyKind, Options, Problem, Result, Secret, root_cause};
-use pipeline_formats::AvroSchema;
+use pipeline_formats::{AvroSchema, ProtobufSchema, SchemaText, WriterSchema};
 use reqwest::{Client, Method, RequestBuilder, StatusCode, Url};
 use serde_json::{Value, json};
 
@@ -15,6 +15,12 @@ const LOGIN: &str = "avro-confluent.basic-auth.user-info";
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The registry's `error_code` for an id that it does not know.
 const SCHEMA_NOT_FOUND: u32 = 40403;
+/// A registry's replica may lag behind the one that gave out an id, so it is asked again after each of these.
+const WAITS_FOR_NEW_ID: [Duration; 3] =
+    [Duration::from_millis(200), Duration::from_millis(800), Duration::from_secs(2)];
+/// An id that it still does not know is asked for again after this long.
+const UNKNOWN_ID_EXPIRY: Duration = Duration::from_secs(10);
+const MAX_REFERENCES: usize = 1000;
 
 /// Whether the block that is being read has a format which needs a registry.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -57,8 +63,19 @@ fn parse_url(text: &str) -> Result<Url, String> {
     }
 }
 
-/// Why one record cannot be decoded. Other records are not affected.
-pub type RecordFault = &'static str;
+/// A record's schema, or why it has none. Other records are not affected.
+pub type FoundSchema = Result<Arc<WriterSchema>, String>;
+
+/// A schema with those that it refers to, each after its own references. It is the last.
+struct Registered {
+    schema_type: String,
+    texts: Vec<SchemaText>,
+}
+
+enum Known {
+    Registered(Registered),
+    UnknownSince(Instant),
+}
 
 #[derive(PartialEq, Eq, Hash)]
 struct Registration {
@@ -76,8 +93,22 @@ pub struct Registry {
     config: RegistryConfig,
     client: Client,
     ids: HashMap<Registration, u32>,
-    /// An id that is not that of an Avro schema has `None`.
-    schemas: HashMap<u32, Option<Arc<AvroSchema>>>,
+    texts: HashMap<u32, Known>,
+    /// By an id, and for Protobuf the place of a message in its file.
+    schemas: HashMap<(u32, Vec<usize>), FoundSchema>,
+}
+
+impl Registered {
+    fn parse(&self, indexes: &[usize]) -> Result<WriterSchema, String> {
+        match self.schema_type.as_str() {
+            "AVRO" => {
+                let schema = AvroSchema::parse(self.texts.iter().map(|schema| schema.text.as_str()));
+                schema.map(WriterSchema::Avro).ok_or_else(|| "it is not JSON".to_owned())
+            }
+            "PROTOBUF" => ProtobufSchema::parse(self.texts.clone(), indexes).map(WriterSchema::Protobuf),
+            other => Err(format!("it is {other:.20}, and neither Avro nor Protobuf")),
+        }
+    }
 }
 
 impl Registry {
@@ -85,7 +116,7 @@ impl Registry {
         // With these settings, only the set-up of TLS can fail.
         let client = Client::builder().timeout(TIMEOUT).build();
         let client = client.map_err(|cause| Error::new(Code::Tls, cause.to_string()))?;
-        Ok(Self { config: config.clone(), client, ids: HashMap::new(), schemas: HashMap::new() })
+        Ok(Self { config: config.clone(), client, ids: HashMap::new(), texts: HashMap::new(), schemas: HashMap::new() })
     }
 
     /// Makes sure that the registry answers and accepts the login.
@@ -116,55 +147,92 @@ impl Registry {
         }
     }
 
-    /// Gives a record as Debezium's JSON. The outer error is the registry's. The call blocks if the schema is new.
-    pub fn decode(&mut self, record: &[u8]) -> Result<Result<Vec<u8>, RecordFault>> {
-        let Some(([0, id @ ..], avro)) = record.split_first_chunk::<5>() else {
-            return Ok(Err("the record does not start as Confluent's Avro does"));
+    /// The schema that a record names. The outer error is the registry's. The call blocks if the schema is new.
+    pub fn schema_of(&mut self, record: &[u8]) -> Result<FoundSchema> {
+        let Some((id, mut body)) = WriterSchema::split_frame(record) else {
+            return Ok(Err("the record does not start with a schema's id, as Confluent's do".to_owned()));
         };
-        let Some(schema) = self.schema(u32::from_be_bytes(*id))? else {
-            return Ok(Err("the registry has no Avro schema with the record's id"));
+        self.learn(id)?;
+        let Some(Known::Registered(registered)) = self.texts.get(&id) else {
+            return Ok(Err("the registry has no schema with the record's id".to_owned()));
         };
-        let json = schema.to_debezium_json(avro);
-        Ok(json.ok_or("the record does not fit its Avro schema, or has a time that is finer than microseconds"))
-    }
-
-    /// The schema that a record names, if it starts as Confluent's Avro does. The call blocks if the schema is new.
-    pub fn schema_of(&mut self, record: &[u8]) -> Result<Option<Arc<AvroSchema>>> {
-        match record.first_chunk::<5>() {
-            Some([0, id @ ..]) => self.schema(u32::from_be_bytes(*id)),
-            _ => Ok(None),
-        }
+        let is_protobuf = registered.schema_type == "PROTOBUF";
+        let Some(indexes) = (if is_protobuf { ProtobufSchema::take_indexes(&mut body) } else { Some(Vec::new()) })
+        else {
+            return Ok(Err("the record does not name a message of its Protobuf schema".to_owned()));
+        };
+        let parse = |(id, indexes): &(u32, Vec<usize>)| {
+            registered.parse(indexes).map(Arc::new).map_err(|cause| format!("schema {id} cannot be used: {cause}"))
+        };
+        Ok(self.schemas.entry((id, indexes)).or_insert_with_key(parse).clone())
     }
 
     /// This blocks, because the source decodes without awaiting.
-    fn schema(&mut self, id: u32) -> Result<Option<Arc<AvroSchema>>> {
-        if let Some(schema) = self.schemas.get(&id) {
-            return Ok(schema.clone());
+    fn learn(&mut self, id: u32) -> Result<()> {
+        match self.texts.get(&id) {
+            Some(Known::Registered(_)) => return Ok(()),
+            Some(Known::UnknownSince(time)) if time.elapsed() < UNKNOWN_ID_EXPIRY => return Ok(()),
+            _ => {}
         }
         let runtime = tokio::runtime::Handle::current();
-        let schema = tokio::task::block_in_place(|| runtime.block_on(self.fetch_schema(id)))?.map(Arc::new);
-        self.schemas.insert(id, schema.clone());
-        Ok(schema)
+        let known = tokio::task::block_in_place(|| runtime.block_on(self.fetch(id)))?;
+        self.texts.insert(id, known);
+        Ok(())
     }
 
-    async fn fetch_schema(&self, id: u32) -> Result<Option<AvroSchema>> {
-        let Reply { status, body } = self.call(Method::GET, &["schemas", "ids", &id.to_string()], None).await?;
-        if !status.is_success() && body["error_code"] != SCHEMA_NOT_FOUND {
-            return Err(self.error(Code::ServerRefused, format!("{status} for schema {id}. Check `{URL}`")));
+    async fn fetch(&self, id: u32) -> Result<Known> {
+        let mut waits = WAITS_FOR_NEW_ID.into_iter();
+        loop {
+            let Reply { status, body } = self.call(Method::GET, &["schemas", "ids", &id.to_string()], None).await?;
+            if status.is_success() {
+                let schema_type = body["schemaType"].as_str().unwrap_or("AVRO").to_owned();
+                return Ok(Known::Registered(Registered { schema_type, texts: self.with_references(body).await? }));
+            }
+            if body["error_code"] != SCHEMA_NOT_FOUND {
+                return Err(self.error(Code::ServerRefused, format!("{status} for schema {id}. Check `{URL}`")));
+            }
+            let Some(wait) = waits.next() else { return Ok(Known::UnknownSince(Instant::now())) };
+            tokio::time::sleep(wait).await;
         }
+    }
 
-        let is_avro = body["schemaType"].as_str().is_none_or(|schema_type| schema_type == "AVRO");
-        match body["schema"].as_str() {
-            Some(text) if is_avro => Ok(AvroSchema::parse(text)),
-            _ => Ok(None),
+    /// Takes the registry's reply for a schema, and returns [`Registered::texts`].
+    async fn with_references(&self, schema: Value) -> Result<Vec<SchemaText>> {
+        let mut texts = Vec::new();
+        let mut seen = HashSet::new();
+        let mut path = vec![("registered.proto".to_owned(), schema)];
+        while let Some((name, schema)) = path.pop() {
+            let mut references = schema["references"].as_array().into_iter().flatten();
+            let Some(reference) = references.find(|reference| seen.insert(reference["name"].to_string())).cloned()
+            else {
+                texts.push(SchemaText { name, text: schema["schema"].as_str().unwrap_or_default().to_owned() });
+                continue;
+            };
+            if seen.len() > MAX_REFERENCES {
+                return Err(self.error(Code::TooLarge, format!("a schema refers to over {MAX_REFERENCES} others")));
+            }
+            let subject = reference["subject"].as_str().unwrap_or_default();
+            let version = reference["version"].to_string();
+            // A version that has been deleted still serves the schemas that refer to it.
+            let request = self.request(Method::GET, &["subjects", subject, "versions", &version], None);
+            let reply = self.send(request.query(&[("deleted", "true")])).await?;
+            if !reply.status.is_success() {
+                return Err(self.subject_refused(subject, &reply));
+            }
+            path.extend([(name, schema), (reference["name"].as_str().unwrap_or_default().to_owned(), reply.body)]);
         }
+        Ok(texts)
+    }
+
+    async fn call(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply> {
+        tracing::debug!("sending {method} /{} to the schema registry", path.join("/"));
+        self.send(self.request(method, path, body)).await
     }
 
     /// Fails for the statuses that mean the same on every path, and leaves the others to the caller.
-    async fn call(&self, method: Method, path: &[&str], body: Option<Value>) -> Result<Reply> {
-        tracing::debug!("sending {method} /{} to the schema registry", path.join("/"));
+    async fn send(&self, request: RequestBuilder) -> Result<Reply> {
         let started = Instant::now();
-        let response = self.request(method, path, body).send().await.map_err(|cause| self.no_reply(&cause))?;
+        let response = request.send().await.map_err(|cause| self.no_reply(&cause))?;
         let status = response.status();
         let bytes = response.bytes().await.map_err(|cause| self.no_reply(&cause))?;
         tracing::debug!("the schema registry answered {status} in {:?}", started.elapsed());

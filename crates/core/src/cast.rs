@@ -7,8 +7,9 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, Decimal128Array, Float32Array, Float64Array, StringArray};
 use arrow_cast::CastOptions;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::value::RawValue;
 
-use crate::json::ValueWriter;
+use crate::json::{ValueWriter, token};
 use crate::special::DecimalValue;
 use crate::{ColumnType, nested, text};
 
@@ -20,7 +21,7 @@ pub fn is_convertible(from: &ColumnType, to: &ColumnType) -> bool {
     from == to
         || *to == Text
         || (is_number(from) && is_number(to))
-        || (*from == Text && to.is_number())
+        || (*from == Text && (to.is_number() || *to == ColumnType::Json))
         || (is_day(from) && is_day(to))
 }
 
@@ -31,6 +32,9 @@ pub fn convert(values: &ArrayRef, from: &ColumnType, to: &ColumnType) -> Option<
     match to {
         _ if from == to => Some(values.clone()),
         ColumnType::Text => Some(to_text(from, values)),
+        ColumnType::Json if *from == ColumnType::Text => {
+            Some(Arc::new(StringArray::from(parse_each(values, from, parse_json)?)))
+        }
         ColumnType::Json => Some(to_json(from, values)),
         _ if from.is_nested() || to.is_nested() => {
             let is_same_kind = discriminant(from) == discriminant(to);
@@ -93,6 +97,12 @@ fn parse_each<T>(values: &ArrayRef, ty: &ColumnType, parse: impl Fn(&str) -> Opt
 /// A number that is too large for the type would parse as infinity.
 fn parse_float<T: std::str::FromStr + Into<f64> + Copy>(text: &str) -> Option<T> {
     text.parse().ok().filter(|number: &T| (*number).into().is_finite() || !text.contains(|c: char| c.is_ascii_digit()))
+}
+
+fn parse_json(text: &str) -> Option<String> {
+    let mut json = Vec::new();
+    token::compact(serde_json::from_str::<&RawValue>(text).ok()?.get(), &mut json);
+    String::from_utf8(json).ok()
 }
 
 fn parse_decimal(text: &str, precision: u8, scale: u8) -> Option<i128> {

@@ -12,6 +12,8 @@ use crate::json::ValueWriter;
 use crate::special::{self, DateValue, DecimalValue, InvalidDate, TimestampValue};
 use crate::{ColumnType, TableSchema, nested};
 
+pub use ryu::Float;
+
 const LONGEST_KEY_SHOWN: usize = 200;
 
 /// The key of a row, a string for each key column.
@@ -88,7 +90,7 @@ fn list(element: &ColumnType, values: &dyn Array) -> String {
 }
 
 /// The shortest digits that read back as the same number, or `NaN`, `Infinity` or `-Infinity`.
-pub fn float<F: ryu::Float>(value: F, out: &mut Vec<u8>) {
+pub fn float<F: Float>(value: F, out: &mut Vec<u8>) {
     let mut buffer = ryu::Buffer::new();
     out.extend_from_slice(match buffer.format(value) {
         "inf" => b"Infinity",

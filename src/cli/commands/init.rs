@@ -10,19 +10,18 @@ use pipeline_api::{Code, Error, FoundTable, Problem, Severity};
 use pipeline_plan::config::{self, Document, Pipeline};
 use url::Url;
 
-use super::schema;
+use super::{init_topic, schema};
 use crate::cli::exit::{Exit, block_on, fail, invalid};
 use crate::cli::output::{logging, report};
 use crate::registry::CONNECTORS;
 
-const USAGE: &str =
-    "write the URL as postgres://USER:PASSWORD@HOST:PORT/DATABASE or mysql://USER:PASSWORD@HOST:PORT/DATABASE";
+const USAGE: &str = "write the URL as postgres://USER:PASSWORD@HOST:PORT/DATABASE or mysql://USER:PASSWORD@HOST:PORT/DATABASE, or as kafka://HOST:PORT/TOPIC";
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// postgres://USER@HOST:PORT/DATABASE or mysql://... The password is taken from it, or from PGPASSWORD or MYSQL_PWD
+    /// postgres://USER@HOST:PORT/DATABASE, mysql://... or kafka://HOST:PORT/TOPIC. The password is taken from it, or from PGPASSWORD or MYSQL_PWD
     url: String,
-    /// The file to write. By default it is named after the database
+    /// The file to write. By default it is named after the database or the topic
     #[arg(long, value_name = "FILE")]
     to: Option<PathBuf>,
     /// Where the file delivers the tables
@@ -31,7 +30,7 @@ pub struct Arguments {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum StarterSink {
+pub(super) enum StarterSink {
     /// Iceberg tables in the folder ./warehouse
     Iceberg,
     /// A Kafka topic for each table
@@ -41,7 +40,7 @@ enum StarterSink {
 }
 
 impl StarterSink {
-    fn block(self) -> &'static str {
+    pub(super) fn block(self) -> &'static str {
         match self {
             Self::Iceberg => "  type: iceberg\n  catalog.properties.warehouse: ./warehouse\n",
             Self::Kafka => "  type: kafka\n  properties.bootstrap.servers: ${KAFKA_BROKERS:-localhost:9092}\n",
@@ -62,7 +61,7 @@ struct Database {
 }
 
 /// Writes any text as a YAML value.
-fn to_yaml(text: &str) -> String {
+pub(super) fn to_yaml(text: &str) -> String {
     let is_plain = text.starts_with(char::is_alphanumeric)
         && text.chars().all(|character| character.is_alphanumeric() || r"._-\*".contains(character))
         && !text.eq_ignore_ascii_case("null");
@@ -112,14 +111,6 @@ impl Database {
         self.source_type == "postgres"
     }
 
-    fn default_file(&self) -> PathBuf {
-        let stem = self.name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
-        match stem.trim_matches('_') {
-            "" => "pipeline.yaml".into(),
-            stem => format!("{stem}.yaml").into(),
-        }
-    }
-
     fn pattern_for_all(&self) -> String {
         name_pattern(&self.name) + if self.has_schemas() { r".\.*.\.*" } else { r".\.*" }
     }
@@ -155,16 +146,33 @@ impl Database {
     }
 }
 
+/// The file to write for a database or a topic of this name. It must not be there yet.
+pub(super) fn new_file(to: Option<&Path>, name: &str) -> Result<PathBuf, String> {
+    let stem = name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
+    let file = match (to, stem.trim_matches('_')) {
+        (Some(file), _) => file.to_owned(),
+        (None, "") => "pipeline.yaml".into(),
+        (None, stem) => format!("{stem}.yaml").into(),
+    };
+    if file.exists() {
+        Err(format!("{} is there already; name another file with --to", file.display()))
+    } else {
+        Ok(file)
+    }
+}
+
 pub fn execute(arguments: &Arguments) -> Exit {
+    if let Some(address) = arguments.url.strip_prefix("kafka://") {
+        return init_topic::execute(address, arguments.to.as_deref(), arguments.sink);
+    }
     let database = match Database::parse(&arguments.url) {
         Ok(database) => database,
         Err(cause) => return invalid(cause),
     };
-    let file = arguments.to.clone().unwrap_or_else(|| database.default_file());
-    if file.exists() {
-        return invalid(format!("{} is there already; name another file with --to", file.display()));
+    match new_file(arguments.to.as_deref(), &database.name) {
+        Ok(file) => block_on(write_files(&database, &file, arguments.sink)),
+        Err(cause) => invalid(cause),
     }
-    block_on(write_files(&database, &file, arguments.sink))
 }
 
 async fn write_files(database: &Database, file: &Path, sink: StarterSink) -> Exit {

@@ -1,6 +1,6 @@
 //! What a source may offer beyond reading.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -59,6 +59,26 @@ pub trait LogRetention: Send + Sync {
 
     /// Removes what the pipeline has made on the server. A crash may repeat the call.
     async fn tear_down(&self, saved: &SourceState) -> Result<()>;
+}
+
+/// Lets `resnapshot` and `--on-edit copy` read a log again, where the source takes no snapshot.
+#[async_trait]
+pub trait SourceReplay: Send + Sync {
+    /// The tables that are read again whenever this one is, because they share a log with it.
+    fn companions(&self, table: &TableId) -> Vec<TableId>;
+
+    /// Says for people what these tables' logs no longer have. The call changes nothing.
+    async fn gaps(&self, tables: &BTreeSet<TableId>) -> Result<Vec<String>>;
+
+    /// The state that gives these tables from their start, and all others from where `saved` stands.
+    fn rewind(&self, saved: &SourceState, tables: &BTreeSet<TableId>) -> Result<SourceState>;
+}
+
+/// Lets `init` write a table for a source whose tables are declared.
+#[async_trait]
+pub trait SourceInference: Send + Sync {
+    /// The keys and values that suit a sample of the first table's records. There are none if it has no record.
+    async fn infer_table(&self) -> Result<Vec<(&'static str, String)>>;
 }
 
 /// Lets `init` print one script for all that the server lacks.

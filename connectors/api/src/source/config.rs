@@ -8,7 +8,8 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Identities, LogRetention, Notes, Output, Source, SourceFlinkExport, SourceLag, SourceScan, SourceSetup, SourceState,
+    Identities, LogRetention, Notes, Output, Source, SourceFlinkExport, SourceInference, SourceLag, SourceReplay,
+    SourceScan, SourceSetup, SourceState,
 };
 use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, ShardAssignment, TableId, TableSchema, Warning};
 
@@ -62,6 +63,16 @@ pub trait SourceConfig: Send + Sync {
 
     /// Without this, `init` prints each problem's own fix.
     fn as_setup(&self) -> Option<&dyn SourceSetup> {
+        None
+    }
+
+    /// Without this, `init` cannot write a declared table.
+    fn as_inference(&self) -> Option<&dyn SourceInference> {
+        None
+    }
+
+    /// Without this, a source that takes no snapshot cannot give a table again.
+    fn as_replay(&self) -> Option<&dyn SourceReplay> {
         None
     }
 
@@ -122,7 +133,8 @@ pub struct SourceProperties {
 /// Whether a source can give a table's rows a second time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rereading {
-    /// It cannot, so an edit of the file applies to what comes from then on.
+    /// It takes no snapshot, so an edit of the file applies to what comes from then on, unless the user asks for a
+    /// [replay](SourceConfig::as_replay).
     Never,
     /// It can take a snapshot, and so offers [`Source::as_resnapshot`].
     Snapshots {
@@ -151,7 +163,7 @@ impl SourceProperties {
 
 /// The tables of a source, as far as the file tells.
 pub enum Declared<'a> {
-    /// The file gives each table with its columns.
+    /// The file gives each table with its columns. One that has none takes them from its records.
     Tables(Vec<Arc<TableSchema>>),
     /// Only a server knows which tables these patterns match.
     Patterns {

@@ -10,7 +10,9 @@ mod notes;
 mod reader;
 mod state;
 
-pub use abilities::{LogRetention, LogStatus, SourceFlinkExport, SourceLag, SourceScan, SourceSetup};
+pub use abilities::{
+    LogRetention, LogStatus, SourceFlinkExport, SourceInference, SourceLag, SourceReplay, SourceScan, SourceSetup,
+};
 pub use config::{
     ChangeMode, Declared, FoundTable, Inspection, Rereading, SourceConfig, SourceContext, SourceProperties,
     SourceSharding, TableProperties,

@@ -1,5 +1,26 @@
 //! The settings that decide the form of Debezium's records.
 
+pub const DECIMAL_MODE: &str = "decimal.handling.mode";
+pub const TIME_MODE: &str = "time.precision.mode";
+pub const BINARY_MODE: &str = "binary.handling.mode";
+
+pub const DECIMAL_MODES: &[(&str, DecimalMode)] =
+    &[("precise", DecimalMode::Precise), ("double", DecimalMode::Double), ("string", DecimalMode::String)];
+pub const TIME_MODES: &[(&str, TimeMode)] = &[
+    ("adaptive", TimeMode::Adaptive),
+    ("adaptive_time_microseconds", TimeMode::AdaptiveMicroseconds),
+    ("connect", TimeMode::Connect),
+    ("isostring", TimeMode::IsoString),
+    ("microseconds", TimeMode::Microseconds),
+    ("nanoseconds", TimeMode::Nanoseconds),
+];
+pub const BINARY_MODES: &[(&str, BinaryMode)] = &[
+    ("bytes", BinaryMode::Bytes),
+    ("base64", BinaryMode::Base64),
+    ("base64-url-safe", BinaryMode::Base64UrlSafe),
+    ("hex", BinaryMode::Hex),
+];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ConnectFormat {
     pub encoding: Encoding,

@@ -19,4 +19,7 @@ pub use avro::adjust_name as avro_name;
 pub(crate) use convert::{INFINITY_MILLIS, NEGATIVE_INFINITY_MILLIS};
 pub use encoder::{ConnectEncoder, TopicUse, clashing_avro_names};
 pub use envelope::SourceInfo;
-pub use format::{BinaryMode, ConnectFormat, DecimalMode, Encoding, HandlingModes, TimeMode, UnsignedMode};
+pub use format::{
+    BINARY_MODE, BINARY_MODES, BinaryMode, ConnectFormat, DECIMAL_MODE, DECIMAL_MODES, DecimalMode, Encoding,
+    HandlingModes, TIME_MODE, TIME_MODES, TimeMode, UnsignedMode,
+};

@@ -68,8 +68,13 @@ impl FieldFinder {
     /// Finds the columns in an object. A name in another letter case counts where the exact one is missing.
     #[inline]
     pub fn cells<'a>(&self, object: &'a str) -> Result<Cells<'a>, RecordError> {
-        let mut cells = smallvec![None; self.labels.len()];
+        let mut cells = self.no_cells();
         if self.scan(object, &mut cells).is_some() { Ok(cells) } else { self.parse(object) }
+    }
+
+    #[inline]
+    pub fn no_cells<'a>(&self) -> Cells<'a> {
+        smallvec![None; self.labels.len()]
     }
 
     fn parse<'a>(&self, object: &'a str) -> Result<Cells<'a>, RecordError> {

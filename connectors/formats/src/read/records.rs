@@ -1,264 +1,451 @@
-//! Collects JSON records into a batch of one table.
+//! Reads the records of one table, in any format.
 //!
-//! **Invariant.** All columns have the same length, and a record that fails adds no change. It may leave rows behind,
-//! which [`RecordReader::finish`] drops because no change refers to them.
+//! **Invariant.** A record that is turned down adds no change.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
-use pipeline_api::{Change, ChangeBatch, Op, Result, RowsBuilder, TableSchema, UnreadableRecord};
-use serde::Deserialize;
-use serde_json::value::RawValue;
+use pipeline_api::{Change, ChangeBatch, Op, Result, TableSchema, UnreadableRecord};
 
+use super::csv::CsvReader;
+use super::envelope::{Envelope, OldRows, RawChange};
 use super::fields::{Cells, FieldFinder, RecordError};
-use super::{key_fields, value};
+use super::layouts::{Layout, Layouts, Wrapper};
+use super::members::Members;
+use super::metadata::{self, Metadata};
+use super::record::{Record, Rejection};
+use super::rows::{ChangeCollector, Dialect};
+use super::writer_schema::WriterSchema;
+use super::{keys, value};
+use crate::{DeclaredFormat, DeclaredTable};
 
 /// A dead letter holds at most this many bytes of its record.
 const MAX_DEAD_LETTER_BYTES: usize = 64 << 10;
-/// A column that none of this many rows has named gets a warning.
-const ROWS_BEFORE_WARNING: usize = 100;
+/// Debezium adds this field to a flattened record, where a delete is to be kept as one.
+const DELETED: &str = "__deleted";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum InputFormat {
-    /// Each record is a row.
-    Json,
-    /// Each record has `op`, `before` and `after`, perhaps inside `payload`.
-    DebeziumJson,
+/// Why a record is turned down, before that is put in words.
+enum Failure {
+    Record(RecordError),
+    Rejected(Rejection),
 }
 
-#[derive(Deserialize)]
-struct Envelope<'a> {
-    #[serde(borrow)]
-    payload: Option<Box<Self>>,
-    op: Option<Cow<'a, str>>,
-    before: Option<&'a RawValue>,
-    after: Option<&'a RawValue>,
+impl From<RecordError> for Failure {
+    fn from(error: RecordError) -> Self {
+        Self::Record(error)
+    }
 }
 
-/// Which of a change's rows is meant. An old row may hold its key alone, so only its key must not be null.
-#[derive(Clone, Copy, PartialEq)]
-enum RowImage {
-    Old,
-    New,
-}
-
-/// Wherever a method takes `metadata`, that is a change with no rows, which says where the record stands in its source.
 pub struct RecordReader {
-    schema: Arc<TableSchema>,
-    format: InputFormat,
+    table: DeclaredTable,
     fields: FieldFinder,
-    rows: RowsBuilder,
-    changes: Vec<Change>,
-    /// The columns that no new row has named yet. The list is emptied once the user has been warned.
-    unseen_columns: Vec<usize>,
-    /// How many new rows have come while there were unseen columns.
-    rows_seen: usize,
-    /// See [`Self::keyed_by`].
-    key_fields: Vec<usize>,
-    /// See [`Self::expect_key`].
-    record_key: Option<Vec<u8>>,
+    csv: CsvReader,
+    layouts: Layouts,
+    /// The layout of a record that has no schema.
+    declared: Arc<Layout>,
+    /// A record may have a schema around it, and not merely columns of those names.
+    may_be_wrapped: bool,
+    collector: ChangeCollector,
+}
+
+/// The changes of one record, while they are being added.
+struct Adder<'a, 'record> {
+    table: &'a DeclaredTable,
+    fields: &'a FieldFinder,
+    collector: &'a mut ChangeCollector,
+    record: &'a Record<'record>,
+    dialect: Dialect<'a>,
+    /// The JSON of each of the table's metadata columns.
+    metadata: &'a [String],
 }
 
 impl RecordReader {
-    pub fn new(schema: &Arc<TableSchema>, format: InputFormat) -> Self {
+    pub fn new(table: &DeclaredTable) -> Self {
+        let declared = match table.format {
+            DeclaredFormat::CanalJson => Layout::canal(table),
+            DeclaredFormat::Json => Layout::declared(table, false),
+            DeclaredFormat::DebeziumJson => Layout::declared(table, true),
+            _ => Layout::default(),
+        };
+        let has_wrapper_columns = table.schema.names().any(|name| ["schema", "payload"].contains(&name));
         Self {
-            schema: schema.clone(),
-            format,
-            fields: FieldFinder::new(schema),
-            rows: RowsBuilder::new(schema),
-            changes: Vec::new(),
-            unseen_columns: (0..schema.columns.len()).collect(),
-            rows_seen: 0,
-            key_fields: Vec::new(),
-            record_key: None,
+            fields: FieldFinder::new(&table.schema),
+            csv: CsvReader::new(&table.csv, table.value_columns()),
+            layouts: Layouts::default(),
+            declared: Arc::new(declared),
+            may_be_wrapped: table.follows_records || table.format != DeclaredFormat::Json || !has_wrapper_columns,
+            collector: ChangeCollector::new(&table.schema),
+            table: table.clone(),
         }
     }
 
-    /// Makes a record fail unless its key is the value of the one column, or a JSON object of exactly these columns.
-    pub fn keyed_by(self, columns: &[usize]) -> Self {
-        Self { key_fields: columns.to_vec(), ..self }
+    /// For records whose values are spelt as in plain JSON, whatever their format.
+    pub fn plain(schema: &Arc<TableSchema>, format: DeclaredFormat) -> Self {
+        Self { declared: Arc::default(), ..Self::new(&DeclaredTable::plain(schema.clone(), format)) }
     }
 
-    /// Gives the key of the next record, for the check that [`Self::keyed_by`] asks for.
-    #[inline]
-    pub fn expect_key(&mut self, key: Option<&[u8]>) {
-        if !self.key_fields.is_empty() {
-            self.record_key = key.map(<[u8]>::to_vec);
-        }
+    pub fn table(&self) -> &DeclaredTable {
+        &self.table
     }
 
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty()
+        self.collector.changes.is_empty()
     }
 
-    /// Adds the changes of a record, or none of them if it cannot be read.
-    pub fn push(&mut self, record: &[u8], metadata: Change) -> Result<(), Box<UnreadableRecord>> {
-        self.add_or_undo(record, metadata, |reader, text| match reader.format {
-            InputFormat::Json => {
-                let row = reader.fields.cells(text)?;
-                let may_replace = !reader.schema.key.is_empty();
-                reader.add_change(Op::Insert, None, Some(&row), Change { may_replace, ..metadata })
-            }
-            InputFormat::DebeziumJson => reader.add_envelope(text, metadata),
-        })
+    /// How many changes it has.
+    pub fn len(&self) -> usize {
+        self.collector.changes.len()
     }
 
-    /// Adds a record that has a key and no value. It deletes a row only in `json` with a primary key.
-    pub fn push_tombstone(&mut self, key: &[u8], metadata: Change) -> Result<(), Box<UnreadableRecord>> {
-        if self.format != InputFormat::Json || self.schema.key.is_empty() {
-            return Ok(());
-        }
-        self.add_or_undo(key, metadata, |reader, text| {
-            let row = reader.fields.cells(text)?;
-            reader.add_change(Op::Delete, Some(&row), None, metadata)
-        })
+    /// Takes back the changes after the first `length`.
+    pub fn truncate(&mut self, length: usize) {
+        self.collector.changes.truncate(length);
     }
 
-    /// Describes a binary record that could not be turned into JSON.
-    pub fn unreadable_binary(&self, record: &[u8], metadata: Change, cause: &str) -> Box<UnreadableRecord> {
-        let kept = &record[..record.len().min(MAX_DEAD_LETTER_BYTES / 2)];
-        self.unreadable(hex::encode(kept), metadata, RecordError::new(cause))
-    }
-
-    /// Warns of the columns that no record has named, since a misspelt column would otherwise be NULL silently.
+    /// Warns of the columns that no record has named.
     pub fn warn_of_unseen_columns(&mut self) {
-        let unseen = std::mem::take(&mut self.unseen_columns);
-        if self.rows_seen == 0 {
-            return;
-        }
-        for index in unseen {
-            let name = &self.schema.columns[index].name;
-            let id = &self.schema.id;
-            tracing::warn!("no record of {id} so far has a field `{name}`, so that column is NULL");
-        }
+        self.collector.warn_of_unseen_columns();
     }
 
     /// Returns the changes so far, and starts a new batch.
     pub fn finish(&mut self) -> Result<ChangeBatch> {
-        ChangeBatch::gather(&self.schema, &self.rows.finish()?, self.changes.drain(..))
+        self.collector.finish()
     }
 
-    /// Calls `add` with the record's text. If that fails, the changes that it has added are taken back.
-    fn add_or_undo(
-        &mut self,
-        record: &[u8],
-        metadata: Change,
-        add: impl FnOnce(&mut Self, &str) -> Result<(), RecordError>,
-    ) -> Result<(), Box<UnreadableRecord>> {
-        let earlier_changes = self.changes.len();
-        let outcome = match simdutf8::basic::from_utf8(record) {
-            Ok(text) => add(self, text.strip_prefix('\u{feff}').unwrap_or(text)),
-            Err(_) => Err(RecordError::new("the record is not UTF-8")),
+    /// Adds the changes of a record that has nothing but its value, whichever table it names.
+    pub fn push_value(&mut self, value: &[u8], change: Change) -> Result<(), Box<UnreadableRecord>> {
+        let mut outcome = self.push(&Record { value: Some(value), change, ..Record::default() });
+        if let Err(Rejection::Origin(name)) = &outcome {
+            outcome = self.push(&Record { value: Some(value), change, origin: Some(name), ..Record::default() });
+        }
+        match outcome {
+            Err(Rejection::Unreadable(record)) => Err(record),
+            _ => Ok(()),
+        }
+    }
+
+    /// Adds the changes of a record, or none of them.
+    #[inline]
+    pub fn push(&mut self, record: &Record) -> Result<(), Rejection> {
+        let earlier_changes = self.collector.changes.len();
+        let outcome = match record.value {
+            Some(value) => self.add_value(value, record),
+            None => self.add_tombstone(record),
         };
-        let Err(error) = outcome else { return Ok(()) };
-
-        self.changes.truncate(earlier_changes);
-        let kept = &record[..record.len().min(MAX_DEAD_LETTER_BYTES)];
-        Err(self.unreadable(String::from_utf8_lossy(kept).into_owned(), metadata, error))
-    }
-
-    fn unreadable(&self, record: String, metadata: Change, error: RecordError) -> Box<UnreadableRecord> {
-        Box::new(UnreadableRecord {
-            table: self.schema.id.clone(),
-            change: metadata,
-            key: Vec::new(),
-            column: error.column.map(|index| self.schema.columns[index].name.clone()),
-            cause: error.cause,
-            record,
+        outcome.map_err(|failure| {
+            self.collector.changes.truncate(earlier_changes);
+            match failure {
+                Failure::Record(error) => Rejection::Unreadable(self.describe(record, error)),
+                Failure::Rejected(rejection) => rejection,
+            }
         })
     }
 
-    fn add_envelope(&mut self, text: &str, metadata: Change) -> Result<(), RecordError> {
-        let mut envelope: Envelope = serde_json::from_str(text)?;
-        if let Some(payload) = envelope.payload.take() {
-            envelope = *payload;
-        }
-        let old = envelope.before.map(|row| self.fields.cells(row.get())).transpose()?;
-        let new = envelope.after.map(|row| self.fields.cells(row.get())).transpose()?;
+    /// Describes a record whose schema could not be had.
+    pub fn unreadable(&self, record: &Record, cause: &str) -> Box<UnreadableRecord> {
+        self.describe(record, RecordError::new(cause))
+    }
 
-        match (envelope.op.as_deref(), old, new) {
-            (Some("r"), _, Some(new)) => self.add_change(Op::Read, None, Some(&new), metadata),
-            (Some("c"), _, Some(new)) => self.add_change(Op::Insert, None, Some(&new), metadata),
-            // An update never changes a key here, so such a record becomes a delete and an insert.
-            (Some("u"), Some(old), Some(new)) if self.schema.key.iter().any(|&key| old[key] != new[key]) => {
-                self.add_change(Op::Delete, Some(&old), None, metadata)?;
-                self.add_change(Op::Insert, None, Some(&new), metadata)
+    fn describe(&self, record: &Record, error: RecordError) -> Box<UnreadableRecord> {
+        let bytes = record.value.or(record.key).unwrap_or_default();
+        let start = |length: usize| &bytes[..bytes.len().min(length)];
+        let is_binary = matches!(self.table.format, DeclaredFormat::AvroConfluent | DeclaredFormat::Protobuf);
+        let decoded = || record.value_schema.or(self.table.writer.as_ref())?.to_json(record.value?).ok();
+        Box::new(UnreadableRecord {
+            table: self.table.id().clone(),
+            change: record.change,
+            key: Vec::new(),
+            column: error.column.map(|index| self.table.schema.columns[index].name.clone()),
+            cause: error.cause,
+            record: match is_binary.then(decoded) {
+                Some(Some(json)) if json.len() <= MAX_DEAD_LETTER_BYTES => json,
+                Some(_) => hex::encode(start(MAX_DEAD_LETTER_BYTES / 2)),
+                None => String::from_utf8_lossy(start(MAX_DEAD_LETTER_BYTES)).into_owned(),
+            },
+        })
+    }
+
+    #[inline]
+    fn add_value(&mut self, value: &[u8], record: &Record) -> Result<(), Failure> {
+        match self.table.format {
+            DeclaredFormat::Csv => self.add_csv(value, record),
+            DeclaredFormat::Raw => self.add_raw(value, record),
+            DeclaredFormat::AvroConfluent | DeclaredFormat::Protobuf => {
+                let no_schema = || RecordError::new("the record does not start with a schema's id, as Confluent's do");
+                let writer = record.value_schema.or(self.table.writer.as_ref()).ok_or_else(no_schema)?;
+                let json = writer.to_json(value).map_err(RecordError::new)?;
+                let layout = self.layouts.of_writer(&self.table, writer);
+                let format = if writer.is_envelope() { DeclaredFormat::DebeziumJson } else { DeclaredFormat::Json };
+                self.add_json(&json, format, Some(&layout), record)
             }
-            (Some("u"), None, Some(_)) if self.schema.key.is_empty() => {
-                Err(RecordError::new("an update has no `before`, and the table has no `primary-keys`"))
+            format => {
+                let text = as_text(value)?;
+                let Some(wrapper) = Wrapper::parse(text).filter(|_| self.may_be_wrapped) else {
+                    return self.add_json(text, format, None, record);
+                };
+                let layout = self.layouts.of_wrapper(&self.table, &wrapper)?;
+                self.add_json(wrapper.payload.get(), format, Some(&layout), record)
             }
-            (Some("u"), old, Some(new)) => self.add_change(Op::Update, old.as_ref(), Some(&new), metadata),
-            (Some("d"), Some(old), _) => self.add_change(Op::Delete, Some(&old), None, metadata),
-            (Some("t"), ..) => Err(RecordError::new("the record is a TRUNCATE, which cannot be applied from here")),
-            _ => Err(RecordError::new("the record is not debezium-json, with `op` and the rows that it needs")),
         }
     }
 
-    fn add_change<'a>(
+    /// `layout` is that of the record's own schema, if it has one.
+    #[inline]
+    fn add_json(
         &mut self,
-        op: Op,
-        old: Option<&Cells<'a>>,
-        new: Option<&Cells<'a>>,
-        metadata: Change,
-    ) -> Result<(), RecordError> {
-        if let Some(&first_field) = self.key_fields.first()
+        text: &str,
+        format: DeclaredFormat,
+        layout: Option<&Layout>,
+        record: &Record,
+    ) -> Result<(), Failure> {
+        let envelope = match format {
+            DeclaredFormat::DebeziumJson => Some(Envelope::debezium(text, self.table.origin.is_some())?),
+            DeclaredFormat::CanalJson => Some(Envelope::canal(text)?),
+            DeclaredFormat::MaxwellJson => Some(Envelope::maxwell(text)?),
+            _ => None,
+        };
+        if let Some(envelope) = &envelope
+            && !self.is_own(envelope, record)?
+        {
+            return Ok(());
+        }
+        if let Some(schema) = layout.and_then(|layout| layout.needed_schema.clone()) {
+            return Err(Failure::Rejected(Rejection::Schema(schema)));
+        }
+        if self.table.follows_records && layout.is_none() {
+            return Err(RecordError::new("the record has no schema, so the table needs `columns`").into());
+        }
+
+        // Another writer than Canal has its values as plain JSON in that format.
+        let is_plain = format == DeclaredFormat::CanalJson && envelope.as_ref().is_some_and(|own| !own.is_from_canal);
+        let metadata = self.metadata(record)?;
+        let dialect = Dialect {
+            spellings: if is_plain { &[] } else { &layout.unwrap_or(&self.declared).spellings },
+            may_have_placeholders: format == DeclaredFormat::DebeziumJson || !self.table.schema.key.is_empty(),
+        };
+        let Self { table, fields, collector, .. } = self;
+        let mut adder = Adder { table, fields, collector, record, dialect, metadata: &metadata };
+        Ok(match &envelope {
+            Some(envelope) => {
+                envelope.changes.iter().try_for_each(|change| adder.add_change(change, envelope.old_rows))
+            }
+            None => adder.add_object(text),
+        }?)
+    }
+
+    /// Whether the record has changes of this table.
+    fn is_own(&self, envelope: &Envelope, record: &Record) -> Result<bool, Failure> {
+        if envelope.changes.is_empty() && !envelope.truncates {
+            return Ok(false);
+        }
+        match &self.table.origin {
+            Some(selector) if !envelope.origin.matches(selector) => return Ok(false),
+            None if let Some(name) = envelope.origin.name().filter(|name| Some(&**name) != record.origin) => {
+                return Err(Failure::Rejected(Rejection::Origin(name)));
+            }
+            _ => {}
+        }
+        if envelope.truncates {
+            return Err(RecordError::new("the record is a TRUNCATE, which cannot be applied from here").into());
+        }
+        Ok(true)
+    }
+
+    fn add_csv(&mut self, value: &[u8], record: &Record) -> Result<(), Failure> {
+        for row in self.csv.rows(as_text(value)?.as_bytes(), &self.table.schema)? {
+            self.add_cells(&Vec::from_iter(row.iter().map(Option::as_deref)), record)?;
+        }
+        Ok(())
+    }
+
+    fn add_raw(&mut self, value: &[u8], record: &Record) -> Result<(), Failure> {
+        let column = self.table.value_columns().next().unwrap_or_default();
+        let mut json = Vec::new();
+        metadata::write_text(Some(value), &self.table.schema.columns[column].ty, &mut json)
+            .map_err(|cause| RecordError::in_column(column, cause))?;
+        let mut cells = self.fields.no_cells();
+        cells[column] = Some(as_text(&json)?);
+        self.add_cells(&cells, record)
+    }
+
+    /// Adds a row whose values are plain.
+    fn add_cells(&mut self, cells: &[Option<&str>], record: &Record) -> Result<(), Failure> {
+        let metadata = self.metadata(record)?;
+        let cells = Cells::from_slice(cells);
+        let Self { table, fields, collector, .. } = self;
+        let dialect = Dialect { spellings: &[], may_have_placeholders: false };
+        Ok(Adder { table, fields, collector, record, dialect, metadata: &metadata }.add_row(cells)?)
+    }
+
+    /// A record that has a key and no value deletes the row of that key.
+    fn add_tombstone(&mut self, record: &Record) -> Result<(), Failure> {
+        let format = self.table.format;
+        // Such a key does not tell which table it is of, or is no row's.
+        let is_untold =
+            self.table.origin.is_some() || [DeclaredFormat::CanalJson, DeclaredFormat::MaxwellJson].contains(&format);
+        if self.table.schema.key.is_empty() || is_untold {
+            return Ok(());
+        }
+        match self.add_delete_by_key(record) {
+            // Debezium's tombstone follows a delete that has all it needs, so its key may be of other columns.
+            Err(_)
+                if format == DeclaredFormat::DebeziumJson
+                    || record.key_schema.is_some_and(|key| key.is_of_debezium()) =>
+            {
+                Ok(())
+            }
+            outcome => Ok(outcome?),
+        }
+    }
+
+    fn add_delete_by_key(&mut self, record: &Record) -> Result<(), RecordError> {
+        let key = record.key.ok_or_else(|| RecordError::new("the record has neither a key nor a value"))?;
+        let metadata = self.metadata(record)?;
+        let from_value: Vec<usize> =
+            self.table.value_columns().filter(|index| self.table.schema.key.contains(index)).collect();
+        let mut layout = self.declared.clone();
+        let decoded = self.decoded_key(record, from_value.first().copied())?;
+        let bare;
+        let mut cells = self.fields.no_cells();
+
+        if !from_value.is_empty() {
+            let mut text = decoded.as_deref().map_or_else(|| as_text(key), Ok)?;
+            if let Some(writer) = record.key_schema {
+                layout = self.layouts.of_writer(&self.table, writer);
+            } else if let Some(wrapper) = Wrapper::parse(text) {
+                layout = self.layouts.of_wrapper(&self.table, &wrapper)?;
+                text = wrapper.payload.get();
+            }
+            match from_value[..] {
+                [column] if !text.trim_start().starts_with('{') => {
+                    bare = keys::bare_value(text);
+                    cells[column] = Some(&bare);
+                    layout = Arc::default();
+                }
+                _ => cells = self.fields.cells(text)?,
+            }
+        }
+
+        let Self { table, fields, collector, .. } = self;
+        let dialect = Dialect { spellings: &layout.spellings, may_have_placeholders: false };
+        let is_partial = table.schema.key.len() < cells.len();
+        let change = Change { op: Op::Delete, is_partial, may_replace: table.format.has_changes(), ..record.change };
+        Adder { table, fields, collector, record, dialect, metadata: &metadata }.add(change, Some(cells), None)
+    }
+
+    /// The JSON of a key that has a schema or is binary. `column` is the one that a bare key is the value of.
+    fn decoded_key(&self, record: &Record, column: Option<usize>) -> Result<Option<String>, RecordError> {
+        let Some(key) = record.key else { return Ok(None) };
+        if let Some(writer) = record.key_schema {
+            return WriterSchema::to_json(writer, key).map(Some).map_err(RecordError::new);
+        }
+        let column = column.filter(|_| self.table.has_binary_keys);
+        column.and_then(|column| keys::binary_number(key, &self.table.schema.columns[column].ty)).transpose()
+    }
+
+    #[inline]
+    fn metadata(&self, record: &Record) -> Result<Vec<String>, RecordError> {
+        let json = |(column, metadata): &(usize, Metadata)| {
+            let key = if *metadata == Metadata::Key { self.decoded_key(record, Some(*column))? } else { None };
+            let json = metadata.json(&self.table.schema.columns[*column].ty, record, key.as_deref());
+            json.map_err(|cause| RecordError::in_column(*column, cause))
+        };
+        if self.table.metadata.is_empty() { Ok(Vec::new()) } else { self.table.metadata.iter().map(json).collect() }
+    }
+}
+
+impl<'a> Adder<'a, '_> {
+    /// Adds a record that is a row.
+    #[inline]
+    fn add_object(&mut self, text: &'a str) -> Result<(), RecordError> {
+        let cells = self.fields.cells(text)?;
+        // A table that declares the field has asked for the deleted rows.
+        let schema = &self.table.schema;
+        if !schema.key.is_empty()
+            && text.contains(DELETED)
+            && schema.position(DELETED).is_none()
+            && is_marked_deleted(text)
+        {
+            let is_partial = schema.key.len() < cells.len();
+            return self.add(Change { op: Op::Delete, is_partial, ..self.record.change }, Some(cells), None);
+        }
+        self.add_row(cells)
+    }
+
+    #[inline]
+    fn add_row<'cells>(&mut self, cells: Cells<'cells>) -> Result<(), RecordError>
+    where
+        'a: 'cells,
+    {
+        let may_replace = !self.table.schema.key.is_empty();
+        self.add(Change { op: Op::Insert, may_replace, ..self.record.change }, None, Some(cells))
+    }
+
+    fn add_change(&mut self, raw: &RawChange<'a>, old_rows: OldRows) -> Result<(), RecordError> {
+        let key = &self.table.schema.key;
+        let mut old = raw.old.map(|row| self.fields.cells(row.get())).transpose()?;
+        let new = raw.new.map(|row| self.fields.cells(row.get())).transpose()?;
+        if let (OldRows::Differences, Some(old), Some(new)) = (old_rows, &mut old, &new) {
+            old.iter_mut().zip(new).for_each(|(old, new)| *old = old.or(*new));
+        }
+
+        let change = Change { op: raw.op, ..self.record.change };
+        match (raw.op, &old, &new) {
+            (Op::Update, None, _) if key.is_empty() => {
+                Err(RecordError::new("an update has no old row, and the table has no `primary-keys`"))
+            }
+            // An update never changes a key here, so such a record becomes a delete and an insert.
+            (Op::Update, Some(before), Some(after)) if key.iter().any(|&index| before[index] != after[index]) => {
+                self.add(Change { op: Op::Delete, ..change }, old, None)?;
+                self.add(Change { op: Op::Insert, ..change }, None, new)
+            }
+            // PostgreSQL sends whole old rows for a table with no key, and Debezium gives its records none.
+            (Op::Delete, ..) if old_rows == OldRows::MayHaveFillers && key.is_empty() && self.record.key.is_some() => {
+                Err(RecordError::new("a delete may have fillers beside its key, and the table has no `primary-keys`"))
+            }
+            (Op::Delete, Some(before), _) if old_rows == OldRows::MayHaveFillers && !key.is_empty() => {
+                self.add(Change { is_partial: key.len() < before.len(), ..change }, old, None)
+            }
+            _ => self.add(change, old, new),
+        }
+    }
+
+    #[inline]
+    fn add<'cells>(
+        &mut self,
+        change: Change,
+        mut old: Option<Cells<'cells>>,
+        mut new: Option<Cells<'cells>>,
+    ) -> Result<(), RecordError>
+    where
+        'a: 'cells,
+    {
+        for ((column, _), json) in self.table.metadata.iter().zip(self.metadata) {
+            old.iter_mut().chain(&mut new).for_each(|cells| cells[*column] = Some(json));
+        }
+        if let Some(&first_field) = self.table.key_fields.first()
             && !old.iter().chain(&new).all(|cells| self.matches_record_key(cells))
         {
             let cause = "the record's key is not made of the row's `key.fields`";
             return Err(RecordError::in_column(first_field, cause));
         }
-
-        let is_partial = op == Op::Delete && old.is_some_and(|old| self.has_only_key(old));
-        let old = old.map(|cells| self.add_row(cells, RowImage::Old)).transpose()?;
-        let new = new.map(|cells| self.add_row(cells, RowImage::New)).transpose()?;
-        self.changes.push(Change { op, old, new, is_partial, ..metadata });
-        Ok(())
+        self.collector.add(change, old.as_mut(), new.as_mut(), self.dialect)
     }
 
     fn matches_record_key(&self, cells: &Cells) -> bool {
-        let Some(key) = &self.record_key else { return false };
-        key_fields::is_key_of_row(key, &self.key_fields, &self.schema, cells)
+        let DeclaredTable { key_fields, schema, has_binary_keys, .. } = self.table;
+        let Some(key) = self.record.key else { return false };
+        let number =
+            has_binary_keys.then(|| keys::binary_number(key, &schema.columns[key_fields[0]].ty)?.ok()).flatten();
+        keys::is_key_of_row(number.as_ref().map_or(key, String::as_bytes), key_fields, schema, cells)
     }
+}
 
-    /// Whether the table has columns beside its primary key, and all of those are missing or null.
-    fn has_only_key(&self, cells: &Cells) -> bool {
-        let key = &self.schema.key;
-        if key.is_empty() || key.len() >= cells.len() {
-            return false;
-        }
-        cells.iter().enumerate().all(|(index, cell)| key.contains(&index) || cell.is_none_or(|json| json == "null"))
-    }
+fn as_text(bytes: &[u8]) -> Result<&str, RecordError> {
+    let text = simdutf8::basic::from_utf8(bytes).map_err(|_| RecordError::new("the record is not UTF-8"))?;
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
+}
 
-    /// Returns the row's number. A row that fails is still added, so that the columns keep the same length.
-    fn add_row(&mut self, cells: &Cells, image: RowImage) -> Result<u32, RecordError> {
-        let mut first_error = None;
-        let columns = self.rows.columns.iter_mut().zip(&self.schema.columns);
-        for (index, ((builder, column), cell)) in columns.zip(&cells[..]).enumerate() {
-            let is_required = || !column.nullable && (image == RowImage::New || self.schema.key.contains(&index));
-            let outcome = match cell.unwrap_or("null") {
-                "null" if is_required() => Err("it is missing or null"),
-                json => value::push(builder, &column.ty, json),
-            };
-            if let Err(cause) = outcome {
-                builder.push_null();
-                first_error.get_or_insert_with(|| RecordError::in_column(index, cause));
-            }
-        }
-
-        if image == RowImage::New && !self.unseen_columns.is_empty() {
-            self.note_seen_columns(cells);
-        }
-        match first_error {
-            Some(error) => Err(error),
-            None => Ok(self.rows.rows() as u32 - 1),
-        }
-    }
-
-    fn note_seen_columns(&mut self, cells: &Cells) {
-        self.unseen_columns.retain(|&index| cells[index].is_none());
-        self.rows_seen += 1;
-        if self.rows_seen == ROWS_BEFORE_WARNING {
-            self.warn_of_unseen_columns();
-        }
-    }
+fn is_marked_deleted(object: &str) -> bool {
+    let mark = Members::parse(object).and_then(|members| members.get(DELETED));
+    mark.ok().flatten().is_some_and(|json| value::unquote(json).as_deref() == Ok("true"))
 }

@@ -18,6 +18,7 @@ mod metadata;
 mod security;
 mod task;
 mod token;
+pub mod topic_reader;
 
 pub use cluster::Cluster;
 pub use consumer::QuickConsumer;

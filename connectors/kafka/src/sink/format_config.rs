@@ -3,32 +3,14 @@
 use pipeline_api::{Options, Problem};
 use pipeline_formats::ValueFormat;
 use pipeline_formats::connect::{
-    BinaryMode, ConnectFormat, DecimalMode, Encoding, HandlingModes, TimeMode, UnsignedMode,
+    BINARY_MODE, BINARY_MODES, BinaryMode, ConnectFormat, DECIMAL_MODE, DECIMAL_MODES, DecimalMode, Encoding,
+    HandlingModes, TIME_MODE, TIME_MODES, TimeMode, UnsignedMode,
 };
 
-const DECIMAL_MODE: &str = "decimal.handling.mode";
-const TIME_MODE: &str = "time.precision.mode";
-const BINARY_MODE: &str = "binary.handling.mode";
 const UNSIGNED_MODE: &str = "bigint.unsigned.handling.mode";
 const SCHEMAS: &str = "connect-json.schemas.enable";
 pub const TOMBSTONES: &str = "tombstones.on.delete";
 
-const DECIMAL_MODES: &[(&str, DecimalMode)] =
-    &[("precise", DecimalMode::Precise), ("double", DecimalMode::Double), ("string", DecimalMode::String)];
-const TIME_MODES: &[(&str, TimeMode)] = &[
-    ("adaptive", TimeMode::Adaptive),
-    ("adaptive_time_microseconds", TimeMode::AdaptiveMicroseconds),
-    ("connect", TimeMode::Connect),
-    ("isostring", TimeMode::IsoString),
-    ("microseconds", TimeMode::Microseconds),
-    ("nanoseconds", TimeMode::Nanoseconds),
-];
-const BINARY_MODES: &[(&str, BinaryMode)] = &[
-    ("bytes", BinaryMode::Bytes),
-    ("base64", BinaryMode::Base64),
-    ("base64-url-safe", BinaryMode::Base64UrlSafe),
-    ("hex", BinaryMode::Hex),
-];
 const UNSIGNED_MODES: &[(&str, UnsignedMode)] = &[("long", UnsignedMode::Long), ("precise", UnsignedMode::Precise)];
 
 pub struct FormatConfig {

@@ -6,8 +6,8 @@ use pipeline_api::{Code, Problem, Result, SinkInspection, SinkTable, Warning};
 use uuid::Uuid;
 
 use super::config::KafkaSinkConfig;
-use super::topic_reader::{Isolation, TopicReader};
 use super::{admin, markers};
+use crate::client::topic_reader::{Isolation, TopicReader};
 use crate::client::{PartitionCounts, REQUEST_TIMEOUT, blocking};
 use crate::registry::Registry;
 

@@ -7,7 +7,7 @@ use rdkafka::consumer::Consumer;
 use super::admin::TopicLayout;
 use super::config::KafkaSinkConfig;
 use super::open_transactions;
-use super::topic_reader::{Isolation, TopicReader};
+use crate::client::topic_reader::{Isolation, TopicReader};
 use crate::client::{PartitionCounts, REQUEST_TIMEOUT, blocking};
 
 pub const PARTITION: i32 = 0;

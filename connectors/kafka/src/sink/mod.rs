@@ -8,7 +8,7 @@
 //! - `encoder` makes records of changes, and `buffer` keeps them until they are sent.
 //! - `sender` puts records into the queue of the `producer`, many at a time with `produce_batch`.
 //! - `admin` creates topics, and `destinations` remembers which topic each table has been written to.
-//! - `markers` reads the last marker, once `open_transactions` has waited for earlier producers. Both use `topic_reader`.
+//! - `markers` reads the last marker, once `open_transactions` has waited for earlier producers.
 
 mod admin;
 mod buffer;
@@ -31,8 +31,8 @@ mod screen;
 mod sender;
 mod sharding;
 mod state;
-mod topic_reader;
 mod verify;
 mod writer;
 
 pub use config::KafkaSinkConfig;
+pub(crate) use screen::is_data_topic;

@@ -11,7 +11,7 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaResult;
 use rdkafka::{Offset, TopicPartitionList};
 
-use super::topic_reader::{Isolation, TopicReader};
+use crate::client::topic_reader::{Isolation, TopicReader};
 use crate::client::{Cluster, PartitionCounts, QuickConsumer, REQUEST_TIMEOUT};
 
 /// This is longer than the usual timeout of a transaction, such as one that another shard has left.

@@ -8,7 +8,7 @@ use rdkafka::Message;
 use rdkafka::consumer::Consumer;
 
 use super::config::KafkaSinkConfig;
-use super::topic_reader::{Isolation, TopicReader};
+use crate::client::topic_reader::{Isolation, TopicReader};
 use crate::client::{REQUEST_TIMEOUT, list_topics};
 
 const COLUMNS: [&str; 4] = ["partition", "offset", "key", "value"];

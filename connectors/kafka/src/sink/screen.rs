@@ -161,7 +161,7 @@ fn bad_topics(encoder: &Encoder, column: &str) -> Vec<RowError> {
 }
 
 /// A row must not write to Kafka's internal topics, or to the markers of any pipeline.
-fn is_data_topic(name: &str) -> bool {
+pub fn is_data_topic(name: &str) -> bool {
     let is_internal = name.starts_with("__");
     let holds_markers = name.starts_with("pipeline.") && name.ends_with(".markers");
     is_topic_name(name) && !is_internal && !holds_markers

@@ -1,11 +1,14 @@
 //! The `source` block of type `kafka`.
 
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pipeline_api::{MemoryBudget, Options, Place, Problem, TableId};
-use pipeline_formats::DeclaredTable;
+use pipeline_api::{MemoryBudget, Options, Place, TableId, TableSchema, lock};
+use pipeline_formats::{DeclaredFormat, DeclaredTable};
 
 use super::bounds::{self, Bound};
+use super::topics::{Topic, Topics};
 use crate::client::Cluster;
 use crate::help;
 use crate::registry::{RegistryConfig, RegistryUse};
@@ -16,18 +19,12 @@ pub const ISOLATION: &str = "properties.isolation.level";
 const DEFAULT_DISCOVERY_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone)]
-pub struct Topic {
-    pub name: String,
-    /// The index of its table in [`KafkaSourceConfig::tables`].
-    pub table: usize,
-    pub place: Place,
-}
-
-#[derive(Debug, Clone)]
 pub struct KafkaSourceConfig {
     pub(super) cluster: Cluster,
     pub(super) tables: Vec<DeclaredTable>,
-    pub(super) topics: Vec<Topic>,
+    /// The latest columns of each table that follows its records. Every clone shares them.
+    pub(super) found_schemas: Arc<Mutex<BTreeMap<TableId, Arc<TableSchema>>>>,
+    pub(super) topics: Topics,
     pub(super) registry: Option<RegistryConfig>,
     pub(super) group: Option<String>,
     pub(super) start: Bound,
@@ -45,16 +42,22 @@ impl KafkaSourceConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
         options.explain(help::CLIENT);
         options.explain(help::SOURCE);
-        let mut topics = Vec::new();
+        let mut topics = Topics::default();
         let tables = read_tables(options, &mut topics);
         options.choice(ISOLATION, &[("read_committed", ())]);
 
-        let has_avro = tables.iter().any(DeclaredTable::is_avro);
+        let needs_registry = tables.iter().any(DeclaredTable::needs_registry);
+        let may_use_registry = tables.iter().any(|table| table.format == DeclaredFormat::Protobuf);
+        let registry_use = match needs_registry || (may_use_registry && options.has("avro-confluent.url")) {
+            true => RegistryUse::Needed,
+            false => RegistryUse::Unused,
+        };
         let resets = [("earliest", &Bound::Earliest), ("latest", &Bound::Latest)];
         Self {
             tables,
+            found_schemas: Arc::default(),
             topics,
-            registry: RegistryConfig::read(options, if has_avro { RegistryUse::Needed } else { RegistryUse::Unused }),
+            registry: RegistryConfig::read(options, registry_use),
             group: options.text(GROUP),
             start: Bound::read(options, &bounds::START).unwrap_or(Bound::Earliest),
             reset: options.choice(OFFSET_RESET, &resets).cloned(),
@@ -74,45 +77,38 @@ impl KafkaSourceConfig {
         self.cluster.shard.is_none_or(|shard| shard.has_partition(partition as u32))
     }
 
-    pub(super) fn table_of(&self, topic: &Topic) -> &DeclaredTable {
-        &self.tables[topic.table]
+    /// The table with the columns that it has now.
+    pub(super) fn table(&self, index: usize) -> DeclaredTable {
+        let mut table = self.tables[index].clone();
+        if let Some(found) = lock(&self.found_schemas).get(table.id()) {
+            table.schema = found.clone();
+        }
+        table
     }
 
-    /// Whether the results are right only while each key of the topic stays in its partition.
-    pub(super) fn needs_fixed_partitions(&self, topic: &Topic) -> bool {
-        self.windowed.contains(self.table_of(topic).id())
+    pub(super) fn current_tables(&self) -> impl Iterator<Item = DeclaredTable> {
+        (0..self.tables.len()).map(|index| self.table(index))
+    }
+
+    pub(super) fn set_schema(&self, schema: Arc<TableSchema>) {
+        lock(&self.found_schemas).insert(schema.id.clone(), schema);
+    }
+
+    /// The first of a topic's tables whose results are right only while each key stays in its partition.
+    pub(super) fn windowed_table(&self, topic: &Topic) -> Option<&TableId> {
+        topic.tables.iter().map(|&index| self.tables[index].id()).find(|id| self.windowed.contains(id))
     }
 }
 
 /// Reads `tables`, and adds the topics of each to `topics`.
-fn read_tables(options: &mut Options, topics: &mut Vec<Topic>) -> Vec<DeclaredTable> {
+fn read_tables(options: &mut Options, topics: &mut Topics) -> Vec<DeclaredTable> {
     options.require("tables", "[{name: orders, topic: orders, columns: id BIGINT}]");
-    let mut index = 0;
-    let tables = options.blocks("tables", |options| {
+    let mut tables = Vec::new();
+    options.blocks("tables", |options| {
         let table = DeclaredTable::read_for_topic(options);
-        let words = options.require("topic", "orders").words("topic");
-        let table = table?;
-        if let Some(words) = words {
-            add_topics(options, &words, index, topics);
-        }
-        index += 1;
-        Some(table)
+        topics.read(options, table.as_ref(), &tables);
+        table.map(|table| tables.push(table))
     });
     DeclaredTable::check_all(tables.iter(), options);
     tables
-}
-
-/// As in Flink, one word may hold several names with `;` between them.
-fn add_topics(options: &mut Options, words: &[String], table: usize, topics: &mut Vec<Topic>) {
-    if words.is_empty() {
-        options.report("topic", Problem::error("`topic` names no topic").fix("name one"));
-    }
-    for name in words.iter().flat_map(|word| word.split(';')).map(str::trim) {
-        if topics.iter().any(|topic| topic.name == name) {
-            let problem = Problem::error(format!("topic {name} is read twice")).about(name);
-            let fix = "declare it once; routes and windows can read its table several times";
-            options.report("topic", problem.fix(fix));
-        }
-        topics.push(Topic { name: name.to_owned(), table, place: options.place("topic") });
-    }
 }

@@ -6,17 +6,17 @@ use std::time::Instant;
 use async_trait::async_trait;
 use pipeline_api::{
     Change, ChangeMode, Code, Declared, Inspection, Output, Problem, Rereading, Result, Source, SourceConfig,
-    SourceContext, SourceFlinkExport, SourceLag, SourceProperties, SourceSharding, SourceState, TableId,
-    TableProperties, did_you_mean,
+    SourceContext, SourceFlinkExport, SourceInference, SourceLag, SourceProperties, SourceReplay, SourceSharding,
+    SourceState, TableId, TableProperties, Warning, did_you_mean,
 };
-use pipeline_formats::DeclaredTable;
 use serde::Deserialize;
 
 use super::bounds::Bound;
-use super::config::{KafkaSourceConfig, Topic};
+use super::config::KafkaSourceConfig;
 use super::reader::KafkaSource;
-use super::state::{Offsets, State};
-use super::{consumer, decoder, resume};
+use super::state::{Details, Offsets, State};
+use super::topics::Topic;
+use super::{consumer, decoder, resume, sample};
 use crate::client::{PartitionCounts, REQUEST_TIMEOUT, blocking};
 
 #[async_trait]
@@ -39,7 +39,7 @@ impl SourceConfig for KafkaSourceConfig {
     }
 
     fn table_properties(&self, id: &TableId) -> TableProperties {
-        match self.tables.iter().find(|table| table.id() == id) {
+        match self.tables.iter().position(|table| table.id() == id).map(|index| self.table(index)) {
             Some(table) => {
                 TableProperties { key_fields: table.key_field_names(), ..TableProperties::of(table.change_mode()) }
             }
@@ -65,7 +65,8 @@ impl SourceConfig for KafkaSourceConfig {
         let saved = saved.cloned().unwrap_or_default();
         let found = blocking(move || find_problems(&config, State::load(&saved)?)).await;
 
-        let tables = self.tables.iter().map(DeclaredTable::to_found).collect();
+        let known = self.current_tables().filter(|table| !table.schema.columns.is_empty());
+        let tables = known.map(|table| table.to_found()).collect();
         let inspection = Inspection { tables, ..Inspection::default() };
         match found {
             Ok(problems) => Inspection { problems, ..inspection },
@@ -76,18 +77,23 @@ impl SourceConfig for KafkaSourceConfig {
     async fn sample(
         &self,
         _tables: &[TableId],
-        _: Option<&SourceState>,
+        saved: Option<&SourceState>,
         rows: usize,
         output: &mut dyn Output,
     ) -> Result<()> {
+        // The offsets do not count here, but the columns that were found in the records do.
+        let schemas =
+            saved.map(State::load).transpose()?.flatten().map(|state| state.details.schemas).unwrap_or_default();
+        let saved = State { position: Offsets::new(), details: Details { schemas, ..Details::default() } };
         let config = Arc::new(Self { start: Bound::Earliest, end: Some(Bound::Latest), group: None, ..self.clone() });
-        let mut source = blocking(move || KafkaSource::open(config, None)).await?;
+        let mut source = blocking(move || KafkaSource::open(config, Some(saved))).await?;
         source.limit_to(rows);
 
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         loop {
             let step = source.step(output, deadline).await?;
-            if step.finished || Instant::now() >= deadline {
+            // The dry run has no plan for other columns.
+            if step.finished || step.replan || Instant::now() >= deadline {
                 return Ok(());
             }
         }
@@ -103,6 +109,14 @@ impl SourceConfig for KafkaSourceConfig {
         let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
         state.details.skips_gaps = true;
         state.store()
+    }
+
+    fn as_inference(&self) -> Option<&dyn SourceInference> {
+        Some(self)
+    }
+
+    fn as_replay(&self) -> Option<&dyn SourceReplay> {
+        Some(self)
     }
 
     fn as_lag(&self) -> Option<&dyn SourceLag> {
@@ -125,12 +139,17 @@ fn find_problems(config: &KafkaSourceConfig, saved: Option<State>) -> Result<Vec
     let counts = consumer.reach_brokers()?;
 
     let mut problems = Vec::new();
-    for topic in &config.topics {
-        if !counts.contains_key(&topic.name) {
-            problems.push(missing_topic(topic, &counts));
-        }
+    for topic in config.topics.all().iter().filter(|topic| topic.is_named && !counts.contains_key(&topic.name)) {
+        problems.push(missing_topic(topic, &counts));
     }
-    if problems.is_empty() {
+    for pattern in config.topics.patterns.iter().filter(|pattern| !counts.keys().any(|name| pattern.matches(name))) {
+        let problem = Problem::error(format!("`{}` matches no topic", pattern.text)).with_code(Code::NotFound);
+        let problem = problem.at(pattern.place).fix("create one, or correct the pattern");
+        // Its topics may come and go, and that must not stop a pipeline that has run.
+        problems.push(if saved.is_some() { problem.softened(Warning::UnmatchedPattern) } else { problem });
+    }
+    if !problems.iter().any(Problem::is_error) {
+        sample::find_schemas(config, &counts, saved.as_ref())?;
         resume::find_start(config, &consumer, &counts, saved)?;
     }
     Ok(problems)

@@ -10,8 +10,11 @@ impl SourceFlinkExport for KafkaSourceConfig {
     fn flink_table(&self, id: &TableId) -> Result<FlinkTable, String> {
         let index = self.tables.iter().position(|table| table.id() == id).ok_or("a table that is not declared")?;
         let format = flink_format(&self.tables[index])?;
-        let topics: Vec<&str> =
-            self.topics.iter().filter(|topic| topic.table == index).map(|topic| topic.name.as_str()).collect();
+        if self.topics.patterns.iter().any(|pattern| pattern.table == index) {
+            return Err("`topic-pattern`".to_owned());
+        }
+        let own_topics = self.topics.all().into_iter().filter(|topic| topic.tables.contains(&index));
+        let topics: Vec<String> = own_topics.map(|topic| topic.name).collect();
 
         let mut table = self.cluster.flink_table(&topics.join(";"))?;
         table = table.with("format", format).with(ISOLATION, "read_committed");
@@ -31,11 +34,15 @@ impl SourceFlinkExport for KafkaSourceConfig {
 }
 
 /// An error names the setting that Flink SQL lacks.
-fn flink_format(table: &DeclaredTable) -> Result<&'static str, &'static str> {
+fn flink_format(table: &DeclaredTable) -> Result<&'static str, String> {
+    let name = table.format.name();
     match table.format {
-        DeclaredFormat::DebeziumJson => Ok("debezium-json"),
-        DeclaredFormat::Json if table.schema.key.is_empty() => Ok("json"),
-        DeclaredFormat::Json => Err("`format: json` with `primary-keys`"),
-        DeclaredFormat::AvroConfluent => Err("`format: avro-confluent`"),
+        _ if !table.has_only_plain_options() => {
+            Err("a table with `origin`, a handling mode, METADATA, JSON or no `columns`".to_owned())
+        }
+        DeclaredFormat::DebeziumJson => Ok(name),
+        DeclaredFormat::Json if table.schema.key.is_empty() => Ok(name),
+        DeclaredFormat::Json => Err("`format: json` with `primary-keys`".to_owned()),
+        _ => Err(format!("`format: {name}`")),
     }
 }

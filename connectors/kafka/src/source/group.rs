@@ -53,7 +53,7 @@ fn commit_offsets(
     mode: CommitMode,
 ) -> KafkaResult<()> {
     let mut list = TopicPartitionList::new();
-    for topic in &config.topics {
+    for topic in config.topics.all() {
         let Some(next_offsets) = offsets.get(&topic.name) else { continue };
         for (partition, next) in next_offsets.iter().enumerate() {
             if config.has_partition(partition) {

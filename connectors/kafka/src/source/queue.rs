@@ -1,6 +1,8 @@
 //! One partition's records, taken from librdkafka in batches. The crate takes them singly, at three times the cost.
 
+use std::collections::VecDeque;
 use std::ffi::{CString, c_void};
+use std::ops::ControlFlow;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -15,6 +17,8 @@ const BATCH_RECORDS: usize = 256;
 
 pub struct Queue {
     queue: NonNull<native::rd_kafka_queue_t>,
+    /// The messages that have been taken from the native queue, and not visited to their end.
+    taken: VecDeque<*mut native::rd_kafka_message_t>,
     // The native queue points to these two, so they must live as long as it does.
     _consumer: Arc<QuickConsumer>,
     _arrived: Arc<Notify>,
@@ -41,35 +45,47 @@ impl Queue {
             let queue = NonNull::new(queue)?;
             native::rd_kafka_queue_forward(queue.as_ptr(), ptr::null_mut());
             native::rd_kafka_queue_cb_event_enable(queue.as_ptr(), Some(wake), Arc::as_ptr(arrived).cast_mut().cast());
-            Some(Self { queue, _consumer: consumer.clone(), _arrived: arrived.clone() })
+            Some(Self { queue, taken: VecDeque::new(), _consumer: consumer.clone(), _arrived: arrived.clone() })
         }
     }
 
-    /// Visits a batch of what has arrived, and returns whether there was any. After an error the rest of it is lost.
-    pub fn take<E>(&mut self, mut visit: impl FnMut(Entry) -> Result<(), E>) -> Result<bool, E> {
-        let mut batch = [ptr::null_mut(); BATCH_RECORDS];
-        // SAFETY: the array is as long as the call is told.
-        let count =
-            unsafe { native::rd_kafka_consume_batch_queue(self.queue.as_ptr(), 0, batch.as_mut_ptr(), batch.len()) };
+    /// Visits a batch of what has arrived. It breaks if there was none, or if `visit` does. The entry at which that breaks
+    /// or fails comes again.
+    pub fn take<E>(
+        &mut self,
+        mut visit: impl FnMut(Entry) -> Result<ControlFlow<()>, E>,
+    ) -> Result<ControlFlow<()>, E> {
+        if self.taken.is_empty() {
+            let mut batch = [ptr::null_mut(); BATCH_RECORDS];
+            // SAFETY: the array is as long as the call is told.
+            let count = unsafe {
+                native::rd_kafka_consume_batch_queue(self.queue.as_ptr(), 0, batch.as_mut_ptr(), batch.len())
+            };
+            self.taken.extend(&batch[..count.max(0) as usize]);
+        }
+        if self.taken.is_empty() {
+            return Ok(ControlFlow::Break(()));
+        }
 
-        let mut outcome = Ok(());
-        for &message in &batch[..count.max(0) as usize] {
-            // SAFETY: the call has given us this message, and no `Entry` outlives its visit.
+        while let Some(&message) = self.taken.front() {
+            // SAFETY: the native queue has given us this message, and no `Entry` outlives its visit.
             unsafe {
-                if outcome.is_ok() {
-                    outcome = visit(Entry(&*message));
+                if visit(Entry(&*message))?.is_break() {
+                    return Ok(ControlFlow::Break(()));
                 }
                 native::rd_kafka_message_destroy(message);
             }
+            self.taken.pop_front();
         }
-        outcome.map(|()| count > 0)
+        Ok(ControlFlow::Continue(()))
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // SAFETY: the queue is live, and is not used again.
+        // SAFETY: the queue and its messages are live, and are not used again.
         unsafe {
+            self.taken.drain(..).for_each(|message| native::rd_kafka_message_destroy(message));
             native::rd_kafka_queue_cb_event_enable(self.queue.as_ptr(), None, ptr::null_mut());
             native::rd_kafka_queue_destroy(self.queue.as_ptr());
         }
@@ -98,6 +114,21 @@ impl Entry<'_> {
     pub fn value(&self) -> Option<&[u8]> {
         // SAFETY: the message owns these bytes.
         (!self.0.payload.is_null()).then(|| unsafe { std::slice::from_raw_parts(self.0.payload.cast(), self.0.len) })
+    }
+
+    /// The value of the last header with this name.
+    pub fn header(&self, name: &str) -> Option<&[u8]> {
+        const NO_ERROR: native::rd_kafka_resp_err_t = native::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR;
+        let name = CString::new(name).ok()?;
+        let mut headers = ptr::null_mut();
+        let mut value = ptr::null();
+        let mut length = 0;
+        // SAFETY: the message owns its headers and their bytes.
+        unsafe {
+            let is_found = native::rd_kafka_message_headers(self.0, &mut headers) == NO_ERROR
+                && native::rd_kafka_header_get_last(headers, name.as_ptr(), &mut value, &mut length) == NO_ERROR;
+            (is_found && !value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), length))
+        }
     }
 
     /// The partition that Java's producer gives its key.

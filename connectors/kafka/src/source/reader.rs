@@ -5,6 +5,7 @@
 //!
 //! **Crashes.** The checkpoint's offsets are the only ones that count. Those committed to the group are for lag tools.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -25,7 +26,8 @@ use super::periodic::Periodic;
 use super::queue::Queue;
 use super::resume::{self, Start};
 use super::state::{State, offset_of};
-use super::{consumer, errors};
+use super::topics::Topic;
+use super::{consumer, errors, sample};
 use crate::client::identity::{self, TopicIdentities};
 use crate::client::{PartitionCounts, QuickConsumer, REQUEST_TIMEOUT, blocking, join, list_topics};
 
@@ -36,9 +38,15 @@ pub struct KafkaSource {
     read_ahead: Option<JoinHandle<Result<Round>>>,
     consumer: Arc<QuickConsumer>,
     partitions: Vec<Partition>,
-    /// How far each of `partitions` has been emitted, in the same order.
+    /// How far each partition of each topic has been emitted.
     emitted: Vec<Progress>,
     paused: Vec<u32>,
+    /// The topics that are being read, by their indexes.
+    topics: BTreeMap<usize, Topic>,
+    /// The tables with the columns that the emitted records have. The decoder may be ahead of them.
+    tables: Vec<Arc<TableSchema>>,
+    /// A table has got other columns since the last step.
+    needs_replan: bool,
     state: State,
     /// It is notified when a partition's queue stops being empty.
     arrived: Arc<Notify>,
@@ -53,9 +61,11 @@ impl KafkaSource {
     pub fn open(config: Arc<KafkaSourceConfig>, saved: Option<State>) -> Result<Self> {
         // A consumer's buffers are sized when it is made, so another one must count the partitions first.
         let counts = consumer::for_requests(&config)?.reach_brokers()?;
-        let consumer = Arc::new(consumer::for_partitions(&config, own_partition_count(&config, &counts))?);
+        sample::find_schemas(&config, &counts, saved.as_ref())?;
+        let topics = config.topics.discover(&counts);
+        let consumer = Arc::new(consumer::for_partitions(&config, own_partition_count(&config, &topics, &counts))?);
         let Start { state, heads } = resume::find_start(&config, &consumer, &counts, saved)?;
-        let decoder = Decoder::new(config.clone(), consumer.clone(), &state.position)?;
+        let decoder = Decoder::new(&config, consumer.clone(), state.details.origins.clone())?;
 
         let mut source = Self {
             config: config.clone(),
@@ -65,15 +75,18 @@ impl KafkaSource {
             partitions: Vec::new(),
             emitted: Vec::new(),
             paused: Vec::new(),
+            topics: topics.iter().cloned().collect(),
+            tables: config.current_tables().map(|table| table.schema).collect(),
+            needs_replan: false,
             state,
             arrived: Arc::default(),
             discovery: Periodic::new(config.discovery_interval),
             identity_check: Periodic::new(identity::CHECK_INTERVAL),
             group: GroupOffsets::new(),
         };
-        for (index, topic) in config.topics.iter().enumerate() {
+        for (index, topic) in &topics {
             for (partition, head) in (0..).zip(&heads[&topic.name]) {
-                source.add_partition(index, partition, *head)?;
+                source.add_partition(*index, partition, *head)?;
             }
         }
         Ok(source)
@@ -89,14 +102,18 @@ impl KafkaSource {
         if !self.config.has_partition(partition as usize) {
             return Ok(());
         }
-        let topic = &self.config.topics[topic_index];
-        let next = self.state.position.get(&topic.name).map_or(0, |offsets| offset_of(offsets, partition as usize));
+        let topic = self.topics[&topic_index].clone();
+        let offsets = self.state.position.get(&topic.name).map_or(&[][..], Vec::as_slice);
+        let next = offset_of(offsets, partition as usize);
+        let fixed_count = self.config.windowed_table(&topic).map(|_| offsets.len() as i32);
         let end = self.state.details.ends.get(&topic.name).map_or(i64::MAX, |ends| offset_of(ends, partition as usize));
         let queue = self.open_queue(&topic.name, partition, next)?;
 
         let name = format!("topic {}, partition {partition}", topic.name);
         let progress = Progress {
             topic: topic_index,
+            first_partition: self.partitions.len(),
+            table_count: topic.tables.len(),
             partition,
             next,
             head,
@@ -105,16 +122,16 @@ impl KafkaSource {
             has_backlog: next < head.min(end),
             looked_at: Instant::now(),
         };
-        lock(&self.decoder).add_partition(PartitionReader { queue, name: name.clone(), progress });
         self.emitted.push(progress);
-        self.partitions.push(Partition {
-            table: self.config.table_of(topic).id().clone(),
+        self.partitions.extend(topic.tables.iter().map(|&table| Partition {
+            table: self.tables[table].id.clone(),
             number: partition as u32,
-            name,
+            name: name.clone(),
             has_backlog: progress.has_backlog,
             has_ended: progress.has_ended(),
             looked_at: Some(progress.looked_at),
-        });
+        }));
+        lock(&self.decoder).add_partition(PartitionReader { queue, name, topic, fixed_count, progress });
         Ok(())
     }
 
@@ -152,10 +169,16 @@ impl KafkaSource {
         // A partition that was added after the round was read has no part in it.
         for (index, progress) in round.progress.into_iter().enumerate() {
             self.emitted[index] = progress;
-            let partition = &mut self.partitions[index];
-            partition.has_backlog = progress.has_backlog;
-            partition.has_ended = progress.has_ended();
-            partition.looked_at = Some(progress.looked_at);
+            for partition in &mut self.partitions[progress.partitions()] {
+                partition.has_backlog = progress.has_backlog;
+                partition.has_ended = progress.has_ended();
+                partition.looked_at = Some(progress.looked_at);
+            }
+        }
+        self.state.details.origins.extend(round.new_origins);
+        if let Some(schema) = round.new_schema {
+            self.tables.iter_mut().filter(|table| table.id == schema.id).for_each(|table| *table = schema.clone());
+            self.needs_replan = true;
         }
         Ok(has_records)
     }
@@ -204,7 +227,11 @@ impl KafkaSource {
 
     fn add_new_partitions(&mut self, counts: &PartitionCounts) -> Result<()> {
         let config = self.config.clone();
-        for (index, topic) in config.topics.iter().enumerate() {
+        for (index, topic) in config.topics.discover(counts) {
+            if !self.topics.contains_key(&index) {
+                self.add_topic(index, &topic, counts)?;
+                continue;
+            }
             let name = &topic.name;
             let next_offsets = self.state.position.entry(name.clone()).or_default();
             let known = next_offsets.len() as i32;
@@ -212,8 +239,8 @@ impl KafkaSource {
             if count <= known {
                 continue;
             }
-            if config.needs_fixed_partitions(topic) {
-                return Err(errors::repartitioned(name, count, known).of_table(config.table_of(topic).id()));
+            if let Some(table) = config.windowed_table(&topic) {
+                return Err(errors::repartitioned(name, count, known).of_table(table));
             }
 
             next_offsets.resize(count as usize, 0);
@@ -227,22 +254,43 @@ impl KafkaSource {
         Ok(())
     }
 
+    /// Starts to read a topic that a pattern has matched since the source was opened.
+    fn add_topic(&mut self, index: usize, topic: &Topic, counts: &PartitionCounts) -> Result<()> {
+        // A bounded run has found its end. Only a start checks a topic's partitions, and that it has not been replaced.
+        if self.config.end.is_some() {
+            return Ok(());
+        }
+        if self.config.windowed_table(topic).is_some() || self.state.position.contains_key(&topic.name) {
+            return Err(Error::new(Code::Busy, format!("topic {} has appeared", topic.name)));
+        }
+        tracing::info!("topic {} is new, and is read from its start", topic.name);
+        let count = counts.get(&topic.name).copied().unwrap_or(0);
+        let identities = tokio::task::block_in_place(|| identity::describe(self.consumer.client(), [&topic.name]))?;
+        self.state.details.topics.extend(identities);
+        self.state.position.insert(topic.name.clone(), vec![0; count as usize]);
+        self.topics.insert(index, topic.clone());
+        // With this head, a partition counts as having a backlog until it has been read to its end.
+        (0..count).try_for_each(|partition| self.add_partition(index, partition, 1))
+    }
+
     /// A consumer goes on at its old offset in a topic that has been made again, and says nothing.
     async fn check_identities(&mut self) -> Result<()> {
         self.identity_check.take_result().await?;
         if self.identity_check.is_due() {
             let consumer = self.consumer.clone();
             let mut known = self.state.details.topics.clone();
-            known.retain(|name, _| self.config.topics.iter().any(|topic| topic.name == *name));
-            self.identity_check.start(move || compare_identities(&consumer, &known));
+            known.retain(|name, _| self.topics.values().any(|topic| topic.name == *name));
+            let matched = self.topics.values().filter(|topic| !topic.is_named).map(|topic| topic.name.clone());
+            let matched: Vec<String> = matched.collect();
+            self.identity_check.start(move || compare_identities(&consumer, &known, &matched));
         }
         Ok(())
     }
 }
 
-fn own_partition_count(config: &KafkaSourceConfig, counts: &PartitionCounts) -> usize {
+fn own_partition_count(config: &KafkaSourceConfig, topics: &[(usize, Topic)], counts: &PartitionCounts) -> usize {
     let mut total = 0;
-    for topic in &config.topics {
+    for (_, topic) in topics {
         let count = counts.get(&topic.name).copied().unwrap_or(0) as usize;
         total += (0..count).filter(|partition| config.has_partition(*partition)).count();
     }
@@ -255,9 +303,16 @@ fn assign(consumer: &QuickConsumer, topic: &str, partition: i32, offset: i64) ->
     consumer.incremental_assign(&assignment)
 }
 
-fn compare_identities(consumer: &QuickConsumer, known: &TopicIdentities) -> Result<()> {
+/// `matched` are the topics that only a pattern asks for. The source is opened again without one that is gone.
+fn compare_identities(consumer: &QuickConsumer, known: &TopicIdentities, matched: &[String]) -> Result<()> {
     let current = identity::describe(consumer.client(), known.keys())?;
     for (topic, identity) in known {
+        if matched.contains(topic) && !current.contains_key(topic) {
+            return Err(Error::new(
+                Code::Busy,
+                format!("topic {topic} is gone, with any records that had not been read"),
+            ));
+        }
         if let Some(mismatch) = identity.mismatch(current.get(topic)) {
             return Err(errors::topic_replaced(topic, mismatch));
         }
@@ -275,7 +330,7 @@ impl Drop for KafkaSource {
 #[async_trait]
 impl Source for KafkaSource {
     fn tables(&self) -> Vec<Arc<TableSchema>> {
-        self.config.tables.iter().map(|table| table.schema.clone()).collect()
+        self.tables.clone()
     }
 
     async fn step(&mut self, output: &mut dyn Output, deadline: Instant) -> Result<Step> {
@@ -295,7 +350,9 @@ impl Source for KafkaSource {
             self.emit_round(output).await?;
         }
 
+        let replan = std::mem::take(&mut self.needs_replan);
         Ok(Step {
+            replan,
             offset: self.emitted.iter().map(|progress| progress.next as u64).sum(),
             lag: self.lag(),
             caught_up: self.emitted.iter().all(|progress| progress.next >= progress.head || !progress.has_backlog),
@@ -306,12 +363,14 @@ impl Source for KafkaSource {
 
     fn checkpoint(&mut self) -> Result<SourceState> {
         for progress in &self.emitted {
-            if let Some(next_offsets) = self.state.position.get_mut(&self.config.topics[progress.topic].name)
+            if let Some(next_offsets) = self.state.position.get_mut(&self.topics[&progress.topic].name)
                 && let Some(next) = next_offsets.get_mut(progress.partition as usize)
             {
                 *next = progress.next;
             }
         }
+        let followers = self.tables.iter().zip(&self.config.tables).filter(|(_, table)| table.follows_records);
+        self.state.details.schemas = followers.map(|(schema, _)| schema.clone()).collect();
         self.state.store()
     }
 

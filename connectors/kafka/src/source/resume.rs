@@ -2,13 +2,14 @@
 //!
 //! Nothing here changes the cluster, so an inspection runs the same code as a start.
 
-use pipeline_api::{Code, Error, Result};
+use pipeline_api::{Code, Error, Result, TableId};
 use rdkafka::consumer::Consumer;
 
 use super::bounds::Bound;
-use super::config::{KafkaSourceConfig, Topic};
+use super::config::KafkaSourceConfig;
 use super::errors;
 use super::state::{Details, Offsets, State};
+use super::topics::Topic;
 use crate::client::identity::{self, Mismatch, TopicIdentity};
 use crate::client::{PartitionCounts, QuickConsumer};
 
@@ -27,16 +28,19 @@ pub fn find_start(
     saved: Option<State>,
 ) -> Result<Start> {
     let state = saved.unwrap_or(State { position: Offsets::new(), details: Details::default() });
-    let identities = identity::describe(consumer.client(), config.topics.iter().map(|topic| &topic.name))?;
+    let topics: Vec<Topic> = config.topics.discover(counts).into_iter().map(|(_, topic)| topic).collect();
+    let identities = identity::describe(consumer.client(), topics.iter().map(|topic| &topic.name))?;
 
-    let mut finder = StartFinder { config, consumer, counts, state, heads: Offsets::new() };
-    for topic in &config.topics {
+    let has_run = !state.position.is_empty();
+    let mut finder = StartFinder { config, consumer, counts, topics: &topics, has_run, state, heads: Offsets::new() };
+    for topic in &topics {
         finder.add_topic(topic, identities.get(&topic.name))?;
     }
 
     let StartFinder { mut state, heads, .. } = finder;
     state.details.topics.extend(identities);
     state.details.skips_gaps = false;
+    state.details.replayed.clear();
     Ok(Start { state, heads })
 }
 
@@ -44,6 +48,8 @@ struct StartFinder<'a> {
     config: &'a KafkaSourceConfig,
     consumer: &'a QuickConsumer,
     counts: &'a PartitionCounts,
+    topics: &'a [Topic],
+    has_run: bool,
     /// The saved state, which is brought up to date topic by topic.
     state: State,
     heads: Offsets,
@@ -64,14 +70,20 @@ impl StartFinder<'_> {
         {
             return Err(errors::topic_replaced(name, mismatch));
         }
-        if self.config.needs_fixed_partitions(topic) {
-            self.check_partition_count(topic, count)?;
+        if let Some(table) = self.config.windowed_table(topic) {
+            self.check_partition_count(topic, count).map_err(|error| error.of_table(table))?;
         }
+        self.note_readers(topic);
 
         let oldest = self.resolve(&Bound::Earliest, name, count)?;
         let heads = self.resolve(&Bound::Latest, name, count)?;
         let mut next_offsets = match self.take_saved_offsets(name, mismatch, &oldest)? {
             Some(saved) => saved,
+            None if self.state.details.replayed.contains(name) => {
+                self.resolve(self.config.replay_start(), name, count)?
+            }
+            // It has been made since the last run, so all of its records are new.
+            None if self.has_run && !topic.is_named => oldest.clone(),
             None => self.resolve(&self.config.start, name, count)?,
         };
         // Every record of a partition that was added since is new.
@@ -85,6 +97,22 @@ impl StartFinder<'_> {
         Ok(())
     }
 
+    /// The tables of one topic share its offsets, so one that joins them later lacks its earlier records.
+    fn note_readers(&mut self, topic: &Topic) {
+        let tables = || topic.tables.iter().map(|&index| &self.config.tables[index]);
+        if tables().all(|table| table.origin.is_none()) {
+            return;
+        }
+        let ids: Vec<TableId> = tables().map(|table| table.id().clone()).collect();
+        let earlier = self.state.details.readers.insert(topic.name.clone(), ids.clone());
+        for id in ids.iter().filter(|id| earlier.as_ref().is_some_and(|earlier| !earlier.contains(id))) {
+            let name = &topic.name;
+            tracing::warn!(
+                "{id} gets topic {name} from now on. `pipeline resnapshot FILE {id}` gives it the earlier records"
+            );
+        }
+    }
+
     fn resolve(&self, bound: &Bound, topic: &str, count: i32) -> Result<Vec<i64>> {
         bound.resolve(self.consumer, topic, count, self.config.reset.as_ref())
     }
@@ -92,7 +120,7 @@ impl StartFinder<'_> {
     /// A key stays in one shard only if the topic has as many partitions as before, and as its table's other topics.
     fn check_partition_count(&self, topic: &Topic, count: i32) -> Result<()> {
         let mut expected_counts = Vec::new();
-        for other in self.config.topics.iter().filter(|other| other.table == topic.table) {
+        for other in self.topics.iter().filter(|other| other.tables.iter().any(|table| topic.tables.contains(table))) {
             if let Some(count) = self.counts.get(&other.name) {
                 expected_counts.push(*count);
             }
@@ -102,9 +130,7 @@ impl StartFinder<'_> {
         }
 
         match expected_counts.into_iter().find(|expected| *expected != count) {
-            Some(expected) => {
-                Err(errors::repartitioned(&topic.name, count, expected).of_table(self.config.table_of(topic).id()))
-            }
+            Some(expected) => Err(errors::repartitioned(&topic.name, count, expected)),
             None => Ok(()),
         }
     }

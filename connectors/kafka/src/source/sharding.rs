@@ -34,6 +34,11 @@ fn merge_states(formers: &[SourceState]) -> Result<SourceState> {
         positions.push(state.position);
         ends.push(state.details.ends);
         details.topics.extend(state.details.topics);
+        details.origins.extend(state.details.origins);
+        details.readers.extend(state.details.readers);
+        // Each shard has met its own records. The widest schema lacks the least, and gains that with the next record.
+        details.schemas.extend(state.details.schemas);
+        details.schemas.sort_by_key(|schema| std::cmp::Reverse(schema.columns.len()));
     }
 
     details.ends = merge_offsets(&ends)?;

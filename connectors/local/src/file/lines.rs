@@ -1,4 +1,4 @@
-//! Reads one table's file of JSON Lines.
+//! Reads one table's file, which has a record on each line.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pipeline_api::{Change, Code, Error, Event, Output, Result, TableSchema, now_micros};
-use pipeline_formats::{DeclaredTable, RecordReader};
+use pipeline_formats::{DeclaredFormat, DeclaredTable, Record, RecordReader, Rejection};
 use serde::{Deserialize, Serialize};
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -29,23 +29,44 @@ pub struct LineReader {
     path: PathBuf,
     file: BufReader<File>,
     records: RecordReader,
+    /// The table that the file's change records have named.
+    origin: Option<String>,
 }
 
 impl LineReader {
     pub fn open(table: &DeclaredTable, path: &Path, position: Position) -> Result<Self> {
         tracing::debug!("reading {} from {}, after line {}", table.id(), path.display(), position.lines);
-        let mut file = File::open(path).map_err(|cause| Error::io("read", path, cause))?;
-        // A pipe cannot seek, and need not unless the run has to recover.
-        if position.bytes > 0 {
-            file.seek(SeekFrom::Start(position.bytes)).map_err(|cause| Error::io("read again", path, cause))?;
-        }
-        Ok(Self {
+        let file = File::open(path).map_err(|cause| Error::io("read", path, cause))?;
+        let mut reader = Self {
             schema: table.schema.clone(),
-            position,
+            position: Position::default(),
             has_ended: false,
             path: path.to_owned(),
             file: BufReader::with_capacity(BUFFER_BYTES, file),
-            records: RecordReader::new(&table.schema, table.input_format()),
+            records: RecordReader::new(table),
+            origin: None,
+        };
+        if table.format == DeclaredFormat::Csv && table.csv.has_header {
+            reader.read_header()?;
+        }
+        // A pipe cannot seek, and need not unless the run has to recover.
+        if position.bytes > 0 {
+            reader.file.seek(SeekFrom::Start(position.bytes)).map_err(|cause| Error::io("read again", path, cause))?;
+            reader.records.finish()?;
+            reader.position = position;
+        }
+        Ok(reader)
+    }
+
+    /// No row can be read without the header, so a fault in it is the file's.
+    fn read_header(&mut self) -> Result<()> {
+        let mut line = Vec::new();
+        while !self.has_ended && line.trim_ascii().is_empty() {
+            self.read_record(&mut line)?;
+        }
+        self.records.push_value(&line, Change::default()).map_err(|unreadable| {
+            let column = unreadable.column.map(|name| format!("column {name}: ")).unwrap_or_default();
+            self.error(Code::InvalidFile, &(column + &unreadable.cause))
         })
     }
 
@@ -56,15 +77,12 @@ impl LineReader {
         let time = now_micros();
         let mut line = Vec::new();
         while !self.has_ended && self.position.bytes < byte_limit && self.position.lines < line_limit {
-            self.read_line(&mut line)?;
+            let position = self.position.lines + 1;
+            self.read_record(&mut line)?;
             *sequence += 1;
-            let record = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line).trim_ascii();
-            if record.is_empty() {
-                continue;
-            }
-            let metadata = Change { position: self.position.lines, time, sequence: *sequence, ..Change::default() };
-            if let Err(unreadable) = self.records.push(record, metadata) {
-                output.reject(*unreadable).await?;
+            if !line.trim_ascii().is_empty() {
+                self.add_record(&line, Change { position, time, sequence: *sequence, ..Change::default() }, output)
+                    .await?;
             }
         }
         if self.has_ended {
@@ -80,21 +98,63 @@ impl LineReader {
         output.emit(Event::Changes(batch)).await
     }
 
-    /// Fails for a line which shows that the file as a whole is not JSON Lines, since dead letters would not help then.
-    fn read_line(&mut self, line: &mut Vec<u8>) -> Result<()> {
-        line.clear();
-        let read = self.file.by_ref().take(MAX_LINE_BYTES + 1).read_until(b'\n', line);
+    async fn add_record(&mut self, line: &[u8], change: Change, output: &mut dyn Output) -> Result<()> {
+        loop {
+            let origin = self.origin.as_deref();
+            let outcome = self.records.push(&Record { value: Some(line), origin, change, ..Record::default() });
+            match outcome {
+                Ok(()) | Err(Rejection::Schema(_)) => return Ok(()),
+                Err(Rejection::Unreadable(unreadable)) => return output.reject(*unreadable).await,
+                Err(Rejection::Origin(name)) if self.origin.is_none() => self.origin = Some(name),
+                Err(Rejection::Origin(name)) => {
+                    let cause = format!("the file also has the changes of {name}. Say which to read with `origin`");
+                    return Err(self.error(Code::UnsupportedTable, &cause));
+                }
+            }
+        }
+    }
+
+    /// Reads a line without its end. In CSV, a quoted field takes the following lines along.
+    fn read_record(&mut self, record: &mut Vec<u8>) -> Result<()> {
+        record.clear();
+        let mut is_in_quotes = false;
+        loop {
+            let start = record.len();
+            self.read_line(record)?;
+            let table = self.records.table();
+            is_in_quotes =
+                table.format == DeclaredFormat::Csv && table.csv.ends_in_quotes(&record[start..], is_in_quotes);
+            if !is_in_quotes || self.has_ended {
+                break;
+            }
+        }
+        record.pop_if(|last| *last == b'\n');
+        record.pop_if(|last| *last == b'\r');
+        Ok(())
+    }
+
+    /// Appends a line. It fails for one which shows that the whole file is wrong, since dead letters would not help then.
+    fn read_line(&mut self, record: &mut Vec<u8>) -> Result<()> {
+        let start = record.len();
+        let read = self.file.by_ref().take(MAX_LINE_BYTES + 1).read_until(b'\n', record);
         let length = read.map_err(|cause| Error::io("read", &self.path, cause))? as u64;
         self.position.bytes += length;
         self.position.lines += 1;
         self.has_ended = length == 0;
-
-        if length > MAX_LINE_BYTES {
-            return Err(self.error(Code::TooLarge, "the line is longer than the limit of 16 MiB"));
+        if start == 0 && record.starts_with(BYTE_ORDER_MARK) {
+            record.drain(..BYTE_ORDER_MARK.len());
         }
-        let cause = match line[..] {
+
+        if length.max(record.len() as u64) > MAX_LINE_BYTES {
+            let what = if start == 0 { "the line" } else { "a quote is not closed, or its record" };
+            return Err(self.error(Code::TooLarge, &format!("{what} is longer than the limit of 16 MiB")));
+        }
+        let is_json = ![DeclaredFormat::Csv, DeclaredFormat::Raw].contains(&self.records.table().format);
+        let cause = match record[..] {
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "the file is saved as UTF-16. Save it as UTF-8",
-            [b'[', ..] if self.position.lines == 1 => "the file holds a JSON array. Write one object on each line",
+            [b'[', ..] if is_json && self.position.lines == 1 => {
+                "the file holds a JSON array. Write one object on each line"
+            }
             _ => return Ok(()),
         };
         Err(self.error(Code::InvalidFile, cause))

@@ -1,4 +1,4 @@
-//! The `file` source: one file of JSON Lines for each table, read from start to end.
+//! The `file` source: one file of records for each table, read from start to end.
 //!
 //! `config` is the source's block, `reader` is the open source, and `lines` reads one file.
 

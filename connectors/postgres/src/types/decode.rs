@@ -62,7 +62,7 @@ fn append(values: &mut Values, text: &[u8]) -> Result<(), &'static str> {
             push(server_texts, Some(text))?
         }
         Values::Array { elements, .. } => array(elements, text)?,
-        Values::Map { .. } | Values::Row(_) => return Err("a `type-mapping` cannot make a ROW or a MAP"),
+        Values::Map { .. } | Values::Row(_) => return Err(MALFORMED),
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use pipeline_api::{Change, Event, Op, Problem, Severity, text};
-use pipeline_formats::{InputFormat, RecordReader};
+use pipeline_formats::{DeclaredFormat, RecordReader};
 use pipeline_plan::check::KnownTables;
 use pipeline_plan::config::{self, Connectors, Pipeline};
 use pipeline_plan::plan::Renewal;
@@ -123,7 +123,7 @@ impl Run {
     fn accept(&mut self, inputs: &[Input], first: usize) {
         let plan = self.flow.plan.clone();
         for (table, id) in plan.history.captured.iter().enumerate() {
-            let mut reader = RecordReader::new(&plan.table_plans[id].output, InputFormat::DebeziumJson);
+            let mut reader = RecordReader::plain(&plan.table_plans[id].output, DeclaredFormat::DebeziumJson);
             for (input, sequence) in inputs.iter().zip(first as u64..).filter(|(input, _)| input.table == table) {
                 let row = |row: Option<Row>| {
                     row.map(|row| json!({ "id": row.id, "k": row.key, "v": row.value, "t": timestamp(row.time) }))
@@ -135,7 +135,7 @@ impl Run {
                 };
                 let record =
                     json!({ "op": char::from(op.letter()), "before": row(input.old), "after": row(input.new) });
-                reader.push(record.to_string().as_bytes(), Change { sequence, ..Change::default() }).unwrap();
+                reader.push_value(record.to_string().as_bytes(), Change { sequence, ..Change::default() }).unwrap();
             }
             self.flow.accept(&Event::Changes(reader.finish().unwrap())).unwrap();
         }

@@ -77,7 +77,9 @@ impl KnownTables {
         self.ids.retain(|id| *id != schema.id);
         self.found.retain(|table| table.schema.id != schema.id);
         self.ids.push(schema.id.clone());
-        self.found.push(FoundTable { schema, estimated_rows: None, old_rows_fix: None });
+        if !schema.columns.is_empty() {
+            self.found.push(FoundTable { schema, estimated_rows: None, old_rows_fix: None });
+        }
     }
 
     pub fn tables(&self) -> Vec<Arc<TableSchema>> {

@@ -2,38 +2,51 @@
 
 use serde_json::{Map, Value};
 
+use super::columns;
 use super::transcoder::{AvroField, NamedTypes, Transcoder};
+use crate::read::shape::RowShape;
 
+#[derive(Debug)]
 pub struct AvroSchema {
     root: Value,
     named_types: NamedTypes,
+    is_envelope: bool,
+    shape: RowShape,
 }
 
 impl AvroSchema {
-    /// Returns `None` if the text is not JSON. Any other fault shows when a record is read.
-    pub fn parse(text: &str) -> Option<Self> {
-        let mut root = serde_json::from_str(text).ok()?;
+    /// `texts` are the schemas that it refers to, each after its own references, and then the schema itself. Returns
+    /// `None` if one is not JSON. Any other fault shows when a record is read.
+    pub fn parse<'a>(texts: impl IntoIterator<Item = &'a str>) -> Option<Self> {
+        let mut root = Value::Null;
         let mut named_types = NamedTypes::new();
-        resolve_names(&mut root, "", &mut named_types);
-        Some(Self { root, named_types })
+        for text in texts {
+            root = serde_json::from_str(text).ok()?;
+            resolve_names(&mut root, "", &mut named_types);
+        }
+
+        let field = |name: &str| root["fields"].as_array()?.iter().find(|field| field["name"] == name);
+        let after = field("op").and(field("after"));
+        let shape = columns::row_shape(after.map_or(&root, |field| &field["type"]), &named_types);
+        Some(Self { is_envelope: after.is_some(), root, named_types, shape })
     }
 
-    /// Gives a record as Debezium's envelope. A record that is a plain row becomes an insert of that row.
-    /// Returns `None` if the record does not fit the schema.
-    pub fn to_debezium_json(&self, record: &[u8]) -> Option<Vec<u8>> {
-        let is_envelope = self.has_field("op") && self.has_field("after");
-        if is_envelope {
-            return Transcoder::append_record(&self.root, &self.named_types, record, Vec::new());
-        }
-        let start = br#"{"op":"c","after":"#.to_vec();
-        let mut json = Transcoder::append_record(&self.root, &self.named_types, record, start)?;
-        json.push(b'}');
-        Some(json)
+    /// Whether its records are Debezium's changes, and not rows.
+    pub(crate) fn is_envelope(&self) -> bool {
+        self.is_envelope
+    }
+
+    pub(crate) fn is_of_connect(&self) -> bool {
+        self.root["connect.name"].as_str().is_some_and(|name| name.ends_with(".Key"))
+    }
+
+    pub(crate) fn shape(&self) -> &RowShape {
+        &self.shape
     }
 
     /// Gives any record as JSON. Returns `None` if it does not fit the schema.
     pub fn to_json(&self, record: &[u8]) -> Option<Vec<u8>> {
-        Transcoder::append_record(&self.root, &self.named_types, record, Vec::new())
+        Transcoder::record_to_json(&self.root, &self.named_types, record)
     }
 
     /// Gives `before` and `after`, if the record starts with those two as Debezium's envelope does.
@@ -45,11 +58,6 @@ impl AvroSchema {
         let before = field(0, "before", record)?;
         let after = field(1, "after", &record[before.encoded_bytes..])?;
         Some([before, after])
-    }
-
-    fn has_field(&self, name: &str) -> bool {
-        let Some(fields) = self.root["fields"].as_array() else { return false };
-        fields.iter().any(|field| field["name"] == name)
     }
 }
 
@@ -126,15 +134,15 @@ mod tests {
         let schema = r#"{"type":"record","name":"r","fields":[{"name":"next","type":["null","r"]},
             {"name":"at","type":{"type":"long","logicalType":"timestamp-micros"}},{"name":"t","type":{"type":"long","logicalType":"time-micros"}},
             {"name":"d","type":{"type":"array","items":{"type":"bytes","logicalType":"decimal","scale":2}}}]}"#;
-        let schema = AvroSchema::parse(schema).unwrap();
-        let read = schema.to_debezium_json(&[0, 2, 0, 2, 2, 0xfb, 0]).unwrap();
+        let schema = AvroSchema::parse([schema]).unwrap();
+        let read = schema.to_json(&[0, 2, 0, 2, 2, 0xfb, 0]).unwrap();
         assert_eq!(
             String::from_utf8(read).unwrap(),
-            r#"{"op":"c","after":{"next":null,"at":"1970-01-01 00:00:00.000001","t":"00:00:00","d":["-0.05"]}}"#
+            r#"{"next":null,"at":"1970-01-01 00:00:00.000001","t":"00:00:00","d":["-0.05"]}"#
         );
         let extreme = [&[0xff; 9][..], &[1]].concat();
         for bytes in [vec![2; 500], vec![0xff; 50], vec![], [&[0][..], &extreme, &extreme, &[0]].concat()] {
-            assert!(schema.to_debezium_json(&bytes).is_none_or(|json| serde_json::from_slice::<Value>(&json).is_ok()));
+            assert!(schema.to_json(&bytes).is_none_or(|json| serde_json::from_slice::<Value>(&json).is_ok()));
         }
     }
 }

@@ -5,20 +5,16 @@
 
 use std::collections::HashMap;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use num_bigint::BigInt;
 use pipeline_api::json::token;
 use pipeline_api::text;
 use serde_json::Value;
 
 use crate::connect::{INFINITY_MILLIS, NEGATIVE_INFINITY_MILLIS};
+use crate::read::spelling::{write_bytes, write_decimal};
 
 const MAX_DEPTH: usize = 64;
 /// An array of nulls takes no bytes, so a short record could ask for any amount of JSON.
 const MAX_JSON_BYTES: usize = 64 << 20;
-/// This limits both a decimal's bytes and its scale.
-const MAX_DECIMAL_LENGTH: usize = 4096;
 
 /// The definitions of a schema's named types, by their full names.
 pub type NamedTypes = HashMap<String, Value>;
@@ -37,14 +33,9 @@ pub struct Transcoder<'a> {
 }
 
 impl<'a> Transcoder<'a> {
-    /// Returns `out` with the record's JSON appended. The record must have no bytes left over.
-    pub fn append_record(
-        schema: &Value,
-        named_types: &'a NamedTypes,
-        record: &'a [u8],
-        out: Vec<u8>,
-    ) -> Option<Vec<u8>> {
-        let mut transcoder = Self { named_types, unread: record, out };
+    /// The record must have no bytes left over.
+    pub fn record_to_json(schema: &Value, named_types: &'a NamedTypes, record: &'a [u8]) -> Option<Vec<u8>> {
+        let mut transcoder = Self { named_types, unread: record, out: Vec::with_capacity(4 * record.len()) };
         transcoder.value(schema, 0)?;
         transcoder.unread.is_empty().then_some(transcoder.out)
     }
@@ -82,11 +73,11 @@ impl<'a> Transcoder<'a> {
             }
             "float" => {
                 let number = f32::from_le_bytes(self.read_array()?);
-                token::quoted(&mut self.out, |out| text::float(number, out));
+                write_float(number, number.is_finite(), &mut self.out);
             }
             "double" => {
                 let number = f64::from_le_bytes(self.read_array()?);
-                token::quoted(&mut self.out, |out| text::float(number, out));
+                write_float(number, number.is_finite(), &mut self.out);
             }
             "string" => token::string(self.read_string()?, &mut self.out),
             "enum" => {
@@ -99,7 +90,7 @@ impl<'a> Transcoder<'a> {
             "map" => self.map(&schema["values"], depth)?,
             "record" if logical_type == "VariableScaleDecimal" => {
                 let scale = self.read_long()?;
-                write_decimal(self.read_bytes()?, scale, &mut self.out)?;
+                write_decimal(self.read_bytes()?, scale, &mut self.out).ok()?;
             }
             "record" => self.record(schema["fields"].as_array()?, depth)?,
             name => self.value(self.named_types.get(name)?, depth)?,
@@ -202,6 +193,10 @@ fn logical_type(schema: &Value) -> &str {
 }
 
 fn write_number(number: i64, logical_type: &str, out: &mut Vec<u8>) -> Option<()> {
+    if logical_type.is_empty() {
+        token::integer(number, out);
+        return Some(());
+    }
     let lowercase = logical_type.to_lowercase();
     match logical_type {
         "date" | "Date" => {
@@ -209,56 +204,43 @@ fn write_number(number: i64, logical_type: &str, out: &mut Vec<u8>) -> Option<()
             token::quoted(out, |out| text::date(days, out));
         }
         "time-millis" | "time-micros" | "Time" | "MicroTime" | "NanoTime" => {
-            let micros = to_micros(number, &lowercase)?;
-            token::quoted(out, |out| text::time(micros, out));
+            write_time(number, &lowercase, text::time, out)?;
         }
         _ if !lowercase.contains("timestamp") => token::integer(number, out),
         _ if number == INFINITY_MILLIS => token::string("infinity", out),
         _ if number == NEGATIVE_INFINITY_MILLIS => token::string("-infinity", out),
-        _ => {
-            let micros = to_micros(number, &lowercase)?;
-            token::quoted(out, |out| text::timestamp(micros, false, out));
-        }
+        _ => write_time(number, &lowercase, |micros, out| text::timestamp(micros, false, out), out)?,
     }
     Some(())
 }
 
 /// The type's name tells the unit, which is milliseconds unless it says otherwise. Nothing is rounded.
-fn to_micros(number: i64, lowercase_type: &str) -> Option<i64> {
-    if lowercase_type.contains("micro") {
-        Some(number)
+fn write_time(number: i64, lowercase_type: &str, write_micros: fn(i64, &mut Vec<u8>), out: &mut Vec<u8>) -> Option<()> {
+    let (micros, nanos) = if lowercase_type.contains("micro") {
+        (number, 0)
     } else if lowercase_type.contains("nano") {
-        (number % 1000 == 0).then_some(number / 1000)
+        (number.div_euclid(1000), number.rem_euclid(1_000_000_000))
     } else {
-        number.checked_mul(1000)
-    }
+        (number.checked_mul(1000)?, 0)
+    };
+    token::quoted(out, |out| {
+        if nanos % 1000 == 0 {
+            return write_micros(micros, out);
+        }
+        write_micros(micros - nanos / 1000, out);
+        out.extend_from_slice(format!(".{nanos:09}").as_bytes());
+    });
+    Some(())
+}
+
+fn write_float(number: impl text::Float, is_finite: bool, out: &mut Vec<u8>) {
+    if is_finite { text::float(number, out) } else { token::quoted(out, |out| text::float(number, out)) }
 }
 
 fn write_binary(bytes: &[u8], schema: &Value, out: &mut Vec<u8>) -> Option<()> {
     if logical_type(schema) == "decimal" {
-        return write_decimal(bytes, schema["scale"].as_i64().unwrap_or(0), out);
+        return write_decimal(bytes, schema["scale"].as_i64().unwrap_or(0), out).ok();
     }
-    token::string(&STANDARD.encode(bytes), out);
-    Some(())
-}
-
-/// `bytes` hold the digits without their point, as a big-endian number in two's complement.
-fn write_decimal(bytes: &[u8], scale: i64, out: &mut Vec<u8>) -> Option<()> {
-    let places = usize::try_from(scale.unsigned_abs()).ok()?;
-    if bytes.len() > MAX_DECIMAL_LENGTH || places > MAX_DECIMAL_LENGTH {
-        return None;
-    }
-
-    let unscaled = BigInt::from_signed_bytes_be(bytes);
-    let sign = if unscaled < BigInt::ZERO { "-" } else { "" };
-    let digits = unscaled.magnitude().to_string();
-    let number = if scale > 0 {
-        let padded = format!("{digits:0>width$}", width = places + 1);
-        let (whole, fraction) = padded.split_at(padded.len() - places);
-        format!("{sign}{whole}.{fraction}")
-    } else {
-        format!("{sign}{digits}{}", "0".repeat(places))
-    };
-    token::string(&number, out);
+    write_bytes(bytes, out);
     Some(())
 }

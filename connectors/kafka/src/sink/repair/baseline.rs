@@ -18,9 +18,9 @@ use super::index::{Claim, Entry, Index, Place};
 use super::job::{Goal, Job};
 use super::record::{RecordParser, Value};
 use crate::client::PartitionCounts;
+use crate::client::topic_reader::{Isolation, READ_TIMEOUT, TopicReader};
 use crate::sink::config::KafkaSinkConfig;
 use crate::sink::open_transactions;
-use crate::sink::topic_reader::{Isolation, READ_TIMEOUT, TopicReader};
 use crate::sink::verify::parse::{Object, after_last_truncate};
 
 /// An offset for each partition.

@@ -12,9 +12,9 @@ use tokio::sync::mpsc;
 use super::baseline::{Baseline, Reading, fields_of};
 use super::index::{Entry, Index, Place};
 use super::record::{Composer, RecordParser};
+use crate::client::topic_reader::READ_TIMEOUT;
 use crate::sink::buffer::{KeyValue, RecordBuffer};
 use crate::sink::encoder::{Extras, RowHeader};
-use crate::sink::topic_reader::READ_TIMEOUT;
 
 const BUFFER_BYTES: usize = 1 << 20;
 

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use pipeline_api::{Change, ChangeBatch, Changes, Op, Result, SourceName, TableId, TableSchema};
 use pipeline_formats::ValueFormat;
+use pipeline_formats::WriterSchema;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -83,14 +84,16 @@ impl RecordParser {
             let json = without_schema(&self.config, bytes);
             return Ok(Some(Key { head: &bytes[..span_of(json, bytes).start], json: json.into() }));
         };
-        let Some(schema) = registry.schema_of(bytes)? else { return Ok(None) };
+        let found = registry.schema_of(bytes)?;
+        let Some(schema) = found.as_deref().ok().and_then(WriterSchema::as_avro) else { return Ok(None) };
         let (head, avro) = bytes.split_at(AVRO_PREFIX_BYTES);
         Ok(schema.to_json(avro).map(|json| Key { head, json: json.into() }))
     }
 
     pub fn value<'a>(&mut self, bytes: &'a [u8]) -> Result<Option<Value<'a>>> {
         let Some(registry) = &mut self.registry else { return Ok(self.json_value(bytes)) };
-        let Some(schema) = registry.schema_of(bytes)? else { return Ok(None) };
+        let found = registry.schema_of(bytes)?;
+        let Some(schema) = found.as_deref().ok().and_then(WriterSchema::as_avro) else { return Ok(None) };
         let Some([before, after]) = schema.envelope_rows(&bytes[AVRO_PREFIX_BYTES..]) else { return Ok(None) };
 
         let middle = AVRO_PREFIX_BYTES + before.encoded_bytes;
@@ -122,7 +125,7 @@ impl RecordParser {
     /// Whether a record that has been put together is whole. An old head may name another program's Avro schema.
     pub fn is_valid(&mut self, bytes: &[u8]) -> Result<bool> {
         let Some(registry) = &mut self.registry else { return Ok(true) };
-        Ok(registry.decode(bytes)?.is_ok())
+        Ok(registry.schema_of(bytes)?.is_ok_and(|schema| schema.to_json(bytes).is_ok()))
     }
 }
 

@@ -11,11 +11,11 @@ use rdkafka::consumer::Consumer;
 
 use super::parse::{self, after_last_truncate};
 use super::rows::RowReader;
+use crate::client::topic_reader::{Isolation, READ_TIMEOUT, TopicReader};
 use crate::client::{REQUEST_TIMEOUT, list_topics};
 use crate::sink::config::KafkaSinkConfig;
 use crate::sink::encoder::Encoder;
 use crate::sink::state::State;
-use crate::sink::topic_reader::{Isolation, READ_TIMEOUT, TopicReader};
 
 /// A row's version is its record's time in milliseconds, with this many bits below to count the records of that time.
 const VERSION_COUNTER_BITS: u32 = 20;

@@ -11,8 +11,8 @@ use rdkafka::message::BorrowedMessage;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use crate::client::topic_reader::{READ_TIMEOUT, TopicReader};
 use crate::sink::record_config::RecordConfig;
-use crate::sink::topic_reader::{READ_TIMEOUT, TopicReader};
 
 /// A row or a key, with the JSON of each field.
 pub type Object<'a> = HashMap<String, &'a RawValue>;

@@ -1,4 +1,4 @@
-//! Reads back a topic that the sink has written. Every call blocks.
+//! Reads a part of one topic, outside any checkpoint. Every call blocks.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use crate::client::{Cluster, QuickConsumer, REQUEST_TIMEOUT};
+use super::{Cluster, QuickConsumer, REQUEST_TIMEOUT};
 
 /// How long a read of a whole topic waits for a record.
 pub const READ_TIMEOUT: Duration = REQUEST_TIMEOUT.saturating_mul(3);
