@@ -57,13 +57,15 @@ pub struct Change {
     /// The old row holds the key alone.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_partial: bool,
-    /// An insert that replaces the row with its key, if there is one.
+    /// An insert that replaces the row with its key, if there is one. A source's delete with this mark may repeat the one
+    /// before it, and the engine then drops it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_replace: bool,
     /// It is the delete or the insert that an update of a key has become.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub moves_key: bool,
-    /// Its table is being copied again, and a later read holds what it did. Whoever counts rows leaves it out.
+    /// Its table is being copied again, and a later read holds what it did; or it deletes a row that the pipeline has
+    /// never had. Whoever counts rows leaves it out.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub precedes_read: bool,
     /// The [`Change::column_bit`] of each column whose value the source cannot know, and has put a placeholder for. A later

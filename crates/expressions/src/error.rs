@@ -35,6 +35,10 @@ impl SqlError {
         Self { warning: Some(id), ..self }
     }
 
+    pub(crate) fn is_about_flink(&self) -> bool {
+        matches!(self.warning, Some(Warning::FlinkFunction | Warning::FlinkLike | Warning::FlinkNull))
+    }
+
     /// Names the offending SQL, unless a smaller part of it has been named already.
     pub fn about(mut self, sql: impl std::fmt::Display) -> Self {
         self.offending_sql.get_or_insert_with(|| sql.to_string().chars().take(MAX_QUOTED_CHARS).collect());

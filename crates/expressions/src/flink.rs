@@ -73,7 +73,7 @@ impl FlinkWriter<'_> {
     }
 
     fn type_of(&self, expr: &Expr) -> Result<ColumnType, SqlError> {
-        let compiled = self.scope.compile(&Syntax(expr.clone())).map_err(|_| refusal(expr))?;
+        let compiled = self.scope.compile(&Syntax::plain(expr.clone())).map_err(|_| refusal(expr))?;
         Ok(compiled.ty)
     }
 
@@ -127,7 +127,7 @@ impl FlinkWriter<'_> {
                 FlinkWriter { scope, ..*self }.write(definition, ty)?
             }
             Expr::Identifier(_) | Expr::CompoundIdentifier(_) => {
-                let input = self.scope.compile(&Syntax(expr.clone()))?.as_input();
+                let input = self.scope.compile(&Syntax::plain(expr.clone()))?.as_input();
                 input.and_then(|index| self.inputs.get(index)).ok_or_else(|| refusal(expr))?.clone()
             }
             Expr::Nested(inner) => self.write_as(inner, ty)?,

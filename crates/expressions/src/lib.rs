@@ -13,6 +13,7 @@
 //! - `functions`: the SQL functions.
 //! - `compile`: from a syntax tree and a scope to something that can be evaluated.
 //! - `option`: an option of the pipeline file that holds SQL.
+//! - `user`: the functions that the file defines, which `syntax` and `compile` also refer to.
 //! - [`flink`]: an expression as Flink SQL, for `export`.
 //!
 //! This crate logs nothing, since an expression may hold a secret.
@@ -27,11 +28,13 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 mod time;
+mod user;
 
 pub use compile::Scope;
 pub use error::SqlError;
 pub use eval::compiled::{Compiled, Evaluated, isolate};
-pub use option::Sql;
+pub use functions::registry::AGGREGATES;
+pub use option::{Dialect, Sql};
 pub use syntax::{
     Aggregate, ColumnDefinition, Item, Syntax, name_suggests_time, parse_columns, parse_definitions, parse_expression,
     parse_list, parse_projection, parse_type,

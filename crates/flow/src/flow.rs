@@ -7,7 +7,7 @@
 //! that came before it.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -21,11 +21,12 @@ use pipeline_operators::time::{BatchTime, ChangeTime};
 use pipeline_operators::transform::Transformed;
 use pipeline_operators::watermark::Timeline;
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Converted, Origin, Plan, Renewal, TablePlan};
+use pipeline_plan::plan::{Converted, History, KeptRows, Origin, Plan, Renewal, Step, TablePlan};
 use pipeline_state::StateConfig;
 
 use crate::dead_letters::deliver_dead_letters;
 use crate::deliver::{Audience, Delivery, SinkEvent, deliver_changes, deliver_notice};
+use crate::operator_set::Worked;
 use crate::operators::{OperatorCheckpoint, OperatorSetup, OperatorStatus, Operators};
 use crate::stored::StoredOperators;
 
@@ -33,9 +34,11 @@ use crate::stored::StoredOperators;
 pub type Locate = fn(&Pipeline, &TableId, &Change) -> String;
 
 pub struct Flow {
-    pipeline: Arc<Pipeline>,
+    pub(crate) pipeline: Arc<Pipeline>,
     pub plan: Arc<Plan>,
-    operators: Operators,
+    pub(crate) operators: Operators,
+    /// Each union with each input of which it holds no row, as far as this run can tell.
+    pub(crate) unused_inputs: BTreeSet<(TableId, TableId)>,
     /// The owner takes these, in order.
     pub outbox: Vec<Delivery>,
     pub locate: Locate,
@@ -47,11 +50,16 @@ pub struct Flow {
 
 impl Flow {
     pub fn open(pipeline: Arc<Pipeline>, plan: Plan, setup: OperatorSetup) -> Result<Self> {
+        let is_empty = |id: &TableId| setup.renewal.tables.contains(id) || !setup.previous.has_delivered(id);
+        let unions = plan.topology.branches.iter().filter(|node| node.is_union && is_empty(&node.name));
+        let unused_inputs =
+            unions.flat_map(|node| node.inputs.iter().map(|input| (node.name.clone(), input.clone()))).collect();
         let operators = Operators::open(&pipeline, &plan, setup)?;
         Ok(Self {
             pipeline,
             plan: plan.into(),
             operators,
+            unused_inputs,
             outbox: Vec::new(),
             locate: locate_in_source,
             dead_letters: 0,
@@ -68,16 +76,18 @@ impl Flow {
             timeline,
             saved: &StoredOperators::default(),
             renewal: &Renewal::default(),
+            previous: &History::default(),
         };
         Self::open(pipeline, plan, setup)
     }
 
     /// Goes on with the same file, planned for other tables or columns.
     pub fn replan(&mut self, plan: Plan) -> Result<()> {
-        // A shard's plan leaves out an operator that has no input there, and does not say so.
-        for (index, operator) in self.pipeline.operators.iter().enumerate() {
-            if self.plan.topology.inputs(index).is_empty() != plan.topology.inputs(index).is_empty() {
-                let message = format!("a table that {} reads has come or gone", operator.title());
+        // A shard's plan leaves out a step that has no input there, and does not say so.
+        let operators = (0..self.pipeline.operators.len()).map(Step::Operator);
+        for step in operators.chain((0..self.pipeline.branches.len()).map(Step::Branch)) {
+            if self.plan.topology.inputs_of(step).is_empty() != plan.topology.inputs_of(step).is_empty() {
+                let message = format!("a table that {} reads has come or gone", step.title(&self.pipeline));
                 return Err(
                     Error::new(Code::SchemaChange, message).with_fix("make the file name a table that is there")
                 );
@@ -88,19 +98,28 @@ impl Flow {
         Ok(())
     }
 
-    /// Tells the sinks of the operators that start afresh. Their results come again, all of them or some.
+    /// Tells the sinks of the tables that start afresh with no snapshot. Their rows come again, all of them or some.
     pub fn announce(&mut self, renewal: &Renewal) -> Result<()> {
-        for (id, stream) in &self.plan.topology.streams {
-            let schema = || self.plan.table_plans[id].output.clone();
-            let event = match stream.origin {
-                Origin::Results { .. } | Origin::Late { .. } if renewal.tables.contains(id) => reset(schema()),
-                Origin::Results { .. } if renewal.states.contains(id) || self.operators.is_rewound(id) => {
-                    Event::TruncateSkipped(schema())
+        let topology = &self.plan.topology;
+        let takes_snapshots = self.pipeline.source.properties().can_copy();
+        for (id, table) in &self.plan.table_plans {
+            let root = topology.followed(id);
+            let origin = topology.streams[root].origin;
+            let event = match origin {
+                Origin::Source { .. } if takes_snapshots => continue,
+                Origin::DeadLetters => continue,
+                // The rows that are kept on purpose would not come again.
+                _ if renewal.tables.contains(id) && table.keeps_deleted_rows_by_key() => {
+                    Event::TruncateSkipped(table.output.clone())
+                }
+                _ if renewal.tables.contains(id) => reset(table.output.clone()),
+                _ if renewal.states.contains(id) || self.operators.is_rewound(root) => {
+                    Event::TruncateSkipped(table.output.clone())
                 }
                 _ => continue,
             };
             let mut delivery = deliver_notice(&self.pipeline, &self.plan, &event)?;
-            // The results come again as changes and not as reads, so a topic cannot compare them with what it has.
+            // The rows come again as changes and not as reads, so a topic cannot compare them with what it has.
             for sink_event in &mut delivery.events {
                 if let Event::Reset(Recopy { schema, .. }) = &sink_event.event
                     && self.pipeline.sinks[sink_event.sink].config.properties().keys_by_name
@@ -140,16 +159,18 @@ impl Flow {
             }
             _ => self.outbox.push(deliver_notice(&self.pipeline, &plan, event)?),
         }
-        self.operators.accept_notice(event)
+        self.operators.accept_notice(event)?;
+        self.pass_notice_to_branches(event)
     }
 
-    /// Takes a record that the source could not read. Its bytes are shown only if the table's rule hides no column.
+    /// Takes a record that the source could not read. Its bytes are shown only if no rule can hide a column of it.
     pub fn reject(&mut self, record: UnreadableRecord) -> Result<()> {
         if self.plan.holds_back(&record.table) {
             return Ok(());
         }
         let id = record.table.clone();
-        let visible = self.plan.table_plans.get(&id).and_then(|table| match &table.transform {
+        let shown = self.plan.table_plans.get(&id).filter(|_| self.plan.topology.streams[&id].branches.is_empty());
+        let visible = shown.and_then(|table| match &table.transform {
             Some(transform) => (!transform.hides_columns()).then_some(&*transform.input),
             None => Some(&*table.output),
         });
@@ -162,7 +183,10 @@ impl Flow {
         if audience != Audience::All && !self.pipeline.sinks.iter().any(|sink| audience.has(sink)) {
             return Ok(());
         }
-        let captured = self.as_declared(table, input)?;
+        let mut captured = self.as_declared(table, input)?;
+        if table.kept_rows == Some(KeptRows::BeforeTransform) {
+            captured = Cow::Owned(self.with_old_rows(table, &captured)?);
+        }
         self.count(&captured);
         let input = match &table.transform {
             Some(transform) => transform.without_unknown_inputs(&captured)?,
@@ -178,11 +202,45 @@ impl Flow {
                 failures: Vec::new(),
             },
         };
-        // The operators have counted a backfill's rows already.
-        if !input.is_backfill() {
-            self.feed_operators(table, &input, &mut transformed)?;
+        if input.is_backfill() {
+            // The steps that read the table have had these rows already.
+            return self.deliver(&transformed.batch, audience, transformed.failures);
         }
+        self.pass_on(table, &input, &mut transformed, None)?;
         self.deliver(&transformed.batch, audience, transformed.failures)
+    }
+
+    fn with_old_rows(&mut self, table: &TablePlan, batch: &ChangeBatch) -> Result<ChangeBatch> {
+        let mut failures = Vec::new();
+        let completed = self.operators.kept.apply(batch, &mut failures)?;
+        if table.transform.as_ref().is_some_and(|transform| transform.hides_columns()) {
+            failures.iter_mut().for_each(Failure::forget_row_and_key);
+        }
+        self.handle_failures(&batch.schema.id, failures)?;
+        match (&table.transform, &completed.changes) {
+            // Such a transform has made nothing of a row that never came.
+            (Some(transform), Changes::Logged(changes)) if transform.needs_whole_deletes() => {
+                completed.filter(|index| !changes[index].precedes_read)
+            }
+            _ => Ok(completed),
+        }
+    }
+
+    /// Gives the steps that read a table what its transform has made of `input`. `times` has one entry for each change
+    /// of `input`, if those have an event time beside their rows.
+    pub(crate) fn pass_on(
+        &mut self,
+        table: &TablePlan,
+        input: &ChangeBatch,
+        transformed: &mut Transformed,
+        times: Option<&[ChangeTime]>,
+    ) -> Result<()> {
+        if table.kept_rows == Some(KeptRows::AfterTransform) {
+            transformed.batch = self.operators.kept.apply(&transformed.batch, &mut transformed.failures)?;
+        }
+        let times = times.map(|times| Vec::from_iter(transformed.origins.iter().map(|&origin| times[origin as usize])));
+        self.feed_operators(table, input, transformed, times.as_deref())?;
+        self.feed_branches(&transformed.batch, times.as_deref())
     }
 
     /// Leaves a batch the changes and the types that its source has declared.
@@ -205,16 +263,22 @@ impl Flow {
     }
 
     /// The watermark goes by every row of `input`, and the operators get those that the transform has left.
-    fn feed_operators(&mut self, table: &TablePlan, input: &ChangeBatch, transformed: &mut Transformed) -> Result<()> {
+    fn feed_operators(
+        &mut self,
+        table: &TablePlan,
+        input: &ChangeBatch,
+        transformed: &mut Transformed,
+        change_times: Option<&[ChangeTime]>,
+    ) -> Result<()> {
         let Transformed { batch, origins, times, failures } = transformed;
         let Some(set) = self.operators.set_for(input) else { return Ok(()) };
-        let (Some(times), Some(watermark)) = (times, set.watermarks.get_mut(&input.schema.id)) else {
-            return set.enqueue(batch, &BatchTime::NONE, failures);
+        let (Some(times), Some(watermark)) = (times, set.watermarks.get_mut(&table.output.id)) else {
+            return set.enqueue(batch, &BatchTime::of_changes(change_times.unwrap_or_default()), failures);
         };
 
         let horizon = watermark.horizon();
         let watermarks = watermark.observe_batch(input, times.as_primitive(), horizon);
-        let origin = |index: usize| if table.transform.is_some() { origins[index] as usize } else { index };
+        let origin = |index: usize| origins.get(index).map_or(index, |origin| *origin as usize);
         let changes: Vec<_> =
             (0..batch.len()).map(|index| ChangeTime { time: 0, watermark: watermarks[origin(index)] }).collect();
         let time =
@@ -226,17 +290,22 @@ impl Flow {
         self.pipeline.sinks[event.sink].config.properties().keeps_rows()
     }
 
-    fn count(&mut self, batch: &ChangeBatch) {
+    pub(crate) fn count(&mut self, batch: &ChangeBatch) {
         *self.counts.entry(batch.schema.id.clone()).or_default() += batch.len() as u64;
     }
 
-    fn deliver(&mut self, batch: &ChangeBatch, audience: Audience, mut failures: Vec<Failure>) -> Result<()> {
+    pub(crate) fn deliver(
+        &mut self,
+        batch: &ChangeBatch,
+        audience: Audience,
+        mut failures: Vec<Failure>,
+    ) -> Result<()> {
         self.outbox.push(deliver_changes(&self.pipeline, &self.plan, batch, audience, &mut failures)?);
         self.handle_failures(&batch.schema.id, failures)
     }
 
     /// Stops at the first failure, or sends them all to the dead-letter table.
-    fn handle_failures(&mut self, table: &TableId, failures: Vec<Failure>) -> Result<()> {
+    pub(crate) fn handle_failures(&mut self, table: &TableId, failures: Vec<Failure>) -> Result<()> {
         let Some(first) = failures.first() else { return Ok(()) };
         let first_position = self.position(table, first);
         let Some(dead_letter_table) = &self.pipeline.dead_letters else { return Err(first.error(&first_position)) };
@@ -257,10 +326,13 @@ impl Flow {
     }
 
     fn position(&self, table: &TableId, failure: &Failure) -> String {
-        match self.plan.topology.streams.get(table).map(|stream| stream.origin) {
-            Some(Origin::Results { operator } | Origin::Late { operator, .. }) => {
-                self.pipeline.operators[operator].title()
-            }
+        let topology = &self.plan.topology;
+        let operator_of = |id: &TableId| topology.streams.get(id)?.origin.operator();
+        let roots = topology.roots(table);
+        match (roots.iter().find_map(operator_of), roots.first()) {
+            (Some(operator), _) => self.pipeline.operators[operator].title(),
+            // A position alone may not tell which of a union's inputs it is in.
+            (None, Some(root)) if roots.len() == 1 => (self.locate)(&self.pipeline, root, &failure.change),
             _ => (self.locate)(&self.pipeline, table, &failure.change),
         }
     }
@@ -272,9 +344,10 @@ impl Flow {
         !self.operators.is_empty()
     }
 
-    /// Whether an operator holds rows of this table that lack a column which it now stores.
+    /// Whether a step has made something of this table's rows that a backfill of a new column would not reach.
     pub fn lacks_column_of(&self, table: &TableId) -> bool {
-        self.operators.lacks_column_of(table)
+        let has_branch = self.plan.topology.streams.get(table).is_some_and(|stream| !stream.branches.is_empty());
+        has_branch || self.operators.lacks_column_of(table)
     }
 
     /// Takes in how the source stands between two of its steps, and returns the partitions to pause.
@@ -299,9 +372,18 @@ impl Flow {
 
     /// Does one bounded piece of the operators' work.
     pub fn work(&mut self) -> Result<()> {
-        for results in self.operators.work()? {
+        let Some(Worked { name, results, watermark }) = self.operators.work()? else { return Ok(()) };
+        for results in results {
             self.count(&results.batch);
+            self.feed_branches(&results.batch, Some(&results.times))?;
             self.deliver(&results.batch, Audience::All, results.failures)?;
+        }
+        let topology = &self.plan.topology;
+        for node in topology.branches.iter().filter(|node| *topology.followed(&node.name) == name) {
+            // A table with a watermark of its own goes by that.
+            if self.plan.table_plans.get(&node.name).is_some_and(|table| table.time_column.is_none()) {
+                self.operators.advance(&node.name, watermark);
+            }
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use pipeline_operators::runner::{EarlierRows, Runner};
 use pipeline_operators::time::{BEGINNING, BatchTime};
 use pipeline_operators::watermark::{IndexedPartition, Timeline, Watermark, partitions_to_pause, report_stall};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{OperatorNode, Origin, Plan, Renewal};
+use pipeline_plan::plan::{OperatorNode, Plan, Renewal};
 use pipeline_state::{StateConfig, UnsyncedFile};
 
 use crate::stored::StoredSet;
@@ -41,6 +41,14 @@ pub struct OperatorSet {
     /// Once the source has ended, this is how many operators have been told so.
     ended_nodes: Option<usize>,
     late_rows_reported_at: Instant,
+}
+
+/// What one piece of an operator's work has given.
+pub struct Worked {
+    pub name: TableId,
+    pub results: Vec<ResultBatch>,
+    /// That of the operator's table, after these results.
+    pub watermark: i64,
 }
 
 struct Node {
@@ -92,8 +100,13 @@ impl OperatorSet {
             if gets_all_rows { EarlierRows::None } else { EarlierRows::Missed },
         )?;
 
+        if renewal.restated.contains(name) && !starts_afresh {
+            runner.restate();
+        }
+
         self.add_watermarks(setup, &node.inputs, now);
-        let watermark_limit = node.inputs.iter().filter_map(|id| self.watermark_limit(id)).max().unwrap_or(i64::MAX);
+        let limit_of = |id| self.watermark_limit(id).or_else(|| self.watermark_limit(plan.topology.followed(id)));
+        let watermark_limit = node.inputs.iter().filter_map(limit_of).max().unwrap_or(i64::MAX);
         self.nodes.push(Node {
             name: name.clone(),
             inputs: node.inputs.clone(),
@@ -110,10 +123,10 @@ impl OperatorSet {
         let SetSetup { pipeline, plan, renewal, .. } = setup;
         let mut group = BTreeSet::new();
         for id in inputs.iter().filter(|id| plan.table_plans[id].time_column.is_some()) {
-            let Origin::Source { watermark: Some(rule), .. } = plan.topology.streams[id].origin else { continue };
+            let Some(rule) = plan.topology.streams[id].origin.watermark() else { continue };
             let saved = setup.saved.watermark(id).filter(|_| !renewal.tables.contains(id));
             let open = || Watermark::new(id, &pipeline.watermarks[rule], saved, setup.timeline, now);
-            self.watermarks.entry(id.clone()).or_insert_with(open);
+            self.watermarks.entry(id.clone()).or_insert_with(open).sources = Vec::from_iter(plan.topology.roots(id));
 
             group.insert(id.clone());
             group.extend(self.watermark_groups.extract_if(.., |other| other.contains(id)).flatten());
@@ -133,6 +146,9 @@ impl OperatorSet {
             if let Some(program) = plan.table_plans.get(&node.name).and_then(|table| table.program.as_ref()) {
                 node.runner.replan(program)?;
             }
+        }
+        for (id, watermark) in &mut self.watermarks {
+            watermark.sources = Vec::from_iter(plan.topology.roots(id));
         }
         Ok(())
     }
@@ -190,8 +206,8 @@ impl OperatorSet {
         is_in_snapshot: impl Fn(&TableId) -> bool,
         now: Instant,
     ) -> Vec<u32> {
-        for (id, watermark) in &mut self.watermarks {
-            watermark.observe_source(partitions, is_in_snapshot(id), now);
+        for watermark in self.watermarks.values_mut() {
+            watermark.observe_source(partitions, watermark.sources.iter().any(&is_in_snapshot), now);
         }
         for node in &mut self.nodes {
             node.advance(&self.watermarks);
@@ -207,6 +223,8 @@ impl OperatorSet {
             report_stall(&mut watermarks, now);
             paused.extend(partitions_to_pause(&mut watermarks));
         }
+        // Several named transforms may read one partition, and the slowest of them must get its rows.
+        paused.retain(|&partition| !self.watermarks.values().any(|watermark| watermark.waits_for(partition)));
         paused
     }
 
@@ -233,23 +251,26 @@ impl OperatorSet {
     }
 
     /// Does one piece of work, and queues its results for their readers.
-    pub fn work(&mut self) -> Result<Vec<ResultBatch>> {
+    pub fn work(&mut self) -> Result<Option<Worked>> {
         let Some(node) = self.nodes.iter_mut().rfind(|node| node.runner.is_busy()) else {
             self.end_next_input();
-            return Ok(Vec::new());
+            return Ok(None);
         };
         let mut results = node.runner.work()?;
         let name = node.name.clone();
         let watermark = node.runner.result_watermark();
 
         for ResultBatch { batch, times, failures } in &mut results {
-            let watermark_after = times.last().map_or(BEGINNING, |time| time.watermark);
-            self.enqueue(batch, &BatchTime { changes: times, watermark_after, ..BatchTime::NONE }, failures)?;
+            self.enqueue(batch, &BatchTime::of_changes(times), failures)?;
         }
-        for Reader { runner, input } in self.readers(&name) {
+        self.advance_readers(&name, watermark);
+        Ok(Some(Worked { name, results, watermark }))
+    }
+
+    pub fn advance_readers(&mut self, table: &TableId, watermark: i64) {
+        for Reader { runner, input } in self.readers(table) {
             runner.advance(input, watermark);
         }
-        Ok(results)
     }
 
     /// An operator learns of the source's end only once those before it have given all their results.

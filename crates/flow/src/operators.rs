@@ -8,13 +8,13 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use pipeline_api::{ChangeBatch, Event, Partition, Result, TableId};
-use pipeline_operators::operator::ResultBatch;
 use pipeline_operators::watermark::{IndexedPartition, Timeline, WatermarkStatus};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{Plan, Renewal};
+use pipeline_plan::plan::{History, Plan, Renewal};
 use pipeline_state::{StateConfig, UnsyncedFile};
 
-use crate::operator_set::{OperatorSet, SetSetup};
+use crate::kept_tables::KeptTables;
+use crate::operator_set::{OperatorSet, SetSetup, Worked};
 use crate::stored::{StoredOperators, StoredSet};
 
 pub struct OperatorSetup<'a> {
@@ -24,6 +24,8 @@ pub struct OperatorSetup<'a> {
     pub timeline: Timeline,
     pub saved: &'a StoredOperators,
     pub renewal: &'a Renewal,
+    /// The history that `saved` belongs to.
+    pub previous: &'a History,
 }
 
 pub struct OperatorCheckpoint {
@@ -52,6 +54,7 @@ pub struct Operators {
     sets: BTreeMap<SetKey, OperatorSet>,
     /// For each [`pipeline_api::Change::partition`], its set if an operator reads it. This is empty if there is one set.
     partition_sets: Vec<Option<SetKey>>,
+    pub kept: KeptTables,
     folder: PathBuf,
     /// The files that the latest checkpoint names.
     checkpointed_files: Vec<String>,
@@ -59,7 +62,20 @@ pub struct Operators {
 
 impl Operators {
     pub fn open(pipeline: &Pipeline, plan: &Plan, setup: OperatorSetup) -> Result<Self> {
-        let OperatorSetup { state, partitions, timeline, saved, renewal } = setup;
+        let OperatorSetup { state, partitions, timeline, saved, renewal, previous } = setup;
+        let keeps_rows = plan.table_plans.values().any(|table| table.kept_rows.is_some());
+        let state = state.divided_by(usize::from(keeps_rows) + usize::from(!plan.topology.operators.is_empty()));
+        let is_continued = |id: &TableId| !renewal.tables.contains(id) && !renewal.states.contains(id);
+        let saved_rows = saved.kept_rows.iter().filter(|rows| is_continued(&rows.table)).cloned().collect();
+        let delivered = plan.topology.streams.keys().filter(|id| previous.has_delivered(id) && is_continued(id));
+        let kept = KeptTables::open(
+            plan,
+            state.clone(),
+            partitions.unwrap_or_default(),
+            saved_rows,
+            delivered.cloned().collect(),
+        )?;
+
         let set_of = |partition: &Partition| {
             let is_read = plan.topology.streams.get(&partition.table).is_some_and(|stream| !stream.readers.is_empty());
             is_read.then_some(SetKey::Partition(partition.number))
@@ -80,7 +96,7 @@ impl Operators {
             };
             sets.insert(key, OperatorSet::open(&SetSetup { pipeline, plan, state: &state, timeline, saved, renewal })?);
         }
-        Ok(Self { sets, partition_sets, folder: state.folder, checkpointed_files: Vec::new() })
+        Ok(Self { sets, partition_sets, kept, folder: state.folder, checkpointed_files: Vec::new() })
     }
 
     /// The set that takes a batch. Where there are several, the source gives a batch the changes of one partition.
@@ -91,6 +107,7 @@ impl Operators {
     }
 
     pub fn replan(&mut self, plan: &Plan) -> Result<()> {
+        self.kept.replan(plan)?;
         self.sets.values_mut().try_for_each(|set| set.replan(plan))
     }
 
@@ -155,8 +172,14 @@ impl Operators {
     }
 
     /// Does one piece of work.
-    pub fn work(&mut self) -> Result<Vec<ResultBatch>> {
-        self.sets.values_mut().find(|set| set.is_busy()).map_or(Ok(Vec::new()), OperatorSet::work)
+    pub fn work(&mut self) -> Result<Option<Worked>> {
+        self.sets.values_mut().find(|set| set.is_busy()).map_or(Ok(None), OperatorSet::work)
+    }
+
+    /// Tells the readers of a named transform's table how far the results that it reads have come. Only a pipeline with
+    /// one set has such readers.
+    pub fn advance(&mut self, table: &TableId, watermark: i64) {
+        self.sets.values_mut().for_each(|set| set.advance_readers(table, watermark));
     }
 
     pub fn checkpoint(&mut self) -> Result<OperatorCheckpoint> {
@@ -169,12 +192,13 @@ impl Operators {
                 SetKey::Partition(number) => stored.partitions.push((number, stored_set)),
             }
         }
+        stored.kept_rows = self.kept.checkpoint(&mut unsynced)?;
         self.checkpointed_files = stored.files().map(str::to_owned).collect();
         Ok(OperatorCheckpoint { stored, unsynced })
     }
 
     pub fn remove_unused_files(&self) {
-        let in_use = self.sets.values().flat_map(OperatorSet::files);
+        let in_use = self.sets.values().flat_map(OperatorSet::files).chain(self.kept.files());
         let needed: Vec<&str> = in_use.chain(self.checkpointed_files.iter().map(String::as_str)).collect();
         pipeline_state::remove_unused_files(&self.folder, &needed);
     }

@@ -7,6 +7,8 @@ use pipeline_plan::config::Sharding;
 use pipeline_plan::plan::Topology;
 use serde::{Deserialize, Serialize};
 
+use crate::kept_rows::StoredRows;
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct StoredOperators {
     /// The set of a pipeline that has one for all partitions.
@@ -15,6 +17,8 @@ pub struct StoredOperators {
     /// Each partition's number, with its own set.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) partitions: Vec<(u32, StoredSet)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) kept_rows: Vec<StoredRows>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -28,10 +32,18 @@ impl StoredOperators {
         *self == Self::default()
     }
 
+    /// Whether a run that goes on without it would give wrong results.
+    pub fn is_needed(&self) -> bool {
+        self.whole != StoredSet::default()
+            || !self.partitions.is_empty()
+            || self.kept_rows.iter().any(|rows| rows.is_needed)
+    }
+
     /// The names of the states' files.
     pub fn files(&self) -> impl Iterator<Item = &str> {
         let sets = self.partitions.iter().map(|(_, set)| set).chain([&self.whole]);
-        sets.flat_map(|set| &set.operators).flat_map(|(_, operator)| operator.state.files())
+        let states = sets.flat_map(|set| &set.operators).map(|(_, operator)| &operator.state);
+        states.chain(self.kept_rows.iter().map(|rows| &rows.state)).flat_map(|state| state.files())
     }
 
     /// What a shard with this topology takes over from the former shards.
@@ -44,7 +56,7 @@ impl StoredOperators {
         let is_own_partition = |number: u32| sharding.assignment.shard.has_partition(number);
 
         let mut own = Self::default();
-        for Self { whole, partitions } in formers {
+        for Self { whole, partitions, kept_rows } in formers {
             if sharding.is_by_partition && *whole != StoredSet::default() && !topology.operators.is_empty() {
                 let message = "the savepoint's windows were not kept by partition, so their state cannot be split";
                 let fix = "start the shards as a new pipeline. One that may grow later can start with `--shard 0/1`";
@@ -53,6 +65,12 @@ impl StoredOperators {
             own.whole.watermarks.extend(whole.watermarks.iter().filter(|(id, _)| is_own_table(id)).cloned());
             own.whole.operators.extend(whole.operators.iter().filter(|(id, _)| is_own_table(id)).cloned());
             own.partitions.extend(partitions.iter().filter(|(number, _)| is_own_partition(*number)).cloned());
+            // Rows that are not kept by partition cannot be split by it, and are left behind.
+            let is_own = |rows: &&StoredRows| match rows.partition {
+                Some(number) => is_own_partition(number),
+                None => !sharding.is_by_partition && is_own_table(&rows.table),
+            };
+            own.kept_rows.extend(kept_rows.iter().filter(is_own).cloned());
         }
         Ok(own)
     }

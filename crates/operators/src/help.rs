@@ -19,18 +19,32 @@ pub const RULE: KeyHelp = &[
 ];
 
 pub const TRANSFORM: KeyHelp = &[
-    ("source-table", "Patterns of the source's tables. A table takes the first transform that matches it."),
+    (
+        "source-table",
+        "Patterns of the source's tables. A table takes the first transform without a `name` that matches it. One with \
+         a `name` may read any table, and unites all that match.",
+    ),
+    ("name", "With a name, the transform makes a table of that name, and leaves its input as it is."),
+    (
+        "unnest",
+        "An array with `AS name`, in a transform with a `name`. Each element gives a row, with that further column.",
+    ),
     ("converter-after-transform", "`SOFT_DELETE` turns a delete into an insert of the old row."),
 ];
 
 pub const WATERMARK: KeyHelp = &[
-    ("source-table", "Patterns of the source's tables."),
+    ("source-table", "Patterns of the source's tables, or of those that named transforms make."),
     ("column", "The timestamp column that has each row's event time, after the transform. A NULL there fails the row."),
     ("delay", "How far rows may be out of order. The default is `0s`."),
     (
         "idle-timeout",
         "A partition that has been silent for this long no longer holds the others back. By default it does so for \
          ever.",
+    ),
+    (
+        "advance-when-idle",
+        "With `true`, once every partition is idle, event time moves on as fast as the clock, so the last window closes. \
+         It needs `idle-timeout`.",
     ),
     (
         "max-ahead",
@@ -44,7 +58,11 @@ pub const WINDOW: KeyHelp = &[
     ("name", "The id of the table that the window makes. Its state is kept under this name."),
     ("source-table", "The table that the window reads."),
     ("type", "`tumble`, `hop`, `cumulate`, `session` or `global`."),
-    ("size", "The length of a tumbling or hopping window, or the full length of a cumulating one."),
+    (
+        "size",
+        "The length of a tumbling or hopping window, or the full length of a cumulating one, such as `10m`, `1w` or `3 months`.",
+    ),
+    ("offset", "How much later each window starts, such as `6h` for days from 06:00. It may be negative."),
     ("slide", "How far apart hopping windows start. A row may be in up to 10,000 windows."),
     ("step", "How much a cumulating window grows each time."),
     ("gap", "The silence that ends a session."),
@@ -55,11 +73,7 @@ pub const WINDOW: KeyHelp = &[
     ),
     ("time-zone", "Windows of whole days follow this zone's calendar. The default is `UTC`."),
     ("group-by", "Columns, or expressions with `AS name`. Their values may take up to 16 KiB together."),
-    (
-        "aggregate",
-        "Calls of COUNT, COUNT(DISTINCT x), SUM, AVG, MIN, MAX, FIRST_VALUE or LAST_VALUE, each with `AS name` and \
-         perhaps `FILTER (WHERE ...)`.",
-    ),
+    ("aggregate", "Calls such as `COUNT(*)` or `SUM(amount)`, each with `AS name` and perhaps `FILTER (WHERE ...)`."),
     ("having", "A condition on the result. It reads the names that `group-by` and `aggregate` give."),
     (
         "emit",

@@ -44,7 +44,12 @@ pub struct BatchTime<'a> {
     pub horizon: i64,
 }
 
-impl BatchTime<'_> {
+impl<'a> BatchTime<'a> {
+    /// For changes that have their times beside their rows, as an operator's results do.
+    pub fn of_changes(changes: &'a [ChangeTime]) -> Self {
+        Self { changes, watermark_after: changes.last().map_or(BEGINNING, |time| time.watermark), ..Self::NONE }
+    }
+
     /// For a table that has no event time.
     pub const NONE: Self = Self { column: None, changes: &[], watermark_after: BEGINNING, horizon: i64::MAX };
 }

@@ -30,6 +30,7 @@ warnings! {
     FlinkLike = "flink-like",
     FlinkNull = "flink-null",
     GeneratedColumn = "generated-column",
+    IncompleteReplay = "incomplete-replay",
     MarkerReplication = "marker-replication",
     MarkerRetention = "marker-retention",
     MergedKeys = "merged-keys",

@@ -132,7 +132,7 @@ impl SourceTable {
         Self {
             table: found.schema.id.to_string(),
             estimated_rows: found.estimated_rows,
-            read_by: stream.readers.iter().map(|reader| pipeline.operators[reader.operator].title()).collect(),
+            read_by: stream.reading_steps().map(|step| step.title(pipeline)).collect(),
             delivered: stream.targets.iter().any(|target| !plan.topology.targets[target].sinks.is_empty()),
         }
     }

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 
 use pipeline_api::{Code, Error, Result, Selector, Severity, TableId, closest};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::History;
+use pipeline_plan::plan::{History, Knowledge, Renewal, Topology};
 use pipeline_runtime::checkpoint::{self, Request, ShardCount};
+use pipeline_runtime::recovery::check_replay;
 
-use crate::cli::exit::{Exit, fail, invalid};
+use crate::cli::exit::{Exit, block_on, fail, invalid};
 use crate::cli::instance::{Instance, Shown};
 use crate::cli::output::logging;
 
@@ -49,6 +50,25 @@ pub fn execute(arguments: &Arguments) -> Exit {
         }
     }
 
+    if pipeline.source.as_replay().is_some() && !arguments.skip_log {
+        let ids = Vec::from_iter(history.captured.iter().cloned());
+        let topology = Topology::new(&pipeline, &ids, Knowledge::Doubtful, &mut Vec::new());
+        let renewal = Renewal::requested(&pipeline, &topology, tables.clone());
+        let exit = block_on(async {
+            let problems =
+                check_replay(&pipeline, &topology, &renewal).await.unwrap_or_else(|error| vec![error.into()]);
+            if let Some(problem) = problems.iter().find(|problem| problem.is_error()) {
+                return fail(&problem.clone().into());
+            }
+            problems.iter().for_each(|problem| logging::print_note(&format!("warning: {}", problem.message)));
+            Exit::Success
+        });
+        if exit != Exit::Success {
+            return exit;
+        }
+        tables.extend(renewal.resnapshots(&topology).cloned());
+    }
+
     let names = tables.iter().map(TableId::to_string).collect::<Vec<_>>().join(", ");
     let request = Request { tables, skip_log: arguments.skip_log, ..Request::default() };
     if let Err(error) = request.leave(&pipeline.state) {
@@ -59,7 +79,7 @@ pub fn execute(arguments: &Arguments) -> Exit {
     } else if arguments.skip_log {
         "go on past the offsets that are lost"
     } else {
-        "start afresh"
+        "be read again from the start"
     };
     logging::print_note(&format!("{names} will {effect}: now if the pipeline is running, or else by its next run"));
     Exit::Success
@@ -83,8 +103,9 @@ fn find_tables(text: &str, pipeline: &Pipeline, history: &History) -> Result<Vec
         routed_ids.extend(targets.iter().map(|name| Alias { name, table }));
     }
     own_ids.extend(history.paused.iter().flat_map(|pause| &pause.tables).map(|table| Alias { name: table, table }));
-    // An operator that is new to the file is not in the history yet.
+    // A step that is new to the file is not in the history yet.
     own_ids.extend(pipeline.operators.iter().map(|operator| Alias { name: &operator.name, table: &operator.name }));
+    own_ids.extend(pipeline.branches.iter().map(|rule| Alias { name: &rule.name, table: &rule.name }));
 
     // An id as messages show it is taken as it is, whatever characters it holds.
     let is_exact = |name: &TableId| name.to_string() == text;
@@ -101,13 +122,6 @@ fn find_tables(text: &str, pipeline: &Pipeline, history: &History) -> Result<Vec
         let owner = if pipeline.shard().is_some() { "this shard" } else { "the pipeline" };
         return Err(format!("`{text}` matches none of {owner}'s tables{}", guess.unwrap_or_default()));
     };
-    if !pipeline.source.properties().can_copy()
-        && let Some(id) = tables.iter().find(|id| history.captured.contains(id))
-    {
-        return Err(format!(
-            "{id} is read from a log alone, and cannot be copied again. To read it anew, start a pipeline with another name"
-        ));
-    }
     Ok(tables)
 }
 

@@ -42,6 +42,9 @@ pub fn write(pipeline: &Pipeline, root: &Node, plan: &Plan) -> Export {
 
     let mut job = Job { pipeline, plan, statements: Vec::new(), problems: Vec::new() };
     job.add_settings();
+    if !pipeline.branches.is_empty() {
+        return job.finish();
+    }
     job.note_expanded_sql(root);
     for (id, stream) in plan.topology.streams.iter().filter(|(_, stream)| stream.origin.is_source()) {
         if let Err(problem) = job.add_source(id, stream.origin) {
@@ -69,6 +72,9 @@ impl Job<'_> {
             &format!("{} ms", pipeline.checkpoint_interval.as_millis().max(1000)),
         );
 
+        for rule in &pipeline.branches {
+            self.problems.push(refusal("a transform with a `name`").at(rule.name_place));
+        }
         if let Some(dead_letters) = &pipeline.dead_letters {
             self.problems.push(refusal("`on-error: dead-letter`").at(dead_letters.place));
         }

@@ -78,6 +78,7 @@ fn unsupported_option(rule: &WindowRule) -> Option<&'static str> {
     }
     match rule.window_type {
         WindowType::Global { ttl: Some(_) } => Some("`ttl`"),
+        WindowType::Grid(shape) if shape.offset != 0 || shape.counts_months => Some("an `offset`, weeks or months"),
         WindowType::Grid(GridShape { size, step, .. }) if size % step != 0 => {
             Some("a `slide` that does not divide `size`")
         }
@@ -92,7 +93,7 @@ fn window_function(rule: &WindowRule, input: &str, groups: &[String]) -> Result<
         WindowType::Grid(GridShape { size, step, .. }) if size == step => {
             format!("TABLE(TUMBLE(TABLE {input}, {time}, {}))", interval(size)?)
         }
-        WindowType::Grid(GridShape { size, step, cumulates }) => {
+        WindowType::Grid(GridShape { size, step, cumulates, .. }) => {
             let function = if cumulates { "CUMULATE" } else { "HOP" };
             format!("TABLE({function}(TABLE {input}, {time}, {}, {}))", interval(step)?, interval(size)?)
         }
@@ -125,14 +126,14 @@ impl InputView<'_> {
     fn aggregate<T>(&mut self, sql: &Sql<T>, syntax: &Syntax, result: &Column) -> Result<String, Problem> {
         let Some(call) = syntax.as_aggregate() else { return Err(refusal(self.operator.title())) };
         let function = call.function.as_str();
+        if !["COUNT", "SUM", "AVG", "MIN", "MAX"].contains(&function) {
+            return Err(refusal(format!("{function} in {}", self.operator.title())));
+        }
 
         let mut argument_name = "*".to_owned();
         if let Some(argument) = &call.argument {
             let own_type = self.writer.scope.compile(argument).map_err(|error| sql.problem(&error))?.ty;
             let ty = match function {
-                "FIRST_VALUE" | "LAST_VALUE" => {
-                    return Err(refusal(format!("{function} in {}", self.operator.title())));
-                }
                 "AVG" if let Some((_, scale)) = own_type.digits() => ColumnType::Decimal { precision: 38, scale },
                 "SUM" | "AVG" => result.ty.clone(),
                 _ => own_type,

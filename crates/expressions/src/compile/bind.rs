@@ -27,14 +27,27 @@ use crate::functions::interval::{self, Rounding};
 use crate::functions::{access, extract, number, registry, text};
 use crate::syntax::{Syntax, interval_parts, parse_type, type_text, unit_text};
 use crate::time::Zone;
+use crate::user::{Body, Functions, UserFunction};
 
 /// Each subscript nests the term once more, which the depth of the syntax tree does not show.
 const MAX_SUBSCRIPTS: usize = 32;
+/// A function may call an earlier one twice, and so on, which doubles the work at each level.
+const MAX_USER_CALLS: usize = 200;
 
 impl Scope {
     /// Compiles an expression of any type. A bare NULL is a STRING.
     pub fn compile(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
-        Binder::compile(self, syntax, |term| term.or_type(&ColumnType::Text))
+        let mut reads_nulls = false;
+        let mut compiled = Binder::compile(self, syntax, |term| {
+            reads_nulls = term.reads_nulls;
+            term.or_type(&ColumnType::Text)
+        })?;
+        if reads_nulls && is_comparison(&syntax.0) {
+            let fix = "write `(...) IS TRUE` for the same, or acknowledge this";
+            let warning = SqlError::new("for NULL this is NULL, and in Flink CDC it is false:", fix);
+            compiled.warnings.push(warning.into_warning(Warning::FlinkNull).about(syntax));
+        }
+        Ok(compiled)
     }
 
     pub fn compile_condition(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
@@ -58,6 +71,10 @@ struct Binder<'a> {
     inputs_read: BTreeSet<usize>,
     /// Within a definition, names mean inputs and never other definitions.
     is_in_definition: bool,
+    functions: Functions,
+    /// Within the body of one of the file's functions, names mean its arguments and nothing else.
+    arguments: Option<Vec<(String, Term)>>,
+    user_calls: usize,
 }
 
 impl<'a> Binder<'a> {
@@ -78,6 +95,9 @@ impl<'a> Binder<'a> {
             },
             inputs_read: BTreeSet::new(),
             is_in_definition: false,
+            functions: syntax.1.clone(),
+            arguments: None,
+            user_calls: 0,
         };
         let term = binder.bind(&syntax.0)?;
         let mut term = finish(term).map_err(|error| error.about(syntax))?;
@@ -211,6 +231,10 @@ impl<'a> Binder<'a> {
 
     /// Binds an unqualified name, which is a definition or else a column.
     fn name(&mut self, name: &Ident) -> TermResult {
+        if let Some(arguments) = &self.arguments {
+            let argument = arguments.iter().find(|(own, _)| *own == name.value);
+            return argument.map(|(_, term)| term.clone()).ok_or_else(|| self.unknown_column(None, name));
+        }
         let definition = match self.scope.definitions.get(&name.value) {
             Some(definition) if !self.is_in_definition => definition,
             _ => return self.column(None, name),
@@ -228,13 +252,16 @@ impl<'a> Binder<'a> {
     /// Binds names with dots between them: a column, perhaps after its table, and then any fields of it.
     fn path(&mut self, names: &[&Ident]) -> TermResult {
         let scope = self.scope;
+        let is_in_function = self.arguments.is_some();
         let is_qualified = |pair: &[&Ident]| {
             let has_names =
                 |input: &InputName| input.qualifier.as_ref() == Some(&pair[0].value) && input.name == pair[1].value;
-            scope.names.iter().any(has_names)
+            !is_in_function && scope.names.iter().any(has_names)
         };
         let is_column = |name: &Ident| {
-            scope.definitions.contains_key(&name.value) || scope.names.iter().any(|input| input.name == name.value)
+            is_in_function
+                || scope.definitions.contains_key(&name.value)
+                || scope.names.iter().any(|input| input.name == name.value)
         };
         let (mut term, fields) = match (names.windows(2).position(is_qualified), names) {
             (Some(at), _) => (self.column(Some(names[at]), names[at + 1])?, &names[at + 2..]),
@@ -357,6 +384,13 @@ impl<'a> Binder<'a> {
             let message = "this has four more digits after the point than in Flink CDC";
             self.context.warn(Warning::FlinkFunction, message, "ROUND it to the digits that you want");
         }
+        let is_float_and_integer = |a: &Term, b: &Term| {
+            a.ty == Some(ColumnType::Float32) && matches!(b.ty, Some(ColumnType::Int32 | ColumnType::Int64))
+        };
+        if is_float_and_integer(&left, &right) || is_float_and_integer(&right, &left) {
+            let message = "this is a DOUBLE, and in Flink CDC a FLOAT";
+            self.context.warn(Warning::FlinkFunction, message, "CAST the whole number AS FLOAT for the same");
+        }
         operators::arithmetic(left, operator, right, self.scope.zone, &self.context.inputs)
     }
 
@@ -451,7 +485,10 @@ impl<'a> Binder<'a> {
 
     fn function(&mut self, call: &Function) -> TermResult {
         let name = call.name.to_string();
-        let function = registry::find(&name)?;
+        let user_function = self.functions.find(&name).cloned();
+        if user_function.is_none() {
+            registry::find(&name)?;
+        }
         if call.filter.is_some() || call.over.is_some() {
             return Err(SqlError::unsupported_form());
         }
@@ -481,7 +518,46 @@ impl<'a> Binder<'a> {
             let names = written.iter().enumerate().map(|(index, argument)| Term::text(&field_name(argument, index)));
             arguments = names.zip(arguments).flat_map(<[Term; 2]>::from).collect();
         }
-        function.call(&mut self.context, arguments)
+        match user_function {
+            Some(function) => self.call_user_function(&function, arguments),
+            None => registry::find(&name)?.call(&mut self.context, arguments),
+        }
+    }
+
+    fn call_user_function(&mut self, function: &UserFunction, terms: Vec<Term>) -> TermResult {
+        let zone = self.scope.zone;
+        self.user_calls += 1;
+        if self.user_calls > MAX_USER_CALLS {
+            return Err(SqlError::new(
+                format!("this makes over {MAX_USER_CALLS} calls of the file's functions:"),
+                "simplify it",
+            ));
+        }
+        if terms.len() != function.arguments.len() {
+            let names = Vec::from_iter(function.arguments.iter().map(|argument| argument.name.as_str())).join(", ");
+            return Err(SqlError::new(
+                "the number of arguments is wrong:",
+                format!("write {}({names})", function.name),
+            ));
+        }
+        let typed = terms.into_iter().zip(&function.arguments).map(|(term, argument)| cast(term, &argument.ty, zone));
+        let terms: Vec<Term> = typed.collect::<Result<_, _>>()?;
+        let body = match &function.body {
+            Body::Wasm(module) => return module.term(&terms),
+            Body::Sql(body) => body,
+        };
+
+        let names = function.arguments.iter().map(|argument| argument.name.clone());
+        let outer_arguments = self.arguments.replace(names.zip(terms).collect());
+        let earlier_warnings = self.context.warnings.len();
+        let result = self.bind(&body.0);
+        self.arguments = outer_arguments;
+        // The warnings of a body are reported where it is written.
+        self.context.warnings.truncate(earlier_warnings);
+        match &function.returns {
+            Some(ty) => cast(result?, ty, zone),
+            None => result,
+        }
     }
 }
 
@@ -501,6 +577,16 @@ fn check_path_length(steps: usize) -> Result<(), SqlError> {
         return Err(SqlError::new(message, "use JSON_VALUE with a path"));
     }
     Ok(())
+}
+
+fn is_comparison(expr: &Expr) -> bool {
+    use BinaryOperator::{And, Eq, Gt, GtEq, Lt, LtEq, Or};
+    match expr {
+        Expr::Nested(inner) => is_comparison(inner),
+        Expr::BinaryOp { left, op: And | Or, right } => is_comparison(left) || is_comparison(right),
+        Expr::BinaryOp { op, .. } => matches!(op, Eq | Gt | GtEq | Lt | LtEq),
+        _ => matches!(expr, Expr::Between { negated: false, .. } | Expr::InList { negated: false, .. }),
+    }
 }
 
 fn is_negated_predicate(expr: &Expr) -> bool {

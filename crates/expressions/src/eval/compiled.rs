@@ -6,10 +6,13 @@ use std::sync::Arc;
 use arrow_array::{Array, ArrayRef, RecordBatch, new_empty_array, new_null_array};
 use datafusion_physical_expr::PhysicalExpr;
 use datafusion_physical_expr::expressions::Column;
-use pipeline_core::{ColumnType, LogicalType, Result};
+use pipeline_core::{Code, ColumnType, Error, LogicalType, Result};
 
-use super::failure::cause_of;
+use super::failure::{OUT_OF_TIME, cause_of};
 use crate::error::{Cause, SqlError};
+
+/// A function that never ends would otherwise take its whole limit for each row of a batch.
+const MAX_TIMEOUTS: usize = 5;
 
 /// An expression whose names and types have been resolved in a [`crate::Scope`].
 #[derive(Debug, Clone)]
@@ -60,6 +63,7 @@ pub fn isolate(
 ) -> Result<Evaluated> {
     let mut parts = Vec::new();
     let mut failures = Vec::new();
+    let mut timeouts = 0;
     let mut pending = Vec::new();
     if rows > 0 {
         pending.push(0..rows);
@@ -69,6 +73,11 @@ pub fn isolate(
             Ok(values) => parts.push(values),
             Err(cause) if range.len() == 1 => {
                 failures.push((range.start, cause));
+                timeouts += usize::from(cause == OUT_OF_TIME);
+                if timeouts == MAX_TIMEOUTS {
+                    let error = Error::new(Code::BadValue, format!("for {timeouts} rows of one batch, {cause}"));
+                    return Err(error.with_fix("make the WebAssembly function quicker, or filter those rows out"));
+                }
                 parts.push(new_null_array(&ty.arrow(), 1));
             }
             Err(_) => {

@@ -12,6 +12,7 @@ use crate::error::Cause;
 /// anything for that row.
 pub const NULL: Cause = "";
 pub const OVERFLOW: Cause = "the result overflows its type";
+pub const OUT_OF_TIME: Cause = "the function has not ended within 10 million instructions";
 const BAD_CAST: Cause = "the value does not fit the type that it is cast to";
 
 #[derive(Debug)]

@@ -32,7 +32,27 @@ const fn function(usage: &'static str, argument_count: RangeInclusive<usize>, bu
 
 const MAX_ARGUMENTS: usize = 100;
 
-const AGGREGATES: [&str; 7] = ["COUNT", "SUM", "AVG", "MIN", "MAX", "FIRST_VALUE", "LAST_VALUE"];
+/// The functions that only a window can call.
+pub const AGGREGATES: [&str; 18] = [
+    "COUNT",
+    "SUM",
+    "AVG",
+    "MIN",
+    "MAX",
+    "FIRST_VALUE",
+    "LAST_VALUE",
+    "MIN_BY",
+    "MAX_BY",
+    "ARRAY_AGG",
+    "LISTAGG",
+    "STDDEV",
+    "STDDEV_SAMP",
+    "STDDEV_POP",
+    "VARIANCE",
+    "VAR_SAMP",
+    "VAR_POP",
+    "APPROX_PERCENTILE",
+];
 
 /// Functions of other SQL dialects, each with what does the same here.
 const OTHER_DIALECTS: [(&str, &str); 11] = [
@@ -166,6 +186,10 @@ impl Function {
 
 pub fn names() -> impl Iterator<Item = &'static str> {
     FUNCTIONS.iter().map(Function::name)
+}
+
+pub fn is_taken(name: &str) -> bool {
+    names().chain(AGGREGATES).any(|known| known.eq_ignore_ascii_case(name))
 }
 
 /// Finds a function by its name, in any letter case.

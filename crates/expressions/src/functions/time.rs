@@ -88,6 +88,10 @@ fn parse_time(context: &Context, mut terms: Vec<Term>, default_pattern: &str, ty
 }
 
 pub fn to_date(context: &mut Context, terms: Vec<Term>) -> TermResult {
+    if terms[0].ty == Some(TimestampTz) && context.zone != Zone::UTC {
+        let message = "this is the date in `local-time-zone`, and in Flink CDC that in UTC";
+        context.warn(Warning::FlinkFunction, message, "write CAST(time AS DATE) for the local date");
+    }
     match &terms[..] {
         // The text may go on with a time, which a cast accepts and the pattern does not.
         [only] if only.constant_text().is_none_or(|text| text.len() >= DATE_PATTERN.len()) => {

@@ -165,7 +165,7 @@ fn check_size(tokens: &[TokenWithSpan]) -> Result<(), SqlError> {
 
 /// Refuses a tree that is too deep. A chain of operators makes one without any bracket.
 fn within_depth(expr: Expr) -> Result<Syntax, SqlError> {
-    if expr.visit(&mut DepthLimit { depth: 0 }).is_break() { Err(too_deep()) } else { Ok(Syntax(expr)) }
+    if expr.visit(&mut DepthLimit { depth: 0 }).is_break() { Err(too_deep()) } else { Ok(Syntax::plain(expr)) }
 }
 
 struct DepthLimit {

@@ -113,6 +113,7 @@ impl Run {
             timeline: Timeline::Recorded,
             saved,
             renewal: &Renewal::default(),
+            previous: &Default::default(),
         };
         let mut flow = Flow::open(pipeline.clone(), plan, setup).unwrap();
         flow.observe_source(&[], |_| false, Instant::now());

@@ -75,7 +75,7 @@ pub fn put_text(bytes: &[u8], out: &mut Vec<u8>) {
 }
 
 /// Adds the bytes that [`put_text`] made this cell of.
-pub(super) fn unescape_text(cell: &[u8], out: &mut Vec<u8>) {
+pub fn unescape_text(cell: &[u8], out: &mut Vec<u8>) {
     let escaped = cell.get(1..cell.len().saturating_sub(2)).unwrap_or_default();
     let mut parts = escaped.split_inclusive(|byte| *byte == 0);
     out.extend_from_slice(parts.next().unwrap_or_default());

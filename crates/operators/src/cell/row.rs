@@ -39,6 +39,14 @@ impl<'a> RowWriter<'a> {
     }
 }
 
+/// Adds a cell to a stored row that has none for that column.
+pub fn put_stored_cell(column_id: u32, cell: &[u8], row: &mut Vec<u8>) {
+    if cell != [NULL] {
+        row.extend_from_slice(&column_id.to_be_bytes());
+        row.extend_from_slice(cell);
+    }
+}
+
 /// Adds a cell for each of `columns`, from a row that a [`RowWriter`] wrote. A column that the row lacks is NULL.
 pub fn put_row_cells(row: &[u8], columns: &[Column], out: &mut Vec<u8>) {
     // The columns are mostly in the row's order, so each search starts where the one before ended.

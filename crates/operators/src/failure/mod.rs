@@ -10,6 +10,6 @@ mod remove;
 
 pub use dead_letters::{DeadLetter, dead_letter_batch, dead_letter_schema};
 pub use failed_change::Failure;
-pub(crate) use old_rows::{missing_old_row, unstable_old_row};
+pub use old_rows::{missing_old_row, unstable_old_row};
 pub(crate) use remove::null_outside_key;
 pub use remove::remove_failed_rows;

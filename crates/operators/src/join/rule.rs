@@ -1,7 +1,7 @@
 //! Reads and compiles an interval join.
 
 use pipeline_api::{ChangeMode, Column, LogicalType, Options, Problem, TableSchema};
-use pipeline_expressions::{Compiled, Item, Scope, Sql, SqlError, Syntax, Zone, parse_list};
+use pipeline_expressions::{Compiled, Dialect, Item, Scope, Sql, SqlError, Syntax, Zone, parse_list};
 
 use super::operator::{IntervalJoin, LEFT, RIGHT};
 use crate::help;
@@ -28,12 +28,12 @@ pub enum JoinType {
     Left,
 }
 
-fn read(options: &mut Options, _: Zone) -> OwnOptions {
+fn read(options: &mut Options, dialect: &Dialect) -> OwnOptions {
     options.explain(help::JOIN);
     let left = InputRule::read(options, "left", "left-late-table");
     let right = InputRule::read(options, "right", "right-late-table");
     let join_type = options.choice("type", &[("inner", JoinType::Inner), ("left", JoinType::Left)]);
-    let key = Sql::read(options.require("key", "id = order_id"), "key", parse_list);
+    let key = dialect.read(options.require("key", "id = order_id"), "key", parse_list);
     if !options.has("before") {
         options.require("after", "15m");
     }

@@ -50,6 +50,12 @@ pub trait Operator: Clone + Debug + Send + Sync + 'static {
     /// [`Outcome::Unfinished`] until none is left.
     fn clear(&mut self, context: &mut Context, input: usize) -> Result<Outcome>;
 
+    /// The block's projection or filter has been edited. The operator [restates](super::Results::restate) some of the
+    /// results that it can still revise, from the stored key `from` on, and returns where to go on if there are more.
+    fn restate(&mut self, _context: &mut Context, _from: &[u8]) -> Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+
     /// Pushes every result that the operator has put off. This is called before timers fire, and at the end of each
     /// piece of work.
     fn flush(&mut self, _context: &mut Context) -> Result<()> {

@@ -54,6 +54,8 @@ pub enum ArgumentUse {
     /// Only whether it equals another matters.
     Equality,
     Value,
+    /// The value becomes part of a key in the store, and so must be short.
+    Rank,
 }
 
 /// A row that is added to an input, or taken out of it.

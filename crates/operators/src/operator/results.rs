@@ -43,6 +43,14 @@ impl Results {
         self.builder.push(old, new, time, self.sequence);
     }
 
+    /// Adds an update that has no old row. It replaces the result with its key, or deletes that if it is filtered out.
+    pub fn restate(&mut self, cells: &[u8], time: i64) {
+        self.push(None, Some(cells), time);
+        if let Some(change) = self.builder.changes.last_mut() {
+            change.op = Op::Update;
+        }
+    }
+
     /// Whether the piece of work should end. More results can still be pushed.
     #[inline]
     pub fn is_full(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use pipeline_api::{Options, Place, Selector, TableId};
-use pipeline_expressions::{Item, Zone};
+use pipeline_expressions::{Dialect, Item};
 
 use super::contract::{EventTimeUse, OperatorRule};
 use crate::transform::Rule;
@@ -19,7 +19,7 @@ pub struct OperatorType {
     ///
     /// It must ask for every option even after an error: the others are reported as unknown, and the JSON Schema is made
     /// by calling it on an empty block.
-    pub read: fn(&mut Options, Zone) -> OwnOptions,
+    pub read: fn(&mut Options, &Dialect) -> OwnOptions,
 }
 
 /// What [`OperatorType::read`] has read. A part is `None` if it has been reported.
@@ -59,10 +59,11 @@ pub struct OperatorBlock {
 }
 
 impl OperatorBlock {
-    pub fn read(operator_type: &OperatorType, options: &mut Options, zone: Zone) -> Option<Self> {
-        let OwnOptions { inputs, rule } = (operator_type.read)(options, zone);
+    pub fn read(operator_type: &OperatorType, options: &mut Options, dialect: &Dialect) -> Option<Self> {
+        let dialect = &dialect.own_blocks();
+        let OwnOptions { inputs, rule } = (operator_type.read)(options, dialect);
         let name = options.require("name", "per_card").table_id("name");
-        let results = Rule::read(options, operator_type.filter_key, zone);
+        let results = Rule::read(options, operator_type.filter_key, dialect);
         options.node("description");
         Some(Self {
             type_key: operator_type.key,
@@ -118,6 +119,11 @@ impl OperatorBlock {
     /// See [`OperatorRule::state_recipe`].
     pub fn state_recipe(&self) -> String {
         self.rule.as_ref().map(|rule| rule.state_recipe(&self.results)).unwrap_or_default()
+    }
+
+    /// See [`OperatorRule::restatable_recipe`].
+    pub fn restatable_recipe(&self) -> Option<String> {
+        self.rule.as_ref()?.restatable_recipe(&self.results)
     }
 
     /// See [`OperatorRule::results_recipe`].

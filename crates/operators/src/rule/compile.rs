@@ -155,7 +155,7 @@ fn encoding_of(expression: &Compiled) -> String {
 /// Warns where an input's old rows will not match the rows that the operator has counted.
 fn check_old_rows(plan: &InputPlan, table: &InputTable, title: &str, place: Place, problems: &mut Vec<Problem>) {
     let id = &table.schema.id;
-    if table.change_mode == ChangeMode::Upserts && plan.spec.retracts {
+    if table.repeats_keys && plan.spec.retracts {
         let message = format!("an insert into {id} counts as a further row here, even if its key has come before");
         problems.push(Problem::note(message).at(place));
     }

@@ -36,6 +36,13 @@ pub trait OperatorRule: Any + Send + Sync {
     /// [`pipeline_expressions::Syntax::canonical`] form.
     fn state_recipe(&self, results: &Rule) -> String;
 
+    /// For an operator whose [`Self::state_recipe`] has the results, because it revises them: that text with only the part
+    /// of the results that makes their key. After an edit that leaves this the same, the state stays, and the operator
+    /// [gives its results again](crate::operator::Operator::restate).
+    fn restatable_recipe(&self, _results: &Rule) -> Option<String> {
+        None
+    }
+
     /// What else the delivered rows depend on. After an edit that changes only this, the state is still good. The text
     /// for a given rule must never change either.
     fn results_recipe(&self, results: &Rule) -> String;
@@ -76,6 +83,8 @@ pub struct RuleContext<'a> {
 pub struct InputTable<'a> {
     pub schema: &'a Arc<TableSchema>,
     pub change_mode: ChangeMode,
+    /// An insert may bring a key that is there already, without the row that it replaces.
+    pub repeats_keys: bool,
     /// The type of the table's event time, if it has one.
     pub time: Option<&'a ColumnType>,
     /// The source's columns that the table's time and its computed columns come from.

@@ -114,11 +114,13 @@ impl<'a> PayloadWriter<'a> {
                     let start = out.len();
                     writer.write(row, out);
                     let length = out.len() - start;
-                    if length > MAX_UNDIGESTED_BYTES && argument.usage != ArgumentUse::Value {
+                    if length > MAX_UNDIGESTED_BYTES
+                        && matches!(argument.usage, ArgumentUse::Presence | ArgumentUse::Equality)
+                    {
                         let digest = i128::from_be_bytes(digest(&out[start..]));
                         out.truncate(start);
                         cell::put_wide(digest, out);
-                    } else if length > MAX_KEY_BYTES && spec.retracts {
+                    } else if length > MAX_KEY_BYTES && (spec.retracts || argument.usage == ArgumentUse::Rank) {
                         return Some(&argument.name);
                     }
                 }

@@ -36,6 +36,9 @@ pub struct Progress {
     /// The operator's watermark while an input is being recounted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held_watermark: Option<i64>,
+    /// Where [`crate::operator::Operator::restate`] goes on. No item is worked on until that is done.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restates_from: Option<Vec<u8>>,
     /// What each part of the state is stored as. A new program is compared with this.
     #[serde(rename = "parts")]
     pub encodings: BTreeMap<String, String>,
@@ -78,6 +81,7 @@ impl Progress {
             has_missed_rows: false,
             has_wide_sums: true,
             held_watermark: None,
+            restates_from: None,
             encodings: BTreeMap::new(),
         }
     }

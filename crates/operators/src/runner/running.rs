@@ -89,6 +89,11 @@ impl Runner {
         Ok(())
     }
 
+    /// Has the operator give its results again, because their projection or filter has been edited.
+    pub fn restate(&mut self) {
+        self.state.progress.restates_from = Some(Vec::new());
+    }
+
     pub fn program(&self) -> &Program {
         &self.program
     }
@@ -206,8 +211,9 @@ impl Runner {
 
     /// Whether [`Self::work`] has anything to do.
     pub fn is_busy(&self) -> bool {
-        let WorkState { queues, context, .. } = &self.state;
-        context.may_have_due_timers()
+        let WorkState { queues, context, progress, .. } = &self.state;
+        progress.restates_from.is_some()
+            || context.may_have_due_timers()
             || context.results.fired_until < context.watermark()
             || queues.iter().any(|queue| !queue.waiting().is_empty())
     }

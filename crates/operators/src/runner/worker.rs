@@ -90,6 +90,10 @@ struct Worker<'a, O> {
 
 impl<O: Operator> Worker<'_, O> {
     fn work(mut self, queues: &mut [Queue]) -> Result<Vec<ResultBatch>> {
+        if let Some(from) = self.progress.restates_from.take() {
+            self.progress.restates_from = self.operator.restate(self.context, &from)?;
+            return self.take_results();
+        }
         let mut steps = 0;
         while steps < MAX_STEPS && !self.context.results.is_full() && self.context.results.batches.len() < MAX_BATCHES {
             if self.context.may_have_due_timers() {

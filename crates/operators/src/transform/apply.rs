@@ -20,7 +20,7 @@ use crate::failure::{Failure, missing_old_row, unstable_old_row};
 
 pub struct Transformed {
     pub batch: ChangeBatch,
-    /// For each change, the index of the one that it came from. This is empty unless there is a time column.
+    /// For each change, the index of the one that it came from. This may be empty if there is no time column.
     pub origins: Vec<u32>,
     /// The time column for every input row, filtered out or not, since each of them moves the watermark.
     pub times: Option<ArrayRef>,
@@ -39,6 +39,15 @@ enum OldRow {
 impl Transform {
     /// `time_column` is the output column that has the event time.
     pub fn apply(&self, batch: &ChangeBatch, time_column: Option<usize>) -> Result<Transformed> {
+        self.run(batch, time_column, time_column.is_some())
+    }
+
+    /// Does the same, and gives the origins even with no time column.
+    pub fn apply_traced(&self, batch: &ChangeBatch, time_column: Option<usize>) -> Result<Transformed> {
+        self.run(batch, time_column, true)
+    }
+
+    fn run(&self, batch: &ChangeBatch, time_column: Option<usize>, is_traced: bool) -> Result<Transformed> {
         self.clock.tick();
         let extra_arrays = self.extra_columns.iter().map(|extra| extra.values(batch));
         let arrays = batch.rows.columns().iter().cloned().chain(extra_arrays).collect();
@@ -52,7 +61,7 @@ impl Transform {
         let is_snapshot = matches!(batch.changes, Changes::Read { .. });
         let mut origins = Vec::new();
         if is_snapshot && projected.errors.is_empty() {
-            if times.is_some() {
+            if is_traced {
                 origins.extend(
                     (0..).zip(&projected.rows).filter(|(_, row)| row.usage == RowUse::Whole).map(|(index, _)| index),
                 );
@@ -68,7 +77,7 @@ impl Transform {
             {
                 failures.push(Failure::new(&projected.batch, change, error));
             }
-            if times.is_some() {
+            if is_traced {
                 origins.resize(changes.len(), index);
             }
         }

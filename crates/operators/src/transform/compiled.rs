@@ -85,6 +85,11 @@ impl Transform {
         (0..self.input.columns.len()).any(|input| self.output_of(input).is_none())
     }
 
+    /// Whether it cannot take a delete that holds a key alone.
+    pub fn needs_whole_deletes(&self) -> bool {
+        self.is_soft_delete || self.key_origin == KeyOrigin::OtherColumns
+    }
+
     /// Whether two rows of the output have the same key only if their input rows do.
     pub fn keeps_key(&self) -> bool {
         let is_in_key = |input: &usize| self.output_of(*input).is_some_and(|output| self.output.key.contains(&output));

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use pipeline_api::{Options, Place, Problem, Selector};
-use pipeline_expressions::{Item, Scope, Sql, Syntax, Zone, parse_expression, parse_projection};
+use pipeline_api::{Options, Place, Problem, Selector, TableId};
+use pipeline_expressions::{Dialect, Item, Scope, Sql, Syntax, Zone, parse_expression, parse_projection};
 
+use super::branch::{BranchRule, Unnest};
 use crate::help;
 
 pub struct TransformRule {
@@ -28,25 +29,56 @@ pub struct Rule {
     pub is_broken: bool,
 }
 
-impl TransformRule {
-    pub fn read(options: &mut Options, zone: Zone) -> Option<Self> {
+/// A `transform` block.
+pub enum TransformBlock {
+    /// It changes a table of the source in its place.
+    Unnamed(TransformRule),
+    Named(BranchRule),
+}
+
+impl TransformBlock {
+    pub fn read(options: &mut Options, dialect: &Dialect) -> Option<Self> {
         options.explain(help::TRANSFORM);
+        let is_named = options.has("name");
+        let dialect = &if is_named { dialect.own_blocks() } else { dialect.clone() };
+        let name: Option<TableId> = options.table_id("name");
         let tables = options.require("source-table", "public.orders").selector("source-table");
+        let unnest = Unnest::read(options, dialect);
         let is_soft_delete = options.choice("converter-after-transform", &[("SOFT_DELETE", ())]).is_some();
-        let rule = Rule { is_soft_delete, ..Rule::read(options, "filter", zone) };
+        let rule = Rule { is_soft_delete, ..Rule::read(options, "filter", dialect) };
         options.node("description");
         options.ignore(&["table-options", "table-options.delimiter"]);
-        Some(Self { tables: tables?, place: options.place("source-table"), rule })
+
+        let place = options.place("source-table");
+        if options.has("unnest") {
+            options.require("name", "lines");
+        }
+        if !is_named {
+            return Some(Self::Unnamed(TransformRule { tables: tables?, place, rule }));
+        }
+        if is_soft_delete {
+            let problem = Problem::error("a transform with a `name` has no soft deletes");
+            options.report("converter-after-transform", problem.fix("use the Iceberg sink's `sink.mode: soft-delete`"));
+        }
+        let unnest = if options.has("unnest") { Some(unnest?) } else { None };
+        Some(Self::Named(BranchRule {
+            name: name?,
+            name_place: options.place("name"),
+            tables: tables?,
+            place,
+            unnest,
+            rule,
+        }))
     }
 }
 
 impl Rule {
     /// This reports whatever can be told of the expressions without a table.
-    pub fn read(options: &mut Options, filter_key: &'static str, zone: Zone) -> Self {
+    pub fn read(options: &mut Options, filter_key: &'static str, dialect: &Dialect) -> Self {
         options.explain(help::RULE);
-        let projection = Sql::read(options, "projection", parse_projection);
-        let filter = Sql::read(options, filter_key, parse_expression);
-        for problem in check_without_table(projection.as_ref(), filter.as_ref(), zone) {
+        let projection = dialect.read(options, "projection", parse_projection);
+        let filter = dialect.read(options, filter_key, parse_expression);
+        for problem in check_without_table(projection.as_ref(), filter.as_ref(), dialect.zone) {
             options.push(problem);
         }
 
@@ -101,6 +133,22 @@ impl Rule {
         let keys = self.keys.as_ref().map(|keys| keys.join(",")).unwrap_or_default();
         let recipe = format!("{};{filter};{keys};{}", canonical_items(self.items()), self.is_soft_delete);
         if recipe == "*;;;false" { String::new() } else { recipe }
+    }
+
+    /// How the output's key is made of an input key with these names. Returns `None` if the rule names a key of its own.
+    pub fn inherited_key_recipe<'a>(&self, key: impl Iterator<Item = &'a str>) -> Option<String> {
+        let has_star = self.items().iter().any(|item| matches!(item, Item::All { .. }));
+        let part = |column: &str| {
+            let passed_on = (column.to_owned(), Syntax::column(column).canonical());
+            let item = |(name, syntax): (&String, &Syntax)| (name.clone(), syntax.canonical());
+            let replaced = self.named().filter(|(name, _)| *name == column).last().map(item);
+            let renamed = || self.named().map(item).find(|(_, expression)| *expression == passed_on.1);
+            let is_passed_on = has_star && self.excepted().all(|name| name != column);
+            let (name, expression) = replaced.or_else(|| is_passed_on.then(|| passed_on.clone())).or_else(renamed)?;
+            Some(format!("{expression} AS `{name}`"))
+        };
+        let parts: Option<Vec<String>> = key.map(part).collect();
+        parts.filter(|_| self.keys.is_none()).map(|parts| parts.join(","))
     }
 
     /// The part of the recipe that decides what a row shows.

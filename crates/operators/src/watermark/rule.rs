@@ -13,6 +13,7 @@ pub struct WatermarkRule {
     pub column_place: Place,
     pub delay: i64,
     pub idle_timeout: Option<i64>,
+    pub advances_when_idle: bool,
     pub max_ahead: Option<i64>,
 }
 
@@ -24,6 +25,10 @@ impl WatermarkRule {
         options.node("description");
         let delay = read_length_or_zero(options, "delay").unwrap_or(0);
         let idle_timeout = read_length(options, "idle-timeout");
+        let advances_when_idle = options.flag("advance-when-idle").unwrap_or(false);
+        if advances_when_idle {
+            options.require("idle-timeout", "1m");
+        }
         let max_ahead = read_length(options, "max-ahead");
         Some(Self {
             tables: tables?,
@@ -32,6 +37,7 @@ impl WatermarkRule {
             column_place: options.place("column"),
             delay,
             idle_timeout,
+            advances_when_idle,
             max_ahead,
         })
     }

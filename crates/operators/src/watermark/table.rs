@@ -49,9 +49,14 @@ pub struct StoredWatermark {
 
 pub struct Watermark {
     table: TableId,
+    /// The source's tables that its rows come from. That is the table itself, unless a named transform makes it.
+    pub sources: Vec<TableId>,
     value: i64,
     pub(super) delay: i64,
     idle_timeout: Option<Duration>,
+    advances_when_idle: bool,
+    /// When the watermark last moved on with the clock, if every partition has been idle since.
+    drifted_at: Option<Instant>,
     max_ahead: Option<i64>,
     timeline: Timeline,
     /// The key is the [`pipeline_api::Change::partition`].
@@ -83,9 +88,12 @@ impl Watermark {
         let value = saved.map_or(BEGINNING, |saved| saved.watermark);
         let mut watermark = Self {
             table: table.clone(),
+            sources: vec![table.clone()],
             value,
             delay: rule.delay,
             idle_timeout: rule.idle_timeout.map(|micros| Duration::from_micros(micros as u64)),
+            advances_when_idle: rule.advances_when_idle,
+            drifted_at: None,
             max_ahead: rule.max_ahead,
             timeline,
             partitions: BTreeMap::new(),
@@ -181,7 +189,7 @@ impl Watermark {
     /// Takes in how the source stands, between two of its steps. The partitions of other tables are passed over.
     pub fn observe_source(&mut self, partitions: &[IndexedPartition], is_in_snapshot: bool, now: Instant) {
         for &IndexedPartition { index, partition } in partitions {
-            if partition.table == self.table {
+            if self.sources.contains(&partition.table) {
                 self.partitions.entry(index).or_insert_with(|| PartitionTime::new(now)).observe(partition);
             }
         }
@@ -203,6 +211,26 @@ impl Watermark {
         if let Some(timeout) = self.idle_timeout {
             self.mark_idle_partitions(timeout, now);
         }
+        self.drift(now);
+    }
+
+    /// Moves on by the time for which the source has seen every partition stay silent. It does not jump to the clock's
+    /// time, which would make the next rows of an old topic late.
+    fn drift(&mut self, now: Instant) {
+        if !self.advances_when_idle || !self.is_idle() || self.value == BEGINNING {
+            self.drifted_at = None;
+            return;
+        }
+        let seen_until = self.partitions.values().filter_map(|partition| partition.looked_at).min().unwrap_or(now);
+        let elapsed = seen_until.saturating_duration_since(self.drifted_at.replace(seen_until).unwrap_or(seen_until));
+        // A row that comes now, with the clock's time and its usual delay, must not be late.
+        let latest = now_micros() - self.delay;
+        self.value = self.value.max(latest.min(self.value + elapsed.as_micros() as i64));
+    }
+
+    /// Whether it has this partition, and wants it to be read.
+    pub fn waits_for(&self, partition: u32) -> bool {
+        self.partitions.get(&partition).is_some_and(|partition| !partition.is_paused)
     }
 
     /// The partitions that are furthest on come last, so that the watermark has reached their time by then.
@@ -276,7 +304,9 @@ impl Watermark {
             Some(timeout) if has_faster_partition && slowest.holds_watermark() => {
                 format!("It is passed over once it has been silent for its `idle-timeout` of {timeout:?}")
             }
-            _ => "Only a later row of that table moves it, such as a heartbeat row that a transform filters out"
+            _ if self.advances_when_idle => "It moves on with the clock once every partition is idle".to_owned(),
+            _ => "Only a later row of that table moves it, such as a heartbeat row that a transform filters out, \
+                  unless the `watermark` block has `advance-when-idle`"
                 .to_owned(),
         };
         Some(format!("results are held back: the watermark waits for {holder}, which has shown {shown}. {advice}"))
@@ -305,6 +335,7 @@ pub(super) mod tests {
             column_place: place,
             delay: 0,
             idle_timeout: Some(MICROS_PER_SECOND),
+            advances_when_idle: false,
             max_ahead: None,
         };
         let latest = [("ahead".to_owned(), ahead), ("behind".to_owned(), 0)].into();

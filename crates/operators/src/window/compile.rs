@@ -123,6 +123,9 @@ impl ColumnCompiler<'_> {
     fn add_aggregate(&mut self, sql: &Sql<Vec<Item>>, name: &str, syntax: &Syntax) -> Result<(), SqlError> {
         let call = AggregateCall::read(syntax)?;
         let argument = match &call.argument {
+            Some(argument) if call.takes_doubles() && self.scope.compile(argument)?.ty.is_number() => {
+                Some(self.scope.compile_key(argument, &ColumnType::Float64, false)?)
+            }
             Some(argument) if call.is_distinct => Some(compile_for_equality(&self.scope, argument)?),
             Some(argument) => Some(self.scope.compile(argument)?),
             None => None,

@@ -88,6 +88,16 @@ impl Emitter {
         Ok(())
     }
 
+    /// Gives the results of the windows that were to change again, as they are.
+    pub fn restate(&mut self, context: &mut Context) {
+        self.changing.clear();
+        for Revision { window, old_result } in self.revisions.drain(..) {
+            if let Some(result) = old_result {
+                context.results.restate(&result, window.span.end - 1);
+            }
+        }
+    }
+
     /// Pushes the result of a window that closes.
     pub fn push_closed(
         &self,

@@ -3,6 +3,7 @@
 use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_expressions::Zone;
 
+use super::length::{from_even_months, to_even_months};
 use super::span::Span;
 
 /// The lengths that a file gives, in microseconds.
@@ -13,6 +14,10 @@ pub struct GridShape {
     pub step: i64,
     /// The windows grow from one start, rather than slide.
     pub cumulates: bool,
+    /// How much later the windows start than at multiples of their step.
+    pub offset: i64,
+    /// The lengths are on the scale of [`to_even_months`].
+    pub counts_months: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -20,6 +25,8 @@ pub struct Grid {
     size: i64,
     step: i64,
     cumulates: bool,
+    offset: i64,
+    counts_months: bool,
     pane_length: i64,
     /// The zone on whose clock the lengths are measured.
     calendar: Option<Zone>,
@@ -35,10 +42,10 @@ fn greatest_common_divisor(a: i64, b: i64) -> i64 {
 
 impl Grid {
     /// The zone counts only for windows of whole days.
-    pub fn new(GridShape { size, step, cumulates }: GridShape, zone: Option<Zone>) -> Self {
+    pub fn new(GridShape { size, step, cumulates, offset, counts_months }: GridShape, zone: Option<Zone>) -> Self {
         let is_in_days = size % MICROS_PER_DAY == 0 && (cumulates || step % MICROS_PER_DAY == 0);
         let pane_length = greatest_common_divisor(size, step);
-        Self { size, step, cumulates, pane_length, calendar: zone.filter(|_| is_in_days) }
+        Self { size, step, cumulates, offset, counts_months, pane_length, calendar: zone.filter(|_| is_in_days) }
     }
 
     pub fn has_calendar(&self) -> bool {
@@ -50,12 +57,15 @@ impl Grid {
         self.size == self.step
     }
 
+    /// The time on the scale on which the windows lie at multiples of their step.
     fn local_time(&self, instant: i64) -> i64 {
-        self.calendar.map_or(instant, |zone| zone.local_time_at(instant))
+        let time = self.calendar.map_or(instant, |zone| zone.local_time_at(instant)) - self.offset;
+        if self.counts_months { to_even_months(time) } else { time }
     }
 
     fn instant(&self, local_time: i64) -> i64 {
-        self.calendar.map_or(local_time, |zone| zone.instant_of(local_time))
+        let time = if self.counts_months { from_even_months(local_time) } else { local_time } + self.offset;
+        self.calendar.map_or(time, |zone| zone.instant_of(time))
     }
 
     /// The span of this length around `time`.
@@ -120,7 +130,7 @@ mod tests {
     const HOUR: i64 = MICROS_PER_DAY / 24;
 
     fn grid(size: i64, step: i64, cumulates: bool, zone: Option<Zone>) -> Grid {
-        Grid::new(GridShape { size, step, cumulates }, zone)
+        Grid::new(GridShape { size, step, cumulates, offset: 0, counts_months: false }, zone)
     }
 
     fn windows(grid: Grid, time: i64) -> Vec<(i64, i64)> {

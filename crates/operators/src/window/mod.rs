@@ -13,6 +13,7 @@ mod emitter;
 mod global;
 mod grid;
 mod grid_windows;
+mod length;
 mod operator;
 mod options;
 mod panes;

@@ -4,6 +4,7 @@ use pipeline_api::Result;
 use pipeline_state::bytes::successor;
 use pipeline_state::{GroupKey, PageEntry, StateStore, Timer};
 
+use super::aggregate::Accumulator;
 use super::emitter::Emitter;
 use super::global::GlobalWindow;
 use super::grid_windows::GridWindows;
@@ -41,6 +42,17 @@ impl WindowOperator {
             Layout::Global { ttl } => Windows::Global(GlobalWindow { ttl }),
         };
         Self { emitter: Emitter::new(spec), windows }
+    }
+
+    /// Tells the emitter of the windows of a pane or a session.
+    fn will_change(&mut self, context: &Context, stored_key: &[u8], accumulator: &Accumulator) -> Result<()> {
+        let GroupKey { group, key: time } = PANES.split(stored_key);
+        let emitter = &mut self.emitter;
+        match &self.windows {
+            Windows::Grid(windows) => windows.will_change_pane(emitter, context, group, windows.grid.pane(time)),
+            Windows::Sessions(_) => emitter.will_change(context, group, Span { start: accumulator.time(), end: time }),
+            Windows::Global(_) => emitter.will_change(context, group, Span::ALL_TIME),
+        }
     }
 
     /// Removes a pane or a session, with all that belongs to it.
@@ -123,15 +135,8 @@ impl Operator for WindowOperator {
         let page = PANES.page(&context.store, &context.resume_at, PANES_CLEARED_AT_ONCE)?;
 
         for PageEntry { entry, value: accumulator } in &page {
-            let GroupKey { group, key: time } = PANES.split(entry.stored_key());
-            let emitter = &mut self.emitter;
-            match &self.windows {
-                _ if emitter.spec.emit == Emit::FirstMatch => {}
-                Windows::Grid(windows) => windows.will_change_pane(emitter, context, group, windows.grid.pane(time))?,
-                Windows::Sessions(_) => {
-                    emitter.will_change(context, group, Span { start: accumulator.time(), end: time })?;
-                }
-                Windows::Global(_) => emitter.will_change(context, group, Span::ALL_TIME)?,
+            if self.emitter.spec.emit != Emit::FirstMatch {
+                self.will_change(context, entry.stored_key(), accumulator)?;
             }
             self.remove(&mut context.store, entry.stored_key())?;
         }
@@ -139,6 +144,17 @@ impl Operator for WindowOperator {
         context.resume_at = page.last().map_or_else(Vec::new, |last| successor(last.entry.stored_key()).to_vec());
         self.emitter.push_revisions(context)?;
         Ok(if page.is_empty() { Outcome::Done } else { Outcome::Unfinished })
+    }
+
+    /// A window of several panes may be restated more than once, which does no harm.
+    fn restate(&mut self, context: &mut Context, from: &[u8]) -> Result<Option<Vec<u8>>> {
+        context.store.stop_hashing()?;
+        let page = PANES.page(&context.store, from, PANES_CLEARED_AT_ONCE)?;
+        for PageEntry { entry, value: accumulator } in &page {
+            self.will_change(context, entry.stored_key(), accumulator)?;
+        }
+        self.emitter.restate(context);
+        Ok(page.last().map(|last| successor(last.entry.stored_key()).to_vec()))
     }
 
     fn flush(&mut self, context: &mut Context) -> Result<()> {

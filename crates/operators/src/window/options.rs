@@ -1,10 +1,12 @@
 //! The options of a `window` block, as they are read from the file.
 
+use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_api::{KeyKind, Options, Place, Problem};
-use pipeline_expressions::{Item, Scope, Sql, Zone, parse_projection};
+use pipeline_expressions::{Dialect, Item, Scope, Sql, Zone, parse_projection};
 
 use super::aggregate::AggregateCall;
 use super::grid::GridShape;
+use super::length::{Length, Unit, read_offset};
 use super::spec::{Emit, FOREVER};
 use crate::time::{TimeDomain, parse_length, read_length};
 
@@ -44,7 +46,7 @@ pub struct CalendarZone {
 }
 
 impl WindowRule {
-    pub(super) fn read(options: &mut Options, zone: Zone) -> Option<Self> {
+    pub(super) fn read(options: &mut Options, dialect: &Dialect) -> Option<Self> {
         let window_type = WindowType::read(options);
         let is_global = matches!(window_type, Some(WindowType::Global { .. }));
         let time = options.choice("time", &[("event", TimeDomain::Event), ("processing", TimeDomain::Processing)]);
@@ -68,8 +70,8 @@ impl WindowRule {
         let calendar_zone = options.parsed("time-zone", KeyKind::Text, parse_zone);
 
         options.require("aggregate", "COUNT(*) AS orders");
-        let group_by = read_items(options, "group-by", zone);
-        let aggregates = read_items(options, "aggregate", zone);
+        let group_by = read_items(options, "group-by", dialect);
+        let aggregates = read_items(options, "aggregate", dialect);
         if options.has("group-by") && group_by.is_none() {
             return None;
         }
@@ -111,9 +113,9 @@ fn parse_lateness(text: &str) -> Result<i64, String> {
 }
 
 /// Reads `group-by` or `aggregate`, and reports whatever can be told of its items without a table.
-fn read_items(options: &mut Options, key: &'static str, zone: Zone) -> Option<Sql<Vec<Item>>> {
-    let sql = Sql::read(options, key, parse_projection)?;
-    let scope = Scope::open(zone);
+fn read_items(options: &mut Options, key: &'static str, dialect: &Dialect) -> Option<Sql<Vec<Item>>> {
+    let sql = dialect.read(options, key, parse_projection)?;
+    let scope = Scope::open(dialect.zone);
     let mut problems = Vec::new();
     for item in &sql.value {
         let Item::Named(_, syntax) = item else {
@@ -156,19 +158,32 @@ impl WindowType {
     fn read(options: &mut Options) -> Option<Self> {
         let choice =
             options.require("type", "tumble").choice("type", &TYPE_CHOICES.map(|choice| (choice.name, choice)));
-        let [size, slide, step, gap, ttl] = LENGTH_KEYS.map(|key| read_length(options, key));
+        let [size, slide, step] = ["size", "slide", "step"].map(|key| Length::read(options, key));
+        let [gap, ttl] = ["gap", "ttl"].map(|key| read_length(options, key));
+        let offset = read_offset(options);
         let choice = choice?;
         choice.check_length_keys(options);
 
-        let shape = match choice.name {
+        if offset.is_some() && !choice.length_keys.contains(&"size") {
+            options
+                .report("offset", Problem::error(format!("a {} window has no `offset`", choice.name)).fix("remove it"));
+        }
+        let (size, step) = match choice.name {
             "session" => return Some(Self::Session { gap: gap? }),
             "global" => return Some(Self::Global { ttl }),
-            "tumble" => GridShape { size: size?, step: size?, cumulates: false },
-            "hop" => GridShape { size: size?, step: slide?, cumulates: false },
-            _ => GridShape { size: size?, step: step?, cumulates: true },
+            "tumble" => (size?, size?),
+            "hop" => (size?, slide?),
+            _ => (size?, step?),
+        };
+        let shape = GridShape {
+            size: size.micros,
+            step: step.micros,
+            cumulates: choice.name == "cumulate",
+            offset: offset.unwrap_or(0) + size.unit.origin(),
+            counts_months: size.unit == Unit::Months,
         };
         let step_key = choice.length_keys.last()?;
-        if let Some(problem) = check_step(shape, step_key) {
+        if let Some(problem) = check_months(shape, step, step_key).or_else(|| check_step(shape, step_key)) {
             options.report(step_key, problem);
             return None;
         }
@@ -192,7 +207,17 @@ impl TypeChoice {
     }
 }
 
-fn check_step(GridShape { size, step, cumulates }: GridShape, key: &str) -> Option<Problem> {
+/// Months differ in length, so only a cumulating window can divide them, into days or parts of a day.
+fn check_months(shape: GridShape, step: Length, key: &str) -> Option<Problem> {
+    let divides_days = shape.counts_months && shape.cumulates && MICROS_PER_DAY % step.micros == 0;
+    let fits = divides_days || shape.counts_months == (step.unit == Unit::Months);
+    (!fits).then(|| {
+        Problem::error(format!("only one of `size` and `{key}` is in months"))
+            .fix("give both in months, or both in days")
+    })
+}
+
+fn check_step(GridShape { size, step, cumulates, .. }: GridShape, key: &str) -> Option<Problem> {
     if step > size {
         let message = format!("`{key}` is longer than `size`, so some rows would be in no window");
         Some(Problem::error(message).fix("shorten it"))

@@ -1,7 +1,7 @@
 //! A `window` block as an operator's rule.
 
 use pipeline_api::Options;
-use pipeline_expressions::{Item, Zone};
+use pipeline_expressions::{Dialect, Item, Zone};
 
 use super::compile::compile;
 use super::grid::GridShape;
@@ -14,10 +14,10 @@ use crate::transform::{Rule, canonical_expressions, canonical_items};
 
 pub const TYPE: OperatorType = OperatorType { key: "window", filter_key: "having", read };
 
-fn read(options: &mut Options, zone: Zone) -> OwnOptions {
+fn read(options: &mut Options, dialect: &Dialect) -> OwnOptions {
     options.explain(help::WINDOW);
     let input = InputRule::read(options, "source-table", "late-table");
-    let rule = WindowRule::read(options, zone);
+    let rule = WindowRule::read(options, dialect);
     OwnOptions { inputs: vec![input], rule: rule.map(|rule| Box::new(rule) as _) }
 }
 
@@ -49,19 +49,16 @@ impl OperatorRule for WindowRule {
     }
 
     fn state_recipe(&self, results: &Rule) -> String {
-        let window_type = match self.window_type {
-            WindowType::Grid(GridShape { size, step, cumulates }) => format!("grid {size} {step} {cumulates}"),
-            WindowType::Session { gap } => format!("session {gap}"),
-            WindowType::Global { ttl } => format!("global {}", ttl.unwrap_or(0)),
-        };
-        let zone = self.zone.map_or(Zone::UTC, |calendar| calendar.zone);
-        let is_processing = self.time == Some(TimeDomain::Processing);
-        let groups = canonical_expressions(self.groups());
-        let aggregates = canonical_expressions(&self.aggregates.value);
-        let emit = self.emit as u8;
         // A result that has gone out is taken back as the projection and the filter made it, so they must stay.
-        let results = if self.revises() { results.recipe() } else { String::new() };
-        format!("{window_type};{zone};{is_processing};{groups};{aggregates};{emit};{};{results}", self.lateness)
+        self.own_recipe() + &if self.revises() { results.recipe() } else { String::new() }
+    }
+
+    fn restatable_recipe(&self, results: &Rule) -> Option<String> {
+        let groups =
+            self.groups().iter().filter_map(|item| if let Item::Named(name, _) = item { Some(&**name) } else { None });
+        let bounds = ["window_start", "window_end"].into_iter().filter(|_| !self.is_global());
+        let key = results.inherited_key_recipe(bounds.chain(groups))?;
+        self.revises().then(|| self.own_recipe() + &key)
     }
 
     fn results_recipe(&self, results: &Rule) -> String {
@@ -77,5 +74,27 @@ impl OperatorRule for WindowRule {
             EventTimeUse::Unused => self.time,
         };
         compile(self, time, context)
+    }
+}
+
+impl WindowRule {
+    /// The part of [`OperatorRule::state_recipe`] that comes before the results.
+    fn own_recipe(&self) -> String {
+        let window_type = match self.window_type {
+            WindowType::Grid(GridShape { size, step, cumulates, offset: 0, counts_months: false }) => {
+                format!("grid {size} {step} {cumulates}")
+            }
+            WindowType::Grid(GridShape { size, step, cumulates, offset, counts_months }) => {
+                format!("grid {size} {step} {cumulates} {offset} {counts_months}")
+            }
+            WindowType::Session { gap } => format!("session {gap}"),
+            WindowType::Global { ttl } => format!("global {}", ttl.unwrap_or(0)),
+        };
+        let zone = self.zone.map_or(Zone::UTC, |calendar| calendar.zone);
+        let is_processing = self.time == Some(TimeDomain::Processing);
+        let groups = canonical_expressions(self.groups());
+        let aggregates = canonical_expressions(&self.aggregates.value);
+        let emit = self.emit as u8;
+        format!("{window_type};{zone};{is_processing};{groups};{aggregates};{emit};{};", self.lateness)
     }
 }

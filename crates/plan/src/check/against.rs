@@ -87,7 +87,7 @@ impl<'a> Comparison<'a> {
     }
 
     fn renewal(&self, tables: impl IntoIterator<Item = TableId>) -> Renewal {
-        Renewal::of(self.new, &self.topology, tables)
+        Renewal::requested(self.new, &self.topology, tables)
     }
 
     /// The finding for a file that no longer goes with the old state at all.
@@ -117,7 +117,7 @@ impl<'a> Comparison<'a> {
         };
 
         let mut findings = Vec::new();
-        for edit in self.old_fingerprints().edits(self.new, &self.topology) {
+        for edit in self.old_fingerprints().edits(self.new, &self.topology, false) {
             let renewal = self.renewal([edit.table]);
             findings.push(Finding::costly(edit.message, edit.place, &renewal, &self.topology, fix));
         }

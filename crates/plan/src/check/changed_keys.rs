@@ -8,7 +8,8 @@ use pipeline_operators::OPERATOR_TYPES;
 
 /// The edits of a block that holds rules show in the fingerprints, so it is not compared key by key.
 fn holds_rules(block: &str) -> bool {
-    ["transform", "route", "watermark"].contains(&block) || OPERATOR_TYPES.iter().any(|operator| operator.key == block)
+    ["function", "transform", "route", "watermark"].contains(&block)
+        || OPERATOR_TYPES.iter().any(|operator| operator.key == block)
 }
 
 pub struct ChangedKey<'a> {

@@ -98,5 +98,6 @@ fn rule_patterns(pipeline: &Pipeline) -> impl Iterator<Item = &Pattern> {
     let transforms = pipeline.transforms.iter().map(|rule| &rule.tables);
     let watermarks = pipeline.watermarks.iter().map(|rule| &rule.tables);
     let inputs = pipeline.operators.iter().flat_map(|operator| &operator.inputs).map(|input| &input.tables);
-    transforms.chain(watermarks).chain(inputs).flat_map(|selector| selector.patterns())
+    let branches = pipeline.branches.iter().map(|rule| &rule.tables);
+    transforms.chain(branches).chain(watermarks).chain(inputs).flat_map(|selector| selector.patterns())
 }

@@ -4,9 +4,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use pipeline_api::{Declared, Node, Options, Problem, SinkConfig, SourceConfig, Value};
+use pipeline_expressions::Dialect;
 use pipeline_operators::OPERATOR_TYPES;
 use pipeline_operators::rule::OperatorBlock;
-use pipeline_operators::transform::TransformRule;
+use pipeline_operators::transform::TransformBlock;
 use pipeline_operators::watermark::WatermarkRule;
 use pipeline_storage::Location;
 
@@ -45,13 +46,23 @@ impl<'a, 'b> FileReader<'a, 'b> {
         let source = self.read_source(&settings.name);
         let pace = Pace::new(settings.interval.take(), settings.state.as_ref().map(|state| &state.value));
         let mut sinks = self.read_sinks(&settings, &pace);
-        let transforms = self.read_list("transform", |options| TransformRule::read(options, zone));
+        let mut dialect = Dialect::new(zone);
+        self.read_list("function", |options| dialect.define(options));
+        let mut transforms = Vec::new();
+        let mut branches = Vec::new();
+        for block in self.read_list("transform", |options| TransformBlock::read(options, &dialect)) {
+            match block {
+                TransformBlock::Unnamed(rule) => transforms.push(rule),
+                TransformBlock::Named(rule) => branches.push(rule),
+            }
+        }
         let watermarks = self.read_list("watermark", WatermarkRule::read);
         let routes = self.read_list("route", Route::read);
         let mut operators = Vec::new();
         for operator_type in OPERATOR_TYPES {
-            operators
-                .extend(self.read_list(operator_type.key, |options| OperatorBlock::read(operator_type, options, zone)));
+            operators.extend(
+                self.read_list(operator_type.key, |options| OperatorBlock::read(operator_type, options, &dialect)),
+            );
         }
         let source = source?;
 
@@ -90,6 +101,7 @@ impl<'a, 'b> FileReader<'a, 'b> {
             source_type: source.type_name,
             source: source.config,
             transforms,
+            branches,
             watermarks,
             operators,
             routes,

@@ -1,10 +1,10 @@
 //! A JSON Schema of the file, for editors. It is made of the keys that the blocks' readers ask for.
 
 use pipeline_api::{Key, KeyKind, Options};
-use pipeline_expressions::Zone;
+use pipeline_expressions::{Dialect, Zone};
 use pipeline_operators::OPERATOR_TYPES;
 use pipeline_operators::rule::OperatorBlock;
-use pipeline_operators::transform::TransformRule;
+use pipeline_operators::transform::TransformBlock;
 use pipeline_operators::watermark::WatermarkRule;
 use serde_json::{Map, Value, json};
 
@@ -17,11 +17,13 @@ use super::settings::Settings;
 pub fn json_schema(connectors: &'static Connectors) -> Value {
     let described = |read: fn(&mut Options)| block_schema(&Options::describe(read));
     let mut lists = vec![
-        ("transform", described(|options| drop(TransformRule::read(options, Zone::UTC)))),
+        ("function", described(|options| _ = Dialect::new(Zone::UTC).define(options))),
+        ("transform", described(|options| drop(TransformBlock::read(options, &Dialect::new(Zone::UTC))))),
         ("watermark", described(|options| drop(WatermarkRule::read(options)))),
     ];
     for operator_type in OPERATOR_TYPES {
-        let keys = Options::describe(|options| drop(OperatorBlock::read(operator_type, options, Zone::UTC)));
+        let keys =
+            Options::describe(|options| drop(OperatorBlock::read(operator_type, options, &Dialect::new(Zone::UTC))));
         lists.push((operator_type.key, block_schema(&keys)));
     }
     lists.push(("route", described(|options| drop(Route::read(options)))));

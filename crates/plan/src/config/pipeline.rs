@@ -7,7 +7,7 @@ use std::time::Duration;
 use pipeline_api::{MemoryBudget, Place, Selector, Shard, ShardAssignment, SinkConfig, SourceConfig, TableId, Warning};
 use pipeline_expressions::Zone;
 use pipeline_operators::rule::OperatorBlock;
-use pipeline_operators::transform::TransformRule;
+use pipeline_operators::transform::{BranchRule, TransformRule};
 use pipeline_operators::watermark::WatermarkRule;
 use pipeline_storage::{Location, S3Settings};
 
@@ -47,7 +47,10 @@ pub struct Pipeline {
     /// The `type` of the `source` block, such as `postgres`.
     pub source_type: &'static str,
     pub source: Box<dyn SourceConfig>,
+    /// The transforms that have no name.
     pub transforms: Vec<TransformRule>,
+    /// The transforms that have one.
+    pub branches: Vec<BranchRule>,
     pub watermarks: Vec<WatermarkRule>,
     /// The windows come first, and then the joins.
     pub operators: Vec<OperatorBlock>,

@@ -165,9 +165,13 @@ impl Compiler<'_> {
         for (id, fingerprint) in fingerprints.tables {
             let table_plan = plan.table_plans.get(&id);
             let last_transform = table_plan.and_then(TablePlan::last_transform);
+            let branch = table_plan.into_iter().flat_map(|table| &table.branch);
             let record = StreamRecord {
                 rows: fingerprint.rows,
                 memory: last_transform.map(|transform| transform.memory.clone()).unwrap_or_default(),
+                input_memories: branch
+                    .map(|input| (input.transform.input.id.clone(), input.transform.memory.clone()))
+                    .collect(),
                 targets: plan.topology.streams[&id].targets.clone(),
                 is_derived: !plan.history.captured.contains(&id),
                 hides_columns: table_plan.is_some_and(TablePlan::hides_columns),
@@ -187,6 +191,7 @@ impl Compiler<'_> {
             }
         }
         plan.history.states = fingerprints.states;
+        plan.history.restatable = fingerprints.restatable;
     }
 
     /// Works out the schema of a table after the routes.

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use pipeline_api::{Contents, Place, TableId};
 
 use super::digest::digest;
-use super::topology::{OperatorNode, Origin, Topology};
+use super::topology::{BranchNode, OperatorNode, Origin, Step, Topology};
 use crate::config::{Pipeline, SinkBlock};
 
 /// How one table is made and where it goes.
@@ -33,6 +33,8 @@ pub struct Fingerprints {
     pub tables: BTreeMap<TableId, Fingerprint>,
     /// For each operator, a digest of the rules that its state depends on.
     pub states: BTreeMap<TableId, String>,
+    /// The same for some operators, without the rules of which an edit only makes them give their results again.
+    pub restatable: BTreeMap<TableId, String>,
 }
 
 /// An edit that cannot simply apply from now on.
@@ -61,10 +63,23 @@ impl Fingerprints {
                 fingerprints.add_table(pipeline, topology, id, rows.unwrap_or_default());
             }
         }
-        for node in &topology.operators {
-            fingerprints.add_operator(pipeline, topology, node);
+        for step in &topology.steps {
+            let inputs = topology.inputs_of(*step);
+            match *step {
+                Step::Operator(index) => fingerprints.add_operator(pipeline, topology, index, inputs),
+                Step::Branch(index) => fingerprints.add_branch(pipeline, topology, index, inputs),
+            }
         }
         fingerprints
+    }
+
+    /// A union's inputs come and go with no edit, so only the rules that make them count, and not their names.
+    fn add_branch(&mut self, pipeline: &Pipeline, topology: &Topology, index: usize, inputs: &[TableId]) {
+        let rule = &pipeline.branches[index];
+        let input_rows = inputs.iter().filter_map(|id| self.tables.get(id)).map(|input| input.rows.as_str());
+        let input_rows = BTreeSet::from_iter(input_rows.filter(|rows| !rows.is_empty()));
+        let rows = zoned_digest(pipeline, format!("{};{}", rule.recipe(), Vec::from_iter(input_rows).join(",")));
+        self.add_table(pipeline, topology, &rule.name, rows);
     }
 
     fn add_table(&mut self, pipeline: &Pipeline, topology: &Topology, id: &TableId, rows: String) {
@@ -78,30 +93,48 @@ impl Fingerprints {
     }
 
     /// Adds an operator's state and the tables that it makes. Its inputs must have been added.
-    fn add_operator(&mut self, pipeline: &Pipeline, topology: &Topology, node: &OperatorNode) {
-        let operator = &pipeline.operators[node.index];
-        let mut state = operator.state_recipe();
-        for (id, input) in node.inputs.iter().zip(&operator.inputs) {
+    fn add_operator(&mut self, pipeline: &Pipeline, topology: &Topology, index: usize, inputs: &[TableId]) {
+        let operator = &pipeline.operators[index];
+        let mut read = String::new();
+        for (id, input) in inputs.iter().zip(&operator.inputs) {
             let time_column = match topology.streams[id].origin.watermark() {
                 Some(rule) if operator.takes_event_time() => pipeline.watermarks[rule].column.to_lowercase(),
                 _ => String::new(),
             };
             let input_rows = self.tables.get(id).map(|input| input.rows.clone()).unwrap_or_default();
-            state += &format!(";{};{time_column};{input_rows}", id.to_string().to_lowercase());
+            read += &format!(";{};{time_column};{input_rows}", id.to_string().to_lowercase());
             if let Some(late_table) = &input.late_table {
                 self.add_table(pipeline, topology, late_table, input_rows);
             }
         }
 
-        let state = zoned_digest(pipeline, state);
+        // A step that reads the results would need the old ones taken back.
+        if let Some(recipe) = operator.restatable_recipe().filter(|_| !topology.streams[&operator.name].is_read()) {
+            self.restatable.insert(operator.name.clone(), zoned_digest(pipeline, recipe + &read));
+        }
+        let state = zoned_digest(pipeline, operator.state_recipe() + &read);
         let rows = zoned_digest(pipeline, format!("{state};{}", operator.results_recipe()));
         self.add_table(pipeline, topology, &operator.name, rows);
         self.states.insert(operator.name.clone(), state);
     }
 
-    /// The edits that lead from these fingerprints to the file, which has this topology.
-    pub fn edits(&self, pipeline: &Pipeline, topology: &Topology) -> Vec<Edit> {
-        let comparison = Comparison { pipeline, topology, old: self, new: &Self::of(pipeline, topology) };
+    /// The operators that keep their state through the edits that lead to the file, and must give their results again.
+    pub fn restated(&self, pipeline: &Pipeline, topology: &Topology) -> BTreeSet<TableId> {
+        let new = Self::of(pipeline, topology);
+        new.states.keys().filter(|name| self.is_restated(&new, name)).cloned().collect()
+    }
+
+    fn is_restated(&self, new: &Self, name: &TableId) -> bool {
+        let is_kept = self.restatable.get(name).is_some_and(|old| new.restatable.get(name) == Some(old));
+        is_kept && self.states.get(name) != new.states.get(name)
+    }
+
+    /// The edits that lead from these fingerprints to the file, which has this topology. With `replays`, the user wants
+    /// the source's log to be read again for an edit that would otherwise apply from now on.
+    pub fn edits(&self, pipeline: &Pipeline, topology: &Topology, replays: bool) -> Vec<Edit> {
+        let can_copy = replays || pipeline.source.properties().can_copy();
+        let comparison =
+            Comparison { pipeline, topology, old: self, new: &Self::of(pipeline, topology), can_copy, replays };
         let mut edits: Vec<Edit> =
             topology.operators.iter().filter_map(|node| comparison.operator_edit(node)).collect();
 
@@ -113,7 +146,8 @@ impl Fingerprints {
         }
 
         // Where the source cannot give its rows again, an edit of a table applies from now on.
-        if pipeline.source.properties().can_copy() {
+        if can_copy {
+            edits.extend(topology.branches.iter().filter_map(|node| comparison.new_branch(node)));
             for id in comparison.new.tables.keys() {
                 if !edits.iter().any(|edit| edit.table == *id)
                     && let Some(edit) = comparison.table_edit(id)
@@ -131,6 +165,8 @@ struct Comparison<'a> {
     topology: &'a Topology,
     old: &'a Fingerprints,
     new: &'a Fingerprints,
+    can_copy: bool,
+    replays: bool,
 }
 
 impl Comparison<'_> {
@@ -139,14 +175,31 @@ impl Comparison<'_> {
         let title = operator.title();
         let message = match self.old.states.get(&operator.name) {
             Some(old) if *old == self.new.states[&operator.name] => return None,
+            Some(_) if self.old.is_restated(self.new, &operator.name) => return None,
             Some(_) => format!("{title} or what it reads has changed, so its state would be reset"),
-            None if !self.pipeline.source.properties().can_copy() => return None,
+            None if !self.can_copy => return None,
             None => {
                 let input = node.inputs.iter().find(|id| self.old.tables.contains_key(id))?;
                 format!("{title} is new, and would miss the earlier rows of {input}")
             }
         };
         Some(Edit { table: operator.name.clone(), place: Some(operator.place), message, resets_state: true })
+    }
+
+    fn new_branch(&self, node: &BranchNode) -> Option<Edit> {
+        let rule = &self.pipeline.branches[node.index];
+        let is_new = !self.old.tables.contains_key(&node.name);
+        let input = node.inputs.iter().find(|id| is_new && self.old.tables.contains_key(id))?;
+        let message = format!("{} is new, and would miss the earlier rows of {input}", rule.title());
+        Some(Edit { table: node.name.clone(), place: Some(rule.name_place), message, resets_state: false })
+    }
+
+    /// Whether an edit of only an operator's results needs no earlier row again.
+    fn keeps_results(&self, id: &TableId) -> bool {
+        let Origin::Results { operator } = self.topology.streams[id].origin else { return false };
+        let is_restated = self.old.is_restated(self.new, id);
+        let keeps_state = is_restated || self.old.states.get(id) == self.new.states.get(id);
+        (self.replays && keeps_state) || (is_restated && self.pipeline.operators[operator].is_recomputable())
     }
 
     fn table_edit(&self, id: &TableId) -> Option<Edit> {
@@ -165,13 +218,14 @@ impl Comparison<'_> {
             }
         }
 
-        if old.rows == new.rows {
+        if old.rows == new.rows || self.keeps_results(id) {
             return None;
         }
         let sink = new.deliveries.iter().find_map(|delivery| self.lasting_sink(delivery))?;
         let place = match self.topology.streams[id].origin {
             Origin::Source { transform: Some(index), .. } => self.pipeline.transforms[index].place,
             Origin::Results { operator } | Origin::Late { operator, .. } => self.pipeline.operators[operator].place,
+            Origin::Branch { branch, .. } => self.pipeline.branches[branch].place,
             Origin::Source { transform: None, .. } | Origin::DeadLetters => sink.place,
         };
         Some(edit(

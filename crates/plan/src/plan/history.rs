@@ -34,6 +34,8 @@ pub struct History {
     pub(super) records: BTreeMap<TableId, StreamRecord>,
     /// See [`Fingerprints::states`].
     pub(super) states: BTreeMap<TableId, String>,
+    /// See [`Fingerprints::restatable`].
+    pub(super) restatable: BTreeMap<TableId, String>,
     /// The targets that are being rebuilt. Each has the time up to which its readers have the source's log, in
     /// microseconds since 1970.
     pub rebuilds: BTreeMap<TableId, i64>,
@@ -45,6 +47,9 @@ pub struct StreamRecord {
     /// See [`Fingerprint::rows`].
     pub rows: String,
     pub memory: ColumnMemory,
+    /// A named transform has a memory for each of its inputs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub input_memories: Vec<(TableId, ColumnMemory)>,
     pub targets: Vec<TableId>,
     /// The pipeline makes the table, and the source does not have it.
     #[serde(rename = "is_made")]
@@ -105,7 +110,7 @@ impl History {
             let rows = self.records.get(id).map(|record| record.rows.clone()).unwrap_or_default();
             tables.insert(id.clone(), Fingerprint { rows, deliveries });
         }
-        Fingerprints { tables, states: self.states.clone() }
+        Fingerprints { tables, states: self.states.clone(), restatable: self.restatable.clone() }
     }
 
     /// The tables whose transforms no longer read the columns that they read in `previous`. The rows that the sinks hold
@@ -184,6 +189,7 @@ impl History {
             }
         }
 
+        self.restatable.extend(former.restatable.clone().into_iter().filter(|(name, _)| is_own(name)));
         for (name, state) in former.states.iter().filter(|(name, _)| is_own(name)) {
             let other_shard = self.states.insert(name.clone(), state.clone());
             if other_shard.is_some_and(|other| other != *state) {

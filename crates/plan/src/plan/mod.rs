@@ -9,6 +9,7 @@
 //! - A [`Plan`] is the program that runs. [`Plan::compile`] makes it from the file, the source's tables and the history
 //!   so far. It carries the next history with it.
 
+mod branch_compiler;
 mod columns;
 mod compile;
 mod convert;
@@ -44,5 +45,5 @@ pub use renewal::Renewal;
 pub use screening::ScreenInputs;
 pub use sink_schema::SinkSchema;
 pub use stored::StoredPlan;
-pub use table_plan::TablePlan;
-pub use topology::{Knowledge, OperatorNode, Origin, Stream, StreamReader, Target, Topology};
+pub use table_plan::{KeptRows, TablePlan};
+pub use topology::{BranchNode, Knowledge, OperatorNode, Origin, Step, Stream, StreamReader, Target, Topology};

@@ -37,7 +37,17 @@ impl Plan {
                 return Some(OldRowUse { subject: subject.to_owned(), place: pipeline.transforms[index].place });
             }
         }
-        stream.readers.iter().find_map(|reader| self.old_row_use_by_operator(pipeline, *reader))
+        let by_operator = stream.readers.iter().find_map(|reader| self.old_row_use_by_operator(pipeline, *reader));
+        by_operator.or_else(|| stream.branches.iter().find_map(|&branch| self.old_row_use_by_branch(pipeline, branch)))
+    }
+
+    fn old_row_use_by_branch(&self, pipeline: &Pipeline, branch: usize) -> Option<OldRowUse> {
+        let rule = &pipeline.branches[branch];
+        let mut inputs = self.table_plans.get(&rule.name)?.branch.iter();
+        if inputs.any(|input| input.needs_old_rows || input.transform.needs_old_rows.is_some()) {
+            return Some(OldRowUse { subject: rule.title(), place: rule.place });
+        }
+        self.find_old_row_use(pipeline, &rule.name)
     }
 
     fn old_row_use_by_operator(&self, pipeline: &Pipeline, reader: StreamReader) -> Option<OldRowUse> {

@@ -38,7 +38,12 @@ impl Pause {
         let mut is_spooled = !pipeline.source.properties().starts_whole();
         let origins = topology.targets.get(id).map(|target| target.origins.clone()).unwrap_or_default();
         let own = topology.streams.contains_key(id).then(|| id.clone());
-        let group = Renewal::of(pipeline, topology, origins.into_iter().chain(own)).tables;
+        let named = Vec::from_iter(origins.into_iter().chain(own));
+        let is_branched = |id: &TableId| topology.branch(id).is_some() || !topology.streams[id].branches.is_empty();
+        if is_spooled && named.iter().any(is_branched) {
+            return Err("its changes must stay in order with those that a named transform makes");
+        }
+        let group = Renewal::of(pipeline, topology, named).tables;
 
         for (id, stream) in group.iter().map(|id| (id, &topology.streams[id])) {
             let is_append_only = stream.origin.is_source() && pipeline.source.table_properties(id).is_append_only;

@@ -132,7 +132,8 @@ impl Plan {
     }
 
     fn is_of_database(&self, target: &Target) -> bool {
-        !self.source.product.is_empty() && target.origins.iter().all(|id| self.topology.streams[id].origin.is_source())
+        let follows_source = |id| self.topology.streams[self.topology.followed(id)].origin.is_source();
+        !self.source.product.is_empty() && target.origins.iter().all(follows_source)
     }
 
     /// The plans of the tables that are routed to a target.

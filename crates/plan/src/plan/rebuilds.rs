@@ -99,9 +99,9 @@ impl Plan {
     /// The tables of results that depend on any of these tables.
     fn results_of(&self, pipeline: &Pipeline, tables: &BTreeSet<TableId>) -> BTreeSet<TableId> {
         let mut results = BTreeSet::new();
-        for node in &self.topology.operators {
-            if node.inputs.iter().any(|input| tables.contains(input) || results.contains(input)) {
-                results.insert(pipeline.operators[node.index].name.clone());
+        for &step in &self.topology.steps {
+            if self.topology.inputs_of(step).iter().any(|input| tables.contains(input) || results.contains(input)) {
+                results.insert(step.name(pipeline).clone());
             }
         }
         results

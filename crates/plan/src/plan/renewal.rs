@@ -13,14 +13,30 @@ use crate::config::Pipeline;
 pub struct Renewal {
     /// The source's tables that get a re-snapshot, and the tables that operators make of them.
     pub tables: BTreeSet<TableId>,
-    /// The operators that lose their state.
+    /// The operators that lose their state, and the named transforms that read their results.
     pub states: BTreeSet<TableId>,
+    /// The operators that keep their state, and give their results again as an edit has made them.
+    pub restated: BTreeSet<TableId>,
 }
 
 impl Renewal {
     /// All that must start afresh with these tables. An operator counts each row once, so it and its inputs go together.
     pub fn of(pipeline: &Pipeline, topology: &Topology, named: impl IntoIterator<Item = TableId>) -> Self {
-        let can_reread = pipeline.source.properties().can_copy();
+        Self::closure(pipeline, topology, named, pipeline.source.properties().can_copy())
+    }
+
+    /// The same where the user has asked for it, so that even a source with no snapshots reads its log again.
+    pub fn requested(pipeline: &Pipeline, topology: &Topology, named: impl IntoIterator<Item = TableId>) -> Self {
+        let source = &pipeline.source;
+        Self::closure(pipeline, topology, named, source.properties().can_copy() || source.as_replay().is_some())
+    }
+
+    fn closure(
+        pipeline: &Pipeline,
+        topology: &Topology,
+        named: impl IntoIterator<Item = TableId>,
+        can_reread: bool,
+    ) -> Self {
         let mut renewal = Self::default();
         let mut waiting = Vec::from_iter(named);
         while let Some(id) = waiting.pop() {
@@ -32,12 +48,14 @@ impl Renewal {
             if matches!(stream.origin, Origin::Results { .. }) {
                 renewal.reset(pipeline, topology, &id);
             }
-            if !can_reread || !renewal.tables.insert(id) {
+            if !can_reread || !renewal.tables.insert(id.clone()) {
                 continue;
             }
 
-            for reader in &stream.readers {
-                waiting.push(pipeline.operators[reader.operator].name.clone());
+            waiting.extend(stream.reading_steps().map(|step| step.name(pipeline).clone()));
+            waiting.extend(topology.branch(&id).into_iter().flat_map(|node| node.inputs.clone()));
+            if let Some(replay) = pipeline.source.as_replay().filter(|_| stream.origin.is_source()) {
+                waiting.extend(replay.companions(&id).into_iter().filter(|other| topology.streams.contains_key(other)));
             }
             if let Some(index) = stream.origin.operator() {
                 let operator = &pipeline.operators[index];
@@ -49,14 +67,19 @@ impl Renewal {
         renewal
     }
 
+    pub fn add(&mut self, other: Self) {
+        self.tables.extend(other.tables);
+        self.states.extend(other.states);
+    }
+
     /// Resets an operator, and the operators that have counted its results.
     pub fn reset(&mut self, pipeline: &Pipeline, topology: &Topology, name: &TableId) {
         if !self.states.insert(name.clone()) {
             return;
         }
         let Some(stream) = topology.streams.get(name) else { return };
-        for reader in &stream.readers {
-            self.reset(pipeline, topology, &pipeline.operators[reader.operator].name);
+        for step in stream.reading_steps() {
+            self.reset(pipeline, topology, step.name(pipeline));
         }
     }
 

@@ -25,6 +25,8 @@ pub struct StoredPlan {
     merged: BTreeSet<TableId>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     states: Vec<(TableId, String)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    restatable: Vec<(TableId, String)>,
     #[serde(default, skip_serializing_if = "Masks::is_empty")]
     masks: Masks,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -80,6 +82,7 @@ impl History {
             sink_schemas,
             records: stored.records.iter().cloned().collect(),
             states: stored.states.iter().cloned().collect(),
+            restatable: stored.restatable.iter().cloned().collect(),
             rebuilds: stored.rebuilds.iter().cloned().collect(),
         }
     }
@@ -102,6 +105,7 @@ impl History {
             records: self.records.clone().into_iter().collect(),
             merged: self.merged.clone(),
             states: self.states.clone().into_iter().collect(),
+            restatable: self.restatable.clone().into_iter().collect(),
             masks: self.masks.clone(),
             paused: self.paused.clone(),
             rebuilds: self.rebuilds.clone().into_iter().collect(),

@@ -12,8 +12,8 @@ use pipeline_operators::watermark::WatermarkRule;
 
 use super::history::History;
 use super::inputs::PlanInputs;
-use super::table_plan::TablePlan;
-use super::topology::{OperatorNode, Origin, Stream, Topology};
+use super::table_plan::{KeptRows, TablePlan};
+use super::topology::{OperatorNode, Origin, Step, Stream, Topology};
 use crate::config::Pipeline;
 
 pub struct TableCompiler<'a> {
@@ -38,9 +38,24 @@ impl TableCompiler<'_> {
         if let Some(table) = &self.pipeline.dead_letters {
             plans.insert(table.id.clone(), TablePlan::unchanged(dead_letter_schema(&table.id), ChangeMode::Appends));
         }
-        for node in &self.topology.operators {
-            if let Some(program) = self.compile_operator(node, &plans) {
-                self.add_operator_tables(node, program, &mut plans);
+        for step in &self.topology.steps {
+            let inputs = self.topology.inputs_of(*step);
+            match *step {
+                Step::Operator(index) => {
+                    let node = OperatorNode { index, inputs: inputs.to_vec() };
+                    if let Some(program) = self.compile_operator(&node, &plans) {
+                        self.add_operator_tables(&node, program, &mut plans);
+                    }
+                }
+                Step::Branch(index) => {
+                    let rule = &self.pipeline.branches[index];
+                    let known_problems = self.problems.len();
+                    let plan = self.compile_branch(rule, inputs, &plans);
+                    self.problems[known_problems..]
+                        .iter_mut()
+                        .for_each(|problem| problem.table = Some(rule.name.clone()));
+                    plans.extend(plan.map(|plan| (rule.name.clone(), plan)));
+                }
             }
         }
         plans
@@ -73,6 +88,7 @@ impl TableCompiler<'_> {
         let block = &self.pipeline.operators[node.index];
         let mut results = TablePlan::unchanged(program.transform.output.clone(), program.transform.change_mode);
         results.partition_keys = block.results.partition_keys.clone();
+        results.change_time = program.time.clone();
         results.program = Some(Arc::new(program));
         plans.insert(block.name.clone(), results);
     }
@@ -90,10 +106,14 @@ impl TableCompiler<'_> {
     fn compile_source_table(&mut self, table: &Arc<TableSchema>) -> Option<TablePlan> {
         let pipeline = self.pipeline;
         let stream = self.topology.streams.get(&table.id)?;
-        let Origin::Source { transform, watermark } = stream.origin else { return None };
+        let Origin::Source { transform, .. } = stream.origin else { return None };
         let properties = pipeline.source.table_properties(&table.id);
         let mut plan = TablePlan::unchanged(table.clone(), properties.change_mode);
         plan.is_append_only = properties.is_append_only;
+        if properties.change_mode == ChangeMode::Upserts {
+            plan.kept_rows = Some(KeptRows::BeforeTransform);
+            plan.repeats_keys = false;
+        }
         plan.is_provisional = self.inputs.is_inspection && self.may_show_masked(table);
 
         if let Some(index) = transform {
@@ -108,16 +128,24 @@ impl TableCompiler<'_> {
             plan.output = transform.output.clone();
             plan.change_mode = transform.change_mode;
             plan.partition_keys = rule.rule.partition_keys.clone();
+            plan.follow_key(&transform, properties.change_mode, stream);
+            self.check_kept_rows(rule, &transform, stream);
             plan.transform = Some(transform);
-            self.check_soft_delete(rule, &table.id, stream);
         }
 
-        if let Some(index) = watermark
+        self.add_time_column(&mut plan, stream)?;
+        Some(plan)
+    }
+
+    /// Returns `None` if the table's watermark has an error.
+    pub(super) fn add_time_column(&mut self, plan: &mut TablePlan, stream: &Stream) -> Option<()> {
+        let pipeline = self.pipeline;
+        if let Some(index) = stream.origin.watermark()
             && stream.readers.iter().any(|reader| pipeline.operators[reader.operator].takes_event_time())
         {
             plan.time_column = Some(self.find_time_column(&pipeline.watermarks[index], &plan.output)?);
         }
-        Some(plan)
+        Some(())
     }
 
     /// Whether a `*` would pass a new name, which only the log can tell from a masked or excluded column that has been renamed.
@@ -174,17 +202,24 @@ impl TableCompiler<'_> {
         Transform::compile(&rule.rule, &input, self.problems).map(Arc::new)
     }
 
-    fn check_soft_delete(&mut self, rule: &TransformRule, id: &TableId, stream: &Stream) {
-        if rule.rule.is_soft_delete
-            && let Some(reader) = stream.readers.first()
-        {
-            let title = self.pipeline.operators[reader.operator].title();
-            let problem = Problem::error(format!("{title} would count the deletes of {id} as rows"))
-                .at(rule.place)
-                .about("converter-after-transform")
-                .fix("remove the soft delete");
-            self.problems.push(problem);
-        }
+    fn check_kept_rows(&mut self, rule: &TransformRule, transform: &Transform, stream: &Stream) {
+        let id = &transform.input.id;
+        let problem = match (stream.reading_steps().next(), stream.branches.first()) {
+            (Some(step), _) if rule.rule.is_soft_delete => {
+                Problem::error(format!("{} would count the deletes of {id} as rows", step.title(self.pipeline)))
+                    .about("converter-after-transform")
+                    .fix("remove the soft delete")
+            }
+            (_, Some(&branch)) if transform.keeps_deleted_rows => {
+                let title = self.pipeline.branches[branch].title();
+                Problem::error(format!(
+                    "{title} would lose the deleted rows that this filter keeps, in a new copy of {id}"
+                ))
+                .fix("move the filter into that transform")
+            }
+            _ => return,
+        };
+        self.problems.push(problem.at(rule.place));
     }
 
     /// The columns that the rule has read or masked, and that the table no longer has. Each gets a warning, since only the

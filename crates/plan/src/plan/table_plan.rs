@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, ChangeMode, Result, RowError, TableSchema};
+use pipeline_api::{ChangeBatch, ChangeMode, ColumnType, Result, RowError, TableSchema};
 use pipeline_operators::rule::InputTable;
 use pipeline_operators::runner::Program;
-use pipeline_operators::transform::Transform;
+use pipeline_operators::transform::{BranchInput, Transform};
 
 use super::convert::{Casts, Converted, convert};
+use super::topology::Stream;
 
 /// What happens to a table between the place where it is made and the routes.
 #[derive(Debug, Clone)]
@@ -16,6 +17,13 @@ pub struct TablePlan {
     pub transform: Option<Arc<Transform>>,
     /// The operator whose results the table holds.
     pub program: Option<Arc<Program>>,
+    /// The named transform that makes the table, compiled for each of its inputs.
+    pub branch: Vec<Arc<BranchInput>>,
+    pub kept_rows: Option<KeptRows>,
+    /// See [`InputTable::repeats_keys`].
+    pub(super) repeats_keys: bool,
+    /// The type of the event time that each change has beside its row, as the results of an operator do.
+    pub change_time: Option<ColumnType>,
     pub output: Arc<TableSchema>,
     pub change_mode: ChangeMode,
     /// See [`pipeline_api::TableProperties::is_append_only`].
@@ -27,18 +35,41 @@ pub struct TablePlan {
     pub is_provisional: bool,
 }
 
+/// Where the flow keeps the latest row of each key, so that a row which replaces another becomes an update of it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum KeptRows {
+    /// The source's table has a key, and its records may repeat one.
+    BeforeTransform,
+    /// The transform gives a key to a table of inserts.
+    AfterTransform,
+}
+
 impl TablePlan {
     /// The plan of a table that passes unchanged.
     pub(super) fn unchanged(output: Arc<TableSchema>, change_mode: ChangeMode) -> Self {
         Self {
             transform: None,
             program: None,
+            branch: Vec::new(),
+            kept_rows: None,
+            repeats_keys: change_mode == ChangeMode::Upserts,
+            change_time: None,
             output,
             change_mode,
             is_append_only: false,
             partition_keys: Vec::new(),
             time_column: None,
             is_provisional: false,
+        }
+    }
+
+    /// Takes in what a transform of the table does to the key of an input with this mode.
+    pub(super) fn follow_key(&mut self, transform: &Transform, input_mode: ChangeMode, stream: &Stream) {
+        let may_repeat = transform.change_mode == ChangeMode::Upserts;
+        if may_repeat && input_mode == ChangeMode::Appends && stream.is_read() {
+            self.kept_rows = Some(KeptRows::AfterTransform);
+        } else if may_repeat && (!transform.keeps_key() || transform.has_unstable_filter) {
+            self.repeats_keys = true;
         }
     }
 
@@ -69,7 +100,9 @@ impl TablePlan {
 
     /// Whether the sinks may hold rows on purpose that the source has deleted.
     pub fn keeps_deleted_rows(&self) -> bool {
-        self.is_append_only || self.transform.as_ref().is_some_and(|transform| transform.keeps_deleted_rows)
+        let mut transforms =
+            self.transform.as_deref().into_iter().chain(self.branch.iter().map(|input| &input.transform));
+        self.is_append_only || transforms.any(|transform| transform.keeps_deleted_rows)
     }
 
     /// Whether it keeps such rows, and a re-snapshot can replace the others by their keys.
@@ -79,7 +112,16 @@ impl TablePlan {
 
     /// The transform that gives the table its columns: its own, or that of its operator.
     pub fn last_transform(&self) -> Option<&Transform> {
-        self.transform.as_deref().or(self.program.as_ref().map(|program| &*program.transform))
+        let of_branch = self.branch.first().map(|input| &input.transform);
+        self.transform.as_deref().or(self.program.as_ref().map(|program| &*program.transform)).or(of_branch)
+    }
+
+    /// Gives a batch that a named transform has made of one input the table's id and columns.
+    pub fn unite(&self, batch: &ChangeBatch) -> Result<Converted> {
+        if batch.schema.columns == self.output.columns {
+            return Ok(Converted::unchanged(batch, &self.output));
+        }
+        convert(batch, &self.output, self.output.names().map(|name| batch.schema.position(name)), Casts::Requested)
     }
 
     /// The names of the columns in [`Transform::unstable`].
@@ -95,7 +137,6 @@ impl TablePlan {
     /// The table as an operator that reads it sees it.
     pub(super) fn as_operator_input(&self) -> InputTable<'_> {
         let time_column = self.time_column.map(|index| &self.output.columns[index]);
-        let result_time = self.program.as_ref().and_then(|program| program.time.as_ref());
         let sources = match &self.transform {
             Some(transform) => transform.memory.read.iter().collect(),
             None => time_column.into_iter().collect(),
@@ -103,7 +144,8 @@ impl TablePlan {
         InputTable {
             schema: &self.output,
             change_mode: self.change_mode,
-            time: time_column.map(|column| &column.ty).or(result_time),
+            time: time_column.map(|column| &column.ty).or(self.change_time.as_ref()),
+            repeats_keys: self.repeats_keys,
             sources,
             unstable: self.last_transform().map_or(&[], |transform| &transform.unstable),
         }

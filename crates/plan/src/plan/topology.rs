@@ -2,9 +2,11 @@
 //!
 //! Every number in here is an index into one of the lists of the [`crate::config::Pipeline`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pipeline_api::{Place, TableId};
+
+use crate::config::Pipeline;
 
 #[derive(Debug, Clone, Default)]
 pub struct Topology {
@@ -12,6 +14,10 @@ pub struct Topology {
     pub streams: BTreeMap<TableId, Stream>,
     /// The operators that have found their inputs. Each comes after those that it reads.
     pub operators: Vec<OperatorNode>,
+    /// The named transforms that have found their inputs, in the order of the steps.
+    pub branches: Vec<BranchNode>,
+    /// The operators and the named transforms together. Each comes after those that it reads.
+    pub steps: Vec<Step>,
     /// The tables after the routes.
     pub targets: BTreeMap<TableId, Target>,
 }
@@ -39,6 +45,11 @@ pub enum Origin {
         transform: Option<usize>,
         watermark: Option<usize>,
     },
+    /// A named transform makes the table. It has the watermark that names it, or else the one that its inputs share.
+    Branch {
+        branch: usize,
+        watermark: Option<usize>,
+    },
     /// The table holds an operator's results.
     Results {
         operator: usize,
@@ -58,6 +69,25 @@ pub struct Stream {
     /// The table's ids after the routes.
     pub targets: Vec<TableId>,
     pub readers: Vec<StreamReader>,
+    /// The named transforms that read it.
+    pub branches: Vec<usize>,
+}
+
+/// What makes a table out of others.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Step {
+    Operator(usize),
+    Branch(usize),
+}
+
+/// A named transform with the tables that it reads.
+#[derive(Debug, Clone)]
+pub struct BranchNode {
+    pub index: usize,
+    pub name: TableId,
+    pub inputs: Vec<TableId>,
+    /// See [`pipeline_operators::transform::BranchRule::is_union`].
+    pub is_union: bool,
 }
 
 /// An operator that reads a table, and as which of its inputs.
@@ -93,7 +123,16 @@ impl Origin {
     pub fn operator(self) -> Option<usize> {
         match self {
             Self::Results { operator } | Self::Late { operator, .. } => Some(operator),
-            Self::Source { .. } | Self::DeadLetters => None,
+            Self::Source { .. } | Self::Branch { .. } | Self::DeadLetters => None,
+        }
+    }
+
+    /// The step that makes the table.
+    pub fn step(self) -> Option<Step> {
+        if let Self::Branch { branch, .. } = self {
+            Some(Step::Branch(branch))
+        } else {
+            self.operator().map(Step::Operator)
         }
     }
 
@@ -102,20 +141,84 @@ impl Origin {
         if let Self::Source { transform, .. } = self { transform } else { None }
     }
 
-    /// The watermark rule of a table of the source.
     pub fn watermark(self) -> Option<usize> {
-        if let Self::Source { watermark, .. } = self { watermark } else { None }
+        if let Self::Source { watermark, .. } | Self::Branch { watermark, .. } = self { watermark } else { None }
     }
 }
 
 impl Stream {
-    /// Whether an operator reads the table.
+    /// Whether a step reads the table.
     pub fn is_read(&self) -> bool {
-        !self.readers.is_empty()
+        !self.readers.is_empty() || !self.branches.is_empty()
+    }
+
+    pub fn reading_steps(&self) -> impl Iterator<Item = Step> {
+        let operators = self.readers.iter().map(|reader| Step::Operator(reader.operator));
+        operators.chain(self.branches.iter().copied().map(Step::Branch))
+    }
+}
+
+impl Step {
+    /// The id of the table that it makes.
+    pub fn name(self, pipeline: &Pipeline) -> &TableId {
+        match self {
+            Self::Operator(index) => &pipeline.operators[index].name,
+            Self::Branch(index) => &pipeline.branches[index].name,
+        }
+    }
+
+    /// Messages call it this, as in `window per_card`.
+    pub fn title(self, pipeline: &Pipeline) -> String {
+        match self {
+            Self::Operator(index) => pipeline.operators[index].title(),
+            Self::Branch(index) => pipeline.branches[index].title(),
+        }
+    }
+
+    pub fn place(self, pipeline: &Pipeline) -> Place {
+        match self {
+            Self::Operator(index) => pipeline.operators[index].place,
+            Self::Branch(index) => pipeline.branches[index].name_place,
+        }
     }
 }
 
 impl Topology {
+    /// The tables that a step reads. There are none if it has not found them.
+    pub fn inputs_of(&self, step: Step) -> &[TableId] {
+        match step {
+            Step::Operator(index) => self.inputs(index),
+            Step::Branch(index) => {
+                self.branches.iter().find(|node| node.index == index).map_or(&[], |node| &node.inputs)
+            }
+        }
+    }
+
+    /// The named transform that makes this table.
+    pub fn branch(&self, id: &TableId) -> Option<&BranchNode> {
+        self.branches.iter().find(|node| node.name == *id)
+    }
+
+    /// The table whose events this one gets one for one, through named transforms that are no unions. That is the table
+    /// itself, unless such a transform makes it.
+    pub fn followed<'a>(&'a self, id: &'a TableId) -> &'a TableId {
+        match self.branch(id).filter(|node| !node.is_union).and_then(|node| node.inputs.first()) {
+            Some(input) => self.followed(input),
+            None => id,
+        }
+    }
+
+    /// The tables that named transforms make this one of, and that are not made by one themselves.
+    pub fn roots(&self, id: &TableId) -> BTreeSet<TableId> {
+        let mut roots = BTreeSet::from([id.clone()]);
+        for node in self.branches.iter().rev() {
+            if roots.remove(&node.name) {
+                roots.extend(node.inputs.iter().cloned());
+            }
+        }
+        roots
+    }
+
     /// The tables that an operator reads. There are none if it has not found them.
     pub fn inputs(&self, operator: usize) -> &[TableId] {
         self.operators.iter().find(|node| node.index == operator).map_or(&[], |node| &node.inputs)

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use pipeline_api::{Pattern, Place, Problem, Selector, TableId, Warning, did_you_mean};
 
-use super::topology::{Knowledge, OperatorNode, Origin, Stream, StreamReader, Topology};
+use super::topology::{BranchNode, Knowledge, OperatorNode, Origin, Step, Stream, StreamReader, Topology};
 use crate::config::Pipeline;
 
 impl Topology {
@@ -21,7 +21,7 @@ impl Topology {
     /// The topology of only some of the tables that the file names.
     pub fn partial(pipeline: &Pipeline, tables: &[TableId], problems: &mut Vec<Problem>) -> Self {
         let mut builder = Builder::start(pipeline, tables, Knowledge::Doubtful, problems);
-        builder.drop_operators_without_inputs();
+        builder.drop_steps_without_inputs();
         builder.finish()
     }
 
@@ -63,7 +63,7 @@ impl<'a> Builder<'a> {
         let mut builder = Self { pipeline, tables, knowledge, problems, topology: Topology::default() };
         builder.add_source_streams();
         builder.add_derived_streams();
-        builder.connect_operators();
+        builder.connect_steps();
         builder
     }
 
@@ -101,6 +101,10 @@ impl<'a> Builder<'a> {
         if let Some(table) = &pipeline.dead_letters {
             self.add_derived_stream(&table.id, table.place, Origin::DeadLetters);
         }
+        for (branch, rule) in pipeline.branches.iter().enumerate() {
+            let watermark = pipeline.watermarks.iter().position(|watermark| watermark.tables.matches(&rule.name));
+            self.add_derived_stream(&rule.name, rule.name_place, Origin::Branch { branch, watermark });
+        }
         for (operator, rule) in pipeline.operators.iter().enumerate() {
             self.add_derived_stream(&rule.name, rule.place, Origin::Results { operator });
             for (input, input_rule) in rule.inputs.iter().enumerate() {
@@ -120,41 +124,96 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Finds each operator's inputs, and orders the operators so that each comes after those that it reads.
-    fn connect_operators(&mut self) {
-        let count = self.pipeline.operators.len();
-        let mut waiting: Vec<OperatorNode> = (0..count).filter_map(|index| self.find_inputs(index)).collect();
-        if waiting.len() < count {
+    /// Finds each step's inputs, and orders the steps so that each comes after those that it reads.
+    fn connect_steps(&mut self) {
+        let pipeline = self.pipeline;
+        let mut waiting: Vec<(Step, Vec<TableId>)> = Vec::new();
+        for index in 0..pipeline.operators.len() {
+            waiting.extend(self.find_inputs(index).map(|inputs| (Step::Operator(index), inputs)));
+        }
+        for index in 0..pipeline.branches.len() {
+            waiting.extend(self.find_branch_inputs(index).map(|inputs| (Step::Branch(index), inputs)));
+        }
+        if waiting.len() < pipeline.operators.len() + pipeline.branches.len() {
             self.knowledge = Knowledge::Doubtful;
         }
 
-        while let Some(ready) = waiting.iter().position(|node| !self.reads_any_of(node, &waiting)) {
-            let node = waiting.remove(ready);
-            for (input, id) in node.inputs.iter().enumerate() {
-                let reader = StreamReader { operator: node.index, input };
-                self.check_event_time(reader, id);
-                if let Some(stream) = self.topology.streams.get_mut(id) {
-                    stream.readers.push(reader);
-                }
+        while let Some(ready) = waiting.iter().position(|(_, inputs)| !self.reads_any_of(inputs, &waiting)) {
+            let (step, inputs) = waiting.remove(ready);
+            match step {
+                Step::Operator(index) => self.add_operator(OperatorNode { index, inputs }),
+                Step::Branch(index) => self.add_branch(index, inputs),
             }
-            self.topology.operators.push(node);
+            self.topology.steps.push(step);
         }
 
-        for node in waiting {
-            let operator = &self.pipeline.operators[node.index];
-            let problem = Problem::error(format!("{} reads a table that is made in a circle", operator.title()));
-            self.problems.push(problem.at(operator.place).fix("let one of them read a table of the source"));
+        for (step, _) in waiting {
+            let problem = Problem::error(format!("{} reads a table that is made in a circle", step.title(pipeline)));
+            self.problems.push(problem.at(step.place(pipeline)).fix("let one of them read a table of the source"));
         }
     }
 
-    /// Whether `node` reads a table that one of `others` makes.
-    fn reads_any_of(&self, node: &OperatorNode, others: &[OperatorNode]) -> bool {
-        let mut makers = node.inputs.iter().filter_map(|id| self.topology.streams[id].origin.operator());
-        makers.any(|maker| others.iter().any(|other| other.index == maker))
+    /// Whether one of `others` makes one of these tables.
+    fn reads_any_of(&self, inputs: &[TableId], others: &[(Step, Vec<TableId>)]) -> bool {
+        let mut makers = inputs.iter().filter_map(|id| self.topology.streams[id].origin.step());
+        makers.any(|maker| others.iter().any(|(other, _)| *other == maker))
+    }
+
+    fn add_operator(&mut self, node: OperatorNode) {
+        for (input, id) in node.inputs.iter().enumerate() {
+            let reader = StreamReader { operator: node.index, input };
+            self.check_event_time(reader, id);
+            if let Some(stream) = self.topology.streams.get_mut(id) {
+                stream.readers.push(reader);
+            }
+        }
+        self.topology.operators.push(node);
+    }
+
+    fn add_branch(&mut self, index: usize, inputs: Vec<TableId>) {
+        let rule = &self.pipeline.branches[index];
+        let streams = &mut self.topology.streams;
+        let watermarks = BTreeSet::from_iter(inputs.iter().map(|id| streams[id].origin.watermark()));
+        if let Some(Stream { origin: Origin::Branch { watermark: watermark @ None, .. }, .. }) =
+            streams.get_mut(&rule.name)
+            && let [shared] = Vec::from_iter(watermarks)[..]
+        {
+            *watermark = shared;
+        }
+        for (_, stream) in streams.iter_mut().filter(|(id, _)| inputs.contains(id)) {
+            stream.branches.push(index);
+        }
+        self.topology.branches.push(BranchNode { index, name: rule.name.clone(), inputs, is_union: rule.is_union() });
+    }
+
+    /// Returns `None` unless a named transform's patterns match some table.
+    fn find_branch_inputs(&mut self, index: usize) -> Option<Vec<TableId>> {
+        let rule = &self.pipeline.branches[index];
+        let is_readable = |origin: Origin| origin != Origin::DeadLetters && origin.step() != Some(Step::Branch(index));
+        let streams = self.topology.streams.iter();
+        let readable: Vec<TableId> =
+            streams.filter(|(_, stream)| is_readable(stream.origin)).map(|(id, _)| id.clone()).collect();
+        let inputs: Vec<TableId> = readable.iter().filter(|id| rule.tables.matches(id)).cloned().collect();
+
+        for pattern in rule.tables.patterns().iter().filter(|pattern| !inputs.iter().any(|id| pattern.matches(id))) {
+            let problem = unmatched(pattern, rule.place, readable.iter());
+            // With no input at all, the tables that it should read might go to the sinks as they are.
+            if inputs.is_empty() && self.knowledge == Knowledge::Running {
+                self.problems.push(problem);
+            } else {
+                self.report_missing(Needs::for_patterns(std::slice::from_ref(pattern)), problem);
+            }
+        }
+        if let ([first, second, ..], false) = (&inputs[..], rule.is_union()) {
+            let problem = Problem::error(format!("`source-table` names one table, and matches {first} and {second}"));
+            self.problems.push(problem.at(rule.place).fix("list both to unite them"));
+        }
+        let has_own_name = self.topology.streams[&rule.name].origin.step() == Some(Step::Branch(index));
+        (has_own_name && !inputs.is_empty()).then_some(inputs)
     }
 
     /// Returns `None` unless each of the operator's inputs names exactly one table.
-    fn find_inputs(&mut self, index: usize) -> Option<OperatorNode> {
+    fn find_inputs(&mut self, index: usize) -> Option<Vec<TableId>> {
         let operator = &self.pipeline.operators[index];
         let is_readable = |origin: Origin| origin != Origin::DeadLetters && origin.operator() != Some(index);
         let streams = self.topology.streams.iter();
@@ -190,7 +249,7 @@ impl<'a> Builder<'a> {
 
         let has_all_inputs = inputs.len() == operator.inputs.len();
         let has_own_name = self.topology.streams[&operator.name].origin == Origin::Results { operator: index };
-        (has_all_inputs && has_own_name).then_some(OperatorNode { index, inputs })
+        (has_all_inputs && has_own_name).then_some(inputs)
     }
 
     /// Reports an operator that goes by event time and reads a table which has none.
@@ -199,10 +258,14 @@ impl<'a> Builder<'a> {
         if !operator.needs_event_time() {
             return;
         }
+        let gives_event_time = |origin| matches!(origin, Origin::Results { operator } if self.pipeline.operators[operator].gives_event_time());
         let fix = match self.topology.streams[id].origin {
-            Origin::Source { watermark, .. } if watermark.is_some() || self.knowledge == Knowledge::Doubtful => return,
-            Origin::Results { operator: maker } if self.pipeline.operators[maker].gives_event_time() => return,
-            Origin::Source { .. } => format!("add a `watermark` block with `source-table: {id}` and its `column`"),
+            origin if origin.watermark().is_some() => return,
+            _ if gives_event_time(self.topology.streams[self.topology.followed(id)].origin) => return,
+            Origin::Source { .. } | Origin::Branch { .. } if self.knowledge == Knowledge::Doubtful => return,
+            Origin::Source { .. } | Origin::Branch { .. } => {
+                format!("add a `watermark` block with `source-table: {id}` and its `column`")
+            }
             _ => "read another table".to_owned(),
         };
         let alternative = if operator.inputs.len() == 1 { ", or set `time: processing`" } else { "" };
@@ -210,27 +273,30 @@ impl<'a> Builder<'a> {
         self.problems.push(problem.at(operator.inputs[reader.input].place).fix(fix + alternative));
     }
 
-    /// Drops the operators whose inputs are in other shards, with the tables that they make and the operators that read
-    /// those.
-    fn drop_operators_without_inputs(&mut self) {
-        let Topology { streams, operators, .. } = &mut self.topology;
-        let is_kept = |operators: &[OperatorNode], index: usize| operators.iter().any(|node| node.index == index);
+    /// Drops the steps whose inputs are in other shards, with the tables that they make and the steps that read those.
+    fn drop_steps_without_inputs(&mut self) {
+        let Topology { streams, operators, branches, steps, .. } = &mut self.topology;
         loop {
             let count = streams.len();
             operators.retain(|node| node.inputs.iter().all(|id| streams.contains_key(id)));
-            streams.retain(|_, stream| stream.origin.operator().is_none_or(|maker| is_kept(operators, maker)));
+            branches.retain(|node| node.inputs.iter().all(|id| streams.contains_key(id)));
+            steps.retain(|step| match *step {
+                Step::Operator(index) => operators.iter().any(|node| node.index == index),
+                Step::Branch(index) => branches.iter().any(|node| node.index == index),
+            });
+            streams.retain(|_, stream| stream.origin.step().is_none_or(|maker| steps.contains(&maker)));
             if streams.len() == count {
                 break;
             }
         }
         for stream in streams.values_mut() {
-            stream.readers.retain(|reader| is_kept(operators, reader.operator));
+            stream.readers.retain(|reader| steps.contains(&Step::Operator(reader.operator)));
+            stream.branches.retain(|branch| steps.contains(&Step::Branch(*branch)));
         }
     }
 
-    /// Reports each pattern that matches none of the source's tables, and returns whether all of them match.
-    fn check_selector(&mut self, selector: &Selector, place: Place) -> bool {
-        let tables = self.tables;
+    /// Reports each pattern that matches none of `tables`, and returns whether all of them match.
+    fn check_selector(&mut self, selector: &Selector, place: Place, tables: &[TableId]) -> bool {
         let mut all_match = true;
         for pattern in selector.patterns() {
             if !tables.iter().any(|id| pattern.matches(id)) {
@@ -244,7 +310,7 @@ impl<'a> Builder<'a> {
 
     fn check_transforms(&mut self) {
         for (index, rule) in self.pipeline.transforms.iter().enumerate() {
-            let all_match = self.check_selector(&rule.tables, rule.place);
+            let all_match = self.check_selector(&rule.tables, rule.place, self.tables);
             let is_used = self.topology.streams.values().any(|stream| stream.origin.transform() == Some(index));
             if all_match && !is_used {
                 let problem =
@@ -258,8 +324,9 @@ impl<'a> Builder<'a> {
 
     fn check_watermarks(&mut self) {
         let pipeline = self.pipeline;
+        let tables = Vec::from_iter(self.tables.iter().chain(pipeline.branches.iter().map(|rule| &rule.name)).cloned());
         for (index, rule) in pipeline.watermarks.iter().enumerate() {
-            let all_match = self.check_selector(&rule.tables, rule.place);
+            let all_match = self.check_selector(&rule.tables, rule.place, &tables);
             let streams = self.topology.streams.values().filter(|stream| stream.origin.watermark() == Some(index));
             let mut readers = streams.flat_map(|stream| &stream.readers);
             let is_used = readers.any(|reader| pipeline.operators[reader.operator].takes_event_time());
@@ -323,7 +390,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// A sink with no `tables` takes every table but those that operators read.
+    /// A sink with no `tables` takes every table but those that steps read.
     fn assign_sinks(&mut self) {
         let Topology { streams, targets, .. } = &mut self.topology;
         for (id, target) in targets {
@@ -370,7 +437,7 @@ impl<'a> Builder<'a> {
 }
 
 fn new_stream(origin: Origin) -> Stream {
-    Stream { origin, targets: Vec::new(), readers: Vec::new() }
+    Stream { origin, targets: Vec::new(), readers: Vec::new(), branches: Vec::new() }
 }
 
 fn unmatched<'t>(pattern: &Pattern, place: Place, tables: impl Iterator<Item = &'t TableId>) -> Problem {

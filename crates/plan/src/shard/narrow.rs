@@ -39,7 +39,7 @@ pub fn narrow(pipeline: &mut Pipeline, shard: Shard) -> Vec<Problem> {
         let topology = Topology::whole(pipeline, &ids, Knowledge::Doubtful, &mut Vec::new());
         problems.extend(unkeyed_operators(pipeline, &topology));
         problems.extend(shared_tables(pipeline, &topology, shard, |_| None));
-        windowed.extend(ids.into_iter().filter(|id| topology.streams[id].is_read()));
+        windowed.extend(ids.into_iter().filter(|id| !topology.streams[id].readers.is_empty()));
     }
 
     let owners = TableOwners::new(pipeline, shard.count);

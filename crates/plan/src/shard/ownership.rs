@@ -11,14 +11,15 @@ use crate::config::{Pipeline, Route};
 
 pub struct TableOwners {
     routes: Vec<Route>,
-    /// The tables that feed a join, directly or through other operators.
+    /// The tables that feed a join or a named transform, directly or through other operators.
     joined: Vec<Selector>,
     shard_count: u32,
 }
 
 impl TableOwners {
     pub fn new(pipeline: &Pipeline, shard_count: u32) -> Self {
-        let mut joined = Vec::new();
+        // A named transform may unite tables, or feed a join.
+        let mut joined = Vec::from_iter(pipeline.branches.iter().map(|rule| rule.tables.clone()));
         let mut others = Vec::from_iter(&pipeline.operators);
         while let Some(index) = others.iter().position(|operator| is_or_feeds_join(operator, &joined)) {
             let operator = others.swap_remove(index);
@@ -27,7 +28,7 @@ impl TableOwners {
         Self { routes: pipeline.routes.clone(), joined, shard_count }
     }
 
-    /// The index of the shard that has a table. All tables that feed a join are in shard 0.
+    /// The index of the shard that has a table. All tables that feed a join or a named transform are in shard 0.
     pub fn owner(&self, id: &TableId) -> u32 {
         if self.joined.iter().any(|input| input.matches(id)) {
             return 0;

@@ -15,6 +15,11 @@ type PartitionKeys<'a> = BTreeMap<&'a TableId, Vec<String>>;
 pub fn unkeyed_operators(pipeline: &Pipeline, topology: &Topology) -> Vec<Problem> {
     let mut keys = source_keys(pipeline, topology);
     let mut problems = Vec::new();
+    for rule in pipeline.branches.iter().filter(|rule| rule.rule.keys.is_some() && rule.is_union()) {
+        let problem =
+            Problem::error(format!("{} cannot be split: rows of one key may be in different shards", rule.title()));
+        problems.push(problem.at(rule.place).fix("remove its `primary-keys`, or run it with no shards"));
+    }
     for node in &topology.operators {
         let operator = &pipeline.operators[node.index];
         let cannot_split =

@@ -68,6 +68,7 @@ fn source_table<'a>(topology: &'a Topology, mut id: &'a TableId) -> Option<&'a T
         match topology.streams.get(id)?.origin {
             Origin::Source { .. } => return Some(id),
             Origin::Results { operator } | Origin::Late { operator, .. } => id = topology.inputs(operator).first()?,
+            Origin::Branch { .. } => id = topology.branch(id)?.inputs.first()?,
             Origin::DeadLetters => return None,
         }
     }

@@ -60,7 +60,7 @@ impl Stream {
         let Sealed { extents: spools, spent_files } = self.outlet.spools.seal()?;
         let step = self.last_step;
         // A run can go on from a marker alone only if no operator's state, spool or snapshot's progress goes with it.
-        let is_plain = operators.is_empty() && spools.is_empty() && self.source.copies().is_empty();
+        let is_plain = !operators.is_needed() && spools.is_empty() && self.source.copies().is_empty();
         let sinks = &mut self.outlet.sinks;
         if is_plain && !step.inside_transaction {
             sinks.ahead.retain(|_, until| step.offset < *until);

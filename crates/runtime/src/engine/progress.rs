@@ -39,12 +39,12 @@ pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
                 sinks.entry(pipeline.sinks[sink].key.clone()).or_default().push(target.to_string());
             }
         }
-        let readers =
-            stream.readers.iter().map(|reader| pipeline.operators[reader.operator].name.to_string()).collect();
+        let readers = stream.reading_steps().map(|step| step.name(pipeline).to_string()).collect();
         let mut table = TableStatus { readers, sinks, ..earlier.remove(&id.to_string()).unwrap_or_default() };
         table.rebuilt_since = plan.rebuilt_since(id).map(monitor::seconds);
         table.origin = match stream.origin {
             Origin::Source { .. } => "source",
+            Origin::Branch { .. } => "transform",
             Origin::Results { operator } => pipeline.operators[operator].type_key,
             Origin::Late { operator, .. } => {
                 table.late_in = Some(pipeline.operators[operator].name.to_string());

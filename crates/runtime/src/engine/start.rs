@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use pipeline_api::{Code, Error, Problem, Result, RowSet, Source, SourceContext, TableId, TableSchema};
+use pipeline_api::{Code, Error, Problem, Result, RowSet, Source, SourceContext, SourceState, TableId, TableSchema};
 use pipeline_flow::{Flow, OperatorSetup, Timeline};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Pause, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
@@ -60,6 +60,7 @@ pub async fn start(
     let inspected = inspect(pipeline, stored.last(), Consent { request, on_edit: run.on_edit }, &absent).await?;
     let catalog = inspected.tables();
     stop_at_errors(inspected.problems, &*run.report)?;
+    let replayed = replayed_tables(pipeline, &inspected.plan, &inspected.renewal);
     drop(inspected.plan);
 
     let RecoveredSinks { checkpoint, sinks, claims } =
@@ -69,7 +70,11 @@ pub async fn start(
     run.monitor.figures().status.checkpoint =
         Some(Committed::new(checkpoint.id, position.clone(), &*run.pipeline.source));
 
-    let mut source = open_source(pipeline, store, &checkpoint, request).await.map_err(Error::of_source)?;
+    let mut saved = source_state(pipeline, &checkpoint, request)?;
+    if let Some(replay) = pipeline.source.as_replay().filter(|_| !replayed.is_empty()) {
+        saved = replay.rewind(&saved, &replayed)?;
+    }
+    let mut source = open_source(pipeline, store, &saved).await.map_err(Error::of_source)?;
     run.reached.source.store(true, Ordering::Relaxed);
 
     // The newest checkpoint may know of a replaced topic, and then turn out not to count.
@@ -87,6 +92,12 @@ pub async fn start(
     let spooled = Pause::spooled(&request.pauses_after(&planner.previous));
     let mut spools = Spools::open(pipeline, store.sink_folder()?, &checkpoint.spools, spooled.clone())?;
     let Planned { plan, renewal, owed } = planner.plan(&mut *source, &mut spools, &sinks).await?;
+    let planned_replay = replayed_tables(pipeline, &plan, &renewal);
+    if !(&planned_replay ^ &replayed).is_subset(&request.tables) {
+        // The inspection went by a checkpoint that has turned out not to count.
+        Request { tables: &planned_replay | &replayed, ..Request::default() }.leave(&store.state)?;
+        return Ok(None);
+    }
     // A follower stores its state while it delivers its queue, and a later start would no longer find what it had lost.
     if checkpoint.queues.values().any(|queue| !queue.is_empty())
         && !(owed.tables.is_empty() && owed.renewals.is_empty())
@@ -102,6 +113,7 @@ pub async fn start(
         timeline: Timeline::of(pipeline.source.properties()),
         saved: &checkpoint.operators,
         renewal: &renewal,
+        previous: &History::restore(&checkpoint.plan),
     };
     let mut flow = Flow::open(pipeline.clone(), plan, setup)?;
     if starts_over {
@@ -157,16 +169,16 @@ async fn update_checkpoints(pipeline: &Pipeline, stored: &mut [Checkpoint], abse
     }
 }
 
-async fn open_source(
-    pipeline: &Pipeline,
-    store: &Store,
-    checkpoint: &Checkpoint,
-    request: &Request,
-) -> Result<Box<dyn Source>> {
+/// The tables whose log is read again from its start.
+fn replayed_tables(pipeline: &Pipeline, plan: &Plan, renewal: &Renewal) -> BTreeSet<TableId> {
+    renewal.resnapshots(&plan.topology).filter(|_| pipeline.source.as_replay().is_some()).cloned().collect()
+}
+
+async fn open_source(pipeline: &Pipeline, store: &Store, saved: &SourceState) -> Result<Box<dyn Source>> {
     let sink_keeps_rows = pipeline.sinks.iter().any(|sink| sink.config.properties().keeps_rows());
     let join_keeps_rows = pipeline.operators.iter().any(|operator| operator.inputs.len() > 1);
     let context = SourceContext {
-        saved: &source_state(pipeline, checkpoint, request)?,
+        saved,
         folder: &store.subfolder("spools")?,
         store_folder: &store.subfolder(SOURCE_STORE)?,
         parallelism: pipeline.parallelism,
@@ -274,6 +286,10 @@ impl Planner<'_> {
         let requested = Renewal::of(&self.run.pipeline, &plan.topology, self.request.tables.iter().cloned());
         // The end of a table's time as held back copies it anyway.
         for id in renewal.resnapshots(&plan.topology).filter(|id| !self.previous.masks.holds_back(id)) {
+            if self.run.pipeline.source.as_replay().is_some() {
+                tracing::info!("reading {id} again from its start, as requested");
+                continue;
+            }
             let snapshots = copies::resnapshots(source, id)?;
             if !requested.tables.contains(id) && self.run.on_edit != OnEdit::Copy {
                 snapshots.repair(id, &RowSet::all())?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use pipeline_api::{Code, Problem, Result, Severity, TableId};
+use pipeline_api::{Code, Problem, Result, Severity, TableId, Warning};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Renewal, Topology};
 
@@ -41,23 +41,34 @@ pub fn renewal(
         return Renewal::of(pipeline, topology, topology.streams.keys().cloned());
     }
 
-    let mut edits = previous.fingerprints().edits(pipeline, topology);
+    let replays = consent.on_edit == OnEdit::Copy && pipeline.source.as_replay().is_some();
+    let fingerprints = previous.fingerprints();
+    let mut edits = fingerprints.edits(pipeline, topology, replays);
     for loss in losses.iter().filter(|loss| topology.streams.contains_key(&loss.table)) {
         if edits.iter().all(|edit| edit.table != loss.table) {
             edits.push(loss.clone());
         }
     }
 
-    let mut tables: BTreeSet<TableId> = consent.request.tables.union(&consent.request.renewals).cloned().collect();
     let paused = consent.request.pauses_after(previous);
-    tables.retain(|id| !paused.iter().any(|pause| pause.has(id)));
+    let unpaused = |ids: &BTreeSet<TableId>| -> BTreeSet<TableId> {
+        ids.iter().filter(|id| !paused.iter().any(|pause| pause.has(id))).cloned().collect()
+    };
+    let mut tables = unpaused(&consent.request.renewals);
+    let mut requested = unpaused(&consent.request.tables);
+    // Whoever gives up a log does not want it read again.
+    if consent.request.skip_log {
+        tables.append(&mut requested);
+    }
     // The windows and joins of a table that comes back have lost their state.
     let ended = previous.paused.iter().filter(|pause| !paused.contains(pause));
     tables.extend(ended.flat_map(|pause| &pause.derived).filter(|id| topology.streams.contains_key(id)).cloned());
     if consent.on_edit == OnEdit::Copy {
-        tables.extend(edits.iter().map(|edit| edit.table.clone()));
+        requested.extend(edits.iter().map(|edit| edit.table.clone()));
     }
     let mut renewal = Renewal::of(pipeline, topology, tables);
+    renewal.add(Renewal::requested(pipeline, topology, requested));
+    renewal.restated = fingerprints.restated(pipeline, topology);
 
     for edit in edits {
         if renewal.covers(&edit) {
@@ -70,7 +81,7 @@ pub fn renewal(
                 renewal.reset(pipeline, topology, &edit.table);
             }
             problem.severity = Severity::Note;
-        } else if !source.can_copy() && !edit.resets_state {
+        } else if !source.can_copy() && pipeline.source.as_replay().is_none() && !edit.resets_state {
             problem = problem.fix("this source cannot give them again; `--on-edit continue` goes on without them");
         } else {
             problem = problem.fix(resnapshot_advice(pipeline, previous, topology, &edit.table));
@@ -83,13 +94,30 @@ pub fn renewal(
 fn resnapshot_advice(pipeline: &Pipeline, previous: &History, topology: &Topology, id: &TableId) -> String {
     let mut effect =
         if previous.captured.contains(id) { "copies it again, to every sink" } else { "starts it afresh" }.to_owned();
-    let renewal = Renewal::of(pipeline, topology, [id.clone()]);
+    let renewal = Renewal::requested(pipeline, topology, [id.clone()]);
     let renewed = renewal.resnapshots(topology).chain(&renewal.states);
     let others: Vec<String> = renewed.filter(|other| *other != id).map(TableId::to_string).collect();
     if !others.is_empty() {
         effect += &format!(", along with {}", others.join(", "));
     }
     format!("`pipeline resnapshot FILE {id}` {effect}; or run with `--on-edit copy` or `--on-edit continue`")
+}
+
+/// A problem for each log that is to be read again for this renewal, and that no longer has its first records. The sinks
+/// would lose what those have made, so it is an error unless the file acknowledges it.
+pub async fn check_replay(pipeline: &Pipeline, topology: &Topology, renewal: &Renewal) -> Result<Vec<Problem>> {
+    let tables = BTreeSet::from_iter(renewal.resnapshots(topology).cloned());
+    let Some(replay) = pipeline.source.as_replay().filter(|_| !tables.is_empty()) else { return Ok(Vec::new()) };
+    let problem = |gap: String| {
+        let message = format!("{gap}, so reading it again would give fewer rows than the sinks and windows have had");
+        let fix = "to accept that, add `incomplete-replay` to `pipeline.acknowledge`; `--on-edit continue` reads nothing again";
+        let mut problem = Problem::warning(Warning::IncompleteReplay, message).with_code(Code::InvalidRequest).fix(fix);
+        if !pipeline.acknowledged.contains(&Warning::IncompleteReplay) {
+            problem.severity = Severity::Error;
+        }
+        problem
+    };
+    Ok(replay.gaps(&tables).await?.into_iter().map(problem).collect())
 }
 
 /// What the sinks lack of the tables that they are still to be given. Each counts like an edit that needs a re-snapshot.

@@ -8,7 +8,7 @@ use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Pause, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
 use pipeline_plan::shard;
 
-use super::edits::{Consent, OnEdit, find_losses, renewal};
+use super::edits::{Consent, OnEdit, check_replay, find_losses, renewal};
 use super::sinks::stateless_lineage;
 use super::{renamed, sink_keys};
 use crate::checkpoint::{self, Checkpoint, Request, Requests, ShardCount};
@@ -170,6 +170,10 @@ pub async fn inspect(
         masks,
         paused,
     };
+    if has_run {
+        let gaps = check_replay(pipeline, &topology, &inputs.renewal).await;
+        inspected.problems.extend(gaps.unwrap_or_else(|error| vec![error.into()]));
+    }
     inspected.plan = Plan::compile(pipeline, &previous, topology, &tables, &inputs, &mut inspected.problems);
     inspected.renewal = inputs.renewal;
     inspected.problems.extend(inspected.plan.check_old_rows(pipeline, &inspected.found));

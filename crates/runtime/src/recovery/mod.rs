@@ -16,8 +16,8 @@ mod savepoint;
 pub mod sink_keys;
 mod sinks;
 
-pub use edits::OnEdit;
 pub(crate) use edits::{Consent, find_losses, renewal};
+pub use edits::{OnEdit, check_replay};
 pub use inspect::{Inspected, inspect_as_stored};
 pub(crate) use inspect::{inspect, source_state};
 pub use problems::Reporter;

@@ -114,7 +114,14 @@ impl Restore {
         })?;
         tracing::info!("the sinks are ahead of savepoint {}, and the run continues from their markers", self.location);
         let id = last.checkpoint.max(base.id + 1);
-        Ok(Checkpoint { id, follows: None, amends: None, files: Vec::new(), ..checkpoint })
+        Ok(Checkpoint {
+            id,
+            follows: None,
+            amends: None,
+            files: Vec::new(),
+            operators: Default::default(),
+            ..checkpoint
+        })
     }
 
     /// A checkpoint that asks for a rewind. This checks that everything can go back, and changes nothing.
@@ -168,7 +175,7 @@ async fn check_file(pipeline: &Pipeline, rewound: &Checkpoint, consent: Consent<
 /// What a run that has only `base` would need beside the sinks' later markers, if anything.
 fn lost_with_state(base: &Checkpoint) -> Option<&'static str> {
     let mut stands = base.queues.values().flat_map(|queue| queue.stands());
-    if !base.operators.is_empty() {
+    if base.operators.is_needed() {
         Some("the state of its windows and joins at that point is lost")
     } else if base.has_backlogs || stands.any(|stand| stand.has_backlogs) {
         Some("a topic was being repaired at the savepoint")

@@ -2,8 +2,8 @@
 
 use sqlparser::ast::{
     AccessExpr, BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, DuplicateTreatment, Expr,
-    Function, FunctionArg, FunctionArgExpr, FunctionArguments, NullTreatment, OrderByExpr, Subscript, TrimWhereField,
-    TypedString, UnaryOperator,
+    Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments, NullTreatment, OrderByExpr,
+    Subscript, TrimWhereField, TypedString, UnaryOperator,
 };
 
 use super::time_unit::{interval_parts, unit_text};
@@ -191,13 +191,20 @@ fn call_text(call: &Function) -> Option<String> {
     let mut text = function_name(call);
     match &call.args {
         FunctionArguments::None => {}
-        FunctionArguments::List(list) if list.clauses.is_empty() => {
+        FunctionArguments::List(list) => {
+            let order = match &list.clauses[..] {
+                [] => String::new(),
+                [FunctionArgumentClause::OrderBy(order)] => {
+                    format!(" ORDER BY {}", comma_separated(order, ordering_text))
+                }
+                _ => return None,
+            };
             let quantifier = match list.duplicate_treatment {
                 None => "",
                 Some(DuplicateTreatment::Distinct) => "DISTINCT ",
                 Some(DuplicateTreatment::All) => "ALL ",
             };
-            text += &format!("({quantifier}{})", comma_separated(&list.args, argument_text));
+            text += &format!("({quantifier}{}{order})", comma_separated(&list.args, argument_text));
         }
         _ => return None,
     }

@@ -11,6 +11,8 @@ use super::counted_values::{self, PaneValue};
 use super::exact_sum::ExactSum;
 use super::float_sum::FloatSum;
 use super::function::{Extreme, Function};
+use super::lists::{self, MAX_LIST_BYTES};
+use super::spread::Spread;
 use super::wide_sum::WideSum;
 use crate::cell;
 use crate::operator::InputRow;
@@ -40,7 +42,7 @@ pub struct Aggregates {
     retracts: bool,
     panes: Panes,
     records_rows: bool,
-    counts_distinct: bool,
+    counts_each_value: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -66,8 +68,8 @@ impl Aggregates {
             extremes += usize::from(is_extreme);
             slots_end += slot_bytes(function);
         }
-        let counts_distinct = functions.contains(&Function::CountDistinct);
-        Self { aggregates, slots_end, extremes, retracts, panes, records_rows: false, counts_distinct }
+        let counts_each_value = functions.iter().any(|function| function.counts_each_value());
+        Self { aggregates, slots_end, extremes, retracts, panes, records_rows: false, counts_each_value }
     }
 
     /// Whether rows can be taken out again.
@@ -94,7 +96,8 @@ impl Aggregates {
     /// Whether anything is stored beside the accumulators.
     #[inline]
     pub fn keeps_values(&self) -> bool {
-        self.counts_distinct || (self.retracts && (self.extremes > 0 || self.records_rows) && self.panes != Panes::None)
+        self.counts_each_value
+            || (self.retracts && (self.extremes > 0 || self.records_rows) && self.panes != Panes::None)
     }
 
     /// Adds the row or takes it out. An accumulator that loses its last row becomes empty.
@@ -119,8 +122,13 @@ impl Aggregates {
                 Function::Extreme(extreme) if row.sign > 0 => {
                     self.offer_extreme(accumulator, extreme, at, &rank(extreme, value, row.time));
                 }
+                Function::Spread(_) => Spread::add(cell::as_float(value), row.sign, accumulator.slot_mut(at)),
                 // `count_values` sees to these.
-                Function::CountRows | Function::CountDistinct | Function::Extreme(_) => {}
+                Function::CountRows
+                | Function::CountDistinct
+                | Function::Extreme(_)
+                | Function::List(_)
+                | Function::Percentile { .. } => {}
             }
         }
         if accumulator.rows() <= 0 {
@@ -159,7 +167,13 @@ impl Aggregates {
                         accumulator.add_to_count(at, row.sign);
                     }
                 }
-                Function::CountDistinct => counted_values::count_across_panes(store, row.key, value, row.sign)?,
+                Function::CountDistinct | Function::List(_) => {
+                    counted_values::count_across_panes(store, row.key, value, row.sign)?
+                }
+                Function::Percentile { .. } => {
+                    let bucket = PaneValue { value: &lists::bucket(value.value), ..value };
+                    counted_values::count_across_panes(store, row.key, bucket, row.sign)?;
+                }
                 Function::Extreme(extreme) if self.retracts && self.panes != Panes::None => {
                     let rank = rank(extreme, value.value, row.time);
                     let ranked = PaneValue { value: &rank, ..value };
@@ -192,7 +206,8 @@ impl Aggregates {
         }
         for &Aggregate { function, at, .. } in &self.aggregates {
             match function {
-                Function::CountRows | Function::CountDistinct => {}
+                Function::CountRows | Function::CountDistinct | Function::List(_) | Function::Percentile { .. } => {}
+                Function::Spread(_) => Spread::merge(later.slot(at), accumulator.slot_mut(at)),
                 Function::Count => accumulator.add_to_count(at, later.count_at(at)),
                 Function::Sum { .. } | Function::Mean { .. } => {
                     ExactSum::read(later.slot(at)).add_to(accumulator.slot_mut(at))
@@ -216,7 +231,11 @@ impl Aggregates {
         out: &mut Vec<u8>,
     ) -> Result<()> {
         for &Aggregate { function, index, at } in &self.aggregates {
+            let values = || counted_values::values_in_window(store, group, index, window, MAX_LIST_BYTES);
             match function {
+                Function::Spread(spread) => spread.put(accumulator.slot(at), out),
+                Function::List(list) => list.put(values()?, out),
+                Function::Percentile { fraction } => lists::put_percentile(values()?, fraction, out),
                 Function::CountRows => cell::put_integer(accumulator.rows(), out),
                 Function::CountDistinct if self.panes != Panes::One => {
                     cell::put_integer(counted_values::distinct_in_window(store, group, index, window)?, out);
@@ -269,7 +288,8 @@ impl Aggregates {
 
 fn slot_bytes(function: Function) -> usize {
     match function {
-        Function::CountRows | Function::Extreme(_) => 0,
+        Function::CountRows | Function::Extreme(_) | Function::List(_) | Function::Percentile { .. } => 0,
+        Function::Spread(_) => Spread::BYTES,
         Function::Count | Function::CountDistinct => size_of::<i64>(),
         Function::Sum { .. } | Function::Mean { .. } => ExactSum::BYTES,
         Function::FloatSum { .. } => FloatSum::BYTES,
@@ -294,5 +314,10 @@ fn put_ranked_cell(extreme: Extreme, rank: &[u8], out: &mut Vec<u8>) {
         return;
     }
     let value = if extreme.is_by_time { &rank[TIME_BYTES..] } else { rank };
+    let start = out.len();
     out.extend(value.iter().map(|&byte| if extreme.is_greatest { !byte } else { byte }));
+    if extreme.is_paired {
+        let pair = out.split_off(start);
+        out.extend_from_slice(cell::items(&pair).last().unwrap_or(&[cell::NULL]));
+    }
 }

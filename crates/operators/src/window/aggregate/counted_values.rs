@@ -8,7 +8,7 @@ use crate::window::span::Span;
 
 /// The values of each pane, for extremes that can be taken out and for the distinct values of a window of one pane.
 const BY_PANE: StateMap<PaneFirst, Counted> = StateMap::new(3);
-/// The distinct values of windows of several panes. One value's panes are next to each other.
+/// The values of lists and percentiles, and the distinct values of windows of several panes. One value's panes are next to each other.
 const BY_VALUE: StateMap<ValueFirst, Counted> = StateMap::new(4);
 
 /// One value of one aggregate, in the pane that starts at `pane`.
@@ -90,6 +90,36 @@ pub fn distinct_in_window(store: &StateStore, group: &[u8], aggregate: u16, wind
         true
     })?;
     Ok(count)
+}
+
+pub struct ValueCount {
+    pub value: Vec<u8>,
+    pub count: i64,
+}
+
+/// An aggregate's values in the panes that start within `window`, in order. Returns `None` if they take over `max_bytes`.
+pub fn values_in_window(
+    store: &StateStore,
+    group: &[u8],
+    aggregate: u16,
+    window: Span,
+    max_bytes: usize,
+) -> Result<Option<Vec<ValueCount>>> {
+    let mut values = Vec::<ValueCount>::new();
+    let mut bytes = 0;
+    BY_VALUE.scan(store, group, PaneValue { pane: i64::MIN, aggregate, value: &[] }, |found, counted| {
+        match values.last_mut() {
+            _ if found.aggregate != aggregate => return false,
+            _ if !window.contains(found.pane) => {}
+            Some(last) if last.value == found.value => last.count += counted.count,
+            _ => {
+                bytes += found.value.len();
+                values.push(ValueCount { value: found.value.to_vec(), count: counted.count });
+            }
+        }
+        bytes <= max_bytes
+    })?;
+    Ok((bytes <= max_bytes).then_some(values))
 }
 
 /// Removes the values of the panes that start within `span`.

@@ -1,11 +1,12 @@
 //! Reads an aggregate call, and picks the function that computes it for its argument's type.
 
 use pipeline_api::{ColumnType, did_you_mean};
-use pipeline_expressions::{SqlError, Syntax};
+use pipeline_expressions::{AGGREGATES, Aggregate, SqlError, Syntax};
 
+use super::lists::List;
+use super::spread::Spread;
 use crate::operator::ArgumentUse;
 
-const NAMES: [&str; 7] = ["COUNT", "SUM", "AVG", "MIN", "MAX", "FIRST_VALUE", "LAST_VALUE"];
 /// The mean of exact numbers has at least this many digits after the point.
 const MEAN_SCALE: u8 = 6;
 
@@ -14,7 +15,12 @@ pub struct AggregateCall {
     name: String,
     pub is_distinct: bool,
     /// The argument is NULL for a row that the call's FILTER leaves out. Only a plain `COUNT(*)` has none.
+    ///
+    /// A function that needs several values of a row gets them as one ROW, with those that it orders by first.
     pub argument: Option<Syntax>,
+    is_descending: bool,
+    /// The second argument of a percentile.
+    fraction: f64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -37,13 +43,20 @@ pub enum Function {
         is_mean: bool,
     },
     Extreme(Extreme),
+    Spread(Spread),
+    List(List),
+    Percentile {
+        fraction: f64,
+    },
 }
 
-/// MIN and MAX or, by time, FIRST_VALUE and LAST_VALUE.
+/// MIN and MAX, MIN_BY and MAX_BY or, by time, FIRST_VALUE and LAST_VALUE.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Extreme {
     pub is_by_time: bool,
     pub is_greatest: bool,
+    /// The argument is a ROW of what is compared and what is returned.
+    pub is_paired: bool,
 }
 
 pub struct TypedFunction {
@@ -58,22 +71,35 @@ impl AggregateCall {
                 "write one call for each item, such as SUM(amount) AS total; `projection` can compute with the results";
             return Err(SqlError::new("there is no aggregate call in", fix).about(syntax));
         };
-        if !NAMES.contains(&call.function.as_str()) {
-            return Err(SqlError::new("unknown aggregate", did_you_mean(&call.function, NAMES)).about(&call.function));
+        if !AGGREGATES.contains(&call.function.as_str()) {
+            return Err(
+                SqlError::new("unknown aggregate", did_you_mean(&call.function, AGGREGATES)).about(&call.function)
+            );
         }
-        let is_star = call.argument.is_none();
-        let is_valid =
-            if call.function == "COUNT" { !(call.is_distinct && is_star) } else { !(call.is_distinct || is_star) };
-        if !is_valid {
-            let error = SqlError::new("only COUNT takes `*` or DISTINCT, and not both:", "give it a plain argument");
-            return Err(error.about(syntax));
-        }
+        check_form(&call).map_err(|error| error.about(syntax))?;
 
-        let argument = match call.filter {
-            Some(filter) => Some(call.argument.unwrap_or_else(Syntax::truth).only_if(filter)),
-            None => call.argument,
+        let Aggregate { function: name, argument, second_argument, order, is_distinct, filter } = call;
+        let is_descending = order.iter().any(|(_, is_descending)| *is_descending);
+        let fraction = second_argument.as_ref().and_then(Syntax::as_number).unwrap_or(0.0);
+        let ordered =
+            |values: Vec<Syntax>| Syntax::row(order.iter().map(|(term, _)| term.clone()).chain(values).collect());
+        let argument = argument.map(|value| match (name.as_str(), second_argument) {
+            ("MIN_BY" | "MAX_BY", Some(rank)) => ordered(vec![rank.clone(), value]).only_if(rank.is_not_null()),
+            ("ARRAY_AGG", _) => ordered(vec![value]),
+            ("LISTAGG", separator) => ordered(vec![value.clone(), separator.unwrap_or_else(|| Syntax::text(","))])
+                .only_if(value.is_not_null()),
+            _ => value,
+        });
+        let argument = match filter {
+            Some(filter) => Some(argument.unwrap_or_else(Syntax::truth).only_if(filter)),
+            None => argument,
         };
-        Ok(Self { name: call.function, is_distinct: call.is_distinct, argument })
+        Ok(Self { name, is_distinct, argument, is_descending, fraction })
+    }
+
+    /// Whether it computes with doubles, whichever number it is given.
+    pub fn takes_doubles(&self) -> bool {
+        self.name == "APPROX_PERCENTILE" || Spread::named(&self.name).is_some()
     }
 
     /// Whether the result depends on the order of the rows' times.
@@ -87,7 +113,33 @@ impl AggregateCall {
         let Some(ty) = argument_type else { return typed(Function::CountRows, ColumnType::Int64) };
 
         let name = self.name.as_str();
+        let last_fields = match ty {
+            ColumnType::Row(fields) => Vec::from_iter(fields.iter().rev().map(|field| &field.ty)),
+            _ => Vec::new(),
+        };
+        let list = |is_text| {
+            Function::List(List { is_text, is_distinct: self.is_distinct, is_descending: self.is_descending })
+        };
         match (name, ty.digits()) {
+            ("MIN_BY" | "MAX_BY", _) if let [value, _] = last_fields[..] => {
+                let extreme = Extreme { is_by_time: false, is_greatest: name == "MAX_BY", is_paired: true };
+                typed(Function::Extreme(extreme), value.clone())
+            }
+            ("ARRAY_AGG", _) if let [element, ..] = last_fields[..] => {
+                typed(list(false), ColumnType::array(element.clone()))
+            }
+            ("LISTAGG", _) if let [ColumnType::Text, ColumnType::Text, ..] = last_fields[..] => {
+                typed(list(true), ColumnType::Text)
+            }
+            ("LISTAGG", _) => {
+                Err(SqlError::new("LISTAGG needs text, and is not given it by", "CAST its argument AS STRING"))
+            }
+            ("APPROX_PERCENTILE", _) if ty.is_number() => {
+                typed(Function::Percentile { fraction: self.fraction }, ColumnType::Float64)
+            }
+            _ if let Some(spread) = Spread::named(name).filter(|_| ty.is_number()) => {
+                typed(Function::Spread(spread), ColumnType::Float64)
+            }
             ("COUNT", _) if self.is_distinct => typed(Function::CountDistinct, ColumnType::Int64),
             ("COUNT", _) => typed(Function::Count, ColumnType::Int64),
             ("SUM", _) if ty.is_integer() => typed(Function::Sum { is_integer: true }, ColumnType::Int64),
@@ -98,19 +150,53 @@ impl AggregateCall {
             ("SUM" | "AVG", _) if ty.is_float() => {
                 typed(Function::FloatSum { is_mean: name == "AVG" }, ColumnType::Float64)
             }
-            ("SUM" | "AVG", _) => {
+            _ if matches!(name, "SUM" | "AVG") || self.takes_doubles() => {
                 Err(SqlError::new(format!("{name} needs a number, and is given {ty} by"), "CAST its argument"))
             }
             _ => {
-                let extreme =
-                    Extreme { is_by_time: self.is_by_time(), is_greatest: matches!(name, "MAX" | "LAST_VALUE") };
+                let is_greatest = matches!(name, "MAX" | "LAST_VALUE");
+                let extreme = Extreme { is_by_time: self.is_by_time(), is_greatest, is_paired: false };
                 typed(Function::Extreme(extreme), ty.clone())
             }
         }
     }
 }
 
+/// Refuses the arguments and clauses that a function does not take.
+fn check_form(call: &Aggregate) -> Result<(), SqlError> {
+    let name = call.function.as_str();
+    let is_star = call.argument.is_none();
+    let is_list = matches!(name, "ARRAY_AGG" | "LISTAGG");
+    let is_fraction = |syntax: &Syntax| syntax.as_number().is_some_and(|number| (0.0..=1.0).contains(&number));
+    let (message, fix) = match (name, &call.second_argument) {
+        _ if is_star && (name != "COUNT" || call.is_distinct) => {
+            ("only COUNT takes `*`, and not with DISTINCT:", "give it a plain argument")
+        }
+        _ if call.is_distinct && (!call.order.is_empty() || !(is_list || name == "COUNT")) => {
+            ("only COUNT, ARRAY_AGG and LISTAGG take DISTINCT, and not with ORDER BY:", "give it a plain argument")
+        }
+        _ if !is_list && !call.order.is_empty() => ("only ARRAY_AGG and LISTAGG take ORDER BY:", "remove it"),
+        _ if call.order.windows(2).any(|pair| pair[0].1 != pair[1].1) => {
+            ("ORDER BY has both directions:", "make all its terms ascending, or all DESC")
+        }
+        ("MIN_BY" | "MAX_BY", None) => {
+            ("the number of arguments is wrong:", "give the value, and then what to compare")
+        }
+        ("APPROX_PERCENTILE", second) if !second.as_ref().is_some_and(is_fraction) => {
+            ("the last argument must be a number from 0 to 1:", "write APPROX_PERCENTILE(value, 0.95)")
+        }
+        ("MIN_BY" | "MAX_BY" | "APPROX_PERCENTILE" | "LISTAGG", _) | (_, None) => return Ok(()),
+        _ => ("the number of arguments is wrong:", "give it one"),
+    };
+    Err(SqlError::new(message, fix))
+}
+
 impl Function {
+    /// Whether it counts each value in the store, across the panes.
+    pub fn counts_each_value(self) -> bool {
+        matches!(self, Self::CountDistinct | Self::List(_) | Self::Percentile { .. })
+    }
+
     pub fn is_count(self) -> bool {
         matches!(self, Self::CountRows | Self::Count | Self::CountDistinct)
     }
@@ -119,6 +205,7 @@ impl Function {
         match self {
             Self::CountRows | Self::Count => ArgumentUse::Presence,
             Self::CountDistinct => ArgumentUse::Equality,
+            Self::List(_) => ArgumentUse::Rank,
             _ => ArgumentUse::Value,
         }
     }
