@@ -4,20 +4,13 @@ import base64
 import json
 from decimal import Decimal
 
-from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from support import debezium
 from support.kafka import read_topic
 from support.kinds import heavy, on, on_each_product
-from support.registry import LOGIN, Registry
-
-STRATEGY = {"subject.name.strategy.type": "TOPIC"}
-
-
-def avro_settings(registry):
-    return {"avro-confluent.url": registry.url, "avro-confluent.basic-auth.user-info": LOGIN}
+from support.registry import STRATEGY, Registry
 
 
 def as_json(value):
@@ -33,13 +26,13 @@ def test_avro_holds_what_json_does_and_is_read_back_as_a_source(db, new_pipeline
     (columns, changes), registry = debezium.create(db), cleanup.enter_context(Registry())
     db.log_whole_old_rows("t")
     pipeline, topic = new_pipeline(db, "kafka", "kafka"), f"{db.name}.t"
-    pipeline.sinks[0] |= {"value.format": "avro-confluent", "topic.creation.partitions": 1, **avro_settings(registry)}
+    pipeline.sinks[0] |= {"value.format": "avro-confluent", "topic.creation.partitions": 1, **registry.settings()}
     pipeline.sinks[1] |= {"value.format": "connect-json", "topic.creation.partitions": 1, "topic.prefix": "json"}
     pipeline.sinks[1]["sink.delivery-guarantee"] = "at-least-once"
     pipeline.catch_up()
     db.execute(*changes)
     pipeline.catch_up()
-    read = AvroDeserializer(SchemaRegistryClient({"url": registry.url, "basic.auth.user.info": LOGIN}), conf=STRATEGY)
+    read = AvroDeserializer(registry.client(), conf=STRATEGY)
     pairs = list(zip(read_topic(kafka, topic), read_topic(kafka, f"json.{topic}"), strict=True))
     for avro, plain in pairs:
         assert read(avro.key, SerializationContext(topic, MessageField.KEY)) == json.loads(plain.key)["payload"]
@@ -68,7 +61,7 @@ def test_avro_holds_what_json_does_and_is_read_back_as_a_source(db, new_pipeline
         "type": "kafka",
         "properties.bootstrap.servers": kafka.address,
         "tables": [table],
-        **avro_settings(registry),
+        **registry.settings(),
     }
     pipeline.sinks, pipeline.settings = [{"type": "print"}], {"name": "reader"}
     printed = pipeline.printed()
@@ -92,12 +85,12 @@ def test_plain_avro_rows_are_inserts_and_other_records_dead_letters(topics, new_
         "namespace": "x",
         "fields": [{"name": n, "type": t} for n, t in types.items()],
     }
-    client = SchemaRegistryClient({"url": registry.url, "basic.auth.user.info": LOGIN})
+    client = registry.client()
     row, context = {"id": -7, "kind": "B", "tags": ["é", ""]}, SerializationContext("t", MessageField.VALUE)
     record = AvroSerializer(client, json.dumps(schema), conf=STRATEGY)(row | {"other": {"k": "A"}}, context)
     topics.send("t", record, record[:-1], b"\0\0\0\0\x63\0", b"{}")
     pipeline = new_pipeline(topics, "print")
-    pipeline.source |= avro_settings(registry)
+    pipeline.source |= registry.settings()
     pipeline.settings |= {"on-error": "dead-letter", "dead-letter-table": "dead"}
     printed = pipeline.printed()
     assert [change["after"] for change in printed if change["table"] == "t"] == [row]
@@ -128,7 +121,7 @@ def test_a_column_that_gains_digits_loses_none_and_a_value_with_no_form_stops_th
 def test_avro_schemas_stay_backward_compatible_through_required_columns(db, new_pipeline, kafka, cleanup):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, a int NOT NULL, b int)", "INSERT INTO t VALUES (0, 0, 0)")
     pipeline, registry = new_pipeline(db, "kafka"), cleanup.enter_context(Registry())
-    pipeline.sinks[0] |= {"value.format": "avro-confluent", "topic.creation.partitions": 1, **avro_settings(registry)}
+    pipeline.sinks[0] |= {"value.format": "avro-confluent", "topic.creation.partitions": 1, **registry.settings()}
     pipeline.catch_up()
     require = "ALTER b SET NOT NULL" if db.source()["type"] == "postgres" else "MODIFY b int NOT NULL"
     for alteration in "ADD flag boolean NOT NULL DEFAULT false", require, "RENAME COLUMN a TO c":
@@ -140,6 +133,6 @@ def test_avro_schemas_stay_backward_compatible_through_required_columns(db, new_
     pipeline.catch_up()
 
     topic = f"{db.namespace}.t"
-    read = AvroDeserializer(SchemaRegistryClient({"url": registry.url, "basic.auth.user.info": LOGIN}), conf=STRATEGY)
+    read = AvroDeserializer(registry.client(), conf=STRATEGY)
     last = read(read_topic(kafka, topic)[-1].raw, SerializationContext(topic, MessageField.VALUE))
     assert last["after"] == {"id": 0, "c": 0, "b": 3, "flag": False}

@@ -57,22 +57,6 @@ def comparable(record, prefix, columns):
     return parts
 
 
-def connector(db):
-    source = db.source()
-    config = {"database.hostname": "127.0.0.1", "database.port": source["port"], "table.include.list": f"{db.name}.t"}
-    config |= {"database.user": source["username"], "database.password": source["password"]}
-    if source["type"] == "postgres":
-        own = {"database.dbname": db.name, "plugin.name": "pgoutput", "publication.name": "dbz"}
-        own["message.prefix.exclude.list"] = ".*"
-        return config | own | {"connector.class": "io.debezium.connector.postgresql.PostgresConnector"}
-    own = {
-        "schema.history.internal": "io.debezium.relational.history.MemorySchemaHistory",
-        "include.schema.changes": False,
-    }
-    own |= {"snapshot.locking.mode": "none", "database.include.list": db.name, "database.connectionTimeZone": "+09:00"}
-    return config | own | {"connector.class": "io.debezium.connector.mysql.MySqlConnector"}
-
-
 @on("postgres", "mysql")
 def test_records_equal_debeziums(db, new_pipeline, kafka, cleanup):
     (columns, changes), connect = debezium.create(db), cleanup.enter_context(Connect(kafka))
@@ -100,7 +84,7 @@ def test_records_equal_debeziums(db, new_pipeline, kafka, cleanup):
             "slot.name": f"{db.name}_{number}",
             "database.server.id": 900 + number,
         }
-        connect.add(f"c{number}", connector(db) | modes | own)
+        connect.add(f"c{number}", debezium.connector(db) | modes | own)
     pipeline.catch_up()
     wait_for(lambda: all(read(f"theirs{number}") for number in range(len(MODES))), "Debezium's snapshots")
     db.execute(*changes)

@@ -1,9 +1,7 @@
 """An Iceberg table that cannot be altered in place is built anew, and its readers see the old table or the new one."""
 
-import json
 import random
 import re
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -11,10 +9,9 @@ from datetime import UTC, datetime, timedelta
 import polars
 import pytest
 
-from servers import TOOLS
 from support.kafka import read_topic
 from support.kinds import heavy, on_each_product
-from support.pipeline import REBUILD_BRANCH, crash_at, in_order, stop_in_rebuild
+from support.pipeline import REBUILD_BRANCH, crash_at, in_order, read_with_duckdb, stop_in_rebuild
 
 # A column's type, its value as an expression of n, and its new type.
 RETYPED = {
@@ -111,9 +108,7 @@ def test_meanwhile_every_reader_sees_the_old_table_and_its_lag_is_told(db, pipel
     stop_in_rebuild(pipeline)
 
     folder = pipeline.warehouse / db.name / "t"
-    extensions = sorted(TOOLS.glob("venv/lib/*/site-packages/duckdb_extension_*/extensions/*/*.duckdb_extension"))
-    query = "".join(f"LOAD '{file}';" for file in extensions) + f"FROM iceberg_scan('{folder}')"
-    assert in_order(json.loads(subprocess.check_output([TOOLS / "venv/bin/duckdb", "-json", "-c", query]))) == before
+    assert read_with_duckdb(folder) == before
     assert in_order(polars.scan_iceberg(str(folder)).collect().to_dicts()) == pipeline.iceberg_rows("t") == before
     assert len(pipeline.report("peek", "t", "-n", 1000)["tables"][0]["rows"]) == 1000
 

@@ -85,3 +85,19 @@ def create(db):
         "UPDATE t SET id = 4 WHERE id = 2",
         "DELETE FROM t WHERE id = 3",
     ]
+
+
+def connector(db):
+    source = db.source()
+    config = {"database.hostname": "127.0.0.1", "database.port": source["port"], "table.include.list": f"{db.name}.t"}
+    config |= {"database.user": source["username"], "database.password": source["password"]}
+    if source["type"] == "postgres":
+        own = {"database.dbname": db.name, "plugin.name": "pgoutput", "publication.name": "dbz"}
+        own["message.prefix.exclude.list"] = ".*"
+        return config | own | {"connector.class": "io.debezium.connector.postgresql.PostgresConnector"}
+    own = {
+        "schema.history.internal": "io.debezium.relational.history.MemorySchemaHistory",
+        "include.schema.changes": False,
+    }
+    own |= {"snapshot.locking.mode": "none", "database.include.list": db.name, "database.connectionTimeZone": "+09:00"}
+    return config | own | {"connector.class": "io.debezium.connector.mysql.MySqlConnector"}

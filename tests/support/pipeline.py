@@ -8,7 +8,7 @@ import urllib.request
 
 from pyiceberg.catalog.rest import RestCatalog
 
-from servers import ROOT, wait_for
+from servers import ROOT, TOOLS, wait_for
 from warehouse import open_catalog, read_rows
 
 # The fault points exist in debug builds only.
@@ -227,3 +227,20 @@ def keeping(snapshots):
     """An Iceberg sink's keys for that many, however young."""
     prefix = "table.properties.history.expire"
     return {f"{prefix}.min-snapshots-to-keep": snapshots, f"{prefix}.max-snapshot-age-ms": 1}
+
+
+def read_with_duckdb(folder):
+    extensions = sorted(TOOLS.glob("venv/lib/*/site-packages/duckdb_extension_*/extensions/*/*.duckdb_extension"))
+    query = "".join(f"LOAD '{file}';" for file in extensions) + f"FROM iceberg_scan('{folder}')"
+    return in_order(json.loads(subprocess.check_output([TOOLS / "venv/bin/duckdb", "-json", "-c", query])))
+
+
+def final_rows(changes, table):
+    """The rows that printed changes leave in a table. It fails if an old row is not there."""
+    rows = []
+    for change in (change for change in changes if change["table"] == table):
+        if change["before"]:
+            rows.remove(change["before"])
+        if change["after"]:
+            rows.append(change["after"])
+    return in_order(rows)

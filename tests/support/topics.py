@@ -20,7 +20,9 @@ class Topics:
 
     def declare(self, table, columns, partitions=1, **more):
         create_topic(self.kafka, self.topic(table), partitions)
-        self.tables.append({"name": table, "topic": self.topic(table), "columns": columns, **more})
+        self.tables.append(
+            {"name": table, "topic": self.topic(table), **more} | ({"columns": columns} if columns else {})
+        )
 
     def send(self, table, *records, partition=0):
         produce(self.kafka, self.topic(table), records, partition)

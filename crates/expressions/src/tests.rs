@@ -129,6 +129,13 @@ const CASES: &str = r#"
     CONCAT_WS(' ', FLOOR(DATE '2026-03-29' TO WEEK), FLOOR(DATE '2026-05-09' TO QUARTER), CEIL(DATE '2026-01-01' TO YEAR), CEIL(DATE '2026-12-02' TO MONTH)) => 2026-03-23 2026-04-01 2026-01-01 2027-01-01
     FLOOR(TIMESTAMP '1969-12-31 23:59:59.5' TO MINUTE) => 1969-12-31 23:59:00
     JSON_QUERY('{"a": {"b": [1.10, 2]}}', '$.a.b') || COALESCE(JSON_QUERY('{"a": 1}', '$.a'), '-') => [1.10, 2]-
+    CAST(ARRAY[ROW(n, s), NULL] AS JSON) || CAST(NAMED_STRUCT('a', MAP('k', ARRAY[NULL])) AS JSON) => [{"n":7,"s":"Añb"},null]{"a":{"k":[null]}}
+    NAMED_STRUCT('a', ARRAY[1, n])['a'][2] || MAP('k', s)['k'] || COALESCE(ARRAY[1][2], CARDINALITY(MAP('k', 1))) => 7Añb1
+    ARRAY_CONTAINS(ARRAY[1, n], 7) AND ARRAY_POSITION(ARRAY[1, n], 7) = 2 AND ARRAY_POSITION(ARRAY[1], 2) = 0 => true
+    ARRAY_JOIN(ARRAY_SLICE(ARRAY_REVERSE(ARRAY_SORT(ARRAY_DISTINCT(SPLIT('b,c,b,a', ',')))), 2), '-') => b-a
+    MAP_KEYS(MAP('k', n))[1] || MAP_VALUES(MAP('k', n))[1] || CAST(MAP_ENTRIES(MAP('k', n)) AS JSON) => k7[{"key":"k","value":7}]
+    JSON_OBJECT('a', n, 'b', NULL, 'c', PARSE_JSON('[1]')) => {"a":7,"b":null,"c":[1]}
+    UPPER(JSON_OBJECT('a', s)['a']) || (JSON_OBJECT('a', s)['a'] LIKE 'A%') || JSON_VALUE(JSON_OBJECT('a', s)['a'], '$') => AÑBtrueAñb
     MD5('abc') => 900150983cd24fb0d6963f7d28e17f72
     SHA256('abc') => ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad
     HMAC_SHA256('what do ya want for nothing?', 'Jefe') => 5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843
@@ -199,6 +206,7 @@ fn an_error_is_named_with_a_way_to_fix_it() {
         ("EXTRACT(CENTURY FROM t)", "unknown part of a time `CENTURY`"),
         ("DATE_TRUNC('day', t)", "write FLOOR(time TO unit)"),
         ("REGEXP_EXTRACT(s, '(a)', 2)", "no such group"),
+        ("ARRAY[n] || ARRAY[n]", "this joins text, and not arrays"),
         ("SQRT(s)", "a number is needed"),
         ("n IN (SELECT 1)", "not supported"),
     ] {

@@ -113,6 +113,7 @@ impl Flow {
                     Event::TruncateSkipped(table.output.clone())
                 }
                 _ if renewal.tables.contains(id) => reset(table.output.clone()),
+                _ if renewal.restated.contains(id) && table.output.key.is_empty() => reset(table.output.clone()),
                 _ if renewal.states.contains(id) || self.operators.is_rewound(root) => {
                     Event::TruncateSkipped(table.output.clone())
                 }

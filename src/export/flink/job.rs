@@ -147,6 +147,9 @@ impl Job<'_> {
             if rule.max_ahead.is_some() {
                 return Err(refusal("`max-ahead`").at(rule.place));
             }
+            if rule.advances_when_idle {
+                return Err(refusal("`advance-when-idle`").at(rule.place));
+            }
             let delay = interval(rule.delay).map_err(|problem| problem.at(rule.place))?;
             computed.push(format!("{ROWTIME} AS CAST({} AS {}(3))", select.values[time], output.columns[time].ty));
             computed.push(format!("WATERMARK FOR {ROWTIME} AS {ROWTIME} - {delay}"));

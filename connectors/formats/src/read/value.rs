@@ -85,6 +85,7 @@ fn push_any(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(
             let mut parts = fields.iter().zip(builders);
             parts.try_for_each(|(field, builder)| push(builder, &field.ty, members.get(&field.name)?.unwrap_or("null")))
         }
+        (ColumnType::Json, _) if token::is_deeper_than(json, 1000) => Err("the JSON has over 1,000 levels"),
         (ColumnType::Json, out) => out.buffer().map(|buffer| token::compact(json, buffer)),
         (_, out) => push_scalar(out, ty, unquote(json)?.trim()),
     })

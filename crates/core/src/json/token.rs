@@ -56,13 +56,32 @@ fn enclosed<T>(
 
 /// Appends valid JSON without the white space between its tokens. Numbers keep every digit.
 pub fn compact(json: &str, out: &mut Vec<u8>) {
+    let kept = marked_bytes(json).filter(|(byte, is_in_string)| *is_in_string || !byte.is_ascii_whitespace());
+    out.extend(kept.map(|(byte, _)| byte));
+}
+
+/// Whether valid JSON has more levels of objects and arrays than `limit`.
+pub fn is_deeper_than(json: &str, limit: usize) -> bool {
+    let mut depth = 0_usize;
+    json.len() > 2 * limit
+        && marked_bytes(json).any(|(byte, is_in_string)| {
+            match byte {
+                b'[' | b'{' if !is_in_string => depth += 1,
+                b']' | b'}' if !is_in_string => depth = depth.saturating_sub(1),
+                _ => {}
+            }
+            depth > limit
+        })
+}
+
+/// Each byte, and whether it follows the opening quote of a string.
+fn marked_bytes(json: &str) -> impl Iterator<Item = (u8, bool)> {
     let mut is_in_string = false;
     let mut is_escaped = false;
-    for &byte in json.as_bytes() {
-        if is_in_string || !byte.is_ascii_whitespace() {
-            out.push(byte);
-        }
+    json.bytes().map(move |byte| {
+        let marked = (byte, is_in_string);
         is_in_string ^= byte == b'"' && !is_escaped;
         is_escaped = byte == b'\\' && !is_escaped;
-    }
+        marked
+    })
 }

@@ -540,6 +540,7 @@ impl<'a> Binder<'a> {
                 format!("write {}({names})", function.name),
             ));
         }
+        terms.iter().zip(&function.arguments).try_for_each(|(term, argument)| check_fields(term, argument))?;
         let typed = terms.into_iter().zip(&function.arguments).map(|(term, argument)| cast(term, &argument.ty, zone));
         let terms: Vec<Term> = typed.collect::<Result<_, _>>()?;
         let body = match &function.body {
@@ -558,6 +559,18 @@ impl<'a> Binder<'a> {
             Some(ty) => cast(result?, ty, zone),
             None => result,
         }
+    }
+}
+
+/// A ROW is cast by the names of its fields, so one that is missing would silently be NULL.
+fn check_fields(term: &Term, argument: &Column) -> Result<(), SqlError> {
+    let (Some(ColumnType::Row(given)), ColumnType::Row(wanted)) = (&term.ty, &argument.ty) else { return Ok(()) };
+    match wanted.iter().find(|field| given.iter().all(|other| other.name != field.name)) {
+        Some(field) => Err(SqlError::new(
+            format!("the ROW for `{}` has no field `{}`:", argument.name, field.name),
+            "name its fields with NAMED_STRUCT",
+        )),
+        None => Ok(()),
     }
 }
 

@@ -13,6 +13,7 @@ use pipeline_core::{ColumnType, LogicalType};
 
 use super::failure::cause_of;
 use crate::error::SqlError;
+use crate::time::Zone;
 
 /// Some forms evaluate a part twice, so nesting them doubles the work at each level.
 const MAX_STEPS: usize = 50_000;
@@ -153,10 +154,10 @@ impl Term {
         self.ty.as_ref().is_some_and(accepts)
     }
 
-    /// Fails if the term has a type other than `ty`. It does not cast, but JSON passes for its text.
+    /// Fails if the term has a type other than `ty`. It does not cast, but a JSON string passes for its text.
     pub fn expect(self, ty: &ColumnType) -> TermResult {
         if self.ty == Some(ColumnType::Json) && *ty == ColumnType::Text {
-            return Ok(Self { ty: Some(ColumnType::Text), ..self });
+            return super::cast::cast(self, ty, Zone::UTC);
         }
         if self.is(|own| own != ty) { Err(self.wrong_type(&ty.to_string())) } else { self.or_type(ty) }
     }

@@ -28,7 +28,7 @@ pub fn named_struct(terms: Vec<Term>) -> TermResult {
 }
 
 pub fn array(context: &mut Context, terms: Vec<Term>) -> TermResult {
-    let Some((element, terms)) = with_common_type(terms, context.zone)? else { return Ok(Term::unknown()) };
+    let Some((element, terms)) = with_common_type(typed_nulls(terms)?, context.zone)? else { return Ok(Term::unknown()) };
     let count = terms.len();
     construct(&terms, ColumnType::array(element), move |arguments, ty| {
         let offsets = OffsetBuffer::from_repeated_length(count, arguments.rows);
@@ -39,7 +39,7 @@ pub fn array(context: &mut Context, terms: Vec<Term>) -> TermResult {
 /// Takes keys and values in turn.
 pub fn map(context: &mut Context, terms: Vec<Term>) -> TermResult {
     let (keys, values): (Vec<String>, Vec<Term>) = named_values(terms)?.into_iter().unzip();
-    let Some((value, values)) = with_common_type(values, context.zone)? else { return Ok(Term::unknown()) };
+    let Some((value, values)) = with_common_type(typed_nulls(values)?, context.zone)? else { return Ok(Term::unknown()) };
     let count = values.len();
     let terms: Vec<Term> = keys.iter().map(|key| Term::text(key)).chain(values).collect();
     construct(&terms, ColumnType::map(ColumnType::Text, value), move |arguments, ty| {
@@ -48,6 +48,14 @@ pub fn map(context: &mut Context, terms: Vec<Term>) -> TermResult {
         let values = row_by_row(arguments, count..2 * count)?;
         nested::map_array(&ty.arrow(), offsets, keys, values, None).map_err(|_| UNREADABLE)
     })
+}
+
+/// Values that are all a bare NULL are of type STRING.
+fn typed_nulls(terms: Vec<Term>) -> Result<Vec<Term>, SqlError> {
+    if terms.iter().any(|term| term.ty.is_some() || term.constant().is_none()) {
+        return Ok(terms);
+    }
+    terms.into_iter().map(|term| term.or_type(&ColumnType::Text)).collect()
 }
 
 fn construct(

@@ -9,7 +9,7 @@ use pipeline_core::Values;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::arguments::{as_bigint, expect_texts};
+use super::arguments::as_bigint;
 use super::constructors;
 use super::context::Context;
 use crate::error::{Cause, SqlError};
@@ -83,6 +83,11 @@ fn is_scalar(json: &str) -> bool {
     !json.starts_with(['{', '['])
 }
 
+/// Accepts JSON, or text that is to be read as JSON.
+fn document(term: &Term) -> TermResult {
+    if term.ty == Some(ColumnType::Json) { Ok(term.clone()) } else { term.clone().expect(&Text) }
+}
+
 fn path_argument(terms: &[Term]) -> Result<ParsedArgument<Vec<Step>>, SqlError> {
     let fix = "write one such as '$.items[0].sku'";
     ParsedArgument::new(terms, 1, |path| parse_path(path).ok_or("this is not a JSON path"), fix)
@@ -90,7 +95,7 @@ fn path_argument(terms: &[Term]) -> Result<ParsedArgument<Vec<Step>>, SqlError> 
 
 /// As in standard SQL, the result is NULL where the text is not JSON, or the path leads to nothing, an object or an array.
 pub fn json_value(_: &mut Context, terms: Vec<Term>) -> TermResult {
-    let terms = expect_texts(terms)?;
+    let terms = [document(&terms[0])?, terms[1].clone().expect(&Text)?];
     let path = path_argument(&terms)?;
     per_row(&terms, Text, move |row, out| {
         let found = path.with(row, |path| value_at(row.text(0), path).filter(|json| is_scalar(json)).ok_or(NULL))?;
@@ -100,7 +105,7 @@ pub fn json_value(_: &mut Context, terms: Vec<Term>) -> TermResult {
 
 /// Gives an object or an array as JSON text. The result is NULL for a scalar, as it is where there is nothing.
 pub fn json_query(_: &mut Context, terms: Vec<Term>) -> TermResult {
-    let terms = expect_texts(terms)?;
+    let terms = [document(&terms[0])?, terms[1].clone().expect(&Text)?];
     let path = path_argument(&terms)?;
     per_row(&terms, Text, move |row, out| {
         let found = path.with(row, |path| value_at(row.text(0), path).filter(|json| !is_scalar(json)).ok_or(NULL))?;
@@ -130,7 +135,7 @@ fn parse_variant(terms: &[Term], on_invalid: Cause) -> TermResult {
     };
     let validator = Validator { allows_duplicates };
 
-    let text = terms[0].clone().expect(&Text)?;
+    let text = document(&terms[0])?;
     let checked = per_row(&[text], Text, move |row, out| {
         let mut reader = serde_json::Deserializer::from_str(row.text(0));
         validator.deserialize(&mut reader).and_then(|()| reader.end()).map_err(|_| on_invalid)?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion_expr::ScalarUDF;
-use pipeline_core::ColumnType::{Boolean, Int32, Text};
+use pipeline_core::ColumnType::{self, Boolean, Int32, Text};
 use pipeline_core::Values;
 use pipeline_options::Warning;
 use regex::Regex;
@@ -49,6 +49,9 @@ pub fn trim(function: Arc<ScalarUDF>, mut terms: Vec<Term>) -> TermResult {
 }
 
 pub fn concat(context: &mut Context, terms: Vec<Term>) -> TermResult {
+    if terms.len() > 1 && terms.iter().all(|term| term.is(|ty| matches!(ty, ColumnType::Array(_)))) {
+        return Err(SqlError::new("this joins text, and not arrays:", "CAST each AS STRING to join their texts"));
+    }
     if terms.iter().any(|term| term.reads_nulls) {
         let message = "a NULL part makes this NULL, where Flink CDC writes the word null";
         context.warn(Warning::FlinkNull, message, "wrap the part in COALESCE(part, '')");

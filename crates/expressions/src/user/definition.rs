@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pipeline_core::{Column, ColumnType};
 use pipeline_options::{KeyHelp, Options, Problem};
+use sqlparser::ast::Expr;
 
 use super::wasm::WasmFunction;
 use crate::compile::Scope;
@@ -77,7 +78,9 @@ impl UserFunction {
         }
 
         let name = name?;
-        if registry::is_taken(&name) || dialect.functions.find(&name).is_some() {
+        // The parser has forms of its own for some words, such as TRIM.
+        let is_callable = parse_expression(&format!("{name}(x)")).is_ok_and(|call| matches!(call.0, Expr::Function(_)));
+        if !is_callable || registry::is_taken(&name) || dialect.functions.find(&name).is_some() {
             options.report(
                 "name",
                 Problem::error(format!("there is a function {name} already")).fix("choose another name"),

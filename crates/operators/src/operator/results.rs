@@ -44,9 +44,10 @@ impl Results {
     }
 
     /// Adds an update that has no old row. It replaces the result with its key, or deletes that if it is filtered out.
+    /// Results with no key have been emptied in the sinks, so there it is an insert.
     pub fn restate(&mut self, cells: &[u8], time: i64) {
         self.push(None, Some(cells), time);
-        if let Some(change) = self.builder.changes.last_mut() {
+        if let Some(change) = self.builder.changes.last_mut().filter(|_| !self.transform.output.key.is_empty()) {
             change.op = Op::Update;
         }
     }

@@ -1,0 +1,109 @@
+"""Topics that real Debezium writes, read into Iceberg."""
+
+import re
+import secrets
+from collections import Counter
+
+import pytest
+
+from servers import Connect, wait_for
+from support import debezium
+from support.kafka import create_topic, read_topic
+from support.kinds import on
+from support.pipeline import in_order
+
+pytestmark = pytest.mark.heavy
+
+JSON = "org.apache.kafka.connect.json.JsonConverter"
+NO_SCHEMAS = {
+    "key.converter": JSON,
+    "value.converter": JSON,
+    "key.converter.schemas.enable": False,
+    "value.converter.schemas.enable": False,
+}
+FLATTENED = {"transforms": "flat", "transforms.flat.type": "io.debezium.transforms.ExtractNewRecordState"}
+MODES = {
+    "defaults": {},
+    "strings": {"decimal.handling.mode": "string", "time.precision.mode": "isostring", "binary.handling.mode": "hex"},
+    "connect": {"time.precision.mode": "connect", "binary.handling.mode": "base64", "tombstones.on.delete": False},
+    "nanos": {
+        "time.precision.mode": "nanoseconds",
+        "binary.handling.mode": "base64-url-safe",
+        "bigint.unsigned.handling.mode": "precise",
+    },
+    "micros": {"time.precision.mode": "microseconds", "decimal.handling.mode": "double"},
+    "flat": FLATTENED,
+    "rewritten": FLATTENED | {"transforms.flat.delete.tombstone.handling.mode": "rewrite"},
+    "bare": NO_SCHEMAS,
+}
+
+
+@on("postgres", "mysql")
+def test_tables_and_a_group_by_equal_the_database(db, new_pipeline, kafka, cleanup):
+    (columns, changes), connect = debezium.create(db), cleanup.enter_context(Connect(kafka))
+    cleanup.callback(
+        lambda: print(*re.findall(r".*(?:ERROR|Caused by).*", (connect.folder / "log").read_text()), sep="\n")
+    )
+    # PostgreSQL keeps such a value out of its row, and does not log it again unless it changes.
+    db.execute(
+        "ALTER TABLE t ADD large text", f"INSERT INTO t (id, n, large) VALUES (7, 1, '{secrets.token_hex(20_000)}')"
+    )
+    if db.source()["type"] == "postgres":
+        db.execute("CREATE PUBLICATION dbz FOR TABLE t", f"ALTER DATABASE {db.name} SET bytea_output = hex")
+    direct = new_pipeline(db, "iceberg")
+    direct.catch_up()
+
+    def topic(name):
+        return f"{name}.{db.name}.t"
+
+    def start(snapshot):
+        for number, (name, modes) in enumerate(MODES.items()):
+            own = {"topic.prefix": name, "slot.name": f"{db.name}_{number}", "database.server.id": 900 + number}
+            connect.add(name, debezium.connector(db) | modes | own | {"snapshot.mode": snapshot})
+
+    def until_each_has(text):
+        for name in MODES:
+            wait_for(
+                lambda name=name: any(text in (record.raw or b"") for record in read_topic(kafka, topic(name))), name
+            )
+
+    declared = ", ".join(
+        f"{column['name']} {column['type']}" for column in direct.report("schema")["tables"][0]["columns"]
+    )
+    tables = []
+    for name, modes in MODES.items():
+        create_topic(kafka, topic(name), 2)
+        format = "json" if "transforms" in modes else "debezium-json"
+        tables.append({"name": name, "topic": topic(name), "format": format, "primary-keys": "id"})
+    tables[-1] |= {"columns": declared, "decimal.handling.mode": "precise", "time.precision.mode": "adaptive"}
+    reader = new_pipeline(db, {"type": "iceberg", "catalog.properties.warehouse": "warehouse", "tables": r"\.*"})
+    reader.source = {"type": "kafka", "properties.bootstrap.servers": kafka.address, "tables": tables}
+    reader.settings["name"] += "-reader"
+    window = {"type": "global", "group-by": "n", "aggregate": "COUNT(*) AS total"}
+    reader.rules["window"] = [window | {"name": f"{name}_counts", "source-table": name} for name in MODES]
+
+    start("initial")
+    until_each_has(b'"id":7')
+    db.execute(*changes[:3], "UPDATE t SET n = 1001 WHERE id = 7")
+    until_each_has(b'"n":1001')
+    reader.catch_up()
+    for name in MODES:
+        connect.remove(name)
+    start("always")
+    db.execute("UPDATE t SET n = 1002 WHERE id = 7")
+    until_each_has(b'"n":1002')
+    db.execute(*changes[3:], "UPDATE t SET n = 1003 WHERE id = 7")
+    until_each_has(b'"n":1003')
+    reader.catch_up()
+    direct.catch_up()
+
+    expected = sorted(direct.iceberg_rows("t"), key=lambda row: row["id"])
+    counts = in_order({"n": n, "total": total} for n, total in Counter(row["n"] for row in expected).items())
+    differences = set()
+    for name in MODES:
+        assert reader.iceberg_table("default", f"{name}_counts") == counts, name
+        found = sorted(reader.iceberg_table("default", name), key=lambda row: row["id"])
+        for ours, row in zip(found, expected, strict=True):
+            differing = [column for column in row if ours[column] != row[column]]
+            differences |= {f"{name} {columns.get(c, c)}: {ours[c]!r:.80} is not {row[c]!r:.80}" for c in differing}
+    assert not differences, "\n".join(sorted(differences))
