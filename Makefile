@@ -42,6 +42,13 @@ test-all: test
 simulate:
 	cargo test --locked --workspace --test schedules $(if $(SEED),random_faults -- --nocapture)
 
+# Fuzzes each of our own parsers for a minute, or for SECONDS. It needs `cargo install cargo-fuzz --locked`.
+fuzz:
+	cp Cargo.lock fuzz/
+	for target in $$(cargo fuzz list); do \
+	  cargo fuzz run --dev --sanitizer none $$target -- -max_total_time=$(or $(SECONDS),60) -timeout=10 || exit; \
+	done
+
 # Runs every case of one source or sink, such as `make conformance CONNECTOR=iceberg`.
 conformance:
 	@scripts/setup $(TEST_PARTS) $(if $(filter mariadb,$(CONNECTOR)),mariadb) $(if $(filter iceberg-%,$(CONNECTOR)),hive2 hive3 python-catalogs)

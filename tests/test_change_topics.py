@@ -132,7 +132,7 @@ def test_a_flattened_record_that_is_marked_deleted_deletes(topics, new_pipeline)
 
 @on("postgres", "mysql")
 def test_every_format_that_is_written_is_read_back_to_the_same_rows(db, new_pipeline, kafka, cleanup):
-    (_, changes), registry = debezium.create(db), cleanup.enter_context(Registry())
+    (types, changes), registry = debezium.create(db), cleanup.enter_context(Registry())
     formats = {
         name.replace("-", "_"): name for name in ["debezium-json", "canal-json", "connect-json", "avro-confluent"]
     }
@@ -144,8 +144,7 @@ def test_every_format_that_is_written_is_read_back_to_the_same_rows(db, new_pipe
     db.execute(*changes)
     writer.catch_up()
 
-    [described] = writer.report("schema")["tables"]
-    columns = ", ".join(f"{column['name']} {column['type']}" for column in described["columns"])
+    columns = writer.declared_columns()
     tables = [
         {
             "name": name,
@@ -166,7 +165,9 @@ def test_every_format_that_is_written_is_read_back_to_the_same_rows(db, new_pipe
     reader.settings["name"] += "-reader"
     reader.catch_up()
     for name in formats:
-        assert reader.iceberg_table("default", name) == writer.iceberg_rows("t"), name
+        respelt = debezium.RESPELT if name in ("connect_json", "avro_confluent") else ()
+        found = reader.iceberg_table("default", name)
+        assert not "; ".join(debezium.differences(found, writer.iceberg_rows("t"), types, respelt)), name
 
 
 @pytest.mark.parametrize("format", ["connect-json", "avro-confluent"])

@@ -67,15 +67,19 @@ def test_tables_and_a_group_by_equal_the_database(db, new_pipeline, kafka, clean
                 lambda name=name: any(text in (record.raw or b"") for record in read_topic(kafka, topic(name))), name
             )
 
-    declared = ", ".join(
-        f"{column['name']} {column['type']}" for column in direct.report("schema")["tables"][0]["columns"]
-    )
+    # With no schema, only a column's precision tells the unit of its times.
+    is_postgres, declared = db.source()["type"] == "postgres", direct.declared_columns()
+    for name, sql in columns.items():
+        digits = re.sub(r"\D", "", sql) or (6 if is_postgres else 0)
+        declared = re.sub(rf"\b({name} TIME(STAMP)?)\b", rf"\1({digits})", declared)
+    declared = declared if is_postgres else declared.replace("ARRAY<STRING>", "STRING")
+    mode = "adaptive" if is_postgres else "adaptive_time_microseconds"
     tables = []
     for name, modes in MODES.items():
         create_topic(kafka, topic(name), 2)
         format = "json" if "transforms" in modes else "debezium-json"
         tables.append({"name": name, "topic": topic(name), "format": format, "primary-keys": "id"})
-    tables[-1] |= {"columns": declared, "decimal.handling.mode": "precise", "time.precision.mode": "adaptive"}
+    tables[-1] |= {"columns": declared, "decimal.handling.mode": "precise", "time.precision.mode": mode}
     reader = new_pipeline(db, {"type": "iceberg", "catalog.properties.warehouse": "warehouse", "tables": r"\.*"})
     reader.source = {"type": "kafka", "properties.bootstrap.servers": kafka.address, "tables": tables}
     reader.settings["name"] += "-reader"
@@ -84,7 +88,7 @@ def test_tables_and_a_group_by_equal_the_database(db, new_pipeline, kafka, clean
 
     start("initial")
     until_each_has(b'"id":7')
-    db.execute(*changes[:3], "UPDATE t SET n = 1001 WHERE id = 7")
+    db.execute(changes[0].removesuffix(")") + ", NULL)", *changes[1:3], "UPDATE t SET n = 1001 WHERE id = 7")
     until_each_has(b'"n":1001')
     reader.catch_up()
     for name in MODES:
@@ -97,13 +101,11 @@ def test_tables_and_a_group_by_equal_the_database(db, new_pipeline, kafka, clean
     reader.catch_up()
     direct.catch_up()
 
-    expected = sorted(direct.iceberg_rows("t"), key=lambda row: row["id"])
+    expected = direct.iceberg_rows("t")
     counts = in_order({"n": n, "total": total} for n, total in Counter(row["n"] for row in expected).items())
     differences = set()
     for name in MODES:
         assert reader.iceberg_table("default", f"{name}_counts") == counts, name
-        found = sorted(reader.iceberg_table("default", name), key=lambda row: row["id"])
-        for ours, row in zip(found, expected, strict=True):
-            differing = [column for column in row if ours[column] != row[column]]
-            differences |= {f"{name} {columns.get(c, c)}: {ours[c]!r:.80} is not {row[c]!r:.80}" for c in differing}
+        found = reader.iceberg_table("default", name)
+        differences |= {f"{name} {line}" for line in debezium.differences(found, expected, columns)}
     assert not differences, "\n".join(sorted(differences))

@@ -42,7 +42,8 @@ impl Needs {
                 self.variables.insert(reference.to_owned(), false);
             }
         }
-        let is_path = matches!(key, "ssl.ca" | "ssl.cert" | "ssl.key" | "wasm" | "protobuf.file") || key.ends_with(".location");
+        let is_path =
+            matches!(key, "ssl.ca" | "ssl.cert" | "ssl.key" | "wasm" | "protobuf.file") || key.ends_with(".location");
         if is_path && !text.contains("${") && !text.starts_with('/') {
             self.add_file(text, place);
         }

@@ -101,3 +101,17 @@ def connector(db):
     }
     own |= {"snapshot.locking.mode": "none", "database.include.list": db.name, "database.connectionTimeZone": "+09:00"}
     return config | own | {"connector.class": "io.debezium.connector.mysql.MySqlConnector"}
+
+
+# Debezium has its own text, or a number, for a value of these types, so what is read from it equals no direct copy.
+RESPELT = set()
+
+
+def differences(found, expected, columns, respelt=RESPELT):
+    """A line for each type whose values differ between two tables."""
+    lines = set()
+    for ours, row in zip(*(sorted(rows, key=lambda row: row["id"]) for rows in (found, expected)), strict=True):
+        for name in row:
+            if ours[name] != row[name] and columns.get(name) not in respelt:
+                lines.add(f"{columns.get(name, name)}: {ours[name]!r:.80} is not {row[name]!r:.80}")
+    return lines

@@ -137,6 +137,12 @@ class Pipeline:
         assert result.returncode == 0, result.stdout + result.stderr
         return json.loads(result.stdout)
 
+    def declared_columns(self):
+        """Those of its one table, as `columns` would list them."""
+        assert self.command("schema").returncode == 0
+        [table] = json.loads(self.file.with_suffix(".schema.json").read_text())["tables"]
+        return ", ".join(f"{column['name']} {column['type']}" for column in table["columns"])
+
     def use_catalog(self, properties):
         """For its last sink."""
         self.sinks[-1] = {"type": "iceberg"} | {f"catalog.properties.{key}": value for key, value in properties.items()}

@@ -30,6 +30,8 @@ mod client;
 mod config;
 mod connector;
 mod ddl;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod help;
 mod inspect;
 mod position;

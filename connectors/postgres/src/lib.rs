@@ -29,6 +29,8 @@ mod client;
 mod config;
 mod connector;
 mod evolve;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod help;
 mod hosting;
 mod inspect;

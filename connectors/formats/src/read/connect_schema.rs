@@ -63,6 +63,7 @@ pub fn logical_shape(name: &str, bits: Option<i64>) -> Option<Shape> {
         "ZonedTimestamp" => (TimestampTz, Spelling::Plain),
         "VariableScaleDecimal" => (Text, Spelling::Unscaled { scale: 0 }),
         "Bits" => (Bytes, Spelling::Bits { length: bits }),
+        "EnumSet" => (Text, Spelling::Labels),
         "Json" => (Text, Spelling::JsonText),
         _ => return None,
     };

@@ -59,6 +59,8 @@ pub enum Spelling {
     },
     /// JSON within a string.
     JsonText,
+    /// The members of a SET, with commas between them.
+    Labels,
     /// The spelling of an array's elements or a map's values.
     Each(Box<Spelling>),
     /// The fields that are not plain.
@@ -195,6 +197,9 @@ impl Spelling {
                 let inner = unquote(json)?;
                 let parsed: &RawValue = serde_json::from_str(&inner).map_err(|_| "its text is not JSON")?;
                 return Ok(parsed.get().to_owned().into());
+            }
+            Self::Labels if matches!(ty, ColumnType::Array(_)) => {
+                token::array(unquote(json)?.split_terminator(','), &mut out, token::string);
             }
             Self::Each(_) | Self::Fields(_) => self.write_parts(ty, json, &mut out)?,
             _ => return Ok(json.into()),

@@ -28,7 +28,9 @@ pub fn named_struct(terms: Vec<Term>) -> TermResult {
 }
 
 pub fn array(context: &mut Context, terms: Vec<Term>) -> TermResult {
-    let Some((element, terms)) = with_common_type(typed_nulls(terms)?, context.zone)? else { return Ok(Term::unknown()) };
+    let Some((element, terms)) = with_common_type(typed_nulls(terms)?, context.zone)? else {
+        return Ok(Term::unknown());
+    };
     let count = terms.len();
     construct(&terms, ColumnType::array(element), move |arguments, ty| {
         let offsets = OffsetBuffer::from_repeated_length(count, arguments.rows);
@@ -39,7 +41,9 @@ pub fn array(context: &mut Context, terms: Vec<Term>) -> TermResult {
 /// Takes keys and values in turn.
 pub fn map(context: &mut Context, terms: Vec<Term>) -> TermResult {
     let (keys, values): (Vec<String>, Vec<Term>) = named_values(terms)?.into_iter().unzip();
-    let Some((value, values)) = with_common_type(typed_nulls(values)?, context.zone)? else { return Ok(Term::unknown()) };
+    let Some((value, values)) = with_common_type(typed_nulls(values)?, context.zone)? else {
+        return Ok(Term::unknown());
+    };
     let count = values.len();
     let terms: Vec<Term> = keys.iter().map(|key| Term::text(key)).chain(values).collect();
     construct(&terms, ColumnType::map(ColumnType::Text, value), move |arguments, ty| {
