@@ -4,7 +4,7 @@ TEST_PARTS := postgres mysql kafka s3 iceberg python-clients python-duckdb pytho
 # `make bench PROFILE=release` gives figures that can be published.
 PROFILE := quick
 
-.PHONY: demo sandbox sandbox-kafka sandbox-stop test test-all simulate conformance faults lint reference bench release
+.PHONY: demo sandbox sandbox-kafka sandbox-stop test test-all simulate fuzz conformance faults lint reference bench release
 
 demo:
 	@scripts/setup postgres

@@ -5,13 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 from pyiceberg.catalog import Catalog, load_catalog
 from pyiceberg.catalog.sql import SqlCatalog
+from sqlalchemy.exc import OperationalError
 
 if TYPE_CHECKING:
     from servers import S3, Glue, Metastore
 
 
 def open_catalog(warehouse: Path) -> SqlCatalog:
-    return SqlCatalog("pipeline", uri=f"sqlite:///{warehouse}/catalog.db", warehouse=f"file://{warehouse}")
+    settings = {"uri": f"sqlite:///{warehouse}/catalog.db", "warehouse": f"file://{warehouse}"}
+    try:
+        return SqlCatalog("pipeline", **settings)
+    except OperationalError:
+        # pyiceberg creates the catalog's tables if it finds none, and a pipeline that starts may just have done so.
+        return SqlCatalog("pipeline", **settings)
 
 
 def open_hive(metastore: "Metastore") -> Catalog:

@@ -122,6 +122,13 @@ def test_a_second_table_in_a_topic_stops_the_run_until_an_origin_is_chosen(topic
     assert pipeline.iceberg_table("default", "t") == [{"id": 1, "qty": None}]
 
 
+@pytest.mark.parametrize("value", [b"null", b'{"schema":{"type":"struct","fields":[],"optional":true},"payload":null}'])
+def test_a_null_that_kafka_connect_has_written_is_a_tombstone(topics, new_pipeline, value):
+    topics.declare("t", "id INT", **KEYED)
+    topics.send("t", {"id": 1}, {"id": 2}, ({"id": 1}, value))
+    assert final_rows(new_pipeline(topics, "print").printed(), "t") == [{"id": 2}]
+
+
 def test_a_flattened_record_that_is_marked_deleted_deletes(topics, new_pipeline):
     topics.declare("t", "id INT, qty INT", **KEYED)
     topics.send(
@@ -250,3 +257,71 @@ def test_a_replay_of_a_keyed_and_a_keyless_topic_leaves_each_row_once(topics, ne
     pipeline.catch_up("--on-edit", "copy")
     assert pipeline.iceberg_table("default", "t") == rows[1:2]
     assert pipeline.iceberg_table("default", "log") == rows[:2]
+
+
+def test_an_edit_that_would_strand_rows_asks_for_a_replay(topics, new_pipeline):
+    topics.declare("t", "id INT, qty INT", **KEYED)
+    topics.declare("keyless", "id INT", format="debezium-json")
+    pipeline = new_pipeline(topics, "iceberg")
+    row = {"id": 1, "qty": 2}
+    topics.send("t", row)
+    topics.send("keyless", change("c", after=row))
+    pipeline.catch_up()
+    pipeline.rules["transform"] = {"source-table": "t", "filter": "qty > 5"}
+    topics.tables[1]["columns"] += ", qty INT"
+    topics.send("t", ({"id": 1}, None))
+    topics.send("keyless", change("d", row))
+    log = pipeline.refusal()
+    assert "the rows of t are made in another way" in log
+    assert "keyless has no key and a new column qty" in log
+    pipeline.catch_up("--on-edit", "copy")
+    pipeline.catch_up()
+    assert pipeline.iceberg_table("default", "t") == pipeline.iceberg_table("default", "keyless") == []
+
+
+def test_a_delete_counts_as_whole_only_if_the_file_says_so(topics, new_pipeline):
+    topics.declare("t", "id INT, qty INT", format="debezium-json")
+    row = {"id": 1, "qty": 2}
+    topics.send("t", ({"id": 1}, change("c", after=row)), ({"id": 1}, change("d", row)))
+    pipeline = new_pipeline(topics, "iceberg")
+    assert "`replica-identity: full`" in pipeline.refusal()
+    topics.tables[0]["replica-identity"] = "full"
+    pipeline.catch_up()
+    assert pipeline.iceberg_table("default", "t") == []
+
+
+def test_a_delete_with_no_old_row_goes_by_the_records_key(topics, new_pipeline):
+    topics.declare("t", "id INT, qty INT", format="debezium-json", **KEYED)
+    topics.send("t", *(change("c", after={"id": id, "qty": 2}) for id in (1, 2)), ({"id": 1}, change("d")))
+    assert final_rows(new_pipeline(topics, "print").printed(), "t") == [{"id": 2, "qty": 2}]
+
+
+def test_a_soft_delete_of_a_row_from_before_the_topic_is_kept(topics, new_pipeline):
+    topics.declare("t", "id INT, qty INT", format="debezium-json", **KEYED)
+    topics.send("t", {"op": "d", "before": {"id": 1, "qty": 3}})
+    pipeline = new_pipeline(topics, "print")
+    pipeline.rules["transform"] = {"source-table": "t", "converter-after-transform": "SOFT_DELETE"}
+    assert final_rows(pipeline.printed(), "t") == [{"id": 1, "qty": 3}]
+
+
+def test_a_dead_letter_shows_no_column_that_a_named_transform_hides(topics, new_pipeline):
+    topics.declare("t", "id INT, email STRING, body STRING", format="debezium-json", **KEYED)
+    topics.send("t", change("u", after={"id": 1, "email": "a@secret", "body": "__debezium_unavailable_value"}))
+    pipeline = new_pipeline(topics, "print")
+    pipeline.rules["transform"] = {"name": "shown", "source-table": "t", "projection": "id, body"}
+    pipeline.settings |= {"on-error": "dead-letter", "dead-letter-table": "dead"}
+    [letter] = pipeline.printed()
+    assert "secret" not in str(letter)
+
+
+def test_the_null_group_of_a_window_has_one_row_in_iceberg(topics, new_pipeline):
+    topics.declare("t", "city STRING, qty INT")
+    pipeline = new_pipeline(topics, "iceberg")
+    pipeline.rules["window"] = TOTALS | {"group-by": "city"}
+    for _ in range(2):
+        topics.send("t", {"qty": 1}, {"qty": 1}, {"city": "x", "qty": 1})
+        pipeline.catch_up()
+    assert pipeline.iceberg_table("default", "totals") == [
+        {"city": "x", "qty": 2, "n": 2},
+        {"city": None, "qty": 4, "n": 4},
+    ]

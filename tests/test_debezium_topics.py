@@ -36,6 +36,11 @@ MODES = {
     "rewritten": FLATTENED | {"transforms.flat.delete.tombstone.handling.mode": "rewrite"},
     "bare": NO_SCHEMAS,
 }
+# With no `columns`, a SET is text and bits are bytes. A decimal of over 38 digits is rounded to a double, or with no schema
+# is the text that Debezium has written.
+AS_IN_THE_SCHEMA = {"set('a', 'b', 'c')", "bit(10)"}
+WIDE = AS_IN_THE_SCHEMA | {"numeric(50, 3)", "decimal(50, 3)"}
+RESPELT = {"strings": set(), "connect": set(), "nanos": set(), "micros": WIDE, "bare": WIDE}
 
 
 @on("postgres", "mysql")
@@ -59,6 +64,9 @@ def test_tables_and_a_group_by_equal_the_database(db, new_pipeline, kafka, clean
     def start(snapshot):
         for number, (name, modes) in enumerate(MODES.items()):
             own = {"topic.prefix": name, "slot.name": f"{db.name}_{number}", "database.server.id": 900 + number}
+            # A restart needs the history of the schemas, which by default these tests keep in memory.
+            own["schema.history.internal"] = "io.debezium.storage.file.history.FileSchemaHistory"
+            own["schema.history.internal.file.filename"] = str(connect.folder / f"{name}.history")
             connect.add(name, debezium.connector(db) | modes | own | {"snapshot.mode": snapshot})
 
     def until_each_has(text):
@@ -72,13 +80,16 @@ def test_tables_and_a_group_by_equal_the_database(db, new_pipeline, kafka, clean
     for name, sql in columns.items():
         digits = re.sub(r"\D", "", sql) or (6 if is_postgres else 0)
         declared = re.sub(rf"\b({name} TIME(STAMP)?)\b", rf"\1({digits})", declared)
-    declared = declared if is_postgres else declared.replace("ARRAY<STRING>", "STRING")
     mode = "adaptive" if is_postgres else "adaptive_time_microseconds"
     tables = []
     for name, modes in MODES.items():
         create_topic(kafka, topic(name), 2)
         format = "json" if "transforms" in modes else "debezium-json"
         tables.append({"name": name, "topic": topic(name), "format": format, "primary-keys": "id"})
+        # A schema does not say that a string is a decimal, or bytes.
+        if "binary.handling.mode" in modes:
+            tables[-1] |= {"columns": declared, "binary.handling.mode": modes["binary.handling.mode"]}
+    declared = declared if is_postgres else declared.replace("ARRAY<STRING>", "STRING")
     tables[-1] |= {"columns": declared, "decimal.handling.mode": "precise", "time.precision.mode": mode}
     reader = new_pipeline(db, {"type": "iceberg", "catalog.properties.warehouse": "warehouse", "tables": r"\.*"})
     reader.source = {"type": "kafka", "properties.bootstrap.servers": kafka.address, "tables": tables}
@@ -107,5 +118,6 @@ def test_tables_and_a_group_by_equal_the_database(db, new_pipeline, kafka, clean
     for name in MODES:
         assert reader.iceberg_table("default", f"{name}_counts") == counts, name
         found = reader.iceberg_table("default", name)
-        differences |= {f"{name} {line}" for line in debezium.differences(found, expected, columns)}
+        respelt = debezium.RESPELT | RESPELT.get(name, AS_IN_THE_SCHEMA)
+        differences |= {f"{name} {line}" for line in debezium.differences(found, expected, columns, respelt)}
     assert not differences, "\n".join(sorted(differences))

@@ -12,7 +12,7 @@ from confluent_kafka.schema_registry import Schema, SchemaReference
 from google.protobuf import descriptor_pb2, message_factory
 
 from support.kafka import create_topic, ordered_producer
-from support.pipeline import command, final_rows
+from support.pipeline import command, final_rows, in_order
 from support.registry import Registry
 
 ITEM = 'syntax = "proto3"; package shop; message Item { string sku = 1; uint32 qty = 2; }'
@@ -134,18 +134,41 @@ def test_a_record_that_nests_too_deep_is_named(topics, new_pipeline):
     assert f"topic {topics.topic('t')}, partition 0, offset 0" in new_pipeline(topics, "print").refusal()
 
 
-def test_init_writes_a_file_that_reads_its_topic(topics, kafka, tmp_path):
-    rows = [
-        {"id": 1, "price": 2, "buyer": {"country": "NO"}, "items": []},
-        {"id": 2, "price": 2.5, "buyer": None, "items": [{"sku": "a"}]},
-    ]
+NESTED = [
+    {"id": 1, "price": 2, "buyer": {"country": "NO", "note": None}, "items": [], "odd": [], "unnamed": {"": 1}},
+    {"id": 2, "price": 2.5, "buyer": None, "items": [{"sku": "a", "tags": []}], "odd": {"a": 1}, "unnamed": None},
+]
+EVENT = {"id": "a", "type": "insert", "data": {"n": 1}}
+CANAL = {"database": "shop", "table": "t", "type": "INSERT", "pkNames": ["id"], "data": [{"id": "1"}]}
+
+
+@pytest.mark.parametrize(
+    ("records", "rows"),
+    [
+        (NESTED, NESTED),
+        ([EVENT], [EVENT]),
+        ([CANAL, CANAL], [{"id": "1"}]),
+        ([(b"u1", {"n": 1, "id": "u1"}), (b"u2", {"n": 2, "id": "u2"}), (b"u1", None)], [{"n": 2, "id": "u2"}]),
+        ([{"n": 2**53 + 1}, {"n": 0.5}], [{"n": "0.5"}, {"n": str(2**53 + 1)}]),
+    ],
+    ids=["nested", "event", "canal", "tombstone", "numbers"],
+)
+def test_init_writes_a_file_that_reads_its_sample_whole(topics, kafka, tmp_path, records, rows):
     create_topic(kafka, topics.topic("t"))
-    topics.send("t", *rows)
+    topics.send("t", *records)
     result = command("init", f"kafka://{kafka.address}/{topics.topic('t')}", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     [file] = tmp_path.glob("*.yaml")
     result = command("run", file, "--until-caught-up", cwd=tmp_path)
-    assert [json.loads(line)["after"] for line in result.stdout.splitlines()] == rows, result.stderr
+    assert result.returncode == 0, result.stderr
+    changes = [json.loads(line) for line in result.stdout.splitlines()]
+    assert final_rows(changes, changes[0]["table"]) == in_order(rows)
+
+
+def test_an_event_with_a_schema_and_a_payload_of_its_own_is_a_row(topics, new_pipeline):
+    topics.declare("t", "id INT")
+    topics.send("t", {"schema": {"type": "order"}, "id": 7, "payload": {"id": 99}})
+    assert final_rows(new_pipeline(topics, "print").printed(), "t") == [{"id": 7}]
 
 
 CLEAN = 'id,name,price\n1,"é, ""x""",1.50\n2,b,\n'
@@ -168,3 +191,20 @@ def test_a_file_as_people_save_it_gives_the_same_rows(check, tmp_path, format, t
     result = check(json.dumps({"source": {"type": "file", "tables": [table]}, "sink": {"type": "print"}}), name="run")
     rows = [json.loads(line)["after"] for line in result.stdout.splitlines()]
     assert rows == [{"id": 1, "name": 'é, "x"', "price": 1.5}, {"id": 2, "name": "b", "price": None}], result.stderr
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ({"format": "raw", "columns": "a STRING"}, ["\t", "", " \t "]),
+        (
+            {"format": "csv", "columns": "a STRING, b STRING", "csv.field-delimiter": "\t", "csv.header": False},
+            ["", " "],
+        ),
+    ],
+)
+def test_white_space_may_be_a_row(check, tmp_path, table, expected):
+    (tmp_path / "rows").write_text("\t\n\n \t \n")
+    source = {"type": "file", "tables": [{"name": "t", "path": "rows", **table}]}
+    result = check(json.dumps({"source": source, "sink": {"type": "print"}}), name="run")
+    assert [json.loads(line)["after"]["a"] for line in result.stdout.splitlines()] == expected, result.stderr

@@ -127,11 +127,11 @@ def test_state_is_reset_only_when_told_and_other_edits_keep_it(topics, new_pipel
     assert shown(pipeline.printed()) == [(at(0), 2)]
     pipeline.rules["window"]["size"] = "10m"
     assert "window w or what it reads has changed, so its state would be reset" in pipeline.refusal()
-    assert pipeline.command("resnapshot", "t").returncode == 2
-    pipeline.resnapshot("w")
     for partition in 0, 1:
         topics.send("t", {"at": at(6)}, {"at": at(10)}, partition=partition)
-    assert shown(pipeline.printed()) == [(at(0), 2)]
+    assert shown(pipeline.printed("--on-edit", "continue")) == [(at(0), 2)]
+    pipeline.resnapshot("w")
+    assert shown(pipeline.printed()) == [(at(0), 6)]
     assert len(list(pipeline.state.glob("windows/*"))) == 1
 
 

@@ -104,7 +104,7 @@ def connector(db):
 
 
 # Debezium has its own text, or a number, for a value of these types, so what is read from it equals no direct copy.
-RESPELT = set()
+RESPELT = {"numeric", "timetz", "interval", "bit"}
 
 
 def differences(found, expected, columns, respelt=RESPELT):

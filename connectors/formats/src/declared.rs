@@ -74,6 +74,8 @@ pub struct DeclaredTable {
     /// The indexes of the columns that hold metadata.
     pub(crate) metadata: Vec<(usize, Metadata)>,
     pub(crate) has_binary_keys: bool,
+    /// The file says that PostgreSQL logs whole old rows, so Debezium has put no fillers into them.
+    pub(crate) has_whole_old_rows: bool,
     /// The schema of every record, if the file names one.
     pub(crate) writer: Option<Arc<WriterSchema>>,
 }
@@ -93,6 +95,7 @@ impl DeclaredTable {
             fraction_digits: Vec::new(),
             metadata: Vec::new(),
             has_binary_keys: false,
+            has_whole_old_rows: false,
             writer: None,
         }
     }
@@ -141,12 +144,20 @@ impl DeclaredTable {
         Some(table)
     }
 
+    /// Whether its records are known to update or delete rows. Avro's with no key are taken for events.
+    pub fn retracts(&self) -> bool {
+        let is_keyed = !self.schema.key.is_empty() || !self.key_names.is_empty();
+        is_keyed || (self.format.has_changes() && self.format != DeclaredFormat::AvroConfluent)
+    }
+
     /// Reads the keys that files and topics share.
     fn read(options: &mut Options, format: DeclaredFormat) -> Option<Self> {
         let id = options.require("name", "orders").table_id("name");
         let key_names = read_key_names(options);
         let definitions = Sql::read(options, "columns", parse_definitions);
         let origin = options.selector("origin");
+        let has_whole_old_rows =
+            options.choice("replica-identity", &[("default", false), ("full", true)]) == Some(true);
         let modes = DeclaredModes::read(options);
         let csv = CsvFormat::read(options);
         note_unused_keys(options, format);
@@ -158,7 +169,7 @@ impl DeclaredTable {
         let columns = definitions.into_iter().map(|definition| definition.column).collect();
         let schema = assemble(options, id?, columns, if follows_records { &[] } else { &key_names })?;
 
-        let plain = Self::plain(schema, format);
+        let plain = Self { has_whole_old_rows, ..Self::plain(schema, format) };
         let table = Self { follows_records, key_names, origin, csv, modes, fraction_digits, metadata, ..plain };
         if let Some(problem) = table.check_columns() {
             options.report("columns", problem);
@@ -292,6 +303,7 @@ fn read_metadata(options: &mut Options, definitions: &[ColumnDefinition]) -> Vec
 fn note_unused_keys(options: &mut Options, format: DeclaredFormat) {
     let uses = [
         (&["origin"][..], format.has_changes()),
+        (&["replica-identity"], format.may_be_debeziums() && format.has_changes()),
         (&["decimal.handling.mode", "time.precision.mode", "binary.handling.mode"], format.may_be_debeziums()),
         (&["csv.field-delimiter", "csv.null-literal", "csv.header"], format == DeclaredFormat::Csv),
         (&["protobuf.file", "protobuf.message"], format == DeclaredFormat::Protobuf),

@@ -22,6 +22,10 @@ pub const DECLARED_TABLE: KeyHelp = &[
         "origin",
         "Patterns of the tables whose change records are read, such as `public.orders`. Other records are passed over.",
     ),
+    (
+        "replica-identity",
+        "With `full`, the old row of a delete that Debezium has read from PostgreSQL is taken as whole.",
+    ),
     ("decimal.handling.mode", "How Debezium has written decimals, if the records have no schema."),
     ("time.precision.mode", "How Debezium has written times and timestamps, if the records have no schema."),
     ("binary.handling.mode", "How Debezium has written bytes. The default is `bytes`, which is base64."),

@@ -211,17 +211,23 @@ impl Flow {
         self.deliver(&transformed.batch, audience, transformed.failures)
     }
 
+    /// Whether a dead letter of a row as the source has it could show what a transform keeps from the sinks.
+    fn may_hide_columns(&self, table: &TablePlan) -> bool {
+        table.transform.as_ref().is_some_and(|transform| transform.hides_columns())
+            || !self.plan.topology.streams[&table.output.id].branches.is_empty()
+    }
+
     fn with_old_rows(&mut self, table: &TablePlan, batch: &ChangeBatch) -> Result<ChangeBatch> {
         let mut failures = Vec::new();
         let completed = self.operators.kept.apply(batch, &mut failures)?;
-        if table.transform.as_ref().is_some_and(|transform| transform.hides_columns()) {
+        if self.may_hide_columns(table) {
             failures.iter_mut().for_each(Failure::forget_row_and_key);
         }
         self.handle_failures(&batch.schema.id, failures)?;
         match (&table.transform, &completed.changes) {
-            // Such a transform has made nothing of a row that never came.
+            // Such a transform can make nothing of the key of a row that never came.
             (Some(transform), Changes::Logged(changes)) if transform.needs_whole_deletes() => {
-                completed.filter(|index| !changes[index].precedes_read)
+                completed.filter(|index| !(changes[index].precedes_read && changes[index].is_partial))
             }
             _ => Ok(completed),
         }
@@ -256,7 +262,7 @@ impl Flow {
 
         let mut failures = Vec::new();
         let converted = remove_failed_rows(converted, errors, &mut failures)?;
-        if table.transform.as_ref().is_some_and(|transform| transform.hides_columns()) {
+        if self.may_hide_columns(table) {
             failures.iter_mut().for_each(Failure::forget_row_and_key);
         }
         self.handle_failures(&converted.schema.id, failures)?;

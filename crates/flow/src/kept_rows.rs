@@ -106,6 +106,12 @@ impl KeptRows {
         Ok(rows)
     }
 
+    /// An empty and whole store in place of this one, for a table whose rows all come again.
+    pub fn emptied(&self, config: StateConfig) -> Result<Self> {
+        let Self { partition, is_needed, .. } = *self;
+        Self::open(KeptTable { schema: &self.schema, partition, is_needed, has_delivered: false }, config, None)
+    }
+
     /// Whether it can go on with these columns.
     pub fn has_key_of(&self, schema: &TableSchema) -> bool {
         self.layout.key == key_of(schema)

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pipeline_api::{ChangeBatch, Partition, Result, TableId};
+use pipeline_api::{ChangeBatch, Event, Partition, Recopy, RecopyCause, Result, TableId};
 use pipeline_operators::failure::Failure;
 use pipeline_plan::plan::{KeptRows as Place, Plan};
 use pipeline_state::{StateConfig, UnsyncedFile};
@@ -69,6 +69,20 @@ impl KeptTables {
         }
         self.delivered.extend(self.open.keys().map(|(id, _)| id.clone()));
         self.saved.retain(|saved| plan.history.paused.iter().any(|pause| pause.has(&saved.table)));
+        Ok(())
+    }
+
+    /// Forgets a table's rows whenever the operators that read it do.
+    pub fn accept_notice(&mut self, event: &Event) -> Result<()> {
+        match event {
+            Event::RecopyStarted(Recopy { cause: RecopyCause::Backfill, .. }) => return Ok(()),
+            Event::RecopyStarted(_) | Event::Reset(_) | Event::Truncate { .. } => {}
+            _ => return Ok(()),
+        }
+        let config = self.config.divided_by(self.open.len());
+        for (_, rows) in self.open.iter_mut().filter(|((id, _), _)| *id == event.schema().id) {
+            *rows = rows.emptied(config.clone())?;
+        }
         Ok(())
     }
 

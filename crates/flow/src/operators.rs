@@ -113,6 +113,7 @@ impl Operators {
 
     /// Takes any event but changes.
     pub fn accept_notice(&mut self, event: &Event) -> Result<()> {
+        self.kept.accept_notice(event)?;
         self.sets.values_mut().try_for_each(|set| set.accept_notice(event))
     }
 

@@ -62,6 +62,11 @@ impl StoredOperators {
                 let fix = "start the shards as a new pipeline. One that may grow later can start with `--shard 0/1`";
                 return Err(Error::new(Code::StateMismatch, message).with_fix(fix));
             }
+            let is_unsplittable = |rows: &&StoredRows| sharding.is_by_partition && rows.partition.is_none();
+            if let Some(rows) = kept_rows.iter().filter(is_unsplittable).find(|rows| rows.is_needed) {
+                let message = format!("the rows that a transform needs of {} cannot be split by partition", rows.table);
+                return Err(Error::new(Code::StateMismatch, message).with_fix("start the shards as a new pipeline"));
+            }
             own.whole.watermarks.extend(whole.watermarks.iter().filter(|(id, _)| is_own_table(id)).cloned());
             own.whole.operators.extend(whole.operators.iter().filter(|(id, _)| is_own_table(id)).cloned());
             own.partitions.extend(partitions.iter().filter(|(number, _)| is_own_partition(*number)).cloned());

@@ -23,6 +23,7 @@ pub struct Envelope<'a> {
 
 pub struct RawChange<'a> {
     pub op: Op,
+    /// A delete that has none names its row by the record's key.
     pub old: Option<&'a RawValue>,
     pub new: Option<&'a RawValue>,
 }
@@ -127,7 +128,7 @@ impl<'a> Envelope<'a> {
             (Some("r"), _, new @ Some(_)) => (Op::Read, None, new),
             (Some("c"), _, new @ Some(_)) => (Op::Insert, None, new),
             (Some("u"), old, new @ Some(_)) => (Op::Update, old, new),
-            (Some("d"), old @ Some(_), _) => (Op::Delete, old, None),
+            (Some("d"), old, _) => (Op::Delete, old, None),
             (Some("t"), ..) => return Ok(Self { truncates: true, ..envelope }),
             // A routed topic may also have Debezium's heartbeats, schema changes and transaction markers.
             (None | Some("m"), None, None) if may_be_other => return Ok(Self::default()),
@@ -149,6 +150,7 @@ impl<'a> Envelope<'a> {
             Some("TRUNCATE") => return Ok(Self { truncates: true, ..envelope }),
             _ if record.is_ddl == Some(true) => return Ok(Self::default()),
             Some("QUERY") => return Ok(Self::default()),
+            Some("INIT") => Op::Read,
             Some("INSERT") => Op::Insert,
             Some("UPDATE") => Op::Update,
             Some("DELETE") => Op::Delete,

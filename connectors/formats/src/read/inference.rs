@@ -1,212 +1,209 @@
-//! Finds a table's columns in its records: in their own schemas, or for `init` in their values.
+//! Suggests a table for a sample of a topic's records, for `init`. The table must read every record of the sample whole.
 
-use std::sync::Arc;
-
-use pipeline_api::{Column, ColumnType, Problem, RowField, TableSchema, calendar, did_you_mean};
+use pipeline_api::{ColumnType, RowField, calendar};
 use serde_json::value::RawValue;
 
 use super::envelope::Envelope;
-use super::layouts::Wrapper;
 use super::members::Members;
+use super::own_schemas::Parsed;
 use super::record::Record;
-use super::shape::{RowShape, Shape};
 use super::value;
 use super::writer_schema::WriterSchema;
-use crate::{DeclaredFormat, DeclaredTable};
+use crate::DeclaredFormat::{self, AvroConfluent, CanalJson, DebeziumJson, Json, MaxwellJson, Raw};
 
-/// A flattened record has this field, which is no column of its table.
-const DELETED: &str = "__deleted";
+/// A DOUBLE holds every whole number up to this one.
+const MAX_EXACT_INTEGER: u64 = 1 << 53;
 
-impl DeclaredTable {
-    /// The table's schema once it has these fields too. Columns only ever come and widen, since records of older schemas
-    /// may still follow. `record_key` is the key of a table that has no columns yet, unless the file names one.
-    pub(crate) fn with_fields(
-        &self,
-        fields: &[(String, Shape)],
-        record_key: &[String],
-    ) -> Result<Arc<TableSchema>, Problem> {
-        let mut schema = (*self.schema).clone();
-        let key_names = if self.key_names.is_empty() { record_key } else { &self.key_names };
-        let is_keyed = !key_names.is_empty() || !schema.key.is_empty();
-        for (name, shape) in fields.iter().filter(|(name, _)| !(is_keyed && name == DELETED)) {
-            match schema.columns.iter_mut().find(|column| column.name == *name) {
-                Some(column) => column.ty = either(&column.ty, &shape.ty),
-                None => {
-                    let id = Column::id_by_name(0, name, &schema.columns);
-                    schema.columns.push(Column::new(id, name, shape.ty.clone(), true));
-                }
-            }
-        }
-        for name in key_names.iter().filter(|_| self.schema.columns.is_empty()) {
-            let unknown = || Problem::error(format!("the records have no field `{name}` for `primary-keys`"));
-            let index = schema.position(name).ok_or_else(|| unknown().fix(did_you_mean(name, schema.names())))?;
-            schema.columns[index].nullable = false;
-            schema.key.push(index);
-        }
-        Ok(Arc::new(schema))
-    }
-
-    /// The schema of a table that has no columns yet. Returns `None` unless the record has one, and is of this table.
-    pub fn schema_in(&self, record: &Record) -> Option<Result<Arc<TableSchema>, Problem>> {
-        let value = Parsed::of(record.value?, record.value_schema)?;
-        let shape = value.shape.filter(|shape| !shape.fields.is_empty())?;
-        let envelope = Envelope::debezium(&value.json, false).ok();
-        if let Some(selector) = &self.origin
-            && !envelope.as_ref().is_some_and(|envelope| envelope.origin.matches(selector))
-        {
-            return None;
-        }
-        if envelope.is_some() && self.format == DeclaredFormat::Json {
-            return Some(Err(Problem::error("the records are Debezium's changes").fix("set `format: debezium-json`")));
-        }
-        // Only a change's key is known to identify a row. An event's key just chooses its partition.
-        let key = record.key.filter(|_| envelope.is_some()).and_then(|key| Parsed::of(key, record.key_schema));
-        let names = key.and_then(|key| key.shape).into_iter().flat_map(|key| key.fields).map(|(name, _)| name);
-        Some(self.with_fields(&shape.fields, &Vec::from_iter(names.filter(|name| shape.field(name).is_some()))))
-    }
-}
-
-/// A type that holds the values of both without loss.
-fn either(a: &ColumnType, b: &ColumnType) -> ColumnType {
-    let is_exact = |wider: &ColumnType| match wider.digits() {
-        Some((_, scale)) => [a, b].iter().all(|ty| ty.digits().is_some_and(|(_, own)| own <= scale)),
-        None => !wider.is_float() || (a.is_float() && b.is_float()),
-    };
-    match (a, b) {
-        (ColumnType::Array(a), ColumnType::Array(b)) => ColumnType::array(either(a, b)),
-        _ if a.is_nested() || b.is_nested() => a.widened(b).unwrap_or(ColumnType::Json),
-        _ => a.widened(b).filter(|wider| a == b || (a.is_number() && is_exact(wider))).unwrap_or(ColumnType::Text),
-    }
-}
-
-/// A key or a value as JSON, with what its own schema says.
-struct Parsed {
-    json: String,
-    shape: Option<RowShape>,
-}
-
-impl Parsed {
-    fn of(bytes: &[u8], writer: Option<&Arc<WriterSchema>>) -> Option<Self> {
-        if let Some(writer) = writer {
-            return Some(Self { json: writer.to_json(bytes).ok()?, shape: Some(writer.shape().clone()) });
-        }
-        let text = std::str::from_utf8(bytes).ok()?;
-        Some(match Wrapper::parse(text) {
-            Some(wrapper) => Self { json: wrapper.payload.get().to_owned(), shape: wrapper.shape().ok() },
-            None => Self { json: text.to_owned(), shape: None },
-        })
-    }
-}
-
-/// What a sample of a topic's records suggests for its table.
 #[derive(Default)]
 pub struct Inference {
     format: Option<DeclaredFormat>,
     /// The records have their own schemas.
     has_schemas: bool,
-    /// A field that has only been NULL or empty has no type yet.
-    fields: Vec<(String, Option<ColumnType>)>,
+    has_tombstones: bool,
+    fields: Fields,
+    /// The fields that the last record's key has, or that a change has called its key.
     key_names: Vec<String>,
 }
 
 impl Inference {
     pub fn add(&mut self, record: &Record) {
-        let Some(bytes) = record.value else { return };
-        let is_framed = WriterSchema::split_frame(bytes).is_some();
-        let value = Parsed::of(bytes, None).filter(|value| Members::parse(&value.json).is_ok());
-        let Some(value) = value else {
+        let Some(bytes) = record.value.filter(|bytes| Parsed::of(bytes, None).is_none_or(|value| value.json != "null"))
+        else {
+            self.has_tombstones = true;
+            return;
+        };
+        let value = Parsed::of(bytes, None);
+        let Some((value, members)) = value.as_ref().and_then(|value| Some((value, Members::parse(&value.json).ok()?)))
+        else {
+            let is_framed = WriterSchema::split_frame(bytes).is_some();
             self.has_schemas |= is_framed;
-            self.format.get_or_insert(if is_framed { DeclaredFormat::AvroConfluent } else { DeclaredFormat::Raw });
+            self.format.get_or_insert(if is_framed { AvroConfluent } else { Raw });
             return;
         };
         self.has_schemas |= value.shape.is_some();
 
-        let json = &value.json;
-        let envelopes = [
-            (DeclaredFormat::DebeziumJson, Envelope::debezium(json, false)),
-            (DeclaredFormat::CanalJson, Envelope::canal(json)),
-            (DeclaredFormat::MaxwellJson, Envelope::maxwell(json)),
-        ];
-        let found = envelopes.into_iter().find_map(|(format, envelope)| Some((format, envelope.ok()?)));
-        let Some((format, envelope)) = found else {
-            self.format = self.format.filter(|format| *format != DeclaredFormat::Raw).or(Some(DeclaredFormat::Json));
-            return self.add_row(json);
-        };
-        self.format = Some(format);
-        envelope.changes.iter().filter_map(|change| change.new).for_each(|row| self.add_row(row.get()));
-        if let Some(key) = record.key.and_then(|key| Parsed::of(key, None))
-            && let Ok(members) = Members::parse(&key.json)
-        {
-            // Maxwell has `pk.` before each name.
-            let names = members.0.iter().map(|(name, _)| name.0.trim_start_matches("pk.").to_owned());
-            let is_maxwells =
-                |name: &String| format == DeclaredFormat::MaxwellJson && ["database", "table"].contains(&&**name);
-            self.key_names =
-                names.filter(|name| !is_maxwells(name) && self.fields.iter().any(|(own, _)| own == name)).collect();
+        let has_changes = self.format.is_some_and(DeclaredFormat::has_changes);
+        match as_changes(&value.json, &members) {
+            Some((format, envelope)) => {
+                if !has_changes {
+                    self.fields = Fields::default();
+                }
+                self.format = Some(format);
+                let rows = envelope.changes.iter().filter_map(|change| change.new);
+                rows.flat_map(|row| Members::parse(row.get())).for_each(|row| self.fields.add(&row, 0));
+            }
+            // A topic of changes may also have heartbeats and the like.
+            None if has_changes => return,
+            None => {
+                self.format = Some(Json);
+                self.fields.add(&members, 0);
+            }
+        }
+        let names = listed_key(&members).unwrap_or_else(|| self.names_in_key(record, &members));
+        if !names.is_empty() {
+            self.key_names = names;
         }
     }
 
-    fn add_row(&mut self, object: &str) {
-        for (name, json) in Members::parse(object).map(|members| members.0).unwrap_or_default() {
-            let ty = type_of(json.get(), 0);
-            match self.fields.iter_mut().find(|(own, _)| *own == name.0) {
-                Some((_, own)) => *own = merged(own.take(), ty),
-                None => self.fields.push((name.0.into_owned(), ty)),
-            }
-        }
+    fn names_in_key(&self, record: &Record, value: &Members) -> Vec<String> {
+        let Some(key) = record.key.and_then(|key| Parsed::of(key, None)) else { return Vec::new() };
+        let Ok(members) = Members::parse(&key.json) else {
+            let is_key =
+                |json: &RawValue| value::unquote(json.get()).is_ok_and(|text| text == key.json.trim_matches('"'));
+            let equal = value.0.iter().find(|(_, json)| self.format == Some(Json) && is_key(json));
+            return Vec::from_iter(equal.map(|(name, _)| name.0.to_string()));
+        };
+        // Maxwell's key names the table too, and has `pk.` before each column.
+        let prefix = if self.format == Some(MaxwellJson) { "pk." } else { "" };
+        members.0.iter().filter_map(|(name, _)| name.0.strip_prefix(prefix)).map(str::to_owned).collect()
     }
 
     /// The keys of a declared table with their values. There are none if no record has been added.
     pub fn options(&self) -> Vec<(&'static str, String)> {
         let Some(format) = self.format else { return Vec::new() };
         let mut options = vec![("format", format.name().to_owned())];
-        if self.has_schemas {
-            return options;
+        let fields = || self.fields.0.iter().filter(|(name, _)| !name.is_empty());
+        if !self.has_schemas {
+            let declared = |(name, guess): &(String, Guess)| match guess {
+                Guess::Unknown => RowField::new(name, ColumnType::Text).to_string(),
+                _ => RowField::new(name, guess.ty()).to_string(),
+            };
+            let columns = Vec::from_iter(fields().map(declared)).join(", ");
+            options.push(("columns", if columns.is_empty() { "value BYTES".to_owned() } else { columns }));
         }
-        let declared = |(name, ty): &(String, Option<ColumnType>)| {
-            RowField::new(name, ty.clone().unwrap_or(ColumnType::Text)).to_string()
-        };
-        let columns = Vec::from_iter(self.fields.iter().map(declared)).join(", ");
-        options.push(("columns", if columns.is_empty() { "value BYTES".to_owned() } else { columns }));
-        options.extend((!self.key_names.is_empty()).then(|| ("primary-keys", self.key_names.join(", "))));
+        // An event's key only chooses its partition, unless tombstones show that the topic is a table.
+        let is_table = if format.has_changes() { !self.has_schemas } else { self.has_tombstones };
+        let is_field = |name: &String| fields().any(|(own, _)| own == name);
+        if is_table && !self.key_names.is_empty() && self.key_names.iter().all(is_field) {
+            options.push(("primary-keys", self.key_names.join(", ")));
+        }
         options
     }
 }
 
-/// Returns `None` for a value that tells nothing, such as NULL.
-fn type_of(json: &str, depth: usize) -> Option<ColumnType> {
-    Some(match json.as_bytes().first()? {
-        b'n' => return None,
-        b't' | b'f' => ColumnType::Boolean,
-        b'"' => {
-            let text = value::unquote(json).ok()?;
-            match calendar::parse_timestamp(text.as_bytes()) {
-                None => ColumnType::Text,
-                Some(_) if calendar::parse_date(text.as_bytes()).is_some() => ColumnType::Date,
-                Some((_, offset)) => offset.map_or(ColumnType::Timestamp, |_| ColumnType::TimestampTz),
-            }
-        }
-        b'[' | b'{' if depth == ColumnType::MAX_DEPTH => ColumnType::Json,
-        b'[' => {
-            let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
-            ColumnType::array(items.iter().map(|item| type_of(item.get(), depth + 1)).reduce(merged)??)
-        }
-        b'{' => {
-            let members = Members::parse(json).ok().filter(|members| !members.has_repeated_name())?;
-            let fields = members
-                .0
-                .iter()
-                .filter_map(|(name, json)| Some(RowField::new(&name.0, type_of(json.get(), depth + 1)?)));
-            Some(Vec::from_iter(fields)).filter(|fields| !fields.is_empty()).map(ColumnType::Row)?
-        }
-        _ if json.parse::<i64>().is_ok() => ColumnType::Int64,
-        _ => ColumnType::Float64,
+fn as_changes<'a>(json: &'a str, members: &Members) -> Option<(DeclaredFormat, Envelope<'a>)> {
+    let debezium = Envelope::debezium(json, false).ok().map(|envelope| (DebeziumJson, envelope));
+    // Many an event has a `type` and `data`, as Canal's and Maxwell's records do.
+    debezium.or_else(|| {
+        members.get("database").ok()??;
+        let canal = Envelope::canal(json).map(|envelope| (CanalJson, envelope));
+        canal.or_else(|_| Envelope::maxwell(json).map(|envelope| (MaxwellJson, envelope))).ok()
     })
 }
 
-fn merged(a: Option<ColumnType>, b: Option<ColumnType>) -> Option<ColumnType> {
-    match (a, b) {
-        (Some(a), Some(b)) => Some(a.widened(&b).unwrap_or_else(|| either(&a, &b))),
-        (a, b) => a.or(b),
+/// Canal always lists the key's columns in a change, and Maxwell may.
+fn listed_key(members: &Members) -> Option<Vec<String>> {
+    ["pkNames", "primary_key_columns"].iter().find_map(|name| serde_json::from_str(members.get(name).ok()??).ok())
+}
+
+#[derive(Default)]
+struct Fields(Vec<(String, Guess)>);
+
+impl Fields {
+    fn add(&mut self, members: &Members, depth: usize) {
+        for (name, json) in &members.0 {
+            let index = self.0.iter().position(|(own, _)| *own == name.0).unwrap_or_else(|| {
+                self.0.push((name.0.to_string(), Guess::Unknown));
+                self.0.len() - 1
+            });
+            self.0[index].1.add(json.get(), depth);
+        }
+    }
+}
+
+/// What the values of one field have been so far.
+enum Guess {
+    /// They have all been NULL.
+    Unknown,
+    Number {
+        has_fractions: bool,
+        has_large_integers: bool,
+    },
+    Scalar(ColumnType),
+    Array(Box<Guess>),
+    Row(Fields),
+    /// Only JSON holds them all.
+    Mixed,
+}
+
+impl Guess {
+    fn add(&mut self, json: &str, depth: usize) {
+        let Some(first) = json.bytes().next().filter(|first| *first != b'n') else { return };
+        if matches!(self, Self::Unknown) {
+            *self = match first {
+                b'[' | b'{' if depth == ColumnType::MAX_DEPTH => Self::Mixed,
+                b'[' => Self::Array(Box::new(Self::Unknown)),
+                b'{' => Self::Row(Fields::default()),
+                b'"' | b't' | b'f' => Self::Scalar(scalar_type(json)),
+                _ => Self::Number { has_fractions: false, has_large_integers: false },
+            };
+        }
+        match (&mut *self, first) {
+            (Self::Array(element), b'[') => {
+                let items: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
+                items.iter().for_each(|item| element.add(item.get(), depth + 1));
+            }
+            (Self::Row(fields), b'{') if let Some(members) = as_row(json) => fields.add(&members, depth + 1),
+            (Self::Array(_) | Self::Row(_) | Self::Mixed, _) | (_, b'[' | b'{') => *self = Self::Mixed,
+            (Self::Number { has_fractions, has_large_integers }, b'-' | b'0'..=b'9') => match json.parse::<i64>() {
+                Ok(integer) => *has_large_integers |= integer.unsigned_abs() > MAX_EXACT_INTEGER,
+                Err(_) if json.contains(['.', 'e', 'E']) => *has_fractions = true,
+                Err(_) => *self = Self::Scalar(ColumnType::Text),
+            },
+            (Self::Scalar(ty), _) if *ty == scalar_type(json) => {}
+            _ => *self = Self::Scalar(ColumnType::Text),
+        }
+    }
+
+    fn ty(&self) -> ColumnType {
+        match self {
+            Self::Number { has_fractions: false, .. } => ColumnType::Int64,
+            Self::Number { has_large_integers: false, .. } => ColumnType::Float64,
+            Self::Number { .. } => ColumnType::Text,
+            Self::Scalar(ty) => ty.clone(),
+            Self::Array(element) => ColumnType::array(element.ty()),
+            Self::Row(Fields(fields)) if !fields.is_empty() => {
+                ColumnType::Row(fields.iter().map(|(name, guess)| RowField::new(name, guess.ty())).collect())
+            }
+            Self::Unknown | Self::Row(_) | Self::Mixed => ColumnType::Json,
+        }
+    }
+}
+
+/// Returns `None` for an object whose names cannot be those of a ROW's fields.
+fn as_row(json: &str) -> Option<Members<'_>> {
+    let members = Members::parse(json).ok()?;
+    (!members.has_repeated_name() && members.0.iter().all(|(name, _)| !name.0.is_empty())).then_some(members)
+}
+
+fn scalar_type(json: &str) -> ColumnType {
+    if json.starts_with(['t', 'f']) {
+        return ColumnType::Boolean;
+    }
+    let text = value::unquote(json).unwrap_or_default();
+    match calendar::parse_timestamp(text.as_bytes()) {
+        None => ColumnType::Text,
+        Some(_) if calendar::parse_date(text.as_bytes()).is_some() => ColumnType::Date,
+        Some((_, offset)) => offset.map_or(ColumnType::Timestamp, |_| ColumnType::TimestampTz),
     }
 }

@@ -70,6 +70,7 @@ impl Layout {
 
 /// A record of Kafka Connect's JSON converter, with its schemas on.
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Wrapper<'a> {
     #[serde(borrow)]
     schema: &'a RawValue,
@@ -80,7 +81,9 @@ impl<'a> Wrapper<'a> {
     #[inline]
     pub fn parse(text: &'a str) -> Option<Self> {
         let wrapper: Self = text.starts_with(WRAPPER_START).then(|| serde_json::from_str(text).ok())??;
-        wrapper.schema.get().contains("\"type\"").then_some(wrapper)
+        let schema = wrapper.schema.get();
+        let is_connects = ["\"optional\"", "\"struct\""].iter().any(|word| schema.contains(word));
+        (is_connects && schema.contains("\"type\"")).then_some(wrapper)
     }
 
     pub fn shape(&self) -> Result<RowShape, RecordError> {

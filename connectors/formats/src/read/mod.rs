@@ -18,6 +18,7 @@ mod keys;
 mod layouts;
 mod members;
 mod metadata;
+mod own_schemas;
 mod placeholder;
 mod protobuf;
 mod record;

@@ -44,6 +44,8 @@ pub struct RecordReader {
     declared: Arc<Layout>,
     /// A record may have a schema around it, and not merely columns of those names.
     may_be_wrapped: bool,
+    /// The last value was a row, and not a change.
+    has_plain_rows: bool,
     collector: ChangeCollector,
 }
 
@@ -73,6 +75,7 @@ impl RecordReader {
             layouts: Layouts::default(),
             declared: Arc::new(declared),
             may_be_wrapped: table.follows_records || table.format != DeclaredFormat::Json || !has_wrapper_columns,
+            has_plain_rows: false,
             collector: ChangeCollector::new(&table.schema),
             table: table.clone(),
         }
@@ -179,7 +182,13 @@ impl RecordReader {
             }
             format => {
                 let text = as_text(value)?;
-                let Some(wrapper) = Wrapper::parse(text).filter(|_| self.may_be_wrapped) else {
+                let wrapper = Wrapper::parse(text).filter(|_| self.may_be_wrapped);
+                // Kafka Connect writes this for a tombstone that has a schema, as a flattened delete has.
+                let is_null = wrapper.as_ref().map_or(text, |wrapper| wrapper.payload.get()) == "null";
+                if is_null && !self.table.schema.key.is_empty() {
+                    return self.add_tombstone(record);
+                }
+                let Some(wrapper) = wrapper else {
                     return self.add_json(text, format, None, record);
                 };
                 let layout = self.layouts.of_wrapper(&self.table, &wrapper)?;
@@ -214,6 +223,14 @@ impl RecordReader {
         if self.table.follows_records && layout.is_none() {
             return Err(RecordError::new("the record has no schema, so the table needs `columns`").into());
         }
+
+        if let Some([RawChange { op: Op::Delete, old: None, .. }]) = envelope.as_ref().map(|own| &own.changes[..]) {
+            if self.table.schema.key.is_empty() {
+                return Err(RecordError::new("a delete has no old row, and the table needs `primary-keys`").into());
+            }
+            return Ok(self.add_delete_by_key(record, false)?);
+        }
+        self.has_plain_rows = envelope.is_none();
 
         // Another writer than Canal has its values as plain JSON in that format.
         let is_plain = format == DeclaredFormat::CanalJson && envelope.as_ref().is_some_and(|own| !own.is_from_canal);
@@ -285,19 +302,16 @@ impl RecordReader {
         if self.table.schema.key.is_empty() || is_untold {
             return Ok(());
         }
-        match self.add_delete_by_key(record) {
+        let is_of_debezium = record.key_schema.is_some_and(|key| key.is_of_debezium()) && !self.has_plain_rows;
+        let follows_delete = format == DeclaredFormat::DebeziumJson || is_of_debezium;
+        match self.add_delete_by_key(record, follows_delete) {
             // Debezium's tombstone follows a delete that has all it needs, so its key may be of other columns.
-            Err(_)
-                if format == DeclaredFormat::DebeziumJson
-                    || record.key_schema.is_some_and(|key| key.is_of_debezium()) =>
-            {
-                Ok(())
-            }
+            Err(_) if follows_delete => Ok(()),
             outcome => Ok(outcome?),
         }
     }
 
-    fn add_delete_by_key(&mut self, record: &Record) -> Result<(), RecordError> {
+    fn add_delete_by_key(&mut self, record: &Record, follows_delete: bool) -> Result<(), RecordError> {
         let key = record.key.ok_or_else(|| RecordError::new("the record has neither a key nor a value"))?;
         let metadata = self.metadata(record)?;
         let from_value: Vec<usize> =
@@ -328,7 +342,7 @@ impl RecordReader {
         let Self { table, fields, collector, .. } = self;
         let dialect = Dialect { spellings: &layout.spellings, may_have_placeholders: false };
         let is_partial = table.schema.key.len() < cells.len();
-        let change = Change { op: Op::Delete, is_partial, may_replace: table.format.has_changes(), ..record.change };
+        let change = Change { op: Op::Delete, is_partial, may_replace: follows_delete, ..record.change };
         Adder { table, fields, collector, record, dialect, metadata: &metadata }.add(change, Some(cells), None)
     }
 
@@ -389,9 +403,10 @@ impl<'a> Adder<'a, '_> {
         }
 
         let change = Change { op: raw.op, ..self.record.change };
+        let may_have_fillers = old_rows == OldRows::MayHaveFillers && !self.table.has_whole_old_rows;
         match (raw.op, &old, &new) {
             (Op::Update, None, _) if key.is_empty() => {
-                Err(RecordError::new("an update has no old row, and the table has no `primary-keys`"))
+                Err(RecordError::new("an update has no old row, so the table needs `primary-keys`"))
             }
             // An update never changes a key here, so such a record becomes a delete and an insert.
             (Op::Update, Some(before), Some(after)) if key.iter().any(|&index| before[index] != after[index]) => {
@@ -399,10 +414,13 @@ impl<'a> Adder<'a, '_> {
                 self.add(Change { op: Op::Insert, ..change }, None, new)
             }
             // PostgreSQL sends whole old rows for a table with no key, and Debezium gives its records none.
-            (Op::Delete, ..) if old_rows == OldRows::MayHaveFillers && key.is_empty() && self.record.key.is_some() => {
-                Err(RecordError::new("a delete may have fillers beside its key, and the table has no `primary-keys`"))
+            (Op::Delete, ..) if may_have_fillers && key.is_empty() && self.record.key.is_some() => {
+                Err(RecordError::new(
+                    "a delete may have fillers beside its key. Give the table `primary-keys`, or `replica-identity: full` \
+                     if PostgreSQL's table has that",
+                ))
             }
-            (Op::Delete, Some(before), _) if old_rows == OldRows::MayHaveFillers && !key.is_empty() => {
+            (Op::Delete, Some(before), _) if may_have_fillers && !key.is_empty() => {
                 self.add(Change { is_partial: key.len() < before.len(), ..change }, old, None)
             }
             _ => self.add(change, old, new),

@@ -35,7 +35,8 @@ impl RowIdentity {
     }
 
     pub fn orders_in(&self, file: &DataFile) -> OrderRange {
-        let first = self.fields.first();
+        // Bounds leave out NULL, which the key of a window's group may be.
+        let first = self.fields.first().filter(|id| file.null_value_counts().get(id) == Some(&0));
         let lower = first.and_then(|id| file.lower_bounds().get(id));
         let upper = first.and_then(|id| file.upper_bounds().get(id));
         self.order_range(lower, upper)

@@ -31,6 +31,10 @@ impl SourceReplay for KafkaSourceConfig {
         topics.flat_map(|topic| topic.tables).map(|index| self.tables[index].id().clone()).collect()
     }
 
+    fn retracts(&self, table: &TableId) -> bool {
+        (0..self.tables.len()).any(|index| self.tables[index].id() == table && self.table(index).retracts())
+    }
+
     async fn gaps(&self, tables: &BTreeSet<TableId>) -> Result<Vec<String>> {
         let (config, tables) = (self.clone(), tables.clone());
         blocking(move || find_gaps(&config, &tables)).await

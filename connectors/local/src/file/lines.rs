@@ -80,7 +80,7 @@ impl LineReader {
             let position = self.position.lines + 1;
             self.read_record(&mut line)?;
             *sequence += 1;
-            if !line.trim_ascii().is_empty() {
+            if !self.is_blank(&line) {
                 self.add_record(&line, Change { position, time, sequence: *sequence, ..Change::default() }, output)
                     .await?;
             }
@@ -96,6 +96,16 @@ impl LineReader {
         }
         tracing::trace!("read {} changes of {}, up to byte {}", batch.len(), self.schema.id, self.position.bytes);
         output.emit(Event::Changes(batch)).await
+    }
+
+    /// Whether a line is no record. In CSV, white space may be delimiters or a row's only value.
+    fn is_blank(&self, line: &[u8]) -> bool {
+        match self.records.table().format {
+            DeclaredFormat::Raw => self.has_ended && line.is_empty(),
+            DeclaredFormat::Csv if self.schema.columns.len() == 1 => line.is_empty(),
+            DeclaredFormat::Csv => line.iter().all(|byte| *byte == b' '),
+            _ => line.trim_ascii().is_empty(),
+        }
     }
 
     async fn add_record(&mut self, line: &[u8], change: Change, output: &mut dyn Output) -> Result<()> {

@@ -4,9 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pipeline_api::{Contents, Place, TableId};
+use pipeline_api::{Contents, Declared, Place, TableId, TableSchema};
 
 use super::digest::digest;
+use super::history::History;
 use super::topology::{BranchNode, OperatorNode, Origin, Step, Topology};
 use crate::config::{Pipeline, SinkBlock};
 
@@ -145,18 +146,39 @@ impl Fingerprints {
             }
         }
 
-        // Where the source cannot give its rows again, an edit of a table applies from now on.
         if can_copy {
             edits.extend(topology.branches.iter().filter_map(|node| comparison.new_branch(node)));
-            for id in comparison.new.tables.keys() {
-                if !edits.iter().any(|edit| edit.table == *id)
-                    && let Some(edit) = comparison.table_edit(id)
-                {
-                    edits.push(edit);
-                }
+        }
+        for id in comparison.new.tables.keys() {
+            // Where the source takes no snapshot, an edit applies from now on, unless a change would then miss its row.
+            let edit = match can_copy {
+                true => comparison.new_delivery(id).or_else(|| comparison.changed_rows(id)),
+                false => comparison.changed_rows(id).filter(|_| comparison.retracts(id)),
+            };
+            if edits.iter().all(|edit| edit.table != *id) {
+                edits.extend(edit);
             }
         }
         edits
+    }
+}
+
+impl History {
+    /// An edit for each declared table with no key that has gained a column. Its changes find their rows by all values.
+    pub fn widened_tables(&self, pipeline: &Pipeline, topology: &Topology) -> Vec<Edit> {
+        let (Some(replay), Declared::Tables(tables)) = (pipeline.source.as_replay(), pipeline.source.declared()) else {
+            return Vec::new();
+        };
+        let edit = |table: &TableSchema| {
+            let id = &table.id;
+            let Origin::Source { transform: None, .. } = topology.streams.get(id)?.origin else { return None };
+            let old = self.targets.get(self.stream(id).1.first()?).filter(|old| old.key.is_empty())?;
+            let added = table.names().find(|name| old.names().all(|old| old.to_lowercase() != name.to_lowercase()))?;
+            let message = format!("{id} has no key and a new column {added}, so a change would miss its earlier row");
+            Some(Edit { table: id.clone(), place: None, message, resets_state: false })
+        };
+        let keyless = tables.iter().filter(|table| table.key.is_empty() && replay.retracts(&table.id));
+        keyless.filter_map(|table| edit(table)).collect()
     }
 }
 
@@ -202,7 +224,17 @@ impl Comparison<'_> {
         (self.replays && keeps_state) || (is_restated && self.pipeline.operators[operator].is_recomputable())
     }
 
-    fn table_edit(&self, id: &TableId) -> Option<Edit> {
+    /// Whether a transform that makes the table is given rows to take back, from a log that can be read again.
+    fn retracts(&self, id: &TableId) -> bool {
+        let Some(replay) = self.pipeline.source.as_replay() else { return false };
+        let is_result = |input: &TableId| matches!(self.topology.streams[input].origin, Origin::Results { .. });
+        match self.topology.branch(id) {
+            Some(node) => node.inputs.iter().any(|input| is_result(input) || self.retracts(input)),
+            None => replay.retracts(id),
+        }
+    }
+
+    fn new_delivery(&self, id: &TableId) -> Option<Edit> {
         let old = self.old.tables.get(id)?;
         let new = &self.new.tables[id];
         let edit = |place, message| Edit { table: id.clone(), place: Some(place), message, resets_state: false };
@@ -217,7 +249,12 @@ impl Comparison<'_> {
                 return Some(edit(sink.place, message));
             }
         }
+        None
+    }
 
+    fn changed_rows(&self, id: &TableId) -> Option<Edit> {
+        let old = self.old.tables.get(id)?;
+        let new = &self.new.tables[id];
         if old.rows == new.rows || self.keeps_results(id) {
             return None;
         }
@@ -228,10 +265,8 @@ impl Comparison<'_> {
             Origin::Branch { branch, .. } => self.pipeline.branches[branch].place,
             Origin::Source { transform: None, .. } | Origin::DeadLetters => sink.place,
         };
-        Some(edit(
-            place,
-            format!("the rows of {id} are made in another way than those that the {} sink holds", sink.key),
-        ))
+        let message = format!("the rows of {id} are made in another way than those that the {} sink holds", sink.key);
+        Some(Edit { table: id.clone(), place: Some(place), message, resets_state: false })
     }
 
     /// The sink of a delivery, unless it keeps nothing that an edit could leave inconsistent.

@@ -44,7 +44,8 @@ pub fn renewal(
     let replays = consent.on_edit == OnEdit::Copy && pipeline.source.as_replay().is_some();
     let fingerprints = previous.fingerprints();
     let mut edits = fingerprints.edits(pipeline, topology, replays);
-    for loss in losses.iter().filter(|loss| topology.streams.contains_key(&loss.table)) {
+    let widened = previous.widened_tables(pipeline, topology);
+    for loss in losses.iter().chain(&widened).filter(|loss| topology.streams.contains_key(&loss.table)) {
         if edits.iter().all(|edit| edit.table != loss.table) {
             edits.push(loss.clone());
         }
