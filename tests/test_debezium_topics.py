@@ -36,8 +36,8 @@ MODES = {
     "rewritten": FLATTENED | {"transforms.flat.delete.tombstone.handling.mode": "rewrite"},
     "bare": NO_SCHEMAS,
 }
-# With no `columns`, a SET is text and bits are bytes. A decimal of over 38 digits is rounded to a double, or with no schema
-# is the text that Debezium has written.
+# With no `columns`, a SET is text and bits are bytes. A decimal of over 38 digits is rounded to a double, or with no
+# schema is the text that Debezium has written.
 AS_IN_THE_SCHEMA = {"set('a', 'b', 'c')", "bit(10)"}
 WIDE = AS_IN_THE_SCHEMA | {"numeric(50, 3)", "decimal(50, 3)"}
 RESPELT = {"strings": set(), "connect": set(), "nanos": set(), "micros": WIDE, "bare": WIDE}

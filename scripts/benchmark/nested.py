@@ -54,7 +54,7 @@ class OneSchema(BaseHTTPRequestHandler):
         pass
 
 
-def new_order(dice: random.Random, number: int) -> Block:
+def new_order(dice: random.Random, number: int) -> dict[str, Any]:
     return {
         "id": number,
         "buyer": {"id": dice.randrange(10**6), "country": dice.choice(["DE", "FR", "NO", "US"])},
@@ -113,7 +113,7 @@ def measure(bench: Bench) -> None:
             fill(bench, kind, [encode(order) for order in orders], repeats)
             table: Block = {"name": "orders", "topic": kind, "format": kind, "columns": COLUMNS}
             table |= {"protobuf.file": str(bench.folder / "order.proto")} if kind == "protobuf" else {}
-            registry = {"avro-confluent.url": f"http://127.0.0.1:{server.server_port}"} if "avro" in kind else {}
+            registry: Block = {"avro-confluent.url": f"http://127.0.0.1:{server.server_port}"} if "avro" in kind else {}
             usages = []
             for name in (f"{kind.replace('-', '_')}{turn}" for turn in range(bench.plan.runs)):
                 usages.append(bench.catch_up(name, **blocks(bench, name, table, registry)))
