@@ -8,6 +8,7 @@
 //! - `rows` collects the changes, with `value` to parse each column. `placeholder` knows the values that are none.
 //! - `keys` reads a record's key, and `inference` finds columns where the file gives none.
 
+mod adder;
 mod avro;
 mod connect_schema;
 mod csv;

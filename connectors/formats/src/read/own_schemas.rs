@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use pipeline_api::{Column, ColumnType, Problem, TableSchema, did_you_mean};
 
+use super::adder::DELETED;
 use super::envelope::Envelope;
 use super::layouts::Wrapper;
 use super::record::Record;
 use super::shape::{RowShape, Shape};
 use super::writer_schema::WriterSchema;
 use crate::{DeclaredFormat, DeclaredTable};
-
-/// A flattened record has this field, which is no column of its table.
-const DELETED: &str = "__deleted";
 
 impl DeclaredTable {
     /// The table's schema once it has these fields too. Columns only ever come and widen, since records of older schemas

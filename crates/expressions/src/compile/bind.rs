@@ -9,9 +9,8 @@ use datafusion_expr::Operator;
 use pipeline_core::{Column, ColumnType};
 use pipeline_options::{Warning, did_you_mean};
 use sqlparser::ast::{
-    AccessExpr, BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, Expr, ExtractSyntax,
-    Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, Interval, Subscript, TrimWhereField,
-    UnaryOperator, Value,
+    AccessExpr, BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, Expr, ExtractSyntax, Ident,
+    Interval, Subscript, TrimWhereField, UnaryOperator, Value,
 };
 
 use super::literal::{literal, number_literal};
@@ -24,15 +23,13 @@ use crate::eval::operators;
 use crate::eval::term::{Term, TermResult};
 use crate::functions::context::Context;
 use crate::functions::interval::{self, Rounding};
-use crate::functions::{access, extract, number, registry, text};
+use crate::functions::{access, extract, number, text};
 use crate::syntax::{Syntax, interval_parts, parse_type, type_text, unit_text};
 use crate::time::Zone;
-use crate::user::{Body, Functions, UserFunction};
+use crate::user::Functions;
 
 /// Each subscript nests the term once more, which the depth of the syntax tree does not show.
 const MAX_SUBSCRIPTS: usize = 32;
-/// A function may call an earlier one twice, and so on, which doubles the work at each level.
-const MAX_USER_CALLS: usize = 200;
 
 impl Scope {
     /// Compiles an expression of any type. A bare NULL is a STRING.
@@ -65,16 +62,16 @@ impl Scope {
     }
 }
 
-struct Binder<'a> {
-    scope: &'a Scope,
-    context: Context,
+pub(super) struct Binder<'a> {
+    pub scope: &'a Scope,
+    pub context: Context,
     inputs_read: BTreeSet<usize>,
     /// Within a definition, names mean inputs and never other definitions.
     is_in_definition: bool,
-    functions: Functions,
+    pub functions: Functions,
     /// Within the body of one of the file's functions, names mean its arguments and nothing else.
-    arguments: Option<Vec<(String, Term)>>,
-    user_calls: usize,
+    pub arguments: Option<Vec<(String, Term)>>,
+    pub user_calls: usize,
 }
 
 impl<'a> Binder<'a> {
@@ -129,7 +126,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Binds `expr`, and names it in the errors and warnings that name no smaller part of it.
-    fn bind(&mut self, expr: &Expr) -> TermResult {
+    pub fn bind(&mut self, expr: &Expr) -> TermResult {
         let earlier_warnings = self.context.warnings.len();
         let mut term = self.bind_form(expr).map_err(|error| error.about(expr))?;
         self.warn_of_collation(&mut term, expr);
@@ -139,7 +136,7 @@ impl<'a> Binder<'a> {
         Ok(term)
     }
 
-    fn bind_all<'e>(&mut self, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<Vec<Term>, SqlError> {
+    pub fn bind_all<'e>(&mut self, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<Vec<Term>, SqlError> {
         exprs.into_iter().map(|expr| self.bind(expr)).collect()
     }
 
@@ -475,112 +472,6 @@ impl<'a> Binder<'a> {
             };
         }
         Ok(term)
-    }
-
-    /// Binds a function for which the parser has a form of its own.
-    fn call<'e>(&mut self, name: &str, arguments: impl IntoIterator<Item = &'e Expr>) -> TermResult {
-        let arguments = self.bind_all(arguments)?;
-        registry::find(name)?.call(&mut self.context, arguments)
-    }
-
-    fn function(&mut self, call: &Function) -> TermResult {
-        let name = call.name.to_string();
-        let user_function = self.functions.find(&name).cloned();
-        if user_function.is_none() {
-            registry::find(&name)?;
-        }
-        if call.filter.is_some() || call.over.is_some() {
-            return Err(SqlError::unsupported_form());
-        }
-        let written = match &call.args {
-            FunctionArguments::None => &[][..],
-            FunctionArguments::List(list) if list.duplicate_treatment.is_none() && list.clauses.is_empty() => {
-                &list.args
-            }
-            _ => return Err(SqlError::unsupported_form()),
-        };
-
-        // The first argument of these is a bare word, such as DAY, which is no column.
-        let takes_unit = matches!(name.to_uppercase().as_str(), "TIMESTAMPADD" | "TIMESTAMPDIFF");
-        let mut arguments = Vec::new();
-        for argument in written {
-            let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = argument else {
-                return Err(SqlError::unsupported_form());
-            };
-            let term = match expr {
-                Expr::Identifier(unit) if takes_unit && arguments.is_empty() => Term::text(&unit.value),
-                _ => self.bind(expr)?,
-            };
-            arguments.push(term);
-        }
-        // As in a projection, a field takes the name of the column that it is made of.
-        if name.eq_ignore_ascii_case("ROW") {
-            let names = written.iter().enumerate().map(|(index, argument)| Term::text(&field_name(argument, index)));
-            arguments = names.zip(arguments).flat_map(<[Term; 2]>::from).collect();
-        }
-        match user_function {
-            Some(function) => self.call_user_function(&function, arguments),
-            None => registry::find(&name)?.call(&mut self.context, arguments),
-        }
-    }
-
-    fn call_user_function(&mut self, function: &UserFunction, terms: Vec<Term>) -> TermResult {
-        let zone = self.scope.zone;
-        self.user_calls += 1;
-        if self.user_calls > MAX_USER_CALLS {
-            return Err(SqlError::new(
-                format!("this makes over {MAX_USER_CALLS} calls of the file's functions:"),
-                "simplify it",
-            ));
-        }
-        if terms.len() != function.arguments.len() {
-            let names = Vec::from_iter(function.arguments.iter().map(|argument| argument.name.as_str())).join(", ");
-            return Err(SqlError::new(
-                "the number of arguments is wrong:",
-                format!("write {}({names})", function.name),
-            ));
-        }
-        terms.iter().zip(&function.arguments).try_for_each(|(term, argument)| check_fields(term, argument))?;
-        let typed = terms.into_iter().zip(&function.arguments).map(|(term, argument)| cast(term, &argument.ty, zone));
-        let terms: Vec<Term> = typed.collect::<Result<_, _>>()?;
-        let body = match &function.body {
-            Body::Wasm(module) => return module.term(&terms),
-            Body::Sql(body) => body,
-        };
-
-        let names = function.arguments.iter().map(|argument| argument.name.clone());
-        let outer_arguments = self.arguments.replace(names.zip(terms).collect());
-        let earlier_warnings = self.context.warnings.len();
-        let result = self.bind(&body.0);
-        self.arguments = outer_arguments;
-        // The warnings of a body are reported where it is written.
-        self.context.warnings.truncate(earlier_warnings);
-        match &function.returns {
-            Some(ty) => cast(result?, ty, zone),
-            None => result,
-        }
-    }
-}
-
-/// A ROW is cast by the names of its fields, so one that is missing would silently be NULL.
-fn check_fields(term: &Term, argument: &Column) -> Result<(), SqlError> {
-    let (Some(ColumnType::Row(given)), ColumnType::Row(wanted)) = (&term.ty, &argument.ty) else { return Ok(()) };
-    match wanted.iter().find(|field| given.iter().all(|other| other.name != field.name)) {
-        Some(field) => Err(SqlError::new(
-            format!("the ROW for `{}` has no field `{}`:", argument.name, field.name),
-            "name its fields with NAMED_STRUCT",
-        )),
-        None => Ok(()),
-    }
-}
-
-fn field_name(argument: &FunctionArg, index: usize) -> String {
-    match argument {
-        FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::Identifier(name))) => name.value.clone(),
-        FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::CompoundIdentifier(names))) if let [.., name] = &names[..] => {
-            name.value.clone()
-        }
-        _ => format!("f{index}"),
     }
 }
 

@@ -3,6 +3,7 @@
 //! `scope` holds the names that an expression may use, `bind` walks the tree, and `literal` gives constants their types.
 
 mod bind;
+mod calls;
 mod literal;
 mod scope;
 
