@@ -10,6 +10,7 @@ use uuid::Uuid;
 use super::contract::Catalog;
 use crate::error::OrCode;
 use crate::table::alteration::{self, Alteration};
+use crate::table::rebuild::StoredRebuild;
 use crate::table::schema::{self, FieldIds, MappedSchema};
 use crate::table::{Settings, Table, history, partition_spec, properties};
 
@@ -53,6 +54,13 @@ pub async fn apply(catalog: &dyn Catalog, table: &Table, edit: TableMetadataBuil
     }
     fault::point("schema-changed");
     catalog.load(&table.id).await?.ok_or_else(conflict)
+}
+
+/// Shows readers the table that has been built aside, and returns it.
+pub async fn end_rebuild(catalog: &dyn Catalog, table: &Table, rebuild: &StoredRebuild) -> Result<Table> {
+    let table = apply(catalog, table, rebuild.publish(table.stored_metadata(), table.edit())?).await?;
+    tracing::info!("Iceberg table {} has been rebuilt, and its readers now see the new one", table.id);
+    Ok(table)
 }
 
 /// Takes a rolled-back table as it is, since a re-snapshot is about to fill it again.

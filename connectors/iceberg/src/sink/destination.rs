@@ -139,10 +139,6 @@ impl Destination {
         self.is_stored = false;
         match refill.outcome().await {
             Ok(schema_id) => {
-                if schema_id.is_some() {
-                    let id = &self.state.table;
-                    tracing::info!("Iceberg table {id} has been rebuilt, and its readers now see the new one");
-                }
                 self.state.rebuild = None;
                 self.state.schema_id = schema_id.or(self.state.schema_id);
             }

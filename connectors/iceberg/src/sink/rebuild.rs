@@ -62,8 +62,7 @@ pub async fn follow_plan(
         (Some(rebuild), None) if needs_files => check_is_whole(rebuild, state, planned)?,
         (Some(rebuild), None) => {
             check_is_whole(rebuild, state, planned)?;
-            table = ddl::apply(catalog, &table, rebuild.publish(table.stored_metadata(), table.edit())?).await?;
-            tracing::info!("Iceberg table {} has been rebuilt, and its readers now see the new one", table.id);
+            table = ddl::end_rebuild(catalog, &table, rebuild).await?;
         }
         _ => {}
     }

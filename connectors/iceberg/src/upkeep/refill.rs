@@ -81,8 +81,7 @@ impl Job {
             let mut files = self.old_files(&mut committer, &table).await?;
             files.retain(|file| !whole_files.contains(&file.path));
             if files.is_empty() {
-                let edit = rebuild.publish(table.stored_metadata(), table.edit())?;
-                ddl::apply(&*committer.catalog, &table, edit).await?;
+                ddl::end_rebuild(&*committer.catalog, &table, rebuild).await?;
                 return Ok(Some(schema_id));
             }
             let deleted = &committer.cache.deletes.positions;
