@@ -283,6 +283,24 @@ def test_a_look_alike_of_a_masked_table_is_held_back_until_it_has_a_rule(
     release_with_a_rule(pipeline, kafka, table, projection)
 
 
+@pytest.mark.parametrize("make", [backed_up, detached])
+def test_a_mask_in_a_chain_of_named_transforms_holds_a_look_alike_back(db, new_pipeline, kafka, make):
+    create(db, "customers", ("low", "high"))
+    db.execute(insert("customers", 1, 2, 101))
+    pipeline = new_pipeline(db, "kafka", "iceberg")
+    pipeline.rules["transform"] = [
+        {"name": "adults", "source-table": f"{db.namespace}.customers", "filter": "id > 0"},
+        {"name": f"{db.namespace}.safe", "source-table": "adults", "projection": HASHED},
+    ]
+    pipeline.catch_up()
+    table = make(db)
+    db.execute("CREATE TABLE harmless (id int PRIMARY KEY, age int)", "INSERT INTO harmless VALUES (1, 1)")
+    run_to_the_present(pipeline)
+    assert_ends_holding_back(pipeline, table)
+    pipeline.assert_iceberg_is_current("harmless")
+    release_with_a_rule(pipeline, kafka, table, HASHED)
+
+
 @on_both
 def test_a_look_alike_stays_held_back_through_a_skipped_log_until_the_file_excludes_it(db, new_pipeline, kafka):
     pipeline = masking(db, new_pipeline)

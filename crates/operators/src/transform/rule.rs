@@ -117,6 +117,11 @@ impl Rule {
         })
     }
 
+    /// Whether a `*` of the projection stands for a column of this name.
+    pub fn has_star_for(&self, column: &str) -> bool {
+        self.items().iter().any(|item| matches!(item, Item::All { .. })) && self.excepted().all(|name| name != column)
+    }
+
     /// The items of the projection that are not a `*`. Of two with one name, the later counts.
     pub fn named(&self) -> impl Iterator<Item = (&String, &Syntax)> {
         self.items().iter().filter_map(|item| match item {
@@ -137,13 +142,12 @@ impl Rule {
 
     /// How the output's key is made of an input key with these names. Returns `None` if the rule names a key of its own.
     pub fn inherited_key_recipe<'a>(&self, key: impl Iterator<Item = &'a str>) -> Option<String> {
-        let has_star = self.items().iter().any(|item| matches!(item, Item::All { .. }));
         let part = |column: &str| {
             let passed_on = (column.to_owned(), Syntax::column(column).canonical());
             let item = |(name, syntax): (&String, &Syntax)| (name.clone(), syntax.canonical());
             let replaced = self.named().filter(|(name, _)| *name == column).last().map(item);
             let renamed = || self.named().map(item).find(|(_, expression)| *expression == passed_on.1);
-            let is_passed_on = has_star && self.excepted().all(|name| name != column);
+            let is_passed_on = self.has_star_for(column);
             let (name, expression) = replaced.or_else(|| is_passed_on.then(|| passed_on.clone())).or_else(renamed)?;
             Some(format!("{expression} AS `{name}`"))
         };

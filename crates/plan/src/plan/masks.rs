@@ -51,8 +51,8 @@ pub(super) struct Exposure {
     pub rule: String,
 }
 
-/// What a rule does with a column.
-#[derive(Clone, Copy, PartialEq)]
+/// What a rule does with a column, from the most that it shows to the least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Treatment {
     Passed,
     /// The rule replaces the column, or computes another from it.

@@ -10,6 +10,7 @@
 //!   so far. It carries the next history with it.
 
 mod branch_compiler;
+mod candidate;
 mod columns;
 mod compile;
 mod convert;

@@ -6,13 +6,13 @@
 //! **Crashes.** The masks are part of the stored history, and the source asks for a new plan before the first row of a
 //! table that is new or replaced. A crash before the next checkpoint only repeats the screening.
 
+use std::iter::repeat;
 use std::sync::Arc;
 
-use pipeline_api::{Column, Declared, ExcludedColumn, Identities, Notes, TableId, TableSchema};
-use pipeline_expressions::Item;
-use pipeline_operators::transform::{ColumnMemory, Rule, TransformRule, is_metadata};
+use pipeline_api::{Column, Declared, Identities, Notes, TableId, TableSchema};
+use pipeline_operators::transform::is_metadata;
 
-use super::digest::digest;
+use super::candidate::{AppliedRule, Candidate};
 use super::history::History;
 use super::masks::{Exposure, MaskedTable, Masks, Treatment, is_named_after};
 use crate::config::Pipeline;
@@ -39,97 +39,10 @@ impl History {
             return Masks::default();
         }
 
-        let no_memory = ColumnMemory::default();
-        let mut candidates = Vec::new();
-        for table in inputs.tables {
-            let record = if inputs.is_inspection { None } else { self.records.get(&table.id) };
-            candidates.push(Candidate {
-                table,
-                identities: inputs.identities.get(&table.id).map_or(&[], Vec::as_slice),
-                excluded: inputs.notes.get(&table.id).map_or(&[], |notes| &notes.excluded),
-                rule: pipeline.transforms.iter().find(|rule| rule.tables.matches(&table.id)),
-                memory: record.map_or(&no_memory, |record| &record.memory),
-            });
-        }
-
+        let candidates =
+            Vec::from_iter(inputs.tables.iter().map(|table| Candidate::new(table, pipeline, self, inputs)));
         let masks = Masks { masked_tables: self.masks.masked_tables.clone(), ..Masks::default() };
         Screening { pipeline, previous: self, inputs, candidates: &candidates, masks }.run()
-    }
-}
-
-/// A table of the source, with what the file and the history say of it.
-struct Candidate<'a> {
-    table: &'a TableSchema,
-    identities: &'a [u64],
-    excluded: &'a [ExcludedColumn],
-    rule: Option<&'a TransformRule>,
-    memory: &'a ColumnMemory,
-}
-
-fn treatment(rule: &Rule, memory: &ColumnMemory, column: &Column) -> Treatment {
-    // The rule follows a column through a rename, and so may know it by its former name.
-    let read_as = memory.read.iter().find(|read| read.id == column.id).map_or(&column.name, |read| &read.name);
-    let item_name = memory.masked.get(&column.id).unwrap_or(&column.name);
-
-    let is_replaced = rule.named().any(|(name, _)| name == item_name) || rule.excepted().any(|name| name == item_name);
-    let has_star = rule.items().iter().any(|item| matches!(item, Item::All { .. }));
-    if (has_star && !is_replaced) || rule.named().any(|(_, syntax)| syntax.as_column() == Some(read_as)) {
-        Treatment::Passed
-    } else if is_replaced || rule.named().any(|(_, syntax)| syntax.names().contains(read_as)) {
-        Treatment::Masked
-    } else {
-        Treatment::Omitted
-    }
-}
-
-impl Candidate<'_> {
-    fn id(&self) -> &TableId {
-        &self.table.id
-    }
-
-    fn treatment(&self, column: &Column) -> Treatment {
-        self.rule.map_or(Treatment::Passed, |rule| treatment(&rule.rule, self.memory, column))
-    }
-
-    fn passed_columns(&self) -> impl Iterator<Item = &Column> {
-        self.table.columns.iter().filter(|column| self.treatment(column) == Treatment::Passed)
-    }
-
-    fn hides_columns(&self) -> bool {
-        !self.excluded.is_empty() || self.passed_columns().count() < self.table.columns.len()
-    }
-
-    fn rule_digest(&self) -> String {
-        let Some(rule) = self.rule else { return String::new() };
-        let patterns: Vec<&str> = rule.tables.patterns().iter().map(|pattern| pattern.text.as_str()).collect();
-        digest(&format!("{patterns:?};{}", rule.rule.recipe()))
-    }
-
-    /// Whether the table's rule names it without a wildcard.
-    fn has_own_rule(&self) -> bool {
-        self.rule.is_some_and(|rule| rule.tables.names_outright(self.id()))
-    }
-
-    /// Whether the table's projection passes this column on by name, and not just with a `*`.
-    fn passes_by_name(&self, column: &str) -> bool {
-        self.rule.is_some_and(|rule| rule.rule.named().any(|(_, syntax)| syntax.as_column() == Some(column)))
-    }
-
-    /// There is no exposure without a column that would be shown.
-    fn exposure(&self, columns: Vec<String>, reason: String) -> Option<Exposure> {
-        if columns.is_empty() {
-            return None;
-        }
-        Some(Exposure { table: self.id().clone(), columns, reason, rule: self.rule_digest() })
-    }
-
-    fn record_in(&self, masked: &mut MaskedTable) {
-        masked.identities.extend(self.identities);
-        masked.passed_names.clear();
-        for column in &self.table.columns {
-            masked.record_column(column, self.treatment(column));
-        }
-        masked.record_excluded(self.excluded);
     }
 }
 
@@ -231,11 +144,11 @@ impl Screening<'_> {
             return None;
         }
 
-        for name in candidate.rule?.rule.names() {
+        for (rule, name) in candidate.rules().flat_map(|rule| repeat(rule).zip(rule.rule.names())) {
             let Some(position) = candidate.table.position(&name) else { continue };
             let column_id = candidate.table.columns[position].id;
             let Some(former) = masked.hidden_columns.get(&column_id) else { continue };
-            let is_read_already = candidate.memory.read.iter().any(|read| read.name == name && read.id == column_id);
+            let is_read_already = rule.read_columns().iter().any(|read| read.name == name && read.id == column_id);
             if !is_read_already && *former != name {
                 let reason = format!("its hidden column {former} is now named {name}, which its transform reads");
                 return candidate.exposure(vec![name], reason);
@@ -337,15 +250,15 @@ impl Screening<'_> {
             return Vec::new();
         }
 
-        let is_unseen = |rule: &&TransformRule| !self.candidates.iter().any(|other| rule.tables.matches(other.id()));
-        let is_namesake = |rule: &&TransformRule| {
+        let is_unseen = |rule: &AppliedRule| !self.candidates.iter().any(|other| rule.tables.matches(other.id()));
+        let is_namesake = |rule: &AppliedRule| {
             let mut names =
                 rule.tables.patterns().iter().filter_map(|pattern| pattern.literal(pattern.parts.len() - 1));
             names.any(|name| is_named_after(candidate.id(), name))
         };
-        let unseen_rules = self.pipeline.transforms.iter().filter(is_unseen);
+        let unseen_rules = rules_for_the_source(self.pipeline).filter(is_unseen);
         let unseen_rules = unseen_rules.filter(|rule| self.inputs.has_run || is_namesake(rule));
-        unseen_rules.filter_map(|rule| compare_with_rule(candidate, rule)).collect()
+        unseen_rules.filter_map(|rule| compare_with_rule(candidate, &rule)).collect()
     }
 
     fn was_held_back(&self, id: &TableId) -> bool {
@@ -362,8 +275,9 @@ impl Screening<'_> {
 
     /// Whether the file speaks of this table apart from the masked one.
     fn is_configured_apart(&self, candidate: &Candidate, masked: &MaskedTable) -> bool {
-        match candidate.rule {
+        match &candidate.own {
             Some(rule) => !rule.tables.matches(&masked.id),
+            None if candidate.has_own_rule() => candidate.rules().all(|rule| !rule.tables.matches(&masked.id)),
             None => self.is_candidate(&masked.id) && self.is_added_by_name(candidate.id()),
         }
     }
@@ -382,13 +296,25 @@ impl Screening<'_> {
     }
 }
 
+/// The transforms, named or not, that read no table which the pipeline makes itself.
+fn rules_for_the_source(pipeline: &Pipeline) -> impl Iterator<Item = AppliedRule<'_>> {
+    let operators = || pipeline.operators.iter();
+    let late_tables = operators().flat_map(|operator| &operator.inputs).flat_map(|input| &input.late_table);
+    let names = pipeline.branches.iter().map(|branch| &branch.name).chain(operators().map(|operator| &operator.name));
+    let derived = Vec::from_iter(names.chain(late_tables));
+
+    let named = pipeline.branches.iter().map(|branch| AppliedRule::new(&branch.tables, &branch.rule));
+    let named = named.filter(move |rule| !derived.iter().any(|id| rule.tables.matches(id)));
+    pipeline.transforms.iter().map(|rule| AppliedRule::new(&rule.tables, &rule.rule)).chain(named)
+}
+
 /// Finds the columns that the table would pass on, and that another table's rule would hide if it ran on this one.
-fn compare_with_rule(candidate: &Candidate, other: &TransformRule) -> Option<Exposure> {
+fn compare_with_rule(candidate: &Candidate, other: &AppliedRule) -> Option<Exposure> {
     let could_run = other.rule.names().iter().all(|name| candidate.table.position(name).is_some() || is_metadata(name));
     if !could_run {
         return None;
     }
-    let is_hidden = |column: &&Column| treatment(&other.rule, &ColumnMemory::default(), column) != Treatment::Passed;
+    let is_hidden = |column: &&Column| other.treatment(column) != Treatment::Passed;
     let columns = candidate.passed_columns().filter(is_hidden).map(|column| column.name.clone()).collect();
     candidate
         .exposure(columns, format!("it may be a copy of {}, whose transform", other.tables.patterns().first()?.text))

@@ -132,6 +132,7 @@ impl TablePlan {
 
     pub(super) fn hides_columns(&self) -> bool {
         self.transform.as_ref().is_some_and(|transform| transform.hides_columns())
+            || self.branch.iter().any(|input| input.transform.hides_columns())
     }
 
     /// The table as an operator that reads it sees it.
