@@ -36,11 +36,10 @@ MODES = {
     "rewritten": FLATTENED | {"transforms.flat.delete.tombstone.handling.mode": "rewrite"},
     "bare": NO_SCHEMAS,
 }
-# With no `columns`, a SET is text and bits are bytes. A decimal of over 38 digits is rounded to a double, or with no
-# schema is the text that Debezium has written.
+# With no `columns`, a SET is text and bits are bytes. A double rounds a decimal of over 38 digits.
 AS_IN_THE_SCHEMA = {"set('a', 'b', 'c')", "bit(10)"}
 WIDE = AS_IN_THE_SCHEMA | {"numeric(50, 3)", "decimal(50, 3)"}
-RESPELT = {"strings": set(), "connect": set(), "nanos": set(), "micros": WIDE, "bare": WIDE}
+RESPELT = {"strings": set(), "connect": set(), "nanos": set(), "micros": WIDE}
 
 
 @on("postgres", "mysql")
@@ -90,6 +89,8 @@ def test_tables_and_a_group_by_equal_the_database(db, new_pipeline, kafka, clean
         if "binary.handling.mode" in modes:
             tables[-1] |= {"columns": declared, "binary.handling.mode": modes["binary.handling.mode"]}
     declared = declared if is_postgres else declared.replace("ARRAY<STRING>", "STRING")
+    for name, sql in columns.items():
+        declared = declared.replace(f"{name} STRING", f"{name} {sql}") if sql in WIDE - AS_IN_THE_SCHEMA else declared
     tables[-1] |= {"columns": declared, "decimal.handling.mode": "precise", "time.precision.mode": mode}
     reader = new_pipeline(db, {"type": "iceberg", "catalog.properties.warehouse": "warehouse", "tables": r"\.*"})
     reader.source = {"type": "kafka", "properties.bootstrap.servers": kafka.address, "tables": tables}

@@ -87,11 +87,8 @@ impl DeclaredModes {
     /// The spelling of a column in a record with no schema. `is_debezium` says that the record is known to be Debezium's.
     pub fn spelling(self, ty: &ColumnType, fraction_digits: Option<u8>, is_debezium: bool) -> Spelling {
         match ty {
-            ColumnType::Decimal { scale, .. } => match self.decimal {
-                Some(DecimalMode::Precise) => Spelling::Unscaled { scale: (*scale).into() },
-                None if is_debezium => Spelling::UnknownDecimal,
-                _ => Spelling::Plain,
-            },
+            ColumnType::Decimal { scale, .. } => self.decimal_spelling(*scale, is_debezium),
+            ColumnType::Text if let Some(scale) = fraction_digits => self.decimal_spelling(scale, is_debezium),
             ColumnType::Bytes => self.binary_spelling(),
             ColumnType::Json if is_debezium => Spelling::JsonText,
             ColumnType::Date if is_debezium || self.time.is_some() => Spelling::Days,
@@ -120,6 +117,14 @@ impl DeclaredModes {
             (Spelling::Plain, ColumnType::Array(inner)) => Spelling::each(self.beside_schema(own, inner)),
             (Spelling::Base64, _) => Spelling::Plain,
             _ => own.clone(),
+        }
+    }
+
+    fn decimal_spelling(self, scale: u8, is_debezium: bool) -> Spelling {
+        match self.decimal {
+            Some(DecimalMode::Precise) => Spelling::Unscaled { scale: scale.into() },
+            None if is_debezium => Spelling::UnknownDecimal,
+            _ => Spelling::Plain,
         }
     }
 

@@ -11,7 +11,7 @@ use crate::error::SqlError;
 
 pub struct ColumnDefinition {
     pub column: Column,
-    /// The digits of a second that a time or a timestamp is declared with.
+    /// The digits after the point that are declared for a time, a timestamp, or a decimal that is delivered as text.
     pub fraction_digits: Option<u8>,
     /// The metadata that it holds, in place of a field of the record.
     pub metadata: Option<String>,
@@ -29,16 +29,29 @@ pub fn parse_definitions(text: &str) -> Result<Vec<ColumnDefinition>, SqlError> 
             return Err(SqlError::new("no type is given to", "add one after the name, such as STRING").about(name));
         }
 
-        let ty = parse_type(&type_text)?;
-        let is_time = matches!(ty, ColumnType::Time | ColumnType::Timestamp | ColumnType::TimestampTz);
-        let fraction_digits = type_text.split(['(', ')']).nth(1).filter(|_| is_time).and_then(|size| size.parse().ok());
+        let (ty, fraction_digits) = match scale_of_wide_decimal(&type_text) {
+            Some(scale) => (ColumnType::Text, Some(scale)),
+            None => {
+                let ty = parse_type(&type_text)?;
+                let is_time = matches!(ty, ColumnType::Time | ColumnType::Timestamp | ColumnType::TimestampTz);
+                (ty, type_text.split(['(', ')']).nth(1).filter(|_| is_time).and_then(|size| size.parse().ok()))
+            }
+        };
         let column = Column::new(id, &name, ty, !is_required);
         definitions.push(ColumnDefinition { column, fraction_digits, metadata });
     }
     Ok(definitions)
 }
 
-/// Does the same where there is no record to have metadata.
+/// Returns `None` unless the type is a decimal with more digits than a column of decimals holds.
+fn scale_of_wide_decimal(type_text: &str) -> Option<u8> {
+    let (name, sizes) = type_text.strip_suffix(')')?.split_once('(')?;
+    let (precision, scale) = sizes.split_once(',').unwrap_or((sizes, "0"));
+    let is_decimal = matches!(parse_type(name), Ok(ColumnType::Decimal { .. }));
+    scale.parse().ok().filter(|_| is_decimal && precision.parse::<u16>().is_ok_and(|digits| digits > 38))
+}
+
+/// Parses definitions where there is no record to have metadata.
 pub fn parse_columns(text: &str) -> Result<Vec<Column>, SqlError> {
     let plain = |definition: ColumnDefinition| match definition.metadata {
         Some(_) => Err(SqlError::new("there is no METADATA here for", "remove that").about(definition.column.name)),
