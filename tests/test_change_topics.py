@@ -1,5 +1,6 @@
 """Topics of changes and upserts, as tables. test_debezium_topics.py has real Debezium write them."""
 
+import base64
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -58,6 +59,17 @@ def test_a_value_that_needs_a_schema_fails_until_its_mode_is_named(topics, new_p
         "at": datetime(2024, 3, 5, 10, 20, 30, 500000),
     }
     assert pipeline.iceberg_table("default", "t") == [row]
+
+
+def test_a_decimal_of_over_38_digits_is_decoded_into_text(topics, new_pipeline):
+    topics.declare("t", "fixed DECIMAL(50, 3), free NUMERIC(1000)", format="debezium-json")
+    digits = base64.b64encode((-(10**45) - 1).to_bytes(20, signed=True)).decode()
+    topics.send("t", change("c", after={"fixed": digits, "free": {"scale": 45, "value": digits}}))
+    pipeline = new_pipeline(topics, "iceberg")
+    assert "decimal.handling.mode" in pipeline.refusal()
+    topics.tables[0]["decimal.handling.mode"] = "precise"
+    pipeline.catch_up()
+    assert pipeline.iceberg_table("default", "t") == [{"fixed": f"-{10**42}.001", "free": f"-1.{1:045}"}]
 
 
 @pytest.mark.parametrize("format", ["json", "debezium-json"])
@@ -277,6 +289,42 @@ def test_an_edit_that_would_strand_rows_asks_for_a_replay(topics, new_pipeline):
     pipeline.catch_up("--on-edit", "copy")
     pipeline.catch_up()
     assert pipeline.iceberg_table("default", "t") == pipeline.iceberg_table("default", "keyless") == []
+
+
+def test_a_new_column_asks_for_a_replay_only_if_the_transform_passes_it_on(topics, new_pipeline):
+    topics.declare("t", "id INT, secret INT", format="debezium-json")
+    pipeline = new_pipeline(topics, "iceberg")
+    pipeline.rules["transform"] = {"source-table": "t", "projection": r"\* EXCEPT (secret)"}
+    row = {"id": 1, "qty": 2, "secret": 3}
+    topics.send("t", change("c", after=row))
+    pipeline.catch_up()
+    topics.send("t", change("c", after=row | {"id": 2}))
+    pipeline.catch_up()
+    topics.tables[0]["columns"] += ", qty INT"
+    topics.send("t", change("d", row))
+    topics.tables[0]["replica-identity"] = "full"
+    assert "t has no key and a new column qty" in pipeline.refusal()
+    pipeline.catch_up("--on-edit", "copy")
+    assert pipeline.iceberg_table("default", "t") == [{"id": 2, "qty": 2}]
+
+
+def test_an_edit_asks_for_a_replay_of_avro_changes_with_no_key(db, new_pipeline, kafka, cleanup):
+    db.execute("CREATE TABLE t (qty int)", "ALTER TABLE t REPLICA IDENTITY FULL", "INSERT INTO t VALUES (1), (2)")
+    registry = cleanup.enter_context(Registry()).settings()
+    writer = new_pipeline(db, "kafka")
+    writer.sinks[0] |= {"value.format": "avro-confluent", "topic.creation.partitions": 1, **registry}
+    writer.catch_up()
+    reader = new_pipeline(db, "iceberg")
+    table = {"name": "t", "topic": f"{db.name}.t", "format": "avro-confluent", "replica-identity": "full"}
+    reader.source = {"type": "kafka", "properties.bootstrap.servers": kafka.address, "tables": [table], **registry}
+    reader.settings["name"] += "-reader"
+    reader.catch_up()
+    db.execute("DELETE FROM t WHERE qty = 1")
+    writer.catch_up()
+    reader.rules["transform"] = {"source-table": "t", "projection": "qty * 10 AS qty"}
+    assert "the rows of t are made in another way" in reader.refusal()
+    reader.catch_up("--on-edit", "copy")
+    assert reader.iceberg_table("default", "t") == [{"qty": 20}]
 
 
 def test_a_delete_counts_as_whole_only_if_the_file_says_so(topics, new_pipeline):

@@ -144,10 +144,11 @@ impl DeclaredTable {
         Some(table)
     }
 
-    /// Whether its records are known to update or delete rows. Avro's with no key are taken for events.
+    /// Whether the file says that its records update or delete rows. Avro's may also be events.
     pub fn retracts(&self) -> bool {
         let is_keyed = !self.schema.key.is_empty() || !self.key_names.is_empty();
-        is_keyed || (self.format.has_changes() && self.format != DeclaredFormat::AvroConfluent)
+        let may_be_events = self.format == DeclaredFormat::AvroConfluent && self.origin.is_none();
+        is_keyed || (self.format.has_changes() && !may_be_events)
     }
 
     /// Reads the keys that files and topics share.

@@ -67,8 +67,8 @@ pub trait SourceReplay: Send + Sync {
     /// The tables that are read again whenever this one is, because they share a log with it.
     fn companions(&self, table: &TableId) -> Vec<TableId>;
 
-    /// Whether the table's log may update or delete rows.
-    fn retracts(&self, table: &TableId) -> bool;
+    /// The tables whose logs update or delete rows, as far as the file and the state tell.
+    fn retracting_tables(&self, saved: &SourceState) -> BTreeSet<TableId>;
 
     /// Says for people what these tables' logs no longer have. The call changes nothing.
     async fn gaps(&self, tables: &BTreeSet<TableId>) -> Result<Vec<String>>;

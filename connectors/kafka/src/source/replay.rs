@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use pipeline_api::{Result, SourceReplay, SourceState, TableId};
+use pipeline_formats::DeclaredTable;
 
 use super::bounds::Bound;
 use super::config::KafkaSourceConfig;
@@ -31,8 +32,13 @@ impl SourceReplay for KafkaSourceConfig {
         topics.flat_map(|topic| topic.tables).map(|index| self.tables[index].id().clone()).collect()
     }
 
-    fn retracts(&self, table: &TableId) -> bool {
-        (0..self.tables.len()).any(|index| self.tables[index].id() == table && self.table(index).retracts())
+    fn retracting_tables(&self, saved: &SourceState) -> BTreeSet<TableId> {
+        // Avro records may be events or changes. Only a change names an origin.
+        let origins = State::load(saved).ok().flatten().map(|state| state.details.origins).unwrap_or_default();
+        let of_changes = self.topics.all().into_iter().filter(|topic| origins.contains_key(&topic.name));
+        let seen = of_changes.flat_map(|topic| topic.tables).map(|index| self.table(index));
+        let declared = self.current_tables().filter(DeclaredTable::retracts);
+        declared.chain(seen).map(|table| table.id().clone()).collect()
     }
 
     async fn gaps(&self, tables: &BTreeSet<TableId>) -> Result<Vec<String>> {

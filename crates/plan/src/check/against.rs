@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{Declared, Node, Selector, TableId};
+use pipeline_api::{Declared, Node, Selector, SourceState, TableId};
 
 use super::changed_keys::{ChangedKey, changed_keys};
 use super::finding::Finding;
@@ -117,7 +117,7 @@ impl<'a> Comparison<'a> {
         };
 
         let mut findings = Vec::new();
-        for edit in self.old_fingerprints().edits(self.new, &self.topology, false) {
+        for edit in self.old_fingerprints().edits(self.new, &self.topology, &SourceState::default(), false) {
             let renewal = self.renewal([edit.table]);
             findings.push(Finding::costly(edit.message, edit.place, &renewal, &self.topology, fix));
         }

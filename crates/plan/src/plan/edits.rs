@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pipeline_api::{Contents, Declared, Place, TableId, TableSchema};
+use pipeline_api::{Contents, Declared, Place, SourceState, TableId, TableSchema};
 
 use super::digest::digest;
 use super::history::History;
@@ -132,10 +132,18 @@ impl Fingerprints {
 
     /// The edits that lead from these fingerprints to the file, which has this topology. With `replays`, the user wants
     /// the source's log to be read again for an edit that would otherwise apply from now on.
-    pub fn edits(&self, pipeline: &Pipeline, topology: &Topology, replays: bool) -> Vec<Edit> {
+    pub fn edits(&self, pipeline: &Pipeline, topology: &Topology, saved: &SourceState, replays: bool) -> Vec<Edit> {
+        let retracting = pipeline.source.as_replay().map(|replay| replay.retracting_tables(saved));
         let can_copy = replays || pipeline.source.properties().can_copy();
-        let comparison =
-            Comparison { pipeline, topology, old: self, new: &Self::of(pipeline, topology), can_copy, replays };
+        let comparison = Comparison {
+            pipeline,
+            topology,
+            old: self,
+            new: &Self::of(pipeline, topology),
+            can_copy,
+            replays,
+            retracting,
+        };
         let mut edits: Vec<Edit> =
             topology.operators.iter().filter_map(|node| comparison.operator_edit(node)).collect();
 
@@ -165,19 +173,21 @@ impl Fingerprints {
 
 impl History {
     /// An edit for each declared table with no key that has gained a column. Its changes find their rows by all values.
-    pub fn widened_tables(&self, pipeline: &Pipeline, topology: &Topology) -> Vec<Edit> {
+    pub fn widened_tables(&self, pipeline: &Pipeline, topology: &Topology, saved: &SourceState) -> Vec<Edit> {
         let (Some(replay), Declared::Tables(tables)) = (pipeline.source.as_replay(), pipeline.source.declared()) else {
             return Vec::new();
         };
         let edit = |table: &TableSchema| {
             let id = &table.id;
-            let Origin::Source { transform: None, .. } = topology.streams.get(id)?.origin else { return None };
+            let rule = topology.streams.get(id)?.origin.transform().map(|index| &pipeline.transforms[index].rule);
             let old = self.targets.get(self.stream(id).1.first()?).filter(|old| old.key.is_empty())?;
-            let added = table.names().find(|name| old.names().all(|old| old.to_lowercase() != name.to_lowercase()))?;
+            let mut passed = table.names().filter(|name| rule.is_none_or(|rule| rule.has_star_for(name)));
+            let added = passed.find(|name| old.names().all(|old| old.to_lowercase() != name.to_lowercase()))?;
             let message = format!("{id} has no key and a new column {added}, so a change would miss its earlier row");
             Some(Edit { table: id.clone(), place: None, message, resets_state: false })
         };
-        let keyless = tables.iter().filter(|table| table.key.is_empty() && replay.retracts(&table.id));
+        let retracting = replay.retracting_tables(saved);
+        let keyless = tables.iter().filter(|table| table.key.is_empty() && retracting.contains(&table.id));
         keyless.filter_map(|table| edit(table)).collect()
     }
 }
@@ -189,6 +199,8 @@ struct Comparison<'a> {
     new: &'a Fingerprints,
     can_copy: bool,
     replays: bool,
+    /// See [`pipeline_api::SourceReplay::retracting_tables`]. This is `None` if the log cannot be read again.
+    retracting: Option<BTreeSet<TableId>>,
 }
 
 impl Comparison<'_> {
@@ -226,11 +238,11 @@ impl Comparison<'_> {
 
     /// Whether a transform that makes the table is given rows to take back, from a log that can be read again.
     fn retracts(&self, id: &TableId) -> bool {
-        let Some(replay) = self.pipeline.source.as_replay() else { return false };
+        let Some(retracting) = &self.retracting else { return false };
         let is_result = |input: &TableId| matches!(self.topology.streams[input].origin, Origin::Results { .. });
         match self.topology.branch(id) {
             Some(node) => node.inputs.iter().any(|input| is_result(input) || self.retracts(input)),
-            None => replay.retracts(id),
+            None => retracting.contains(id),
         }
     }
 

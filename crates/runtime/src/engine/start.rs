@@ -263,7 +263,15 @@ impl Planner<'_> {
         };
         let consent = Consent { request: &request, on_edit: self.run.on_edit };
         let inputs = PlanInputs {
-            renewal: renewal(pipeline, &self.previous, &topology, consent, &losses, &mut problems),
+            renewal: renewal(
+                pipeline,
+                &self.previous,
+                &self.checkpoint.source,
+                &topology,
+                consent,
+                &losses,
+                &mut problems,
+            ),
             catalog: self.catalog,
             is_catalog_current: true,
             is_inspection: false,

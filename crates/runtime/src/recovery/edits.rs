@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use pipeline_api::{Code, Problem, Result, Severity, TableId, Warning};
+use pipeline_api::{Code, Problem, Result, Severity, SourceState, TableId, Warning};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Renewal, Topology};
 
@@ -31,6 +31,7 @@ pub struct Consent<'a> {
 pub fn renewal(
     pipeline: &Pipeline,
     previous: &History,
+    saved: &SourceState,
     topology: &Topology,
     consent: Consent,
     losses: &[Edit],
@@ -43,8 +44,8 @@ pub fn renewal(
 
     let replays = consent.on_edit == OnEdit::Copy && pipeline.source.as_replay().is_some();
     let fingerprints = previous.fingerprints();
-    let mut edits = fingerprints.edits(pipeline, topology, replays);
-    let widened = previous.widened_tables(pipeline, topology);
+    let mut edits = fingerprints.edits(pipeline, topology, saved, replays);
+    let widened = previous.widened_tables(pipeline, topology, saved);
     for loss in losses.iter().chain(&widened).filter(|loss| topology.streams.contains_key(&loss.table)) {
         if edits.iter().all(|edit| edit.table != loss.table) {
             edits.push(loss.clone());

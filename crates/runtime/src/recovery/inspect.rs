@@ -161,8 +161,9 @@ pub async fn inspect(
         }
     }
 
+    let saved = newest.map(|newest| newest.source.clone()).unwrap_or_default();
     let inputs = PlanInputs {
-        renewal: renewal(pipeline, &previous, &topology, consent, &inspected.losses, &mut inspected.problems),
+        renewal: renewal(pipeline, &previous, &saved, &topology, consent, &inspected.losses, &mut inspected.problems),
         catalog: &[],
         is_catalog_current: false,
         is_inspection: true,
