@@ -71,6 +71,12 @@ def test_a_module_that_imports_anything_is_refused(check, tmp_path):
     assert "import" in result.stdout + result.stderr
 
 
+def test_a_module_that_is_missing_is_the_only_error(check, tmp_path):
+    transform = {"source-table": "t", "projection": "f(n) + 1 AS n"}
+    result = check(file_of(tmp_path, "n BIGINT", [], function=FUNCTION, transform=transform))
+    assert (result.returncode, (result.stdout + result.stderr).count("error:")) == (2, 1)
+
+
 def test_a_changed_function_is_an_edit_of_the_window_that_calls_it(topics, new_pipeline):
     topics.declare("t", "n INT")
     pipeline = new_pipeline(topics, "iceberg")
@@ -89,6 +95,9 @@ def test_a_changed_function_is_an_edit_of_the_window_that_calls_it(topics, new_p
     [
         ({"name": "trim", "arguments": "n INT", "expression": "n"}, "n", "there is a function trim already"),
         ({"name": "f", "arguments": "r ROW<a INT>", "expression": "r.a"}, "f(ROW(n))", "has no field `a`"),
+        ({"name": "f", "arguments": "s STRING", "expression": "s = s"}, "f(UPPER(UUID()))", "is given UUID()"),
+        ([], "MAP['a', n]", "write MAP('a', x"),
+        ([], "CAST(n AS ROW<a INT>)", "no CAST to a ROW"),
     ],
 )
 def test_a_call_that_would_not_do_what_it_says_is_refused(check, tmp_path, function, call, words):

@@ -309,12 +309,17 @@ impl<'a> Options<'a> {
 
     /// Refuses keys by name, rather than as unknown. One that ends in `.` is a prefix.
     pub fn refuse(&mut self, keys: &[&str]) {
+        self.refuse_with(keys, "remove it");
+    }
+
+    /// Refuses keys for which there is another way, which `fix` names.
+    pub fn refuse_with(&mut self, keys: &[&str], fix: &str) {
         for entry in self.entries {
             let is_named = |key: &&str| entry.key == *key || (key.ends_with('.') && entry.key.starts_with(key));
             if keys.iter().any(is_named) && !self.is_known(&entry.key) {
                 self.typed(&entry.key, KeyKind::Refused);
                 let problem = Problem::error(format!("`{}` is not supported in this release", entry.key));
-                self.problems.push(problem.at(entry.place).about(&entry.key).fix("remove it"));
+                self.problems.push(problem.at(entry.place).about(&entry.key).fix(fix));
             }
         }
     }

@@ -13,6 +13,7 @@ use sqlparser::ast::{
     Interval, Subscript, TrimWhereField, UnaryOperator, Value,
 };
 
+use super::calls::Argument;
 use super::literal::{literal, number_literal};
 use super::scope::{InputName, Scope};
 use crate::error::SqlError;
@@ -70,7 +71,7 @@ pub(super) struct Binder<'a> {
     is_in_definition: bool,
     pub functions: Functions,
     /// Within the body of one of the file's functions, names mean its arguments and nothing else.
-    pub arguments: Option<Vec<(String, Term)>>,
+    pub arguments: Option<Vec<Argument>>,
     pub user_calls: usize,
 }
 
@@ -228,9 +229,11 @@ impl<'a> Binder<'a> {
 
     /// Binds an unqualified name, which is a definition or else a column.
     fn name(&mut self, name: &Ident) -> TermResult {
-        if let Some(arguments) = &self.arguments {
-            let argument = arguments.iter().find(|(own, _)| *own == name.value);
-            return argument.map(|(_, term)| term.clone()).ok_or_else(|| self.unknown_column(None, name));
+        if let Some(arguments) = &mut self.arguments {
+            return match arguments.iter_mut().find(|argument| argument.name == name.value) {
+                Some(argument) => argument.read(),
+                None => Err(self.unknown_column(None, name)),
+            };
         }
         let definition = match self.scope.definitions.get(&name.value) {
             Some(definition) if !self.is_in_definition => definition,

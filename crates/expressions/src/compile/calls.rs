@@ -13,6 +13,24 @@ use crate::user::{Body, UserFunction};
 /// A function may call an earlier one twice, and so on, which doubles the work at each level.
 const MAX_USER_CALLS: usize = 200;
 
+/// What a name stands for in the body of a function.
+pub(super) struct Argument {
+    pub name: String,
+    term: Term,
+    is_read: bool,
+}
+
+impl Argument {
+    /// The term is evaluated wherever the body names it, so it must give the same value each time.
+    pub fn read(&mut self) -> TermResult {
+        if std::mem::replace(&mut self.is_read, true) && self.term.is_random {
+            let message = "a function is given UUID(), which would differ each time that its body names";
+            return Err(SqlError::new(message, "compute it in a transform, and call the function in a named one"));
+        }
+        Ok(self.term.clone())
+    }
+}
+
 impl Binder<'_> {
     /// Binds a function for which the parser has a form of its own.
     pub fn call<'e>(&mut self, name: &str, arguments: impl IntoIterator<Item = &'e Expr>) -> TermResult {
@@ -82,11 +100,12 @@ impl Binder<'_> {
         let terms: Vec<Term> = typed.collect::<Result<_, _>>()?;
         let body = match &function.body {
             Body::Wasm(module) => return module.term(&terms),
+            Body::Missing => return Ok(Term::unknown()),
             Body::Sql(body) => body,
         };
 
-        let names = function.arguments.iter().map(|argument| argument.name.clone());
-        let outer_arguments = self.arguments.replace(names.zip(terms).collect());
+        let argument = |(column, term): (&Column, Term)| Argument { name: column.name.clone(), term, is_read: false };
+        let outer_arguments = self.arguments.replace(function.arguments.iter().zip(terms).map(argument).collect());
         let earlier_warnings = self.context.warnings.len();
         let result = self.bind(&body.0);
         self.arguments = outer_arguments;

@@ -33,6 +33,8 @@ pub struct Term {
     pub comparison: Option<LogicalType>,
     /// The term compares text exactly although the source ignores its letter case, and no warning says so yet.
     pub needs_collation_warning: bool,
+    /// The term gives another value each time that it is evaluated.
+    pub is_random: bool,
     is_constant: bool,
     /// How many nodes are evaluated for a row.
     steps: usize,
@@ -49,6 +51,7 @@ impl Term {
             reads_nulls: false,
             comparison: None,
             needs_collation_warning: false,
+            is_random: false,
             is_constant: false,
             steps: 1,
         }
@@ -97,6 +100,7 @@ impl Term {
             reads_nulls: parts.iter().any(|part| part.reads_nulls),
             comparison: None,
             needs_collation_warning: parts.iter().any(|part| part.needs_collation_warning),
+            is_random: parts.iter().any(|part| part.is_random),
             is_constant: !parts.is_empty() && parts.iter().all(|part| part.is_constant),
             steps: 1 + parts.iter().map(|part| part.steps).sum::<usize>(),
         };

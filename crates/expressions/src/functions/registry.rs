@@ -238,5 +238,7 @@ fn null_if(context: &mut Context, terms: Vec<Term>) -> TermResult {
 
 fn uuid(context: &mut Context, _: Vec<Term>) -> TermResult {
     context.is_volatile = true;
-    Term::call(string::uuid(), &[], ColumnType::Text)
+    let mut term = Term::call(string::uuid(), &[], ColumnType::Text)?;
+    term.is_random = true;
+    Ok(term)
 }

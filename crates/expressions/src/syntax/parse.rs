@@ -100,12 +100,14 @@ pub(super) fn parse_comma_separated<T>(
 ) -> Result<Vec<T>, SqlError> {
     let tokens = tokenize(text)?;
     check_size(&tokens)?;
+    let advice = advice_on_nested_forms(&tokens);
 
     let dialect = FlinkDialect { steps_left: Cell::new(1000 + STEPS_PER_TOKEN * tokens.len()) };
     let mut parser = Parser::new(&dialect).with_recursion_limit(4 * MAX_DEPTH).with_tokens_with_locations(tokens);
     let explain = |error| match error {
         ParserError::RecursionLimitExceeded if dialect.steps_left.get() == 0 => syntax_error(""),
         ParserError::RecursionLimitExceeded => too_deep(),
+        _ if let Some(advice) = &advice => advice.clone(),
         ParserError::ParserError(message) | ParserError::TokenizerError(message) => syntax_error(&message),
     };
     let items = parser.parse_comma_separated(parse_item).map_err(explain)?;
@@ -161,6 +163,21 @@ fn check_size(tokens: &[TokenWithSpan]) -> Result<(), SqlError> {
         }
     }
     Ok(())
+}
+
+/// Explains the forms of Flink's that the parser lacks, and would misname.
+fn advice_on_nested_forms(tokens: &[TokenWithSpan]) -> Option<SqlError> {
+    let keyword = |token: &Token| if let Token::Word(word) = token { word.keyword } else { Keyword::NoKeyword };
+    tokens.windows(3).find_map(|three| match (keyword(&three[0].token), keyword(&three[1].token), &three[2].token) {
+        (Keyword::MAP, ..) if three[1].token == Token::LBracket => {
+            Some(SqlError::new("a MAP is not made with square brackets", "write MAP('a', x, 'b', y)"))
+        }
+        (Keyword::AS, Keyword::ROW | Keyword::MAP, Token::Lt) => Some(SqlError::new(
+            "there is no CAST to a ROW or a MAP",
+            "build it from its parts, with NAMED_STRUCT or MAP",
+        )),
+        _ => None,
+    })
 }
 
 /// Refuses a tree that is too deep. A chain of operators makes one without any bracket.

@@ -39,6 +39,8 @@ pub struct UserFunction {
 pub enum Body {
     Sql(Box<Syntax>),
     Wasm(Arc<WasmFunction>),
+    /// Its module could not be loaded, which has been reported. Its calls cause no further problem.
+    Missing,
 }
 
 impl Functions {
@@ -112,7 +114,7 @@ impl UserFunction {
                 }
                 Err(problem) => {
                     options.report("wasm", problem);
-                    return None;
+                    (Body::Missing, String::new())
                 }
             },
         };

@@ -89,7 +89,8 @@ impl Settings {
             "schema-operator.rpc-timeout",
             "sink.partitioning.strategy",
         ]);
-        options.refuse(&["user-defined-function", "model", "transform.decimal.precision.mode"]);
+        options.refuse(&["model", "transform.decimal.precision.mode"]);
+        options.refuse_with(&["user-defined-function"], "write it again as a `function` block, in SQL or WebAssembly");
         settings
     }
 }

@@ -64,7 +64,12 @@ impl TableCompiler<'_> {
             is_catalog_current: self.inputs.is_catalog_current,
             feeds_operator: is_read,
         };
-        rule.compile(input, self.problems)
+        let known_problems = self.problems.len();
+        let compiled = rule.compile(input, self.problems);
+        for problem in self.problems[known_problems..].iter_mut().filter(|_| rule.is_union()) {
+            problem.message += &format!(", for its input {id}");
+        }
+        compiled
     }
 
     /// A union has its inputs' columns by name, as a merged table does.

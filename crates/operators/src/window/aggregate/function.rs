@@ -67,8 +67,8 @@ pub struct TypedFunction {
 impl AggregateCall {
     pub fn read(syntax: &Syntax) -> Result<Self, SqlError> {
         let Some(call) = syntax.as_aggregate() else {
-            let fix =
-                "write one call for each item, such as SUM(amount) AS total; `projection` can compute with the results";
+            let fix = "write one call for each item, such as SUM(amount) AS total, with no OVER or NULLS clause; `projection` can \
+                 compute with the results";
             return Err(SqlError::new("there is no aggregate call in", fix).about(syntax));
         };
         if !AGGREGATES.contains(&call.function.as_str()) {
