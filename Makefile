@@ -4,7 +4,7 @@ TEST_PARTS := postgres mysql kafka s3 iceberg python-clients python-duckdb pytho
 # `make bench PROFILE=release` gives figures that can be published.
 PROFILE := quick
 
-.PHONY: demo sandbox sandbox-kafka sandbox-stop test test-all simulate fuzz conformance faults lint reference bench release
+.PHONY: demo sandbox sandbox-kafka sandbox-stop test-setup test test-all simulate fuzz conformance faults lint reference bench release
 
 demo:
 	@scripts/setup postgres
@@ -27,8 +27,10 @@ sandbox-kafka:
 sandbox-stop:
 	@scripts/sandbox stop
 
-test:
+test-setup:
 	@scripts/setup $(TEST_PARTS)
+
+test: test-setup
 	cargo build --locked
 	cargo test --locked --workspace
 	$(PYTHON) -m pytest -q -n 3
