@@ -259,6 +259,7 @@ def release_with_a_rule(pipeline, kafka, table, projection):
         pytest.param(staged, HASHED, False, id="staging"),
     ],
 )
+@pytest.mark.heavy_with(db="mysql", is_running=False)
 def test_a_look_alike_of_a_masked_table_is_held_back_until_it_has_a_rule(
     db, new_pipeline, kafka, make, projection, is_running
 ):
@@ -355,6 +356,7 @@ SUCCESSIONS = {
 @on_both
 @running_and_stopped
 @pytest.mark.parametrize("succession", SUCCESSIONS)
+@pytest.mark.heavy_with(db="mysql", is_running=True)
 def test_old_rows_follow_when_another_column_takes_the_name_that_a_rule_reads(
     db, new_pipeline, kafka, succession, is_running
 ):

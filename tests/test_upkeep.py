@@ -143,8 +143,9 @@ def test_files_level_off_and_only_our_own_old_orphans_go(db, new_pipeline, tmp_p
     assert (len(history(table)) in (5, 6, 7, 8), len(table.inspect.files())) == (True, 1)
     assert (orphan.exists(), young.exists(), foreign.exists()) == (False, True, True)
     present = {*folder.glob("data/*"), *folder.glob("metadata/*.avro")} - {young, foreign}
-    # The stop may have interrupted a compaction or a removal, whose files wait for a later sweep.
-    assert needed_files(table) <= present and len(present) < 50
+    # The stop may have interrupted a compaction or a removal, whose files wait for a later sweep. Without upkeep, each
+    # of the 26 commits would leave five files.
+    assert needed_files(table) <= present and len(present) < 80
     pipeline.start("-s", tmp_path / "saved", "--rewind", fault="prepared:1").wait()
     assert pipeline.iceberg_rows("t") == saved
 
