@@ -19,9 +19,17 @@ CREATE TABLE orders (
     placed_at   timestamptz NOT NULL DEFAULT now()
 );
 
+CREATE TABLE order_lines (
+    order_id bigint,
+    sku      text,
+    quantity integer NOT NULL,
+    PRIMARY KEY (order_id, sku)
+);
+
 -- To create its own publication, the pipeline's role must own the tables.
 ALTER TABLE customers OWNER TO cdc;
 ALTER TABLE orders OWNER TO cdc;
+ALTER TABLE order_lines OWNER TO cdc;
 
 INSERT INTO customers
 SELECT n, 'Customer ' || n, (ARRAY['DE', 'IT', 'TH', 'US', 'VN'])[1 + n % 5] FROM generate_series(1, 5000) n;
@@ -29,5 +37,7 @@ SELECT n, 'Customer ' || n, (ARRAY['DE', 'IT', 'TH', 'US', 'VN'])[1 + n % 5] FRO
 INSERT INTO orders (customer_id, amount, tags, placed_at)
 SELECT 1 + n % 5000, 5 + n % 9973 / 100.0, CASE WHEN n % 7 = 0 THEN '{gift}'::text[] END, now() - n * interval '1 min'
 FROM generate_series(1, 200000) n;
+
+INSERT INTO order_lines SELECT 1 + n / 2, 'SKU-' || n % 50, 1 + n % 3 FROM generate_series(0, 9999) n;
 
 ANALYZE;

@@ -55,6 +55,17 @@ def test_a_row_far_ahead_of_the_clock_has_its_result_when_the_source_ends(topics
     assert shown(counting.printed()) == [(at(0), 2), (future, 1)]
 
 
+def test_the_end_of_a_bounded_source_expires_no_key(topics, counting):
+    del counting.rules["window"]
+    counting.rules["deduplicate"] = {"name": "d", "source-table": "t", "key": "YEAR(at) AS y", "ttl": "1h"}
+    counting.source["scan.bounded.mode"] = "latest-offset"
+    send(topics, at(1), at(2))
+    assert [change["after"]["at"] for change in counting.printed()] == [at(1)]
+    del counting.source["scan.bounded.mode"]
+    send(topics, at(3), at(70), at(71))
+    assert [change["after"]["at"] for change in counting.printed()] == [at(70)]
+
+
 @pytest.mark.parametrize(("hours", "watermark"), [(20, {}), (24 * 365, {"max-ahead": "400d"})])
 def test_a_row_that_is_not_too_far_ahead_moves_the_watermark(topics, counting, hours, watermark):
     counting.rules["watermark"] |= watermark

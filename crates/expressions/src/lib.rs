@@ -36,7 +36,7 @@ pub use eval::compiled::{Compiled, Evaluated, isolate};
 pub use functions::registry::AGGREGATES;
 pub use option::{Dialect, Sql};
 pub use syntax::{
-    Aggregate, ColumnDefinition, Item, Syntax, name_suggests_time, parse_columns, parse_definitions, parse_expression,
-    parse_list, parse_projection, parse_type,
+    Aggregate, ColumnDefinition, Item, OrderTerm, RowChoice, RowReference, Syntax, name_suggests_time, parse_columns,
+    parse_definitions, parse_expression, parse_list, parse_order, parse_projection, parse_type,
 };
 pub use time::{Clock, Zone};

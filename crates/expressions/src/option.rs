@@ -4,7 +4,7 @@ use pipeline_options::{Options, Problem, Written};
 
 use crate::error::SqlError;
 use crate::eval::compiled::Compiled;
-use crate::syntax::{Item, Syntax};
+use crate::syntax::{Item, OrderTerm, Syntax};
 use crate::time::Zone;
 use crate::user::Functions;
 
@@ -37,6 +37,12 @@ impl Expressions for Item {
     }
 }
 
+impl Expressions for OrderTerm {
+    fn each(&mut self, visit: &mut dyn FnMut(&mut Syntax)) {
+        visit(&mut self.value);
+    }
+}
+
 impl<T: Expressions> Expressions for Vec<T> {
     fn each(&mut self, visit: &mut dyn FnMut(&mut Syntax)) {
         self.iter_mut().for_each(|item| item.each(visit));
@@ -60,7 +66,19 @@ impl Dialect {
         key: &'static str,
         parse: impl FnOnce(&str) -> Result<T, SqlError>,
     ) -> Option<Sql<T>> {
-        let mut sql = Sql::read(options, key, parse)?;
+        let written = options.written(key)?;
+        self.parse(options, key, written, parse)
+    }
+
+    /// Parses a text that has been taken from the option `key`.
+    pub fn parse<T: Expressions>(
+        &self,
+        options: &mut Options,
+        key: &'static str,
+        written: Written,
+        parse: impl FnOnce(&str) -> Result<T, SqlError>,
+    ) -> Option<Sql<T>> {
+        let mut sql = Sql::parse(options, key, written, parse)?;
         sql.value.each(&mut |syntax| syntax.1 = self.functions.clone());
         Some(Sql { warns_of_flink: self.warns_of_flink, ..sql })
     }
@@ -84,6 +102,15 @@ impl<T> Sql<T> {
         parse: impl FnOnce(&str) -> Result<T, SqlError>,
     ) -> Option<Self> {
         let written = options.written(key)?;
+        Self::parse(options, key, written, parse)
+    }
+
+    fn parse(
+        options: &mut Options,
+        key: &'static str,
+        written: Written,
+        parse: impl FnOnce(&str) -> Result<T, SqlError>,
+    ) -> Option<Self> {
         match parse(&written.text) {
             Ok(value) => Some(Self { value, key, written, warns_of_flink: true }),
             Err(error) => {

@@ -286,8 +286,7 @@ impl Flow {
         let horizon = watermark.horizon();
         let watermarks = watermark.observe_batch(input, times.as_primitive(), horizon);
         let origin = |index: usize| origins.get(index).map_or(index, |origin| *origin as usize);
-        let changes: Vec<_> =
-            (0..batch.len()).map(|index| ChangeTime { time: 0, watermark: watermarks[origin(index)] }).collect();
+        let changes: Vec<_> = (0..batch.len()).map(|index| ChangeTime::new(0, watermarks[origin(index)])).collect();
         let time =
             BatchTime { column: table.time_column, changes: &changes, watermark_after: watermark.value(), horizon };
         set.enqueue(batch, &time, failures)
@@ -367,6 +366,16 @@ impl Flow {
         self.operators.observe_source(partitions, is_in_snapshot, now)
     }
 
+    /// Whether [`Self::observe_loads`] has anything to do.
+    pub fn awaits_loads(&self) -> bool {
+        self.operators.awaits_loads()
+    }
+
+    /// Takes in [`pipeline_api::Source::unloaded_tables`], between two of the source's steps.
+    pub fn observe_loads(&mut self, unloaded: &BTreeSet<TableId>) {
+        self.operators.observe_loads(unloaded);
+    }
+
     /// The source has ended, so every window closes.
     pub fn end_input(&mut self) {
         self.operators.end_input();
@@ -392,6 +401,7 @@ impl Flow {
                 self.operators.advance(&node.name, watermark);
             }
         }
+        self.operators.end_loads();
         Ok(())
     }
 

@@ -38,6 +38,8 @@ pub struct OperatorSet {
     pub watermarks: BTreeMap<TableId, Watermark>,
     /// The tables that have watermarks. Those that an operator reads together are in one group.
     watermark_groups: Vec<BTreeSet<TableId>>,
+    /// See [`Self::observe_loads`]. This is `None` until the source has told.
+    unloaded: Option<BTreeSet<TableId>>,
     /// Once the source has ended, this is how many operators have been told so.
     ended_nodes: Option<usize>,
     late_rows_reported_at: Instant,
@@ -55,18 +57,14 @@ struct Node {
     name: TableId,
     runner: Runner,
     inputs: Vec<TableId>,
+    /// For each input, see [`pipeline_plan::plan::Topology::ancestors`].
+    ancestors: Vec<BTreeSet<TableId>>,
     /// For each input, how many late rows the log has told of.
     reported_late_rows: Vec<u64>,
     /// A later watermark would be too far ahead of the clock.
     watermark_limit: i64,
     /// The operator has dropped a stored watermark, and may give results again that it has given before.
     is_rewound: bool,
-}
-
-/// An operator, with the index that a table has among its inputs.
-struct Reader<'a> {
-    runner: &'a mut Runner,
-    input: usize,
 }
 
 impl OperatorSet {
@@ -76,6 +74,7 @@ impl OperatorSet {
             nodes: Vec::new(),
             watermarks: BTreeMap::new(),
             watermark_groups: Vec::new(),
+            unloaded: None,
             ended_nodes: None,
             late_rows_reported_at: now,
         };
@@ -110,6 +109,7 @@ impl OperatorSet {
         self.nodes.push(Node {
             name: name.clone(),
             inputs: node.inputs.clone(),
+            ancestors: node.inputs.iter().map(|id| plan.topology.ancestors(pipeline, id)).collect(),
             reported_late_rows: (0..node.inputs.len()).map(|input| runner.late_rows(input)).collect(),
             watermark_limit,
             is_rewound: runner.drop_watermarks_after(watermark_limit),
@@ -153,25 +153,29 @@ impl OperatorSet {
         Ok(())
     }
 
-    fn readers(&mut self, table: &TableId) -> impl Iterator<Item = Reader<'_>> {
-        self.nodes.iter_mut().filter_map(move |node| {
-            let input = node.inputs.iter().position(|input| input == table)?;
-            Some(Reader { runner: &mut node.runner, input })
-        })
-    }
-
-    /// Queues a batch for each operator that reads its table.
-    pub fn enqueue(&mut self, batch: &ChangeBatch, time: &BatchTime, failures: &mut Vec<Failure>) -> Result<()> {
-        for Reader { runner, input } in self.readers(&batch.schema.id) {
-            failures.extend(runner.enqueue(input, batch, time)?);
+    /// Calls `visit` for each operator that reads the table, with the index that the table has among its inputs.
+    fn for_each_reader(
+        &mut self,
+        table: &TableId,
+        mut visit: impl FnMut(&mut Runner, usize) -> Result<()>,
+    ) -> Result<()> {
+        for Node { inputs, runner, .. } in &mut self.nodes {
+            (0..inputs.len()).filter(|&input| inputs[input] == *table).try_for_each(|input| visit(runner, input))?;
         }
         Ok(())
     }
 
+    /// Queues a batch for each operator that reads its table.
+    pub fn enqueue(&mut self, batch: &ChangeBatch, time: &BatchTime, failures: &mut Vec<Failure>) -> Result<()> {
+        self.for_each_reader(&batch.schema.id, |runner, input| {
+            failures.extend(runner.enqueue(input, batch, time)?);
+            Ok(())
+        })
+    }
+
     /// Takes any event but changes.
     pub fn accept_notice(&mut self, event: &Event) -> Result<()> {
-        let id = &event.schema().id;
-        for Reader { runner, input } in self.readers(id) {
+        self.for_each_reader(&event.schema().id, |runner, input| {
             match event {
                 Event::RecopyStarted(Recopy { cause: RecopyCause::Backfill, .. }) => {}
                 Event::RecopyStarted(_) | Event::Reset(_) => runner.start_recount(input)?,
@@ -179,8 +183,34 @@ impl OperatorSet {
                 Event::Truncate { .. } => runner.clear(input),
                 _ => {}
             }
+            Ok(())
+        })
+    }
+
+    /// Whether an operator waits for the first rows of an input.
+    pub fn awaits_loads(&self) -> bool {
+        self.nodes.iter().any(Node::awaits_loads)
+    }
+
+    /// Takes in which of the source's tables have not given their first rows yet.
+    pub fn observe_loads(&mut self, unloaded: &BTreeSet<TableId>) {
+        self.unloaded = Some(unloaded.clone());
+        self.end_loads();
+    }
+
+    /// An input is loaded once the source has given all that it is made of, and the operators on the way have passed that on.
+    pub fn end_loads(&mut self) {
+        let Some(mut unloaded) = self.unloaded.clone().filter(|_| self.awaits_loads()) else { return };
+        for node in &mut self.nodes {
+            for (input, ancestors) in node.ancestors.iter().enumerate() {
+                if ancestors.is_disjoint(&unloaded) {
+                    node.runner.end_load(input);
+                }
+            }
+            if node.runner.is_busy() {
+                unloaded.insert(node.name.clone());
+            }
         }
-        Ok(())
     }
 
     /// Whether an operator holds rows of this table that lack a column which it now stores.
@@ -235,6 +265,11 @@ impl OperatorSet {
             .map(|node| (&node.name, (0..node.inputs.len()).map(|input| node.runner.late_rows(input)).sum()))
     }
 
+    /// Each operator's name, with the size of its state.
+    pub fn state_bytes(&self) -> impl Iterator<Item = (&TableId, u64)> {
+        self.nodes.iter().map(|node| (&node.name, node.runner.state_bytes()))
+    }
+
     pub fn report_late_rows(&mut self) {
         self.late_rows_reported_at = Instant::now();
         self.nodes.iter_mut().for_each(Node::report_late_rows);
@@ -268,8 +303,10 @@ impl OperatorSet {
     }
 
     pub fn advance_readers(&mut self, table: &TableId, watermark: i64) {
-        for Reader { runner, input } in self.readers(table) {
-            runner.advance(input, watermark);
+        for Node { inputs, runner, .. } in &mut self.nodes {
+            for input in (0..inputs.len()).filter(|&input| inputs[input] == *table) {
+                runner.advance(input, watermark);
+            }
         }
     }
 
@@ -301,6 +338,10 @@ impl OperatorSet {
 }
 
 impl Node {
+    fn awaits_loads(&self) -> bool {
+        (0..self.inputs.len()).any(|input| self.runner.awaits_load(input))
+    }
+
     /// Gives the operator its inputs' watermarks.
     fn advance(&mut self, watermarks: &BTreeMap<TableId, Watermark>) {
         for (input, id) in self.inputs.iter().enumerate() {

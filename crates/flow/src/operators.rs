@@ -40,6 +40,8 @@ pub struct OperatorStatus {
     pub watermarks: BTreeMap<String, WatermarkStatus>,
     /// The key is the operator's name.
     pub late_rows: BTreeMap<String, u64>,
+    /// The key is the operator's name.
+    pub state_bytes: BTreeMap<String, u64>,
 }
 
 /// Which rows a set takes.
@@ -146,6 +148,19 @@ impl Operators {
         paused
     }
 
+    pub fn awaits_loads(&self) -> bool {
+        self.sets.values().any(OperatorSet::awaits_loads)
+    }
+
+    pub fn observe_loads(&mut self, unloaded: &BTreeSet<TableId>) {
+        self.sets.values_mut().for_each(|set| set.observe_loads(unloaded));
+    }
+
+    /// This is called when an operator's results have reached all their readers.
+    pub fn end_loads(&mut self) {
+        self.sets.values_mut().for_each(OperatorSet::end_loads);
+    }
+
     pub fn status(&self) -> OperatorStatus {
         let mut status = OperatorStatus::default();
         for set in self.sets.values() {
@@ -155,6 +170,9 @@ impl Operators {
             }
             for (name, rows) in set.late_rows() {
                 *status.late_rows.entry(name.to_string()).or_default() += rows;
+            }
+            for (name, bytes) in set.state_bytes() {
+                *status.state_bytes.entry(name.to_string()).or_default() += bytes;
             }
         }
         status

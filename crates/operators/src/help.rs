@@ -57,16 +57,21 @@ pub const WATERMARK: KeyHelp = &[
 pub const WINDOW: KeyHelp = &[
     ("name", "The id of the table that the window makes. Its state is kept under this name."),
     ("source-table", "The table that the window reads."),
-    ("type", "`tumble`, `hop`, `cumulate`, `session` or `global`."),
+    ("type", "`tumble`, `hop`, `cumulate`, `session`, `global` or `trailing`."),
     (
         "size",
-        "The length of a tumbling or hopping window, or the full length of a cumulating one, such as `10m`, `1w` or `3 months`.",
+        "The length of a tumbling, hopping or trailing window, or the full length of a cumulating one, such as `10m`, `1w` or \
+         `3 months`.",
     ),
+    ("rows", "In place of `size`, how many rows a trailing window has, with its own."),
     ("offset", "How much later each window starts, such as `6h` for days from 06:00. It may be negative."),
     ("slide", "How far apart hopping windows start. A row may be in up to 10,000 windows."),
     ("step", "How much a cumulating window grows each time."),
     ("gap", "The silence that ends a session."),
-    ("ttl", "In a global window, a key that has had no row for this long starts again from nothing."),
+    (
+        "ttl",
+        "In a global window, or a trailing one of `rows`, a key that has had no row for this long starts again from nothing.",
+    ),
     (
         "time",
         "`event`, the default, or `processing`. A global window over a table without a watermark goes by the clock.",
@@ -90,20 +95,76 @@ pub const WINDOW: KeyHelp = &[
 
 pub const JOIN: KeyHelp = &[
     ("name", "The id of the table that the join makes. Its state is kept under this name."),
-    ("left", "The left table. It needs a watermark."),
-    ("right", "The right table. It needs a watermark."),
+    ("left", "The left table. With `orders AS a`, the block's expressions call it `a`."),
+    ("right", "The right table, which may have an `AS` too."),
     (
         "key",
         "What must be equal, such as `id = order_id`, or one name that both tables have. Commas separate several. \
          NULL matches nothing.",
     ),
-    ("before", "How long before the left row's time the right row's may be, inclusive. The default is `0s`."),
+    ("on", "A further condition that two rows with equal keys must meet to match."),
+    (
+        "before",
+        "Makes it an interval join. It says how long before the left row's time the right row's may be, inclusive.",
+    ),
     (
         "after",
-        "How long after the left row's time the right row's may be, inclusive. It is required unless `before` is \
-         given.",
+        "Makes it an interval join. It says how long after the left row's time the right row's may be, inclusive.",
     ),
-    ("type", "`inner`, the default, or `left`, which also gives a left row that has found no match in its interval."),
+    (
+        "as-of",
+        "With `event`, each left row finds the right row as it was at its event time. With `arrival`, it finds it as it is \
+         now.",
+    ),
+    ("ttl", "A table join forgets a row that has not changed for this long. By default it keeps every row."),
+    (
+        "type",
+        "`inner`, the default; `left`, which also gives the left rows that have no match; or, for a table join, `full`, \
+         which gives those of both sides.",
+    ),
     ("left-late-table", "The id of a table that takes the left table's late rows."),
     ("right-late-table", "The id of a table that takes the right table's late rows."),
+];
+
+pub const DEDUPLICATE: KeyHelp = &[
+    ("name", "The id of the table that the step makes. Its state is kept under this name."),
+    ("source-table", "The table that it reads."),
+    (
+        "key",
+        "Columns, or expressions with `AS name`. Rows with equal values are duplicates, also where those are NULL.",
+    ),
+    ("keep", "`first`, the default, or `last`. It goes by event time if the table has one, and otherwise by arrival."),
+    ("ttl", "A key is forgotten this long after the row that is kept. By default it never is."),
+    ("late-table", "The id of a table that takes the late rows. The log counts them either way."),
+];
+
+pub const TOP: KeyHelp = &[
+    ("name", "The id of the table that the step makes. Its state is kept under this name."),
+    ("source-table", "The table that it reads."),
+    (
+        "group-by",
+        "Columns, or expressions with `AS name`. Each group has its own ranks. By default all rows are one group.",
+    ),
+    ("order-by", "Expressions, each perhaps with `DESC`, and with `NULLS FIRST` or `NULLS LAST`."),
+    ("limit", "How many rows each group has at most, from 1 to 10,000."),
+    ("late-table", "The id of a table that takes the late rows. The log counts them either way."),
+];
+
+pub const PATTERN: KeyHelp = &[
+    ("name", "The id of the table that the step makes. Its state is kept under this name."),
+    ("source-table", "The table that it reads. It must have only inserts."),
+    (
+        "group-by",
+        "Columns, or expressions with `AS name`. A match has rows of one group. By default all rows are one group.",
+    ),
+    ("match", "The variables in their order, each perhaps with a quantifier, such as `F{3,} S`."),
+    ("define", "A map from variables to their conditions. A variable that has none takes any row."),
+    ("measures", "The columns that a match gives beside its groups, as expressions with `AS name`."),
+    ("within", "A match's last row must be less than this long after its first. By default there is no limit."),
+    (
+        "after-match",
+        "With `past-last-row`, the default, matches share no row. With `to-next-row`, the next may start at the second row \
+         of this one.",
+    ),
+    ("late-table", "The id of a table that takes the late rows. The log counts them either way."),
 ];

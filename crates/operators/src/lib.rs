@@ -10,16 +10,20 @@
 //! They build on [`cell`] for values as bytes, [`time`] for event time, and [`failure`] for rows that cannot be delivered.
 
 pub mod cell;
+pub mod deduplicate;
 pub mod failure;
 mod help;
 pub mod join;
 pub mod operator;
+pub mod pattern;
 pub mod rule;
 pub mod runner;
 pub mod time;
+pub mod top;
 pub mod transform;
 pub mod watermark;
 pub mod window;
 
 /// Every operator that a file may use. Their blocks are read in this order.
-pub const OPERATOR_TYPES: &[rule::OperatorType] = &[window::TYPE, join::TYPE];
+pub const OPERATOR_TYPES: &[rule::OperatorType] =
+    &[window::TYPE, join::TYPE, deduplicate::TYPE, top::TYPE, pattern::TYPE];

@@ -28,9 +28,26 @@ pub enum TimeDomain {
 /// A change's place in event time.
 #[derive(Debug, Clone, Copy)]
 pub struct ChangeTime {
+    /// That of the new row.
     pub time: i64,
+    pub old_time: i64,
     /// The table's watermark before the change.
     pub watermark: i64,
+}
+
+impl ChangeTime {
+    /// For a change whose rows have one time.
+    pub fn new(time: i64, watermark: i64) -> Self {
+        Self { time, old_time: time, watermark }
+    }
+}
+
+/// A column whose value tells the event time of its row, as the bounds of a window do.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct TimeMark {
+    pub column: usize,
+    /// How long before the end of the row's window the value is. This is `None` where a calendar decides that.
+    pub lead: Option<i64>,
 }
 
 /// A batch's place in event time.

@@ -225,6 +225,19 @@ impl<'a> Options<'a> {
     /// Reads items that have commas between them or are a list, and joins them into one text.
     pub fn written(&mut self, key: &'a str) -> Option<Written> {
         let node = self.typed(key, KeyKind::List)?;
+        self.join_texts(key, node)
+    }
+
+    /// Reads a map from names to texts. `example` is such a map.
+    pub fn written_by_name(&mut self, key: &'a str, example: &str) -> Option<Vec<(&'a str, Written)>> {
+        let Value::Map(entries) = &self.node(key)?.value else {
+            self.report(key, Problem::error(format!("`{key}` takes a map")).fix(format!("write `{key}: {example}`")));
+            return None;
+        };
+        entries.iter().map(|entry| Some((entry.key.as_str(), self.join_texts(key, &entry.node)?))).collect()
+    }
+
+    fn join_texts(&mut self, key: &str, node: &Node) -> Option<Written> {
         let mut written = Written { text: String::new(), place: node.place, is_expanded: false, is_unresolved: false };
         let mut texts = Vec::new();
         for item in node.items() {

@@ -41,6 +41,7 @@ warnings! {
     SlotInUse = "slot-in-use",
     SlotNearlyLost = "slot-nearly-lost",
     StatementLogging = "statement-logging",
+    UnboundedState = "unbounded-state",
     UnmaskedColumn = "unmasked-column",
     UnmatchedPattern = "unmatched-pattern",
     UnreadableTopic = "unreadable-topic",

@@ -210,6 +210,9 @@ fn describe_watermarks(status: &Status, lines: &mut LabelledLines) {
             lines.add("", format!("  {}: {}{idle}", partition.name, time(partition.time)));
         }
     }
+    for (name, bytes) in &status.state_bytes {
+        lines.add("state", format!("{} in {name}", HumanBytes(*bytes)));
+    }
     for (name, rows) in &status.late_rows {
         lines.add("late rows", format!("{} in {name}", HumanCount(*rows)));
     }

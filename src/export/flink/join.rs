@@ -3,7 +3,7 @@
 use pipeline_api::{Problem, TableSchema};
 use pipeline_expressions::Zone;
 use pipeline_expressions::flink::FlinkWriter;
-use pipeline_operators::join::{JoinRule, JoinType};
+use pipeline_operators::join::{JoinKind, JoinRule, JoinType, JoinedTables};
 
 use super::sql::{ROWTIME, column_names, create_view, expression, interval, refusal, view_name, with_names};
 
@@ -15,15 +15,20 @@ pub fn join_view(
     label: &str,
     raw: &TableSchema,
 ) -> Result<String, Problem> {
+    let JoinKind::Interval { before, after } = rule.kind else { return Err(refusal("a join with no interval")) };
+    if rule.on.is_some() || rule.aliases.iter().any(Option::is_some) {
+        return Err(refusal("a join with `on` or `AS`"));
+    }
     let [left, right] = tables;
     let left_columns = qualified_names("l", left);
     let right_columns = qualified_names("r", right);
-    let [left_scope, right_scope] = JoinRule::scopes(zone, tables);
-    let left_writer = FlinkWriter { scope: &left_scope, inputs: &left_columns };
-    let right_writer = FlinkWriter { scope: &right_scope, inputs: &right_columns };
+    let joined = JoinedTables::new(rule, tables, zone);
+    let [left_scope, right_scope] = &joined.scopes;
+    let left_writer = FlinkWriter { scope: left_scope, inputs: &left_columns };
+    let right_writer = FlinkWriter { scope: right_scope, inputs: &right_columns };
 
     let mut conditions = Vec::new();
-    for [left_key, right_key] in rule.key_sides(tables) {
+    for [left_key, right_key] in joined.key_sides() {
         let common_type = match (left_scope.compile(&left_key), right_scope.compile(&right_key)) {
             (Ok(left), Ok(right)) => left.ty.widened(&right.ty),
             _ => None,
@@ -33,8 +38,8 @@ pub fn join_view(
         let right_value = expression(&right_writer, &rule.key, &right_key, &ty)?;
         conditions.push(format!("{left_value} = {right_value}"));
     }
-    let before = interval(rule.before)?;
-    let after = interval(rule.after)?;
+    let before = interval(before)?;
+    let after = interval(after)?;
     conditions.push(format!("r.{ROWTIME} BETWEEN l.{ROWTIME} - {before} AND l.{ROWTIME} + {after}"));
 
     let mut columns = with_names([&left_columns[..], &right_columns].concat(), raw);

@@ -31,7 +31,7 @@ pub fn window_views(
     let mut values: Vec<String> = bounds.iter().map(|bound| cast(&bound.name, &bound.ty)).collect();
     let mut raw_columns = rest.iter();
     let mut groups = Vec::new();
-    if let Some(sql) = &rule.group_by {
+    if let Some(sql) = &rule.group_by.0 {
         for (item, column) in sql.value.iter().zip(&mut raw_columns) {
             let Item::Named(_, syntax) = item else { continue };
             groups.push(first_view.add(sql, syntax, &column.ty)?);
@@ -104,6 +104,7 @@ fn window_function(rule: &WindowRule, input: &str, groups: &[String]) -> Result<
             format!("TABLE(SESSION(TABLE {input} PARTITION BY ({}), {time}, {}))", groups.join(", "), interval(gap)?)
         }
         WindowType::Global { .. } => input.to_owned(),
+        WindowType::Trailing(_) => return Err(refusal("a trailing window")),
     })
 }
 

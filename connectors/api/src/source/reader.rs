@@ -60,6 +60,13 @@ pub trait Source: Send {
         Vec::new()
     }
 
+    /// The tables that have yet to give some of the rows that they hold. A join waits once for those, so that it does not
+    /// take a row for one that has no match.
+    fn unloaded_tables(&self) -> BTreeSet<TableId> {
+        let behind = self.partitions().iter().filter(|partition| partition.has_backlog && !partition.has_ended);
+        self.copies().into_iter().map(|copy| copy.table).chain(behind.map(|behind| behind.table.clone())).collect()
+    }
+
     /// When an identity changes, a step asks for a replan before that table's next event.
     fn identities(&self) -> Identities {
         Identities::new()

@@ -5,11 +5,12 @@
 //! **Crashes.** No state outlasts the run, so the next one starts over. Within a run, a sink's recovery continues from
 //! the checkpoint's positions.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use pipeline_api::{Output, Result, Source, SourceState, Step, TableSchema, TypedState};
+use pipeline_api::{Output, Result, Source, SourceState, Step, TableId, TableSchema, TypedState};
 
 use super::lines::{LineReader, Position};
 
@@ -45,6 +46,10 @@ impl Source for FileSource {
         let finished = self.files.iter().all(|file| file.has_ended);
         let offset = self.files.iter().map(|file| file.position.bytes).sum();
         Ok(Step { offset, copying: !finished, caught_up: finished, finished, ..Step::default() })
+    }
+
+    fn unloaded_tables(&self) -> BTreeSet<TableId> {
+        self.files.iter().filter(|file| !file.has_ended).map(|file| file.schema.id.clone()).collect()
     }
 
     fn checkpoint(&mut self) -> Result<SourceState> {

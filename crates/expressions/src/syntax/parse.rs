@@ -4,13 +4,13 @@ use std::cell::Cell;
 use std::iter::once;
 use std::ops::ControlFlow;
 
-use sqlparser::ast::{Expr, SelectItem, Visit, Visitor};
+use sqlparser::ast::{Expr, OrderByExpr, SelectItem, Visit, Visitor};
 use sqlparser::dialect::Dialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, Whitespace};
 
-use super::tree::{Item, Syntax};
+use super::tree::{Item, OrderTerm, Syntax};
 use crate::error::SqlError;
 
 const MAX_TOKENS: usize = 20_000;
@@ -36,6 +36,16 @@ pub fn parse_expression(text: &str) -> Result<Syntax, SqlError> {
 pub fn parse_projection(text: &str) -> Result<Vec<Item>, SqlError> {
     let items = parse_comma_separated(text, |parser| parser.parse_select_item())?;
     items.into_iter().map(projection_item).collect()
+}
+
+/// Parses the terms of an ORDER BY. As in Flink, NULL is the least value unless a term says where it goes.
+pub fn parse_order(text: &str) -> Result<Vec<OrderTerm>, SqlError> {
+    let term = |written: OrderByExpr| {
+        let is_descending = written.options.asc == Some(false);
+        let has_nulls_first = written.options.nulls_first.unwrap_or(!is_descending);
+        Ok(OrderTerm { value: within_depth(written.expr)?, is_descending, has_nulls_first })
+    };
+    parse_comma_separated(text, |parser| parser.parse_order_by_expr())?.into_iter().map(term).collect()
 }
 
 fn projection_item(item: SelectItem) -> Result<Item, SqlError> {

@@ -38,6 +38,14 @@ impl Item {
     }
 }
 
+/// A term of an ORDER BY.
+#[derive(Debug, Clone)]
+pub struct OrderTerm {
+    pub value: Syntax,
+    pub is_descending: bool,
+    pub has_nulls_first: bool,
+}
+
 /// A call such as `SUM(amount) FILTER (WHERE paid)`.
 #[derive(Debug, Clone)]
 pub struct Aggregate {
@@ -58,7 +66,7 @@ impl Syntax {
         Self(expr, Functions::default())
     }
 
-    fn part(&self, expr: &Expr) -> Self {
+    pub(super) fn part(&self, expr: &Expr) -> Self {
         Self(expr.clone(), self.1.clone())
     }
 

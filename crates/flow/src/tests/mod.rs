@@ -1,6 +1,9 @@
 //! Seeded changes go through a plan, in batches of any size and with crashes, and a naive model says what must come out.
 
 mod joins;
+mod sequences;
+mod table_joins;
+mod tops;
 mod windows;
 
 use std::collections::BTreeMap;
@@ -39,6 +42,17 @@ struct Input {
 type Output = (String, Option<String>, Option<String>);
 
 const DELAY: i64 = 5;
+/// With this watermark, no new row is late.
+const PATIENT: &str = "watermark: {source-table: a, column: t, delay: 60s}\n";
+/// Each is the longest batch, and the memory of the state.
+const LIMITS: [(usize, usize); 2] = [(2, 1 << 20), (70, 60_000)];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Tables {
+    Inserted,
+    Keyless,
+    Keyed,
+}
 
 static CONNECTORS: Connectors = Connectors {
     sources: &[("file", |options, _| Box::new(pipeline_local::FileConfig::read(options)))],
@@ -68,8 +82,26 @@ fn inputs(random: &mut Rng, count: i64, tables: usize, has_updates: bool) -> Vec
     (0..count).map(input).collect()
 }
 
+/// The rows that a table has after these inputs, in the order of their last change.
+fn final_rows(inputs: &[Input], table: usize) -> Vec<Row> {
+    let mut rows = Vec::new();
+    for input in inputs.iter().filter(|input| input.table == table) {
+        rows.retain(|row| Some(*row) != input.old);
+        rows.extend(input.new);
+    }
+    rows
+}
+
 fn pipeline(rules: &str, has_updates: bool) -> Arc<Pipeline> {
-    let format = if has_updates { "debezium-json" } else { "json" };
+    pipeline_of(rules, if has_updates { Tables::Keyless } else { Tables::Inserted })
+}
+
+fn pipeline_of(rules: &str, tables: Tables) -> Arc<Pipeline> {
+    let format = match tables {
+        Tables::Inserted => "json",
+        Tables::Keyless => "debezium-json",
+        Tables::Keyed => "debezium-json, primary-keys: id",
+    };
     let table =
         |name| format!("{{name: {name}, path: x, format: {format}, columns: 'id BIGINT, k INT, v INT, t TIMESTAMP'}}");
     let text =
@@ -124,7 +156,7 @@ impl Run {
     fn accept(&mut self, inputs: &[Input], first: usize) {
         let plan = self.flow.plan.clone();
         for (table, id) in plan.history.captured.iter().enumerate() {
-            let mut reader = RecordReader::plain(&plan.table_plans[id].output, DeclaredFormat::DebeziumJson);
+            let mut reader = RecordReader::plain(plan.table_plans[id].input(), DeclaredFormat::DebeziumJson);
             for (input, sequence) in inputs.iter().zip(first as u64..).filter(|(input, _)| input.table == table) {
                 let row = |row: Option<Row>| {
                     row.map(|row| json!({ "id": row.id, "k": row.key, "v": row.value, "t": timestamp(row.time) }))
@@ -136,7 +168,12 @@ impl Run {
                 };
                 let record =
                     json!({ "op": char::from(op.letter()), "before": row(input.old), "after": row(input.new) });
-                reader.push_value(record.to_string().as_bytes(), Change { sequence, ..Change::default() }).unwrap();
+                reader
+                    .push_value(
+                        record.to_string().as_bytes(),
+                        Change { sequence, position: 1 + sequence / 3, ..Change::default() },
+                    )
+                    .unwrap();
             }
             self.flow.accept(&Event::Changes(reader.finish().unwrap())).unwrap();
         }
@@ -145,6 +182,10 @@ impl Run {
 
     fn drain(&mut self) {
         self.flow.work_until_idle().unwrap();
+        self.collect();
+    }
+
+    fn collect(&mut self) {
         for SinkEvent { event, .. } in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
             let Event::Changes(batch) = event else { continue };
             let columns = || batch.schema.columns.iter().zip(batch.rows.columns());
@@ -178,6 +219,13 @@ fn run(
         let end = inputs.len().min(next + random.usize(1..=longest_batch));
         run.accept(&inputs[next..end], next);
         next = end;
+        if next > inputs.len() / 4 {
+            run.flow.observe_loads(&Default::default());
+        }
+        if random.bool() {
+            run.flow.work().unwrap();
+            run.collect();
+        }
         match random.usize(..600 / longest_batch) {
             0..3 => {
                 let stored = serde_json::to_string(&run.flow.checkpoint().unwrap().stored).unwrap();

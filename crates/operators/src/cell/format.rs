@@ -121,6 +121,15 @@ pub fn items(list: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || Some(next(&mut items)).filter(|item| !matches!(item, [] | [END_OF_LIST])))
 }
 
+/// Splits bytes after their first `count` cells.
+pub fn split_after(bytes: &[u8], count: usize) -> (&[u8], &[u8]) {
+    let mut cells = Cursor::new(bytes);
+    for _ in 0..count {
+        next(&mut cells);
+    }
+    bytes.split_at(bytes.len() - cells.rest().len())
+}
+
 /// Whether one of these cells is NULL.
 pub fn has_null(cells: &[u8]) -> bool {
     let mut cells = Cursor::new(cells);

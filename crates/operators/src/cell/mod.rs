@@ -10,7 +10,7 @@ mod to_arrow;
 
 pub use format::{
     END_OF_LIST, LIST, NULL, OVERFLOW, as_exact, as_float, class, has_null, items, next, put_float, put_integer,
-    put_text, put_wide, unescape_text,
+    put_text, put_wide, split_after, unescape_text,
 };
 pub use from_arrow::{CellUse, CellWriter};
 pub use row::{RowWriter, put_row_cells, put_stored_cell};

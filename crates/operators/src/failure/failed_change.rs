@@ -2,7 +2,9 @@
 
 use arrow_array::UInt32Array;
 use arrow_select::take::take_record_batch;
-use pipeline_api::{Change, ChangeBatch, Changes, Code, Error, RowError, TableId, TableSchema, UnreadableRecord, text};
+use pipeline_api::{
+    Change, ChangeBatch, Changes, Code, Error, Op, RowError, TableId, TableSchema, UnreadableRecord, text,
+};
 use pipeline_formats::ObjectWriter;
 
 /// A longer row is left out of its dead letter, which must not be too large itself.
@@ -41,6 +43,21 @@ impl Failure {
             cause: error.cause,
             fix: error.fix,
             row: single.as_ref().and_then(|single| first_row_as_json(single, &all_columns, MAX_ROW_BYTES)),
+            is_unreadable: false,
+        }
+    }
+
+    /// For a result that an operator could not make, and so has no row.
+    pub fn of_result(table: &TableId, column: &str, cause: &str) -> Self {
+        Self {
+            table: table.clone(),
+            change: Change { op: Op::Insert, ..Change::default() },
+            description: format!("table {table}"),
+            key: None,
+            column: Some(column.to_owned()),
+            cause: cause.to_owned(),
+            fix: None,
+            row: None,
             is_unreadable: false,
         }
     }

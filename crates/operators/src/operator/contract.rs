@@ -16,7 +16,7 @@ use super::input::InputRow;
 /// calls [`Self::flush`].
 ///
 /// **State.** Whatever must outlast a flush belongs in the [`Context`], whose store the operator reads and writes through
-/// [`pipeline_state::StateMap`]s. The store is the operator's own, but the tags 6, 7, 8 and 11 are the runner's. The
+/// [`pipeline_state::StateMap`]s. The store is the operator's own, but the tags 6, 7, 8, 11 and 12 are the runner's. The
 /// operator's fields hold its settings and caches only: after a restart, and whenever the columns of an input change, it
 /// is replaced by a fresh clone of the value that its rule compiled to.
 ///
@@ -46,9 +46,20 @@ pub trait Operator: Clone + Debug + Send + Sync + 'static {
     /// The watermark has reached a timer that the operator set. The timer has been removed already.
     fn on_timer(&mut self, context: &mut Context, timer: Timer) -> Result<()>;
 
-    /// An input that retracts has been truncated. The operator takes out some of that input's rows, and returns
-    /// [`Outcome::Unfinished`] until none is left.
-    fn clear(&mut self, context: &mut Context, input: usize) -> Result<Outcome>;
+    /// An input that retracts has been truncated, or gets a re-snapshot. The operator takes out some of the rows that it
+    /// has from an earlier [generation](Context::generation), and returns [`Outcome::Unfinished`] until none is left.
+    ///
+    /// Those are all its rows, unless the input [is keyed](super::TablePayload::is_keyed). The rows of a re-snapshot then
+    /// come first, so that only those which are gone are taken out.
+    fn clear(&mut self, _context: &mut Context, _input: usize) -> Result<Outcome> {
+        Ok(Outcome::Done)
+    }
+
+    /// An input has given the rows that it had when the state began: those of its snapshot, its topic's backlog or its
+    /// file. The operator gives some of the results that have waited for that.
+    fn end_load(&mut self, _context: &mut Context, _input: usize) -> Result<Outcome> {
+        Ok(Outcome::Done)
+    }
 
     /// The block's projection or filter has been edited. The operator [restates](super::Results::restate) some of the
     /// results that it can still revise, from the stored key `from` on, and returns where to go on if there are more.
@@ -56,10 +67,14 @@ pub trait Operator: Clone + Debug + Send + Sync + 'static {
         Ok(None)
     }
 
-    /// Pushes every result that the operator has put off. This is called before timers fire, and at the end of each
-    /// piece of work.
+    /// Pushes every result that the operator has put off. This is called before timers fire.
     fn flush(&mut self, _context: &mut Context) -> Result<()> {
         Ok(())
+    }
+
+    /// This is called at the end of each piece of work, after which the operator's fields must hold no result.
+    fn end_piece(&mut self, context: &mut Context) -> Result<()> {
+        self.flush(context)
     }
 }
 
@@ -72,6 +87,25 @@ pub struct OperatorProperties {
     pub result_lag: i64,
     pub expiry: Expiry,
     pub recounting: Recounting,
+    /// The operator needs [`Operator::end_load`].
+    pub awaits_loads: bool,
+    /// Every timer fires when a bounded source ends. Otherwise time goes only past the rows that [`super::InOrder`] holds,
+    /// so a later run finds what has not expired by then.
+    pub closes_at_end: bool,
+}
+
+impl OperatorProperties {
+    /// For an operator whose results are not behind the watermark, and that takes a re-snapshot in any order.
+    pub fn new(hashed_tag: Option<u8>, expiry: Expiry) -> Self {
+        Self {
+            hashed_tag,
+            result_lag: 0,
+            expiry,
+            recounting: Recounting::AnyOrder,
+            awaits_loads: false,
+            closes_at_end: true,
+        }
+    }
 }
 
 /// How the operator takes an input's rows again after [`Operator::clear`], when that input gets a re-snapshot.
@@ -117,7 +151,7 @@ pub enum Outcome {
     /// There is more to do, as when [`super::Results::is_full`]. The runner makes the same call again, perhaps after a
     /// checkpoint or a restart, so the operator keeps its place in [`Context::resume_at`].
     ///
-    /// A row may be left unfinished only if its input has a [`super::Payload::Row`].
+    /// A row may be left unfinished only if its input has a [`super::Payload::Row`] or a [`super::Payload::Table`].
     Unfinished,
 }
 

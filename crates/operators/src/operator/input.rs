@@ -1,6 +1,9 @@
 //! What an operator wants of the rows of an input, and the form in which it gets them.
 
+use std::collections::BTreeSet;
+
 use pipeline_expressions::{Clock, Compiled};
+use pipeline_state::bytes::Cursor;
 
 use crate::time::TimeDomain;
 
@@ -8,7 +11,7 @@ use crate::time::TimeDomain;
 /// which they fail.
 #[derive(Debug)]
 pub struct InputSpec {
-    /// The operator takes old rows out, and so needs them whole. Otherwise it is given new rows only.
+    /// The operator takes old rows out. Otherwise it is given new rows only.
     pub retracts: bool,
     /// With no time, each row has [`crate::time::BEGINNING`], and the watermark moves only when the source ends.
     pub time: Option<TimeDomain>,
@@ -34,8 +37,43 @@ pub enum Payload {
     /// A digest that identifies the row, and then the row as a [`crate::cell::RowWriter`] stores it.
     ///
     /// The operator's raw results must have all columns of this input, in order, from `first_result_column` on. The row
-    /// has only those that the block's projection and filter read. An update comes as two changes.
-    Row { first_result_column: usize },
+    /// has only those that the block's projection and filter read, and those in `also_stored`. An update comes as two changes.
+    Row { first_result_column: usize, also_stored: BTreeSet<usize> },
+    /// A [`TableRow`].
+    Table(TablePayload),
+}
+
+#[derive(Debug, Default)]
+pub struct TablePayload {
+    /// See [`Payload::Row`] for these two.
+    pub first_result_column: usize,
+    pub also_stored: BTreeSet<usize>,
+    pub arguments: Vec<Argument>,
+    /// The operator finds a row by the table's primary key, and so needs no old rows. A row that is added then replaces the
+    /// one with its key. Of a row that is taken out, only that key is known. Otherwise an update comes as two changes.
+    pub is_keyed: bool,
+}
+
+/// The parts of a [`Payload::Table`].
+#[derive(Clone, Copy)]
+pub struct TableRow<'a> {
+    /// The changes of one transaction have the same number, and so do the rows of a snapshot.
+    pub transaction: u64,
+    /// The primary key, as cells or as their digest. It is empty unless the input [is keyed](TablePayload::is_keyed).
+    pub id: &'a [u8],
+    /// A cell for each argument.
+    pub arguments: &'a [u8],
+    /// The row as a [`crate::cell::RowWriter`] stores it.
+    pub columns: &'a [u8],
+}
+
+impl<'a> TableRow<'a> {
+    #[inline]
+    pub fn read(payload: &'a [u8]) -> Self {
+        let mut bytes = Cursor::new(payload);
+        let transaction = u64::from_be_bytes(bytes.array());
+        Self { transaction, id: bytes.sized(), arguments: bytes.sized(), columns: bytes.rest() }
+    }
 }
 
 #[derive(Debug)]
@@ -73,9 +111,20 @@ pub struct InputRow<'a> {
 }
 
 impl InputSpec {
+    /// Whether each update and delete must come with its whole old row.
+    pub fn needs_old_rows(&self) -> bool {
+        self.retracts && !self.is_keyed()
+    }
+
+    /// See [`TablePayload::is_keyed`].
+    #[inline]
+    pub(crate) fn is_keyed(&self) -> bool {
+        matches!(self.payload, Payload::Table(TablePayload { is_keyed: true, .. }))
+    }
+
     pub(crate) fn arguments(&self) -> &[Argument] {
         match &self.payload {
-            Payload::Arguments(arguments) => arguments,
+            Payload::Arguments(arguments) | Payload::Table(TablePayload { arguments, .. }) => arguments,
             Payload::Row { .. } => &[],
         }
     }

@@ -1,5 +1,6 @@
 //! Collects an operator's rows, given as cells, into batches.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use pipeline_api::{Change, ChangeBatch, Changes, Op, Result, RowError, RowsBuilder, TableSchema, now_micros};
@@ -21,6 +22,20 @@ pub struct ResultBatch {
     pub failures: Vec<Failure>,
 }
 
+/// A raw result, with a cell for every column.
+#[derive(Debug, Clone, PartialEq)]
+pub struct TimedRow {
+    pub cells: Vec<u8>,
+    pub time: i64,
+}
+
+/// An insert, an update or a delete of a raw result.
+#[derive(Debug, Clone)]
+pub struct ResultChange {
+    pub old: Option<TimedRow>,
+    pub new: Option<TimedRow>,
+}
+
 /// Where an operator puts its raw results, which then go through the block's projection and filter.
 pub struct Results {
     transform: Arc<Transform>,
@@ -39,8 +54,32 @@ impl Results {
     /// Adds an insert, an update or a delete with this event time. Each row has a cell for every column of the raw
     /// results. If the two are equal, nothing is added.
     pub fn push(&mut self, old: Option<&[u8]>, new: Option<&[u8]>, time: i64) {
-        let time = ChangeTime { time, watermark: self.watermark() };
-        self.builder.push(old, new, time, self.sequence);
+        self.builder.push(old, new, ChangeTime::new(time, self.watermark()), self.sequence);
+    }
+
+    /// Adds changes that take effect at once. The deletes among them go out first, so that a key which the block's
+    /// `primary-keys` make can pass from one row to another.
+    pub fn push_together(&mut self, changes: impl IntoIterator<Item = ResultChange>) {
+        self.push_together_at(changes, self.watermark());
+    }
+
+    /// `watermark` is that of the operator's table when the first of the changes was made.
+    pub(crate) fn push_together_at(&mut self, changes: impl IntoIterator<Item = ResultChange>, watermark: i64) {
+        let first = self.builder.changes.len();
+        for ResultChange { old, new } in changes {
+            let Some(time) = new.as_ref().or(old.as_ref()).map(|row| row.time) else { continue };
+            let time = ChangeTime { time, old_time: old.as_ref().map_or(time, |old| old.time), watermark };
+            let [old, new] = [&old, &new].map(|row| row.as_ref().map(|row| &row.cells[..]));
+            self.builder.push(old, new, time, self.sequence);
+        }
+        if self.builder.changes.len() > first + 1 {
+            self.builder.simultaneous.push(first..self.builder.changes.len());
+        }
+    }
+
+    /// Reports a result that cannot be made. It stops the run, or becomes a dead letter.
+    pub fn fail(&mut self, column: &str, cause: &str) {
+        self.builder.failures.push(Failure::of_result(&self.builder.schema.id, column, cause));
     }
 
     /// Adds an update that has no old row. It replaces the result with its key, or deletes that if it is filtered out.
@@ -97,7 +136,10 @@ pub struct BatchBuilder {
     /// Until the batch is finished, a change's position is its index here.
     changes: Vec<Change>,
     times: Vec<ChangeTime>,
+    /// The indexes of the changes that were [pushed together](Results::push_together), in order.
+    simultaneous: Vec<Range<usize>>,
     errors: Vec<RowError>,
+    failures: Vec<Failure>,
     bytes: usize,
 }
 
@@ -108,13 +150,15 @@ impl BatchBuilder {
             rows: RowsBuilder::new(schema),
             changes: Vec::new(),
             times: Vec::new(),
+            simultaneous: Vec::new(),
             errors: Vec::new(),
+            failures: Vec::new(),
             bytes: 0,
         }
     }
 
     pub fn push(&mut self, old: Option<&[u8]>, new: Option<&[u8]>, time: ChangeTime, sequence: u64) {
-        if old == new {
+        if old == new && time.old_time == time.time {
             return;
         }
         let op = match (old, new) {
@@ -142,7 +186,7 @@ impl BatchBuilder {
 
     /// Returns what has been pushed, if anything has, and starts again.
     pub fn take(&mut self) -> Option<Self> {
-        if self.changes.is_empty() {
+        if self.changes.is_empty() && self.failures.is_empty() {
             return None;
         }
         let empty = Self::new(&self.schema);
@@ -158,7 +202,7 @@ impl BatchBuilder {
     ) -> Result<ResultBatch> {
         let rows = self.rows.finish()?;
         let raw = ChangeBatch { schema: self.schema, rows, changes: Changes::Logged(self.changes) };
-        let mut failures = Vec::new();
+        let mut failures = self.failures;
         let mut batch = remove_failed_rows(raw, self.errors, &mut failures)?;
         if let Some(transform) = transform {
             let transformed = transform.apply(&batch, None)?;
@@ -166,10 +210,17 @@ impl BatchBuilder {
             batch = transformed.batch;
         }
 
-        let mut changes = Vec::with_capacity(batch.len());
-        let mut times = Vec::with_capacity(batch.len());
+        let mut passed = Vec::from_iter(batch.iter());
+        for indexes in self.simultaneous {
+            let place = |index: usize| passed.partition_point(|change| (change.position as usize) < index);
+            let places = place(indexes.start)..place(indexes.end);
+            passed[places].sort_by_key(|change| change.op != Op::Delete);
+        }
+
+        let mut changes = Vec::with_capacity(passed.len());
+        let mut times = Vec::with_capacity(passed.len());
         let now = now_micros();
-        for change in batch.iter() {
+        for change in passed {
             let index = change.position as usize;
             if keeps(index)? {
                 times.push(self.times[index]);

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use pipeline_api::{Options, Place, Selector, TableId};
+use pipeline_api::{Options, Place, Problem, Selector, TableId};
 use pipeline_expressions::{Dialect, Item};
 
 use super::contract::{EventTimeUse, OperatorRule};
@@ -14,6 +14,8 @@ pub struct OperatorType {
     pub key: &'static str,
     /// The option that filters its results.
     pub filter_key: &'static str,
+    /// It may hold rows of a table with updates, which would lack a new column's default.
+    pub stores_rows: bool,
     /// Reads the operator's inputs and its own options, and reports what is wrong with them. The name, the projection,
     /// the filter and the keys are read for it.
     ///
@@ -34,6 +36,8 @@ pub struct InputRule {
     pub key: &'static str,
     pub place: Place,
     pub tables: Selector,
+    /// What the block's expressions call the table, if the file says.
+    pub alias: Option<String>,
     pub late_table: Option<TableId>,
 }
 
@@ -41,13 +45,32 @@ impl InputRule {
     pub fn read(options: &mut Options, key: &'static str, late_table_key: &'static str) -> Option<Self> {
         let tables = options.require(key, "orders").selector(key);
         let late_table = options.table_id(late_table_key);
-        Some(Self { key, place: options.place(key), tables: tables?, late_table })
+        Some(Self { key, place: options.place(key), tables: tables?, alias: None, late_table })
+    }
+
+    /// Reads an input that may be written as `orders AS a`.
+    pub fn read_with_alias(options: &mut Options, key: &'static str, late_table_key: &'static str) -> Option<Self> {
+        let written = options.require(key, "orders").written(key).filter(|written| !written.is_unresolved);
+        let late_table = options.table_id(late_table_key);
+        let text = written?.text;
+        let (table, alias) = match Vec::from_iter(text.rsplitn(3, ' '))[..] {
+            [alias, word, table] if word.eq_ignore_ascii_case("AS") => {
+                (table, Some(alias.trim_matches('`').to_owned()))
+            }
+            _ => (&*text, None),
+        };
+        let fix = "write a table's id, such as `public.orders` or `public.orders AS a`";
+        let report = |cause| options.report(key, Problem::error(format!("`{key}`: {cause}")).fix(fix));
+        let tables = Selector::parse(table).map_err(report).ok()?;
+        Some(Self { key, place: options.place(key), tables, alias, late_table })
     }
 }
 
 pub struct OperatorBlock {
     /// See [`OperatorType::key`].
     pub type_key: &'static str,
+    /// See [`OperatorType::stores_rows`].
+    pub stores_rows: bool,
     /// The name of the table that the operator makes, and of its state.
     pub name: TableId,
     pub place: Place,
@@ -67,6 +90,7 @@ impl OperatorBlock {
         options.node("description");
         Some(Self {
             type_key: operator_type.key,
+            stores_rows: operator_type.stores_rows,
             name: name?,
             place: options.place("name"),
             inputs: inputs.into_iter().collect::<Option<_>>()?,

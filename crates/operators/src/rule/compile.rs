@@ -9,8 +9,9 @@ use pipeline_expressions::{Compiled, Zone};
 use super::block::{InputRule, OperatorBlock};
 use super::contract::{InputTable, RuleContext};
 use crate::cell;
-use crate::operator::{ArgumentUse, InputSpec, Payload};
+use crate::operator::{ArgumentUse, InputSpec, Payload, TablePayload};
 use crate::runner::{InputPlan, Program};
+use crate::time::TimeDomain;
 use crate::transform::{ColumnMemory, Transform, TransformInput};
 
 /// What a block is compiled against.
@@ -64,11 +65,13 @@ impl OperatorBlock {
             return None;
         }
 
+        let has_time = self.gives_event_time() && plans.first()?.spec.time == Some(TimeDomain::Event);
         Some(Program {
             title,
             inputs: plans,
+            time: tables.first()?.time.filter(|_| has_time).cloned(),
+            time_marks: if has_time { transform.pass_marks(&compiled.time_marks) } else { Vec::new() },
             transform: Arc::new(transform),
-            time: tables.first()?.time.filter(|_| self.gives_event_time()).cloned(),
             operator: compiled.operator,
             encodings,
         })
@@ -77,10 +80,12 @@ impl OperatorBlock {
 
 fn plan_input(spec: InputSpec, rule: &InputRule, table: &InputTable, transform: &Transform) -> InputPlan {
     let schema = table.schema;
-    let stored_columns = match spec.payload {
-        Payload::Row { first_result_column } => {
-            (0..schema.columns.len()).filter(|index| transform.reads(first_result_column + index)).collect()
-        }
+    let indexes = 0..schema.columns.len();
+    let stored_columns = match &spec.payload {
+        Payload::Row { first_result_column, also_stored }
+        | Payload::Table(TablePayload { first_result_column, also_stored, .. }) => indexes
+            .filter(|index| transform.reads(first_result_column + index) || also_stored.contains(index))
+            .collect(),
         Payload::Arguments(_) => Vec::new(),
     };
     let mut plan = InputPlan {
@@ -91,7 +96,7 @@ fn plan_input(spec: InputSpec, rule: &InputRule, table: &InputTable, transform: 
         has_unique_key: table.change_mode == ChangeMode::Changes && !schema.key.is_empty(),
         is_unstable: false,
     };
-    plan.is_unstable = plan.spec.retracts && reads_unstable_value(&plan, table);
+    plan.is_unstable = plan.spec.needs_old_rows() && reads_unstable_value(&plan, table);
     plan
 }
 
@@ -135,6 +140,11 @@ fn input_encodings(plan: &InputPlan, table: &InputTable) -> BTreeMap<String, Str
         encodings.insert(format!("column {}", columns[index].id), cell::class(&columns[index].ty));
     }
 
+    if let Payload::Table(payload) = &spec.payload {
+        let key = table.schema.key_columns().filter(|_| payload.is_keyed);
+        let key = key.map(|column| format!("column number {} as {}", column.id, cell::class(&column.ty)));
+        encodings.insert("the primary key".to_owned(), format!("({})", Vec::from_iter(key).join(", ")));
+    }
     if spec.retracts {
         // A column that is dropped and added again has lost its values, with no change in the log. Only its id tells.
         let read = spec.expressions().flat_map(|expression| &expression.inputs).map(|&index| &columns[index]);
@@ -155,7 +165,7 @@ fn encoding_of(expression: &Compiled) -> String {
 /// Warns where an input's old rows will not match the rows that the operator has counted.
 fn check_old_rows(plan: &InputPlan, table: &InputTable, title: &str, place: Place, problems: &mut Vec<Problem>) {
     let id = &table.schema.id;
-    if table.repeats_keys && plan.spec.retracts {
+    if table.repeats_keys && plan.spec.needs_old_rows() {
         let message = format!("an insert into {id} counts as a further row here, even if its key has come before");
         problems.push(Problem::note(message).at(place));
     }

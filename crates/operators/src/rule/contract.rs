@@ -8,6 +8,7 @@ use pipeline_expressions::{Item, Zone};
 
 use crate::operator::InputSpec;
 use crate::runner::BoxedOperator;
+use crate::time::TimeMark;
 use crate::transform::{QualifiedName, Rule};
 
 /// The options that are an operator's own, as they were read from its block.
@@ -17,8 +18,8 @@ use crate::transform::{QualifiedName, Rule};
 pub trait OperatorRule: Any + Send + Sync {
     fn event_time_use(&self) -> EventTimeUse;
 
-    /// Whether the results have an event time, so that another operator can go by it. It has the type of the first
-    /// input's event time.
+    /// Whether the results have an event time, so that another operator can go by it. They have one only if the operator
+    /// goes by the event time of its first input, whose type it then has.
     fn gives_event_time(&self) -> bool;
 
     /// Whether the results follow from the inputs' current rows alone. Only then may a run compute them afresh unasked.
@@ -79,6 +80,39 @@ pub struct RuleContext<'a> {
     pub problems: &'a mut Vec<Problem>,
 }
 
+impl<'a> RuleContext<'a> {
+    /// Adds an error at the block.
+    pub fn report(&mut self, problem: Problem) {
+        self.problems.push(problem.at(self.place));
+    }
+
+    /// Returns `None`, after an error, if two of the raw results' columns have one name.
+    pub fn result_schema(&mut self, columns: Vec<Column>, key: Vec<usize>) -> Option<TableSchema> {
+        let is_repeated = |index: &usize| columns[..*index].iter().any(|earlier| earlier.name == columns[*index].name);
+        if let Some(name) = (0..columns.len()).find(is_repeated).map(|index| &columns[index].name) {
+            let problem = Problem::error(format!("{} has two columns named {name}", self.title));
+            self.report(problem.about(name).fix("give one another name with AS"));
+            return None;
+        }
+        Some(TableSchema { id: self.name.clone(), columns, key })
+    }
+
+    /// The only input of an operator that takes rows as events. Returns `None`, after an error, if those can change.
+    pub fn event_input(&mut self) -> Option<&'a InputTable<'a>> {
+        let input = self.inputs.first()?;
+        if input.change_mode == ChangeMode::Appends {
+            return Some(input);
+        }
+        let id = &input.schema.id;
+        let problem = Problem::error(format!("{} takes rows as events, and {id} has updates or deletes", self.title));
+        self.report(problem.fix(
+            "read a table of inserts. For a database's table, list it in the source's `append-only-tables`; for a topic, \
+             leave out `primary-keys`",
+        ));
+        None
+    }
+}
+
 /// A table that an operator reads.
 pub struct InputTable<'a> {
     pub schema: &'a Arc<TableSchema>,
@@ -87,6 +121,7 @@ pub struct InputTable<'a> {
     pub repeats_keys: bool,
     /// The type of the table's event time, if it has one.
     pub time: Option<&'a ColumnType>,
+    pub time_marks: &'a [TimeMark],
     /// The source's columns that the table's time and its computed columns come from.
     pub sources: Vec<&'a Column>,
     /// See [`crate::transform::Transform::unstable`].
@@ -105,4 +140,6 @@ pub struct CompiledRule {
     pub change_mode: ChangeMode,
     /// For each raw column, the `table.column` that expressions may also call it. This may be empty.
     pub qualified_names: Vec<QualifiedName>,
+    /// The raw columns that tell a result's event time.
+    pub time_marks: Vec<TimeMark>,
 }

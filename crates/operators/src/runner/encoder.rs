@@ -13,7 +13,7 @@ use super::queue::{Queue, flag};
 use crate::cell::{self, CellUse, CellWriter, RowWriter};
 use crate::failure::{Failure, missing_old_row, unstable_old_row};
 use crate::operator::{ArgumentUse, InputSpec, Payload};
-use crate::time::{BEGINNING, BatchTime, EVENT_TIMES, TimeDomain};
+use crate::time::{BEGINNING, BatchTime, ChangeTime, EVENT_TIMES, TimeDomain};
 
 /// The limit for a key, and for a value that becomes part of one. The store's keys are limited.
 const MAX_KEY_BYTES: usize = 16 << 10;
@@ -74,6 +74,7 @@ struct TimeColumn<'a> {
 enum PayloadWriter<'a> {
     Arguments { arguments: Vec<CellWriter<'a>>, primary_key: Option<RowWriter<'a>> },
     Row { identity: RowWriter<'a>, columns: RowWriter<'a> },
+    Table { primary_key: Vec<CellWriter<'a>>, arguments: Vec<CellWriter<'a>>, columns: RowWriter<'a> },
 }
 
 impl<'a> PayloadWriter<'a> {
@@ -81,14 +82,23 @@ impl<'a> PayloadWriter<'a> {
         let schema = &plan.schema;
         let row_writer =
             |chosen: &[usize]| RowWriter::new(&schema.columns, batch.rows.columns(), chosen.iter().copied());
+        let mut arguments = Vec::new();
+        for (argument, array) in plan.spec.arguments().iter().zip(&values.arguments) {
+            let cell_use = if argument.usage == ArgumentUse::Equality { CellUse::Key } else { CellUse::Value };
+            arguments.push(CellWriter::new(&argument.expression.ty, array, cell_use));
+        }
         match &plan.spec.payload {
-            Payload::Arguments(specs) => {
-                let mut arguments = Vec::new();
-                for (argument, array) in specs.iter().zip(&values.arguments) {
-                    let cell_use = if argument.usage == ArgumentUse::Equality { CellUse::Key } else { CellUse::Value };
-                    arguments.push(CellWriter::new(&argument.expression.ty, array, cell_use));
-                }
+            Payload::Arguments(_) => {
                 Self::Arguments { arguments, primary_key: plan.spec.retracts.then(|| row_writer(&schema.key)) }
+            }
+            Payload::Table(payload) => {
+                let key = schema.key.iter().filter(|_| payload.is_keyed);
+                let cells = |&at: &usize| CellWriter::new(&schema.columns[at].ty, batch.rows.column(at), CellUse::Key);
+                Self::Table {
+                    primary_key: key.map(cells).collect(),
+                    arguments,
+                    columns: row_writer(&plan.stored_columns),
+                }
             }
             Payload::Row { .. } => Self::Row {
                 identity: row_writer(if plan.has_unique_key { &schema.key } else { &plan.stored_columns }),
@@ -99,7 +109,7 @@ impl<'a> PayloadWriter<'a> {
 
     /// Returns the name of an argument that is too long, if there is one.
     #[inline]
-    fn write<'s>(&self, spec: &'s InputSpec, row: usize, out: &mut Vec<u8>) -> Option<&'s str> {
+    fn write<'s>(&self, spec: &'s InputSpec, change: &Change, row: usize, out: &mut Vec<u8>) -> Option<&'s str> {
         match self {
             Self::Row { identity, columns } => {
                 let start = out.len();
@@ -110,26 +120,63 @@ impl<'a> PayloadWriter<'a> {
                 columns.write(row, out);
             }
             Self::Arguments { arguments, primary_key } => {
-                for (writer, argument) in arguments.iter().zip(spec.arguments()) {
-                    let start = out.len();
-                    writer.write(row, out);
-                    let length = out.len() - start;
-                    if length > MAX_UNDIGESTED_BYTES
-                        && matches!(argument.usage, ArgumentUse::Presence | ArgumentUse::Equality)
-                    {
-                        let digest = i128::from_be_bytes(digest(&out[start..]));
-                        out.truncate(start);
-                        cell::put_wide(digest, out);
-                    } else if length > MAX_KEY_BYTES && (spec.retracts || argument.usage == ArgumentUse::Rank) {
-                        return Some(&argument.name);
-                    }
-                }
+                let too_long = write_arguments(arguments, spec, row, out);
                 if let Some(primary_key) = primary_key {
                     primary_key.write(row, out);
                 }
+                return too_long;
+            }
+            Self::Table { primary_key, arguments, columns } => {
+                out.extend_from_slice(&transaction_of(change).to_be_bytes());
+                write_sized(out, |out| {
+                    let start = out.len();
+                    primary_key.iter().for_each(|writer| writer.write(row, out));
+                    digest_if_long(start, out);
+                });
+                let mut too_long = None;
+                let length = write_sized(out, |out| too_long = write_arguments(arguments, spec, row, out));
+                columns.write(row, out);
+                // The arguments that rows are ranked by go into one key together.
+                let mut ranks = spec.arguments().iter().filter(|argument| argument.usage == ArgumentUse::Rank);
+                return too_long.or(ranks.next().filter(|_| length > 2 * MAX_KEY_BYTES).map(|rank| &*rank.name));
             }
         }
         None
+    }
+}
+
+/// Returns the name of an argument that is too long, if there is one.
+#[inline]
+fn write_arguments<'s>(writers: &[CellWriter], spec: &'s InputSpec, row: usize, out: &mut Vec<u8>) -> Option<&'s str> {
+    for (writer, argument) in writers.iter().zip(spec.arguments()) {
+        let start = out.len();
+        writer.write(row, out);
+        if matches!(argument.usage, ArgumentUse::Presence | ArgumentUse::Equality) {
+            digest_if_long(start, out);
+        } else if out.len() - start > MAX_KEY_BYTES && (spec.retracts || argument.usage == ArgumentUse::Rank) {
+            return Some(&argument.name);
+        }
+    }
+    None
+}
+
+/// Replaces the cells from `start` on by the cell of their digest.
+#[inline]
+fn digest_if_long(start: usize, out: &mut Vec<u8>) {
+    if out.len() - start > MAX_UNDIGESTED_BYTES {
+        let digest = i128::from_be_bytes(digest(&out[start..]));
+        out.truncate(start);
+        cell::put_wide(digest, out);
+    }
+}
+
+/// See [`crate::operator::TableRow::transaction`]. An operator's results have no position, and those that one change has
+/// caused share its sequence number.
+fn transaction_of(change: &Change) -> u64 {
+    match change.op {
+        Op::Read => 0,
+        _ if change.position == 0 => !change.sequence,
+        _ => change.position,
     }
 }
 
@@ -187,7 +234,7 @@ impl<'a> Encoder<'a> {
         let mut failures = Vec::new();
         let mut rows = Vec::new();
         for (index, change) in self.batch.iter().enumerate().filter(|(_, change)| !change.precedes_read) {
-            let time = times.get(index).map_or(now, |own| own.time);
+            let time = times.get(index).copied().unwrap_or(ChangeTime::new(now, now));
             let watermark_before = *watermark;
             let next_watermark = times.get(index + 1).map_or(self.time.watermark_after, |next| next.watermark);
             *watermark = watermark_before.max(next_watermark);
@@ -198,12 +245,14 @@ impl<'a> Encoder<'a> {
 
             let mut flags = op_flags(change.op);
             rows.clear();
+            // A later change of a key that has a placeholder has the whole row.
+            let is_whole = change.unknown_columns == 0 || !spec.is_keyed();
+            let old = change.old.filter(|_| spec.retracts && (change.new.is_none() || !spec.is_keyed()));
             // An old row that fails did so when it was new, and was never counted.
-            if spec.retracts
-                && let Some(row) = change.old
-                && self.write_row(row as usize, time, RowVersion::Old, &mut rows).is_ok()
+            if let Some(row) = old
+                && self.write_row(&change, row as usize, time.old_time, RowVersion::Old, &mut rows).is_ok()
             {
-                if change.new.is_some() && matches!(spec.payload, Payload::Row { .. }) {
+                if change.new.is_some() && !matches!(spec.payload, Payload::Arguments(_)) {
                     // The operator may leave a row unfinished and take it up again, so each row is an item.
                     queue.push(flags | flag::HAS_OLD, change.sequence, watermark_before, &rows);
                     rows.clear();
@@ -211,8 +260,9 @@ impl<'a> Encoder<'a> {
                     flags |= flag::HAS_OLD;
                 }
             }
-            if let Some(row) = change.new {
-                match self.write_row(row as usize, time, RowVersion::New { watermark_before }, &mut rows) {
+            if let Some(row) = change.new.filter(|_| is_whole) {
+                match self.write_row(&change, row as usize, time.time, RowVersion::New { watermark_before }, &mut rows)
+                {
                     Ok(()) => flags |= flag::HAS_NEW,
                     Err(error) => failures.push(Failure::new(self.batch, change, error)),
                 }
@@ -225,7 +275,7 @@ impl<'a> Encoder<'a> {
     /// Why the change's old row cannot be taken out, if it must be.
     #[inline]
     fn old_row_error(&self, change: &Change) -> Option<RowError> {
-        if self.plan.spec.retracts && change.lacks_old_row() {
+        if self.plan.spec.needs_old_rows() && change.lacks_old_row() {
             Some(missing_old_row(change.key_row()))
         } else if self.plan.is_unstable && change.old.is_some() {
             Some(unstable_old_row(change.key_row()))
@@ -236,11 +286,21 @@ impl<'a> Encoder<'a> {
 
     /// Adds a row of a queue item. `change_time` counts if no column has the time. After an error, `out` is as it was.
     #[inline]
-    fn write_row(&self, row: usize, change_time: i64, version: RowVersion, out: &mut Vec<u8>) -> Result<(), RowError> {
-        if let Some(error) = self.errors.get(&row) {
+    fn write_row(
+        &self,
+        change: &Change,
+        row: usize,
+        change_time: i64,
+        version: RowVersion,
+        out: &mut Vec<u8>,
+    ) -> Result<(), RowError> {
+        // Such a row may lack all other values.
+        let needs_only_key = matches!(version, RowVersion::Old) && self.plan.spec.is_keyed();
+        if let Some(error) = self.errors.get(&row).filter(|_| !needs_only_key) {
             return Err(error.clone());
         }
         let time = match &self.time_column {
+            Some(column) if needs_only_key => self.event_time(column, row).unwrap_or(BEGINNING),
             Some(column) => self.event_time(column, row)?,
             None => change_time,
         };
@@ -260,7 +320,7 @@ impl<'a> Encoder<'a> {
             }
         });
         let mut too_long = None;
-        write_sized(out, |out| too_long = self.payload.write(spec, row, out));
+        write_sized(out, |out| too_long = self.payload.write(spec, change, row, out));
         write_sized(out, |out| {
             if may_be_late && let Some(whole) = &self.whole {
                 whole.write(row, out);
@@ -270,7 +330,7 @@ impl<'a> Encoder<'a> {
         if key_length > MAX_KEY_BYTES {
             too_long = spec.key.first().map(|part| part.name.as_str());
         }
-        let Some(name) = too_long else { return Ok(()) };
+        let Some(name) = too_long.filter(|_| !needs_only_key) else { return Ok(()) };
         out.truncate(start);
         Err(RowError::new(row, name, "the value is over 16 KiB, too long to group or rank rows by").fix("use its MD5"))
     }

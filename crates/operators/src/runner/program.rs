@@ -7,6 +7,7 @@ use pipeline_api::ColumnType;
 
 use super::input::InputPlan;
 use super::worker::BoxedOperator;
+use crate::time::TimeMark;
 use crate::transform::Transform;
 
 /// A program holds no state, so any number of runners can share it.
@@ -19,6 +20,8 @@ pub struct Program {
     pub transform: Arc<Transform>,
     /// The type of the results' event time, if they have one.
     pub time: Option<ColumnType>,
+    /// The columns of its table that tell that time.
+    pub time_marks: Vec<TimeMark>,
     pub(crate) operator: BoxedOperator,
     /// What each part of the state is stored as. State with a part that was stored as something else cannot be used.
     pub(crate) encodings: BTreeMap<String, String>,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use pipeline_state::StoredState;
 use serde::{Deserialize, Serialize};
 
+use crate::operator::{Context, Standing};
 use crate::time::BEGINNING;
 
 /// An operator as a checkpoint holds it.
@@ -20,6 +21,8 @@ pub struct StoredOperator {
     /// See [`crate::operator::Context::resume_at`].
     #[serde(rename = "resume", default, skip_serializing_if = "Vec::is_empty")]
     pub(super) resume_at: Vec<u8>,
+    #[serde(default, skip_serializing_if = "Standing::is_empty")]
+    pub(super) standing: Standing,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -39,6 +42,9 @@ pub struct Progress {
     /// Where [`crate::operator::Operator::restate`] goes on. No item is worked on until that is done.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restates_from: Option<Vec<u8>>,
+    /// The input whose first item has been left unfinished. No other item is worked on until that is done.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unfinished_input: Option<usize>,
     /// What each part of the state is stored as. A new program is compared with this.
     #[serde(rename = "parts")]
     pub encodings: BTreeMap<String, String>,
@@ -62,6 +68,12 @@ pub struct InputProgress {
     /// So is the last item that has been queued.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub queues_recount: bool,
+    /// The end of the input's load has yet to be queued.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub queues_load: bool,
+    /// The input has no time, while another has. Once it is loaded, it does not hold that one's watermark back.
+    #[serde(skip)]
+    pub is_timeless: bool,
 }
 
 impl Progress {
@@ -74,6 +86,8 @@ impl Progress {
             has_gained_column: false,
             is_recounted: false,
             queues_recount: false,
+            queues_load: false,
+            is_timeless: false,
         };
         Self {
             inputs: vec![input; input_count],
@@ -82,14 +96,17 @@ impl Progress {
             has_wide_sums: true,
             held_watermark: None,
             restates_from: None,
+            unfinished_input: None,
             encodings: BTreeMap::new(),
         }
     }
 
     /// The least watermark of the inputs, unless a recount holds it.
     #[inline]
-    pub fn watermark(&self) -> i64 {
-        self.held_watermark.or_else(|| self.inputs.iter().map(|input| input.watermark).min()).unwrap_or(BEGINNING)
+    pub fn watermark(&self, context: &Context) -> i64 {
+        let holds_back = |(index, input): &(usize, &InputProgress)| !input.is_timeless || context.is_loading(*index);
+        let least = || self.inputs.iter().enumerate().filter(holds_back).map(|(_, input)| input.watermark).min();
+        self.held_watermark.or_else(least).unwrap_or(BEGINNING)
     }
 }
 

@@ -19,6 +19,8 @@ pub mod flag {
     /// With [`CLEARS`], the rows of a re-snapshot follow.
     pub const STARTS_RECOUNT: u8 = 32;
     pub const ENDS_RECOUNT: u8 = 64;
+    /// See [`crate::operator::Operator::end_load`].
+    pub const ENDS_LOAD: u8 = 128;
 }
 
 /// An old or a new row, as far as its operator needs it.

@@ -56,15 +56,24 @@ impl Runner {
             queues.push(Queue::restore(&QUEUES.entry(&[input as u8], ()).get(&store)?));
         }
 
-        let mut context = Context::new(store, Results::new(&program.transform, properties.result_lag));
+        let results = Results::new(&program.transform, properties.result_lag);
+        let mut context = Context::new(store, results, properties.closes_at_end);
         let mut progress = Progress::new(program.inputs.len());
         progress.has_missed_rows = earlier_rows == EarlierRows::Missed;
         if let Some(saved) = saved {
             progress = saved.progress.clone();
             context.results.fired_until = saved.fired_until;
             context.resume_at = saved.resume_at.clone();
+            context.standing = saved.standing.clone();
+        } else if properties.awaits_loads {
+            context.standing.loading.extend(0..program.inputs.len());
+            progress.inputs.iter_mut().for_each(|input| input.queues_load = true);
         }
-        context.set_watermark(progress.watermark());
+        let has_time = program.inputs.iter().any(|input| input.spec.time.is_some());
+        for (input, plan) in progress.inputs.iter_mut().zip(&program.inputs) {
+            input.is_timeless = has_time && plan.spec.time.is_none();
+        }
+        context.set_watermark(progress.watermark(&context));
         record_encodings(program, &mut progress)?;
 
         let operator = start_operator(program, &progress);
@@ -76,9 +85,14 @@ impl Runner {
     pub fn replan(&mut self, program: &Arc<Program>) -> Result<()> {
         let progress = &mut self.state.progress;
         record_encodings(program, progress)?;
-        for (index, input) in progress.inputs.iter_mut().enumerate() {
-            if input.has_rows && program.inputs[index].stores_more_than(&self.program.inputs[index]) {
-                input.has_gained_column = true;
+        for (index, input) in progress.inputs.iter_mut().enumerate().filter(|(_, input)| input.has_rows) {
+            let (old, new) = (&self.program.inputs[index], &program.inputs[index]);
+            input.has_gained_column |= new.stores_more_than(old);
+            if new.finds_rows_by_value() && old.stores_more_than(new) {
+                let id = &new.schema.id;
+                let message =
+                    format!("{} finds the rows of {id} by their values, and a column has gone", program.title);
+                return Err(lost_state(program, message));
             }
         }
 
@@ -174,7 +188,7 @@ impl Runner {
                 return Err(lost_state(&self.program, message));
             }
             self.state.queues[input].push(flag::CLEARS | flag::STARTS_RECOUNT, 0, progress.queued_watermark, &[]);
-            progress.has_rows = false;
+            progress.has_rows &= self.program.inputs[input].spec.is_keyed();
             progress.has_gained_column = false;
         }
         progress.queues_recount = true;
@@ -185,6 +199,19 @@ impl Runner {
         let progress = &mut self.state.progress.inputs[input];
         if std::mem::take(&mut progress.queues_recount) && self.program.inputs[input].spec.retracts {
             self.state.queues[input].push(flag::ENDS_RECOUNT, 0, progress.queued_watermark, &[]);
+        }
+    }
+
+    /// Whether [`Self::end_load`] has yet to be called.
+    pub fn awaits_load(&self, input: usize) -> bool {
+        self.state.progress.inputs[input].queues_load
+    }
+
+    /// See [`crate::operator::Operator::end_load`].
+    pub fn end_load(&mut self, input: usize) {
+        let progress = &mut self.state.progress.inputs[input];
+        if std::mem::take(&mut progress.queues_load) {
+            self.state.queues[input].push(flag::ENDS_LOAD, NO_SEQUENCE, progress.queued_watermark, &[]);
         }
     }
 
@@ -204,6 +231,7 @@ impl Runner {
 
     /// No row will follow, so every timer becomes due.
     pub fn end_input(&mut self) {
+        (0..self.program.inputs.len()).for_each(|input| self.end_load(input));
         for queue in &mut self.state.queues {
             queue.push_watermark(NO_SEQUENCE, END);
         }
@@ -238,8 +266,14 @@ impl Runner {
             progress: progress.clone(),
             fired_until: context.results.fired_until,
             resume_at: context.resume_at.clone(),
+            standing: context.standing.clone(),
         };
         Ok(RunnerCheckpoint { stored, unsynced })
+    }
+
+    /// See [`StateStore::bytes`].
+    pub fn state_bytes(&self) -> u64 {
+        self.state.context.store.bytes()
     }
 
     /// The names of the state's files that are in use.

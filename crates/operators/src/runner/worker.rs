@@ -17,8 +17,8 @@ use super::queue::{NO_SEQUENCE, Queue, QueueItem, QueuedRow, flag};
 use super::recount;
 use crate::cell;
 use crate::operator::{
-    BatchBuilder, ChangeEnd, Context, InputRow, Operator, OperatorProperties, Outcome, Recounting, ResultBatch,
-    StateHistory,
+    BatchBuilder, ChangeEnd, Context, InputRow, Operator, OperatorProperties, Outcome, Payload, Recounting,
+    ResultBatch, StateHistory,
 };
 use crate::time::{BEGINNING, ChangeTime, END, EVENT_TIMES};
 
@@ -102,11 +102,14 @@ impl<O: Operator> Worker<'_, O> {
             }
             self.record_timers_fired();
 
-            let Some(input) = next_input(queues) else { break };
+            let Some(input) = self.progress.unfinished_input.or_else(|| next_input(queues)) else { break };
             let item = queues[input].first();
             let length = item.length;
             if self.work_on(input, &item)? == Outcome::Done {
                 queues[input].pop(length);
+                self.progress.unfinished_input = None;
+            } else {
+                self.progress.unfinished_input = Some(input);
             }
             steps += 1;
         }
@@ -153,6 +156,9 @@ impl<O: Operator> Worker<'_, O> {
         if item.has(flag::ENDS_RECOUNT) {
             return self.end_recount(input);
         }
+        if item.has(flag::ENDS_LOAD) {
+            return self.end_load(input);
+        }
 
         for (row, sign) in [(&item.old, -1), (&item.new, 1)] {
             let Some(row) = row else { continue };
@@ -171,15 +177,22 @@ impl<O: Operator> Worker<'_, O> {
         self.operator.end_change(self.context, change)?;
         if moves_watermark {
             self.progress.inputs[input].watermark = item.watermark;
-            self.context.set_watermark(self.progress.watermark());
+            self.context.set_watermark(self.progress.watermark(self.context));
         }
         Ok(Outcome::Done)
     }
 
     fn clear(&mut self, input: usize, item: &QueueItem) -> Result<Outcome> {
+        let has_generations = matches!(self.inputs[input].spec.payload, Payload::Table(_));
+        if has_generations && self.progress.unfinished_input.is_none() {
+            self.context.standing.start_generation(input);
+        }
         if item.has(flag::STARTS_RECOUNT) {
             self.progress.held_watermark = Some(self.context.watermark());
             self.progress.inputs[input].is_recounted = true;
+            if self.inputs[input].spec.is_keyed() {
+                return Ok(Outcome::Done);
+            }
         }
         let outcome = self.operator.clear(self.context, input)?;
         if outcome == Outcome::Done {
@@ -199,14 +212,27 @@ impl<O: Operator> Worker<'_, O> {
     }
 
     fn end_recount(&mut self, input: usize) -> Result<Outcome> {
-        let outcome = recount::replay_parked(self.operator, self.context)?;
+        let outcome = match self.inputs[input].spec.is_keyed() {
+            true => self.operator.clear(self.context, input)?,
+            false => recount::replay_parked(self.operator, self.context)?,
+        };
         if outcome == Outcome::Done {
             self.progress.inputs[input].is_recounted = false;
             if self.progress.inputs.iter().all(|input| !input.is_recounted) {
                 self.operator.flush(self.context)?;
                 self.progress.held_watermark = None;
-                self.context.set_watermark(self.progress.watermark());
+                self.context.set_watermark(self.progress.watermark(self.context));
             }
+        }
+        Ok(outcome)
+    }
+
+    fn end_load(&mut self, input: usize) -> Result<Outcome> {
+        let outcome = self.operator.end_load(self.context, input)?;
+        if outcome == Outcome::Done {
+            self.operator.flush(self.context)?;
+            self.context.standing.loading.remove(&input);
+            self.context.set_watermark(self.progress.watermark(self.context));
         }
         Ok(outcome)
     }
@@ -225,7 +251,9 @@ impl<O: Operator> Worker<'_, O> {
 
     /// Remembers a new row that is too far ahead, or forgets an old one that was. Returns false for any other old row.
     fn set_aside(&mut self, input: usize, row: &QueuedRow, sign: i64) -> Result<bool> {
-        if !self.inputs[input].spec.retracts {
+        // An operator with a table's rows can tell by itself that an old one was never there.
+        let spec = &self.inputs[input].spec;
+        if !spec.retracts || matches!(spec.payload, Payload::Table(_)) {
             return Ok(true);
         }
         let id = digest(&[row.key, row.payload].concat());
@@ -248,12 +276,12 @@ impl<O: Operator> Worker<'_, O> {
         cell::put_text(op.kind(sign > 0).as_bytes(), &mut cells);
 
         let results = &self.context.results;
-        let time = ChangeTime { time: row.time, watermark: results.fired_until };
+        let time = ChangeTime::new(row.time, results.fired_until);
         late_rows.push(None, Some(&cells), time, results.sequence);
     }
 
     fn take_results(self) -> Result<Vec<ResultBatch>> {
-        self.operator.flush(self.context)?;
+        self.operator.end_piece(self.context)?;
         self.context.finish_batch(|_, _| Ok(true))?;
 
         let mut batches = std::mem::take(&mut self.context.results.batches);

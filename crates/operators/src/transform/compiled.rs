@@ -9,6 +9,7 @@ use pipeline_expressions::{Clock, Compiled};
 
 use super::input::ColumnMemory;
 use super::metadata::ExtraColumn;
+use crate::time::TimeMark;
 
 #[derive(Debug)]
 pub struct Transform {
@@ -64,6 +65,11 @@ impl Transform {
     /// The output column that passes an input column on.
     pub fn output_of(&self, input: usize) -> Option<usize> {
         self.columns.iter().position(|column| column.as_input() == Some(input))
+    }
+
+    /// Those of the input's marks that the output has too.
+    pub fn pass_marks(&self, marks: &[TimeMark]) -> Vec<TimeMark> {
+        marks.iter().filter_map(|mark| Some(TimeMark { column: self.output_of(mark.column)?, ..*mark })).collect()
     }
 
     /// Whether the projection or the filter reads this input column.

@@ -1,20 +1,24 @@
 //! Compiles a window for its input's columns as they are now.
 
-use pipeline_api::{ChangeMode, Column, ColumnType, LogicalType, Problem, TableSchema};
-use pipeline_expressions::{Compiled, Item, Scope, Sql, SqlError, Syntax, Zone};
+use pipeline_api::{ChangeMode, Column, ColumnType, Problem};
+use pipeline_expressions::{Item, Scope, Sql, SqlError, Syntax, Zone};
 
 use super::aggregate::{AggregateCall, Aggregates, Function, Panes, TypedFunction};
 use super::grid::Grid;
 use super::operator::WindowOperator;
 use super::options::{WindowRule, WindowType};
 use super::spec::{Emit, Layout, WindowSpec};
-use crate::operator::{Argument, InputSpec, KeyPart, Payload};
+use super::trailing::{Frame, Trailing};
+use crate::operator::{Argument, ArgumentUse, InputSpec, Payload, RowLayout, TablePayload};
 use crate::rule::{CompiledRule, RuleContext};
 use crate::runner::BoxedOperator;
-use crate::time::TimeDomain;
+use crate::time::{TimeDomain, TimeMark};
 
 /// `time` is the time that the window goes by, if it needs any.
 pub fn compile(rule: &WindowRule, time: Option<TimeDomain>, context: &mut RuleContext) -> Option<CompiledRule> {
+    if let WindowType::Trailing(frame) = rule.window_type {
+        return compile_trailing(rule, frame, time, context);
+    }
     let input = context.inputs.first()?;
     let has_updates = input.change_mode != ChangeMode::Appends;
     let retracts = has_updates && (rule.is_global() || time == Some(TimeDomain::Event));
@@ -24,36 +28,21 @@ pub fn compile(rule: &WindowRule, time: Option<TimeDomain>, context: &mut RuleCo
     }
 
     let time_type = input.time.filter(|_| time == Some(TimeDomain::Event)).unwrap_or(&ColumnType::TimestampTz);
-    let mut compiler = ColumnCompiler {
-        scope: Scope::new(context.zone, &input.schema.columns),
-        has_ordered_rows: !retracts || time == Some(TimeDomain::Event),
-        problems: context.problems,
-        columns: Vec::new(),
-        key: Vec::new(),
-        functions: Vec::new(),
-        arguments: Vec::new(),
-        has_failed: false,
-    };
-    if !rule.is_global() {
-        compiler.add_column("window_start", time_type.clone(), false, None);
-        compiler.add_column("window_end", time_type.clone(), false, None);
+    let scope = Scope::new(context.zone, &input.schema.columns);
+    let key = rule.group_by.compile(&scope, context.problems);
+    let mut columns = Vec::new();
+    for name in ["window_start", "window_end"].into_iter().filter(|_| !rule.is_global()) {
+        columns.push(Column::new(Column::id_by_name(0, name, &columns), name, time_type.clone(), false));
     }
-    if let Some(group_by) = &rule.group_by {
-        compiler.add_groups(group_by);
-    }
-    let key_columns = (0..compiler.columns.len()).collect();
-    compiler.add_aggregates(&rule.aggregates);
+    key.iter().flatten().for_each(|part| columns.push(part.to_column(0, &columns)));
+    let key_columns = (0..columns.len()).collect();
 
-    let ColumnCompiler { scope, columns, key, functions, arguments, has_failed, .. } = compiler;
-    if let Some(name) = repeated_name(&columns) {
-        let problem = Problem::error(format!("{} has two columns named {name}", context.title));
-        context.problems.push(problem.at(context.place).about(name).fix("give one another name with AS"));
-        return None;
-    }
-    let layout = layout(rule, time_type, context.problems);
-    if has_failed {
-        return None;
-    }
+    let has_ordered_rows = !retracts || time == Some(TimeDomain::Event);
+    let compiler = AggregateCompiler::new(&scope, columns, 0, has_ordered_rows);
+    let AggregateCompiler { columns, functions, arguments, .. } =
+        compiler.add_all(&rule.aggregates, context.problems)?;
+    let schema = context.result_schema(columns, key_columns)?;
+    let layout = layout(rule, time_type, context.problems)?;
 
     let panes = match layout {
         Layout::Sessions { .. } => Panes::None,
@@ -68,106 +57,127 @@ pub fn compile(rule: &WindowRule, time: Option<TimeDomain>, context: &mut RuleCo
             retracts,
             time,
             clock: scope.clock.clone(),
-            key,
+            key: key?,
             payload: Payload::Arguments(arguments),
         }],
-        schema: TableSchema { id: context.name.clone(), columns, key: key_columns },
+        schema,
         change_mode: change_mode(rule),
         qualified_names: Vec::new(),
+        time_marks: time_marks(layout),
     })
 }
 
-/// Collects the columns of the raw results, and what the operator must read for them.
-struct ColumnCompiler<'a> {
-    scope: Scope,
-    /// FIRST_VALUE and LAST_VALUE have an order to go by.
-    has_ordered_rows: bool,
-    problems: &'a mut Vec<Problem>,
-    columns: Vec<Column>,
-    key: Vec<KeyPart>,
-    functions: Vec<Function>,
-    arguments: Vec<Argument>,
-    has_failed: bool,
+fn compile_trailing(
+    rule: &WindowRule,
+    frame: Frame,
+    time: Option<TimeDomain>,
+    context: &mut RuleContext,
+) -> Option<CompiledRule> {
+    let input = context.event_input()?;
+    let scope = Scope::new(context.zone, &input.schema.columns);
+    let key = rule.group_by.compile(&scope, context.problems)?;
+    let layout = RowLayout::new(input.schema, &key);
+    let compiler = AggregateCompiler::new(&scope, layout.columns.clone(), Column::FIRST_DERIVED_ID, true);
+    let AggregateCompiler { columns, functions, mut arguments, .. } =
+        compiler.add_all(&rule.aggregates, context.problems)?;
+
+    // Rows leave the frame, so the value of an extreme becomes part of a key.
+    let with_argument = functions.iter().filter(|function| **function != Function::CountRows);
+    for (argument, _) in
+        arguments.iter_mut().zip(with_argument).filter(|(_, function)| matches!(function, Function::Extreme(_)))
+    {
+        argument.usage = ArgumentUse::Rank;
+    }
+    let mut aggregates = Aggregates::new(&functions, true, Panes::One);
+    aggregates.widen_sums();
+    let payload = Payload::Table(TablePayload { arguments, ..TablePayload::default() });
+    Some(CompiledRule {
+        operator: BoxedOperator::new(Trailing::new(frame, layout, aggregates, rule.emit == Emit::FirstMatch)),
+        inputs: vec![InputSpec { retracts: false, time, clock: scope.clock.clone(), key, payload }],
+        schema: context.result_schema(columns, Vec::new())?,
+        change_mode: ChangeMode::Appends,
+        qualified_names: Vec::new(),
+        time_marks: input.time_marks.to_vec(),
+    })
 }
 
-impl ColumnCompiler<'_> {
-    fn add_column(&mut self, name: &str, ty: ColumnType, nullable: bool, comparison: Option<&LogicalType>) {
-        let id = Column::id_by_name(0, name, &self.columns);
-        self.columns.push(Column::new(id, name, ty, nullable).with_comparison(comparison));
+/// The raw results start with the bounds of their window. A start tells the end only if no other window has it.
+fn time_marks(layout: Layout) -> Vec<TimeMark> {
+    let end = TimeMark { column: 1, lead: Some(0) };
+    match layout {
+        Layout::Grid(grid) if !grid.cumulates() => vec![TimeMark { column: 0, lead: grid.fixed_size() }, end],
+        Layout::Grid(_) | Layout::Sessions { .. } => vec![end],
+        Layout::Global { .. } => Vec::new(),
+    }
+}
+
+/// Adds a column of the raw results for each aggregate, and collects what the operator must read for them.
+struct AggregateCompiler<'a> {
+    scope: &'a Scope,
+    /// The new columns have ids from this one on.
+    first_id: u32,
+    /// FIRST_VALUE and LAST_VALUE have an order to go by.
+    has_ordered_rows: bool,
+    columns: Vec<Column>,
+    functions: Vec<Function>,
+    arguments: Vec<Argument>,
+}
+
+impl<'a> AggregateCompiler<'a> {
+    fn new(scope: &'a Scope, columns: Vec<Column>, first_id: u32, has_ordered_rows: bool) -> Self {
+        Self { scope, first_id, has_ordered_rows, columns, functions: Vec::new(), arguments: Vec::new() }
     }
 
-    fn add_groups(&mut self, sql: &Sql<Vec<Item>>) {
+    /// Returns `None` after an error.
+    fn add_all(mut self, sql: &Sql<Vec<Item>>, problems: &mut Vec<Problem>) -> Option<Self> {
+        let mut has_failed = false;
         for item in &sql.value {
             let Item::Named(name, syntax) = item else { continue };
-            let Some(expression) = sql.report(compile_for_equality(&self.scope, syntax), self.problems) else {
-                self.has_failed = true;
-                continue;
-            };
-            // The groups have had their warning about letter case, so only their padding is passed on.
-            let padding = expression.comparison.as_ref().filter(|own| matches!(own, LogicalType::Padded(_)));
-            self.add_column(name, expression.ty.clone(), expression.nullable, padding);
-            self.key.push(KeyPart { name: name.clone(), expression });
-        }
-    }
-
-    fn add_aggregates(&mut self, sql: &Sql<Vec<Item>>) {
-        for item in &sql.value {
-            let Item::Named(name, syntax) = item else { continue };
-            if let Err(error) = self.add_aggregate(sql, name, syntax) {
-                self.problems.push(sql.problem(&error.about(syntax)));
-                self.has_failed = true;
+            if let Err(error) = self.add(sql, name, syntax, problems) {
+                problems.push(sql.problem(&error.about(syntax)));
+                has_failed = true;
             }
         }
+        (!has_failed).then_some(self)
     }
 
-    fn add_aggregate(&mut self, sql: &Sql<Vec<Item>>, name: &str, syntax: &Syntax) -> Result<(), SqlError> {
+    fn add(
+        &mut self,
+        sql: &Sql<Vec<Item>>,
+        name: &str,
+        syntax: &Syntax,
+        problems: &mut Vec<Problem>,
+    ) -> Result<(), SqlError> {
         let call = AggregateCall::read(syntax)?;
-        let argument = match &call.argument {
-            Some(argument) if call.takes_doubles() && self.scope.compile(argument)?.ty.is_number() => {
-                Some(self.scope.compile_key(argument, &ColumnType::Float64, false)?)
-            }
-            Some(argument) if call.is_distinct => Some(compile_for_equality(&self.scope, argument)?),
-            Some(argument) => Some(self.scope.compile(argument)?),
-            None => None,
-        };
-        let TypedFunction { function, result_type } = call.resolve(argument.as_ref().map(|argument| &argument.ty))?;
+        let TypedFunction { function, result_type, argument } = call.compile(self.scope)?;
         if call.is_by_time() && !self.has_ordered_rows {
             let message = "rows that can be updated have no order without an event time:";
             return Err(SqlError::new(message, "give the table a `watermark`"));
         }
 
         let comparison = argument.as_ref().and_then(|argument| argument.comparison.as_ref());
-        self.add_column(name, result_type, !function.is_count(), comparison);
+        let id = Column::id_by_name(self.first_id, name, &self.columns);
+        self.columns.push(Column::new(id, name, result_type, !function.is_count()).with_comparison(comparison));
         self.functions.push(function);
         // A compiled expression may carry warnings, which are reported here.
-        if let Some(expression) = argument.and_then(|argument| sql.report(Ok(argument), self.problems)) {
+        if let Some(expression) = argument.and_then(|argument| sql.report(Ok(argument), problems)) {
             self.arguments.push(Argument { name: name.to_owned(), expression, usage: function.argument_use() });
         }
         Ok(())
     }
 }
 
-/// Compiles an expression that rows are told apart by. Values that are all padded to one length keep their padding.
-fn compile_for_equality(scope: &Scope, syntax: &Syntax) -> Result<Compiled, SqlError> {
-    let Compiled { ty, comparison, .. } = scope.compile(syntax)?;
-    scope.compile_key(syntax, &ty, comparison == Some(LogicalType::Padded(None)))
-}
-
-fn repeated_name(columns: &[Column]) -> Option<&String> {
-    let is_repeated = |index: &usize| columns[..*index].iter().any(|earlier| earlier.name == columns[*index].name);
-    (0..columns.len()).find(is_repeated).map(|index| &columns[index].name)
-}
-
 /// This also adds a note if the `time-zone` does not do what it seems to.
-fn layout(rule: &WindowRule, time_type: &ColumnType, problems: &mut Vec<Problem>) -> Layout {
+fn layout(rule: &WindowRule, time_type: &ColumnType, problems: &mut Vec<Problem>) -> Option<Layout> {
     let calendar = rule.zone.filter(|calendar| calendar.zone != Zone::UTC);
     let layout = match rule.window_type {
         WindowType::Grid(shape) => Layout::Grid(Grid::new(shape, calendar.map(|calendar| calendar.zone))),
         WindowType::Session { gap } => Layout::Sessions { gap },
         WindowType::Global { ttl } => Layout::Global { ttl },
+        WindowType::Trailing(_) => return None,
     };
 
-    let Some(calendar) = calendar else { return layout };
+    let Some(calendar) = calendar else { return Some(layout) };
     if !matches!(layout, Layout::Grid(grid) if grid.has_calendar()) {
         let note = "`time-zone` has no effect here: only windows of whole days follow a calendar";
         problems.push(Problem::note(note).at(calendar.place));
@@ -175,7 +185,7 @@ fn layout(rule: &WindowRule, time_type: &ColumnType, problems: &mut Vec<Problem>
         let note = "the event time is a TIMESTAMP with no zone, and is taken to be in UTC";
         problems.push(Problem::note(note).at(calendar.place));
     }
-    layout
+    Some(layout)
 }
 
 fn change_mode(rule: &WindowRule) -> ChangeMode {

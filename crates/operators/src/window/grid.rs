@@ -52,6 +52,15 @@ impl Grid {
         self.calendar.is_some()
     }
 
+    pub fn cumulates(&self) -> bool {
+        self.cumulates
+    }
+
+    /// The size, unless a calendar makes it vary.
+    pub fn fixed_size(&self) -> Option<i64> {
+        (!self.has_calendar() && !self.counts_months).then_some(self.size)
+    }
+
     /// Whether each window is one pane.
     pub fn is_tumbling(&self) -> bool {
         self.size == self.step

@@ -80,7 +80,7 @@ impl Operator for WindowOperator {
             Layout::Grid(_) | Layout::Global { .. } => Recounting::AnyOrder,
         };
         let hashed_tag = spec.has_single_panes().then_some(PANES.tag());
-        OperatorProperties { hashed_tag, result_lag: 0, expiry, recounting }
+        OperatorProperties { recounting, ..OperatorProperties::new(hashed_tag, expiry) }
     }
 
     fn start(&mut self, history: StateHistory) {

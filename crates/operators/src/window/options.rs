@@ -8,11 +8,14 @@ use super::aggregate::AggregateCall;
 use super::grid::GridShape;
 use super::length::{Length, Unit, read_offset};
 use super::spec::{Emit, FOREVER};
+use super::trailing::Frame;
+use crate::rule::Groups;
 use crate::time::{TimeDomain, parse_length, read_length};
 
 /// How many windows one row may belong to.
 const MAX_WINDOWS_PER_ROW: i64 = 10_000;
-const LENGTH_KEYS: [&str; 5] = ["size", "slide", "step", "gap", "ttl"];
+const MAX_TRAILING_ROWS: u64 = 1_000_000_000;
+const LENGTH_KEYS: [&str; 6] = ["size", "slide", "step", "gap", "rows", "ttl"];
 
 /// Lengths of time are in microseconds.
 pub struct WindowRule {
@@ -20,7 +23,7 @@ pub struct WindowRule {
     /// This is `None` if the file does not say.
     pub time: Option<TimeDomain>,
     pub zone: Option<CalendarZone>,
-    pub group_by: Option<Sql<Vec<Item>>>,
+    pub group_by: Groups,
     pub aggregates: Sql<Vec<Item>>,
     pub emit: Emit,
     pub lateness: i64,
@@ -36,6 +39,7 @@ pub enum WindowType {
     Global {
         ttl: Option<i64>,
     },
+    Trailing(Frame),
 }
 
 /// The block's `time-zone`, whose calendar windows of whole days follow.
@@ -54,6 +58,10 @@ impl WindowRule {
         let emit = options.choice("emit", &emits).unwrap_or(if is_global { Emit::OnChange } else { Emit::OnClose });
         if emit == Emit::FirstMatch {
             options.require("having", "orders > 5");
+        } else if options.has("emit") && matches!(window_type, Some(WindowType::Trailing(_))) {
+            let problem =
+                Problem::error("a trailing window gives each result once, and its only `emit` is `first-match`");
+            options.report("emit", problem.fix("remove it"));
         }
 
         let mut lateness = options.parsed("allowed-lateness", KeyKind::Duration, parse_lateness);
@@ -70,16 +78,13 @@ impl WindowRule {
         let calendar_zone = options.parsed("time-zone", KeyKind::Text, parse_zone);
 
         options.require("aggregate", "COUNT(*) AS orders");
-        let group_by = read_items(options, "group-by", dialect);
-        let aggregates = read_items(options, "aggregate", dialect);
-        if options.has("group-by") && group_by.is_none() {
-            return None;
-        }
+        let group_by = Groups::read(options, "group-by", dialect);
+        let aggregates = read_aggregates(options, dialect);
         Some(Self {
             window_type: window_type?,
             time,
             zone: calendar_zone.map(|zone| CalendarZone { zone, place: options.place("time-zone") }),
-            group_by,
+            group_by: group_by?,
             aggregates: aggregates?,
             emit,
             lateness: lateness.unwrap_or(0),
@@ -112,8 +117,9 @@ fn parse_lateness(text: &str) -> Result<i64, String> {
     parse_length(text, 0).map_err(|fix| format!("{fix}; or forever"))
 }
 
-/// Reads `group-by` or `aggregate`, and reports whatever can be told of its items without a table.
-fn read_items(options: &mut Options, key: &'static str, dialect: &Dialect) -> Option<Sql<Vec<Item>>> {
+/// Reports whatever can be told of the items without a table.
+fn read_aggregates(options: &mut Options, dialect: &Dialect) -> Option<Sql<Vec<Item>>> {
+    let key = "aggregate";
     let sql = dialect.read(options, key, parse_projection)?;
     let scope = Scope::open(dialect.zone);
     let mut problems = Vec::new();
@@ -123,11 +129,7 @@ fn read_items(options: &mut Options, key: &'static str, dialect: &Dialect) -> Op
             problems.push(problem.at(options.place(key)).fix("name each item"));
             continue;
         };
-        let expression = match key {
-            "aggregate" => AggregateCall::read(syntax).map(|call| call.argument),
-            _ => Ok(Some((**syntax).clone())),
-        };
-        if let Some(expression) = expression.transpose() {
+        if let Some(expression) = AggregateCall::read(syntax).map(|call| call.argument).transpose() {
             sql.report(expression.and_then(|expression| scope.compile(&expression)), &mut problems);
         }
     }
@@ -146,12 +148,13 @@ struct TypeChoice {
     length_keys: &'static [&'static str],
 }
 
-const TYPE_CHOICES: [TypeChoice; 5] = [
+const TYPE_CHOICES: [TypeChoice; 6] = [
     TypeChoice { name: "tumble", length_keys: &["size"] },
     TypeChoice { name: "hop", length_keys: &["size", "slide"] },
     TypeChoice { name: "cumulate", length_keys: &["size", "step"] },
     TypeChoice { name: "session", length_keys: &["gap"] },
     TypeChoice { name: "global", length_keys: &["ttl"] },
+    TypeChoice { name: "trailing", length_keys: &["size"] },
 ];
 
 impl WindowType {
@@ -161,16 +164,22 @@ impl WindowType {
         let [size, slide, step] = ["size", "slide", "step"].map(|key| Length::read(options, key));
         let [gap, ttl] = ["gap", "ttl"].map(|key| read_length(options, key));
         let offset = read_offset(options);
-        let choice = choice?;
+        let rows = options.number("rows", 1..=MAX_TRAILING_ROWS);
+        let mut choice = choice?;
+        let is_trailing = choice.name == "trailing";
+        if is_trailing && options.has("rows") {
+            choice.length_keys = &["rows", "ttl"];
+        }
         choice.check_length_keys(options);
 
-        if offset.is_some() && !choice.length_keys.contains(&"size") {
+        if offset.is_some() && (is_trailing || !choice.length_keys.contains(&"size")) {
             options
                 .report("offset", Problem::error(format!("a {} window has no `offset`", choice.name)).fix("remove it"));
         }
         let (size, step) = match choice.name {
             "session" => return Some(Self::Session { gap: gap? }),
             "global" => return Some(Self::Global { ttl }),
+            "trailing" => return read_frame(options, size, rows, ttl).map(Self::Trailing),
             "tumble" => (size?, size?),
             "hop" => (size?, slide?),
             _ => (size?, step?),
@@ -189,6 +198,16 @@ impl WindowType {
         }
         Some(Self::Grid(shape))
     }
+}
+
+fn read_frame(options: &mut Options, size: Option<Length>, rows: Option<u64>, ttl: Option<i64>) -> Option<Frame> {
+    if size.is_some_and(|size| size.unit == Unit::Months) {
+        options.report("size", Problem::error("a trailing window's `size` is not in months").fix("give it in days"));
+    }
+    for key in ["allowed-lateness", "time-zone"].into_iter().filter(|key| options.has(key)).collect::<Vec<_>>() {
+        options.report(key, Problem::error(format!("a trailing window has no `{key}`")).fix("remove it"));
+    }
+    rows.map(|count| Frame::Rows { count, ttl }).or(size.map(|size| Frame::Time(size.micros)))
 }
 
 impl TypeChoice {

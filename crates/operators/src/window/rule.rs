@@ -7,12 +7,13 @@ use super::compile::compile;
 use super::grid::GridShape;
 use super::options::{WindowRule, WindowType};
 use super::spec::{Emit, FOREVER};
+use super::trailing::Frame;
 use crate::help;
 use crate::rule::{CompiledRule, EventTimeUse, InputRule, OperatorRule, OperatorType, OwnOptions, RuleContext};
 use crate::time::TimeDomain;
 use crate::transform::{Rule, canonical_expressions, canonical_items};
 
-pub const TYPE: OperatorType = OperatorType { key: "window", filter_key: "having", read };
+pub const TYPE: OperatorType = OperatorType { key: "window", filter_key: "having", stores_rows: false, read };
 
 fn read(options: &mut Options, dialect: &Dialect) -> OwnOptions {
     options.explain(help::WINDOW);
@@ -26,6 +27,7 @@ impl OperatorRule for WindowRule {
         match self.time {
             Some(TimeDomain::Event) => EventTimeUse::Required,
             Some(TimeDomain::Processing) => EventTimeUse::Unused,
+            None if matches!(self.window_type, WindowType::Trailing(Frame::Rows { .. })) => EventTimeUse::Optional,
             None if !self.is_global() => EventTimeUse::Required,
             None if self.reads_time() => EventTimeUse::Optional,
             None => EventTimeUse::Unused,
@@ -45,12 +47,14 @@ impl OperatorRule for WindowRule {
     }
 
     fn groups(&self) -> &[Item] {
-        self.group_by.as_ref().map_or(&[], |sql| &sql.value)
+        self.group_by.items()
     }
 
     fn state_recipe(&self, results: &Rule) -> String {
-        // A result that has gone out is taken back as the projection and the filter made it, so they must stay.
-        self.own_recipe() + &if self.revises() { results.recipe() } else { String::new() }
+        // A result that has gone out is taken back as the projection and the filter made it, so they must stay. In a
+        // trailing window, they decide which columns are stored.
+        let is_trailing = matches!(self.window_type, WindowType::Trailing(_));
+        self.own_recipe() + &if self.revises() || is_trailing { results.recipe() } else { String::new() }
     }
 
     fn restatable_recipe(&self, results: &Rule) -> Option<String> {
@@ -87,6 +91,8 @@ impl WindowRule {
             WindowType::Grid(GridShape { size, step, cumulates, offset, counts_months }) => {
                 format!("grid {size} {step} {cumulates} {offset} {counts_months}")
             }
+            WindowType::Trailing(Frame::Time(size)) => format!("trailing {size}"),
+            WindowType::Trailing(Frame::Rows { count, ttl }) => format!("trailing {count} rows {}", ttl.unwrap_or(0)),
             WindowType::Session { gap } => format!("session {gap}"),
             WindowType::Global { ttl } => format!("global {}", ttl.unwrap_or(0)),
         };

@@ -38,6 +38,9 @@ impl TableCompiler<'_> {
         plan.is_provisional = tables.iter().any(|table| table.is_provisional);
         plan.partition_keys = rule.rule.partition_keys.clone();
         plan.change_time = tables[0].change_time.clone().filter(|_| !rule.is_union());
+        if plan.change_time.is_some() {
+            plan.time_marks = branch[0].transform.pass_marks(&tables[0].time_marks);
+        }
         plan.branch = branch;
 
         self.add_time_column(&mut plan, stream)?;

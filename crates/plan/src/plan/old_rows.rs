@@ -53,7 +53,7 @@ impl Plan {
     fn old_row_use_by_operator(&self, pipeline: &Pipeline, reader: StreamReader) -> Option<OldRowUse> {
         let operator = &pipeline.operators[reader.operator];
         let program = self.table_plans.get(&operator.name)?.program.as_ref()?;
-        let retracts = program.inputs[reader.input].spec.retracts;
-        retracts.then(|| OldRowUse { subject: operator.title(), place: operator.inputs[reader.input].place })
+        let needs_old_rows = program.inputs[reader.input].spec.needs_old_rows();
+        needs_old_rows.then(|| OldRowUse { subject: operator.title(), place: operator.inputs[reader.input].place })
     }
 }

@@ -67,6 +67,15 @@ impl TableCompiler<'_> {
         for id in &node.inputs {
             tables.push(plans.get(id)?.as_operator_input());
         }
+        // The topology has reported an input that cannot have an event time, whatever its columns.
+        for ((id, table), input) in node.inputs.iter().zip(&tables).zip(&block.inputs) {
+            if block.needs_event_time() && table.time.is_none() && self.topology.may_have_result_time(self.pipeline, id)
+            {
+                let problem = Problem::error(format!("{} goes by event time, and {id} has none", block.title()));
+                let fix = format!("pass {id} through a named transform, and give that a `watermark`");
+                self.problems.push(problem.at(input.place).fix(fix).of_table(&block.name));
+            }
+        }
         let inputs = BlockInputs {
             tables: &tables,
             zone: self.pipeline.zone,
@@ -89,6 +98,7 @@ impl TableCompiler<'_> {
         let mut results = TablePlan::unchanged(program.transform.output.clone(), program.transform.change_mode);
         results.partition_keys = block.results.partition_keys.clone();
         results.change_time = program.time.clone();
+        results.time_marks = program.time_marks.clone();
         results.program = Some(Arc::new(program));
         plans.insert(block.name.clone(), results);
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pipeline_api::{ChangeBatch, ChangeMode, ColumnType, Result, RowError, TableSchema};
 use pipeline_operators::rule::InputTable;
 use pipeline_operators::runner::Program;
+use pipeline_operators::time::TimeMark;
 use pipeline_operators::transform::{BranchInput, Transform};
 
 use super::convert::{Casts, Converted, convert};
@@ -24,6 +25,8 @@ pub struct TablePlan {
     pub(super) repeats_keys: bool,
     /// The type of the event time that each change has beside its row, as the results of an operator do.
     pub change_time: Option<ColumnType>,
+    /// The columns that tell that time.
+    pub(super) time_marks: Vec<TimeMark>,
     pub output: Arc<TableSchema>,
     pub change_mode: ChangeMode,
     /// See [`pipeline_api::TableProperties::is_append_only`].
@@ -54,6 +57,7 @@ impl TablePlan {
             kept_rows: None,
             repeats_keys: change_mode == ChangeMode::Upserts,
             change_time: None,
+            time_marks: Vec::new(),
             output,
             change_mode,
             is_append_only: false,
@@ -146,6 +150,7 @@ impl TablePlan {
             schema: &self.output,
             change_mode: self.change_mode,
             time: time_column.map(|column| &column.ty).or(self.change_time.as_ref()),
+            time_marks: if time_column.is_none() { &self.time_marks } else { &[] },
             repeats_keys: self.repeats_keys,
             sources,
             unstable: self.last_transform().map_or(&[], |transform| &transform.unstable),

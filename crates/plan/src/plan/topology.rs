@@ -208,6 +208,24 @@ impl Topology {
         }
     }
 
+    /// Whether the table has an operator's results, and that operator may give them an event time.
+    pub fn may_have_result_time(&self, pipeline: &Pipeline, id: &TableId) -> bool {
+        let origin = self.streams[self.followed(id)].origin;
+        matches!(origin, Origin::Results { operator } if pipeline.operators[operator].gives_event_time())
+    }
+
+    /// The table itself, and all that it is made of through any steps.
+    pub fn ancestors(&self, pipeline: &Pipeline, id: &TableId) -> BTreeSet<TableId> {
+        let mut ancestors = BTreeSet::from([id.clone()]);
+        for &step in self.steps.iter().rev() {
+            if ancestors.iter().any(|id| self.streams[id].origin.step() == Some(step)) {
+                ancestors.insert(step.name(pipeline).clone());
+                ancestors.extend(self.inputs_of(step).iter().cloned());
+            }
+        }
+        ancestors
+    }
+
     /// The tables that named transforms make this one of, and that are not made by one themselves.
     pub fn roots(&self, id: &TableId) -> BTreeSet<TableId> {
         let mut roots = BTreeSet::from([id.clone()]);

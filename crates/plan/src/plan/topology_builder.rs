@@ -230,8 +230,9 @@ impl<'a> Builder<'a> {
             };
             let found: Vec<&TableId> = readable.iter().copied().filter(|id| input.tables.matches(id)).collect();
             let problem = match found[..] {
-                [id] if inputs.contains(id) => {
-                    Problem::error(format!("{} reads {id} on both sides", operator.title())).fix("join two tables")
+                [id] if inputs.contains(id) && input.alias == operator.inputs[0].alias => {
+                    Problem::error(format!("{} reads {id} on both sides", operator.title()))
+                        .fix(format!("give each side a name of its own, as in `{id} AS a`"))
                 }
                 [id] => {
                     inputs.push(id.clone());
@@ -258,17 +259,17 @@ impl<'a> Builder<'a> {
         if !operator.needs_event_time() {
             return;
         }
-        let gives_event_time = |origin| matches!(origin, Origin::Results { operator } if self.pipeline.operators[operator].gives_event_time());
         let fix = match self.topology.streams[id].origin {
             origin if origin.watermark().is_some() => return,
-            _ if gives_event_time(self.topology.streams[self.topology.followed(id)].origin) => return,
+            _ if self.topology.may_have_result_time(self.pipeline, id) => return,
             Origin::Source { .. } | Origin::Branch { .. } if self.knowledge == Knowledge::Doubtful => return,
             Origin::Source { .. } | Origin::Branch { .. } => {
                 format!("add a `watermark` block with `source-table: {id}` and its `column`")
             }
+            Origin::Results { .. } => format!("pass {id} through a named transform, and give that a `watermark`"),
             _ => "read another table".to_owned(),
         };
-        let alternative = if operator.inputs.len() == 1 { ", or set `time: processing`" } else { "" };
+        let alternative = if operator.type_key == "window" { ", or set `time: processing`" } else { "" };
         let problem = Problem::error(format!("{} goes by event time, and {id} has none", operator.title()));
         self.problems.push(problem.at(operator.inputs[reader.input].place).fix(fix + alternative));
     }

@@ -77,6 +77,7 @@ pub fn show(monitor: &Monitor, stream: &mut Stream, step: &Step, backlog: Backlo
     let operators = flow.operator_status();
     figures.status.watermarks = operators.watermarks;
     figures.status.late_rows = operators.late_rows;
+    figures.status.state_bytes = operators.state_bytes;
 
     let has_moved = !flow.counts.is_empty() || step.offset > stream.shown_offset;
     stream.shown_offset = step.offset;

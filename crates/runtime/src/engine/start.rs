@@ -176,14 +176,14 @@ fn replayed_tables(pipeline: &Pipeline, plan: &Plan, renewal: &Renewal) -> BTree
 
 async fn open_source(pipeline: &Pipeline, store: &Store, saved: &SourceState) -> Result<Box<dyn Source>> {
     let sink_keeps_rows = pipeline.sinks.iter().any(|sink| sink.config.properties().keeps_rows());
-    let join_keeps_rows = pipeline.operators.iter().any(|operator| operator.inputs.len() > 1);
+    let step_keeps_rows = pipeline.operators.iter().any(|operator| operator.stores_rows);
     let context = SourceContext {
         saved,
         folder: &store.subfolder("spools")?,
         store_folder: &store.subfolder(SOURCE_STORE)?,
         parallelism: pipeline.parallelism,
         budget: pipeline.budget,
-        backfills: sink_keeps_rows || join_keeps_rows,
+        backfills: sink_keeps_rows || step_keeps_rows,
         acknowledged: &pipeline.acknowledged,
     };
     pipeline.source.open(context).await

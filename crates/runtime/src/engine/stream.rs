@@ -208,6 +208,10 @@ impl Stream {
         self.last_step = step;
         self.has_stepped = true;
         self.update_watermarks();
+        if self.outlet.flow.awaits_loads() && !step.inside_transaction {
+            self.outlet.flow.observe_loads(&self.source.unloaded_tables());
+            self.outlet.events += u64::from(self.outlet.flow.is_busy());
+        }
         if step.finished {
             self.flow().end_input();
         }

@@ -105,6 +105,12 @@ pub fn render(status: &Status) -> String {
         status.late_rows.iter().map(|(name, rows)| (name, count(*rows))),
     );
     out.by(
+        "operator",
+        "operator_state_bytes",
+        "The size of a step's state, in memory and on disk.",
+        status.state_bytes.iter().map(|(name, bytes)| (name, count(*bytes))),
+    );
+    out.by(
         "table",
         "watermark_timestamp_seconds",
         "A table's watermark.",

@@ -197,6 +197,7 @@ function showDetails(status) {
     ["Checkpoint", status.checkpoint ? `${status.checkpoint.id} at ${status.checkpoint.position_text}` : "none yet"],
     ...Object.entries(status.retained).map(([holder, bytes]) => [`Log kept by ${holder}`, `${number(bytes / 2 ** 20)} MiB`]),
     ...Object.entries(status.late_rows).map(([name, rows]) => [`Late rows in ${name}`, number(rows)]),
+    ...Object.entries(status.state_bytes).map(([name, bytes]) => [`State of ${name}`, `${number(bytes / 2 ** 20)} MiB`]),
     ["Dead letters", number(status.dead_letters)],
     ["Recoveries", number(status.recoveries)],
   ]);

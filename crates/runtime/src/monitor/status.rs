@@ -57,6 +57,9 @@ pub struct Status {
     pub watermarks: BTreeMap<String, WatermarkStatus>,
     /// How many rows have come too late for each window or join, since its state began.
     pub late_rows: BTreeMap<String, u64>,
+    /// About how many bytes the state of each step takes, in memory and on disk.
+    #[serde(default)]
+    pub state_bytes: BTreeMap<String, u64>,
     /// How each sink stands, by its key.
     pub sinks: BTreeMap<String, SinkStatus>,
     /// When each sink last committed changes.

@@ -66,6 +66,11 @@ impl Disk {
         self.runs.is_empty() && self.frozen.is_none()
     }
 
+    pub fn bytes(&self) -> u64 {
+        let frozen = self.frozen.as_ref().map_or(0, |(memory, _)| memory.bytes() as u64);
+        frozen + self.runs.iter().map(|run| run.stored.length).sum::<u64>()
+    }
+
     pub fn has_frozen(&self) -> bool {
         self.frozen.is_some()
     }

@@ -276,6 +276,11 @@ impl StateStore {
         self.memory.entries().try_for_each(|(key, value)| self.log.append(key, value))
     }
 
+    /// About how many bytes the entries take, in memory and in runs. An entry that is in several of these counts in each.
+    pub fn bytes(&self) -> u64 {
+        self.memory.bytes() as u64 + self.disk.bytes()
+    }
+
     /// The names of the files that are in use, whether a checkpoint has named them yet or not.
     pub fn files(&self) -> impl Iterator<Item = &str> {
         let logs = self.frozen_log.iter().chain([&self.log]).filter_map(Log::extent);

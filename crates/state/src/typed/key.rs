@@ -76,6 +76,21 @@ impl FixedKey for () {
     const BYTES: usize = 0;
 }
 
+/// Bytes of any length, such as cells.
+impl StateKey for &[u8] {
+    type Ref<'a> = &'a [u8];
+
+    #[inline]
+    fn encode(prefix: KeyPrefix, key: &[u8]) -> Key {
+        prefix.followed_by(&[key])
+    }
+
+    #[inline]
+    fn decode(bytes: &[u8]) -> &[u8] {
+        bytes
+    }
+}
+
 /// A time, or any other number.
 impl StateKey for i64 {
     type Ref<'a> = i64;

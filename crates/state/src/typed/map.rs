@@ -52,6 +52,12 @@ impl<K: StateKey, V: StateValue> StateMap<K, V> {
         Entry::new(K::encode(KeyPrefix { tag: self.tag, group }, key))
     }
 
+    /// The group and the key of an [`Entry::stored_key`], as one piece.
+    #[inline]
+    pub fn untagged<'a>(&self, stored_key: &'a [u8]) -> &'a [u8] {
+        stored_key.get(1..).unwrap_or_default()
+    }
+
     /// The entry whose [`Entry::stored_key`] this is.
     pub fn entry_at(&self, stored_key: &[u8]) -> Entry<V> {
         Entry::new(Key::from_slice(stored_key))
@@ -78,6 +84,14 @@ impl<K: StateKey, V: StateValue> StateMap<K, V> {
         let end = K::encode(prefix, keys.end);
         let range = KeyRange { prefix: &from[..prefix.len()], from: &from };
         store.for_each(range, |key| *key < end[..], |store, key, _| store.remove(key))
+    }
+
+    /// Removes a group's entries from the key `from` on.
+    pub fn remove_from(&self, store: &mut StateStore, group: &[u8], from: K::Ref<'_>) -> Result<()> {
+        let prefix = KeyPrefix { tag: self.tag, group };
+        let from = K::encode(prefix, from);
+        let range = KeyRange { prefix: &from[..prefix.len()], from: &from };
+        store.for_each(range, |_| true, |store, key, _| store.remove(key))
     }
 
     /// Goes through all entries of a group, and removes those whose keys `is_removed` accepts.
@@ -107,11 +121,11 @@ impl<K: StateKey, V: StateValue> StateMap<K, V> {
     }
 }
 
-impl<K: FixedKey, V> StateMap<K, V> {
+impl<K: FixedKey, V: StateValue> StateMap<K, V> {
     /// Takes an [`Entry::stored_key`] of this map apart.
     #[inline]
     pub fn split<'a>(&self, stored_key: &'a [u8]) -> GroupKey<'a, K> {
-        let untagged = stored_key.get(1..).unwrap_or_default();
+        let untagged = self.untagged(stored_key);
         let (group, key) = untagged.split_at(untagged.len().saturating_sub(K::BYTES));
         GroupKey { group, key: K::decode(key) }
     }

@@ -72,6 +72,10 @@ impl Aggregates {
         Self { aggregates, slots_end, extremes, retracts, panes, records_rows: false, counts_each_value }
     }
 
+    pub fn functions(&self) -> impl Iterator<Item = Function> {
+        self.aggregates.iter().map(|aggregate| aggregate.function)
+    }
+
     /// Whether rows can be taken out again.
     pub fn retracts(&self) -> bool {
         self.retracts

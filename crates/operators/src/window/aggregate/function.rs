@@ -1,11 +1,12 @@
 //! Reads an aggregate call, and picks the function that computes it for its argument's type.
 
 use pipeline_api::{ColumnType, did_you_mean};
-use pipeline_expressions::{AGGREGATES, Aggregate, SqlError, Syntax};
+use pipeline_expressions::{AGGREGATES, Aggregate, Compiled, Scope, SqlError, Syntax};
 
 use super::lists::List;
 use super::spread::Spread;
 use crate::operator::ArgumentUse;
+use crate::rule::compile_for_equality;
 
 /// The mean of exact numbers has at least this many digits after the point.
 const MEAN_SCALE: u8 = 6;
@@ -13,7 +14,7 @@ const MEAN_SCALE: u8 = 6;
 /// An item of `aggregate`, before its argument has a type.
 pub struct AggregateCall {
     name: String,
-    pub is_distinct: bool,
+    is_distinct: bool,
     /// The argument is NULL for a row that the call's FILTER leaves out. Only a plain `COUNT(*)` has none.
     ///
     /// A function that needs several values of a row gets them as one ROW, with those that it orders by first.
@@ -62,6 +63,7 @@ pub struct Extreme {
 pub struct TypedFunction {
     pub function: Function,
     pub result_type: ColumnType,
+    pub argument: Option<Compiled>,
 }
 
 impl AggregateCall {
@@ -98,7 +100,7 @@ impl AggregateCall {
     }
 
     /// Whether it computes with doubles, whichever number it is given.
-    pub fn takes_doubles(&self) -> bool {
+    fn takes_doubles(&self) -> bool {
         self.name == "APPROX_PERCENTILE" || Spread::named(&self.name).is_some()
     }
 
@@ -107,8 +109,22 @@ impl AggregateCall {
         matches!(self.name.as_str(), "FIRST_VALUE" | "LAST_VALUE")
     }
 
-    pub fn resolve(&self, argument_type: Option<&ColumnType>) -> Result<TypedFunction, SqlError> {
-        let typed = |function, result_type| Ok(TypedFunction { function, result_type });
+    pub fn compile(&self, scope: &Scope) -> Result<TypedFunction, SqlError> {
+        let argument = match &self.argument {
+            Some(argument) if self.takes_doubles() && scope.compile(argument)?.ty.is_number() => {
+                Some(scope.compile_key(argument, &ColumnType::Float64, false)?)
+            }
+            Some(argument) if self.is_distinct => Some(compile_for_equality(scope, argument)?),
+            Some(argument) => Some(scope.compile(argument)?),
+            None => None,
+        };
+        let (function, result_type) = self.resolve(argument.as_ref().map(|argument| &argument.ty))?;
+        Ok(TypedFunction { function, result_type, argument })
+    }
+
+    /// Returns the function, and the type of its result.
+    fn resolve(&self, argument_type: Option<&ColumnType>) -> Result<(Function, ColumnType), SqlError> {
+        let typed = |function, result_type| Ok((function, result_type));
         let decimal = |scale| ColumnType::Decimal { precision: 38, scale };
         let Some(ty) = argument_type else { return typed(Function::CountRows, ColumnType::Int64) };
 

@@ -7,29 +7,36 @@
 //! and the checkpoint holds how far its matches have gone out.
 
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
-use pipeline_api::{Result, TableSchema};
+use pipeline_api::Result;
 use pipeline_state::bytes::{Cursor, DIGEST_BYTES, Key, successor};
 use pipeline_state::{Counted, CountedRef, Entry, GroupKey, PageEntry, StateMap, TimedId, Timer};
 
+use super::pairing::{Pairing, halves};
+use super::{LEFT, RIGHT};
 use crate::cell;
-use crate::operator::{Context, Expiry, InputRow, Operator, OperatorProperties, Outcome, Recounting};
+use crate::operator::{Context, Expiry, InputRow, Operator, OperatorProperties, Outcome};
 
-pub const LEFT: usize = 0;
-pub const RIGHT: usize = 1;
+const PAGE_ROWS: usize = 1024;
+const PAGE_BYTES: usize = 1 << 20;
 
 /// The rows of each side. The group is the join key, and the payload is the row.
 const ROWS: [StateMap<TimedId, Counted>; 2] = [StateMap::new(9), StateMap::new(10)];
 
 #[derive(Debug, Clone)]
 pub struct IntervalJoin {
-    pub keeps_unmatched_left: bool,
-    pub before: i64,
-    pub after: i64,
-    pub schemas: [Arc<TableSchema>; 2],
+    pairing: Pairing,
+    before: i64,
+    after: i64,
     /// While a side is being cleared, it has no row left before this stored key.
-    pub cleared_until: Key,
+    cleared_until: Key,
+}
+
+/// A row of the other side whose key and time match.
+struct Candidate {
+    time: i64,
+    count: i64,
+    columns: Vec<u8>,
 }
 
 /// All that decides which rows a row matches.
@@ -50,12 +57,7 @@ impl<'a> JoinRow<'a> {
 impl Operator for IntervalJoin {
     fn properties(&self) -> OperatorProperties {
         // A pair has the time of its left row, which waits this long for right rows.
-        OperatorProperties {
-            hashed_tag: None,
-            result_lag: self.after,
-            expiry: Expiry::Entries,
-            recounting: Recounting::AnyOrder,
-        }
+        OperatorProperties { result_lag: self.after, ..OperatorProperties::new(None, Expiry::Entries) }
     }
 
     fn apply(&mut self, context: &mut Context, row: &InputRow) -> Result<Outcome> {
@@ -94,8 +96,8 @@ impl Operator for IntervalJoin {
         let stored = ROWS[side].entry_at(timer.payload).take(&mut context.store)?;
         let CountedRef { count, payload: columns } = stored.view();
 
-        if count > 0 && self.gives_unmatched(side) && !self.has_match(context, own)? {
-            let padded = self.pair(columns, &[]);
+        if count > 0 && self.gives_unmatched(side) && !self.has_match(context, own, columns)? {
+            let padded = self.pairing.cells(None, [columns, &[]]);
             for _ in 0..count {
                 context.results.push(None, Some(&padded), own.time);
             }
@@ -118,9 +120,13 @@ impl Operator for IntervalJoin {
 }
 
 impl IntervalJoin {
-    /// Whether a row of this side that has no match goes out by itself.
+    /// `before` and `after` say how far from a left row's time a right row's may be.
+    pub fn new(pairing: Pairing, before: i64, after: i64) -> Self {
+        Self { pairing, before, after, cleared_until: Key::new() }
+    }
+
     fn gives_unmatched(&self, side: usize) -> bool {
-        side == LEFT && self.keeps_unmatched_left
+        self.pairing.join_type.keeps_unmatched(side)
     }
 
     fn take_out(&self, context: &mut Context, own: JoinRow, entry: &Entry<Counted>) -> Result<Outcome> {
@@ -145,52 +151,61 @@ impl IntervalJoin {
         }
     }
 
-    fn has_match(&self, context: &Context, own: JoinRow) -> Result<bool> {
-        let times = self.matching_times(own);
-        let mut has_match = false;
-        ROWS[1 - own.side].scan(&context.store, own.key, TimedId::start_of(*times.start()), |first, _| {
-            has_match = first.time <= *times.end();
-            false
-        })?;
-        Ok(has_match)
-    }
-
-    /// Inserts the pairs that a row makes or, with a `sign` of -1, deletes them.
-    fn push_pairs(&self, context: &mut Context, own: JoinRow, columns: &[u8], sign: i64) -> Result<Outcome> {
+    /// Up to `limit` candidates from the stored key `from` on, or from the first if that is empty. It also returns the stored
+    /// key of the next one, which is empty if there is none.
+    fn candidates(
+        &self,
+        context: &Context,
+        own: JoinRow,
+        from: &[u8],
+        limit: usize,
+    ) -> Result<(Vec<Candidate>, Vec<u8>)> {
         let others = &ROWS[1 - own.side];
         let times = self.matching_times(own);
-        let resume_at = std::mem::take(&mut context.resume_at);
-        let from = if resume_at.is_empty() { TimedId::start_of(*times.start()) } else { others.split(&resume_at).key };
-
+        let from = if from.is_empty() { TimedId::start_of(*times.start()) } else { others.split(from).key };
+        let (mut page, mut bytes, mut next) = (Vec::new(), 0, Vec::new());
         others.scan(&context.store, own.key, from, |other, stored| {
             if other.time > *times.end() {
                 return false;
             }
-            if context.results.is_full() {
-                context.resume_at = others.entry(own.key, other).stored_key().to_vec();
+            if page.len() == limit || bytes >= PAGE_BYTES {
+                next = others.entry(own.key, other).stored_key().to_vec();
                 return false;
             }
-
-            let is_left = own.side == LEFT;
-            let pair = if is_left { self.pair(columns, stored.payload) } else { self.pair(stored.payload, columns) };
-            let left_time = if is_left { own.time } else { other.time };
-            for _ in 0..stored.count {
-                if sign > 0 {
-                    context.results.push(None, Some(&pair), left_time);
-                } else {
-                    context.results.push(Some(&pair), None, left_time);
-                }
-            }
+            bytes += stored.payload.len();
+            page.push(Candidate { time: other.time, count: stored.count, columns: stored.payload.to_vec() });
             true
         })?;
-        Ok(if context.resume_at.is_empty() { Outcome::Done } else { Outcome::Unfinished })
+        Ok((page, next))
     }
 
-    /// The cells of a result, from two stored rows.
-    fn pair(&self, left: &[u8], right: &[u8]) -> Vec<u8> {
-        let mut cells = Vec::new();
-        cell::put_row_cells(left, &self.schemas[LEFT].columns, &mut cells);
-        cell::put_row_cells(right, &self.schemas[RIGHT].columns, &mut cells);
-        cells
+    fn has_match(&self, context: &Context, own: JoinRow, columns: &[u8]) -> Result<bool> {
+        let limit = if self.pairing.condition.is_some() { PAGE_ROWS } else { 1 };
+        let mut from = Vec::new();
+        loop {
+            let (page, next) = self.candidates(context, own, &from, limit)?;
+            let others = page.iter().map(|other| &other.columns[..]);
+            let has_match = self.pairing.test(own.side, columns, others, None)?.contains(&true);
+            if has_match || next.is_empty() {
+                return Ok(has_match);
+            }
+            from = next;
+        }
+    }
+
+    /// Inserts some of the pairs that a row makes or, with a `sign` of -1, deletes them.
+    fn push_pairs(&self, context: &mut Context, own: JoinRow, columns: &[u8], sign: i64) -> Result<Outcome> {
+        let (page, next) = self.candidates(context, own, &context.resume_at, PAGE_ROWS)?;
+        let others = page.iter().map(|other| &other.columns[..]);
+        let matches = self.pairing.test(own.side, columns, others, (sign > 0).then_some(&mut context.results))?;
+
+        for (other, _) in page.iter().zip(matches).filter(|(_, is_match)| *is_match) {
+            let pair = self.pairing.cells(None, halves(own.side, columns, &other.columns));
+            let left_time = if own.side == LEFT { own.time } else { other.time };
+            let (old, new) = if sign > 0 { (None, Some(&pair[..])) } else { (Some(&pair[..]), None) };
+            (0..other.count).for_each(|_| context.results.push(old, new, left_time));
+        }
+        context.resume_at = next;
+        Ok(if context.resume_at.is_empty() { Outcome::Done } else { Outcome::Unfinished })
     }
 }
