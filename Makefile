@@ -35,9 +35,9 @@ test: test-setup
 	cargo test --locked --workspace
 	$(PYTHON) -m pytest -q -n 3
 
-# Also PostgreSQL 14, 17 and 18, MariaDB, Azurite, Debezium, Hive, a mock of Glue, Spark, Flink, Kubernetes, a browser, Prometheus, the Compose file, Wagtail and an upgrade from the release.
+# Also PostgreSQL 14, 17 and 18, MariaDB, Azurite, Debezium, Hive, a mock of Glue, Spark, Flink, Kubernetes, a browser, Prometheus, the Compose file, Wagtail, Nexmark and an upgrade from the release.
 test-all: test
-	@scripts/setup postgres-14 postgres-17 postgres-18 mysql-9.6 mariadb azure browser prometheus compose debezium spark flink kubernetes actionlint hive2 hive3 python-catalogs python-spark wasm released wagtail
+	@scripts/setup postgres-14 postgres-17 postgres-18 mysql-9.6 mariadb azure browser prometheus compose debezium spark flink kubernetes actionlint hive2 hive3 python-catalogs python-spark wasm released wagtail nexmark
 	$(PYTHON) -m pytest -q -n 3 -m heavy
 
 # SEED=N replays one schedule, and SCHEDULES=N runs another number of them.
