@@ -222,6 +222,39 @@ def test_windows_over_a_keyed_topic_outlast_kills_and_a_new_number_of_shards(top
     assert "has gone on from savepoint" in pipeline.refusal("--shard", "0/4", "-s", saved)
 
 
+def test_steps_over_a_keyed_topic_keep_their_state_through_a_new_number_of_shards(
+    topics, new_pipeline, kafka, tmp_path
+):
+    pipeline = keyed_spend(topics, new_pipeline)
+    send_by_card(topics, range(4))
+    by_card = {"source-table": "t", "group-by": "card"}
+    pipeline.rules["window"] = by_card | {"name": "w", "type": "trailing", "rows": 3, "aggregate": "SUM(n) AS total"}
+    pipeline.rules["top"] = by_card | {"name": "least", "order-by": "n", "limit": 1}
+    pipeline.rules["deduplicate"] = {"name": "once", "source-table": "t", "key": "card"}
+    pipeline.rules["pattern"] = by_card | {
+        "name": "p",
+        "match": "A{5}",
+        "define": {"A": "n >= 0"},
+        "measures": "SUM(A.n) AS total",
+    }
+    catch_up(pipeline, 3)
+    saved = save(pipeline, 3, tmp_path / "saved")
+    send_by_card(topics, range(4, 6))
+    shutil.rmtree(pipeline.state)
+    catch_up(pipeline, 2, "-s", saved)
+
+    def found(name, column):
+        records = read_topic(kafka, f"{topics.name}.{name}")
+        return sorted((record.value["after"]["card"], record.value["after"][column]) for record in records)
+
+    def each_card(*spans):
+        return sorted((f"C{card}", sum(minute + card for minute in span)) for card in range(40) for span in spans)
+
+    assert found("least", "n") == found("once", "n") == each_card([0])
+    assert found("p", "total") == each_card(range(5))
+    assert found("w", "total") == each_card(*(range(max(0, end - 3), end) for end in range(1, 6)))
+
+
 @pytest.mark.parametrize(
     ("key", "partitions", "message"),
     [(b"other", 5, "is not made of"), (b"C1", 5, "belongs in another partition"), (None, 6, "in place of 5")],
@@ -252,7 +285,7 @@ SUM = "type: global, aggregate: COUNT(*) AS n"
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        (SOURCE + f"window: {{name: w, source-table: a, group-by: v, {SUM}}}", "a is keyed by k, and the window"),
+        (SOURCE + f"window: {{name: w, source-table: a, group-by: v, {SUM}}}", "a is keyed by k, and the step"),
         (SOURCE + f"window: {{name: w, source-table: b, group-by: k, {SUM}}}", "b is not known to be keyed"),
         (
             SOURCE + "transform: {source-table: a, projection: 'v AS k'}\n"
@@ -264,6 +297,7 @@ SUM = "type: global, aggregate: COUNT(*) AS n"
             "join: {name: j, left: a, right: b, key: k, after: 1m}",
             "join j cannot be split",
         ),
+        (SOURCE + "top: {name: best, source-table: a, order-by: v, limit: 3}", "top best cannot be split"),
         (SOURCE.replace("print", "iceberg, catalog.properties.warehouse: w"), "every shard would write a"),
         ("source: {type: file, tables: [{name: a, path: a, columns: k INT}]}\nsink: {type: print}", "a file source"),
     ],

@@ -1,4 +1,4 @@
-//! Checks that each window finds all rows of a group in one partition, and so in one shard.
+//! Checks that each operator finds all rows of a group in one partition, and so in one shard.
 
 use std::collections::BTreeMap;
 
@@ -36,12 +36,12 @@ pub fn unkeyed_operators(pipeline: &Pipeline, topology: &Topology) -> Vec<Proble
             continue;
         };
         let Some(grouped_key) = output_names(operator.groups(), &key) else {
-            let cause = format!("{input} is keyed by {}, and the window does not group by that", key.join(", "));
+            let cause = format!("{input} is keyed by {}, and the step does not group by that", key.join(", "));
             problems.push(cannot_split(&cause).fix(regroup));
             continue;
         };
 
-        // Another window may read what this one makes.
+        // Another operator may read what this one makes.
         if let Some(result_key) = output_names(operator.results.items(), &grouped_key) {
             keys.insert(&operator.name, result_key);
         }
