@@ -1,13 +1,15 @@
 """A table join and a `top` equal the same query on the source, whatever happens there."""
 
 import random
+import re
 from collections import Counter
 
 import pytest
 
-from support.kafka import read_topic
+from support.kafka import produce, read_topic
 from support.kinds import on
 from support.pipeline import crash_at, in_order
+from warehouse import open_catalog
 
 ORDERS = "o.id AS id, o.amount AS amount, c.name AS name"
 # Each step, with the query that it must equal.
@@ -111,6 +113,7 @@ def test_every_kind_equals_its_query_under_writes_and_kills(db, new_pipeline):
     for name, (_, query) in STEPS.items():
         assert_equal(pipeline, name, query)
     assert_equal(pipeline, "best", BEST)
+    assert {table["skipped"] for table in pipeline.report("verify")["tables"]} == {None}
     assert set(pipeline.report("status")["state_bytes"]) == {f"{db.namespace}.{name}" for name in [*STEPS, "best"]}
 
 
@@ -118,6 +121,32 @@ def operations(pipeline, kafka):
     return Counter(
         record.value["op"] for record in read_topic(kafka, f"{pipeline.database.namespace}.enriched") if record.value
     )
+
+
+def test_verify_finds_and_repairs_results_that_differ(db, new_pipeline, kafka):
+    pipeline, prefix = shop(db, new_pipeline, "enriched", sinks=("kafka", "iceberg")), f"{db.namespace}."
+    totals = {"source-table": prefix + "enriched", "type": "global", "aggregate": "SUM(amount) AS total"}
+    totals["group-by"] = "COALESCE(name, '') AS who"
+    pipeline.rules["window"] = [totals | {"name": prefix + "totals"}, totals | {"name": prefix + "lately", "ttl": "1d"}]
+    pipeline.catch_up()
+    compared = {
+        (table["table"], table["rows"]) for table in pipeline.report("verify")["tables"] if not table["skipped"]
+    }
+    counts = {"orders": 120, "customers": 12, "notes": 60, "enriched": 120, "totals": 13}
+    assert compared == {(prefix + name, rows) for name, rows in counts.items()}
+
+    with open_catalog(pipeline.warehouse) as catalog:
+        catalog.load_table((db.namespace, "enriched")).delete("id = 7")
+    record = read_topic(kafka, prefix + "totals")[0].value | {"after": {"who": "nobody", "total": 1}}
+    produce(kafka, prefix + "totals", [(b'{"who":"nobody"}', record)])
+    result = pipeline.command("verify")
+    assert (result.returncode, re.findall(r"(?m)^  (\w+) +(.*)", result.stdout)) == (
+        1,
+        [("missing", "id=7"), ("extra", "who=nobody")],
+    )
+    assert pipeline.command("verify", "--repair").returncode == 0
+    pipeline.catch_up()
+    assert pipeline.report("verify")["different"] == 0
 
 
 def test_a_topic_gets_one_record_for_each_change_of_a_joined_row(db, new_pipeline, kafka):

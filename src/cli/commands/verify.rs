@@ -1,11 +1,10 @@
 //! `pipeline verify`.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use indicatif::HumanCount;
-use pipeline_api::{Code, Error, Problem, Result, RowSet, TableId, counted};
+use pipeline_api::{Code, Error, Problem, Result, TableId, counted};
 use pipeline_plan::config::Pipeline;
 use pipeline_runtime::checkpoint::{self, Request};
 use pipeline_runtime::monitor::StatusFile;
@@ -50,7 +49,7 @@ async fn compare(pipeline: Pipeline, arguments: &Arguments) -> Result<Exit> {
     let incompleteness = status.incompleteness(&pipeline);
     let is_idle_shard = pipeline.shard().is_some() && inspected.plan.history.captured.is_empty();
     let pipeline = Arc::new(pipeline);
-    let Verification { verdicts, repairs } = verify(&pipeline, inspected.plan, &newest).await?;
+    let Verification { verdicts, repair } = verify(&pipeline, inspected.plan, &newest).await?;
     let different: u64 = verdicts.iter().map(|verdict| verdict.different).sum();
     let held_back = status.held_back.iter().map(|held| format!("{}: held back, since {}", held.table, held.reason));
     let held_back = held_back
@@ -65,7 +64,7 @@ async fn compare(pipeline: Pipeline, arguments: &Arguments) -> Result<Exit> {
     });
 
     if different > 0 && arguments.repair {
-        request_repairs(&pipeline, repairs)?;
+        request_repair(&pipeline, repair)?;
     } else if different > 0 {
         let caveat = if is_running {
             ""
@@ -87,9 +86,10 @@ async fn compare(pipeline: Pipeline, arguments: &Arguments) -> Result<Exit> {
     Ok(Exit::Success)
 }
 
-fn request_repairs(pipeline: &Pipeline, repairs: BTreeMap<TableId, RowSet>) -> Result<()> {
-    let names = repairs.keys().map(TableId::to_string).collect::<Vec<_>>().join(", ");
-    Request { repairs: repairs.into_iter().collect(), ..Request::default() }.leave(&pipeline.state)?;
+fn request_repair(pipeline: &Pipeline, request: Request) -> Result<()> {
+    let tables = request.repairs.iter().map(|(id, _)| id).chain(&request.tables);
+    let names = tables.map(TableId::to_string).collect::<Vec<_>>().join(", ");
+    request.leave(&pipeline.state)?;
     logging::print_note(&format!("{names} will be repaired: now if the pipeline is running, or else by its next run"));
     Ok(())
 }

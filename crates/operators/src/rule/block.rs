@@ -135,6 +135,11 @@ impl OperatorBlock {
         self.rule.as_ref().is_some_and(|rule| rule.is_recomputable())
     }
 
+    /// See [`OperatorRule::is_verifiable`].
+    pub fn is_verifiable(&self) -> bool {
+        self.rule.as_ref().is_some_and(|rule| rule.is_verifiable())
+    }
+
     /// See [`OperatorRule::gives_event_time`].
     pub fn gives_event_time(&self) -> bool {
         self.rule.as_ref().is_none_or(|rule| rule.gives_event_time())

@@ -27,6 +27,12 @@ pub trait OperatorRule: Any + Send + Sync {
         false
     }
 
+    /// Whether the results that have gone out also are the same at any time, and in any order of the rows. Only then can
+    /// `verify` compare them with the source.
+    fn is_verifiable(&self) -> bool {
+        self.is_recomputable()
+    }
+
     /// The expressions whose values divide the rows of a single input into groups that never meet, each under the name
     /// that it has in the raw results. Shards are allowed only if these include the key of the source's partitions.
     fn groups(&self) -> &[Item];
@@ -107,7 +113,7 @@ impl<'a> RuleContext<'a> {
         let problem = Problem::error(format!("{} takes rows as events, and {id} has updates or deletes", self.title));
         self.report(problem.fix(
             "read a table of inserts. For a database's table, list it in the source's `append-only-tables`; for a topic, \
-             leave out `primary-keys`",
+             leave out `primary-keys`. Of the steps, only those that never revise a result give inserts",
         ));
         None
     }

@@ -26,3 +26,10 @@ pub struct Program {
     /// What each part of the state is stored as. State with a part that was stored as something else cannot be used.
     pub(crate) encodings: BTreeMap<String, String>,
 }
+
+impl Program {
+    /// Whether the operator reads the clock or a random value from its rows.
+    pub fn has_volatile_input(&self) -> bool {
+        self.inputs.iter().flat_map(|input| input.spec.expressions()).any(|expression| expression.is_volatile)
+    }
+}

@@ -46,6 +46,11 @@ impl OperatorRule for WindowRule {
         keeps_every_row && self.emit != Emit::FirstMatch
     }
 
+    fn is_verifiable(&self) -> bool {
+        // A global window's FIRST_VALUE may go by the clock.
+        self.is_recomputable() && self.emit == Emit::OnChange && !(self.is_global() && self.reads_time())
+    }
+
     fn groups(&self) -> &[Item] {
         self.group_by.items()
     }

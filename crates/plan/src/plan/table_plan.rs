@@ -114,6 +114,15 @@ impl TablePlan {
         self.keeps_deleted_rows() && !self.output.key.is_empty()
     }
 
+    /// Whether the same input always gives the same rows. With `NOW()` or a change's metadata, it does not.
+    pub fn is_repeatable(&self) -> bool {
+        let of_branch = self.branch.iter().map(|input| &input.transform);
+        let of_operator = self.program.iter().map(|program| &*program.transform);
+        let mut transforms = self.transform.as_deref().into_iter().chain(of_branch).chain(of_operator);
+        transforms.all(|transform| transform.unstable.is_empty() && !transform.has_unstable_filter)
+            && !self.program.as_ref().is_some_and(|program| program.has_volatile_input())
+    }
+
     /// The transform that gives the table its columns: its own, or that of its operator.
     pub fn last_transform(&self) -> Option<&Transform> {
         let of_branch = self.branch.first().map(|input| &input.transform);

@@ -1,8 +1,10 @@
 //! One table in one sink: what of it can be compared, and what has been found.
 
+use std::collections::BTreeSet;
+
 use pipeline_api::{SinkTable, TableId};
 use pipeline_plan::config::Pipeline;
-use pipeline_plan::plan::{History, Plan};
+use pipeline_plan::plan::{History, Origin, Plan};
 use serde::Serialize;
 
 use super::ledger::{Columns, Fault, Finding};
@@ -39,6 +41,8 @@ pub struct Comparison {
     /// The sink's index in the pipeline.
     pub sink: usize,
     pub table: SinkTable,
+    /// The table's origins, and all that steps make them of.
+    pub ancestors: BTreeSet<TableId>,
     pub columns: Columns,
     pub verdict: Verdict,
     /// How many keys a further round must look at.
@@ -76,16 +80,25 @@ impl Comparison {
         };
         let (compared, others): (Vec<usize>, Vec<usize>) = (0..schema.columns.len()).partition(is_compared);
 
-        let is_captured = |origin: &TableId| topology.streams[origin].origin.is_source();
-        let skipped = if !origins.iter().all(is_captured) {
-            Some("the pipeline itself makes its rows")
+        let ancestors = BTreeSet::from_iter(origins.iter().flat_map(|origin| topology.ancestors(pipeline, origin)));
+        let ancestor_plans = || ancestors.iter().filter_map(|id| plans.current.table_plans.get(id));
+        let has_steps = ancestors.iter().any(|id| !topology.streams[id].origin.is_source());
+        let follows_source = |id: &TableId| match topology.streams[id].origin {
+            Origin::Source { .. } | Origin::Branch { .. } => true,
+            Origin::Results { operator } => pipeline.operators[operator].is_verifiable(),
+            Origin::Late { .. } | Origin::DeadLetters => false,
+        };
+        let skipped = if !ancestors.iter().all(follows_source)
+            || (has_steps && !ancestor_plans().all(|table| table.is_repeatable()))
+        {
+            Some("its rows depend on more than the source's current rows")
         } else if delivered.is_none() {
             Some("it has not been delivered yet")
-        } else if origins.iter().any(|origin| plans.copying.contains(&origin.to_string())) {
+        } else if ancestors.iter().any(|id| plans.copying.contains(&id.to_string())) {
             Some("it is still being copied")
-        } else if table_plans.iter().any(|table| table.keeps_deleted_rows()) {
+        } else if ancestor_plans().any(|table| table.keeps_deleted_rows()) {
             Some("it keeps deleted rows")
-        } else if table_plans.iter().any(|table| table.is_provisional) {
+        } else if ancestor_plans().any(|table| table.is_provisional) {
             Some("its columns have changed under its rule")
         } else if compared.is_empty() || schema.key.iter().any(|column| others.contains(column)) {
             Some("its key has changed")
@@ -102,7 +115,7 @@ impl Comparison {
         };
         let key = if schema.key.is_empty() { compared.clone() } else { schema.key.clone() };
         let columns = Columns { names: schema.names().map(str::to_owned).collect(), key, compared };
-        Some(Self { sink, table, columns, verdict, suspects: skipped.is_none().into() })
+        Some(Self { sink, table, ancestors, columns, verdict, suspects: skipped.is_none().into() })
     }
 
     /// Whether the next round must read this table.

@@ -7,17 +7,23 @@ use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::Plan;
 
 use super::comparison::Comparison;
+use crate::checkpoint::Request;
 
-/// For each table of the source, a set that has every row which differs in a sink.
-pub fn rows_to_repair(pipeline: &Pipeline, plan: &Plan, comparisons: &[Comparison]) -> BTreeMap<TableId, RowSet> {
+/// The request that delivers every row which differs in a sink. A table that a step makes is computed afresh.
+pub fn request_for(pipeline: &Pipeline, plan: &Plan, comparisons: &[Comparison]) -> Request {
+    let mut request = Request::default();
     let mut repairs = BTreeMap::<TableId, RowSet>::new();
     for comparison in comparisons.iter().filter(|comparison| comparison.verdict.different > 0) {
         for origin in &comparison.table.origins {
+            if !plan.topology.streams[origin].origin.is_source() {
+                request.tables.insert(origin.clone());
+                continue;
+            }
             let rows = named_rows(pipeline, plan, comparison, origin).unwrap_or_else(RowSet::all);
             repairs.entry(origin.clone()).or_default().add(&rows);
         }
     }
-    repairs
+    Request { repairs: repairs.into_iter().collect(), ..request }
 }
 
 /// The rows that differ, if the verdict names them all and their key starts with an integer column of the source.

@@ -1,19 +1,18 @@
 //! Reads the source and the sinks, round after round, until no key is in doubt.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pipeline_api::{ChangeBatch, Code, Error, Event, Result, RowSet, SinkRow, SourceScan, TableId, counted};
-use pipeline_flow::{Flow, SinkEvent, Timeline};
+use pipeline_api::{ChangeBatch, Code, Error, Result, SinkRow, SourceScan, counted};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{History, Plan};
 use pipeline_state::StateConfig;
 
 use super::comparison::{Comparison, Plans, Verdict};
+use super::expected::ExpectedRows;
 use super::ledger::{Activity, Finding, Ledger, Side};
-use super::repair::rows_to_repair;
-use crate::checkpoint::Checkpoint;
+use super::repair::request_for;
+use crate::checkpoint::{Checkpoint, Request};
 use crate::monitor::StatusFile;
 
 const MOST_ROUNDS: usize = 5;
@@ -39,12 +38,12 @@ impl ProgressLog {
 
 pub struct Verification {
     pub verdicts: Vec<Verdict>,
-    /// For each table of the source, a set that has every row which differs in a sink.
-    pub repairs: BTreeMap<TableId, RowSet>,
+    /// This delivers every row that differs in a sink.
+    pub repair: Request,
 }
 
 /// `plan` is for the tables as they are now.
-pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, newest: &Checkpoint) -> Result<Verification> {
+pub async fn verify(pipeline: &Arc<Pipeline>, plan: Plan, newest: &Checkpoint) -> Result<Verification> {
     let delivered = &History::restore(&newest.plan);
     let Some(source) = pipeline.source.as_scannable() else {
         return Err(Error::new(Code::Unsupported, "this source has no current rows to compare the sinks with"));
@@ -58,13 +57,12 @@ pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, newest: &Checkpoin
         comparisons.extend(target.sinks.iter().filter_map(|&sink| Comparison::new(pipeline, &plans, sink, id)));
     }
 
-    plan.topology.operators.clear();
     let scratch = tempfile::tempdir().map_err(|cause| Error::io("create a folder in", &std::env::temp_dir(), cause))?;
     let mut verifier = Verifier {
         pipeline,
         source,
         newest,
-        flow: Flow::transient(pipeline.clone(), plan, Timeline::of(pipeline.source.properties()))?,
+        plan: &plan,
         ledger: Ledger::new(StateConfig::within(scratch.path(), pipeline.budget).without_checkpoints())?,
         comparisons,
         progress: ProgressLog::start(),
@@ -81,16 +79,16 @@ pub async fn verify(pipeline: &Arc<Pipeline>, mut plan: Plan, newest: &Checkpoin
             suspects => tracing::info!("keys that differ or were being written: {suspects}. Looking at them again"),
         }
     }
-    let repairs = rows_to_repair(pipeline, &verifier.flow.plan, &verifier.comparisons);
+    let repair = request_for(pipeline, &plan, &verifier.comparisons);
     let verdicts = verifier.comparisons.into_iter().map(|comparison| comparison.verdict).collect();
-    Ok(Verification { verdicts, repairs })
+    Ok(Verification { verdicts, repair })
 }
 
 struct Verifier<'a> {
-    pipeline: &'a Pipeline,
+    pipeline: &'a Arc<Pipeline>,
     source: &'a dyn SourceScan,
     newest: &'a Checkpoint,
-    flow: Flow,
+    plan: &'a Plan,
     ledger: Ledger,
     comparisons: Vec<Comparison>,
     progress: ProgressLog,
@@ -98,34 +96,18 @@ struct Verifier<'a> {
 
 impl Verifier<'_> {
     async fn read_source(&mut self) -> Result<()> {
-        let mut open = HashMap::new();
-        let mut tables = BTreeSet::<TableId>::new();
-        for (index, comparison) in self.comparisons.iter_mut().enumerate() {
-            if comparison.is_open() {
-                comparison.verdict.rows = 0;
-                tables.extend(comparison.table.origins.iter().cloned());
-                open.insert((comparison.sink, comparison.table.schema.id.clone()), index);
-            }
-        }
-
+        let mut expected =
+            ExpectedRows::start(self.pipeline, self.plan.clone(), &mut self.comparisons, &mut self.ledger)?;
+        let tables = expected.tables.clone();
         let mut rows = 0;
         let mut visit = |batch: ChangeBatch| {
             rows += batch.len();
             self.progress
                 .log_if_due(|| format!("reading {} from the source: {} so far", batch.schema.id, counted(rows, "row")));
-            self.flow.accept(&Event::Changes(batch))?;
-            for SinkEvent { sink, event } in self.flow.outbox.drain(..).flat_map(|delivery| delivery.events) {
-                let Event::Changes(batch) = event else { continue };
-                let Some(&index) = open.get(&(sink, batch.schema.id.clone())) else { continue };
-                let comparison = &mut self.comparisons[index];
-                comparison.verdict.rows += batch.len() as u64;
-                if let Some(sink) = self.pipeline.sinks[sink].config.as_verifiable() {
-                    sink.render(&batch, &mut |row| self.ledger.enter(index, &comparison.columns, Side::Source, &row))?;
-                }
-            }
-            Ok(())
+            expected.add(batch)
         };
-        self.source.scan(&Vec::from_iter(tables), &self.newest.source, &mut visit).await
+        self.source.scan(&tables, &self.newest.source, &mut visit).await?;
+        expected.finish()
     }
 
     /// Waits until the running pipeline has delivered everything that the read of the source could see.
