@@ -14,18 +14,20 @@ static SCHEMA: LazyLock<Arc<TableSchema>> = LazyLock::new(|| {
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    // Making a reader takes far longer than a record, so the first byte chooses one form.
+    let Some((&choice, bytes)) = bytes.split_first() else { return };
     // A bare value, or one within an envelope, is much likelier to be reached if the envelope is given.
-    let within = |start: &str, end: &str| [start.as_bytes(), bytes, end.as_bytes()].concat();
-    let mut records =
-        Vec::from([Json, Csv, DebeziumJson, CanalJson, MaxwellJson].map(|format| (format, bytes.to_vec())));
+    let mut forms =
+        Vec::from([Json, Csv, DebeziumJson, CanalJson, MaxwellJson].map(|format| (format, String::new(), "")));
     for name in SCHEMA.names() {
-        records.push((Json, within(&format!(r#"{{"id":1,"{name}":"#), "}")));
-        records.push((DebeziumJson, within(&format!(r#"{{"op":"c","after":{{"id":1,"{name}":"#), "}}")));
+        forms.push((Json, format!(r#"{{"id":1,"{name}":"#), "}"));
+        forms.push((DebeziumJson, format!(r#"{{"op":"c","after":{{"id":1,"{name}":"#), "}}"));
     }
-    for (format, value) in records {
-        let mut reader = RecordReader::new(&DeclaredTable::plain(SCHEMA.clone(), format));
-        let is_taken = reader.push(&Record { value: Some(&value), ..Record::default() }).is_ok();
-        assert!(is_taken || reader.is_empty());
-        reader.finish().unwrap();
-    }
+    let (format, start, end) = forms.swap_remove(usize::from(choice) % forms.len());
+    let value = [start.as_bytes(), bytes, end.as_bytes()].concat();
+
+    let mut reader = RecordReader::new(&DeclaredTable::plain(SCHEMA.clone(), format));
+    let is_taken = reader.push(&Record { value: Some(&value), ..Record::default() }).is_ok();
+    assert!(is_taken || reader.is_empty());
+    reader.finish().unwrap();
 });
