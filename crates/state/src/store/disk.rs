@@ -53,7 +53,7 @@ impl Disk {
         Ok(Self {
             config: config.clone(),
             runs: runs.collect::<Result<_>>()?,
-            cache: SegmentCache::with_weighter(cache_bytes / (64 << 10), cache_bytes as u64, SegmentBytes),
+            cache: SegmentCache::with_weighter(cache_bytes / (8 << 10), cache_bytes as u64, SegmentBytes),
             frozen: None,
             merging: None,
             is_closing: Arc::default(),

@@ -1,7 +1,7 @@
 //! A file of entries in the order of their keys, which never changes once it is whole.
 //!
 //! After the line `pipeline-run 1` come [frames](super::frames) of three kinds. A *block* has entries: a key and a value,
-//! each after its length. An empty value removes the key. A *segment* follows some hundred blocks, and has the filter of
+//! each after its length. An empty value removes the key. A *segment* follows some dozens of blocks, and has the filter of
 //! their keys and then their index. The last frame has the run's last key, and then the index of the segments. An index
 //! gives each frame's first key, its offset in 64 bits and its length in 32.
 //!

@@ -10,7 +10,8 @@ use super::run::{HEADER, IndexEntry, StoredRun};
 use crate::bytes::{Key, put_sized};
 
 const BLOCK_BYTES: usize = 4096;
-const BLOCKS_PER_SEGMENT: usize = 256;
+/// A large state has more filters than the cache holds, and a lookup then reads a whole segment. So segments are small.
+const BLOCKS_PER_SEGMENT: usize = 32;
 
 /// A frame that is being filled.
 #[derive(Default)]
