@@ -26,10 +26,17 @@ CREATE TABLE order_lines (
     PRIMARY KEY (order_id, sku)
 );
 
+CREATE TABLE prices (
+    sku        text PRIMARY KEY,
+    price      numeric(10, 2) NOT NULL,
+    valid_from timestamptz NOT NULL DEFAULT now()
+);
+
 -- To create its own publication, the pipeline's role must own the tables.
 ALTER TABLE customers OWNER TO cdc;
 ALTER TABLE orders OWNER TO cdc;
 ALTER TABLE order_lines OWNER TO cdc;
+ALTER TABLE prices OWNER TO cdc;
 
 INSERT INTO customers
 SELECT n, 'Customer ' || n, (ARRAY['DE', 'IT', 'TH', 'US', 'VN'])[1 + n % 5] FROM generate_series(1, 5000) n;
@@ -39,5 +46,7 @@ SELECT 1 + n % 5000, 5 + n % 9973 / 100.0, CASE WHEN n % 7 = 0 THEN '{gift}'::te
 FROM generate_series(1, 200000) n;
 
 INSERT INTO order_lines SELECT 1 + n / 2, 'SKU-' || n % 50, 1 + n % 3 FROM generate_series(0, 9999) n;
+
+INSERT INTO prices SELECT 'SKU-' || n, 5 + n, now() - interval '1 year' FROM generate_series(0, 49) n;
 
 ANALYZE;

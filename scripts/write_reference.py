@@ -32,7 +32,7 @@ def blocks(schema: Schema) -> dict[str, Schema]:
                 if "else" in value:
                     yield from named(f"{name} {key}", value["else"])
 
-    roots = {name: schema["properties"][name] for name in ("source", "pipeline")} | schema["definitions"]
+    roots = {"pipeline": schema["properties"]["pipeline"]} | schema["definitions"]
     return {name: block for root in roots.items() for name, block in named(*root)}
 
 

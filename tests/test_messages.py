@@ -31,7 +31,7 @@ sink: {type: iceberg, catalog.properties.warehouse: ./warehouse}
         ("total > 5", '"TANH(total) > 5"', "expressions.md lists the functions"),
         ("total > 5", "LENGTH(card) > 5", "write CHAR_LENGTH(text)"),
         ("total > 5", "RUOND(total) > 5", "did you mean `ROUND`?"),
-        ("  type: file\n  tables", "- type: file\n  tables", "A pipeline has one source"),
+        ("  type: file\n  tables", "- type: file\n  tables", "add `name: shop`"),
         ("./warehouse", "hdfs://lake/warehouse", "or s3://BUCKET/PREFIX"),
     ],
 )

@@ -1,6 +1,7 @@
 """Each file in pipelines/nexmark gives what its query gives in DuckDB, over the events of Nexmark's generator."""
 
 import json
+import re
 import subprocess
 from collections import Counter
 from datetime import UTC, datetime
@@ -166,8 +167,6 @@ def broker(events):
         create_topic(kafka, "nexmark", PARTITIONS)
         for partition in range(PARTITIONS):
             produce(kafka, "nexmark", [event for event in events if partition_of(event) == partition], partition)
-        create_topic(kafka, "nexmark-side-input")
-        produce(kafka, "nexmark-side-input", [f"{key},{value}".encode() for key, value in SIDE_INPUT])
         yield kafka
 
 
@@ -211,7 +210,8 @@ def run_to_the_end(query, broker, folder):
     """What the file prints. Its source is bounded, so that the last windows close."""
     text = (FOLDER / f"{query}.yaml").read_text()
     file = folder / f"{query}.yaml"
-    file.write_text(text.replace("  type: kafka\n", "  type: kafka\n  scan.bounded.mode: latest-offset\n"))
+    file.write_text(re.sub(r"( +)type: kafka\n", r"\g<0>\1scan.bounded.mode: latest-offset\n", text))
+    (folder / "side_input.csv").write_text("".join(f"{key},{value}\n" for key, value in SIDE_INPUT))
     result = command("run", file, env={"KAFKA_BROKERS": broker.address, "TZ": "UTC"})
     assert result.returncode == 0, result.stderr
     return [json.loads(line, parse_float=Decimal) for line in result.stdout.splitlines()]

@@ -1,15 +1,19 @@
 # Each bid with the value that a side table has for its auction.
 source:
-  type: kafka
-  properties.bootstrap.servers: ${KAFKA_BROKERS:-localhost:9092}
-  tables:
-    - name: events
-      topic: nexmark
-      columns: Bid ROW<auction BIGINT, bidder BIGINT, price BIGINT, date_time BIGINT>
-    - name: side_input
-      topic: nexmark-side-input
-      format: csv
-      columns: key BIGINT, value STRING
+  - name: nexmark
+    type: kafka
+    properties.bootstrap.servers: ${KAFKA_BROKERS:-localhost:9092}
+    tables:
+      - name: events
+        topic: nexmark
+        columns: Bid ROW<auction BIGINT, bidder BIGINT, price BIGINT, date_time BIGINT>
+  - name: side
+    type: file
+    tables:
+      - name: side_input
+        path: ${NEXMARK_SIDE_INPUT:-side_input.csv}
+        format: csv
+        columns: key BIGINT, value STRING
 
 transform:
   - name: bids

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use pipeline_api::{Declared, Problem, Result, Severity, Shard};
+use pipeline_api::{Problem, Result, Severity, Shard};
 use pipeline_plan::check::KnownTables;
 use pipeline_plan::config::{self, Document, Loaded, Pipeline};
 use pipeline_plan::shard;
@@ -33,7 +33,7 @@ impl Instance {
         let mut loaded = config::load(&CONNECTORS, file, missing);
         let Some(pipeline) = &mut loaded.pipeline else { return loaded };
 
-        if matches!(pipeline.source.declared(), Declared::Tables(_)) {
+        if !pipeline.sources.have_patterns() {
             let mut problems = Vec::new();
             KnownTables::offline(pipeline, file, &mut problems).plan(pipeline, &mut problems);
             loaded.problems.extend(problems.into_iter().filter(Problem::is_error));

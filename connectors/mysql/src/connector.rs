@@ -22,6 +22,7 @@ impl SourceConfig for MysqlConfig {
             product: "mysql",
             rereading: Rereading::Snapshots { is_automatic: self.startup.takes_snapshot() },
             has_one_log: true,
+            has_partitions: false,
             is_bounded: self.startup == Startup::Snapshot,
         }
     }

@@ -179,10 +179,10 @@ fn database_of(tables: &Selector, options: &mut Options) -> String {
                     .fix(format!("write it as `DATABASE.{schema}{text}`"))
             }
             None => Problem::error(format!("the database in `{text}` must be a name, not a pattern"))
-                .fix("give each database a pipeline of its own"),
+                .fix("give each database a source of its own, in a list"),
             Some(name) if database.is_some_and(|first| first != name) => {
                 Problem::error(format!("`{text}` is in another database than the tables before it"))
-                    .fix("give each database a pipeline of its own")
+                    .fix("give each database a source of its own, in a list")
             }
             Some(name) => {
                 database = Some(name);

@@ -23,6 +23,7 @@ impl SourceConfig for PostgresConfig {
             product: "postgresql",
             rereading: Rereading::Snapshots { is_automatic: self.startup.takes_snapshot() },
             has_one_log: true,
+            has_partitions: false,
             is_bounded: self.startup == Startup::Snapshot,
         }
     }
@@ -119,6 +120,19 @@ impl SourceLag for PostgresConfig {
 
 #[async_trait]
 impl LogRetention for PostgresConfig {
+    fn kept_objects(&self) -> String {
+        let slot = &self.slot;
+        format!(
+            "slot {slot} makes PostgreSQL keep its WAL until it is dropped: SELECT pg_drop_replication_slot('{slot}');"
+        )
+    }
+
+    fn describe_kept_log(&self, slot: &str) -> String {
+        format!(
+            "slot {slot} makes PostgreSQL keep all WAL from here on. When the savepoint has served: SELECT pg_drop_replication_slot('{slot}');"
+        )
+    }
+
     fn left_behind(&self) -> String {
         let slot = &self.slot;
         format!(

@@ -11,11 +11,15 @@ const ROW_COPIES: usize = 8;
 const FIXED_BYTES: usize = 96 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct MemoryBudget(usize);
+pub struct MemoryBudget {
+    bytes: usize,
+    /// How many sources have buffers of their own within it.
+    sharers: usize,
+}
 
 impl Default for MemoryBudget {
     fn default() -> Self {
-        Self(DEFAULT_BYTES)
+        Self { bytes: DEFAULT_BYTES, sharers: 1 }
     }
 }
 
@@ -23,12 +27,14 @@ impl MemoryBudget {
     /// `512MB`, `2 gb` or `1Gi`. The units are powers of 1024, as in Flink.
     pub fn parse(text: &str) -> Result<Self, String> {
         let bytes = parse_size(text).filter(|bytes| (LEAST_BYTES..=MOST_BYTES).contains(bytes));
-        bytes.map(Self).ok_or_else(|| "write a whole number of MB or GB, from 320MB to 1024GB".to_owned())
+        bytes
+            .map(|bytes| Self { bytes, sharers: 1 })
+            .ok_or_else(|| "write a whole number of MB or GB, from 320MB to 1024GB".to_owned())
     }
 
     /// The bytes of the largest row that is taken. A row is in memory several times over on its way to a sink.
     pub fn largest_row(self) -> usize {
-        self.0 / ROW_COPIES
+        self.bytes / ROW_COPIES
     }
 
     /// For a row that is larger than that.
@@ -43,17 +49,25 @@ impl MemoryBudget {
     }
 
     pub fn megabytes(self) -> usize {
-        self.0 >> 20
+        self.bytes >> 20
     }
 
     /// The size of something that has this `usual` size with the default budget. It shrinks, and never grows.
     pub fn part(self, usual: usize) -> usize {
-        (usual * ((self.0.min(DEFAULT_BYTES) - FIXED_BYTES) >> 20) / ((DEFAULT_BYTES - FIXED_BYTES) >> 20)).max(1)
+        (usual * ((self.bytes.min(DEFAULT_BYTES) - FIXED_BYTES) >> 20)
+            / ((DEFAULT_BYTES - FIXED_BYTES) >> 20)
+            / self.sharers)
+            .max(1)
     }
 
     /// The bytes beyond the default, for what gains by growing.
     pub fn surplus(self) -> usize {
-        self.0.saturating_sub(DEFAULT_BYTES)
+        self.bytes.saturating_sub(DEFAULT_BYTES) / self.sharers
+    }
+
+    /// The budget for each of several sources. The largest row stays, since they emit one at a time.
+    pub fn shared_by(self, sharers: usize) -> Self {
+        Self { sharers, ..self }
     }
 }
 

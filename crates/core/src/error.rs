@@ -95,6 +95,19 @@ impl Error {
         if self.scope == Scope::Pipeline { Self { scope, ..self } } else { self }
     }
 
+    /// The one table that it is of, if there is one.
+    pub fn table(&self) -> Option<&TableId> {
+        if let Scope::Row(id) | Scope::Table(id) = &self.scope { Some(id) } else { None }
+    }
+
+    /// The same error, if its table is known by another id.
+    pub fn with_table(mut self, other_id: impl FnOnce(&TableId) -> TableId) -> Self {
+        if let Scope::Row(id) | Scope::Table(id) = &mut self.scope {
+            *id = other_id(id);
+        }
+        self
+    }
+
     pub fn code(&self) -> Code {
         self.code
     }

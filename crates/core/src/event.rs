@@ -84,4 +84,18 @@ impl Event {
             | Self::RecopyEnded(schema) => schema,
         }
     }
+
+    pub fn schema_mut(&mut self) -> &mut Arc<TableSchema> {
+        match self {
+            Self::Changes(ChangeBatch { schema, .. })
+            | Self::Truncate { schema, .. }
+            | Self::TruncateSkipped(schema)
+            | Self::PartitionsDropped { schema, .. }
+            | Self::Dropped(schema)
+            | Self::Renamed { schema, .. }
+            | Self::RecopyStarted(Recopy { schema, .. })
+            | Self::Reset(Recopy { schema, .. })
+            | Self::RecopyEnded(schema) => schema,
+        }
+    }
 }

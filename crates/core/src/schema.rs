@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{LogicalType, TypeHint};
 
 /// A table's name as a list of parts, such as `public` and `orders`. A part may itself hold dots.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableId(Vec<String>);
 
 impl TableId {

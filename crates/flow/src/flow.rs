@@ -13,8 +13,8 @@ use std::time::Instant;
 
 use arrow_array::cast::AsArray;
 use pipeline_api::{
-    Change, ChangeBatch, Changes, Code, Error, Event, Op, Partition, Recopy, RecopyCause, Result, TableId, TableSchema,
-    UnreadableRecord, now_micros,
+    Change, ChangeBatch, Changes, Code, Error, Event, Lookup, Op, Partition, Recopy, RecopyCause, Result, TableId,
+    TableSchema, UnreadableRecord, now_micros,
 };
 use pipeline_operators::failure::{DeadLetter, Failure, remove_failed_rows};
 use pipeline_operators::time::{BatchTime, ChangeTime};
@@ -101,12 +101,11 @@ impl Flow {
     /// Tells the sinks of the tables that start afresh with no snapshot. Their rows come again, all of them or some.
     pub fn announce(&mut self, renewal: &Renewal) -> Result<()> {
         let topology = &self.plan.topology;
-        let takes_snapshots = self.pipeline.source.properties().can_copy();
         for (id, table) in &self.plan.table_plans {
             let root = topology.followed(id);
             let origin = topology.streams[root].origin;
             let event = match origin {
-                Origin::Source { .. } if takes_snapshots => continue,
+                Origin::Source { .. } if self.pipeline.sources.of(root).properties.can_copy() => continue,
                 Origin::DeadLetters => continue,
                 // The rows that are kept on purpose would not come again.
                 _ if renewal.tables.contains(id) && table.keeps_deleted_rows_by_key() => {
@@ -381,6 +380,16 @@ impl Flow {
         self.operators.end_input();
     }
 
+    /// Takes in which tables have ended while others go on. It must be called after every step.
+    pub fn end_sources(&mut self, has_ended: impl Fn(&TableId) -> bool) {
+        self.operators.end_sources(has_ended);
+    }
+
+    /// The sources' tables that as-of joins look up.
+    pub fn lookups(&self) -> Vec<Lookup> {
+        self.operators.lookups()
+    }
+
     /// Whether [`Self::work`] has anything to do.
     pub fn is_busy(&self) -> bool {
         self.operators.is_busy()
@@ -436,7 +445,7 @@ fn reset(schema: Arc<TableSchema>) -> Event {
 }
 
 fn locate_in_source(pipeline: &Pipeline, table: &TableId, change: &Change) -> String {
-    let source = pipeline.source.properties();
+    let source = pipeline.sources.of(table).properties;
     if change.op == Op::Read && source.can_copy() && !source.is_stateless() {
         "the snapshot".to_owned()
     } else {

@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use pipeline_api::{ChangeBatch, Event, Recopy, RecopyCause, Result, TableId};
+use pipeline_api::{ChangeBatch, Event, Lookup, Recopy, RecopyCause, Result, TableId};
 use pipeline_operators::failure::Failure;
 use pipeline_operators::operator::ResultBatch;
 use pipeline_operators::runner::{EarlierRows, Runner};
@@ -59,6 +59,10 @@ struct Node {
     inputs: Vec<TableId>,
     /// For each input, see [`pipeline_plan::plan::Topology::ancestors`].
     ancestors: Vec<BTreeSet<TableId>>,
+    /// For each input, the sources' tables that it is made of.
+    source_tables: Vec<BTreeSet<TableId>>,
+    /// The inputs whose sources have ended while others go on.
+    ended_inputs: BTreeSet<usize>,
     /// For each input, how many late rows the log has told of.
     reported_late_rows: Vec<u64>,
     /// A later watermark would be too far ahead of the clock.
@@ -90,8 +94,9 @@ impl OperatorSet {
         let Some(program) = plan.table_plans.get(name).and_then(|table| table.program.as_ref()) else { return Ok(()) };
 
         let starts_afresh = renewal.states.contains(name);
-        let gets_all_rows =
-            renewal.tables.contains(name) || (!starts_afresh && pipeline.source.properties().starts_whole());
+        let starts_whole =
+            plan.topology.sources_of(pipeline, name).iter().all(|source| source.properties.starts_whole());
+        let gets_all_rows = renewal.tables.contains(name) || (!starts_afresh && starts_whole);
         let mut runner = Runner::open(
             program,
             setup.state.divided_by(plan.topology.operators.len()),
@@ -110,6 +115,8 @@ impl OperatorSet {
             name: name.clone(),
             inputs: node.inputs.clone(),
             ancestors: node.inputs.iter().map(|id| plan.topology.ancestors(pipeline, id)).collect(),
+            source_tables: node.inputs.iter().map(|id| plan.topology.source_tables(pipeline, id)).collect(),
+            ended_inputs: BTreeSet::new(),
             reported_late_rows: (0..node.inputs.len()).map(|input| runner.late_rows(input)).collect(),
             watermark_limit,
             is_rewound: runner.drop_watermarks_after(watermark_limit),
@@ -280,6 +287,32 @@ impl OperatorSet {
         self.ended_nodes.get_or_insert(0);
     }
 
+    /// Ends an input whose sources have all ended. It takes one at a time, since an operator must have given all its
+    /// results before its readers learn of the end.
+    pub fn end_sources(&mut self, has_ended: impl Fn(&TableId) -> bool) {
+        if self.is_busy() {
+            return;
+        }
+        for node in &mut self.nodes {
+            for (input, tables) in node.source_tables.iter().enumerate() {
+                if !tables.is_empty() && tables.iter().all(&has_ended) && node.ended_inputs.insert(input) {
+                    return node.runner.end_one_input(input);
+                }
+            }
+        }
+    }
+
+    pub fn lookups(&self) -> Vec<Lookup> {
+        let mut lookups = Vec::new();
+        for node in self.nodes.iter().filter(|node| node.runner.looks_up()) {
+            let [tables, looked_up] = &node.source_tables[..] else { continue };
+            for table in tables {
+                lookups.extend(looked_up.iter().map(|other| Lookup { table: table.clone(), looked_up: other.clone() }));
+            }
+        }
+        lookups
+    }
+
     pub fn is_busy(&self) -> bool {
         self.ended_nodes.is_some_and(|count| count < self.nodes.len())
             || self.nodes.iter().any(|node| node.runner.is_busy())
@@ -344,11 +377,12 @@ impl Node {
 
     /// Gives the operator its inputs' watermarks.
     fn advance(&mut self, watermarks: &BTreeMap<TableId, Watermark>) {
-        for (input, id) in self.inputs.iter().enumerate() {
+        let open_inputs = || self.inputs.iter().enumerate().filter(|(input, _)| !self.ended_inputs.contains(input));
+        for (input, id) in open_inputs() {
             self.runner.advance(input, watermarks.get(id).map_or(BEGINNING, Watermark::value));
         }
         // An idle input follows the slowest of the others. The table's own watermark stays, for its other readers.
-        for (input, id) in self.inputs.iter().enumerate() {
+        for (input, id) in open_inputs() {
             let others = (0..self.inputs.len()).filter(|&other| other != input);
             if watermarks.get(id).is_some_and(Watermark::is_idle)
                 && let Some(slowest) = others.map(|other| self.runner.input_watermark(other)).min()

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use pipeline_api::{ChangeBatch, Event, Partition, Result, TableId};
+use pipeline_api::{ChangeBatch, Event, Lookup, Partition, Result, TableId};
 use pipeline_operators::watermark::{IndexedPartition, Timeline, WatermarkStatus};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{History, Plan, Renewal};
@@ -184,6 +184,14 @@ impl Operators {
 
     pub fn end_input(&mut self) {
         self.sets.values_mut().for_each(OperatorSet::end_input);
+    }
+
+    pub fn end_sources(&mut self, has_ended: impl Fn(&TableId) -> bool) {
+        self.sets.values_mut().for_each(|set| set.end_sources(&has_ended));
+    }
+
+    pub fn lookups(&self) -> Vec<Lookup> {
+        self.sets.values().flat_map(OperatorSet::lookups).collect()
     }
 
     pub fn is_busy(&self) -> bool {

@@ -27,6 +27,8 @@ pub struct Options<'a> {
     place: Place,
     entries: &'a [Entry],
     folder: &'a Path,
+    /// See [`Selector::parse_beside`]. The blocks within this one have them too.
+    pub id_prefixes: Vec<String>,
     known: Vec<Key>,
     help: Vec<KeyHelp>,
     problems: &'a mut Vec<Problem>,
@@ -40,13 +42,7 @@ impl<'a> Options<'a> {
             Value::Empty => &[],
             Value::List(_) => {
                 let problem = Problem::error(format!("{block} is a list, and must be a single block"));
-                let fix = match block {
-                    "source" => {
-                        "remove the `-` before its first key. A pipeline has one source, so give each further one a file of its own"
-                    }
-                    _ => "remove the `-` before its first key",
-                };
-                problems.push(problem.at(node.place).fix(fix));
+                problems.push(problem.at(node.place).fix("remove the `-` before its first key"));
                 &[]
             }
             _ => {
@@ -60,6 +56,7 @@ impl<'a> Options<'a> {
             place: node.place,
             entries,
             folder,
+            id_prefixes: Vec::new(),
             known: Vec::new(),
             help: Vec::new(),
             problems,
@@ -273,7 +270,7 @@ impl<'a> Options<'a> {
         let written = self.written(key).filter(|written| !written.is_unresolved)?;
         let fix = r"write patterns such as `public.orders, public.pay_\.*`";
         let report = |cause| self.problems.push(Problem::error(format!("`{key}`: {cause}")).at(written.place).fix(fix));
-        Selector::parse(&written.text).map_err(report).ok()
+        Selector::parse_beside(&written.text, &self.id_prefixes).map_err(report).ok()
     }
 
     /// Reads one block, or a list of them. `read` gives `None` for one that it has reported.
@@ -282,6 +279,7 @@ impl<'a> Options<'a> {
         let mut blocks = Vec::new();
         for node in nodes {
             let mut options = Options::new(key, node, self.folder, self.problems);
+            options.id_prefixes.clone_from(&self.id_prefixes);
             blocks.extend(read(&mut options));
             options.finish();
         }

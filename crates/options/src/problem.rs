@@ -1,6 +1,6 @@
 //! What the checks of a file and its servers find.
 
-use pipeline_core::{Code, Error, Scope, TableId};
+use pipeline_core::{Code, Error, TableId};
 use serde::Serialize;
 
 use crate::Warning;
@@ -131,8 +131,7 @@ impl Problem {
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
-        let concerns = if let Scope::Row(id) | Scope::Table(id) = error.scope() { Some(id.clone()) } else { None };
-        Self { code: error.code(), concerns, ..Self::error(error.to_string()) }
+        Self { code: error.code(), concerns: error.table().cloned(), ..Self::error(error.to_string()) }
     }
 }
 

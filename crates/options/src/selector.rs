@@ -10,6 +10,8 @@ pub struct Pattern {
     /// Each part as a regular expression's source.
     pub parts: Vec<String>,
     regexes: Vec<Regex>,
+    /// Its first part stands for a `table-id.prefix`, and not for a database that the ids leave out.
+    names_prefix: bool,
 }
 
 impl Pattern {
@@ -42,13 +44,13 @@ impl Pattern {
             })
         };
         let regexes = parts.iter().map(compile).collect::<Result<_, _>>()?;
-        Ok(Self { text: text.to_owned(), parts, regexes })
+        Ok(Self { text: text.to_owned(), parts, regexes, names_prefix: false })
     }
 
     /// Parts are compared from the right. A pattern may have more parts than a database's id, never fewer.
     pub fn matches(&self, id: &TableId) -> bool {
         self.regexes.len() >= id.parts().len()
-            && (id.parts().len() > 1 || self.regexes.len() == 1)
+            && ((id.parts().len() > 1 && !self.names_prefix) || self.regexes.len() == id.parts().len())
             && self.regexes.iter().rev().zip(id.parts().iter().rev()).all(|(regex, part)| regex.is_match(part))
     }
 
@@ -83,6 +85,17 @@ impl Selector {
         if patterns.is_empty() { Err("it names no table".to_owned()) } else { Ok(Self(patterns)) }
     }
 
+    /// `prefixes` are the first parts that sources add to their ids. A pattern that starts with one of them then matches
+    /// no shorter id, which is another source's.
+    pub fn parse_beside(text: &str, prefixes: &[String]) -> Result<Self, String> {
+        let mut selector = Self::parse(text)?;
+        for pattern in &mut selector.0 {
+            let first = &pattern.regexes[0];
+            pattern.names_prefix = !first.is_match("") && prefixes.iter().any(|prefix| first.is_match(prefix));
+        }
+        Ok(selector)
+    }
+
     pub fn patterns(&self) -> &[Pattern] {
         &self.0
     }
@@ -114,6 +127,18 @@ mod tests {
         assert!(!matches("public.t", &["public", "t2"]));
         assert!(!matches("t", &["public", "t"]));
         assert!(!matches(r"shop.\.*", &["alerts"]));
+    }
+
+    #[test]
+    fn a_pattern_that_names_a_prefix_matches_only_the_ids_that_have_it() {
+        let matched = |text: &str| {
+            let selector = Selector::parse_beside(text, &["eu".to_owned()]).unwrap();
+            [&["eu", "public", "t"][..], &["public", "t"]].map(|id| selector.matches(&TableId::new(id.iter().copied())))
+        };
+        assert_eq!(matched("eu.public.t"), [true, false]);
+        assert_eq!(matched("shop.public.t"), [false, true]);
+        assert_eq!(matched("public.t"), [false, true]);
+        assert_eq!(matched(r"\.*.public.t"), [true, true]);
     }
 
     #[test]

@@ -24,6 +24,9 @@ pub struct Arguments {
     /// Give up the log that has not been read, copy every table, and go on from the present. For a log that is lost
     #[arg(long, conflicts_with = "tables")]
     skip_log: bool,
+    /// The source whose log is given up, if the file has a list of them
+    #[arg(long, value_name = "NAME", requires = "skip_log", conflicts_with = "tables")]
+    source: Option<String>,
 }
 
 /// A name by which the user may ask for a table.
@@ -42,7 +45,15 @@ pub fn execute(arguments: &Arguments) -> Exit {
         Err(error) => return fail(&error),
     };
 
-    let mut tables = if arguments.skip_log { history.captured.clone() } else { BTreeSet::new() };
+    let mut request = Request::default();
+    let mut tables = BTreeSet::new();
+    if arguments.skip_log {
+        match log_to_skip(&pipeline, &history, arguments.source.as_deref()) {
+            Ok(skipping) => request = skipping,
+            Err(cause) => return invalid(cause),
+        }
+        tables = std::mem::take(&mut request.tables);
+    }
     for text in &arguments.tables {
         match find_tables(text, &pipeline, &history) {
             Ok(found) => tables.extend(found),
@@ -70,11 +81,12 @@ pub fn execute(arguments: &Arguments) -> Exit {
     }
 
     let names = tables.iter().map(TableId::to_string).collect::<Vec<_>>().join(", ");
-    let request = Request { tables, skip_log: arguments.skip_log, ..Request::default() };
-    if let Err(error) = request.leave(&pipeline.state) {
+    let is_copied = |id: &TableId| !history.captured.contains(id) || pipeline.sources.of(id).properties.can_copy();
+    let takes_snapshots = pipeline.sources.have_patterns() && tables.iter().all(is_copied);
+    if let Err(error) = (Request { tables, ..request }).leave(&pipeline.state) {
         return fail(&error);
     }
-    let effect = if pipeline.source.properties().can_copy() {
+    let effect = if takes_snapshots {
         "be copied again"
     } else if arguments.skip_log {
         "go on past the offsets that are lost"
@@ -83,6 +95,24 @@ pub fn execute(arguments: &Arguments) -> Exit {
     };
     logging::print_note(&format!("{names} will {effect}: now if the pipeline is running, or else by its next run"));
     Exit::Success
+}
+
+/// The request that gives up a source's log, with the tables that it has had.
+fn log_to_skip(pipeline: &Pipeline, history: &History, name: Option<&str>) -> Result<Request, String> {
+    let sources = &pipeline.sources;
+    if !sources.is_list() && name.is_none() {
+        return Ok(Request { tables: history.captured.clone(), skip_log: true, ..Request::default() });
+    }
+    let Some(source) = name.filter(|_| sources.is_list()).and_then(|name| sources.named(name)) else {
+        let names = Vec::from_iter(sources.blocks().iter().map(|source| source.name.as_str())).join(", ");
+        return Err(match sources.is_list() {
+            true => format!("say whose log is given up with `--source NAME`. The sources are: {names}"),
+            false => "the file has a single source, so leave out `--source`".to_owned(),
+        });
+    };
+    let paused = history.paused.iter().flat_map(|pause| &pause.tables);
+    let tables = history.captured.iter().chain(paused).filter(|id| source.selects(id)).cloned().collect();
+    Ok(Request { tables, skipped_logs: [source.name.clone()].into(), ..Request::default() })
 }
 
 fn read_history(pipeline: &Pipeline) -> Result<History> {

@@ -140,9 +140,7 @@ async fn keep_log(pipeline: &Pipeline) -> Result<Option<String>> {
         return Ok(None);
     };
     let slot = retention.keep_log().await?;
-    tracing::warn!(
-        "slot {slot} makes PostgreSQL keep all WAL from here on. When the savepoint has served: SELECT pg_drop_replication_slot('{slot}');"
-    );
+    tracing::warn!("{}", retention.describe_kept_log(&slot));
     Ok(Some(slot))
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use pipeline_api::{Declared, FoundTable, Problem, Severity, counted};
+use pipeline_api::{FoundTable, Problem, Severity, counted};
 use pipeline_plan::check::SchemaFile;
 use pipeline_plan::config::{self, Document, Loaded, Pipeline};
 
@@ -22,7 +22,7 @@ pub fn execute(Arguments { file }: &Arguments) -> Exit {
         logging::print_problems(file, &document, problems);
         return Exit::Invalid;
     };
-    if let Declared::Tables(_) = pipeline.source.declared() {
+    if !pipeline.sources.have_patterns() {
         logging::print_note(&format!(
             "{} declares its tables' columns itself, so it needs no schema file",
             file.display()
@@ -38,10 +38,13 @@ pub fn execute(Arguments { file }: &Arguments) -> Exit {
     })
 }
 
-/// Asks the source for its tables. If it has none to give, this shows the errors and returns `None`.
+/// Asks the sources for their tables. If one has none to give, this shows the errors and returns `None`.
 async fn read_tables(file: &Path, document: &Document, pipeline: &Pipeline) -> Option<Vec<FoundTable>> {
     let mut inspection = pipeline.source.inspect(None).await;
-    if inspection.tables.is_empty() {
+    let sources = &pipeline.sources;
+    inspection.tables.retain(|table| sources.of(&table.schema.id).has_patterns());
+    let has_tables = |name: &str| inspection.tables.iter().any(|table| sources.of(&table.schema.id).name == name);
+    if !sources.blocks().iter().all(|source| !source.has_patterns() || has_tables(&source.name)) {
         inspection.problems.retain(Problem::is_error);
         logging::print_problems(file, document, inspection.problems);
         return None;
@@ -50,8 +53,7 @@ async fn read_tables(file: &Path, document: &Document, pipeline: &Pipeline) -> O
 }
 
 pub fn write(file: &Path, pipeline: &Pipeline, found: &[FoundTable]) -> Exit {
-    let Declared::Patterns { tables: patterns, .. } = pipeline.source.declared() else { return Exit::Success };
-    match SchemaFile::new(patterns, found).write(file) {
+    match SchemaFile::new(&pipeline.sources, found).write(file) {
         Ok(path) => {
             logging::print_note(&format!("wrote {}, with {}", path.display(), counted(found.len(), "table")));
             Exit::Success

@@ -63,7 +63,7 @@ async fn gather(pipeline: &Pipeline) -> Result<Status> {
     let is_running = StatusFile::is_running(&pipeline.state)?;
     let mut status = StatusFile::last_status(&pipeline.state)?;
     status.pipeline = pipeline.name.clone();
-    status.source = pipeline.source_type.to_owned();
+    status.source = pipeline.sources.type_names();
 
     // The oldest checkpoint has been committed, and the status file may be older than that.
     if let Some(oldest) = checkpoint::stored(&pipeline.state)?.into_iter().next() {
@@ -132,6 +132,15 @@ fn describe(status: &Status) -> String {
         lines.add("checkpoint", format!("{} at {}", last.id, last.position_text));
     }
     describe_lag(status, &mut lines);
+    for (name, source) in &status.sources {
+        let lag = source.lag_seconds.map_or("unknown".to_owned(), |seconds| format!("{seconds:.1}s"));
+        let hindrance = match (&source.error, &source.waits_for) {
+            (Some(_), _) => ", down".to_owned(),
+            (None, Some(other)) => format!(", waiting for {other}"),
+            (None, None) => String::new(),
+        };
+        lines.add("source lag", format!("{name}: {lag}{hindrance}"));
+    }
 
     for (label, tables) in [("paused", &status.paused), ("held back", &status.held_back)] {
         for absent in tables {
@@ -175,9 +184,9 @@ fn describe_tables(status: &Status) -> String {
             Some(copy) => format!("{} of about {}", HumanCount(copy.rows), HumanCount(copy.estimated_rows)),
             None => HumanCount(table.changes).to_string(),
         };
-        // All tables share one log, and so one lag. It says nothing of a table whose rows the sinks still lack.
+        // The lag says nothing of a table whose rows the sinks still lack.
         let is_whole = copy.is_none() && !matches!(table.phase, TablePhase::HeldBack | TablePhase::Paused);
-        let lag = table.rebuild_lag_seconds.or(status.lag_seconds.filter(|_| is_whole));
+        let lag = table.rebuild_lag_seconds.or(status.lag_of(table).filter(|_| is_whole));
         let lag = lag.map_or("-".to_owned(), |seconds| format!("{seconds:.1}s"));
         let error = table.error.as_ref().or(reasons.get(id).copied()).and_then(|error| error.lines().next());
         lines.push(vec![id.clone(), table.phase.name().to_owned(), rows, lag, error.unwrap_or_default().to_owned()]);

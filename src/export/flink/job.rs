@@ -33,7 +33,8 @@ pub fn needs_value(key: &str) -> bool {
 /// `root` is the file with nothing expanded.
 pub fn write(pipeline: &Pipeline, root: &Node, plan: &Plan) -> Export {
     // A database's tables may not be known here, and the job would then be empty.
-    if let Declared::Patterns { place, .. } = pipeline.source.declared() {
+    let with_patterns = pipeline.sources.blocks().iter().find(|source| source.has_patterns());
+    if let Some(Declared::Patterns { place, .. }) = with_patterns.map(|source| source.config.declared()) {
         let problem = Problem::error("a source other than Kafka cannot be exported")
             .at(place)
             .fix("send its tables to Kafka, and export a file that reads them there");

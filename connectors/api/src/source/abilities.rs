@@ -39,11 +39,17 @@ pub struct LogStatus {
 /// For a source that makes its server keep the log until a checkpoint is confirmed, as a replication slot does.
 #[async_trait]
 pub trait LogRetention: Send + Sync {
+    /// Says what the server keeps for the pipeline, and how an administrator removes that.
+    fn kept_objects(&self) -> String;
+
     /// Tells whoever stops the pipeline what it leaves on the server, and how to remove that.
     fn left_behind(&self) -> String;
 
     /// Makes the server keep its log from the confirmed position on, for a savepoint. Returns the name of what keeps it.
     async fn keep_log(&self) -> Result<String>;
+
+    /// Says what [`Self::keep_log`] has made, and how to remove it.
+    fn describe_kept_log(&self, name: &str) -> String;
 
     /// Undoes [`Self::keep_log`].
     async fn release_log(&self, name: &str) -> Result<()>;

@@ -8,8 +8,8 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Identities, LogRetention, Notes, Output, Source, SourceFlinkExport, SourceInference, SourceLag, SourceReplay,
-    SourceScan, SourceSetup, SourceState,
+    Identities, LogRetention, Notes, Outage, Output, Source, SourceFlinkExport, SourceInference, SourceLag,
+    SourceReplay, SourceScan, SourceSetup, SourceState,
 };
 use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, ShardAssignment, TableId, TableSchema, Warning};
 
@@ -126,6 +126,8 @@ pub struct SourceProperties {
     /// All tables share one log. A change has been emitted by a step that ends between transactions exactly if its
     /// [position](Change::position) lies below that step's [offset](crate::Step::offset).
     pub has_one_log: bool,
+    /// Every table has [partitions](Source::partitions).
+    pub has_partitions: bool,
     /// The source ends by itself.
     pub is_bounded: bool,
 }
@@ -228,6 +230,8 @@ pub struct Inspection {
     pub problems: Vec<Problem>,
     /// What a run would create or alter on the server.
     pub actions: Vec<String>,
+    /// The sources of a list that are down. Their tables are given as the state has them.
+    pub outages: Vec<Outage>,
 }
 
 impl Inspection {
@@ -244,6 +248,7 @@ impl Inspection {
 }
 
 /// What the engine gives a source to open it.
+#[derive(Clone, Copy)]
 pub struct SourceContext<'a> {
     pub saved: &'a SourceState,
     /// A folder whose files last as long as the checkpoints do.
@@ -258,4 +263,6 @@ pub struct SourceContext<'a> {
     pub backfills: bool,
     /// The warnings that the file says it knows of.
     pub acknowledged: &'a [Warning],
+    /// See [`Inspection::outages`].
+    pub outages: &'a [Outage],
 }

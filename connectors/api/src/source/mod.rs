@@ -6,6 +6,7 @@
 mod abilities;
 mod config;
 mod held_back;
+mod list;
 mod notes;
 mod reader;
 mod state;
@@ -18,6 +19,7 @@ pub use config::{
     SourceSharding, TableProperties,
 };
 pub use held_back::HeldBack;
+pub use list::{Lookup, Outage, SourceCondition, SourceProgress};
 pub use notes::{ExcludedColumn, Notes, TableNotes};
 pub use reader::{ConstantDefault, CopyProgress, Identities, Output, Partition, Rename, Resnapshot, Source, Step};
 pub use state::{SourceState, TypedState};

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use arrow_array::ArrayRef;
 use async_trait::async_trait;
 
-use super::{HeldBack, Notes, SourceState};
+use super::{HeldBack, Lookup, Notes, SourceCondition, SourceProgress, SourceState};
 use crate::{Event, Result, RowSet, TableId, TableSchema, UnreadableRecord};
 
 /// For each table, a number that stays through a rename and differs once another table has its name. The numbers of its
@@ -94,6 +94,24 @@ pub trait Source: Send {
 
     /// Stops reading these partitions, and reads all others. This only bounds the state of windows; rows are right without it.
     fn pause(&mut self, _partitions: &[u32]) {}
+
+    /// Only a list of sources has this method and the following ones. It fails if two of them may give one table.
+    fn check_tables(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The engine has made its plan from [`Self::tables`], and that plan has these lookups.
+    fn planned(&mut self, _lookups: &[Lookup]) -> Result<()> {
+        Ok(())
+    }
+
+    fn condition(&self, _table: &TableId) -> SourceCondition {
+        SourceCondition::Flowing
+    }
+
+    fn progress(&self) -> Vec<SourceProgress> {
+        Vec::new()
+    }
 }
 
 /// Starts and stops snapshots beside the log. A checkpoint follows each call before the next step.
@@ -105,10 +123,10 @@ pub trait Resnapshot {
     fn repair(&mut self, table: &TableId, rows: &RowSet) -> Result<()>;
 
     /// The re-snapshots that read only a part of their table, each with that part.
-    fn parts(&self) -> Vec<(TableId, RowSet)>;
+    fn parts(&mut self) -> Vec<(TableId, RowSet)>;
 
     /// The tables whose re-snapshot only fills a column.
-    fn backfills(&self) -> Vec<TableId>;
+    fn backfills(&mut self) -> Vec<TableId>;
 
     /// Starts no further read of these tables, until the next call. This may be called between any two steps.
     fn hold(&mut self, tables: BTreeSet<TableId>);
@@ -121,7 +139,7 @@ pub trait Resnapshot {
 
     /// The tables whose re-snapshot is under way, or is likely to begin once the source has looked at its catalog. A
     /// step asks for a replan when a re-snapshot begins, and when a table leaves this set.
-    fn unfinished(&self) -> BTreeSet<TableId>;
+    fn unfinished(&mut self) -> BTreeSet<TableId>;
 
     /// Those of the [unfinished](Self::unfinished) tables whose old rows DDL has changed all at once. Readers should never
     /// see some of those rows changed and others not. A table may be told of only once.
@@ -186,6 +204,10 @@ pub struct Step {
     /// The next step must wait for a checkpoint, because [`Source::tables`] may have changed. Every event before that
     /// checkpoint has the old schemas, and every event after it the new ones.
     pub replan: bool,
+    /// Some source of a list is not being read, so `lag` is only that of the others.
+    pub is_partial: bool,
+    /// A source of a list is back, and the next session can open it.
+    pub restart: bool,
 }
 
 /// How far a table's snapshot has come.
@@ -197,7 +219,7 @@ pub struct CopyProgress {
 }
 
 /// One of the logs of a table that has several, such as a Kafka partition.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Partition {
     pub table: TableId,
     pub number: u32,

@@ -140,6 +140,7 @@ impl<L: LogReader> CaptureLoop<L> {
             caught_up: self.is_caught_up() && !replan,
             finished: self.is_finished() && !replan,
             replan,
+            ..Step::default()
         })
     }
 }
@@ -236,11 +237,11 @@ impl<L: LogReader> Resnapshot for CaptureLoop<L> {
         self.capture.snapshot.repair(schema, rows)
     }
 
-    fn parts(&self) -> Vec<(TableId, RowSet)> {
+    fn parts(&mut self) -> Vec<(TableId, RowSet)> {
         self.capture.snapshot.parts()
     }
 
-    fn backfills(&self) -> Vec<TableId> {
+    fn backfills(&mut self) -> Vec<TableId> {
         self.capture.snapshot.backfills()
     }
 
@@ -253,7 +254,7 @@ impl<L: LogReader> Resnapshot for CaptureLoop<L> {
         self.capture.snapshot.backfill(schema)
     }
 
-    fn unfinished(&self) -> BTreeSet<TableId> {
+    fn unfinished(&mut self) -> BTreeSet<TableId> {
         let due = self.capture.tables().filter(|table| table.awaits_resnapshot()).map(|table| &table.schema().id);
         due.chain(self.capture.snapshot.resnapshots()).cloned().collect()
     }

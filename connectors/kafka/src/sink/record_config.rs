@@ -72,7 +72,7 @@ impl RecordConfig {
             prefix: options.text_where("topic.prefix", is_topic_name, TOPIC_RULE),
             pipeline: pipeline.to_owned(),
             topic: options.text_where("topic", is_topic_name, TOPIC_RULE),
-            mappings: options.parsed(MAPPING, KeyKind::Text, parse_mappings).unwrap_or_default(),
+            mappings: read_mappings(options),
             is_all_to_zero: options.choice("partition.strategy", &strategies).unwrap_or(false),
             names_table_in_headers: options.flag("sink.add-tableId-to-header-enabled").unwrap_or(false),
             custom_headers: options.parsed("sink.custom-header", KeyKind::Text, parse_headers).unwrap_or_default(),
@@ -190,9 +190,14 @@ fn note_overridden(options: &mut Options, key: &str, overriding_key: &str) {
     }
 }
 
-fn parse_mappings(text: &str) -> Result<Vec<TopicMapping>, String> {
+fn read_mappings(options: &mut Options) -> Vec<TopicMapping> {
+    let id_prefixes = options.id_prefixes.clone();
+    options.parsed(MAPPING, KeyKind::Text, |text| parse_mappings(text, &id_prefixes)).unwrap_or_default()
+}
+
+fn parse_mappings(text: &str, id_prefixes: &[String]) -> Result<Vec<TopicMapping>, String> {
     parse_pairs(text, |tables, topic| {
-        let tables = Selector::parse(tables)?;
+        let tables = Selector::parse_beside(tables, id_prefixes)?;
         if !is_topic_name(topic) {
             return Err(TOPIC_RULE.to_owned());
         }

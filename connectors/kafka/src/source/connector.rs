@@ -26,6 +26,7 @@ impl SourceConfig for KafkaSourceConfig {
             product: "",
             rereading: Rereading::Never,
             has_one_log: false,
+            has_partitions: true,
             is_bounded: self.end.is_some(),
         }
     }

@@ -1,11 +1,12 @@
 //! The `source` block of type `file`.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use async_trait::async_trait;
 use pipeline_api::{
     Change, ChangeMode, Declared, Error, Inspection, Options, Output, Place, Problem, Rereading, Result, Source,
-    SourceConfig, SourceContext, SourceProperties, SourceState, TableId, TableProperties,
+    SourceConfig, SourceContext, SourceProperties, SourceReplay, SourceState, TableId, TableProperties,
 };
 use pipeline_formats::DeclaredTable;
 
@@ -63,7 +64,13 @@ impl FileConfig {
 #[async_trait]
 impl SourceConfig for FileConfig {
     fn properties(&self) -> SourceProperties {
-        SourceProperties { product: "", rereading: Rereading::EveryRun, has_one_log: false, is_bounded: true }
+        SourceProperties {
+            product: "",
+            rereading: Rereading::EveryRun,
+            has_one_log: false,
+            has_partitions: false,
+            is_bounded: true,
+        }
     }
 
     fn identity(&self) -> String {
@@ -109,8 +116,8 @@ impl SourceConfig for FileConfig {
     async fn open(&self, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
         let positions = State::load(context.saved)?.map(|state| state.position).unwrap_or_default();
         let mut files = Vec::new();
-        for (index, table) in self.tables.iter().enumerate() {
-            let position = positions.get(index).copied().unwrap_or_default();
+        for table in &self.tables {
+            let position = positions.get(&table.declared.id().to_string()).copied().unwrap_or_default();
             files.push(table.open(position)?);
         }
         Ok(Box::new(FileSource::new(files)))
@@ -118,5 +125,33 @@ impl SourceConfig for FileConfig {
 
     fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {
         Ok(saved.clone())
+    }
+
+    fn as_replay(&self) -> Option<&dyn SourceReplay> {
+        Some(self)
+    }
+}
+
+/// This serves a file that is read beside a log, and so only once.
+#[async_trait]
+impl SourceReplay for FileConfig {
+    fn companions(&self, _table: &TableId) -> Vec<TableId> {
+        Vec::new()
+    }
+
+    fn retracting_tables(&self, _saved: &SourceState) -> BTreeSet<TableId> {
+        BTreeSet::new()
+    }
+
+    async fn gaps(&self, _tables: &BTreeSet<TableId>) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    fn rewind(&self, saved: &SourceState, tables: &BTreeSet<TableId>) -> Result<SourceState> {
+        let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
+        for id in tables {
+            state.position.remove(&id.to_string());
+        }
+        state.store()
     }
 }

@@ -1,7 +1,7 @@
 //! Reads one table's file, which has a record on each line.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,16 +16,18 @@ const BUFFER_BYTES: usize = 64 << 10;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// How much of a file has been read.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Position {
     pub bytes: u64,
     lines: u64,
+    /// The CRC-32 of those bytes.
+    checksum: u32,
+    pub has_ended: bool,
 }
 
 pub struct LineReader {
     pub schema: Arc<TableSchema>,
     pub position: Position,
-    pub has_ended: bool,
     path: PathBuf,
     file: BufReader<File>,
     records: RecordReader,
@@ -40,7 +42,6 @@ impl LineReader {
         let mut reader = Self {
             schema: table.schema.clone(),
             position: Position::default(),
-            has_ended: false,
             path: path.to_owned(),
             file: BufReader::with_capacity(BUFFER_BYTES, file),
             records: RecordReader::new(table),
@@ -49,19 +50,34 @@ impl LineReader {
         if table.format == DeclaredFormat::Csv && table.csv.has_header {
             reader.read_header()?;
         }
-        // A pipe cannot seek, and need not unless the run has to recover.
-        if position.bytes > 0 {
-            reader.file.seek(SeekFrom::Start(position.bytes)).map_err(|cause| Error::io("read again", path, cause))?;
+        if position.lines > 0 {
             reader.records.finish()?;
-            reader.position = position;
+            reader.pass_to(position)?;
         }
         Ok(reader)
+    }
+
+    /// Passes over the lines that have been emitted. It fails if they are no longer the same, or no longer the last.
+    fn pass_to(&mut self, position: Position) -> Result<()> {
+        let mut line = Vec::new();
+        while self.position.lines < position.lines && !self.position.has_ended {
+            line.clear();
+            self.read_line(&mut line)?;
+        }
+        if self.position == position {
+            return Ok(());
+        }
+        let id = &self.schema.id;
+        let error = Error::new(Code::StateMismatch, format!("{} has changed since it was read", self.path.display()));
+        let fix =
+            format!("put it back; or `pipeline resnapshot FILE {id}` reads it again, with all that is joined to it");
+        Err(error.with_fix(fix).of_table(id))
     }
 
     /// No row can be read without the header, so a fault in it is the file's.
     fn read_header(&mut self) -> Result<()> {
         let mut line = Vec::new();
-        while !self.has_ended && line.trim_ascii().is_empty() {
+        while !self.position.has_ended && line.trim_ascii().is_empty() {
             self.read_record(&mut line)?;
         }
         self.records.push_value(&line, Change::default()).map_err(|unreadable| {
@@ -76,7 +92,7 @@ impl LineReader {
         let line_limit = self.position.lines.saturating_add(max_lines as u64);
         let time = now_micros();
         let mut line = Vec::new();
-        while !self.has_ended && self.position.bytes < byte_limit && self.position.lines < line_limit {
+        while !self.position.has_ended && self.position.bytes < byte_limit && self.position.lines < line_limit {
             let position = self.position.lines + 1;
             self.read_record(&mut line)?;
             *sequence += 1;
@@ -85,7 +101,7 @@ impl LineReader {
                     .await?;
             }
         }
-        if self.has_ended {
+        if self.position.has_ended {
             tracing::debug!("{} has ended after {} bytes", self.path.display(), self.position.bytes);
             self.records.warn_of_unseen_columns();
         }
@@ -101,7 +117,7 @@ impl LineReader {
     /// Whether a line is no record. In CSV, white space may be delimiters or a row's only value.
     fn is_blank(&self, line: &[u8]) -> bool {
         match self.records.table().format {
-            DeclaredFormat::Raw => self.has_ended && line.is_empty(),
+            DeclaredFormat::Raw => self.position.has_ended && line.is_empty(),
             DeclaredFormat::Csv if self.schema.columns.len() == 1 => line.is_empty(),
             DeclaredFormat::Csv => line.iter().all(|byte| *byte == b' '),
             _ => line.trim_ascii().is_empty(),
@@ -134,7 +150,7 @@ impl LineReader {
             let table = self.records.table();
             is_in_quotes =
                 table.format == DeclaredFormat::Csv && table.csv.ends_in_quotes(&record[start..], is_in_quotes);
-            if !is_in_quotes || self.has_ended {
+            if !is_in_quotes || self.position.has_ended {
                 break;
             }
         }
@@ -148,9 +164,12 @@ impl LineReader {
         let start = record.len();
         let read = self.file.by_ref().take(MAX_LINE_BYTES + 1).read_until(b'\n', record);
         let length = read.map_err(|cause| Error::io("read", &self.path, cause))? as u64;
+        let mut checksum = crc32fast::Hasher::new_with_initial(self.position.checksum);
+        checksum.update(&record[start..]);
+        self.position.checksum = checksum.finalize();
         self.position.bytes += length;
         self.position.lines += 1;
-        self.has_ended = length == 0;
+        self.position.has_ended = length == 0;
         if start == 0 && record.starts_with(BYTE_ORDER_MARK) {
             record.drain(..BYTE_ORDER_MARK.len());
         }

@@ -2,10 +2,10 @@
 //!
 //! **Invariant.** Between two steps, each file's position is just after the last line that was emitted or rejected.
 //!
-//! **Crashes.** No state outlasts the run, so the next one starts over. Within a run, a sink's recovery continues from
-//! the checkpoint's positions.
+//! **Crashes.** Where files are the only source, no state outlasts the run, and the next one starts over. Within a run,
+//! or beside another kind of source, a recovery continues from the checkpoint's positions if the files are unchanged.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -17,8 +17,8 @@ use super::lines::{LineReader, Position};
 /// A step reads at most this many lines of each file. The files thus advance together, and a join of them holds little.
 const LINES_PER_STEP: usize = 8192;
 
-/// The position has one entry for each table, in the order of the pipeline file.
-pub type State = TypedState<Vec<Position>, ()>;
+/// The position has an entry under each table's id.
+pub type State = TypedState<BTreeMap<String, Position>, ()>;
 
 pub struct FileSource {
     files: Vec<LineReader>,
@@ -39,21 +39,21 @@ impl Source for FileSource {
     }
 
     async fn step(&mut self, output: &mut dyn Output, _deadline: Instant) -> Result<Step> {
-        for file in self.files.iter_mut().filter(|file| !file.has_ended) {
+        for file in self.files.iter_mut().filter(|file| !file.position.has_ended) {
             file.emit(LINES_PER_STEP, &mut self.sequence, output).await?;
         }
 
-        let finished = self.files.iter().all(|file| file.has_ended);
+        let finished = self.files.iter().all(|file| file.position.has_ended);
         let offset = self.files.iter().map(|file| file.position.bytes).sum();
         Ok(Step { offset, copying: !finished, caught_up: finished, finished, ..Step::default() })
     }
 
     fn unloaded_tables(&self) -> BTreeSet<TableId> {
-        self.files.iter().filter(|file| !file.has_ended).map(|file| file.schema.id.clone()).collect()
+        self.files.iter().filter(|file| !file.position.has_ended).map(|file| file.schema.id.clone()).collect()
     }
 
     fn checkpoint(&mut self) -> Result<SourceState> {
-        let position = self.files.iter().map(|file| file.position).collect();
+        let position = self.files.iter().map(|file| (file.schema.id.to_string(), file.position)).collect();
         State { position, details: () }.store()
     }
 

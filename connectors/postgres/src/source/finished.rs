@@ -59,11 +59,11 @@ impl Resnapshot for FinishedSource {
         self.copy_again(table)
     }
 
-    fn parts(&self) -> Vec<(TableId, RowSet)> {
+    fn parts(&mut self) -> Vec<(TableId, RowSet)> {
         Vec::new()
     }
 
-    fn backfills(&self) -> Vec<TableId> {
+    fn backfills(&mut self) -> Vec<TableId> {
         Vec::new()
     }
 
@@ -77,7 +77,7 @@ impl Resnapshot for FinishedSource {
         self.copy_again(table)
     }
 
-    fn unfinished(&self) -> BTreeSet<TableId> {
+    fn unfinished(&mut self) -> BTreeSet<TableId> {
         BTreeSet::new()
     }
 

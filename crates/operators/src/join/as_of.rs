@@ -59,6 +59,7 @@ impl Operator for AsOfJoin {
     fn properties(&self) -> OperatorProperties {
         OperatorProperties {
             awaits_loads: !self.versions.is_by_event,
+            looks_up: true,
             ..OperatorProperties::new(None, Expiry::Entries)
         }
     }

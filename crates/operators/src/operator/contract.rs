@@ -89,6 +89,8 @@ pub struct OperatorProperties {
     pub recounting: Recounting,
     /// The operator needs [`Operator::end_load`].
     pub awaits_loads: bool,
+    /// The rows of the first input take values from the second, and no later row of the second revises them.
+    pub looks_up: bool,
     /// Every timer fires when a bounded source ends. Otherwise time goes only past the rows that [`super::InOrder`] holds,
     /// so a later run finds what has not expired by then.
     pub closes_at_end: bool,
@@ -103,6 +105,7 @@ impl OperatorProperties {
             expiry,
             recounting: Recounting::AnyOrder,
             awaits_loads: false,
+            looks_up: false,
             closes_at_end: true,
         }
     }

@@ -237,6 +237,17 @@ impl Runner {
         }
     }
 
+    /// No row of this input will follow, so it no longer holds the others back.
+    pub fn end_one_input(&mut self, input: usize) {
+        self.end_load(input);
+        self.state.queues[input].push_watermark(NO_SEQUENCE, END);
+    }
+
+    /// See [`crate::operator::OperatorProperties::looks_up`].
+    pub fn looks_up(&self) -> bool {
+        self.operator.properties.looks_up
+    }
+
     /// Whether [`Self::work`] has anything to do.
     pub fn is_busy(&self) -> bool {
         let WorkState { queues, context, progress, .. } = &self.state;

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use pipeline_api::{Declared, Node, Selector, SourceState, TableId};
+use pipeline_api::{Node, Selector, SourceState, TableId};
+use pipeline_sources::SourceBlock;
 
 use super::changed_keys::{ChangedKey, changed_keys};
 use super::finding::Finding;
@@ -23,10 +24,9 @@ impl Version<'_> {
     /// The tables that this version reads. Its patterns may also match tables that only the `other` version knows.
     fn table_ids(&self, other: &Version) -> Vec<TableId> {
         let mut ids = self.known.ids.clone();
-        let Declared::Patterns { tables, excluded, .. } = self.pipeline.source.declared() else { return ids };
         for id in &other.known.ids {
             let is_known = self.known.ids.iter().any(|own| own.to_string().eq_ignore_ascii_case(&id.to_string()));
-            if !is_known && tables.matches(id) && !excluded.matches(id) {
+            if !is_known && self.pipeline.sources.selects(id) {
                 ids.push(id.clone());
             }
         }
@@ -90,10 +90,50 @@ impl<'a> Comparison<'a> {
         Renewal::requested(self.new, &self.topology, tables)
     }
 
+    /// The old version's source whose state this one goes on from.
+    fn earlier(&self, source: &SourceBlock) -> Option<&SourceBlock> {
+        match self.old.sources.is_list() {
+            true => self.old.sources.named(&source.name),
+            false => (source.name == self.new.sources.first().name).then(|| self.old.sources.first()),
+        }
+    }
+
+    /// The findings for the sources that are gone, and for the tables that come from another source or under another id.
+    fn moves(&self) -> Vec<Finding> {
+        let Self { old, new, topology, .. } = self;
+        let mut findings = Vec::new();
+        for gone in
+            old.sources.blocks().iter().filter(|old| !old.name.is_empty() && new.sources.named(&old.name).is_none())
+        {
+            let edit = format!("source {} is gone from the file, so its position would be dropped", gone.name);
+            let fix = "deploy it with `pipeline run FILE --on-edit continue`";
+            findings.push(Finding::costly(edit, None, &Renewal::default(), topology, fix));
+        }
+        for id in &self.new_ids {
+            let source = new.sources.of(id);
+            let has_moved = match self.earlier(source) {
+                Some(earlier) if earlier.prefix != source.prefix => true,
+                earlier => {
+                    self.old_ids.contains(id) && earlier.is_none_or(|earlier| earlier.name != old.sources.of(id).name)
+                }
+            };
+            if has_moved {
+                let edit = format!("{id} comes from another source, or has another id");
+                let fix = "deploy it with `pipeline run FILE --on-edit copy`";
+                findings.push(Finding::costly(edit, Some(source.place), &self.renewal([id.clone()]), topology, fix));
+            }
+        }
+        findings
+    }
+
     /// The finding for a file that no longer goes with the old state at all.
     fn other_pipeline(&self, changed: &[ChangedKey]) -> Option<Finding> {
         let Self { old, new, topology, .. } = self;
-        let (block, what) = if old.source.identity() != new.source.identity() {
+        let is_replaced = |source: &SourceBlock| {
+            self.earlier(source).is_some_and(|earlier| earlier.config.identity() != source.config.identity())
+        };
+        let leaves_list = old.sources.is_list() && !new.sources.is_list();
+        let (block, what) = if leaves_list || new.sources.blocks().iter().any(is_replaced) {
             ("source", "source")
         } else if old.name != new.name || old.state.to_string() != new.state.to_string() {
             ("pipeline", "name or `state.dir`")
@@ -116,7 +156,7 @@ impl<'a> Comparison<'a> {
             "deploy it with `pipeline run FILE --on-edit copy`; or with `--on-edit continue`, which copies nothing"
         };
 
-        let mut findings = Vec::new();
+        let mut findings = self.moves();
         for edit in self.old_fingerprints().edits(self.new, &self.topology, &SourceState::default(), false) {
             let renewal = self.renewal([edit.table]);
             findings.push(Finding::costly(edit.message, edit.place, &renewal, &self.topology, fix));
@@ -156,7 +196,7 @@ impl<'a> Comparison<'a> {
 
     /// The finding for a key whose effect the fingerprints do not show.
     fn special_finding(&self, key: &ChangedKey) -> Option<Finding> {
-        if affects_rows(key) && self.knowledge == Knowledge::Literals && self.new.source.properties().can_copy() {
+        if affects_rows(key) && self.knowledge == Knowledge::Literals && self.new.sources.have_patterns() {
             let edit =
                 format!("{key} has changed, and only the database knows which tables the source's wildcards match");
             let fix = "commit the file that `pipeline schema FILE` writes, and each is named";

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pipeline_api::{Declared, FoundTable, Pattern, Problem, TableId, TableSchema};
+use pipeline_sources::SourceBlock;
 
 use super::schema_file::SchemaFile;
 use crate::config::Pipeline;
@@ -16,17 +17,33 @@ pub struct KnownTables {
     pub knowledge: Knowledge,
 }
 
+/// The schema file if there is one, and where it would be.
+#[derive(Clone, Copy)]
+struct Schemas<'a> {
+    file: Option<&'a SchemaFile>,
+    path: &'a Path,
+}
+
 impl KnownTables {
     /// Gathers the tables from the pipeline's file, and from the schema file beside it.
     pub fn offline(pipeline: &Pipeline, file: &Path, problems: &mut Vec<Problem>) -> Self {
         let mut known = Self { ids: Vec::new(), found: Vec::new(), knowledge: Knowledge::Complete };
-        match pipeline.source.declared() {
-            Declared::Tables(tables) => {
-                for schema in tables {
-                    known.add(schema);
+        let sources = pipeline.sources.blocks();
+        let with_patterns = sources.iter().find_map(|source| match source.config.declared() {
+            Declared::Patterns { place, .. } => Some(place),
+            Declared::Tables(_) => None,
+        });
+        let schema_file = with_patterns.and_then(|place| {
+            SchemaFile::read(file).map_err(|problem| problems.push(problem.at(place))).ok().flatten()
+        });
+        for source in sources {
+            match source.declared_tables() {
+                Some(tables) => tables.into_iter().for_each(|schema| known.add(schema)),
+                None => {
+                    let schemas = Schemas { file: schema_file.as_ref(), path: &SchemaFile::path(file) };
+                    known.add_selected_tables(pipeline, source, schemas, problems);
                 }
             }
-            Declared::Patterns { .. } => known.add_selected_tables(pipeline, file, problems),
         }
         if !pipeline.is_complete {
             known.knowledge = Knowledge::Doubtful;
@@ -34,34 +51,38 @@ impl KnownTables {
         known
     }
 
-    /// Adds the tables that the source's patterns select: those of the schema file, and those that the file names.
-    fn add_selected_tables(&mut self, pipeline: &Pipeline, file: &Path, problems: &mut Vec<Problem>) {
-        let Declared::Patterns { tables, excluded, parts, place } = pipeline.source.declared() else { return };
-        let is_selected = |id: &TableId| tables.matches(id) && !excluded.matches(id);
-
-        let schema_file = SchemaFile::read(file).unwrap_or_else(|problem| {
-            problems.push(problem.at(place));
-            None
-        });
-        if let Some(schema_file) = &schema_file {
-            self.found = schema_file.tables().filter(|table| is_selected(&table.schema.id)).collect();
-            self.ids = self.found.iter().map(|table| table.schema.id.clone()).collect();
+    /// Adds the tables that a source's patterns select: those of the schema file, and those that the file names.
+    fn add_selected_tables(
+        &mut self,
+        pipeline: &Pipeline,
+        source: &SourceBlock,
+        schemas: Schemas,
+        problems: &mut Vec<Problem>,
+    ) {
+        let Declared::Patterns { tables, parts, place, .. } = source.config.declared() else { return };
+        for table in schemas.file.iter().flat_map(|file| file.tables()).filter(|table| source.selects(&table.schema.id))
+        {
+            self.ids.push(table.schema.id.clone());
+            self.found.push(table);
         }
 
+        let own_ids = tables.patterns().iter().filter_map(|pattern| pattern.literal_id(parts));
+        let mut named = Vec::from_iter(own_ids.map(|id| source.prefix.outer(&id)));
         // Without a current schema file, a table that a rule names is taken to be among those that a wildcard matches.
-        let is_current = schema_file.as_ref().is_some_and(|schema_file| schema_file.covers(tables));
-        let mut patterns = Vec::from_iter(tables.patterns());
+        let is_current = schemas.file.is_some_and(|file| file.covers(source));
         if !is_current {
-            patterns.extend(rule_patterns(pipeline));
+            let parts = parts + usize::from(source.prefix.part().is_some());
+            let literal_id = |pattern: &Pattern| pattern.literal_id(parts).filter(|id| pattern.matches(id));
+            named.extend(rule_patterns(pipeline).filter_map(literal_id));
         }
-        for pattern in patterns {
-            let Some(id) = pattern.literal_id(parts) else { continue };
-            if !is_selected(&id) || self.ids.iter().any(|known| pattern.matches(known)) {
+        for id in named {
+            let is_same = |known: &TableId| known.to_string().to_lowercase() == id.to_string().to_lowercase();
+            if !source.selects(&id) || self.ids.iter().any(is_same) {
                 continue;
             }
-            if schema_file.is_some() {
-                let path = SchemaFile::path(file);
-                let note = Problem::note(format!("{id} is not in {}, so its columns are not checked", path.display()));
+            if schemas.file.is_some() {
+                let path = schemas.path.display();
+                let note = Problem::note(format!("{id} is not in {path}, so its columns are not checked"));
                 problems.push(note.at(place).fix("`pipeline schema FILE` brings that up to date"));
             }
             self.ids.push(id);

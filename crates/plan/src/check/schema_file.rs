@@ -4,8 +4,9 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use pipeline_api::{Column, Error, FoundTable, Problem, Result, Selector, TableId, TableSchema};
+use pipeline_api::{Column, Declared, Error, FoundTable, Pattern, Problem, Result, TableId, TableSchema};
 use pipeline_expressions::parse_type;
+use pipeline_sources::{SourceBlock, Sources};
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
@@ -14,7 +15,7 @@ const NOT_NULL: &str = " NOT NULL";
 #[derive(Serialize, Deserialize)]
 pub struct SchemaFile {
     version: u32,
-    /// The patterns that the source had when this was written.
+    /// The patterns that the sources had when this was written.
     patterns: Vec<String>,
     tables: Vec<Table>,
 }
@@ -59,17 +60,26 @@ impl Table {
     }
 }
 
+/// A source's patterns, each with its text in the schema file.
+fn patterns_of(source: &SourceBlock) -> impl Iterator<Item = (&Pattern, String)> {
+    let patterns = match source.config.declared() {
+        Declared::Patterns { tables, .. } => tables.patterns(),
+        Declared::Tables(_) => &[],
+    };
+    patterns.iter().map(|pattern| (pattern, source.prefix.outer(&TableId::new([&pattern.text])).to_string()))
+}
+
 impl SchemaFile {
     pub fn path(pipeline_file: &Path) -> PathBuf {
         pipeline_file.with_extension("schema.json")
     }
 
-    pub fn new(patterns: &Selector, found: &[FoundTable]) -> Self {
+    pub fn new(sources: &Sources, found: &[FoundTable]) -> Self {
         let mut tables: Vec<Table> = found.iter().map(|table| Table::of(&table.schema)).collect();
         tables.sort_by(|a, b| a.id.cmp(&b.id));
         Self {
             version: VERSION,
-            patterns: patterns.patterns().iter().map(|pattern| pattern.text.clone()).collect(),
+            patterns: sources.blocks().iter().flat_map(patterns_of).map(|(_, text)| text).collect(),
             tables,
         }
     }
@@ -101,9 +111,9 @@ impl SchemaFile {
         Ok(Some(file))
     }
 
-    /// Whether the file has every table that these patterns' wildcards match.
-    pub fn covers(&self, patterns: &Selector) -> bool {
-        patterns.patterns().iter().all(|pattern| pattern.is_literal() || self.patterns.contains(&pattern.text))
+    /// Whether the file has every table that this source's wildcards match.
+    pub fn covers(&self, source: &SourceBlock) -> bool {
+        patterns_of(source).all(|(pattern, text)| pattern.is_literal() || self.patterns.contains(&text))
     }
 
     pub fn tables(&self) -> impl Iterator<Item = FoundTable> {

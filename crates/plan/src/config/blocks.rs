@@ -3,12 +3,13 @@
 use std::path::Path;
 use std::time::Duration;
 
-use pipeline_api::{Declared, Node, Options, Problem, SinkConfig, SourceConfig, Value};
+use pipeline_api::{Node, Options, Problem, SinkConfig, Value};
 use pipeline_expressions::Dialect;
 use pipeline_operators::OPERATOR_TYPES;
 use pipeline_operators::rule::OperatorBlock;
 use pipeline_operators::transform::TransformBlock;
 use pipeline_operators::watermark::WatermarkRule;
+use pipeline_sources::Sources;
 use pipeline_storage::Location;
 
 use super::connectors::{ConnectorBlock, Connectors};
@@ -17,6 +18,7 @@ use super::pipeline::{Pipeline, SinkBlock};
 use super::policy::Policy;
 use super::route::Route;
 use super::settings::Settings;
+use super::sources::SourceReader;
 
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -43,7 +45,7 @@ impl<'a, 'b> FileReader<'a, 'b> {
     pub fn read_pipeline(&mut self, mut settings: Settings) -> Option<Pipeline> {
         self.options.require("source", "{type: postgres, ...}").require("sink", "{type: print}");
         let zone = settings.zone;
-        let source = self.read_source(&settings.name);
+        let sources = self.read_sources(&settings.name);
         let pace = Pace::new(settings.interval.take(), settings.state.as_ref().map(|state| &state.value));
         let mut sinks = self.read_sinks(&settings, &pace);
         let mut dialect = Dialect::new(zone);
@@ -64,10 +66,11 @@ impl<'a, 'b> FileReader<'a, 'b> {
                 self.read_list(operator_type.key, |options| OperatorBlock::read(operator_type, options, &dialect)),
             );
         }
-        let source = source?;
+        let sources = sources?;
+        let source = sources.as_one();
 
         if let Some(state) = &settings.state
-            && source.config.properties().is_stateless()
+            && source.properties().is_stateless()
         {
             let note = Problem::note("`state.dir` has no effect here: this source keeps no state");
             self.options.push(note.at(state.place));
@@ -98,8 +101,8 @@ impl<'a, 'b> FileReader<'a, 'b> {
             most_spooled_bytes: settings.most_spooled_bytes,
             most_queued_bytes: settings.most_queued_bytes,
             acknowledged: settings.acknowledged,
-            source_type: source.type_name,
-            source: source.config,
+            sources,
+            source,
             transforms,
             branches,
             watermarks,
@@ -139,21 +142,25 @@ impl<'a, 'b> FileReader<'a, 'b> {
         blocks
     }
 
-    fn read_source(&mut self, pipeline: &str) -> Option<ConnectorBlock<dyn SourceConfig>> {
-        self.options.node("source")?;
-        let connectors = self.connectors;
-        let mut listed_tables = 0;
-        let source = self.read_block("source", |options| {
-            let source = connectors.read_source(options, pipeline)?;
-            listed_tables = options.node("tables").map_or(0, |node| node.items().len());
-            Some(source)
-        })?;
+    fn read_sources(&mut self, pipeline: &str) -> Option<Sources> {
+        let node = self.options.node("source")?;
+        let is_list = matches!(node.value, Value::List(_));
+        let mut reader =
+            SourceReader { connectors: self.connectors, pipeline, is_list, blocks: Vec::new(), is_complete: true };
+        if !is_list {
+            self.read_block("source", |options| reader.read(options));
+        } else if count_blocks(node) == 0 {
+            self.options.report("source", Problem::error("`source` is empty").fix("add a source, or a list of them"));
+        } else {
+            self.read_list("source", |options| reader.read(options));
+        }
+        self.is_complete &= reader.is_complete;
 
-        self.is_complete &= match source.config.declared() {
-            Declared::Tables(tables) => listed_tables > 0 && tables.len() == listed_tables,
-            Declared::Patterns { tables, .. } => !tables.patterns().is_empty(),
-        };
-        Some(source)
+        let sources = Sources::new(reader.blocks)?;
+        sources.check_ids().into_iter().for_each(|problem| self.options.push(problem));
+        self.options.id_prefixes =
+            sources.blocks().iter().filter_map(|block| block.prefix.part()).map(str::to_owned).collect();
+        Some(sources)
     }
 
     fn read_sinks(&mut self, settings: &Settings, pace: &Pace) -> Vec<SinkBlock> {

@@ -33,16 +33,17 @@ pub(super) struct ConnectorBlock<Config: ?Sized> {
 }
 
 impl Connectors {
+    /// `label` gives a source of some type the name that it uses on its server.
     pub(super) fn read_source(
         &self,
         options: &mut Options,
-        pipeline: &str,
+        label: impl FnOnce(&str) -> String,
     ) -> Option<ConnectorBlock<dyn SourceConfig>> {
-        self.read_block(Role::Source, self.sources, options, pipeline)
+        self.read_block(Role::Source, self.sources, options, label)
     }
 
     pub(super) fn read_sink(&self, options: &mut Options, pipeline: &str) -> Option<ConnectorBlock<dyn SinkConfig>> {
-        self.read_block(Role::Sink, self.sinks, options, pipeline)
+        self.read_block(Role::Sink, self.sinks, options, |_| pipeline.to_owned())
     }
 
     /// Reads a block with the connector that its `type` names.
@@ -51,7 +52,7 @@ impl Connectors {
         role: Role,
         readers: &[(&'static str, Reader<Config>)],
         options: &mut Options,
-        pipeline: &str,
+        label: impl FnOnce(&str) -> String,
     ) -> Option<ConnectorBlock<Config>> {
         if let Some(disabled) = self.find_disabled(role, options) {
             options.report("type", disabled.problem());
@@ -66,9 +67,8 @@ impl Connectors {
             return None;
         };
 
-        // A block's `name` is only a label for people.
         options.node("name");
-        Some(ConnectorBlock { type_name, config: read(options, pipeline) })
+        Some(ConnectorBlock { type_name, config: read(options, &label(type_name)) })
     }
 
     fn find_disabled(&self, role: Role, options: &mut Options) -> Option<&DisabledConnector> {

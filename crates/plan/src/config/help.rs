@@ -5,6 +5,18 @@ use pipeline_api::KeyHelp;
 pub const CONNECTOR: KeyHelp =
     &[("type", "The connector that reads this block."), ("name", "A label for people. It has no effect.")];
 
+pub const SOURCE: KeyHelp = &[
+    (
+        "name",
+        "In a list of sources this is required, and the state knows the source by it. Otherwise it is a label for people.",
+    ),
+    (
+        "table-id.prefix",
+        "In a list of sources, what this one's table ids start with. `eu` gives `eu.public.orders`, and `eu_` gives \
+         `eu_public.orders`.",
+    ),
+];
+
 pub const SINK: KeyHelp = &[
     (
         "tables",

@@ -17,6 +17,7 @@ use super::settings::Settings;
 pub fn json_schema(connectors: &'static Connectors) -> Value {
     let described = |read: fn(&mut Options)| block_schema(&Options::describe(read));
     let mut lists = vec![
+        ("source", connector_schema(connectors.sources, read_common_source_keys)),
         ("function", described(|options| _ = Dialect::new(Zone::UTC).define(options))),
         ("transform", described(|options| drop(TransformBlock::read(options, &Dialect::new(Zone::UTC))))),
         ("watermark", described(|options| drop(WatermarkRule::read(options)))),
@@ -36,7 +37,6 @@ pub fn json_schema(connectors: &'static Connectors) -> Value {
         "required": ["source", "sink"],
         "additionalProperties": false,
         "properties": {
-            "source": connector_schema(connectors.sources, |_| {}),
             "pipeline": described(|options| drop(Settings::read(options, std::path::Path::new(""), "name"))),
         },
     });
@@ -45,6 +45,11 @@ pub fn json_schema(connectors: &'static Connectors) -> Value {
         schema["definitions"][name] = item;
     }
     schema
+}
+
+fn read_common_source_keys(options: &mut Options) {
+    options.explain(help::SOURCE);
+    options.text(super::sources::PREFIX);
 }
 
 fn read_common_sink_keys(options: &mut Options) {

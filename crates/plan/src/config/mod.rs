@@ -16,6 +16,7 @@ mod pipeline;
 mod policy;
 mod route;
 mod settings;
+mod sources;
 pub mod yaml;
 
 pub use connectors::{Connectors, DisabledConnector, Reader, Role};

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use pipeline_api::{MemoryBudget, Place, Selector, Shard, ShardAssignment, SinkConfig, SourceConfig, TableId, Warning};
@@ -9,6 +10,7 @@ use pipeline_expressions::Zone;
 use pipeline_operators::rule::OperatorBlock;
 use pipeline_operators::transform::{BranchRule, TransformRule};
 use pipeline_operators::watermark::WatermarkRule;
+use pipeline_sources::Sources;
 use pipeline_storage::{Location, S3Settings};
 
 use super::connectors::Connectors;
@@ -44,9 +46,10 @@ pub struct Pipeline {
     pub most_queued_bytes: u64,
     /// The warnings that the file says it knows of.
     pub acknowledged: Vec<Warning>,
-    /// The `type` of the `source` block, such as `postgres`.
-    pub source_type: &'static str,
-    pub source: Box<dyn SourceConfig>,
+    /// These tell what holds for one table.
+    pub sources: Sources,
+    /// All of them as one source, with one position.
+    pub source: Arc<dyn SourceConfig>,
     /// The transforms that have no name.
     pub transforms: Vec<TransformRule>,
     /// The transforms that have one.

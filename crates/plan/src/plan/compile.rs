@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pipeline_api::{Problem, Result, Severity, SourceName, TableId, TableSchema};
+use pipeline_sources::SourceBlock;
 
 use super::digest::digest;
 use super::edits::Fingerprints;
@@ -89,10 +90,10 @@ impl Compiler<'_> {
         let renewed = self.renewed_targets(&topology);
         let mut plan = Plan {
             history,
+            sources: self.source_names(&topology),
             topology,
             table_plans,
             renewed,
-            source: self.source_name(),
             notes: inputs.notes.clone(),
             ..Plan::default()
         };
@@ -128,12 +129,24 @@ impl Compiler<'_> {
         plan
     }
 
-    fn source_name(&self) -> SourceName {
-        let source = &self.pipeline.source;
-        SourceName {
-            product: source.properties().product,
-            database: self.tables.first().and_then(|table| source.table_properties(&table.id).database),
+    /// A target's records name the first source that its rows come from, with the database of that source's first table.
+    fn source_names(&self, topology: &Topology) -> BTreeMap<TableId, SourceName> {
+        let sources = &self.pipeline.sources;
+        let name_of = |block: &SourceBlock| {
+            block.name_for_records(
+                self.tables.iter().map(|table| &table.id).find(|id| sources.of(id).name == block.name),
+            )
+        };
+        let names = Vec::from_iter(sources.blocks().iter().map(name_of));
+
+        let mut by_target = BTreeMap::new();
+        for (id, target) in &topology.targets {
+            let origins = target.origins.iter().filter(|_| sources.is_list());
+            let own = Vec::from_iter(origins.flat_map(|origin| topology.sources_of(self.pipeline, origin)));
+            let first = sources.blocks().iter().position(|block| own.iter().any(|own| own.name == block.name));
+            by_target.insert(id.clone(), names[first.unwrap_or(0)].clone());
         }
+        by_target
     }
 
     /// The targets that are filled afresh, because every origin that has delivered rows delivers them again.

@@ -134,16 +134,8 @@ impl Fingerprints {
     /// the source's log to be read again for an edit that would otherwise apply from now on.
     pub fn edits(&self, pipeline: &Pipeline, topology: &Topology, saved: &SourceState, replays: bool) -> Vec<Edit> {
         let retracting = pipeline.source.as_replay().map(|replay| replay.retracting_tables(saved));
-        let can_copy = replays || pipeline.source.properties().can_copy();
-        let comparison = Comparison {
-            pipeline,
-            topology,
-            old: self,
-            new: &Self::of(pipeline, topology),
-            can_copy,
-            replays,
-            retracting,
-        };
+        let comparison =
+            Comparison { pipeline, topology, old: self, new: &Self::of(pipeline, topology), replays, retracting };
         let mut edits: Vec<Edit> =
             topology.operators.iter().filter_map(|node| comparison.operator_edit(node)).collect();
 
@@ -154,12 +146,11 @@ impl Fingerprints {
             }
         }
 
-        if can_copy {
-            edits.extend(topology.branches.iter().filter_map(|node| comparison.new_branch(node)));
-        }
+        let branches = topology.branches.iter().filter(|node| comparison.can_copy(&node.name));
+        edits.extend(branches.filter_map(|node| comparison.new_branch(node)));
         for id in comparison.new.tables.keys() {
             // Where the source takes no snapshot, an edit applies from now on, unless a change would then miss its row.
-            let edit = match can_copy {
+            let edit = match comparison.can_copy(id) {
                 true => comparison.new_delivery(id).or_else(|| comparison.changed_rows(id)),
                 false => comparison.changed_rows(id).filter(|_| comparison.retracts(id)),
             };
@@ -197,13 +188,22 @@ struct Comparison<'a> {
     topology: &'a Topology,
     old: &'a Fingerprints,
     new: &'a Fingerprints,
-    can_copy: bool,
     replays: bool,
     /// See [`pipeline_api::SourceReplay::retracting_tables`]. This is `None` if the log cannot be read again.
     retracting: Option<BTreeSet<TableId>>,
 }
 
 impl Comparison<'_> {
+    /// Whether the sinks or the steps have had earlier rows of the table which they can be given again.
+    fn can_copy(&self, id: &TableId) -> bool {
+        let sources = self.topology.sources_of(self.pipeline, id);
+        sources.iter().any(|source| source.properties.can_copy() || (self.replays && source.can_replay()))
+    }
+
+    fn is_replayed(&self, id: &TableId) -> bool {
+        self.replays && self.topology.sources_of(self.pipeline, id).iter().any(|source| source.can_replay())
+    }
+
     fn operator_edit(&self, node: &OperatorNode) -> Option<Edit> {
         let operator = &self.pipeline.operators[node.index];
         let title = operator.title();
@@ -211,9 +211,9 @@ impl Comparison<'_> {
             Some(old) if *old == self.new.states[&operator.name] => return None,
             Some(_) if self.old.is_restated(self.new, &operator.name) => return None,
             Some(_) => format!("{title} or what it reads has changed, so its state would be reset"),
-            None if !self.can_copy => return None,
+            None if !self.can_copy(&operator.name) => return None,
             None => {
-                let input = node.inputs.iter().find(|id| self.old.tables.contains_key(id))?;
+                let input = node.inputs.iter().find(|id| self.old.tables.contains_key(id) && self.can_copy(id))?;
                 format!("{title} is new, and would miss the earlier rows of {input}")
             }
         };
@@ -233,7 +233,7 @@ impl Comparison<'_> {
         let Origin::Results { operator } = self.topology.streams[id].origin else { return false };
         let is_restated = self.old.is_restated(self.new, id);
         let keeps_state = is_restated || self.old.states.get(id) == self.new.states.get(id);
-        (self.replays && keeps_state) || (is_restated && self.pipeline.operators[operator].is_recomputable())
+        (self.is_replayed(id) && keeps_state) || (is_restated && self.pipeline.operators[operator].is_recomputable())
     }
 
     /// Whether a transform that makes the table is given rows to take back, from a log that can be read again.

@@ -35,10 +35,15 @@ impl Pause {
         if pipeline.source.properties().is_stateless() {
             return Err("its source keeps no state");
         }
-        let mut is_spooled = !pipeline.source.properties().starts_whole();
         let origins = topology.targets.get(id).map(|target| target.origins.clone()).unwrap_or_default();
         let own = topology.streams.contains_key(id).then(|| id.clone());
         let named = Vec::from_iter(origins.into_iter().chain(own));
+        let mut tied = Vec::from_iter(named.iter().flat_map(|id| Renewal::tied_sources(pipeline, topology, id)));
+        tied.extend(named.is_empty().then(|| pipeline.sources.of(id)));
+        let mut is_spooled = !tied.iter().all(|source| source.properties.starts_whole());
+        if is_spooled && tied.iter().any(|source| source.name != tied[0].name) {
+            return Err("it is read together with a table of another source, and no snapshot would bring both back");
+        }
         let is_branched = |id: &TableId| topology.branch(id).is_some() || !topology.streams[id].branches.is_empty();
         if is_spooled && named.iter().any(is_branched) {
             return Err("its changes must stay in order with those that a named transform makes");

@@ -28,7 +28,8 @@ pub struct Plan {
     pub(super) renewed: BTreeSet<TableId>,
     /// The targets whose rebuild gets every row again, for a change of type.
     pub(super) restarted: BTreeSet<TableId>,
-    pub(super) source: SourceName,
+    /// The key is a target.
+    pub(super) sources: BTreeMap<TableId, SourceName>,
     pub(super) notes: Notes,
     /// For each table whose rule hides columns, a digest of what that rule shows.
     pub(super) mask_digests: BTreeMap<TableId, String>,
@@ -103,7 +104,8 @@ impl Plan {
 
         let keeps_deleted_rows = origins.iter().any(|origin| origin.keeps_deleted_rows());
         // What a window or a stateless source gives again is all that its table is to have.
-        let is_read_again = self.is_of_database(target);
+        let source = self.sources.get(id).cloned().unwrap_or_default();
+        let is_read_again = !source.product.is_empty() && self.follows_source(target);
         let skips = |kind| is_read_again && sink.policy.action(kind) == SchemaChangeAction::Skip;
         let retention = Retention {
             truncated_rows: skips(SchemaChangeKind::TruncateTable),
@@ -116,7 +118,7 @@ impl Plan {
             schema,
             origins: target.origins.clone(),
             origin_rows: self.origin_rows(sink, id, target),
-            source: self.source.clone(),
+            source,
             change_mode,
             keeps_deleted_rows,
             is_append_only: origins.iter().all(|origin| origin.is_append_only),
@@ -131,9 +133,9 @@ impl Plan {
         })
     }
 
-    fn is_of_database(&self, target: &Target) -> bool {
+    fn follows_source(&self, target: &Target) -> bool {
         let follows_source = |id| self.topology.streams[self.topology.followed(id)].origin.is_source();
-        !self.source.product.is_empty() && target.origins.iter().all(follows_source)
+        target.origins.iter().all(follows_source)
     }
 
     /// The plans of the tables that are routed to a target.

@@ -138,8 +138,9 @@ impl Plan {
         let [origin] = &self.topology.targets[id].origins[..] else { return false };
         let Some(table) = self.table_plans.get(origin) else { return false };
         let transform = table.transform.as_ref();
-        pipeline.source.properties().starts_whole()
-            && !pipeline.source.properties().is_stateless()
+        let source = pipeline.sources.of(origin).properties;
+        source.starts_whole()
+            && !source.is_stateless()
             && !self.history.merged.contains(id)
             && self.topology.streams[origin].origin.is_source()
             && table.change_mode != ChangeMode::Upserts

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use pipeline_api::TableId;
+use pipeline_sources::SourceBlock;
 
 use super::edits::Edit;
 use super::topology::{Origin, Topology};
@@ -22,23 +23,55 @@ pub struct Renewal {
 impl Renewal {
     /// All that must start afresh with these tables. An operator counts each row once, so it and its inputs go together.
     pub fn of(pipeline: &Pipeline, topology: &Topology, named: impl IntoIterator<Item = TableId>) -> Self {
-        Self::closure(pipeline, topology, named, pipeline.source.properties().can_copy())
+        Self::of_rereadable(pipeline, topology, named, |source| source.properties.can_copy())
     }
 
     /// The same where the user has asked for it, so that even a source with no snapshots reads its log again.
     pub fn requested(pipeline: &Pipeline, topology: &Topology, named: impl IntoIterator<Item = TableId>) -> Self {
-        let source = &pipeline.source;
-        Self::closure(pipeline, topology, named, source.properties().can_copy() || source.as_replay().is_some())
+        Self::of_rereadable(pipeline, topology, named, |source| source.properties.can_copy() || source.can_replay())
     }
 
-    fn closure(
+    /// The sources of all the tables that steps tie to this one.
+    pub fn tied_sources<'a>(pipeline: &'a Pipeline, topology: &Topology, id: &TableId) -> Vec<&'a SourceBlock> {
+        let sources = &pipeline.sources;
+        if !sources.is_list() {
+            return vec![sources.first()];
+        }
+        let group = Self::closure(pipeline, topology, id.clone(), true);
+        let tied = Vec::from_iter(group.resnapshots(topology).map(|id| sources.of(id)));
+        if tied.is_empty() { vec![sources.of(id)] } else { tied }
+    }
+
+    fn of_rereadable(
         pipeline: &Pipeline,
         topology: &Topology,
         named: impl IntoIterator<Item = TableId>,
-        can_reread: bool,
+        can_reread: fn(&SourceBlock) -> bool,
     ) -> Self {
         let mut renewal = Self::default();
-        let mut waiting = Vec::from_iter(named);
+        let mut alone = BTreeSet::new();
+        for id in named {
+            if renewal.tables.contains(&id) {
+                continue;
+            }
+            let tied = Self::tied_sources(pipeline, topology, &id);
+            let is_of_source = topology.streams.get(&id).is_some_and(|stream| stream.origin.is_source());
+            let takes_snapshots = |source: &SourceBlock| source.properties.can_copy();
+            if is_of_source && takes_snapshots(pipeline.sources.of(&id)) && !tied.iter().copied().all(takes_snapshots) {
+                // A log is not read again for the sake of a table that it is joined to. The steps keep their state, and
+                // take this copy as they take one that the source has begun by itself.
+                alone.insert(id);
+            } else {
+                renewal.add(Self::closure(pipeline, topology, id, tied.into_iter().all(can_reread)));
+            }
+        }
+        renewal.tables.extend(alone);
+        renewal
+    }
+
+    fn closure(pipeline: &Pipeline, topology: &Topology, named: TableId, can_reread: bool) -> Self {
+        let mut renewal = Self::default();
+        let mut waiting = vec![named];
         while let Some(id) = waiting.pop() {
             // A name that the topology lacks may be that of an operator which is gone from the file.
             let Some(stream) = topology.streams.get(&id) else {

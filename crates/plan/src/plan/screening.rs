@@ -9,7 +9,7 @@
 use std::iter::repeat;
 use std::sync::Arc;
 
-use pipeline_api::{Column, Declared, Identities, Notes, TableId, TableSchema};
+use pipeline_api::{Column, Identities, Notes, TableId, TableSchema};
 use pipeline_operators::transform::is_metadata;
 
 use super::candidate::{AppliedRule, Candidate};
@@ -35,12 +35,12 @@ impl History {
     /// The masks for the source's tables as they are now.
     pub fn screen(&self, pipeline: &Pipeline, inputs: &ScreenInputs) -> Masks {
         // Where the file declares each table, none can appear by itself.
-        if matches!(pipeline.source.declared(), Declared::Tables(_)) {
+        if !pipeline.sources.have_patterns() {
             return Masks::default();
         }
 
-        let candidates =
-            Vec::from_iter(inputs.tables.iter().map(|table| Candidate::new(table, pipeline, self, inputs)));
+        let tables = inputs.tables.iter().filter(|table| pipeline.sources.of(&table.id).has_patterns());
+        let candidates = Vec::from_iter(tables.map(|table| Candidate::new(table, pipeline, self, inputs)));
         let masks = Masks { masked_tables: self.masks.masked_tables.clone(), ..Masks::default() };
         Screening { pipeline, previous: self, inputs, candidates: &candidates, masks }.run()
     }
@@ -284,9 +284,8 @@ impl Screening<'_> {
 
     /// Whether an edit has just put this very name into the source's `tables`.
     fn is_added_by_name(&self, id: &TableId) -> bool {
-        let Declared::Patterns { tables, .. } = self.pipeline.source.declared() else { return false };
         let has_been_seen = self.was_held_back(id) || self.previous.has_delivered(id);
-        tables.names_outright(id) && !has_been_seen
+        self.pipeline.sources.of(id).names_outright(id) && !has_been_seen
     }
 
     /// Whether a table that the history knows passes on a column of this name.

@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use pipeline_api::{Place, TableId};
+use pipeline_sources::SourceBlock;
 
 use crate::config::Pipeline;
 
@@ -224,6 +225,25 @@ impl Topology {
             }
         }
         ancestors
+    }
+
+    /// The sources' tables that this one is made of.
+    pub fn source_tables(&self, pipeline: &Pipeline, id: &TableId) -> BTreeSet<TableId> {
+        let mut tables = self.ancestors(pipeline, id);
+        tables.retain(|id| self.streams[id].origin.is_source());
+        tables
+    }
+
+    /// The sources that this table is made of, in the order of the file. For a table of none, these are all sources.
+    pub fn sources_of<'a>(&self, pipeline: &'a Pipeline, id: &TableId) -> Vec<&'a SourceBlock> {
+        let sources = &pipeline.sources;
+        let tables = match sources.is_list() && self.streams.contains_key(id) {
+            true => self.source_tables(pipeline, id),
+            false => BTreeSet::new(),
+        };
+        let is_used =
+            |block: &&SourceBlock| tables.is_empty() || tables.iter().any(|id| sources.of(id).name == block.name);
+        sources.blocks().iter().filter(is_used).collect()
     }
 
     /// The tables that named transforms make this one of, and that are not made by one themselves.

@@ -1,6 +1,6 @@
 //! Builds a [`Topology`], and reports the rules that match nothing and the tables that go nowhere.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pipeline_api::{Pattern, Place, Problem, Selector, TableId, Warning, did_you_mean};
 
@@ -70,6 +70,7 @@ impl<'a> Builder<'a> {
     fn finish(mut self) -> Topology {
         self.check_transforms();
         self.check_watermarks();
+        self.check_united_times();
         self.apply_routes();
         self.assign_sinks();
         self.check_sink_patterns();
@@ -338,6 +339,25 @@ impl<'a> Builder<'a> {
                 self.report_missing(Needs::LiteralTables, problem);
             }
         }
+    }
+
+    /// A watermark tells partitions apart, and not whole logs. The rows of the slower source would all be late.
+    fn check_united_times(&mut self) {
+        let Self { pipeline, topology, .. } = self;
+        let mut problems = Vec::new();
+        for node in &topology.branches {
+            let stream = &topology.streams[&node.name];
+            let Some(rule) = stream.origin.watermark().filter(|_| !stream.readers.is_empty()) else { continue };
+            let roots = topology.roots(&node.name);
+            let read = roots.iter().filter(|id| topology.streams[id].origin.is_source());
+            let sources = BTreeMap::from_iter(read.map(|id| pipeline.sources.of(id)).map(|block| (&block.name, block)));
+            if sources.len() > 1 && !sources.values().all(|block| block.properties.has_partitions) {
+                let message = format!("{} unites tables of several sources, which have no one watermark", node.name);
+                let fix = "give each source's tables a window of their own, and unite the results";
+                problems.push(Problem::error(message).at(pipeline.watermarks[rule].place).fix(fix));
+            }
+        }
+        self.problems.extend(problems);
     }
 
     fn apply_routes(&mut self) {

@@ -20,7 +20,13 @@ pub fn folder(root: &Location, shard: Option<Shard>) -> Location {
 /// file alone tells. If a connector has no shards, the pipeline is left as it was.
 pub fn narrow(pipeline: &mut Pipeline, shard: Shard) -> Vec<Problem> {
     let Some(source) = shardable_source(pipeline) else {
-        return vec![unshardable(format!("a {} source", pipeline.source_type))];
+        let sources = &pipeline.sources;
+        let what = if sources.is_list() {
+            "a list of sources".to_owned()
+        } else {
+            format!("a {} source", sources.type_names())
+        };
+        return vec![unshardable(what)];
     };
     let mut sink_configs = Vec::new();
     for sink in &pipeline.sinks {
@@ -44,7 +50,7 @@ pub fn narrow(pipeline: &mut Pipeline, shard: Shard) -> Vec<Problem> {
 
     let owners = TableOwners::new(pipeline, shard.count);
     let assignment = ShardAssignment { shard, owner: Arc::new(move |id| owners.owner(id)), windowed };
-    pipeline.source = source.for_shard(&assignment);
+    pipeline.source = source.for_shard(&assignment).into();
     for (sink, config) in pipeline.sinks.iter_mut().zip(sink_configs) {
         sink.config = config;
     }

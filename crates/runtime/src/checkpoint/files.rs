@@ -10,19 +10,21 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use pipeline_api::{Code, Error, Result};
+use pipeline_sources::is_folder_of_source;
 use pipeline_storage::{Location, create_folder, sync_name, unless_missing};
 use serde::{Deserialize, Serialize};
 
 pub const PIECES: &str = "files";
 pub const SINK_FILES: &str = "backlogs";
 pub const SOURCE_STORE: &str = "source";
-pub const FOLDERS: [&str; 4] = ["spools", "windows", SINK_FILES, SOURCE_STORE];
+pub const SPOOLS: &str = "spools";
+pub const FOLDERS: [&str; 4] = [SPOOLS, "windows", SINK_FILES, SOURCE_STORE];
 const LARGEST_PIECE: u64 = 16 << 20;
 
 /// The stored copy of one file.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Attachment {
-    /// One of [`FOLDERS`], a slash, and its name there.
+    /// Its folder, a slash, and its name there.
     name: String,
     pub pieces: Vec<Piece>,
 }
@@ -52,11 +54,25 @@ pub enum KnownPieces {
     Current,
 }
 
+/// Whether it is one of [`FOLDERS`], or one that a source of a list has beside those.
+fn is_attached(folder: &str) -> bool {
+    FOLDERS.contains(&folder) || [SPOOLS, SOURCE_STORE].iter().any(|plain| is_folder_of_source(folder, plain))
+}
+
+/// The names of the folders in `work` whose files a checkpoint needs.
+pub fn attached_folders(work: &Path) -> Result<Vec<String>> {
+    Ok(Location::Local(work.to_owned())
+        .list()?
+        .into_iter()
+        .filter(|name| is_attached(name) && work.join(name).is_dir())
+        .collect())
+}
+
 pub fn open_all(work: &Path) -> Result<Vec<OpenFile>> {
     let mut files = Vec::new();
-    for folder in FOLDERS {
-        for name in Location::Local(work.join(folder)).list()? {
-            let path = work.join(folder).join(&name);
+    for folder in attached_folders(work)? {
+        for name in Location::Local(work.join(&folder)).list()? {
+            let path = work.join(&folder).join(&name);
             let name = format!("{folder}/{name}");
             let opened = unless_missing(File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file))));
             let opened = opened.map_err(|cause| Error::io("read", &path, cause))?;
@@ -144,9 +160,8 @@ impl Attachment {
 
     /// Makes the file in `work` start with the stored bytes, fetching only those that are not there.
     pub fn fetch(&self, root: &Location, work: &Path) -> Result<()> {
-        let is_plain = |(folder, name): &(&str, &str)| {
-            FOLDERS.contains(folder) && Path::new(name).file_name() == Some(name.as_ref())
-        };
+        let is_plain =
+            |(folder, name): &(&str, &str)| is_attached(folder) && Path::new(name).file_name() == Some(name.as_ref());
         let foreign =
             || Error::new(Code::StateDamaged, format!("{root} names a file that is no part of a state: {}", self.name));
         let (folder, name) = self.name.split_once('/').filter(is_plain).ok_or_else(foreign)?;

@@ -16,7 +16,7 @@ mod store;
 pub use contents::{Checkpoint, ID_GAP, Rewind};
 pub use decide::{Decider, decide, lost_markers};
 pub use files::OpenFile;
-pub use files::SOURCE_STORE;
+pub use files::{SOURCE_STORE, SPOOLS};
 pub use lease::{Lease, is_locked, last_owner};
 pub use ledger::{Ledger, Turn};
 pub use queue::{Boundary, Purpose, Queue, QueueContents, Segment, Stand};

@@ -22,6 +22,12 @@ pub struct Request {
     pub tables: BTreeSet<TableId>,
     /// Give up the log that has not been read, and go on from the present.
     pub skip_log: bool,
+    /// The same for these sources of a list alone.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub skipped_logs: BTreeSet<String>,
+    /// The sources that an edit has added to a list. The state owns whatever they create on their servers from here on.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub new_sources: BTreeSet<String>,
     /// The rows to read again, of which the sinks are to get only those that differ.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub repairs: Vec<(TableId, RowSet)>,
@@ -71,6 +77,8 @@ impl Request {
         self.pauses.retain(|pause| !later.ends(pause));
         self.tables.extend(later.tables);
         self.skip_log |= later.skip_log;
+        self.skipped_logs.extend(later.skipped_logs);
+        self.new_sources.extend(later.new_sources);
         self.repairs.extend(later.repairs);
         self.renewals.extend(later.renewals);
         self.pauses.extend(later.pauses);

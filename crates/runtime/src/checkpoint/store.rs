@@ -207,6 +207,9 @@ impl Store {
 
     /// Leaves whatever else is in the state's folder, such as savepoints.
     pub fn remove_all(self) -> Result<()> {
+        for folder in files::attached_folders(&self.work)? {
+            self.state.join(&folder).remove_folder()?;
+        }
         for folder in OWN_FOLDERS {
             // In a local folder, pieces can only belong to a savepoint that was put there.
             if self.scratch.is_some() || folder != PIECES {

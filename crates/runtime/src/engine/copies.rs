@@ -62,7 +62,7 @@ pub fn follow_rebuilds(
     let delivered_until = run.monitor.figures().status.delivered_until;
     let delivered_until = delivered_until.map_or_else(now_micros, |seconds| (seconds * 1e6) as i64);
     let mut unfinished = snapshots.unfinished();
-    unfinished.extend(spools.unfinished().cloned());
+    unfinished.extend(spools.unfinished().filter(|id| run.pipeline.sources.of(id).properties.can_copy()).cloned());
     plan.follow_rebuilds(&run.pipeline, previous, &unfinished, &snapshots.take_altered(), delivered_until);
     Ok(())
 }
@@ -96,11 +96,6 @@ pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &History, 
         resnapshots(source, id)?.copy_anew(id, previous.has_delivered(id))?;
     }
 
-    // A declared table changes only with the file, which is an edit.
-    let properties = pipeline.source.properties();
-    if !properties.can_copy() || properties.is_stateless() {
-        return Ok(());
-    }
     let replaced = next.replaced_inputs(previous).map(|ReplacedInput { table, column }| {
         (table, format!("its transform reads {column}, and another column has taken that name"))
     });
@@ -110,7 +105,10 @@ pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &History, 
     let respelt =
         next.respelt_keys(pipeline, previous).into_iter().filter(is_updated).map(|table| (table, cause.to_owned()));
     for (id, cause) in replaced.chain(respelt) {
-        if properties.starts_whole() {
+        let properties = pipeline.sources.of(id).properties;
+        if !properties.can_copy() || properties.is_stateless() {
+            // A declared table changes only with the file, which is an edit.
+        } else if properties.starts_whole() {
             tracing::warn!("copying {id} again, because {cause}");
             resnapshots(source, id)?.repair(id, &RowSet::all())?;
         } else {

@@ -45,6 +45,10 @@ pub async fn acquire(run: &Run) -> Result<Store> {
     figures.progressed_at = std::time::Instant::now();
     if let Some(StatusFile { status: earlier, .. }) = earlier {
         figures.carry_over(earlier.delivered_until);
+        for (name, source) in earlier.sources.into_iter().filter(|(name, _)| run.pipeline.sources.named(name).is_some())
+        {
+            figures.status.sources.entry(name).or_default().read_until = source.read_until;
+        }
         for (sink, time) in &mut figures.status.last_commits {
             *time = earlier.last_commits.get(sink).copied().flatten();
         }

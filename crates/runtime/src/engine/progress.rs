@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use pipeline_api::{CopyProgress, Step};
+use pipeline_api::{CopyProgress, SourceProgress, Step};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Origin, Plan};
 
 use super::stream::Stream;
-use crate::monitor::{self, HeldBackTable, LogPoint, Monitor, Phase, SnapshotStatus, TableStatus};
+use crate::monitor::{self, HeldBackTable, LogPoint, Monitor, Phase, SnapshotStatus, SourceStatus, TableStatus};
 
 /// A source that is further behind than this, and gives nothing, is stuck and not idle.
 const IDLE_LAG: Duration = Duration::from_secs(2);
@@ -22,7 +22,7 @@ pub enum Backlog {
 
 /// How far the log has been read after a step.
 pub fn log_point(step: &Step) -> LogPoint {
-    let tells_time = step.caught_up || step.copying || !step.lag.is_zero();
+    let tells_time = !step.is_partial && (step.caught_up || step.copying || !step.lag.is_zero());
     LogPoint { offset: step.offset, time: tells_time.then(|| monitor::now() - step.lag.as_secs_f64()) }
 }
 
@@ -41,6 +41,8 @@ pub fn show_plan(monitor: &Monitor, pipeline: &Pipeline, plan: &Plan) {
         }
         let readers = stream.reading_steps().map(|step| step.name(pipeline).to_string()).collect();
         let mut table = TableStatus { readers, sinks, ..earlier.remove(&id.to_string()).unwrap_or_default() };
+        let sources = plan.topology.sources_of(pipeline, id).into_iter().filter(|_| pipeline.sources.is_list());
+        table.sources = sources.map(|source| source.name.clone()).collect();
         table.rebuilt_since = plan.rebuilt_since(id).map(monitor::seconds);
         table.origin = match stream.origin {
             Origin::Source { .. } => "source",
@@ -88,6 +90,14 @@ pub fn show(monitor: &Monitor, stream: &mut Stream, step: &Step, backlog: Backlo
         figures.table_mut(&id).changes += count;
     }
 
+    for source in stream.source.progress() {
+        show_source(figures.status.sources.entry(source.name.clone()).or_default(), source);
+    }
+    // A restart of the process would not bring back a source that is down, and would interrupt the others.
+    if step.is_partial && backlog == Backlog::Empty {
+        figures.progressed_at = Instant::now();
+    }
+
     let is_current = step.caught_up && !step.inside_transaction && (has_moved || step.lag < IDLE_LAG);
     if let Some(obstacle) = stream.source.obstacle() {
         figures.status.error = Some(obstacle);
@@ -97,6 +107,14 @@ pub fn show(monitor: &Monitor, stream: &mut Stream, step: &Step, backlog: Backlo
         // After an error the same changes may come again and again, and only their commit is progress.
         figures.progressed_at = Instant::now();
     }
+}
+
+fn show_source(status: &mut SourceStatus, SourceProgress { step, outage, waits_for, .. }: SourceProgress) {
+    let point = log_point(&step);
+    status.read_until = point.time.filter(|_| waits_for.is_none()).or(status.read_until);
+    status.offset = point.offset;
+    status.error = outage.map(|error| error.report());
+    status.waits_for = waits_for;
 }
 
 fn snapshot_status(copy: CopyProgress) -> SnapshotStatus {

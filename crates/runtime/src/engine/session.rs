@@ -43,7 +43,7 @@ pub enum Ending {
     Done,
     /// A stop could not wait for a last checkpoint. What came after the one before is left as a crash would leave it.
     Abandoned,
-    /// A request is waiting, which the next session takes up.
+    /// A request is waiting, or a source is back. The next session takes that up.
     Requested,
 }
 
@@ -159,6 +159,7 @@ impl<'a> Session<'a> {
 
     async fn start_sinks(&mut self, stream: &mut Stream) -> Result<()> {
         copies::follow_joins(&mut *stream.source, &stream.outlet.flow)?;
+        stream.source.planned(&stream.outlet.flow.lookups())?;
         stream.update_watermarks();
         stream.checkpoints.set_plan(&stream.outlet.flow.plan)?;
         progress::show_plan(&self.run.monitor, &self.run.pipeline, stream.plan());
@@ -196,8 +197,8 @@ impl<'a> Session<'a> {
         stream.outlet.flow.replan(plan)?;
         self.start_sinks(stream).await?;
         // A pause of the renamed table would otherwise go back to a state that has its former name. And a follower
-        // gets its new tables only with a checkpoint.
-        if stream.plan().has_renames() || !stream.outlet.sinks.followers.is_empty() {
+        // gets its new tables only with a checkpoint, as does the stand-in for a source that is down.
+        if stream.plan().has_renames() || !stream.outlet.sinks.followers.is_empty() || pipeline.sources.is_list() {
             self.checkpoint_and_wait(stream).await?;
         }
         Ok(())
@@ -247,7 +248,7 @@ impl<'a> Session<'a> {
             }
 
             let is_complete = backlogs.is_empty() && (step.finished || (self.run.until_caught_up && step.caught_up));
-            stopping = self.stopping(stopping, is_complete, now)?;
+            stopping = self.stopping(stopping, &step, is_complete, now)?;
             if let Some(Stopping { ending, since }) = stopping
                 && (!step.inside_transaction || now >= since + STOP_PATIENCE)
             {
@@ -276,14 +277,20 @@ impl<'a> Session<'a> {
     }
 
     /// Whether the session is to end after this step, given whether it was to end before.
-    fn stopping(&self, earlier: Option<Stopping>, is_complete: bool, now: Instant) -> Result<Option<Stopping>> {
+    fn stopping(
+        &self,
+        earlier: Option<Stopping>,
+        step: &Step,
+        is_complete: bool,
+        now: Instant,
+    ) -> Result<Option<Stopping>> {
         if is_complete || self.run.stop.is_cancelled() {
             return Ok(Some(Stopping { ending: Ending::Done, since: earlier.map_or(now, |earlier| earlier.since) }));
         }
-        if earlier.is_none()
-            && self.has_requests.swap(false, Ordering::Relaxed)
-            && !Requests::read(&self.store.state)?.is_empty()
-        {
+        let has_requests = || -> Result<bool> {
+            Ok(self.has_requests.swap(false, Ordering::Relaxed) && !Requests::read(&self.store.state)?.is_empty())
+        };
+        if earlier.is_none() && (step.restart || has_requests()?) {
             return Ok(Some(Stopping { ending: Ending::Requested, since: now }));
         }
         Ok(earlier)

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use pipeline_api::journal::{Extent, Journal};
 use pipeline_api::{
-    Code, Column, Declared, Error, Event, ExcludedColumn, Identities, Result, Source, TableId, TableSchema, cast,
+    Code, Column, Error, Event, ExcludedColumn, Identities, Result, Source, TableId, TableSchema, cast,
 };
 use pipeline_plan::config::Pipeline;
 
@@ -54,7 +54,7 @@ impl Spools {
         let mut journals = BTreeMap::new();
         let mut spent_files = Vec::new();
         for (id, extent) in stored {
-            if is_selected(pipeline, id) {
+            if pipeline.sources.selects(id) {
                 journals.insert(id.clone(), Journal::open(&folder, extent)?);
             } else {
                 tracing::warn!("{id} has been taken out of the file, so the changes that waited for it are dropped");
@@ -87,6 +87,7 @@ impl Spools {
 
     /// The tables that the plan must have in place of the source's own, with their identities.
     pub fn plan(&mut self, source: &dyn Source) -> Result<(Vec<Arc<TableSchema>>, Identities)> {
+        source.check_tables()?;
         let mut tables = source.tables();
         let mut identities = source.identities();
         tables.retain(|table| !self.paused.contains(&table.id));
@@ -149,13 +150,6 @@ impl Spools {
     pub fn seal(&mut self) -> Result<Sealed> {
         let extents = self.journals.iter_mut().map(|(id, journal)| Ok((id.clone(), journal.seal()?)));
         Ok(Sealed { extents: extents.collect::<Result<_>>()?, spent_files: std::mem::take(&mut self.spent_files) })
-    }
-}
-
-fn is_selected(pipeline: &Pipeline, id: &TableId) -> bool {
-    match pipeline.source.declared() {
-        Declared::Tables(tables) => tables.iter().any(|table| table.id == *id),
-        Declared::Patterns { tables, excluded, .. } => tables.matches(id) && !excluded.matches(id),
     }
 }
 

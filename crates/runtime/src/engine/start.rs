@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use pipeline_api::{Code, Error, Problem, Result, RowSet, Source, SourceContext, SourceState, TableId, TableSchema};
+use pipeline_api::{
+    Code, Error, Outage, Problem, Result, RowSet, Source, SourceContext, SourceState, TableId, TableSchema,
+};
 use pipeline_flow::{Flow, OperatorSetup, Timeline};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Pause, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
@@ -17,7 +19,7 @@ use super::run::Run;
 use super::sinks::SinkQueues;
 use super::spools::Spools;
 use super::stream::{Outlet, Stream};
-use crate::checkpoint::{Checkpoint, Ledger, Queue, Request, SOURCE_STORE, ShardCount, Store};
+use crate::checkpoint::{Checkpoint, Ledger, Queue, Request, SOURCE_STORE, SPOOLS, ShardCount, Store};
 use crate::follower::{self, Surroundings};
 use crate::monitor::Committed;
 use crate::recovery::{
@@ -59,6 +61,12 @@ pub async fn start(
     update_checkpoints(pipeline, &mut stored, &absent).await?;
     let inspected = inspect(pipeline, stored.last(), Consent { request, on_edit: run.on_edit }, &absent).await?;
     let catalog = inspected.tables();
+    if let Some(outage) = inspected.outages.first()
+        && inspected.problems.iter().any(|problem| problem.is_error() && problem.scope().is_none())
+    {
+        // An edit may name a table that only this source knows of.
+        return Err(outage.error.clone());
+    }
     stop_at_errors(inspected.problems, &*run.report)?;
     let replayed = replayed_tables(pipeline, &inspected.plan, &inspected.renewal);
     drop(inspected.plan);
@@ -66,6 +74,11 @@ pub async fn start(
     let RecoveredSinks { checkpoint, sinks, claims } =
         recover_sinks(pipeline, store, &stored, run.on_edit, &absent).await?;
     store.fetch(&checkpoint)?;
+    let new_sources = pipeline.sources.additions(&checkpoint.source);
+    if !new_sources.is_subset(&request.new_sources) {
+        Request { new_sources, ..Request::default() }.leave(&store.state)?;
+        return Ok(None);
+    }
     let position = checkpoint.source.position.clone();
     run.monitor.figures().status.checkpoint =
         Some(Committed::new(checkpoint.id, position.clone(), &*run.pipeline.source));
@@ -74,7 +87,7 @@ pub async fn start(
     if let Some(replay) = pipeline.source.as_replay().filter(|_| !replayed.is_empty()) {
         saved = replay.rewind(&saved, &replayed)?;
     }
-    let mut source = open_source(pipeline, store, &saved).await.map_err(Error::of_source)?;
+    let mut source = open_source(pipeline, store, &saved, &inspected.outages).await.map_err(Error::of_source)?;
     run.reached.source.store(true, Ordering::Relaxed);
 
     // The newest checkpoint may know of a replaced topic, and then turn out not to count.
@@ -171,20 +184,26 @@ async fn update_checkpoints(pipeline: &Pipeline, stored: &mut [Checkpoint], abse
 
 /// The tables whose log is read again from its start.
 fn replayed_tables(pipeline: &Pipeline, plan: &Plan, renewal: &Renewal) -> BTreeSet<TableId> {
-    renewal.resnapshots(&plan.topology).filter(|_| pipeline.source.as_replay().is_some()).cloned().collect()
+    renewal.resnapshots(&plan.topology).filter(|id| pipeline.sources.of(id).can_replay()).cloned().collect()
 }
 
-async fn open_source(pipeline: &Pipeline, store: &Store, saved: &SourceState) -> Result<Box<dyn Source>> {
+async fn open_source(
+    pipeline: &Pipeline,
+    store: &Store,
+    saved: &SourceState,
+    outages: &[Outage],
+) -> Result<Box<dyn Source>> {
     let sink_keeps_rows = pipeline.sinks.iter().any(|sink| sink.config.properties().keeps_rows());
     let step_keeps_rows = pipeline.operators.iter().any(|operator| operator.stores_rows);
     let context = SourceContext {
         saved,
-        folder: &store.subfolder("spools")?,
+        folder: &store.subfolder(SPOOLS)?,
         store_folder: &store.subfolder(SOURCE_STORE)?,
         parallelism: pipeline.parallelism,
         budget: pipeline.budget,
         backfills: sink_keeps_rows || step_keeps_rows,
         acknowledged: &pipeline.acknowledged,
+        outages,
     };
     pipeline.source.open(context).await
 }
@@ -294,7 +313,7 @@ impl Planner<'_> {
         let requested = Renewal::of(&self.run.pipeline, &plan.topology, self.request.tables.iter().cloned());
         // The end of a table's time as held back copies it anyway.
         for id in renewal.resnapshots(&plan.topology).filter(|id| !self.previous.masks.holds_back(id)) {
-            if self.run.pipeline.source.as_replay().is_some() {
+            if self.run.pipeline.sources.of(id).can_replay() {
                 tracing::info!("reading {id} again from its start, as requested");
                 continue;
             }
@@ -331,7 +350,7 @@ fn repairs(pipeline: &Pipeline, topology: &Topology, sinks: &[Recovered]) -> Vec
     };
     let mut tables = Vec::new();
     for damage in sinks.iter().flat_map(Recovered::damage) {
-        if pipeline.source.properties().starts_whole() && damage.origins.iter().all(feeds_sinks_only) {
+        if damage.origins.iter().all(|id| pipeline.sources.of(id).properties.starts_whole() && feeds_sinks_only(id)) {
             tracing::warn!("{}. It is copied again", damage.cause);
             tables.extend(damage.origins);
         }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use pipeline_api::{Backlog, Code, Error, Event, Output, Result, Source, Step, TableId, TableSchema, UnreadableRecord};
+use pipeline_api::{
+    Backlog, Code, Error, Event, Output, Result, Source, SourceCondition, Step, TableId, TableSchema, UnreadableRecord,
+};
 use pipeline_flow::Flow;
 use pipeline_plan::plan::Plan;
 use tokio::time::Instant;
@@ -117,8 +119,11 @@ impl Stream {
             return;
         }
         let copies = self.source.copies();
-        let is_copying = |id: &TableId| copies.iter().any(|copy| copy.table == *id);
-        let paused = flow.observe_source(self.source.partitions(), is_copying, Instant::now().into_std());
+        let condition = |id: &TableId| self.source.condition(id);
+        let stands_still =
+            |id: &TableId| copies.iter().any(|copy| copy.table == *id) || condition(id) == SourceCondition::Behind;
+        flow.end_sources(|id| condition(id) == SourceCondition::Ended);
+        let paused = flow.observe_source(self.source.partitions(), stands_still, Instant::now().into_std());
         self.source.pause(&paused);
     }
 

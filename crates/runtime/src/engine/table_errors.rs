@@ -78,10 +78,10 @@ pub async fn renew(
     error: &Error,
 ) -> Result<bool> {
     let Some(standing) = Standing::read(pipeline).await? else { return Ok(false) };
-    let renewal = Renewal::of(pipeline, &standing.topology(pipeline).await, [operator.clone()]);
+    let topology = standing.topology(pipeline).await;
+    let renewal = Renewal::of(pipeline, &topology, [operator.clone()]);
     let mut renewed = pipeline.operators.iter().filter(|block| renewal.states.contains(&block.name));
-    let source = pipeline.source.properties();
-    if !source.starts_whole()
+    if !Renewal::tied_sources(pipeline, &topology, operator).iter().all(|source| source.properties.starts_whole())
         || (taken.renewals.contains(operator) && standing.request.renewals.contains(operator))
         || !renewed.all(|block| block.is_recomputable())
     {

@@ -31,9 +31,8 @@ impl Followers {
     ) -> Result<Intake> {
         let key = around.pipeline.sinks[index].key.clone();
         let folder = around.ledger.store.sink_folder()?;
-        let product = around.pipeline.source.properties().product;
         let latest = queue.contents.tables.last();
-        let tables = latest.map(|file| tables::read(Some(file), &folder, product)).transpose()?;
+        let tables = latest.map(|file| tables::read(Some(file), &folder, &around.pipeline.sources)).transpose()?;
         let tables = tables.as_deref().map(Tables::of);
         let follower = Arc::new(Follower::new(&key, queue, monitor));
         self.0.push(follower.clone());

@@ -10,6 +10,7 @@ use pipeline_api::journal::{Extent, Journal};
 use pipeline_api::{
     ChangeMode, Condition, LogicalType, Rebuild, Result, Retention, SinkTable, SourceName, TableId, TableSchema,
 };
+use pipeline_sources::Sources;
 use serde::{Deserialize, Serialize};
 
 use crate::stored_event::{damaged, read_rows, write_rows};
@@ -26,6 +27,8 @@ struct StoredTable {
     logical_types: Vec<Option<LogicalType>>,
     origins: Vec<TableId>,
     origin_rows: Vec<(TableId, Vec<Condition>)>,
+    #[serde(default)]
+    product: Option<String>,
     database: Option<String>,
     change_mode: ChangeMode,
     keeps_deleted_rows: bool,
@@ -82,7 +85,7 @@ pub fn write(tables: &[SinkTable], folder: &Path) -> Result<Extent> {
 }
 
 /// There are no tables without a file.
-pub fn read(file: Option<&Extent>, folder: &Path, product: &'static str) -> Result<Vec<SinkTable>> {
+pub fn read(file: Option<&Extent>, folder: &Path, sources: &Sources) -> Result<Vec<SinkTable>> {
     let Some(file) = file else { return Ok(Vec::new()) };
     let mut journal = Journal::read_from(folder, file, 0)?;
     let mut next_frame = || -> Result<Vec<u8>> {
@@ -97,7 +100,7 @@ pub fn read(file: Option<&Extent>, folder: &Path, product: &'static str) -> Resu
         for column in &stored.defaults {
             defaults.insert(*column, read_rows(&next_frame()?)?.columns().first().ok_or_else(damaged)?.clone());
         }
-        tables.push(SinkTable { defaults, ..stored.restore(product) });
+        tables.push(SinkTable { defaults, ..stored.restore(sources) });
     }
     Ok(tables)
 }
@@ -114,6 +117,7 @@ impl StoredTable {
             schema: table.schema,
             origins: table.origins,
             origin_rows: table.origin_rows.into_iter().collect(),
+            product: Some(table.source.product.to_owned()),
             database: table.source.database,
             change_mode: table.change_mode,
             keeps_deleted_rows: table.keeps_deleted_rows,
@@ -129,7 +133,10 @@ impl StoredTable {
         }
     }
 
-    fn restore(self, product: &'static str) -> SinkTable {
+    fn restore(self, sources: &Sources) -> SinkTable {
+        let mut products = sources.blocks().iter().map(|source| source.properties.product);
+        let product =
+            products.find(|product| self.product.as_deref().is_none_or(|own| own == *product)).unwrap_or_default();
         SinkTable {
             schema: self.schema.with_logical_types(self.logical_types),
             origins: self.origins,

@@ -48,7 +48,7 @@ impl Monitor {
         let last_commits = pipeline.sinks.iter().map(|sink| (sink.key.clone(), None)).collect();
         let status = Status {
             pipeline: pipeline.name.clone(),
-            source: pipeline.source_type.to_owned(),
+            source: pipeline.sources.type_names(),
             phase: Phase::Connecting,
             last_commits,
             sinks: pipeline.sinks.iter().map(|sink| (sink.key.clone(), SinkStatus::default())).collect(),
@@ -110,7 +110,9 @@ impl Monitor {
         status.updated_at = now();
         status.backpressure_seconds =
             figures.meters.iter().map(|(stage, meter)| (stage.clone(), meter.total().as_secs_f64())).collect();
-        status.error = status.error.take().or_else(|| status.sinks.values().find_map(|sink| sink.error.clone()));
+        let of_sources = status.sources.values().map(|source| &source.error);
+        let mut errors = of_sources.chain(status.sinks.values().map(|sink| &sink.error)).flatten();
+        status.error = status.error.take().or_else(|| errors.next().cloned());
         status
     }
 }

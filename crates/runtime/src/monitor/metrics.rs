@@ -133,6 +133,18 @@ pub fn render(status: &Status) -> String {
         partitions.map(|(labels, partition)| (labels, partition.idle.into())),
     );
     out.by(
+        "source",
+        "source_lag_seconds",
+        "How far the reading of one source of a list is behind its log.",
+        status.sources.iter().filter_map(|(name, source)| Some((name, source.lag_seconds?))),
+    );
+    out.by(
+        "source",
+        "source_up",
+        "0 for a source of a list that is down.",
+        status.sources.iter().map(|(name, source)| (name, source.error.is_none().into())),
+    );
+    out.by(
         "sink",
         "last_commit_timestamp_seconds",
         "When a sink last committed changes.",

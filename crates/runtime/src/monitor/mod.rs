@@ -11,6 +11,7 @@ mod status_file;
 pub use figures::{Figures, LogPoint, Monitor};
 pub use meter::Meter;
 pub use status::{
-    Committed, HeldBackTable, Phase, SinkStatus, SnapshotStatus, Status, TablePhase, TableStatus, now, seconds,
+    Committed, HeldBackTable, Phase, SinkStatus, SnapshotStatus, SourceStatus, Status, TablePhase, TableStatus, now,
+    seconds,
 };
 pub use status_file::{OWNER_TIMEOUT, StatusFile, StatusWriter};

@@ -27,8 +27,11 @@ pub enum Phase {
 #[serde(default)]
 pub struct Status {
     pub pipeline: String,
-    /// The `type` of the source.
+    /// The `type` of the source. Those of a list have commas between them.
     pub source: String,
+    /// How each source of a list stands, by its name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub sources: BTreeMap<String, SourceStatus>,
     pub phase: Phase,
     pub healthy: bool,
     /// The last error, until there has been progress again.
@@ -66,6 +69,20 @@ pub struct Status {
     pub last_commits: BTreeMap<String, Option<f64>>,
     /// How long each stage has been at work in this run, and so has taken nothing further.
     pub backpressure_seconds: BTreeMap<String, f64>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SourceStatus {
+    /// The pipeline has read all that this source's log held at this time.
+    pub read_until: Option<f64>,
+    pub lag_seconds: Option<f64>,
+    /// How far its log has been read, as a number that rises.
+    pub offset: u64,
+    /// The error that keeps it down, while the other sources go on.
+    pub error: Option<String>,
+    /// The source that it waits for, since an as-of join looks its rows up there.
+    pub waits_for: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -112,6 +129,9 @@ pub struct TableStatus {
     pub phase: TablePhase,
     /// Where the rows come from: `source`, `window`, `join`, `late rows` or `dead letters`.
     pub origin: String,
+    /// The names of the sources of a list that its rows come from.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<String>,
     /// For a table of late rows, this is the window or the join that they were late for.
     pub late_in: Option<String>,
     /// The last error of this run that concerned this table alone.
@@ -293,8 +313,20 @@ impl Status {
         }
     }
 
+    /// While a source is down, the pipeline's lag is that source's, and says nothing of the other sources' tables.
+    pub fn lag_of(&self, table: &TableStatus) -> Option<f64> {
+        if table.sources.is_empty() || self.sources.values().all(|source| source.error.is_none()) {
+            return self.lag_seconds;
+        }
+        let lags = table.sources.iter().map(|name| self.sources.get(name)?.lag_seconds);
+        lags.collect::<Option<Vec<f64>>>()?.into_iter().reduce(f64::max)
+    }
+
     pub fn measure_lag(&mut self) {
         self.lag_seconds = self.delivered_until.map(age);
+        for source in self.sources.values_mut() {
+            source.lag_seconds = source.read_until.map(age);
+        }
         for sink in self.sinks.values_mut() {
             sink.lag_seconds = sink.delivered_until.map(age);
         }

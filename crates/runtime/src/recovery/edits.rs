@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use pipeline_api::{Code, Problem, Result, Severity, SourceState, TableId, Warning};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Renewal, Topology};
+use pipeline_sources::Move;
 
 use crate::checkpoint::{Checkpoint, Request};
 
@@ -37,8 +38,7 @@ pub fn renewal(
     losses: &[Edit],
     problems: &mut Vec<Problem>,
 ) -> Renewal {
-    let source = pipeline.source.properties();
-    if source.is_stateless() && previous.knowledge() == Knowledge::Complete {
+    if pipeline.source.properties().is_stateless() && previous.knowledge() == Knowledge::Complete {
         return Renewal::of(pipeline, topology, topology.streams.keys().cloned());
     }
 
@@ -46,7 +46,16 @@ pub fn renewal(
     let fingerprints = previous.fingerprints();
     let mut edits = fingerprints.edits(pipeline, topology, saved, replays);
     let widened = previous.widened_tables(pipeline, topology, saved);
-    for loss in losses.iter().chain(&widened).filter(|loss| topology.streams.contains_key(&loss.table)) {
+    let source_tables = topology.streams.iter().filter(|(_, stream)| stream.origin.is_source()).map(|(id, _)| id);
+    let moves = pipeline.sources.moves(saved, &previous.captured, source_tables).into_iter();
+    let moves = Vec::from_iter(moves.map(|Move { table, place, message }| Edit {
+        table,
+        place: Some(place),
+        message,
+        resets_state: false,
+    }));
+    problems.extend(pipeline.sources.removals(saved).into_iter().map(|message| removal(message, consent.on_edit)));
+    for loss in losses.iter().chain(&widened).chain(&moves).filter(|loss| topology.streams.contains_key(&loss.table)) {
         if edits.iter().all(|edit| edit.table != loss.table) {
             edits.push(loss.clone());
         }
@@ -59,9 +68,8 @@ pub fn renewal(
     let mut tables = unpaused(&consent.request.renewals);
     let mut requested = unpaused(&consent.request.tables);
     // Whoever gives up a log does not want it read again.
-    if consent.request.skip_log {
-        tables.append(&mut requested);
-    }
+    let Request { skip_log, skipped_logs, .. } = consent.request;
+    tables.extend(requested.extract_if(.., |id| *skip_log || skipped_logs.contains(&pipeline.sources.of(id).name)));
     // The windows and joins of a table that comes back have lost their state.
     let ended = previous.paused.iter().filter(|pause| !paused.contains(pause));
     tables.extend(ended.flat_map(|pause| &pause.derived).filter(|id| topology.streams.contains_key(id)).cloned());
@@ -83,7 +91,12 @@ pub fn renewal(
                 renewal.reset(pipeline, topology, &edit.table);
             }
             problem.severity = Severity::Note;
-        } else if !source.can_copy() && pipeline.source.as_replay().is_none() && !edit.resets_state {
+        } else if !edit.resets_state
+            && !topology
+                .sources_of(pipeline, &edit.table)
+                .iter()
+                .all(|source| source.properties.can_copy() || source.can_replay())
+        {
             problem = problem.fix("this source cannot give them again; `--on-edit continue` goes on without them");
         } else {
             problem = problem.fix(resnapshot_advice(pipeline, previous, topology, &edit.table));
@@ -91,6 +104,16 @@ pub fn renewal(
         problems.push(problem);
     }
     renewal
+}
+
+/// The problem of a source that has been taken out of the list.
+fn removal(message: String, on_edit: OnEdit) -> Problem {
+    match on_edit {
+        OnEdit::Stop => Problem::error(message)
+            .with_code(Code::FileEdited)
+            .fix("give it its name back; or run with `--on-edit continue`, and what it has delivered stays"),
+        OnEdit::Copy | OnEdit::Continue => Problem::note(message),
+    }
 }
 
 fn resnapshot_advice(pipeline: &Pipeline, previous: &History, topology: &Topology, id: &TableId) -> String {
@@ -136,11 +159,10 @@ pub async fn find_losses(
         for loss in identity.losses(saved).await? {
             let Some(target) = topology.targets.get(&loss.table) else { continue };
             // Where nothing can be copied, an edit applies from now on.
-            let is_accepted = loss.is_edit && !pipeline.source.properties().can_copy();
-            if is_accepted || !target.sinks.contains(&index) {
-                continue;
-            }
-            for origin in &target.origins {
+            let is_accepted = |origin: &TableId| {
+                loss.is_edit && !topology.sources_of(pipeline, origin).iter().any(|source| source.properties.can_copy())
+            };
+            for origin in target.origins.iter().filter(|origin| target.sinks.contains(&index) && !is_accepted(origin)) {
                 let message = loss.cause.clone();
                 edits.push(Edit { table: origin.clone(), place: Some(sink.place), message, resets_state: false });
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use pipeline_api::{Code, FoundTable, Problem, Result, SourceState, TableId, TableSchema};
+use pipeline_api::{Code, FoundTable, Outage, Problem, Result, SourceState, TableId, TableSchema};
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::{Edit, History, Knowledge, Pause, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
 use pipeline_plan::shard;
@@ -30,6 +30,8 @@ pub struct Inspected {
     pub losses: Vec<Edit>,
     /// What a run would create or alter.
     pub actions: Vec<String>,
+    /// The sources that a run would start without.
+    pub outages: Vec<Outage>,
 }
 
 impl Inspected {
@@ -70,8 +72,11 @@ impl Inspected {
 
 /// The state that the source is to be opened with.
 pub fn source_state(pipeline: &Pipeline, checkpoint: &Checkpoint, request: &Request) -> Result<SourceState> {
-    let state =
-        if request.skip_log { pipeline.source.abandon_log(&checkpoint.source)? } else { checkpoint.source.clone() };
+    let state = pipeline.sources.with_claims(&checkpoint.source, &request.new_sources)?;
+    let state = match request.skip_log {
+        true => pipeline.source.abandon_log(&state)?,
+        false => pipeline.sources.abandon_logs(&state, &request.skipped_logs)?,
+    };
     let pauses = request.pauses_after(&History::restore(&checkpoint.plan));
     let left_out = pauses.into_iter().filter(|pause| !pause.is_spooled).flat_map(|pause| pause.tables);
     Ok(SourceState { paused: left_out.collect(), ..state })
@@ -94,6 +99,7 @@ pub async fn inspect_as_stored(pipeline: &Pipeline, on_edit: OnEdit) -> Result<I
     let requests = Requests::read(&pipeline.state)?;
     let mut inspected =
         inspect(pipeline, stored.last(), Consent { request: &requests.merged, on_edit }, &BTreeSet::new()).await?;
+    inspected.problems.extend(std::mem::take(&mut inspected.outages).into_iter().map(|outage| outage.error.into()));
     if let Some(holder) = &inspected.unmarked
         && has_committed_markers
         && on_edit == OnEdit::Stop
@@ -118,6 +124,10 @@ pub async fn inspect(
         return Ok(Inspected { problems: vec![problem], ..Inspected::default() });
     }
 
+    if let Some(problem) = newest.and_then(|checkpoint| pipeline.sources.mismatch(&checkpoint.source)) {
+        return Ok(Inspected { problems: vec![problem], ..Inspected::default() });
+    }
+
     let saved = newest.map(|checkpoint| source_state(pipeline, checkpoint, consent.request)).transpose()?;
     let source = pipeline.source.inspect(saved.as_ref()).await;
     let mut inspected = Inspected {
@@ -126,6 +136,7 @@ pub async fn inspect(
         found: source.tables,
         actions: source.actions,
         elsewhere: source.elsewhere,
+        outages: source.outages,
         ..Inspected::default()
     };
 

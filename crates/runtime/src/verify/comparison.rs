@@ -92,6 +92,12 @@ impl Comparison {
             || (has_steps && !ancestor_plans().all(|table| table.is_repeatable()))
         {
             Some("its rows depend on more than the source's current rows")
+        } else if origins
+            .iter()
+            .flat_map(|origin| topology.sources_of(pipeline, origin))
+            .any(|source| source.config.as_scannable().is_none())
+        {
+            Some("a source of its rows has no current rows to compare it with")
         } else if delivered.is_none() {
             Some("it has not been delivered yet")
         } else if ancestors.iter().any(|id| plans.copying.contains(&id.to_string())) {

@@ -112,15 +112,27 @@ impl Verifier<'_> {
 
     /// Waits until the running pipeline has delivered everything that the read of the source could see.
     async fn await_delivery(&mut self) -> Result<()> {
+        let head = if self.pipeline.sources.is_list() {
+            let heads = self.pipeline.sources.heads().await?;
+            let has_read = |file: &StatusFile, name: &str| file.status.sources.get(name).map(|source| source.offset);
+            let file =
+                self.await_status(|file| heads.iter().all(|(name, head)| has_read(file, name) >= Some(*head))).await?;
+            file.status.sources.values().map(|source| source.offset).fold(0, u64::saturating_add)
+        } else {
+            self.source.head().await?
+        };
+        self.await_status(|file| file.delivered_offset >= head).await.map(drop)
+    }
+
+    async fn await_status(&mut self, is_awaited: impl Fn(&StatusFile) -> bool) -> Result<StatusFile> {
         let state = &self.pipeline.state;
-        let head = self.source.head().await?;
         let mut last_offset = 0;
         let mut moved_at = Instant::now();
         loop {
-            let offset = StatusFile::read(state)?.map_or(0, |file| file.delivered_offset);
-            if offset >= head {
-                return Ok(());
-            }
+            let offset = match StatusFile::read(state)? {
+                Some(file) if is_awaited(&file) => return Ok(file),
+                file => file.map_or(0, |file| file.delivered_offset),
+            };
             if offset != last_offset {
                 last_offset = offset;
                 moved_at = Instant::now();

@@ -53,6 +53,7 @@ impl SourceConfig for DatabaseSource {
             product: "fake",
             rereading: Rereading::Snapshots { is_automatic: true },
             has_one_log: true,
+            has_partitions: false,
             is_bounded: false,
         }
     }

@@ -110,8 +110,11 @@ impl Worker {
 
     fn read_tables(&self, file: Option<&Extent>) -> Result<Vec<SinkTable>, Failure> {
         let Surroundings { pipeline, ledger, .. } = &self.around;
-        let product = pipeline.source.properties().product;
-        ledger.store.sink_folder().and_then(|folder| tables::read(file, &folder, product)).map_err(Failure::OfSession)
+        ledger
+            .store
+            .sink_folder()
+            .and_then(|folder| tables::read(file, &folder, &pipeline.sources))
+            .map_err(Failure::OfSession)
     }
 
     /// `recovered` is absent if the session has started without the sink. This ends well only after the intake has gone.
