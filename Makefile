@@ -78,7 +78,7 @@ reference:
 
 # WORKLOADS takes the arguments of scripts/bench.py, such as "window --runs 1".
 bench:
-	@scripts/setup $(TEST_PARTS) debezium flink python-bench
+	@scripts/setup $(TEST_PARTS) debezium flink nexmark python-bench
 	cargo build --locked --profile $(PROFILE)
 	$(PYTHON) scripts/bench.py target/$(PROFILE)/pipeline $(WORKLOADS)
 

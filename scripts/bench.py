@@ -19,6 +19,7 @@ from benchmark import (
     latency,
     many_tables,
     nested,
+    nexmark,
     partitions,
     pgoutput,
     rules,
@@ -34,11 +35,13 @@ from benchmark.postgres import PostgresBench
 from benchmark.upkeep import measure_upkeep
 from servers import ROOT, Kafka
 
+ROWS, TIME_LIMIT = 5_000_000, 300
 WORKLOADS: dict[str, Callable[[Bench], None]] = {
     "postgres": throughput.measure,
     "mysql": throughput.measure,
     "window": window.measure,
     "nested": nested.measure,
+    "nexmark": nexmark.measure,
     "table-join": table_join.measure,
     "latency": latency.measure,
     "restart": latency.measure_restart,
@@ -63,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
-    parser.add_argument("--rows", type=int, default=5_000_000)
+    parser.add_argument("--rows", type=int, help=f"by default {ROWS:,}, and for nexmark {nexmark.EVENTS:,}")
     parser.add_argument("--child-rows", type=int, default=400_000, help="for cascades; half of them are changed")
     parser.add_argument("--runs", type=int, default=3, help="of which the median counts")
     parser.add_argument("--peer-runs", type=int, help="if other than --runs; 0 leaves the peers out")
@@ -74,20 +77,31 @@ def main() -> None:
     parser.add_argument(
         "--time-limit",
         type=float,
-        default=300,
         metavar="SECONDS",
-        help="for each step of cloud-*, many-tables and throttled-snapshot",
+        help=f"for each step of cloud-*, many-tables and throttled-snapshot ({TIME_LIMIT}), "
+        f"and each run of nexmark ({nexmark.TIME_LIMIT})",
+    )
+    parser.add_argument(
+        "--queries", nargs="+", choices=nexmark.QUERIES, default=[], metavar="QUERY", help="for nexmark, such as q0 q5"
     )
     if parser.parse_args().small:
         parser.set_defaults(rows=50_000, child_rows=4_000, runs=1, peer_runs=0)
     given = parser.parse_args()
     peer_runs = given.runs if given.peer_runs is None else given.peer_runs
-    plan = Plan(
-        given.binary.resolve(), given.rows, given.child_rows, given.runs, peer_runs, given.small, given.time_limit
-    )
     rows: list[Row] = []
     print(HEADING)
     for name in given.workloads or WORKLOADS:
+        size, time_limit = (nexmark.EVENTS, nexmark.TIME_LIMIT) if name == "nexmark" else (ROWS, TIME_LIMIT)
+        plan = Plan(
+            given.binary.resolve(),
+            given.rows or size,
+            given.child_rows,
+            given.runs,
+            peer_runs,
+            given.small,
+            given.time_limit or time_limit,
+            given.queries,
+        )
         database = MysqlBench() if name in ("mysql", "cascades") else PostgresBench()
         with database.server, Kafka(java_options=["-Xmx1g"]) as kafka, tempfile.TemporaryDirectory() as folder:
             database.create()

@@ -32,6 +32,8 @@ class Plan:
     is_small: bool
     # The seconds after which a step of a workload with goals is given up.
     time_limit: float
+    # Those of Nexmark to run. With none, all are run.
+    queries: Sequence[str] = ()
 
 
 def expect(found: object, expected: object) -> None:
