@@ -30,13 +30,11 @@ window:
     type: tumble
     size: 10s
     group-by: id, name
-    aggregate: COUNT(*) AS registrations
   - name: sellers
     source-table: auctions
     type: tumble
     size: 10s
     group-by: seller
-    aggregate: COUNT(*) AS opened
 
 join:
   - name: q8

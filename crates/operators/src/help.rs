@@ -78,7 +78,10 @@ pub const WINDOW: KeyHelp = &[
     ),
     ("time-zone", "Windows of whole days follow this zone's calendar. The default is `UTC`."),
     ("group-by", "Columns, or expressions with `AS name`. Their values may take up to 16 KiB together."),
-    ("aggregate", "Calls such as `COUNT(*)` or `SUM(amount)`, each with `AS name` and perhaps `FILTER (WHERE ...)`."),
+    (
+        "aggregate",
+        "Calls such as `COUNT(*)` or `SUM(amount)`, each with `AS name` and perhaps `FILTER (WHERE ...)`. Without it, a window gives its distinct groups.",
+    ),
     ("having", "A condition on the result. It reads the names that `group-by` and `aggregate` give."),
     (
         "emit",

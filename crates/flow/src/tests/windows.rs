@@ -29,6 +29,7 @@ impl Model {
         let all = (time - 30..time + 30).flat_map(|start| match self.form {
             "tumble, size: 10s" if start % 10 == 0 => vec![(start, start + 10)],
             "hop, size: 10s, slide: 4s" if start % 4 == 0 => vec![(start, start + 10)],
+            "hop, size: 7s, slide: 1s" => vec![(start, start + 7)],
             "cumulate, size: 12s, step: 4s" if start % 12 == 0 => {
                 vec![(start, start + 4), (start, start + 8), (start, start + 12)]
             }
@@ -127,8 +128,13 @@ fn rules(form: &str, lateness: i64, rest: &str) -> String {
     )
 }
 
-const FORMS: [&str; 4] =
-    ["tumble, size: 10s", "hop, size: 10s, slide: 4s", "cumulate, size: 12s, step: 4s", "session, gap: 3s"];
+const FORMS: [&str; 5] = [
+    "tumble, size: 10s",
+    "hop, size: 7s, slide: 1s",
+    "hop, size: 10s, slide: 4s",
+    "cumulate, size: 12s, step: 4s",
+    "session, gap: 3s",
+];
 
 #[test]
 fn every_window_equals_the_model_whatever_the_batches_and_crashes() {
@@ -154,6 +160,23 @@ fn every_window_equals_the_model_whatever_the_batches_and_crashes() {
             );
             assert!(lateness > 0 || emit == "on-change" || single.iter().all(|(_, old, _)| old.is_none()), "{case}");
         }
+    }
+}
+
+#[test]
+fn having_gives_the_same_changes_whether_it_is_asked_for_each_window_or_for_each_run_of_them() {
+    let mut random = Rng::with_seed(9);
+    let forms = ["hop, size: 20s, slide: 1s", "hop, size: 10s, slide: 4s", "cumulate, size: 30s, step: 2s"];
+    for (form, emit) in forms.iter().flat_map(|form| ["on-change", "first-match", "on-close"].map(|emit| (form, emit)))
+    {
+        let inputs = inputs(&mut random, 120, 1, true);
+        let [by_run, by_window] = ["d > 1", "d > 1 AND window_start < window_end"].map(|having| {
+            let pipeline = pipeline(&rules(form, 15, &format!("emit: {emit}, having: {having}}}")), true);
+            let mut changes = run(&pipeline, &inputs, &mut random, (40, 1 << 20));
+            changes.retain(|(id, ..)| id == "w");
+            changes
+        });
+        assert!(by_run == by_window && by_run.len() > 5, "{form} {emit}");
     }
 }
 

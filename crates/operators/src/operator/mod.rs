@@ -23,5 +23,5 @@ pub use in_order::{InOrder, WaitingRow};
 pub use input::{Argument, ArgumentUse, InputRow, InputSpec, KeyPart, Payload, TablePayload, TableRow};
 pub use net_changes::NetChanges;
 pub(crate) use results::BatchBuilder;
-pub use results::{ResultBatch, ResultChange, Results, TimedRow};
+pub use results::{ResultBatch, ResultChange, Results, Stamp, TimedRow};
 pub use row_layout::RowLayout;

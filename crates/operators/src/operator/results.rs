@@ -50,11 +50,41 @@ pub struct Results {
     pub(crate) sequence: u64,
 }
 
+/// When a result was made, for one that is pushed later.
+#[derive(Debug, Clone, Copy)]
+pub struct Stamp {
+    watermark: i64,
+    sequence: u64,
+}
+
 impl Results {
     /// Adds an insert, an update or a delete with this event time. Each row has a cell for every column of the raw
     /// results. If the two are equal, nothing is added.
     pub fn push(&mut self, old: Option<&[u8]>, new: Option<&[u8]>, time: i64) {
         self.builder.push(old, new, ChangeTime::new(time, self.watermark()), self.sequence);
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        Stamp { watermark: self.watermark(), sequence: self.sequence }
+    }
+
+    /// Does as [`Self::push`] would have done at the time of `stamp`.
+    pub fn push_stamped(&mut self, old: Option<&[u8]>, new: Option<&[u8]>, time: i64, stamp: Stamp) {
+        self.builder.push(old, new, ChangeTime::new(time, stamp.watermark), stamp.sequence);
+    }
+
+    /// Whether the block has a filter that treats two raw results alike if they differ only in these columns.
+    pub fn can_probe(&self, varying: &[usize]) -> bool {
+        self.transform.has_filter_without(varying)
+    }
+
+    /// For each of these raw results, whether pushing it could have any effect. Nothing is pushed.
+    pub fn probe(&self, rows: impl Iterator<Item = Vec<u8>>) -> Result<Vec<bool>> {
+        let mut builder = BatchBuilder::new(&self.transform.input);
+        rows.for_each(|cells| _ = builder.add_row(&cells));
+        let mut passes = self.transform.may_pass(&builder.rows.finish()?)?;
+        builder.errors.iter().for_each(|error| passes[error.row] = true);
+        Ok(passes)
     }
 
     /// Adds changes that take effect at once. The deletes among them go out first, so that a key which the block's

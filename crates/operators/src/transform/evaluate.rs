@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch};
+use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch, new_null_array};
 use arrow_select::filter::filter_record_batch;
 use pipeline_api::{Change, ChangeBatch, Changes, Result, RowError};
 
@@ -136,6 +136,27 @@ impl Transform {
             arrays.push(evaluated.values);
         }
         Ok(arrays)
+    }
+}
+
+impl Transform {
+    /// Whether there is a filter that reads only the input's columns, and none of these.
+    pub fn has_filter_without(&self, columns: &[usize]) -> bool {
+        let is_other = |input: &usize| *input < self.input.columns.len() && !columns.contains(input);
+        !self.has_unstable_filter
+            && self.filter.as_ref().is_some_and(|filter| filter.condition.inputs.iter().all(is_other))
+    }
+
+    /// For each row, whether such a filter passes it or fails on it.
+    pub fn may_pass(&self, rows: &RecordBatch) -> Result<Vec<bool>> {
+        let Some(filter) = &self.filter else { return Ok(vec![true; rows.num_rows()]) };
+        let unread = self.expression_inputs.fields().iter().skip(rows.num_columns());
+        let unread = unread.map(|field| new_null_array(field.data_type(), rows.num_rows()));
+        let inputs = RecordBatch::try_new(
+            self.expression_inputs.clone(),
+            rows.columns().iter().cloned().chain(unread).collect(),
+        )?;
+        Ok(evaluate_filter(filter, &inputs)?.uses.iter().map(|usage| *usage != RowUse::None).collect())
     }
 }
 

@@ -40,7 +40,7 @@ pub fn compile(rule: &WindowRule, time: Option<TimeDomain>, context: &mut RuleCo
     let has_ordered_rows = !retracts || time == Some(TimeDomain::Event);
     let compiler = AggregateCompiler::new(&scope, columns, 0, has_ordered_rows);
     let AggregateCompiler { columns, functions, arguments, .. } =
-        compiler.add_all(&rule.aggregates, context.problems)?;
+        compiler.add_all(rule.aggregates.as_ref(), context.problems)?;
     let schema = context.result_schema(columns, key_columns)?;
     let layout = layout(rule, time_type, context.problems)?;
 
@@ -79,7 +79,7 @@ fn compile_trailing(
     let layout = RowLayout::new(input.schema, &key);
     let compiler = AggregateCompiler::new(&scope, layout.columns.clone(), Column::FIRST_DERIVED_ID, true);
     let AggregateCompiler { columns, functions, mut arguments, .. } =
-        compiler.add_all(&rule.aggregates, context.problems)?;
+        compiler.add_all(rule.aggregates.as_ref(), context.problems)?;
 
     // Rows leave the frame, so the value of an extreme becomes part of a key.
     let with_argument = functions.iter().filter(|function| **function != Function::CountRows);
@@ -99,6 +99,11 @@ fn compile_trailing(
         qualified_names: Vec::new(),
         time_marks: input.time_marks.to_vec(),
     })
+}
+
+/// The type of a call such as `SUM(amount)`.
+pub fn aggregate_type(call: &Syntax, scope: &Scope) -> Result<ColumnType, SqlError> {
+    Ok(AggregateCall::read(call)?.compile(scope)?.result_type)
 }
 
 /// The raw results start with the bounds of their window. A start tells the end only if no other window has it.
@@ -129,7 +134,8 @@ impl<'a> AggregateCompiler<'a> {
     }
 
     /// Returns `None` after an error.
-    fn add_all(mut self, sql: &Sql<Vec<Item>>, problems: &mut Vec<Problem>) -> Option<Self> {
+    fn add_all(mut self, sql: Option<&Sql<Vec<Item>>>, problems: &mut Vec<Problem>) -> Option<Self> {
+        let Some(sql) = sql else { return Some(self) };
         let mut has_failed = false;
         for item in &sql.value {
             let Item::Named(name, syntax) = item else { continue };

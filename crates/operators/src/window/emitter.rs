@@ -11,18 +11,11 @@ use pipeline_state::bytes::Key;
 use pipeline_state::{Marker, StateStore, Timer};
 
 use super::aggregate::Accumulator;
-use super::span::Span;
+use super::overlaps::Overlaps;
+use super::span::{Span, WindowRange};
 use super::spec::{Emit, Layout, WindowSpec};
-use super::state::{MATCHED, PANES, action, sessions_touching, window_accumulator};
-use crate::cell;
+use super::state::{GroupWindow, MATCHED, PANES, action, raw_result, sessions_touching, window_accumulator};
 use crate::operator::Context;
-
-/// One window of one group.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct GroupWindow {
-    pub group: Key,
-    pub span: Span,
-}
 
 #[derive(Debug, Clone)]
 struct Revision {
@@ -40,11 +33,28 @@ pub struct Emitter {
     changing: HashSet<GroupWindow>,
     /// With `first-match`, the window of each result that `having` has not seen yet.
     candidates: Vec<GroupWindow>,
+    /// Where windows share panes, this takes the place of `revisions`.
+    overlaps: Option<Overlaps>,
 }
 
 impl Emitter {
     pub fn new(spec: WindowSpec) -> Self {
-        Self { spec, revisions: Vec::new(), changing: HashSet::default(), candidates: Vec::new() }
+        let overlaps = spec.overlapping_grid().map(Overlaps::new);
+        Self { spec, revisions: Vec::new(), changing: HashSet::default(), candidates: Vec::new(), overlaps }
+    }
+
+    /// This must be called before a pane of a grid changes, with its windows whose results can be revised.
+    pub fn will_change_pane(
+        &mut self,
+        context: &Context,
+        group: &[u8],
+        pane: Span,
+        windows: WindowRange,
+    ) -> Result<()> {
+        match &mut self.overlaps {
+            Some(overlaps) => overlaps.will_change(&self.spec, context, group, pane.start, windows),
+            None => self.will_change(context, group, pane),
+        }
     }
 
     /// This must be called before the state of a window changes.
@@ -72,11 +82,14 @@ impl Emitter {
     /// How many windows have changed since their results were last pushed.
     #[inline]
     pub fn pending_revisions(&self) -> usize {
-        self.revisions.len()
+        self.overlaps.as_ref().map_or(self.revisions.len(), Overlaps::pending_revisions)
     }
 
     /// Pushes an insert, an update or a delete for each window that has changed.
     pub fn push_revisions(&mut self, context: &mut Context) -> Result<()> {
+        if let Some(overlaps) = &mut self.overlaps {
+            return overlaps.push_revisions(&self.spec, context, &mut self.candidates);
+        }
         for Revision { window, old_result } in std::mem::take(&mut self.revisions) {
             let new_result = self.current_result(&context.store, &window)?;
             context.results.push(old_result.as_deref(), new_result.as_deref(), window.span.end - 1);
@@ -90,6 +103,9 @@ impl Emitter {
 
     /// Gives the results of the windows that were to change again, as they are.
     pub fn restate(&mut self, context: &mut Context) {
+        if let Some(overlaps) = &mut self.overlaps {
+            return overlaps.restate(context);
+        }
         self.changing.clear();
         for Revision { window, old_result } in self.revisions.drain(..) {
             if let Some(result) = old_result {
@@ -112,8 +128,14 @@ impl Emitter {
     }
 
     pub fn flush(&mut self, context: &mut Context) -> Result<()> {
-        self.push_revisions(context)?;
+        self.push_all(context)?;
         self.decide_matches(context)
+    }
+
+    fn push_all(&mut self, context: &mut Context) -> Result<()> {
+        self.push_revisions(context)?;
+        let Some(overlaps) = &mut self.overlaps else { return Ok(()) };
+        overlaps.push_waiting(&self.spec, context, &mut self.candidates)
     }
 
     /// With `first-match`, puts the results so far through `having`, and keeps the first match of each window. This must
@@ -122,7 +144,7 @@ impl Emitter {
         if self.spec.emit != Emit::FirstMatch {
             return Ok(());
         }
-        self.push_revisions(context)?;
+        self.push_all(context)?;
         let candidates = std::mem::take(&mut self.candidates);
         context.finish_batch(|context, number| match candidates.get(number) {
             Some(window) => self.record_match(context, window),
@@ -169,12 +191,8 @@ impl Emitter {
         if accumulator.is_empty() {
             return Ok(None);
         }
-        let mut cells = Vec::with_capacity(128);
-        if !matches!(self.spec.layout, Layout::Global { .. }) {
-            cell::put_integer(span.start, &mut cells);
-            cell::put_integer(span.end, &mut cells);
-        }
-        cells.extend_from_slice(group);
+        let bounds = (!matches!(self.spec.layout, Layout::Global { .. })).then_some(span);
+        let mut cells = raw_result(bounds, group, &[]);
         self.spec.aggregates.put_results(store, accumulator, group, span, &mut cells)?;
         Ok(Some(cells))
     }

@@ -4,7 +4,7 @@ use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_expressions::Zone;
 
 use super::length::{from_even_months, to_even_months};
-use super::span::Span;
+use super::span::{Span, WindowRange};
 
 /// The lengths that a file gives, in microseconds.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -120,6 +120,22 @@ impl Grid {
         } else {
             self.instant(floor(self.local_time(pane.start), self.step) + self.size)
         }
+    }
+
+    /// The windows that end from `from` on and before `until`, if there is one.
+    pub fn ending_between(&self, from: i64, until: i64) -> Option<WindowRange> {
+        let first = (from < until).then(|| self.window_after(from - 1))?;
+        (first.end < until).then_some(WindowRange { first, until })
+    }
+
+    pub fn each_of(self, windows: WindowRange) -> impl Iterator<Item = Span> {
+        let next = move |window: &Span| self.ending_between(window.end + 1, windows.until).map(|rest| rest.first);
+        std::iter::successors(Some(windows.first), next)
+    }
+
+    /// About how many windows a range has. A calendar can make it one more or less.
+    pub fn count(&self, windows: WindowRange) -> i64 {
+        (windows.until - windows.first.end) / self.step + 1
     }
 
     /// The windows that hold this pane and end after `after`, in order.

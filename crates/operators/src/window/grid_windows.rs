@@ -64,13 +64,14 @@ impl GridWindows {
     /// Tells the emitter of each window of this pane whose result can have gone out, and can still be revised.
     pub fn will_change_pane(&self, emitter: &mut Emitter, context: &Context, group: &[u8], pane: Span) -> Result<()> {
         let expired_until = context.watermark().saturating_sub(emitter.spec.lateness);
-        for window in self.grid.windows(pane, expired_until) {
-            if emitter.spec.emit == Emit::OnClose && window.end > context.watermark() {
-                break;
-            }
-            emitter.will_change(context, group, window)?;
+        let mut last_end = self.grid.last_window_end(pane);
+        if emitter.spec.emit == Emit::OnClose {
+            last_end = last_end.min(context.watermark());
         }
-        Ok(())
+        match self.grid.ending_between(expired_until.max(pane.start) + 1, last_end + 1) {
+            Some(windows) => emitter.will_change_pane(context, group, pane, windows),
+            None => Ok(()),
+        }
     }
 
     /// Closes the window that ends at `end`.

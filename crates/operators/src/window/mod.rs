@@ -4,7 +4,8 @@
 //! and `rule` makes an operator's rule of both.
 //!
 //! At run time, from the top down: `operator` hands each row and timer to `grid_windows`, `sessions` or `global`. Those
-//! change the `state`, and tell the `emitter`, which decides what goes out. `spec` has the settings that all of them
+//! change the `state`, and tell the `emitter`, which decides what goes out. For hops and cumulates it has
+//! `overlaps` do that by whole `runs` of windows. `spec` has the settings that all of them
 //! read, `grid` says where windows lie, and `aggregate` computes their values. A `trailing` window has an operator of its own.
 
 pub(crate) mod aggregate;
@@ -16,14 +17,17 @@ mod grid_windows;
 mod length;
 mod operator;
 mod options;
+mod overlaps;
 mod panes;
 mod rule;
+mod runs;
 mod sessions;
 mod span;
 mod spec;
 mod state;
 mod trailing;
 
+pub use compile::aggregate_type;
 pub use grid::GridShape;
 pub use options::{CalendarZone, WindowRule, WindowType};
 pub use rule::TYPE;

@@ -85,7 +85,8 @@ impl Operator for WindowOperator {
 
     fn start(&mut self, history: StateHistory) {
         let spec = &mut self.emitter.spec;
-        if history.has_wide_sums {
+        let revises_runs = spec.emit != Emit::OnClose && spec.overlapping_grid().is_some();
+        if history.has_wide_sums && (spec.aggregates.retracts() || revises_runs) {
             spec.aggregates.widen_sums();
         }
         // With a `ttl`, rows outlast the state that has counted them.

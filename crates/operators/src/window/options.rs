@@ -24,7 +24,8 @@ pub struct WindowRule {
     pub time: Option<TimeDomain>,
     pub zone: Option<CalendarZone>,
     pub group_by: Groups,
-    pub aggregates: Sql<Vec<Item>>,
+    /// Without any, a window gives each of its groups once.
+    pub aggregates: Option<Sql<Vec<Item>>>,
     pub emit: Emit,
     pub lateness: i64,
 }
@@ -77,7 +78,12 @@ impl WindowRule {
         let parse_zone = |text: &str| Zone::parse(text).ok_or_else(|| Zone::FORMAT_HINT.to_owned());
         let calendar_zone = options.parsed("time-zone", KeyKind::Text, parse_zone);
 
-        options.require("aggregate", "COUNT(*) AS orders");
+        let is_trailing = matches!(window_type, Some(WindowType::Trailing(_)));
+        let needs_aggregate = options.has("aggregate") || is_trailing || !options.has("group-by");
+        if needs_aggregate && !options.has("aggregate") {
+            let problem = Problem::error("window needs `aggregate`");
+            options.report("aggregate", problem.fix("add `aggregate: COUNT(*) AS orders`"));
+        }
         let group_by = Groups::read(options, "group-by", dialect);
         let aggregates = read_aggregates(options, dialect);
         Some(Self {
@@ -85,10 +91,14 @@ impl WindowRule {
             time,
             zone: calendar_zone.map(|zone| CalendarZone { zone, place: options.place("time-zone") }),
             group_by: group_by?,
-            aggregates: aggregates?,
+            aggregates: if needs_aggregate { Some(aggregates?) } else { None },
             emit,
             lateness: lateness.unwrap_or(0),
         })
+    }
+
+    pub fn aggregate_items(&self) -> &[Item] {
+        self.aggregates.as_ref().map_or(&[], |sql| &sql.value)
     }
 
     pub fn is_global(&self) -> bool {
@@ -106,7 +116,7 @@ impl WindowRule {
             Item::Named(_, syntax) => AggregateCall::read(syntax).is_ok_and(|call| call.is_by_time()),
             Item::All { .. } => false,
         };
-        self.window_type != (WindowType::Global { ttl: None }) || self.aggregates.value.iter().any(is_by_time)
+        self.window_type != (WindowType::Global { ttl: None }) || self.aggregate_items().iter().any(is_by_time)
     }
 }
 

@@ -71,7 +71,7 @@ impl OperatorRule for WindowRule {
     }
 
     fn results_recipe(&self, results: &Rule) -> String {
-        format!("{};{}", canonical_items(self.groups().iter().chain(&self.aggregates.value)), results.recipe())
+        format!("{};{}", canonical_items(self.groups().iter().chain(self.aggregate_items())), results.recipe())
     }
 
     fn compile(&self, context: &mut RuleContext) -> Option<CompiledRule> {
@@ -104,7 +104,7 @@ impl WindowRule {
         let zone = self.zone.map_or(Zone::UTC, |calendar| calendar.zone);
         let is_processing = self.time == Some(TimeDomain::Processing);
         let groups = canonical_expressions(self.groups());
-        let aggregates = canonical_expressions(&self.aggregates.value);
+        let aggregates = canonical_expressions(self.aggregate_items());
         let emit = self.emit as u8;
         format!("{window_type};{zone};{is_processing};{groups};{aggregates};{emit};{};", self.lateness)
     }

@@ -8,10 +8,10 @@ use pipeline_state::bytes::{Key, digest};
 use pipeline_state::{Counted, Entry, StateStore, TimedId, Timer};
 
 use super::aggregate::Accumulator;
-use super::emitter::{Emitter, GroupWindow};
+use super::emitter::Emitter;
 use super::span::Span;
 use super::spec::{Emit, WindowSpec};
-use super::state::{PANES, SESSION_ROWS, Session, action, sessions_touching};
+use super::state::{GroupWindow, PANES, SESSION_ROWS, Session, action, sessions_touching};
 use crate::operator::{Context, InputRow, Outcome};
 
 #[derive(Debug, Clone)]

@@ -33,3 +33,10 @@ impl Span {
         Self { start: self.start.min(other.start), end: self.end.max(other.end) }
     }
 }
+
+/// The windows of a grid from `first` on that end before `until`.
+#[derive(Debug, Clone, Copy)]
+pub struct WindowRange {
+    pub first: Span,
+    pub until: i64,
+}

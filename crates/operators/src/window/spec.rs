@@ -42,6 +42,14 @@ impl WindowSpec {
         }
     }
 
+    /// The grid, if its windows share panes.
+    pub fn overlapping_grid(&self) -> Option<Grid> {
+        match self.layout {
+            Layout::Grid(grid) if !grid.is_tumbling() => Some(grid),
+            _ => None,
+        }
+    }
+
     /// Whether a window with this end still takes rows.
     #[inline]
     pub fn takes_rows(&self, window_end: i64, watermark: i64) -> bool {

@@ -3,11 +3,13 @@
 //! The group of each map is the cells of the `group-by`. The tags 3 and 4 belong to the aggregates' counted values.
 
 use pipeline_api::Result;
+use pipeline_state::bytes::Key;
 use pipeline_state::{Counted, Marker, StateMap, StateStore, TimedId};
 
 use super::aggregate::Accumulator;
 use super::span::Span;
 use super::spec::{Layout, WindowSpec};
+use crate::cell;
 
 /// Each pane under its start, or each session under its end. A session's start is its accumulator's time.
 pub const PANES: StateMap<i64, Accumulator> = StateMap::new(1);
@@ -24,6 +26,13 @@ pub mod action {
     pub const EXPIRE: u8 = 1;
     /// The payload is a stored key of [`super::MATCHED`] to remove.
     pub const FORGET_MATCH: u8 = 2;
+}
+
+/// One window of one group.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct GroupWindow {
+    pub group: Key,
+    pub span: Span,
 }
 
 pub struct Session {
@@ -80,4 +89,16 @@ pub fn sessions_touching(store: &StateStore, group: &[u8], span: Span) -> Result
         true
     })?;
     Ok(sessions)
+}
+
+/// The cells of a raw result. A global window has no `span`.
+pub fn raw_result(span: Option<Span>, group: &[u8], aggregates: &[u8]) -> Vec<u8> {
+    let mut cells = Vec::with_capacity(128);
+    if let Some(Span { start, end }) = span {
+        cell::put_integer(start, &mut cells);
+        cell::put_integer(end, &mut cells);
+    }
+    cells.extend_from_slice(group);
+    cells.extend_from_slice(aggregates);
+    cells
 }

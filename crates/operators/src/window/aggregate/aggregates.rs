@@ -8,6 +8,7 @@ use pipeline_state::bytes::{Cursor, Key, concat, digest, ordered};
 
 use super::accumulator::{Accumulator, ExtremePlace, HEADER_BYTES};
 use super::counted_values::{self, PaneValue};
+use super::distinct_counts::DistinctCounts;
 use super::exact_sum::ExactSum;
 use super::float_sum::FloatSum;
 use super::function::{Extreme, Function};
@@ -43,6 +44,7 @@ pub struct Aggregates {
     panes: Panes,
     records_rows: bool,
     counts_each_value: bool,
+    distinct_counts: DistinctCounts,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -69,7 +71,17 @@ impl Aggregates {
             slots_end += slot_bytes(function);
         }
         let counts_each_value = functions.iter().any(|function| function.counts_each_value());
-        Self { aggregates, slots_end, extremes, retracts, panes, records_rows: false, counts_each_value }
+        let distinct_counts = DistinctCounts::default();
+        Self {
+            aggregates,
+            slots_end,
+            extremes,
+            retracts,
+            panes,
+            records_rows: false,
+            counts_each_value,
+            distinct_counts,
+        }
     }
 
     pub fn functions(&self) -> impl Iterator<Item = Function> {
@@ -81,10 +93,16 @@ impl Aggregates {
         self.retracts
     }
 
-    /// Makes sums of doubles exact, if rows can be taken out of them. This changes the layout of the accumulators.
+    /// Whether the order in which accumulators are merged can change a result.
+    pub fn depend_on_order(&self) -> bool {
+        self.functions().any(|function| matches!(function, Function::FloatSum { .. }))
+    }
+
+    /// Makes sums of doubles exact, so that rows can be taken out of them, and panes be merged in any order. This changes
+    /// the layout of the accumulators.
     pub fn widen_sums(&mut self) {
         let widened = |aggregate: &Aggregate| match aggregate.function {
-            Function::FloatSum { is_mean } if self.retracts => Function::WideSum { is_mean },
+            Function::FloatSum { is_mean } => Function::WideSum { is_mean },
             other => other,
         };
         let functions: Vec<Function> = self.aggregates.iter().map(widened).collect();
@@ -171,9 +189,13 @@ impl Aggregates {
                         accumulator.add_to_count(at, row.sign);
                     }
                 }
-                Function::CountDistinct | Function::List(_) => {
-                    counted_values::count_across_panes(store, row.key, value, row.sign)?
+                Function::CountDistinct => {
+                    let count = counted_values::count_across_panes(store, row.key, value, row.sign)?;
+                    if count == i64::from(row.sign > 0) {
+                        self.distinct_counts.follow(store, row.key, value, row.sign)?;
+                    }
                 }
+                Function::List(_) => _ = counted_values::count_across_panes(store, row.key, value, row.sign)?,
                 Function::Percentile { .. } => {
                     let bucket = PaneValue { value: &lists::bucket(value.value), ..value };
                     counted_values::count_across_panes(store, row.key, bucket, row.sign)?;
@@ -195,7 +217,11 @@ impl Aggregates {
 
     /// Removes the counted values of the panes that start within `span`.
     pub fn forget_values(&self, store: &mut StateStore, group: &[u8], span: Span) -> Result<()> {
-        if self.keeps_values() { counted_values::remove(store, group, span) } else { Ok(()) }
+        if !self.keeps_values() {
+            return Ok(());
+        }
+        self.distinct_counts.forget(group, span);
+        counted_values::remove(store, group, span)
     }
 
     /// Adds an accumulator with later rows. The time stays, and a match of either counts.
@@ -242,7 +268,8 @@ impl Aggregates {
                 Function::Percentile { fraction } => lists::put_percentile(values()?, fraction, out),
                 Function::CountRows => cell::put_integer(accumulator.rows(), out),
                 Function::CountDistinct if self.panes != Panes::One => {
-                    cell::put_integer(counted_values::distinct_in_window(store, group, index, window)?, out);
+                    let is_session = self.panes == Panes::None;
+                    cell::put_integer(self.distinct_counts.in_window(store, group, index, window, is_session)?, out);
                 }
                 Function::Count | Function::CountDistinct => cell::put_integer(accumulator.count_at(at), out),
                 Function::Sum { is_integer } => ExactSum::read(accumulator.slot(at)).put_total(is_integer, out),

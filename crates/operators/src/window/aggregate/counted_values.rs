@@ -69,27 +69,59 @@ pub fn next_in_pane(store: &StateStore, group: &[u8], from: PaneValue) -> Result
     Ok(next)
 }
 
-/// Adds `change` to a value's count, for [`distinct_in_window`].
-pub fn count_across_panes(store: &mut StateStore, group: &[u8], value: PaneValue, change: i64) -> Result<()> {
-    BY_VALUE.entry(group, value).update(store, |count| count.add(change, &[]))?;
-    Ok(())
+/// Adds `change` to a value's count for [`distinct_in_window`], and returns the new count.
+pub fn count_across_panes(store: &mut StateStore, group: &[u8], value: PaneValue, change: i64) -> Result<i64> {
+    BY_VALUE.entry(group, value).update(store, |count| count.add(change, &[]))
 }
 
-/// How many distinct values an aggregate has in the panes that start within `window`.
-pub fn distinct_in_window(store: &StateStore, group: &[u8], aggregate: u16, window: Span) -> Result<i64> {
+pub struct Distinct {
+    pub values: i64,
+    /// The start of the window's last pane that has a value, and that of the first such pane after the window.
+    pub latest: i64,
+    pub next: i64,
+    /// How many entries were read for this.
+    pub scanned: usize,
+}
+
+/// Counts the distinct values that an aggregate has in the panes that start within `window`.
+pub fn distinct_in_window(store: &StateStore, group: &[u8], aggregate: u16, window: Span) -> Result<Distinct> {
     let mut last_counted = Key::new();
-    let mut count = 0;
+    let mut distinct = Distinct { values: 0, latest: i64::MIN, next: i64::MAX, scanned: 0 };
     BY_VALUE.scan(store, group, PaneValue { pane: i64::MIN, aggregate, value: &[] }, |found, _| {
         if found.aggregate != aggregate {
             return false;
         }
-        if window.contains(found.pane) && *found.value != last_counted[..] {
-            last_counted = Key::from_slice(found.value);
-            count += 1;
+        distinct.scanned += 1;
+        if found.pane >= window.end {
+            distinct.next = distinct.next.min(found.pane);
+        } else if found.pane >= window.start {
+            distinct.latest = distinct.latest.max(found.pane);
+            if *found.value != last_counted[..] {
+                last_counted = Key::from_slice(found.value);
+                distinct.values += 1;
+            }
         }
         true
     })?;
-    Ok(count)
+    Ok(distinct)
+}
+
+/// The starts of the nearest other panes that have a value, before and after its own. Panes before `from` are not looked
+/// at, and the search ends at an earlier pane that starts at `enough` or later.
+pub fn nearest_panes(store: &StateStore, group: &[u8], value: PaneValue, from: i64, enough: i64) -> Result<(i64, i64)> {
+    let (mut before, mut after) = (i64::MIN, i64::MAX);
+    BY_VALUE.scan(store, group, PaneValue { pane: from, ..value }, |found, _| {
+        if found.aggregate != value.aggregate || found.value != value.value {
+            return false;
+        }
+        if found.pane < value.pane {
+            before = found.pane;
+        } else if found.pane > value.pane {
+            after = found.pane;
+        }
+        before < enough && after == i64::MAX
+    })?;
+    Ok((before, after))
 }
 
 pub struct ValueCount {

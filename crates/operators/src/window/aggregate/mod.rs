@@ -8,6 +8,7 @@
 mod accumulator;
 mod aggregates;
 mod counted_values;
+mod distinct_counts;
 mod exact_sum;
 mod float_sum;
 mod function;
