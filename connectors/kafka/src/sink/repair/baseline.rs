@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use pipeline_api::journal::Journal;
-use pipeline_api::{Code, Error, Result, SourceName};
+use pipeline_api::{Code, Error, Result, SourceName, TableId, lock};
 use pipeline_state::bytes::digest;
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
@@ -29,7 +29,8 @@ pub type Offsets = BTreeMap<i32, i64>;
 /// What all repairs of a sink share.
 pub struct Workshop {
     pub config: Arc<KafkaSinkConfig>,
-    pub source: SourceName,
+    /// What the records of each origin name as their source.
+    pub sources: Mutex<BTreeMap<TableId, SourceName>>,
     /// The folder of the journals.
     pub folder: PathBuf,
     pub cache: PathBuf,
@@ -37,6 +38,12 @@ pub struct Workshop {
     pub index_memory: usize,
     /// Each read of a topic takes a permit.
     pub readers: Arc<Semaphore>,
+}
+
+impl Workshop {
+    pub fn source_of(&self, origin: &TableId) -> SourceName {
+        lock(&self.sources).get(origin).cloned().unwrap_or_default()
+    }
 }
 
 pub struct Baseline {

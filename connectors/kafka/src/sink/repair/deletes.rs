@@ -60,10 +60,11 @@ impl Deleter {
 
         let Reading { workshop, job, .. } = &self.reading;
         let records = &workshop.config.records;
+        let source = workshop.source_of(&self.origin);
         let mut pass = Pass {
             index: &mut baseline.index,
             parser: RecordParser::new(records)?,
-            composer: Composer::new(records, &job.schema, &workshop.source, &self.origin, job.time),
+            composer: Composer::new(records, &job.schema, &source, &self.origin, job.time),
             buffer: RecordBuffer::default(),
             count: 0,
         };

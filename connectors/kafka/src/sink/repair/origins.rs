@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{Backlog, Event, KeptRows, Result, Retention, RowSet, SinkFiles, SinkTable, TableId};
+use pipeline_api::{Backlog, Event, KeptRows, Result, Retention, RowSet, SinkFiles, SinkTable, TableId, lock};
 use serde::{Deserialize, Serialize};
 
 use super::baseline::{Offsets, Workshop};
@@ -79,9 +79,8 @@ impl Repairs {
     }
 
     pub fn start(&mut self, tables: &[SinkTable]) -> Result<()> {
-        if let (Some(table), Some(workshop)) = (tables.first(), Arc::get_mut(&mut self.workshop)) {
-            workshop.source = table.source.clone();
-        }
+        let origins = tables.iter().flat_map(|table| table.origins.iter().map(|id| (id.clone(), table.source.clone())));
+        lock(&self.workshop.sources).extend(origins);
         for (stream, stored) in std::mem::take(&mut self.stored_queues) {
             let queue = Queue::restore(self.workshop.clone(), &stream.origin, stored)?;
             self.queues.insert(stream, queue);

@@ -145,8 +145,9 @@ impl Run {
             return Ok(reads);
         };
 
-        let Workshop { config, source, .. } = &*self.workshop;
-        let composer = Composer::new(&config.records, &self.job.schema, source, &self.origin, now_micros());
+        let source = self.workshop.source_of(&self.origin);
+        let composer =
+            Composer::new(&self.workshop.config.records, &self.job.schema, &source, &self.origin, now_micros());
         let mut comparer = Comparer { job: &self.job, parser: &mut self.parser, claims: Vec::new() };
         let needed = comparer.sift(&reads, baseline, &composer)?;
         let claims = comparer.claims;

@@ -53,7 +53,6 @@ enum Transaction {
 
 pub struct KafkaSink {
     config: Arc<KafkaSinkConfig>,
-    source: SourceName,
     registry: Option<Registry>,
     producer: Arc<Producer>,
     sender: Sender,
@@ -87,7 +86,7 @@ impl KafkaSink {
 
         let workshop = Workshop {
             config: config.clone(),
-            source: SourceName::default(),
+            sources: Default::default(),
             folder: context.folder.to_owned(),
             cache: context.cache.to_owned(),
             index_memory: context.budget.part(INDEX_BYTES),
@@ -96,7 +95,6 @@ impl KafkaSink {
         Ok(Self {
             registry: config.records.registry.as_ref().map(Registry::new).transpose()?,
             config,
-            source: SourceName::default(),
             sender: Sender::new(producer.clone()),
             producer,
             transaction: Transaction::None,
@@ -186,9 +184,13 @@ impl KafkaSink {
         Ok(())
     }
 
+    fn source_of(&self, table: &TableId) -> SourceName {
+        self.tables.get(table).map(|table| table.source.clone()).unwrap_or_default()
+    }
+
     async fn queue_changes(&mut self, batch: &ChangeBatch, origin: &TableId) -> Result<()> {
         let config = self.config.clone();
-        let source = self.source.clone();
+        let source = self.source_of(&batch.schema.id);
         let mut encoder = Encoder::new(&config.records, batch, &source, origin);
         self.register_schemas(&mut encoder).await?;
 
@@ -217,7 +219,7 @@ impl KafkaSink {
     async fn send_changes(&mut self, batch: &ChangeBatch, origin: &TableId) -> Result<()> {
         let table = &batch.schema.id;
         let config = self.config.clone();
-        let source = self.source.clone();
+        let source = self.source_of(&batch.schema.id);
         let mut encoder = Encoder::new(&config.records, batch, &source, origin);
         self.register_schemas(&mut encoder).await?;
 
@@ -313,7 +315,6 @@ impl Sink for KafkaSink {
     }
 
     async fn start(&mut self, tables: &[SinkTable], _lineage: Uuid) -> Result<()> {
-        self.source = tables.first().map(|table| table.source.clone()).unwrap_or_default();
         self.tables = tables.iter().map(|table| (table.schema.id.clone(), Arc::new(table.clone()))).collect();
         self.repairs.start(tables)?;
         let mut topics = BTreeMap::new();
