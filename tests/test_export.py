@@ -188,8 +188,83 @@ def test_flink_gives_the_same_rows_from_the_same_topics(topics, new_pipeline, ka
     topics.send("payments", *payments[::2])
 
     pipeline = new_pipeline(topics, "kafka")
-    pipeline.rules, pipeline.source["scan.bounded.mode"] = rules(), "latest-offset"
-    names = ["orders", *(rule["name"] for rule in pipeline.rules["window"] + pipeline.rules["join"])]
+    pipeline.rules = rules()
+    assert_flink_agrees(pipeline, kafka, "orders")
+
+
+def step_rules():
+    def step(name, **more):
+        return {"name": name, "source-table": "trades", "group-by": "symbol", **more}
+
+    def pattern(name, match, define, measures, **more):
+        return step(name, match=match, define=define, measures=measures, **more)
+
+    trades_and_rates = {"left": "trades AS t", "right": "rates AS r", "key": "symbol"}
+    priced = trades_and_rates | {"as-of": "event", "projection": "t.id, price * rate AS worth"}
+    aggregates = "COUNT(*) AS n, SUM(price) FILTER (WHERE ok) AS total, MAX(price) AS high, COUNT(DISTINCT price) AS d"
+    rising = {"U": "U.price > LAST(S.price)", "D": "D.price <= S.price"}
+    return {
+        "watermark": {"source-table": "trades, rates", "column": "at", "delay": "1m"},
+        "deduplicate": [
+            {"name": "firsts", "source-table": "trades", "key": "symbol, price"},
+            {"name": "lasts", "source-table": "trades", "key": "price % 7 AS rest", "keep": "last"},
+        ],
+        "window": [
+            step("turnover", type="tumble", size="5m", aggregate="SUM(price) AS total"),
+            step("symbols", type="tumble", size="1m"),
+            step("recent", type="trailing", size="45s", aggregate=aggregates),
+            step("last_three", type="trailing", rows=3, aggregate=aggregates, having="high > 10"),
+            step("firsts_by_hour", type="tumble", size="10m", aggregate="COUNT(*) AS n") | {"source-table": "firsts"},
+        ],
+        "top": [
+            step("dearest", limit=3, **{"order-by": "price DESC, id"}),
+            {"name": "best", "source-table": "turnover", "group-by": "window_end", "order-by": "total DESC, symbol"}
+            | {"limit": 2},
+            {"name": "least", "source-table": "lasts", "order-by": "price, id", "limit": 4},
+        ],
+        "join": [
+            priced | {"name": "priced"},
+            priced | {"name": "priced_or_not", "type": "left", "on": "rate > 3"},
+            {"name": "with_last", "left": "dearest AS d", "right": "lasts AS l", "key": "d.price % 7 = rest"}
+            | {"type": "left", "on": "d.id <> l.id", "projection": "d.symbol, rank, l.id AS other"},
+        ],
+        "pattern": [
+            pattern("takeover", "F{2,} S", {"F": "NOT ok", "S": "ok"}, "COUNT(F.ok) AS n, S.id AS id", within="2m"),
+            pattern(
+                "rises",
+                "S U+ D",
+                rising,
+                "S.id AS id, MAX(U.price) AS top, FIRST(U.id) AS up, D.id - S.id AS span",
+                within="9m",
+            ),
+            pattern("later", "A X*? B", {"A": "price > 16", "B": "B.price < 3"}, "A.id AS a, B.id AS b", within="90s")
+            | {"after-match": "to-next-row"},
+        ],
+    }
+
+
+@pytest.mark.heavy
+def test_flink_gives_the_same_rows_for_tops_patterns_and_as_of_joins(topics, new_pipeline, kafka):
+    dice = random.Random(2)
+    topics.declare("trades", "id BIGINT, symbol STRING, price INT, ok BOOLEAN, at TIMESTAMP(3)")
+    topics.declare("rates", "symbol STRING, rate INT, at TIMESTAMP(3)")
+    trades = [{"id": n, "symbol": f"s{dice.randrange(4)}", "at": at(0, 3 * n)} for n in range(600)]
+    trades = [trade | {"price": dice.randrange(20), "ok": dice.random() < 0.5} for trade in trades]
+    # Each is up to 30 seconds out of order, and so none is late.
+    topics.send("trades", *sorted(trades, key=lambda trade: trade["id"] + dice.randrange(10)))
+    topics.send("rates", *({"symbol": f"s{n % 3}", "rate": dice.randrange(9), "at": at(1, 21 * n)} for n in range(80)))
+
+    pipeline = new_pipeline(topics, "kafka")
+    pipeline.rules = step_rules()
+    assert_flink_agrees(pipeline, kafka)
+
+
+def assert_flink_agrees(pipeline, kafka, *tables):
+    """Compares these tables, and those of all steps."""
+    topics = pipeline.database
+    steps = [rule for key, block in pipeline.rules.items() if key != "watermark" for rule in block if "name" in rule]
+    names = [*tables, *(rule["name"] for rule in steps)]
+    pipeline.source["scan.bounded.mode"] = "latest-offset"
     pipeline.settings["local-time-zone"] = "UTC"
     pipeline.sinks[0] |= {"value.format": "json", "tables": ", ".join(names), "topic.prefix": f"{topics.name}.own"}
     pipeline.catch_up()

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use pipeline_api::{Declared, FlinkTable, Node, Problem, SinkTable, TableId, TableSchema};
+use pipeline_expressions::Scope;
 use pipeline_expressions::flink::{name, string, type_name};
+use pipeline_operators::pattern::PatternRule;
 use pipeline_plan::config::{Pipeline, SinkBlock, references};
 use pipeline_plan::plan::{Origin, Plan};
 
@@ -13,7 +15,8 @@ use crate::export::output::Export;
 
 /// The client properties that the script keeps. The others may hold secrets.
 const KEPT_PROPERTIES: [&str; 4] = ["bootstrap.servers", "group.id", "auto.offset.reset", "transaction.timeout.ms"];
-const SQL_KEYS: [&str; 6] = ["projection", "filter", "group-by", "aggregate", "having", "key"];
+const SQL_KEYS: [&str; 9] =
+    ["projection", "filter", "group-by", "aggregate", "having", "key", "on", "order-by", "measures"];
 
 struct Job<'a> {
     pipeline: &'a Pipeline,
@@ -52,9 +55,11 @@ pub fn write(pipeline: &Pipeline, root: &Node, plan: &Plan) -> Export {
             job.problems.push(problem);
         }
     }
+    let with_time = plan.table_plans.iter().filter(|(_, table)| table.time_column.is_some());
+    let mut timed = with_time.map(|(id, _)| id.clone()).collect();
     for node in &plan.topology.operators {
         let operator = &pipeline.operators[node.index];
-        match views::operator_views(pipeline, plan, operator, &node.inputs) {
+        match views::operator_views(pipeline, plan, operator, &node.inputs, &mut timed) {
             Ok(views) => job.statements.extend(views),
             Err(problem) => job.problems.push(Problem { place: problem.place.or(Some(operator.place)), ..problem }),
         }
@@ -90,8 +95,12 @@ impl Job<'_> {
     }
 
     fn note_expanded_sql(&mut self, root: &Node) {
+        // The conditions of a pattern stand under the names of its variables.
+        let patterns = self.pipeline.operators.iter().filter_map(|operator| operator.rule_as::<PatternRule>());
+        let variables = Vec::from_iter(patterns.flat_map(|rule| &rule.elements));
+        let is_variable = |key: &str| variables.iter().any(|variable| variable.name == key);
         for (key, text, place) in root.texts("") {
-            if SQL_KEYS.contains(&key) && references(text).next().is_some() {
+            if (SQL_KEYS.contains(&key) || is_variable(key)) && references(text).next().is_some() {
                 let note = format!("the script holds what `${{...}}` gives in `{key}`, which may be a secret");
                 self.problems.push(Problem::note(note).at(place));
             }
@@ -138,7 +147,7 @@ impl Job<'_> {
             Some(transform) if transform.rule.is_soft_delete => {
                 return Err(refusal("a soft delete").at(transform.place));
             }
-            Some(transform) => Select::of(&transform.rule, pipeline.zone, input, &[], output)?,
+            Some(transform) => Select::of(&transform.rule, Scope::new(pipeline.zone, &input.columns), input, output)?,
             None => Select { values: column_names(input), where_clause: String::new() },
         };
 

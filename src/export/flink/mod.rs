@@ -3,8 +3,11 @@
 //! `job` writes the script, `views` the view of each rule, and `window` and `join` what those two kinds of rule read.
 //! `sql` has the pieces of SQL that they share.
 
+mod input_view;
 mod job;
 mod join;
+mod pattern;
+mod ranking;
 mod sql;
 mod views;
 mod window;

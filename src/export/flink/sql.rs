@@ -17,6 +17,20 @@ const UNITS: [(&str, i64); 4] = [
     ("SECOND", MICROS_PER_SECOND),
 ];
 
+/// The rows of a step before its projection and its filter.
+pub struct RawQuery {
+    /// The value of each column.
+    pub values: Vec<String>,
+    /// The value of [`ROWTIME`], if the rows have an event time in Flink.
+    pub time: Option<String>,
+    pub from: String,
+}
+
+/// This is empty, or ends in a space.
+pub fn partition_by(columns: &[String]) -> String {
+    if columns.is_empty() { String::new() } else { format!("PARTITION BY {} ", columns.join(", ")) }
+}
+
 pub fn refusal(what: impl Display) -> Problem {
     Problem::error(format!("Flink SQL cannot do the same as {what}")).fix("leave that out of the file that is exported")
 }

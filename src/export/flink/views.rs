@@ -1,18 +1,26 @@
-//! The views that apply a rule's projection and filter.
+//! The views that make a step's table, and that apply a rule's projection and filter.
 
-use pipeline_api::{ChangeMode, Column, ColumnType, Problem, TableId, TableSchema};
+use std::collections::BTreeSet;
+
+use pipeline_api::{ChangeMode, ColumnType, Problem, TableId, TableSchema};
+use pipeline_expressions::Scope;
 use pipeline_expressions::flink::{FlinkWriter, name};
-use pipeline_expressions::{Scope, Zone};
-use pipeline_operators::join::JoinRule;
+use pipeline_operators::deduplicate::DeduplicateRule;
+use pipeline_operators::join::{JoinKind, JoinRule, JoinedTables};
+use pipeline_operators::pattern::PatternRule;
 use pipeline_operators::rule::OperatorBlock;
+use pipeline_operators::top::TopRule;
 use pipeline_operators::transform::Rule;
 use pipeline_operators::window::WindowRule;
 use pipeline_plan::config::Pipeline;
 use pipeline_plan::plan::Plan;
 
-use super::join::join_view;
-use super::sql::{ROWTIME, column_names, create_view, expression, refusal, view_name, with_names};
-use super::window::window_views;
+use super::input_view::InputView;
+use super::join::JoinExport;
+use super::pattern::pattern_query;
+use super::ranking::{deduplicate_query, top_query};
+use super::sql::{ROWTIME, RawQuery, column_names, create_view, expression, refusal, view_name, with_names};
+use super::window::window_query;
 
 /// A rule's projection and filter.
 pub struct Select {
@@ -22,22 +30,9 @@ pub struct Select {
     pub where_clause: String,
 }
 
-/// A column of a join's input, as the join's rule names it.
-pub struct JoinedColumn<'a> {
-    table: &'a str,
-    column: &'a Column,
-}
-
 impl Select {
-    /// For a join, `joined` has an entry for each column of `input`. Otherwise it is empty.
-    pub fn of(
-        rule: &Rule,
-        zone: Zone,
-        input: &TableSchema,
-        joined: &[JoinedColumn],
-        output: &TableSchema,
-    ) -> Result<Self, Problem> {
-        let mut scope = input_scope(zone, input, joined);
+    /// The inputs of `scope` are the columns of `input`.
+    pub fn of(rule: &Rule, mut scope: Scope, input: &TableSchema, output: &TableSchema) -> Result<Self, Problem> {
         let inputs = column_names(input);
 
         let mut values = Vec::new();
@@ -64,36 +59,21 @@ impl Select {
     }
 }
 
-fn input_scope(zone: Zone, input: &TableSchema, joined: &[JoinedColumn]) -> Scope {
-    if joined.is_empty() {
-        return Scope::new(zone, &input.columns);
-    }
-    let mut scope = Scope::new(zone, &[]);
-    for (index, (own, column)) in joined.iter().zip(&input.columns).enumerate() {
-        scope.add(Some(own.table), &Column { nullable: column.nullable, ..own.column.clone() });
-        if own.column.name != column.name {
-            scope.alias(&column.name, index);
-        }
-    }
-    scope
+/// Flink takes updates only into the steps that do not go by time.
+fn takes_updates(operator: &OperatorBlock) -> bool {
+    operator.rule_as::<TopRule>().is_some()
+        || operator.rule_as::<WindowRule>().is_some_and(WindowRule::is_global)
+        || operator.rule_as::<JoinRule>().is_some_and(|rule| matches!(rule.kind, JoinKind::Table { .. }))
 }
 
-fn joined_columns(tables: [&TableSchema; 2]) -> Vec<JoinedColumn<'_>> {
-    let names = tables.map(|table| table.id.name());
-    let names = if names[0] == names[1] { ["left", "right"] } else { names };
-    let mut joined = Vec::new();
-    for (table, schema) in names.into_iter().zip(tables) {
-        joined.extend(schema.columns.iter().map(|column| JoinedColumn { table, column }));
-    }
-    joined
-}
-
-/// The views that make a window's or a join's table. There are none if the columns of its inputs are not known.
+/// The views that make a step's table. There are none if the columns of its inputs are not known. `timed` has the tables
+/// whose views have an event time, and gains this one if it has.
 pub fn operator_views(
     pipeline: &Pipeline,
     plan: &Plan,
     operator: &OperatorBlock,
     input_ids: &[TableId],
+    timed: &mut BTreeSet<TableId>,
 ) -> Result<Vec<String>, Problem> {
     let Some(results) = plan.table_plans.get(&operator.name) else { return Ok(Vec::new()) };
     let Some(transform) = results.last_transform() else { return Ok(Vec::new()) };
@@ -105,32 +85,51 @@ pub fn operator_views(
     if operator.inputs.iter().any(|input| input.late_table.is_some()) {
         return Err(refusal(format!("the late table of {title}")));
     }
-    if operator.gives_event_time() && inputs.iter().any(|input| input.change_mode != ChangeMode::Appends) {
+    if !takes_updates(operator) && inputs.iter().any(|input| input.change_mode != ChangeMode::Appends) {
         return Err(refusal(format!("{title}, which reads updates")));
     }
 
-    // The raw view has the operator's rows before its projection and its filter.
-    let raw_label = name(&format!("{}$raw", operator.name));
-    let raw = &transform.input;
+    let (zone, raw) = (pipeline.zone, &*transform.input);
+    let has_times = input_ids.iter().all(|id| timed.contains(id));
     let mut views = Vec::new();
-    let mut joined = Vec::new();
-    match &inputs[..] {
-        [input] if let Some(rule) = operator.rule_as::<WindowRule>() => {
-            views.extend(window_views(rule, operator, pipeline.zone, &input.output, &raw_label, raw)?);
-        }
+    let mut scope = Scope::new(zone, &raw.columns);
+    let RawQuery { values, time, from } = match &inputs[..] {
         [left, right] if let Some(rule) = operator.rule_as::<JoinRule>() => {
-            let tables = [&*left.output, &*right.output];
-            joined = joined_columns(tables);
-            views.push(join_view(rule, pipeline.zone, tables, &raw_label, raw)?);
+            let tables = JoinedTables::new(rule, [&left.output, &right.output], zone);
+            let join = JoinExport { operator, rule, tables, has_times, raw, zone };
+            scope = join.scope();
+            join.query(&mut views)?
+        }
+        [input] => {
+            let mut view = InputView::new(operator, zone, &input.output, has_times);
+            let query = if let Some(rule) = operator.rule_as::<WindowRule>() {
+                window_query(rule, &mut view, raw)
+            } else if let Some(rule) = operator.rule_as::<TopRule>() {
+                top_query(rule, &mut view, results.change_mode)
+            } else if let Some(rule) = operator.rule_as::<DeduplicateRule>() {
+                let is_by_event = results.program.iter().any(|program| program.inputs[0].spec.time.is_some());
+                deduplicate_query(rule, &mut view, is_by_event)
+            } else if let Some(rule) = operator.rule_as::<PatternRule>() {
+                pattern_query(rule, &mut view, zone, raw)
+            } else {
+                Err(refusal(title))
+            };
+            views.push(view.create());
+            query?
         }
         _ => return Err(refusal(title)),
-    }
+    };
 
-    let select = Select::of(&operator.results, pipeline.zone, raw, &joined, &results.output)?;
+    let select = Select::of(&operator.results, scope, raw, &results.output)?;
+    let mut raw_columns = with_names(values, raw);
     let mut columns = with_names(select.values, &results.output);
-    if operator.gives_event_time() {
+    if let Some(time) = time {
+        raw_columns.push(format!("{time} AS {ROWTIME}"));
         columns.push(ROWTIME.to_owned());
+        timed.insert(operator.name.clone());
     }
+    let raw_label = name(&format!("{}$raw", operator.name));
+    views.push(create_view(&raw_label, &raw_columns, &from));
     views.push(create_view(&view_name(&operator.name), &columns, &format!("{raw_label}{}", select.where_clause)));
     Ok(views)
 }

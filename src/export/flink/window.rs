@@ -1,64 +1,62 @@
-//! A window as two views. The first computes the groups and the aggregates' arguments, and the second aggregates them.
+//! A window as a query of its input's view.
 
-use pipeline_api::{Column, ColumnType, Problem, TableSchema};
-use pipeline_expressions::flink::{FlinkWriter, cast, name};
-use pipeline_expressions::{Item, Scope, Sql, Syntax, Zone};
-use pipeline_operators::rule::OperatorBlock;
+use pipeline_api::{Problem, TableSchema};
+use pipeline_expressions::Zone;
+use pipeline_expressions::flink::cast;
 use pipeline_operators::time::TimeDomain;
-use pipeline_operators::window::{Emit, GridShape, WindowRule, WindowType};
+use pipeline_operators::window::{Emit, Frame, GridShape, WindowRule, WindowType};
 
-use super::sql::{ROWTIME, column_names, create_view, expression, interval, refusal, view_name, with_names};
+use super::input_view::{InputView, Over, named_items};
+use super::sql::{ROWTIME, RawQuery, interval, partition_by};
 
-/// The second view is called `label`, and has the columns of `raw`.
-pub fn window_views(
-    rule: &WindowRule,
-    operator: &OperatorBlock,
-    zone: Zone,
-    input: &TableSchema,
-    label: &str,
-    raw: &TableSchema,
-) -> Result<[String; 2], Problem> {
+/// `raw` has the columns that the query must give.
+pub fn window_query(rule: &WindowRule, view: &mut InputView, raw: &TableSchema) -> Result<RawQuery, Problem> {
     if let Some(what) = unsupported_option(rule) {
-        return Err(refusal(format!("{what} in {}", operator.title())));
+        return Err(view.refusal(what));
     }
-    let is_global = rule.is_global();
-    let scope = Scope::new(zone, &input.columns);
-    let writer = FlinkWriter { scope: &scope, inputs: &column_names(input) };
-    let mut first_view = InputView { operator, writer, columns: Vec::new() };
+    let mut groups = view.add_groups(&rule.group_by)?;
+    if let WindowType::Trailing(frame) = rule.window_type {
+        let extent = match frame {
+            Frame::Time(size) => format!("RANGE BETWEEN {}", interval(size)?),
+            Frame::Rows { count, .. } => format!("ROWS BETWEEN {}", count - 1),
+        };
+        let frame =
+            format!("({}ORDER BY {} {extent} PRECEDING AND CURRENT ROW)", partition_by(&groups), view.event_time()?);
+        let mut values = view.add_row(&groups);
+        add_aggregates(rule, view, raw, Over::Frame(&frame), &mut values)?;
+        return Ok(RawQuery { values, time: Some(ROWTIME.to_owned()), from: view.label() });
+    }
 
     // The raw columns are the window's two bounds, then the groups, and then the aggregates.
-    let (bounds, rest) = raw.columns.split_at(if is_global { 0 } else { 2 });
+    let bounds = &raw.columns[..if rule.is_global() { 0 } else { 2 }];
     let mut values: Vec<String> = bounds.iter().map(|bound| cast(&bound.name, &bound.ty)).collect();
-    let mut raw_columns = rest.iter();
-    let mut groups = Vec::new();
-    if let Some(sql) = &rule.group_by.0 {
-        for (item, column) in sql.value.iter().zip(&mut raw_columns) {
-            let Item::Named(_, syntax) = item else { continue };
-            groups.push(first_view.add(sql, syntax, &column.ty)?);
-        }
-    }
     values.extend(groups.iter().cloned());
-    for (item, column) in rule.aggregates.value.iter().zip(raw_columns) {
-        let Item::Named(_, syntax) = item else { continue };
-        values.push(first_view.aggregate(&rule.aggregates, syntax, column)?);
-    }
+    add_aggregates(rule, view, raw, Over::Group, &mut values)?;
 
-    let input_label = name(&format!("{}$input", operator.name));
-    let mut from = window_function(rule, &input_label, &groups)?;
-    let mut input_columns = first_view.columns;
-    let mut columns = with_names(values, raw);
-    if is_global {
-        // A view needs at least one column.
-        input_columns.push("1 AS `$one`".to_owned());
-    } else {
-        input_columns.push(ROWTIME.to_owned());
-        columns.push(format!("window_time AS {ROWTIME}"));
+    let mut from = window_function(rule, &view.label(), &groups)?;
+    if !rule.is_global() {
+        view.event_time()?;
         groups.push("window_start, window_end, window_time".to_owned());
     }
     if !groups.is_empty() {
         from += &format!("\nGROUP BY {}", groups.join(", "));
     }
-    Ok([create_view(&input_label, &input_columns, &view_name(&input.id)), create_view(label, &columns, &from)])
+    Ok(RawQuery { values, time: (!rule.is_global()).then(|| "window_time".to_owned()), from })
+}
+
+/// The aggregates are the raw columns that follow those of `values`.
+fn add_aggregates(
+    rule: &WindowRule,
+    view: &mut InputView,
+    raw: &TableSchema,
+    over: Over,
+    values: &mut Vec<String>,
+) -> Result<(), Problem> {
+    let Some(sql) = &rule.aggregates else { return Ok(()) };
+    for (syntax, column) in named_items(sql).zip(&raw.columns[values.len()..]) {
+        values.push(view.aggregate(sql, syntax, column, over)?);
+    }
+    Ok(())
 }
 
 fn unsupported_option(rule: &WindowRule) -> Option<&'static str> {
@@ -77,7 +75,7 @@ fn unsupported_option(rule: &WindowRule) -> Option<&'static str> {
         return Some("`time-zone`");
     }
     match rule.window_type {
-        WindowType::Global { ttl: Some(_) } => Some("`ttl`"),
+        WindowType::Global { ttl: Some(_) } | WindowType::Trailing(Frame::Rows { ttl: Some(_), .. }) => Some("`ttl`"),
         WindowType::Grid(shape) if shape.offset != 0 || shape.counts_months => Some("an `offset`, weeks or months"),
         WindowType::Grid(GridShape { size, step, .. }) if size % step != 0 => {
             Some("a `slide` that does not divide `size`")
@@ -103,50 +101,6 @@ fn window_function(rule: &WindowRule, input: &str, groups: &[String]) -> Result<
         WindowType::Session { gap } => {
             format!("TABLE(SESSION(TABLE {input} PARTITION BY ({}), {time}, {}))", groups.join(", "), interval(gap)?)
         }
-        WindowType::Global { .. } => input.to_owned(),
-        WindowType::Trailing(_) => return Err(refusal("a trailing window")),
+        WindowType::Global { .. } | WindowType::Trailing(_) => input.to_owned(),
     })
-}
-
-/// The first of the two views.
-struct InputView<'a> {
-    operator: &'a OperatorBlock,
-    writer: FlinkWriter<'a>,
-    columns: Vec<String>,
-}
-
-impl InputView<'_> {
-    /// Adds a column with this value, and returns its name.
-    fn add<T>(&mut self, sql: &Sql<T>, syntax: &Syntax, ty: &ColumnType) -> Result<String, Problem> {
-        let name = format!("`${}`", self.columns.len());
-        self.columns.push(format!("{} AS {name}", expression(&self.writer, sql, syntax, ty)?));
-        Ok(name)
-    }
-
-    /// Adds the columns that an aggregate reads, and returns the value of its `result` column in the second view.
-    fn aggregate<T>(&mut self, sql: &Sql<T>, syntax: &Syntax, result: &Column) -> Result<String, Problem> {
-        let Some(call) = syntax.as_aggregate() else { return Err(refusal(self.operator.title())) };
-        let function = call.function.as_str();
-        if !["COUNT", "SUM", "AVG", "MIN", "MAX"].contains(&function) {
-            return Err(refusal(format!("{function} in {}", self.operator.title())));
-        }
-
-        let mut argument_name = "*".to_owned();
-        if let Some(argument) = &call.argument {
-            let own_type = self.writer.scope.compile(argument).map_err(|error| sql.problem(&error))?.ty;
-            let ty = match function {
-                "AVG" if let Some((_, scale)) = own_type.digits() => ColumnType::Decimal { precision: 38, scale },
-                "SUM" | "AVG" => result.ty.clone(),
-                _ => own_type,
-            };
-            argument_name = self.add(sql, argument, &ty)?;
-        }
-
-        let distinct = if call.is_distinct { "DISTINCT " } else { "" };
-        let mut value = format!("{function}({distinct}{argument_name})");
-        if let Some(filter) = &call.filter {
-            value += &format!(" FILTER (WHERE {})", self.add(sql, filter, &ColumnType::Boolean)?);
-        }
-        Ok(cast(&value, &result.ty))
-    }
 }
