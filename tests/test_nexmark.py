@@ -211,7 +211,7 @@ def run_to_the_end(query, broker, folder):
     text = (FOLDER / f"{query}.yaml").read_text()
     file = folder / f"{query}.yaml"
     file.write_text(re.sub(r"( +)type: kafka\n", r"\g<0>\1scan.bounded.mode: latest-offset\n", text))
-    (folder / "side_input.csv").write_text("".join(f"{key},{value}\n" for key, value in SIDE_INPUT))
+    (folder / "side_input.csv").write_text("key,value\n" + "".join(f"{key},{value}\n" for key, value in SIDE_INPUT))
     result = command("run", file, env={"KAFKA_BROKERS": broker.address, "TZ": "UTC"})
     assert result.returncode == 0, result.stderr
     return [json.loads(line, parse_float=Decimal) for line in result.stdout.splitlines()]

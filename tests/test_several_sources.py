@@ -11,6 +11,7 @@ from servers import Kafka
 from support.kafka import QUICK_JVM, read_topic, replay
 from support.kafka import topics as topic_names
 from support.pipeline import command, crash_at, final_rows, in_order
+from support.proxy import Proxy
 from support.topics import Topics, at
 
 COUNTER = "CREATE TABLE {} (id int PRIMARY KEY, version int NOT NULL)"
@@ -245,7 +246,7 @@ def test_a_prefix_keeps_tables_of_one_name_apart_in_rules_and_in_sinks(new_datab
     assert len(pipeline.iceberg_table("asia_public", "people")) == 2
 
     pipeline.source.reverse()
-    assert "Put the sources back in their order" in pipeline.refusal()
+    assert "put the sources back in their order" in pipeline.refusal()
     pipeline.source.reverse()
     assert pipeline.command("teardown", "--yes").returncode == 0
     assert [db.slot("slot_name") for db in (europe, asia)] == [None, None]
@@ -283,6 +284,66 @@ def test_a_pipeline_gains_a_source_and_loses_it_again(new_database, new_pipeline
     pipeline.catch_up()
     assert replay(read_topic(kafka, f"{shop.namespace}.t")) == shop.rows("t")
     assert list(pipeline.state.glob("*.crm")) == []
+
+
+@pytest.mark.parametrize("edit", ["renamed", "put back"])
+def test_a_table_that_another_source_has_delivered_is_replaced(edit, new_database, new_pipeline, topics):
+    shop, crm = with_counters(new_database(), rows=1), with_counters(new_database("mysql"), rows=3)
+    topics.declare("events", "id INT")
+    topics.send("events", {"id": 1})
+    pipeline = new_pipeline(shop, "iceberg")
+    sources = [named("shop", shop), named("crm", crm), named("web", topics, **{"table-id.prefix": "web"})]
+    pipeline.source = sources
+    pipeline.catch_up()
+    crm.execute("DELETE FROM t WHERE id = 2")
+    if edit == "renamed":
+        sources[1]["name"], sources[2]["name"] = "customers", "site"
+    else:
+        pipeline.source = sources[:1]
+        pipeline.catch_up("--on-edit", "continue")
+        pipeline.source = sources
+
+    assert "would read it anew" in pipeline.refusal()
+    pipeline.catch_up("--on-edit", "copy")
+    assert pipeline.iceberg_table(crm.namespace, "t") == crm.rows("t")
+    assert pipeline.iceberg_table("web", "events") == [{"id": 1}]
+
+
+def test_a_table_that_a_mask_misses_by_its_prefix_is_held_back(new_database, new_pipeline):
+    europe, asia = new_database(), new_database()
+    for db in europe, asia:
+        db.execute("CREATE TABLE public.people (id int PRIMARY KEY, email text)")
+        db.execute("INSERT INTO public.people VALUES (1, 'ada@example.com')")
+    pipeline = new_pipeline(europe, "print")
+    pipeline.source = [named(name, db, tables=f"{db.name}.public.people") for name, db in (("eu", europe), ("a", asia))]
+    pipeline.source[0]["table-id.prefix"] = "eu"
+    for pattern, outcome in (f"{europe.name}.public.people", "matches none of"), (r"\.*.people", "is held back"):
+        pipeline.rules["transform"] = {"source-table": pattern, "projection": "id, SHA256(email) AS email"}
+        run = pipeline.start("--until-caught-up")
+        assert run.wait() != 0 and outcome in run.log, run.log
+        assert "example.com" not in run.out_path.read_text()
+
+    pipeline.rules["transform"]["source-table"] = r"\.+.public.people"
+    assert "example.com" not in str(pipeline.printed())
+    assert "eu.public.people will be" in pipeline.command("resnapshot", r"eu.public.\.*").stderr
+
+
+def test_rows_wait_while_the_table_that_they_look_into_is_silent(priced, topics, cleanup):
+    pipeline = priced()
+    db = pipeline.database
+    proxy = cleanup.enter_context(Proxy(db.server.port))
+    pipeline.source[0]["port"] = proxy.port
+    run = pipeline.start("--listen", "127.0.0.1:0").until_logged("copied", 2)
+    run.until(lambda: run.status()["phase"] == "streaming" and not run.status()["sources"]["web"]["waits_for"])
+
+    proxy.flowing.clear()
+    db.execute("UPDATE prices SET price = 20")
+    run.until(lambda: run.status()["sources"]["web"]["waits_for"], "the silence to be noticed")
+    topics.send("clicks", {"id": 1, "sku": 1})
+    topics.send("views", {"id": 1})
+    run.until(lambda: printed_rows(pipeline, "views"), "the other topic to flow")
+    proxy.flowing.set()
+    assert run.until(lambda: printed_rows(pipeline, "priced")) == [{"id": 1, "price": 20}]
 
 
 def test_a_savepoint_on_s3_takes_every_source_back(new_database, new_pipeline, topics, s3, tmp_path):
@@ -349,6 +410,7 @@ source:
   - {name: crm, type: mysql, hostname: db, username: cdc, password: x, tables: crm.orders}
 sink: {type: print}
 """
+SAME_SLOT = "hostname: db, username: cdc, password: x, slot.name: orders, tables: shop.crm"
 UNITED = """\
 transform: {name: united, source-table: "public.orders, crm.orders", projection: at}
 watermark: {source-table: united, column: at}
@@ -364,6 +426,11 @@ sink"""
         ("name: crm", "name: ../crm", "letters, digits"),
         ("crm.orders}", "public.orders}", "set `table-id.prefix: crm` in source crm"),
         ("name: crm", "name: crm, table-id.prefix: a.b", "write one name"),
+        (
+            "mysql, hostname: db, username: cdc, password: x, tables: crm",
+            f"postgres, {SAME_SLOT}",
+            "both have slot orders",
+        ),
         ("sink", UNITED, "give each source's tables a window of their own"),
     ],
 )

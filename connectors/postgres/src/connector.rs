@@ -120,6 +120,10 @@ impl SourceLag for PostgresConfig {
 
 #[async_trait]
 impl LogRetention for PostgresConfig {
+    fn holder(&self) -> String {
+        format!("slot {} of {}", self.slot, self.server.login)
+    }
+
     fn kept_objects(&self) -> String {
         let slot = &self.slot;
         format!(

@@ -20,6 +20,6 @@ pub use node::{Entry, Node, Value};
 pub use options::{Options, Written};
 pub use problem::{Place, Problem, Severity};
 pub use secret::Secret;
-pub use selector::{Pattern, Selector};
+pub use selector::{FirstParts, Pattern, Selector};
 pub use suggest::{closest, did_you_mean};
 pub use warning::Warning;

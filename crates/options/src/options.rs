@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use pipeline_core::TableId;
 
-use crate::{Entry, Key, KeyHelp, KeyKind, Node, Place, Problem, Secret, Selector, Value, closest, parse_duration};
+use crate::{
+    Entry, FirstParts, Key, KeyHelp, KeyKind, Node, Place, Problem, Secret, Selector, Value, closest, parse_duration,
+};
 
 /// Text of the file that is checked later, such as SQL.
 #[derive(Debug, Clone)]
@@ -28,7 +30,7 @@ pub struct Options<'a> {
     entries: &'a [Entry],
     folder: &'a Path,
     /// See [`Selector::parse_beside`]. The blocks within this one have them too.
-    pub id_prefixes: Vec<String>,
+    pub first_parts: FirstParts,
     known: Vec<Key>,
     help: Vec<KeyHelp>,
     problems: &'a mut Vec<Problem>,
@@ -56,7 +58,7 @@ impl<'a> Options<'a> {
             place: node.place,
             entries,
             folder,
-            id_prefixes: Vec::new(),
+            first_parts: FirstParts::default(),
             known: Vec::new(),
             help: Vec::new(),
             problems,
@@ -270,7 +272,7 @@ impl<'a> Options<'a> {
         let written = self.written(key).filter(|written| !written.is_unresolved)?;
         let fix = r"write patterns such as `public.orders, public.pay_\.*`";
         let report = |cause| self.problems.push(Problem::error(format!("`{key}`: {cause}")).at(written.place).fix(fix));
-        Selector::parse_beside(&written.text, &self.id_prefixes).map_err(report).ok()
+        Selector::parse_beside(&written.text, &self.first_parts).map_err(report).ok()
     }
 
     /// Reads one block, or a list of them. `read` gives `None` for one that it has reported.
@@ -279,7 +281,7 @@ impl<'a> Options<'a> {
         let mut blocks = Vec::new();
         for node in nodes {
             let mut options = Options::new(key, node, self.folder, self.problems);
-            options.id_prefixes.clone_from(&self.id_prefixes);
+            options.first_parts.clone_from(&self.first_parts);
             blocks.extend(read(&mut options));
             options.finish();
         }

@@ -10,7 +10,7 @@ pub struct Pattern {
     /// Each part as a regular expression's source.
     pub parts: Vec<String>,
     regexes: Vec<Regex>,
-    /// Its first part stands for a `table-id.prefix`, and not for a database that the ids leave out.
+    /// Its first part stands for a source with a `table-id.prefix`, and not for a database that the ids leave out.
     names_prefix: bool,
 }
 
@@ -75,6 +75,15 @@ impl Pattern {
     }
 }
 
+/// The names that may stand before `public.orders` in a pattern, in a file with a list of sources.
+#[derive(Debug, Clone, Default)]
+pub struct FirstParts {
+    /// The prefixes, and the databases of the sources that have one.
+    pub prefixed: Vec<String>,
+    /// The databases of the other sources.
+    pub plain: Vec<String>,
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Selector(Vec<Pattern>);
 
@@ -85,13 +94,12 @@ impl Selector {
         if patterns.is_empty() { Err("it names no table".to_owned()) } else { Ok(Self(patterns)) }
     }
 
-    /// `prefixes` are the first parts that sources add to their ids. A pattern that starts with one of them then matches
-    /// no shorter id, which is another source's.
-    pub fn parse_beside(text: &str, prefixes: &[String]) -> Result<Self, String> {
+    /// A pattern whose first part is only that of sources with a prefix matches no shorter id, which is another source's.
+    pub fn parse_beside(text: &str, first_parts: &FirstParts) -> Result<Self, String> {
         let mut selector = Self::parse(text)?;
         for pattern in &mut selector.0 {
-            let first = &pattern.regexes[0];
-            pattern.names_prefix = !first.is_match("") && prefixes.iter().any(|prefix| first.is_match(prefix));
+            let matches_any = |names: &[String]| names.iter().any(|name| pattern.regexes[0].is_match(name));
+            pattern.names_prefix = matches_any(&first_parts.prefixed) && !matches_any(&first_parts.plain);
         }
         Ok(selector)
     }
@@ -132,13 +140,16 @@ mod tests {
     #[test]
     fn a_pattern_that_names_a_prefix_matches_only_the_ids_that_have_it() {
         let matched = |text: &str| {
-            let selector = Selector::parse_beside(text, &["eu".to_owned()]).unwrap();
+            let prefixed = vec!["eu".to_owned(), "europe".to_owned()];
+            let selector =
+                Selector::parse_beside(text, &FirstParts { prefixed, plain: vec!["shop".to_owned()] }).unwrap();
             [&["eu", "public", "t"][..], &["public", "t"]].map(|id| selector.matches(&TableId::new(id.iter().copied())))
         };
         assert_eq!(matched("eu.public.t"), [true, false]);
         assert_eq!(matched("shop.public.t"), [false, true]);
         assert_eq!(matched("public.t"), [false, true]);
-        assert_eq!(matched(r"\.*.public.t"), [true, true]);
+        assert_eq!(matched(r"\w+.public.t"), [true, true]);
+        assert_eq!(matched("europe.public.t"), [false, false]);
     }
 
     #[test]

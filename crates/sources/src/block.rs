@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use pipeline_api::{
-    Declared, Error, HeldBack, Place, Problem, Rereading, SourceConfig, SourceName, SourceProperties, TableId,
-    TableSchema,
+    Declared, Error, HeldBack, Identities, Place, Problem, Rereading, SourceConfig, SourceName, SourceProperties,
+    TableId, TableSchema,
 };
 
 use crate::Prefix;
@@ -72,6 +72,13 @@ impl SourceBlock {
     /// The inner ids of those of these tables that it selects.
     pub(crate) fn own<'a>(&self, ids: impl IntoIterator<Item = &'a TableId>) -> impl Iterator<Item = TableId> {
         ids.into_iter().filter(|id| self.selects(id)).filter_map(|id| self.prefix.inner(id))
+    }
+
+    /// Two servers may give their tables the same numbers. The source that was once the file's only one keeps its own.
+    pub(crate) fn outer_identities(&self, identities: Identities, was_alone: bool) -> Identities {
+        let salt = if was_alone { 0 } else { xxhash_rust::xxh3::xxh3_64(self.name.as_bytes()) };
+        let salted = |numbers: Vec<u64>| numbers.into_iter().map(|number| number ^ salt).collect();
+        self.prefix.outer_keys(identities).map(|(id, numbers)| (id, salted(numbers))).collect()
     }
 
     pub(crate) fn within(&self, text: &str) -> String {

@@ -27,8 +27,8 @@ pub struct Entry {
     pub known: Value,
     /// The last plan has taken in all that the source had told by this checkpoint.
     pub is_planned: bool,
-    /// The source was once the file's only one, and keeps the folders of that time.
-    pub has_plain_folders: bool,
+    /// The source was once the file's only one, and keeps the folders and the identities of that time.
+    pub was_alone: bool,
 }
 
 /// How the file had a source when its state was stored.
@@ -102,7 +102,7 @@ impl ListState {
             // A pipeline's first checkpoint owns whatever its sources create.
             entries.extend(blocks.iter().map(|block| (block.name.clone(), Entry::default())));
         } else if let Some(first) = blocks.first() {
-            let entry = Entry { details: saved.details.clone(), has_plain_folders: true, ..Entry::default() };
+            let entry = Entry { details: saved.details.clone(), was_alone: true, ..Entry::default() };
             entries.insert(first.name.clone(), entry);
         }
         for (name, entry) in &mut entries {
@@ -119,6 +119,11 @@ impl ListState {
             sections: self.sections,
             ..SourceState::default()
         })
+    }
+
+    /// See [`Entry::was_alone`].
+    pub fn was_alone(&self, block: &SourceBlock) -> bool {
+        self.entries.get(&block.name).is_some_and(|entry| entry.was_alone)
     }
 
     /// The state that one source is given. `whole` is the state that this was loaded from.

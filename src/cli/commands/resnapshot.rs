@@ -141,7 +141,7 @@ fn find_tables(text: &str, pipeline: &Pipeline, history: &History) -> Result<Vec
     let is_exact = |name: &TableId| name.to_string() == text;
     let mut found = select(&own_ids, is_exact).or_else(|| select(&routed_ids, is_exact));
     if found.is_none() {
-        let selector = Selector::parse(text)?;
+        let selector = Selector::parse_beside(text, &pipeline.sources.first_parts())?;
         let is_match = |name: &TableId| selector.matches(name);
         found = select(&own_ids, is_match).or_else(|| select(&routed_ids, is_match));
     }

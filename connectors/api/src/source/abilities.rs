@@ -39,6 +39,9 @@ pub struct LogStatus {
 /// For a source that makes its server keep the log until a checkpoint is confirmed, as a replication slot does.
 #[async_trait]
 pub trait LogRetention: Send + Sync {
+    /// Names what holds the log, with its server. Two sources of a list must not have the same.
+    fn holder(&self) -> String;
+
     /// Says what the server keeps for the pipeline, and how an administrator removes that.
     fn kept_objects(&self) -> String;
 

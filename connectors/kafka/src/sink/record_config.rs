@@ -1,6 +1,6 @@
 //! Which topic, partition, key and headers a change gets.
 
-use pipeline_api::{KeyKind, Options, Problem, Selector, TableId, TableSchema};
+use pipeline_api::{FirstParts, KeyKind, Options, Problem, Selector, TableId, TableSchema};
 use pipeline_formats::ValueFormat;
 use pipeline_formats::connect::{ConnectFormat, Encoding};
 
@@ -191,13 +191,13 @@ fn note_overridden(options: &mut Options, key: &str, overriding_key: &str) {
 }
 
 fn read_mappings(options: &mut Options) -> Vec<TopicMapping> {
-    let id_prefixes = options.id_prefixes.clone();
-    options.parsed(MAPPING, KeyKind::Text, |text| parse_mappings(text, &id_prefixes)).unwrap_or_default()
+    let first_parts = options.first_parts.clone();
+    options.parsed(MAPPING, KeyKind::Text, |text| parse_mappings(text, &first_parts)).unwrap_or_default()
 }
 
-fn parse_mappings(text: &str, id_prefixes: &[String]) -> Result<Vec<TopicMapping>, String> {
+fn parse_mappings(text: &str, first_parts: &FirstParts) -> Result<Vec<TopicMapping>, String> {
     parse_pairs(text, |tables, topic| {
-        let tables = Selector::parse_beside(tables, id_prefixes)?;
+        let tables = Selector::parse_beside(tables, first_parts)?;
         if !is_topic_name(topic) {
             return Err(TOPIC_RULE.to_owned());
         }

@@ -60,7 +60,7 @@ impl InputRule {
             _ => (&*text, None),
         };
         let fix = "write a table's id, such as `public.orders` or `public.orders AS a`";
-        let tables = Selector::parse_beside(table, &options.id_prefixes);
+        let tables = Selector::parse_beside(table, &options.first_parts);
         let report = |cause| options.report(key, Problem::error(format!("`{key}`: {cause}")).fix(fix));
         let tables = tables.map_err(report).ok()?;
         Some(Self { key, place: options.place(key), tables, alias, late_table })

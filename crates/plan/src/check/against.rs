@@ -11,6 +11,8 @@ use super::known_tables::KnownTables;
 use crate::config::{Pipeline, SinkBlock};
 use crate::plan::{Delivery, Fingerprints, Knowledge, Renewal, Topology};
 
+const COPY: &str = "deploy it with `pipeline run FILE --on-edit copy`";
+
 /// One version of a file.
 #[derive(Clone, Copy)]
 pub struct Version<'a> {
@@ -109,18 +111,25 @@ impl<'a> Comparison<'a> {
             let fix = "deploy it with `pipeline run FILE --on-edit continue`";
             findings.push(Finding::costly(edit, None, &Renewal::default(), topology, fix));
         }
+        for source in new.sources.blocks() {
+            if self.earlier(source).is_some_and(|earlier| earlier.prefix != source.prefix) {
+                let edit =
+                    format!("source {} has another `table-id.prefix`, so its tables have other ids", source.name);
+                let renewal = self.renewal(self.new_ids.iter().filter(|id| source.selects(id)).cloned());
+                findings.push(Finding::costly(edit, Some(source.place), &renewal, topology, COPY));
+            }
+        }
         for id in &self.new_ids {
             let source = new.sources.of(id);
             let has_moved = match self.earlier(source) {
-                Some(earlier) if earlier.prefix != source.prefix => true,
+                Some(earlier) if earlier.prefix != source.prefix => false,
                 earlier => {
                     self.old_ids.contains(id) && earlier.is_none_or(|earlier| earlier.name != old.sources.of(id).name)
                 }
             };
             if has_moved {
-                let edit = format!("{id} comes from another source, or has another id");
-                let fix = "deploy it with `pipeline run FILE --on-edit copy`";
-                findings.push(Finding::costly(edit, Some(source.place), &self.renewal([id.clone()]), topology, fix));
+                let edit = format!("{id} comes from another source");
+                findings.push(Finding::costly(edit, Some(source.place), &self.renewal([id.clone()]), topology, COPY));
             }
         }
         findings
@@ -132,6 +141,14 @@ impl<'a> Comparison<'a> {
         let is_replaced = |source: &SourceBlock| {
             self.earlier(source).is_some_and(|earlier| earlier.config.identity() != source.config.identity())
         };
+        let has_other_defaults = |source: &&SourceBlock| {
+            is_replaced(source) && self.earlier(source).is_some_and(|earlier| earlier.label != source.label)
+        };
+        if let Some(source) = new.sources.blocks().iter().find(has_other_defaults) {
+            let edit = format!("source {} has another place in the list, and so another default slot", source.name);
+            let fix = "write the name that its slot has had into its block, as `slot.name`";
+            return Some(Finding::costly(edit, Some(source.place), &Renewal::default(), topology, fix));
+        }
         let leaves_list = old.sources.is_list() && !new.sources.is_list();
         let (block, what) = if leaves_list || new.sources.blocks().iter().any(is_replaced) {
             ("source", "source")
@@ -191,7 +208,9 @@ impl<'a> Comparison<'a> {
 
     /// Whether a changed key may be the cause of a costly edit, and so must not be called safe beside one.
     fn may_be_costly(&self, key: &ChangedKey) -> bool {
-        affects_rows(key) || (key.block == "sink" && self.new.sinks.iter().any(|sink| self.writes_elsewhere(sink)))
+        affects_rows(key)
+            || (key.block == "source" && matches!(key.key, Some("name" | "table-id.prefix")))
+            || (key.block == "sink" && self.new.sinks.iter().any(|sink| self.writes_elsewhere(sink)))
     }
 
     /// The finding for a key whose effect the fingerprints do not show.

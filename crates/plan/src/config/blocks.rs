@@ -157,9 +157,8 @@ impl<'a, 'b> FileReader<'a, 'b> {
         self.is_complete &= reader.is_complete;
 
         let sources = Sources::new(reader.blocks)?;
-        sources.check_ids().into_iter().for_each(|problem| self.options.push(problem));
-        self.options.id_prefixes =
-            sources.blocks().iter().filter_map(|block| block.prefix.part()).map(str::to_owned).collect();
+        sources.check_ids().into_iter().chain(sources.check_holders()).for_each(|problem| self.options.push(problem));
+        self.options.first_parts = sources.first_parts();
         Some(sources)
     }
 

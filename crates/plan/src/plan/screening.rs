@@ -285,7 +285,17 @@ impl Screening<'_> {
     /// Whether an edit has just put this very name into the source's `tables`.
     fn is_added_by_name(&self, id: &TableId) -> bool {
         let has_been_seen = self.was_held_back(id) || self.previous.has_delivered(id);
-        self.pipeline.sources.of(id).names_outright(id) && !has_been_seen
+        self.pipeline.sources.of(id).names_outright(id) && !has_been_seen && !self.may_be_missed_by_prefix(id)
+    }
+
+    /// Whether a mask would apply to the table but for a `table-id.prefix`, its own or that of the masked table.
+    fn may_be_missed_by_prefix(&self, id: &TableId) -> bool {
+        let sources = &self.pipeline.sources;
+        let inner = |id: &TableId| sources.of(id).prefix.inner(id).unwrap_or_else(|| id.clone());
+        let own = inner(id);
+        let mut masked = self.candidates.iter().filter(|other| other.id() != id && other.hides_columns());
+        sources.is_list()
+            && masked.any(|other| inner(other.id()) == own || other.rules().any(|rule| rule.tables.matches(&own)))
     }
 
     /// Whether a table that the history knows passes on a column of this name.

@@ -84,6 +84,24 @@ pub fn follow_joins(source: &mut dyn Source, flow: &Flow) -> Result<()> {
     Ok(())
 }
 
+/// A source of a list does not know what other sources have delivered. So its first snapshot of such a table must become a
+/// re-snapshot, which replaces their rows. `arrivals` are the tables that the source has not had in the last plan.
+pub fn follow_arrivals<'a>(
+    source: &mut dyn Source,
+    previous: &History,
+    arrivals: impl Iterator<Item = &'a TableId>,
+) -> Result<()> {
+    let copied = BTreeSet::from_iter(source.copies().into_iter().map(|copy| copy.table));
+    let Some(snapshots) = source.as_resnapshot() else { return Ok(()) };
+    let first_snapshots = &copied - &snapshots.unfinished();
+    for id in arrivals.filter(|id| first_snapshots.contains(id) && previous.has_delivered(id)) {
+        tracing::info!("the sinks have had {id} from another source, so its copy replaces those rows");
+        snapshots.cancel_copy(id);
+        snapshots.copy_anew(id, true)?;
+    }
+    Ok(())
+}
+
 /// Stops the snapshots of the tables that `next` holds back, and starts those that the step from `previous` calls for.
 pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &History, next: &History) -> Result<()> {
     if let Some(snapshots) = source.as_resnapshot() {
@@ -94,6 +112,9 @@ pub fn follow(pipeline: &Pipeline, source: &mut dyn Source, previous: &History, 
     for id in next.captured.iter().filter(|id| previous.masks.holds_back(id)) {
         tracing::info!("{id} is no longer held back, and is copied");
         resnapshots(source, id)?.copy_anew(id, previous.has_delivered(id))?;
+    }
+    if pipeline.sources.is_list() {
+        follow_arrivals(source, previous, next.captured.difference(&previous.captured))?;
     }
 
     let replaced = next.replaced_inputs(previous).map(|ReplacedInput { table, column }| {

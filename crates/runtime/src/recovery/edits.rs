@@ -47,7 +47,8 @@ pub fn renewal(
     let mut edits = fingerprints.edits(pipeline, topology, saved, replays);
     let widened = previous.widened_tables(pipeline, topology, saved);
     let source_tables = topology.streams.iter().filter(|(_, stream)| stream.origin.is_source()).map(|(id, _)| id);
-    let moves = pipeline.sources.moves(saved, &previous.captured, source_tables).into_iter();
+    let moves =
+        pipeline.sources.moves(saved, &previous.captured, |id| previous.has_delivered(id), source_tables).into_iter();
     let moves = Vec::from_iter(moves.map(|Move { table, place, message }| Edit {
         table,
         place: Some(place),

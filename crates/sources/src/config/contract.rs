@@ -29,7 +29,7 @@ impl Sources {
         self.blocks.iter().any(has_ability).then_some(self)
     }
 
-    fn add_inspection(&self, all: &mut Inspection, block: &SourceBlock, own: Inspection) {
+    fn add_inspection(&self, all: &mut Inspection, block: &SourceBlock, own: Inspection, was_alone: bool) {
         for found in own.tables {
             let schema = block.prefix.outer_schema(&found.schema);
             match self.clash(block, &schema.id) {
@@ -37,7 +37,7 @@ impl Sources {
                 None => all.tables.push(FoundTable { schema, ..found }),
             }
         }
-        all.identities.extend(block.prefix.outer_keys(own.identities));
+        all.identities.extend(block.outer_identities(own.identities, was_alone));
         all.notes.extend(block.prefix.outer_keys(own.notes));
         all.problems.extend(own.problems.into_iter().map(|problem| block.outer_problem(problem)));
         all.actions.extend(own.actions.iter().map(|action| block.within(action)));
@@ -137,6 +137,7 @@ impl SourceConfig for Sources {
             *lock(&block.last_outage) = None;
         }
         for (block, own) in self.blocks.iter().zip(inspections) {
+            let was_alone = state.as_ref().is_some_and(|(state, _)| state.was_alone(block));
             let outage = passing_error(&own).filter(|_| has_live_source);
             let stand_in =
                 |error| Some((error, state.as_ref().and_then(|(state, whole)| state.stand_in_for(block, whole))?));
@@ -144,9 +145,9 @@ impl SourceConfig for Sources {
                 Some((error, known)) => {
                     *lock(&block.last_outage) = Some(error.clone());
                     all.outages.push(Outage { source: block.name.clone(), error: block.outer_error(error) });
-                    self.add_inspection(&mut all, block, known.inspection());
+                    self.add_inspection(&mut all, block, known.inspection(), was_alone);
                 }
-                None => self.add_inspection(&mut all, block, own),
+                None => self.add_inspection(&mut all, block, own, was_alone),
             }
         }
         if !all.problems.iter().any(Problem::is_error) {

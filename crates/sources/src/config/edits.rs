@@ -36,8 +36,8 @@ impl Sources {
             let has_other_defaults = origin.label != block.label && origin.identity != block.config.identity();
             has_other_defaults.then(|| {
                 let message = format!("source {name} was {}, and is now {}", origin.identity, block.config.identity());
-                let fix = "only the first source of a type has the pipeline's name as its default. Put the sources back \
-                           in their order, or write those names into this block";
+                let fix = "only the first source of a type has the pipeline's name as its default. Write the former name \
+                           into this block as `slot.name`, or put the sources back in their order";
                 error(message, block.place).fix(fix)
             })
         })
@@ -57,11 +57,13 @@ impl Sources {
         state.entries.into_iter().map(describe).collect()
     }
 
-    /// Those of `tables` that have moved. `captured` are the tables that the state's plan has.
+    /// Those of `tables` that have moved. `captured` are the tables that the state's plan has, and `has_delivered`
+    /// tells those that the sinks have ever had.
     pub fn moves<'a>(
         &self,
         saved: &SourceState,
         captured: &BTreeSet<TableId>,
+        has_delivered: impl Fn(&TableId) -> bool,
         tables: impl Iterator<Item = &'a TableId>,
     ) -> Vec<Move> {
         let state = self.list_state(saved);
@@ -85,6 +87,12 @@ impl Sources {
                 } else {
                     None
                 }
+            });
+            // A snapshot replaces the earlier rows, and a log that is read again would add to them.
+            let is_new = !origins.is_empty() && origins.iter().all(|(earlier, ..)| *earlier != name);
+            let comes_back = is_new && !block.properties.starts_whole() && has_delivered(id);
+            let message = message.or_else(|| {
+                comes_back.then(|| format!("the sinks have had {id} before, and source {name} would read it anew"))
             })?;
             Some(Move { table: id.clone(), place: block.place, message })
         };

@@ -5,12 +5,13 @@ mod contract;
 mod edits;
 mod retention;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use edits::Move;
-use pipeline_api::{Code, Declared, Problem, Rereading, SourceConfig, TableId};
+use pipeline_api::{Code, Declared, FirstParts, Problem, Rereading, SourceConfig, TableId};
 
-use crate::SourceBlock;
+use crate::{Prefix, SourceBlock};
 
 /// The `source` blocks, of which there is at least one.
 #[derive(Clone)]
@@ -71,6 +72,35 @@ impl Sources {
     /// Their types, with commas between them.
     pub fn type_names(&self) -> String {
         Vec::from_iter(self.blocks.iter().map(|block| block.type_name)).join(", ")
+    }
+
+    /// What the file's patterns must know of the prefixes.
+    pub fn first_parts(&self) -> FirstParts {
+        let mut parts = FirstParts::default();
+        for block in self.blocks.iter() {
+            let database = block.config.table_properties(&TableId::default()).database;
+            if block.prefix == Prefix::None {
+                // A source with no database of its own is matched only by a wildcard, and so by this name.
+                parts.plain.push(database.filter(|name| !name.is_empty()).unwrap_or("database".to_owned()));
+            } else {
+                parts.prefixed.extend(block.prefix.part().map(str::to_owned).into_iter().chain(database));
+            }
+        }
+        parts
+    }
+
+    /// The errors for two sources that would share a slot.
+    pub fn check_holders(&self) -> Vec<Problem> {
+        let mut holders = BTreeMap::new();
+        let mut problems = Vec::new();
+        for block in self.blocks.iter() {
+            let Some(holder) = block.config.as_log_retention().map(|retention| retention.holder()) else { continue };
+            if let Some(earlier) = holders.insert(holder.clone(), &block.name) {
+                let problem = Problem::error(format!("the sources {earlier} and {} both have {holder}", block.name));
+                problems.push(problem.at(block.place).fix("give each a `slot.name` of its own"));
+            }
+        }
+        problems
     }
 
     /// The errors in the ids that the file alone tells.

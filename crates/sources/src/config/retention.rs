@@ -30,6 +30,10 @@ impl Sources {
 
 #[async_trait]
 impl LogRetention for Sources {
+    fn holder(&self) -> String {
+        Vec::from_iter(self.retaining().into_iter().map(|(_, retention)| retention.holder())).join(", ")
+    }
+
     fn kept_objects(&self) -> String {
         let each = self.retaining().into_iter().map(|(block, retention)| block.within(&retention.kept_objects()));
         Vec::from_iter(each).join("\n")

@@ -50,7 +50,7 @@ impl OpenSources {
 
         let mut unused_folders = Vec::new();
         for (name, entry) in state.entries.iter().filter(|(name, _)| sources.named(name).is_none()) {
-            let name = (!entry.has_plain_folders).then_some(name.as_str());
+            let name = (!entry.was_alone).then_some(name.as_str());
             unused_folders.extend([context.folder, context.store_folder].map(|plain| folders::path(plain, name)));
         }
         let mut open = Self {
@@ -217,7 +217,10 @@ impl Source for OpenSources {
     }
 
     fn identities(&self) -> Identities {
-        self.members.iter().flat_map(|member| member.block.prefix.outer_keys(member.source.identities())).collect()
+        self.members
+            .iter()
+            .flat_map(|member| member.block.outer_identities(member.source.identities(), member.was_alone))
+            .collect()
     }
 
     fn notes(&self) -> Notes {

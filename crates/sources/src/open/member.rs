@@ -16,8 +16,8 @@ use crate::SourceBlock;
 use crate::known::Known;
 use crate::state::{Entry, ListState, Origin};
 
-/// During a snapshot, a log that is less than this behind counts as current.
-const CURRENT_LAG: Duration = Duration::from_secs(2);
+/// A log that is less than this behind counts as current.
+const CURRENT_LAG: Duration = Duration::from_secs(3);
 const FIRST_LOOK_DELAY: Duration = Duration::from_secs(1);
 /// A source that passes its inspection and then fails to open would otherwise end a session every second.
 const LOOK_DELAY_AFTER_OPENING: Duration = Duration::from_secs(10);
@@ -32,14 +32,13 @@ pub struct Member {
     pub last_step: Option<Step>,
     /// Its last step has emitted an event, or moved on in the log.
     pub is_active: bool,
-    /// Its log has been read up to the present at some point of this session.
-    has_been_current: bool,
     /// See [`Entry::is_planned`].
     is_planned: bool,
     /// Its [`Known`].
     known: Option<Section>,
     paused: BTreeSet<TableId>,
-    has_plain_folders: bool,
+    /// See [`Entry::was_alone`].
+    pub was_alone: bool,
 }
 
 pub struct Absence {
@@ -63,7 +62,7 @@ impl Member {
         budget: MemoryBudget,
     ) -> Result<Self> {
         let saved = state.state_of(block, context.saved).unwrap_or_default();
-        let has_plain_folders = state.entries.get(&block.name).is_some_and(|entry| entry.has_plain_folders);
+        let was_alone = state.was_alone(block);
         let member = |source, absence, known| Self {
             block: block.clone(),
             source,
@@ -71,17 +70,16 @@ impl Member {
             translation: Translation::default(),
             last_step: None,
             is_active: true,
-            has_been_current: false,
             is_planned: true,
             known,
             paused: saved.paused.clone(),
-            has_plain_folders,
+            was_alone,
         };
 
         let (error, delay) = match context.outages.iter().find(|outage| outage.source == block.name) {
             Some(outage) => (outage.error.clone(), FIRST_LOOK_DELAY),
             None => {
-                let name = (!has_plain_folders).then_some(block.name.as_str());
+                let name = (!was_alone).then_some(block.name.as_str());
                 let own = SourceContext {
                     saved: &saved,
                     folder: &folders::create(context.folder, name)?,
@@ -114,7 +112,6 @@ impl Member {
         let step = relay.conclude(outcome)?;
 
         self.is_active = has_emitted || self.last_step.is_none_or(|last| last.offset != step.offset);
-        self.has_been_current |= step.caught_up || (step.copying && step.lag < CURRENT_LAG);
         self.is_planned &= !step.replan;
         self.last_step = Some(step);
         Ok(step)
@@ -124,9 +121,10 @@ impl Member {
         self.last_step.is_some_and(|step| step.finished && !step.replan)
     }
 
-    /// Whether its tables are as current as the source can make them.
+    /// Whether its tables are as current as the source can make them. A server that has fallen silent shows in the lag.
     pub fn is_ready(&self) -> bool {
-        self.has_been_current || self.has_finished()
+        self.has_finished()
+            || self.last_step.is_some_and(|step| (step.caught_up || step.copying) && step.lag < CURRENT_LAG)
     }
 
     pub fn condition(&self) -> SourceCondition {
@@ -134,7 +132,7 @@ impl Member {
         let tells_backlog = self.block.properties.has_partitions && self.absence.is_none();
         match self.has_finished() {
             true => SourceCondition::Ended,
-            false if self.has_been_current || tells_backlog => SourceCondition::Flowing,
+            false if self.is_ready() || tells_backlog => SourceCondition::Flowing,
             false => SourceCondition::Behind,
         }
     }
@@ -158,7 +156,7 @@ impl Member {
             origin: Some(Origin::of(&self.block)),
             known: self.known.as_ref().map(Section::reference).unwrap_or_default(),
             is_planned: self.is_planned,
-            has_plain_folders: self.has_plain_folders,
+            was_alone: self.was_alone,
         };
         state.entries.insert(self.block.name.clone(), entry);
         Ok(())
