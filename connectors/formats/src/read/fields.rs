@@ -7,12 +7,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use pipeline_api::TableSchema;
-use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use smallvec::{SmallVec, smallvec};
 
 use super::members::Name;
+use super::scan::{self, Label};
 
 /// What is wrong with a record. It quotes nothing of the record.
 #[derive(Debug, PartialEq)]
@@ -51,14 +51,6 @@ pub struct FieldFinder {
     labels: Vec<Vec<u8>>,
 }
 
-/// A field's name that the fast path has read.
-struct ScannedName {
-    /// `None` if the field is not a column.
-    column: Option<usize>,
-    /// The index just after the colon.
-    end: usize,
-}
-
 impl FieldFinder {
     pub fn new(schema: &Arc<TableSchema>) -> Self {
         let labels = schema.names().map(|name| format!("{}:", serde_json::json!(name)).into_bytes()).collect();
@@ -84,131 +76,15 @@ impl FieldFinder {
         cells
     }
 
-    /// The fast path. It gives up at any error, at an escape in a name, at a name in another letter case, and at any
-    /// white space but one space after `:` or `,`.
+    /// The fast path. Fields usually come in the order of the columns, so the expected one is tried before any search.
     fn scan<'a>(&self, object: &'a str, cells: &mut [Option<&'a str>]) -> Option<()> {
-        let object = object.trim_end_matches([' ', '\r', '\n']);
-        let bytes = object.as_bytes();
-        if bytes.first() != Some(&b'{') {
-            return None;
-        }
-
-        let skip_space = |at: usize| at + usize::from(bytes.get(at) == Some(&b' '));
-        let mut at = 1;
-        let mut expected_column = 0;
-        loop {
-            let name = self.scan_name(object, at, expected_column)?;
-            let start = skip_space(name.end);
-            let end = value_end(object, start)?;
-            if let Some(column) = name.column {
-                let earlier = cells[column].replace(object.get(start..end)?);
-                if earlier.is_some() {
-                    return None;
-                }
-                expected_column = column + 1;
+        scan::fields(object, cells, |start, expected| match self.labels.get(expected) {
+            Some(label) if object.as_bytes()[start..].starts_with(label) => {
+                Some(Label { field: Some(expected), end: start + label.len() })
             }
-            match bytes.get(end)? {
-                b',' => at = skip_space(end + 1),
-                b'}' if end + 1 == bytes.len() => return Some(()),
-                _ => return None,
-            }
-        }
+            _ => scan::label(object, start, expected, &self.schema.columns, |column| &column.name),
+        })
     }
-
-    /// Fields usually come in the order of the columns, so `expected_column` is tried before any search.
-    #[inline]
-    fn scan_name(&self, object: &str, start: usize, expected_column: usize) -> Option<ScannedName> {
-        let bytes = object.as_bytes();
-        if let Some(label) = self.labels.get(expected_column)
-            && bytes[start..].starts_with(label)
-        {
-            return Some(ScannedName { column: Some(expected_column), end: start + label.len() });
-        }
-
-        let end = plain_string_end(bytes, start)?;
-        if bytes[start] != b'"' || bytes.get(end) != Some(&b':') {
-            return None;
-        }
-        let name = &object[start + 1..end - 1];
-        let column = self.schema.position(name);
-        if column.is_none() && self.schema.names().any(|other| other.eq_ignore_ascii_case(name)) {
-            return None;
-        }
-        Some(ScannedName { column, end: end + 1 })
-    }
-}
-
-/// A word in which each of the eight bytes is 1.
-const ONES: u64 = u64::MAX / 255;
-
-/// Sets the high bit of each byte of `word` that is below `limit`. Only the lowest of the marks can be relied on.
-#[inline]
-fn mark_below(word: u64, limit: u8) -> u64 {
-    word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7)
-}
-
-/// Does the same for each byte that equals `byte`.
-#[inline]
-fn mark_equal(word: u64, byte: u8) -> u64 {
-    mark_below(word ^ (ONES * u64::from(byte)), 1)
-}
-
-/// The end of the string that opens at `start`, unless it holds an escape or a control character.
-#[inline]
-fn plain_string_end(bytes: &[u8], start: usize) -> Option<usize> {
-    let mut at = start + 1;
-    // The search takes eight bytes at a time, and then the last few singly.
-    while let Some(chunk) = bytes.get(at..)?.first_chunk() {
-        let word = u64::from_le_bytes(*chunk);
-        let marks = mark_below(word, 0x20) | mark_equal(word, b'"') | mark_equal(word, b'\\');
-        at += marks.trailing_zeros() as usize / 8;
-        if marks != 0 {
-            return (bytes[at] == b'"').then_some(at + 1);
-        }
-    }
-    at += bytes[at..].iter().position(|byte| matches!(byte, ..0x20 | b'"' | b'\\'))?;
-    (bytes[at] == b'"').then_some(at + 1)
-}
-
-/// The end of the digits at `start`, if there is at least one.
-#[inline]
-fn digits_end(bytes: &[u8], start: usize) -> Option<usize> {
-    let count = bytes[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
-    (count > 0).then_some(start + count)
-}
-
-/// The end of the number at `start`, unless it has an exponent.
-#[inline]
-fn plain_number_end(bytes: &[u8], start: usize) -> Option<usize> {
-    let first_digit = start + usize::from(bytes[start] == b'-');
-    let mut end = digits_end(bytes, first_digit)?;
-    let has_leading_zero = bytes[first_digit] == b'0' && end > first_digit + 1;
-    if has_leading_zero {
-        return None;
-    }
-    if bytes.get(end) == Some(&b'.') {
-        end = digits_end(bytes, end + 1)?;
-    }
-    if matches!(bytes.get(end), Some(b'e' | b'E')) { None } else { Some(end) }
-}
-
-/// The end of the value at `start`. A value that is not a plain scalar is left to serde_json.
-#[inline]
-fn value_end(object: &str, start: usize) -> Option<usize> {
-    let bytes = object.as_bytes();
-    let plain_end = match bytes.get(start..)? {
-        [b'"', ..] => plain_string_end(bytes, start),
-        [b'-' | b'0'..=b'9', ..] => plain_number_end(bytes, start),
-        [b't', b'r', b'u', b'e', ..] | [b'n', b'u', b'l', b'l', ..] => Some(start + 4),
-        [b'f', b'a', b'l', b's', b'e', ..] => Some(start + 5),
-        [b'[' | b'{', ..] => None,
-        _ => return None,
-    };
-    plain_end.or_else(|| {
-        let mut reader = serde_json::Deserializer::from_str(object.get(start..)?);
-        let value = <&RawValue>::deserialize(&mut reader).ok()?;
-        Some(start + value.get().len())
-    })
 }
 
 /// The slow path, which takes any object.
@@ -272,7 +148,7 @@ mod tests {
         let samples = [
             r#"{"a":-10.5,"b":"a longer text, é","cc":null}"#,
             r#"{"cc": true, "x": [1, {"a": "]"}], "a": "\"\u00e9", "b": 0e-1}"#,
-            r#"{"b":false,"a":0,"c":"12345678"}"#,
+            r#"{"b":{"a":0, "x":{},"c":["12345678",[]]},"a":false}"#,
         ];
 
         let mut random = fastrand::Rng::with_seed(1);
@@ -285,6 +161,6 @@ mod tests {
                 accepted += 1;
             }
         }
-        assert!((25_000..50_000).contains(&accepted), "{accepted}");
+        assert!((20_000..50_000).contains(&accepted), "{accepted}");
     }
 }

@@ -25,6 +25,7 @@ mod protobuf;
 mod record;
 mod records;
 mod rows;
+mod scan;
 mod shape;
 mod spelling;
 #[cfg(test)]

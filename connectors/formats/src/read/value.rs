@@ -7,10 +7,13 @@ use base64::engine::general_purpose::STANDARD;
 use pipeline_api::json::token;
 use pipeline_api::number::{parse_scaled, parse_short};
 use pipeline_api::special::{DateValue, DecimalValue, TimestampValue};
-use pipeline_api::{ColumnBuilder, ColumnType, Values, calendar};
+use pipeline_api::{ColumnBuilder, ColumnType, RowField, Values, calendar};
 use serde_json::value::RawValue;
+use smallvec::smallvec;
 
+use super::fields::Cells;
 use super::members::Members;
+use super::scan;
 
 /// Why a value does not fit its column. It never quotes the value.
 pub type Cause = &'static str;
@@ -81,14 +84,27 @@ fn push_any(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(
             })
         }
         (ColumnType::Row(fields), Values::Row(builders)) => {
-            let members = Members::parse(json)?;
-            let mut parts = fields.iter().zip(builders);
-            parts.try_for_each(|(field, builder)| push(builder, &field.ty, members.get(&field.name)?.unwrap_or("null")))
+            let mut cells: Cells = smallvec![None; fields.len()];
+            find_row_fields(json, fields, &mut cells)?;
+            let mut parts = fields.iter().zip(builders).zip(&cells);
+            parts.try_for_each(|((field, builder), cell)| push(builder, &field.ty, cell.unwrap_or("null")))
         }
         (ColumnType::Json, _) if token::is_deeper_than(json, 1000) => Err("the JSON has over 1,000 levels"),
         (ColumnType::Json, out) => out.buffer().map(|buffer| token::compact(json, buffer)),
         (_, out) => push_scalar(out, ty, unquote(json)?.trim()),
     })
+}
+
+#[inline]
+fn find_row_fields<'a>(object: &'a str, fields: &[RowField], cells: &mut [Option<&'a str>]) -> Result<(), Cause> {
+    let read_label = |start, expected| scan::label(object, start, expected, fields, |field| &field.name);
+    if scan::fields(object, cells, read_label).is_none() {
+        let members = Members::parse(object)?;
+        for (cell, field) in cells.iter_mut().zip(fields) {
+            *cell = members.get(&field.name)?;
+        }
+    }
+    Ok(())
 }
 
 fn push_scalar(out: &mut Values, ty: &ColumnType, text: &str) -> Result<(), Cause> {

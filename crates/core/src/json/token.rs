@@ -13,7 +13,12 @@ pub fn integer(value: impl itoa::Integer, out: &mut Vec<u8>) {
 }
 
 pub fn string(value: &str, out: &mut Vec<u8>) {
-    serde_json::to_writer(out, value).expect("writing a string to memory cannot fail");
+    // A fold has no early exit, so the compiler can vectorise it. serde_json goes byte by byte.
+    if value.bytes().fold(false, |found, byte| found | (byte < 0x20) | (byte == b'"') | (byte == b'\\')) {
+        serde_json::to_writer(out, value).expect("writing a string to memory cannot fail");
+    } else {
+        quoted(out, |out| out.extend_from_slice(value.as_bytes()));
+    }
 }
 
 /// Writes `"name":`, with which a field of an object starts.
