@@ -32,7 +32,7 @@ mod user;
 
 pub use compile::Scope;
 pub use error::SqlError;
-pub use eval::compiled::{Compiled, Evaluated, isolate};
+pub use eval::compiled::{Comparison, Compiled, Evaluated, isolate};
 pub use functions::registry::AGGREGATES;
 pub use option::{Dialect, Sql};
 pub use syntax::{

@@ -1,11 +1,13 @@
 //! Evaluation, and the search for the rows that make it fail.
 
+use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef, RecordBatch, new_empty_array, new_null_array};
-use datafusion_physical_expr::PhysicalExpr;
-use datafusion_physical_expr::expressions::Column;
+use datafusion_expr::Operator;
+use datafusion_physical_expr::expressions::{BinaryExpr, Column};
+use datafusion_physical_expr::{PhysicalExpr, split_conjunction};
 use pipeline_core::{Code, ColumnType, Error, LogicalType, Result};
 
 use super::failure::{OUT_OF_TIME, cause_of};
@@ -39,7 +41,34 @@ pub struct Evaluated {
     pub failures: Vec<(usize, Cause)>,
 }
 
+/// Two inputs, by their indexes, and the orders of the first to the second for which their comparison is true.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Comparison {
+    pub inputs: [usize; 2],
+    pub orders: &'static [Ordering],
+}
+
 impl Compiled {
+    /// Returns its parts, if the expression is an AND of comparisons of unchanged inputs.
+    pub fn as_comparisons(&self) -> Option<Vec<Comparison>> {
+        let mut comparisons = Vec::new();
+        for part in split_conjunction(&self.expr) {
+            let part = part.downcast_ref::<BinaryExpr>()?;
+            let orders: &[Ordering] = match part.op() {
+                Operator::Eq => &[Equal],
+                Operator::NotEq => &[Less, Greater],
+                Operator::Lt => &[Less],
+                Operator::LtEq => &[Less, Equal],
+                Operator::Gt => &[Greater],
+                Operator::GtEq => &[Greater, Equal],
+                _ => return None,
+            };
+            let [left, right] = [part.left(), part.right()].map(|side| side.downcast_ref::<Column>());
+            comparisons.push(Comparison { inputs: [left?.index(), right?.index()], orders });
+        }
+        Some(comparisons)
+    }
+
     /// Returns the input's index, if the expression passes an input on unchanged.
     pub fn as_input(&self) -> Option<usize> {
         self.expr.downcast_ref::<Column>().map(Column::index)

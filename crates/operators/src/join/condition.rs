@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use arrow_array::cast::AsArray;
-use pipeline_api::{Column, Problem, Result};
-use pipeline_expressions::{Scope, Sql, SqlError, Syntax, Zone};
+use pipeline_api::{Column, ColumnType, Problem, Result};
+use pipeline_expressions::{Comparison, Scope, Sql, SqlError, Syntax, Zone};
+use pipeline_state::bytes::Cursor;
 
 use super::tables::JoinedTables;
 use super::{LEFT, RIGHT};
@@ -14,6 +15,8 @@ use crate::operator::{Formulas, Results};
 #[derive(Debug, Clone)]
 pub struct Condition {
     formulas: Formulas,
+    /// The same condition, if it can be tested on cells, which is many times as fast.
+    comparisons: Option<Vec<Comparison>>,
     /// For each side, the columns that it reads.
     columns: [Vec<Column>; 2],
     /// The indexes of those in their tables.
@@ -37,7 +40,9 @@ impl Condition {
         let scope = scope_of(tables, &indexes, zone);
         let narrow = scope.compile_condition(&sql.value).map_err(|error| problems.push(sql.problem(&error))).ok()?;
         let (left, right) = scope.inputs().split_at(indexes[LEFT].len());
-        Some(Self { columns: [left.to_vec(), right.to_vec()], indexes, formulas: Formulas::new(&scope, vec![narrow]) })
+        let comparisons = narrow.as_comparisons().filter(|_| scope.inputs().iter().all(compares_as_its_cells));
+        let formulas = Formulas::new(&scope, vec![narrow]);
+        Some(Self { formulas, comparisons, columns: [left.to_vec(), right.to_vec()], indexes })
     }
 
     /// Tells which stored rows of the other side match one of `side`. A pair for which the condition fails does not match,
@@ -50,7 +55,7 @@ impl Condition {
         results: Option<&mut Results>,
     ) -> Result<Vec<bool>> {
         let rows = others.len();
-        let mut cells = Vec::new();
+        let mut cells = Vec::with_capacity(rows * 64);
         for other in others {
             let (left, right) = if side == LEFT { (own, other) } else { (other, own) };
             cell::put_row_cells(left, &self.columns[LEFT], &mut cells);
@@ -59,12 +64,33 @@ impl Condition {
         if rows == 0 {
             return Ok(Vec::new());
         }
+        if let Some(comparisons) = &self.comparisons {
+            return Ok(self.compare_cells(comparisons, &cells, rows));
+        }
         let Some(evaluated) = self.formulas.evaluate(&cells, rows)?.pop() else { return Ok(Vec::new()) };
         if let Some(results) = results {
             evaluated.failures.iter().for_each(|(_, cause)| results.fail("on", cause));
         }
         Ok(evaluated.values.as_boolean().iter().map(|holds| holds == Some(true)).collect())
     }
+
+    fn compare_cells(&self, comparisons: &[Comparison], cells: &[u8], rows: usize) -> Vec<bool> {
+        let mut cells = Cursor::new(cells);
+        let mut pair = vec![&[][..]; self.columns[LEFT].len() + self.columns[RIGHT].len()];
+        let mut next_pair_matches = || {
+            pair.fill_with(|| cell::next(&mut cells));
+            comparisons.iter().all(|Comparison { inputs, orders }| {
+                let [first, second] = inputs.map(|input| pair[input]);
+                first != [cell::NULL] && second != [cell::NULL] && orders.contains(&first.cmp(second))
+            })
+        };
+        (0..rows).map(|_| next_pair_matches()).collect()
+    }
+}
+
+fn compares_as_its_cells(column: &Column) -> bool {
+    use ColumnType::{Date, Decimal, Time, Timestamp, TimestampTz};
+    column.ty.is_integer() || matches!(column.ty, Date | Decimal { .. } | Time | Timestamp | TimestampTz)
 }
 
 /// A scope with these columns of each side, by the names that the block's projection has for them.
