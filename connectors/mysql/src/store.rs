@@ -52,7 +52,7 @@ impl Store {
     pub fn open(context: &SourceContext, saved: SavedStore, used: &[Space]) -> Result<Self> {
         let folder = context.store_folder.to_owned();
         let memory = context.budget.part(MEMORY_BYTES) + context.budget.surplus() / 8;
-        let config = StateConfig { folder: folder.clone(), is_checkpointed: true, memory };
+        let config = StateConfig { is_checkpointed: true, ..StateConfig::scratch(&folder, memory) };
         let entries = StateStore::open(config, None, Some(&saved.files))?;
 
         let unused: Vec<Space> = saved.spaces.iter().copied().filter(|space| !used.contains(space)).collect();

@@ -1,5 +1,7 @@
 //! The bytes that keys and values are made of. Numbers are written so that their bytes sort as they do.
 
+use std::cmp::Ordering;
+
 use smallvec::SmallVec;
 
 /// A key up to this length needs no allocation.
@@ -27,6 +29,20 @@ pub fn concat(parts: &[&[u8]]) -> Key {
         length += part.len();
     }
     Key::from_buf_and_len(bytes, length)
+}
+
+/// Gives the same as `Ord`. That calls `memcmp`, which costs more than the comparison of two short keys.
+#[inline]
+pub fn compare(mut first: &[u8], mut second: &[u8]) -> Ordering {
+    while let (Some((a, first_rest)), Some((b, second_rest))) = (first.split_first_chunk(), second.split_first_chunk())
+    {
+        if a != b {
+            return u64::from_be_bytes(*a).cmp(&u64::from_be_bytes(*b));
+        }
+        (first, second) = (first_rest, second_rest);
+    }
+    let difference = (0..first.len().min(second.len())).find(|&index| first[index] != second[index]);
+    difference.map_or(first.len().cmp(&second.len()), |index| first[index].cmp(&second[index]))
 }
 
 /// The least key after this one.

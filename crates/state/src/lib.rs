@@ -9,7 +9,7 @@ mod store;
 mod timers;
 mod typed;
 
-pub use config::StateConfig;
+pub use config::{MemoryPool, StateConfig};
 pub use store::{KeyRange, SealedState, StateStore, StoredState, UnsyncedFile, remove_unused_files};
 pub use timers::{DueTimers, Timer, Timers};
 pub use typed::{

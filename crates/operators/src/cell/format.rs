@@ -2,6 +2,7 @@
 //!
 //! Checkpoints hold cells, so none of this may change.
 
+use memchr::memchr_iter;
 use pipeline_api::ColumnType;
 use pipeline_state::bytes::{Cursor, ordered};
 
@@ -77,11 +78,12 @@ pub fn put_text(bytes: &[u8], out: &mut Vec<u8>) {
 /// Adds the bytes that [`put_text`] made this cell of.
 pub fn unescape_text(cell: &[u8], out: &mut Vec<u8>) {
     let escaped = cell.get(1..cell.len().saturating_sub(2)).unwrap_or_default();
-    let mut parts = escaped.split_inclusive(|byte| *byte == 0);
-    out.extend_from_slice(parts.next().unwrap_or_default());
-    for part in parts {
-        out.extend_from_slice(&part[1..]);
+    let mut start = 0;
+    for zero in memchr_iter(0, escaped) {
+        out.extend_from_slice(escaped.get(start..=zero).unwrap_or_default());
+        start = zero + 2;
     }
+    out.extend_from_slice(escaped.get(start..).unwrap_or_default());
 }
 
 /// Reads the cell of an integer or of an unscaled decimal.
@@ -102,11 +104,15 @@ pub fn next<'a>(cells: &mut Cursor<'a>) -> &'a [u8] {
     let length = match rest.first() {
         Some(&EIGHT_BYTES) => 9,
         Some(&SIXTEEN_BYTES) => 17,
-        Some(&TEXT) => rest.windows(2).position(|pair| pair == [0, 0]).map_or(usize::MAX, |end| end + 2),
+        Some(&TEXT) => text_length(rest),
         Some(&LIST) => list_length(rest),
         _ => 1,
     };
     cells.take(length)
+}
+
+fn text_length(cells: &[u8]) -> usize {
+    memchr_iter(0, cells).find(|zero| cells.get(zero + 1) == Some(&0)).map_or(usize::MAX, |end| end + 2)
 }
 
 fn list_length(cells: &[u8]) -> usize {

@@ -12,7 +12,7 @@ use crate::operator::TableRow;
 /// The rows of each side. The group is the join key, and the key is the row's [id](Side::id).
 const ROWS: [StateMap<&[u8], Value>; 2] = [StateMap::new(1), StateMap::new(2)];
 /// The join key of each row, by its side and its id.
-pub const JOIN_KEYS: StateMap<&[u8], Value> = StateMap::new(3);
+const JOIN_KEYS: StateMap<&[u8], Value> = StateMap::new(3);
 
 const PAGE_ROWS: usize = 1024;
 const PAGE_BYTES: usize = 1 << 20;

@@ -15,9 +15,10 @@ use pipeline_api::{Code, Error, Result};
 use super::filter::KeyHash;
 use super::frames::{self, UnsyncedFile};
 use super::memory::Memory;
-use super::merge::{Layer, merge};
+use super::merge::{Layer, Layers, merge};
 use super::run::{Run, SegmentBytes, SegmentCache, StoredRun};
 use super::run_writer::RunWriter;
+use super::slot::Older;
 use crate::bytes::Value;
 use crate::config::StateConfig;
 
@@ -53,7 +54,7 @@ impl Disk {
         Ok(Self {
             config: config.clone(),
             runs: runs.collect::<Result<_>>()?,
-            cache: SegmentCache::with_weighter(cache_bytes / (8 << 10), cache_bytes as u64, SegmentBytes),
+            cache: SegmentCache::with_weighter(cache_bytes / (4 << 10), cache_bytes as u64, SegmentBytes),
             frozen: None,
             merging: None,
             is_closing: Arc::default(),
@@ -67,8 +68,11 @@ impl Disk {
     }
 
     pub fn bytes(&self) -> u64 {
-        let frozen = self.frozen.as_ref().map_or(0, |(memory, _)| memory.bytes() as u64);
-        frozen + self.runs.iter().map(|run| run.stored.length).sum::<u64>()
+        self.frozen_bytes() as u64 + self.runs.iter().map(|run| run.stored.length).sum::<u64>()
+    }
+
+    pub fn frozen_bytes(&self) -> usize {
+        self.frozen.as_ref().map_or(0, |(memory, _)| memory.bytes())
     }
 
     pub fn has_frozen(&self) -> bool {
@@ -88,22 +92,8 @@ impl Disk {
         Ok(Value::new())
     }
 
-    /// If this is false, the key has no value here. It reads no block.
-    pub fn may_have(&self, key: &[u8]) -> Result<bool> {
-        if let Some(value) = self.frozen.as_ref().and_then(|(memory, _)| memory.get(key)) {
-            return Ok(!value.is_empty());
-        }
-        let hash = KeyHash::of(key);
-        for run in self.runs.iter().rev() {
-            if run.segment_with(key, hash, &self.cache)?.is_some() {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
     /// Adds a cursor for each layer that may have keys with `prefix` from `from` on, the latest first.
-    pub fn add_layers<'a>(&'a self, prefix: &[u8], from: &[u8], layers: &mut Vec<Layer<'a>>) -> Result<()> {
+    pub fn add_layers<'a>(&'a self, prefix: &[u8], from: &[u8], layers: &mut Layers<'a>) -> Result<()> {
         layers.extend(self.frozen.iter().map(|(memory, _)| Layer::of_memory(memory.sorted_from(from))));
         for run in self.runs.iter().rev() {
             layers.extend(run.cursor(prefix, from, Some(&self.cache))?.map(Layer::Run));
@@ -118,10 +108,8 @@ impl Disk {
         let entries = memory.clone();
         let keeps_removals = !self.runs.is_empty();
         let job = self.spawn(move |add| {
-            let mut entries: Vec<_> =
-                entries.entries().filter(|(_, value)| keeps_removals || !value.is_empty()).collect();
-            entries.sort_by_key(|(key, _)| *key);
-            entries.into_iter().try_for_each(|(key, value)| add(key, value))
+            let mut entries = entries.entries().filter(|(_, value)| keeps_removals || !value.is_empty());
+            entries.try_for_each(|(key, value)| add(key, value))
         })?;
         self.frozen = Some((memory, job));
         Ok(())
@@ -244,6 +232,22 @@ impl Disk {
     pub fn files(&self) -> impl Iterator<Item = &str> {
         let jobs = self.frozen.iter().map(|(_, job)| job).chain(self.merging.iter().map(|(_, job)| job));
         self.runs.iter().map(|run| run.stored.file.as_str()).chain(jobs.map(|job| job.name.as_str()))
+    }
+}
+
+impl Older for Disk {
+    /// It reads no block.
+    fn may_have(&self, key: &[u8]) -> Result<bool> {
+        if let Some(value) = self.frozen.as_ref().and_then(|(memory, _)| memory.get(key)) {
+            return Ok(!value.is_empty());
+        }
+        let hash = KeyHash::of(key);
+        for run in self.runs.iter().rev() {
+            if run.segment_with(key, hash, &self.cache)?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 

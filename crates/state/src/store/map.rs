@@ -14,9 +14,11 @@ use serde::{Deserialize, Serialize};
 use super::disk::Disk;
 use super::frames::UnsyncedFile;
 use super::log::{Extent, Log};
-use super::memory::{Memory, Slot};
-use super::merge::{Layer, merge};
+use super::memory::Memory;
+use super::merge::{Layer, Layers, merge};
 use super::run::StoredRun;
+use super::share::Share;
+use super::slot::{Marks, Slot, Write};
 use crate::bytes::{Key, Value, successor};
 use crate::config::StateConfig;
 
@@ -75,8 +77,7 @@ pub struct SealedState {
 pub struct StateStore {
     config: StateConfig,
     memory: Memory,
-    /// Memory is frozen once it is this large. The rest of the budget is for the entries that were frozen before.
-    memory_limit: usize,
+    share: Share,
     disk: Disk,
     log: Log,
     frozen_log: Option<Log>,
@@ -92,7 +93,7 @@ impl StateStore {
         let saved = saved.cloned().unwrap_or_default();
         let mut store = Self {
             memory: Memory::new(hashed_tag),
-            memory_limit: config.memory / 2,
+            share: Share::new(&config),
             disk: Disk::open(&config, &saved.runs)?,
             log: Log::new(&config),
             frozen_log: None,
@@ -120,13 +121,8 @@ impl StateStore {
 
     /// Takes an entry of a log, and returns whether memory has been frozen for it.
     fn restore(&mut self, key: &[u8], value: &[u8]) -> Result<bool> {
-        let slot = Slot {
-            value: Value::from_slice(value),
-            is_dirty: false,
-            is_logged: !value.is_empty(),
-            is_on_disk: !self.disk.is_empty(),
-        };
-        self.memory.restore(key, slot);
+        let marks = Marks { is_dirty: false, is_logged: !value.is_empty(), is_on_disk: Some(!self.disk.is_empty()) };
+        self.memory.restore(key, Slot { value: Value::from_slice(value), marks });
         // What has fitted in memory before may take a little more now, since fewer keys are known to be new.
         let is_full = self.memory.bytes() > self.config.memory;
         if is_full {
@@ -167,11 +163,16 @@ impl StateStore {
     #[inline]
     fn write<T>(&mut self, key: &[u8], old: OldValue, change: impl FnOnce(&mut Value) -> T) -> Result<T> {
         let load = || load_slot(&self.disk, key, old);
-        let outcome = self.memory.write(key, &mut self.log, load, change)?;
-        if self.memory.bytes() > self.memory_limit {
-            self.freeze()?;
+        let outcome = self.memory.write(Write { key, log: &mut self.log, older: &self.disk }, load, change)?;
+        if self.memory.bytes() > self.share.next_check {
+            self.freeze_if_full()?;
         }
         Ok(outcome)
+    }
+
+    #[cold]
+    fn freeze_if_full(&mut self) -> Result<()> {
+        if self.share.is_exceeded(self.memory.bytes(), self.disk.frozen_bytes()) { self.freeze() } else { Ok(()) }
     }
 
     /// Visits the keys and values of a range in order, for as long as `visit` returns true.
@@ -185,7 +186,8 @@ impl StateStore {
             return Ok(());
         }
 
-        let mut layers = vec![Layer::of_memory(in_memory)];
+        let mut layers = Layers::new();
+        layers.push(Layer::of_memory(in_memory));
         self.disk.add_layers(prefix, from, &mut layers)?;
         merge(&mut layers, |key, value| Ok(goes_on_after(key, value)))
     }
@@ -247,6 +249,7 @@ impl StateStore {
         self.memory.log_dirty(&mut self.log)?;
         self.shorten_log()?;
         self.disk.take_finished()?;
+        self.freeze_if_full()?;
         if !self.disk.has_frozen() {
             self.frozen_log = None;
         }
@@ -303,14 +306,14 @@ pub fn remove_unused_files(folder: &std::path::Path, needed: &[&str]) {
 fn load_slot(disk: &Disk, key: &[u8], old: OldValue) -> Result<Slot> {
     let mut value = Value::new();
     let is_on_disk = match old {
-        _ if disk.is_empty() => false,
-        OldValue::Ignored => disk.may_have(key)?,
+        _ if disk.is_empty() => Some(false),
+        OldValue::Ignored => None,
         OldValue::Read => {
             value = disk.get(key)?;
-            !value.is_empty()
+            Some(!value.is_empty())
         }
     };
-    Ok(Slot { value, is_dirty: false, is_logged: is_on_disk, is_on_disk })
+    Ok(Slot { value, marks: Marks { is_dirty: false, is_logged: is_on_disk == Some(true), is_on_disk } })
 }
 
 #[cfg(test)]
@@ -320,7 +323,7 @@ mod tests {
     use super::*;
 
     fn config(folder: &tempfile::TempDir, memory: usize) -> StateConfig {
-        StateConfig { folder: folder.path().to_owned(), is_checkpointed: true, memory }
+        StateConfig { is_checkpointed: true, ..StateConfig::scratch(folder.path(), memory) }
     }
 
     fn fill(store: &mut StateStore, keys: std::ops::Range<u32>) {
@@ -344,7 +347,7 @@ mod tests {
     #[test]
     fn a_large_state_is_opened_with_a_short_replay_and_a_damaged_run_is_noticed() {
         let folder = tempfile::tempdir().unwrap();
-        let config = config(&folder, 4 << 20);
+        let config = config(&folder, 1 << 20);
         let mut store = StateStore::open(config.clone(), None, None).unwrap();
         fill(&mut store, 0..100_000);
         let saved = store.checkpoint().unwrap().stored;
@@ -369,7 +372,7 @@ mod tests {
         fill(&mut store, 0..20_000);
         let released = store.checkpoint().unwrap().stored;
 
-        let mut store = StateStore::open(config(&folder, 1 << 20), None, Some(&released)).unwrap();
+        let mut store = StateStore::open(config(&folder, 1 << 19), None, Some(&released)).unwrap();
         let moved = store.checkpoint().unwrap().stored;
         assert_eq!((released.runs.len(), &moved.log), (0, &None));
         assert_filled(&StateStore::open(config(&folder, 1 << 20), None, Some(&moved)).unwrap(), 20_000);

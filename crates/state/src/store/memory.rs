@@ -1,49 +1,20 @@
 //! The entries of a store that are in memory, and which of them the log has yet to take.
-//!
-//! **Invariant.** A slot with an empty value stays only to hide a value on disk. A removal is logged at once, so it needs
-//! no slot until the next checkpoint.
-
-use std::collections::btree_map::{self, BTreeMap, Entry};
-use std::ops::Bound;
 
 use ahash::HashMap;
 use pipeline_api::Result;
 
 use super::log::Log;
-use crate::bytes::{INLINE_KEY_BYTES, Key, Value};
+use super::pages::{Pages, Place, SortedEntries};
+use super::slot::{Older, Slot, Write};
+use crate::bytes::{INLINE_KEY_BYTES, Key, Value, compare};
 
-/// What an entry costs beside its heap, in a table or a tree that is half full.
+/// What a hashed entry costs beside its heap, in a table that is half full.
 const ENTRY_BYTES: usize = 2 * size_of::<(Key, Slot)>();
 
-pub struct Slot {
-    pub value: Value,
-    /// The value has changed since the log last took it.
-    pub is_dirty: bool,
-    /// The log may hold a value for the key.
-    pub is_logged: bool,
-    /// The disk may hold a value for the key.
-    pub is_on_disk: bool,
-}
-
-impl Slot {
-    #[inline]
-    fn is_needed(&self) -> bool {
-        self.is_on_disk || !self.value.is_empty()
-    }
-
-    /// How many bytes of memory the slot and its key take.
-    #[inline]
-    fn size(&self, key: &[u8]) -> usize {
-        let key_heap = if key.len() > INLINE_KEY_BYTES { key.len() } else { 0 };
-        let value_heap = if self.value.spilled() { self.value.capacity() } else { 0 };
-        ENTRY_BYTES + key_heap + value_heap
-    }
-}
-
-/// The keys that have changed since the log last took them.
+/// The hashed keys that have changed since the log last took them.
 enum DirtyKeys {
     Listed(Vec<Key>),
-    /// They are so large a part of memory that going through all of it is quicker than looking each up.
+    /// They are so large a part of the table that going through all of it is quicker than looking each up.
     Many,
 }
 
@@ -63,60 +34,9 @@ pub struct Memory {
     /// The slots whose keys start with `hashed_tag`. They are never scanned.
     hashed: HashMap<Key, Slot>,
     hashed_tag: Option<u8>,
-    sorted: BTreeMap<Key, Slot>,
+    hashed_bytes: usize,
     dirty: DirtyKeys,
-    bytes: usize,
-}
-
-/// The keys and values of a range of [`Memory`], in order.
-pub struct SortedSlots<'a>(btree_map::Range<'a, Key, Slot>);
-
-impl<'a> Iterator for SortedSlots<'a> {
-    type Item = (&'a [u8], &'a [u8]);
-
-    #[inline]
-    fn next(&mut self) -> Option<Self::Item> {
-        self.0.next().map(|(key, slot)| (&key[..], &slot.value[..]))
-    }
-}
-
-/// One write, with what must be kept up to date beside its slot.
-struct SlotWrite<'a> {
-    key: &'a [u8],
-    slot_count: usize,
-    dirty: &'a mut DirtyKeys,
-    bytes: &'a mut usize,
-    log: &'a mut Log,
-}
-
-impl SlotWrite<'_> {
-    /// Changes a slot whose size has been counted.
-    #[inline]
-    fn change_present<T>(self, slot: &mut Slot, change: impl FnOnce(&mut Value) -> T) -> Result<T> {
-        *self.bytes -= slot.size(self.key);
-        self.change(slot, change)
-    }
-
-    /// Changes a slot, and counts its size if it is still needed.
-    #[inline]
-    fn change<T>(self, slot: &mut Slot, change: impl FnOnce(&mut Value) -> T) -> Result<T> {
-        let outcome = change(&mut slot.value);
-        if slot.value.is_empty() {
-            slot.is_dirty = false;
-            if slot.is_logged {
-                slot.is_logged = false;
-                self.log.append(self.key, &[])?;
-            }
-        } else if !slot.is_dirty {
-            slot.is_dirty = true;
-            self.dirty.add(self.key, self.slot_count);
-        }
-
-        if slot.is_needed() {
-            *self.bytes += slot.size(self.key);
-        }
-        Ok(outcome)
-    }
+    sorted: Pages,
 }
 
 impl Memory {
@@ -124,100 +44,154 @@ impl Memory {
         Self {
             hashed: HashMap::default(),
             hashed_tag,
-            sorted: BTreeMap::new(),
+            hashed_bytes: 0,
             dirty: DirtyKeys::Listed(Vec::new()),
-            bytes: 0,
+            sorted: Pages::default(),
         }
     }
 
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.hashed_bytes + self.sorted.bytes()
     }
 
     #[inline]
     fn is_hashed(&self, key: &[u8]) -> bool {
-        key.first() == self.hashed_tag.as_ref()
+        self.hashed_tag.is_some_and(|tag| key.first() == Some(&tag))
     }
 
     /// Returns whether it has been hashing.
     pub fn stop_hashing(&mut self) -> bool {
-        self.sorted.extend(std::mem::take(&mut self.hashed));
+        for (key, slot) in std::mem::take(&mut self.hashed) {
+            self.put_sorted(self.sorted.find(&key), &key, &slot);
+        }
+        self.hashed_bytes = 0;
         self.hashed_tag.take().is_some()
     }
 
     /// Returns `None` if memory knows nothing of the key. An empty value means that the key has been removed.
     pub fn get(&self, key: &[u8]) -> Option<&[u8]> {
-        let slot = if self.is_hashed(key) { self.hashed.get(key) } else { self.sorted.get(key) };
-        slot.map(|slot| &slot.value[..])
+        if self.is_hashed(key) {
+            self.hashed.get(key).map(|slot| &slot.value[..])
+        } else {
+            self.sorted.get(self.sorted.find(key)).map(|(value, _)| value)
+        }
     }
 
     /// Changes a key's value with one lookup. If the key has no slot, `load` makes it.
     #[inline]
     pub fn write<T>(
         &mut self,
-        key: &[u8],
-        log: &mut Log,
+        write: Write<impl Older>,
         load: impl FnOnce() -> Result<Slot>,
         change: impl FnOnce(&mut Value) -> T,
     ) -> Result<T> {
-        let is_hashed = self.is_hashed(key);
-        let slot_count = self.hashed.len() + self.sorted.len();
-        let write = SlotWrite { key, slot_count, dirty: &mut self.dirty, bytes: &mut self.bytes, log };
-        if is_hashed {
-            write_hashed(&mut self.hashed, write, load, change)
+        let key = write.key;
+        if self.is_hashed(key) {
+            return self.write_hashed(write, load, change);
+        }
+        let place = self.sorted.find(key);
+        let mut slot = match self.sorted.get(place) {
+            Some((value, marks)) => Slot { value: Value::from_slice(value), marks },
+            None => load()?,
+        };
+        let outcome = slot.change(write, change)?;
+        self.put_sorted(place, key, &slot);
+        Ok(outcome)
+    }
+
+    #[inline]
+    fn write_hashed<T>(
+        &mut self,
+        write: Write<impl Older>,
+        load: impl FnOnce() -> Result<Slot>,
+        change: impl FnOnce(&mut Value) -> T,
+    ) -> Result<T> {
+        let (key, slot_count) = (write.key, self.hashed.len());
+        let Some(slot) = self.hashed.get_mut(key) else {
+            let mut slot = load()?;
+            let outcome = slot.change(write, change)?;
+            if slot.marks.is_dirty {
+                self.dirty.add(key, slot_count);
+            }
+            self.add_hashed(key, slot);
+            return Ok(outcome);
+        };
+
+        self.hashed_bytes -= hashed_size(key, slot);
+        let was_dirty = slot.marks.is_dirty;
+        let outcome = slot.change(write, change)?;
+        if slot.marks.is_dirty && !was_dirty {
+            self.dirty.add(key, slot_count);
+        }
+        if slot.is_needed() {
+            self.hashed_bytes += hashed_size(key, slot);
         } else {
-            write_sorted(&mut self.sorted, write, load, change)
+            self.hashed.remove(key);
+        }
+        Ok(outcome)
+    }
+
+    /// The key must have no slot.
+    #[inline]
+    fn add_hashed(&mut self, key: &[u8], slot: Slot) {
+        if slot.is_needed() {
+            self.hashed_bytes += hashed_size(key, &slot);
+            self.hashed.insert(Key::from_slice(key), slot);
+        }
+    }
+
+    #[inline]
+    fn put_sorted(&mut self, place: Place, key: &[u8], slot: &Slot) {
+        if slot.is_needed() {
+            self.sorted.put(place, key, &slot.value, slot.marks);
+        } else {
+            self.sorted.remove(place);
         }
     }
 
     /// Puts a slot from a replay of the log in the place of the key's earlier one.
     pub fn restore(&mut self, key: &[u8], slot: Slot) {
-        let is_hashed = self.is_hashed(key);
-        let earlier = if is_hashed { self.hashed.remove(key) } else { self.sorted.remove(key) };
-        if let Some(earlier) = earlier {
-            self.bytes -= earlier.size(key);
+        if !self.is_hashed(key) {
+            return self.put_sorted(self.sorted.find(key), key, &slot);
         }
-        if !slot.is_needed() {
-            return;
+        if let Some(earlier) = self.hashed.remove(key) {
+            self.hashed_bytes -= hashed_size(key, &earlier);
         }
-
-        self.bytes += slot.size(key);
-        if is_hashed {
-            self.hashed.insert(Key::from_slice(key), slot);
-        } else {
-            self.sorted.insert(Key::from_slice(key), slot);
-        }
+        self.add_hashed(key, slot);
     }
 
     /// The keys and values that are not hashed, in order, starting at `from`.
-    pub fn sorted_from(&self, from: &[u8]) -> SortedSlots<'_> {
-        SortedSlots(self.sorted.range::<[u8], _>((Bound::Included(from), Bound::Unbounded)))
+    pub fn sorted_from(&self, from: &[u8]) -> SortedEntries<'_> {
+        self.sorted.sorted_from(from)
     }
 
-    /// All keys and values, in no order.
+    /// All keys and values, in order.
     pub fn entries(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.hashed.iter().chain(&self.sorted).map(|(key, slot)| (&key[..], &slot.value[..]))
+        let mut hashed = Vec::from_iter(self.hashed.iter().map(|(key, slot)| (&key[..], &slot.value[..])));
+        hashed.sort_unstable_by(|(first, _), (second, _)| compare(first, second));
+        let tag = [self.hashed_tag.unwrap_or(0)];
+        let before = self.sorted_from(&[]).take_while(move |(key, _)| **key < tag[..]);
+        before.chain(hashed).chain(self.sorted_from(&tag))
     }
 
     /// Appends each value that has changed since the log last took it.
     pub fn log_dirty(&mut self, log: &mut Log) -> Result<()> {
         match std::mem::replace(&mut self.dirty, DirtyKeys::Listed(Vec::new())) {
             DirtyKeys::Many => {
-                for (key, slot) in self.hashed.iter_mut().chain(&mut self.sorted) {
-                    log_if_dirty(log, key, slot)?;
+                for (key, slot) in &mut self.hashed {
+                    slot.marks.log_if_dirty(log, key, &slot.value)?;
                 }
             }
             DirtyKeys::Listed(keys) => {
                 for key in &keys {
-                    let slot = if self.is_hashed(key) { self.hashed.get_mut(key) } else { self.sorted.get_mut(key) };
-                    if let Some(slot) = slot {
-                        log_if_dirty(log, key, slot)?;
+                    if let Some(slot) = self.hashed.get_mut(key) {
+                        slot.marks.log_if_dirty(log, key, &slot.value)?;
                     }
                 }
             }
         }
-        Ok(())
+        self.sorted.clean(|marks, key, value| marks.log_if_dirty(log, key, value))
     }
 
     /// Returns all slots, and leaves none.
@@ -226,61 +200,10 @@ impl Memory {
     }
 }
 
+/// How many bytes of memory a hashed slot and its key take.
 #[inline]
-fn write_hashed<T>(
-    slots: &mut HashMap<Key, Slot>,
-    write: SlotWrite,
-    load: impl FnOnce() -> Result<Slot>,
-    change: impl FnOnce(&mut Value) -> T,
-) -> Result<T> {
-    let key = write.key;
-    if let Some(slot) = slots.get_mut(key) {
-        let outcome = write.change_present(slot, change)?;
-        if !slot.is_needed() {
-            slots.remove(key);
-        }
-        return Ok(outcome);
-    }
-
-    let mut slot = load()?;
-    let outcome = write.change(&mut slot, change)?;
-    if slot.is_needed() {
-        slots.insert(Key::from_slice(key), slot);
-    }
-    Ok(outcome)
-}
-
-#[inline]
-fn write_sorted<T>(
-    slots: &mut BTreeMap<Key, Slot>,
-    write: SlotWrite,
-    load: impl FnOnce() -> Result<Slot>,
-    change: impl FnOnce(&mut Value) -> T,
-) -> Result<T> {
-    match slots.entry(Key::from_slice(write.key)) {
-        Entry::Occupied(mut entry) => {
-            let outcome = write.change_present(entry.get_mut(), change)?;
-            if !entry.get().is_needed() {
-                entry.remove();
-            }
-            Ok(outcome)
-        }
-        Entry::Vacant(entry) => {
-            let mut slot = load()?;
-            let outcome = write.change(&mut slot, change)?;
-            if slot.is_needed() {
-                entry.insert(slot);
-            }
-            Ok(outcome)
-        }
-    }
-}
-
-fn log_if_dirty(log: &mut Log, key: &[u8], slot: &mut Slot) -> Result<()> {
-    if !slot.is_dirty {
-        return Ok(());
-    }
-    slot.is_dirty = false;
-    slot.is_logged = true;
-    log.append(key, &slot.value)
+fn hashed_size(key: &[u8], slot: &Slot) -> usize {
+    let key_heap = if key.len() > INLINE_KEY_BYTES { key.len() } else { 0 };
+    let value_heap = if slot.value.spilled() { slot.value.capacity() } else { 0 };
+    ENTRY_BYTES + key_heap + value_heap
 }

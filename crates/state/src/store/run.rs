@@ -8,6 +8,7 @@
 //! Only the last frame always stays in memory, and the segments share a cache.
 
 use std::fs::File;
+use std::ops::{Range, RangeInclusive};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::filter::{self, KeyHash};
 use super::frames::{self, FRAME_HEADER_BYTES};
-use crate::bytes::{Cursor, Key, Value, put_sized};
+use crate::bytes::{Cursor, Key, Value, compare, put_sized};
 
 pub const HEADER: &[u8] = b"pipeline-run 1\n";
 
@@ -47,28 +48,67 @@ impl IndexEntry {
     }
 
     fn read_all(mut bytes: Cursor) -> Vec<Self> {
-        let mut entries = Vec::new();
-        while !bytes.is_empty() {
-            let first_key = Key::from_slice(bytes.sized());
-            entries.push(Self {
-                first_key,
-                offset: u64::from_be_bytes(bytes.array()),
-                length: u32::from_be_bytes(bytes.array()),
-            });
-        }
-        entries
+        let lines = std::iter::from_fn(|| IndexLine::read(&mut bytes));
+        lines
+            .map(|IndexLine { first_key, offset, length }| Self { first_key: first_key.into(), offset, length })
+            .collect()
     }
 }
 
-/// The frame of an index that would have `key`, or the first if the key comes before all.
-#[inline]
-fn place_of(index: &[IndexEntry], key: &[u8]) -> usize {
-    index.partition_point(|entry| entry.first_key[..] <= *key).saturating_sub(1)
+/// An [`IndexEntry`] within its frame.
+struct IndexLine<'a> {
+    first_key: &'a [u8],
+    offset: u64,
+    length: u32,
 }
 
+impl<'a> IndexLine<'a> {
+    #[inline]
+    fn read(bytes: &mut Cursor<'a>) -> Option<Self> {
+        (!bytes.is_empty()).then(|| Self {
+            first_key: bytes.sized(),
+            offset: u64::from_be_bytes(bytes.array()),
+            length: u32::from_be_bytes(bytes.array()),
+        })
+    }
+}
+
+/// The last frame of an index whose first key `is_early`, or the first if there is none.
+#[inline]
+fn last_place(index: &[IndexEntry], is_early: impl Fn(&[u8]) -> bool) -> usize {
+    index.partition_point(|entry| is_early(&entry.first_key)).saturating_sub(1)
+}
+
+/// A segment's frame as it was read. Most are read only for their filter, and unparsed more of them fit in the cache.
 pub struct Segment {
-    filter: Vec<u8>,
-    blocks: Vec<IndexEntry>,
+    frame: Vec<u8>,
+    /// Where in the frame the filter is. The index follows it.
+    filter: Range<usize>,
+}
+
+impl Segment {
+    fn new(frame: Vec<u8>) -> Self {
+        let mut bytes = Cursor::new(&frame[FRAME_HEADER_BYTES..]);
+        let length = bytes.sized().len();
+        let end = frame.len() - bytes.rest().len();
+        Self { frame, filter: end - length..end }
+    }
+
+    /// The block whose line of the index starts at `line`, and where the next line starts.
+    #[inline]
+    fn block_at(&self, line: usize) -> Option<(IndexLine<'_>, usize)> {
+        let mut bytes = Cursor::new(&self.frame[line..]);
+        Some((IndexLine::read(&mut bytes)?, self.frame.len() - bytes.rest().len()))
+    }
+
+    /// Where the line starts of the last block whose first key `is_early`, or of the first block.
+    fn last_line(&self, is_early: impl Fn(&[u8]) -> bool) -> usize {
+        let (mut last, mut line) = (self.filter.end, self.filter.end);
+        while let Some((_, next)) = self.block_at(line).filter(|(block, _)| is_early(block.first_key)) {
+            (last, line) = (line, next);
+        }
+        last
+    }
 }
 
 #[derive(Clone)]
@@ -76,8 +116,7 @@ pub struct SegmentBytes;
 
 impl Weighter<(u64, usize), Arc<Segment>> for SegmentBytes {
     fn weight(&self, _: &(u64, usize), segment: &Arc<Segment>) -> u64 {
-        let keys: usize = segment.blocks.iter().map(|block| block.first_key.len()).sum();
-        (segment.filter.len() + size_of_val(&segment.blocks[..]) + keys) as u64
+        (segment.frame.len() + 2 * size_of::<Segment>()) as u64
     }
 }
 
@@ -90,7 +129,9 @@ pub struct Run {
     file: File,
     number: u64,
     segments: Vec<IndexEntry>,
-    last_key: Key,
+    /// The first and the last key of each of its maps, in order. A map's new keys, such as ids and times, often come after
+    /// all of its old ones, and a search for those then reads nothing.
+    spans: Vec<RangeInclusive<Key>>,
 }
 
 impl Run {
@@ -103,13 +144,39 @@ impl Run {
         frames::read_header(&mut file, HEADER).map_err(failed)?;
 
         let number = OPENED_RUNS.fetch_add(1, Ordering::Relaxed);
-        let mut run = Self { stored, path, file, number, segments: Vec::new(), last_key: Key::new() };
+        let mut run = Self { stored, path, file, number, segments: Vec::new(), spans: Vec::new() };
         let mut frame = Vec::new();
         run.read_frame(run.stored.index, run.stored.length.saturating_sub(run.stored.index) as u32, &mut frame)?;
         let mut bytes = Cursor::new(&frame[FRAME_HEADER_BYTES..]);
-        run.last_key = Key::from_slice(bytes.sized());
+        let _last_key = bytes.sized();
         run.segments = IndexEntry::read_all(bytes);
+        run.spans = run.find_spans()?;
         Ok(run)
+    }
+
+    /// The keys of one map have the same first byte.
+    fn find_spans(&self) -> Result<Vec<RangeInclusive<Key>>> {
+        let mut spans = Vec::new();
+        let mut next_first = self.segments.first().map(|segment| segment.first_key.clone());
+        while let Some(first) = next_first {
+            let is_within = |key: &[u8]| key.first() <= first.first();
+            let mut cursor = self.cursor_at_last_block(is_within, None)?;
+            let mut last = first.clone();
+            while let Some((key, _)) = cursor.entry().filter(|(key, _)| is_within(key)) {
+                last = Key::from_slice(key);
+                cursor.advance()?;
+            }
+            next_first = cursor.entry().map(|(key, _)| Key::from_slice(key));
+            spans.push(first..=last);
+        }
+        Ok(spans)
+    }
+
+    /// The first key of the span that has `key`, or of the one after it.
+    #[inline]
+    fn start_of_span(&self, key: &[u8]) -> Option<&[u8]> {
+        let place = self.spans.partition_point(|span| compare(span.end(), key).is_lt());
+        self.spans.get(place).map(|span| &span.start()[..])
     }
 
     pub fn is_empty(&self) -> bool {
@@ -130,8 +197,7 @@ impl Run {
         let IndexEntry { offset, length, .. } = self.segments[place];
         let mut frame = Vec::new();
         self.read_frame(offset, length, &mut frame)?;
-        let mut bytes = Cursor::new(&frame[FRAME_HEADER_BYTES..]);
-        let segment = Arc::new(Segment { filter: bytes.sized().to_vec(), blocks: IndexEntry::read_all(bytes) });
+        let segment = Arc::new(Segment::new(frame));
         if let Some(cache) = cache {
             cache.insert((self.number, place), segment.clone());
         }
@@ -148,24 +214,25 @@ impl Run {
     /// The segment that may have the key, unless the run certainly lacks it.
     #[inline]
     pub fn segment_with(&self, key: &[u8], hash: KeyHash, cache: &SegmentCache) -> Result<Option<Arc<Segment>>> {
-        if *key > self.last_key[..] || self.segments.first().is_none_or(|first| *key < first.first_key[..]) {
+        if self.start_of_span(key).is_none_or(|start| compare(key, start).is_lt()) {
             return Ok(None);
         }
-        let segment = self.segment(place_of(&self.segments, key), Some(cache))?;
-        Ok(filter::may_contain(&segment.filter, hash).then_some(segment))
+        let segment = self.segment(last_place(&self.segments, |first| compare(first, key).is_le()), Some(cache))?;
+        Ok(filter::may_contain(&segment.frame[segment.filter.clone()], hash).then_some(segment))
     }
 
     /// Returns `None` if the run knows nothing of the key. An empty value means that the key has been removed.
     pub fn get(&self, key: &[u8], hash: KeyHash, cache: &SegmentCache) -> Result<Option<Value>> {
         let Some(segment) = self.segment_with(key, hash, cache)? else { return Ok(None) };
-        let Some(block) = segment.blocks.get(place_of(&segment.blocks, key)) else { return Ok(None) };
+        let line = segment.last_line(|first| compare(first, key).is_le());
+        let Some((block, _)) = segment.block_at(line) else { return Ok(None) };
         let mut frame = Vec::new();
         self.read_frame(block.offset, block.length, &mut frame)?;
 
         let mut entries = Cursor::new(&frame[FRAME_HEADER_BYTES..]);
         while !entries.is_empty() {
             let (found, value) = (entries.sized(), entries.sized());
-            if found >= key {
+            if compare(found, key).is_ge() {
                 return Ok((found == key).then(|| Value::from_slice(value)));
             }
         }
@@ -179,13 +246,25 @@ impl Run {
         from: &[u8],
         cache: Option<&'a SegmentCache>,
     ) -> Result<Option<RunCursor<'a>>> {
-        let Some(first) = self.segments.first() else { return Ok(None) };
-        if *from > self.last_key[..] || (first.first_key[..] > *prefix && !first.first_key.starts_with(prefix)) {
+        if self.start_of_span(from).is_none_or(|start| start > prefix && !start.starts_with(prefix)) {
             return Ok(None);
         }
-        let segment_place = place_of(&self.segments, from);
+        let mut cursor = self.cursor_at_last_block(|key| compare(key, from).is_le(), cache)?;
+        while cursor.entry().is_some_and(|(key, _)| compare(key, from).is_lt()) {
+            cursor.advance()?;
+        }
+        Ok(Some(cursor))
+    }
+
+    /// A cursor at the start of the last block whose first key `is_early`, or of the first block. The run must have one.
+    fn cursor_at_last_block<'a>(
+        &'a self,
+        is_early: impl Fn(&[u8]) -> bool + Copy,
+        cache: Option<&'a SegmentCache>,
+    ) -> Result<RunCursor<'a>> {
+        let segment_place = last_place(&self.segments, is_early);
         let segment = self.segment(segment_place, cache)?;
-        let next_block = place_of(&segment.blocks, from);
+        let next_block = segment.last_line(is_early);
         let mut cursor = RunCursor {
             run: self,
             cache,
@@ -197,10 +276,7 @@ impl Run {
             value: 0..0,
         };
         cursor.advance()?;
-        while cursor.entry().is_some_and(|(key, _)| key < from) {
-            cursor.advance()?;
-        }
-        Ok(Some(cursor))
+        Ok(cursor)
     }
 }
 
@@ -209,11 +285,12 @@ pub struct RunCursor<'a> {
     cache: Option<&'a SegmentCache>,
     segment_place: usize,
     segment: Arc<Segment>,
+    /// Where its line starts in the segment.
     next_block: usize,
     /// The frame of the current block. It is empty after the last.
     block: Vec<u8>,
-    key: std::ops::Range<usize>,
-    value: std::ops::Range<usize>,
+    key: Range<usize>,
+    value: Range<usize>,
 }
 
 impl RunCursor<'_> {
@@ -243,16 +320,16 @@ impl RunCursor<'_> {
     }
 
     fn read_next_block(&mut self) -> Result<()> {
-        if self.next_block >= self.segment.blocks.len() && self.segment_place + 1 < self.run.segments.len() {
+        if self.next_block == self.segment.frame.len() && self.segment_place + 1 < self.run.segments.len() {
             self.segment_place += 1;
             self.segment = self.run.segment(self.segment_place, self.cache)?;
-            self.next_block = 0;
+            self.next_block = self.segment.filter.end;
         }
-        match self.segment.blocks.get(self.next_block) {
-            Some(block) => self.run.read_frame(block.offset, block.length, &mut self.block)?,
-            None => self.block.clear(),
-        }
-        self.next_block += 1;
-        Ok(())
+        let Some((block, next)) = self.segment.block_at(self.next_block) else {
+            self.block.clear();
+            return Ok(());
+        };
+        self.next_block = next;
+        self.run.read_frame(block.offset, block.length, &mut self.block)
     }
 }

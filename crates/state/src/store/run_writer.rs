@@ -9,7 +9,8 @@ use super::frames;
 use super::run::{HEADER, IndexEntry, StoredRun};
 use crate::bytes::{Key, put_sized};
 
-const BLOCK_BYTES: usize = 4096;
+/// A lookup reads and searches a whole block.
+const BLOCK_BYTES: usize = 2048;
 /// A large state has more filters than the cache holds, and a lookup then reads a whole segment. So segments are small.
 const BLOCKS_PER_SEGMENT: usize = 32;
 

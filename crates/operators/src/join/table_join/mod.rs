@@ -15,7 +15,7 @@ use pipeline_state::bytes::{Key, successor};
 
 use self::revision::Revision;
 use super::pairing::Pairing;
-use super::side::{Identity, JOIN_KEYS, RowPlace, Side, StoredRow};
+use super::side::{Identity, RowPlace, Side, StoredRow};
 use crate::cell;
 use crate::operator::{Context, Expiry, InputRow, NetChanges, Operator, OperatorProperties, Outcome, TableRow};
 use crate::time::TimeDomain;
@@ -41,11 +41,7 @@ impl Operator for TableJoin {
     fn properties(&self) -> OperatorProperties {
         let expiry = if self.ttl.is_some() { Expiry::Entries } else { Expiry::Never };
         let awaits_loads = self.ttl.is_some() || self.sides.iter().any(|side| self.keeps_unmatched(*side));
-        OperatorProperties {
-            awaits_loads,
-            closes_at_end: false,
-            ..OperatorProperties::new(Some(JOIN_KEYS.tag()), expiry)
-        }
+        OperatorProperties { awaits_loads, closes_at_end: false, ..OperatorProperties::new(None, expiry) }
     }
 
     fn apply(&mut self, context: &mut Context, input: &InputRow) -> Result<Outcome> {
