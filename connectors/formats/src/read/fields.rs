@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 use smallvec::{SmallVec, smallvec};
 
 use super::members::Name;
-use super::scan::{self, Label};
+use super::scan::{self, Field, Label};
 
 /// What is wrong with a record. It quotes nothing of the record.
 #[derive(Debug, PartialEq)]
@@ -79,10 +79,12 @@ impl FieldFinder {
     /// The fast path. Fields usually come in the order of the columns, so the expected one is tried before any search.
     fn scan<'a>(&self, object: &'a str, cells: &mut [Option<&'a str>]) -> Option<()> {
         scan::fields(object, cells, |start, expected| match self.labels.get(expected) {
-            Some(label) if object.as_bytes()[start..].starts_with(label) => {
-                Some(Label { field: Some(expected), end: start + label.len() })
-            }
-            _ => scan::label(object, start, expected, &self.schema.columns, |column| &column.name),
+            Some(label) if object.as_bytes()[start..].starts_with(label) => Some(Label {
+                field: Some(expected),
+                end: start + label.len(),
+                is_row: self.schema.columns[expected].is_row(),
+            }),
+            _ => scan::label(object, start, expected, &self.schema.columns),
         })
     }
 }

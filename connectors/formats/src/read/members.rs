@@ -21,8 +21,18 @@ impl<'a> Members<'a> {
 
     /// A name in another letter case counts where the exact one is missing.
     pub fn get(&self, name: &str) -> Result<Option<&'a str>, &'static str> {
+        self.get_beside(name, |_| false)
+    }
+
+    /// Does as [`Self::get`], but a member that `is_other_field` does not count in another letter case.
+    pub fn get_beside(
+        &self,
+        name: &str,
+        is_other_field: impl Fn(&str) -> bool,
+    ) -> Result<Option<&'a str>, &'static str> {
         let mut exact = self.0.iter().filter(|(own, _)| own.0 == name);
-        let found = exact.next().or_else(|| self.0.iter().find(|(own, _)| own.0.eq_ignore_ascii_case(name)));
+        let stands_in = |own: &str| own.eq_ignore_ascii_case(name) && !is_other_field(own);
+        let found = exact.next().or_else(|| self.0.iter().find(|(own, _)| stands_in(&own.0)));
         match exact.next() {
             Some(_) => Err("it gives a field twice"),
             None => Ok(found.map(|(_, value)| value.get())),

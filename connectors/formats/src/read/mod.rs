@@ -2,7 +2,8 @@
 //!
 //! - `records` has the reader, and `record` what it is given.
 //! - `envelope` takes the change formats apart. `csv`, `avro` and `protobuf` turn theirs into JSON.
-//! - `fields` and `members` find a column or a field in an object, and `metadata` gives the columns that it lacks.
+//! - `fields` and `members` find a column or a field in an object, with `scan` as their fast path. `metadata` gives
+//!   the columns that it lacks.
 //! - `shape` is what a `writer_schema` or a `connect_schema` says of the columns. `layouts` keeps for each
 //!   schema the `spelling` of each column.
 //! - `rows` collects the changes, with `value` to parse each column. `placeholder` knows the values that are none.

@@ -1,7 +1,9 @@
 //! Finds where the values of usual JSON end, several times as fast as serde_json.
 //!
-//! Whatever it accepts is JSON. It knows no escapes, no exponents, and no white space but one space after `:` or `,`.
+//! Whatever it accepts is JSON, but for the objects of ROWs. It knows no escapes, no exponents, and no white space but one
+//! space after `:` or `,`.
 
+use pipeline_api::{Column, ColumnType, RowField};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -14,6 +16,35 @@ pub struct Label {
     pub field: Option<usize>,
     /// The index just after the colon.
     pub end: usize,
+    /// The field is a ROW. Its object is checked when it is read, so it need not be checked here.
+    pub is_row: bool,
+}
+
+/// A column, or a field of a ROW.
+pub trait Field {
+    fn name(&self) -> &str;
+
+    fn is_row(&self) -> bool;
+}
+
+impl Field for Column {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn is_row(&self) -> bool {
+        matches!(self.ty, ColumnType::Row(_))
+    }
+}
+
+impl Field for RowField {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn is_row(&self) -> bool {
+        matches!(self.ty, ColumnType::Row(_))
+    }
 }
 
 /// Puts the JSON of each wanted field of an object in its cell. It gives up at any error, and at a field that comes twice.
@@ -36,7 +67,8 @@ pub fn fields<'a>(
     loop {
         let label = read_label(at, expected)?;
         let start = skip_space(bytes, label.end);
-        let end = value_end(object, start)?;
+        let unchecked_end = if label.is_row { flat_object_end(bytes, start) } else { None };
+        let end = unchecked_end.or_else(|| value_end(object, start))?;
         if let Some(field) = label.field {
             let earlier = cells[field].replace(object.get(start..end)?);
             if earlier.is_some() {
@@ -54,20 +86,26 @@ pub fn fields<'a>(
 
 /// Reads the label at `start`. It gives up at a name that is wanted in another letter case.
 #[inline]
-pub fn label<F>(
-    object: &str,
-    start: usize,
-    expected: usize,
-    wanted: &[F],
-    name_of: impl Fn(&F) -> &String,
-) -> Option<Label> {
+pub fn label(object: &str, start: usize, expected: usize, wanted: &[impl Field]) -> Option<Label> {
     let end = label_end(object.as_bytes(), start)?;
     let name = object.get(start + 1..end - 2)?;
-    if wanted.get(expected).is_some_and(|field| name_of(field) == name) {
-        return Some(Label { field: Some(expected), end });
-    }
-    let field = wanted.iter().position(|field| name_of(field).eq_ignore_ascii_case(name));
-    field.is_none_or(|field| name_of(&wanted[field]) == name).then_some(Label { field, end })
+    let field = match wanted.get(expected) {
+        Some(field) if field.name() == name => Some(expected),
+        _ => match wanted.iter().position(|field| field.name().eq_ignore_ascii_case(name)) {
+            Some(field) if wanted[field].name() != name => return None,
+            field => field,
+        },
+    };
+    Some(Label { field, end, is_row: field.is_some_and(|field| wanted[field].is_row()) })
+}
+
+/// The end of the object at `start`, if that is valid and has no object and no escape within it.
+#[inline]
+fn flat_object_end(bytes: &[u8], start: usize) -> Option<usize> {
+    let inner = bytes.get(start..)?.strip_prefix(b"{")?;
+    let length = memchr::memchr3(b'{', b'}', b'\\', inner)?;
+    let is_within_string = inner[..length].iter().fold(0, |odd, byte| odd ^ u8::from(*byte == b'"')) != 0;
+    (inner[length] == b'}' && !is_within_string).then_some(start + length + 2)
 }
 
 /// A word in which each of the eight bytes is 1.
@@ -105,8 +143,18 @@ fn plain_string_end(bytes: &[u8], start: usize) -> Option<usize> {
 /// The end of the digits at `start`, if there is at least one.
 #[inline]
 fn digits_end(bytes: &[u8], start: usize) -> Option<usize> {
-    let count = bytes[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
-    (count > 0).then_some(start + count)
+    let mut at = start;
+    while let Some(chunk) = bytes[at..].first_chunk() {
+        // Each digit becomes its value, and any other byte 10 or more.
+        let values = u64::from_le_bytes(*chunk) ^ (ONES * u64::from(b'0'));
+        let marks = (values | values.wrapping_add(ONES * (128 - 10))) & (ONES << 7);
+        at += marks.trailing_zeros() as usize / 8;
+        if marks != 0 {
+            return (at > start).then_some(at);
+        }
+    }
+    at += bytes[at..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+    (at > start).then_some(at)
 }
 
 /// The end of the number at `start`, unless it has an exponent.

@@ -74,3 +74,27 @@ fn a_quote_opens_a_field_of_csv_only_at_its_start() {
     }
     assert!(!format.ends_in_quotes(br#"end",2"#, true));
 }
+
+#[test]
+fn a_row_is_the_same_however_its_fields_are_written() {
+    let columns = parse_columns("r ROW<a INT, b ROW<c STRING, C STRING>, d STRING>").unwrap();
+    let schema = Arc::new(TableSchema { id: TableId::new(["t"]), columns, key: Vec::new() });
+    let read = |row: &str| {
+        let mut reader = RecordReader::plain(&schema, DeclaredFormat::Json);
+        reader.push_value(format!(r#"{{"r":{row}}}"#).as_bytes(), Change::default()).map_err(|record| record.cause)?;
+        Ok::<_, String>(reader.finish().unwrap().rows)
+    };
+    let expected = read(r#"{"a":10,"b":{"c":"}"},"d":null}"#).unwrap();
+    for row in [
+        r#"{"b": {"x": [{}, []], "c": "}"}, "a": 10}"#,
+        r#"{ "A" : 1e1 , "B":{"\u0063":"\u007d"} }"#,
+        r#"{"A":11,"a":10,"x":[[[[[[[[[[{"a":12}]]]]]]]]]],"b":{"c":"}"}}"#,
+    ] {
+        assert_eq!(read(row).as_ref(), Ok(&expected), "{row}");
+    }
+    assert_ne!(read(r#"{"a":10,"b":{}}"#).unwrap(), expected);
+    assert_eq!(read(r#"{"a":10,"a":10}"#).unwrap_err(), "it gives a field twice");
+    for broken in [r#"{"a":010}"#, r#"{"a":10,}"#, r#"{"x":[1}}"#, r#"{"x":[1}"#, r#"{"x" 1}"#, r#"{"b":{"x":tru}}"#] {
+        assert!(read(broken).is_err(), "{broken}");
+    }
+}

@@ -97,11 +97,11 @@ fn push_any(column: &mut ColumnBuilder, ty: &ColumnType, json: &str) -> Result<(
 
 #[inline]
 fn find_row_fields<'a>(object: &'a str, fields: &[RowField], cells: &mut [Option<&'a str>]) -> Result<(), Cause> {
-    let read_label = |start, expected| scan::label(object, start, expected, fields, |field| &field.name);
+    let read_label = |start, expected| scan::label(object, start, expected, fields);
     if scan::fields(object, cells, read_label).is_none() {
         let members = Members::parse(object)?;
         for (cell, field) in cells.iter_mut().zip(fields) {
-            *cell = members.get(&field.name)?;
+            *cell = members.get_beside(&field.name, |name| fields.iter().any(|other| other.name == name))?;
         }
     }
     Ok(())
