@@ -123,8 +123,8 @@ impl StateStore {
     fn restore(&mut self, key: &[u8], value: &[u8]) -> Result<bool> {
         let marks = Marks { is_dirty: false, is_logged: !value.is_empty(), is_on_disk: Some(!self.disk.is_empty()) };
         self.memory.restore(key, Slot { value: Value::from_slice(value), marks });
-        // What has fitted in memory before may take a little more now, since fewer keys are known to be new.
-        let is_full = self.memory.bytes() > self.config.memory;
+        // The entries of both logs have fitted in memory before, so they may take twice the usual limit.
+        let is_full = self.share.is_exceeded(self.memory.bytes() / 2, self.memory.bytes() / 2);
         if is_full {
             self.disk.freeze(self.memory.take())?;
             self.disk.finish_frozen()?;
@@ -172,6 +172,8 @@ impl StateStore {
 
     #[cold]
     fn freeze_if_full(&mut self) -> Result<()> {
+        // This frees the entries that were frozen before, as soon as they are in a run.
+        self.disk.take_finished()?;
         if self.share.is_exceeded(self.memory.bytes(), self.disk.frozen_bytes()) { self.freeze() } else { Ok(()) }
     }
 
@@ -248,7 +250,6 @@ impl StateStore {
     pub fn checkpoint(&mut self) -> Result<SealedState> {
         self.memory.log_dirty(&mut self.log)?;
         self.shorten_log()?;
-        self.disk.take_finished()?;
         self.freeze_if_full()?;
         if !self.disk.has_frozen() {
             self.frozen_log = None;

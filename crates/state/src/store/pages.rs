@@ -229,6 +229,7 @@ impl Pages {
 
     /// `place` is that of `key`.
     pub fn put(&mut self, place: Place, key: &[u8], value: &[u8], marks: Marks) {
+        let place = self.avoid_large_entry(place, key);
         if marks.is_dirty {
             self.mark_dirty(place.page);
         }
@@ -283,10 +284,34 @@ impl Pages {
     }
 
     fn split_if_full(&mut self, number: usize) {
-        let page = &self.pages[number];
-        if page.entries.len() <= MOST_ENTRIES && (page.live_bytes <= MOST_BYTES || page.entries.len() < 2) {
+        let Page { entries, bytes, live_bytes, .. } = &self.pages[number];
+        if entries.len() <= MOST_ENTRIES && (*live_bytes <= MOST_BYTES || entries.len() < 2) {
             return;
         }
+        let middle = entries.len() / 2;
+        let new_number =
+            self.split(number, middle, separator(entries[middle - 1].key(bytes), entries[middle].key(bytes)));
+        self.split_if_full(number);
+        self.split_if_full(new_number);
+    }
+
+    /// Gives a new key a page of its own if `place` is beside a very large entry, which would otherwise be copied.
+    #[inline]
+    fn avoid_large_entry(&mut self, place: Place, key: &[u8]) -> Place {
+        let page = &self.pages[place.page];
+        if place.is_found || page.live_bytes <= MOST_BYTES {
+            return place;
+        }
+        let large = page.entries[0].key(&page.bytes);
+        if place.index == 0 {
+            self.split(place.page, 0, separator(key, large));
+            return place;
+        }
+        Place { page: self.split(place.page, 1, separator(large, key)), index: 0, ..place }
+    }
+
+    /// Moves the entries from `index` on to a new page with this start, and returns its number.
+    fn split(&mut self, number: usize, index: usize, start: Key) -> usize {
         let new_number = self.unused.pop().unwrap_or_else(|| {
             self.pages.push(Page::default());
             self.pages.len() - 1
@@ -295,13 +320,15 @@ impl Pages {
 
         let page = &mut self.pages[number];
         self.bytes -= page.size();
-        let entries = page.entries.split_off(page.entries.len() / 2);
-        // The shortest start that parts the two is the quickest to compare.
-        let (last, first) = (page.entries[page.entries.len() - 1].key(&page.bytes), entries[0].key(&page.bytes));
-        let start = Key::from_slice(&first[..=shared_length(last, first)]);
-        let mut new_page = Page { start, entries, is_dirty: is_listed, ..Page::default() };
-        new_page.pack(&page.bytes, 0);
-        page.repack(0);
+        let mut new_page =
+            Page { start, entries: page.entries.split_off(index), is_dirty: is_listed, ..Page::default() };
+        if page.entries.is_empty() {
+            new_page.bytes = std::mem::take(&mut page.bytes);
+            new_page.live_bytes = std::mem::take(&mut page.live_bytes);
+        } else if !new_page.entries.is_empty() {
+            new_page.pack(&page.bytes, 0);
+            page.repack(0);
+        }
         page.entries.shrink_to_fit();
         self.bytes += page.size() + new_page.size();
 
@@ -313,9 +340,7 @@ impl Pages {
         if is_dirty {
             self.mark_dirty(new_number);
         }
-        // A very large entry gets a page of its own, so that no change of another copies it.
-        self.split_if_full(number);
-        self.split_if_full(new_number);
+        new_number
     }
 
     pub fn sorted_from(&self, from: &[u8]) -> SortedEntries<'_> {
@@ -336,6 +361,11 @@ impl Pages {
         }
         Ok(())
     }
+}
+
+/// The shortest key after `earlier` that is not after `later`. Short starts are quick to compare.
+fn separator(earlier: &[u8], later: &[u8]) -> Key {
+    Key::from_slice(&later[..=shared_length(earlier, later)])
 }
 
 fn shared_length(first: &[u8], second: &[u8]) -> usize {

@@ -5,7 +5,8 @@
 //! their keys and then their index. The last frame has the run's last key, and then the index of the segments. An index
 //! gives each frame's first key, its offset in 64 bits and its length in 32.
 //!
-//! Only the last frame always stays in memory, and the segments share a cache.
+//! The last frame, which is about a thousandth of the file, stays in memory. So does the range of each map's keys. The
+//! segments share a cache.
 
 use std::fs::File;
 use std::ops::{Range, RangeInclusive};

@@ -1,7 +1,8 @@
 //! How much memory one store may fill, among several that have one budget.
 //!
-//! **Invariant.** A store can always have its equal share. It has more only while the others leave that unused, and gives
-//! it back at its next checkpoint at the latest.
+//! **Invariant.** A store can always have its equal share. It grows past that only while the others leave theirs unused.
+//! Once they need it, the store freezes its entries at its next write or checkpoint. Until those are in a run, the stores
+//! together may be over their budget.
 
 use std::sync::atomic::Ordering::Relaxed;
 
