@@ -38,6 +38,7 @@ pub static CONNECTORS: Connectors = connectors! {
     sinks {
         "kafka" if "kafka" => |options, name| Box::new(pipeline_kafka::KafkaSinkConfig::read(options, name)),
         "iceberg" if "iceberg" => |options, name| Box::new(pipeline_iceberg::IcebergConfig::read(options, name)),
-        "print" => |_, _| Box::new(pipeline_local::Print),
+        "print" => |_, _| Box::new(pipeline_local::Print::Lines),
+        "blackhole" => |_, _| Box::new(pipeline_local::Print::Nothing),
     }
 };

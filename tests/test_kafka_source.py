@@ -155,3 +155,12 @@ def test_debezium_json_and_tombstones_keep_iceberg_tables_current(topics, new_pi
     produce(kafka, topics.topic("upserts"), [uno, ({"id": 2}, None)])
     pipeline.catch_up()
     assert pipeline.iceberg_table("default", "changes") == pipeline.iceberg_table("default", "upserts") == [uno]
+
+
+def test_a_blackhole_takes_every_record_and_prints_none(topics, new_pipeline):
+    topics.declare("t", "id INT")
+    pipeline = new_pipeline(topics, "blackhole")
+    pipeline.source["properties.group.id"] = topics.name
+    topics.send("t", *numbered(1, 2))
+    assert pipeline.printed() == []
+    assert group_client(topics).committed([TopicPartition(topics.topic("t"), 0)], 30)[0].offset == 2

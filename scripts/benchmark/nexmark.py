@@ -94,7 +94,8 @@ def pipeline_file(query: str) -> str:
 
 def run_pipeline(bench: Bench, query: str, folder: Path) -> Usage:
     bounded = rf"\g<0>\1scan.bounded.mode: latest-offset\n\1properties.group.id: {folder.name}\n"
-    (folder / f"{query}.yaml").write_text(re.sub(r"( +)type: kafka\n", bounded, pipeline_file(query)))
+    file = re.sub(r"( +)type: kafka\n", bounded, pipeline_file(query))
+    (folder / f"{query}.yaml").write_text(file.replace("type: print", "type: blackhole"))
     side, log = folder / "side_input.csv", folder / "log"
     side.write_text("key,value\n" + "".join(f"{key},{value}\n" for key, value in SIDE_INPUT))
     command: list[str | Path] = [bench.plan.binary, "run", folder / f"{query}.yaml"]

@@ -1,11 +1,16 @@
 """Orders with their customers, from PostgreSQL to Kafka. Neither table logs whole old rows."""
 
+import re
+import statistics
 import subprocess
 import time
+from datetime import datetime
+from itertools import pairwise
 
 from servers import wait_for
 
 from .bench import Bench, Block, expect
+from .measure import measure as measure_command
 
 NAME = "enriched"
 ORDERS_PER_CUSTOMER = 10
@@ -47,11 +52,19 @@ def blocks(bench: Bench) -> Block:
     }
 
 
+def seconds_between_commits(log: str) -> list[float]:
+    times = [datetime.fromisoformat(time) for time in re.findall(r"^(\S+) .*checkpoint \d+ of \d+ bytes", log, re.M)]
+    return [(later - earlier).total_seconds() for earlier, later in pairwise(times)]
+
+
 def follow(bench: Bench, work: str, results: int, start: int) -> int:
     """Catches up, and returns the offset at which the next results start."""
-    usage = bench.catch_up(NAME, **blocks(bench))
+    log = bench.folder / "log"
+    usage = measure_command([*bench.command(NAME, **blocks(bench)), "--until-caught-up", "-v"], log)
     expect(bench.count_records(NAME, start=start), results)
     bench.report(f"Table join: {work}", "pipeline", results, [usage])
+    if gaps := seconds_between_commits(log.read_text()):
+        print(f"It commits every {statistics.median(gaps):.2f} s, and the longest gap is {max(gaps):.1f} s", flush=True)
     return bench.end_offset(NAME)
 
 

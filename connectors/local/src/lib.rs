@@ -1,4 +1,4 @@
-//! The connectors that need no server: the `file` source and the `print` sink, each in the module of its name.
+//! The connectors that need no server: the `file` source in `file`, and the `print` and `blackhole` sinks in `print`.
 
 mod file;
 mod print;

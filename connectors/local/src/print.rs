@@ -1,6 +1,7 @@
 //! The `print` sink: one line of JSON on standard output for each change.
 //!
-//! Lines are written before their checkpoint, so after a crash some come again.
+//! Lines are written before their checkpoint, so after a crash some come again. The `blackhole` sink is the same without
+//! the lines.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -17,7 +18,11 @@ use serde_json::Value;
 use uuid::Uuid;
 
 /// The sink has no options and no state, so this type is both its block and its connection.
-pub struct Print;
+#[derive(Clone, Copy, PartialEq)]
+pub enum Print {
+    Lines,
+    Nothing,
+}
 
 #[async_trait]
 impl SinkConfig for Print {
@@ -37,7 +42,7 @@ impl SinkConfig for Print {
     }
 
     fn destination(&self) -> String {
-        "standard output".to_owned()
+        if *self == Self::Lines { "standard output" } else { "nowhere" }.to_owned()
     }
 
     fn check(&self, _tables: &[SinkTable]) -> Vec<Problem> {
@@ -57,7 +62,7 @@ impl SinkConfig for Print {
     }
 
     async fn connect(&self, _context: SinkContext<'_>) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(Self))
+        Ok(Box::new(*self))
     }
 
     fn as_rewindable(&self) -> Option<&dyn SinkRewind> {
@@ -77,7 +82,7 @@ impl SinkConfig for Print {
 #[async_trait]
 impl SinkSharding for Print {
     fn for_shard(&self, _shard: Shard) -> Box<dyn SinkConfig> {
-        Box::new(Self)
+        Box::new(*self)
     }
 
     async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>> {
@@ -91,7 +96,7 @@ impl SinkSharding for Print {
 
 impl SinkFlinkExport for Print {
     fn flink_table(&self, _table: &SinkTable) -> Result<FlinkTable, String> {
-        Ok(FlinkTable::default().with("connector", "print"))
+        Ok(FlinkTable::default().with("connector", if *self == Self::Lines { "print" } else { "blackhole" }))
     }
 }
 
@@ -110,6 +115,9 @@ impl Sink for Print {
     }
 
     async fn write(&mut self, event: &Event, _origin: &TableId) -> Result<()> {
+        if *self == Self::Nothing {
+            return Ok(());
+        }
         let lines = to_lines(event);
         tracing::trace!("printing {} bytes of {}", lines.len(), event.schema().id);
 

@@ -56,7 +56,7 @@ enum Tables {
 
 static CONNECTORS: Connectors = Connectors {
     sources: &[("file", |options, _| Box::new(pipeline_local::FileConfig::read(options)))],
-    sinks: &[("print", |_, _| Box::new(pipeline_local::Print))],
+    sinks: &[("print", |_, _| Box::new(pipeline_local::Print::Lines))],
     disabled: &[],
 };
 
