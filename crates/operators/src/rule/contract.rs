@@ -120,6 +120,7 @@ impl<'a> RuleContext<'a> {
 }
 
 /// A table that an operator reads.
+#[derive(Clone)]
 pub struct InputTable<'a> {
     pub schema: &'a Arc<TableSchema>,
     pub change_mode: ChangeMode,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, TimestampMicrosecondArray};
+use arrow_array::{Array, ArrayRef, RecordBatch, TimestampMicrosecondArray, new_null_array};
 use pipeline_api::{Change, ChangeBatch, Op, Result, RowError, now_micros};
 use pipeline_expressions::Compiled;
 use pipeline_state::bytes::{digest, ordered, write_sized};
@@ -29,8 +29,22 @@ pub fn enqueue(
     queue: &mut Queue,
 ) -> Result<Vec<Failure>> {
     let time = if plan.spec.time == Some(TimeDomain::Event) { time } else { &BatchTime::NONE };
+    let padded = with_awaited_columns(plan, batch)?;
+    let batch = padded.as_ref().unwrap_or(batch);
     let values = Values::evaluate(&plan.spec, batch)?;
     Ok(Encoder::new(plan, batch, time, &values).enqueue(watermark, queue))
+}
+
+/// Gives a batch NULL in the columns that the log has yet to bring. Returns `None` if there are none.
+fn with_awaited_columns(plan: &InputPlan, batch: &ChangeBatch) -> Result<Option<ChangeBatch>> {
+    let awaited = plan.schema.columns.get(batch.rows.num_columns()..).unwrap_or_default();
+    if awaited.is_empty() {
+        return Ok(None);
+    }
+    let nulls = awaited.iter().map(|column| new_null_array(&column.ty.arrow(), batch.rows.num_rows()));
+    let columns = batch.rows.columns().iter().cloned().chain(nulls);
+    let rows = RecordBatch::try_from_iter(plan.schema.names().zip(columns))?;
+    Ok(Some(ChangeBatch { schema: plan.schema.clone(), rows, changes: batch.changes.clone() }))
 }
 
 /// What the expressions give for a batch.

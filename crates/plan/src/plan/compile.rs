@@ -46,6 +46,12 @@ impl Plan {
         compiler.compile(topology, problems)
     }
 
+    /// The tables that operators read.
+    pub fn step_inputs(&self) -> Vec<Arc<TableSchema>> {
+        let programs = self.table_plans.values().filter_map(|table| table.program.as_ref());
+        programs.flat_map(|program| &program.inputs).map(|input| input.schema.clone()).collect()
+    }
+
     /// The plan that follows this one in a run that is under way. Only errors among the problems matter there.
     pub fn advance(&self, pipeline: &Pipeline, current: &CurrentTables, problems: &mut Vec<Problem>) -> Self {
         let CurrentTables { tables, identities, notes, catalog, is_catalog_current } = *current;
@@ -185,6 +191,7 @@ impl Compiler<'_> {
                 input_memories: branch
                     .map(|input| (input.transform.input.id.clone(), input.transform.memory.clone()))
                     .collect(),
+                awaited: table_plan.map(|table| table.awaited.clone()).unwrap_or_default(),
                 targets: plan.topology.streams[&id].targets.clone(),
                 is_derived: !plan.history.captured.contains(&id),
                 hides_columns: table_plan.is_some_and(TablePlan::hides_columns),

@@ -12,6 +12,7 @@ use pipeline_api::{Code, Column, Error, Result, TableId, TableSchema};
 use pipeline_operators::transform::ColumnMemory;
 use serde::{Deserialize, Serialize};
 
+use super::awaited::Awaited;
 use super::edits::{Delivery, Fingerprint, Fingerprints};
 use super::masks::Masks;
 use super::pause::Pause;
@@ -50,6 +51,9 @@ pub struct StreamRecord {
     /// A named transform has a memory for each of its inputs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub input_memories: Vec<(TableId, ColumnMemory)>,
+    /// The columns that a step reads as NULL until the log brings them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub awaited: Awaited,
     pub targets: Vec<TableId>,
     /// The pipeline makes the table, and the source does not have it.
     #[serde(rename = "is_made")]

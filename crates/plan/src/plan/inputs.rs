@@ -14,6 +14,8 @@ pub struct PlanInputs<'a> {
     pub renewal: Renewal,
     /// The tables as the source's catalog has them, which may be ahead of its log.
     pub catalog: &'a [Arc<TableSchema>],
+    /// The tables that steps read, as they will be once the log has caught up with the catalog.
+    pub coming: &'a [Arc<TableSchema>],
     /// The catalog has just been read.
     pub is_catalog_current: bool,
     /// The tables themselves come from the catalog, so their columns cannot be traced to those of the history.

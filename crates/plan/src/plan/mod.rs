@@ -9,6 +9,7 @@
 //! - A [`Plan`] is the program that runs. [`Plan::compile`] makes it from the file, the source's tables and the history
 //!   so far. It carries the next history with it.
 
+mod awaited;
 mod branch_compiler;
 mod candidate;
 mod columns;

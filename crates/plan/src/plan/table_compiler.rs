@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use pipeline_api::{ChangeMode, Column, ColumnType, Problem, TableId, TableSchema, Warning, did_you_mean};
 use pipeline_operators::failure::dead_letter_schema;
-use pipeline_operators::rule::BlockInputs;
+use pipeline_operators::rule::{BlockInputs, InputTable, OperatorBlock};
 use pipeline_operators::runner::Program;
 use pipeline_operators::transform::{ColumnMemory, Transform, TransformInput, TransformRule};
 use pipeline_operators::watermark::WatermarkRule;
 
+use super::awaited::{self, Awaited};
 use super::history::History;
 use super::inputs::PlanInputs;
 use super::table_plan::{KeptRows, TablePlan};
@@ -43,8 +44,8 @@ impl TableCompiler<'_> {
             match *step {
                 Step::Operator(index) => {
                     let node = OperatorNode { index, inputs: inputs.to_vec() };
-                    if let Some(program) = self.compile_operator(&node, &plans) {
-                        self.add_operator_tables(&node, program, &mut plans);
+                    if let Some((program, awaited)) = self.compile_operator(&node, &plans) {
+                        self.add_operator_tables(&node, program, awaited, &mut plans);
                     }
                 }
                 Step::Branch(index) => {
@@ -61,7 +62,11 @@ impl TableCompiler<'_> {
         plans
     }
 
-    fn compile_operator(&mut self, node: &OperatorNode, plans: &BTreeMap<TableId, TablePlan>) -> Option<Program> {
+    fn compile_operator(
+        &mut self,
+        node: &OperatorNode,
+        plans: &BTreeMap<TableId, TablePlan>,
+    ) -> Option<(Program, Awaited)> {
         let block = &self.pipeline.operators[node.index];
         let mut tables = Vec::new();
         for id in &node.inputs {
@@ -76,20 +81,63 @@ impl TableCompiler<'_> {
                 self.problems.push(problem.at(input.place).fix(fix).of_table(&block.name));
             }
         }
+        let awaited = self.awaited_columns(block, &tables);
+        let mut problems = Vec::new();
+        let program = self.compile_block(block, &tables, &awaited, &mut problems);
+        self.problems.extend(problems.into_iter().map(|problem| problem.of_table(&block.name)));
+        Some((program?, awaited))
+    }
+
+    fn compile_block(
+        &self,
+        block: &OperatorBlock,
+        tables: &[InputTable],
+        awaited: &[(TableId, Column)],
+        problems: &mut Vec<Problem>,
+    ) -> Option<Program> {
+        let schemas = Vec::from_iter(tables.iter().map(|table| awaited::extended(table.schema, awaited)));
+        let tables =
+            Vec::from_iter(tables.iter().zip(&schemas).map(|(table, schema)| InputTable { schema, ..table.clone() }));
         let inputs = BlockInputs {
             tables: &tables,
             zone: self.pipeline.zone,
             memory: self.usable_memory(&block.name),
             feeds_operator: self.topology.streams[&block.name].is_read(),
         };
-        let mut problems = Vec::new();
-        let program = block.compile(inputs, &mut problems);
-        self.problems.extend(problems.into_iter().map(|problem| problem.of_table(&block.name)));
-        program
+        block.compile(inputs, problems)
+    }
+
+    /// What the step has waited for and still lacks, or the fewest columns with which it can start afresh.
+    fn awaited_columns(&self, block: &OperatorBlock, tables: &[InputTable]) -> Awaited {
+        let input = |id: &TableId| tables.iter().map(|table| table.schema).find(|table| table.id == *id);
+        if self.inputs.is_inspection {
+            return Vec::new();
+        }
+        if !self.inputs.renewal.tables.contains(&block.name) {
+            let earlier = self.previous.records.get(&block.name).into_iter().flat_map(|record| &record.awaited);
+            let is_missing = |id, name| input(id).is_some_and(|table| table.position(name).is_none());
+            return earlier.filter(|(id, column)| is_missing(id, &column.name)).cloned().collect();
+        }
+
+        let missing = |coming: &Arc<TableSchema>| Some(awaited::missing_from(input(&coming.id)?, coming));
+        let mut awaited: Awaited = self.inputs.coming.iter().filter_map(missing).flatten().collect();
+        for index in (0..awaited.len()).rev() {
+            let column = awaited.remove(index);
+            if self.compile_block(block, tables, &awaited, &mut Vec::new()).is_none() {
+                awaited.insert(index, column);
+            }
+        }
+        awaited
     }
 
     /// Adds the plans of an operator's results and of its tables of late rows.
-    fn add_operator_tables(&self, node: &OperatorNode, program: Program, plans: &mut BTreeMap<TableId, TablePlan>) {
+    fn add_operator_tables(
+        &self,
+        node: &OperatorNode,
+        program: Program,
+        awaited: Awaited,
+        plans: &mut BTreeMap<TableId, TablePlan>,
+    ) {
         for late_table in program.inputs.iter().filter_map(|input| input.late_table.clone()) {
             plans.insert(late_table.id.clone(), TablePlan::unchanged(late_table, ChangeMode::Appends));
         }
@@ -99,6 +147,7 @@ impl TableCompiler<'_> {
         results.partition_keys = block.results.partition_keys.clone();
         results.change_time = program.time.clone();
         results.time_marks = program.time_marks.clone();
+        results.awaited = awaited;
         results.program = Some(Arc::new(program));
         plans.insert(block.name.clone(), results);
     }

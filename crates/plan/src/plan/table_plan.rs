@@ -8,6 +8,7 @@ use pipeline_operators::runner::Program;
 use pipeline_operators::time::TimeMark;
 use pipeline_operators::transform::{BranchInput, Transform};
 
+use super::awaited::Awaited;
 use super::convert::{Casts, Converted, convert};
 use super::topology::Stream;
 
@@ -18,6 +19,7 @@ pub struct TablePlan {
     pub transform: Option<Arc<Transform>>,
     /// The operator whose results the table holds.
     pub program: Option<Arc<Program>>,
+    pub(super) awaited: Awaited,
     /// The named transform that makes the table, compiled for each of its inputs.
     pub branch: Vec<Arc<BranchInput>>,
     pub kept_rows: Option<KeptRows>,
@@ -53,6 +55,7 @@ impl TablePlan {
         Self {
             transform: None,
             program: None,
+            awaited: Vec::new(),
             branch: Vec::new(),
             kept_rows: None,
             repeats_keys: change_mode == ChangeMode::Upserts,

@@ -69,6 +69,7 @@ pub async fn start(
     }
     stop_at_errors(inspected.problems, &*run.report)?;
     let replayed = replayed_tables(pipeline, &inspected.plan, &inspected.renewal);
+    let coming = inspected.plan.step_inputs();
     drop(inspected.plan);
 
     let RecoveredSinks { checkpoint, sinks, claims } =
@@ -98,6 +99,7 @@ pub async fn start(
         checkpoint: &checkpoint,
         previous: History::restore(&checkpoint.plan),
         catalog: &catalog,
+        coming: &coming,
         absent: &absent,
         losses: is_newest.then_some(inspected.losses),
     };
@@ -215,6 +217,8 @@ struct Planner<'a> {
     checkpoint: &'a Checkpoint,
     previous: History,
     catalog: &'a [Arc<TableSchema>],
+    /// See [`PlanInputs::coming`].
+    coming: &'a [Arc<TableSchema>],
     /// The keys of the followers that the session starts without.
     absent: &'a BTreeSet<String>,
     /// What the sinks lack, if that is known already.
@@ -292,6 +296,7 @@ impl Planner<'_> {
                 &mut problems,
             ),
             catalog: self.catalog,
+            coming: self.coming,
             is_catalog_current: true,
             is_inspection: false,
             notes,

@@ -176,6 +176,7 @@ pub async fn inspect(
     let inputs = PlanInputs {
         renewal: renewal(pipeline, &previous, &saved, &topology, consent, &inspected.losses, &mut inspected.problems),
         catalog: &[],
+        coming: &[],
         is_catalog_current: false,
         is_inspection: true,
         notes: source.notes,
