@@ -195,6 +195,69 @@ def test_a_join_follows_a_migration(db, new_pipeline, migration):
     assert {id: (row["amount"], row["name"], row.get("vip")) for id, row in rows.items()} == expected
 
 
+@on("postgres", "mysql")
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_step_reads_the_columns_of_a_migration_that_ran_while_it_was_stopped(db, new_pipeline, is_killed):
+    pipeline = shop(db, new_pipeline, "enriched")
+    top = {"name": f"{db.namespace}.best", "source-table": f"{db.namespace}.enriched", "limit": 3}
+    pipeline.rules["top"] = top | {"order-by": "name, id", "projection": "id, name, rank AS place"}
+    pipeline.catch_up()
+    db.execute(
+        "UPDATE orders SET amount = 7 WHERE id < 30",
+        "ALTER TABLE customers RENAME COLUMN name TO title",
+        "UPDATE customers SET title = 'a' WHERE id = 3",
+        "ALTER TABLE orders ADD rebate int",
+        "UPDATE orders SET rebate = id WHERE id < 50",
+    )
+    pipeline.rules["join"][0]["projection"] = "o.id AS id, rebate, title"
+    pipeline.rules["top"] = top | {"order-by": "rebate DESC", "projection": "id, title, rank AS place"}
+    if is_killed:
+        crash_at(pipeline, "committed", 1, "--on-edit", "copy")
+    pipeline.catch_up("--on-edit", "copy")
+    joined = "FROM orders o LEFT JOIN customers c ON customer = c.id"
+    assert_equal(pipeline, "enriched", f"SELECT o.id, rebate, title {joined}")
+    assert_equal(pipeline, "best", f"SELECT o.id, title, 50 - o.id AS place {joined} WHERE rebate > 46")
+
+    db.execute("ALTER TABLE orders DROP rebate", "UPDATE orders SET amount = 8")
+    assert "unknown column `rebate`" in pipeline.refusal()
+
+
+def test_numbers_of_any_size_and_padded_text_compare_as_in_the_source(db, new_pipeline):
+    db.execute(
+        "CREATE TYPE mood AS ENUM ('sad', 'glad')",
+        "CREATE TABLE a (id int PRIMARY KEY, free numeric, cents numeric(10, 2), code bpchar, mood mood)",
+        "CREATE TABLE b (id int PRIMARY KEY, free numeric, whole numeric(38, 0))",
+        "INSERT INTO a VALUES (1, 9, 1.4, 'x'), (2, 100, 0.6, 'x  '), (3, 20.0, 1, 'y'), (4, -3.5, 2, 'y')",
+        "INSERT INTO b VALUES (1, 20, 1), (2, 9.00, 2), (3, 'NaN', 0)",
+    )
+    pipeline, ids = new_pipeline(db, "iceberg"), "a.id AS x, b.id AS y"
+    joins = {
+        "by_free": ({"key": "free"}, "a.free = b.free"),
+        "by_cents": ({"key": "cents = whole"}, "cents = whole"),
+        "below": ({"key": "a.id * 0 = b.id * 0", "on": "a.free <= b.free"}, "a.free <= b.free"),
+        "above": ({"key": "a.id * 0 = b.id * 0", "on": "cents > whole"}, "cents > whole"),
+    }
+    a, b = f"{db.namespace}.a", f"{db.namespace}.b"
+    pipeline.rules["join"] = [
+        {"name": f"{db.namespace}.{name}", "left": a, "right": b, "projection": ids} | keys
+        for name, (keys, _) in joins.items()
+    ]
+    top = {"name": f"{db.namespace}.best", "source-table": a, "group-by": "code", "limit": 1}
+    pipeline.rules["top"] = top | {"order-by": "mood"}
+    assert "the source orders in another way" in pipeline.refusal()
+    pipeline.rules["top"] = top | {"order-by": "free DESC", "projection": "code, id, rank AS place"}
+    window = {"name": f"{db.namespace}.most", "source-table": a, "type": "global", "group-by": "id"}
+    pipeline.rules["window"] = window | {"aggregate": "MAX(free) AS most"}
+    assert "CAST it to a DECIMAL" in pipeline.refusal()
+    pipeline.rules["window"] = window | {"aggregate": "MAX(CAST(free AS DECIMAL(9, 1))) AS most"}
+    db.log_whole_old_rows("a")
+
+    pipeline.catch_up()
+    for name, (_, condition) in joins.items():
+        assert_equal(pipeline, name, f"SELECT {ids} FROM a JOIN b ON {condition}")
+    assert_equal(pipeline, "best", "SELECT RTRIM(code) AS code, id, 1 AS place FROM a WHERE id IN (2, 3)")
+
+
 def test_a_lookup_by_arrival_waits_for_the_right_table_and_is_never_revised(db, new_pipeline):
     pipeline = shop(db, new_pipeline, "enriched")
     pipeline.rules["join"][0]["as-of"] = "arrival"

@@ -32,7 +32,7 @@ pub enum LogicalType {
 
 impl LogicalType {
     pub(crate) fn affects_comparisons(&self) -> bool {
-        matches!(self, Self::Padded(_) | Self::CaseInsensitive)
+        matches!(self, Self::Padded(_) | Self::CaseInsensitive | Self::Numeric(_) | Self::Enum(_) | Self::Interval)
     }
 }
 

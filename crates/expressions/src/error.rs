@@ -19,6 +19,11 @@ pub struct SqlError {
 }
 
 impl SqlError {
+    pub fn number_in_text() -> Self {
+        let fix = "CAST it to a DECIMAL, or give its type one in the source's `type-mapping`";
+        Self::new("this number is delivered as text, and would be ordered as text:", fix)
+    }
+
     /// The offending SQL, once [`Self::about`] has named it, is shown after `message`.
     pub fn new(message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { message: message.into(), offending_sql: None, fix: fix.into(), warning: None }

@@ -105,7 +105,9 @@ impl FlinkWriter<'_> {
 
         let mut not_text = types.iter().filter(|ty| **ty != Text).cloned();
         let first = not_text.next().unwrap_or(Text);
-        let common = not_text.try_fold(first, |common, ty| common.widened(&ty)).ok_or_else(|| refusal(exprs[0]))?;
+        let common = not_text
+            .try_fold(first, |common, ty| crate::operand_type(&common, &ty))
+            .ok_or_else(|| refusal(exprs[0]))?;
         let common = if common == Date && types.contains(&Text) { Timestamp } else { common };
         exprs.iter().map(|expr| self.write_as(expr, &common)).collect()
     }

@@ -33,6 +33,7 @@ mod user;
 pub use compile::Scope;
 pub use error::SqlError;
 pub use eval::compiled::{Comparison, Compiled, Evaluated, isolate};
+pub use eval::numbers::operand_type;
 pub use functions::registry::AGGREGATES;
 pub use option::{Dialect, Sql};
 pub use syntax::{

@@ -60,6 +60,9 @@ const CASES: &str = r#"
     n = 7 AND n <> 8 AND d < 0 AND d = -12.5 AND n BETWEEN 7 AND 9.5 AND n IN (1, 7) AND s NOT IN ('a') => true
     t > '2026-03-29 01:00:00' AND t < TIMESTAMP '2026-03-29 01:00:01' AND CAST(t AS DATE) < '2026-03-29 00:00:01' => true
     n NOT IN (1, NULL) => NULL
+    d <> CAST(-13 AS DECIMAL(38, 0)) AND d > CAST(-13 AS DECIMAL(38, 0)) AND d NOT IN (CAST(-13 AS DECIMAL(38, 0))) => true
+    d < 99999999999999999999999999999999999999 AND n * 1000000 > CAST(0.5 AS DECIMAL(38, 37)) => true
+    COALESCE(d, CAST(n AS DECIMAL(38, 0))) => -12.50
     (n > 1) IS TRUE AND (NULL > 1) IS NOT FALSE AND n IS NOT NULL AND n IS DISTINCT FROM NULL => true
     s LIKE 'A_b' AND s NOT LIKE 'A' AND 'a\b' LIKE 'a\b' AND '5%' LIKE '5!%' ESCAPE '!' AND REGEXP(s, '^A') => true
     0e0 = -0e0 => true

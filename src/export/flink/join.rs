@@ -90,7 +90,7 @@ impl JoinExport<'_> {
         let mut conditions = Vec::new();
         for [left_key, right_key] in self.tables.key_sides() {
             let common_type = match (left_scope.compile(&left_key), right_scope.compile(&right_key)) {
-                (Ok(left), Ok(right)) => left.ty.widened(&right.ty),
+                (Ok(left), Ok(right)) => pipeline_expressions::operand_type(&left.ty, &right.ty),
                 _ => None,
             };
             let ty = common_type.ok_or_else(|| refusal("this `key`"))?;

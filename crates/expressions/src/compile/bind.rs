@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use arrow_array::RecordBatch;
 use datafusion_expr::Operator;
-use pipeline_core::{Column, ColumnType};
+use pipeline_core::{Column, ColumnType, LogicalType};
 use pipeline_options::{Warning, did_you_mean};
 use sqlparser::ast::{
     AccessExpr, BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, Expr, ExtractSyntax, Ident,
@@ -60,6 +60,25 @@ impl Scope {
             if drops_padding { operators::without_padding(term) } else { Ok(term) }
         })?;
         Ok(Compiled { drops_padding, ..compiled })
+    }
+
+    /// Compiles a number in text to bytes that sort, and are equal, as its values are.
+    pub fn compile_number_key(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
+        Binder::compile(self, syntax, crate::eval::numbers::number_key)
+    }
+
+    /// Compiles an expression that rows are ranked by.
+    pub fn compile_rank(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
+        let plain = self.compile(syntax)?;
+        match plain.comparison {
+            Some(LogicalType::Numeric(_)) => self.compile_number_key(syntax),
+            Some(LogicalType::Enum(_) | LogicalType::Interval) => {
+                let fix = "rank by a number that a CASE or the source computes, or by CONCAT(value) for the order of its text";
+                Err(SqlError::new("this is delivered as text, which the source orders in another way:", fix)
+                    .about(syntax))
+            }
+            _ => self.compile_key(syntax, &plain.ty, false),
+        }
     }
 }
 
@@ -287,8 +306,9 @@ impl<'a> Binder<'a> {
                 && qualifier.is_none_or(|qualifier| input.qualifier.as_ref() == Some(&qualifier.value))
         });
         let Some(found) = matches.next() else { return Err(self.unknown_column(qualifier, name)) };
-        if matches.next().is_some() {
-            let fix = format!("write `{}.{}`", found.qualifier.as_deref().unwrap_or_default(), found.name);
+        if let Some(other) = matches.next() {
+            let [first, second] = [found, other].map(|input| input.qualifier.as_deref().unwrap_or_default());
+            let fix = format!("write `{first}.{0}` or `{second}.{0}`", found.name);
             return Err(SqlError::new("both tables have a column", fix));
         }
 

@@ -69,6 +69,11 @@ impl Compiled {
         Some(comparisons)
     }
 
+    /// Whether the source has a number where this has text.
+    pub fn is_number_in_text(&self) -> bool {
+        matches!(self.comparison, Some(LogicalType::Numeric(_)))
+    }
+
     /// Returns the input's index, if the expression passes an input on unchanged.
     pub fn as_input(&self) -> Option<usize> {
         self.expr.downcast_ref::<Column>().map(Column::index)

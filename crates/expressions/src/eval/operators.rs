@@ -11,6 +11,7 @@ use pipeline_core::LogicalType;
 
 use super::cast::{cast, normalize_floats, within_precision};
 use super::kernel::per_row;
+use super::numbers::{is_too_wide, number_key, operand_type, order_of};
 use super::term::{Term, TermResult, unsupported};
 use crate::error::{Cause, SqlError};
 use crate::time::Zone;
@@ -38,7 +39,7 @@ fn common_type(terms: &[Term], zone: Zone) -> Result<Option<ColumnType>, SqlErro
             continue;
         }
         common = match (common, &term.ty) {
-            (Some(common), Some(ty)) => Some(common.widened(ty).ok_or_else(|| mismatch(&common, ty))?),
+            (Some(common), Some(ty)) => Some(operand_type(&common, ty).ok_or_else(|| mismatch(&common, ty))?),
             (common, ty) => common.or(ty.clone()),
         };
     }
@@ -74,10 +75,12 @@ fn mismatch(a: &ColumnType, b: &ColumnType) -> SqlError {
 /// Brings the terms to one type, and to a form in which Arrow compares them as SQL does.
 fn comparable(terms: Vec<Term>, zone: Zone) -> Result<Vec<Term>, SqlError> {
     let has_padding = terms.iter().any(Term::is_padded);
+    let are_numbers = are_numbers_in_text(&terms);
     let terms: Vec<Term> = terms.into_iter().map(Term::compared).collect();
     let common = common_type(&terms, zone)?;
     let terms = cast_all(terms, common.as_ref().unwrap_or(&Text), zone)?;
     match common {
+        Some(Text) if are_numbers => terms.into_iter().map(number_key).collect(),
         Some(Text) if has_padding => terms.into_iter().map(without_padding).collect(),
         Some(ColumnType::Array(_)) => {
             Err(SqlError::new("arrays cannot be compared:", "compare an element, such as tags[1]"))
@@ -90,13 +93,24 @@ fn comparable(terms: Vec<Term>, zone: Zone) -> Result<Vec<Term>, SqlError> {
     }
 }
 
+fn are_numbers_in_text(terms: &[Term]) -> bool {
+    terms.iter().any(Term::is_number_in_text)
+        && terms.iter().all(|term| term.is_number_in_text() || term.constant().is_some())
+}
+
 /// Removes the trailing spaces of a text.
 pub fn without_padding(term: Term) -> TermResult {
     Term::call(datafusion_functions::string::rtrim(), &[term.expect(&Text)?, Term::text(" ")], Text)
 }
 
 pub fn compare(left: Term, operator: Operator, right: Term, zone: Zone) -> TermResult {
-    let terms = comparable(vec![left, right], zone)?;
+    let is_by_order = !matches!(operator, Operator::IsDistinctFrom | Operator::IsNotDistinctFrom)
+        && left.ty.as_ref().zip(right.ty.as_ref()).is_some_and(|(left, right)| is_too_wide(left, right));
+    let terms = if is_by_order {
+        vec![order_of([left, right])?, Term::integer(0)]
+    } else {
+        comparable(vec![left, right], zone)?
+    };
     Term::derive(binary(&terms[0], operator, &terms[1]), Boolean, &[&terms[0], &terms[1]])
 }
 
@@ -104,6 +118,9 @@ pub fn compare(left: Term, operator: Operator, right: Term, zone: Zone) -> TermR
 pub fn extreme(function: Arc<ScalarUDF>, terms: Vec<Term>, zone: Zone) -> TermResult {
     if terms.iter().all(|term| term.ty.is_none()) {
         return Ok(Term::unknown());
+    }
+    if are_numbers_in_text(&terms) {
+        return Err(SqlError::number_in_text());
     }
     let terms = comparable(terms, zone)?;
     let nulls = terms.iter().map(|term| is_null(term.clone())).collect::<Result<Vec<_>, _>>()?;

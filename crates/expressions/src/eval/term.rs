@@ -147,6 +147,11 @@ impl Term {
         matches!(self.comparison, Some(LogicalType::Padded(_)))
     }
 
+    /// Tells whether the source has a number where this has text.
+    pub fn is_number_in_text(&self) -> bool {
+        matches!(self.comparison, Some(LogicalType::Numeric(_)))
+    }
+
     /// Marks a term that is about to be compared.
     pub fn compared(self) -> Self {
         let ignores_case = self.comparison == Some(LogicalType::CaseInsensitive);

@@ -14,7 +14,7 @@ struct Case {
     matches: fn(&Row, &Row) -> bool,
 }
 
-const CASES: [Case; 5] = [
+const CASES: [Case; 7] = [
     Case { keys: "key: k", right: 1, is_right_unique: false, matches: |x, y| x.key.is_some() && x.key == y.key },
     Case {
         keys: "key: k, on: x.v < y.v",
@@ -22,6 +22,9 @@ const CASES: [Case; 5] = [
         is_right_unique: false,
         matches: |x, y| x.key.is_some() && x.key == y.key && x.value.is_some() && x.value < y.value,
     },
+    Case { keys: "key: k, on: x.v >= y.v AND y.id <> x.id", right: 1, is_right_unique: false, matches: is_not_less },
+    // A computed condition is not tested on the stored cells, as the one before is.
+    Case { keys: "key: k, on: x.v + 1 > y.v AND y.id <> x.id", right: 1, is_right_unique: false, matches: is_not_less },
     Case { keys: "key: x.id - x.v = y.id", right: 1, is_right_unique: true, matches: is_behind },
     Case { keys: "key: x.id - x.v = y.id", right: 0, is_right_unique: true, matches: is_behind },
     Case {
@@ -31,6 +34,10 @@ const CASES: [Case; 5] = [
         matches: |x, y| x.id + 1 == y.id && x.key.is_some() && x.key == y.key,
     },
 ];
+
+fn is_not_less(x: &Row, y: &Row) -> bool {
+    x.key.is_some() && x.key == y.key && y.value.is_some() && x.value >= y.value && x.id != y.id
+}
 
 fn is_behind(x: &Row, y: &Row) -> bool {
     x.value.is_some_and(|value| x.id - value == y.id)

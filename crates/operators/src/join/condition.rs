@@ -15,7 +15,8 @@ use crate::operator::{Formulas, Results};
 #[derive(Debug, Clone)]
 pub struct Condition {
     formulas: Formulas,
-    /// The same condition, if it can be tested on cells, which is many times as fast.
+    /// The same condition, if it can be tested on cells, which is many times as fast. A stored value then counts as it is,
+    /// even if its column has since become too narrow for it.
     comparisons: Option<Vec<Comparison>>,
     /// For each side, the columns that it reads.
     columns: [Vec<Column>; 2],

@@ -1,7 +1,7 @@
 //! The two tables of a join: what its expressions call them, their key, and the columns that they give its results.
 
 use pipeline_api::{Column, LogicalType, Problem, TableSchema};
-use pipeline_expressions::{Compiled, Scope, SqlError, Syntax, Zone};
+use pipeline_expressions::{Compiled, Scope, SqlError, Syntax, Zone, operand_type};
 
 use super::pairing::KEY_COLUMN;
 use super::rule::{JoinKind, JoinRule};
@@ -69,15 +69,19 @@ impl<'a> JoinedTables<'a> {
         for sides in self.key_sides() {
             let [left, right] = [LEFT, RIGHT].map(|side| sql.report(self.scopes[side].compile(&sides[side]), problems));
             let plain = [left?, right?];
-            let Some(common_type) = plain[LEFT].ty.widened(&plain[RIGHT].ty) else {
+            let Some(common_type) = operand_type(&plain[LEFT].ty, &plain[RIGHT].ty) else {
                 let message = format!("{} cannot be compared with {} at", plain[LEFT].ty, plain[RIGHT].ty);
-                problems.push(sql.problem(&SqlError::new(message, "CAST one side").about(&sides[RIGHT])));
+                let fix = "CAST one side. If a migration retypes both, the log has one before the other, so CAST both";
+                problems.push(sql.problem(&SqlError::new(message, fix).about(&sides[RIGHT])));
                 return None;
             };
 
             let drops_padding = differ_in_padding(&plain[LEFT], &plain[RIGHT]);
             for side in [LEFT, RIGHT] {
-                let compiled = self.scopes[side].compile_key(&sides[side], &common_type, drops_padding);
+                let compiled = match plain.iter().all(Compiled::is_number_in_text) {
+                    true => self.scopes[side].compile_number_key(&sides[side]),
+                    false => self.scopes[side].compile_key(&sides[side], &common_type, drops_padding),
+                };
                 let name = sides[side].as_column().unwrap_or("key").to_owned();
                 keys[side].parts.push(KeyPart { name, expression: sql.report(compiled, problems)? });
 

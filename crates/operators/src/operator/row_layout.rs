@@ -13,14 +13,22 @@ pub struct RowLayout {
     /// For each group, the index of its column.
     pub groups: Vec<usize>,
     input_columns: usize,
+    /// A group is one of the input's columns without its padding. The results have that, so that a group has one key.
+    has_trimmed_group: bool,
 }
 
 impl RowLayout {
     pub fn new(input: &TableSchema, groups: &[KeyPart]) -> Self {
-        let mut layout =
-            Self { columns: input.columns.clone(), groups: Vec::new(), input_columns: input.columns.len() };
+        let mut layout = Self {
+            columns: input.columns.clone(),
+            groups: Vec::new(),
+            input_columns: input.columns.len(),
+            has_trimmed_group: false,
+        };
         for part in groups {
-            let own = part.expression.as_input().filter(|&index| input.columns[index].name == part.name);
+            let trimmed = input.position(&part.name).filter(|_| part.expression.drops_padding);
+            layout.has_trimmed_group |= trimmed.is_some();
+            let own = part.expression.as_input().filter(|&index| input.columns[index].name == part.name).or(trimmed);
             layout.groups.push(own.unwrap_or(layout.columns.len()));
             if own.is_none() {
                 layout.columns.push(part.to_column(Column::FIRST_DERIVED_ID, &layout.columns));
@@ -38,6 +46,9 @@ impl RowLayout {
             let cell = cell::next(&mut group);
             if column >= self.input_columns {
                 cells.extend_from_slice(cell);
+            } else if self.has_trimmed_group {
+                let [start, end] = [column, column + 1].map(|count| cell::split_after(&cells, count).0.len());
+                cells.splice(start..end, cell.iter().copied());
             }
         }
         cells

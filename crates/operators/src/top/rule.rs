@@ -69,7 +69,7 @@ impl OperatorRule for TopRule {
         let mut arguments = Vec::new();
         let mut directions = Vec::new();
         for OrderTerm { value, is_descending, has_nulls_first } in &self.order.value {
-            let compiled = scope.compile(value).and_then(|plain| scope.compile_key(value, &plain.ty, false));
+            let compiled = scope.compile_rank(value);
             let name = value.as_column().unwrap_or("order-by").to_owned();
             let expression = self.order.report(compiled, context.problems)?;
             arguments.push(Argument { name, expression, usage: ArgumentUse::Rank });

@@ -13,6 +13,8 @@ const MEAN_SCALE: u8 = 6;
 
 /// An item of `aggregate`, before its argument has a type.
 pub struct AggregateCall {
+    /// The expressions whose order decides the result.
+    ranks: Vec<Syntax>,
     name: String,
     is_distinct: bool,
     /// The argument is NULL for a row that the call's FILTER leaves out. Only a plain `COUNT(*)` has none.
@@ -83,6 +85,12 @@ impl AggregateCall {
         let Aggregate { function: name, argument, second_argument, order, is_distinct, filter } = call;
         let is_descending = order.iter().any(|(_, is_descending)| *is_descending);
         let fraction = second_argument.as_ref().and_then(Syntax::as_number).unwrap_or(0.0);
+        let mut ranks = Vec::from_iter(order.iter().map(|(term, _)| term.clone()));
+        match name.as_str() {
+            "MIN" | "MAX" => ranks.extend(argument.clone()),
+            "MIN_BY" | "MAX_BY" => ranks.extend(second_argument.clone()),
+            _ => {}
+        }
         let ordered =
             |values: Vec<Syntax>| Syntax::row(order.iter().map(|(term, _)| term.clone()).chain(values).collect());
         let argument = argument.map(|value| match (name.as_str(), second_argument) {
@@ -96,7 +104,7 @@ impl AggregateCall {
             Some(filter) => Some(argument.unwrap_or_else(Syntax::truth).only_if(filter)),
             None => argument,
         };
-        Ok(Self { name, is_distinct, argument, is_descending, fraction })
+        Ok(Self { name, is_distinct, argument, ranks, is_descending, fraction })
     }
 
     /// Whether it computes with doubles, whichever number it is given.
@@ -110,6 +118,11 @@ impl AggregateCall {
     }
 
     pub fn compile(&self, scope: &Scope) -> Result<TypedFunction, SqlError> {
+        for rank in &self.ranks {
+            if scope.compile(rank)?.is_number_in_text() {
+                return Err(SqlError::number_in_text().about(rank));
+            }
+        }
         let argument = match &self.argument {
             Some(argument) if self.takes_doubles() && scope.compile(argument)?.ty.is_number() => {
                 Some(scope.compile_key(argument, &ColumnType::Float64, false)?)
