@@ -65,9 +65,15 @@ def test_sinks_that_are_ahead_of_a_lost_state_go_on_from_their_markers(db, new_p
 def test_markers_are_not_enough_after_half_a_commit_or_a_schema_change(db, new_pipeline, saved, tmp_path):
     db.execute("CREATE TABLE u (id int PRIMARY KEY)")
     pipeline = small(db, new_pipeline, "iceberg")
-    pipeline.report("savepoint", "--to", saved)
-    db.execute("INSERT INTO t VALUES (3, 3); INSERT INTO u VALUES (3)")
-    pipeline.start(fault="table-committed:2").wait()
+    # The tables commit concurrently, so the crash may come only after both.
+    for key in range(10, 20):
+        pipeline.report("savepoint", "--to", saved)
+        db.execute(f"INSERT INTO t VALUES ({key}, 3); INSERT INTO u VALUES ({key})")
+        pipeline.start(fault="table-committed:2").wait()
+        if pipeline.iceberg_is_current("t") != pipeline.iceberg_is_current("u"):
+            break
+        pipeline.catch_up()
+        shutil.rmtree(saved)
     kept = pipeline.state.rename(tmp_path / "kept")
     assert "has reached only some of them" in pipeline.refusal("-s", saved)
     shutil.rmtree(pipeline.state)

@@ -15,7 +15,8 @@ def test_every_connector_in_the_binary_has_a_driver(check: Any, side: str) -> No
     refusal = check(f"{side}: {{type: zzzzzzzz}}").stdout
     listed = re.search(r"this release takes: (.*)", refusal)
     assert listed, refusal
-    assert set(listed[1].split(", ")) <= set(SOURCES if side == "source" else SINKS)
+    # The suite goes by what a sink holds, and this one holds nothing.
+    assert set(listed[1].split(", ")) - {"blackhole"} <= set(SOURCES if side == "source" else SINKS)
 
 
 def test_the_reference_connectors_can_check_any_claim() -> None:

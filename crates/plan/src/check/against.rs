@@ -144,7 +144,7 @@ impl<'a> Comparison<'a> {
         let has_other_defaults = |source: &&SourceBlock| {
             is_replaced(source) && self.earlier(source).is_some_and(|earlier| earlier.label != source.label)
         };
-        if let Some(source) = new.sources.blocks().iter().find(has_other_defaults) {
+        if let Some(source) = new.sources.blocks().iter().find(has_other_defaults).filter(|_| old.name == new.name) {
             let edit = format!("source {} has another place in the list, and so another default slot", source.name);
             let fix = "write the name that its slot has had into its block, as `slot.name`";
             return Some(Finding::costly(edit, Some(source.place), &Renewal::default(), topology, fix));
