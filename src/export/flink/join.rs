@@ -55,7 +55,8 @@ impl JoinExport<'_> {
             JoinKind::AsOfArrival => return refused("`as-of: arrival`"),
             _ if !self.has_times => return refused("an input that has no event time there"),
             JoinKind::Interval { before, after } => {
-                let (before, after) = (interval(before)?, interval(after)?);
+                let before = interval(before)?;
+                let after = interval(after)?;
                 conditions.push(format!("r.{ROWTIME} BETWEEN l.{ROWTIME} - {before} AND l.{ROWTIME} + {after}"));
             }
             JoinKind::AsOfEvent => {

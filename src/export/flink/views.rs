@@ -89,7 +89,8 @@ pub fn operator_views(
         return Err(refusal(format!("{title}, which reads updates")));
     }
 
-    let (zone, raw) = (pipeline.zone, &*transform.input);
+    let zone = pipeline.zone;
+    let raw = &*transform.input;
     let has_times = input_ids.iter().all(|id| timed.contains(id));
     let mut views = Vec::new();
     let mut scope = Scope::new(zone, &raw.columns);

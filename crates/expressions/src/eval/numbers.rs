@@ -57,7 +57,8 @@ fn put_key(text: &str, out: &mut Vec<u8>) {
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
     let is_number =
         whole.len() + fraction.len() > 0 && whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit());
-    let (whole, fraction) = (whole.trim_start_matches('0'), fraction.trim_end_matches('0'));
+    let whole = whole.trim_start_matches('0');
+    let fraction = fraction.trim_end_matches('0');
     let length = (whole.len() as u32).to_be_bytes();
     let magnitude = length.into_iter().chain(whole.bytes()).chain(fraction.bytes()).chain([0]);
     match text {

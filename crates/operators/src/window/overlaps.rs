@@ -114,14 +114,16 @@ impl Overlaps {
         self.changing_windows = 0;
         for Revision { group, shared, windows, old } in std::mem::take(&mut self.revisions) {
             let new = runs(self.grid, &spec.aggregates, &context.store, &group, shared, windows)?;
-            let (mut old, mut new) = (old.iter().peekable(), new.iter().peekable());
+            let mut old = old.iter().peekable();
+            let mut new = new.iter().peekable();
             let mut from = windows.first.end;
             while let (Some(before), Some(after)) = (old.peek().copied(), new.peek().copied()) {
                 let until = before.windows.until.min(after.windows.until);
                 if let Some(windows) = self.grid.ending_between(from, until)
                     && before.aggregates != after.aggregates
                 {
-                    let (old, new) = (before.aggregates.clone(), after.aggregates.clone());
+                    let old = before.aggregates.clone();
+                    let new = after.aggregates.clone();
                     let stamp = context.results.stamp();
                     self.waiting.push(RunChange { group: group.clone(), windows, old, new, stamp });
                     self.waiting_windows += self.grid.count(windows);
@@ -172,7 +174,8 @@ impl Overlaps {
             }
             for span in self.grid.each_of(windows).filter(|span| matched.binary_search(&span.end).is_err()) {
                 let result = |aggregates: &Vec<u8>| raw_result(Some(span), &group, aggregates);
-                let (old, new) = (old.as_ref().map(result), new.as_ref().map(result));
+                let old = old.as_ref().map(result);
+                let new = new.as_ref().map(result);
                 context.results.push_stamped(old.as_deref(), new.as_deref(), span.end - 1, stamp);
                 if spec.emit == Emit::FirstMatch {
                     candidates.push(GroupWindow { group: group.clone(), span });

@@ -307,7 +307,8 @@ impl Planner<'_> {
         stop_at_errors(problems, &*self.run.report)?;
 
         copies::follow(pipeline, source, &self.previous, &plan.history)?;
-        let (saved, captured) = (&self.checkpoint.source, &self.previous.captured);
+        let saved = &self.checkpoint.source;
+        let captured = &self.previous.captured;
         let moves = pipeline.sources.moves(saved, captured, |_| false, plan.history.captured.iter());
         copies::follow_arrivals(source, &self.previous, moves.iter().map(|moved| &moved.table))?;
         if !self.starts_over() {

@@ -147,7 +147,8 @@ impl Source for OpenSources {
                 .extend(member.source.tables().iter().map(|table| (member.block.prefix.outer(&table.id), index)));
         }
         let dependency = |Lookup { table, looked_up }: &Lookup| {
-            let (member, needed) = (*self.owners.get(table)?, *self.owners.get(looked_up)?);
+            let member = *self.owners.get(table)?;
+            let needed = *self.owners.get(looked_up)?;
             (member != needed).then(|| Dependency { table: table.clone(), member, needed })
         };
         self.turns.dependencies = lookups.iter().filter_map(dependency).collect();

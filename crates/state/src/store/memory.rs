@@ -107,7 +107,8 @@ impl Memory {
         load: impl FnOnce() -> Result<Slot>,
         change: impl FnOnce(&mut Value) -> T,
     ) -> Result<T> {
-        let (key, slot_count) = (write.key, self.hashed.len());
+        let key = write.key;
+        let slot_count = self.hashed.len();
         let Some(slot) = self.hashed.get_mut(key) else {
             let mut slot = load()?;
             let outcome = slot.change(write, change)?;

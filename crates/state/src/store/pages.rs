@@ -121,7 +121,8 @@ impl Page {
     /// As `binary_search` does.
     #[inline]
     fn search(&self, key: &[u8]) -> Result<usize, usize> {
-        let (head, heads) = (self.head(key), &self.heads.0[..self.entries.len()]);
+        let head = self.head(key);
+        let heads = &self.heads.0[..self.entries.len()];
         let mut low = heads.iter().map(|own| u32::from(*own < head)).sum::<u32>() as usize;
         let mut high = heads.iter().map(|own| u32::from(*own <= head)).sum::<u32>() as usize;
         while low < high {
@@ -332,7 +333,8 @@ impl Pages {
         page.entries.shrink_to_fit();
         self.bytes += page.size() + new_page.size();
 
-        let (is_dirty, next) = (page.is_dirty, page.next);
+        let is_dirty = page.is_dirty;
+        let next = page.next;
         self.by_start.insert(new_page.start.clone(), new_number);
         self.pages[new_number] = new_page;
         self.link(number, Some(new_number));
@@ -353,7 +355,8 @@ impl Pages {
         while let Some(&number) = self.dirty.last() {
             let Page { entries, bytes, is_dirty, .. } = &mut self.pages[number];
             for entry in entries {
-                let (key, value) = (entry.key(bytes), entry.value(bytes));
+                let key = entry.key(bytes);
+                let value = entry.value(bytes);
                 clean(&mut entry.marks, key, value)?;
             }
             *is_dirty = false;

@@ -104,7 +104,8 @@ impl Segment {
 
     /// Where the line starts of the last block whose first key `is_early`, or of the first block.
     fn last_line(&self, is_early: impl Fn(&[u8]) -> bool) -> usize {
-        let (mut last, mut line) = (self.filter.end, self.filter.end);
+        let mut last = self.filter.end;
+        let mut line = self.filter.end;
         while let Some((_, next)) = self.block_at(line).filter(|(block, _)| is_early(block.first_key)) {
             (last, line) = (line, next);
         }

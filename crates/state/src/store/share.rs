@@ -55,7 +55,8 @@ mod tests {
     #[test]
     fn a_store_has_what_the_others_leave_and_at_least_its_share() {
         let config = StateConfig::scratch("".as_ref(), 4000).divided_by(2).divided_by(2);
-        let (mut first, mut second) = (Share::new(&config), Share::new(&config));
+        let mut first = Share::new(&config);
+        let mut second = Share::new(&config);
         assert!(!first.is_exceeded(2000, 0) && first.is_exceeded(2001, 0));
         assert!(!second.is_exceeded(500, 0) && second.is_exceeded(501, 0));
         assert!(first.is_exceeded(1600, 0) && !first.is_exceeded(1400, 0));

@@ -109,7 +109,8 @@ pub fn distinct_in_window(store: &StateStore, group: &[u8], aggregate: u16, wind
 /// The starts of the nearest other panes that have a value, before and after its own. Panes before `from` are not looked
 /// at, and the search ends at an earlier pane that starts at `enough` or later.
 pub fn nearest_panes(store: &StateStore, group: &[u8], value: PaneValue, from: i64, enough: i64) -> Result<(i64, i64)> {
-    let (mut before, mut after) = (i64::MIN, i64::MAX);
+    let mut before = i64::MIN;
+    let mut after = i64::MAX;
     BY_VALUE.scan(store, group, PaneValue { pane: from, ..value }, |found, _| {
         if found.aggregate != value.aggregate || found.value != value.value {
             return false;
