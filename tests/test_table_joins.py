@@ -258,6 +258,25 @@ def test_numbers_of_any_size_and_padded_text_compare_as_in_the_source(db, new_pi
     assert_equal(pipeline, "best", "SELECT RTRIM(code) AS code, id, 1 AS place FROM a WHERE id IN (2, 3)")
 
 
+def test_equal_numbers_in_text_are_one_group_and_an_enum_is_not_ordered_as_text(db, new_pipeline):
+    db.execute(
+        "CREATE TYPE mood AS ENUM ('sad', 'glad')",
+        "CREATE TABLE a (id int PRIMARY KEY, free numeric, mood mood, took interval)",
+        "INSERT INTO a SELECT n, free, 'sad' FROM unnest('{1,1.0,10,1.50,1.5}'::numeric[]) WITH ORDINALITY v(free, n)",
+    )
+    db.log_whole_old_rows("a")
+    pipeline = new_pipeline(db, "iceberg")
+    window = {"name": f"{db.namespace}.w", "source-table": f"{db.namespace}.a", "type": "global", "group-by": "free"}
+    for aggregate in "MAX(mood)", "COUNT(*) FILTER (WHERE mood > 'glad')", "COUNT(*) FILTER (WHERE took < '9 days')":
+        pipeline.rules["window"] = window | {"aggregate": f"{aggregate} AS n"}
+        assert "CONCAT(value, '') for the order of its text" in pipeline.refusal()
+    pipeline.rules["window"] = window | {"aggregate": "COUNT(*) FILTER (WHERE CONCAT(mood, '') > 'glad') AS n"}
+    pipeline.catch_up()
+    db.execute("DELETE FROM a WHERE id = 4")
+    pipeline.catch_up()
+    assert {row["free"]: row["n"] for row in pipeline.iceberg_rows("w")} == {"1": 2, "10": 1, "1.5": 1}
+
+
 def test_a_lookup_by_arrival_waits_for_the_right_table_and_is_never_revised(db, new_pipeline):
     pipeline = shop(db, new_pipeline, "enriched")
     pipeline.rules["join"][0]["as-of"] = "arrival"

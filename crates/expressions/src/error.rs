@@ -1,5 +1,6 @@
 //! The two ways in which an expression fails: as a whole when it is compiled, and for one row when it is evaluated.
 
+use pipeline_core::LogicalType;
 use pipeline_options::{Problem, Warning, Written};
 
 /// How many characters of the offending SQL a message quotes.
@@ -19,9 +20,18 @@ pub struct SqlError {
 }
 
 impl SqlError {
-    pub fn number_in_text() -> Self {
-        let fix = "CAST it to a DECIMAL, or give its type one in the source's `type-mapping`";
-        Self::new("this number is delivered as text, and would be ordered as text:", fix)
+    /// Fails if the source orders this text in another way than byte by byte.
+    pub fn check_text_order(comparison: Option<&LogicalType>) -> Result<(), Self> {
+        let fix = match comparison {
+            Some(LogicalType::Numeric(_)) => {
+                "CAST it to a DECIMAL, or give its type one in the source's `type-mapping`"
+            }
+            Some(LogicalType::Enum(_) | LogicalType::Interval) => {
+                "use a number that a CASE or the source computes, or CONCAT(value, '') for the order of its text"
+            }
+            _ => return Ok(()),
+        };
+        Err(Self::new("this is delivered as text, which the source orders in another way:", fix))
     }
 
     /// The offending SQL, once [`Self::about`] has named it, is shown after `message`.

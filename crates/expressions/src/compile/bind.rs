@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use arrow_array::RecordBatch;
 use datafusion_expr::Operator;
-use pipeline_core::{Column, ColumnType, LogicalType};
+use pipeline_core::{Column, ColumnType};
 use pipeline_options::{Warning, did_you_mean};
 use sqlparser::ast::{
     AccessExpr, BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, Expr, ExtractSyntax, Ident,
@@ -20,6 +20,7 @@ use crate::error::SqlError;
 use crate::eval::cast::cast;
 use crate::eval::compiled::Compiled;
 use crate::eval::kernel::per_column;
+use crate::eval::numbers;
 use crate::eval::operators;
 use crate::eval::term::{Term, TermResult};
 use crate::functions::context::Context;
@@ -64,21 +65,23 @@ impl Scope {
 
     /// Compiles a number in text to bytes that sort, and are equal, as its values are.
     pub fn compile_number_key(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
-        Binder::compile(self, syntax, crate::eval::numbers::number_key)
+        Binder::compile(self, syntax, numbers::number_key)
     }
 
     /// Compiles an expression that rows are ranked by.
     pub fn compile_rank(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
         let plain = self.compile(syntax)?;
-        match plain.comparison {
-            Some(LogicalType::Numeric(_)) => self.compile_number_key(syntax),
-            Some(LogicalType::Enum(_) | LogicalType::Interval) => {
-                let fix = "rank by a number that a CASE or the source computes, or by CONCAT(value) for the order of its text";
-                Err(SqlError::new("this is delivered as text, which the source orders in another way:", fix)
-                    .about(syntax))
-            }
-            _ => self.compile_key(syntax, &plain.ty, false),
+        if plain.is_number_in_text() {
+            return self.compile_number_key(syntax);
         }
+        SqlError::check_text_order(plain.comparison.as_ref()).map_err(|error| error.about(syntax))?;
+        self.compile_key(syntax, &plain.ty, false)
+    }
+
+    /// Compiles a number in text so that equal numbers have equal texts, for a key that is also delivered.
+    pub fn compile_trimmed_number(&self, syntax: &Syntax) -> Result<Compiled, SqlError> {
+        let compiled = Binder::compile(self, syntax, numbers::without_trailing_zeros)?;
+        Ok(Compiled { drops_padding: true, ..compiled })
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Compiled {
     pub is_volatile: bool,
     /// How the source compares this text, if it does not compare byte by byte.
     pub comparison: Option<LogicalType>,
-    /// The expression is a key whose trailing spaces are removed. See [`crate::Scope::compile_key`].
+    /// The expression is a key whose trailing spaces, or zeros after the point, are removed. See [`crate::Scope::compile_key`].
     pub drops_padding: bool,
     pub warnings: Vec<SqlError>,
 }

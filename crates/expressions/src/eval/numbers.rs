@@ -51,6 +51,17 @@ pub fn number_key(text: Term) -> TermResult {
     per_row(&[text.or_type(&ColumnType::Text)?], Bytes, |row, out| out.buffer().map(|out| put_key(row.text(0), out)))
 }
 
+/// Removes the zeros that end a fraction. The result still counts as a number.
+pub fn without_trailing_zeros(text: Term) -> TermResult {
+    let comparison = text.comparison.clone();
+    let mut trimmed = per_row(&[text], ColumnType::Text, |row, out| {
+        let text = row.text(0);
+        out.push_bytes(if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { text })
+    })?;
+    trimmed.comparison = comparison;
+    Ok(trimmed)
+}
+
 /// As in PostgreSQL, NaN is the greatest. A text that is no number comes after even that.
 fn put_key(text: &str, out: &mut Vec<u8>) {
     let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);

@@ -98,19 +98,25 @@ fn are_numbers_in_text(terms: &[Term]) -> bool {
         && terms.iter().all(|term| term.is_number_in_text() || term.constant().is_some())
 }
 
+fn check_text_order(terms: &[Term]) -> Result<(), SqlError> {
+    terms.iter().try_for_each(|term| SqlError::check_text_order(term.comparison.as_ref()))
+}
+
 /// Removes the trailing spaces of a text.
 pub fn without_padding(term: Term) -> TermResult {
     Term::call(datafusion_functions::string::rtrim(), &[term.expect(&Text)?, Term::text(" ")], Text)
 }
 
 pub fn compare(left: Term, operator: Operator, right: Term, zone: Zone) -> TermResult {
+    let operands = [left.clone(), right.clone()];
+    let is_ordering = matches!(operator, Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq);
+    if is_ordering && !are_numbers_in_text(&operands) {
+        check_text_order(&operands)?;
+    }
     let is_by_order = !matches!(operator, Operator::IsDistinctFrom | Operator::IsNotDistinctFrom)
         && left.ty.as_ref().zip(right.ty.as_ref()).is_some_and(|(left, right)| is_too_wide(left, right));
-    let terms = if is_by_order {
-        vec![order_of([left, right])?, Term::integer(0)]
-    } else {
-        comparable(vec![left, right], zone)?
-    };
+    let terms =
+        if is_by_order { vec![order_of(operands)?, Term::integer(0)] } else { comparable(operands.into(), zone)? };
     Term::derive(binary(&terms[0], operator, &terms[1]), Boolean, &[&terms[0], &terms[1]])
 }
 
@@ -119,9 +125,7 @@ pub fn extreme(function: Arc<ScalarUDF>, terms: Vec<Term>, zone: Zone) -> TermRe
     if terms.iter().all(|term| term.ty.is_none()) {
         return Ok(Term::unknown());
     }
-    if are_numbers_in_text(&terms) {
-        return Err(SqlError::number_in_text());
-    }
+    check_text_order(&terms)?;
     let terms = comparable(terms, zone)?;
     let nulls = terms.iter().map(|term| is_null(term.clone())).collect::<Result<Vec<_>, _>>()?;
     let extreme = Term::call(function, &terms, terms[0].ty.clone().unwrap_or(Text))?;

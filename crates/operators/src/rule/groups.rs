@@ -49,15 +49,18 @@ impl KeyPart {
     /// A column of the raw results that has this part's values. Its id is `first_id` or more, and none of `others` has it.
     pub fn to_column(&self, first_id: u32, others: &[Column]) -> Column {
         let Compiled { ty, nullable, comparison, .. } = &self.expression;
-        // The groups have had their warning about letter case, so only their padding is passed on.
-        let padding = comparison.as_ref().filter(|own| matches!(own, LogicalType::Padded(_)));
+        // The groups have had their warning about letter case, so that is not passed on.
+        let comparison = comparison.as_ref().filter(|own| **own != LogicalType::CaseInsensitive);
         let id = Column::id_by_name(first_id, &self.name, others);
-        Column::new(id, &self.name, ty.clone(), *nullable).with_comparison(padding)
+        Column::new(id, &self.name, ty.clone(), *nullable).with_comparison(comparison)
     }
 }
 
 /// Compiles an expression that rows are told apart by. Values that are all padded to one length keep their padding.
 pub fn compile_for_equality(scope: &Scope, syntax: &Syntax) -> Result<Compiled, SqlError> {
     let Compiled { ty, comparison, .. } = scope.compile(syntax)?;
+    if comparison == Some(LogicalType::Numeric(None)) {
+        return scope.compile_trimmed_number(syntax);
+    }
     scope.compile_key(syntax, &ty, comparison == Some(LogicalType::Padded(None)))
 }

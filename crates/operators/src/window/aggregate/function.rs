@@ -119,9 +119,7 @@ impl AggregateCall {
 
     pub fn compile(&self, scope: &Scope) -> Result<TypedFunction, SqlError> {
         for rank in &self.ranks {
-            if scope.compile(rank)?.is_number_in_text() {
-                return Err(SqlError::number_in_text().about(rank));
-            }
+            SqlError::check_text_order(scope.compile(rank)?.comparison.as_ref()).map_err(|error| error.about(rank))?;
         }
         let argument = match &self.argument {
             Some(argument) if self.takes_doubles() && scope.compile(argument)?.ty.is_number() => {
