@@ -100,6 +100,8 @@ pub struct Requests {
 }
 
 impl Requests {
+    /// Beside a run, call this before reading the checkpoints. In the other order, a request that the run takes up in
+    /// between is found in neither.
     pub fn read(state: &Location) -> Result<Self> {
         let folder = state.join(FOLDER);
         let mut requests = Self::default();

@@ -37,12 +37,13 @@ enum Finding {
 
 impl Standing {
     async fn read(pipeline: &Pipeline) -> Result<Option<Self>> {
+        let request = Requests::read(&pipeline.state)?.merged;
         let Some(mut checkpoint) = checkpoint::newest(&pipeline.state)?.filter(Checkpoint::has_run) else {
             return Ok(None);
         };
         sink_keys::rekey(pipeline, &mut checkpoint).await?;
         let history = History::restore(&checkpoint.plan);
-        Ok(Some(Self { checkpoint, history, request: Requests::read(&pipeline.state)?.merged }))
+        Ok(Some(Self { checkpoint, history, request }))
     }
 
     /// The topology of the tables that the checkpoint has, and of those that the source has gained since.

@@ -90,13 +90,13 @@ pub async fn inspect_as_stored(pipeline: &Pipeline, on_edit: OnEdit) -> Result<I
     ShardCount::check(pipeline)?;
     renamed::check(pipeline)?;
 
+    let requests = Requests::read(&pipeline.state)?;
     let mut stored = checkpoint::stored(&pipeline.state)?;
     let has_committed_markers = !stored.is_empty() && stored.iter().all(|checkpoint| checkpoint.decided_by.is_some());
     if let Some(newest) = stored.last_mut() {
         sink_keys::rekey(pipeline, newest).await?;
     }
 
-    let requests = Requests::read(&pipeline.state)?;
     let mut inspected =
         inspect(pipeline, stored.last(), Consent { request: &requests.merged, on_edit }, &BTreeSet::new()).await?;
     inspected.problems.extend(std::mem::take(&mut inspected.outages).into_iter().map(|outage| outage.error.into()));
