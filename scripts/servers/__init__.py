@@ -13,6 +13,7 @@ from .kubernetes import Etcd, KubeApi
 from .mysql import Mysql
 from .postgres import Postgres
 from .s3 import S3
+from .search import Search, SearchError
 from .seaweed_catalog import SeaweedCatalog
 
 __all__ = [
@@ -32,6 +33,8 @@ __all__ = [
     "Mysql",
     "Postgres",
     "RestCatalog",
+    "Search",
+    "SearchError",
     "SeaweedCatalog",
     "free_port",
     "lake",
