@@ -1,5 +1,5 @@
 PYTHON := .tools/venv/bin/python
-TEST_PARTS := postgres mysql kafka s3 iceberg python-clients python-duckdb python-test
+TEST_PARTS := postgres mysql kafka s3 iceberg opensearch python-clients python-duckdb python-test
 
 # `make bench PROFILE=release` gives figures that can be published.
 PROFILE := quick
@@ -35,9 +35,9 @@ test: test-setup
 	cargo test --locked --workspace
 	$(PYTHON) -m pytest -q -n 3
 
-# Also PostgreSQL 14, 17 and 18, MariaDB, Azurite, Debezium, Hive, a mock of Glue, Spark, Flink, Kubernetes, a browser, Prometheus, the Compose file, Wagtail, Nexmark and an upgrade from the release.
+# Also PostgreSQL 14, 17 and 18, MariaDB, OpenSearch 3, Elasticsearch, Azurite, Debezium, Hive, a mock of Glue, Spark, Flink, Kubernetes, a browser, Prometheus, the Compose file, Wagtail, Nexmark and an upgrade from the release.
 test-all: test
-	@scripts/setup postgres-14 postgres-17 postgres-18 mysql-9.6 mariadb azure browser prometheus compose debezium spark flink kubernetes actionlint hive2 hive3 python-catalogs python-spark wasm released wagtail nexmark
+	@scripts/setup postgres-14 postgres-17 postgres-18 mysql-9.6 mariadb opensearch-3 elasticsearch azure browser prometheus compose debezium spark flink kubernetes actionlint hive2 hive3 python-catalogs python-spark wasm released wagtail nexmark
 	$(PYTHON) -m pytest -q -n 3 -m heavy
 
 # SEED=N replays one schedule, and SCHEDULES=N runs another number of them.
@@ -53,11 +53,12 @@ fuzz:
 
 # Runs every case of one source or sink, such as `make conformance CONNECTOR=iceberg`.
 conformance:
-	@scripts/setup $(TEST_PARTS) $(if $(filter mariadb,$(CONNECTOR)),mariadb) $(if $(filter iceberg-%,$(CONNECTOR)),hive2 hive3 python-catalogs)
+	@scripts/setup $(TEST_PARTS) $(if $(filter mariadb,$(CONNECTOR)),mariadb) $(if $(filter iceberg-%,$(CONNECTOR)),hive2 hive3 python-catalogs) \
+	  $(if $(filter elasticsearch-%,$(CONNECTOR)),opensearch-3 elasticsearch)
 	cargo build --locked
 	$(PYTHON) -m pytest -q -n 3 tests/conformance -m "connector(name='$(CONNECTOR)')"
 
-# FAULTS and SEED are for each of the campaign's six pipelines.
+# FAULTS and SEED are for each of the campaign's nine pipelines.
 faults:
 	@scripts/setup $(TEST_PARTS)
 	cargo build --locked --profile $(PROFILE)

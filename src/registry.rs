@@ -38,6 +38,9 @@ pub static CONNECTORS: Connectors = connectors! {
     sinks {
         "kafka" if "kafka" => |options, name| Box::new(pipeline_kafka::KafkaSinkConfig::read(options, name)),
         "iceberg" if "iceberg" => |options, name| Box::new(pipeline_iceberg::IcebergConfig::read(options, name)),
+        "postgres" if "postgres" => |options, name| Box::new(pipeline_postgres::read_sink(options, name)),
+        "mysql" if "mysql" => |options, name| Box::new(pipeline_mysql::read_sink(options, name)),
+        "elasticsearch" if "elasticsearch" => |options, name| Box::new(pipeline_elasticsearch::ElasticsearchConfig::read(options, name)),
         "print" => |_, _| Box::new(pipeline_local::Print::Lines),
         "blackhole" => |_, _| Box::new(pipeline_local::Print::Nothing),
     }

@@ -8,6 +8,7 @@ from support.kafka import QUICK_JVM
 from support.kinds import database_on, new_server
 from support.pipeline import Pipeline, command
 from support.pki import make_certificates
+from support.replica import new_replica
 from support.topics import Topics
 
 
@@ -79,6 +80,14 @@ def new_database(servers, cleanup):
 @pytest.fixture
 def db(request, new_database):
     return new_database(getattr(request, "param", "postgres"))
+
+
+@pytest.fixture
+def replica(request, servers, cleanup, db):
+    """The database that a SQL sink writes the tables of `db` to."""
+    replica = new_replica(servers, getattr(request, "param", "postgres"), db.namespace)
+    cleanup.callback(replica.drop)
+    return replica
 
 
 @pytest.fixture

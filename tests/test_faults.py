@@ -19,31 +19,36 @@ import pytest
 from servers import S3, Controller, DelayProxy, Kafka, wait_for
 from support.kafka import QUICK_JVM
 from support.kinds import heavy
+from support.pipeline import in_order
 from support.proxy import Proxy
-from support.upheavals import Upheavals
-from support.workload import Workload
+from support.replica import new_replica
+from support.search import new_indexes
+from support.upheavals import FAMILY_TABLES, Upheavals
+from support.workload import Workload, with_text_ids
 
 END_TRANSACTION = (26).to_bytes(2, "big")
 # How often each comes in a long campaign. Those that restart a server are slow.
 WEIGHTS = {"kill": 8, "freeze": 4, "cut": 5, "stall": 3, "half_open": 3, "lose_reply": 4, "delay_reply": 3}
 WEIGHTS |= {"cut_off_lake": 2}
 WEIGHTS |= {"fill_disk": 2, "damage_checkpoint": 2, "restart_database": 1, "restart_broker": 1, "restart_s3": 1}
+WEIGHTS |= {"restart_target": 1}
 IS_LONG = "FAULTS" in os.environ
 S3_DELAY = 0.03
 CATALOG_DELAY = 0.1
 
 
 class Campaign:
-    def __init__(self, pipeline, dice, proxies, kafka, s3, lake):
-        self.lake = lake
+    def __init__(self, pipeline, dice, proxies, kafka, s3, lake, target):
+        self.lake, self.target = lake, target
         self.pipeline, self.dice, self.proxies, self.kafka, self.s3 = pipeline, dice, proxies, kafka, s3
         self.run = pipeline.start()
 
     def kinds(self):
-        has_commit = self.kafka or self.s3
+        has_commit = self.kafka or self.s3 or self.target
         can = {"lose_reply": has_commit, "delay_reply": has_commit, "restart_broker": self.kafka, "restart_s3": self.s3}
         can["fill_disk"] = not self.s3 and hasattr(resource, "prlimit")
         can["cut_off_lake"] = self.lake
+        can["restart_target"] = self.target
         return [kind for kind in WEIGHTS if can.get(kind, True)]
 
     def pause(self, longest):
@@ -114,11 +119,11 @@ class Campaign:
         proxy, seen = self.proxies[name], threading.Event()
 
         def is_commit(request):
-            found = (
-                request[4:6] == END_TRANSACTION
-                if name == "kafka"
-                else b"PUT" in request[:3] and b".checkpoint" in request
-            )
+            found = {
+                "kafka": request[4:6] == END_TRANSACTION,
+                "s3": b"PUT" in request[:3] and b".checkpoint" in request,
+                "target": b"COMMIT" in request[:20] or request.startswith(b"POST /_bulk"),
+            }[name]
             return found and not seen.is_set() and not seen.set()
 
         setattr(proxy, hook, is_commit)
@@ -182,6 +187,29 @@ class Campaign:
     def restart_s3(self):
         self.restart(self.s3)
 
+    def restart_target(self):
+        self.restart(self.target.server)
+
+
+def add_target(pipeline, kind, workload, proxies, cleanup):
+    """Adds a SQL sink or a search sink, on a server of its own."""
+    db = pipeline.database
+
+    def own_server(_, make):
+        return cleanup.enter_context(make())
+
+    if kind == "opensearch":
+        target = new_indexes(own_server, kind, db.namespace)
+        proxies["target"] = Proxy(target.server.port)
+        pipeline.sinks.append(target.block(proxies["target"].port) | {"tables": rf"{db.namespace}.[^k]\.*"})
+        return target
+    target = new_replica(own_server, kind, db.namespace)
+    proxies["target"] = Proxy(target.server.port)
+    pipeline.sinks.append(target.block() | {"port": proxies["target"].port, "ssl.mode": "disable"})
+    if isinstance(workload, Upheavals) and workload.is_mysql:
+        target.execute(*FAMILY_TABLES)
+    return target
+
 
 def use_distant_lake(pipeline, rest, cleanup):
     """Returns the proxies in front of the catalog and the tables' bucket."""
@@ -192,9 +220,12 @@ def use_distant_lake(pipeline, rest, cleanup):
     return [catalog, bucket]
 
 
-BOTH_SINKS = [
+HEAVY = [
     heavy("postgres", "kafka+iceberg", "local", "upheavals"),
     heavy("mysql", "kafka+iceberg", "s3", "upheavals"),
+    heavy("mysql", "postgres", "s3", "upheavals"),
+    heavy("postgres", "kafka+mysql", "local", "upheavals"),
+    heavy("postgres", "opensearch", "s3", "upheavals"),
 ]
 LONG = [
     ("postgres", "kafka", "s3", "upheavals"),
@@ -206,7 +237,7 @@ SHORT = [("mysql", "kafka+iceberg", "s3", "writes")]
 
 
 @pytest.mark.timeout(0 if IS_LONG else 600)
-@pytest.mark.parametrize(("kind", "sinks", "state", "work"), BOTH_SINKS + (LONG if IS_LONG else SHORT))
+@pytest.mark.parametrize(("kind", "sinks", "state", "work"), HEAVY + (LONG if IS_LONG else SHORT))
 def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup, request, kind, sinks, state, work):
     seed, has_upheavals = f"{os.environ.get('SEED', 1)} {kind} {sinks} {state}", work == "upheavals"
     db, dice = new_database(kind, {}), random.Random(seed)
@@ -229,6 +260,9 @@ def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup,
         )
     pipeline = new_pipeline(db, *blocks, *["iceberg"] * ("iceberg" in sinks), chunk=20)
     pipeline.source["port"], pipeline.settings["http.listen"] = proxies["database"].port, 0
+    target = None
+    for kind in {"postgres", "mysql", "opensearch"} & set(sinks.split("+")):
+        target = add_target(pipeline, kind, workload, proxies, cleanup)
     lake = []
     if IS_LONG and "iceberg" in sinks:
         lake = use_distant_lake(pipeline, request.getfixturevalue("rest"), cleanup)
@@ -243,7 +277,7 @@ def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup,
         workload.configure(pipeline)
 
     with workload.running():
-        campaign = Campaign(pipeline, dice, proxies, kafka, s3, lake)
+        campaign = Campaign(pipeline, dice, proxies, kafka, s3, lake, target)
         faults = dice.sample(campaign.kinds(), len(campaign.kinds()))
         wanted = max(int(os.environ.get("FAULTS", 0)), 2 * len(workload.kinds) if has_upheavals else 0)
         faults += dice.choices(faults, [WEIGHTS[fault] for fault in faults], k=wanted - len(faults))
@@ -259,6 +293,11 @@ def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup,
     campaign.run.stop()
     pipeline.catch_up()
     workload.assert_delivered(pipeline, kafka)
+    for table in workload.tables() if target else []:
+        if table != "keyless" or "opensearch" not in sinks:
+            assert in_order(map(with_text_ids, target.rows(table))) == in_order(map(with_text_ids, db.rows(table))), (
+                table
+            )
     assert pipeline.report("verify")["different"] == 0
     print(f"campaign: {len(faults)} faults, {workload.commits} transactions: {dict(Counter(faults))}")
     if has_upheavals:

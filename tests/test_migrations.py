@@ -10,11 +10,14 @@ import psycopg
 import pymysql
 import pytest
 
+from servers import wait_for
 from support.kafka import current_rows, read_topic
-from support.kinds import on
+from support.kinds import between, on
 from support.outcomes import assert_ends_holding_back, until_current
+from support.search import new_indexes
 
 ROWS = 300
+TABLES = ["book", "member", "loan", "author", "wrote", "fee"]
 MONTH = "FOR VALUES FROM ('2026-{0:02}-01') TO ('2026-{1:02}-01')"
 
 
@@ -244,10 +247,10 @@ def shape(rows):
 
 
 class Reader:
-    """Polls the Iceberg tables, and notes each state that they show and that the source's tables have had."""
+    """Polls a sink's tables, and notes each state that they show and that the source's tables have had."""
 
-    def __init__(self, pipeline, tables):
-        self.pipeline, self.tables = pipeline, tables
+    def __init__(self, pipeline, tables, read_rows):
+        self.pipeline, self.tables, self.read_rows = pipeline, tables, read_rows
         self.had = {table: set() for table in tables}
         self.seen = {table: {} for table in tables}
         self.migration = None
@@ -267,7 +270,7 @@ class Reader:
     def poll(self):
         while not self.is_over.wait(0.05):
             for table in self.tables:
-                self.seen[table].setdefault(shape(self.pipeline.iceberg_rows(table)), self.migration)
+                self.seen[table].setdefault(shape(self.read_rows(table)), self.migration)
 
     def note_source(self):
         for table in self.tables:
@@ -293,20 +296,17 @@ def ids_and_hits(rows):
     return sorted((str(row["id"]) if isinstance(row["id"], uuid.UUID) else row["id"], row["hits"]) for row in rows)
 
 
-@pytest.mark.heavy
-@on("postgres", "mysql")
-@pytest.mark.timeout(1200)
-def test_no_migration_stops_the_run(db, new_pipeline, kafka):
+def migrate(pipeline, read_rows):
+    """Returns the migrations after which `read_rows` has shown a table that never was, each with that table."""
+    db = pipeline.database
     migrations = MYSQL if is_mysql(db) else POSTGRES | POSTGRES_WITH_A_GAP
     (mysql_schema if is_mysql(db) else postgres_schema)(db)
-    pipeline = new_pipeline(db, "kafka", "iceberg")
     pipeline.catch_up()
 
     read_whole = []
-    tables = ["book", "member", "loan", "author", "wrote", "fee"]
     # An online migration's own triggers would carry the writes to `author`.
-    written = [table for table in tables if table != "author" or not is_mysql(db)]
-    with writing(db, written), Reader(pipeline, tables) as reader:
+    written = [table for table in TABLES if table != "author" or not is_mysql(db)]
+    with writing(db, written), Reader(pipeline, TABLES, read_rows) as reader:
         for name, transactions in migrations.items():
             reader.migration = name
             runs_before = len(pipeline.runs)
@@ -326,15 +326,51 @@ def test_no_migration_stops_the_run(db, new_pipeline, kafka):
     pipeline.catch_up()
     print(f"{len(read_whole)} of {len(migrations)} migrations have read a whole table again: {read_whole}")
     print(f"the reader has seen {sum(map(len, reader.seen.values()))} states")
-    assert reader.false_states() == []
     verified = pipeline.command("verify")
     assert verified.returncode == 0, verified.stdout
-    for table in tables:
-        expected = ids_and_hits(db.rows(table))
-        assert ids_and_hits(pipeline.iceberg_rows(table)) == expected, table
+    for table in TABLES:
+        assert ids_and_hits(read_rows(table)) == ids_and_hits(db.rows(table)), table
+    return reader.false_states()
+
+
+@pytest.mark.heavy
+@on("postgres", "mysql")
+@pytest.mark.timeout(1200)
+def test_no_migration_stops_the_run(db, new_pipeline, kafka):
+    pipeline = new_pipeline(db, "kafka", "iceberg")
+    assert migrate(pipeline, pipeline.iceberg_rows) == []
+    for table in TABLES:
         # A change between the loss of a key and the next one is a record with no key.
         keyed = [record for record in read_topic(kafka, f"{db.namespace}.{table}") if record.key is not None]
-        assert ids_and_hits(current_rows(keyed)) == expected, table
+        assert ids_and_hits(current_rows(keyed)) == ids_and_hits(db.rows(table)), table
+
+
+@between(
+    "heavy postgres>postgres", "heavy postgres>mysql", "heavy mysql>postgres", "heavy mysql>mysql", "mysql>mariadb"
+)
+@pytest.mark.timeout(1200)
+def test_no_migration_stops_a_sql_sink(db, replica, new_pipeline):
+    false_states = migrate(new_pipeline(db, replica.block()), replica.rows)
+    # MySQL commits an ALTER by itself, just before the rows that go with it.
+    assert false_states == [] or replica.type == "mysql"
+
+
+@pytest.mark.heavy
+@on("postgres", "mysql")
+@pytest.mark.timeout(1200)
+def test_no_migration_stops_the_search_sink(db, servers, new_pipeline):
+    indexes = new_indexes(servers, "opensearch", db.namespace)
+    pipeline = new_pipeline(db, indexes.block())
+    # Some tables have no key for a while, and so no ids.
+    pipeline.settings["on-table-error"] = "pause"
+
+    def read_rows(table):
+        """A swap ends a read of the old index, and a document has no field for a later column."""
+        documents = wait_for(lambda: indexes.try_rows(table), "a whole read")
+        columns = dict.fromkeys(name for document in documents for name in document)
+        return [columns | document for document in documents]
+
+    migrate(pipeline, read_rows)
 
 
 def test_a_table_that_is_made_again_waits_for_an_administrators_publication(db, new_pipeline):

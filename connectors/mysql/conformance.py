@@ -1,8 +1,11 @@
-"""The MySQL source in the conformance suite."""
+"""The MySQL source and sink in the conformance suite."""
 
-from typing import ClassVar
+import json
+from datetime import UTC, datetime
+from typing import Any, ClassVar
 
-from conformance import Type
+from conformance import Row, Table, Type
+from conformance.sinks import ReplicaDriver
 from conformance.sources import DatabaseDriver
 
 
@@ -35,3 +38,33 @@ class MysqlWithoutGtids(Mysql):
 class Mariadb(Mysql):
     name = "mariadb"
     is_variant = True
+
+
+class MysqlSink(ReplicaDriver):
+    name = "mysql"
+
+    def rows(self, table: Table) -> list[Row]:
+        rows = super().rows(table)
+        return [{name: to_python(value, table.columns.get(name)) for name, value in row.items()} for row in rows]
+
+
+class MariadbSink(MysqlSink):
+    name = "mariadb"
+    is_variant = True
+
+
+def to_python(value: Any, column_type: Type | None) -> Any:
+    """MySQL has no type of its own for these, or PyMySQL gives them in another."""
+    match column_type:
+        case _ if value is None:
+            return None
+        case Type.BOOLEAN:
+            return {0: False, 1: True}[value]
+        case Type.TIME:
+            return (datetime.min + value).time()
+        case Type.TIMESTAMP_TZ:
+            return value.replace(tzinfo=UTC)
+        case Type.ARRAY:
+            return json.loads(value)
+        case _:
+            return value

@@ -1,8 +1,9 @@
-"""The PostgreSQL source in the conformance suite."""
+"""The PostgreSQL source and sink in the conformance suite."""
 
 from typing import ClassVar
 
 from conformance import Type
+from conformance.sinks import ReplicaDriver
 from conformance.sources import DatabaseDriver
 
 
@@ -39,5 +40,19 @@ class Postgres17(Postgres):
 
 
 class Postgres18(Postgres):
+    name = "postgres-18"
+    is_variant = True
+
+
+class PostgresSink(ReplicaDriver):
+    name = "postgres"
+
+
+class Postgres14Sink(ReplicaDriver):
+    name = "postgres-14"
+    is_variant = True
+
+
+class Postgres18Sink(ReplicaDriver):
     name = "postgres-18"
     is_variant = True

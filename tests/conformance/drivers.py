@@ -86,6 +86,8 @@ class SinkDriver(Driver):
     guarantee: ClassVar[Guarantee]
     # Values are given back in the JSON forms of docs/reference/types.md instead, as `parse_json` reads them.
     gives_json: ClassVar[bool] = False
+    # The first part of each table's id. It is set before `block` is called.
+    namespace: str
 
     def await_commits(self, table: Table) -> None:
         """Waits until readers see every commit that has been made. Only a server that shows them late needs this."""

@@ -19,6 +19,8 @@ class Trial:
         self.pairing = pairing
         self.source = pairing.source(request)
         self.sinks = [sink(request) for sink in pairing.sinks]
+        for sink in self.sinks:
+            sink.namespace = self.source.namespace
         self.table_sinks = [sink for sink in self.sinks if isinstance(sink, TableSinkDriver)]
         self.history_sinks = [sink for sink in self.sinks if isinstance(sink, HistorySinkDriver)]
 

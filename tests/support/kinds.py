@@ -34,6 +34,16 @@ def on(*kinds):
     return pytest.mark.parametrize("db", kinds, indirect=True)
 
 
+def between(*pairs):
+    """Runs a test from each kind of `db` to a kind of `replica`. A pair is written as `postgres>mysql`."""
+    cases = []
+    for pair in pairs:
+        kinds = pair.removeprefix("heavy ").split(">")
+        is_heavy = pair.startswith("heavy ") or not set(kinds) <= {"postgres", "mysql"}
+        cases.append(heavy(*kinds) if is_heavy else kinds)
+    return pytest.mark.parametrize(("db", "replica"), cases, indirect=True)
+
+
 EVERY_POSTGRES = ["postgres", "postgres-14", "postgres-17", "postgres-18"]
 EVERY_MYSQL = ["mysql", "mysql-no-gtids", "mariadb"]
 

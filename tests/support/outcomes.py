@@ -67,3 +67,15 @@ def assert_ends_holding_back(pipeline, table):
     code, log = run_to_the_present(pipeline)
     assert (code, f"{pipeline.database.namespace}.{table}" in log) == (1, True), log
     assert table in held_back(json.loads(pipeline.command("status", "--format", "json").stdout))
+
+
+def assert_verified(pipeline):
+    """`verify` has compared every column of every table, and has found no difference."""
+    result = pipeline.command("verify", "--format", "json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert not any(table["skipped"] or table["skipped_columns"] for table in json.loads(result.stdout)["tables"])
+
+
+def keep_dead_letters(pipeline):
+    """They go to the table `dead` beside the others."""
+    pipeline.settings |= {"on-error": "dead-letter", "dead-letter-table": f"{pipeline.database.namespace}.dead"}

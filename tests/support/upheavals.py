@@ -2,6 +2,7 @@
 
 import time
 from decimal import Decimal
+from itertools import pairwise
 
 from servers import wait_for
 
@@ -17,6 +18,10 @@ COLUMNS = "id int PRIMARY KEY, version int NOT NULL DEFAULT 0, v decimal(12, 3)"
 TABLES = ["widened", "retyped", "parted", "emptied", "fragile"]
 # Each refers to the one before it.
 FAMILY = ["parent", "child", "grandchild"]
+FAMILY_TABLES = [f"CREATE TABLE parent ({COLUMNS})"] + [
+    f"CREATE TABLE {table} ({COLUMNS}, up int, FOREIGN KEY (up) REFERENCES {above} (id) ON DELETE CASCADE)"
+    for above, table in pairwise(FAMILY)
+]
 
 
 def amount(dice):
@@ -45,12 +50,12 @@ class Upheavals(Workload):
             self.add_partition(number)
 
     def create_family(self):
-        self.database.execute(f"CREATE TABLE parent ({COLUMNS})", self.database.fill("parent", "n, 0, 1", SPAN))
-        for above, table in ("parent", "child"), ("child", "grandchild"):
-            self.database.execute(
-                f"CREATE TABLE {table} ({COLUMNS}, up int, FOREIGN KEY (up) REFERENCES {above} (id) ON DELETE CASCADE)",
-                self.database.fill(table, f"n, 0, 1, 1 + n * 7 % {SPAN}", 3 * SPAN),
-            )
+        self.database.execute(*FAMILY_TABLES, self.database.fill("parent", "n, 0, 1", SPAN))
+        for table in FAMILY[1:]:
+            self.database.execute(self.database.fill(table, f"n, 0, 1, 1 + n * 7 % {SPAN}", 3 * SPAN))
+
+    def tables(self):
+        return super().tables() + TABLES + FAMILY * self.is_mysql
 
     def configure(self, pipeline):
         """A row of `fragile` whose `v` is 0 pauses that table."""

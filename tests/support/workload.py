@@ -52,6 +52,9 @@ class Workload:
             database.log_whole_old_rows(table)
         self.commits, self.longest_pause, self.outlasts_restarts = 0, 0.01, False
 
+    def tables(self):
+        return list(KEYS)
+
     @staticmethod
     def statement(dice):
         table = dice.choice(list(KEYS))

@@ -3,22 +3,6 @@
 use pipeline_api::KeyHelp;
 
 pub const CAPTURE: KeyHelp = &[
-    ("hostname", "The server's name or address."),
-    ("username", "The user to log in as."),
-    ("password", "The password of `username`. Write it as `${VARIABLE}` or `${file:PATH}`."),
-    ("connect.timeout", "How long a connection may take to open. The default is `30s`."),
-    (
-        "ssl.mode",
-        "`disable`, `prefer`, `require`, `verify-ca` or `verify-full`. Only the last two check the server's \
-         certificate. The default is `prefer`, which `allow` equals.",
-    ),
-    (
-        "ssl.ca",
-        "A PEM file of the authorities to trust. It makes `verify-full` the default, and `require` act as \
-         `verify-ca`.",
-    ),
-    ("ssl.cert", "The client's certificate, as PEM. Without `ssl.ca`, it makes `require` the default."),
-    ("ssl.key", "The unencrypted key of `ssl.cert`, as PEM."),
     ("tables.exclude", "Patterns of tables to leave out."),
     (
         "append-only-tables",

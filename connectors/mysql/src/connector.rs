@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use pipeline_api::{
     Change, ChangeBatch, Declared, Inspection, LogStatus, Output, Rereading, Result, ShardAssignment, Source,
     SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSetup, SourceSharding, SourceState,
-    TableId, TableProperties, Visitor,
+    TableId, TableProperties, Visitor, WrittenTables,
 };
 use serde::Deserialize;
 
@@ -13,13 +13,13 @@ use crate::client::Session;
 use crate::config::{MysqlConfig, Startup};
 use crate::source::{inherit, open};
 use crate::state::State;
-use crate::{binlog, inspect, position, snapshot};
+use crate::{binlog, inspect, position, snapshot, types};
 
 #[async_trait]
 impl SourceConfig for MysqlConfig {
     fn properties(&self) -> SourceProperties {
         SourceProperties {
-            product: "mysql",
+            product: types::PRODUCT,
             rereading: Rereading::Snapshots { is_automatic: self.startup.takes_snapshot() },
             has_one_log: true,
             has_partitions: false,
@@ -50,6 +50,14 @@ impl SourceConfig for MysqlConfig {
         config.capture.leave_out_paused(saved);
         let outcome = inspect::inspect(&config, saved, &mut inspection).await;
         inspection.conclude(outcome, self.place)
+    }
+
+    async fn first_captured(&self, written: &WrittenTables) -> Result<Option<TableId>> {
+        let Some(table) = written.tables.iter().find(|id| self.selects(id)) else { return Ok(None) };
+        let mut session = Session::connect(&self.login).await?;
+        let identity = session.database_identity().await;
+        session.close().await;
+        Ok((identity? == written.database).then(|| table.clone()))
     }
 
     async fn sample(

@@ -18,6 +18,7 @@
 //! - `inspect`: the checks that come before a run.
 //! - `source`: the running source.
 //! - `connector`: the source contract, which hands each call to one of the above.
+//! - `sink`: the sink, which shares only the client and the types with the source.
 //!
 //! Three words are used throughout. An *ordinal* is a binlog file and an offset in it, as one number that rises. The
 //! *head* is the binlog's present end. A *review* compares the captured tables with the catalog, once the log has reached
@@ -35,6 +36,7 @@ pub mod fuzzing;
 mod help;
 mod inspect;
 mod position;
+mod sink;
 mod snapshot;
 mod source;
 mod state;
@@ -42,3 +44,4 @@ mod store;
 mod types;
 
 pub use config::MysqlConfig;
+pub use sink::read_sink;

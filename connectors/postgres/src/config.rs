@@ -11,7 +11,7 @@ use crate::help;
 use crate::state::State;
 
 /// The most bytes that PostgreSQL allows in a name.
-const MAX_NAME_BYTES: usize = 63;
+pub const MAX_NAME_BYTES: usize = 63;
 
 /// The values of `scan.startup.mode`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

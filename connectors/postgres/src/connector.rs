@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use pipeline_api::{
     Change, ChangeBatch, Declared, Inspection, LogRetention, LogStatus, Output, Rereading, Result, ShardAssignment,
     Source, SourceConfig, SourceContext, SourceLag, SourceProperties, SourceScan, SourceSetup, SourceSharding,
-    SourceState, TableId, TableProperties, Visitor,
+    SourceState, TableId, TableProperties, Visitor, WrittenTables,
 };
 use serde::Deserialize;
 
@@ -14,13 +14,13 @@ use crate::lsn::Lsn;
 use crate::slot::{self, retention, teardown};
 use crate::source::{self, inherit};
 use crate::state::{Position, State};
-use crate::{inspect, snapshot};
+use crate::{inspect, snapshot, types};
 
 #[async_trait]
 impl SourceConfig for PostgresConfig {
     fn properties(&self) -> SourceProperties {
         SourceProperties {
-            product: "postgresql",
+            product: types::PRODUCT,
             rereading: Rereading::Snapshots { is_automatic: self.startup.takes_snapshot() },
             has_one_log: true,
             has_partitions: false,
@@ -49,6 +49,13 @@ impl SourceConfig for PostgresConfig {
         let mut inspection = Inspection::default();
         let outcome = async { inspect::inspect(&self.with_state(saved)?, saved, &mut inspection).await }.await;
         inspection.conclude(outcome, self.place)
+    }
+
+    async fn first_captured(&self, written: &WrittenTables) -> Result<Option<TableId>> {
+        let own_id = |id: &TableId| self.table_id(id.namespace().last().map_or("", String::as_str), id.name());
+        let Some(table) = written.tables.iter().find(|id| self.capture.selects(&own_id(id))) else { return Ok(None) };
+        let is_same = Session::connect(&self.server).await?.database_identity().await? == written.database;
+        Ok(is_same.then(|| table.clone()))
     }
 
     async fn sample(

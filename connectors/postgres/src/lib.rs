@@ -19,6 +19,7 @@
 //! - `inspect`: the checks that come before a run.
 //! - `source`: the running source.
 //! - `connector`: the source contract, which hands each call to one of the above.
+//! - `sink`: the sink, which shares only the client and the types with the source.
 //!
 //! Two words are used throughout. A *leaf* is a relation that stores rows: a partition, or a table that has none. A *mark*
 //! is an empty message that we write to the WAL. Once the log has passed it, the log has shown every transaction that was
@@ -37,6 +38,7 @@ mod inspect;
 mod log;
 mod lsn;
 mod publication;
+mod sink;
 mod slot;
 mod snapshot;
 mod source;
@@ -45,3 +47,4 @@ mod toast;
 mod types;
 
 pub use config::PostgresConfig;
+pub use sink::read_sink;

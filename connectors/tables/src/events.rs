@@ -10,7 +10,7 @@
 //! **Crashes.** A re-snapshot spans checkpoints, so the sink stores the [`SweepState`] and its mark with each. The source
 //! repeats the events after the checkpoint that counts, and they then ask for the same actions again.
 
-use pipeline_api::{ChangeBatch, Event, KeptRows, Retention, RowSet, Sweep};
+use pipeline_api::{ChangeBatch, Changes, Code, Error, Event, KeptRows, Result, Retention, RowSet, Sweep};
 use serde::{Deserialize, Serialize};
 
 use crate::changes::InsertMode;
@@ -59,6 +59,23 @@ impl SweepState {
     /// Whether the table may hold rows that the source lacks, so that an insert may bring a key that is there already.
     pub fn has_kept_rows(&self) -> bool {
         self.has_had_upserts || !self.kept.is_empty()
+    }
+
+    /// With no key, nothing tells whether a row that is read again is among those that the table keeps.
+    pub fn check_adds_no_kept_row(&self, event: &Event, retention: Retention) -> Result<()> {
+        let Event::Changes(batch @ ChangeBatch { changes: Changes::Read { .. }, schema, .. }) = event else {
+            return Ok(());
+        };
+        if !schema.key.is_empty() || !self.is_reset {
+            return Ok(());
+        }
+        let kept = self.kept.rows(retention);
+        if kept.is_empty() || !(0..batch.len()).any(|row| kept.may_contain(schema, &batch.rows, row)) {
+            return Ok(());
+        }
+        let message = "it has no key and keeps rows that the source has lost, so a new copy would either double rows or lose those";
+        let fix = "route it to another name, and run with `--on-edit copy`. The old table keeps its rows";
+        Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(&schema.id))
     }
 
     /// Takes the origin's next event. Every event must come here once, in order.

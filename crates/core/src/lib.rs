@@ -31,7 +31,7 @@ pub use code::Code;
 pub use error::{Error, Response, Result, Scope, find_cause, root_cause};
 pub use event::{Event, Recopy, RecopyCause};
 pub use logical_type::{LogicalType, TypeHint};
-pub use row_error::{RowError, UnreadableRecord};
+pub use row_error::{DEAD_LETTER_FIX, RowError, UnreadableRecord};
 pub use row_set::{Condition, Membership, RowSet, Scalar, Span, ValueSet};
 pub use schema::{Column, ColumnType, RowField, TableId, TableSchema};
 pub use wording::{counted, schema_changes, with_code};

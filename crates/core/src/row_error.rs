@@ -4,6 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Change, TableId};
 
+/// The advice that goes with the error of any row.
+pub const DEAD_LETTER_FIX: &str =
+    "set `on-error: dead-letter` and a `dead-letter-table` under `pipeline`, and run again: such rows then go there";
+
 /// What is wrong with one row of a batch.
 #[derive(Debug, Clone, PartialEq)]
 pub struct RowError {

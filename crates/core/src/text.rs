@@ -15,6 +15,9 @@ use crate::{ColumnType, TableSchema, nested};
 pub use ryu::Float;
 
 const LONGEST_KEY_SHOWN: usize = 200;
+/// A row or a key of more bytes is left out of its dead letter, which must not be too large itself.
+pub const LONGEST_DEAD_LETTER_ROW: usize = 64 << 10;
+pub const LONGEST_DEAD_LETTER_KEY: usize = 1 << 10;
 
 /// The key of a row, a string for each key column.
 pub fn key(schema: &TableSchema, rows: &RecordBatch, row: usize) -> Vec<String> {
@@ -30,6 +33,20 @@ pub fn describe_row(schema: &TableSchema, key: Vec<String>) -> String {
         .map(|(column, value)| format!("{}={value:.LONGEST_KEY_SHOWN$}", column.name))
         .collect();
     format!("table {}, key {}", schema.id, pairs.join(", "))
+}
+
+/// A [`key`] as a dead letter has it.
+pub fn key_as_json(schema: &TableSchema, key: Vec<String>) -> Option<String> {
+    let mut members = serde_json::Map::new();
+    for (column, text) in schema.key_columns().zip(key) {
+        let value = match text.parse::<i64>() {
+            Ok(number) if column.ty.is_integer() => number.into(),
+            _ => text.into(),
+        };
+        members.insert(column.name.clone(), value);
+    }
+    let json = serde_json::Value::Object(members).to_string();
+    (!schema.key.is_empty() && json.len() <= LONGEST_DEAD_LETTER_KEY).then_some(json)
 }
 
 /// Writes a value for people. NULL is written as that word, which the text `NULL` gives too.

@@ -13,8 +13,8 @@ use std::time::Instant;
 
 use arrow_array::cast::AsArray;
 use pipeline_api::{
-    Change, ChangeBatch, Changes, Code, Error, Event, Lookup, Op, Partition, Recopy, RecopyCause, Result, TableId,
-    TableSchema, UnreadableRecord, now_micros,
+    Change, ChangeBatch, Changes, Code, Error, Event, Lookup, Op, Partition, Recopy, RecopyCause, RejectedRow, Result,
+    TableId, TableSchema, UnreadableRecord, now_micros,
 };
 use pipeline_operators::failure::{DeadLetter, Failure, remove_failed_rows};
 use pipeline_operators::time::{BatchTime, ChangeTime};
@@ -311,20 +311,33 @@ impl Flow {
 
     /// Stops at the first failure, or sends them all to the dead-letter table.
     pub(crate) fn handle_failures(&mut self, table: &TableId, failures: Vec<Failure>) -> Result<()> {
-        let Some(first) = failures.first() else { return Ok(()) };
-        let first_position = self.position(table, first);
-        let Some(dead_letter_table) = &self.pipeline.dead_letters else { return Err(first.error(&first_position)) };
+        let letter = |failure| DeadLetter { position: self.position(table, &failure), failure };
+        self.send_dead_letters(failures.into_iter().map(letter).collect())
+    }
+
+    /// Takes the rows that sinks have left out of their commits.
+    pub fn accept_rejected(&mut self, rows: &[RejectedRow]) -> Result<()> {
+        let letter = |row: &RejectedRow| DeadLetter {
+            position: row.destination.clone(),
+            failure: Failure::rejected(row.clone()),
+        };
+        self.send_dead_letters(rows.iter().map(letter).collect())
+    }
+
+    fn send_dead_letters(&mut self, letters: Vec<DeadLetter>) -> Result<()> {
+        let Some(first) = letters.first() else { return Ok(()) };
+        let Some(dead_letter_table) = &self.pipeline.dead_letters else {
+            return Err(first.failure.error(&first.position));
+        };
 
         // The log tells of the first row, the tenth, the hundredth, and so on.
         let id = &dead_letter_table.id;
-        let count = self.dead_letters + failures.len() as u64;
+        let count = self.dead_letters + letters.len() as u64;
         if self.dead_letters.checked_ilog10() != count.checked_ilog10() {
-            tracing::warn!("{}. Rows sent to {id} in this run: {count}", first.message(&first_position));
+            tracing::warn!("{}. Rows sent to {id} in this run: {count}", first.message());
         }
 
-        let letters =
-            failures.into_iter().map(|failure| DeadLetter { position: self.position(table, &failure), failure });
-        let delivery = deliver_dead_letters(&self.pipeline, &self.plan, id, letters.collect())?;
+        let delivery = deliver_dead_letters(&self.pipeline, &self.plan, id, letters)?;
         self.outbox.push(delivery);
         self.dead_letters = count;
         Ok(())

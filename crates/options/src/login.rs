@@ -1,4 +1,4 @@
-//! The options with which every database source reaches its server.
+//! The options with which every database source and sink reaches its server.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -8,7 +8,26 @@ use std::time::Duration;
 use async_trait::async_trait;
 use pipeline_core::{Code, Error, Result};
 
-use crate::{Options, Problem, Secret};
+use crate::{KeyHelp, Options, Problem, Secret};
+
+const HELP: KeyHelp = &[
+    ("hostname", "The server's name or address."),
+    ("username", "The user to log in as."),
+    ("password", "The password of `username`. Write it as `${VARIABLE}` or `${file:PATH}`."),
+    ("connect.timeout", "How long a connection may take to open. The default is `30s`."),
+    (
+        "ssl.mode",
+        "`disable`, `prefer`, `require`, `verify-ca` or `verify-full`. Only the last two check the server's \
+         certificate. The default is `prefer`, which `allow` equals.",
+    ),
+    (
+        "ssl.ca",
+        "A PEM file of the authorities to trust. It makes `verify-full` the default, and `require` act as \
+         `verify-ca`.",
+    ),
+    ("ssl.cert", "The client's certificate, as PEM. Without `ssl.ca`, it makes `require` the default."),
+    ("ssl.key", "The unencrypted key of `ssl.cert`, as PEM."),
+];
 
 /// OpenSSL's reasons for a handshake that has failed over a certificate.
 const SERVER_CERTIFICATE_REFUSED: &str = "certificate verify failed";
@@ -53,6 +72,7 @@ pub struct Login {
 
 impl Login {
     pub fn read(options: &mut Options, product: &'static str, default_port: u16) -> Self {
+        options.explain(HELP);
         // A URL here could carry a password into every message that names the server.
         let is_host = |host: &str| !host.is_empty() && !host.contains(['/', '@', ' ']);
         options.require("hostname", "localhost").require("username", "cdc");

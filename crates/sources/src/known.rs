@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pipeline_api::{
-    ExcludedColumn, FoundTable, Identities, Inspection, LogicalType, Notes, Source, TableId, TableNotes, TableSchema,
+    ExcludedColumn, FoundTable, Identities, Inspection, LogicalType, NativeType, Notes, Source, TableId, TableNotes,
+    TableSchema,
 };
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,8 @@ struct KnownTable {
     identities: Option<Vec<u64>>,
     excluded: Vec<ExcludedColumn>,
     comments: BTreeMap<u32, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    types: BTreeMap<u32, NativeType>,
 }
 
 impl Known {
@@ -34,7 +37,7 @@ impl Known {
         let mut notes = source.notes();
         let mut tables = Vec::new();
         for schema in source.tables() {
-            let TableNotes { excluded, comments } = notes.remove(&schema.id).unwrap_or_default();
+            let TableNotes { excluded, comments, types } = notes.remove(&schema.id).unwrap_or_default();
             let logical_types = schema.columns.iter().map(|column| column.hint.0.as_deref().cloned()).collect();
             tables.push(KnownTable {
                 identities: identities.remove(&schema.id),
@@ -42,6 +45,7 @@ impl Known {
                 logical_types,
                 excluded,
                 comments,
+                types,
             });
         }
         let unfinished = source.as_resnapshot().map(|snapshots| snapshots.unfinished()).unwrap_or_default();
@@ -61,8 +65,11 @@ impl Known {
     }
 
     pub fn notes(&self) -> Notes {
-        let notes =
-            |table: &KnownTable| TableNotes { excluded: table.excluded.clone(), comments: table.comments.clone() };
+        let notes = |table: &KnownTable| TableNotes {
+            excluded: table.excluded.clone(),
+            comments: table.comments.clone(),
+            types: table.types.clone(),
+        };
         self.tables.iter().map(|table| (table.schema.id.clone(), notes(table))).collect()
     }
 

@@ -35,6 +35,12 @@ pub(super) enum StarterSink {
     Iceberg,
     /// A Kafka topic for each table
     Kafka,
+    /// Tables of the same names in another PostgreSQL database
+    Postgres,
+    /// Tables of the same names on another MySQL or MariaDB server
+    Mysql,
+    /// An index for each table, in Elasticsearch or OpenSearch
+    Elasticsearch,
     /// A line of JSON for each change, on standard output
     Print,
 }
@@ -44,6 +50,15 @@ impl StarterSink {
         match self {
             Self::Iceberg => "  type: iceberg\n  catalog.properties.warehouse: ./warehouse\n",
             Self::Kafka => "  type: kafka\n  properties.bootstrap.servers: ${KAFKA_BROKERS:-localhost:9092}\n",
+            Self::Postgres => concat!(
+                "  type: postgres\n  hostname: ${SINK_HOST:-localhost}\n  port: ${SINK_PORT:-5432}\n",
+                "  username: ${SINK_USER:-replica}\n  password: ${SINK_PASSWORD:-}\n  database: ${SINK_DATABASE:-replica}\n",
+            ),
+            Self::Mysql => concat!(
+                "  type: mysql\n  hostname: ${SINK_HOST:-localhost}\n  port: ${SINK_PORT:-3306}\n",
+                "  username: ${SINK_USER:-replica}\n  password: ${SINK_PASSWORD:-}\n",
+            ),
+            Self::Elasticsearch => "  type: elasticsearch\n  hosts: ${SEARCH_HOSTS:-http://localhost:9200}\n",
             Self::Print => "  type: print\n",
         }
     }

@@ -10,7 +10,8 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::{
-    Claims, Marker, Sink, SinkFlinkExport, SinkIdentity, SinkPeek, SinkRewind, SinkTable, SinkVerify, TableMarkers,
+    Claims, Marker, Rejections, Sink, SinkFlinkExport, SinkIdentity, SinkPeek, SinkRewind, SinkTable, SinkVerify,
+    TableMarkers,
 };
 use crate::{ChangeBatch, ColumnType, MemoryBudget, Problem, Result, RowError, Shard, TableId};
 
@@ -152,8 +153,9 @@ pub enum CommitMode {
     /// One transaction holds all rows and the marker, and is lost with the process. Its commit therefore decides whether
     /// the checkpoint happened, or for a follower whether its own commit did.
     Deciding {
-        /// How long written events may wait for their checkpoint before the server aborts the transaction.
-        longest_wait: Duration,
+        /// How long written events may wait for their checkpoint before the server aborts the transaction. Without
+        /// such a limit, a run ends without its last checkpoint sooner than show the sink a part of a transaction.
+        longest_wait: Option<Duration>,
     },
     /// [`Sink::prepare`] makes the rows durable but not visible. Each table then commits on its own, with a marker, and
     /// [`Sink::recover`] can finish those commits after a crash.
@@ -181,9 +183,13 @@ impl SinkProperties {
     /// How long written events may wait for their commit, if there is a limit.
     pub fn longest_wait(&self) -> Option<Duration> {
         match self.commit_mode {
-            CommitMode::Deciding { longest_wait } => Some(longest_wait),
+            CommitMode::Deciding { longest_wait } => longest_wait,
             CommitMode::PerTable | CommitMode::AtLeastOnce => None,
         }
+    }
+
+    pub fn shows_whole_transactions(&self) -> bool {
+        self.commit_mode == CommitMode::Deciding { longest_wait: None }
     }
 
     pub fn marks_tables(&self) -> bool {
@@ -203,6 +209,16 @@ pub struct SinkInspection {
     pub unmarked: Option<String>,
     /// What a run would create or alter there, such as `create topic orders`.
     pub actions: Vec<String>,
+    /// A sink that is a database tells what it writes, so that a pipeline which would read that again is refused.
+    pub written: Option<WrittenTables>,
+}
+
+#[derive(Debug)]
+pub struct WrittenTables {
+    /// What tells the database from every other, in the form in which a source of the same product finds it.
+    pub database: String,
+    /// Each has its schema and its name there.
+    pub tables: Vec<TableId>,
 }
 
 /// What the engine lends to a sink for one connection.
@@ -214,4 +230,6 @@ pub struct SinkContext<'a> {
     /// Every buffer takes its size from this.
     pub budget: MemoryBudget,
     pub claims: Claims,
+    /// This takes the rows that the destination refuses although [`SinkConfig::screen`] has let them pass.
+    pub rejections: Rejections,
 }

@@ -8,6 +8,7 @@ mod claims;
 mod config;
 mod kept;
 mod marker;
+mod rejected;
 mod rows;
 mod table;
 mod writer;
@@ -16,9 +17,12 @@ pub use abilities::{
     Loss, PeekedRows, Redelivery, SinkFlinkExport, SinkIdentity, SinkPeek, SinkRewind, SinkVerify, TableMarkers,
 };
 pub use claims::Claims;
-pub use config::{CommitMode, Contents, SinkConfig, SinkContext, SinkInspection, SinkProperties, SinkSharding};
+pub use config::{
+    CommitMode, Contents, SinkConfig, SinkContext, SinkInspection, SinkProperties, SinkSharding, WrittenTables,
+};
 pub use kept::{KeptRows, Retention, Sweep};
 pub use marker::{Marker, MarkerBasis};
+pub use rejected::{RejectedRow, Rejections};
 pub use rows::{RowEffect, SinkRow};
 pub use table::{Rebuild, SinkTable, SourceName};
-pub use writer::{Backlog, Damage, Prepared, Sink, SinkFiles};
+pub use writer::{Backlog, CommitPoint, Damage, Prepared, Sink, SinkFiles};

@@ -7,7 +7,7 @@ use arrow_array::ArrayRef;
 use serde::{Deserialize, Serialize};
 
 use super::Retention;
-use crate::{ChangeMode, Condition, TableId, TableSchema};
+use crate::{ChangeMode, Condition, NativeType, TableId, TableSchema};
 
 /// One table that a sink must hold, after transforms and routes.
 #[derive(Debug, Clone, PartialEq)]
@@ -31,6 +31,9 @@ pub struct SinkTable {
     pub unstable_columns: Vec<String>,
     /// The source's comments, by column id.
     pub comments: BTreeMap<u32, String>,
+    /// By column id, the source's own type of each column that passes unchanged, and has one type in all origins. Only a
+    /// sink that [reads hints](crate::SinkProperties::reads_hints) gets these.
+    pub native_types: BTreeMap<u32, NativeType>,
     /// By column id, the one value that every row so far has in a column which this [`crate::Sink::start`] adds. The
     /// source does not send those rows again. Only a sink that [can fill](crate::SinkConfig::can_fill) a column gets this.
     pub defaults: BTreeMap<u32, ArrayRef>,

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use futures::future::BoxFuture;
 use uuid::Uuid;
 
-use super::{Marker, SinkTable};
+use super::{Marker, RejectedRow, SinkTable};
 use crate::section::Section;
 use crate::{Error, Event, Result, TableId};
 
@@ -71,6 +71,9 @@ pub trait Sink: Send {
         Ok(())
     }
 
+    /// Tells how the source stands after the events so far. It is called just before each [`Self::prepare`].
+    fn reach(&mut self, _point: CommitPoint) {}
+
     /// Makes everything written so far ready to commit, together with `marker`. The previous commit has ended.
     /// With `mark_idle`, the sink stores the marker even if nothing was written.
     async fn prepare(&mut self, marker: &Marker, mark_idle: bool) -> Result<Prepared>;
@@ -84,6 +87,14 @@ pub trait Sink: Send {
     async fn finish(self: Box<Self>) {}
 }
 
+/// Unless one of these is true, the events so far give all tables as the source had them at one moment.
+#[derive(Debug, Clone, Copy)]
+pub struct CommitPoint {
+    /// Some table may still lack rows that the source holds.
+    pub is_copying: bool,
+    pub splits_transaction: bool,
+}
+
 /// A commit that is ready.
 pub struct Prepared {
     /// The checkpoint stores this, unless it is null. It must hold everything that [`Sink::recover`] needs, and no
@@ -94,6 +105,8 @@ pub struct Prepared {
     /// The sink has nothing under way that a later marker would not tell of, such as a backlog.
     pub is_settled: bool,
     pub files: SinkFiles,
+    /// The rows that this commit leaves out. Once it counts, the engine sends them to the dead-letter table.
+    pub rejected: Vec<RejectedRow>,
     /// The engine runs this once the checkpoint is stored, while [`Sink::write`] goes on. An error from it means that
     /// the outcome is unknown.
     pub commit: BoxFuture<'static, Result<()>>,
@@ -107,7 +120,14 @@ impl Prepared {
 
     /// For a sink whose commit holds all that has been written.
     pub fn new(state: serde_json::Value, commit: BoxFuture<'static, Result<()>>) -> Self {
-        Self { state, sections: Vec::new(), is_settled: true, files: SinkFiles::default(), commit }
+        Self {
+            state,
+            sections: Vec::new(),
+            is_settled: true,
+            files: SinkFiles::default(),
+            rejected: Vec::new(),
+            commit,
+        }
     }
 }
 

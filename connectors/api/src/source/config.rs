@@ -11,7 +11,10 @@ use super::{
     Identities, LogRetention, Notes, Outage, Output, Source, SourceFlinkExport, SourceInference, SourceLag,
     SourceReplay, SourceScan, SourceSetup, SourceState,
 };
-use crate::{Change, MemoryBudget, Place, Problem, Result, Selector, ShardAssignment, TableId, TableSchema, Warning};
+use crate::{
+    Change, MemoryBudget, Place, Problem, Result, Selector, ShardAssignment, TableId, TableSchema, Warning,
+    WrittenTables,
+};
 
 /// A `source` block that has been read from the file. It holds no connection, and may be called from several tasks at once.
 ///
@@ -59,6 +62,11 @@ pub trait SourceConfig: Send + Sync {
     /// Writes a [`SourceState::position`] for people, such as `LSN 0/1A2B3C8`. Without this, they are shown its JSON.
     fn describe_position(&self, position: &serde_json::Value) -> String {
         position.to_string()
+    }
+
+    /// The first of a sink's tables that this source would capture. Only a database can have any.
+    async fn first_captured(&self, _written: &WrittenTables) -> Result<Option<TableId>> {
+        Ok(None)
     }
 
     /// Without this, `init` prints each problem's own fix.

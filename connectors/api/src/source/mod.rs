@@ -20,6 +20,6 @@ pub use config::{
 };
 pub use held_back::HeldBack;
 pub use list::{Lookup, Outage, SourceCondition, SourceProgress};
-pub use notes::{ExcludedColumn, Notes, TableNotes};
+pub use notes::{ExcludedColumn, NativeType, Notes, TableNotes};
 pub use reader::{ConstantDefault, CopyProgress, Identities, Output, Partition, Rename, Resnapshot, Source, Step};
 pub use state::{SourceState, TypedState};

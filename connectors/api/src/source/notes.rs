@@ -15,6 +15,17 @@ pub struct TableNotes {
     pub excluded: Vec<ExcludedColumn>,
     /// The columns' comments, by column id.
     pub comments: BTreeMap<u32, String>,
+    /// The source's own type of each column where that is known, by column id.
+    pub types: BTreeMap<u32, NativeType>,
+}
+
+/// A type of a database, from which a sink of the same kind can make the same type. Checkpoints store it.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct NativeType {
+    /// See [`crate::SourceProperties::product`].
+    pub product: String,
+    /// Only that product's connector reads this.
+    pub declaration: String,
 }
 
 /// Checkpoints store this.

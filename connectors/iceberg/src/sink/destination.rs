@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use pipeline_api::{
     Backlog, ChangeBatch, ChangeMode, Changes, Code, Damage, Error, Event, Marker, Rebuild, RecopyCause, Result,
-    Retention, SinkTable, Sweep, TableId, now_micros,
+    SinkTable, Sweep, TableId, now_micros,
 };
-use pipeline_tables::{Digest, InsertMode, SweepState, TableAction};
+use pipeline_tables::{Digest, InsertMode, TableAction};
 use tokio::sync::Mutex;
 
 use super::writer::{OriginWriter, WriterOptions};
@@ -189,7 +189,7 @@ impl Destination {
             check_is_no_read(event)?;
         }
         if self.last_sequence.is_none() {
-            check_adds_no_kept_row(event, &origin.sweep, retention)?;
+            origin.sweep.check_adds_no_kept_row(event, retention)?;
         }
 
         let marks_deletes = writer.marks_deletes();
@@ -306,24 +306,6 @@ impl Origin {
 
 fn unless_all(sweep: Sweep) -> Option<Sweep> {
     (!sweep.takes_all()).then_some(sweep)
-}
-
-/// With no key, nothing tells whether a row that is read again is among those that the table keeps.
-fn check_adds_no_kept_row(event: &Event, state: &SweepState, retention: Retention) -> Result<()> {
-    let Event::Changes(batch @ ChangeBatch { changes: Changes::Read { .. }, schema, .. }) = event else {
-        return Ok(());
-    };
-    if !schema.key.is_empty() || !state.is_reset {
-        return Ok(());
-    }
-    let kept = state.kept.rows(retention);
-    if kept.is_empty() || !(0..batch.len()).any(|row| kept.may_contain(schema, &batch.rows, row)) {
-        return Ok(());
-    }
-    let message =
-        "it has no key and keeps rows that the source has lost, so a new copy would either double rows or lose those";
-    let fix = "route it to another name, and run with `--on-edit copy`. The old table keeps its rows";
-    Err(Error::new(Code::SchemaChange, message).with_fix(fix).of_table(&schema.id))
 }
 
 fn check_is_no_read(event: &Event) -> Result<()> {

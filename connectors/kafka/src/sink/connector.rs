@@ -17,7 +17,7 @@ impl SinkConfig for KafkaSinkConfig {
     fn properties(&self) -> SinkProperties {
         let commit_mode = if self.is_exactly_once {
             // The rest of the timeout is for the queues to drain and for the commit.
-            CommitMode::Deciding { longest_wait: self.transaction_timeout / 3 }
+            CommitMode::Deciding { longest_wait: Some(self.transaction_timeout / 3) }
         } else {
             CommitMode::AtLeastOnce
         };

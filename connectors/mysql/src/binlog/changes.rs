@@ -320,6 +320,7 @@ mod tests {
             columns.push(Column::new(0, &column.name, decoded.clone(), true));
             table.attributes.push(Attribute {
                 changed_type: None,
+                changed_declaration: None,
                 decoded,
                 sql_type: String::new(),
                 collation: None,

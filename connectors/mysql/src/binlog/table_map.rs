@@ -125,11 +125,16 @@ fn read_storage(code: u8, metadata: &mut ByteReader) -> Option<Storage> {
         type_code::JSON => Storage::Json { prefix_bytes: byte_up_to(4)?.into() },
         type_code::GEOMETRY => Storage::Geometry { prefix_bytes: byte_up_to(4)?.into() },
         type_code::BLOB | type_code::VECTOR => {
-            Storage::String { prefix_bytes: byte_up_to(4)?.into(), fixed_length: None, collation: 0 }
+            Storage::String { prefix_bytes: byte_up_to(4)?.into(), fixed_length: None, max_length: None, collation: 0 }
         }
         type_code::VARCHAR => {
             let max_length = metadata.number(2)? as usize;
-            Storage::String { prefix_bytes: prefix_bytes(max_length), fixed_length: None, collation: 0 }
+            Storage::String {
+                prefix_bytes: prefix_bytes(max_length),
+                fixed_length: None,
+                max_length: Some(max_length),
+                collation: 0,
+            }
         }
         type_code::STRING => read_fixed_storage(metadata)?,
         _ => return None,
@@ -148,7 +153,12 @@ fn read_fixed_storage(metadata: &mut ByteReader) -> Option<Storage> {
         type_code::SET if (1..=8).contains(&bytes) => Some(Storage::Set { bytes, labels: Vec::new(), collation: 0 }),
         _ if code | LENGTH_BITS == type_code::STRING => {
             let length = (usize::from(!code & LENGTH_BITS) << 4) | bytes;
-            Some(Storage::String { prefix_bytes: prefix_bytes(length), fixed_length: Some(length), collation: 0 })
+            Some(Storage::String {
+                prefix_bytes: prefix_bytes(length),
+                fixed_length: Some(length),
+                max_length: None,
+                collation: 0,
+            })
         }
         _ => None,
     }

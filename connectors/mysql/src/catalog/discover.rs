@@ -108,6 +108,7 @@ fn describe(database: &str, facts: TableFacts, config: &MysqlConfig) -> CatalogT
             sql_type: column.sql_type.clone(),
             collation: collation(column),
             changed_type: None,
+            changed_declaration: None,
             changed_logical_type: None,
         });
     }

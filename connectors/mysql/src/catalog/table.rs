@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch, StringArray};
 use pipeline_api::{
-    ColumnType, ConstantDefault, ExcludedColumn, LogicalType, Result, RowSet, RowsBuilder, TableId, TableNotes,
-    TableSchema, cast, text,
+    ColumnType, ConstantDefault, ExcludedColumn, LogicalType, NativeType, Result, RowSet, RowsBuilder, TableId,
+    TableNotes, TableSchema, cast, text,
 };
 use pipeline_cdc::{Purpose, SourceTypes};
 use serde::{Deserialize, Serialize};
 
 use super::partitions::Partitions;
 use crate::ddl::Alteration;
-use crate::types::{DeclaredType, logical};
+use crate::types::{DeclaredType, PRODUCT, declaration, logical};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Table {
@@ -140,7 +140,11 @@ impl Table {
     }
 
     pub fn notes(&self) -> TableNotes {
-        TableNotes { excluded: self.excluded.clone(), comments: self.comments.clone() }
+        let mut types = BTreeMap::new();
+        for (column, attribute) in self.schema.columns.iter().zip(&self.attributes) {
+            types.insert(column.id, NativeType { product: PRODUCT.to_owned(), declaration: attribute.declaration() });
+        }
+        TableNotes { excluded: self.excluded.clone(), comments: self.comments.clone(), types }
     }
 
     pub fn take_defaults(&mut self) -> Vec<ConstantDefault> {
@@ -248,6 +252,9 @@ pub struct Attribute {
     /// The type that the log has shown, if that is a number or a time and differs from `sql_type`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub changed_type: Option<String>,
+    /// The same for a type of any other kind, with its collation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changed_declaration: Option<String>,
     /// Only text has a collation.
     pub collation: Option<Collation>,
     /// The logical type that the log has shown, if that differs from the one of `sql_type`. In JSON, the array keeps a
@@ -257,6 +264,13 @@ pub struct Attribute {
 }
 
 impl Attribute {
+    /// The type as of the log's position, with its collation.
+    pub fn declaration(&self) -> String {
+        let collation = self.collation.as_ref().map(|collation| collation.name.as_str());
+        let changed = self.changed_declaration.clone().or_else(|| self.changed_type.clone());
+        changed.unwrap_or_else(|| declaration::with_collation(&self.sql_type, collation))
+    }
+
     fn logical_type(&self) -> Option<LogicalType> {
         match &self.changed_logical_type {
             Some([logged]) => logged.clone(),

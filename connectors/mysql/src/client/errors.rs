@@ -16,6 +16,20 @@ pub const BINLOG_READ_FAILED: u16 = 1236;
 pub const MARIADB_STATEMENT_TIMEOUT: u16 = 1969;
 pub const MYSQL_STATEMENT_TIMEOUT: u16 = 3024;
 
+pub const NO_SUCH_SESSION: u16 = 1094;
+
+pub const DENIALS: &[u16] =
+    &[DATABASE_ACCESS_DENIED, TABLE_ACCESS_DENIED, COLUMN_ACCESS_DENIED, PRIVILEGE_DENIED, NOT_SESSION_OWNER];
+/// A unique key or a foreign key has refused a row because of another.
+pub const CONFLICTS_OF_ROWS: &[u16] = &[1062, 1169, 1216, 1217, 1451, 1452, 1586, 1761, 1762, 3008];
+/// A value is NULL, out of range, cut, unreadable, not JSON, or not in its character set.
+pub const BAD_VALUES: &[u16] = &[1048, 1263, 1264, 1265, 1292, 1366, 1406, 1416, 3140, 3157, 3854, 3988];
+/// A row is too large, fits no partition, or is refused by a trigger, a spatial reference or a CHECK.
+const BAD_ROWS: &[u16] = &[1118, 1526, 1644, 3643, 3819, 4025];
+/// Another session has just created the table, or the server is read-only, as it is for a while in a failover.
+pub const RACES_OF_WRITERS: &[u16] = &[1050, 1290, 1792, 1836];
+
+const NOT_SESSION_OWNER: u16 = 1095;
 const OUT_OF_MEMORY: u16 = 1037;
 const TOO_MANY_CONNECTIONS: u16 = 1040;
 const OUT_OF_RESOURCES: u16 = 1041;
@@ -71,6 +85,11 @@ const TRANSIENT: &[u16] = &[
 /// Whether the server has reported the error, with one of these numbers.
 pub fn is_any(error: &mysql_async::Error, numbers: &[u16]) -> bool {
     matches!(error, mysql_async::Error::Server(reported) if numbers.contains(&reported.code))
+}
+
+/// Whether a row was refused for its own values.
+pub fn is_bad_row(reported: &ServerError) -> bool {
+    reported.state.starts_with("22") || BAD_VALUES.contains(&reported.code) || BAD_ROWS.contains(&reported.code)
 }
 
 /// Whether a table is not as the statement expects, because it was altered or dropped, or its database is gone.

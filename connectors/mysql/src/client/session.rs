@@ -125,6 +125,28 @@ impl Session {
         self.connection.exec_iter(prepared, ()).await
     }
 
+    /// Runs a prepared statement, and returns how many warnings it has caused. It has no deadline.
+    pub async fn run_with(
+        &mut self,
+        prepared: &mysql_async::Statement,
+        parameters: Vec<Value>,
+    ) -> mysql_async::Result<u16> {
+        self.connection.exec_drop(prepared, parameters).await?;
+        Ok(self.connection.get_warnings())
+    }
+
+    /// Runs a statement, and returns how many rows it has changed. It has no deadline.
+    pub async fn change(&mut self, statement: impl Into<Statement>) -> mysql_async::Result<u64> {
+        self.query_without_deadline(statement).await?;
+        Ok(self.connection.affected_rows())
+    }
+
+    /// See [`pipeline_api::WrittenTables::database`]. Two MariaDB servers that do not replicate may have one `server_id`.
+    pub async fn database_identity(&mut self) -> Result<String> {
+        let place: String = self.value("SELECT CONCAT_WS(' ', @@hostname, @@port, @@datadir)").await?;
+        Ok(format!("{} {place}", self.server))
+    }
+
     pub async fn close_prepared(&mut self, prepared: mysql_async::Statement) -> mysql_async::Result<()> {
         self.connection.close(prepared).await
     }

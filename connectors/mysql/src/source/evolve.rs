@@ -14,7 +14,7 @@ use crate::binlog::table_map::LoggedTable;
 use crate::catalog::{Attribute, Table, Unreviewed};
 use crate::config::MysqlConfig;
 use crate::ddl::{Alteration, Fill, constants};
-use crate::types::{logical, mapping};
+use crate::types::{CollationFacts, declaration, logical, mapping};
 
 const ADDED_DEFAULT: &str = "a column was added with a default";
 const UNLOGGED_ALTER: &str = "it was altered by a statement that is not in the binlog";
@@ -205,14 +205,21 @@ pub fn replaced(old: &Table, identity: u64) -> Table {
     table
 }
 
-/// The table with the columns that a table map shows.
-pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlConfig) -> Result<Table> {
+/// The table with the columns that a table map shows. There is one collation for each of those.
+pub fn from_table_map(
+    old: &Table,
+    logged_table: &LoggedTable,
+    collations: &[CollationFacts],
+    config: &MysqlConfig,
+) -> Result<Table> {
     let old = &with_postponed(old);
     let id = &old.schema.id;
     let mut excluded = Vec::new();
     let mut columns = Vec::new();
     let mut attributes = Vec::new();
-    for logged in logged_table.columns.iter().filter(|column| !column.is_hidden()) {
+    for (logged, logged_collation) in
+        logged_table.columns.iter().zip(collations).filter(|(column, _)| !column.is_hidden())
+    {
         let matched = || config.capture.excluded_column(id, &logged.name);
         if let Some(column) = old.excluded_column(&logged.name).cloned().or_else(matched) {
             excluded.push(column);
@@ -229,7 +236,13 @@ pub fn from_table_map(old: &Table, logged_table: &LoggedTable, config: &MysqlCon
         let has_changed = logical::has_changed(&sql_type, &logged.storage);
         let changed_logical_type = has_changed.then(|| [logical::of_storage(&logged.storage)]);
         let changed_type = mapping::changed_sql_type(&sql_type, &logged.storage);
-        attributes.push(Attribute { decoded, sql_type, changed_type, collation, changed_logical_type });
+        // The log shows a declared type as a plainer one.
+        let logged_declaration =
+            declaration::of_storage(&logged.storage, logged_collation, &sql_type).filter(|_| declared.is_none());
+        let mut attribute =
+            Attribute { decoded, sql_type, changed_type, changed_declaration: None, collation, changed_logical_type };
+        attribute.changed_declaration = logged_declaration.filter(|logged| *logged != attribute.declaration());
+        attributes.push(attribute);
     }
     let key_names = logged_table.key.iter().map(|&index| &logged_table.columns[index].name);
     if let Some(name) = key_names.clone().find(|name| excluded.iter().any(|column| column.name == **name)) {

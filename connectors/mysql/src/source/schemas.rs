@@ -18,7 +18,7 @@ use crate::catalog::{self, CatalogTable, Table};
 use crate::client::Product;
 use crate::config::MysqlConfig;
 use crate::snapshot::TableReader;
-use crate::types::{BINARY_COLLATION, Charset, CharsetCache, Storage};
+use crate::types::{BINARY_COLLATION, Charset, CharsetCache, CollationFacts, Storage};
 
 /// How often one table map may cause a re-snapshot by differing from the catalog.
 const MAX_MISMATCHES: u32 = 3;
@@ -102,7 +102,8 @@ impl SchemaTracker {
             None => Arc::new(self.new_table(id, capture).await?),
         };
 
-        let table = evolve::from_table_map(&old, &logged_table, &self.config)?;
+        let collations = self.collations_of(id, &logged_table).await?;
+        let table = evolve::from_table_map(&old, &logged_table, &collations, &self.config)?;
         if old.unreviewed.is_none() && table.unreviewed.is_some() {
             self.count_mismatch(id, columns)?;
         }
@@ -116,7 +117,7 @@ impl SchemaTracker {
             self.replace_table(&old, table, capture)?;
         }
 
-        let charsets = self.charsets_of(id, &logged_table).await?;
+        let charsets = collations.into_iter().map(|collation| collation.charset).collect();
         if let Some(buffer) = capture.buffer_mut(id) {
             buffer.set_table_map(columns, logged_table, charsets);
         }
@@ -181,8 +182,12 @@ impl SchemaTracker {
     }
 
     pub async fn charsets_of(&mut self, id: &TableId, logged_table: &LoggedTable) -> Result<Vec<Arc<Charset>>> {
+        Ok(self.collations_of(id, logged_table).await?.into_iter().map(|collation| collation.charset).collect())
+    }
+
+    async fn collations_of(&mut self, id: &TableId, logged_table: &LoggedTable) -> Result<Vec<CollationFacts>> {
         let mut session = self.reads.pool.session().await?;
-        let mut charsets = Vec::new();
+        let mut collations = Vec::new();
         for column in &logged_table.columns {
             let collation = match column.storage {
                 Storage::String { collation, .. }
@@ -190,11 +195,11 @@ impl SchemaTracker {
                 | Storage::Set { collation, .. } => collation,
                 _ => BINARY_COLLATION,
             };
-            let charset = self.charsets.of_collation(&mut session, collation).await;
-            charsets.push(charset.map_err(|error| error.within(format!("table {id}")))?);
+            let facts = self.charsets.of_collation(&mut session, collation).await;
+            collations.push(facts.map_err(|error| error.within(format!("table {id}")))?);
         }
         self.reads.pool.release(session);
-        Ok(charsets)
+        Ok(collations)
     }
 }
 

@@ -23,22 +23,32 @@ const CANDIDATE_CODES: [&str; MAX_MAPPED_BYTES] = [
 /// The character sets that the log has needed so far.
 #[derive(Default)]
 pub struct CharsetCache {
-    by_collation: HashMap<usize, Arc<Charset>>,
+    by_collation: HashMap<usize, CollationFacts>,
     by_name: HashMap<String, Arc<Charset>>,
+}
+
+#[derive(Clone)]
+pub struct CollationFacts {
+    pub name: String,
+    /// The most bytes that one character takes.
+    pub max_bytes: usize,
+    pub charset: Arc<Charset>,
 }
 
 /// A character set as the catalog lists it.
 struct CharsetFacts {
+    /// The collation that it was looked up by.
+    collation: String,
     name: String,
     /// The most bytes that one character takes.
     max_bytes: usize,
 }
 
 impl CharsetCache {
-    /// The character set of the collation with this id. The server is asked only the first time.
-    pub async fn of_collation(&mut self, session: &mut Session, collation: usize) -> Result<Arc<Charset>> {
-        if let Some(charset) = self.by_collation.get(&collation) {
-            return Ok(charset.clone());
+    /// The collation with this id. The server is asked only the first time.
+    pub async fn of_collation(&mut self, session: &mut Session, collation: usize) -> Result<CollationFacts> {
+        if let Some(known) = self.by_collation.get(&collation) {
+            return Ok(known.clone());
         }
 
         let facts = find_charset(session, collation).await?;
@@ -47,20 +57,24 @@ impl CharsetCache {
             None => Arc::new(load(session, &facts).await?),
         };
         self.by_name.insert(facts.name, charset.clone());
-        self.by_collation.insert(collation, charset.clone());
-        Ok(charset)
+        let found = CollationFacts { name: facts.collation, max_bytes: facts.max_bytes.max(1), charset };
+        self.by_collation.insert(collation, found.clone());
+        Ok(found)
     }
 }
 
 async fn find_charset(session: &mut Session, collation: usize) -> Result<CharsetFacts> {
     let is_shared = session.is_mariadb() && collation >= FIRST_SHARED_COLLATION;
     let view = if is_shared { "COLLATION_CHARACTER_SET_APPLICABILITY" } else { "COLLATIONS" };
+    let name = if is_shared { "FULL_COLLATION_NAME" } else { "COLLATION_NAME" };
     let query = format!(
-        "SELECT CHARACTER_SET_NAME, MAXLEN FROM information_schema.{view} JOIN information_schema.CHARACTER_SETS \
-         USING (CHARACTER_SET_NAME) WHERE ID = {collation}"
+        "SELECT {name}, CHARACTER_SET_NAME, MAXLEN FROM information_schema.{view} \
+         JOIN information_schema.CHARACTER_SETS USING (CHARACTER_SET_NAME) WHERE ID = {collation}"
     );
-    match session.rows::<(String, usize)>(query).await?.pop() {
-        Some((name, max_bytes)) if Charset::is_supported(&name) => Ok(CharsetFacts { name, max_bytes }),
+    match session.rows::<(String, String, usize)>(query).await?.pop() {
+        Some((collation, name, max_bytes)) if Charset::is_supported(&name) => {
+            Ok(CharsetFacts { collation, name, max_bytes })
+        }
         _ => {
             let message = format!("the character set of collation {collation} is not supported");
             Err(Error::new(Code::UnsupportedTable, message))

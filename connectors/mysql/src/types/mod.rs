@@ -12,6 +12,7 @@
 //! - `decimal`, `temporal` and `json` each read one binary form, with `bytes` beneath them. `json_diff` applies a partial
 //!   update of a document.
 //! - `cell` is a value as the source keeps it.
+//! - `declaration` writes a type of a table map as the catalog will, for a sink that makes the same type.
 //! - `charset` converts text to UTF-8, and `charset_cache` asks the server how to.
 
 pub mod bytes;
@@ -19,6 +20,7 @@ pub mod cell;
 mod charset;
 mod charset_cache;
 mod decimal;
+pub mod declaration;
 mod declared;
 pub mod decode;
 mod json;
@@ -32,8 +34,11 @@ mod temporal;
 pub mod type_code;
 
 pub use charset::Charset;
-pub use charset_cache::CharsetCache;
+pub use charset_cache::{CharsetCache, CollationFacts};
 pub use declared::DeclaredType;
 pub use result::DecodeResult;
 pub use sql_type::SqlType;
 pub use storage::{BINARY_COLLATION, Storage};
+
+/// See [`pipeline_api::SourceProperties::product`].
+pub const PRODUCT: &str = "mysql";

@@ -36,10 +36,12 @@ pub enum Storage {
     Timestamp {
         digits: u8,
     },
-    /// A BINARY(n) is logged without its trailing zeros, and `fixed_length` is that n.
+    /// A BINARY(n) is logged without its trailing zeros, and `fixed_length` is that n. Only a VARCHAR and a VARBINARY have
+    /// a `max_length`. Both lengths are in bytes.
     String {
         prefix_bytes: usize,
         fixed_length: Option<usize>,
+        max_length: Option<usize>,
         collation: usize,
     },
     Enum {

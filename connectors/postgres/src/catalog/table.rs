@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{Column, ExcludedColumn, LogicalType, RowSet, TableId, TableNotes, TableSchema};
+use pipeline_api::{Column, ExcludedColumn, LogicalType, NativeType, RowSet, TableId, TableNotes, TableSchema};
 use serde::{Deserialize, Serialize};
 
 use super::facts::{ColumnFacts, Leaf};
@@ -132,7 +132,9 @@ impl Table {
 
     pub fn notes(&self) -> TableNotes {
         let excluded = self.excluded.iter().map(|excluded| excluded.column.clone()).collect();
-        TableNotes { excluded, comments: self.comments.clone() }
+        let columns = self.schema.columns.iter().zip(&self.attributes);
+        let types = columns.map(|(column, attribute)| (column.id, attribute.native_type())).collect();
+        TableNotes { excluded, comments: self.comments.clone(), types }
     }
 
     /// The value of every row so far in a column of the catalog, if that column is newer than all of them.
@@ -250,8 +252,15 @@ pub struct Attribute {
 impl Attribute {
     /// The type as SQL writes it. The log's own numbers come first, since `cast` may be that of another type.
     pub fn type_name(&self) -> String {
-        let written = || self.cast.trim_start_matches(':').split(" COLLATE ").next().unwrap_or_default().to_owned();
-        types::builtin_name(self.type_oid, self.typmod).unwrap_or_else(written)
+        types::builtin_name(self.type_oid, self.typmod).unwrap_or_else(|| self.cast_type().to_owned())
+    }
+
+    fn cast_type(&self) -> &str {
+        self.cast.trim_start_matches(':').split(" COLLATE ").next().unwrap_or_default()
+    }
+
+    fn native_type(&self) -> NativeType {
+        types::Native::of(self.type_oid, self.typmod, self.cast_type()).into()
     }
 
     fn logical_type(&self) -> Option<LogicalType> {

@@ -4,12 +4,13 @@ use std::error::Error as _;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use pipeline_api::{Code, Error, Result, Secret, SslMode, find_cause};
 use serde::de::DeserializeOwned;
 use tokio_postgres::types::{FromSqlOwned, ToSql};
-use tokio_postgres::{Client, Row};
+use tokio_postgres::{Client, CopyInSink, Row, SimpleQueryMessage, SimpleQueryStream};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::server::Server;
@@ -18,9 +19,14 @@ use super::statement::{Statement, logged_sql};
 use super::{sql, sqlstate, tls};
 use crate::lsn::Lsn;
 
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+/// A standby has the same identity as its primary. A copy that has been promoted has another timeline.
+const DATABASE_IDENTITY: &str = "SELECT concat_ws(' ', (pg_control_system()).system_identifier, \
+    (pg_control_checkpoint()).timeline_id, current_database())";
+
 type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
 
-/// A connection that several tasks may share. For that reason, no call may leave a transaction open.
+/// A connection that several tasks may share. One that is shared must never be left in a transaction.
 pub struct Session {
     server: Server,
     client: Client,
@@ -30,7 +36,7 @@ pub struct Session {
     pub is_standby: bool,
     /// The encoding in which this database's rows come through the log.
     pub encoding: Encoding,
-    _connection: AbortOnDropHandle<Result<(), tokio_postgres::Error>>,
+    connection: AbortOnDropHandle<Result<(), tokio_postgres::Error>>,
 }
 
 impl Session {
@@ -52,7 +58,7 @@ impl Session {
             version: 0,
             is_standby: false,
             encoding: Encoding::Utf8,
-            _connection: AbortOnDropHandle::new(tokio::spawn(connection)),
+            connection: AbortOnDropHandle::new(tokio::spawn(connection)),
         };
         session.execute(settings::SET_SEARCH_PATH).await?;
         session.version = session.value("SELECT current_setting('server_version_num')::int4", &[]).await?;
@@ -122,6 +128,37 @@ impl Session {
         self.value::<String>(format!("SELECT {}::text", sql::log_end("pg_current_wal_insert_lsn()")), &[])
             .await?
             .parse()
+    }
+
+    /// See [`pipeline_api::WrittenTables::database`].
+    pub async fn database_identity(&self) -> Result<String> {
+        self.value(DATABASE_IDENTITY, &[]).await
+    }
+
+    /// Runs statements, and returns how many rows the last has changed. This and the next two methods return the driver's
+    /// error, for a caller that expects certain failures. It passes any other to [`Self::error`].
+    pub async fn send(&self, sql: &str) -> Result<u64, tokio_postgres::Error> {
+        let messages = self.client.simple_query(&logged_sql(Statement::frequent(sql))).await?;
+        Ok(if let Some(SimpleQueryMessage::CommandComplete(rows)) = messages.last() { *rows } else { 0 })
+    }
+
+    /// Runs a query whose rows then arrive one by one, as text.
+    pub async fn stream(&self, sql: &str) -> Result<SimpleQueryStream, tokio_postgres::Error> {
+        self.client.simple_query_raw(&logged_sql(Statement::frequent(sql))).await
+    }
+
+    pub async fn copy_in(&self, sql: &str) -> Result<CopyInSink<Bytes>, tokio_postgres::Error> {
+        self.client.copy_in(&logged_sql(Statement::frequent(sql))).await
+    }
+
+    pub fn error(&self, error: &tokio_postgres::Error) -> Error {
+        client_error(&self.server, error)
+    }
+
+    /// The driver says goodbye once its client is gone.
+    pub async fn close(self) {
+        drop(self.client);
+        let _ = tokio::time::timeout(GOODBYE_TIMEOUT, self.connection).await;
     }
 
     async fn send_query(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>> {

@@ -8,6 +8,22 @@ use super::server::Server;
 pub const LOCK_NOT_AVAILABLE: &str = "55P03";
 pub const UNDEFINED_TABLE: &str = "42P01";
 pub const INVALID_SCHEMA_NAME: &str = "3F000";
+pub const SYNTAX_ERROR: &str = "42601";
+pub const READ_ONLY_TRANSACTION: &str = "25006";
+
+const RESTRICT_VIOLATION: &str = "23001";
+const FOREIGN_KEY_VIOLATION: &str = "23503";
+const UNIQUE_VIOLATION: &str = "23505";
+const EXCLUSION_VIOLATION: &str = "23P01";
+const NOT_NULL_VIOLATION: &str = "23502";
+const CHECK_VIOLATION: &str = "23514";
+/// A trigger has raised an exception.
+const RAISED_EXCEPTION: &str = "P0001";
+/// For example, a value is too large for an index.
+const PROGRAM_LIMIT_EXCEEDED: &str = "54000";
+const DATA_EXCEPTION_CLASS: &str = "22";
+const DUPLICATE_SCHEMA: &str = "42P06";
+const DUPLICATE_TABLE: &str = "42P07";
 
 const ADMIN_SHUTDOWN: &str = "57P01";
 const CRASH_SHUTDOWN: &str = "57P02";
@@ -32,6 +48,22 @@ const INSUFFICIENT_PRIVILEGE: &str = "42501";
 
 /// Every SQLSTATE about a failed connection starts with this.
 const CONNECTION_EXCEPTION_CLASS: &str = "08";
+
+/// Whether a row was refused because of another row.
+pub fn is_conflict_of_rows(sqlstate: &str) -> bool {
+    matches!(sqlstate, RESTRICT_VIOLATION | FOREIGN_KEY_VIOLATION | UNIQUE_VIOLATION | EXCLUSION_VIOLATION)
+}
+
+/// Whether a row was refused for its own values.
+pub fn is_bad_row(sqlstate: &str) -> bool {
+    sqlstate.starts_with(DATA_EXCEPTION_CLASS)
+        || matches!(sqlstate, NOT_NULL_VIOLATION | CHECK_VIOLATION | RAISED_EXCEPTION | PROGRAM_LIMIT_EXCEEDED)
+}
+
+/// Whether a CREATE has failed because another session was first.
+pub fn is_duplicate(sqlstate: &str) -> bool {
+    matches!(sqlstate, UNIQUE_VIOLATION | DUPLICATE_SCHEMA | DUPLICATE_TABLE)
+}
 
 /// The error for a failure that the server has reported.
 pub fn to_error(server: &Server, sqlstate: &str, message: &str) -> Error {

@@ -66,7 +66,12 @@ pub fn builtin_name(oid: u32, typmod: i32) -> Option<String> {
 
 /// The logical type of a `char(n)`.
 pub fn padded_type(typmod: i32) -> LogicalType {
-    LogicalType::Padded(u32::try_from(typmod - TYPMOD_OFFSET).ok())
+    LogicalType::Padded(declared_length(typmod))
+}
+
+/// The n of a `char(n)` or a `varchar(n)`.
+pub fn declared_length(typmod: i32) -> Option<u32> {
+    u32::try_from(typmod - TYPMOD_OFFSET).ok()
 }
 
 /// Whether the old values have the same text after a column has gone from one type to the other with no rewrite.
@@ -77,14 +82,14 @@ pub fn keeps_text_form(old_oid: u32, new_oid: u32) -> bool {
 }
 
 /// What a `numeric` declares.
-struct NumericSize {
-    precision: i32,
+pub struct NumericSize {
+    pub precision: i32,
     /// The scale may be negative, or greater than the precision.
-    scale: i32,
+    pub scale: i32,
 }
 
 impl NumericSize {
-    fn of(typmod: i32) -> Option<Self> {
+    pub fn of(typmod: i32) -> Option<Self> {
         if typmod < TYPMOD_OFFSET {
             return None;
         }

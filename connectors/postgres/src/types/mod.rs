@@ -9,6 +9,8 @@ pub mod decode;
 mod definitions;
 pub mod encoding;
 mod mapping;
+mod native;
 
 pub use definitions::{Types, enum_type, label_names};
-pub use mapping::{builtin_name, keeps_text_form, logical_type};
+pub use mapping::{NumericSize, builtin_name, declared_length, keeps_text_form, logical_type};
+pub use native::{Native, PRODUCT};

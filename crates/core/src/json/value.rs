@@ -39,6 +39,7 @@ enum Values<'a> {
     Timestamp {
         micros: &'a [i64],
         is_instant: bool,
+        is_iso: bool,
     },
     Array {
         lists: &'a ListArray,
@@ -78,6 +79,7 @@ impl<'a> ValueWriter<'a> {
             ColumnType::Timestamp | ColumnType::TimestampTz => Values::Timestamp {
                 micros: array.as_primitive::<TimestampMicrosecondType>().values(),
                 is_instant: *ty == ColumnType::TimestampTz,
+                is_iso: false,
             },
             ColumnType::Array(element) => {
                 let (lists, server_texts) = special::array_parts(array);
@@ -100,6 +102,21 @@ impl<'a> ValueWriter<'a> {
             }
         };
         Self { with_nulls: (array.null_count() > 0).then_some(array), values }
+    }
+
+    /// Puts a `T` between each date and its time, in place of the space.
+    pub fn with_iso_timestamps(mut self) -> Self {
+        self.use_iso_timestamps();
+        self
+    }
+
+    fn use_iso_timestamps(&mut self) {
+        match &mut self.values {
+            Values::Timestamp { is_iso, .. } => *is_iso = true,
+            Values::Array { element: inner, .. } | Values::Map { value: inner, .. } => inner.use_iso_timestamps(),
+            Values::Row(fields) => fields.iter_mut().for_each(|(_, field)| field.use_iso_timestamps()),
+            _ => {}
+        }
     }
 
     pub fn write(&self, row: usize, out: &mut Vec<u8>) {
@@ -127,8 +144,12 @@ impl<'a> ValueWriter<'a> {
             }
             Values::Date(values) => quoted(out, |out| text::date(values[row], out)),
             Values::Time(values) => quoted(out, |out| text::time(values[row], out)),
-            Values::Timestamp { micros, is_instant } => {
-                quoted(out, |out| text::timestamp(micros[row], *is_instant, out))
+            Values::Timestamp { micros, is_instant, is_iso } => {
+                let start = out.len();
+                quoted(out, |out| text::timestamp(micros[row], *is_instant, out));
+                if *is_iso && let Some(space) = out[start..].iter_mut().find(|byte| **byte == b' ') {
+                    *space = b'T';
+                }
             }
             Values::Array { server_texts, .. } if server_texts.is_valid(row) => string(server_texts.value(row), out),
             Values::Array { lists, element, .. } => {

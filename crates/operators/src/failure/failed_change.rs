@@ -2,14 +2,12 @@
 
 use arrow_array::UInt32Array;
 use arrow_select::take::take_record_batch;
+use pipeline_api::text::{LONGEST_DEAD_LETTER_KEY, LONGEST_DEAD_LETTER_ROW};
 use pipeline_api::{
-    Change, ChangeBatch, Changes, Code, Error, Op, RowError, TableId, TableSchema, UnreadableRecord, text,
+    Change, ChangeBatch, Changes, Code, DEAD_LETTER_FIX, Error, Op, RejectedRow, RowError, TableId, TableSchema,
+    UnreadableRecord, text,
 };
 use pipeline_formats::ObjectWriter;
-
-/// A longer row is left out of its dead letter, which must not be too large itself.
-const MAX_ROW_BYTES: usize = 64 << 10;
-const MAX_KEY_BYTES: usize = 1 << 10;
 
 /// A failure holds nothing of a row but what the sinks would have been given.
 #[derive(Debug, Clone)]
@@ -38,11 +36,11 @@ impl Failure {
             table: schema.id.clone(),
             change,
             description: batch.describe_row(error.row),
-            key: single.as_ref().and_then(|single| first_row_as_json(single, &schema.key, MAX_KEY_BYTES)),
+            key: single.as_ref().and_then(|single| first_row_as_json(single, &schema.key, LONGEST_DEAD_LETTER_KEY)),
             column: error.column,
             cause: error.cause,
             fix: error.fix,
-            row: single.as_ref().and_then(|single| first_row_as_json(single, &all_columns, MAX_ROW_BYTES)),
+            row: single.as_ref().and_then(|single| first_row_as_json(single, &all_columns, LONGEST_DEAD_LETTER_ROW)),
             is_unreadable: false,
         }
     }
@@ -62,6 +60,13 @@ impl Failure {
         }
     }
 
+    /// For a row that a sink's server has refused.
+    pub fn rejected(rejected: RejectedRow) -> Self {
+        let RejectedRow { table, op, description, key, row, cause, .. } = rejected;
+        let change = Change { op, ..Change::default() };
+        Self { table, change, description, key, column: None, cause, fix: None, row, is_unreadable: false }
+    }
+
     /// The record and its key are kept only if the sinks may see all of the record. `visible` is then its table.
     pub fn unreadable(unreadable: UnreadableRecord, visible: Option<&TableSchema>) -> Self {
         let UnreadableRecord { table, change, key, column, cause, record } = unreadable;
@@ -78,12 +83,12 @@ impl Failure {
         };
         let Some(schema) = visible else { return failure };
 
-        if record.len() <= MAX_ROW_BYTES {
+        if record.len() <= LONGEST_DEAD_LETTER_ROW {
             failure.row = Some(record);
         }
         if !key.is_empty() {
             failure.description = text::describe_row(schema, key.clone());
-            failure.key = key_as_json(schema, key);
+            failure.key = text::key_as_json(schema, key);
         }
         failure
     }
@@ -108,11 +113,9 @@ impl Failure {
 
     /// The error that stops a run which has no dead-letter table.
     pub fn error(&self, position: &str) -> Error {
-        let dead_letter_fix = "set `on-error: dead-letter` and a `dead-letter-table` under `pipeline`, and run again: \
-                               such rows then go there";
         let fix = match &self.fix {
-            Some(fix) => format!("{fix}; or {dead_letter_fix}"),
-            None => dead_letter_fix.to_owned(),
+            Some(fix) => format!("{fix}; or {DEAD_LETTER_FIX}"),
+            None => DEAD_LETTER_FIX.to_owned(),
         };
         Error::new(Code::BadValue, self.message(position)).with_fix(fix).of_row(&self.table)
     }
@@ -131,17 +134,4 @@ fn first_row_as_json(batch: &ChangeBatch, columns: &[usize], max_bytes: usize) -
     let mut json = Vec::new();
     ObjectWriter::new(batch, columns.iter().copied()).write(Some(0), &mut json);
     String::from_utf8(json).ok().filter(|json| json.len() <= max_bytes)
-}
-
-fn key_as_json(schema: &TableSchema, key: Vec<String>) -> Option<String> {
-    let mut members = serde_json::Map::new();
-    for (column, text) in schema.key_columns().zip(key) {
-        let value = match text.parse::<i64>() {
-            Ok(number) if column.ty.is_integer() => number.into(),
-            _ => text.into(),
-        };
-        members.insert(column.name.clone(), value);
-    }
-    let json = serde_json::Value::Object(members).to_string();
-    (json.len() <= MAX_KEY_BYTES).then_some(json)
 }

@@ -54,9 +54,11 @@ impl Pace {
     pub fn choose_leader(&self, sinks: &mut [SinkBlock]) -> Duration {
         let is_lasting = |sink: &SinkBlock| sink.config.properties().contents != Contents::Nothing;
         let rank = |sink: &SinkBlock| match sink.config.properties().commit_mode {
-            CommitMode::Deciding { .. } => 0,
-            CommitMode::AtLeastOnce => 1,
-            CommitMode::PerTable => 2,
+            // Its limit may split a transaction, which a follower need not show and a leader must.
+            CommitMode::Deciding { longest_wait: Some(_) } => 0,
+            CommitMode::Deciding { longest_wait: None } => 1,
+            CommitMode::AtLeastOnce => 2,
+            CommitMode::PerTable => 3,
         };
         let leader = sinks.iter().min_by_key(|sink| (!is_lasting(sink), sink.interval, rank(sink)));
         let Some((leader, interval)) = leader.map(|sink| (sink.key.clone(), sink.interval)) else { return self.usual };

@@ -1,9 +1,9 @@
-//! Follows single columns of the source to the sinks, with their comments and their defaults.
+//! Follows single columns of the source to the sinks, with their comments, their types and their defaults.
 
 use std::collections::BTreeMap;
 
 use arrow_array::ArrayRef;
-use pipeline_api::{Column, ConstantDefault, TableId};
+use pipeline_api::{Column, ConstantDefault, NativeType, TableId};
 
 use super::history::History;
 use super::program::Plan;
@@ -68,6 +68,29 @@ impl Plan {
 
     pub(super) fn sink_comments(&self, sink: &SinkBlock, id: &TableId, target: &Target) -> BTreeMap<u32, String> {
         self.by_sink_column(sink, id, target, |origin| Some(&self.notes.get(origin)?.comments))
+    }
+
+    /// See [`pipeline_api::SinkTable::native_types`].
+    pub(super) fn sink_native_types(
+        &self,
+        sink: &SinkBlock,
+        id: &TableId,
+        target: &Target,
+    ) -> BTreeMap<u32, NativeType> {
+        if !sink.config.properties().reads_hints {
+            return BTreeMap::new();
+        }
+        let of_origin = |own: &TableId| {
+            self.by_sink_column(sink, id, target, |origin| {
+                Some(&self.notes.get(origin).filter(|_| origin == own)?.types)
+            })
+        };
+        let mut each = target.origins.iter().map(of_origin);
+        let mut common = each.next().unwrap_or_default();
+        for types in each {
+            common.retain(|column, ty| types.get(column) == Some(ty));
+        }
+        common
     }
 
     /// Puts what each origin has by its own column ids under those of a sink. The first origin wins.

@@ -127,6 +127,7 @@ impl Plan {
             unstable_columns,
             renamed_from: self.renamed_from(sink, id),
             comments: self.sink_comments(sink, id, target),
+            native_types: self.sink_native_types(sink, id, target),
             defaults: self.sink_defaults(sink, id, target),
             masks: self.masks_digest(&target.origins),
             is_renewed: self.renewed.contains(id),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use pipeline_api::{Problem, Shard, TableId};
+use pipeline_api::{Problem, Shard, SinkProperties, TableId};
 
 use crate::config::Pipeline;
 use crate::plan::{Knowledge, Origin, Topology};
@@ -52,7 +52,7 @@ pub fn shared_tables(
             let problem = Problem::error(format!("{id} merges {}, which are in different shards", origins.join(", ")));
             problems.push(problem.at(sink.place).fix("make its route the first that they match, or do not merge them"));
         } else if owners.contains(&None)
-            && let Some(sink) = sinks.find(|sink| sink.config.properties().marks_tables())
+            && let Some(sink) = sinks.find(|sink| has_one_writer(sink.config.properties()))
         {
             let message = format!("every shard would write {id}, and a table of the {} sink has one writer", sink.key);
             let fix = "send it to Kafka, and let another pipeline take it from there";
@@ -60,6 +60,10 @@ pub fn shared_tables(
         }
     }
     problems
+}
+
+fn has_one_writer(sink: SinkProperties) -> bool {
+    sink.marks_tables() || sink.keeps_rows()
 }
 
 /// The table of the source that a table is made from, by way of each operator's first input. Dead letters have none.

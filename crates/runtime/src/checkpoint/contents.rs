@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pipeline_api::journal::Extent;
 use pipeline_api::section::{self, Section};
-use pipeline_api::{Marker, Result, SourceState, TableId};
+use pipeline_api::{Marker, RejectedRow, Result, SourceState, TableId};
 use pipeline_flow::StoredOperators;
 use pipeline_plan::plan::StoredPlan;
 use serde::{Deserialize, Serialize};
@@ -37,6 +37,9 @@ pub struct Checkpoint {
     /// How many rows have gone to the dead-letter table since the first start.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub dead_letters: u64,
+    /// The rows that sinks have left out of their commits. The next checkpoint holds their dead letters.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rejected: Vec<RejectedRow>,
     /// Where the spools and state logs are, if not in the state's own folder.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<Attachment>,
@@ -101,6 +104,7 @@ impl Checkpoint {
             operators: StoredOperators::default(),
             follows: None,
             dead_letters: 0,
+            rejected: Vec::new(),
             files: Vec::new(),
             sink_files: Vec::new(),
             spools: Vec::new(),

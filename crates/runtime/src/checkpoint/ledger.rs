@@ -44,6 +44,11 @@ impl Ledger {
         Turn::of(self.last.clone().try_lock_owned().ok()?)
     }
 
+    /// Whether the last checkpoint is known to have [rejected rows](Checkpoint::rejected). It is not during a turn.
+    pub fn has_rejected_rows(&self) -> bool {
+        self.last.try_lock().is_ok_and(|last| last.as_ref().is_some_and(|last| !last.rejected.is_empty()))
+    }
+
     /// Stores the last checkpoint again, as `edit` has changed it. That returns the files which are then needed no more.
     pub async fn amend(&self, edit: impl FnOnce(&mut Checkpoint) -> Vec<String>) -> Result<()> {
         let turn = self.turn().await;

@@ -2,6 +2,7 @@
 
 use pipeline_api::journal::Extent;
 use pipeline_api::section::Section;
+use pipeline_api::{CommitPoint, RejectedRow};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -50,6 +51,9 @@ pub struct Boundary {
     /// The checkpoint's digest, if a run could go on from its marker alone.
     pub digest: Option<String>,
     pub is_behind: bool,
+    /// See [`CommitPoint`] for these two.
+    #[serde(default)]
+    pub is_copying: bool,
     pub splits_transaction: bool,
     pub purpose: Purpose,
 }
@@ -86,9 +90,16 @@ pub struct Stand {
     #[serde(skip)]
     pub spent_files: Vec<String>,
     pub has_backlogs: bool,
+    /// Once the commit is settled, these move to [`super::Checkpoint::rejected`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rejected: Vec<RejectedRow>,
 }
 
 impl Boundary {
+    pub fn commit_point(&self) -> CommitPoint {
+        CommitPoint { is_copying: self.is_copying, splits_transaction: self.splits_transaction }
+    }
+
     /// Whether a marker of this would say more than one of `earlier`, even with no event between the two.
     pub fn adds_to(&self, earlier: &Self) -> bool {
         self.position != earlier.position || (self.digest.is_some() && self.digest != earlier.digest)

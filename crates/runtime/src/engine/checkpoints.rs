@@ -54,13 +54,16 @@ impl Checkpoints {
 
 impl Stream {
     /// Takes the state of the source and the flow, and asks the sinks to prepare.
-    pub fn begin_checkpoint(&mut self, pipeline: &Pipeline, purpose: Purpose, turn: Turn) -> Result<Commit> {
+    pub async fn begin_checkpoint(&mut self, pipeline: &Pipeline, purpose: Purpose, turn: Turn) -> Result<Commit> {
         let started = Instant::now();
+        self.outlet.send_rejected_rows(&turn.previous.rejected).await?;
         let OperatorCheckpoint { stored: operators, unsynced } = self.flow().checkpoint()?;
         let Sealed { extents: spools, spent_files } = self.outlet.spools.seal()?;
         let step = self.last_step;
         // A run can go on from a marker alone only if no operator's state, spool or snapshot's progress goes with it.
         let is_plain = !operators.is_needed() && spools.is_empty() && self.source.copies().is_empty();
+        let is_loading = !step.caught_up && !self.source.unloaded_tables().is_empty();
+        let is_copying = !self.has_stepped || step.copying || step.is_resuming || is_loading;
         let sinks = &mut self.outlet.sinks;
         if is_plain && !step.inside_transaction {
             sinks.ahead.retain(|_, until| step.offset < *until);
@@ -92,6 +95,7 @@ impl Stream {
             time: progress::log_point(&step).time,
             digest: has_basis.then(|| self.checkpoints.digest(&checkpoint)).transpose()?,
             is_behind: cadence::is_behind(&step),
+            is_copying,
             splits_transaction: step.inside_transaction,
             purpose,
         };

@@ -51,7 +51,7 @@ impl Commit {
         let mut decision = None;
         let mut others = Vec::new();
         for (sink, prepared) in pipeline.sinks.iter().zip(std::mem::take(&mut self.prepared)) {
-            let Prepared { state, sections, is_settled, files, commit } = reply_of(prepared).await;
+            let Prepared { state, sections, is_settled, files, rejected, commit } = reply_of(prepared).await;
             if self.followers.has(&sink.key) {
                 continue;
             }
@@ -59,6 +59,7 @@ impl Commit {
             self.checkpoint.has_backlogs |= !is_settled;
             self.checkpoint.sink_files.extend(files.needed);
             self.spent_files.extend(files.spent);
+            self.checkpoint.rejected.extend(rejected);
             if !state.is_null() {
                 self.checkpoint.sinks.insert(sink.key.clone(), state);
             }

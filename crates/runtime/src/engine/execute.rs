@@ -91,7 +91,8 @@ impl Run {
                 Ok(Ending::Done) => return Ok(()),
                 Ok(Ending::Abandoned) => {
                     tracing::warn!(
-                        "stopped without a last checkpoint, since the source or a sink is stuck; the next run recovers"
+                        "stopped without a last checkpoint, since a transaction has not ended, or the source or a sink is stuck; \
+                         the next run recovers"
                     );
                     return Ok(());
                 }

@@ -16,13 +16,12 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::Instant;
 
 use super::cadence::Cadence;
-use super::commit::Commit;
 use super::copies;
 use super::progress::{self, Backlog};
 use super::run::Run;
 use super::start::{Attendance, Started, start};
 use super::stream::Stream;
-use crate::checkpoint::{Purpose, Request, Requests, Store};
+use crate::checkpoint::{Purpose, Request, Requests, Store, Turn};
 use crate::recovery::stop_at_errors;
 
 /// The longest that a step may wait, and so how soon a stop or a finished commit is noticed.
@@ -31,7 +30,8 @@ const TICK: Duration = Duration::from_millis(100);
 const SHORT_TICK: Duration = Duration::from_millis(2);
 /// How long a step may wait while a sink has a backlog to work on.
 const BACKLOG_TICK: Duration = Duration::from_millis(10);
-/// How long a stop waits for the source's transaction to end, before the last checkpoint splits it.
+/// How long a stop waits for the source's transaction to end, before the last checkpoint splits it. If a sink shows
+/// whole transactions, the run ends without that checkpoint instead.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a stop waits for a step that is stuck on a lock or a sink.
 const STUCK_STEP_PATIENCE: Duration = Duration::from_secs(5);
@@ -211,6 +211,7 @@ impl<'a> Session<'a> {
         let mut step = Step::default();
         let mut shown_at = Instant::now();
         let mut stopping = None;
+        let may_split = !pipeline.sinks.iter().any(|sink| sink.config.properties().shows_whole_transactions());
         progress::show(monitor, stream, &step, Backlog::Uncommitted);
         loop {
             let started = Instant::now();
@@ -225,7 +226,7 @@ impl<'a> Session<'a> {
                 Some(next) => step = next,
                 None => return Ok(Ending::Abandoned),
             }
-            if stream.outlet.events > events_before {
+            if stream.outlet.events > events_before || stream.owes_dead_letters() {
                 cadence.written(started);
             }
 
@@ -250,8 +251,13 @@ impl<'a> Session<'a> {
             let is_complete = backlogs.is_empty() && (step.finished || (self.run.until_caught_up && step.caught_up));
             stopping = self.stopping(stopping, &step, is_complete, now)?;
             if let Some(Stopping { ending, since }) = stopping
-                && (!step.inside_transaction || now >= since + STOP_PATIENCE)
+                && (!step.inside_transaction
+                    || (now >= since + STOP_PATIENCE && (may_split || self.run.stop.is_cancelled())))
             {
+                if step.inside_transaction && !may_split {
+                    self.await_commit(stream).await?;
+                    return Ok(Ending::Abandoned);
+                }
                 self.checkpoint_and_wait(stream).await?;
                 cadence.taken(&step, now);
                 if ending == Ending::Done {
@@ -259,7 +265,8 @@ impl<'a> Session<'a> {
                 }
                 progress::show(monitor, stream, &step, Backlog::Empty);
                 // Only that checkpoint tells whether the last events have left a sink with more to do.
-                let has_more_to_do = ending == Ending::Done && !stream.outlet.sinks.backlogs().is_empty();
+                let is_unfinished = !stream.outlet.sinks.backlogs().is_empty() || stream.owes_dead_letters();
+                let has_more_to_do = ending == Ending::Done && is_unfinished;
                 if !has_more_to_do || self.run.stop.is_cancelled() {
                     return Ok(ending);
                 }
@@ -270,7 +277,7 @@ impl<'a> Session<'a> {
                 && let Some(turn) = stream.checkpoints.ledger.turn_if_free()
             {
                 let purpose = if cadence.is_idle() { Purpose::Position } else { Purpose::Changes };
-                self.spawn(stream.begin_checkpoint(pipeline, purpose, turn)?);
+                self.begin_commit(stream, purpose, turn).await?;
                 cadence.taken(&step, now);
             }
         }
@@ -334,15 +341,17 @@ impl<'a> Session<'a> {
         Ok(step)
     }
 
-    fn spawn(&mut self, commit: Commit) {
+    async fn begin_commit(&mut self, stream: &mut Stream, purpose: Purpose, turn: Turn) -> Result<()> {
+        let commit = watching(&mut self.sink_tasks, stream.begin_checkpoint(&self.run.pipeline, purpose, turn)).await?;
         self.committing.spawn(commit.run(self.run.pipeline.clone(), self.store.clone(), self.run.monitor.clone()));
+        Ok(())
     }
 
     async fn checkpoint_and_wait(&mut self, stream: &mut Stream) -> Result<()> {
         self.await_commit(stream).await?;
         let ledger = stream.checkpoints.ledger.clone();
         let turn = watching(&mut self.sink_tasks, async { Ok(ledger.turn().await) }).await?;
-        self.spawn(stream.begin_checkpoint(&self.run.pipeline, Purpose::Barrier, turn)?);
+        self.begin_commit(stream, Purpose::Barrier, turn).await?;
         self.await_commit(stream).await
     }
 

@@ -241,8 +241,9 @@ async fn serve(
                 progress.is_working = false;
             }
             Call::Align => sink.align().await?,
-            Call::Prepare { marker, mark_idle, reply, .. } => {
+            Call::Prepare { marker, mark_idle, boundary, reply } => {
                 let started = Instant::now();
+                sink.reach(boundary.commit_point());
                 let prepared = sink.prepare(&marker, mark_idle).await?;
                 let mut progress = lock(&progress);
                 progress.backlogs = sink.backlogs();

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Backlog, Code, Error, Event, Output, Result, Source, SourceCondition, Step, TableId, TableSchema, UnreadableRecord,
+    Backlog, Code, Error, Event, Output, RejectedRow, Result, Source, SourceCondition, Step, TableId, TableSchema,
+    UnreadableRecord,
 };
 use pipeline_flow::Flow;
 use pipeline_plan::plan::Plan;
@@ -58,6 +59,14 @@ impl Outlet {
         let transform_meter = monitor.meter("transform");
         let operator_meter = monitor.meter("window");
         Self { flow, sinks, spools, events: 0, transform_meter, operator_meter }
+    }
+
+    pub async fn send_rejected_rows(&mut self, rows: &[RejectedRow]) -> Result<()> {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        self.flow.accept_rejected(rows)?;
+        self.send().await
     }
 
     /// Hands what the flow has produced to the sinks.
@@ -138,6 +147,11 @@ impl Stream {
             self.outlet.events += 1;
         }
         backlogs
+    }
+
+    /// Whether a sink has rejected rows whose dead letters a further checkpoint must hold.
+    pub fn owes_dead_letters(&self) -> bool {
+        self.checkpoints.ledger.has_rejected_rows() || self.outlet.sinks.followers.have_rejected_rows()
     }
 
     /// Holds the source while a follower's queue has `most_bytes`. A transaction is still read to its end, since the

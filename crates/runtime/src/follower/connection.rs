@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use pipeline_api::section::expand;
-use pipeline_api::{Claims, Code, Error, Marker, Result, Sink, SinkContext};
+use pipeline_api::{Claims, Code, Error, Marker, Rejections, Result, Sink, SinkContext};
 use pipeline_plan::config::{Pipeline, SinkBlock};
 use serde_json::Value;
 use uuid::Uuid;
@@ -49,6 +49,7 @@ impl Connection {
             folder: &store.sink_folder()?,
             budget: pipeline.budget,
             claims: claims.for_sink(&block.key),
+            rejections: Rejections::new(pipeline.dead_letters.as_ref().map(|table| table.id.clone())),
         };
         let open = async {
             let mut sink = block.config.connect(context).await?;

@@ -58,6 +58,11 @@ impl Followers {
         full.map(|follower| follower.key.as_str())
     }
 
+    /// Whether one has committed without some rows, and no checkpoint has taken those over yet.
+    pub fn have_rejected_rows(&self) -> bool {
+        self.0.iter().any(|follower| !follower.standing.borrow().queue.settled.rejected.is_empty())
+    }
+
     /// The earliest of the boundaries that they have marked, once each has marked one in this session.
     pub fn slowest(&self) -> Option<Boundary> {
         let marked = self.0.iter().map(|follower| follower.standing.borrow().marked.clone());

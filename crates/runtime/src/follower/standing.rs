@@ -58,6 +58,7 @@ impl Follower {
     pub fn add_to(&self, checkpoint: &mut Checkpoint) -> Vec<String> {
         let mut spent_files = Vec::new();
         self.standing.send_modify(|standing| {
+            checkpoint.rejected.append(&mut standing.queue.settled.rejected);
             let mut queue = standing.queue.clone();
             if let Some(sealed) = &standing.sealed {
                 queue.contents = sealed.clone();
@@ -90,6 +91,11 @@ impl Follower {
             if is_marked {
                 standing.marked = Some(stand.boundary.clone());
             }
+            // A checkpoint may have taken over the rejected rows of a commit that is settled a second time.
+            if stand.marker == standing.queue.settled.marker {
+                stand.rejected.clear();
+            }
+            stand.rejected.append(&mut standing.queue.settled.rejected);
             standing.queue.settled = stand;
             standing.queue.pending = None;
             self.show_commit(&standing.queue);

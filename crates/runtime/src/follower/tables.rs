@@ -8,7 +8,8 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use pipeline_api::journal::{Extent, Journal};
 use pipeline_api::{
-    ChangeMode, Condition, LogicalType, Rebuild, Result, Retention, SinkTable, SourceName, TableId, TableSchema,
+    ChangeMode, Condition, LogicalType, NativeType, Rebuild, Result, Retention, SinkTable, SourceName, TableId,
+    TableSchema,
 };
 use pipeline_sources::Sources;
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,8 @@ struct StoredTable {
     partition_keys: Vec<String>,
     unstable_columns: Vec<String>,
     comments: BTreeMap<u32, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    native_types: BTreeMap<u32, NativeType>,
     masks: String,
     /// The ids of the columns with a default. Each value is a further frame of the file.
     defaults: Vec<u32>,
@@ -126,6 +129,7 @@ impl StoredTable {
             partition_keys: table.partition_keys,
             unstable_columns: table.unstable_columns,
             comments: table.comments,
+            native_types: table.native_types,
             masks: table.masks,
             defaults: table.defaults.into_keys().collect(),
             is_renewed: table.is_renewed,
@@ -149,6 +153,7 @@ impl StoredTable {
             partition_keys: self.partition_keys,
             unstable_columns: self.unstable_columns,
             comments: self.comments,
+            native_types: self.native_types,
             defaults: BTreeMap::new(),
             renamed_from: None,
             masks: self.masks,

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use pipeline_api::{Code, FoundTable, Outage, Problem, Result, SourceState, TableId, TableSchema};
-use pipeline_plan::config::Pipeline;
+use pipeline_api::{Code, FoundTable, Outage, Problem, Result, SourceState, TableId, TableSchema, WrittenTables};
+use pipeline_plan::config::{Pipeline, SinkBlock};
 use pipeline_plan::plan::{Edit, History, Knowledge, Pause, Plan, PlanInputs, Renewal, ScreenInputs, Topology};
 use pipeline_plan::shard;
 
@@ -63,11 +63,34 @@ impl Inspected {
             let found = sink.config.inspect(&self.plan.sink_tables(sink), lineage).await;
             self.problems.extend(found.problems);
             self.actions.extend(found.actions);
+            if let Some(written) = &found.written {
+                self.problems.extend(find_loop(pipeline, sink, written).await);
+            }
             if newest.is_some_and(|newest| newest.decided_by.as_ref() == Some(&sink.key)) {
                 self.unmarked = found.unmarked;
             }
         }
     }
+}
+
+/// The problem of a pipeline that would capture what this sink writes.
+async fn find_loop(pipeline: &Pipeline, sink: &SinkBlock, written: &WrittenTables) -> Option<Problem> {
+    for source in pipeline.sources.blocks() {
+        let table = match source.config.first_captured(written).await {
+            Ok(Some(table)) => table,
+            Ok(None) => continue,
+            // A source of a list that is down is asked again before it is read.
+            Err(error) if error.is_transient() && pipeline.sources.is_list() => continue,
+            Err(error) => return Some(error.into()),
+        };
+        let message = format!(
+            "the {} sink writes {table}, which the source captures, so each change would go round for ever",
+            sink.key
+        );
+        let fix = "point the sink at another database; or `route` the tables to names that the source's `tables` does not match";
+        return Some(Problem::error(message).at(sink.place).fix(fix));
+    }
+    None
 }
 
 /// The state that the source is to be opened with.

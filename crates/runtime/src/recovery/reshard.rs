@@ -66,6 +66,7 @@ pub async fn install(restore: &Restore, formers: &[FormerShard], pipeline: &Pipe
         plan: share.history.store().into(),
         elsewhere: share.elsewhere,
         operators: share.operators,
+        rejected: counted.clone().flat_map(|base| base.rejected.clone()).collect(),
         dead_letters: counted.map(|base| base.dead_letters).sum(),
         source: source.inherit(&source_states).await?,
         ..Checkpoint::first(store.next_id(), &pipeline.name)

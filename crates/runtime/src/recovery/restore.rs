@@ -120,6 +120,7 @@ impl Restore {
             amends: None,
             files: Vec::new(),
             operators: Default::default(),
+            rejected: Vec::new(),
             ..checkpoint
         })
     }
@@ -178,7 +179,7 @@ fn lost_with_state(base: &Checkpoint) -> Option<&'static str> {
     if base.operators.is_needed() {
         Some("the state of its windows and joins at that point is lost")
     } else if base.has_backlogs || stands.any(|stand| stand.has_backlogs) {
-        Some("a topic was being repaired at the savepoint")
+        Some("a topic was being repaired, or a table was being built aside, at the savepoint")
     } else if !base.spools.is_empty() {
         Some("the changes of a paused table were waiting at the savepoint")
     } else {

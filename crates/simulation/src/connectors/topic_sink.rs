@@ -39,7 +39,7 @@ struct TopicSink {
 impl SinkConfig for TopicSinkConfig {
     fn properties(&self) -> SinkProperties {
         SinkProperties {
-            commit_mode: CommitMode::Deciding { longest_wait: LONGEST_WAIT },
+            commit_mode: CommitMode::Deciding { longest_wait: Some(LONGEST_WAIT) },
             contents: Contents::History,
             reads_hints: false,
             reads_old_records: false,

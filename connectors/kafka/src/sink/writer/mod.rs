@@ -386,7 +386,14 @@ impl Sink for KafkaSink {
         let destinations = self.destinations.section()?;
         let mut state = serde_json::to_value(state)?;
         state["destinations"] = destinations.reference();
-        Ok(Prepared { state, sections: vec![destinations], is_settled, files, commit: Box::pin(commit) })
+        Ok(Prepared {
+            state,
+            sections: vec![destinations],
+            is_settled,
+            files,
+            rejected: Vec::new(),
+            commit: Box::pin(commit),
+        })
     }
 
     fn watch(&self) -> BoxFuture<'static, Error> {

@@ -175,8 +175,9 @@ impl Delivery<'_> {
 
         follower.standing.send_modify(|standing| {
             // Nothing has been written, so the new state holds whether or not its marker is committed.
-            let Stand { marker, boundary, .. } = standing.queue.settled.clone();
-            standing.queue.settled = Stand { marker, boundary, spent_files: Vec::new(), ..commit.stand.clone() };
+            let Stand { marker, boundary, rejected, .. } = standing.queue.settled.clone();
+            standing.queue.settled =
+                Stand { marker, boundary, rejected, spent_files: Vec::new(), ..commit.stand.clone() };
             standing.queue.pending = Some(commit.stand.clone());
             standing.awaits_checkpoint = true;
             standing.is_started = true;
@@ -279,7 +280,8 @@ impl Delivery<'_> {
         };
         let meter = self.worker.follower.monitor.meter(&self.worker.follower.key);
         let _working = meter.start();
-        let Prepared { state, sections, is_settled, files, commit } =
+        self.sink.reach(boundary.commit_point());
+        let Prepared { state, sections, is_settled, files, rejected, commit } =
             self.sink.prepare(&marker, is_marked && tables == 0).await?;
         fault::point("follower-prepared");
         self.show_backlogs();
@@ -295,6 +297,7 @@ impl Delivery<'_> {
             files: files.needed,
             spent_files: files.spent,
             has_backlogs: !is_settled,
+            rejected,
         };
         Ok(Commit { stand, run: commit, has_changes: tables > 0, is_marked })
     }
