@@ -10,6 +10,8 @@ from psycopg import sql
 from servers import TOOLS
 from support.kinds import on_each_product, on_every_postgres, on_mysql_and_mariadb
 from support.pipeline import Run, command
+from support.replica import new_replica
+from support.search import new_indexes
 
 
 @on_each_product
@@ -29,11 +31,21 @@ def test_init_writes_a_file_that_runs_and_a_schema_that_catches_mistakes(db, tmp
     assert command("schema", file, env=environment).returncode == command("validate", file).returncode == 0
 
 
-@pytest.mark.parametrize("sink", ["iceberg", "kafka"])
-def test_the_file_for_a_chosen_sink_runs(db, sink, kafka, tmp_path):
+@pytest.mark.parametrize("sink", ["iceberg", "kafka", "postgres", "mysql", "elasticsearch"])
+def test_the_file_for_a_chosen_sink_runs(db, sink, kafka, servers, cleanup, tmp_path):
     db.execute("CREATE TABLE t (id int PRIMARY KEY)", db.fill("t", "n", 3))
     url, file = f"postgres://postgres@127.0.0.1:{db.server.port}/{db.name}", tmp_path / f"{db.name}.yaml"
     environment = {"PGPASSWORD": "postgres", "KAFKA_BROKERS": kafka.address}
+    if sink in ("postgres", "mysql"):
+        replica = new_replica(servers, sink, db.namespace)
+        cleanup.callback(replica.drop)
+        environment |= replica.variables()
+        if sink == "mysql":
+            replica.grant("pipeline")
+    elif sink == "elasticsearch":
+        indexes = new_indexes(servers, "opensearch", db.namespace)
+        cleanup.callback(indexes.drop)
+        environment["SEARCH_HOSTS"] = indexes.server.url
     result = command("init", url, "--sink", sink, cwd=tmp_path, env=environment)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
     assert command("run", file, "--until-caught-up", env=environment).returncode == 0

@@ -2,9 +2,6 @@
 
 import json
 import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import psycopg
 import pymysql
@@ -13,6 +10,8 @@ import pytest
 from support.kinds import between
 from support.outcomes import assert_verified, keep_dead_letters
 from support.pipeline import crash_at
+from support.proxy import Proxy
+from support.workload import beside
 
 ALIKE = between("postgres>postgres", "mysql>mysql", "mariadb>mariadb")
 EACH_SINK = between("postgres>postgres", "postgres>mysql", "postgres>mariadb")
@@ -96,19 +95,6 @@ def write(db, dice, is_over):
                 cursor.execute("ROLLBACK")
 
 
-@contextmanager
-def beside(work):
-    """Runs `work` in a thread, with a function that pauses briefly and tells whether the context has ended."""
-    is_over = threading.Event()
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(work, lambda: is_over.wait(0.005))
-        try:
-            yield
-        finally:
-            is_over.set()
-        running.result()
-
-
 @ALIKE
 def test_keys_of_every_kind_hold_through_a_snapshot_under_writes_and_crashes(db, replica, pipeline):
     fill_schema(db, replica)
@@ -180,6 +166,23 @@ def test_a_reader_sees_whole_transactions_across_tables(db, replica, pipeline):
             db.execute("UPDATE a SET n = n + 1; UPDATE b SET n = n - 1")
             run.until(lambda total=2000 * number: (total, -total) in seen, "the transaction")
     assert seen <= {(2000 * number, -2000 * number) for number in range(9)}
+
+
+def test_a_stop_inside_a_long_transaction_shows_no_part_of_it(db, replica, pipeline, cleanup):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, note text)")
+    proxy = cleanup.enter_context(Proxy(db.server.port))
+    pipeline.source["port"] = proxy.port
+    pipeline.catch_up()
+    run = pipeline.start().until_started()
+    proxy.bytes_per_second = 1_000_000
+    db.execute(db.fill("t", "n, repeat('x', 1000)", 40_000))
+    run.until(lambda: proxy.bytes_sent > 3_000_000, "a part of the transaction")
+    run.stop()
+    assert "stopped without a last checkpoint" in run.log
+    assert replica.count("t") == 0
+    proxy.bytes_per_second = float("inf")
+    pipeline.catch_up()
+    assert replica.count("t") == 40_000
 
 
 @EACH_SINK

@@ -188,6 +188,17 @@ def test_readers_keep_the_old_table_until_a_type_that_its_values_do_not_fit_is_w
     assert not replica.stages()
 
 
+@between("postgres>postgres", "mysql>mysql")
+def test_verify_and_a_dry_run_know_the_columns_after_some_have_come_and_gone(db, replica, pipeline):
+    pipeline.catch_up()
+    db.execute("ALTER TABLE t ADD a varchar(3), ADD b int", "UPDATE t SET a = 'x', b = id")
+    pipeline.catch_up()
+    db.execute("ALTER TABLE t DROP n, DROP a", "ALTER TABLE t ADD n date", "UPDATE t SET n = '2031-05-09'")
+    pipeline.catch_up()
+    assert_verified(pipeline)
+    assert "alter table" not in pipeline.command("run", "--dry-run").stdout
+
+
 @EACH_SINK
 def test_merged_tables_keep_rows_with_equal_keys_apart(db, replica, pipeline):
     pipeline.rules["route"] = {"source-table": rf"{db.namespace}.\.*", "sink-table": f"{db.namespace}.merged"}

@@ -16,6 +16,7 @@ class Proxy:
         self.flowing = threading.Event()
         self.flowing.set()
         self.bytes_per_second = float("inf")
+        self.bytes_sent = 0
         # Called with each chunk that a client sends. If it returns True, that client hears nothing more.
         self.mutes = lambda request: False
         # The same, but its request goes on, and nothing else does until `flowing` is set.
@@ -46,6 +47,7 @@ class Proxy:
                     if is_request and self.stalls(chunk):
                         self.flowing.clear()
                     self.send(chunk, source, target)
+                    self.bytes_sent += len(chunk)
                     time.sleep(len(chunk) / self.bytes_per_second)
         with contextlib.suppress(OSError):
             if target not in self.muted:

@@ -25,6 +25,11 @@ class Replica:
         address = {"hostname": "127.0.0.1", "port": self.server.port}
         return {"type": self.type, **address, "username": self.user, "password": "secret"}
 
+    def variables(self):
+        """For a file that `init` has written, or an example."""
+        login = {"HOST": "127.0.0.1", "PORT": self.server.port, "USER": self.user, "PASSWORD": "secret"}
+        return {f"SINK_{name}": str(value) for name, value in (login | {"DATABASE": self.user}).items()}
+
     def value(self, query):
         rows = self.query(query)
         return rows[0][0] if rows else None

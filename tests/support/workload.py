@@ -4,6 +4,7 @@ import random
 import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from .kafka import read_topic, replay
@@ -123,3 +124,16 @@ class Workload:
 
 def with_text_ids(row):
     return row | {"id": str(row["id"])} if isinstance(row["id"], uuid.UUID) else row
+
+
+@contextmanager
+def beside(work):
+    """Runs `work` in a thread, with a function that pauses briefly and tells whether the context has ended."""
+    is_over = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(work, lambda: is_over.wait(0.005))
+        try:
+            yield
+        finally:
+            is_over.set()
+        running.result()

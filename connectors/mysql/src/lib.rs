@@ -1,4 +1,4 @@
-//! The MySQL and MariaDB source: the row-based binlog, and the lock-free snapshot beside it.
+//! The MySQL and MariaDB source and sink. The source is the row-based binlog, and the lock-free snapshot beside it.
 //!
 //! `mysql_async` carries the connections. Rows are decoded here, because its own decoder is slow and misreads some values.
 //!

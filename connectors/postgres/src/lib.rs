@@ -1,4 +1,5 @@
-//! The PostgreSQL source: `pgoutput` from a logical replication slot, and the lock-free snapshot beside it.
+//! The PostgreSQL source and sink. The source is `pgoutput` from a logical replication slot, and the lock-free snapshot
+//! beside it.
 //!
 //! The snapshot and the log both carry values as the server's text. One decoder reads them, so the two cannot differ.
 //!

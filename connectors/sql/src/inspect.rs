@@ -247,6 +247,7 @@ impl Inspector<'_> {
 
         let layout = record.and_then(|record| record.layout(target));
         let has_origin_column = layout.is_some_and(|layout| layout.has_origin_column());
+        let table = &layout.map_or_else(|| table.clone(), |layout| layout.renumber(table));
         let wanted = Wanted::of(table, has_origin_column, &*self.config.dialect, self.connection).await?;
         let mapping = Mapping::new(&wanted, target, layout, &BTreeMap::new())?;
         if !mapping.alterations.is_empty() {

@@ -3,7 +3,8 @@
 //! A column is known by its id, so the sink stores a [`Layout`] that ties each id to a column of the target. A column that
 //! the layout lacks takes over the target's column of the same name, with the type that the user has given it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use pipeline_api::{Code, Column, ColumnType, Error, Result, SinkTable, TableId};
 use pipeline_tables::identity_columns;
@@ -48,6 +49,24 @@ impl Layout {
 
     pub fn has_origin_column(&self) -> bool {
         self.column(ORIGIN_ID).is_some()
+    }
+
+    /// Gives each column the id that its name has here. A plan that is made outside a run may have other ids.
+    pub fn renumber(&self, planned: &SinkTable) -> SinkTable {
+        let laid_id = |column: &Column| {
+            self.columns.iter().find(|laid| laid.planned.name == column.name).map(|laid| laid.planned.id)
+        };
+        let mut schema = (*planned.schema).clone();
+        let mut taken = BTreeSet::from_iter(schema.columns.iter().filter_map(laid_id));
+        let mut native_types = BTreeMap::new();
+        for column in &mut schema.columns {
+            let native = planned.native_types.get(&column.id);
+            let free_id = (column.id..ORIGIN_ID).find(|id| !taken.contains(id));
+            column.id = laid_id(column).or(free_id).unwrap_or(column.id);
+            taken.insert(column.id);
+            native_types.extend(native.map(|native| (column.id, native.clone())));
+        }
+        SinkTable { schema: Arc::new(schema), native_types, ..planned.clone() }
     }
 }
 

@@ -67,7 +67,7 @@ async fn read<'a>(pipeline: &Pipeline, sinks: &[&'a SinkBlock], id: TableId, lim
     if sinks.iter().all(|sink| sink.config.as_peekable().is_none()) {
         let error =
             Error::new(Code::Unsupported, format!("the {} sink keeps no rows that could be read back", sinks[0].key));
-        return Err(error.with_fix("deliver to a sink of type iceberg or kafka"));
+        return Err(error.with_fix("deliver to a sink that keeps its rows, which `print` does not"));
     }
 
     let status = StatusFile::last_status(&pipeline.state)?;

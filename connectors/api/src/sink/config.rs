@@ -42,6 +42,7 @@ pub trait SinkConfig: Send + Sync {
 
     /// Looks at the destination and changes nothing. `validate --connect` and the start of every run call it.
     /// `lineage` is that of the pipeline's state, if it has any. A marker of another lineage is an error to report.
+    /// The tables are planned from the source as it is now, so their columns may have other ids than they have in a run.
     async fn inspect(&self, tables: &[SinkTable], lineage: Option<Uuid>) -> SinkInspection;
 
     /// Connects, and makes sure that no earlier run can commit any more. It creates no table or topic for data.

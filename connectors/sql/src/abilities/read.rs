@@ -33,8 +33,9 @@ impl SinkVerify for SqlSinkConfig {
     fn render(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
         let mapping = self.mapping(&batch.schema.id);
         let types = Vec::from_iter(batch.schema.columns.iter().map(|planned| {
-            let known = mapping.as_ref().and_then(|mapping| mapping.column(planned.id));
-            known
+            let mut columns = mapping.iter().flat_map(|mapping| &mapping.columns);
+            columns
+                .find(|known| known.planned.name == planned.name)
                 .map_or_else(|| self.dialect.nearest_type(planned, KeyShare::None), |known| known.target.ty.clone())
                 .values
         }));
@@ -72,8 +73,10 @@ impl SqlSinkConfig {
         let survey = Survey::take(self, connection, std::slice::from_ref(name)).await?;
         let Some(target) = survey.targets.get(name) else { return Ok(()) };
         let record = survey.records.get(name);
+        let layout = record.and_then(|record| record.layout(target));
+        let table = &layout.map_or_else(|| table.clone(), |layout| layout.renumber(table));
         let wanted = Wanted::of(table, false, &*self.dialect, connection).await?;
-        let mapping = Mapping::new(&wanted, target, record.and_then(|record| record.layout(target)), &BTreeMap::new())?;
+        let mapping = Mapping::new(&wanted, target, layout, &BTreeMap::new())?;
         let statements = Statements { dialect: &*self.dialect, name, target, mapping: &mapping, stage: "" };
 
         let mut kept = RowSet::default();

@@ -31,7 +31,7 @@ pub fn decide<'a>(stored: &'a [Checkpoint], decider: Option<&Decider>) -> Result
     let marker = decider.and_then(|decider| decider.marker.as_ref());
     let lineage = stored.last().map(|newest| newest.lineage);
     if let Some(marker) = marker.filter(|marker| Some(marker.lineage) != lineage) {
-        return Err(marker.foreign("the marker topic", lineage).fix("restore the state that belongs to it").into());
+        return Err(marker.foreign("the sink", lineage).fix("restore the state that belongs to it").into());
     }
     let Some(newest) = stored.last() else { return Ok(None) };
     let counts = |checkpoint: &&Checkpoint| {

@@ -41,7 +41,8 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     Done,
-    /// A stop could not wait for a last checkpoint. What came after the one before is left as a crash would leave it.
+    /// A stop could not wait for a last checkpoint, or for the end of a transaction that a sink must show whole. What
+    /// came after the checkpoint before is left as a crash would leave it.
     Abandoned,
     /// A request is waiting, or a source is back. The next session takes that up.
     Requested,

@@ -151,8 +151,8 @@ async fn refuse_earlier_start(pipeline: &Pipeline, store: &Store, lineage: Uuid,
     if marker.lineage == lineage {
         return Err(already_started(location));
     }
-    let foreign = marker.foreign("this shard's marker topic", None);
-    Err(foreign.fix("if that is of an earlier split, delete the topic").into())
+    let foreign = marker.foreign("this shard's place for markers", None);
+    Err(foreign.fix("if that is of an earlier split, delete the topic, or the row, that has its marker").into())
 }
 
 /// Fails if yet another number of shards has gone on from the savepoint. Their checkpoints have ids after `last_id`.

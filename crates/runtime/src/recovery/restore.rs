@@ -109,7 +109,7 @@ impl Restore {
                 pipeline.source.describe_position(&last.position)
             );
             Error::new(Code::StateMismatch, message).with_fix(
-                "use a later savepoint or the state itself; or go back with `--rewind`, which rolls Iceberg tables back and gives Kafka the changes again",
+                "use a later savepoint or the state itself; or go back with `--rewind`, which rolls Iceberg tables back, gives Kafka the changes again, and reads the tables of other sinks again",
             )
         })?;
         tracing::info!("the sinks are ahead of savepoint {}, and the run continues from their markers", self.location);
@@ -135,7 +135,7 @@ impl Restore {
     ) -> Result<Checkpoint> {
         let base = savepoint.committed();
         if let Some(marker) = decided(deciders).find(|marker| marker.lineage != base.lineage) {
-            return Err(marker.foreign("the marker topic", Some(base.lineage)).into());
+            return Err(marker.foreign("the sink", Some(base.lineage)).into());
         }
         let rewind = Some(Rewind { kept_log: savepoint.kept_log.clone() });
         let mut checkpoint = Checkpoint { decided_by: None, follows: None, amends: None, rewind, ..base.clone() };
