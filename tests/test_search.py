@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import threading
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -17,7 +18,7 @@ from support.outcomes import assert_verified, keep_dead_letters, run_to_the_pres
 from support.pipeline import crash_at
 from support.pki import serve_over_tls
 from support.proxy import Proxy
-from support.search import new_indexes
+from support.search import Indexes, new_indexes
 
 
 @pytest.fixture(params=["opensearch", heavy("opensearch-3"), heavy("elasticsearch")])
@@ -268,6 +269,49 @@ def test_an_index_that_is_lost_or_not_ours_is_not_written_on(db, indexes, pipeli
     assert (run.wait(), "--on-edit copy" in run.log, indexes.all()) == (1, True, []), run.log
     pipeline.catch_up("--on-edit", "copy")
     indexes.assert_is_current(db, "t")
+
+
+def test_a_restored_backup_of_an_index_is_left_alone(db, indexes, pipeline):
+    pipeline.catch_up()
+    definition = indexes.definition("t")
+    backups = "backup_t", "t-20310509081500"
+    for name in backups:
+        aliases = {f"{indexes.name('t')}-writer-{uuid.uuid4().hex}": {"is_write_index": True, "is_hidden": True}}
+        create_index(indexes, name, mappings=definition["mappings"], aliases=aliases)
+    db.execute("UPDATE t SET n = 0")
+    pipeline.catch_up()
+    indexes.assert_is_current(db, "t")
+    assert [indexes.rows(name) for name in backups] == [[], []]
+
+
+def test_an_index_that_leaves_fields_out_of_its_source_is_not_copied_but_read_again(db, indexes, pipeline):
+    db.execute("ALTER TABLE t ADD later int")
+    create_index(indexes, "t", mappings={"_source": {"excludes": ["n"]}})
+    pipeline.catch_up()
+    db.execute("ALTER TABLE t DROP later", "INSERT INTO t VALUES (21, 21)")
+    assert "pipeline resnapshot" in pipeline.refusal()
+
+    pipeline.resnapshot(f"{db.namespace}.t")
+    source, pipeline.source = pipeline.source, pipeline.source | {"scan.snapshot.rows-per-second": 1}
+    pipeline.source["scan.incremental.snapshot.chunk.size"] = 1
+    run = pipeline.start().until_started()
+    assert len(indexes.rows("t")) >= 20
+    run.stop()
+    pipeline.source = source
+    pipeline.catch_up()
+    indexes.client.indices.refresh(index=indexes.name("t"))
+    assert indexes.client.count(index=indexes.name("t"), q="n:[1 TO 21]")["count"] == 21
+
+
+@pytest.mark.heavy
+def test_a_document_that_no_request_can_hold_follows_on_error(db, new_pipeline, cleanup):
+    indexes = Indexes(cleanup.enter_context(Search(settings={"http.max_content_length": "100kb"})), db.namespace)
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, note text)", db.fill("t", "n, repeat('x', n * 70000)", 2))
+    pipeline = new_pipeline(db, indexes.block())
+    assert "larger than any request" in pipeline.refusal()
+    keep_dead_letters(pipeline)
+    pipeline.catch_up()
+    assert list(indexes.documents("t")) == ["1"]
 
 
 def test_a_table_with_no_key_is_taken_only_for_its_inserts(db, indexes, pipeline):

@@ -284,3 +284,106 @@ def test_a_table_that_cannot_be_taken_over_is_refused_with_its_fix(db, replica, 
     replica.execute("ALTER TABLE t ALTER own SET DEFAULT 3")
     pipeline.catch_up()
     assert replica.rows("t") == [{"id": 1, "own": 3}]
+
+
+PARENT = "CREATE TABLE p (id int PRIMARY KEY, code varchar(9) UNIQUE)"
+
+
+def child_of(column, actions):
+    return (
+        "CREATE TABLE c (id int PRIMARY KEY, p_id int, p_code varchar(9), n int, "
+        f"FOREIGN KEY (p_{column}) REFERENCES p ({column}) {actions})"
+    )
+
+
+@EACH_SINK
+def test_no_cascade_of_the_target_takes_a_row_that_the_source_has(db, replica, pipeline):
+    db.execute(PARENT, "CREATE TABLE c (id int PRIMARY KEY, p_id int, p_code varchar(9), n int)")
+    replica.execute(PARENT, child_of("id", "ON DELETE CASCADE"), "ALTER TABLE c ADD CHECK (n < 10)")
+    db.execute("INSERT INTO p VALUES (1, 'a'), (2, 'b'), (3, 'c')", "INSERT INTO c (id, p_id) VALUES (1, 1), (3, 3)")
+    pipeline.catch_up()
+    db.execute("DELETE FROM p WHERE id = 3")
+    assert "still refers to it" in pipeline.refusal()
+
+    keep_dead_letters(pipeline)
+    db.execute("UPDATE c SET p_id = 2, n = 17 WHERE id = 1; DELETE FROM p WHERE id = 1")
+    pipeline.catch_up()
+    assert (replica.count("p"), replica.count("c"), replica.count("dead")) == (3, 2, 3)
+
+
+@EACH_SINK
+def test_a_tree_is_deleted_unless_a_row_that_stays_hangs_on_it(db, replica, pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, up int)", db.fill("t", "n, NULLIF(n - 1, 0)", 8))
+    replica.execute("CREATE TABLE t (id int PRIMARY KEY, up int, FOREIGN KEY (up) REFERENCES t (id) ON DELETE CASCADE)")
+    pipeline.catch_up()
+    db.execute("DELETE FROM t WHERE id > 4")
+    pipeline.catch_up()
+    replica.assert_is_current(db, "t")
+    db.execute("DELETE FROM t WHERE id = 2")
+    assert "still refers to it" in pipeline.refusal()
+    assert replica.count("t") == 4
+
+
+@ALIKE
+@pytest.mark.parametrize("action", ["CASCADE", "SET NULL"])
+def test_a_parent_is_replaced_by_one_with_its_unique_value(db, replica, pipeline, action):
+    create(db, replica, PARENT, child_of("code", f"ON DELETE {action}"))
+    db.execute("INSERT INTO p VALUES (1, 'a')", "INSERT INTO c (id, p_code) VALUES (1, 'a')")
+    pipeline.catch_up()
+    db.execute("DELETE FROM p", "INSERT INTO p VALUES (2, 'a')", "INSERT INTO c (id, p_code) VALUES (9, 'a')")
+    pipeline.catch_up()
+    replica.assert_is_current(db, "p", "c")
+
+
+@ALIKE
+def test_one_orphan_is_the_only_row_that_fails_beside_a_cycle(db, replica, pipeline):
+    fill_schema(db, replica)
+    unchecked = "SET session_replication_role = replica" if replica.type == "postgres" else "SET foreign_key_checks = 0"
+    db.execute(f"{unchecked}; INSERT INTO note VALUES (0, -1); INSERT INTO person VALUES (0, 'orphan', -1, NULL)")
+    assert "key id=0" in pipeline.refusal()
+    keep_dead_letters(pipeline)
+    pipeline.catch_up()
+    assert [replica.count(table) for table in [*TABLES, "dead"]] == [10, ROWS, ROWS, ROWS, 2]
+
+
+@ALIKE
+def test_a_table_with_no_key_that_a_cascade_would_update_is_refused(db, replica, pipeline):
+    create(db, replica, PARENT, "CREATE TABLE c (p_id int, FOREIGN KEY (p_id) REFERENCES p (id) ON UPDATE CASCADE)")
+    db.log_whole_old_rows("c")
+    db.execute("INSERT INTO p VALUES (1, 'a')", "INSERT INTO c VALUES (1)")
+    assert "give the table a key" in pipeline.refusal()
+    pipeline.rules["transform"] = {"source-table": f"{db.namespace}.c", "primary-keys": "p_id"}
+    pipeline.catch_up()
+    db.execute("UPDATE p SET id = 2")
+    pipeline.catch_up()
+    replica.assert_is_current(db, "p", "c")
+
+
+@EACH_SINK
+def test_the_targets_own_primary_key_stays_when_the_sources_changes(db, replica, pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int NOT NULL)", "INSERT INTO t VALUES (1, 5)")
+    numbered = "GENERATED ALWAYS AS IDENTITY" if replica.type == "postgres" else "AUTO_INCREMENT"
+    replica.execute(f"CREATE TABLE t (own int {numbered} PRIMARY KEY, id int UNIQUE, n int)")
+    pipeline.catch_up()
+    db.execute("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (n)", "INSERT INTO t VALUES (2, 6)")
+    pipeline.catch_up()
+    assert_verified(pipeline)
+    with pytest.raises((psycopg.IntegrityError, pymysql.IntegrityError)):
+        overriding = "OVERRIDING SYSTEM VALUE" if replica.type == "postgres" else ""
+        replica.execute(f"INSERT INTO t {overriding} SELECT max(own), 7, 7 FROM t")
+
+
+def test_what_only_the_target_has_is_not_given_up_for_a_change_that_no_update_can_make(db, replica, pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, place int UNIQUE DEFERRABLE)", db.fill("t", "n, n", 2))
+    db.execute("CREATE TABLE p (id int PRIMARY KEY)", "INSERT INTO p VALUES (1)")
+    replica.execute(
+        "CREATE TABLE t (id int PRIMARY KEY, place int UNIQUE, seen int)",
+        "CREATE TABLE p (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY)",
+        "CREATE TABLE own (p_id int REFERENCES p ON DELETE CASCADE)",
+    )
+    pipeline.catch_up()
+    replica.execute("UPDATE t SET seen = 7", "INSERT INTO own VALUES (1)")
+    db.execute("UPDATE t SET place = 3 - place", "UPDATE p SET id = 2")
+    keep_dead_letters(pipeline)
+    pipeline.catch_up()
+    assert (replica.value("SELECT sum(seen) FROM t"), replica.count("own"), replica.count("dead")) == (14, 1, 3)

@@ -199,6 +199,31 @@ def test_verify_and_a_dry_run_know_the_columns_after_some_have_come_and_gone(db,
     assert "alter table" not in pipeline.command("run", "--dry-run").stdout
 
 
+@between("mysql>mysql", "postgres>postgres")
+def test_a_drop_a_rename_and_an_added_column_that_leave_the_same_names_are_followed(db, replica, pipeline):
+    db.execute("ALTER TABLE t ADD b int", "UPDATE t SET b = -id")
+    pipeline.catch_up()
+    at_once = "ALTER TABLE t DROP n, RENAME COLUMN b TO n, ADD b int"
+    db.execute(at_once if replica.type == "mysql" else at_once.replace(", ", "; ALTER TABLE t "))
+    db.execute("UPDATE t SET b = 1 WHERE id = 1")
+    pipeline.catch_up()
+    replica.assert_is_current(db, "t")
+
+
+def test_a_new_mask_that_would_pass_over_deleted_rows_is_refused(db, replica, pipeline):
+    db.log_whole_old_rows("t")
+    rule = {"source-table": f"{db.namespace}.t", "converter-after-transform": "SOFT_DELETE"}
+    pipeline.rules["transform"] = rule | {"projection": "id, CAST(n AS STRING) AS n"}
+    pipeline.catch_up()
+    db.execute("DELETE FROM t WHERE id = 1")
+    pipeline.catch_up()
+    pipeline.rules["transform"] = rule | {"projection": "id, SHA256(CAST(n AS STRING)) AS n"}
+    assert "would keep their values in the computed column n" in pipeline.refusal("--on-edit", "copy")
+    pipeline.rules["route"] = {"source-table": f"{db.namespace}.t", "sink-table": f"{db.namespace}.masked"}
+    pipeline.catch_up("--on-edit", "copy")
+    assert {len(row["n"]) for row in replica.rows("masked")} == {64}
+
+
 @EACH_SINK
 def test_merged_tables_keep_rows_with_equal_keys_apart(db, replica, pipeline):
     pipeline.rules["route"] = {"source-table": rf"{db.namespace}.\.*", "sink-table": f"{db.namespace}.merged"}

@@ -14,7 +14,12 @@ use crate::client::{Client, Request};
 /// The server allows 255 bytes, and the sink's own aliases add to a name.
 const LONGEST_NAME: usize = 200;
 const WRITER_ALIAS: &str = "-writer-";
-const PAGE_DOCUMENTS: usize = 1000;
+/// A date with its time, as people put it in a name, has fewer digits.
+const LEAST_STEP: u64 = 1_000_000_000_000_000;
+const MOST_PAGE_DOCUMENTS: usize = 1000;
+const PAGE_BYTES: usize = 8 << 20;
+/// The largest of so many documents decides how many a page has.
+const SAMPLED_DOCUMENTS: usize = 8;
 const SCROLL_PATIENCE: &str = "10m";
 
 /// What readers search for this table.
@@ -45,6 +50,16 @@ pub fn is_writer_alias(name: &str, alias: &str) -> bool {
         .strip_prefix(name)
         .and_then(|rest| rest.strip_prefix(WRITER_ALIAS))
         .is_some_and(|id| Uuid::try_parse(id).is_ok())
+}
+
+/// The name of an index that is built aside. Step numbers start at the clock's microseconds.
+pub fn aside_name(name: &str, step: u64) -> String {
+    format!("{name}-{step}")
+}
+
+fn is_built_aside(name: &str, index: &str) -> bool {
+    let step = index.strip_prefix(name).and_then(|rest| rest.strip_prefix('-')?.parse::<u64>().ok());
+    step.is_some_and(|step| step >= LEAST_STEP)
 }
 
 /// Who writes an index. It is in the mapping's `_meta`, and every later release must be able to read it.
@@ -82,10 +97,14 @@ impl Index {
         Ok(found.into_iter().map(|(name, index)| Self { name, ..index }).collect())
     }
 
-    /// The indexes that have an alias through which this table has been written.
+    /// The indexes that have an alias through which this table has been written. A backup that someone has restored
+    /// under another name has such an alias too, and is left out.
     pub async fn written(client: &Client, name: &str) -> Result<Vec<Self>> {
         let mut found = Self::matching(client, &format!("{name}{WRITER_ALIAS}*")).await?;
         found.retain(|index| index.aliases.keys().any(|alias| is_writer_alias(name, alias)));
+        found.retain(|index| {
+            index.name == name || index.aliases.contains_key(name) || is_built_aside(name, &index.name)
+        });
         Ok(found)
     }
 
@@ -193,8 +212,10 @@ impl<'a> Scroll<'a> {
             }
             None => {
                 refresh(client, index).await?;
-                let search =
-                    json!({"size": PAGE_DOCUMENTS, "sort": ["_doc"], "version": true, "track_total_hits": true});
+                let sampled = sample(client, index, SAMPLED_DOCUMENTS).await?;
+                let largest = sampled.iter().filter_map(|hit| Some(hit.source.as_ref()?.get().len())).max();
+                let size = (PAGE_BYTES / largest.unwrap_or(1)).clamp(1, MOST_PAGE_DOCUMENTS);
+                let search = json!({"size": size, "sort": ["_doc"], "version": true, "track_total_hits": true});
                 let query = [("scroll", SCROLL_PATIENCE), ("allow_partial_search_results", "false")];
                 let page: Page =
                     client.call(Request::new(Method::POST, &[index, "_search"]).query(&query).json(&search)).await?;

@@ -47,6 +47,8 @@ pub struct TableState {
     pub aside: Option<Aside>,
     /// The table is a database's, so it comes back from a pause with a re-snapshot.
     pub is_copied: bool,
+    /// See [`pipeline_api::SinkTable::masks`].
+    pub masks: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use crate::config::SqlSinkConfig;
 use crate::dialect::{Connection, Right};
 use crate::mapping::{Mapping, ORIGIN_COLUMN, Wanted, needs_origin_column};
 use crate::records::TableRecord;
-use crate::target::{Alteration, TableName, Target};
+use crate::target::{Alteration, ForeignKey, TableName, Target};
 
 pub fn check(config: &SqlSinkConfig, tables: &[SinkTable]) -> Vec<Problem> {
     let mut problems = Vec::new();
@@ -117,9 +117,18 @@ pub fn check_foreign_keys(
     target: &Target,
     all: &[TableName],
 ) -> Result<()> {
-    if let Some(key) =
-        target.references(name).next().filter(|_| planned.schema.key.is_empty() && !planned.is_append_only)
-    {
+    let finds_rows_by_value = planned.schema.key.is_empty() && !planned.is_append_only;
+    let moves_rows = |key: &&ForeignKey| finds_rows_by_value && key.child == *name && key.follows_updates;
+    if let Some(key) = target.foreign_keys.iter().find(moves_rows) {
+        let message = format!(
+            "an update of {} changes its rows, and without a key the source's own change of them would double them",
+            key.parent
+        );
+        return Err(Error::new(Code::UnsupportedTable, message).with_fix(
+            "give the table a key, with `primary-keys` in a transform; or drop that foreign key until the pipeline has ended",
+        ));
+    }
+    if let Some(key) = target.references(name).next().filter(|_| finds_rows_by_value) {
         let message = format!(
             "{} refers to it, and without a key each update would delete the row that is referred to",
             key.child

@@ -38,6 +38,7 @@ mod writer;
 pub use config::SqlSinkConfig;
 pub use dialect::{Connection, Dialect, Failure, KeyShare, Outcome, Right, Row, StageLife};
 pub use line::cells;
+pub use mapping::ROW_ID_COLUMN;
 pub use target::{
     Alteration, ForeignKey, Generation, NewColumn, NewKey, NewTable, TableName, Target, TargetColumn, UniqueKey,
 };

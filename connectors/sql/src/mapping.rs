@@ -17,6 +17,8 @@ use crate::types::{SqlType, Values};
 /// The column that tells the rows of a merged table's origins apart, where no other does.
 pub const ORIGIN_COLUMN: &str = "_origin";
 pub const ORIGIN_ID: u32 = u32::MAX;
+/// The invisible key of a table with none, in a database that has no other [`Target::row_id`].
+pub const ROW_ID_COLUMN: &str = "_row_id";
 
 /// The planned columns as of the last time that the target was altered for them. Every later release must be able to read this.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -303,6 +305,12 @@ impl Mapping {
         self.layout.has_origin_column()
     }
 
+    /// Whether the target stores values that the pipeline does not write.
+    pub fn leaves_columns(&self, target: &Target) -> bool {
+        let is_written = |name: &String| self.columns.iter().any(|column| column.target.name == *name);
+        target.columns.iter().any(|column| column.generation != Generation::Computed && !is_written(&column.name))
+    }
+
     /// Whether a unique key could refuse a row for one that has another key.
     pub fn has_other_unique_key(&self, target: &Target) -> bool {
         let is_unwritten = |name: &String| self.columns.iter().all(|column| column.target.name != *name);
@@ -330,7 +338,14 @@ fn has_outdated_key(layout: &Layout, planned: &LaidKey, target: &Target) -> bool
         ids
     };
     let id_of = |name: &String| layout.columns.iter().find(|laid| laid.name == *name).map(|laid| laid.planned.id);
-    let actual = sorted(target.primary_key().iter().flat_map(|key| &key.columns).filter_map(id_of).collect());
+    let ids = target
+        .primary_key()
+        .iter()
+        .flat_map(|key| &key.columns)
+        .filter(|name| *name != ROW_ID_COLUMN)
+        .map(id_of)
+        .collect::<Option<Vec<_>>>();
+    let Some(actual) = ids.map(sorted) else { return false };
     let former = sorted(layout.key.columns.clone());
     let is_changed = former != sorted(planned.columns.clone()) || (planned.is_nullable && !layout.key.is_nullable);
     is_changed && (actual.is_empty() || actual == former)

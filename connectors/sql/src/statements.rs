@@ -89,6 +89,8 @@ pub fn any_of(conditions: impl IntoIterator<Item = String>) -> String {
 #[derive(Clone, Copy)]
 pub enum Side {
     Target,
+    /// The target, as the table `c` that refers to another.
+    Child,
     /// The stage has this alias.
     Stage(&'static str),
 }
@@ -109,6 +111,7 @@ impl Statements<'_> {
     pub fn value(&self, side: Side, column: &MappedColumn) -> String {
         match side {
             Side::Target => format!("t.{}", self.dialect.identifier(&column.target.name)),
+            Side::Child => format!("c.{}", self.dialect.identifier(&column.target.name)),
             Side::Stage(alias) => format!("{alias}.{}", stage_column(column.planned.id)),
         }
     }
@@ -123,9 +126,13 @@ impl Statements<'_> {
 
     /// The target's row has exactly the key of the stage's row.
     fn has_key(&self, stage: Side) -> String {
+        self.have_same_key(Side::Target, stage)
+    }
+
+    fn have_same_key(&self, target: Side, stage: Side) -> String {
         let mut conditions = Vec::new();
         for column in self.identity() {
-            let mut pairs = vec![[Side::Target, stage].map(|side| self.value(side, column))];
+            let mut pairs = vec![[target, stage].map(|side| self.value(side, column))];
             if !column.target.ty.values.compares_exactly() {
                 pairs.push(pairs[0].each_ref().map(|value| self.dialect.exact(value)));
             }
@@ -259,6 +266,41 @@ impl Statements<'_> {
     pub fn referring_row(&self, key: &ForeignKey, rows: &str) -> String {
         let child = self.dialect.table(&key.child);
         format!("{} JOIN {child} c ON {} WHERE {REMOVES} AND {rows}", self.select_matches(), self.refers(key, "c", "t"))
+    }
+
+    /// A condition for [`Self::referring_row`] of a parent. It leaves out the rows that this stage deletes.
+    pub fn child_stays(&self) -> String {
+        let is_same_row = self.have_same_key(Side::Child, Side::Stage("r"));
+        format!("NOT EXISTS (SELECT 1 FROM {} r WHERE r.action IN ('d', 'f') AND {is_same_row})", self.stage)
+    }
+
+    /// The staged values of the target's columns with these names. It is `None` unless the sink writes them all.
+    fn staged_values(&self, names: &[String], alias: &'static str) -> Option<Vec<String>> {
+        let column = |name: &String| self.written().find(|column| column.target.name == *name);
+        names.iter().map(|name| Some(self.value(Side::Stage(alias), column(name)?))).collect()
+    }
+
+    /// The numbers of the staged writes that refer by this key to a row which neither the parent nor its stage has.
+    pub fn orphans(&self, key: &ForeignKey, staged_parent: Option<Statements>) -> Option<String> {
+        let values = self.staged_values(&key.child_columns, "s")?;
+        let equal =
+            |others: Vec<String>| all_of(values.iter().zip(others).map(|(own, other)| format!("{other} = {own}")));
+        let mut conditions = Vec::from_iter(values.iter().map(|value| format!("{value} IS NOT NULL")));
+
+        let stored = key.parent_columns.iter().map(|name| format!("p.{}", self.dialect.identifier(name))).collect();
+        conditions.push(format!(
+            "NOT EXISTS (SELECT 1 FROM {} p WHERE {})",
+            self.dialect.table(&key.parent),
+            equal(stored)
+        ));
+        if let Some(parent) = staged_parent {
+            let is_parent = equal(parent.staged_values(&key.parent_columns, "w")?);
+            conditions.push(format!(
+                "NOT EXISTS (SELECT 1 FROM {} w WHERE w.action IN ('i', 'u', 't') AND {is_parent})",
+                parent.stage
+            ));
+        }
+        Some(format!("SELECT s.seq FROM {} s WHERE {WRITES} AND {}", self.stage, all_of(conditions)))
     }
 
     /// Finds a row that has been written, and that refers by this key to no row.

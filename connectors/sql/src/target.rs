@@ -93,6 +93,8 @@ pub struct ForeignKey {
     pub child_columns: Vec<String>,
     pub parent: TableName,
     pub parent_columns: Vec<String>,
+    /// An update of the parent's columns changes the child's rows.
+    pub follows_updates: bool,
 }
 
 impl Target {

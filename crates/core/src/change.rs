@@ -72,7 +72,7 @@ pub struct Change {
     /// change of its key has the whole row.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub unknown_columns: u64,
-    /// This number rises through the log, across tables. It means nothing after a restart.
+    /// This number rises through the log, across tables. A change that is read again gets another one.
     #[serde(skip)]
     pub sequence: u64,
     /// Which log the change comes from, if its source has several for one table.
@@ -85,6 +85,12 @@ fn is_zero(bits: &u64) -> bool {
 }
 
 impl Change {
+    /// Where a database source begins to count [`Self::sequence`]. A sink may still hold changes of an earlier run, and
+    /// the clock keeps the new ones after those.
+    pub fn first_sequence() -> u64 {
+        now_micros() as u64 * 1000
+    }
+
     /// A column's bit in [`Self::unknown_columns`]. The columns past the 63rd share one bit.
     pub fn column_bit(column: usize) -> u64 {
         1 << column.min(63)

@@ -64,14 +64,12 @@ impl SinkVerify for ElasticsearchConfig {
             return Ok(());
         }
         let mut kept = RowSet::default();
-        for origin in State::read(saved)?
-            .tables
-            .iter()
-            .filter(|state| state.schema.id == schema.id)
-            .flat_map(|state| &state.origins)
-        {
+        let stored = State::read(saved)?.tables.into_iter().find(|state| state.schema.id == schema.id);
+        for origin in stored.iter().flat_map(|state| &state.origins) {
             kept.add(&origin.sweep.kept.rows(table.retention));
         }
+        // The kept rows are described by the ids that the columns have in a run.
+        let stored_schema = stored.as_ref().map_or(schema, |state| &state.schema);
 
         let mut scroll = Scroll::new(&client, &name);
         while let Some(hits) = scroll.next_page().await? {
@@ -81,7 +79,7 @@ impl SinkVerify for ElasticsearchConfig {
                 let cells = schema.names().map(|name| Some(cell(fields.get(name).map_or("null", |json| json.get()))));
                 let may_be_kept = !kept.is_empty() && {
                     let source = serde_json::from_str(source).unwrap_or_default();
-                    kept.membership(|column| scalar(schema, &source, column)) != Membership::Outside
+                    kept.membership(|column| scalar(stored_schema, &source, column)) != Membership::Outside
                 };
                 visit(SinkRow { cells: cells.collect(), effect: RowEffect::Add, version: hit.version, may_be_kept })?;
             }

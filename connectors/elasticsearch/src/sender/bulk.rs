@@ -19,6 +19,13 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 const QUERY: [(&str, &str); 2] = [("require_alias", "true"), ("filter_path", "errors,items.*.status,items.*.error")];
 
+/// Whether the documents have yet to go through their index's default ingest pipeline.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ingest {
+    Due,
+    Done,
+}
+
 pub struct Rejected<'a> {
     pub document: Document<'a>,
     pub cause: String,
@@ -47,6 +54,7 @@ pub async fn send<'a>(
     config: &ElasticsearchConfig,
     aliases: &[String],
     documents: Vec<Document<'a>>,
+    ingest: Ingest,
 ) -> Result<Vec<Rejected<'a>>> {
     let mut bulks = vec![Vec::new()];
     let mut bytes = 0;
@@ -61,7 +69,7 @@ pub async fn send<'a>(
         bytes += size;
         bulks.last_mut().into_iter().for_each(|last| last.push(document));
     }
-    let sends = Vec::from_iter(bulks.into_iter().map(|bulk| send_until_answered(client, aliases, bulk)));
+    let sends = Vec::from_iter(bulks.into_iter().map(|bulk| send_until_answered(client, aliases, bulk, ingest)));
     stream::iter(sends).buffer_unordered(config.most_requests).try_concat().await
 }
 
@@ -70,7 +78,12 @@ async fn send_until_answered<'a>(
     client: &Client,
     aliases: &[String],
     documents: Vec<Document<'a>>,
+    ingest: Ingest,
 ) -> Result<Vec<Rejected<'a>>> {
+    let mut query = QUERY.to_vec();
+    if ingest == Ingest::Done {
+        query.push(("pipeline", "_none"));
+    }
     let mut rejected = Vec::new();
     let mut waiting = vec![documents];
     let mut pause = FIRST_PAUSE;
@@ -80,7 +93,7 @@ async fn send_until_answered<'a>(
             continue;
         }
         let request =
-            Request { body: body(aliases, &documents).into(), ..Request::new(Method::POST, &["_bulk"]).query(&QUERY) };
+            Request { body: body(aliases, &documents).into(), ..Request::new(Method::POST, &["_bulk"]).query(&query) };
         let reply = client.send(request).await?;
         let is_too_large = matches!(reply.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::PAYLOAD_TOO_LARGE);
         let busy_cause = if is_too_large && documents.len() > 1 {
@@ -89,6 +102,10 @@ async fn send_until_answered<'a>(
             Some(reply.reason())
         } else if reply.status == StatusCode::TOO_MANY_REQUESTS {
             Some(reply.reason())
+        } else if reply.status == StatusCode::PAYLOAD_TOO_LARGE {
+            let cause = "its document is larger than any request that the server, or a proxy before it, takes";
+            rejected.extend(documents.drain(..).map(|document| Rejected { document, cause: cause.to_owned() }));
+            None
         } else {
             read_answers(client, client.parse(&reply)?, &mut documents, &mut rejected)?
         };

@@ -7,7 +7,8 @@ use pipeline_api::{Code, Error, Result, Sweep, TableSchema};
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::{Sender, bulk};
+use super::Sender;
+use super::bulk::{self, Ingest};
 use crate::client::Request;
 use crate::document::{fields, scalar};
 use crate::index::{self, Index, Scroll, is_writer_alias, name_of, new_writer_alias};
@@ -28,6 +29,17 @@ const OWN_SETTINGS: [&str; 10] = [
     "index.routing.allocation.initial_recovery.",
     "index.remote_store.",
 ];
+
+const REPLACE_DOCUMENTS: &str = "`pipeline resnapshot FILE TABLE` replaces every document";
+
+/// Which documents a new index gets from the one before.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Copying {
+    Nothing,
+    All,
+    /// A re-snapshot will replace them, and readers are not to find an empty index until then.
+    WhatFits,
+}
 
 fn add_write_alias(index: &str, alias: &str) -> Value {
     json!({"add": {"index": index, "alias": alias, "is_hidden": true, "is_write_index": true}})
@@ -140,13 +152,21 @@ impl Sender {
         schema: &TableSchema,
         number: u64,
         edits: &Edits,
-        copies: bool,
+        copying: Copying,
     ) -> Result<()> {
         let name = name_of(&schema.id);
-        let new_index = format!("{name}-{number}");
+        let new_index = index::aside_name(&name, number);
         let (old, alias, searched) = self.indexes(schema).await?;
         if old.name == new_index {
             return self.extend(schema).await;
+        }
+
+        let source = &old.mappings["_source"];
+        if copying == Copying::All
+            && (source["enabled"] == false || source.get("includes").is_some() || source.get("excludes").is_some())
+        {
+            let message = "it must be copied for its new columns, and its mapping leaves fields out of `_source`";
+            return Err(Error::new(Code::SchemaChange, message).with_fix(REPLACE_DOCUMENTS));
         }
 
         let copier = new_writer_alias(&name);
@@ -156,8 +176,8 @@ impl Sender {
         let definition = json!({"settings": settings, "mappings": mappings, "aliases": {&copier: {"is_hidden": true}}});
         self.client.call::<Value>(Request::new(Method::PUT, &[&new_index]).json(&definition)).await?;
         tracing::info!("building index {name} aside, as {new_index}. Its readers see the old one until that is whole");
-        if copies {
-            self.copy(schema, &alias, &copier, edits).await?;
+        if copying != Copying::Nothing && source["enabled"] != false {
+            self.copy(schema, &alias, &copier, edits, copying).await?;
         }
 
         let leave = if old.name == searched.name {
@@ -169,7 +189,7 @@ impl Sender {
         self.extend(schema).await
     }
 
-    async fn copy(&self, schema: &TableSchema, from: &str, to: &String, edits: &Edits) -> Result<()> {
+    async fn copy(&self, schema: &TableSchema, from: &str, to: &String, edits: &Edits, copying: Copying) -> Result<()> {
         let mut scroll = Scroll::new(&self.client, from);
         while let Some(hits) = scroll.next_page().await? {
             let mut sources = Vec::new();
@@ -184,13 +204,12 @@ impl Sender {
                 id: &hit.id,
                 source,
             });
-            if let Some(first) =
-                bulk::send(&self.client, &self.config, std::slice::from_ref(to), documents.collect()).await?.first()
-            {
+            let aliases = std::slice::from_ref(to);
+            let rejected = bulk::send(&self.client, &self.config, aliases, documents.collect(), Ingest::Done).await?;
+            if let Some(first) = rejected.first().filter(|_| copying == Copying::All) {
                 let message =
                     format!("its document {} does not fit the new columns: {}", first.document.id, first.cause);
-                return Err(Error::new(Code::SchemaChange, message)
-                    .with_fix("`pipeline resnapshot FILE TABLE` replaces every document"));
+                return Err(Error::new(Code::SchemaChange, message).with_fix(REPLACE_DOCUMENTS));
             }
         }
         Ok(())
@@ -240,7 +259,9 @@ impl Sender {
                 }
             }
             if let Some(first) =
-                bulk::send(&self.client, &self.config, std::slice::from_ref(&alias), deletes).await?.first()
+                bulk::send(&self.client, &self.config, std::slice::from_ref(&alias), deletes, Ingest::Due)
+                    .await?
+                    .first()
             {
                 return Err(Error::new(
                     Code::ServerRefused,

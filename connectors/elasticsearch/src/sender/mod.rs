@@ -24,7 +24,8 @@ use pipeline_api::journal::Journal;
 use pipeline_api::{Code, Error, Marker, Rejections, Result, TableId, fault, lock};
 use uuid::Uuid;
 
-use self::bulk::Rejected;
+use self::bulk::{Ingest, Rejected};
+use self::indexes::Copying;
 use crate::client::Client;
 use crate::config::ElasticsearchConfig;
 use crate::index::{Owner, name_of};
@@ -124,7 +125,12 @@ impl Sender {
         let outcome = match &step.action {
             Action::Write => return self.write(step, documents, is_replaced).await,
             Action::Rebuild { edits, copies } => {
-                self.rebuild(schema, step.number, edits, *copies && !is_replaced(&schema.id)).await
+                let copying = match (copies, is_replaced(&schema.id)) {
+                    (false, _) => Copying::Nothing,
+                    (true, false) => Copying::All,
+                    (true, true) => Copying::WhatFits,
+                };
+                self.rebuild(schema, step.number, edits, copying).await
             }
             Action::Swap => self.swap(schema).await,
             Action::Cut { sweep, up_to } => self.cut(schema, sweep, *up_to, step.number).await,
@@ -143,7 +149,9 @@ impl Sender {
         for schema in &step.tables {
             aliases.push(self.attach(schema).await.map_err(|error| of_table(error, &schema.id))?);
         }
-        for Rejected { document, cause } in bulk::send(&self.client, &self.config, &aliases, documents).await? {
+        for Rejected { document, cause } in
+            bulk::send(&self.client, &self.config, &aliases, documents, Ingest::Due).await?
+        {
             let schema = &step.tables[document.table];
             let row = bulk::rejected_row(schema, &document, self.server(), cause);
             match self.rejections.push(row.clone()) {

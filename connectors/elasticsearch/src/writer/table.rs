@@ -8,7 +8,7 @@ use std::sync::Arc;
 use pipeline_api::{
     Code, CommitPoint, Error, Event, Op, Rebuild, Result, Retention, SinkTable, Sweep, TableId, now_micros,
 };
-use pipeline_tables::{SweepState, TableAction};
+use pipeline_tables::{StoredRows, SweepState, TableAction, check_masks_reach_kept_rows};
 
 use super::outbox::Outbox;
 use crate::mapping::{Edits, keeps_ids};
@@ -31,12 +31,22 @@ impl Table {
                 Error::new(Code::StateMismatch, message).with_fix("`pipeline resnapshot FILE TABLE`, and run again")
             );
         }
+        if let Some(stored) = &stored {
+            let stored_rows = StoredRows {
+                masks: &stored.masks,
+                column_ids: stored.schema.columns.iter().map(|column| column.id).collect(),
+                has_kept_rows: stored.origins.iter().any(|origin| origin.sweep.has_kept_rows()),
+            };
+            check_masks_reach_kept_rows(planned, &stored_rows)?;
+        }
         let mut state = stored.unwrap_or_else(|| TableState {
             schema: planned.schema.clone(),
             origins: Vec::new(),
             aside: None,
             is_copied: false,
+            masks: String::new(),
         });
+        state.masks.clone_from(&planned.masks);
         state.is_copied = !planned.source.product.is_empty() && !planned.is_append_only && !planned.keeps_deleted_rows;
         for id in &planned.origins {
             if state.origins.iter().all(|origin| origin.id != *id) {

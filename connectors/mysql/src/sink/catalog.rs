@@ -1,6 +1,6 @@
 //! Reads from the catalog how the targets are defined.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pipeline_api::Result;
 use pipeline_sql::{ForeignKey, Generation, SqlType, TableName, Target, TargetColumn, UniqueKey, Values};
@@ -168,9 +168,21 @@ impl Catalog<'_> {
                 child_columns: Vec::new(),
                 parent,
                 parent_columns: Vec::new(),
+                follows_updates: false,
             });
             key.child_columns.push(column);
             key.parent_columns.push(parent_column);
+        }
+
+        let schemas = BTreeSet::from_iter(keys.keys().map(|(child, _)| sql::literal(&child.schema)));
+        for schema in schemas {
+            let query = format!(
+                "SELECT CONSTRAINT_SCHEMA, TABLE_NAME, CONSTRAINT_NAME FROM information_schema.REFERENTIAL_CONSTRAINTS \
+                 WHERE CONSTRAINT_SCHEMA = {schema} AND UPDATE_RULE NOT IN ('RESTRICT', 'NO ACTION')"
+            );
+            for [schema, table, name] in self.rows(query).await? {
+                keys.entry((self.folded(&schema, &table), name)).and_modify(|key| key.follows_updates = true);
+            }
         }
         Ok(keys.into_values().collect())
     }

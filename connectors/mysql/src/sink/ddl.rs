@@ -1,6 +1,6 @@
 //! The statements that create and alter tables.
 
-use pipeline_sql::{Alteration, NewColumn, NewKey, NewTable, TableName, Target};
+use pipeline_sql::{Alteration, NewColumn, NewKey, NewTable, ROW_ID_COLUMN, TableName, Target};
 
 use super::dialect::typed_literal;
 use super::types::{self, EXACT_COLLATION, MARIADB_EXACT_COLLATION};
@@ -9,7 +9,6 @@ use crate::client::sql::{identifier, list};
 use crate::types::declaration::with_collation;
 
 /// A table with no primary key gets this one, so that one of several equal rows can be deleted. `SELECT *` does not show it.
-const ROW_ID: &str = "_row_id";
 const ROW_ID_DEFINITION: &str = "_row_id bigint unsigned NOT NULL AUTO_INCREMENT INVISIBLE PRIMARY KEY";
 
 pub fn table(name: &TableName) -> String {
@@ -105,14 +104,14 @@ pub fn alter(
 
 fn replace_key(target: &Target, key: &NewKey) -> Vec<String> {
     let old = target.primary_key();
-    let has_row_id = old.is_some_and(|old| old.columns == [ROW_ID]);
+    let has_row_id = old.is_some_and(|old| old.columns == [ROW_ID_COLUMN]);
     let needs_row_id = !matches!(key, NewKey::Primary(_));
     let mut clauses = Vec::new();
     if old.is_some() && !(has_row_id && needs_row_id) {
         clauses.push("DROP PRIMARY KEY".to_owned());
     }
     match (has_row_id, needs_row_id) {
-        (true, false) => clauses.push(format!("DROP COLUMN {ROW_ID}")),
+        (true, false) => clauses.push(format!("DROP COLUMN {ROW_ID_COLUMN}")),
         (false, true) => clauses.push(format!("ADD COLUMN {ROW_ID_DEFINITION}")),
         _ => {}
     }

@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use mysql_async::binlog::events::Event;
-use pipeline_api::{Code, Error, Output, Result, TableId, now_micros};
+use pipeline_api::{Change, Code, Error, Output, Result, TableId, now_micros};
 use pipeline_cdc::{Applied, SKIP_LOG};
 
 use super::capture::{Capture, Transaction};
@@ -63,7 +63,7 @@ impl EventHandler {
             details,
             cursor: Cursor::default(),
             table_maps: TableMaps::default(),
-            sequence: 0,
+            sequence: Change::first_sequence(),
             applied_bytes: 0,
             replayed_events: 0,
             extra_bytes: 0,

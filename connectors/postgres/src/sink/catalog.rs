@@ -26,7 +26,8 @@ const TABLES: &str = "
                 AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = indexrelid) ORDER BY indexrelid) AS unique_keys,
         ARRAY(SELECT json_build_object(
                 'child', /* root conrelid */, 'child_columns', /* names conrelid conkey */,
-                'parent', /* root confrelid */, 'parent_columns', /* names confrelid confkey */)
+                'parent', /* root confrelid */, 'parent_columns', /* names confrelid confkey */,
+                'follows_updates', confupdtype NOT IN ('a', 'r'))
               FROM pg_constraint WHERE contype = 'f' AND conparentid = 0
                 AND oid IN (SELECT objid FROM pg_depend WHERE classid = 'pg_constraint'::regclass
                               AND refclassid = 'pg_class'::regclass AND refobjid = ANY (family.oids))

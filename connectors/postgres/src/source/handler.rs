@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ahash::AHashMap;
-use pipeline_api::{Code, Error, Event, Output, Result};
+use pipeline_api::{Change, Code, Error, Event, Output, Result};
 use tokio::sync::Notify;
 
 use super::capture::Capture;
@@ -46,8 +46,8 @@ pub struct MessageHandler {
     /// The partitioned table that the last message announced. Its partition's message comes next.
     announced_root: Option<u32>,
     attachment: Option<Attachment>,
-    /// How many rows have been buffered in this run.
-    rows_taken: u64,
+    /// The [`Change::sequence`] of the last row that has been buffered.
+    sequence: u64,
 }
 
 impl MessageHandler {
@@ -59,7 +59,7 @@ impl MessageHandler {
             relations: AHashMap::new(),
             announced_root: None,
             attachment: None,
-            rows_taken: 0,
+            sequence: Change::first_sequence(),
         }
     }
 
@@ -156,8 +156,8 @@ impl MessageHandler {
             if let Some(rereads) = self.tracker.rereads.get_mut(&oid) {
                 rereads.rows.remove(&key_digest(&buffer.table.schema, row.old.or(row.new)));
             }
-            self.rows_taken += 1;
-            let transaction = Transaction { sequence: self.rows_taken, ..transaction };
+            self.sequence += 1;
+            let transaction = Transaction { sequence: self.sequence, ..transaction };
             if let Some(unreadable) = buffer.push(row, transaction, self.tracker.session.encoding)? {
                 output.reject(unreadable).await?;
             }

@@ -39,7 +39,14 @@ impl Work<'_> {
             }
             _ => {
                 self.make_room(table, old.as_ref()).await?;
-                self.alter(table, &mapping.alterations, mapping.layout.clone()).await?;
+                let mut alterations = mapping.alterations.clone();
+                if let Some(mut layout) = old.filter(|_| may_keep_shape(&alterations)) {
+                    let drops =
+                        Vec::from_iter(alterations.extract_if(.., |each| matches!(each, Alteration::Drop { .. })));
+                    layout.columns.retain(|laid| mapping.column(laid.planned.id).is_some());
+                    self.alter(table, &drops, layout).await?;
+                }
+                self.alter(table, &alterations, mapping.layout.clone()).await?;
                 self.fill(table).await?;
             }
         }
@@ -208,4 +215,12 @@ impl Work<'_> {
             .await?;
         Ok(())
     }
+}
+
+/// A drop, a rename and an added column together may leave the same names. An [`Intent`] could then not tell whether they
+/// have been made, so the drops go first. A change of key must stay in one statement with the drop of its columns.
+fn may_keep_shape(alterations: &[Alteration]) -> bool {
+    alterations.iter().any(|each| matches!(each, Alteration::Add { .. }))
+        && alterations.iter().any(|each| matches!(each, Alteration::Change { name, new_name, .. } if name != new_name))
+        && !alterations.iter().any(|each| matches!(each, Alteration::Key(_)))
 }

@@ -20,6 +20,7 @@ use crate::target::{ForeignKey, Generation};
 /// A stage that has been netted.
 pub struct NetStage {
     pub name: String,
+    pub life: StageLife,
     /// How many of its rows are writes, if that is known. Otherwise most of them may equal the target's.
     pub writes: Option<u64>,
     pub has_removes: bool,
@@ -85,7 +86,15 @@ impl Work<'_> {
             self.of_table(table, outcome)?;
             self.connection.analyze_stage(&name).await?;
             let writes = staged.iter().filter(|entry| !entry.action.removes()).count();
-            stages.insert(index, NetStage { name, writes: Some(writes as u64), has_removes: writes < staged.len() });
+            stages.insert(
+                index,
+                NetStage {
+                    name,
+                    life: StageLife::Session,
+                    writes: Some(writes as u64),
+                    has_removes: writes < staged.len(),
+                },
+            );
         }
         self.apply_stages(group, tables, &stages).await?;
 
@@ -120,19 +129,16 @@ impl Work<'_> {
         }
 
         for layer in &group.layers {
-            let mut written = staged(layer, tables, stages);
-            written.retain(|(_, stage)| stage.writes != Some(0));
-            match written[..] {
-                [] => {}
-                [(table, stage)] if !layer.is_cyclic => self.write_rows(table, stage, ALL_ROWS).await?,
-                _ => self.write_cycle(layer, tables, &written).await?,
-            }
+            self.write_layer(layer, tables, stages).await?;
         }
 
         for layer in group.layers.iter().rev() {
             let mut removed = staged(layer, tables, stages);
             removed.retain(|(table, stage)| stage.has_removes && table.is_referenced());
             let Some((first, _)) = removed.first() else { continue };
+            for (table, stage) in &removed {
+                self.check_unreferenced(table, stage, ALL_ROWS, &removed).await?;
+            }
             let deletes = Vec::from_iter(
                 removed
                     .iter()
@@ -143,6 +149,50 @@ impl Work<'_> {
         }
         if is_constrained {
             self.connection.defer_constraints(false).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn write_layer(&mut self, layer: &Layer, tables: &[Table], stages: &NetStages) -> Outcome<()> {
+        let mut written = staged(layer, tables, stages);
+        written.retain(|(_, stage)| stage.writes != Some(0));
+        match written[..] {
+            [] => Ok(()),
+            [(table, stage)] if !layer.is_cyclic => self.write_rows(table, stage, ALL_ROWS).await,
+            _ => self.write_cycle(layer, tables, &written).await,
+        }
+    }
+
+    /// Refuses the removes that meet a condition if the target's cascades would take a row that is to stay. `together` has
+    /// the stages whose removes are applied in the same step.
+    ///
+    /// The rows of a table that the sink does not write go as the user has declared it, but not for a change of key.
+    pub async fn check_unreferenced(
+        &mut self,
+        table: &Table,
+        stage: &NetStage,
+        rows: &str,
+        together: &[(&Table, &NetStage)],
+    ) -> Outcome<()> {
+        let statements = table.statements(self.dialect, &stage.name);
+        let has_moves = table.record.pending.as_ref().is_some_and(|pending| pending.has_moves);
+        for key in table.target.references(&table.name) {
+            let child_stays = together
+                .iter()
+                .find(|(child, stage)| child.name == key.child && stage.life == StageLife::Durable)
+                .map_or(ALL_ROWS.to_owned(), |(child, stage)| {
+                    child.statements(self.dialect, &stage.name).child_stays()
+                });
+            let (condition, change) = if self.config.writes(&key.child) {
+                (child_stays.as_str(), "it is deleted")
+            } else if has_moves {
+                ("s.action = 'f'", "its key changes, which no update can do here")
+            } else {
+                continue;
+            };
+            if self.connection.finds(&statements.referring_row(key, &format!("{rows} AND {condition}"))).await? {
+                return Err(Failure::Conflict(format!("{change}, and a row of {} still refers to it", key.child)));
+            }
         }
         Ok(())
     }
@@ -198,8 +248,7 @@ impl Work<'_> {
         self.of_table(written[0].0, outcome)?;
 
         for (table, stage) in filled {
-            self.update_rows(table, &NetStage { name: stage.name.clone(), writes: None, has_removes: false }, ALL_ROWS)
-                .await?;
+            self.update_rows(table, &NetStage { name: stage.name.clone(), writes: None, ..**stage }, ALL_ROWS).await?;
         }
         Ok(())
     }
@@ -220,6 +269,6 @@ fn takes_inserts_directly(table: &Table) -> bool {
         && (mapping.key.is_empty() || mapping.is_key_enforced(&table.target))
 }
 
-fn staged<'a>(layer: &Layer, tables: &'a [Table], stages: &'a NetStages) -> Vec<(&'a Table, &'a NetStage)> {
+pub fn staged<'a>(layer: &Layer, tables: &'a [Table], stages: &'a NetStages) -> Vec<(&'a Table, &'a NetStage)> {
     layer.tables.iter().filter_map(|index| Some((&tables[*index], stages.get(index)?))).collect()
 }

@@ -13,13 +13,14 @@
 //! - `buffer` holds changes in memory, and `table` turns each event into those.
 //! - `work` is what the following steps share.
 //! - `apply` writes changes that have one row for each key. `staging` fills the durable stages.
-//! - `publish` empties those, and `resolve` finds an order for the changes that a constraint has refused.
+//! - `publish` empties those. If a constraint refuses that, `replay` tries the source's order, and `resolve` any other.
 //! - `alter` gives a target its planned columns, and `start` does that for all.
 
 mod alter;
 mod apply;
 mod buffer;
 mod publish;
+mod replay;
 mod resolve;
 mod staging;
 mod start;
@@ -109,7 +110,8 @@ impl SqlSink {
             busy_groups: BTreeSet::new(),
             buffered_bytes: 0,
             most_buffered_bytes: context.budget.part(BUFFER_BYTES),
-            point: CommitPoint { is_copying: true, splits_transaction: false },
+            // Nothing tells yet where the stages have been left.
+            point: CommitPoint { is_copying: true, splits_transaction: true },
             known_tables: None,
             renamed: BTreeSet::new(),
             rewound: None,

@@ -5,7 +5,7 @@ use pipeline_api::{Code, CommitPoint, Error, Result};
 use super::apply::{NetStage, NetStages};
 use super::table::Table;
 use super::work::Work;
-use crate::dialect::Outcome;
+use crate::dialect::{Outcome, StageLife};
 use crate::groups::Group;
 use crate::records::Cut;
 use crate::statements::{APPLIED, Side, WRITES, any_of};
@@ -34,7 +34,7 @@ impl Work<'_> {
         for index in group.tables() {
             if tables[index].record.pending.is_some() {
                 let name = self.open_stage(&mut tables[index]).await?;
-                stages.insert(index, NetStage { name, writes: None, has_removes: true });
+                stages.insert(index, NetStage { name, life: StageLife::Durable, writes: None, has_removes: true });
             }
         }
         if stages.is_empty() {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use arrow_array::Array;
 use pipeline_api::section::Section;
 use pipeline_api::{ChangeMode, Code, Error, Result, SinkTable};
-use pipeline_tables::SweepState;
+use pipeline_tables::{StoredRows, SweepState, check_masks_reach_kept_rows};
 use uuid::Uuid;
 
 use super::SqlSink;
@@ -262,6 +262,14 @@ impl Work<'_> {
             pending.stage.take_if(|stage| !start.stages.contains(&stage.name));
         }
         let layout = record.layout(target).cloned();
+        if let Some(layout) = layout.as_ref().filter(|_| record.has_rows) {
+            let stored_rows = StoredRows {
+                masks: &layout.masks,
+                column_ids: layout.columns.iter().map(|laid| laid.planned.id).collect(),
+                has_kept_rows: record.origins.iter().any(|origin| origin.sweep.has_kept_rows()),
+            };
+            check_masks_reach_kept_rows(planned, &stored_rows)?;
+        }
         let had_origin_column = layout.as_ref().is_some_and(|layout| layout.has_origin_column());
         if needs_origin_column(planned) && !had_origin_column && (record.has_rows || record.pending.is_some()) {
             name_former_origin(&mut record)?;
