@@ -378,7 +378,7 @@ def test_what_only_the_target_has_is_not_given_up_for_a_change_that_no_update_ca
     db.execute("CREATE TABLE p (id int PRIMARY KEY)", "INSERT INTO p VALUES (1)")
     replica.execute(
         "CREATE TABLE t (id int PRIMARY KEY, place int UNIQUE, seen int)",
-        "CREATE TABLE p (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY)",
+        "CREATE TABLE p (id int PRIMARY KEY)",
         "CREATE TABLE own (p_id int REFERENCES p ON DELETE CASCADE)",
     )
     pipeline.catch_up()
@@ -387,3 +387,31 @@ def test_what_only_the_target_has_is_not_given_up_for_a_change_that_no_update_ca
     keep_dead_letters(pipeline)
     pipeline.catch_up()
     assert (replica.value("SELECT sum(seen) FROM t"), replica.count("own"), replica.count("dead")) == (14, 1, 3)
+
+
+@between("mysql>postgres", "postgres>postgres")
+def test_a_key_that_is_generated_always_changes_in_place(db, replica, pipeline):
+    child = child_of("id", "ON UPDATE CASCADE")
+    db.execute(PARENT, child, "INSERT INTO p VALUES (1, 'a')", "INSERT INTO c (id, p_id) VALUES (1, 1)")
+    replica.execute(PARENT.replace("PRIMARY", "GENERATED ALWAYS AS IDENTITY PRIMARY"), child)
+    pipeline.catch_up()
+    db.execute("UPDATE p SET id = 7")
+    pipeline.catch_up()
+    replica.assert_is_current(db, "p", "c")
+    with pytest.raises(psycopg.errors.GeneratedAlways):
+        replica.execute("INSERT INTO p VALUES (9, 'b')")
+
+
+def test_a_trigger_is_warned_of_and_a_partition_is_refused(db, replica, pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    replica.execute(
+        "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF t DEFAULT",
+        "CREATE TRIGGER calm BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
+    )
+    assert "may change or double its rows: calm" in pipeline.command("validate", "--connect").stdout
+    replica.execute("ALTER TABLE t DISABLE TRIGGER USER")
+    assert "calm" not in pipeline.command("validate", "--connect").stdout
+    db.execute("CREATE TABLE part (id int PRIMARY KEY)")
+    assert "it is a partition" in pipeline.refusal()
+    replica.execute("DROP TABLE part")
+    pipeline.catch_up()

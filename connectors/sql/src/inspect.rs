@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{Code, Error, Problem, Result, SinkInspection, SinkTable, TableId, WrittenTables};
+use pipeline_api::{Code, Error, Problem, Result, SinkInspection, SinkTable, TableId, Warning, WrittenTables};
 use uuid::Uuid;
 
 use crate::config::SqlSinkConfig;
@@ -253,6 +253,15 @@ impl Inspector<'_> {
             self.found.actions.push(self.action("take over the empty", name));
         }
         check_foreign_keys(self.config, table, name, target, all)?;
+        if !target.triggers.is_empty() {
+            let triggers = target.triggers.join(", ");
+            let message =
+                format!("the sink's table {name} has triggers, which may change or double its rows: {triggers}");
+            let fix = "disable or drop any that the source has too, for as long as the pipeline writes the table";
+            self.found
+                .problems
+                .push(Problem::warning(Warning::SinkTriggers, message).of_table(&table.schema.id).fix(fix));
+        }
 
         let layout = record.and_then(|record| record.layout(target));
         let has_origin_column = layout.is_some_and(|layout| layout.has_origin_column());

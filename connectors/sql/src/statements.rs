@@ -235,20 +235,24 @@ impl Statements<'_> {
         self.dialect.delete_join(own_rows, &ranked, &format!("r.place <= r.copies AND {is_same_row}"))
     }
 
-    /// Gives a row the key and the values of the [`Action::MoveTo`] that follows the stage's row `seq`. It is `None` if
-    /// no update can change the key.
-    pub fn move_key(&self, seq: i64) -> Option<String> {
-        if self.identity().any(|column| column.target.generation == Generation::AlwaysIdentity) {
-            return None;
-        }
+    /// Gives a row the key and the values of the [`Action::MoveTo`] that follows the stage's row `seq`.
+    pub fn move_key(&self, seq: i64) -> String {
+        let assignment =
+            |column: &MappedColumn| (self.dialect.identifier(&column.target.name), self.value(STAGE, column));
+        let assignments = Vec::from_iter(self.written().map(assignment));
         let stages = format!("{0} o CROSS JOIN {0} s", self.stage);
         let condition = format!("o.seq = {seq} AND s.seq = {} AND {}", seq + 1, self.has_key(Side::Stage("o")));
-        Some(self.dialect.update_join(
-            &self.target.own_rows,
-            &self.assignments(self.mapping.columns.iter()),
-            &stages,
-            &condition,
-        ))
+        self.dialect.update_join(&self.target.own_rows, &assignments, &stages, &condition)
+    }
+
+    /// Declares the columns that are [`Generation::AlwaysIdentity`] to be generated `BY DEFAULT`, or `ALWAYS` again. It is
+    /// `None` if there are none.
+    pub fn generate_identities(&self, when: &str) -> Option<String> {
+        let fixed = self.written().filter(|column| column.target.generation == Generation::AlwaysIdentity);
+        let changes = list(
+            fixed.map(|column| format!("ALTER {} SET GENERATED {when}", self.dialect.identifier(&column.target.name))),
+        );
+        (!changes.is_empty()).then(|| format!("ALTER TABLE {} {changes}", self.dialect.table(self.name)))
     }
 
     /// The row of `child` refers to the row of `parent` by this key.

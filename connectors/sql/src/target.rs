@@ -35,7 +35,9 @@ pub struct Target {
     pub foreign_keys: Vec<ForeignKey>,
     /// The quoted names of columns that together tell any row from all others. It is empty if there are none.
     pub row_id: Vec<String>,
-    /// Why it cannot be written in a transaction, if that is so.
+    /// The names of the user's triggers that fire when it is written.
+    pub triggers: Vec<String>,
+    /// Why it cannot be a target, if that is so.
     pub obstacle: Option<String>,
     /// This differs once the table has been made anew, where the database can tell.
     pub incarnation: u64,

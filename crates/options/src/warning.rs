@@ -40,6 +40,7 @@ warnings! {
     NotCaptured = "not-captured",
     SlotInUse = "slot-in-use",
     SlotNearlyLost = "slot-nearly-lost",
+    SinkTriggers = "sink-triggers",
     StatementLogging = "statement-logging",
     UnboundedState = "unbounded-state",
     UnmaskedColumn = "unmasked-column",

@@ -39,6 +39,7 @@ impl Catalog<'_> {
             self.read_tables(&is_wanted(""), &spellings, &mut targets).await?;
             self.read_columns(&is_wanted(""), &mut targets).await?;
             self.read_unique_keys(&is_wanted(""), &mut targets).await?;
+            self.read_triggers(schema, &names, &mut targets).await?;
             for key in self.read_foreign_keys(&format!("({}) OR ({})", is_wanted(""), is_wanted("REFERENCED_"))).await?
             {
                 let ends = if key.child == key.parent { vec![&key.child] } else { vec![&key.child, &key.parent] };
@@ -98,6 +99,7 @@ impl Catalog<'_> {
                     unique_keys: Vec::new(),
                     foreign_keys: Vec::new(),
                     row_id: Vec::new(),
+                    triggers: Vec::new(),
                     obstacle,
                     incarnation: 0,
                 };
@@ -149,6 +151,25 @@ impl Catalog<'_> {
             let Some(target) = targets.get_mut(&table) else { continue };
             let columns = parts.into_iter().collect::<Option<_>>().unwrap_or_default();
             target.unique_keys.push(UniqueKey { is_primary: name == "PRIMARY", name, columns });
+        }
+        Ok(())
+    }
+
+    /// The server lists only those of the tables on which the user has the right `TRIGGER`.
+    async fn read_triggers(
+        &mut self,
+        schema: &str,
+        names: &[String],
+        targets: &mut BTreeMap<TableName, Target>,
+    ) -> Result<()> {
+        let query = format!(
+            "SELECT EVENT_OBJECT_TABLE, TRIGGER_NAME FROM information_schema.TRIGGERS \
+             WHERE EVENT_OBJECT_SCHEMA = {} AND EVENT_OBJECT_TABLE IN ({}) ORDER BY TRIGGER_NAME",
+            sql::literal(schema),
+            names.join(", ")
+        );
+        for [table, trigger] in self.rows(query).await? {
+            targets.entry(self.folded(schema, &table)).and_modify(|target| target.triggers.push(trigger));
         }
         Ok(())
     }

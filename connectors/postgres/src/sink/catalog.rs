@@ -12,7 +12,9 @@ use crate::client::{Session, Statement};
 
 /// A partition may have keys of its own, and those count as its table's.
 const TABLES: &str = "
-    SELECT c.oid::int8, wanted.schema, wanted.name, c.relkind::text AS kind,
+    SELECT c.oid::int8, wanted.schema, wanted.name, c.relkind::text AS kind, c.relispartition AS is_partition,
+        ARRAY(SELECT DISTINCT tgname::text FROM pg_trigger
+              WHERE tgrelid = ANY (family.oids) AND NOT tgisinternal AND tgenabled IN ('O', 'A') ORDER BY 1) AS triggers,
         ARRAY(SELECT json_build_object(
                 'name', attname, 'oid', atttypid::int8, 'typmod', atttypmod, 'declaration', format_type(atttypid, atttypmod),
                 'is_nullable', NOT attnotnull, 'has_default', atthasdef OR attidentity <> '',
@@ -72,6 +74,8 @@ struct TableFacts {
     schema: String,
     name: String,
     kind: String,
+    is_partition: bool,
+    triggers: Vec<String>,
     columns: Vec<ColumnFacts>,
     unique_keys: Vec<UniqueKey>,
     foreign_keys: Vec<ForeignKey>,
@@ -113,14 +117,20 @@ pub async fn describe(
         }
 
         let name = TableName { schema: facts.schema, name: facts.name };
+        let obstacle = match facts.kind.as_str() {
+            "r" | "p" => {
+                facts.is_partition.then_some("it is a partition, so its rows would also be those of its parent")
+            }
+            _ => Some("it is a view, or something else that is not a table"),
+        };
         let target = Target {
             own_rows: if facts.kind == "r" { format!("ONLY {}", table(&name)) } else { table(&name) },
             columns,
             unique_keys: facts.unique_keys,
             foreign_keys: facts.foreign_keys,
             row_id: vec!["tableoid".to_owned(), "ctid".to_owned()],
-            obstacle: (!matches!(facts.kind.as_str(), "r" | "p"))
-                .then(|| "it is a view, or something else that is not a table".to_owned()),
+            triggers: facts.triggers,
+            obstacle: obstacle.map(str::to_owned),
             incarnation: facts.oid.into(),
         };
         targets.insert(name, target);

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use pipeline_api::Result;
+use pipeline_api::{Code, Result};
 
 use super::apply::{NetStage, NetStages};
 use super::resolve::{PAGE_ROWS, bad_stage, number};
 use super::table::Table;
 use super::work::Work;
-use crate::dialect::Outcome;
+use crate::dialect::{Failure, Outcome};
 use crate::statements::{Action, list};
 
 /// Any further ones wait until the replay has ended.
@@ -66,20 +66,15 @@ impl Work<'_> {
             let cursor = &mut cursors[index];
             let is_move = step.action == Action::MoveFrom
                 && cursor.page.front().is_some_and(|next| next.action == Action::MoveTo && next.seq == step.seq + 1);
-            let moving =
-                cursor.table.statements(self.dialect, &cursor.stage.name).move_key(step.seq).filter(|_| is_move);
 
             let mut seqs = vec![step.seq];
             self.begin_attempt().await?;
-            let outcome = match moving {
-                Some(moving) => {
-                    seqs.extend(self.next_step(cursor).await?.map(|next| next.seq));
-                    self.move_row(cursor, &moving, step.seq + 1).await
-                }
-                None => {
-                    self.apply_part(cursor.table, cursor.stage, step.action.removes(), &format!("s.seq = {}", step.seq))
-                        .await
-                }
+            let outcome = if is_move {
+                seqs.extend(self.next_step(cursor).await?.map(|next| next.seq));
+                self.move_row(cursor, step.seq).await
+            } else {
+                let row = format!("s.seq = {}", step.seq);
+                self.apply_part(cursor.table, cursor.stage, step.action.removes(), &row).await
             };
             if self.end_attempt(outcome).await?.is_ok() {
                 cursor.applied.extend(seqs);
@@ -106,10 +101,27 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// A cascade may have moved the row already, or the target may never have had it.
-    async fn move_row(&mut self, cursor: &Cursor<'_>, moving: &str, new_seq: i64) -> Outcome<()> {
-        if self.run(cursor.table, moving).await? == 0 {
-            self.write_rows(cursor.table, cursor.stage, &format!("s.seq = {new_seq}")).await?;
+    /// No update may set a column that is `GENERATED ALWAYS`, so that is switched off for this statement. No reader sees
+    /// it so, since the transaction holds the table's lock.
+    async fn move_row(&mut self, cursor: &Cursor<'_>, old_seq: i64) -> Outcome<()> {
+        let Cursor { table, stage, .. } = *cursor;
+        let statements = table.statements(self.dialect, &stage.name);
+        if let Some(alter) = statements.generate_identities("BY DEFAULT") {
+            self.run(table, &alter).await.map_err(|failure| match failure {
+                // The row is then deleted and inserted, if its constraints allow that.
+                Failure::Other(error) if error.code() == Code::PermissionDenied => {
+                    Failure::Conflict(error.message().to_string())
+                }
+                failure => failure,
+            })?;
+        }
+        let moved = self.run(table, &statements.move_key(old_seq)).await?;
+        if let Some(alter) = statements.generate_identities("ALWAYS") {
+            self.run(table, &alter).await?;
+        }
+        // A cascade may have moved the row already, or the target may never have had it.
+        if moved == 0 {
+            self.write_rows(table, stage, &format!("s.seq = {}", old_seq + 1)).await?;
         }
         Ok(())
     }
