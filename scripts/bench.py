@@ -23,6 +23,7 @@ from benchmark import (
     partitions,
     pgoutput,
     rules,
+    search,
     table_join,
     throttled_snapshot,
     throughput,
@@ -32,6 +33,7 @@ from benchmark.bench import Bench, Plan
 from benchmark.measure import HEADING, Row
 from benchmark.mysql import MysqlBench
 from benchmark.postgres import PostgresBench
+from benchmark.replica import measure_replica
 from benchmark.upkeep import measure_upkeep
 from servers import ROOT, Kafka
 
@@ -39,6 +41,8 @@ ROWS, TIME_LIMIT = 5_000_000, 300
 WORKLOADS: dict[str, Callable[[Bench], None]] = {
     "postgres": throughput.measure,
     "mysql": throughput.measure,
+    "replica": measure_replica,
+    "search": search.measure,
     "window": window.measure,
     "nested": nested.measure,
     "nexmark": nexmark.measure,

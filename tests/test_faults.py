@@ -202,6 +202,7 @@ def add_target(pipeline, kind, workload, proxies, cleanup):
         target = new_indexes(own_server, kind, db.namespace)
         proxies["target"] = Proxy(target.server.port)
         pipeline.sinks.append(target.block(proxies["target"].port) | {"tables": rf"{db.namespace}.[^k]\.*"})
+        pipeline.sinks.append({"type": "blackhole", "tables": f"{db.namespace}.keyless"})
         return target
     target = new_replica(own_server, kind, db.namespace)
     proxies["target"] = Proxy(target.server.port)

@@ -160,3 +160,12 @@ def test_a_longer_text_or_a_new_label_is_followed_in_order_with_the_rows(db, rep
     replica.assert_is_current(db, "t")
     replica.execute("INSERT INTO t (id) VALUES (3)")
     assert (replica.columns("t")["note"], replica.value("SELECT note FROM t WHERE id = 3")) == ("varchar(9)", "x")
+
+
+@between("postgres>postgres", "postgres>mysql")
+def test_a_row_that_the_server_refuses_in_a_large_snapshot_is_the_only_one_that_fails(db, replica, pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, note text)", db.fill("t", "n, repeat('x', 1000)", 40_000))
+    replica.execute("CREATE TABLE t (id int PRIMARY KEY, note text, CHECK (id <> 7))")
+    keep_dead_letters(pipeline)
+    pipeline.catch_up()
+    assert (replica.count("t"), replica.count("dead")) == (39_999, 1)

@@ -113,10 +113,8 @@ def flink_topic(bench: Bench, name: str, topic: str) -> Block:
     return options | {f"properties.{key}": value for key, value in client.items()}
 
 
-def flink_copy(
-    bench: Bench, name: str, sink: str, start: Block | None, catalog: Mapping[str, str] | None = None
-) -> FlinkJob:
-    """A snapshot, or with `start` the log from there. Iceberg's catalog is a local folder, unless one is given."""
+def flink_job(bench: Bench, name: str, start: Block | None, target: Block) -> FlinkJob:
+    """Copies the orders into a sink with the options in `target`: a snapshot, or with `start` the log from there."""
     database, given = bench.database, bench.database.source()
     source: Block = {key: given.get(key, "") for key in ("hostname", "port", "username", "password")}
     source |= {"table-name": "orders", "scan.incremental.snapshot.chunk.size": 50_000}
@@ -129,6 +127,15 @@ def flink_copy(
     else:
         source |= {"connector": "mysql-cdc", "database-name": "shop", "server-time-zone": "UTC"}
         source |= {"jdbc.properties.useSSL": "false", "debezium.database.ssl.mode": "disabled"}
+    columns = f"{COLUMNS}, PRIMARY KEY (id) NOT ENFORCED"
+    tables = flink_table("source", columns, source) + flink_table("target", columns, target)
+    return FlinkJob(f"{flink_settings(1 if start else 2)}{tables}INSERT INTO target SELECT * FROM source", JVM)
+
+
+def flink_copy(
+    bench: Bench, name: str, sink: str, start: Block | None, catalog: Mapping[str, str] | None = None
+) -> FlinkJob:
+    """To Kafka or Iceberg. Iceberg's catalog is a local folder, unless one is given."""
     target: Block = {"connector": "iceberg", "catalog-name": name, "catalog-type": "hadoop", "format-version": 2}
     target |= {"warehouse": f"file://{bench.folder}/{name}", "catalog-database": "db", "catalog-table": "orders"}
     if catalog:
@@ -137,9 +144,7 @@ def flink_copy(
     if sink == "Kafka":
         target = flink_topic(bench, name, bench.topic(name))
         target |= {"connector": "upsert-kafka", "key.format": "json", "value.format": "json"}
-    columns = f"{COLUMNS}, PRIMARY KEY (id) NOT ENFORCED"
-    tables = flink_table("source", columns, source) + flink_table("target", columns, target)
-    return FlinkJob(f"{flink_settings(1 if start else 2)}{tables}INSERT INTO target SELECT * FROM source", JVM)
+    return flink_job(bench, name, start, target)
 
 
 def flink_totals(warehouse: Path) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-<!-- Flink SQL with Kafka, Iceberg and Flink CDC's sources: it runs exported jobs, and is a peer in the benchmark. -->
+<!-- Flink SQL with Kafka, Iceberg, JDBC and Flink CDC's sources: it runs exported jobs, and is a peer in the benchmark. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>local</groupId><artifactId>flink</artifactId><version>1</version>
@@ -14,6 +14,7 @@
     <dependency><groupId>org.apache.flink</groupId><artifactId>flink-connector-kafka</artifactId><version>5.0.0-2.2</version></dependency>
     <dependency><groupId>org.apache.flink</groupId><artifactId>flink-connector-mysql-cdc</artifactId><version>3.6.0-2.2</version></dependency>
     <dependency><groupId>org.apache.flink</groupId><artifactId>flink-connector-postgres-cdc</artifactId><version>3.6.0-2.2</version></dependency>
+    <dependency><groupId>org.apache.flink</groupId><artifactId>flink-connector-jdbc-postgres</artifactId><version>4.1.0-2.2</version></dependency>
     <dependency><groupId>org.apache.iceberg</groupId><artifactId>iceberg-flink-runtime-2.1</artifactId><version>1.11.0</version></dependency>
     <dependency><groupId>org.apache.iceberg</groupId><artifactId>iceberg-aws-bundle</artifactId><version>1.11.0</version></dependency>
     <dependency><groupId>org.apache.hadoop</groupId><artifactId>hadoop-client-api</artifactId><version>3.4.1</version></dependency>

@@ -50,6 +50,7 @@ class Search(Server):
         *,
         password: str | None = None,
         pki: Path | None = None,
+        java_options: Sequence[str] = JAVA_OPTIONS,
     ) -> None:
         self.product = tool.partition("-")[0]
         elastic = self.product == "elasticsearch"
@@ -61,7 +62,7 @@ class Search(Server):
         self.java_home = installed("java").resolve().parents[1] if elastic else self.home / "jdk"
         # Both products refuse to run as root.
         super().__init__(unprivileged=True)
-        self.password, self.pki = password, pki
+        self.password, self.pki, self.java_options = password, pki, java_options
         self.url = f"{'https' if pki else 'http'}://127.0.0.1:{self.port}"
         self.settings = {
             "network.host": "127.0.0.1",
@@ -100,7 +101,7 @@ class Search(Server):
         unwanted = ("-Xm", "G1", "logs/", "HeapDump")
         shipped = (config / "jvm.options").read_text().splitlines()
         kept = [line for line in shipped if not any(word in line for word in unwanted)]
-        (config / "jvm.options").write_text("\n".join([*kept, *JAVA_OPTIONS, ""]))
+        (config / "jvm.options").write_text("\n".join([*kept, *self.java_options, ""]))
         if self.password:
             # Hashing it here saves starting Java for the tool that adds users.
             salt = os.urandom(32)

@@ -14,8 +14,9 @@ use super::work::Work;
 use crate::dialect::{Failure, Outcome, StageLife};
 use crate::groups::{Group, Layer};
 use crate::inspect::has_rows;
+use crate::mapping::Mapping;
 use crate::statements::{ALL_ROWS, Action, REMOVES, loaded_columns, stage_columns};
-use crate::target::{ForeignKey, Generation};
+use crate::target::{ForeignKey, Generation, TableName};
 
 /// A stage that has been netted.
 pub struct NetStage {
@@ -100,19 +101,18 @@ impl Work<'_> {
 
         for (&index, Net { loaded, .. }) in nets.iter().filter(|(_, net)| !net.loaded.is_empty()) {
             let table = &tables[index];
-            let columns = table
-                .mapping
-                .columns
-                .iter()
-                .map(|column| (self.dialect.identifier(&column.target.name), &column.target.ty.values));
-            let columns = Vec::from_iter(columns);
-            let outcome = self
-                .connection
-                .load(&self.dialect.table(&table.name), &columns, table.buffer.target_lines(loaded))
-                .await;
+            let outcome = self.load_target(&table.name, &table.mapping, table.buffer.target_lines(loaded)).await;
             self.of_table(table, outcome)?;
         }
         Ok(())
+    }
+
+    pub async fn load_target(&mut self, name: &TableName, mapping: &Mapping, lines: Vec<u8>) -> Outcome<()> {
+        let columns = mapping
+            .columns
+            .iter()
+            .map(|column| (self.dialect.identifier(&column.target.name), &column.target.ty.values));
+        self.connection.load(&self.dialect.table(name), &Vec::from_iter(columns), lines).await
     }
 
     pub async fn apply_stages(&mut self, group: &Group, tables: &[Table], stages: &NetStages) -> Outcome<()> {
@@ -262,7 +262,7 @@ struct Net {
 }
 
 /// A key that is there after all must make the load fail, so that the row is updated instead.
-fn takes_inserts_directly(table: &Table) -> bool {
+pub fn takes_inserts_directly(table: &Table) -> bool {
     let mapping = &table.mapping;
     !table.is_constrained
         && mapping.columns.iter().all(|column| column.target.generation != Generation::Computed)

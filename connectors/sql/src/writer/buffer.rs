@@ -115,7 +115,8 @@ impl Buffer {
     }
 
     fn net_by_key<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) -> Vec<Entry> {
-        struct Slot {
+        struct Slot<'a> {
+            key: &'a [u8],
             last: usize,
             is_new: bool,
         }
@@ -123,14 +124,16 @@ impl Buffer {
         let mut by_key = AHashMap::with_capacity(self.entries.len());
         for (index, key) in keys.enumerate() {
             let slot = *by_key.entry(key).or_insert_with(|| {
-                slots.push(Slot { last: index, is_new: self.entries[index].action == Action::Insert });
+                slots.push(Slot { key, last: index, is_new: self.entries[index].action == Action::Insert });
                 slots.len() - 1
             });
             slots[slot].last = index;
         }
 
+        // In this order, which is that of their numbers, the keys visit each page of the target's index once.
+        slots.sort_unstable_by_key(|slot| (slot.key.len(), slot.key));
         let mut net = Vec::with_capacity(slots.len());
-        for Slot { last, is_new } in slots {
+        for Slot { last, is_new, .. } in slots {
             let entry = &self.entries[last];
             let action = match (entry.action.removes(), is_new) {
                 (true, true) => continue,

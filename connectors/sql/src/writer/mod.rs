@@ -13,12 +13,14 @@
 //! - `buffer` holds changes in memory, and `table` turns each event into those.
 //! - `work` is what the following steps share.
 //! - `apply` writes changes that have one row for each key. `staging` fills the durable stages.
-//! - `publish` empties those. If a constraint refuses that, `replay` tries the source's order, and `resolve` any other.
+//! - `loading` does the simplest of those writes in the background.
+//! - `publish` empties the stages. If a constraint refuses that, `replay` tries the source's order, and `resolve` any other.
 //! - `alter` gives a target its planned columns, and `start` does that for all.
 
 mod alter;
 mod apply;
 mod buffer;
+mod loading;
 mod publish;
 mod replay;
 mod resolve;
@@ -42,6 +44,7 @@ use tokio::sync::Mutex;
 use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::loading::Loading;
 use self::publish::Effort;
 use self::table::Table;
 use self::work::{Session, Work};
@@ -68,6 +71,7 @@ pub struct SqlSink {
     busy_groups: BTreeSet<usize>,
     buffered_bytes: usize,
     most_buffered_bytes: usize,
+    loading: Option<Loading>,
     point: CommitPoint,
     /// [`State::tables`]. It is absent until the first start.
     known_tables: Option<Section>,
@@ -110,6 +114,7 @@ impl SqlSink {
             busy_groups: BTreeSet::new(),
             buffered_bytes: 0,
             most_buffered_bytes: context.budget.part(BUFFER_BYTES),
+            loading: None,
             // Nothing tells yet where the stages have been left.
             point: CommitPoint { is_copying: true, splits_transaction: true },
             known_tables: None,
@@ -175,6 +180,7 @@ impl Sink for SqlSink {
     }
 
     async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()> {
+        self.join_loading().await?;
         let mut session = self.session.clone().lock_owned().await;
         self.start_tables(&mut session, tables, lineage).await
     }
@@ -193,11 +199,16 @@ impl Sink for SqlSink {
         self.buffered_bytes += table.buffer.bytes() - bytes_before;
         self.busy_groups.insert(self.group_of[index]);
 
-        if self.buffered_bytes >= self.most_buffered_bytes {
-            let mut session = self.session.clone().lock_owned().await;
-            self.flush(&mut session, None).await?;
+        if self.buffered_bytes < self.most_buffered_bytes {
+            return Ok(());
         }
-        Ok(())
+        self.join_loading().await?;
+        if let Some(index) = self.table_to_load() {
+            self.begin_loading(index).await;
+            return Ok(());
+        }
+        let mut session = self.session.clone().lock_owned().await;
+        self.flush(&mut session, None).await
     }
 
     fn backlogs(&self) -> Vec<Backlog> {
@@ -222,6 +233,7 @@ impl Sink for SqlSink {
     }
 
     async fn prepare(&mut self, marker: &Marker, _mark_idle: bool) -> Result<Prepared> {
+        self.join_loading().await?;
         let mut session = self.session.clone().lock_owned().await;
         self.flush(&mut session, Some(self.point)).await?;
         let busy = Vec::from_iter(self.busy_groups.iter().flat_map(|&group| self.groups[group].tables()));
