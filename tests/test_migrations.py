@@ -319,6 +319,10 @@ def migrate(pipeline, read_rows):
             assert live.process.poll() is None, f"{name}: {live.log}"
             live.kill()
             last = pipeline.start("--until-caught-up")
+            if last.wait() != 0 and "is paused" in last.log and "it has no key" in last.log:
+                # The search sink's table has had no key between two statements.
+                pipeline.resnapshot(f"{db.namespace}.wrote")
+                last = pipeline.start("--until-caught-up")
             assert last.wait() == 0, f"{name}: {last.log}"
             if any(re.search(r"copying \S+ again", run.log) for run in pipeline.runs[runs_before:]):
                 read_whole.append(name)

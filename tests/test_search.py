@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from servers import Search, wait_for
-from support.kinds import heavy
+from support.kinds import heavy, on
 from support.outcomes import assert_verified, keep_dead_letters, run_to_the_present
 from support.pipeline import crash_at
 from support.pki import serve_over_tls
@@ -312,6 +312,23 @@ def test_a_document_that_no_request_can_hold_follows_on_error(db, new_pipeline, 
     keep_dead_letters(pipeline)
     pipeline.catch_up()
     assert list(indexes.documents("t")) == ["1"]
+
+
+@on("mysql")
+@pytest.mark.parametrize("cure", ["primary-keys", "pause"])
+def test_a_table_that_has_had_no_key_for_a_moment_is_cured(db, indexes, pipeline, cure):
+    pipeline.catch_up()
+    db.execute("ALTER TABLE t DROP PRIMARY KEY", "DELETE FROM t WHERE id = 1", "ALTER TABLE t ADD PRIMARY KEY (n)")
+    assert "give it one with `primary-keys`" in pipeline.refusal()
+    if cure == "pause":
+        pipeline.settings["on-table-error"] = "pause"
+        run_to_the_present(pipeline)
+        pipeline.resnapshot(f"{db.namespace}.t")
+        pipeline.catch_up()
+    else:
+        pipeline.rules["transform"] = {"source-table": f"{db.namespace}.t", "primary-keys": "n"}
+        pipeline.catch_up("--on-edit", "copy")
+    indexes.assert_is_current(db, "t")
 
 
 def test_a_table_with_no_key_is_taken_only_for_its_inserts(db, indexes, pipeline):

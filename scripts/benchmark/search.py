@@ -14,6 +14,8 @@ from .postgres import PostgresBench
 # The sink's defaults.
 DOCUMENTS_IN_A_REQUEST, REQUESTS_AT_ONCE = 2000, 4
 SERVER_OPTIONS = ["-Xms2g", "-Xmx2g", "-XX:+UseParallelGC"]
+# That collector lets garbage fill the heap, and the server would answer 429 for it.
+SERVER_SETTINGS = {"indices.breaker.total.use_real_memory": "false"}
 INDEX, BARE_INDEX = "public.orders", "bare"
 
 
@@ -54,7 +56,7 @@ def measure(bench: Bench) -> None:
     database.fill(rows)
     bodies = bulk_bodies(database)
     ours, bare = [], []
-    with Search(java_options=SERVER_OPTIONS) as search:
+    with Search(settings=SERVER_SETTINGS, java_options=SERVER_OPTIONS) as search:
         for turn in range(plan.runs + 1):
             ours.append(bench.catch_up(f"search{turn}", sink={"type": "elasticsearch", "hosts": search.url}))
             mappings = check_and_drop(search, INDEX, rows)

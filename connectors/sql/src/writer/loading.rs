@@ -50,6 +50,8 @@ impl SqlSink {
             Ok(outcome.err().map(|_| buffer))
         };
         self.loading = Some(Loading { table: index, task: AbortOnDropHandle::new(tokio::spawn(load)) });
+        // A new task waits for its thread, which would otherwise fill the whole next buffer first.
+        tokio::task::yield_now().await;
     }
 
     pub(super) async fn join_loading(&mut self) -> Result<()> {
