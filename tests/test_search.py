@@ -263,7 +263,7 @@ def test_an_index_that_is_lost_or_not_ours_is_not_written_on(db, indexes, pipeli
     assert "only an empty index is taken over" in pipeline.command("validate", "--connect").stdout
     indexes.client.indices.delete(index=indexes.name("t"))
     run = pipeline.start()
-    run.until(lambda: indexes.get("t", 20), "the rows")
+    run.until(lambda: len(indexes.try_rows("t") or []) == 20, "the rows")
     indexes.client.indices.delete(index=indexes.name("t"))
     db.execute("DELETE FROM t WHERE id = 1")
     assert (run.wait(), "--on-edit copy" in run.log, indexes.all()) == (1, True, []), run.log
