@@ -402,13 +402,17 @@ def test_a_key_that_is_generated_always_changes_in_place(db, replica, pipeline):
         replica.execute("INSERT INTO p VALUES (9, 'b')")
 
 
-def test_a_trigger_is_warned_of_and_a_partition_is_refused(db, replica, pipeline):
+def test_a_trigger_and_a_partition_are_refused(db, replica, pipeline):
     db.execute("CREATE TABLE t (id int PRIMARY KEY)")
     replica.execute(
         "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF t DEFAULT",
         "CREATE TRIGGER calm BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
     )
     assert "may change or double its rows: calm" in pipeline.command("validate", "--connect").stdout
+    assert "acknowledge `sink-triggers`" in pipeline.refusal()
+    pipeline.settings["acknowledge"] = ["sink-triggers"]
+    pipeline.catch_up()
+    del pipeline.settings["acknowledge"]
     replica.execute("ALTER TABLE t DISABLE TRIGGER USER")
     assert "calm" not in pipeline.command("validate", "--connect").stdout
     db.execute("CREATE TABLE part (id int PRIMARY KEY)")

@@ -257,10 +257,10 @@ impl Inspector<'_> {
             let triggers = target.triggers.join(", ");
             let message =
                 format!("the sink's table {name} has triggers, which may change or double its rows: {triggers}");
-            let fix = "disable or drop any that the source has too, for as long as the pipeline writes the table";
-            self.found
-                .problems
-                .push(Problem::warning(Warning::SinkTriggers, message).of_table(&table.schema.id).fix(fix));
+            let fix = "disable or drop any that the source has too, for as long as the pipeline writes the table; \
+                       if the others are meant to fire, acknowledge `sink-triggers`";
+            let problem = Problem::warning(Warning::SinkTriggers, message).of_table(&table.schema.id).fix(fix);
+            self.found.problems.push(Problem { must_be_acknowledged: true, ..problem.about_writing() });
         }
 
         let layout = record.and_then(|record| record.layout(target));

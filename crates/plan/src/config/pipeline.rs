@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pipeline_api::{MemoryBudget, Place, Selector, Shard, ShardAssignment, SinkConfig, SourceConfig, TableId, Warning};
+use pipeline_api::{
+    MemoryBudget, Place, Problem, Selector, Severity, Shard, ShardAssignment, SinkConfig, SourceConfig, TableId,
+    Warning,
+};
 use pipeline_expressions::Zone;
 use pipeline_operators::rule::OperatorBlock;
 use pipeline_operators::transform::{BranchRule, TransformRule};
@@ -103,6 +106,15 @@ impl Pipeline {
     /// Whether commands succeed although a table is held back.
     pub fn accepts_held_back_tables(&self) -> bool {
         self.acknowledged.contains(&Warning::NotCaptured)
+    }
+
+    /// Turns each warning that the file must acknowledge, and does not, into an error.
+    pub fn require_acknowledgements(&self, problems: &mut [Problem]) {
+        for problem in problems {
+            if problem.must_be_acknowledged && problem.id.is_some_and(|id| !self.acknowledged.contains(&id)) {
+                problem.severity = Severity::Error;
+            }
+        }
     }
 
     pub fn shard(&self) -> Option<Shard> {

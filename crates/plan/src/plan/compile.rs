@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pipeline_api::{Problem, Result, Severity, SourceName, TableId, TableSchema};
+use pipeline_api::{Problem, Result, SourceName, TableId, TableSchema};
 use pipeline_sources::SourceBlock;
 
 use super::digest::digest;
@@ -125,7 +125,7 @@ impl Compiler<'_> {
         }
 
         self.refuse_overtaking(&plan, problems);
-        self.require_acknowledgements(problems);
+        self.pipeline.require_acknowledgements(problems);
         tracing::debug!(
             tables = tables.len(),
             operators = plan.topology.operators.len(),
@@ -310,15 +310,6 @@ impl Compiler<'_> {
                     format!("{id} is paused, and another table's changes would reach {target} before its own");
                 problems
                     .push(Problem::error(message).fix("remove the cause of the pause, and start the pipeline again"));
-            }
-        }
-    }
-
-    /// Turns each warning that the file must acknowledge, and does not, into an error.
-    fn require_acknowledgements(&self, problems: &mut [Problem]) {
-        for problem in problems {
-            if problem.must_be_acknowledged && problem.id.is_some_and(|id| !self.pipeline.acknowledged.contains(&id)) {
-                problem.severity = Severity::Error;
             }
         }
     }

@@ -60,7 +60,8 @@ impl Inspected {
     async fn inspect_sinks(&mut self, pipeline: &Pipeline, newest: Option<&Checkpoint>, absent: &BTreeSet<String>) {
         let lineage = newest.map(|checkpoint| checkpoint.lineage).or(stateless_lineage(pipeline));
         for sink in pipeline.sinks.iter().filter(|sink| !absent.contains(&sink.key)) {
-            let found = sink.config.inspect(&self.plan.sink_tables(sink), lineage).await;
+            let mut found = sink.config.inspect(&self.plan.sink_tables(sink), lineage).await;
+            pipeline.require_acknowledgements(&mut found.problems);
             self.problems.extend(found.problems);
             self.actions.extend(found.actions);
             if let Some(written) = &found.written {
