@@ -1,22 +1,21 @@
 """The search sink in the conformance suite. Its indexes are read with OpenSearch's own client."""
 
-from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
-from conformance import Block, Feature, Guarantee, Row, Table, TableSinkDriver, Type
+from conformance import Block, Feature, Guarantee, Row, Table, Type
+from conformance.sinks import ProxiedDriver
 from support.proxy import ReplyLoser
 from support.search import new_indexes
 
 
-class OnOpenSearch2(TableSinkDriver):
+class OnOpenSearch2(ProxiedDriver):
     name = "elasticsearch"
     tool = "opensearch"
     guarantee = Guarantee.EXACTLY_ONCE
     features = Feature.SCHEMA_CHANGES | Feature.WIDENING | Feature.TRUNCATE | Feature.LOST_REPLY
     crash_points = ("search-sent",)
     gives_json = True
-    uses_proxy = False
 
     @cached_property
     def indexes(self) -> Any:
@@ -37,13 +36,6 @@ class OnOpenSearch2(TableSinkDriver):
             if column_type in (Type.TIMESTAMP, Type.TIMESTAMP_TZ):
                 rows = [row | {name: row[name] and row[name].replace("T", " ")} for row in rows]
         return rows
-
-    def use_proxy(self) -> None:
-        self.uses_proxy = True
-
-    def losing_replies(self) -> AbstractContextManager[None]:
-        losing: AbstractContextManager[None] = self.proxy.losing()
-        return losing
 
 
 class OnOpenSearch3(OnOpenSearch2):

@@ -1,20 +1,20 @@
 """The Iceberg sink in the conformance suite. Its tables are read with pyiceberg, through the catalog under test."""
 
 from abc import abstractmethod
-from contextlib import AbstractContextManager
 from typing import ClassVar
 
 from pyiceberg.catalog import Catalog
 from pyiceberg.catalog.rest import RestCatalog
 
-from conformance import Block, Feature, Guarantee, Row, Table, TableSinkDriver
+from conformance import Block, Feature, Guarantee, Row, Table
+from conformance.sinks import ProxiedDriver
 from servers import Glue, Metastore, SeaweedCatalog
 from support.gateway import SECRET, Gateway
 from support.proxy import ReplyLoser
 from warehouse import open_catalog, open_glue, open_hive
 
 
-class IcebergDriver(TableSinkDriver):
+class IcebergDriver(ProxiedDriver):
     guarantee = Guarantee.EXACTLY_ONCE
     features = (
         Feature.SCHEMA_CHANGES | Feature.WIDENING | Feature.TRUNCATE | Feature.KEYLESS_TABLES | Feature.LOST_REPLY
@@ -23,7 +23,6 @@ class IcebergDriver(TableSinkDriver):
 
     # The bytes that tell a commit from the catalog's other requests.
     commit_words: ClassVar[bytes] = b"add-snapshot"
-    uses_proxy = False
     proxy: ReplyLoser
 
     @abstractmethod
@@ -47,13 +46,6 @@ class IcebergDriver(TableSinkDriver):
         with self.open_catalog() as catalog:
             rows: list[Row] = catalog.load_table((table.namespace, table.name)).scan().to_arrow().to_pylist()
         return rows
-
-    def use_proxy(self) -> None:
-        self.uses_proxy = True
-
-    def losing_replies(self) -> AbstractContextManager[None]:
-        losing: AbstractContextManager[None] = self.proxy.losing()
-        return losing
 
 
 class Iceberg(IcebergDriver):

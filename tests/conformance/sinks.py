@@ -1,4 +1,4 @@
-"""What the drivers of the sinks that are SQL databases share."""
+"""What the drivers of several sinks share."""
 
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -12,7 +12,21 @@ from .drivers import Feature, Guarantee, TableSinkDriver
 from .model import Block, Row, Table
 
 
-class ReplicaDriver(TableSinkDriver):
+class ProxiedDriver(TableSinkDriver):
+    """With `uses_proxy`, its `block` starts a `proxy` that can lose replies."""
+
+    uses_proxy = False
+    proxy: Any
+
+    def use_proxy(self) -> None:
+        self.uses_proxy = True
+
+    def losing_replies(self) -> AbstractContextManager[None]:
+        losing: AbstractContextManager[None] = self.proxy.losing()
+        return losing
+
+
+class ReplicaDriver(ProxiedDriver):
     """Its `name` is a kind of server."""
 
     guarantee = Guarantee.EXACTLY_ONCE
@@ -20,7 +34,6 @@ class ReplicaDriver(TableSinkDriver):
         Feature.SCHEMA_CHANGES | Feature.WIDENING | Feature.TRUNCATE | Feature.KEYLESS_TABLES | Feature.LOST_REPLY
     )
     crash_points = ("sql-committed",)
-    uses_proxy = False
 
     @cached_property
     def replica(self) -> Any:
@@ -38,10 +51,3 @@ class ReplicaDriver(TableSinkDriver):
     def rows(self, table: Table) -> list[Row]:
         rows = self.replica.rows(table.name)
         return [{name: str(value) if isinstance(value, UUID) else value for name, value in row.items()} for row in rows]
-
-    def use_proxy(self) -> None:
-        self.uses_proxy = True
-
-    def losing_replies(self) -> AbstractContextManager[None]:
-        losing: AbstractContextManager[None] = self.proxy.losing()
-        return losing

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use crate::config::SqlSinkConfig;
 use crate::dialect::{Connection, Right};
-use crate::mapping::{Mapping, ORIGIN_COLUMN, Wanted, needs_origin_column};
+use crate::mapping::{Mapping, ORIGIN_COLUMN, needs_origin_column};
 use crate::records::TableRecord;
 use crate::target::{Alteration, ForeignKey, TableName, Target};
 
@@ -264,10 +264,7 @@ impl Inspector<'_> {
         }
 
         let layout = record.and_then(|record| record.layout(target));
-        let has_origin_column = layout.is_some_and(|layout| layout.has_origin_column());
-        let table = &layout.map_or_else(|| table.clone(), |layout| layout.renumber(table));
-        let wanted = Wanted::of(table, has_origin_column, &*self.config.dialect, self.connection).await?;
-        let mapping = Mapping::new(&wanted, target, layout, &BTreeMap::new())?;
+        let mapping = Mapping::outside_run(table, target, layout, &*self.config.dialect, self.connection).await?;
         if !mapping.alterations.is_empty() {
             let changes = Vec::from_iter(mapping.alterations.iter().map(describe)).join(", ");
             self.found.actions.push(format!("{}: {changes}", self.action("alter", name)));

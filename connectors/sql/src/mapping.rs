@@ -54,7 +54,7 @@ impl Layout {
     }
 
     /// Gives each column the id that its name has here. A plan that is made outside a run may have other ids.
-    pub fn renumber(&self, planned: &SinkTable) -> SinkTable {
+    fn renumber(&self, planned: &SinkTable) -> SinkTable {
         let laid_id = |column: &Column| {
             self.columns.iter().find(|laid| laid.planned.name == column.name).map(|laid| laid.planned.id)
         };
@@ -200,6 +200,19 @@ struct Matcher<'a> {
 }
 
 impl Mapping {
+    /// For a table that has been planned outside a run, as by `validate` or `verify`.
+    pub async fn outside_run(
+        planned: &SinkTable,
+        target: &Target,
+        layout: Option<&Layout>,
+        dialect: &dyn Dialect,
+        connection: &mut dyn Connection,
+    ) -> Result<Self> {
+        let planned = layout.map_or_else(|| planned.clone(), |layout| layout.renumber(planned));
+        let wanted = Wanted::of(&planned, layout.is_some_and(Layout::has_origin_column), dialect, connection).await?;
+        Self::new(&wanted, target, layout, &BTreeMap::new())
+    }
+
     /// `layout` is absent for a table that is being taken over.
     pub fn new(
         wanted: &Wanted,

@@ -1,7 +1,5 @@
 //! Reads the targets back, for `verify` and `peek`.
 
-use std::collections::BTreeMap;
-
 use arrow_array::Array;
 use async_trait::async_trait;
 use pipeline_api::{
@@ -13,7 +11,7 @@ use serde_json::Value;
 use crate::config::SqlSinkConfig;
 use crate::dialect::{Connection, KeyShare, Row};
 use crate::inspect::Survey;
-use crate::mapping::{Mapping, Wanted};
+use crate::mapping::Mapping;
 use crate::statements::{Side, Statements, list};
 use crate::target::{Alteration, TableName};
 
@@ -74,9 +72,7 @@ impl SqlSinkConfig {
         let Some(target) = survey.targets.get(name) else { return Ok(()) };
         let record = survey.records.get(name);
         let layout = record.and_then(|record| record.layout(target));
-        let table = &layout.map_or_else(|| table.clone(), |layout| layout.renumber(table));
-        let wanted = Wanted::of(table, false, &*self.dialect, connection).await?;
-        let mapping = Mapping::new(&wanted, target, layout, &BTreeMap::new())?;
+        let mapping = Mapping::outside_run(table, target, layout, &*self.dialect, connection).await?;
         let statements = Statements { dialect: &*self.dialect, name, target, mapping: &mapping, stage: "" };
 
         let mut kept = RowSet::default();
