@@ -32,6 +32,7 @@ pub static CONNECTORS: Connectors = connectors! {
     sources {
         "postgres" if "postgres" => |options, name| Box::new(pipeline_postgres::PostgresConfig::read(options, name)),
         "mysql" if "mysql" => |options, _| Box::new(pipeline_mysql::MysqlConfig::read(options)),
+        "mongodb" if "mongodb" => |options, _| Box::new(pipeline_mongodb::MongodbConfig::read(options)),
         "kafka" if "kafka" => |options, name| Box::new(pipeline_kafka::KafkaSourceConfig::read(options, name)),
         "file" => |options, _| Box::new(pipeline_local::FileConfig::read(options)),
     }

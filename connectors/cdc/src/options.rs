@@ -54,30 +54,43 @@ pub struct CaptureOptions {
 }
 
 impl CaptureOptions {
-    /// A source reads its own `debezium.` options first, because the rest are refused here.
+    /// Reads the options of a SQL database. A source reads its own `debezium.` options first, because the rest are
+    /// refused here.
     pub fn read(options: &mut Options, example: &str) -> Self {
+        let tables = options.require("tables", example).selector("tables").unwrap_or_default();
+        let capture = Self {
+            type_mapping: TypeMapping::read(options),
+            text_columns: read_column_patterns(options, "text-columns"),
+            excluded_columns: read_column_patterns(options, "columns.exclude"),
+            ..Self::read_without_columns(options, tables)
+        };
+        options.choice("schema-change.enabled", &[("true", ())]);
+        options.ignore(IGNORED);
+        options.refuse(&["debezium.", "jdbc.properties."]);
+        capture
+    }
+
+    /// Reads the options that need no catalog of columns. The caller has read `tables`.
+    pub fn read_without_columns(options: &mut Options, tables: Selector) -> Self {
         options.explain(help::CAPTURE);
         let capture = Self {
-            tables: options.require("tables", example).selector("tables").unwrap_or_default(),
+            tables,
             place: options.place("tables"),
             excluded: options.selector("tables.exclude").unwrap_or_default(),
             append_only: options.selector("append-only-tables").unwrap_or_default(),
-            type_mapping: TypeMapping::read(options),
+            type_mapping: TypeMapping::default(),
             paused: BTreeSet::new(),
             split: None,
-            text_columns: read_column_patterns(options, "text-columns"),
-            excluded_columns: read_column_patterns(options, "columns.exclude"),
+            text_columns: Selector::default(),
+            excluded_columns: Selector::default(),
             range_rows: options.number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX.into()).unwrap_or(100_000),
             rows_per_second: options.number("scan.snapshot.rows-per-second", 1..=u32::MAX.into()),
             metadata: options.words("metadata.list").unwrap_or_default(),
         };
-        options.choice("schema-change.enabled", &[("true", ())]);
-        options.ignore(IGNORED);
         for name in capture.metadata.iter().filter(|name| !METADATA.contains(&name.as_str())) {
             let problem = Problem::error(format!("unknown metadata column `{name:.80}` in `metadata.list`"));
             options.report("metadata.list", problem.about(name).fix(did_you_mean(name, METADATA)));
         }
-        options.refuse(&["debezium.", "jdbc.properties."]);
         capture
     }
 

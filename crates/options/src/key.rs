@@ -25,6 +25,8 @@ pub enum KeyKind {
     /// Text with commas, or a list.
     List,
     Blocks(Vec<Key>),
+    /// A list whose items are table patterns or blocks.
+    PatternsOrBlocks(Vec<Key>),
     /// Any key that starts with the name.
     Prefix,
     Ignored,

@@ -269,7 +269,14 @@ impl<'a> Options<'a> {
 
     /// Reads table patterns, with commas between them or as a list.
     pub fn selector(&mut self, key: &'a str) -> Option<Selector> {
-        let written = self.written(key).filter(|written| !written.is_unresolved)?;
+        let written = self.written(key)?;
+        self.parse_patterns(key, &written)
+    }
+
+    fn parse_patterns(&mut self, key: &str, written: &Written) -> Option<Selector> {
+        if written.is_unresolved {
+            return None;
+        }
         let fix = r"write patterns such as `public.orders, public.pay_\.*`";
         let report = |cause| self.problems.push(Problem::error(format!("`{key}`: {cause}")).at(written.place).fix(fix));
         Selector::parse_beside(&written.text, &self.first_parts).map_err(report).ok()
@@ -278,17 +285,43 @@ impl<'a> Options<'a> {
     /// Reads one block, or a list of them. `read` gives `None` for one that it has reported.
     pub fn blocks<T>(&mut self, key: &'a str, mut read: impl FnMut(&mut Options) -> Option<T>) -> Vec<T> {
         let nodes = self.node(key).filter(|node| !matches!(node.value, Value::Empty)).map_or(&[][..], Node::items);
-        let mut blocks = Vec::new();
-        for node in nodes {
-            let mut options = Options::new(key, node, self.folder, self.problems);
-            options.first_parts.clone_from(&self.first_parts);
-            blocks.extend(read(&mut options));
-            options.finish();
-        }
+        let blocks = nodes.iter().filter_map(|node| self.read_block(key, node, &mut read)).collect();
         if nodes.is_empty() {
             self.known_key(key).kind = KeyKind::Blocks(Options::describe(|options| drop(read(options))));
         }
         blocks
+    }
+
+    fn read_block<T>(&mut self, key: &str, node: &Node, read: impl FnOnce(&mut Options) -> Option<T>) -> Option<T> {
+        let mut options = Options::new(key, node, self.folder, self.problems);
+        options.first_parts.clone_from(&self.first_parts);
+        let block = read(&mut options);
+        options.finish();
+        block
+    }
+
+    /// Reads a list in which each item is table patterns or a block. The selector has only the former.
+    pub fn patterns_or_blocks<T>(
+        &mut self,
+        key: &'a str,
+        mut read: impl FnMut(&mut Options) -> Option<T>,
+    ) -> (Selector, Vec<T>) {
+        let kind = KeyKind::PatternsOrBlocks(Options::describe(|options| drop(read(options))));
+        let node = self.typed(key, kind);
+        if node.is_some_and(|node| node.items().is_empty()) {
+            self.report(key, Problem::error(format!("`{key}` is empty")).fix("name a table"));
+        }
+
+        let mut selector = Selector::default();
+        let mut blocks = Vec::new();
+        for item in node.map_or(&[][..], Node::items) {
+            if matches!(item.value, Value::Map(_)) {
+                blocks.extend(self.read_block(key, item, &mut read));
+            } else if let Some(written) = self.join_texts(key, item) {
+                selector.extend(&self.parse_patterns(key, &written).unwrap_or_default());
+            }
+        }
+        (selector, blocks)
     }
 
     /// The keys that `read` asks for.

@@ -104,6 +104,10 @@ impl Selector {
         Ok(selector)
     }
 
+    pub fn extend(&mut self, other: &Self) {
+        self.0.extend_from_slice(&other.0);
+    }
+
     pub fn patterns(&self) -> &[Pattern] {
         &self.0
     }

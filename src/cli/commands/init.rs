@@ -10,16 +10,16 @@ use pipeline_api::{Code, Error, FoundTable, Problem, Severity};
 use pipeline_plan::config::{self, Document, Pipeline};
 use url::Url;
 
-use super::{init_topic, schema};
+use super::{init_mongodb, init_topic, schema};
 use crate::cli::exit::{Exit, block_on, fail, invalid};
 use crate::cli::output::{logging, report};
 use crate::registry::CONNECTORS;
 
-const USAGE: &str = "write the URL as postgres://USER:PASSWORD@HOST:PORT/DATABASE or mysql://USER:PASSWORD@HOST:PORT/DATABASE, or as kafka://HOST:PORT/TOPIC";
+const USAGE: &str = "write the URL as postgres://USER:PASSWORD@HOST:PORT/DATABASE, likewise with mysql:// or mongodb://, or as kafka://HOST:PORT/TOPIC";
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// postgres://USER@HOST:PORT/DATABASE, mysql://... or kafka://HOST:PORT/TOPIC. The password is taken from it, or from PGPASSWORD or MYSQL_PWD
+    /// postgres://USER@HOST:PORT/DATABASE, mysql://..., mongodb://... or kafka://HOST:PORT/TOPIC. The password is taken from it, or from PGPASSWORD, MYSQL_PWD or MONGODB_PASSWORD
     url: String,
     /// The file to write. By default it is named after the database or the topic
     #[arg(long, value_name = "FILE")]
@@ -84,7 +84,7 @@ pub(super) fn to_yaml(text: &str) -> String {
 }
 
 /// The pattern that matches this name. A dot or a comma can only be written as any character.
-fn name_pattern(name: &str) -> String {
+pub(super) fn name_pattern(name: &str) -> String {
     let escape = |part: &str| regex::escape(part).replace(r"\-", "-").replace(' ', "[ ]");
     name.split(['.', ',']).map(escape).collect::<Vec<_>>().join(r"\.")
 }
@@ -180,6 +180,9 @@ pub fn execute(arguments: &Arguments) -> Exit {
     if let Some(address) = arguments.url.strip_prefix("kafka://") {
         return init_topic::execute(address, arguments.to.as_deref(), arguments.sink);
     }
+    if ["mongodb://", "mongodb+srv://"].iter().any(|scheme| arguments.url.starts_with(scheme)) {
+        return init_mongodb::execute(&arguments.url, arguments.to.as_deref(), arguments.sink);
+    }
     let database = match Database::parse(&arguments.url) {
         Ok(database) => database,
         Err(cause) => return invalid(cause),
@@ -197,7 +200,7 @@ async fn write_files(database: &Database, file: &Path, sink: StarterSink) -> Exi
     let found = pipeline.source.inspect(None).await;
     if found.tables.is_empty() {
         // MySQL shows no table to an account that may read none, and the script puts that right.
-        let script = setup_script(&pipeline, database).await.unwrap_or_default();
+        let script = setup_script(&pipeline, &database.name).await.unwrap_or_default();
         report_problems(file, &document, found.problems, &script, "then run `pipeline init` again");
         return Exit::Failure;
     }
@@ -205,46 +208,62 @@ async fn write_files(database: &Database, file: &Path, sink: StarterSink) -> Exi
     let Some((pipeline, document)) = database.read_file(file, &database.patterns_for(&found.tables), sink) else {
         return Exit::Invalid;
     };
-    if let Err(cause) = File::create_new(file).and_then(|mut created| created.write_all(document.text.as_bytes())) {
-        return fail(&Error::io("write", file, cause));
-    }
-    logging::print_note(&format!("wrote {}", file.display()));
-    let exit = schema::write(file, &pipeline, &found.tables);
-
-    let script = match setup_script(&pipeline, database).await {
-        Ok(script) => script,
-        Err(error) => return fail(&error),
-    };
-    let problems = pipeline.source.inspect(None).await.problems;
-    let file_name = report::quoted(&file.to_string_lossy());
-    if problems.iter().any(Problem::is_error) {
-        report_problems(
-            file,
-            &document,
-            problems,
-            &script,
-            &format!("then check it with `pipeline validate --connect {file_name}`"),
-        );
-        return Exit::Failure;
-    }
-
-    logging::print_problems(file, &document, problems);
-    if !script.is_empty() {
-        report::print(&script);
-        logging::print_note(
-            "note: the pipeline can run now. For tables that are created later, run this script as an administrator",
-        );
-    }
-    let is_password_missing = database.password.is_some() && std::env::var_os(database.password_variable).is_none();
-    let set_password =
-        if is_password_missing { format!("set {} and ", database.password_variable) } else { String::new() };
-    logging::print_note(&format!("next, {set_password}try: pipeline run {file_name} --dry-run"));
-    exit
+    let password_variable = database.password.as_ref().map(|_| database.password_variable);
+    Draft { pipeline, document, database: &database.name, password_variable, note: None }.write(file).await
 }
 
-async fn setup_script(pipeline: &Pipeline, database: &Database) -> Result<String, Error> {
+/// A starter file for a database, which has been read without errors.
+pub(super) struct Draft<'a> {
+    pub pipeline: Pipeline,
+    pub document: Document,
+    pub database: &'a str,
+    /// The variable that the file takes its password from.
+    pub password_variable: Option<&'static str>,
+    pub note: Option<&'static str>,
+}
+
+impl Draft<'_> {
+    /// Writes the file and its schema file, and says what the database still lacks.
+    pub async fn write(self, file: &Path) -> Exit {
+        let Self { pipeline, document, database, password_variable, note } = self;
+        if let Err(cause) = File::create_new(file).and_then(|mut created| created.write_all(document.text.as_bytes())) {
+            return fail(&Error::io("write", file, cause));
+        }
+        logging::print_note(&format!("wrote {}", file.display()));
+        if let Some(note) = note {
+            logging::print_note(note);
+        }
+        let found = pipeline.source.inspect(None).await;
+        let exit = schema::write(file, &pipeline, &found.tables);
+
+        let script = match setup_script(&pipeline, database).await {
+            Ok(script) => script,
+            Err(error) => return fail(&error),
+        };
+        let file_name = report::quoted(&file.to_string_lossy());
+        if found.problems.iter().any(Problem::is_error) {
+            let next_step = format!("then check it with `pipeline validate --connect {file_name}`");
+            report_problems(file, &document, found.problems, &script, &next_step);
+            return Exit::Failure;
+        }
+
+        logging::print_problems(file, &document, found.problems);
+        if !script.is_empty() {
+            report::print(&script);
+            logging::print_note(
+                "note: the pipeline can run now. For tables that are created later, run this script as an administrator",
+            );
+        }
+        let missing_variable = password_variable.filter(|variable| std::env::var_os(variable).is_none());
+        let set_password = missing_variable.map(|variable| format!("set {variable} and ")).unwrap_or_default();
+        logging::print_note(&format!("next, {set_password}try: pipeline run {file_name} --dry-run"));
+        exit
+    }
+}
+
+async fn setup_script(pipeline: &Pipeline, database: &str) -> Result<String, Error> {
     match pipeline.source.as_setup() {
-        Some(setup) => setup.setup_script(&database.name).await,
+        Some(setup) => setup.setup_script(database).await,
         None => Ok(String::new()),
     }
 }
@@ -260,7 +279,7 @@ fn report_problems(file: &Path, document: &Document, mut problems: Vec<Problem>,
     logging::print_problems(file, document, problems);
     report::print(script);
     let fix = format!(
-        "read the SQL script that this command has printed, run it as an administrator of that database, and {next_step}"
+        "read the script that this command has printed, run it as an administrator of that database, and {next_step}"
     );
     fail(&Error::new(Code::PermissionDenied, "the database is not ready for the pipeline").with_fix(fix));
 }

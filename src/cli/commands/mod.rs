@@ -3,6 +3,7 @@
 mod dry_run;
 pub mod export;
 pub mod init;
+mod init_mongodb;
 mod init_topic;
 pub mod peek;
 pub mod resnapshot;

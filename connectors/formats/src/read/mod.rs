@@ -42,4 +42,5 @@ pub use protobuf::ProtobufSchema;
 pub use record::{Record, Rejection};
 pub use records::RecordReader;
 pub(crate) use spelling::DeclaredModes;
+pub use value::push_scalar;
 pub use writer_schema::{SchemaText, WriterSchema};

@@ -107,7 +107,8 @@ fn find_row_fields<'a>(object: &'a str, fields: &[RowField], cells: &mut [Option
     Ok(())
 }
 
-fn push_scalar(out: &mut Values, ty: &ColumnType, text: &str) -> Result<(), Cause> {
+/// Appends the value that a text stands for. The type is neither nested nor text.
+pub fn push_scalar(out: &mut Values, ty: &ColumnType, text: &str) -> Result<(), Cause> {
     match ty {
         ColumnType::Boolean => out.push_boolean(parse_boolean(text)?),
         ColumnType::Float32 | ColumnType::Float64 => out.push_float(text),

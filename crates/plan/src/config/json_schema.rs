@@ -135,6 +135,11 @@ fn value_schema(kind: &KeyKind) -> Value {
         KeyKind::Choice(choices) => json!({ "anyOf": [{ "enum": choices }, { "type": scalar }] }),
         KeyKind::List => json!({ "type": ["string", "number", "boolean", "array"], "items": { "type": scalar } }),
         KeyKind::Blocks(keys) => one_or_many(block_schema(keys)),
+        KeyKind::PatternsOrBlocks(keys) => {
+            let mut item = block_schema(keys);
+            item["type"] = json!(["object", "string"]);
+            one_or_many(item)
+        }
         KeyKind::Ignored => {
             json!({ "deprecated": true, "description": "It is accepted for Flink CDC's files, and has no effect here." })
         }

@@ -1,0 +1,239 @@
+//! Decides which collections are captured, as they are created, changed, renamed and dropped.
+//!
+//! **Invariant.** A captured table is the collection that has its name at the stream's position, or at its `since` if
+//! that is later. A table that is taken from the catalog has the catalog's time there, and a snapshot for all before.
+//!
+//! **Crashes.** An event may be applied again after the checkpoint that it has caused. It then changes nothing, because
+//! the table that it has made is not older than it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pipeline_api::{Event, HeldBack, Output, Result, TableId};
+use pipeline_cdc::{ExistingRows, Purpose};
+
+use super::event::{ChangeEvent, Operation};
+use super::{Capture, history};
+use crate::catalog::{self, Catalog, Collection};
+use crate::client::{ClusterTime, Connection};
+use crate::config::MongodbConfig;
+use crate::table::Table;
+
+pub struct CollectionTracker {
+    pub config: MongodbConfig,
+    pub connection: Connection,
+    /// The latest listing.
+    catalog: Catalog,
+    /// The time of the last event after which the catalog must be looked at.
+    review_after: Option<ClusterTime>,
+    held_back: Vec<HeldBack>,
+    estimated_rows: BTreeMap<TableId, u64>,
+}
+
+impl CollectionTracker {
+    pub fn new(config: MongodbConfig, connection: Connection, catalog: Catalog) -> Self {
+        let review_after = Some(catalog.time);
+        Self { config, connection, catalog, review_after, held_back: Vec::new(), estimated_rows: BTreeMap::new() }
+    }
+
+    pub fn held_back(&self, capture: &Capture) -> Vec<HeldBack> {
+        let waiting = self.held_back.iter().filter(|held| capture.table(&held.table).is_none());
+        waiting.cloned().chain(capture.lost_by_rename(&self.config.capture)).collect()
+    }
+
+    pub fn needs_review(&self) -> bool {
+        self.review_after.is_some()
+    }
+
+    fn selects(&self, id: &TableId) -> bool {
+        self.config.capture.takes(id) && !catalog::is_internal(id)
+    }
+
+    /// Applies an event that is no write.
+    pub async fn apply(
+        &mut self,
+        event: &ChangeEvent<'_>,
+        capture: &mut Capture,
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        let Some(id) = &event.collection else { return Ok(()) };
+        let new_name = (event.operation == Operation::Rename).then(|| event.new_name()).transpose()?;
+        let is_selected = self.selects(id) || new_name.as_ref().is_some_and(|name| self.selects(name));
+        if !is_selected || matches!(event.operation, Operation::Other | Operation::Invalidate) {
+            return Ok(());
+        }
+
+        capture.flush(output).await?;
+        self.review_after = Some(event.time);
+        match (event.operation, new_name) {
+            (_, Some(new_name)) => self.rename(event, id, new_name, capture, output).await,
+            (Operation::Create, _) => self.create(event, id, capture).await,
+            (Operation::Modify, _) => self.modify(event, id, capture).await,
+            _ => {
+                let Some(table) = affected(capture, id, event) else { return Ok(()) };
+                capture.retire_table(&table);
+                capture.snapshot.absorb(Event::Dropped(table.schema.clone()), output).await
+            }
+        }
+    }
+
+    async fn create(&mut self, event: &ChangeEvent<'_>, id: &TableId, capture: &mut Capture) -> Result<()> {
+        if let Some(replaced) = affected(capture, id, event).filter(|table| Some(table.uuid) != event.uuid) {
+            capture.retire_table(&replaced);
+        }
+        let collection = Collection::new(id.clone(), event.uuid, event.description()?);
+        if !self.may_add(&collection, capture) {
+            return Ok(());
+        }
+        // A transaction may create a collection and write to it at one time.
+        let table = Table::new(&self.config, &collection, event.time.previous(), None);
+        if capture.retired().contains_key(id) {
+            self.add(table, capture).await
+        } else {
+            capture.add_table(table, ExistingRows::Skip)
+        }
+    }
+
+    async fn modify(&mut self, event: &ChangeEvent<'_>, id: &TableId, capture: &mut Capture) -> Result<()> {
+        let Some(has_images) = catalog::images_setting(event.description()?) else { return Ok(()) };
+        if let Some(table) = affected(capture, id, event).filter(|table| !has_images && !table.is_append_only) {
+            capture.retire_table(&table);
+        }
+        let collection = Collection { has_images, ..Collection::new(id.clone(), event.uuid, event.earlier_options()?) };
+        if self.may_add(&collection, capture) {
+            self.add(self.new_table(&collection, event.time, capture), capture).await?;
+        }
+        Ok(())
+    }
+
+    async fn rename(
+        &mut self,
+        event: &ChangeEvent<'_>,
+        id: &TableId,
+        new_name: TableId,
+        capture: &mut Capture,
+        output: &mut dyn Output,
+    ) -> Result<()> {
+        if let Some(replaced) = affected(capture, &new_name, event) {
+            capture.retire_table(&replaced);
+        }
+        // If the old name is not captured, only the catalog tells what the collection is like.
+        let Some(old) = affected(capture, id, event) else { return Ok(()) };
+
+        let collection = old.collection(&new_name);
+        let is_added = self.may_add(&collection, capture);
+        let table = Table::new(&self.config, &collection, event.time, Some(&old));
+        let is_alike = table.schema.columns == old.schema.columns && table.form == old.form;
+        let is_continued = is_added && is_alike && capture.can_continue(id, &new_name);
+        let is_read_again = is_continued && capture.is_read_again(id);
+
+        capture.retire_table(&Table { renamed_to: Some(new_name.clone()), is_continued, ..(*old).clone() });
+        if is_read_again {
+            capture.add_table(table, ExistingRows::Resnapshot)?;
+        } else if is_added {
+            self.add(table, capture).await?;
+        }
+        if self.selects(&new_name) && (self.config.takes_snapshots() || is_read_again) {
+            capture.snapshot.absorb(Event::Renamed { schema: old.schema.clone(), to: new_name }, output).await?;
+        }
+        Ok(())
+    }
+
+    /// Adds the collections that the catalog has and that the stream has not told enough of, and finds those that
+    /// cannot be captured.
+    pub async fn review(&mut self, capture: &mut Capture) -> Result<()> {
+        self.review_with(self.config.takes_snapshots(), capture).await
+    }
+
+    pub async fn review_with(&mut self, takes_snapshots: bool, capture: &mut Capture) -> Result<()> {
+        let Some(review_after) = self.review_after.take() else { return Ok(()) };
+        if self.catalog.time < review_after.max(capture.position.next.previous()) {
+            self.catalog = Catalog::read(&self.connection, &self.config).await?;
+        }
+
+        let mut held_back = Vec::new();
+        let mut tables = Vec::new();
+        for collection in self.catalog.collections.values() {
+            held_back
+                .extend(collection.obstacle(&self.config).map(|problem| HeldBack::because_of(&collection.id, problem)));
+            // The stream has yet to show the rename of a collection that is captured under another name.
+            let is_captured = || capture.tables().any(|table| Some(table.uuid) == collection.uuid);
+            if self.may_add(collection, capture) && !is_captured() {
+                tables.push(self.new_table(collection, self.catalog.time, capture));
+            }
+        }
+        for table in tables {
+            self.add_with(takes_snapshots, table, capture).await?;
+        }
+        if held_back != self.held_back {
+            self.held_back = held_back;
+            capture.request_replan();
+        }
+        Ok(())
+    }
+
+    /// Fails if a table has left the catalog although the stream has not shown that. The position must be past the
+    /// catalog's time.
+    pub fn check_captured(&self, capture: &Capture) -> Result<()> {
+        let is_listed = |table: &Table| {
+            self.catalog.collections.get(table.id()).is_some_and(|found| found.uuid == Some(table.uuid))
+        };
+        match capture.tables().find(|table| table.since < self.catalog.time && !is_listed(table)) {
+            Some(table) => Err(self.replaced(table.id())),
+            None => Ok(()),
+        }
+    }
+
+    pub fn catalog_time(&self) -> ClusterTime {
+        self.catalog.time
+    }
+
+    pub fn replaced(&self, id: &TableId) -> pipeline_api::Error {
+        history::replaced(&self.connection, &format!("{id} is no longer the collection that was captured"))
+    }
+
+    fn may_add(&self, collection: &Collection, capture: &Capture) -> bool {
+        let is_capturable = collection.uuid.is_some() && collection.obstacle(&self.config).is_none();
+        is_capturable && self.selects(&collection.id) && capture.table(&collection.id).is_none()
+    }
+
+    fn new_table(&self, collection: &Collection, since: ClusterTime, capture: &Capture) -> Table {
+        let former = capture
+            .retired()
+            .values()
+            .filter(|table| Some(table.uuid) == collection.uuid)
+            .max_by_key(|table| table.since);
+        Table::new(&self.config, collection, since, former)
+    }
+
+    async fn add(&mut self, table: Table, capture: &mut Capture) -> Result<()> {
+        self.add_with(self.config.takes_snapshots(), table, capture).await
+    }
+
+    async fn add_with(&mut self, takes_snapshot: bool, table: Table, capture: &mut Capture) -> Result<()> {
+        if takes_snapshot {
+            self.estimate(table.id(), capture).await?;
+            return capture.add_table(table, ExistingRows::Snapshot);
+        }
+        let schema = table.schema.clone();
+        let has_gap = capture.retired().contains_key(table.id());
+        capture.add_table(table, ExistingRows::Skip)?;
+        if has_gap {
+            capture.snapshot.recopy(schema, Purpose::Repair, "it was not captured for a time")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Lets `status` show how far the table's snapshot has come.
+    pub async fn estimate(&mut self, id: &TableId, capture: &mut Capture) -> Result<()> {
+        self.estimated_rows.insert(id.clone(), catalog::estimated_rows(&self.connection, id).await?);
+        capture.set_estimated_rows(self.estimated_rows.clone());
+        Ok(())
+    }
+}
+
+/// The table of this name, if the event concerns it.
+fn affected(capture: &Capture, id: &TableId, event: &ChangeEvent) -> Option<Arc<Table>> {
+    capture.table(id).filter(|table| table.since < event.time).cloned()
+}

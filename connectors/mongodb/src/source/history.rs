@@ -1,0 +1,58 @@
+//! Finds out whether a server's oplog continues a stored position.
+
+use mongodb::bson::doc;
+use pipeline_api::{Code, Error, Result};
+use pipeline_cdc::SKIP_LOG;
+
+use super::event::ChangeEvent;
+use super::stream::Scope;
+use crate::catalog;
+use crate::client::{ClusterTime, Connection};
+use crate::config::MongodbConfig;
+use crate::state::{LastChange, State};
+
+/// Without a state, this only checks the right to watch.
+pub async fn check(connection: &Connection, config: &MongodbConfig, state: Option<&State>) -> Result<()> {
+    let head = connection.head().await?;
+    let state = state.filter(|state| !state.details.abandoned && !state.details.finished);
+    let start = state.map_or(head, |state| state.position.next.previous());
+    if start > head {
+        return Err(replaced(connection, &format!("its oplog ends before {start}")));
+    }
+
+    let scope = times_of(catalog::only_database(connection, config).await?);
+    has_event_at(connection, &scope, start).await?;
+    match state.and_then(|state| state.details.last_change.as_ref()) {
+        Some(change) if !may_have(connection, change).await? => {
+            Err(replaced(connection, &format!("its oplog lacks the change at {} that was delivered last", change.time)))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Nothing can be told of a change that has left the oplog, or whose database the user may no longer read.
+async fn may_have(connection: &Connection, change: &LastChange) -> Result<bool> {
+    match has_event_at(connection, &times_of(Some(change.database.clone())), change.time).await {
+        Err(error) if matches!(error.code(), Code::LogLost | Code::PermissionDenied) => Ok(true),
+        outcome => outcome,
+    }
+}
+
+/// This fails if the oplog begins after that time.
+async fn has_event_at(connection: &Connection, scope: &Scope, time: ClusterTime) -> Result<bool> {
+    let mut cursor = scope.open(connection, doc! { "startAtOperationTime": time }).await?;
+    let first_batch = cursor.next().await?;
+    cursor.close().await;
+    let events = first_batch.as_ref().map(|batch| batch.documents()).transpose()?.unwrap_or_default();
+    Ok(events.first().map(|event| ChangeEvent::parse(event)).transpose()?.is_some_and(|event| event.time == time))
+}
+
+pub fn replaced(connection: &Connection, evidence: &str) -> Error {
+    let message = format!("{} has been restored or replaced, since {evidence}", connection.name());
+    Error::new(Code::SourceReplaced, message).with_fix(format!("check `uri`; if it is right, {SKIP_LOG}"))
+}
+
+/// A stream whose events have only their times, so that none is too large.
+fn times_of(database: Option<String>) -> Scope {
+    Scope { database, stages: vec![doc! { "$project": { "clusterTime": 1 } }] }
+}

@@ -1,0 +1,106 @@
+//! The source's part of a checkpoint.
+
+use pipeline_api::{Result, SourceState, TableId};
+use pipeline_cdc::{LogPosition, Progress, RowCounts};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::client::ClusterTime;
+use crate::table::Table;
+
+pub type State = pipeline_api::TypedState<Position, Details>;
+
+/// Unlike a resume token, a time holds for any filter of the stream, so the file's `tables` can be edited.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Position {
+    /// Every change before this time has been emitted.
+    pub next: ClusterTime,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    partial: Option<PartialTransaction>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct PartialTransaction {
+    time: ClusterTime,
+    /// How many of each table's events have been emitted.
+    rows: Vec<(TableId, u64)>,
+}
+
+impl Position {
+    pub fn after(time: ClusterTime) -> Self {
+        Self { next: time.next(), partial: None }
+    }
+
+    pub fn advance_to(&mut self, next: ClusterTime) {
+        self.next = self.next.max(next);
+        // After an edit of `tables`, the stream may show nothing of the partial transaction.
+        self.partial.take_if(|partial| partial.time < next);
+    }
+}
+
+impl LogPosition for Position {
+    type Transaction = ClusterTime;
+    type TableKey = TableId;
+
+    fn offset(&self) -> u64 {
+        self.next.0
+    }
+
+    fn partial_rows(&self, transaction: &ClusterTime) -> Option<RowCounts<TableId>> {
+        let partial = self.partial.as_ref().filter(|partial| partial.time == *transaction)?;
+        Some(partial.rows.iter().cloned().collect())
+    }
+
+    fn set_partial(&mut self, transaction: &ClusterTime, rows: RowCounts<TableId>) {
+        self.partial = Some(PartialTransaction { time: *transaction, rows: rows.into_iter().collect() });
+    }
+
+    fn has_partial(&self) -> bool {
+        self.partial.is_some()
+    }
+
+    fn clear_partial(&mut self) {
+        self.partial = None;
+    }
+}
+
+/// What a checkpoint stores beside the position.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Details {
+    /// A run with `scan.startup.mode: snapshot` has ended.
+    pub finished: bool,
+    /// The position counts for nothing, and every table needs a re-snapshot.
+    pub abandoned: bool,
+    /// A server that has been restored to an earlier state lacks this.
+    pub last_change: Option<LastChange>,
+    pub tables: Vec<Table>,
+    /// Tables that were captured once. The sinks still hold their rows.
+    pub retired: Vec<Table>,
+    /// The progress of each snapshot that has not ended.
+    pub copies: Vec<(TableId, Progress)>,
+}
+
+/// The latest change that has been emitted.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LastChange {
+    pub time: ClusterTime,
+    pub database: String,
+}
+
+impl Details {
+    /// They are empty before a first start.
+    pub fn load(saved: Option<&SourceState>) -> Result<Self> {
+        Ok(saved.map(State::load).transpose()?.flatten().map(|state| state.details).unwrap_or_default())
+    }
+
+    /// The table that this collection is or was captured as.
+    pub fn former(&self, uuid: Option<Uuid>) -> Option<&Table> {
+        self.tables.iter().chain(&self.retired).find(|table| Some(table.uuid) == uuid)
+    }
+
+    /// Retires every table, so that the next run adds it again with a re-snapshot.
+    pub fn abandon_log(&mut self) {
+        let retired = self.retired.drain(..).chain(self.tables.drain(..)).collect();
+        *self = Self { abandoned: true, retired, ..Self::default() };
+    }
+}
