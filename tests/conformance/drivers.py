@@ -146,6 +146,10 @@ class SourceDriver(Driver):
         Values are Python's own. Another thread may call this while the pipeline runs.
         """
 
+    def rules(self) -> Block:
+        """More blocks of the pipeline file. A source that names its own keys needs a `transform` to give a table's."""
+        return {}
+
     def writers(self, *, with_keyless: bool) -> Writers:
         """Creates the tables that are changed while the pipeline crashes. A source may offer harder ones than these."""
         table = Table(self.namespace, "numbered", OneTableWriters.COLUMNS, ("id",))

@@ -17,7 +17,21 @@ from .writers import Writers
 CHUNK_SIZE = "scan.incremental.snapshot.chunk.size"
 
 
-class DatabaseDriver(SourceDriver):
+class ChunkedDriver(SourceDriver):
+    """For a source that takes the shared snapshot, in chunks."""
+
+    def set_chunk_size(self, rows: int | None) -> None:
+        if rows is None:
+            self.pipeline.source.pop(CHUNK_SIZE, None)
+        else:
+            self.pipeline.source[CHUNK_SIZE] = rows
+
+    def is_copying(self) -> bool:
+        details = (self.pipeline.checkpoint() or {}).get("source", {}).get("details")
+        return not details or bool(details["copies"])
+
+
+class DatabaseDriver(ChunkedDriver):
     """For a database that the fixture `new_database` can make under the driver's `name`."""
 
     features = Feature.RESUMES | Feature.SNAPSHOTS | Feature.SCHEMA_CHANGES | Feature.WIDENING | Feature.TRUNCATE
@@ -68,16 +82,6 @@ class DatabaseDriver(SourceDriver):
 
     def truncate(self, table: Table) -> None:
         self.database.execute(f"TRUNCATE TABLE {table.name}")
-
-    def set_chunk_size(self, rows: int | None) -> None:
-        if rows is None:
-            self.pipeline.source.pop(CHUNK_SIZE, None)
-        else:
-            self.pipeline.source[CHUNK_SIZE] = rows
-
-    def is_copying(self) -> bool:
-        details = (self.pipeline.checkpoint() or {}).get("source", {}).get("details")
-        return not details or bool(details["copies"])
 
 
 def to_statement(table: Table, change: Change) -> tuple[str, list[Any]]:

@@ -30,6 +30,7 @@ class Trial:
         source = self.source
         settings = {"name": source.namespace, "checkpoint.interval": "200ms"}
         pipeline = Pipeline(source.folder, source, source.block(), [sink.block() for sink in self.sinks], settings)
+        pipeline.rules |= source.rules()
         source.cleanup.callback(pipeline.close)
         for driver in source, *self.sinks:
             driver.pipeline = pipeline
