@@ -1,5 +1,5 @@
 PYTHON := .tools/venv/bin/python
-TEST_PARTS := postgres mysql mongodb kafka s3 iceberg opensearch python-clients python-duckdb python-test
+TEST_PARTS := postgres mysql mongodb kafka kinesis s3 iceberg opensearch python-clients python-duckdb python-test
 
 # `make bench PROFILE=release` gives figures that can be published.
 PROFILE := quick

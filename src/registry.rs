@@ -34,6 +34,7 @@ pub static CONNECTORS: Connectors = connectors! {
         "mysql" if "mysql" => |options, _| Box::new(pipeline_mysql::MysqlConfig::read(options)),
         "mongodb" if "mongodb" => |options, _| Box::new(pipeline_mongodb::MongodbConfig::read(options)),
         "kafka" if "kafka" => |options, name| Box::new(pipeline_kafka::KafkaSourceConfig::read(options, name)),
+        "kinesis" if "kinesis" => |options, _| Box::new(pipeline_kinesis::KinesisConfig::read(options)),
         "file" => |options, _| Box::new(pipeline_local::FileConfig::read(options)),
     }
     sinks {

@@ -131,17 +131,41 @@ impl DeclaredTable {
 
         let mut table = Self::read(options, format)?;
         table.has_binary_keys = has_binary_keys.unwrap_or(false);
-        table.writer = protobuf.filter(|_| format == DeclaredFormat::Protobuf).map(|schema| Arc::new(schema.into()));
-        if let Some(writer) = table.writer.clone().filter(|_| table.follows_records) {
-            table.follows_records = false;
-            match table.with_fields(&writer.shape().fields, &[]) {
-                Ok(schema) => table.schema = schema,
-                Err(problem) => options.report(PRIMARY_KEYS, problem),
-            }
-        }
+        table.use_protobuf(protobuf, options);
         let key_names = key_words.iter().flatten().flat_map(|word| word.split(';'));
         table.key_fields = find_columns(options, KEY_FIELDS, key_names, &table.schema)?;
         Some(table)
+    }
+
+    /// Reads a table whose records are in a stream, where they may be binary but have no offsets and no headers.
+    pub fn read_for_stream(options: &mut Options) -> Option<Self> {
+        options.explain(help::DECLARED_TABLE);
+        options.explain(help::DECLARED_STREAM);
+        let format = options.choice("format", TOPIC_FORMATS).unwrap_or(DeclaredFormat::Json);
+        let protobuf = ProtobufSchema::read(options);
+        if format != DeclaredFormat::Protobuf || !options.has("protobuf.file") {
+            options.require("columns", "id BIGINT, card STRING");
+        }
+
+        let mut table = Self::read(options, format)?;
+        table.use_protobuf(protobuf, options);
+        if table.metadata.iter().any(|(_, metadata)| matches!(metadata, Metadata::Offset | Metadata::Header(_))) {
+            let problem = Problem::error("a stream's records have no offset and no headers");
+            options.report("columns", problem.fix("use the METADATA `key`, `timestamp`, `topic` or `partition`"));
+        }
+        Some(table)
+    }
+
+    /// Takes the schema that the file names, and its fields if the file gives no columns.
+    fn use_protobuf(&mut self, schema: Option<ProtobufSchema>, options: &mut Options) {
+        self.writer = schema.filter(|_| self.format == DeclaredFormat::Protobuf).map(|schema| Arc::new(schema.into()));
+        if let Some(writer) = self.writer.clone().filter(|_| self.follows_records) {
+            self.follows_records = false;
+            match self.with_fields(&writer.shape().fields, &[]) {
+                Ok(schema) => self.schema = schema,
+                Err(problem) => options.report(PRIMARY_KEYS, problem),
+            }
+        }
     }
 
     /// Whether the file says that its records update or delete rows. Avro's may also be events.

@@ -60,3 +60,12 @@ pub const DECLARED_FILE: KeyHelp = &[
     ("csv.header", "Whether the first line of `csv` names its fields. The default is `true`."),
     ("path", "A file with one record on each line."),
 ];
+
+/// These come after [`DECLARED_TABLE`], since a stream has no tombstones.
+pub const DECLARED_STREAM: KeyHelp = &[
+    (
+        "columns",
+        "The columns and their types, such as `id BIGINT, card STRING`. With `protobuf.file` it may be left out.",
+    ),
+    ("primary-keys", "With these columns as its key, a row replaces the one with the same key."),
+];

@@ -15,5 +15,5 @@ pub use declared::{DeclaredFormat, DeclaredTable, read_schema};
 pub use json::{ObjectWriter, RecordEncoder, ValueFormat};
 pub use read::{
     AvroSchema, CsvFormat, Inference, ProtobufSchema, Record, RecordReader, Rejection, SchemaText, WriterSchema,
-    push_scalar,
+    push_scalar, second_origin,
 };

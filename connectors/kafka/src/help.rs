@@ -48,9 +48,6 @@ pub const CLIENT: KeyHelp = &[
         "properties.https.ca.location",
         "A PEM file of the authorities to trust for the token endpoint. The default is the system's.",
     ),
-    ("avro-confluent.url", "The address of the schema registry."),
-    ("avro-confluent.basic-auth.user-info", "The registry's login, as `USER:PASSWORD`."),
-    ("avro-confluent.basic-auth.credentials-source", "It can only be `USER_INFO`."),
 ];
 
 pub const SOURCE: KeyHelp = &[

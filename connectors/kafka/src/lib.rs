@@ -1,11 +1,9 @@
 //! The Kafka source and the Kafka sink.
 //!
-//! `source` and `sink` do not know each other. Both reach the brokers through `client`, and a schema registry through
-//! `registry`.
+//! `source` and `sink` do not know each other. Both reach the brokers through `client`.
 
 mod client;
 mod help;
-mod registry;
 mod sink;
 mod source;
 

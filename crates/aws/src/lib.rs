@@ -4,7 +4,7 @@
 //! - `chain` decides where the keys come from, and `profiles` reads the files that AWS's own tools share.
 //! - `roles` asks STS for the keys of a role.
 //! - `renewal` keeps keys until shortly before they expire.
-//! - `presign` signs a URL.
+//! - `presign` signs a URL, and `signer` a request.
 //! - `system` gives the `reqsign` crate its files, processes, HTTP client and hashes.
 //! - `errors` tells what a failed login means.
 
@@ -15,7 +15,9 @@ mod presign;
 mod profiles;
 mod renewal;
 mod roles;
+mod signer;
 mod system;
 
 pub use errors::failure;
 pub use login::AwsLogin;
+pub use signer::RequestSigner;

@@ -39,7 +39,7 @@ pub use csv::CsvFormat;
 pub use inference::Inference;
 pub(crate) use metadata::Metadata;
 pub use protobuf::ProtobufSchema;
-pub use record::{Record, Rejection};
+pub use record::{Record, Rejection, second_origin};
 pub use records::RecordReader;
 pub(crate) use spelling::DeclaredModes;
 pub use value::push_scalar;

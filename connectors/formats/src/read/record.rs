@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{Change, TableSchema, UnreadableRecord};
+use pipeline_api::{Change, Code, Error, TableSchema, UnreadableRecord};
 
 use super::writer_schema::WriterSchema;
 
@@ -36,4 +36,11 @@ pub enum Rejection {
     Origin(String),
     /// The table's columns follow the records, and must become these before it can be read.
     Schema(Arc<TableSchema>),
+}
+
+/// The error for a [`Rejection::Origin`] in a log that has named a table already. `log` is such as `topic orders`.
+pub fn second_origin(log: &str, first: &str, second: &str) -> Error {
+    let message = format!("{log} has the changes of {first} and also of {second}");
+    let fix = format!("set `origin: {first}` to read one of them, or `origin: {first}, {second}` to merge both");
+    Error::new(Code::UnsupportedTable, message).with_fix(fix)
 }

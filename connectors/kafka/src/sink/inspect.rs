@@ -9,7 +9,7 @@ use super::config::KafkaSinkConfig;
 use super::{admin, markers};
 use crate::client::topic_reader::{Isolation, TopicReader};
 use crate::client::{PartitionCounts, REQUEST_TIMEOUT, blocking};
-use crate::registry::Registry;
+use pipeline_registry::Registry;
 
 /// Each try costs a request, and ACLs are usually granted by prefix.
 const MOST_TOPICS_TRIED: usize = 5;

@@ -5,7 +5,7 @@ use pipeline_formats::ValueFormat;
 use pipeline_formats::connect::{ConnectFormat, Encoding};
 
 use super::format_config::{FormatConfig, TOMBSTONES};
-use crate::registry::{RegistryConfig, RegistryUse};
+use pipeline_registry::{RegistryConfig, RegistryUse};
 
 const MAX_TOPIC_LENGTH: usize = 249;
 const TOPIC_RULE: &str = "use up to 249 letters, digits, `.`, `_` and `-`";

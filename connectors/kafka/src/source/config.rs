@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pipeline_api::{MemoryBudget, Options, Place, TableId, TableSchema, lock};
-use pipeline_formats::{DeclaredFormat, DeclaredTable};
+use pipeline_formats::DeclaredTable;
 
 use super::bounds::{self, Bound};
 use super::topics::{Topic, Topics};
 use crate::client::Cluster;
 use crate::help;
-use crate::registry::{RegistryConfig, RegistryUse};
+use pipeline_registry::RegistryConfig;
 
 pub const GROUP: &str = "properties.group.id";
 pub const OFFSET_RESET: &str = "properties.auto.offset.reset";
@@ -46,18 +46,12 @@ impl KafkaSourceConfig {
         let tables = read_tables(options, &mut topics);
         options.choice(ISOLATION, &[("read_committed", ())]);
 
-        let needs_registry = tables.iter().any(DeclaredTable::needs_registry);
-        let may_use_registry = tables.iter().any(|table| table.format == DeclaredFormat::Protobuf);
-        let registry_use = match needs_registry || (may_use_registry && options.has("avro-confluent.url")) {
-            true => RegistryUse::Needed,
-            false => RegistryUse::Unused,
-        };
         let resets = [("earliest", &Bound::Earliest), ("latest", &Bound::Latest)];
         Self {
+            registry: RegistryConfig::read_for(options, &tables),
             tables,
             found_schemas: Arc::default(),
             topics,
-            registry: RegistryConfig::read(options, registry_use),
             group: options.text(GROUP),
             start: Bound::read(options, &bounds::START).unwrap_or(Bound::Earliest),
             reset: options.choice(OFFSET_RESET, &resets).cloned(),

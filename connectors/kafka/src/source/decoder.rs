@@ -20,7 +20,7 @@ use super::errors;
 use super::queue::{Entry, Queue};
 use super::topics::Topic;
 use crate::client::QuickConsumer;
-use crate::registry::Registry;
+use pipeline_registry::Registry;
 
 /// How much one partition gives before the next is read.
 const PARTITION_BYTES: usize = 512 << 10;
@@ -353,7 +353,7 @@ impl EntryHandler<'_> {
 
     fn learn_origin(&mut self, name: String) -> Result<()> {
         if let Some(first) = &self.origin {
-            return Err(errors::second_origin(&self.topic.name, first, &name));
+            return Err(pipeline_formats::second_origin(&format!("topic {}", self.topic.name), first, &name));
         }
         self.round.new_origins.push((self.topic.name.clone(), name.clone()));
         self.origin = Some(name);

@@ -20,12 +20,6 @@ pub fn topic_replaced(topic: &str, mismatch: Mismatch) -> Error {
     Error::new(Code::SourceReplaced, message)
 }
 
-pub fn second_origin(topic: &str, first: &str, second: &str) -> Error {
-    let message = format!("topic {topic} has the changes of {first} and also of {second}");
-    let fix = format!("set `origin: {first}` to read one of them, or `origin: {first}, {second}` to merge both");
-    Error::new(Code::UnsupportedTable, message).with_fix(fix)
-}
-
 pub fn repartitioned(topic: &str, count: i32, expected: i32) -> Error {
     let message = format!(
         "topic {topic} has {count} partitions in place of {expected}, so one key's rows may be in two of them, and its windows \

@@ -13,7 +13,7 @@ use super::consumer;
 use super::state::State;
 use crate::client::topic_reader::{Isolation, READ_TIMEOUT, TopicReader};
 use crate::client::{PartitionCounts, blocking};
-use crate::registry::Registry;
+use pipeline_registry::Registry;
 
 /// How many offsets of one partition are read at a time.
 const PAGE: i64 = 1000;

@@ -6,13 +6,13 @@
 use std::time::{Duration, Instant};
 
 use pipeline_api::{Code, Error, Result};
+use pipeline_aws::RequestSigner;
 use reqwest::StatusCode;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::Value;
 use uuid::Uuid;
 
 use super::config::GlueConfig;
-use crate::catalog::aws::AwsSigner;
 use crate::catalog::http;
 
 const THROTTLED: &str = "ThrottlingException";
@@ -23,7 +23,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(200);
 pub struct GlueClient {
     http: reqwest::Client,
     endpoint: String,
-    signer: AwsSigner,
+    signer: RequestSigner,
     catalog_id: Option<String>,
 }
 
@@ -83,8 +83,8 @@ impl Answer {
 
 impl GlueClient {
     pub fn new(config: &GlueConfig) -> Result<Self> {
-        let signer = AwsSigner::new(&config.signing)?;
-        let endpoint = config.endpoint.clone().unwrap_or_else(|| regional_endpoint(&signer.region));
+        let signer = config.signing.signer()?;
+        let endpoint = config.endpoint.clone().unwrap_or_else(|| signer.endpoint());
         Ok(Self { http: http::new_client()?, endpoint, signer, catalog_id: config.catalog_id.clone() })
     }
 
@@ -131,9 +131,4 @@ impl GlueClient {
         }
         Ok(Answer { action, status: reply.status, body })
     }
-}
-
-fn regional_endpoint(region: &str) -> String {
-    let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-    format!("https://glue.{region}.{domain}")
 }

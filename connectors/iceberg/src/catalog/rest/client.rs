@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use pipeline_api::{Code, Error, Result, Secret};
+use pipeline_aws::RequestSigner;
 use pipeline_s3::{S3Settings, is_web_address};
 use reqwest::header::{AUTHORIZATION, HeaderMap};
 use reqwest::{Method, RequestBuilder, StatusCode};
@@ -12,7 +13,6 @@ use tokio::sync::Mutex;
 use url::Url;
 
 use super::config::RestConfig;
-use crate::catalog::aws::AwsSigner;
 use crate::catalog::http::{self, Reply};
 use crate::error::OrCode;
 
@@ -26,7 +26,7 @@ const RENEWAL_POINT: f32 = 0.8;
 pub struct RestClient {
     config: RestConfig,
     http: reqwest::Client,
-    signer: Option<AwsSigner>,
+    signer: Option<RequestSigner>,
     /// Where requests go. This is the file's address, unless the catalog's settings give another.
     base: String,
     /// The catalog's settings give this, and it then comes after `/v1/` in every path.
@@ -86,7 +86,7 @@ impl RestClient {
         Ok(Self {
             config: config.clone(),
             http: http::new_client()?,
-            signer: config.signing.as_ref().map(AwsSigner::new).transpose()?,
+            signer: config.signing.as_ref().map(|signing| signing.signer()).transpose()?,
             base: config.uri.clone(),
             prefix: String::new(),
             delegation: wanted_delegation(config, s3),

@@ -14,10 +14,10 @@ use pipeline_formats::WriterSchema;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::registry::Registry;
 use crate::sink::encoder::Encoder;
 use crate::sink::record_config::RecordConfig;
 use crate::sink::verify::parse::without_schema;
+use pipeline_registry::Registry;
 
 /// A record in Confluent's format starts with a zero byte and the id of its schema.
 const AVRO_PREFIX_BYTES: usize = 5;

@@ -34,7 +34,7 @@ use super::sender::Sender;
 use super::state::State;
 use super::{admin, markers, open_transactions};
 use crate::client::blocking;
-use crate::registry::Registry;
+use pipeline_registry::Registry;
 
 /// Past this size, the changes of merged tables are sent without waiting for their order.
 const MAX_REORDER_BYTES: usize = 32 << 20;

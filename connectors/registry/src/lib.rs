@@ -5,13 +5,18 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pipeline_api::{Code, Error, KeyKind, Options, Problem, Result, Secret, root_cause};
-use pipeline_formats::{AvroSchema, ProtobufSchema, SchemaText, WriterSchema};
+use pipeline_api::{Code, Error, KeyHelp, KeyKind, Options, Problem, Result, Secret, root_cause};
+use pipeline_formats::{AvroSchema, DeclaredFormat, DeclaredTable, ProtobufSchema, SchemaText, WriterSchema};
 use reqwest::{Client, Method, RequestBuilder, StatusCode, Url};
 use serde_json::{Value, json};
 
 const URL: &str = "avro-confluent.url";
 const LOGIN: &str = "avro-confluent.basic-auth.user-info";
+const HELP: KeyHelp = &[
+    (URL, "The address of the schema registry."),
+    (LOGIN, "The registry's login, as `USER:PASSWORD`."),
+    ("avro-confluent.basic-auth.credentials-source", "It can only be `USER_INFO`."),
+];
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// The registry's `error_code` for an id that it does not know.
 const SCHEMA_NOT_FOUND: u32 = 40403;
@@ -37,8 +42,16 @@ pub struct RegistryConfig {
 }
 
 impl RegistryConfig {
+    /// Reads the registry that a source's tables need. Protobuf needs none if the file names its schema.
+    pub fn read_for(options: &mut Options, tables: &[DeclaredTable]) -> Option<Self> {
+        let may_use_it = options.has(URL) && tables.iter().any(|table| table.format == DeclaredFormat::Protobuf);
+        let is_needed = may_use_it || tables.iter().any(DeclaredTable::needs_registry);
+        Self::read(options, if is_needed { RegistryUse::Needed } else { RegistryUse::Unused })
+    }
+
     /// The keys are checked even where the registry is unused, but the result is then `None`.
     pub fn read(options: &mut Options, usage: RegistryUse) -> Option<Self> {
+        options.explain(HELP);
         if usage == RegistryUse::Needed {
             options.require(URL, "http://localhost:8081");
         } else if options.has(URL) {
