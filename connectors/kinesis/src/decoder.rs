@@ -124,7 +124,7 @@ impl Decoder {
         let stream = record.topic;
         loop {
             let origin = self.origins.get(stream).map(String::as_str);
-            match reader.push(&Record { value_schema: schema.as_ref(), origin, ..*record }) {
+            match reader.push(&Record { value_schema: schema.as_ref(), origin, headers: None, ..*record }) {
                 Ok(()) => return Ok(None),
                 Err(Rejection::Unreadable(unreadable)) => return Ok(Some(unreadable)),
                 Err(Rejection::Schema(_)) => return Ok(Some(reader.unreadable(record, "the table needs `columns`"))),
