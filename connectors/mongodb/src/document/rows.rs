@@ -108,7 +108,7 @@ impl RowDecoder {
         UnreadableRecord {
             table: self.schema.id.clone(),
             change,
-            key: Vec::from_iter(self.key_of(document)),
+            key: Vec::from_iter(self.key_of(document).or_else(|| IdType::Any.to_text(document.get(ID).ok()??))),
             column: misfit.column.map(|index| self.schema.columns[index].name.clone()),
             cause: misfit.cause.to_owned(),
             record: String::from_utf8_lossy(&record).into_owned(),

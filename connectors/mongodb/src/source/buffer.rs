@@ -20,18 +20,20 @@ pub struct ChangeBuffer {
 impl ChangeBuffer {
     /// Adds a write, or returns its document if that is no row. `change` says where the write stands in the log.
     pub fn add(&mut self, event: &ChangeEvent, change: Change) -> Result<Option<UnreadableRecord>> {
-        let (document, outcome) = match (event.operation, event.before, event.after) {
-            (Operation::Insert, _, Some(after)) => (after, self.insert(after, change)),
-            (Operation::Update, Some(before), Some(after)) => (after, self.update(before, after, change)),
-            (Operation::Delete, Some(before), _) => (before, self.delete(before, change)),
+        let (op, document, outcome) = match (event.operation, event.before, event.after) {
+            (Operation::Insert, _, Some(after)) => (Op::Insert, after, self.insert(after, change)),
+            (Operation::Update, Some(before), Some(after)) => (Op::Update, after, self.update(before, after, change)),
+            (Operation::Delete, Some(before), _) => {
+                self.delete(before, change);
+                (Op::Delete, before, Ok(()))
+            }
             _ => return Err(self.missing_image(event)),
         };
-        let Err(misfit) = outcome else { return Ok(None) };
         if self.changes.is_empty() {
             // An empty buffer is never flushed, so the rows of failed documents would pile up in it.
             self.decoder.finish()?;
         }
-        Ok(Some(self.decoder.describe(document, misfit, change)))
+        Ok(outcome.err().map(|misfit| self.decoder.describe(document, misfit, Change { op, ..change })))
     }
 
     fn insert(&mut self, document: &RawDocument, change: Change) -> Result<(), Misfit> {
@@ -45,28 +47,23 @@ impl ChangeBuffer {
         let has_same_id = before.get(ID).ok() == after.get(ID).ok();
         if !has_same_id && self.decoder.key_of(before) != self.decoder.key_of(after) {
             let change = Change { moves_key: true, ..change };
-            // A document whose key is no row's has never been delivered, so there is nothing to delete.
-            self.delete(before, change).ok();
+            self.delete(before, change);
             return self.insert(after, change);
         }
 
-        let Ok(old) = self.decoder.push(before) else {
-            // The old version was a dead letter. The sinks may have an earlier one, or none.
-            return self.insert(after, Change { may_replace: true, ..change });
-        };
-        let new = self.decoder.push(after)?;
-        self.changes.push(Change { op: Op::Update, old: Some(old), new: Some(new), ..change });
+        // If the old version was a dead letter, the sinks have an earlier one or none.
+        let old = self.decoder.push(before).ok();
+        let new = Some(self.decoder.push(after)?);
+        self.changes.push(Change { op: Op::Update, old, new, ..change });
         Ok(())
     }
 
-    fn delete(&mut self, document: &RawDocument, change: Change) -> Result<(), Misfit> {
-        let (old, is_partial) = match self.decoder.push(document) {
-            Ok(row) => (row, false),
-            // The sinks may have an earlier version of this dead letter.
-            Err(_) => (self.decoder.push_key(document)?, true),
-        };
-        self.changes.push(Change { op: Op::Delete, old: Some(old), is_partial, ..change });
-        Ok(())
+    fn delete(&mut self, document: &RawDocument, change: Change) {
+        let whole = self.decoder.push(document).ok();
+        // The sinks may have an earlier version of a dead letter, unless its key is the trouble.
+        if let Some(old) = whole.or_else(|| self.decoder.push_key(document).ok()) {
+            self.changes.push(Change { op: Op::Delete, old: Some(old), is_partial: whole.is_none(), ..change });
+        }
     }
 
     fn missing_image(&self, event: &ChangeEvent) -> Error {

@@ -147,7 +147,8 @@ impl CollectionTracker {
 
     pub async fn review_with(&mut self, takes_snapshots: bool, capture: &mut Capture) -> Result<()> {
         let Some(review_after) = self.review_after.take() else { return Ok(()) };
-        if self.catalog.time < review_after.max(capture.position.next.previous()) {
+        let is_stale = self.catalog.time < review_after.max(capture.position.next.previous());
+        if is_stale {
             self.catalog = Catalog::read(&self.connection, &self.config).await?;
         }
 
@@ -166,6 +167,10 @@ impl CollectionTracker {
             self.add_with(takes_snapshots, table, capture).await?;
         }
         if held_back != self.held_back {
+            // The checks at the start have told of those that the first listing has.
+            for held in held_back.iter().filter(|held| is_stale && !self.held_back.contains(held)) {
+                tracing::warn!("{held}\n  fix: {}", held.fix);
+            }
             self.held_back = held_back;
             capture.request_replan();
         }
