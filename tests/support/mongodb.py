@@ -2,11 +2,14 @@
 
 import json
 import re
+import struct
 import time
 import uuid
 from datetime import UTC, datetime, timedelta
 
+import bson
 from bson import Binary, Decimal128, Int64, MaxKey, MinKey, ObjectId, Timestamp, json_util
+from bson.raw_bson import RawBSONDocument
 from pymongo.errors import DuplicateKeyError, PyMongoError
 
 from servers.mongodb import Mongodb
@@ -120,6 +123,16 @@ def numbers(count, **fields):
     return [{"_id": number, **fields} for number in range(count)]
 
 
+def raw_document(fields, *elements):
+    """Adds to the fields what pymongo does not write. An element is its type, its name and its bytes."""
+    body = bson.encode(fields)[4:-1] + b"".join(bytes([tag]) + name + b"\0" + data for tag, name, data in elements)
+    return RawBSONDocument(struct.pack("<i", len(body) + 5) + body + b"\0")
+
+
+def bson_string(data):
+    return struct.pack("<i", len(data) + 1) + data + b"\0"
+
+
 def documents_of(changes, side="after"):
     """The whole documents of printed changes."""
     return [change[side] and change[side]["document"] for change in changes]
@@ -133,8 +146,8 @@ ID_MAKERS = [
     lambda n: str(n - 1),
     lambda n: n + 0.5,
     lambda n: Decimal128(f"{n}.25"),
-    lambda n: ObjectId(f"{n:024x}"),
-    lambda n: f"{n - 1:024x}",
+    lambda n: ObjectId(f"a{n + 1:023}"),
+    lambda n: f"a{n:023}",
     lambda n: f"{LETTERS[n % 6]}{n}",
     lambda n: {"region": LETTERS[n % 6], "id": n},
     lambda n: Binary(n.to_bytes(2, "big") * (1 + n % 3), 128 + n % 2),
