@@ -17,8 +17,10 @@ from pathlib import Path
 import pytest
 
 from servers import S3, Controller, DelayProxy, Kafka, wait_for
+from servers.mongodb import Mongodb
 from support.kafka import QUICK_JVM
 from support.kinds import heavy
+from support.mongodb import MongodbWorkload, direct_url, own_database
 from support.pipeline import in_order
 from support.proxy import Proxy
 from support.replica import new_replica
@@ -227,6 +229,7 @@ HEAVY = [
     heavy("mysql", "postgres", "s3", "upheavals"),
     heavy("postgres", "kafka+mysql", "local", "upheavals"),
     heavy("postgres", "opensearch", "s3", "upheavals"),
+    heavy("mongodb", "kafka+iceberg", "s3", "writes"),
 ]
 LONG = [
     ("postgres", "kafka", "s3", "upheavals"),
@@ -241,8 +244,13 @@ SHORT = [("mysql", "kafka+iceberg", "s3", "writes")]
 @pytest.mark.parametrize(("kind", "sinks", "state", "work"), HEAVY + (LONG if IS_LONG else SHORT))
 def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup, request, kind, sinks, state, work):
     seed, has_upheavals = f"{os.environ.get('SEED', 1)} {kind} {sinks} {state}", work == "upheavals"
-    db, dice = new_database(kind, {}), random.Random(seed)
-    workload = Upheavals(db, random.Random(f"{seed} {work}")) if has_upheavals else Workload(db)
+    dice = random.Random(seed)
+    if kind == "mongodb":
+        db = own_database(cleanup.enter_context(Mongodb()), cleanup)
+        workload = MongodbWorkload(db)
+    else:
+        db = new_database(kind, {})
+        workload = Upheavals(db, random.Random(f"{seed} {work}")) if has_upheavals else Workload(db)
     proxies, blocks, kafka, s3 = {"database": Proxy(db.server.port)}, [], None, None
     workload.outlasts_restarts, workload.longest_pause = True, 0.1
     if "kafka" in sinks:
@@ -260,7 +268,11 @@ def test_no_fault_loses_or_repeats_a_change(new_database, new_pipeline, cleanup,
             {"type": "kafka", "properties.bootstrap.servers": address, "properties.transaction.timeout.ms": 6000}
         )
     pipeline = new_pipeline(db, *blocks, *["iceberg"] * ("iceberg" in sinks), chunk=20)
-    pipeline.source["port"], pipeline.settings["http.listen"] = proxies["database"].port, 0
+    pipeline.settings["http.listen"] = 0
+    if kind == "mongodb":
+        pipeline.source["uri"] = direct_url(proxies["database"].port)
+    else:
+        pipeline.source["port"] = proxies["database"].port
     target = None
     for kind in {"postgres", "mysql", "opensearch"} & set(sinks.split("+")):
         target = add_target(pipeline, kind, workload, proxies, cleanup)
