@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 import yaml
-from bson import Binary, Code, Decimal128, ObjectId
+from bson import Binary, Code, Decimal128, Int64, ObjectId
 
 from support.kafka import read_topic, replay
 from support.kinds import heavy
@@ -72,8 +72,8 @@ def test_a_key_is_the_usual_text_of_its_id_and_a_string_that_looks_like_another_
 @pytest.mark.parametrize("options", [NUMERIC, heavy(CLUSTERED), heavy(CLUSTERED | NUMERIC)], ids=lambda o: "+".join(o))
 def test_mixed_ids_keep_valid_histories_through_writes_and_crashes_in_the_snapshot(db, new_pipeline, kafka, options):
     def to_id(n):
-        # MongoDB 8.0 fails its own updates of a clustered collection's `_id`s that have a fraction.
-        return n if "clusteredIndex" in options and isinstance(mixed_id(n), float | Decimal128) else mixed_id(n)
+        # MongoDB 8.0 fails its own updates of a clustered collection's numeric `_id`s, other than ints.
+        return n if "clusteredIndex" in options and isinstance(mixed_id(n), float | Decimal128 | Int64) else mixed_id(n)
 
     workload = MongodbWorkload(db, {"t": (to_id, "STRING", None, options)}, rows=600)
     pipeline = new_pipeline(db, "kafka", chunk=2)

@@ -1,6 +1,7 @@
 """How MongoDB's documents become rows: whole as JSON, or in declared columns."""
 
 import json
+import random
 import uuid
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -12,7 +13,8 @@ from bson.datetime_ms import DatetimeMS
 
 from support.mongodb import bson_string, documents_of, numbers, raw_document, shared_database
 from support.outcomes import assert_verified, keep_dead_letters
-from support.pipeline import final_rows
+from support.pipeline import crash_at, final_rows
+from support.workload import beside
 
 OID = ObjectId("0123456789abcdef01234567")
 UUID = uuid.UUID("00112233-4455-6677-8899-aabbccddeeff")
@@ -199,6 +201,30 @@ def test_misfits_become_dead_letters_and_flow_once_they_are_corrected(db, new_pi
 
     collection.delete_many({"_id": {"$in": [2, "five"]}})
     collection.update_many({}, {"$set": {"qty": 2, "tags": [2]}})
+    pipeline.catch_up()
+    pipeline.assert_iceberg_is_current("t")
+
+
+@pytest.mark.heavy
+def test_documents_that_fail_and_recover_during_the_snapshot_end_up_current(db, new_pipeline):
+    collection = db.create("t", [{"_id": n, "qty": n if n % 5 else "many"} for n in range(300)])
+    db.declare("t", {"_id": "BIGINT", "qty": "INT"})
+    pipeline = new_pipeline(db, "iceberg", chunk=5)
+    pipeline.source["scan.snapshot.rows-per-second"] = 100
+    keep_dead_letters(pipeline)
+    dice = random.Random(0)
+
+    def write(is_over):
+        while not is_over():
+            qty = dice.choice(["many", dice.randrange(1000)])
+            collection.update_one({"_id": dice.randrange(300)}, {"$set": {"qty": qty}}, upsert=True)
+            if dice.random() < 0.2:
+                collection.delete_one({"_id": dice.randrange(300)})
+
+    with beside(write):
+        crash_at(pipeline, "prepared", 3)
+        pipeline.catch_up()
+    collection.update_many({"qty": "many"}, {"$set": {"qty": 7}})
     pipeline.catch_up()
     pipeline.assert_iceberg_is_current("t")
 

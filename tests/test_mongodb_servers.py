@@ -2,14 +2,16 @@
 
 import shutil
 import signal
+import time
 from urllib.parse import quote
 
 import pytest
-from pymongo import MongoClient
+from pymongo import MongoClient, WriteConcern
 
 from servers import wait_for
 from servers.mongodb import Mongodb, Mongos, replica_set
-from support.mongodb import MongodbWorkload, direct_url, numbers, own_database
+from support.kinds import heavy
+from support.mongodb import MongodbWorkload, direct_url, documents_of, numbers, own_database
 from support.outcomes import assert_verified, until_current
 from support.pipeline import command
 
@@ -203,19 +205,33 @@ def test_an_image_that_has_expired_stops_the_run_until_the_log_is_skipped(new_se
     assert_recovers_by_skipping_the_log(pipeline)
 
 
-def test_another_server_with_the_same_names_stops_the_run(new_server, new_pipeline, cleanup):
+@pytest.mark.parametrize("made", ["earlier", heavy("later")])
+def test_another_server_with_the_same_names_stops_the_run(new_server, new_pipeline, cleanup, made):
     # It is the older one, so its oplog reaches back to the pipeline's position.
-    other = new_server()
+    other = own_database(new_server(), cleanup)
     db = own_database(new_server(), cleanup)
+    other.handle = other.client[db.name]
+
+    def await_next_second():
+        """The times of two servers can be compared only by their seconds."""
+        now = int(time.time())
+        wait_for(lambda: int(time.time()) > now, "the next second")
+
+    if made == "earlier":
+        other.create("t")
+        await_next_second()
     db.create("t", numbers(5))
     pipeline = new_pipeline(db, "iceberg")
     pipeline.catch_up()
     delivered = db.rows("t")
 
-    db.handle = cleanup.enter_context(other.connect())[db.name]
-    db.create("t", numbers(3, origin="other"))
-    pipeline.source["uri"] = other.url()
-    assert_refused(pipeline, "restored or replaced", "--skip-log")
+    await_next_second()
+    if made == "later":
+        other.create("t")
+    other["t"].insert_many(numbers(3, origin="other"))
+    db.handle, pipeline.source["uri"] = other.handle, other.server.url()
+    log = pipeline.refusal()
+    assert "restored or replaced" in log and "--skip-log" in log, log
     assert pipeline.iceberg_rows("t") == delivered
     assert_recovers_by_skipping_the_log(pipeline)
 
@@ -246,10 +262,40 @@ def test_a_server_that_is_restored_to_an_earlier_state_stops_the_run(new_server,
     assert_recovers_by_skipping_the_log(pipeline)
 
 
+@pytest.fixture
+def members(cleanup):
+    return cleanup.enter_context(replica_set(3))
+
+
+def url_of(members):
+    return f"mongodb://{','.join(member.address for member in members)}/?replicaSet={members[0].replica_set}"
+
+
 @pytest.mark.heavy
-def test_elections_on_three_members_lose_and_repeat_nothing(new_pipeline, cleanup, kafka):
-    members = cleanup.enter_context(replica_set(3))
-    uri = f"mongodb://{','.join(member.address for member in members)}/?replicaSet={members[0].replica_set}"
+def test_a_write_that_an_election_undoes_is_never_delivered(members, new_pipeline, cleanup):
+    db = own_database(members[0], cleanup, MongoClient(url_of(members)))
+    collection = db.create("t", numbers(60))
+    pipeline = new_pipeline(db, "print", chunk=2)
+    pipeline.source |= {"uri": url_of(members), "scan.snapshot.rows-per-second": 20}
+    run = pipeline.start().until_started()
+    old_primary = next(filter(Mongodb.is_primary, members))
+    others = [member for member in members if member is not old_primary]
+    for member in others:
+        member.stop()
+    collection.with_options(write_concern=WriteConcern(w=1, j=True)).update_many({}, {"$set": {"undone": True}})
+    wait_for(lambda: not old_primary.is_primary(), "the primary to miss its majority")
+    old_primary.stop()
+    for member in others:
+        member.start()
+
+    collection.insert_one({"_id": 60})
+    run.until(lambda: len({change["after"]["_id"] for change in run.printed()}) == 61, "every document")
+    assert [document for document in documents_of(run.printed()) if "undone" in document] == []
+
+
+@pytest.mark.heavy
+def test_elections_on_three_members_lose_and_repeat_nothing(members, new_pipeline, cleanup, kafka):
+    uri = url_of(members)
     db = own_database(members[0], cleanup, MongoClient(uri, tz_aware=True))
     workload = MongodbWorkload(db)
     workload.outlasts_restarts, workload.longest_pause = True, 0.1
