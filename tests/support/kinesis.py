@@ -1,6 +1,7 @@
 """Streams on the Kinesis mock, written with boto3, and a front that adds what AWS is documented to do."""
 
 import json
+import sys
 import uuid
 from collections import defaultdict
 from itertools import islice
@@ -151,6 +152,11 @@ class KinesisFront(Front):
         # The numbers of the shards that are not listed.
         self.unlisted = set()
         self.shard_of_iterator, self.listings = {}, {}
+
+    def handle_error(self, request, address):
+        """A run that ends leaves its last requests unread."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, address)
 
     def count(self, action, shard=None):
         return self.requests.count((action, shard))
