@@ -1,5 +1,5 @@
 PYTHON := .tools/venv/bin/python
-TEST_PARTS := postgres mysql mongodb kafka kinesis s3 iceberg opensearch python-clients python-duckdb python-test
+TEST_PARTS := postgres mysql mongodb kafka kinesis s3 iceberg paimon opensearch python-clients python-duckdb python-test
 
 # `make bench PROFILE=release` gives figures that can be published.
 PROFILE := quick
@@ -37,7 +37,7 @@ test: test-setup
 
 # Also PostgreSQL 14, 17 and 18, MariaDB, OpenSearch 3, Elasticsearch, Azurite, Debezium, Hive, a mock of Glue, Spark, Flink, Kubernetes, a browser, Prometheus, the Compose file, Wagtail, Nexmark and an upgrade from the release.
 test-all: test
-	@scripts/setup postgres-14 postgres-17 postgres-18 mysql-9.6 mariadb opensearch-3 elasticsearch azure browser prometheus compose debezium spark flink kubernetes actionlint hive2 hive3 python-catalogs python-spark wasm released wagtail nexmark
+	@scripts/setup postgres-14 postgres-17 postgres-18 mysql-9.6 mariadb opensearch-3 elasticsearch azure browser prometheus compose debezium spark flink kubernetes actionlint hive2 hive3 python-catalogs python-spark wasm pypaimon released wagtail nexmark
 	$(PYTHON) -m pytest -q -n 3 -m heavy
 
 # SEED=N replays one schedule, and SCHEDULES=N runs another number of them.

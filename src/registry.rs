@@ -40,6 +40,7 @@ pub static CONNECTORS: Connectors = connectors! {
     sinks {
         "kafka" if "kafka" => |options, name| Box::new(pipeline_kafka::KafkaSinkConfig::read(options, name)),
         "iceberg" if "iceberg" => |options, name| Box::new(pipeline_iceberg::IcebergConfig::read(options, name)),
+        "paimon" if "paimon" => |options, _| Box::new(pipeline_paimon::PaimonConfig::read(options)),
         "postgres" if "postgres" => |options, name| Box::new(pipeline_postgres::read_sink(options, name)),
         "mysql" if "mysql" => |options, name| Box::new(pipeline_mysql::read_sink(options, name)),
         "elasticsearch" if "elasticsearch" => |options, name| Box::new(pipeline_elasticsearch::ElasticsearchConfig::read(options, name)),

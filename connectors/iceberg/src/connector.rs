@@ -9,12 +9,13 @@ use pipeline_api::{
     SinkIdentity, SinkInspection, SinkPeek, SinkProperties, SinkRewind, SinkSharding, SinkTable, SinkVerify,
     TableMarkers,
 };
+use pipeline_tables::values;
 use uuid::Uuid;
 
 use crate::config::IcebergConfig;
 use crate::inspect;
 use crate::sink::IcebergSink;
-use crate::table::{Mode, changelog, defaults, types, values};
+use crate::table::{Mode, changelog, defaults, types};
 
 /// Each commit adds files and an Iceberg snapshot to every table that has changed.
 const PREFERRED_INTERVAL: Duration = Duration::from_secs(10);
@@ -59,9 +60,9 @@ impl SinkConfig for IcebergConfig {
 
     fn screen(&self, batch: &ChangeBatch) -> Vec<RowError> {
         if self.settings.mode == Mode::Changelog {
-            values::rejected_rows(&changelog::as_appended(batch))
+            values::rejected_rows(&changelog::as_appended(batch), types::ICEBERG)
         } else {
-            values::rejected_rows(batch)
+            values::rejected_rows(batch, types::ICEBERG)
         }
     }
 

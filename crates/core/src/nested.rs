@@ -12,7 +12,7 @@ use arrow_schema::{DataType, Field};
 use crate::{Code, ColumnType, Error, Result, special};
 
 /// The key under which Arrow's fields have the ids that Parquet's have.
-const FIELD_ID: &str = "PARQUET:field_id";
+pub const FIELD_ID: &str = "PARQUET:field_id";
 
 /// Tells a batch's wrapped list from a ROW. A ROW in a batch has no plain list, and one in a file has field ids.
 pub fn is_wrapped_list(ty: &DataType) -> bool {

@@ -1,5 +1,7 @@
 //! What the state needs from an object store.
 
+use std::ops::Range;
+
 use pipeline_core::Result;
 
 /// An object store whose reads and listings show every write that has returned.
@@ -11,6 +13,12 @@ pub trait Bucket: Send + Sync {
 
     /// Returns `None` if there is no such object.
     fn read(&self, key: &str) -> Result<Option<Vec<u8>>>;
+
+    /// Reads a part of an object that has those bytes. Returns `None` if there is no such object.
+    fn read_range(&self, key: &str, range: Range<u64>) -> Result<Option<Vec<u8>>> {
+        let part = |whole: Vec<u8>| whole.get(range.start as usize..range.end as usize).unwrap_or_default().to_vec();
+        Ok(self.read(key)?.map(part))
+    }
 
     /// Stores an object only if its key is free, and returns whether it was. Of several callers, one wins.
     fn create(&self, key: &str, bytes: &[u8]) -> Result<bool>;

@@ -1,4 +1,4 @@
-//! Where state and savepoints are kept: a local folder, or a prefix in a bucket. Every call blocks.
+//! Where state, savepoints and Paimon's tables are kept: a local folder, or a prefix in a bucket. Every call blocks.
 
 mod bucket;
 mod local;

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -59,6 +61,18 @@ impl Location {
         match self {
             Self::Local(path) => unless_missing(fs::read(path)).map_err(|cause| Error::io("read", path, cause)),
             Self::Remote { bucket, key } => bucket.read(key),
+        }
+    }
+
+    /// Reads a part of a file that has those bytes. Returns `None` if there is no such file.
+    pub fn read_range(&self, range: Range<u64>) -> Result<Option<Vec<u8>>> {
+        match self {
+            Self::Local(path) => {
+                let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
+                let read = fs::File::open(path).and_then(|file| file.read_exact_at(&mut bytes, range.start));
+                Ok(unless_missing(read).map_err(|cause| Error::io("read", path, cause))?.map(|()| bytes))
+            }
+            Self::Remote { bucket, key } => bucket.read_range(key, range),
         }
     }
 

@@ -1,5 +1,6 @@
 //! A bucket in an object store, behind blocking calls.
 
+use std::ops::Range;
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use object_store::path::Path;
@@ -53,6 +54,13 @@ impl Bucket for RemoteBucket {
         self.call("read", key, async |client, path| match client.get(path).await {
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             found => Ok(Some(found?.bytes().await?.into())),
+        })
+    }
+
+    fn read_range(&self, key: &str, range: Range<u64>) -> Result<Option<Vec<u8>>> {
+        self.call("read", key, async |client, path| match client.get_range(path, range).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            found => Ok(Some(found?.into())),
         })
     }
 

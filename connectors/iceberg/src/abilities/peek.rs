@@ -6,13 +6,14 @@ use arrow_array::{Array, ArrayRef};
 use async_trait::async_trait;
 use futures::StreamExt;
 use pipeline_api::{Code, ColumnType, Error, PeekedRows, Result, SinkPeek, TableId, text};
+use pipeline_tables::values;
 
 use crate::config::IcebergConfig;
 use crate::format::{WantedField, read_fields};
 use crate::snapshot::deletes::Deletes;
 use crate::snapshot::listing::{self, Listing};
 use crate::table::fills;
-use crate::table::{Table, types, values};
+use crate::table::{Table, types};
 
 #[async_trait]
 impl SinkPeek for IcebergConfig {

@@ -1,13 +1,14 @@
 //! Reads a table back, for `verify`. Values are compared as text.
 
+use arrow_array::Array;
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef};
 use async_trait::async_trait;
 use futures::StreamExt;
 use pipeline_api::{
     ChangeBatch, ColumnType, Membership, Result, RowEffect, RowSet, Scalar, SinkRow, SinkTable, SinkVerify,
-    TableSchema, Visitor, text,
+    TableSchema, Visitor,
 };
+use pipeline_tables::values::{self, DateReplacer};
 
 use crate::commit::TableState;
 use crate::config::IcebergConfig;
@@ -15,7 +16,6 @@ use crate::format::{WantedField, read_fields};
 use crate::snapshot::deletes::Deletes;
 use crate::snapshot::listing::{self, Listing};
 use crate::table::fills;
-use crate::table::values::{self, DateReplacer};
 use crate::table::{Mode, Table, soft_delete};
 
 /// No file has a field with this id, so a column that the table lacks reads as NULL.
@@ -26,7 +26,7 @@ impl SinkVerify for IcebergConfig {
     fn render(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
         let rows = DateReplacer::silent().replace(batch)?;
         for change in batch.iter() {
-            let cells = cells(&batch.schema, rows.columns(), change.key_row());
+            let cells = values::cells(&batch.schema, rows.columns(), change.key_row());
             visit(SinkRow { cells, effect: RowEffect::Add, version: 0, may_be_kept: false })?;
         }
         Ok(())
@@ -85,7 +85,7 @@ async fn read_table(table: &Table, schema: &TableSchema, kept: &RowSet, visit: V
                 };
                 visit(SinkRow {
                     may_be_kept: kept.membership(value_of) != Membership::Outside,
-                    cells: cells(schema, &arrays, row),
+                    cells: values::cells(schema, &arrays, row),
                     effect: if is_deleted { RowEffect::Trace } else { RowEffect::Add },
                     version: first_version.wrapping_add(position),
                 })?;
@@ -101,18 +101,4 @@ fn wanted_field(table: &Table, name: &str, ty: &ColumnType) -> Result<WantedFiel
         Some(field) => fills::wanted_field(table, field),
         None => Ok(WantedField::new(NO_FIELD, ty.arrow())),
     }
-}
-
-fn cells(schema: &TableSchema, arrays: &[ArrayRef], row: usize) -> Vec<Option<String>> {
-    schema.columns.iter().zip(arrays).map(|(column, array)| Some(cell(&column.ty, array, row))).collect()
-}
-
-fn cell(ty: &ColumnType, array: &ArrayRef, row: usize) -> String {
-    if array.is_null(row) {
-        return "null".to_owned();
-    }
-
-    // The text "null" must differ from NULL.
-    let text = text::value(ty, array, row);
-    if text == "null" { "'null'".to_owned() } else { text }
 }

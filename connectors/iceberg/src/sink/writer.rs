@@ -14,6 +14,7 @@ use arrow_select::filter::filter_record_batch;
 use iceberg::arrow::schema_to_arrow_schema;
 use iceberg::spec::{PartitionSpecRef, SchemaRef, Struct};
 use pipeline_api::{ChangeBatch, Changes, Code, Marker, Result, SinkTable, Sweep, TableSchema};
+use pipeline_tables::values::{self, DateReplacer};
 use pipeline_tables::{Digest, InsertMode, Removal, identity_columns, new_rows, removed_rows};
 
 use super::data_files::DataFiles;
@@ -24,7 +25,6 @@ use crate::commit::{Cut, Effects, PendingCommit};
 use crate::error::OrCode;
 use crate::format::{FileFactory, Partition, Removals, RemovalsWriter, RowIdentity};
 use crate::storage::{discard, discard_on_drop};
-use crate::table::values::{self, DateReplacer};
 use crate::table::{Mode, Partitioner, Table, schema, soft_delete};
 
 /// What a buffered removal takes while it is netted.
@@ -112,7 +112,7 @@ impl OriginWriter {
             factory: table.file_factory(),
             identity,
             identity_columns,
-            dates: DateReplacer::warning_once(),
+            dates: DateReplacer::warning_once(crate::table::types::ICEBERG),
             buffer: Buffer::default(),
             removals: RemovalsWriter::default(),
             deletions: marks_deletes.then(RemovalsWriter::default),

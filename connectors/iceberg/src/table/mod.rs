@@ -2,7 +2,7 @@
 //!
 //! - `loaded` is a table as a catalog has given it, and `properties` names the properties that it may have.
 //! - `settings` has what the pipeline file says about the tables.
-//! - `schema` maps columns to Iceberg fields, `types` their types, and `values` their rows.
+//! - `schema` maps columns to Iceberg fields, and `types` their types.
 //! - `partition_spec` reads partition terms, `partitioner` splits rows by them, and `partition_values` computes them.
 //! - `changelog` turns changes into the appended rows of `sink.mode: changelog`.
 //! - `soft_delete` has the columns of `sink.mode: soft-delete`.
@@ -30,7 +30,6 @@ mod settings;
 pub mod soft_delete;
 pub mod types;
 pub mod unconverted;
-pub mod values;
 
 pub use loaded::{Table, identifier};
 pub use partitioner::Partitioner;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use iceberg::spec::FormatVersion;
 use pipeline_api::{ColumnType, KeyKind, Options, Problem, SinkTable, TableId};
+use pipeline_tables::parse_terms;
 
 use super::{Table, changelog, properties, soft_delete};
 
@@ -151,14 +152,4 @@ fn is_for_other_writers(name: &str) -> bool {
         [properties::CODEC, properties::DELETES_OLD_METADATA, properties::DATA_FOLDER, properties::METADATA_FOLDER];
     let is_honoured = NUMBER_PROPERTIES.contains(&name) || others.contains(&name);
     name.starts_with("write.") && !is_honoured
-}
-
-fn parse_terms(text: &str) -> Result<BTreeMap<String, Vec<String>>, String> {
-    let mut by_table = BTreeMap::new();
-    for entry in text.split(';').filter(|entry| !entry.trim().is_empty()) {
-        let (id, terms) = entry.split_once(':').ok_or("write TABLE:TERM,TERM;TABLE:TERM")?;
-        let terms = terms.split(',').map(|term| term.trim().to_owned()).collect();
-        by_table.insert(id.trim().to_owned(), terms);
-    }
-    Ok(by_table)
 }

@@ -5,6 +5,9 @@
 
 use iceberg::spec::{ListType, MapType, NestedField, PrimitiveType, StructType, Type};
 use pipeline_api::{ColumnType, RowField};
+use pipeline_tables::values::TableFormat;
+
+pub const ICEBERG: TableFormat = TableFormat { name: "Iceberg", time_unit: 1 };
 
 /// Whether a field of this type can take a column's values as it is.
 pub fn holds(field: &Type, ty: &ColumnType) -> bool {

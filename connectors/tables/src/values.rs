@@ -1,4 +1,4 @@
-//! Rows in Iceberg's types, and the values that those types cannot hold.
+//! Rows in the types of a table format that has Parquet files, and the values that those types cannot hold.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,6 +13,13 @@ use pipeline_api::{ChangeBatch, Column, ColumnType, Result, RowError, TableSchem
 
 /// This is 0001-01-01, which is before the range that MySQL supports and within that of every reader.
 const STAND_IN_DAY: i32 = -719_162;
+
+#[derive(Clone, Copy)]
+pub struct TableFormat {
+    pub name: &'static str,
+    /// How many microseconds the last digit of a TIME counts.
+    pub time_unit: i64,
+}
 
 /// Casts rows to the types of `target`. They must have passed [`rejected_rows`].
 pub fn convert(rows: &RecordBatch, target: &SchemaRef) -> Result<RecordBatch> {
@@ -29,7 +36,8 @@ pub fn from_file(arrays: &[ArrayRef], types: &[ColumnType]) -> Result<Vec<ArrayR
 /// Puts [`STAND_IN_DAY`] in the place of MySQL's zero date. Any other date that is in no calendar has been rejected,
 /// unless it is in an old row.
 pub struct DateReplacer {
-    must_warn: bool,
+    /// The name of the format, until a warning has been given.
+    warns_for: Option<&'static str>,
 }
 
 /// A column in which dates have been replaced.
@@ -40,12 +48,12 @@ struct Replaced {
 
 impl DateReplacer {
     /// This one warns of the first date that it replaces.
-    pub fn warning_once() -> Self {
-        Self { must_warn: true }
+    pub fn warning_once(format: TableFormat) -> Self {
+        Self { warns_for: Some(format.name) }
     }
 
     pub fn silent() -> Self {
-        Self { must_warn: false }
+        Self { warns_for: None }
     }
 
     /// Returns the batch's rows with valid dates.
@@ -59,10 +67,9 @@ impl DateReplacer {
             };
             let Some(replaced) = replaced else { continue };
 
-            if self.must_warn {
-                self.must_warn = false;
+            if let Some(format) = self.warns_for.take() {
                 tracing::warn!(
-                    "{}, column {}: Iceberg has no date {}, so it gets 0001-01-01 for that. \
+                    "{}, column {}: {format} has no date {}, so it gets 0001-01-01 for that. \
                      The source's `text-columns` keeps it as it is",
                     batch.describe_row(replaced.first_row),
                     column.name,
@@ -101,12 +108,12 @@ enum Role {
     Value,
 }
 
-/// The changes with a value that Iceberg cannot hold. Of an old row, only the key counts.
-pub fn rejected_rows(batch: &ChangeBatch) -> Vec<RowError> {
+/// The changes with a value that the format cannot hold. Of an old row, only the key counts.
+pub fn rejected_rows(batch: &ChangeBatch, format: TableFormat) -> Vec<RowError> {
     let mut errors = Vec::new();
     for (index, (column, array)) in batch.schema.columns.iter().zip(batch.rows.columns()).enumerate() {
         let role = if batch.schema.key.contains(&index) { Role::Key } else { Role::Value };
-        let rejected = rejected_values(&column.ty, array, role);
+        let rejected = rejected_values(&column.ty, array, role, format);
         if rejected.is_empty() {
             continue;
         }
@@ -114,22 +121,22 @@ pub fn rejected_rows(batch: &ChangeBatch) -> Vec<RowError> {
         for change in batch.iter() {
             let row = change.key_row();
             if (role == Role::Key || change.new.is_some()) && rejected.binary_search(&row).is_ok() {
-                errors.push(row_error(&batch.schema, column, array, row));
+                errors.push(row_error(&batch.schema, column, array, row, format));
             }
         }
     }
     errors
 }
 
-fn row_error(table: &TableSchema, column: &Column, array: &ArrayRef, row: usize) -> RowError {
-    let cause = format!("{:.100} does not fit Iceberg's {}", text::value(&column.ty, array, row), column.ty);
+fn row_error(table: &TableSchema, column: &Column, array: &ArrayRef, row: usize, format: TableFormat) -> RowError {
+    let cause = format!("{:.100} does not fit {}'s {}", text::value(&column.ty, array, row), format.name, column.ty);
     let fix =
         format!("add the column to the source's `text-columns`, then use `pipeline resnapshot FILE {}`", table.id);
     RowError::new(row, &column.name, cause).fix(fix)
 }
 
-/// The numbers of the rows whose values Iceberg cannot hold, in order.
-fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role) -> Vec<usize> {
+/// The numbers of the rows whose values the format cannot hold, in order.
+fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role, format: TableFormat) -> Vec<usize> {
     match ty {
         ColumnType::Decimal { .. } => {
             rows_where::<Decimal128Type>(array, |cell| DecimalValue::from_cell(cell).is_nan())
@@ -138,7 +145,9 @@ fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role) -> Vec<usize>
             DateValue::Invalid(date) => role == Role::Key || date != InvalidDate::ZERO,
             DateValue::Days(_) | DateValue::Infinity | DateValue::NegativeInfinity => false,
         }),
-        ColumnType::Time => rows_where::<Time64MicrosecondType>(array, |micros| !(0..MICROS_PER_DAY).contains(&micros)),
+        ColumnType::Time => rows_where::<Time64MicrosecondType>(array, |micros| {
+            !(0..MICROS_PER_DAY).contains(&micros) || micros % format.time_unit != 0
+        }),
         ColumnType::Timestamp | ColumnType::TimestampTz => {
             rows_where::<TimestampMicrosecondType>(array, |cell| match TimestampValue::from_cell(cell) {
                 TimestampValue::Far { .. } => true,
@@ -151,7 +160,7 @@ fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role) -> Vec<usize>
         ColumnType::Array(element) => {
             // A value that is not a plain list, such as one with two dimensions, comes as text.
             let (lists, texts) = special::array_parts(array);
-            let has_rejected = |values: &dyn Array| !rejected_values(element, values, Role::Value).is_empty();
+            let has_rejected = |values: &dyn Array| !rejected_values(element, values, Role::Value, format).is_empty();
             let has_any = has_rejected(lists.values());
             (0..lists.len())
                 .filter(|&row| texts.is_valid(row) || (has_any && has_rejected(&lists.value(row))))
@@ -159,8 +168,8 @@ fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role) -> Vec<usize>
         }
         ColumnType::Map { key, value } => {
             let maps = array.as_map();
-            let mut entries = rejected_values(key, maps.keys(), Role::Key);
-            entries.extend(rejected_values(value, maps.values(), Role::Key));
+            let mut entries = rejected_values(key, maps.keys(), Role::Key, format);
+            entries.extend(rejected_values(value, maps.values(), Role::Key, format));
             let has_rejected = |row: &usize| {
                 let own = maps.value_offsets()[*row] as usize..maps.value_offsets()[row + 1] as usize;
                 entries.iter().any(|entry| own.contains(entry))
@@ -170,7 +179,7 @@ fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role) -> Vec<usize>
         ColumnType::Row(fields) => {
             // No stand-in is put within a row, so the zero date is refused as in a key.
             let parts = fields.iter().zip(array.as_struct().columns());
-            let rows = parts.flat_map(|(field, values)| rejected_values(&field.ty, values, Role::Key));
+            let rows = parts.flat_map(|(field, values)| rejected_values(&field.ty, values, Role::Key, format));
             BTreeSet::from_iter(rows.filter(|&row| array.is_valid(row))).into_iter().collect()
         }
         _ => Vec::new(),
@@ -180,4 +189,19 @@ fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role) -> Vec<usize>
 fn rows_where<T: ArrowPrimitiveType>(array: &dyn Array, is_rejected: impl Fn(T::Native) -> bool) -> Vec<usize> {
     let cells = array.as_primitive::<T>().values();
     (0..cells.len()).filter(|&row| is_rejected(cells[row]) && array.is_valid(row)).collect()
+}
+
+/// A row as `verify` compares it.
+pub fn cells(schema: &TableSchema, arrays: &[ArrayRef], row: usize) -> Vec<Option<String>> {
+    schema.columns.iter().zip(arrays).map(|(column, array)| Some(cell(&column.ty, array, row))).collect()
+}
+
+fn cell(ty: &ColumnType, array: &ArrayRef, row: usize) -> String {
+    if array.is_null(row) {
+        return "null".to_owned();
+    }
+
+    // The text "null" must differ from NULL.
+    let text = text::value(ty, array, row);
+    if text == "null" { "'null'".to_owned() } else { text }
 }

@@ -1,0 +1,279 @@
+//! Makes one table's files visible, exactly once, while Paimon's compaction job commits beside us.
+//!
+//! **Invariant.** A commit has happened exactly if a snapshot after its base has our user and its identifier. A snapshot
+//! is created only where there is none, and only after all before it have been looked at. So [`Committer::apply`] may be
+//! repeated, also by two instances at once.
+//!
+//! **Crashes.** The checkpoint holds the commit with its files, and recovery applies it again. If the snapshots that
+//! would tell have expired by then, the table's files decide.
+//!
+//! **Lost snapshots.** Paimon's own writers check that an id is free and then rename their file, which replaces one that
+//! we have created in between. So a commit stays in the state until it has been applied once more, after
+//! [`Committer::settle_time`]. A snapshot that is replaced later than that fails the check of the next commit's base.
+
+use std::time::Duration;
+
+use pipeline_api::{Code, Error, Result, now_micros};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::folder::TableFolder;
+use crate::format::manifest::{Entry, NewFile};
+use crate::format::{CommitKind, PartitionFolders, Schema, Snapshot};
+use crate::table_options;
+
+const ATTEMPTS: usize = 20;
+/// Each commit of the compaction job leaves far fewer manifests than this.
+const MANIFESTS_TO_WARN_AT: usize = 500;
+
+/// Checkpoints store this.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Commit {
+    /// The id of the checkpoint.
+    pub identifier: i64,
+    /// The table's latest snapshot before the commit could begin.
+    pub base: Option<SnapshotMark>,
+    /// The table's earlier rows go before the files are added.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub truncates: bool,
+    pub files: Vec<NewFile>,
+}
+
+/// What the state remembers of a snapshot.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SnapshotMark {
+    pub id: i64,
+    /// This tells it from another snapshot that has got its id after a rollback.
+    delta_list: String,
+    records: i64,
+}
+
+impl From<&Snapshot> for SnapshotMark {
+    fn from(snapshot: &Snapshot) -> Self {
+        Self { id: snapshot.id, delta_list: snapshot.delta_manifest_list.clone(), records: snapshot.total_record_count }
+    }
+}
+
+/// What has happened to a table since a mark.
+struct History {
+    latest: Option<Snapshot>,
+    /// Our own snapshots, the latest first.
+    own: Vec<Snapshot>,
+    /// Some of the snapshots have expired.
+    has_gap: bool,
+}
+
+#[derive(Clone)]
+pub struct Committer {
+    pub folder: TableFolder,
+    table_id: Uuid,
+    user: String,
+}
+
+impl Committer {
+    pub fn new(folder: TableFolder, table_id: Uuid, lineage: Uuid) -> Self {
+        Self { folder, table_id, user: format!("pipeline-{lineage}") }
+    }
+
+    /// How long another writer may take from its check to its rename. In a bucket those are two requests.
+    pub fn settle_time(&self) -> Duration {
+        Duration::from_millis(if self.folder.is_local() { 50 } else { 2000 })
+    }
+
+    /// The table's present schema. This fails if the table is no longer ours to write.
+    pub fn schema(&self) -> Result<Schema> {
+        let schema = self.folder.schema()?.filter(|schema| schema.table_id() == Some(self.table_id));
+        let schema = schema.ok_or_else(|| Error::new(Code::DestinationChanged, "it has been dropped or replaced"))?;
+        table_options::check(&schema)?;
+        Ok(schema)
+    }
+
+    /// Returns the latest snapshot. This fails unless `last` is still there, and was our last.
+    pub fn latest_after(&self, last: Option<&SnapshotMark>) -> Result<Option<SnapshotMark>> {
+        let history = self.history(last)?;
+        match history.own.first() {
+            Some(later) => Err(ahead(later)),
+            None => Ok(history.latest.as_ref().map(SnapshotMark::from)),
+        }
+    }
+
+    fn history(&self, since: Option<&SnapshotMark>) -> Result<History> {
+        let latest = self.folder.latest_snapshot()?;
+        let latest_id = latest.as_ref().map_or(0, |latest| latest.id);
+        let read = |id| if id == latest_id { Ok(latest.clone()) } else { self.folder.snapshot(id) };
+        if let Some(mark) = since
+            && (latest_id < mark.id || read(mark.id)?.is_some_and(|found| found.delta_manifest_list != mark.delta_list))
+        {
+            let message = format!("its snapshot {} has been rolled back or replaced", mark.id);
+            return Err(Error::new(Code::DestinationRolledBack, message));
+        }
+
+        let mut own = Vec::new();
+        let mut has_gap = false;
+        for id in (since.map_or(1, |mark| mark.id + 1)..=latest_id).rev() {
+            let Some(snapshot) = read(id)? else {
+                has_gap = true;
+                break;
+            };
+            if snapshot.commit_user == self.user {
+                own.push(snapshot);
+            }
+        }
+        Ok(History { latest, own, has_gap })
+    }
+
+    /// Makes the commit unless it has happened, and returns the snapshot that has all of it. With `is_repeated`, time may
+    /// have passed since its files were written.
+    pub fn apply(&self, commit: &Commit, is_repeated: bool) -> Result<Option<SnapshotMark>> {
+        let entries: Vec<Entry> = commit.files.iter().map(Entry::adding).collect();
+        for _ in 0..ATTEMPTS {
+            let History { latest, own, has_gap } = self.history(commit.base.as_ref())?;
+            if let Some(later) = own.iter().find(|snapshot| snapshot.commit_identifier != commit.identifier) {
+                return Err(ahead(later));
+            }
+            if let Some(appended) = own.iter().find(|snapshot| snapshot.commit_kind == CommitKind::Append) {
+                return Ok(Some(appended.into()));
+            }
+            if has_gap && self.shows(commit, latest.as_ref())? {
+                return Ok(latest.as_ref().map(SnapshotMark::from));
+            }
+
+            let schema = self.schema()?;
+            if is_repeated {
+                self.check_files(&schema, &entries)?;
+            }
+            // The compaction job does not learn of files that an OVERWRITE adds, so those get a snapshot of their own.
+            if commit.truncates && own.is_empty() && !self.delete_all(latest.as_ref(), &schema, commit.identifier)? {
+                continue;
+            }
+            if entries.is_empty() {
+                return Ok(own.first().or(latest.as_ref()).map(SnapshotMark::from));
+            }
+            check_buckets(&schema, &entries)?;
+            if let Some(snapshot) = self.create(latest.as_ref(), &schema, commit.identifier, &entries)? {
+                return Ok(Some((&snapshot).into()));
+            }
+        }
+        Err(Error::new(Code::Conflict, "other writers keep committing first"))
+    }
+
+    /// Empties the table outside any commit of a checkpoint, and returns its latest snapshot then.
+    pub fn clear(&self, schema: &Schema) -> Result<Option<SnapshotMark>> {
+        // Recovery must not take this for the commit that came before it.
+        let other = Self { user: format!("{}-clear", self.user), ..self.clone() };
+        for _ in 0..ATTEMPTS {
+            let latest = self.folder.latest_snapshot()?;
+            if other.delete_all(latest.as_ref(), schema, i64::MAX)? {
+                return Ok(latest.as_ref().map(SnapshotMark::from));
+            }
+        }
+        Err(Error::new(Code::Conflict, "other writers keep committing first"))
+    }
+
+    /// Returns `true` if `latest` has no files. Otherwise it tries to delete them, and the caller must look again.
+    fn delete_all(&self, latest: Option<&Snapshot>, schema: &Schema, identifier: i64) -> Result<bool> {
+        let deletions: Vec<Entry> = self.folder.live_files(latest)?.into_iter().map(Entry::deleting).collect();
+        if !deletions.is_empty() && self.create(latest, schema, identifier, &deletions)?.is_some() {
+            std::thread::sleep(self.settle_time());
+        }
+        Ok(deletions.is_empty())
+    }
+
+    /// Whether the table's files show a commit whose snapshot may have expired.
+    fn shows(&self, commit: &Commit, latest: Option<&Snapshot>) -> Result<bool> {
+        let Some(first) = commit.files.iter().min_by_key(|file| file.min_sequence) else { return Ok(false) };
+        let is_keyed = first.total_buckets > 0;
+        if is_keyed {
+            // A compaction keeps sequence numbers. If it has dropped all these rows, they were deletes that may come again.
+            return Ok(self.folder.live_files(latest)?.iter().any(|file| file.max_sequence() >= first.min_sequence));
+        }
+
+        // A compaction keeps the number of an append table's rows.
+        let before = commit.base.as_ref().map_or(0, |base| base.records);
+        let after = commit.files.iter().map(|file| file.rows).sum::<i64>() + if commit.truncates { 0 } else { before };
+        match latest.map_or(0, |latest| latest.total_record_count) {
+            records if before != after && (records == before || records == after) => Ok(records == after),
+            _ => Err(Error::new(
+                Code::DestinationChanged,
+                "its snapshots have expired, and nothing tells whether it has the last commit",
+            )),
+        }
+    }
+
+    fn check_files(&self, schema: &Schema, entries: &[Entry]) -> Result<()> {
+        let partitions = PartitionFolders::of(schema)?;
+        for entry in entries {
+            let file = self.folder.data_file(&partitions, entry)?;
+            if file.read_range(0..1)?.is_none() {
+                return Err(Error::new(
+                    Code::DestinationChanged,
+                    format!("{file} was removed before it was committed"),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The entries either all add files or all delete them. Returns `None` if another commit has come first.
+    fn create(
+        &self,
+        latest: Option<&Snapshot>,
+        schema: &Schema,
+        identifier: i64,
+        entries: &[Entry],
+    ) -> Result<Option<Snapshot>> {
+        let base = self.folder.manifests(latest)?;
+        if !base.is_empty() && base.len() % MANIFESTS_TO_WARN_AT == 0 {
+            tracing::warn!(
+                "{} has had {} commits without a compaction, and reads slow down with each. Run Paimon's compaction job",
+                self.folder,
+                base.len()
+            );
+        }
+
+        let is_append = entries.iter().all(Entry::is_added);
+        let rows: i64 = entries.iter().map(Entry::rows).sum();
+        let delta_record_count = if is_append { rows } else { -rows };
+        let delta = [self.folder.create_manifest(entries, schema.id)?];
+        let snapshot = Snapshot {
+            version: Snapshot::VERSION,
+            id: latest.map_or(1, |latest| latest.id + 1),
+            schema_id: schema.id,
+            base_manifest_list: self.folder.create_list(&base)?,
+            delta_manifest_list: self.folder.create_list(&delta)?,
+            commit_user: self.user.clone(),
+            commit_identifier: identifier,
+            commit_kind: if is_append { CommitKind::Append } else { CommitKind::Overwrite },
+            // Expiry and time travel take these times to rise.
+            time_millis: (now_micros() / 1000).max(latest.map_or(0, |latest| latest.time_millis)),
+            total_record_count: latest.map_or(0, |latest| latest.total_record_count) + delta_record_count,
+            delta_record_count,
+            index_manifest: latest.and_then(|latest| latest.index_manifest.clone()).filter(|_| is_append),
+            watermark: latest.and_then(|latest| latest.watermark),
+            next_row_id: latest.and_then(|latest| latest.next_row_id),
+        };
+        if self.folder.create_snapshot(&snapshot)? {
+            return Ok(Some(snapshot));
+        }
+        for name in [delta[0].name(), &snapshot.base_manifest_list, &snapshot.delta_manifest_list] {
+            self.folder.remove_manifest(name)?;
+        }
+        Ok(None)
+    }
+}
+
+/// With another number of buckets, a key's rows would lie in two of them.
+pub fn check_buckets(schema: &Schema, entries: &[Entry]) -> Result<()> {
+    let buckets = i64::from(schema.buckets());
+    let Some(other) = entries.iter().map(Entry::total_buckets).find(|own| *own != buckets) else { return Ok(()) };
+    let message = format!("its option `bucket` is {buckets}, and it has files for {other} buckets");
+    let fix =
+        format!("set the option back to {other}. To rescale, stop the pipeline first, and end with INSERT OVERWRITE");
+    Err(Error::new(Code::UnsupportedTable, message).with_fix(fix))
+}
+
+fn ahead(snapshot: &Snapshot) -> Error {
+    let message = format!("it holds checkpoint {}, of which the state does not know", snapshot.commit_identifier);
+    Error::new(Code::StateMismatch, message)
+        .with_fix("use the latest state; or start from the savepoint with `--rewind`")
+}

@@ -1,0 +1,232 @@
+//! Turns one table's events into the files of its next commit.
+//!
+//! **Invariant.** Each row has a higher sequence number than all before it. The numbers follow the clock, so they also
+//! lie above any that another writer has given out, as in a rescale.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow_array::{RecordBatch, UInt32Array};
+use arrow_select::take::take;
+use pipeline_api::{
+    Change, ChangeBatch, Changes, Code, Error, Event, Op, Result, SinkTable, Sweep, TableId, now_micros,
+};
+use pipeline_storage::blocking;
+use pipeline_tables::TableAction;
+use pipeline_tables::values::{self, DateReplacer};
+
+use super::buffer::Buffer;
+use super::layout::Layout;
+use super::sweep::OldRows;
+use crate::commit::{Commit, Committer};
+use crate::format::data_file::{DELETE, INSERT, UPDATE_AFTER};
+use crate::format::manifest::{Entry, NewFile};
+use crate::format::types::PAIMON;
+use crate::state::TableState;
+
+/// The folder and the memory that a sweep may use.
+#[derive(Clone, Copy)]
+pub struct Scratch<'a> {
+    pub folder: &'a Path,
+    pub bytes: usize,
+}
+
+pub struct TableWriter {
+    pub planned: SinkTable,
+    pub committer: Committer,
+    pub state: TableState,
+    layout: Arc<Layout>,
+    dates: DateReplacer,
+    buffer: Buffer,
+    /// The files of the next commit.
+    files: Vec<NewFile>,
+    /// The next commit first deletes all earlier files.
+    truncates: bool,
+}
+
+impl TableWriter {
+    pub fn new(planned: SinkTable, committer: Committer, layout: Layout, state: TableState) -> Self {
+        Self {
+            planned,
+            committer,
+            state,
+            layout: Arc::new(layout),
+            dates: DateReplacer::warning_once(PAIMON),
+            buffer: Buffer::default(),
+            files: Vec::new(),
+            truncates: false,
+        }
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.buffer.bytes
+    }
+
+    /// The caller writes the rows, and hands their files to [`Self::add_files`].
+    pub fn take_buffer(&mut self) -> (Arc<Layout>, Buffer) {
+        (self.layout.clone(), std::mem::take(&mut self.buffer))
+    }
+
+    pub fn add_files(&mut self, files: Vec<NewFile>) {
+        self.files.extend(files);
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.truncates || !self.files.is_empty()
+    }
+
+    /// Puts the files into the state's commit. The last one must have been confirmed. It blocks.
+    pub fn seal(&mut self, identifier: i64) -> Result<Commit> {
+        self.committer.schema()?;
+        let commit = Commit {
+            identifier,
+            base: self.committer.latest_after(self.state.last.as_ref())?,
+            truncates: std::mem::take(&mut self.truncates),
+            files: std::mem::take(&mut self.files),
+        };
+        Ok(self.state.commit.insert(commit).clone())
+    }
+
+    /// For any event but changes, none of the table's buffers may be on its way into files.
+    pub fn take_event(&mut self, event: &Event, origin: &TableId, scratch: Scratch) -> Result<()> {
+        let unplanned = || Error::new(Code::Internal, format!("{origin} is not routed to it"));
+        let index = self.state.origins.iter().position(|known| known.id == *origin).ok_or_else(unplanned)?;
+        let next_sequence = self.next_sequence();
+        let own = &mut self.state.origins[index];
+        own.sweep.check_adds_no_kept_row(event, self.planned.retention)?;
+
+        match own.sweep.apply(event, self.planned.retention) {
+            TableAction::Write { batch, .. } => self.push_changes(batch),
+            TableAction::MarkOldRows => {
+                own.mark = Some(next_sequence);
+                Ok(())
+            }
+            TableAction::SweepOldRows(sweep) => match own.mark.take() {
+                Some(mark) => self.remove(sweep, origin, Some(mark), scratch),
+                None => Ok(()),
+            },
+            TableAction::Truncate(sweep) | TableAction::Remove(sweep) => self.remove(sweep, origin, None, scratch),
+            TableAction::Drop => self.remove(Sweep::all(), origin, None, scratch),
+            TableAction::Nothing => Ok(()),
+        }
+    }
+
+    /// The number that the next row gets.
+    fn next_sequence(&mut self) -> i64 {
+        if self.buffer.kinds.is_empty() {
+            self.state.next_sequence = self.state.next_sequence.max(now_micros() * 1000);
+        }
+        self.state.next_sequence
+    }
+
+    fn push(&mut self, rows: RecordBatch, kinds: impl IntoIterator<Item = i8>) {
+        if self.buffer.kinds.is_empty() {
+            self.buffer.first_sequence = self.next_sequence();
+        }
+        self.state.next_sequence += rows.num_rows() as i64;
+        self.buffer.push(rows, kinds);
+    }
+
+    fn push_changes(&mut self, batch: &ChangeBatch) -> Result<()> {
+        let key = &batch.schema.key;
+        let mut rows = self.dates.replace(batch)?;
+        if let Changes::Logged(changes) = &batch.changes
+            && changes.iter().any(|change| change.old.is_some() || change.op == Op::Update)
+        {
+            if key.is_empty() {
+                let error =
+                    Error::new(Code::UnsupportedChange, "it has no key, and so cannot take an update or a delete");
+                return Err(error.with_fix("give it `primary-keys`"));
+            }
+            // A delete keeps only its key. Its other values have not been screened, and may be those of a row to forget.
+            let key_rows = UInt32Array::from_iter_values(changes.iter().map(|change| change.key_row() as u32));
+            let new_rows = UInt32Array::from_iter(changes.iter().map(|change| change.new));
+            let column = |(index, values)| take(values, if key.contains(&index) { &key_rows } else { &new_rows }, None);
+            let columns = rows.columns().iter().map(AsRef::as_ref).enumerate().map(column).collect::<Result<_, _>>()?;
+            rows = RecordBatch::try_new(rows.schema(), columns)?;
+        }
+        if rows.num_rows() != batch.len() {
+            return Err(Error::new(Code::Internal, "a batch has rows that belong to no change"));
+        }
+        if let Some(&index) = key.iter().find(|&&index| rows.column(index).null_count() > 0) {
+            let message = format!("its key's column {} is NULL in a row", batch.schema.columns[index].name);
+            return Err(
+                Error::new(Code::BadValue, message).with_fix("COALESCE it in a transform, or filter such rows out")
+            );
+        }
+        self.push(values::convert(&rows, &self.layout.columns)?, batch.iter().map(kind_of));
+        Ok(())
+    }
+
+    /// Deletes the origin's rows that the sweep takes. With a mark, those are only the old ones.
+    fn remove(&mut self, mut sweep: Sweep, origin: &TableId, mark: Option<i64>, scratch: Scratch) -> Result<()> {
+        let is_merged = self.state.origins.len() > 1;
+        let own_rows = self.planned.origin_rows.get(origin).filter(|_| is_merged);
+        if let Some(conditions) = own_rows {
+            sweep.read = sweep.read.and(conditions);
+        }
+        if sweep.takes_none() {
+            return Ok(());
+        }
+        if mark.is_none() && sweep.takes_all() && !is_merged {
+            return self.truncate();
+        }
+        if self.planned.schema.key.is_empty() || (is_merged && own_rows.is_none()) {
+            let message = format!(
+                "some of its rows must go, since {origin} has lost them or is read again, and it has no key to delete them by"
+            );
+            let fix = "give it `primary-keys` or a table of its own, and run with `--on-edit copy`";
+            return Err(Error::new(Code::UnsupportedChange, message).with_fix(fix));
+        }
+        blocking(|| self.sweep(sweep, mark.unwrap_or(i64::MAX), scratch))
+    }
+
+    fn truncate(&mut self) -> Result<()> {
+        self.buffer = Buffer::default();
+        self.truncates = true;
+        let remove =
+            |file: NewFile| self.layout.folder.data_file(&self.layout.partitions, &Entry::adding(&file))?.remove();
+        blocking(|| self.files.drain(..).try_for_each(remove))
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let (layout, buffer) = self.take_buffer();
+        self.files.extend(layout.write_files(&buffer)?);
+        Ok(())
+    }
+
+    fn sweep(&mut self, sweep: Sweep, mark: i64, scratch: Scratch) -> Result<()> {
+        self.flush()?;
+        let layout = self.layout.clone();
+        let planned = self.planned.schema.clone();
+        OldRows { layout: &layout, planned: &planned, files: self.all_files()?, sweep, mark }.visit(scratch, |keys| {
+            let deletes = std::iter::repeat_n(DELETE, keys.num_rows());
+            self.push(keys, deletes);
+            if self.buffer.bytes > scratch.bytes / 4 { self.flush() } else { Ok(()) }
+        })
+    }
+
+    /// The files that the table has once all so far is committed. A row may be in two of them.
+    fn all_files(&self) -> Result<Vec<Entry>> {
+        let mut files: Vec<Entry> = self.files.iter().map(Entry::adding).collect();
+        // The last commit may not have run yet, and must not be run from here, since its checkpoint may not be stored.
+        let last = self.state.commit.as_ref().filter(|_| !self.truncates);
+        files.extend(last.iter().flat_map(|commit| &commit.files).map(Entry::adding));
+        if !self.truncates && !last.is_some_and(|commit| commit.truncates) {
+            let folder = &self.layout.folder;
+            let unlisted = |entry: &Entry| files.iter().all(|listed| listed.name() != entry.name());
+            let live: Vec<Entry> =
+                folder.live_files(folder.latest_snapshot()?.as_ref())?.into_iter().filter(unlisted).collect();
+            files.extend(live);
+        }
+        Ok(files)
+    }
+}
+
+fn kind_of(change: Change) -> i8 {
+    match change.op {
+        Op::Read | Op::Insert => INSERT,
+        Op::Update => UPDATE_AFTER,
+        Op::Delete => DELETE,
+    }
+}

@@ -1,0 +1,66 @@
+//! The sink's part of a checkpoint.
+
+use std::collections::BTreeMap;
+
+use pipeline_api::{Code, Error, Result, TableId};
+use pipeline_tables::SweepState;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::commit::{Commit, SnapshotMark};
+
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    pub version: u32,
+    pub lineage: Uuid,
+    /// The tables may hold later changes than this state, and then need a re-snapshot.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_rewound: bool,
+    pub tables: Vec<TableState>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TableState {
+    pub id: TableId,
+    /// See [`crate::format::Schema::table_id`].
+    pub table_id: Uuid,
+    /// The table is in the plan.
+    pub is_planned: bool,
+    /// The snapshot that has the last commit before `commit`.
+    pub last: Option<SnapshotMark>,
+    /// This commit may not have happened yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<Commit>,
+    pub next_sequence: i64,
+    pub origins: Vec<Origin>,
+    /// See [`pipeline_api::SinkTable::masks`].
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub masks: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Origin {
+    pub id: TableId,
+    pub sweep: SweepState,
+    /// During a re-snapshot, the rows with a lower sequence number than this are old.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mark: Option<i64>,
+}
+
+impl State {
+    pub fn read(saved: &serde_json::Value) -> Result<Self> {
+        if saved.is_null() {
+            return Ok(Self::default());
+        }
+        if saved["version"] != VERSION {
+            return Err(Error::new(Code::StateTooNew, "a later release has written the state of the Paimon sink"));
+        }
+        Ok(Self::deserialize(saved)?)
+    }
+
+    pub fn into_tables(self) -> BTreeMap<TableId, TableState> {
+        self.tables.into_iter().map(|table| (table.id.clone(), table)).collect()
+    }
+}
