@@ -113,7 +113,7 @@ def flink_topic(bench: Bench, name: str, topic: str) -> Block:
     return options | {f"properties.{key}": value for key, value in client.items()}
 
 
-def flink_job(bench: Bench, name: str, start: Block | None, target: Block) -> FlinkJob:
+def flink_script(bench: Bench, name: str, start: Block | None, target: Block) -> str:
     """Copies the orders into a sink with the options in `target`: a snapshot, or with `start` the log from there."""
     database, given = bench.database, bench.database.source()
     source: Block = {key: given.get(key, "") for key in ("hostname", "port", "username", "password")}
@@ -129,7 +129,11 @@ def flink_job(bench: Bench, name: str, start: Block | None, target: Block) -> Fl
         source |= {"jdbc.properties.useSSL": "false", "debezium.database.ssl.mode": "disabled"}
     columns = f"{COLUMNS}, PRIMARY KEY (id) NOT ENFORCED"
     tables = flink_table("source", columns, source) + flink_table("target", columns, target)
-    return FlinkJob(f"{flink_settings(1 if start else 2)}{tables}INSERT INTO target SELECT * FROM source", JVM)
+    return f"{flink_settings(1 if start else 2)}{tables}INSERT INTO target SELECT * FROM source"
+
+
+def flink_job(bench: Bench, name: str, start: Block | None, target: Block) -> FlinkJob:
+    return FlinkJob(flink_script(bench, name, start, target), JVM)
 
 
 def flink_copy(
