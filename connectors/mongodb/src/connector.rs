@@ -75,7 +75,7 @@ impl SourceConfig for MongodbConfig {
 
     fn abandon_log(&self, saved: &SourceState) -> Result<SourceState> {
         let Some(mut state) = State::load(saved)? else { return Ok(saved.clone()) };
-        state.details.abandon_log();
+        state.details.abandon_log(self);
         state.store()
     }
 

@@ -23,6 +23,7 @@ const SPELLING_DOCUMENTS: usize = 20;
 pub async fn inspect(config: &MongodbConfig, saved: Option<&SourceState>, found: &mut Inspection) -> Result<()> {
     let state = saved.map(State::load).transpose()?.flatten();
     let details = Details::load(saved)?;
+    let earlier_names = details.all_earlier_names(config);
     let connection = Connection::open(&config.address).await?;
     let collections = catalog::list(&connection, config).await?;
 
@@ -38,7 +39,7 @@ pub async fn inspect(config: &MongodbConfig, saved: Option<&SourceState>, found:
             continue;
         }
 
-        let table = Table::new(config, collection, ClusterTime::default(), details.former(collection.uuid));
+        let table = Table::new(config, collection, ClusterTime::default(), &earlier_names);
         if config.declaration(id).is_some() {
             let misspelt = misspelt_columns(&connection, &table).await?;
             found.problems.extend(misspelt.into_iter().map(|problem| problem.at(config.capture.place).of_table(id)));
@@ -82,10 +83,10 @@ pub async fn sample(
     rows: usize,
     output: &mut dyn Output,
 ) -> Result<()> {
-    let details = Details::load(saved)?;
+    let earlier_names = Details::load(saved)?.all_earlier_names(config);
     let connection = Connection::open(&config.address).await?;
     for collection in catalog::list(&connection, config).await?.iter().filter(|found| tables.contains(&found.id)) {
-        let table = Table::new(config, collection, ClusterTime::default(), details.former(collection.uuid));
+        let table = Table::new(config, collection, ClusterTime::default(), &earlier_names);
         let mut decoder = table.decoder();
         let mut cursor = first_documents(&connection, table.id(), rows).await?;
         let time = now_micros();

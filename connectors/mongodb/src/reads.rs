@@ -45,6 +45,11 @@ impl CollectionReader {
         Self { connection, tables: Mutex::default(), least_time: AtomicU64::new(0) }
     }
 
+    /// An entry of the oplog that the latest snapshot has seen, if one has begun in this run.
+    pub fn seen_entry(&self) -> Option<ClusterTime> {
+        Some(self.least_time.load(Ordering::Relaxed)).filter(|time| *time > 0).map(ClusterTime)
+    }
+
     pub fn register(&self, table: Arc<Table>) {
         lock(&self.tables).insert(table.id().clone(), table);
     }

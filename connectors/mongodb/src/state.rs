@@ -3,10 +3,10 @@
 use pipeline_api::{Result, SourceState, TableId};
 use pipeline_cdc::{LogPosition, Progress, RowCounts};
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
 use crate::client::ClusterTime;
-use crate::table::Table;
+use crate::config::MongodbConfig;
+use crate::table::{EarlierNames, Table};
 
 pub type State = pipeline_api::TypedState<Position, Details>;
 
@@ -73,6 +73,10 @@ pub struct Details {
     pub abandoned: bool,
     /// A server that has been restored to an earlier state lacks this.
     pub last_change: Option<LastChange>,
+    /// An entry of the oplog that the latest snapshot has seen. Such a server may lack this too.
+    pub snapshot_entry: Option<ClusterTime>,
+    #[serde(default, skip_serializing_if = "EarlierNames::is_empty")]
+    pub earlier_names: EarlierNames,
     pub tables: Vec<Table>,
     /// Tables that were captured once. The sinks still hold their rows.
     pub retired: Vec<Table>,
@@ -93,14 +97,18 @@ impl Details {
         Ok(saved.map(State::load).transpose()?.flatten().map(|state| state.details).unwrap_or_default())
     }
 
-    /// The table that this collection is or was captured as.
-    pub fn former(&self, uuid: Option<Uuid>) -> Option<&Table> {
-        self.tables.iter().chain(&self.retired).find(|table| Some(table.uuid) == uuid)
+    /// The earlier names, also of the tables whose rename the stream has yet to show.
+    pub fn all_earlier_names(&self, config: &MongodbConfig) -> EarlierNames {
+        let declared = self.retired.iter().chain(&self.tables).filter(|table| config.declaration(table.id()).is_some());
+        let mut names = self.earlier_names.clone();
+        names.extend(declared.map(|table| (table.uuid, table.id().clone())));
+        names
     }
 
     /// Retires every table, so that the next run adds it again with a re-snapshot.
-    pub fn abandon_log(&mut self) {
+    pub fn abandon_log(&mut self, config: &MongodbConfig) {
+        let earlier_names = self.all_earlier_names(config);
         let retired = self.retired.drain(..).chain(self.tables.drain(..)).collect();
-        *self = Self { abandoned: true, retired, ..Self::default() };
+        *self = Self { abandoned: true, retired, earlier_names, ..Self::default() };
     }
 }

@@ -1,5 +1,6 @@
 //! A captured collection, as of the stream's position.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mongodb::bson::Document;
@@ -14,6 +15,10 @@ use crate::config::MongodbConfig;
 use crate::declaration::Declaration;
 use crate::document::{ID, RowDecoder, RowForm};
 
+/// For each collection that has been renamed, the last name under which the file declares its columns. It keeps those,
+/// since a rename must not show the fields that they leave out.
+pub type EarlierNames = BTreeMap<Uuid, TableId>;
+
 /// Checkpoints store this.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Table {
@@ -25,9 +30,6 @@ pub struct Table {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub collation: Option<Document>,
     pub is_append_only: bool,
-    /// An earlier name under which the file declares its columns. A rename must not show the fields that those leave out.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub declared_as: Option<TableId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub renamed_to: Option<TableId>,
     /// The engine has yet to hear that it goes on under that name.
@@ -36,15 +38,18 @@ pub struct Table {
 }
 
 impl Table {
-    /// `former` is the same collection as it was captured before, perhaps under another name.
-    pub fn new(config: &MongodbConfig, collection: &Collection, since: ClusterTime, former: Option<&Self>) -> Self {
+    pub fn new(
+        config: &MongodbConfig,
+        collection: &Collection,
+        since: ClusterTime,
+        earlier_names: &EarlierNames,
+    ) -> Self {
         let id = &collection.id;
-        let former_names = former.into_iter().flat_map(|former| [Some(&former.schema.id), former.declared_as.as_ref()]);
-        let mut names = [Some(id)].into_iter().chain(former_names).flatten();
-        let declared = names.find_map(|name| Some((name, config.declaration(name)?)));
+        let earlier_name = collection.uuid.and_then(|uuid| earlier_names.get(&uuid));
+        let declared = config.declaration(id).or_else(|| config.declaration(earlier_name?));
 
         let default = Declaration::default();
-        let Declaration { columns, document_column, id_type, .. } = declared.map_or(&default, |(_, found)| found);
+        let Declaration { columns, document_column, id_type, .. } = declared.unwrap_or(&default);
         let key = Vec::from_iter(columns.iter().position(|column| column.name == ID));
         Self {
             schema: Arc::new(TableSchema { id: id.clone(), columns: columns.clone(), key }),
@@ -57,7 +62,6 @@ impl Table {
             since,
             collation: collection.collation.clone(),
             is_append_only: config.capture.is_append_only(id),
-            declared_as: declared.map(|(name, _)| name.clone()).filter(|name| name != id),
             renamed_to: None,
             is_continued: false,
         }
@@ -76,11 +80,6 @@ impl Table {
             has_images: !self.is_append_only,
             collation: self.collation.clone(),
         }
-    }
-
-    /// The same table with the columns that the file gives it now.
-    pub fn as_declared(&self, config: &MongodbConfig) -> Self {
-        Self::new(config, &self.collection(self.id()), self.since, Some(self))
     }
 
     pub fn decoder(&self) -> RowDecoder {

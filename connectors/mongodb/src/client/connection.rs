@@ -49,8 +49,8 @@ impl Connection {
         let refuse = |cause: &str, fix: &str| {
             Err(Error::new(Code::ServerSetting, format!("{} {cause}", self.name)).with_fix(fix))
         };
-        // Of a replica set's members, only those of a sharded cluster report this time.
-        let is_shard = hello.get_timestamp("lastCommittedOpTime").is_ok();
+        // Of a replica set's members, only those of a sharded cluster have this field.
+        let is_shard = hello.get_bool("isImplicitDefaultMajorityWC").is_ok();
         if hello.get_str("msg").is_ok_and(|message| message == "isdbgrid") || is_shard {
             return refuse("belongs to a sharded cluster, which is not supported", "use a replica set");
         }
@@ -123,17 +123,19 @@ impl Connection {
         }
     }
 
-    async fn last_write(&self, kind: &str) -> Result<ClusterTime> {
+    /// A new primary lacks `majorityOpTime` until a majority has one of its writes.
+    async fn last_write(&self, kind: &str) -> Result<Option<ClusterTime>> {
         let hello = self.hello().await?;
         let time = hello.get_document("lastWrite").and_then(|times| times.get_document(kind)?.get_timestamp("ts"));
-        Ok(time.map_err(bad_reply)?.into())
+        Ok(time.ok().map(ClusterTime::from))
     }
 
     /// The time of the latest write. It returns once a majority has that write, so that no election can undo it.
     pub async fn head(&self) -> Result<ClusterTime> {
         let head = self.last_write("opTime").await?;
+        let head = head.ok_or_else(|| Error::new(Code::Busy, format!("{} has no oplog yet", self.name)))?;
         let deadline = tokio::time::Instant::now() + MAJORITY_TIMEOUT;
-        while self.last_write("majorityOpTime").await? < head {
+        while self.last_write("majorityOpTime").await? < Some(head) {
             if tokio::time::Instant::now() > deadline {
                 let error = Error::new(Code::Busy, format!("{}: its writes do not reach a majority", self.name));
                 return Err(error.with_fix("bring its secondaries back"));

@@ -3,6 +3,8 @@
 //! **Invariant.** Two `_id`s that MongoDB tells apart have different texts, and each text reads back as a value that
 //! MongoDB takes for the same. The snapshot stores its ranges as these texts, so they never change.
 
+use std::collections::HashSet;
+
 use mongodb::bson::oid::ObjectId;
 use mongodb::bson::spec::BinarySubtype;
 use mongodb::bson::{Binary, Bson, RawBsonRef};
@@ -14,6 +16,7 @@ use super::Cause;
 use super::json::{self, JsonMode};
 
 pub const ID: &str = "_id";
+const MAX_DEPTH: usize = 32;
 
 /// Which BSON types a collection's `_id`s may have.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -32,6 +35,7 @@ impl IdType {
             (Self::Any, RawBsonRef::String(text)) if is_ambiguous(text) => token::string(text, out),
             (Self::Any | Self::String, RawBsonRef::String(text)) => out.extend_from_slice(text.as_bytes()),
             (Self::Any | Self::Integer, _) if let Some(number) = whole_number(id) => token::integer(number, out),
+            (Self::Any, _) if !can_be_sent(id, 0) => return Err("the `_id` has a name twice, or over 32 levels"),
             (Self::Any, _) => json::write(id, JsonMode::Canonical, out)?,
             (Self::Uuid, _) if let Some(uuid) = as_uuid(id) => out.extend(uuid.to_string().bytes()),
             _ => return Err("the `_id` is not of the declared type. A STRING with no `id.type` takes any"),
@@ -73,6 +77,19 @@ pub fn whole_number(value: RawBsonRef) -> Option<i64> {
 pub fn as_uuid(value: RawBsonRef) -> Option<Uuid> {
     let binary = value.as_binary().filter(|binary| binary.subtype == BinarySubtype::Uuid)?;
     Uuid::from_slice(binary.bytes).ok()
+}
+
+/// Whether a value reads back from its text, and so can be the end of a range.
+fn can_be_sent(value: RawBsonRef, depth: usize) -> bool {
+    let mut names = HashSet::new();
+    match value {
+        _ if depth > MAX_DEPTH => false,
+        RawBsonRef::Document(fields) => {
+            fields.iter().flatten().all(|(name, value)| names.insert(name.as_str()) && can_be_sent(value, depth + 1))
+        }
+        RawBsonRef::Array(items) => items.into_iter().flatten().all(|item| can_be_sent(item, depth + 1)),
+        _ => true,
+    }
 }
 
 fn is_object_id(text: &str) -> bool {

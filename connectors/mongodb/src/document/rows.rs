@@ -47,6 +47,17 @@ impl RowDecoder {
 
     /// Adds a row, and returns its number.
     pub fn push(&mut self, document: &RawDocument) -> Result<u32, Misfit> {
+        match self.cells(document) {
+            Ok(cells) => self.push_cells(&cells),
+            Err(misfit) => {
+                self.rows.columns.iter_mut().for_each(ColumnBuilder::push_null);
+                Err(misfit)
+            }
+        }
+    }
+
+    /// The value of each column.
+    fn cells<'a>(&self, document: &'a RawDocument) -> Result<Vec<Option<RawBsonRef<'a>>>, Misfit> {
         let mut cells = vec![None; self.schema.columns.len()];
         let mut missing = self.fields.len();
         let mut elements = document.iter_elements();
@@ -66,7 +77,7 @@ impl RowDecoder {
         {
             cells[index] = Some(RawBsonRef::Document(document));
         }
-        self.push_cells(&cells)
+        Ok(cells)
     }
 
     /// Adds a row that has only the document's key.

@@ -17,23 +17,34 @@ use super::{Capture, history};
 use crate::catalog::{self, Catalog, Collection};
 use crate::client::{ClusterTime, Connection};
 use crate::config::MongodbConfig;
-use crate::table::Table;
+use crate::table::{EarlierNames, Table};
 
 pub struct CollectionTracker {
     pub config: MongodbConfig,
     pub connection: Connection,
+    pub earlier_names: EarlierNames,
     /// The latest listing.
     catalog: Catalog,
     /// The time of the last event after which the catalog must be looked at.
     review_after: Option<ClusterTime>,
+    has_reviewed: bool,
     held_back: Vec<HeldBack>,
     estimated_rows: BTreeMap<TableId, u64>,
 }
 
 impl CollectionTracker {
-    pub fn new(config: MongodbConfig, connection: Connection, catalog: Catalog) -> Self {
+    pub fn new(config: MongodbConfig, connection: Connection, catalog: Catalog, earlier_names: EarlierNames) -> Self {
         let review_after = Some(catalog.time);
-        Self { config, connection, catalog, review_after, held_back: Vec::new(), estimated_rows: BTreeMap::new() }
+        Self {
+            config,
+            connection,
+            earlier_names,
+            catalog,
+            review_after,
+            has_reviewed: false,
+            held_back: Vec::new(),
+            estimated_rows: BTreeMap::new(),
+        }
     }
 
     pub fn held_back(&self, capture: &Capture) -> Vec<HeldBack> {
@@ -58,6 +69,7 @@ impl CollectionTracker {
     ) -> Result<()> {
         let Some(id) = &event.collection else { return Ok(()) };
         let new_name = (event.operation == Operation::Rename).then(|| event.new_name()).transpose()?;
+        self.note_name(event, id);
         let is_selected = self.selects(id) || new_name.as_ref().is_some_and(|name| self.selects(name));
         if !is_selected || matches!(event.operation, Operation::Other | Operation::Invalidate) {
             return Ok(());
@@ -77,16 +89,26 @@ impl CollectionTracker {
         }
     }
 
+    fn note_name(&mut self, event: &ChangeEvent, id: &TableId) {
+        match (event.operation, event.uuid) {
+            (Operation::Rename, Some(uuid)) if self.config.declaration(id).is_some() => {
+                self.earlier_names.insert(uuid, id.clone())
+            }
+            (Operation::Drop, Some(uuid)) => self.earlier_names.remove(&uuid),
+            _ => None,
+        };
+    }
+
     async fn create(&mut self, event: &ChangeEvent<'_>, id: &TableId, capture: &mut Capture) -> Result<()> {
-        if let Some(replaced) = affected(capture, id, event).filter(|table| Some(table.uuid) != event.uuid) {
-            capture.retire_table(&replaced);
+        if affected(capture, id, event).is_some_and(|table| Some(table.uuid) != event.uuid) {
+            return Err(self.replaced(id));
         }
         let collection = Collection::new(id.clone(), event.uuid, event.description()?);
         if !self.may_add(&collection, capture) {
             return Ok(());
         }
         // A transaction may create a collection and write to it at one time.
-        let table = Table::new(&self.config, &collection, event.time.previous(), None);
+        let table = self.new_table(&collection, event.time.previous());
         if capture.retired().contains_key(id) {
             self.add(table, capture).await
         } else {
@@ -101,7 +123,7 @@ impl CollectionTracker {
         }
         let collection = Collection { has_images, ..Collection::new(id.clone(), event.uuid, event.earlier_options()?) };
         if self.may_add(&collection, capture) {
-            self.add(self.new_table(&collection, event.time, capture), capture).await?;
+            self.add(self.new_table(&collection, event.time), capture).await?;
         }
         Ok(())
     }
@@ -117,12 +139,11 @@ impl CollectionTracker {
         if let Some(replaced) = affected(capture, &new_name, event) {
             capture.retire_table(&replaced);
         }
-        // If the old name is not captured, only the catalog tells what the collection is like.
-        let Some(old) = affected(capture, id, event) else { return Ok(()) };
+        let Some(old) = affected(capture, id, event) else { return self.add_renamed(event, &new_name, capture).await };
 
         let collection = old.collection(&new_name);
         let is_added = self.may_add(&collection, capture);
-        let table = Table::new(&self.config, &collection, event.time, Some(&old));
+        let table = self.new_table(&collection, event.time);
         let is_alike = table.schema.columns == old.schema.columns && table.form == old.form;
         let is_continued = is_added && is_alike && capture.can_continue(id, &new_name);
         let is_read_again = is_continued && capture.is_read_again(id);
@@ -139,6 +160,23 @@ impl CollectionTracker {
         Ok(())
     }
 
+    /// Takes a collection that was not captured under its old name. Only the catalog tells what it is like.
+    async fn add_renamed(&mut self, event: &ChangeEvent<'_>, name: &TableId, capture: &mut Capture) -> Result<()> {
+        self.list_after(event.time).await?;
+        let listed = self.catalog.collections.get(name).filter(|found| found.uuid == event.uuid);
+        let Some(collection) = listed.filter(|found| self.may_add(found, capture)) else { return Ok(()) };
+        // The collection may have had no images at first. Without a snapshot, though, every change counts.
+        let since = if self.config.takes_snapshots() { self.catalog.time } else { event.time };
+        self.add(self.new_table(collection, since), capture).await
+    }
+
+    async fn list_after(&mut self, time: ClusterTime) -> Result<()> {
+        if self.catalog.time < time {
+            self.catalog = Catalog::read(&self.connection, &self.config).await?;
+        }
+        Ok(())
+    }
+
     /// Adds the collections that the catalog has and that the stream has not told enough of, and finds those that
     /// cannot be captured.
     pub async fn review(&mut self, capture: &mut Capture) -> Result<()> {
@@ -146,10 +184,11 @@ impl CollectionTracker {
     }
 
     pub async fn review_with(&mut self, takes_snapshots: bool, capture: &mut Capture) -> Result<()> {
-        let Some(review_after) = self.review_after.take() else { return Ok(()) };
-        let is_stale = self.catalog.time < review_after.max(capture.position.next.previous());
-        if is_stale {
-            self.catalog = Catalog::read(&self.connection, &self.config).await?;
+        let Some(review_after) = self.review_after else { return Ok(()) };
+        self.list_after(review_after).await?;
+        let is_current = capture.position.next > self.catalog.time;
+        if is_current {
+            self.review_after = None;
         }
 
         let mut held_back = Vec::new();
@@ -157,10 +196,10 @@ impl CollectionTracker {
         for collection in self.catalog.collections.values() {
             held_back
                 .extend(collection.obstacle(&self.config).map(|problem| HeldBack::because_of(&collection.id, problem)));
-            // The stream has yet to show the rename of a collection that is captured under another name.
-            let is_captured = || capture.tables().any(|table| Some(table.uuid) == collection.uuid);
-            if self.may_add(collection, capture) && !is_captured() {
-                tables.push(self.new_table(collection, self.catalog.time, capture));
+            if self.may_add(collection, capture)
+                && (is_current || (takes_snapshots && self.is_expected(collection, capture)))
+            {
+                tables.push(self.new_table(collection, self.catalog.time));
             }
         }
         for table in tables {
@@ -168,13 +207,22 @@ impl CollectionTracker {
         }
         if held_back != self.held_back {
             // The checks at the start have told of those that the first listing has.
-            for held in held_back.iter().filter(|held| is_stale && !self.held_back.contains(held)) {
+            for held in held_back.iter().filter(|held| self.has_reviewed && !self.held_back.contains(held)) {
                 tracing::warn!("{held}\n  fix: {}", held.fix);
             }
             self.held_back = held_back;
             capture.request_replan();
         }
+        self.has_reviewed = true;
         Ok(())
+    }
+
+    /// Whether a collection may be added while the catalog is ahead of the stream. Any other may turn out to be a renamed
+    /// one, whose masks and declared columns must go with it.
+    fn is_expected(&self, collection: &Collection, capture: &Capture) -> bool {
+        let is_same = |table: &Table| Some(table.uuid) == collection.uuid;
+        let is_back = capture.retired().get(&collection.id).is_some_and(is_same);
+        (is_back || self.config.capture.names_outright(&collection.id)) && !capture.tables().any(|table| is_same(table))
     }
 
     /// Fails if a table has left the catalog although the stream has not shown that. The position must be past the
@@ -202,13 +250,8 @@ impl CollectionTracker {
         is_capturable && self.selects(&collection.id) && capture.table(&collection.id).is_none()
     }
 
-    fn new_table(&self, collection: &Collection, since: ClusterTime, capture: &Capture) -> Table {
-        let former = capture
-            .retired()
-            .values()
-            .filter(|table| Some(table.uuid) == collection.uuid)
-            .max_by_key(|table| table.since);
-        Table::new(&self.config, collection, since, former)
+    pub fn new_table(&self, collection: &Collection, since: ClusterTime) -> Table {
+        Table::new(&self.config, collection, since, &self.earlier_names)
     }
 
     async fn add(&mut self, table: Table, capture: &mut Capture) -> Result<()> {

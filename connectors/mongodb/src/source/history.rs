@@ -7,7 +7,7 @@ use pipeline_cdc::SKIP_LOG;
 use super::event::ChangeEvent;
 use super::stream::Scope;
 use crate::catalog;
-use crate::client::{ClusterTime, Connection};
+use crate::client::{ClusterTime, Connection, Cursor};
 use crate::config::MongodbConfig;
 use crate::state::{LastChange, State};
 
@@ -22,11 +22,35 @@ pub async fn check(connection: &Connection, config: &MongodbConfig, state: Optio
 
     let scope = times_of(catalog::only_database(connection, config).await?);
     has_event_at(connection, &scope, start).await?;
-    match state.and_then(|state| state.details.last_change.as_ref()) {
-        Some(change) if !may_have(connection, change).await? => {
-            Err(replaced(connection, &format!("its oplog lacks the change at {} that was delivered last", change.time)))
-        }
-        _ => Ok(()),
+    let Some(State { details, .. }) = state else { return Ok(()) };
+    if let Some(change) = &details.last_change
+        && !may_have(connection, change).await?
+    {
+        return Err(replaced(
+            connection,
+            &format!("its oplog lacks the change at {} that was delivered last", change.time),
+        ));
+    }
+    if let Some(time) = details.snapshot_entry
+        && !may_have_entry(connection, time).await?
+    {
+        return Err(replaced(connection, &format!("its oplog lacks the entry at {time} that a snapshot has seen")));
+    }
+    Ok(())
+}
+
+/// A change stream does not show every entry, so this needs the right to read the oplog itself.
+async fn may_have_entry(connection: &Connection, time: ClusterTime) -> Result<bool> {
+    let first_time = async |filter| -> Result<Option<ClusterTime>> {
+        let command = doc! { "find": "oplog.rs", "filter": filter, "projection": { "ts": 1 }, "limit": 1 };
+        let entries = Cursor::read_all(connection, "local", command).await?;
+        Ok(entries.first().and_then(|entry| entry.get_timestamp("ts").ok()).map(ClusterTime::from))
+    };
+    match first_time(doc! { "ts": time }).await {
+        Ok(Some(_)) => Ok(true),
+        Ok(None) => Ok(first_time(doc! {}).await? > Some(time)),
+        Err(error) if error.code() == Code::PermissionDenied => Ok(true),
+        Err(error) => Err(error),
     }
 }
 

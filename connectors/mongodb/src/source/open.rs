@@ -14,7 +14,7 @@ use crate::catalog::Catalog;
 use crate::client::Connection;
 use crate::config::MongodbConfig;
 use crate::reads::CollectionReader;
-use crate::state::{Details, Position, State};
+use crate::state::{Position, State};
 use crate::table::Table;
 
 pub async fn open(config: MongodbConfig, context: SourceContext<'_>) -> Result<Box<dyn Source>> {
@@ -32,42 +32,43 @@ pub async fn open(config: MongodbConfig, context: SourceContext<'_>) -> Result<B
             details: other.map(|abandoned| abandoned.details).unwrap_or_default(),
         },
     };
-    let Details { finished, abandoned, last_change, tables, retired, copies } = details;
     let start = position.next.previous();
     tracing::debug!("starting after {start}");
 
     let settings = Settings::new(&context, &config.capture, config.takes_snapshots());
-    let mut capture = Capture::new(Arc::new(CollectionReader::new(connection.clone())), settings, position, retired);
-    let mut collections = CollectionTracker::new(config.clone(), connection.clone(), catalog);
-    let mut copies: BTreeMap<TableId, Progress> = copies.into_iter().collect();
-    for table in tables {
+    let reads = Arc::new(CollectionReader::new(connection.clone()));
+    let mut capture = Capture::new(reads.clone(), settings, position, details.retired.clone());
+    let mut collections =
+        CollectionTracker::new(config.clone(), connection.clone(), catalog, details.earlier_names.clone());
+    let mut copies: BTreeMap<TableId, Progress> = details.copies.iter().cloned().collect();
+    for table in &details.tables {
         let progress = copies.remove(table.id());
         if progress.is_some() {
             collections.estimate(table.id(), &mut capture).await?;
         }
-        restore_table(&config, &table, progress, &mut capture)?;
+        restore_table(&collections, table, progress, &mut capture)?;
     }
 
-    if finished {
+    if details.finished {
         tracing::info!("the snapshot was finished by an earlier run; there is nothing to do");
-    } else if config.takes_snapshots() || !is_continued {
-        collections.review_with(config.takes_snapshots() || abandoned, &mut capture).await?;
+    } else {
+        collections.review_with(config.takes_snapshots() || details.abandoned, &mut capture).await?;
     }
-    let stream = (!finished).then(|| ChangeStream::start(connection, scope, start));
-    Ok(Box::new(CaptureLoop::new(StreamReader::new(stream, start, collections, last_change), capture)))
+    let stream = (!details.finished).then(|| ChangeStream::start(connection, scope, start));
+    Ok(Box::new(CaptureLoop::new(StreamReader::new(stream, start, collections, reads, &details), capture)))
 }
 
 /// Moves a checkpoint's table into `capture`, and applies the edits of the file that concern it.
 fn restore_table(
-    config: &MongodbConfig,
+    collections: &CollectionTracker,
     stored: &Table,
     progress: Option<Progress>,
     capture: &mut Capture,
 ) -> Result<()> {
-    let table = stored.as_declared(config);
+    let table = collections.new_table(&stored.collection(stored.id()), stored.since);
     // The updates that wait in the stream may have no images, so such a table comes back from the catalog.
     let needs_updates = stored.is_append_only && !table.is_append_only;
-    if needs_updates || !config.capture.takes(table.id()) {
+    if needs_updates || !collections.config.capture.takes(table.id()) {
         capture.retire_table(stored);
         return Ok(());
     }

@@ -7,6 +7,7 @@
 //! the time up to which the server has read tell that nothing is left at the position itself.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mongodb::bson::RawDocument;
@@ -21,6 +22,7 @@ use super::stream::{ChangeStream, Item};
 use crate::catalog::database_of;
 use crate::client::{ClusterTime, bad_reply};
 use crate::config::Startup;
+use crate::reads::CollectionReader;
 use crate::state::{Details, LastChange, Position};
 
 /// An idle stream answers several times in this long.
@@ -33,11 +35,11 @@ pub struct StreamReader {
     received_at: Instant,
     /// The events up to this time were emitted by an earlier run.
     start: ClusterTime,
-    /// The end of the oplog when the source was opened.
-    opened_at: ClusterTime,
     has_caught_up: bool,
     collections: CollectionTracker,
+    reads: Arc<CollectionReader>,
     last_change: Option<LastChange>,
+    snapshot_entry: Option<ClusterTime>,
     sequence: u64,
 }
 
@@ -46,7 +48,8 @@ impl StreamReader {
         stream: Option<ChangeStream>,
         start: ClusterTime,
         collections: CollectionTracker,
-        last_change: Option<LastChange>,
+        reads: Arc<CollectionReader>,
+        stored: &Details,
     ) -> Self {
         Self {
             has_caught_up: stream.is_none(),
@@ -54,9 +57,10 @@ impl StreamReader {
             items: VecDeque::new(),
             received_at: Instant::now(),
             start,
-            opened_at: collections.catalog_time(),
             collections,
-            last_change,
+            reads,
+            last_change: stored.last_change.clone(),
+            snapshot_entry: stored.snapshot_entry,
             sequence: Change::first_sequence(),
         }
     }
@@ -86,9 +90,8 @@ impl StreamReader {
             return Ok(true);
         }
         self.collections.apply(&event, capture, output).await?;
-        // A collection that has been replaced must be back by the next plan. Without snapshots, a table from the
-        // catalog would skip the changes that wait in the stream.
-        if self.collections.config.takes_snapshots() {
+        // A collection that the file names must be back by the next plan.
+        if capture.needs_replan() && capture.transaction().is_none() {
             self.collections.review(capture).await?;
         }
         Ok(true)
@@ -181,16 +184,14 @@ impl LogReader for StreamReader {
 
     async fn between_transactions(&mut self, capture: &mut Capture, _: &mut dyn Output) -> Result<()> {
         let has_passed = |time: ClusterTime| capture.position.next > time;
-        if self.stream.is_none() || !has_passed(self.opened_at) {
+        if self.stream.is_none() || !has_passed(self.collections.catalog_time()) {
             return Ok(());
         }
-        if has_passed(self.collections.catalog_time()) && !self.has_caught_up {
+        if !self.has_caught_up {
             self.collections.check_captured(capture)?;
             self.has_caught_up = true;
         }
-        if self.collections.needs_review() && self.is_drained() {
-            self.collections.review(capture).await?;
-        }
+        self.collections.review(capture).await?;
         Ok(())
     }
 
@@ -216,6 +217,8 @@ impl LogReader for StreamReader {
         Details {
             finished: progress.finished,
             last_change: self.last_change.clone(),
+            snapshot_entry: self.reads.seen_entry().or(self.snapshot_entry),
+            earlier_names: self.collections.earlier_names.clone(),
             copies: progress.copies,
             ..Details::default()
         }
