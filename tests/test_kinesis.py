@@ -706,7 +706,7 @@ def test_a_missing_stream_is_named_by_validate_and_by_a_run(streams, stream, pip
 
 def test_validate_finds_a_login_that_may_not_read_records(stream, front, pipeline):
     denied = refusal("AccessDeniedException", "User is not authorized to perform: kinesis:GetRecords")
-    front.intercept = lambda action, shard, request: action == "GetRecords" and denied
+    front.access_check = denied
     assert "allow kinesis:DescribeStreamSummary, ListShards" in pipeline.refusal()
     result = pipeline.command("validate", "--connect")
     assert (result.returncode, "kinesis:GetRecords" in result.stdout) == (1, True), result.stdout

@@ -152,6 +152,8 @@ class KinesisFront(Front):
         # The numbers of the shards that are not listed.
         self.unlisted = set()
         self.shard_of_iterator, self.listings = {}, {}
+        # The reply to the page with which a start checks its right to read. The settings above pass that check over.
+        self.access_check = in_json(200, {"Records": [], "NextShardIterator": "check", "MillisBehindLatest": 0})
 
     def handle_error(self, request, address):
         """A run that ends leaves its last requests unread."""
@@ -166,6 +168,10 @@ class KinesisFront(Front):
             message = f"The signature does not match. The canonical string has {headers['X-Amz-Security-Token']}"
             return refusal("InvalidSignatureException", message)
         action, request = headers["X-Amz-Target"].removeprefix("Kinesis_20131202."), json.loads(body)
+        if request.get("ShardIteratorType") == "LATEST":
+            return in_json(200, {"ShardIterator": "check"})
+        if request.get("ShardIterator") == "check":
+            return self.access_check
         shard = self.shard_of_iterator.get(request.get("ShardIterator"))
         if "ShardId" in request:
             shard = int(request["ShardId"].removeprefix("shardId-"))

@@ -10,14 +10,23 @@ use prost::Message;
 const MAGIC: [u8; 4] = [0xf3, 0x89, 0x9a, 0xc2];
 const DIGEST_BYTES: usize = 16;
 
-/// What becomes of an aggregated record that holds keys of another shard. The KPL sends all of it again after a
-/// reshard, but other producers pack keys of any shard and send them once. Nothing in the record tells which it was.
+/// What becomes of a record that is aggregated in another shard than its key's. That happens just after a reshard, and
+/// the KPL then sends it again. Other producers pack keys of any shard and send them once. Nothing tells which it was.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum WrongShard {
     Fail,
     Skip,
     Keep,
 }
+
+/// A record as the application has sent it.
+pub struct UserRecord<'a> {
+    pub partition_key: Option<&'a str>,
+    pub data: &'a [u8],
+    pub is_in_wrong_shard: bool,
+}
+
+pub struct Damaged;
 
 #[derive(Message)]
 pub struct Aggregate {
@@ -40,26 +49,25 @@ struct Part {
 }
 
 impl Aggregate {
-    /// `None` for any other record. A damaged one counts as such, and then fails in its table's format.
-    pub fn parse(data: &[u8]) -> Option<Self> {
-        let (message, digest) = data.strip_prefix(&MAGIC)?.split_last_chunk::<DIGEST_BYTES>()?;
-        if Md5::digest(message)[..] != digest[..] {
-            return None;
-        }
-        Self::decode(message).ok()
+    /// `None` for any other record.
+    pub fn parse(data: &[u8]) -> Option<Result<Self, Damaged>> {
+        let is_whole = |(message, digest): &(&[u8], &[u8; DIGEST_BYTES])| Md5::digest(message)[..] == digest[..];
+        let message = data.strip_prefix(&MAGIC)?.split_last_chunk().filter(is_whole);
+        Some(message.and_then(|(message, _)| Self::decode(message).ok()).ok_or(Damaged))
     }
 
-    /// Each record's partition key and data.
-    pub fn records(&self) -> impl Iterator<Item = (Option<&str>, &[u8])> {
-        self.parts.iter().map(|part| (self.partition_key(part), &part.data[..]))
+    /// `hash_keys` are those of the shard that it was read from.
+    pub fn records<'a>(&'a self, hash_keys: &RangeInclusive<u128>) -> Vec<UserRecord<'a>> {
+        let record = |part: &'a Part| UserRecord {
+            partition_key: self.partition_key(part),
+            data: &part.data,
+            is_in_wrong_shard: self.hash_key(part).is_some_and(|key| !hash_keys.contains(&key)),
+        };
+        self.parts.iter().map(record).collect()
     }
 
     fn partition_key(&self, part: &Part) -> Option<&str> {
         self.partition_keys.get(usize::try_from(part.partition_key).ok()?).map(String::as_str)
-    }
-
-    pub fn belongs_to(&self, hash_keys: &RangeInclusive<u128>) -> bool {
-        self.parts.iter().all(|part| self.hash_key(part).is_none_or(|key| hash_keys.contains(&key)))
     }
 
     fn hash_key(&self, part: &Part) -> Option<u128> {

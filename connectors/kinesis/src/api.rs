@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use pipeline_api::Result;
+use pipeline_api::{Code, Result};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
@@ -82,6 +82,7 @@ pub struct Record {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Start {
     Oldest,
+    Latest,
     At(i64),
     AfterSequence(String),
 }
@@ -135,7 +136,7 @@ impl Client {
         }
     }
 
-    pub async fn iterator(&self, stream: &str, shard: &str, start: &Start) -> Result<String> {
+    async fn iterator(&self, stream: &str, shard: &str, start: &Start) -> Result<String> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct Reply {
@@ -145,6 +146,7 @@ impl Client {
         input["ShardId"] = shard.into();
         input["ShardIteratorType"] = match start {
             Start::Oldest => "TRIM_HORIZON".into(),
+            Start::Latest => "LATEST".into(),
             Start::At(millis) => {
                 input["Timestamp"] = (*millis as f64 / 1000.0).into();
                 "AT_TIMESTAMP".into()
@@ -154,7 +156,14 @@ impl Client {
                 "AFTER_SEQUENCE_NUMBER".into()
             }
         };
-        Ok(self.call::<Reply>("GetShardIterator", &input).await?.shard_iterator)
+        Ok(self.call_once::<Reply>("GetShardIterator", &input).await??.shard_iterator)
+    }
+
+    /// The first page of a new iterator.
+    pub async fn first_page(&self, stream: &str, shard: &str, start: &Start, limit: usize) -> Result<Page> {
+        let iterator = self.iterator(stream, shard, start).await?;
+        let page = self.records(stream, &iterator, limit).await?;
+        page.ok_or_else(|| pipeline_api::Error::new(Code::Busy, "a new iterator of Kinesis has expired"))
     }
 
     /// `None` if the iterator has expired, which it does after five minutes.
@@ -163,7 +172,7 @@ impl Client {
         if stream.starts_with("arn:") {
             input["StreamARN"] = stream.into();
         }
-        match self.try_call("GetRecords", &input).await? {
+        match self.call_once("GetRecords", &input).await? {
             Err(refusal) if refusal.exception == "ExpiredIteratorException" => Ok(None),
             answer => Ok(Some(answer?)),
         }

@@ -19,8 +19,14 @@ const THROTTLING: &[&str] = &[
     "KMSThrottlingException",
     "ThrottlingException",
 ];
-/// AWS throttles a shard for a second, and for five after a reply of 10 MiB.
-const THROTTLED_PAUSES: [u64; 8] = [1, 1, 2, 3, 5, 5, 5, 5];
+/// The seconds before each further try. AWS throttles a shard for a second, and for five after a reply of 10 MiB.
+const RETRY_PAUSES: [u64; 8] = [1, 1, 2, 3, 5, 5, 5, 5];
+
+/// How long to wait after this many failures in a row. `None` once the run should hear of them.
+pub fn retry_pause(earlier_failures: usize) -> Option<Duration> {
+    // Readers that were throttled together must not come back together.
+    RETRY_PAUSES.get(earlier_failures).map(|seconds| Duration::from_secs(*seconds).mul_f32(1.0 + fastrand::f32() / 4.0))
+}
 
 pub struct Client {
     http: reqwest::Client,
@@ -52,30 +58,26 @@ impl Client {
         })
     }
 
+    /// Waits while Kinesis throttles the request.
     pub async fn call<T: DeserializeOwned>(&self, action: &'static str, input: &Value) -> Result<T> {
-        Ok(self.try_call(action, input).await??)
+        let mut failures = 0;
+        loop {
+            match (self.call_once(action, input).await?, retry_pause(failures)) {
+                (Err(refusal), Some(pause)) if THROTTLING.contains(&refusal.exception.as_str()) => {
+                    tokio::time::sleep(pause).await
+                }
+                (answer, _) => return Ok(answer?),
+            }
+            failures += 1;
+        }
     }
 
-    /// Waits while Kinesis throttles the request. The outer error is for one that got no answer.
-    pub async fn try_call<T: DeserializeOwned>(
+    /// The outer error is for a request that got no answer.
+    pub async fn call_once<T: DeserializeOwned>(
         &self,
         action: &'static str,
         input: &Value,
     ) -> Result<Result<T, Refusal>> {
-        for seconds in THROTTLED_PAUSES {
-            match self.call_once(action, input).await? {
-                Err(refusal) if THROTTLING.contains(&refusal.exception.as_str()) => {
-                    tracing::debug!("Kinesis has throttled {action}");
-                    // Readers that were throttled together must not come back together.
-                    tokio::time::sleep(Duration::from_secs(seconds).mul_f32(1.0 + fastrand::f32() / 4.0)).await;
-                }
-                answer => return Ok(answer),
-            }
-        }
-        self.call_once(action, input).await
-    }
-
-    async fn call_once<T: DeserializeOwned>(&self, action: &'static str, input: &Value) -> Result<Result<T, Refusal>> {
         let mut request = (self.http.post(self.endpoint.as_str()))
             .header(CONTENT_TYPE, "application/x-amz-json-1.1")
             .header("x-amz-target", format!("Kinesis_20131202.{action}"))
@@ -118,6 +120,12 @@ impl From<Refusal> for Error {
             // The next try gets new keys, finds the stream ready, or starts the listing again.
             "ExpiredTokenException" | "ResourceInUseException" | "ExpiredNextTokenException" => error(Code::Busy),
             "ExpiredIteratorException" => error(Code::Busy),
+            // The time to start at has not come yet by the service's clock.
+            "InvalidArgumentException"
+                if ["currentTimestampInMillis", "in the future"].iter().any(|text| message.contains(text)) =>
+            {
+                error(Code::Busy)
+            }
             "ResourceNotFoundException" => error(Code::NotFound).with_fix("check `stream` and `aws.region`"),
             "AccessDeniedException" => error(Code::PermissionDenied).with_fix(
                 "allow kinesis:DescribeStreamSummary, ListShards, GetShardIterator and GetRecords on the stream",

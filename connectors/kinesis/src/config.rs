@@ -50,8 +50,16 @@ impl KinesisConfig {
         }
 
         let mut login = pipeline_iam::read_keys(options);
-        let arn_region = streams.keys().find_map(|name| name.split(':').nth(3));
-        login.region = login.region.or(arn_region.map(str::to_owned));
+        for region in streams.keys().filter_map(|name| name.split(':').nth(3)) {
+            if login.region.get_or_insert_with(|| region.to_owned()) != region {
+                let problem =
+                    Problem::error(format!("a stream is in the region {region:.40}, and the source in another"));
+                options.report(
+                    "tables",
+                    problem.fix("correct `aws.region`, or make `source` a list with one for each region"),
+                );
+            }
+        }
         options.explain(help::SOURCE);
         let handlings = [("fail", WrongShard::Fail), ("skip", WrongShard::Skip), ("keep", WrongShard::Keep)];
         Self {

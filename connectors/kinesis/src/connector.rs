@@ -63,7 +63,7 @@ impl SourceConfig for KinesisConfig {
     async fn inspect(&self, saved: Option<&SourceState>) -> Inspection {
         let outcome = async {
             let saved = saved.map(State::load).transpose()?.flatten();
-            KinesisSource::open(self, saved, MemoryBudget::default()).await.map(drop)
+            KinesisSource::open(self, saved, MemoryBudget::default()).await?.check_access().await
         };
         let tables = self.tables.iter().map(DeclaredTable::to_found).collect();
         Inspection { tables, ..Inspection::default() }.conclude(outcome.await, self.place)

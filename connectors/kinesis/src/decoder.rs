@@ -7,7 +7,7 @@ use pipeline_api::{Change, ChangeBatch, Code, Error, Result, UnreadableRecord};
 use pipeline_formats::{Record, RecordReader, Rejection};
 use pipeline_registry::Registry;
 
-use crate::aggregation::{Aggregate, WrongShard};
+use crate::aggregation::{Aggregate, UserRecord, WrongShard};
 use crate::api::{self, Shard};
 use crate::config::KinesisConfig;
 
@@ -48,56 +48,76 @@ impl Decoder {
 
     /// This blocks if a record has a schema that is new.
     pub fn decode(&mut self, place: &Place, records: &[api::Record]) -> Result<Decoded> {
-        let config = self.config.clone();
-        let tables = &config.streams[place.stream];
         let mut decoded = Decoded::default();
         for record in records {
             let aggregate = Aggregate::parse(&record.data);
-            let parts = match &aggregate {
-                Some(aggregate) if !self.is_wanted(aggregate, place, record)? => continue,
-                Some(aggregate) => aggregate.records().collect(),
-                None => vec![(record.partition_key.as_deref(), &record.data[..])],
+            let whole = UserRecord {
+                partition_key: record.partition_key.as_deref(),
+                data: &record.data,
+                is_in_wrong_shard: false,
             };
-            for (key, value) in parts {
-                self.sequence += 1;
-                for (partition, &table) in (place.first_partition..).zip(tables) {
-                    let part = Record {
-                        value: Some(value),
-                        key: key.map(str::as_bytes),
-                        topic: place.stream,
-                        partition: place.shard.number() as i32,
-                        timestamp: Some(record.arrived),
-                        change: Change {
-                            position: record.arrived as u64,
-                            transaction: place.shard.number().into(),
-                            time: record.arrived.saturating_mul(1000),
-                            sequence: self.sequence,
-                            partition,
-                            ..Change::default()
-                        },
-                        ..Record::default()
-                    };
-                    if let Some(mut unreadable) = self.push(table, &part)? {
-                        unreadable.cause += &format!(" (sequence number {})", record.sequence_number);
-                        decoded.unreadable.push(*unreadable);
-                    }
+            let parts = match &aggregate {
+                Some(Ok(aggregate)) => aggregate.records(&place.shard.hash_keys()),
+                _ => vec![whole],
+            };
+            for part in parts {
+                if !part.is_in_wrong_shard || self.keeps_wrong_shard(place, record)? {
+                    let is_damaged = matches!(aggregate, Some(Err(_)));
+                    decoded.unreadable.extend(self.add_to_tables(place, record, &part, is_damaged)?);
                 }
             }
         }
 
-        for &table in tables {
+        for &table in &self.config.streams[place.stream] {
             decoded.batches.extend(Some(self.readers[table].finish()?).filter(|batch| !batch.is_empty()));
         }
         Ok(decoded)
     }
 
-    fn is_wanted(&self, aggregate: &Aggregate, place: &Place, record: &api::Record) -> Result<bool> {
-        if self.config.wrong_shard == WrongShard::Keep || aggregate.belongs_to(&place.shard.hash_keys()) {
-            return Ok(true);
+    /// Returns the part once for each table of which it is no row.
+    fn add_to_tables(
+        &mut self,
+        place: &Place,
+        record: &api::Record,
+        part: &UserRecord,
+        is_damaged: bool,
+    ) -> Result<Vec<UnreadableRecord>> {
+        let config = self.config.clone();
+        let mut rejected = Vec::new();
+        self.sequence += 1;
+        for (partition, &table) in (place.first_partition..).zip(&config.streams[place.stream]) {
+            let input = Record {
+                value: Some(part.data),
+                key: part.partition_key.map(str::as_bytes),
+                topic: place.stream,
+                partition: place.shard.number() as i32,
+                timestamp: Some(record.arrived),
+                change: Change {
+                    position: record.arrived as u64,
+                    transaction: place.shard.number().into(),
+                    time: record.arrived.saturating_mul(1000),
+                    sequence: self.sequence,
+                    partition,
+                    ..Change::default()
+                },
+                ..Record::default()
+            };
+            let unreadable = if is_damaged {
+                Some(self.readers[table].unreadable(&input, "it is an aggregated record that is damaged"))
+            } else {
+                self.push(table, &input)?
+            };
+            if let Some(mut unreadable) = unreadable {
+                unreadable.cause += &format!(" (sequence number {})", record.sequence_number);
+                rejected.push(*unreadable);
+            }
         }
-        if self.config.wrong_shard == WrongShard::Skip {
-            tracing::debug!("skipping the aggregated record {}, which is in the wrong shard", record.sequence_number);
-            return Ok(false);
+        Ok(rejected)
+    }
+
+    fn keeps_wrong_shard(&self, place: &Place, record: &api::Record) -> Result<bool> {
+        if self.config.wrong_shard != WrongShard::Fail {
+            return Ok(self.config.wrong_shard == WrongShard::Keep);
         }
         let message = format!(
             "the aggregated record {} in {} of stream {} holds keys of another shard",

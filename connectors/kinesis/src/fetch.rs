@@ -1,6 +1,6 @@
 //! Fetches one shard's next page.
 
-use pipeline_api::{Code, Error, Result};
+use pipeline_api::Result;
 
 use crate::api::{Page, Start};
 use crate::client::Client;
@@ -30,11 +30,10 @@ impl Fetch {
         if let Some(iterator) = &self.iterator {
             page = client.records(&self.stream, iterator, self.limit).await?;
         }
-        if page.is_none() {
-            let iterator = client.iterator(&self.stream, &self.shard, &self.start).await?;
-            page = client.records(&self.stream, &iterator, self.limit).await?;
-        }
-        let page = page.ok_or_else(|| Error::new(Code::Busy, "a new iterator of Kinesis has expired"))?;
+        let page = match page {
+            Some(page) => page,
+            None => client.first_page(&self.stream, &self.shard, &self.start, self.limit).await?,
+        };
 
         // This comes last, since records may also expire while the page is fetched.
         self.retention.run(client).await?;

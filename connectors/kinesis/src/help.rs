@@ -14,8 +14,8 @@ pub const SOURCE: KeyHelp = &[
     ("scan.poll.interval", "How often a shard that has no backlog is asked for records. The default is 500ms."),
     (
         "aggregation.wrong-shard",
-        "What becomes of an aggregated record that holds keys of another shard: `fail` (the default), `skip` if the \
-         producer sends it again, as the KPL does, or `keep`.",
+        "What becomes of the parts of an aggregated record whose keys belong to another shard: `fail` (the default), \
+         `skip` if the producer sends them again, as the KPL does, or `keep`.",
     ),
 ];
 

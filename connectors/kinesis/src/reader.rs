@@ -9,11 +9,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use pipeline_api::{Error, Event, MemoryBudget, Output, Partition, Result, Source, SourceState, Step, TableSchema};
+use pipeline_api::{
+    Code, Error, Event, MemoryBudget, Output, Partition, Result, Source, SourceState, Step, TableSchema,
+};
 use tokio::task::JoinSet;
 
 use crate::api::Page;
-use crate::client::Client;
+use crate::client::{Client, retry_pause};
 use crate::config::KinesisConfig;
 use crate::decoder::{Decoder, Place};
 use crate::fetch::{Fetch, Fetched};
@@ -48,6 +50,8 @@ struct ShardReader {
     /// How far it is behind, in milliseconds. This is `None` before its first page.
     behind: Option<i64>,
     has_caught_up: bool,
+    /// How many of its fetches have failed in a row.
+    failures: usize,
     looked_at: Instant,
 }
 
@@ -112,6 +116,13 @@ impl KinesisSource {
         }
     }
 
+    pub async fn check_access(&self) -> Result<()> {
+        for stream in &self.streams {
+            stream.check_access(&self.client).await?;
+        }
+        Ok(())
+    }
+
     /// Makes each stream count as caught up after this many records.
     pub fn limit_to(&mut self, records: usize) {
         self.records_left = Some(vec![records; self.streams.len()]);
@@ -135,6 +146,7 @@ impl KinesisSource {
                     reserved: None,
                     behind: None,
                     has_caught_up: false,
+                    failures: 0,
                     looked_at: now,
                 });
                 self.partitions.extend(self.config.readers(&stream.name).into_iter().map(|table| Partition {
@@ -205,7 +217,7 @@ impl KinesisSource {
         let fetch = Fetch {
             stream: stream.name.clone(),
             shard: shard.id.clone(),
-            iterator: shard.iterator.take(),
+            iterator: shard.iterator.clone(),
             start: stream.start_of(&shard.id),
             limit,
             retention: stream.retention_check(&shard.id),
@@ -249,7 +261,9 @@ impl KinesisSource {
         let last_arrival = page.records.last().map(|record| record.arrived);
         // A shard that has ended is never behind, however long ago that was.
         let reached = last_arrival.or(page.next_shard_iterator.as_ref().map(|_| asked_at - behind));
-        if let (Some(state), Some(reached)) = (stream.state.shards.get_mut(&shard.id), reached) {
+        if let (Some(state), Some(reached)) = (stream.state.shards.get_mut(&shard.id), reached)
+            && (!state.is_new || last_arrival.is_some() || behind == 0)
+        {
             state.read_until = if state.is_new { reached } else { state.read_until.max(reached) };
             state.is_new = false;
         }
@@ -259,6 +273,7 @@ impl KinesisSource {
         shard.behind = Some(behind);
         shard.looked_at = shard.due;
         shard.reserved = None;
+        shard.failures = 0;
         let is_current = shard.has_caught_up && behind == 0;
         shard.due += if is_current { self.config.poll_interval.max(LEAST_POLL_INTERVAL) } else { LEAST_POLL_INTERVAL };
         shard.iterator = page.next_shard_iterator;
@@ -269,6 +284,21 @@ impl KinesisSource {
             self.add_shards();
         }
         self.update_partitions(index);
+        Ok(())
+    }
+
+    /// Lets a shard try again later, if that may help. The other shards go on meanwhile.
+    async fn handle_failure(&mut self, index: usize, error: Error) -> Result<()> {
+        let shard = &mut self.shards[index];
+        if error.code() == Code::NotFound {
+            // The listing tells whether the shard has expired, or the stream is gone.
+            self.streams[shard.stream].refresh(&self.client).await?;
+        }
+        let Some(pause) = retry_pause(shard.failures).filter(|_| error.is_transient()) else { return Err(error) };
+        tracing::debug!("{} is asked again in {pause:?}: {error}", shard.id);
+        shard.failures += 1;
+        shard.reserved = None;
+        shard.due = Instant::now() + pause;
         Ok(())
     }
 
@@ -286,7 +316,9 @@ impl KinesisSource {
     fn status(&self) -> Step {
         let active = || self.shards.iter().filter(|shard| self.is_active(shard));
         // A shard that is throttled, or has not answered, falls behind without saying so.
-        let silence = |shard: &ShardReader| shard.due.elapsed().saturating_sub(Duration::from_secs(1));
+        let silence = |shard: &ShardReader| {
+            shard.looked_at.elapsed().saturating_sub(self.config.poll_interval + Duration::from_secs(1))
+        };
         let lag = |shard: &ShardReader| Duration::from_millis(shard.behind.unwrap_or(1) as u64) + silence(shard);
         Step {
             offset: self.pages,
@@ -312,10 +344,13 @@ impl Source for KinesisSource {
             () = tokio::time::sleep_until(wake_at.into()) => None,
         };
         if let Some(finished) = finished {
-            let (index, fetched) = finished.map_err(Error::task_failed)?;
-            let mut fetched = fetched?;
-            self.emit(index, &mut fetched.page, output).await?;
-            self.advance(index, fetched).await?;
+            match finished.map_err(Error::task_failed)? {
+                (index, Ok(mut fetched)) => {
+                    self.emit(index, &mut fetched.page, output).await?;
+                    self.advance(index, fetched).await?;
+                }
+                (index, Err(error)) => self.handle_failure(index, error).await?,
+            }
         }
         Ok(self.status())
     }

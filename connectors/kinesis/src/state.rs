@@ -43,7 +43,7 @@ pub struct StreamState {
 pub struct ShardState {
     /// Every record that arrived before this has been emitted, is not wanted, or had expired at the first start.
     pub read_until: i64,
-    /// The shard's first page has not been read. `read_until` is then no earlier than the first start, since records
+    /// No page of the shard has had a record or reached the present. `read_until` is then no earlier than the first start, since records
     /// expire all the time and those that do so just then are not taken for lost.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_new: bool,

@@ -141,6 +141,24 @@ impl Stream {
         self.shards.values().filter(move |shard| shard.parents().any(|own| own == parent))
     }
 
+    /// A listing may show one child of a split before the other.
+    fn is_covered_by_children(&self, parent: &str) -> bool {
+        let is_covered = |key: &u128| self.children(parent).any(|child| child.hash_keys().contains(key));
+        self.shards
+            .get(parent)
+            .map(Shard::hash_keys)
+            .is_some_and(|keys| is_covered(keys.start()) && is_covered(keys.end()))
+    }
+
+    /// Asks for a page that is likely to be empty, since nothing else shows whether the login may read records.
+    pub async fn check_access(&self, client: &Client) -> Result<()> {
+        let Some(shard) = self.shards.keys().find(|shard| self.is_readable(shard)) else { return Ok(()) };
+        match client.first_page(&self.name, shard, &Start::Latest, 1).await {
+            Err(error) if !error.is_transient() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Whether event time must wait for it. One that has ended stands in for a child that waits for its other parent.
     pub fn holds_watermark(&self, shard: &str) -> bool {
         if self.has_ended(shard) {
@@ -152,11 +170,11 @@ impl Stream {
 
     /// Notes that a shard's last record has been emitted.
     pub async fn end(&mut self, client: &Client, shard: &str) -> Result<()> {
-        if self.children(shard).next().is_none() {
+        if !self.is_covered_by_children(shard) {
             self.refresh(client).await?;
         }
         let children: Vec<String> = self.children(shard).map(|child| child.id.clone()).collect();
-        if children.is_empty() {
+        if !self.is_covered_by_children(shard) {
             let message = format!("{shard} of stream {} has ended, and its children are not listed yet", self.name);
             return Err(Error::new(Code::Busy, message));
         }
@@ -185,11 +203,14 @@ impl Stream {
     }
 
     pub fn retention_check(&self, shard: &str) -> RetentionCheck {
+        // A parent is listed until the retention has passed since it was closed, and its children's records are younger.
+        let has_listed_parent = |listed: &Shard| listed.parents().any(|parent| self.shards.contains_key(parent));
+        let is_whole = !self.sequences.contains_key(shard) && self.shards.get(shard).is_some_and(has_listed_parent);
         RetentionCheck {
             stream: self.name.clone(),
             shard: shard.to_owned(),
             sequence: self.sequences.get(shard).cloned(),
-            read_until: self.state.shards.get(shard).map_or(i64::MAX, |shard| shard.read_until),
+            read_until: self.state.shards.get(shard).filter(|_| !is_whole).map_or(i64::MAX, |shard| shard.read_until),
             retention: i64::from(self.state.retention_hours) * MILLIS_PER_HOUR,
         }
     }
@@ -218,9 +239,7 @@ impl RetentionCheck {
         }
 
         // Records may outlast the retention for a while, so the oldest one decides.
-        let iterator = client.iterator(&self.stream, &self.shard, &Start::Oldest).await?;
-        let expired = || Error::new(Code::Busy, "a new iterator of Kinesis has expired");
-        let page = client.records(&self.stream, &iterator, 1).await?.ok_or_else(expired)?;
+        let page = client.first_page(&self.stream, &self.shard, &Start::Oldest, 1).await?;
         let reaches_back = match (page.records.first(), &self.sequence) {
             // Sequence numbers are decimal, and too long for an integer.
             (Some(oldest), Some(last))
