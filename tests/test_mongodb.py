@@ -10,7 +10,6 @@ import yaml
 from bson import Binary, Code, Decimal128, Int64, ObjectId
 
 from support.kafka import read_topic, replay
-from support.kinds import heavy
 from support.mongodb import (
     CLUSTERED,
     COLLATED,
@@ -25,7 +24,7 @@ from support.mongodb import (
     run_printed_commands,
     shared_database,
 )
-from support.outcomes import assert_verified, until_current
+from support.outcomes import assert_verified, keep_dead_letters, until_current
 from support.pipeline import command, crash_at
 from support.proxy import Proxy
 from warehouse import open_catalog, read_rows
@@ -49,15 +48,18 @@ def test_an_id_of_any_type_can_end_a_chunk_and_is_read_once(db, new_pipeline, op
 
 
 @pytest.mark.parametrize("kind", ["repeated name", "deep"])
-def test_an_id_that_no_text_gives_back_does_not_disturb_the_snapshot(db, new_pipeline, kind):
+def test_an_id_that_no_text_gives_back_fails_only_its_document(db, new_pipeline, kind):
     odd = {
         "repeated name": raw_document({"a": True}, (0x08, b"a", b"\0")),
         "deep": json.loads('{"a":' * 140 + "1" + "}" * 140),
     }[kind]
     ids = [1, {"a": False}, {"a": True}, odd, {"a": True, "b": 1}, True]
     db.create("t", [{"_id": each, "n": n} for n, each in enumerate(ids)])
-    changes = new_pipeline(db, "print", chunk=1).printed()
-    assert sorted(document["n"] for document in documents_of(changes)) == list(range(len(ids)))
+    pipeline = new_pipeline(db, "iceberg", chunk=1)
+    keep_dead_letters(pipeline)
+    pipeline.catch_up()
+    assert sorted(json.loads(row["document"])["n"] for row in pipeline.iceberg_rows("t")) == [0, 1, 2, 4, 5]
+    assert [(row["column"], json.loads(row["row"])["n"]) for row in pipeline.iceberg_rows("dead")] == [("_id", 3)]
 
 
 def test_a_key_is_the_usual_text_of_its_id_and_a_string_that_looks_like_another_is_quoted(db, new_pipeline):
@@ -69,7 +71,8 @@ def test_a_key_is_the_usual_text_of_its_id_and_a_string_that_looks_like_another_
     assert sorted((row["_id"], row["document"]["key"]) for row in rows) == sorted((key, key) for _, key in keys)
 
 
-@pytest.mark.parametrize("options", [NUMERIC, heavy(CLUSTERED), heavy(CLUSTERED | NUMERIC)], ids=lambda o: "+".join(o))
+@pytest.mark.heavy
+@pytest.mark.parametrize("options", [NUMERIC, CLUSTERED, CLUSTERED | NUMERIC], ids=lambda o: "+".join(o))
 def test_mixed_ids_keep_valid_histories_through_writes_and_crashes_in_the_snapshot(db, new_pipeline, kafka, options):
     def to_id(n):
         # MongoDB 8.0 fails its own updates of a clustered collection's numeric `_id`s, other than ints.

@@ -7,11 +7,12 @@ from datetime import datetime
 import pytest
 
 from support.kafka import current_rows, read_topic
+from support.kinds import heavy
 from support.mongodb import IMAGES, NO_IMAGES, numbers, run_printed_commands, shared_database
 from support.outcomes import assert_ends_holding_back, assert_shown_as_held_back, delivered, until_current
 from support.pipeline import crash_at
 
-running_or_stopped = pytest.mark.parametrize("is_running", [True, False], ids=["running", "stopped"])
+running_or_stopped = pytest.mark.parametrize("is_running", [heavy(True), False], ids=["running", "stopped"])
 
 
 @pytest.fixture
@@ -110,7 +111,7 @@ def test_a_collection_that_is_dropped_and_made_again_has_only_its_new_rows(db, p
         change(db["t"])
 
 
-@running_or_stopped
+@pytest.mark.parametrize("is_running", [True, False], ids=["running", "stopped"])
 def test_the_stream_goes_on_after_its_database_is_dropped(db, pipeline, is_running):
     kept = db.rows("t")
     with followed(pipeline, is_running, "u"):
