@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from support.capped import catch_up_within_memory
-from support.kinds import on
+from support.kinds import heavy, on
+from support.pipeline import crash_at
 from support.topics import at
 from support.ways_on import catch_up_or_follow_advice
 
@@ -289,3 +290,30 @@ def test_text_that_an_expression_grows_beyond_memory_fails_its_row_and_not_the_p
     rows = [(change["table"], change["after"]) for change in catch_up_within_memory(pipeline).printed()]
     assert [row for name, row in rows if name == table] == [{"id": 1, "s": "a"}, {"id": 3, "s": "b"}]
     assert [row["key"] for name, row in rows if name == "dead"] == ['{"id":2}']
+
+
+@on("postgres", heavy("mysql"))
+@pytest.mark.parametrize("is_killed", [heavy(False), True])
+def test_a_watermark_goes_by_a_column_that_was_renamed_while_the_pipeline_was_stopped(db, new_pipeline, is_killed):
+    """The table's other timestamp is days later, so it would make every row late if it counted."""
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, due timestamp NULL, placed timestamp NULL)")
+    db.log_whole_old_rows("t")
+
+    def insert(*minutes):
+        db.execute(*(f"INSERT INTO t VALUES ({minute}, '{at(5000)}', '{at(minute)}')" for minute in minutes))
+
+    insert(1, 2)
+    pipeline = new_pipeline(db, "iceberg")
+    count_in_windows(pipeline, f"{db.namespace}.t", column="placed")
+    pipeline.catch_up()
+    insert(3)
+    db.execute("ALTER TABLE t RENAME COLUMN placed TO ordered")
+    insert(6)
+
+    pipeline.rules["watermark"]["column"] = "ordered"
+    if is_killed:
+        crash_at(pipeline, "committed", 1, "--on-edit", "copy")
+    pipeline.catch_up("--on-edit", "copy")
+    insert(7, 60)
+    pipeline.catch_up()
+    assert sorted(row["n"] for row in pipeline.iceberg_table("default", "w")) == [2, 3]

@@ -26,7 +26,7 @@ pub const SINK: KeyHelp = &[
     (
         "commit.interval",
         "How often this sink commits. The default is `pipeline.checkpoint.interval` if the file sets that. Otherwise it is \
-         `10s` for Iceberg, and `1s` for a database or a search index. For Kafka and `print` it is `100ms`, or `1s` with \
+         `10s` for Iceberg and Paimon, and `1s` for a database or a search index. For Kafka and `print` it is `100ms`, or `1s` with \
          state in a bucket.",
     ),
     (

@@ -192,6 +192,7 @@ impl Compiler<'_> {
                     .map(|input| (input.transform.input.id.clone(), input.transform.memory.clone()))
                     .collect(),
                 awaited: table_plan.map(|table| table.awaited.clone()).unwrap_or_default(),
+                awaited_times: table_plan.map(|table| table.awaited_times.clone()).unwrap_or_default(),
                 targets: plan.topology.streams[&id].targets.clone(),
                 is_derived: !plan.history.captured.contains(&id),
                 hides_columns: table_plan.is_some_and(TablePlan::hides_columns),

@@ -54,6 +54,9 @@ pub struct StreamRecord {
     /// The columns that a step reads as NULL until the log brings them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub awaited: Awaited,
+    /// The inputs of a step whose watermark's column the log has yet to bring.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub awaited_times: Vec<TableId>,
     pub targets: Vec<TableId>,
     /// The pipeline makes the table, and the source does not have it.
     #[serde(rename = "is_made")]

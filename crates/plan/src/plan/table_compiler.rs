@@ -148,6 +148,8 @@ impl TableCompiler<'_> {
         results.change_time = program.time.clone();
         results.time_marks = program.time_marks.clone();
         results.awaited = awaited;
+        let awaits_time = |id: &&TableId| plans.get(id).is_some_and(|input| input.awaits_time_column);
+        results.awaited_times = node.inputs.iter().filter(awaits_time).cloned().collect();
         results.program = Some(Arc::new(program));
         plans.insert(block.name.clone(), results);
     }
@@ -202,9 +204,29 @@ impl TableCompiler<'_> {
         if let Some(index) = stream.origin.watermark()
             && stream.readers.iter().any(|reader| pipeline.operators[reader.operator].takes_event_time())
         {
-            plan.time_column = Some(self.find_time_column(&pipeline.watermarks[index], &plan.output)?);
+            let rule = &pipeline.watermarks[index];
+            let stand_in = plan.output.columns.iter().position(|column| is_timestamp(&column.ty));
+            plan.awaits_time_column = stand_in.is_some() && self.awaits_time_column(rule, &plan.output, stream);
+            plan.time_column =
+                if plan.awaits_time_column { stand_in } else { Some(self.find_time_column(rule, &plan.output)?) };
         }
         Some(())
+    }
+
+    /// Whether the log has yet to bring the watermark's column. Any timestamp can stand in for it meanwhile, because the
+    /// steps start afresh and count only the rows that are read after that.
+    fn awaits_time_column(&self, rule: &WatermarkRule, table: &TableSchema, stream: &Stream) -> bool {
+        if self.inputs.is_inspection || table.position(&rule.column).is_some() {
+            return false;
+        }
+        let is_coming =
+            self.inputs.coming.iter().any(|coming| coming.id == table.id && coming.position(&rule.column).is_some());
+        let may_wait = |step: &OperatorBlock| match self.previous.records.get(&step.name) {
+            _ if self.inputs.renewal.tables.contains(&step.name) => is_coming,
+            record => record.is_some_and(|record| record.awaited_times.contains(&table.id)),
+        };
+        let steps = stream.readers.iter().map(|reader| &self.pipeline.operators[reader.operator]);
+        steps.filter(|step| step.takes_event_time()).all(may_wait)
     }
 
     /// Whether a `*` would pass a new name, which only the log can tell from a masked or excluded column that has been renamed.
@@ -315,7 +337,7 @@ impl TableCompiler<'_> {
         let id = &table.id;
         let problem = match table.position(name) {
             Some(index) => match &table.columns[index].ty {
-                ColumnType::Timestamp | ColumnType::TimestampTz => return Some(index),
+                ty if is_timestamp(ty) => return Some(index),
                 ty => not_a_timestamp(id, name, ty),
             },
             None => Problem::error(format!("unknown column `{name}` in the watermark of {id}"))
@@ -324,6 +346,10 @@ impl TableCompiler<'_> {
         self.problems.push(problem.at(rule.column_place).about(name).of_table(id));
         None
     }
+}
+
+fn is_timestamp(ty: &ColumnType) -> bool {
+    matches!(ty, ColumnType::Timestamp | ColumnType::TimestampTz)
 }
 
 fn not_a_timestamp(table: &TableId, column: &str, ty: &ColumnType) -> Problem {

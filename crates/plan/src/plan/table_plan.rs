@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pipeline_api::{ChangeBatch, ChangeMode, ColumnType, Result, RowError, TableSchema};
+use pipeline_api::{ChangeBatch, ChangeMode, ColumnType, Result, RowError, TableId, TableSchema};
 use pipeline_operators::rule::InputTable;
 use pipeline_operators::runner::Program;
 use pipeline_operators::time::TimeMark;
@@ -20,6 +20,10 @@ pub struct TablePlan {
     /// The operator whose results the table holds.
     pub program: Option<Arc<Program>>,
     pub(super) awaited: Awaited,
+    /// The operator's inputs that have `awaits_time_column`.
+    pub(super) awaited_times: Vec<TableId>,
+    /// Another column stands in for the watermark's, which the log has yet to bring.
+    pub(super) awaits_time_column: bool,
     /// The named transform that makes the table, compiled for each of its inputs.
     pub branch: Vec<Arc<BranchInput>>,
     pub kept_rows: Option<KeptRows>,
@@ -56,6 +60,8 @@ impl TablePlan {
             transform: None,
             program: None,
             awaited: Vec::new(),
+            awaited_times: Vec::new(),
+            awaits_time_column: false,
             branch: Vec::new(),
             kept_rows: None,
             repeats_keys: change_mode == ChangeMode::Upserts,
