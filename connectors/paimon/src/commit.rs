@@ -5,7 +5,7 @@
 //! repeated, also by two instances at once.
 //!
 //! **Crashes.** The checkpoint holds the commit with its files, and recovery applies it again. If the snapshots that
-//! would tell have expired by then, the table's files decide.
+//! would tell have expired by then, a marker that is written after each commit does, or else the table's files.
 //!
 //! **Lost snapshots.** Paimon's own writers check that an id is free and then rename their file, which replaces one that
 //! we have created in between. So a commit stays in the state until it has been applied once more, after
@@ -13,15 +13,16 @@
 
 use std::time::Duration;
 
-use pipeline_api::{Code, Error, Result, now_micros};
+use pipeline_api::{Code, Error, Marker, Result, now_micros};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::folder::TableFolder;
-use crate::format::manifest::{Entry, NewFile};
+use crate::format::manifest::{Entry, Manifest, NewFile};
 use crate::format::{CommitKind, PartitionFolders, Schema, Snapshot};
 use crate::table_options;
 
+const MARKER_PROPERTY: &str = "pipeline.marker";
 const ATTEMPTS: usize = 20;
 /// Each commit of the compaction job leaves far fewer manifests than this.
 const MANIFESTS_TO_WARN_AT: usize = 500;
@@ -29,8 +30,8 @@ const MANIFESTS_TO_WARN_AT: usize = 500;
 /// Checkpoints store this.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Commit {
-    /// The id of the checkpoint.
-    pub identifier: i64,
+    /// Its checkpoint's id is the commit's identifier.
+    pub marker: Marker,
     /// The table's latest snapshot before the commit could begin.
     pub base: Option<SnapshotMark>,
     /// The table's earlier rows go before the files are added.
@@ -61,6 +62,8 @@ struct History {
     own: Vec<Snapshot>,
     /// Some of the snapshots have expired.
     has_gap: bool,
+    /// The marker of our last commit, if that is among those snapshots or may be among the expired ones.
+    marker: Option<Marker>,
 }
 
 #[derive(Clone)]
@@ -88,13 +91,18 @@ impl Committer {
         Ok(schema)
     }
 
-    /// Returns the latest snapshot. This fails unless `last` is still there, and was our last.
-    pub fn latest_after(&self, last: Option<&SnapshotMark>) -> Result<Option<SnapshotMark>> {
-        let history = self.history(last)?;
-        match history.own.first() {
-            Some(later) => Err(ahead(later)),
-            None => Ok(history.latest.as_ref().map(SnapshotMark::from)),
-        }
+    /// Returns the latest snapshot. This fails unless `last` is still there, and no commit of ours has followed that of
+    /// `checkpoint`.
+    pub fn latest_after(&self, last: Option<&SnapshotMark>, checkpoint: u64) -> Result<Option<SnapshotMark>> {
+        let (latest, marker) = self.progress_since(last)?;
+        check_not_ahead(marker.as_ref(), checkpoint)?;
+        Ok(latest)
+    }
+
+    /// The latest snapshot, and the marker of our last commit if that may have come after `since`.
+    pub fn progress_since(&self, since: Option<&SnapshotMark>) -> Result<(Option<SnapshotMark>, Option<Marker>)> {
+        let history = self.history(since)?;
+        Ok((history.latest.as_ref().map(SnapshotMark::from), history.marker))
     }
 
     fn history(&self, since: Option<&SnapshotMark>) -> Result<History> {
@@ -119,22 +127,33 @@ impl Committer {
                 own.push(snapshot);
             }
         }
-        Ok(History { latest, own, has_gap })
+        let marker = match own.first().and_then(|snapshot| snapshot.properties.as_ref()?.get(MARKER_PROPERTY)) {
+            Some(text) => Some(Marker::decode(text.as_bytes())?),
+            None if has_gap => self.folder.marker()?,
+            None => None,
+        };
+        Ok(History { latest, own, has_gap, marker })
     }
 
     /// Makes the commit unless it has happened, and returns the snapshot that has all of it. With `is_repeated`, time may
     /// have passed since its files were written.
     pub fn apply(&self, commit: &Commit, is_repeated: bool) -> Result<Option<SnapshotMark>> {
+        let snapshot = self.create_snapshots(commit, is_repeated)?;
+        self.folder.set_marker(&commit.marker)?;
+        Ok(snapshot)
+    }
+
+    fn create_snapshots(&self, commit: &Commit, is_repeated: bool) -> Result<Option<SnapshotMark>> {
         let entries: Vec<Entry> = commit.files.iter().map(Entry::adding).collect();
         for _ in 0..ATTEMPTS {
-            let History { latest, own, has_gap } = self.history(commit.base.as_ref())?;
-            if let Some(later) = own.iter().find(|snapshot| snapshot.commit_identifier != commit.identifier) {
-                return Err(ahead(later));
-            }
+            let History { latest, own, has_gap, marker } = self.history(commit.base.as_ref())?;
+            check_not_ahead(marker.as_ref(), commit.marker.checkpoint)?;
             if let Some(appended) = own.iter().find(|snapshot| snapshot.commit_kind == CommitKind::Append) {
                 return Ok(Some(appended.into()));
             }
-            if has_gap && self.shows(commit, latest.as_ref())? {
+            let is_marked =
+                own.is_empty() && marker.is_some_and(|marker| marker.checkpoint == commit.marker.checkpoint);
+            if has_gap && (is_marked || self.shows(commit, latest.as_ref())?) {
                 return Ok(latest.as_ref().map(SnapshotMark::from));
             }
 
@@ -143,37 +162,40 @@ impl Committer {
                 self.check_files(&schema, &entries)?;
             }
             // The compaction job does not learn of files that an OVERWRITE adds, so those get a snapshot of their own.
-            if commit.truncates && own.is_empty() && !self.delete_all(latest.as_ref(), &schema, commit.identifier)? {
+            if commit.truncates && own.is_empty() && !self.delete_all(latest.as_ref(), &schema, Some(&commit.marker))? {
                 continue;
             }
             if entries.is_empty() {
                 return Ok(own.first().or(latest.as_ref()).map(SnapshotMark::from));
             }
             check_buckets(&schema, &entries)?;
-            if let Some(snapshot) = self.create(latest.as_ref(), &schema, commit.identifier, &entries)? {
+            if let Some(snapshot) = self.create(latest.as_ref(), &schema, Some(&commit.marker), &entries)? {
                 return Ok(Some((&snapshot).into()));
             }
         }
         Err(Error::new(Code::Conflict, "other writers keep committing first"))
     }
 
-    /// Empties the table outside any commit of a checkpoint, and returns its latest snapshot then.
+    /// Empties the table outside any commit of a checkpoint, and returns its latest snapshot then. That has no manifest,
+    /// since readers fail at one of other partition columns, even if all its files are deleted.
     pub fn clear(&self, schema: &Schema) -> Result<Option<SnapshotMark>> {
         // Recovery must not take this for the commit that came before it.
         let other = Self { user: format!("{}-clear", self.user), ..self.clone() };
         for _ in 0..ATTEMPTS {
             let latest = self.folder.latest_snapshot()?;
-            if other.delete_all(latest.as_ref(), schema, i64::MAX)? {
-                return Ok(latest.as_ref().map(SnapshotMark::from));
+            if other.delete_all(latest.as_ref(), schema, None)?
+                && let Some(empty) = other.create(latest.as_ref(), schema, None, &[])?
+            {
+                return Ok(Some((&empty).into()));
             }
         }
         Err(Error::new(Code::Conflict, "other writers keep committing first"))
     }
 
     /// Returns `true` if `latest` has no files. Otherwise it tries to delete them, and the caller must look again.
-    fn delete_all(&self, latest: Option<&Snapshot>, schema: &Schema, identifier: i64) -> Result<bool> {
+    fn delete_all(&self, latest: Option<&Snapshot>, schema: &Schema, marker: Option<&Marker>) -> Result<bool> {
         let deletions: Vec<Entry> = self.folder.live_files(latest)?.into_iter().map(Entry::deleting).collect();
-        if !deletions.is_empty() && self.create(latest, schema, identifier, &deletions)?.is_some() {
+        if !deletions.is_empty() && self.create(latest, schema, marker, &deletions)?.is_some() {
             std::thread::sleep(self.settle_time());
         }
         Ok(deletions.is_empty())
@@ -219,10 +241,10 @@ impl Committer {
         &self,
         latest: Option<&Snapshot>,
         schema: &Schema,
-        identifier: i64,
+        marker: Option<&Marker>,
         entries: &[Entry],
     ) -> Result<Option<Snapshot>> {
-        let base = self.folder.manifests(latest)?;
+        let base = self.folder.manifests(latest.filter(|latest| latest.total_record_count > 0))?;
         if !base.is_empty() && base.len() % MANIFESTS_TO_WARN_AT == 0 {
             tracing::warn!(
                 "{} has had {} commits without a compaction, and reads slow down with each. Run Paimon's compaction job",
@@ -234,7 +256,8 @@ impl Committer {
         let is_append = entries.iter().all(Entry::is_added);
         let rows: i64 = entries.iter().map(Entry::rows).sum();
         let delta_record_count = if is_append { rows } else { -rows };
-        let delta = [self.folder.create_manifest(entries, schema.id)?];
+        let delta =
+            if entries.is_empty() { Vec::new() } else { vec![self.folder.create_manifest(entries, schema.id)?] };
         let snapshot = Snapshot {
             version: Snapshot::VERSION,
             id: latest.map_or(1, |latest| latest.id + 1),
@@ -242,7 +265,8 @@ impl Committer {
             base_manifest_list: self.folder.create_list(&base)?,
             delta_manifest_list: self.folder.create_list(&delta)?,
             commit_user: self.user.clone(),
-            commit_identifier: identifier,
+            // Paimon gives the greatest identifier to a commit that belongs to no checkpoint.
+            commit_identifier: marker.map_or(i64::MAX, |marker| marker.checkpoint as i64),
             commit_kind: if is_append { CommitKind::Append } else { CommitKind::Overwrite },
             // Expiry and time travel take these times to rise.
             time_millis: (now_micros() / 1000).max(latest.map_or(0, |latest| latest.time_millis)),
@@ -251,11 +275,14 @@ impl Committer {
             index_manifest: latest.and_then(|latest| latest.index_manifest.clone()).filter(|_| is_append),
             watermark: latest.and_then(|latest| latest.watermark),
             next_row_id: latest.and_then(|latest| latest.next_row_id),
+            properties: marker.map(|marker| [(MARKER_PROPERTY.to_owned(), marker.encode())].into()),
         };
         if self.folder.create_snapshot(&snapshot)? {
             return Ok(Some(snapshot));
         }
-        for name in [delta[0].name(), &snapshot.base_manifest_list, &snapshot.delta_manifest_list] {
+        for name in
+            delta.iter().map(Manifest::name).chain([&*snapshot.base_manifest_list, &snapshot.delta_manifest_list])
+        {
             self.folder.remove_manifest(name)?;
         }
         Ok(None)
@@ -272,8 +299,9 @@ pub fn check_buckets(schema: &Schema, entries: &[Entry]) -> Result<()> {
     Err(Error::new(Code::UnsupportedTable, message).with_fix(fix))
 }
 
-fn ahead(snapshot: &Snapshot) -> Error {
-    let message = format!("it holds checkpoint {}, of which the state does not know", snapshot.commit_identifier);
-    Error::new(Code::StateMismatch, message)
-        .with_fix("use the latest state; or start from the savepoint with `--rewind`")
+fn check_not_ahead(marker: Option<&Marker>, checkpoint: u64) -> Result<()> {
+    let Some(later) = marker.filter(|marker| marker.checkpoint > checkpoint) else { return Ok(()) };
+    let message = format!("it holds checkpoint {}, of which the state does not know", later.checkpoint);
+    Err(Error::new(Code::StateMismatch, message)
+        .with_fix("use the latest state; or start from the savepoint with `--rewind`"))
 }

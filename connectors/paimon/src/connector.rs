@@ -4,24 +4,20 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    ChangeBatch, ColumnType, CommitMode, Contents, Loss, Problem, Result, RowError, Sink, SinkConfig, SinkContext,
-    SinkIdentity, SinkInspection, SinkPeek, SinkProperties, SinkRewind, SinkTable, SinkVerify,
+    ChangeBatch, ColumnType, CommitMode, Contents, Problem, Result, RowError, Sink, SinkConfig, SinkContext,
+    SinkIdentity, SinkInspection, SinkPeek, SinkProperties, SinkRewind, SinkTable, SinkVerify, TableMarkers,
 };
 use pipeline_storage::blocking;
 use pipeline_tables::values;
-use serde_json::Value;
 use uuid::Uuid;
 
 use crate::config::PaimonConfig;
 use crate::format::types::{self, PAIMON};
 use crate::inspect;
 use crate::sink::PaimonSink;
-use crate::state::State;
 
 /// Each commit adds a file to every bucket that has changed.
 const PREFERRED_INTERVAL: Duration = Duration::from_secs(10);
-/// At most this many of a state's tables are looked up to recognise a warehouse.
-const MOST_LOOKUPS: usize = 10;
 
 #[async_trait]
 impl SinkConfig for PaimonConfig {
@@ -76,45 +72,11 @@ impl SinkConfig for PaimonConfig {
         Some(self)
     }
 
-    fn as_identifiable(&self) -> Option<&dyn SinkIdentity> {
+    fn as_table_markers(&self) -> Option<&dyn TableMarkers> {
         Some(self)
     }
-}
 
-/// Nothing is taken back, since the compaction job may have expired the savepoint's snapshots. A table that has moved on
-/// gets a re-snapshot.
-#[async_trait]
-impl SinkRewind for PaimonConfig {
-    async fn pin(&self, _: &Value) -> Result<()> {
-        Ok(())
-    }
-
-    async fn check_rewind(&self, saved: &Value, _: &[Value], _: Uuid) -> Result<()> {
-        State::read(saved).map(drop)
-    }
-
-    async fn rewind(&self, saved: &Value, _: &[Value], _: Uuid) -> Result<Value> {
-        if saved.is_null() {
-            return Ok(Value::Null);
-        }
-        Ok(serde_json::to_value(State { is_rewound: true, ..State::read(saved)? })?)
-    }
-}
-
-#[async_trait]
-impl SinkIdentity for PaimonConfig {
-    async fn recognizes(&self, saved: &Value) -> Result<bool> {
-        for table in State::read(saved)?.tables.iter().take(MOST_LOOKUPS) {
-            let schema = blocking(|| self.folder(&table.id).schema())?;
-            if schema.is_some_and(|schema| schema.table_id() == Some(table.table_id)) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    /// Recovery itself finds a table that has been dropped or replaced.
-    async fn losses(&self, _: &Value) -> Result<Vec<Loss>> {
-        Ok(Vec::new())
+    fn as_identifiable(&self) -> Option<&dyn SinkIdentity> {
+        Some(self)
     }
 }

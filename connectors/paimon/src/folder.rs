@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use pipeline_api::{Code, Error, Result, TableId};
+use pipeline_api::{Code, Error, Marker, Result, TableId};
 use pipeline_storage::Location;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
@@ -95,6 +95,26 @@ impl TableFolder {
             tracing::debug!("readers must list the snapshots: {error}");
         }
         Ok(is_created)
+    }
+
+    /// Paimon neither reads nor cleans this folder.
+    fn marker_file(&self) -> Location {
+        self.0.join("pipeline").join("marker")
+    }
+
+    /// The marker of a recent commit. Unlike the one in its snapshot, it never expires.
+    pub fn marker(&self) -> Result<Option<Marker>> {
+        // A loss of power may leave the file empty.
+        self.marker_file().read()?.filter(|bytes| !bytes.is_empty()).map(|bytes| Marker::decode(&bytes)).transpose()
+    }
+
+    pub fn set_marker(&self, marker: &Marker) -> Result<()> {
+        let file = self.marker_file();
+        match file.replace(marker.encode().as_bytes()) {
+            // Only `create` makes a local file's folder.
+            Err(_) if file.create(marker.encode().as_bytes())? => Ok(()),
+            outcome => outcome,
+        }
     }
 
     fn manifest_file(&self, name: &str) -> Location {

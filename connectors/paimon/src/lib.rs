@@ -4,7 +4,7 @@
 //! - `format` reads and writes Paimon's files, and `folder` finds those of one table.
 //! - `evolve` gives a table the planned schema, and `table_options` knows the options that rule our files out.
 //! - `sink` is the running sink. It prepares what `commit` makes visible, and `state` is its part of a checkpoint.
-//! - `read_back` serves `verify` and `peek`.
+//! - `read_back` serves `verify` and `peek`, and `savepoint` a start from one.
 //!
 //! The `paimon` crate is not used. It does not compact either, and it would turn on serde_json's `arbitrary_precision`
 //! for the whole binary, which changes how the stored formats are read.
@@ -19,6 +19,7 @@ mod help;
 mod inspect;
 mod parallel;
 mod read_back;
+mod savepoint;
 mod sink;
 mod state;
 mod table_options;

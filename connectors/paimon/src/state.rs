@@ -28,6 +28,8 @@ pub struct TableState {
     pub table_id: Uuid,
     /// The table is in the plan.
     pub is_planned: bool,
+    /// The id of the last checkpoint that has changed it.
+    pub checkpoint: u64,
     /// The snapshot that has the last commit before `commit`.
     pub last: Option<SnapshotMark>,
     /// This commit may not have happened yet.

@@ -17,6 +17,7 @@ const RULES: &[(&str, &[&str], &str)] = &[
     ("branch", &["main"], OTHER_FOLDERS),
     ("chain-table.enabled", &["false"], OTHER_FOLDERS),
     ("deletion-vectors.enabled", &["false"], UNSEEN),
+    ("scan.mode", &["default", "latest-full", "latest", "full"], UNSEEN),
     ("merge-engine", &["deduplicate"], OTHER_MERGE),
     ("sequence.field", &[], OTHER_MERGE),
     ("sequence.snapshot-ordering", &["false"], OTHER_MERGE),

@@ -16,7 +16,7 @@ pub mod types;
 
 use pipeline_api::{Code, Error};
 
-pub use partition::{DEFAULT_PARTITION, PartitionFolders, can_partition};
+pub use partition::{DEFAULT_PARTITION, PartitionFolders, can_partition, fits_folder_name};
 pub use schema::Schema;
 pub use snapshot::{CommitKind, Snapshot};
 

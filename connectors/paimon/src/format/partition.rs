@@ -12,6 +12,11 @@ pub fn can_partition(ty: &ColumnType) -> bool {
     ty.is_integer() || matches!(ty, ColumnType::Boolean | ColumnType::Text | ColumnType::Date)
 }
 
+/// File systems take 255 bytes, and an escape makes three of one.
+pub fn fits_folder_name(column: &str, value: &str) -> bool {
+    3 * (column.len() + value.len()) < 255 || escape(column).len() + escape(value).len() < 255
+}
+
 #[derive(Clone)]
 pub struct PartitionFolders(Vec<(String, ColumnType)>);
 

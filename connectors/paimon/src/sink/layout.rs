@@ -1,8 +1,10 @@
 //! Sorts a buffer's rows into files: one for each bucket of each partition, in the order of the key.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ahash::AHashMap;
+use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, Int8Array, Int64Array, RecordBatch};
 use arrow_row::{RowConverter, Rows, SortField};
 use arrow_schema::{Field, Schema as ArrowSchema, SchemaRef};
@@ -13,7 +15,7 @@ use uuid::Uuid;
 use super::buffer::Buffer;
 use crate::folder::TableFolder;
 use crate::format::manifest::{Entry, NewFile};
-use crate::format::{PartitionFolders, Schema, binary_row, data_file};
+use crate::format::{PartitionFolders, Schema, binary_row, data_file, fits_folder_name};
 use crate::parallel;
 
 /// Rows are put in order and encoded this many at a time.
@@ -78,6 +80,17 @@ impl Layout {
             schema_id: schema.id,
             buckets: schema.buckets(),
         })
+    }
+
+    /// The numbers of the rows whose partition cannot have a folder.
+    pub fn overlong_partitions(&self, rows: &RecordBatch) -> BTreeSet<usize> {
+        let mut overlong = BTreeSet::new();
+        for &index in &self.partition_columns {
+            let Some(texts) = rows.column(index).as_string_opt::<i32>() else { continue };
+            let name = self.columns.field(index).name();
+            overlong.extend((0..rows.num_rows()).filter(|&row| !fits_folder_name(name, texts.value(row))));
+        }
+        overlong
     }
 
     /// It blocks, and the files are durable when it returns.

@@ -15,14 +15,15 @@ mod open;
 mod sweep;
 mod table;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use async_trait::async_trait;
 use pipeline_api::{
-    Claims, Code, Damage, Error, Event, Marker, MemoryBudget, Prepared, Result, Sink, SinkContext, SinkTable, TableId,
-    fault, lock,
+    Claims, Code, Damage, Error, Event, Marker, MemoryBudget, Prepared, Rejections, Result, Sink, SinkContext,
+    SinkTable, TableId, fault, lock,
 };
 use pipeline_storage::blocking;
 use tokio::task::JoinHandle;
@@ -46,17 +47,20 @@ pub struct PaimonSink {
     budget: MemoryBudget,
     cache: PathBuf,
     claims: Claims,
+    rejections: Rejections,
     lineage: Uuid,
     tables: BTreeMap<TableId, TableWriter>,
     /// The states of the tables that are not in the plan, or not yet started.
     idle: BTreeMap<TableId, TableState>,
     /// What recovery has found wrong with some of those.
     damage: BTreeMap<TableId, Error>,
+    /// The idle tables that take no commit as they are. They may be paused, and must then not stop the others.
+    refusing: BTreeSet<TableId>,
     buffered_bytes: usize,
     /// Full buffers are written beside the next events.
     flush: Option<JoinHandle<Result<WrittenFiles>>>,
     /// When the last commit ended.
-    committed_at: std::sync::Arc<std::sync::Mutex<Instant>>,
+    committed_at: Arc<Mutex<Instant>>,
 }
 
 pub fn of_table(error: Error, id: &TableId) -> Error {
@@ -70,13 +74,15 @@ impl PaimonSink {
             budget: context.budget,
             cache: context.cache.to_owned(),
             claims: context.claims,
+            rejections: context.rejections,
             lineage: Uuid::nil(),
             tables: BTreeMap::new(),
             idle: BTreeMap::new(),
             damage: BTreeMap::new(),
+            refusing: BTreeSet::new(),
             buffered_bytes: 0,
             flush: None,
-            committed_at: std::sync::Arc::new(Instant::now().into()),
+            committed_at: Arc::new(Instant::now().into()),
         }
     }
 
@@ -120,8 +126,10 @@ impl PaimonSink {
     /// Makes sure that the last commits have stayed, so that the state can forget them.
     async fn confirm_commits(&mut self) -> Result<()> {
         let states = self.tables.values().map(|table| &table.state).chain(self.idle.values());
-        let pending: Vec<_> =
-            states.filter(|state| state.commit.is_some()).map(|state| (self.committer(state), state.clone())).collect();
+        let pending: Vec<_> = states
+            .filter(|state| state.commit.is_some() && !self.refusing.contains(&state.id))
+            .map(|state| (self.committer(state), state.clone()))
+            .collect();
         let Some(settle_time) = pending.iter().map(|(committer, _)| committer.settle_time()).max() else {
             return Ok(());
         };
@@ -150,7 +158,7 @@ fn recover_table(committer: &Committer, state: &TableState) -> Result<()> {
     committer.schema()?;
     match &state.commit {
         Some(commit) => committer.apply(commit, true).map(drop),
-        None => committer.latest_after(state.last.as_ref()).map(drop),
+        None => committer.latest_after(state.last.as_ref(), state.checkpoint).map(drop),
     }
 }
 
@@ -170,12 +178,12 @@ impl Sink for PaimonSink {
         let look = |state: &TableState| Ok((state.id.clone(), recover_table(&self.committer(state), state)));
         for (id, outcome) in blocking(|| parallel::map(self.idle.values().filter(needs_look), look))? {
             let Err(error) = outcome else { continue };
-            let is_damage = matches!(error.code(), Code::DestinationChanged | Code::DestinationRolledBack)
-                || (is_rewound && error.code() == Code::StateMismatch);
-            if !is_damage {
-                return Err(of_table(error, &id));
+            match error.code() {
+                Code::DestinationChanged | Code::DestinationRolledBack => drop(self.damage.insert(id, error)),
+                Code::StateMismatch if is_rewound => drop(self.damage.insert(id, error)),
+                Code::UnsupportedTable | Code::DestinationDamaged => drop(self.refusing.insert(id)),
+                _ => return Err(of_table(error, &id)),
             }
-            self.damage.insert(id, error);
         }
         *lock(&self.committed_at) = Instant::now();
         Ok(())
@@ -199,6 +207,7 @@ impl Sink for PaimonSink {
                 state.is_planned = false;
             }
         }
+        self.refusing.retain(|id| tables.iter().all(|table| table.schema.id != *id));
         // A table may be emptied here, and a commit that was repeated after that would bring rows back.
         self.confirm_commits().await?;
         self.lineage = lineage;
@@ -234,7 +243,7 @@ impl Sink for PaimonSink {
         let table = self.tables.get_mut(id).ok_or_else(unplanned)?;
         let scratch = Scratch { folder: &self.cache, bytes: self.budget.part(SWEEP_BYTES) };
         let earlier_bytes = table.buffered_bytes();
-        table.take_event(event, origin, scratch).map_err(|error| of_table(error, id))?;
+        table.take_event(event, origin, scratch, &mut self.rejections).map_err(|error| of_table(error, id))?;
         self.buffered_bytes = (self.buffered_bytes + table.buffered_bytes()).saturating_sub(earlier_bytes);
 
         let most_bytes = self.budget.part(BUFFER_BYTES) + self.budget.surplus() / 8;
@@ -249,10 +258,9 @@ impl Sink for PaimonSink {
         self.finish_flush().await?;
         self.confirm_commits().await?;
 
-        let identifier = marker.checkpoint as i64;
         let changed = self.tables.iter_mut().filter(|(_, table)| table.has_changes());
         let seal = |(id, table): (&TableId, &mut TableWriter)| {
-            Ok((id.clone(), table.committer.clone(), table.seal(identifier).map_err(|error| of_table(error, id))?))
+            Ok((id.clone(), table.committer.clone(), table.seal(marker).map_err(|error| of_table(error, id))?))
         };
         let commits = blocking(|| parallel::map(changed, seal))?;
 
@@ -269,7 +277,10 @@ impl Sink for PaimonSink {
             Ok(())
         };
         let commit = async { tokio::task::spawn_blocking(commit).await.map_err(Error::task_failed)? };
-        Ok(Prepared::new(serde_json::to_value(state)?, Box::pin(commit)))
+        Ok(Prepared {
+            rejected: self.rejections.take(),
+            ..Prepared::new(serde_json::to_value(state)?, Box::pin(commit))
+        })
     }
 
     async fn finish(mut self: Box<Self>) {

@@ -50,9 +50,11 @@ pub fn open(
         check_masks_reach_kept_rows(planned, &StoredRows { masks: &stored.masks, column_ids, has_kept_rows })?;
     }
 
-    let mut last = match stored.as_ref().filter(|_| is_continued) {
-        Some(stored) => stored.last.clone(),
-        None => latest.as_ref().map(SnapshotMark::from),
+    let (checkpoint, mut last) = match stored.as_ref().filter(|_| is_continued) {
+        Some(stored) => (stored.checkpoint, stored.last.clone()),
+        None => {
+            (committer.folder.marker()?.map_or(0, |marker| marker.checkpoint), latest.as_ref().map(SnapshotMark::from))
+        }
     };
     let evolved = if found.is_some() {
         evolve::in_place(config, &current, planned)
@@ -68,12 +70,13 @@ pub fn open(
             let error = Error::new(Code::UnsupportedTable, format!("it is not the table that the sink needs: {cause}"));
             return Err(error.with_fix("drop it, and let the sink create it"));
         }
-        Err(_) if files.is_empty() => evolve::afresh(config, &current, planned),
-        Err(cause) if has_kept_rows || planned.keeps_deleted_rows || planned.is_append_only => {
+        Err(cause) if !files.is_empty() && (has_kept_rows || planned.keeps_deleted_rows || planned.is_append_only) => {
             let error = Error::new(Code::SchemaChange, format!("{cause}, and it may have rows that the source lacks"));
             return Err(error.with_fix("route its tables to another name, and run with `--on-edit copy`"));
         }
-        Err(cause) if !planned.is_renewed => return Err(Error::new(Code::SchemaChange, cause).with_fix(RENEW)),
+        Err(cause) if !files.is_empty() && !planned.is_renewed => {
+            return Err(Error::new(Code::SchemaChange, cause).with_fix(RENEW));
+        }
         Err(cause) => {
             tracing::warn!("Paimon table {id} is emptied and written anew, because {cause}");
             last = committer.clear(&current)?;
@@ -89,15 +92,11 @@ pub fn open(
         committer.folder.create_schema(&schema)?;
     }
     let layout = Layout::new(committer.folder.clone(), &schema, &planned.schema)?;
-    Ok(TableWriter::new(planned.clone(), committer, layout, state_for(planned, stored, table_id, last)))
+    let state = TableState { checkpoint, last, ..state_for(planned, stored, table_id) };
+    Ok(TableWriter::new(planned.clone(), committer, layout, state))
 }
 
-fn state_for(
-    planned: &SinkTable,
-    stored: Option<TableState>,
-    table_id: Uuid,
-    last: Option<SnapshotMark>,
-) -> TableState {
+fn state_for(planned: &SinkTable, stored: Option<TableState>, table_id: Uuid) -> TableState {
     let (next_sequence, mut origins) = stored.map(|stored| (stored.next_sequence, stored.origins)).unwrap_or_default();
     for id in &planned.origins {
         if origins.iter().all(|origin| origin.id != *id) {
@@ -112,7 +111,8 @@ fn state_for(
         id,
         table_id,
         is_planned: true,
-        last,
+        checkpoint: 0,
+        last: None,
         commit: None,
         next_sequence,
         origins,

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take;
 use pipeline_api::{
-    Change, ChangeBatch, Changes, Code, Error, Event, Op, Result, SinkTable, Sweep, TableId, now_micros,
+    Change, ChangeBatch, Changes, Code, Error, Event, Marker, Op, RejectedRow, Rejections, Result, SinkTable, Sweep,
+    TableId, now_micros,
 };
 use pipeline_storage::blocking;
 use pipeline_tables::TableAction;
@@ -76,19 +77,26 @@ impl TableWriter {
     }
 
     /// Puts the files into the state's commit. The last one must have been confirmed. It blocks.
-    pub fn seal(&mut self, identifier: i64) -> Result<Commit> {
+    pub fn seal(&mut self, marker: &Marker) -> Result<Commit> {
         self.committer.schema()?;
         let commit = Commit {
-            identifier,
-            base: self.committer.latest_after(self.state.last.as_ref())?,
+            marker: marker.clone(),
+            base: self.committer.latest_after(self.state.last.as_ref(), self.state.checkpoint)?,
             truncates: std::mem::take(&mut self.truncates),
             files: std::mem::take(&mut self.files),
         };
+        self.state.checkpoint = marker.checkpoint;
         Ok(self.state.commit.insert(commit).clone())
     }
 
     /// For any event but changes, none of the table's buffers may be on its way into files.
-    pub fn take_event(&mut self, event: &Event, origin: &TableId, scratch: Scratch) -> Result<()> {
+    pub fn take_event(
+        &mut self,
+        event: &Event,
+        origin: &TableId,
+        scratch: Scratch,
+        rejections: &mut Rejections,
+    ) -> Result<()> {
         let unplanned = || Error::new(Code::Internal, format!("{origin} is not routed to it"));
         let index = self.state.origins.iter().position(|known| known.id == *origin).ok_or_else(unplanned)?;
         let next_sequence = self.next_sequence();
@@ -96,7 +104,9 @@ impl TableWriter {
         own.sweep.check_adds_no_kept_row(event, self.planned.retention)?;
 
         match own.sweep.apply(event, self.planned.retention) {
-            TableAction::Write { batch, .. } => self.push_changes(batch),
+            TableAction::Write { batch, .. } => {
+                self.push_changes(&self.without_overlong_partitions(batch, rejections)?)
+            }
             TableAction::MarkOldRows => {
                 own.mark = Some(next_sequence);
                 Ok(())
@@ -127,6 +137,30 @@ impl TableWriter {
         self.buffer.push(rows, kinds);
     }
 
+    /// `screen` cannot find these rows, since it is not told how a table is partitioned.
+    fn without_overlong_partitions(&self, batch: &ChangeBatch, rejections: &mut Rejections) -> Result<ChangeBatch> {
+        let overlong = self.layout.overlong_partitions(&batch.rows);
+        if overlong.is_empty() {
+            return Ok(batch.clone());
+        }
+        let mut is_kept = Vec::new();
+        for change in batch.iter() {
+            let is_overlong = overlong.contains(&change.key_row());
+            is_kept.push(!is_overlong);
+            if is_overlong && change.new.is_some() {
+                let cause = "its partition's folder would have a name of over 255 bytes".to_owned();
+                rejections.push(RejectedRow::of_batch(
+                    batch,
+                    change.key_row(),
+                    change.op,
+                    "Paimon".to_owned(),
+                    cause,
+                ))?;
+            }
+        }
+        batch.filter(|change| is_kept[change])
+    }
+
     fn push_changes(&mut self, batch: &ChangeBatch) -> Result<()> {
         let key = &batch.schema.key;
         let mut rows = self.dates.replace(batch)?;
@@ -148,12 +182,6 @@ impl TableWriter {
         if rows.num_rows() != batch.len() {
             return Err(Error::new(Code::Internal, "a batch has rows that belong to no change"));
         }
-        if let Some(&index) = key.iter().find(|&&index| rows.column(index).null_count() > 0) {
-            let message = format!("its key's column {} is NULL in a row", batch.schema.columns[index].name);
-            return Err(
-                Error::new(Code::BadValue, message).with_fix("COALESCE it in a transform, or filter such rows out")
-            );
-        }
         self.push(values::convert(&rows, &self.layout.columns)?, batch.iter().map(kind_of));
         Ok(())
     }
@@ -171,12 +199,17 @@ impl TableWriter {
         if mark.is_none() && sweep.takes_all() && !is_merged {
             return self.truncate();
         }
-        if self.planned.schema.key.is_empty() || (is_merged && own_rows.is_none()) {
-            let message = format!(
-                "some of its rows must go, since {origin} has lost them or is read again, and it has no key to delete them by"
-            );
-            let fix = "give it `primary-keys` or a table of its own, and run with `--on-edit copy`";
-            return Err(Error::new(Code::UnsupportedChange, message).with_fix(fix));
+        let refuse = |obstacle: &str, fix: &str| {
+            let message =
+                format!("some of its rows must go, since {origin} has lost them or is read again, and {obstacle}");
+            Err(Error::new(Code::UnsupportedChange, message).with_fix(format!("{fix}, and run with `--on-edit copy`")))
+        };
+        if self.planned.schema.key.is_empty() {
+            return refuse("it has no key to delete them by", "give it `primary-keys` or a table of its own");
+        }
+        if is_merged && own_rows.is_none() {
+            let fix = "add `__table_name__` to the projection and to `primary-keys`";
+            return refuse("they cannot be told from those of its other tables", fix);
         }
         blocking(|| self.sweep(sweep, mark.unwrap_or(i64::MAX), scratch))
     }
