@@ -113,8 +113,24 @@ public class Paimon {
         case "set":
           catalog.alterTable(name, SchemaChange.setOption(request.get("key").asText(), request.get("value").asText()), false);
           return null;
+        case "reset":
+          catalog.alterTable(name, SchemaChange.removeOption(request.get("key").asText()), false);
+          return null;
+        case "add-column":
+          DataType type = DataTypeJsonParser.parseDataType(request.get("type"));
+          catalog.alterTable(name, SchemaChange.addColumn(request.get("column").asText(), type), false);
+          return null;
+        case "drop":
+          catalog.dropTable(name, false);
+          return null;
+        case "roll-back":
+          table.rollbackTo(request.get("snapshot").asLong());
+          return null;
         case "write":
-          write(table, request.get("rows"), RowKind.fromShortString(request.get("kind").asText()));
+          write(table, table.newBatchWriteBuilder(), request.get("rows"), RowKind.fromShortString(request.get("kind").asText()));
+          return null;
+        case "overwrite":
+          write(table, table.newBatchWriteBuilder().withOverwrite(), request.get("rows"), RowKind.INSERT);
           return null;
         case "truncate":
           try (BatchTableCommit commit = table.newBatchWriteBuilder().newCommit()) {
@@ -195,8 +211,7 @@ public class Paimon {
     return table.newExpireSnapshots().config(config.build()).expire();
   }
 
-  private static void write(FileStoreTable table, JsonNode rows, RowKind kind) throws Exception {
-    BatchWriteBuilder builder = table.newBatchWriteBuilder();
+  private static void write(FileStoreTable table, BatchWriteBuilder builder, JsonNode rows, RowKind kind) throws Exception {
     try (IOManager spill = spill(); BatchTableWrite write = builder.newWrite()) {
       write.withIOManager(spill);
       for (JsonNode values : rows) {

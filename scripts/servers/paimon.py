@@ -140,6 +140,18 @@ class PaimonTable:
     def set_option(self, key: str, value: str) -> None:
         self.ask("set", key=key, value=value)
 
+    def reset_option(self, key: str) -> None:
+        self.ask("reset", key=key)
+
+    def add_column(self, column: str, type_: str) -> None:
+        self.ask("add-column", column=column, type=type_)
+
+    def drop(self) -> None:
+        self.ask("drop")
+
+    def roll_back(self, snapshot: int) -> None:
+        self.ask("roll-back", snapshot=snapshot)
+
     def rows(self, where: Mapping[str, Any] | None = None) -> list[Row]:
         """`where` has the values that columns must equal. Paimon prunes by it, so wrong buckets or statistics show."""
         types = types_of(self.ask("fields")) if where else {}
@@ -169,6 +181,11 @@ class PaimonTable:
         """One commit, by a new user. A column that a row leaves out is NULL. The kind "-D" deletes."""
         row_type = {"type": "ROW", "fields": self.ask("fields")}
         self.ask("write", rows=[encode(row, row_type) for row in rows], kind=kind)
+
+    def overwrite(self, rows: Iterable[Row]) -> None:
+        """As INSERT OVERWRITE does."""
+        row_type = {"type": "ROW", "fields": self.ask("fields")}
+        self.ask("overwrite", rows=[encode(row, row_type) for row in rows])
 
     def truncate(self) -> None:
         self.ask("truncate")
@@ -287,14 +304,14 @@ def pypaimon_rows(
 
 
 class CompactionJob(FlinkJob):
-    """Paimon's dedicated compaction job in streaming mode. The table must exist. `options` override the table's.
+    """Paimon's dedicated compaction job in streaming mode, for a database's tables. `options` override theirs.
 
-    A conflict fails the job, and a truncate causes one. With `restart`, Flink then restarts it, as in production.
+    A truncate or a schema change fails the job. With `restart`, Flink then restarts it, as in production.
     It compacts again after further writes. Without `restart`, leaving the context raises the job's error.
     """
 
     def __init__(
-        self, warehouse: Path, name: str, options: Mapping[str, str] | None = None, *, restart: bool = False
+        self, warehouse: Path, database: str, options: Mapping[str, str] | None = None, *, restart: bool = False
     ) -> None:
         settings = {
             "execution.runtime-mode": "streaming",
@@ -311,7 +328,9 @@ class CompactionJob(FlinkJob):
             *(f"SET '{key}' = '{value}'" for key, value in settings.items()),
             f"CREATE CATALOG paimon WITH ('type' = 'paimon', 'warehouse' = '{warehouse.absolute()}')",
             "USE CATALOG paimon",
-            f"CALL sys.compact(`table` => '{name}', options => '{listed}')",
+            # The job of `sys.compact` never recovers from a schema change of a table with a key.
+            "CALL sys.compact_database("
+            f"including_databases => '{database}', mode => 'combined', table_options => '{listed}')",
         ]
         # A call returns no job to ask for its state, so the log has to tell.
         states = "-Dorg.slf4j.simpleLogger.log.org.apache.flink.runtime.executiongraph=info"
