@@ -270,11 +270,12 @@ def test_pypaimon_reads_tables_on_s3_after_crashes(db, new_pipeline, s3):
 
 
 @pytest.mark.heavy
-def test_kills_beside_the_streaming_compaction_job_lose_and_double_nothing(db, lake, new_pipeline):
-    workload, tables = Workload(db), ["composite", "events"]
+@pytest.mark.parametrize("table", ["composite", "events"])
+def test_kills_beside_the_streaming_compaction_job_lose_and_double_nothing(db, lake, new_pipeline, table):
+    workload, dice = Workload(db), random.Random(1)
     db.execute("CREATE TABLE events (n serial)")
     pipeline = new_pipeline(db, dict(SINK))
-    pipeline.source |= {"tables": db.pattern(*tables), "append-only-tables": db.pattern("events")}
+    pipeline.source |= {"tables": db.pattern("composite", "events"), "append-only-tables": db.pattern("events")}
     pipeline.catch_up()
 
     def insert_events(is_over):
@@ -282,36 +283,37 @@ def test_kills_beside_the_streaming_compaction_job_lose_and_double_nothing(db, l
             while not is_over():
                 connection.execute("INSERT INTO events DEFAULT VALUES")
 
-    def await_compaction(run, table):
-        def is_compacted():
-            job.check()
-            return any(
-                found.kind == "COMPACT" and found.id > before for found in lake.table(table).describe().snapshots
-            )
+    def last_compaction():
+        snapshots = lake.table(table).describe().snapshots
+        return max((snapshot.id for snapshot in snapshots if snapshot.kind == "COMPACT"), default=0)
 
-        before = latest(lake, table)
-        run.until(is_compacted, f"a compaction of {table}")
+    def crash_and_kill(job, point):
+        pipeline.settings["checkpoint.interval"] = "200ms"
+        crash_at(pipeline, point, dice.randint(3, 8))
+        # On a busy machine, the job would lose every race with such frequent commits.
+        pipeline.settings["checkpoint.interval"] = "1s"
+        before, run = latest(lake, table), pipeline.start()
+        run.until(lambda: job.check() or last_compaction() > before, "a compaction")
+        run.kill()
 
-    changes = {
-        1: [f"ALTER TABLE {table} ADD added int, ALTER added SET DEFAULT 7" for table in tables],
-        3: ["TRUNCATE composite"],
-    }
-    dice = random.Random(1)
-    retention = {"snapshot.num-retained.min": "10", "snapshot.num-retained.max": "10"}
-    job = CompactionJob(lake.warehouse, db.namespace, retention, restart=True)
-    with job, workload.running(), beside(insert_events):
-        for number, point in enumerate(["stored", "paimon-table", "committed"] * 2):
-            pipeline.settings["checkpoint.interval"] = "200ms"
-            crash_at(pipeline, point, dice.randint(2, 6))
-            # On a busy machine, the job would lose every race with such frequent commits.
-            pipeline.settings["checkpoint.interval"] = "2s"
-            run = pipeline.start()
-            db.execute(*changes.get(number, []))
-            for table in tables:
-                await_compaction(run, table)
-            run.kill()
+    def new_job():
+        retention = {"snapshot.num-retained.min": "10", "snapshot.num-retained.max": "10"}
+        return CompactionJob(lake.warehouse, lake.name(table), retention, restart=True)
+
+    with workload.running(), beside(insert_events):
+        with new_job() as job:
+            for point in "stored", "paimon-table":
+                crash_and_kill(job, point)
+            db.execute("TRUNCATE composite")
+            crash_and_kill(job, "committed")
+            db.execute(f"ALTER TABLE {table} ADD added int, ALTER added SET DEFAULT 7")
+            pipeline.catch_up()
+        # The manual asks for a new job after a schema change.
+        with new_job() as job:
+            for point in "paimon-table", "stored":
+                crash_and_kill(job, point)
     pipeline.catch_up()
     assert [run.log for run in pipeline.runs if "copied again" in run.log] == []
-    assert [lake.table(table).describe().snapshots[0].id > 1 for table in tables] == [True, True], "none has expired"
-    lake.assert_is_current(*tables)
+    assert lake.table(table).describe().snapshots[0].id > 1, "the job has expired no snapshot"
+    lake.assert_is_current("composite", "events")
     assert pipeline.command("verify").returncode == 0

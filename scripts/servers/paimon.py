@@ -304,14 +304,15 @@ def pypaimon_rows(
 
 
 class CompactionJob(FlinkJob):
-    """Paimon's dedicated compaction job in streaming mode, for a database's tables. `options` override theirs.
+    """Paimon's dedicated compaction job in streaming mode. The table must exist. `options` override the table's.
 
-    A truncate or a schema change fails the job. With `restart`, Flink then restarts it, as in production.
+    A conflict fails the job, and a truncate causes one. With `restart`, Flink then restarts it, as in production.
     It compacts again after further writes. Without `restart`, leaving the context raises the job's error.
+    After a schema change of a table with a key, only a new job compacts again.
     """
 
     def __init__(
-        self, warehouse: Path, database: str, options: Mapping[str, str] | None = None, *, restart: bool = False
+        self, warehouse: Path, name: str, options: Mapping[str, str] | None = None, *, restart: bool = False
     ) -> None:
         settings = {
             "execution.runtime-mode": "streaming",
@@ -328,9 +329,7 @@ class CompactionJob(FlinkJob):
             *(f"SET '{key}' = '{value}'" for key, value in settings.items()),
             f"CREATE CATALOG paimon WITH ('type' = 'paimon', 'warehouse' = '{warehouse.absolute()}')",
             "USE CATALOG paimon",
-            # The job of `sys.compact` never recovers from a schema change of a table with a key.
-            "CALL sys.compact_database("
-            f"including_databases => '{database}', mode => 'combined', table_options => '{listed}')",
+            f"CALL sys.compact(`table` => '{name}', options => '{listed}')",
         ]
         # A call returns no job to ask for its state, so the log has to tell.
         states = "-Dorg.slf4j.simpleLogger.log.org.apache.flink.runtime.executiongraph=info"
