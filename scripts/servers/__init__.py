@@ -9,8 +9,11 @@ from .glue import Glue
 from .hive import Metastore
 from .iceberg import RestCatalog, lake
 from .kafka import Controller, Kafka
+from .kinesis import Kinesis
 from .kubernetes import Etcd, KubeApi
+from .mongodb import Mongodb
 from .mysql import Mysql
+from .paimon import Paimon
 from .postgres import Postgres
 from .s3 import S3
 from .search import Search, SearchError
@@ -28,9 +31,12 @@ __all__ = [
     "FlinkJob",
     "Glue",
     "Kafka",
+    "Kinesis",
     "KubeApi",
     "Metastore",
+    "Mongodb",
     "Mysql",
+    "Paimon",
     "Postgres",
     "RestCatalog",
     "Search",
