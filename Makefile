@@ -58,7 +58,7 @@ conformance:
 	cargo build --locked
 	$(PYTHON) -m pytest -q -n 3 tests/conformance -m "connector(name='$(CONNECTOR)')"
 
-# FAULTS and SEED are for each of the campaign's nine pipelines.
+# FAULTS and SEED are for each of the campaign's ten pipelines.
 faults:
 	@scripts/setup $(TEST_PARTS)
 	cargo build --locked --profile $(PROFILE)

@@ -137,7 +137,9 @@ def test_the_ci_job_is_quiet_on_an_untouched_repository_and_reports_each_edit(tm
 
     commit = "git add -A && git -c user.name=test -c user.email=test@example.com commit -qm edit"
     shell(f"git init -q && {commit} && git update-ref refs/remotes/origin/main HEAD")
-    assert annotations() == []
+    # Every check of a Paimon sink reminds of its compaction job.
+    [reminder] = annotations()
+    assert reminder.startswith("::notice file=pipelines/orders-to-paimon.yaml") and "does not compact" in reminder
 
     shell("git mv pipelines/user-spend.yaml 'pipelines/user spend.yaml'; rm pipelines/tests/*")
     shell("git checkout -q pipelines/tests/orders.yaml; git rm -q pipelines/unpaid-orders.yaml")
