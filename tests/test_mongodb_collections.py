@@ -346,3 +346,39 @@ def test_changes_from_a_time_without_images_are_made_up_for(db, pipeline, is_run
             change(db[name])
             db.set_images(name, True)
             db[name].delete_one({"_id": 0})
+
+
+def test_rotations_onto_a_name_in_the_file_show_no_field_that_a_declaration_left_out(db, new_pipeline):
+    db.create("t", numbers(2, secret="hunter2"))
+    db.create("old")
+    db.declare("t", {"_id": "BIGINT"})
+    pipeline = new_pipeline(db, "print")
+    pipeline.source["tables"].append(f"{db.name}.old")
+    pipeline.catch_up()
+    for _ in range(2):
+        db["old"].drop()
+        db["t"].rename("old")
+        db.create("t", numbers(3, secret="hunter2"))
+    printed = pipeline.printed()
+    assert "hunter2" not in str(printed)
+    assert {"_id": 2} in [change.get("after") for change in printed if change["table"] == f"{db.name}.old"]
+
+
+def test_a_collection_from_another_database_waits_for_a_declaration(db, servers, cleanup, new_pipeline):
+    other = shared_database(servers, cleanup)
+    other.create("o")
+    db.create("t", numbers(2, secret="hunter2"))
+    db.declare("t", {"_id": "BIGINT"})
+    pipeline = new_pipeline(db, "print")
+    pipeline.source["tables"].append(rf"{other.name}.\.*")
+    pipeline.catch_up()
+    db.client.admin.command("renameCollection", f"{db.name}.t", to=f"{other.name}.t")
+    db.create("t")
+    pipeline.settings["acknowledge"] = ["not-captured"]
+    for _ in range(2):
+        run = pipeline.catch_up()
+        assert "hunter2" not in str(run.printed())
+        assert f"with `name: {other.name}.t`" in run.log
+
+    pipeline.source["tables"].insert(0, {"name": f"{other.name}.t", "columns": "_id BIGINT"})
+    assert [change["after"] for change in pipeline.printed()] == numbers(2)

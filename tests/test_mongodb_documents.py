@@ -286,3 +286,21 @@ def test_a_replacement_that_respells_its_id_leaves_one_row(db, new_pipeline):
     assert [row["document"].get("n") for row in final_rows(changes, f"{db.name}.t")] == [1, 1, 1]
     collection.delete_many({})
     assert final_rows(changes + pipeline.printed(), f"{db.name}.t") == []
+
+
+def test_a_dead_letter_has_no_nested_field_that_the_columns_leave_out(db, new_pipeline):
+    person = {"name": "Ada", "secret": "hunter2"}
+    db.create("t", [{"_id": 1, "n": person, "one": person, "list": [person], "map": {"a": person}}])
+    row = "ROW<name STRING>"
+    db.declare("t", {"_id": "BIGINT", "n": "INT", "one": row, "list": f"ARRAY<{row}>", "map": f"MAP<STRING, {row}>"})
+    pipeline = new_pipeline(db, "print")
+    keep_dead_letters(pipeline)
+    printed = str(pipeline.printed())
+    assert (printed.count("Ada"), printed.count("hunter2")) == (3, 0)
+
+
+@pytest.mark.heavy
+def test_a_large_collection_whose_ids_do_not_fit_is_refused_before_it_fills_the_memory(db, new_pipeline):
+    db.create("t", ({} for _ in range(110_000)))
+    db.declare("t", {"_id": "BIGINT"})
+    assert "over 100000 documents of one chunk" in new_pipeline(db, "print").refusal()

@@ -19,7 +19,7 @@ pub enum Startup {
 pub struct MongodbConfig {
     pub(crate) address: Address,
     pub(crate) capture: CaptureOptions,
-    declarations: Vec<Declaration>,
+    pub declarations: Vec<Declaration>,
     pub(crate) json_mode: JsonMode,
     pub(crate) startup: Startup,
     pub(crate) place: Place,

@@ -28,6 +28,8 @@ use crate::table::Table;
 const BATCH_BYTES: usize = 1 << 20;
 /// A read's failed documents wait in memory. Past this size, only their keys and causes do.
 const MAX_REJECTED_BYTES: usize = 4 << 20;
+/// A range has no upper end where its boundary would be an `_id` that does not fit, and only rows make a read stop.
+const MAX_REJECTED_DOCUMENTS: usize = 100_000;
 /// The keys of one command take at most about this much, which is far below the server's limit of 16 MiB.
 const LOCATE_BYTES: usize = 1 << 20;
 /// After this pause, the stream has probably shown what has become of a collection that a read did not find.
@@ -68,7 +70,8 @@ impl CollectionReader {
         sink: &mut dyn RowSink,
     ) -> Result<ClusterTime> {
         let bounds = Bounds::of(table, range)?;
-        let mut read = Read { table, decoder: table.decoder(), part: range.part.as_ref(), sink, rejected_bytes: 0 };
+        let mut read =
+            Read { table, decoder: table.decoder(), part: range.part.as_ref(), sink, rejected: 0, rejected_bytes: 0 };
         let mut end = least_time;
         for mut command in bounds.queries(table) {
             command.insert("readConcern", doc! { "level": "majority", "afterClusterTime": least_time });
@@ -215,6 +218,7 @@ struct Read<'a> {
     decoder: RowDecoder,
     part: Option<&'a RowSet>,
     sink: &'a mut dyn RowSink,
+    rejected: usize,
     rejected_bytes: usize,
 }
 
@@ -239,6 +243,17 @@ impl Read<'_> {
     fn decode(&mut self, document: &RawDocument) -> Result<bool> {
         let Err(misfit) = self.decoder.push(document) else { return Ok(true) };
         let mut rejected = self.decoder.describe(document, misfit, Change { time: now_micros(), ..Change::default() });
+        self.rejected += 1;
+        if self.rejected > MAX_REJECTED_DOCUMENTS {
+            let column = rejected.column.map(|name| format!(" in `{name}`")).unwrap_or_default();
+            let message = format!(
+                "over {MAX_REJECTED_DOCUMENTS} documents of one chunk of {} fail{column}: {}",
+                rejected.table, rejected.cause
+            );
+            return Err(
+                Error::new(Code::BadValue, message).with_fix("give it `columns` and an `id.type` that fit them")
+            );
+        }
         self.rejected_bytes += rejected.record.len();
         if self.rejected_bytes > MAX_REJECTED_BYTES {
             rejected.record = String::new();

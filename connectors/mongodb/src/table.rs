@@ -16,7 +16,7 @@ use crate::declaration::Declaration;
 use crate::document::{ID, RowDecoder, RowForm};
 
 /// For each collection that has been renamed, the last name under which the file declares its columns. It keeps those,
-/// since a rename must not show the fields that they leave out.
+/// since a rename must not show the fields that they leave out. One from another database has the name of its copy here.
 pub type EarlierNames = BTreeMap<Uuid, TableId>;
 
 /// Checkpoints store this.

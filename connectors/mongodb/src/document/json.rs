@@ -5,9 +5,9 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use mongodb::bson::oid::ObjectId;
-use mongodb::bson::{RawBsonRef, RawDocument};
+use mongodb::bson::{RawArray, RawBsonRef, RawDocument};
 use pipeline_api::json::token;
-use pipeline_api::text;
+use pipeline_api::{ColumnType, text};
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, MALFORMED};
@@ -28,14 +28,14 @@ pub fn write(value: RawBsonRef, mode: JsonMode, out: &mut Vec<u8>) -> Result<(),
     Writer { mode, out, depth: 0 }.value(value)
 }
 
-/// Writes a document with only the fields whose names are accepted.
-pub fn write_fields(
+/// Writes only what columns of these types would show of a document. `type_of` gives the type for a field's name.
+pub fn write_declared<'t>(
     document: &RawDocument,
-    accept: impl Fn(&str) -> bool,
+    type_of: impl Fn(&str) -> Option<&'t ColumnType>,
     mode: JsonMode,
     out: &mut Vec<u8>,
 ) -> Result<(), Cause> {
-    Writer { mode, out, depth: 0 }.document(document, &accept)
+    Writer { mode, out, depth: 0 }.declared_fields(document, &type_of)
 }
 
 pub fn write_hex(id: ObjectId, out: &mut Vec<u8>) {
@@ -89,15 +89,8 @@ impl Writer<'_> {
             }
             RawBsonRef::ObjectId(id) => self.wrapped("$oid", |out| write_hex(id, out)),
             RawBsonRef::DateTime(time) => self.date(time.timestamp_millis()),
-            RawBsonRef::Document(document) => self.document(document, &|_| true)?,
-            RawBsonRef::Array(items) => {
-                self.enter(b'[')?;
-                for item in items {
-                    self.value(item.map_err(|_| MALFORMED)?)?;
-                    self.out.push(b',');
-                }
-                self.leave(b']');
-            }
+            RawBsonRef::Document(document) => self.document(document)?,
+            RawBsonRef::Array(items) => self.array(items, &ColumnType::Json)?,
             rare => self.rare_value(rare)?,
         }
         Ok(())
@@ -119,7 +112,7 @@ impl Writer<'_> {
             RawBsonRef::JavaScriptCode(code) => format!(r#"{{"$code":{}}}"#, quoted(code)),
             RawBsonRef::JavaScriptCodeWithScope(script) => {
                 self.raw(&format!(r#"{{"$code":{},"$scope":"#, quoted(script.code)));
-                self.document(script.scope, &|_| true)?;
+                self.document(script.scope)?;
                 "}".to_owned()
             }
             RawBsonRef::Symbol(symbol) => format!(r#"{{"$symbol":{}}}"#, quoted(symbol)),
@@ -153,18 +146,52 @@ impl Writer<'_> {
         self.raw("}");
     }
 
-    fn document(&mut self, document: &RawDocument, accept: &dyn Fn(&str) -> bool) -> Result<(), Cause> {
+    fn document(&mut self, document: &RawDocument) -> Result<(), Cause> {
+        self.declared_fields(document, &|_| Some(&ColumnType::Json))
+    }
+
+    fn declared_fields<'t>(
+        &mut self,
+        document: &RawDocument,
+        type_of: &impl Fn(&str) -> Option<&'t ColumnType>,
+    ) -> Result<(), Cause> {
         self.enter(b'{')?;
         for field in document.iter_elements() {
             let field = field.map_err(|_| MALFORMED)?;
             let name = field.key().as_str();
-            if accept(name) {
+            if let Some(ty) = type_of(name) {
                 token::label(name, self.out);
-                self.value(field.value().map_err(|_| MALFORMED)?)?;
+                self.declared_value(field.value().map_err(|_| MALFORMED)?, ty)?;
                 self.out.push(b',');
             }
         }
         self.leave(b'}');
+        Ok(())
+    }
+
+    fn declared_value(&mut self, value: RawBsonRef, ty: &ColumnType) -> Result<(), Cause> {
+        match (value, ty) {
+            (_, ColumnType::Json) => self.value(value),
+            (RawBsonRef::Document(document), ColumnType::Row(fields)) => self.declared_fields(document, &|name| {
+                fields.iter().find(|field| field.name == name).map(|field| &field.ty)
+            }),
+            (RawBsonRef::Document(document), ColumnType::Map { value, .. }) => {
+                self.declared_fields(document, &|_| Some(value))
+            }
+            (RawBsonRef::Array(items), ColumnType::Array(item_type)) => self.array(items, item_type),
+            // The type does not say which of its fields may be shown.
+            (RawBsonRef::Document(_) | RawBsonRef::Array(_), _) => self.value(RawBsonRef::Null),
+            _ => self.value(value),
+        }
+    }
+
+    fn array(&mut self, items: &RawArray, item_type: &ColumnType) -> Result<(), Cause> {
+        self.enter(b'[')?;
+        for item in items {
+            self.declared_value(item.map_err(|_| MALFORMED)?, item_type)?;
+            self.out.push(b',');
+        }
+        self.leave(b']');
         Ok(())
     }
 

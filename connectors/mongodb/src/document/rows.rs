@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ahash::AHashMap;
 use arrow_array::RecordBatch;
 use mongodb::bson::{RawBsonRef, RawDocument};
-use pipeline_api::{Change, ColumnBuilder, Result, RowsBuilder, TableSchema, UnreadableRecord};
+use pipeline_api::{Change, ColumnBuilder, ColumnType, Result, RowsBuilder, TableSchema, UnreadableRecord};
 use serde::{Deserialize, Serialize};
 
 use super::id::{ID, IdType, whole_number};
@@ -111,9 +111,12 @@ impl RowDecoder {
 
     /// The record has only the fields that the sinks would have got.
     pub fn describe(&self, document: &RawDocument, misfit: Misfit, change: Change) -> UnreadableRecord {
-        let is_delivered = |name: &str| self.form.document_column.is_some() || self.fields.contains_key(name);
+        let type_of = |name: &str| match self.form.document_column {
+            Some(_) => Some(&ColumnType::Json),
+            None => self.fields.get(name).map(|&index| &self.schema.columns[index].ty),
+        };
         let mut record = Vec::new();
-        if json::write_fields(document, is_delivered, self.form.json_mode, &mut record).is_err() {
+        if json::write_declared(document, type_of, self.form.json_mode, &mut record).is_err() {
             record.clear();
         }
         UnreadableRecord {
