@@ -800,3 +800,24 @@ def test_the_example_alerts_once_at_a_third_failed_login(streams, new_pipeline, 
     pipeline.catch_up()
     alerts = [record.value["after"] for record in read_topic(kafka, "login_alerts")]
     assert [(alert["user_id"], alert["tried_at"], alert["failures"]) for alert in alerts] == [("ann", at(6), 3)]
+
+
+@pytest.mark.parametrize("mode", ["earliest-offset", "latest-offset"])
+def test_a_stream_keeps_its_position_when_the_file_gives_its_arn(streams, stream, pipeline, mode):
+    pipeline.source["scan.startup.mode"] = mode
+    pipeline.catch_up()
+    for number, name in enumerate([stream.summary()["StreamARN"], streams.tables[0]["stream"]] * 2):
+        stream.send({"id": number})
+        streams.tables[0]["stream"] = name
+        assert ids(pipeline.catch_up().printed()) == [number]
+
+
+def test_a_stream_that_leaves_the_file_and_comes_back_goes_on_where_it_was(streams, stream, pipeline):
+    streams.declare("u", "id INT")
+    stream.send({"id": 1})
+    pipeline.catch_up()
+    table = streams.tables.pop(0)
+    stream.send({"id": 2})
+    pipeline.catch_up()
+    streams.tables.append(table)
+    assert ids(pipeline.catch_up().printed()) == [2]

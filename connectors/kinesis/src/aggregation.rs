@@ -49,7 +49,7 @@ struct Part {
 }
 
 impl Aggregate {
-    /// `None` for any other record.
+    /// `None` for a record that is not aggregated.
     pub fn parse(data: &[u8]) -> Option<Result<Self, Damaged>> {
         let is_whole = |(message, digest): &(&[u8], &[u8; DIGEST_BYTES])| Md5::digest(message)[..] == digest[..];
         let message = data.strip_prefix(&MAGIC)?.split_last_chunk().filter(is_whole);

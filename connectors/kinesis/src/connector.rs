@@ -15,7 +15,7 @@ use crate::client::Client;
 use crate::config::{KinesisConfig, Startup};
 use crate::reader::KinesisSource;
 use crate::state::{Position, State};
-use crate::stream::now_millis;
+use crate::stream::{MILLIS_PER_HOUR, now_millis};
 
 /// A stream's oldest hours may be empty, and each page covers only a part of them.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -124,7 +124,7 @@ impl SourceReplay for KinesisConfig {
                 Startup::Timestamp(millis) => millis.max(summary.created),
                 Startup::Earliest | Startup::Latest => summary.created,
             };
-            if now_millis() - first_wanted > i64::from(hours) * 3_600_000 {
+            if now_millis() - first_wanted > i64::from(hours) * MILLIS_PER_HOUR {
                 gaps.push(format!("stream {stream} keeps only its last {}", counted(hours, "hour")));
             }
         }

@@ -5,6 +5,7 @@
 //!
 //! **Crashes.** Only the checkpoint's sequence numbers count. Iterators are never stored, and nothing is written to AWS.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,7 +20,7 @@ use crate::client::{Client, retry_pause};
 use crate::config::KinesisConfig;
 use crate::decoder::{Decoder, Place};
 use crate::fetch::{Fetch, Fetched};
-use crate::state::{Details, Position, State};
+use crate::state::{Details, Position, State, StreamState};
 use crate::stream::{Stream, now_millis};
 
 /// The most records that Kinesis gives in a page.
@@ -35,6 +36,8 @@ const REFRESH_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_CLOCK_SKEW_MILLIS: i64 = 300_000;
 /// The rows of this many records are one batch.
 const BATCH_RECORDS: usize = 1000;
+/// A batch has fewer records if they are large, since an aggregated one may hold thousands of rows.
+const BATCH_BYTES: usize = 1 << 20;
 
 /// A shard that event time has known in this run.
 struct ShardReader {
@@ -59,6 +62,9 @@ pub struct KinesisSource {
     config: Arc<KinesisConfig>,
     client: Arc<Client>,
     streams: Vec<Stream>,
+    /// The streams that the file no longer names. One that comes back goes on where it was.
+    unread: BTreeMap<String, StreamState>,
+    unread_position: Position,
     shards: Vec<ShardReader>,
     partitions: Vec<Partition>,
     paused: Vec<u32>,
@@ -77,14 +83,19 @@ impl KinesisSource {
     pub async fn open(config: &KinesisConfig, saved: Option<State>, budget: MemoryBudget) -> Result<Self> {
         let config = Arc::new(config.clone());
         let client = Arc::new(Client::new(&config)?);
-        let saved = saved.unwrap_or_else(|| State { position: Position::new(), details: Details::default() });
+        let mut saved = saved.unwrap_or_else(|| State { position: Position::new(), details: Details::default() });
         let mut streams = Vec::new();
         for name in config.streams.keys() {
-            streams.push(Stream::open(&client, &config, name, &saved).await?);
+            streams.push(Stream::open(&client, &config, name, &mut saved).await?);
         }
 
-        let mut origins = saved.details.origins;
-        origins.retain(|stream, _| config.streams.contains_key(stream));
+        let State { mut position, details: Details { streams: mut unread, mut origins, pages, .. } } = saved;
+        let is_read = |name: &String, stored: &StreamState| {
+            streams.iter().any(|stream| stream.name == *name || stream.state.arn == stored.arn)
+        };
+        unread.retain(|name, stored| !is_read(name, stored));
+        position.retain(|name, _| unread.contains_key(name));
+        origins.retain(|name, _| config.streams.contains_key(name) || unread.contains_key(name));
         let mut source = Self {
             decoder: Decoder::new(&config, origins)?,
             config,
@@ -95,7 +106,9 @@ impl KinesisSource {
             paused: Vec::new(),
             fetches: JoinSet::new(),
             fetched_megabytes: (budget.part(FETCHED_BYTES) >> 20) as i64,
-            pages: saved.details.pages,
+            pages,
+            unread,
+            unread_position: position,
             opened_at: now_millis(),
             refreshed_at: Instant::now(),
             records_left: None,
@@ -238,7 +251,8 @@ impl KinesisSource {
         let Some(listed) = stream.shards.get(&shard.id) else { return Ok(()) };
 
         let place = Place { stream: &stream.name, shard: listed, first_partition: shard.first_partition as u32 };
-        for records in page.records.chunks(BATCH_RECORDS) {
+        let largest = page.records.iter().map(|record| record.data.len()).max().unwrap_or(0);
+        for records in page.records.chunks(BATCH_BYTES.div_ceil(largest + 1).min(BATCH_RECORDS)) {
             let decoded = tokio::task::block_in_place(|| self.decoder.decode(&place, records))?;
             for unreadable in decoded.unreadable {
                 output.reject(unreadable).await?;
@@ -356,14 +370,14 @@ impl Source for KinesisSource {
     }
 
     fn checkpoint(&mut self) -> Result<SourceState> {
-        let streams = self.streams.iter();
-        let position = streams.clone().map(|stream| (stream.name.clone(), stream.sequences.clone())).collect();
-        let details = Details {
-            streams: streams.map(|stream| (stream.name.clone(), stream.state.clone())).collect(),
-            pages: self.pages,
-            origins: self.decoder.origins.clone(),
-            ..Details::default()
-        };
+        let mut position = self.unread_position.clone();
+        let mut streams = self.unread.clone();
+        for stream in &self.streams {
+            position.insert(stream.name.clone(), stream.sequences.clone());
+            streams.insert(stream.name.clone(), stream.state.clone());
+        }
+        let details =
+            Details { streams, pages: self.pages, origins: self.decoder.origins.clone(), ..Details::default() };
         State { position, details }.store()
     }
 

@@ -43,8 +43,8 @@ pub struct StreamState {
 pub struct ShardState {
     /// Every record that arrived before this has been emitted, is not wanted, or had expired at the first start.
     pub read_until: i64,
-    /// No page of the shard has had a record or reached the present. `read_until` is then no earlier than the first start, since records
-    /// expire all the time and those that do so just then are not taken for lost.
+    /// No page of the shard has had a record or reached the present. `read_until` is then no earlier than the first
+    /// start, since records expire all the time and those that do so just then are not taken for lost.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_new: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

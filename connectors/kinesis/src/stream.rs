@@ -15,7 +15,7 @@ use crate::client::Client;
 use crate::config::{KinesisConfig, Startup};
 use crate::state::{ShardState, State, StreamState};
 
-const MILLIS_PER_HOUR: i64 = 3_600_000;
+pub const MILLIS_PER_HOUR: i64 = 3_600_000;
 const SKIP_GAPS: &str = "`pipeline resnapshot FILE --skip-log` lets the next run go on from the oldest record";
 
 pub struct Stream {
@@ -31,17 +31,25 @@ pub fn now_millis() -> i64 {
     now_micros() / 1000
 }
 
+/// The file may have given the stream by its name before and by its ARN now, or the other way round.
+fn name_in_state(name: &str, summary: &StreamSummary, saved: &State) -> String {
+    let is_known = saved.details.streams.contains_key(name) || saved.details.replayed.contains(name);
+    let same = saved.details.streams.iter().find(|(_, stored)| !is_known && is_same(stored, summary));
+    same.map_or(name, |(other, _)| other).to_owned()
+}
+
 impl Stream {
     /// Continues from `saved`, and fails if records that it has yet to read may be gone.
-    pub async fn open(client: &Client, config: &KinesisConfig, name: &str, saved: &State) -> Result<Self> {
+    pub async fn open(client: &Client, config: &KinesisConfig, name: &str, saved: &mut State) -> Result<Self> {
         let summary = client.describe(name).await?;
         let skips_gaps = saved.details.skips_gaps;
-        let stored = saved.details.streams.get(name);
+        let stored_name = &name_in_state(name, &summary, saved);
+        let stored = saved.details.streams.get(stored_name);
         let mut stream = match stored.filter(|stored| !skips_gaps || is_same(stored, &summary)) {
             Some(stored) => Self {
                 name: name.to_owned(),
                 state: stored.clone(),
-                sequences: saved.position.get(name).cloned().unwrap_or_default(),
+                sequences: saved.position.get(stored_name).cloned().unwrap_or_default(),
                 shards: BTreeMap::new(),
             },
             None => {
@@ -50,6 +58,9 @@ impl Stream {
             }
         };
         stream.check_identity(&summary)?;
+        if let Some(origin) = saved.details.origins.get(stored_name).cloned() {
+            saved.details.origins.insert(name.to_owned(), origin);
+        }
 
         let listed = client.shards(name).await?;
         if skips_gaps {
