@@ -304,3 +304,17 @@ def test_a_large_collection_whose_ids_do_not_fit_is_refused_before_it_fills_the_
     db.create("t", ({} for _ in range(110_000)))
     db.declare("t", {"_id": "BIGINT"})
     assert "over 100000 documents of one chunk" in new_pipeline(db, "print").refusal()
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize(("key", "is_shown"), [("_id", True), ("MD5(_id) AS _id", False)])
+def test_a_misfit_is_named_by_its_id_unless_a_transform_hides_that(db, new_pipeline, is_named, key, is_shown):
+    db.create("t", [{"_id": "ada-lovelace", "n": "many", "secret": "hunter2"}])
+    db.declare("t", {"n": "INT", "secret": "STRING"})
+    pipeline = new_pipeline(db, "print")
+    rule = {"source-table": f"{db.name}.t", "projection": f"{key}, n", "primary-keys": "_id"}
+    pipeline.rules["transform"] = rule | ({"name": "shown"} if is_named else {})
+    log = pipeline.refusal()
+    keep_dead_letters(pipeline)
+    for output in log, str(pipeline.printed()):
+        assert ("not a number" in output, "ada-lovelace" in output, "hunter2" in output) == (True, is_shown, False)

@@ -94,6 +94,24 @@ impl Flow {
         Ok(())
     }
 
+    /// Whether a rule could keep a column of a source's key from the sinks.
+    pub(crate) fn may_hide_key(&self, table: &TablePlan) -> bool {
+        let passed_key = match &table.transform {
+            Some(transform) => transform.input.key.iter().map(|&input| transform.output_of(input)).collect(),
+            None => Some(table.output.key.clone()),
+        };
+        let Some(key): Option<Vec<usize>> = passed_key else { return true };
+        let id = &table.output.id;
+        // A named transform that has no plan yet may hide anything.
+        let is_planned = readers(&self.plan, id).count() == self.plan.topology.streams[id].branches.len();
+        !is_planned
+            || readers(&self.plan, id).any(|(_, made)| {
+                let mut inputs = made.branch.iter().filter(|input| input.transform.input.id == *id);
+                let has_readers = readers(&self.plan, &made.output.id).next().is_some();
+                has_readers || inputs.any(|input| key.iter().any(|&column| input.transform.output_of(column).is_none()))
+            })
+    }
+
     /// Under its new name, a table that no step reads would go to the sinks with the columns that the transform hides.
     fn check_rename(&self, node: &BranchNode, table: &TablePlan, id: &TableId, to: &TableId) -> Result<()> {
         let rule = &self.pipeline.branches[node.index];

@@ -169,12 +169,15 @@ impl Flow {
             return Ok(());
         }
         let id = record.table.clone();
-        let shown = self.plan.table_plans.get(&id).filter(|_| self.plan.topology.streams[&id].branches.is_empty());
-        let visible = shown.and_then(|table| match &table.transform {
-            Some(transform) => (!transform.hides_columns()).then_some(&*transform.input),
-            None => Some(&*table.output),
+        let table = self.plan.table_plans.get(&id);
+        let visible = table.filter(|table| !self.may_hide_key(table)).map(|table| match &table.transform {
+            Some(transform) => &*transform.input,
+            None => &*table.output,
         });
-        let failure = Failure::unreadable(record, visible);
+        let mut failure = Failure::unreadable(record, visible);
+        if table.is_some_and(|table| self.may_hide_columns(table)) {
+            failure.forget_row();
+        }
         self.handle_failures(&id, vec![failure])
     }
 

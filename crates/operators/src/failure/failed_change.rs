@@ -67,7 +67,7 @@ impl Failure {
         Self { table, change, description, key, column: None, cause, fix: None, row, is_unreadable: false }
     }
 
-    /// The record and its key are kept only if the sinks may see all of the record. `visible` is then its table.
+    /// The record and its key are kept only if the sinks may see that key. `visible` is then its table.
     pub fn unreadable(unreadable: UnreadableRecord, visible: Option<&TableSchema>) -> Self {
         let UnreadableRecord { table, change, key, column, cause, record } = unreadable;
         let mut failure = Self {
