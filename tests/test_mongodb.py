@@ -1,6 +1,7 @@
 """MongoDB's snapshot and change stream, and the commands that read a server."""
 
 import json
+import shutil
 import uuid
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -319,3 +320,16 @@ def test_verify_raises_no_alarm_under_constant_writes(db, new_pipeline):
         pipeline.start().until_started()
         tables = pipeline.report("verify")["tables"]
     assert [(table["skipped"], table["rows"] > 1000) for table in tables] == [(None, True)] * 8
+
+
+def test_a_run_that_has_lost_its_state_goes_on_from_a_savepoint_and_the_markers(db, new_pipeline, tmp_path):
+    collection = db.create("t", numbers(3))
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.catch_up()
+    pipeline.report("savepoint", "--to", tmp_path / "saved")
+    collection.insert_one({"_id": 3})
+    pipeline.catch_up()
+    shutil.rmtree(pipeline.state)
+    collection.delete_one({"_id": 0})
+    assert "continues from their markers" in pipeline.catch_up("-s", tmp_path / "saved").log
+    pipeline.assert_iceberg_is_current("t")

@@ -17,6 +17,10 @@ pub struct Position {
     pub next: ClusterTime,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     partial: Option<PartialTransaction>,
+    /// A server that has been restored to an earlier state lacks this.
+    pub last_change: Option<LastChange>,
+    /// An entry of the oplog that the latest snapshot has seen. Such a server may lack this too.
+    pub snapshot_entry: Option<ClusterTime>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -28,7 +32,7 @@ struct PartialTransaction {
 
 impl Position {
     pub fn after(time: ClusterTime) -> Self {
-        Self { next: time.next(), partial: None }
+        Self { next: time.next(), partial: None, last_change: None, snapshot_entry: None }
     }
 
     pub fn advance_to(&mut self, next: ClusterTime) {
@@ -64,17 +68,13 @@ impl LogPosition for Position {
     }
 }
 
-/// What a checkpoint stores beside the position.
+/// What a checkpoint stores beside the position. No write may change it, or a run could not go on from a sink's marker.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Details {
     /// A run with `scan.startup.mode: snapshot` has ended.
     pub finished: bool,
     /// The position counts for nothing, and every table needs a re-snapshot.
     pub abandoned: bool,
-    /// A server that has been restored to an earlier state lacks this.
-    pub last_change: Option<LastChange>,
-    /// An entry of the oplog that the latest snapshot has seen. Such a server may lack this too.
-    pub snapshot_entry: Option<ClusterTime>,
     #[serde(default, skip_serializing_if = "EarlierNames::is_empty")]
     pub earlier_names: EarlierNames,
     pub tables: Vec<Table>,

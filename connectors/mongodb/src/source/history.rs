@@ -22,8 +22,8 @@ pub async fn check(connection: &Connection, config: &MongodbConfig, state: Optio
 
     let scope = times_of(catalog::only_database(connection, config).await?);
     has_event_at(connection, &scope, start).await?;
-    let Some(State { details, .. }) = state else { return Ok(()) };
-    if let Some(change) = &details.last_change
+    let Some(State { position, .. }) = state else { return Ok(()) };
+    if let Some(change) = &position.last_change
         && !may_have(connection, change).await?
     {
         return Err(replaced(
@@ -31,7 +31,7 @@ pub async fn check(connection: &Connection, config: &MongodbConfig, state: Optio
             &format!("its oplog lacks the change at {} that was delivered last", change.time),
         ));
     }
-    if let Some(time) = details.snapshot_entry
+    if let Some(time) = position.snapshot_entry
         && !may_have_entry(connection, time).await?
     {
         return Err(replaced(connection, &format!("its oplog lacks the entry at {time} that a snapshot has seen")));

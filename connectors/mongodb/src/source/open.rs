@@ -55,7 +55,7 @@ pub async fn open(config: MongodbConfig, context: SourceContext<'_>) -> Result<B
         collections.review_with(config.takes_snapshots() || details.abandoned, &mut capture).await?;
     }
     let stream = (!details.finished).then(|| ChangeStream::start(connection, scope, start));
-    Ok(Box::new(CaptureLoop::new(StreamReader::new(stream, start, collections, reads, &details), capture)))
+    Ok(Box::new(CaptureLoop::new(StreamReader::new(stream, start, collections, reads), capture)))
 }
 
 /// Moves a checkpoint's table into `capture`, and applies the edits of the file that concern it.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use mongodb::bson::RawDocument;
 use pipeline_api::{Change, HeldBack, Output, Result};
-use pipeline_cdc::{Applied, LogReader, RowBuffer, RunEnd, StoredProgress};
+use pipeline_cdc::{Applied, LogReader, RunEnd, StoredProgress};
 
 use super::Capture;
 use super::buffer::ChangeBuffer;
@@ -38,8 +38,6 @@ pub struct StreamReader {
     has_caught_up: bool,
     collections: CollectionTracker,
     reads: Arc<CollectionReader>,
-    last_change: Option<LastChange>,
-    snapshot_entry: Option<ClusterTime>,
     sequence: u64,
 }
 
@@ -49,7 +47,6 @@ impl StreamReader {
         start: ClusterTime,
         collections: CollectionTracker,
         reads: Arc<CollectionReader>,
-        stored: &Details,
     ) -> Self {
         Self {
             has_caught_up: stream.is_none(),
@@ -59,10 +56,12 @@ impl StreamReader {
             start,
             collections,
             reads,
-            last_change: stored.last_change.clone(),
-            snapshot_entry: stored.snapshot_entry,
             sequence: Change::first_sequence(),
         }
+    }
+
+    fn note_snapshot_entry(&self, capture: &mut Capture) {
+        capture.position.snapshot_entry = self.reads.seen_entry().or(capture.position.snapshot_entry);
     }
 
     /// Returns `false` if the event must be applied again, because it has only ended the transaction before it.
@@ -116,12 +115,15 @@ impl StreamReader {
         let is_unwanted = table.is_append_only && event.operation != Operation::Insert;
         let is_emitted = capture.rows_to_skip(id) > 0;
         capture.count_rows(id, 1);
-        let Some(buffer) = capture.buffer_mut(id).filter(|_| !is_unwanted && !is_emitted) else { return Ok(()) };
-
-        if self.last_change.as_ref().is_none_or(|last| last.time != event.time) {
-            self.last_change =
-                Some(LastChange { time: event.time, database: database_of(buffer.table().id()).to_owned() });
+        if is_unwanted || is_emitted {
+            return Ok(());
         }
+
+        let last_change = &mut capture.position.last_change;
+        if last_change.as_ref().is_none_or(|last| last.time != event.time) {
+            *last_change = Some(LastChange { time: event.time, database: database_of(id).to_owned() });
+        }
+        let Some(buffer) = capture.buffer_mut(id) else { return Ok(()) };
         self.sequence += 1;
         let change = Change {
             position: event.time.0,
@@ -167,6 +169,7 @@ impl LogReader for StreamReader {
     }
 
     async fn apply_next(&mut self, capture: &mut Capture, output: &mut dyn Output) -> Result<Applied> {
+        self.note_snapshot_entry(capture);
         match self.items.pop_front() {
             Some(Item::Event(event)) if self.apply_event(&event, capture, output).await? => {
                 return Ok(Applied::Done { bytes: event.as_bytes().len() });
@@ -183,6 +186,7 @@ impl LogReader for StreamReader {
     }
 
     async fn between_transactions(&mut self, capture: &mut Capture, _: &mut dyn Output) -> Result<()> {
+        self.note_snapshot_entry(capture);
         let has_passed = |time: ClusterTime| capture.position.next > time;
         if self.stream.is_none() || !has_passed(self.collections.catalog_time()) {
             return Ok(());
@@ -216,8 +220,6 @@ impl LogReader for StreamReader {
     fn details(&self, progress: StoredProgress) -> Details {
         Details {
             finished: progress.finished,
-            last_change: self.last_change.clone(),
-            snapshot_entry: self.reads.seen_entry().or(self.snapshot_entry),
             earlier_names: self.collections.earlier_names.clone(),
             copies: progress.copies,
             ..Details::default()
