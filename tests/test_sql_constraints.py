@@ -419,3 +419,17 @@ def test_a_trigger_and_a_partition_are_refused(db, replica, pipeline):
     assert "it is a partition" in pipeline.refusal()
     replica.execute("DROP TABLE part")
     pipeline.catch_up()
+
+
+@between("postgres>mysql", "postgres>mariadb")
+def test_a_table_whose_triggers_may_be_hidden_is_not_taken_over(db, replica, pipeline):
+    create(db, replica, "CREATE TABLE t (id int PRIMARY KEY, n int)")
+    db.execute("INSERT INTO t VALUES (1, 1)")
+    replica.execute("CREATE TRIGGER doubling BEFORE INSERT ON t FOR EACH ROW SET NEW.n = NEW.n * 2")
+    replica.execute(f"REVOKE TRIGGER ON {db.namespace}.* FROM {replica.user}")
+    assert "acknowledge `sink-triggers`" in pipeline.refusal()
+    replica.execute(f"GRANT TRIGGER ON t TO {replica.user}")
+    assert "may change or double its rows: doubling" in pipeline.refusal()
+    replica.execute("DROP TRIGGER doubling")
+    pipeline.catch_up()
+    replica.assert_is_current(db, "t")

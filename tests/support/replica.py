@@ -112,7 +112,7 @@ class MysqlReplica(Replica):
             self.grant(database)
 
     def grant(self, database):
-        rights = "SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, INDEX, DROP, CREATE TEMPORARY TABLES"
+        rights = "SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, INDEX, DROP, TRIGGER, CREATE TEMPORARY TABLES"
         self.execute(f"GRANT {rights} ON {database}.* TO {self.user}")
 
     def block(self):

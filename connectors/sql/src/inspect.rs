@@ -253,12 +253,7 @@ impl Inspector<'_> {
             self.found.actions.push(self.action("take over the empty", name));
         }
         check_foreign_keys(self.config, table, name, target, all)?;
-        if !target.triggers.is_empty() {
-            let triggers = target.triggers.join(", ");
-            let message =
-                format!("the sink's table {name} has triggers, which may change or double its rows: {triggers}");
-            let fix = "disable or drop any that the source has too, for as long as the pipeline writes the table; \
-                       if the others are meant to fire, acknowledge `sink-triggers`";
+        if let Some((message, fix)) = trigger_risk(name, target, record.is_none()) {
             let problem = Problem::warning(Warning::SinkTriggers, message).of_table(&table.schema.id).fix(fix);
             self.found.problems.push(Problem { must_be_acknowledged: true, ..problem.about_writing() });
         }
@@ -291,4 +286,22 @@ pub fn describe(alteration: &Alteration) -> String {
         Alteration::Key(_) => "change the key".to_owned(),
         Alteration::AddRowId => "add an invisible key".to_owned(),
     }
+}
+
+/// Why triggers may alter the rows of a target, and what to do about it.
+fn trigger_risk(name: &TableName, target: &Target, is_taken_over: bool) -> Option<(String, &'static str)> {
+    if !target.triggers.is_empty() {
+        let triggers = target.triggers.join(", ");
+        let fix = "disable or drop any that the source has too, for as long as the pipeline writes the table; \
+                   if the others are meant to fire, acknowledge `sink-triggers`";
+        return Some((
+            format!("the sink's table {name} has triggers, which may change or double its rows: {triggers}"),
+            fix,
+        ));
+    }
+    (is_taken_over && target.may_hide_triggers).then(|| {
+        let fix =
+            "grant the user the right TRIGGER on it; or make sure that it has none, and acknowledge `sink-triggers`";
+        (format!("the sink's table {name} may have triggers, which the server does not show to this user"), fix)
+    })
 }

@@ -37,6 +37,8 @@ pub struct Target {
     pub row_id: Vec<String>,
     /// The names of the user's triggers that fire when it is written.
     pub triggers: Vec<String>,
+    /// The user lacks the right to see its triggers, so it may have others.
+    pub may_hide_triggers: bool,
     /// Why it cannot be a target, if that is so.
     pub obstacle: Option<String>,
     /// This differs once the table has been made anew, where the database can tell.

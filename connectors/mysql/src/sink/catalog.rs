@@ -100,6 +100,7 @@ impl Catalog<'_> {
                     foreign_keys: Vec::new(),
                     row_id: Vec::new(),
                     triggers: Vec::new(),
+                    may_hide_triggers: false,
                     obstacle,
                     incarnation: 0,
                 };
@@ -170,6 +171,23 @@ impl Catalog<'_> {
         );
         for [table, trigger] in self.rows(query).await? {
             targets.entry(self.folded(schema, &table)).and_modify(|target| target.triggers.push(trigger));
+        }
+
+        // A right that comes from a role is not listed here, and so counts as missing.
+        let is_own =
+            "PRIVILEGE_TYPE = 'TRIGGER' AND REPLACE(GRANTEE, CHAR(39 USING utf8mb4), SPACE(0)) = CURRENT_USER()";
+        let query = format!(
+            "SELECT t.TABLE_NAME FROM information_schema.TABLES t \
+             WHERE t.TABLE_SCHEMA = {schema} AND t.TABLE_NAME IN ({names}) \
+             AND NOT EXISTS (SELECT 1 FROM information_schema.USER_PRIVILEGES WHERE {is_own}) \
+             AND NOT EXISTS (SELECT 1 FROM information_schema.SCHEMA_PRIVILEGES WHERE {is_own} AND {schema} LIKE TABLE_SCHEMA) \
+             AND t.TABLE_NAME NOT IN \
+             (SELECT TABLE_NAME FROM information_schema.TABLE_PRIVILEGES WHERE {is_own} AND TABLE_SCHEMA = {schema})",
+            schema = sql::literal(schema),
+            names = names.join(", ")
+        );
+        for [table] in self.rows(query).await? {
+            targets.entry(self.folded(schema, &table)).and_modify(|target| target.may_hide_triggers = true);
         }
         Ok(())
     }

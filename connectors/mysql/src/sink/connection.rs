@@ -324,7 +324,7 @@ impl Connection for SinkConnection {
                 format!("INSERT INTO {probe} VALUES ()"),
                 format!("DELETE FROM {probe}"),
             ];
-            let mut privileges = "SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, INDEX, DROP".to_owned();
+            let mut privileges = "SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, INDEX, DROP, TRIGGER".to_owned();
             match right {
                 Right::Create(_) => statements.push(format!("CREATE TABLE {probe} (id int PRIMARY KEY)")),
                 Right::Write(_) => {}

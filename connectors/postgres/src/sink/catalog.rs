@@ -130,6 +130,7 @@ pub async fn describe(
             foreign_keys: facts.foreign_keys,
             row_id: vec!["tableoid".to_owned(), "ctid".to_owned()],
             triggers: facts.triggers,
+            may_hide_triggers: false,
             obstacle: obstacle.map(str::to_owned),
             incarnation: facts.oid.into(),
         };
