@@ -31,7 +31,7 @@ def test_init_writes_a_file_that_runs_and_a_schema_that_catches_mistakes(db, tmp
     assert command("schema", file, env=environment).returncode == command("validate", file).returncode == 0
 
 
-@pytest.mark.parametrize("sink", ["iceberg", "kafka", "postgres", "mysql", "elasticsearch"])
+@pytest.mark.parametrize("sink", ["iceberg", "paimon", "kafka", "postgres", "mysql", "elasticsearch"])
 def test_the_file_for_a_chosen_sink_runs(db, sink, kafka, servers, cleanup, tmp_path):
     db.execute("CREATE TABLE t (id int PRIMARY KEY)", db.fill("t", "n", 3))
     url, file = f"postgres://postgres@127.0.0.1:{db.server.port}/{db.name}", tmp_path / f"{db.name}.yaml"

@@ -39,6 +39,8 @@ pub(super) enum StarterSink {
     Postgres,
     /// Tables of the same names on another MySQL or MariaDB server
     Mysql,
+    /// Paimon tables in a local folder
+    Paimon,
     /// An index for each table, in Elasticsearch or OpenSearch
     Elasticsearch,
     /// A line of JSON for each change, on standard output
@@ -58,6 +60,7 @@ impl StarterSink {
                 "  type: mysql\n  hostname: ${SINK_HOST:-localhost}\n  port: ${SINK_PORT:-3306}\n",
                 "  username: ${SINK_USER:-replica}\n  password: ${SINK_PASSWORD:-}\n",
             ),
+            Self::Paimon => "  type: paimon\n  catalog.properties.warehouse: ./warehouse\n",
             Self::Elasticsearch => "  type: elasticsearch\n  hosts: ${SEARCH_HOSTS:-http://localhost:9200}\n",
             Self::Print => "  type: print\n",
         }
