@@ -101,7 +101,7 @@ def test_a_snapshot_that_java_replaces_around_a_crash_is_committed_again(db, lak
 
 
 @pytest.mark.heavy
-def test_a_snapshot_that_java_replaces_during_a_run_is_committed_again_with_no_further_change(db, lake, pipeline):
+def test_a_snapshot_that_java_replaces_during_a_run_is_committed_again_with_no_further_change_of_its_table(db, lake, pipeline):
     pipeline.settings["checkpoint.interval"] = "2s"
     before = latest(lake, "events")
     run = pipeline.start().until_started()
@@ -112,6 +112,7 @@ def test_a_snapshot_that_java_replaces_during_a_run_is_committed_again_with_no_f
     replace_latest(lake, "events")
     assert lake.values("events", "n") == [1, 2]
     run.process.send_signal(signal.SIGCONT)
+    db.execute("DELETE FROM t WHERE id = 1")
     run.until(lambda: lake.is_current("events"), "the commit to be made again", 20)
 
 
@@ -317,3 +318,96 @@ def test_kills_beside_the_streaming_compaction_job_lose_and_double_nothing(db, l
     assert lake.table(table).describe().snapshots[0].id > 1, "the job has expired no snapshot"
     lake.assert_is_current("composite", "events")
     assert pipeline.command("verify").returncode == 0
+
+
+@pytest.mark.heavy
+def test_a_replaced_snapshot_is_committed_again_though_the_one_in_its_place_has_expired(db, lake, pipeline):
+    write(db, 3)
+    crash_with_a_commit(pipeline, "committed")
+    for name in "t", "events":
+        replace_latest(lake, name)
+        lake.table(name).overwrite(lake.rows(name))
+        lake.table(name).expire()
+    pipeline.catch_up()
+    lake.assert_is_current("t", "events")
+
+
+@pytest.mark.parametrize("is_dropped_while_paused", [False, heavy(True)])
+def test_a_paused_table_that_is_dropped_does_not_come_back_without_its_rows(db, lake, pipeline, is_dropped_while_paused):
+    pipeline.settings["on-table-error"] = "pause"
+    run = pipeline.start().until_started()
+    if is_dropped_while_paused:
+        lake.table("events").set_option("scan.mode", "compacted-full")
+    else:
+        lake.table("events").drop()
+    write(db, 3)
+    run.until(lambda: "continues from checkpoint" in run.log.partition("events: paused")[2], "the pause")
+    run.stop()
+    if is_dropped_while_paused:
+        lake.table("events").drop()
+    del pipeline.settings["on-table-error"]
+    assert "it has been dropped or replaced" in pipeline.refusal()
+    assert "route its tables to another name, and run with `--on-edit copy`" in pipeline.runs[-1].log
+    pipeline.rules["route"] = {"source-table": f"{db.namespace}.events", "sink-table": "shop.events"}
+    pipeline.catch_up("--on-edit", "copy")
+    assert lake.values("shop.events", "n") == [1, 2, 3]
+
+
+def test_a_rolled_back_table_that_keeps_rows_is_not_copied_again_unasked(db, lake, pipeline):
+    pipeline.catch_up()
+    write(db, 3)
+    pipeline.catch_up()
+    db.execute("DELETE FROM t WHERE id = 20")
+    pipeline.catch_up()
+    number, folder = latest(lake, "events"), lake.folder("events") / "snapshot"
+    (folder / f"snapshot-{number}").unlink()
+    (folder / "LATEST").write_text(str(number - 1))
+    assert "has been rolled back" in pipeline.refusal()
+    assert "copied again" not in pipeline.runs[-1].log
+
+
+@pytest.mark.heavy
+def test_a_rescale_during_a_resnapshot_loses_no_row(db, lake, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", db.fill("t", "n, n", 200))
+    pipeline = new_pipeline(db, dict(SINK), chunk=10)
+    pipeline.catch_up()
+    db.await_free_slot()
+    pipeline.resnapshot(f"{db.namespace}.t")
+    pipeline.source["scan.snapshot.rows-per-second"] = 30
+    before = latest(lake, "t")
+    run = pipeline.start()
+    run.until(lambda: latest(lake, "t") >= before + 2)
+    run.stop()
+    lake.table("t").set_option("bucket", "3")
+    lake.table("t").overwrite(lake.rows("t"))
+    del pipeline.source["scan.snapshot.rows-per-second"]
+    assert "overwritten during a re-snapshot" in pipeline.catch_up().log
+    lake.assert_is_current("t")
+
+
+def test_a_table_whose_origin_was_renamed_does_not_count_as_merged(db, lake, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", db.fill("t", "n, n", 5))
+    pipeline = new_pipeline(db, dict(SINK))
+    pipeline.rules["route"] = {"source-table": rf"{db.namespace}.\.*", "sink-table": "shop.one", "keys-disjoint": True}
+    pipeline.catch_up()
+    db.execute("ALTER TABLE t RENAME TO u")
+    pipeline.catch_up()
+    db.execute("TRUNCATE u", "INSERT INTO u VALUES (6, 6)")
+    pipeline.catch_up()
+    assert lake.values("shop.one", "id") == [6]
+
+
+def test_a_merged_table_with_the_rows_of_a_dropped_one_is_not_written_anew(db, lake, new_pipeline):
+    for name in "t", "u":
+        db.execute(f"CREATE TABLE {name} (id int PRIMARY KEY, n int)", db.fill(name, "n, n", 3))
+    pipeline, both = new_pipeline(db, dict(SINK)), {"source-table": rf"{db.namespace}.\.*"}
+    pipeline.rules["route"] = both | {"sink-table": "shop.one"}
+    pipeline.rules["transform"] = both | {"projection": r"\*, __table_name__ AS origin", "primary-keys": "origin, id"}
+    pipeline.catch_up()
+    db.execute("DROP TABLE u")
+    pipeline.catch_up()
+    pipeline.sinks[0]["table.properties.bucket"] = 2
+    db.await_free_slot()
+    pipeline.resnapshot(f"{db.namespace}.t")
+    assert "it may have rows that the source lacks" in pipeline.refusal()
+    assert len(lake.rows("shop.one")) == 6

@@ -5,7 +5,8 @@
 //! repeated, also by two instances at once.
 //!
 //! **Crashes.** The checkpoint holds the commit with its files, and recovery applies it again. If the snapshots that
-//! would tell have expired by then, a marker that is written after each commit does, or else the table's files.
+//! would tell have expired by then, a marker that is written once the commit is confirmed does, or else the table's
+//! files.
 //!
 //! **Lost snapshots.** Paimon's own writers check that an id is free and then rename their file, which replaces one that
 //! we have created in between. So a commit stays in the state until it has been applied once more, after
@@ -17,7 +18,7 @@ use pipeline_api::{Code, Error, Marker, Result, now_micros};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::folder::TableFolder;
+use crate::folder::{MarkerFile, TableFolder};
 use crate::format::manifest::{Entry, Manifest, NewFile};
 use crate::format::{CommitKind, PartitionFolders, Schema, Snapshot};
 use crate::table_options;
@@ -62,6 +63,8 @@ struct History {
     own: Vec<Snapshot>,
     /// Some of the snapshots have expired.
     has_gap: bool,
+    /// Another writer has replaced files with an INSERT OVERWRITE.
+    is_overwritten: bool,
     /// The marker of our last commit, if that is among those snapshots or may be among the expired ones.
     marker: Option<Marker>,
 }
@@ -105,6 +108,11 @@ impl Committer {
         Ok((history.latest.as_ref().map(SnapshotMark::from), history.marker))
     }
 
+    /// Whether another writer may have given the rows new sequence numbers, as an INSERT OVERWRITE does.
+    pub fn may_be_renumbered(&self, since: Option<&SnapshotMark>) -> Result<bool> {
+        self.history(since).map(|history| history.is_overwritten || history.has_gap)
+    }
+
     fn history(&self, since: Option<&SnapshotMark>) -> Result<History> {
         let latest = self.folder.latest_snapshot()?;
         let latest_id = latest.as_ref().map_or(0, |latest| latest.id);
@@ -118,6 +126,7 @@ impl Committer {
 
         let mut own = Vec::new();
         let mut has_gap = false;
+        let mut is_overwritten = false;
         for id in (since.map_or(1, |mark| mark.id + 1)..=latest_id).rev() {
             let Some(snapshot) = read(id)? else {
                 has_gap = true;
@@ -125,39 +134,62 @@ impl Committer {
             };
             if snapshot.commit_user == self.user {
                 own.push(snapshot);
+            } else {
+                is_overwritten |= snapshot.commit_kind == CommitKind::Overwrite;
             }
         }
         let marker = match own.first().and_then(|snapshot| snapshot.properties.as_ref()?.get(MARKER_PROPERTY)) {
             Some(text) => Some(Marker::decode(text.as_bytes())?),
-            None if has_gap => self.folder.marker()?,
+            None if has_gap => self.folder.marker(MarkerFile::Committed)?,
             None => None,
         };
-        Ok(History { latest, own, has_gap, marker })
+        Ok(History { latest, own, has_gap, is_overwritten, marker })
     }
 
     /// Makes the commit unless it has happened, and returns the snapshot that has all of it. With `is_repeated`, time may
     /// have passed since its files were written.
     pub fn apply(&self, commit: &Commit, is_repeated: bool) -> Result<Option<SnapshotMark>> {
         let snapshot = self.create_snapshots(commit, is_repeated)?;
-        self.folder.set_marker(&commit.marker)?;
+        self.folder.set_marker(MarkerFile::Committed, &commit.marker)?;
         Ok(snapshot)
+    }
+
+    /// Applies the commit once more, after [`Self::settle_time`].
+    pub fn confirm(&self, commit: &Commit) -> Result<Option<SnapshotMark>> {
+        let snapshot = self.create_snapshots(commit, true)?;
+        self.folder.set_marker(MarkerFile::Confirmed, &commit.marker)?;
+        Ok(snapshot)
+    }
+
+    fn is_confirmed(&self, commit: &Commit) -> Result<bool> {
+        let confirmed = self.folder.marker(MarkerFile::Confirmed)?;
+        Ok(confirmed.is_some_and(|marker| marker.checkpoint == commit.marker.checkpoint))
     }
 
     fn create_snapshots(&self, commit: &Commit, is_repeated: bool) -> Result<Option<SnapshotMark>> {
         let entries: Vec<Entry> = commit.files.iter().map(Entry::adding).collect();
         for _ in 0..ATTEMPTS {
-            let History { latest, own, has_gap, marker } = self.history(commit.base.as_ref())?;
+            let History { latest, own, has_gap, marker, .. } = self.history(commit.base.as_ref())?;
             check_not_ahead(marker.as_ref(), commit.marker.checkpoint)?;
             if let Some(appended) = own.iter().find(|snapshot| snapshot.commit_kind == CommitKind::Append) {
                 return Ok(Some(appended.into()));
             }
-            let is_marked =
-                own.is_empty() && marker.is_some_and(|marker| marker.checkpoint == commit.marker.checkpoint);
-            if has_gap && (is_marked || self.shows(commit, latest.as_ref())?) {
+            if has_gap && (self.is_confirmed(commit)? || self.shows(commit, latest.as_ref())?) {
                 return Ok(latest.as_ref().map(SnapshotMark::from));
             }
 
             let schema = self.schema()?;
+            let is_marked = marker.is_some_and(|marker| marker.checkpoint == commit.marker.checkpoint);
+            if has_gap && is_marked && schema.buckets() > 0 && !entries.is_empty() {
+                // A compaction has dropped its rows, or another writer has replaced its snapshot. Only the first of
+                // these lets expiry remove its files.
+                return match self.check_files(&schema, &entries) {
+                    Err(error) if error.code() == Code::DestinationChanged => {
+                        Ok(latest.as_ref().map(SnapshotMark::from))
+                    }
+                    outcome => outcome.and(Err(untold())),
+                };
+            }
             if is_repeated {
                 self.check_files(&schema, &entries)?;
             }
@@ -173,7 +205,7 @@ impl Committer {
                 return Ok(Some((&snapshot).into()));
             }
         }
-        Err(Error::new(Code::Conflict, "other writers keep committing first"))
+        Err(outrun())
     }
 
     /// Empties the table outside any commit of a checkpoint, and returns its latest snapshot then. That has no manifest,
@@ -189,7 +221,7 @@ impl Committer {
                 return Ok(Some((&empty).into()));
             }
         }
-        Err(Error::new(Code::Conflict, "other writers keep committing first"))
+        Err(outrun())
     }
 
     /// Returns `true` if `latest` has no files. Otherwise it tries to delete them, and the caller must look again.
@@ -215,10 +247,7 @@ impl Committer {
         let after = commit.files.iter().map(|file| file.rows).sum::<i64>() + if commit.truncates { 0 } else { before };
         match latest.map_or(0, |latest| latest.total_record_count) {
             records if before != after && (records == before || records == after) => Ok(records == after),
-            _ => Err(Error::new(
-                Code::DestinationChanged,
-                "its snapshots have expired, and nothing tells whether it has the last commit",
-            )),
+            _ => Err(untold()),
         }
     }
 
@@ -297,6 +326,14 @@ pub fn check_buckets(schema: &Schema, entries: &[Entry]) -> Result<()> {
     let fix =
         format!("set the option back to {other}. To rescale, stop the pipeline first, and end with INSERT OVERWRITE");
     Err(Error::new(Code::UnsupportedTable, message).with_fix(fix))
+}
+
+fn untold() -> Error {
+    Error::new(Code::DestinationChanged, "its snapshots have expired, and nothing tells whether it has the last commit")
+}
+
+fn outrun() -> Error {
+    Error::new(Code::Conflict, "other writers keep committing first")
 }
 
 fn check_not_ahead(marker: Option<&Marker>, checkpoint: u64) -> Result<()> {

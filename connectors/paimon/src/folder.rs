@@ -98,18 +98,22 @@ impl TableFolder {
     }
 
     /// Paimon neither reads nor cleans this folder.
-    fn marker_file(&self) -> Location {
-        self.0.join("pipeline").join("marker")
+    fn marker_file(&self, which: MarkerFile) -> Location {
+        self.0.join("pipeline").join(match which {
+            MarkerFile::Committed => "marker",
+            MarkerFile::Confirmed => "confirmed",
+        })
     }
 
     /// The marker of a recent commit. Unlike the one in its snapshot, it never expires.
-    pub fn marker(&self) -> Result<Option<Marker>> {
+    pub fn marker(&self, which: MarkerFile) -> Result<Option<Marker>> {
         // A loss of power may leave the file empty.
-        self.marker_file().read()?.filter(|bytes| !bytes.is_empty()).map(|bytes| Marker::decode(&bytes)).transpose()
+        let bytes = self.marker_file(which).read()?.filter(|bytes| !bytes.is_empty());
+        bytes.map(|bytes| Marker::decode(&bytes)).transpose()
     }
 
-    pub fn set_marker(&self, marker: &Marker) -> Result<()> {
-        let file = self.marker_file();
+    pub fn set_marker(&self, which: MarkerFile, marker: &Marker) -> Result<()> {
+        let file = self.marker_file(which);
         match file.replace(marker.encode().as_bytes()) {
             // Only `create` makes a local file's folder.
             Err(_) if file.create(marker.encode().as_bytes())? => Ok(()),
@@ -178,6 +182,14 @@ impl TableFolder {
             partitions.names(entry.partition())?.iter().fold(self.0.clone(), |parent, name| parent.join(name));
         Ok(partition.join(&format!("bucket-{}", entry.bucket())).join(entry.name()))
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum MarkerFile {
+    /// It is written right after a commit, whose snapshot another writer may yet replace.
+    Committed,
+    /// It is written once that can no longer happen.
+    Confirmed,
 }
 
 impl fmt::Display for TableFolder {

@@ -1,7 +1,7 @@
 //! Compares a stored state with the tables, for savepoints and for a file with several sinks of this type.
 
 use async_trait::async_trait;
-use pipeline_api::{Loss, Marker, Result, SinkIdentity, SinkRewind, TableMarkers};
+use pipeline_api::{Code, Error, Loss, Marker, Result, SinkIdentity, SinkRewind, TableMarkers};
 use pipeline_storage::blocking;
 use serde_json::Value;
 use uuid::Uuid;
@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::commit::Committer;
 use crate::config::PaimonConfig;
 use crate::sink::of_table;
-use crate::state::State;
+use crate::state::{State, TableState};
 
 /// At most this many of a state's tables are looked up to recognise a warehouse.
 const MOST_LOOKUPS: usize = 10;
@@ -50,7 +50,12 @@ impl SinkRewind for PaimonConfig {
     }
 
     async fn check_rewind(&self, saved: &Value, _: &[Value], _: Uuid) -> Result<()> {
-        State::read(saved).map(drop)
+        let state = State::read(saved)?;
+        let check = |table: &TableState| {
+            let committer = Committer::new(self.folder(&table.id), table.table_id, state.lineage);
+            check_can_rewind(&committer, table).map_err(|error| of_table(error, &table.id))
+        };
+        blocking(|| state.tables.iter().filter(|table| table.is_planned).try_for_each(check))
     }
 
     async fn rewind(&self, saved: &Value, _: &[Value], _: Uuid) -> Result<Value> {
@@ -59,6 +64,22 @@ impl SinkRewind for PaimonConfig {
         }
         Ok(serde_json::to_value(State { is_rewound: true, ..State::read(saved)? })?)
     }
+}
+
+/// A table with no key may be that of a topic, whose rows would then come twice.
+fn check_can_rewind(committer: &Committer, table: &TableState) -> Result<()> {
+    let Some(schema) = committer.folder.schema()? else { return Ok(()) };
+    if table.can_be_copied_again() && !schema.primary_keys.is_empty() {
+        return Ok(());
+    }
+    let (_, marker) = committer.progress_since(table.last.as_ref())?;
+    if marker.is_none_or(|marker| marker.checkpoint <= table.checkpoint) {
+        return Ok(());
+    }
+    let message = "it has changed since the savepoint, and a new copy may not put it right, since it has no key, keeps \
+                   deleted rows, or takes rows whose key may repeat";
+    Err(Error::new(Code::InvalidRequest, message)
+        .with_fix("run without the savepoint, or route the table to another name"))
 }
 
 #[async_trait]

@@ -35,6 +35,11 @@ pub struct TableState {
     /// This commit may not have happened yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub commit: Option<Commit>,
+    /// What was wrong with the table when it left the plan. It comes back only with a re-snapshot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub damage: Option<String>,
+    /// The file keeps its deleted rows, or it has rows of an origin that is not in the plan.
+    pub keeps_rows: bool,
     pub next_sequence: i64,
     pub origins: Vec<Origin>,
     /// See [`pipeline_api::SinkTable::masks`].
@@ -49,6 +54,19 @@ pub struct Origin {
     /// During a re-snapshot, the rows with a lower sequence number than this are old.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mark: Option<i64>,
+    /// All its rows have been removed, and none has come since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_emptied: bool,
+    /// The table was empty when the user asked for a new copy. So that copy may replace the changes that waited before it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_nothing_yet: bool,
+}
+
+impl TableState {
+    /// Whether a re-snapshot would bring back all that the table should have.
+    pub fn can_be_copied_again(&self) -> bool {
+        !self.keeps_rows && !self.origins.iter().any(|origin| origin.sweep.has_kept_rows())
+    }
 }
 
 impl State {

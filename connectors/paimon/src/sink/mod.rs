@@ -37,7 +37,7 @@ use crate::parallel;
 use crate::state::{self, State, TableState};
 
 /// As much again may be on its way into files.
-const BUFFER_BYTES: usize = 32 << 20;
+const BUFFER_BYTES: usize = 16 << 20;
 const SWEEP_BYTES: usize = 32 << 20;
 
 type WrittenFiles = Vec<(TableId, Vec<NewFile>)>;
@@ -138,7 +138,7 @@ impl PaimonSink {
 
         let confirm = |(committer, mut state): (Committer, TableState)| {
             if let Some(commit) = state.commit.take() {
-                state.last = committer.apply(&commit, true).map_err(|error| of_table(error, &state.id))?;
+                state.last = committer.confirm(&commit).map_err(|error| of_table(error, &state.id))?;
             }
             Ok(state)
         };
@@ -157,9 +157,15 @@ impl PaimonSink {
 fn recover_table(committer: &Committer, state: &TableState) -> Result<()> {
     committer.schema()?;
     match &state.commit {
-        Some(commit) => committer.apply(commit, true).map(drop),
-        None => committer.latest_after(state.last.as_ref(), state.checkpoint).map(drop),
+        Some(commit) => committer.apply(commit, true)?,
+        None => committer.latest_after(state.last.as_ref(), state.checkpoint)?,
+    };
+    // The sweep would take the rows that the re-snapshot has written for old ones.
+    let has_marks = state.origins.iter().any(|origin| origin.mark.is_some());
+    if has_marks && committer.may_be_renumbered(state.last.as_ref())? {
+        return Err(Error::new(Code::DestinationChanged, "it may have been overwritten during a re-snapshot"));
     }
+    Ok(())
 }
 
 #[async_trait]
@@ -191,7 +197,8 @@ impl Sink for PaimonSink {
 
     fn damage(&self) -> Vec<Damage> {
         let damage = |(id, error): (&TableId, &Error)| {
-            let origins = self.idle.get(id)?.origins.iter().map(|origin| origin.id.clone()).collect();
+            let state = self.idle.get(id).filter(|state| state.can_be_copied_again())?;
+            let origins = state.origins.iter().map(|origin| origin.id.clone()).collect();
             Some(Damage { origins, cause: format!("Paimon table {id}: {}", error.message()) })
         };
         self.damage.iter().filter_map(damage).collect()
@@ -199,12 +206,13 @@ impl Sink for PaimonSink {
 
     async fn start(&mut self, tables: &[SinkTable], lineage: Uuid) -> Result<()> {
         for (id, error) in std::mem::take(&mut self.damage) {
-            if tables.iter().any(|table| table.schema.id == id && !table.is_renewed) {
-                return Err(of_table(error.with_fix(open::RENEW), &id));
+            if let Some(planned) = tables.iter().find(|table| table.schema.id == id && !table.is_renewed) {
+                return Err(of_table(error.with_fix(open::fix_for_damage(planned)), &id));
             }
             if let Some(state) = self.idle.get_mut(&id) {
                 state.commit = None;
                 state.is_planned = false;
+                state.damage = Some(error.message().to_owned());
             }
         }
         self.refusing.retain(|id| tables.iter().all(|table| table.schema.id != *id));
@@ -268,13 +276,18 @@ impl Sink for PaimonSink {
         let state = State { version: state::VERSION, lineage: self.lineage, is_rewound: false, tables };
         let committed_at = self.committed_at.clone();
         let commit = move || {
-            parallel::map(commits, |(id, committer, commit)| {
-                committer.apply(&commit, false).map_err(|error| of_table(error, &id))?;
+            parallel::map(&commits, |(id, committer, commit)| {
+                committer.apply(commit, false).map_err(|error| of_table(error, id))?;
                 fault::point("paimon-table");
                 Ok(())
             })?;
             *lock(&committed_at) = Instant::now();
-            Ok(())
+            // An idle source causes no further checkpoint, whose confirmation would bring a replaced snapshot back.
+            std::thread::sleep(commits.first().map(|(_, committer, _)| committer.settle_time()).unwrap_or_default());
+            parallel::map(&commits, |(id, committer, commit)| {
+                committer.apply(commit, true).map_err(|error| of_table(error, id))
+            })
+            .map(drop)
         };
         let commit = async { tokio::task::spawn_blocking(commit).await.map_err(Error::task_failed)? };
         Ok(Prepared {

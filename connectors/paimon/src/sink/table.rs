@@ -1,16 +1,17 @@
 //! Turns one table's events into the files of its next commit.
 //!
-//! **Invariant.** Each row has a higher sequence number than all before it. The numbers follow the clock, so they also
-//! lie above any that another writer has given out, as in a rescale.
+//! **Invariant.** Each row has a higher sequence number than all before it. The numbers follow the clock, and start
+//! above those of the table's files.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take;
 use pipeline_api::{
-    Change, ChangeBatch, Changes, Code, Error, Event, Marker, Op, RejectedRow, Rejections, Result, SinkTable, Sweep,
-    TableId, now_micros,
+    Change, ChangeBatch, Changes, Code, Error, Event, Marker, Op, RejectedRow, Rejections, Result, Retention,
+    SinkTable, Sweep, TableId, now_micros,
 };
 use pipeline_storage::blocking;
 use pipeline_tables::TableAction;
@@ -102,9 +103,12 @@ impl TableWriter {
         let next_sequence = self.next_sequence();
         let own = &mut self.state.origins[index];
         own.sweep.check_adds_no_kept_row(event, self.planned.retention)?;
+        let starts_afresh = matches!(event, Event::Reset(_)) && std::mem::take(&mut own.keeps_nothing_yet);
+        let retention = if starts_afresh { Retention::default() } else { self.planned.retention };
 
-        match own.sweep.apply(event, self.planned.retention) {
+        match own.sweep.apply(event, retention) {
             TableAction::Write { batch, .. } => {
+                own.is_emptied = false;
                 self.push_changes(&self.without_overlong_partitions(batch, rejections)?)
             }
             TableAction::MarkOldRows => {
@@ -115,8 +119,14 @@ impl TableWriter {
                 Some(mark) => self.remove(sweep, origin, Some(mark), scratch),
                 None => Ok(()),
             },
-            TableAction::Truncate(sweep) | TableAction::Remove(sweep) => self.remove(sweep, origin, None, scratch),
-            TableAction::Drop => self.remove(Sweep::all(), origin, None, scratch),
+            TableAction::Truncate(sweep) | TableAction::Remove(sweep) => {
+                own.is_emptied |= sweep.takes_all();
+                self.remove(sweep, origin, None, scratch)
+            }
+            TableAction::Drop => {
+                own.is_emptied = true;
+                self.remove(Sweep::all(), origin, None, scratch)
+            }
             TableAction::Nothing => Ok(()),
         }
     }
@@ -247,10 +257,9 @@ impl TableWriter {
         files.extend(last.iter().flat_map(|commit| &commit.files).map(Entry::adding));
         if !self.truncates && !last.is_some_and(|commit| commit.truncates) {
             let folder = &self.layout.folder;
-            let unlisted = |entry: &Entry| files.iter().all(|listed| listed.name() != entry.name());
-            let live: Vec<Entry> =
-                folder.live_files(folder.latest_snapshot()?.as_ref())?.into_iter().filter(unlisted).collect();
-            files.extend(live);
+            let listed: HashSet<String> = files.iter().map(|entry| entry.name().to_owned()).collect();
+            let live = folder.live_files(folder.latest_snapshot()?.as_ref())?;
+            files.extend(live.into_iter().filter(|entry| !listed.contains(entry.name())));
         }
         Ok(files)
     }
