@@ -4,19 +4,27 @@ use std::sync::Mutex;
 
 use pipeline_api::{Error, Result, lock};
 
-const THREADS: usize = 4;
+pub const THREADS: usize = 4;
 
 /// The results are in the order of the items.
 pub fn map<T: Send, R: Send>(
     items: impl IntoIterator<Item = T>,
     work: impl Fn(T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
+    map_on(THREADS, items, work)
+}
+
+pub fn map_on<T: Send, R: Send>(
+    threads: usize,
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
     let items: Vec<T> = items.into_iter().collect();
-    if items.len() <= 1 {
+    let threads = threads.min(items.len());
+    if threads <= 1 {
         return items.into_iter().map(work).collect();
     }
 
-    let threads = THREADS.min(items.len());
     let queue = Mutex::new(items.into_iter().enumerate());
     let next = || lock(&queue).next();
     let run = || std::iter::from_fn(next).map(|(index, item)| Ok((index, work(item)?))).collect::<Result<Vec<_>>>();

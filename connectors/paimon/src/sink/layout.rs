@@ -96,7 +96,9 @@ impl Layout {
     /// It blocks, and the files are durable when it returns.
     pub fn write_files(&self, buffer: &Buffer) -> Result<Vec<NewFile>> {
         let keys = self.sort_keys(buffer)?;
-        parallel::map(self.groups(buffer)?, |mut group| {
+        // On local disk, more threads cost a quarter more memory, which the allocator holds after their encoders end.
+        let threads = if self.folder.is_local() { 1 } else { parallel::THREADS };
+        parallel::map_on(threads, self.groups(buffer)?, |mut group| {
             if let Some(keys) = &keys {
                 let key_of = |place: &Place| keys.row(place.number as usize);
                 // The sort is stable, so the last of a key's rows is its latest.
