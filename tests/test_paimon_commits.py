@@ -101,7 +101,9 @@ def test_a_snapshot_that_java_replaces_around_a_crash_is_committed_again(db, lak
 
 
 @pytest.mark.heavy
-def test_a_snapshot_that_java_replaces_during_a_run_is_committed_again_with_no_further_change_of_its_table(db, lake, pipeline):
+def test_a_snapshot_that_java_replaces_during_a_run_is_committed_again_with_no_further_change_of_its_table(
+    db, lake, pipeline
+):
     pipeline.settings["checkpoint.interval"] = "2s"
     before = latest(lake, "events")
     run = pipeline.start().until_started()
@@ -333,7 +335,9 @@ def test_a_replaced_snapshot_is_committed_again_though_the_one_in_its_place_has_
 
 
 @pytest.mark.parametrize("is_dropped_while_paused", [False, heavy(True)])
-def test_a_paused_table_that_is_dropped_does_not_come_back_without_its_rows(db, lake, pipeline, is_dropped_while_paused):
+def test_a_paused_table_that_is_dropped_does_not_come_back_without_its_rows(
+    db, lake, pipeline, is_dropped_while_paused
+):
     pipeline.settings["on-table-error"] = "pause"
     run = pipeline.start().until_started()
     if is_dropped_while_paused:
