@@ -374,11 +374,24 @@ def test_a_collection_from_another_database_waits_for_a_declaration(db, servers,
     pipeline.catch_up()
     db.client.admin.command("renameCollection", f"{db.name}.t", to=f"{other.name}.t")
     db.create("t")
-    pipeline.settings["acknowledge"] = ["not-captured"]
     for _ in range(2):
-        run = pipeline.catch_up()
-        assert "hunter2" not in str(run.printed())
-        assert f"with `name: {other.name}.t`" in run.log
+        assert f"with `name: {other.name}.t`" in pipeline.refusal()
+        assert "hunter2" not in pipeline.runs[-1].out_path.read_text()
+    assert "hunter2" not in pipeline.command("run", "--dry-run").stdout
 
     pipeline.source["tables"].insert(0, {"name": f"{other.name}.t", "columns": "_id BIGINT"})
     assert [change["after"] for change in pipeline.printed()] == numbers(2)
+
+
+def test_a_collection_that_a_named_transform_reads_may_be_made_again_during_a_stop(db, new_pipeline):
+    db.create("t")
+    db.create("x", numbers(1))
+    db.declare("t", {"_id": "BIGINT"})
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.source["tables"].append(f"{db.name}.x")
+    pipeline.rules["transform"] = {"name": f"{db.name}.ids", "source-table": f"{db.name}.x", "projection": "_id"}
+    pipeline.catch_up()
+    db["x"].drop()
+    db.create("x", numbers(3))
+    pipeline.catch_up()
+    assert pipeline.iceberg_rows("ids") == [{"_id": str(number)} for number in range(3)]

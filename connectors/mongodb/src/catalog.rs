@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use crate::client::{ClusterTime, Connection, Cursor, bad_reply};
 use crate::config::MongodbConfig;
+use crate::table::EarlierNames;
 
 /// A change stream shows nothing of these.
 const INTERNAL_DATABASES: &[&str] = &["admin", "config", "local"];
@@ -37,8 +38,13 @@ impl Collection {
     }
 
     /// What keeps it from being captured.
-    pub fn obstacle(&self, config: &MongodbConfig) -> Option<Problem> {
+    pub fn obstacle(&self, config: &MongodbConfig, earlier_names: &EarlierNames) -> Option<Problem> {
         let id = &self.id;
+        let earlier_name = self.uuid.and_then(|uuid| earlier_names.get(&uuid));
+        if earlier_name.is_some_and(is_being_moved) && config.lacks_declaration(id) {
+            let message = format!("{id} has come from another database, where its `columns` may have left fields out");
+            return Some(Problem::error(message).fix(format!("give it a block in `tables`, with `name: {id}`")));
+        }
         if self.is_time_series {
             let problem = Problem::error(format!("{id} is a time series, whose changes MongoDB does not stream"));
             return Some(problem.with_code(Code::UnsupportedTable).fix("add it to `tables.exclude`"));
@@ -49,6 +55,11 @@ impl Collection {
                 .fix(images_command(id))
         })
     }
+}
+
+/// MongoDB renames into another database by a copy under such a name. The stream does not tell what it is a copy of.
+pub fn is_being_moved(id: &TableId) -> bool {
+    id.name().starts_with("tmp") && id.name().ends_with(".renameCollection")
 }
 
 /// Whether these options turn images on or off, if they do either.

@@ -19,7 +19,7 @@ pub enum Startup {
 pub struct MongodbConfig {
     pub(crate) address: Address,
     pub(crate) capture: CaptureOptions,
-    pub declarations: Vec<Declaration>,
+    declarations: Vec<Declaration>,
     pub(crate) json_mode: JsonMode,
     pub(crate) startup: Startup,
     pub(crate) place: Place,
@@ -67,6 +67,11 @@ impl MongodbConfig {
         let mut names = patterns.iter().map(|pattern| pattern.literal(pattern.parts.len().checked_sub(2)?));
         let first = names.next()??;
         names.all(|name| name.is_some_and(|name| name.eq_ignore_ascii_case(first))).then_some(first)
+    }
+
+    /// Whether the collection would show whole documents, in a file that gives other collections columns.
+    pub fn lacks_declaration(&self, id: &TableId) -> bool {
+        !self.declarations.is_empty() && self.declaration(id).is_none()
     }
 
     /// The names of the collections, if no pattern has a wildcard for them.

@@ -15,7 +15,7 @@ use crate::config::MongodbConfig;
 use crate::document::Inference;
 use crate::source::history;
 use crate::state::{Details, State};
-use crate::table::Table;
+use crate::table::{EarlierNames, Table};
 
 const INFERENCE_DOCUMENTS: usize = 1000;
 const SPELLING_DOCUMENTS: usize = 20;
@@ -34,7 +34,7 @@ pub async fn inspect(config: &MongodbConfig, saved: Option<&SourceState>, found:
     for collection in collections.iter().filter(|collection| config.capture.takes(&collection.id)) {
         let id = &collection.id;
         let may_wait = state.is_some() && !config.capture.names_outright(id);
-        let problems = Vec::from_iter(collection.obstacle(config));
+        let problems = Vec::from_iter(collection.obstacle(config, &earlier_names));
         if !config.capture.admit(id, may_wait, problems, &mut found.problems) || collection.is_time_series {
             continue;
         }
@@ -131,6 +131,6 @@ pub async fn setup_script(config: &MongodbConfig) -> Result<String> {
     let connection = Connection::open(&config.address).await?;
     let collections = catalog::list(&connection, config).await?;
     let selected = collections.iter().filter(|found| config.capture.takes(&found.id) && !found.is_time_series);
-    let lacking = selected.filter(|found| found.obstacle(config).is_some());
+    let lacking = selected.filter(|found| found.obstacle(config, &EarlierNames::new()).is_some());
     Ok(lacking.map(|found| catalog::images_command(&found.id) + "\n").collect())
 }

@@ -9,8 +9,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pipeline_api::{Event, HeldBack, Output, Problem, Result, TableId};
+use pipeline_api::{Event, HeldBack, Output, Result, TableId};
 use pipeline_cdc::{ExistingRows, Purpose};
+use uuid::Uuid;
 
 use super::event::{ChangeEvent, Operation};
 use super::{Capture, history};
@@ -91,12 +92,16 @@ impl CollectionTracker {
 
     fn note_name(&mut self, event: &ChangeEvent, id: &TableId) {
         match (event.operation, event.uuid) {
-            (Operation::Rename, Some(uuid)) if self.config.declaration(id).is_some() || is_being_moved(id) => {
-                self.earlier_names.insert(uuid, id.clone())
-            }
-            (Operation::Drop, Some(uuid)) => self.earlier_names.remove(&uuid),
-            _ => None,
-        };
+            (Operation::Rename, Some(uuid)) => self.note_earlier_name(uuid, id),
+            (Operation::Drop, Some(uuid)) => drop(self.earlier_names.remove(&uuid)),
+            _ => {}
+        }
+    }
+
+    fn note_earlier_name(&mut self, uuid: Uuid, name: &TableId) {
+        if self.config.declaration(name).is_some() || catalog::is_being_moved(name) {
+            self.earlier_names.insert(uuid, name.clone());
+        }
     }
 
     async fn create(&mut self, event: &ChangeEvent<'_>, id: &TableId, capture: &mut Capture) -> Result<()> {
@@ -191,10 +196,18 @@ impl CollectionTracker {
             self.review_after = None;
         }
 
+        if !is_current && takes_snapshots {
+            self.note_coming_renames(capture).await?;
+        }
+
         let mut held_back = Vec::new();
         let mut tables = Vec::new();
         for collection in self.catalog.collections.values() {
-            held_back.extend(self.obstacle(collection).map(|problem| HeldBack::because_of(&collection.id, problem)));
+            held_back.extend(
+                collection
+                    .obstacle(&self.config, &self.earlier_names)
+                    .map(|problem| HeldBack::because_of(&collection.id, problem)),
+            );
             if self.may_add(collection, capture)
                 && (is_current || (takes_snapshots && self.is_expected(collection, capture)))
             {
@@ -205,12 +218,8 @@ impl CollectionTracker {
             self.add_with(takes_snapshots, table, capture).await?;
         }
         if held_back != self.held_back {
-            // The checks at the start have told of the obstacles that the first listing shows by itself.
-            let is_told = |held: &HeldBack| {
-                let listed = self.catalog.collections.get(&held.table).filter(|_| !self.has_reviewed);
-                listed.is_some_and(|collection| collection.obstacle(&self.config).is_some())
-            };
-            for held in held_back.iter().filter(|held| !is_told(held) && !self.held_back.contains(held)) {
+            // The checks at the start have told of those that the first listing has.
+            for held in held_back.iter().filter(|held| self.has_reviewed && !self.held_back.contains(held)) {
                 tracing::warn!("{held}\n  fix: {}", held.fix);
             }
             self.held_back = held_back;
@@ -224,25 +233,32 @@ impl CollectionTracker {
     /// one, whose masks and declared columns must go with it.
     fn is_expected(&self, collection: &Collection, capture: &Capture) -> bool {
         let is_same = |table: &Table| Some(table.uuid) == collection.uuid;
-        let retired = capture.retired().get(&collection.id);
-        let may_be_rotated = retired.is_some() && self.lacks_declaration(&collection.id);
-        let is_named = self.config.capture.names_outright(&collection.id) && !may_be_rotated;
-        (retired.is_some_and(is_same) || is_named) && !capture.tables().any(|table| is_same(table))
+        let is_back = capture.retired().get(&collection.id).is_some_and(is_same);
+        (is_back || self.config.capture.names_outright(&collection.id)) && !capture.tables().any(|table| is_same(table))
     }
 
-    /// Whether it would show whole documents, in a file that gives other collections columns.
-    fn lacks_declaration(&self, id: &TableId) -> bool {
-        !self.config.declarations.is_empty() && self.config.declaration(id).is_none()
-    }
-
-    fn obstacle(&self, collection: &Collection) -> Option<Problem> {
-        let id = &collection.id;
-        let earlier_name = collection.uuid.and_then(|uuid| self.earlier_names.get(&uuid));
-        if earlier_name.is_some_and(is_being_moved) && self.lacks_declaration(id) {
-            let message = format!("{id} has come from another database, where its `columns` may have left fields out");
-            return Some(Problem::error(message).fix(format!("give it a block in `tables`, with `name: {id}`")));
+    /// A collection that is taken from the catalog early may have got its name in a rename that the stream has yet to show.
+    async fn note_coming_renames(&mut self, capture: &Capture) -> Result<()> {
+        let may_show_too_much = |collection: &&Collection| {
+            let has_new_uuid =
+                capture.retired().get(&collection.id).is_some_and(|old| Some(old.uuid) != collection.uuid);
+            has_new_uuid
+                && self.config.lacks_declaration(&collection.id)
+                && self.may_add(collection, capture)
+                && self.is_expected(collection, capture)
+        };
+        let uuids: Vec<_> =
+            self.catalog.collections.values().filter(may_show_too_much).map(|found| found.uuid).collect();
+        if uuids.is_empty() {
+            return Ok(());
         }
-        collection.obstacle(&self.config)
+        let times = capture.position.next.previous()..=self.catalog.time;
+        for (uuid, name) in history::renames(&self.connection, &self.config, times).await? {
+            if uuids.contains(&Some(uuid)) {
+                self.note_earlier_name(uuid, &name);
+            }
+        }
+        Ok(())
     }
 
     /// Fails if a table has left the catalog although the stream has not shown that. The position must be past the
@@ -266,7 +282,8 @@ impl CollectionTracker {
     }
 
     fn may_add(&self, collection: &Collection, capture: &Capture) -> bool {
-        let is_capturable = collection.uuid.is_some() && self.obstacle(collection).is_none();
+        let is_capturable =
+            collection.uuid.is_some() && collection.obstacle(&self.config, &self.earlier_names).is_none();
         is_capturable && self.selects(&collection.id) && capture.table(&collection.id).is_none()
     }
 
@@ -299,11 +316,6 @@ impl CollectionTracker {
         capture.set_estimated_rows(self.estimated_rows.clone());
         Ok(())
     }
-}
-
-/// MongoDB renames into another database by a copy under such a name. The stream does not tell what it is a copy of.
-fn is_being_moved(id: &TableId) -> bool {
-    id.name().starts_with("tmp") && id.name().ends_with(".renameCollection")
 }
 
 /// The table of this name, if the event concerns it.

@@ -1,8 +1,12 @@
 //! Finds out whether a server's oplog continues a stored position.
 
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
 use mongodb::bson::doc;
-use pipeline_api::{Code, Error, Result};
+use pipeline_api::{Code, Error, Result, TableId};
 use pipeline_cdc::SKIP_LOG;
+use uuid::Uuid;
 
 use super::event::ChangeEvent;
 use super::stream::Scope;
@@ -10,6 +14,8 @@ use crate::catalog;
 use crate::client::{ClusterTime, Connection, Cursor};
 use crate::config::MongodbConfig;
 use crate::state::{LastChange, State};
+
+const RENAMES_WAIT: Duration = Duration::from_millis(100);
 
 /// Without a state, this only checks the right to watch.
 pub async fn check(connection: &Connection, config: &MongodbConfig, state: Option<&State>) -> Result<()> {
@@ -69,6 +75,28 @@ async fn has_event_at(connection: &Connection, scope: &Scope, time: ClusterTime)
     cursor.close().await;
     let events = first_batch.as_ref().map(|batch| batch.documents()).transpose()?.unwrap_or_default();
     Ok(events.first().map(|event| ChangeEvent::parse(event)).transpose()?.is_some_and(|event| event.time == time))
+}
+
+/// The uuid and the old name of each collection that was renamed at these times.
+pub async fn renames(
+    connection: &Connection,
+    config: &MongodbConfig,
+    times: RangeInclusive<ClusterTime>,
+) -> Result<Vec<(Uuid, TableId)>> {
+    let stages = vec![doc! { "$match": { "operationType": "rename" } }];
+    let scope = Scope { database: catalog::only_database(connection, config).await?, stages };
+    let mut cursor = scope.open(connection, doc! { "startAtOperationTime": *times.start() }).await?;
+    let mut renames = Vec::new();
+    while let Some(batch) = cursor.next_within(RENAMES_WAIT).await? {
+        let events = batch.documents()?.into_iter().map(ChangeEvent::parse).collect::<Result<Vec<_>>>()?;
+        let reached = events.last().map_or_else(|| batch.scanned_through(), |last| Ok(last.time))?;
+        renames.extend(events.into_iter().filter_map(|event| event.uuid.zip(event.collection)));
+        if reached >= *times.end() {
+            cursor.close().await;
+            break;
+        }
+    }
+    Ok(renames)
 }
 
 pub fn replaced(connection: &Connection, evidence: &str) -> Error {
