@@ -109,9 +109,10 @@ impl SourceReplay for KinesisConfig {
 
     fn retracting_tables(&self, saved: &SourceState) -> BTreeSet<TableId> {
         // Avro records may be events or changes. Only a change names an origin.
-        let origins = State::load(saved).ok().flatten().map(|state| state.details.origins).unwrap_or_default();
+        let details = State::load(saved).ok().flatten().map(|state| state.details).unwrap_or_default();
+        let with_origin = details.origins.keys().filter_map(|name| details.streams.get(name));
         let declared = self.tables.iter().filter(|table| table.retracts()).map(|table| table.id().clone());
-        declared.chain(origins.keys().flat_map(|stream| self.readers(stream))).collect()
+        declared.chain(with_origin.flat_map(|stream| stream.readers.clone())).collect()
     }
 
     async fn gaps(&self, tables: &BTreeSet<TableId>) -> Result<Vec<String>> {

@@ -15,7 +15,7 @@ use pipeline_api::{
 };
 use tokio::task::JoinSet;
 
-use crate::api::Page;
+use crate::api::{Page, Record};
 use crate::client::{Client, retry_pause};
 use crate::config::KinesisConfig;
 use crate::decoder::{Decoder, Place};
@@ -251,8 +251,10 @@ impl KinesisSource {
         let Some(listed) = stream.shards.get(&shard.id) else { return Ok(()) };
 
         let place = Place { stream: &stream.name, shard: listed, first_partition: shard.first_partition as u32 };
-        let largest = page.records.iter().map(|record| record.data.len()).max().unwrap_or(0);
-        for records in page.records.chunks(BATCH_BYTES.div_ceil(largest + 1).min(BATCH_RECORDS)) {
+        let mut rest = &page.records[..];
+        while !rest.is_empty() {
+            let records;
+            (records, rest) = rest.split_at(batch_length(rest));
             let decoded = tokio::task::block_in_place(|| self.decoder.decode(&place, records))?;
             for unreadable in decoded.unreadable {
                 output.reject(unreadable).await?;
@@ -341,6 +343,17 @@ impl KinesisSource {
             ..Step::default()
         }
     }
+}
+
+/// How many of these records the next batch takes.
+fn batch_length(records: &[Record]) -> usize {
+    let mut bytes = 0;
+    let fits = |record: &&Record| {
+        let had_room = bytes < BATCH_BYTES;
+        bytes += record.data.len();
+        had_room
+    };
+    records.iter().take(BATCH_RECORDS).take_while(fits).count()
 }
 
 #[async_trait]
