@@ -28,6 +28,7 @@ impl SinkConfig for ElasticsearchConfig {
             can_rebuild: true,
             keys_by_name: false,
             can_reset_part: true,
+            keeps_origins_apart: false,
             needs_every_change: false,
             writes_local_files: false,
             preferred_interval: Some(PREFERRED_INTERVAL),

@@ -33,6 +33,7 @@ impl SinkConfig for IcebergConfig {
             keys_by_name: false,
             needs_every_change: self.settings.mode != Mode::Upsert,
             can_reset_part: !is_changelog,
+            keeps_origins_apart: true,
             writes_local_files: self.catalog.has_local_files(),
             preferred_interval: Some(PREFERRED_INTERVAL),
         }

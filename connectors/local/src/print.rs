@@ -36,6 +36,7 @@ impl SinkConfig for Print {
             keys_by_name: false,
             needs_every_change: false,
             can_reset_part: true,
+            keeps_origins_apart: true,
             writes_local_files: false,
             preferred_interval: None,
         }

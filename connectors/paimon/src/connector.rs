@@ -30,6 +30,7 @@ impl SinkConfig for PaimonConfig {
             can_rebuild: false,
             keys_by_name: false,
             can_reset_part: false,
+            keeps_origins_apart: false,
             needs_every_change: false,
             writes_local_files: self.warehouse.local().is_some(),
             preferred_interval: Some(PREFERRED_INTERVAL),

@@ -30,6 +30,7 @@ impl SinkConfig for SqlSinkConfig {
             can_rebuild: true,
             keys_by_name: false,
             can_reset_part: true,
+            keeps_origins_apart: false,
             needs_every_change: false,
             writes_local_files: false,
             preferred_interval: Some(PREFERRED_INTERVAL),

@@ -140,6 +140,8 @@ pub struct SinkProperties {
     pub keys_by_name: bool,
     /// The sink can void a part of a table's rows. Otherwise a table with no key is always read again whole.
     pub can_reset_part: bool,
+    /// Two tables that are merged into one keep their own rows, even where their keys are equal.
+    pub keeps_origins_apart: bool,
     /// A re-snapshot does not make up for changes that the sink has missed.
     pub needs_every_change: bool,
     /// The sink writes to this machine's disk, which a Kubernetes pod would lose.

@@ -30,6 +30,7 @@ impl SinkConfig for KafkaSinkConfig {
             can_rebuild: false,
             keys_by_name: self.repairs_topics && !self.records.is_outbox(),
             can_reset_part: self.repairs_topics,
+            keeps_origins_apart: false,
             writes_local_files: false,
             preferred_interval: None,
         }

@@ -242,9 +242,10 @@ impl Compiler<'_> {
         if let Some(route) = target.overlapping_route
             && let Some(warning) = merge::colliding_keys(id, &origins, route)
         {
-            // A table keeps both rows of one key. In a topic one replaces the other, and a delete takes both.
-            let has_topic = target.sinks.iter().any(|&sink| self.pipeline.sinks[sink].config.properties().decides());
-            problems.push(Problem { must_be_acknowledged: has_topic && !was_merged, ..warning });
+            // In most sinks one row of a key replaces the other, and a delete takes both.
+            let loses_rows = |&sink: &usize| !self.pipeline.sinks[sink].config.properties().keeps_origins_apart;
+            problems
+                .push(Problem { must_be_acknowledged: target.sinks.iter().any(loses_rows) && !was_merged, ..warning });
         }
         plan.history.targets.insert(id.clone(), Arc::new(schema));
         plan.history.merged.insert(id.clone());

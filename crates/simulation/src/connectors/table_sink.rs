@@ -58,6 +58,7 @@ impl SinkConfig for TableSinkConfig {
             // The fake database cannot leave a paused table out, so its changes must wait.
             needs_every_change: true,
             can_reset_part: false,
+            keeps_origins_apart: true,
             writes_local_files: false,
             preferred_interval: None,
         }

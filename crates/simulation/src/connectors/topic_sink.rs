@@ -47,6 +47,7 @@ impl SinkConfig for TopicSinkConfig {
             keys_by_name: false,
             needs_every_change: true,
             can_reset_part: false,
+            keeps_origins_apart: false,
             writes_local_files: false,
             preferred_interval: None,
         }
