@@ -323,13 +323,14 @@ def test_kills_beside_the_streaming_compaction_job_lose_and_double_nothing(db, l
 
 
 @pytest.mark.heavy
-def test_a_replaced_snapshot_is_committed_again_though_the_one_in_its_place_has_expired(db, lake, pipeline):
-    write(db, 3)
-    crash_with_a_commit(pipeline, "committed")
-    for name in "t", "events":
-        replace_latest(lake, name)
-        lake.table(name).overwrite(lake.rows(name))
-        lake.table(name).expire()
+@pytest.mark.parametrize("name", ["t", "events"])
+def test_a_replaced_snapshot_is_not_lost_though_the_one_in_its_place_has_expired(db, lake, pipeline, name):
+    db.execute(f"INSERT INTO {name} VALUES (30)")
+    crash_with_a_commit(pipeline, "paimon-table")
+    replace_latest(lake, name)
+    lake.table(name).overwrite(lake.rows(name))
+    lake.table(name).expire()
+    assert not lake.is_current(name)
     pipeline.catch_up()
     lake.assert_is_current("t", "events")
 
@@ -415,3 +416,24 @@ def test_a_merged_table_with_the_rows_of_a_dropped_one_is_not_written_anew(db, l
     pipeline.resnapshot(f"{db.namespace}.t")
     assert "it may have rows that the source lacks" in pipeline.refusal()
     assert len(lake.rows("shop.one")) == 6
+
+
+def test_a_table_that_was_dropped_on_both_sides_returns_with_the_advised_resnapshot(db, lake, pipeline):
+    db.execute("DROP TABLE t")
+    pipeline.catch_up()
+    lake.table("t").drop()
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", db.fill("t", "n, n", 3))
+    assert f"{db.namespace}.t` writes it anew" in pipeline.refusal()
+    db.await_free_slot()
+    pipeline.resnapshot(f"{db.namespace}.t")
+    pipeline.catch_up()
+    lake.assert_is_current("t")
+
+
+def test_a_merge_whose_keys_may_collide_is_refused(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)", "CREATE TABLE u (id int PRIMARY KEY)")
+    pipeline = new_pipeline(db, dict(SINK))
+    pipeline.rules["route"] = {"source-table": rf"{db.namespace}.\.*", "sink-table": "shop.one"}
+    assert "rows of both may have the same key" in pipeline.refusal()
+    pipeline.rules["route"]["keys-disjoint"] = True
+    pipeline.catch_up()

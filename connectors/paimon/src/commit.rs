@@ -181,14 +181,8 @@ impl Committer {
             let schema = self.schema()?;
             let is_marked = marker.is_some_and(|marker| marker.checkpoint == commit.marker.checkpoint);
             if has_gap && is_marked && schema.buckets() > 0 && !entries.is_empty() {
-                // A compaction has dropped its rows, or another writer has replaced its snapshot. Only the first of
-                // these lets expiry remove its files.
-                return match self.check_files(&schema, &entries) {
-                    Err(error) if error.code() == Code::DestinationChanged => {
-                        Ok(latest.as_ref().map(SnapshotMark::from))
-                    }
-                    outcome => outcome.and(Err(untold())),
-                };
+                // A compaction may have dropped its rows, or another writer may have replaced its snapshot.
+                return Err(untold());
             }
             if is_repeated {
                 self.check_files(&schema, &entries)?;

@@ -32,6 +32,10 @@ impl TableMarkers for PaimonConfig {
                 table.last = latest;
                 table.commit = None;
                 markers.push(marker);
+                for origin in &mut table.origins {
+                    origin.is_emptied = false;
+                    origin.keeps_nothing_yet = false;
+                }
             }
             for origin in &mut table.origins {
                 origin.sweep.kept.truncated |= may_keep_rows;
@@ -79,7 +83,7 @@ fn check_can_rewind(committer: &Committer, table: &TableState) -> Result<()> {
     let message = "it has changed since the savepoint, and a new copy may not put it right, since it has no key, keeps \
                    deleted rows, or takes rows whose key may repeat";
     Err(Error::new(Code::InvalidRequest, message)
-        .with_fix("run without the savepoint, or route the table to another name"))
+        .with_fix("run without the savepoint; or give its rows up, by dropping it in Paimon first"))
 }
 
 #[async_trait]

@@ -14,7 +14,10 @@ pub const RULE: KeyHelp = &[
         "The columns of the projection that identify a row. They must never be NULL, and must be unique after each \
          row's change, and not only at each commit.",
     ),
-    ("partition-keys", "The terms by which an Iceberg table is partitioned, such as `day(placed_at)`."),
+    (
+        "partition-keys",
+        "The terms by which an Iceberg table is partitioned, such as `day(placed_at)`. Paimon takes only columns.",
+    ),
     ("description", "A remark for people. It has no effect."),
 ];
 

@@ -140,6 +140,8 @@ fn find_tables(text: &str, pipeline: &Pipeline, history: &History) -> Result<Vec
     // An id as messages show it is taken as it is, whatever characters it holds.
     let is_exact = |name: &TableId| name.to_string() == text;
     let mut found = select(&own_ids, is_exact).or_else(|| select(&routed_ids, is_exact));
+    // A table that returns is in no stored plan for as long as a sink refuses it without a re-snapshot.
+    found = found.or_else(|| history.delivered().find(|id| is_exact(id)).map(|id| vec![id.clone()]));
     if found.is_none() {
         let selector = Selector::parse_beside(text, &pipeline.sources.first_parts())?;
         let is_match = |name: &TableId| selector.matches(name);

@@ -161,7 +161,7 @@ fn recover_table(committer: &Committer, state: &TableState) -> Result<()> {
         None => committer.latest_after(state.last.as_ref(), state.checkpoint)?,
     };
     // The sweep would take the rows that the re-snapshot has written for old ones.
-    let has_marks = state.origins.iter().any(|origin| origin.mark.is_some());
+    let has_marks = state.origins.iter().any(|origin| origin.mark.is_some() && origin.sweep.is_resnapshotting);
     if has_marks && committer.may_be_renumbered(state.last.as_ref())? {
         return Err(Error::new(Code::DestinationChanged, "it may have been overwritten during a re-snapshot"));
     }
@@ -285,7 +285,7 @@ impl Sink for PaimonSink {
             // An idle source causes no further checkpoint, whose confirmation would bring a replaced snapshot back.
             std::thread::sleep(commits.first().map(|(_, committer, _)| committer.settle_time()).unwrap_or_default());
             parallel::map(&commits, |(id, committer, commit)| {
-                committer.apply(commit, true).map_err(|error| of_table(error, id))
+                committer.confirm(commit).map_err(|error| of_table(error, id))
             })
             .map(drop)
         };

@@ -101,10 +101,18 @@ impl TableWriter {
         let unplanned = || Error::new(Code::Internal, format!("{origin} is not routed to it"));
         let index = self.state.origins.iter().position(|known| known.id == *origin).ok_or_else(unplanned)?;
         let next_sequence = self.next_sequence();
+        let has_waited =
+            self.has_changes() || self.buffer.bytes > 0 || self.state.commit.is_some() || self.state.last.is_some();
         let own = &mut self.state.origins[index];
         own.sweep.check_adds_no_kept_row(event, self.planned.retention)?;
         let starts_afresh = matches!(event, Event::Reset(_)) && std::mem::take(&mut own.keeps_nothing_yet);
         let retention = if starts_afresh { Retention::default() } else { self.planned.retention };
+        if starts_afresh && has_waited && self.planned.retention.deleted_rows {
+            tracing::warn!(
+                "the new copy of {origin} replaces the changes that had waited. Any row of those that the source has \
+                 deleted since is given up"
+            );
+        }
 
         match own.sweep.apply(event, retention) {
             TableAction::Write { batch, .. } => {

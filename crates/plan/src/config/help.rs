@@ -21,7 +21,7 @@ pub const SINK: KeyHelp = &[
     (
         "tables",
         "Patterns of the tables that this sink takes, by their ids after any route. By default it takes every table \
-         that no window or join reads.",
+         that no window, join, named transform or other step reads.",
     ),
     (
         "commit.interval",

@@ -88,6 +88,11 @@ impl History {
         self.records.contains_key(id) || self.targets.contains_key(id)
     }
 
+    /// The tables for which [`Self::has_delivered`] holds.
+    pub fn delivered(&self) -> impl Iterator<Item = &TableId> {
+        self.records.keys().chain(self.targets.keys())
+    }
+
     pub fn sink_schema(&self, sink: &SinkBlock, target: &TableId) -> Option<&SinkSchema> {
         self.sink_schemas.get(&sink.key)?.get(target)
     }
