@@ -122,7 +122,7 @@ mod tests {
         let mut ids = vec![
             Bson::ObjectId(ObjectId::parse_str("0123456789abcdef01234567").unwrap()),
             Bson::ObjectId(ObjectId::parse_str("123456789012345678901234").unwrap()),
-            Bson::Int32(-7),
+            Bson::Int64(-7),
             Bson::Int64(i64::MAX),
             Bson::Double(0.5),
             Bson::Double(1e300),
