@@ -93,7 +93,10 @@ def test_a_pipeline_with_a_window_is_split_and_a_shard_with_no_table_idles(db, n
     assert pipeline.command("teardown", "--yes").returncode == 0
     assert [pipeline.command("validate", "--connect", *shard).returncode for shard in shards(3)] == [0, 0, 0]
     verdicts = [pipeline.command("verify", *shard) for shard in shards(3)]
-    assert [each.stdout for each in verdicts if each.returncode == 0] == ["this shard has no table\n"] * 2
+    assert sorted((each.returncode, each.stdout) for each in verdicts) == [
+        (0, f"{db.name}.sums in iceberg: 2 rows, equal\n"),
+        *[(0, "this shard has no table\n")] * 2,
+    ]
     pipeline.report("savepoint", "--shard", "0/3", "--to", tmp_path / "part")
     assert "name one with `--shard I/3`" in command("savepoint", "--inspect", tmp_path / "part").stderr
     assert "lacks shard 1/3" in pipeline.refusal("--shard", "0/2", "-s", tmp_path / "part")
