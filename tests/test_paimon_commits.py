@@ -437,3 +437,25 @@ def test_a_merge_whose_keys_may_collide_is_refused(db, new_pipeline):
     assert "rows of both may have the same key" in pipeline.refusal()
     pipeline.rules["route"]["keys-disjoint"] = True
     pipeline.catch_up()
+
+
+@pytest.mark.heavy
+def test_an_overwrite_beside_a_running_resnapshot_loses_no_row(db, lake, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", db.fill("t", "n, n", 200))
+    pipeline = new_pipeline(db, dict(SINK), chunk=10)
+    pipeline.catch_up()
+    db.await_free_slot()
+    pipeline.resnapshot(f"{db.namespace}.t")
+    pipeline.source["scan.snapshot.rows-per-second"] = 30
+    before = latest(lake, "t")
+    run = pipeline.start("--until-caught-up")
+    run.until(lambda: latest(lake, "t") >= before + 2)
+    run.process.send_signal(signal.SIGSTOP)
+    lake.table("t").overwrite(lake.rows("t"))
+    run.process.send_signal(signal.SIGCONT)
+    run.wait()
+    assert "overwritten during a re-snapshot" in run.log
+    assert len(lake.rows("t")) == 200
+    del pipeline.source["scan.snapshot.rows-per-second"]
+    pipeline.catch_up()
+    lake.assert_is_current("t")

@@ -108,9 +108,14 @@ impl Committer {
         Ok((history.latest.as_ref().map(SnapshotMark::from), history.marker))
     }
 
-    /// Whether another writer may have given the rows new sequence numbers, as an INSERT OVERWRITE does.
-    pub fn may_be_renumbered(&self, since: Option<&SnapshotMark>) -> Result<bool> {
-        self.history(since).map(|history| history.is_overwritten || history.has_gap)
+    /// Fails if another writer may have given the rows new sequence numbers, as an INSERT OVERWRITE does. A sweep would
+    /// then take the rows that the re-snapshot has written for old ones.
+    pub fn check_not_renumbered(&self, since: Option<&SnapshotMark>) -> Result<()> {
+        let history = self.history(since)?;
+        if history.is_overwritten || history.has_gap {
+            return Err(Error::new(Code::DestinationChanged, "it may have been overwritten during a re-snapshot"));
+        }
+        Ok(())
     }
 
     fn history(&self, since: Option<&SnapshotMark>) -> Result<History> {

@@ -54,12 +54,21 @@ pub struct Origin {
     /// During a re-snapshot, the rows with a lower sequence number than this are old.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mark: Option<i64>,
+    /// Up to this snapshot, no other writer has renumbered the rows since the mark.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mark_checked_to: Option<SnapshotMark>,
     /// All its rows have been removed, and none has come since.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_emptied: bool,
     /// The table was empty when the user asked for a new copy. So that copy may replace the changes that waited before it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub keeps_nothing_yet: bool,
+}
+
+impl Origin {
+    pub fn awaits_sweep(&self) -> bool {
+        self.mark.is_some() && self.sweep.is_resnapshotting
+    }
 }
 
 impl TableState {

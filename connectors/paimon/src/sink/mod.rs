@@ -160,12 +160,8 @@ fn recover_table(committer: &Committer, state: &TableState) -> Result<()> {
         Some(commit) => committer.apply(commit, true)?,
         None => committer.latest_after(state.last.as_ref(), state.checkpoint)?,
     };
-    // The sweep would take the rows that the re-snapshot has written for old ones.
-    let has_marks = state.origins.iter().any(|origin| origin.mark.is_some() && origin.sweep.is_resnapshotting);
-    if has_marks && committer.may_be_renumbered(state.last.as_ref())? {
-        return Err(Error::new(Code::DestinationChanged, "it may have been overwritten during a re-snapshot"));
-    }
-    Ok(())
+    let mut marked = state.origins.iter().filter(|origin| origin.awaits_sweep());
+    marked.try_for_each(|origin| committer.check_not_renumbered(origin.mark_checked_to.as_ref()))
 }
 
 #[async_trait]

@@ -150,6 +150,7 @@ fn state_for(planned: &SinkTable, stored: Option<TableState>, table_id: Uuid, fi
                 id: id.clone(),
                 sweep: SweepState::default(),
                 mark: None,
+                mark_checked_to: None,
                 is_emptied: false,
                 keeps_nothing_yet: false,
             });

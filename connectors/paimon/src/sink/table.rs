@@ -86,6 +86,10 @@ impl TableWriter {
             truncates: std::mem::take(&mut self.truncates),
             files: std::mem::take(&mut self.files),
         };
+        for origin in self.state.origins.iter_mut().filter(|origin| origin.awaits_sweep()) {
+            self.committer.check_not_renumbered(origin.mark_checked_to.as_ref())?;
+            origin.mark_checked_to.clone_from(&commit.base);
+        }
         self.state.checkpoint = marker.checkpoint;
         Ok(self.state.commit.insert(commit).clone())
     }
@@ -121,10 +125,15 @@ impl TableWriter {
             }
             TableAction::MarkOldRows => {
                 own.mark = Some(next_sequence);
+                own.mark_checked_to = blocking(|| self.committer.folder.latest_snapshot())?.as_ref().map(Into::into);
                 Ok(())
             }
             TableAction::SweepOldRows(sweep) => match own.mark.take() {
-                Some(mark) => self.remove(sweep, origin, Some(mark), scratch),
+                Some(mark) => {
+                    let checked_to = own.mark_checked_to.take();
+                    blocking(|| self.committer.check_not_renumbered(checked_to.as_ref()))?;
+                    self.remove(sweep, origin, Some(mark), scratch)
+                }
                 None => Ok(()),
             },
             TableAction::Truncate(sweep) | TableAction::Remove(sweep) => {
