@@ -395,3 +395,19 @@ def test_a_collection_that_a_named_transform_reads_may_be_made_again_during_a_st
     db.create("x", numbers(3))
     pipeline.catch_up()
     assert pipeline.iceberg_rows("ids") == [{"_id": str(number)} for number in range(3)]
+
+
+def test_a_masked_collection_that_moves_to_another_database_is_held_back(db, servers, cleanup, new_pipeline):
+    other = shared_database(servers, cleanup)
+    other.create("o")
+    db.create("t", numbers(2, secret="hunter2"))
+    pipeline = new_pipeline(db, "print")
+    pipeline.source["tables"] = [rf"{name}.\.*" for name in (db.name, other.name)]
+    pipeline.rules["transform"] = [
+        {"source-table": name, "projection": "_id"} for name in (f"{db.name}.t", f"{other.name}.o")
+    ]
+    pipeline.catch_up()
+    db.client.admin.command("renameCollection", f"{db.name}.t", to=f"{other.name}.t")
+    db.create("t")
+    assert f"{other.name}.t is held back: it may be a copy of" in pipeline.refusal()
+    assert "hunter2" not in pipeline.runs[-1].out_path.read_text()
