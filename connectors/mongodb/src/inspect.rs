@@ -22,7 +22,7 @@ const SPELLING_DOCUMENTS: usize = 20;
 
 pub async fn inspect(config: &MongodbConfig, saved: Option<&SourceState>, found: &mut Inspection) -> Result<()> {
     let state = saved.map(State::load).transpose()?.flatten();
-    let details = Details::load(saved)?;
+    let details = state.as_ref().map(|state| state.details.clone()).unwrap_or_default();
     let earlier_names = details.all_earlier_names(config);
     let connection = Connection::open(&config.address).await?;
     let collections = catalog::list(&connection, config).await?;

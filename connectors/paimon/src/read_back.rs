@@ -9,7 +9,7 @@ use pipeline_api::{
     SinkVerify, TableId, Visitor, text,
 };
 use pipeline_storage::blocking;
-use pipeline_tables::values::{self, DateReplacer};
+use pipeline_tables::values;
 
 use crate::config::PaimonConfig;
 use crate::folder::{self, TableFolder};
@@ -69,12 +69,7 @@ fn read_rows(
 #[async_trait]
 impl SinkVerify for PaimonConfig {
     fn render(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
-        let rows = DateReplacer::silent().replace(batch)?;
-        for change in batch.iter() {
-            let cells = values::cells(&batch.schema, rows.columns(), change.key_row());
-            visit(SinkRow { cells, effect: RowEffect::Add, version: 0, may_be_kept: false })?;
-        }
-        Ok(())
+        values::render(batch, visit)
     }
 
     async fn read_back(&self, table: &SinkTable, saved: &serde_json::Value, visit: Visitor<'_, SinkRow>) -> Result<()> {

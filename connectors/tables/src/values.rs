@@ -9,7 +9,9 @@ use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, RecordBatch};
 use arrow_schema::SchemaRef;
 use pipeline_api::calendar::MICROS_PER_DAY;
 use pipeline_api::special::{DateValue, DecimalValue, InvalidDate, TimestampValue};
-use pipeline_api::{ChangeBatch, Column, ColumnType, Result, RowError, TableSchema, nested, special, text};
+use pipeline_api::{
+    ChangeBatch, Column, ColumnType, Result, RowEffect, RowError, SinkRow, TableSchema, Visitor, nested, special, text,
+};
 
 /// This is 0001-01-01, which is before the range that MySQL supports and within that of every reader.
 const STAND_IN_DAY: i32 = -719_162;
@@ -189,6 +191,16 @@ fn rejected_values(ty: &ColumnType, array: &dyn Array, role: Role, format: Table
 fn rows_where<T: ArrowPrimitiveType>(array: &dyn Array, is_rejected: impl Fn(T::Native) -> bool) -> Vec<usize> {
     let cells = array.as_primitive::<T>().values();
     (0..cells.len()).filter(|&row| is_rejected(cells[row]) && array.is_valid(row)).collect()
+}
+
+/// Gives the rows of a batch as a table would hold them, for `verify`.
+pub fn render(batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
+    let rows = DateReplacer::silent().replace(batch)?;
+    for change in batch.iter() {
+        let cells = cells(&batch.schema, rows.columns(), change.key_row());
+        visit(SinkRow { cells, effect: RowEffect::Add, version: 0, may_be_kept: false })?;
+    }
+    Ok(())
 }
 
 /// A row as `verify` compares it.

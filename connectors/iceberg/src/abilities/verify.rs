@@ -8,7 +8,7 @@ use pipeline_api::{
     ChangeBatch, ColumnType, Membership, Result, RowEffect, RowSet, Scalar, SinkRow, SinkTable, SinkVerify,
     TableSchema, Visitor,
 };
-use pipeline_tables::values::{self, DateReplacer};
+use pipeline_tables::values;
 
 use crate::commit::TableState;
 use crate::config::IcebergConfig;
@@ -24,12 +24,7 @@ const NO_FIELD: i32 = -1;
 #[async_trait]
 impl SinkVerify for IcebergConfig {
     fn render(&self, batch: &ChangeBatch, visit: Visitor<'_, SinkRow>) -> Result<()> {
-        let rows = DateReplacer::silent().replace(batch)?;
-        for change in batch.iter() {
-            let cells = values::cells(&batch.schema, rows.columns(), change.key_row());
-            visit(SinkRow { cells, effect: RowEffect::Add, version: 0, may_be_kept: false })?;
-        }
-        Ok(())
+        values::render(batch, visit)
     }
 
     async fn read_back(

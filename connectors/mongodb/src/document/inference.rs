@@ -2,10 +2,10 @@
 
 use mongodb::bson::{RawBsonRef, RawDocument};
 use pipeline_api::number::parse_scaled;
-use pipeline_api::special::TimestampValue;
 use pipeline_api::{ColumnType, RowField};
 
 use super::id::{ID, as_uuid, whole_number};
+use super::value::timestamp_micros;
 
 /// A document with more names than this has data in its names, and stays JSON.
 const MOST_FIELDS: usize = 200;
@@ -114,7 +114,6 @@ impl Guess {
     }
 
     fn of_scalar(value: RawBsonRef) -> Self {
-        let is_plain_time = |micros: i64| matches!(TimestampValue::from_cell(micros), TimestampValue::Micros(_));
         Self::Scalar(match value {
             RawBsonRef::Int32(_) => return Self::Integer { fits_double: true },
             RawBsonRef::Int64(number) => {
@@ -126,9 +125,7 @@ impl Guess {
                 _ => ColumnType::Text,
             },
             RawBsonRef::Boolean(_) => ColumnType::Boolean,
-            RawBsonRef::DateTime(time) if time.timestamp_millis().checked_mul(1000).is_some_and(is_plain_time) => {
-                ColumnType::TimestampTz
-            }
+            RawBsonRef::DateTime(time) if timestamp_micros(time).is_some() => ColumnType::TimestampTz,
             RawBsonRef::String(_) | RawBsonRef::ObjectId(_) => ColumnType::Text,
             RawBsonRef::Binary(_) if as_uuid(value).is_some() => ColumnType::Text,
             RawBsonRef::Binary(_) => ColumnType::Bytes,

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use mongodb::bson::{RawBsonRef, RawDocument};
+use mongodb::bson::{DateTime, RawBsonRef, RawDocument};
 use pipeline_api::special::TimestampValue;
 use pipeline_api::{ColumnBuilder, ColumnType, Values, text};
 use pipeline_formats::push_scalar;
@@ -75,9 +75,7 @@ fn push_plain(out: &mut Values, ty: &ColumnType, value: RawBsonRef) -> Result<()
         (ColumnType::Bytes, RawBsonRef::ObjectId(id)) => out.push_bytes(id.bytes()),
         (ColumnType::Bytes, _) => Err(OTHER_TYPE),
         (ColumnType::Timestamp | ColumnType::TimestampTz, RawBsonRef::DateTime(time)) => {
-            let micros = time.timestamp_millis().checked_mul(1000);
-            let is_plain = |micros: &i64| matches!(TimestampValue::from_cell(*micros), TimestampValue::Micros(_));
-            out.push_integer(micros.filter(is_plain).ok_or("the time is out of a timestamp's range")?)
+            out.push_integer(timestamp_micros(time).ok_or("the time is out of a timestamp's range")?)
         }
         (ColumnType::Date, RawBsonRef::DateTime(time)) => {
             if time.timestamp_millis() % MILLIS_PER_DAY != 0 {
@@ -115,4 +113,10 @@ fn write_text(value: RawBsonRef, out: &mut Vec<u8>) -> Result<(), Cause> {
         _ => json::write(value, JsonMode::Relaxed, out)?,
     }
     Ok(())
+}
+
+/// `None` for a time that no timestamp column holds.
+pub fn timestamp_micros(time: DateTime) -> Option<i64> {
+    let micros = time.timestamp_millis().checked_mul(1000)?;
+    matches!(TimestampValue::from_cell(micros), TimestampValue::Micros(_)).then_some(micros)
 }

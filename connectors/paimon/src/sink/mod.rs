@@ -17,13 +17,12 @@ mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use async_trait::async_trait;
 use pipeline_api::{
     Claims, Code, Damage, Error, Event, Marker, MemoryBudget, Prepared, Rejections, Result, Sink, SinkContext,
-    SinkTable, TableId, fault, lock,
+    SinkTable, TableId, fault,
 };
 use pipeline_storage::blocking;
 use tokio::task::JoinHandle;
@@ -59,8 +58,8 @@ pub struct PaimonSink {
     buffered_bytes: usize,
     /// Full buffers are written beside the next events.
     flush: Option<JoinHandle<Result<WrittenFiles>>>,
-    /// When the last commit ended.
-    committed_at: Arc<Mutex<Instant>>,
+    /// When recovery made its commits. Any later one waits for its settle time by itself.
+    recovered_at: Instant,
 }
 
 pub fn of_table(error: Error, id: &TableId) -> Error {
@@ -82,7 +81,7 @@ impl PaimonSink {
             refusing: BTreeSet::new(),
             buffered_bytes: 0,
             flush: None,
-            committed_at: Arc::new(Instant::now().into()),
+            recovered_at: Instant::now(),
         }
     }
 
@@ -133,7 +132,7 @@ impl PaimonSink {
         let Some(settle_time) = pending.iter().map(|(committer, _)| committer.settle_time()).max() else {
             return Ok(());
         };
-        let settled_at = *lock(&self.committed_at) + settle_time;
+        let settled_at = self.recovered_at + settle_time;
         tokio::time::sleep_until(settled_at.into()).await;
 
         let confirm = |(committer, mut state): (Committer, TableState)| {
@@ -187,7 +186,7 @@ impl Sink for PaimonSink {
                 _ => return Err(of_table(error, &id)),
             }
         }
-        *lock(&self.committed_at) = Instant::now();
+        self.recovered_at = Instant::now();
         Ok(())
     }
 
@@ -270,14 +269,12 @@ impl Sink for PaimonSink {
 
         let tables = self.tables.values().map(|table| &table.state).chain(self.idle.values()).cloned().collect();
         let state = State { version: state::VERSION, lineage: self.lineage, is_rewound: false, tables };
-        let committed_at = self.committed_at.clone();
         let commit = move || {
             parallel::map(&commits, |(id, committer, commit)| {
                 committer.apply(commit, false).map_err(|error| of_table(error, id))?;
                 fault::point("paimon-table");
                 Ok(())
             })?;
-            *lock(&committed_at) = Instant::now();
             // An idle source causes no further checkpoint, whose confirmation would bring a replaced snapshot back.
             std::thread::sleep(commits.first().map(|(_, committer, _)| committer.settle_time()).unwrap_or_default());
             parallel::map(&commits, |(id, committer, commit)| {
