@@ -289,6 +289,43 @@ def test_a_new_mask_is_refused_where_it_cannot_reach_marked_rows(db, new_pipelin
     assert [len(row["card"]) for row in pipeline.iceberg_rows("masked")] == [32]
 
 
+@pytest.mark.parametrize("removal", ["DELETE FROM t", "TRUNCATE t"])
+def test_a_new_mask_is_refused_where_it_cannot_reach_rows_that_a_plain_table_keeps(db, new_pipeline, removal):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, card text); INSERT INTO t VALUES (1, 'hunter2')")
+    db.log_whole_old_rows("t")
+    pipeline = new_pipeline(db, "iceberg")
+    rule = {"source-table": f"{db.namespace}.t"}
+    if removal == "TRUNCATE t":
+        pipeline.sinks[0]["exclude.schema.changes"] = ["truncate.table"]
+    else:
+        rule["converter-after-transform"] = "SOFT_DELETE"
+    pipeline.rules["transform"] = rule | {"projection": "id, UPPER(card) AS card"}
+    pipeline.catch_up()
+    db.execute(removal, "INSERT INTO t VALUES (2, 'swordfish')")
+    pipeline.catch_up()
+
+    pipeline.rules["transform"] = rule | {"projection": "id, MD5(card) AS card"}
+    assert "would keep their values in the computed column card" in pipeline.refusal("--on-edit", "copy")
+    pipeline.rules["route"] = {"source-table": f"{db.namespace}.t", "sink-table": f"{db.namespace}.masked"}
+    pipeline.catch_up("--on-edit", "copy")
+    assert [len(row["card"]) for row in pipeline.iceberg_rows("masked")] == [32]
+
+
+def test_a_first_mask_leaves_the_kind_of_change_in_rows_that_a_rule_keeps(db, new_pipeline):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, card text); INSERT INTO t VALUES (1, 'hunter2')")
+    db.log_whole_old_rows("t")
+    pipeline = new_pipeline(db, "iceberg")
+    rule = {"source-table": f"{db.namespace}.t", "converter-after-transform": "SOFT_DELETE"}
+    pipeline.rules["transform"] = rule | {"projection": "id, card, __data_event_type__ AS op"}
+    pipeline.catch_up()
+    db.execute("DELETE FROM t")
+    pipeline.catch_up()
+
+    pipeline.rules["transform"] = rule | {"projection": "id, MD5(card) AS card, __data_event_type__ AS op"}
+    pipeline.catch_up("--on-edit", "copy")
+    assert pipeline.iceberg_rows("t") == [{"id": 1, "card": None, "op": "-D"}]
+
+
 def test_a_check_refuses_a_column_or_a_partition_with_the_name_of_a_mark(db, new_pipeline):
     db.execute("CREATE TABLE t (id int PRIMARY KEY)")
     result = soft(db, new_pipeline, **{"partition.key": f"{db.namespace}.t:_deleted"}).command("validate", "--connect")

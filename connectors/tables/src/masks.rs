@@ -15,8 +15,11 @@ pub struct StoredRows<'a> {
 /// then keep its clear value.
 pub fn check_masks_reach_kept_rows(planned: &SinkTable, stored: &StoredRows) -> Result<()> {
     let has_new_masks = planned.is_renewed && !planned.masks.is_empty() && planned.masks != stored.masks;
-    let stays = |column: &&Column| column.id >= Column::FIRST_DERIVED_ID && stored.column_ids.contains(&column.id);
-    match planned.schema.columns.iter().find(stays) {
+    let may_show_values = |column: &&Column| {
+        let stays = column.id >= Column::FIRST_DERIVED_ID && stored.column_ids.contains(&column.id);
+        stays && !planned.metadata_columns.contains(&column.name)
+    };
+    match planned.schema.columns.iter().find(may_show_values) {
         Some(column) if has_new_masks && (planned.keeps_deleted_rows || stored.has_kept_rows) => {
             let message = format!(
                 "its masks have changed, and the rows that the source no longer has would keep their values in the computed column {}",

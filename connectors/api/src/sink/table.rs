@@ -29,6 +29,8 @@ pub struct SinkTable {
     pub partition_keys: Vec<String>,
     /// The columns whose value in an old row is not the one that was delivered, such as `NOW()`. Never all of them.
     pub unstable_columns: Vec<String>,
+    /// The columns that are computed from metadata alone, such as the kind of change. They hold nothing of a row.
+    pub metadata_columns: Vec<String>,
     /// The source's comments, by column id.
     pub comments: BTreeMap<u32, String>,
     /// By column id, the source's own type of each column that passes unchanged, and has one type in all origins. Only a

@@ -11,13 +11,14 @@
 use std::path::Path;
 
 use pipeline_api::{Code, Column, Error, Rebuild, Result, SinkTable};
+use pipeline_tables::{StoredRows, check_masks_reach_kept_rows};
 
 use super::repartition;
 use crate::catalog::{Catalog, ddl};
 use crate::commit::{KnownRebuild, Mismatch, TableState};
 use crate::snapshot::{Revision, write_afresh};
 use crate::table::rebuild::StoredRebuild;
-use crate::table::{Mode, Table, alteration, hourly_tags};
+use crate::table::{Mode, Table, alteration, hourly_tags, properties};
 use crate::upkeep::Target;
 
 /// For a table of which the state knows no rebuild.
@@ -47,7 +48,7 @@ pub async fn follow_plan(
         return Err(Mismatch::Damaged(cause.to_owned()).refusal(&table.id));
     }
 
-    check_masks_reach_marked_rows(&table, planned, state)?;
+    check_masks_reach_rows(&table, planned, state)?;
     let retyped = alteration::retyped_partition_fields(&table, planned)?;
     let needs_files = !retyped.is_empty() || alteration::needs_fills(&table, planned)?;
     match (table.rebuild(), planned.rebuild) {
@@ -84,12 +85,24 @@ pub async fn follow_plan(
     Ok(table)
 }
 
+/// No re-snapshot reaches a row that the source no longer has. A changelog keeps its earlier rows in any case.
+fn check_masks_reach_rows(table: &Table, planned: &SinkTable, state: &TableState) -> Result<()> {
+    let has_kept_rows = state.origins().any(|origin| origin.sweep.has_kept_rows());
+    match Mode::of(table) {
+        Mode::SoftDelete if has_kept_rows => check_masks_reach_marked_rows(table, planned, state),
+        Mode::Upsert if table.metadata().current_snapshot().is_some() => {
+            let masks = table.property(properties::MASKS).unwrap_or_default();
+            let stored = StoredRows { masks, column_ids: table.field_ids()?.into_keys().collect(), has_kept_rows };
+            check_masks_reach_kept_rows(planned, &stored).map_err(|error| error.of_table(&table.id))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// A new mask makes the computed columns of marked rows NULL. That would take every value of a merged table, which
 /// knows its columns only by name, and a computed key is all that tells such a row.
 fn check_masks_reach_marked_rows(table: &Table, planned: &SinkTable, state: &TableState) -> Result<()> {
-    let has_marked_rows =
-        Mode::of(table) == Mode::SoftDelete && state.origins().any(|origin| origin.sweep.has_kept_rows());
-    if !has_marked_rows || !planned.is_renewed || !hourly_tags::has_new_masks(table, planned) {
+    if !planned.is_renewed || !hourly_tags::has_new_masks(table, planned) {
         return Ok(());
     }
     let has_computed_key = planned.schema.key_columns().any(|column| column.id >= Column::FIRST_DERIVED_ID);

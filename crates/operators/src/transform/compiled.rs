@@ -86,6 +86,12 @@ impl Transform {
             .any(|input| matches!(self.extra_column(input), Some(ExtraColumn::Constant(_))))
     }
 
+    /// Whether this output column reads metadata, and no column of the input.
+    pub fn is_metadata_column(&self, name: &str) -> bool {
+        let Some(inputs) = self.output.position(name).map(|index| &self.columns[index].inputs) else { return false };
+        !inputs.is_empty() && inputs.iter().all(|input| self.extra_column(*input).is_some())
+    }
+
     /// Whether some column of the input does not reach the output as it is.
     pub fn hides_columns(&self) -> bool {
         (0..self.input.columns.len()).any(|input| self.output_of(input).is_none())

@@ -98,6 +98,8 @@ impl Plan {
         if schema.names().all(|name| unstable_columns.iter().any(|unstable| unstable == name)) {
             unstable_columns.clear();
         }
+        let is_metadata = |name: &&str| origins.iter().all(|origin| origin.is_metadata_column(name));
+        let metadata_columns = schema.names().filter(is_metadata).map(str::to_owned).collect();
 
         let is_rebuilt = sink.config.properties().can_rebuild && self.history.rebuilds.contains_key(id);
         let rebuild = if self.restarted.contains(id) { Rebuild::Restarted } else { Rebuild::Continued };
@@ -125,6 +127,7 @@ impl Plan {
             retention,
             partition_keys,
             unstable_columns,
+            metadata_columns,
             renamed_from: self.renamed_from(sink, id),
             comments: self.sink_comments(sink, id, target),
             native_types: self.sink_native_types(sink, id, target),

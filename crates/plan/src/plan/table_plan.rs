@@ -152,6 +152,10 @@ impl TablePlan {
         unstable.map(|&index| self.output.columns[index].name.clone())
     }
 
+    pub(super) fn is_metadata_column(&self, name: &str) -> bool {
+        self.last_transform().is_some_and(|transform| transform.is_metadata_column(name))
+    }
+
     pub(super) fn hides_columns(&self) -> bool {
         self.transform.as_ref().is_some_and(|transform| transform.hides_columns())
             || self.branch.iter().any(|input| input.transform.hides_columns())
