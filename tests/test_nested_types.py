@@ -104,6 +104,41 @@ def test_the_lines_of_an_order_follow_it_into_a_sum_and_a_step_after_that(topics
     assert pipeline.iceberg_table("default", "large") == [{"sku": "b", "qty": 4}]
 
 
+def keyed_lines(topics, new_pipeline):
+    topics.declare("t", COLUMNS, **{"primary-keys": "id"})
+    sink = {"type": "iceberg", "catalog.properties.warehouse": "warehouse", "tables": "lines"}
+    pipeline = new_pipeline(topics, sink)
+    rule = {"name": "lines", "source-table": "t", "unnest": "items AS item", "projection": "id, item.sku, item.qty"}
+    pipeline.rules["transform"] = rule | {"primary-keys": "id, sku"}
+    topics.send("t", {"id": 1, "items": [{"sku": sku, "qty": qty} for sku, qty in [("a", 1), ("b", 2), ("a", 3)]]})
+    return pipeline
+
+
+def test_two_elements_with_one_key_stop_the_run_until_the_key_tells_them_apart(topics, new_pipeline):
+    pipeline = keyed_lines(topics, new_pipeline)
+    result = pipeline.command("run", "--until-caught-up")
+    assert result.returncode == 1
+    assert "an earlier element of its array has the same key" in result.stderr
+
+    pipeline.rules["transform"]["primary-keys"] = "id, sku, qty"
+    pipeline.catch_up("--on-edit", "copy")
+    assert sorted(row["qty"] for row in pipeline.iceberg_table("default", "lines")) == [1, 2, 3]
+
+
+def test_the_later_of_two_elements_with_one_key_is_a_dead_letter_once(topics, new_pipeline):
+    pipeline = keyed_lines(topics, new_pipeline)
+    pipeline.settings |= {"on-error": "dead-letter", "dead-letter-table": "dead"}
+    pipeline.sinks[0]["tables"] = "lines, dead"
+    pipeline.catch_up()
+    assert sorted(row["qty"] for row in pipeline.iceberg_table("default", "lines")) == [1, 2]
+
+    topics.send("t", {"id": 1, "items": [{"sku": "a", "qty": 4}]})
+    pipeline.catch_up()
+    assert pipeline.iceberg_table("default", "lines") == [{"id": 1, "sku": "a", "qty": 4}]
+    letters = pipeline.iceberg_table("default", "dead")
+    assert [json.loads(letter["row"]) for letter in letters] == [{"id": 1, "sku": "a", "qty": 3}]
+
+
 def test_a_union_follows_its_tables_through_a_truncate(db, new_pipeline):
     for table, type in ("north", "int"), ("south", "bigint"):
         db.execute(

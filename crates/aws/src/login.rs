@@ -1,6 +1,5 @@
 //! What a pipeline file says about who to be on AWS.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,23 +34,6 @@ pub struct AwsLogin {
 }
 
 impl AwsLogin {
-    /// Reads the properties of a catalog, which are named as in Iceberg's Java library. That library has no key for a
-    /// profile, so pyiceberg's is understood beside `client.profile`.
-    pub fn from_iceberg_properties(properties: &HashMap<String, String>) -> Self {
-        let text = |name: &str| properties.get(name).cloned();
-        Self {
-            access_key_id: text("s3.access-key-id"),
-            secret_access_key: text("s3.secret-access-key"),
-            session_token: text("s3.session-token"),
-            profile: text("client.profile").or(text("client.profile-name")),
-            role_arn: text("client.assume-role.arn"),
-            role_session_name: text("client.assume-role.session-name"),
-            external_id: text("client.assume-role.external-id"),
-            region: text("client.region").or(text("client.assume-role.region")).or(text("s3.region")),
-            sts_endpoint: None,
-        }
-    }
-
     /// The login's own region, or else the environment's, or else the profile's.
     pub fn region(&self) -> Option<String> {
         let given = self.region.clone().or(variable("AWS_REGION")).or(variable("AWS_DEFAULT_REGION"));
@@ -108,13 +90,13 @@ mod tests {
     use super::*;
 
     fn login() -> AwsLogin {
-        let properties = [
-            ("s3.access-key-id", "marked-id"),
-            ("s3.secret-access-key", "marked-secret"),
-            ("s3.session-token", "marked-token"),
-            ("client.region", "eu-west-1"),
-        ];
-        AwsLogin::from_iceberg_properties(&properties.map(|(name, value)| (name.to_owned(), value.to_owned())).into())
+        AwsLogin {
+            access_key_id: Some("marked-id".to_owned()),
+            secret_access_key: Some("marked-secret".to_owned()),
+            session_token: Some("marked-token".to_owned()),
+            region: Some("eu-west-1".to_owned()),
+            ..AwsLogin::default()
+        }
     }
 
     #[tokio::test]

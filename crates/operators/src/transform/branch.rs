@@ -12,6 +12,7 @@ use pipeline_expressions::{Compiled, Dialect, Item, Scope, Sql, SqlError, Syntax
 
 use super::apply::Transformed;
 use super::compiled::Transform;
+use super::element_keys::ElementKeys;
 use super::input::TransformInput;
 use super::rule::{Rule, canonical_items};
 use super::unnested::Unnested;
@@ -138,9 +139,14 @@ impl BranchInput {
         mut visit: impl FnMut(Piece) -> Result<()>,
     ) -> Result<()> {
         let time_column = time_column.and_then(|name| self.transform.output.position(name));
+        let mut element_keys = ElementKeys::default();
         let mut emit = |input: ChangeBatch, origins: Vec<u32>| {
             let transformed = self.transform.apply_traced(&input, time_column)?;
-            visit(Piece { input, origins, transformed })
+            let mut piece = Piece { input, origins, transformed };
+            if self.array.is_some() {
+                element_keys.remove_repeats(&mut piece)?;
+            }
+            visit(piece)
         };
         let mut changes = Vec::new();
         for (index, change) in (0..).zip(batch.iter()) {
