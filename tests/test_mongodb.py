@@ -270,6 +270,9 @@ def test_init_infers_columns_that_run_and_prints_the_commands_for_images(db, tmp
     file = tmp_path / f"{db.name}.yaml"
     result = command("init", f"mongodb://{db.server.address}/{db.name}", "--sink", "iceberg", cwd=tmp_path)
     assert run_printed_commands(db, result.stdout) == {"orders"}, result.stderr
+    assert "not ready for the pipeline [server-setting]" in result.stderr
+    declared = [block["name"] for block in yaml.safe_load(file.read_text())["source"]["tables"][:-1]]
+    assert declared == sorted(declared)
     assert yaml.safe_load(file.read_text())["source"]["type"] == "mongodb"
     result = command("run", file, "--until-caught-up")
     assert result.returncode == 0, result.stderr

@@ -16,8 +16,8 @@ pub const CAPTURE: KeyHelp = &[
     ),
     (
         "columns.exclude",
-        "Patterns of columns that are never read, such as `public.users.password`. They need no grant, and stay \
-         excluded when they are renamed.",
+        "Patterns of columns that are never read, each a table's id and a column's name, as in `app.users.password`. \
+         They need no grant, and stay excluded when they are renamed.",
     ),
     (
         "text-columns",

@@ -146,6 +146,8 @@ pub async fn list(connection: &Connection, config: &MongodbConfig) -> Result<Vec
             }
         }
     }
+    // The server lists them in no fixed order.
+    collections.sort_by(|left, right| left.id.cmp(&right.id));
     Ok(collections)
 }
 

@@ -276,6 +276,7 @@ fn report_problems(file: &Path, document: &Document, mut problems: Vec<Problem>,
     if script.is_empty() {
         return logging::print_problems(file, document, problems);
     }
+    let lacks_rights = problems.iter().any(|problem| problem.code == Code::PermissionDenied);
     problems.retain(|problem| {
         problem.code != Code::PermissionDenied && !problem.fix.as_ref().is_some_and(|fix| script.contains(fix))
     });
@@ -284,5 +285,6 @@ fn report_problems(file: &Path, document: &Document, mut problems: Vec<Problem>,
     let fix = format!(
         "read the script that this command has printed, run it as an administrator of that database, and {next_step}"
     );
-    fail(&Error::new(Code::PermissionDenied, "the database is not ready for the pipeline").with_fix(fix));
+    let code = if lacks_rights { Code::PermissionDenied } else { Code::ServerSetting };
+    fail(&Error::new(code, "the database is not ready for the pipeline").with_fix(fix));
 }

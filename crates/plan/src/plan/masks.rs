@@ -104,8 +104,8 @@ impl Exposure {
         let masked: Vec<String> = columns.iter().map(|column| format!("SHA256({column}) AS {column}")).collect();
         let fix = format!(
             "put a transform with `source-table: {table}` first. `projection: \\*, {}` masks, and \
-             `projection: \\*, {}` delivers in clear. Or add the table to `tables.exclude`, or those columns to \
-             `columns.exclude`",
+             `projection: \\*, {}` delivers in clear. Or add the table to `tables.exclude`, or on PostgreSQL and MySQL \
+             those columns to `columns.exclude`",
             masked.join(", "),
             columns.join(", ")
         );
