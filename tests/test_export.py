@@ -15,6 +15,7 @@ from servers import ROOT, Etcd, FlinkJob, KubeApi
 from support.kafka import create_topic, read_topic
 from support.kinds import new_server
 from support.pipeline import BINARY, command
+from support.shop import create_shop
 from support.topics import at
 from warehouse import read_rows
 
@@ -286,10 +287,7 @@ def test_the_release_archive_runs_the_main_example_away_from_the_checkout(cleanu
     with tarfile.open(archive) as files:
         files.extractall(tmp_path, filter="data")
     folder, server = tmp_path / archive.removesuffix(".tar.gz"), cleanup.enter_context(new_server("postgres", {}))
-    with server.connect() as admin:
-        admin.execute("CREATE DATABASE shop")
-    with server.connect("shop") as shop:
-        shop.execute((folder / "pipelines/shop.sql").read_bytes())
+    create_shop(server, folder).close()
     environment = {"PATH": os.defpath, "PGHOST": "127.0.0.1", "PGPORT": str(server.port), "PGPASSWORD": "cdc"}
     for arguments in ["run", "--until-caught-up"], ["verify"]:
         subprocess.run(["./pipeline", *arguments, "pipelines/orders.yaml"], cwd=folder, env=environment, check=True)

@@ -11,6 +11,7 @@ from support.kafka import QUICK_JVM, create_topic, produce, read_topic
 from support.kafka import topics as topic_names
 from support.kinds import new_server
 from support.pipeline import command
+from support.shop import create_shop
 from warehouse import read_rows
 
 
@@ -93,10 +94,7 @@ def test_the_examples_with_windows_and_transforms_run(cleanup, tmp_path):
     run("unpaid-orders")
     assert sorted(row["order_id"] for row in rows("unpaid_orders")) == [1, 3, 4]
 
-    with server.connect() as admin:
-        admin.execute("CREATE DATABASE shop")
-    with server.connect("shop") as shop:
-        shop.execute((ROOT / "pipelines/shop.sql").read_bytes())
+    with create_shop(server) as shop:
         shop.execute("ALTER TABLE orders REPLICA IDENTITY FULL; ALTER TABLE customers REPLICA IDENTITY FULL")
         run("daily-revenue")
         shop.execute("UPDATE orders SET status = 'refunded' WHERE id % 100 = 0")

@@ -25,7 +25,7 @@ from support.mongodb import (
     run_printed_commands,
     shared_database,
 )
-from support.outcomes import assert_verified, keep_dead_letters, until_current
+from support.outcomes import assert_verified, assert_verified_under_writes, keep_dead_letters, until_current
 from support.pipeline import command, crash_at
 from support.proxy import Proxy
 from warehouse import open_catalog, read_rows
@@ -316,13 +316,7 @@ def test_verify_names_planted_rows_and_repairs_them(db, new_pipeline):
 
 @pytest.mark.heavy
 def test_verify_raises_no_alarm_under_constant_writes(db, new_pipeline):
-    workload, pipeline = MongodbWorkload(db), new_pipeline(db, "kafka", "iceberg")
-    workload.longest_pause, pipeline.settings["checkpoint.interval"] = 0.1, "2s"
-    pipeline.catch_up()
-    with workload.running():
-        pipeline.start().until_started()
-        tables = pipeline.report("verify")["tables"]
-    assert [(table["skipped"], table["rows"] > 1000) for table in tables] == [(None, True)] * 8
+    assert_verified_under_writes(new_pipeline(db, "kafka", "iceberg"), MongodbWorkload(db), table_count=8)
 
 
 def test_a_run_that_has_lost_its_state_goes_on_from_a_savepoint_and_the_markers(db, new_pipeline, tmp_path):

@@ -18,6 +18,7 @@ import pytest
 from servers import ROOT, TOOLS, free_port
 from support.kafka import read_topic, topics
 from support.pipeline import BINARY, command
+from support.shop import create_shop
 from warehouse import read_rows
 
 
@@ -165,10 +166,7 @@ def test_the_demo_passes():
 @pytest.mark.heavy
 def test_the_kafka_example_runs(new_database, kafka, tmp_path):
     server = new_database(settings={}).server
-    with server.connect() as admin:
-        admin.execute("CREATE DATABASE shop")
-    with server.connect("shop") as shop:
-        shop.execute((ROOT / "pipelines/shop.sql").read_bytes())
+    create_shop(server).close()
     file = shutil.copy(ROOT / "pipelines/orders-to-kafka.yaml", tmp_path)
     environment = {
         "PGHOST": "127.0.0.1",

@@ -371,8 +371,7 @@ def test_a_rolled_back_table_that_keeps_rows_is_not_copied_again_unasked(db, lak
     assert "copied again" not in pipeline.runs[-1].log
 
 
-@pytest.mark.heavy
-def test_a_rescale_during_a_resnapshot_loses_no_row(db, lake, new_pipeline):
+def in_a_slow_resnapshot(db, lake, new_pipeline, *arguments):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", db.fill("t", "n, n", 200))
     pipeline = new_pipeline(db, dict(SINK), chunk=10)
     pipeline.catch_up()
@@ -380,8 +379,14 @@ def test_a_rescale_during_a_resnapshot_loses_no_row(db, lake, new_pipeline):
     pipeline.resnapshot(f"{db.namespace}.t")
     pipeline.source["scan.snapshot.rows-per-second"] = 30
     before = latest(lake, "t")
-    run = pipeline.start()
+    run = pipeline.start(*arguments)
     run.until(lambda: latest(lake, "t") >= before + 2)
+    return pipeline, run
+
+
+@pytest.mark.heavy
+def test_a_rescale_during_a_resnapshot_loses_no_row(db, lake, new_pipeline):
+    pipeline, run = in_a_slow_resnapshot(db, lake, new_pipeline)
     run.stop()
     lake.table("t").set_option("bucket", "3")
     lake.table("t").overwrite(lake.rows("t"))
@@ -441,15 +446,7 @@ def test_a_merge_whose_keys_may_collide_is_refused(db, new_pipeline):
 
 @pytest.mark.heavy
 def test_an_overwrite_beside_a_running_resnapshot_loses_no_row(db, lake, new_pipeline):
-    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int)", db.fill("t", "n, n", 200))
-    pipeline = new_pipeline(db, dict(SINK), chunk=10)
-    pipeline.catch_up()
-    db.await_free_slot()
-    pipeline.resnapshot(f"{db.namespace}.t")
-    pipeline.source["scan.snapshot.rows-per-second"] = 30
-    before = latest(lake, "t")
-    run = pipeline.start("--until-caught-up")
-    run.until(lambda: latest(lake, "t") >= before + 2)
+    pipeline, run = in_a_slow_resnapshot(db, lake, new_pipeline, "--until-caught-up")
     run.process.send_signal(signal.SIGSTOP)
     lake.table("t").overwrite(lake.rows("t"))
     run.process.send_signal(signal.SIGCONT)

@@ -10,6 +10,7 @@ from servers.common import installed
 from support.kinds import new_server
 from support.manual import DOCS, code_blocks
 from support.pipeline import command
+from support.shop import create_shop
 
 FILE = """\
 source:
@@ -59,10 +60,7 @@ def test_validate_refuses_what_paimon_would_misread(check, old, new, words):
 @pytest.mark.heavy
 def test_the_example_follows_the_shop_and_the_guides_snippet_reads_it(servers, cleanup, tmp_path):
     server = cleanup.enter_context(new_server("postgres", {}))
-    with server.connect() as admin:
-        admin.execute("CREATE DATABASE shop")
-    shop = cleanup.enter_context(server.connect("shop"))
-    shop.execute((ROOT / "pipelines/shop.sql").read_bytes())
+    shop = cleanup.enter_context(create_shop(server))
     shop.execute("DELETE FROM orders WHERE id % 100 > 0; ALTER TABLE orders REPLICA IDENTITY FULL")
     file = shutil.copy(ROOT / "pipelines/orders-to-paimon.yaml", tmp_path)
     environment = {"PGHOST": "127.0.0.1", "PGPORT": str(server.port), "PGPASSWORD": "cdc"}

@@ -38,6 +38,17 @@ def create_index(indexes, table, settings=None, **definition):
     indexes.client.indices.create(index=indexes.name(table), body={"settings": settings or {}, **definition})
 
 
+def test_merged_tables_with_equal_keys_are_refused_until_the_key_has_their_names(db, indexes, pipeline):
+    db.execute("CREATE TABLE u (id int PRIMARY KEY, n int)", db.fill("u", "n, n", 20))
+    both = {"source-table": rf"{db.namespace}.\.*"}
+    pipeline.rules["route"] = both | {"sink-table": f"{db.namespace}.merged"}
+    assert "rows of both may have the same key" in pipeline.refusal()
+
+    pipeline.rules["transform"] = both | {"projection": "id, n, __table_name__ AS part", "primary-keys": "part, id"}
+    pipeline.catch_up()
+    assert len(indexes.documents("merged")) == 40
+
+
 def test_ids_are_the_keys_and_mappings_come_from_the_columns(db, indexes, pipeline):
     db.execute(
         'CREATE TABLE "Wide" (a text, b text, price numeric(30, 2), at timestamptz, tags text[], PRIMARY KEY (a, b))',

@@ -14,6 +14,7 @@ from support.outcomes import assert_verified
 from support.pipeline import command
 from support.replica import PostgresReplica
 from support.search import new_indexes
+from support.shop import create_shop
 from support.values import MYSQL_VALUES
 from support.workload import beside
 
@@ -75,10 +76,7 @@ def test_the_guide_migrates_a_shop_with_foreign_keys_and_every_type_while_it_is_
 @pytest.mark.heavy
 def test_the_reporting_replica_and_the_index_of_orders_follow_the_shop(servers, cleanup, tmp_path):
     server = cleanup.enter_context(new_server("postgres", {}))
-    with server.connect() as admin:
-        admin.execute("CREATE DATABASE shop")
-    shop = cleanup.enter_context(server.connect("shop"))
-    shop.execute((ROOT / "pipelines/shop.sql").read_bytes())
+    shop = cleanup.enter_context(create_shop(server))
     shop.execute("DELETE FROM orders WHERE id > 5000; ALTER TABLE order_lines REPLICA IDENTITY FULL")
     replica, indexes = PostgresReplica(server, "unused"), new_indexes(servers, "opensearch", "unused")
     replica.namespace = "public"

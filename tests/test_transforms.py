@@ -91,6 +91,14 @@ def test_a_rule_that_needs_old_rows_is_refused_without_them(db, new_pipeline):
     ]
 
 
+def test_a_merge_whose_keys_may_collide_is_refused_for_a_topic_that_is_written_at_least_once(db, new_pipeline):
+    db.execute("CREATE TABLE s1 (id int PRIMARY KEY)", "CREATE TABLE s2 (id int PRIMARY KEY)")
+    pipeline = new_pipeline(db, "kafka")
+    pipeline.sinks[0]["sink.delivery-guarantee"] = "at-least-once"
+    pipeline.rules["route"] = {"source-table": rf"{db.namespace}.s\d", "sink-table": f"{db.namespace}.merged"}
+    assert "rows of both may have the same key" in pipeline.refusal()
+
+
 @on_each_product
 def test_shards_merge_and_widen_and_a_truncate_takes_only_its_own_rows(db, new_pipeline, kafka):
     db.execute(

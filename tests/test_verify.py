@@ -6,6 +6,7 @@ import pytest
 
 from support.kafka import produce, read_topic
 from support.kinds import heavy, on, on_each_product
+from support.outcomes import assert_verified_under_writes
 from support.workload import Workload
 from warehouse import open_catalog
 
@@ -20,13 +21,7 @@ def differences(pipeline):
 @pytest.mark.heavy
 @on_each_product
 def test_constant_writes_raise_no_alarm(db, new_pipeline):
-    workload, pipeline = Workload(db), new_pipeline(db, "kafka", "iceberg")
-    workload.longest_pause, pipeline.settings["checkpoint.interval"] = 0.1, "2s"
-    pipeline.catch_up()
-    with workload.running():
-        pipeline.start().until_started()
-        tables = pipeline.report("verify")["tables"]
-    assert [(table["skipped"], table["rows"] > 1000) for table in tables] == [(None, True)] * 10
+    assert_verified_under_writes(new_pipeline(db, "kafka", "iceberg"), Workload(db), table_count=10)
 
 
 @on("postgres", heavy("mysql"), "mariadb")

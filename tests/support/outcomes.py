@@ -79,3 +79,13 @@ def assert_verified(pipeline):
 def keep_dead_letters(pipeline):
     """They go to the table `dead` beside the others."""
     pipeline.settings |= {"on-error": "dead-letter", "dead-letter-table": f"{pipeline.database.namespace}.dead"}
+
+
+def assert_verified_under_writes(pipeline, workload, table_count):
+    """`verify` compares that many tables of the sinks, and finds no difference, while the workload changes them."""
+    workload.longest_pause, pipeline.settings["checkpoint.interval"] = 0.1, "2s"
+    pipeline.catch_up()
+    with workload.running():
+        pipeline.start().until_started()
+        tables = pipeline.report("verify")["tables"]
+    assert [(table["skipped"], table["rows"] > 1000) for table in tables] == [(None, True)] * table_count

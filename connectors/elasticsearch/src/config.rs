@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use pipeline_api::{KeyHelp, Options, Place, Problem, Secret, Shard};
+use pipeline_api::{KeyHelp, Options, Place, Problem, Secret, WriterName};
 use url::Url;
 use uuid::Uuid;
 
@@ -42,9 +42,7 @@ pub struct ElasticsearchConfig {
     pub(crate) most_requests: usize,
     pub(crate) most_document_bytes: usize,
     pub(crate) marker_index: String,
-    /// The pipeline's name, with any `marker.id`.
-    pub(crate) name: String,
-    pub(crate) shard: Option<Shard>,
+    pub(crate) writer_name: WriterName,
     pub(crate) place: Place,
     /// Tells this process's connections from those of any other.
     pub(crate) instance: Uuid,
@@ -61,8 +59,6 @@ impl ElasticsearchConfig {
             &["sharding.suffix.key", "sharding.suffix.separator"],
             "make a table for each index with named transforms that filter, or keep one index and search it by that column",
         );
-        let is_word =
-            |id: &str| (1..=40).contains(&id.len()) && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         let is_index = |name: &str| crate::index::check_name(name).is_none() && name == name.to_lowercase();
         let mut number = |key, most, default| options.number(key, 1..=most).unwrap_or(default) as usize;
         Self {
@@ -76,11 +72,7 @@ impl ElasticsearchConfig {
             marker_index: options
                 .text_where("marker.index", is_index, "write the name of an index, in lower case")
                 .unwrap_or_else(|| "pipeline-markers".to_owned()),
-            name: match options.text_where("marker.id", is_word, "use up to 40 letters, digits and `_`") {
-                Some(id) => format!("{pipeline}:{id}"),
-                None => pipeline.to_owned(),
-            },
-            shard: None,
+            writer_name: WriterName::read(options, pipeline, '@'),
             place: options.place("type"),
             instance: Uuid::new_v4(),
             fence: Arc::default(),
@@ -89,15 +81,7 @@ impl ElasticsearchConfig {
 
     /// The name under which this sink has its marker and owns its indexes.
     pub(crate) fn writer(&self) -> String {
-        self.shard.map_or_else(|| self.name.clone(), |shard| format!("{}@{}", self.name, shard.label()))
-    }
-
-    /// The shard of a writer of this sink, which is `None` inside for the pipeline that is not split.
-    pub(crate) fn shard_of(&self, writer: &str) -> Option<Option<Shard>> {
-        match writer.strip_prefix(&self.name)? {
-            "" => Some(None),
-            label => Shard::from_label(label.strip_prefix('@')?).map(Some),
-        }
+        self.writer_name.to_string()
     }
 }
 

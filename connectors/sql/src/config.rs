@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
-use pipeline_api::{Code, Error, KeyHelp, Options, Place, Problem, Result, Shard, TableId, lock};
+use pipeline_api::{
+    Code, Error, KeyHelp, Options, Place, Problem, Result, Shard, TableId, WriterName, lock, read_name_part,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
@@ -27,9 +29,7 @@ const HELP: KeyHelp = &[
 pub struct SqlSinkConfig {
     pub(crate) dialect: Arc<dyn Dialect>,
     pub(crate) place: Place,
-    /// The pipeline's name, with any `marker.id`.
-    name: String,
-    pub(crate) shard: Option<Shard>,
+    pub(crate) writer_name: WriterName,
     schema: String,
     /// Each table as it was last inspected or started. Rows are screened and rendered for these types.
     pub(crate) mappings: Arc<Mutex<BTreeMap<TableId, Arc<Mapping>>>>,
@@ -71,15 +71,12 @@ impl SqlSinkConfig {
     /// Reads the keys that the dialect has not, and reports their problems to `options`.
     pub fn read(options: &mut Options, pipeline: &str, dialect: Arc<dyn Dialect>) -> Self {
         options.explain(HELP);
-        let is_word =
-            |text: &str| (1..=40).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        let [id, schema] = ["marker.id", "marker.schema"]
-            .map(|key| options.text_where(key, is_word, "use up to 40 letters, digits and `_`"));
+        let writer_name = WriterName::read(options, pipeline, ' ');
+        let schema = read_name_part(options, "marker.schema");
         Self {
             dialect,
             place: options.place("type"),
-            name: id.map_or_else(|| pipeline.to_owned(), |id| format!("{pipeline}:{id}")),
-            shard: None,
+            writer_name,
             schema: schema.unwrap_or_else(|| "pipeline".to_owned()),
             mappings: Arc::default(),
             names: Arc::default(),
@@ -88,21 +85,14 @@ impl SqlSinkConfig {
         }
     }
 
-    pub(crate) fn of_shard(&self, shard: Option<Shard>) -> Self {
-        Self { shard, mappings: Arc::default(), names: Arc::default(), fence: Arc::default(), ..self.clone() }
+    pub(crate) fn of_shard(&self, shard: Shard) -> Self {
+        let writer_name = self.writer_name.for_shard(shard);
+        Self { writer_name, mappings: Arc::default(), names: Arc::default(), fence: Arc::default(), ..self.clone() }
     }
 
     /// The name under which this sink has its marker and owns its targets.
     pub(crate) fn writer(&self) -> String {
-        self.shard.map_or_else(|| self.name.clone(), |shard| format!("{} {}", self.name, shard.label()))
-    }
-
-    /// The shard of a writer of this sink, which is `None` inside for the pipeline that is not split.
-    pub(crate) fn shard_of(&self, writer: &str) -> Option<Option<Shard>> {
-        match writer.strip_prefix(&self.name)? {
-            "" => Some(None),
-            label => Shard::from_label(label.strip_prefix(' ')?).map(Some),
-        }
+        self.writer_name.to_string()
     }
 
     pub(crate) fn records(&self) -> Records<'_> {

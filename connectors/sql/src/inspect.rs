@@ -136,7 +136,7 @@ pub fn check_foreign_keys(
         return Err(Error::new(Code::UnsupportedTable, message)
             .with_fix("give the table a key, with `primary-keys` in a transform"));
     }
-    let is_apart = |other: &&TableName| config.shard.is_some() && !all.contains(other);
+    let is_apart = |other: &&TableName| config.writer_name.shard.is_some() && !all.contains(other);
     if let Some(other) = target.foreign_keys.iter().map(|key| &key.parent).find(is_apart) {
         let message =
             format!("it refers to {other}, which this shard does not write, and shards do not wait for each other");

@@ -12,6 +12,7 @@ mod rejected;
 mod rows;
 mod table;
 mod writer;
+mod writer_name;
 
 pub use abilities::{
     Loss, PeekedRows, Redelivery, SinkFlinkExport, SinkIdentity, SinkPeek, SinkRewind, SinkVerify, TableMarkers,
@@ -26,3 +27,4 @@ pub use rejected::{RejectedRow, Rejections};
 pub use rows::{RowEffect, SinkRow};
 pub use table::{Rebuild, SinkTable, SourceName};
 pub use writer::{Backlog, CommitPoint, Damage, Prepared, Sink, SinkFiles};
+pub use writer_name::{WriterName, read_name_part};

@@ -101,14 +101,12 @@ impl TableMarkers for ElasticsearchConfig {
 #[async_trait]
 impl SinkSharding for ElasticsearchConfig {
     fn for_shard(&self, shard: Shard) -> Box<dyn SinkConfig> {
-        Box::new(Self { shard: Some(shard), fence: Arc::default(), ..self.clone() })
+        Box::new(Self { writer_name: self.writer_name.for_shard(shard), fence: Arc::default(), ..self.clone() })
     }
 
     async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>> {
-        let count = |shard: Option<Shard>| shard.map(|shard| shard.count);
         let all = progress::of_all_writers(&Client::connect(self).await?, &self.marker_index).await?;
-        let splits = all.into_iter().filter_map(|(writer, progress)| self.shard_of(&writer).zip(progress.marker));
-        Ok(splits.filter(|(shard, _)| count(*shard) != count(self.shard)).collect())
+        Ok(self.writer_name.other_splits(all.into_iter().map(|(writer, progress)| (writer, progress.marker))))
     }
 
     async fn inherit(&self, formers: &[&Value], tables: &BTreeSet<TableId>, lineage: Uuid, _: &Path) -> Result<Value> {
@@ -135,7 +133,7 @@ impl SinkSharding for ElasticsearchConfig {
         for table in &own.tables {
             let index = Index::find(&client, &name_of(&table.schema.id)).await?;
             if let Some(index) =
-                index.filter(|index| index.owner().is_some_and(|owner| self.shard_of(&owner.writer).is_some()))
+                index.filter(|index| index.owner().is_some_and(|owner| self.writer_name.is_same_sink(&owner.writer)))
             {
                 index.set_owner(&client, &Owner { writer: self.writer(), lineage }).await?;
             }

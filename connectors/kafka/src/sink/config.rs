@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pipeline_api::{Options, Place, Problem, Shard};
+use pipeline_api::{Options, Place, Problem, Shard, read_name_part};
 use pipeline_formats::ValueFormat;
 
 use super::record_config::RecordConfig;
@@ -45,9 +45,7 @@ impl KafkaSinkConfig {
     pub fn read(options: &mut Options, pipeline: &str) -> Self {
         options.explain(help::CLIENT);
         options.explain(help::SINK);
-        let is_word =
-            |id: &str| (1..=40).contains(&id.len()) && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        let name = match options.text_where("marker.id", is_word, "use up to 40 letters, digits and `_`") {
+        let name = match read_name_part(options, "marker.id") {
             Some(id) => format!("{pipeline}-{id}"),
             None => pipeline.to_owned(),
         };

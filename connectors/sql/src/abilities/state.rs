@@ -88,7 +88,7 @@ impl SqlSinkConfig {
         let records = self.records();
         connection.begin().await?;
         for mut record in records.tables_by_name(connection).await?.into_values() {
-            if !tables.contains(&record.id) || self.shard_of(&record.writer).is_none() {
+            if !tables.contains(&record.id) || !self.writer_name.is_same_sink(&record.writer) {
                 continue;
             }
             if record.pending.is_some() {
@@ -149,14 +149,12 @@ impl SinkRewind for SqlSinkConfig {
 #[async_trait]
 impl SinkSharding for SqlSinkConfig {
     fn for_shard(&self, shard: Shard) -> Box<dyn SinkConfig> {
-        Box::new(self.of_shard(Some(shard)))
+        Box::new(self.of_shard(shard))
     }
 
     async fn other_splits(&self) -> Result<Vec<(Option<Shard>, Marker)>> {
-        let count = |shard: Option<Shard>| shard.map(|shard| shard.count);
-        let splits =
-            self.writers().await?.into_iter().filter_map(|record| self.shard_of(&record.writer).zip(record.marker));
-        Ok(splits.filter(|(shard, _)| count(*shard) != count(self.shard)).collect())
+        let writers = self.writers().await?.into_iter().map(|record| (record.writer, record.marker));
+        Ok(self.writer_name.other_splits(writers))
     }
 
     async fn inherit(&self, formers: &[&Value], tables: &BTreeSet<TableId>, lineage: Uuid, _: &Path) -> Result<Value> {
