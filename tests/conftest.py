@@ -11,6 +11,9 @@ from support.pki import make_certificates
 from support.replica import new_replica
 from support.topics import Topics
 
+# For each of pytest's workers. `make test` needs no more than these.
+MOST_SHARED_SERVERS = 12
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -21,18 +24,35 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.heavy)
 
 
-@pytest.fixture(scope="session")
-def servers():
+class SharedServers(ExitStack):
     """Starts each shared server when a test first asks for it."""
-    started = {}
-    with ExitStack() as stack:
 
-        def get(name, make):
-            if name not in started:
-                started[name] = stack.enter_context(make())
-            return started[name]
+    def __init__(self):
+        super().__init__()
+        self.started = {}
 
-        yield get
+    def __call__(self, name, make):
+        if name not in self.started:
+            self.started[name] = self.enter_context(make())
+        return self.started[name]
+
+    def stop(self):
+        self.started.clear()
+        self.close()
+
+
+@pytest.fixture(scope="session")
+def shared_servers():
+    with SharedServers() as servers:
+        yield servers
+
+
+@pytest.fixture(scope="module")
+def servers(shared_servers):
+    """The heavy tests use so many servers that they cannot all stay in memory, so a file may end by stopping them."""
+    yield shared_servers
+    if len(shared_servers.started) > MOST_SHARED_SERVERS:
+        shared_servers.stop()
 
 
 @pytest.fixture
