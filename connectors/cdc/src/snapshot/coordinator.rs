@@ -285,7 +285,8 @@ impl Snapshot {
     pub(crate) async fn wakeup(&mut self) {
         let free = self.copies.iter().filter(|(id, _)| !self.held.contains(id));
         let has_spooled_rows = free.filter_map(|(_, copy)| copy.keyless()).any(KeylessCopy::is_emitting);
-        if !has_spooled_rows {
+        let has_passed_range = self.copies.values().filter_map(TableCopy::keyed).any(KeyedCopy::has_passed_range);
+        if !has_spooled_rows && !has_passed_range {
             self.tasks.wait().await;
         }
     }

@@ -32,6 +32,8 @@ pub struct KeyedCopy {
     is_dense: bool,
     /// One of the table's rows takes more than a whole range should.
     has_large_rows: bool,
+    /// The last call of [`Self::emit`] has left a range that it could have emitted.
+    has_passed_range: bool,
     /// Only the first snapshot of an append-only table has this.
     pub inserted: Option<InsertedKeys>,
 }
@@ -44,6 +46,7 @@ impl KeyedCopy {
             max_size,
             is_dense: false,
             has_large_rows: false,
+            has_passed_range: false,
             inserted,
         }
     }
@@ -62,6 +65,10 @@ impl KeyedCopy {
 
     pub fn has_large_rows(&self) -> bool {
         self.has_large_rows
+    }
+
+    pub fn has_passed_range(&self) -> bool {
+        self.has_passed_range
     }
 
     pub fn open_ranges(&self) -> usize {
@@ -237,7 +244,9 @@ impl KeyedCopy {
         }
     }
 
-    /// Emits the ranges whose read ended at or before `position`. Returns whether the table is done.
+    /// Emits a range whose read ended at or before `position`. Returns whether the table is done.
+    ///
+    /// It takes one range at a time, since no checkpoint is taken until the operators have worked off a whole step.
     pub async fn emit(
         &mut self,
         table: &mut Table,
@@ -246,13 +255,15 @@ impl KeyedCopy {
         output: &mut dyn Output,
     ) -> Result<bool> {
         let is_passed = |state: &RangeState| matches!(state, RangeState::Open(OpenRange { read: Some(read), .. }) if read.end <= position);
-        while let Some(index) = self.ranges.find(is_passed) {
-            let state = std::mem::replace(self.ranges.state_mut(index), RangeState::Pending);
-            let RangeState::Open(OpenRange { task, changes, read: Some(read), .. }) = state else { break };
+        if let Some(index) = self.ranges.find(is_passed)
+            && let RangeState::Open(OpenRange { task, changes, read: Some(read), .. }) =
+                std::mem::replace(self.ranges.state_mut(index), RangeState::Pending)
+        {
             tracing::trace!("emitting range {task} of {}", table.schema.id);
             let last_key = emit_range(table, read, changes, self.inserted.as_ref(), database, output).await?;
             self.ranges.set_through(index, RangeState::Emitted, last_key);
         }
+        self.has_passed_range = self.ranges.find(is_passed).is_some();
         Ok(self.ranges.states().all(RangeState::is_emitted))
     }
 }

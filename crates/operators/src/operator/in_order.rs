@@ -70,7 +70,7 @@ impl InOrder {
 impl WaitingRow {
     pub fn as_input(&self) -> InputRow<'_> {
         let mut stored = Cursor::new(&self.stored);
-        InputRow { input: 0, key: stored.sized(), time: self.time, payload: stored.rest(), sign: 1 }
+        InputRow { input: 0, key: stored.sized(), time: self.time, payload: stored.rest(), sign: 1, is_update: false }
     }
 
     pub fn release(&self, context: &mut Context) -> Result<()> {

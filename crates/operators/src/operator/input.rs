@@ -108,6 +108,8 @@ pub struct InputRow<'a> {
     pub payload: &'a [u8],
     /// This is 1 for a row that is added, and -1 for one that is taken out.
     pub sign: i64,
+    /// The row is the old or the new one of an update. This is only a hint, and is false for a row that has been stored.
+    pub is_update: bool,
 }
 
 impl InputSpec {

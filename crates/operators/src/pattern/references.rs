@@ -84,7 +84,14 @@ impl Reference {
                 let mut accumulator = Accumulator::default();
                 for number in numbers {
                     let row = rows.get(store, number)?;
-                    let row = InputRow { input: 0, key, time: row.time(), payload: row.argument(*argument), sign: 1 };
+                    let row = InputRow {
+                        input: 0,
+                        key,
+                        time: row.time(),
+                        payload: row.argument(*argument),
+                        sign: 1,
+                        is_update: false,
+                    };
                     aggregates.apply(&mut accumulator, &row);
                     aggregates.count_values(store, &mut accumulator, span.start, &row)?;
                 }

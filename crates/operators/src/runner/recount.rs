@@ -43,7 +43,7 @@ pub fn replay_parked(operator: &mut impl Operator, context: &mut Context) -> Res
         let mut stored = Cursor::new(payload);
         let key = stored.sized();
         let input = Cursor::new(group).byte().into();
-        let row = InputRow { input, key, time: -time, payload: stored.rest(), sign: 1 };
+        let row = InputRow { input, key, time: -time, payload: stored.rest(), sign: 1, is_update: false };
         for _ in 0..count {
             operator.apply(context, &row)?;
             operator.end_change(context, ChangeEnd { is_snapshot_row: true, moves_watermark: false })?;

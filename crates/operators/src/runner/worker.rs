@@ -162,7 +162,7 @@ impl<O: Operator> Worker<'_, O> {
 
         for (row, sign) in [(&item.old, -1), (&item.new, 1)] {
             let Some(row) = row else { continue };
-            match self.apply(input, row, sign)? {
+            match self.apply(input, item, row, sign)? {
                 Outcome::Done => {}
                 Outcome::Late if self.progress.inputs[input].is_recounted => {
                     self.recount_late_row(input, item, row, sign)?
@@ -238,7 +238,7 @@ impl<O: Operator> Worker<'_, O> {
     }
 
     #[inline]
-    fn apply(&mut self, input: usize, row: &QueuedRow, sign: i64) -> Result<Outcome> {
+    fn apply(&mut self, input: usize, item: &QueueItem, row: &QueuedRow, sign: i64) -> Result<Outcome> {
         let may_be_ahead = row.is_ahead || (sign < 0 && self.progress.rows_ahead > 0);
         if may_be_ahead && self.set_aside(input, row, sign)? {
             return Ok(Outcome::Late);
@@ -246,7 +246,9 @@ impl<O: Operator> Worker<'_, O> {
         if row.time != BEGINNING && !EVENT_TIMES.contains(&row.time) {
             return Ok(Outcome::Late);
         }
-        self.operator.apply(self.context, &InputRow { input, key: row.key, time: row.time, payload: row.payload, sign })
+        let QueuedRow { key, time, payload, .. } = *row;
+        let is_update = item.has(flag::IS_UPDATE);
+        self.operator.apply(self.context, &InputRow { input, key, time, payload, sign, is_update })
     }
 
     /// Remembers a new row that is too far ahead, or forgets an old one that was. Returns false for any other old row.

@@ -94,7 +94,7 @@ impl SessionWindows {
             let mut part = parts.pop_if(|last| time <= last.span.end).unwrap_or_else(empty);
             part.span.end = time + self.gap;
 
-            let row = InputRow { input: 0, key: group, time, payload: stored.payload, sign: 1 };
+            let row = InputRow { input: 0, key: group, time, payload: stored.payload, sign: 1, is_update: false };
             for _ in 0..stored.count {
                 spec.aggregates.apply(&mut part.accumulator, &row);
             }

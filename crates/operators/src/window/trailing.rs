@@ -172,7 +172,11 @@ impl Trailing {
             if !has_left(time, (group.end - group.first) as u64) {
                 break;
             }
-            self.count(store, group, &InputRow { input: 0, key, time: group.first, payload: stored.rest(), sign: -1 })?;
+            self.count(
+                store,
+                group,
+                &InputRow { input: 0, key, time: group.first, payload: stored.rest(), sign: -1, is_update: false },
+            )?;
             entry.remove(store)?;
             group.first += 1;
         }

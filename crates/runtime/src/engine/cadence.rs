@@ -26,6 +26,9 @@ pub struct Cadence {
     next_idle: Instant,
     /// When the first event since the last checkpoint was written.
     written_since: Option<Instant>,
+    /// When a step last ended between two transactions, and how long after the one before it.
+    last_boundary: Instant,
+    stride: Duration,
     /// A sink can do nothing for one of its tables before the next checkpoint.
     pub is_awaited: bool,
     /// How long the sink took to prepare the last one.
@@ -41,6 +44,8 @@ impl Cadence {
             last_offset: 0,
             next_idle: now + FIRST_IDLE_INTERVAL,
             written_since: None,
+            last_boundary: now,
+            stride: Duration::ZERO,
             is_awaited: false,
             last_cost: Duration::ZERO,
         }
@@ -48,6 +53,12 @@ impl Cadence {
 
     pub fn written(&mut self, now: Instant) {
         self.written_since.get_or_insert(now);
+    }
+
+    pub fn stepped(&mut self, step: &Step, now: Instant) {
+        if !step.inside_transaction {
+            self.stride = now - std::mem::replace(&mut self.last_boundary, now);
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -68,7 +79,8 @@ impl Cadence {
             (false, true) if step.copying && self.last_cost > BEHIND_INTERVAL => {
                 self.interval.max(LONGEST_SNAPSHOT_INTERVAL.min(SNAPSHOT_SHARE * self.last_cost))
             }
-            (false, true) => self.interval.max(BEHIND_INTERVAL),
+            // The next chance would come a stride later.
+            (false, true) => self.interval.max(BEHIND_INTERVAL - self.stride.min(BEHIND_INTERVAL / 2)),
             (false, false) => self.interval,
         };
         let regular = self.last_checkpoint + interval;
@@ -113,6 +125,17 @@ mod tests {
         cadence.last_cost = Duration::from_secs(3);
         assert_eq!(cadence.due(&Step { copying: true, ..Step::default() }), Some(start + Duration::from_secs(30)));
         assert_eq!(cadence.due(&Step::default()), Some(start + INTERVAL));
+    }
+
+    #[test]
+    fn long_steps_commit_before_the_second_is_up() {
+        let start = Instant::now();
+        let copying = Step { copying: true, ..Step::default() };
+        let mut cadence = Cadence::new(INTERVAL, None, start);
+        cadence.written(start);
+        cadence.stepped(&Step { inside_transaction: true, ..copying }, start + INTERVAL);
+        cadence.stepped(&copying, start + 3 * INTERVAL);
+        assert_eq!(cadence.due(&copying), Some(start + 7 * INTERVAL));
     }
 
     #[test]

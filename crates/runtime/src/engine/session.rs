@@ -232,6 +232,7 @@ impl<'a> Session<'a> {
             }
 
             let now = Instant::now();
+            cadence.stepped(&step, now);
             if now >= shown_at + TICK {
                 shown_at = now;
                 self.release_to_followers(stream)?;

@@ -49,8 +49,12 @@ impl Operator for TableJoin {
         let row = TableRow::read(input.payload);
         self.changes.enter(row.transaction, &mut context.results);
         let id = side.id(&row);
+        let place = RowPlace { join_key: input.key, id: &id };
 
-        let former_key = side.former_join_key(&context.store, &id)?;
+        // Most updates leave the join key as it is. One lookup then finds the row, and tells that.
+        let is_replacement = input.is_update && input.sign > 0 && side.identity == Identity::PrimaryKey;
+        let mut stored = if is_replacement { side.get(&context.store, place)? } else { None };
+        let former_key = if stored.is_some() { None } else { side.former_join_key(&context.store, &id)? };
         let has_stayed = input.sign > 0 && former_key.as_deref() == Some(input.key);
         if let Some(join_key) = former_key.as_deref().filter(|_| !has_stayed)
             && self.take_out(context, side, RowPlace { join_key, id: &id })? == Outcome::Unfinished
@@ -61,13 +65,13 @@ impl Operator for TableJoin {
             return Ok(Outcome::Done);
         }
 
-        let place = RowPlace { join_key: input.key, id: &id };
         match (input.sign > 0, side.identity) {
             (false, Identity::PrimaryKey) => Ok(Outcome::Done),
             (false, _) => self.take_out(context, side, place),
             (true, identity) => {
-                let may_be_stored = has_stayed || identity != Identity::PrimaryKey;
-                let stored = if may_be_stored { side.get(&context.store, place)? } else { None };
+                if has_stayed || identity != Identity::PrimaryKey {
+                    stored = side.get(&context.store, place)?;
+                }
                 let old = stored.as_ref().filter(|_| identity != Identity::Values).map(StoredRow::columns);
                 let header = stored.as_ref().map(|stored| stored.header);
                 self.revise(context, Revision { side, place, header, old, new: Some(row.columns), time: input.time })
