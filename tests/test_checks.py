@@ -125,6 +125,13 @@ def test_each_edit_is_safe_or_names_what_it_costs(check, tmp_path, old, new, cop
     )
 
 
+def test_another_time_zone_is_not_called_safe_for_a_file_with_rules(check, tmp_path):
+    old = FILE.replace("route:", "pipeline: {local-time-zone: UTC}\nroute:")
+    (tmp_path / "old.yaml").write_text(old)
+    result = check(old.replace("UTC", "Asia/Tokyo"), "--against", "old.yaml", "--strict")
+    assert (result.returncode, "edits each rule that computes with a timestamp" in result.stdout) == (2, True)
+
+
 def test_a_failing_fixture_shows_a_diff_and_a_wrong_one_its_mistake(check, tmp_path):
     check(FILE)
     fixture = """\

@@ -4,6 +4,8 @@ import hashlib
 import json
 from decimal import Decimal
 
+import pytest
+
 from support.kafka import read_topic, replay
 from support.kinds import on_each_product
 from support.pipeline import in_order
@@ -171,6 +173,54 @@ def test_an_edit_is_copied_again_only_when_told(db, new_pipeline):
     pipeline.resnapshot(f"{db.namespace}.t")
     pipeline.catch_up()
     assert pipeline.iceberg_rows("u") == [{"id": 1, "next": 32}, {"id": 3, "next": 52}]
+
+
+ZONED_RULES = {
+    "a part": {"transform": {"projection": "id, HOUR(at) AS v"}},
+    "a text": {"transform": {"projection": "id, CONCAT(at, '') AS v"}},
+    "a filter": {"transform": {"filter": "EXTRACT(HOUR FROM at) > 5"}},
+    "a group": {
+        "window": {"name": "made", "type": "global", "group-by": "HOUR(at) AS v", "aggregate": "COUNT(*) AS n"}
+    },
+    "a join": {"join": {"name": "made", "key": "id = id", "on": "HOUR(t.at) > u.id", "projection": "t.id"}},
+}
+
+
+@pytest.mark.parametrize("rules", ZONED_RULES.values(), ids=list(ZONED_RULES))
+def test_another_time_zone_is_an_edit_of_the_rules_that_depend_on_it(db, new_pipeline, monkeypatch, rules):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, at timestamptz); INSERT INTO t VALUES (1, '2031-05-09 00:30Z')")
+    db.execute("CREATE TABLE u (id int PRIMARY KEY, name text); INSERT INTO u VALUES (1, 'a')")
+    db.log_whole_old_rows("t")
+    pipeline, [(block, rule)] = new_pipeline(db, "iceberg"), rules.items()
+    t, u = f"{db.namespace}.t", f"{db.namespace}.u"
+    pipeline.rules[block] = rule | ({"left": t, "right": u} if block == "join" else {"source-table": t})
+    monkeypatch.setenv("TZ", "UTC")
+    pipeline.catch_up()
+
+    def rows():
+        return pipeline.iceberg_rows("t") if block == "transform" else pipeline.iceberg_table("default", "made")
+
+    in_utc = rows()
+    monkeypatch.setenv("TZ", "Asia/Tokyo")
+    refusal = pipeline.refusal()
+    assert "The time zone was UTC, and is now Asia/Tokyo" in refusal and "`pipeline.local-time-zone: UTC`" in refusal
+    pipeline.settings["local-time-zone"] = "UTC"
+    pipeline.catch_up()
+    assert rows() == in_utc
+
+    del pipeline.settings["local-time-zone"]
+    pipeline.catch_up("--on-edit", "copy")
+    assert len(rows()) == 1 and rows() != in_utc
+
+
+def test_another_time_zone_leaves_a_rule_that_only_passes_times_on(db, new_pipeline, monkeypatch):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, at timestamptz, day date); INSERT INTO t VALUES (1, now(), now())")
+    pipeline = new_pipeline(db, "iceberg")
+    pipeline.rules["transform"] = {"source-table": f"{db.namespace}.t", "projection": "id, at, YEAR(day) AS y"}
+    for zone in "UTC", "Asia/Tokyo":
+        monkeypatch.setenv("TZ", zone)
+        pipeline.catch_up()
+    assert "copied" not in pipeline.runs[-1].log
 
 
 def test_a_dropped_column_that_a_rule_reads_stops_the_run_until_the_rule_is_edited(db, new_pipeline):

@@ -37,7 +37,7 @@ pub use eval::numbers::operand_type;
 pub use functions::registry::AGGREGATES;
 pub use option::{Dialect, Sql};
 pub use syntax::{
-    Aggregate, ColumnDefinition, Item, OrderTerm, RowChoice, RowReference, Syntax, name_suggests_time, parse_columns,
-    parse_definitions, parse_expression, parse_list, parse_order, parse_projection, parse_type,
+    Aggregate, ColumnDefinition, Item, OrderTerm, RowChoice, RowReference, Syntax, parse_columns, parse_definitions,
+    parse_expression, parse_list, parse_order, parse_projection, parse_type,
 };
 pub use time::{Clock, Zone};

@@ -26,6 +26,8 @@ pub struct Compiled {
     pub inputs: BTreeSet<usize>,
     /// The expression may give another value for the same row.
     pub is_volatile: bool,
+    /// The expression computes with an instant, so its value may depend on the scope's time zone.
+    pub may_read_zone: bool,
     /// How the source compares this text, if it does not compare byte by byte.
     pub comparison: Option<LogicalType>,
     /// The expression is a key whose trailing spaces, or zeros after the point, are removed. See [`crate::Scope::compile_key`].

@@ -1,8 +1,8 @@
 //! Expressions as they are written, before any name or type is resolved.
 //!
 //! `parse` turns text into the trees of `tree`, `types` reads type names, and `columns` a table's columns.
-//! `references` finds what an expression reads of the rows that a pattern has matched. Stored digests depend on `canonical` and
-//! `zone_use`, so the results of those two must never change.
+//! `references` finds what an expression reads of the rows that a pattern has matched. Stored digests depend on `canonical`,
+//! so its results must never change.
 
 mod canonical;
 mod columns;
@@ -10,7 +10,6 @@ mod parse;
 mod references;
 mod tree;
 mod types;
-mod zone_use;
 
 pub(crate) use canonical::{interval_parts, type_text, unit_text};
 pub use columns::{ColumnDefinition, parse_columns, parse_definitions};
@@ -18,4 +17,3 @@ pub use parse::{parse_expression, parse_list, parse_order, parse_projection};
 pub use references::{RowChoice, RowReference};
 pub use tree::{Aggregate, Item, OrderTerm, Syntax};
 pub use types::parse_type;
-pub use zone_use::name_suggests_time;

@@ -9,7 +9,7 @@ use sqlparser::ast::{
     FunctionArguments,
 };
 
-use super::{canonical, zone_use};
+use super::canonical;
 use crate::user::Functions;
 
 /// A parsed expression. Its `Display` is for messages only: anything that is stored uses [`Self::canonical`].
@@ -28,14 +28,6 @@ pub enum Item {
 impl Item {
     /// The select list of a rule that has none.
     pub const EVERY_COLUMN: &[Self] = &[Self::All { except: Vec::new() }];
-
-    /// Does the same as [`Syntax::may_read_zone`], and takes the item's name into account too.
-    pub fn may_read_zone(&self) -> bool {
-        match self {
-            Self::All { .. } => false,
-            Self::Named(name, syntax) => zone_use::name_suggests_time(name) || syntax.may_read_zone(),
-        }
-    }
 }
 
 /// A term of an ORDER BY.
@@ -221,12 +213,6 @@ impl Syntax {
             ControlFlow::<()>::Continue(())
         });
         text
-    }
-
-    /// Tells whether the pipeline's time zone belongs in this expression's digest. The answer is a guess from the
-    /// syntax alone, and it is the same in every release.
-    pub fn may_read_zone(&self) -> bool {
-        zone_use::may_read_zone(&self.0)
     }
 }
 

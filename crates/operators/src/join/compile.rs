@@ -27,6 +27,7 @@ pub fn compile(rule: &JoinRule, context: &mut RuleContext) -> Option<CompiledRul
         Some(sql) => Some(Condition::compile(sql, &tables, context.zone, context.problems)?),
         None => None,
     };
+    context.formulas_read_zone = condition.as_ref().is_some_and(|condition| condition.formulas.may_read_zone());
     let schemas = [left.schema.clone(), right.schema.clone()];
     let pairing = Pairing { join_type: rule.join_type, schemas, condition, result_key: ResultKey::None };
 

@@ -14,7 +14,7 @@ use crate::operator::{Formulas, Results};
 
 #[derive(Debug, Clone)]
 pub struct Condition {
-    formulas: Formulas,
+    pub formulas: Formulas,
     /// The same condition, if it can be tested on cells, which is many times as fast. A stored value then counts as it is,
     /// even if its column has since become too narrow for it.
     comparisons: Option<Vec<Comparison>>,

@@ -22,6 +22,10 @@ impl Formulas {
         Self { columns: scope.inputs().to_vec(), schema: scope.arrow(), clock: scope.clock.clone(), expressions }
     }
 
+    pub fn may_read_zone(&self) -> bool {
+        self.expressions.iter().any(|expression| expression.may_read_zone)
+    }
+
     /// `cells` has `rows` rows, each with a cell for every input of the scope. A cell that does not fit its type is NULL.
     pub fn evaluate(&self, cells: &[u8], rows: usize) -> Result<Vec<Evaluated>> {
         let mut builders = Vec::from_iter(self.columns.iter().map(|column| ColumnBuilder::new(&column.ty)));

@@ -35,6 +35,9 @@ pub fn compile(rule: &PatternRule, context: &mut RuleContext) -> Option<Compiled
     let (names, syntaxes): (Vec<String>, Vec<Syntax>) = rule.measures.value.iter().filter_map(named).unzip();
     let measures = compiler.references(&rule.measures, &syntaxes, Scope::compile)?;
     let arguments = compiler.arguments;
+    let reads_zone =
+        |condition: &Condition| matches!(condition, Condition::OfMatch(read) if read.formulas.may_read_zone());
+    context.formulas_read_zone = measures.formulas.may_read_zone() || conditions.iter().any(reads_zone);
 
     let mut columns = Vec::new();
     key.iter().for_each(|part| columns.push(part.to_column(0, &columns)));

@@ -32,9 +32,17 @@ impl OperatorBlock {
         let BlockInputs { tables, zone, memory, feeds_operator } = inputs;
         let known_problems = problems.len();
         let title = self.title();
-        let mut context =
-            RuleContext { name: &self.name, title: &title, place: self.place, zone, inputs: tables, problems };
+        let mut context = RuleContext {
+            name: &self.name,
+            title: &title,
+            place: self.place,
+            zone,
+            formulas_read_zone: false,
+            inputs: tables,
+            problems,
+        };
         let compiled = self.rule.as_ref()?.compile(&mut context)?;
+        let formulas_read_zone = context.formulas_read_zone;
 
         let raw_results = TransformInput {
             schema: &Arc::new(compiled.schema),
@@ -74,6 +82,7 @@ impl OperatorBlock {
             transform: Arc::new(transform),
             operator: compiled.operator,
             encodings,
+            formulas_read_zone,
         })
     }
 }

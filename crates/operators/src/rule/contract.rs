@@ -81,6 +81,8 @@ pub struct RuleContext<'a> {
     pub place: Place,
     /// The time zone in which expressions read and show times.
     pub zone: Zone,
+    /// A rule sets this if its own [`crate::operator::Formulas`] may read that zone.
+    pub formulas_read_zone: bool,
     /// There is one for each of the block's inputs, in order.
     pub inputs: &'a [InputTable<'a>],
     pub problems: &'a mut Vec<Problem>,

@@ -25,9 +25,18 @@ pub struct Program {
     pub(crate) operator: BoxedOperator,
     /// What each part of the state is stored as. State with a part that was stored as something else cannot be used.
     pub(crate) encodings: BTreeMap<String, String>,
+    pub(crate) formulas_read_zone: bool,
 }
 
 impl Program {
+    /// See [`pipeline_expressions::Compiled::may_read_zone`].
+    pub fn may_read_zone(&self) -> bool {
+        let mut of_inputs = self.inputs.iter().flat_map(|input| input.spec.expressions());
+        self.formulas_read_zone
+            || self.transform.may_read_zone()
+            || of_inputs.any(|expression| expression.may_read_zone)
+    }
+
     /// Whether the operator reads the clock or a random value from its rows.
     pub fn has_volatile_input(&self) -> bool {
         self.inputs.iter().flat_map(|input| input.spec.expressions()).any(|expression| expression.is_volatile)

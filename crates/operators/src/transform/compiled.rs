@@ -74,8 +74,16 @@ impl Transform {
 
     /// Whether the projection or the filter reads this input column.
     pub fn reads(&self, input: usize) -> bool {
-        let condition = self.filter.as_ref().map(|filter| &filter.condition);
-        self.columns.iter().chain(condition).any(|expression| expression.inputs.contains(&input))
+        self.expressions().any(|expression| expression.inputs.contains(&input))
+    }
+
+    /// See [`Compiled::may_read_zone`].
+    pub fn may_read_zone(&self) -> bool {
+        self.expressions().any(|expression| expression.may_read_zone)
+    }
+
+    fn expressions(&self) -> impl Iterator<Item = &Compiled> {
+        self.columns.iter().chain(self.filter.as_ref().map(|filter| &filter.condition))
     }
 
     /// Whether the projection or the filter reads a constant of the table, such as its name.

@@ -221,6 +221,11 @@ impl<'a> Comparison<'a> {
             let fix = "commit the file that `pipeline schema FILE` writes, and each is named";
             return Some(Finding::costly(edit, Some(key.place), &Renewal::default(), &self.topology, fix));
         }
+        let has_rules = !self.new.transforms.is_empty() || !self.topology.steps.is_empty();
+        if key.key == Some("local-time-zone") && self.old.zone != self.new.zone && has_rules {
+            let edit = format!("{key} has changed, which edits each rule that computes with a timestamp with a zone");
+            return Some(Finding::costly(edit, Some(key.place), &Renewal::default(), &self.topology, COPY));
+        }
         if key.block != "source" {
             return None;
         }

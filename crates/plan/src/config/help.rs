@@ -88,7 +88,7 @@ pub const PIPELINE: KeyHelp = &[
     (
         "checkpoint.interval",
         "How often the sinks commit, unless one has its own `commit.interval`. During a snapshot or a long backlog, they \
-         commit at most once a second.",
+         commit only about once a second.",
     ),
     (
         "queue.max-size",

@@ -181,12 +181,16 @@ impl Compiler<'_> {
         }
 
         let fingerprints = Fingerprints::of(self.pipeline, &plan.topology);
+        let zone_readers = plan.table_plans.iter().filter(|(_, table)| table.may_read_zone()).map(|(id, _)| id.clone());
+        let zone_readers = BTreeSet::from_iter(zone_readers);
         for (id, fingerprint) in fingerprints.tables {
+            let follows_zone = !plan.topology.ancestors(self.pipeline, &id).is_disjoint(&zone_readers);
             let table_plan = plan.table_plans.get(&id);
             let last_transform = table_plan.and_then(TablePlan::last_transform);
             let branch = table_plan.into_iter().flat_map(|table| &table.branch);
             let record = StreamRecord {
                 rows: fingerprint.rows,
+                zone: follows_zone.then(|| self.pipeline.zone.to_string()),
                 memory: last_transform.map(|transform| transform.memory.clone()).unwrap_or_default(),
                 input_memories: branch
                     .map(|input| (input.transform.input.id.clone(), input.transform.memory.clone()))

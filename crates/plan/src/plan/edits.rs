@@ -48,7 +48,8 @@ pub struct Edit {
     pub resets_state: bool,
 }
 
-/// The digest of a rule's text, which includes the time zone if the rule may depend on it.
+/// The digest of a rule's text, which includes the time zone if that text speaks of one. Checkpoints store it, so the test
+/// must never change. [`History::former_zones`] covers the other rules that depend on the zone.
 fn zoned_digest(pipeline: &Pipeline, text: String) -> String {
     let may_read_zone = ["DATE", "TIME", "CAST", "NOW"].iter().any(|word| text.contains(word))
         || text.split('\'').any(|literal| pipeline_api::calendar::parse_timestamp(literal.as_bytes()).is_some());
@@ -117,6 +118,14 @@ impl Fingerprints {
         let rows = zoned_digest(pipeline, format!("{state};{}", operator.results_recipe()));
         self.add_table(pipeline, topology, &operator.name, rows);
         self.states.insert(operator.name.clone(), state);
+    }
+
+    /// Makes a table's rules, and its operator's state, count as changed.
+    pub fn outdate(&mut self, id: &TableId) {
+        const OUTDATED: &str = "outdated";
+        self.tables.entry(id.clone()).and_modify(|table| table.rows = OUTDATED.to_owned());
+        self.states.entry(id.clone()).and_modify(|state| *state = OUTDATED.to_owned());
+        self.restatable.remove(id);
     }
 
     /// The operators that keep their state through the edits that lead to the file, and must give their results again.

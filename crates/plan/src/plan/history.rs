@@ -47,6 +47,9 @@ pub struct History {
 pub struct StreamRecord {
     /// See [`Fingerprint::rows`].
     pub rows: String,
+    /// The time zone, if the rows may depend on it. That follows from the columns' types, which `rows` knows nothing of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
     pub memory: ColumnMemory,
     /// A named transform has a memory for each of its inputs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -123,6 +126,13 @@ impl History {
             tables.insert(id.clone(), Fingerprint { rows, deliveries });
         }
         Fingerprints { tables, states: self.states.clone(), restatable: self.restatable.clone() }
+    }
+
+    /// The tables whose rows depend on a time zone that the pipeline no longer has, each with that zone.
+    pub fn former_zones(&self, pipeline: &Pipeline) -> BTreeMap<&TableId, &str> {
+        let current = pipeline.zone.to_string();
+        let zones = self.records.iter().filter_map(|(id, record)| Some((id, record.zone.as_deref()?)));
+        zones.filter(|(_, zone)| *zone != current).collect()
     }
 
     /// The tables whose transforms no longer read the columns that they read in `previous`. The rows that the sinks hold

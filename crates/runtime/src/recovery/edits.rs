@@ -43,7 +43,9 @@ pub fn renewal(
     }
 
     let replays = consent.on_edit == OnEdit::Copy && pipeline.source.as_replay().is_some();
-    let fingerprints = previous.fingerprints();
+    let former_zones = previous.former_zones(pipeline);
+    let mut fingerprints = previous.fingerprints();
+    former_zones.keys().for_each(|id| fingerprints.outdate(id));
     let mut edits = fingerprints.edits(pipeline, topology, saved, replays);
     let widened = previous.widened_tables(pipeline, topology, saved);
     let source_tables = topology.streams.iter().filter(|(_, stream)| stream.origin.is_source()).map(|(id, _)| id);
@@ -101,6 +103,11 @@ pub fn renewal(
             problem = problem.fix("this source cannot give them again; `--on-edit continue` goes on without them");
         } else {
             problem = problem.fix(resnapshot_advice(pipeline, previous, topology, &edit.table));
+        }
+        if let Some(zone) = former_zones.get(&edit.table) {
+            problem.message += &format!(". The time zone was {zone}, and is now {}", pipeline.zone);
+            problem.fix =
+                problem.fix.map(|fix| format!("`pipeline.local-time-zone: {zone}` keeps the old one. Or {fix}"));
         }
         problems.push(problem);
     }
