@@ -311,19 +311,31 @@ def test_a_new_mask_is_refused_where_it_cannot_reach_rows_that_a_plain_table_kee
     assert [len(row["card"]) for row in pipeline.iceberg_rows("masked")] == [32]
 
 
-def test_a_first_mask_leaves_the_kind_of_change_in_rows_that_a_rule_keeps(db, new_pipeline):
+def test_a_first_mask_leaves_the_other_computed_columns_of_rows_that_a_rule_keeps(db, new_pipeline):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, card text); INSERT INTO t VALUES (1, 'hunter2')")
     db.log_whole_old_rows("t")
     pipeline = new_pipeline(db, "iceberg")
     rule = {"source-table": f"{db.namespace}.t", "converter-after-transform": "SOFT_DELETE"}
-    pipeline.rules["transform"] = rule | {"projection": "id, card, __data_event_type__ AS op"}
+    computed = "id + 1 AS next, __data_event_type__ AS op"
+    pipeline.rules["transform"] = rule | {"projection": f"id, card, {computed}"}
     pipeline.catch_up()
     db.execute("DELETE FROM t")
     pipeline.catch_up()
 
-    pipeline.rules["transform"] = rule | {"projection": "id, MD5(card) AS card, __data_event_type__ AS op"}
+    pipeline.rules["transform"] = rule | {"projection": f"id, MD5(card) AS card, {computed}"}
     pipeline.catch_up("--on-edit", "copy")
-    assert pipeline.iceberg_rows("t") == [{"id": 1, "card": None, "op": "-D"}]
+    assert pipeline.iceberg_rows("t") == [{"id": 1, "card": None, "next": 2, "op": "-D"}]
+
+
+def test_a_new_mask_replaces_an_expression_in_a_keyed_topic_that_is_read_again(topics, new_pipeline):
+    topics.declare("t", "id INT, card STRING", **{"primary-keys": "id"})
+    topics.send("t", {"id": 1, "card": "hunter2"})
+    pipeline = new_pipeline(topics, "iceberg")
+    pipeline.rules["transform"] = {"source-table": "t", "projection": "id, UPPER(card) AS card"}
+    pipeline.catch_up()
+    pipeline.rules["transform"]["projection"] = "id, MD5(card) AS card"
+    pipeline.catch_up("--on-edit", "copy")
+    assert [len(row["card"]) for row in pipeline.iceberg_table("default", "t")] == [32]
 
 
 def test_a_check_refuses_a_column_or_a_partition_with_the_name_of_a_mark(db, new_pipeline):

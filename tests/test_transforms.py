@@ -178,6 +178,7 @@ def test_an_edit_is_copied_again_only_when_told(db, new_pipeline):
 ZONED_RULES = {
     "a part": {"transform": {"projection": "id, HOUR(at) AS v"}},
     "a text": {"transform": {"projection": "id, CONCAT(at, '') AS v"}},
+    "an offset in text": {"transform": {"projection": "id, HOUR(spelt) AS v"}},
     "a filter": {"transform": {"filter": "EXTRACT(HOUR FROM at) > 5"}},
     "a group": {
         "window": {"name": "made", "type": "global", "group-by": "HOUR(at) AS v", "aggregate": "COUNT(*) AS n"}
@@ -188,7 +189,8 @@ ZONED_RULES = {
 
 @pytest.mark.parametrize("rules", ZONED_RULES.values(), ids=list(ZONED_RULES))
 def test_another_time_zone_is_an_edit_of_the_rules_that_depend_on_it(db, new_pipeline, monkeypatch, rules):
-    db.execute("CREATE TABLE t (id int PRIMARY KEY, at timestamptz); INSERT INTO t VALUES (1, '2031-05-09 00:30Z')")
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, at timestamptz, spelt text)")
+    db.execute("INSERT INTO t VALUES (1, '2031-05-09 00:30Z', '2031-05-09T00:30:00Z')")
     db.execute("CREATE TABLE u (id int PRIMARY KEY, name text); INSERT INTO u VALUES (1, 'a')")
     db.log_whole_old_rows("t")
     pipeline, [(block, rule)] = new_pipeline(db, "iceberg"), rules.items()
@@ -215,12 +217,31 @@ def test_another_time_zone_is_an_edit_of_the_rules_that_depend_on_it(db, new_pip
 
 def test_another_time_zone_leaves_a_rule_that_only_passes_times_on(db, new_pipeline, monkeypatch):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, at timestamptz, day date); INSERT INTO t VALUES (1, now(), now())")
+    db.log_whole_old_rows("t")
     pipeline = new_pipeline(db, "iceberg")
-    pipeline.rules["transform"] = {"source-table": f"{db.namespace}.t", "projection": "id, at, YEAR(day) AS y"}
+    projection = "id, at, YEAR(day) AS y, COALESCE(at, at) AS first"
+    pipeline.rules["transform"] = {
+        "source-table": f"{db.namespace}.t",
+        "projection": projection,
+        "filter": "at IS NOT NULL",
+    }
     for zone in "UTC", "Asia/Tokyo":
         monkeypatch.setenv("TZ", zone)
         pipeline.catch_up()
     assert "copied" not in pipeline.runs[-1].log
+
+
+def test_a_window_keeps_its_state_if_only_its_results_depend_on_the_time_zone(topics, new_pipeline):
+    topics.declare("t", "id INT, at TIMESTAMP_LTZ")
+    pipeline = new_pipeline(topics, {"type": "iceberg", "catalog.properties.warehouse": "warehouse", "tables": "made"})
+    window = {"name": "made", "source-table": "t", "type": "global", "group-by": "id"}
+    results = {"aggregate": "COUNT(*) AS n, MAX(at) AS latest", "projection": "id, n, HOUR(latest) AS v"}
+    pipeline.rules["window"] = window | results
+    for zone in "UTC", "Asia/Tokyo":
+        topics.send("t", {"id": 1, "at": "2031-05-09T00:30:00Z"})
+        pipeline.settings["local-time-zone"] = zone
+        pipeline.catch_up()
+    assert pipeline.iceberg_table("default", "made") == [{"id": 1, "n": 2, "v": 9}]
 
 
 def test_a_dropped_column_that_a_rule_reads_stops_the_run_until_the_rule_is_edited(db, new_pipeline):

@@ -17,7 +17,7 @@ pub fn check_masks_reach_kept_rows(planned: &SinkTable, stored: &StoredRows) -> 
     let has_new_masks = planned.is_renewed && !planned.masks.is_empty() && planned.masks != stored.masks;
     let may_show_values = |column: &&Column| {
         let stays = column.id >= Column::FIRST_DERIVED_ID && stored.column_ids.contains(&column.id);
-        stays && !planned.metadata_columns.contains(&column.name)
+        stays && planned.edited_columns.contains(&column.name)
     };
     match planned.schema.columns.iter().find(may_show_values) {
         Some(column) if has_new_masks && (planned.keeps_deleted_rows || stored.has_kept_rows) => {

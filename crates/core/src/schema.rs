@@ -136,16 +136,6 @@ impl ColumnType {
         matches!(self, Self::Json | Self::Array(_) | Self::Map { .. } | Self::Row(_))
     }
 
-    /// Whether it is a timestamp with a zone, or has a part that is.
-    pub fn holds_instants(&self) -> bool {
-        match self {
-            Self::Array(element) => element.holds_instants(),
-            Self::Map { key, value } => key.holds_instants() || value.holds_instants(),
-            Self::Row(fields) => fields.iter().any(|field| field.ty.holds_instants()),
-            other => *other == Self::TimestampTz,
-        }
-    }
-
     /// How many levels of ROW, MAP and ARRAY it has.
     pub fn depth(&self) -> usize {
         match self {

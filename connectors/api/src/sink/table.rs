@@ -29,8 +29,8 @@ pub struct SinkTable {
     pub partition_keys: Vec<String>,
     /// The columns whose value in an old row is not the one that was delivered, such as `NOW()`. Never all of them.
     pub unstable_columns: Vec<String>,
-    /// The columns that are computed from metadata alone, such as the kind of change. They hold nothing of a row.
-    pub metadata_columns: Vec<String>,
+    /// The columns that a rule with `masks` computes in another way than before this [`crate::Sink::start`].
+    pub edited_columns: Vec<String>,
     /// The source's comments, by column id.
     pub comments: BTreeMap<u32, String>,
     /// By column id, the source's own type of each column that passes unchanged, and has one type in all origins. Only a
@@ -57,6 +57,7 @@ impl SinkTable {
     pub fn once_started(&self) -> Self {
         Self {
             is_renewed: false,
+            edited_columns: Vec::new(),
             rebuild: self.rebuild.map(|_| Rebuild::Continued),
             defaults: BTreeMap::new(),
             renamed_from: None,

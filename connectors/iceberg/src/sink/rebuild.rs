@@ -87,10 +87,10 @@ pub async fn follow_plan(
 
 /// No re-snapshot reaches a row that the source no longer has. A changelog keeps its earlier rows in any case.
 fn check_masks_reach_rows(table: &Table, planned: &SinkTable, state: &TableState) -> Result<()> {
-    let has_kept_rows = state.origins().any(|origin| origin.sweep.has_kept_rows());
     match Mode::of(table) {
-        Mode::SoftDelete if has_kept_rows => check_masks_reach_marked_rows(table, planned, state),
+        Mode::SoftDelete => check_masks_reach_marked_rows(table, planned, state),
         Mode::Upsert if table.metadata().current_snapshot().is_some() => {
+            let has_kept_rows = state.origins().any(|origin| !origin.sweep.kept.is_empty());
             let masks = table.property(properties::MASKS).unwrap_or_default();
             let stored = StoredRows { masks, column_ids: table.field_ids()?.into_keys().collect(), has_kept_rows };
             check_masks_reach_kept_rows(planned, &stored).map_err(|error| error.of_table(&table.id))
@@ -102,7 +102,8 @@ fn check_masks_reach_rows(table: &Table, planned: &SinkTable, state: &TableState
 /// A new mask makes the computed columns of marked rows NULL. That would take every value of a merged table, which
 /// knows its columns only by name, and a computed key is all that tells such a row.
 fn check_masks_reach_marked_rows(table: &Table, planned: &SinkTable, state: &TableState) -> Result<()> {
-    if !planned.is_renewed || !hourly_tags::has_new_masks(table, planned) {
+    let has_marked_rows = state.origins().any(|origin| origin.sweep.has_kept_rows());
+    if !has_marked_rows || !planned.is_renewed || !hourly_tags::has_new_masks(table, planned) {
         return Ok(());
     }
     let has_computed_key = planned.schema.key_columns().any(|column| column.id >= Column::FIRST_DERIVED_ID);

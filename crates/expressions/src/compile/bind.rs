@@ -129,16 +129,12 @@ impl<'a> Binder<'a> {
             nullable: true,
             inputs: binder.inputs_read,
             is_volatile: binder.context.is_volatile,
-            may_read_zone: false,
             comparison: term.comparison,
             drops_padding: false,
             warnings: binder.context.warnings,
         };
         if let Some(input) = compiled.as_input() {
             compiled.nullable = scope.inputs[input].nullable;
-        } else if compiled.as_comparisons().is_none() {
-            let input_types = compiled.inputs.iter().map(|&input| &scope.inputs[input].ty);
-            compiled.may_read_zone = input_types.chain([&compiled.ty]).any(ColumnType::holds_instants);
         }
         Ok(compiled)
     }

@@ -93,7 +93,6 @@ impl Scope {
             nullable: column.nullable,
             inputs: [index].into(),
             is_volatile: false,
-            may_read_zone: false,
             drops_padding: false,
             comparison: column.comparison().cloned(),
             warnings: Vec::new(),

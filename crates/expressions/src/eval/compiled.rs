@@ -26,8 +26,6 @@ pub struct Compiled {
     pub inputs: BTreeSet<usize>,
     /// The expression may give another value for the same row.
     pub is_volatile: bool,
-    /// The expression computes with an instant, so its value may depend on the scope's time zone.
-    pub may_read_zone: bool,
     /// How the source compares this text, if it does not compare byte by byte.
     pub comparison: Option<LogicalType>,
     /// The expression is a key whose trailing spaces, or zeros after the point, are removed. See [`crate::Scope::compile_key`].
@@ -51,6 +49,11 @@ pub struct Comparison {
 }
 
 impl Compiled {
+    /// Whether it turns an instant into a local time or back, and so depends on the scope's time zone.
+    pub fn may_read_zone(&self) -> bool {
+        super::kernel::may_read_zone(&self.expr)
+    }
+
     /// Returns its parts, if the expression is an AND of comparisons of unchanged inputs.
     pub fn as_comparisons(&self) -> Option<Vec<Comparison>> {
         let mut comparisons = Vec::new();

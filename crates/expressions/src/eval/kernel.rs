@@ -9,6 +9,7 @@ use arrow_array::types::{Date32Type, Decimal128Type, Int64Type, Time64Microsecon
 use arrow_array::{Array, ArrayRef, UInt32Array};
 use arrow_schema::DataType;
 use datafusion_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
+use datafusion_physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use pipeline_core::calendar::MICROS_PER_DAY;
 use pipeline_core::{ColumnBuilder, ColumnType, Values};
 
@@ -125,6 +126,7 @@ type Compute = dyn Fn(&Arguments) -> Result<ArrayRef, Cause> + Send + Sync;
 struct Kernel {
     signature: Signature,
     result: DataType,
+    may_read_zone: bool,
     compute: Box<Compute>,
 }
 
@@ -183,9 +185,19 @@ pub fn per_column(
     ty: ColumnType,
     compute: impl Fn(&Arguments) -> Result<ArrayRef, Cause> + Send + Sync + 'static,
 ) -> TermResult {
+    call_kernel(arguments, ty, false, compute)
+}
+
+fn call_kernel(
+    arguments: &[Term],
+    ty: ColumnType,
+    may_read_zone: bool,
+    compute: impl Fn(&Arguments) -> Result<ArrayRef, Cause> + Send + Sync + 'static,
+) -> TermResult {
     let kernel = Kernel {
         signature: Signature::variadic_any(Volatility::Volatile),
         result: ty.arrow(),
+        may_read_zone,
         compute: Box::new(compute),
     };
     Term::call(Arc::new(ScalarUDF::new_from_impl(kernel)), arguments, ty)
@@ -197,7 +209,11 @@ pub fn per_row(
     ty: ColumnType,
     compute: impl Fn(Row, &mut Values) -> Result<(), Cause> + Send + Sync + 'static,
 ) -> TermResult {
-    per_column(arguments, ty.clone(), move |arguments| {
+    let takes = |wanted: ColumnType| arguments.iter().any(|argument| argument.ty.as_ref() == Some(&wanted));
+    // Text may hold an offset, and is then an instant.
+    let takes_instant = takes(ColumnType::TimestampTz) || (ty == ColumnType::Timestamp && takes(ColumnType::Text));
+    let may_read_zone = takes_instant || ty == ColumnType::TimestampTz;
+    call_kernel(arguments, ty.clone(), may_read_zone, move |arguments| {
         let mut column = ColumnBuilder::new(&ty);
         let with_nulls: Vec<usize> =
             (0..arguments.values.len()).filter(|&argument| arguments.array(argument).null_count() > 0).collect();
@@ -213,6 +229,12 @@ pub fn per_row(
         }
         column.finish().map_err(|_| "the result is not valid text")
     })
+}
+
+/// Whether the expression's value may depend on its scope's time zone. Only functions of rows are given that zone.
+pub fn may_read_zone(expr: &Arc<dyn PhysicalExpr>) -> bool {
+    let kernel = expr.downcast_ref::<ScalarFunctionExpr>().and_then(|call| call.fun().inner().downcast_ref::<Kernel>());
+    kernel.is_some_and(|kernel| kernel.may_read_zone) || expr.children().into_iter().any(may_read_zone)
 }
 
 /// A text argument that is parsed before use, such as a pattern. A constant is parsed once, and any other argument

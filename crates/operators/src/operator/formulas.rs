@@ -23,7 +23,7 @@ impl Formulas {
     }
 
     pub fn may_read_zone(&self) -> bool {
-        self.expressions.iter().any(|expression| expression.may_read_zone)
+        self.expressions.iter().any(Compiled::may_read_zone)
     }
 
     /// `cells` has `rows` rows, each with a cell for every input of the scope. A cell that does not fit its type is NULL.

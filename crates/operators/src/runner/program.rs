@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pipeline_api::ColumnType;
+use pipeline_expressions::Compiled;
 
 use super::input::InputPlan;
 use super::worker::BoxedOperator;
@@ -29,12 +30,10 @@ pub struct Program {
 }
 
 impl Program {
-    /// See [`pipeline_expressions::Compiled::may_read_zone`].
-    pub fn may_read_zone(&self) -> bool {
+    /// Whether what the operator stores may depend on the pipeline's time zone. Its `transform` has no part in that.
+    pub fn state_may_read_zone(&self) -> bool {
         let mut of_inputs = self.inputs.iter().flat_map(|input| input.spec.expressions());
-        self.formulas_read_zone
-            || self.transform.may_read_zone()
-            || of_inputs.any(|expression| expression.may_read_zone)
+        self.formulas_read_zone || of_inputs.any(Compiled::may_read_zone)
     }
 
     /// Whether the operator reads the clock or a random value from its rows.

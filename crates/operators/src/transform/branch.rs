@@ -132,7 +132,7 @@ pub struct Piece {
 impl BranchInput {
     /// See [`Compiled::may_read_zone`].
     pub fn may_read_zone(&self) -> bool {
-        self.transform.may_read_zone() || self.array.as_ref().is_some_and(|array| array.may_read_zone)
+        self.transform.may_read_zone() || self.array.as_ref().is_some_and(Compiled::may_read_zone)
     }
 
     /// `time_column` is the name of the output column that has the event time.

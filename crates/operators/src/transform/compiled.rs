@@ -79,7 +79,7 @@ impl Transform {
 
     /// See [`Compiled::may_read_zone`].
     pub fn may_read_zone(&self) -> bool {
-        self.expressions().any(|expression| expression.may_read_zone)
+        self.expressions().any(Compiled::may_read_zone)
     }
 
     fn expressions(&self) -> impl Iterator<Item = &Compiled> {
@@ -92,12 +92,6 @@ impl Transform {
         inputs
             .filter(|input| self.reads(*input))
             .any(|input| matches!(self.extra_column(input), Some(ExtraColumn::Constant(_))))
-    }
-
-    /// Whether this output column reads metadata, and no column of the input.
-    pub fn is_metadata_column(&self, name: &str) -> bool {
-        let Some(inputs) = self.output.position(name).map(|index| &self.columns[index].inputs) else { return false };
-        !inputs.is_empty() && inputs.iter().all(|input| self.extra_column(*input).is_some())
     }
 
     /// Whether some column of the input does not reach the output as it is.

@@ -130,6 +130,12 @@ impl Rule {
         })
     }
 
+    /// The text of each computed column's expression, by the column's name.
+    pub fn column_recipes(&self) -> impl Iterator<Item = (&String, String)> {
+        let computed = self.named().filter(|(name, syntax)| syntax.as_column() != Some(name));
+        computed.map(|(name, syntax)| (name, syntax.canonical()))
+    }
+
     /// All that the output's rows depend on, as text. It is empty for a rule that changes nothing.
     ///
     /// Checkpoints hold a digest of it, so the text for a given rule must never change.

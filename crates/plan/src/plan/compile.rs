@@ -17,7 +17,7 @@ use super::screening::ScreenInputs;
 use super::sink_schema::{Evolution, HintOrigin, SinkSchema};
 use super::table_compiler::TableCompiler;
 use super::table_plan::TablePlan;
-use super::topology::{Knowledge, Origin, Topology};
+use super::topology::{Knowledge, Topology};
 use crate::config::{Pipeline, SinkBlock};
 
 impl Plan {
@@ -184,13 +184,19 @@ impl Compiler<'_> {
         let zone_readers = plan.table_plans.iter().filter(|(_, table)| table.may_read_zone()).map(|(id, _)| id.clone());
         let zone_readers = BTreeSet::from_iter(zone_readers);
         for (id, fingerprint) in fingerprints.tables {
-            let follows_zone = !plan.topology.ancestors(self.pipeline, &id).is_disjoint(&zone_readers);
             let table_plan = plan.table_plans.get(&id);
+            let ancestors = plan.topology.ancestors(self.pipeline, &id);
+            let has_zoned_input = ancestors.iter().any(|ancestor| *ancestor != id && zone_readers.contains(ancestor));
+            let program = table_plan.and_then(|table| table.program.as_ref());
+            let rule = plan.topology.streams[&id].origin.transform().map(|index| &self.pipeline.transforms[index].rule);
+            let column_recipes = rule.into_iter().flat_map(|rule| rule.column_recipes());
             let last_transform = table_plan.and_then(TablePlan::last_transform);
             let branch = table_plan.into_iter().flat_map(|table| &table.branch);
             let record = StreamRecord {
                 rows: fingerprint.rows,
-                zone: follows_zone.then(|| self.pipeline.zone.to_string()),
+                zone: (has_zoned_input || zone_readers.contains(&id)).then(|| self.pipeline.zone.to_string()),
+                has_zoned_state: program.is_some_and(|program| has_zoned_input || program.state_may_read_zone()),
+                columns: column_recipes.map(|(name, recipe)| (name.clone(), digest(&recipe))).collect(),
                 memory: last_transform.map(|transform| transform.memory.clone()).unwrap_or_default(),
                 input_memories: branch
                     .map(|input| (input.transform.input.id.clone(), input.transform.memory.clone()))
@@ -201,14 +207,10 @@ impl Compiler<'_> {
                 is_derived: !plan.history.captured.contains(&id),
                 hides_columns: table_plan.is_some_and(TablePlan::hides_columns),
             };
-            if record.hides_columns {
-                let shown = match plan.topology.streams[&id].origin {
-                    Origin::Source { transform: Some(index), .. } => {
-                        digest(&self.pipeline.transforms[index].rule.projection_recipe())
-                    }
-                    _ => record.rows.clone(),
-                };
+            if let Some(table) = table_plan.filter(|_| record.hides_columns) {
+                let shown = rule.map_or_else(|| record.rows.clone(), |rule| digest(&rule.projection_recipe()));
                 plan.mask_digests.insert(id.clone(), shown);
+                plan.edited_columns.insert(id.clone(), self.edited_columns(&id, table, &record));
             }
             let passes_unchanged = !record.is_derived && record.rows.is_empty() && record.targets == [id.clone()];
             if !passes_unchanged {
@@ -217,6 +219,18 @@ impl Compiler<'_> {
         }
         plan.history.states = fingerprints.states;
         plan.history.restatable = fingerprints.restatable;
+    }
+
+    /// See [`pipeline_api::SinkTable::edited_columns`]. Any column of a table that a step makes may follow an edit before it.
+    fn edited_columns(&self, id: &TableId, table: &TablePlan, record: &StreamRecord) -> Vec<String> {
+        let old = self.previous.records.get(id);
+        // A source with no state starts over, so the sinks keep none of its rows.
+        if self.pipeline.source.properties().is_stateless() || old.is_some_and(|old| old.rows == record.rows) {
+            return Vec::new();
+        }
+        let is_edited =
+            |name: &&str| record.is_derived || old.and_then(|old| old.columns.get(*name)) != record.columns.get(*name);
+        table.output.names().filter(is_edited).map(str::to_owned).collect()
     }
 
     /// Works out the schema of a table after the routes.

@@ -120,12 +120,17 @@ impl Fingerprints {
         self.states.insert(operator.name.clone(), state);
     }
 
-    /// Makes a table's rules, and its operator's state, count as changed.
-    pub fn outdate(&mut self, id: &TableId) {
+    /// Makes the rules of a table's rows count as changed, and perhaps those of its operator's state.
+    pub(super) fn outdate(&mut self, id: &TableId, outdates_state: bool) {
         const OUTDATED: &str = "outdated";
         self.tables.entry(id.clone()).and_modify(|table| table.rows = OUTDATED.to_owned());
-        self.states.entry(id.clone()).and_modify(|state| *state = OUTDATED.to_owned());
-        self.restatable.remove(id);
+        if outdates_state {
+            self.restatable.remove(id);
+        }
+        // The state's digest of an operator that can give its results again covers the rules of those too.
+        if outdates_state || self.restatable.contains_key(id) {
+            self.states.entry(id.clone()).and_modify(|state| *state = OUTDATED.to_owned());
+        }
     }
 
     /// The operators that keep their state through the edits that lead to the file, and must give their results again.

@@ -50,6 +50,12 @@ pub struct StreamRecord {
     /// The time zone, if the rows may depend on it. That follows from the columns' types, which `rows` knows nothing of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub zone: Option<String>,
+    /// The state of the table's operator may depend on that zone too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_zoned_state: bool,
+    /// For a table of the source, a digest of each computed column's expression.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub columns: BTreeMap<String, String>,
     pub memory: ColumnMemory,
     /// A named transform has a memory for each of its inputs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -133,6 +139,15 @@ impl History {
         let current = pipeline.zone.to_string();
         let zones = self.records.iter().filter_map(|(id, record)| Some((id, record.zone.as_deref()?)));
         zones.filter(|(_, zone)| *zone != current).collect()
+    }
+
+    /// The fingerprints, in which the rules of [`Self::former_zones`] count as changed.
+    pub fn fingerprints_for(&self, pipeline: &Pipeline) -> Fingerprints {
+        let mut fingerprints = self.fingerprints();
+        for id in self.former_zones(pipeline).into_keys() {
+            fingerprints.outdate(id, self.records[id].has_zoned_state);
+        }
+        fingerprints
     }
 
     /// The tables whose transforms no longer read the columns that they read in `previous`. The rows that the sinks hold

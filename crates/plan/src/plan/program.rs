@@ -33,6 +33,8 @@ pub struct Plan {
     pub(super) notes: Notes,
     /// For each table whose rule hides columns, a digest of what that rule shows.
     pub(super) mask_digests: BTreeMap<TableId, String>,
+    /// For each of those tables, see [`SinkTable::edited_columns`].
+    pub(super) edited_columns: BTreeMap<TableId, Vec<String>>,
     pub(super) renames: BTreeMap<TableId, RenamedTarget>,
     /// The defaults that the sinks give their rows themselves, by the source's table and column id.
     pub(super) defaults: BTreeMap<TableId, BTreeMap<u32, ArrayRef>>,
@@ -98,8 +100,7 @@ impl Plan {
         if schema.names().all(|name| unstable_columns.iter().any(|unstable| unstable == name)) {
             unstable_columns.clear();
         }
-        let is_metadata = |name: &&str| origins.iter().all(|origin| origin.is_metadata_column(name));
-        let metadata_columns = schema.names().filter(is_metadata).map(str::to_owned).collect();
+        let edited_columns = target.origins.iter().filter_map(|origin| self.edited_columns.get(origin));
 
         let is_rebuilt = sink.config.properties().can_rebuild && self.history.rebuilds.contains_key(id);
         let rebuild = if self.restarted.contains(id) { Rebuild::Restarted } else { Rebuild::Continued };
@@ -127,7 +128,7 @@ impl Plan {
             retention,
             partition_keys,
             unstable_columns,
-            metadata_columns,
+            edited_columns: edited_columns.flatten().cloned().collect(),
             renamed_from: self.renamed_from(sink, id),
             comments: self.sink_comments(sink, id, target),
             native_types: self.sink_native_types(sink, id, target),

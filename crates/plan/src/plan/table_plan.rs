@@ -154,12 +154,11 @@ impl TablePlan {
 
     pub(super) fn may_read_zone(&self) -> bool {
         self.transform.as_ref().is_some_and(|transform| transform.may_read_zone())
-            || self.program.as_ref().is_some_and(|program| program.may_read_zone())
+            || self
+                .program
+                .as_ref()
+                .is_some_and(|program| program.state_may_read_zone() || program.transform.may_read_zone())
             || self.branch.iter().any(|input| input.may_read_zone())
-    }
-
-    pub(super) fn is_metadata_column(&self, name: &str) -> bool {
-        self.last_transform().is_some_and(|transform| transform.is_metadata_column(name))
     }
 
     pub(super) fn hides_columns(&self) -> bool {

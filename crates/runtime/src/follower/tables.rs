@@ -39,7 +39,7 @@ struct StoredTable {
     partition_keys: Vec<String>,
     unstable_columns: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    metadata_columns: Vec<String>,
+    edited_columns: Vec<String>,
     comments: BTreeMap<u32, String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     native_types: BTreeMap<u32, NativeType>,
@@ -130,7 +130,7 @@ impl StoredTable {
             retention: table.retention,
             partition_keys: table.partition_keys,
             unstable_columns: table.unstable_columns,
-            metadata_columns: table.metadata_columns,
+            edited_columns: table.edited_columns,
             comments: table.comments,
             native_types: table.native_types,
             masks: table.masks,
@@ -155,7 +155,7 @@ impl StoredTable {
             retention: self.retention,
             partition_keys: self.partition_keys,
             unstable_columns: self.unstable_columns,
-            metadata_columns: self.metadata_columns,
+            edited_columns: self.edited_columns,
             comments: self.comments,
             native_types: self.native_types,
             defaults: BTreeMap::new(),

@@ -44,8 +44,7 @@ pub fn renewal(
 
     let replays = consent.on_edit == OnEdit::Copy && pipeline.source.as_replay().is_some();
     let former_zones = previous.former_zones(pipeline);
-    let mut fingerprints = previous.fingerprints();
-    former_zones.keys().for_each(|id| fingerprints.outdate(id));
+    let fingerprints = previous.fingerprints_for(pipeline);
     let mut edits = fingerprints.edits(pipeline, topology, saved, replays);
     let widened = previous.widened_tables(pipeline, topology, saved);
     let source_tables = topology.streams.iter().filter(|(_, stream)| stream.origin.is_source()).map(|(id, _)| id);
