@@ -11,22 +11,27 @@ from .pipeline import BINARY
 
 # The allocator reserves address space a gigabyte at a time, so a cap cannot be as tight as `pipeline.memory`.
 RESERVED_MEGABYTES = 1024
+# A release has less of its code in memory than this. A debug binary has twice as much, and that excess does not count.
+MOST_CODE_MEGABYTES = 64
 
 
 class Gauge:
     """A process's resident memory, in megabytes. The peak can only be read while it lives."""
 
     def __init__(self, process):
-        self.status, self.peak, self.now = Path(f"/proc/{process.pid}/status"), 0, 0
+        self.status, self.peak = Path(f"/proc/{process.pid}/status"), 0
         threading.Thread(target=self.watch, daemon=True).start()
 
     def watch(self):
+        most_code = 0
         while True:
             try:
-                peak, now = re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", self.status.read_text())
+                sizes = re.findall(r"(?:VmHWM|RssFile):\s*(\d+)", self.status.read_text())
+                peak, code = (int(kilobytes) >> 10 for kilobytes in sizes)
             except (OSError, ValueError):
                 return
-            self.peak, self.now = int(peak) >> 10, int(now) >> 10
+            most_code = max(most_code, code)
+            self.peak = peak - max(0, most_code - MOST_CODE_MEGABYTES)
             time.sleep(0.005)
 
 
