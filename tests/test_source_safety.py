@@ -141,6 +141,27 @@ def test_a_table_that_waits_to_be_published_is_not_reported_as_caught_up(db, new
     pipeline.assert_iceberg_is_current("a", "busy")
 
 
+@pytest.mark.parametrize("statement", ["ADD", "DROP"])
+def test_a_table_that_is_replaced_while_the_publication_is_altered_is_left_alone(db, new_pipeline, statement):
+    tables(db, "a", "t")
+    pipeline = new_pipeline(db, "iceberg")
+    selections = [db.pattern("a"), pipeline.source["tables"]]
+    before, after = selections if statement == "ADD" else reversed(selections)
+    pipeline.source["tables"] = before
+    pipeline.catch_up()
+    pipeline.source["tables"] = after
+    is_awaited = "EXISTS (SELECT FROM pg_locks WHERE relation = 't'::regclass AND NOT granted)"
+    with db.connect() as migration:
+        migration.execute("BEGIN; LOCK t IN SHARE UPDATE EXCLUSIVE MODE; SET LOCAL statement_timeout = '60s'")
+        run = pipeline.start()
+        migration.execute(f"DO $$ BEGIN WHILE NOT {is_awaited} LOOP PERFORM pg_sleep(0.002); END LOOP; END $$")
+        migration.execute("DROP TABLE t; CREATE TABLE t (id int); INSERT INTO t VALUES (1); COMMIT")
+    run.until_logged("was replaced while the publication was altered")
+    db.execute("UPDATE t SET id = 2", "INSERT INTO a VALUES (3)")
+    until_current(run, pipeline, "a")
+    run.stop()
+
+
 @by_any_signal
 def test_a_statement_that_waits_to_publish_does_not_outlive_the_run(db, new_pipeline, how):
     tables(db, "a", "busy")

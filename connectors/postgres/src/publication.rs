@@ -1,6 +1,6 @@
 //! The publications. We alter only one that this pipeline has made, since any other may have subscribers of its own.
 
-use pipeline_api::{Code, HeldBack, Problem, Result};
+use pipeline_api::{Code, Error, HeldBack, Problem, Result};
 use serde::Deserialize;
 
 use crate::catalog::{CatalogTable, GENERATED_COLUMNS_VERSION};
@@ -102,7 +102,7 @@ impl Publication {
                 continue;
             }
             let statement = format!("ALTER PUBLICATION {name} DROP TABLE ONLY {};", member.sql_name);
-            if let Alteration::Blocked(holders) = alter(session, member.oid, &statement).await? {
+            if let Alteration::Blocked(holders) = alter(session, member.oid, &member.sql_name, &statement).await? {
                 tracing::warn!("{} stays in the publication while {holders} locks it", member.sql_name);
             }
         }
@@ -111,7 +111,7 @@ impl Publication {
             if self.members.iter().any(|member| member.oid == found.table.oid) {
                 continue;
             }
-            match alter(session, found.table.oid, &add_statement(config, found)).await? {
+            match alter(session, found.table.oid, &sql::table_name(found.id()), &add_statement(config, found)).await? {
                 Alteration::Done => update.has_added = true,
                 Alteration::Blocked(holders) => update.locked.push(HeldBack {
                     table: found.id().clone(),
@@ -214,8 +214,20 @@ fn ownership_comment(config: &PostgresConfig) -> String {
     format!("managed by pipeline {}", config.pipeline)
 }
 
+/// Runs a statement about the table with this oid. A statement can only name a table, and a migration may have given
+/// that name to another. Publishing that one could make the application's updates fail.
+async fn alter(session: &Session, oid: u32, sql_name: &str, statement: &str) -> Result<Alteration> {
+    let has_name = format!("to_regclass({})::oid IS NOT DISTINCT FROM {oid}::oid", sql::literal(sql_name));
+    // The statement's lock keeps the name where it is, and a division by zero undoes the statement.
+    let outcome = run_unless_locked(session, oid, &format!("{statement} SELECT 1 / ({has_name})::int;")).await;
+    if outcome.is_err() && !session.value::<bool>(format!("SELECT {has_name}"), &[]).await? {
+        return Err(Error::new(Code::Conflict, format!("{sql_name} was replaced while the publication was altered")));
+    }
+    outcome
+}
+
 /// Runs a statement that needs a lock on the table with this oid.
-async fn alter(session: &Session, oid: u32, statement: &str) -> Result<Alteration> {
+async fn run_unless_locked(session: &Session, oid: u32, statement: &str) -> Result<Alteration> {
     if session.try_execute(statement).await? {
         return Ok(Alteration::Done);
     }
