@@ -58,7 +58,12 @@ pub enum TableAction<'a> {
 impl SweepState {
     /// Whether the table may hold rows that the source lacks, so that an insert may bring a key that is there already.
     pub fn has_kept_rows(&self) -> bool {
-        self.has_had_upserts || !self.kept.is_empty()
+        self.has_had_upserts || self.has_skipped_removals()
+    }
+
+    /// Whether rows have stayed through a truncation or a dropped partition.
+    pub fn has_skipped_removals(&self) -> bool {
+        !self.kept.is_empty()
     }
 
     /// With no key, nothing tells whether a row that is read again is among those that the table keeps.

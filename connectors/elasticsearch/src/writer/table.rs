@@ -35,7 +35,7 @@ impl Table {
             let stored_rows = StoredRows {
                 masks: &stored.masks,
                 column_ids: stored.schema.columns.iter().map(|column| column.id).collect(),
-                has_kept_rows: stored.origins.iter().any(|origin| !origin.sweep.kept.is_empty()),
+                has_kept_rows: stored.origins.iter().any(|origin| origin.sweep.has_skipped_removals()),
             };
             check_masks_reach_kept_rows(planned, &stored_rows)?;
         }

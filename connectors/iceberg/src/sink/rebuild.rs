@@ -90,7 +90,7 @@ fn check_masks_reach_rows(table: &Table, planned: &SinkTable, state: &TableState
     match Mode::of(table) {
         Mode::SoftDelete => check_masks_reach_marked_rows(table, planned, state),
         Mode::Upsert if table.metadata().current_snapshot().is_some() => {
-            let has_kept_rows = state.origins().any(|origin| !origin.sweep.kept.is_empty());
+            let has_kept_rows = state.origins().any(|origin| origin.sweep.has_skipped_removals());
             let masks = table.property(properties::MASKS).unwrap_or_default();
             let stored = StoredRows { masks, column_ids: table.field_ids()?.into_keys().collect(), has_kept_rows };
             check_masks_reach_kept_rows(planned, &stored).map_err(|error| error.of_table(&table.id))

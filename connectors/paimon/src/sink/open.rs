@@ -57,7 +57,7 @@ pub fn open(
     let files = committer.folder.live_files(latest.as_ref())?;
     if let Some(stored) = stored.as_ref().filter(|_| !files.is_empty()) {
         let column_ids = current.field_ids().into_keys().collect();
-        let has_kept_rows = stored.origins.iter().any(|origin| !origin.sweep.kept.is_empty());
+        let has_kept_rows = stored.origins.iter().any(|origin| origin.sweep.has_skipped_removals());
         check_masks_reach_kept_rows(planned, &StoredRows { masks: &stored.masks, column_ids, has_kept_rows })?;
     }
 

@@ -266,7 +266,7 @@ impl Work<'_> {
             let stored_rows = StoredRows {
                 masks: &layout.masks,
                 column_ids: layout.columns.iter().map(|laid| laid.planned.id).collect(),
-                has_kept_rows: record.origins.iter().any(|origin| !origin.sweep.kept.is_empty()),
+                has_kept_rows: record.origins.iter().any(|origin| origin.sweep.has_skipped_removals()),
             };
             check_masks_reach_kept_rows(planned, &stored_rows)?;
         }
